@@ -1,0 +1,1 @@
+"""The training algorithms and the loop they share."""

@@ -1,0 +1,20 @@
+"""Options of an RL algorithm's `env` section."""
+
+from typing import Any, Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from nemo_rl.config.section import Section
+
+
+class EnvConfig(Section):
+    name: Literal["single_turn"] = "single_turn"
+    """The environment. `single_turn` asks for one response and scores it with `reward`."""
+    reward: str = "math"
+    """`math`, or your own function as `PATH.py:NAME`."""
+    reward_kwargs: dict[str, Any] = {}
+    """More arguments for the reward function."""
+    reward_timeout: PositiveFloat = 10.0
+    """Seconds after which a reward call is killed. The response scores 0 and is counted."""
+    num_workers: PositiveInt = 2
+    """Processes that compute rewards."""

@@ -1,0 +1,1 @@
+"""Workers and where they run. The only package that imports Ray."""

@@ -1,0 +1,1 @@
+"""The sampling side: one interface and the engines behind it."""

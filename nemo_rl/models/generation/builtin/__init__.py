@@ -1,0 +1,1 @@
+"""An engine that needs only torch and transformers."""

@@ -1,0 +1,1 @@
+"""The training side: one interface, one worker, and the backends behind them."""

@@ -1,0 +1,1 @@
+"""Hugging Face models trained with plain PyTorch and FSDP2."""

@@ -1,0 +1,1 @@
+"""Episodes from an engine and an environment."""
