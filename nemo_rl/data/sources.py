@@ -1,0 +1,94 @@
+"""From a name in the config to rows: a file, a glob, a folder, a Hub id or a generator."""
+
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.data import arithmetic
+from nemo_rl.data.files import READERS, Row, read_file
+from nemo_rl.errors import UserError
+
+VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "test")
+_SPLIT_WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(VALIDATION_SPLITS)})(?![a-z])")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = (*READERS, ".csv", ".tsv", ".txt", ".xlsx", ".arrow", ".gz", ".zst", ".zip")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Has either `rows` or `splits`. Files are read as their rows are taken, and only once."""
+
+    rows: Iterable[Row] = ()
+    splits: Mapping[str, Iterable[Row]] = field(default_factory=dict)
+    uses_subset: bool = False
+
+
+def open_source(name: str, subset: str | None = None) -> Source:
+    if name == arithmetic.NAME:
+        return Source(splits=arithmetic.arithmetic_splits())
+    if name.startswith("generated:"):
+        raise UserError(f"{name}: the only generated data set is {arithmetic.NAME}")
+    if not name.strip():  # as a path, this would be the working directory
+        raise UserError("the name is empty")
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if path.is_dir():
+        return _open_with_datasets(str(path), subset) if _is_hub_copy(path) else _open_folder(path)
+    if path.exists():
+        return Source(read_file(path))
+    if _HUB_ID.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
+        return _open_with_datasets(name, subset)
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+    if files := [match for match in matches if not match.is_dir()]:
+        return Source(_read_files(files))
+    raise UserError(f"{name}: no such file or folder (the working directory is {Path.cwd()})")
+
+
+def _read_files(files: list[Path]) -> Iterator[Row]:
+    for file in files:
+        yield from read_file(file)
+
+
+def _open_folder(folder: Path) -> Source:
+    splits = defaultdict(list)
+    for file in sorted(folder.rglob("*")):
+        relative = file.relative_to(folder)
+        if file.suffix.lower() in READERS and not any(part.startswith(".") for part in relative.parts):
+            words = _SPLIT_WORD.findall(str(relative).lower())
+            splits[words[-1] if words else file.stem].append(file)
+    if not splits:
+        raise UserError(f"{folder}: no file in this folder ends in one of {', '.join(READERS)}")
+    if splits.keys().isdisjoint(("train", *VALIDATION_SPLITS)):
+        return Source(_read_files([file for files in splits.values() for file in files]))
+    return Source(splits={split: _read_files(files) for split, files in splits.items()})
+
+
+def _is_hub_copy(folder: Path) -> bool:
+    """Whether a data set card says which files make up each subset and split."""
+    card = folder / "README.md"
+    return card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes()) is not None
+
+
+def _open_with_datasets(name: str, subset: str | None) -> Source:
+    import datasets
+
+    try:
+        splits = datasets.load_dataset(name, subset)
+    except Exception as error:  # the library, the Hub client and the network share no base class
+        if subset is not None and "['default']" in str(error):  # it has no subsets; another source in the run may
+            return _open_with_datasets(name, None)
+        if isinstance(error, ValueError) and "config" in str(error).lower():
+            raise UserError(f"{name}: set data.subset to one of its configurations. {error}") from error
+        what = "cannot be loaded" if Path(name).exists() else "not a local path, and loading it from the Hub failed"
+        raise UserError(f"{name}: {what}: {error.__cause__ or error}") from error
+    rows = {str(split): _numbered(dataset, f"{name} ({split})") for split, dataset in splits.items()}
+    return Source(splits=rows, uses_subset=subset is not None)
+
+
+def _numbered(dataset: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
+    for number, values in enumerate(dataset, 1):
+        yield Row(values, f"{name}, row {number}")
