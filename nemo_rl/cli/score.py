@@ -1,0 +1,84 @@
+"""Score a file of responses with a reward, without loading a model."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nemo_rl.errors import UserError
+
+if TYPE_CHECKING:
+    from nemo_rl.data.task import Task
+    from nemo_rl.environments.reward_pool import RewardPool, Score
+
+_CHUNK = 32  # rows scored at once
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="JSONL, JSON or Parquet rows with a response and, usually, an answer")
+    parser.add_argument("--reward", default="math", help="`math` (the default), or your function as PATH.py:NAME")
+    parser.add_argument("--reward-kwargs", type=_json_object, default={}, metavar="JSON", help="more arguments for it")
+    parser.add_argument("--timeout", type=_seconds, help="seconds after which a call is killed and scores 0")
+    parser.add_argument("--response-key", default="response", metavar="KEY", help="the column with the response")
+    parser.add_argument("--answer-key", metavar="KEY", help="the column with the answer, where it is not a usual one")
+
+
+def run(args: argparse.Namespace) -> None:
+    import asyncio
+
+    from nemo_rl.config.environment import EnvConfig
+    from nemo_rl.environments.reward_pool import RewardPool
+
+    limit = {"reward_timeout": args.timeout} if args.timeout else {}
+    with RewardPool(EnvConfig(reward=args.reward, reward_kwargs=args.reward_kwargs, **limit)) as pool:
+        scores = asyncio.run(_print_scores(pool, _read(args)))
+    mean = sum(score.value for score in scores) / len(scores)
+    timeouts, retries = (sum(score.metrics[key] for score in scores) for key in ("reward_timeouts", "reward_retries"))
+    print(f"rows {len(scores)}, mean reward {mean:.4f}, timeouts {timeouts:g}, retries {retries:g}", file=sys.stderr)
+
+
+def _read(args: argparse.Namespace) -> Iterator[tuple["Task", str]]:
+    from nemo_rl.data.columns import find_answer, find_messages, lookup
+    from nemo_rl.data.files import read_file
+    from nemo_rl.data.task import Task
+
+    for row in read_file(args.file):
+        response = lookup(row, args.response_key)
+        if not isinstance(response, str):
+            raise UserError(f"{row.location}: column {args.response_key!r} must be text, not {response!r:.60}.")
+        messages, answer = find_messages(row, None) or [], find_answer(row, args.answer_key)
+        yield Task(messages, answer, row.values, args.file.stem, row.location), response
+
+
+async def _print_scores(pool: "RewardPool", rows: Iterator[tuple["Task", str]]) -> list["Score"]:
+    import asyncio
+
+    scores = []
+    while chunk := list(islice(rows, _CHUNK)):
+        results = await asyncio.gather(*(pool.score(*row) for row in chunk), return_exceptions=True)
+        for (task, _), score in zip(chunk, results, strict=True):
+            if isinstance(score, BaseException):  # the first in the file, not the first to fail
+                raise score
+            extras = {key: value for key, value in score.metrics.items() if value or key.startswith("reward/")}
+            print(json.dumps(task.row | {"reward": score.value} | extras, default=str))
+            scores.append(score)
+    return scores
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"{text} is not a JSON object")
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text} is not a positive number")

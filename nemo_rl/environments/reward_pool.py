@@ -1,0 +1,172 @@
+"""Compute rewards in worker processes, so that a call that hangs or crashes cannot take the run with it."""
+
+import asyncio
+import hashlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from queue import SimpleQueue
+from typing import Any, Self
+
+from nemo_rl.config.environment import EnvConfig
+from nemo_rl.data.task import Task
+from nemo_rl.environments.reward_function import RewardFault, Signature, Source
+from nemo_rl.errors import RunError, UserError
+
+_PAUSES = (0.0, 0.1, 0.5)  # seconds before each attempt at a call
+_SERVE = "import sys; from nemo_rl.environments.reward_function import serve; serve(int(sys.argv[1]))"
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    metrics: dict[str, float]
+
+
+class RewardPool:
+    """Threads wait on the workers and keep the time, so neither depends on the caller's event loop."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        self._config = config
+        self._source = Source.read(config.reward)
+        self.fingerprint = hashlib.sha256(self._source.code).hexdigest()
+        self._workers = [_Worker(self._source) for _ in range(config.num_workers)]
+        self._idle: SimpleQueue[_Worker] = SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(config.num_workers, thread_name_prefix="reward")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.stop()
+        self._threads.shutdown()
+        for worker in self._workers:
+            worker.connection.close()
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        """Raise UserError unless the reward loads, finds its arguments in every task, and scores the first."""
+        worker = self._idle.get()
+        try:
+            signature = worker.signature()
+        finally:
+            self._idle.put(worker)
+        for task in tasks:
+            signature.bind(task, "", self._config.reward_kwargs)
+        for task in tasks[:1]:
+            if self._score(task, "42" if task.answer is None else str(task.answer)).metrics["reward_timeouts"]:
+                logging.getLogger(__name__).warning(
+                    f"{self._source} ran out of time on a trial response, and such calls score 0. "
+                    f"Is reward_timeout={self._config.reward_timeout:g} enough?"
+                )
+
+    async def score(self, task: Task, response: str) -> Score:
+        """Cancelling drops a call that is waiting. One that has begun runs on, within its time limit."""
+        return await asyncio.wrap_future(self._threads.submit(self._score, task, response))
+
+    def _score(self, task: Task, response: str) -> Score:
+        worker = self._idle.get()
+        try:
+            return self._attempt(worker, task, response)
+        finally:
+            self._idle.put(worker)
+
+    def _attempt(self, worker: "_Worker", task: Task, response: str) -> Score:
+        for retries, pause in enumerate(_PAUSES):
+            time.sleep(pause)
+            arguments = worker.signature().bind(task, response, self._config.reward_kwargs)
+            reply = worker.call(arguments, self._config.reward_timeout)
+            counts = {"reward_timeouts": float(reply is None), "reward_retries": float(retries)}
+            if reply is None:
+                return Score(0.0, counts)
+            if isinstance(reply, UserError):
+                raise UserError(f"{self._source} {reply}, on {task.location}.")
+            if not isinstance(reply, RewardFault):
+                value = reply.pop("score")
+                return Score(value, counts | {f"reward/{key}": number for key, number in reply.items()})
+        raise UserError(f"{self._source} failed {len(_PAUSES)} times on {task.location}: {reply}")
+
+
+class _Worker:
+    """A fresh interpreter: multiprocessing would either fork torch's threads or run the user's script again."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._loaded: Signature | UserError | None
+        self._lock = threading.RLock()
+        self._start()
+
+    def signature(self) -> Signature:
+        """Wait, with no time limit, until the function has loaded."""
+        if self._loaded is None:
+            try:
+                self._loaded = self.connection.recv()
+            except (EOFError, OSError):
+                self._loaded = UserError(f"{self._source} failed to load: {self._death()}.")
+        if isinstance(self._loaded, UserError):
+            raise UserError(str(self._loaded))
+        return self._loaded
+
+    def call(self, arguments: dict[str, Any], timeout: float) -> dict[str, float] | UserError | RewardFault | None:
+        """None is a timeout."""
+        with suppress(EOFError, OSError):
+            self.connection.send(arguments)
+            if self.connection.poll(timeout):
+                return self.connection.recv()
+            if self._process.poll() is None:
+                self._replace()
+                return None
+        fault = RewardFault(self._death())
+        self._replace()
+        return fault
+
+    def stop(self) -> None:
+        with self._lock:
+            self._running = False
+            if self._guard.returncode is None:
+                os.killpg(self._guard.pid, signal.SIGKILL)
+                self._guard.communicate()
+                self._process.wait()
+
+    def _start(self) -> None:
+        # The guard's input ends when we do, however we die, and it then kills its process group: the worker, even
+        # one stuck in C code, and whatever that started. Ctrl-C does not reach the group.
+        self._guard = subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE, process_group=0)
+        self.connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-uP", "-c", _SERVE, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # a reward's prints must not mix with a command's output
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                process_group=self._guard.pid,
+            )
+        self.connection.send(self._source)
+        self._loaded = None
+        self._running = True
+
+    def _replace(self) -> None:
+        with self._lock:
+            if not self._running:
+                raise RunError("The reward pool was closed during a call.")
+            self.stop()
+            self.connection.close()
+            self._start()
+
+    def _death(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=1)
+        return f"its process died with status {self._process.returncode}"
