@@ -1,0 +1,31 @@
+"""Post-training for language models. The names in `__all__` are the whole Python interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nemo_rl.algorithms.grpo import train
+    from nemo_rl.algorithms.run import RunResult
+    from nemo_rl.config.load import load_config
+    from nemo_rl.config.run import RunConfig
+    from nemo_rl.errors import RunError, UserError
+    from nemo_rl.models.export import export
+
+__all__ = ["RunConfig", "RunError", "RunResult", "UserError", "export", "load_config", "train"]
+
+_HOMES = {
+    "RunConfig": "config.run",
+    "RunError": "errors",
+    "RunResult": "algorithms.run",
+    "UserError": "errors",
+    "export": "models.export",
+    "load_config": "config.load",
+    "train": "algorithms.grpo",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Importing on first use keeps torch out of the commands and workers that do not need it.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

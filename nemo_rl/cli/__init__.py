@@ -1,0 +1,37 @@
+"""The `nemo-rl` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from nemo_rl.cli import config, export, grpo, score
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.tracking.text import printable
+
+COMMANDS = {"grpo": grpo, "config": config, "score": score, "export": export}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status: 2 for a mistake in the input, 1 for a fault, 130 for Ctrl-C."""
+    args = _parse(sys.argv[1:] if argv is None else list(argv))
+    try:
+        COMMANDS[args.command].run(args)
+    except (UserError, RunError) as error:
+        print(printable(f"error: {error}"), file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="nemo-rl", description="Post-training for language models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        summary = str(module.__doc__).splitlines()[0]
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    command = parser.parse_args(argv[:1]).command if not argv or argv[0] not in COMMANDS else argv[0]
+    # Overrides may stand on both sides of --config, which only a parser without subcommands accepts.
+    return commands.choices[command].parse_intermixed_args(argv[1:], argparse.Namespace(command=command))

@@ -22,7 +22,7 @@ class DataConfig(Section):
     val_dataset_name: str | list[str] | None = Field(None, min_length=1)
     """Validation rows, in the same forms. Null takes `dataset_name` if `val_dataset_key` is set, and else none."""
     val_dataset_key: str | None = None
-    """The split to validate on. Null takes `validation`, else `test`."""
+    """The split to validate on. Null takes the first of `validation`, `valid`, `val`, `dev` and `test`."""
     subset: str | None = None
     """The configuration of a Hub data set that has several, such as `main` for GSM8K."""
     prompt_key: str | None = None

@@ -1,10 +1,10 @@
 """Options of an RL algorithm's `env` section."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from nemo_rl.config.section import Section
+from nemo_rl.config.section import Arguments, Section
 
 
 class EnvConfig(Section):
@@ -12,7 +12,7 @@ class EnvConfig(Section):
     """The environment. `single_turn` asks for one response and scores it with `reward`."""
     reward: str = "math"
     """`math`, or your own function as `PATH.py:NAME`."""
-    reward_kwargs: dict[str, Any] = {}
+    reward_kwargs: Arguments = Field(default_factory=dict)
     """More arguments for the reward function."""
     reward_timeout: PositiveFloat = 10.0
     """Seconds after which a reward call is killed. The response scores 0 and is counted."""

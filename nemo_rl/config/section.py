@@ -1,8 +1,21 @@
 """What every group of options has in common."""
 
-from typing import Any
+import re
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, PlainSerializer, ValidationInfo, field_validator
+
+_SECRET = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|authorization|credentials?)$", re.IGNORECASE)
+
+
+def _hide_secrets(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: "<hidden>" if _SECRET.search(str(key)) else _hide_secrets(item) for key, item in value.items()}
+
+
+# Arguments for someone else's code. They may hold secrets, which never reach a printed or saved config.
+Arguments = Annotated[dict[str, Any], PlainSerializer(_hide_secrets)]
 
 
 class Section(BaseModel):

@@ -37,7 +37,7 @@ def load_tasks(config: DataConfig, seed: int) -> tuple[list[Task], list[Task]]:
     elif config.val_dataset_key is not None:
         validation = loader.load("dataset_name", "val_dataset_key")
     for key, reason in _UNUSED.items():
-        if key in config.model_fields_set and getattr(config, key) is not None and key not in loader.used:
+        if getattr(config, key) != DataConfig.model_fields[key].default and key not in loader.used:
             logger.warning(f"data.{key} has no effect: {reason}.")
     _warn_of_overlap(train, validation)
     return train, validation

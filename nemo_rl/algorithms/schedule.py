@@ -1,0 +1,32 @@
+"""How long a run is, and its learning rate and updates at each step."""
+
+import math
+import random
+
+from nemo_rl.batch import Batch
+from nemo_rl.config.training import TrainingConfig
+
+
+def total_steps(config: TrainingConfig, steps_per_epoch: int) -> int:
+    by_epochs = config.max_num_epochs and config.max_num_epochs * steps_per_epoch
+    return min(filter(None, [by_epochs, config.max_num_steps]), default=steps_per_epoch)
+
+
+def learning_rate(config: TrainingConfig, step: int, total: int) -> float:
+    """For steps from 1 to `total`. The rate is never 0, so that no step's samples are wasted."""
+    warmup = config.warmup_steps or math.ceil(round(config.warmup_ratio * total, 9))
+    if step <= warmup:
+        return config.learning_rate * step / warmup
+    progress = (step - 1 - warmup) / (total - warmup)
+    left = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[config.lr_schedule]
+    return config.learning_rate * (1 - (1 - config.min_lr_ratio) * (1 - left))
+
+
+def minibatches(batch: Batch, size: int, epochs: int, seed: int) -> list[list[int]]:
+    """The samples of each update. Groups are shuffled whole, so that they go on sharing their prompts."""
+    shuffler, groups, updates = random.Random(seed), batch.groups(), []
+    for _ in range(epochs):
+        shuffler.shuffle(groups)
+        samples = [sample for group in groups for sample in group]
+        updates += [samples[start : start + size] for start in range(0, len(samples), size)]
+    return updates

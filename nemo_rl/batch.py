@@ -1,0 +1,102 @@
+"""Ragged samples, stored flat. There is no padding, and entry t of a column describes token t."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens: Sequence[int]
+    trained: Sequence[bool]  # from roles and lengths, never from a token's id
+    group: int = 0
+    episode: int = 0
+    columns: dict[str, Sequence[float]] = field(default_factory=dict)  # a value per token
+    scalars: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Samples end to end. `batch[name]` is a column, with a value per token; a scalar has one per sample."""
+
+    lengths: Tensor
+    columns: dict[str, Tensor]
+    scalars: dict[str, Tensor]
+
+    @classmethod
+    def from_samples(cls, samples: Sequence[Sample]) -> "Batch":
+        def join(rows: list[Sequence[float]], dtype: torch.dtype) -> Tensor:
+            return torch.cat([torch.as_tensor(row, dtype=dtype) for row in rows])
+
+        if any(sample.trained[0] for sample in samples):
+            raise ValueError("a sample's first token has no context, so it cannot be trained")
+        columns = {name: join([s.columns[name] for s in samples], torch.float32) for name in samples[0].columns}
+        columns["tokens"] = join([s.tokens for s in samples], torch.int64)
+        columns["trained"] = join([s.trained for s in samples], torch.bool)
+        scalars = {
+            name: torch.tensor([s.scalars[name] for s in samples], dtype=torch.float64) for name in samples[0].scalars
+        }
+        scalars["group"] = torch.tensor([s.group for s in samples])
+        scalars["episode"] = torch.tensor([s.episode for s in samples])
+        return cls(torch.tensor([len(s.tokens) for s in samples]), columns, scalars)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, column: str) -> Tensor:
+        return self.columns[column]
+
+    def with_columns(self, **columns: Tensor) -> "Batch":
+        return replace(self, columns=self.columns | columns)
+
+    def without(self, column: str) -> "Batch":
+        return replace(self, columns={name: values for name, values in self.columns.items() if name != column})
+
+    def split(self, column: str) -> tuple[Tensor, ...]:
+        """A column as one tensor per sample."""
+        return self[column].split(self.lengths.tolist())
+
+    def spread(self, per_sample: Tensor) -> Tensor:
+        """Repeat each sample's value over its tokens."""
+        return per_sample.repeat_interleave(self.lengths)
+
+    def sum_per_sample(self, per_token: Tensor) -> Tensor:
+        owners = self.spread(torch.arange(len(self), device=per_token.device))
+        return per_token.new_zeros(len(self)).index_add(0, owners, per_token)
+
+    def token_indices(self, samples: Sequence[int] | Tensor) -> Tensor:
+        """Where these samples' tokens lie in the columns."""
+        chosen = torch.as_tensor(samples, dtype=torch.int64)
+        lengths = self.lengths[chosen]
+        shifts = self._starts[chosen] - (lengths.cumsum(0) - lengths)
+        return torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
+
+    def select(self, samples: Sequence[int] | Tensor) -> "Batch":
+        chosen = torch.as_tensor(samples, dtype=torch.int64)
+        tokens = self.token_indices(chosen)
+        columns = {name: column[tokens] for name, column in self.columns.items()}
+        return Batch(self.lengths[chosen], columns, {name: scalar[chosen] for name, scalar in self.scalars.items()})
+
+    def trained_only(self) -> "Batch":
+        """The same samples without their untrained tokens, so that nothing stored there can leak."""
+        trained = self["trained"]
+        columns = {name: column[trained] for name, column in self.columns.items()}
+        return Batch(self.sum_per_sample(trained.long()), columns, self.scalars)
+
+    def to(self, device: torch.device) -> "Batch":
+        columns = {name: column.to(device) for name, column in self.columns.items()}
+        return Batch(self.lengths.to(device), columns, {name: s.to(device) for name, s in self.scalars.items()})
+
+    def groups(self) -> list[list[int]]:
+        """The samples of each group, in order of first appearance."""
+        members: dict[int, list[int]] = {}
+        for index, group in enumerate(self.scalars["group"].tolist()):
+            members.setdefault(group, []).append(index)
+        return list(members.values())
+
+    @cached_property
+    def _starts(self) -> Tensor:
+        return self.lengths.cumsum(0) - self.lengths

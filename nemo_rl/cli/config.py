@@ -1,0 +1,19 @@
+"""Check a config's keys and types, and print it with every default filled in."""
+
+import argparse
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a YAML file")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="values that win over the file's")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("algorithm", help="grpo")
+    add_config_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from nemo_rl.config.load import load_config
+
+    print(load_config(args.algorithm, args.config, args.overrides).to_yaml(), end="")

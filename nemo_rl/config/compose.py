@@ -1,0 +1,79 @@
+"""From YAML files and overrides to one plain tree, with no knowledge of types."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import TypeAdapter, ValidationError
+
+from nemo_rl.errors import UserError
+
+MAX_FILE_BYTES = 1 << 20
+
+
+def compose(algorithm: str, path: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
+    """Merge a file's `defaults:` chain, the file and the overrides, in that order, and resolve `${...}`."""
+    try:
+        merged = OmegaConf.create()
+        for origin, layer in [*(_read(path, ()) if path else ()), ("the overrides", _parse(overrides))]:
+            _respell_precision(layer, algorithm, origin, OmegaConf.select(merged, "policy.precision"))
+            merged.merge_with(layer)
+        return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key or path or 'overrides'}: {str(error).splitlines()[0]}") from error
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> Iterator[tuple[str, DictConfig]]:
+    if path.resolve() in children:
+        raise UserError(f"{path} inherits from itself through `defaults:`")
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UserError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, which is too large for a config")
+        layer = OmegaConf.load(path)
+    except OSError as error:
+        inherited = f" (in `defaults:` of {children[-1]})" if children else ""
+        raise UserError(f"{path}{inherited}: {error.strerror or error}") from error
+    except (yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid UTF-8 YAML: {error}") from error
+    if not isinstance(layer, DictConfig):
+        raise UserError(f"{path} must hold `key: value` pairs")
+    parents = layer.pop("defaults", None) or ()
+    for parent in parents if isinstance(parents, ListConfig | tuple) else [parents]:
+        if not isinstance(parent, str):
+            raise UserError(f"{path}: `defaults:` takes a path or a list of paths, not {parent!r}")
+        yield from _read(path.parent / Path(parent).expanduser(), (*children, path.resolve()))
+    yield str(path), layer
+
+
+def _parse(overrides: Sequence[str]) -> DictConfig:
+    layer = OmegaConf.create()
+    for override in overrides:
+        key, equals, _ = override.partition("=")
+        if not (key and equals):
+            raise UserError(f"{override!r} is not of the form key=value; a config file is given with --config")
+        try:
+            layer.merge_with_dotlist([override])
+        except (yaml.YAMLError, ValueError) as error:
+            raise UserError(f"{key}: the value is not valid YAML; put text in quotes, as in {key}='\"...\"'") from error
+    return layer
+
+
+def _respell_precision(layer: DictConfig, algorithm: str, origin: str, earlier: str | None) -> None:
+    """Turn one layer's `mixed_precision` keys into `policy.precision`, so that a later layer wins in any spelling."""
+    for section in ("policy", algorithm):
+        if not isinstance(node := layer.get(section), DictConfig) or "mixed_precision" not in node:
+            continue
+        key = f"{section}.mixed_precision"
+        try:
+            mixed = TypeAdapter(bool).validate_python(node.pop("mixed_precision"))
+        except ValidationError as error:
+            raise UserError(f"{key}: must be true or false") from error
+        precision = OmegaConf.select(layer, "policy.precision")
+        if precision is None:
+            half = "fp16" if earlier == "fp16" else "bf16"
+            OmegaConf.update(layer, "policy.precision", half if mixed else "fp32")
+        elif mixed == (precision == "fp32"):
+            raise UserError(f"in {origin}, {key}={str(mixed).lower()} contradicts policy.precision={precision}")

@@ -1,0 +1,53 @@
+"""Options that every training algorithm has in its section."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from nemo_rl.config.section import Section
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class TrainingConfig(Section):
+    max_num_epochs: PositiveInt | None = None
+    """Passes over the data. Null is as many as `max_num_steps` takes, or one if that is null too."""
+    max_num_steps: PositiveInt | None = None
+    """Stop after this many steps."""
+    learning_rate: NonNegativeFloat
+    weight_decay: NonNegativeFloat = 0.01
+    """AdamW's weight decay, on every parameter."""
+    adam_betas: tuple[Decay, Decay] = (0.9, 0.999)
+    """AdamW's two decay rates."""
+    adam_eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Scale the gradient down to this norm. Null never does."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the learning rate rises linearly to its peak."""
+    warmup_ratio: float = Field(0.0, ge=0, le=1)
+    """The warm-up as a share of all steps, in place of `warmup_steps`."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    min_lr_ratio: float = Field(0.0, ge=0, le=1)
+    """The floor that it falls towards, as a share of the peak."""
+    global_batch_size: PositiveInt | None = None
+    """Samples in one optimizer update. Null is the whole step."""
+    micro_batch_size: PositiveInt | None = None
+    """Samples in one forward pass, in place of `policy.max_tokens_per_micro_batch`."""
+    gradient_accumulation_steps: PositiveInt | None = None
+    """Without `global_batch_size`, that is this times `micro_batch_size` times the workers."""
+    val_period: PositiveInt | None = None
+    """Validate every so many steps. The last step is always validated."""
+    val_at_start: bool = True
+    """Validate before the first step."""
+    val_batches: PositiveInt | None = None
+    """Validate on only this many steps' worth of rows. Null takes every row."""
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("set warmup_steps or warmup_ratio, not both")
+        if self.gradient_accumulation_steps and not (self.global_batch_size or self.micro_batch_size):
+            raise ValueError("gradient_accumulation_steps needs micro_batch_size")
+        return self

@@ -1,0 +1,85 @@
+"""Slots as the bundles of a Ray placement group, and workers as actors in them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from nemo_rl.distributed.ray_worker import Host, RayWorker
+from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.distributed.slot import Slot
+from nemo_rl.distributed.worker_group import WorkerGroup, gather
+from nemo_rl.errors import UserError
+
+_RESERVE_SECONDS = 20
+_ROLE_SHARE = 0.25  # of a slot; Ray only books it, so it bounds the roles in a slot and nothing else
+
+
+class RayCluster:
+    def __init__(self, shape: ClusterShape, placement: Any) -> None:
+        self._shape = shape
+        self._placement = placement
+
+    @classmethod
+    @contextmanager
+    def reserve(cls, shape: ClusterShape) -> Iterator["RayCluster"]:
+        bundle = {"CPU": 1, "GPU": 1} if shape.device.type == "cuda" else {"CPU": 1}
+        nodes = [node for node in _choose_nodes(shape, bundle) for _ in range(shape.workers_per_node)]
+        placement = ray.util.placement_group(
+            [bundle] * len(nodes), bundle_label_selector=[{"ray.io/node-id": node} for node in nodes]
+        )
+        try:
+            if not placement.wait(_RESERVE_SECONDS):
+                raise UserError(f"cluster: another job took the resources for these {len(nodes)} workers")
+            yield cls(shape, placement)
+        finally:
+            ray.util.remove_placement_group(placement)  # which ends its actors
+
+    def start(self, role: str, worker: Callable[..., object], *args: Any, collective: bool = False) -> WorkerGroup:
+        shape = self._shape
+        actors = [self._actor(bundle) for bundle in range(shape.world_size)]
+        places = ray.get([actor.locate.remote() for actor in actors])
+        # Ray hands a node's GPUs to bundles in any order. Ranks go by node and then by GPU, in every group alike.
+        order = sorted(range(len(actors)), key=lambda i: (i // shape.workers_per_node, places[i].gpus, i))
+        workers = [RayWorker(actors[bundle], role, rank) for rank, bundle in enumerate(order)]
+        slots = [Slot(rank, len(order), shape.device, places[i].host, remote=True) for rank, i in enumerate(order)]
+        folder = Path.cwd()
+        gather([w.host("settle", s, shape.workers_per_node, folder) for w, s in zip(workers, slots, strict=True)])
+        if collective and len(workers) > 1:
+            address = workers[0].host("open_rendezvous").result()
+            gather([w.host("join_rendezvous", *address) for w in workers])
+        gather([w.host("build", worker, *args) for w in workers])
+        return WorkerGroup(workers)
+
+    def _actor(self, bundle: int) -> Any:
+        return (
+            ray.remote(Host)
+            .options(
+                num_cpus=_ROLE_SHARE,
+                num_gpus=_ROLE_SHARE if self._shape.device.type == "cuda" else 0,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, bundle),
+            )
+            .remote()
+        )
+
+
+def _choose_nodes(shape: ClusterShape, bundle: dict[str, int]) -> list[str]:
+    """Nodes with room, in a stable order: the driver's first, then by address."""
+    free = available_resources_per_node()
+    here = ray.get_runtime_context().get_node_id()
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    alive.sort(key=lambda node: (node["NodeID"] != here, node["NodeManagerAddress"], node["NodeID"]))
+    room = {node["NodeID"]: {kind: free.get(node["NodeID"], {}).get(kind, 0) for kind in bundle} for node in alive}
+    fitting = [node for node, amounts in room.items() if min(amounts.values()) >= shape.workers_per_node]
+    if len(fitting) < shape.num_nodes:
+        asked = " and ".join(f"{shape.workers_per_node} {kind}s" for kind in bundle)
+        each = "; ".join(", ".join(f"{n:g} {kind}s" for kind, n in amounts.items()) for amounts in room.values())
+        raise UserError(
+            f"cluster: asked for {shape.num_nodes} nodes with {asked} each, and {len(fitting)} are available "
+            f"(free on each node: {each}). Lower cluster.num_nodes, gpus_per_node or workers_per_node."
+        )
+    return fitting[: shape.num_nodes]

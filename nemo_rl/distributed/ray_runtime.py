@@ -1,0 +1,70 @@
+"""Joining a running Ray cluster, or starting a private one that keeps to this machine."""
+
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.errors import UserError
+
+# Ray reads these when it is imported.
+_ALWAYS = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run` it would upload this folder and build a new environment
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # CPU workers see no GPU
+}
+_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # or it replaces loopback with an outward address
+_LONGEST_TEMP_DIR = 20  # Ray adds some 80 bytes to it for a socket's path, which holds 107
+
+
+@contextmanager
+def connect(shape: ClusterShape) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, _ALWAYS | ({} if shape.address else _PRIVATE)))
+        import ray
+
+        if not ray.is_initialized():  # a connection that the caller made stays the caller's
+            if shape.address:
+                stack.callback(ray.shutdown)
+                _join(ray, shape.address)
+            else:
+                _start_private(ray, shape, stack)
+        yield
+
+
+def _join(ray: Any, address: str) -> None:
+    try:
+        if address != "auto":  # Ray itself keeps trying a dead address for minutes
+            target = urlsplit(f"//{address}")
+            if not (target.hostname and target.port):
+                raise ValueError("it must be HOST:PORT or auto")
+            socket.create_connection((target.hostname, target.port), timeout=5).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cluster.ray.address: cannot join a Ray cluster at {address}: {error}") from error
+
+
+def _start_private(ray: Any, shape: ClusterShape, stack: ExitStack) -> None:
+    from ray._private import node, ray_constants
+
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True))
+    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # in case Ray was imported earlier
+    stack.callback(ray.shutdown, wait_for_processes=True)
+    # Ray's API server asks cloud metadata addresses at start, even with the dashboard and usage statistics off.
+    with patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None):
+        ray.init(
+            "local",
+            num_cpus=shape.workers_per_node,  # it starts an idle process for each, and would count the host's
+            num_gpus=shape.workers_per_node if shape.device.type == "cuda" else 0,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=folder,
+        )

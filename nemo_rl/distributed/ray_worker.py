@@ -1,0 +1,82 @@
+"""The two ends of a call to a Ray actor."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+import torch
+
+from nemo_rl.distributed.slot import Rendezvous, Slot, usable_cores
+from nemo_rl.errors import RunError, UserError
+
+
+class Place(NamedTuple):
+    host: str
+    gpus: list[str]
+
+
+class Host:
+    """The actor. It starts empty, because a worker's rank depends on where Ray has put it."""
+
+    def locate(self) -> Place:
+        return Place(ray.util.get_node_ip_address(), [str(gpu).zfill(3) for gpu in ray.get_gpu_ids()])
+
+    def settle(self, slot: Slot, workers_on_node: int, driver_folder: Path) -> None:
+        self._slot = slot
+        self._rendezvous = Rendezvous(slot)
+        torch.set_num_threads(max(1, usable_cores() // workers_on_node))
+        if driver_folder.is_dir():  # so that relative paths mean what they mean to the user
+            os.chdir(driver_folder)
+
+    def open_rendezvous(self) -> tuple[str, int]:
+        return self._rendezvous.open()
+
+    def join_rendezvous(self, host: str, port: int) -> None:
+        self._rendezvous.join(host, port)
+
+    def build(self, worker: Callable[..., object], *args: Any) -> None:
+        self._worker = worker(self._slot, *args)
+
+    def call(self, method: str, *args: Any) -> Any:
+        return getattr(self._worker, method)(*args)
+
+
+class RayWorker:
+    """The driver's handle on one actor. Its failures name the role and the rank."""
+
+    def __init__(self, actor: Any, role: str, rank: int) -> None:
+        self._actor = actor
+        self._name = f"{role} worker of rank {rank}"
+
+    def host(self, method: str, *args: Any) -> Future[Any]:
+        return self._future(getattr(self._actor, method).remote(*args))
+
+    def call(self, method: str, *args: Any) -> Future[Any]:
+        return self.host("call", method, *args)
+
+    def hold(self, method: str, *args: Any) -> tuple[Future[Any], Any]:
+        answer, payload = self._actor.call.options(num_returns=2).remote(method, *args)
+        return self._future(answer), payload
+
+    def _future(self, reference: Any) -> Future[Any]:
+        named: Future[Any] = Future()
+        named.set_running_or_notify_cancel()  # a call that was sent cannot be taken back
+
+        def relay(plain: Future[Any]) -> None:
+            if error := plain.exception():
+                named.set_exception(self._explain(error))
+            else:
+                named.set_result(plain.result())
+
+        reference.future().add_done_callback(relay)
+        return named
+
+    def _explain(self, error: BaseException) -> Exception:
+        if not isinstance(error, ray.exceptions.RayTaskError):
+            return RunError(f"the {self._name} died: {error}")
+        if isinstance(error.cause, UserError):
+            return error.cause
+        return RunError(f"the {self._name} raised {type(error.cause).__name__}: {error.cause}\n{error.traceback_str}")

@@ -1,0 +1,45 @@
+"""What a worker knows of its place."""
+
+import os
+import socket
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class Slot:
+    rank: int
+    world_size: int
+    device: torch.device
+    host: str = "127.0.0.1"
+    remote: bool = False  # in a process other than the driver's
+
+
+def usable_cores() -> int:
+    """Cores that this process may run on, which under Slurm or taskset are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Rendezvous:
+    """Joins a group's workers into one torch.distributed process group."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._listener: socket.socket | None = None
+
+    def open(self) -> tuple[str, int]:
+        """Called on rank 0. Left to itself, torch's store would listen on every interface."""
+        self._listener = socket.create_server((self._slot.host, 0), backlog=socket.SOMAXCONN)
+        return self._listener.getsockname()
+
+    def join(self, host: str, port: int) -> None:
+        slot = self._slot
+        if slot.host == "127.0.0.1":
+            loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+            os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        descriptor = self._listener.detach() if self._listener else None
+        store = dist.TCPStore(host, port, slot.world_size, is_master=slot.rank == 0, master_listen_fd=descriptor)
+        backend = "cpu:gloo,cuda:nccl" if slot.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=slot.rank, world_size=slot.world_size)

@@ -1,0 +1,83 @@
+"""Running a transformers model with attention of our own."""
+
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from transformers import AttentionInterface
+
+from nemo_rl.models.prefix_tree import PrefixTree
+
+_NAME = "nemo_rl"
+
+
+class Attend(Protocol):
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+        """From [1, heads, tokens, size] to [1, tokens, heads, size]. A window of 0 is unbounded."""
+
+
+def use_our_attention(model: Any) -> None:
+    """From now on, this model must be run through `hidden_states`."""
+    AttentionInterface.register(_NAME, _dispatch)
+    model.set_attn_implementation(_NAME)
+
+
+def hidden_states(model: Any, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    """The last layer's output for one row of tokens, which see each other as `attend` decides."""
+    output = model.base_model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend)
+    return output.last_hidden_state[0]
+
+
+def _dispatch(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **kwargs: Any
+) -> tuple[Tensor, None]:
+    window = kwargs["sliding_window"] if "sliding_window" in kwargs else _window_in_config(module)
+    return attend(
+        module.layer_idx, query, key, value, kwargs.get("scaling") or key.shape[-1] ** -0.5, window or 0
+    ), None
+
+
+def _window_in_config(module: Any) -> int | None:
+    """Some models tell only their mask, which we do not use, about the window."""
+    kinds = getattr(module.config, "layer_types", None)
+    slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(module.config, "sliding_window", None) if slides else None
+
+
+class TreeAttention:
+    """Each branch attends to its own path alone, so no work goes into pairs of unrelated tokens."""
+
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        paths = [tree.paths[sequence] for sequence, _ in tree.branches]
+        self._query_lengths = [length for _, length in tree.branches]
+        self._key_lengths = [len(path) for path in paths]
+        self._paths = torch.cat(paths).to(device)
+        self._masks: dict[tuple[int, int, int], Tensor] = {}
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+        def cut(states: Tensor, lengths: list[int], order: Tensor | None = None) -> list[Tensor]:
+            row = states[0].transpose(0, 1)
+            row = row if order is None else row.index_select(0, order)
+            return [piece.transpose(0, 1)[None] for piece in row.split(lengths)]
+
+        keys, values = (cut(states, self._key_lengths, self._paths) for states in (key, value))
+        outputs = [
+            F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True, **self._masking(q, k, window))
+            for q, k, v in zip(cut(query, self._query_lengths), keys, values, strict=True)
+        ]
+        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+    def _masking(self, query: Tensor, key: Tensor, window: int) -> dict[str, Any]:
+        queries, keys = query.shape[2], key.shape[2]
+        if not 0 < window < keys:
+            if queries == keys:
+                return {"is_causal": True}
+            if query.is_cuda:  # a mask that is a tensor would rule out the flash kernel
+                return {"attn_mask": causal_lower_right(queries, keys)}
+        if (queries, keys, window) not in self._masks:
+            age = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+            hidden = (age < 0) | (age >= (window or keys))
+            self._masks[queries, keys, window] = torch.where(hidden, -torch.inf, 0.0).to(query)
+        return {"attn_mask": self._masks[queries, keys, window]}

@@ -1,0 +1,35 @@
+"""Linear layers for the few rows of a decoding step on a CPU.
+
+A plain matrix product rearranges the weights on every call, which with few rows costs as much as the arithmetic.
+oneDNN lets us do that once per weight update.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+_TYPICAL_ROWS = 32
+
+
+def block_weights(model: nn.Module) -> None:
+    for linear in _linears(model):
+        blocked = torch.ops.mkldnn._reorder_linear_weight(linear.weight.data, _TYPICAL_ROWS)
+        linear.forward = partial(_product, blocked, linear.bias)  # type: ignore[method-assign]
+
+
+def unblock_weights(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            vars(module).pop("forward", None)
+
+
+def _product(weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+def _linears(model: nn.Module) -> list[nn.Linear]:
+    if not torch.backends.mkldnn.is_available() or torch.cpu.get_capabilities()["architecture"] != "x86_64":
+        return []
+    dtypes = {torch.float32, torch.bfloat16} if torch.ops.mkldnn._is_mkldnn_bf16_supported() else {torch.float32}
+    return [m for m in model.modules() if type(m) is nn.Linear and m.weight.is_cpu and m.weight.dtype in dtypes]

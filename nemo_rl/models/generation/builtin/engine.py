@@ -1,0 +1,118 @@
+"""Continuous batching: a row that finishes makes room for the next request."""
+
+from collections import deque
+from dataclasses import dataclass, field, replace
+from random import Random
+
+import torch
+from torch import Tensor
+
+from nemo_rl.distributed.slot import Slot
+from nemo_rl.models.attention import use_our_attention
+from nemo_rl.models.generation.builtin.blocked_linear import block_weights, unblock_weights
+from nemo_rl.models.generation.builtin.decoder import Decoder, NativeDecoder
+from nemo_rl.models.generation.builtin.sampler import sample
+from nemo_rl.models.generation.builtin.shared_decoder import SharedDecoder
+from nemo_rl.models.generation.interface import Completion, EngineSpec, Request, Sampling
+from nemo_rl.models.huggingface import LogitTransform, blank_model, can_pack, load_model_config, named_weights
+from nemo_rl.models.precision import compute_dtype
+
+
+@dataclass
+class _Row:
+    request: Request
+    random: Random
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    def completion(self) -> Completion | None:
+        if self.tokens[-1] in self.request.sampling.stop_tokens:
+            return Completion(self.tokens, self.logprobs, "stop")
+        if len(self.tokens) == self.request.sampling.max_new_tokens:
+            return Completion(self.tokens, self.logprobs, "length")
+        return None
+
+
+class BuiltinEngine:
+    def __init__(self, spec: EngineSpec, slot: Slot) -> None:
+        config = load_model_config(spec.model_name)
+        self._device = slot.device
+        self._capacity = spec.options.max_num_seqs
+        self._model = blank_model(config, compute_dtype(spec.precision, slot.device), slot.device)
+        self._weights = named_weights(self._model)
+        self._transform = LogitTransform.of(config)
+        self._packed = can_pack(config)
+        if self._packed:
+            use_our_attention(self._model)
+        self._queue: deque[Request] = deque()
+        self.sleep()
+
+    def add(self, request: Request) -> None:
+        self._queue.append(request)
+
+    @torch.inference_mode()
+    def abort(self, ids: set[int]) -> None:
+        if ids:
+            self._queue = deque(request for request in self._queue if request.id not in ids)
+            self._remove(ids)
+
+    @torch.inference_mode()
+    def step(self) -> dict[int, Completion]:
+        hidden = [self._decoder.advance([row.tokens[-1] for row in self._rows])] if self._rows else []
+        new = [self._queue.popleft() for _ in range(min(len(self._queue), self._capacity - len(self._rows)))]
+        if new:
+            hidden.append(self._decoder.admit([request.tokens for request in new]))
+            self._rows += [_Row(request, Random(request.seed)) for request in new]
+        if not hidden:
+            return {}
+        self._extend(self._transform(self._model.get_output_embeddings()(torch.cat(hidden))))
+        finished = {row.request.id: completion for row in self._rows if (completion := row.completion())}
+        self._remove(set(finished))
+        return finished
+
+    def _extend(self, logits: Tensor) -> None:
+        """Give each row its next token."""
+        alike: dict[Sampling, list[int]] = {}
+        for index, row in enumerate(self._rows):
+            alike.setdefault(replace(row.request.sampling, max_new_tokens=0), []).append(index)
+        for sampling, indices in alike.items():
+            rows = [self._rows[index] for index in indices]
+            theirs = logits if len(alike) == 1 else logits[indices]
+            drawn = sample(theirs, sampling, [row.random.random() for row in rows])
+            for row, token, logprob in zip(rows, *drawn, strict=True):
+                row.tokens.append(token)
+                row.logprobs.append(logprob)
+
+    def _remove(self, ids: set[int]) -> None:
+        """Close the gaps with the last rows, so that few caches have to move."""
+        staying = [index for index, row in enumerate(self._rows) if row.request.id not in ids]
+        if not staying:
+            return self._clear()
+        last = iter(reversed(staying))
+        order = [next(last) if self._rows[index].request.id in ids else index for index in range(len(staying))]
+        self._decoder.keep(order)
+        self._rows = [self._rows[index] for index in order]
+
+    def _clear(self) -> None:
+        self._rows: list[_Row] = []
+        self._decoder: Decoder = (SharedDecoder if self._packed else NativeDecoder)(self._model, self._device)
+
+    def begin_load(self) -> None:
+        self.sleep()
+
+    def load(self, weights: dict[str, Tensor]) -> None:
+        # In the trainer's process this may be the trainer's own tensor, which is safe as we sleep while it changes.
+        for name, tensor in weights.items():
+            self._weights[name].data = tensor.to(self._weights[name])
+
+    def finish_load(self) -> None:
+        block_weights(self._model)
+
+    def sleep(self) -> None:
+        self._queue.clear()
+        self._clear()
+        unblock_weights(self._model)
+        for weight in self._weights.values():
+            weight.data = weight.new_empty(0)
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()

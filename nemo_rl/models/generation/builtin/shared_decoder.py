@@ -1,0 +1,89 @@
+"""Decoding in which a prompt's keys and values are computed, stored and read once for all its rows."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_rl.models.attention import TreeAttention, hidden_states
+from nemo_rl.models.generation.builtin.decoder import Prompt
+from nemo_rl.models.generation.builtin.shared_cache import Cache, StepAttention
+from nemo_rl.models.prefix_tree import PrefixTree
+
+_PREFILL_TOKENS = 4096  # in one pass
+
+
+@dataclass
+class _Prefill:
+    slot: int  # in the prompts' cache
+    hidden: Tensor  # at the prompt's last token
+
+
+@dataclass
+class _Row:
+    prompt: Prompt
+    prefill: _Prefill
+    length: int = 0  # in the responses' cache
+
+
+class SharedDecoder:
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self._model = model
+        self._device = device
+        self._prompts, self._responses = Cache(), Cache()
+        self._rows: list[_Row] = []
+
+    def admit(self, prompts: Sequence[Prompt]) -> Tensor:
+        known = {row.prompt: row.prefill for row in self._rows}
+        taken = {prefill.slot for prefill in known.values()}
+        free = (slot for slot in count() if slot not in taken)
+        for chunk in _chunks([prompt for prompt in dict.fromkeys(prompts) if prompt not in known]):
+            known.update(zip(chunk, self._prefill(chunk, [next(free) for _ in chunk]), strict=True))
+        self._rows += [_Row(prompt, known[prompt]) for prompt in prompts]
+        return torch.stack([known[prompt].hidden for prompt in prompts])
+
+    def advance(self, tokens: Sequence[int]) -> Tensor:
+        seen: Counter[int] = Counter()
+        table = []
+        for token, row in zip(tokens, self._rows, strict=True):
+            table.append((token, row.prefill.slot, seen[row.prefill.slot], len(row.prompt), row.length))
+            seen[row.prefill.slot] += 1
+            row.length += 1
+        ids, slots, seats, prompt_lengths, lengths = torch.tensor(table).T
+        attend = StepAttention(self._prompts, self._responses, slots, seats, prompt_lengths, lengths, self._device)
+        return hidden_states(self._model, ids.to(self._device), (prompt_lengths + lengths).to(self._device), attend)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._rows = [self._rows[row] for row in rows]
+        self._responses.move({new: old for new, old in enumerate(rows) if new != old and self._rows[new].length})
+
+    def _prefill(self, prompts: list[Prompt], slots: list[int]) -> list[_Prefill]:
+        tree = PrefixTree.of([torch.tensor(prompt) for prompt in prompts])
+        attention = TreeAttention(tree, self._device)
+        lengths = torch.tensor([len(prompt) for prompt in prompts])
+        sources = torch.cat(tree.paths).to(self._device)
+        owners = torch.tensor(slots).repeat_interleave(lengths).to(self._device)
+        positions = tree.positions.to(self._device)
+        extent = max(slots) + 1, int(lengths.max())
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+            self._prompts.write(layer, extent, owners, positions[sources], key[:, :, sources], value[:, :, sources])
+            return attention(layer, query, key, value, scale, window)
+
+        hidden = hidden_states(self._model, tree.tokens.to(self._device), positions, attend)
+        return [_Prefill(slot, hidden[int(path[-1])].clone()) for slot, path in zip(slots, tree.paths, strict=True)]
+
+
+def _chunks(prompts: list[Prompt]) -> Iterator[list[Prompt]]:
+    chunk: list[Prompt] = []
+    for prompt in prompts:
+        if chunk and sum(map(len, chunk)) + len(prompt) > _PREFILL_TOKENS:
+            yield chunk
+            chunk = []
+        chunk.append(prompt)
+    if chunk:
+        yield chunk

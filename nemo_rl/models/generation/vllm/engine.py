@@ -1,0 +1,101 @@
+"""vLLM, driven step by step in its actor's process."""
+
+import os
+from dataclasses import fields
+from typing import Any
+
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from nemo_rl.distributed.slot import Slot
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.models.generation.interface import Completion, EngineSpec, Request
+from nemo_rl.models.generation.vllm import settings
+from nemo_rl.models.huggingface import blank_model, load_model_config
+from nemo_rl.models.precision import compute_dtype
+
+
+class VllmEngine:
+    def __init__(self, spec: EngineSpec, slot: Slot) -> None:
+        os.environ.update(settings.ENVIRONMENT, VLLM_HOST_IP=slot.host)  # before vLLM is imported
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        import vllm
+
+        from nemo_rl.models.generation.vllm import transfer
+
+        options = spec.options.vllm_cfg
+        if unknown := options.engine_kwargs.keys() - {field.name for field in fields(vllm.EngineArgs)}:
+            raise UserError(f"generation.vllm_cfg.engine_kwargs: vLLM has no argument {', '.join(sorted(unknown))}")
+        dtype = compute_dtype(spec.precision, slot.device)
+        self._vllm = vllm
+        self._can_sleep = slot.device.type == "cuda"
+        self._asleep = False
+        self._blank = blank_model(load_model_config(spec.model_name), dtype, "meta")
+        self._engine: Any = vllm.LLM(
+            model=spec.model_name,
+            dtype=str(dtype).removeprefix("torch."),
+            max_model_len=spec.max_seq_len,
+            max_num_seqs=spec.options.max_num_seqs,
+            gpu_memory_utilization=options.gpu_memory_utilization,
+            enforce_eager=options.enforce_eager,
+            enable_sleep_mode=self._can_sleep,
+            weight_transfer_config=vllm.config.WeightTransferConfig(backend=transfer.NAME),
+            **settings.FIXED,
+            **options.engine_kwargs,
+        ).llm_engine
+        self.sleep()
+
+    def add(self, request: Request) -> None:
+        sampling = request.sampling
+        params = self._vllm.SamplingParams(
+            max_tokens=sampling.max_new_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k or 0,
+            seed=request.seed,
+            stop_token_ids=sorted(sampling.stop_tokens),
+            ignore_eos=True,  # only our stop tokens stop it
+            logprobs=0,
+            detokenize=False,
+            output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
+        )
+        self._engine.add_request(str(request.id), self._vllm.inputs.tokens_input(list(request.tokens)), params)
+
+    def abort(self, ids: set[int]) -> None:
+        self._engine.abort_request([str(key) for key in ids])
+
+    def step(self) -> dict[int, Completion]:
+        if not self._engine.has_unfinished_requests():
+            return {}
+        return {int(out.request_id): _completion(out.outputs[0]) for out in self._engine.step() if out.finished}
+
+    def begin_load(self) -> None:
+        if self._asleep:
+            self._engine.wake_up(["weights"])
+        self._engine.collective_rpc("start_weight_update")
+
+    def load(self, weights: dict[str, Tensor]) -> None:
+        # vLLM reads the names in a checkpoint's files, where a model's experts, for one, are separate tensors.
+        self._engine.collective_rpc(
+            "update_weights", args=({"weights": revert_weight_conversion(self._blank, weights)},)
+        )
+
+    def finish_load(self) -> None:
+        self._engine.collective_rpc("finish_weight_update")
+        if self._asleep:
+            self._engine.wake_up()
+            self._asleep = False
+        if not self._engine.reset_prefix_cache(reset_running_requests=True):
+            raise RunError("vLLM kept prefixes that were computed with the weights before")
+
+    def sleep(self) -> None:
+        if self._can_sleep:
+            self._engine.sleep(level=2)  # drops the weights too, as new ones come before the next request
+            self._asleep = True
+
+
+def _completion(output: Any) -> Completion:
+    if output.finish_reason not in ("stop", "length"):
+        raise RunError(f"vLLM ended a request with the reason {output.finish_reason!r}")
+    logprobs = [choices[token].logprob for token, choices in zip(output.token_ids, output.logprobs, strict=True)]
+    return Completion(list(output.token_ids), logprobs, output.finish_reason)

@@ -1,0 +1,42 @@
+"""A transport for vLLM's weight-transfer API, for tensors that have already reached its process."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+
+NAME = "nemo_rl"
+
+
+@dataclass
+class Tensors(WeightTransferUpdateInfo):
+    weights: dict[str, Tensor]  # by their names in a checkpoint's files
+
+
+class InProcessTransfer(WeightTransferEngine):
+    init_info_cls = WeightTransferInitInfo
+    update_info_cls = Tensors
+
+    def init_transfer_engine(self, init_info: WeightTransferInitInfo) -> None:
+        """There is no channel to open."""
+
+    def start_weight_update(self) -> None:
+        start_reload(self.model)
+
+    def update_weights(self, update_info: dict[str, dict[str, Tensor]]) -> None:
+        # The inherited method also synchronises an accelerator. Our copies block, and a CPU has none.
+        self.receive_weights(self.parse_update_info(update_info))
+
+    def receive_weights(self, update_info: Tensors) -> None:
+        self.model.load_weights((name, tensor.to(self.device)) for name, tensor in update_info.weights.items())
+
+    def finish_weight_update(self) -> None:
+        finish_reload(self.model, self.model_config, self.device)
+
+    def shutdown(self) -> None:
+        """There is no channel to close."""
+
+
+WeightTransferEngineFactory.register_engine(NAME, InProcessTransfer)

@@ -1,0 +1,79 @@
+"""The DTensor backend's micro-batch loop."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from nemo_rl.batch import Batch
+from nemo_rl.checkpoint.tensors import load_tensors, save_tensors
+from nemo_rl.distributed.slot import Slot
+from nemo_rl.models.huggingface import decoder_layers, load_model
+from nemo_rl.models.policy.dtensor.masters import Masters
+from nemo_rl.models.policy.dtensor.optimizer import Optimizer, whole
+from nemo_rl.models.policy.dtensor.scorer import Scorer, inputs_of
+from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
+from nemo_rl.models.precision import compute_dtype
+
+
+class DTensorBackend:
+    def __init__(self, spec: ModelSpec, slot: Slot) -> None:
+        self._slot = slot
+        self._dtype = compute_dtype(spec.precision, slot.device)
+        model = load_model(spec.name, torch.float32).requires_grad_(spec.optimizer is not None)
+        self._scorer = Scorer(model, spec.temperature)
+        if spec.gradient_checkpointing:  # transformers' own switch works only with dropout on
+            for layer in decoder_layers(model):
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
+        self._masters = Masters(self._scorer, self._dtype, slot)
+        if spec.optimizer:
+            self._optimizer = Optimizer(self._masters.tensors, spec.optimizer, self._dtype)
+
+    @torch.no_grad()
+    def forward(self, micro_batches: Sequence[Batch], needs: frozenset[Output]) -> list[Outputs]:
+        results = [self._scorer(*inputs_of(micro), needs) for micro in micro_batches]
+        return [{name: output.cpu() for name, output in outputs.items()} for outputs in results]
+
+    def train(self, micro_batches: Sequence[Batch], loss: Loss, learning_rate: float) -> Update:
+        while True:
+            sums = self._accumulate(micro_batches, loss)
+            grad_norm = self._optimizer.step(learning_rate)
+            if math.isfinite(grad_norm) or not self._optimizer.back_off():
+                break
+        self._masters.refresh()
+        return Update(sums.pop("loss"), sums, grad_norm)
+
+    def _accumulate(self, micro_batches: Sequence[Batch], loss: Loss) -> dict[str, float]:
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=self._slot.device))
+        for micro in micro_batches:
+            trained = micro.trained_only().to(self._slot.device)
+            terms = loss.terms(trained, self._scorer(*inputs_of(micro), loss.needs))
+            terms["loss"] = terms["loss"] * trained["weight"]
+            (terms["loss"].sum() * self._optimizer.loss_scale).backward()
+            for name, term in terms.items():
+                sums[name] += term.detach().sum(dtype=torch.float64)
+        return {name: float(total) for name, total in sums.items()}
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, master in self._masters.tensors.items():
+            yield name, whole(master.detach().to(self._dtype) if master.requires_grad else master.detach())
+
+    def release(self) -> None:
+        if self._slot.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def save(self, folder: Path) -> None:
+        save_tensors(self._masters.tensors, folder / "weights")
+        save_tensors(self._optimizer.state_dict(), folder / "optimizer")
+
+    def load(self, folder: Path) -> None:
+        load_tensors(self._masters.tensors, folder / "weights")
+        self._masters.refresh()
+        state = self._optimizer.state_dict()
+        load_tensors(state, folder / "optimizer")
+        self._optimizer.load_state_dict(state)

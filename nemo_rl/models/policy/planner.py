@@ -1,0 +1,77 @@
+"""Cutting a batch into micro-batches and dealing them to ranks."""
+
+import heapq
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from nemo_rl.batch import Batch
+from nemo_rl.models.prefix_tree import walk
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The most that one micro-batch holds."""
+
+    limit: int
+    unit: Literal["tokens", "samples"] = "tokens"
+
+
+class _Piece(NamedTuple):
+    """Samples of one group that run together."""
+
+    samples: list[int]
+    tokens: int
+
+
+def plan(batch: Batch, ranks: int, budget: Budget, *, packed: bool = True) -> list[list[list[int]]]:
+    """The sample indices of each micro-batch of each rank. Ranks get equally many, of about equal cost.
+
+    A group stays whole, so that its prompt is computed once, unless it exceeds the budget or a rank would be idle.
+    """
+    if not packed and budget.unit == "tokens":  # rows are padded to the longest
+        budget = Budget(max(1, budget.limit // int(batch.lengths.max())), "samples")
+    sequences = [tokens.numpy() for tokens in batch.split("tokens")]
+    pieces = [piece for group in batch.groups() for piece in _cut(group, sequences, budget)]
+    while len(pieces) < min(ranks, len(batch)):
+        largest = max(pieces, key=lambda piece: (len(piece.samples) > 1, piece.tokens))
+        pieces.remove(largest)
+        pieces += _cut(largest.samples, sequences, Budget(math.ceil(len(largest.samples) / 2), "samples"))
+
+    rounds = math.ceil(sum(_size(piece, budget) for piece in pieces) / (budget.limit * ranks))
+    while (bins := _fill(pieces, rounds * ranks, budget)) is None:
+        rounds += 1 + rounds // 32
+    # Ranks wait for each other in every round, so a round is made of bins of about the same cost.
+    bins.sort(key=lambda piece: -piece.tokens)
+    used = math.ceil(sum(bool(piece.samples) for piece in bins) / ranks) * ranks
+    return [[piece.samples for piece in bins[rank:used:ranks]] for rank in range(ranks)]
+
+
+def _size(piece: _Piece, budget: Budget) -> int:
+    return piece.tokens if budget.unit == "tokens" else len(piece.samples)
+
+
+def _cut(group: list[int], sequences: list[np.ndarray], budget: Budget) -> list[_Piece]:
+    """Split a group into pieces within the budget, keeping together the samples that share the most."""
+    pieces: list[_Piece] = []
+    for index, shared in walk([sequences[sample] for sample in group]):
+        sample, length = group[index], len(sequences[group[index]])
+        grown = _Piece([*pieces[-1].samples, sample], pieces[-1].tokens + length - shared) if pieces else None
+        if grown and _size(grown, budget) <= budget.limit:
+            pieces[-1] = grown
+        else:
+            pieces.append(_Piece([sample], length))
+    return pieces
+
+
+def _fill(pieces: list[_Piece], count: int, budget: Budget) -> list[_Piece] | None:
+    """Put each piece, largest first, into the emptiest of `count` bins. None if that overfills one."""
+    heap = [(0, 0, index, list[int]()) for index in range(count)]
+    for piece in sorted(pieces, key=lambda piece: (-_size(piece, budget), -piece.tokens)):
+        size, tokens, index, samples = heap[0]
+        if samples and size + _size(piece, budget) > budget.limit:
+            return None
+        heapq.heapreplace(heap, (size + _size(piece, budget), tokens + piece.tokens, index, samples + piece.samples))
+    return [_Piece(samples, tokens) for _, tokens, _, samples in sorted(heap)]

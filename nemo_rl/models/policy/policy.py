@@ -1,0 +1,106 @@
+"""A model as an algorithm sees it, wherever its shards are."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_rl.batch import Batch
+from nemo_rl.distributed.residency import Residency
+from nemo_rl.distributed.worker_group import WorkerGroup, gather
+from nemo_rl.errors import RunError
+from nemo_rl.models.huggingface import can_pack, load_model_config
+from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
+from nemo_rl.models.policy.planner import Budget, plan
+
+log = logging.getLogger("nemo_rl")
+
+MAX_BAD_UPDATES = 3  # in a row
+
+
+def weigh(batch: Batch, loss: Loss) -> tuple[Tensor, list[int]]:
+    """The column of loss weights for one update, and the samples that have to run."""
+    weights = torch.zeros(len(batch["tokens"])).masked_scatter(batch["trained"], loss.weights(batch.trained_only()))
+    # With nothing to learn from, one sample still runs: AdamW steps on its zero gradient, and the metrics go on.
+    return weights, batch.sum_per_sample(weights.abs()).nonzero()[:, 0].tolist() or [0]
+
+
+class Policy:
+    def __init__(self, workers: WorkerGroup, role: str, spec: ModelSpec, budget: Budget, residency: Residency) -> None:
+        self._workers = workers
+        self._role = role
+        self._budget = budget
+        self._residency = residency
+        self._packed = can_pack(load_model_config(spec.name))
+        self._bad_updates = 0
+        workers.call("create", role, spec)
+
+    def forward(self, batch: Batch, *needs: Output, only: Sequence[int] | None = None) -> Outputs:
+        """The named outputs as columns of the batch: 0 at untrained tokens, and in samples outside `only`."""
+        self._residency.claim(self)
+        samples = range(len(batch)) if only is None else only
+        chosen = batch.select(samples)
+        shares = self._plan(chosen)
+        results = self._run("forward", chosen, shares, frozenset(needs))
+        order = batch.token_indices([samples[index] for share in shares for micro in share for index in micro])
+        order = order[batch["trained"][order]]
+        flat = {name: torch.cat([outputs[name] for share in results for outputs in share]) for name in needs}
+        return {name: torch.zeros(len(batch["tokens"])).index_put((order,), flat[name]) for name in needs}
+
+    def train(self, batch: Batch, loss: Loss, learning_rate: float) -> dict[str, float]:
+        """One optimizer step on the whole batch."""
+        self._residency.claim(self)
+        weights, samples = weigh(batch, loss)
+        kept = batch.with_columns(weight=weights).select(samples)
+        updates: list[Update] = self._run("train", kept, self._plan(kept), loss, learning_rate)
+
+        applied = self._count(updates[0].grad_norm)
+        tokens = max(1, int(kept["trained"].sum()))
+        return {name: sum(update.sums[name] for update in updates) / tokens for name in updates[0].sums} | {
+            "loss": sum(update.loss for update in updates),
+            "grad_norm": updates[0].grad_norm,
+            "skipped_samples": len(batch) - len(kept),
+            "skipped_updates": int(not applied),
+        }
+
+    def export_weights(self, bucket_bytes: int) -> Iterator[Any]:
+        """Handles on buckets of weights, to pass to other workers. The next is gathered only when it is asked for."""
+        self._workers.call("begin_export", self._role)
+        more = True
+        while more:
+            held = [w.hold("next_bucket", bucket_bytes, rank == 0) for rank, w in enumerate(self._workers.workers)]
+            more = gather([answer for answer, _ in held])[0]
+            yield held[0][1]
+
+    def save(self, folder: Path) -> None:
+        self._workers.call("run", self._role, "save", folder.absolute())
+
+    def load(self, folder: Path) -> None:
+        self._workers.call("run", self._role, "load", folder.absolute())
+
+    def release(self) -> None:
+        self._workers.call("run", self._role, "release")
+
+    def _plan(self, batch: Batch) -> list[list[list[int]]]:
+        return plan(batch, len(self._workers), self._budget, packed=self._packed)
+
+    def _run(self, method: str, batch: Batch, shares: list[list[list[int]]], *args: Any) -> list[Any]:
+        return self._workers.map(
+            "run", lambda rank: (self._role, method, [batch.select(micro) for micro in shares[rank]], *args)
+        )
+
+    def _count(self, grad_norm: float) -> bool:
+        """Whether the update was applied. Gradients that stay non-finite stop the run."""
+        self._bad_updates = 0 if math.isfinite(grad_norm) else self._bad_updates + 1
+        if self._bad_updates >= MAX_BAD_UPDATES:
+            raise RunError(
+                f"the gradient was not finite in {MAX_BAD_UPDATES} updates in a row, none of which was applied. "
+                "Try a lower learning rate or policy.precision=fp32."
+            )
+        if self._bad_updates:
+            log.warning("The gradient is not finite, so this update is left out.")
+        return not self._bad_updates

@@ -1,0 +1,37 @@
+"""One rank's share of every model in a run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from nemo_rl.distributed.slot import Slot
+from nemo_rl.models.policy.dtensor.backend import DTensorBackend
+from nemo_rl.models.policy.interface import Backend, ModelSpec
+
+
+class PolicyWorker:
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._backends: dict[str, Backend] = {}
+        self._exporting: Iterator[tuple[str, Tensor]] = iter(())
+
+    def create(self, role: str, spec: ModelSpec) -> None:
+        self._backends[role] = DTensorBackend(spec, self._slot)
+
+    def run(self, role: str, method: str, *args: Any) -> Any:
+        return getattr(self._backends[role], method)(*args)
+
+    def begin_export(self, role: str) -> None:
+        self._exporting = self._backends[role].weights()
+
+    def next_bucket(self, size: int, wanted: bool) -> tuple[bool, dict[str, Tensor]]:
+        """Whether more may follow, and the next tensors up to about `size` bytes. Every rank helps to gather them."""
+        bucket = {}
+        for name, tensor in self._exporting:
+            if wanted:
+                bucket[name] = tensor.cpu() if self._slot.remote else tensor
+            size -= tensor.nbytes
+            if size <= 0:
+                return True, bucket
+        return False, bucket

@@ -1,0 +1,63 @@
+"""What a run shows in the terminal: a progress bar, a line a step, and notices."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import rich.console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from nemo_rl.tracking.text import printable
+
+# The metrics that a step's line shows, where it has them.
+_SHOWN = {
+    "train/reward": "reward {:.3f}",
+    "train/loss": "loss {:+.4f}",
+    "train/grad_norm": "grad norm {:.2f}",
+    "train/kl": "KL {:.4f}",
+    "train/response_length": "length {:.0f}",
+    "train/logprob_error": "log-prob gap {:.0e}",
+    "time/step": "{:.1f} s",
+    "val/accuracy": "val accuracy {:.3f}",
+}
+
+
+class Console(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._console = rich.console.Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._bar = Progress(
+            "{task.description}",
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            speed_estimate_period=24 * 3600,  # the default forgets any step that takes over 30 s
+            refresh_per_second=2,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("Starting", total=None)
+
+    @contextmanager
+    def open(self) -> Iterator["Console"]:
+        logging.getLogger("nemo_rl").addHandler(self)
+        try:
+            with self._bar:
+                yield self
+        finally:
+            logging.getLogger("nemo_rl").removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._console.print(printable(f"notice: {record.getMessage()}"), style="yellow")
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text))
+
+    def begin(self, step: int, total: int) -> None:
+        self._bar.reset(self._task, description="Training", completed=step, total=total)
+
+    def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
+        shown = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics]
+        self.say(" | ".join([f"step {step:>{len(str(total))}}/{total}", *shown]))
+        self._bar.update(self._task, completed=step)
