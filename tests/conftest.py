@@ -1,8 +1,13 @@
+import functools
 import importlib.util
 import os
 from pathlib import Path
 
 import pytest
+
+# Workers import `tests.support`.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+os.environ.pop("RAY_ADDRESS", None)
 
 
 def _missing(reason):
@@ -27,3 +32,25 @@ def public_data():
     if "NEMO_RL_TEST_DATA" not in os.environ:
         pytest.skip("NEMO_RL_TEST_DATA does not name the folder of public data sets")
     return Path(os.environ["NEMO_RL_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A function from a family and changes to its config to a model's folder."""
+    from tests.support.models import save_tiny_model
+
+    @functools.cache
+    def build(family="llama", **changes):
+        return save_tiny_model(tmp_path_factory.mktemp(family), family, **changes)
+
+    return build
+
+
+@pytest.fixture
+def toy(tmp_path, tiny_model):
+    """A function from overrides to the config of a small run in `tmp_path`."""
+    from nemo_rl import load_config
+    from tests.support.runs import toy_overrides
+
+    base = toy_overrides(tmp_path, tiny_model())
+    return lambda *overrides: load_config("grpo", overrides=[*base, *overrides])

@@ -107,7 +107,7 @@ def test_max_samples_draws_training_rows_by_seed():
 @pytest.mark.parametrize(
     ("options", "notice"),
     [
-        ({"dataset_key": "train"}, "data.dataset_key has no effect"),
+        ({"dataset_key": "train_sft"}, "data.dataset_key has no effect"),
         ({"subset": "main", "val_dataset_name": "b.jsonl"}, "data.subset has no effect"),
         ({"val_dataset_key": "test", "val_dataset_name": "b.jsonl"}, "data.val_dataset_key has no effect"),
         ({"system_prompt": "ours"}, "data.system_prompt has no effect"),

@@ -1,6 +1,7 @@
 """Running a model one token at a time, for rows that come and go."""
 
 import copy
+import inspect
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -29,6 +30,8 @@ class NativeDecoder:
         self._model = model
         self._device = device
         self._caches: list[Any] = []
+        parameters = inspect.signature(model.base_model.forward).parameters  # the name varies with the release
+        self._cache_argument = next(name for name in ("cache", "cache_params", "past_key_values") if name in parameters)
 
     def admit(self, prompts: Sequence[Prompt]) -> Tensor:
         caches = {prompt: DynamicCache(config=self._model.config) for prompt in prompts}
@@ -44,7 +47,7 @@ class NativeDecoder:
 
     def _feed(self, tokens: Sequence[int], cache: Any) -> Tensor:
         row = torch.tensor([tokens], device=self._device)
-        output = self._model.base_model(input_ids=row, past_key_values=cache, use_cache=True)
+        output = self._model.base_model(input_ids=row, use_cache=True, **{self._cache_argument: cache})
         if not any(value is cache for value in output.values()):
             raise TypeError(f"a {self._model.config.model_type} model does not use the cache that it is given")
         return output.last_hidden_state[0, -1]

@@ -16,6 +16,7 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.huggingface import decoder_layers, load_model
 from nemo_rl.models.policy.dtensor.masters import Masters
 from nemo_rl.models.policy.dtensor.optimizer import Optimizer, whole
+from nemo_rl.models.policy.dtensor.recompute import recomputing_cheap_activations
 from nemo_rl.models.policy.dtensor.scorer import Scorer, inputs_of
 from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
 from nemo_rl.models.precision import compute_dtype
@@ -52,7 +53,9 @@ class DTensorBackend:
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=self._slot.device))
         for micro in micro_batches:
             trained = micro.trained_only().to(self._slot.device)
-            terms = loss.terms(trained, self._scorer(*inputs_of(micro), loss.needs))
+            with recomputing_cheap_activations():
+                outputs = self._scorer(*inputs_of(micro), loss.needs)
+            terms = loss.terms(trained, outputs)
             terms["loss"] = terms["loss"] * trained["weight"]
             (terms["loss"].sum() * self._optimizer.loss_scale).backward()
             for name, term in terms.items():

@@ -1,0 +1,55 @@
+"""Small real runs."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from nemo_rl import export
+
+REWARD = "def reward(response):\n    return sum(character.isdigit() for character in response) / 6\n"
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def toy_overrides(folder, model):
+    """GRPO on a task that a random model can learn: say digits."""
+    (folder / "reward.py").write_text(REWARD)
+    train = write_rows(folder / "train.jsonl", [{"prompt": f"{i} + {i * i}?", "answer": i} for i in range(7)])
+    val = write_rows(folder / "val.jsonl", [{"prompt": f"say {i}", "answer": i} for i in range(5)])
+    return [
+        f"policy.model_name={model}",
+        "policy.precision=fp32",
+        "cluster.gpus_per_node=0",
+        f"data.dataset_name={train}",
+        f"data.val_dataset_name={val}",
+        "generation.max_new_tokens=6",
+        "grpo.num_prompts_per_step=3",
+        "grpo.num_generations_per_prompt=4",
+        "grpo.max_num_steps=2",
+        "grpo.learning_rate=1e-3",
+        f"grpo.env.reward={folder}/reward.py:reward",
+        "grpo.env.num_workers=1",
+        f"logger.log_dir={folder}/run",
+    ]
+
+
+def weights_of(checkpoint):
+    return load_file(export(checkpoint, checkpoint.parent / f"export_{checkpoint.name}") / "model.safetensors")
+
+
+def start_command(*arguments, prefix=(), env=None):
+    """`nemo-rl` in a session of its own, as a terminal would start it."""
+    command = [*prefix, Path(sys.executable).with_name("nemo-rl"), *map(str, arguments)]
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True, env=env
+    )
