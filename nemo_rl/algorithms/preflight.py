@@ -21,7 +21,7 @@ from nemo_rl.models.tokenizer import load_tokenizer, stop_tokens
 log = logging.getLogger("nemo_rl")
 
 _DEFAULT_MAX_SEQ_LEN = 4096
-_DEFAULT_TOKEN_BUDGET = {"cpu": 2048, "cuda": 8192}
+_DEFAULT_BUDGET = {"cpu": Budget(2048, ample=1024), "cuda": Budget(8192)}
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,9 @@ def _engine(config: RunConfig, shape: ClusterShape, max_seq_len: int) -> EngineS
 def _budget(config: RunConfig, shape: ClusterShape) -> Budget:
     if config.grpo.micro_batch_size:
         return Budget(config.grpo.micro_batch_size, "samples")
-    return Budget(config.policy.max_tokens_per_micro_batch or _DEFAULT_TOKEN_BUDGET[shape.device.type])
+    if config.policy.max_tokens_per_micro_batch:
+        return Budget(config.policy.max_tokens_per_micro_batch)
+    return _DEFAULT_BUDGET[shape.device.type]
 
 
 def _order(config: RunConfig, rows: int) -> RowOrder:

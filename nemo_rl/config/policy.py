@@ -38,6 +38,6 @@ class PolicyConfig(Section):
     gradient_checkpointing: bool = False
     """Recompute each layer's activations in the backward pass: less memory for about a third more work."""
     max_tokens_per_micro_batch: PositiveInt | None = None
-    """Token budget of one forward pass, in which shared tokens count once. Null is 2048 on a CPU and 8192 on a GPU.
-    A longer sample runs alone."""
+    """Token budget of one forward pass, in which shared tokens count once. A longer sample runs alone. Null is 8192 on
+    a GPU; on a CPU it is 1024, or up to 2048 to keep a group together."""
     dtensor_cfg: DTensorConfig = DTensorConfig()

@@ -1,6 +1,7 @@
 """Slots as the bundles of a Ray placement group, and workers as actors in them."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.distributed.worker_group import WorkerGroup, gather
 from nemo_rl.errors import UserError
 
+_SETTLE_SECONDS = 5  # what the job before has just given back takes a moment to show as free
 _RESERVE_SECONDS = 20
 _ROLE_SHARE = 0.25  # of a slot; Ray only books it, so it bounds the roles in a slot and nothing else
 
@@ -68,18 +70,27 @@ class RayCluster:
 
 
 def _choose_nodes(shape: ClusterShape, bundle: dict[str, int]) -> list[str]:
-    """Nodes with room, in a stable order: the driver's first, then by address."""
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while True:
+        room = _free_on_each_node(bundle)
+        fitting = [node for node, amounts in room.items() if min(amounts.values()) >= shape.workers_per_node]
+        if len(fitting) >= shape.num_nodes:
+            return fitting[: shape.num_nodes]
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.2)
+    asked = " and ".join(f"{shape.workers_per_node} {kind}s" for kind in bundle)
+    each = "; ".join(", ".join(f"{n:g} {kind}s" for kind, n in amounts.items()) for amounts in room.values())
+    raise UserError(
+        f"cluster: asked for {shape.num_nodes} nodes with {asked} each, and {len(fitting)} are available "
+        f"(free on each node: {each}). Lower cluster.num_nodes, gpus_per_node or workers_per_node."
+    )
+
+
+def _free_on_each_node(kinds: Iterable[str]) -> dict[str, dict[str, float]]:
+    """In a stable order: the driver's node first, then by address."""
     free = available_resources_per_node()
     here = ray.get_runtime_context().get_node_id()
     alive = [node for node in ray.nodes() if node["Alive"]]
     alive.sort(key=lambda node: (node["NodeID"] != here, node["NodeManagerAddress"], node["NodeID"]))
-    room = {node["NodeID"]: {kind: free.get(node["NodeID"], {}).get(kind, 0) for kind in bundle} for node in alive}
-    fitting = [node for node, amounts in room.items() if min(amounts.values()) >= shape.workers_per_node]
-    if len(fitting) < shape.num_nodes:
-        asked = " and ".join(f"{shape.workers_per_node} {kind}s" for kind in bundle)
-        each = "; ".join(", ".join(f"{n:g} {kind}s" for kind, n in amounts.items()) for amounts in room.values())
-        raise UserError(
-            f"cluster: asked for {shape.num_nodes} nodes with {asked} each, and {len(fitting)} are available "
-            f"(free on each node: {each}). Lower cluster.num_nodes, gpus_per_node or workers_per_node."
-        )
-    return fitting[: shape.num_nodes]
+    return {node["NodeID"]: {kind: free.get(node["NodeID"], {}).get(kind, 0) for kind in kinds} for node in alive}

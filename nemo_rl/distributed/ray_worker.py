@@ -1,6 +1,7 @@
 """The two ends of a call to a Ray actor."""
 
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -79,4 +80,5 @@ class RayWorker:
             return RunError(f"the {self._name} died: {error}")
         if isinstance(error.cause, UserError):
             return error.cause
-        return RunError(f"the {self._name} raised {type(error.cause).__name__}: {error.cause}\n{error.traceback_str}")
+        trace = re.sub(r"\x1b\[\d+m", "", str(error))  # Ray colours it
+        return RunError(f"the {self._name} raised {type(error.cause).__name__}: {error.cause}\n{trace}")

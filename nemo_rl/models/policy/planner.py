@@ -17,6 +17,7 @@ class Budget:
 
     limit: int
     unit: Literal["tokens", "samples"] = "tokens"
+    ample: int | None = None  # a size past which putting groups together gains no speed
 
 
 class _Piece(NamedTuple):
@@ -40,6 +41,7 @@ def plan(batch: Batch, ranks: int, budget: Budget, *, packed: bool = True) -> li
         pieces.remove(largest)
         pieces += _cut(largest.samples, sequences, Budget(math.ceil(len(largest.samples) / 2), "samples"))
 
+    budget = Budget(budget.ample or budget.limit, budget.unit)
     rounds = math.ceil(sum(_size(piece, budget) for piece in pieces) / (budget.limit * ranks))
     while (bins := _fill(pieces, rounds * ranks, budget)) is None:
         rounds += 1 + rounds // 32

@@ -71,8 +71,8 @@ class DTensorBackend:
             torch.cuda.empty_cache()
 
     def save(self, folder: Path) -> None:
-        save_tensors(self._masters.tensors, folder / "weights")
-        save_tensors(self._optimizer.state_dict(), folder / "optimizer")
+        save_tensors(self._masters.tensors, folder / "weights", self._slot.rank)
+        save_tensors(self._optimizer.state_dict(), folder / "optimizer", self._slot.rank)
 
     def load(self, folder: Path) -> None:
         load_tensors(self._masters.tensors, folder / "weights")
