@@ -1,7 +1,7 @@
 """All that can be settled, and refused, before a model loads."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -66,9 +66,7 @@ def make_plan(config: RunConfig, tasks: list[Task], val_tasks: list[Task]) -> Pl
     options, val = config.generation, config.grpo.val_generation
     stops = frozenset(model.generation_config.eos_token_id)
     sampling = Sampling(options.max_new_tokens or max_seq_len, options.temperature, options.top_p, options.top_k, stops)
-    val_sampling = replace(
-        sampling, **val.model_dump() | {"max_new_tokens": val.max_new_tokens or sampling.max_new_tokens}
-    )
+    val_sampling = Sampling(val.max_new_tokens or sampling.max_new_tokens, val.temperature, val.top_p, val.top_k, stops)
     engine, budget, order = _engine(config, shape, max_seq_len), _budget(config, shape), _order(config, len(tasks))
     return Plan(shape, model, engine, budget, sampling, val_sampling, renderer, tasks, val_tasks, order)
 

@@ -49,7 +49,7 @@ def load_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
 def _shard(tensor: Tensor) -> tuple[Tensor, list[int]]:
     """This rank's part, and where in the whole it begins."""
     if isinstance(tensor, DTensor):
-        return tensor.detach().to_local(), list(tensor.__create_chunk_list__()[0].offsets)
+        return tensor.to_local().detach(), list(tensor.__create_chunk_list__()[0].offsets)
     return tensor.detach(), [0] * tensor.dim()
 
 

@@ -42,7 +42,7 @@ def options(section: type[Section] = RunConfig, prefix: str = "") -> Iterator[tu
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """A tree's leaves, by their dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         is_branch = isinstance(value, dict) and value
         flat |= flatten(value, f"{prefix}{key}.") if is_branch else {f"{prefix}{key}": value}

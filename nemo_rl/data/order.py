@@ -11,7 +11,8 @@ class RowOrder:
     def __init__(self, rows: int, per_step: int, *, seed: int, shuffle: bool, drop_last: bool) -> None:
         self._rows, self._per_step, self._seed, self._shuffle = rows, per_step, seed, shuffle
         self._usable = rows - rows % per_step if drop_last else rows
-        self.load_state_dict({"epoch": 0, "position": 0})
+        self._epoch = self._position = 0
+        self._order = self._draw()
 
     @property
     def steps_per_epoch(self) -> int:
@@ -28,6 +29,10 @@ class RowOrder:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._epoch, self._position = state["epoch"], state["position"]
-        self._order = np.arange(self._rows)
+        self._order = self._draw()
+
+    def _draw(self) -> np.ndarray:
+        order = np.arange(self._rows)
         if self._shuffle:  # NumPy keeps RandomState's streams the same in every release
-            np.random.RandomState(derive_seed(self._seed, "order", self._epoch) % 2**32).shuffle(self._order)
+            np.random.RandomState(derive_seed(self._seed, "order", self._epoch) % 2**32).shuffle(order)
+        return order

@@ -19,7 +19,10 @@ _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # CPU workers see no GPU
 }
-_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # or it replaces loopback with an outward address
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it replaces loopback with an outward address
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "5",  # how long its agents outlive a driver that was killed
+}
 _LONGEST_TEMP_DIR = 20  # Ray adds some 80 bytes to it for a socket's path, which holds 107
 
 

@@ -60,8 +60,9 @@ def test_two_workers_learn_what_one_does_and_leave_nothing_running(tmp_path, tin
 
     alone = train(toy(*WITH_EVERY_TERM, "grpo.max_num_steps=3", f"logger.log_dir={tmp_path}/alone"))
     for ours, theirs in zip(read_rows(tmp_path / "run/metrics.jsonl"), alone.metrics, strict=True):
-        for key in ("train/reward", "train/loss", "train/kl", "train/grad_norm", "val/reward", "val/count"):
-            assert ours.get(key) == pytest.approx(theirs.get(key), rel=1e-4, abs=1e-6), key
+        assert ours.keys() == theirs.keys()
+        for key in ours.keys() & {"train/reward", "train/loss", "train/kl", "train/grad_norm", "val/reward"}:
+            assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-6), key
         assert ours.get("train/logprob_error", 0) < 1e-5
     together = weights_of(tmp_path / "run/checkpoints/step_3")
     torch.testing.assert_close(together, weights_of(alone.checkpoint), rtol=1e-4, atol=1e-6)

@@ -50,7 +50,7 @@ def make_samples(seed=0, sizes=(4, 2, 3)):
     """Ragged groups with shared prompts, a repeated response, untrained gaps, and NaN wherever nothing is trained."""
     rng, samples = random.Random(seed), []
     for group, size in enumerate(sizes):
-        prompt = [2, 3] + rng.choices(range(VOCAB), k=rng.randint(1, 9))
+        prompt = [2, 3, *rng.choices(range(VOCAB), k=rng.randint(1, 9))]
         responses = [[*rng.choices(range(8, 11), k=rng.randint(0, 8)), EOS] for _ in range(size)]
         responses[-1] = responses[0]
         for response in responses:

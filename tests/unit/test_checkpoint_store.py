@@ -36,7 +36,7 @@ def test_retention_waits_for_the_new_checkpoint_and_spares_foreign_files(tmp_pat
     (tmp_path / "notes.txt").write_text("mine")
     store = CheckpointStore(tmp_path, keep_last=1)
     save(store, 1)
-    with pytest.raises(RunError, match="cannot save step 2.*No space left"), store.write(2, {}) as folder:
+    with pytest.raises(RunError, match=r"cannot save step 2.*No space left"), store.write(2, {}) as folder:
         (folder / "weights").symlink_to("/dev/full")
         (folder / "weights").write_bytes(b"1234")
     assert store.newest().step == 1

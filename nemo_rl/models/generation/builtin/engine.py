@@ -45,6 +45,7 @@ class BuiltinEngine:
         if self._packed:
             use_our_attention(self._model)
         self._queue: deque[Request] = deque()
+        self._rows: list[_Row] = []
         self.sleep()
 
     def add(self, request: Request) -> None:
@@ -94,7 +95,7 @@ class BuiltinEngine:
         self._rows = [self._rows[index] for index in order]
 
     def _clear(self) -> None:
-        self._rows: list[_Row] = []
+        self._rows = []
         self._decoder: Decoder = (SharedDecoder if self._packed else NativeDecoder)(self._model, self._device)
 
     def begin_load(self) -> None:

@@ -30,7 +30,7 @@ class DTensorBackend:
         self._scorer = Scorer(model, spec.temperature)
         if spec.gradient_checkpointing:  # transformers' own switch works only with dropout on
             for layer in decoder_layers(model):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         self._masters = Masters(self._scorer, self._dtype, slot)
         if spec.optimizer:
             self._optimizer = Optimizer(self._masters.tensors, spec.optimizer, self._dtype)
