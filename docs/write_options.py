@@ -3,7 +3,7 @@
 import json
 from itertools import groupby
 
-from nemo_rl.config.load import options
+from nemo_rl.config.schema import options
 
 
 def main() -> None:

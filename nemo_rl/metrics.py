@@ -9,7 +9,7 @@ from statistics import fmean
 Metrics = dict[str, float]
 
 # These count events, so they add up. Everything else is averaged.
-_COUNTS = frozenset({"skipped_samples", "skipped_updates", "reward_timeouts", "reward_retries"})
+_COUNTS = frozenset({"skipped_samples", "skipped_updates", "reward_timeouts", "reward_retries", "engine_retries"})
 
 
 def combine(parts: Iterable[Mapping[str, float]]) -> Metrics:

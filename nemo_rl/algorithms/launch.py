@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
 
 from nemo_rl.algorithms.advantages import Estimator
 from nemo_rl.algorithms.notices import give_notices
@@ -32,9 +33,13 @@ def launch(config: RunConfig, estimator: Estimator, loss: Loss) -> RunResult:
         tasks, val_tasks = load_tasks(config.data, config.seed)
         rewards.check([*tasks, *val_tasks])
         plan = make_plan(config, tasks, val_tasks)
-        contents = {"the training data's hash": fingerprint(tasks), "the reward's hash": rewards.fingerprint}
+        contents = {
+            "the training data's hash": fingerprint(tasks),
+            "the reward's hash": rewards.fingerprint,
+            "the chat template's hash": sha256(str(plan.model.tokenizer.chat_template).encode()).hexdigest(),
+        }
         with Run.open(config, console, contents, total_steps(options, plan.order.steps_per_epoch)) as run:
-            size = update_size(config, plan.shape.world_size, run.resumed.state["update_size"] if run.resumed else None)
+            size = update_size(config, plan.shape.world_size, run.resumed)
             updates = options.samples_per_step // size * options.num_epochs_per_step
             give_notices(config, validates=bool(val_tasks), steps=run.total_steps, updates_per_step=updates)
             if run.steps:

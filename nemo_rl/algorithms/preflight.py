@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.config.generation import VllmConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.chat import Renderer
@@ -61,7 +62,8 @@ def make_plan(config: RunConfig, tasks: list[Task], val_tasks: list[Task]) -> Pl
     tasks = renderer.fitting(tasks, "data.dataset_name")
     val_tasks = renderer.fitting(val_tasks, "data.val_dataset_name")
     if config.grpo.val_batches:
-        val_tasks = val_tasks[: config.grpo.val_batches * config.grpo.num_prompts_per_step]
+        count = min(len(val_tasks), config.grpo.val_batches * config.grpo.num_prompts_per_step)
+        val_tasks = [val_tasks[index * len(val_tasks) // count] for index in range(count)]  # from every data set
 
     options, val = config.generation, config.grpo.val_generation
     stops = frozenset(model.generation_config.eos_token_id)
@@ -106,6 +108,14 @@ def _max_seq_len(config: RunConfig, model: Any) -> int:
     context, chosen = getattr(model, "max_position_embeddings", None), config.policy.max_seq_len
     if context and chosen and chosen > context:
         raise UserError(f"policy.max_seq_len is {chosen}, but the model's context has {context} tokens")
+    rope = getattr(model, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # past this length it changes the frequencies of the whole forward pass
+        context = rope.get("original_max_position_embeddings", context)
+        if context and chosen and chosen > context:
+            raise UserError(
+                f"policy.max_seq_len is {chosen}. Past {context} tokens this model's LongRoPE would make a sample's "
+                "log-probs depend on its neighbours."
+            )
     return chosen or min(context or _DEFAULT_MAX_SEQ_LEN, _DEFAULT_MAX_SEQ_LEN)
 
 
@@ -151,19 +161,23 @@ def _order(config: RunConfig, rows: int) -> RowOrder:
     return RowOrder(rows, per_step, seed=seed, shuffle=data.shuffle, drop_last=data.drop_last)
 
 
-def update_size(config: RunConfig, workers: int, saved: int | None) -> int:
-    """Samples per update. One that follows from the workers is kept across resumes, whatever their number then."""
+def update_size(config: RunConfig, workers: int, resumed: Checkpoint | None) -> int:
+    """Samples per update. Without `global_batch_size` a resumed run keeps its own, whatever the layout is now."""
     grpo = config.grpo
     derived = (grpo.micro_batch_size or 0) * (grpo.gradient_accumulation_steps or 0) * workers
-    if grpo.global_batch_size or not derived:
+    if grpo.global_batch_size:
         if grpo.gradient_accumulation_steps and derived != grpo.global_batch_size:
             log.warning("grpo.gradient_accumulation_steps has no effect: grpo.global_batch_size decides.")
-        return grpo.global_batch_size or grpo.samples_per_step
-    size = saved or derived
-    origin = "as in the checkpoint" if saved else f"micro_batch_size x gradient_accumulation_steps x {workers} workers"
+        return grpo.global_batch_size
+    size = derived or grpo.samples_per_step
+    origin = f"micro_batch_size x gradient_accumulation_steps x {workers} workers"
+    names = ("global_batch_size", "num_prompts_per_step", "num_generations_per_prompt")
+    if resumed and all(resumed.state["description"][f"grpo.{name}"] == getattr(grpo, name) for name in names):
+        size, origin = resumed.state["update_size"], "as in the checkpoint"
     if grpo.samples_per_step % size:
         raise UserError(
             f"grpo.global_batch_size ({size}: {origin}) must divide a step's {grpo.samples_per_step} samples"
         )
-    log.warning("grpo.global_batch_size is %d: %s.", size, origin)
+    if derived or size != grpo.samples_per_step:
+        log.warning("grpo.global_batch_size is %d: %s.", size, origin)
     return size

@@ -64,7 +64,7 @@ class RLLoop:
         rows = [self.rollouts.record(e) | {"advantage": a} for e, a in zip(episodes, advantages, strict=True)]
         self.run.folder.write_rows("rollouts", step, rows)
         metrics = combine([*(episode.metrics for episode in episodes), *results])
-        return prefixed("train", metrics | {"learning_rate": rate, "engine_retries": self.rollouts.retries}) | times
+        return prefixed("train", metrics | {"learning_rate": rate}) | times
 
     def _annotate(self, batch: Batch, updates: list[list[int]]) -> Batch:
         """Add the log-probs that the loss compares with."""

@@ -4,6 +4,7 @@ import logging
 import shutil
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -42,7 +43,9 @@ class Run:
         self.folder = RunFolder(config.log_dir)
         self._store = CheckpointStore(config.save_dir, config.checkpoint.keep_last)
         self._description = describe(config, contents)
+        self.folder.run_id()  # refuses a newer format now
         self.resumed = self._latest = self._checkpoint_to_resume()
+        self._id = self.resumed.state["run_id"] if self.resumed else uuid.uuid4().hex
         self._saved_at = time.monotonic()
 
     @classmethod
@@ -73,11 +76,13 @@ class Run:
         later = [folder for folder in self._store.steps() if not continues or step_of(folder) > done]
         records = self.folder.records()
         _set_aside(later, self.config.save_dir)
-        if not continues:
+        if not continues or self.folder.run_id() != self._id:
             _set_aside(records, self.folder.path)
         elif later and self.config.checkpoint.resume != "auto":  # going back on purpose, from a history that was whole
             _set_aside(records, self.folder.path, copy=True)
-        self.folder.begin(self.config.to_yaml(), done)
+        if self.folder.model.exists():  # it is of a step that is about to be passed
+            _set_aside([self.folder.model], self.folder.path)
+        self.folder.begin(self._id, self.config.to_yaml(), done)
         if self.resumed:
             self.console.say(f"Resuming from {self.resumed.folder}")
         self.console.begin(done, self.total_steps)
@@ -93,7 +98,7 @@ class Run:
         options = self.config.checkpoint
         overdue = options.save_minutes and time.monotonic() - self._saved_at >= 60 * options.save_minutes
         if overdue or self.is_due(step, options.save_freq):
-            with self._store.write(step, state | {"description": self._description}) as folder:
+            with self._store.write(step, state | {"run_id": self._id, "description": self._description}) as folder:
                 write(folder)
                 (folder / "config.yaml").write_text(self.config.to_yaml(), encoding="utf-8")
             self._latest, self._saved_at = self._store.newest(), time.monotonic()
@@ -101,8 +106,6 @@ class Run:
     def finish(self) -> RunResult:
         assert self._latest, "the last step is always saved"
         model = self.folder.model if self.config.checkpoint.export_final else None
-        if model and self.steps and model.exists():
-            _set_aside([model], self.folder.path)
         if model and not model.exists():
             export(self._latest.folder, model)
         return RunResult(self.folder.path, self._latest.folder, model, self.folder.history())

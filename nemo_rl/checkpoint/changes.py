@@ -3,8 +3,8 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
-from nemo_rl.config.load import flatten
 from nemo_rl.config.run import RunConfig
+from nemo_rl.config.schema import flatten
 from nemo_rl.errors import UserError
 
 # Keys that change a run's length, layout, speed or records. Data and reward are compared by content, not by path.
@@ -21,13 +21,13 @@ _HARMLESS = (
     "generation.backend",
     "generation.max_num_seqs",
     "generation.vllm_cfg.*",
-    "*.max_num_steps",
-    "*.max_num_epochs",
-    "*.micro_batch_size",
-    "*.gradient_accumulation_steps",
-    "*.val_*",
-    "*.env.num_workers",
-    "*.env.reward",
+    "grpo.max_num_steps",
+    "grpo.max_num_epochs",
+    "grpo.micro_batch_size",
+    "grpo.gradient_accumulation_steps",
+    "grpo.val_*",
+    "grpo.env.num_workers",
+    "grpo.env.reward",
 )
 
 

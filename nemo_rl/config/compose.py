@@ -1,14 +1,16 @@
-"""From YAML files and overrides to one plain tree, with no knowledge of types."""
+"""From YAML files and overrides to one plain tree."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args
 
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
+from nemo_rl.config.schema import options
 from nemo_rl.errors import UserError
 
 MAX_FILE_BYTES = 1 << 20
@@ -19,6 +21,7 @@ def compose(algorithm: str, path: Path | None, overrides: Sequence[str]) -> dict
     try:
         merged = OmegaConf.create()
         for origin, layer in [*(_read(path, ()) if path else ()), ("the overrides", _parse(overrides))]:
+            _drop_empty_headings(layer)
             _respell_precision(layer, algorithm, origin, OmegaConf.select(merged, "policy.precision"))
             merged.merge_with(layer)
         return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
@@ -51,14 +54,38 @@ def _read(path: Path, children: tuple[Path, ...]) -> Iterator[tuple[str, DictCon
 def _parse(overrides: Sequence[str]) -> DictConfig:
     layer = OmegaConf.create()
     for override in overrides:
-        key, equals, _ = override.partition("=")
+        key, equals, value = override.partition("=")
         if not (key and equals):
             raise UserError(f"{override!r} is not of the form key=value; a config file is given with --config")
         try:
-            layer.merge_with_dotlist([override])
+            if _is_plain_text(key, value):
+                OmegaConf.update(layer, key, value)
+            else:
+                layer.merge_with_dotlist([override])
         except (yaml.YAMLError, ValueError) as error:
             raise UserError(f"{key}: the value is not valid YAML; put text in quotes, as in {key}='\"...\"'") from error
     return layer
+
+
+def _is_plain_text(key: str, value: str) -> bool:
+    """Whether to take an override as typed. YAML would cut text at ` #`, and read `010` or `12:30` as a number."""
+    field = dict(options()).get(key)
+    annotation = field and field.annotation
+    kinds = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    is_list = list[str] in kinds and value.startswith("[")
+    return str in kinds and value not in ("", "null") and not (is_quoted or is_list)
+
+
+def _drop_empty_headings(node: DictConfig, prefix: str = "") -> None:
+    """A heading with nothing under it is null in YAML, and must not wipe out what it inherits."""
+    for name, value in list(node.items_ex(resolve=False)):
+        section = f"{prefix}{name!s}."
+        if any(key.startswith(section) for key, _ in options()):
+            if value is None:
+                del node[name]
+            elif isinstance(value, DictConfig):
+                _drop_empty_headings(value, section)
 
 
 def _respell_precision(layer: DictConfig, algorithm: str, origin: str, earlier: str | None) -> None:

@@ -3,19 +3,29 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, ValidationInfo, field_validator
 
-_SECRET = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|authorization|credentials?)$", re.IGNORECASE)
+_SECRET = re.compile(r"(^|[_-])(apikey|key|token|secret|password|authorization|credentials?)$", re.IGNORECASE)
+_NO_SECRET = re.compile(r"(answer|prompt|response|label|start|end|stop|bos|eos|pad)_(key|token)")
+_HIDDEN = "<hidden>"
 
 
-def _hide_secrets(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: "<hidden>" if _SECRET.search(str(key)) else _hide_secrets(item) for key, item in value.items()}
+def _hide_secrets(value: Any, name: str = "") -> Any:
+    if _SECRET.search(name) and not _NO_SECRET.fullmatch(name):
+        return _HIDDEN
+    if isinstance(value, dict):
+        return {key: _hide_secrets(item, str(key)) for key, item in value.items()}
+    return [_hide_secrets(item) for item in value] if isinstance(value, list) else value
+
+
+def _refuse_hidden(arguments: dict[str, Any]) -> dict[str, Any]:
+    if hidden := [name for name, value in arguments.items() if repr(_HIDDEN) in repr(value)]:
+        raise ValueError(f"{', '.join(hidden)} was hidden when this config was saved; give its value again")
+    return arguments
 
 
 # Arguments for someone else's code. They may hold secrets, which never reach a printed or saved config.
-Arguments = Annotated[dict[str, Any], PlainSerializer(_hide_secrets)]
+Arguments = Annotated[dict[str, Any], AfterValidator(_refuse_hidden), PlainSerializer(lambda v: _hide_secrets(v))]
 
 
 class Section(BaseModel):

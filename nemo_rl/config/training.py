@@ -42,7 +42,7 @@ class TrainingConfig(Section):
     val_at_start: bool = True
     """Validate before the first step."""
     val_batches: PositiveInt | None = None
-    """Validate on only this many steps' worth of rows. Null takes every row."""
+    """Validate on only this many steps' worth of rows, evenly spaced. Null takes every row."""
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

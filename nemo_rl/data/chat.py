@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from jinja2 import TemplateError
-
 from nemo_rl.data.task import Message, Task
 from nemo_rl.errors import UserError
 
@@ -34,7 +32,7 @@ class Renderer:
         for task in tasks:
             try:
                 length = len(self._encode(task.messages))
-            except TemplateError as error:
+            except Exception as error:  # a template is a program, and can raise anything
                 raise UserError(f"{task.location}: the chat template refuses these messages: {error}") from error
             if length > self._limit and self._overlong == "error":
                 raise UserError(

@@ -100,11 +100,13 @@ def _message(item: Any, where: str) -> Message:
     role, content = _get(item, "role"), _get(item, "content")
     if _is_blank(content) and isinstance(_get(item, "tool_calls"), list):
         content = ""
-    if not isinstance(role, str) or not isinstance(content, (str, list)):
+    if isinstance(content, list) and all(isinstance(_get(part, "text"), str) for part in content):
+        content = "".join(_get(part, "text") for part in content)  # OpenAI's parts, which few templates take
+    if not isinstance(role, str) or not isinstance(content, str):
         raise UserError(f"{where}: a message needs a `role` and a `content` that are text, unlike {item!r:.80}")
     if (role := role.strip().lower()) not in ROLES:  # many templates would skip the message without a word
         raise UserError(f"{where}: the role {role!r} is none of {', '.join(ROLES)}")
-    if isinstance(content, str) and (half := _SURROGATE.search(content)):
+    if half := _SURROGATE.search(content):
         raise UserError(f"{where}: the text holds {half[0]!a}, half of a character, which no tokenizer accepts")
     # Parquet gives each message the keys of all the others, as nulls, and templates test for a key's presence.
     extras = {key: value for key, value in item.items() if value is not None and key.lower() not in ("role", "content")}

@@ -44,7 +44,7 @@ class RayCluster:
     def start(self, role: str, worker: Callable[..., object], *args: Any, collective: bool = False) -> WorkerGroup:
         shape = self._shape
         actors = [self._actor(bundle) for bundle in range(shape.world_size)]
-        places = ray.get([actor.locate.remote() for actor in actors])
+        places = gather([RayWorker(actor, role, bundle).host("locate") for bundle, actor in enumerate(actors)])
         # Ray hands a node's GPUs to bundles in any order. Ranks go by node and then by GPU, in every group alike.
         order = sorted(range(len(actors)), key=lambda i: (i // shape.workers_per_node, places[i].gpus, i))
         workers = [RayWorker(actors[bundle], role, rank) for rank, bundle in enumerate(order)]

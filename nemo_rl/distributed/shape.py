@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from nemo_rl.config.cluster import ClusterConfig
+from nemo_rl.distributed.slot import usable_cores
 from nemo_rl.errors import UserError
+
+_WORKERS_PER_CORE = 4  # sharing cores gains no speed, but lets a laptop try a layout
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class ClusterShape:
             raise UserError(
                 f"cluster.gpus_per_node: asked for {gpus} GPUs, and {present} are available. "
                 "To run on the CPU, set cluster.gpus_per_node=0."
+            )
+        if address is None and not gpus and (config.workers_per_node or 1) > _WORKERS_PER_CORE * usable_cores():
+            raise UserError(
+                f"cluster.workers_per_node: asked for {config.workers_per_node} workers, and {usable_cores()} cores "
+                f"are available, for at most {_WORKERS_PER_CORE} workers each."
             )
         device = torch.device("cuda", 0) if gpus else torch.device("cpu")
         return cls(config.num_nodes, gpus or config.workers_per_node or 1, device, address)

@@ -38,7 +38,7 @@ class RewardPool:
     def __init__(self, config: EnvConfig) -> None:
         self._config = config
         self._source = Source.read(config.reward)
-        self.fingerprint = hashlib.sha256(self._source.code).hexdigest()
+        self.fingerprint = hashlib.sha256(self._source.name.encode() + b"\0" + self._source.code).hexdigest()
         self._workers = [_Worker(self._source) for _ in range(config.num_workers)]
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
         for worker in self._workers:

@@ -1,5 +1,6 @@
 """Running a transformers model with attention of our own."""
 
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
 from nemo_rl.models.prefix_tree import PrefixTree
+from nemo_rl.models.recompute import with_recipe
 
 _NAME = "nemo_rl"
 
@@ -57,17 +59,20 @@ class TreeAttention:
         self._masks: dict[tuple[int, int, int], Tensor] = {}
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        def cut(states: Tensor, lengths: list[int], order: Tensor | None = None) -> list[Tensor]:
-            row = states[0].transpose(0, 1)
-            row = row if order is None else row.index_select(0, order)
-            return [piece.transpose(0, 1)[None] for piece in row.split(lengths)]
-
-        keys, values = (cut(states, self._key_lengths, self._paths) for states in (key, value))
+        queries = map(_heads_first, query[0].transpose(0, 1).split(self._query_lengths))
         outputs = [
             F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True, **self._masking(q, k, window))
-            for q, k, v in zip(cut(query, self._query_lengths), keys, values, strict=True)
+            for q, k, v in zip(queries, self._along_paths(key), self._along_paths(value), strict=True)
         ]
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+    def _along_paths(self, states: Tensor) -> list[Tensor]:
+        """Each path gets a copy of what it shares, which the backward pass gathers again instead of keeping."""
+        row = states[0].transpose(0, 1)
+        pieces = zip(
+            *(t.split(self._key_lengths) for t in (row.index_select(0, self._paths), self._paths)), strict=True
+        )
+        return [with_recipe(_heads_first(piece), partial(_gather, row.detach(), path)) for piece, path in pieces]
 
     def _masking(self, query: Tensor, key: Tensor, window: int) -> dict[str, Any]:
         queries, keys = query.shape[2], key.shape[2]
@@ -81,3 +86,11 @@ class TreeAttention:
             hidden = (age < 0) | (age >= (window or keys))
             self._masks[queries, keys, window] = torch.where(hidden, -torch.inf, 0.0).to(query)
         return {"attn_mask": self._masks[queries, keys, window]}
+
+
+def _heads_first(row: Tensor) -> Tensor:
+    return row.transpose(0, 1)[None]
+
+
+def _gather(row: Tensor, path: Tensor) -> Tensor:
+    return _heads_first(row.index_select(0, path))

@@ -58,5 +58,6 @@ class Player:
             "reward": transition.reward,
             "response_length": len(completion.tokens),
             "truncated": completion.stop_reason == "length",
+            "engine_retries": completion.retries,
         }
         return Episode(task, group, prompt, completion, response, transition.reward, metrics)

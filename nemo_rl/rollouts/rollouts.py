@@ -54,10 +54,6 @@ class Rollouts:
     def publish(self, policy: Policy, version: int) -> None:
         sync_weights(policy, self._player.generation, version)
 
-    @property
-    def retries(self) -> int:
-        return self._player.generation.retries
-
     def record(self, episode: Episode) -> dict[str, Any]:
         """An episode as a row of the run folder."""
         return {

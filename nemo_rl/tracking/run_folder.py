@@ -19,23 +19,23 @@ class RunFolder:
         self._config = path / "config.yaml"
         self._marker = path / "run.json"
 
+    def run_id(self) -> str | None:
+        """Of the run whose records these are."""
+        marker = json.loads(self._marker.read_bytes()) if self._marker.exists() else {}
+        if marker.get("format_version", 0) > FORMAT_VERSION:
+            raise UserError(f"logger.log_dir: {self.path} was written by a newer release")
+        return marker.get("run_id")
+
     def records(self) -> list[Path]:
         """What an earlier run has written here."""
-        if (
-            self._marker.exists()
-            and (version := json.loads(self._marker.read_bytes())["format_version"]) > FORMAT_VERSION
-        ):
-            raise UserError(f"logger.log_dir: {self.path} was written by a newer release (format {version})")
         paths = [self._config, self._metrics, self.path / "rollouts", self.path / "validation", self.model]
         return [path for path in paths if path.exists()]
 
-    def begin(self, config: str, step: int) -> None:
+    def begin(self, run_id: str, config: str, step: int) -> None:
         """Make ready to go on after `step`. What was logged past it is about to be done again."""
-        self._marker.write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n", encoding="utf-8")
-        self._config.write_text(config, encoding="utf-8")
-        rewound = self._metrics.with_suffix(".partial")
-        rewound.write_text("".join(_line(row) for row in self.history() if row["step"] <= step), encoding="utf-8")
-        rewound.replace(self._metrics)
+        _replace(self._marker, _line({"format_version": FORMAT_VERSION, "run_id": run_id}))
+        _replace(self._config, config)
+        _replace(self._metrics, "".join(_line(row) for row in self.history() if row["step"] <= step))
         for kind in ("rollouts", "validation"):
             for path in (self.path / kind).glob("step_*.jsonl"):
                 if (number := path.stem.removeprefix("step_")).isdecimal() and int(number) > step:
@@ -53,6 +53,13 @@ class RunFolder:
     def write_rows(self, kind: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         (self.path / kind).mkdir(exist_ok=True)
         (self.path / kind / f"step_{step}.jsonl").write_text("".join(map(_line, rows)), encoding="utf-8")
+
+
+def _replace(path: Path, text: str) -> None:
+    """Write so that a kill leaves the old text or the new."""
+    partial = path.with_suffix(".partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
 
 
 def _line(row: Mapping[str, Any]) -> str:

@@ -1,7 +1,10 @@
 """What every engine owes, checked against transformers."""
 
 import asyncio
+import json
 import os
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
@@ -10,13 +13,14 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from nemo_rl import RunError
+from nemo_rl import RunError, train
 from nemo_rl.config.generation import GenerationConfig as Options
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import InProcessCluster, open_cluster
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import EngineSpec, Sampling
+from nemo_rl.models.generation.vllm import settings
 from nemo_rl.models.generation.worker import EngineWorker
 from tests.support import vllm_settings
 from tests.support.models import EOS, FAMILIES, load_plain, plain_logprobs, save_tiny_model
@@ -28,14 +32,14 @@ SAMPLING = Sampling(12, temperature=0.7, stop_tokens=frozenset({EOS, 20, 21, 22}
 
 
 @contextmanager
-def engines(backend, folder, replicas=1, device=CPU):
+def engines(backend, folder, replicas=1, device=CPU, precision="fp32"):
     shimmed = backend == "vllm" and device == CPU
     options = Options(max_num_seqs=5, vllm_cfg=vllm_settings.OPTIONS if shimmed else {})  # rows have to be refilled
     with (
         patch.dict(os.environ, vllm_settings.ENVIRONMENT if shimmed else {}),
         open_cluster(ClusterShape(1, replicas, device), needs_processes=backend == "vllm") as cluster,
     ):
-        workers = cluster.start("generation", EngineWorker, EngineSpec(backend, folder, "fp32", 128, options))
+        workers = cluster.start("generation", EngineWorker, EngineSpec(backend, folder, precision, 128, options))
         yield Generation(workers, Residency())
 
 
@@ -170,13 +174,42 @@ def test_the_builtin_engine_runs_every_family(tiny_model, family):
         assert_plain(model, PROMPTS * 3, generate(generation, PROMPTS * 3))
 
 
+def test_the_builtin_engine_bears_attention_scores_that_overflow_half_precision(tiny_model):
+    model = load_plain(tiny_model("qwen2"))
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.bias.data.fill_(300)
+        layer.self_attn.k_proj.bias.data.fill_(300)
+    with engines("builtin", tiny_model("qwen2"), precision="fp16") as generation:
+        publish(generation, model)
+        (completion,) = generate(generation, PROMPTS[2:3], Sampling(6))
+    expected = plain_logprobs(model, PROMPTS[2], completion.tokens)
+    torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=0, atol=0.01)
+
+
 @pytest.mark.slow
 @pytest.mark.vllm
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2", "gemma3_text", "qwen3_moe"])
 def test_vllm_takes_the_weights_of_other_families(tiny_model, family):
     with engines("vllm", tiny_model(family)) as generation:
         model = publish(generation, load_plain(tiny_model(family)))
         assert_plain(model, PROMPTS, generate(generation, PROMPTS))
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+def test_vllm_loads_an_export(toy):
+    folder = train(toy("checkpoint.export_final=true")).model
+    options = vllm_settings.OPTIONS["engine_kwargs"] | {"enforce_eager": True, "dtype": "float32"}
+    script = (
+        f"import vllm; llm = vllm.LLM({str(folder)!r}, gpu_memory_utilization=0.05, **{options!r});"
+        "greedy = vllm.SamplingParams(temperature=0, max_tokens=5, ignore_eos=True);"
+        f"print('tokens', list(llm.generate({{'prompt_token_ids': {PROMPTS[1]}}}, greedy)[0].outputs[0].token_ids))"
+    )
+    env = os.environ | vllm_settings.ENVIRONMENT | settings.ENVIRONMENT | {"VLLM_HOST_IP": "127.0.0.1"}
+    printed = subprocess.run([sys.executable, "-c", script], env=env, check=True, stdout=subprocess.PIPE, text=True)
+    tokens = json.loads(next(line[7:] for line in printed.stdout.splitlines() if line.startswith("tokens ")))
+    logits = load_plain(folder)(torch.tensor([PROMPTS[1] + tokens])).logits[0, len(PROMPTS[1]) - 1 : -1]
+    assert tokens == logits.argmax(-1).tolist()
 
 
 def test_an_engine_s_error_is_retried_and_counted_and_a_lasting_one_stops_the_run(folder):
@@ -184,9 +217,8 @@ def test_an_engine_s_error_is_retried_and_counted_and_a_lasting_one_stops_the_ru
         spec = EngineSpec("builtin", folder, "fp32", 128, Options())
         generation = Generation(InProcessCluster(CPU).start("", FlakyEngineWorker, spec, last_failure), Residency())
         publish(generation, load_plain(folder))
-        return [
-            c.tokens for c in generate(generation, PROMPTS, replace(SAMPLING, max_new_tokens=40))
-        ], generation.retries
+        completions = generate(generation, PROMPTS, replace(SAMPLING, max_new_tokens=40))
+        return [c.tokens for c in completions], sum(c.retries for c in completions)
 
     (unbroken, none), (retried, some) = run(0), run(3)
     assert retried == unbroken

@@ -32,11 +32,16 @@ LAYOUTS = {
     "1 worker": ClusterShape(1, 1, CPU),
     "2 workers": ClusterShape(1, 2, CPU),
     "gpu": ClusterShape(1, 1, torch.device("cuda", 0)),
+    "2 gpus": ClusterShape(1, 2, torch.device("cuda", 0)),
 }
 
 
-@pytest.fixture(scope="module", params=["1 worker", "2 workers", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.gpu] * ("gpu" in name)) for name in LAYOUTS]
+)
 def workers(request):
+    if request.param == "2 gpus" and torch.cuda.device_count() < 2:
+        pytest.skip("it takes two GPUs")
     with open_cluster(LAYOUTS[request.param]) as cluster:
         yield cluster.start("policy", PolicyWorker, collective=True)
 
@@ -232,6 +237,10 @@ def test_a_gradient_that_is_not_finite_is_never_applied(workers, tiny_model, tmp
     before = state("before")
     assert [policy.train(bad, PLAIN_LOSS, 1e-2)["skipped_updates"] for _ in range(2)] == [1, 1]
     torch.testing.assert_close(state("after"), before, rtol=0, atol=0)
+    scales = {name: {"loss_scale": torch.zeros(1)} for name in ("before", "after")}
+    for name, scale in scales.items():
+        load_tensors(scale, tmp_path / name / "optimizer" / "optimizer")
+    assert scales["after"] == scales["before"]
     with pytest.raises(RunError, match="not finite in 3 updates"):
         policy.train(bad, PLAIN_LOSS, 1e-2)
 

@@ -27,6 +27,19 @@ def test_later_files_and_overrides_win_and_interpolation_comes_last(tmp_path):
     assert config.save_dir == Path("results/run-3/checkpoints")
 
 
+def test_an_empty_heading_keeps_what_it_inherits(tmp_path):
+    (tmp_path / "base.yaml").write_text("generation: {top_k: 3}\ngrpo: {env: {num_workers: 7}}")
+    (tmp_path / "run.yaml").write_text("defaults: base.yaml\ngeneration:\n  # top_k: 4\ngrpo:\n  env:\n")
+    config = load(path=tmp_path / "run.yaml")
+    assert (config.generation.top_k, config.grpo.env.num_workers) == (3, 7)
+
+
+@pytest.mark.parametrize("text", ["Answer after #### please", "1.10", "010", "12:30", "no", "a: b", r"[x] \boxed{}"])
+def test_text_is_taken_as_typed(text):
+    assert load(f"data.system_prompt={text}").data.system_prompt == text
+    assert load(f"data.system_prompt='{text}'").data.system_prompt == text
+
+
 def test_values_are_converted_and_a_windows_file_reads_alike(tmp_path):
     text = 'cluster:\n  gpus_per_node: "4"\n  num_nodes: 1.0\ngrpo:\n  learning_rate: 1e-4\n  mixed_precision: "true"\n'
     (tmp_path / "run.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
@@ -57,7 +70,8 @@ def test_values_are_converted_and_a_windows_file_reads_alike(tmp_path):
         (["name=${nowhere}"], "name: Interpolation key 'nowhere' not found"),
         (["grpo=3"], "grpo: this is a section"),
         (["run.yaml"], "--config"),
-        (["data.system_prompt=[a"], "data.system_prompt: the value is not valid YAML"),
+        (["grpo.env.reward_kwargs.api_key=<hidden>"], "api_key was hidden"),
+        (["data.dataset_name=[a"], "data.dataset_name: the value is not valid YAML"),
     ],
 )
 def test_a_mistake_is_named(overrides, message):

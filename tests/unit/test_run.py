@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 from filelock import FileLock
+from safetensors.torch import load_file
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from nemo_rl import UserError, export, load_config, train
 from nemo_rl.cli import main
@@ -102,11 +104,55 @@ def test_saving_by_time(toy):
     assert sorted(path.name for path in result.checkpoint.parent.glob("step_*")) == ["step_1", "step_2"]
 
 
-def test_a_derived_batch_size_is_printed(toy, capsys):
+def test_a_derived_batch_size_is_printed_and_kept(toy, capsys):
     train(toy("grpo.micro_batch_size=2", "grpo.gradient_accumulation_steps=3", "grpo.max_num_steps=1"))
     printed = capsys.readouterr().out
     assert "grpo.global_batch_size is 6" in printed
     assert "2 updates" in printed
+    train(toy("policy.max_tokens_per_micro_batch=50"))
+    assert "grpo.global_batch_size is 6: as in the checkpoint" in capsys.readouterr().out
+
+
+def test_another_function_of_the_reward_s_file_is_a_change(toy, tmp_path):
+    (tmp_path / "reward.py").write_text("def reward():\n    return 1\ndef other():\n    return 0\n")
+    train(toy())
+    with pytest.raises(UserError, match="the reward's hash"):
+        train(toy(f"grpo.env.reward={tmp_path}/reward.py:other"))
+
+
+def test_an_earlier_export_is_never_given_as_the_result(toy):
+    train(toy("checkpoint.export_final=true"))
+    train(toy("grpo.max_num_steps=3"))
+    result = train(toy("grpo.max_num_steps=3", "checkpoint.export_final=true"))
+    torch.testing.assert_close(load_file(result.model / "model.safetensors"), weights_of(result.checkpoint))
+
+
+def test_resuming_into_another_run_s_folder_keeps_its_records(toy, tmp_path):
+    other = train(toy("grpo.max_num_steps=3"))
+    train(toy("grpo.max_num_steps=1", f"logger.log_dir={tmp_path}/mine"))
+    train(toy(f"checkpoint.save_dir={tmp_path}/mine/checkpoints"))
+    assert [read_rows(path) for path in other.log_dir.glob("replaced_*/metrics.jsonl")] == [other.metrics]
+
+
+@pytest.mark.parametrize(
+    ("options", "passes"), [([], 1), (["policy.gradient_checkpointing=true"], 2), (["grpo.num_epochs_per_step=2"], 3)]
+)
+def test_no_token_is_run_twice_without_need(toy, tmp_path, monkeypatch, options, passes):
+    rows = write_rows(tmp_path / "one.jsonl", [{"prompt": "x" * 96}])  # 100 tokens in the template
+    lengths, original = [], LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: lengths.append(x.shape[1]) or original(self, x))
+    options = [*options, "grpo.num_prompts_per_step=1", "grpo.max_num_steps=1", "data.val_dataset_name=null"]
+    train(toy(f"data.dataset_name={rows}", *options))
+    with_prompt = [length for length in lengths if length >= 100]
+    assert len(with_prompt) == 2 * (1 + passes)  # two layers: the engine's prefill, and the trainer's passes
+    assert max(with_prompt) <= 100 + 4 * 5
+
+
+def test_weights_that_are_cut_off_are_named(toy, tmp_path, tiny_model):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:5000])
+    with pytest.raises(UserError, match=r"policy\.model_name: cannot load"):
+        train(toy(f"policy.model_name={folder}"))
 
 
 def test_top_p_leaves_the_ratio_at_1_and_raises_no_false_alarm(toy):
@@ -199,6 +245,7 @@ def test_a_second_run_in_the_same_folder_is_refused(toy):
         ("generation.max_new_tokens=128", "must be below policy.max_seq_len"),
         ("generation.backend=vllm", "generation.backend"),
         ("cluster.gpus_per_node=64", "asked for 64 GPUs, and"),
+        ("cluster.workers_per_node=5000", "asked for 5000 workers"),
         ("cluster.num_nodes=2", "asked for 2 nodes, and 1 is available"),
         ("policy.dtensor_cfg.data_parallel_size=2", "the cluster has 1 workers"),
         ("grpo.env.reward={}/bad.py:raises", "ZeroDivisionError"),

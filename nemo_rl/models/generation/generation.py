@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nemo_rl.distributed.residency import Residency
@@ -39,11 +41,6 @@ class Generation:
     def release(self) -> None:
         self._workers.call("sleep")
 
-    @property
-    def retries(self) -> int:
-        """Requests sent again after an engine's error, so far."""
-        return sum(replica.retries for replica in self._replicas)
-
 
 class _Replica:
     """Drives one engine. Requests made in one turn of the event loop enter it together and in order, which makes
@@ -55,7 +52,7 @@ class _Replica:
         self._unsent: list[Request] = []
         self._aborted: set[int] = set()
         self._pump: asyncio.Task[None] | None = None
-        self.retries = 0
+        self._retries: Counter[int] = Counter()
 
     async def generate(self, request: Request) -> Completion:
         result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
@@ -64,12 +61,12 @@ class _Replica:
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._run())
         try:
-            return await result
+            return replace(await result, retries=self._retries[request.id])
         except BaseException:
             self._aborted.add(request.id)
             raise
         finally:
-            del self._waiting[request.id]
+            del self._waiting[request.id], self._retries[request.id]
 
     async def _run(self) -> None:
         failures = 0
@@ -100,4 +97,4 @@ class _Replica:
         log.warning("Sampling failed, and is tried again: %s", str(error).partition("\n")[0])
         self._unsent = [request for request, _ in pending]
         self._aborted |= self._waiting.keys()
-        self.retries += len(pending)
+        self._retries.update(request.id for request in self._unsent)

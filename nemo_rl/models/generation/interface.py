@@ -35,6 +35,7 @@ class Completion:
     logprobs: list[float]  # under the distribution really sampled; at temperature 0, under the model's own
     stop_reason: Literal["stop", "length"]
     version: int = 0  # of the weights
+    retries: int = 0  # after errors of the engine
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,10 @@ _GROWTH = 64  # tokens
 
 
 class Cache:
-    """Each layer's keys and values as [slots, heads, tokens, size], grown on demand."""
+    """Each layer's keys and values as [slots, heads, tokens, size], grown on demand.
+
+    Keys are kept in fp32: attention scores can be far too large for half precision to tell apart.
+    """
 
     def __init__(self) -> None:
         self._layers: dict[int, list[Tensor]] = {}
@@ -17,6 +20,7 @@ class Cache:
         self, layer: int, extent: tuple[int, int], slots: Tensor, positions: Tensor, key: Tensor, value: Tensor
     ) -> None:
         """Store token i of [1, heads, tokens, size] at (slots[i], positions[i]), which lie within `extent`."""
+        key = key.float()
         if layer not in self._layers:
             self._layers[layer] = [new.new_zeros(0, new.shape[1], 0, new.shape[3]) for new in (key, value)]
         stores = self._layers[layer]
@@ -72,9 +76,11 @@ class StepAttention:
         if window not in self._unseen:
             self._unseen[window] = (self._ages < 0) | (self._ages >= window) if window else self._ages < 0
 
-        query = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1)) * scale  # [rows, key heads, its heads, size]
+        query = (
+            query[0].float().transpose(0, 1).unflatten(1, (key.shape[1], -1)) * scale
+        )  # [rows, key heads, its heads, size]
         scores = torch.cat([self._times_prompt(query, prompt_keys.mT), query @ keys.mT], dim=-1)
-        weights = scores.masked_fill_(self._unseen[window], -torch.inf).softmax(-1)
+        weights = scores.masked_fill_(self._unseen[window], -torch.inf).softmax(-1).to(values.dtype)
         on_prompt, on_response = weights.split([prompt_keys.shape[2], keys.shape[2]], dim=-1)
         return (self._times_prompt(on_prompt, prompt_values) + on_response @ values).flatten(1, 2)[None]
 

@@ -20,6 +20,7 @@ FIXED: dict[str, Any] = {
     "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
     "skip_tokenizer_init": True,
     "distributed_executor_backend": "uni",
+    "quantization": None,
     "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,

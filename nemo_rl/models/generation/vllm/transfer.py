@@ -7,6 +7,8 @@ from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
+from nemo_rl.errors import RunError
+
 NAME = "nemo_rl"
 
 
@@ -23,6 +25,7 @@ class InProcessTransfer(WeightTransferEngine):
         """There is no channel to open."""
 
     def start_weight_update(self) -> None:
+        self._missing = {name for name, _ in self.model.named_parameters()}
         start_reload(self.model)
 
     def update_weights(self, update_info: dict[str, dict[str, Tensor]]) -> None:
@@ -30,10 +33,13 @@ class InProcessTransfer(WeightTransferEngine):
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: Tensors) -> None:
-        self.model.load_weights((name, tensor.to(self.device)) for name, tensor in update_info.weights.items())
+        loaded = self.model.load_weights((name, t.to(self.device)) for name, t in update_info.weights.items())
+        self._missing -= loaded or set()
 
     def finish_weight_update(self) -> None:
         finish_reload(self.model, self.model_config, self.device)
+        if self._missing:  # vLLM would only warn, and sample with whatever was in that memory
+            raise RunError(f"the weight sync left vLLM without {', '.join(sorted(self._missing))}")
 
     def shutdown(self) -> None:
         """There is no channel to close."""

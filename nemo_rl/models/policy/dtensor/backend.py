@@ -16,10 +16,10 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.huggingface import decoder_layers, load_model
 from nemo_rl.models.policy.dtensor.masters import Masters
 from nemo_rl.models.policy.dtensor.optimizer import Optimizer, whole
-from nemo_rl.models.policy.dtensor.recompute import recomputing_cheap_activations
 from nemo_rl.models.policy.dtensor.scorer import Scorer, inputs_of
 from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
 from nemo_rl.models.precision import compute_dtype
+from nemo_rl.models.recompute import recomputing_cheap_activations
 
 
 class DTensorBackend:
@@ -41,11 +41,14 @@ class DTensorBackend:
         return [{name: output.cpu() for name, output in outputs.items()} for outputs in results]
 
     def train(self, micro_batches: Sequence[Batch], loss: Loss, learning_rate: float) -> Update:
+        scale = self._optimizer.loss_scale
         while True:
             sums = self._accumulate(micro_batches, loss)
             grad_norm = self._optimizer.step(learning_rate)
             if math.isfinite(grad_norm) or not self._optimizer.back_off():
                 break
+        if not math.isfinite(grad_norm):  # the scale was not to blame
+            self._optimizer.loss_scale = scale
         self._masters.refresh()
         return Update(sums.pop("loss"), sums, grad_norm)
 

@@ -15,7 +15,15 @@ def recomputing_cheap_activations() -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(_pack, lambda recipe: recipe())
 
 
+def with_recipe(tensor: Tensor, recipe: Recipe) -> Tensor:
+    """Say how to get a tensor back, so that it need not be kept either."""
+    vars(tensor)["recipe"] = recipe
+    return tensor
+
+
 def _pack(tensor: Tensor) -> Recipe:
+    if "recipe" in vars(tensor):
+        return vars(tensor)["recipe"]
     shape, node = tensor.shape, tensor.grad_fn
     if node is not None and node.name() == "ViewBackward0":  # a linear layer flattens its input
         node = node.next_functions[0][0]
