@@ -12,8 +12,8 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workloads import LEARNING_RATE, MODEL, Step, Workload, hash_reward, run_side
 
-# The fastest of the settings tried in fp32 on two cores. Larger micro-batches, the dynamic cache, eager attention in
-# generation and continuous batching were slower.
+# The fastest of the settings tried in fp32 on two cores. The dynamic cache, eager attention, continuous batching and,
+# on `math`, larger micro-batches were slower.
 FASTEST: dict[str, dict[str, Any]] = {
     "math": {"per_device_train_batch_size": 2, "cache_implementation": "static"},
     "few-shot": {"per_device_train_batch_size": 1, "cache_implementation": "static"},
