@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import ray
 import torch
 
-from nemo_rl.distributed.slot import Rendezvous, Slot, usable_cores
+from nemo_rl.distributed.slot import Rendezvous, Slot, keep_collectives_on_loopback, usable_cores
 from nemo_rl.errors import RunError, UserError
 
 
@@ -28,6 +28,8 @@ class Host:
     def settle(self, slot: Slot, workers_on_node: int, driver_folder: Path) -> None:
         self._slot = slot
         self._rendezvous = Rendezvous(slot)
+        if slot.host == "127.0.0.1":
+            keep_collectives_on_loopback()
         torch.set_num_threads(max(1, usable_cores() // workers_on_node))
         if driver_folder.is_dir():  # so that relative paths mean what they mean to the user
             os.chdir(driver_folder)

@@ -22,6 +22,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def keep_collectives_on_loopback() -> None:
+    """Ours and an engine's alike would else listen at the address of the machine's name."""
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+
+
 class Rendezvous:
     """Joins a group's workers into one torch.distributed process group."""
 
@@ -36,9 +42,6 @@ class Rendezvous:
 
     def join(self, host: str, port: int) -> None:
         slot = self._slot
-        if slot.host == "127.0.0.1":
-            loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-            os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
         descriptor = self._listener.detach() if self._listener else None
         store = dist.TCPStore(host, port, slot.world_size, is_master=slot.rank == 0, master_listen_fd=descriptor)
         backend = "cpu:gloo,cuda:nccl" if slot.device.type == "cuda" else "gloo"

@@ -52,6 +52,15 @@ def attend(
         ).transpose(0, 1)
 
 
+def experts(out, hidden, gate_up, down, gate_up_bias, down_bias, weights, chosen, skip_weighted, activation, isa):
+    assert gate_up_bias is None and down_bias is None and not skip_weighted and activation == "silu"
+    gate, up = torch.einsum("th,tkih->tki", hidden, gate_up[chosen.long()]).chunk(2, dim=-1)
+    out.copy_(torch.einsum("tki,tkhi,tk->th", F.silu(gate) * up, down[chosen.long()], weights.to(hidden)))
+
+
+torch.ops._C.cpu_fused_moe = experts
+torch.ops._C.prepack_moe_weight = lambda weight, out, isa: out.copy_(weight)
+torch.ops._C.gelu_new = lambda out, x: out.copy_(F.gelu(x, approximate="tanh"))
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache = write_cache
