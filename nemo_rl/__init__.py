@@ -4,23 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nemo_rl.algorithms.grpo import train
+    from nemo_rl.algorithms.evaluate import evaluate
     from nemo_rl.algorithms.run import RunResult
+    from nemo_rl.algorithms.train import train
     from nemo_rl.config.load import load_config
     from nemo_rl.config.run import RunConfig
     from nemo_rl.errors import RunError, UserError
     from nemo_rl.models.export import export
 
-__all__ = ["RunConfig", "RunError", "RunResult", "UserError", "export", "load_config", "train"]
+__all__ = ["RunConfig", "RunError", "RunResult", "UserError", "evaluate", "export", "load_config", "train"]
 
 _HOMES = {
     "RunConfig": "config.run",
     "RunError": "errors",
     "RunResult": "algorithms.run",
     "UserError": "errors",
+    "evaluate": "algorithms.evaluate",
     "export": "models.export",
     "load_config": "config.load",
-    "train": "algorithms.grpo",
+    "train": "algorithms.train",
 }
 
 

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Sample:
-    tokens: Sequence[int]
-    trained: Sequence[bool]  # from roles and lengths, never from a token's id
+    tokens: Sequence[int] | np.ndarray
+    trained: Sequence[bool] | np.ndarray  # from roles and lengths, never from a token's id
     group: int = 0
     episode: int = 0
     columns: dict[str, Sequence[float]] = field(default_factory=dict)  # a value per token
@@ -28,7 +30,7 @@ class Batch:
 
     @classmethod
     def from_samples(cls, samples: Sequence[Sample]) -> "Batch":
-        def join(rows: list[Sequence[float]], dtype: torch.dtype) -> Tensor:
+        def join(rows: list[Any], dtype: torch.dtype) -> Tensor:
             return torch.cat([torch.as_tensor(row, dtype=dtype) for row in rows])
 
         if any(sample.trained[0] for sample in samples):

@@ -2,14 +2,23 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
+from typing import TypeVar
 
+T = TypeVar("T")
 Metrics = dict[str, float]
 
 # These count events, so they add up. Everything else is averaged.
-_COUNTS = frozenset({"skipped_samples", "skipped_updates", "reward_timeouts", "reward_retries", "engine_retries"})
+_COUNTS = (
+    "skipped_samples",
+    "skipped_updates",
+    "reward_timeouts",
+    "reward_retries",
+    "reward_truncations",
+    "engine_retries",
+)
 
 
 def combine(parts: Iterable[Mapping[str, float]]) -> Metrics:
@@ -23,6 +32,14 @@ def combine(parts: Iterable[Mapping[str, float]]) -> Metrics:
 
 def prefixed(prefix: str, metrics: Mapping[str, float]) -> Metrics:
     return {f"{prefix}/{key}": value for key, value in metrics.items()}
+
+
+def by_dataset(items: Sequence[T], datasets: Sequence[str], figures: Callable[[list[T]], Metrics]) -> Metrics:
+    """Validation figures over all items and, where there are several data sets, over each one's."""
+    metrics, names = prefixed("val", figures(list(items))), dict.fromkeys(datasets)
+    for name in names if len(names) > 1 else ():
+        metrics |= prefixed(f"val/{name}", figures([i for i, own in zip(items, datasets, strict=True) if own == name]))
+    return metrics
 
 
 @contextmanager

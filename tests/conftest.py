@@ -26,6 +26,14 @@ def pytest_runtest_setup(item):
             pytest.skip("no CUDA device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Tokenised rows and downloads stay out of the user's cache, in this process and in those it starts."""
+    from huggingface_hub import constants
+
+    constants.HF_ASSETS_CACHE = os.environ["HF_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def public_data():
     """The folder of public data sets, which are not part of the project."""
@@ -54,3 +62,14 @@ def toy(tmp_path, tiny_model):
 
     base = toy_overrides(tmp_path, tiny_model())
     return lambda *overrides: load_config("grpo", overrides=[*base, *overrides])
+
+
+@pytest.fixture
+def stage(tmp_path, tiny_model):
+    """A function from an algorithm and overrides to the config of a small run of it in `tmp_path`."""
+    from nemo_rl import load_config
+    from tests.support.runs import stage_overrides
+
+    return lambda name, *overrides: load_config(
+        name, None, [*stage_overrides(name, tmp_path, tiny_model()), *overrides]
+    )

@@ -1,15 +1,15 @@
 """GRPO (Shao et al. 2024): sample a group of responses to each prompt, and move towards the better ones."""
 
 from nemo_rl.algorithms.advantages import grpo_advantages
-from nemo_rl.algorithms.launch import launch
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
 from nemo_rl.algorithms.losses.terms import ClippedSurrogate
+from nemo_rl.algorithms.rl.launch import launch
+from nemo_rl.algorithms.rl.loop import Method
 from nemo_rl.algorithms.run import RunResult
 from nemo_rl.config.run import RunConfig
 
 
 def train(config: RunConfig) -> RunResult:
-    """Run to the last step, from the newest checkpoint if there is one."""
     options = config.grpo
     loss = PolicyGradientLoss(ClippedSurrogate(options.clip_ratio), options.kl_coeff, options.entropy_coeff)
-    return launch(config, grpo_advantages, loss)
+    return launch(config, Method(grpo_advantages, loss))

@@ -4,7 +4,7 @@ import math
 import random
 
 from nemo_rl.batch import Batch
-from nemo_rl.config.training import TrainingConfig
+from nemo_rl.config.training import TrainingConfig, UpdateConfig
 
 
 def total_steps(config: TrainingConfig, steps_per_epoch: int) -> int:
@@ -12,14 +12,14 @@ def total_steps(config: TrainingConfig, steps_per_epoch: int) -> int:
     return min(filter(None, [by_epochs, config.max_num_steps]), default=steps_per_epoch)
 
 
-def learning_rate(config: TrainingConfig, step: int, total: int) -> float:
+def learning_rate(peak: float, config: UpdateConfig, step: int, total: int) -> float:
     """For steps from 1 to `total`. The rate is never 0, so that no step's samples are wasted."""
     warmup = config.warmup_steps or math.ceil(round(config.warmup_ratio * total, 9))
     if step <= warmup:
-        return config.learning_rate * step / warmup
+        return peak * step / warmup
     progress = (step - 1 - warmup) / (total - warmup)
     left = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[config.lr_schedule]
-    return config.learning_rate * (1 - (1 - config.min_lr_ratio) * (1 - left))
+    return peak * (1 - (1 - config.min_lr_ratio) * (1 - left))
 
 
 def minibatches(batch: Batch, size: int, epochs: int, seed: int) -> list[list[int]]:

@@ -3,38 +3,54 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
-from nemo_rl.config.run import RunConfig
+from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import flatten
 from nemo_rl.errors import UserError
 
-# Keys that change a run's length, layout, speed or records. Data and reward are compared by content, not by path.
+# Keys that change a run's length, layout, speed or records. Data and code are compared by content, not by path.
 _HARMLESS = (
     "name",
     "cluster.*",
     "logger.*",
     "checkpoint.*",
     "data.dataset_name",
+    "data.dataset_class",
+    "data.dataset_kwargs*",
+    "data.sampler",
     "data.val_*",
+    "data.num_workers",
+    "data.cache_dir",
+    "data.prefetch_factor",
+    "data.pin_memory",
     "policy.dtensor_cfg.*",
     "policy.gradient_checkpointing",
     "policy.max_tokens_per_micro_batch",
     "generation.backend",
     "generation.max_num_seqs",
     "generation.vllm_cfg.*",
-    "grpo.max_num_steps",
-    "grpo.max_num_epochs",
-    "grpo.micro_batch_size",
-    "grpo.gradient_accumulation_steps",
-    "grpo.val_*",
-    "grpo.env.num_workers",
-    "grpo.env.reward",
+)
+_HARMLESS_IN_SECTION = (
+    "max_num_steps",
+    "max_num_epochs",
+    "micro_batch_size",
+    "gradient_accumulation_steps",
+    "val_*",
+    "env.num_workers",
+    "env.reward",
+    "critic.cluster.*",
+    "critic.micro_batch_size",
+    "critic.max_tokens_per_micro_batch",
+    "critic.gradient_checkpointing",
 )
 
 
 def describe(config: RunConfig, contents: dict[str, str]) -> dict[str, Any]:
     """All that decides what a run learns. `contents` holds hashes of its inputs."""
-    flat = flatten(config.model_dump(mode="json"))
-    return {key: value for key, value in flat.items() if not any(fnmatchcase(key, p) for p in _HARMLESS)} | contents
+    algorithm = config.algorithm
+    flat = flatten(config.model_dump(mode="json", exclude=set(ALGORITHMS) - {algorithm}))
+    harmless = [*_HARMLESS, *(f"{algorithm}.{pattern}" for pattern in _HARMLESS_IN_SECTION)]
+    options = {key: value for key, value in flat.items() if not any(fnmatchcase(key, p) for p in harmless)}
+    return {"the algorithm": algorithm} | options | contents
 
 
 def refuse_changes(saved: dict[str, Any], current: dict[str, Any], checkpoint: str) -> None:

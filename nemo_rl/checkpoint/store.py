@@ -16,7 +16,7 @@ from nemo_rl.errors import RunError, UserError
 log = logging.getLogger("nemo_rl")
 
 FORMAT_VERSION = 1
-_MANIFEST = "checkpoint.json"
+MANIFEST = "checkpoint.json"
 
 
 class DamagedCheckpoint(UserError):
@@ -32,9 +32,7 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         try:
-            manifest = json.loads((folder / _MANIFEST).read_bytes())
-            if manifest["format_version"] > FORMAT_VERSION:
-                raise UserError(f"{folder} was written by a newer release (format {manifest['format_version']})")
+            manifest = read_manifest(folder)
             for name, size in manifest["files"].items():
                 if (folder / name).stat().st_size != size:
                     raise ValueError(f"{name} should have {size} bytes")
@@ -71,7 +69,7 @@ class CheckpointStore:
             yield partial
             files = {str(p.relative_to(partial)): p.stat().st_size for p in partial.rglob("*") if p.is_file()}
             manifest = {"format_version": FORMAT_VERSION, "step": step, "state": state, "files": files}
-            (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+            (partial / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
             for path in [*partial.rglob("*"), partial]:
                 _flush(path)
             partial.rename(self._folder / f"step_{step}")
@@ -80,9 +78,16 @@ class CheckpointStore:
             raise RunError(f"cannot save step {step} in {self._folder}: {error}") from error
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        ours = [folder for folder in self.steps() if (folder / _MANIFEST).exists()]
+        ours = [folder for folder in self.steps() if (folder / MANIFEST).exists()]
         for old in ours[: -self._keep_last] if self._keep_last else ():
             shutil.rmtree(old.rename(partial))
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{folder} was written by a newer release (format {manifest['format_version']})")
+    return manifest
 
 
 def step_of(path: Path) -> int:
@@ -91,7 +96,7 @@ def step_of(path: Path) -> int:
 
 def find_checkpoint(path: Path) -> Checkpoint:
     """The checkpoint at `path`, or the newest in the checkpoint folder or run folder there."""
-    if (path / _MANIFEST).exists():
+    if (path / MANIFEST).exists():
         return Checkpoint.open(path)
     if checkpoint := CheckpointStore(path).newest() or CheckpointStore(path / "checkpoints").newest():
         return checkpoint

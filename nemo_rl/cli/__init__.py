@@ -5,11 +5,11 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from nemo_rl.cli import config, export, grpo, score
+from nemo_rl.cli import algorithm, config, export, score
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.tracking.text import printable
 
-COMMANDS = {"grpo": grpo, "config": config, "score": score, "export": export}
+COMMANDS = dict.fromkeys(algorithm.SUMMARIES, algorithm) | {"config": config, "score": score, "export": export}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +30,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="nemo-rl", description="Post-training for language models.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
-        summary = str(module.__doc__).splitlines()[0]
+        summary = algorithm.SUMMARIES.get(name) or str(module.__doc__).splitlines()[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     command = parser.parse_args(argv[:1]).command if not argv or argv[0] not in COMMANDS else argv[0]
     # Overrides may stand on both sides of --config, which only a parser without subcommands accepts.

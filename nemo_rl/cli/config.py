@@ -9,7 +9,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("algorithm", help="grpo")
+    parser.add_argument("algorithm", help="sft, dpo, rm, grpo, ppo or eval")
     add_config_arguments(parser)
 
 

@@ -20,7 +20,9 @@ _CHUNK = 32  # rows scored at once
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="JSONL, JSON or Parquet rows with a response and, usually, an answer")
+    parser.add_argument(
+        "file", type=Path, help="JSONL, JSON, CSV or Parquet rows with a response and, usually, an answer"
+    )
     parser.add_argument("--reward", default="math", help="`math` (the default), or your function as PATH.py:NAME")
     parser.add_argument("--reward-kwargs", type=_json_object, default={}, metavar="JSON", help="more arguments for it")
     parser.add_argument("--timeout", type=_seconds, help="seconds after which a call is killed and scores 0")
@@ -43,8 +45,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _read(args: argparse.Namespace) -> Iterator[tuple["Task", str]]:
-    from nemo_rl.data.columns import find_answer, find_messages, lookup
+    from nemo_rl.data.columns import find_answer, lookup
     from nemo_rl.data.files import read_file
+    from nemo_rl.data.shapes import find_messages
     from nemo_rl.data.task import Task
 
     for row in read_file(args.file):

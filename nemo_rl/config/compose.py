@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
-from nemo_rl.config.schema import options
+from nemo_rl.config.run import ALGORITHMS
+from nemo_rl.config.schema import flatten, options
 from nemo_rl.errors import UserError
 
 MAX_FILE_BYTES = 1 << 20
+_SPELLINGS = {"ppo.critic.learning_rate": "ppo.value_learning_rate"}
 
 
 def compose(algorithm: str, path: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
@@ -23,6 +24,7 @@ def compose(algorithm: str, path: Path | None, overrides: Sequence[str]) -> dict
         for origin, layer in [*(_read(path, ()) if path else ()), ("the overrides", _parse(overrides))]:
             _drop_empty_headings(layer)
             _respell_precision(layer, algorithm, origin, OmegaConf.select(merged, "policy.precision"))
+            _respell(layer, origin)
             merged.merge_with(layer)
         return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except OmegaConfBaseException as error:
@@ -70,11 +72,18 @@ def _parse(overrides: Sequence[str]) -> DictConfig:
 def _is_plain_text(key: str, value: str) -> bool:
     """Whether to take an override as typed. YAML would cut text at ` #`, and read `010` or `12:30` as a number."""
     field = dict(options()).get(key)
-    annotation = field and field.annotation
-    kinds = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+    kinds = _kinds(field and field.annotation)
     is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    is_list = list[str] in kinds and value.startswith("[")
+    is_list = list in kinds and value.startswith("[")
     return str in kinds and value not in ("", "null") and not (is_quoted or is_list)
+
+
+def _kinds(annotation: Any) -> set[Any]:
+    """The plain types in a union."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin in (None, list, dict, tuple):
+        return {origin or annotation}
+    return set().union(*map(_kinds, parts[:1] if origin is Annotated else parts))
 
 
 def _drop_empty_headings(node: DictConfig, prefix: str = "") -> None:
@@ -88,9 +97,20 @@ def _drop_empty_headings(node: DictConfig, prefix: str = "") -> None:
                 _drop_empty_headings(value, section)
 
 
+def _respell(layer: DictConfig, origin: str) -> None:
+    written = flatten(OmegaConf.to_container(layer))  # type: ignore[arg-type]
+    for other, key in _SPELLINGS.items():
+        if other in written:
+            if written.get(key, written[other]) != written[other]:
+                raise UserError(f"in {origin}, {other} and {key} are one option, and have different values")
+            section, _, name = other.rpartition(".")
+            del OmegaConf.select(layer, section)[name]
+            OmegaConf.update(layer, key, written[other])
+
+
 def _respell_precision(layer: DictConfig, algorithm: str, origin: str, earlier: str | None) -> None:
     """Turn one layer's `mixed_precision` keys into `policy.precision`, so that a later layer wins in any spelling."""
-    for section in ("policy", algorithm):
+    for section in ("policy", *ALGORITHMS):
         if not isinstance(node := layer.get(section), DictConfig) or "mixed_precision" not in node:
             continue
         key = f"{section}.mixed_precision"
@@ -98,6 +118,8 @@ def _respell_precision(layer: DictConfig, algorithm: str, origin: str, earlier: 
             mixed = TypeAdapter(bool).validate_python(node.pop("mixed_precision"))
         except ValidationError as error:
             raise UserError(f"{key}: must be true or false") from error
+        if section not in ("policy", algorithm):
+            continue
         precision = OmegaConf.select(layer, "policy.precision")
         if precision is None:
             half = "fp16" if earlier == "fp16" else "bf16"

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from nemo_rl.config.section import Arguments, Section
 
@@ -19,8 +19,8 @@ class VllmConfig(Section):
 class GenerationConfig(Section):
     backend: Literal["auto", "builtin", "vllm"] = "auto"
     """The engine. `auto` is vLLM on GPUs where it is installed, and else `builtin`."""
-    temperature: PositiveFloat = 1.0
-    """Divides the logits, in sampling and in training alike."""
+    temperature: NonNegativeFloat = 1.0
+    """Divides the logits, in sampling and in training alike. In `eval`, 0 takes the likeliest token."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample from the fewest tokens that hold this much probability."""
     top_k: PositiveInt | None = None

@@ -8,11 +8,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nemo_rl.config.compose import compose
-from nemo_rl.config.run import RunConfig
+from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import flatten, options
 from nemo_rl.errors import UserError
-
-ALGORITHMS = ("grpo",)
 
 
 def load_config(algorithm: str, path: str | Path | None = None, overrides: Sequence[str] = ()) -> RunConfig:
@@ -21,14 +19,19 @@ def load_config(algorithm: str, path: str | Path | None = None, overrides: Seque
         raise UserError(f"unknown algorithm {algorithm!r}; choose from {', '.join(ALGORITHMS)}")
     tree = compose(algorithm, Path(path).expanduser() if path else None, overrides)
     try:
-        return RunConfig.model_validate({"policy": {}, "data": {}} | tree)  # so that a missing key is named
+        config = RunConfig.model_validate({"policy": {}} | tree, context=algorithm)  # so that a missing key is named
     except ValidationError as error:
-        raise UserError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from error
+        raise UserError("\n".join(dict.fromkeys(_explain(each, algorithm) for each in error.errors()))) from error
+    chosen = config.generation.model_fields_set
+    if algorithm == "eval" and config.eval.num_tests_per_prompt == 1 and "temperature" not in chosen:
+        return config.model_copy(update={"generation": config.generation.model_copy(update={"temperature": 0.0})})
+    return config
 
 
-def _explain(error: ErrorDetails) -> str:
-    known = [key for key, _ in options()]
+def _explain(error: ErrorDetails, algorithm: str) -> str:
     key = ".".join(map(str, error["loc"]))
+    others = set(ALGORITHMS) - {algorithm, key.split(".")[0]}
+    known = [name for name, _ in options() if name.split(".")[0] not in others]
     if error["type"] == "extra_forbidden":
         key = next(iter(flatten({key: error["input"]})))
         misplaced = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
@@ -36,11 +39,11 @@ def _explain(error: ErrorDetails) -> str:
         return f"{key}: unknown key" + (f"; did you mean {nearest[0]}?" if nearest else "")
     if error["type"] == "missing":
         return f"{key}: this key is required"
-    if error["type"] == "value_error":
-        return ": ".join(filter(None, [key, str(error["ctx"]["error"])]))
     if error["type"] == "model_type":
         return f"{key}: this is a section of keys, not a value"
     # The location of an error in a union goes on past the key.
-    key = next((other for other in known if f"{key}.".startswith(f"{other}.")), key)
-    given = "" if key.endswith("_kwargs") else f", not {error['input']!r}"  # those may hold secrets
+    key = next((other for other in known if f"{key}.".startswith(f"{other}.") and "metrics" not in other), key)
+    if error["type"] == "value_error":
+        return ": ".join(filter(None, [key, str(error["ctx"]["error"])]))
+    given = "" if "_kwargs" in key or "://" in repr(error["input"]) else f", not {error['input']!r}"  # secrets
     return f"{key}: {error['msg']}{given}"

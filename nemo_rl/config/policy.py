@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from nemo_rl.config.section import Section
+from nemo_rl.config.section import Arguments, Location, Section
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -23,21 +23,47 @@ class DTensorConfig(Section):
         return enabled
 
 
-class PolicyConfig(Section):
-    model_name: str = Field(min_length=1)
-    """A Hugging Face causal language model: a Hub id or a folder."""
-    tokenizer_name: str | None = None
-    """A Hub id or a folder. Null takes the model's own."""
-    chat_template: str | None = None
-    """A Jinja file, or a model whose template to use. Null takes the tokenizer's own."""
-    max_seq_len: int | None = Field(None, ge=2)
-    """Most tokens in a prompt plus its response. Null takes the model's limit, up to 4096."""
-    precision: Precision = "auto"
-    """The type to compute in; `auto` is the device's fastest. Weights and optimizer state are always fp32.
-    `mixed_precision` (true or false), here or in the algorithm's section, is another spelling."""
+class LoraConfig(Section):
+    rank: NonNegativeInt = 0
+    """The adapter's rank. 0 trains all the weights."""
+    alpha: PositiveFloat = 16.0
+    """The adapter's output is scaled by alpha / rank."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the adapter's input. It makes the result depend on the layout."""
+    target_modules: str | list[str] = Field("all-linear", min_length=1)
+    """The linear layers to adapt, by the end of their names (`q_proj`) or by a pattern (`*.layers.0.*`)."""
+    exclude_modules: str | list[str] | None = None
+    """Layers to leave out of those, named in the same ways."""
+    init_method: Literal["kaiming", "xavier", "normal"] = "kaiming"
+    """How the first factor is drawn. The second starts at 0."""
+
+
+class ModelConfig(Section):
+    """How one model is held and run."""
+
     gradient_checkpointing: bool = False
     """Recompute each layer's activations in the backward pass: less memory for about a third more work."""
     max_tokens_per_micro_batch: PositiveInt | None = None
-    """Token budget of one forward pass, in which shared tokens count once. A longer sample runs alone. Null is 8192 on
-    a GPU; on a CPU it is 1024, or up to 2048 to keep a group together."""
+    """Token budget of one forward pass, in which shared tokens count once. A longer sample or pair runs alone. Null is
+    8192 on a GPU; on a CPU it is 1024, or up to 2048 to keep a group together."""
+    lora: LoraConfig = LoraConfig()
+
+
+class PolicyConfig(ModelConfig):
+    model_name: Location = Field(min_length=1)
+    """A causal language model: a Hub id, or the path or URL of a model, an adapter, a checkpoint or a run folder."""
+    tokenizer_name: Location | None = None
+    """A model, in the same forms, whose tokenizer to use. Null takes the model's own."""
+    chat_template: Location | None = None
+    """`chatml`, `qwen`, `alpaca`, `plain`, a Jinja file, or a model whose template to use. Null takes the
+    tokenizer's own."""
+    chat_template_kwargs: Arguments = Field(default_factory=dict)
+    """Variables for the template, such as `enable_thinking`. They become its defaults in checkpoints and exports."""
+    special_tokens: list[str] | None = None
+    """Tokens to add to the vocabulary and train. Null adds those that `chat_template` needs."""
+    max_seq_len: int | None = Field(None, ge=2)
+    """Most tokens in a prompt plus its response. Null takes the model's limit, up to 4096."""
+    precision: Precision = "auto"
+    """The type to compute in; `auto` is the device's fastest. Trained weights and optimizer state are always fp32.
+    `mixed_precision` (true or false), here or in the algorithm's section, is another spelling."""
     dtensor_cfg: DTensorConfig = DTensorConfig()

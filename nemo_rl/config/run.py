@@ -5,15 +5,20 @@ from pathlib import Path
 from typing import Self
 
 import yaml
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
 from nemo_rl.config.cluster import ClusterConfig
 from nemo_rl.config.data import DataConfig
+from nemo_rl.config.evaluation import EvalConfig
 from nemo_rl.config.generation import GenerationConfig
-from nemo_rl.config.grpo import GRPOConfig
 from nemo_rl.config.output import CheckpointConfig, LoggerConfig
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.config.rl import GRPOConfig, PPOConfig, RLConfig
 from nemo_rl.config.section import Section
+from nemo_rl.config.supervised import DPOConfig, RMConfig, SFTConfig
+from nemo_rl.config.training import TrainingConfig
+
+ALGORITHMS = ("sft", "dpo", "rm", "grpo", "ppo", "eval")
 
 
 class RunConfig(Section):
@@ -25,15 +30,40 @@ class RunConfig(Section):
     """The seed from which all others derive."""
     cluster: ClusterConfig = ClusterConfig()
     policy: PolicyConfig
-    data: DataConfig
+    data: DataConfig = DataConfig()
     generation: GenerationConfig = GenerationConfig()
+    sft: SFTConfig = SFTConfig()
+    dpo: DPOConfig = DPOConfig()
+    rm: RMConfig = RMConfig()
     grpo: GRPOConfig = GRPOConfig()
+    ppo: PPOConfig = PPOConfig()
+    eval: EvalConfig = EvalConfig()
     logger: LoggerConfig = LoggerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    _algorithm: str = PrivateAttr()
+
+    @property
+    def algorithm(self) -> str:
+        return self._algorithm
+
+    @property
+    def training(self) -> TrainingConfig:
+        """The section of this run's algorithm."""
+        return getattr(self, self.algorithm)
+
+    @property
+    def rl(self) -> RLConfig:
+        return getattr(self, self.algorithm)
+
+    @property
+    def data_seed(self) -> int:
+        return self.seed if self.data.dataset_cfg.seed is None else self.data.dataset_cfg.seed
 
     @property
     def log_dir(self) -> Path:
-        name = self.name or "grpo-" + re.sub(r"[^\w.-]", "_", Path(self.policy.model_name).name)
+        # An earlier stage's export and checkpoints go by the name of their run.
+        model = re.sub(r"/(model|checkpoints(/step_(\d+))?)/*$", r"-\3", self.policy.model_name).rstrip("-")
+        name = self.name or f"{self.algorithm}-" + re.sub(r"[^\w.-]", "_", Path(model).name)
         return Path(self.logger.log_dir or f"results/{name}").expanduser()
 
     @property
@@ -41,10 +71,25 @@ class RunConfig(Section):
         return Path(self.checkpoint.save_dir or self.log_dir / "checkpoints").expanduser()
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        """Every option, without the sections of other algorithms that were not given."""
+        unused = set(ALGORITHMS) - self.model_fields_set - {self.algorithm}
+        return yaml.safe_dump(self.model_dump(mode="json", exclude=unused), sort_keys=False, allow_unicode=True)
 
     @model_validator(mode="after")
-    def _one_micro_batch_limit(self) -> Self:
-        if self.grpo.micro_batch_size and self.policy.max_tokens_per_micro_batch:
-            raise ValueError("set grpo.micro_batch_size or policy.max_tokens_per_micro_batch, and the other to null")
+    def _fits_the_algorithm(self, info: ValidationInfo) -> Self:
+        if not info.context:
+            raise ValueError("make a RunConfig with load_config, which names the algorithm")
+        self._algorithm = algorithm = info.context
+        if algorithm == "eval":
+            if not (self.eval.dataset_name or self.data.val_dataset_name or self.data.dataset_name):
+                raise ValueError("eval.dataset_name: this key is required")
+            return self
+        if not self.data.dataset_name:
+            raise ValueError("data.dataset_name: this key is required")
+        if self.training.micro_batch_size and self.policy.max_tokens_per_micro_batch:
+            raise ValueError(
+                f"set {algorithm}.micro_batch_size or policy.max_tokens_per_micro_batch, and the other to null"
+            )
+        if isinstance(self.training, RLConfig) and not self.generation.temperature:
+            raise ValueError("generation.temperature: RL learns from the differences of samples, so it must be above 0")
         return self

@@ -1,6 +1,7 @@
 """The options by their dotted keys."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 from pydantic.fields import FieldInfo
@@ -15,6 +16,11 @@ def options(section: type[Section] = RunConfig, prefix: str = "") -> Iterator[tu
             yield from options(field.annotation, f"{prefix}{name}.")
         else:
             yield prefix + name, field
+
+
+def changed_keys(config: RunConfig) -> list[str]:
+    """The options that are not at their defaults."""
+    return [key for key, field in options() if attrgetter(key)(config) != field.get_default(call_default_factory=True)]
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -28,6 +28,19 @@ def _refuse_hidden(arguments: dict[str, Any]) -> dict[str, Any]:
 Arguments = Annotated[dict[str, Any], AfterValidator(_refuse_hidden), PlainSerializer(lambda v: _hide_secrets(v))]
 
 
+def _refuse_credentials(location: str) -> str:
+    if re.search(r"://[^/]*:[^/]*@|^https?://.*\?.*=", location):
+        raise ValueError(
+            "a password or a query in a URL would reach logs and saved configs; "
+            "give credentials through fsspec's configuration or your storage's environment variables"
+        )
+    return location
+
+
+# A path, a Hub id or a URL.
+Location = Annotated[str, AfterValidator(_refuse_credentials)]
+
+
 class Section(BaseModel):
     """Unknown keys are refused, and each field's docstring is its entry in the options reference."""
 
@@ -45,6 +58,6 @@ class Section(BaseModel):
     @classmethod
     def _refuse_a_switch_as_a_number(cls, value: Any, info: ValidationInfo) -> Any:
         # Pydantic would read `learning_rate: yes` as 1.0.
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
             raise ValueError("this is not a true-or-false option")
         return value

@@ -9,14 +9,11 @@ from nemo_rl.config.section import Section
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
-class TrainingConfig(Section):
-    max_num_epochs: PositiveInt | None = None
-    """Passes over the data. Null is as many as `max_num_steps` takes, or one if that is null too."""
-    max_num_steps: PositiveInt | None = None
-    """Stop after this many steps."""
-    learning_rate: NonNegativeFloat
+class UpdateConfig(Section):
+    """How one model is updated."""
+
     weight_decay: NonNegativeFloat = 0.01
-    """AdamW's weight decay, on every parameter."""
+    """AdamW's weight decay, on every trained parameter."""
     adam_betas: tuple[Decay, Decay] = (0.9, 0.999)
     """AdamW's two decay rates."""
     adam_eps: PositiveFloat = 1e-8
@@ -32,22 +29,42 @@ class TrainingConfig(Section):
     min_lr_ratio: float = Field(0.0, ge=0, le=1)
     """The floor that it falls towards, as a share of the peak."""
     global_batch_size: PositiveInt | None = None
-    """Samples in one optimizer update. Null is the whole step."""
+    """Samples in one optimizer update; a preference pair counts as one. Null is the whole step in RL, and else 32."""
     micro_batch_size: PositiveInt | None = None
-    """Samples in one forward pass, in place of `policy.max_tokens_per_micro_batch`."""
+    """Samples in one forward pass, in place of `max_tokens_per_micro_batch`."""
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("set warmup_steps or warmup_ratio, not both")
+        self.require_micro_batches_divide(self.global_batch_size)
+        return self
+
+    def require_micro_batches_divide(self, update: int | None) -> None:
+        if update and self.micro_batch_size and update % self.micro_batch_size:
+            raise ValueError(
+                f"micro_batch_size ({self.micro_batch_size}) must divide the {update} samples of an update "
+                "(global_batch_size)"
+            )
+
+
+class TrainingConfig(UpdateConfig):
     gradient_accumulation_steps: PositiveInt | None = None
     """Without `global_batch_size`, that is this times `micro_batch_size` times the workers."""
+    max_num_epochs: PositiveInt | None = None
+    """Passes over the data. Null is as many as `max_num_steps` takes, or one if that is null too."""
+    max_num_steps: PositiveInt | None = None
+    """Stop after this many steps."""
     val_period: PositiveInt | None = None
     """Validate every so many steps. The last step is always validated."""
     val_at_start: bool = True
     """Validate before the first step."""
     val_batches: PositiveInt | None = None
     """Validate on only this many steps' worth of rows, evenly spaced. Null takes every row."""
+    learning_rate: NonNegativeFloat
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
-        if self.warmup_steps and self.warmup_ratio:
-            raise ValueError("set warmup_steps or warmup_ratio, not both")
+    def _accumulates_something(self) -> Self:
         if self.gradient_accumulation_steps and not (self.global_batch_size or self.micro_batch_size):
             raise ValueError("gradient_accumulation_steps needs micro_batch_size")
         return self

@@ -1,4 +1,4 @@
-"""From a name in the config to rows: a file, a glob, a folder, a Hub id or a generator."""
+"""From a name in the config to rows: a file, a glob, a folder, a URL, a Hub id, a generator or the user's class."""
 
 import glob
 import os
@@ -6,17 +6,20 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from nemo_rl.config.data import DataConfig
 from nemo_rl.data import arithmetic
-from nemo_rl.data.files import READERS, Row, read_file
+from nemo_rl.data.files import EXTENSIONS, Row, checked_row, extension_of, read_file
 from nemo_rl.errors import UserError
+from nemo_rl.remote import fetch_file, is_url, list_files
+from nemo_rl.user_code import UserCode, call_by_name
 
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "test")
 _SPLIT_WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(VALIDATION_SPLITS)})(?![a-z])")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = (*READERS, ".csv", ".tsv", ".txt", ".xlsx", ".arrow", ".gz", ".zst", ".zip")
+_FILE_SUFFIXES = (*EXTENSIONS, ".txt", ".xlsx", ".arrow", ".gz", ".zst", ".zip")
 
 
 @dataclass(frozen=True)
@@ -29,39 +32,61 @@ class Source:
 
 
 def open_source(name: str, subset: str | None = None) -> Source:
-    if name == arithmetic.NAME:
-        return Source(splits=arithmetic.arithmetic_splits())
+    if name in arithmetic.SETS:
+        return Source(splits=arithmetic.splits(name))
     if name.startswith("generated:"):
-        raise UserError(f"{name}: the only generated data set is {arithmetic.NAME}")
+        raise UserError(f"{name}: the generated data sets are {', '.join(arithmetic.SETS)}")
     if not name.strip():  # as a path, this would be the working directory
         raise UserError("the name is empty")
+    if is_url(name):
+        urls = list_files(name)
+        is_folder = urls != [name] and not glob.has_magic(name)
+        return _open_folder(name, urls) if is_folder else Source(_read_files(urls))
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if path.is_dir():
-        return _open_with_datasets(str(path), subset) if _is_hub_copy(path) else _open_folder(path)
+        if _is_hub_copy(path):
+            return _open_with_datasets(str(path), subset)
+        return _open_folder(str(path) * (path != Path()), [str(file) for file in sorted(path.rglob("*"))])
     if path.exists():
         return Source(read_file(path))
     if _HUB_ID.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
         return _open_with_datasets(name, subset)
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path.glob takes no absolute pattern)
-    if files := [match for match in matches if not match.is_dir()]:
+    if files := [str(match) for match in matches if not match.is_dir()]:
         return Source(_read_files(files))
     raise UserError(f"{name}: no such file or folder (the working directory is {Path.cwd()})")
 
 
-def _read_files(files: list[Path]) -> Iterator[Row]:
+def open_custom(name: str, config: DataConfig, tokenizer: Any) -> Source:
+    """The rows that the user's class or function makes of a source."""
+    code = UserCode.read(str(config.dataset_class), "data.dataset_class")
+    offered = {"path": name, "data_files": [name], "tokenizer": tokenizer, "processor": None, "config": config}
+
+    def rows() -> Iterator[Row]:
+        with code.blamed("data.dataset_class"):
+            dataset = call_by_name(code.load(), offered, config.dataset_kwargs)
+            # A torch data set need not raise IndexError at its end.
+            items = dataset if isinstance(dataset, Iterable) else map(dataset.__getitem__, range(len(dataset)))
+            for number, item in enumerate(items, 1):
+                yield checked_row(item, f"{name}, row {number}")
+
+    return Source(rows())
+
+
+def _read_files(files: list[str]) -> Iterator[Row]:
     for file in files:
-        yield from read_file(file)
+        yield from read_file(fetch_file(file) if is_url(file) else Path(file), file)
 
 
-def _open_folder(folder: Path) -> Source:
+def _open_folder(folder: str, files: list[str]) -> Source:
     splits = defaultdict(list)
-    for file in sorted(folder.rglob("*")):
-        relative = file.relative_to(folder)
-        if file.suffix.lower() in READERS and not any(part.startswith(".") for part in relative.parts):
+    for file in files:
+        relative = PurePosixPath(file.removeprefix(folder).lstrip("/"))
+        if extension_of(file) and not any(part.startswith(".") for part in relative.parts):
             words = _SPLIT_WORD.findall(str(relative).lower())
-            splits[words[-1] if words else file.stem].append(file)
+            splits[words[-1] if words else relative.name[: -len(extension_of(file))]].append(file)
     if not splits:
-        raise UserError(f"{folder}: no file in this folder ends in one of {', '.join(READERS)}")
+        raise UserError(f"{folder}: no file in this folder ends in one of {', '.join(EXTENSIONS)}")
     if splits.keys().isdisjoint(("train", *VALIDATION_SPLITS)):
         return Source(_read_files([file for files in splits.values() for file in files]))
     return Source(splits={split: _read_files(files) for split, files in splits.items()})

@@ -1,9 +1,10 @@
-"""One problem for the policy to solve."""
+"""What a row becomes: a problem for the policy to solve, or an example for it to learn from."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
+Tool = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -13,3 +14,50 @@ class Task:
     row: dict[str, Any] = field(default_factory=dict)  # every column, as written
     dataset: str = ""  # a short name, for a figure per data set
     location: str = ""  # such as "train.jsonl, line 3", for messages
+    tools: list[Tool] | None = None
+
+    @property
+    def prompt(self) -> Any:
+        """Rows with the same prompt are never parted into training and held-out rows."""
+        return self.messages
+
+    @property
+    def content(self) -> Any:
+        """All that a run can learn from."""
+        return [self.messages, self.answer, self.row]
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    start: int = 0  # assistant turns before this message are context
+    tools: list[Tool] | None = None
+
+    @property
+    def turns(self) -> list[int]:
+        """The messages to train on. OpenAI's files give those to skip a `weight` of 0."""
+        later = list(enumerate(self.messages))[self.start :]
+        return [index for index, message in later if message["role"] == "assistant" and message.get("weight") != 0]
+
+
+@dataclass(frozen=True)
+class Text:
+    context: str
+    continuation: str
+
+
+@dataclass(frozen=True)
+class Example:
+    sides: tuple[Chat | Text, ...]  # a demonstration, or the chosen and the rejected of a pair
+    row: dict[str, Any] = field(default_factory=dict)
+    dataset: str = ""
+    location: str = ""
+
+    @property
+    def prompt(self) -> Any:
+        side = self.sides[0]
+        return side.messages[: side.turns[-1]] if isinstance(side, Chat) else side.context or side.continuation
+
+    @property
+    def content(self) -> Any:
+        return [vars(side) for side in self.sides]

@@ -52,8 +52,8 @@ class RayCluster:
         folder = Path.cwd()
         gather([w.host("settle", s, shape.workers_per_node, folder) for w, s in zip(workers, slots, strict=True)])
         if collective and len(workers) > 1:
-            address = workers[0].host("open_rendezvous").result()
-            gather([w.host("join_rendezvous", *address) for w in workers])
+            address = workers[0].host("open_rendezvous", shape.num_nodes == 1).result()
+            gather([w.host("join_rendezvous", address) for w in workers])
         gather([w.host("build", worker, *args) for w in workers])
         return WorkerGroup(workers)
 

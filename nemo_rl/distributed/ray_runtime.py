@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -27,17 +27,18 @@ _LONGEST_TEMP_DIR = 20  # Ray adds some 80 bytes to it for a socket's path, whic
 
 
 @contextmanager
-def connect(shape: ClusterShape) -> Iterator[None]:
+def connect(shapes: Sequence[ClusterShape]) -> Iterator[None]:
+    address = shapes[0].address
     with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, _ALWAYS | ({} if shape.address else _PRIVATE)))
+        stack.enter_context(patch.dict(os.environ, _ALWAYS | ({} if address else _PRIVATE)))
         import ray
 
         if not ray.is_initialized():  # a connection that the caller made stays the caller's
-            if shape.address:
+            if address:
                 stack.callback(ray.shutdown)
-                _join(ray, shape.address)
+                _join(ray, address)
             else:
-                _start_private(ray, shape, stack)
+                _start_private(ray, shapes, stack)
         yield
 
 
@@ -53,7 +54,7 @@ def _join(ray: Any, address: str) -> None:
         raise UserError(f"cluster.ray.address: cannot join a Ray cluster at {address}: {error}") from error
 
 
-def _start_private(ray: Any, shape: ClusterShape, stack: ExitStack) -> None:
+def _start_private(ray: Any, shapes: Sequence[ClusterShape], stack: ExitStack) -> None:
     from ray._private import node, ray_constants
 
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
@@ -64,8 +65,9 @@ def _start_private(ray: Any, shape: ClusterShape, stack: ExitStack) -> None:
     with patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None):
         ray.init(
             "local",
-            num_cpus=shape.workers_per_node,  # it starts an idle process for each, and would count the host's
-            num_gpus=shape.workers_per_node if shape.device.type == "cuda" else 0,
+            # It starts an idle process for each CPU, and would count the host's.
+            num_cpus=sum(shape.workers_per_node for shape in shapes),
+            num_gpus=sum(shape.gpus_per_node for shape in shapes),
             include_dashboard=False,
             logging_level=logging.ERROR,
             _node_ip_address="127.0.0.1",

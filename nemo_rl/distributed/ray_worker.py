@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import ray
 import torch
 
-from nemo_rl.distributed.slot import Rendezvous, Slot, keep_collectives_on_loopback, usable_cores
+from nemo_rl.distributed.slot import Address, Rendezvous, Slot, keep_collectives_on_loopback, usable_cores
 from nemo_rl.errors import RunError, UserError
 
 
@@ -34,11 +34,12 @@ class Host:
         if driver_folder.is_dir():  # so that relative paths mean what they mean to the user
             os.chdir(driver_folder)
 
-    def open_rendezvous(self) -> tuple[str, int]:
-        return self._rendezvous.open()
+    def open_rendezvous(self, on_one_machine: bool) -> Address:
+        folder = ray._private.worker.global_worker.node.get_session_dir_path()
+        return self._rendezvous.open(folder if on_one_machine else None)
 
-    def join_rendezvous(self, host: str, port: int) -> None:
-        self._rendezvous.join(host, port)
+    def join_rendezvous(self, address: Address) -> None:
+        self._rendezvous.join(address)
 
     def build(self, worker: Callable[..., object], *args: Any) -> None:
         self._worker = worker(self._slot, *args)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from nemo_rl.config.cluster import ClusterConfig
+from nemo_rl.config.cluster import ClusterConfig, DevicesConfig
 from nemo_rl.distributed.slot import usable_cores
 from nemo_rl.errors import UserError
 
@@ -23,6 +23,10 @@ class ClusterShape:
     def world_size(self) -> int:
         return self.num_nodes * self.workers_per_node
 
+    @property
+    def gpus_per_node(self) -> int:
+        return self.workers_per_node if self.device.type == "cuda" else 0
+
     @classmethod
     def from_config(cls, config: ClusterConfig) -> "ClusterShape":
         address = config.ray.address or os.environ.get("RAY_ADDRESS") or None
@@ -30,20 +34,31 @@ class ClusterShape:
         gpus = config.gpus_per_node
         if gpus is None:
             gpus = (config.workers_per_node or present) if present else 0
-        if address is None and config.num_nodes > 1:
-            raise UserError(
-                f"cluster.num_nodes: asked for {config.num_nodes} nodes, and 1 is available. "
-                "To join a running Ray cluster, set cluster.ray.address."
-            )
-        if address is None and gpus > present:
-            raise UserError(
-                f"cluster.gpus_per_node: asked for {gpus} GPUs, and {present} are available. "
-                "To run on the CPU, set cluster.gpus_per_node=0."
-            )
-        if address is None and not gpus and (config.workers_per_node or 1) > _WORKERS_PER_CORE * usable_cores():
-            raise UserError(
-                f"cluster.workers_per_node: asked for {config.workers_per_node} workers, and {usable_cores()} cores "
-                f"are available, for at most {_WORKERS_PER_CORE} workers each."
-            )
-        device = torch.device("cuda", 0) if gpus else torch.device("cpu")
-        return cls(config.num_nodes, gpus or config.workers_per_node or 1, device, address)
+        return _checked(config, "cluster", gpus, present, address)
+
+    def beside(self, config: DevicesConfig, key: str) -> "ClusterShape":
+        """More devices, for one role alone."""
+        gpus = config.gpus_per_node
+        if gpus is None:
+            gpus = (config.workers_per_node or 1) if self.gpus_per_node else 0
+        return _checked(config, key, gpus, torch.cuda.device_count() - self.gpus_per_node, self.address)
+
+
+def _checked(config: DevicesConfig, key: str, gpus: int, free_gpus: int, address: str | None) -> ClusterShape:
+    if address is None and config.num_nodes > 1:
+        raise UserError(
+            f"{key}.num_nodes: asked for {config.num_nodes} nodes, and 1 is available. "
+            "To join a running Ray cluster, set cluster.ray.address."
+        )
+    if address is None and gpus > free_gpus:
+        raise UserError(
+            f"{key}.gpus_per_node: asked for {gpus} GPUs, and {free_gpus} are available. "
+            f"To run on the CPU, set {key}.gpus_per_node=0."
+        )
+    if address is None and not gpus and (config.workers_per_node or 1) > _WORKERS_PER_CORE * usable_cores():
+        raise UserError(
+            f"{key}.workers_per_node: asked for {config.workers_per_node} workers, and {usable_cores()} cores "
+            f"are available, for at most {_WORKERS_PER_CORE} workers each."
+        )
+    device = torch.device("cuda", 0) if gpus else torch.device("cpu")
+    return ClusterShape(config.num_nodes, gpus or config.workers_per_node or 1, device, address)

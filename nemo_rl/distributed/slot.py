@@ -2,10 +2,13 @@
 
 import os
 import socket
+import uuid
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+
+Address = str | tuple[str, int]  # a file, or a host and a port
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,21 @@ class Rendezvous:
         self._slot = slot
         self._listener: socket.socket | None = None
 
-    def open(self) -> tuple[str, int]:
-        """Called on rank 0. Left to itself, torch's store would listen on every interface."""
+    def open(self, shared_folder: str | None) -> Address:
+        """Called on rank 0. Workers on one machine meet in a file, as torch's TCP store asks DNS about its peers."""
+        if shared_folder:
+            return f"{shared_folder}/rendezvous_{uuid.uuid4().hex}"
+        # Left to itself, that store would listen on every interface.
         self._listener = socket.create_server((self._slot.host, 0), backlog=socket.SOMAXCONN)
         return self._listener.getsockname()
 
-    def join(self, host: str, port: int) -> None:
+    def join(self, address: Address) -> None:
         slot = self._slot
-        descriptor = self._listener.detach() if self._listener else None
-        store = dist.TCPStore(host, port, slot.world_size, is_master=slot.rank == 0, master_listen_fd=descriptor)
+        store: dist.Store
+        if isinstance(address, str):
+            store = dist.FileStore(address, slot.world_size)
+        else:
+            descriptor = self._listener.detach() if self._listener else None
+            store = dist.TCPStore(*address, slot.world_size, is_master=slot.rank == 0, master_listen_fd=descriptor)
         backend = "cpu:gloo,cuda:nccl" if slot.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=slot.rank, world_size=slot.world_size)

@@ -1,7 +1,7 @@
 """The devices of a run, as numbered slots that groups of workers share."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -27,16 +27,15 @@ class InProcessCluster:
 
 
 @contextmanager
-def open_cluster(shape: ClusterShape, *, needs_processes: bool = False) -> Iterator[VirtualCluster]:
-    """Reserve the slots. When the block ends, however it ends, nothing that it started is left running."""
-    if shape.world_size == 1 and shape.address is None and not needs_processes:
-        yield InProcessCluster(shape.device)
+def open_clusters(*shapes: ClusterShape, needs_processes: bool = False) -> Iterator[list[VirtualCluster]]:
+    """Reserve separate slots for each shape. However the block ends, nothing that it started is left running."""
+    if sum(shape.world_size for shape in shapes) == 1 and shapes[0].address is None and not needs_processes:
+        yield [InProcessCluster(shapes[0].device)]
         return
 
     from nemo_rl.distributed.ray_runtime import connect
 
-    with connect(shape):
+    with connect(shapes), ExitStack() as stack:
         from nemo_rl.distributed.ray_cluster import RayCluster
 
-        with RayCluster.reserve(shape) as cluster:
-            yield cluster
+        yield [stack.enter_context(RayCluster.reserve(shape)) for shape in shapes]

@@ -46,6 +46,16 @@ def math_reward(response: str, answer: str | float) -> float:
     return float(_equivalent(gold, statement))
 
 
+def final_answer(response: str) -> str:
+    """The response's final answer in a form that equal answers share, for voting. Empty if it has none."""
+    statement, place = _final_statement(response)
+    formula = re.split(r"=", _formula(statement, place))[-1].strip()
+    values = _number(formula) if len(formula) < 100 else set()
+    return (
+        str(max(values)) if values else "".join((formula if formula and place != "box" else statement).lower().split())
+    )
+
+
 def warm_up() -> None:
     """Build the LaTeX parser now, so that the first response's time limit does not pay for it."""
     _equivalent(r"\frac{1}{2}", "0.5")

@@ -3,19 +3,15 @@
 import asyncio
 import inspect
 import math
-import sys
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from nemo_rl.data.task import Task
 from nemo_rl.errors import UserError
+from nemo_rl.user_code import UserCode
 
 
 class RewardFault(Exception):
@@ -24,27 +20,31 @@ class RewardFault(Exception):
 
 @dataclass(frozen=True)
 class Source:
-    """Read once, so that editing the file during a run cannot change what a replaced worker computes."""
-
-    name: str
-    path: Path | None = None  # None is the built-in `math`
-    code: bytes = b""
+    code: UserCode | None = None  # None is the built-in `math`
 
     @classmethod
     def read(cls, reward: str) -> "Source":
-        if reward == "math":
-            return cls(reward)
-        file, _, name = reward.rpartition(":")
-        if not file.endswith(".py") or not name:
-            raise UserError(f"The reward must be `math` or PATH.py:NAME, not `{reward}`.")
-        path = Path(file).expanduser().absolute()
-        try:
-            return cls(name, path, path.read_bytes())
-        except OSError as error:
-            raise UserError(f"Cannot read the reward's file {path}: {error.strerror}.") from None
+        if reward != "math" and ".py:" not in reward:
+            raise UserError(f"The reward must be `math` or PATH.py:NAME, or in a run model:NAME, not `{reward}`.")
+        return cls(None if reward == "math" else UserCode.read(reward, "The reward"))
+
+    @property
+    def fingerprint(self) -> str:
+        return self.code.fingerprint if self.code else "math"
+
+    def load(self) -> Callable[..., Any]:
+        if self.code:
+            return self.code.load()
+        from nemo_rl.environments.math_reward import math_reward, warm_up
+
+        warm_up()
+        return math_reward
+
+    def describe(self, error: BaseException) -> str:
+        return self.code.describe(error) if self.code else f"{type(error).__name__}: {error}"
 
     def __str__(self) -> str:
-        return f"The reward `{self.name}`" + (f" in {self.path}" if self.path else "")
+        return f"The reward `{self.code.name}` in {self.code.path}" if self.code else "The reward `math`"
 
 
 @dataclass(frozen=True)
@@ -92,11 +92,10 @@ def serve(descriptor: int) -> None:
 def _serve(connection: Connection) -> None:
     source = connection.recv()
     try:
-        function = _load(source)
+        function = source.load()
         connection.send(_signature(source, function))
     except BaseException as error:
-        reason = error if isinstance(error, UserError) else _describe(error, source)
-        connection.send(UserError(f"{source} failed to load: {reason}"))
+        connection.send(UserError(f"{source} failed to load: {source.describe(error)}"))
         return
     runner = asyncio.Runner()  # one loop for all calls, as an async client is tied to its loop
     while True:
@@ -105,38 +104,15 @@ def _serve(connection: Connection) -> None:
             result = function(**arguments)
             result = runner.run(result) if inspect.iscoroutine(result) else result
         except BaseException as error:
-            connection.send(RewardFault(_describe(error, source)))
+            connection.send(RewardFault(source.describe(error)))
         else:
             connection.send(_numbers(result))
-
-
-def _load(source: Source) -> Callable[..., Any]:
-    if source.path is None:
-        from nemo_rl.environments.math_reward import math_reward, warm_up
-
-        warm_up()
-        return math_reward
-    # Neighbours can be imported both ways: `import parsing` and `from . import parsing`.
-    module = module_from_spec(ModuleSpec("_user_reward", None, is_package=True))
-    module.__file__, module.__path__ = str(source.path), [str(source.path.parent)]
-    sys.path.insert(0, str(source.path.parent))
-    sys.modules[module.__name__] = module
-    exec(compile(source.code, source.path, "exec"), vars(module))
-    if not callable(function := getattr(module, source.name, None)):
-        functions = ", ".join(name for name, value in vars(module).items() if inspect.isfunction(value))
-        raise UserError(f"the file has no such function. It has: {functions or 'none'}.")
-    return function
 
 
 def _signature(source: Source, function: Callable[..., Any]) -> Signature:
     parameters = inspect.signature(function).parameters.values()
     required = {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     return Signature(source, required, any(p.kind is p.VAR_KEYWORD for p in parameters))
-
-
-def _describe(error: BaseException, source: Source) -> str:
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(source.path)]
-    return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")
 
 
 def _numbers(result: Any) -> dict[str, float] | UserError:

@@ -1,7 +1,6 @@
 """Compute rewards in worker processes, so that a call that hangs or crashes cannot take the run with it."""
 
 import asyncio
-import hashlib
 import logging
 import os
 import signal
@@ -38,7 +37,7 @@ class RewardPool:
     def __init__(self, config: EnvConfig) -> None:
         self._config = config
         self._source = Source.read(config.reward)
-        self.fingerprint = hashlib.sha256(self._source.name.encode() + b"\0" + self._source.code).hexdigest()
+        self.fingerprint = self._source.fingerprint
         self._workers = [_Worker(self._source) for _ in range(config.num_workers)]
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
         for worker in self._workers:

@@ -3,35 +3,68 @@
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
+import torch
 from transformers import GenerationConfig
 
 from nemo_rl.checkpoint.store import find_checkpoint
-from nemo_rl.checkpoint.tensors import load_tensors
 from nemo_rl.errors import UserError
-from nemo_rl.models.huggingface import blank_model, load_model_config, named_weights
+from nemo_rl.models.assembly import load_checkpoint, load_pretrained
+from nemo_rl.models.huggingface import load_model_config
+from nemo_rl.models.origin import locate, pin
 from nemo_rl.models.precision import DTYPES
+from nemo_rl.models.recipe import Recipe
+from nemo_rl.remote import is_url
 
 
-def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32") -> Path:
-    """Write a checkpoint's policy, tokenizer and chat template to `out`, which must be new or empty.
+def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32", *, adapter: bool = False) -> Path:
+    """Write a checkpoint's model, tokenizer and chat template to `out`, which must be new or empty.
 
-    The default is fp32 because rounding to bf16 can undo the small updates of RL.
+    LoRA is merged in, unless `adapter` asks for peft's format. The default is fp32 because rounding to bf16 can undo
+    the small updates of RL.
     """
     if precision not in DTYPES:
         raise UserError(f"precision: choose from {', '.join(DTYPES)}, not {precision!r}")
-    source, out = find_checkpoint(Path(checkpoint).expanduser()).folder / "policy", Path(out).expanduser()
+    name, out = str(checkpoint), Path(out).expanduser()
+    found = locate(pin(name, "export")).checkpoint if is_url(name) else find_checkpoint(Path(name).expanduser()).folder
+    if not found:
+        raise UserError(f"there is no checkpoint in {name}")
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder")
-    model = blank_model(load_model_config(str(source / "huggingface")), DTYPES[precision], "cpu")
-    model.generation_config = GenerationConfig.from_pretrained(source / "huggingface")
-    load_tensors(named_weights(model), source / "weights")
+    source = found / "policy"
+    if adapter and not Recipe.load(source).lora.rank:
+        raise UserError(f"{found} has no adapter: it was trained with policy.lora.rank=0")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
-            partial = shutil.copytree(source / "huggingface", Path(scratch) / "model")
-            model.save_pretrained(partial)
+            partial = Path(scratch, "model")
+            if adapter:
+                _write_adapter(source, partial, out, DTYPES[precision])
+            else:
+                model, lora = load_checkpoint(source)
+                _write_model(lora.merge() if lora else model, source / "huggingface", partial, DTYPES[precision])
             partial.replace(out)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error}") from error
     return out
+
+
+def _write_model(model: Any, files: Path, folder: Path, dtype: torch.dtype) -> None:
+    shutil.copytree(files, folder, ignore=shutil.ignore_patterns(".*", "adapter_*"))
+    model.config = load_model_config(str(files))
+    if model.can_generate() and (files / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(files)
+    model.to(dtype).save_pretrained(folder)
+
+
+def _write_adapter(source: Path, folder: Path, out: Path, dtype: torch.dtype) -> None:
+    # With a config.json, transformers would take the folder for a whole model.
+    shutil.copytree(source / "huggingface", folder, ignore=shutil.ignore_patterns(".*", "config.json"))
+    recipe, (_, adapter) = Recipe.load(source), load_checkpoint(source)
+    assert adapter
+    base, origin = recipe.name, locate(recipe.name)
+    if origin.files != base or origin.base:  # only we could load that, so the base goes along
+        _write_model(load_pretrained(base, recipe.key), Path(origin.files), folder / "base_model", dtype)
+        base = str(out.resolve() / "base_model")
+    adapter.export(folder, base, dtype)

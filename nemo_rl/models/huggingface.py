@@ -1,64 +1,86 @@
 """What we need to know of a Hugging Face model, and the ways to build one."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+)
 from transformers.initialization import no_init_weights
-from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING
-from transformers.utils import logging as transformers_logging
+from transformers.models.auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+)
+from transformers.utils import cached_file
 
 from nemo_rl.errors import UserError
+from nemo_rl.models.origin import loading, locate
 
 
-@contextmanager
-def loading(key: str, name: str) -> Iterator[None]:
-    """Report a failure to load `name` as the user's mistake in `key`."""
-    if name.startswith(("/", ".")) and not Path(name).is_dir():
-        raise UserError(f"{key}: there is no folder {name}")
-    transformers_logging.disable_progress_bar()
-    try:
-        yield
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise UserError(f"{key}: cannot load {name!r} from a folder or from the Hub: {error}") from error
-
-
-def load_model_config(name: str) -> Any:
-    with loading("policy.model_name", name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-        raise UserError(f"policy.model_name: {name} is a {config.model_type} model, not a causal language model")
+def load_model_config(name: str, key: str = "policy.model_name") -> Any:
+    with loading(key, name):
+        origin = locate(name)
+        if origin.base:
+            return _with_adapter(load_model_config(origin.base, key), origin.files)
+        config = AutoConfig.from_pretrained(origin.files, trust_remote_code=False)
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
+        raise UserError(f"{key}: {name} is a {config.model_type} model, not a causal language model")
     return config
 
 
+def _with_adapter(config: Any, files: str) -> Any:
+    """An adapter has no config, though it may bring larger embeddings or a scalar head."""
+    text = config.get_text_config()
+    with safe_open(cached_file(files, "adapter_model.safetensors"), "pt") as file:
+        embeddings = filter(re.compile(r"(embed_tokens|wte|embed_in)(\.base_layer)?\.weight$").search, file.keys())
+        text.vocab_size = max([text.vocab_size, *(file.get_slice(name).get_shape()[0] for name in embeddings)])
+    options = json.loads(Path(cached_file(files, "adapter_config.json")).read_bytes())
+    return make_classifier(config) if options.get("task_type") == "SEQ_CLS" else config
+
+
 def load_generation_config(name: str, config: Any) -> Any:
+    origin = locate(name)
     try:
-        return GenerationConfig.from_pretrained(name)
+        return GenerationConfig.from_pretrained(origin.files)
     except OSError:  # the file is optional
-        return GenerationConfig.from_model_config(config)
-
-
-def load_model(name: str, dtype: torch.dtype) -> Any:
-    """The pretrained model on the CPU, with dropout off."""
-    with loading("policy.model_name", name):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        return (
+            load_generation_config(origin.base, config) if origin.base else GenerationConfig.from_model_config(config)
         )
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"policy.model_name: {name} has no weights for {', '.join(missing[:5])}")
-    return model.eval()
+
+
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def make_classifier(config: Any) -> Any:
+    """Change a config to that of the same body with one score for a head."""
+    if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise UserError(f"transformers has no sequence classifier for {config.model_type} models")
+    config.num_labels = 1
+    config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)].__name__]
+    return config
+
+
+def model_class(config: Any) -> Any:
+    return AutoModelForSequenceClassification if is_classifier(config) else AutoModelForCausalLM
 
 
 def blank_model(config: Any, dtype: torch.dtype, device: torch.device | str) -> Any:
     """The model with its weights unset."""
     with torch.device(device), no_init_weights():
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = model_class(config).from_config(copy.deepcopy(config), dtype=dtype)
     model.tie_weights()
     return model.eval().requires_grad_(False)
 
@@ -77,11 +99,11 @@ def decoder_layers(model: Any) -> list[nn.Module]:
 
 def can_pack(config: Any) -> bool:
     """Whether tokens meet only in plain softmax attention, which we can replace. If not, packing is not exact."""
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     text = config.get_text_config()
     return (
-        model_class._supports_attention_backend
-        and model_class._supports_sdpa
+        kind._supports_attention_backend
+        and kind._supports_sdpa
         and set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
         and not hasattr(text, "layers_block_type")  # how some hybrids name their recurrent layers
         and not getattr(text, "attn_logit_softcapping", None)

@@ -1,44 +1,89 @@
-"""The tokenizer, its chat template, and the tokens that end a turn."""
+"""The tokenizer, with the run's chat template and the tokens that it needs."""
 
+import logging
+import re
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
-from nemo_rl.models.huggingface import loading
+from nemo_rl.models.origin import loading, locate, pin
+from nemo_rl.remote import fetch_file, is_url
+
+log = logging.getLogger("nemo_rl")
+
+NAMED_TEMPLATES = ("chatml", "qwen", "alpaca", "plain")
+_TEMPLATE_KEY = "policy.chat_template"
+_LOOKS_SPECIAL = re.compile(r"<\|[^\s<>|]+\|>")
 
 
-def load_tokenizer(config: PolicyConfig) -> Any:
-    key = "policy.tokenizer_name" if config.tokenizer_name else "policy.model_name"
-    tokenizer = _load(key, config.tokenizer_name or config.model_name)
-    if config.chat_template:
-        tokenizer.chat_template = _template(config.chat_template)
-    if not tokenizer.chat_template:
-        raise UserError(
-            f"{config.chat_template or tokenizer.name_or_path} has no chat template. "
-            "Set policy.chat_template to a Jinja file, or to a model that has one."
-        )
-    return tokenizer
+def load_tokenizer(name: str, key: str) -> Any:
+    with loading(key, name):
+        origin = locate(name)
+        if origin.base and Path(origin.files).is_dir() and not Path(origin.files, "tokenizer_config.json").exists():
+            return load_tokenizer(origin.base, key)
+        return AutoTokenizer.from_pretrained(origin.files, trust_remote_code=False)
 
 
-def stop_tokens(chosen: int | list[int] | None, *sources: Any) -> frozenset[int]:
-    """The tokens that the user chose, or else every `eos_token_id` of the sources."""
-    lists = [getattr(source, "eos_token_id", None) for source in sources] if chosen is None else [chosen]
+def prepare_tokenizer(config: PolicyConfig, model: str) -> tuple[Any, tuple[int, ...]]:
+    """The policy's tokenizer, and the ids of the tokens that were added to it."""
+    if config.tokenizer_name:
+        tokenizer = load_tokenizer(pin(config.tokenizer_name, "policy.tokenizer_name"), "policy.tokenizer_name")
+    else:
+        tokenizer = load_tokenizer(model, "policy.model_name")
+    wanted = _set_template(tokenizer, config.chat_template) if config.chat_template else []
+    _set_defaults(tokenizer, config.chat_template_kwargs)
+    known = tokenizer.get_vocab()
+    new = [
+        t for t in dict.fromkeys(wanted if config.special_tokens is None else config.special_tokens) if t not in known
+    ]
+    if new:
+        tokenizer.add_tokens(new, special_tokens=True)
+        log.warning("The vocabulary has new tokens, which the model has yet to learn: %s", " ".join(new))
+    return tokenizer, tuple(tokenizer.convert_tokens_to_ids(new))
+
+
+def stop_tokens(chosen: int | list[int] | None, template: Template, *configs: Any) -> frozenset[int]:
+    """The tokens that the user chose, or else the template's and every `eos_token_id`."""
+    own = [template.stop_token, *(getattr(part, "eos_token_id", None) for part in (template.tokenizer, *configs))]
+    lists = own if chosen is None else [chosen]
     return frozenset(token for ids in lists if ids is not None for token in (ids if isinstance(ids, list) else [ids]))
 
 
-def _template(name: str) -> str | None:
+def _set_template(tokenizer: Any, name: str) -> list[str]:
+    """Return the special tokens that it writes."""
     path = Path(name).expanduser()
-    if not (path.is_file() or path.suffix in (".jinja", ".j2")):
-        return _load("policy.chat_template", name).chat_template
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(f"policy.chat_template: cannot read {path}: {error}") from error
+    if name in NAMED_TEMPLATES:
+        opening = "{{ bos_token }}" if Template(tokenizer).opening_tokens else ""
+        tokenizer.chat_template = opening + (files("nemo_rl.data") / "templates" / f"{name}.jinja").read_text()
+    elif path.is_file() or path.suffix in (".jinja", ".j2", ".jinja2"):
+        try:
+            tokenizer.chat_template = (fetch_file(name) if is_url(name) else path).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError, UserError) as error:
+            raise UserError(f"{_TEMPLATE_KEY}: cannot read {name}: {error}") from error
+    elif "/" not in name and not path.is_dir():
+        raise UserError(f"{_TEMPLATE_KEY}: {name!r} is no file, no model, and none of {', '.join(NAMED_TEMPLATES)}")
+    else:
+        donor = load_tokenizer(pin(name, _TEMPLATE_KEY), _TEMPLATE_KEY)
+        Template(donor).require()
+        tokenizer.chat_template = donor.chat_template
+        text = Template(tokenizer).sample_text()
+        return [token for token in donor.get_added_vocab() if token.strip() and token in text]
+    return _LOOKS_SPECIAL.findall(Template(tokenizer).sample_text())
 
 
-def _load(key: str, name: str) -> Any:
-    with loading(key, name):
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+def _set_defaults(tokenizer: Any, variables: dict[str, Any]) -> None:
+    """They are written into the template, so that whoever loads an export renders as training did."""
+    if not variables:
+        return
+    Template(tokenizer).require()
+    template = tokenizer.get_chat_template()
+    for name, value in variables.items():
+        if not (name.isidentifier() and re.search(rf"\b{name}\b", template)):
+            raise UserError(f"policy.chat_template_kwargs.{name}: the chat template does not use such a variable")
+        template = f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}{{{{ '' }}}}{template}"
+    tokenizer.chat_template = template

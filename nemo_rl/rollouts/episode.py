@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from nemo_rl.batch import Sample
-from nemo_rl.data.chat import Renderer
+from nemo_rl.data.prompts import Renderer
 from nemo_rl.data.task import Task
 from nemo_rl.environments.interface import Environment
 from nemo_rl.errors import RunError
@@ -47,7 +47,7 @@ class Player:
 
     async def play(self, task: Task, sampling: Sampling, *, seed: int, group: int) -> Episode:
         environment = self.environment()
-        prompt = self.renderer.prompt(await environment.reset(task))
+        prompt = self.renderer.prompt(await environment.reset(task), task.tools)
         sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, self.max_seq_len - len(prompt)))
         completion = await self.generation.generate(prompt, sampling, seed, group)
         response = self.renderer.text(completion.tokens[:-1] if completion.stop_reason == "stop" else completion.tokens)

@@ -1,34 +1,34 @@
-"""Each step's episodes, sampled with the newest weights."""
+"""Groups of episodes, sampled with the newest weights."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from nemo_rl.data.order import RowOrder
 from nemo_rl.data.task import Task
+from nemo_rl.environments.reward_model import Judge
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync import sync_weights
 from nemo_rl.rollouts.episode import Episode, Player
 from nemo_rl.seeds import derive_seed
 
+T = TypeVar("T")
+
 
 class Rollouts:
-    def __init__(
-        self, player: Player, tasks: Sequence[Task], order: RowOrder, sampling: Sampling, group_size: int, seed: int
-    ) -> None:
+    def __init__(self, player: Player, policy: Policy, seed: int, judge: Judge | None = None) -> None:
         self._player = player
-        self._tasks = tasks
-        self._order = order
-        self._sampling = sampling
-        self._group_size = group_size
+        self._policy = policy
         self._seed = seed
+        self._judge = judge
+        self._version = 0
 
-    def collect(self, step: int) -> list[Episode]:
-        """A group of episodes for each of the step's tasks."""
-        tasks = [self._tasks[row] for row in self._order.next_step()]
-        return self.play(tasks, self._sampling, self._group_size, f"step {step}")
+    def publish(self, version: int) -> None:
+        """Give the engines the policy's weights."""
+        self._version = version
+        sync_weights(self._policy, self._player.generation, version)
 
     def play(self, tasks: Sequence[Task], sampling: Sampling, group_size: int, occasion: str) -> list[Episode]:
         """All episodes at once, so that rewards are computed while the engine samples."""
@@ -42,17 +42,16 @@ class Rollouts:
                 )
             )
 
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:  # a notebook's own loop has this thread
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(asyncio.run, everything()).result()
-        return asyncio.run(everything())
-
-    def publish(self, policy: Policy, version: int) -> None:
-        sync_weights(policy, self._player.generation, version)
+        if not self._player.generation.awake:  # a reward model has had its devices
+            self.publish(self._version)
+        episodes = run_coroutine(everything())
+        if self._judge is None:
+            return episodes
+        scores = self._judge([(episode.task, episode.response) for episode in episodes])
+        return [
+            replace(episode, reward=score.value, metrics=episode.metrics | score.metrics | {"reward": score.value})
+            for episode, score in zip(episodes, scores, strict=True)
+        ]
 
     def record(self, episode: Episode) -> dict[str, Any]:
         """An episode as a row of the run folder."""
@@ -65,8 +64,13 @@ class Rollouts:
             "stop_reason": episode.completion.stop_reason,
         }
 
-    def state_dict(self) -> dict[str, int]:
-        return self._order.state_dict()
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._order.load_state_dict(state)
+def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # a notebook's own loop has this thread
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, coroutine).result()
+    return asyncio.run(coroutine)

@@ -13,11 +13,16 @@ from nemo_rl.tracking.text import printable
 _SHOWN = {
     "train/reward": "reward {:.3f}",
     "train/loss": "loss {:+.4f}",
+    "train/accuracy": "accuracy {:.3f}",
+    "train/margin": "margin {:+.3f}",
+    "train/value_loss": "value loss {:.4f}",
     "train/grad_norm": "grad norm {:.2f}",
     "train/kl": "KL {:.4f}",
     "train/response_length": "length {:.0f}",
     "train/logprob_error": "log-prob gap {:.0e}",
     "time/step": "{:.1f} s",
+    "val/loss": "val loss {:.4f}",
+    "val/reward": "val reward {:.3f}",
     "val/accuracy": "val accuracy {:.3f}",
 }
 
@@ -58,6 +63,7 @@ class Console(logging.Handler):
         self._bar.reset(self._task, description="Training", completed=step, total=total)
 
     def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
-        shown = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics]
+        repeated = "val/reward" if metrics.get("val/reward") == metrics.get("val/accuracy") else None
+        shown = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics and key != repeated]
         self.say(" | ".join([f"step {step:>{len(str(total))}}/{total}", *shown]))
         self._bar.update(self._task, completed=step)

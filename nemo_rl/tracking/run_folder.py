@@ -1,12 +1,21 @@
 """The files that a run leaves in `logger.log_dir`."""
 
 import json
+import logging
 import math
-from collections.abc import Iterable, Mapping
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from nemo_rl.errors import UserError
+
+log = logging.getLogger("nemo_rl")
 
 FORMAT_VERSION = 1
 
@@ -19,21 +28,21 @@ class RunFolder:
         self._config = path / "config.yaml"
         self._marker = path / "run.json"
 
-    def run_id(self) -> str | None:
-        """Of the run whose records these are."""
+    def owner(self) -> dict[str, Any]:
+        """The `run_id` and `algorithm` of the run whose records these are."""
         marker = json.loads(self._marker.read_bytes()) if self._marker.exists() else {}
         if marker.get("format_version", 0) > FORMAT_VERSION:
             raise UserError(f"logger.log_dir: {self.path} was written by a newer release")
-        return marker.get("run_id")
+        return marker
 
     def records(self) -> list[Path]:
         """What an earlier run has written here."""
         paths = [self._config, self._metrics, self.path / "rollouts", self.path / "validation", self.model]
         return [path for path in paths if path.exists()]
 
-    def begin(self, run_id: str, config: str, step: int) -> None:
+    def begin(self, run_id: str, algorithm: str, config: str, step: int) -> None:
         """Make ready to go on after `step`. What was logged past it is about to be done again."""
-        _replace(self._marker, _line({"format_version": FORMAT_VERSION, "run_id": run_id}))
+        _replace(self._marker, _line({"format_version": FORMAT_VERSION, "run_id": run_id, "algorithm": algorithm}))
         _replace(self._config, config)
         _replace(self._metrics, "".join(_line(row) for row in self.history() if row["step"] <= step))
         for kind in ("rollouts", "validation"):
@@ -53,6 +62,34 @@ class RunFolder:
     def write_rows(self, kind: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         (self.path / kind).mkdir(exist_ok=True)
         (self.path / kind / f"step_{step}.jsonl").write_text("".join(map(_line, rows)), encoding="utf-8")
+
+
+@contextmanager
+def exclusive(folder: Path, key: str) -> Iterator[None]:
+    """Make a folder, and keep other runs out of it."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / ".lock", blocking=False))
+        except Timeout as error:
+            raise UserError(f"{key}: another run is using {folder}") from error
+        except OSError as error:
+            raise UserError(f"{key}: cannot write to {folder}: {error.strerror}") from error
+        yield
+
+
+def set_aside(paths: list[Path], parent: Path, *, copy: bool = False) -> None:
+    if not paths:
+        return
+    attic = Path(tempfile.mkdtemp(prefix=time.strftime("replaced_%Y%m%d_%H%M%S_"), dir=parent))
+    for path in paths:
+        if not copy:
+            path.rename(attic / path.name)
+        elif path.is_dir():
+            shutil.copytree(path, attic / path.name)
+        else:
+            shutil.copy(path, attic)
+    log.warning("Earlier files (%s) are now in %s.", ", ".join(path.name for path in paths), attic)
 
 
 def _replace(path: Path, text: str) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from nemo_rl import RunError, UserError
 from nemo_rl.distributed.shape import ClusterShape
-from nemo_rl.distributed.virtual_cluster import open_cluster
+from nemo_rl.distributed.virtual_cluster import open_clusters
 from tests.support.workers import Probe
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -37,7 +37,7 @@ def address():
 
 
 def test_ranks_go_by_node_and_gpu_and_roles_share_them(address):
-    with open_cluster(ClusterShape(2, 2, GPU, address)) as cluster:
+    with open_clusters(ClusterShape(2, 2, GPU, address)) as (cluster,):
         places = cluster.start("first", Probe).call("where")
         assert cluster.start("second", Probe).call("where") == places
     ranks, nodes, gpus = zip(*places, strict=True)
@@ -47,7 +47,7 @@ def test_ranks_go_by_node_and_gpu_and_roles_share_them(address):
 
 
 def test_collectives_span_nodes_and_failures_name_their_rank(address):
-    with open_cluster(ClusterShape(2, 1, CPU, address)) as cluster:
+    with open_clusters(ClusterShape(2, 1, CPU, address)) as (cluster,):
         group = cluster.start("probe", Probe, collective=True)
         assert group.call("sum_ranks") == [1, 1]
         with pytest.raises(RunError, match=r"(?s)probe worker of rank 1 raised ValueError: out of cheese.*in fail_on"):
@@ -61,7 +61,7 @@ def test_collectives_span_nodes_and_failures_name_their_rank(address):
     [(1, 8, "1 nodes with 8 CPUs and 8 GPUs each, and 0 are available.*2 GPUs"), (3, 1, "3 nodes.*2 are available")],
 )
 def test_resources_that_are_not_there_are_refused(address, nodes, gpus, message):
-    with pytest.raises(UserError, match=message), open_cluster(ClusterShape(nodes, gpus, GPU, address)):
+    with pytest.raises(UserError, match=message), open_clusters(ClusterShape(nodes, gpus, GPU, address)):
         pass
 
 
@@ -69,5 +69,5 @@ def test_an_address_where_nothing_listens_is_refused():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         shape = ClusterShape(1, 1, CPU, f"127.0.0.1:{unused.getsockname()[1]}")
-        with pytest.raises(UserError, match=r"cluster\.ray\.address: cannot join"), open_cluster(shape):
+        with pytest.raises(UserError, match=r"cluster\.ray\.address: cannot join"), open_clusters(shape):
             pass

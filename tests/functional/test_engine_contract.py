@@ -17,11 +17,12 @@ from nemo_rl import RunError, train
 from nemo_rl.config.generation import GenerationConfig as Options
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
-from nemo_rl.distributed.virtual_cluster import InProcessCluster, open_cluster
+from nemo_rl.distributed.virtual_cluster import InProcessCluster, open_clusters
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import EngineSpec, Sampling
 from nemo_rl.models.generation.vllm import settings
 from nemo_rl.models.generation.worker import EngineWorker
+from nemo_rl.models.recipe import Recipe
 from tests.support import vllm_settings
 from tests.support.models import EOS, FAMILIES, load_plain, plain_logprobs, save_tiny_model
 from tests.support.workers import FlakyEngineWorker
@@ -37,9 +38,11 @@ def engines(backend, folder, replicas=1, device=CPU, precision="fp32"):
     options = Options(max_num_seqs=5, vllm_cfg=vllm_settings.OPTIONS if shimmed else {})  # rows have to be refilled
     with (
         patch.dict(os.environ, vllm_settings.ENVIRONMENT if shimmed else {}),
-        open_cluster(ClusterShape(1, replicas, device), needs_processes=backend == "vllm") as cluster,
+        open_clusters(ClusterShape(1, replicas, device), needs_processes=backend == "vllm") as (cluster,),
     ):
-        workers = cluster.start("generation", EngineWorker, EngineSpec(backend, folder, precision, 128, options))
+        workers = cluster.start(
+            "generation", EngineWorker, EngineSpec(backend, Recipe(folder), precision, 128, options)
+        )
         yield Generation(workers, Residency())
 
 
@@ -214,7 +217,7 @@ def test_vllm_loads_an_export(toy):
 
 def test_an_engine_s_error_is_retried_and_counted_and_a_lasting_one_stops_the_run(folder):
     def run(last_failure):
-        spec = EngineSpec("builtin", folder, "fp32", 128, Options())
+        spec = EngineSpec("builtin", Recipe(folder), "fp32", 128, Options())
         generation = Generation(InProcessCluster(CPU).start("", FlakyEngineWorker, spec, last_failure), Residency())
         publish(generation, load_plain(folder))
         completions = generate(generation, PROMPTS, replace(SAMPLING, max_new_tokens=40))

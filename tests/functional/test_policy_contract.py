@@ -15,11 +15,12 @@ from nemo_rl.batch import Batch, Sample
 from nemo_rl.checkpoint.tensors import load_tensors
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
-from nemo_rl.distributed.virtual_cluster import InProcessCluster, open_cluster
+from nemo_rl.distributed.virtual_cluster import InProcessCluster, open_clusters
 from nemo_rl.models.policy.interface import ModelSpec, OptimizerSpec
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.worker import PolicyWorker
+from nemo_rl.models.recipe import Recipe
 from tests.support.models import EOS, FAMILIES, VOCAB, load_plain
 
 CPU = torch.device("cpu")
@@ -42,12 +43,13 @@ LAYOUTS = {
 def workers(request):
     if request.param == "2 gpus" and torch.cuda.device_count() < 2:
         pytest.skip("it takes two GPUs")
-    with open_cluster(LAYOUTS[request.param]) as cluster:
+    with open_clusters(LAYOUTS[request.param]) as (cluster,):
         yield cluster.start("policy", PolicyWorker, collective=True)
 
 
 def make_policy(workers, model, budget=BUDGETS[-1], optimizer=KEEPS_GRADIENT, precision="fp32", **settings):
-    spec = ModelSpec(model, precision, TEMPERATURE, optimizer=optimizer, **settings)
+    recipe = model if isinstance(model, Recipe) else Recipe(model)
+    spec = ModelSpec(recipe, precision, TEMPERATURE, optimizer=optimizer, **settings)
     return Policy(workers, "policy", spec, budget, Residency())
 
 

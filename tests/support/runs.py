@@ -1,6 +1,7 @@
 """Small real runs."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -43,6 +44,42 @@ def toy_overrides(folder, model):
     ]
 
 
+def say(role, content):
+    return {"role": role, "content": content}
+
+
+def demonstrations(count, start=0):
+    return [{"prompt": f"say {i}?", "response": f"{i} " * (1 + i % 3) + "ok"} for i in range(start, start + count)]
+
+
+def pairs(count, start=0):
+    """Digits are preferred to letters."""
+    rows = range(start, start + count)
+    return [{"prompt": f"say {i}?", "chosen": str(7**i)[:5], "rejected": "nopqrst"[: 1 + i % 6]} for i in rows]
+
+
+def stage_overrides(algorithm, folder, model):
+    if algorithm in ("grpo", "ppo"):
+        overrides = [
+            override.replace("grpo.", f"{algorithm}.", override.startswith("grpo."))
+            for override in toy_overrides(folder, model)
+        ]
+        return [*overrides, f"logger.log_dir={folder}/{algorithm}"]
+    rows = pairs if algorithm in ("dpo", "rm") else demonstrations
+    val = write_rows(folder / f"{algorithm}_val.jsonl", rows(5, start=20))
+    common = [f"policy.model_name={model}", "policy.precision=fp32", "cluster.gpus_per_node=0"]
+    common += [f"logger.log_dir={folder}/{algorithm}"]
+    if algorithm == "eval":
+        return [*common, f"eval.dataset_name={val}", "generation.max_new_tokens=6"]
+    train = write_rows(folder / f"{algorithm}_train.jsonl", rows(11))
+    sizes = [f"{algorithm}.{key}" for key in ("global_batch_size=4", "max_num_steps=2", "learning_rate=1e-3")]
+    return [*common, f"data.dataset_name={train}", f"data.val_dataset_name={val}", *sizes]
+
+
+def untimed(rows):
+    return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in rows]
+
+
 def weights_of(checkpoint):
     return load_file(export(checkpoint, checkpoint.parent / f"export_{checkpoint.name}") / "model.safetensors")
 
@@ -51,5 +88,11 @@ def start_command(*arguments, prefix=(), env=None):
     """`nemo-rl` in a session of its own, as a terminal would start it."""
     command = [*prefix, Path(sys.executable).with_name("nemo-rl"), *map(str, arguments)]
     return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True, env=env
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        env=env,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it as ignored
     )

@@ -121,7 +121,7 @@ def test_secrets_are_not_printed():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples/configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_the_examples_load(path):
-    assert load_config("grpo", path).grpo.samples_per_step > 1
+    assert load_config(path.stem.split("_")[0], path).policy.model_name
 
 
 def test_the_options_reference_is_current():

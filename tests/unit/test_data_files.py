@@ -4,8 +4,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from nemo_rl.data.columns import find_answer, find_messages, lookup
+from nemo_rl.data.columns import find_answer, lookup
 from nemo_rl.data.files import MAX_DEPTH, MAX_LINE_BYTES, Row, read_file
+from nemo_rl.data.shapes import find_messages
 from nemo_rl.errors import UserError
 
 # Arrow would merge the tools' keys, refuse the mixed answers, round the id and parse the date.
@@ -15,6 +16,7 @@ ROWS = [
 ]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 USER = {"role": "user", "content": "Q"}
+CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
 ASSISTANT = {"role": "assistant", "content": "A"}
 
 
@@ -42,7 +44,7 @@ def test_a_json_list_is_read_as_written(tmp_path, indent):
 
 
 def test_parquet_messages_lose_the_nulls_of_their_schema(tmp_path):
-    chat = [USER, {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}, {"role": "tool", "content": "1"}]
+    chat = [USER, {"role": "assistant", "content": "", "tool_calls": [CALL]}, {"role": "tool", "content": "1"}]
     pyarrow.parquet.write_table(pyarrow.table({"prompt": [chat] * 1500}), tmp_path / "a.PARQUET")
     rows = list(read_file(tmp_path / "a.PARQUET"))
     assert rows[-1].location.endswith("row 1500")
@@ -78,8 +80,7 @@ def test_a_missing_file_and_an_endless_line_are_refused(tmp_path):
     path = tmp_path / "a.jsonl"
     with pytest.raises(UserError, match="no such file"):
         list(read_file(path))
-    with path.open("wb") as file:
-        file.truncate(MAX_LINE_BYTES + 1)
+    path.write_bytes(b'{"a": "' + b"x" * MAX_LINE_BYTES)
     with pytest.raises(UserError, match="line 1: longer than the limit of 256 MiB"):
         list(read_file(path))
 
@@ -104,7 +105,7 @@ def test_the_prompt_is_found(values, expected):
 
 
 @pytest.mark.parametrize(
-    "prompt", [7, {"text": "Q"}, ["Q"], [{**USER, "content": None}], [{**USER, "role": "human"}], "half \ud83d"]
+    "prompt", [7, {"text": "Q"}, ["Q"], [{**USER, "content": None}], [{**USER, "role": "narrator"}], "half \ud83d"]
 )
 def test_a_prompt_of_another_shape_is_refused(prompt):
     with pytest.raises(UserError, match="line 3, column 'prompt'"):

@@ -10,7 +10,7 @@ from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
 from nemo_rl.algorithms.losses.terms import ClippedSurrogate, k3, token_ratio
 from nemo_rl.algorithms.schedule import learning_rate, minibatches, total_steps
 from nemo_rl.batch import Batch, Sample
-from nemo_rl.config.grpo import GRPOConfig
+from nemo_rl.config.rl import GRPOConfig
 from nemo_rl.models.policy.policy import weigh
 
 
@@ -87,7 +87,7 @@ def test_k3_and_the_ratio_have_finite_gradients_far_from_the_reference():
 )
 def test_learning_rates(options, expected):
     config = GRPOConfig(learning_rate=1, **options)
-    assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(expected)
+    assert [learning_rate(config.learning_rate, config, step, 6) for step in range(1, 7)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("epochs", "steps", "expected"), [(None, None, 7), (2, None, 14), (None, 30, 30), (2, 9, 9)])

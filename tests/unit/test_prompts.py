@@ -1,9 +1,12 @@
 import pytest
 
 from nemo_rl import UserError
-from nemo_rl.data.chat import Renderer
+from nemo_rl.config.data import DataConfig
 from nemo_rl.data.order import RowOrder
+from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
+from nemo_rl.data.template import Template
 from nemo_rl.models.generation.interface import Completion
 from nemo_rl.rollouts.episode import Episode
 from tests.support.models import BOS, EOS, PIECES, tiny_tokenizer
@@ -14,7 +17,7 @@ def user(text):
 
 
 def renderer(limit=100, overlong="drop"):
-    return Renderer(tiny_tokenizer(), limit, overlong)
+    return Renderer(Template(tiny_tokenizer()), limit, DataConfig(overlong_prompts=overlong))
 
 
 def test_there_is_one_bos_although_tokenizer_and_template_both_add_one():
@@ -36,12 +39,12 @@ def test_truncation_keeps_the_bos_and_the_assistant_s_cue(side, kept):
 
 
 def test_overlong_prompts_are_dropped_and_counted_or_refused(caplog):
-    tasks = [Task(user("hi")), Task(user("x" * 20), location="rows.jsonl, line 2")]
-    assert renderer(10).fitting(tasks, "data.dataset_name") == tasks[:1]
-    assert "dropped 1 of 2 prompts" in caplog.text
+    tasks = Table([Task(user("hi")), Task(user("x" * 20), location="rows.jsonl, line 2")])
+    assert list(renderer(10).fitting(tasks, "data.dataset_name")) == [tasks[0]]
+    assert "dropped 1 of 2 rows: the prompt is longer" in caplog.text
     with pytest.raises(UserError, match=r"rows\.jsonl, line 2: the prompt has 24 tokens"):
         renderer(10, "error").fitting(tasks, "data.dataset_name")
-    with pytest.raises(UserError, match=r"every prompt is longer than data\.max_prompt_length"):
+    with pytest.raises(UserError, match=r"every row is dropped: 2 the prompt is longer than data\.max_prompt_length"):
         renderer(5).fitting(tasks, "data.dataset_name")
     with pytest.raises(UserError, match="no room"):
         renderer(3, "left").fitting(tasks, "data.dataset_name")

@@ -99,9 +99,9 @@ def test_neighbours_kwargs_and_extra_numbers_with_no_answer(make_pool, tmp_path)
 @pytest.mark.parametrize(
     ("code", "options", "message"),
     [
-        ("", {"reward": "maths"}, "`math` or PATH.py:NAME, not `maths`"),
+        ("", {"reward": "maths"}, "`math` or PATH.py:NAME, or in a run model:NAME, not `maths`"),
         ("", {"reward": "absent.py:reward"}, "absent.py: No such file"),
-        ("def rewards(): ...", {}, "`reward` in .*mine.py.*no such function. It has: rewards"),
+        ("def rewards(): ...", {}, "`reward` in .*mine.py.*no such function or class. It has: rewards"),
         ("\nimport absent_module", {}, r"No module named 'absent_module' \(line 2\)"),
         ("def reward(:", {}, "SyntaxError.*line 1"),
         ("import os; os._exit(3)", {}, "failed to load.*status 3"),

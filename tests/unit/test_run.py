@@ -14,11 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from nemo_rl import UserError, export, load_config, train
 from nemo_rl.cli import main
 from tests.support.models import EOS, TEMPLATE, load_plain
-from tests.support.runs import read_rows, toy_overrides, weights_of, write_rows
-
-
-def untimed(rows, prefixes=("time/",)):
-    return [{key: value for key, value in row.items() if not key.startswith(prefixes)} for row in rows]
+from tests.support.runs import read_rows, toy_overrides, untimed, weights_of, write_rows
 
 
 def test_a_run_learns_and_leaves_its_records(toy, tmp_path, capsys):
@@ -238,7 +234,7 @@ def test_a_second_run_in_the_same_folder_is_refused(toy):
         ("data.dataset_name={}/broken.jsonl", "broken.jsonl, line 2"),
         ("data.dataset_name={}/empty.jsonl", "empty"),
         ("data.prompt_key=riddle", "riddle"),
-        ("data.max_prompt_length=2", "every prompt is longer"),
+        ("data.max_prompt_length=2", "every row is dropped: 7 the prompt is longer"),
         ("policy.model_name={}/nowhere", "policy.model_name: there is no folder"),
         ("policy.model_name=not a model", "policy.model_name: cannot load 'not a model'"),
         ("policy.max_seq_len=999", "the model's context has 128"),

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from nemo_rl.config.data import DataConfig
-from nemo_rl.data.tasks import fingerprint, load_tasks
+from nemo_rl.data.loading import Loader
+from nemo_rl.data.shapes import Shapes
 from nemo_rl.errors import UserError
 
 
@@ -26,8 +27,13 @@ def write(name, *rows):
     return name
 
 
+def load_rows(name, seed=0, **options):
+    config = DataConfig(dataset_name=name, **options)
+    return Loader(config, seed if config.dataset_cfg.seed is None else config.dataset_cfg.seed, Shapes.task).load()
+
+
 def load(name, seed=0, **options):
-    return load_tasks(DataConfig(dataset_name=name, **options), seed)
+    return tuple(list(rows.table) for rows in load_rows(name, seed, **options))
 
 
 def prompts(tasks):
@@ -149,7 +155,7 @@ def test_mistakes_are_named(name, options, message):
 
 def test_the_fingerprint_follows_content_and_not_paths():
     def of(name, *rows, **options):
-        return fingerprint(load(write(name, *rows), **options)[0])
+        return load_rows(write(name, *rows), **options)[0].fingerprint
 
     original = of("a.jsonl", "a", "b")
     assert of("moved/b.json", "a", "b") == original
@@ -162,12 +168,13 @@ def test_the_fingerprint_follows_content_and_not_paths():
 LOAD_EACH = """
 import json, sys
 from nemo_rl.config.data import DataConfig
-from nemo_rl.data.tasks import load_tasks
+from nemo_rl.data.loading import Loader
+from nemo_rl.data.shapes import Shapes
 from nemo_rl.errors import UserError
 
 for options in json.loads(sys.argv[1]):
     try:
-        result = [[task.row["question"] for task in tasks] for tasks in load_tasks(DataConfig(**options), 0)]
+        result = [[task.row["question"] for task in rows.table] for rows in Loader(DataConfig(**options), 0, Shapes.task).load()]
     except UserError as error:
         result = str(error)
     print(json.dumps([result, "datasets" in sys.modules]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ class PolicyGradientLoss:
     surrogate: Callable[[Tensor, Tensor], dict[str, Tensor]]
     kl_coeff: float = 0.0
     entropy_coeff: float = 0.0
+    whole_groups: ClassVar[bool] = False
 
     @property
     def needs(self) -> frozenset[Output]:

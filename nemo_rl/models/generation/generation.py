@@ -24,6 +24,7 @@ class Generation:
         self._residency = residency
         self._replicas = [_Replica(worker) for worker in workers.workers]
         self._ids = itertools.count()
+        self.awake = False
 
     async def generate(self, tokens: Sequence[int], sampling: Sampling, seed: int, group: int) -> Completion:
         """Sample one response. A group goes to one replica, which computes its prompt once."""
@@ -37,9 +38,11 @@ class Generation:
         for bucket in buckets:
             self._workers.call("load", bucket)
         self._workers.call("finish_load", version)
+        self.awake = True
 
     def release(self) -> None:
         self._workers.call("sleep")
+        self.awake = False
 
 
 class _Replica:

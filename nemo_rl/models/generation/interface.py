@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 from torch import Tensor
 
 from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.models.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Completion:
 @dataclass(frozen=True)
 class EngineSpec:
     backend: Literal["builtin", "vllm"]
-    model_name: str
+    recipe: Recipe  # of the model's shape; the weights come from the policy
     precision: str
     max_seq_len: int
     options: GenerationConfig

@@ -9,7 +9,7 @@ from torch import Tensor
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Completion, Engine, EngineSpec, Request
-from nemo_rl.models.huggingface import blank_model, load_model_config, named_weights
+from nemo_rl.models.huggingface import blank_model, named_weights
 
 _STEPS_PER_CALL = 16  # how long a new request or a cancellation can wait
 
@@ -17,7 +17,7 @@ _STEPS_PER_CALL = 16  # how long a new request or a cancellation can wait
 class EngineWorker:
     def __init__(self, slot: Slot, spec: EngineSpec) -> None:
         self._engine = _build(spec, slot)
-        self._names = set(named_weights(blank_model(load_model_config(spec.model_name), torch.float32, "meta")))
+        self._names = set(named_weights(blank_model(spec.recipe.config(), torch.float32, "meta")))
         self._missing: set[str] = set()
         self._version: int | None = None
 

@@ -13,7 +13,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.worker_group import WorkerGroup, gather
 from nemo_rl.errors import RunError
-from nemo_rl.models.huggingface import can_pack, load_model_config
+from nemo_rl.models.huggingface import can_pack
 from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
 from nemo_rl.models.policy.planner import Budget, plan
 
@@ -33,19 +33,27 @@ class Policy:
     def __init__(self, workers: WorkerGroup, role: str, spec: ModelSpec, budget: Budget, residency: Residency) -> None:
         self._workers = workers
         self._role = role
+        self._recipe = spec.recipe
         self._budget = budget
         self._residency = residency
-        self._packed = can_pack(load_model_config(spec.name))
+        self._packed = can_pack(spec.recipe.config())
         self._bad_updates = 0
         workers.call("create", role, spec)
 
-    def forward(self, batch: Batch, *needs: Output, only: Sequence[int] | None = None) -> Outputs:
+    def forward(
+        self,
+        batch: Batch,
+        *needs: Output,
+        only: Sequence[int] | None = None,
+        adapted: bool = True,
+        whole_groups: bool = False,
+    ) -> Outputs:
         """The named outputs as columns of the batch: 0 at untrained tokens, and in samples outside `only`."""
         self._residency.claim(self)
         samples = range(len(batch)) if only is None else only
         chosen = batch.select(samples)
-        shares = self._plan(chosen)
-        results = self._run("forward", chosen, shares, frozenset(needs))
+        shares = self._plan(chosen, whole_groups)
+        results = self._run("forward", chosen, shares, frozenset(needs), adapted)
         order = batch.token_indices([samples[index] for share in shares for micro in share for index in micro])
         order = order[batch["trained"][order]]
         flat = {name: torch.cat([outputs[name] for share in results for outputs in share]) for name in needs}
@@ -56,15 +64,26 @@ class Policy:
         self._residency.claim(self)
         weights, samples = weigh(batch, loss)
         kept = batch.with_columns(weight=weights).select(samples)
-        updates: list[Update] = self._run("train", kept, self._plan(kept), loss, learning_rate)
+        shares = (kept["weight"] if weights.any() else kept["trained"]).double()  # in the logged means
+        kept, total = kept.with_columns(share=shares), float(shares.sum()) or 1
+        updates: list[Update] = self._run("train", kept, self._plan(kept, loss.whole_groups), loss, learning_rate)
 
         applied = self._count(updates[0].grad_norm)
-        tokens = max(1, int(kept["trained"].sum()))
-        return {name: sum(update.sums[name] for update in updates) / tokens for name in updates[0].sums} | {
+        return {name: sum(update.sums[name] for update in updates) / total for name in updates[0].sums} | {
             "loss": sum(update.loss for update in updates),
             "grad_norm": updates[0].grad_norm,
             "skipped_samples": len(batch) - len(kept),
             "skipped_updates": int(not applied),
+        }
+
+    def evaluate(self, batch: Batch, loss: Loss) -> dict[str, float]:
+        """The loss and its other terms, as `train` would report them."""
+        outputs, trained = self.forward(batch, *loss.needs, whole_groups=loss.whole_groups), batch.trained_only()
+        terms = loss.terms(trained, {name: output[batch["trained"]] for name, output in outputs.items()})
+        weights = loss.weights(trained).double()
+        return {
+            name: float((term * weights).sum() / (1 if name == "loss" else weights.sum()))
+            for name, term in terms.items()
         }
 
     def export_weights(self, bucket_bytes: int) -> Iterator[Any]:
@@ -78,6 +97,7 @@ class Policy:
 
     def save(self, folder: Path) -> None:
         self._workers.call("run", self._role, "save", folder.absolute())
+        self._recipe.save(folder)
 
     def load(self, folder: Path) -> None:
         self._workers.call("run", self._role, "load", folder.absolute())
@@ -85,8 +105,8 @@ class Policy:
     def release(self) -> None:
         self._workers.call("run", self._role, "release")
 
-    def _plan(self, batch: Batch) -> list[list[list[int]]]:
-        return plan(batch, len(self._workers), self._budget, packed=self._packed)
+    def _plan(self, batch: Batch, whole_groups: bool) -> list[list[list[int]]]:
+        return plan(batch, len(self._workers), self._budget, packed=self._packed, whole_groups=whole_groups)
 
     def _run(self, method: str, batch: Batch, shares: list[list[list[int]]], *args: Any) -> list[Any]:
         return self._workers.map(

@@ -14,7 +14,7 @@ from nemo_rl.models.generation.builtin.decoder import Decoder, NativeDecoder
 from nemo_rl.models.generation.builtin.sampler import sample
 from nemo_rl.models.generation.builtin.shared_decoder import SharedDecoder
 from nemo_rl.models.generation.interface import Completion, EngineSpec, Request, Sampling
-from nemo_rl.models.huggingface import LogitTransform, blank_model, can_pack, load_model_config, named_weights
+from nemo_rl.models.huggingface import LogitTransform, blank_model, can_pack, named_weights
 from nemo_rl.models.precision import compute_dtype
 
 
@@ -35,7 +35,7 @@ class _Row:
 
 class BuiltinEngine:
     def __init__(self, spec: EngineSpec, slot: Slot) -> None:
-        config = load_model_config(spec.model_name)
+        config = spec.recipe.config()
         self._device = slot.device
         self._capacity = spec.options.max_num_seqs
         self._model = blank_model(config, compute_dtype(spec.precision, slot.device), slot.device)

@@ -11,7 +11,8 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.interface import Completion, EngineSpec, Request
 from nemo_rl.models.generation.vllm import settings
-from nemo_rl.models.huggingface import blank_model, load_model_config
+from nemo_rl.models.huggingface import blank_model
+from nemo_rl.models.origin import locate
 from nemo_rl.models.precision import compute_dtype
 
 
@@ -30,9 +31,10 @@ class VllmEngine:
         self._vllm = vllm
         self._can_sleep = slot.device.type == "cuda"
         self._asleep = False
-        self._blank = blank_model(load_model_config(spec.model_name), dtype, "meta")
+        self._blank = blank_model(spec.recipe.config(), dtype, "meta")
         self._engine: Any = vllm.LLM(
-            model=spec.model_name,
+            model=locate(spec.recipe.name).architecture,
+            hf_overrides={"vocab_size": self._blank.config.get_text_config().vocab_size},  # with any new tokens
             dtype=str(dtype).removeprefix("torch."),
             max_model_len=spec.max_seq_len,
             max_num_seqs=spec.options.max_num_seqs,

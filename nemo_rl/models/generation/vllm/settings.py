@@ -51,6 +51,6 @@ def check(config: VllmConfig, device: torch.device) -> None:
     if device.type == "cpu" and "cpu" not in version and "worker_cls" not in config.engine_kwargs:
         raise UserError("generation.backend: this build of vLLM needs a GPU. On a CPU, set generation.backend=builtin.")
     for name in config.engine_kwargs:
-        if name in _OURS or name in FIXED or name in ("enable_sleep_mode", "weight_transfer_config"):
+        if name in _OURS or name in FIXED or name in ("enable_sleep_mode", "weight_transfer_config", "hf_overrides"):
             advice = f"set {_OURS[name]} instead" if name in _OURS else "the library sets this itself"
             raise UserError(f"generation.vllm_cfg.engine_kwargs.{name}: {advice}")

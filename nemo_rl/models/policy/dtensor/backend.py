@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from nemo_rl.batch import Batch
 from nemo_rl.checkpoint.tensors import load_tensors, save_tensors
 from nemo_rl.distributed.slot import Slot
-from nemo_rl.models.huggingface import decoder_layers, load_model
+from nemo_rl.models.assembly import assemble
+from nemo_rl.models.huggingface import decoder_layers
 from nemo_rl.models.policy.dtensor.masters import Masters
 from nemo_rl.models.policy.dtensor.optimizer import Optimizer, whole
 from nemo_rl.models.policy.dtensor.scorer import Scorer, inputs_of
@@ -26,7 +28,9 @@ class DTensorBackend:
     def __init__(self, spec: ModelSpec, slot: Slot) -> None:
         self._slot = slot
         self._dtype = compute_dtype(spec.precision, slot.device)
-        model = load_model(spec.name, torch.float32).requires_grad_(spec.optimizer is not None)
+        model, self._adapter = assemble(spec.recipe)
+        if not spec.optimizer:
+            model.requires_grad_(False)
         self._scorer = Scorer(model, spec.temperature)
         if spec.gradient_checkpointing:  # transformers' own switch works only with dropout on
             for layer in decoder_layers(model):
@@ -36,14 +40,17 @@ class DTensorBackend:
             self._optimizer = Optimizer(self._masters.tensors, spec.optimizer, self._dtype)
 
     @torch.no_grad()
-    def forward(self, micro_batches: Sequence[Batch], needs: frozenset[Output]) -> list[Outputs]:
-        results = [self._scorer(*inputs_of(micro), needs) for micro in micro_batches]
+    def forward(self, micro_batches: Sequence[Batch], needs: frozenset[Output], adapted: bool) -> list[Outputs]:
+        with self._adapter.off() if self._adapter and not adapted else nullcontext():
+            results = [self._scorer(*inputs_of(micro), needs) for micro in micro_batches]
         return [{name: output.cpu() for name, output in outputs.items()} for outputs in results]
 
     def train(self, micro_batches: Sequence[Batch], loss: Loss, learning_rate: float) -> Update:
         scale = self._optimizer.loss_scale
         while True:
-            sums = self._accumulate(micro_batches, loss)
+            occasion = self._optimizer.updates, self._slot.rank
+            with self._adapter.dropping_out(self._slot.device, *occasion) if self._adapter else nullcontext():
+                sums = self._accumulate(micro_batches, loss)
             grad_norm = self._optimizer.step(learning_rate)
             if math.isfinite(grad_norm) or not self._optimizer.back_off():
                 break
@@ -62,11 +69,16 @@ class DTensorBackend:
             terms["loss"] = terms["loss"] * trained["weight"]
             (terms["loss"].sum() * self._optimizer.loss_scale).backward()
             for name, term in terms.items():
-                sums[name] += term.detach().sum(dtype=torch.float64)
+                sums[name] += (term.detach() * (1 if name == "loss" else trained["share"])).sum(dtype=torch.float64)
         return {name: float(total) for name, total in sums.items()}
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, master in self._masters.tensors.items():
+        masters = self._masters.tensors
+        if self._adapter:
+            for name, weight in self._adapter.merged(masters, whole):
+                yield name, weight.detach().to(self._dtype if weight.is_floating_point() else weight.dtype)
+            return
+        for name, master in masters.items():
             yield name, whole(master.detach().to(self._dtype) if master.requires_grad else master.detach())
 
     def release(self) -> None:
@@ -74,11 +86,13 @@ class DTensorBackend:
             torch.cuda.empty_cache()
 
     def save(self, folder: Path) -> None:
-        save_tensors(self._masters.tensors, folder / "weights", self._slot.rank)
+        (self._adapter.save if self._adapter else save_tensors)(
+            self._masters.tensors, folder / "weights", self._slot.rank
+        )
         save_tensors(self._optimizer.state_dict(), folder / "optimizer", self._slot.rank)
 
     def load(self, folder: Path) -> None:
-        load_tensors(self._masters.tensors, folder / "weights")
+        (self._adapter.load if self._adapter else load_tensors)(self._masters.tensors, folder / "weights")
         self._masters.refresh()
         state = self._optimizer.state_dict()
         load_tensors(state, folder / "optimizer")

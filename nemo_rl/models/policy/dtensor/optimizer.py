@@ -24,7 +24,7 @@ class Optimizer:
         for master in self._masters.values():  # at once, so that a checkpoint has something to load into
             moments = {moment: torch.zeros_like(master) for moment in _MOMENTS}
             self._adamw.state[master] = moments | {"step": torch.zeros((), device=master.device)}
-        self._updates = 0
+        self.updates = 0
         self._scales_loss = dtype == torch.float16  # small gradients underflow in fp16
         self.loss_scale = _FIRST_SCALE if self._scales_loss else 1.0
 
@@ -38,8 +38,8 @@ class Optimizer:
                 torch._foreach_mul_(gradients, factor)
             self._adamw.param_groups[0]["lr"] = learning_rate
             self._adamw.step()
-            self._updates += 1
-            if self._scales_loss and self._updates % _UPDATES_PER_DOUBLING == 0:
+            self.updates += 1
+            if self._scales_loss and self.updates % _UPDATES_PER_DOUBLING == 0:
                 self.loss_scale = min(2 * self.loss_scale, _FIRST_SCALE)
         self._adamw.zero_grad()
         return norm
@@ -55,14 +55,14 @@ class Optimizer:
         """The moments are the live tensors, so loading into them is enough; the counters need `load_state_dict`."""
         state = self._adamw.state
         moments = {f"{kind}.{name}": state[master][kind] for name, master in self._masters.items() for kind in _MOMENTS}
-        return moments | {"updates": torch.tensor([self._updates]), "loss_scale": torch.tensor([self.loss_scale])}
+        return moments | {"updates": torch.tensor([self.updates]), "loss_scale": torch.tensor([self.loss_scale])}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self._updates = int(state["updates"])
+        self.updates = int(state["updates"])
         if self._scales_loss:
             self.loss_scale = float(state["loss_scale"])
         for entry in self._adamw.state.values():
-            entry["step"].fill_(self._updates)
+            entry["step"].fill_(self.updates)
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -1,16 +1,17 @@
-"""A causal language model as a function from a micro-batch to its per-token outputs."""
+"""A model as a function from a micro-batch to its per-token outputs."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from nemo_rl.batch import Batch
 from nemo_rl.errors import UserError
 from nemo_rl.models.attention import TreeAttention, hidden_states, use_our_attention
-from nemo_rl.models.huggingface import LogitTransform, can_pack
+from nemo_rl.models.huggingface import LogitTransform, can_pack, is_classifier
 from nemo_rl.models.policy.dtensor.vocabulary import VocabularyReduction
 from nemo_rl.models.policy.interface import Output, Outputs
 from nemo_rl.models.prefix_tree import PrefixTree
@@ -24,19 +25,28 @@ class Scorer(nn.Module):
         self.model = model
         self._temperature = temperature
         self._transform = LogitTransform.of(model.config)
+        self._is_scalar = is_classifier(model.config)
         self._packed = can_pack(model.config)
         self._adopt_attention()
 
     def forward(self, sequences: Sequence[Tensor], trained: Sequence[Tensor], needs: frozenset[Output]) -> Outputs:
-        head = self.model.get_output_embeddings()
-        device = head.weight.device
+        device = next(self.parameters()).device
         # The shift by one: token t is scored from the state at t - 1, so a sequence's last token is never run.
-        hidden, paths = self._run([tokens[: max(1, len(tokens) - 1)] for tokens in sequences], device)
+        shift = int("scores" not in needs)
+        hidden, paths = self._run([tokens[: max(1, len(tokens) - shift)] for tokens in sequences], device)
         scored = [mask.nonzero()[:, 0] for mask in trained]
-        sources = torch.cat([path[at - 1] for path, at in zip(paths, scored, strict=True)]).to(device)
+        states = hidden.index_select(
+            0, torch.cat([p[at - shift] for p, at in zip(paths, scored, strict=True)]).to(device)
+        )
+        if self._is_scalar:  # in fp32, as half precision would round a value to two or three digits
+            (name,), score = needs, self.model.score
+            return {
+                name: F.linear(states.float(), score.weight.float())[:, 0] + (0 if score.bias is None else score.bias)
+            }
+        head = self.model.get_output_embeddings()
         targets = torch.cat([tokens[at] for tokens, at in zip(sequences, scored, strict=True)]).to(device)
         logprobs, entropy = VocabularyReduction.apply(
-            hidden.index_select(0, sources),
+            states,
             head.weight,
             head.bias,
             targets,
@@ -59,16 +69,17 @@ class Scorer(nn.Module):
     @torch.no_grad()
     def _adopt_attention(self) -> None:
         """Switch to our attention, and refuse a model for which our body and head do not give its own logits."""
-        head = self.model.get_output_embeddings()
         rows = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 3]])
-        expected = self.model(input_ids=rows, use_cache=False).logits
+        expected = (self.model.base_model if self._is_scalar else self.model)(input_ids=rows, use_cache=False)[0]
         if self._packed:
             use_our_attention(self.model)
         hidden, paths = self._run(list(rows), rows.device)
-        actual = self._transform(head(hidden[torch.stack(paths)]))
+        actual = hidden[torch.stack(paths)]
+        if not self._is_scalar:
+            actual = self._transform(self.model.get_output_embeddings()(actual))
         if (actual - expected).norm() > 1e-3 * expected.norm():
             raise UserError(
-                f"policy.model_name: models of type {self.model.config.model_type} are not supported: "
+                f"models of type {self.model.config.model_type} are not supported: "
                 "the library's forward pass does not reproduce their logits"
             )
 

@@ -41,8 +41,10 @@ class VocabularyReduction(torch.autograd.Function):
         hidden, weight, bias, targets, entropy = ctx.saved_tensors
         transform, temperature, with_entropy = ctx.settings
         d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(weight, dtype=torch.float32)
-        d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        d_weight, d_bias = (
+            torch.zeros_like(tensor, dtype=torch.float32) if is_trained else None
+            for tensor, is_trained in zip((weight, bias), ctx.needs_input_grad[1:], strict=False)
+        )
         for rows in _chunks(hidden, weight):
             raw = F.linear(hidden[rows], weight, bias).requires_grad_()
             with torch.enable_grad():
@@ -54,9 +56,9 @@ class VocabularyReduction(torch.autograd.Function):
             d_logits = logits.softmax(-1).mul_(-slope).scatter_add_(1, targets[rows, None], d_logprobs[rows, None])
             (d_raw,) = torch.autograd.grad(logits, raw, d_logits)
             d_hidden[rows] = d_raw @ weight
-            if weight.dtype == torch.float32:
+            if d_weight is not None and weight.dtype == torch.float32:
                 d_weight.addmm_(d_raw.T, hidden[rows])
-            else:
+            elif d_weight is not None:
                 d_weight += d_raw.T @ hidden[rows]
             if d_bias is not None:
                 d_bias += d_raw.sum(0, dtype=torch.float32)

@@ -1,0 +1,18 @@
+# A small model learns to score the right sum above a near miss, in a few minutes on a CPU.
+name: rm-arithmetic
+
+policy:
+  model_name: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  dataset_name: generated:arithmetic-preferences
+  val_dataset_key: test
+
+rm:
+  global_batch_size: 32
+  max_num_steps: 40
+  learning_rate: 1e-4
+  lr_schedule: cosine
+
+checkpoint:
+  export_final: true

@@ -1,0 +1,119 @@
+"""Evaluation: sample responses to held-out prompts, save every one, and score them."""
+
+import logging
+import uuid
+from contextlib import ExitStack
+from typing import Any
+
+from nemo_rl.algorithms.evaluation.scoring import Scoring
+from nemo_rl.algorithms.notices import give_notices
+from nemo_rl.algorithms.preflight import plan_budget, plan_model, plan_shape
+from nemo_rl.algorithms.sampling import Roles, open_reward, plan_sampling
+from nemo_rl.config.environment import EnvConfig
+from nemo_rl.config.run import RunConfig
+from nemo_rl.data.loading import Loader, Rows, Selection
+from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.task import Task
+from nemo_rl.distributed.virtual_cluster import open_clusters
+from nemo_rl.environments.reward_pool import RewardPool
+from nemo_rl.errors import UserError
+from nemo_rl.metrics import Metrics, timed
+from nemo_rl.models.policy.interface import ModelSpec
+from nemo_rl.tracking.console import Console
+from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
+
+log = logging.getLogger("nemo_rl")
+
+_SPLITS = ("test", "validation", "valid", "val", "dev")
+
+
+def evaluate(config: RunConfig) -> dict[str, float]:
+    """Evaluate `policy.model_name`, and return the line that is written to `metrics.jsonl`."""
+    if config.algorithm != "eval":
+        raise UserError(f"this config was loaded for {config.algorithm}: load it for eval")
+    options, times = config.eval, Metrics()
+    seed = config.seed if options.seed is None else options.seed
+    with ExitStack() as stack:
+        console = stack.enter_context(Console().open())
+        reward = stack.enter_context(open_reward(options.env, "eval")) if "accuracy" in options.metrics else None
+        scoring = Scoring(options, _open_functions(config, stack))
+        shape, model = plan_shape(config), plan_model(config)
+        plan = plan_sampling(config, model, shape)
+        rows = _read(config, model.template.tokenizer).draw(options.max_samples, seed)
+        tasks = plan.renderer.fitting(rows.table, "the evaluation data")
+        for part in filter(None, [reward, scoring]):
+            part.check(tasks)
+        folder = _take_folder(config, stack)
+        give_notices(config)
+        console.say(f"{plan.example(tasks[0])}\nEvaluating {config.policy.model_name} on {len(tasks)} prompts")
+
+        with open_clusters(shape, needs_processes=plan.engine.backend != "builtin") as (cluster,):
+            roles, spec = Roles(config, plan, cluster, shape), ModelSpec(plan.engine.recipe, config.policy.precision)
+            rollouts = roles.rollouts(roles.add("policy", spec, plan_budget(config.policy, None, shape)), reward, seed)
+            with timed(times, "validation"):
+                episodes = rollouts.play(tasks, plan.sampling, options.num_tests_per_prompt, "validation")
+
+        set_aside(folder.records(), folder.path)
+        folder.begin(uuid.uuid4().hex, "eval", config.to_yaml(), 0)
+        answers = [
+            rollouts.record(e) | {"dataset": e.task.dataset} | ({} if reward else {"reward": None}) for e in episodes
+        ]
+        folder.write_rows("validation", 0, answers)  # already now, in case a metric fails
+        scores = scoring.each(episodes)
+        folder.write_rows("validation", 0, [row | {"metrics": own} for row, own in zip(answers, scores, strict=True)])
+        figures = scoring.overall(episodes, scores)
+        folder.log(0, figures | times)
+        console.say(f"{_table(figures)}\nAnswers: {folder.path / 'validation' / 'step_0.jsonl'}")
+    return figures | times
+
+
+def _open_functions(config: RunConfig, stack: ExitStack) -> dict[str, RewardPool]:
+    """A custom metric's function is called as a reward is."""
+    limits = config.eval.env.model_dump(include={"reward_timeout", "num_workers"})
+    return {
+        name: stack.enter_context(
+            RewardPool(EnvConfig(reward=metric.type, reward_kwargs=metric.metric_kwargs, **limits))
+        )
+        for name, metric in config.eval.custom_metrics.items()
+        if not metric.compares_text
+    }
+
+
+def _read(config: RunConfig, tokenizer: Any) -> Rows[Task]:
+    data, options = config.data, config.eval
+    loader = Loader(data, config.data_seed, Shapes.task, tokenizer)
+    if options.dataset_name:
+        return loader.read(
+            Selection(options.dataset_name, "eval.dataset_name", options.dataset_key, "eval.dataset_key", _SPLITS)
+        )
+    if data.validates:
+        return loader.load()[1] if data.val_fraction else loader.read_validation()
+    assert data.dataset_name
+    split = options.dataset_key or (data.dataset_key if data.dataset_key != "train" else None)
+    return loader.read(Selection(data.dataset_name, "data.dataset_name", split, "eval.dataset_key", _SPLITS))
+
+
+def _take_folder(config: RunConfig, stack: ExitStack) -> RunFolder:
+    folder = RunFolder(config.log_dir)
+    if (owner := folder.owner().get("algorithm", "eval")) != "eval":
+        raise UserError(
+            f"logger.log_dir: {folder.path} holds a run of {owner}. Give the evaluation another folder or name."
+        )
+    stack.enter_context(exclusive(folder.path, "logger.log_dir"))
+    if config.eval.num_tests_per_prompt > 1 and not config.generation.temperature:
+        log.warning(
+            "At generation.temperature=0, a prompt's %d responses are all alike.", config.eval.num_tests_per_prompt
+        )
+    return folder
+
+
+def _table(figures: Metrics) -> str:
+    """A line for each figure, without the counts of failures that did not happen."""
+    lines = [""]
+    for key, value in figures.items():
+        is_quiet = not value and key.endswith(("_timeouts", "_retries", "_truncations", "/timed_out"))
+        if not (is_quiet or key.endswith(("accuracy_low", "accuracy_high"))):
+            bounds = [figures[f"{key}_{end}"] for end in ("low", "high") if f"{key}_{end}" in figures]
+            interval = "  (95%: {:.4g} to {:.4g})".format(*bounds) if len(bounds) == 2 else ""
+            lines.append(f"{key.removeprefix('val/'):<{max(map(len, figures)) - 4}}  {value:.6g}{interval}")
+    return "\n".join(lines)

@@ -1,0 +1,88 @@
+"""From episodes to the saved answers and the figures of an evaluation."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from nemo_rl.algorithms.evaluation import text
+from nemo_rl.algorithms.evaluation.statistics import confidence_interval, majority_vote, pass_at
+from nemo_rl.config.evaluation import EvalConfig
+from nemo_rl.data.task import Task
+from nemo_rl.environments.math_reward import final_answer
+from nemo_rl.environments.reward_pool import RewardPool, Score
+from nemo_rl.errors import UserError
+from nemo_rl.metrics import Metrics, by_dataset, combine
+from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.rollouts import run_coroutine
+
+Scored = tuple[Episode, Metrics]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    options: EvalConfig
+    functions: dict[str, RewardPool]  # the custom metrics that are code
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        comparing: list[str] = [name for name in self.options.metrics if name != "accuracy"]
+        comparing += [name for name in self.options.custom_metrics if name not in self.functions]
+        if comparing and (task := next((task for task in tasks if task.answer in (None, [])), None)):
+            raise UserError(
+                f"{task.location} has no answer for {comparing[0]} to compare with. "
+                f"Its columns are {list(task.row)}; data.answer_key names the answer's."
+            )
+        for pool in self.functions.values():
+            pool.check(tasks)
+
+    def each(self, episodes: list[Episode]) -> list[Metrics]:
+        """The metrics that one response has."""
+        scores = [self._compare(episode.response, episode.task.answer) for episode in episodes]
+        for name, pool in self.functions.items():
+            for own, score in zip(scores, run_coroutine(_call(pool, episodes)), strict=True):
+                own[name] = score.value
+                own[f"{name}/timed_out"] = score.metrics["reward_timeouts"]
+        return scores
+
+    def overall(self, episodes: list[Episode], scores: list[Metrics]) -> Metrics:
+        scored, size = list(zip(episodes, scores, strict=True)), self.options.num_tests_per_prompt
+        groups = [scored[start : start + size] for start in range(0, len(scored), size)]
+        return by_dataset(groups, [group[0][0].task.dataset for group in groups], self._figures)
+
+    def _compare(self, response: str, answer: object) -> Metrics:
+        options, scores = self.options, Metrics()
+        if "exact_match" in options.metrics:
+            scores["exact_match"] = float(text.matches(response, answer))
+        if "rouge" in options.metrics:
+            scores |= text.rouge(response, answer)
+        for name, metric in options.custom_metrics.items():
+            if metric.compares_text:
+                part = metric.type == "contains"
+                scores[name] = float(text.matches(response, answer, part=part, normalize=metric.normalize))
+        return scores
+
+    def _figures(self, groups: list[list[Scored]]) -> Metrics:
+        options, episodes = self.options, [episode for group in groups for episode, _ in group]
+        figures = combine(episode.metrics | scores for group in groups for episode, scores in group)
+        if "bleu" in options.metrics:
+            figures["bleu"] = text.bleu([e.response for e in episodes], [e.task.answer for e in episodes])
+        if "accuracy" not in options.metrics:
+            del figures["reward"]
+        elif not options.env.reward_model:  # whose scores do not say what is right
+            figures = self._accuracy([[episode for episode, _ in group] for group in groups]) | figures
+        return figures | {"count": len(groups)}
+
+    def _accuracy(self, groups: list[list[Episode]]) -> Metrics:
+        size, right = self.options.num_tests_per_prompt, [[e.reward >= 1 for e in group] for group in groups]
+        low, high = confidence_interval(list(map(fmean, right)), size)
+        figures = {"accuracy": fmean(map(fmean, right)), "accuracy_low": low, "accuracy_high": high}
+        for k in self.options.pass_k or sorted({size, *(1 << bit for bit in range(size.bit_length()))}):
+            figures[f"pass@{k}"] = fmean(pass_at(k, each) for each in right)
+        if size > 1:
+            answers = [[final_answer(episode.response) for episode in group] for group in groups]
+            figures[f"majority@{size}"] = fmean(map(majority_vote, answers, right))
+        return figures
+
+
+async def _call(pool: RewardPool, episodes: list[Episode]) -> list[Score]:
+    return await asyncio.gather(*(pool.score(episode.task, episode.response) for episode in episodes))

@@ -1,0 +1,1 @@
+"""The loop that the RL algorithms share."""

@@ -1,0 +1,74 @@
+"""The model that predicts each token's return."""
+
+from dataclasses import dataclass
+
+from nemo_rl.algorithms.preflight import ModelPlan, check_recipe, pin_input, plan_budget, trained_spec
+from nemo_rl.algorithms.schedule import learning_rate, minibatches
+from nemo_rl.batch import Batch
+from nemo_rl.config.run import RunConfig
+from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.errors import UserError
+from nemo_rl.metrics import Metrics, combine
+from nemo_rl.models.policy.interface import Loss, ModelSpec
+from nemo_rl.models.policy.planner import Budget
+from nemo_rl.models.policy.policy import Policy
+from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.tokenizer import load_tokenizer
+from nemo_rl.seeds import derive_seed
+
+_KEY = "ppo.critic.model_name"
+
+
+@dataclass(frozen=True)
+class CriticPlan:
+    spec: ModelSpec
+    budget: Budget
+    shape: ClusterShape | None  # None shares the policy's devices
+
+
+def plan_critic(config: RunConfig, policy: ModelPlan, policy_shape: ClusterShape) -> CriticPlan:
+    options = config.ppo.critic
+    name = pin_input(config, options.model_name, _KEY) if options.model_name else policy.recipe.name
+    new_tokens = _missing_tokens(name, policy) if options.model_name else policy.recipe.new_tokens
+    recipe = Recipe(name, _KEY, "scalar", new_tokens, options.lora, derive_seed(config.seed, "critic"))
+    context = getattr(check_recipe(recipe).get_text_config(), "max_position_embeddings", None)
+    if context and context < policy.max_seq_len:
+        raise UserError(f"{_KEY}: its context has {context} tokens, so set policy.max_seq_len to at most that")
+    has_own_devices = options.cluster != type(options.cluster)()
+    shape = policy_shape.beside(options.cluster, "ppo.critic.cluster") if has_own_devices else None
+    spec = trained_spec(ModelSpec(recipe, config.policy.precision), options, options)
+    return CriticPlan(spec, plan_budget(options, options.micro_batch_size, shape or policy_shape), shape)
+
+
+def _missing_tokens(name: str, policy: ModelPlan) -> tuple[int, ...]:
+    """The critic reads the policy's tokens, so the two must agree on all but those that were added at the end."""
+    ours, theirs = policy.template.tokenizer.get_vocab(), load_tokenizer(name, _KEY).get_vocab()
+    missing = {ours[token] for token in ours if theirs.get(token) != ours[token]}
+    if not missing <= set(policy.template.tokenizer.added_tokens_decoder) - set(theirs.values()):
+        raise UserError(f"{_KEY}: {name} has another vocabulary than the policy, whose tokens the critic reads")
+    return tuple(sorted(missing))
+
+
+@dataclass(frozen=True)
+class Critic:
+    model: Policy
+    loss: Loss
+    config: RunConfig
+
+    def annotate(self, batch: Batch) -> Batch:
+        return batch.with_columns(**self.model.forward(batch, "values"))
+
+    def train(self, batch: Batch, step: int, total_steps: int) -> Metrics:
+        ppo, options = self.config.ppo, self.config.ppo.critic
+        rate = learning_rate(ppo.value_learning_rate, options, step, total_steps)
+        size, seed = options.global_batch_size or len(batch), derive_seed(self.config.seed, "critic updates", step)
+        updates = minibatches(batch, size, options.num_epochs_per_step, seed)
+        results = combine(self.model.train(batch.select(samples), self.loss, rate) for samples in updates)
+        del results["skipped_samples"]
+        values, returns = (batch[name][batch["trained"]] for name in ("values", "returns"))
+        metrics = {
+            f"value_{k}": v for k, v in (results | {"learning_rate": rate, "mean": float(values.mean())}).items()
+        }
+        if variance := float(returns.var(correction=0)):  # else there is none to explain
+            metrics["explained_variance"] = 1 - float((returns - values).var(correction=0)) / variance
+        return metrics

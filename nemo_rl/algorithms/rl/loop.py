@@ -1,0 +1,123 @@
+"""The RL loop. Algorithms differ in the method that they give it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from nemo_rl.algorithms.advantages import Estimator
+from nemo_rl.algorithms.rl.critic import Critic
+from nemo_rl.algorithms.rl.kl_reward import KLReward
+from nemo_rl.algorithms.rl.plan import Plan
+from nemo_rl.algorithms.rl.validation import validate
+from nemo_rl.algorithms.run import Run
+from nemo_rl.algorithms.schedule import learning_rate, minibatches
+from nemo_rl.batch import Batch
+from nemo_rl.checkpoint.store import Checkpoint
+from nemo_rl.metrics import Metrics, combine, prefixed, timed
+from nemo_rl.models.policy.interface import Loss, Outputs
+from nemo_rl.models.policy.policy import Policy, weigh
+from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.rollouts import Rollouts
+from nemo_rl.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Method:
+    estimator: Estimator
+    loss: Loss
+    value_loss: Loss | None = None  # with one, there is a critic
+    kl_reward: KLReward | None = None
+    first_update: int = 1  # the step from which the policy is trained
+
+
+@dataclass(frozen=True)
+class RLLoop:
+    run: Run
+    plan: Plan
+    method: Method
+    policy: Policy
+    reference: Callable[..., Outputs] | None
+    critic: Critic | None
+    rollouts: Rollouts
+    update_size: int
+
+    def step(self, step: int) -> Metrics:
+        times = Metrics()
+        with timed(times, "rollouts"):
+            episodes = self._collect(step)
+        with timed(times, "logprobs"):
+            batch, metrics = self._annotate(Batch.from_samples([e.sample(i) for i, e in enumerate(episodes)]))
+        batch = self.method.estimator(batch)
+        if self.critic:
+            with timed(times, "critic"):
+                metrics |= self.critic.train(batch, step, self.run.total_steps)
+        if step >= self.method.first_update:
+            with timed(times, "train"):
+                metrics |= self._train(batch, step)
+        with timed(times, "sync"):
+            self.rollouts.publish(version=step)
+
+        advantages = [float(column[0]) for column in batch.trained_only().split("advantages")]
+        rows = [self.rollouts.record(e) | {"advantage": a} for e, a in zip(episodes, advantages, strict=True)]
+        self.run.folder.write_rows("rollouts", step, rows)
+        return prefixed("train", combine(episode.metrics for episode in episodes) | metrics) | times
+
+    def _collect(self, step: int) -> list[Episode]:
+        """A group of episodes for each of the step's tasks."""
+        tasks, size = (
+            [self.plan.tasks[row] for row in self.plan.order.next_step()],
+            self.run.config.rl.num_generations_per_prompt,
+        )
+        episodes = self.rollouts.play(tasks, self.plan.rollouts.sampling, size, f"step {step}")
+        self.plan.order.feed_back(
+            [fmean(e.reward for e in episodes[i : i + size]) for i in range(0, len(episodes), size)]
+        )
+        return episodes
+
+    def _annotate(self, batch: Batch) -> tuple[Batch, Metrics]:
+        """Add what the estimator and the loss compare with."""
+        if self.run.config.generation.cuts_off:  # they are of another distribution than the trainer's
+            batch = batch.without("sampler_logprobs")
+        if self.reference:
+            batch = batch.with_columns(reference_logprobs=self.reference(batch, "logprobs")["logprobs"])
+        if self.critic:
+            batch = self.critic.annotate(batch)
+        if self.method.kl_reward:
+            old_logprobs = self.policy.forward(batch, "logprobs")["logprobs"]
+            return self.method.kl_reward.charge(batch.with_columns(old_logprobs=old_logprobs))
+        return batch, {}
+
+    def _train(self, batch: Batch, step: int) -> Metrics:
+        config, options, loss = self.run.config, self.run.config.rl, self.method.loss
+        rate = learning_rate(options.learning_rate, options, step, self.run.total_steps)
+        seed = derive_seed(config.seed, "updates", step)
+        updates = minibatches(batch, self.update_size, options.num_epochs_per_step, seed)
+        if len(updates) > 1 and "old_logprobs" not in batch.columns:
+            needed = sorted({samples[i] for samples in updates for i in weigh(batch.select(samples), loss)[1]})
+            batch = batch.with_columns(old_logprobs=self.policy.forward(batch, "logprobs", only=needed)["logprobs"])
+        return combine(self.policy.train(batch.select(rows), loss, rate) for rows in updates) | {"learning_rate": rate}
+
+    def validate(self, step: int) -> Metrics:
+        return validate(self.run, self.plan, self.rollouts, step)
+
+    def state_dict(self) -> dict[str, Any]:
+        kl_reward = self.method.kl_reward.state_dict() if self.method.kl_reward else {}
+        return {"order": self.plan.order.state_dict(), "update_size": self.update_size, "kl_reward": kl_reward}
+
+    def save(self, folder: Path) -> None:
+        self.plan.model.save(folder)
+        self.policy.save(folder / "policy")
+        if self.critic:
+            self.critic.model.save(folder / "critic")
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """The reference is not loaded: it stays the model that the run began with."""
+        self.policy.load(checkpoint.folder / "policy")
+        self.plan.order.load_state_dict(checkpoint.state["order"])
+        if self.critic:
+            self.critic.model.load(checkpoint.folder / "critic")
+        if self.method.kl_reward:
+            self.method.kl_reward.load_state_dict(checkpoint.state["kl_reward"])
+        self.rollouts.publish(version=checkpoint.step)

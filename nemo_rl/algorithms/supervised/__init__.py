@@ -1,0 +1,1 @@
+"""The loop that SFT, DPO and reward models share."""

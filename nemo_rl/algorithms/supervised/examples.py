@@ -1,0 +1,87 @@
+"""Tokenised rows as batches, with the initial model's log-probs where the loss compares with them."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from nemo_rl.batch import Batch, Sample
+from nemo_rl.data.encoding import Marked
+from nemo_rl.data.table import Table
+from nemo_rl.data.task import Example
+from nemo_rl.tracking.text import abridged
+
+
+@dataclass(frozen=True)
+class Examples:
+    records: Table[Example]
+    sequences: Table[list[Marked]]
+    reference: dict[int, Tensor] = field(default_factory=dict)  # by row, at its trained tokens
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def select(self, rows: Sequence[int]) -> "Examples":
+        return Examples(self.records.select(rows), self.sequences.select(rows))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.blake2b(digest_size=16)
+        for row in self.sequences:
+            digest.update(b"".join(tokens.tobytes() + trained for _, tokens, trained in row))
+        return digest.hexdigest()
+
+    def batch(self, rows: Sequence[int]) -> Batch:
+        batch = self._bare_batch(rows)
+        if not self.reference:
+            return batch
+        column, known = torch.zeros(len(batch["tokens"])), torch.cat([self.reference[row] for row in rows])
+        return batch.with_columns(reference_logprobs=column.masked_scatter(batch["trained"], known))
+
+    def add_reference(self, steps: Iterable[Sequence[int]], logprobs: Callable[[Batch], Tensor]) -> None:
+        """Compute what is not known yet, in the batches in which the rows first come up. A row's numbers then do not
+        depend on when they are computed."""
+        for step in steps:
+            if rows := [row for row in dict.fromkeys(step) if row not in self.reference]:
+                batch = self._bare_batch(rows)
+                counts = batch.spread(batch.scalars["group"])[batch["trained"]].bincount().tolist()
+                self.reference.update(zip(rows, logprobs(batch)[batch["trained"]].split(counts), strict=True))
+
+    def save_reference(self, file: Path, contents: str) -> None:
+        values = list(self.reference.values())
+        index = {"rows": torch.tensor(list(self.reference)), "counts": torch.tensor(list(map(len, values)))}
+        save_file(index | {f"logprobs of {contents}": torch.cat(values)}, file)
+
+    def load_reference(self, file: Path, contents: str) -> None:
+        """`contents` stands for the rows and the model, so that a run which has changed them computes afresh."""
+        saved = load_file(file) if file.exists() else {}
+        if (logprobs := saved.get(f"logprobs of {contents}")) is not None:
+            pieces = logprobs.clone().split(saved["counts"].tolist())  # not a view of a file that will be removed
+            self.reference.update(zip(saved["rows"].tolist(), pieces, strict=True))
+
+    def show(self, tokenizer: Any) -> str:
+        """The first row as the model sees it."""
+        lines = [f"A row ({self.records[0].location}), with what is trained in ⟦ ⟧:"]
+        last_of_side = {sequence.side: sequence for sequence in self.sequences[0]}
+        for side, (_, tokens, trained) in last_of_side.items():
+            runs = groupby(zip(tokens, trained, strict=True), lambda pair: pair[1])
+            texts = [(abridged(tokenizer.decode([token for token, _ in run])), is_trained) for is_trained, run in runs]
+            lines += [("Chosen:", "Rejected:")[side]] * (len(last_of_side) > 1)
+            lines.append("".join(f"⟦{text}⟧" if is_trained else text for text, is_trained in texts))
+        return "\n".join(lines) + "\n"
+
+    def _bare_batch(self, rows: Sequence[int]) -> Batch:
+        samples = [
+            Sample(np.array(tokens), np.array(memoryview(trained), dtype=bool), group, group, scalars={"side": side})
+            for group, row in enumerate(rows)
+            for side, tokens, trained in self.sequences[row]
+        ]
+        return Batch.from_samples(samples)

@@ -1,0 +1,74 @@
+"""From a config to a running supervised loop: first everything that can be refused, then the workers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from nemo_rl.algorithms import preflight
+from nemo_rl.algorithms.notices import give_notices
+from nemo_rl.algorithms.run import Run, RunResult, summary
+from nemo_rl.algorithms.supervised.examples import Examples
+from nemo_rl.algorithms.supervised.loop import SupervisedLoop
+from nemo_rl.config.run import RunConfig
+from nemo_rl.data.encoding import Encoder
+from nemo_rl.data.loading import Loader, Shape
+from nemo_rl.data.task import Example
+from nemo_rl.distributed.residency import Residency
+from nemo_rl.distributed.virtual_cluster import open_clusters
+from nemo_rl.errors import UserError
+from nemo_rl.models.policy.interface import Loss, ModelSpec
+from nemo_rl.models.policy.policy import Policy
+from nemo_rl.models.policy.worker import PolicyWorker
+from nemo_rl.tracking.console import Console
+
+DEFAULT_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Method:
+    shape: Shape[Example]
+    target: Literal["all", "last", "score"]
+    loss: Loss
+    needs_reference: bool = False
+
+
+def launch(config: RunConfig, method: Method) -> RunResult:
+    options = config.training
+    with Console().open() as console:
+        shape = preflight.plan_shape(config)
+        model = preflight.plan_model(config, "scalar" if method.target == "score" else "tokens")
+        examples, held_out, fingerprint = prepare_examples(config, model, method)
+        with Run.open(config, console, {"the training data's hash": fingerprint} | model.contents(config)) as run:
+            size = preflight.update_size(config, DEFAULT_BATCH_SIZE, shape.world_size, run.resumed)
+            order = preflight.plan_order(config, examples.records, size, "global_batch_size")
+            held_out = held_out.select(preflight.validation_rows(config, len(held_out), size))
+            if run.schedule(order.steps_per_epoch):
+                give_notices(config)
+                console.say(
+                    f"{examples.show(model.template.tokenizer)}\n"
+                    f"Training {config.policy.model_name} on {shape.world_size} x {shape.device.type}: "
+                    f"{len(examples)} rows, {len(held_out)} held out, {size} in each step"
+                )
+                spec = preflight.trained_spec(ModelSpec(model.recipe, config.policy.precision), config.policy, options)
+                samples = (options.micro_batch_size or 0) * len(examples.records[0].sides)
+                budget = preflight.plan_budget(config.policy, samples, shape)
+                with open_clusters(shape) as (cluster,):
+                    workers = cluster.start("policy", PolicyWorker, collective=True)
+                    policy = Policy(workers, "policy", spec, budget, Residency())
+                    loop = SupervisedLoop(run, model, policy, method.loss, examples, held_out, order, size, {})
+                    if method.needs_reference:
+                        loop.prepare_reference()
+                    run.train(loop)
+            result = run.finish()
+        console.say(summary(result))
+    return result
+
+
+def prepare_examples(config: RunConfig, model: preflight.ModelPlan, method: Method) -> tuple[Examples, Examples, str]:
+    """The training and the validation examples, and a hash of the training rows."""
+    limit = config.data.tokenization.max_length or model.max_seq_len
+    if limit > model.max_seq_len:
+        raise UserError(f"data.tokenization.max_length ({limit}) is above policy.max_seq_len ({model.max_seq_len})")
+    rows, val_rows = Loader(config.data, config.data_seed, method.shape, model.template.tokenizer).load()
+    encoder = Encoder(model.template, config.data, limit, method.target, model.config.get_text_config().pad_token_id)
+    examples = Examples(*encoder.encode(rows.table, "data.dataset_name"))
+    return examples, Examples(*encoder.encode(val_rows.table, "the validation data")), rows.fingerprint

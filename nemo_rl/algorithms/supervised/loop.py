@@ -1,0 +1,105 @@
+"""The supervised loop: one update per step. Algorithms differ in the rows and the loss that they give it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from nemo_rl.algorithms.preflight import ModelPlan
+from nemo_rl.algorithms.run import Run
+from nemo_rl.algorithms.schedule import learning_rate
+from nemo_rl.algorithms.supervised.examples import Examples
+from nemo_rl.batch import Batch
+from nemo_rl.checkpoint.store import Checkpoint
+from nemo_rl.data.order import Order
+from nemo_rl.metrics import Metrics, by_dataset, prefixed, timed
+from nemo_rl.models.origin import identity
+from nemo_rl.models.policy.interface import Loss
+from nemo_rl.models.policy.policy import Policy
+
+_VALIDATION_ROWS = 256  # in one call
+
+
+@dataclass(frozen=True)
+class SupervisedLoop:
+    run: Run
+    model: ModelPlan
+    policy: Policy
+    loss: Loss
+    examples: Examples
+    val_examples: Examples
+    order: Order
+    update_size: int
+    first_metrics: Metrics  # logged with the next step
+
+    def step(self, step: int) -> Metrics:
+        options, batch = self.run.config.training, self.examples.batch(self.order.next_step())
+        rate = learning_rate(options.learning_rate, options, step, self.run.total_steps)
+        metrics = self.policy.train(batch, self.loss, rate) | {"learning_rate": rate}
+        del metrics["skipped_samples"]
+        counts = {"tokens": len(batch["tokens"]), "trained_tokens": int(batch["trained"].sum())}
+        return prefixed("train", metrics | counts) | (self.first_metrics if step == self.run.steps.start else {})
+
+    def validate(self, step: int) -> Metrics:
+        parts = []
+        for rows in self._validation_batches():
+            batch = self.val_examples.batch(rows)
+            # The loss is a mean over pairs or over tokens, and the batches are weighed to match.
+            weight = len(rows) if self.loss.whole_groups else int(batch["trained"].sum())
+            parts.append((rows, weight, self.policy.evaluate(batch, self.loss)))
+
+        def mean(some: list[tuple[list[int], int, Metrics]]) -> Metrics:
+            total = sum(weight for _, weight, _ in some)
+            means = {key: sum(weight * metrics[key] for _, weight, metrics in some) / total for key in some[0][2]}
+            return means | {"count": sum(len(rows) for rows, _, _ in some)}
+
+        return by_dataset(parts, [self.val_examples.records[rows[0]].dataset for rows, _, _ in parts], mean)
+
+    def prepare_reference(self) -> None:
+        """Before any update or checkpoint, the policy is the reference. So no second model is ever loaded."""
+
+        def logprobs(batch: Batch) -> Tensor:
+            return self.policy.forward(batch, "logprobs", whole_groups=True)["logprobs"]
+
+        if resumed := self.run.resumed:
+            for name, examples in self._parts().items():
+                examples.load_reference(resumed.folder / f"reference_{name}.safetensors", self._contents(examples))
+        self.run.console.say("Computing the initial model's log-probs")
+        fresh = self.order.state_dict()
+        with timed(self.first_metrics, "reference"):
+            if resumed:
+                self.order.load_state_dict(resumed.state["order"])
+            self.examples.add_reference((self.order.next_step() for _ in self.run.steps), logprobs)
+        self.order.load_state_dict(fresh)
+        self.val_examples.add_reference(self._validation_batches(), logprobs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"order": self.order.state_dict(), "update_size": self.update_size}
+
+    def save(self, folder: Path) -> None:
+        self.model.save(folder)
+        self.policy.save(folder / "policy")
+        for name, examples in self._parts().items():
+            if examples.reference:
+                examples.save_reference(folder / f"reference_{name}.safetensors", self._contents(examples))
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self.policy.load(checkpoint.folder / "policy")
+        self.order.load_state_dict(checkpoint.state["order"])
+
+    def _parts(self) -> dict[str, Examples]:
+        return {"train": self.examples, "validation": self.val_examples}
+
+    def _contents(self, examples: Examples) -> str:
+        recipe = self.model.recipe
+        return (
+            f"{examples.fingerprint} by {recipe.name} ({identity(recipe.name)}) in {self.run.config.policy.precision}"
+        )
+
+    def _validation_batches(self) -> list[list[int]]:
+        """Each is of one data set."""
+        rows: dict[str, list[int]] = {}
+        for index, record in enumerate(self.val_examples.records):
+            rows.setdefault(record.dataset, []).append(index)
+        return [own[i : i + _VALIDATION_ROWS] for own in rows.values() for i in range(0, len(own), _VALIDATION_ROWS)]

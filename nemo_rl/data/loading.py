@@ -1,0 +1,201 @@
+"""The training and validation rows that the `data` section describes."""
+
+import hashlib
+import json
+import logging
+import random
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from nemo_rl.config.data import DataConfig
+from nemo_rl.data.files import Row, extension_of
+from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.sources import VALIDATION_SPLITS, Source, open_custom, open_source
+from nemo_rl.data.table import Table
+from nemo_rl.data.task import Example, Task
+from nemo_rl.errors import UserError
+from nemo_rl.seeds import derive_seed
+
+log = logging.getLogger("nemo_rl")
+
+T = TypeVar("T", Task, Example)
+Shape = Callable[[Shapes, Row, str], T]  # a method of `Shapes`
+
+# Why each option does nothing, when nothing has used it.
+_UNUSED = {
+    "dataset_key": "the training data has no splits",
+    "val_dataset_key": "the validation data has no splits",
+    "subset": "no data set here has subsets",
+    "system_prompt": "every row has its own system message, or is plain text",
+}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some sources and a split, with the keys that named them."""
+
+    names: str | list[str]
+    name_key: str
+    split: str | None
+    split_key: str
+    usual_splits: Sequence[str] = VALIDATION_SPLITS
+
+
+@dataclass(frozen=True)
+class Rows(Generic[T]):
+    """A table with what choosing among its rows takes."""
+
+    table: Table[T]
+    sources: np.ndarray
+    prompts: np.ndarray  # hashes
+    contents: np.ndarray
+
+    def select(self, indices: Sequence[int] | np.ndarray) -> "Rows[T]":
+        chosen = np.asarray(indices, dtype=np.int64)
+        return Rows(self.table.select(chosen), self.sources[chosen], self.prompts[chosen], self.contents[chosen])
+
+    def draw(self, count: int | None, seed: int) -> "Rows[T]":
+        if count is None or count >= len(self.table):
+            return self
+        return self.select(
+            sorted(random.Random(derive_seed(seed, "max_samples")).sample(range(len(self.table)), count))
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the rows' content and order. Moving or renaming their files leaves it the same."""
+        return hashlib.blake2b(self.contents.astype("<i8").tobytes(), digest_size=16).hexdigest()
+
+
+class Loader(Generic[T]):
+    def __init__(self, config: DataConfig, seed: int, shape: Shape[T], tokenizer: Any = None) -> None:
+        self._config = config
+        self._seed = seed
+        self._shape: Shape[T] = shape
+        self._shapes = Shapes(config)
+        self._tokenizer = tokenizer
+
+    def load(self) -> tuple[Rows[T], Rows[T]]:
+        """The training rows, and the validation rows, of which there may be none."""
+        config = self._config
+        assert config.dataset_name
+        train = self.read(Selection(config.dataset_name, "data.dataset_name", config.dataset_key, "data.dataset_key"))
+        if config.val_fraction:
+            train, validation = _hold_out(train, config.val_fraction, self._seed)
+        else:
+            validation = self.read_validation() if config.validates else train.select([])
+        if config.dataset_weights:
+            train = _mix(train, config.dataset_weights, self._seed)
+        train = train.draw(config.dataset_cfg.max_samples, self._seed)
+        for key, reason in _UNUSED.items():
+            if getattr(config, key) != DataConfig.model_fields[key].default and key not in self._shapes.used:
+                log.warning("data.%s has no effect: %s.", key, reason)
+        drawn = config.dataset_cfg.max_samples or config.val_fraction or config.dataset_weights or config.sampler
+        if config.dataset_cfg.seed is not None and not (drawn or config.shuffle):
+            log.warning("data.dataset_cfg.seed has no effect: rows are neither drawn nor shuffled.")
+        _warn_of_overlap(train, validation)
+        return train, validation
+
+    def read_validation(self) -> Rows[T]:
+        config = self._config
+        key = "val_dataset_name" if config.val_dataset_name else "dataset_name"
+        return self.read(Selection(getattr(config, key), f"data.{key}", config.val_dataset_key, "data.val_dataset_key"))
+
+    def read(self, selection: Selection) -> Rows[T]:
+        names = [selection.names] if isinstance(selection.names, str) else selection.names
+        sources, prompts, contents = array("q"), array("q"), array("q")
+
+        def records() -> Iterator[T]:
+            for index, (name, label) in enumerate(zip(names, _labels(names), strict=True)):
+                for row in self._rows(name, selection):
+                    record = self._shape(self._shapes, row, label)
+                    sources.append(index)
+                    prompts.append(_hash(record.prompt))
+                    contents.append(_hash(record.content))
+                    yield record
+                if not sources or sources[-1] != index:
+                    raise UserError(f"{name} is empty: it has no rows")
+
+        try:
+            return Rows(Table(records()), np.asarray(sources), np.asarray(prompts), np.asarray(contents))
+        except UserError as error:
+            raise UserError(f"{selection.name_key}: {error}") from error
+
+    def _rows(self, name: str, selection: Selection) -> Iterable[Row]:
+        config = self._config
+        source: Source = (
+            open_custom(name, config, self._tokenizer) if config.dataset_class else open_source(name, config.subset)
+        )
+        if not source.splits:
+            if (selection.name_key, selection.split_key) == ("data.dataset_name", "data.val_dataset_key"):
+                raise UserError(
+                    f"{name} has no splits, so data.val_dataset_key would validate on the training rows. Name a "
+                    "validation file in data.val_dataset_name, or set data.val_dataset_key=null and data.val_fraction."
+                )
+            if selection.split and not selection.split_key.startswith("data."):
+                log.warning("%s has no effect on %s, which has no splits.", selection.split_key, name)
+            return source.rows
+        self._shapes.used.update([selection.split_key.removeprefix("data.")], ["subset"] * source.uses_subset)
+        usual = selection.usual_splits
+        split = selection.split or next((split for split in usual if split in source.splits), usual[0])
+        if split not in source.splits:
+            raise UserError(
+                f"{name} has no split {split!r}. Set {selection.split_key} to one of {list(source.splits)}."
+            )
+        return source.splits[split]
+
+
+_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
+
+
+def _hash(value: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(_ENCODER.encode(value).encode(), digest_size=8).digest(), signed=True)
+
+
+def _labels(names: list[str]) -> list[str]:
+    """The last word of each name; where two would be equal, with their folder, and then with their position."""
+    words = []
+    for name in names:
+        path = Path("_", name.removeprefix("generated:").strip("/.") or "_")
+        parts = path.with_name(path.name[: len(path.name) - len(extension_of(path.name))] or "_").parts
+        words.append([word for part in parts if (word := re.sub(r"[^\w.-]", "", part).strip("._-"))] or ["data"])
+    for length in (1, 2):
+        labels = ["_".join(parts[-length:]) for parts in words]
+        if len(set(labels)) == len(labels):
+            return labels
+    return [f"{parts[-1]}_{number}" for number, parts in enumerate(words, 1)]
+
+
+def _hold_out(rows: Rows[T], fraction: float, seed: int) -> tuple[Rows[T], Rows[T]]:
+    """By a hash of the prompt, so that repeats stay together and more rows or another order change little."""
+    keys = np.array([derive_seed(seed, "held out", prompt) for prompt in rows.prompts.tolist()])
+    held = keys <= np.sort(keys)[max(1, round(fraction * len(keys))) - 1]
+    if held.all():
+        raise UserError(f"data.val_fraction: holding out {fraction:g} of {len(keys)} rows leaves none to train on")
+    return rows.select(np.flatnonzero(~held)), rows.select(np.flatnonzero(held))
+
+
+def _mix(rows: Rows[T], weights: list[float], seed: int) -> Rows[T]:
+    chosen = []
+    for source, weight in enumerate(weights):
+        own = np.flatnonzero(rows.sources == source).tolist()
+        repeats, rest = divmod(max(1, round(weight * len(own))), len(own)) if own else (0, 0)
+        chosen += own * repeats + sorted(random.Random(derive_seed(seed, "mix", source)).sample(own, rest))
+    return rows.select(chosen)
+
+
+def _warn_of_overlap(train: Rows[T], validation: Rows[T]) -> None:
+    # By content, which also catches a copied file and a glob that takes in the validation file.
+    if shared := len(np.intersect1d(train.prompts, validation.prompts)):
+        log.warning(
+            "%d of %d validation prompts are also training prompts, so validation overstates what is learned. "
+            "Check data.val_dataset_name and data.val_dataset_key.",
+            shared,
+            len(np.unique(validation.prompts)),
+        )

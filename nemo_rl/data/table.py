@@ -1,0 +1,103 @@
+"""Rows on disk, so that memory does not grow with a data set's text."""
+
+import hashlib
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import copy
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from nemo_rl.config.data import DataConfig
+from nemo_rl.errors import UserError
+from nemo_rl.remote import cache_folder
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_CHUNK_ROWS = 512
+_CHUNK_BYTES = 2 << 20
+
+
+class Table(Sequence[T], Generic[T]):
+    """A read-only list in a temporary file. A selection shares the file."""
+
+    def __init__(self, records: Iterable[T] = ()) -> None:
+        self._file = _ScratchFile()
+        ends = array("q", [0])
+        for record in records:
+            ends.append(ends[-1] + self._file.stream.write(pickle.dumps(record)))
+        self._file.stream.flush()
+        self._starts, self._sizes = np.asarray(ends)[:-1], np.diff(ends)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.select(np.arange(len(self))[index]) if isinstance(index, slice) else pickle.loads(self._read(index))
+
+    def select(self, indices: Sequence[int] | np.ndarray) -> "Table[T]":
+        chosen, selection = np.asarray(indices, dtype=np.int64), copy(self)
+        selection._starts, selection._sizes = self._starts[chosen], self._sizes[chosen]
+        return selection
+
+    def map_chunks(self, function: Callable[[list[T]], list[U]], settings: str, config: DataConfig) -> Iterator[U]:
+        """Apply a function in parallel, or take its result from the cache. `settings` is all else that it reads.
+
+        Chunks are known by their content, so an edited file can never be served stale tokens.
+        """
+        folder = Path(config.cache_dir).expanduser() if config.cache_dir else cache_folder("tokens")
+
+        def work(raw: list[bytes]) -> list[U]:
+            file = folder / hashlib.blake2b(b"".join([settings.encode(), *raw]), digest_size=20).hexdigest()
+            return _cached(file, lambda: function([pickle.loads(record) for record in raw]))
+
+        workers = max(1, config.num_workers)
+        with ThreadPoolExecutor(workers) as threads:
+            running: deque[Future[list[U]]] = deque()
+            for chunk in self._chunks():
+                running.append(threads.submit(work, chunk))
+                if len(running) > workers:
+                    yield from running.popleft().result()
+            for future in running:
+                yield from future.result()
+
+    def _read(self, index: int) -> bytes:
+        return os.pread(self._file.stream.fileno(), self._sizes[index], self._starts[index])
+
+    def _chunks(self) -> Iterator[list[bytes]]:
+        chunk, size = [], 0
+        for index in range(len(self)):
+            chunk.append(self._read(index))
+            size += len(chunk[-1])
+            if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_BYTES or index == len(self) - 1:
+                yield chunk
+                chunk, size = [], 0
+
+
+class _ScratchFile:
+    def __init__(self) -> None:
+        self.stream = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the tables that read it)
+        weakref.finalize(self, self.stream.close)
+
+
+def _cached(file: Path, compute: Callable[[], U]) -> U:
+    try:
+        return pickle.loads(file.read_bytes())
+    except (OSError, EOFError, pickle.UnpicklingError):  # not there, or cut off by a crash
+        result = compute()
+    try:
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
+            pickle.dump(result, partial)
+        Path(partial.name).replace(file)
+    except OSError as error:
+        raise UserError(f"data.cache_dir: cannot write to {file.parent}: {error.strerror}") from error
+    return result

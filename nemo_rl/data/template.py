@@ -1,0 +1,127 @@
+"""A tokenizer's chat template, and what it does with tools and at the end of a turn."""
+
+import hashlib
+import json
+from functools import cached_property
+from itertools import groupby
+from os.path import commonprefix
+from typing import Any
+
+from nemo_rl.data.task import Message, Tool
+from nemo_rl.errors import UserError
+
+MARK = "\N{SNOWMAN}"  # text that no template writes
+_HELLO = [{"role": "user", "content": "Hello"}]
+_TOOLS_PROMPT = (
+    "You can call these functions:\n<tools>\n{}\n</tools>\n"
+    'To call one, write <tool_call>\n{{"name": NAME, "arguments": ARGUMENTS}}\n</tool_call>'
+)
+
+
+class Template:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.encode([MARK])  # the first call sets the tokenizer up, which threads must not do at once
+
+    def require(self) -> None:
+        if not self.tokenizer.chat_template:
+            raise UserError(
+                f"{self.tokenizer.name_or_path} has no chat template. Set policy.chat_template to chatml, qwen, "
+                "alpaca or plain, to a Jinja file, or to a model that has one."
+            )
+
+    def render(self, messages: list[Message], tools: list[Tool] | None = None, *, cue: bool = False) -> str:
+        """With `cue`, the text after which the assistant speaks."""
+        self.require()
+        if (tools or any("tool_calls" in message for message in messages)) and not self._knows_tools:
+            messages, tools = _spelled_out(messages, tools), None
+        return self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=cue)
+
+    def turn(self, messages: list[Message], tools: list[Tool] | None = None) -> tuple[str, str]:
+        """The prompt that the last message would be sampled from, and that message as it would have to be sampled."""
+        prompt, whole = self.render(messages[:-1], tools, cue=True), self.render(messages, tools)
+        start = len(prompt)
+        if not whole.startswith(prompt):  # the cue, or the history, looks different once there is a reply
+            other = self.render([*messages[:-1], {"role": "assistant", "content": MARK}], tools)
+            start = len(commonprefix([whole, other]))  # noqa: RUF071 (of characters, on purpose)
+        return prompt, whole[start:] + ("" if self.stop_token is not None else self.tokenizer.eos_token or "")
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        # The template writes the special tokens. The tokenizer's own would be a second BOS.
+        options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
+        return self.tokenizer(texts, verbose=False, **options)["input_ids"] if texts else []
+
+    def sample_text(self) -> str:
+        """A short chat, as the template writes it."""
+        try:
+            return self.render([*_HELLO, {"role": "assistant", "content": MARK}])
+        except UserError:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
+            raise UserError(f"policy.chat_template: the template fails on a simple chat: {error}") from error
+
+    @cached_property
+    def stop_token(self) -> int | None:
+        """The token with which the template ends the assistant's turn. If it has none, `turn` adds the tokenizer's."""
+        if not self.tokenizer.chat_template:
+            return None
+        _, found, ending = self.sample_text().rpartition(MARK)
+        if not found:
+            raise UserError("policy.chat_template: the template does not write the assistant's messages")
+        added = self.tokenizer.added_tokens_decoder
+        tokens = self.encode([ending])[0]
+        return next((t for t in tokens if t in added and added[t].content.strip() and t != self._unknown), None)
+
+    @cached_property
+    def opening_tokens(self) -> list[int]:
+        """What the tokenizer puts before a plain text."""
+        bare, wrapped = self.encode(["a"])[0], self.tokenizer.encode("a", add_special_tokens=True)
+        return wrapped[: wrapped.index(bare[0])]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides the tokens, the date included for a template that writes it."""
+        tokenizer = self.tokenizer
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        chat = tokenizer.chat_template and (tokenizer.chat_template, self.sample_text())
+        return hashlib.sha256(repr((rules, tokenizer.special_tokens_map, chat)).encode()).hexdigest()
+
+    @property
+    def _unknown(self) -> int | None:
+        return None if self.tokenizer.unk_token == self.tokenizer.eos_token else self.tokenizer.unk_token_id
+
+    @cached_property
+    def _knows_tools(self) -> bool:
+        schema = {"name": "look", "description": "SCHEMA", "parameters": {"type": "object", "properties": {}}}
+        call = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {"at": "ARGUMENT"}}}
+        chat = [*_HELLO, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        chat += [{"role": "tool", "content": "RESULT", "name": "look", "tool_call_id": "abcdefghi"}]
+        try:
+            text = self.tokenizer.apply_chat_template(
+                chat, tools=[{"type": "function", "function": schema}], tokenize=False
+            )
+        except Exception:  # such as its refusal of the role
+            text = ""
+        return all(word in text for word in ("SCHEMA", "ARGUMENT", "RESULT"))
+
+
+def _spelled_out(messages: list[Message], tools: list[Tool] | None) -> list[Message]:
+    """Tools, calls and results as text in the tags of Hermes and Qwen, for a template that would leave them out."""
+    plain = []
+    for is_result, run in groupby(messages, lambda message: message["role"] in ("tool", "function", "ipython")):
+        if is_result:
+            results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in run]
+            plain.append({"role": "user", "content": "\n".join(results)})
+            continue
+        for message in run:
+            calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
+            plain.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))})
+    if tools:  # in the first message, as some templates refuse a system message
+        listing = _TOOLS_PROMPT.format("\n".join(map(_json, tools)))
+        first = plain[0]["content"]
+        plain[0]["content"] = f"{first}\n\n{listing}" if plain[0]["role"] == "system" else f"{listing}\n\n{first}"
+    return plain
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,58 @@
+"""A sequence classifier as the reward. It reads each exchange through its own tokenizer and template."""
+
+from collections.abc import Callable, Sequence
+
+from nemo_rl.batch import Batch, Sample
+from nemo_rl.data.prompts import rendering
+from nemo_rl.data.task import Task
+from nemo_rl.data.template import Template
+from nemo_rl.environments.reward_pool import Score
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.models.huggingface import is_classifier, load_model_config
+from nemo_rl.models.origin import identity, pin
+from nemo_rl.models.policy.policy import Policy
+from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.tokenizer import load_tokenizer
+
+# Scores (task, response) pairs all at once, as it may need the engine's devices.
+Judge = Callable[[Sequence[tuple[Task, str]]], list[Score]]
+
+
+class RewardModel:
+    def __init__(self, name: str, key: str) -> None:
+        self.recipe = Recipe(pin(name, key), key, "scalar")
+        if not is_classifier(load_model_config(self.recipe.name, key)):
+            raise UserError(f"{key}: {name} has no scoring head. `nemo-rl rm` trains one from preferences.")
+        config = self.recipe.config().get_text_config()
+        self._template = Template(load_tokenizer(self.recipe.name, key))
+        if not self._template.tokenizer.chat_template:
+            raise UserError(f"{key}: {name} has no chat template to read a prompt and a response with")
+        self._limit = getattr(config, "max_position_embeddings", None)
+        self._pad_token = config.pad_token_id
+        self.fingerprint = f"{self.recipe.name} ({identity(self.recipe.name)})"
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            self._text(task, "")
+
+    def score(self, model: Policy, exchanges: Sequence[tuple[Task, str]]) -> list[Score]:
+        groups: dict[int, int] = {}  # responses to one task share their prompt
+        samples, cut = [], []
+        texts = [self._text(task, response) for task, response in exchanges]
+        for (task, _), tokens in zip(exchanges, self._template.encode(texts), strict=True):
+            while len(tokens) > 2 and tokens[-1] == self._pad_token:  # transformers reads the last other token
+                tokens.pop()
+            kept = tokens[-self._limit :] if self._limit else tokens  # the end, where the response is
+            cut.append(len(kept) < len(tokens))
+            samples.append(Sample(kept, [False] * (len(kept) - 1) + [True], groups.setdefault(id(task), len(groups))))
+        batch = Batch.from_samples(samples)
+        scores = model.forward(batch, "scores")["scores"][batch["trained"]]
+        if not scores.isfinite().all():
+            raise RunError("the reward model gave a score that is not finite; try policy.precision=fp32")
+        return [
+            Score(score, {"reward_truncations": is_cut}) for score, is_cut in zip(scores.tolist(), cut, strict=True)
+        ]
+
+    def _text(self, task: Task, response: str) -> str:
+        with rendering(f"{task.location}, for the reward model"):
+            return self._template.render([*task.messages, {"role": "assistant", "content": response}], task.tools)

@@ -1,0 +1,86 @@
+"""What a model's name stands for: a Hub id, or the path or URL of a model, an adapter, a checkpoint or a run."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from safetensors import SafetensorError
+from transformers.utils import cached_file
+from transformers.utils import logging as transformers_logging
+
+from nemo_rl.checkpoint.store import MANIFEST, find_checkpoint, read_manifest
+from nemo_rl.errors import UserError
+from nemo_rl.remote import fetch, is_url, list_files
+
+
+@dataclass(frozen=True)
+class Origin:
+    files: str  # for transformers: a Hub id or a local folder
+    checkpoint: Path | None = None
+    base: str | None = None  # where `files` is a peft adapter
+
+    @property
+    def architecture(self) -> str:
+        """Where the model's config is."""
+        return locate(self.base).architecture if self.base else self.files
+
+
+@contextmanager
+def loading(key: str, name: str) -> Iterator[None]:
+    """Report a failure to load `name` as the user's mistake in `key`."""
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{key}: {str(error).removeprefix(f'{key}: ')}") from error
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"{key}: cannot load {name!r} from a folder or from the Hub: {error}") from error
+
+
+def pin(name: str, key: str) -> str:
+    """A name that means the same from any folder, and after an earlier stage has gone on: a run's newest checkpoint."""
+    with loading(key, name):
+        if is_url(name):
+            _download.cache_clear()
+            name = name.rstrip("/")
+            steps = rf"{re.escape(name)}(?:/checkpoints)?/step_(\d+)(?=/{MANIFEST}$)"
+            found = [match for file in list_files(name) if (match := re.match(steps, file))]
+            return max(found, key=lambda match: int(match[1]))[0] if found else name
+        path = Path(name).expanduser()
+        if not path.is_dir():
+            if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+                raise UserError(f"there is no folder {name}")
+            return name
+        is_model = any((path / file).exists() for file in ("config.json", "adapter_config.json"))
+        is_ours = any(any(path.glob(pattern)) for pattern in (MANIFEST, "run.json", "step_*", "checkpoints"))
+        return str((find_checkpoint(path).folder if is_ours and not is_model else path).resolve())
+
+
+def locate(pinned: str) -> Origin:
+    files = str(_download(pinned)) if is_url(pinned) else pinned
+    if files.startswith("/") and not Path(files).is_dir():
+        raise UserError(f"there is no folder {files}")
+    if Path(files, MANIFEST).exists():
+        return Origin(f"{files}/policy/huggingface", checkpoint=Path(files))
+    if cached_file(files, "config.json", _raise_exceptions_for_missing_entries=False):
+        return Origin(files)
+    adapter = cached_file(files, "adapter_config.json", _raise_exceptions_for_missing_entries=False)
+    return Origin(files, base=adapter and json.loads(Path(adapter).read_bytes())["base_model_name_or_path"])
+
+
+def identity(pinned: str) -> str:
+    """Tells a checkpoint from another that has taken its place."""
+    if checkpoint := locate(pinned).checkpoint:
+        manifest = read_manifest(checkpoint)
+        return f"step {manifest['step']} of run {manifest['state']['run_id']}"
+    return "not a checkpoint"
+
+
+@lru_cache
+def _download(url: str) -> Path:
+    unneeded = (f"{url}/policy/optimizer/", f"{url}/critic/", f"{url}/reference")
+    return fetch(url, [file for file in list_files(url) if not file.startswith(unneeded)])

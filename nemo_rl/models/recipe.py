@@ -1,0 +1,43 @@
+"""How a role's model is made from a pretrained one."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from nemo_rl.config.policy import LoraConfig
+from nemo_rl.errors import UserError
+from nemo_rl.models.huggingface import is_classifier, load_model_config, make_classifier
+from nemo_rl.models.origin import loading
+
+_FILE = "recipe.json"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str  # pinned
+    key: str = "policy.model_name"  # for messages
+    head: Literal["tokens", "scalar"] = "tokens"
+    new_tokens: tuple[int, ...] = ()
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    seed: int = 0
+
+    def config(self) -> Any:
+        """The transformers config of the model that this makes."""
+        config = load_model_config(self.name, self.key)
+        if is_classifier(config) and self.head == "tokens":
+            raise UserError(f"{self.key}: {self.name} is a classifier or a reward model, which cannot write text")
+        if is_classifier(config) and config.num_labels != 1:
+            raise UserError(f"{self.key}: {self.name} gives {config.num_labels} scores, and a reward is one")
+        text = config.get_text_config()
+        text.vocab_size = max([text.vocab_size, *(token + 1 for token in self.new_tokens)])
+        with loading(self.key, self.name):
+            return make_classifier(config) if self.head == "scalar" else config
+
+    def save(self, folder: Path) -> None:
+        (folder / _FILE).write_text(json.dumps(asdict(self) | {"lora": self.lora.model_dump()}), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Recipe":
+        saved = json.loads((folder / _FILE).read_bytes())
+        return cls(**saved | {"new_tokens": tuple(saved["new_tokens"]), "lora": LoraConfig(**saved["lora"])})

@@ -1,0 +1,72 @@
+"""Local copies of files that fsspec reaches by URL."""
+
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from nemo_rl.errors import UserError
+
+
+def is_url(name: str) -> bool:
+    return re.match(r"[a-z][a-z0-9+]*(://|::)", name) is not None
+
+
+def cache_folder(kind: str) -> Path:
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    return Path(HF_ASSETS_CACHE, "nemo_rl", kind)
+
+
+def list_files(url: str) -> list[str]:
+    """The URLs of a file, of a glob's matches, or of all that is in a folder, in order."""
+    with _storage(url) as (storage, path):
+        is_pattern = "*" in path or "[" in path
+        # A web server calls a folder's page a file, and offers a file's links as its children.
+        is_file = not is_pattern and PurePosixPath(path).suffix and storage.isfile(path)
+        found = [path] if is_file else storage.glob(path) if is_pattern else storage.find(path)
+        if not found:
+            raise FileNotFoundError
+    # Hosts and credentials are not part of a path, so each URL is built from the one given.
+    fixed = re.split(r"[*\[]", path)[0].rstrip("/")
+    start = re.split(r"[*\[]", url)[0].rstrip("/")
+    return sorted(start + name.removeprefix(fixed) for name in found if ".." not in name.split("/"))
+
+
+def fetch_file(url: str) -> Path:
+    folder, _, name = url.rpartition("/")
+    return fetch(folder, [url]) / name
+
+
+def fetch(url: str, files: list[str]) -> Path:
+    """Copy `files`, which lie under the folder `url`, to the cache, and return that folder's copy."""
+    folder = cache_folder("downloads") / hashlib.sha256(url.encode()).hexdigest()[:16] / PurePosixPath(url).name
+    wanted = {folder / file.removeprefix(url).lstrip("/"): file for file in files}
+    for target, file in wanted.items():
+        with _storage(file) as (storage, path):
+            stamp = target.with_name(f".{target.name}.version")
+            version = storage.ukey(path)
+            # Over HTTP that key is of the address alone, so it cannot tell a changed file.
+            if file.startswith("http") or not (target.exists() and stamp.exists() and stamp.read_text() == version):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
+                    storage.get_file(path, os.fspath(Path(scratch, "file")))
+                    Path(scratch, "file").replace(target)
+                stamp.write_text(version)
+    return folder
+
+
+@contextmanager
+def _storage(url: str) -> Iterator[tuple[Any, str]]:
+    import fsspec
+
+    try:
+        yield fsspec.url_to_fs(url)
+    except FileNotFoundError as error:
+        raise UserError(f"{url}: no such file or folder" + (f" ({error.__cause__})" * bool(error.__cause__))) from error
+    except Exception as error:  # each storage's client has errors of its own
+        raise UserError(f"{url}: cannot be read: {error}") from error

@@ -1,0 +1,71 @@
+"""A function or class from a user's file, named as `PATH.py:NAME`."""
+
+import hashlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.errors import UserError
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """Read once, so that editing the file during a run cannot change what it computes."""
+
+    name: str
+    path: Path
+    code: bytes
+
+    @classmethod
+    def read(cls, reference: str, key: str) -> "UserCode":
+        file, _, name = reference.rpartition(":")
+        if not file.endswith(".py") or not name:
+            raise UserError(f"{key}: `{reference}` is not of the form PATH.py:NAME.")
+        path = Path(file).expanduser().absolute()
+        try:
+            return cls(name, path, path.read_bytes())
+        except OSError as error:
+            raise UserError(f"{key}: cannot read {path}: {error.strerror}.") from None
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.name.encode() + b"\0" + self.code).hexdigest()
+
+    def load(self) -> Callable[..., Any]:
+        # Neighbours can be imported both ways: `import parsing` and `from . import parsing`.
+        module = module_from_spec(ModuleSpec(f"_user_{self.fingerprint[:12]}", None, is_package=True))
+        module.__file__, module.__path__ = str(self.path), [str(self.path.parent)]
+        sys.path.insert(0, str(self.path.parent))
+        sys.modules[module.__name__] = module
+        exec(compile(self.code, self.path, "exec"), vars(module))
+        if not callable(found := getattr(module, self.name, None)):
+            own = [name for name, value in vars(module).items() if inspect.getmodule(value) is module]
+            raise UserError(f"the file has no such function or class. It has: {', '.join(own) or 'none'}.")
+        return found
+
+    def describe(self, error: BaseException) -> str:
+        """An error, with the line of this file that it came through."""
+        if isinstance(error, UserError):
+            return str(error)
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(self.path)]
+        return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")
+
+    @contextmanager
+    def blamed(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise UserError(f"{key}: `{self.name}` in {self.path} failed: {self.describe(error)}") from error
+
+
+def call_by_name(function: Callable[..., Any], offered: dict[str, Any], given: dict[str, Any]) -> Any:
+    """Call with all the `given` arguments, and with those of the `offered` that the function names."""
+    names = inspect.signature(function).parameters
+    return function(**{name: value for name, value in offered.items() if name in names} | given)
