@@ -4,24 +4,13 @@ Each side of each workload runs alone in a fresh process. Keep the machine other
 """
 
 import argparse
-import json
-import os
-import platform
-import sys
-import tempfile
-import timeit
-from contextlib import suppress
 from dataclasses import dataclass
-from importlib.metadata import version
-from pathlib import Path
 from statistics import mean
 
-import psutil
-import torch
-from workloads import MODEL, PRECISIONS, WORKLOADS, Step, gsm8k_path
+from measuring import conditions, faster_precision, run_alone
+from workloads import MODEL, PRECISIONS, WORKLOADS, Step, data_file
 
 SIDES = {"trl": "trl", "ours": "nemo_rl"}  # The package behind each grpo_<side>.py.
-SAMPLE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -34,56 +23,10 @@ class Result:
         return mean(step.seconds for step in self.steps)
 
 
-def faster_precision() -> str:
-    """The precision in which this CPU multiplies matrices faster."""
-
-    def seconds(dtype: torch.dtype) -> float:
-        inputs, weight = torch.randn(256, 576, dtype=dtype), torch.randn(1536, 576, dtype=dtype)
-        return min(timeit.repeat(lambda: inputs @ weight.T, number=1, repeat=20))
-
-    return "bf16" if seconds(torch.bfloat16) < seconds(torch.float32) else "fp32"
-
-
-def cpu_name() -> str:
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.machine()
-
-
-def wait_for_peak_memory(process: psutil.Popen) -> int:
-    """Wait for `process`, and return the peak proportional set size (PSS) of it and its descendants.
-
-    PSS counts a page that they share once. Reading it is slow enough to disturb the timings, so it is read only
-    when their resident set size (RSS) reaches a new high.
-    """
-    peak_rss = peak_pss = 0
-    while process.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            tree = [process, *process.children(recursive=True)]
-            sizes = {member: member.memory_info().rss for member in tree}
-            if (rss := sum(sizes.values())) > peak_rss:
-                # A zombie has no pages, and reading its PSS fails.
-                pss = sum(member.memory_full_info().pss for member, size in sizes.items() if size)
-                peak_rss, peak_pss = rss, max(peak_pss, pss)
-        with suppress(psutil.TimeoutExpired):
-            process.wait(SAMPLE_SECONDS)
-    return peak_pss
-
-
 def measure(side: str, workload: str, steps: int, precision: str) -> Result:
-    print(f"Running {workload} on {SIDES[side]}", file=sys.stderr)
-    with tempfile.TemporaryDirectory() as directory:
-        output = Path(directory, "steps.json")
-        script = Path(__file__).with_name(f"grpo_{side}.py")
-        options = [f"--workload={workload}", f"--steps={steps}", f"--precision={precision}", f"--output={output}"]
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        process = psutil.Popen([sys.executable, script, *options], stdout=sys.stderr, env=env)
-        peak_bytes = wait_for_peak_memory(process)
-        if status := process.wait():
-            raise SystemExit(f"{script.name} failed on {workload} with exit status {status}")
-        _warm_up, *counted = (Step(**step) for step in json.loads(output.read_text()))
-    return Result(counted, peak_bytes)
+    options = f"--workload={workload}", f"--steps={steps}", f"--precision={precision}"
+    (_warm_up, *counted), peak_bytes = run_alone(f"grpo_{side}.py", *options)
+    return Result([Step(**step) for step in counted], peak_bytes)
 
 
 def table(results: dict[tuple[str, str], Result]) -> str:
@@ -115,11 +58,9 @@ def main() -> None:
     args = parser.parse_args()
     if args.steps < 2:
         parser.error("--steps must be at least 2, because the first is a warm-up")
-    gsm8k_path()  # Fail now if the data is missing.
+    data_file("gsm8k/train.jsonl")  # Fail now if the data is missing.
 
     precision = args.precision or faster_precision()
-    packages = [*(SIDES[side] for side in args.sides), "torch", "transformers"]
-    versions = ", ".join(f"{package} {version(package)}" for package in packages)
     results = {
         (workload, side): measure(side, workload, args.steps, precision)
         for workload in args.workloads
@@ -127,8 +68,7 @@ def main() -> None:
     }
     print(table(results), end="\n\n")
     print(f"{MODEL} in {precision}, mean of {args.steps - 1} step(s) after one warm-up.")
-    print(f"Memory is the PSS of the whole process tree, sampled every {SAMPLE_SECONDS} s.")
-    print(f"{cpu_name()}, {torch.get_num_threads()} threads; Python {platform.python_version()}, {versions}.")
+    print(conditions([SIDES[side] for side in args.sides]))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ class Workload:
 
     def prompts(self, steps: int) -> list[Conversation]:
         """The prompts of `steps` steps, in order. No two share a question or a worked example."""
-        rows = map(json.loads, gsm8k_path().read_text(encoding="utf-8").splitlines())
+        rows = map(json.loads, data_file("gsm8k/train.jsonl").read_text(encoding="utf-8").splitlines())
         prompts = []
         for _ in range(steps * self.prompts_per_step):
             messages = []
@@ -56,10 +56,10 @@ class Step:
     response_tokens: int
 
 
-def gsm8k_path() -> Path:
-    path = Path(os.environ.get("NEMO_RL_TEST_DATA", ""), "gsm8k", "train.jsonl")
+def data_file(name: str) -> Path:
+    path = Path(os.environ.get("NEMO_RL_TEST_DATA", ""), name)
     if not path.is_file():
-        raise SystemExit(f"{path} not found: set NEMO_RL_TEST_DATA to the directory that holds gsm8k/train.jsonl")
+        raise SystemExit(f"{path} not found: set NEMO_RL_TEST_DATA to the directory that holds {name}")
     return path
 
 

@@ -1,4 +1,4 @@
-"""Train a reward model that tells right sums from wrong ones. It takes the arguments of `nemo-rl rm`, and needs none."""
+"""Train a reward model on right and wrong sums. It takes the arguments of `nemo-rl rm`, and needs none."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-# A small model learns to prefer the right sum to a near miss, in a few minutes on a CPU.
+# A small model learns to prefer the right sum to a typical mistake, in a few minutes on a CPU.
 # To go on from SFT: policy.model_name=results/sft-arithmetic
 name: dpo-arithmetic
 
@@ -11,7 +11,7 @@ data:
 
 dpo:
   global_batch_size: 32
-  max_num_steps: 20
+  max_num_steps: 12
   learning_rate: 1e-5
 
 checkpoint:

@@ -13,8 +13,6 @@ generation:
   backend: vllm
   max_new_tokens: 2048
   temperature: 0.7
-  vllm_cfg:
-    gpu_memory_utilization: 0.8
 
 eval:
   dataset_name: HuggingFaceH4/MATH-500

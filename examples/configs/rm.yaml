@@ -1,4 +1,4 @@
-# A small model learns to score the right sum above a near miss, in a few minutes on a CPU.
+# A small model learns to score the right sum above a typical mistake, in a few minutes on a CPU.
 name: rm-arithmetic
 
 policy:
@@ -10,7 +10,7 @@ data:
 
 rm:
   global_batch_size: 32
-  max_num_steps: 40
+  max_num_steps: 20
   learning_rate: 1e-4
   lr_schedule: cosine
 

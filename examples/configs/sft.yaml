@@ -1,4 +1,4 @@
-# A small model learns to answer sums in one short sentence, in about a minute on a CPU.
+# A small model learns to answer sums in one short sentence, in a few minutes on a CPU.
 name: sft-arithmetic
 
 policy:

@@ -13,6 +13,7 @@ from nemo_rl.config.environment import EnvConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.loading import Loader, Rows, Selection
 from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.sources import VALIDATION_SPLITS
 from nemo_rl.data.task import Task
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.environments.reward_pool import RewardPool
@@ -24,7 +25,7 @@ from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
 
 log = logging.getLogger("nemo_rl")
 
-_SPLITS = ("test", "validation", "valid", "val", "dev")
+_SPLITS = sorted(VALIDATION_SPLITS, key=lambda split: split != "test")
 
 
 def evaluate(config: RunConfig) -> dict[str, float]:

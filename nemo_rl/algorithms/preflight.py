@@ -19,11 +19,11 @@ from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
 from nemo_rl.models.assembly import adapt
 from nemo_rl.models.huggingface import blank_model, can_pack, load_generation_config, load_model_config
-from nemo_rl.models.origin import identity, pin
+from nemo_rl.models.origin import identity, locate, pin
 from nemo_rl.models.policy.interface import ModelSpec, OptimizerSpec
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.recipe import Recipe
-from nemo_rl.models.tokenizer import prepare_tokenizer, stop_tokens
+from nemo_rl.models.tokenizer import prepare_tokenizer, stop_tokens, unlearned_tokens
 from nemo_rl.user_code import UserCode
 
 log = logging.getLogger("nemo_rl")
@@ -63,6 +63,8 @@ def plan_model(config: RunConfig, head: Literal["tokens", "scalar"] = "tokens") 
     recipe = Recipe(name, "policy.model_name", head, new_tokens, config.policy.lora, config.seed)
     model = check_recipe(replace(recipe, lora=LoraConfig()) if config.algorithm == "eval" else recipe)
     text, original, template = model.get_text_config(), load_generation_config(name, model), Template(tokenizer)
+    unlearned = unlearned_tokens(config.policy, template, original, text)
+    recipe = replace(recipe, unlearned_tokens=tuple(token for token in unlearned if token < text.vocab_size))
     if config.policy.tokenizer_name and len(tokenizer) > text.vocab_size:
         raise UserError(f"policy.tokenizer_name: it has {len(tokenizer)} tokens, and the model only {text.vocab_size}")
     stops = stop_tokens(config.generation.eos_token_id, template, original, text)
@@ -96,6 +98,8 @@ def check_recipe(recipe: Recipe) -> Any:
         adapt(model, recipe)
     if recipe.lora.rank and recipe.lora.dropout:
         log.warning("With %slora.dropout, the result depends on the layout.", recipe.key.removesuffix("model_name"))
+    if recipe.lora.rank and locate(recipe.name).checkpoint:
+        log.warning("Keep %s: this run's checkpoints hold only an adapter for it.", recipe.name)
     if not can_pack(config):
         log.warning(
             "Packing would not be exact for the layers of a %s model. Rows are padded and prompts are not shared in "

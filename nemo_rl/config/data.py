@@ -38,13 +38,13 @@ class TokenizationConfig(Section):
 class DataConfig(Section):
     dataset_name: Sources | None = None
     """Training rows: a Hub id, a path, a glob, a URL, a generated set, or a list of them. Training requires it."""
-    dataset_key: str = "train"
-    """The split to train on, for a source that has splits."""
+    dataset_key: str | list[str] = "train"
+    """The split to train on, for a source that has splits; or a list, with one for each source."""
     dataset_weights: list[PositiveFloat] | None = None
     """For each source, how many times an epoch takes its rows: 2 is twice, and 0.5 a random half."""
     val_dataset_name: Sources | None = None
     """Validation rows, in the same forms. Null takes `dataset_name` if `val_dataset_key` is set, and else none."""
-    val_dataset_key: str | None = None
+    val_dataset_key: str | list[str] | None = None
     """The split to validate on. Null takes the first of `validation`, `valid`, `val`, `dev` and `test`."""
     val_fraction: float | None = Field(None, gt=0, lt=1)
     """Hold out this share of the training rows for validation, in place of the two keys above."""

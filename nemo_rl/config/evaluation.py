@@ -32,7 +32,7 @@ class CustomMetricConfig(Section):
 class EvalConfig(Section):
     dataset_name: Sources | None = None
     """The rows. Null takes the validation rows of the `data` section, or else `data.dataset_name`."""
-    dataset_key: str | None = None
+    dataset_key: str | list[str] | None = None
     """The split. Null takes the first of `test`, `validation`, `valid`, `val` and `dev`."""
     max_samples: PositiveInt | None = None
     """Evaluate on this many rows, drawn at random. Null takes all."""

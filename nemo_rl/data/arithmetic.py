@@ -34,5 +34,5 @@ def _values(name: str, a: int, b: int) -> dict[str, str]:
         return {"question": question, "answer": str(a + b)}
     if name.endswith("replies"):
         return {"question": question, "response": reply.format(a + b), "answer": str(a + b)}
-    wrong = a + b + Random(derive_seed(name, a, b)).choice([-20, -10, -3, -2, -1, 1, 2, 3, 10, 20])
+    wrong = Random(derive_seed(name, a, b)).choice([abs(a - b), a * b, 100 * a + b, a + b - 10])
     return {"question": question, "chosen": reply.format(a + b), "rejected": reply.format(wrong)}

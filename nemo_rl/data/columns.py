@@ -41,6 +41,11 @@ def find(row: Row, key: str | None, usual_keys: Iterable[str]) -> tuple[str, Any
     return "", None
 
 
+def has_column(row: Row, key: str | None, usual_keys: Iterable[str]) -> bool:
+    """Whether the row has such a column, even a blank one."""
+    return any(_in_row(row, name) is not _ABSENT for name in ([key] if key else usual_keys))
+
+
 def find_answer(row: Row, key: str | None) -> Any | None:
     """The reference answer, or None if the row has none. A worked solution that ends in `#### 72` gives "72"."""
     _, answer = find(row, key, ANSWER_KEYS)

@@ -1,18 +1,20 @@
 """From examples to tokens, with those to train on marked."""
 
+import logging
 from array import array
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from nemo_rl.config.data import DataConfig
-from nemo_rl.data.prompts import rendering
 from nemo_rl.data.table import Table
-from nemo_rl.data.tally import filtered_out, report
+from nemo_rl.data.tally import Tally, filtered_out
 from nemo_rl.data.task import Chat, Example, Text
-from nemo_rl.data.template import Template
+from nemo_rl.data.template import Template, says
+from nemo_rl.errors import UserError
+
+log = logging.getLogger("nemo_rl")
 
 # A sequence's text, in stretches that are by turns context and trained. The first is context.
 Stretches = list[str]
@@ -44,19 +46,22 @@ class Encoder:
 
     def encode(self, examples: Table[Example], key: str) -> tuple[Table[Example], Table[list[Marked]]]:
         """The examples that can be trained on, and their sequences."""
-        kept, dropped, changed = array("q"), Counter[str](), Counter[str]()
+        kept, tally = array("q"), Tally()
         options = self.config.tokenization, self.config.dataset_cfg.filter, self.max_length, self.target, self.pad_token
 
         def usable() -> Iterator[list[Marked]]:
             settings = f"examples 1 {self.template.fingerprint} {options!r}"
             for index, row in enumerate(examples.map_chunks(self.encode_chunk, settings, self.config)):
-                (changed if row.sequences else dropped).update(row.remarks)
+                for remark in row.remarks:
+                    tally.add(remark, examples[index].location, dropped=not row.sequences)
                 if row.sequences:
                     kept.append(index)
                     yield row.sequences
 
         table = Table(usable())
-        report(key, len(examples), dropped, changed)
+        if not self.config.tokenization.add_special_tokens and not any(isinstance(e.sides[0], Text) for e in examples):
+            log.warning("data.tokenization.add_special_tokens has no effect on %s: its rows are chats.", key)
+        tally.report(key, len(examples))
         return examples.select(kept), table
 
     def encode_chunk(self, examples: list[Example]) -> list[Encoded]:
@@ -73,13 +78,17 @@ class Encoder:
     def _render(self, example: Example) -> tuple[list[tuple[int, Stretches]], list[str]]:
         sequences, remarks = [], set[str]()
         for number, side in enumerate(example.sides):
-            with rendering(example.location):
+            try:
                 if isinstance(side, Text):
                     texts = [[side.context, side.continuation + self._end_of_text]]
                 elif self.target == "score":
                     texts = [[self.template.render(side.messages, side.tools)]]
                 else:
                     texts = self._turns(side, remarks)
+            except UserError:
+                raise
+            except Exception as error:  # a template is a program, and can raise anything
+                return [], [f"the chat template refuses them: {error}"]
             sequences += [(number, ["".join(parts)] if self.target == "score" else parts) for parts in texts]
         return sequences, sorted(remarks)
 
@@ -100,8 +109,7 @@ class Encoder:
             else:
                 sequences.append([prompt, reply])
             so_far = prompt + reply
-            content = chat.messages[index]["content"]
-            if content not in reply and "".join(content.split()) not in "".join(so_far.split()):
+            if not says(so_far, chat.messages[index]["content"]):
                 remarks.add("the chat template leaves out part of a reply, which is therefore not trained")
         return sequences
 
@@ -124,7 +132,9 @@ class Encoder:
         return Marked(side, tokens, bytes(trained))
 
     def _fit(self, sequences: list[Marked], remarks: list[str], sides: int) -> Encoded:
-        longest = max((len(sequence.tokens) for sequence in sequences), default=0)
+        if not sequences:
+            return Encoded([], remarks or ["nothing to train on"])
+        longest = max(len(sequence.tokens) for sequence in sequences)
         if reason := filtered_out(self.config.dataset_cfg.filter, longest):
             return Encoded([], [reason])
         too_long = f"longer than {self.max_length} tokens (data.tokenization.max_length or policy.max_seq_len)"

@@ -15,9 +15,10 @@ import numpy as np
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.files import Row, extension_of
-from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.shapes import EmptyRow, Shapes
 from nemo_rl.data.sources import VALIDATION_SPLITS, Source, open_custom, open_source
 from nemo_rl.data.table import Table
+from nemo_rl.data.tally import Tally
 from nemo_rl.data.task import Example, Task
 from nemo_rl.errors import UserError
 from nemo_rl.seeds import derive_seed
@@ -42,7 +43,7 @@ class Selection:
 
     names: str | list[str]
     name_key: str
-    split: str | None
+    split: str | list[str] | None  # one for all, or one each
     split_key: str
     usual_splits: Sequence[str] = VALIDATION_SPLITS
 
@@ -109,25 +110,35 @@ class Loader(Generic[T]):
 
     def read(self, selection: Selection) -> Rows[T]:
         names = [selection.names] if isinstance(selection.names, str) else selection.names
+        splits = selection.split if isinstance(selection.split, list) else [selection.split] * len(names)
+        if len(splits) != len(names):
+            raise UserError(f"{selection.split_key}: give one split, or one for each of the {len(names)} sources")
         sources, prompts, contents = array("q"), array("q"), array("q")
 
         def records() -> Iterator[T]:
             for index, (name, label) in enumerate(zip(names, _labels(names), strict=True)):
-                for row in self._rows(name, selection):
-                    record = self._shape(self._shapes, row, label)
+                tally, count = Tally(), 0
+                for row in self._rows(name, selection, splits[index]):
+                    count += 1
+                    try:
+                        record = self._shape(self._shapes, row, label)
+                    except EmptyRow as reason:
+                        tally.add(str(reason), row.location, dropped=True)
+                        continue
                     sources.append(index)
-                    prompts.append(_hash(record.prompt))
+                    prompts.append(_hash(self._shapes.question(row, record)))
                     contents.append(_hash(record.content))
                     yield record
-                if not sources or sources[-1] != index:
+                if not count:
                     raise UserError(f"{name} is empty: it has no rows")
+                tally.report(name, count)
 
         try:
             return Rows(Table(records()), np.asarray(sources), np.asarray(prompts), np.asarray(contents))
         except UserError as error:
             raise UserError(f"{selection.name_key}: {error}") from error
 
-    def _rows(self, name: str, selection: Selection) -> Iterable[Row]:
+    def _rows(self, name: str, selection: Selection, split: str | None) -> Iterable[Row]:
         config = self._config
         source: Source = (
             open_custom(name, config, self._tokenizer) if config.dataset_class else open_source(name, config.subset)
@@ -138,15 +149,19 @@ class Loader(Generic[T]):
                     f"{name} has no splits, so data.val_dataset_key would validate on the training rows. Name a "
                     "validation file in data.val_dataset_name, or set data.val_dataset_key=null and data.val_fraction."
                 )
-            if selection.split and not selection.split_key.startswith("data."):
+            if split and not selection.split_key.startswith("data."):
                 log.warning("%s has no effect on %s, which has no splits.", selection.split_key, name)
             return source.rows
         self._shapes.used.update([selection.split_key.removeprefix("data.")], ["subset"] * source.uses_subset)
         usual = selection.usual_splits
-        split = selection.split or next((split for split in usual if split in source.splits), usual[0])
+        split = split or next((known for known in usual if known in source.splits), usual[0])
         if split not in source.splits:
             raise UserError(
                 f"{name} has no split {split!r}. Set {selection.split_key} to one of {list(source.splits)}."
+            )
+        if split == "train" and source.strays:
+            log.warning(
+                "%s: no split's name is in the paths of %s, which are not read.", name, ", ".join(source.strays)
             )
         return source.splits[split]
 

@@ -1,5 +1,6 @@
 """Chats and tools in OpenAI's or ShareGPT's form, brought to the one form that templates take."""
 
+import ast
 import json
 import re
 from contextlib import suppress
@@ -9,17 +10,27 @@ from nemo_rl.data.columns import get, is_blank
 from nemo_rl.data.task import Message, Tool
 from nemo_rl.errors import UserError
 
-ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
+ROLES = ("system", "user", "assistant", "tool")
+_OTHER_NAMES = {"developer": "system", "human": "user", "gpt": "assistant", "chatgpt": "assistant"}
+_OTHER_NAMES |= dict.fromkeys(("observation", "function", "ipython"), "tool")
+_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # as in Anthropic's transcripts
+_WRITTEN_CHAT = re.compile(
+    r"""\s*\[\s*\{(?=.*['"](role|from)['"]\s*:)\s*['"](role|content|from|value)['"]""", re.DOTALL
+)
 _SPELLED_OUT = ("role", "content", "from", "value", "function_call", "tool_calls")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def to_messages(value: Any, role: str, where: str) -> list[Message]:
     """A cell with text, a message or a list of messages. Text is spoken by `role`."""
-    if isinstance(value, str) and value.lstrip().startswith("[{"):  # a chat in a CSV cell
-        with suppress(ValueError, RecursionError, UserError):
-            return to_messages(json.loads(value), role, where)
+    if isinstance(value, str) and _WRITTEN_CHAT.match(value):  # in a CSV cell, as JSON or as pandas writes it
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return to_messages(parse(value.strip()), role, where)
+        raise UserError(f"{where}: this looks like a list of messages, and is not valid JSON: {value!r:.80}")
+    if isinstance(value, str) and value.startswith("\n\nHuman:"):
+        turns = _SPEAKER.split(value)[1:]
+        value = [{"role": speaker, "content": text} for speaker, text in zip(turns[::2], turns[1::2], strict=True)]
     if isinstance(value, str):
         return [{"role": role, "content": checked_text(value, where)}]
     if not isinstance(value, list | dict):
@@ -56,8 +67,8 @@ def _message(item: Any, where: str) -> Message:
             f"{where}: a message needs a `role` and a `content`, or `from` and `value`, that are text, "
             f"unlike {item!r:.80}"
         )
-    if (role := _SHAREGPT_ROLES.get(role, role)) not in ROLES:  # many templates would skip it without a word
-        raise UserError(f"{where}: the role {role!r} is none of {', '.join([*ROLES, *_SHAREGPT_ROLES])}")
+    if (role := _OTHER_NAMES.get(role, role)) not in ROLES:  # many templates would skip it without a word
+        raise UserError(f"{where}: the role {role!r} is none of {', '.join([*ROLES, *_OTHER_NAMES])}")
     # Parquet gives each message the keys of all the others, as nulls, and templates test for a key's presence.
     extras = {key: value for key, value in item.items() if value is not None and key.lower() not in _SPELLED_OUT}
     if calls := _parsed(calls, where):

@@ -1,14 +1,13 @@
 """From a task's messages to the tokens that an engine samples from, and back."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.table import Table
-from nemo_rl.data.tally import filtered_out, report
+from nemo_rl.data.tally import Tally, filtered_out
 from nemo_rl.data.task import Message, Task, Tool
 from nemo_rl.data.template import MARK, Template
 from nemo_rl.errors import UserError
@@ -41,7 +40,7 @@ class Renderer:
 
     def fitting(self, tasks: Table[Task], key: str) -> Table[Task]:
         """The tasks whose prompts are, or can be cut to be, within the limit."""
-        kept, dropped, cut, policy = [], Counter[str](), Counter[str](), self._config.overlong_prompts
+        kept, tally, policy = [], Tally(), self._config.overlong_prompts
         too_long = f"the prompt is longer than data.max_prompt_length ({self._limit} tokens)"
         lengths = tasks.map_chunks(self._lengths, f"prompts 1 {self._template.fingerprint}", self._config)
         for index, length in enumerate(lengths):
@@ -55,14 +54,13 @@ class Renderer:
                 if policy == "drop":
                     reason = too_long
                 else:
-                    if not cut:  # a limit too small to cut to is refused now
-                        self.prompt(tasks[index].messages, tasks[index].tools)
-                    cut[f"{too_long}, and is truncated"] += 1
+                    self.prompt(tasks[index].messages, tasks[index].tools)  # a limit too small to cut to is refused now
+                    tally.add(f"{too_long}, and is truncated", tasks[index].location, dropped=False)
             if reason:
-                dropped[reason] += 1
+                tally.add(reason, tasks[index].location, dropped=True)
             else:
                 kept.append(index)
-        report(key, len(tasks), dropped, cut)
+        tally.report(key, len(tasks))
         return tasks.select(kept)
 
     def _lengths(self, tasks: list[Task]) -> list[int]:

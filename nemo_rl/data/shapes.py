@@ -5,7 +5,7 @@ from os.path import commonprefix
 from typing import Any
 
 from nemo_rl.config.data import DataConfig
-from nemo_rl.data.columns import ANSWER_KEYS, find, find_answer, is_blank
+from nemo_rl.data.columns import ANSWER_KEYS, find, find_answer, has_column, is_blank
 from nemo_rl.data.files import Row
 from nemo_rl.data.messages import checked_text, to_messages, to_tools
 from nemo_rl.data.task import Chat, Example, Message, Task, Text
@@ -15,6 +15,10 @@ CHAT_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("prompt", *CHAT_KEYS, "question", "problem", "query", "instruction", "input")
 REPLY_KEYS = ("response", "completion", "output", "chosen")
 SOLUTION_KEYS = ("solution", "answer", "extra_info.answer", *ANSWER_KEYS)
+
+
+class EmptyRow(Exception):
+    """A row of a known shape with nothing where it matters. It is dropped and counted."""
 
 
 def find_messages(row: Row, key: str | None) -> list[Message] | None:
@@ -33,52 +37,69 @@ class Shapes:
     used: set[str] = field(default_factory=set)  # options that took effect
 
     def task(self, row: Row, dataset: str) -> Task:
-        messages = find_messages(row, self.config.prompt_key)
+        config, messages = self.config, find_messages(row, self.config.prompt_key)
         if messages is None:
-            raise _unknown(row, "the prompt is missing or empty", "data.prompt_key says which column holds the prompt")
-        answer = find_answer(row, self.config.answer_key)
-        if answer is None and self.config.answer_key is None:  # a demonstration's answer is its last reply
-            last = (_reply(row, *find(row, None, REPLY_KEYS)) or _conversation(row, None, CHAT_KEYS) or messages)[-1]
-            answer = last["content"] or None if last["role"] == "assistant" else None
+            if has_column(row, config.prompt_key, PROMPT_KEYS):
+                raise EmptyRow("the prompt is empty")
+            raise _unknown(row, "there is no prompt", "data.prompt_key says which column holds it")
+        answer = find_answer(row, config.answer_key)
+        if answer is None and config.answer_key is None:
+            answer = _demonstrated_answer(row, config.prompt_key, messages)
         chat = self._chat(row, messages, [])
         return Task(chat.messages, answer, row.values, dataset, row.location, chat.tools)
 
     def demonstration(self, row: Row, dataset: str) -> Example:
         config = self.config
-        side: Chat | Text | None = None
         if not config.text_key:
-            side = self._demonstrated_chat(row)
-        if side is None and not (config.prompt_key or config.response_key):
+            if chat := self._demonstrated_chat(row):
+                return Example((chat,), row.values, dataset, row.location)
+            has_reply = has_column(row, config.response_key, (*CHAT_KEYS, *REPLY_KEYS, *SOLUTION_KEYS))
+            if has_reply and has_column(row, config.prompt_key, PROMPT_KEYS):
+                raise EmptyRow("the prompt or the response is empty")
+        if not (config.prompt_key or config.response_key):
             key, text = find(row, config.text_key, ("text",))
-            side = Text("", checked_text(text, _where(row, key))) if isinstance(text, str) else None
-        if side is None:
-            raise _unknown(
-                row,
-                "there is no reply to train on",
-                "set data.prompt_key and data.response_key to the columns of a prompt and its response, "
-                "data.prompt_key alone to that of a conversation, or data.text_key to that of plain text",
-            )
-        return Example((side,), row.values, dataset, row.location)
+            if isinstance(text, str):
+                return Example((Text("", checked_text(text, _where(row, key))),), row.values, dataset, row.location)
+            if text is None and has_column(row, config.text_key, ("text",)):
+                raise EmptyRow("the text is empty")
+        raise _unknown(
+            row,
+            "there is no reply to train on",
+            "set data.prompt_key and data.response_key to the columns of a prompt and its response, "
+            "data.prompt_key alone to that of a conversation, or data.text_key to that of plain text",
+        )
 
     def pair(self, row: Row, dataset: str) -> Example:
-        cells = [find(row, self.config.chosen_key, ("chosen",)), find(row, self.config.rejected_key, ("rejected",))]
-        advice = "set data.prompt_key, data.chosen_key and data.rejected_key to the columns of a pair"
-        if any(value is None for _, value in cells):
-            raise _unknown(row, "the chosen or the rejected response is missing or empty", advice)
-        replies = [_reply(row, *cell) for cell in cells]
-        prompt = find_messages(row, self.config.prompt_key)
+        config, advice = self.config, "set data.prompt_key, data.chosen_key and data.rejected_key to a pair's columns"
+        columns = [(config.chosen_key, ("chosen",)), (config.rejected_key, ("rejected",))]
+        replies = [_reply(row, *find(row, *column)) for column in columns]
+        if not all(has_column(row, *column) for column in columns):
+            raise _unknown(row, "there is no chosen or no rejected response", advice)
+        if not all(replies):
+            raise EmptyRow("the chosen or the rejected response is empty")
         if all(map(_is_whole_chat, replies)):  # the prompt is what they have in common
             shared = next((i for i, (a, b) in enumerate(zip(*replies, strict=False)) if a != b), 0)
             chats = [self._chat(row, reply[:shared], reply[shared:]) for reply in replies]
-        elif prompt:
+        elif prompt := find_messages(row, config.prompt_key):
             chats = [self._chat(row, prompt, reply) for reply in replies]
+        elif has_column(row, config.prompt_key, PROMPT_KEYS):
+            raise EmptyRow("the prompt is empty")
         elif all(len(reply) == 1 for reply in replies) and (texts := _fork([r[0]["content"] for r in replies])):
             return Example(texts, row.values, dataset, row.location)
         else:
-            raise _unknown(row, "the prompt is missing or empty", advice)
+            raise _unknown(row, "there is no prompt, and the two texts do not begin with one", advice)
         if not all(chat.turns for chat in chats):
-            raise _unknown(row, "chosen and rejected must each have an assistant's reply after what they share", advice)
+            raise EmptyRow("chosen or rejected has no reply of its own")
         return Example(tuple(chats), row.values, dataset, row.location)
+
+    def question(self, row: Row, record: Task | Example) -> Any:
+        """What a row asks, however it is read. Every algorithm then holds out the same rows."""
+        side = record.sides[0] if isinstance(record, Example) else Chat(record.messages)
+        if isinstance(side, Text):
+            return side.context or side.continuation
+        messages = _conversation(row, self.config.prompt_key, (*CHAT_KEYS, *PROMPT_KEYS))
+        messages = messages or [message for message in side.messages if message["role"] != "system"]
+        return [message["content"] for message in messages if message["role"] != "assistant"]
 
     def _demonstrated_chat(self, row: Row) -> Chat | None:
         config = self.config
@@ -95,7 +116,8 @@ class Shapes:
         return chat if chat.turns else None
 
     def _chat(self, row: Row, context: list[Message], rest: list[Message]) -> Chat:
-        chat = Chat([*context, *rest], len(context), to_tools(find(row, None, ("tools",))[1], _where(row, "tools")))
+        key, tools = find(row, None, ("tools", "functions"))
+        chat = Chat([*context, *rest], len(context), to_tools(tools, _where(row, key)))
         if any(message["role"] == "system" for message in chat.messages):
             return chat
         key, system = find(row, None, ("system", "system_prompt"))
@@ -110,15 +132,27 @@ def _conversation(row: Row, key: str | None, usual_keys: tuple[str, ...]) -> lis
     found, value = find(row, key, usual_keys)
     if value is None:
         return []
-    if key is not None or found != "instruction" or not isinstance(value, str):
+    if found.lower() != "instruction" or not isinstance(value, str):
         return to_messages(value, "user", _where(row, found))
-    # Alpaca's rows keep what the instruction is about, and earlier turns, in columns of their own.
-    about, history = find(row, None, ("input",))[1], find(row, None, ("history",))[1] or []
+    # Alpaca's and Dolly's rows keep what the instruction is about, and earlier turns, in columns of their own.
+    about, history = find(row, None, ("input", "context"))[1], find(row, None, ("history",))[1] or []
     if not (isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history)):
         raise UserError(f"{_where(row, 'history')}: this must be a list of [prompt, response] pairs")
     texts = [*(text for turn in history for text in turn), value if about is None else f"{value}\n\n{about}"]
     where = _where(row, found)
     return [m for index, text in enumerate(texts) for m in to_messages(text, ("user", "assistant")[index % 2], where)]
+
+
+def _demonstrated_answer(row: Row, key: str | None, prompt: list[Message]) -> str | None:
+    """The row's own reply to this prompt."""
+    reply = _reply(row, *find(row, None, REPLY_KEYS))
+    if reply and not _is_whole_chat(reply):
+        return reply[-1]["content"] or None
+    for chat in (_conversation(row, key, PROMPT_KEYS), reply, _conversation(row, None, CHAT_KEYS)):
+        at = len(prompt) if chat[: len(prompt)] == prompt else chat.index(prompt[-1]) + 1 if prompt[-1] in chat else 0
+        if 0 < at < len(chat) and chat[at]["role"] == "assistant":
+            return chat[at]["content"] or None
+    return None
 
 
 def _reply(row: Row, key: str, value: Any) -> list[Message]:

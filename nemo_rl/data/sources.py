@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -29,6 +29,7 @@ class Source:
     rows: Iterable[Row] = ()
     splits: Mapping[str, Iterable[Row]] = field(default_factory=dict)
     uses_subset: bool = False
+    strays: Sequence[str] = ()  # a folder's files that are in no usual split
 
 
 def open_source(name: str, subset: str | None = None) -> Source:
@@ -89,7 +90,8 @@ def _open_folder(folder: str, files: list[str]) -> Source:
         raise UserError(f"{folder}: no file in this folder ends in one of {', '.join(EXTENSIONS)}")
     if splits.keys().isdisjoint(("train", *VALIDATION_SPLITS)):
         return Source(_read_files([file for files in splits.values() for file in files]))
-    return Source(splits={split: _read_files(files) for split, files in splits.items()})
+    strays = [file for split, files in splits.items() if split not in ("train", *VALIDATION_SPLITS) for file in files]
+    return Source(splits={split: _read_files(files) for split, files in splits.items()}, strays=strays)
 
 
 def _is_hub_copy(folder: Path) -> bool:

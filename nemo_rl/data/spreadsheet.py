@@ -22,7 +22,11 @@ def read_csv(lines: Iterator[str], name: str, limit: int) -> Iterator[tuple[dict
     separator = stated[1] if stated else max(_SEPARATORS, key=lambda separator: _fit(sample, separator)[0])
     width = _fit(sample, separator)[1]
     header: list[str] = []
-    for cells, line in _records(chain(sample, lines), separator, name):
+    # Spaces after a separator are layout if the header has them, and else text, such as indented code.
+    top = next(
+        (line for line in sample if line.count(separator) >= max(1, width - 1) and line.strip(f"{separator} \r\n")), ""
+    )
+    for cells, line in _records(chain(sample, lines), separator, f"{separator} " in top, name):
         names = [cell.strip() for cell in cells]
         if not header:
             if len(cells) >= width and sum(map(bool, names)) >= min(width, 2):  # else a title above the header
@@ -38,8 +42,8 @@ def read_csv(lines: Iterator[str], name: str, limit: int) -> Iterator[tuple[dict
             yield {column: cell for column, cell in zip(header, cells, strict=False) if column}, line
 
 
-def _records(lines: Iterator[str], separator: str, name: str) -> Iterator[tuple[list[str], int]]:
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 1
+def _records(lines: Iterator[str], separator: str, spaced: bool, name: str) -> Iterator[tuple[list[str], int]]:
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True), 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):

@@ -8,6 +8,8 @@ from nemo_rl.errors import UserError
 
 log = logging.getLogger("nemo_rl")
 
+_MOST_REASONS = 10  # a template's error may quote the row
+
 
 def filtered_out(config: FilterConfig, length: int) -> str | None:
     """Why the filter drops a row of this many tokens, if it does."""
@@ -18,10 +20,25 @@ def filtered_out(config: FilterConfig, length: int) -> str | None:
     return None
 
 
-def report(key: str, total: int, dropped: Counter[str], changed: Counter[str]) -> None:
-    """The counters go by reason."""
-    if total and dropped.total() == total:
-        raise UserError(f"{key}: every row is dropped: " + "; ".join(f"{n} {why}" for why, n in dropped.items()))
-    for verb, counts in (("dropped", dropped), ("kept", changed)):
-        for reason, count in counts.items():
-            log.warning("%s: %s %d of %d rows: %s.", key, verb, count, total, reason)
+class Tally:
+    """Rows that were dropped or changed, by reason."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[bool, str]] = Counter()
+        self._first: dict[tuple[bool, str], str] = {}
+
+    def add(self, reason: str, location: str, *, dropped: bool) -> None:
+        if (dropped, reason) not in self._first:
+            reason = reason if len(self._first) < _MOST_REASONS else "other reasons"
+            self._first.setdefault((dropped, reason), location)
+        self._counts[dropped, reason] += 1
+
+    def report(self, name: str, total: int) -> None:
+        lines = {
+            key: f"{'dropped' if key[0] else 'kept'} {count} of {total} rows: {key[1]} (first: {self._first[key]})"
+            for key, count in self._counts.items()
+        }
+        if total and sum(count for (dropped, _), count in self._counts.items() if dropped) == total:
+            raise UserError(f"{name}: no row is left: {'; '.join(lines.values())}")
+        for line in lines.values():
+            log.warning("%s: %s.", name, line)

@@ -17,11 +17,6 @@ class Task:
     tools: list[Tool] | None = None
 
     @property
-    def prompt(self) -> Any:
-        """Rows with the same prompt are never parted into training and held-out rows."""
-        return self.messages
-
-    @property
     def content(self) -> Any:
         """All that a run can learn from."""
         return [self.messages, self.answer, self.row]
@@ -52,11 +47,6 @@ class Example:
     row: dict[str, Any] = field(default_factory=dict)
     dataset: str = ""
     location: str = ""
-
-    @property
-    def prompt(self) -> Any:
-        side = self.sides[0]
-        return side.messages[: side.turns[-1]] if isinstance(side, Chat) else side.context or side.continuation
 
     @property
     def content(self) -> Any:

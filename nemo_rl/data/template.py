@@ -11,11 +11,17 @@ from nemo_rl.data.task import Message, Tool
 from nemo_rl.errors import UserError
 
 MARK = "\N{SNOWMAN}"  # text that no template writes
+_LONGEST_CUE = 64  # characters
 _HELLO = [{"role": "user", "content": "Hello"}]
 _TOOLS_PROMPT = (
     "You can call these functions:\n<tools>\n{}\n</tools>\n"
     'To call one, write <tool_call>\n{{"name": NAME, "arguments": ARGUMENTS}}\n</tool_call>'
 )
+
+
+def says(text: str, content: str) -> bool:
+    """Whether a rendering has a message's content, however it is spaced."""
+    return content in text or "".join(content.split()) in "".join(text.split())
 
 
 class Template:
@@ -40,11 +46,24 @@ class Template:
     def turn(self, messages: list[Message], tools: list[Tool] | None = None) -> tuple[str, str]:
         """The prompt that the last message would be sampled from, and that message as it would have to be sampled."""
         prompt, whole = self.render(messages[:-1], tools, cue=True), self.render(messages, tools)
-        start = len(prompt)
-        if not whole.startswith(prompt):  # the cue, or the history, looks different once there is a reply
-            other = self.render([*messages[:-1], {"role": "assistant", "content": MARK}], tools)
-            start = len(commonprefix([whole, other]))  # noqa: RUF071 (of characters, on purpose)
-        return prompt, whole[start:] + ("" if self.stop_token is not None else self.tokenizer.eos_token or "")
+        reply = whole[
+            len(prompt) if whole.startswith(prompt) else self._start_of_reply(messages, tools, prompt, whole) :
+        ]
+        content = messages[-1]["content"]
+        if "tool_calls" not in messages[-1] and not says(prompt[-_LONGEST_CUE:] + reply, content):
+            # The template hides reasoning, which the model must write all the same. Its cue may have begun it.
+            content, cue = content.lstrip(), prompt.rstrip()[-_LONGEST_CUE:]
+            begun = next((cue[i:] for i in range(len(cue) - 2) if content.startswith(cue[i:])), "")
+            reply = content.removeprefix(begun).lstrip() + self.sample_text().rpartition(MARK)[2]
+        return prompt, reply + ("" if self.stop_token is not None else self.tokenizer.eos_token or "")
+
+    def _start_of_reply(self, messages: list[Message], tools: list[Tool] | None, prompt: str, whole: str) -> int:
+        """Where the cue or the history looks different once there is a reply: after the cue, or else at its text."""
+        other = self.render([*messages[:-1], {"role": "assistant", "content": MARK}], tools)
+        start = len(commonprefix([whole, other]))  # noqa: RUF071 (of characters, on purpose)
+        cue = prompt[len(commonprefix([prompt, self.render(messages[:-1], tools)])) :]  # noqa: RUF071
+        found = whole.rfind(cue, 0, start + len(cue)) if cue.strip() else -1
+        return start if found < 0 else found + len(cue)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         # The template writes the special tokens. The tokenizer's own would be a second BOS.
@@ -108,7 +127,7 @@ class Template:
 def _spelled_out(messages: list[Message], tools: list[Tool] | None) -> list[Message]:
     """Tools, calls and results as text in the tags of Hermes and Qwen, for a template that would leave them out."""
     plain = []
-    for is_result, run in groupby(messages, lambda message: message["role"] in ("tool", "function", "ipython")):
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
             results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in run]
             plain.append({"role": "user", "content": "\n".join(results)})

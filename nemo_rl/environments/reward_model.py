@@ -21,7 +21,12 @@ Judge = Callable[[Sequence[tuple[Task, str]]], list[Score]]
 class RewardModel:
     def __init__(self, name: str, key: str) -> None:
         self.recipe = Recipe(pin(name, key), key, "scalar")
-        if not is_classifier(load_model_config(self.recipe.name, key)):
+        try:
+            original = load_model_config(self.recipe.name, key)
+        except UserError as error:
+            advice = ". For such a model, write a reward function that calls it." * ("not a causal" in str(error))
+            raise UserError(f"{error}{advice}") from error
+        if not is_classifier(original):
             raise UserError(f"{key}: {name} has no scoring head. `nemo-rl rm` trains one from preferences.")
         config = self.recipe.config().get_text_config()
         self._template = Template(load_tokenizer(self.recipe.name, key))

@@ -43,7 +43,7 @@ class Adapter:
         self._layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
         for name, layer in self._layers.items():
             _draw(layer.lora_A[_NAME].weight, recipe.lora.init_method, derive_seed(recipe.seed, "lora", name))
-        self._rows = _train_rows(model, recipe.new_tokens)
+        self._rows = _train_rows(model, tuple(sorted({*recipe.new_tokens, *recipe.unlearned_tokens})))
 
     @contextmanager
     def off(self) -> Iterator[None]:
@@ -101,7 +101,7 @@ class Adapter:
         """Write peft's format. With new tokens it holds the whole embeddings."""
         self._fix_rows()
         self._peft.peft_config[_NAME].base_model_name_or_path = base
-        self._peft.to(dtype).save_pretrained(folder, save_embedding_layers=bool(self._recipe.new_tokens))
+        self._peft.to(dtype).save_pretrained(folder, save_embedding_layers=bool(self._rows))
         (folder / "README.md").unlink(missing_ok=True)  # an empty form
 
     @torch.no_grad()

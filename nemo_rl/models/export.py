@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
 from nemo_rl.checkpoint.store import find_checkpoint
 from nemo_rl.errors import UserError
 from nemo_rl.models.assembly import load_checkpoint, load_pretrained
-from nemo_rl.models.huggingface import load_model_config
+from nemo_rl.models.huggingface import load_generation_config, load_model_config
 from nemo_rl.models.origin import locate, pin
 from nemo_rl.models.precision import DTYPES
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.tokenizer import load_tokenizer
 from nemo_rl.remote import is_url
 
 
@@ -43,18 +43,19 @@ def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32", *, 
                 _write_adapter(source, partial, out, DTYPES[precision])
             else:
                 model, lora = load_checkpoint(source)
-                _write_model(lora.merge() if lora else model, source / "huggingface", partial, DTYPES[precision])
+                _write_model(lora.merge() if lora else model, str(source / "huggingface"), partial, DTYPES[precision])
             partial.replace(out)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error}") from error
     return out
 
 
-def _write_model(model: Any, files: Path, folder: Path, dtype: torch.dtype) -> None:
-    shutil.copytree(files, folder, ignore=shutil.ignore_patterns(".*", "adapter_*"))
-    model.config = load_model_config(str(files))
-    if model.can_generate() and (files / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(files)
+def _write_model(model: Any, name: str, folder: Path, dtype: torch.dtype) -> None:
+    """With the tokenizer and the configs of the model called `name`."""
+    load_tokenizer(name, "export").save_pretrained(folder)
+    model.config = load_model_config(name)
+    if model.can_generate():
+        model.generation_config = load_generation_config(name, model.config)
     model.to(dtype).save_pretrained(folder)
 
 
@@ -65,6 +66,6 @@ def _write_adapter(source: Path, folder: Path, out: Path, dtype: torch.dtype) ->
     assert adapter
     base, origin = recipe.name, locate(recipe.name)
     if origin.files != base or origin.base:  # only we could load that, so the base goes along
-        _write_model(load_pretrained(base, recipe.key), Path(origin.files), folder / "base_model", dtype)
+        _write_model(load_pretrained(base, recipe.key), base, folder / "base_model", dtype)
         base = str(out.resolve() / "base_model")
     adapter.export(folder, base, dtype)

@@ -14,6 +14,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
+    AutoTokenizer,
     GenerationConfig,
 )
 from transformers.initialization import no_init_weights
@@ -25,7 +26,7 @@ from transformers.models.auto import (
 from transformers.utils import cached_file
 
 from nemo_rl.errors import UserError
-from nemo_rl.models.origin import loading, locate
+from nemo_rl.models.origin import find_file, loading, locate
 
 
 def load_model_config(name: str, key: str = "policy.model_name") -> Any:
@@ -47,7 +48,11 @@ def _with_adapter(config: Any, files: str) -> Any:
         embeddings = filter(re.compile(r"(embed_tokens|wte|embed_in)(\.base_layer)?\.weight$").search, file.keys())
         text.vocab_size = max([text.vocab_size, *(file.get_slice(name).get_shape()[0] for name in embeddings)])
     options = json.loads(Path(cached_file(files, "adapter_config.json")).read_bytes())
-    return make_classifier(config) if options.get("task_type") == "SEQ_CLS" else config
+    if options.get("task_type") != "SEQ_CLS":
+        return config
+    if find_file(files, "tokenizer_config.json"):  # the pad token decides which token is scored
+        text.pad_token_id = AutoTokenizer.from_pretrained(files, trust_remote_code=False).pad_token_id
+    return make_classifier(config)
 
 
 def load_generation_config(name: str, config: Any) -> Any:

@@ -1,5 +1,6 @@
 """What a model's name stands for: a Hub id, or the path or URL of a model, an adapter, a checkpoint or a run."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from transformers.utils import logging as transformers_logging
 from nemo_rl.checkpoint.store import MANIFEST, find_checkpoint, read_manifest
 from nemo_rl.errors import UserError
 from nemo_rl.remote import fetch, is_url, list_files
+
+_SAMPLES, _SAMPLE_BYTES = 64, 4096  # of each file of weights
 
 
 @dataclass(frozen=True)
@@ -66,18 +69,38 @@ def locate(pinned: str) -> Origin:
         raise UserError(f"there is no folder {files}")
     if Path(files, MANIFEST).exists():
         return Origin(f"{files}/policy/huggingface", checkpoint=Path(files))
-    if cached_file(files, "config.json", _raise_exceptions_for_missing_entries=False):
+    adapter = find_file(files, "adapter_config.json")
+    if not adapter or any(Path(files).glob("model*.safetensors")):
         return Origin(files)
-    adapter = cached_file(files, "adapter_config.json", _raise_exceptions_for_missing_entries=False)
-    return Origin(files, base=adapter and json.loads(Path(adapter).read_bytes())["base_model_name_or_path"])
+    return Origin(files, base=json.loads(Path(adapter).read_bytes())["base_model_name_or_path"])
+
+
+def find_file(files: str, name: str) -> str | None:
+    """A local copy of a file that a folder or a Hub model may have."""
+    if Path(files).is_dir():
+        return str(Path(files, name)) if Path(files, name).exists() else None
+    return _find_on_hub(files, name)
 
 
 def identity(pinned: str) -> str:
-    """Tells a checkpoint from another that has taken its place."""
-    if checkpoint := locate(pinned).checkpoint:
-        manifest = read_manifest(checkpoint)
+    """Tells a model from another that has taken its place."""
+    origin, digest = locate(pinned), hashlib.blake2b(digest_size=8)
+    if origin.checkpoint:
+        manifest = read_manifest(origin.checkpoint)
         return f"step {manifest['step']} of run {manifest['state']['run_id']}"
-    return "not a checkpoint"
+    for path in sorted(Path(origin.files).glob("*.safetensors")):
+        with path.open("rb") as file:
+            for part in range(_SAMPLES):
+                file.seek(path.stat().st_size * part // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return f"weights {digest.hexdigest()}" if Path(origin.files).is_dir() else pinned
+
+
+@lru_cache
+def _find_on_hub(model: str, name: str) -> str | None:
+    return cached_file(
+        model, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
 
 
 @lru_cache

@@ -21,6 +21,7 @@ class Recipe:
     new_tokens: tuple[int, ...] = ()
     lora: LoraConfig = field(default_factory=LoraConfig)
     seed: int = 0
+    unlearned_tokens: tuple[int, ...] = ()  # whose rows an adapter trains, as it does those of new tokens
 
     def config(self) -> Any:
         """The transformers config of the model that this makes."""
@@ -40,4 +41,5 @@ class Recipe:
     @classmethod
     def load(cls, folder: Path) -> "Recipe":
         saved = json.loads((folder / _FILE).read_bytes())
-        return cls(**saved | {"new_tokens": tuple(saved["new_tokens"]), "lora": LoraConfig(**saved["lora"])})
+        tokens = {name: tuple(saved[name]) for name in ("new_tokens", "unlearned_tokens")}
+        return cls(**saved | tokens | {"lora": LoraConfig(**saved["lora"])})

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from transformers import AutoTokenizer
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
-from nemo_rl.models.origin import loading, locate, pin
+from nemo_rl.models.origin import find_file, loading, locate, pin
 from nemo_rl.remote import fetch_file, is_url
 
 log = logging.getLogger("nemo_rl")
@@ -24,7 +25,7 @@ _LOOKS_SPECIAL = re.compile(r"<\|[^\s<>|]+\|>")
 def load_tokenizer(name: str, key: str) -> Any:
     with loading(key, name):
         origin = locate(name)
-        if origin.base and Path(origin.files).is_dir() and not Path(origin.files, "tokenizer_config.json").exists():
+        if origin.base and not find_file(origin.files, "tokenizer_config.json"):
             return load_tokenizer(origin.base, key)
         return AutoTokenizer.from_pretrained(origin.files, trust_remote_code=False)
 
@@ -47,11 +48,28 @@ def prepare_tokenizer(config: PolicyConfig, model: str) -> tuple[Any, tuple[int,
     return tokenizer, tuple(tokenizer.convert_tokens_to_ids(new))
 
 
+def unlearned_tokens(config: PolicyConfig, template: Template, *configs: Any) -> tuple[int, ...]:
+    """Tokens whose rows LoRA trains: those that the user names, and a template's if the model does not end turns
+    with them. A base model has such tokens in its vocabulary, and has never seen them."""
+    tokenizer, tokens = template.tokenizer, set(template.tokenizer.convert_tokens_to_ids(config.special_tokens or []))
+    if template.stop_token is not None and template.stop_token not in _end_tokens(configs):
+        tokens |= tokenizer.added_tokens_decoder.keys() & set(template.encode([template.sample_text()])[0]) - {
+            tokenizer.bos_token_id
+        }
+    return tuple(sorted(tokens))
+
+
 def stop_tokens(chosen: int | list[int] | None, template: Template, *configs: Any) -> frozenset[int]:
     """The tokens that the user chose, or else the template's and every `eos_token_id`."""
-    own = [template.stop_token, *(getattr(part, "eos_token_id", None) for part in (template.tokenizer, *configs))]
-    lists = own if chosen is None else [chosen]
-    return frozenset(token for ids in lists if ids is not None for token in (ids if isinstance(ids, list) else [ids]))
+    if chosen is not None:
+        return frozenset(chosen if isinstance(chosen, list) else [chosen])
+    own = [] if template.stop_token is None else [template.stop_token]
+    return frozenset([*own, *_end_tokens([template.tokenizer, *configs])])
+
+
+def _end_tokens(sources: Iterable[Any]) -> list[int]:
+    lists = [getattr(source, "eos_token_id", None) for source in sources]
+    return [token for ids in lists if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
 
 
 def _set_template(tokenizer: Any, name: str) -> list[str]:

@@ -59,6 +59,12 @@ class Console(logging.Handler):
     def say(self, text: str) -> None:
         self._console.print(printable(text))
 
+    def track(self, description: str, steps: range) -> Iterator[int]:
+        self._bar.reset(self._task, description=description, total=len(steps))
+        for step in steps:
+            yield step
+            self._bar.advance(self._task)
+
     def begin(self, step: int, total: int) -> None:
         self._bar.reset(self._task, description="Training", completed=step, total=total)
 

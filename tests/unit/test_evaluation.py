@@ -4,7 +4,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from nemo_rl import UserError, evaluate, train
 from nemo_rl.algorithms.evaluation.statistics import confidence_interval, majority_vote, pass_at
-from nemo_rl.algorithms.evaluation.text import bleu, matches
+from nemo_rl.algorithms.evaluation.text import bleu, matches, rouge
 from nemo_rl.environments.math_reward import final_answer
 from tests.support.runs import read_rows, write_rows
 
@@ -35,11 +35,14 @@ def test_text_comparisons():
     assert matches("The  Eiffel Tower!", "eiffel tower", normalize=True) and matches("A.", "a", normalize=True)
     assert not matches("-1.5", "15", normalize=True) and not matches("-15", "15", normalize=True)
     assert matches("it is 42.", 42, part=True) and not matches("it is 421", 42, part=True)
+    assert not any(matches(text, 5, part=True) for text in ("0.5", "-5", "5,000", "5.1"))
+    assert rouge("это так", "Это так")["rouge2"] == 1 and bleu(["今天天气很好"], ["今天天气很好"]) == pytest.approx(100)
     assert bleu(["a b c d", "e f g h"], [["x", "a b c d"], "e f g h"]) == pytest.approx(100)
 
 
 def test_the_figures_follow_from_the_saved_answers(stage, tmp_path, capsys):
-    code = "def digit(response):\n    return response[:1].isdigit()\ndef size(response, unit):\n    return len(response) * unit\n"
+    code = "def digit(response):\n    return response[:1].isdigit()\n"
+    code += "def size(response, unit):\n    return len(response) * unit\n"
     (tmp_path / "mine.py").write_text(code)
     sft = train(stage("sft", "sft.max_num_steps=20", "sft.learning_rate=5e-3"))
     other = write_rows(tmp_path / "other.jsonl", [{"prompt": f"say {i}?", "answer": "ok"} for i in range(7)])

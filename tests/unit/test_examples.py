@@ -69,6 +69,9 @@ def marked(tmp_path):
         ({"instruction": "q", "output": "y", "history": [["q", "x"]]}, LAST_TURN),
         ({"instruction": "q", "output": "x", "system": "s"}, ONE_TURN.replace("<bos>", "<bos><system>s<eos>")),
         ({"prompt": "q", "completion": "x"}, ONE_TURN),
+        ({"messages": repr([Q, A])}, ONE_TURN),
+        ({"messages": [say("developer", "s"), Q, A]}, ONE_TURN.replace("<bos>", "<bos><system>s<eos>")),
+        ({"instruction": "q", "context": "c", "response": "x"}, ONE_TURN.replace("q", "q<unk><unk>c")),
         ({"prompt": [Q, A, Q], "completion": [B]}, LAST_TURN),
         ({"prompt": "q", "chosen": [Q, A], "rejected": [Q, B]}, ONE_TURN),
         ({"prompt": [Q], "reward_model": {"ground_truth": "1"}, "extra_info": {"answer": "x"}}, ONE_TURN),
@@ -86,6 +89,7 @@ def test_a_demonstration_in_any_shape(marked, row, expected):
         {"prompt": "q", "chosen": "x", "rejected": "y"},
         {"prompt": [Q], "chosen": [A], "rejected": [B]},
         {"chosen": [Q, A], "rejected": [Q, B]},
+        {"chosen": "\n\nHuman: q\n\nAssistant: x", "rejected": "\n\nHuman: q\n\nAssistant: y"},
         {"prompt": "q", "chosen": [Q, A], "rejected": [Q, B], "messages": [Q, A]},
         {"conversations": [{"from": "human", "value": "q"}], "chosen": {"from": "gpt", "value": "x"}, "rejected": B},
         {"instruction": "q", "input": "", "chosen": "x", "rejected": "y"},
@@ -113,8 +117,34 @@ def test_named_columns_and_options(marked):
         "s[o]"
     ]
     assert marked({"messages": [Q, A, Q, B]}, target="last") == [LAST_TURN]
-    with pytest.raises(UserError, match="line 2: there is no reply"):
-        marked({"prompt": "q", "response": "x"}, {"prompt": "q", "response": " "})
+
+
+def test_empty_and_refused_rows_are_dropped_and_counted(marked, caplog):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{% if messages[0].content == 'no' %}{{ raise_exception('never') }}{% endif %}" + TEMPLATE
+    rows = [{"instruction": q, "output": x, "text": "so"} for q, x in [("q", "x"), ("q", " "), ("no", "x")]]
+    assert marked(*rows, tokenizer=tokenizer) == [ONE_TURN]
+    assert re.search(r"dropped 1 of 3 rows: the prompt or the response is empty .*line 2", caplog.text)
+    assert re.search(r"dropped 1 of 2 rows: the chat template refuses them: never .*line 3", caplog.text)
+
+
+def test_reasoning_is_trained_although_the_template_hides_it(marked):
+    tokenizer = byte_tokenizer(
+        TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]").replace(
+            "%}<assistant>", "%}<assistant><think>\n"
+        )
+    )
+    row = {"prompt": "q", "response": "<think>hm</think>x"}
+    assert marked(row, tokenizer=tokenizer) == ["<bos><user>q<eos><assistant><think>\n[hm</think>x<eos>]"]
+
+
+def test_every_algorithm_holds_out_the_same_rows_and_a_task_s_answer_is_its_own_reply(tmp_path):
+    rows = [{"prompt": f"q{i}", "messages": [say("user", f"q{i}"), A, Q, B]} for i in range(40)]
+    config = DataConfig(dataset_name=str(write_rows(tmp_path / "a.jsonl", rows)), val_fraction=0.2)
+    examples = Loader(config, 0, Shapes.demonstration).load()[1].table
+    tasks = Loader(config.model_copy(update={"system_prompt": "s"}), 0, Shapes.task).load()[1].table
+    assert [example.location for example in examples] == [task.location for task in tasks]
+    assert [task.answer for task in tasks] == ["x"] * 8
 
 
 def test_each_turn_has_the_context_that_it_would_have_at_inference(marked):

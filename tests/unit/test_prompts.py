@@ -44,7 +44,9 @@ def test_overlong_prompts_are_dropped_and_counted_or_refused(caplog):
     assert "dropped 1 of 2 rows: the prompt is longer" in caplog.text
     with pytest.raises(UserError, match=r"rows\.jsonl, line 2: the prompt has 24 tokens"):
         renderer(10, "error").fitting(tasks, "data.dataset_name")
-    with pytest.raises(UserError, match=r"every row is dropped: 2 the prompt is longer than data\.max_prompt_length"):
+    with pytest.raises(
+        UserError, match=r"no row is left: dropped 2 of 2 rows: the prompt is longer than data\.max_prompt_length"
+    ):
         renderer(5).fitting(tasks, "data.dataset_name")
     with pytest.raises(UserError, match="no room"):
         renderer(3, "left").fitting(tasks, "data.dataset_name")

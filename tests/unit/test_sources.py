@@ -56,6 +56,18 @@ def test_csv_as_people_save_it(tmp_path, content):
     assert read(tmp_path / "a.csv.gz", gzip.compress(content.encode())) == ROWS
 
 
+def test_spaces_after_a_separator_are_text_unless_the_header_has_them(tmp_path):
+    assert read(tmp_path / "a.csv", "a,b\nif x:,  pass\n") == [{"a": "if x:", "b": "  pass"}]
+    assert read(tmp_path / "a.csv", 'a, b\n1, "2, 3"\n') == [{"a": "1", "b": "2, 3"}]
+
+
+def test_each_source_can_have_its_own_split_and_stray_files_are_named(tmp_path, caplog):
+    for name in ("train", "extra"):
+        write_rows(tmp_path / f"{name}.jsonl", questions(name))
+    assert load([str(tmp_path)] * 2, dataset_key=["extra", "train"])[0] == ["extra", "train"]
+    assert "extra.jsonl, which are not read" in caplog.text
+
+
 def test_a_single_column_keeps_its_punctuation(tmp_path):
     assert read(tmp_path / "a.csv", 'text\n"one, two"\nthree\n') == [{"text": "one, two"}, {"text": "three"}]
 

@@ -47,7 +47,8 @@ def test_public_files_work_unedited(public_data, caplog):
     tasks, _ = load(sorted(map(str, (public_data / "math").glob("*.jsonl"))))
     assert all(task.answer is not None for task in tasks)
     assert {task.dataset: task.answer for task in tasks[::-1]} == {"aime24": "204", "amc23": 27, "mawps_singleop": 14}
-    assert not caplog.messages
+    (notice,) = caplog.messages
+    assert "model_solutions.jsonl, which are not read" in notice
 
 
 def test_arithmetic_is_right_and_never_trains_on_a_test_question():
@@ -174,7 +175,8 @@ from nemo_rl.errors import UserError
 
 for options in json.loads(sys.argv[1]):
     try:
-        result = [[task.row["question"] for task in rows.table] for rows in Loader(DataConfig(**options), 0, Shapes.task).load()]
+        loaded = Loader(DataConfig(**options), 0, Shapes.task).load()
+        result = [[task.row["question"] for task in rows.table] for rows in loaded]
     except UserError as error:
         result = str(error)
     print(json.dumps([result, "datasets" in sys.modules]))

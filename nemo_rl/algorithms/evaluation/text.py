@@ -5,9 +5,12 @@ import unicodedata
 from collections.abc import Sequence
 from functools import cache
 from itertools import zip_longest
+from types import SimpleNamespace
 from typing import Any
 
 from nemo_rl.metrics import Metrics
+
+_HAN = "\u3040-\u30ff\u4e00-\u9fff"  # with kana: scripts without spaces
 
 
 def references(answer: Any) -> list[str]:
@@ -19,7 +22,7 @@ def matches(response: str, answer: Any, *, part: bool = False, normalize: bool =
     """Whether the response is the answer or, with `part`, has it among its words."""
     clean = _normalized if normalize else str.strip
     text, golds = clean(response), [gold for each in references(answer) if (gold := clean(each))]
-    return any(re.search(rf"(?<!\w){re.escape(gold)}(?!\w)", text) for gold in golds) if part else text in golds
+    return any(re.search(_as_words(gold), text) for gold in golds) if part else text in golds
 
 
 def rouge(response: str, answer: Any) -> Metrics:
@@ -30,15 +33,24 @@ def bleu(responses: Sequence[str], answers: Sequence[Any]) -> float:
     """Of the whole corpus, from 0 to 100."""
     from sacrebleu.metrics import BLEU
 
-    return BLEU().corpus_score(responses, list(zip_longest(*map(references, answers)))).score
+    is_chinese = sum(bool(re.search(f"[{_HAN}]", references(answer)[0])) for answer in answers) > len(answers) / 2
+    metric = BLEU(tokenize="zh" if is_chinese else "13a")
+    return metric.corpus_score(responses, list(zip_longest(*map(references, answers)))).score
 
 
 @cache
 def _rouge_scorer() -> Any:
     from rouge_score.rouge_scorer import RougeScorer
-    from rouge_score.tokenizers import DefaultTokenizer
 
-    return RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=DefaultTokenizer())  # without one it logs
+    # Its own tokenizer is this one for the letters a to z, and finds no words in other scripts.
+    words = SimpleNamespace(tokenize=lambda text: re.findall(rf"[{_HAN}]|[^\W_{_HAN}]+", text.lower()))
+    return RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=words)
+
+
+def _as_words(gold: str) -> str:
+    """A pattern that finds 5 neither in 0.5, nor in -5, nor in 5,000."""
+    before = r"(?<![\w-])(?<!\d[.,])" if gold[0].isdigit() else r"(?<!\w)"
+    return before + re.escape(gold) + (r"(?!\w|[.,]\d)" if gold[-1].isdigit() else r"(?!\w)")
 
 
 def _normalized(text: str) -> str:

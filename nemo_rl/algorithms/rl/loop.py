@@ -91,7 +91,8 @@ class RLLoop:
 
     def _train(self, batch: Batch, step: int) -> Metrics:
         config, options, loss = self.run.config, self.run.config.rl, self.method.loss
-        rate = learning_rate(options.learning_rate, options, step, self.run.total_steps)
+        waited = self.method.first_update - 1
+        rate = learning_rate(options.learning_rate, options, step - waited, self.run.total_steps - waited)
         seed = derive_seed(config.seed, "updates", step)
         updates = minibatches(batch, self.update_size, options.num_epochs_per_step, seed)
         if len(updates) > 1 and "old_logprobs" not in batch.columns:

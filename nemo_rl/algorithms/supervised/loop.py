@@ -65,12 +65,11 @@ class SupervisedLoop:
         if resumed := self.run.resumed:
             for name, examples in self._parts().items():
                 examples.load_reference(resumed.folder / f"reference_{name}.safetensors", self._contents(examples))
-        self.run.console.say("Computing the initial model's log-probs")
-        fresh = self.order.state_dict()
+        fresh, steps = self.order.state_dict(), self.run.console.track("Reference log-probs", self.run.steps)
         with timed(self.first_metrics, "reference"):
             if resumed:
                 self.order.load_state_dict(resumed.state["order"])
-            self.examples.add_reference((self.order.next_step() for _ in self.run.steps), logprobs)
+            self.examples.add_reference((self.order.next_step() for _ in steps), logprobs)
         self.order.load_state_dict(fresh)
         self.val_examples.add_reference(self._validation_batches(), logprobs)
 

@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from nemo_rl import UserError, export, train
 from nemo_rl.cli import main
 from nemo_rl.models.policy.policy import Policy
-from tests.support.models import load_plain, plain_logprobs, tiny_tokenizer
+from tests.support.models import load_plain, plain_logprobs, save_tiny_model, tiny_tokenizer
 from tests.support.runs import demonstrations, pairs, say, stage_overrides, untimed, weights_of, write_rows
 
 ALGORITHMS = ["sft", "dpo", "rm"]
@@ -142,6 +142,14 @@ def test_centering_adds_the_square_of_a_pair_s_sum(stage, tmp_path):
     assert row["val/loss"] == pytest.approx(math.log1p(math.exp(-row["val/margin"])) + 3 * total**2, rel=1e-6)
 
 
+def test_a_model_that_was_replaced_is_not_resumed_from_unasked(stage, tmp_path):
+    options = [f"policy.model_name={save_tiny_model(tmp_path / 'base')}"]
+    train(stage("dpo", *options))
+    save_tiny_model(tmp_path / "base", seed=1)
+    with pytest.raises(UserError, match="the initial model: 'weights"):
+        train(stage("dpo", *options, "dpo.max_num_steps=3"))
+
+
 def test_each_idle_key_gets_one_notice(stage, capsys):
     idle = ["dpo.beta=0.3", "dpo.max_num_steps=3", "generation.top_p=0.5", "data.chosen_key=x", "data.pin_memory=true"]
     train(stage("sft", *idle, "data.tokenization.padding_side=left", "policy.lora.alpha=2", "data.max_prompt_length=4"))
@@ -157,7 +165,7 @@ def test_each_idle_key_gets_one_notice(stage, capsys):
     [
         ("sft", "data.dataset_name={}/odd.jsonl", "['foo', 'bar']; set data.prompt_key and data.response_key"),
         ("dpo", "data.dataset_name={}/odd.jsonl", "['foo', 'bar']; set data.prompt_key, data.chosen_key"),
-        ("sft", "data.tokenization.max_length=4", "every row is dropped: 11 longer than 4 tokens"),
+        ("sft", "data.tokenization.max_length=4", "no row is left: dropped 11 of 11 rows: longer than 4 tokens"),
         ("sft", "data.tokenization.max_length=999", "above policy.max_seq_len"),
         ("sft", "policy.chat_template=chatlm", "none of chatml"),
         ("sft", "policy.chat_template_kwargs.thinking=true", "policy.chat_template_kwargs.thinking"),

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from nemo_rl import UserError, evaluate, export, train
 from nemo_rl.models.policy.worker import PolicyWorker
-from tests.support.models import VOCAB, load_plain, save_tiny_model
+from tests.support.models import TEMPLATE, VOCAB, load_plain, save_tiny_model
 from tests.support.runs import read_rows, say, untimed, weights_of, write_rows
 
 LORA = "policy.lora.rank=4"
@@ -101,6 +101,23 @@ def test_a_base_model_gets_a_template_and_learns_to_stop_on_its_new_token(stage,
             stage("eval", f"policy.model_name={name}", f"eval.dataset_name={rows}", "eval.metrics=[exact_match]")
         )
         assert (figures["val/exact_match"], figures["val/truncated"]) == (1, 0)
+
+
+def test_lora_trains_the_template_s_tokens_that_a_base_model_has_never_seen(stage, tmp_path, tiny_model):
+    (tmp_path / "t.jinja").write_text(TEMPLATE.replace("{{ eos_token }}", "<system>"))
+    result = train(stage("sft", LORA, f"policy.chat_template={tmp_path}/t.jinja", "checkpoint.export_final=true"))
+    model = load_plain(result.model)
+    moved = (model.lm_head.weight != load_plain(tiny_model()).lm_head.weight).any(1).nonzero()[:, 0].tolist()
+    assert 4 in moved and max(moved) < 6
+    assert model.generation_config.eos_token_id == [1, 4]
+
+
+def test_a_reward_model_scores_alike_as_a_checkpoint_and_as_an_adapter(stage, tmp_path):
+    rm = train(stage("rm", LORA))
+    adapter = export(rm.checkpoint, tmp_path / "adapter", adapter=True)
+    shutil.copy(rm.checkpoint / "policy/huggingface/config.json", adapter)  # as some trainers leave it
+    first, second = (evaluate(stage("eval", f"eval.env.reward=model:{name}")) for name in (rm.log_dir, adapter))
+    assert first["val/reward"] == pytest.approx(second["val/reward"], rel=1e-4)
 
 
 def test_new_tokens_under_lora_reach_the_engine_and_leave_the_reference_alone(toy):

@@ -1,0 +1,77 @@
+"""Running one side of a benchmark alone, and saying on what."""
+
+import json
+import os
+import platform
+import sys
+import tempfile
+import timeit
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+SAMPLE_SECONDS = 0.1
+
+
+def run_alone(script: str, *options: str) -> tuple[Any, int]:
+    """Run a script beside this one in a fresh process. Return the JSON that it wrote, and its peak memory."""
+    print("Running", script, *options, file=sys.stderr)
+    with tempfile.TemporaryDirectory() as directory:
+        output = Path(directory, "result.json")
+        command = [sys.executable, Path(__file__).with_name(script), *options, f"--output={output}"]
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        process = psutil.Popen(command, stdout=sys.stderr, env=env)
+        peak_bytes = wait_for_peak_memory(process)
+        if status := process.wait():
+            raise SystemExit(f"{script} failed with exit status {status}")
+        return json.loads(output.read_text()), peak_bytes
+
+
+def conditions(packages: Sequence[str]) -> str:
+    versions = ", ".join(f"{package} {version(package)}" for package in [*packages, "torch", "transformers"])
+    return (
+        f"Memory is the PSS of the whole process tree, sampled every {SAMPLE_SECONDS} s.\n"
+        f"{cpu_name()}, {torch.get_num_threads()} threads; Python {platform.python_version()}, {versions}."
+    )
+
+
+def faster_precision() -> str:
+    """The precision in which this CPU multiplies matrices faster."""
+
+    def seconds(dtype: torch.dtype) -> float:
+        inputs, weight = torch.randn(256, 576, dtype=dtype), torch.randn(1536, 576, dtype=dtype)
+        return min(timeit.repeat(lambda: inputs @ weight.T, number=1, repeat=20))
+
+    return "bf16" if seconds(torch.bfloat16) < seconds(torch.float32) else "fp32"
+
+
+def cpu_name() -> str:
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def wait_for_peak_memory(process: psutil.Popen) -> int:
+    """Wait for `process`, and return the peak proportional set size (PSS) of it and its descendants.
+
+    PSS counts a page that they share once. Reading it is slow enough to disturb the timings, so it is read only
+    when their resident set size (RSS) reaches a new high.
+    """
+    peak_rss = peak_pss = 0
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            tree = [process, *process.children(recursive=True)]
+            sizes = {member: member.memory_info().rss for member in tree}
+            if (rss := sum(sizes.values())) > peak_rss:
+                # A zombie has no pages, and reading its PSS fails.
+                pss = sum(member.memory_full_info().pss for member, size in sizes.items() if size)
+                peak_rss, peak_pss = rss, max(peak_pss, pss)
+        with suppress(psutil.TimeoutExpired):
+            process.wait(SAMPLE_SECONDS)
+    return peak_pss
