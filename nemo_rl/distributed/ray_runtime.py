@@ -3,12 +3,15 @@
 import logging
 import os
 import socket
+import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
+
+import psutil
 
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
@@ -19,10 +22,7 @@ _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # CPU workers see no GPU
 }
-_PRIVATE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it replaces loopback with an outward address
-    "RAY_gcs_rpc_server_reconnect_timeout_s": "5",  # how long its agents outlive a driver that was killed
-}
+_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # or it replaces loopback with an outward address
 _LONGEST_TEMP_DIR = 20  # Ray adds some 80 bytes to it for a socket's path, which holds 107
 
 
@@ -73,3 +73,22 @@ def _start_private(ray: Any, shapes: Sequence[ClusterShape], stack: ExitStack) -
             _node_ip_address="127.0.0.1",
             _temp_dir=folder,
         )
+    raylet = ray._private.worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process
+    stack.enter_context(_ending_with_us([p for p in psutil.Process(raylet.pid).children() if _is_agent(p)]))
+
+
+def _is_agent(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return "agent" in " ".join(process.cmdline()[:3]).lower()
+    return False
+
+
+@contextmanager
+def _ending_with_us(agents: list[psutil.Process]) -> Iterator[None]:
+    """If we are killed, Ray's agents would spend a minute telling a server that has gone. A guard ends them."""
+    command = ["/bin/sh", "-c", 'read _; kill -9 "$@"', "guard", *(str(agent.pid) for agent in agents)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0) as guard:
+        try:
+            yield
+        finally:
+            guard.kill()

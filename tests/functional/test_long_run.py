@@ -2,6 +2,8 @@ import asyncio
 import gc
 from contextlib import suppress
 
+from rich.progress import ProgressSample
+
 from nemo_rl import train
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.tracking.run_folder import RunFolder
@@ -24,7 +26,8 @@ def test_nothing_piles_up_over_300_steps_with_failed_and_cancelled_rollouts(toy,
     def counting(self, step, metrics):
         if step in (60, 300):
             gc.collect()
-            alive[step] = len(gc.get_objects())
+            # rich keeps the last 1,000 steps for its estimate of the time left.
+            alive[step] = sum(type(thing) is not ProgressSample for thing in gc.get_objects())
         log(self, step, metrics)
 
     async def with_a_cancelled_twin(self, *arguments):

@@ -36,7 +36,7 @@ def test_from_sft_through_dpo_rm_and_ppo_to_an_evaluated_export(tmp_path, tiny_m
         "ppo.max_num_steps=10",
     ]
     ppo = run("ppo", tmp_path / "dpo", *options, "ppo.num_generations_per_prompt=8")
-    assert sum(row["train/reward"] for row in ppo[-3:]) > sum(row["train/reward"] for row in ppo[1:4])
+    assert ppo[-1]["val/reward"] > ppo[0]["val/reward"]
     assert main(["export", str(tmp_path / "ppo"), str(tmp_path / "final")]) == 0
     (evaluation,) = run("eval", tmp_path / "final", f"eval.{reward}", f"eval.dataset_name={tmp_path}/val.jsonl")
     assert evaluation["val/reward"] == pytest.approx(ppo[-1]["val/reward"], rel=1e-5)
