@@ -53,9 +53,9 @@ def unlearned_tokens(config: PolicyConfig, template: Template, *configs: Any) ->
     with them. A base model has such tokens in its vocabulary, and has never seen them."""
     tokenizer, tokens = template.tokenizer, set(template.tokenizer.convert_tokens_to_ids(config.special_tokens or []))
     if template.stop_token is not None and template.stop_token not in _end_tokens(configs):
-        tokens |= tokenizer.added_tokens_decoder.keys() & set(template.encode([template.sample_text()])[0]) - {
-            tokenizer.bos_token_id
-        }
+        text, added = template.sample_text(), tokenizer.added_tokens_decoder
+        written = {token for token in template.encode([text])[0] if token in added and added[token].content in text}
+        tokens |= written - {tokenizer.bos_token_id}
     return tuple(sorted(tokens))
 
 
