@@ -4,12 +4,14 @@ import hashlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from nemo_rl.errors import UserError
@@ -38,13 +40,25 @@ class UserCode:
     def fingerprint(self) -> str:
         return hashlib.sha256(self.name.encode() + b"\0" + self.code).hexdigest()
 
-    def load(self) -> Callable[..., Any]:
+    @property
+    def module_name(self) -> str:
+        return f"_user_{self.fingerprint[:12]}"
+
+    def run(self) -> ModuleType:
         # Neighbours can be imported both ways: `import parsing` and `from . import parsing`.
-        module = module_from_spec(ModuleSpec(f"_user_{self.fingerprint[:12]}", None, is_package=True))
+        module = module_from_spec(ModuleSpec(self.module_name, None, is_package=True))
         module.__file__, module.__path__ = str(self.path), [str(self.path.parent)]
         sys.path.insert(0, str(self.path.parent))
         sys.modules[module.__name__] = module
-        exec(compile(self.code, self.path, "exec"), vars(module))
+        try:
+            exec(compile(self.code, self.path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[module.__name__]
+            raise
+        return module
+
+    def load(self) -> Callable[..., Any]:
+        module = self.run()
         if not callable(found := getattr(module, self.name, None)):
             own = [name for name, value in vars(module).items() if inspect.getmodule(value) is module]
             raise UserError(f"the file has no such function or class. It has: {', '.join(own) or 'none'}.")
@@ -63,6 +77,20 @@ class UserCode:
             yield
         except Exception as error:
             raise UserError(f"{key}: `{self.name}` in {self.path} failed: {self.describe(error)}") from error
+
+
+def import_plugins(plugins: Iterable[str]) -> None:
+    """Each is imported once in a process."""
+    for plugin in plugins:
+        try:
+            if not plugin.endswith(".py"):
+                import_module(plugin)
+            elif (code := UserCode.read(f"{plugin}:plugin", "plugins")).module_name not in sys.modules:
+                code.run()
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"plugins: importing {plugin} failed: {type(error).__name__}: {error}") from error
 
 
 def call_by_name(function: Callable[..., Any], offered: dict[str, Any], given: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 import functools
 import importlib.util
+import json
 import os
 from pathlib import Path
 
@@ -17,8 +18,9 @@ def _missing(reason):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
-        _missing("vLLM is not installed: uv sync --extra vllm")
+    for extra, module in [("vllm", "vllm"), ("megatron", "megatron"), ("liger", "liger_kernel")]:
+        if item.get_closest_marker(extra) and not importlib.util.find_spec(module):
+            _missing(f"{module} is not installed: uv sync --all-extras")
     if item.get_closest_marker("gpu"):
         import torch
 
@@ -48,10 +50,10 @@ def tiny_model(tmp_path_factory):
     from tests.support.models import save_tiny_model
 
     @functools.cache
-    def build(family="llama", **changes):
-        return save_tiny_model(tmp_path_factory.mktemp(family), family, **changes)
+    def build(family, changes):
+        return save_tiny_model(tmp_path_factory.mktemp(family), family, **json.loads(changes))
 
-    return build
+    return lambda family="llama", **changes: build(family, json.dumps(changes))
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from typing import Any
 
 from nemo_rl.algorithms.evaluation.scoring import Scoring
 from nemo_rl.algorithms.notices import give_notices
-from nemo_rl.algorithms.preflight import plan_budget, plan_model, plan_shape
+from nemo_rl.algorithms.preflight import plan_budget, plan_model
 from nemo_rl.algorithms.sampling import Roles, open_reward, plan_sampling
 from nemo_rl.config.environment import EnvConfig
 from nemo_rl.config.run import RunConfig
@@ -15,6 +15,7 @@ from nemo_rl.data.loading import Loader, Rows, Selection
 from nemo_rl.data.shapes import Shapes
 from nemo_rl.data.sources import VALIDATION_SPLITS
 from nemo_rl.data.task import Task
+from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
@@ -22,6 +23,7 @@ from nemo_rl.metrics import Metrics, timed
 from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.tracking.console import Console
 from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
+from nemo_rl.user_code import import_plugins
 
 log = logging.getLogger("nemo_rl")
 
@@ -32,23 +34,26 @@ def evaluate(config: RunConfig) -> dict[str, float]:
     """Evaluate `policy.model_name`, and return the line that is written to `metrics.jsonl`."""
     if config.algorithm != "eval":
         raise UserError(f"this config was loaded for {config.algorithm}: load it for eval")
+    import_plugins(config.plugins)
     options, times = config.eval, Metrics()
     seed = config.seed if options.seed is None else options.seed
     with ExitStack() as stack:
         console = stack.enter_context(Console().open())
-        reward = stack.enter_context(open_reward(options.env, "eval")) if "accuracy" in options.metrics else None
+        reward = stack.enter_context(open_reward(config)) if "accuracy" in options.metrics else None
         scoring = Scoring(options, _open_functions(config, stack))
-        shape, model = plan_shape(config), plan_model(config)
+        shape, model = ClusterShape.from_config(config.cluster), plan_model(config)
         plan = plan_sampling(config, model, shape)
         rows = _read(config, model.template.tokenizer).draw(options.max_samples, seed)
         tasks = plan.renderer.fitting(rows.table, "the evaluation data")
         for part in filter(None, [reward, scoring]):
             part.check(tasks)
         folder = _take_folder(config, stack)
-        give_notices(config)
+        give_notices(config, shape)
         console.say(f"{plan.example(tasks[0])}\nEvaluating {config.policy.model_name} on {len(tasks)} prompts")
 
-        with open_clusters(shape, needs_processes=plan.engine.backend != "builtin") as (cluster,):
+        with open_clusters(shape, plugins=config.plugins, needs_processes=plan.engine.backend != "builtin") as (
+            cluster,
+        ):
             roles, spec = Roles(config, plan, cluster, shape), ModelSpec(plan.engine.recipe, config.policy.precision)
             rollouts = roles.rollouts(roles.add("policy", spec, plan_budget(config.policy, None, shape)), reward, seed)
             with timed(times, "validation"):
@@ -73,7 +78,7 @@ def _open_functions(config: RunConfig, stack: ExitStack) -> dict[str, RewardPool
     limits = config.eval.env.model_dump(include={"reward_timeout", "num_workers"})
     return {
         name: stack.enter_context(
-            RewardPool(EnvConfig(reward=metric.type, reward_kwargs=metric.metric_kwargs, **limits))
+            RewardPool(EnvConfig(reward=metric.type, reward_kwargs=metric.metric_kwargs, **limits), config.plugins)
         )
         for name, metric in config.eval.custom_metrics.items()
         if not metric.compares_text

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Iterator
 
+from nemo_rl.config.policy import ModelConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import changed_keys
 from nemo_rl.config.training import UpdateConfig
+from nemo_rl.distributed.shape import ClusterShape
 
 log = logging.getLogger("nemo_rl")
 
@@ -14,13 +16,14 @@ log = logging.getLogger("nemo_rl")
 Idle = Iterator[tuple[str, list[str]]]
 
 _COLUMNS = {"sft": ["response_key", "text_key"], "dpo": ["chosen_key", "rejected_key"]}
+_IN_EVALUATION = ("max_tokens_per_micro_batch", "hf_config_overrides")
 _COLUMNS["rm"] = _COLUMNS["dpo"]
 
 
-def give_notices(config: RunConfig, *more: tuple[str, list[str]]) -> None:
+def give_notices(config: RunConfig, shape: ClusterShape, *more: tuple[str, list[str]]) -> None:
     """One for each idle key or section that is not at its default."""
     changed = changed_keys(config)
-    for reason, names in [*_idle(config), *more]:
+    for reason, names in [*_idle(config), *_idle_in_placement(config, shape), *more]:
         for name in names:
             if within := [key for key in changed if f"{key}.".startswith(f"{name}.")]:
                 log.warning("%s has no effect: %s.", name, reason)
@@ -72,14 +75,40 @@ def _idle_in_training(config: RunConfig) -> Idle:
             yield "ppo.kl_reward.target is not set", ["ppo.kl_reward.horizon"]
 
 
+def _idle_in_placement(config: RunConfig, shape: ClusterShape) -> Idle:
+    own, critic, options = config.algorithm, config.ppo.critic, getattr(config, config.algorithm)
+    if own == "eval":
+        return
+    yield from _under_each("policy", config.policy.idle_keys(shape.world_size, shape.device.type))
+    if own == "ppo":
+        theirs = shape.beside(critic.cluster, "ppo.critic.cluster") if critic.has_own_devices else shape
+        yield from _under_each("ppo.critic", critic.idle_keys(theirs.world_size, theirs.device.type))
+        if critic.has_own_devices:
+            yield "no other role uses its devices", ["ppo.critic.offload.parameters"]
+    if own in _COLUMNS:
+        yield "no other role uses the devices", _under("policy.offload", "parameters", "reference", "reward_model")
+        return
+    if config.policy.lora.rank or not (options.kl_coeff or (own == "ppo" and options.kl_reward.coeff)):
+        yield "this run holds no weights for a reference", ["policy.offload.reference"]
+    if not options.env.reward_model:
+        yield "the reward is no model", ["policy.offload.reward_model"]
+
+
+def _under_each(section: str, idle: Idle) -> Idle:
+    return ((reason, _under(section, *names)) for reason, names in idle)
+
+
 def _idle_in_schedule(section: str, options: UpdateConfig) -> Idle:
+    if options.lr_schedule == "constant" and not options.warmup_ratio:
+        yield f"{section}.lr_schedule is constant", [f"{section}.lr_total_steps"]
     if options.lr_schedule == "constant":
         yield f"{section}.lr_schedule is constant", [f"{section}.min_lr_ratio"]
 
 
 def _idle_in_evaluation(config: RunConfig) -> Idle:
     order = _under("data", "shuffle", "sampler", "drop_last", "dataset_weights", "dataset_cfg.max_samples")
-    yield "eval trains nothing", ["checkpoint", "policy.lora", "policy.gradient_checkpointing", *order]
+    training = [name for name in ModelConfig.model_fields if name not in _IN_EVALUATION]
+    yield "eval trains nothing", ["checkpoint", *_under("policy", *training), *order]
     if config.eval.dataset_name:
         sources = ("dataset_name", "dataset_key", "val_dataset_name", "val_dataset_key", "val_fraction")
         yield "eval.dataset_name names the rows", _under("data", *sources)

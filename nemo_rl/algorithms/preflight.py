@@ -17,11 +17,13 @@ from nemo_rl.data.order import Order, RowOrder, SamplerOrder
 from nemo_rl.data.template import Template
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
-from nemo_rl.models.assembly import adapt
-from nemo_rl.models.huggingface import blank_model, can_pack, load_generation_config, load_model_config
+from nemo_rl.models.huggingface import can_pack, load_generation_config, load_model_config, shapes_of, skeleton
+from nemo_rl.models.lora import Lora
 from nemo_rl.models.origin import identity, locate, pin
 from nemo_rl.models.policy.interface import ModelSpec, OptimizerSpec
+from nemo_rl.models.policy.layout import check_layout
 from nemo_rl.models.policy.planner import Budget
+from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.tokenizer import prepare_tokenizer, stop_tokens, unlearned_tokens
 from nemo_rl.user_code import UserCode
@@ -60,7 +62,8 @@ def plan_model(config: RunConfig, head: Literal["tokens", "scalar"] = "tokens") 
     name = pin_input(config, config.policy.model_name, "policy.model_name")
     load_model_config(name)  # its message is clearer than the tokenizer's
     tokenizer, new_tokens = prepare_tokenizer(config.policy, name)
-    recipe = Recipe(name, "policy.model_name", head, new_tokens, config.policy.lora, config.seed)
+    lora, overrides = config.policy.lora, config.policy.hf_config_overrides
+    recipe = Recipe(name, "policy.model_name", head, new_tokens, lora, config.seed, overrides=overrides)
     model = check_recipe(replace(recipe, lora=LoraConfig()) if config.algorithm == "eval" else recipe)
     text, original, template = model.get_text_config(), load_generation_config(name, model), Template(tokenizer)
     unlearned = unlearned_tokens(config.policy, template, original, text)
@@ -91,13 +94,16 @@ def pin_input(config: RunConfig, name: str, key: str) -> str:
 def check_recipe(recipe: Recipe) -> Any:
     """Try the recipe on a model without weights, and return its config."""
     config = recipe.config()
-    if recipe.head == "scalar" or recipe.lora.rank:
-        model = blank_model(config, torch.float32, "meta")
-        if recipe.head == "scalar" and not isinstance(getattr(model, "score", None), torch.nn.Linear):
-            raise UserError(f"{recipe.key}: the classifier of {config.model_type} models is not one linear layer")
-        adapt(model, recipe)
+    model = skeleton(config)
+    if recipe.head == "scalar" and not isinstance(getattr(model, "score", None), torch.nn.Linear):
+        raise UserError(f"{recipe.key}: the classifier of {config.model_type} models is not one linear layer")
+    if recipe.overrides:
+        _check_overrides(recipe, model)
+    if recipe.lora.rank:
+        Lora(recipe, model)
+    probe(recipe)
     if recipe.lora.rank and recipe.lora.dropout:
-        log.warning("With %slora.dropout, the result depends on the layout.", recipe.key.removesuffix("model_name"))
+        log.warning("With %s.lora.dropout, the result depends on the layout.", recipe.section)
     if recipe.lora.rank and locate(recipe.name).checkpoint:
         log.warning("Keep %s: this run's checkpoints hold only an adapter for it.", recipe.name)
     if not can_pack(config):
@@ -107,6 +113,18 @@ def check_recipe(recipe: Recipe) -> Any:
             config.model_type,
         )
     return config
+
+
+def _check_overrides(recipe: Recipe, model: Any) -> None:
+    key, original = f"{recipe.section}.hf_config_overrides", shapes_of(skeleton(replace(recipe, overrides={}).config()))
+    if changed := [name for name, shape in shapes_of(model).items() if original.get(name) != shape]:
+        raise UserError(f"{key}: with these, the model's files have no weights that fit {changed[0]}")
+    if recipe.attention:
+        try:
+            model.set_attn_implementation(recipe.attention)
+        except (ImportError, ValueError) as error:
+            raise UserError(f"{key}.attn_implementation: {error}") from error
+        log.warning("With %s.attn_implementation, rows are padded and prompts are not shared in training.", key)
 
 
 def _max_seq_len(config: RunConfig, model: Any) -> int:
@@ -124,13 +142,17 @@ def _max_seq_len(config: RunConfig, model: Any) -> int:
     return chosen or min(context or _DEFAULT_MAX_SEQ_LEN, _DEFAULT_MAX_SEQ_LEN)
 
 
-def plan_shape(config: RunConfig) -> ClusterShape:
+def plan_shape(config: RunConfig, recipe: Recipe) -> ClusterShape:
     shape = ClusterShape.from_config(config.cluster)
-    if (size := config.policy.dtensor_cfg.data_parallel_size) not in (None, shape.world_size):
-        raise UserError(
-            f"policy.dtensor_cfg.data_parallel_size is {size}, but the cluster has {shape.world_size} workers"
-        )
+    check_layout(config.policy.layout, recipe, shape, "policy")
     return shape
+
+
+def describe_workers(config: RunConfig, shape: ClusterShape) -> str:
+    layout = config.policy.layout
+    sizes = [f"{name} {size}" for name, size in layout.sizes._asdict().items() if size > 1]
+    split = f" ({', '.join([layout.backend, *sizes])})" if not layout.is_default else ""
+    return f"{shape.world_size} x {shape.device.type}{split}"
 
 
 def plan_budget(model: ModelConfig, samples: int | None, shape: ClusterShape) -> Budget:
@@ -143,7 +165,8 @@ def plan_budget(model: ModelConfig, samples: int | None, shape: ClusterShape) ->
 
 def trained_spec(frozen: ModelSpec, model: ModelConfig, updates: UpdateConfig) -> ModelSpec:
     optimizer = OptimizerSpec(updates.adam_betas, updates.adam_eps, updates.weight_decay, updates.max_grad_norm)
-    return replace(frozen, optimizer=optimizer, gradient_checkpointing=model.gradient_checkpointing)
+    recompute = model.gradient_checkpointing
+    return replace(frozen, optimizer=optimizer, gradient_checkpointing=recompute, offload=model.offload)
 
 
 def plan_order(config: RunConfig, records: Sequence[Any], per_step: int, key: str) -> Order:
@@ -167,12 +190,13 @@ def validation_rows(config: RunConfig, rows: int, per_step: int) -> list[int]:
 def update_size(config: RunConfig, default: int, workers: int, resumed: Checkpoint | None) -> int:
     """Samples per update. Without `global_batch_size` a resumed run keeps its own, whatever the layout is now."""
     options, section = config.training, config.algorithm
-    derived = (options.micro_batch_size or 0) * (options.gradient_accumulation_steps or 0) * workers
+    replicas = workers // config.policy.layout.sizes.per_replica
+    derived = (options.micro_batch_size or 0) * (options.gradient_accumulation_steps or 0) * replicas
     if options.global_batch_size:
         if options.gradient_accumulation_steps and derived != options.global_batch_size:
             log.warning(f"{section}.gradient_accumulation_steps has no effect: {section}.global_batch_size decides.")
         return options.global_batch_size
-    size, origin = derived or default, f"micro_batch_size x gradient_accumulation_steps x {workers} workers"
+    size, origin = derived or default, f"micro_batch_size x gradient_accumulation_steps x {replicas} replicas"
     names = ("global_batch_size", "num_prompts_per_step", "num_generations_per_prompt")
     if resumed and all(resumed.state["description"].get(f"{section}.{n}") == getattr(options, n, None) for n in names):
         size, origin = resumed.state["update_size"], "as in the checkpoint"

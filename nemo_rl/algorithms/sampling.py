@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from nemo_rl.algorithms.preflight import ModelPlan, plan_budget
-from nemo_rl.config.environment import EnvConfig
 from nemo_rl.config.generation import VllmConfig
+from nemo_rl.config.parallel import OffloadConfig
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.prompts import Renderer
@@ -38,11 +38,12 @@ Reward = RewardPool | RewardModel
 
 
 @contextmanager
-def open_reward(env: EnvConfig, section: str) -> Iterator[Reward]:
+def open_reward(config: RunConfig) -> Iterator[Reward]:
+    env = getattr(config, config.algorithm).env
     if env.reward_model:
-        yield RewardModel(env.reward_model, f"{section}.env.reward")
+        yield RewardModel(env.reward_model, f"{config.algorithm}.env.reward")
     else:
-        with RewardPool(env) as pool:
+        with RewardPool(env, config.plugins) as pool:
             yield pool
 
 
@@ -99,8 +100,10 @@ class Roles:
     def rollouts(self, policy: Policy, reward: Reward | None, seed: int) -> Rollouts:
         judge, config = None, self._config
         if isinstance(reward, RewardModel):
-            budget = plan_budget(config.policy, None, self._shape)
-            judge = partial(reward.score, self.add("reward", ModelSpec(reward.recipe, config.policy.precision), budget))
+            # It may be of any family and size, so it is only sharded over all workers, which always fits.
+            offload = OffloadConfig(parameters=config.policy.offload.reward_model)
+            spec = ModelSpec(reward.recipe, config.policy.precision, offload=offload)
+            judge = partial(reward.score, self.add("reward", spec, plan_budget(config.policy, None, self._shape)))
         environment = partial(SingleTurn, reward if isinstance(reward, RewardPool) else None)
         player = Player(self._generation, self._plan.renderer, environment, self._plan.engine.max_seq_len)
         return Rollouts(player, policy, seed, judge)

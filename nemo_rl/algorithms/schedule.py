@@ -14,6 +14,8 @@ def total_steps(config: TrainingConfig, steps_per_epoch: int) -> int:
 
 def learning_rate(peak: float, config: UpdateConfig, step: int, total: int) -> float:
     """For steps from 1 to `total`. The rate is never 0, so that no step's samples are wasted."""
+    total = config.lr_total_steps or total
+    step = min(step, max(total, config.warmup_steps))
     warmup = config.warmup_steps or math.ceil(round(config.warmup_ratio * total, 9))
     if step <= warmup:
         return peak * step / warmup

@@ -1,8 +1,10 @@
 """Whether a checkpoint belongs to the run that is about to continue it."""
 
+import re
 from fnmatch import fnmatchcase
 from typing import Any
 
+from nemo_rl.config.parallel import CHANGES_THE_RESULT
 from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import flatten
 from nemo_rl.errors import UserError
@@ -22,7 +24,12 @@ _HARMLESS = (
     "data.cache_dir",
     "data.prefetch_factor",
     "data.pin_memory",
-    "policy.dtensor_cfg.*",
+    "plugins",
+    "*.dtensor_cfg.*",
+    "*.megatron_cfg.*",
+    "*.offload.*",
+    "*.hf_config_overrides",
+    "*.hf_config_overrides.attn_implementation",
     "policy.gradient_checkpointing",
     "policy.max_tokens_per_micro_batch",
     "generation.backend",
@@ -50,12 +57,13 @@ def describe(config: RunConfig, contents: dict[str, str]) -> dict[str, Any]:
     flat = flatten(config.model_dump(mode="json", exclude=set(ALGORITHMS) - {algorithm}))
     harmless = [*_HARMLESS, *(f"{algorithm}.{pattern}" for pattern in _HARMLESS_IN_SECTION)]
     options = {key: value for key, value in flat.items() if not any(fnmatchcase(key, p) for p in harmless)}
+    options |= {key: value for key, value in flat.items() if key.rpartition("_kwargs.")[2] in CHANGES_THE_RESULT}
     return {"the algorithm": algorithm} | options | contents
 
 
 def refuse_changes(saved: dict[str, Any], current: dict[str, Any], checkpoint: str) -> None:
     # An option that the checkpoint's release did not have is no change, but a new argument to the reward is.
-    keys = [key for key in saved | current if (key in saved and key in current) or "_kwargs" in key]
+    keys = [key for key in saved | current if (key in saved and key in current) or re.search("_kwargs|_overrides", key)]
     changes = [f"  {k}: {saved.get(k)!r} -> {current.get(k)!r}" for k in keys if saved.get(k) != current.get(k)]
     if changes:
         raise UserError(

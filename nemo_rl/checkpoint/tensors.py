@@ -1,63 +1,91 @@
-"""Tensors on disk: a safetensors file per rank, with each shard's offsets in its header.
+"""Tensors on disk: safetensors files for each rank, with each shard's place in the header.
 
 Any layout can read what any other wrote, and loading executes no code. The writers of
 `torch.distributed.checkpoint` either pickle or hold two more copies of the tensors in memory.
 """
 
 import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from nemo_rl.checkpoint.shards import Box, Lazy, Shard, Weights, box_at, size_of
 from nemo_rl.errors import RunError, UserError
 
+_FILE_BYTES = 1 << 30  # what a save copies off a GPU at a time
+_MAPPED_BYTES = 32 << 20
 
-def save_tensors(tensors: dict[str, Tensor], folder: Path, rank: int) -> None:
-    """Every rank calls this. Rank 0 alone writes the tensors that are not sharded."""
-    mine = {name: tensor for name, tensor in tensors.items() if rank == 0 or isinstance(tensor, DTensor)}
-    shards = {name: _shard(tensor) for name, tensor in mine.items()}
-    header = {name: json.dumps({"shape": mine[name].shape, "offsets": at}) for name, (_, at) in shards.items()}
+
+class Files:
+    """Reads boxes from safetensors files. Pages of an open file count as our memory, so none stays open for long."""
+
+    def __init__(self) -> None:
+        self._open: dict[Path, Any] = {}
+        self._mapped = 0
+
+    def list(self, path: Path) -> tuple[Weights, dict[str, str]]:
+        """A file's tensors, and its metadata."""
+        with safe_open(path, "pt") as file:
+            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+            return {key: Lazy(shapes[key], partial(self._read, path, key)) for key in shapes}, file.metadata()
+
+    def _read(self, path: Path, key: str, box: Box) -> Tensor:
+        if path not in self._open:
+            self._open[path] = safe_open(path, "pt")
+        tensor = self._open[path].get_tensor(key)
+        self._mapped += tensor.nbytes
+        if self._mapped > _MAPPED_BYTES:
+            self._open, self._mapped = {}, 0
+        return tensor[box]
+
+
+def save_shards(shards: Iterable[Shard], folder: Path, rank: int) -> None:
+    """Of the ranks that hold the same shard, only one may pass it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        save_file(
-            {name: s.contiguous() for name, (s, _) in shards.items()}, folder / f"rank_{rank}.safetensors", header
-        )
+        for number, group in enumerate(_in_files(shards)):
+            tensors, header = {}, {}
+            for name, shape, box, tensor in group:
+                start = [span.start for span in box]
+                key = name if tensor.shape == shape else f"{name}@{start}"
+                tensors[key] = tensor.cpu().contiguous()
+                header[key] = json.dumps({"name": name, "shape": shape, "offsets": start})
+            save_file(tensors, folder / f"rank_{rank}{f'.{number}' * bool(number)}.safetensors", header)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {folder}: {error}") from error
 
 
-@torch.no_grad()
-def load_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Fill the tensors in place, reading only the parts that this rank holds."""
-    unfilled = {name: _shard(tensor)[0].numel() for name, tensor in tensors.items()}
+def open_shards(folder: Path, expected: Mapping[str, Sequence[int]]) -> Weights:
+    """The saved tensors of these names and shapes."""
+    files, pieces = Files(), defaultdict(list)
     for path in sorted(folder.glob("rank_*.safetensors")):
-        with safe_open(path, "pt") as file:
-            header = file.metadata()
-            for name in header.keys() & tensors.keys():
-                entry = json.loads(header[name])
-                if entry["shape"] != list(tensors[name].shape):
+        tensors, header = files.list(path)
+        for key, tensor in tensors.items():
+            entry = json.loads(header[key])
+            if (name := entry["name"]) in expected:
+                if entry["shape"] != list(expected[name]):
                     raise UserError(f"{folder} is of another model: its {name} has the shape {entry['shape']}")
-                unfilled[name] -= _copy_overlap(file.get_tensor(name), entry["offsets"], *_shard(tensors[name]))
-    if missing := [name for name, count in unfilled.items() if count]:
+                pieces[name].append((box_at(entry["offsets"], tensor.shape), tensor))
+    counts = {name: sum(math.prod(size_of(box)) for box, _ in pieces[name]) for name in expected}
+    if missing := [name for name, shape in expected.items() if counts[name] != math.prod(shape)]:
         raise UserError(f"{folder} is damaged or of another model: it lacks {', '.join(missing[:5])}")
+    return {name: Lazy.joined(shape, pieces[name]) for name, shape in expected.items()}
 
 
-def _shard(tensor: Tensor) -> tuple[Tensor, list[int]]:
-    """This rank's part, and where in the whole it begins."""
-    if isinstance(tensor, DTensor):
-        return tensor.to_local().detach(), list(tensor.__create_chunk_list__()[0].offsets)
-    return tensor.detach(), [0] * tensor.dim()
-
-
-def _copy_overlap(source: Tensor, source_offsets: list[int], target: Tensor, target_offsets: list[int]) -> int:
-    for dim, (theirs, ours) in enumerate(zip(source_offsets, target_offsets, strict=True)):
-        start = max(theirs, ours)
-        length = min(theirs + source.shape[dim], ours + target.shape[dim]) - start
-        if length <= 0:
-            return 0
-        source, target = source.narrow(dim, start - theirs, length), target.narrow(dim, start - ours, length)
-    return target.copy_(source).numel()
+def _in_files(shards: Iterable[Shard]) -> Iterator[list[Shard]]:
+    group, size = [], 0
+    for shard in shards:
+        group.append(shard)
+        size += shard.tensor.nbytes
+        if size >= _FILE_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

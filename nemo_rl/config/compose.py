@@ -14,7 +14,14 @@ from nemo_rl.config.schema import flatten, options
 from nemo_rl.errors import UserError
 
 MAX_FILE_BYTES = 1 << 20
-_SPELLINGS = {"ppo.critic.learning_rate": "ppo.value_learning_rate"}
+_SPELLINGS = {
+    "ppo.critic.learning_rate": "ppo.value_learning_rate",
+    "policy.megatron_cfg.optimizer.lr": "{algorithm}.learning_rate",
+    "policy.megatron_cfg.optimizer.weight_decay": "{algorithm}.weight_decay",
+    "policy.megatron_cfg.scheduler.type": "{algorithm}.lr_schedule",
+    "policy.megatron_cfg.scheduler.warmup_steps": "{algorithm}.warmup_steps",
+    "policy.megatron_cfg.scheduler.total_steps": "{algorithm}.lr_total_steps",
+}
 
 
 def compose(algorithm: str, path: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
@@ -24,7 +31,7 @@ def compose(algorithm: str, path: Path | None, overrides: Sequence[str]) -> dict
         for origin, layer in [*(_read(path, ()) if path else ()), ("the overrides", _parse(overrides))]:
             _drop_empty_headings(layer)
             _respell_precision(layer, algorithm, origin, OmegaConf.select(merged, "policy.precision"))
-            _respell(layer, origin)
+            _respell(layer, "sft" if algorithm == "eval" else algorithm, origin)
             merged.merge_with(layer)
         return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except OmegaConfBaseException as error:
@@ -97,14 +104,18 @@ def _drop_empty_headings(node: DictConfig, prefix: str = "") -> None:
                 _drop_empty_headings(value, section)
 
 
-def _respell(layer: DictConfig, origin: str) -> None:
+def _respell(layer: DictConfig, algorithm: str, origin: str) -> None:
     written = flatten(OmegaConf.to_container(layer))  # type: ignore[arg-type]
-    for other, key in _SPELLINGS.items():
+    for other, pattern in _SPELLINGS.items():
         if other in written:
+            key = pattern.format(algorithm=algorithm)
             if written.get(key, written[other]) != written[other]:
                 raise UserError(f"in {origin}, {other} and {key} are one option, and have different values")
             section, _, name = other.rpartition(".")
             del OmegaConf.select(layer, section)[name]
+            if not OmegaConf.select(layer, section):  # which may be no section of ours
+                parent, _, name = section.rpartition(".")
+                del OmegaConf.select(layer, parent)[name]
             OmegaConf.update(layer, key, written[other])
 
 

@@ -1,26 +1,14 @@
 """Options of the `policy` section."""
 
-from typing import Literal
+from collections.abc import Iterator
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig, OffloadConfig, PolicyOffloadConfig
 from nemo_rl.config.section import Arguments, Location, Section
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-
-
-class DTensorConfig(Section):
-    enabled: bool = True
-    """Train with plain PyTorch, sharded by FSDP2 where there are several workers."""
-    data_parallel_size: PositiveInt | None = None
-    """Workers that split each batch. It must equal the cluster's workers, which null takes."""
-
-    @field_validator("enabled")
-    @classmethod
-    def _is_the_only_backend(cls, enabled: bool) -> bool:
-        if not enabled:
-            raise ValueError("there is no other training backend")
-        return enabled
 
 
 class LoraConfig(Section):
@@ -46,7 +34,43 @@ class ModelConfig(Section):
     max_tokens_per_micro_batch: PositiveInt | None = None
     """Token budget of one forward pass, in which shared tokens count once. A longer sample or pair runs alone. Null is
     8192 on a GPU; on a CPU it is 1024, or up to 2048 to keep a group together."""
+    hf_config_overrides: Arguments = Field(default_factory=dict)
+    """Changes to the model's `config.json`, such as `rope_scaling`, `rope_theta` or `attn_implementation`."""
     lora: LoraConfig = LoraConfig()
+    dtensor_cfg: DTensorConfig = DTensorConfig()
+    megatron_cfg: MegatronConfig = MegatronConfig()
+    offload: OffloadConfig = OffloadConfig()
+
+    @property
+    def layout(self) -> Layout:
+        return self.megatron_cfg if self.megatron_cfg.enabled else self.dtensor_cfg
+
+    def idle_keys(self, workers: int, device: str) -> Iterator[tuple[str, list[str]]]:
+        """Why, and which of these options, have no effect on such workers."""
+        layout, sizes = self.layout, self.layout.sizes
+        own, other = ("megatron_cfg", "dtensor_cfg")[:: 1 if self.megatron_cfg.enabled else -1]
+        unused = [f"{other}.{name}" for name in type(getattr(self, other)).model_fields if name != "enabled"]
+        yield f"the backend is {layout.backend}", unused
+        if sizes.tensor == 1:
+            yield "there is no tensor parallelism", [f"{own}.sequence_parallel"]
+        if sizes.context == 1:
+            yield "there is no context parallelism", [f"{own}.context_parallel_method"]
+        if (self.dtensor_cfg.fsdp_size or workers // (sizes.tensor * sizes.pipeline)) == 1:
+            yield "FSDP shards nothing here", ["dtensor_cfg.reshard_after_forward"]
+        if device == "cpu":
+            yield "the workers are CPUs", ["offload", "dtensor_cfg.cpu_offload"]
+        elif layout is self.dtensor_cfg and self.dtensor_cfg.cpu_offload:
+            yield "cpu_offload already keeps them on the CPU", ["offload.parameters", "offload.optimizer"]
+
+    @model_validator(mode="after")
+    def _has_one_backend(self) -> Self:
+        if self.dtensor_cfg.enabled == self.megatron_cfg.enabled:
+            state = "true" if self.megatron_cfg.enabled else "false"
+            raise ValueError(
+                f"dtensor_cfg.enabled and megatron_cfg.enabled are both {state}. "
+                "Set dtensor_cfg.enabled=null, and megatron_cfg.enabled alone chooses the backend."
+            )
+        return self
 
 
 class PolicyConfig(ModelConfig):
@@ -66,4 +90,4 @@ class PolicyConfig(ModelConfig):
     precision: Precision = "auto"
     """The type to compute in; `auto` is the device's fastest. Trained weights and optimizer state are always fp32.
     `mixed_precision` (true or false), here or in the algorithm's section, is another spelling."""
-    dtensor_cfg: DTensorConfig = DTensorConfig()
+    offload: PolicyOffloadConfig = PolicyOffloadConfig()

@@ -105,6 +105,10 @@ class CriticConfig(UpdateConfig, ModelConfig):
     """The critic's passes over one step's samples."""
     cluster: DevicesConfig = DevicesConfig()
 
+    @property
+    def has_own_devices(self) -> bool:
+        return self.cluster != DevicesConfig()
+
 
 class PPOConfig(RLConfig):
     num_generations_per_prompt: PositiveInt = 1

@@ -28,6 +28,8 @@ class RunConfig(Section):
     """The run's name. Null is made from the algorithm and the model."""
     seed: int = 42
     """The seed from which all others derive."""
+    plugins: list[str] = Field(default_factory=list)
+    """Modules, or `.py` files, that the driver, every worker and every reward process import first."""
     cluster: ClusterConfig = ClusterConfig()
     policy: PolicyConfig
     data: DataConfig = DataConfig()

@@ -1,7 +1,7 @@
 """What every group of options has in common."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, ValidationInfo, field_validator
 
@@ -58,6 +58,7 @@ class Section(BaseModel):
     @classmethod
     def _refuse_a_switch_as_a_number(cls, value: Any, info: ValidationInfo) -> Any:
         # Pydantic would read `learning_rate: yes` as 1.0.
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise ValueError("this is not a true-or-false option")
         return value

@@ -28,6 +28,8 @@ class UpdateConfig(Section):
     """How the learning rate falls after the warm-up."""
     min_lr_ratio: float = Field(0.0, ge=0, le=1)
     """The floor that it falls towards, as a share of the peak."""
+    lr_total_steps: PositiveInt | None = None
+    """The steps that the schedule spans, after which the rate stays at its last value. Null is the run's."""
     global_batch_size: PositiveInt | None = None
     """Samples in one optimizer update; a preference pair counts as one. Null is the whole step in RL, and else 32."""
     micro_batch_size: PositiveInt | None = None
@@ -50,7 +52,7 @@ class UpdateConfig(Section):
 
 class TrainingConfig(UpdateConfig):
     gradient_accumulation_steps: PositiveInt | None = None
-    """Without `global_batch_size`, that is this times `micro_batch_size` times the workers."""
+    """Without `global_batch_size`, that is this times `micro_batch_size` times the replicas."""
     max_num_epochs: PositiveInt | None = None
     """Passes over the data. Null is as many as `max_num_steps` takes, or one if that is null too."""
     max_num_steps: PositiveInt | None = None

@@ -1,7 +1,7 @@
 """Slots as the bundles of a Ray placement group, and workers as actors in them."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,13 +22,14 @@ _ROLE_SHARE = 0.25  # of a slot; Ray only books it, so it bounds the roles in a 
 
 
 class RayCluster:
-    def __init__(self, shape: ClusterShape, placement: Any) -> None:
+    def __init__(self, shape: ClusterShape, placement: Any, plugins: Sequence[str]) -> None:
+        self._plugins = plugins
         self._shape = shape
         self._placement = placement
 
     @classmethod
     @contextmanager
-    def reserve(cls, shape: ClusterShape) -> Iterator["RayCluster"]:
+    def reserve(cls, shape: ClusterShape, plugins: Sequence[str]) -> Iterator["RayCluster"]:
         bundle = {"CPU": 1, "GPU": 1} if shape.device.type == "cuda" else {"CPU": 1}
         nodes = [node for node in _choose_nodes(shape, bundle) for _ in range(shape.workers_per_node)]
         placement = ray.util.placement_group(
@@ -37,7 +38,7 @@ class RayCluster:
         try:
             if not placement.wait(_RESERVE_SECONDS):
                 raise UserError(f"cluster: another job took the resources for these {len(nodes)} workers")
-            yield cls(shape, placement)
+            yield cls(shape, placement, plugins)
         finally:
             ray.util.remove_placement_group(placement)  # which ends its actors
 
@@ -49,8 +50,8 @@ class RayCluster:
         order = sorted(range(len(actors)), key=lambda i: (i // shape.workers_per_node, places[i].gpus, i))
         workers = [RayWorker(actors[bundle], role, rank) for rank, bundle in enumerate(order)]
         slots = [Slot(rank, len(order), shape.device, places[i].host, remote=True) for rank, i in enumerate(order)]
-        folder = Path.cwd()
-        gather([w.host("settle", s, shape.workers_per_node, folder) for w, s in zip(workers, slots, strict=True)])
+        setting = shape.workers_per_node, Path.cwd(), self._plugins
+        gather([w.host("settle", s, *setting) for w, s in zip(workers, slots, strict=True)])
         if collective and len(workers) > 1:
             address = workers[0].host("open_rendezvous", shape.num_nodes == 1).result()
             gather([w.host("join_rendezvous", address) for w in workers])

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import torch
 
 from nemo_rl.distributed.slot import Address, Rendezvous, Slot, keep_collectives_on_loopback, usable_cores
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.user_code import import_plugins
 
 
 class Place(NamedTuple):
@@ -25,7 +26,7 @@ class Host:
     def locate(self) -> Place:
         return Place(ray.util.get_node_ip_address(), [str(gpu).zfill(3) for gpu in ray.get_gpu_ids()])
 
-    def settle(self, slot: Slot, workers_on_node: int, driver_folder: Path) -> None:
+    def settle(self, slot: Slot, workers_on_node: int, driver_folder: Path, plugins: Sequence[str]) -> None:
         self._slot = slot
         self._rendezvous = Rendezvous(slot)
         if slot.host == "127.0.0.1":
@@ -33,6 +34,7 @@ class Host:
         torch.set_num_threads(max(1, usable_cores() // workers_on_node))
         if driver_folder.is_dir():  # so that relative paths mean what they mean to the user
             os.chdir(driver_folder)
+        import_plugins(plugins)
 
     def open_rendezvous(self, on_one_machine: bool) -> Address:
         folder = ray._private.worker.global_worker.node.get_session_dir_path()

@@ -54,5 +54,16 @@ class Rendezvous:
         else:
             descriptor = self._listener.detach() if self._listener else None
             store = dist.TCPStore(*address, slot.world_size, is_master=slot.rank == 0, master_listen_fd=descriptor)
-        backend = "cpu:gloo,cuda:nccl" if slot.device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=slot.rank, world_size=slot.world_size)
+        _join(store, slot)
+
+
+def form_group_of_one(slot: Slot) -> None:
+    """A lone worker has no process group, unless a library insists on one."""
+    if not dist.is_initialized():
+        keep_collectives_on_loopback()
+        _join(dist.HashStore(), slot)
+
+
+def _join(store: dist.Store, slot: Slot) -> None:
+    backend = "cpu:gloo,cuda:nccl" if slot.device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=slot.rank, world_size=slot.world_size)

@@ -1,6 +1,6 @@
 """The devices of a run, as numbered slots that groups of workers share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -27,7 +27,9 @@ class InProcessCluster:
 
 
 @contextmanager
-def open_clusters(*shapes: ClusterShape, needs_processes: bool = False) -> Iterator[list[VirtualCluster]]:
+def open_clusters(
+    *shapes: ClusterShape, plugins: Sequence[str] = (), needs_processes: bool = False
+) -> Iterator[list[VirtualCluster]]:
     """Reserve separate slots for each shape. However the block ends, nothing that it started is left running."""
     if sum(shape.world_size for shape in shapes) == 1 and shapes[0].address is None and not needs_processes:
         yield [InProcessCluster(shapes[0].device)]
@@ -38,4 +40,4 @@ def open_clusters(*shapes: ClusterShape, needs_processes: bool = False) -> Itera
     with connect(shapes), ExitStack() as stack:
         from nemo_rl.distributed.ray_cluster import RayCluster
 
-        yield [stack.enter_context(RayCluster.reserve(shape)) for shape in shapes]
+        yield [stack.enter_context(RayCluster.reserve(shape, plugins)) for shape in shapes]

@@ -11,7 +11,7 @@ from typing import Any
 
 from nemo_rl.data.task import Task
 from nemo_rl.errors import UserError
-from nemo_rl.user_code import UserCode
+from nemo_rl.user_code import UserCode, import_plugins
 
 
 class RewardFault(Exception):
@@ -84,14 +84,15 @@ def _offered(task: Task, response: str) -> dict[str, Any]:
 
 
 def serve(descriptor: int) -> None:
-    """A worker's life: receive a Source, send its Signature, then answer calls. Errors are sent, not raised."""
+    """A worker's life: receive a Source and plugins, send its Signature, and answer calls. Errors are sent too."""
     with suppress(EOFError, ConnectionError):  # the driver has gone
         _serve(Connection(descriptor))
 
 
 def _serve(connection: Connection) -> None:
-    source = connection.recv()
+    source, plugins = connection.recv()
     try:
+        import_plugins(plugins)
         function = source.load()
         connection.send(_signature(source, function))
     except BaseException as error:

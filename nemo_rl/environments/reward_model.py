@@ -11,6 +11,7 @@ from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.huggingface import is_classifier, load_model_config
 from nemo_rl.models.origin import identity, pin
 from nemo_rl.models.policy.policy import Policy
+from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.tokenizer import load_tokenizer
 
@@ -28,6 +29,7 @@ class RewardModel:
             raise UserError(f"{error}{advice}") from error
         if not is_classifier(original):
             raise UserError(f"{key}: {name} has no scoring head. `nemo-rl rm` trains one from preferences.")
+        probe(self.recipe)
         config = self.recipe.config().get_text_config()
         self._template = Template(load_tokenizer(self.recipe.name, key))
         if not self._template.tokenizer.chat_template:

@@ -34,11 +34,11 @@ class Score:
 class RewardPool:
     """Threads wait on the workers and keep the time, so neither depends on the caller's event loop."""
 
-    def __init__(self, config: EnvConfig) -> None:
+    def __init__(self, config: EnvConfig, plugins: Sequence[str] = ()) -> None:
         self._config = config
         self._source = Source.read(config.reward)
         self.fingerprint = self._source.fingerprint
-        self._workers = [_Worker(self._source) for _ in range(config.num_workers)]
+        self._workers = [_Worker(self._source, plugins) for _ in range(config.num_workers)]
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -101,8 +101,8 @@ class RewardPool:
 class _Worker:
     """A fresh interpreter: multiprocessing would either fork torch's threads or run the user's script again."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, plugins: Sequence[str]) -> None:
+        self._source, self._plugins = source, plugins
         self._loaded: Signature | UserError | None
         self._lock = threading.RLock()
         self._start()
@@ -153,7 +153,7 @@ class _Worker:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 process_group=self._guard.pid,
             )
-        self.connection.send(self._source)
+        self.connection.send((self._source, self._plugins))
         self._loaded = None
         self._running = True
 

@@ -35,17 +35,17 @@ def hidden_states(model: Any, tokens: Tensor, positions: Tensor, attend: Attend)
 def _dispatch(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    window = kwargs["sliding_window"] if "sliding_window" in kwargs else _window_in_config(module)
+    window = kwargs["sliding_window"] if "sliding_window" in kwargs else window_of(module.config, module.layer_idx)
     return attend(
         module.layer_idx, query, key, value, kwargs.get("scaling") or key.shape[-1] ** -0.5, window or 0
     ), None
 
 
-def _window_in_config(module: Any) -> int | None:
+def window_of(config: Any, layer: int) -> int | None:
     """Some models tell only their mask, which we do not use, about the window."""
-    kinds = getattr(module.config, "layer_types", None)
-    slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
-    return getattr(module.config, "sliding_window", None) if slides else None
+    kinds = getattr(config, "layer_types", None)
+    slides = not kinds or kinds[layer] == "sliding_attention"
+    return getattr(config, "sliding_window", None) if slides else None
 
 
 class TreeAttention:

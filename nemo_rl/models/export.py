@@ -1,21 +1,39 @@
-"""From a checkpoint to a folder that transformers and vLLM load."""
+"""From a checkpoint to a folder that transformers and vLLM load, a file at a time."""
 
+import json
+import math
+import re
 import shutil
 import tempfile
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 
+from nemo_rl.checkpoint.shards import Weights
 from nemo_rl.checkpoint.store import find_checkpoint
 from nemo_rl.errors import UserError
-from nemo_rl.models.assembly import load_checkpoint, load_pretrained
-from nemo_rl.models.huggingface import load_generation_config, load_model_config
+from nemo_rl.models.huggingface import (
+    load_generation_config,
+    load_model_config,
+    named_weights,
+    skeleton,
+    vocabulary_weights,
+)
+from nemo_rl.models.lora import Lora
 from nemo_rl.models.origin import locate, pin
 from nemo_rl.models.precision import DTYPES
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.tokenizer import load_tokenizer
+from nemo_rl.models.weights import open_model, open_role
 from nemo_rl.remote import is_url
+
+FILE_BYTES = 1 << 30  # unless one layer is larger
 
 
 def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32", *, adapter: bool = False) -> Path:
@@ -39,33 +57,78 @@ def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32", *, 
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
             partial = Path(scratch, "model")
-            if adapter:
-                _write_adapter(source, partial, out, DTYPES[precision])
+            (weights, lora), dtype = open_role(source), DTYPES[precision]
+            if lora and adapter:
+                _write_adapter(weights, lora, source, partial, out, dtype)
             else:
-                model, lora = load_checkpoint(source)
-                _write_model(lora.merge() if lora else model, str(source / "huggingface"), partial, DTYPES[precision])
+                _write_model(lora.merged(weights) if lora else weights, str(source / "huggingface"), partial, dtype)
             partial.replace(out)
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise UserError(f"cannot write {out}: {error}") from error
     return out
 
 
-def _write_model(model: Any, name: str, folder: Path, dtype: torch.dtype) -> None:
+def _write_model(weights: Weights, name: str, folder: Path, dtype: torch.dtype) -> None:
     """With the tokenizer and the configs of the model called `name`."""
     load_tokenizer(name, "export").save_pretrained(folder)
-    model.config = load_model_config(name)
+    config = load_model_config(name)
+    model = skeleton(config)
+    config.dtype, config.architectures = dtype, [type(model).__name__]
+    config.save_pretrained(folder)
     if model.can_generate():
-        model.generation_config = load_generation_config(name, model.config)
-    model.to(dtype).save_pretrained(folder)
+        load_generation_config(name, config).save_pretrained(folder)
+    groups, index, size = _in_files(weights, dtype), dict[str, str](), 0
+    for number, names in enumerate(groups, 1):
+        file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else "model.safetensors"
+        sizes = _write_file(model, {name: weights[name] for name in names}, folder / file, dtype)
+        index, size = index | dict.fromkeys(sizes, file), size + sum(sizes.values())
+    if len(groups) > 1:
+        content = {"metadata": {"total_size": size}, "weight_map": index}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(content, indent=2))
 
 
-def _write_adapter(source: Path, folder: Path, out: Path, dtype: torch.dtype) -> None:
+def _write_file(model: Any, weights: Weights, path: Path, dtype: torch.dtype) -> dict[str, int]:
+    """Return the size of each tensor by its name in the file, where a model's experts, for one, are apart."""
+    own = named_weights(model)
+    kinds = {name: dtype if isinstance(own[name], nn.Parameter) else own[name].dtype for name in weights}
+    tensors = revert_weight_conversion(model, {name: w.whole().to(kinds[name]) for name, w in weights.items()})
+    _save(tensors, path)
+    return {name: tensor.nbytes for name, tensor in tensors.items()}
+
+
+def _in_files(weights: Weights, dtype: torch.dtype) -> list[list[str]]:
+    """A layer stays in one file, because transformers may join its tensors."""
+    groups: list[list[str]] = []
+    room = 0
+    for _, layer in groupby(weights, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
+        names = list(layer)
+        size = sum(math.prod(weights[name].shape) for name in names) * dtype.itemsize
+        if size > room:
+            groups.append([])
+            room = FILE_BYTES
+        groups[-1] += names
+        room -= size
+    return groups
+
+
+def _write_adapter(weights: Weights, lora: Lora, source: Path, folder: Path, out: Path, dtype: torch.dtype) -> None:
+    """In peft's format. With new tokens it holds the whole embeddings."""
     # With a config.json, transformers would take the folder for a whole model.
     shutil.copytree(source / "huggingface", folder, ignore=shutil.ignore_patterns(".*", "config.json"))
-    recipe, (_, adapter) = Recipe.load(source), load_checkpoint(source)
-    assert adapter
+    recipe = lora.recipe
     base, origin = recipe.name, locate(recipe.name)
     if origin.files != base or origin.base:  # only we could load that, so the base goes along
-        _write_model(load_pretrained(base, recipe.key), base, folder / "base_model", dtype)
+        _write_model(open_model(base, recipe.key), base, folder / "base_model", dtype)
         base = str(out.resolve() / "base_model")
-    adapter.export(folder, base, dtype)
+    kind = {"task_type": "SEQ_CLS", "modules_to_save": ["score"]} if recipe.head == "scalar" else {}
+    lora.peft_config(base_model_name_or_path=base, **{"task_type": "CAUSAL_LM"} | kind).save_pretrained(folder)
+    kept = {name: weights[name] for name in lora.shapes if not name.endswith(".rows")}
+    if lora.tokens:
+        merged = lora.merged(weights)
+        kept |= {name: merged[name] for name in vocabulary_weights(skeleton(recipe.config()))}
+    tensors = {f"base_model.model.{name}": weight.whole().to(dtype) for name, weight in kept.items()}
+    _save(tensors, folder / "adapter_model.safetensors")
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})

@@ -90,12 +90,33 @@ def blank_model(config: Any, dtype: torch.dtype, device: torch.device | str) -> 
     return model.eval().requires_grad_(False)
 
 
+def skeleton(config: Any) -> Any:
+    """The model with its parameters on the meta device. Buffers, which no file holds, have their values."""
+
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(on_meta):
+        return blank_model(config, torch.float32, "cpu")
+
+
 def named_weights(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and saved buffers by their names in transformers. A tied one appears once."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         first.setdefault(id(tensor), (name, tensor))
     return dict(first.values())
+
+
+def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in named_weights(model).items()}
+
+
+def vocabulary_weights(model: Any) -> list[str]:
+    """The names of those with a row for each token, the embedding first."""
+    ends = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
+    names = {id(tensor): name for name, tensor in named_weights(model).items()}
+    return list(dict.fromkeys(names[id(parameter)] for end in ends for parameter in end.parameters()))
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:

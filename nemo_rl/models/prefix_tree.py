@@ -42,3 +42,19 @@ class PrefixTree:
                 positions.append(torch.arange(shared, shared + length))
                 branches.append((index, length))
         return cls(torch.cat(tokens), torch.cat(positions), paths, branches)
+
+    def padded(self, multiple: int) -> "PrefixTree":
+        """With one more sequence, which shares nothing, so that the row divides among ranks."""
+        size, count = len(self.tokens), -len(self.tokens) % multiple
+        if not count:
+            return self
+        steps = torch.arange(count)
+        tokens, positions = torch.cat([self.tokens, 0 * steps]), torch.cat([self.positions, steps])
+        return PrefixTree(tokens, positions, [*self.paths, size + steps], [*self.branches, (len(self.paths), count)])
+
+    def ends(self) -> Tensor:
+        """For each token, the last in the row that sees it. So do all between the two, as the order is depth-first."""
+        ends = torch.empty_like(self.tokens)
+        for sequence, _ in self.branches:
+            ends[self.paths[sequence]] = self.paths[sequence][-1]
+        return ends

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.errors import UserError
-from nemo_rl.models.huggingface import is_classifier, load_model_config, make_classifier
+from nemo_rl.models.huggingface import can_pack, is_classifier, load_model_config, make_classifier
 from nemo_rl.models.origin import loading
+from nemo_rl.models.overrides import overridden
 
 _FILE = "recipe.json"
 
@@ -22,10 +23,24 @@ class Recipe:
     lora: LoraConfig = field(default_factory=LoraConfig)
     seed: int = 0
     unlearned_tokens: tuple[int, ...] = ()  # whose rows an adapter trains, as it does those of new tokens
+    overrides: dict[str, Any] = field(default_factory=dict)  # of the model's config
+
+    @property
+    def attention(self) -> str | None:
+        """One of transformers' own implementations, if the user has asked for it."""
+        return self.overrides.get("attn_implementation")
+
+    def packs(self) -> bool:
+        """Whether samples run in one row, through our attention."""
+        return not self.attention and can_pack(self.config())
+
+    @property
+    def section(self) -> str:
+        return self.key.removesuffix(".model_name")
 
     def config(self) -> Any:
         """The transformers config of the model that this makes."""
-        config = load_model_config(self.name, self.key)
+        config = overridden(load_model_config(self.name, self.key), self.overrides, self.section)
         if is_classifier(config) and self.head == "tokens":
             raise UserError(f"{self.key}: {self.name} is a classifier or a reward model, which cannot write text")
         if is_classifier(config) and config.num_labels != 1:

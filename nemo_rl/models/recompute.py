@@ -2,17 +2,19 @@
 saved anyway. Computing those again costs no matrix product, so they are never kept."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 Recipe = Callable[[], Tensor]
 
 
-def recomputing_cheap_activations() -> torch.autograd.graph.saved_tensors_hooks:
-    return torch.autograd.graph.saved_tensors_hooks(_pack, lambda recipe: recipe())
+def saving_few_activations(offload: bool) -> torch.autograd.graph.saved_tensors_hooks:
+    """With `offload`, the others wait in the CPU's memory."""
+    return torch.autograd.graph.saved_tensors_hooks(partial(_pack, offload), lambda recipe: recipe())
 
 
 def with_recipe(tensor: Tensor, recipe: Recipe) -> Tensor:
@@ -21,7 +23,7 @@ def with_recipe(tensor: Tensor, recipe: Recipe) -> Tensor:
     return tensor
 
 
-def _pack(tensor: Tensor) -> Recipe:
+def _pack(offload: bool, tensor: Tensor) -> Recipe:
     if "recipe" in vars(tensor):
         return vars(tensor)["recipe"]
     shape, node = tensor.shape, tensor.grad_fn
@@ -29,6 +31,9 @@ def _pack(tensor: Tensor) -> Recipe:
         node = node.next_functions[0][0]
     if recipe := _recipe(node):
         return lambda: recipe().reshape(shape)
+    if offload and not any(isinstance(each, nn.Parameter) for each in (tensor, tensor._base)):
+        host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+        return partial(host.copy_(tensor.detach(), non_blocking=True).to, tensor.device, non_blocking=True)
     return tensor.detach().detach
 
 

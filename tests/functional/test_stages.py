@@ -66,7 +66,7 @@ def test_lora_s_options_take_effect(stage, tmp_path):
     assert adapter("b", f"{chosen}, alpha: 32")[1] == pytest.approx(2 * norm, rel=1e-4)
     assert adapter("c", f"{chosen}, dropout: 0.5")[1] != pytest.approx(norm, rel=1e-3)
     for method, deviation in [("kaiming", (3 * 96) ** -0.5), ("xavier", (2 / 100) ** 0.5), ("normal", 1 / 4)]:
-        first = adapter(method, f"init_method: {method}")[0]["model.layers.1.mlp.down_proj.lora_A.default.weight"]
+        first = adapter(method, f"init_method: {method}")[0]["model.layers.1.mlp.down_proj.lora_A.weight"]
         assert first.std().item() == pytest.approx(deviation, rel=0.12)
 
 

@@ -61,11 +61,15 @@ def tiny_tokenizer():
     )
 
 
-def save_tiny_model(folder, family="llama", seed=0, **changes):
+def save_tiny_model(folder, family="llama", seed=0, distinct=False, **changes):
     torch.manual_seed(seed)
     ids = dict(bos_token_id=BOS, eos_token_id=EOS, pad_token_id=None)
     config = transformers.AutoConfig.for_model(family, **FAMILIES.get(family, _COMMON) | ids | changes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    if distinct:  # or a mix-up of norms or biases would go unnoticed
+        for vector in (weight for weight in model.parameters() if weight.dim() == 1):
+            vector.data += 0.1 * torch.randn_like(vector)
+    model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
 

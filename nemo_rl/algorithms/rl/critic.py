@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from nemo_rl.algorithms.preflight import ModelPlan, check_recipe, pin_input, plan_budget, trained_spec
 from nemo_rl.algorithms.schedule import learning_rate, minibatches
 from nemo_rl.batch import Batch
+from nemo_rl.config.parallel import Layout
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, combine
 from nemo_rl.models.policy.interface import Loss, ModelSpec
+from nemo_rl.models.policy.layout import check_layout
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.recipe import Recipe
@@ -30,14 +32,31 @@ def plan_critic(config: RunConfig, policy: ModelPlan, policy_shape: ClusterShape
     options = config.ppo.critic
     name = pin_input(config, options.model_name, _KEY) if options.model_name else policy.recipe.name
     new_tokens = _missing_tokens(name, policy) if options.model_name else policy.recipe.new_tokens
-    recipe = Recipe(name, _KEY, "scalar", new_tokens, options.lora, derive_seed(config.seed, "critic"))
+    overrides = ({} if options.model_name else policy.recipe.overrides) | options.hf_config_overrides
+    recipe = Recipe(name, _KEY, "scalar", new_tokens, options.lora, derive_seed(config.seed, "critic"), (), overrides)
     context = getattr(check_recipe(recipe).get_text_config(), "max_position_embeddings", None)
     if context and context < policy.max_seq_len:
         raise UserError(f"{_KEY}: its context has {context} tokens, so set policy.max_seq_len to at most that")
-    has_own_devices = options.cluster != type(options.cluster)()
-    shape = policy_shape.beside(options.cluster, "ppo.critic.cluster") if has_own_devices else None
-    spec = trained_spec(ModelSpec(recipe, config.policy.precision), options, options)
+    shape = policy_shape.beside(options.cluster, "ppo.critic.cluster") if options.has_own_devices else None
+    layout = _plan_layout(config, recipe, shape or policy_shape)
+    spec = trained_spec(ModelSpec(recipe, config.policy.precision, layout=layout), options, options)
     return CriticPlan(spec, plan_budget(options, options.micro_batch_size, shape or policy_shape), shape)
+
+
+def _plan_layout(config: RunConfig, recipe: Recipe, shape: ClusterShape) -> Layout:
+    """On the policy's devices it has the policy's layout, unless it has set its own."""
+    own, policy, has_own_devices = config.ppo.critic.layout, config.policy.layout, config.ppo.critic.has_own_devices
+    if own.is_default and not has_own_devices:
+        try:
+            check_layout(policy, recipe, shape, "policy")
+        except UserError as error:
+            advice = "Set one under ppo.critic."
+            raise UserError(f"{_KEY}: the policy's layout does not fit the critic. {advice}\n{error}") from error
+        return policy
+    if own.backend == policy.backend == "megatron" and own.sizes != policy.sizes and not has_own_devices:
+        raise UserError("ppo.critic.megatron_cfg: other sizes than the policy's need devices in ppo.critic.cluster")
+    check_layout(own, recipe, shape, "ppo.critic")
+    return own
 
 
 def _missing_tokens(name: str, policy: ModelPlan) -> tuple[int, ...]:

@@ -1,16 +1,18 @@
 """From a config to a running RL loop: first everything that can be refused, then the workers."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 from nemo_rl.algorithms.notices import give_notices
-from nemo_rl.algorithms.preflight import plan_budget, trained_spec, update_size
+from nemo_rl.algorithms.preflight import describe_workers, plan_budget, trained_spec, update_size
 from nemo_rl.algorithms.rl.critic import Critic
 from nemo_rl.algorithms.rl.loop import Method, RLLoop
 from nemo_rl.algorithms.rl.plan import Plan, make_plan
 from nemo_rl.algorithms.rl.validation import best_example
 from nemo_rl.algorithms.run import Run, RunResult, summary
 from nemo_rl.algorithms.sampling import Reward, Roles, open_reward
+from nemo_rl.config.parallel import OffloadConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.virtual_cluster import VirtualCluster, open_clusters
@@ -24,14 +26,15 @@ log = logging.getLogger("nemo_rl")
 
 
 def launch(config: RunConfig, method: Method) -> RunResult:
-    with Console().open() as console, open_reward(config.rl.env, config.algorithm) as reward:
+    with Console().open() as console, open_reward(config) as reward:
         plan = make_plan(config, reward, with_critic=method.value_loss is not None)
         with Run.open(config, console, plan.contents) as run:
             size = update_size(config, config.rl.samples_per_step, plan.shape.world_size, run.resumed)
             if run.schedule(plan.order.steps_per_epoch):
                 _announce(run, plan, method, size)
                 shapes = [plan.shape, plan.critic.shape] if plan.critic and plan.critic.shape else [plan.shape]
-                with open_clusters(*shapes, needs_processes=plan.rollouts.engine.backend != "builtin") as clusters:
+                apart = plan.rollouts.engine.backend != "builtin"
+                with open_clusters(*shapes, plugins=config.plugins, needs_processes=apart) as clusters:
                     run.train(_start(run, plan, method, reward, clusters, size))
             result = run.finish()
         console.say(summary(result, *best_example(result, plan)))
@@ -42,11 +45,14 @@ def _start(run: Run, plan: Plan, method: Method, reward: Reward, clusters: list[
     config, options = run.config, run.config.rl
     roles = Roles(config, plan.rollouts, clusters[0], plan.shape)
     budget = plan_budget(config.policy, options.micro_batch_size, plan.shape)
-    frozen = ModelSpec(plan.model.recipe, config.policy.precision, config.generation.temperature)
+    frozen = ModelSpec(
+        plan.model.recipe, config.policy.precision, config.generation.temperature, layout=config.policy.layout
+    )
     policy = roles.add("policy", trained_spec(frozen, config.policy, options), budget)
     reference = critic = None
     if options.kl_coeff or method.kl_reward:  # with LoRA it is the policy with its adapter off
-        model = policy if config.policy.lora.rank else roles.add("reference", frozen, budget)
+        spec = replace(frozen, offload=OffloadConfig(parameters=config.policy.offload.reference))
+        model = policy if config.policy.lora.rank else roles.add("reference", spec, budget)
         reference = partial(model.forward, adapted=False)
     if plan.critic and method.value_loss:
         if plan.critic.shape:
@@ -67,14 +73,14 @@ def _announce(run: Run, plan: Plan, method: Method, size: int) -> None:
     critic = config.ppo.critic
     if plan.critic and critic.num_epochs_per_step == 1 and critic.global_batch_size in (None, options.samples_per_step):
         idle.append(("with one update per step the values have not moved", ["ppo.value_clip_ratio"]))
-    give_notices(config, *idle)
+    give_notices(config, plan.shape, *idle)
     if config.generation.cuts_off:
         log.warning("train/logprob_error is not logged: with top_p or top_k the sampler's distribution is another.")
     if method.first_update > run.total_steps:
         log.warning("ppo.critic_warmup covers all %d steps, so the policy is never trained.", run.total_steps)
     run.console.say(
         f"{plan.rollouts.example(plan.tasks[0])}\n"
-        f"Training {config.policy.model_name} on {shape.world_size} x {shape.device.type} with the "
+        f"Training {config.policy.model_name} on {describe_workers(config, shape)} with the "
         f"{plan.rollouts.engine.backend} engine: {len(plan.tasks)} prompts, {len(plan.val_tasks)} held out\n"
         f"Each step: {options.num_prompts_per_step} prompts x {options.num_generations_per_prompt} responses, "
         f"{updates} update{'s' * (updates > 1)}"

@@ -30,7 +30,8 @@ class Plan:
 
 
 def make_plan(config: RunConfig, reward: Reward, *, with_critic: bool) -> Plan:
-    options, shape, model = config.rl, plan_shape(config), plan_model(config)
+    options, model = config.rl, plan_model(config)
+    shape = plan_shape(config, model.recipe)
     critic = plan_critic(config, model, shape) if with_critic else None
     rollouts, val = plan_sampling(config, model, shape), options.val_generation
     require_below(f"{config.algorithm}.val_generation.max_new_tokens", val.max_new_tokens, model.max_seq_len)

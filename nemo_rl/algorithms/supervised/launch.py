@@ -34,24 +34,25 @@ class Method:
 def launch(config: RunConfig, method: Method) -> RunResult:
     options = config.training
     with Console().open() as console:
-        shape = preflight.plan_shape(config)
         model = preflight.plan_model(config, "scalar" if method.target == "score" else "tokens")
+        shape = preflight.plan_shape(config, model.recipe)
         examples, held_out, fingerprint = prepare_examples(config, model, method)
         with Run.open(config, console, {"the training data's hash": fingerprint} | model.contents(config)) as run:
             size = preflight.update_size(config, DEFAULT_BATCH_SIZE, shape.world_size, run.resumed)
             order = preflight.plan_order(config, examples.records, size, "global_batch_size")
             held_out = held_out.select(preflight.validation_rows(config, len(held_out), size))
             if run.schedule(order.steps_per_epoch):
-                give_notices(config)
+                give_notices(config, shape)
                 console.say(
                     f"{examples.show(model.template.tokenizer)}\n"
-                    f"Training {config.policy.model_name} on {shape.world_size} x {shape.device.type}: "
+                    f"Training {config.policy.model_name} on {preflight.describe_workers(config, shape)}: "
                     f"{len(examples)} rows, {len(held_out)} held out, {size} in each step"
                 )
-                spec = preflight.trained_spec(ModelSpec(model.recipe, config.policy.precision), config.policy, options)
+                frozen = ModelSpec(model.recipe, config.policy.precision, layout=config.policy.layout)
+                spec = preflight.trained_spec(frozen, config.policy, options)
                 samples = (options.micro_batch_size or 0) * len(examples.records[0].sides)
                 budget = preflight.plan_budget(config.policy, samples, shape)
-                with open_clusters(shape) as (cluster,):
+                with open_clusters(shape, plugins=config.plugins) as (cluster,):
                     workers = cluster.start("policy", PolicyWorker, collective=True)
                     policy = Policy(workers, "policy", spec, budget, Residency())
                     loop = SupervisedLoop(run, model, policy, method.loss, examples, held_out, order, size, {})

@@ -1,13 +1,16 @@
 """The contracts between an algorithm, the policy and a backend."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal, Protocol
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
+from nemo_rl.checkpoint.shards import Shard
+from nemo_rl.config.parallel import DTensorConfig, Layout, OffloadConfig
+from nemo_rl.models.policy.row import Row, RowMaker
 from nemo_rl.models.recipe import Recipe
 
 # A scalar head's value at a token is that of the state before it, and its score that of the state after it.
@@ -56,32 +59,52 @@ class ModelSpec:
     temperature: float = 1.0
     gradient_checkpointing: bool = False
     optimizer: OptimizerSpec | None = None
+    layout: Layout = field(default_factory=DTensorConfig)
+    offload: OffloadConfig = field(default_factory=OffloadConfig)
 
 
 @dataclass(frozen=True)
 class Update:
-    """One rank's account of an optimizer step. The step was not applied if the norm is not finite."""
+    """A last stage's account of an optimizer step. The step was not applied if the norm is not finite."""
 
     loss: float
     sums: dict[str, float]  # of the other terms times the column `share`, over this rank's tokens
     grad_norm: float
 
 
+class Part(NamedTuple):
+    """One of a rank's tensors. A trained one is in fp32, and is what the optimizer updates."""
+
+    tensor: Tensor
+    cut: Callable[[Tensor], list[Shard]]  # it, or a tensor like it, into shards of transformers' tensors
+    trained: bool
+    leads: bool  # it is the first copy of these values among the ranks
+
+
+Objective = Callable[[Row, Outputs], Tensor]
+
+
 class Backend(Protocol):
-    """One rank's part of a model. All ranks make the same calls with as many micro-batches, some perhaps empty."""
+    """One rank's part of a model, built with its weights unset."""
 
-    def forward(self, micro_batches: Sequence[Batch], needs: frozenset[Output], adapted: bool) -> list[Outputs]:
-        """Each micro-batch's outputs at its trained tokens. Unless `adapted`, an adapter is off."""
+    make_row: RowMaker
+    parts: list[Part]
+    optimizers: list[torch.optim.Optimizer]  # AdamW over the trained parts
 
-    def train(self, micro_batches: Sequence[Batch], loss: Loss, learning_rate: float) -> Update:
-        """One optimizer step. The tokens' weights are in the column `weight`."""
+    @property
+    def model(self) -> nn.Module: ...
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors in the compute type, one at a time, by their names in transformers. An adapter is merged in."""
+    def infer(self, rows: Iterator[Row], count: int) -> list[Outputs]:
+        """Each row's outputs, on the last stage."""
 
-    def release(self) -> None:
-        """Hand back the device memory that is not needed between calls."""
+    def accumulate(self, rows: Iterator[Row], count: int, objective: Objective, scale: float) -> None:
+        """Leave in the trained parts `scale` times the gradient of the objective, summed over all ranks' rows."""
 
-    def save(self, folder: Path) -> None: ...
+    def step(self) -> None:
+        """Run the optimizers, and refresh."""
 
-    def load(self, folder: Path) -> None: ...
+    def refresh(self) -> None:
+        """Carry a change of the parts into the weights that run."""
+
+    def gradient_buffers(self) -> list[Tensor]:
+        """Memory whose contents do not matter between updates."""

@@ -13,7 +13,6 @@ from nemo_rl.batch import Batch
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.worker_group import WorkerGroup, gather
 from nemo_rl.errors import RunError
-from nemo_rl.models.huggingface import can_pack
 from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
 from nemo_rl.models.policy.planner import Budget, plan
 
@@ -36,8 +35,11 @@ class Policy:
         self._recipe = spec.recipe
         self._budget = budget
         self._residency = residency
-        self._packed = can_pack(spec.recipe.config())
+        self._packed = spec.recipe.packs()
+        self._sizes = spec.layout.sizes
+        self._replicas = len(workers) // self._sizes.per_replica
         self._bad_updates = 0
+        residency.claim(self)  # so that roles which offload never have to fit together
         workers.call("create", role, spec)
 
     def forward(
@@ -106,12 +108,16 @@ class Policy:
         self._workers.call("run", self._role, "release")
 
     def _plan(self, batch: Batch, whole_groups: bool) -> list[list[list[int]]]:
-        return plan(batch, len(self._workers), self._budget, packed=self._packed, whole_groups=whole_groups)
+        return plan(batch, self._replicas, self._budget, packed=self._packed, whole_groups=whole_groups)
 
     def _run(self, method: str, batch: Batch, shares: list[list[list[int]]], *args: Any) -> list[Any]:
-        return self._workers.map(
-            "run", lambda rank: (self._role, method, [batch.select(micro) for micro in shares[rank]], *args)
+        """One result for each replica of the model. Ranks go by stage, then replica, then context, then tensor."""
+        micro_batches = [[batch.select(micro) for micro in share] for share in shares]
+        width = self._sizes.tensor * self._sizes.context
+        results = self._workers.map(
+            "run", lambda rank: (self._role, method, micro_batches[rank // width % self._replicas], *args)
         )
+        return results[-width * self._replicas :: width]
 
     def _count(self, grad_norm: float) -> bool:
         """Whether the update was applied. Gradients that stay non-finite stop the run."""

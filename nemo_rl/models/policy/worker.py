@@ -6,24 +6,24 @@ from typing import Any
 from torch import Tensor
 
 from nemo_rl.distributed.slot import Slot
-from nemo_rl.models.policy.dtensor.backend import DTensorBackend
-from nemo_rl.models.policy.interface import Backend, ModelSpec
+from nemo_rl.models.policy.interface import ModelSpec
+from nemo_rl.models.policy.trainer import Trainer
 
 
 class PolicyWorker:
     def __init__(self, slot: Slot) -> None:
         self._slot = slot
-        self._backends: dict[str, Backend] = {}
+        self._trainers: dict[str, Trainer] = {}
         self._exporting: Iterator[tuple[str, Tensor]] = iter(())
 
     def create(self, role: str, spec: ModelSpec) -> None:
-        self._backends[role] = DTensorBackend(spec, self._slot)
+        self._trainers[role] = Trainer(spec, self._slot)
 
     def run(self, role: str, method: str, *args: Any) -> Any:
-        return getattr(self._backends[role], method)(*args)
+        return getattr(self._trainers[role], method)(*args)
 
     def begin_export(self, role: str) -> None:
-        self._exporting = self._backends[role].weights()
+        self._exporting = self._trainers[role].weights()
 
     def next_bucket(self, size: int, wanted: bool) -> tuple[bool, dict[str, Tensor]]:
         """Whether more may follow, and the next tensors up to about `size` bytes. Every rank helps to gather them."""

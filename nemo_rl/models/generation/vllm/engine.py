@@ -11,7 +11,7 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.interface import Completion, EngineSpec, Request
 from nemo_rl.models.generation.vllm import settings
-from nemo_rl.models.huggingface import blank_model
+from nemo_rl.models.huggingface import blank_model, load_model_config
 from nemo_rl.models.origin import locate
 from nemo_rl.models.precision import compute_dtype
 
@@ -34,7 +34,7 @@ class VllmEngine:
         self._blank = blank_model(spec.recipe.config(), dtype, "meta")
         self._engine: Any = vllm.LLM(
             model=locate(spec.recipe.name).architecture,
-            hf_overrides={"vocab_size": self._blank.config.get_text_config().vocab_size},  # with any new tokens
+            hf_overrides=_changes(self._blank.config, load_model_config(spec.recipe.name)),
             dtype=str(dtype).removeprefix("torch."),
             max_model_len=spec.max_seq_len,
             max_num_seqs=spec.options.max_num_seqs,
@@ -94,6 +94,13 @@ class VllmEngine:
         if self._can_sleep:
             self._engine.sleep(level=2)  # drops the weights too, as new ones come before the next request
             self._asleep = True
+
+
+def _changes(config: Any, original: Any) -> dict[str, Any]:
+    """What new tokens and the user have changed. An adapter's own new tokens are not in the files that vLLM reads."""
+    ours, theirs = config.get_text_config().to_dict(), original.get_text_config().to_dict()
+    changed = [name for name in theirs if ours[name] != theirs[name] and name != "dtype"]
+    return {name: ours[name] for name in ["vocab_size", *changed]}
 
 
 def _completion(output: Any) -> Completion:

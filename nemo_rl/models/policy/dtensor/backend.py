@@ -1,99 +1,160 @@
-"""The DTensor backend's micro-batch loop."""
+"""A transformers model over FSDP2, with tensor, context and pipeline parallelism."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from nemo_rl.batch import Batch
-from nemo_rl.checkpoint.tensors import load_tensors, save_tensors
+from nemo_rl.checkpoint.shards import Block, Shard, cut
+from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.distributed.slot import Slot
-from nemo_rl.models.assembly import assemble
-from nemo_rl.models.huggingface import decoder_layers
+from nemo_rl.models.attention import use_our_attention
+from nemo_rl.models.huggingface import LogitTransform, decoder_layers, is_classifier, named_weights
+from nemo_rl.models.lora import Lora, rows_of
+from nemo_rl.models.policy.adapters import Rows
+from nemo_rl.models.policy.collectives import Group, rank, size, span
+from nemo_rl.models.policy.dtensor.kernels import compile_layers, use_liger
 from nemo_rl.models.policy.dtensor.masters import Masters
-from nemo_rl.models.policy.dtensor.optimizer import Optimizer, whole
-from nemo_rl.models.policy.dtensor.scorer import Scorer, inputs_of
-from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
+from nemo_rl.models.policy.dtensor.mesh import Mesh
+from nemo_rl.models.policy.dtensor.pipeline import Pipeline
+from nemo_rl.models.policy.dtensor.stage import Stage
+from nemo_rl.models.policy.dtensor.tensor_parallel import TensorPlan
+from nemo_rl.models.policy.head import Head
+from nemo_rl.models.policy.interface import ModelSpec, Objective, Outputs, Part
+from nemo_rl.models.policy.parking import local
+from nemo_rl.models.policy.row import Row, RowMaker
 from nemo_rl.models.precision import compute_dtype
-from nemo_rl.models.recompute import recomputing_cheap_activations
 
 
 class DTensorBackend:
-    def __init__(self, spec: ModelSpec, slot: Slot) -> None:
-        self._slot = slot
-        self._dtype = compute_dtype(spec.precision, slot.device)
-        model, self._adapter = assemble(spec.recipe)
-        if not spec.optimizer:
-            model.requires_grad_(False)
-        self._scorer = Scorer(model, spec.temperature)
-        if spec.gradient_checkpointing:  # transformers' own switch works only with dropout on
-            for layer in decoder_layers(model):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        self._masters = Masters(self._scorer, self._dtype, slot)
-        if spec.optimizer:
-            self._optimizer = Optimizer(self._masters.tensors, spec.optimizer, self._dtype)
+    def __init__(self, spec: ModelSpec, slot: Slot, model: Any, lora: Lora | None) -> None:
+        layout = spec.layout
+        assert isinstance(layout, DTensorConfig)
+        self._mesh = mesh = Mesh.of(layout, slot)
+        dtype, text = compute_dtype(spec.precision, slot.device), model.config.get_text_config()
+        self.make_row = RowMaker.of(layout, spec.recipe, slot.device, mesh.context)
+        plan = TensorPlan.of(model) if size(mesh.tensor) > 1 else None
+        tokens = span(model.get_input_embeddings().num_embeddings, mesh.tensor)
 
-    @torch.no_grad()
-    def forward(self, micro_batches: Sequence[Batch], needs: frozenset[Output], adapted: bool) -> list[Outputs]:
-        with self._adapter.off() if self._adapter and not adapted else nullcontext():
-            results = [self._scorer(*inputs_of(micro), needs) for micro in micro_batches]
-        return [{name: output.cpu() for name, output in outputs.items()} for outputs in results]
+        names = _adapt(model, lora, tokens.start) if lora else {t: name for name, t in named_weights(model).items()}
+        for parameter in model.parameters():
+            parameter.requires_grad_(bool(spec.optimizer) and (not lora or names[parameter] in lora.shapes))
+        blocks = {tensor: _blocks(name, tensor, plan, mesh.tensor) for tensor, name in names.items()}
+        by_path = {path: blocks[tensor] for path, tensor in model.state_dict(keep_vars=True).items()}
+        self._tied = {names[t] for t in model.get_input_embeddings().parameters() if t in _head_parameters(model)}
 
-    def train(self, micro_batches: Sequence[Batch], loss: Loss, learning_rate: float) -> Update:
-        scale = self._optimizer.loss_scale
-        while True:
-            occasion = self._optimizer.updates, self._slot.rank
-            with self._adapter.dropping_out(self._slot.device, *occasion) if self._adapter else nullcontext():
-                sums = self._accumulate(micro_batches, loss)
-            grad_norm = self._optimizer.step(learning_rate)
-            if math.isfinite(grad_norm) or not self._optimizer.back_off():
-                break
-        if not math.isfinite(grad_norm):  # the scale was not to blame
-            self._optimizer.loss_scale = scale
+        _choose_code(model, spec, self.make_row.packed)
+        splits_sequence = self.make_row.multiple > 1
+        if plan and mesh.tensor:
+            plan.install(model, mesh.tensor, splits_sequence)
+        own = None if is_classifier(model.config) else tokens
+        head = Head(LogitTransform.of(model.config), spec.temperature, own, mesh.tensor, mesh.context)
+        layers = layout.stages(text.num_hidden_layers)[rank(mesh.pipeline)] if size(mesh.pipeline) > 1 else None
+        self.model = stage = Stage(model, head, layers, mesh.tensor if splits_sequence else None)
+        shape_of = lambda parameter: [span.stop for span in blocks[parameter][-1].local]  # noqa: E731
+        self._masters = Masters(stage, shape_of, dtype, slot.device, mesh.fsdp, layout)
+        self._pipeline = Pipeline(stage, mesh.pipeline, dtype, slot.device)
+        self._describe({tensor: by_path[path] for path, tensor in self._masters.tensors.items()})
+        self.optimizers: list[torch.optim.Optimizer] = []
+        if adam := spec.optimizer:
+            group = {"params": [part.tensor for part in self.parts if part.trained]}
+            settings: dict[str, Any] = {"betas": adam.betas, "eps": adam.eps, "weight_decay": adam.weight_decay}
+            self.optimizers.append(torch.optim.AdamW([group], fused=True, **settings))
+
+    def infer(self, rows: Iterator[Row], count: int) -> list[Outputs]:
+        results = self._pipeline.infer(rows)
+        self._reshard()
+        return results
+
+    def accumulate(self, rows: Iterator[Row], count: int, objective: Objective, scale: float) -> None:
+        self._pipeline.accumulate(rows, lambda row, outputs: objective(row, outputs) * scale)
+        self._reshard()
+        _sum_gradients(self._unsplit, self._mesh.tensor)
+        _sum_gradients(self._at_both_ends, self._mesh.ends)
+
+    def step(self) -> None:
+        self.optimizers[0].step()
+        self.refresh()
+
+    def refresh(self) -> None:
         self._masters.refresh()
-        return Update(sums.pop("loss"), sums, grad_norm)
 
-    def _accumulate(self, micro_batches: Sequence[Batch], loss: Loss) -> dict[str, float]:
-        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=self._slot.device))
-        for micro in micro_batches:
-            trained = micro.trained_only().to(self._slot.device)
-            with recomputing_cheap_activations():
-                outputs = self._scorer(*inputs_of(micro), loss.needs)
-            terms = loss.terms(trained, outputs)
-            terms["loss"] = terms["loss"] * trained["weight"]
-            (terms["loss"].sum() * self._optimizer.loss_scale).backward()
-            for name, term in terms.items():
-                sums[name] += (term.detach() * (1 if name == "loss" else trained["share"])).sum(dtype=torch.float64)
-        return {name: float(total) for name, total in sums.items()}
+    def gradient_buffers(self) -> list[Tensor]:
+        return []
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        masters = self._masters.tensors
-        if self._adapter:
-            for name, weight in self._adapter.merged(masters, whole):
-                yield name, weight.detach().to(self._dtype if weight.is_floating_point() else weight.dtype)
-            return
-        for name, master in masters.items():
-            yield name, whole(master.detach().to(self._dtype) if master.requires_grad else master.detach())
+    def _reshard(self) -> None:
+        """Whole weights that outlived a forward pass would be stale after an update or a load."""
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
-    def release(self) -> None:
-        if self._slot.device.type == "cuda":
-            torch.cuda.empty_cache()
+    def _describe(self, blocks: dict[Tensor, list[Block]]) -> None:
+        mesh, stage = self._mesh, self.model
+        place = list(mesh.fsdp.get_coordinate() or []) if mesh.fsdp else []
+        self.parts: list[Part] = []
+        self._unsplit: list[Tensor] = []
+        self._at_both_ends: list[Tensor] = []
+        for tensor, own in blocks.items():
+            is_split = size(mesh.tensor) > 1 and not own[0].is_whole
+            is_tied = own[0].name in self._tied and size(mesh.pipeline) > 1
+            copies = place[:-1] if isinstance(tensor, DTensor) else place
+            is_copy = any(copies) or (rank(mesh.tensor) > 0 and not is_split) or (is_tied and not stage.is_first)
+            self.parts.append(Part(tensor, partial(_cut, own), tensor.requires_grad, not is_copy))
+            self._unsplit += [tensor] * (tensor.requires_grad and not is_split)
+            self._at_both_ends += [tensor] * (tensor.requires_grad and is_tied)
 
-    def save(self, folder: Path) -> None:
-        (self._adapter.save if self._adapter else save_tensors)(
-            self._masters.tensors, folder / "weights", self._slot.rank
-        )
-        save_tensors(self._optimizer.state_dict(), folder / "optimizer", self._slot.rank)
 
-    def load(self, folder: Path) -> None:
-        (self._adapter.load if self._adapter else load_tensors)(self._masters.tensors, folder / "weights")
-        self._masters.refresh()
-        state = self._optimizer.state_dict()
-        load_tensors(state, folder / "optimizer")
-        self._optimizer.load_state_dict(state)
+def _choose_code(model: Any, spec: ModelSpec, packed: bool) -> None:
+    assert isinstance(spec.layout, DTensorConfig)
+    if packed:
+        use_our_attention(model)
+    elif spec.recipe.attention:
+        model.set_attn_implementation(spec.recipe.attention)
+    if spec.layout.liger:
+        use_liger(model)
+    if spec.layout.compile:
+        compile_layers(model)
+    if spec.gradient_checkpointing:  # transformers' own switch works only with dropout on
+        for layer in decoder_layers(model):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+
+def _adapt(model: Any, lora: Lora, first_token: int) -> dict[Tensor, str]:
+    """Put peft's layers in, and return every tensor's name in a checkpoint."""
+    from peft import inject_adapter_in_model
+
+    names = {tensor: name for name, tensor in named_weights(model).items()}
+    inject_adapter_in_model(lora.peft_config(), model, low_cpu_mem_usage=True).eval()
+    names |= {p: name.replace(".default.", ".") for name, p in model.named_parameters() if p not in names}
+    ends = list(filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])) if lora.tokens else []
+    rows = {layer.weight: Rows(lora.tokens, first_token, layer.weight) for layer in ends}  # one if they are tied
+    names |= {each.change: rows_of(names[weight]) for weight, each in rows.items()}
+    for layer in ends:
+        rows[layer.weight].attach(layer)
+    return names
+
+
+def _head_parameters(model: Any) -> set[nn.Parameter]:
+    return set((model.get_output_embeddings() or nn.Identity()).parameters())
+
+
+def _blocks(name: str, tensor: Tensor, plan: TensorPlan | None, group: Group) -> list[Block]:
+    split = plan.spans(name, tuple(tensor.shape), group) if plan and group else None
+    return Block.along(name, tensor.shape, *split) if split else Block.whole(name, tensor.shape)
+
+
+def _cut(blocks: list[Block], tensor: Tensor) -> list[Shard]:
+    start = tensor.__create_chunk_list__()[0].offsets if isinstance(tensor, DTensor) else None
+    return cut(blocks, local(tensor), start)
+
+
+def _sum_gradients(tensors: list[Tensor], group: Group) -> None:
+    for tensor in tensors if size(group) > 1 else ():
+        if tensor.grad is not None:
+            dist.all_reduce(local(tensor.grad), group=group)

@@ -1,31 +1,44 @@
-"""Putting a model on its device: fp32 master weights to update, and weights in the compute type to run."""
+"""Giving a stage its memory: fp32 master weights to update, and weights in the compute type to run."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from nemo_rl.distributed.slot import Slot
+from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.models.huggingface import decoder_layers, named_weights
-from nemo_rl.models.policy.dtensor.scorer import Scorer
+from nemo_rl.models.policy.dtensor.stage import Stage
 
 
 class Masters:
-    """`tensors` are what an optimizer updates and a checkpoint holds, by their names in transformers."""
+    """`tensors` are what an optimizer updates and a checkpoint holds, by their names in the stage's model."""
 
-    def __init__(self, scorer: Scorer, dtype: torch.dtype, slot: Slot) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        shape_of: Callable[[Tensor], list[int]],
+        dtype: torch.dtype,
+        device: torch.device,
+        mesh: DeviceMesh | None,
+        layout: DTensorConfig,
+    ) -> None:
         self._copies: list[tuple[Tensor, Tensor]] = []
-        for parameter in scorer.parameters():
-            if not parameter.requires_grad:  # nothing updates it, so it needs no master
-                parameter.data = parameter.data.to(dtype)
-        if slot.world_size > 1:
-            _shard(scorer, dtype, slot)
-        else:
-            scorer.to(slot.device)
-        self.tensors = named_weights(scorer.model)
-        if slot.world_size == 1 and dtype != torch.float32:
+        placed: set[Tensor] = set()
+        for module in [*reversed(decoder_layers(stage.model)), stage]:  # so that only one is ever whole
+            for parameter in (p for p in module.parameters() if p not in placed):
+                kind = torch.float32 if parameter.requires_grad else dtype  # a frozen one needs no master
+                empty = torch.empty(shape_of(parameter), dtype=kind, device=device)
+                torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
+            if mesh:
+                _shard(module, dtype, mesh, layout)
+            placed.update(module.parameters())
+        if not mesh:
+            stage.to(device)  # the buffers
+        self.tensors = named_weights(stage.model)
+        if not mesh and dtype != torch.float32:
             self._cast_once(dtype)
 
     @torch.no_grad()
@@ -50,12 +63,17 @@ def _move_gradient(master: Tensor, copy: Tensor) -> None:
         master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
 
 
-def _shard(scorer: Scorer, dtype: torch.dtype, slot: Slot) -> None:
-    mesh = init_device_mesh(slot.device.type, (slot.world_size,))
-    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in [*reversed(decoder_layers(scorer.model)), scorer]:
-        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
-        assert isinstance(module, FSDPModule)
-        # The loss's weights already hold the normaliser, so the ranks' gradients are summed.
-        module.set_gradient_divide_factor(1.0)
-        module.set_force_sum_reduction_for_comms(True)
+def _shard(module: nn.Module, dtype: torch.dtype, mesh: DeviceMesh, layout: DTensorConfig) -> None:
+    fully_shard(
+        module,
+        mesh=mesh,
+        mp_policy=MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        offload_policy=CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda")
+        if layout.cpu_offload
+        else OffloadPolicy(),
+        reshard_after_forward=layout.reshard_after_forward,
+    )
+    assert isinstance(module, FSDPModule)
+    # The loss's weights already hold the normaliser, so the ranks' gradients are summed.
+    module.set_gradient_divide_factor(1.0)
+    module.set_force_sum_reduction_for_comms(True)

@@ -1,0 +1,121 @@
+"""A worker's peak memory in each phase of a model's life, by layout, beside one transformers process. On the CPU.
+
+Megatron's rows need `--plugin tests.support.megatron_on_cpu`, with the project's folder on PYTHONPATH.
+"""
+
+import argparse
+import json
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from measuring import cpu_name, run_alone
+
+from nemo_rl.algorithms.losses.likelihood import NegativeLogLikelihood
+from nemo_rl.batch import Batch, Sample
+from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig
+from nemo_rl.distributed.residency import Residency
+from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.distributed.virtual_cluster import open_clusters
+from nemo_rl.models.policy.interface import ModelSpec, OptimizerSpec
+from nemo_rl.models.policy.planner import Budget
+from nemo_rl.models.policy.policy import Policy
+from nemo_rl.models.policy.worker import PolicyWorker
+from nemo_rl.models.recipe import Recipe
+
+SHAPE = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 24, "num_attention_heads": 16}
+VOCABULARY, TOKENS, BUCKET_BYTES = 16_000, 64, 32 << 20
+LAYOUTS: list[tuple[str, int, Layout]] = [
+    *((f"DTensor, FSDP {n}", n, DTensorConfig()) for n in (1, 2, 4)),
+    *((f"DTensor, tensor {n}", n, DTensorConfig(tensor_parallel_size=n)) for n in (2, 4)),
+    *((f"DTensor, pipeline {n}", n, DTensorConfig(pipeline_parallel_size=n)) for n in (2, 4)),
+    *((f"Megatron, tensor {n}", n, MegatronConfig(tensor_model_parallel_size=n)) for n in (1, 2, 4)),
+    *((f"Megatron, pipeline {n}", n, MegatronConfig(pipeline_model_parallel_size=n)) for n in (2, 4)),
+]
+
+
+class Meter:
+    """The kernel's own high-water mark of this process's resident memory, above what it held at the start."""
+
+    def __init__(self) -> None:
+        self._start = 0
+        self.peak()
+        self._start = self.peak()
+
+    def peak(self) -> int:
+        """Since the last call."""
+        peak = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+        Path("/proc/self/clear_refs").write_text("5")
+        return peak - self._start
+
+
+class MeteredWorker(PolicyWorker):
+    def begin(self) -> None:
+        self._meter = Meter()
+
+    def peak(self) -> int:
+        return self._meter.peak()
+
+
+def ours(model: str, count: int, layout: Layout, plugins: list[str], folder: Path) -> list[int]:
+    samples = [
+        Sample(torch.randint(VOCABULARY, [TOKENS]).tolist(), [False] + [True] * (TOKENS - 1), i) for i in range(4)
+    ]
+    spec = ModelSpec(Recipe(model), "fp32", optimizer=OptimizerSpec(), layout=layout)
+    with open_clusters(ClusterShape(1, count, torch.device("cpu")), plugins=plugins, needs_processes=True) as (
+        cluster,
+    ):
+        workers = cluster.start("policy", MeteredWorker, collective=True)
+        workers.call("begin")
+        policy = Policy(workers, "policy", spec, Budget(1, "samples"), Residency())
+        peaks = [max(workers.call("peak"))]
+        phases: list[Callable[[], Any]] = [
+            lambda: policy.save(folder),
+            lambda: policy.load(folder),
+            lambda: sum(1 for _ in policy.export_weights(BUCKET_BYTES)),
+            lambda: policy.train(Batch.from_samples(samples), NegativeLogLikelihood(), 1e-5),
+        ]
+        for phase in phases:
+            phase()
+            peaks.append(max(workers.call("peak")))
+    return peaks
+
+
+def theirs(model: str) -> list[int]:
+    meter, plain = Meter(), transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(plain.parameters(), fused=True)
+    for row in torch.randint(VOCABULARY, [4, 1, TOKENS]):
+        plain(row, labels=row).loss.backward()
+    optimizer.step()
+    return [meter.peak()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plugin", nargs="*", default=[])
+    parser.add_argument("--model", help=argparse.SUPPRESS)  # with --output, the measurement of transformers
+    parser.add_argument("--output", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.model:
+        args.output.write_text(json.dumps(theirs(args.model)))
+        return
+    with tempfile.TemporaryDirectory() as model:
+        config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_key_value_heads=4, **SHAPE)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(model)
+        (peak,), _ = run_alone("sharding.py", f"--model={model}")
+        lines = ["| Layout | Load | Save | Resume | Export | Update |", "|---|" + "--:|" * 5]
+        lines.append(f"| transformers, one process | | | | | {peak / 2**30:.2f} |")
+        for name, count, layout in LAYOUTS:
+            if layout.backend == "dtensor" or args.plugin:
+                with tempfile.TemporaryDirectory() as folder:
+                    peaks = ours(model, count, layout, args.plugin * (layout.backend == "megatron"), Path(folder))
+                lines.append(f"| {name} | {' | '.join(f'{peak / 2**30:.2f}' for peak in peaks)} |")
+    print(*lines, "", f"GiB on the fullest worker, above its memory after imports. {cpu_name()}.", sep="\n")
+
+
+if __name__ == "__main__":
+    main()

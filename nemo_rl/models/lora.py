@@ -1,0 +1,136 @@
+"""What a LoRA adapter is made of, whichever backend runs it: its tensors, their start, and how they merge."""
+
+import math
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from nemo_rl.checkpoint.shards import Box, Lazy, Weights, box_at
+from nemo_rl.checkpoint.tensors import open_shards
+from nemo_rl.errors import UserError
+from nemo_rl.models.huggingface import shapes_of, vocabulary_weights
+from nemo_rl.models.recipe import Recipe
+from nemo_rl.seeds import derive_seed
+
+SAMPLE = "base_sample"
+
+
+class Lora:
+    """`shapes` are what is trained: `LAYER.lora_A.weight` and `LAYER.lora_B.weight`, a scalar head, and
+    `MATRIX.rows`, a change to the rows of `tokens` in the embedding and the head."""
+
+    def __init__(self, recipe: Recipe, model: Any) -> None:
+        self.recipe, self.options = recipe, recipe.lora
+        self.scaling = recipe.lora.alpha / recipe.lora.rank
+        self.targets = _targets(model, recipe)
+        self.tokens = tuple(sorted({*recipe.new_tokens, *recipe.unlearned_tokens}))
+        self._transposed = {name for name in self.targets if isinstance(model.get_submodule(name), Conv1D)}
+        self._base = base = shapes_of(model)
+        self.shapes = {name: shape for name, shape in base.items() if name.startswith("score.")}
+        for name in self.targets:
+            outputs, inputs = base[f"{name}.weight"][:: -1 if name in self._transposed else 1]
+            self.shapes[f"{name}.lora_A.weight"] = (recipe.lora.rank, inputs)
+            self.shapes[f"{name}.lora_B.weight"] = (outputs, recipe.lora.rank)
+        for name in vocabulary_weights(model) if self.tokens else ():
+            if name.endswith(".weight"):
+                self.shapes[rows_of(name)] = (len(self.tokens), base[name][1])
+
+    def peft_config(self, **more: Any) -> Any:
+        from peft import LoraConfig  # which takes a second to import
+
+        return LoraConfig(
+            r=self.options.rank,
+            lora_alpha=self.options.alpha,
+            lora_dropout=self.options.dropout,
+            target_modules=self.targets,
+            fan_in_fan_out=bool(self._transposed),
+            **more,
+        )
+
+    def initial(self) -> Weights:
+        return {
+            name: Lazy(shape, partial(self._draw, name))
+            for name, shape in self.shapes.items()
+            if name not in self._base
+        }
+
+    def sample(self, base: Weights) -> Tensor:
+        """Enough of the base to notice that another has taken its place."""
+        corners = [w.read(box_at([0] * len(w.shape), [min(2, n) for n in w.shape])) for w in base.values()]
+        return torch.cat([corner.flatten().float() for corner in corners])
+
+    def open(self, folder: Path, sample: Tensor) -> Weights:
+        saved = open_shards(folder, self.shapes | {SAMPLE: tuple(sample.shape)})
+        if not torch.allclose(saved.pop(SAMPLE).whole(), sample, rtol=0, atol=1e-6):
+            raise UserError(f"the adapter in {folder} was trained on other weights than {self.recipe.name} has now")
+        return saved
+
+    def merged(self, weights: Weights) -> Weights:
+        """From the base's and the adapter's tensors, those of the plain model that computes the same."""
+        plain = {name: weights[name] for name in self._base}
+        for name, shape in self._base.items():
+            if f"{name.removesuffix('.weight')}.lora_A.weight" in self.shapes:
+                plain[name] = Lazy(shape, partial(self._with_product, weights, name.removesuffix(".weight")))
+            elif rows_of(name) in self.shapes:
+                plain[name] = Lazy(shape, partial(self._with_rows, weights, name))
+        return plain
+
+    def _with_product(self, weights: Weights, layer: str, box: Box) -> Tensor:
+        rank, (outputs, inputs) = slice(0, self.options.rank), box[:: -1 if layer in self._transposed else 1]
+        a = weights[f"{layer}.lora_A.weight"].read((rank, inputs))
+        change = weights[f"{layer}.lora_B.weight"].read((outputs, rank)) @ a * self.scaling
+        return weights[f"{layer}.weight"].read(box) + (change.T if layer in self._transposed else change)
+
+    def _with_rows(self, weights: Weights, name: str, box: Box) -> Tensor:
+        change = weights[rows_of(name)].read((slice(0, len(self.tokens)), box[1]))
+        return add_rows(weights[name].read(box).float(), box[0].start, self.tokens, change)
+
+    def _draw(self, name: str, box: Box) -> Tensor:
+        """Whole and from its own seed, so that every layout starts alike."""
+        tensor, method = torch.zeros(self.shapes[name]), self.options.init_method
+        layer, is_first_factor, _ = name.partition(".lora_A")
+        generator = torch.Generator().manual_seed(derive_seed(self.recipe.seed, "lora", layer))
+        if is_first_factor and method == "kaiming":
+            nn.init.kaiming_uniform_(tensor, a=math.sqrt(5), generator=generator)
+        elif is_first_factor and method == "xavier":
+            nn.init.xavier_normal_(tensor, generator=generator)
+        elif is_first_factor:
+            nn.init.normal_(tensor, std=1 / len(tensor), generator=generator)
+        return tensor[box]
+
+
+def rows_of(matrix: str) -> str:
+    return f"{matrix.removesuffix('.weight')}.rows"
+
+
+def add_rows(weight: Tensor, first_token: int, tokens: tuple[int, ...], change: Tensor) -> Tensor:
+    """`weight` is the part of a matrix that begins at `first_token`."""
+    rows = torch.tensor(tokens, device=weight.device) - first_token
+    inside = (rows >= 0) & (rows < len(weight))
+    return weight.index_add(0, rows[inside], change[inside].to(weight.dtype))
+
+
+def _targets(model: Any, recipe: Recipe) -> list[str]:
+    """Each name that the user gives must match, which peft does not check."""
+    body = set(model.base_model.modules())
+    linear = [name for name, layer in model.named_modules() if layer in body and isinstance(layer, nn.Linear | Conv1D)]
+    section = f"{recipe.section}.lora"
+
+    def matching(option: str) -> set[str]:
+        patterns, found = getattr(recipe.lora, option) or [], set()
+        for pattern in patterns.split(",") if isinstance(patterns, str) else patterns:
+            names = [n for n in linear if pattern == "all-linear" or fnmatchcase(f".{n}", f"*.{pattern.strip()}")]
+            if not names:
+                kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
+                raise UserError(f"{section}.{option}: {pattern!r} matches none of the body's linear layers: {kinds}")
+            found.update(names)
+        return found
+
+    if targets := sorted(matching("target_modules") - matching("exclude_modules")):
+        return targets
+    raise UserError(f"{section}.exclude_modules leaves no layer to adapt")

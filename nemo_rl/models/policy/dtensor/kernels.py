@@ -1,0 +1,34 @@
+"""Faster code for the parts of a layer that work token by token. Attention and the head are already our own."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_rl.models.huggingface import decoder_layers
+
+LIGER_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+
+
+def compile_layers(model: Any) -> None:
+    for module in (child for layer in decoder_layers(model) for child in layer.children()):
+        if type(module).__name__.endswith(("Norm", "MLP")):
+            module.forward = torch.compile(module.forward, dynamic=True)
+
+
+def use_liger(model: Any) -> None:
+    """Liger's own patches change transformers' classes, and with them every other model in the process."""
+    from liger_kernel.transformers.functional import liger_rms_norm, liger_swiglu
+
+    def norm(module: Any, hidden: Tensor) -> Tensor:
+        return liger_rms_norm(hidden, module.weight, module.variance_epsilon, in_place=False)
+
+    def feed_forward(module: Any, hidden: Tensor) -> Tensor:
+        return module.down_proj(liger_swiglu(module.gate_proj(hidden), module.up_proj(hidden)))
+
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            module.forward = partial(norm, module)
+        elif type(module).__name__.endswith("MLP") and model.config.hidden_act == "silu":
+            module.forward = partial(feed_forward, module)

@@ -1,0 +1,44 @@
+"""The groups that a rank belongs to."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from nemo_rl.config.parallel import DTensorConfig, Sizes
+from nemo_rl.distributed.slot import Slot, form_group_of_one
+from nemo_rl.models.policy.collectives import Group
+
+
+@dataclass(frozen=True)
+class Mesh:
+    tensor: Group = None
+    context: Group = None
+    pipeline: Group = None
+    ends: Group = None  # the first and the last stage, which both hold tied embeddings
+    fsdp: DeviceMesh | None = None  # over the replicas and the context ranks
+
+    @classmethod
+    def of(cls, layout: DTensorConfig, slot: Slot) -> "Mesh":
+        if slot.world_size == 1 and not layout.cpu_offload:
+            return cls()
+        form_group_of_one(slot)
+        return _build(layout.sizes, layout.fsdp_size, layout.cpu_offload, slot)
+
+
+@cache  # roles with the same layout share their groups
+def _build(sizes: Sizes, fsdp_size: int | None, always_fsdp: bool, slot: Slot) -> Mesh:
+    kind, peers = slot.device.type, slot.world_size // (sizes.pipeline * sizes.tensor)
+    shape = sizes.pipeline, peers // sizes.context, sizes.context, sizes.tensor
+    grid = init_device_mesh(kind, shape, mesh_dim_names=("pipeline", "data", "context", "tensor"))
+    fsdp = None
+    if peers > 1 or always_fsdp:
+        shape = sizes.pipeline, peers // (fsdp_size or peers), fsdp_size or peers, sizes.tensor
+        fsdp = init_device_mesh(kind, shape, mesh_dim_names=("pipeline", "replicate", "shard", "tensor"))
+        fsdp = fsdp["replicate", "shard"] if shape[1] > 1 else fsdp["shard"]
+    ends: Any = grid.get_group("pipeline")
+    if sizes.pipeline > 2:
+        ends = dist.new_subgroups_by_enumeration(grid.mesh[[0, -1]].flatten(1).T.tolist())[0]
+    return Mesh(grid.get_group("tensor"), grid.get_group("context"), grid.get_group("pipeline"), ends, fsdp)

@@ -1,0 +1,39 @@
+"""From the last layer's states to per-token outputs, the same on every rank of a tensor or context group."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from nemo_rl.models.huggingface import LogitTransform
+from nemo_rl.models.policy.collectives import Group, size, sum_parts
+from nemo_rl.models.policy.interface import Outputs
+from nemo_rl.models.policy.row import Row
+from nemo_rl.models.policy.vocabulary import Vocabulary, VocabularyReduction
+
+
+@dataclass(frozen=True)
+class Head:
+    """Each rank of the tensor group gets a part of the gradient of `hidden`, and of a scalar head's weights."""
+
+    transform: LogitTransform
+    temperature: float
+    tokens: range | None  # of this rank's rows; None for a scalar head
+    tensor: Group = None
+    context: Group = None
+
+    def __call__(self, row: Row, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Outputs:
+        states = hidden.index_select(0, row.states)
+        if self.tokens is None:  # in fp32, as half precision would round a value to two or three digits
+            values = F.linear(states.float(), weight.float())[:, 0] + (0 if bias is None else bias)
+            outputs = dict.fromkeys(row.needs, sum_parts(values / size(self.tensor), self.tensor))
+        else:
+            real = weight if len(weight) == len(self.tokens) else weight[: len(self.tokens)]  # Megatron pads it
+            vocabulary = Vocabulary(self.transform, self.temperature, "entropy" in row.needs, self.tensor)
+            both = VocabularyReduction.apply(states, real, bias, row.targets - self.tokens.start, vocabulary)
+            outputs = {name: out for name, out in zip(("logprobs", "entropy"), both, strict=True) if name in row.needs}
+        count = int(row.batch["trained"].sum())
+        return {
+            name: sum_parts(output.new_zeros(count).index_copy(0, row.places, output), self.context)
+            for name, output in outputs.items()
+        }

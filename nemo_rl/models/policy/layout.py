@@ -1,0 +1,128 @@
+"""Whether a model can be laid out as asked, and if not, the nearest way that it can."""
+
+import importlib.util
+import math
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig, Sizes
+from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.errors import UserError
+from nemo_rl.models.huggingface import skeleton
+from nemo_rl.models.policy.dtensor.kernels import LIGER_FAMILIES
+from nemo_rl.models.policy.dtensor.stage import can_be_staged
+from nemo_rl.models.policy.dtensor.tensor_parallel import TensorPlan
+from nemo_rl.models.policy.megatron import settings as megatron
+from nemo_rl.models.recipe import Recipe
+
+
+def check_layout(layout: Layout, recipe: Recipe, shape: ClusterShape, section: str) -> None:
+    """`section` is where the layout was set."""
+    config, key, workers = recipe.config(), f"{section}.{layout.backend}_cfg", shape.world_size
+    if isinstance(layout, MegatronConfig):
+        megatron.check_model(recipe, config, key)
+    fit = _Fit(layout, config, recipe.packs(), workers)
+    if problem := fit.problem(layout.sizes):
+        changes = zip(layout.size_keys, layout.sizes, fit.nearest(), strict=False)
+        advice = " ".join(f"{key}.{name}={new}" for name, old, new in changes if new != old)
+        raise UserError(f"{key}: {problem}. The nearest layout that works on {workers} worker(s): {advice}")
+    replicas, layers = workers // layout.sizes.per_replica, config.get_text_config().num_hidden_layers
+    if layout.data_parallel_size not in (None, replicas):
+        raise UserError(
+            f"{key}.data_parallel_size is {layout.data_parallel_size}, but the cluster has {workers} workers, "
+            f"which make {replicas} replica(s). Set it to {replicas} or null."
+        )
+    if (given := layout.layers_per_stage) and (len(given), sum(given)) != (layout.sizes.pipeline, layers):
+        even = [len(stage) for stage in layout.model_copy(update={"layers_per_stage": None}).stages(layers)]
+        raise UserError(f"{key}.layers_per_stage must share {layers} layers among {len(even)} stage(s), as in {even}")
+    if isinstance(layout, MegatronConfig):
+        megatron.check_settings(layout, config, shape.device, key)
+    elif isinstance(layout, DTensorConfig):
+        _check_dtensor(layout, config, shape, key)
+
+
+@dataclass(frozen=True)
+class _Fit:
+    layout: Layout
+    config: Any
+    packed: bool
+    workers: int
+
+    @cached_property
+    def _model(self) -> Any:
+        return skeleton(self.config)
+
+    @cached_property
+    def _splits(self) -> bool:
+        return self.layout.backend == "megatron" or TensorPlan.of(self._model) is not None
+
+    def problem(self, sizes: Sizes) -> str | None:
+        text, layout = self.config.get_text_config(), self.layout
+        tensor, context, pipeline, expert = sizes
+        if self.workers % sizes.per_replica:
+            return f"a replica takes {sizes.per_replica} workers (tensor x context x pipeline), of {self.workers}"
+        if pipeline > text.num_hidden_layers:
+            return f"{text.num_hidden_layers} layers do not fill {pipeline} stages"
+        if pipeline > 1 and layout.backend == "dtensor" and not can_be_staged(self._model):
+            return f"a {text.model_type} model cannot be cut into stages"
+        if not self.packed and (context > 1 or (tensor > 1 and layout.sequence_parallel)):
+            return "splitting a sequence needs packed samples, which this model's attention rules out"
+        if tensor > 1 and (problem := self._tensor_problem(text, tensor)):
+            return problem
+        if (
+            context > 1
+            and layout.context_parallel_method == "ulysses"
+            and text.num_attention_heads % (tensor * context)
+        ):
+            return f"Ulysses, unlike ring, must divide the {text.num_attention_heads} heads by {tensor * context}"
+        if expert > 1 and (experts := getattr(text, "num_experts", 1)) % expert:
+            return f"{experts} experts do not divide by {expert}" if experts > 1 else "the model has no experts"
+        if (peers := self.workers // (tensor * pipeline)) % expert:
+            return f"the {peers} replicas and context ranks do not divide by {expert} for the experts"
+        return None
+
+    def nearest(self) -> Sizes:
+        """By how many times larger or smaller the sizes are, and then with the most workers to a replica."""
+        asked, divisors = self.layout.sizes, [n for n in range(1, self.workers + 1) if self.workers % n == 0]
+        choices = [Sizes(*sizes) for sizes in product(divisors, repeat=len(self.layout.size_keys))]
+
+        def distance(sizes: Sizes) -> tuple[float, int]:
+            return round(sum(abs(math.log(a / b)) for a, b in zip(sizes, asked, strict=True)), 6), -sizes.per_replica
+
+        return next(sizes for sizes in sorted(choices, key=distance) if not self.problem(sizes))
+
+    def _tensor_problem(self, text: Any, ranks: int) -> str | None:
+        if not self._splits:
+            return f"the attention of a {text.model_type} model cannot be split by head"
+        counts = {"num_attention_heads": "attention heads", "num_key_value_heads": "key-value heads"}
+        if self.layout.backend == "megatron":
+            counts |= {"intermediate_size": "feed-forward units", "moe_intermediate_size": "units of an expert"}
+            if hasattr(text, "num_experts") and self.layout.sequence_parallel is False:
+                return "Megatron's experts need sequence_parallel under tensor parallelism"
+        for name, things in counts.items():
+            if (count := getattr(text, name, None) or ranks) % ranks:
+                return f"the model's {count} {things} do not divide by {ranks}"
+        return None
+
+
+def _check_dtensor(layout: DTensorConfig, config: Any, shape: ClusterShape, key: str) -> None:
+    peers = shape.world_size // (layout.sizes.tensor * layout.sizes.pipeline)
+    shards, kept = layout.fsdp_size or peers, layout.reshard_after_forward
+    if peers % shards:
+        nearest = min((n for n in range(peers, 0, -1) if peers % n == 0), key=lambda n: abs(n - shards))
+        raise UserError(
+            f"{key}.fsdp_size: {shards} does not divide {peers} workers. The nearest that does is {nearest}."
+        )
+    if not isinstance(kept, bool) and not (1 < kept < shards and shards % kept == 0):
+        raise UserError(f"{key}.reshard_after_forward: give true, false, or a proper divisor of the {shards} shards")
+    if layout.liger and layout.compile:
+        raise UserError(f"{key}: liger and compile replace the same code, so set only one")
+    if layout.liger and config.model_type not in LIGER_FAMILIES:
+        raise UserError(f"{key}.liger: this is for {', '.join(LIGER_FAMILIES)} models, not {config.model_type}")
+    if layout.liger and not importlib.util.find_spec("liger_kernel"):
+        raise UserError(f"{key}.liger: Liger is not installed. In the project's folder: uv sync --extra liger")
+    if layout.liger and shape.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise UserError(f"{key}.liger: its kernels need a GPU")

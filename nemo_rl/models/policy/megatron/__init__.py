@@ -1,0 +1,1 @@
+"""Models trained with Megatron Core. Only `families` and `settings` can be imported without it."""

@@ -1,0 +1,174 @@
+"""Megatron's model, pipeline schedules, DDP and distributed optimizer."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from nemo_rl.checkpoint.shards import Block, cut
+from nemo_rl.config.parallel import MegatronConfig
+from nemo_rl.distributed.slot import Slot, form_group_of_one
+from nemo_rl.models.huggingface import LogitTransform, is_classifier, shapes_of
+from nemo_rl.models.lora import Lora
+from nemo_rl.models.policy.collectives import span
+from nemo_rl.models.policy.head import Head
+from nemo_rl.models.policy.interface import ModelSpec, Objective, OptimizerSpec, Outputs, Part
+from nemo_rl.models.policy.megatron.adapter import adapt
+from nemo_rl.models.policy.megatron.layers import RowParams
+from nemo_rl.models.policy.megatron.model import build_model, form_groups, transformer_config
+from nemo_rl.models.policy.megatron.names import Names, cut_flat
+from nemo_rl.models.policy.row import Row, RowMaker
+from nemo_rl.models.precision import compute_dtype
+
+
+class MegatronBackend:
+    def __init__(self, spec: ModelSpec, slot: Slot, original: Any, lora: Lora | None) -> None:
+        layout = spec.layout
+        assert isinstance(layout, MegatronConfig)
+        form_group_of_one(slot)
+        self._groups = groups = form_groups(layout.sizes, spec.recipe.seed)
+        config, self._dtype = original.config, compute_dtype(spec.precision, slot.device)
+        settings = transformer_config(config, layout, self._dtype, slot.device, recompute=spec.gradient_checkpointing)
+        layers = layout.stages(config.num_hidden_layers)[groups.pp.rank()]
+        self.model = model = build_model(config, settings, layers, groups).to(slot.device)
+        self.make_row = RowMaker.of(layout, spec.recipe, slot.device, groups.cp)
+        self._rotary = original.base_model.rotary_emb.to(slot.device)
+        self._padding = original.get_input_embeddings().padding_idx
+        own = span(model.vocab_size, groups.tp)
+        tokens = None if is_classifier(config) else range(own.start, min(own.stop, config.vocab_size))
+        self._head = Head(LogitTransform.of(config), spec.temperature, tokens, groups.tp, groups.cp)
+
+        names = Names(config, shapes_of(original), layers, groups.tp, groups.ep)
+        blocks = {parameter: names.blocks(name, parameter) for name, parameter in model.named_parameters()}
+        blocks |= adapt(model, lora, names) if lora else {}
+        for parameter, (block, *_) in blocks.items():
+            parameter.requires_grad_(bool(spec.optimizer) and (not lora or block.name in lora.shapes))
+            parameter.detach().zero_()  # no file has the rows that pad the vocabulary
+        self.parts = [
+            Part(parameter, partial(cut, own), False, self._leads(parameter, own))
+            for parameter, own in blocks.items()
+            if not parameter.requires_grad
+        ]
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self._wrapped, self._distributed = model, list[Any]()
+        if spec.optimizer:
+            self._add_optimizer(spec.optimizer, blocks)
+
+    def infer(self, rows: Iterator[Row], count: int) -> list[Outputs]:
+        self._set_training(False)
+        keep = lambda row, outputs, non_loss_data: outputs  # noqa: E731
+        return self._run(rows, count, keep, forward_only=True, collect_non_loss_data=True)
+
+    def accumulate(self, rows: Iterator[Row], count: int, objective: Objective, scale: float) -> None:
+        self._set_training(True)
+        self._wrapped.zero_grad_buffer()
+        self.model.config.grad_scale_func = lambda loss: loss * scale
+        # Megatron averages over micro-batches and replicas, and the loss's weights already hold the normaliser.
+        undo = count * self._groups.dp.size()
+        self._run(rows, count, lambda row, outputs: (objective(row, outputs) * undo, {}), forward_only=False)
+        for optimizer in self._distributed:
+            optimizer.prepare_grads()
+
+    def step(self) -> None:
+        self._optimizer.step_with_ready_grads()
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        for optimizer in self._distributed:
+            optimizer._copy_main_params_to_model_params()
+        if self._wrapped is not self.model:
+            self._wrapped.start_param_sync(force_sync=True)
+
+    def gradient_buffers(self) -> list[Tensor]:
+        return [buffer.grad_data for optimizer in self._distributed for buffer in optimizer.buffers]
+
+    def _set_training(self, training: bool) -> None:
+        """Megatron recomputes only in this mode. An adapter's dropout has a switch of its own."""
+        for name, module in self.model.named_modules():
+            module.training = module.training if name.endswith(".lora_dropout") else training
+
+    def _run(self, rows: Iterator[Row], count: int, finish: Callable[..., Any], **mode: bool) -> list[Any]:
+        def forward(rows: Iterator[Row], model: Any) -> tuple[Any, Callable[..., Any]]:
+            row, outputs = next(rows), Outputs()
+            rotation = self._rotary(row.tokens.new_empty(0, dtype=self._dtype), row.positions)
+            hidden = model(
+                row.tokens,
+                row.positions,
+                None,
+                decoder_input=self._embed(row.tokens) if self.model.pre_process else None,
+                packed_seq_params=RowParams(attend=row.attend, rotation=rotation),
+                output_processor=partial(self._score, row, outputs),
+            )
+            return hidden, lambda _, **kwargs: finish(row, outputs, **kwargs)
+
+        return get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=rows,
+            model=self._wrapped,
+            num_microbatches=count,
+            seq_length=0,  # the stages tell each other
+            micro_batch_size=1,
+            **mode,
+        )
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        hidden = self.model.embedding(tokens, None)
+        if self._padding is not None:  # transformers gives this token's embedding no gradient
+            own = span(tokens.shape[1], self._groups.tp if self.model.config.sequence_parallel else None)
+            hidden = torch.where(tokens.T[own.start : own.stop, :, None] == self._padding, hidden.detach(), hidden)
+        # Under a frozen embedding, Megatron's recomputation would else give the layers no gradient.
+        return hidden.requires_grad_() if torch.is_grad_enabled() else hidden
+
+    def _score(self, row: Row, outputs: Outputs, *, hidden_states: Tensor, output_weight: Any, **unused: Any) -> Tensor:
+        """Fill `outputs`. The schedule wants a tensor back."""
+        join = tensor_parallel.copy_to_tensor_model_parallel_region
+        if self.model.config.sequence_parallel:
+            join = tensor_parallel.gather_from_sequence_parallel_region
+        weight = self.model.output_layer.weight if output_weight is None else output_weight
+        outputs |= self._head(row, join(hidden_states, group=self._groups.tp)[:, 0], weight, None)
+        return hidden_states
+
+    def _add_optimizer(self, adam: OptimizerSpec, blocks: dict[Tensor, list[Block]]) -> None:
+        ddp = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        self._wrapped = DistributedDataParallel(self.model.config, ddp, self.model)
+        self.model.config.finalize_model_grads_func = self._finalize
+        settings = OptimizerConfig(
+            lr=0.0,
+            adam_beta1=adam.betas[0],
+            adam_beta2=adam.betas[1],
+            adam_eps=adam.eps,
+            weight_decay=adam.weight_decay,
+            params_dtype=self._dtype,
+            use_distributed_optimizer=True,
+        )
+        # Without overrides of our own, Megatron would spare norms and biases the weight decay.
+        self._optimizer = get_megatron_optimizer(settings, [self._wrapped], {}, use_gloo_process_groups=False)
+        self._distributed = [each for each in self._optimizer.chained_optimizers if not each.is_stub_optimizer]
+        self.optimizers = [each.optimizer for each in self._distributed]
+        for each in self._distributed:
+            for parameter in each.model_param_gbuf_map:
+                master = each._get_main_param_and_optimizer_states(parameter)["param"]
+                start = each._get_model_param_range_map(parameter)["param"].start
+                cutter = partial(cut_flat, blocks[parameter], tuple(parameter.shape), start)
+                self.parts.append(Part(master, cutter, True, self._leads(parameter, blocks[parameter])))
+
+    def _finalize(self, chunks: list[Any], *args: Any, **kwargs: Any) -> None:
+        """Megatron sums the gradients of tied embeddings, but knows nothing of an adapter's rows for them."""
+        for name, parameter in self.model.named_parameters():
+            if name.endswith(".change") and parameter.shared_embedding:
+                dist.all_reduce(parameter.main_grad, group=self._groups.embd)
+        finalize_model_grads(chunks, *args, **kwargs)
+
+    def _leads(self, parameter: Tensor, blocks: list[Block]) -> bool:
+        groups, block = self._groups, blocks[0]
+        replicas = groups.expt_dp if ".experts." in block.name else groups.dp_cp
+        is_tied_copy = getattr(parameter, "shared_embedding", False) and not self.model.pre_process
+        is_first = parameter.requires_grad or replicas.rank() == 0  # the optimizer shards what is trained
+        return is_first and (groups.tp.rank() == 0 or not block.is_whole) and not is_tied_copy

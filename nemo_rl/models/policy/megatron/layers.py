@@ -1,0 +1,45 @@
+"""What we put into Megatron's layers. Its own attention kernels know nothing of shared prompts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
+
+from nemo_rl.models.attention import Attend, window_of
+
+
+@dataclass
+class RowParams(PackedSeqParams):
+    """The one argument that Megatron hands down to attention, under recomputation too."""
+
+    attend: Attend | None = None
+    rotation: tuple[Tensor, ...] = ()  # cosines and sines
+
+
+class Attention(nn.Module):
+    def __init__(self, model_config: Any, *, layer_number: int, **unused: Any) -> None:
+        super().__init__()
+        self._layer = layer_number - 1
+        self._window = window_of(model_config, self._layer) or 0
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: RowParams, **unused: Any
+    ) -> Tensor:
+        """From [tokens, 1, heads, size] to [tokens, 1, heads x size]."""
+        query, key, value = (states.permute(1, 2, 0, 3) for states in (query, key, value))
+        query, key = apply_rotary_pos_emb(query, key, *packed_seq_params.rotation)
+        assert packed_seq_params.attend
+        output = packed_seq_params.attend(self._layer, query, key, value, key.shape[-1] ** -0.5, self._window)
+        return output[0].flatten(1)[:, None]
+
+
+class Norm(LlamaRMSNorm):
+    """For use without Transformer Engine, where Megatron's own refuses sequence parallelism."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps)
+        self.to("cpu" if config.use_cpu_initialization else torch.cuda.current_device(), config.params_dtype)
+        self.weight.__dict__["sequence_parallel"] = config.sequence_parallel

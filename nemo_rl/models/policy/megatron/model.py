@@ -1,0 +1,140 @@
+"""Building Megatron's model for this rank, with its weights unset."""
+
+import logging
+import math
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.extensions import transformer_engine as te
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.gpt import GPTModel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, SequentialMLP, TEGroupedMLP
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import nn
+
+from nemo_rl.config.parallel import MegatronConfig, Sizes
+from nemo_rl.models.huggingface import is_classifier
+from nemo_rl.models.policy.megatron.families import architecture
+from nemo_rl.models.policy.megatron.layers import Attention, Norm
+
+_current: dict[Sizes, ProcessGroupCollection] = {}
+
+
+def form_groups(sizes: Sizes, seed: int) -> ProcessGroupCollection:
+    """Megatron keeps its groups in globals, so a process has one layout at a time."""
+    if sizes not in _current:
+        logging.getLogger("megatron").setLevel(logging.ERROR)  # its warnings are about choices that are ours
+        _current.clear()
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=sizes.tensor,
+            pipeline_model_parallel_size=sizes.pipeline,
+            context_parallel_size=sizes.context,
+            expert_model_parallel_size=sizes.expert,
+            create_gloo_process_groups=False,
+        )
+        _current[sizes] = ProcessGroupCollection.use_mpu_process_groups()
+    tensor_parallel.model_parallel_cuda_manual_seed(seed % 2**31)
+    return _current[sizes]
+
+
+def transformer_config(
+    config: Any, layout: MegatronConfig, dtype: torch.dtype, device: torch.device, *, recompute: bool
+) -> TransformerConfig:
+    sizes, chosen = layout.sizes, layout.transformer_config_kwargs
+    stages = [["decoder"] * len(stage) for stage in layout.stages(config.num_hidden_layers)]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    settings = {
+        "activation_func": F.silu,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "moe_router_load_balancing_type": "aux_loss" if chosen.get("moe_aux_loss_coeff") else "none",
+        "moe_token_dispatcher_type": "alltoall",
+        "moe_grouped_gemm": _has_engine(device),
+        "transformer_impl": "transformer_engine" if _has_engine(device) else "local",
+        "tensor_model_parallel_size": sizes.tensor,
+        "context_parallel_size": sizes.context,
+        "pipeline_model_parallel_size": sizes.pipeline,
+        "expert_model_parallel_size": sizes.expert,
+        "pipeline_model_parallel_layout": stages if sizes.pipeline > 1 else None,
+        "sequence_parallel": sizes.tensor > 1 and layout.sequence_parallel is not False,
+        "variable_seq_lengths": sizes.pipeline > 1,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "use_cpu_initialization": device.type == "cpu",
+        "perform_initialization": False,
+        "finalize_model_grads_func": finalize_model_grads,
+    }
+    if chosen.get("recompute_granularity", "full" if recompute else None) == "full":
+        settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return TransformerConfig(**architecture(config) | settings | chosen)
+
+
+def build_model(config: Any, settings: TransformerConfig, layers: range, groups: ProcessGroupCollection) -> GPTModel:
+    has_engine, is_scalar = settings.transformer_impl == "transformer_engine", is_classifier(config)
+    specs = [_layer(config, settings, has_engine, index) for index in layers]
+    model = GPTModel(
+        settings,
+        TransformerBlockSubmodules(specs, layer_norm=te.TENorm if has_engine else Norm),
+        vocab_size=math.ceil(config.vocab_size / groups.tp.size()) * groups.tp.size(),
+        max_sequence_length=config.max_position_embeddings,
+        pre_process=layers.start == 0,
+        post_process=layers.stop == settings.num_layers,
+        share_embeddings_and_output_weights=config.tie_word_embeddings and not is_scalar,
+        position_embedding_type="none",
+        pg_collection=groups,
+    )
+    if is_scalar and model.post_process:
+        model.output_layer = nn.Linear(config.hidden_size, 1, bias=False, dtype=settings.params_dtype)
+        vars(model.output_layer.weight)["sum_gradients_across_tp_domain"] = True
+    return model
+
+
+def _has_engine(device: torch.device) -> bool:
+    return te.HAVE_TE and device.type == "cuda"
+
+
+def _layer(config: Any, settings: TransformerConfig, has_engine: bool, index: int) -> ModuleSpec:
+    """Norms are not fused into Transformer Engine's linear layers, as an adapter needs their output."""
+    norm, column, row = Norm, tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear
+    if has_engine:
+        norm, column, row = te.TENorm, te.TEColumnParallelLinear, te.TERowParallelLinear
+    linear = MLPSubmodules(linear_fc1=column, linear_fc2=row)
+    mlp = partial(MLP.as_mlp_submodule, submodules=linear)
+    if settings.num_moe_experts and settings.moe_layer_freq[index]:
+        experts = partial(SequentialMLP, submodules=linear)
+        if has_engine and settings.moe_grouped_gemm:
+            grouped = GroupedMLPSubmodules(te.TEColumnParallelGroupedLinear, te.TERowParallelGroupedLinear)
+            experts = partial(TEGroupedMLP, submodules=grouped)
+        mlp = partial(MoELayer, submodules=MoESubmodules(experts=experts))
+    head_norm = norm if settings.qk_layernorm else None
+    attention = SelfAttentionSubmodules(
+        linear_qkv=column,
+        core_attention=partial(Attention, config),
+        linear_proj=row,
+        q_layernorm=head_norm,
+        k_layernorm=head_norm,
+    )
+    parts = TransformerLayerSubmodules(
+        input_layernorm=norm,
+        self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
+        self_attn_bda=get_bias_dropout_add,
+        pre_mlp_layernorm=norm,
+        mlp=mlp,
+        mlp_bda=get_bias_dropout_add,
+    )
+    return ModuleSpec(TransformerLayer, submodules=parts)

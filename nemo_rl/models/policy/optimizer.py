@@ -1,0 +1,92 @@
+"""AdamW's clipping, loss scale and state, over any backend. A gradient that is not finite is never applied."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from nemo_rl.checkpoint.shards import Shard
+from nemo_rl.distributed.slot import Slot
+from nemo_rl.models.policy.interface import Backend, OptimizerSpec, Part
+from nemo_rl.models.policy.parking import Parking, local
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_FIRST_SCALE = 2.0**16
+_UPDATES_PER_DOUBLING = 200
+
+
+class Optimizer:
+    def __init__(self, backend: Backend, spec: OptimizerSpec, dtype: torch.dtype, slot: Slot, offload: bool) -> None:
+        self._backend, self._slot = backend, slot
+        self._masters = [part for part in backend.parts if part.trained]
+        self._max_grad_norm = spec.max_grad_norm or math.inf
+        self._groups = [group for adamw in backend.optimizers for group in adamw.param_groups]
+        self._state: dict[Tensor, dict[str, Tensor]] = {}
+        for adamw in backend.optimizers:  # at once, so that a checkpoint has something to load into
+            for group in adamw.param_groups:
+                for master in group["params"]:
+                    step = torch.zeros((), device=master.device if group.get("fused") else "cpu")
+                    moments = {moment: torch.zeros_like(master) for moment in MOMENTS}
+                    self._state[master] = adamw.state[master] = moments | {"step": step}
+        self.parking = Parking(lambda: (state[moment] for state in self._state.values() for moment in MOMENTS))
+        if offload:
+            self.parking.park()
+        self.updates = 0
+        self._scales_loss = dtype == torch.float16  # small gradients underflow in fp16
+        self.loss_scale = _FIRST_SCALE if self._scales_loss else 1.0
+
+    def step(self, learning_rate: float) -> float:
+        """Apply and clear the gradients, and return their norm before clipping."""
+        norm = self._norm() / self.loss_scale
+        if math.isfinite(norm):
+            factor = min(1.0, self._max_grad_norm / (norm + 1e-6)) / self.loss_scale
+            if factor != 1 and (gradients := _gradients(self._masters)):
+                torch._foreach_mul_(gradients, factor)
+            for group in self._groups:
+                group["lr"] = learning_rate
+            with self.parking.fetched():
+                self._backend.step()
+            self.updates += 1
+            if self._scales_loss and self.updates % _UPDATES_PER_DOUBLING == 0:
+                self.loss_scale = min(2 * self.loss_scale, _FIRST_SCALE)
+        for part in self._masters:
+            part.tensor.grad = None
+        return norm
+
+    def back_off(self) -> bool:
+        """After a gradient that was not finite: lower the loss scale, if that can be to blame."""
+        if self.loss_scale == 1:
+            return False
+        self.loss_scale /= 4 if self.loss_scale >= 4 else 2
+        return True
+
+    def moments(self, part: Part) -> Iterator[Shard]:
+        for moment in MOMENTS:
+            for shard in part.cut(self._state[part.tensor][moment]):
+                yield shard._replace(name=f"{moment}.{shard.name}")
+
+    def counters(self) -> dict[str, Tensor]:
+        return {"updates": torch.tensor([self.updates]), "loss_scale": torch.tensor([self.loss_scale])}
+
+    def set_counters(self, updates: Tensor, loss_scale: Tensor) -> None:
+        self.updates = int(updates)
+        if self._scales_loss:
+            self.loss_scale = float(loss_scale)
+        for state in self._state.values():
+            state["step"].fill_(self.updates)
+        for group in self._groups:  # where Transformer Engine's and Apex's AdamW count
+            group["step"] = self.updates
+
+    def _norm(self) -> float:
+        own = get_total_norm(_gradients([part for part in self._masters if part.leads]))
+        square = own.to(self._slot.device, torch.float64).square()
+        if self._slot.world_size > 1:
+            dist.all_reduce(square)
+        return math.sqrt(square)
+
+
+def _gradients(parts: list[Part]) -> list[Tensor]:
+    return [local(part.tensor.grad) for part in parts if part.tensor.grad is not None]

@@ -1,0 +1,46 @@
+"""Tensors that wait in the CPU's memory while their device is needed for something else."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.distributed.tensor import DTensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+class Parking:
+    """The storage under the tensors is emptied and refilled, so every view of it stays valid."""
+
+    def __init__(self, tensors: Callable[[], Iterable[Tensor]], *, keep_values: bool = True) -> None:
+        self._tensors, self._keep_values = tensors, keep_values
+        self._parked: list[tuple[UntypedStorage, int, UntypedStorage | None]] = []
+
+    def park(self) -> None:
+        for storage in (local(tensor).untyped_storage() for tensor in self._tensors()):
+            if size := storage.nbytes():  # else it was under an earlier tensor too
+                copy = None
+                if self._keep_values:
+                    host = torch.empty(size, dtype=torch.uint8, pin_memory=storage.device.type == "cuda")
+                    copy = host.untyped_storage().copy_(storage)
+                self._parked.append((storage, size, copy))
+                storage.resize_(0)
+
+    def fetch(self) -> None:
+        while self._parked:
+            storage, size, copy = self._parked.pop()
+            storage.resize_(size)
+            if copy is not None:
+                storage.copy_(copy)
+
+    @contextmanager
+    def fetched(self) -> Iterator[None]:
+        """On the device for a while, and then wherever they were."""
+        were_parked = bool(self._parked)
+        self.fetch()
+        yield
+        if were_parked:
+            self.park()

@@ -1,0 +1,164 @@
+"""One rank's part of one role's model: all that does not depend on the backend."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from nemo_rl.batch import Batch
+from nemo_rl.checkpoint.shards import Block, Box, Lazy, Shard, cut, fill
+from nemo_rl.checkpoint.tensors import open_shards, save_shards
+from nemo_rl.distributed.slot import Slot
+from nemo_rl.models.huggingface import named_weights, shapes_of, skeleton
+from nemo_rl.models.lora import SAMPLE, Lora
+from nemo_rl.models.policy.adapters import adapters_off, dropping_out
+from nemo_rl.models.policy.interface import Backend, Loss, ModelSpec, Output, Outputs, Part, Update
+from nemo_rl.models.policy.optimizer import Optimizer
+from nemo_rl.models.policy.parking import Parking
+from nemo_rl.models.policy.row import Row
+from nemo_rl.models.precision import compute_dtype
+from nemo_rl.models.recompute import saving_few_activations
+from nemo_rl.models.weights import initial_weights
+from nemo_rl.seeds import derive_seed
+
+
+class Trainer:
+    """All ranks make the same calls with as many micro-batches, some perhaps empty."""
+
+    def __init__(self, spec: ModelSpec, slot: Slot) -> None:
+        self._spec, self._slot = spec, slot
+        dtype, model = compute_dtype(spec.precision, slot.device), skeleton(spec.recipe.config())
+        self._lora = lora = Lora(spec.recipe, model) if spec.recipe.lora.rank else None
+        self._shapes = shapes_of(model) | (lora.shapes if lora else {})
+        self._dtypes = {n: dtype if isinstance(t, nn.Parameter) else t.dtype for n, t in named_weights(model).items()}
+        self._backend = backend = _build(spec, slot, model, lora)
+        weights = initial_weights(spec.recipe)
+        self._base_sample = lora.sample(weights) if lora else torch.empty(0)
+        fill(_shards(backend.parts), weights | (lora.initial() if lora else {}))
+        backend.refresh()
+        self._parameters = Parking(lambda: [*backend.model.parameters(), *(part.tensor for part in backend.parts)])
+        self._buffers = Parking(backend.gradient_buffers, keep_values=False)
+        if spec.optimizer:
+            self._optimizer = Optimizer(backend, spec.optimizer, dtype, slot, spec.offload.optimizer)
+
+    @torch.no_grad()
+    def forward(self, micro_batches: Sequence[Batch], needs: frozenset[Output], adapted: bool) -> list[Outputs]:
+        """On the last stage, each micro-batch's outputs at its trained tokens. Unless `adapted`, an adapter is off."""
+        self._parameters.fetch()
+        with nullcontext() if adapted else adapters_off(self._backend.model):
+            results = self._backend.infer(self._rows(micro_batches, needs), len(micro_batches))
+        return [{name: output.cpu() for name, output in outputs.items()} for outputs in results]
+
+    def train(self, micro_batches: Sequence[Batch], loss: Loss, learning_rate: float) -> Update:
+        """One optimizer step. The tokens' weights are in the column `weight`."""
+        self._parameters.fetch()
+        self._buffers.fetch()
+        scale = self._optimizer.loss_scale
+        while True:
+            sums = self._accumulate(micro_batches, loss)
+            grad_norm = self._optimizer.step(learning_rate)
+            if math.isfinite(grad_norm) or not self._optimizer.back_off():
+                break
+        if not math.isfinite(grad_norm):  # the scale was not to blame
+            self._optimizer.loss_scale = scale
+        return Update(sums.pop("loss", 0.0), sums, grad_norm)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors in the compute type, one at a time, by their names in transformers. An adapter is merged in."""
+        with self._parameters.fetched():
+            own = defaultdict(list)
+            for shard in _shards([part for part in self._backend.parts if part.leads]):
+                own[shard.name].append(shard)
+            weights = {
+                name: Lazy(shape, partial(self._gather, name, own[name])) for name, shape in self._shapes.items()
+            }
+            for name, weight in (self._lora.merged(weights) if self._lora else weights).items():
+                yield name, weight.whole().to(self._dtypes[name])
+
+    def release(self) -> None:
+        """Hand back the device memory that is not needed between calls."""
+        self._buffers.park()
+        if self._spec.offload.parameters:
+            self._parameters.park()
+        if self._slot.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def save(self, folder: Path) -> None:
+        parts, rank = [part for part in self._saved_parts() if part.leads], self._slot.rank
+        with self._parameters.fetched(), self._optimizer.parking.fetched():
+            sample = self._on_rank_0({SAMPLE: self._base_sample} if self._lora else {})
+            save_shards([*_shards(parts), *sample], folder / "weights", rank)
+            moments = [shard for part in parts if part.trained for shard in self._optimizer.moments(part)]
+            save_shards([*moments, *self._on_rank_0(self._optimizer.counters())], folder / "optimizer", rank)
+
+    def load(self, folder: Path) -> None:
+        parts, lora, path = self._saved_parts(), self._lora, folder / "weights"
+        with self._parameters.fetched(), self._optimizer.parking.fetched():
+            fill(_shards(parts), lora.open(path, self._base_sample) if lora else open_shards(path, self._shapes))
+            self._backend.refresh()
+            moments = [shard for part in parts if part.trained for shard in self._optimizer.moments(part)]
+            counters = {name: tuple(counter.shape) for name, counter in self._optimizer.counters().items()}
+            state = open_shards(folder / "optimizer", {shard.name: shard.shape for shard in moments} | counters)
+            fill(moments, state)
+            self._optimizer.set_counters(**{name: state[name].whole() for name in counters})
+
+    def _rows(self, micro_batches: Sequence[Batch], needs: frozenset[Output]) -> Iterator[Row]:
+        return (self._backend.make_row(micro, needs) for micro in micro_batches)
+
+    def _accumulate(self, micro_batches: Sequence[Batch], loss: Loss) -> dict[str, float]:
+        device, backend = self._slot.device, self._backend
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=device))
+
+        def objective(row: Row, outputs: Outputs) -> Tensor:
+            trained = row.batch.trained_only().to(device)
+            terms = loss.terms(trained, outputs)
+            terms["loss"] = terms["loss"] * trained["weight"]
+            for name, term in terms.items():
+                sums[name] += (term.detach() * (1 if name == "loss" else trained["share"])).sum(dtype=torch.float64)
+            return terms["loss"].sum()
+
+        seed = derive_seed(self._spec.recipe.seed, "dropout", self._optimizer.updates, self._slot.rank)
+        with dropping_out(backend.model, device, seed), saving_few_activations(self._spec.offload.activations):
+            rows = self._rows(micro_batches, loss.needs)
+            backend.accumulate(rows, len(micro_batches), objective, self._optimizer.loss_scale)
+        return {name: float(total) for name, total in sums.items()}
+
+    def _gather(self, name: str, shards: list[Shard], box: Box) -> Tensor:
+        """Each value is on one leading rank and 0 on the others, so one sum serves every layout."""
+        dtype, device = self._dtypes.get(name, torch.float32), self._slot.device
+        if self._slot.world_size == 1 and len(shards) == 1:
+            return shards[0].tensor.to(device, dtype)[box]
+        whole = torch.zeros(self._shapes[name], dtype=dtype, device=device)
+        for shard in shards:
+            whole[shard.box] = shard.tensor
+        if self._slot.world_size > 1:
+            dist.all_reduce(whole)
+        return whole[box]
+
+    def _saved_parts(self) -> list[Part]:
+        return [part for part in self._backend.parts if part.trained or not self._lora]
+
+    def _on_rank_0(self, tensors: dict[str, Tensor]) -> list[Shard]:
+        own = tensors.items() if self._slot.rank == 0 else ()
+        return [shard for name, tensor in own for shard in cut(Block.whole(name, tensor.shape), tensor)]
+
+
+def _shards(parts: Sequence[Part]) -> Iterator[Shard]:
+    return (shard for part in parts for shard in part.cut(part.tensor))
+
+
+def _build(spec: ModelSpec, slot: Slot, model: nn.Module, lora: Lora | None) -> Backend:
+    if spec.layout.backend == "megatron":
+        from nemo_rl.models.policy.megatron.backend import MegatronBackend
+
+        return MegatronBackend(spec, slot, model, lora)
+
+    from nemo_rl.models.policy.dtensor.backend import DTensorBackend
+
+    return DTensorBackend(spec, slot, model, lora)

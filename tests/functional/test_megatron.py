@@ -1,0 +1,150 @@
+"""Megatron beyond the contract: a real model, its own settings, and whole runs through Ray."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+
+from nemo_rl import export, load_config, train
+from nemo_rl.batch import Batch, Sample
+from nemo_rl.models.policy.planner import Budget
+from tests.support.models import load_plain, plain_logprobs
+from tests.support.policies import (
+    FULL_LOSS,
+    MEGATRON_ON_CPU,
+    TEMPERATURE,
+    Site,
+    assert_plain_gradients,
+    layout_of,
+    make_policy,
+    make_samples,
+    start_workers,
+)
+from tests.support.runs import read_rows, stage_overrides, start_command, untimed, weights_of
+
+pytestmark = pytest.mark.megatron
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEGATRON = ["policy.megatron_cfg.enabled=true", f"plugins=[{MEGATRON_ON_CPU}]", "cluster.workers_per_node=2"]
+TP2, PP2, CP2, EP2 = (
+    f"policy.megatron_cfg.{kind}_parallel_size=2"
+    for kind in ("tensor_model", "pipeline_model", "context", "expert_model")
+)
+
+
+def assert_same_run(folder, other):
+    for ours, theirs in zip(untimed(read_rows(folder / "metrics.jsonl")), untimed(other.metrics), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
+    checkpoint = folder / "checkpoints" / other.checkpoint.name
+    torch.testing.assert_close(weights_of(checkpoint), weights_of(other.checkpoint), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("layout", [TP2, PP2], ids=["tp2", "pp2"])
+@pytest.mark.parametrize(("script", "algorithm"), [("run_grpo_math.py", "grpo"), ("run_sft.py", "sft")])
+def test_the_examples_give_one_plain_worker_s_result(tmp_path, tiny_model, script, algorithm, layout):
+    options = [
+        *stage_overrides(algorithm, tmp_path, tiny_model()),
+        f"{algorithm}.adam_eps=1e-3",
+        "data.val_dataset_key=null",
+    ]
+    options += ["checkpoint.export_final=false", *["grpo.kl_coeff=0.1"] * (algorithm == "grpo")]
+    command = [sys.executable, EXAMPLES / script, *options, *MEGATRON, layout]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "2 x cpu (megatron, " in result.stdout + result.stderr
+    config = EXAMPLES / "configs" / script.removeprefix("run_").replace(".py", ".yaml")
+    alone = train(load_config(algorithm, config, [*options, f"logger.log_dir={tmp_path}/alone"]))
+    assert_same_run(tmp_path / algorithm, alone)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "family", "options"),
+    [
+        ("dpo", "qwen2", [CP2, "policy.lora.rank=4"]),
+        ("rm", "qwen3", [TP2]),
+        (
+            "ppo",
+            "qwen3_moe",
+            [EP2, "ppo.critic.adam_eps=1e-3", "ppo.value_learning_rate=1e-3", "ppo.kl_reward.coeff=0.1"],
+        ),
+    ],
+    ids=["dpo", "rm", "ppo"],
+)
+def test_a_run_moves_from_dtensor_to_megatron_and_back(tmp_path, tiny_model, algorithm, family, options):
+    layout, *rest = options
+    options = [*stage_overrides(algorithm, tmp_path, tiny_model(family)), *rest]
+    options += [f"{algorithm}.adam_eps=1e-3", f"{algorithm}.val_period=1"]
+
+    def on_dtensor(steps, *more):
+        return train(load_config(algorithm, None, [*options, f"{algorithm}.max_num_steps={steps}", *more]))
+
+    on_dtensor(1)
+    process = start_command(algorithm, *options, f"{algorithm}.max_num_steps=3", *MEGATRON, layout)
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == 0, output
+    assert_same_run(on_dtensor(4).log_dir, on_dtensor(4, f"logger.log_dir={tmp_path}/alone"))
+
+
+class TestOnTwoWorkers:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def workers():
+        with start_workers(2, "megatron") as workers:
+            yield workers
+
+    def test_a_real_model_gives_transformers_log_probs_and_comes_back_bit_for_bit(self, workers, tmp_path):
+        tokenizer, model = transformers.AutoTokenizer.from_pretrained(SMOL), load_plain(SMOL)
+        prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Name a river."}], return_dict=False)
+        responses = tokenizer(["The Nile, which flows north.", "The Danube."]).input_ids
+        batch = Batch.from_samples([Sample(prompt + r, [False] * len(prompt) + [True] * len(r)) for r in responses])
+        policy = make_policy(Site(workers, layout_of("megatron", pp=2)), SMOL)
+        expected = torch.cat([plain_logprobs(model, prompt, response, TEMPERATURE) for response in responses])
+        actual = policy.forward(batch, "logprobs")["logprobs"][batch["trained"]]
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+        policy.save(tmp_path / "step_1/policy")
+        for part in (tokenizer, model.config):
+            part.save_pretrained(tmp_path / "step_1/policy/huggingface")
+        (tmp_path / "step_1/checkpoint.json").write_text(
+            json.dumps({"format_version": 1, "step": 1, "state": {}, "files": {}})
+        )
+        ours = load_file(export(tmp_path / "step_1", tmp_path / "out", "bf16") / "model.safetensors")
+        theirs = load_file(hf_hub_download(SMOL, "model.safetensors"))
+        assert ours.keys() == theirs.keys()
+        assert all(torch.equal(ours[name].view(torch.int16), theirs[name].view(torch.int16)) for name in theirs)
+
+    @pytest.mark.parametrize(
+        "settings",
+        [
+            {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "layernorm", "moe"]},
+            {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 1},
+            {"bias_activation_fusion": True, "bias_dropout_fusion": True, "deallocate_pipeline_outputs": True},
+            {"moe_token_dispatcher_type": "allgather", "moe_router_dtype": "fp32"},
+        ],
+        ids=lambda settings: next(iter(settings.items())).__repr__(),
+    )
+    def test_its_own_settings_change_nothing(self, workers, tiny_model, tmp_path, settings):
+        sizes = {"pp": 2} if "deallocate_pipeline_outputs" in settings else {"ep": 2}
+        folder = tiny_model("qwen3_moe", mlp_only_layers=[0])
+        policy = make_policy(
+            Site(workers, layout_of("megatron", **sizes, transformer_config_kwargs=settings)), folder, Budget(24)
+        )
+        assert_plain_gradients(policy, tmp_path, load_plain(folder), make_samples(), FULL_LOSS)
+
+    @pytest.mark.parametrize("settings", [{"moe_aux_loss_coeff": 1.0}, {"hidden_dropout": 0.5}], ids=str)
+    def test_settings_that_change_training_leave_the_forward_pass_alone(self, workers, tiny_model, settings):
+        results, batch = [], Batch.from_samples(make_samples())
+        for each in ({}, settings):
+            policy = make_policy(
+                Site(workers, layout_of("megatron", transformer_config_kwargs=each)), tiny_model("qwen3_moe")
+            )
+            results.append((policy.train(batch, FULL_LOSS, 0.0)["grad_norm"], policy.forward(batch, "logprobs")))
+        assert results[1][0] != pytest.approx(results[0][0], rel=1e-3)
+        torch.testing.assert_close(results[1][1], results[0][1], rtol=0, atol=0)
