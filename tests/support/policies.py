@@ -97,7 +97,7 @@ def plain_pass(model, samples, loss):
     )
     ratio = (logprobs - old).exp()
     objective = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
-    kl = (reference - logprobs).exp() - (reference - logprobs) - 1
+    kl = ((reference - logprobs).exp() - (reference - logprobs) - 1).clamp(max=10)
     return (-objective + loss.kl_coeff * kl - loss.entropy_coeff * entropy).mean(), logprobs, entropy
 
 
