@@ -43,6 +43,11 @@ def _type(tensor, *args, original=torch.Tensor.type, **kwargs):
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) and is_asked_by_megatron else result
 
 
+def _to_host(tensor, as_numpy=False, record_stream=False):
+    """Megatron converts only CUDA tensors, and all-to-all takes no tensor as its sizes."""
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
 def _install():
     with patch.object(torch, "compile", lambda function, **kwargs: function):  # each new length would compile again
         for name in _USED:
@@ -62,6 +67,7 @@ def _install():
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and getattr(module, "torch", None) is torch:
             module.torch = overlay
+    sys.modules["megatron.core.transformer.moe.token_dispatcher"].maybe_move_tensor_to_cpu = _to_host
     random = sys.modules["megatron.core.tensor_parallel.random"]
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
