@@ -1,5 +1,6 @@
 """Every way to spread a model over workers, on both backends, against one plain transformers process."""
 
+import re
 from dataclasses import replace
 
 import peft
@@ -168,9 +169,8 @@ def test_outputs_gradients_and_updates(site, model_of, tmp_path, kind):
         plain_pass(model, samples, FULL_LOSS)[0].backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
-        assert policy.train(Batch.from_samples(samples), FULL_LOSS, 1e-2)["grad_norm"] == pytest.approx(
-            norm.item(), 1e-4
-        )
+        metrics = policy.train(Batch.from_samples(samples), FULL_LOSS, 1e-2)
+        assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
     weights = saved(policy, tmp_path / "trained", model, "weights")
     changes = [{name: each[name] - start[name] for name in start} for each in (weights, model.state_dict())]
     torch.testing.assert_close(*changes, rtol=1e-4, atol=1e-6)
@@ -212,8 +212,9 @@ def test_an_adapter_is_peft_s(site, model_of, tmp_path):
     before = policy.forward(batch, "logprobs")
     policy.train(batch, FULL_LOSS, 1e-2)  # after which neither factor is 0
 
-    targets = r".*\.(q|v|o|gate|up|down)_proj"
-    model = peft.get_peft_model(load_plain(folder), peft.LoraConfig(r=4, lora_alpha=8, target_modules=targets))
+    model = load_plain(folder)
+    targets = [name for name, _ in model.named_modules() if re.search(r"\.(q|v|o|gate|up|down)_proj$", name)]
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=8, target_modules=targets))
     factors = saved(policy, tmp_path / "first", model, "weights")
     for name, weight in model.named_parameters():
         if weight.requires_grad:

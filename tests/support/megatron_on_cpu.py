@@ -1,6 +1,7 @@
 """A plugin under which the real megatron-core runs on CPUs: `plugins=[tests.support.megatron_on_cpu]`.
 
-Megatron's modules get a `torch` on which CUDA means the CPU. Its arithmetic and its collectives stay as they are.
+Megatron's modules get a `torch` on which CUDA means the CPU. Its arithmetic stays as it is, and so do its
+collectives, but for the gather of uneven parts, which NCCL has and gloo lacks.
 """
 
 import contextlib
@@ -48,6 +49,12 @@ def _to_host(tensor, as_numpy=False, record_stream=False):
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
+def _all_gather(parts, mine, group=None):
+    parts[torch.distributed.get_rank(group)].copy_(mine)
+    for rank, part in enumerate(parts):
+        torch.distributed.broadcast(part, group=group, group_src=rank)
+
+
 def _install():
     with patch.object(torch, "compile", lambda function, **kwargs: function):  # each new length would compile again
         for name in _USED:
@@ -63,7 +70,8 @@ def _install():
         get_rng_state=torch.get_rng_state,
     )
     factories = {name: partial(_on_cpu, getattr(torch, name)) for name in ("empty", "zeros", "ones", "tensor")}
-    overlay = _Overlay(torch, cuda=cuda, device=lambda *args: torch.device("cpu"), **factories)
+    distributed = _Overlay(torch.distributed, all_gather=_all_gather)
+    overlay = _Overlay(torch, cuda=cuda, distributed=distributed, device=lambda *args: torch.device("cpu"), **factories)
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and getattr(module, "torch", None) is torch:
             module.torch = overlay
