@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import transformers
 from measuring import cpu_name, run_alone
+from workloads import MODEL
 
 from nemo_rl.algorithms.losses.likelihood import NegativeLogLikelihood
 from nemo_rl.batch import Batch, Sample
@@ -21,6 +22,7 @@ from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
+from nemo_rl.models.export import export
 from nemo_rl.models.policy.interface import ModelSpec, OptimizerSpec
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.policy import Policy
@@ -34,6 +36,7 @@ LAYOUTS: list[tuple[str, int, Layout]] = [
     *((f"DTensor, tensor {n}", n, DTensorConfig(tensor_parallel_size=n)) for n in (2, 4)),
     *((f"DTensor, pipeline {n}", n, DTensorConfig(pipeline_parallel_size=n)) for n in (2, 4)),
     *((f"Megatron, tensor {n}", n, MegatronConfig(tensor_model_parallel_size=n)) for n in (1, 2, 4)),
+    *((f"Megatron, data {n}", n, MegatronConfig()) for n in (2, 4)),
     *((f"Megatron, pipeline {n}", n, MegatronConfig(pipeline_model_parallel_size=n)) for n in (2, 4)),
 ]
 
@@ -66,16 +69,15 @@ def ours(model: str, count: int, layout: Layout, plugins: list[str], folder: Pat
         Sample(torch.randint(VOCABULARY, [TOKENS]).tolist(), [False] + [True] * (TOKENS - 1), i) for i in range(4)
     ]
     spec = ModelSpec(Recipe(model), "fp32", optimizer=OptimizerSpec(), layout=layout)
-    with open_clusters(ClusterShape(1, count, torch.device("cpu")), plugins=plugins, needs_processes=True) as (
-        cluster,
-    ):
+    shape = ClusterShape(1, count, torch.device("cpu"))
+    with open_clusters(shape, plugins=plugins, needs_processes=True) as (cluster,):
         workers = cluster.start("policy", MeteredWorker, collective=True)
         workers.call("begin")
         policy = Policy(workers, "policy", spec, Budget(1, "samples"), Residency())
         peaks = [max(workers.call("peak"))]
         phases: list[Callable[[], Any]] = [
-            lambda: policy.save(folder),
-            lambda: policy.load(folder),
+            lambda: policy.save(folder / "policy"),
+            lambda: policy.load(folder / "policy"),
             lambda: sum(1 for _ in policy.export_weights(BUCKET_BYTES)),
             lambda: policy.train(Batch.from_samples(samples), NegativeLogLikelihood(), 1e-5),
         ]
@@ -94,25 +96,41 @@ def theirs(model: str) -> list[int]:
     return [meter.peak()]
 
 
+def exporting(checkpoint: Path) -> list[int]:
+    meter = Meter()
+    export(checkpoint, checkpoint / "exported")
+    return [meter.peak()]
+
+
+def as_checkpoint(folder: Path, config: Any) -> Path:
+    """Add what a run would have saved beside the weights."""
+    for part in (config, transformers.AutoTokenizer.from_pretrained(MODEL)):
+        part.save_pretrained(folder / "policy" / "huggingface")
+    (folder / "checkpoint.json").write_text(json.dumps({"format_version": 1, "step": 1, "state": {}, "files": {}}))
+    return folder
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plugin", nargs="*", default=[])
     parser.add_argument("--model", help=argparse.SUPPRESS)  # with --output, the measurement of transformers
+    parser.add_argument("--checkpoint", type=Path, help=argparse.SUPPRESS)  # and that of an export
     parser.add_argument("--output", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.model:
-        args.output.write_text(json.dumps(theirs(args.model)))
+    if args.output:
+        args.output.write_text(json.dumps(theirs(args.model) if args.model else exporting(args.checkpoint)))
         return
     with tempfile.TemporaryDirectory() as model:
         config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_key_value_heads=4, **SHAPE)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(model)
         (peak,), _ = run_alone("sharding.py", f"--model={model}")
-        lines = ["| Layout | Load | Save | Resume | Export | Update |", "|---|" + "--:|" * 5]
-        lines.append(f"| transformers, one process | | | | | {peak / 2**30:.2f} |")
+        lines = ["| Layout | Load | Save | Resume | Sync | Update | Export |", "|---|" + "--:|" * 6]
+        lines.append(f"| transformers, one process | | | | | {peak / 2**30:.2f} | |")
         for name, count, layout in LAYOUTS:
             if layout.backend == "dtensor" or args.plugin:
                 with tempfile.TemporaryDirectory() as folder:
                     peaks = ours(model, count, layout, args.plugin * (layout.backend == "megatron"), Path(folder))
+                    peaks += run_alone("sharding.py", f"--checkpoint={as_checkpoint(Path(folder), config)}")[0]
                 lines.append(f"| {name} | {' | '.join(f'{peak / 2**30:.2f}' for peak in peaks)} |")
     print(*lines, "", f"GiB on the fullest worker, above its memory after imports. {cpu_name()}.", sep="\n")
 

@@ -117,8 +117,11 @@ def check_recipe(recipe: Recipe) -> Any:
 
 def _check_overrides(recipe: Recipe, model: Any) -> None:
     key, original = f"{recipe.section}.hf_config_overrides", shapes_of(skeleton(replace(recipe, overrides={}).config()))
-    if changed := [name for name, shape in shapes_of(model).items() if original.get(name) != shape]:
+    shapes = shapes_of(model)
+    if changed := [name for name in shapes if original.get(name) != shapes[name]]:
         raise UserError(f"{key}: with these, the model's files have no weights that fit {changed[0]}")
+    if lost := [name for name in original if name not in shapes]:
+        raise UserError(f"{key}: with these, the model would lose its {lost[0]}")
     if recipe.attention:
         try:
             model.set_attn_implementation(recipe.attention)
@@ -144,7 +147,9 @@ def _max_seq_len(config: RunConfig, model: Any) -> int:
 
 def plan_shape(config: RunConfig, recipe: Recipe) -> ClusterShape:
     shape = ClusterShape.from_config(config.cluster)
-    check_layout(config.policy.layout, recipe, shape, "policy")
+    policy = config.policy
+    spec = ModelSpec(recipe, policy.precision, layout=policy.layout)
+    check_layout(replace(spec, gradient_checkpointing=policy.gradient_checkpointing), shape, "policy")
     return shape
 
 

@@ -60,7 +60,8 @@ class ModelConfig(Section):
         if device == "cpu":
             yield "the workers are CPUs", ["offload", "dtensor_cfg.cpu_offload"]
         elif layout is self.dtensor_cfg and self.dtensor_cfg.cpu_offload:
-            yield "cpu_offload already keeps them on the CPU", ["offload.parameters", "offload.optimizer"]
+            held = ["offload.parameters", "offload.optimizer", "offload.reference"]
+            yield "cpu_offload already keeps them on the CPU", held
 
     @model_validator(mode="after")
     def _has_one_backend(self) -> Self:

@@ -36,9 +36,8 @@ def _dispatch(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **kwargs: Any
 ) -> tuple[Tensor, None]:
     window = kwargs["sliding_window"] if "sliding_window" in kwargs else window_of(module.config, module.layer_idx)
-    return attend(
-        module.layer_idx, query, key, value, kwargs.get("scaling") or key.shape[-1] ** -0.5, window or 0
-    ), None
+    scale = kwargs.get("scaling") or key.shape[-1] ** -0.5
+    return attend(module.layer_idx, query, key, value, scale, window or 0), None
 
 
 def window_of(config: Any, layer: int) -> int | None:

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import re
 from typing import Any
 
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -10,6 +11,9 @@ from nemo_rl.errors import UserError
 
 _ROPE = ("rope_parameters", "rope_scaling", "rope_theta")
 _OURS = ("architectures", "dtype", "model_type", "vocab_size", "use_cache", "output_router_logits")
+_OFF = re.compile("dropout|pdrop|router_aux_loss|router_jitter")
+_WINDOW = {"sliding_window", "use_sliding_window", "max_window_layers"}
+_ATTENTIONS = ("eager", "sdpa", "flash_attention_2")
 
 
 def overridden(config: Any, overrides: dict[str, Any], section: str) -> Any:
@@ -25,6 +29,10 @@ def overridden(config: Any, overrides: dict[str, Any], section: str) -> Any:
             raise UserError(f"{key}: a {text.model_type} model has no such setting{nearest}")
         if name in _OURS:
             raise UserError(f"{key}: the library decides this setting")
+        if value and _OFF.search(name):
+            raise UserError(f"{key}: a model's own dropout and a router's auxiliary loss and noise are always off")
+        if name == "attn_implementation" and value not in _ATTENTIONS:
+            raise UserError(f"{key}: choose from {', '.join(_ATTENTIONS)}")
         try:
             if name in _ROPE:
                 _change_rope(text, {name: value} if name == "rope_theta" else dict(value))
@@ -32,7 +40,26 @@ def overridden(config: Any, overrides: dict[str, Any], section: str) -> Any:
                 setattr(text, name, value)
         except Exception as error:  # transformers' checks raise several kinds
             raise UserError(f"{key}: {error}") from error
+    try:
+        if overrides.keys() & _WINDOW:
+            _change_window(text, overrides)
+        text.validate()
+    except Exception as error:
+        raise UserError(f"{section}.hf_config_overrides: {error}") from error
     return config
+
+
+def _change_window(config: Any, overrides: dict[str, Any]) -> None:
+    """A config works out which layers slide only when it is built."""
+    settings = config.to_dict()
+    if "max_window_layers" in settings and "layer_types" not in overrides:
+        settings.pop("layer_types", None)
+    rebuilt = type(config).from_dict(settings)
+    for name in {"sliding_window", "layer_types"} & rebuilt.to_dict().keys():
+        setattr(config, name, getattr(rebuilt, name))
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    if any(overrides.get(name) for name in _WINDOW) and not (config.sliding_window and "sliding_attention" in kinds):
+        raise ValueError(f"no layer would have a window. Set all of {', '.join(sorted(_WINDOW & settings.keys()))}.")
 
 
 def _change_rope(config: Any, changes: dict[str, Any]) -> None:

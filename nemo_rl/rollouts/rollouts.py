@@ -42,7 +42,7 @@ class Rollouts:
                 )
             )
 
-        if not self._player.generation.awake:  # a reward model has had its devices
+        if not self._player.generation.awake:  # a reward model or a save has had its devices
             self.publish(self._version)
         episodes = run_coroutine(everything())
         if self._judge is None:

@@ -202,6 +202,27 @@ def test_a_checkpoint_moves_here_and_back(site, model_of, tmp_path, kind):
     torch.testing.assert_close(exported(back), exported(unbroken), rtol=1e-4, atol=2e-6)
 
 
+def test_a_rank_holds_only_its_share_and_recomputes_if_asked(site, model_of):
+    folder, layout, passes = model_of("untied"), site.layout, []
+    for recompute in (False, True):
+        policy = make_policy(site, folder, gradient_checkpointing=recompute)
+        site.workers.call("watch", "input_layernorm")
+        policy.train(Batch.from_samples(make_samples()), FULL_LOSS, 0.0)
+        passes.append(len(site.workers.call("watched")[0]))
+    assert passes == [1, 2]
+
+    held = sum(
+        w.numel()
+        for weights in site.workers.call("weights")
+        for name, w in weights.items()
+        if "fc2" in name or "down" in name
+    )
+    whole = sum(weight.numel() for name, weight in load_plain(folder).named_parameters() if "down" in name)
+    peers = len(site.workers) // (layout.sizes.tensor * layout.sizes.pipeline)
+    shards = layout.sizes.expert if layout.backend == "megatron" else layout.fsdp_size or peers
+    assert held == whole * peers // shards
+
+
 def test_an_adapter_is_peft_s(site, model_of, tmp_path):
     folder, samples = model_of("untied"), make_samples()
     options = LoraConfig(rank=4, alpha=8, exclude_modules=["k_proj"])

@@ -13,7 +13,9 @@ from safetensors.torch import load_file
 
 from nemo_rl import export, load_config, train
 from nemo_rl.batch import Batch, Sample
+from nemo_rl.config.policy import LoraConfig
 from nemo_rl.models.policy.planner import Budget
+from nemo_rl.models.recipe import Recipe
 from tests.support.models import load_plain, plain_logprobs
 from tests.support.policies import (
     FULL_LOSS,
@@ -92,6 +94,28 @@ def test_a_run_moves_from_dtensor_to_megatron_and_back(tmp_path, tiny_model, alg
     assert_same_run(on_dtensor(4).log_dir, on_dtensor(4, f"logger.log_dir={tmp_path}/alone"))
 
 
+def test_its_settings_are_checked_before_a_worker_starts(tmp_path, tiny_model):
+    """In one other process, because the plugin changes torch."""
+    cases = [
+        ("{moe_token_dispatcher_type: allgather}", [EP2], "use alltoall"),
+        ("{moe_token_dispatcher_type: flex}", [EP2], "needs DeepEP"),
+        ("{moe_token_dispatcher_type: bogus}", [], "choose from"),
+        ("{moe_router_fusion: true}", [], "needs Transformer Engine"),
+        ("{gradient_accumulation_fusion: true}", [], "needs Apex"),
+        ("{distribute_saved_activations: true}", [TP2, "policy.gradient_checkpointing=true"], "sequence parallel"),
+        ("{recompute_num_layers: 1}", [], "has no effect: recompute_granularity is not full"),
+        ("{recompute_granularity: selective}", ["policy.gradient_checkpointing=true"], "checkpointing has no effect"),
+        ("{batch_p2p_comm: false}", [], "has no effect: there is one stage"),
+        ("{hidden_dropout: 0.1}", [], "depends on the layout"),
+    ]
+    base = [*stage_overrides("sft", tmp_path, tiny_model("qwen3_moe")), *MEGATRON]
+    runs = [[*base, f"policy.megatron_cfg.transformer_config_kwargs={settings}", *more] for settings, more, _ in cases]
+    command = [sys.executable, "-m", "tests.support.preflight", json.dumps(runs)]
+    said = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+    for text, (*_, expected) in zip(said, cases, strict=True):
+        assert expected in text
+
+
 class TestOnTwoWorkers:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -131,12 +155,27 @@ class TestOnTwoWorkers:
         ids=lambda settings: next(iter(settings.items())).__repr__(),
     )
     def test_its_own_settings_change_nothing(self, workers, tiny_model, tmp_path, settings):
-        sizes = {"pp": 2} if "deallocate_pipeline_outputs" in settings else {"ep": 2}
+        axis = "pp" if "deallocate_pipeline_outputs" in settings else "tp" if "moe_router_dtype" in settings else "ep"
         folder = tiny_model("qwen3_moe", mlp_only_layers=[0])
-        policy = make_policy(
-            Site(workers, layout_of("megatron", **sizes, transformer_config_kwargs=settings)), folder, Budget(24)
-        )
+        site = Site(workers, layout_of("megatron", **{axis: 2}, transformer_config_kwargs=settings))
+        policy = make_policy(site, folder, Budget(24))
+        workers.call("watch", "input_layernorm")
         assert_plain_gradients(policy, tmp_path, load_plain(folder), make_samples(), FULL_LOSS)
+        assert ("NoneType" in workers.call("watched")[0]) == (
+            "recompute_granularity" in settings
+        )  # a pass without a graph
+
+    @pytest.mark.parametrize("rank", [0, 4], ids=["hidden_dropout", "lora"])
+    def test_dropout_leaves_the_copies_of_a_weight_equal(self, workers, tiny_model, rank):
+        settings = {} if rank else {"hidden_dropout": 0.1}
+        site = Site(workers, layout_of("megatron", tp=2, sequence_parallel=False, transformer_config_kwargs=settings))
+        policy = make_policy(site, Recipe(tiny_model(), lora=LoraConfig(rank=rank, dropout=0.1)))
+        for seed in range(3):
+            policy.train(Batch.from_samples(make_samples(seed)), FULL_LOSS, 1e-2)
+        name = "decoder.layers.0." + (
+            "self_attention.linear_qkv.adapter.factors.A0" if rank else "input_layernorm.weight"
+        )
+        torch.testing.assert_close(*(weights[name] for weights in workers.call("weights")), rtol=0, atol=0)
 
     @pytest.mark.parametrize("settings", [{"moe_aux_loss_coeff": 1.0}, {"hidden_dropout": 0.5}], ids=str)
     def test_settings_that_change_training_leave_the_forward_pass_alone(self, workers, tiny_model, settings):

@@ -37,12 +37,15 @@ def alone():
 
 
 @pytest.mark.parametrize("code", ["compile", pytest.param("liger", marks=pytest.mark.liger)])
-def test_other_kernels_change_nothing(tiny_model, tmp_path, code):
+def test_other_kernels_run_and_change_nothing(tiny_model, tmp_path, code):
     folder = tiny_model("qwen3", distinct=True)
-    with patch.dict(os.environ, TRITON_INTERPRET="1"), start_workers(2, "dtensor") as workers:
+    plugins = ["tests.support.liger_on_cpu"] * (code == "liger")
+    with patch.dict(os.environ, TRITON_INTERPRET="1"), start_workers(2, "dtensor", plugins=plugins) as workers:
         site = Site(workers, layout_of("dtensor", tp=2, **{code: True}))
         policy = make_policy(site, folder, Budget(40), gradient_checkpointing=True)
+        workers.call("watch", "input_layernorm")
         assert_plain_gradients(policy, tmp_path, load_plain(folder), make_samples(), FULL_LOSS)
+        assert workers.call("watched")[0][0].lower().startswith(code)
 
 
 @pytest.mark.parametrize("attention", [{}, {"attn_implementation": "eager"}], ids=["ours", "eager"])
@@ -51,6 +54,13 @@ def test_overrides_give_the_model_that_transformers_builds_from_them(alone, tiny
     changed = {"rope_parameters": YARN | {"rope_theta": 50.0}, "rms_norm_eps": 1e-3}
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model(), **changed)
     policy = make_policy(alone, Recipe(tiny_model(), overrides=overrides))
+    assert_plain_gradients(policy, tmp_path, model, make_samples(), FULL_LOSS)
+
+
+def test_a_window_that_is_turned_on_takes_effect(alone, tiny_model, tmp_path):
+    overrides = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+    model = load_plain(tiny_model("qwen2", **overrides))
+    policy = make_policy(alone, Recipe(tiny_model("qwen2"), overrides=overrides))
     assert_plain_gradients(policy, tmp_path, model, make_samples(), FULL_LOSS)
 
 

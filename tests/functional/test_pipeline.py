@@ -26,7 +26,7 @@ def test_from_sft_through_dpo_rm_and_ppo_to_an_evaluated_export(tmp_path, tiny_m
     assert sft[-1]["val/loss"] < sft[0]["val/loss"]
     dpo = run("dpo", tmp_path / "sft")
     assert dpo[1]["train/loss"] == pytest.approx(math.log(2), abs=1e-7)
-    assert run("rm", tmp_path / "sft", "rm.max_num_steps=8")[-1]["val/accuracy"] == 1
+    assert run("rm", tmp_path / "sft", "rm.max_num_steps=24")[-1]["val/accuracy"] == 1
     assert main(["export", str(tmp_path / "rm"), str(tmp_path / "judge")]) == 0
     reward = f"env.reward=model:{tmp_path}/judge"
     options = [

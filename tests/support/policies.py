@@ -22,9 +22,9 @@ from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.models.policy.interface import ModelSpec, OptimizerSpec
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.policy import Policy
-from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.recipe import Recipe
 from tests.support.models import EOS, VOCAB
+from tests.support.workers import OpenPolicyWorker
 
 CPU = torch.device("cpu")
 TEMPERATURE = 0.7
@@ -45,13 +45,13 @@ def layout_of(backend, tp=1, cp=1, pp=1, ep=1, **options):
 
 
 @contextmanager
-def start_workers(count, backend, device="cpu"):
+def start_workers(count, backend, device="cpu", plugins=()):
     if device == "cuda" and torch.cuda.device_count() < count:
         pytest.skip(f"it takes {count} GPUs")
-    plugins = [MEGATRON_ON_CPU] * (backend == "megatron" and device == "cpu")
+    plugins = [*plugins, *[MEGATRON_ON_CPU] * (backend == "megatron" and device == "cpu")]
     shape = ClusterShape(1, count, torch.device(device, 0) if device == "cuda" else CPU)
     with open_clusters(shape, plugins=plugins, needs_processes=bool(plugins)) as (cluster,):
-        yield cluster.start("policy", PolicyWorker, collective=True)
+        yield cluster.start("policy", OpenPolicyWorker, collective=True)
 
 
 def make_policy(site, model, budget=None, optimizer=KEEPS_GRADIENT, precision="fp32", role="policy", **settings):

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.models.generation.worker import EngineWorker
+from nemo_rl.models.policy.parking import local
+from nemo_rl.models.policy.worker import PolicyWorker
 
 
 class Probe:
@@ -31,6 +33,29 @@ class Probe:
 
     def die(self):
         os._exit(1)
+
+
+class OpenPolicyWorker(PolicyWorker):
+    """The real worker, with a look at its model."""
+
+    def weights(self):
+        return {name: local(weight).detach().cpu().clone() for name, weight in self._model().named_parameters()}
+
+    def watch(self, suffix):
+        """From now on, note which operation gives the output of the first module whose name ends so."""
+        module = next(module for name, module in self._model().named_modules() if name.endswith(suffix))
+        self.operations = []
+
+        def note(module, args, output):
+            self.operations.append(type((output[0] if isinstance(output, tuple) else output).grad_fn).__name__)
+
+        module.register_forward_hook(note)
+
+    def watched(self):
+        return self.operations
+
+    def _model(self):
+        return self._trainers["policy"]._backend.model
 
 
 class FlakyEngineWorker(EngineWorker):

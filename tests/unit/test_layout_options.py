@@ -58,6 +58,13 @@ def no_cluster(monkeypatch):
         ("llama", 1, ["policy.hf_config_overrides.rope_scaling={rope_type: yarm}"], "rope_type is one of"),
         ("llama", 1, ["policy.hf_config_overrides.rope_scaling={rope_type: linear}"], "rope_scaling.*factor"),
         ("llama", 1, ["policy.hf_config_overrides.attn_implementation=fast"], "attn_implementation"),
+        ("llama", 1, ["policy.hf_config_overrides.attention_dropout=0.1"], "always off"),
+        ("llama", 1, ["policy.hf_config_overrides.num_hidden_layers=1"], "would lose its model.layers.1"),
+        ("qwen2", 1, ["policy.hf_config_overrides.num_hidden_layers=1"], "(?s)hf_config_overrides.*num_hidden_layers"),
+        ("qwen2", 1, ["policy.hf_config_overrides.tie_word_embeddings=true"], "would lose its lm_head"),
+        ("qwen2", 1, ["policy.hf_config_overrides.sliding_window=4"], "no layer would have a window"),
+        ("llama", 8, [f"{D}.tensor_parallel_size=2", f"{D}.reshard_after_forward=2"], "give true or false"),
+        ("llama", 4, [f"{D}.pipeline_parallel_size=3", f"{D}.layers_per_stage=[1,1,1]"], "layers_per_stage=null$"),
         ("llama", 1, ["plugins=[no_such_module]"], "plugins: importing no_such_module failed"),
     ],
 )

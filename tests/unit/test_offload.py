@@ -4,8 +4,12 @@ import weakref
 
 import torch
 
+from nemo_rl import train
+from nemo_rl.models.generation.worker import EngineWorker
 from nemo_rl.models.policy.parking import Parking
+from nemo_rl.models.policy.trainer import Trainer
 from nemo_rl.models.recompute import saving_few_activations
+from tests.support.runs import untimed
 
 
 def test_parked_tensors_hold_no_memory_and_their_views_stay_valid():
@@ -32,3 +36,24 @@ def test_offloaded_activations_are_freed_before_the_backward_pass():
         gradients.append(torch.autograd.grad(loss, layer.weight))
     assert kept == [True, False]
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+def test_offloaded_roles_hold_no_memory_while_the_engine_samples(stage, tmp_path, monkeypatch):
+    judge = train(stage("rm", "rm.max_num_steps=1")).checkpoint
+    options = [f"ppo.env.reward=model:{judge}", "ppo.kl_reward.coeff=0.1", "checkpoint.save_freq=1"]
+    options += ["ppo.max_num_steps=2"]
+    plain = train(stage("ppo", *options, f"logger.log_dir={tmp_path}/plain"))
+    trainers, held, build, advance = [], set(), Trainer.__init__, EngineWorker.advance
+
+    def watched_advance(*args):
+        moments = [moment for t in trainers if t._spec.optimizer for moment in t._optimizer.parking._tensors()]
+        weights = [weight for trainer in trainers for weight in trainer._backend.model.parameters()]
+        held.update(tensor.untyped_storage().nbytes() for tensor in [*moments, *weights])
+        return advance(*args)
+
+    monkeypatch.setattr(Trainer, "__init__", lambda self, *args: trainers.append(self) or build(self, *args))
+    monkeypatch.setattr(EngineWorker, "advance", watched_advance)
+    own = "parameters: true, optimizer: true, activations: true"
+    options += [f"policy.offload={{{own}, reference: true, reward_model: true}}", f"ppo.critic.offload={{{own}}}"]
+    assert untimed(train(stage("ppo", *options)).metrics) == untimed(plain.metrics)
+    assert (len(trainers), held) == (4, {0})

@@ -1,11 +1,10 @@
 """The model that predicts each token's return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nemo_rl.algorithms.preflight import ModelPlan, check_recipe, pin_input, plan_budget, trained_spec
 from nemo_rl.algorithms.schedule import learning_rate, minibatches
 from nemo_rl.batch import Batch
-from nemo_rl.config.parallel import Layout
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
@@ -38,25 +37,26 @@ def plan_critic(config: RunConfig, policy: ModelPlan, policy_shape: ClusterShape
     if context and context < policy.max_seq_len:
         raise UserError(f"{_KEY}: its context has {context} tokens, so set policy.max_seq_len to at most that")
     shape = policy_shape.beside(options.cluster, "ppo.critic.cluster") if options.has_own_devices else None
-    layout = _plan_layout(config, recipe, shape or policy_shape)
-    spec = trained_spec(ModelSpec(recipe, config.policy.precision, layout=layout), options, options)
+    spec = trained_spec(ModelSpec(recipe, config.policy.precision, layout=options.layout), options, options)
+    spec = _laid_out(config, spec, shape or policy_shape)
     return CriticPlan(spec, plan_budget(options, options.micro_batch_size, shape or policy_shape), shape)
 
 
-def _plan_layout(config: RunConfig, recipe: Recipe, shape: ClusterShape) -> Layout:
+def _laid_out(config: RunConfig, spec: ModelSpec, shape: ClusterShape) -> ModelSpec:
     """On the policy's devices it has the policy's layout, unless it has set its own."""
-    own, policy, has_own_devices = config.ppo.critic.layout, config.policy.layout, config.ppo.critic.has_own_devices
+    own, policy, has_own_devices = spec.layout, config.policy.layout, config.ppo.critic.has_own_devices
     if own.is_default and not has_own_devices:
+        spec = replace(spec, layout=policy)
         try:
-            check_layout(policy, recipe, shape, "policy")
+            check_layout(spec, shape, "policy")
         except UserError as error:
             advice = "Set one under ppo.critic."
             raise UserError(f"{_KEY}: the policy's layout does not fit the critic. {advice}\n{error}") from error
-        return policy
+        return spec
     if own.backend == policy.backend == "megatron" and own.sizes != policy.sizes and not has_own_devices:
         raise UserError("ppo.critic.megatron_cfg: other sizes than the policy's need devices in ppo.critic.cluster")
-    check_layout(own, recipe, shape, "ppo.critic")
-    return own
+    check_layout(spec, shape, "ppo.critic")
+    return spec
 
 
 def _missing_tokens(name: str, policy: ModelPlan) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -15,19 +16,19 @@ from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.policy.dtensor.kernels import LIGER_FAMILIES
 from nemo_rl.models.policy.dtensor.stage import can_be_staged
 from nemo_rl.models.policy.dtensor.tensor_parallel import TensorPlan
+from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.megatron import settings as megatron
-from nemo_rl.models.recipe import Recipe
 
 
-def check_layout(layout: Layout, recipe: Recipe, shape: ClusterShape, section: str) -> None:
+def check_layout(spec: ModelSpec, shape: ClusterShape, section: str) -> None:
     """`section` is where the layout was set."""
+    layout, recipe = spec.layout, spec.recipe
     config, key, workers = recipe.config(), f"{section}.{layout.backend}_cfg", shape.world_size
     if isinstance(layout, MegatronConfig):
         megatron.check_model(recipe, config, key)
     fit = _Fit(layout, config, recipe.packs(), workers)
     if problem := fit.problem(layout.sizes):
-        changes = zip(layout.size_keys, layout.sizes, fit.nearest(), strict=False)
-        advice = " ".join(f"{key}.{name}={new}" for name, old, new in changes if new != old)
+        advice = " ".join(f"{key}.{change}" for change in _changes(layout, fit.nearest(), workers))
         raise UserError(f"{key}: {problem}. The nearest layout that works on {workers} worker(s): {advice}")
     replicas, layers = workers // layout.sizes.per_replica, config.get_text_config().num_hidden_layers
     if layout.data_parallel_size not in (None, replicas):
@@ -39,9 +40,20 @@ def check_layout(layout: Layout, recipe: Recipe, shape: ClusterShape, section: s
         even = [len(stage) for stage in layout.model_copy(update={"layers_per_stage": None}).stages(layers)]
         raise UserError(f"{key}.layers_per_stage must share {layers} layers among {len(even)} stage(s), as in {even}")
     if isinstance(layout, MegatronConfig):
-        megatron.check_settings(layout, config, shape.device, key)
+        megatron.check_settings(spec, config, shape.device, key)
     elif isinstance(layout, DTensorConfig):
         _check_dtensor(layout, config, shape, key)
+
+
+def _changes(layout: Layout, sizes: Sizes, workers: int) -> Iterator[str]:
+    """The overrides that give a layout these sizes."""
+    for name, old, new in zip(layout.size_keys, layout.sizes, sizes, strict=False):
+        if new != old:
+            yield f"{name}={new}"
+    if layout.layers_per_stage and len(layout.layers_per_stage) != sizes.pipeline:
+        yield "layers_per_stage=null"
+    if layout.data_parallel_size not in (None, workers // sizes.per_replica):
+        yield "data_parallel_size=null"
 
 
 @dataclass(frozen=True)
@@ -72,11 +84,8 @@ class _Fit:
             return "splitting a sequence needs packed samples, which this model's attention rules out"
         if tensor > 1 and (problem := self._tensor_problem(text, tensor)):
             return problem
-        if (
-            context > 1
-            and layout.context_parallel_method == "ulysses"
-            and text.num_attention_heads % (tensor * context)
-        ):
+        is_ulysses = context > 1 and layout.context_parallel_method == "ulysses"
+        if is_ulysses and text.num_attention_heads % (tensor * context):
             return f"Ulysses, unlike ring, must divide the {text.num_attention_heads} heads by {tensor * context}"
         if expert > 1 and (experts := getattr(text, "num_experts", 1)) % expert:
             return f"{experts} experts do not divide by {expert}" if experts > 1 else "the model has no experts"
@@ -101,7 +110,7 @@ class _Fit:
         if self.layout.backend == "megatron":
             counts |= {"intermediate_size": "feed-forward units", "moe_intermediate_size": "units of an expert"}
             if hasattr(text, "num_experts") and self.layout.sequence_parallel is False:
-                return "Megatron's experts need sequence_parallel under tensor parallelism"
+                return "Megatron's experts need sequence_parallel=true under tensor parallelism"
         for name, things in counts.items():
             if (count := getattr(text, name, None) or ranks) % ranks:
                 return f"the model's {count} {things} do not divide by {ranks}"
@@ -118,6 +127,8 @@ def _check_dtensor(layout: DTensorConfig, config: Any, shape: ClusterShape, key:
         )
     if not isinstance(kept, bool) and not (1 < kept < shards and shards % kept == 0):
         raise UserError(f"{key}.reshard_after_forward: give true, false, or a proper divisor of the {shards} shards")
+    if not isinstance(kept, bool) and peers < shape.world_size:  # FSDP would form groups as if there were no others
+        raise UserError(f"{key}.reshard_after_forward: with tensor or pipeline parallelism, give true or false")
     if layout.liger and layout.compile:
         raise UserError(f"{key}: liger and compile replace the same code, so set only one")
     if layout.liger and config.model_type not in LIGER_FAMILIES:

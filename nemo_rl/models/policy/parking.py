@@ -21,7 +21,8 @@ class Parking:
 
     def park(self) -> None:
         for storage in (local(tensor).untyped_storage() for tensor in self._tensors()):
-            if size := storage.nbytes():  # else it was under an earlier tensor too
+            # An empty one was under an earlier tensor too, and a fixed one is pinned, so on the CPU already.
+            if (size := storage.nbytes()) and storage.resizable():
                 copy = None
                 if self._keep_values:
                     host = torch.empty(size, dtype=torch.uint8, pin_memory=storage.device.type == "cuda")

@@ -98,10 +98,12 @@ class Policy:
             yield held[0][1]
 
     def save(self, folder: Path) -> None:
+        self._residency.claim(self)  # what is offloaded comes back for this
         self._workers.call("run", self._role, "save", folder.absolute())
         self._recipe.save(folder)
 
     def load(self, folder: Path) -> None:
+        self._residency.claim(self)
         self._workers.call("run", self._role, "load", folder.absolute())
 
     def release(self) -> None:

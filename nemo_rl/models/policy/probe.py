@@ -30,9 +30,8 @@ def probe(recipe: Recipe) -> None:
         use_our_attention(model)
     batch = Batch.from_samples([Sample(row.tolist(), [False, True, True, True]) for row in rows])
     row = RowMaker(rows.device, recipe.packs())(batch, frozenset(["values" if is_scalar else "logprobs"]))
-    (actual,) = Stage(model, Head(LogitTransform.of(model.config), 1.0, None if is_scalar else range(_SMALL)))(
-        row
-    ).values()
+    head = Head(LogitTransform.of(model.config), 1.0, None if is_scalar else range(_SMALL))
+    (actual,) = Stage(model, head)(row).values()
     if not (actual - expected.flatten()).norm() <= 1e-2 * (expected - expected.mean()).norm() + 1e-5:
         raise UserError(
             f"{recipe.key}: models of type {model.config.model_type} are not supported: "

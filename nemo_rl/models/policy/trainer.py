@@ -123,7 +123,9 @@ class Trainer:
                 sums[name] += (term.detach() * (1 if name == "loss" else trained["share"])).sum(dtype=torch.float64)
             return terms["loss"].sum()
 
-        seed = derive_seed(self._spec.recipe.seed, "dropout", self._optimizer.updates, self._slot.rank)
+        # Ranks that hold the same activations must drop the same ones.
+        copies = self._spec.layout.sizes.tensor // backend.make_row.multiple
+        seed = derive_seed(self._spec.recipe.seed, "dropout", self._optimizer.updates, self._slot.rank // copies)
         with dropping_out(backend.model, device, seed), saving_few_activations(self._spec.offload.activations):
             rows = self._rows(micro_batches, loss.needs)
             backend.accumulate(rows, len(micro_batches), objective, self._optimizer.loss_scale)
@@ -133,7 +135,7 @@ class Trainer:
         """Each value is on one leading rank and 0 on the others, so one sum serves every layout."""
         dtype, device = self._dtypes.get(name, torch.float32), self._slot.device
         if self._slot.world_size == 1 and len(shards) == 1:
-            return shards[0].tensor.to(device, dtype)[box]
+            return shards[0].tensor.to(device, dtype, copy=self._spec.offload.parameters)[box]  # a view would dangle
         whole = torch.zeros(self._shapes[name], dtype=dtype, device=device)
         for shard in shards:
             whole[shard.box] = shard.tensor

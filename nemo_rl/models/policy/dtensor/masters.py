@@ -64,13 +64,12 @@ def _move_gradient(master: Tensor, copy: Tensor) -> None:
 
 
 def _shard(module: nn.Module, dtype: torch.dtype, mesh: DeviceMesh, layout: DTensorConfig) -> None:
+    is_gpu = mesh.device_type == "cuda"
     fully_shard(
         module,
         mesh=mesh,
         mp_policy=MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        offload_policy=CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda")
-        if layout.cpu_offload
-        else OffloadPolicy(),
+        offload_policy=CPUOffloadPolicy(pin_memory=is_gpu) if layout.cpu_offload else OffloadPolicy(),
         reshard_after_forward=layout.reshard_after_forward,
     )
     assert isinstance(module, FSDPModule)

@@ -88,9 +88,8 @@ def _is_plain_mixture(block: nn.Module) -> bool:
     if shapes.keys() != {"gate.weight", "experts.gate_up_proj", "experts.down_proj"}:
         return False
     experts, hidden, units = shapes["experts.down_proj"]
-    return shapes["experts.gate_up_proj"] == (experts, 2 * units, hidden) and getattr(
-        block.experts, "is_concatenated", True
-    )
+    is_concatenated = getattr(block.experts, "is_concatenated", True)
+    return is_concatenated and shapes["experts.gate_up_proj"] == (experts, 2 * units, hidden)
 
 
 def _gather_input(group: dist.ProcessGroup, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -52,7 +52,7 @@ def form_groups(sizes: Sizes, seed: int) -> ProcessGroupCollection:
 def transformer_config(
     config: Any, layout: MegatronConfig, dtype: torch.dtype, device: torch.device, *, recompute: bool
 ) -> TransformerConfig:
-    sizes, chosen = layout.sizes, layout.transformer_config_kwargs
+    sizes, chosen, has_engine = layout.sizes, layout.transformer_config_kwargs, uses_engine(device, dtype)
     stages = [["decoder"] * len(stage) for stage in layout.stages(config.num_hidden_layers)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
@@ -62,8 +62,8 @@ def transformer_config(
         "attention_dropout": 0.0,
         "moe_router_load_balancing_type": "aux_loss" if chosen.get("moe_aux_loss_coeff") else "none",
         "moe_token_dispatcher_type": "alltoall",
-        "moe_grouped_gemm": _has_engine(device),
-        "transformer_impl": "transformer_engine" if _has_engine(device) else "local",
+        "moe_grouped_gemm": has_engine,
+        "transformer_impl": "transformer_engine" if has_engine else "local",
         "tensor_model_parallel_size": sizes.tensor,
         "context_parallel_size": sizes.context,
         "pipeline_model_parallel_size": sizes.pipeline,
@@ -104,8 +104,9 @@ def build_model(config: Any, settings: TransformerConfig, layers: range, groups:
     return model
 
 
-def _has_engine(device: torch.device) -> bool:
-    return te.HAVE_TE and device.type == "cuda"
+def uses_engine(device: torch.device, dtype: torch.dtype) -> bool:
+    """Given fp32, Transformer Engine would multiply in TF32."""
+    return te.HAVE_TE and device.type == "cuda" and dtype != torch.float32
 
 
 def _layer(config: Any, settings: TransformerConfig, has_engine: bool, index: int) -> ModuleSpec:

@@ -3,13 +3,16 @@
 import difflib
 import importlib.util
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from nemo_rl.config.parallel import CHANGES_THE_RESULT, MegatronConfig
 from nemo_rl.errors import UserError
+from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.megatron.families import FAMILIES
+from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.recipe import Recipe
 
 log = logging.getLogger("nemo_rl")
@@ -48,28 +51,67 @@ def check_model(recipe: Recipe, config: Any, key: str) -> None:
         raise UserError(f"{recipe.section}.hf_config_overrides.attn_implementation: Megatron has none. {instead}")
 
 
-def check_settings(layout: MegatronConfig, config: Any, device: torch.device, key: str) -> None:
+def check_settings(spec: ModelSpec, config: Any, device: torch.device, key: str) -> None:
+    layout, own = spec.layout, f"{key}.transformer_config_kwargs"
+    assert isinstance(layout, MegatronConfig)
     for name in layout.transformer_config_kwargs:
-        own = f"{key}.transformer_config_kwargs.{name}"
         if name not in OPEN_SETTINGS:
             nearest = difflib.get_close_matches(name, OPEN_SETTINGS, 1, 0.8)
             hint = f"did you mean {nearest[0]}?" if nearest else f"these can be: {', '.join(OPEN_SETTINGS)}"
-            raise UserError(f"{own}: this cannot be set; {hint}")
-        if name.startswith("moe_") and not hasattr(config, "num_experts"):
-            log.warning("%s has no effect: the model has no experts.", own)
-        elif name in CHANGES_THE_RESULT:
-            log.warning("With %s, the result depends on the layout.", own)
+            raise UserError(f"{own}.{name}: this cannot be set; {hint}")
     if not importlib.util.find_spec("megatron"):
         raise UserError(f"{key}.enabled: Megatron Core is not installed. On Python 3.12: uv sync --extra megatron")
     if device.type == "cpu" and not _is_emulated():
         raise UserError(f"{key}.enabled: Megatron Core needs GPUs. The DTensor backend gives the same result on a CPU.")
-    if layout.transformer_config_kwargs:
-        from nemo_rl.models.policy.megatron.model import transformer_config
+    if not layout.transformer_config_kwargs:
+        return
+    from nemo_rl.models.policy.megatron.model import transformer_config, uses_engine
 
-        try:
-            transformer_config(config, layout, torch.float32, device, recompute=False)
-        except (AssertionError, TypeError, ValueError) as error:
-            raise UserError(f"{key}.transformer_config_kwargs: {error}") from error
+    dtype = compute_dtype(spec.precision, device)
+    for name, problem in _unmet_needs(layout, uses_engine(device, dtype)):
+        raise UserError(f"{own}.{name}: {problem}")
+    try:
+        settings = transformer_config(config, layout, dtype, device, recompute=spec.gradient_checkpointing)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise UserError(f"{own}: {error}") from error
+    if spec.gradient_checkpointing and settings.recompute_granularity != "full":
+        log.warning("%s.gradient_checkpointing has no effect: %s decides.", spec.recipe.section, own)
+    for name, value in layout.transformer_config_kwargs.items():
+        if reason := _why_idle(name, settings):
+            log.warning("%s.%s has no effect: %s.", own, name, reason)
+        elif name in CHANGES_THE_RESULT and value:
+            log.warning("With %s.%s, the result depends on the layout.", own, name)
+
+
+def _unmet_needs(layout: MegatronConfig, has_engine: bool) -> Iterator[tuple[str, str]]:
+    """What Megatron would find out only in a worker, or not at all."""
+    chosen = layout.transformer_config_kwargs
+    for name in ("moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"):
+        if chosen.get(name) and not has_engine:
+            yield name, "this needs Transformer Engine, and bf16 or fp16"
+    if chosen.get("gradient_accumulation_fusion") and not importlib.util.find_spec("fused_weight_gradient_mlp_cuda"):
+        yield "gradient_accumulation_fusion", "this needs Apex, built with its CUDA extensions"
+    dispatcher = chosen.get(name := "moe_token_dispatcher_type", "alltoall")
+    if dispatcher not in ("alltoall", "allgather", "flex"):
+        yield name, f"choose from alltoall, allgather and flex, not {dispatcher!r}"
+    if dispatcher == "allgather" and (layout.sizes.expert > 1 or layout.sizes.pipeline > 1):
+        yield name, "with expert or pipeline parallelism, allgather needs micro-batches of one length; use alltoall"
+    if dispatcher == "flex" and not importlib.util.find_spec("deep_ep"):
+        yield name, "flex needs DeepEP"
+
+
+def _why_idle(name: str, settings: Any) -> str | None:
+    is_full, has_stages = settings.recompute_granularity == "full", settings.pipeline_model_parallel_size > 1
+    needs: list[tuple[str | tuple[str, ...], Any, str]] = [
+        ("moe_", settings.num_moe_experts, "the model has no experts"),
+        ("moe_router_load_balancing_type", settings.moe_aux_loss_coeff, "moe_aux_loss_coeff is 0"),
+        ("moe_token_drop_policy", settings.moe_expert_capacity_factor, "moe_expert_capacity_factor is not set"),
+        ("moe_flex_", settings.moe_token_dispatcher_type == "flex", "moe_token_dispatcher_type is not flex"),
+        (("recompute_method", "recompute_num", "distribute_saved"), is_full, "recompute_granularity is not full"),
+        ("recompute_modules", settings.recompute_granularity == "selective", "recompute_granularity is not selective"),
+        (("batch_p2p_", "deallocate_pipeline_"), has_stages, "there is one stage"),
+    ]
+    return next((reason for starts, is_met, reason in needs if name.startswith(starts) and not is_met), None)
 
 
 def _is_emulated() -> bool:
