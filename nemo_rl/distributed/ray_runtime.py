@@ -16,9 +16,8 @@ import psutil
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
 
-# Ray reads these when it is imported.
+# Ray's own processes inherit these.
 _ALWAYS = {
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run` it would upload this folder and build a new environment
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # CPU workers see no GPU
 }
@@ -32,7 +31,10 @@ def connect(shapes: Sequence[ClusterShape]) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, _ALWAYS | ({} if address else _PRIVATE)))
         import ray
+        from ray._private import ray_constants
 
+        # Under `uv run` it would upload this folder and build a new environment. Its variable is read only at import.
+        stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         if not ray.is_initialized():  # a connection that the caller made stays the caller's
             if address:
                 stack.callback(ray.shutdown)

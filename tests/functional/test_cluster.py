@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from unittest.mock import patch
 
 import pytest
@@ -19,7 +20,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 def address():
     """Two nodes that each claim two GPUs, which Ray books without looking for them."""
     quiet = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with patch.dict(os.environ, quiet | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}):
+    with patch.dict(os.environ, quiet):
         from ray._private import node, ray_constants
         from ray.cluster_utils import Cluster
 
@@ -44,6 +45,11 @@ def test_ranks_go_by_node_and_gpu_and_roles_share_them(address):
     assert ranks == (0, 1, 2, 3)
     assert nodes[0] == nodes[1] != nodes[2] == nodes[3]
     assert gpus == ("0", "1", "0", "1")
+
+
+def test_workers_use_this_environment_even_under_uv_run(address):
+    with open_clusters(ClusterShape(1, 1, CPU, address)) as (cluster,):
+        assert cluster.start("probe", Probe).call("environment") == [sys.prefix]
 
 
 def test_collectives_span_nodes_and_failures_name_their_rank(address):

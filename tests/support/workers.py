@@ -1,6 +1,7 @@
 """Workers that tests place on a cluster."""
 
 import os
+import sys
 import time
 
 import torch
@@ -20,6 +21,9 @@ class Probe:
 
         node = ray.get_runtime_context().get_node_id()
         return self.slot.rank, node, os.environ.get("CUDA_VISIBLE_DEVICES")
+
+    def environment(self):
+        return sys.prefix
 
     def sum_ranks(self):
         total = torch.tensor(self.slot.rank)
