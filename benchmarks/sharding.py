@@ -124,15 +124,15 @@ def main() -> None:
         config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_key_value_heads=4, **SHAPE)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(model)
         (peak,), _ = run_alone("sharding.py", f"--model={model}")
-        lines = ["| Layout | Load | Save | Resume | Sync | Update | Export |", "|---|" + "--:|" * 6]
-        lines.append(f"| transformers, one process | | | | | {peak / 2**30:.2f} | |")
+        print("| Layout | Load | Save | Resume | Sync | Update | Export |", "|---|" + "--:|" * 6, sep="\n")
+        print(f"| transformers, one process | | | | | {peak / 2**30:.2f} | |", flush=True)
         for name, count, layout in LAYOUTS:
             if layout.backend == "dtensor" or args.plugin:
                 with tempfile.TemporaryDirectory() as folder:
                     peaks = ours(model, count, layout, args.plugin * (layout.backend == "megatron"), Path(folder))
                     peaks += run_alone("sharding.py", f"--checkpoint={as_checkpoint(Path(folder), config)}")[0]
-                lines.append(f"| {name} | {' | '.join(f'{peak / 2**30:.2f}' for peak in peaks)} |")
-    print(*lines, "", f"GiB on the fullest worker, above its memory after imports. {cpu_name()}.", sep="\n")
+                print(f"| {name} | {' | '.join(f'{peak / 2**30:.2f}' for peak in peaks)} |", flush=True)
+    print(f"\nGiB on the fullest worker, above its memory after imports. {cpu_name()}.")
 
 
 if __name__ == "__main__":
