@@ -87,6 +87,7 @@ def test_vllm_follows_the_trainer_stays_on_loopback_and_ends_with_ctrl_c(tmp_pat
     assert all(step["train/grad_norm"] > 0 and step["train/logprob_error"] < 1e-4 for step in steps)
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_on_one_core_each_with_a_long_temp_dir(tmp_path, tiny_model):
     temp = tmp_path / ("long" * 40)
     temp.mkdir()

@@ -75,6 +75,11 @@ OWN = {
         "pp2 ep2": {"pp": 2, "ep": 2},
     },
 }
+# Each axis and method once, and a pair on each backend. On a CPU, the rest of the matrix is marked slow.
+QUICK = {
+    "dtensor": {"dp2", "tp2", "cp2", "pp2 uneven", "cp2 pp2", "hybrid", "cpu offload"},
+    "megatron": {"dp2", "tp2", "cp2 ring", "pp2 uneven", "ep2", "tp2 pp2"},
+}
 # The vocabulary is odd, so that shards are uneven and Megatron pads it.
 SHAPE = {"distinct": True, "num_hidden_layers": 4, "vocab_size": VOCAB + 1, "pad_token_id": 9}
 MODELS = {
@@ -113,7 +118,8 @@ def layouts():
             marks = [pytest.mark.gpu] * (device == "cuda") + [pytest.mark.megatron] * (backend == "megatron")
             for name, options in (BOTH[count] | own).items():
                 case = (count, backend, device), layout_of(backend, **options)
-                yield pytest.param(case, id=f"{backend} {name} on {device}", marks=marks)
+                slow = [pytest.mark.slow] * (device == "cpu" and name not in QUICK[backend])
+                yield pytest.param(case, id=f"{backend} {name} on {device}", marks=marks + slow)
 
 
 @pytest.fixture(scope="module", params=list(layouts()))

@@ -69,8 +69,8 @@ def test_the_examples_give_one_plain_worker_s_result(tmp_path, tiny_model, scrip
 @pytest.mark.parametrize(
     ("algorithm", "family", "options"),
     [
-        ("dpo", "qwen2", [CP2, "policy.lora.rank=4"]),
-        ("rm", "qwen3", [TP2]),
+        pytest.param("dpo", "qwen2", [CP2, "policy.lora.rank=4"], marks=pytest.mark.slow),
+        pytest.param("rm", "qwen3", [TP2], marks=pytest.mark.slow),
         (
             "ppo",
             "qwen3_moe",

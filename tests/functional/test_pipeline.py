@@ -48,7 +48,7 @@ def test_from_sft_through_dpo_rm_and_ppo_to_an_evaluated_export(tmp_path, tiny_m
     [
         ("sft", [*LORA, "sft.global_batch_size=5"], []),  # the last step has one row, so a rank is idle
         ("dpo", ["dpo.global_batch_size=5", "dpo.sft_loss_weight=0.1"], []),
-        ("rm", ["rm.global_batch_size=5", *LORA], []),
+        pytest.param("rm", ["rm.global_batch_size=5", *LORA], [], marks=pytest.mark.slow),
         ("ppo", ["ppo.kl_reward.coeff=0.1", "ppo.value_learning_rate=1e-3", "ppo.critic.adam_eps=1e-3", *LORA], []),
         ("ppo", ["ppo.critic.adam_eps=1e-3"], ["cluster.workers_per_node=1", "ppo.critic.cluster.workers_per_node=2"]),
     ],
@@ -64,6 +64,7 @@ def test_two_workers_resume_from_one_and_give_its_result(stage, tmp_path, algori
     torch.testing.assert_close(weights_of(together.checkpoint), weights_of(alone.checkpoint), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_lora_in_bf16_on_two_workers_resumes_exactly(stage, tmp_path):
     options = [*LORA, "policy.precision=bf16", "policy.gradient_checkpointing=true", "cluster.workers_per_node=2"]
     whole = train(stage("dpo", *options, "checkpoint.save_freq=1"))
