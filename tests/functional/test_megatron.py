@@ -23,6 +23,7 @@ from tests.support.policies import (
     TEMPERATURE,
     Site,
     assert_plain_gradients,
+    exported,
     layout_of,
     make_policy,
     make_samples,
@@ -114,6 +115,17 @@ def test_its_settings_are_checked_before_a_worker_starts(tmp_path, tiny_model):
     said = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
     for text, (*_, expected) in zip(said, cases, strict=True):
         assert expected in text
+
+
+def test_one_worker_sends_each_weight_without_the_buffer_around_it(tmp_path, tiny_model):
+    folder = tiny_model()
+    model = load_plain(folder)
+    with start_workers(1, "megatron") as workers:
+        policy = make_policy(Site(workers, layout_of("megatron")), folder)
+        assert_plain_gradients(policy, tmp_path, model, make_samples(), FULL_LOSS)
+        weights = exported(policy)
+    torch.testing.assert_close(weights, dict(model.named_parameters()), rtol=0, atol=0)
+    assert all(weight.untyped_storage().nbytes() == weight.nbytes for weight in weights.values())
 
 
 class TestOnTwoWorkers:

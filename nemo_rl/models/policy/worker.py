@@ -30,7 +30,8 @@ class PolicyWorker:
         bucket = {}
         for name, tensor in self._exporting:
             if wanted:
-                bucket[name] = tensor.cpu() if self._slot.remote else tensor
+                # A view of a flat buffer would be pickled with all of that buffer.
+                bucket[name] = tensor.to("cpu", copy=True) if self._slot.remote else tensor
             size -= tensor.nbytes
             if size <= 0:
                 return True, bucket
