@@ -54,10 +54,11 @@ class Console(logging.Handler):
             logging.getLogger("nemo_rl").removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._console.print(printable(f"notice: {record.getMessage()}"), style="yellow")
+        self.say(f"notice: {record.getMessage()}", "yellow")
 
-    def say(self, text: str) -> None:
-        self._console.print(printable(text))
+    def say(self, text: str, style: str | None = None) -> None:
+        encoding = self._console.encoding  # a character that the locale lacks must not end a run
+        self._console.print(printable(text).encode(encoding, "backslashreplace").decode(encoding), style=style)
 
     def track(self, description: str, steps: range) -> Iterator[int]:
         self._bar.reset(self._task, description=description, total=len(steps))

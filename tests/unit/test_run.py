@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from contextlib import redirect_stdout
 from statistics import fmean
 
 import pytest
@@ -219,6 +220,13 @@ def test_options_without_effect_get_a_notice_and_text_stays_text(toy, tmp_path, 
     assert printed.count("has no effect") == 3
     assert "Example: \\x1b[2J [bold]" in printed
     assert "\x1b" not in printed
+
+
+def test_a_terminal_without_unicode_gets_escapes(toy, tmp_path):
+    val = write_rows(tmp_path / "accents.jsonl", [{"prompt": "café"}])
+    with (tmp_path / "out").open("w", encoding="ascii") as terminal, redirect_stdout(terminal):
+        train(toy(f"data.val_dataset_name={val}"))
+    assert "Example: caf\\xe9" in (tmp_path / "out").read_text()
 
 
 def test_a_second_run_in_the_same_folder_is_refused(toy):
