@@ -1,6 +1,7 @@
 """Check a config's keys and types, and print it with every default filled in."""
 
 import argparse
+import sys
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,4 +17,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from nemo_rl.config.load import load_config
 
-    print(load_config(args.algorithm, args.config, args.overrides).to_yaml(), end="")
+    # In UTF-8 whatever the locale, as a config file is read.
+    sys.stdout.buffer.write(load_config(args.algorithm, args.config, args.overrides).to_yaml().encode())

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,12 @@ def test_the_command_prints_a_config_that_loads_again_without_torch(tmp_path):
     printed = subprocess.run([sys.executable, "-c", script, *arguments], check=True, capture_output=True).stdout
     (tmp_path / "again.yaml").write_bytes(printed)
     assert load_config("grpo", tmp_path / "again.yaml") == load_config("grpo", arguments[4], ["seed=7", "name=x"])
+
+
+def test_the_printed_config_is_utf_8_in_any_locale(tmp_path):
+    with (tmp_path / "printed.yaml").open("w", encoding="ascii") as output, redirect_stdout(output):
+        assert main(["config", "grpo", *REQUIRED, "data.system_prompt=café"]) == 0
+    assert load_config("grpo", tmp_path / "printed.yaml").data.system_prompt == "café"
 
 
 def test_a_mistake_exits_with_2(capsys):
