@@ -1,0 +1,32 @@
+"""A running server that does not fit the run is a mistake in `generation.urls`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nemo_rl.errors import UserError
+from nemo_rl.models.generation.interface import EngineSpec
+from nemo_rl.models.generation.remote.http import Http, ServerError
+from nemo_rl.models.generation.remote.settings import KEY_VARIABLES
+
+
+@contextmanager
+def probing(spec: EngineSpec, http: Http, how_to_start: str) -> Iterator[None]:
+    """Within this, a `UserError` says what the server is or does."""
+    try:
+        yield
+    except ServerError as error:
+        is_key = error.status == 401
+        advice = f"Keys are read from {KEY_VARIABLES[spec.backend]}." if is_key else f"Start it with {how_to_start}."
+        raise UserError(f"generation.urls: {error}\n{advice}") from None
+    except UserError as error:
+        raise UserError(f"generation.urls: {http.name} {error}") from None
+    except (KeyError, TypeError):
+        raise UserError(f"generation.urls: this is not {http.name}, or not a version that is supported") from None
+
+
+def check_length(spec: EngineSpec, longest: int, option: str) -> None:
+    if longest < spec.max_seq_len:
+        raise UserError(
+            f"has room for samples of {longest} tokens. Raise its {option}, "
+            f"or lower policy.max_seq_len ({spec.max_seq_len})."
+        )

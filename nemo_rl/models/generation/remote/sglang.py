@@ -1,0 +1,101 @@
+"""An SGLang server as an engine."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.models.generation.interface import EngineSpec
+from nemo_rl.models.generation.remote import sglang_tensors
+from nemo_rl.models.generation.remote.http import Http, ServerError
+from nemo_rl.models.generation.remote.probing import check_length, probing
+from nemo_rl.models.generation.remote.sglang_requests import Sampler
+from nemo_rl.models.generation.remote.streams import Streams
+from nemo_rl.models.huggingface import blank_model
+
+# Arguments of a server that change what is sampled, or keep weights from reaching it, unless they have these values.
+NEUTRAL = {
+    "dp_size": 1,
+    "quantization": None,
+    "speculative_algorithm": None,
+    "preferred_sampling_params": None,
+    "allow_auto_truncate": False,
+}
+
+
+class Weights:
+    """The trainer's weights as SGLang takes them."""
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self._blank = blank_model(spec.recipe.config(), torch.float32, "meta")
+
+    def send(self, weights: dict[str, Tensor], deliver: Callable[[str], None]) -> None:
+        # SGLang reads the names in a checkpoint's files, where a model's experts, for one, are separate tensors.
+        for piece in sglang_tensors.pieces(revert_weight_conversion(self._blank, weights)):
+            deliver(sglang_tensors.encode(piece))
+
+
+class SglangClient(Streams):
+    def __init__(self, spec: EngineSpec, http: Http, ranks: int) -> None:
+        super().__init__(http, Sampler(http))
+        self._weights, self._ranks = Weights(spec), ranks
+
+    def begin_load(self) -> None:
+        self.flush()
+        try:
+            self._http.command("/begin_weight_update")
+        except ServerError as error:
+            if error.status != 400:
+                raise
+            with suppress(ServerError):  # an update that failed, or whose run was killed, is still open
+                self.end_load()
+            self._http.command("/begin_weight_update")
+
+    def load(self, weights: dict[str, Tensor]) -> None:
+        self._weights.send(weights, lambda piece: self.update([piece] * self._ranks))
+
+    def update(self, pieces: list[str]) -> None:
+        """Load the same tensors on each rank."""
+        self._http.command("/update_weights_from_tensor", {"serialized_named_tensors": pieces, "flush_cache": False})
+
+    def finish_load(self, version: int) -> None:
+        self.end_load()
+        self.publish(version)
+
+    def end_load(self) -> None:
+        self._http.command("/end_weight_update")
+
+    def publish(self, version: int) -> None:
+        self.flush()
+        self._http.command("/update_weight_version", {"new_version": str(version)})
+        if (confirmed := self._http.get("/model_info")["weight_version"]) != str(version):
+            raise RunError(f"{self._http.name} has version {confirmed} of the weights, not {version}")
+
+    def flush(self) -> None:
+        """Empty the prefix cache, once aborted requests have left the server."""
+        self._http.command("/flush_cache?timeout=120")
+
+    def sleep(self) -> None:
+        """No other role uses the devices of a server that we did not start."""
+
+
+def connect(spec: EngineSpec, url: str) -> SglangClient:
+    http = Http("SGLang", url, os.environ.get("SGLANG_API_KEY"), os.environ.get("SGLANG_ADMIN_API_KEY"))
+    ours = spec.recipe.config().model_type
+    with probing(spec, http, "sglang serve --admin-api-key KEY"):
+        server, model = http.get("/server_info"), http.get("/model_info")
+        if model["model_type"] != ours:
+            raise UserError(f"runs a {model['model_type']} model, and the policy is a {ours} model")
+        check_length(spec, server["max_req_input_len"] + 1, "--context-length")
+        for name, neutral in NEUTRAL.items():
+            if server[name] != neutral:
+                raise UserError(f"must run without --{name.replace('_', '-')}")
+        if spec.options.reshaping and not server["enable_custom_logit_processor"]:
+            raise UserError(f"needs --enable-custom-logit-processor for {', '.join(spec.options.reshaping)}")
+        # This changes nothing, and takes the admin key.
+        http.command("/update_weight_version", {"new_version": model["weight_version"], "abort_all_requests": False})
+    return SglangClient(spec, http, server["tp_size"] * server["pp_size"])
