@@ -1,0 +1,1 @@
+"""The SGLang engine: its server, started from an environment of its own."""

@@ -1,0 +1,124 @@
+"""One rank of an SGLang replica. Every rank runs a server process, and rank 0's takes the calls for all."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_rl.distributed.slot import Slot
+from nemo_rl.errors import RunError
+from nemo_rl.models.generation.interface import EngineSpec, Progress, Request
+from nemo_rl.models.generation.remote.sglang import SglangClient, Weights
+from nemo_rl.models.generation.sglang import environment, settings
+from nemo_rl.models.generation.sglang.server import Server, free_port
+from nemo_rl.models.huggingface import blank_model
+
+
+class SglangEngine:
+    def __init__(self, spec: EngineSpec, slot: Slot) -> None:
+        options = spec.options.sglang_cfg
+        self._slot, self._leads = slot, slot.rank == 0
+        self._can_sleep = settings.can_sleep(spec, slot)
+        self._weights = Weights(spec)
+        self._server = Server(show_log=not options.disable_log_stats)
+        self._client = SglangClient(spec, self._server.http, slot.world_size)
+        try:
+            self._start(spec)
+            self.sleep()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, spec: EngineSpec) -> None:
+        slot, folder, given = self._slot, self._server.folder, spec.options.sglang_cfg.python
+        python = Path(shutil.which(Path(given).expanduser()) or given) if given else environment.find_python()
+        _save_config(spec, folder / "model")
+        # On one machine the ranks meet in a file, as torch's TCP store listens on every interface.
+        hosts, addresses = zip(*self._gather((slot.host, f"{slot.host}:{free_port(slot.host)}")), strict=True)
+        file = self._gather(folder / "rendezvous")[0]
+        rendezvous = f"file://{file}" if len(set(hosts)) == 1 else f"tcp://{addresses[0]}"
+        arguments = settings.arguments(spec, slot, folder / "model") | {"dist_init_addr": addresses[0]}
+        self._server.start(python, arguments, settings.variables(spec, slot, python, rendezvous))
+        self._server.wait_until_ready("/ready" if self._leads else "/health")
+
+    def add(self, request: Request) -> None:
+        if self._leads:
+            self._client.add(request)
+
+    def abort(self, ids: set[int]) -> None:
+        self._client.abort(ids)
+
+    def step(self) -> dict[int, Progress]:
+        with self._server.explaining():
+            return self._client.step()
+
+    def begin_load(self) -> None:
+        with self._together():
+            if self._leads:
+                self._memory("resume", "weights")
+                self._client.begin_load()
+
+    def load(self, weights: dict[str, Tensor]) -> None:
+        self._weights.send(weights, self._deliver)
+
+    def _deliver(self, piece: str) -> None:
+        pieces = self._gather(piece)  # on GPUs, each names the memory of its own rank
+        with self._together():
+            if self._leads:
+                self._client.update(pieces)
+
+    def finish_load(self, version: int) -> None:
+        if self._slot.device.type == "cuda":
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()  # the cache is about to need the room
+        with self._together():
+            if self._leads:
+                self._client.end_load()
+                self._memory("resume", "kv_cache", "cuda_graph")
+                self._client.publish(version)
+
+    def sleep(self) -> None:
+        with self._together():
+            if self._leads and self._can_sleep:
+                self._client.flush()
+                self._memory("release", "weights", "kv_cache", "cuda_graph")
+
+    def close(self) -> None:
+        """End the server now, not with this process."""
+        self._server.stop()
+
+    def _memory(self, action: str, *parts: str) -> None:
+        if self._can_sleep:
+            self._server.http.command(f"/{action}_memory_occupation", {"tags": parts})
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        """No rank goes on, or frees its tensors, before rank 0's call has ended. If it fails, they all do."""
+        try:
+            with self._server.explaining():
+                yield
+        except Exception as error:
+            self._gather(str(error))
+            raise
+        if failure := self._gather(None)[0]:
+            raise RunError(failure)
+
+    def _gather(self, value: Any) -> list[Any]:
+        values = [value] * self._slot.world_size
+        if len(values) > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+
+def _save_config(spec: EngineSpec, folder: Path) -> None:
+    """SGLang sees the config alone, with our changes to it, and without the model's sampling settings or end tokens."""
+    model = blank_model(spec.recipe.config(), torch.float32, "meta")
+    config = model.config
+    config.architectures = [type(model).__name__]
+    config.eos_token_id = config.get_text_config().eos_token_id = None
+    config.save_pretrained(folder)

@@ -1,0 +1,88 @@
+"""SGLang's own Python environment, as its pins conflict with ours and vLLM's.
+
+Each build has a new folder, and a link names the whole one. So a build that is cut short is never used, and a rebuild
+takes nothing away from a run that is under way.
+"""
+
+import fcntl
+import logging
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import IO
+
+import psutil
+from uv import find_uv_bin
+
+from nemo_rl.errors import UserError
+from nemo_rl.remote import cache_folder
+
+log = logging.getLogger("nemo_rl")
+
+REQUIREMENT = "sglang==1.0.1"
+_LEASE = "in_use.lock"
+
+_leases: dict[Path, IO[str]] = {}  # held until this process ends
+
+
+def find_python(requirement: str = REQUIREMENT) -> Path:
+    """The Python of an environment with `requirement`. One process builds it while the others wait."""
+    name = f"{requirement.replace('==', '-')}-{sys.implementation.cache_tag}-{platform.machine()}"
+    home = cache_folder("environments").absolute() / name
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        with (home / "build.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            current = home / "current"
+            if not (current / "bin/python").exists() or _is_to_be_rebuilt(current):
+                built = _build(home, requirement)
+                current.unlink(missing_ok=True)
+                current.symlink_to(built.name)
+            folder = current.resolve()
+            if folder not in _leases:
+                _leases[folder] = (folder / _LEASE).open("a+")
+                fcntl.flock(_leases[folder], fcntl.LOCK_SH)
+            _remove_unused(home)
+    except OSError as error:
+        raise UserError(f"cannot keep SGLang's environment in {home}: {error}. HF_ASSETS_CACHE moves it.") from error
+    return folder / "bin/python"
+
+
+def _is_to_be_rebuilt(current: Path) -> bool:
+    """A run's workers all start before any of them has built, so a later build is this run's own."""
+    asked = os.environ.get("NRL_FORCE_REBUILD_VENVS", "").lower() not in ("", "0", "false", "no", "off")
+    return asked and current.lstat().st_mtime < psutil.Process().create_time()
+
+
+def _build(home: Path, requirement: str) -> Path:
+    log.warning("Building an environment for %s in %s. It takes about 9 GB and a few minutes.", requirement, home)
+    folder = Path(tempfile.mkdtemp(prefix="build_", dir=home))
+    python = str(folder / "bin/python")
+    for command in (["venv", "--python", sys.executable, str(folder)], ["pip", "install", "-p", python, requirement]):
+        # `--project` keeps out the settings of whatever project the run was started in. The user's own still apply.
+        done = subprocess.run(
+            [find_uv_bin(), "--quiet", "--project", str(home), *command], capture_output=True, text=True, check=False
+        )
+        if done.returncode:
+            shutil.rmtree(folder)
+            raise UserError(
+                f"generation.backend: uv could not install {requirement}:\n{done.stderr.strip()}\n"
+                "generation.sglang_cfg.python can name an environment that has it."
+            )
+    return folder
+
+
+def _remove_unused(home: Path) -> None:
+    for folder in home.glob("build_*"):
+        if folder.resolve() in _leases:
+            continue
+        with (folder / _LEASE).open("a") as lease:
+            try:
+                fcntl.flock(lease, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,46 @@
+"""Runs SGLang's server until the process that started it ends. A script for SGLang's Python, which lacks `nemo_rl`.
+
+Its orders come on standard input, where other users cannot read the key.
+"""
+
+import difflib
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+MISTAKE = 2  # the exit status when the last line of the output is a message for the user
+
+
+def main() -> None:
+    orders = json.load(sys.stdin)
+    threading.Thread(target=_end_with, args=(orders["parent"], orders["folder"]), daemon=True).start()
+
+    from sglang.launch_server import run_server
+    from sglang.srt.server_args import ServerArgs
+
+    _check_names(orders["arguments"], ServerArgs.__struct_fields__)
+    run_server(ServerArgs(**orders["arguments"]))
+
+
+def _end_with(parent: int, folder: str) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.25)
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)  # this process leads a group, which has all of SGLang's
+
+
+def _check_names(arguments: dict[str, Any], known: tuple[str, ...]) -> None:
+    for name in arguments:
+        if name not in known:
+            advice = "".join(f". Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
+            print(f"generation.sglang_cfg.engine_kwargs.{name}: SGLang has no such argument{advice}", flush=True)
+            os._exit(MISTAKE)
+
+
+if __name__ == "__main__":
+    main()

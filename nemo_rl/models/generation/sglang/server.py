@@ -1,0 +1,111 @@
+"""The processes of one SGLang server, which never outlive ours."""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.models.generation.remote.http import Http, ServerError
+from nemo_rl.models.generation.sglang import launch
+
+LOOPBACK = "127.0.0.1"
+_START_SECONDS = 3600  # compiling kernels and capturing graphs can take much of this
+_KEPT_LINES = 40
+_LONGEST_TMPDIR = 50  # SGLang keeps Unix sockets there, whose paths end at 107 bytes
+
+
+class Server:
+    def __init__(self, show_log: bool) -> None:
+        is_short = len(tempfile.gettempdir()) <= _LONGEST_TMPDIR
+        self.folder = Path(tempfile.mkdtemp(prefix="sglang_", dir=None if is_short else "/tmp"))
+        self._key, self._port, self._show_log = secrets.token_urlsafe(), free_port(LOOPBACK), show_log
+        self.http = Http("SGLang", f"http://{LOOPBACK}:{self._port}", self._key)
+        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._started: list[subprocess.Popen[str]] = []
+        self.stop = weakref.finalize(self, _stop, self._started, self.folder)
+
+    def start(self, python: Path, arguments: dict[str, Any], variables: dict[str, str]) -> None:
+        address = {"host": LOOPBACK, "port": self._port, "api_key": self._key, "admin_api_key": self._key}
+        process = subprocess.Popen(
+            [python, "-P", "-u", launch.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=variables | {"TMPDIR": str(self.folder)},
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        )
+        self._started.append(process)
+        self._reader = threading.Thread(
+            target=_read, args=(process.stdout, self._lines, self._key, self._show_log), daemon=True
+        )
+        self._reader.start()
+        assert process.stdin
+        with suppress(BrokenPipeError), process.stdin as orders:
+            json.dump({"parent": os.getpid(), "folder": str(self.folder), "arguments": arguments | address}, orders)
+
+    def wait_until_ready(self, path: str) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline:
+            self._raise_if_ended(within=0.25)
+            with suppress(ServerError):
+                self.http.get(path)
+                return
+        raise RunError(f"SGLang did not start in {_START_SECONDS} seconds:\n{''.join(self._lines)}")
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """A server that stops answering has usually said why."""
+        try:
+            yield
+        except RunError as error:
+            if isinstance(error, ServerError) and error.status is None:
+                self._raise_if_ended(within=10)
+            raise RunError(f"{error}\n{''.join(self._lines)}".rstrip()) from None
+
+    def _raise_if_ended(self, within: float) -> None:
+        try:
+            status = self._started[0].wait(within)
+        except subprocess.TimeoutExpired:
+            return
+        self.stop()
+        self._reader.join(5)
+        if status == launch.MISTAKE and self._lines:
+            raise UserError(self._lines[-1].strip())
+        raise RunError(f"SGLang ended with status {status}:\n{''.join(self._lines)}".rstrip())
+
+
+def free_port(host: str) -> int:
+    with socket.create_server((host, 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _read(output: IO[str], lines: deque[str], key: str, show: bool) -> None:
+    with output:
+        for line in output:
+            lines.append(line.replace(key, "<hidden>"))
+            if show:
+                sys.stderr.write(lines[-1])
+
+
+def _stop(started: list[subprocess.Popen[str]], folder: Path) -> None:
+    for process in started:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    shutil.rmtree(folder, ignore_errors=True)

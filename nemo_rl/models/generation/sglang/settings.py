@@ -1,0 +1,158 @@
+"""What SGLang is told, and the checks that need no SGLang process."""
+
+import os
+import shutil
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nemo_rl.distributed.slot import Slot
+from nemo_rl.errors import UserError
+from nemo_rl.models.generation.interface import EngineSpec
+from nemo_rl.models.precision import compute_dtype
+
+_SECTION = "generation.sglang_cfg"
+_MARGIN = 5  # tokens by which SGLang wants its context longer than a prompt and one more token
+
+# Arguments that change what is sampled, or keep weights from reaching the model, unless they have these values.
+_FIXED: dict[str, Any] = {
+    "load_format": "dummy",  # the weights come from the trainer
+    "skip_tokenizer_init": True,
+    "skip_server_warmup": True,
+    "sampling_defaults": "openai",  # not the model's own
+    "incremental_streaming_output": True,
+    "enable_custom_logit_processor": True,
+    "preferred_sampling_params": None,
+    "allow_auto_truncate": False,
+    "speculative_algorithm": None,
+    "quantization": None,
+    "dp_size": 1,
+    "base_gpu_id": 0,
+}
+_OF_THE_PLACE = ("host", "port", "api_key", "admin_api_key", "nnodes", "node_rank", "dist_init_addr", "nccl_port")
+_OF_THE_FRONT = ("use_ray", "grpc_mode", "encoder_only", "is_embedding", "tokenizer_worker_num", "weight_version")
+
+# Arguments that one of our keys sets.
+_OURS = {
+    "model_path": "policy.model_name",
+    "json_model_override_args": "policy.hf_config_overrides",
+    "context_length": "policy.max_seq_len",
+    "max_running_requests": "generation.max_num_seqs",
+    "enable_memory_saver": "generation.offload",
+    "dtype": f"{_SECTION}.dtype",
+    "tp_size": f"{_SECTION}.tensor_parallel_size",
+    "pp_size": f"{_SECTION}.pipeline_parallel_size",
+    "ep_size": f"{_SECTION}.expert_parallel_size",
+    "mem_fraction_static": f"{_SECTION}.gpu_memory_utilization",
+    "disable_cuda_graph": f"{_SECTION}.enforce_eager",
+    "disable_radix_cache": f"{_SECTION}.enable_prefix_caching",
+    "chunked_prefill_size": f"{_SECTION}.max_num_batched_tokens",
+    "max_prefill_tokens": f"{_SECTION}.max_num_batched_tokens",
+}
+RESERVED = (*_FIXED, *_OF_THE_PLACE, *_OF_THE_FRONT, *_OURS)
+
+# Ours would bring in other versions of its packages, have each start compile them again, or change its log-probs.
+_NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "SGLANG_RETURN_ORIGINAL_LOGPROB")
+# Its memory cannot be released from the expandable segments that a trainer may ask for.
+_ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+def check(spec: EngineSpec, device: torch.device) -> None:
+    options = spec.options.sglang_cfg
+    if sys.platform != "linux":
+        raise UserError("generation.backend: SGLang runs on Linux. generation.urls can name a server there.")
+    if options.python and not shutil.which(Path(options.python).expanduser()):
+        raise UserError(f"{_SECTION}.python: there is no program {options.python}")
+    if device.type == "cpu" and not options.python and options.engine_kwargs.get("device") != "cpu":
+        raise UserError(
+            "generation.backend: the published SGLang needs a GPU. On a CPU, set generation.backend=builtin, "
+            f"or name a CPU build of SGLang in {_SECTION}.python."
+        )
+    for name, value in options.engine_kwargs.items():
+        if name in RESERVED or (name == "device" and value != device.type):
+            advice = f"set {_OURS[name]} instead" if name in _OURS else "the library sets this itself"
+            raise UserError(f"{_SECTION}.engine_kwargs.{name}: {advice}")
+    budget = options.max_num_batched_tokens or spec.max_seq_len
+    if options.enable_chunked_prefill is False and budget < spec.max_seq_len:
+        raise UserError(
+            f"{_SECTION}.max_num_batched_tokens: without chunked prefill, "
+            f"a pass must hold policy.max_seq_len ({spec.max_seq_len}) tokens"
+        )
+    _check_layout(spec)
+
+
+def _check_layout(spec: EngineSpec) -> None:
+    options, model = spec.options.sglang_cfg, spec.recipe.config().get_text_config()
+    size, heads = options.tensor_parallel_size, model.num_attention_heads
+    shared = getattr(model, "num_key_value_heads", None) or heads
+    if heads % size or (shared % size and size % shared):
+        raise UserError(
+            f"{_SECTION}.tensor_parallel_size: {size} workers cannot share {heads} query and {shared} key heads"
+        )
+    if options.pipeline_parallel_size > model.num_hidden_layers:
+        raise UserError(f"{_SECTION}.pipeline_parallel_size: the model has only {model.num_hidden_layers} layers")
+    counts = (getattr(model, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
+    experts = next(filter(None, counts), 1)
+    if experts % options.expert_parallel_size:
+        has = "none" if experts == 1 else experts
+        raise UserError(f"{_SECTION}.expert_parallel_size: it must divide the model's experts, and it has {has}")
+
+
+def arguments(spec: EngineSpec, slot: Slot, model: Path) -> dict[str, Any]:
+    """SGLang's `ServerArgs`. A worker sees one GPU, so each rank is a node of its own."""
+    options = spec.options.sglang_cfg
+    dtype = str(compute_dtype(spec.precision, slot.device)).removeprefix("torch.")
+    defaults = {
+        "device": slot.device.type,
+        "log_level": "warning" if options.disable_log_stats else "info",
+        "log_level_http": "warning",
+        "sleep_on_idle": True,  # or it spins on a core while the policy trains
+        "grammar_backend": "none",
+        "disable_custom_all_reduce": slot.world_size > 1,  # which needs to see the other ranks' GPUs
+    }
+    ours = {
+        "model_path": str(model),
+        "dtype": dtype if options.dtype == "auto" else options.dtype,
+        "context_length": spec.max_seq_len + _MARGIN,
+        "max_running_requests": spec.options.max_num_seqs,
+        "mem_fraction_static": options.gpu_memory_utilization,
+        "enable_memory_saver": can_sleep(spec, slot),
+        "disable_cuda_graph": options.enforce_eager,
+        "disable_radix_cache": options.enable_prefix_caching is False,
+        "chunked_prefill_size": -1 if options.enable_chunked_prefill is False else options.max_num_batched_tokens,
+        "max_prefill_tokens": options.max_num_batched_tokens,
+        "tp_size": options.tensor_parallel_size,
+        "pp_size": options.pipeline_parallel_size,
+        "ep_size": options.expert_parallel_size,
+        "nnodes": slot.world_size,
+        "node_rank": slot.rank,
+    }
+    return defaults | options.engine_kwargs | ours | _FIXED
+
+
+def can_sleep(spec: EngineSpec, slot: Slot) -> bool:
+    return slot.device.type == "cuda" and spec.options.offload
+
+
+def variables(spec: EngineSpec, slot: Slot, python: Path, rendezvous: str) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in (*_NOT_INHERITED, *_ALLOCATOR)}
+    ours = {
+        "PATH": os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)]),  # it compiles with ninja
+        "HF_HUB_OFFLINE": "1",
+        "SGLANG_HOST_IP": slot.host,  # or it looks for its address by a route to a public one
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": rendezvous,
+        "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # for the margin, which no request reaches
+        "SGLANG_RUST_SERVER": "0",
+        "no_proxy": "*",  # it calls its own server
+    }
+    if slot.host.startswith("127."):
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        ours |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    if slot.device.type == "cpu":
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        ours |= {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_CPU_OMP_THREADS_BIND": cores}
+    given = spec.options.sglang_cfg.env_vars
+    return inherited | ours | {name: str(int(v) if isinstance(v, bool) else v) for name, v in given.items()}
