@@ -6,17 +6,17 @@ from contextlib import ExitStack
 from typing import Any
 
 from nemo_rl.algorithms.evaluation.scoring import Scoring
-from nemo_rl.algorithms.notices import give_notices
+from nemo_rl.algorithms.notices import give_notices, idle_in_sampling
+from nemo_rl.algorithms.placement import place, policy_shape
 from nemo_rl.algorithms.preflight import plan_budget, plan_model
-from nemo_rl.algorithms.sampling import Roles, open_reward, plan_sampling
+from nemo_rl.algorithms.roles import open_roles
+from nemo_rl.algorithms.sampling import open_reward, plan_sampling
 from nemo_rl.config.environment import EnvConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.loading import Loader, Rows, Selection
 from nemo_rl.data.shapes import Shapes
 from nemo_rl.data.sources import VALIDATION_SPLITS
 from nemo_rl.data.task import Task
-from nemo_rl.distributed.shape import ClusterShape
-from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, timed
@@ -41,20 +41,19 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         console = stack.enter_context(Console().open())
         reward = stack.enter_context(open_reward(config)) if "accuracy" in options.metrics else None
         scoring = Scoring(options, _open_functions(config, stack))
-        shape, model = ClusterShape.from_config(config.cluster), plan_model(config)
-        plan = plan_sampling(config, model, shape)
+        shape, model = policy_shape(config), plan_model(config)
+        shapes = place(config, shape)
+        plan = plan_sampling(config, model, shapes)
         rows = _read(config, model.template.tokenizer).draw(options.max_samples, seed)
         tasks = plan.renderer.fitting(rows.table, "the evaluation data")
         for part in filter(None, [reward, scoring]):
             part.check(tasks)
         folder = _take_folder(config, stack)
-        give_notices(config, shape)
+        give_notices(config, shape, *idle_in_sampling(config, plan.engine, shapes))
         console.say(f"{plan.example(tasks[0])}\nEvaluating {config.policy.model_name} on {len(tasks)} prompts")
 
-        with open_clusters(shape, plugins=config.plugins, needs_processes=plan.engine.backend != "builtin") as (
-            cluster,
-        ):
-            roles, spec = Roles(config, plan, cluster, shape), ModelSpec(plan.engine.recipe, config.policy.precision)
+        with open_roles(config, plan, shapes) as roles:
+            spec = ModelSpec(plan.engine.recipe, config.policy.precision)
             rollouts = roles.rollouts(roles.add("policy", spec, plan_budget(config.policy, None, shape)), reward, seed)
             with timed(times, "validation"):
                 episodes = rollouts.play(tasks, plan.sampling, options.num_tests_per_prompt, "validation")

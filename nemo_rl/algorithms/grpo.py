@@ -2,7 +2,6 @@
 
 from nemo_rl.algorithms.advantages import grpo_advantages
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
-from nemo_rl.algorithms.losses.terms import ClippedSurrogate
 from nemo_rl.algorithms.rl.launch import launch
 from nemo_rl.algorithms.rl.loop import Method
 from nemo_rl.algorithms.run import RunResult
@@ -10,6 +9,4 @@ from nemo_rl.config.run import RunConfig
 
 
 def train(config: RunConfig) -> RunResult:
-    options = config.grpo
-    loss = PolicyGradientLoss(ClippedSurrogate(options.clip_ratio), options.kl_coeff, options.entropy_coeff)
-    return launch(config, Method(grpo_advantages, loss))
+    return launch(config, Method(grpo_advantages, PolicyGradientLoss.of(config.grpo)))

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Iterator
 
+from nemo_rl.algorithms.placement import Placement, holds_a_reference, place
 from nemo_rl.config.policy import ModelConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import changed_keys
 from nemo_rl.config.training import UpdateConfig
 from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.models.generation.interface import EngineSpec
 
 log = logging.getLogger("nemo_rl")
 
@@ -30,6 +32,20 @@ def give_notices(config: RunConfig, shape: ClusterShape, *more: tuple[str, list[
                 changed = [key for key in changed if key not in within]
 
 
+def idle_in_sampling(config: RunConfig, engine: EngineSpec, shapes: Placement) -> Idle:
+    options = config.generation
+    yield f"the engine is {engine.backend}", [f"generation.{n}_cfg" for n in ("vllm", "sglang") if n != engine.backend]
+    yield "no engine searches beams", _under("generation", "length_penalty", "early_stopping")
+    yield "no engine pads", ["generation.pad_token_id"]
+    if options.model_name != config.policy.model_name:
+        yield "the engines sample from the policy", ["generation.model_name"]
+    if "generation" in shapes:
+        yield "no other role uses the engines' devices", ["generation.offload"]
+    if not config.serves:
+        reason = "eval serves nothing" if options.endpoint.enabled else "generation.endpoint.enabled is false"
+        yield reason, ["generation.endpoint"]
+
+
 def _idle(config: RunConfig) -> Idle:
     own = config.algorithm
     yield f"this run is {own}", [name for name in ALGORITHMS if name != own]
@@ -45,6 +61,8 @@ def _idle(config: RunConfig) -> Idle:
         yield "data.max_prompt_length and data.overlong_prompts limit prompts", ["data.tokenization"]
         if getattr(config, own).env.reward_model:
             yield "the reward is a model", _under(f"{own}.env", "reward_kwargs", "reward_timeout", "num_workers")
+        else:
+            yield "the reward is no model", [f"{own}.env.cluster"]
     for key in ("dataset_class", "sampler"):
         if not getattr(config.data, key):
             yield f"data.{key} is not set", [f"data.{key.removesuffix('_class')}_kwargs"]
@@ -65,6 +83,10 @@ def _idle_in_training(config: RunConfig) -> Idle:
         yield "dpo.sft_loss_weight is 0, so it changes only the logged sft_loss", ["dpo.sft_average_log_probs"]
     if isinstance(options, RLConfig) and not options.val_generation.temperature:
         yield "its temperature is 0", _under(f"{own}.val_generation", "top_k", "top_p")
+    if isinstance(options, RLConfig) and not options.corrects_for_the_sampler:
+        yield "the sampler is not corrected for", _under(f"{own}.importance_sampling", "mode", "max", "min")
+    if isinstance(options, RLConfig) and config.generation.reshaping:
+        yield "train/logprob_error is not logged", [f"{own}.max_logprob_error"]
     if own == "grpo":
         yield "GRPO has no critic", _under(own, "value_learning_rate", "value_clip_ratio")
     if own == "ppo":
@@ -81,17 +103,21 @@ def _idle_in_placement(config: RunConfig, shape: ClusterShape) -> Idle:
         return
     yield from _under_each("policy", config.policy.idle_keys(shape.world_size, shape.device.type))
     if own == "ppo":
-        theirs = shape.beside(critic.cluster, "ppo.critic.cluster") if critic.has_own_devices else shape
+        theirs = place(config, shape).get("critic", shape)
         yield from _under_each("ppo.critic", critic.idle_keys(theirs.world_size, theirs.device.type))
-        if critic.has_own_devices:
+        if critic.cluster.is_set:
             yield "no other role uses its devices", ["ppo.critic.offload.parameters"]
     if own in _COLUMNS:
         yield "no other role uses the devices", _under("policy.offload", "parameters", "reference", "reward_model")
         return
-    if config.policy.lora.rank or not (options.kl_coeff or (own == "ppo" and options.kl_reward.coeff)):
-        yield "this run holds no weights for a reference", ["policy.offload.reference"]
+    if not holds_a_reference(config):
+        yield "this run holds no weights for a reference", ["policy.offload.reference", f"{own}.reference"]
+    if options.reference.cluster.is_set:
+        yield "no other role uses its devices", ["policy.offload.reference"]
     if not options.env.reward_model:
         yield "the reward is no model", ["policy.offload.reward_model"]
+    if options.env.cluster.is_set:
+        yield "no other role uses its devices", ["policy.offload.reward_model"]
 
 
 def _under_each(section: str, idle: Idle) -> Idle:
@@ -115,7 +141,7 @@ def _idle_in_evaluation(config: RunConfig) -> Idle:
     elif config.data.validates:
         yield "the data section names the validation rows", ["eval.dataset_key"]
     if not config.generation.temperature:
-        yield "generation.temperature is 0", _under("generation", "top_k", "top_p")
+        yield "generation.temperature is 0", _under("generation", "top_k", "top_p", "min_p")
     if "accuracy" not in config.eval.metrics:
         yield "accuracy is not among eval.metrics", _under("eval", "env", "pass_k")
 

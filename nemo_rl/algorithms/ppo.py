@@ -2,7 +2,6 @@
 
 from nemo_rl.algorithms.advantages import GAE
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
-from nemo_rl.algorithms.losses.terms import ClippedSurrogate
 from nemo_rl.algorithms.losses.value import ValueLoss
 from nemo_rl.algorithms.rl.kl_reward import KLReward
 from nemo_rl.algorithms.rl.launch import launch
@@ -15,7 +14,7 @@ def train(config: RunConfig) -> RunResult:
     options, gae = config.ppo, config.ppo.advantage
     method = Method(
         estimator=GAE(gae.gamma, gae.lam, gae.whiten),
-        loss=PolicyGradientLoss(ClippedSurrogate(options.clip_ratio), options.kl_coeff, options.entropy_coeff),
+        loss=PolicyGradientLoss.of(options),
         value_loss=ValueLoss(options.value_clip_ratio),
         kl_reward=KLReward(options.kl_reward) if options.kl_reward.coeff else None,
         first_update=options.critic_warmup + 1,

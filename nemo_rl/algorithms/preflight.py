@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 
+from nemo_rl.algorithms.placement import policy_shape
 from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.config.policy import LoraConfig, ModelConfig
 from nemo_rl.config.run import RunConfig
@@ -146,7 +147,7 @@ def _max_seq_len(config: RunConfig, model: Any) -> int:
 
 
 def plan_shape(config: RunConfig, recipe: Recipe) -> ClusterShape:
-    shape = ClusterShape.from_config(config.cluster)
+    shape = policy_shape(config)
     policy = config.policy
     spec = ModelSpec(recipe, policy.precision, layout=policy.layout)
     check_layout(replace(spec, gradient_checkpointing=policy.gradient_checkpointing), shape, "policy")
@@ -157,7 +158,7 @@ def describe_workers(config: RunConfig, shape: ClusterShape) -> str:
     layout = config.policy.layout
     sizes = [f"{name} {size}" for name, size in layout.sizes._asdict().items() if size > 1]
     split = f" ({', '.join([layout.backend, *sizes])})" if not layout.is_default else ""
-    return f"{shape.world_size} x {shape.device.type}{split}"
+    return f"{shape}{split}"
 
 
 def plan_budget(model: ModelConfig, samples: int | None, shape: ClusterShape) -> Budget:

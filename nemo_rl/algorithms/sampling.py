@@ -1,38 +1,26 @@
-"""Setting up what samples and what scores the samples, for RL and evaluation alike."""
+"""Settling what samples and what scores the samples, for RL and evaluation alike."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Literal
 
-from nemo_rl.algorithms.preflight import ModelPlan, plan_budget
-from nemo_rl.config.generation import VllmConfig
-from nemo_rl.config.parallel import OffloadConfig
-from nemo_rl.config.policy import LoraConfig
+from nemo_rl.algorithms.placement import Placement
+from nemo_rl.algorithms.preflight import ModelPlan
+from nemo_rl.config.generation import RESHAPING
+from nemo_rl.config.policy import LoraConfig, Precision
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.prompts import Renderer
 from nemo_rl.data.task import Task
-from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
-from nemo_rl.distributed.virtual_cluster import VirtualCluster
 from nemo_rl.environments.reward_model import RewardModel
 from nemo_rl.environments.reward_pool import RewardPool
-from nemo_rl.environments.single_turn import SingleTurn
 from nemo_rl.errors import UserError
-from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import EngineSpec, Sampling
 from nemo_rl.models.generation.vllm import settings as vllm
-from nemo_rl.models.generation.worker import EngineWorker
-from nemo_rl.models.policy.interface import ModelSpec
-from nemo_rl.models.policy.planner import Budget
-from nemo_rl.models.policy.policy import Policy
-from nemo_rl.models.policy.worker import PolicyWorker
-from nemo_rl.rollouts.episode import Player
-from nemo_rl.rollouts.rollouts import Rollouts
 from nemo_rl.tracking.text import abridged
 
-log = logging.getLogger("nemo_rl")
+_PRECISIONS: dict[str, Precision] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 Reward = RewardPool | RewardModel
 
@@ -58,7 +46,7 @@ class SamplingPlan:
         return f"A prompt ({task.location}):\n{abridged(prompt)}⟦the sampled response⟧\n"
 
 
-def plan_sampling(config: RunConfig, model: ModelPlan, shape: ClusterShape) -> SamplingPlan:
+def plan_sampling(config: RunConfig, model: ModelPlan, shapes: Placement) -> SamplingPlan:
     options, length = config.generation, model.max_seq_len
     for key, limit in [
         ("generation.max_new_tokens", options.max_new_tokens),
@@ -67,43 +55,49 @@ def plan_sampling(config: RunConfig, model: ModelPlan, shape: ClusterShape) -> S
         require_below(key, limit, length)
     max_prompt_length = config.data.max_prompt_length or length - (options.max_new_tokens or 1)
     renderer = Renderer(model.template, max_prompt_length, config.data)
-    stops = frozenset(model.generation_config.eos_token_id)
-    sampling = Sampling(options.max_new_tokens or length, options.temperature, options.top_p, options.top_k, stops)
-    engine = EngineSpec("builtin", replace(model.recipe, lora=LoraConfig()), config.policy.precision, length, options)
-    on_gpu_with_vllm = shape.device.type == "cuda" and vllm.installed_version()
-    if options.backend == "vllm" or (options.backend == "auto" and on_gpu_with_vllm):
-        vllm.check(options.vllm_cfg, shape.device)
-        engine = replace(engine, backend="vllm")
-    elif options.vllm_cfg != VllmConfig():
-        log.warning("generation.vllm_cfg has no effect: the engine is builtin.")
-    return SamplingPlan(engine, sampling, renderer)
+    if max(options.stop_token_ids, default=0) >= (size := model.config.get_text_config().vocab_size):
+        raise UserError(f"generation.stop_token_ids: the model has only {size} tokens")
+    ends = () if options.ignore_eos else model.generation_config.eos_token_id
+    sampling = Sampling(
+        max_new_tokens=options.max_new_tokens or length,
+        stop_tokens=frozenset([*ends, *options.stop_token_ids]),
+        stop_strings=tuple(options.stop_strings),
+        **options.model_dump(include={"temperature", *RESHAPING}),
+    )
+    return SamplingPlan(_plan_engine(config, model, shapes), sampling, renderer)
+
+
+def _plan_engine(config: RunConfig, model: ModelPlan, shapes: Placement) -> EngineSpec:
+    options, shape = config.generation, shapes.get("generation", shapes["policy"])
+    backend, precision = _choose_backend(config, shape), config.policy.precision
+    if backend != "builtin":
+        precision = _PRECISIONS.get(getattr(options, f"{backend}_cfg").dtype, precision)
+    spec = EngineSpec(backend, replace(model.recipe, lora=LoraConfig()), precision, model.max_seq_len, options)
+    if options.urls:
+        from nemo_rl.models.generation import remote
+
+        remote.check(spec)
+    elif backend == "sglang":
+        from nemo_rl.models.generation.sglang import settings as sglang
+
+        sglang.check(spec, shape.device)
+    elif backend == "vllm":
+        vllm.check(spec, shape.device)
+    if shape.world_size % spec.workers_per_replica:
+        key = "generation.cluster" if options.cluster.is_set else "cluster"
+        raise UserError(
+            f"generation.{backend}_cfg: a replica takes {spec.workers_per_replica} workers (tensor_parallel_size x "
+            f"pipeline_parallel_size), which does not divide the {shape.world_size} of {key}"
+        )
+    return spec
+
+
+def _choose_backend(config: RunConfig, shape: ClusterShape) -> Literal["builtin", "vllm", "sglang"]:
+    if config.generation.backend != "auto":
+        return config.generation.backend
+    return "vllm" if shape.device.type == "cuda" and vllm.installed_version() else "builtin"
 
 
 def require_below(key: str, limit: int | None, max_seq_len: int) -> None:
     if limit and limit >= max_seq_len:
         raise UserError(f"{key} ({limit}) must be below policy.max_seq_len ({max_seq_len}): prompt plus response")
-
-
-class Roles:
-    """The engines and the models that take turns with them on one cluster."""
-
-    def __init__(self, config: RunConfig, plan: SamplingPlan, cluster: VirtualCluster, shape: ClusterShape) -> None:
-        self._config, self._plan, self._shape = config, plan, shape
-        self._residency = Residency()
-        # The engines go first, while the devices are empty: vLLM sizes its cache by the memory that is free.
-        self._generation = Generation(cluster.start("generation", EngineWorker, plan.engine), self._residency)
-        self._workers = cluster.start("policy", PolicyWorker, collective=True)
-
-    def add(self, role: str, spec: ModelSpec, budget: Budget) -> Policy:
-        return Policy(self._workers, role, spec, budget, self._residency)
-
-    def rollouts(self, policy: Policy, reward: Reward | None, seed: int) -> Rollouts:
-        judge, config = None, self._config
-        if isinstance(reward, RewardModel):
-            # It may be of any family and size, so it is only sharded over all workers, which always fits.
-            offload = OffloadConfig(parameters=config.policy.offload.reward_model)
-            spec = ModelSpec(reward.recipe, config.policy.precision, offload=offload)
-            judge = partial(reward.score, self.add("reward", spec, plan_budget(config.policy, None, self._shape)))
-        environment = partial(SingleTurn, reward if isinstance(reward, RewardPool) else None)
-        player = Player(self._generation, self._plan.renderer, environment, self._plan.engine.max_seq_len)
-        return Rollouts(player, policy, seed, judge)

@@ -32,6 +32,8 @@ def compose(algorithm: str, path: Path | None, overrides: Sequence[str]) -> dict
             _drop_empty_headings(layer)
             _respell_precision(layer, algorithm, origin, OmegaConf.select(merged, "policy.precision"))
             _respell(layer, "sft" if algorithm == "eval" else algorithm, origin)
+            if algorithm == "eval":
+                _respell_model(layer, origin)
             merged.merge_with(layer)
         return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except OmegaConfBaseException as error:
@@ -117,6 +119,15 @@ def _respell(layer: DictConfig, algorithm: str, origin: str) -> None:
                 parent, _, name = section.rpartition(".")
                 del OmegaConf.select(layer, parent)[name]
             OmegaConf.update(layer, key, written[other])
+
+
+def _respell_model(layer: DictConfig, origin: str) -> None:
+    written = flatten(OmegaConf.to_container(layer))  # type: ignore[arg-type]
+    if (name := written.get("generation.model_name")) not in (None, "${policy.model_name}"):
+        if written.get("policy.model_name", name) not in (name, "${generation.model_name}"):
+            raise UserError(f"in {origin}, generation.model_name and policy.model_name are one option, and differ")
+        OmegaConf.update(layer, "policy.model_name", name)
+        layer.generation.model_name = "${policy.model_name}"
 
 
 def _respell_precision(layer: DictConfig, algorithm: str, origin: str, earlier: str | None) -> None:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from nemo_rl.config.cluster import DevicesConfig
 from nemo_rl.config.section import Arguments, Location, Section
 
 
@@ -18,6 +19,7 @@ class EnvConfig(Section):
     """Seconds after which a reward call is killed. The response scores 0 and is counted."""
     num_workers: PositiveInt = 2
     """Processes that compute rewards."""
+    cluster: DevicesConfig = DevicesConfig()
 
     @property
     def reward_model(self) -> str | None:

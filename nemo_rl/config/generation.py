@@ -1,41 +1,99 @@
 """Options of the `generation` section."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from nemo_rl.config.section import Arguments, Section
+from nemo_rl.config.cluster import DevicesConfig
+from nemo_rl.config.endpoint import EndpointConfig
+from nemo_rl.config.engines import VllmConfig
+from nemo_rl.config.section import Location, Section
+from nemo_rl.config.sglang import SglangConfig
 
-
-class VllmConfig(Section):
-    gpu_memory_utilization: float = Field(0.5, gt=0, lt=1)
-    """Share of each GPU's memory that vLLM holds while it samples. It hands that back for training."""
-    enforce_eager: bool = False
-    """Do without compilation and CUDA graphs: a quicker start and slower sampling."""
-    engine_kwargs: Arguments = Field(default_factory=dict)
-    """More of vLLM's `EngineArgs`."""
+# With any of these, the distribution that is sampled is not the trainer's.
+RESHAPING = (
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "min_new_tokens",
+)
 
 
 class GenerationConfig(Section):
-    backend: Literal["auto", "builtin", "vllm"] = "auto"
+    backend: Literal["auto", "builtin", "vllm", "sglang"] = "auto"
     """The engine. `auto` is vLLM on GPUs where it is installed, and else `builtin`."""
+    model_name: Location | None = None
+    """In `eval`, another spelling of `policy.model_name`. In training, the engines always sample from the policy."""
     temperature: NonNegativeFloat = 1.0
     """Divides the logits, in sampling and in training alike. In `eval`, 0 takes the likeliest token."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample from the fewest tokens that hold this much probability."""
     top_k: PositiveInt | None = None
     """Sample from this many of the likeliest tokens. Null takes all."""
+    min_p: float = Field(0.0, ge=0, le=1)
+    """Sample from the tokens that are at least this share as likely as the likeliest."""
+    repetition_penalty: PositiveFloat = 1.0
+    """Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the response."""
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    """Is taken from the logit of each token in the response."""
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    """Is taken from a token's logit for each time that it is in the response."""
     max_new_tokens: PositiveInt | None = None
     """Most tokens in a response. Null is all that `policy.max_seq_len` leaves."""
+    min_new_tokens: NonNegativeInt = 0
+    """Tokens that a response has before anything can stop it."""
     eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None
     """Tokens that end a response. Null takes every end token of the model and its tokenizer."""
+    ignore_eos: bool = False
+    """Sample on past those tokens."""
+    stop_token_ids: list[NonNegativeInt] = Field(default_factory=list)
+    """More tokens that end a response."""
+    stop_strings: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """A response ends with the token that completes one of these texts."""
+    length_penalty: float = 1.0
+    """Is for beam search, which no engine does."""
+    early_stopping: bool = False
+    """Is for beam search too."""
+    pad_token_id: NonNegativeInt | None = None
+    """Is for padding, which no engine needs."""
     max_num_seqs: PositiveInt = 256
-    """Most responses that one engine samples at a time."""
+    """Most responses that one replica samples at a time."""
+    max_requests_in_flight: PositiveInt | None = None
+    """Most requests that one replica holds, running or queued. The rest wait in order. Null is 2 x `max_num_seqs`."""
+    sync_bucket_mib: PositiveFloat = 256.0
+    """Weights reach the engines in buckets of at most this many MiB, or of one tensor where that is larger."""
+    offload: bool = True
+    """Hand back the engines' memory while another role uses their devices."""
+    cluster: DevicesConfig = DevicesConfig()
+    urls: list[Location] = Field(default_factory=list)
+    """Running servers of `backend`, to use in place of starting engines. Their weights are replaced."""
     vllm_cfg: VllmConfig = VllmConfig()
+    sglang_cfg: SglangConfig = SglangConfig()
+    endpoint: EndpointConfig = EndpointConfig()
 
     @property
-    def cuts_off(self) -> bool:
-        return self.top_p < 1 or self.top_k is not None
+    def sync_bucket_bytes(self) -> int:
+        return int(self.sync_bucket_mib * 2**20)
+
+    @property
+    def reshaping(self) -> list[str]:
+        """The keys that make the sampler's log-probs those of another distribution than the trainer's."""
+        return [f"generation.{key}" for key in RESHAPING if getattr(self, key) != type(self).model_fields[key].default]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.max_new_tokens and self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(f"min_new_tokens cannot exceed max_new_tokens ({self.max_new_tokens})")
+        if self.urls and self.backend not in ("vllm", "sglang"):
+            raise ValueError("urls: set backend to vllm or sglang, whichever those servers run")
+        if self.urls and self.cluster.is_set:
+            raise ValueError("set urls or cluster, not both: running servers have their devices already")
+        if len({url.rstrip("/") for url in self.urls}) < len(self.urls):
+            raise ValueError("urls names a server twice")
+        return self
 
 
 class ValidationSamplingConfig(Section):

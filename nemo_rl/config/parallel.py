@@ -117,16 +117,17 @@ class MegatronConfig(Layout):
 
 
 class OffloadConfig(Section):
-    parameters: bool = False
-    """Keep the weights in the CPU's memory while another role uses the GPUs."""
+    parameters: bool | None = None
+    """Keep the weights and AdamW's moments in the CPU's memory while another role uses the GPUs. Null does so on GPUs
+    that are shared with vLLM or SGLang."""
     optimizer: bool = False
-    """Keep AdamW's moments there, except during its step."""
+    """Keep AdamW's moments there always, except during its step."""
     activations: bool = False
     """Keep there what the backward pass needs from the forward pass."""
 
 
 class PolicyOffloadConfig(OffloadConfig):
-    reference: bool = False
-    """Keep the reference's weights there while it is not in use."""
-    reward_model: bool = False
-    """Keep a reward model's weights there while it is not in use."""
+    reference: bool | None = None
+    """Keep the reference's weights there while it is not in use. Null is as for `parameters`."""
+    reward_model: bool | None = None
+    """Keep a reward model's weights there while it is not in use. Null is as for `parameters`."""

@@ -17,6 +17,22 @@ class PolicyLossConfig(Section):
     """The policy loss. `ppo_clip` is PPO's clipped surrogate."""
 
 
+class ImportanceSamplingConfig(Section):
+    level: Literal["auto", "token", "sequence", "none"] = "auto"
+    """Weigh the policy term by the trainer's probability over the sampler's, of each token or of the whole response.
+    `auto` is `token` where `max_staleness` is above 0, and else `none`."""
+    mode: Literal["clip", "mask"] = "clip"
+    """A weight outside the bounds becomes the bound (`clip`) or 0 (`mask`)."""
+    max: float = Field(2.0, ge=1)
+    """The weights' upper bound."""
+    min: float = Field(0.0, ge=0, le=1)
+    """Their lower bound."""
+
+
+class ReferenceConfig(Section):
+    cluster: DevicesConfig = DevicesConfig()
+
+
 class RLConfig(TrainingConfig):
     learning_rate: NonNegativeFloat = 1e-6
     """The peak learning rate."""
@@ -35,13 +51,25 @@ class RLConfig(TrainingConfig):
     """The critic's peak learning rate. `ppo.critic.learning_rate` is another spelling."""
     value_clip_ratio: PositiveFloat | None = 0.5
     """How far a value may move towards its return in one step before its gradient stops. Null does not clip."""
+    max_staleness: NonNegativeInt = 0
+    """Most steps by which the weights that sampled a token may lag the trainer's. Above 0, the engines sample for the
+    steps to come while the policy trains."""
+    max_logprob_error: PositiveFloat = 0.05
+    """The run warns when the sampler's and the trainer's log-probs differ by more than this, on average."""
+    importance_sampling: ImportanceSamplingConfig = ImportanceSamplingConfig()
     loss: PolicyLossConfig = PolicyLossConfig()
+    reference: ReferenceConfig = ReferenceConfig()
     env: EnvConfig = EnvConfig()
     val_generation: ValidationSamplingConfig = ValidationSamplingConfig()
 
     @property
     def samples_per_step(self) -> int:
         return self.num_prompts_per_step * self.num_generations_per_prompt
+
+    @property
+    def corrects_for_the_sampler(self) -> bool:
+        level = self.importance_sampling.level
+        return self.max_staleness > 0 if level == "auto" else level != "none"
 
     @model_validator(mode="after")
     def _updates_divide(self) -> Self:
@@ -104,10 +132,6 @@ class CriticConfig(UpdateConfig, ModelConfig):
     num_epochs_per_step: PositiveInt = 1
     """The critic's passes over one step's samples."""
     cluster: DevicesConfig = DevicesConfig()
-
-    @property
-    def has_own_devices(self) -> bool:
-        return self.cluster != DevicesConfig()
 
 
 class PPOConfig(RLConfig):

@@ -58,6 +58,14 @@ class RunConfig(Section):
         return getattr(self, self.algorithm)
 
     @property
+    def max_staleness(self) -> int:
+        return getattr(self.training, "max_staleness", 0)
+
+    @property
+    def serves(self) -> bool:
+        return self.generation.endpoint.enabled and isinstance(self.training, RLConfig)
+
+    @property
     def data_seed(self) -> int:
         return self.seed if self.data.dataset_cfg.seed is None else self.data.dataset_cfg.seed
 
@@ -94,4 +102,10 @@ class RunConfig(Section):
             )
         if isinstance(self.training, RLConfig) and not self.generation.temperature:
             raise ValueError("generation.temperature: RL learns from the differences of samples, so it must be above 0")
+        if isinstance(self.training, RLConfig) and self.rl.corrects_for_the_sampler and self.generation.reshaping:
+            raise ValueError(
+                f"{algorithm}.importance_sampling compares the sampler's log-probs with the trainer's, and with "
+                f"{self.generation.reshaping[0]} they are of another distribution. Leave that at its default, or set "
+                f"{algorithm}.importance_sampling.level=none."
+            )
         return self

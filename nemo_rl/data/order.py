@@ -1,6 +1,7 @@
 """Which rows each step takes."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -25,7 +26,7 @@ class Order(Protocol):
     def next_step(self) -> list[int]: ...
 
     def feed_back(self, rewards: list[float]) -> None:
-        """Take the mean reward of each of the last step's rows."""
+        """Take the mean reward of each row of the first step that has had none. Later ones may have been drawn."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -75,7 +76,8 @@ class SamplerOrder:
 
     _sampler: Any
     _indices: Iterator[Any]
-    _history: list[list[Any]]  # each step's rows and rewards
+    _history: list[list[Any]]  # each step's rows, its rewards, and how many steps had been drawn when those came
+    _fed: int  # steps
 
     def __init__(self, records: Sequence[Any], per_step: int, config: DataConfig, seed: int) -> None:
         self._code = UserCode.read(str(config.sampler), "data.sampler")
@@ -102,23 +104,28 @@ class SamplerOrder:
         return rows
 
     def feed_back(self, rewards: list[float]) -> None:
-        self._history[-1][1] = rewards
+        rows = self._history[self._fed][0]
+        self._history[self._fed] = [rows, rewards, len(self._history)]
+        self._fed += 1
         if hasattr(self._sampler, "update"):
             with self._calling("update"):
-                self._sampler.update(list(self._history[-1][0]), list(rewards))
+                self._sampler.update(list(rows), list(rewards))
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": list(self._history)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._history, self._indices = [], iter(())
+        self._history, self._indices, self._fed = [], iter(()), 0
         with self._calling("build"):
             self._sampler = self._build()
-        for rows, rewards in state.get("history", ()):
+        due = defaultdict(list)
+        for step, (rows, rewards, *drawn) in enumerate(state.get("history", ()), 1):
             self.next_step()
             self._history[-1][0] = rows  # those that were trained, should the sampler have changed since
             if rewards is not None:
-                self.feed_back(rewards)
+                due[drawn[0] if drawn else step].append(rewards)  # older checkpoints were all synchronous
+            for each in due.pop(step, ()):
+                self.feed_back(each)
 
     def _take(self) -> list[int]:
         rows = list(map(index, islice(self._indices, self._per_step)))

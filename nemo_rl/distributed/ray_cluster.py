@@ -22,14 +22,15 @@ _ROLE_SHARE = 0.25  # of a slot; Ray only books it, so it bounds the roles in a 
 
 
 class RayCluster:
-    def __init__(self, shape: ClusterShape, placement: Any, plugins: Sequence[str]) -> None:
+    def __init__(self, shape: ClusterShape, placement: Any, plugins: Sequence[str], workers_on_node: int) -> None:
+        self._workers_on_node = workers_on_node
         self._plugins = plugins
         self._shape = shape
         self._placement = placement
 
     @classmethod
     @contextmanager
-    def reserve(cls, shape: ClusterShape, plugins: Sequence[str]) -> Iterator["RayCluster"]:
+    def reserve(cls, shape: ClusterShape, plugins: Sequence[str], workers_on_node: int) -> Iterator["RayCluster"]:
         bundle = {"CPU": 1, "GPU": 1} if shape.device.type == "cuda" else {"CPU": 1}
         nodes = [node for node in _choose_nodes(shape, bundle) for _ in range(shape.workers_per_node)]
         placement = ray.util.placement_group(
@@ -38,25 +39,32 @@ class RayCluster:
         try:
             if not placement.wait(_RESERVE_SECONDS):
                 raise UserError(f"cluster: another job took the resources for these {len(nodes)} workers")
-            yield cls(shape, placement, plugins)
+            yield cls(shape, placement, plugins, workers_on_node)
         finally:
             ray.util.remove_placement_group(placement)  # which ends its actors
 
-    def start(self, role: str, worker: Callable[..., object], *args: Any, collective: bool = False) -> WorkerGroup:
+    def start(
+        self, role: str, worker: Callable[..., object], *args: Any, collective: bool = False, replicas: int = 1
+    ) -> WorkerGroup:
         shape = self._shape
         actors = [self._actor(bundle) for bundle in range(shape.world_size)]
         places = gather([RayWorker(actor, role, bundle).host("locate") for bundle, actor in enumerate(actors)])
         # Ray hands a node's GPUs to bundles in any order. Ranks go by node and then by GPU, in every group alike.
         order = sorted(range(len(actors)), key=lambda i: (i // shape.workers_per_node, places[i].gpus, i))
         workers = [RayWorker(actors[bundle], role, rank) for rank, bundle in enumerate(order)]
-        slots = [Slot(rank, len(order), shape.device, places[i].host, remote=True) for rank, i in enumerate(order)]
-        setting = shape.workers_per_node, Path.cwd(), self._plugins
+        size = len(order) // replicas
+        slots = [
+            Slot(index % size, size, shape.device, place.host, True, index // size, place.scratch)
+            for index, place in enumerate(places[bundle] for bundle in order)
+        ]
+        setting = self._workers_on_node, Path.cwd(), self._plugins
         gather([w.host("settle", s, *setting) for w, s in zip(workers, slots, strict=True)])
-        if collective and len(workers) > 1:
-            address = workers[0].host("open_rendezvous", shape.num_nodes == 1).result()
-            gather([w.host("join_rendezvous", address) for w in workers])
+        for first in range(0, len(order), size) if collective and size > 1 else ():
+            on_one_node = first // shape.workers_per_node == (first + size - 1) // shape.workers_per_node
+            address = workers[first].host("open_rendezvous", on_one_node).result()
+            gather([w.host("join_rendezvous", address) for w in workers[first : first + size]])
         gather([w.host("build", worker, *args) for w in workers])
-        return WorkerGroup(workers)
+        return WorkerGroup(workers, slots)
 
     def _actor(self, bundle: int) -> Any:
         return (

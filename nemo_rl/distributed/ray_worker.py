@@ -18,13 +18,15 @@ from nemo_rl.user_code import import_plugins
 class Place(NamedTuple):
     host: str
     gpus: list[str]
+    scratch: str
 
 
 class Host:
     """The actor. It starts empty, because a worker's rank depends on where Ray has put it."""
 
     def locate(self) -> Place:
-        return Place(ray.util.get_node_ip_address(), [str(gpu).zfill(3) for gpu in ray.get_gpu_ids()])
+        folder = ray._private.worker.global_worker.node.get_session_dir_path()
+        return Place(ray.util.get_node_ip_address(), [str(gpu).zfill(3) for gpu in ray.get_gpu_ids()], folder)
 
     def settle(self, slot: Slot, workers_on_node: int, driver_folder: Path, plugins: Sequence[str]) -> None:
         self._slot = slot
@@ -37,8 +39,7 @@ class Host:
         import_plugins(plugins)
 
     def open_rendezvous(self, on_one_machine: bool) -> Address:
-        folder = ray._private.worker.global_worker.node.get_session_dir_path()
-        return self._rendezvous.open(folder if on_one_machine else None)
+        return self._rendezvous.open(on_one_machine)
 
     def join_rendezvous(self, address: Address) -> None:
         self._rendezvous.join(address)
@@ -62,10 +63,6 @@ class RayWorker:
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         return self.host("call", method, *args)
-
-    def hold(self, method: str, *args: Any) -> tuple[Future[Any], Any]:
-        answer, payload = self._actor.call.options(num_returns=2).remote(method, *args)
-        return self._future(answer), payload
 
     def _future(self, reference: Any) -> Future[Any]:
         named: Future[Any] = Future()

@@ -27,21 +27,22 @@ class ClusterShape:
     def gpus_per_node(self) -> int:
         return self.workers_per_node if self.device.type == "cuda" else 0
 
+    def __str__(self) -> str:
+        return f"{self.world_size} x {self.device.type}"
+
     @classmethod
-    def from_config(cls, config: ClusterConfig) -> "ClusterShape":
+    def from_config(cls, config: ClusterConfig, gpus_of_others: int = 0) -> "ClusterShape":
         address = config.ray.address or os.environ.get("RAY_ADDRESS") or None
         present = torch.cuda.device_count()
         gpus = config.gpus_per_node
         if gpus is None:
-            gpus = (config.workers_per_node or present) if present else 0
+            gpus = (config.workers_per_node or max(1, present - gpus_of_others * (not address))) if present else 0
         return _checked(config, "cluster", gpus, present, address)
 
-    def beside(self, config: DevicesConfig, key: str) -> "ClusterShape":
+    def beside(self, config: DevicesConfig, key: str, gpus_taken: int) -> "ClusterShape":
         """More devices, for one role alone."""
-        gpus = config.gpus_per_node
-        if gpus is None:
-            gpus = (config.workers_per_node or 1) if self.gpus_per_node else 0
-        return _checked(config, key, gpus, torch.cuda.device_count() - self.gpus_per_node, self.address)
+        gpus = config.gpus_beside_gpus if self.gpus_per_node else config.gpus_per_node or 0
+        return _checked(config, key, gpus, torch.cuda.device_count() - gpus_taken, self.address)
 
 
 def _checked(config: DevicesConfig, key: str, gpus: int, free_gpus: int, address: str | None) -> ClusterShape:

@@ -18,6 +18,8 @@ class Slot:
     device: torch.device
     host: str = "127.0.0.1"
     remote: bool = False  # in a process other than the driver's
+    replica: int = 0  # which of a role's process groups the rank and the size are of
+    scratch: str | None = None  # a folder that the workers on its machine share, and that goes when they do
 
 
 def usable_cores() -> int:
@@ -32,29 +34,29 @@ def keep_collectives_on_loopback() -> None:
 
 
 class Rendezvous:
-    """Joins a group's workers into one torch.distributed process group."""
+    """Where the members of a process group meet."""
 
     def __init__(self, slot: Slot) -> None:
         self._slot = slot
         self._listener: socket.socket | None = None
 
-    def open(self, shared_folder: str | None) -> Address:
+    def open(self, on_one_machine: bool) -> Address:
         """Called on rank 0. Workers on one machine meet in a file, as torch's TCP store asks DNS about its peers."""
-        if shared_folder:
-            return f"{shared_folder}/rendezvous_{uuid.uuid4().hex}"
+        if on_one_machine:
+            return f"{self._slot.scratch}/rendezvous_{uuid.uuid4().hex}"
         # Left to itself, that store would listen on every interface.
         self._listener = socket.create_server((self._slot.host, 0), backlog=socket.SOMAXCONN)
         return self._listener.getsockname()
 
-    def join(self, address: Address) -> None:
-        slot = self._slot
-        store: dist.Store
+    def store(self, address: Address, rank: int, size: int) -> dist.Store:
         if isinstance(address, str):
-            store = dist.FileStore(address, slot.world_size)
-        else:
-            descriptor = self._listener.detach() if self._listener else None
-            store = dist.TCPStore(*address, slot.world_size, is_master=slot.rank == 0, master_listen_fd=descriptor)
-        _join(store, slot)
+            return dist.FileStore(address, size)
+        descriptor = self._listener.detach() if self._listener else None
+        return dist.TCPStore(*address, size, is_master=rank == 0, master_listen_fd=descriptor)
+
+    def join(self, address: Address) -> None:
+        """Form torch.distributed's default group."""
+        _join(self.store(address, self._slot.rank, self._slot.world_size), self._slot)
 
 
 def form_group_of_one(slot: Slot) -> None:

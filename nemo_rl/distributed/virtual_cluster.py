@@ -12,8 +12,11 @@ from nemo_rl.distributed.worker_group import LocalWorker, WorkerGroup
 
 
 class VirtualCluster(Protocol):
-    def start(self, role: str, worker: Callable[..., object], *args: Any, collective: bool = False) -> WorkerGroup:
-        """Build `worker(slot, *args)` in every slot. With `collective`, several workers form a process group first."""
+    def start(
+        self, role: str, worker: Callable[..., object], *args: Any, collective: bool = False, replicas: int = 1
+    ) -> WorkerGroup:
+        """Build `worker(slot, *args)` in every slot. With `collective`, each replica's workers form a process group
+        first, if there are several."""
 
 
 class InProcessCluster:
@@ -22,8 +25,10 @@ class InProcessCluster:
     def __init__(self, device: torch.device) -> None:
         self._slot = Slot(rank=0, world_size=1, device=device)
 
-    def start(self, role: str, worker: Callable[..., object], *args: Any, collective: bool = False) -> WorkerGroup:
-        return WorkerGroup([LocalWorker(worker(self._slot, *args))])
+    def start(
+        self, role: str, worker: Callable[..., object], *args: Any, collective: bool = False, replicas: int = 1
+    ) -> WorkerGroup:
+        return WorkerGroup([LocalWorker(worker(self._slot, *args))], [self._slot])
 
 
 @contextmanager
@@ -40,4 +45,10 @@ def open_clusters(
     with connect(shapes), ExitStack() as stack:
         from nemo_rl.distributed.ray_cluster import RayCluster
 
-        yield [stack.enter_context(RayCluster.reserve(shape, plugins)) for shape in shapes]
+        together = sum(shape.workers_per_node for shape in shapes)  # a private cluster is one machine
+        yield [
+            stack.enter_context(
+                RayCluster.reserve(shape, plugins, shape.workers_per_node if shape.address else together)
+            )
+            for shape in shapes
+        ]

@@ -4,16 +4,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any, Protocol, TypeVar
 
+from nemo_rl.distributed.slot import Slot
+
 T = TypeVar("T")
 
 
 class Worker(Protocol):
     def call(self, method: str, *args: Any) -> Future[Any]:
         """Run a method, after those called before it."""
-
-    def hold(self, method: str, *args: Any) -> tuple[Future[Any], Any]:
-        """Run a method that returns (answer, payload). The answer comes back. The payload stays where it is, and
-        its handle stands for it as an argument to any worker, so that it never passes through the driver."""
 
 
 class LocalWorker:
@@ -23,16 +21,14 @@ class LocalWorker:
         self._instance = instance
 
     def call(self, method: str, *args: Any) -> Future[Any]:
-        return _done(getattr(self._instance, method)(*args))
-
-    def hold(self, method: str, *args: Any) -> tuple[Future[Any], Any]:
-        answer, payload = self.call(method, *args).result()
-        return _done(answer), payload
+        future: Future[Any] = Future()
+        future.set_result(getattr(self._instance, method)(*args))
+        return future
 
 
 class WorkerGroup:
-    def __init__(self, workers: Sequence[Worker]) -> None:
-        self.workers = list(workers)
+    def __init__(self, workers: Sequence[Worker], slots: Sequence[Slot]) -> None:
+        self.workers, self.slots = list(workers), list(slots)
 
     def __len__(self) -> int:
         return len(self.workers)
@@ -52,9 +48,3 @@ def gather(futures: Sequence[Future[T]]) -> list[T]:
     for future in finished:
         future.result()
     return [future.result() for future in futures]
-
-
-def _done(value: T) -> Future[T]:
-    future: Future[T] = Future()
-    future.set_result(value)
-    return future

@@ -23,6 +23,11 @@ class Episode:
     reward: float
     metrics: Metrics
 
+    @property
+    def version(self) -> int:
+        """Of the weights that sampled its oldest token."""
+        return self.completion.versions[0]
+
     def sample(self, episode: int) -> Sample:
         """The very tokens that the engine saw and sampled. Only the sampled ones are trained."""
         untrained = len(self.prompt)
@@ -32,7 +37,7 @@ class Episode:
             group=self.group,
             episode=episode,
             columns={"sampler_logprobs": [0.0] * untrained + self.completion.logprobs},
-            scalars={"reward": self.reward, "version": self.completion.version},
+            scalars={"reward": self.reward, "version": self.version},
         )
 
 
@@ -45,12 +50,12 @@ class Player:
     environment: Callable[[], Environment]
     max_seq_len: int
 
-    async def play(self, task: Task, sampling: Sampling, *, seed: int, group: int) -> Episode:
+    async def play(self, task: Task, sampling: Sampling, occasion: str, group: int, seed: int) -> Episode:
         environment = self.environment()
         prompt = self.renderer.prompt(await environment.reset(task), task.tools)
         sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, self.max_seq_len - len(prompt)))
-        completion = await self.generation.generate(prompt, sampling, seed, group)
-        response = self.renderer.text(completion.tokens[:-1] if completion.stop_reason == "stop" else completion.tokens)
+        completion = await self.generation.generate(prompt, sampling, seed, (occasion, group))
+        response = self.renderer.text(completion.spoken(sampling))
         transition = await environment.step({"role": "assistant", "content": response})
         if not transition.done:
             raise RunError(f"{task.location}: the environment asked for a second turn, and an episode has one")

@@ -1,50 +1,62 @@
 """Groups of episodes, sampled with the newest weights."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from nemo_rl.data.task import Task
 from nemo_rl.environments.reward_model import Judge
+from nemo_rl.metrics import Metrics
 from nemo_rl.models.generation.interface import Sampling
-from nemo_rl.models.policy.policy import Policy
-from nemo_rl.models.weight_sync import sync_weights
+from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.episode import Episode, Player
 from nemo_rl.seeds import derive_seed
 
-T = TypeVar("T")
-
 
 class Rollouts:
-    def __init__(self, player: Player, policy: Policy, seed: int, judge: Judge | None = None) -> None:
+    def __init__(self, player: Player, sync: WeightSync, seed: int, judge: Judge | None = None) -> None:
+        self.generation = player.generation
         self._player = player
-        self._policy = policy
+        self._sync = sync
         self._seed = seed
         self._judge = judge
         self._version = 0
+        self._waited_seconds = 0.0
 
     def publish(self, version: int) -> None:
         """Give the engines the policy's weights."""
         self._version = version
-        sync_weights(self._policy, self._player.generation, version)
+        self._sync.publish(version)
 
     def play(self, tasks: Sequence[Task], sampling: Sampling, group_size: int, occasion: str) -> list[Episode]:
+        return self.finish(self.begin(tasks, sampling, group_size, occasion))
+
+    def begin(self, tasks: Sequence[Task], sampling: Sampling, group_size: int, occasion: str) -> Future[list[Episode]]:
         """All episodes at once, so that rewards are computed while the engine samples."""
 
         async def everything() -> list[Episode]:
             return await asyncio.gather(
                 *(
-                    self._player.play(task, sampling, seed=derive_seed(self._seed, occasion, group, i), group=group)
+                    self._player.play(task, sampling, occasion, group, derive_seed(self._seed, occasion, group, i))
                     for group, task in enumerate(tasks)
                     for i in range(group_size)
                 )
             )
 
-        if not self._player.generation.awake:  # a reward model or a save has had its devices
+        if not self.generation.awake:  # a reward model or a save has had its devices
             self.publish(self._version)
-        episodes = run_coroutine(everything())
+        return self.generation.loop.start(everything())
+
+    def finish(self, begun: Future[list[Episode]]) -> list[Episode]:
+        if not (self.generation.awake or begun.done()):
+            self.publish(self._version)
+        start = time.perf_counter()
+        episodes = self.generation.loop.wait(begun)
+        self._waited_seconds += time.perf_counter() - start
         if self._judge is None:
             return episodes
         scores = self._judge([(episode.task, episode.response) for episode in episodes])
@@ -52,6 +64,14 @@ class Rollouts:
             replace(episode, reward=score.value, metrics=episode.metrics | score.metrics | {"reward": score.value})
             for episode, score in zip(episodes, scores, strict=True)
         ]
+
+    @contextmanager
+    def timing_idleness(self, times: Metrics) -> Iterator[None]:
+        """For how much of the block the trainer waits for episodes, and a replica has nothing to sample."""
+        start, waited, busy = time.perf_counter(), self._waited_seconds, self.generation.busy_seconds
+        yield
+        times["time/trainer_idle"] = self._waited_seconds - waited
+        times["time/engine_idle"] = max(0.0, time.perf_counter() - start - (self.generation.busy_seconds - busy))
 
     def record(self, episode: Episode) -> dict[str, Any]:
         """An episode as a row of the run folder."""
@@ -63,14 +83,3 @@ class Rollouts:
             "reward": episode.reward,
             "stop_reason": episode.completion.stop_reason,
         }
-
-
-def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:  # a notebook's own loop has this thread
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, coroutine).result()
-    return asyncio.run(coroutine)

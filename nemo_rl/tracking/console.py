@@ -54,7 +54,8 @@ class Console(logging.Handler):
             logging.getLogger("nemo_rl").removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.say(f"notice: {record.getMessage()}", "yellow")
+        label, style = ("WARNING", "bold red") if record.levelno >= logging.ERROR else ("notice", "yellow")
+        self.say(f"{label}: {record.getMessage()}", style)
 
     def say(self, text: str, style: str | None = None) -> None:
         encoding = self._console.encoding  # a character that the locale lacks must not end a run

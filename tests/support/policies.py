@@ -3,10 +3,10 @@
 import math
 import random
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
-import ray
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -14,11 +14,16 @@ from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
 from nemo_rl.algorithms.losses.terms import ClippedSurrogate
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.checkpoint.tensors import open_shards
+from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig
+from nemo_rl.distributed.buckets import plan_buckets
+from nemo_rl.distributed.channels import Direct
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
-from nemo_rl.distributed.worker_group import WorkerGroup
+from nemo_rl.distributed.worker_group import WorkerGroup, gather
+from nemo_rl.models.generation.interface import EngineSpec
+from nemo_rl.models.generation.merging import Merger
 from nemo_rl.models.policy.interface import ModelSpec, OptimizerSpec
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.policy import Policy
@@ -118,9 +123,18 @@ def plain_name(name):
 
 
 def exported(policy):
-    """The weights as an engine gets them."""
-    buckets = [each if isinstance(each, dict) else ray.get(each) for each in policy.export_weights(1 << 16)]
-    return {name: tensor for bucket in buckets for name, tensor in bucket.items()}
+    """The weights as an engine gets them, with any adapter merged in."""
+    policy.workers.workers[0].call("open_channel", Direct).result()
+    buckets = plan_buckets(policy.begin_export(), 1 << 16)
+    weights = {name: t.cpu() for bucket in buckets for name, t in bucket.views(gather(policy.send(bucket))[0]).items()}
+    policy.end_export()
+    if not policy.recipe.lora.rank:
+        return weights
+    merged, spec = {}, EngineSpec("builtin", policy.recipe, "fp32", 128, GenerationConfig())
+    merger = Merger(policy.recipe, spec, CPU)
+    merger.take(weights)
+    merger.merge_into(SimpleNamespace(load=merged.update))
+    return merged
 
 
 def assert_plain_gradients(policy, folder, model, samples, loss, rtol=1e-4, atol=1e-6):

@@ -75,3 +75,16 @@ class FlakyEngineWorker(EngineWorker):
         if 2 <= self.calls <= self.last_failure:
             raise OSError("the device hiccuped")
         return finished
+
+
+class WatchedEngineWorker(EngineWorker):
+    """The real worker, with a record of its requests."""
+
+    def __init__(self, slot, spec):
+        super().__init__(slot, spec)
+        self.requests, self.most_open = [], 0
+
+    def advance(self, requests, abandoned):
+        self.requests += requests
+        self.most_open = max(self.most_open, len(self._open - abandoned) + len(requests))
+        return super().advance(requests, abandoned)

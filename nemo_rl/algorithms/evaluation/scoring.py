@@ -9,12 +9,12 @@ from nemo_rl.algorithms.evaluation import text
 from nemo_rl.algorithms.evaluation.statistics import confidence_interval, majority_vote, pass_at
 from nemo_rl.config.evaluation import EvalConfig
 from nemo_rl.data.task import Task
+from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.environments.math_reward import final_answer
 from nemo_rl.environments.reward_pool import RewardPool, Score
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, by_dataset, combine
 from nemo_rl.rollouts.episode import Episode
-from nemo_rl.rollouts.rollouts import run_coroutine
 
 Scored = tuple[Episode, Metrics]
 
@@ -39,7 +39,9 @@ class Scoring:
         """The metrics that one response has."""
         scores = [self._compare(episode.response, episode.task.answer) for episode in episodes]
         for name, pool in self.functions.items():
-            for own, score in zip(scores, run_coroutine(_call(pool, episodes)), strict=True):
+            with EventLoop() as loop:
+                results = loop.run(_call(pool, episodes))
+            for own, score in zip(scores, results, strict=True):
                 own[name] = score.value
                 own[f"{name}/timed_out"] = score.metrics["reward_timeouts"]
         return scores

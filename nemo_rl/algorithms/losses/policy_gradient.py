@@ -7,8 +7,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from nemo_rl.algorithms.losses.terms import k3, token_ratio
+from nemo_rl.algorithms.losses.terms import ClippedSurrogate, TruncatedImportance, k3, token_ratio
 from nemo_rl.batch import Batch
+from nemo_rl.config.rl import RLConfig
 from nemo_rl.models.policy.interface import Output, Outputs
 
 
@@ -17,7 +18,13 @@ class PolicyGradientLoss:
     surrogate: Callable[[Tensor, Tensor], dict[str, Tensor]]
     kl_coeff: float = 0.0
     entropy_coeff: float = 0.0
+    correction: TruncatedImportance | None = None  # for the sampler
     whole_groups: ClassVar[bool] = False
+
+    @classmethod
+    def of(cls, options: RLConfig) -> "PolicyGradientLoss":
+        surrogate = ClippedSurrogate(options.clip_ratio)
+        return cls(surrogate, options.kl_coeff, options.entropy_coeff, TruncatedImportance.of(options))
 
     @property
     def needs(self) -> frozenset[Output]:
@@ -37,6 +44,9 @@ class PolicyGradientLoss:
         old_logprobs = batch.columns.get("old_logprobs", logprobs.detach())
         ratio = token_ratio(logprobs, old_logprobs)
         terms = self.surrogate(ratio, batch["advantages"]) | {"ratio": ratio}
+        if self.correction:
+            terms |= self.correction(batch, old_logprobs)
+            terms["loss"] = terms["loss"] * terms["importance_weight"]
         if self.kl_coeff:
             terms["kl"] = k3(logprobs, batch["reference_logprobs"])
             terms["loss"] = terms["loss"] + self.kl_coeff * terms["kl"]

@@ -24,10 +24,9 @@ _KEY = "ppo.critic.model_name"
 class CriticPlan:
     spec: ModelSpec
     budget: Budget
-    shape: ClusterShape | None  # None shares the policy's devices
 
 
-def plan_critic(config: RunConfig, policy: ModelPlan, policy_shape: ClusterShape) -> CriticPlan:
+def plan_critic(config: RunConfig, policy: ModelPlan, shape: ClusterShape) -> CriticPlan:
     options = config.ppo.critic
     name = pin_input(config, options.model_name, _KEY) if options.model_name else policy.recipe.name
     new_tokens = _missing_tokens(name, policy) if options.model_name else policy.recipe.new_tokens
@@ -36,15 +35,13 @@ def plan_critic(config: RunConfig, policy: ModelPlan, policy_shape: ClusterShape
     context = getattr(check_recipe(recipe).get_text_config(), "max_position_embeddings", None)
     if context and context < policy.max_seq_len:
         raise UserError(f"{_KEY}: its context has {context} tokens, so set policy.max_seq_len to at most that")
-    shape = policy_shape.beside(options.cluster, "ppo.critic.cluster") if options.has_own_devices else None
     spec = trained_spec(ModelSpec(recipe, config.policy.precision, layout=options.layout), options, options)
-    spec = _laid_out(config, spec, shape or policy_shape)
-    return CriticPlan(spec, plan_budget(options, options.micro_batch_size, shape or policy_shape), shape)
+    return CriticPlan(_laid_out(config, spec, shape), plan_budget(options, options.micro_batch_size, shape))
 
 
 def _laid_out(config: RunConfig, spec: ModelSpec, shape: ClusterShape) -> ModelSpec:
     """On the policy's devices it has the policy's layout, unless it has set its own."""
-    own, policy, has_own_devices = spec.layout, config.policy.layout, config.ppo.critic.has_own_devices
+    own, policy, has_own_devices = spec.layout, config.policy.layout, config.ppo.critic.cluster.is_set
     if own.is_default and not has_own_devices:
         spec = replace(spec, layout=policy)
         try:

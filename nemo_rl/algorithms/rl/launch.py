@@ -4,22 +4,21 @@ import logging
 from dataclasses import replace
 from functools import partial
 
-from nemo_rl.algorithms.notices import give_notices
+from nemo_rl.algorithms.notices import give_notices, idle_in_sampling
 from nemo_rl.algorithms.preflight import describe_workers, plan_budget, trained_spec, update_size
 from nemo_rl.algorithms.rl.critic import Critic
+from nemo_rl.algorithms.rl.gap import GapAlarm
 from nemo_rl.algorithms.rl.loop import Method, RLLoop
 from nemo_rl.algorithms.rl.plan import Plan, make_plan
 from nemo_rl.algorithms.rl.validation import best_example
+from nemo_rl.algorithms.roles import Roles, open_roles
 from nemo_rl.algorithms.run import Run, RunResult, summary
-from nemo_rl.algorithms.sampling import Reward, Roles, open_reward
-from nemo_rl.config.parallel import OffloadConfig
+from nemo_rl.algorithms.sampling import Reward, open_reward
+from nemo_rl.config.parallel import DTensorConfig, OffloadConfig
 from nemo_rl.config.run import RunConfig
-from nemo_rl.distributed.residency import Residency
-from nemo_rl.distributed.virtual_cluster import VirtualCluster, open_clusters
 from nemo_rl.errors import UserError
 from nemo_rl.models.policy.interface import ModelSpec
-from nemo_rl.models.policy.policy import Policy
-from nemo_rl.models.policy.worker import PolicyWorker
+from nemo_rl.rollouts.buffer import Buffer
 from nemo_rl.tracking.console import Console
 
 log = logging.getLogger("nemo_rl")
@@ -29,43 +28,46 @@ def launch(config: RunConfig, method: Method) -> RunResult:
     with Console().open() as console, open_reward(config) as reward:
         plan = make_plan(config, reward, with_critic=method.value_loss is not None)
         with Run.open(config, console, plan.contents) as run:
-            size = update_size(config, config.rl.samples_per_step, plan.shape.world_size, run.resumed)
+            size = update_size(config, config.rl.samples_per_step, plan.shapes["policy"].world_size, run.resumed)
             if run.schedule(plan.order.steps_per_epoch):
                 _announce(run, plan, method, size)
-                shapes = [plan.shape, plan.critic.shape] if plan.critic and plan.critic.shape else [plan.shape]
-                apart = plan.rollouts.engine.backend != "builtin"
-                with open_clusters(*shapes, plugins=config.plugins, needs_processes=apart) as clusters:
-                    run.train(_start(run, plan, method, reward, clusters, size))
+                with open_roles(config, plan.rollouts, plan.shapes) as roles:
+                    run.train(_start(run, plan, method, reward, roles, size))
             result = run.finish()
-        console.say(summary(result, *best_example(result, plan)))
+        console.say(summary(result, *best_example(result, plan), *GapAlarm(config).summary(result.metrics)))
     return result
 
 
-def _start(run: Run, plan: Plan, method: Method, reward: Reward, clusters: list[VirtualCluster], size: int) -> RLLoop:
+def _start(run: Run, plan: Plan, method: Method, reward: Reward, roles: Roles, size: int) -> RLLoop:
     config, options = run.config, run.config.rl
-    roles = Roles(config, plan.rollouts, clusters[0], plan.shape)
-    budget = plan_budget(config.policy, options.micro_batch_size, plan.shape)
+    budget = partial(plan_budget, config.policy, options.micro_batch_size)
     frozen = ModelSpec(
         plan.model.recipe, config.policy.precision, config.generation.temperature, layout=config.policy.layout
     )
-    policy = roles.add("policy", trained_spec(frozen, config.policy, options), budget)
+    policy = roles.add("policy", trained_spec(frozen, config.policy, options), budget(roles.shape("policy")))
     reference = critic = None
     if options.kl_coeff or method.kl_reward:  # with LoRA it is the policy with its adapter off
         spec = replace(frozen, offload=OffloadConfig(parameters=config.policy.offload.reference))
-        model = policy if config.policy.lora.rank else roles.add("reference", spec, budget)
+        if "reference" in plan.shapes:  # sharded over all its workers, which always fits
+            spec = replace(spec, layout=DTensorConfig())
+        model = policy if config.policy.lora.rank else roles.add("reference", spec, budget(roles.shape("reference")))
         reference = partial(model.forward, adapted=False)
     if plan.critic and method.value_loss:
-        if plan.critic.shape:
-            workers = clusters[1].start("critic", PolicyWorker, collective=True)
-            model = Policy(workers, "critic", plan.critic.spec, plan.critic.budget, Residency())
-        else:
-            model = roles.add("critic", plan.critic.spec, plan.critic.budget)
-        critic = Critic(model, method.value_loss, config)
-    return RLLoop(run, plan, method, policy, reference, critic, roles.rollouts(policy, reward, config.seed), size)
+        critic = Critic(roles.add("critic", plan.critic.spec, plan.critic.budget), method.value_loss, config)
+    buffer = Buffer(
+        roles.rollouts(policy, reward, config.seed),
+        plan.tasks,
+        plan.order,
+        plan.rollouts.sampling,
+        options.num_generations_per_prompt,
+        options.max_staleness,
+        run.total_steps,
+    )
+    return RLLoop(run, plan, method, policy, reference, critic, buffer, size, GapAlarm(config))
 
 
 def _announce(run: Run, plan: Plan, method: Method, size: int) -> None:
-    config, options, shape, section = run.config, run.config.rl, plan.shape, run.config.algorithm
+    config, options, shape, section = run.config, run.config.rl, plan.shapes["policy"], run.config.algorithm
     if options.samples_per_step % size:
         raise UserError(f"{section}.global_batch_size ({size}) must divide a step's {options.samples_per_step} samples")
     updates = options.samples_per_step // size * options.num_epochs_per_step
@@ -73,15 +75,18 @@ def _announce(run: Run, plan: Plan, method: Method, size: int) -> None:
     critic = config.ppo.critic
     if plan.critic and critic.num_epochs_per_step == 1 and critic.global_batch_size in (None, options.samples_per_step):
         idle.append(("with one update per step the values have not moved", ["ppo.value_clip_ratio"]))
-    give_notices(config, plan.shape, *idle)
-    if config.generation.cuts_off:
-        log.warning("train/logprob_error is not logged: with top_p or top_k the sampler's distribution is another.")
+    give_notices(config, shape, *idle, *idle_in_sampling(config, plan.rollouts.engine, plan.shapes))
+    if keys := ", ".join(config.generation.reshaping):
+        log.warning("train/logprob_error is not logged: with %s the sampler's distribution is another.", keys)
+    if options.max_staleness and "generation" not in plan.shapes and config.generation.offload:
+        log.warning("The engines pause while the policy trains on their GPUs. generation.cluster gives them their own.")
     if method.first_update > run.total_steps:
         log.warning("ppo.critic_warmup covers all %d steps, so the policy is never trained.", run.total_steps)
     run.console.say(
         f"{plan.rollouts.example(plan.tasks[0])}\n"
         f"Training {config.policy.model_name} on {describe_workers(config, shape)} with the "
         f"{plan.rollouts.engine.backend} engine: {len(plan.tasks)} prompts, {len(plan.val_tasks)} held out\n"
-        f"Each step: {options.num_prompts_per_step} prompts x {options.num_generations_per_prompt} responses, "
+        + "".join(f"Apart from it, {role} has {own}\n" for role, own in plan.shapes.items() if role != "policy")
+        + f"Each step: {options.num_prompts_per_step} prompts x {options.num_generations_per_prompt} responses, "
         f"{updates} update{'s' * (updates > 1)}"
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 from nemo_rl.algorithms.advantages import Estimator
 from nemo_rl.algorithms.rl.critic import Critic
+from nemo_rl.algorithms.rl.gap import GapAlarm
 from nemo_rl.algorithms.rl.kl_reward import KLReward
 from nemo_rl.algorithms.rl.plan import Plan
 from nemo_rl.algorithms.rl.validation import validate
@@ -18,8 +19,7 @@ from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.metrics import Metrics, combine, prefixed, timed
 from nemo_rl.models.policy.interface import Loss, Outputs
 from nemo_rl.models.policy.policy import Policy, weigh
-from nemo_rl.rollouts.episode import Episode
-from nemo_rl.rollouts.rollouts import Rollouts
+from nemo_rl.rollouts.buffer import Buffer
 from nemo_rl.seeds import derive_seed
 
 
@@ -40,45 +40,41 @@ class RLLoop:
     policy: Policy
     reference: Callable[..., Outputs] | None
     critic: Critic | None
-    rollouts: Rollouts
+    buffer: Buffer
     update_size: int
+    alarm: GapAlarm
 
     def step(self, step: int) -> Metrics:
-        times = Metrics()
-        with timed(times, "rollouts"):
-            episodes = self._collect(step)
-        with timed(times, "logprobs"):
-            batch, metrics = self._annotate(Batch.from_samples([e.sample(i) for i, e in enumerate(episodes)]))
-        batch = self.method.estimator(batch)
-        if self.critic:
-            with timed(times, "critic"):
-                metrics |= self.critic.train(batch, step, self.run.total_steps)
-        if step >= self.method.first_update:
-            with timed(times, "train"):
-                metrics |= self._train(batch, step)
-        with timed(times, "sync"):
-            self.rollouts.publish(version=step)
+        times, rollouts = Metrics(), self.buffer.rollouts
+        with rollouts.timing_idleness(times):
+            with timed(times, "rollouts"):
+                episodes = self.buffer.take(step)
+            with timed(times, "logprobs"):
+                batch, metrics = self._annotate(Batch.from_samples([e.sample(i) for i, e in enumerate(episodes)]))
+            batch = self.method.estimator(batch)
+            if self.critic:
+                with timed(times, "critic"):
+                    metrics |= self.critic.train(batch, step, self.run.total_steps)
+            if step >= self.method.first_update:
+                with timed(times, "train"):
+                    metrics |= self._train(batch, step)
+            with timed(times, "sync"):
+                rollouts.publish(version=step)
 
+        self.alarm.check(step, metrics)
+        ages = [step - 1 - episode.version for episode in episodes]
+        metrics |= {"staleness_mean": fmean(ages), "staleness_max": max(ages)}
         advantages = [float(column[0]) for column in batch.trained_only().split("advantages")]
-        rows = [self.rollouts.record(e) | {"advantage": a} for e, a in zip(episodes, advantages, strict=True)]
+        rows = [
+            rollouts.record(episode) | {"advantage": advantage, "staleness": age}
+            for episode, advantage, age in zip(episodes, advantages, ages, strict=True)
+        ]
         self.run.folder.write_rows("rollouts", step, rows)
         return prefixed("train", combine(episode.metrics for episode in episodes) | metrics) | times
 
-    def _collect(self, step: int) -> list[Episode]:
-        """A group of episodes for each of the step's tasks."""
-        tasks, size = (
-            [self.plan.tasks[row] for row in self.plan.order.next_step()],
-            self.run.config.rl.num_generations_per_prompt,
-        )
-        episodes = self.rollouts.play(tasks, self.plan.rollouts.sampling, size, f"step {step}")
-        self.plan.order.feed_back(
-            [fmean(e.reward for e in episodes[i : i + size]) for i in range(0, len(episodes), size)]
-        )
-        return episodes
-
     def _annotate(self, batch: Batch) -> tuple[Batch, Metrics]:
         """Add what the estimator and the loss compare with."""
-        if self.run.config.generation.cuts_off:  # they are of another distribution than the trainer's
+        if self.run.config.generation.reshaping:  # they are of another distribution than the trainer's
             batch = batch.without("sampler_logprobs")
         if self.reference:
             batch = batch.with_columns(reference_logprobs=self.reference(batch, "logprobs")["logprobs"])
@@ -101,11 +97,11 @@ class RLLoop:
         return combine(self.policy.train(batch.select(rows), loss, rate) for rows in updates) | {"learning_rate": rate}
 
     def validate(self, step: int) -> Metrics:
-        return validate(self.run, self.plan, self.rollouts, step)
+        return validate(self.run, self.plan, self.buffer.rollouts, step)
 
     def state_dict(self) -> dict[str, Any]:
         kl_reward = self.method.kl_reward.state_dict() if self.method.kl_reward else {}
-        return {"order": self.plan.order.state_dict(), "update_size": self.update_size, "kl_reward": kl_reward}
+        return self.buffer.state_dict() | {"update_size": self.update_size, "kl_reward": kl_reward}
 
     def save(self, folder: Path) -> None:
         self.plan.model.save(folder)
@@ -116,9 +112,9 @@ class RLLoop:
     def load(self, checkpoint: Checkpoint) -> None:
         """The reference is not loaded: it stays the model that the run began with."""
         self.policy.load(checkpoint.folder / "policy")
-        self.plan.order.load_state_dict(checkpoint.state["order"])
+        self.buffer.load_state_dict(checkpoint.state)
         if self.critic:
             self.critic.model.load(checkpoint.folder / "critic")
         if self.method.kl_reward:
             self.method.kl_reward.load_state_dict(checkpoint.state["kl_reward"])
-        self.rollouts.publish(version=checkpoint.step)
+        self.buffer.rollouts.publish(version=checkpoint.step)

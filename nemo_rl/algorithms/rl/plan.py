@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from nemo_rl.algorithms.placement import Placement, place
 from nemo_rl.algorithms.preflight import ModelPlan, plan_model, plan_order, plan_shape, validation_rows
 from nemo_rl.algorithms.rl.critic import CriticPlan, plan_critic
 from nemo_rl.algorithms.sampling import Reward, SamplingPlan, plan_sampling, require_below
@@ -11,14 +12,13 @@ from nemo_rl.data.order import Order
 from nemo_rl.data.shapes import Shapes
 from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
-from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.origin import identity
 
 
 @dataclass(frozen=True)
 class Plan:
-    shape: ClusterShape
+    shapes: Placement
     model: ModelPlan
     critic: CriticPlan | None
     rollouts: SamplingPlan
@@ -31,9 +31,9 @@ class Plan:
 
 def make_plan(config: RunConfig, reward: Reward, *, with_critic: bool) -> Plan:
     options, model = config.rl, plan_model(config)
-    shape = plan_shape(config, model.recipe)
-    critic = plan_critic(config, model, shape) if with_critic else None
-    rollouts, val = plan_sampling(config, model, shape), options.val_generation
+    shapes = place(config, plan_shape(config, model.recipe))
+    critic = plan_critic(config, model, shapes.get("critic", shapes["policy"])) if with_critic else None
+    rollouts, val = plan_sampling(config, model, shapes), options.val_generation
     require_below(f"{config.algorithm}.val_generation.max_new_tokens", val.max_new_tokens, model.max_seq_len)
     limit = val.max_new_tokens or rollouts.sampling.max_new_tokens
     val_sampling = replace(
@@ -51,5 +51,5 @@ def make_plan(config: RunConfig, reward: Reward, *, with_critic: bool) -> Plan:
     if critic:
         contents["the initial critic"] = identity(critic.spec.recipe.name)
     return Plan(
-        shape, model, critic, rollouts, val_sampling, tasks, val_tasks, order, contents | model.contents(config)
+        shapes, model, critic, rollouts, val_sampling, tasks, val_tasks, order, contents | model.contents(config)
     )

@@ -1,103 +1,72 @@
 """The engines as a rollout sees them: one awaitable call per sample."""
 
 import asyncio
-import itertools
-import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean
 
+from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.distributed.residency import Residency
-from nemo_rl.distributed.worker_group import Worker, WorkerGroup
-from nemo_rl.errors import RunError
-from nemo_rl.models.generation.interface import Completion, Request, Sampling
-
-log = logging.getLogger("nemo_rl")
-
-ATTEMPTS = 3
+from nemo_rl.distributed.worker_group import WorkerGroup
+from nemo_rl.models.generation.interface import Completion, EngineSpec, Sampling
+from nemo_rl.models.generation.replica import Replica
+from nemo_rl.models.generation.response import Decode, Response
 
 
 class Generation:
-    def __init__(self, workers: WorkerGroup, residency: Residency) -> None:
-        self._workers = workers
-        self._residency = residency
-        self._replicas = [_Replica(worker) for worker in workers.workers]
-        self._ids = itertools.count()
+    """`generate` runs on `loop`, and the other methods are for the thread that trains. While the engines sleep or
+    take new weights, responses wait with the tokens that they have."""
+
+    def __init__(
+        self, workers: WorkerGroup, spec: EngineSpec, decode: Decode, residency: Residency, loop: EventLoop
+    ) -> None:
+        self.workers, self.residency, self.loop = workers, residency, loop
+        self._decode, self._offload = decode, spec.options.offload
+        size = spec.workers_per_replica
+        capacity = spec.options.max_requests_in_flight or 2 * spec.options.max_num_seqs
+        self._replicas = [Replica(workers.workers[i : i + size], capacity) for i in range(0, len(workers), size)]
+        self._homes: dict[Hashable, Replica] = {}
+        self._open: Counter[Hashable] = Counter()
         self.awake = False
 
-    async def generate(self, tokens: Sequence[int], sampling: Sampling, seed: int, group: int) -> Completion:
-        """Sample one response. A group goes to one replica, which computes its prompt once."""
-        request = Request(next(self._ids), tuple(tokens), sampling, seed)
-        return await self._replicas[group % len(self._replicas)].generate(request)
+    @property
+    def busy_seconds(self) -> float:
+        """How long a replica has sampled so far, on average."""
+        return fmean(replica.busy_seconds for replica in self._replicas)
 
-    def load_weights(self, buckets: Iterable[Any], version: int) -> None:
-        """Wake every replica with new weights. None serves unless it has received them all."""
-        self._residency.claim(self)
-        self._workers.call("begin_load")
-        for bucket in buckets:
-            self._workers.call("load", bucket)
-        self._workers.call("finish_load", version)
+    async def generate(self, tokens: Sequence[int], sampling: Sampling, seed: int, group: Hashable) -> Completion:
+        """Sample one response. A group goes to the least loaded replica, which computes its prompt once."""
+        if group not in self._homes:
+            self._homes[group] = min(self._replicas, key=lambda replica: replica.load)
+        response = Response(tuple(tokens), sampling, seed, self._decode, asyncio.get_running_loop().create_future())
+        self._homes[group].submit(response)
+        self._open[group] += 1
+        try:
+            return await response.result
+        finally:
+            self._open[group] -= 1
+            if not self._open[group]:
+                del self._open[group], self._homes[group]
+
+    @contextmanager
+    def updating(self, version: int) -> Iterator[None]:
+        """The block has the workers `load` new weights. None serves again until all have confirmed the whole set."""
+        self._pause()
+        self.residency.claim(self)
+        self.workers.call("begin_load")
+        yield
+        self.workers.call("finish_load", version)
         self.awake = True
+        for replica in self._replicas:
+            self.loop.run(replica.resume(version))
 
     def release(self) -> None:
-        self._workers.call("sleep")
+        if self._offload:
+            self._pause()
+            self.workers.call("sleep")
+
+    def _pause(self) -> None:
         self.awake = False
-
-
-class _Replica:
-    """Drives one engine. Requests made in one turn of the event loop enter it together and in order, which makes
-    a synchronous run repeatable."""
-
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-        self._waiting: dict[int, tuple[Request, asyncio.Future[Completion]]] = {}
-        self._unsent: list[Request] = []
-        self._aborted: set[int] = set()
-        self._pump: asyncio.Task[None] | None = None
-        self._retries: Counter[int] = Counter()
-
-    async def generate(self, request: Request) -> Completion:
-        result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
-        self._waiting[request.id] = request, result
-        self._unsent.append(request)
-        if self._pump is None or self._pump.done():
-            self._pump = asyncio.create_task(self._run())
-        try:
-            return replace(await result, retries=self._retries[request.id])
-        except BaseException:
-            self._aborted.add(request.id)
-            raise
-        finally:
-            del self._waiting[request.id], self._retries[request.id]
-
-    async def _run(self) -> None:
-        failures = 0
-        while self._waiting:
-            requests = [request for request in self._unsent if request.id in self._waiting]
-            aborted, self._unsent, self._aborted = self._aborted, [], set()
-            try:
-                finished = await asyncio.wrap_future(self._worker.call("advance", requests, aborted))
-            except Exception as error:
-                failures += 1
-                self._recover(error, give_up=failures >= ATTEMPTS)
-            else:
-                for key, completion in finished.items():
-                    if key in self._waiting and not (result := self._waiting[key][1]).done():
-                        result.set_result(completion)
-                        failures = 0
-            await asyncio.sleep(0)  # the finished requests' owners leave `_waiting`
-
-    def _recover(self, error: Exception, *, give_up: bool) -> None:
-        """Start the open requests again, or fail them: an engine's error must never look like a response."""
-        pending = [(request, result) for request, result in self._waiting.values() if not result.done()]
-        if give_up:
-            failure = RunError(f"sampling failed {ATTEMPTS} times in a row: {error}")
-            failure.__cause__ = error
-            for _, result in pending:
-                result.set_exception(failure)
-            return
-        log.warning("Sampling failed, and is tried again: %s", str(error).partition("\n")[0])
-        self._unsent = [request for request, _ in pending]
-        self._aborted |= self._waiting.keys()
-        self._retries.update(request.id for request in self._unsent)
+        for pausing in [self.loop.start(replica.pause()) for replica in self._replicas]:
+            self.loop.wait(pausing)

@@ -1,7 +1,7 @@
 """The contracts between a rollout, the generation client and an engine. Tokens go in and tokens come out."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -11,18 +11,27 @@ from nemo_rl.models.recipe import Recipe
 
 @dataclass(frozen=True)
 class Sampling:
-    """All that decides a token. Nothing comes from the model's own generation config."""
+    """All that decides a token. Nothing comes from the model's own generation config.
+
+    The order is penalties, `min_new_tokens`, temperature, `min_p`, `top_k` and `top_p`.
+    """
 
     max_new_tokens: int
     temperature: float = 1.0  # 0 takes the likeliest token
     top_p: float = 1.0
     top_k: int | None = None
     stop_tokens: frozenset[int] = frozenset()
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # on the tokens of the prompt and the response
+    presence_penalty: float = 0.0  # this and the next on those of the response
+    frequency_penalty: float = 0.0
+    min_new_tokens: int = 0  # before which the stop tokens cannot be drawn
+    stop_strings: tuple[str, ...] = ()  # `Generation` looks for these, so engines need no tokenizer
 
 
 @dataclass(frozen=True)
 class Request:
-    """One sample. An engine computes equal prompts once."""
+    """One sample, or the rest of one. An engine computes equal prompts once, and never sees an id twice."""
 
     id: int
     tokens: tuple[int, ...]
@@ -30,41 +39,64 @@ class Request:
     seed: int
 
 
+class Progress(NamedTuple):
+    """The tokens that a request has gained. It ends with a stop token or at `max_new_tokens`, and in no other way."""
+
+    tokens: list[int]
+    logprobs: list[float]  # under the distribution really sampled; at temperature 0, under that at temperature 1
+    finished: bool
+
+
 @dataclass(frozen=True)
 class Completion:
     tokens: list[int]  # with the stop token
-    logprobs: list[float]  # under the distribution really sampled; at temperature 0, under the model's own
+    logprobs: list[float]
     stop_reason: Literal["stop", "length"]
-    version: int = 0  # of the weights
+    versions: list[int]  # of the weights that sampled each token
     retries: int = 0  # after errors of the engine
+
+    def spoken(self, sampling: Sampling) -> list[int]:
+        """Without the stop token. A stop string stays."""
+        return self.tokens[:-1] if self.tokens[-1] in sampling.stop_tokens else self.tokens
 
 
 @dataclass(frozen=True)
 class EngineSpec:
-    backend: Literal["builtin", "vllm"]
-    recipe: Recipe  # of the model's shape; the weights come from the policy
+    backend: Literal["builtin", "vllm", "sglang"]
+    recipe: Recipe  # of the plain model; an adapter is merged in before an engine gets it
     precision: str
     max_seq_len: int
     options: GenerationConfig
 
+    @property
+    def workers_per_replica(self) -> int:
+        if self.backend == "builtin" or self.options.urls:
+            return 1
+        return (self.options.vllm_cfg if self.backend == "vllm" else self.options.sglang_cfg).workers_per_replica
+
 
 class Engine(Protocol):
-    """One replica. It starts asleep and without weights, and loading them wakes it."""
+    """One rank of one replica. It starts asleep and without weights, and loading them wakes it.
+
+    A replica's ranks form a process group and get the same calls, and only rank 0's steps are read. Every request
+    has ended or been aborted before `begin_load` and `sleep`.
+    """
 
     def add(self, request: Request) -> None: ...
 
-    def abort(self, ids: set[int]) -> None: ...
+    def abort(self, ids: set[int]) -> None:
+        """Some of them may have ended already."""
 
-    def step(self) -> dict[int, Completion]:
-        """Do a little work, and return the requests that it finished."""
+    def step(self) -> dict[int, Progress]:
+        """Do a little work, or wait a moment for it, and return what is new since the step before."""
 
     def begin_load(self) -> None: ...
 
     def load(self, weights: dict[str, Tensor]) -> None:
-        """Take some tensors, by their names in transformers."""
+        """Take some whole tensors on this rank's device, by their names in transformers. They are its to keep."""
 
-    def finish_load(self) -> None:
-        """Forget everything that was computed with the weights before."""
+    def finish_load(self, version: int) -> None:
+        """Forget everything that was computed with the weights before. Raise unless the engine confirms `version`."""
 
     def sleep(self) -> None:
         """Give up the weights and the cache."""

@@ -17,7 +17,7 @@ class Parking:
 
     def __init__(self, tensors: Callable[[], Iterable[Tensor]], *, keep_values: bool = True) -> None:
         self._tensors, self._keep_values = tensors, keep_values
-        self._parked: list[tuple[UntypedStorage, int, UntypedStorage | None]] = []
+        self._parked: dict[UntypedStorage, tuple[int, UntypedStorage | None]] = {}
 
     def park(self) -> None:
         for storage in (local(tensor).untyped_storage() for tensor in self._tensors()):
@@ -27,15 +27,22 @@ class Parking:
                 if self._keep_values:
                     host = torch.empty(size, dtype=torch.uint8, pin_memory=storage.device.type == "cuda")
                     copy = host.untyped_storage().copy_(storage)
-                self._parked.append((storage, size, copy))
+                self._parked[storage] = size, copy
                 storage.resize_(0)
 
     def fetch(self) -> None:
         while self._parked:
-            storage, size, copy = self._parked.pop()
+            storage, (size, copy) = self._parked.popitem()
             storage.resize_(size)
             if copy is not None:
                 storage.copy_(copy)
+
+    def readable(self, view: Tensor) -> Tensor:
+        """A view's values, from wherever they are now."""
+        _, copy = self._parked.get(view.untyped_storage(), (0, None))
+        if copy is None:
+            return view
+        return torch.empty(0, dtype=view.dtype).set_(copy, view.storage_offset(), view.shape, view.stride())
 
     @contextmanager
     def fetched(self) -> Iterator[None]:

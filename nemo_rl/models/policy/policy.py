@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from nemo_rl.batch import Batch
+from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.residency import Residency
-from nemo_rl.distributed.worker_group import WorkerGroup, gather
+from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.errors import RunError
 from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
 from nemo_rl.models.policy.planner import Budget, plan
@@ -30,11 +32,11 @@ def weigh(batch: Batch, loss: Loss) -> tuple[Tensor, list[int]]:
 
 class Policy:
     def __init__(self, workers: WorkerGroup, role: str, spec: ModelSpec, budget: Budget, residency: Residency) -> None:
-        self._workers = workers
+        self.workers = workers
         self._role = role
-        self._recipe = spec.recipe
+        self.recipe = spec.recipe
         self._budget = budget
-        self._residency = residency
+        self.residency = residency
         self._packed = spec.recipe.packs()
         self._sizes = spec.layout.sizes
         self._replicas = len(workers) // self._sizes.per_replica
@@ -51,7 +53,7 @@ class Policy:
         whole_groups: bool = False,
     ) -> Outputs:
         """The named outputs as columns of the batch: 0 at untrained tokens, and in samples outside `only`."""
-        self._residency.claim(self)
+        self.residency.claim(self)
         samples = range(len(batch)) if only is None else only
         chosen = batch.select(samples)
         shares = self._plan(chosen, whole_groups)
@@ -63,7 +65,7 @@ class Policy:
 
     def train(self, batch: Batch, loss: Loss, learning_rate: float) -> dict[str, float]:
         """One optimizer step on the whole batch."""
-        self._residency.claim(self)
+        self.residency.claim(self)
         weights, samples = weigh(batch, loss)
         kept = batch.with_columns(weight=weights).select(samples)
         shares = (kept["weight"] if weights.any() else kept["trained"]).double()  # in the logged means
@@ -88,26 +90,28 @@ class Policy:
             for name, term in terms.items()
         }
 
-    def export_weights(self, bucket_bytes: int) -> Iterator[Any]:
-        """Handles on buckets of weights, to pass to other workers. The next is gathered only when it is asked for."""
-        self._workers.call("begin_export", self._role)
-        more = True
-        while more:
-            held = [w.hold("next_bucket", bucket_bytes, rank == 0) for rank, w in enumerate(self._workers.workers)]
-            more = gather([answer for answer, _ in held])[0]
-            yield held[0][1]
+    def begin_export(self) -> list[Entry]:
+        """What an engine lacks: all weights, or with LoRA the adapter's. Another role may claim the devices now."""
+        return self.workers.call("run", self._role, "begin_export")[0]
+
+    def send(self, bucket: Bucket) -> list[Future[Any]]:
+        """Each rank's ticket. With some channels they come only as the bucket is received."""
+        return [worker.call("send", self._role, bucket) for worker in self.workers.workers]
+
+    def end_export(self) -> None:
+        self.workers.call("end_export", self._role)
 
     def save(self, folder: Path) -> None:
-        self._residency.claim(self)  # what is offloaded comes back for this
-        self._workers.call("run", self._role, "save", folder.absolute())
-        self._recipe.save(folder)
+        self.residency.claim(self)  # what is offloaded comes back for this
+        self.workers.call("run", self._role, "save", folder.absolute())
+        self.recipe.save(folder)
 
     def load(self, folder: Path) -> None:
-        self._residency.claim(self)
-        self._workers.call("run", self._role, "load", folder.absolute())
+        self.residency.claim(self)
+        self.workers.call("run", self._role, "load", folder.absolute())
 
     def release(self) -> None:
-        self._workers.call("run", self._role, "release")
+        self.workers.call("run", self._role, "release")
 
     def _plan(self, batch: Batch, whole_groups: bool) -> list[list[list[int]]]:
         return plan(batch, self._replicas, self._budget, packed=self._packed, whole_groups=whole_groups)
@@ -116,7 +120,7 @@ class Policy:
         """One result for each replica of the model. Ranks go by stage, then replica, then context, then tensor."""
         micro_batches = [[batch.select(micro) for micro in share] for share in shares]
         width = self._sizes.tensor * self._sizes.context
-        results = self._workers.map(
+        results = self.workers.map(
             "run", lambda rank: (self._role, method, micro_batches[rank // width % self._replicas], *args)
         )
         return results[-width * self._replicas :: width]

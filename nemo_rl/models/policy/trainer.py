@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
-from nemo_rl.checkpoint.shards import Block, Box, Lazy, Shard, cut, fill
+from nemo_rl.checkpoint.shards import Block, Shard, cut, fill
 from nemo_rl.checkpoint.tensors import open_shards, save_shards
+from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.huggingface import named_weights, shapes_of, skeleton
 from nemo_rl.models.lora import SAMPLE, Lora
@@ -44,6 +44,7 @@ class Trainer:
         backend.refresh()
         self._parameters = Parking(lambda: [*backend.model.parameters(), *(part.tensor for part in backend.parts)])
         self._buffers = Parking(backend.gradient_buffers, keep_values=False)
+        self._exporting: dict[str, list[Shard]] = defaultdict(list)
         if spec.optimizer:
             self._optimizer = Optimizer(backend, spec.optimizer, dtype, slot, spec.offload.optimizer)
 
@@ -59,6 +60,8 @@ class Trainer:
         """One optimizer step. The tokens' weights are in the column `weight`."""
         self._parameters.fetch()
         self._buffers.fetch()
+        if not self._spec.offload.optimizer:
+            self._optimizer.parking.fetch()
         scale = self._optimizer.loss_scale
         while True:
             sums = self._accumulate(micro_batches, loss)
@@ -69,25 +72,39 @@ class Trainer:
             self._optimizer.loss_scale = scale
         return Update(sums.pop("loss", 0.0), sums, grad_norm)
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors in the compute type, one at a time, by their names in transformers. An adapter is merged in."""
-        with self._parameters.fetched():
-            own = defaultdict(list)
-            for shard in _shards([part for part in self._backend.parts if part.leads]):
-                own[shard.name].append(shard)
-            weights = {
-                name: Lazy(shape, partial(self._gather, name, own[name])) for name, shape in self._shapes.items()
-            }
-            for name, weight in (self._lora.merged(weights) if self._lora else weights).items():
-                yield name, weight.whole().to(self._dtypes[name])
+    def begin_export(self) -> list[Entry]:
+        """The weights in the compute type by their names in transformers, or with LoRA the adapter alone."""
+        with self._parameters.fetched():  # a view can be taken only of memory that is there
+            for shard in _shards([part for part in self._saved_parts() if part.leads]):
+                self._exporting[shard.name].append(shard)
+        shapes = self._lora.shapes if self._lora else self._shapes
+        return [Entry(name, tuple(shape), self._dtypes.get(name, torch.float32)) for name, shape in shapes.items()]
+
+    @torch.no_grad()
+    def export(self, bucket: Bucket) -> Tensor:
+        """Each value is on one leading rank and 0 on the others, so one sum serves every layout."""
+        buffer, is_split = bucket.allocate(self._slot.device), self._slot.world_size > 1
+        if is_split:
+            buffer.zero_()
+        for name, whole in bucket.views(buffer).items():
+            for shard in self._exporting[name]:  # without `non_blocking`, a parked one would be cast on the CPU
+                whole[shard.box].copy_(self._parameters.readable(shard.tensor), non_blocking=True)
+        if is_split:
+            dist.all_reduce(buffer)
+        return buffer
+
+    def end_export(self) -> None:
+        self._exporting.clear()
+        self._empty_cache()
 
     def release(self) -> None:
         """Hand back the device memory that is not needed between calls."""
         self._buffers.park()
         if self._spec.offload.parameters:
             self._parameters.park()
-        if self._slot.device.type == "cuda":
-            torch.cuda.empty_cache()
+            if self._spec.optimizer:
+                self._optimizer.parking.park()
+        self._empty_cache()
 
     def save(self, folder: Path) -> None:
         parts, rank = [part for part in self._saved_parts() if part.leads], self._slot.rank
@@ -131,17 +148,10 @@ class Trainer:
             backend.accumulate(rows, len(micro_batches), objective, self._optimizer.loss_scale)
         return {name: float(total) for name, total in sums.items()}
 
-    def _gather(self, name: str, shards: list[Shard], box: Box) -> Tensor:
-        """Each value is on one leading rank and 0 on the others, so one sum serves every layout."""
-        dtype, device = self._dtypes.get(name, torch.float32), self._slot.device
-        if self._slot.world_size == 1 and len(shards) == 1:
-            return shards[0].tensor.to(device, dtype, copy=self._spec.offload.parameters)[box]  # a view would dangle
-        whole = torch.zeros(self._shapes[name], dtype=dtype, device=device)
-        for shard in shards:
-            whole[shard.box] = shard.tensor
-        if self._slot.world_size > 1:
-            dist.all_reduce(whole)
-        return whole[box]
+    def _empty_cache(self) -> None:
+        if self._slot.device.type == "cuda":
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
 
     def _saved_parts(self) -> list[Part]:
         return [part for part in self._backend.parts if part.trained or not self._lora]

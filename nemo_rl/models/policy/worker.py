@@ -1,11 +1,13 @@
 """One rank's share of every model in a run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from nemo_rl.distributed.slot import Slot
+from nemo_rl.distributed.buckets import Bucket
+from nemo_rl.distributed.channels import Channel
+from nemo_rl.distributed.slot import Address, Slot
 from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.trainer import Trainer
 
@@ -14,7 +16,8 @@ class PolicyWorker:
     def __init__(self, slot: Slot) -> None:
         self._slot = slot
         self._trainers: dict[str, Trainer] = {}
-        self._exporting: Iterator[tuple[str, Tensor]] = iter(())
+        self._channel: Channel | None = None
+        self._sent: Tensor | None = None
 
     def create(self, role: str, spec: ModelSpec) -> None:
         self._trainers[role] = Trainer(spec, self._slot)
@@ -22,17 +25,16 @@ class PolicyWorker:
     def run(self, role: str, method: str, *args: Any) -> Any:
         return getattr(self._trainers[role], method)(*args)
 
-    def begin_export(self, role: str) -> None:
-        self._exporting = self._trainers[role].weights()
+    def open_channel(self, make: Callable[[Slot], Channel]) -> Address | None:
+        self._channel = make(self._slot)
+        return self._channel.address
 
-    def next_bucket(self, size: int, wanted: bool) -> tuple[bool, dict[str, Tensor]]:
-        """Whether more may follow, and the next tensors up to about `size` bytes. Every rank helps to gather them."""
-        bucket = {}
-        for name, tensor in self._exporting:
-            if wanted:
-                # A view of a flat buffer would be pickled with all of that buffer.
-                bucket[name] = tensor.to("cpu", copy=True) if self._slot.remote else tensor
-            size -= tensor.nbytes
-            if size <= 0:
-                return True, bucket
-        return False, bucket
+    def send(self, role: str, bucket: Bucket) -> Any:
+        """Every rank helps to gather the bucket, and those with a channel send it."""
+        self._sent = None  # before the next is allocated
+        self._sent = self._trainers[role].export(bucket)
+        return self._channel.send(self._sent) if self._channel else None
+
+    def end_export(self, role: str) -> None:
+        self._sent = None
+        self._trainers[role].end_export()

@@ -1,10 +1,49 @@
 """Weights from a policy to the engines. The only code that knows both."""
 
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from nemo_rl.distributed.buckets import Bucket, plan_buckets
+from nemo_rl.distributed.channels import Broadcast, CudaIpc, Direct
+from nemo_rl.distributed.worker_group import WorkerGroup, gather
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.policy.policy import Policy
 
-BUCKET_BYTES = 256 << 20  # a bucket ends with the tensor that takes it past this
+
+class WeightSync:
+    """Each of the policy's ranks gathers a whole bucket, so neither side needs to know the other's layout."""
+
+    def __init__(self, policy: Policy, generation: Generation, bucket_bytes: int) -> None:
+        self._policy, self._generation, self._bucket_bytes = policy, generation, bucket_bytes
+        trainers, engines = policy.workers, generation.workers
+        engines.call("expect", policy.recipe if policy.recipe.lora.rank else None)
+        slot = trainers.slots[0]
+        self._in_pairs = not slot.remote or (slot.device.type == "cuda" and policy.residency is generation.residency)
+        if self._in_pairs:
+            for workers in (trainers, engines):
+                workers.call("open_channel", CudaIpc if slot.remote else Direct)
+        else:
+            _open_broadcast(trainers, engines)
+
+    def publish(self, version: int) -> None:
+        buckets = plan_buckets(self._policy.begin_export(), self._bucket_bytes)
+        with self._generation.updating(version):
+            for bucket in buckets:
+                self._move(bucket)
+            self._policy.end_export()  # before the engines take the memory for their caches
+
+    def _move(self, bucket: Bucket) -> None:
+        engines = self._generation.workers.workers
+        sent: list[Future[Any]] = self._policy.send(bucket)
+        tickets: Sequence[Any] = gather(sent) if self._in_pairs else [None] * len(engines)
+        gather([*sent, *(w.call("load", bucket, ticket) for w, ticket in zip(engines, tickets, strict=True))])
 
 
-def sync_weights(policy: Policy, generation: Generation, version: int) -> None:
-    generation.load_weights(policy.export_weights(BUCKET_BYTES), version)
+def _open_broadcast(trainers: WorkerGroup, engines: WorkerGroup) -> None:
+    slots = [trainers.slots[0], *engines.slots]
+    end = partial(Broadcast, size=len(slots), on_gpus=all(slot.device.type == "cuda" for slot in slots))
+    on_one_machine = len({slot.host for slot in slots}) == 1
+    address = trainers.workers[0].call("open_channel", partial(end, rank=0, meeting=on_one_machine)).result()
+    engines.map("open_channel", lambda index: [partial(end, rank=index + 1, meeting=address)])

@@ -11,9 +11,9 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.attention import use_our_attention
 from nemo_rl.models.generation.builtin.blocked_linear import block_weights, unblock_weights
 from nemo_rl.models.generation.builtin.decoder import Decoder, NativeDecoder
-from nemo_rl.models.generation.builtin.sampler import sample
+from nemo_rl.models.generation.builtin.sampler import penalise, sample
 from nemo_rl.models.generation.builtin.shared_decoder import SharedDecoder
-from nemo_rl.models.generation.interface import Completion, EngineSpec, Request, Sampling
+from nemo_rl.models.generation.interface import EngineSpec, Progress, Request, Sampling
 from nemo_rl.models.huggingface import LogitTransform, blank_model, can_pack, named_weights
 from nemo_rl.models.precision import compute_dtype
 
@@ -23,14 +23,13 @@ class _Row:
     request: Request
     random: Random
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
 
-    def completion(self) -> Completion | None:
-        if self.tokens[-1] in self.request.sampling.stop_tokens:
-            return Completion(self.tokens, self.logprobs, "stop")
-        if len(self.tokens) == self.request.sampling.max_new_tokens:
-            return Completion(self.tokens, self.logprobs, "length")
-        return None
+    def append(self, token: int, logprob: float) -> Progress:
+        self.tokens.append(token)
+        sampling = self.request.sampling
+        return Progress(
+            [token], [logprob], token in sampling.stop_tokens or len(self.tokens) == sampling.max_new_tokens
+        )
 
 
 class BuiltinEngine:
@@ -53,12 +52,11 @@ class BuiltinEngine:
 
     @torch.inference_mode()
     def abort(self, ids: set[int]) -> None:
-        if ids:
-            self._queue = deque(request for request in self._queue if request.id not in ids)
-            self._remove(ids)
+        self._queue = deque(request for request in self._queue if request.id not in ids)
+        self._remove(ids)
 
     @torch.inference_mode()
-    def step(self) -> dict[int, Completion]:
+    def step(self) -> dict[int, Progress]:
         hidden = [self._decoder.advance([row.tokens[-1] for row in self._rows])] if self._rows else []
         new = [self._queue.popleft() for _ in range(min(len(self._queue), self._capacity - len(self._rows)))]
         if new:
@@ -66,23 +64,24 @@ class BuiltinEngine:
             self._rows += [_Row(request, Random(request.seed)) for request in new]
         if not hidden:
             return {}
-        self._extend(self._transform(self._model.get_output_embeddings()(torch.cat(hidden))))
-        finished = {row.request.id: completion for row in self._rows if (completion := row.completion())}
-        self._remove(set(finished))
-        return finished
+        gained = self._extend(self._transform(self._model.get_output_embeddings()(torch.cat(hidden))))
+        self._remove({key for key, progress in gained.items() if progress.finished})
+        return gained
 
-    def _extend(self, logits: Tensor) -> None:
+    def _extend(self, logits: Tensor) -> dict[int, Progress]:
         """Give each row its next token."""
         alike: dict[Sampling, list[int]] = {}
         for index, row in enumerate(self._rows):
-            alike.setdefault(replace(row.request.sampling, max_new_tokens=0), []).append(index)
+            penalise(logits[index], row.request, row.tokens)
+            alike.setdefault(replace(row.request.sampling, max_new_tokens=0, min_new_tokens=0), []).append(index)
+        gained = {}
         for sampling, indices in alike.items():
             rows = [self._rows[index] for index in indices]
             theirs = logits if len(alike) == 1 else logits[indices]
             drawn = sample(theirs, sampling, [row.random.random() for row in rows])
             for row, token, logprob in zip(rows, *drawn, strict=True):
-                row.tokens.append(token)
-                row.logprobs.append(logprob)
+                gained[row.request.id] = row.append(token, logprob)
+        return gained
 
     def _remove(self, ids: set[int]) -> None:
         """Close the gaps with the last rows, so that few caches have to move."""
@@ -102,11 +101,10 @@ class BuiltinEngine:
         self.sleep()
 
     def load(self, weights: dict[str, Tensor]) -> None:
-        # In the trainer's process this may be the trainer's own tensor, which is safe as we sleep while it changes.
         for name, tensor in weights.items():
             self._weights[name].data = tensor.to(self._weights[name])
 
-    def finish_load(self) -> None:
+    def finish_load(self, version: int) -> None:
         block_weights(self._model)
 
     def sleep(self) -> None:

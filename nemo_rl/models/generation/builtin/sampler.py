@@ -1,9 +1,24 @@
 """From logits to tokens."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from nemo_rl.models.generation.interface import Sampling
+from nemo_rl.models.generation.interface import Request, Sampling
+
+
+def penalise(logits: Tensor, request: Request, response: list[int]) -> None:
+    """Change one row's logits, in place, by the tokens that it has so far."""
+    sampling = request.sampling
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = torch.tensor(list({*request.tokens, *response}), device=logits.device)
+        logits[seen] *= torch.where(logits[seen] > 0, 1 / penalty, penalty)
+    if response and (sampling.presence_penalty or sampling.frequency_penalty):
+        seen, counts = torch.tensor(response, device=logits.device).unique(return_counts=True)
+        logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    if len(response) < sampling.min_new_tokens:
+        logits[[token for token in sampling.stop_tokens if token < len(logits)]] = -torch.inf
 
 
 def sample(logits: Tensor, sampling: Sampling, uniforms: list[float]) -> tuple[list[int], list[float]]:
@@ -23,6 +38,8 @@ def sample(logits: Tensor, sampling: Sampling, uniforms: list[float]) -> tuple[l
 
 
 def _cut_off(logits: Tensor, sampling: Sampling) -> Tensor:
+    if sampling.min_p:
+        logits = logits.masked_fill(logits < logits.amax(-1, keepdim=True) + math.log(sampling.min_p), -torch.inf)
     if sampling.top_k and sampling.top_k < logits.shape[1]:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
     if sampling.top_p < 1:

@@ -9,7 +9,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.models.generation.interface import Completion, EngineSpec, Request
+from nemo_rl.models.generation.interface import EngineSpec, Progress, Request
 from nemo_rl.models.generation.vllm import settings
 from nemo_rl.models.huggingface import blank_model, load_model_config
 from nemo_rl.models.origin import locate
@@ -22,7 +22,7 @@ class VllmEngine:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         import vllm
 
-        from nemo_rl.models.generation.vllm import transfer
+        from nemo_rl.models.generation.vllm import executor, transfer
 
         options = spec.options.vllm_cfg
         if unknown := options.engine_kwargs.keys() - {field.name for field in fields(vllm.EngineArgs)}:
@@ -36,14 +36,10 @@ class VllmEngine:
             model=locate(spec.recipe.name).architecture,
             hf_overrides=_changes(self._blank.config, load_model_config(spec.recipe.name)),
             dtype=str(dtype).removeprefix("torch."),
-            max_model_len=spec.max_seq_len,
-            max_num_seqs=spec.options.max_num_seqs,
-            gpu_memory_utilization=options.gpu_memory_utilization,
-            enforce_eager=options.enforce_eager,
             enable_sleep_mode=self._can_sleep,
             weight_transfer_config=vllm.config.WeightTransferConfig(backend=transfer.NAME),
-            **settings.FIXED,
-            **options.engine_kwargs,
+            distributed_executor_backend=executor.LockstepExecutor if slot.world_size > 1 else "uni",
+            **settings.arguments(spec),
         ).llm_engine
         self.sleep()
 
@@ -54,24 +50,30 @@ class VllmEngine:
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k or 0,
+            min_p=sampling.min_p,
+            repetition_penalty=sampling.repetition_penalty,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            min_tokens=sampling.min_new_tokens,
             seed=request.seed,
             stop_token_ids=sorted(sampling.stop_tokens),
             ignore_eos=True,  # only our stop tokens stop it
             logprobs=0,
             detokenize=False,
-            output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
+            output_kind=self._vllm.sampling_params.RequestOutputKind.DELTA,
         )
         self._engine.add_request(str(request.id), self._vllm.inputs.tokens_input(list(request.tokens)), params)
 
     def abort(self, ids: set[int]) -> None:
         self._engine.abort_request([str(key) for key in ids])
 
-    def step(self) -> dict[int, Completion]:
+    def step(self) -> dict[int, Progress]:
         if not self._engine.has_unfinished_requests():
             return {}
-        return {int(out.request_id): _completion(out.outputs[0]) for out in self._engine.step() if out.finished}
+        return {int(out.request_id): _progress(out.outputs[0]) for out in self._engine.step()}
 
     def begin_load(self) -> None:
+        self._drain()
         if self._asleep:
             self._engine.wake_up(["weights"])
         self._engine.collective_rpc("start_weight_update")
@@ -82,18 +84,27 @@ class VllmEngine:
             "update_weights", args=({"weights": revert_weight_conversion(self._blank, weights)},)
         )
 
-    def finish_load(self) -> None:
+    def finish_load(self, version: int) -> None:
         self._engine.collective_rpc("finish_weight_update")
         if self._asleep:
             self._engine.wake_up()
             self._asleep = False
         if not self._engine.reset_prefix_cache(reset_running_requests=True):
             raise RunError("vLLM kept prefixes that were computed with the weights before")
+        self._engine.set_weight_version(str(version))
+        if (confirmed := self._engine.get_weight_version()) != str(version):
+            raise RunError(f"vLLM has the weights of version {confirmed}, and was sent those of {version}")
 
     def sleep(self) -> None:
         if self._can_sleep:
+            self._drain()
             self._engine.sleep(level=2)  # drops the weights too, as new ones come before the next request
             self._asleep = True
+
+    def _drain(self) -> None:
+        """vLLM schedules ahead, so passes for requests that have ended may still be under way."""
+        while self._engine.engine_core.engine_core.batch_queue:
+            self._engine.step()
 
 
 def _changes(config: Any, original: Any) -> dict[str, Any]:
@@ -103,8 +114,8 @@ def _changes(config: Any, original: Any) -> dict[str, Any]:
     return {name: ours[name] for name in ["vocab_size", *changed]}
 
 
-def _completion(output: Any) -> Completion:
-    if output.finish_reason not in ("stop", "length"):
+def _progress(output: Any) -> Progress:
+    if output.finish_reason not in (None, "stop", "length"):
         raise RunError(f"vLLM ended a request with the reason {output.finish_reason!r}")
     logprobs = [choices[token].logprob for token, choices in zip(output.token_ids, output.logprobs, strict=True)]
-    return Completion(list(output.token_ids), logprobs, output.finish_reason)
+    return Progress(list(output.token_ids), logprobs, output.finish_reason is not None)

@@ -5,36 +5,42 @@ from typing import Any
 
 import torch
 
-from nemo_rl.config.generation import VllmConfig
 from nemo_rl.errors import UserError
+from nemo_rl.models.generation.interface import EngineSpec
 
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the actor is already a process of its own
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1",  # a replica's ranks must agree on them
+    "VLLM_DISTRIBUTED_USE_SPLIT_GROUP": "0",  # it would have to make the default process group itself
 }
 
 # Arguments on which the run's correctness rests.
-FIXED: dict[str, Any] = {
-    "load_format": "dummy",  # the weights come from the trainer
+_FIXED: dict[str, Any] = {
     "generation_config": "vllm",  # not the model's own sampling defaults
     "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
     "skip_tokenizer_init": True,
-    "distributed_executor_backend": "uni",
     "quantization": None,
-    "tensor_parallel_size": 1,
-    "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
 }
+_SET_AT_THE_START = ("distributed_executor_backend", "enable_sleep_mode", "weight_transfer_config", "hf_overrides")
 
 # Arguments that one of our keys sets.
-_OURS = {
+_PLAIN = ("tensor_parallel_size", "pipeline_parallel_size", "gpu_memory_utilization", "enforce_eager", "load_format")
+_OURS = {name: f"generation.vllm_cfg.{name}" for name in (*_PLAIN, "dtype", "max_model_len")} | {
     "model": "policy.model_name",
-    "dtype": "policy.precision",
-    "max_model_len": "policy.max_seq_len",
     "max_num_seqs": "generation.max_num_seqs",
-    "gpu_memory_utilization": "generation.vllm_cfg.gpu_memory_utilization",
-    "enforce_eager": "generation.vllm_cfg.enforce_eager",
 }
+# These may be in `engine_kwargs` instead.
+_OPTIONAL = (
+    "enable_prefix_caching",
+    "enable_chunked_prefill",
+    "max_num_batched_tokens",
+    "download_dir",
+    "seed",
+    "trust_remote_code",
+    "disable_log_stats",
+)
 
 
 def installed_version() -> str | None:
@@ -44,13 +50,49 @@ def installed_version() -> str | None:
         return None
 
 
-def check(config: VllmConfig, device: torch.device) -> None:
-    version = installed_version()
+def arguments(spec: EngineSpec) -> dict[str, Any]:
+    """Those that the options alone decide."""
+    options = spec.options.vllm_cfg
+    ours = options.model_dump(include={*_PLAIN, *_OPTIONAL}, exclude_none=True)
+    ours |= {"max_model_len": options.max_model_len or spec.max_seq_len, "max_num_seqs": spec.options.max_num_seqs}
+    if options.expert_parallel_size > 1:
+        ours["enable_expert_parallel"] = True
+    if options.workers_per_replica > 1:  # that kernel needs every GPU to be visible to one process
+        ours["disable_custom_all_reduce"] = True
+    return _FIXED | ours | options.engine_kwargs
+
+
+def check(spec: EngineSpec, device: torch.device) -> None:
+    options, version, section = spec.options.vllm_cfg, installed_version(), "generation.vllm_cfg"
     if version is None:
         raise UserError("generation.backend: vLLM is not installed. In the project's folder: uv sync --extra vllm")
-    if device.type == "cpu" and "cpu" not in version and "worker_cls" not in config.engine_kwargs:
+    if device.type == "cpu" and "cpu" not in version and "worker_cls" not in options.engine_kwargs:
         raise UserError("generation.backend: this build of vLLM needs a GPU. On a CPU, set generation.backend=builtin.")
-    for name in config.engine_kwargs:
-        if name in _OURS or name in FIXED or name in ("enable_sleep_mode", "weight_transfer_config", "hf_overrides"):
+    for name, value in options.engine_kwargs.items():
+        if name in _OURS or name in _FIXED or name in _SET_AT_THE_START:
             advice = f"set {_OURS[name]} instead" if name in _OURS else "the library sets this itself"
-            raise UserError(f"generation.vllm_cfg.engine_kwargs.{name}: {advice}")
+            raise UserError(f"{section}.engine_kwargs.{name}: {advice}")
+        if name in _OPTIONAL and getattr(options, name) not in (None, value):
+            raise UserError(f"{section}.engine_kwargs.{name} and {section}.{name} are one option, and differ")
+    if options.max_model_len and options.max_model_len < spec.max_seq_len:
+        raise UserError(f"{section}.max_model_len must reach policy.max_seq_len ({spec.max_seq_len}), so lower that")
+    if options.load_format != "dummy" and spec.recipe.new_tokens:
+        raise UserError(f"{section}.load_format must be dummy: the model's files lack the tokens that this run adds")
+    _check_layout(spec)
+
+
+def _check_layout(spec: EngineSpec) -> None:
+    options, model, section = spec.options.vllm_cfg, spec.recipe.config().get_text_config(), "generation.vllm_cfg"
+    size, heads = options.tensor_parallel_size, getattr(model, "num_attention_heads", None)
+    if heads:
+        key_heads = getattr(model, "num_key_value_heads", None) or heads
+        if heads % size or (key_heads % size and size % key_heads):
+            raise UserError(
+                f"{section}.tensor_parallel_size: {size} workers cannot share the model's {heads} attention heads "
+                f"and {key_heads} key heads equally"
+            )
+    if options.pipeline_parallel_size > model.num_hidden_layers:
+        raise UserError(f"{section}.pipeline_parallel_size: the model has only {model.num_hidden_layers} layers")
+    experts = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    if options.expert_parallel_size > 1 and not any(getattr(model, name, None) for name in experts):
+        raise UserError(f"{section}.expert_parallel_size: a {model.model_type} model has no experts")

@@ -1,0 +1,49 @@
+"""Which roles have devices of their own. The others take turns on the policy's."""
+
+from dataclasses import replace
+
+import torch
+
+from nemo_rl.config.cluster import DevicesConfig
+from nemo_rl.config.rl import RLConfig
+from nemo_rl.config.run import RunConfig
+from nemo_rl.distributed.shape import ClusterShape
+
+Placement = dict[str, ClusterShape]  # of the policy, and of each role that is apart from it
+
+
+def policy_shape(config: RunConfig) -> ClusterShape:
+    others = sum(devices.gpus_beside_gpus for _, devices in _asked_for(config).values())
+    return ClusterShape.from_config(config.cluster, others)
+
+
+def place(config: RunConfig, policy: ClusterShape) -> Placement:
+    shapes = {"policy": policy}
+    for role, (key, devices) in _asked_for(config).items():
+        shapes[role] = policy.beside(devices, key, sum(shape.gpus_per_node for shape in shapes.values()))
+    if urls := config.generation.urls:  # a worker talks to each server
+        shapes["generation"] = replace(policy, num_nodes=1, workers_per_node=len(urls), device=torch.device("cpu"))
+    elif config.max_staleness and policy.device.type == "cpu":  # processes on a CPU need not take turns
+        shapes.setdefault("generation", policy)
+    return shapes
+
+
+def holds_a_reference(config: RunConfig) -> bool:
+    """With LoRA, the reference is the policy with its adapter off."""
+    options = getattr(config, config.algorithm)
+    has_kl = isinstance(options, RLConfig) and options.kl_coeff
+    return bool(has_kl or (config.algorithm == "ppo" and config.ppo.kl_reward.coeff)) and not config.policy.lora.rank
+
+
+def _asked_for(config: RunConfig) -> dict[str, tuple[str, DevicesConfig]]:
+    own, options = config.algorithm, getattr(config, config.algorithm)
+    if not hasattr(options, "env"):  # it samples nothing
+        return {}
+    roles = {"generation": ("generation.cluster", config.generation.cluster)}
+    if holds_a_reference(config):
+        roles["reference"] = f"{own}.reference.cluster", options.reference.cluster
+    if own == "ppo":
+        roles["critic"] = "ppo.critic.cluster", options.critic.cluster
+    if options.env.reward_model:
+        roles["reward"] = f"{own}.env.cluster", options.env.cluster
+    return {role: (key, devices) for role, (key, devices) in roles.items() if devices.is_set}

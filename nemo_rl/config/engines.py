@@ -1,0 +1,61 @@
+"""Options of the engines that others make: `generation.vllm_cfg` and `generation.sglang_cfg`."""
+
+from typing import Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from nemo_rl.config.section import Arguments, Section
+
+
+class EngineConfig(Section):
+    tensor_parallel_size: PositiveInt = 1
+    """Workers that share each layer of one replica."""
+    pipeline_parallel_size: PositiveInt = 1
+    """Stages of one replica. There are as many replicas as the engines' workers allow."""
+    expert_parallel_size: PositiveInt = 1
+    """Tensor-parallel workers among which whole experts are dealt out. For vLLM it is 1 or all of them."""
+    gpu_memory_utilization: float = Field(0.5, gt=0, lt=1)
+    """Share of each GPU's memory for the engine's weights and cache."""
+    enforce_eager: bool = False
+    """Do without compilation and CUDA graphs: a quicker start and slower sampling."""
+    enable_prefix_caching: bool | None = None
+    """Compute a prompt once for all its responses. Null leaves it to the engine, which does so where it can."""
+    enable_chunked_prefill: bool | None = None
+    """Take a long prompt in over several passes. Null leaves it to the engine."""
+    max_num_batched_tokens: PositiveInt | None = None
+    """Most tokens in one pass. Null leaves it to the engine."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The engine's compute type. `auto` inherits `policy.precision`."""
+    engine_kwargs: Arguments = Field(default_factory=dict)
+    """More of the engine's own arguments: vLLM's `EngineArgs`, or SGLang's `ServerArgs`."""
+
+    @property
+    def workers_per_replica(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @model_validator(mode="after")
+    def _experts_divide(self) -> Self:
+        if self.tensor_parallel_size % self.expert_parallel_size:
+            raise ValueError("expert_parallel_size must divide tensor_parallel_size, whose workers hold the experts")
+        return self
+
+
+class VllmConfig(EngineConfig):
+    max_model_len: PositiveInt | None = None
+    """The engine's own limit on prompt plus response. Null inherits `policy.max_seq_len`, which it must reach."""
+    load_format: str = "dummy"
+    """How vLLM fills its weights at the start. The policy's replace them before it samples, so `dummy` reads none."""
+    download_dir: str | None = None
+    """Where vLLM keeps the weights that another `load_format` downloads."""
+    seed: int | None = None
+    """The seed of vLLM's own generators. Samples have seeds of their own, which derive from `seed`."""
+    trust_remote_code: bool | None = None
+    """Let vLLM run code from the model's folder."""
+    disable_log_stats: bool | None = None
+    """False has vLLM log its throughput and the use of its cache."""
+
+    @model_validator(mode="after")
+    def _experts_span_a_stage(self) -> Self:
+        if self.expert_parallel_size not in (1, self.tensor_parallel_size):
+            raise ValueError("expert_parallel_size must be 1 or tensor_parallel_size")
+        return self

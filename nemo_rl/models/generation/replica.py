@@ -1,0 +1,109 @@
+"""Feeding one copy of the engine with requests."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from nemo_rl.distributed.worker_group import Worker
+from nemo_rl.errors import RunError
+from nemo_rl.models.generation.interface import Progress, Request
+from nemo_rl.models.generation.response import Response
+
+log = logging.getLogger("nemo_rl")
+
+ATTEMPTS = 3
+
+
+class Replica:
+    """Responses that come in one turn of the event loop enter the engine together and in order, which makes a
+    synchronous run repeatable. It starts paused."""
+
+    def __init__(self, ranks: Sequence[Worker], capacity: int) -> None:
+        self._ranks, self._capacity = ranks, capacity
+        self._queue: deque[Response] = deque()
+        self._running: dict[int, Response] = {}
+        self._abandoned: set[int] = set()
+        self._keys = itertools.count()
+        self._version: int | None = None
+        self._pump: asyncio.Task[None] | None = None
+        self._failures = 0
+        self.busy_seconds = 0.0
+
+    @property
+    def load(self) -> int:
+        return len(self._queue) + len(self._running)
+
+    def submit(self, response: Response) -> None:
+        self._queue.append(response)
+        self._prime()
+
+    async def pause(self) -> None:
+        """Take back the open responses, which keep their tokens."""
+        self._version = None
+        if self._pump:
+            await self._pump
+        self._take_back()
+
+    async def resume(self, version: int) -> None:
+        self._version = version
+        self._prime()
+
+    def _prime(self) -> None:
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        while (version := self._version) is not None and self.load:
+            start = time.perf_counter()
+            try:
+                for key, progress in (await self._advance()).items():
+                    if (response := self._running.get(key)) and not response.result.done():
+                        response.extend(progress, version)
+                        self._failures *= not response.result.done()
+            except Exception as error:
+                self._recover(error)
+            self.busy_seconds += time.perf_counter() - start
+            await asyncio.sleep(0)  # an engine in this process never yields
+            self._drop_ended()
+
+    async def _advance(self) -> dict[int, Progress]:
+        requests: list[Request] = []
+        while self._queue and len(self._running) < self._capacity:
+            if not (response := self._queue.popleft()).result.done():
+                requests.append(response.request(next(self._keys)))
+                self._running[requests[-1].id] = response
+        abandoned, self._abandoned = self._abandoned, set()
+        calls = [asyncio.wrap_future(rank.call("advance", requests, abandoned)) for rank in self._ranks]
+        return (await asyncio.gather(*calls))[0]
+
+    def _drop_ended(self) -> None:
+        """The engine does not know of a stop string or a cancellation."""
+        for key in [key for key, response in self._running.items() if response.result.done()]:
+            del self._running[key]
+            self._abandoned.add(key)
+
+    def _take_back(self) -> None:
+        self._queue.extendleft(reversed(self._running.values()))
+        self._abandoned.update(self._running)
+        self._running = {}
+
+    def _recover(self, error: Exception) -> None:
+        """Start the open responses again, or fail them: an engine's error must never look like a response."""
+        self._failures += 1
+        for response in self._running.values():
+            response.restart()
+            response.retries += 1
+        self._take_back()
+        # After one of several ranks has failed, the others may wait for it for ever.
+        if self._failures < ATTEMPTS and len(self._ranks) == 1:
+            log.warning("Sampling failed, and is tried again: %s", str(error).partition("\n")[0])
+            return
+        failure = RunError(f"sampling failed{f' {self._failures} times in a row' * (self._failures > 1)}: {error}")
+        failure.__cause__ = error
+        while self._queue:
+            if not (result := self._queue.popleft().result).done():
+                result.set_exception(failure)
+        self._failures = 0

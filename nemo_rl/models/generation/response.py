@@ -1,0 +1,69 @@
+"""A response in the making. It can outlast the weights, and the engine's request, that it began with."""
+
+from asyncio import Future
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from nemo_rl.models.generation.interface import Completion, Progress, Request, Sampling
+from nemo_rl.seeds import derive_seed
+
+Decode = Callable[[Sequence[int]], str]
+
+
+@dataclass(eq=False)
+class Response:
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    seed: int
+    decode: Decode
+    result: Future[Completion]
+    retries: int = 0
+    _tokens: list[int] = field(default_factory=list)
+    _logprobs: list[float] = field(default_factory=list)
+    _versions: list[int] = field(default_factory=list)
+
+    def request(self, key: int) -> Request:
+        """For what is still missing."""
+        sampling = self.sampling
+        if sampling.presence_penalty or sampling.frequency_penalty:  # which would not see the tokens so far
+            self.restart()
+        done = len(self._tokens)
+        rest = replace(
+            sampling,
+            max_new_tokens=sampling.max_new_tokens - done,
+            min_new_tokens=max(0, min(sampling.min_new_tokens, sampling.max_new_tokens) - done),
+        )
+        # With the same seed, the rest would reuse the random numbers of the start.
+        return Request(key, (*self.prompt, *self._tokens), rest, derive_seed(self.seed, done) if done else self.seed)
+
+    def restart(self) -> None:
+        self._tokens, self._logprobs, self._versions = [], [], []
+
+    def extend(self, progress: Progress, version: int) -> None:
+        """Take new tokens, and set the result if they end the response."""
+        known = len(self._tokens)
+        self._tokens += progress.tokens
+        self._logprobs += progress.logprobs
+        self._versions += [version] * len(progress.tokens)
+        end = self._end_of_a_stop_string(known)
+        if end or progress.finished:
+            stopped = end or self._tokens[-1] in self.sampling.stop_tokens
+            tokens, logprobs, versions = self._tokens[:end], self._logprobs[:end], self._versions[:end]
+            self.result.set_result(
+                Completion(tokens, logprobs, "stop" if stopped else "length", versions, self.retries)
+            )
+
+    def _end_of_a_stop_string(self, known: int) -> int | None:
+        """The length at which a new token has completed one."""
+        if not (strings := self.sampling.stop_strings):
+            return None
+        first = max(known, self.sampling.min_new_tokens)
+        reach = max(len(string.encode()) for string in strings)  # a token has at least one byte
+
+        def count(start: int, end: int) -> int:
+            text = self.decode(self._tokens[max(0, start - reach) : end])
+            return sum(text.count(string) for string in strings)
+
+        if not count(first, len(self._tokens)):
+            return None
+        return next((i + 1 for i in range(first, len(self._tokens)) if count(i, i + 1) > count(i, i)), None)

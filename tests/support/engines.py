@@ -1,0 +1,101 @@
+"""Real engines of any kind and layout, and ways to give them weights and requests."""
+
+import asyncio
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.distributed.buckets import Entry, plan_buckets
+from nemo_rl.distributed.channels import Direct
+from nemo_rl.distributed.event_loop import EventLoop
+from nemo_rl.distributed.residency import Residency
+from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.distributed.virtual_cluster import open_clusters
+from nemo_rl.models.generation.generation import Generation
+from nemo_rl.models.generation.interface import EngineSpec, Sampling
+from nemo_rl.models.generation.worker import EngineWorker
+from nemo_rl.models.recipe import Recipe
+from tests.support import vllm_settings
+from tests.support.models import EOS, plain_logprobs, tiny_tokenizer
+from tests.support.policies import MEGATRON_ON_CPU
+from tests.support.workers import OpenPolicyWorker
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+PROMPTS = [[0, 2, *range(7, 47), 3], [0, 2, 9, 3], [0, 2, 9, 3, 11, 12, 13], [5]]  # the first fills a block of vLLM's
+SAMPLING = Sampling(12, temperature=0.7, stop_tokens=frozenset({EOS, 20, 21, 22}))
+TOKENIZER = tiny_tokenizer()
+ON_CPU = {"vllm": vllm_settings}  # each has the ENVIRONMENT and the OPTIONS that its engine needs there
+
+
+class Rig(NamedTuple):
+    generation: Generation
+    trainers: Callable  # from a backend to two workers on the CPU, apart from the engines
+
+
+def _engine_worker(slot, spec, environment, kind):
+    os.environ.update(environment)
+    return kind(slot, spec)
+
+
+def _policy_worker(slot, backend):
+    if backend == "megatron":
+        importlib.import_module(MEGATRON_ON_CPU)
+    return OpenPolicyWorker(slot)
+
+
+@contextmanager
+def engines(backend, folder, workers=1, device=CPU, precision="fp32", *, trainers=False, kind=EngineWorker, **options):
+    """`options` are those of `generation`, or else of the backend's own section."""
+    if device == GPU and torch.cuda.device_count() < workers:
+        pytest.skip(f"it takes {workers} GPUs")
+    shim = ON_CPU.get(backend) if device == CPU else None
+    own = {name: options.pop(name) for name in list(options) if name not in GenerationConfig.model_fields}
+    if backend != "builtin":
+        options[f"{backend}_cfg"] = (shim.OPTIONS if shim else {}) | own
+    options = GenerationConfig(**{"backend": backend, "max_num_seqs": 5} | options)  # rows have to be refilled
+    spec = EngineSpec(backend, Recipe(folder), precision, 128, options)
+    shapes = [ClusterShape(1, workers, device), *[ClusterShape(1, 2, CPU)] * trainers]
+    with open_clusters(*shapes, needs_processes=backend != "builtin") as clusters, EventLoop() as loop:
+        arguments, replicas = (spec, shim.ENVIRONMENT if shim else {}, kind), workers // spec.workers_per_replica
+        group = clusters[0].start("generation", _engine_worker, *arguments, collective=True, replicas=replicas)
+        start = functools.cache(lambda backend: clusters[1].start("policy", _policy_worker, backend, collective=True))
+        yield Rig(Generation(group, spec, TOKENIZER.decode, Residency(), loop), start)
+
+
+def publish(generation, model, version=0, leave_out=None):
+    """A plain model's weights, with no trainer."""
+    weights = {name: weight.detach() for name, weight in model.named_parameters() if name != leave_out}
+    generation.workers.call("expect", None)
+    generation.workers.call("open_channel", Direct)
+    with generation.updating(version):
+        for bucket in plan_buckets([Entry(name, tuple(w.shape), w.dtype) for name, w in weights.items()], 1 << 16):
+            buffer = bucket.allocate(CPU)
+            for name, view in bucket.views(buffer).items():
+                view.copy_(weights[name])
+            generation.workers.call("load", bucket, buffer)
+    return model
+
+
+def begin(generation, prompts, sampling=SAMPLING, first_seed=0):
+    async def everything():
+        calls = (generation.generate(prompt, sampling, first_seed + i, i) for i, prompt in enumerate(prompts))
+        return await asyncio.gather(*calls)
+
+    return generation.loop.start(everything())
+
+
+def generate(generation, *arguments, **options):
+    return generation.loop.wait(begin(generation, *arguments, **options))
+
+
+def assert_plain(model, prompts, completions, temperature=SAMPLING.temperature):
+    for prompt, completion in zip(prompts, completions, strict=True):
+        expected = plain_logprobs(model, prompt, completion.tokens, temperature)
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=0, atol=1e-4)

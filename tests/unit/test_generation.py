@@ -1,0 +1,86 @@
+"""The client between rollouts and engines: routing, the cap, interruptions and retries."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from nemo_rl import RunError
+from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.distributed.event_loop import EventLoop
+from nemo_rl.distributed.residency import Residency
+from nemo_rl.distributed.slot import Slot
+from nemo_rl.distributed.worker_group import LocalWorker, WorkerGroup
+from nemo_rl.models.generation.generation import Generation
+from nemo_rl.models.generation.interface import EngineSpec, Progress, Sampling
+from nemo_rl.models.generation.response import Response
+from nemo_rl.models.recipe import Recipe
+from tests.support.engines import CPU, PROMPTS, SAMPLING, TOKENIZER, engines, generate, publish
+from tests.support.models import load_plain
+from tests.support.workers import FlakyEngineWorker, WatchedEngineWorker
+
+
+def test_a_group_stays_on_the_replica_that_had_least_to_do(tiny_model):
+    spec = EngineSpec("builtin", Recipe(tiny_model()), "fp32", 128, GenerationConfig(max_requests_in_flight=2))
+    slots = [Slot(0, 1, CPU, replica=index) for index in range(2)]
+    workers = [WatchedEngineWorker(slot, spec) for slot in slots]
+    groups = [10] * 5 + [11, 11, 12, 10, 13, 14]
+
+    async def everything():
+        await asyncio.gather(*(generation.generate([g], Sampling(3), i, g) for i, g in enumerate(groups)))
+
+    with EventLoop() as loop:
+        group = WorkerGroup(list(map(LocalWorker, workers)), slots)
+        generation = Generation(group, spec, TOKENIZER.decode, Residency(), loop)
+        publish(generation, load_plain(tiny_model()))
+        loop.run(everything())
+    assert [[r.tokens[0] for r in worker.requests] for worker in workers] == [[10] * 6, [11, 11, 12, 13, 14]]
+    assert [worker.most_open for worker in workers] == [2, 2]
+
+
+def test_an_engine_s_error_is_retried_and_counted_and_a_lasting_one_stops_the_run(tiny_model):
+    def run(last_failure):
+        with engines("builtin", tiny_model(), kind=partial(FlakyEngineWorker, last_failure=last_failure)) as rig:
+            publish(rig.generation, load_plain(tiny_model()))
+            completions = generate(rig.generation, PROMPTS, replace(SAMPLING, max_new_tokens=40))
+        return [c.tokens for c in completions], sum(c.retries for c in completions)
+
+    (unbroken, none), (retried, some) = run(0), run(3)
+    assert retried == unbroken
+    assert none == 0 < some
+    with pytest.raises(RunError, match="failed 3 times in a row: the device hiccuped"):
+        run(99)
+
+
+def response_after(pieces, **options):
+    """A response to which the engine has given these pieces of text, one at a time."""
+    loop = asyncio.new_event_loop()
+    response = Response((5,), Sampling(20, **options), 7, TOKENIZER.decode, loop.create_future())
+    loop.close()
+    for piece in pieces:
+        tokens = TOKENIZER.encode(piece, add_special_tokens=False)
+        response.extend(Progress(tokens, [0.0] * len(tokens), False), 0)
+    return response
+
+
+@pytest.mark.parametrize(
+    ("pieces", "options", "text"),
+    [
+        (["12x", "yz34"], {"stop_strings": ("xyz",)}, "12xyz"),
+        (["1xy2z"], {"stop_strings": ("z", "y")}, "1xy"),
+        (["1ab2"], {"stop_strings": ("1a",)}, "1ab"),  # "ab" is one token
+        (["x1", "2x3"], {"stop_strings": ("x",), "min_new_tokens": 1}, "x12x"),
+        (["1<user>2"], {"stop_strings": ("<user>",)}, "1<user>"),
+    ],
+)
+def test_stop_strings(pieces, options, text):
+    assert TOKENIZER.decode(response_after(pieces, **options).result.result().tokens) == text
+
+
+def test_the_rest_of_a_response_has_the_rest_of_its_limits_and_new_random_numbers():
+    request = response_after(["123"], min_new_tokens=5).request(0)
+    assert (len(request.tokens), request.sampling.max_new_tokens, request.sampling.min_new_tokens) == (4, 17, 2)
+    assert request.seed != 7
+    again = response_after(["123"], frequency_penalty=1).request(0)  # which no engine applies to a prompt
+    assert (again.tokens, again.seed) == ((5,), 7)
