@@ -1,5 +1,6 @@
 """Starting the engines and the models of a run that samples, each where its placement puts it."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -24,8 +25,12 @@ from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.weight_sync import WeightSync
+from nemo_rl.rollouts.endpoint.server import listen, serving, url_of
+from nemo_rl.rollouts.endpoint.service import Service
 from nemo_rl.rollouts.episode import Player
 from nemo_rl.rollouts.rollouts import Rollouts
+
+log = logging.getLogger("nemo_rl")
 
 
 @contextmanager
@@ -33,9 +38,16 @@ def open_roles(config: RunConfig, plan: SamplingPlan, shapes: Placement) -> Iter
     overlaps = bool(config.max_staleness) or config.serves
     apart = overlaps or plan.engine.backend != "builtin"
     with ExitStack() as stack:
+        listener = stack.enter_context(listen(config.generation.endpoint)) if config.serves else None
         clusters = stack.enter_context(open_clusters(*shapes.values(), plugins=config.plugins, needs_processes=apart))
         loop = stack.enter_context(EventLoop(background=overlaps))
-        yield Roles(config, plan, shapes, dict(zip(shapes, clusters, strict=True)), loop)
+        roles = Roles(config, plan, shapes, dict(zip(shapes, clusters, strict=True)), loop)
+        if listener:
+            sizes = plan.engine.max_seq_len, plan.engine.recipe.config().get_text_config().vocab_size
+            service = Service(roles.generation, plan.renderer.template, plan.sampling, config.policy.model_name, *sizes)
+            stack.enter_context(serving(listener, service, config.generation.endpoint.api_key))
+            log.warning("The policy is served at %s", url_of(listener))
+        yield roles
 
 
 class Roles:

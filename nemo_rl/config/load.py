@@ -45,5 +45,9 @@ def _explain(error: ErrorDetails, algorithm: str) -> str:
     key = next((other for other in known if f"{key}.".startswith(f"{other}.") and "metrics" not in other), key)
     if error["type"] == "value_error":
         return ": ".join(filter(None, [key, str(error["ctx"]["error"])]))
-    given = "" if "_kwargs" in key or "://" in repr(error["input"]) else f", not {error['input']!r}"  # secrets
+    given = (
+        ""
+        if key.endswith("api_key") or "_kwargs" in key or "://" in repr(error["input"])
+        else f", not {error['input']!r}"
+    )  # secrets
     return f"{key}: {error['msg']}{given}"

@@ -28,6 +28,15 @@ def _refuse_hidden(arguments: dict[str, Any]) -> dict[str, Any]:
 Arguments = Annotated[dict[str, Any], AfterValidator(_refuse_hidden), PlainSerializer(lambda v: _hide_secrets(v))]
 
 
+def _refuse_hidden_text(text: str) -> str:
+    if text == _HIDDEN:
+        raise ValueError("this was hidden when the config was saved; give its value again")
+    return text
+
+
+Secret = Annotated[str, AfterValidator(_refuse_hidden_text), PlainSerializer(lambda _: _HIDDEN)]
+
+
 def _refuse_credentials(location: str) -> str:
     if re.search(r"://[^/]*:[^/]*@|^https?://.*\?.*=", location):
         raise ValueError(

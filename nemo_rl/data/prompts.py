@@ -26,7 +26,7 @@ def rendering(location: str) -> Iterator[None]:
 class Renderer:
     def __init__(self, template: Template, max_prompt_length: int, config: DataConfig) -> None:
         template.require()
-        self._template = template
+        self.template = template
         self._limit = max_prompt_length
         self._config = config
         self._render = lru_cache(maxsize=64)(self._render_uncached)  # a group's episodes all ask for the same
@@ -36,13 +36,13 @@ class Renderer:
         return self._render(json.dumps([messages, tools], default=str))
 
     def text(self, tokens: Sequence[int], *, special_tokens: bool = False) -> str:
-        return self._template.tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
+        return self.template.tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
 
     def fitting(self, tasks: Table[Task], key: str) -> Table[Task]:
         """The tasks whose prompts are, or can be cut to be, within the limit."""
         kept, tally, policy = [], Tally(), self._config.overlong_prompts
         too_long = f"the prompt is longer than data.max_prompt_length ({self._limit} tokens)"
-        lengths = tasks.map_chunks(self._lengths, f"prompts 1 {self._template.fingerprint}", self._config)
+        lengths = tasks.map_chunks(self._lengths, f"prompts 1 {self.template.fingerprint}", self._config)
         for index, length in enumerate(lengths):
             reason = filtered_out(self._config.dataset_cfg.filter, length)
             if not reason and length > self._limit:
@@ -67,8 +67,8 @@ class Renderer:
         texts = []
         for task in tasks:
             with rendering(task.location):
-                texts.append(self._template.render(task.messages, task.tools, cue=True))
-        return list(map(len, self._template.encode(texts)))
+                texts.append(self.template.render(task.messages, task.tools, cue=True))
+        return list(map(len, self.template.encode(texts)))
 
     def _render_uncached(self, conversation: str) -> tuple[int, ...]:
         messages, tools = json.loads(conversation)
@@ -79,7 +79,7 @@ class Renderer:
         other = self._encode([*messages[:-1], {**messages[-1], "content": MARK}], tools)
         pairs = zip(reversed(tokens), reversed(other), strict=False)
         closing = next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), 0)
-        start = int(tokens[0] == self._template.tokenizer.bos_token_id)
+        start = int(tokens[0] == self.template.tokenizer.bos_token_id)
         room = self._limit - start - closing
         if room < 1:
             raise UserError(f"data.max_prompt_length: {self._limit} tokens leave no room beside the chat template's")
@@ -87,4 +87,4 @@ class Renderer:
         return tuple(tokens[: start + front] + tokens[len(tokens) - closing - (room - front) :])
 
     def _encode(self, messages: list[Message], tools: list[Tool] | None) -> list[int]:
-        return self._template.encode([self._template.render(messages, tools, cue=True)])[0]
+        return self.template.encode([self.template.render(messages, tools, cue=True)])[0]

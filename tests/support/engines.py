@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from contextlib import contextmanager
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -39,11 +40,6 @@ class Rig(NamedTuple):
     trainers: Callable  # from a backend to two workers on the CPU, apart from the engines
 
 
-def _engine_worker(slot, spec, environment, kind):
-    os.environ.update(environment)
-    return kind(slot, spec)
-
-
 def _policy_worker(slot, backend):
     if backend == "megatron":
         importlib.import_module(MEGATRON_ON_CPU)
@@ -51,7 +47,18 @@ def _policy_worker(slot, backend):
 
 
 @contextmanager
-def engines(backend, folder, workers=1, device=CPU, precision="fp32", *, trainers=False, kind=EngineWorker, **options):
+def engines(
+    backend,
+    folder,
+    workers=1,
+    device=CPU,
+    precision="fp32",
+    *,
+    trainers=False,
+    background=False,
+    kind=EngineWorker,
+    **options,
+):
     """`options` are those of `generation`, or else of the backend's own section."""
     if device == GPU and torch.cuda.device_count() < workers:
         pytest.skip(f"it takes {workers} GPUs")
@@ -62,9 +69,13 @@ def engines(backend, folder, workers=1, device=CPU, precision="fp32", *, trainer
     options = GenerationConfig(**{"backend": backend, "max_num_seqs": 5} | options)  # rows have to be refilled
     spec = EngineSpec(backend, Recipe(folder), precision, 128, options)
     shapes = [ClusterShape(1, workers, device), *[ClusterShape(1, 2, CPU)] * trainers]
-    with open_clusters(*shapes, needs_processes=backend != "builtin") as clusters, EventLoop() as loop:
-        arguments, replicas = (spec, shim.ENVIRONMENT if shim else {}, kind), workers // spec.workers_per_replica
-        group = clusters[0].start("generation", _engine_worker, *arguments, collective=True, replicas=replicas)
+    with (
+        patch.dict(os.environ, shim.ENVIRONMENT if shim else {}),
+        open_clusters(*shapes, needs_processes=backend != "builtin") as clusters,
+        EventLoop(background=background) as loop,
+    ):
+        replicas = workers // spec.workers_per_replica
+        group = clusters[0].start("generation", kind, spec, collective=True, replicas=replicas)
         start = functools.cache(lambda backend: clusters[1].start("policy", _policy_worker, backend, collective=True))
         yield Rig(Generation(group, spec, TOKENIZER.decode, Residency(), loop), start)
 

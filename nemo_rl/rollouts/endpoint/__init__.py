@@ -1,0 +1,1 @@
+"""The policy in training, behind OpenAI's API."""

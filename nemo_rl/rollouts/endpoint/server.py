@@ -1,0 +1,125 @@
+"""The endpoint's HTTP side: where it listens, whom it lets in, and how it refuses."""
+
+import hmac
+import json
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from nemo_rl.config.endpoint import EndpointConfig, is_loopback
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.rollouts.endpoint.bodies import ChatBody, TextBody
+from nemo_rl.rollouts.endpoint.service import Service, as_chunks
+
+MAX_BODY_BYTES = 4 << 20
+MAX_OPEN_REQUESTS = 1024
+ALIAS = "policy"  # a name for the model that is the same in every run
+
+
+def listen(options: EndpointConfig) -> socket.socket:
+    """Clients that come early wait until the socket is served."""
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    try:
+        return socket.create_server((options.host, options.port), family=family)
+    except OSError as error:
+        raise UserError(
+            f"generation.endpoint: cannot listen at {options.host}, port {options.port}: {error}"
+        ) from error
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+
+
+@contextmanager
+def serving(listener: socket.socket, service: Service, api_key: str | None) -> Iterator[None]:
+    async def start() -> web.AppRunner:
+        app = _Server(service, api_key).app
+        # A client that leaves cancels its samples, and one that is still waiting does not hold up the run's end.
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        await runner.setup()
+        await web.SockSite(runner, listener).start()
+        return runner
+
+    runner = service.generation.loop.run(start())
+    try:
+        yield
+    finally:
+        service.generation.loop.run(runner.cleanup())
+
+
+class _Server:
+    def __init__(self, service: Service, api_key: str | None) -> None:
+        self._service, self._api_key = service, api_key
+        self._names = [service.model_name, ALIAS]
+        self._started = int(time.time())
+        self._open = 0
+        self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
+        self.app.router.add_get("/v1/models", self._models)
+        self.app.router.add_post("/v1/chat/completions", partial(self._complete, ChatBody))
+        self.app.router.add_post("/v1/completions", partial(self._complete, TextBody))
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._api_key:
+            given = request.headers.get("Authorization", "").encode(errors="replace")
+            if not hmac.compare_digest(given, f"Bearer {self._api_key}".encode()):
+                return _refusal(401, "the API key is missing or wrong")
+        elif not is_loopback(_name_of(request.host)):  # a web page can point a name of its own at this machine
+            return _refusal(403, "without an API key, the endpoint answers only to a loopback address")
+        if self._open >= MAX_OPEN_REQUESTS:
+            return _refusal(429, f"{MAX_OPEN_REQUESTS} requests are open already")
+        self._open += 1
+        try:
+            return await handler(request)
+        except web.HTTPClientError as error:
+            return _refusal(error.status, error.text or error.reason)
+        except web.RequestPayloadError:
+            return _refusal(400, "the body is not encoded as its headers say")
+        except ValidationError as error:
+            return _refusal(400, "; ".join(map(_explain, error.errors(include_input=False)[:5])))
+        except UserError as error:
+            return _refusal(400, str(error))
+        except RunError:
+            return _refusal(503, "the engine has failed")
+        finally:
+            self._open -= 1
+
+    async def _models(self, request: web.Request) -> web.Response:
+        about = {"object": "model", "created": self._started, "owned_by": "nemo_rl"}
+        return web.json_response({"object": "list", "data": [{"id": name} | about for name in self._names]})
+
+    async def _complete(self, kind: type[ChatBody | TextBody], request: web.Request) -> web.Response:
+        if request.content_type != "application/json":  # a web page can post any other type without asking
+            return _refusal(415, "the Content-Type must be application/json")
+        body = kind.model_validate_json(await request.read())
+        if body.model not in self._names:
+            return _refusal(404, f"model: this endpoint serves {' or '.join(self._names)}")
+        reply = await self._service.reply(body)
+        if not body.stream:
+            return web.json_response(reply)
+        events = [*map(json.dumps, as_chunks(reply, body)), "[DONE]"]
+        return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
+
+
+def _name_of(host: str) -> str:
+    """A Host header without its port."""
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+
+
+def _explain(error: ErrorDetails) -> str:
+    problem = "this endpoint does not take it" if error["type"] == "extra_forbidden" else error["msg"]
+    return f"{str(error['loc'][0])[:80]}: {problem}" if error["loc"] else problem
+
+
+def _refusal(status: int, message: str) -> web.Response:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return web.json_response({"error": {"message": message, "type": kind, "param": None, "code": None}}, status=status)
