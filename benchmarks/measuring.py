@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import sys
 import tempfile
 import timeit
@@ -75,3 +76,28 @@ def wait_for_peak_memory(process: psutil.Popen) -> int:
         with suppress(psutil.TimeoutExpired):
             process.wait(SAMPLE_SECONDS)
     return peak_pss
+
+
+class Meter:
+    """The kernel's own high-water mark of this process's resident memory, above what it held at the start."""
+
+    def __init__(self) -> None:
+        self._start = 0
+        self.peak()
+        self._start = self.peak()
+
+    def peak(self) -> int:
+        """Since the last call."""
+        peak = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+        Path("/proc/self/clear_refs").write_text("5")
+        return peak - self._start
+
+
+class Metered:
+    """Gives a worker a meter."""
+
+    def begin(self) -> None:
+        self._meter = Meter()
+
+    def peak(self) -> int:
+        return self._meter.peak()

@@ -5,7 +5,6 @@ Megatron's rows need `--plugin tests.support.megatron_on_cpu`, with the project'
 
 import argparse
 import json
-import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 import transformers
-from measuring import cpu_name, run_alone
+from measuring import Meter, Metered, cpu_name, run_alone
 from workloads import MODEL
 
 from nemo_rl.algorithms.losses.likelihood import NegativeLogLikelihood
@@ -30,7 +29,7 @@ from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.recipe import Recipe
 
 SHAPE = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 24, "num_attention_heads": 16}
-VOCABULARY, TOKENS, BUCKET_BYTES = 16_000, 64, 32 << 20
+VOCABULARY, TOKENS = 16_000, 64
 LAYOUTS: list[tuple[str, int, Layout]] = [
     *((f"DTensor, FSDP {n}", n, DTensorConfig()) for n in (1, 2, 4)),
     *((f"DTensor, tensor {n}", n, DTensorConfig(tensor_parallel_size=n)) for n in (2, 4)),
@@ -41,27 +40,8 @@ LAYOUTS: list[tuple[str, int, Layout]] = [
 ]
 
 
-class Meter:
-    """The kernel's own high-water mark of this process's resident memory, above what it held at the start."""
-
-    def __init__(self) -> None:
-        self._start = 0
-        self.peak()
-        self._start = self.peak()
-
-    def peak(self) -> int:
-        """Since the last call."""
-        peak = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
-        Path("/proc/self/clear_refs").write_text("5")
-        return peak - self._start
-
-
-class MeteredWorker(PolicyWorker):
-    def begin(self) -> None:
-        self._meter = Meter()
-
-    def peak(self) -> int:
-        return self._meter.peak()
+class MeteredWorker(Metered, PolicyWorker):
+    pass
 
 
 def ours(model: str, count: int, layout: Layout, plugins: list[str], folder: Path) -> list[int]:
@@ -78,7 +58,6 @@ def ours(model: str, count: int, layout: Layout, plugins: list[str], folder: Pat
         phases: list[Callable[[], Any]] = [
             lambda: policy.save(folder / "policy"),
             lambda: policy.load(folder / "policy"),
-            lambda: sum(1 for _ in policy.export_weights(BUCKET_BYTES)),
             lambda: policy.train(Batch.from_samples(samples), NegativeLogLikelihood(), 1e-5),
         ]
         for phase in phases:
@@ -124,8 +103,8 @@ def main() -> None:
         config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_key_value_heads=4, **SHAPE)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(model)
         (peak,), _ = run_alone("sharding.py", f"--model={model}")
-        print("| Layout | Load | Save | Resume | Sync | Update | Export |", "|---|" + "--:|" * 6, sep="\n")
-        print(f"| transformers, one process | | | | | {peak / 2**30:.2f} | |", flush=True)
+        print("| Layout | Load | Save | Resume | Update | Export |", "|---|" + "--:|" * 5, sep="\n")
+        print(f"| transformers, one process | | | | {peak / 2**30:.2f} | |", flush=True)
         for name, count, layout in LAYOUTS:
             if layout.backend == "dtensor" or args.plugin:
                 with tempfile.TemporaryDirectory() as folder:

@@ -17,6 +17,7 @@ from nemo_rl.environments.reward_model import RewardModel
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import EngineSpec, Sampling
+from nemo_rl.models.generation.layout import check_replicas
 from nemo_rl.models.generation.vllm import settings as vllm
 from nemo_rl.tracking.text import abridged
 
@@ -83,12 +84,7 @@ def _plan_engine(config: RunConfig, model: ModelPlan, shapes: Placement) -> Engi
         sglang.check(spec, shape.device)
     elif backend == "vllm":
         vllm.check(spec, shape.device)
-    if shape.world_size % spec.workers_per_replica:
-        key = "generation.cluster" if options.cluster.is_set else "cluster"
-        raise UserError(
-            f"generation.{backend}_cfg: a replica takes {spec.workers_per_replica} workers (tensor_parallel_size x "
-            f"pipeline_parallel_size), which does not divide the {shape.world_size} of {key}"
-        )
+    check_replicas(spec, shape.world_size)
     return spec
 
 

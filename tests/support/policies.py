@@ -28,6 +28,7 @@ from nemo_rl.models.policy.interface import ModelSpec, OptimizerSpec
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.weights import open_role
 from tests.support.models import EOS, VOCAB
 from tests.support.workers import OpenPolicyWorker
 
@@ -146,3 +147,11 @@ def assert_plain_gradients(policy, folder, model, samples, loss, rtol=1e-4, atol
     gradients = {plain_name(name): weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
     torch.testing.assert_close(saved(policy, folder, model, "optimizer", "exp_avg."), gradients, rtol=rtol, atol=atol)
     return metrics
+
+
+def with_saved_weights(model, folder):
+    """The plain model with the weights in a role's folder, and any adapter merged in as an export does."""
+    weights, lora = open_role(folder)
+    for name, weight in (lora.merged(weights) if lora else weights).items():
+        model.get_parameter(name).data.copy_(weight.whole())
+    return model

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from vllm import _cpu_ops
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.triton_utils.dispatcher import register_kernels
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -58,6 +59,15 @@ def experts(out, hidden, gate_up, down, gate_up_bias, down_bias, weights, chosen
     out.copy_(torch.einsum("tki,tkhi,tk->th", F.silu(gate) * up, down[chosen.long()], weights.to(hidden)))
 
 
+def own_experts_only(self, *, topk_weights, topk_ids, expert_map, apply=CPUUnquantizedExperts.apply, **rest):
+    """As a GPU's kernels do. The map has -1 for another rank's experts."""
+    if expert_map is not None:
+        local = expert_map[topk_ids.long()]
+        topk_weights, topk_ids = topk_weights * (local >= 0), local.clamp(min=0)
+    apply(self, topk_weights=topk_weights, topk_ids=topk_ids, expert_map=None, **rest)
+
+
+CPUUnquantizedExperts.apply = own_experts_only
 torch.ops._C.cpu_fused_moe = experts
 torch.ops._C.prepack_moe_weight = lambda weight, out, isa: out.copy_(weight)
 torch.ops._C.gelu_new = lambda out, x: out.copy_(F.gelu(x, approximate="tanh"))

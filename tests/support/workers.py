@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -88,3 +89,20 @@ class WatchedEngineWorker(EngineWorker):
         self.requests += requests
         self.most_open = max(self.most_open, len(self._open - abandoned) + len(requests))
         return super().advance(requests, abandoned)
+
+
+class Gauged:
+    def gauge(self):
+        """Bytes on the GPU: this process's now and at most since the last call, and the free ones."""
+        reading = SimpleNamespace(held=torch.cuda.memory_allocated(), peak=torch.cuda.max_memory_allocated())
+        reading.free = torch.cuda.mem_get_info()[0]
+        torch.cuda.reset_peak_memory_stats()
+        return reading
+
+
+class GaugedPolicyWorker(Gauged, PolicyWorker):
+    pass
+
+
+class GaugedEngineWorker(Gauged, EngineWorker):
+    pass

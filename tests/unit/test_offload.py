@@ -38,22 +38,35 @@ def test_offloaded_activations_are_freed_before_the_backward_pass():
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
-def test_offloaded_roles_hold_no_memory_while_the_engine_samples(stage, tmp_path, monkeypatch):
+def test_offloaded_roles_and_the_engine_never_hold_memory_together(stage, tmp_path, monkeypatch):
     judge = train(stage("rm", "rm.max_num_steps=1")).checkpoint
     options = [f"ppo.env.reward=model:{judge}", "ppo.kl_reward.coeff=0.1", "checkpoint.save_freq=1"]
     options += ["ppo.max_num_steps=2"]
     plain = train(stage("ppo", *options, f"logger.log_dir={tmp_path}/plain"))
-    trainers, held, build, advance = [], set(), Trainer.__init__, EngineWorker.advance
+    trainers, engines, held = [], [], set()
 
-    def watched_advance(*args):
+    def watch(kind, method, before):
+        original = getattr(kind, method)
+        monkeypatch.setattr(kind, method, lambda self, *args: before(self) or original(self, *args))
+
+    def note_the_trainers(_):
         moments = [moment for t in trainers if t._spec.optimizer for moment in t._optimizer.parking._tensors()]
         weights = [weight for trainer in trainers for weight in trainer._backend.model.parameters()]
-        held.update(tensor.untyped_storage().nbytes() for tensor in [*moments, *weights])
-        return advance(*args)
+        held.update(("trainer", tensor.untyped_storage().nbytes()) for tensor in [*moments, *weights])
 
-    monkeypatch.setattr(Trainer, "__init__", lambda self, *args: trainers.append(self) or build(self, *args))
-    monkeypatch.setattr(EngineWorker, "advance", watched_advance)
-    own = "parameters: true, optimizer: true, activations: true"
-    options += [f"policy.offload={{{own}, reference: true, reward_model: true}}", f"ppo.critic.offload={{{own}}}"]
+    def note_the_engine(_):
+        held.update(("engine", weight.nbytes) for weight in engines[0]._engine._weights.values())
+
+    watch(Trainer, "__init__", trainers.append)
+    watch(EngineWorker, "__init__", engines.append)
+    for method in ("begin_load", "load", "advance"):
+        watch(EngineWorker, method, note_the_trainers)
+    for method in ("forward", "train", "save"):
+        watch(Trainer, method, note_the_engine)
+    own = "parameters: true, activations: true"
+    options += [
+        f"policy.offload={{{own}, reference: true, reward_model: true}}",
+        f"ppo.critic.offload={{{own}, optimizer: true}}",
+    ]
     assert untimed(train(stage("ppo", *options)).metrics) == untimed(plain.metrics)
-    assert (len(trainers), held) == (4, {0})
+    assert (len(trainers), held) == (4, {("trainer", 0), ("engine", 0)})

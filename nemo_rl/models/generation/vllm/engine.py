@@ -1,7 +1,9 @@
 """vLLM, driven step by step in its actor's process."""
 
+import logging
 import os
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +26,8 @@ class VllmEngine:
 
         from nemo_rl.models.generation.vllm import executor, transfer
 
+        for name, starts in settings.NOISE.items():
+            logging.getLogger(name).addFilter(partial(_is_not, starts))
         options = spec.options.vllm_cfg
         if unknown := options.engine_kwargs.keys() - {field.name for field in fields(vllm.EngineArgs)}:
             raise UserError(f"generation.vllm_cfg.engine_kwargs: vLLM has no argument {', '.join(sorted(unknown))}")
@@ -105,6 +109,10 @@ class VllmEngine:
         """vLLM schedules ahead, so passes for requests that have ended may still be under way."""
         while self._engine.engine_core.engine_core.batch_queue:
             self._engine.step()
+
+
+def _is_not(starts: tuple[str, ...], record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(starts)
 
 
 def _changes(config: Any, original: Any) -> dict[str, Any]:

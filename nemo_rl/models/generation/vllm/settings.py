@@ -15,6 +15,12 @@ ENVIRONMENT = {
     "VLLM_DISTRIBUTED_USE_SPLIT_GROUP": "0",  # it would have to make the default process group itself
 }
 
+# Warnings that follow from what it is told, and mean nothing to a user.
+NOISE = {
+    "vllm.renderers.base": ("Chat template warmup failed", "Using None for EOS token id"),
+    "vllm.v1.engine.input_processor": ("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION",),
+}
+
 # Arguments on which the run's correctness rests.
 _FIXED: dict[str, Any] = {
     "generation_config": "vllm",  # not the model's own sampling defaults
@@ -78,21 +84,5 @@ def check(spec: EngineSpec, device: torch.device) -> None:
         raise UserError(f"{section}.max_model_len must reach policy.max_seq_len ({spec.max_seq_len}), so lower that")
     if options.load_format != "dummy" and spec.recipe.new_tokens:
         raise UserError(f"{section}.load_format must be dummy: the model's files lack the tokens that this run adds")
-    _check_layout(spec)
-
-
-def _check_layout(spec: EngineSpec) -> None:
-    options, model, section = spec.options.vllm_cfg, spec.recipe.config().get_text_config(), "generation.vllm_cfg"
-    size, heads = options.tensor_parallel_size, getattr(model, "num_attention_heads", None)
-    if heads:
-        key_heads = getattr(model, "num_key_value_heads", None) or heads
-        if heads % size or (key_heads % size and size % key_heads):
-            raise UserError(
-                f"{section}.tensor_parallel_size: {size} workers cannot share the model's {heads} attention heads "
-                f"and {key_heads} key heads equally"
-            )
-    if options.pipeline_parallel_size > model.num_hidden_layers:
-        raise UserError(f"{section}.pipeline_parallel_size: the model has only {model.num_hidden_layers} layers")
-    experts = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-    if options.expert_parallel_size > 1 and not any(getattr(model, name, None) for name in experts):
-        raise UserError(f"{section}.expert_parallel_size: a {model.model_type} model has no experts")
+    if device.type == "cpu" and options.expert_parallel_size > 1 and "worker_cls" not in options.engine_kwargs:
+        raise UserError(f"{section}.expert_parallel_size: vLLM's kernels for a CPU take all experts")
