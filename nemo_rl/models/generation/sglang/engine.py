@@ -37,7 +37,7 @@ class SglangEngine:
     def _start(self, spec: EngineSpec) -> None:
         slot, folder, given = self._slot, self._server.folder, spec.options.sglang_cfg.python
         python = Path(shutil.which(Path(given).expanduser()) or given) if given else environment.find_python()
-        _save_config(spec, folder / "model")
+        self._copies = _save_config(spec, folder / "model")
         # On one machine the ranks meet in a file, as torch's TCP store listens on every interface.
         hosts, addresses = zip(*self._gather((slot.host, f"{slot.host}:{free_port(slot.host)}")), strict=True)
         file = self._gather(folder / "rendezvous")[0]
@@ -64,7 +64,8 @@ class SglangEngine:
                 self._client.begin_load()
 
     def load(self, weights: dict[str, Tensor]) -> None:
-        self._weights.send(weights, self._deliver)
+        copies = {copy: weights[name] for copy, name in self._copies.items() if name in weights}
+        self._weights.send(weights | copies, self._deliver)
 
     def _deliver(self, piece: str) -> None:
         pieces = self._gather(piece)  # on GPUs, each names the memory of its own rank
@@ -115,10 +116,18 @@ class SglangEngine:
         return values
 
 
-def _save_config(spec: EngineSpec, folder: Path) -> None:
-    """SGLang sees the config alone, with our changes to it, and without the model's sampling settings or end tokens."""
+def _save_config(spec: EngineSpec, folder: Path) -> dict[str, str]:
+    """SGLang sees the config alone, with our changes to it, and without the model's sampling settings or end tokens.
+
+    Returns the weights that it needs besides the trainer's, and which of those each is a copy of.
+    """
     model = blank_model(spec.recipe.config(), torch.float32, "meta")
     config = model.config
     config.architectures = [type(model).__name__]
     config.eos_token_id = config.get_text_config().eos_token_id = None
+    copies = {}
+    if spec.options.sglang_cfg.pipeline_parallel_size > 1:  # its Llama cannot tie the last stage to the first
+        copies = dict(model.all_tied_weights_keys)
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     config.save_pretrained(folder)
+    return copies

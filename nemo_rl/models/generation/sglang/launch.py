@@ -11,7 +11,11 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import psutil
 
 MISTAKE = 2  # the exit status when the last line of the output is a message for the user
 
@@ -30,8 +34,19 @@ def main() -> None:
 def _end_with(parent: int, folder: str) -> None:
     while os.getppid() == parent:
         time.sleep(0.25)
+    end(os.getpid(), folder)
+
+
+def end(server: int, folder: str) -> None:
+    """Remove a server's files, and kill the process group that it leads, which has all of SGLang's."""
+    with suppress(psutil.Error):
+        for process in [leader := psutil.Process(server), *leader.children(recursive=True)]:
+            for mapped in process.memory_maps():
+                if mapped.path.startswith("/dev/shm/sgl"):  # which it leaves behind
+                    Path(mapped.path).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGKILL)  # this process leads a group, which has all of SGLang's
+    with suppress(ProcessLookupError):
+        os.killpg(server, signal.SIGKILL)
 
 
 def _check_names(arguments: dict[str, Any], known: tuple[str, ...]) -> None:

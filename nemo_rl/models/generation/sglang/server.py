@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -24,7 +23,8 @@ from nemo_rl.models.generation.sglang import launch
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 3600  # compiling kernels and capturing graphs can take much of this
-_KEPT_LINES = 40
+_KEPT_LINES = 60
+_FAULT = "hit an exception: Traceback (most recent call last):\n"  # shown at once: rank 0 may only know that it came
 _LONGEST_TMPDIR = 50  # SGLang keeps Unix sockets there, whose paths end at 107 bytes
 
 
@@ -98,14 +98,16 @@ def free_port(host: str) -> int:
 def _read(output: IO[str], lines: deque[str], key: str, show: bool) -> None:
     with output:
         for line in output:
+            if line.startswith(("nanobind:", " - leaked", " - ... skipped")):  # dozens of these follow a crash
+                continue
             lines.append(line.replace(key, "<hidden>"))
+            show = show or line.endswith(_FAULT)
             if show:
                 sys.stderr.write(lines[-1])
 
 
 def _stop(started: list[subprocess.Popen[str]], folder: Path) -> None:
     for process in started:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        launch.end(process.pid, str(folder))
         process.wait()
     shutil.rmtree(folder, ignore_errors=True)
