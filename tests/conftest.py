@@ -2,6 +2,7 @@ import functools
 import importlib.util
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,8 @@ def pytest_runtest_setup(item):
     for extra, module in [("vllm", "vllm"), ("megatron", "megatron"), ("liger", "liger_kernel")]:
         if item.get_closest_marker(extra) and not importlib.util.find_spec(module):
             _missing(f"{module} is not installed: uv sync --all-extras")
+    if item.get_closest_marker("sglang") and sys.platform != "linux":
+        _missing("SGLang runs on Linux")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -1,8 +1,11 @@
 """What every engine owes, checked against transformers."""
 
 import asyncio
+import os
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,7 +19,6 @@ from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.policy.interface import OptimizerSpec
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.weight_sync import WeightSync
-from nemo_rl.models.weights import open_role
 from tests.support.engines import (
     CPU,
     GPU,
@@ -30,10 +32,13 @@ from tests.support.engines import (
     publish,
 )
 from tests.support.models import EOS, load_plain, plain_logprobs, save_tiny_model
-from tests.support.policies import FULL_LOSS, Site, layout_of, make_policy, make_samples
+from tests.support.policies import FULL_LOSS, Site, layout_of, make_policy, make_samples, with_saved_weights
+from tests.support.servers import KEYS, running
 
-vllm, gpu, slow = pytest.mark.vllm, pytest.mark.gpu, pytest.mark.slow
+vllm, sglang, gpu, slow = pytest.mark.vllm, pytest.mark.sglang, pytest.mark.gpu, pytest.mark.slow
 TP2, PP2 = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
+BY_URL = {"urls": None}
+IN_FP32 = {"enforce_eager": True, "engine_kwargs": {"attention_backend": "torch_native"}}  # the others take 16 bits
 ENGINES = [
     pytest.param(("builtin", 2, CPU, {}), id="2 builtin"),
     pytest.param(("vllm", 1, CPU, {}), id="vllm", marks=vllm),
@@ -41,10 +46,17 @@ ENGINES = [
     pytest.param(("vllm", 2, CPU, PP2), id="vllm pp2", marks=[vllm, slow]),
     pytest.param(("vllm", 4, CPU, TP2), id="2 vllm tp2", marks=[vllm, slow]),
     pytest.param(("vllm", 4, CPU, TP2 | PP2), id="vllm tp2 pp2", marks=[vllm, slow]),
+    pytest.param(("sglang", 1, CPU, {}), id="sglang", marks=sglang),
+    pytest.param(("sglang", 2, CPU, TP2), id="sglang tp2", marks=[sglang, slow]),
+    pytest.param(("sglang", 2, CPU, PP2), id="sglang pp2", marks=[sglang, slow]),
+    pytest.param(("sglang", 1, CPU, BY_URL), id="sglang by url", marks=[sglang, slow]),
+    pytest.param(("vllm", 1, CPU, BY_URL), id="vllm by url", marks=[vllm, slow]),
     pytest.param(("builtin", 1, GPU, {}), id="builtin on a gpu", marks=gpu),
     pytest.param(("vllm", 1, GPU, {}), id="vllm on a gpu", marks=[gpu, vllm]),
     pytest.param(("vllm", 2, GPU, TP2), id="vllm tp2 on gpus", marks=[gpu, vllm]),
     pytest.param(("vllm", 2, GPU, PP2), id="vllm pp2 on gpus", marks=[gpu, vllm]),
+    pytest.param(("sglang", 1, GPU, IN_FP32), id="sglang on a gpu", marks=[gpu, sglang]),
+    pytest.param(("sglang", 2, GPU, IN_FP32 | TP2), id="sglang tp2 on gpus", marks=[gpu, sglang]),
 ]
 
 
@@ -60,8 +72,11 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module", params=ENGINES)
 def rig(request, folder):
     backend, workers, device, options = request.param
-    with engines(backend, folder, workers, device, trainers=True, **options) as rig:
-        yield rig
+    with ExitStack() as stack:
+        if options is BY_URL:
+            stack.enter_context(patch.dict(os.environ, KEYS))
+            options = {"urls": [stack.enter_context(running(backend, folder))]}
+        yield stack.enter_context(engines(backend, folder, workers, device, trainers=True, **options))
 
 
 @pytest.fixture
@@ -224,13 +239,9 @@ def test_the_engine_samples_from_what_the_trainer_has_learned(rig, folder, tmp_p
 
     policy.save(tmp_path / "policy")
     recipe.config().save_pretrained(tmp_path / "policy" / "huggingface")
-    weights, lora = open_role(tmp_path / "policy")
-    model = load_plain(folder)
     with pytest.raises(AssertionError):
-        assert_plain(model, PROMPTS, completions)
-    for name, weight in (lora.merged(weights) if lora else weights).items():
-        model.get_parameter(name).data.copy_(weight.whole())
-    assert_plain(model, PROMPTS, completions)
+        assert_plain(load_plain(folder), PROMPTS, completions)
+    assert_plain(with_saved_weights(load_plain(folder), tmp_path / "policy"), PROMPTS, completions)
 
 
 def test_a_sync_that_misses_a_tensor_names_it(generation, model):

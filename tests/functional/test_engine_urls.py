@@ -24,7 +24,7 @@ from tests.support.runs import read_rows
 from tests.support.servers import KEYS, running
 
 BACKENDS = [
-    pytest.param("sglang", marks=pytest.mark.sglang),
+    pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.slow]),
     pytest.param("vllm", marks=pytest.mark.vllm),
 ]
 THEIR_END_TOKENS = [EOS, *range(30, 50)]

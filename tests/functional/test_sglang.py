@@ -189,9 +189,10 @@ def test_sglang_understands_what_it_is_sent_on_a_gpu(tiny_model):
     ids=str,
 )
 def test_other_families_and_layouts(tiny_model, family, workers, options):
-    with engines("sglang", tiny_model(family), workers, **options) as (generation, _):
+    shape = {"head_dim": 16} if family == "qwen2" else {}  # on a CPU, SGLang's TP takes it from the hidden size
+    with engines("sglang", tiny_model(family, **shape), workers, **options) as (generation, _):
         for seed in (1, 2):
-            model = publish(generation, load_plain(tiny_model(family, seed=seed, distinct=True)), seed)
+            model = publish(generation, load_plain(tiny_model(family, seed=seed, distinct=True, **shape)), seed)
             assert_plain(model, PROMPTS, generate(generation, PROMPTS))
 
 
@@ -241,11 +242,12 @@ def test_the_server_ends_with_a_process_that_is_killed(tiny_model):
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as owner:
         folder = Path(owner.stdout.readline().strip())
         processes = psutil.Process(owner.pid).children(recursive=True)
+        shared = {m.path for process in processes for m in process.memory_maps() if m.path.startswith("/dev/shm/sgl")}
         owner.kill()
     assert len(processes) >= 2
     _, left = psutil.wait_procs(processes, timeout=10)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
-    assert not folder.exists()
+    assert shared and not any(Path(path).exists() for path in [folder, *shared])
 
 
 @sglang

@@ -23,7 +23,7 @@ from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import EngineSpec, Sampling
 from nemo_rl.models.generation.worker import EngineWorker
 from nemo_rl.models.recipe import Recipe
-from tests.support import vllm_settings
+from tests.support import sglang_settings, vllm_settings
 from tests.support.models import EOS, plain_logprobs, tiny_tokenizer
 from tests.support.policies import MEGATRON_ON_CPU
 from tests.support.workers import OpenPolicyWorker
@@ -32,7 +32,8 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 PROMPTS = [[0, 2, *range(7, 47), 3], [0, 2, 9, 3], [0, 2, 9, 3, 11, 12, 13], [5]]  # the first fills a block of vLLM's
 SAMPLING = Sampling(12, temperature=0.7, stop_tokens=frozenset({EOS, 20, 21, 22}))
 TOKENIZER = tiny_tokenizer()
-ON_CPU = {"vllm": vllm_settings}  # each has the ENVIRONMENT and the OPTIONS that its engine needs there
+# Each has the ENVIRONMENT and the OPTIONS that its engine needs there.
+ON_CPU = {"vllm": vllm_settings, "sglang": sglang_settings}
 
 
 class Rig(NamedTuple):
@@ -62,7 +63,7 @@ def engines(
     """`options` are those of `generation`, or else of the backend's own section."""
     if device == GPU and torch.cuda.device_count() < workers:
         pytest.skip(f"it takes {workers} GPUs")
-    shim = ON_CPU.get(backend) if device == CPU else None
+    shim = ON_CPU.get(backend) if device == CPU and "urls" not in options else None
     own = {name: options.pop(name) for name in list(options) if name not in GenerationConfig.model_fields}
     if backend != "builtin":
         options[f"{backend}_cfg"] = (shim.OPTIONS if shim else {}) | own

@@ -6,7 +6,7 @@ Its server, scheduler, prefix cache, models, weight loaders and sampler then tak
 import os
 import sys
 import types
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -42,7 +42,28 @@ class _Submodules:
         module.__getattr__ = __getattr__
 
 
-sys.meta_path.append(_Submodules())
+class _ExpertsOfOtherRanks:
+    """They have the id -1, which its GPU kernels skip and its plain path cannot take."""
+
+    def find_spec(self, name, path, *_):
+        if name != "sglang.srt.layers.moe.fused_moe_native":
+            return None
+        spec = PathFinder.find_spec(name, path)
+        self.execute, spec.loader.exec_module = spec.loader.exec_module, self.exec_module
+        return spec
+
+    def exec_module(self, module):
+        self.execute(module)
+        plain = module.moe_forward_native
+
+        def skipping(layer, hidden, routing, config):
+            weights, ids, logits = routing
+            return plain(layer, hidden, (weights * (ids >= 0), ids.clamp(min=0), logits), config)
+
+        module.moe_forward_native = skipping
+
+
+sys.meta_path[:0] = [_Submodules(), _ExpertsOfOtherRanks()]
 
 
 @torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
