@@ -35,6 +35,7 @@ from tests.support.policies import (
 
 RING, NO_SP = {"context_parallel_method": "ring"}, {"sequence_parallel": False}
 BOTH = {
+    1: {"alone": {}},
     2: {
         "dp2": {},
         "tp2": {"tp": 2},
@@ -57,6 +58,7 @@ BOTH = {
     },
 }
 OWN = {
+    ("dtensor", 1): {"alone with cpu offload": {"cpu_offload": True}},
     ("dtensor", 2): {
         "replicated": {"fsdp_size": 1},
         "kept whole": {"reshard_after_forward": False},
@@ -67,6 +69,7 @@ OWN = {
         "resharded to 2": {"reshard_after_forward": 2},
         "tp2 pp2 without sp": {"tp": 2, "pp": 2, **NO_SP},
     },
+    ("megatron", 1): {},
     ("megatron", 2): {"ep2": {"ep": 2}},
     ("megatron", 4): {
         "dp2 ep2": {"ep": 2},
@@ -115,6 +118,8 @@ def pool():
 def layouts():
     for device in ("cpu", "cuda"):
         for (backend, count), own in OWN.items():
+            if count == 1 and device == "cpu":  # other suites cover that, and the cases here compare with it
+                continue
             marks = [pytest.mark.gpu] * (device == "cuda") + [pytest.mark.megatron] * (backend == "megatron")
             for name, options in (BOTH[count] | own).items():
                 case = (count, backend, device), layout_of(backend, **options)

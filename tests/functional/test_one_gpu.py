@@ -1,0 +1,186 @@
+"""Whole runs on one GPU against the same on the CPU, and what only a GPU can show."""
+
+import gc
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nemo_rl import evaluate, train
+from nemo_rl.batch import Batch
+from nemo_rl.config.parallel import OffloadConfig
+from nemo_rl.distributed.virtual_cluster import open_clusters
+from nemo_rl.models.attention import TreeAttention
+from nemo_rl.models.policy.planner import Budget
+from nemo_rl.models.prefix_tree import PrefixTree
+from nemo_rl.models.recompute import saving_few_activations
+from tests.support.models import FAMILIES, load_plain
+from tests.support.policies import (
+    FULL_LOSS,
+    Site,
+    assert_plain_gradients,
+    layout_of,
+    make_policy,
+    make_samples,
+    plain_pass,
+    saved,
+    start_workers,
+)
+from tests.support.runs import read_rows, untimed, weights_of
+
+pytestmark = pytest.mark.gpu
+
+ON_GPU = "cluster.gpus_per_node=1"
+ALGORITHMS = ["sft", "dpo", "rm", "grpo", "ppo"]
+OWN_OPTIONS = {
+    "grpo": ["generation.backend=builtin", "grpo.kl_coeff=0.1"],
+    "ppo": ["generation.backend=builtin", "ppo.critic.adam_eps=1e-3"],
+}
+BACKENDS = ["dtensor", pytest.param("megatron", marks=pytest.mark.megatron)]
+
+
+@pytest.fixture
+def run(stage, tmp_path):
+    """A function from an algorithm, the name of its folder and overrides to a finished run."""
+
+    def finished(algorithm, name, *overrides):
+        # With the default epsilon, Adam would turn the rounding of a gradient near 0 into a whole step.
+        options = [f"{algorithm}.adam_eps=1e-3", *OWN_OPTIONS.get(algorithm, [])]
+        return train(stage(algorithm, *options, f"logger.log_dir={tmp_path}/{name}", *overrides))
+
+    return finished
+
+
+def on(backend):
+    return [ON_GPU, f"policy.megatron_cfg.enabled={backend == 'megatron'}"]
+
+
+def assert_same_run(actual, expected):
+    for ours, theirs in zip(untimed(actual.metrics), untimed(expected.metrics), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
+    torch.testing.assert_close(weights_of(actual.checkpoint), weights_of(expected.checkpoint), rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("rank", [0, 4], ids=["all weights", "lora"])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_run_that_is_resumed_is_the_cpu_s(run, algorithm, rank, backend):
+    lora = f"policy.lora.rank={rank}"
+    run(algorithm, "gpu", lora, *on(backend), f"{algorithm}.max_num_steps=1")
+    resumed = run(algorithm, "gpu", lora, *on(backend))
+    assert_same_run(resumed, run(algorithm, "cpu", lora, f"{algorithm}.val_period=1"))
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-5), ("bf16", 0.02), ("fp16", 0.003)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_engine_and_the_trainer_agree(run, tiny_model, family, precision, error):
+    result = run("grpo", "gpu", ON_GPU, f"policy.model_name={tiny_model(family)}", f"policy.precision={precision}")
+    for row in result.metrics[1:]:
+        assert row["train/logprob_error"] < error
+        assert row["train/skipped_updates"] == 0 < row["train/grad_norm"]
+
+
+def test_evaluation_is_the_cpu_s(stage, tmp_path):
+    answers = []
+    for gpus in (0, 1):
+        folder = tmp_path / f"on_{gpus}"
+        options = ["generation.backend=builtin", f"cluster.gpus_per_node={gpus}", f"logger.log_dir={folder}"]
+        evaluate(stage("eval", *options))
+        answers.append([row["response"] for row in read_rows(folder / "validation/step_0.jsonl")])
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_ray_actors_that_share_the_gpu_give_the_run_of_one_process(run, monkeypatch, backend):
+    expected = run("grpo", "here", *on(backend))
+
+    def apart(*shapes, plugins, needs_processes):
+        return open_clusters(*shapes, plugins=plugins, needs_processes=True)
+
+    monkeypatch.setattr("nemo_rl.algorithms.rl.launch.open_clusters", apart)
+    assert_same_run(run("grpo", "apart", *on(backend)), expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_offloading_every_role_changes_nothing(run, backend):
+    judge = run("rm", "judge", "rm.max_num_steps=1").checkpoint
+    options = [*on(backend), f"ppo.env.reward=model:{judge}", "ppo.kl_reward.coeff=0.1"]
+    own = "parameters: true, optimizer: true, activations: true"
+    offload = [f"policy.offload={{{own}, reference: true, reward_model: true}}", f"ppo.critic.offload={{{own}}}"]
+    assert_same_run(run("ppo", "offloaded", *options, *offload), run("ppo", "plain", *options))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_offloaded_model_leaves_the_gpu(tiny_model, backend, precision):
+    folder, batch = tiny_model(vocab_size=100_000), Batch.from_samples(make_samples())
+    with start_workers(1, backend, "cuda") as workers:
+        site, offload = Site(workers, layout_of(backend)), OffloadConfig(parameters=True, optimizer=True)
+        # The first update leaves cuBLAS's workspaces behind.
+        make_policy(site, folder, precision=precision, role="first").train(batch, FULL_LOSS, 1e-2)
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        policy = make_policy(site, folder, precision=precision, offload=offload)
+        policy.train(batch, FULL_LOSS, 1e-2)
+        held = torch.cuda.memory_allocated() - before
+        policy.release()
+        assert torch.cuda.memory_allocated() - before < 0.01 * held
+
+
+@pytest.mark.parametrize("code", ["compile", pytest.param("liger", marks=pytest.mark.liger)])
+def test_other_kernels_run_and_change_nothing(tiny_model, tmp_path, code):
+    folder = tiny_model("qwen3", distinct=True)
+    with start_workers(1, "dtensor", "cuda") as workers:
+        site = Site(workers, layout_of("dtensor", **{code: True}))
+        policy = make_policy(site, folder, Budget(40), gradient_checkpointing=True)
+        workers.call("watch", "input_layernorm")
+        assert_plain_gradients(policy, tmp_path, load_plain(folder), make_samples(), FULL_LOSS)
+        assert workers.call("watched")[0][0].lower().startswith(code)
+
+
+@pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
+@pytest.mark.parametrize(
+    ("backend", "family"),
+    [
+        *(("dtensor", family) for family in ("llama", "qwen3", "gemma3_text", "gpt2")),
+        *(pytest.param("megatron", family, marks=pytest.mark.megatron) for family in ("llama", "qwen3")),
+    ],
+)
+def test_half_precision_gives_about_the_gradient_of_transformers(tiny_model, tmp_path, backend, family, recompute):
+    """Its attention kernel is another than that of fp32. Without advantages, no rounding can cross a clip bound."""
+    samples = [replace(s, columns=s.columns | {"advantages": [0.0] * len(s.tokens)}) for s in make_samples()]
+    model = load_plain(folder := tiny_model(family, distinct=True))
+    plain_pass(model, samples, FULL_LOSS)[0].backward()
+    with start_workers(1, backend, "cuda") as workers:
+        site = Site(workers, layout_of(backend))
+        policy = make_policy(site, folder, precision="fp16", gradient_checkpointing=recompute)
+        policy.train(Batch.from_samples(samples), FULL_LOSS, 0.0)
+        for name, gradient in saved(policy, tmp_path, model, "optimizer", "exp_avg.").items():
+            expected = model.get_parameter(name).grad
+            assert (gradient - expected).norm() < 0.01 * expected.norm(), name
+
+
+@pytest.mark.parametrize("size", [20, 128], ids=["by branch", "one kernel"])
+@pytest.mark.parametrize("window", [0, 1, 100])
+@pytest.mark.parametrize(
+    "sequences",
+    [[[5]], [[5] * 300, [6] * 7], [[5] * 200 + [6] * 150, [5] * 200 + [7], [5] * 90, [5] * 130 + [8] * 260, [9]]],
+    ids=["one token", "unrelated", "shared"],
+)
+def test_attention_over_a_tree_is_one_masked_square(sequences, window, size):
+    torch.manual_seed(0)
+    tree = PrefixTree.of([torch.tensor(tokens) for tokens in sequences])
+    count = len(tree.tokens)
+    query, key, value, slope = (torch.randn(1, heads, count, size).half().double() for heads in (6, 2, 2, 6))
+    ages, place = tree.positions[:, None] - tree.positions, torch.arange(count)
+    seen = (place <= place[:, None]) & (place[:, None] <= tree.ends()) & (ages < (window or count))
+    exact = [tensor.requires_grad_() for tensor in (query, key, value)]
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, seen, scale=0.1, enable_gqa=True)
+    expected.backward(slope)
+
+    half = [tensor.detach().to("cuda", torch.float16).requires_grad_() for tensor in exact]
+    with saving_few_activations(offload=False):
+        actual = TreeAttention(tree, torch.device("cuda"))(0, *half, 0.1, window).transpose(1, 2)
+    actual.backward(slope.to(actual))
+    for ours, theirs in [(actual, expected), *((a.grad, b.grad) for a, b in zip(half, exact, strict=True))]:
+        torch.testing.assert_close(ours.cpu().double(), theirs, rtol=5e-3, atol=5e-3)
