@@ -19,25 +19,29 @@ import torch
 SAMPLE_SECONDS = 0.1
 
 
-def run_alone(script: str, *options: str) -> tuple[Any, int]:
-    """Run a script beside this one in a fresh process. Return the JSON that it wrote, and its peak memory."""
+def run_alone(script: str, *options: str, on_gpu: bool = False) -> tuple[Any, int]:
+    """Run a script beside this one in a fresh process. Return the JSON that it wrote, and a CPU run's peak memory."""
     print("Running", script, *options, file=sys.stderr)
     with tempfile.TemporaryDirectory() as directory:
         output = Path(directory, "result.json")
         command = [sys.executable, Path(__file__).with_name(script), *options, f"--output={output}"]
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        env = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
         process = psutil.Popen(command, stdout=sys.stderr, env=env)
-        peak_bytes = wait_for_peak_memory(process)
+        peak_bytes = 0 if on_gpu else wait_for_peak_memory(process)
         if status := process.wait():
             raise SystemExit(f"{script} failed with exit status {status}")
         return json.loads(output.read_text()), peak_bytes
 
 
+def versions(packages: Sequence[str]) -> str:
+    named = ", ".join(f"{package} {version(package)}" for package in [*packages, "torch", "transformers"])
+    return f"Python {platform.python_version()}, {named}"
+
+
 def conditions(packages: Sequence[str]) -> str:
-    versions = ", ".join(f"{package} {version(package)}" for package in [*packages, "torch", "transformers"])
     return (
         f"Memory is the PSS of the whole process tree, sampled every {SAMPLE_SECONDS} s.\n"
-        f"{cpu_name()}, {torch.get_num_threads()} threads; Python {platform.python_version()}, {versions}."
+        f"{cpu_name()}, {torch.get_num_threads()} threads; {versions(packages)}."
     )
 
 
