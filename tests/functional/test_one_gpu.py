@@ -160,7 +160,7 @@ def test_half_precision_gives_about_the_gradient_of_transformers(tiny_model, tmp
             assert (gradient - expected).norm() < 0.01 * expected.norm(), name
 
 
-@pytest.mark.parametrize("size", [20, 128], ids=["by branch", "one kernel"])
+@pytest.mark.parametrize("size", [20, 128], ids=["odd head size", "usual head size"])
 @pytest.mark.parametrize("window", [0, 1, 100])
 @pytest.mark.parametrize(
     "sequences",
