@@ -97,7 +97,7 @@ def test_ray_actors_that_share_the_gpu_give_the_run_of_one_process(run, monkeypa
     def apart(*shapes, plugins, needs_processes):
         return open_clusters(*shapes, plugins=plugins, needs_processes=True)
 
-    monkeypatch.setattr("nemo_rl.algorithms.rl.launch.open_clusters", apart)
+    monkeypatch.setattr("nemo_rl.algorithms.roles.open_clusters", apart)
     assert_same_run(run("grpo", "apart", *on(backend)), expected)
 
 
