@@ -32,3 +32,10 @@ def test_the_gpu_recipe_runs_on_a_cpu_with_a_real_model(tmp_path, public_data):
 def test_the_quick_start_learns(tmp_path):
     rows = run_example(tmp_path)
     assert rows[-1]["val/accuracy"] - rows[0]["val/accuracy"] >= 0.25
+
+
+@pytest.mark.slow
+def test_the_quick_start_learns_from_stale_samples(tmp_path):
+    rows = run_example(tmp_path, "grpo.max_staleness=2")
+    assert max(row["train/staleness_max"] for row in rows[1:]) == 2
+    assert rows[-1]["val/accuracy"] - rows[0]["val/accuracy"] >= 0.25
