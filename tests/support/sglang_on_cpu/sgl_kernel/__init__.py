@@ -58,7 +58,8 @@ class _ExpertsOfOtherRanks:
 
         def skipping(layer, hidden, routing, config):
             weights, ids, logits = routing
-            return plain(layer, hidden, (weights * (ids >= 0), ids.clamp(min=0), logits), config)
+            choices = zip((weights * (ids >= 0)).split(1, dim=1), ids.clamp(min=0).split(1, dim=1), strict=True)
+            return sum(plain(layer, hidden, (*choice, logits), config) for choice in choices)
 
         module.moe_forward_native = skipping
 
