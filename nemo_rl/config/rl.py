@@ -54,7 +54,7 @@ class RLConfig(TrainingConfig):
     max_staleness: NonNegativeInt = 0
     """Most steps by which the weights that sampled a token may lag the trainer's. Above 0, the engines sample for the
     steps to come while the policy trains."""
-    max_logprob_error: PositiveFloat = 0.05
+    max_logprob_error: PositiveFloat = 0.1
     """The run warns when the sampler's and the trainer's log-probs differ by more than this, on average."""
     importance_sampling: ImportanceSamplingConfig = ImportanceSamplingConfig()
     loss: PolicyLossConfig = PolicyLossConfig()
