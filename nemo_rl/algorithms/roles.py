@@ -1,5 +1,6 @@
 """Starting the engines and the models of a run that samples, each where its placement puts it."""
 
+import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -43,11 +44,16 @@ def open_roles(config: RunConfig, plan: SamplingPlan, shapes: Placement) -> Iter
         loop = stack.enter_context(EventLoop(background=overlaps))
         roles = Roles(config, plan, shapes, dict(zip(shapes, clusters, strict=True)), loop)
         if listener:
-            sizes = plan.engine.max_seq_len, plan.engine.recipe.config().get_text_config().vocab_size
-            service = Service(roles.generation, plan.renderer.template, plan.sampling, config.policy.model_name, *sizes)
+            service = _service(config, plan, roles.generation)
             stack.enter_context(serving(listener, service, config.generation.endpoint.api_key))
             log.warning("The policy is served at %s", url_of(listener))
         yield roles
+
+
+def _service(config: RunConfig, plan: SamplingPlan, generation: Generation) -> Service:
+    sizes = plan.engine.max_seq_len, plan.engine.recipe.config().get_text_config().vocab_size
+    seats = asyncio.Semaphore(max(1, min(config.generation.max_num_seqs, config.generation.replica_capacity) // 2))
+    return Service(generation, plan.renderer.template, plan.sampling, config.policy.model_name, *sizes, seats)
 
 
 class Roles:

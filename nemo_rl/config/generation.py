@@ -75,6 +75,10 @@ class GenerationConfig(Section):
     endpoint: EndpointConfig = EndpointConfig()
 
     @property
+    def replica_capacity(self) -> int:
+        return self.max_requests_in_flight or 2 * self.max_num_seqs
+
+    @property
     def sync_bucket_bytes(self) -> int:
         return int(self.sync_bucket_mib * 2**20)
 

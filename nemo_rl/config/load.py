@@ -17,15 +17,24 @@ def load_config(algorithm: str, path: str | Path | None = None, overrides: Seque
     """Read a YAML file, apply `key=value` overrides, and check every key and type."""
     if algorithm not in ALGORITHMS:
         raise UserError(f"unknown algorithm {algorithm!r}; choose from {', '.join(ALGORITHMS)}")
-    tree = compose(algorithm, Path(path).expanduser() if path else None, overrides)
+    try:
+        tree = compose(algorithm, Path(path).expanduser() if path else None, overrides)
+    except UserError as error:
+        raise UserError(_without_the_key(str(error))) from None
     try:
         config = RunConfig.model_validate({"policy": {}} | tree, context=algorithm)  # so that a missing key is named
     except ValidationError as error:
-        raise UserError("\n".join(dict.fromkeys(_explain(each, algorithm) for each in error.errors()))) from error
+        raise UserError("\n".join(dict.fromkeys(_explain(each, algorithm) for each in error.errors()))) from None
     chosen = config.generation.model_fields_set
     if algorithm == "eval" and config.eval.num_tests_per_prompt == 1 and "temperature" not in chosen:
         return config.model_copy(update={"generation": config.generation.model_copy(update={"temperature": 0.0})})
     return config
+
+
+def _without_the_key(message: str) -> str:
+    """A message about a mistyped `api_key` would repeat it."""
+    start, found, _ = message.partition("api_key")
+    return f"{start}api_key: this is mistyped or misplaced, and is not shown" if found else message
 
 
 def _explain(error: ErrorDetails, algorithm: str) -> str:
@@ -36,7 +45,7 @@ def _explain(error: ErrorDetails, algorithm: str) -> str:
         key = next(iter(flatten({key: error["input"]})))
         misplaced = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
         nearest = difflib.get_close_matches(key, misplaced or known, n=1, cutoff=0 if misplaced else 0.6)
-        return f"{key}: unknown key" + (f"; did you mean {nearest[0]}?" if nearest else "")
+        return _without_the_key(f"{key}: unknown key") + (f"; did you mean {nearest[0]}?" if nearest else "")
     if error["type"] == "missing":
         return f"{key}: this key is required"
     if error["type"] == "model_type":

@@ -1,5 +1,6 @@
 """Slots as the bundles of a Ray placement group, and workers as actors in them."""
 
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ from nemo_rl.errors import UserError
 _SETTLE_SECONDS = 5  # what the job before has just given back takes a moment to show as free
 _RESERVE_SECONDS = 20
 _ROLE_SHARE = 0.25  # of a slot; Ray only books it, so it bounds the roles in a slot and nothing else
+# A running cluster's workers do not inherit these. They go as arguments, because Ray logs a `runtime_env`.
+_FORWARDED = ("NRL_", "VLLM_API_KEY", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY")
 
 
 class RayCluster:
@@ -57,7 +60,8 @@ class RayCluster:
             Slot(index % size, size, shape.device, place.host, True, index // size, place.scratch)
             for index, place in enumerate(places[bundle] for bundle in order)
         ]
-        setting = self._workers_on_node, Path.cwd(), self._plugins
+        variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+        setting = self._workers_on_node, Path.cwd(), self._plugins, variables
         gather([w.host("settle", s, *setting) for w, s in zip(workers, slots, strict=True)])
         for first in range(0, len(order), size) if collective and size > 1 else ():
             on_one_node = first // shape.workers_per_node == (first + size - 1) // shape.workers_per_node

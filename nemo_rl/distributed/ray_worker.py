@@ -28,7 +28,10 @@ class Host:
         folder = ray._private.worker.global_worker.node.get_session_dir_path()
         return Place(ray.util.get_node_ip_address(), [str(gpu).zfill(3) for gpu in ray.get_gpu_ids()], folder)
 
-    def settle(self, slot: Slot, workers_on_node: int, driver_folder: Path, plugins: Sequence[str]) -> None:
+    def settle(
+        self, slot: Slot, workers_on_node: int, driver_folder: Path, plugins: Sequence[str], variables: dict[str, str]
+    ) -> None:
+        os.environ.update(variables)
         self._slot = slot
         self._rendezvous = Rendezvous(slot)
         if slot.host == "127.0.0.1":

@@ -3,24 +3,32 @@
 import os
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from nemo_rl import RunError, UserError
+from nemo_rl.distributed.buckets import Bucket, Entry
+from nemo_rl.distributed.channels import Broadcast
 from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.distributed.slot import Slot, keep_collectives_on_loopback
 from nemo_rl.distributed.virtual_cluster import open_clusters
+from tests.support import vllm_settings
+from tests.support.engines import PROMPTS, assert_plain, engines, generate, publish
+from tests.support.models import load_plain
 from tests.support.workers import Probe
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+_FOR_VLLM = ("VLLM_TARGET_DEVICE", "TRITON_INTERPRET")
 
 
 @pytest.fixture(scope="module")
 def address():
     """Two nodes that each claim two GPUs, which Ray books without looking for them."""
     quiet = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with patch.dict(os.environ, quiet):
+    with patch.dict(os.environ, quiet | {name: vllm_settings.ENVIRONMENT[name] for name in _FOR_VLLM}):
         from ray._private import node, ray_constants
         from ray.cluster_utils import Cluster
 
@@ -47,9 +55,29 @@ def test_ranks_go_by_node_and_gpu_and_roles_share_them(address):
     assert gpus == ("0", "1", "0", "1")
 
 
-def test_workers_use_this_environment_even_under_uv_run(address):
+def test_workers_use_this_environment_even_under_uv_run(address, monkeypatch):
+    monkeypatch.setenv("NRL_SHARED_DIR", "there")
     with open_clusters(ClusterShape(1, 1, CPU, address)) as (cluster,):
-        assert cluster.start("probe", Probe).call("environment") == [sys.prefix]
+        assert cluster.start("probe", Probe).call("environment") == [(sys.prefix, "there")]
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+def test_a_vllm_replica_spans_nodes(address, tiny_model):
+    with engines("vllm", tiny_model(), 2, address=address, pipeline_parallel_size=2) as (generation, _):
+        model = publish(generation, load_plain(tiny_model()))
+        assert_plain(model, PROMPTS, generate(generation, PROMPTS))
+
+
+def test_a_bucket_reaches_workers_that_share_no_folder():
+    bucket, slot = Bucket((Entry("x", (64,), torch.int64),)), Slot(0, 1, CPU)
+    with patch.dict(os.environ), ThreadPoolExecutor() as threads:
+        keep_collectives_on_loopback()
+        sender = Broadcast(slot, rank=0, size=3, on_gpus=False, meeting=False)
+        ends = [Broadcast(slot, rank=rank, size=3, on_gpus=False, meeting=sender.address) for rank in (1, 2)]
+        received = [threads.submit(end.receive, bucket, None) for end in ends]
+        sender.send(torch.arange(64))
+    assert [each.result().tolist() for each in received] == [list(range(64))] * 2
 
 
 def test_collectives_span_nodes_and_failures_name_their_rank(address):

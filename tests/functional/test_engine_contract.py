@@ -157,6 +157,15 @@ def test_an_option_samples_and_reports_the_distribution_that_it_defines(generati
             assert logprob == pytest.approx(float(expected), abs=1e-4)
 
 
+def test_min_new_tokens_holds_back_our_stop_tokens_alone(request, generation, model):
+    if "vllm by url" in request.node.name:
+        pytest.skip("a run refuses such stop tokens for a vLLM server")
+    sampling = Sampling(1, min_new_tokens=1, stop_tokens=frozenset({20, 21}))
+    (completion,) = generate(generation, PROMPTS[2:3], sampling)
+    expected = reshaped_logprobs(model, PROMPTS[2], [], sampling)[completion.tokens[0]]
+    assert completion.logprobs[0] == pytest.approx(float(expected), abs=1e-4)
+
+
 def test_a_stop_string_ends_a_response_with_its_last_token(generation, model):
     (whole,) = generate(generation, PROMPTS[1:2], Sampling(10))
     string = TOKENIZER.decode(whole.tokens[3:6])

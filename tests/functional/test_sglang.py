@@ -52,9 +52,6 @@ def on_cpu(folder, **arguments):
         (GPU, {"engine_kwargs": {"tp_size": 2}}, "engine_kwargs.tp_size: set .*tensor_parallel_size instead"),
         (GPU, {"engine_kwargs": {"host": "0.0.0.0"}}, "engine_kwargs.host: the library sets this"),
         (GPU, {"engine_kwargs": {"device": "cpu"}}, "engine_kwargs.device: the library sets this"),
-        (GPU, {"tensor_parallel_size": 3}, "tensor_parallel_size: 3 workers cannot share 4"),
-        (GPU, {"pipeline_parallel_size": 3}, "pipeline_parallel_size: the model has only 2 layers"),
-        (GPU, {"tensor_parallel_size": 2, "expert_parallel_size": 2}, "expert_parallel_size: .* has none"),
         (GPU, {"enable_chunked_prefill": False, "max_num_batched_tokens": 64}, "max_num_batched_tokens: without"),
     ],
 )

@@ -58,9 +58,10 @@ def engines(
     trainers=False,
     background=False,
     kind=EngineWorker,
+    address=None,
     **options,
 ):
-    """`options` are those of `generation`, or else of the backend's own section."""
+    """`options` are those of `generation`, or else of the backend's own section. At an `address`, workers are nodes."""
     if device == GPU and torch.cuda.device_count() < workers:
         pytest.skip(f"it takes {workers} GPUs")
     shim = ON_CPU.get(backend) if device == CPU and "urls" not in options else None
@@ -69,7 +70,8 @@ def engines(
         options[f"{backend}_cfg"] = (shim.OPTIONS if shim else {}) | own
     options = GenerationConfig(**{"backend": backend, "max_num_seqs": 5} | options)  # rows have to be refilled
     spec = EngineSpec(backend, Recipe(folder), precision, 128, options)
-    shapes = [ClusterShape(1, workers, device), *[ClusterShape(1, 2, CPU)] * trainers]
+    shape = ClusterShape(workers, 1, device, address) if address else ClusterShape(1, workers, device)
+    shapes = [shape, *[ClusterShape(1, 2, CPU)] * trainers]
     with (
         patch.dict(os.environ, shim.ENVIRONMENT if shim else {}),
         open_clusters(*shapes, needs_processes=backend != "builtin") as clusters,

@@ -24,7 +24,7 @@ class Probe:
         return self.slot.rank, node, os.environ.get("CUDA_VISIBLE_DEVICES")
 
     def environment(self):
-        return sys.prefix
+        return sys.prefix, os.environ.get("NRL_SHARED_DIR")
 
     def sum_ranks(self):
         total = torch.tensor(self.slot.rank)

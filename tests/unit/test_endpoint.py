@@ -1,5 +1,6 @@
 """The OpenAI-compatible endpoint, through the official client."""
 
+import asyncio
 import http.client
 import json
 import socket
@@ -25,7 +26,8 @@ CHAT_TOKENS = TOKENIZER.encode("<bos><system>be<eos><user>1+1?<eos><assistant>",
 
 @contextmanager
 def served(generation, key=None):
-    service = Service(generation, Template(TOKENIZER), Sampling(6, 0.7, stop_tokens=frozenset({EOS})), "m", 64, VOCAB)
+    sampling = Sampling(6, 0.7, stop_tokens=frozenset({EOS}))
+    service = Service(generation, Template(TOKENIZER), sampling, "m", 64, VOCAB, asyncio.Semaphore(2))
     with server.listen(EndpointConfig(port=0)) as listener, server.serving(listener, service, key):
         yield server.url_of(listener)
 
@@ -105,6 +107,8 @@ def test_text_completions_take_text_or_tokens_and_leave_out_the_stop_string(clie
         ({"max_tokens": 60}, 400, f"room for {64 - len(CHAT_TOKENS)} tokens"),
         ({"temperature": 1e-40}, 400, "temperature"),
         ({"temperature": "hot"}, 400, "temperature"),
+        ({"top_p": 1e-50}, 400, "top_p"),
+        ({"min_tokens": 9, "max_tokens": 2}, 400, "min_tokens"),
         ({"n": 10**9}, 400, "n: "),
         ({"logit_bias": {"1": 5}}, 400, "logit_bias: this endpoint does not take it"),
         ({"user": "1" * server.MAX_BODY_BYTES}, 413, "size"),
@@ -153,6 +157,13 @@ def test_another_address_needs_a_key_which_is_never_saved(toy, tmp_path):
     (tmp_path / "saved.yaml").write_text(config.to_yaml())
     with pytest.raises(UserError, match="api_key: this was hidden"):
         load_config("grpo", tmp_path / "saved.yaml")
+
+
+@pytest.mark.parametrize("typed", ["={api_key:sesame}", ".api_key: sesame", ".api_key=a${sesame", ".api_key=${sesame}"])
+def test_a_mistyped_key_is_not_repeated(toy, typed):
+    with pytest.raises(UserError) as error:
+        toy(f"generation.endpoint{typed}")
+    assert "sesame" not in str(error.value)
 
 
 def test_a_port_that_is_taken_is_named(toy):

@@ -16,7 +16,7 @@ from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import EngineSpec, Progress, Sampling
 from nemo_rl.models.generation.response import Response
 from nemo_rl.models.recipe import Recipe
-from tests.support.engines import CPU, PROMPTS, SAMPLING, TOKENIZER, engines, generate, publish
+from tests.support.engines import CPU, PROMPTS, SAMPLING, TOKENIZER, assert_plain, engines, generate, publish
 from tests.support.models import load_plain
 from tests.support.workers import FlakyEngineWorker, WatchedEngineWorker
 
@@ -82,5 +82,28 @@ def test_the_rest_of_a_response_has_the_rest_of_its_limits_and_new_random_number
     request = response_after(["123"], min_new_tokens=5).request(0)
     assert (len(request.tokens), request.sampling.max_new_tokens, request.sampling.min_new_tokens) == (4, 17, 2)
     assert request.seed != 7
-    again = response_after(["123"], frequency_penalty=1).request(0)  # which no engine applies to a prompt
-    assert (again.tokens, again.seed) == ((5,), 7)
+
+
+def test_a_penalised_response_starts_over_and_an_expendable_one_gives_up():
+    response = response_after(["123"], frequency_penalty=1)  # which no engine applies to a prompt
+    for _ in range(5):
+        response.interrupt()
+    assert (response.request(0).tokens, response.request(0).seed, response.result.done()) == ((5,), 7, False)
+    response.expendable = True
+    response.interrupt()
+    assert isinstance(response.result.exception(), RunError)
+
+
+def test_an_expendable_request_that_breaks_the_engine_fails_alone(tiny_model):
+    async def both():
+        own = [generation.generate(prompt, SAMPLING, 0, 0) for prompt in PROMPTS]
+        bad = [generation.generate([10**6], SAMPLING, 0, 0, expendable=True) for _ in range(4)]
+        return await asyncio.gather(
+            *(call for pair in zip(own, bad, strict=True) for call in pair), return_exceptions=True
+        )
+
+    with engines("builtin", tiny_model(), max_requests_in_flight=2) as (generation, _):
+        model = publish(generation, load_plain(tiny_model()))
+        results = generation.loop.run(both())
+    assert_plain(model, PROMPTS, results[::2])
+    assert all(isinstance(result, RunError) for result in results[1::2])

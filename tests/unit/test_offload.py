@@ -1,5 +1,6 @@
 """Offloaded tensors really leave their memory, and come back as they were."""
 
+import traceback
 import weakref
 
 import torch
@@ -54,9 +55,13 @@ def test_offloaded_roles_and_the_engine_never_hold_memory_together(stage, tmp_pa
         weights = [weight for trainer in trainers for weight in trainer._backend.model.parameters()]
         held.update(("trainer", tensor.untyped_storage().nbytes()) for tensor in [*moments, *weights])
 
+    def note_an_export(_):
+        assert not any(frame.name in ("begin_export", "export") for frame in traceback.extract_stack())
+
     def note_the_engine(_):
         held.update(("engine", weight.nbytes) for weight in engines[0]._engine._weights.values())
 
+    watch(Parking, "fetch", note_an_export)
     watch(Trainer, "__init__", trainers.append)
     watch(EngineWorker, "__init__", engines.append)
     for method in ("begin_load", "load", "advance"):

@@ -23,8 +23,7 @@ class Generation:
     ) -> None:
         self.workers, self.residency, self.loop = workers, residency, loop
         self._decode, self._offload = decode, spec.options.offload
-        size = spec.workers_per_replica
-        capacity = spec.options.max_requests_in_flight or 2 * spec.options.max_num_seqs
+        size, capacity = spec.workers_per_replica, spec.options.replica_capacity
         self._replicas = [Replica(workers.workers[i : i + size], capacity) for i in range(0, len(workers), size)]
         self._homes: dict[Hashable, Replica] = {}
         self._open: Counter[Hashable] = Counter()
@@ -35,11 +34,14 @@ class Generation:
         """How long a replica has sampled so far, on average."""
         return fmean(replica.busy_seconds for replica in self._replicas)
 
-    async def generate(self, tokens: Sequence[int], sampling: Sampling, seed: int, group: Hashable) -> Completion:
+    async def generate(
+        self, tokens: Sequence[int], sampling: Sampling, seed: int, group: Hashable, *, expendable: bool = False
+    ) -> Completion:
         """Sample one response. A group goes to the least loaded replica, which computes its prompt once."""
         if group not in self._homes:
             self._homes[group] = min(self._replicas, key=lambda replica: replica.load)
-        response = Response(tuple(tokens), sampling, seed, self._decode, asyncio.get_running_loop().create_future())
+        result = asyncio.get_running_loop().create_future()
+        response = Response(tuple(tokens), sampling, seed, self._decode, result, expendable)
         self._homes[group].submit(response)
         self._open[group] += 1
         try:

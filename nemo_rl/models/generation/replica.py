@@ -41,10 +41,12 @@ class Replica:
         self._prime()
 
     async def pause(self) -> None:
-        """Take back the open responses, which keep their tokens."""
+        """Take back the open responses."""
         self._version = None
         if self._pump:
             await self._pump
+        for response in self._running.values():
+            response.interrupt()
         self._take_back()
 
     async def resume(self, version: int) -> None:
@@ -92,10 +94,13 @@ class Replica:
 
     def _recover(self, error: Exception) -> None:
         """Start the open responses again, or fail them: an engine's error must never look like a response."""
-        self._failures += 1
+        suspects = [response for response in self._running.values() if response.expendable]
+        self._failures += not suspects
         for response in self._running.values():
             response.restart()
             response.retries += 1
+        for response in suspects:
+            response.fail(RunError("the engine failed while it sampled for this request"))
         self._take_back()
         # After one of several ranks has failed, the others may wait for it for ever.
         if self._failures < ATTEMPTS and len(self._ranks) == 1:
@@ -104,6 +109,5 @@ class Replica:
         failure = RunError(f"sampling failed{f' {self._failures} times in a row' * (self._failures > 1)}: {error}")
         failure.__cause__ = error
         while self._queue:
-            if not (result := self._queue.popleft().result).done():
-                result.set_exception(failure)
+            self._queue.popleft().fail(failure)
         self._failures = 0

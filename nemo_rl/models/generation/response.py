@@ -4,10 +4,13 @@ from asyncio import Future
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Completion, Progress, Request, Sampling
 from nemo_rl.seeds import derive_seed
 
 Decode = Callable[[Sequence[int]], str]
+
+_MAX_RESTARTS = 3
 
 
 @dataclass(eq=False)
@@ -17,17 +20,16 @@ class Response:
     seed: int
     decode: Decode
     result: Future[Completion]
+    expendable: bool = False  # the run does not wait for it, and must not suffer from it
     retries: int = 0
+    _restarts: int = 0
     _tokens: list[int] = field(default_factory=list)
     _logprobs: list[float] = field(default_factory=list)
     _versions: list[int] = field(default_factory=list)
 
     def request(self, key: int) -> Request:
         """For what is still missing."""
-        sampling = self.sampling
-        if sampling.presence_penalty or sampling.frequency_penalty:  # which would not see the tokens so far
-            self.restart()
-        done = len(self._tokens)
+        sampling, done = self.sampling, len(self._tokens)
         rest = replace(
             sampling,
             max_new_tokens=sampling.max_new_tokens - done,
@@ -36,8 +38,20 @@ class Response:
         # With the same seed, the rest would reuse the random numbers of the start.
         return Request(key, (*self.prompt, *self._tokens), rest, derive_seed(self.seed, done) if done else self.seed)
 
+    def interrupt(self) -> None:
+        """It keeps its tokens, unless it has a penalty that would not see them in the next request's prompt."""
+        if self.sampling.presence_penalty or self.sampling.frequency_penalty:
+            self._restarts += 1
+            self.restart()
+            if self.expendable and self._restarts >= _MAX_RESTARTS:
+                self.fail(RunError("new weights kept interrupting a response with a presence or frequency penalty"))
+
     def restart(self) -> None:
         self._tokens, self._logprobs, self._versions = [], [], []
+
+    def fail(self, error: Exception) -> None:
+        if not self.result.done():
+            self.result.set_exception(error)
 
     def extend(self, progress: Progress, version: int) -> None:
         """Take new tokens, and set the result if they end the response."""

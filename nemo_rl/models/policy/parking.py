@@ -19,6 +19,10 @@ class Parking:
         self._tensors, self._keep_values = tensors, keep_values
         self._parked: dict[UntypedStorage, tuple[int, UntypedStorage | None]] = {}
 
+    @property
+    def is_parked(self) -> bool:
+        return bool(self._parked)
+
     def park(self) -> None:
         for storage in (local(tensor).untyped_storage() for tensor in self._tensors()):
             # An empty one was under an earlier tensor too, and a fixed one is pinned, so on the CPU already.
@@ -47,7 +51,7 @@ class Parking:
     @contextmanager
     def fetched(self) -> Iterator[None]:
         """On the device for a while, and then wherever they were."""
-        were_parked = bool(self._parked)
+        were_parked = self.is_parked
         self.fetch()
         yield
         if were_parked:

@@ -27,6 +27,8 @@ from nemo_rl.models.recompute import saving_few_activations
 from nemo_rl.models.weights import initial_weights
 from nemo_rl.seeds import derive_seed
 
+_PIECE_BYTES = 16 << 20
+
 
 class Trainer:
     """All ranks make the same calls with as many micro-batches, some perhaps empty."""
@@ -74,9 +76,7 @@ class Trainer:
 
     def begin_export(self) -> list[Entry]:
         """The weights in the compute type by their names in transformers, or with LoRA the adapter alone."""
-        with self._parameters.fetched():  # a view can be taken only of memory that is there
-            for shard in _shards([part for part in self._saved_parts() if part.leads]):
-                self._exporting[shard.name].append(shard)
+        self._note_shards()
         shapes = self._lora.shapes if self._lora else self._shapes
         return [Entry(name, tuple(shape), self._dtypes.get(name, torch.float32)) for name, shape in shapes.items()]
 
@@ -87,24 +87,26 @@ class Trainer:
         if is_split:
             buffer.zero_()
         for name, whole in bucket.views(buffer).items():
-            for shard in self._exporting[name]:  # without `non_blocking`, a parked one would be cast on the CPU
-                whole[shard.box].copy_(self._parameters.readable(shard.tensor), non_blocking=True)
+            for shard in self._exporting[name]:
+                _cast_into(whole[shard.box], self._parameters.readable(shard.tensor))
         if is_split:
             dist.all_reduce(buffer)
         return buffer
-
-    def end_export(self) -> None:
-        self._exporting.clear()
-        self._empty_cache()
 
     def release(self) -> None:
         """Hand back the device memory that is not needed between calls."""
         self._buffers.park()
         if self._spec.offload.parameters:
+            self._note_shards()
             self._parameters.park()
             if self._spec.optimizer:
                 self._optimizer.parking.park()
-        self._empty_cache()
+        self.empty_cache()
+
+    def empty_cache(self) -> None:
+        if self._slot.device.type == "cuda":
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
 
     def save(self, folder: Path) -> None:
         parts, rank = [part for part in self._saved_parts() if part.leads], self._slot.rank
@@ -148,10 +150,12 @@ class Trainer:
             backend.accumulate(rows, len(micro_batches), objective, self._optimizer.loss_scale)
         return {name: float(total) for name, total in sums.items()}
 
-    def _empty_cache(self) -> None:
-        if self._slot.device.type == "cuda":
-            torch.cuda.ipc_collect()
-            torch.cuda.empty_cache()
+    def _note_shards(self) -> None:
+        """A view can be taken only of memory that is there. It stays good for reading once that is parked."""
+        if not self._parameters.is_parked:
+            self._exporting.clear()
+            for shard in _shards([part for part in self._saved_parts() if part.leads]):
+                self._exporting[shard.name].append(shard)
 
     def _saved_parts(self) -> list[Part]:
         return [part for part in self._backend.parts if part.trained or not self._lora]
@@ -159,6 +163,13 @@ class Trainer:
     def _on_rank_0(self, tensors: dict[str, Tensor]) -> list[Shard]:
         own = tensors.items() if self._slot.rank == 0 else ()
         return [shard for name, tensor in own for shard in cut(Block.whole(name, tensor.shape), tensor)]
+
+
+def _cast_into(target: Tensor, source: Tensor) -> None:
+    """With `non_blocking`, what is parked is cast on the GPU, which takes a copy there of each piece."""
+    target, pieces = torch.atleast_1d(target), 1 + source.nbytes // _PIECE_BYTES
+    for to, piece in zip(target.chunk(pieces), source.expand_as(target).chunk(pieces), strict=True):
+        to.copy_(piece, non_blocking=True)
 
 
 def _shards(parts: Sequence[Part]) -> Iterator[Shard]:

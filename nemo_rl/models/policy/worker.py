@@ -37,4 +37,4 @@ class PolicyWorker:
 
     def end_export(self, role: str) -> None:
         self._sent = None
-        self._trainers[role].end_export()
+        self._trainers[role].empty_cache()

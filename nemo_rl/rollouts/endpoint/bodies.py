@@ -22,7 +22,7 @@ class Body(BaseModel):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: PositiveInt | None = None
     temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=1e-6, le=1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
@@ -61,6 +61,8 @@ class Body(BaseModel):
         """What is not given is as in training. `room` is the tokens that the context has left."""
         if max(self.limit or 1, self.min_tokens or 0) > room:
             raise UserError(f"the prompt leaves room for {max(room, 0)} tokens in the model's context")
+        if self.limit and (self.min_tokens or 0) > self.limit:
+            raise UserError("min_tokens: it cannot exceed max_tokens")
         changes = self.model_dump(include=_SHARED, exclude_none=True)
         if self.top_k is not None:
             changes["top_k"] = self.top_k if 0 < self.top_k < vocabulary else None

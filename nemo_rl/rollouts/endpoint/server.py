@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nemo_rl.config.endpoint import EndpointConfig, is_loopback
-from nemo_rl.errors import RunError, UserError
+from nemo_rl.errors import UserError
 from nemo_rl.rollouts.endpoint.bodies import ChatBody, TextBody
 from nemo_rl.rollouts.endpoint.service import Service, as_chunks
 
@@ -88,8 +88,8 @@ class _Server:
             return _refusal(400, "; ".join(map(_explain, error.errors(include_input=False)[:5])))
         except UserError as error:
             return _refusal(400, str(error))
-        except RunError:
-            return _refusal(503, "the engine has failed")
+        except ExceptionGroup:  # of the samples; an engine's own message is for the run's log
+            return _refusal(503, "the engine failed, or new weights kept interrupting a response with a penalty")
         finally:
             self._open -= 1
 

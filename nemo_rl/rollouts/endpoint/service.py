@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,18 +27,14 @@ class Service:
     model_name: str
     max_seq_len: int
     vocabulary: int
+    seats: asyncio.Semaphore  # in the engines, which must keep room for the run's own samples
 
     async def reply(self, body: ChatBody | TextBody) -> Json:
         prompts = await asyncio.to_thread(self._prompts, body)  # a long one must not hold up the rollouts
         key, seed = secrets.token_hex(12), secrets.randbits(63) if body.seed is None else body.seed
         samplings = [body.sampling(self.sampling, self.max_seq_len - len(p), self.vocabulary) for p in prompts]
         owners = [group for group in range(len(prompts)) for _ in range(body.n)]
-        completions = await asyncio.gather(
-            *(
-                self.generation.generate(prompts[group], samplings[group], derive_seed(seed, index), (key, group))
-                for index, group in enumerate(owners)
-            )
-        )
+        completions = await self._sample([(prompts[group], samplings[group], (key, group)) for group in owners], seed)
         choices = [
             {"index": index, "finish_reason": completion.stop_reason}
             | self._content(body, completion)
@@ -56,6 +52,17 @@ class Service:
             "choices": choices,
             "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
         }
+
+    async def _sample(self, asked: list[tuple[list[int], Sampling, Hashable]], seed: int) -> list[Completion]:
+        async def one(index: int, prompt: list[int], sampling: Sampling, group: Hashable) -> Completion:
+            async with self.seats:
+                return await self.generation.generate(
+                    prompt, sampling, derive_seed(seed, index), group, expendable=True
+                )
+
+        async with asyncio.TaskGroup() as samples:  # one that fails cancels the others
+            tasks = [samples.create_task(one(index, *each)) for index, each in enumerate(asked)]
+        return [task.result() for task in tasks]
 
     def _prompts(self, body: ChatBody | TextBody) -> list[list[int]]:
         if isinstance(body, ChatBody):
@@ -78,7 +85,7 @@ class Service:
         if isinstance(body, TextBody):
             scores = None if body.logprobs is None else {"tokens": list(pieces), "token_logprobs": completion.logprobs}
             return {"text": text, "logprobs": scores}
-        entries = (
+        entries: Iterator[Json] = (
             {"token": piece, "logprob": logprob, "bytes": None, "top_logprobs": []}
             for piece, logprob in zip(pieces, completion.logprobs, strict=True)
         )

@@ -45,5 +45,6 @@ def _cut_off(logits: Tensor, sampling: Sampling) -> Tensor:
     if sampling.top_p < 1:
         probabilities, order = logits.softmax(-1).sort(descending=True)
         beyond = probabilities.cumsum(-1) - probabilities >= sampling.top_p
+        beyond[:, 0] = False  # a tiny top_p is 0 in fp32
         logits = logits.masked_fill(beyond.scatter(1, order, beyond), -torch.inf)
     return logits

@@ -81,24 +81,6 @@ def check(spec: EngineSpec, device: torch.device) -> None:
             f"{_SECTION}.max_num_batched_tokens: without chunked prefill, "
             f"a pass must hold policy.max_seq_len ({spec.max_seq_len}) tokens"
         )
-    _check_layout(spec)
-
-
-def _check_layout(spec: EngineSpec) -> None:
-    options, model = spec.options.sglang_cfg, spec.recipe.config().get_text_config()
-    size, heads = options.tensor_parallel_size, model.num_attention_heads
-    shared = getattr(model, "num_key_value_heads", None) or heads
-    if heads % size or (shared % size and size % shared):
-        raise UserError(
-            f"{_SECTION}.tensor_parallel_size: {size} workers cannot share {heads} query and {shared} key heads"
-        )
-    if options.pipeline_parallel_size > model.num_hidden_layers:
-        raise UserError(f"{_SECTION}.pipeline_parallel_size: the model has only {model.num_hidden_layers} layers")
-    counts = (getattr(model, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
-    experts = next(filter(None, counts), 1)
-    if experts % options.expert_parallel_size:
-        has = "none" if experts == 1 else experts
-        raise UserError(f"{_SECTION}.expert_parallel_size: it must divide the model's experts, and it has {has}")
 
 
 def arguments(spec: EngineSpec, slot: Slot, model: Path) -> dict[str, Any]:

@@ -45,6 +45,8 @@ class VllmEngine:
             distributed_executor_backend=executor.LockstepExecutor if slot.world_size > 1 else "uni",
             **settings.arguments(spec),
         ).llm_engine
+        # Whatever it is told, `min_tokens` would hold back the end tokens of the model's generation config too.
+        self._engine.input_processor.generation_config_fields = {}
         self.sleep()
 
     def add(self, request: Request) -> None:

@@ -1,18 +1,25 @@
 """What vLLM is told, and the checks that need no vLLM process."""
 
+import logging
 from importlib import metadata
 from typing import Any
 
 import torch
 
+from nemo_rl.config.engines import VllmConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import EngineSpec
+
+log = logging.getLogger("nemo_rl")
 
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the actor is already a process of its own
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1",  # a replica's ranks must agree on them
     "VLLM_DISTRIBUTED_USE_SPLIT_GROUP": "0",  # it would have to make the default process group itself
+    # Like its own all-reduce, these take each rank's GPU to have another index, and each of our workers sees only one.
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
 }
 
 # Warnings that follow from what it is told, and mean nothing to a user.
@@ -61,11 +68,17 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
     options = spec.options.vllm_cfg
     ours = options.model_dump(include={*_PLAIN, *_OPTIONAL}, exclude_none=True)
     ours |= {"max_model_len": options.max_model_len or spec.max_seq_len, "max_num_seqs": spec.options.max_num_seqs}
-    if options.expert_parallel_size > 1:
-        ours["enable_expert_parallel"] = True
-    if options.workers_per_replica > 1:  # that kernel needs every GPU to be visible to one process
-        ours["disable_custom_all_reduce"] = True
-    return _FIXED | ours | options.engine_kwargs
+    given = _FIXED | ours | options.engine_kwargs | _of_the_layout(options)
+    if options.tensor_parallel_size > 1 and isinstance(compilation := given.get("compilation_config", {}), dict):
+        passes = {"fuse_allreduce_rms": False} | compilation.get("pass_config", {})  # it is FlashInfer's all-reduce
+        given["compilation_config"] = compilation | {"pass_config": passes}
+    return given
+
+
+def _of_the_layout(options: VllmConfig) -> dict[str, bool]:
+    if options.workers_per_replica == 1:
+        return {}
+    return {"enable_expert_parallel": options.expert_parallel_size > 1, "disable_custom_all_reduce": True}
 
 
 def check(spec: EngineSpec, device: torch.device) -> None:
@@ -75,11 +88,13 @@ def check(spec: EngineSpec, device: torch.device) -> None:
     if device.type == "cpu" and "cpu" not in version and "worker_cls" not in options.engine_kwargs:
         raise UserError("generation.backend: this build of vLLM needs a GPU. On a CPU, set generation.backend=builtin.")
     for name, value in options.engine_kwargs.items():
-        if name in _OURS or name in _FIXED or name in _SET_AT_THE_START:
+        if name in _OURS or name in _FIXED or name in (*_SET_AT_THE_START, *_of_the_layout(options)):
             advice = f"set {_OURS[name]} instead" if name in _OURS else "the library sets this itself"
             raise UserError(f"{section}.engine_kwargs.{name}: {advice}")
         if name in _OPTIONAL and getattr(options, name) not in (None, value):
             raise UserError(f"{section}.engine_kwargs.{name} and {section}.{name} are one option, and differ")
+    if 0 < spec.options.temperature < 0.01:
+        log.warning("generation.temperature: vLLM raises it to 0.01.")
     if options.max_model_len and options.max_model_len < spec.max_seq_len:
         raise UserError(f"{section}.max_model_len must reach policy.max_seq_len ({spec.max_seq_len}), so lower that")
     if options.load_format != "dummy" and spec.recipe.new_tokens:
