@@ -28,6 +28,7 @@ _FOR_VLLM = ("VLLM_TARGET_DEVICE", "TRITON_INTERPRET")
 def address():
     """Two nodes that each claim two GPUs, which Ray books without looking for them."""
     quiet = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    quiet["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "1"  # CPU workers see no GPU, which vLLM needs here
     with patch.dict(os.environ, quiet | {name: vllm_settings.ENVIRONMENT[name] for name in _FOR_VLLM}):
         from ray._private import node, ray_constants
         from ray.cluster_utils import Cluster
