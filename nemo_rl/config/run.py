@@ -13,6 +13,7 @@ from nemo_rl.config.evaluation import EvalConfig
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.output import CheckpointConfig, LoggerConfig
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.config.recovery import RecoveryConfig
 from nemo_rl.config.rl import GRPOConfig, PPOConfig, RLConfig
 from nemo_rl.config.section import Section
 from nemo_rl.config.supervised import DPOConfig, RMConfig, SFTConfig
@@ -42,6 +43,7 @@ class RunConfig(Section):
     eval: EvalConfig = EvalConfig()
     logger: LoggerConfig = LoggerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    recovery: RecoveryConfig = RecoveryConfig()
     _algorithm: str = PrivateAttr()
 
     @property

@@ -3,7 +3,10 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,38 +14,47 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_rl.distributed.ray_worker import Host, RayWorker
+from nemo_rl.distributed.faults import WorkerLost
+from nemo_rl.distributed.patience import Patience
+from nemo_rl.distributed.ray_worker import Host, Place, RayWorker
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.slot import Slot
+from nemo_rl.distributed.watchdog import Watchdog
 from nemo_rl.distributed.worker_group import WorkerGroup, gather
 from nemo_rl.errors import UserError
 
-_SETTLE_SECONDS = 5  # what the job before has just given back takes a moment to show as free
 _RESERVE_SECONDS = 20
 _ROLE_SHARE = 0.25  # of a slot; Ray only books it, so it bounds the roles in a slot and nothing else
 # A running cluster's workers do not inherit these. They go as arguments, because Ray logs a `runtime_env`.
 _FORWARDED = ("NRL_", "VLLM_API_KEY", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY")
 
 
+@dataclass(frozen=True)
 class RayCluster:
-    def __init__(self, shape: ClusterShape, placement: Any, plugins: Sequence[str], workers_on_node: int) -> None:
-        self._workers_on_node = workers_on_node
-        self._plugins = plugins
-        self._shape = shape
-        self._placement = placement
+    _shape: ClusterShape
+    _placement: Any
+    _nodes: set[str]
+    _plugins: Sequence[str]
+    _workers_on_node: int
+    _handle: Callable[[Any, str, int], RayWorker]
 
     @classmethod
     @contextmanager
-    def reserve(cls, shape: ClusterShape, plugins: Sequence[str], workers_on_node: int) -> Iterator["RayCluster"]:
+    def reserve(
+        cls, shape: ClusterShape, plugins: Sequence[str], workers_on_node: int, patience: Patience
+    ) -> Iterator["RayCluster"]:
         bundle = {"CPU": 1, "GPU": 1} if shape.device.type == "cuda" else {"CPU": 1}
-        nodes = [node for node in _choose_nodes(shape, bundle) for _ in range(shape.workers_per_node)]
+        chosen = _choose_nodes(shape, bundle, patience.for_nodes)
+        nodes = [node for node in chosen for _ in range(shape.workers_per_node)]
         placement = ray.util.placement_group(
             [bundle] * len(nodes), bundle_label_selector=[{"ray.io/node-id": node} for node in nodes]
         )
         try:
             if not placement.wait(_RESERVE_SECONDS):
                 raise UserError(f"cluster: another job took the resources for these {len(nodes)} workers")
-            yield cls(shape, placement, plugins, workers_on_node)
+            with Watchdog() as watchdog:
+                handle = partial(RayWorker, watchdog=watchdog, hang_seconds=patience.for_an_answer(shape.device))
+                yield cls(shape, placement, set(chosen), plugins, workers_on_node, handle)
         finally:
             ray.util.remove_placement_group(placement)  # which ends its actors
 
@@ -51,10 +63,10 @@ class RayCluster:
     ) -> WorkerGroup:
         shape = self._shape
         actors = [self._actor(bundle) for bundle in range(shape.world_size)]
-        places = gather([RayWorker(actor, role, bundle).host("locate") for bundle, actor in enumerate(actors)])
+        places = self._locate([self._handle(actor, role, bundle) for bundle, actor in enumerate(actors)])
         # Ray hands a node's GPUs to bundles in any order. Ranks go by node and then by GPU, in every group alike.
         order = sorted(range(len(actors)), key=lambda i: (i // shape.workers_per_node, places[i].gpus, i))
-        workers = [RayWorker(actors[bundle], role, rank) for rank, bundle in enumerate(order)]
+        workers = [self._handle(actors[bundle], role, rank) for rank, bundle in enumerate(order)]
         size = len(order) // replicas
         slots = [
             Slot(index % size, size, shape.device, place.host, True, index // size, place.scratch)
@@ -68,7 +80,16 @@ class RayCluster:
             address = workers[first].host("open_rendezvous", on_one_node).result()
             gather([w.host("join_rendezvous", address) for w in workers[first : first + size]])
         gather([w.host("build", worker, *args) for w in workers])
-        return WorkerGroup(workers, slots)
+        again = partial(self.start, role, worker, *args, collective=collective, replicas=replicas)
+        return WorkerGroup(workers, slots, again)
+
+    def _locate(self, workers: list[RayWorker]) -> list[Place]:
+        """An actor whose node has gone would wait for it for ever."""
+        places = [worker.host("locate") for worker in workers]
+        while wait(places, 1).not_done:
+            if self._nodes - {node["NodeID"] for node in ray.nodes() if node["Alive"]}:
+                raise WorkerLost("a node has left the Ray cluster")
+        return gather(places)
 
     def _actor(self, bundle: int) -> Any:
         return (
@@ -82,8 +103,8 @@ class RayCluster:
         )
 
 
-def _choose_nodes(shape: ClusterShape, bundle: dict[str, int]) -> list[str]:
-    deadline = time.monotonic() + _SETTLE_SECONDS
+def _choose_nodes(shape: ClusterShape, bundle: dict[str, int], seconds: float) -> list[str]:
+    deadline = time.monotonic() + seconds
     while True:
         room = _free_on_each_node(bundle)
         fitting = [node for node, amounts in room.items() if min(amounts.values()) >= shape.workers_per_node]

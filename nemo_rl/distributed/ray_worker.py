@@ -3,16 +3,21 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
 import torch
 
+from nemo_rl.distributed.faults import WorkerFault, WorkerLost, is_out_of_memory
 from nemo_rl.distributed.slot import Address, Rendezvous, Slot, keep_collectives_on_loopback, usable_cores
+from nemo_rl.distributed.watchdog import Watchdog
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.user_code import import_plugins
+
+_FIRST_CALL_SECONDS = 3600  # at least, because it may download, load or compile
 
 
 class Place(NamedTuple):
@@ -57,33 +62,49 @@ class Host:
 class RayWorker:
     """The driver's handle on one actor. Its failures name the role and the rank."""
 
-    def __init__(self, actor: Any, role: str, rank: int) -> None:
-        self._actor = actor
+    def __init__(self, actor: Any, role: str, rank: int, watchdog: Watchdog, hang_seconds: float) -> None:
+        self._actor, self._watchdog, self._hang_seconds = actor, watchdog, hang_seconds
         self._name = f"{role} worker of rank {rank}"
+        self._called: set[str] = set()
 
     def host(self, method: str, *args: Any) -> Future[Any]:
-        return self._future(getattr(self._actor, method).remote(*args))
+        return self._future(getattr(self._actor, method).remote(*args), is_first=True)
 
     def call(self, method: str, *args: Any) -> Future[Any]:
-        return self.host("call", method, *args)
+        is_first = method not in self._called
+        self._called.add(method)
+        return self._future(self._actor.call.remote(method, *args), is_first)
 
-    def _future(self, reference: Any) -> Future[Any]:
+    def stop(self) -> None:
+        ray.kill(self._actor)
+
+    def _future(self, reference: Any, is_first: bool) -> Future[Any]:
         named: Future[Any] = Future()
         named.set_running_or_notify_cancel()  # a call that was sent cannot be taken back
+        seconds = max(self._hang_seconds, _FIRST_CALL_SECONDS * is_first)
+        silence = f"the {self._name} did not answer within {seconds:g} s (recovery.hang_seconds)"
+        self._watchdog.watch(named, seconds, lambda: WorkerLost(silence))
 
         def relay(plain: Future[Any]) -> None:
-            if error := plain.exception():
-                named.set_exception(self._explain(error))
-            else:
-                named.set_result(plain.result())
+            with suppress(InvalidStateError):  # it was given up on
+                if error := plain.exception():
+                    named.set_exception(self._explain(error))
+                else:
+                    named.set_result(plain.result())
 
         reference.future().add_done_callback(relay)
         return named
 
     def _explain(self, error: BaseException) -> Exception:
+        if isinstance(error, ray.exceptions.OutOfMemoryError):
+            return MemoryError(f"Ray ended the {self._name}: {error}")
         if not isinstance(error, ray.exceptions.RayTaskError):
-            return RunError(f"the {self._name} died: {error}")
-        if isinstance(error.cause, UserError):
-            return error.cause
+            return WorkerLost(f"the {self._name} died: {error}")
+        if isinstance(cause := error.cause, UserError):
+            return cause
+        if is_out_of_memory(cause):
+            return MemoryError(f"in the {self._name}: {cause}")
         trace = re.sub(r"\x1b\[\d+m", "", str(error))  # Ray colours it
-        return RunError(f"the {self._name} raised {type(error.cause).__name__}: {error.cause}\n{trace}")
+        # gloo, NCCL and CUDA raise RuntimeError. Other errors are of the code, and would only come again.
+        kind = WorkerFault if isinstance(cause, RuntimeError | OSError) else RunError
+        return kind(f"the {self._name} raised {type(cause).__name__}: {cause}\n{trace}")

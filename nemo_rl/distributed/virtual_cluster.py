@@ -6,9 +6,12 @@ from typing import Any, Protocol
 
 import torch
 
+from nemo_rl.distributed.patience import Patience
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.distributed.worker_group import LocalWorker, WorkerGroup
+
+_USUAL = Patience()
 
 
 class VirtualCluster(Protocol):
@@ -33,7 +36,7 @@ class InProcessCluster:
 
 @contextmanager
 def open_clusters(
-    *shapes: ClusterShape, plugins: Sequence[str] = (), needs_processes: bool = False
+    *shapes: ClusterShape, plugins: Sequence[str] = (), needs_processes: bool = False, patience: Patience = _USUAL
 ) -> Iterator[list[VirtualCluster]]:
     """Reserve separate slots for each shape. However the block ends, nothing that it started is left running."""
     if sum(shape.world_size for shape in shapes) == 1 and shapes[0].address is None and not needs_processes:
@@ -48,7 +51,7 @@ def open_clusters(
         together = sum(shape.workers_per_node for shape in shapes)  # a private cluster is one machine
         yield [
             stack.enter_context(
-                RayCluster.reserve(shape, plugins, shape.workers_per_node if shape.address else together)
+                RayCluster.reserve(shape, plugins, shape.workers_per_node if shape.address else together, patience)
             )
             for shape in shapes
         ]

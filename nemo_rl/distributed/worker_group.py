@@ -4,14 +4,20 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any, Protocol, TypeVar
 
+from nemo_rl.distributed.faults import WorkerFault, WorkerLost
 from nemo_rl.distributed.slot import Slot
 
 T = TypeVar("T")
+
+_NEWS_SECONDS = 2  # in which Ray reports a death that other ranks have felt already
 
 
 class Worker(Protocol):
     def call(self, method: str, *args: Any) -> Future[Any]:
         """Run a method, after those called before it."""
+
+    def stop(self) -> None:
+        """End its process, whatever that is doing."""
 
 
 class LocalWorker:
@@ -25,10 +31,16 @@ class LocalWorker:
         future.set_result(getattr(self._instance, method)(*args))
         return future
 
+    def stop(self) -> None:
+        """It has no process of its own."""
+
 
 class WorkerGroup:
-    def __init__(self, workers: Sequence[Worker], slots: Sequence[Slot]) -> None:
-        self.workers, self.slots = list(workers), list(slots)
+    def __init__(
+        self, workers: Sequence[Worker], slots: Sequence[Slot], again: Callable[[], "WorkerGroup"] | None = None
+    ) -> None:
+        """`again` starts new workers in the same slots, where workers are processes."""
+        self.workers, self.slots, self.again = list(workers), list(slots), again
 
     def __len__(self) -> int:
         return len(self.workers)
@@ -41,10 +53,18 @@ class WorkerGroup:
         """Like `call`, with each rank's own arguments."""
         return gather([worker.call(method, *arguments(rank)) for rank, worker in enumerate(self.workers)])
 
+    def stop(self) -> None:
+        for worker in self.workers:
+            worker.stop()
+
 
 def gather(futures: Sequence[Future[T]]) -> list[T]:
     """All results, or the first failure as soon as there is one: the other ranks may wait for that one for ever."""
     finished, _ = wait(futures, return_when=FIRST_EXCEPTION)
-    for future in finished:
-        future.result()
+    errors = [error for future in futures if future in finished and (error := future.exception())]
+    if errors and all(type(error) is WorkerFault for error in errors):  # perhaps only an echo of the cause
+        finished, _ = wait(futures, _NEWS_SECONDS)
+        errors += [error for future in futures if future in finished and (error := future.exception())]
+    if errors:
+        raise min(errors, key=lambda error: (type(error) is WorkerFault, type(error) is not WorkerLost))
     return [future.result() for future in futures]

@@ -94,8 +94,8 @@ def test_evaluation_is_the_cpu_s(stage, tmp_path):
 def test_ray_actors_that_share_the_gpu_give_the_run_of_one_process(run, monkeypatch, backend):
     expected = run("grpo", "here", *on(backend))
 
-    def apart(*shapes, plugins, needs_processes):
-        return open_clusters(*shapes, plugins=plugins, needs_processes=True)
+    def apart(*shapes, **options):
+        return open_clusters(*shapes, **options | {"needs_processes": True})
 
     monkeypatch.setattr("nemo_rl.algorithms.roles.open_clusters", apart)
     assert_same_run(run("grpo", "apart", *on(backend)), expected)
