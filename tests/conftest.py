@@ -24,6 +24,11 @@ def pytest_runtest_setup(item):
             _missing(f"{module} is not installed: uv sync --all-extras")
     if item.get_closest_marker("sglang") and sys.platform != "linux":
         _missing("SGLang runs on Linux")
+    if item.get_closest_marker("slurm"):
+        from tests.support.slurm import is_installed
+
+        if not is_installed():
+            _missing("Slurm is not installed: apt-get install slurmctld slurmd slurm-client munge")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -2,14 +2,18 @@
 
 import logging
 from collections.abc import Iterator
+from operator import attrgetter
 
-from nemo_rl.algorithms.placement import Placement, holds_a_reference, place
+from nemo_rl.algorithms.placement import Placement, holds_a_reference, needs_processes, place
 from nemo_rl.config.policy import ModelConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import changed_keys
 from nemo_rl.config.training import UpdateConfig
+from nemo_rl.distributed.ray_node import has_dashboard
 from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.distributed.slurm_job import Job
+from nemo_rl.distributed.virtual_cluster import is_in_process
 from nemo_rl.models.generation.interface import EngineSpec
 
 log = logging.getLogger("nemo_rl")
@@ -20,12 +24,16 @@ Idle = Iterator[tuple[str, list[str]]]
 _COLUMNS = {"sft": ["response_key", "text_key"], "dpo": ["chosen_key", "rejected_key"]}
 _IN_EVALUATION = ("max_tokens_per_micro_batch", "hf_config_overrides")
 _COLUMNS["rm"] = _COLUMNS["dpo"]
+_WITHOUT_RAY = "one worker runs in this process, without Ray", ["cluster.ray", "cluster.network"]
+_AT_RAYS_START = ("ray.object_store_memory", "ray.dashboard_port", "network.port_range")
 
 
 def give_notices(config: RunConfig, shape: ClusterShape, *more: tuple[str, list[str]]) -> None:
     """One for each idle key or section that is not at its default."""
-    changed = changed_keys(config)
-    for reason, names in [*_idle(config), *_idle_in_placement(config, shape), *more]:
+    changed, shapes = changed_keys(config), list(place(config, shape).values())
+    if job := Job.at(shape.address):
+        _warn_of_waste(job, shapes)
+    for reason, names in [*_idle(config), *_idle_in_placement(config, shape), *more, *_idle_in_cluster(config, shapes)]:
         for name in names:
             if within := [key for key in changed if f"{key}.".startswith(f"{name}.")]:
                 log.warning("%s has no effect: %s.", name, reason)
@@ -44,6 +52,8 @@ def idle_in_sampling(config: RunConfig, engine: EngineSpec, shapes: Placement) -
     if not config.serves:
         reason = "eval serves nothing" if options.endpoint.enabled else "generation.endpoint.enabled is false"
         yield reason, ["generation.endpoint"]
+    if is_in_process(list(shapes.values()), needs_processes(config, engine.backend)):
+        yield _WITHOUT_RAY
 
 
 def _idle(config: RunConfig) -> Idle:
@@ -118,6 +128,27 @@ def _idle_in_placement(config: RunConfig, shape: ClusterShape) -> Idle:
         yield "the reward is no model", ["policy.offload.reward_model"]
     if options.env.cluster.is_set:
         yield "no other role uses its devices", ["policy.offload.reward_model"]
+
+
+def _idle_in_cluster(config: RunConfig, shapes: list[ClusterShape]) -> Idle:
+    if config.algorithm in _COLUMNS and is_in_process(shapes[:1], needs_processes=False):
+        yield _WITHOUT_RAY
+    if not any(shape.gpus_per_node for shape in shapes):
+        yield "the workers are CPUs", ["cluster.resources.gpu_memory_fraction"]
+    if job := Job.at(shapes[0].address):
+        late = [key for key in _AT_RAYS_START if attrgetter(key)(config.cluster) != attrgetter(key)(job.options)]
+        yield "the job's Ray has started, with the keys on the sbatch line alone", _under("cluster", *late)
+    elif shapes[0].address:
+        yield "this run joins a Ray cluster that has started already", _under("cluster", *_AT_RAYS_START)
+    if config.cluster.ray.dashboard_port and not has_dashboard():
+        yield "Ray's dashboard needs the package ray[default]", ["cluster.ray.dashboard_port"]
+
+
+def _warn_of_waste(job: Job, shapes: list[ClusterShape]) -> None:
+    if (gpus := sum(shape.num_nodes * shape.gpus_per_node for shape in shapes)) < job.num_nodes * job.gpus:
+        log.warning("This run uses %d of the job's %d GPUs.", gpus, job.num_nodes * job.gpus)
+    elif (nodes := sum(shape.num_nodes for shape in shapes)) < job.num_nodes:
+        log.warning("This run uses %d of the job's %d nodes.", nodes, job.num_nodes)
 
 
 def _under_each(section: str, idle: Idle) -> Idle:

@@ -8,13 +8,14 @@ from nemo_rl.config.cluster import DevicesConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.errors import UserError
+from nemo_rl.models.generation.vllm import settings as vllm
 
 Placement = dict[str, ClusterShape]  # of the policy, and of each role that is apart from it
 
 
 def policy_shape(config: RunConfig) -> ClusterShape:
-    others = sum(devices.gpus_beside_gpus for _, devices in _asked_for(config).values())
-    return ClusterShape.from_config(config.cluster, others)
+    return ClusterShape.from_config(config.cluster, [devices for _, devices in _asked_for(config).values()])
 
 
 def place(config: RunConfig, policy: ClusterShape) -> Placement:
@@ -25,7 +26,14 @@ def place(config: RunConfig, policy: ClusterShape) -> Placement:
         shapes["generation"] = replace(policy, num_nodes=1, workers_per_node=len(urls), device=torch.device("cpu"))
     elif config.max_staleness and policy.device.type == "cpu":  # processes on a CPU need not take turns
         shapes.setdefault("generation", policy)
+    if hasattr(getattr(config, config.algorithm), "env") and shapes.get("generation", policy).gpus_per_node:
+        _check_the_engines_share(config)
     return shapes
+
+
+def needs_processes(config: RunConfig, backend: str) -> bool:
+    """Whether even one worker that samples with this engine cannot live in the driver's process."""
+    return bool(config.max_staleness) or config.serves or backend != "builtin"
 
 
 def holds_a_reference(config: RunConfig) -> bool:
@@ -33,6 +41,18 @@ def holds_a_reference(config: RunConfig) -> bool:
     options = getattr(config, config.algorithm)
     has_kl = isinstance(options, RLConfig) and options.kl_coeff
     return bool(has_kl or (config.algorithm == "ppo" and config.ppo.kl_reward.coeff)) and not config.policy.lora.rank
+
+
+def _check_the_engines_share(config: RunConfig) -> None:
+    backend, limit = config.generation.backend, config.cluster.resources.gpu_memory_fraction
+    if backend == "auto" and vllm.installed_version():
+        backend = "vllm"
+    engine = getattr(config.generation, f"{backend}_cfg", None)
+    if engine and limit and engine.gpu_memory_utilization > limit:
+        raise UserError(
+            f"generation.{backend}_cfg.gpu_memory_utilization ({engine.gpu_memory_utilization}) cannot exceed "
+            f"cluster.resources.gpu_memory_fraction ({limit})"
+        )
 
 
 def _asked_for(config: RunConfig) -> dict[str, tuple[str, DevicesConfig]]:

@@ -5,11 +5,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from nemo_rl.cli import algorithm, config, export, score
+from nemo_rl.cli import algorithm, config, download, export, score
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.tracking.text import printable
 
-COMMANDS = dict.fromkeys(algorithm.SUMMARIES, algorithm) | {"config": config, "score": score, "export": export}
+COMMANDS = dict.fromkeys(algorithm.SUMMARIES, algorithm)
+COMMANDS |= {"config": config, "download": download, "score": score, "export": export}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,11 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,9 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from nemo_rl.config.cluster import GIB
 from nemo_rl.distributed.faults import WorkerLost
+from nemo_rl.distributed.node_check import NodeCheck, check_nodes
 from nemo_rl.distributed.patience import Patience
 from nemo_rl.distributed.ray_worker import Host, Place, RayWorker
 from nemo_rl.distributed.shape import ClusterShape
@@ -33,30 +37,34 @@ _FORWARDED = ("NRL_", "VLLM_API_KEY", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY")
 class RayCluster:
     _shape: ClusterShape
     _placement: Any
-    _nodes: set[str]
+    _nodes: list[str]
     _plugins: Sequence[str]
-    _workers_on_node: int
+    _workers_on: Counter[str]  # each node, of all the run's clusters
     _handle: Callable[[Any, str, int], RayWorker]
 
     @classmethod
     @contextmanager
     def reserve(
-        cls, shape: ClusterShape, plugins: Sequence[str], workers_on_node: int, patience: Patience
-    ) -> Iterator["RayCluster"]:
-        bundle = {"CPU": 1, "GPU": 1} if shape.device.type == "cuda" else {"CPU": 1}
-        chosen = _choose_nodes(shape, bundle, patience.for_nodes)
-        nodes = [node for node in chosen for _ in range(shape.workers_per_node)]
-        placement = ray.util.placement_group(
-            [bundle] * len(nodes), bundle_label_selector=[{"ray.io/node-id": node} for node in nodes]
-        )
-        try:
-            if not placement.wait(_RESERVE_SECONDS):
-                raise UserError(f"cluster: another job took the resources for these {len(nodes)} workers")
-            with Watchdog() as watchdog:
+        cls, shapes: Sequence[ClusterShape], plugins: Sequence[str], patience: Patience
+    ) -> Iterator[list["RayCluster"]]:
+        """A cluster for each shape."""
+        chosen = _choose_nodes(shapes, patience.for_nodes)
+        workers_on: Counter[str] = Counter()
+        with ExitStack() as stack:
+            clusters = []
+            for shape, nodes in zip(shapes, chosen, strict=True):
+                homes = [node for node in nodes for _ in range(shape.workers_per_node)]
+                workers_on.update(homes)
+                placement = ray.util.placement_group(
+                    [shape.bundle] * len(homes), bundle_label_selector=[{"ray.io/node-id": node} for node in homes]
+                )
+                stack.callback(ray.util.remove_placement_group, placement)  # which ends its actors
+                if not placement.wait(_RESERVE_SECONDS):
+                    raise UserError(f"cluster: another job took the resources for these {len(homes)} workers")
+                watchdog = stack.enter_context(Watchdog())
                 handle = partial(RayWorker, watchdog=watchdog, hang_seconds=patience.for_an_answer(shape.device))
-                yield cls(shape, placement, set(chosen), plugins, workers_on_node, handle)
-        finally:
-            ray.util.remove_placement_group(placement)  # which ends its actors
+                clusters.append(cls(shape, placement, nodes, plugins, workers_on, handle))
+            yield clusters
 
     def start(
         self, role: str, worker: Callable[..., object], *args: Any, collective: bool = False, replicas: int = 1
@@ -72,9 +80,7 @@ class RayCluster:
             Slot(index % size, size, shape.device, place.host, True, index // size, place.scratch)
             for index, place in enumerate(places[bundle] for bundle in order)
         ]
-        variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-        setting = self._workers_on_node, Path.cwd(), self._plugins, variables
-        gather([w.host("settle", s, *setting) for w, s in zip(workers, slots, strict=True)])
+        self._settle(workers, slots)
         for first in range(0, len(order), size) if collective and size > 1 else ():
             on_one_node = first // shape.workers_per_node == (first + size - 1) // shape.workers_per_node
             address = workers[first].host("open_rendezvous", on_one_node).result()
@@ -83,11 +89,50 @@ class RayCluster:
         again = partial(self.start, role, worker, *args, collective=collective, replicas=replicas)
         return WorkerGroup(workers, slots, again)
 
+    @staticmethod
+    def check(clusters: Sequence["RayCluster"], paths: Mapping[str, Path]) -> None:
+        """Try the paths and the network from every node that the clusters use."""
+        homes: dict[str, RayCluster] = {}
+        for cluster in sorted(clusters, key=lambda cluster: not cluster._shape.gpus_per_node):  # so that NCCL is tried
+            for node in cluster._nodes:
+                homes.setdefault(node, cluster)
+        if list(homes) == [ray.get_runtime_context().get_node_id()]:
+            return
+        workers = [
+            home._handle(home._actor(home._nodes.index(node) * home._shape.workers_per_node), "checking", rank)
+            for rank, (node, home) in enumerate(homes.items())
+        ]
+        try:
+            places = clusters[0]._locate(workers)
+            slots = [
+                Slot(rank, len(homes), home._shape.device, place.host, remote=True)
+                for rank, (home, place) in enumerate(zip(homes.values(), places, strict=True))
+            ]
+            gather([worker.host("take", slot) for worker, slot in zip(workers, slots, strict=True)])
+            gather([worker.host("build", NodeCheck) for worker in workers])
+            names = {node["NodeID"]: node["NodeName"] or node["NodeManagerHostname"] for node in ray.nodes()}
+            check_nodes(WorkerGroup(workers, slots), [names[node] for node in homes], paths)
+        finally:
+            for worker in workers:
+                worker.stop()
+
+    def _settle(self, workers: list[RayWorker], slots: list[Slot]) -> None:
+        shape, calls = self._shape, []
+        variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+        for rank, (worker, slot) in enumerate(zip(workers, slots, strict=True)):
+            neighbours = self._workers_on[self._nodes[rank // shape.workers_per_node]]
+            calls += [
+                worker.host("take", slot),
+                worker.host("share_node", neighbours, shape.options.resources, shape.device),
+                worker.host("settle", Path.cwd(), self._plugins, variables),
+            ]
+        gather(calls)
+
     def _locate(self, workers: list[RayWorker]) -> list[Place]:
         """An actor whose node has gone would wait for it for ever."""
-        places = [worker.host("locate") for worker in workers]
+        places = [worker.host("locate", self._shape.options.network.interface) for worker in workers]
         while wait(places, 1).not_done:
-            if self._nodes - {node["NodeID"] for node in ray.nodes() if node["Alive"]}:
+            if self._workers_on.keys() - {node["NodeID"] for node in ray.nodes() if node["Alive"]}:
                 raise WorkerLost("a node has left the Ray cluster")
         return gather(places)
 
@@ -95,7 +140,7 @@ class RayCluster:
         return (
             ray.remote(Host)
             .options(
-                num_cpus=_ROLE_SHARE,
+                num_cpus=_ROLE_SHARE * min(1, self._shape.bundle["CPU"]),
                 num_gpus=_ROLE_SHARE if self._shape.device.type == "cuda" else 0,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, bundle),
             )
@@ -103,28 +148,42 @@ class RayCluster:
         )
 
 
-def _choose_nodes(shape: ClusterShape, bundle: dict[str, int], seconds: float) -> list[str]:
+def _choose_nodes(shapes: Sequence[ClusterShape], seconds: float) -> list[list[str]]:
+    """All from one reading of what is free, which shows a reservation only after a while."""
     deadline = time.monotonic() + seconds
     while True:
-        room = _free_on_each_node(bundle)
-        fitting = [node for node, amounts in room.items() if min(amounts.values()) >= shape.workers_per_node]
-        if len(fitting) >= shape.num_nodes:
-            return fitting[: shape.num_nodes]
-        if time.monotonic() > deadline:
-            break
+        free = _free_on_each_node()
+        try:
+            return [_take(shape, free) for shape in shapes]
+        except UserError:
+            if time.monotonic() > deadline:
+                raise
         time.sleep(0.2)
-    asked = " and ".join(f"{shape.workers_per_node} {kind}s" for kind in bundle)
-    each = "; ".join(", ".join(f"{n:g} {kind}s" for kind, n in amounts.items()) for amounts in room.values())
-    raise UserError(
-        f"cluster: asked for {shape.num_nodes} nodes with {asked} each, and {len(fitting)} are available "
-        f"(free on each node: {each}). Lower cluster.num_nodes, gpus_per_node or workers_per_node."
-    )
 
 
-def _free_on_each_node(kinds: Iterable[str]) -> dict[str, dict[str, float]]:
+def _take(shape: ClusterShape, free: dict[str, dict[str, float]]) -> list[str]:
+    asked = {kind: round(amount * shape.workers_per_node, 4) for kind, amount in shape.bundle.items()}
+    fitting = [node for node, room in free.items() if all(room.get(kind, 0) >= asked[kind] for kind in asked)]
+    if len(fitting) < shape.num_nodes:
+        each = "; ".join(", ".join(_amount(kind, room.get(kind, 0)) for kind in asked) for room in free.values())
+        raise UserError(
+            f"cluster: asked for {shape.num_nodes} nodes with {' and '.join(starmap(_amount, asked.items()))} each, "
+            f"and {len(fitting)} are available (free on each node: {each}). "
+            "Lower cluster.num_nodes, gpus_per_node, workers_per_node or resources."
+        )
+    for node in fitting[: shape.num_nodes]:
+        free[node] |= {kind: round(free[node][kind] - amount, 4) for kind, amount in asked.items()}
+    return fitting[: shape.num_nodes]
+
+
+def _amount(kind: str, amount: float) -> str:
+    return f"{amount / GIB:.4g} GiB" if kind == "memory" else f"{amount:g} {kind}s"
+
+
+def _free_on_each_node() -> dict[str, dict[str, float]]:
     """In a stable order: the driver's node first, then by address."""
     free = available_resources_per_node()
     here = ray.get_runtime_context().get_node_id()
     alive = [node for node in ray.nodes() if node["Alive"]]
     alive.sort(key=lambda node: (node["NodeID"] != here, node["NodeManagerAddress"], node["NodeID"]))
-    return {node["NodeID"]: {kind: free.get(node["NodeID"], {}).get(kind, 0) for kind in kinds} for node in alive}
+    return {node["NodeID"]: dict(free.get(node["NodeID"], {})) for node in alive}

@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import ray
 import torch
 
+from nemo_rl.config.cluster import ResourcesConfig
+from nemo_rl.distributed.allocation import usable_cores
 from nemo_rl.distributed.faults import WorkerFault, WorkerLost, is_out_of_memory
-from nemo_rl.distributed.slot import Address, Rendezvous, Slot, keep_collectives_on_loopback, usable_cores
+from nemo_rl.distributed.network import LOOPBACK, address_of, direct_collectives
+from nemo_rl.distributed.slot import Address, Rendezvous, Slot, keep_collectives_on_loopback, keep_to_share
 from nemo_rl.distributed.watchdog import Watchdog
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.user_code import import_plugins
@@ -29,22 +32,28 @@ class Place(NamedTuple):
 class Host:
     """The actor. It starts empty, because a worker's rank depends on where Ray has put it."""
 
-    def locate(self) -> Place:
-        folder = ray._private.worker.global_worker.node.get_session_dir_path()
-        return Place(ray.util.get_node_ip_address(), [str(gpu).zfill(3) for gpu in ray.get_gpu_ids()], folder)
-
-    def settle(
-        self, slot: Slot, workers_on_node: int, driver_folder: Path, plugins: Sequence[str], variables: dict[str, str]
-    ) -> None:
-        os.environ.update(variables)
-        self._slot = slot
-        self._rendezvous = Rendezvous(slot)
-        if slot.host == "127.0.0.1":
+    def locate(self, interface: str | None) -> Place:
+        host = address_of(interface) if interface else ray.util.get_node_ip_address()
+        if interface:
+            direct_collectives(interface)
+        elif host == LOOPBACK:
             keep_collectives_on_loopback()
+        folder = ray._private.worker.global_worker.node.get_session_dir_path()
+        return Place(host, [str(gpu).zfill(3) for gpu in ray.get_gpu_ids()], folder)
+
+    def share_node(self, workers_on_node: int, resources: ResourcesConfig, device: torch.device) -> None:
         torch.set_num_threads(max(1, usable_cores() // workers_on_node))
+        keep_to_share(resources, device)
+
+    def settle(self, driver_folder: Path, plugins: Sequence[str], variables: dict[str, str]) -> None:
+        os.environ.update(variables)
         if driver_folder.is_dir():  # so that relative paths mean what they mean to the user
             os.chdir(driver_folder)
         import_plugins(plugins)
+
+    def take(self, slot: Slot) -> None:
+        self._slot = slot
+        self._rendezvous = Rendezvous(slot)
 
     def open_rendezvous(self, on_one_machine: bool) -> Address:
         return self._rendezvous.open(on_one_machine)

@@ -1,12 +1,14 @@
 """How many workers a run has, and on what."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from nemo_rl.config.cluster import ClusterConfig, DevicesConfig
-from nemo_rl.distributed.slot import usable_cores
+from nemo_rl.config.cluster import GIB, ClusterConfig, DevicesConfig
+from nemo_rl.distributed.allocation import usable_cores, usable_memory
+from nemo_rl.distributed.slurm_job import Job
 from nemo_rl.errors import UserError
 
 _WORKERS_PER_CORE = 4  # sharing cores gains no speed, but lets a laptop try a layout
@@ -18,6 +20,7 @@ class ClusterShape:
     workers_per_node: int
     device: torch.device
     address: str | None = None  # of a running Ray cluster
+    options: ClusterConfig = field(default_factory=ClusterConfig)  # the run's `ray`, `network` and `resources`
 
     @property
     def world_size(self) -> int:
@@ -27,39 +30,100 @@ class ClusterShape:
     def gpus_per_node(self) -> int:
         return self.workers_per_node if self.device.type == "cuda" else 0
 
+    @property
+    def bundle(self) -> dict[str, float]:
+        """What each worker reserves, by Ray's names."""
+        asked = self.options.resources
+        memory = int((asked.memory_per_worker or 0) * GIB)
+        amounts = {"CPU": asked.cpu_per_worker or 1, "GPU": min(1, self.gpus_per_node), "memory": memory}
+        return {kind: amount for kind, amount in amounts.items() if amount}
+
     def __str__(self) -> str:
         return f"{self.world_size} x {self.device.type}"
 
     @classmethod
-    def from_config(cls, config: ClusterConfig, gpus_of_others: int = 0) -> "ClusterShape":
+    def from_config(cls, config: ClusterConfig, others: Sequence[DevicesConfig] = ()) -> "ClusterShape":
+        """`others` are the roles that have devices of their own."""
         address = config.ray.address or os.environ.get("RAY_ADDRESS") or None
         present = torch.cuda.device_count()
-        gpus = config.gpus_per_node
-        if gpus is None:
-            gpus = (config.workers_per_node or max(1, present - gpus_of_others * (not address))) if present else 0
-        return _checked(config, "cluster", gpus, present, address)
+        nodes, gpus = config.num_nodes or 1, config.gpus_per_node
+        if job := Job.at(address):
+            nodes, gpus = _left_in(job, config, others)
+        elif gpus is None:
+            taken = 0 if address else sum(other.gpus_beside_gpus(1) for other in others)
+            gpus = (config.workers_per_node or max(1, present - taken)) if present else 0
+        shape = cls(nodes, gpus or config.workers_per_node or 1, _device(gpus), address, config)
+        return _checked(shape, "cluster", present)
 
     def beside(self, config: DevicesConfig, key: str, gpus_taken: int) -> "ClusterShape":
         """More devices, for one role alone."""
-        gpus = config.gpus_beside_gpus if self.gpus_per_node else config.gpus_per_node or 0
-        return _checked(config, key, gpus, torch.cuda.device_count() - gpus_taken, self.address)
+        job = Job.at(self.address)
+        gpus = config.gpus_beside_gpus(job.gpus if job else 1) if self.gpus_per_node else config.gpus_per_node or 0
+        workers = gpus or config.workers_per_node or 1
+        shape = replace(self, num_nodes=config.num_nodes, workers_per_node=workers, device=_device(gpus))
+        return _checked(shape, key, torch.cuda.device_count() - gpus_taken)
 
 
-def _checked(config: DevicesConfig, key: str, gpus: int, free_gpus: int, address: str | None) -> ClusterShape:
-    if address is None and config.num_nodes > 1:
+def check_resources(shapes: Sequence[ClusterShape]) -> None:
+    """That one machine has what all its workers reserve. On a cluster, Ray keeps the books."""
+    asked, workers = shapes[0].options.resources, sum(shape.workers_per_node for shape in shapes)
+    for key, each, present, unit in [
+        ("cpu_per_worker", asked.cpu_per_worker, usable_cores(), "cores"),
+        ("memory_per_worker", asked.memory_per_worker, usable_memory() / GIB, "GiB"),
+    ]:
+        if each and each * workers > present and shapes[0].address is None:
+            raise UserError(
+                f"cluster.resources.{key}: asked for {workers} x {each:g} {unit}, and {present:.4g} are available"
+            )
+
+
+def _device(gpus: int) -> torch.device:
+    return torch.device("cuda", 0) if gpus else torch.device("cpu")
+
+
+def _left_in(job: Job, config: ClusterConfig, others: Sequence[DevicesConfig]) -> tuple[int, int]:
+    """Nodes, and GPUs on each, for the policy: as many whole nodes as leave room for the others, or else parts."""
+    given = config.gpus_per_node if config.gpus_per_node is not None else job.gpus and config.workers_per_node
+    counts = [config.num_nodes] if config.num_nodes else range(job.num_nodes, 0, -1)
+    choices = [(n, gpus) for gpus in (range(job.gpus, 0, -1) if given is None else [given]) for n in counts]
+
+    def fits(nodes: int, gpus: int) -> bool:
+        if gpus:
+            demands = [(nodes, gpus), *((other.num_nodes, other.gpus_beside_gpus(job.gpus)) for other in others)]
+            return _fit(demands, [job.gpus] * job.num_nodes)
+        demands = [(nodes, config.workers_per_node or 1), *((o.num_nodes, o.workers_per_node or 1) for o in others)]
+        return _fit(demands, [int(job.cpus / (config.resources.cpu_per_worker or 1))] * job.num_nodes)
+
+    return next((choice for choice in choices if fits(*choice)), choices[0])  # which reserving then refuses
+
+
+def _fit(demands: list[tuple[int, int]], free: list[int]) -> bool:
+    """Each takes so many places on each of the first nodes that have them, as a reservation does."""
+    for nodes, places in demands:
+        chosen = [node for node, room in enumerate(free) if room >= places][:nodes]
+        if len(chosen) < nodes:
+            return False
+        for node in chosen:
+            free[node] -= places
+    return True
+
+
+def _checked(shape: ClusterShape, key: str, free_gpus: int) -> ClusterShape:
+    if shape.address:
+        return shape
+    if shape.num_nodes > 1:
         raise UserError(
-            f"{key}.num_nodes: asked for {config.num_nodes} nodes, and 1 is available. "
-            "To join a running Ray cluster, set cluster.ray.address."
+            f"{key}.num_nodes: asked for {shape.num_nodes} nodes, and 1 is available. "
+            "To join a running Ray cluster, set cluster.ray.address. On Slurm, submit examples/slurm/ray.sbatch."
         )
-    if address is None and gpus > free_gpus:
+    if shape.gpus_per_node > free_gpus:
         raise UserError(
-            f"{key}.gpus_per_node: asked for {gpus} GPUs, and {free_gpus} are available. "
+            f"{key}.gpus_per_node: asked for {shape.gpus_per_node} GPUs, and {free_gpus} are available. "
             f"To run on the CPU, set {key}.gpus_per_node=0."
         )
-    if address is None and not gpus and (config.workers_per_node or 1) > _WORKERS_PER_CORE * usable_cores():
+    if not shape.gpus_per_node and shape.workers_per_node > _WORKERS_PER_CORE * usable_cores():
         raise UserError(
-            f"{key}.workers_per_node: asked for {config.workers_per_node} workers, and {usable_cores()} cores "
+            f"{key}.workers_per_node: asked for {shape.workers_per_node} workers, and {usable_cores()} cores "
             f"are available, for at most {_WORKERS_PER_CORE} workers each."
         )
-    device = torch.device("cuda", 0) if gpus else torch.device("cpu")
-    return ClusterShape(config.num_nodes, gpus or config.workers_per_node or 1, device, address)
+    return shape

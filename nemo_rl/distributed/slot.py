@@ -1,12 +1,14 @@
 """What a worker knows of its place."""
 
-import os
 import socket
 import uuid
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+
+from nemo_rl.config.cluster import ResourcesConfig
+from nemo_rl.distributed.network import LOOPBACK, direct_collectives
 
 Address = str | tuple[str, int]  # a file, or a host and a port
 
@@ -16,21 +18,22 @@ class Slot:
     rank: int
     world_size: int
     device: torch.device
-    host: str = "127.0.0.1"
+    host: str = LOOPBACK
     remote: bool = False  # in a process other than the driver's
     replica: int = 0  # which of a role's process groups the rank and the size are of
     scratch: str | None = None  # a folder that the workers on its machine share, and that goes when they do
 
 
-def usable_cores() -> int:
-    """Cores that this process may run on, which under Slurm or taskset are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def keep_to_share(resources: ResourcesConfig, device: torch.device) -> None:
+    """Limit this process to what a worker may use."""
+    if resources.cpu_per_worker:
+        torch.set_num_threads(max(1, int(resources.cpu_per_worker)))
+    if resources.gpu_memory_fraction and device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(resources.gpu_memory_fraction, device)
 
 
 def keep_collectives_on_loopback() -> None:
-    """Ours and an engine's alike would else listen at the address of the machine's name."""
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    direct_collectives(next(name for _, name in socket.if_nameindex() if name.startswith("lo")))
 
 
 class Rendezvous:

@@ -1,14 +1,15 @@
 """The devices of a run, as numbered slots that groups of workers share."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
 from nemo_rl.distributed.patience import Patience
-from nemo_rl.distributed.shape import ClusterShape
-from nemo_rl.distributed.slot import Slot
+from nemo_rl.distributed.shape import ClusterShape, check_resources
+from nemo_rl.distributed.slot import Slot, keep_to_share
 from nemo_rl.distributed.worker_group import LocalWorker, WorkerGroup
 
 _USUAL = Patience()
@@ -34,24 +35,31 @@ class InProcessCluster:
         return WorkerGroup([LocalWorker(worker(self._slot, *args))], [self._slot])
 
 
+def is_in_process(shapes: Sequence[ClusterShape], needs_processes: bool) -> bool:
+    return sum(shape.world_size for shape in shapes) == 1 and shapes[0].address is None and not needs_processes
+
+
 @contextmanager
 def open_clusters(
-    *shapes: ClusterShape, plugins: Sequence[str] = (), needs_processes: bool = False, patience: Patience = _USUAL
+    *shapes: ClusterShape,
+    plugins: Sequence[str] = (),
+    needs_processes: bool = False,
+    patience: Patience = _USUAL,
+    paths: Mapping[str, Path] | None = None,
 ) -> Iterator[list[VirtualCluster]]:
-    """Reserve separate slots for each shape. However the block ends, nothing that it started is left running."""
-    if sum(shape.world_size for shape in shapes) == 1 and shapes[0].address is None and not needs_processes:
+    """Reserve separate slots for each shape, on nodes that reach each other and see `paths`, which are by their keys.
+    However the block ends, nothing that it started is left running."""
+    check_resources(shapes)
+    if is_in_process(shapes, needs_processes):
+        keep_to_share(shapes[0].options.resources, shapes[0].device)
         yield [InProcessCluster(shapes[0].device)]
         return
 
     from nemo_rl.distributed.ray_runtime import connect
 
-    with connect(shapes), ExitStack() as stack:
+    with connect(shapes):
         from nemo_rl.distributed.ray_cluster import RayCluster
 
-        together = sum(shape.workers_per_node for shape in shapes)  # a private cluster is one machine
-        yield [
-            stack.enter_context(
-                RayCluster.reserve(shape, plugins, shape.workers_per_node if shape.address else together, patience)
-            )
-            for shape in shapes
-        ]
+        with RayCluster.reserve(shapes, plugins, patience) as clusters:
+            RayCluster.check(clusters, paths or {})
+            yield list(clusters)

@@ -4,12 +4,15 @@ import os
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from nemo_rl import RunError, UserError
+from nemo_rl.config.cluster import ClusterConfig
+from nemo_rl.distributed import node_check
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.channels import Broadcast
 from nemo_rl.distributed.shape import ClusterShape
@@ -18,6 +21,7 @@ from nemo_rl.distributed.virtual_cluster import open_clusters
 from tests.support import vllm_settings
 from tests.support.engines import PROMPTS, assert_plain, engines, generate, publish
 from tests.support.models import load_plain
+from tests.support.share import Share
 from tests.support.workers import Probe
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -81,8 +85,9 @@ def test_a_bucket_reaches_workers_that_share_no_folder():
     assert [each.result().tolist() for each in received] == [list(range(64))] * 2
 
 
-def test_collectives_span_nodes_and_failures_name_their_rank(address):
-    with open_clusters(ClusterShape(2, 1, CPU, address)) as (cluster,):
+def test_collectives_span_nodes_and_failures_name_their_rank(address, tmp_path):
+    paths = {"policy.model_name": tmp_path, "checkpoint.save_dir": tmp_path / "new"}
+    with open_clusters(ClusterShape(2, 1, CPU, address), paths=paths) as (cluster,):
         group = cluster.start("probe", Probe, collective=True)
         assert group.call("sum_ranks") == [1, 1]
         with pytest.raises(RunError, match=r"(?s)probe worker of rank 1 raised ValueError: out of cheese.*in fail_on"):
@@ -97,6 +102,37 @@ def test_collectives_span_nodes_and_failures_name_their_rank(address):
 )
 def test_resources_that_are_not_there_are_refused(address, nodes, gpus, message):
     with pytest.raises(UserError, match=message), open_clusters(ClusterShape(nodes, gpus, GPU, address)):
+        pass
+
+
+def test_a_worker_has_the_cores_that_it_reserves_and_goes_only_where_its_memory_is(address):
+    def shape(**resources):
+        return ClusterShape(1, 1, CPU, address, ClusterConfig(resources=resources))
+
+    with open_clusters(shape(cpu_per_worker=2)) as (cluster,):
+        assert cluster.start("share", Share).call("look")[0]["threads"] == 2
+    with pytest.raises(UserError, match="1 CPUs and 9000 GiB each, and 0"), open_clusters(shape(memory_per_worker=9e3)):
+        pass
+
+
+def test_paths_that_a_node_lacks_or_does_not_share_are_named(address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.jsonl").touch()
+    own = Path("/proc/self/cwd")  # which every process has, and which is another folder in each
+    paths = {"policy.model_name": tmp_path, "data.dataset_name": own / "rows.jsonl", "checkpoint.save_dir": own}
+    with pytest.raises(UserError) as refusal, open_clusters(ClusterShape(2, 1, CPU, address), paths=paths):
+        pass
+    saving, reading, _ = str(refusal.value).splitlines()
+    nodes = f"{socket.gethostname()}, {socket.gethostname()}"
+    assert saving == f"checkpoint.save_dir: {own} is missing, read-only or another folder than the driver's on {nodes}"
+    assert reading == f"data.dataset_name: {own}/rows.jsonl cannot be read on {nodes}"
+    assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
+
+
+def test_an_all_reduce_that_does_not_finish_points_to_the_interface(address, monkeypatch):
+    monkeypatch.setattr(node_check, "_ALL_REDUCE_SECONDS", 0)
+    message = r"all-reduce over the nodes .* did not finish .* Set cluster\.network\.interface"
+    with pytest.raises(UserError, match=message), open_clusters(*[ClusterShape(1, 2, CPU, address)] * 2):
         pass
 
 

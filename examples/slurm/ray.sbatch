@@ -1,0 +1,49 @@
+#!/bin/bash
+# Starts Ray on every node of a job, and runs a command on the first. docs/slurm.md is the manual.
+#
+#   sbatch --nodes=2 --gpus-per-node=8 --cpus-per-task=64 --mem=0 --time=4:00:00 \
+#     examples/slurm/ray.sbatch nemo-rl grpo --config my.yaml
+#
+#SBATCH --job-name=nemo-rl
+#SBATCH --ntasks-per-node=1
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -u
+
+if [[ $# -eq 0 || -z ${SLURM_JOB_ID:-} ]]; then
+  echo "usage: sbatch [OPTIONS] ray.sbatch COMMAND [ARGUMENTS]" >&2
+  exit 2
+fi
+
+# What stands between srun and Python on each node: uv, a container, or nothing in an active environment.
+if [[ -z ${NRL_LAUNCHER+set} ]] && ! command -v nemo-rl >/dev/null; then
+  NRL_LAUNCHER="uv run --no-sync"
+fi
+read -ra launcher <<<"${NRL_LAUNCHER:-}"
+
+# The nodes meet in this folder. It holds Ray's token, and only its owner can read it.
+NRL_JOB_DIR=$(mktemp -d "$PWD/.nemo-rl-$SLURM_JOB_ID-XXXXXX") || exit 2
+export NRL_JOB_DIR
+trap 'rm -rf "$NRL_JOB_DIR"' EXIT
+# srun would pass a signal to every process. The first node's task passes these to the training process alone.
+trap 'echo sent >"$NRL_JOB_DIR/SIGUSR1"' USR1
+trap 'echo sent >"$NRL_JOB_DIR/SIGTERM"' TERM
+
+srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpu-bind=none --mpi=none \
+  --kill-on-bad-exit=0 --wait=0 --export=ALL --input=none \
+  ${launcher[@]+"${launcher[@]}"} python3 -m nemo_rl.distributed.slurm_node "$@" &
+step=$!
+until wait "$step"; status=$?; ! kill -0 "$step" 2>/dev/null; do :; done  # each signal ends a wait
+if [[ -f $NRL_JOB_DIR/status ]]; then
+  status=$(<"$NRL_JOB_DIR/status")
+fi
+
+# 75 is a run that has saved and wants to go on. A job that was cancelled is no longer RUNNING.
+if [[ $status -eq 75 && $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
+  echo "Requeueing job $SLURM_JOB_ID."
+  rm -rf "$NRL_JOB_DIR"
+  trap '' TERM
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -1,0 +1,17 @@
+"""Fetch the models, data and engine that a run needs, so that it can run with HF_HUB_OFFLINE=1."""
+
+import argparse
+
+from nemo_rl.cli import config as config_command
+
+add_arguments = config_command.add_arguments
+
+
+def run(args: argparse.Namespace) -> None:
+    from nemo_rl.config.load import load_config
+
+    config = load_config(args.algorithm, args.config, args.overrides)  # before torch is imported
+    from nemo_rl.algorithms.download import download
+
+    for line in download(config):
+        print(line, flush=True)

@@ -1,0 +1,191 @@
+"""The batch script, on a real Slurm."""
+
+import json
+import re
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from nemo_rl import train
+from tests.support.runs import read_rows, stage_overrides, weights_of
+from tests.support.slurm import running_slurm
+
+pytestmark = pytest.mark.slurm
+
+# Writes down what the cluster is like, waits for `go`, and exits with the status in its first argument.
+PROBE = """
+import json, os, pathlib, sys, time, ray
+ray.init()
+token = pathlib.Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text()
+variable = ray.remote(lambda: os.environ.get("NCCL_SOCKET_IFNAME"))
+found = dict(nodes=ray.nodes(), token=token, address=os.environ["RAY_ADDRESS"], interface=ray.get(variable.remote()))
+pathlib.Path("partial").write_text(json.dumps(found))
+os.rename("partial", "found.json")
+while not os.path.exists("go"):
+    time.sleep(0.1)
+sys.exit(int(sys.argv[1]))
+"""
+JOINS = "import ray, sys; ray.init(sys.argv[1])"
+# Like a run, it needs its workers after the signal.
+SAVES = """
+import pathlib, signal, sys, time, ray
+from nemo_rl.distributed.virtual_cluster import open_clusters
+from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.config.cluster import ClusterConfig
+from tests.support.workers import Probe
+
+got = []
+for number in (signal.SIGTERM, signal.SIGUSR1):
+    signal.signal(number, lambda number, _: got.append(number))
+with open_clusters(ClusterShape.from_config(ClusterConfig())) as (cluster,):
+    group = cluster.start("probe", Probe, collective=True)
+    print("ready")
+    while not got:
+        time.sleep(0.1)
+    time.sleep(3)
+    print("saved after", signal.Signals(got[0]).name, group.call("sum_ranks"))
+sys.exit(75)
+"""
+
+
+@pytest.fixture(scope="module")
+def running():
+    with running_slurm() as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def slurm(running):
+    yield running
+    running.cancel_all()
+
+
+def steps_in(folder):
+    path = folder / "metrics.jsonl"
+    return [int(step) for step in re.findall(r'"step": ?(\d+)', path.read_text())] if path.exists() else []
+
+
+def test_a_run_on_two_nodes_is_signalled_requeued_and_finishes(slurm, tmp_path, tiny_model, stage):
+    overrides = [each for each in stage_overrides("sft", tmp_path, tiny_model()) if "max_num_steps" not in each]
+    overrides += ["sft.max_num_epochs=100000", "sft.adam_eps=1e-3", "sft.learning_rate=1e-4"]
+    config = tmp_path / "run.yaml"
+    config.write_text(yaml.safe_dump({"sft": {"max_num_steps": 100_000}}))
+    job = slurm.submit(tmp_path, "nemo-rl", "sft", "--config", config, *overrides)
+    job.wait_for(lambda: 2 in steps_in(tmp_path / "sft"))
+    slurm.run("scancel", "--batch", "--signal=USR1", job.number)  # as --signal does before the time limit
+    job.wait_for(lambda: "Requeueing" in job.output)
+    saved = steps_in(tmp_path / "sft")[-1]
+    config.write_text(yaml.safe_dump({"sft": {"max_num_steps": saved + 2}}))
+
+    assert (job.finish(), job.show()["Restarts"]) == (0, "1"), job.output
+    assert job.output.count("on 2 x cpu") == 2
+    assert re.search(rf"Resuming from \S+step_{saved}\b", job.output)
+    assert steps_in(tmp_path / "sft") == list(range(saved + 3))
+    alone = train(stage("sft", *overrides, f"sft.max_num_steps={saved + 2}", f"logger.log_dir={tmp_path}/alone"))
+    ours = weights_of(tmp_path / f"sft/checkpoints/step_{saved + 2}")
+    torch.testing.assert_close(ours, weights_of(alone.checkpoint), rtol=1e-3, atol=1e-5)
+
+
+def test_two_jobs_share_nodes_each_within_its_allocation_and_return_their_statuses(slurm, tmp_path):
+    first, second, temp = folders = [tmp_path / name for name in ("first", "second", "long" * 40)]
+    for folder in folders:
+        folder.mkdir()
+    (second / "run.yaml").write_text("cluster: {network: {interface: lo, port_range: [12000, 12500]}}")
+    keys = ["--config", "run.yaml", "cluster.ray.object_store_memory=0.25"]
+    sizes = ["--gpus-per-node=1", "--mem=3G"]
+    one = slurm.submit(first, sys.executable, "-c", PROBE, 3, variables={"TMPDIR": str(temp)})
+    two = slurm.submit(second, sys.executable, "-c", PROBE, 0, *keys, options=sizes)
+    for job in (one, two):
+        job.wait_for((job.folder / "found.json").exists)
+    plain, keyed = (json.loads((folder / "found.json").read_text()) for folder in (first, second))
+
+    for found, gpus, memory in [(plain, 0, 2), (keyed, 1, 3)]:
+        assert sorted(node["NodeName"] for node in found["nodes"]) == ["n1", "n2"]
+        for has in (node["Resources"] for node in found["nodes"]):
+            assert (has["CPU"], has.get("GPU", 0), has["memory"]) == (1, gpus, memory * 2**30)
+    assert all(node["Resources"]["object_store_memory"] <= 0.3 * 2**31 for node in plain["nodes"])
+    assert all(node["Resources"]["object_store_memory"] == 2**28 for node in keyed["nodes"])
+    assert (plain["interface"], keyed["interface"]) == (None, "lo")
+    rays = [process for process in two.processes() if process.name() != "srun"]
+    listening = [each.laddr for process in rays for each in process.net_connections() if each.status == "LISTEN"]
+    assert len(listening) > 6
+    assert all(12000 <= end.port <= 12500 and end.ip.endswith("127.0.0.1") for end in listening), listening
+
+    assert plain["token"] != keyed["token"]
+    assert keyed["token"] not in two.output + str([process.cmdline() for process in two.processes()])
+    with pytest.raises(AssertionError, match="AuthenticationError"):
+        variables = {"RAY_AUTH_MODE": "disabled", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        slurm.run(sys.executable, "-c", JOINS, keyed["address"], variables=variables)
+
+    (first / "go").touch()
+    assert (one.finish(), one.show()["JobState"]) == (3, "FAILED")
+    host, port = keyed["address"].split(":")
+    socket.create_connection((host, int(port))).close()  # the other's Ray is still up
+    (second / "go").touch()
+    assert two.finish() == 0, two.output
+
+
+def test_a_cancelled_job_keeps_its_workers_until_it_has_saved_and_is_not_requeued(slurm, tmp_path):
+    job = slurm.submit(tmp_path, sys.executable, "-c", SAVES)
+    job.wait_for(lambda: "ready" in job.output)
+    slurm.run("scancel", job.number)
+    job.finish()
+    assert "saved after SIGTERM [1, 1]" in job.output
+    assert (job.show()["JobState"], job.show()["Restarts"]) == ("CANCELLED", "0")
+
+
+def test_a_node_that_does_not_start_is_missed_in_time(slurm, tmp_path):
+    (tmp_path / "launcher.sh").write_text('[ "$SLURMD_NODENAME" = n1 ] && exec "$@"')
+    variables = {"NRL_LAUNCHER": "sh launcher.sh", "NRL_START_SECONDS": "1"}
+    job = slurm.submit(tmp_path, "touch", "ran", variables=variables)
+    assert job.finish() == 1
+    assert "of the nodes n[1-2], only n1 started Ray within 1 s" in job.output
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_interface_that_is_not_there_ends_the_job_at_once(slurm, tmp_path):
+    job = slurm.submit(tmp_path, "true", "cluster.network.interface=nowhere0")
+    assert job.finish() == 2
+    assert re.search(r"n1: cluster.network.interface: \S+ has no interface nowhere0 .* It has lo", job.output)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [["--batch", "--signal=USR1"], ["--signal=TERM"]], ids=["time limit", "preemption"])
+def test_a_signal_gets_past_uv_and_a_shell_to_the_training_process(slurm, tmp_path, how):
+    (tmp_path / "saves.py").write_text(SAVES)
+    uv = "uv run --offline --no-project"
+    variables = {"NRL_LAUNCHER": uv, "VIRTUAL_ENV": sys.prefix}
+    shell = ["sh", "-c", "python saves.py; exit $?"] if "--batch" in how else ["python", "saves.py"]
+    job = slurm.submit(tmp_path, *uv.split(), *shell, variables=variables)
+    job.wait_for(lambda: "ready" in job.output)
+    slurm.run("scancel", *how, job.number)
+    job.wait_for(lambda: job.show()["Restarts"] == "1")
+    assert f"saved after SIG{how[-1].removeprefix('--signal=')} [1, 1]" in job.output
+
+
+@pytest.mark.slow
+def test_a_job_too_short_to_start_is_not_requeued_for_ever(slurm, tmp_path):
+    (tmp_path / "launcher.sh").write_text('touch started; until [ -e go ]; do sleep 0.1; done; exec "$@"')
+    job = slurm.submit(tmp_path, "true", variables={"NRL_LAUNCHER": "sh launcher.sh"})
+    job.wait_for((tmp_path / "started").exists)
+    slurm.run("scancel", "--batch", "--signal=USR1", job.number)
+    (tmp_path / "go").touch()
+    assert (job.finish(), job.show()["Restarts"]) == (2, "0")
+    assert "Raise --time" in job.output
+
+
+@pytest.mark.slow
+def test_grpo_finishes_after_ray_dies_on_one_node(slurm, tmp_path, tiny_model):
+    overrides = [*stage_overrides("grpo", tmp_path, tiny_model()), "grpo.max_num_steps=40", "checkpoint.save_freq=2"]
+    job = slurm.submit(tmp_path, "nemo-rl", "grpo", *overrides)
+    job.wait_for(lambda: 3 in steps_in(tmp_path / "grpo"))
+    (raylet,) = (process for process in job.processes("n2") if Path(process.exe()).name == "raylet")
+    raylet.send_signal(signal.SIGKILL)
+    assert (job.finish(), job.show()["Restarts"]) == (0, "0"), job.output
+    assert job.output.count("Ray is up on n2") == 2
+    assert [row["step"] for row in read_rows(tmp_path / "grpo/metrics.jsonl")] == list(range(41))

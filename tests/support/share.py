@@ -1,0 +1,13 @@
+"""A worker that tells what it has of its machine."""
+
+import os
+
+import torch
+
+
+class Share:
+    def __init__(self, slot):
+        self.slot = slot
+
+    def look(self):
+        return {"threads": torch.get_num_threads(), "host": self.slot.host, "gloo": os.environ["GLOO_SOCKET_IFNAME"]}
