@@ -5,19 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nemo_rl.algorithms.evaluate import evaluate
-    from nemo_rl.algorithms.run import RunResult
+    from nemo_rl.algorithms.result import RunResult
     from nemo_rl.algorithms.train import train
     from nemo_rl.config.load import load_config
     from nemo_rl.config.run import RunConfig
-    from nemo_rl.errors import RunError, UserError
+    from nemo_rl.errors import Preempted, RunError, UserError
     from nemo_rl.models.export import export
 
-__all__ = ["RunConfig", "RunError", "RunResult", "UserError", "evaluate", "export", "load_config", "train"]
+__all__ = ["Preempted", "RunConfig", "RunError", "RunResult", "UserError", "evaluate", "export", "load_config", "train"]
 
 _HOMES = {
+    "Preempted": "errors",
     "RunConfig": "config.run",
     "RunError": "errors",
-    "RunResult": "algorithms.run",
+    "RunResult": "algorithms.result",
     "UserError": "errors",
     "evaluate": "algorithms.evaluate",
     "export": "models.export",

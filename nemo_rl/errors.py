@@ -1,4 +1,6 @@
-"""The two ways in which a run stops on purpose."""
+"""The ways in which a run stops on purpose."""
+
+import os
 
 
 class UserError(Exception):
@@ -7,3 +9,10 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A fault while running, such as a worker that raised. The message names where it happened."""
+
+
+class Preempted(SystemExit):
+    """The run was asked to stop, or is out of time, and the same call goes on with it. Uncaught, it is status 75."""
+
+    def __init__(self) -> None:
+        super().__init__(os.EX_TEMPFAIL)

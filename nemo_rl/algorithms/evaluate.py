@@ -17,6 +17,7 @@ from nemo_rl.data.loading import Loader, Rows, Selection
 from nemo_rl.data.shapes import Shapes
 from nemo_rl.data.sources import VALIDATION_SPLITS
 from nemo_rl.data.task import Task
+from nemo_rl.distributed.patience import Patience
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, timed
@@ -52,7 +53,7 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         give_notices(config, shape, *idle_in_sampling(config, plan.engine, shapes))
         console.say(f"{plan.example(tasks[0])}\nEvaluating {config.policy.model_name} on {len(tasks)} prompts")
 
-        with open_roles(config, plan, shapes) as roles:
+        with open_roles(config, plan, shapes, Patience.of(config.recovery)) as roles:
             spec = ModelSpec(plan.engine.recipe, config.policy.precision)
             rollouts = roles.rollouts(roles.add("policy", spec, plan_budget(config.policy, None, shape)), reward, seed)
             with timed(times, "validation"):

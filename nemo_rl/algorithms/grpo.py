@@ -2,9 +2,9 @@
 
 from nemo_rl.algorithms.advantages import grpo_advantages
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
+from nemo_rl.algorithms.result import RunResult
 from nemo_rl.algorithms.rl.launch import launch
 from nemo_rl.algorithms.rl.loop import Method
-from nemo_rl.algorithms.run import RunResult
 from nemo_rl.config.run import RunConfig
 
 

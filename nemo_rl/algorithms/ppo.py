@@ -3,10 +3,10 @@
 from nemo_rl.algorithms.advantages import GAE
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
 from nemo_rl.algorithms.losses.value import ValueLoss
+from nemo_rl.algorithms.result import RunResult
 from nemo_rl.algorithms.rl.kl_reward import KLReward
 from nemo_rl.algorithms.rl.launch import launch
 from nemo_rl.algorithms.rl.loop import Method
-from nemo_rl.algorithms.run import RunResult
 from nemo_rl.config.run import RunConfig
 
 

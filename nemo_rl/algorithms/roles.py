@@ -13,6 +13,8 @@ from nemo_rl.algorithms.sampling import Reward, SamplingPlan
 from nemo_rl.config.parallel import OffloadConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.event_loop import EventLoop
+from nemo_rl.distributed.faults import needing_memory
+from nemo_rl.distributed.patience import Patience
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import VirtualCluster, open_clusters
@@ -35,12 +37,14 @@ log = logging.getLogger("nemo_rl")
 
 
 @contextmanager
-def open_roles(config: RunConfig, plan: SamplingPlan, shapes: Placement) -> Iterator["Roles"]:
+def open_roles(config: RunConfig, plan: SamplingPlan, shapes: Placement, patience: Patience) -> Iterator["Roles"]:
     overlaps = bool(config.max_staleness) or config.serves
     apart = overlaps or plan.engine.backend != "builtin"
     with ExitStack() as stack:
         listener = stack.enter_context(listen(config.generation.endpoint)) if config.serves else None
-        clusters = stack.enter_context(open_clusters(*shapes.values(), plugins=config.plugins, needs_processes=apart))
+        clusters = stack.enter_context(
+            open_clusters(*shapes.values(), plugins=config.plugins, needs_processes=apart, patience=patience)
+        )
         loop = stack.enter_context(EventLoop(background=overlaps))
         roles = Roles(config, plan, shapes, dict(zip(shapes, clusters, strict=True)), loop)
         if listener:
@@ -70,7 +74,8 @@ class Roles:
         # The engines go first, while the devices are empty: vLLM sizes its cache by the memory that is free.
         home, engine = self._home("generation"), plan.engine
         replicas = shapes[home].world_size // engine.workers_per_replica
-        workers = clusters[home].start("generation", EngineWorker, engine, collective=True, replicas=replicas)
+        with needing_memory("starting the engines", engine.memory_advice):
+            workers = clusters[home].start("generation", EngineWorker, engine, collective=True, replicas=replicas)
         decode = partial(plan.renderer.text, special_tokens=True)
         self.generation = Generation(workers, engine, decode, self._residencies[home], loop)
         self._workers = {
@@ -90,7 +95,7 @@ class Roles:
             spec = replace(spec, offload=spec.offload.model_copy(update={"parameters": parks}))
         return Policy(self._workers[home], role, spec, budget, self._residencies[home])
 
-    def rollouts(self, policy: Policy, reward: Reward | None, seed: int) -> Rollouts:
+    def rollouts(self, policy: Policy, reward: Reward | None, seed: int, version: int = 0) -> Rollouts:
         judge, config = None, self._config
         if isinstance(reward, RewardModel):
             # It may be of any family and size, so it is only sharded over all workers, which always fits.
@@ -101,7 +106,8 @@ class Roles:
             )
         environment = partial(SingleTurn, reward if isinstance(reward, RewardPool) else None)
         player = Player(self.generation, self._plan.renderer, environment, self._plan.engine.max_seq_len)
-        return Rollouts(player, WeightSync(policy, self.generation, config.generation.sync_bucket_bytes), seed, judge)
+        sync = WeightSync(policy, self.generation, config.generation.sync_bucket_bytes, config.recovery.max_restarts)
+        return Rollouts(player, sync, seed, judge, version)
 
     def _home(self, role: str) -> str:
         return role if role in self._shapes else "policy"

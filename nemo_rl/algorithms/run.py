@@ -1,39 +1,39 @@
-"""What surrounds any training loop: its folders, its log, validation, and saving and resuming."""
+"""What surrounds any training loop: its folders, its log, validation, saving, stopping and starting again."""
 
 import logging
-import shlex
-import time
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from nemo_rl.algorithms.schedule import total_steps
-from nemo_rl.checkpoint.changes import describe, refuse_changes
-from nemo_rl.checkpoint.store import Checkpoint, CheckpointStore, find_checkpoint, step_of
+from nemo_rl.algorithms.best import Best
+from nemo_rl.algorithms.result import RunResult
+from nemo_rl.algorithms.resuming import Start, find_start
+from nemo_rl.algorithms.saving import Saver
+from nemo_rl.algorithms.schedule import learning_rate, total_steps
+from nemo_rl.algorithms.stopping import Stop
+from nemo_rl.checkpoint.archive import Archive
+from nemo_rl.checkpoint.changes import describe
+from nemo_rl.checkpoint.store import Checkpoint, CheckpointStore, step_of
 from nemo_rl.config.run import RunConfig
-from nemo_rl.errors import UserError
+from nemo_rl.config.training import UpdateConfig
+from nemo_rl.distributed.faults import Retries, WorkerFault
+from nemo_rl.distributed.patience import Patience
 from nemo_rl.metrics import Metrics, timed
 from nemo_rl.models.export import export
+from nemo_rl.models.policy.policy import Policy
 from nemo_rl.tracking.console import Console
 from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
 
 log = logging.getLogger("nemo_rl")
 
 
-@dataclass(frozen=True)
-class RunResult:
-    """Where a finished run's files are, and the rows of its `metrics.jsonl`."""
-
-    log_dir: Path
-    checkpoint: Path
-    model: Path | None  # with `checkpoint.export_final`
-    metrics: list[dict[str, Any]]
-
-
 class Loop(Protocol):
+    @property
+    def models(self) -> Mapping[str, Policy]:
+        """Those that are trained, by role."""
+
     def step(self, step: int) -> Metrics: ...
 
     def validate(self, step: int) -> Metrics: ...
@@ -41,33 +41,37 @@ class Loop(Protocol):
     def state_dict(self) -> dict[str, Any]:
         """What is small enough for the checkpoint's manifest."""
 
-    def save(self, folder: Path) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
-    def load(self, checkpoint: Checkpoint) -> None: ...
+    def save(self, folder: Path) -> None:
+        """What is in neither the state nor a model."""
 
 
 class Run:
-    def __init__(self, config: RunConfig, console: Console, contents: dict[str, str]) -> None:
-        self.config = config
-        self.console = console
+    def __init__(
+        self, config: RunConfig, console: Console, stop: Stop, archive: Archive, contents: dict[str, str]
+    ) -> None:
+        self.config, self.console, self._stop, self._archive = config, console, stop, archive
         self.total_steps = 0
         self.folder = RunFolder(config.log_dir)
-        self._store = CheckpointStore(config.save_dir, config.checkpoint.keep_last)
-        self._description = describe(config, contents)
         self.folder.owner()  # refuses a newer format now
-        self.resumed = self._latest = self._checkpoint_to_resume()
+        self._best, self._saver = Best(config), Saver(config, archive)
+        self._description = describe(config, contents)
+        self._go_on_from(find_start(config, archive, self._description))
         self._id = self.resumed.state["run_id"] if self.resumed else uuid.uuid4().hex
-        self._saved_at = time.monotonic()
+        self._has_begun = False
+        self._done = self._start.step
 
     @classmethod
     @contextmanager
-    def open(cls, config: RunConfig, console: Console, contents: dict[str, str]) -> Iterator["Run"]:
+    def open(cls, config: RunConfig, console: Console, stop: Stop, contents: dict[str, str]) -> Iterator["Run"]:
         """Take the run's folders for as long as it lasts. `contents` holds hashes of its data and reward."""
         with ExitStack() as locks:
-            folders = {config.save_dir.resolve(): "checkpoint.save_dir", config.log_dir.resolve(): "logger.log_dir"}
+            folders = {config.export_dir.resolve(): "checkpoint.export_dir"} if config.checkpoint.export_freq else {}
+            folders |= {config.save_dir.resolve(): "checkpoint.save_dir", config.log_dir.resolve(): "logger.log_dir"}
             for folder, key in folders.items():
                 locks.enter_context(exclusive(folder, key))
-            yield cls(config, console, contents)
+            yield cls(config, console, stop, locks.enter_context(Archive.open(config)), contents)
 
     def schedule(self, steps_per_epoch: int) -> bool:
         """Settle the run's length, and return whether any of it is left to do."""
@@ -83,53 +87,117 @@ class Run:
         return bool(self.steps)
 
     @property
-    def steps(self) -> range:
-        """Those still to do."""
-        return range(self.resumed.step + 1 if self.resumed else 1, self.total_steps + 1)
+    def resumed(self) -> Checkpoint | None:
+        return self._start.checkpoint
 
-    def train(self, loop: Loop) -> None:
-        options, validates = self.config.training, self.config.data.validates
-        if self.resumed:
-            loop.load(self.resumed)
-        self._begin()
+    @property
+    def steps(self) -> range:
+        """Those that were left to do when the workers started."""
+        return range(self._start.step + 1, self.total_steps + 1)
+
+    def learning_rate(self, peak: float, options: UpdateConfig, step: int, first_update: int = 1) -> float:
+        before = max(self._start.schedule_start, first_update - 1)
+        return learning_rate(peak, options, step - before, self.total_steps - before)
+
+    def train(self, open_loop: Callable[[Patience], AbstractContextManager[Loop]]) -> None:
+        """`open_loop` starts the workers. After a fault it is called again, and the run goes on from its last save."""
+        options, first = self.config.recovery, self._start
+        retries, patience = Retries(options.max_restarts), Patience.of(options)
+        while self.steps and not self._stop.reason:
+            try:
+                with open_loop(patience) as loop, self._stop.deferred(), self._saver.while_workers_live():
+                    self._attempt(loop)
+                break
+            except WorkerFault as fault:
+                self._saver.settle()
+                if self._stop.reason:  # a scheduler may have signalled the workers too
+                    break
+                retries.allow(fault, self._done, "Restarting the workers")
+            patience = Patience.of(options, after_a_fault=True)
+            if self._has_begun and (newest := self._archive.newest()):
+                self._go_on_from(Start.at(newest, self._archive, self.config.checkpoint))
+            elif self._has_begun:
+                self._go_on_from(Start() if first.is_own else first)
+        if self._stop.reason and (saved := self._saver.latest.step if self._saver.latest else 0) < self.total_steps:
+            if self._saver.latest:
+                self._archive.require_copy(self._saver.latest)
+            self.console.say(f"Stopped by {self._stop.reason}. The same command goes on after step {saved}.")
+            self._stop.leave()
+
+    def finish(self) -> RunResult:
+        latest, model = self._saver.latest, self.folder.model if self.config.checkpoint.export_final else None
+        assert latest, "the last step is always saved"
+        self._archive.require_copy(latest)
+        self._saver.export_if_due(latest)
+        if model and not model.exists():
+            export(latest.folder, model)
+        best = self._archive.store.path(self._best.step) if self._best.step in self._archive.store.written() else None
+        return RunResult(self.folder.path, latest.folder, model, self.folder.history(), best)
+
+    def _go_on_from(self, start: Start) -> None:
+        self._start, self._saver.latest = start, start.checkpoint
+        state = start.checkpoint.state if start.checkpoint and start.is_own else {}
+        self._best.load_state_dict(state.get("best", {}), self._archive.written())
+
+    def _attempt(self, loop: Loop) -> None:
+        initial = loop.state_dict()
+        try:
+            if self.resumed:
+                loop.load_state_dict(self.resumed.state)
+                for role, model in loop.models.items():
+                    folder, strict = self.resumed.folder / role, self.config.checkpoint.strict
+                    model.load(folder, optimizer=self._start.with_optimizer, strict=strict)
+            self._begin()
+            self._take_steps(loop)
+        except WorkerFault:
+            loop.load_state_dict(initial)  # the order of the data outlives the workers
+            raise
+
+    def _take_steps(self, loop: Loop) -> None:
+        options, validates, longest = self.config.training, self.config.data.validates, 0.0
         if validates and options.val_at_start and not self.resumed:
             self._log(0, self._validate(loop, 0))
         for step in self.steps:
-            metrics = Metrics()
+            metrics, is_last = Metrics(), step == self.total_steps
             with timed(metrics, "step"):
                 metrics |= loop.step(step)
-            if validates and self._is_due(step, options.val_period):
+            if validates and (is_last or (options.val_period and step % options.val_period == 0)):
                 metrics |= self._validate(loop, step)
             self._log(step, metrics)
-            self._save_if_due(loop, step)
-
-    def finish(self) -> RunResult:
-        assert self._latest, "the last step is always saved"
-        model = self.folder.model if self.config.checkpoint.export_final else None
-        if model and not model.exists():
-            export(self._latest.folder, model)
-        return RunResult(self.folder.path, self._latest.folder, model, self.folder.history())
+            longest = max(longest, metrics["time/step"] + metrics.get("time/validation", 0))
+            is_saved = self._saver.is_due(step) or is_last or self._best.step == step
+            if is_saved:
+                self._save(loop, step)
+            self._done = step  # only now, so that a save which keeps failing is no progress
+            if not is_last and self._stop.is_due(longest + (self._saver.longest_seconds or longest)):
+                if not is_saved:
+                    self._save(loop, step)
+                return
 
     def _begin(self) -> None:
         """Once nothing can refuse the run any more, move an earlier run's files out of the way."""
-        done = self.steps.start - 1
-        continues = self.resumed is not None and self.resumed.folder.resolve().parent == self.config.save_dir.resolve()
-        later = [folder for folder in self._store.steps() if not continues or step_of(folder) > done]
+        done, continues, store = self._start.step, self._start.is_own, self._archive.store
+        later = [folder for folder in store.steps() if not continues or step_of(folder) > done]
         records = self.folder.records()
-        set_aside(later, self.config.save_dir)
-        if not continues or self.folder.owner().get("run_id") != self._id:
+        set_aside(later, store.folder)
+        if self._archive.mirror:
+            self._archive.mirror.set_aside(after=done * continues)
+        self._archive.point_at(done if continues else None, self._best.step)
+        if self.config.checkpoint.export_freq:
+            exports = CheckpointStore(self.config.export_dir).steps()
+            set_aside([path for path in exports if step_of(path) > done * continues], self.config.export_dir)
+        if not self._has_begun and not (continues and self.folder.owner().get("run_id") == self._id):
             set_aside(records, self.folder.path)
         elif later and self.config.checkpoint.resume != "auto":  # going back on purpose, from a history that was whole
             set_aside(records, self.folder.path, copy=True)
         if self.folder.model.exists():  # it is of a step that is about to be passed
             set_aside([self.folder.model], self.folder.path)
         self.folder.begin(self._id, self.config.algorithm, self.config.to_yaml(), done)
+        self._has_begun = True
         if self.resumed:
             self.console.say(f"Resuming from {self.resumed.folder}")
+            self._saver.export_if_due(self.resumed)
         self.console.begin(done, self.total_steps)
-
-    def _is_due(self, step: int, period: int | None) -> bool:
-        return step == self.total_steps or (period is not None and step % period == 0)
 
     def _validate(self, loop: Loop, step: int) -> Metrics:
         metrics = Metrics()
@@ -140,48 +208,9 @@ class Run:
     def _log(self, step: int, metrics: Metrics) -> None:
         self.folder.log(step, metrics)
         self.console.step(step, self.total_steps, metrics)
+        self._best.note(step, metrics)
 
-    def _save_if_due(self, loop: Loop, step: int) -> None:
-        options = self.config.checkpoint
-        overdue = options.save_minutes and time.monotonic() - self._saved_at >= 60 * options.save_minutes
-        if overdue or self._is_due(step, options.save_freq):
-            state = loop.state_dict() | {"run_id": self._id, "description": self._description}
-            with self._store.write(step, state) as folder:
-                loop.save(folder)
-                (folder / "config.yaml").write_text(self.config.to_yaml(), encoding="utf-8")
-            self._latest, self._saved_at = self._store.newest(), time.monotonic()
-
-    def _checkpoint_to_resume(self) -> Checkpoint | None:
-        options = self.config.checkpoint
-        if options.resume == "never":
-            return None
-        try:
-            found = (
-                self._store.newest() if options.resume == "auto" else find_checkpoint(Path(options.resume).expanduser())
-            )
-        except UserError as error:
-            raise UserError(f"checkpoint.resume: {error}") from error
-        if found and (theirs := found.state["description"]["the algorithm"]) != self.config.algorithm:
-            raise UserError(
-                f"{found.folder} is a checkpoint of {theirs}. To go on from it with {self.config.algorithm}, give it "
-                "as policy.model_name, and give this run another name or logger.log_dir."
-            )
-        if found and not options.allow_changes:
-            refuse_changes(found.state["description"], self._description, str(found.folder))
-        return found
-
-
-def summary(result: RunResult, *details: str) -> str:
-    """What a run says last."""
-    lines = [""]
-    if validated := [row for row in result.metrics if "val/count" in row]:
-        first, last = validated[0], validated[-1]
-        for name in ("loss", "accuracy", "reward"):
-            key = f"val/{name}"
-            if last.get(key) is not None and (name == "accuracy" or last[key] != last.get("val/accuracy")):
-                before = f"{first[key]:.3f} before, " if first["step"] == 0 and first.get(key) is not None else ""
-                lines.append(f"Held-out {name}: {before}{last[key]:.3f} after ({last['val/count']} rows)")
-    lines += [*details, f"Run folder: {result.log_dir}", f"Model: {result.model or result.checkpoint}"]
-    if not result.model:
-        lines.append(f"To use it: nemo-rl export {shlex.quote(str(result.checkpoint))} OUT")
-    return "\n".join(lines)
+    def _save(self, loop: Loop, step: int) -> None:
+        own = {"run_id": self._id, "description": self._description, "best": self._best.state_dict()}
+        state = loop.state_dict() | self._start.state_dict(self.config.checkpoint) | own
+        self._saver.save(step, state, loop.models, loop.save)

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from nemo_rl.algorithms.run import RunResult
+from nemo_rl.algorithms.result import RunResult
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import import_plugins

@@ -15,6 +15,7 @@ _HARMLESS = (
     "cluster.*",
     "logger.*",
     "checkpoint.*",
+    "recovery.*",
     "data.dataset_name",
     "data.dataset_class",
     "data.dataset_kwargs*",

@@ -2,21 +2,26 @@
 
 import json
 import logging
-import os
 import re
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Container, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
+from nemo_rl.checkpoint.files import Checksums, checksum, flush, seal
 from nemo_rl.errors import RunError, UserError
 
 log = logging.getLogger("nemo_rl")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
+FOR_TRAINING = ("policy/optimizer/", "critic/", "reference")  # what is not needed to use the model
 
 
 class DamagedCheckpoint(UserError):
@@ -28,65 +33,115 @@ class Checkpoint:
     folder: Path
     step: int
     state: dict[str, Any]
+    files: tuple[str, ...]
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
+    def open(cls, folder: Path, unread: tuple[str, ...] = ()) -> "Checkpoint":
+        """Check every file but those whose names start with one of `unread`."""
         try:
             manifest = read_manifest(folder)
             for name, size in manifest["files"].items():
-                if (folder / name).stat().st_size != size:
-                    raise ValueError(f"{name} should have {size} bytes")
-            return cls(folder, manifest["step"], manifest["state"])
-        except (OSError, ValueError, KeyError) as error:
+                if not name.startswith(unread) and (actual := (folder / name).stat().st_size) != size:
+                    raise ValueError(f"{name} should have {size} bytes, and has {actual}")
+            expected = {name: own for name, own in manifest["checksums"].items() if not name.startswith(unread)}
+            with ThreadPoolExecutor() as threads:
+                for name, found in zip(expected, threads.map(checksum, [folder / n for n in expected]), strict=True):
+                    if found != expected[name]:
+                        raise ValueError(f"{name} has changed since it was written: its checksum is wrong")
+            return cls(folder, manifest["step"], manifest["state"], tuple(manifest["files"]))
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{folder} is not a whole checkpoint: {error}") from error
 
 
 class CheckpointStore:
-    def __init__(self, folder: Path, keep_last: int | None = None) -> None:
-        self._folder = folder
-        self._keep_last = keep_last
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step_{step}"
 
     def steps(self) -> list[Path]:
         """The `step_N` folders, oldest first, whole or not."""
-        found = [path for path in self._folder.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name)]
+        found = [path for path in self.folder.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name)]
         return sorted((path for path in found if path.is_dir()), key=step_of)
 
-    def newest(self) -> Checkpoint | None:
+    def written(self) -> list[int]:
+        """The steps that have a manifest. Other folders of such a name are not ours."""
+        return [step_of(folder) for folder in self.steps() if (folder / MANIFEST).exists()]
+
+    def newest(self, unread: tuple[str, ...] = ()) -> Checkpoint | None:
         for folder in reversed(self.steps()):
             try:
-                return Checkpoint.open(folder)
+                return Checkpoint.open(folder, unread)
             except DamagedCheckpoint as error:
                 log.warning("%s. It is passed over.", error)
         return None
 
     @contextmanager
-    def write(self, step: int, state: dict[str, Any]) -> Iterator[Path]:
-        """A folder to fill. It gets its name only once it is whole and on the disk, and only then do old ones go."""
-        partial = self._folder / ".partial"
-        shutil.rmtree(partial, ignore_errors=True)
+    def staging(self, step: int) -> Iterator[Path]:
+        """A folder to fill and commit. Its name is new, so that a lost worker which wakes up cannot write into it."""
+        for leftover in self.folder.glob(".partial*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        partial = self._unused_name()
         try:
             partial.mkdir(parents=True)
             yield partial
-            files = {str(p.relative_to(partial)): p.stat().st_size for p in partial.rglob("*") if p.is_file()}
-            manifest = {"format_version": FORMAT_VERSION, "step": step, "state": state, "files": files}
-            (partial / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
-            for path in [*partial.rglob("*"), partial]:
-                _flush(path)
-            partial.rename(self._folder / f"step_{step}")
-            _flush(self._folder)
         except OSError as error:
-            raise RunError(f"cannot save step {step} in {self._folder}: {error}") from error
+            raise RunError(f"cannot save step {step} in {self.folder}: {error}") from error
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        ours = [folder for folder in self.steps() if (folder / MANIFEST).exists()]
-        for old in ours[: -self._keep_last] if self._keep_last else ():
-            shutil.rmtree(old.rename(partial))
+
+    def commit(self, partial: Path, step: int, state: dict[str, Any], sealed: Checksums) -> Checkpoint:
+        """The folder gets its name only once it is on the disk. `sealed` has the files that workers have written."""
+        files = {path.absolute() for path in partial.rglob("*") if path.is_file()} | set(sealed)
+        named = {str(path.relative_to(partial.absolute())): path for path in sorted(files)}
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "step": step,
+            "state": state,
+            "files": {name: path.stat().st_size for name, path in named.items()},
+            "checksums": {name: sealed.get(path) or seal(path) for name, path in named.items()},
+        }
+        text = json.dumps(manifest | {"checksum": _checksum_of(manifest)}, indent=1)
+        (partial / MANIFEST).write_text(text, encoding="utf-8")
+        for path in [partial / MANIFEST, *filter(Path.is_dir, partial.rglob("*")), partial]:
+            flush(path)
+        partial.rename(self.path(step))
+        flush(self.folder)
+        return Checkpoint(self.path(step), step, state, tuple(named))
+
+    def keep_only(self, steps: Container[int]) -> None:
+        for step in self.written():
+            if step not in steps:
+                shutil.rmtree(self.path(step).rename(self._unused_name()), ignore_errors=True)
+
+    def link(self, name: str, step: int | None) -> None:
+        """Point `name` at a step, or at none. What has that name and is not such a link stays."""
+        path, new = self.folder / name, self.folder / ".link"
+        if not (str(path.readlink()).startswith("step_") if path.is_symlink() else not path.exists()):
+            return
+        if step is None:
+            path.unlink(missing_ok=True)
+            return
+        try:
+            new.unlink(missing_ok=True)
+            new.symlink_to(self.path(step).name)
+            new.replace(path)
+        except OSError as error:  # some file systems have no links
+            log.warning("Cannot link %s to step %d: %s", path, step, error.strerror)
+
+    def _unused_name(self) -> Path:
+        return self.folder / f".partial_{uuid.uuid4().hex[:8]}"
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = json.loads((folder / MANIFEST).read_bytes())
     if manifest["format_version"] > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer release (format {manifest['format_version']})")
+    if manifest["format_version"] == 1 and "checksum" not in manifest:  # it had none, and always a schedule
+        return manifest | {"checksums": {}, "state": manifest["state"] | {"schedule_start": 0}}
+    if manifest.pop("checksum", None) != _checksum_of(manifest):
+        raise ValueError(f"{MANIFEST} has changed since it was written: its checksum is wrong")
     return manifest
 
 
@@ -94,18 +149,14 @@ def step_of(path: Path) -> int:
     return int(path.name.removeprefix("step_"))
 
 
-def find_checkpoint(path: Path) -> Checkpoint:
+def find_checkpoint(path: Path, unread: tuple[str, ...] = FOR_TRAINING) -> Checkpoint:
     """The checkpoint at `path`, or the newest in the checkpoint folder or run folder there."""
     if (path / MANIFEST).exists():
-        return Checkpoint.open(path)
-    if checkpoint := CheckpointStore(path).newest() or CheckpointStore(path / "checkpoints").newest():
+        return Checkpoint.open(path, unread)
+    if checkpoint := CheckpointStore(path).newest(unread) or CheckpointStore(path / "checkpoints").newest(unread):
         return checkpoint
     raise UserError(f"there is no checkpoint in {path}")
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _checksum_of(manifest: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(manifest).encode())

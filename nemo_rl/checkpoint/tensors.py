@@ -8,6 +8,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from nemo_rl.checkpoint.files import Checksums, seal
 from nemo_rl.checkpoint.shards import Box, Lazy, Shard, Weights, box_at, size_of
 from nemo_rl.errors import RunError, UserError
 
@@ -46,8 +48,28 @@ class Files:
         return tensor[box]
 
 
-def save_shards(shards: Iterable[Shard], folder: Path, rank: int) -> None:
+def write_shards(contents: Mapping[Path, list[Shard]], rank: int, in_background: bool) -> Future[Checksums]:
+    """When this returns, the shards may change again."""
+    if in_background:
+        contents = {
+            folder: [shard._replace(tensor=shard.tensor.to("cpu", copy=True)) for shard in shards]
+            for folder, shards in contents.items()
+        }
+
+    def write() -> Checksums:
+        return {path: own for to, shards in contents.items() for path, own in _save_shards(shards, to, rank).items()}
+
+    thread = ThreadPoolExecutor(1, "save")
+    writing = thread.submit(write)
+    thread.shutdown(wait=False)
+    if not in_background:
+        writing.result()
+    return writing
+
+
+def _save_shards(shards: Iterable[Shard], folder: Path, rank: int) -> Checksums:
     """Of the ranks that hold the same shard, only one may pass it."""
+    sealed = Checksums()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for number, group in enumerate(_in_files(shards)):
@@ -57,26 +79,31 @@ def save_shards(shards: Iterable[Shard], folder: Path, rank: int) -> None:
                 key = name if tensor.shape == shape else f"{name}@{start}"
                 tensors[key] = tensor.cpu().contiguous()
                 header[key] = json.dumps({"name": name, "shape": shape, "offsets": start})
-            save_file(tensors, folder / f"rank_{rank}{f'.{number}' * bool(number)}.safetensors", header)
+            path = folder / f"rank_{rank}{f'.{number}' * bool(number)}.safetensors"
+            save_file(tensors, path, header)
+            sealed[path] = seal(path)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {folder}: {error}") from error
+    return sealed
 
 
-def open_shards(folder: Path, expected: Mapping[str, Sequence[int]]) -> Weights:
-    """The saved tensors of these names and shapes."""
+def open_shards(folder: Path, expected: Mapping[str, Sequence[int]], *, strict: bool = True) -> Weights:
+    """The saved tensors of these names and shapes. Unless `strict`, those of them that are there."""
     files, pieces = Files(), defaultdict(list)
     for path in sorted(folder.glob("rank_*.safetensors")):
         tensors, header = files.list(path)
         for key, tensor in tensors.items():
             entry = json.loads(header[key])
             if (name := entry["name"]) in expected:
-                if entry["shape"] != list(expected[name]):
+                if entry["shape"] == list(expected[name]):
+                    pieces[name].append((box_at(entry["offsets"], tensor.shape), tensor))
+                elif strict:
                     raise UserError(f"{folder} is of another model: its {name} has the shape {entry['shape']}")
-                pieces[name].append((box_at(entry["offsets"], tensor.shape), tensor))
     counts = {name: sum(math.prod(size_of(box)) for box, _ in pieces[name]) for name in expected}
-    if missing := [name for name, shape in expected.items() if counts[name] != math.prod(shape)]:
+    missing = [name for name, shape in expected.items() if counts[name] != math.prod(shape)]
+    if missing and strict:
         raise UserError(f"{folder} is damaged or of another model: it lacks {', '.join(missing[:5])}")
-    return {name: Lazy.joined(shape, pieces[name]) for name, shape in expected.items()}
+    return {name: Lazy.joined(shape, pieces[name]) for name, shape in expected.items() if name not in missing}
 
 
 def _in_files(shards: Iterable[Shard]) -> Iterator[list[Shard]]:

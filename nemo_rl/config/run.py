@@ -74,13 +74,19 @@ class RunConfig(Section):
     @property
     def log_dir(self) -> Path:
         # An earlier stage's export and checkpoints go by the name of their run.
-        model = re.sub(r"/(model|checkpoints(/step_(\d+))?)/*$", r"-\3", self.policy.model_name).rstrip("-")
+        stage = r"/(model|checkpoints(/step_(\d+)|/best|/latest)?)/*$"
+        model = re.sub(stage, r"-\3", self.policy.model_name).rstrip("-")
         name = self.name or f"{self.algorithm}-" + re.sub(r"[^\w.-]", "_", Path(model).name)
         return Path(self.logger.log_dir or f"results/{name}").expanduser()
 
     @property
     def save_dir(self) -> Path:
-        return Path(self.checkpoint.save_dir or self.log_dir / "checkpoints").expanduser()
+        local = None if self.checkpoint.url else self.checkpoint.save_dir
+        return Path(local or self.log_dir / "checkpoints").expanduser()
+
+    @property
+    def export_dir(self) -> Path:
+        return Path(self.checkpoint.export_dir or self.log_dir / "exports").expanduser()
 
     def to_yaml(self) -> str:
         """Every option, without the sections of other algorithms that were not given."""
@@ -98,6 +104,8 @@ class RunConfig(Section):
             return self
         if not self.data.dataset_name:
             raise ValueError("data.dataset_name: this key is required")
+        if self.checkpoint.export_freq and self.export_dir.resolve() == self.save_dir.resolve():
+            raise ValueError("checkpoint.export_dir must be another folder than checkpoint.save_dir")
         if self.training.micro_batch_size and self.policy.max_tokens_per_micro_batch:
             raise ValueError(
                 f"set {algorithm}.micro_batch_size or policy.max_tokens_per_micro_batch, and the other to null"

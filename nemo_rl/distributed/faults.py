@@ -29,15 +29,19 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError)
 
 
+def out_of_memory(phase: str, advice: str, error: Exception) -> RunError:
+    """It would only happen again, so it ends the run."""
+    return RunError(f"ran out of memory while {phase}. {advice}\n{error}")
+
+
 @contextmanager
 def needing_memory(phase: str, advice: str) -> Iterator[None]:
-    """Running out would only happen again, so it ends the run."""
     try:
         yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        raise RunError(f"out of memory while {phase}. {advice}\n{error}") from error
+        raise out_of_memory(phase, advice, error) from error
 
 
 class Retries:

@@ -109,11 +109,16 @@ class _Worker:
 
     def signature(self) -> Signature:
         """Wait, with no time limit, until the function has loaded."""
-        if self._loaded is None:
+        deaths = 0
+        while self._loaded is None:
             try:
                 self._loaded = self.connection.recv()
             except (EOFError, OSError):
-                self._loaded = UserError(f"{self._source} failed to load: {self._death()}.")
+                death, deaths = self._death(), deaths + 1
+                if deaths < len(_PAUSES) and (self._process.returncode or 0) < 0:  # by a signal
+                    self._replace()
+                else:
+                    self._loaded = UserError(f"{self._source} failed to load: {death}.")
         if isinstance(self._loaded, UserError):
             raise UserError(str(self._loaded))
         return self._loaded
@@ -153,7 +158,8 @@ class _Worker:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 process_group=self._guard.pid,
             )
-        self.connection.send((self._source, self._plugins))
+        with suppress(OSError):  # `signature` finds out that it has died
+            self.connection.send((self._source, self._plugins))
         self._loaded = None
         self._running = True
 

@@ -64,9 +64,9 @@ class Lora:
         corners = [w.read(box_at([0] * len(w.shape), [min(2, n) for n in w.shape])) for w in base.values()]
         return torch.cat([corner.flatten().float() for corner in corners])
 
-    def open(self, folder: Path, sample: Tensor) -> Weights:
-        saved = open_shards(folder, self.shapes | {SAMPLE: tuple(sample.shape)})
-        if not torch.allclose(saved.pop(SAMPLE).whole(), sample, rtol=0, atol=1e-6):
+    def open(self, folder: Path, sample: Tensor, *, strict: bool = True) -> Weights:
+        saved = open_shards(folder, self.shapes | {SAMPLE: tuple(sample.shape)}, strict=strict)
+        if SAMPLE in saved and not torch.allclose(saved.pop(SAMPLE).whole(), sample, rtol=0, atol=1e-6):
             raise UserError(f"the adapter in {folder} was trained on other weights than {self.recipe.name} has now")
         return saved
 

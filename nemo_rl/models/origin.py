@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ from safetensors import SafetensorError
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
-from nemo_rl.checkpoint.store import MANIFEST, find_checkpoint, read_manifest
+from nemo_rl.checkpoint.mirror import newest_at
+from nemo_rl.checkpoint.store import FOR_TRAINING, MANIFEST, Checkpoint, find_checkpoint, read_manifest
 from nemo_rl.errors import UserError
 from nemo_rl.remote import fetch, is_url, list_files
 
@@ -49,10 +49,7 @@ def pin(name: str, key: str) -> str:
     with loading(key, name):
         if is_url(name):
             _download.cache_clear()
-            name = name.rstrip("/")
-            steps = rf"{re.escape(name)}(?:/checkpoints)?/step_(\d+)(?=/{MANIFEST}$)"
-            found = [match for file in list_files(name) if (match := re.match(steps, file))]
-            return max(found, key=lambda match: int(match[1]))[0] if found else name
+            return newest_at(name)
         path = Path(name).expanduser()
         if not path.is_dir():
             if name.startswith(("/", ".", "~")) or name.count("/") > 1:
@@ -105,5 +102,8 @@ def _find_on_hub(model: str, name: str) -> str | None:
 
 @lru_cache
 def _download(url: str) -> Path:
-    unneeded = (f"{url}/policy/optimizer/", f"{url}/critic/", f"{url}/reference")
-    return fetch(url, [file for file in list_files(url) if not file.startswith(unneeded)])
+    unneeded = tuple(f"{url}/{prefix}" for prefix in FOR_TRAINING)
+    folder = fetch(url, [file for file in list_files(url) if not file.startswith(unneeded)])
+    if (folder / MANIFEST).exists():
+        Checkpoint.open(folder, FOR_TRAINING)
+    return folder

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -11,7 +10,7 @@ from nemo_rl.data.order import Order
 from nemo_rl.data.task import Task
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.rollouts.episode import Episode
-from nemo_rl.rollouts.rollouts import Rollouts
+from nemo_rl.rollouts.rollouts import Begun, Rollouts
 
 
 @dataclass
@@ -27,7 +26,7 @@ class Buffer:
     max_staleness: int
     last_step: int
     _rows: deque[list[int]] = field(default_factory=deque)  # of the steps to come that have been drawn
-    _begun: deque[Future[list[Episode]]] = field(default_factory=deque)  # of the first of those
+    _begun: deque[Begun] = field(default_factory=deque)  # of the first of those
 
     def take(self, step: int) -> list[Episode]:
         """The engines have the weights of the step before."""

@@ -2,29 +2,35 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from nemo_rl.data.task import Task
 from nemo_rl.environments.reward_model import Judge
 from nemo_rl.metrics import Metrics
-from nemo_rl.models.generation.interface import Sampling
+from nemo_rl.models.generation.interface import EngineLost, Sampling
 from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.episode import Episode, Player
 from nemo_rl.seeds import derive_seed
 
 
+class Begun(NamedTuple):
+    episodes: Future[list[Episode]]
+    again: Callable[[], "Begun"]
+
+
 class Rollouts:
-    def __init__(self, player: Player, sync: WeightSync, seed: int, judge: Judge | None = None) -> None:
+    def __init__(self, player: Player, sync: WeightSync, seed: int, judge: Judge | None, version: int) -> None:
         self.generation = player.generation
         self._player = player
         self._sync = sync
         self._seed = seed
         self._judge = judge
-        self._version = 0
+        self._version = version
         self._waited_seconds = 0.0
 
     def publish(self, version: int) -> None:
@@ -35,27 +41,32 @@ class Rollouts:
     def play(self, tasks: Sequence[Task], sampling: Sampling, group_size: int, occasion: str) -> list[Episode]:
         return self.finish(self.begin(tasks, sampling, group_size, occasion))
 
-    def begin(self, tasks: Sequence[Task], sampling: Sampling, group_size: int, occasion: str) -> Future[list[Episode]]:
+    def begin(self, tasks: Sequence[Task], sampling: Sampling, group_size: int, occasion: str) -> Begun:
         """All episodes at once, so that rewards are computed while the engine samples."""
 
         async def everything() -> list[Episode]:
-            return await asyncio.gather(
-                *(
+            episodes = [
+                asyncio.create_task(
                     self._player.play(task, sampling, occasion, group, derive_seed(self._seed, occasion, group, i))
-                    for group, task in enumerate(tasks)
-                    for i in range(group_size)
                 )
-            )
+                for group, task in enumerate(tasks)
+                for i in range(group_size)
+            ]
+            try:
+                return await asyncio.gather(*episodes)
+            finally:
+                for episode in episodes:
+                    episode.cancel()
 
-        if not self.generation.awake:  # a reward model or a save has had its devices
+        if not self.generation.awake:  # it is new, or a reward model or a save has had its devices
             self.publish(self._version)
-        return self.generation.loop.start(everything())
+        return Begun(
+            self.generation.loop.start(everything()), partial(self.begin, tasks, sampling, group_size, occasion)
+        )
 
-    def finish(self, begun: Future[list[Episode]]) -> list[Episode]:
-        if not (self.generation.awake or begun.done()):
-            self.publish(self._version)
+    def finish(self, begun: Begun) -> list[Episode]:
         start = time.perf_counter()
-        episodes = self.generation.loop.wait(begun)
+        episodes = self._outlasting_engines(begun)
         self._waited_seconds += time.perf_counter() - start
         if self._judge is None:
             return episodes
@@ -64,6 +75,17 @@ class Rollouts:
             replace(episode, reward=score.value, metrics=episode.metrics | score.metrics | {"reward": score.value})
             for episode, score in zip(episodes, scores, strict=True)
         ]
+
+    def _outlasting_engines(self, begun: Begun) -> list[Episode]:
+        """After a loss all episodes are played again. With only the rest, an engine would batch and round otherwise."""
+        if not (self.generation.awake or begun.episodes.done()):
+            self.publish(self._version)
+        try:
+            return self.generation.loop.wait(begun.episodes)
+        except EngineLost:
+            pass  # outside this clause, a later error is not chained to it
+        episodes = self._outlasting_engines(begun.again())
+        return [replace(e, metrics=e.metrics | {"engine_retries": e.metrics["engine_retries"] + 1}) for e in episodes]
 
     @contextmanager
     def timing_idleness(self, times: Metrics) -> Iterator[None]:

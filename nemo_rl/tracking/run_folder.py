@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import shutil
 import tempfile
 import time
@@ -13,7 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from nemo_rl.errors import UserError
+from nemo_rl.errors import RunError, UserError
 
 log = logging.getLogger("nemo_rl")
 
@@ -56,12 +57,15 @@ class RunFolder:
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}  # JSON has no NaN
-        with self._metrics.open("a", encoding="utf-8") as file:
+        with _writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
             file.write(_line({"step": step} | finite))
+            file.flush()
+            os.fsync(file.fileno())  # before a checkpoint can say that this step is done
 
     def write_rows(self, kind: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
-        (self.path / kind).mkdir(exist_ok=True)
-        (self.path / kind / f"step_{step}.jsonl").write_text("".join(map(_line, rows)), encoding="utf-8")
+        with _writing(path := self.path / kind / f"step_{step}.jsonl"):
+            path.parent.mkdir(exist_ok=True)
+            path.write_text("".join(map(_line, rows)), encoding="utf-8")
 
 
 @contextmanager
@@ -95,8 +99,17 @@ def set_aside(paths: list[Path], parent: Path, *, copy: bool = False) -> None:
 def _replace(path: Path, text: str) -> None:
     """Write so that a kill leaves the old text or the new."""
     partial = path.with_suffix(".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    with _writing(path):
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _line(row: Mapping[str, Any]) -> str:

@@ -4,8 +4,10 @@ import json
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 from nemo_rl import export
@@ -81,7 +83,8 @@ def untimed(rows):
 
 
 def weights_of(checkpoint):
-    return load_file(export(checkpoint, checkpoint.parent / f"export_{checkpoint.name}") / "model.safetensors")
+    folder = tempfile.mkdtemp(prefix="export_", dir=checkpoint.parent)
+    return load_file(export(checkpoint, folder) / "model.safetensors")
 
 
 def start_command(*arguments, prefix=(), env=None):
@@ -96,3 +99,8 @@ def start_command(*arguments, prefix=(), env=None):
         env=env,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it as ignored
     )
+
+
+def assert_same_run(actual, expected):
+    assert untimed(actual.metrics) == untimed(expected.metrics)
+    torch.testing.assert_close(weights_of(actual.checkpoint), weights_of(expected.checkpoint), rtol=0, atol=0)

@@ -7,12 +7,19 @@ from nemo_rl.checkpoint.store import CheckpointStore
 
 
 def save(store, step):
-    with store.write(step, {"note": step}) as folder:
+    with store.staging(step) as folder:
         (folder / "weights").write_bytes(b"1234")
+        store.commit(folder, step, {"note": step}, {})
+
+
+def flip(path, at=2):
+    content = bytearray(path.read_bytes())
+    content[at] ^= 1
+    path.write_bytes(content)
 
 
 @pytest.mark.parametrize("name", ["weights", "checkpoint.json"])
-@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:2])])
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_text("{"), flip])
 def test_a_damaged_checkpoint_is_passed_over_with_a_warning(tmp_path, caplog, name, damage):
     store = CheckpointStore(tmp_path)
     save(store, 9)
@@ -23,25 +30,38 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(tmp_path, caplog, na
     assert "step_10 is not a whole checkpoint" in caplog.text
 
 
+def test_no_byte_of_the_manifest_can_change_its_meaning(tmp_path):
+    store, manifest = CheckpointStore(tmp_path), tmp_path / "step_10/checkpoint.json"
+    save(store, 10)
+    whole = manifest.read_bytes()
+    for at in set(range(len(whole))) - {whole.index(b"2")}:  # a higher format version is refused, as below
+        manifest.write_bytes(whole)
+        flip(manifest, at)
+        assert store.newest() is None, whole[: at + 1]
+
+
 def test_a_save_is_invisible_until_it_is_whole(tmp_path):
     store = CheckpointStore(tmp_path)
     save(store, 1)
-    with store.write(2, {}) as folder:
+    with store.staging(2) as folder:
         (folder / "weights").write_bytes(b"1234")
         assert [path.name for path in store.steps()] == ["step_1"]
 
 
-def test_retention_waits_for_the_new_checkpoint_and_spares_foreign_files(tmp_path):
+def test_a_failed_save_leaves_nothing_and_foreign_files_are_spared(tmp_path):
     (tmp_path / "step_0").mkdir()
-    (tmp_path / "notes.txt").write_text("mine")
-    store = CheckpointStore(tmp_path, keep_last=1)
+    (tmp_path / "latest").write_text("mine")
+    store = CheckpointStore(tmp_path)
     save(store, 1)
-    with pytest.raises(RunError, match=r"cannot save step 2.*No space left"), store.write(2, {}) as folder:
+    with pytest.raises(RunError, match=r"cannot save step 2.*No space left"), store.staging(2) as folder:
         (folder / "weights").symlink_to("/dev/full")
         (folder / "weights").write_bytes(b"1234")
     assert store.newest().step == 1
-    save(CheckpointStore(tmp_path, keep_last=1), 2)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["notes.txt", "step_0", "step_2"]
+    save(store, 2)
+    store.keep_only({2})
+    store.link("latest", 2)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["latest", "step_0", "step_2"]
+    assert (tmp_path / "latest").read_text() == "mine"
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from nemo_rl.algorithms.preflight import ModelPlan, check_recipe, pin_input, plan_budget, trained_spec
-from nemo_rl.algorithms.schedule import learning_rate, minibatches
+from nemo_rl.algorithms.run import Run
+from nemo_rl.algorithms.schedule import minibatches
 from nemo_rl.batch import Batch
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.shape import ClusterShape
@@ -74,9 +75,9 @@ class Critic:
     def annotate(self, batch: Batch) -> Batch:
         return batch.with_columns(**self.model.forward(batch, "values"))
 
-    def train(self, batch: Batch, step: int, total_steps: int) -> Metrics:
-        ppo, options = self.config.ppo, self.config.ppo.critic
-        rate = learning_rate(ppo.value_learning_rate, options, step, total_steps)
+    def train(self, batch: Batch, step: int, run: Run) -> Metrics:
+        options = self.config.ppo.critic
+        rate = run.learning_rate(self.config.ppo.value_learning_rate, options, step)
         size, seed = options.global_batch_size or len(batch), derive_seed(self.config.seed, "critic updates", step)
         updates = minibatches(batch, size, options.num_epochs_per_step, seed)
         results = combine(self.model.train(batch.select(samples), self.loss, rate) for samples in updates)

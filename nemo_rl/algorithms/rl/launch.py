@@ -1,21 +1,26 @@
 """From a config to a running RL loop: first everything that can be refused, then the workers."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from nemo_rl.algorithms.notices import give_notices, idle_in_sampling
 from nemo_rl.algorithms.preflight import describe_workers, plan_budget, trained_spec, update_size
+from nemo_rl.algorithms.result import RunResult, summary
 from nemo_rl.algorithms.rl.critic import Critic
 from nemo_rl.algorithms.rl.gap import GapAlarm
 from nemo_rl.algorithms.rl.loop import Method, RLLoop
 from nemo_rl.algorithms.rl.plan import Plan, make_plan
 from nemo_rl.algorithms.rl.validation import best_example
 from nemo_rl.algorithms.roles import Roles, open_roles
-from nemo_rl.algorithms.run import Run, RunResult, summary
+from nemo_rl.algorithms.run import Run
 from nemo_rl.algorithms.sampling import Reward, open_reward
+from nemo_rl.algorithms.stopping import Stop
 from nemo_rl.config.parallel import DTensorConfig, OffloadConfig
 from nemo_rl.config.run import RunConfig
+from nemo_rl.distributed.patience import Patience
 from nemo_rl.errors import UserError
 from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.rollouts.buffer import Buffer
@@ -25,17 +30,26 @@ log = logging.getLogger("nemo_rl")
 
 
 def launch(config: RunConfig, method: Method) -> RunResult:
-    with Console().open() as console, open_reward(config) as reward:
+    with (
+        Stop.listen(config.checkpoint.time_limit_minutes) as stop,
+        Console().open() as console,
+        open_reward(config) as reward,
+    ):
         plan = make_plan(config, reward, with_critic=method.value_loss is not None)
-        with Run.open(config, console, plan.contents) as run:
+        with Run.open(config, console, stop, plan.contents) as run:
             size = update_size(config, config.rl.samples_per_step, plan.shapes["policy"].world_size, run.resumed)
             if run.schedule(plan.order.steps_per_epoch):
                 _announce(run, plan, method, size)
-                with open_roles(config, plan.rollouts, plan.shapes) as roles:
-                    run.train(_start(run, plan, method, reward, roles, size))
+                run.train(partial(_open_loop, run, plan, method, reward, size))
             result = run.finish()
         console.say(summary(result, *best_example(result, plan), *GapAlarm(config).summary(result.metrics)))
     return result
+
+
+@contextmanager
+def _open_loop(run: Run, plan: Plan, method: Method, reward: Reward, size: int, patience: Patience) -> Iterator[RLLoop]:
+    with open_roles(run.config, plan.rollouts, plan.shapes, patience) as roles:
+        yield _start(run, plan, method, reward, roles, size)
 
 
 def _start(run: Run, plan: Plan, method: Method, reward: Reward, roles: Roles, size: int) -> RLLoop:
@@ -55,7 +69,7 @@ def _start(run: Run, plan: Plan, method: Method, reward: Reward, roles: Roles, s
     if plan.critic and method.value_loss:
         critic = Critic(roles.add("critic", plan.critic.spec, plan.critic.budget), method.value_loss, config)
     buffer = Buffer(
-        roles.rollouts(policy, reward, config.seed),
+        roles.rollouts(policy, reward, config.seed, version=run.steps.start - 1),
         plan.tasks,
         plan.order,
         plan.rollouts.sampling,

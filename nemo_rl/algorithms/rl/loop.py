@@ -13,9 +13,8 @@ from nemo_rl.algorithms.rl.kl_reward import KLReward
 from nemo_rl.algorithms.rl.plan import Plan
 from nemo_rl.algorithms.rl.validation import validate
 from nemo_rl.algorithms.run import Run
-from nemo_rl.algorithms.schedule import learning_rate, minibatches
+from nemo_rl.algorithms.schedule import minibatches
 from nemo_rl.batch import Batch
-from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.metrics import Metrics, combine, prefixed, timed
 from nemo_rl.models.policy.interface import Loss, Outputs
 from nemo_rl.models.policy.policy import Policy, weigh
@@ -44,6 +43,11 @@ class RLLoop:
     update_size: int
     alarm: GapAlarm
 
+    @property
+    def models(self) -> dict[str, Policy]:
+        """The reference is not among them: it stays the model that the run began with."""
+        return {"policy": self.policy} | ({"critic": self.critic.model} if self.critic else {})
+
     def step(self, step: int) -> Metrics:
         times, rollouts = Metrics(), self.buffer.rollouts
         with rollouts.timing_idleness(times):
@@ -54,7 +58,7 @@ class RLLoop:
             batch = self.method.estimator(batch)
             if self.critic:
                 with timed(times, "critic"):
-                    metrics |= self.critic.train(batch, step, self.run.total_steps)
+                    metrics |= self.critic.train(batch, step, self.run)
             if step >= self.method.first_update:
                 with timed(times, "train"):
                     metrics |= self._train(batch, step)
@@ -87,8 +91,7 @@ class RLLoop:
 
     def _train(self, batch: Batch, step: int) -> Metrics:
         config, options, loss = self.run.config, self.run.config.rl, self.method.loss
-        waited = self.method.first_update - 1
-        rate = learning_rate(options.learning_rate, options, step - waited, self.run.total_steps - waited)
+        rate = self.run.learning_rate(options.learning_rate, options, step, self.method.first_update)
         seed = derive_seed(config.seed, "updates", step)
         updates = minibatches(batch, self.update_size, options.num_epochs_per_step, seed)
         if len(updates) > 1 and "old_logprobs" not in batch.columns:
@@ -103,18 +106,10 @@ class RLLoop:
         kl_reward = self.method.kl_reward.state_dict() if self.method.kl_reward else {}
         return self.buffer.state_dict() | {"update_size": self.update_size, "kl_reward": kl_reward}
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.buffer.load_state_dict(state)
+        if self.method.kl_reward:
+            self.method.kl_reward.load_state_dict(state["kl_reward"])
+
     def save(self, folder: Path) -> None:
         self.plan.model.save(folder)
-        self.policy.save(folder / "policy")
-        if self.critic:
-            self.critic.model.save(folder / "critic")
-
-    def load(self, checkpoint: Checkpoint) -> None:
-        """The reference is not loaded: it stays the model that the run began with."""
-        self.policy.load(checkpoint.folder / "policy")
-        self.buffer.load_state_dict(checkpoint.state)
-        if self.critic:
-            self.critic.model.load(checkpoint.folder / "critic")
-        if self.method.kl_reward:
-            self.method.kl_reward.load_state_dict(checkpoint.state["kl_reward"])
-        self.buffer.rollouts.publish(version=checkpoint.step)

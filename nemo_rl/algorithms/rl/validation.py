@@ -2,8 +2,9 @@
 
 import json
 
+from nemo_rl.algorithms.result import RunResult
 from nemo_rl.algorithms.rl.plan import Plan
-from nemo_rl.algorithms.run import Run, RunResult
+from nemo_rl.algorithms.run import Run
 from nemo_rl.metrics import Metrics, by_dataset, combine
 from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.rollouts import Rollouts

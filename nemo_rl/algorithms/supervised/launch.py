@@ -1,18 +1,26 @@
 """From a config to a running supervised loop: first everything that can be refused, then the workers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from nemo_rl.algorithms import preflight
 from nemo_rl.algorithms.notices import give_notices
-from nemo_rl.algorithms.run import Run, RunResult, summary
+from nemo_rl.algorithms.result import RunResult, summary
+from nemo_rl.algorithms.run import Run
+from nemo_rl.algorithms.stopping import Stop
 from nemo_rl.algorithms.supervised.examples import Examples
 from nemo_rl.algorithms.supervised.loop import SupervisedLoop
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.loading import Loader, Shape
+from nemo_rl.data.order import Order
 from nemo_rl.data.task import Example
+from nemo_rl.distributed.patience import Patience
 from nemo_rl.distributed.residency import Residency
+from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.errors import UserError
 from nemo_rl.models.policy.interface import Loss, ModelSpec
@@ -32,12 +40,12 @@ class Method:
 
 
 def launch(config: RunConfig, method: Method) -> RunResult:
-    options = config.training
-    with Console().open() as console:
+    with Stop.listen(config.checkpoint.time_limit_minutes) as stop, Console().open() as console:
         model = preflight.plan_model(config, "scalar" if method.target == "score" else "tokens")
         shape = preflight.plan_shape(config, model.recipe)
         examples, held_out, fingerprint = prepare_examples(config, model, method)
-        with Run.open(config, console, {"the training data's hash": fingerprint} | model.contents(config)) as run:
+        contents = {"the training data's hash": fingerprint} | model.contents(config)
+        with Run.open(config, console, stop, contents) as run:
             size = preflight.update_size(config, DEFAULT_BATCH_SIZE, shape.world_size, run.resumed)
             order = preflight.plan_order(config, examples.records, size, "global_batch_size")
             held_out = held_out.select(preflight.validation_rows(config, len(held_out), size))
@@ -48,20 +56,34 @@ def launch(config: RunConfig, method: Method) -> RunResult:
                     f"Training {config.policy.model_name} on {preflight.describe_workers(config, shape)}: "
                     f"{len(examples)} rows, {len(held_out)} held out, {size} in each step"
                 )
-                frozen = ModelSpec(model.recipe, config.policy.precision, layout=config.policy.layout)
-                spec = preflight.trained_spec(frozen, config.policy, options)
-                samples = (options.micro_batch_size or 0) * len(examples.records[0].sides)
-                budget = preflight.plan_budget(config.policy, samples, shape)
-                with open_clusters(shape, plugins=config.plugins) as (cluster,):
-                    workers = cluster.start("policy", PolicyWorker, collective=True)
-                    policy = Policy(workers, "policy", spec, budget, Residency())
-                    loop = SupervisedLoop(run, model, policy, method.loss, examples, held_out, order, size, {})
-                    if method.needs_reference:
-                        loop.prepare_reference()
-                    run.train(loop)
+                run.train(partial(_open_loop, run, method, model, shape, (examples, held_out), order, size))
             result = run.finish()
         console.say(summary(result))
     return result
+
+
+@contextmanager
+def _open_loop(
+    run: Run,
+    method: Method,
+    model: preflight.ModelPlan,
+    shape: ClusterShape,
+    examples: tuple[Examples, Examples],
+    order: Order,
+    size: int,
+    patience: Patience,
+) -> Iterator[SupervisedLoop]:
+    config = run.config
+    frozen = ModelSpec(model.recipe, config.policy.precision, layout=config.policy.layout)
+    spec = preflight.trained_spec(frozen, config.policy, config.training)
+    samples = (config.training.micro_batch_size or 0) * len(examples[0].records[0].sides)
+    budget = preflight.plan_budget(config.policy, samples, shape)
+    with open_clusters(shape, plugins=config.plugins, patience=patience) as (cluster,):
+        policy = Policy(cluster.start("policy", PolicyWorker, collective=True), "policy", spec, budget, Residency())
+        loop = SupervisedLoop(run, model, policy, method.loss, *examples, order, size, {})
+        if method.needs_reference:
+            loop.prepare_reference()
+        yield loop
 
 
 def prepare_examples(config: RunConfig, model: preflight.ModelPlan, method: Method) -> tuple[Examples, Examples, str]:

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from nemo_rl.algorithms.preflight import ModelPlan
 from nemo_rl.algorithms.run import Run
-from nemo_rl.algorithms.schedule import learning_rate
 from nemo_rl.algorithms.supervised.examples import Examples
 from nemo_rl.batch import Batch
-from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.data.order import Order
 from nemo_rl.metrics import Metrics, by_dataset, prefixed, timed
 from nemo_rl.models.origin import identity
@@ -33,9 +31,13 @@ class SupervisedLoop:
     update_size: int
     first_metrics: Metrics  # logged with the next step
 
+    @property
+    def models(self) -> dict[str, Policy]:
+        return {"policy": self.policy}
+
     def step(self, step: int) -> Metrics:
         options, batch = self.run.config.training, self.examples.batch(self.order.next_step())
-        rate = learning_rate(options.learning_rate, options, step, self.run.total_steps)
+        rate = self.run.learning_rate(options.learning_rate, options, step)
         metrics = self.policy.train(batch, self.loss, rate) | {"learning_rate": rate}
         del metrics["skipped_samples"]
         counts = {"tokens": len(batch["tokens"]), "trained_tokens": int(batch["trained"].sum())}
@@ -66,11 +68,13 @@ class SupervisedLoop:
             for name, examples in self._parts().items():
                 examples.load_reference(resumed.folder / f"reference_{name}.safetensors", self._contents(examples))
         fresh, steps = self.order.state_dict(), self.run.console.track("Reference log-probs", self.run.steps)
-        with timed(self.first_metrics, "reference"):
-            if resumed:
-                self.order.load_state_dict(resumed.state["order"])
-            self.examples.add_reference((self.order.next_step() for _ in steps), logprobs)
-        self.order.load_state_dict(fresh)
+        try:
+            with timed(self.first_metrics, "reference"):
+                if resumed:
+                    self.order.load_state_dict(resumed.state["order"])
+                self.examples.add_reference((self.order.next_step() for _ in steps), logprobs)
+        finally:
+            self.order.load_state_dict(fresh)
         self.val_examples.add_reference(self._validation_batches(), logprobs)
 
     def state_dict(self) -> dict[str, Any]:
@@ -78,14 +82,12 @@ class SupervisedLoop:
 
     def save(self, folder: Path) -> None:
         self.model.save(folder)
-        self.policy.save(folder / "policy")
         for name, examples in self._parts().items():
             if examples.reference:
                 examples.save_reference(folder / f"reference_{name}.safetensors", self._contents(examples))
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        self.policy.load(checkpoint.folder / "policy")
-        self.order.load_state_dict(checkpoint.state["order"])
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.order.load_state_dict(state["order"])
 
     def _parts(self) -> dict[str, Examples]:
         return {"train": self.examples, "validation": self.val_examples}

@@ -2,14 +2,17 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
+from typing import Any
 
 from nemo_rl.distributed.event_loop import EventLoop
+from nemo_rl.distributed.faults import WorkerFault, is_out_of_memory, needing_memory, out_of_memory
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.worker_group import WorkerGroup
-from nemo_rl.models.generation.interface import Completion, EngineSpec, Sampling
+from nemo_rl.errors import RunError
+from nemo_rl.models.generation.interface import Completion, EngineLost, EngineSpec, Sampling
 from nemo_rl.models.generation.replica import Replica
 from nemo_rl.models.generation.response import Decode, Response
 
@@ -21,54 +24,97 @@ class Generation:
     def __init__(
         self, workers: WorkerGroup, spec: EngineSpec, decode: Decode, residency: Residency, loop: EventLoop
     ) -> None:
-        self.workers, self.residency, self.loop = workers, residency, loop
-        self._decode, self._offload = decode, spec.options.offload
-        size, capacity = spec.workers_per_replica, spec.options.replica_capacity
-        self._replicas = [Replica(workers.workers[i : i + size], capacity) for i in range(0, len(workers), size)]
-        self._homes: dict[Hashable, Replica] = {}
-        self._open: Counter[Hashable] = Counter()
-        self.awake = False
+        self.spec, self.residency, self.loop, self._decode = spec, residency, loop, decode
+        self._earlier_busy_seconds = 0.0
+        self._take(workers)
 
     @property
     def busy_seconds(self) -> float:
         """How long a replica has sampled so far, on average."""
-        return fmean(replica.busy_seconds for replica in self._replicas)
+        return self._earlier_busy_seconds + fmean(replica.busy_seconds for replica in self._replicas)
 
     async def generate(
         self, tokens: Sequence[int], sampling: Sampling, seed: int, group: Hashable, *, expendable: bool = False
     ) -> Completion:
         """Sample one response. A group goes to the least loaded replica, which computes its prompt once."""
-        if group not in self._homes:
-            self._homes[group] = min(self._replicas, key=lambda replica: replica.load)
+        homes, still_open = self._homes, self._open  # new workers come with new ones
+        if group not in homes:
+            homes[group] = min(self._replicas, key=lambda replica: replica.load)
         result = asyncio.get_running_loop().create_future()
-        response = Response(tuple(tokens), sampling, seed, self._decode, result, expendable)
-        self._homes[group].submit(response)
-        self._open[group] += 1
+        homes[group].submit(Response(tuple(tokens), sampling, seed, self._decode, result, expendable))
+        still_open[group] += 1
         try:
-            return await response.result
+            return await result
         finally:
-            self._open[group] -= 1
-            if not self._open[group]:
-                del self._open[group], self._homes[group]
+            still_open[group] -= 1
+            if not still_open[group]:
+                del still_open[group], homes[group]
 
     @contextmanager
     def updating(self, version: int) -> Iterator[None]:
         """The block has the workers `load` new weights. None serves again until all have confirmed the whole set."""
         self._pause()
         self.residency.claim(self)
-        self.workers.call("begin_load")
+        self._call("begin_load")
         yield
-        self.workers.call("finish_load", version)
+        self._call("finish_load", version)
         self.awake = True
         for replica in self._replicas:
             self.loop.run(replica.resume(version))
 
     def release(self) -> None:
-        if self._offload:
+        if self.spec.options.offload:
             self._pause()
-            self.workers.call("sleep")
+            try:
+                self._call("sleep")
+            except EngineLost:
+                self.workers.stop()  # which frees their memory just as well
+
+    def replace(self) -> None:
+        """All replicas start anew: together that takes no longer than one, and they share a channel for weights."""
+        assert self.workers.again
+        self.workers.stop()
+        self.residency.claim(self)
+        with needing_memory("starting the engines", self.spec.memory_advice):
+            workers = self.workers.again()
+        self._earlier_busy_seconds = self.busy_seconds
+        self.loop.run(_on_loop(self._take, workers))
+
+    def _take(self, workers: WorkerGroup) -> None:
+        size, capacity = self.spec.workers_per_replica, self.spec.options.replica_capacity
+        groups = [workers.workers[first : first + size] for first in range(0, len(workers), size)]
+        self._replicas = [Replica(ranks, capacity, self._give_up) for ranks in groups]
+        self._homes: dict[Hashable, Replica] = {}
+        self._open: Counter[Hashable] = Counter()
+        self._failure: RunError | None = None
+        self.workers, self.awake = workers, False
+
+    def _call(self, method: str, *args: Any) -> None:
+        if not self._failure:
+            try:
+                self.workers.call(method, *args)
+            except WorkerFault as error:
+                self.loop.run(_on_loop(self._close, EngineLost(str(error))))
+        if self._failure:
+            raise self._failure
+
+    def _give_up(self, error: Exception, count: int) -> None:
+        failure: RunError = EngineLost(f"sampling failed{f' {count} times in a row' * (count > 1)}: {error}")
+        if is_out_of_memory(error):
+            failure = out_of_memory("sampling", self.spec.memory_advice, error)
+        failure.__cause__ = error
+        self._close(failure)
+
+    def _close(self, failure: RunError) -> None:
+        self._failure, self.awake = failure, False
+        for replica in self._replicas:
+            replica.close(failure)
 
     def _pause(self) -> None:
         self.awake = False
-        for pausing in [self.loop.start(replica.pause()) for replica in self._replicas]:
+        for pausing in [self.loop.start(replica.pause()) for replica in self._replicas if not self._failure]:
             self.loop.wait(pausing)
+
+
+async def _on_loop(function: Callable[..., None], *args: Any) -> None:
+    function(*args)

@@ -6,7 +6,12 @@ from typing import Literal, NamedTuple, Protocol
 from torch import Tensor
 
 from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.errors import RunError
 from nemo_rl.models.recipe import Recipe
+
+
+class EngineLost(RunError):
+    """The engines sample nothing more until they are replaced, which the next weight sync does."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,14 @@ class EngineSpec:
         if self.backend == "builtin" or self.options.urls:
             return 1
         return (self.options.vllm_cfg if self.backend == "vllm" else self.options.sglang_cfg).workers_per_replica
+
+    @property
+    def memory_advice(self) -> str:
+        share = "" if self.backend == "builtin" else f"change generation.{self.backend}_cfg.gpu_memory_utilization, "
+        return (
+            f"Lower generation.max_num_seqs, {share}set policy.offload.parameters=true, "
+            "or give the engines devices of their own in generation.cluster."
+        )
 
 
 class Engine(Protocol):

@@ -5,8 +5,9 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from nemo_rl.distributed.faults import WorkerLost
 from nemo_rl.distributed.worker_group import Worker
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Progress, Request
@@ -21,8 +22,10 @@ class Replica:
     """Responses that come in one turn of the event loop enter the engine together and in order, which makes a
     synchronous run repeatable. It starts paused."""
 
-    def __init__(self, ranks: Sequence[Worker], capacity: int) -> None:
-        self._ranks, self._capacity = ranks, capacity
+    def __init__(self, ranks: Sequence[Worker], capacity: int, give_up: Callable[[Exception, int], None]) -> None:
+        """`give_up` gets an error that trying again cannot mend, and how many there were in a row."""
+        self._ranks, self._capacity, self._give_up = ranks, capacity, give_up
+        self._closed_by: Exception | None = None
         self._queue: deque[Response] = deque()
         self._running: dict[int, Response] = {}
         self._abandoned: set[int] = set()
@@ -37,8 +40,18 @@ class Replica:
         return len(self._queue) + len(self._running)
 
     def submit(self, response: Response) -> None:
-        self._queue.append(response)
-        self._prime()
+        if self._closed_by:
+            response.fail(self._closed_by)
+        else:
+            self._queue.append(response)
+            self._prime()
+
+    def close(self, error: Exception) -> None:
+        """Fail the open responses and all to come: an engine's error must never look like a response."""
+        self._version, self._closed_by = None, error
+        self._take_back()
+        while self._queue:
+            self._queue.popleft().fail(error)
 
     async def pause(self) -> None:
         """Take back the open responses."""
@@ -93,7 +106,9 @@ class Replica:
         self._running = {}
 
     def _recover(self, error: Exception) -> None:
-        """Start the open responses again, or fail them: an engine's error must never look like a response."""
+        """Start the open responses again, if the engine can go on."""
+        if self._closed_by:
+            return
         suspects = [response for response in self._running.values() if response.expendable]
         self._failures += not suspects
         for response in self._running.values():
@@ -103,11 +118,7 @@ class Replica:
             response.fail(RunError("the engine failed while it sampled for this request"))
         self._take_back()
         # After one of several ranks has failed, the others may wait for it for ever.
-        if self._failures < ATTEMPTS and len(self._ranks) == 1:
+        if self._failures < ATTEMPTS and len(self._ranks) == 1 and not isinstance(error, WorkerLost):
             log.warning("Sampling failed, and is tried again: %s", str(error).partition("\n")[0])
-            return
-        failure = RunError(f"sampling failed{f' {self._failures} times in a row' * (self._failures > 1)}: {error}")
-        failure.__cause__ = error
-        while self._queue:
-            self._queue.popleft().fail(failure)
-        self._failures = 0
+        else:
+            self._give_up(error, self._failures)

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from nemo_rl.batch import Batch
+from nemo_rl.checkpoint.files import Checksums
 from nemo_rl.distributed.buckets import Bucket, Entry
+from nemo_rl.distributed.faults import needing_memory
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.errors import RunError
+from nemo_rl.models.policy.advice import Advice
 from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
 from nemo_rl.models.policy.planner import Budget, plan
 
@@ -42,7 +45,9 @@ class Policy:
         self._replicas = len(workers) // self._sizes.per_replica
         self._bad_updates = 0
         residency.claim(self)  # so that roles which offload never have to fit together
-        workers.call("create", role, spec)
+        self._advice = Advice.of(role, budget)
+        with needing_memory(f"loading the {role}", self._advice.loading):
+            workers.call("create", role, spec)
 
     def forward(
         self,
@@ -57,7 +62,8 @@ class Policy:
         samples = range(len(batch)) if only is None else only
         chosen = batch.select(samples)
         shares = self._plan(chosen, whole_groups)
-        results = self._run("forward", chosen, shares, frozenset(needs), adapted)
+        with needing_memory(f"computing the {self._role}'s {' and '.join(needs)}", self._advice.inference):
+            results = self._run("forward", chosen, shares, frozenset(needs), adapted)
         order = batch.token_indices([samples[index] for share in shares for micro in share for index in micro])
         order = order[batch["trained"][order]]
         flat = {name: torch.cat([outputs[name] for share in results for outputs in share]) for name in needs}
@@ -70,7 +76,8 @@ class Policy:
         kept = batch.with_columns(weight=weights).select(samples)
         shares = (kept["weight"] if weights.any() else kept["trained"]).double()  # in the logged means
         kept, total = kept.with_columns(share=shares), float(shares.sum()) or 1
-        updates: list[Update] = self._run("train", kept, self._plan(kept, loss.whole_groups), loss, learning_rate)
+        with needing_memory(f"training the {self._role}", self._advice.training):
+            updates: list[Update] = self._run("train", kept, self._plan(kept, loss.whole_groups), loss, learning_rate)
 
         applied = self._count(updates[0].grad_norm)
         return {name: sum(update.sums[name] for update in updates) / total for name in updates[0].sums} | {
@@ -101,14 +108,25 @@ class Policy:
     def end_export(self) -> None:
         self.workers.call("end_export", self._role)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, *, optimizer: bool = True, background: bool = False) -> None:
         self.residency.claim(self)  # what is offloaded comes back for this
-        self.workers.call("run", self._role, "save", folder.absolute())
+        with needing_memory(f"saving the {self._role}", self._advice.saving):
+            self.workers.call("run", self._role, "save", folder.absolute(), optimizer, background)
+        folder.mkdir(exist_ok=True)
         self.recipe.save(folder)
 
-    def load(self, folder: Path) -> None:
+    def saved(self) -> Checksums | None:
+        """The files of the last save, once every rank has written its own. Any thread may ask."""
+        ranks = self.workers.call("run", self._role, "saved")
+        return None if None in ranks else {path: checksum for own in ranks for path, checksum in own.items()}
+
+    def load(self, folder: Path, *, optimizer: bool = True, strict: bool = True) -> None:
         self.residency.claim(self)
-        self.workers.call("run", self._role, "load", folder.absolute())
+        with needing_memory(f"loading the {self._role}", self._advice.loading):
+            missing = self.workers.call("run", self._role, "load", folder.absolute(), optimizer, strict)[0]
+        if missing:
+            names = ", ".join(missing[:5]) + ", ..." * (len(missing) > 5)
+            log.warning("%d tensors are not in %s, and keep their initial values: %s", len(missing), folder, names)
 
     def release(self) -> None:
         self.workers.call("run", self._role, "release")

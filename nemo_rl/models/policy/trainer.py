@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
+from nemo_rl.checkpoint.files import Checksums
 from nemo_rl.checkpoint.shards import Block, Shard, cut, fill
-from nemo_rl.checkpoint.tensors import open_shards, save_shards
+from nemo_rl.checkpoint.tensors import open_shards, write_shards
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.huggingface import named_weights, shapes_of, skeleton
@@ -108,24 +109,39 @@ class Trainer:
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
 
-    def save(self, folder: Path) -> None:
-        parts, rank = [part for part in self._saved_parts() if part.leads], self._slot.rank
+    def save(self, folder: Path, with_optimizer: bool, in_background: bool) -> None:
+        parts = [part for part in self._saved_parts() if part.leads]
         with self._parameters.fetched(), self._optimizer.parking.fetched():
             sample = self._on_rank_0({SAMPLE: self._base_sample} if self._lora else {})
-            save_shards([*_shards(parts), *sample], folder / "weights", rank)
-            moments = [shard for part in parts if part.trained for shard in self._optimizer.moments(part)]
-            save_shards([*moments, *self._on_rank_0(self._optimizer.counters())], folder / "optimizer", rank)
+            contents = {folder / "weights": [*_shards(parts), *sample]}
+            if with_optimizer:
+                contents[folder / "optimizer"] = [*self._moments(parts), *self._on_rank_0(self._optimizer.counters())]
+            self._writing = write_shards(contents, self._slot.rank, in_background)
 
-    def load(self, folder: Path) -> None:
+    def saved(self) -> Checksums | None:
+        """This rank's files of the last save, once they are on the disk."""
+        return self._writing.result() if self._writing.done() else None
+
+    def load(self, folder: Path, with_optimizer: bool, strict: bool) -> list[str]:
+        """Return the tensors that keep their initial values."""
         parts, lora, path = self._saved_parts(), self._lora, folder / "weights"
+        shapes = lora.shapes if lora else self._shapes
+        weights = (
+            lora.open(path, self._base_sample, strict=strict) if lora else open_shards(path, shapes, strict=strict)
+        )
         with self._parameters.fetched(), self._optimizer.parking.fetched():
-            fill(_shards(parts), lora.open(path, self._base_sample) if lora else open_shards(path, self._shapes))
+            fill((shard for shard in _shards(parts) if shard.name in weights), weights)
             self._backend.refresh()
-            moments = [shard for part in parts if part.trained for shard in self._optimizer.moments(part)]
-            counters = {name: tuple(counter.shape) for name, counter in self._optimizer.counters().items()}
-            state = open_shards(folder / "optimizer", {shard.name: shard.shape for shard in moments} | counters)
-            fill(moments, state)
-            self._optimizer.set_counters(**{name: state[name].whole() for name in counters})
+            if with_optimizer:
+                moments = [shard for shard in self._moments(parts) if shard.name.partition(".")[2] in weights]
+                counters = {name: tuple(counter.shape) for name, counter in self._optimizer.counters().items()}
+                state = open_shards(folder / "optimizer", {shard.name: shard.shape for shard in moments} | counters)
+                fill(moments, state)
+                self._optimizer.set_counters(**{name: state[name].whole() for name in counters})
+        return [name for name in shapes if name not in weights]
+
+    def _moments(self, parts: Sequence[Part]) -> list[Shard]:
+        return [shard for part in parts if part.trained for shard in self._optimizer.moments(part)]
 
     def _rows(self, micro_batches: Sequence[Batch], needs: frozenset[Output]) -> Iterator[Row]:
         return (self._backend.make_row(micro, needs) for micro in micro_batches)

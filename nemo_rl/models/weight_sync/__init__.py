@@ -7,16 +7,41 @@ from typing import Any
 
 from nemo_rl.distributed.buckets import Bucket, plan_buckets
 from nemo_rl.distributed.channels import Broadcast, CudaIpc, Direct
+from nemo_rl.distributed.faults import Retries, needing_memory
 from nemo_rl.distributed.worker_group import WorkerGroup, gather
 from nemo_rl.models.generation.generation import Generation
+from nemo_rl.models.generation.interface import EngineLost
 from nemo_rl.models.policy.policy import Policy
 
 
 class WeightSync:
     """Each of the policy's ranks gathers a whole bucket, so neither side needs to know the other's layout."""
 
-    def __init__(self, policy: Policy, generation: Generation, bucket_bytes: int) -> None:
+    def __init__(self, policy: Policy, generation: Generation, bucket_bytes: int, max_restarts: int = 0) -> None:
         self._policy, self._generation, self._bucket_bytes = policy, generation, bucket_bytes
+        self._retries = Retries(max_restarts)
+        self._connect()
+
+    def publish(self, version: int) -> None:
+        """Engines that were lost are replaced. A loss in the middle of a bucket leaves the trainers waiting in a
+        broadcast, so that one is the caller's to handle."""
+        while True:
+            try:
+                with needing_memory("sending weights to the engines", self._advice):
+                    return self._send(version)
+            except EngineLost as error:
+                if not self._generation.workers.again:
+                    raise
+                self._retries.allow(error, version, "Replacing the engines")
+            self._generation.replace()
+            self._connect()
+
+    @property
+    def _advice(self) -> str:
+        return f"Lower generation.sync_bucket_mib. {self._generation.spec.memory_advice}"
+
+    def _connect(self) -> None:
+        policy, generation = self._policy, self._generation
         trainers, engines = policy.workers, generation.workers
         engines.call("expect", policy.recipe if policy.recipe.lora.rank else None)
         slot = trainers.slots[0]
@@ -27,7 +52,7 @@ class WeightSync:
         else:
             _open_broadcast(trainers, engines)
 
-    def publish(self, version: int) -> None:
+    def _send(self, version: int) -> None:
         buckets = plan_buckets(self._policy.begin_export(), self._bucket_bytes)
         with self._generation.updating(version):
             for bucket in buckets:

@@ -1,0 +1,51 @@
+"""The step at which a metric was at its best."""
+
+import logging
+import math
+from collections.abc import Container
+from typing import Any
+
+from nemo_rl.config.rl import RLConfig
+from nemo_rl.config.run import RunConfig
+from nemo_rl.errors import UserError
+from nemo_rl.metrics import Metrics
+
+log = logging.getLogger("nemo_rl")
+
+
+class Best:
+    def __init__(self, config: RunConfig) -> None:
+        options = config.checkpoint
+        self._is_wanted = options.save_best
+        self.metric = options.best_metric or ("val/reward" if isinstance(config.training, RLConfig) else "val/loss")
+        self._mode = options.best_mode or ("min" if "loss" in self.metric else "max")
+        self.step: int | None = None
+        self._value = math.nan
+        if self._is_wanted and self.metric.startswith("val/") and not config.data.validates:
+            raise UserError(
+                f"checkpoint.save_best goes by {self.metric}, and there is no validation data. "
+                "Set data.val_dataset_name or data.val_fraction, or another checkpoint.best_metric."
+            )
+
+    def note(self, step: int, metrics: Metrics) -> None:
+        """The initial model is no candidate."""
+        is_expected = "val/count" in metrics if self.metric.startswith("val/") else step > 0
+        if not (self._is_wanted and is_expected):
+            return
+        if self.metric not in metrics:
+            message = f"checkpoint.best_metric: step {step} has no {self.metric}. It has {', '.join(metrics)}."
+            if step <= 1:
+                raise UserError(message)
+            log.warning(message)  # by now there is work to lose
+            return
+        value = metrics[self.metric]
+        is_better = self.step is None or (value < self._value if self._mode == "min" else value > self._value)
+        if step and math.isfinite(value) and is_better:
+            self.step, self._value = step, value
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"by": [self.metric, self._mode], "step": self.step, "value": self._value} if self.step else {}
+
+    def load_state_dict(self, state: dict[str, Any], kept: Container[int]) -> None:
+        holds = self._is_wanted and state.get("by") == [self.metric, self._mode] and state["step"] in kept
+        self.step, self._value = (state["step"], state["value"]) if holds else (None, math.nan)

@@ -1,0 +1,34 @@
+"""What a finished run gives back, and says last."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """Where a finished run's files are, and the rows of its `metrics.jsonl`."""
+
+    log_dir: Path
+    checkpoint: Path
+    model: Path | None  # with `checkpoint.export_final`
+    metrics: list[dict[str, Any]]
+    best: Path | None = None  # with `checkpoint.save_best`
+
+
+def summary(result: RunResult, *details: str) -> str:
+    """What a run says last."""
+    lines = [""]
+    if validated := [row for row in result.metrics if "val/count" in row]:
+        first, last = validated[0], validated[-1]
+        for name in ("loss", "accuracy", "reward"):
+            key = f"val/{name}"
+            if last.get(key) is not None and (name == "accuracy" or last[key] != last.get("val/accuracy")):
+                before = f"{first[key]:.3f} before, " if first["step"] == 0 and first.get(key) is not None else ""
+                lines.append(f"Held-out {name}: {before}{last[key]:.3f} after ({last['val/count']} rows)")
+    lines += [*details, *[f"Best checkpoint: {result.best}"] * bool(result.best)]
+    lines += [f"Run folder: {result.log_dir}", f"Model: {result.model or result.checkpoint}"]
+    if not result.model:
+        lines.append(f"To use it: nemo-rl export {shlex.quote(str(result.checkpoint))} OUT")
+    return "\n".join(lines)

@@ -1,0 +1,83 @@
+"""Which checkpoint a run goes on from, and what it takes of it."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.checkpoint.archive import Archive
+from nemo_rl.checkpoint.changes import refuse_changes
+from nemo_rl.checkpoint.mirror import newest_at
+from nemo_rl.checkpoint.store import Checkpoint, find_checkpoint
+from nemo_rl.config.output import CheckpointConfig
+from nemo_rl.config.run import RunConfig
+from nemo_rl.errors import UserError
+from nemo_rl.remote import fetch, is_url, list_files
+
+log = logging.getLogger("nemo_rl")
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None = None
+    is_own: bool = False  # it is in this run's folder of checkpoints
+    with_optimizer: bool = True
+    schedule_start: int = 0  # the step after which the learning rate's schedule began
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    @classmethod
+    def at(cls, checkpoint: Checkpoint, archive: Archive, options: CheckpointConfig) -> "Start":
+        """A part is left out once. If every requeue left it out again, the result would depend on the scheduler."""
+        is_own, state = archive.holds(checkpoint), checkpoint.state
+        left_out = set(options.not_loaded) - set(state.get("not_loaded", ()) if is_own else ())
+        with_optimizer = "optimizer" not in left_out and any("/optimizer/" in name for name in checkpoint.files)
+        with_schedule = "scheduler" not in left_out and "schedule_start" in state
+        for part, is_taken in [("optimizer's state", with_optimizer), ("learning rate's schedule", with_schedule)]:
+            if not is_taken:
+                log.warning("The %s starts afresh after step %d.", part, checkpoint.step)
+        return cls(checkpoint, is_own, with_optimizer, state["schedule_start"] if with_schedule else checkpoint.step)
+
+    def state_dict(self, options: CheckpointConfig) -> dict[str, Any]:
+        schedule = {"schedule_start": self.schedule_start} if options.save_scheduler else {}
+        return schedule | {"not_loaded": options.not_loaded, "slurm_job": os.environ.get("SLURM_JOB_ID")}
+
+
+def find_start(config: RunConfig, archive: Archive, description: dict[str, Any]) -> Start:
+    if not (found := _choose(config.checkpoint, archive)):
+        return Start()
+    if (theirs := found.state["description"]["the algorithm"]) != config.algorithm:
+        raise UserError(
+            f"{found.folder} is a checkpoint of {theirs}. To go on from it with {config.algorithm}, give it "
+            "as policy.model_name, and give this run another name or logger.log_dir."
+        )
+    if not config.checkpoint.allow_changes:
+        refuse_changes(found.state["description"], description, str(found.folder))
+    return Start.at(found, archive, config.checkpoint)
+
+
+def _choose(options: CheckpointConfig, archive: Archive) -> Checkpoint | None:
+    is_auto, job = options.resume == "auto", os.environ.get("SLURM_JOB_ID")
+    # A requeued job has the same command, and must not start afresh or go back a second time.
+    is_requeued = job and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    own = archive.newest() if is_auto or is_requeued else None
+    if own and (is_auto or own.state.get("slurm_job") == job):
+        if options.load_path:
+            log.warning("checkpoint.load_path has no effect: this run has checkpoints of its own.")
+        return own
+    if options.resume not in ("auto", "never"):
+        return _open(options.resume, "checkpoint.resume")
+    return _open(options.load_path, "checkpoint.load_path") if options.load_path else None
+
+
+def _open(name: str, key: str) -> Checkpoint:
+    try:
+        if is_url(name):
+            url = newest_at(name)
+            return Checkpoint.open(fetch(url, list_files(url)))
+        return find_checkpoint(Path(name).expanduser().resolve(), unread=())
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from error

@@ -1,0 +1,142 @@
+"""Checkpoints in remote storage. A copy counts once its manifest is there, which goes last."""
+
+import json
+import logging
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from threading import Event, Thread
+
+import fsspec
+
+from nemo_rl.checkpoint.store import MANIFEST, Checkpoint, CheckpointStore, DamagedCheckpoint
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.remote import list_files
+
+log = logging.getLogger("nemo_rl")
+
+BEAT_SECONDS = 10.0
+_MISSED_BEATS = 3
+
+
+def newest_at(url: str) -> str:
+    """The newest checkpoint in the checkpoint folder or run folder there, or else the address itself."""
+    url = url.rstrip("/")
+    steps = rf"{re.escape(url)}(?:/checkpoints)?/step_(\d+)(?=/{MANIFEST}$)"
+    found = [match for file in list_files(url) if (match := re.match(steps, file))]
+    return max(found, key=lambda match: int(match[1]))[0] if found else url
+
+
+class Mirror:
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+        with self._failing_as(UserError, "checkpoint.save_dir: cannot use"):
+            self._storage, self._root = fsspec.url_to_fs(self.url)
+        self._lease = f"{self._root}/.lease"
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Object stores have no locks. A run keeps rewriting a file, and one that stays the same is a dead run's."""
+        with self._failing_as(UserError, "checkpoint.save_dir: cannot write to"):
+            if (seen := self._read_lease()) is not None:
+                log.warning("Waiting %g s to see if another run is using %s.", _MISSED_BEATS * BEAT_SECONDS, self.url)
+                for _ in range(_MISSED_BEATS):
+                    time.sleep(BEAT_SECONDS)
+                    if self._read_lease() not in (seen, None):
+                        raise UserError(f"checkpoint.save_dir: another run is using {self.url}")
+            self._storage.makedirs(self._root, exist_ok=True)
+            self._renew()
+        ended = Event()
+        beating = Thread(target=self._beat, args=[ended], name="lease", daemon=True)
+        beating.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            beating.join()
+            with suppress(Exception):  # it expires anyway
+                self._storage.rm_file(self._lease)
+
+    def written(self) -> list[int]:
+        with self._failing_as(RunError, "cannot list"):
+            self._storage.invalidate_cache()
+            names = [PurePosixPath(path).parent.name for path in self._storage.glob(f"{self._root}/step_*/{MANIFEST}")]
+        return sorted(int(name[5:]) for name in names if re.fullmatch(r"step_[0-9]+", name))
+
+    def upload(self, checkpoint: Checkpoint) -> None:
+        with self._failing_as(RunError, f"cannot copy step {checkpoint.step} to"):
+            for name in [*checkpoint.files, MANIFEST]:
+                target = f"{self._path(checkpoint.step)}/{name}"
+                self._storage.makedirs(target.rpartition("/")[0], exist_ok=True)
+                self._storage.put_file(str(checkpoint.folder / name), target)
+
+    def restore(self, store: CheckpointStore, local: Checkpoint | None) -> Checkpoint | None:
+        """Bring back the newest whole checkpoint, if it is newer than the local one."""
+        for step in reversed([step for step in self.written() if not local or step > local.step]):
+            with store.staging(step) as partial:
+                try:
+                    self._download(step, partial)
+                    Checkpoint.open(partial)
+                except (DamagedCheckpoint, FileNotFoundError, ValueError, KeyError) as error:
+                    cause = error.__cause__ or error
+                    log.warning("%s/step_%d is not a whole checkpoint: %s. It is passed over.", self.url, step, cause)
+                    continue
+                shutil.rmtree(store.path(step), ignore_errors=True)  # a copy that was damaged here
+                return Checkpoint.open(partial.rename(store.path(step)), unread=("",))
+        return local
+
+    def keep_only(self, steps: Container[int]) -> None:
+        for step in self.written():
+            if step not in steps:
+                with self._failing_as(RunError, f"cannot remove step {step} from"):
+                    self._storage.rm_file(f"{self._path(step)}/{MANIFEST}")
+                    self._storage.rm(self._path(step), recursive=True)
+
+    def set_aside(self, after: int) -> None:
+        if later := [step for step in self.written() if step > after]:
+            attic = time.strftime("replaced_%Y%m%d_%H%M%S_") + uuid.uuid4().hex[:8]
+            with self._failing_as(RunError, "cannot move earlier checkpoints in"):
+                self._storage.makedirs(f"{self._root}/{attic}", exist_ok=True)
+                for step in later:
+                    self._storage.mv(self._path(step), f"{self._root}/{attic}/step_{step}", recursive=True)
+            log.warning("Earlier checkpoints are now in %s/%s.", self.url, attic)
+
+    def _download(self, step: int, folder: Path) -> None:
+        with self._failing_as(RunError, f"cannot read step {step} from", unless=FileNotFoundError):
+            manifest = self._storage.cat_file(f"{self._path(step)}/{MANIFEST}")
+        (folder / MANIFEST).write_bytes(manifest)
+        for name in json.loads(manifest)["files"]:
+            if not (folder / name).resolve().is_relative_to(folder.resolve()):
+                raise ValueError(f"{name} lies outside it")
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with self._failing_as(RunError, f"cannot read step {step} from", unless=FileNotFoundError):
+                self._storage.get_file(f"{self._path(step)}/{name}", str(folder / name))
+
+    def _path(self, step: int) -> str:
+        return f"{self._root}/step_{step}"
+
+    def _read_lease(self) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return self._storage.cat_file(self._lease)
+        return None
+
+    def _renew(self) -> None:
+        self._storage.pipe_file(self._lease, uuid.uuid4().hex.encode())
+
+    def _beat(self, ended: Event) -> None:
+        while not ended.wait(BEAT_SECONDS):
+            with suppress(Exception):  # the next upload reports storage that has gone
+                self._renew()
+
+    @contextmanager
+    def _failing_as(self, kind: type[Exception], what: str, unless: type[Exception] = UserError) -> Iterator[None]:
+        try:
+            yield
+        except unless:
+            raise
+        except Exception as error:  # each storage's client has errors of its own
+            raise kind(f"{what} {self.url}: {error}") from error

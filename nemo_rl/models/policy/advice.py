@@ -1,0 +1,26 @@
+"""The keys that help when a model runs out of memory."""
+
+from typing import NamedTuple
+
+from nemo_rl.models.policy.planner import Budget
+
+
+class Advice(NamedTuple):
+    loading: str
+    inference: str
+    training: str
+    saving: str
+
+    @classmethod
+    def of(cls, role: str, budget: Budget) -> "Advice":
+        own = "ppo.critic" if role == "critic" else "policy"
+        key = f"{own}.max_tokens_per_micro_batch" if budget.unit == "tokens" else "micro_batch_size"
+        smaller = f"Lower {key} (now {budget.limit})"
+        offload = {"reference": "reference", "reward": "reward_model"}.get(role, "parameters")
+        return cls(
+            loading=f"Give it more workers, or set {own}.offload.{offload}=true.",
+            inference=f"{smaller}, or split long samples with tensor_parallel_size or context_parallel_size.",
+            training=f"{smaller}, set {own}.gradient_checkpointing=true or {own}.offload.optimizer=true, "
+            "or give it more workers.",
+            saving="Set checkpoint.save_in_background=false, or give it more workers.",
+        )
