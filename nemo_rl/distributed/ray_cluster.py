@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -60,6 +60,7 @@ class RayCluster:
                 )
                 stack.callback(ray.util.remove_placement_group, placement)  # which ends its actors
                 if not placement.wait(_RESERVE_SECONDS):
+                    _require_alive(nodes)  # Ray lists a dead one for some seconds more
                     raise UserError(f"cluster: another job took the resources for these {len(homes)} workers")
                 watchdog = stack.enter_context(Watchdog())
                 handle = partial(RayWorker, watchdog=watchdog, hang_seconds=patience.for_an_answer(shape.device))
@@ -132,8 +133,7 @@ class RayCluster:
         """An actor whose node has gone would wait for it for ever."""
         places = [worker.host("locate", self._shape.options.network.interface) for worker in workers]
         while wait(places, 1).not_done:
-            if self._workers_on.keys() - {node["NodeID"] for node in ray.nodes() if node["Alive"]}:
-                raise WorkerLost("a node has left the Ray cluster")
+            _require_alive(self._workers_on)
         return gather(places)
 
     def _actor(self, bundle: int) -> Any:
@@ -146,6 +146,11 @@ class RayCluster:
             )
             .remote()
         )
+
+
+def _require_alive(nodes: Iterable[str]) -> None:
+    if set(nodes) - {node["NodeID"] for node in ray.nodes() if node["Alive"]}:
+        raise WorkerLost("a node has left the Ray cluster")
 
 
 def _choose_nodes(shapes: Sequence[ClusterShape], seconds: float) -> list[list[str]]:

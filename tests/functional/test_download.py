@@ -7,6 +7,8 @@ import pytest
 
 from nemo_rl import load_config, train
 from nemo_rl.algorithms.download import download
+from nemo_rl.models.generation.sglang.environment import find_python
+from tests.support import sglang_settings
 from tests.support.hub import serving_hub
 from tests.support.runs import read_rows, start_command, toy_overrides, write_rows
 
@@ -49,8 +51,8 @@ def test_a_url_is_said_to_be_left_to_the_run(tiny_model):
 @pytest.mark.slow
 @pytest.mark.sglang
 def test_sglangs_environment_is_built_ahead(toy, monkeypatch):
-    from nemo_rl.models.generation.sglang.environment import find_python
-
+    for name, value in sglang_settings.ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
     lines = list(download(toy("generation.backend=sglang")))
     monkeypatch.setenv("UV_OFFLINE", "1")
     monkeypatch.setenv("UV_NO_CACHE", "1")
