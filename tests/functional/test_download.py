@@ -28,7 +28,7 @@ def test_a_run_needs_no_hub_after_a_download(tmp_path, tiny_model, stage):
     write_rows(tmp_path / "rows/train.jsonl", [{"prompt": f"say {i}"} for i in range(6)])
     (tmp_path / "plugin.py").write_text(ONLY_OUR_HUB)
     judge = train(stage("rm", "checkpoint.export_final=true")).model
-    repositories = {"our/policy": Path(tiny_model()), "our/tokenizer": Path(tiny_model("qwen2")), "our/judge": judge}
+    repositories = {"our/policy": Path(tiny_model()), "our/tokenizer": Path(tiny_model()), "our/judge": judge}
     options = [*toy_overrides(tmp_path, "our/policy"), "policy.tokenizer_name=our/tokenizer"]
     options += ["grpo.env.reward=model:our/judge", "data.dataset_name=our/rows", f"plugins=[{tmp_path}/plugin.py]"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}

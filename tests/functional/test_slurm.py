@@ -37,18 +37,18 @@ import pathlib, signal, sys, time, ray
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.config.cluster import ClusterConfig
-from tests.support.workers import Probe
+from tests.support.share import Share
 
 got = []
 for number in (signal.SIGTERM, signal.SIGUSR1):
     signal.signal(number, lambda number, _: got.append(number))
 with open_clusters(ClusterShape.from_config(ClusterConfig())) as (cluster,):
-    group = cluster.start("probe", Probe, collective=True)
+    group = cluster.start("share", Share, collective=True)
     print("ready")
     while not got:
         time.sleep(0.1)
     time.sleep(3)
-    print("saved after", signal.Signals(got[0]).name, group.call("sum_ranks"))
+    print("saved after", signal.Signals(got[0]).name, group.call("count"))
 sys.exit(75)
 """
 
@@ -135,7 +135,7 @@ def test_a_cancelled_job_keeps_its_workers_until_it_has_saved_and_is_not_requeue
     job.wait_for(lambda: "ready" in job.output)
     slurm.run("scancel", job.number)
     job.finish()
-    assert "saved after SIGTERM [1, 1]" in job.output
+    assert "saved after SIGTERM [2, 2]" in job.output
     assert (job.show()["JobState"], job.show()["Restarts"]) == ("CANCELLED", "0")
 
 
@@ -165,7 +165,7 @@ def test_a_signal_gets_past_uv_and_a_shell_to_the_training_process(slurm, tmp_pa
     job.wait_for(lambda: "ready" in job.output)
     slurm.run("scancel", *how, job.number)
     job.wait_for(lambda: job.show()["Restarts"] == "1")
-    assert f"saved after SIG{how[-1].removeprefix('--signal=')} [1, 1]" in job.output
+    assert f"saved after SIG{how[-1].removeprefix('--signal=')} [2, 2]" in job.output
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A worker that tells what it has of its machine."""
+"""A worker that tells what it has of its machine. It starts quickly, as it imports only torch."""
 
 import os
 
@@ -11,3 +11,7 @@ class Share:
 
     def look(self):
         return {"threads": torch.get_num_threads(), "host": self.slot.host, "gloo": os.environ["GLOO_SOCKET_IFNAME"]}
+
+    def count(self):
+        torch.distributed.all_reduce(ones := torch.tensor(1))
+        return int(ones)
