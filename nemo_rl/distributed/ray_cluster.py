@@ -111,7 +111,7 @@ class RayCluster:
             ]
             gather([worker.host("take", slot) for worker, slot in zip(workers, slots, strict=True)])
             gather([worker.host("build", NodeCheck) for worker in workers])
-            names = {node["NodeID"]: node["NodeName"] or node["NodeManagerHostname"] for node in ray.nodes()}
+            names = {node["NodeID"]: node["NodeName"] for node in ray.nodes()}
             check_nodes(WorkerGroup(workers, slots), [names[node] for node in homes], paths)
         finally:
             for worker in workers:

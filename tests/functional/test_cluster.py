@@ -123,7 +123,7 @@ def test_paths_that_a_node_lacks_or_does_not_share_are_named(address, tmp_path, 
     with pytest.raises(UserError) as refusal, open_clusters(ClusterShape(2, 1, CPU, address), paths=paths):
         pass
     saving, reading, _ = str(refusal.value).splitlines()
-    nodes = f"{socket.gethostname()}, {socket.gethostname()}"
+    nodes = "127.0.0.1, 127.0.0.1"
     assert saving == f"checkpoint.save_dir: {own} is missing, read-only or another folder than the driver's on {nodes}"
     assert reading == f"data.dataset_name: {own}/rows.jsonl cannot be read on {nodes}"
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
