@@ -12,7 +12,7 @@ from typing import Any
 from measuring import cpu_name
 
 HERE = Path(__file__).parent
-STALENESS, STEPS, PROMPTS, RESPONSES = 2, 24, 4, 8
+STALENESS, STEPS, PROMPTS, RESPONSES = 2, 15, 4, 8
 APART = "generation.cluster.workers_per_node=1"
 WAYS = {
     "synchronous, in one process": [],
