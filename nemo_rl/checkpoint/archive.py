@@ -53,5 +53,5 @@ class Archive:
         self.store.link("latest", latest if self._options.save_latest else None)
         self.store.link("best", best if best in self.store.written() else None)
 
-    def _kept(self, steps: list[int], best: int | None) -> set[int | None]:
-        return {*steps[-(self._options.keep_last or len(steps)) :], best}
+    def _kept(self, steps: list[int], best: int | None) -> set[int]:
+        return {*steps[-(self._options.keep_last or len(steps)) :], *filter(None, [best])}

@@ -206,7 +206,7 @@ def test_a_run_goes_on_from_remote_storage_on_another_machine(sft, unbroken, buc
     shutil.rmtree(sft(options, "sft.max_num_steps=3").log_dir)
     assert Mirror(bucket).written() == [2, 3]
     name = f"{bucket}/step_3/policy/weights/rank_0.safetensors"
-    storage.pipe_file(name, storage.cat_file(name)[:-1] + b"?")
+    storage.pipe_file(name, storage.cat_file(name)[:-4] + b"junk")
     result = sft(options, FOUR)
     assert f"{bucket}/step_3 is not a whole checkpoint" in capsys.readouterr().out
     assert untimed(result.metrics) == untimed(unbroken.metrics[3:])
