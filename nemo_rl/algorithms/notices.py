@@ -24,7 +24,7 @@ Idle = Iterator[tuple[str, list[str]]]
 _COLUMNS = {"sft": ["response_key", "text_key"], "dpo": ["chosen_key", "rejected_key"]}
 _IN_EVALUATION = ("max_tokens_per_micro_batch", "hf_config_overrides")
 _COLUMNS["rm"] = _COLUMNS["dpo"]
-_WITHOUT_RAY = "one worker runs in this process, without Ray", ["cluster.ray", "cluster.network"]
+_WITHOUT_RAY = "one worker runs in this process, without Ray", ["cluster.ray", "cluster.network", "recovery"]
 _AT_RAYS_START = ("ray.object_store_memory", "ray.dashboard_port", "network.port_range")
 
 
@@ -89,6 +89,11 @@ def _idle_in_training(config: RunConfig) -> Idle:
         keys = _under(own, "val_period", "val_batches", "val_generation")
         yield "there is no validation data (data.val_dataset_name or data.val_fraction)", keys
     yield from _idle_in_schedule(own, options)
+    yield "each shard is read to the device that holds it", ["checkpoint.map_location"]
+    if not config.checkpoint.save_best:
+        yield "checkpoint.save_best is false", _under("checkpoint", "best_metric", "best_mode")
+    if not config.checkpoint.export_freq:
+        yield "checkpoint.export_freq is not set", ["checkpoint.export_dir"]
     if own == "dpo" and not config.dpo.sft_loss_weight:
         yield "dpo.sft_loss_weight is 0, so it changes only the logged sft_loss", ["dpo.sft_average_log_probs"]
     if isinstance(options, RLConfig) and not options.val_generation.temperature:
@@ -165,7 +170,7 @@ def _idle_in_schedule(section: str, options: UpdateConfig) -> Idle:
 def _idle_in_evaluation(config: RunConfig) -> Idle:
     order = _under("data", "shuffle", "sampler", "drop_last", "dataset_weights", "dataset_cfg.max_samples")
     training = [name for name in ModelConfig.model_fields if name not in _IN_EVALUATION]
-    yield "eval trains nothing", ["checkpoint", *_under("policy", *training), *order]
+    yield "eval trains nothing", ["checkpoint", "recovery.node_wait_seconds", *_under("policy", *training), *order]
     if config.eval.dataset_name:
         sources = ("dataset_name", "dataset_key", "val_dataset_name", "val_dataset_key", "val_fraction")
         yield "eval.dataset_name names the rows", _under("data", *sources)

@@ -48,6 +48,8 @@ class Start:
 
 def find_start(config: RunConfig, archive: Archive, description: dict[str, Any]) -> Start:
     if not (found := _choose(config.checkpoint, archive)):
+        for part in config.checkpoint.not_loaded:
+            log.warning("checkpoint.load_%s has no effect: this run starts from no checkpoint.", part)
         return Start()
     if (theirs := found.state["description"]["the algorithm"]) != config.algorithm:
         raise UserError(

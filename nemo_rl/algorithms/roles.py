@@ -7,9 +7,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
-from nemo_rl.algorithms.placement import Placement
+from nemo_rl.algorithms.placement import Placement, needs_processes
 from nemo_rl.algorithms.preflight import plan_budget
 from nemo_rl.algorithms.sampling import Reward, SamplingPlan
+from nemo_rl.algorithms.shared_paths import shared_paths
 from nemo_rl.config.parallel import OffloadConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.event_loop import EventLoop
@@ -39,11 +40,13 @@ log = logging.getLogger("nemo_rl")
 @contextmanager
 def open_roles(config: RunConfig, plan: SamplingPlan, shapes: Placement, patience: Patience) -> Iterator["Roles"]:
     overlaps = bool(config.max_staleness) or config.serves
-    apart = overlaps or plan.engine.backend != "builtin"
+    apart, paths = needs_processes(config, plan.engine.backend), shared_paths(config)
     with ExitStack() as stack:
         listener = stack.enter_context(listen(config.generation.endpoint)) if config.serves else None
         clusters = stack.enter_context(
-            open_clusters(*shapes.values(), plugins=config.plugins, needs_processes=apart, patience=patience)
+            open_clusters(
+                *shapes.values(), plugins=config.plugins, needs_processes=apart, patience=patience, paths=paths
+            )
         )
         loop = stack.enter_context(EventLoop(background=overlaps))
         roles = Roles(config, plan, shapes, dict(zip(shapes, clusters, strict=True)), loop)

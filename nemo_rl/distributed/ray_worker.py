@@ -1,5 +1,6 @@
 """The two ends of a call to a Ray actor."""
 
+import gc
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -31,6 +32,10 @@ class Place(NamedTuple):
 
 class Host:
     """The actor. It starts empty, because a worker's rank depends on where Ray has put it."""
+
+    def __init__(self) -> None:
+        # Until the first call has ended. A third of the time that imports take goes to collections that free nothing.
+        gc.disable()
 
     def locate(self, interface: str | None) -> Place:
         host = address_of(interface) if interface else ray.util.get_node_ip_address()
@@ -65,7 +70,10 @@ class Host:
         self._worker = worker(self._slot, *args)
 
     def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._worker, method)(*args)
+        try:
+            return getattr(self._worker, method)(*args)
+        finally:
+            gc.enable()
 
 
 class RayWorker:

@@ -3,6 +3,7 @@
 import os
 from unittest.mock import patch
 
+import pytest
 import torch
 
 from tests.support.runs import stage_overrides, weights_of
@@ -11,6 +12,7 @@ from tests.support.victim import Victim
 QUIET = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
 
+@pytest.mark.slow
 def test_grpo_waits_for_a_new_node_and_ends_as_if_none_had_gone(tmp_path, tiny_model):
     overrides = [*stage_overrides("grpo", tmp_path, tiny_model()), "grpo.max_num_steps=12", "checkpoint.save_freq=2"]
     overrides += ["cluster.num_nodes=2", "checkpoint.keep_last=null"]

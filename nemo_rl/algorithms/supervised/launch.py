@@ -10,6 +10,7 @@ from nemo_rl.algorithms import preflight
 from nemo_rl.algorithms.notices import give_notices
 from nemo_rl.algorithms.result import RunResult, summary
 from nemo_rl.algorithms.run import Run
+from nemo_rl.algorithms.shared_paths import shared_paths
 from nemo_rl.algorithms.stopping import Stop
 from nemo_rl.algorithms.supervised.examples import Examples
 from nemo_rl.algorithms.supervised.loop import SupervisedLoop
@@ -78,7 +79,7 @@ def _open_loop(
     spec = preflight.trained_spec(frozen, config.policy, config.training)
     samples = (config.training.micro_batch_size or 0) * len(examples[0].records[0].sides)
     budget = preflight.plan_budget(config.policy, samples, shape)
-    with open_clusters(shape, plugins=config.plugins, patience=patience) as (cluster,):
+    with open_clusters(shape, plugins=config.plugins, patience=patience, paths=shared_paths(config)) as (cluster,):
         policy = Policy(cluster.start("policy", PolicyWorker, collective=True), "policy", spec, budget, Residency())
         loop = SupervisedLoop(run, model, policy, method.loss, *examples, order, size, {})
         if method.needs_reference:
