@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,14 +72,16 @@ def _choose(options: CheckpointConfig, archive: Archive) -> Checkpoint | None:
             log.warning("checkpoint.load_path has no effect: this run has checkpoints of its own.")
         return own
     if options.resume not in ("auto", "never"):
-        return _open(options.resume, "checkpoint.resume")
-    return _open(options.load_path, "checkpoint.load_path") if options.load_path else None
+        return _open(options.resume, "checkpoint.resume", archive)
+    return _open(options.load_path, "checkpoint.load_path", archive) if options.load_path else None
 
 
-def _open(name: str, key: str) -> Checkpoint:
+def _open(name: str, key: str, archive: Archive) -> Checkpoint:
     try:
         if is_url(name):
             url = newest_at(name)
+            if archive.mirror and (own := re.fullmatch(rf"{re.escape(archive.mirror.url)}/step_(\d+)", url)):
+                return Checkpoint.open(archive.fetch(int(own[1])))
             return Checkpoint.open(fetch(url, list_files(url)))
         return find_checkpoint(Path(name).expanduser().resolve(), unread=())
     except UserError as error:

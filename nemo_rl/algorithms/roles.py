@@ -11,6 +11,7 @@ from nemo_rl.algorithms.placement import Placement, needs_processes
 from nemo_rl.algorithms.preflight import plan_budget
 from nemo_rl.algorithms.sampling import Reward, SamplingPlan
 from nemo_rl.algorithms.shared_paths import shared_paths
+from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.config.parallel import OffloadConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.event_loop import EventLoop
@@ -38,9 +39,11 @@ log = logging.getLogger("nemo_rl")
 
 
 @contextmanager
-def open_roles(config: RunConfig, plan: SamplingPlan, shapes: Placement, patience: Patience) -> Iterator["Roles"]:
+def open_roles(
+    config: RunConfig, plan: SamplingPlan, shapes: Placement, patience: Patience, resumed: Checkpoint | None = None
+) -> Iterator["Roles"]:
     overlaps = bool(config.max_staleness) or config.serves
-    apart, paths = needs_processes(config, plan.engine.backend), shared_paths(config)
+    apart, paths = needs_processes(config, plan.engine.backend), shared_paths(config, resumed)
     with ExitStack() as stack:
         listener = stack.enter_context(listen(config.generation.endpoint)) if config.serves else None
         clusters = stack.enter_context(

@@ -109,35 +109,37 @@ class Run:
                     self._attempt(loop)
                 break
             except WorkerFault as fault:
-                self._saver.settle()
                 if self._stop.reason:  # a scheduler may have signalled the workers too
                     break
                 retries.allow(fault, self._done, "Restarting the workers")
+            finally:
+                self._saver.settle()
             patience = Patience.of(options, after_a_fault=True)
-            if self._has_begun and (newest := self._archive.newest()):
+            if self._has_begun and (newest := self._archive.store.newest()):
                 self._go_on_from(Start.at(newest, self._archive, self.config.checkpoint))
             elif self._has_begun:
                 self._go_on_from(Start() if first.is_own else first)
         if self._stop.reason and (saved := self._saver.latest.step if self._saver.latest else 0) < self.total_steps:
-            if self._saver.latest:
-                self._archive.require_copy(self._saver.latest)
+            if self._has_begun:
+                self._archive.copy(self._best.step)
             self.console.say(f"Stopped by {self._stop.reason}. The same command goes on after step {saved}.")
             self._stop.leave()
 
     def finish(self) -> RunResult:
         latest, model = self._saver.latest, self.folder.model if self.config.checkpoint.export_final else None
         assert latest, "the last step is always saved"
-        self._archive.require_copy(latest)
+        if self._archive.holds(latest):
+            self._archive.copy(self._best.step)
         self._saver.export_if_due(latest)
         if model and not model.exists():
             export(latest.folder, model)
-        best = self._archive.store.path(self._best.step) if self._best.step in self._archive.store.written() else None
+        best = self._archive.fetch(step) if (step := self._best.step) and step in self._archive else None
         return RunResult(self.folder.path, latest.folder, model, self.folder.history(), best)
 
     def _go_on_from(self, start: Start) -> None:
         self._start, self._saver.latest = start, start.checkpoint
         state = start.checkpoint.state if start.checkpoint and start.is_own else {}
-        self._best.load_state_dict(state.get("best", {}), self._archive.written())
+        self._best.load_state_dict(state.get("best", {}), self._archive)
 
     def _attempt(self, loop: Loop) -> None:
         initial = loop.state_dict()
@@ -149,6 +151,7 @@ class Run:
                     model.load(folder, optimizer=self._start.with_optimizer, strict=strict)
             self._begin()
             self._take_steps(loop)
+            self._saver.finish()
         except WorkerFault:
             loop.load_state_dict(initial)  # the order of the data outlives the workers
             raise
@@ -180,7 +183,7 @@ class Run:
         later = [folder for folder in store.steps() if not continues or step_of(folder) > done]
         records = self.folder.records()
         set_aside(later, store.folder)
-        if self._archive.mirror:
+        if self._archive.mirror and not self._has_begun:
             self._archive.mirror.set_aside(after=done * continues)
         self._archive.point_at(done if continues else None, self._best.step)
         if self.config.checkpoint.export_freq:

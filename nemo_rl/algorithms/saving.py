@@ -45,7 +45,10 @@ class Saver:
         options, self._began_at = self._options, time.monotonic()
         with ExitStack() as stack:
             folder = stack.enter_context(self._archive.store.staging(step))
-            write_rest(folder)
+            try:
+                write_rest(folder)
+            except Exception as error:  # tokenizers and safetensors report a full disk in classes of their own
+                raise OSError(str(error)) from error
             (folder / "config.yaml").write_text(self._config.to_yaml(), encoding="utf-8")
             for role, model in models.items():
                 model.save(folder / role, optimizer=options.save_optimizer, background=options.save_in_background)
@@ -67,7 +70,6 @@ class Saver:
         self._abandoned.clear()
         try:
             yield
-            self.finish()
         finally:
             self._abandoned.set()
 
@@ -90,7 +92,7 @@ class Saver:
         with staging:
             sealed = {path: checksum for model in models.values() for path, checksum in self._written(model).items()}
             self.latest = self._archive.store.commit(folder, step, state, sealed)
-        self._archive.add(self.latest, state["best"].get("step"))
+        self._archive.add(step, state["best"].get("step"))
         self.export_if_due(self.latest)
         self.longest_seconds = max(self.longest_seconds, time.monotonic() - self._began_at)
 

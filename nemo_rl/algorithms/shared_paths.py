@@ -6,12 +6,13 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.node_check import CHECKPOINTS
 from nemo_rl.remote import is_url
 
 
-def shared_paths(config: RunConfig) -> dict[str, Path]:
+def shared_paths(config: RunConfig, resumed: Checkpoint | None = None) -> dict[str, Path]:
     """By their keys. A name that is no path here, such as a URL or a Hub id, is none on the other nodes either."""
     models = model_names(config)
     texts = {f"policy.{name}": getattr(config.policy, name) for name in ("tokenizer_name", "chat_template")}
@@ -19,6 +20,7 @@ def shared_paths(config: RunConfig) -> dict[str, Path]:
     if constants.HF_HUB_OFFLINE:  # then no node can fetch what its cache lacks
         found |= {key: _find(_in_the_cache(name)) for key, name in models.items() if not found[key]}
     paths = {key: path for key, path in found.items() if path}
+    paths |= {"the checkpoint to resume from": resumed.folder.absolute()} if resumed else {}
     return paths if config.algorithm == "eval" else paths | {CHECKPOINTS: config.save_dir.absolute()}
 
 

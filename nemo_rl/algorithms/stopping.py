@@ -14,6 +14,7 @@ from nemo_rl.errors import Preempted
 class Stop:
     def __init__(self, minutes: float | None) -> None:
         self.reason: str | None = None
+        self._has_trained = False
         self._deadline = time.monotonic() + 60 * minutes if minutes else None
 
     @classmethod
@@ -21,12 +22,10 @@ class Stop:
     def listen(cls, minutes: float | None) -> Iterator["Stop"]:
         """Outside `deferred` there is nothing to save, so a signal ends the run at once."""
 
-        def at_once(_: signal.Signals) -> None:
-            raise Preempted
-
+        stop = cls(minutes)
         try:
-            with _handling(at_once, signal.SIGTERM, signal.SIGUSR1):
-                yield cls(minutes)
+            with _handling(stop._at_once, signal.SIGTERM, signal.SIGUSR1):
+                yield stop
         except SystemExit as ending:
             if ending.code == signal.SIGTERM:  # from the handler that `ray.init` puts in place of ours
                 raise Preempted from None
@@ -34,6 +33,7 @@ class Stop:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
+        self._has_trained = True
         with _handling(self._note, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
             yield
 
@@ -45,6 +45,12 @@ class Stop:
 
     def leave(self) -> NoReturn:
         raise KeyboardInterrupt if self.reason == "Ctrl-C" else Preempted
+
+    def _at_once(self, received: signal.Signals) -> None:
+        if received == signal.SIGUSR1 and "SLURM_JOB_ID" in os.environ and not self._has_trained:
+            # Requeued, it would only come here again. `except Exception` cannot swallow this on its way out.
+            raise SystemExit("error: the job's time ran out before the run had started. Raise --time.")
+        raise Preempted
 
     def _note(self, received: signal.Signals) -> None:
         is_key = received == signal.SIGINT

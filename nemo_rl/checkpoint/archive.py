@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 from nemo_rl.checkpoint.mirror import Mirror
-from nemo_rl.checkpoint.store import Checkpoint, CheckpointStore
+from nemo_rl.checkpoint.store import Checkpoint, CheckpointStore, DamagedCheckpoint
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import RunError
 
@@ -26,28 +27,43 @@ class Archive:
     def holds(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.folder.resolve().parent == self.store.folder.resolve()
 
-    def written(self) -> set[int]:
-        return {*self.store.written(), *(self.mirror.written() if self.mirror else ())}
+    def __contains__(self, step: object) -> bool:
+        return step in self.store.written() or bool(self.mirror and step in self.mirror.written())
+
+    def fetch(self, step: int) -> Path:
+        """A step's folder on the disk."""
+        if self.mirror and step not in self.store.written():
+            self.mirror.download(step, self.store)
+        return self.store.path(step)
 
     def newest(self) -> Checkpoint | None:
         local = self.store.newest()
-        return self.mirror.restore(self.store, local) if self.mirror else local
+        for step in reversed(self.mirror.written()) if self.mirror else ():
+            if self.mirror and not (local and local.step >= step):
+                try:
+                    return self.mirror.download(step, self.store)
+                except DamagedCheckpoint as error:
+                    log.warning("%s. It is passed over.", error)
+        return local
 
-    def add(self, checkpoint: Checkpoint, best: int | None) -> None:
+    def add(self, step: int, best: int | None) -> None:
         """Now that it is whole, older ones can go. Remote storage that fails costs nothing while the disk holds it."""
-        self.point_at(checkpoint.step, best)
+        self.point_at(step, best)
         self.store.keep_only(self._kept(self.store.written(), best))
         try:
-            if self.mirror:
-                self.mirror.upload(checkpoint)
-                self.mirror.keep_only(self._kept(self.mirror.written(), best))
+            self.copy(best)
         except RunError as error:
-            log.error("%s. It is in %s, and the next save tries again.", error, checkpoint.folder)
+            log.error("%s. It is in %s, and the next save tries again.", error, self.store.folder)
 
-    def require_copy(self, checkpoint: Checkpoint) -> None:
-        """Before a run ends, and its disk perhaps with it."""
-        if self.mirror and self.holds(checkpoint) and checkpoint.step not in self.mirror.written():
-            self.mirror.upload(checkpoint)
+    def copy(self, best: int | None) -> None:
+        """Give remote storage the newest and the best, where it lacks them."""
+        if self.mirror:
+            local = self.store.written()
+            for step in sorted(
+                {step for step in local if step in (local[-1], best)} - set(self.mirror.written()), reverse=True
+            ):
+                self.mirror.upload(Checkpoint.open(self.store.path(step), unread=("",)))
+            self.mirror.keep_only(self._kept(self.mirror.written(), best))
 
     def point_at(self, latest: int | None, best: int | None) -> None:
         self.store.link("latest", latest if self._options.save_latest else None)

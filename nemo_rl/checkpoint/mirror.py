@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from threading import Event, Thread
 
@@ -74,20 +75,16 @@ class Mirror:
                 self._storage.makedirs(target.rpartition("/")[0], exist_ok=True)
                 self._storage.put_file(str(checkpoint.folder / name), target)
 
-    def restore(self, store: CheckpointStore, local: Checkpoint | None) -> Checkpoint | None:
-        """Bring back the newest whole checkpoint, if it is newer than the local one."""
-        for step in reversed([step for step in self.written() if not local or step > local.step]):
-            with store.staging(step) as partial:
-                try:
-                    self._download(step, partial)
-                    Checkpoint.open(partial)
-                except (DamagedCheckpoint, FileNotFoundError, ValueError, KeyError) as error:
-                    cause = error.__cause__ or error
-                    log.warning("%s/step_%d is not a whole checkpoint: %s. It is passed over.", self.url, step, cause)
-                    continue
-                shutil.rmtree(store.path(step), ignore_errors=True)  # a copy that was damaged here
-                return Checkpoint.open(partial.rename(store.path(step)), unread=("",))
-        return local
+    def download(self, step: int, store: CheckpointStore) -> Checkpoint:
+        with store.staging(step) as partial:
+            try:
+                self._download(step, partial)
+                whole = Checkpoint.open(partial)
+            except (DamagedCheckpoint, FileNotFoundError, ValueError, KeyError) as error:
+                cause = error.__cause__ or error
+                raise DamagedCheckpoint(f"{self.url}/step_{step} is not a whole checkpoint: {cause}") from error
+            shutil.rmtree(store.path(step), ignore_errors=True)  # a copy that was damaged here
+            return replace(whole, folder=partial.rename(store.path(step)))
 
     def keep_only(self, steps: Container[int]) -> None:
         for step in self.written():

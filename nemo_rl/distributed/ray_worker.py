@@ -82,14 +82,15 @@ class RayWorker:
     def __init__(self, actor: Any, role: str, rank: int, watchdog: Watchdog, hang_seconds: float) -> None:
         self._actor, self._watchdog, self._hang_seconds = actor, watchdog, hang_seconds
         self._name = f"{role} worker of rank {rank}"
-        self._called: set[str] = set()
+        self._called: set[tuple[str, ...]] = set()
 
     def host(self, method: str, *args: Any) -> Future[Any]:
         return self._future(getattr(self._actor, method).remote(*args), is_first=True)
 
     def call(self, method: str, *args: Any) -> Future[Any]:
-        is_first = method not in self._called
-        self._called.add(method)
+        kind = method, *(name for name in args[:2] if isinstance(name, str))  # a role, and what it is to do
+        is_first = kind not in self._called
+        self._called.add(kind)
         return self._future(self._actor.call.remote(method, *args), is_first)
 
     def stop(self) -> None:

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from nemo_rl import RunError, UserError, train
 from nemo_rl.checkpoint import mirror, tensors
 from nemo_rl.checkpoint.mirror import Mirror
+from nemo_rl.distributed.faults import WorkerFault
 from nemo_rl.models.policy.trainer import Trainer
 from tests.support.runs import assert_same_run, untimed, weights_of
 
@@ -213,6 +214,8 @@ def test_a_run_goes_on_from_remote_storage_on_another_machine(sft, unbroken, buc
     assert Mirror(bucket).written() == [3, 4]
     branch = sft(f"checkpoint.load_path={bucket}/step_3", FOUR, f"logger.log_dir={tmp_path}/branch")
     assert untimed(branch.metrics) == untimed(unbroken.metrics[4:])
+    back = sft(options, FOUR, f"checkpoint.resume={bucket}/step_3")
+    assert (untimed(back.metrics), Mirror(bucket).written()) == (untimed(result.metrics), [3, 4])
     sft(options, "checkpoint.resume=never")
     assert Mirror(bucket).written() == [1, 2]
     assert len(storage.glob(f"{bucket}/replaced_*/step_4/checkpoint.json")) == 1
@@ -230,6 +233,33 @@ def test_remote_storage_that_fails_stops_no_training_and_is_caught_up_with(sft, 
     blockers[1].unlink()
     sft(options)
     assert Mirror(f"file://{tmp_path}/far").written() == [2]
+
+
+def test_the_best_reaches_remote_storage_late_and_comes_back_from_it(sft, tmp_path, monkeypatch):
+    url, upload = f"file://{tmp_path}/far", Mirror.upload
+    options = f"checkpoint={{save_dir: '{url}', save_best: true, best_mode: max, keep_last: 1}}"
+
+    def failing_once(*_):
+        monkeypatch.setattr(Mirror, "upload", upload)
+        raise RunError("the store is away")
+
+    monkeypatch.setattr(Mirror, "upload", failing_once)
+    shutil.rmtree(sft(options).log_dir)
+    assert Mirror(url).written() == [1, 2]
+    assert (sft(options, FOUR).best / "checkpoint.json").read_text() == (
+        tmp_path / "far/step_1/checkpoint.json"
+    ).read_text()
+
+
+def test_a_fault_in_the_last_save_starts_the_data_again_with_the_weights(sft, unbroken, monkeypatch):
+    saved = Trainer.saved
+
+    def failing_once(_):
+        monkeypatch.setattr(Trainer, "saved", saved)
+        raise WorkerFault("the connection was reset")
+
+    monkeypatch.setattr(Trainer, "saved", failing_once)
+    assert_same_run(sft(FOUR, "checkpoint.save_in_background=true"), unbroken)
 
 
 def test_remote_storage_is_refused_while_another_run_lives_and_taken_once_it_has_died(sft, bucket, monkeypatch):

@@ -19,6 +19,38 @@ def train(*arguments):
 
 Trainer.train = train
 """
+DYING_IN_STEP_2 = """
+import os, pathlib, sys
+
+if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    from nemo_rl.models.generation.worker import EngineWorker
+
+    advance, deaths = EngineWorker.advance, pathlib.Path(__file__).with_suffix(".count")
+
+    def dying(self, *arguments):
+        if self._version == 1 and len(deaths.read_text()) < {deaths}:
+            deaths.write_text(deaths.read_text() + "x")
+            os._exit(1)
+        return advance(self, *arguments)
+
+    EngineWorker.advance = dying
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deaths", [1, 2])
+def test_an_engine_that_dies_while_it_samples_is_replaced_beside_the_trainer(tmp_path, tiny_model, deaths):
+    (tmp_path / "dying.py").write_text(DYING_IN_STEP_2.format(deaths=deaths))
+    (tmp_path / "dying.count").touch()
+    options = ["generation.cluster.workers_per_node=1", "recovery.max_restarts=1", f"plugins=[{tmp_path}/dying.py]"]
+    process = start_command("grpo", *stage_overrides("grpo", tmp_path, tiny_model()), *options)
+    printed = process.communicate(timeout=600)[0]
+    assert (printed.count("Replacing the engines"), "Restarting" in printed) == (1, False), printed
+    if deaths == 1:
+        rows = read_rows(tmp_path / "grpo/metrics.jsonl")[1:]
+        assert [(row["train/engine_retries"], row["train/logprob_error"] < 1e-5) for row in rows] == [(0, 1), (12, 1)]
+    else:
+        assert "The first: sampling failed: the generation worker of rank 0 died" in printed
 
 
 def test_a_killed_engine_reward_worker_and_trainer_change_no_bit(tmp_path, tiny_model):

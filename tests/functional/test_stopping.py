@@ -57,6 +57,9 @@ def test_a_second_ctrl_c_and_a_signal_before_the_first_step_stop_at_once(stage, 
     before_each(monkeypatch, Trainer, "__init__", lambda: signal.raise_signal(signal.SIGUSR1))
     with pytest.raises(SystemExit, match="75"):
         train(stage("sft"))
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with pytest.raises(SystemExit, match="Raise --time"):
+        train(stage("sft"))
     assert not saved_steps(stage("sft"))
 
 

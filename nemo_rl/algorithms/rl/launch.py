@@ -48,7 +48,7 @@ def launch(config: RunConfig, method: Method) -> RunResult:
 
 @contextmanager
 def _open_loop(run: Run, plan: Plan, method: Method, reward: Reward, size: int, patience: Patience) -> Iterator[RLLoop]:
-    with open_roles(run.config, plan.rollouts, plan.shapes, patience) as roles:
+    with open_roles(run.config, plan.rollouts, plan.shapes, patience, run.resumed) as roles:
         yield _start(run, plan, method, reward, roles, size)
 
 

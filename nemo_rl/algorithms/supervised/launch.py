@@ -79,7 +79,8 @@ def _open_loop(
     spec = preflight.trained_spec(frozen, config.policy, config.training)
     samples = (config.training.micro_batch_size or 0) * len(examples[0].records[0].sides)
     budget = preflight.plan_budget(config.policy, samples, shape)
-    with open_clusters(shape, plugins=config.plugins, patience=patience, paths=shared_paths(config)) as (cluster,):
+    paths = shared_paths(config, run.resumed)
+    with open_clusters(shape, plugins=config.plugins, patience=patience, paths=paths) as (cluster,):
         policy = Policy(cluster.start("policy", PolicyWorker, collective=True), "policy", spec, budget, Residency())
         loop = SupervisedLoop(run, model, policy, method.loss, *examples, order, size, {})
         if method.needs_reference:
