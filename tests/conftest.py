@@ -18,6 +18,11 @@ def _missing(reason):
     pytest.skip(reason)
 
 
+def pytest_itemcollected(item):
+    if (marker := item.get_closest_marker("slow_except")) and not any(part in item.name for part in marker.args):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     for extra, module in [("vllm", "vllm"), ("megatron", "megatron"), ("liger", "liger_kernel")]:
         if item.get_closest_marker(extra) and not importlib.util.find_spec(module):

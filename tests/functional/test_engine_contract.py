@@ -229,6 +229,7 @@ def test_a_cancelled_request_leaves_the_others_alone(generation, model):
     assert_plain(model, PROMPTS[2:3], [generation.loop.run(scenario())], temperature=1.0)
 
 
+@pytest.mark.slow_except("[vllm-dtensor", "[vllm tp2-megatron", " gpu")  # each pair starts two more workers
 @pytest.mark.parametrize("rank", [0, 2], ids=["full", "lora"])
 @pytest.mark.parametrize(
     "layout",
