@@ -1,6 +1,7 @@
 """What the processes of a Slurm job tell each other, through a folder that the batch script makes."""
 
 import os
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,7 @@ class JobFolder:
         return cls(Path(os.environ[FOLDER_VARIABLE])) if os.environ.get(FOLDER_VARIABLE) else None
 
     def write(self, name: str, text: str) -> None:
-        partial = self.path / f".{name}.{os.getpid()}"
+        partial = self.path / f".{uuid.uuid4().hex}"
         partial.touch(0o600)
         partial.write_text(text)
         partial.replace(self.path / name)

@@ -73,7 +73,7 @@ class Task:
             self._folder.write("job", job.model_dump_json())
             return self._run(os.environ | {"RAY_ADDRESS": node.address})
 
-    def follow(self) -> None:
+    def follow(self) -> int:
         """Stay in the cluster until the command has ended. The run waits for a node whose Ray has died."""
         head = self._wait(
             lambda: self._folder.read("address") or self._folder.read("status"),
@@ -81,12 +81,12 @@ class Task:
         )
         for _ in range(1 + _MOST_RESTARTS):
             if self._folder.read("status"):
-                return
+                return 0
             with open_node(spec := self._spec(head), self._options) as node:
                 self._announce(spec)
                 while not node.dead_processes():
                     if self._folder.read("status"):
-                        return
+                        return 0
                     time.sleep(_POLL_SECONDS)
             _say(f"Ray has died on {self._name}.")
         raise RunError(f"Ray has died {1 + _MOST_RESTARTS} times")
@@ -171,14 +171,14 @@ def main(command: Sequence[str]) -> int:
         _say(f"error: {name} does not see the folder from which the job was submitted. Use one that all nodes share.")
         return 2
     for number in STOP_SIGNALS:  # the batch script notes those that it gets in the same way
-        signal.signal(number, lambda number, _: is_first and folder.write(signal.Signals(number).name, "sent"))
+        signal.signal(number, lambda number, _: folder.write(signal.Signals(number).name, "sent"))
     os.environ.pop("RAY_AUTH_TOKEN", None)  # it would win over the job's own
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(folder.path / "token"), PYTHONUNBUFFERED="1")
     os.environ.update(RAY_ENABLE_UV_RUN_RUNTIME_ENV="0", RAY_enable_worker_prestart="0")
     status = 1
     try:
         task = Task(folder, command)
-        status = task.lead() if is_first else task.follow() or 0
+        status = task.lead() if is_first else task.follow()
     except _Preempted:
         status = os.EX_TEMPFAIL
     except (UserError, RunError) as error:

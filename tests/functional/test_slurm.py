@@ -12,6 +12,7 @@ import torch
 import yaml
 
 from nemo_rl import train
+from nemo_rl.distributed.allocation import usable_cores
 from tests.support.runs import read_rows, stage_overrides, weights_of
 from tests.support.slurm import running_slurm
 
@@ -97,17 +98,17 @@ def test_two_jobs_share_nodes_each_within_its_allocation_and_return_their_status
         folder.mkdir()
     (second / "run.yaml").write_text("cluster: {network: {interface: lo, port_range: [12000, 12500]}}")
     keys = ["--config", "run.yaml", "cluster.ray.object_store_memory=0.25"]
-    sizes = ["--gpus-per-node=1", "--mem=3G"]
+    sizes = ["--gpus-per-node=1", "--mem=3G", "--cpus-per-task=2"]
     one = slurm.submit(first, sys.executable, "-c", PROBE, 3, variables={"TMPDIR": str(temp)})
     two = slurm.submit(second, sys.executable, "-c", PROBE, 0, *keys, options=sizes)
     for job in (one, two):
         job.wait_for((job.folder / "found.json").exists)
     plain, keyed = (json.loads((folder / "found.json").read_text()) for folder in (first, second))
 
-    for found, gpus, memory in [(plain, 0, 2), (keyed, 1, 3)]:
+    for found, cpus, gpus, memory in [(plain, 1, 0, 2), (keyed, min(2, usable_cores()), 1, 3)]:
         assert sorted(node["NodeName"] for node in found["nodes"]) == ["n1", "n2"]
         for has in (node["Resources"] for node in found["nodes"]):
-            assert (has["CPU"], has.get("GPU", 0), has["memory"]) == (1, gpus, memory * 2**30)
+            assert (has["CPU"], has.get("GPU", 0), has["memory"]) == (cpus, gpus, memory * 2**30)
     assert all(node["Resources"]["object_store_memory"] <= 0.3 * 2**31 for node in plain["nodes"])
     assert all(node["Resources"]["object_store_memory"] == 2**28 for node in keyed["nodes"])
     assert (plain["interface"], keyed["interface"]) == (None, "lo")
