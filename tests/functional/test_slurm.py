@@ -156,17 +156,25 @@ def test_an_interface_that_is_not_there_ends_the_job_at_once(slurm, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [["--batch", "--signal=USR1"], ["--signal=TERM"]], ids=["time limit", "preemption"])
-def test_a_signal_gets_past_uv_and_a_shell_to_the_training_process(slurm, tmp_path, how):
+def test_the_time_limits_signal_gets_past_uv_and_a_shell_to_the_training_process(slurm, tmp_path):
     (tmp_path / "saves.py").write_text(SAVES)
     uv = "uv run --offline --no-project"
     variables = {"NRL_LAUNCHER": uv, "VIRTUAL_ENV": sys.prefix}
-    shell = ["sh", "-c", "python saves.py; exit $?"] if "--batch" in how else ["python", "saves.py"]
-    job = slurm.submit(tmp_path, *uv.split(), *shell, variables=variables)
-    job.wait_for(lambda: "ready" in job.output)
-    slurm.run("scancel", *how, job.number)
+    command = [*uv.split(), "sh", "-c", "python saves.py; exit $?"]
+    job = slurm.submit(tmp_path, *command, options=["--time=8"], variables=variables)  # so the signal comes in 3 min
     job.wait_for(lambda: job.show()["Restarts"] == "1")
-    assert f"saved after SIG{how[-1].removeprefix('--signal=')} [2, 2]" in job.output
+    assert "saved after SIGUSR1 [2, 2]" in job.output
+
+
+@pytest.mark.slow
+def test_grpo_saves_when_every_process_is_signalled_as_in_preemption(slurm, tmp_path, tiny_model):
+    overrides = [*stage_overrides("grpo", tmp_path, tiny_model()), "grpo.max_num_steps=100000"]
+    job = slurm.submit(tmp_path, "nemo-rl", "grpo", *overrides, options=["--nodes=1"])
+    job.wait_for(lambda: 2 in steps_in(tmp_path / "grpo"))
+    slurm.run("scancel", "--signal=TERM", job.number)
+    job.wait_for(lambda: job.show()["Restarts"] == "1")
+    assert (tmp_path / f"grpo/checkpoints/step_{steps_in(tmp_path / 'grpo')[-1]}").is_dir(), job.output
+    assert "Restarting" not in job.output
 
 
 @pytest.mark.slow
