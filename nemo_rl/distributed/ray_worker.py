@@ -1,5 +1,6 @@
 """The two ends of a call to a Ray actor."""
 
+import gc
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -31,6 +32,10 @@ class Place(NamedTuple):
 
 class Host:
     """The actor. It starts empty, because a worker's rank depends on where Ray has put it."""
+
+    def __init__(self) -> None:
+        # Until the first call has ended. A third of the time that imports take goes to collections that free nothing.
+        gc.disable()
 
     def locate(self, interface: str | None) -> Place:
         host = address_of(interface) if interface else ray.util.get_node_ip_address()
@@ -65,7 +70,10 @@ class Host:
         self._worker = worker(self._slot, *args)
 
     def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._worker, method)(*args)
+        try:
+            return getattr(self._worker, method)(*args)
+        finally:
+            gc.enable()
 
 
 class RayWorker:
@@ -74,14 +82,15 @@ class RayWorker:
     def __init__(self, actor: Any, role: str, rank: int, watchdog: Watchdog, hang_seconds: float) -> None:
         self._actor, self._watchdog, self._hang_seconds = actor, watchdog, hang_seconds
         self._name = f"{role} worker of rank {rank}"
-        self._called: set[str] = set()
+        self._called: set[tuple[str, ...]] = set()
 
     def host(self, method: str, *args: Any) -> Future[Any]:
         return self._future(getattr(self._actor, method).remote(*args), is_first=True)
 
     def call(self, method: str, *args: Any) -> Future[Any]:
-        is_first = method not in self._called
-        self._called.add(method)
+        kind = method, *(name for name in args[:2] if isinstance(name, str))  # a role, and what it is to do
+        is_first = kind not in self._called
+        self._called.add(kind)
         return self._future(self._actor.call.remote(method, *args), is_first)
 
     def stop(self) -> None:
