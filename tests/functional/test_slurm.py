@@ -131,13 +131,22 @@ def test_two_jobs_share_nodes_each_within_its_allocation_and_return_their_status
     assert two.finish() == 0, two.output
 
 
-def test_a_cancelled_job_keeps_its_workers_until_it_has_saved_and_is_not_requeued(slurm, tmp_path):
+def test_a_cancelled_job_is_not_requeued(slurm, tmp_path):
+    job = slurm.submit(tmp_path, "sh", "-c", "trap 'echo saved; exit 75' TERM; echo ready; while :; do sleep 1; done")
+    job.wait_for(lambda: "ready" in job.output)
+    slurm.run("scancel", job.number)
+    job.finish()
+    assert "saved" in job.output and "Requeueing" not in job.output
+    assert (job.show()["JobState"], job.show()["Restarts"]) == ("CANCELLED", "0")
+
+
+@pytest.mark.slow
+def test_a_cancelled_job_keeps_its_workers_until_it_has_saved(slurm, tmp_path):
     job = slurm.submit(tmp_path, sys.executable, "-c", SAVES)
     job.wait_for(lambda: "ready" in job.output)
     slurm.run("scancel", job.number)
     job.finish()
     assert "saved after SIGTERM [2, 2]" in job.output
-    assert (job.show()["JobState"], job.show()["Restarts"]) == ("CANCELLED", "0")
 
 
 def test_a_node_that_does_not_start_is_missed_in_time(slurm, tmp_path):
