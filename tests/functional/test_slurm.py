@@ -12,6 +12,7 @@ import torch
 import yaml
 
 from nemo_rl import train
+from nemo_rl.distributed.allocation import usable_cores
 from tests.support.runs import read_rows, stage_overrides, weights_of
 from tests.support.slurm import running_slurm
 
@@ -97,17 +98,17 @@ def test_two_jobs_share_nodes_each_within_its_allocation_and_return_their_status
         folder.mkdir()
     (second / "run.yaml").write_text("cluster: {network: {interface: lo, port_range: [12000, 12500]}}")
     keys = ["--config", "run.yaml", "cluster.ray.object_store_memory=0.25"]
-    sizes = ["--gpus-per-node=1", "--mem=3G"]
+    sizes = ["--gpus-per-node=1", "--mem=3G", "--cpus-per-task=2"]
     one = slurm.submit(first, sys.executable, "-c", PROBE, 3, variables={"TMPDIR": str(temp)})
     two = slurm.submit(second, sys.executable, "-c", PROBE, 0, *keys, options=sizes)
     for job in (one, two):
         job.wait_for((job.folder / "found.json").exists)
     plain, keyed = (json.loads((folder / "found.json").read_text()) for folder in (first, second))
 
-    for found, gpus, memory in [(plain, 0, 2), (keyed, 1, 3)]:
+    for found, cpus, gpus, memory in [(plain, 1, 0, 2), (keyed, min(2, usable_cores()), 1, 3)]:
         assert sorted(node["NodeName"] for node in found["nodes"]) == ["n1", "n2"]
         for has in (node["Resources"] for node in found["nodes"]):
-            assert (has["CPU"], has.get("GPU", 0), has["memory"]) == (1, gpus, memory * 2**30)
+            assert (has["CPU"], has.get("GPU", 0), has["memory"]) == (cpus, gpus, memory * 2**30)
     assert all(node["Resources"]["object_store_memory"] <= 0.3 * 2**31 for node in plain["nodes"])
     assert all(node["Resources"]["object_store_memory"] == 2**28 for node in keyed["nodes"])
     assert (plain["interface"], keyed["interface"]) == (None, "lo")
@@ -130,13 +131,22 @@ def test_two_jobs_share_nodes_each_within_its_allocation_and_return_their_status
     assert two.finish() == 0, two.output
 
 
-def test_a_cancelled_job_keeps_its_workers_until_it_has_saved_and_is_not_requeued(slurm, tmp_path):
+def test_a_cancelled_job_is_not_requeued(slurm, tmp_path):
+    job = slurm.submit(tmp_path, "sh", "-c", "trap 'echo saved; exit 75' TERM; echo ready; while :; do sleep 1; done")
+    job.wait_for(lambda: "ready" in job.output)
+    slurm.run("scancel", job.number)
+    job.finish()
+    assert "saved" in job.output and "Requeueing" not in job.output
+    assert (job.show()["JobState"], job.show()["Restarts"]) == ("CANCELLED", "0")
+
+
+@pytest.mark.slow
+def test_a_cancelled_job_keeps_its_workers_until_it_has_saved(slurm, tmp_path):
     job = slurm.submit(tmp_path, sys.executable, "-c", SAVES)
     job.wait_for(lambda: "ready" in job.output)
     slurm.run("scancel", job.number)
     job.finish()
     assert "saved after SIGTERM [2, 2]" in job.output
-    assert (job.show()["JobState"], job.show()["Restarts"]) == ("CANCELLED", "0")
 
 
 def test_a_node_that_does_not_start_is_missed_in_time(slurm, tmp_path):
@@ -155,17 +165,25 @@ def test_an_interface_that_is_not_there_ends_the_job_at_once(slurm, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [["--batch", "--signal=USR1"], ["--signal=TERM"]], ids=["time limit", "preemption"])
-def test_a_signal_gets_past_uv_and_a_shell_to_the_training_process(slurm, tmp_path, how):
+def test_the_time_limits_signal_gets_past_uv_and_a_shell_to_the_training_process(slurm, tmp_path):
     (tmp_path / "saves.py").write_text(SAVES)
     uv = "uv run --offline --no-project"
     variables = {"NRL_LAUNCHER": uv, "VIRTUAL_ENV": sys.prefix}
-    shell = ["sh", "-c", "python saves.py; exit $?"] if "--batch" in how else ["python", "saves.py"]
-    job = slurm.submit(tmp_path, *uv.split(), *shell, variables=variables)
-    job.wait_for(lambda: "ready" in job.output)
-    slurm.run("scancel", *how, job.number)
+    command = [*uv.split(), "sh", "-c", "python saves.py; exit $?"]
+    job = slurm.submit(tmp_path, *command, options=["--time=8"], variables=variables)  # so the signal comes in 3 min
     job.wait_for(lambda: job.show()["Restarts"] == "1")
-    assert f"saved after SIG{how[-1].removeprefix('--signal=')} [2, 2]" in job.output
+    assert "saved after SIGUSR1 [2, 2]" in job.output
+
+
+@pytest.mark.slow
+def test_grpo_saves_when_every_process_is_signalled_as_in_preemption(slurm, tmp_path, tiny_model):
+    overrides = [*stage_overrides("grpo", tmp_path, tiny_model()), "grpo.max_num_steps=100000"]
+    job = slurm.submit(tmp_path, "nemo-rl", "grpo", *overrides, options=["--nodes=1"])
+    job.wait_for(lambda: 2 in steps_in(tmp_path / "grpo"))
+    slurm.run("scancel", "--signal=TERM", job.number)
+    job.wait_for(lambda: job.show()["Restarts"] == "1")
+    assert (tmp_path / f"grpo/checkpoints/step_{steps_in(tmp_path / 'grpo')[-1]}").is_dir(), job.output
+    assert "Restarting" not in job.output
 
 
 @pytest.mark.slow
