@@ -195,7 +195,7 @@ class Run:
             set_aside(records, self.folder.path, copy=True)
         if self.folder.model.exists():  # it is of a step that is about to be passed
             set_aside([self.folder.model], self.folder.path)
-        self.folder.begin(self._id, self.config.algorithm, self.config.to_yaml(), done)
+        self.folder.begin(self._id, self.config.algorithm, self.config.to_yaml(), done if self.resumed else -1)
         self._has_begun = True
         if self.resumed:
             self.console.say(f"Resuming from {self.resumed.folder}")

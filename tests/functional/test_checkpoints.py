@@ -218,7 +218,7 @@ def test_a_run_goes_on_from_remote_storage_on_another_machine(sft, unbroken, buc
     assert (untimed(back.metrics), Mirror(bucket).written()) == (untimed(result.metrics), [3, 4])
     sft(options, "checkpoint.resume=never")
     assert Mirror(bucket).written() == [1, 2]
-    assert len(storage.glob(f"{bucket}/replaced_*/step_4/checkpoint.json")) == 1
+    assert len(storage.glob(f"{bucket}/replaced_*/step_4/checkpoint.json")) == 2
 
 
 def test_remote_storage_that_fails_stops_no_training_and_is_caught_up_with(sft, tmp_path, capsys):
