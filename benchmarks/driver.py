@@ -87,7 +87,7 @@ def measure(ranks: int, folder: Path) -> dict[str, float]:
 
     rows = (json.dumps({"prompt": f"{index:06}".ljust(PROMPT - 4, "x")}) for index in range(prompts))
     (folder / "rows.jsonl").write_text("\n".join(rows))
-    (folder / "reward.py").write_text("def reward(response):\n    return response.count('1') / 100\n")
+    (folder / "reward.py").write_text("import random\ndef reward(response):\n    return random.random()\n")
     model = save_tiny_model(folder / "model", "llama", max_position_embeddings=PROMPT + RESPONSE)
     overrides = [
         f"policy.model_name={model}",
