@@ -51,6 +51,7 @@ def assert_same_run(folder, other):
 
 @pytest.mark.parametrize("layout", [TP2, PP2], ids=["tp2", "pp2"])
 @pytest.mark.parametrize(("script", "algorithm"), [("run_grpo_math.py", "grpo"), ("run_sft.py", "sft")])
+@pytest.mark.slow_except("grpo-pp2", "sft-tp2")
 def test_the_examples_give_one_plain_worker_s_result(tmp_path, tiny_model, script, algorithm, layout):
     options = [
         *stage_overrides(algorithm, tmp_path, tiny_model()),
