@@ -21,7 +21,7 @@ from tests.support.victim import Victim
 
 TARGETS = ("driver", "trainer", "engine", "reward")
 MOMENTS = ("in a step", "in a save", "soon after the last fault")
-STEPS_PER_FAULT = 8
+STEPS_PER_FAULT = 16  # so that a fast machine does not finish before the last fault
 
 
 class Scenario(NamedTuple):
