@@ -34,7 +34,7 @@ def test_no_byte_of_the_manifest_can_change_its_meaning(tmp_path):
     store, manifest = CheckpointStore(tmp_path), tmp_path / "step_10/checkpoint.json"
     save(store, 10)
     whole = manifest.read_bytes()
-    for at in set(range(len(whole))) - {whole.index(b"2")}:  # a higher format version is refused, as below
+    for at in range(len(whole)):
         manifest.write_bytes(whole)
         flip(manifest, at)
         assert store.newest() is None, whole[: at + 1]
