@@ -2,6 +2,7 @@
 
 import argparse
 
+from nemo_rl.algorithms.stopping import Stop
 from nemo_rl.cli.config import add_config_arguments
 
 SUMMARIES = {
@@ -20,4 +21,8 @@ def run(args: argparse.Namespace) -> None:
     import nemo_rl
 
     config = nemo_rl.load_config(args.command, args.config, args.overrides)  # before torch is imported
-    (nemo_rl.evaluate if args.command == "eval" else nemo_rl.train)(config)
+    if args.command == "eval":
+        nemo_rl.evaluate(config)
+    else:
+        with Stop.listen(None):  # on a shared file system the imports take minutes, and a job can be preempted in them
+            nemo_rl.train(config)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nemo_rl import Preempted, RunError, train
+from nemo_rl.cli import main
 from nemo_rl.distributed.faults import Retries
 from nemo_rl.models.generation.builtin.engine import BuiltinEngine
 from nemo_rl.models.policy.trainer import Trainer
@@ -61,6 +62,12 @@ def test_a_second_ctrl_c_and_a_signal_before_the_first_step_stop_at_once(stage, 
     with pytest.raises(SystemExit, match="Raise --time"):
         train(stage("sft"))
     assert not saved_steps(stage("sft"))
+
+
+def test_a_signal_during_the_imports_asks_for_a_requeue(tmp_path):
+    (plugin := tmp_path / "preempted.py").write_text("import signal\nsignal.raise_signal(signal.SIGTERM)\n")
+    with pytest.raises(Preempted):
+        main(["sft", "policy.model_name=any", "data.dataset_name=any", f"plugins=[{plugin}]"])
 
 
 @pytest.mark.parametrize("is_requeued", [False, True])
