@@ -16,7 +16,7 @@ class Sample:
     trained: Sequence[bool] | np.ndarray  # from roles and lengths, never from a token's id
     group: int = 0
     episode: int = 0
-    columns: dict[str, Sequence[float]] = field(default_factory=dict)  # a value per token
+    columns: dict[str, Sequence[float] | np.ndarray] = field(default_factory=dict)  # a value per token
     scalars: dict[str, float] = field(default_factory=dict)
 
 
@@ -92,11 +92,12 @@ class Batch:
         columns = {name: column.to(device) for name, column in self.columns.items()}
         return Batch(self.lengths.to(device), columns, {name: s.to(device) for name, s in self.scalars.items()})
 
-    def groups(self) -> list[list[int]]:
-        """The samples of each group, in order of first appearance."""
+    def groups(self, samples: Sequence[int] | None = None) -> list[list[int]]:
+        """The samples of each group, or those of them that are in `samples`, in order of first appearance."""
         members: dict[int, list[int]] = {}
-        for index, group in enumerate(self.scalars["group"].tolist()):
-            members.setdefault(group, []).append(index)
+        groups = self.scalars["group"].tolist()
+        for index in range(len(self)) if samples is None else samples:
+            members.setdefault(groups[index], []).append(index)
         return list(members.values())
 
     @cached_property

@@ -71,10 +71,7 @@ class Rollouts:
         if self._judge is None:
             return episodes
         scores = self._judge([(episode.task, episode.response) for episode in episodes])
-        return [
-            replace(episode, reward=score.value, metrics=episode.metrics | score.metrics | {"reward": score.value})
-            for episode, score in zip(episodes, scores, strict=True)
-        ]
+        return [e.rewarded(score.value, score.metrics) for e, score in zip(episodes, scores, strict=True)]
 
     def _outlasting_engines(self, begun: Begun) -> list[Episode]:
         """After a loss all episodes are played again. With only the rest, an engine would batch and round otherwise."""
@@ -103,5 +100,5 @@ class Rollouts:
             "response": episode.response,
             "answer": episode.task.answer,
             "reward": episode.reward,
-            "stop_reason": episode.completion.stop_reason,
+            "stop_reason": episode.stop_reason,
         }

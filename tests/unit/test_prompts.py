@@ -28,9 +28,7 @@ def test_there_is_one_bos_although_tokenizer_and_template_both_add_one():
 def test_only_sampled_tokens_are_trained_as_they_were_sampled():
     messages = [*user("1+1?"), {"role": "assistant", "content": "2"}, *user("again")]
     prompt, sampled = renderer().prompt(messages), [PIECES.index("a"), PIECES.index("b"), EOS]  # `ab` is a token too
-    sample = Episode(Task(messages), 0, prompt, Completion(sampled, [-1.0] * 3, "stop", [0] * 3), "ab", 1.0, {}).sample(
-        0
-    )
+    sample = Episode.of(Task(messages), 0, prompt, Completion(sampled, [-1.0] * 3, "stop", [0] * 3), "ab").sample(0)
     assert [token for token, trained in zip(sample.tokens, sample.trained, strict=True) if trained] == sampled
 
 

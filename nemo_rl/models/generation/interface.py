@@ -9,6 +9,8 @@ from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.errors import RunError
 from nemo_rl.models.recipe import Recipe
 
+StopReason = Literal["stop", "length"]
+
 
 class EngineLost(RunError):
     """The engines sample nothing more until they are replaced, which the next weight sync does."""
@@ -56,7 +58,7 @@ class Progress(NamedTuple):
 class Completion:
     tokens: list[int]  # with the stop token
     logprobs: list[float]
-    stop_reason: Literal["stop", "length"]
+    stop_reason: StopReason
     versions: list[int]  # of the weights that sampled each token
     retries: int = 0  # after errors of the engine
 

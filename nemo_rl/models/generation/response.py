@@ -1,11 +1,12 @@
 """A response in the making. It can outlast the weights, and the engine's request, that it began with."""
 
+from array import array
 from asyncio import Future
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from nemo_rl.errors import RunError
-from nemo_rl.models.generation.interface import Completion, Progress, Request, Sampling
+from nemo_rl.models.generation.interface import Completion, Progress, Request, Sampling, StopReason
 from nemo_rl.seeds import derive_seed
 
 Decode = Callable[[Sequence[int]], str]
@@ -23,9 +24,9 @@ class Response:
     expendable: bool = False  # the run does not wait for it, and must not suffer from it
     retries: int = 0
     _restarts: int = 0
-    _tokens: list[int] = field(default_factory=list)
-    _logprobs: list[float] = field(default_factory=list)
-    _versions: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.restart()
 
     def request(self, key: int) -> Request:
         """For what is still missing."""
@@ -47,7 +48,8 @@ class Response:
                 self.fail(RunError("new weights kept interrupting a response with a presence or frequency penalty"))
 
     def restart(self) -> None:
-        self._tokens, self._logprobs, self._versions = [], [], []
+        # A step can have a hundred million tokens in flight, and lists would take four times the memory.
+        self._tokens, self._logprobs, self._versions = array("i"), array("d"), array("i")
 
     def fail(self, error: Exception) -> None:
         if not self.result.done():
@@ -56,15 +58,15 @@ class Response:
     def extend(self, progress: Progress, version: int) -> None:
         """Take new tokens, and set the result if they end the response."""
         known = len(self._tokens)
-        self._tokens += progress.tokens
-        self._logprobs += progress.logprobs
-        self._versions += [version] * len(progress.tokens)
+        self._tokens.fromlist(progress.tokens)
+        self._logprobs.fromlist(progress.logprobs)
+        self._versions += array("i", [version]) * len(progress.tokens)
         end = self._end_of_a_stop_string(known)
         if end or progress.finished:
-            stopped = end or self._tokens[-1] in self.sampling.stop_tokens
+            reason: StopReason = "stop" if end or self._tokens[-1] in self.sampling.stop_tokens else "length"
             tokens, logprobs, versions = self._tokens[:end], self._logprobs[:end], self._versions[:end]
             self.result.set_result(
-                Completion(tokens, logprobs, "stop" if stopped else "length", versions, self.retries)
+                Completion(tokens.tolist(), logprobs.tolist(), reason, versions.tolist(), self.retries)
             )
 
     def _end_of_a_stop_string(self, known: int) -> int | None:
@@ -75,7 +77,7 @@ class Response:
         reach = max(len(string.encode()) for string in strings)  # a token has at least one byte
 
         def count(start: int, end: int) -> int:
-            text = self.decode(self._tokens[max(0, start - reach) : end])
+            text = self.decode(self._tokens[max(0, start - reach) : end].tolist())
             return sum(text.count(string) for string in strings)
 
         if not count(first, len(self._tokens)):

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -28,19 +29,26 @@ class _Piece(NamedTuple):
 
 
 def plan(
-    batch: Batch, ranks: int, budget: Budget, *, packed: bool = True, whole_groups: bool = False
+    batch: Batch,
+    ranks: int,
+    budget: Budget,
+    *,
+    only: Iterable[int] | None = None,
+    packed: bool = True,
+    whole_groups: bool = False,
 ) -> list[list[list[int]]]:
     """The sample indices of each micro-batch of each rank. Ranks get equally many, of about equal cost.
 
     A group stays whole, so that its prompt is computed once, unless it exceeds the budget or a rank would be idle.
     With `whole_groups` it stays whole even then.
     """
+    samples = list(range(len(batch)) if only is None else only)
     if not packed and budget.unit == "tokens":  # rows are padded to the longest
-        budget = Budget(max(1, budget.limit // int(batch.lengths.max())), "samples")
+        budget = Budget(max(1, budget.limit // int(batch.lengths[samples].max())), "samples")
     sequences = [tokens.numpy() for tokens in batch.split("tokens")]
     largest_piece = Budget(len(batch), "samples") if whole_groups else budget
-    pieces = [piece for group in batch.groups() for piece in _cut(group, sequences, largest_piece)]
-    while len(pieces) < min(ranks, len(batch)) and not whole_groups:
+    pieces = [piece for group in batch.groups(samples) for piece in _cut(group, sequences, largest_piece)]
+    while len(pieces) < min(ranks, len(samples)) and not whole_groups:
         largest = max(pieces, key=lambda piece: (len(piece.samples) > 1, piece.tokens))
         pieces.remove(largest)
         pieces += _cut(largest.samples, sequences, Budget(math.ceil(len(largest.samples) / 2), "samples"))

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -59,12 +60,10 @@ class Policy:
     ) -> Outputs:
         """The named outputs as columns of the batch: 0 at untrained tokens, and in samples outside `only`."""
         self.residency.claim(self)
-        samples = range(len(batch)) if only is None else only
-        chosen = batch.select(samples)
-        shares = self._plan(chosen, whole_groups)
+        shares = self._plan(batch, only, whole_groups)
         with needing_memory(f"computing the {self._role}'s {' and '.join(needs)}", self._advice.inference):
-            results = self._run("forward", chosen, shares, frozenset(needs), adapted)
-        order = batch.token_indices([samples[index] for share in shares for micro in share for index in micro])
+            results = self._run("forward", batch, shares, frozenset(needs), adapted)
+        order = batch.token_indices([index for share in shares for micro in share for index in micro])
         order = order[batch["trained"][order]]
         flat = {name: torch.cat([outputs[name] for share in results for outputs in share]) for name in needs}
         return {name: torch.zeros(len(batch["tokens"])).index_put((order,), flat[name]) for name in needs}
@@ -73,17 +72,17 @@ class Policy:
         """One optimizer step on the whole batch."""
         self.residency.claim(self)
         weights, samples = weigh(batch, loss)
-        kept = batch.with_columns(weight=weights).select(samples)
-        shares = (kept["weight"] if weights.any() else kept["trained"]).double()  # in the logged means
-        kept, total = kept.with_columns(share=shares), float(shares.sum()) or 1
+        share = weights if weights.any() else batch["trained"] & batch.spread(torch.arange(len(batch)) == samples[0])
+        batch = batch.with_columns(weight=weights, share=share)  # a token's share in the logged means
+        total, shares = float(share.numpy().sum(dtype="float64")) or 1, self._plan(batch, samples, loss.whole_groups)
         with needing_memory(f"training the {self._role}", self._advice.training):
-            updates: list[Update] = self._run("train", kept, self._plan(kept, loss.whole_groups), loss, learning_rate)
+            updates: list[Update] = self._run("train", batch, shares, loss, learning_rate)
 
         applied = self._count(updates[0].grad_norm)
         return {name: sum(update.sums[name] for update in updates) / total for name in updates[0].sums} | {
             "loss": sum(update.loss for update in updates),
             "grad_norm": updates[0].grad_norm,
-            "skipped_samples": len(batch) - len(kept),
+            "skipped_samples": len(batch) - len(samples),
             "skipped_updates": int(not applied),
         }
 
@@ -131,15 +130,19 @@ class Policy:
     def release(self) -> None:
         self.workers.call("run", self._role, "release")
 
-    def _plan(self, batch: Batch, whole_groups: bool) -> list[list[list[int]]]:
-        return plan(batch, self._replicas, self._budget, packed=self._packed, whole_groups=whole_groups)
+    def _plan(self, batch: Batch, only: Sequence[int] | None, whole_groups: bool) -> list[list[list[int]]]:
+        return plan(batch, self._replicas, self._budget, only=only, packed=self._packed, whole_groups=whole_groups)
 
     def _run(self, method: str, batch: Batch, shares: list[list[list[int]]], *args: Any) -> list[Any]:
         """One result for each replica of the model. Ranks go by stage, then replica, then context, then tensor."""
-        micro_batches = [[batch.select(micro) for micro in share] for share in shares]
         width = self._sizes.tensor * self._sizes.context
+
+        @lru_cache(maxsize=1)  # so that the driver never holds a second copy of the whole batch
+        def micro_batches(replica: int) -> list[Batch]:
+            return [batch.select(micro) for micro in shares[replica]]
+
         results = self.workers.map(
-            "run", lambda rank: (self._role, method, micro_batches[rank // width % self._replicas], *args)
+            "run", lambda rank: (self._role, method, micro_batches(rank // width % self._replicas), *args)
         )
         return results[-width * self._replicas :: width]
 

@@ -155,7 +155,9 @@ class Trainer:
             terms = loss.terms(trained, outputs)
             terms["loss"] = terms["loss"] * trained["weight"]
             for name, term in terms.items():
-                sums[name] += (term.detach() * (1 if name == "loss" else trained["share"])).sum(dtype=torch.float64)
+                sums[name] += (term.detach() * (1 if name == "loss" else trained["share"].double())).sum(
+                    dtype=torch.float64
+                )
             return terms["loss"].sum()
 
         # Ranks that hold the same activations must drop the same ones.
