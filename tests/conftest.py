@@ -2,10 +2,13 @@ import functools
 import importlib.util
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
+
+from nemo_rl.config.logger import TRACKERS
 
 # Workers import `tests.support`.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
@@ -34,6 +37,10 @@ def pytest_runtest_setup(item):
 
         if not is_installed():
             _missing("Slurm is not installed: apt-get install slurmctld slurmd slurm-client munge")
+    if item.get_closest_marker("trackers") and not all(map(importlib.util.find_spec, TRACKERS)):
+        _missing("a tracker's client is not installed: uv sync --all-extras")
+    if item.get_closest_marker("browser") and not shutil.which("chromium"):
+        _missing("Chromium is not on the PATH: apt-get install chromium")
     if item.get_closest_marker("gpu"):
         import torch
 

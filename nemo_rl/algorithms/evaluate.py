@@ -7,6 +7,7 @@ from typing import Any
 
 from nemo_rl.algorithms.evaluation.scoring import Scoring
 from nemo_rl.algorithms.notices import give_notices, idle_in_sampling
+from nemo_rl.algorithms.observing.recorder import Recorder
 from nemo_rl.algorithms.placement import place, policy_shape
 from nemo_rl.algorithms.preflight import plan_budget, plan_model
 from nemo_rl.algorithms.roles import open_roles
@@ -24,6 +25,7 @@ from nemo_rl.metrics import Metrics, timed
 from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.tracking.console import Console
 from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
+from nemo_rl.tracking.trackers import require_clients
 from nemo_rl.user_code import import_plugins
 
 log = logging.getLogger("nemo_rl")
@@ -35,11 +37,12 @@ def evaluate(config: RunConfig) -> dict[str, float]:
     """Evaluate `policy.model_name`, and return the line that is written to `metrics.jsonl`."""
     if config.algorithm != "eval":
         raise UserError(f"this config was loaded for {config.algorithm}: load it for eval")
+    require_clients(config)
     import_plugins(config.plugins)
     options, times = config.eval, Metrics()
     seed = config.seed if options.seed is None else options.seed
     with ExitStack() as stack:
-        console = stack.enter_context(Console().open())
+        console = stack.enter_context(Console(config.logger).open())
         reward = stack.enter_context(open_reward(config)) if "accuracy" in options.metrics else None
         scoring = Scoring(options, _open_functions(config, stack))
         shape, model = policy_shape(config), plan_model(config)
@@ -50,6 +53,7 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         for part in filter(None, [reward, scoring]):
             part.check(tasks)
         folder = _take_folder(config, stack)
+        recorder = stack.enter_context(Recorder.open(config, folder, console))
         give_notices(config, shape, *idle_in_sampling(config, plan.engine, shapes))
         console.say(f"{plan.example(tasks[0])}\nEvaluating {config.policy.model_name} on {len(tasks)} prompts")
 
@@ -59,8 +63,9 @@ def evaluate(config: RunConfig) -> dict[str, float]:
             with timed(times, "validation"):
                 episodes = rollouts.play(tasks, plan.sampling, options.num_tests_per_prompt, "validation")
 
-        set_aside(folder.records(), folder.path)
+        set_aside([*folder.records(), *folder.trackers()], folder.path)
         folder.begin(uuid.uuid4().hex, "eval", config.to_yaml(), 0)
+        recorder.begin()
         answers = [
             rollouts.record(e) | {"dataset": e.task.dataset} | ({} if reward else {"reward": None}) for e in episodes
         ]
@@ -68,7 +73,7 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         scores = scoring.each(episodes)
         folder.write_rows("validation", 0, [row | {"metrics": own} for row, own in zip(answers, scores, strict=True)])
         figures = scoring.overall(episodes, scores)
-        folder.log(0, figures | times)
+        recorder.record(0, figures | times)
         console.say(f"{_table(figures)}\nAnswers: {folder.path / 'validation' / 'step_0.jsonl'}")
     return figures | times
 

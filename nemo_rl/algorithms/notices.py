@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from nemo_rl.algorithms.placement import Placement, holds_a_reference, needs_processes, place
+from nemo_rl.config.logger import TRACKERS
 from nemo_rl.config.policy import ModelConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import ALGORITHMS, RunConfig
@@ -24,7 +25,10 @@ Idle = Iterator[tuple[str, list[str]]]
 _COLUMNS = {"sft": ["response_key", "text_key"], "dpo": ["chosen_key", "rejected_key"]}
 _IN_EVALUATION = ("max_tokens_per_micro_batch", "hf_config_overrides")
 _COLUMNS["rm"] = _COLUMNS["dpo"]
-_WITHOUT_RAY = "one worker runs in this process, without Ray", ["cluster.ray", "cluster.network", "recovery"]
+_WITHOUT_RAY = (
+    "one worker runs in this process, without Ray",
+    ["cluster.ray", "cluster.network", "recovery", "profile.ray_timeline"],
+)
 _AT_RAYS_START = ("ray.object_store_memory", "ray.dashboard_port", "network.port_range")
 
 
@@ -76,7 +80,26 @@ def _idle(config: RunConfig) -> Idle:
     for key in ("dataset_class", "sampler"):
         if not getattr(config.data, key):
             yield f"data.{key} is not set", [f"data.{key.removesuffix('_class')}_kwargs"]
+    yield from _idle_in_logging(config)
     yield from _idle_in_evaluation(config) if own == "eval" else _idle_in_training(config)
+
+
+def _idle_in_logging(config: RunConfig) -> Idle:
+    logger = config.logger
+    for name in (name for name in TRACKERS if name not in logger.trackers):
+        yield f"logger.{name}.enabled is false", [f"logger.{name}"]
+    if not logger.trackers:
+        yield "no tracker is enabled", _under("logger", "num_samples", "sample_period", "tracker_timeout")
+    if config.algorithm in _COLUMNS:
+        yield f"{config.algorithm} samples nothing", _under("logger", "num_samples", "sample_period")
+    if not logger.file:
+        yield "logger.file is false", _under("logger", "log_file", "format")
+    if config.algorithm == "eval":
+        yield "eval trains nothing", ["profile", *_under("logger", "peak_tflops", "sample_period")]
+    if not config.profile.steps:
+        yield "profile.steps is empty", ["profile"]
+    if not (config.profile.tool or config.profile.memory):
+        yield "no worker records anything", ["profile.ranks"]
 
 
 def _idle_in_training(config: RunConfig) -> Idle:

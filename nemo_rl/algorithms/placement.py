@@ -36,6 +36,11 @@ def needs_processes(config: RunConfig, backend: str) -> bool:
     return bool(config.max_staleness) or config.serves or backend != "builtin"
 
 
+def parks(shapes: Placement, home: str, backend: str) -> bool:
+    """Whether a model leaves its GPUs between turns, by default. vLLM and SGLang reserve a fixed share of theirs."""
+    return home == "policy" and "generation" not in shapes and backend != "builtin" and bool(shapes[home].gpus_per_node)
+
+
 def holds_a_reference(config: RunConfig) -> bool:
     """With LoRA, the reference is the policy with its adapter off."""
     options = getattr(config, config.algorithm)

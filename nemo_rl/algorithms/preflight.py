@@ -31,6 +31,7 @@ from nemo_rl.user_code import UserCode
 
 log = logging.getLogger("nemo_rl")
 
+DEFAULT_BATCH_SIZE = 32  # without sampling
 _DEFAULT_MAX_SEQ_LEN = 4096
 _DEFAULT_BUDGET = {"cpu": Budget(2048, ample=1024), "cuda": Budget(8192)}
 
@@ -81,7 +82,7 @@ def plan_model(config: RunConfig, head: Literal["tokens", "scalar"] = "tokens") 
     generation = type(original)(
         bos_token_id=original.bos_token_id, pad_token_id=tokenizer.pad_token_id, eos_token_id=sorted(stops)
     )
-    return ModelPlan(recipe, model, generation, template, _max_seq_len(config, text))
+    return ModelPlan(recipe, model, generation, template, max_seq_len(config, text))
 
 
 def pin_input(config: RunConfig, name: str, key: str) -> str:
@@ -131,7 +132,7 @@ def _check_overrides(recipe: Recipe, model: Any) -> None:
         log.warning("With %s.attn_implementation, rows are padded and prompts are not shared in training.", key)
 
 
-def _max_seq_len(config: RunConfig, model: Any) -> int:
+def max_seq_len(config: RunConfig, model: Any) -> int:
     context, chosen = getattr(model, "max_position_embeddings", None), config.policy.max_seq_len
     if context and chosen and chosen > context:
         raise UserError(f"policy.max_seq_len is {chosen}, but the model's context has {context} tokens")
@@ -193,11 +194,21 @@ def validation_rows(config: RunConfig, rows: int, per_step: int) -> list[int]:
     return [index * rows // count for index in range(count)]
 
 
+def check_updates(config: RunConfig, size: int) -> None:
+    if (samples := config.rl.samples_per_step) % size:
+        raise UserError(f"{config.algorithm}.global_batch_size ({size}) must divide a step's {samples} samples")
+
+
+def derived_size(config: RunConfig, workers: int) -> int:
+    """What `gradient_accumulation_steps` makes of an update, or 0 without it."""
+    options, replicas = config.training, workers // config.policy.layout.sizes.per_replica
+    return (options.micro_batch_size or 0) * (options.gradient_accumulation_steps or 0) * replicas
+
+
 def update_size(config: RunConfig, default: int, workers: int, resumed: Checkpoint | None) -> int:
     """Samples per update. Without `global_batch_size` a resumed run keeps its own, whatever the layout is now."""
     options, section = config.training, config.algorithm
-    replicas = workers // config.policy.layout.sizes.per_replica
-    derived = (options.micro_batch_size or 0) * (options.gradient_accumulation_steps or 0) * replicas
+    replicas, derived = workers // config.policy.layout.sizes.per_replica, derived_size(config, workers)
     if options.global_batch_size:
         if options.gradient_accumulation_steps and derived != options.global_batch_size:
             log.warning(f"{section}.gradient_accumulation_steps has no effect: {section}.global_batch_size decides.")

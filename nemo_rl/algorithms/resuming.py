@@ -11,7 +11,7 @@ from nemo_rl.checkpoint.archive import Archive
 from nemo_rl.checkpoint.changes import refuse_changes
 from nemo_rl.checkpoint.mirror import newest_at
 from nemo_rl.checkpoint.store import Checkpoint, find_checkpoint
-from nemo_rl.config.output import CheckpointConfig
+from nemo_rl.config.checkpoint import CheckpointConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
 from nemo_rl.remote import fetch, is_url, list_files

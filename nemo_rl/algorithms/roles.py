@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
-from nemo_rl.algorithms.placement import Placement, needs_processes
+from nemo_rl.algorithms.placement import Placement, needs_processes, parks
 from nemo_rl.algorithms.preflight import plan_budget
 from nemo_rl.algorithms.sampling import Reward, SamplingPlan
 from nemo_rl.algorithms.shared_paths import shared_paths
@@ -20,6 +20,7 @@ from nemo_rl.distributed.patience import Patience
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import VirtualCluster, open_clusters
+from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.environments.reward_model import RewardModel
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.environments.single_turn import SingleTurn
@@ -90,15 +91,18 @@ class Roles:
             if home != "generation"
         }
 
+    @property
+    def workers(self) -> dict[str, WorkerGroup]:
+        return self._workers | {"generation": self.generation.workers}
+
     def shape(self, role: str) -> ClusterShape:
         return self._shapes[self._home(role)]
 
     def add(self, role: str, spec: ModelSpec, budget: Budget) -> Policy:
         home = self._home(role)
-        if spec.offload.parameters is None:  # unlike the built-in engine, the others reserve a fixed share
-            crowded = home == self._home("generation") and self._plan.engine.backend != "builtin"
-            parks = crowded and self._shapes[home].device.type == "cuda"
-            spec = replace(spec, offload=spec.offload.model_copy(update={"parameters": parks}))
+        if spec.offload.parameters is None:
+            parked = parks(self._shapes, home, self._plan.engine.backend)
+            spec = replace(spec, offload=spec.offload.model_copy(update={"parameters": parked}))
         return Policy(self._workers[home], role, spec, budget, self._residencies[home])
 
     def rollouts(self, policy: Policy, reward: Reward | None, seed: int, version: int = 0) -> Rollouts:

@@ -8,6 +8,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from nemo_rl.algorithms.best import Best
+from nemo_rl.algorithms.observing.meter import Meter
+from nemo_rl.algorithms.observing.processes import Workers, in_the_driver
+from nemo_rl.algorithms.observing.profiler import Profiler
+from nemo_rl.algorithms.observing.recorder import Recorder
 from nemo_rl.algorithms.result import RunResult
 from nemo_rl.algorithms.resuming import Start, find_start
 from nemo_rl.algorithms.saving import Saver
@@ -34,6 +38,13 @@ class Loop(Protocol):
     def models(self) -> Mapping[str, Policy]:
         """Those that are trained, by role."""
 
+    @property
+    def workers(self) -> Workers: ...
+
+    @property
+    def devices(self) -> int:
+        """Of all roles."""
+
     def step(self, step: int) -> Metrics: ...
 
     def validate(self, step: int) -> Metrics: ...
@@ -49,12 +60,18 @@ class Loop(Protocol):
 
 class Run:
     def __init__(
-        self, config: RunConfig, console: Console, stop: Stop, archive: Archive, contents: dict[str, str]
+        self,
+        config: RunConfig,
+        console: Console,
+        stop: Stop,
+        archive: Archive,
+        recorder: Recorder,
+        contents: dict[str, str],
     ) -> None:
         self.config, self.console, self._stop, self._archive = config, console, stop, archive
         self.total_steps = 0
         self.folder = RunFolder(config.log_dir)
-        self.folder.owner()  # refuses a newer format now
+        self.recorder, self.profiler = recorder, Profiler(config, self.folder)
         self._best, self._saver = Best(config), Saver(config, archive)
         self._description = describe(config, contents)
         self._go_on_from(find_start(config, archive, self._description))
@@ -71,7 +88,11 @@ class Run:
             folders |= {config.save_dir.resolve(): "checkpoint.save_dir", config.log_dir.resolve(): "logger.log_dir"}
             for folder, key in folders.items():
                 locks.enter_context(exclusive(folder, key))
-            yield cls(config, console, stop, locks.enter_context(Archive.open(config)), contents)
+            (records := RunFolder(config.log_dir)).owner()  # refuses a newer format now
+            archive = locks.enter_context(Archive.open(config))
+            yield cls(
+                config, console, stop, archive, locks.enter_context(Recorder.open(config, records, console)), contents
+            )
 
     def schedule(self, steps_per_epoch: int) -> bool:
         """Settle the run's length, and return whether any of it is left to do."""
@@ -128,6 +149,8 @@ class Run:
     def finish(self) -> RunResult:
         latest, model = self._saver.latest, self.folder.model if self.config.checkpoint.export_final else None
         assert latest, "the last step is always saved"
+        if not self._has_begun and self.folder.owner().get("run_id") == self._id:  # so that trackers catch up
+            self.recorder.begin()
         if self._archive.holds(latest):
             self._archive.copy(self._best.step)
         self._saver.export_if_due(latest)
@@ -160,17 +183,21 @@ class Run:
         options, validates, longest = self.config.training, self.config.data.validates, 0.0
         if validates and options.val_at_start and not self.resumed:
             self._log(0, self._validate(loop, 0))
+        here, saving = in_the_driver(loop.workers), Metrics()
+        meter = Meter(loop.models["policy"], here, loop.devices, self.config.logger.peak_tflops)
         for step in self.steps:
-            metrics, is_last = Metrics(), step == self.total_steps
-            with timed(metrics, "step"):
+            metrics, saving, is_last = saving, Metrics(), step == self.total_steps
+            with self.profiler.recording(step, here, loop.workers), timed(metrics, "step"):
                 metrics |= loop.step(step)
+            metrics |= meter.read(loop.workers, metrics)
             if validates and (is_last or (options.val_period and step % options.val_period == 0)):
                 metrics |= self._validate(loop, step)
             self._log(step, metrics)
             longest = max(longest, metrics["time/step"] + metrics.get("time/validation", 0))
             is_saved = self._saver.is_due(step) or is_last or self._best.step == step
             if is_saved:
-                self._save(loop, step)
+                with timed(saving, "save"):
+                    self._save(loop, step)
             self._done = step  # only now, so that a save which keeps failing is no progress
             if not is_last and self._stop.is_due(longest + (self._saver.longest_seconds or longest)):
                 if not is_saved:
@@ -190,12 +217,14 @@ class Run:
             exports = CheckpointStore(self.config.export_dir).steps()
             set_aside([path for path in exports if step_of(path) > done * continues], self.config.export_dir)
         if not self._has_begun and not (continues and self.folder.owner().get("run_id") == self._id):
-            set_aside(records, self.folder.path)
+            set_aside([*records, *self.folder.trackers()], self.folder.path)
         elif later and self.config.checkpoint.resume != "auto":  # going back on purpose, from a history that was whole
             set_aside(records, self.folder.path, copy=True)
+            set_aside(self.folder.trackers(), self.folder.path)
         if self.folder.model.exists():  # it is of a step that is about to be passed
             set_aside([self.folder.model], self.folder.path)
         self.folder.begin(self._id, self.config.algorithm, self.config.to_yaml(), done if self.resumed else -1)
+        self.recorder.begin()
         self._has_begun = True
         if self.resumed:
             self.console.say(f"Resuming from {self.resumed.folder}")
@@ -209,7 +238,7 @@ class Run:
         return metrics
 
     def _log(self, step: int, metrics: Metrics) -> None:
-        self.folder.log(step, metrics)
+        self.recorder.record(step, metrics)
         self.console.step(step, self.total_steps, metrics)
         self._best.note(step, metrics)
 

@@ -19,6 +19,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import EngineSpec, Sampling
 from nemo_rl.models.generation.layout import check_replicas
 from nemo_rl.models.generation.vllm import settings as vllm
+from nemo_rl.models.recipe import Recipe
 from nemo_rl.tracking.text import abridged
 
 _PRECISIONS: dict[str, Precision] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -68,21 +69,27 @@ def plan_sampling(config: RunConfig, model: ModelPlan, shapes: Placement) -> Sam
     return SamplingPlan(_plan_engine(config, model, shapes), sampling, renderer)
 
 
-def _plan_engine(config: RunConfig, model: ModelPlan, shapes: Placement) -> EngineSpec:
-    options, shape = config.generation, shapes.get("generation", shapes["policy"])
-    backend, precision = _choose_backend(config, shape), config.policy.precision
+def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: Placement) -> EngineSpec:
+    backend, precision = _choose_backend(config, shapes.get("generation", shapes["policy"])), config.policy.precision
     if backend != "builtin":
-        precision = _PRECISIONS.get(getattr(options, f"{backend}_cfg").dtype, precision)
-    spec = EngineSpec(backend, replace(model.recipe, lora=LoraConfig()), precision, model.max_seq_len, options)
-    if options.urls:
+        precision = _PRECISIONS.get(getattr(config.generation, f"{backend}_cfg").dtype, precision)
+    return EngineSpec(backend, replace(recipe, lora=LoraConfig()), precision, max_seq_len, config.generation)
+
+
+def _plan_engine(config: RunConfig, model: ModelPlan, shapes: Placement) -> EngineSpec:
+    spec, shape = (
+        choose_engine(config, model.recipe, model.max_seq_len, shapes),
+        shapes.get("generation", shapes["policy"]),
+    )
+    if spec.options.urls:
         from nemo_rl.models.generation import remote
 
         remote.check(spec)
-    elif backend == "sglang":
+    elif spec.backend == "sglang":
         from nemo_rl.models.generation.sglang import settings as sglang
 
         sglang.check(spec, shape.device)
-    elif backend == "vllm":
+    elif spec.backend == "vllm":
         vllm.check(spec, shape.device)
     check_replicas(spec, shape.world_size)
     return spec

@@ -5,6 +5,7 @@ from importlib import import_module
 from nemo_rl.algorithms.result import RunResult
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
+from nemo_rl.tracking.trackers import require_clients
 from nemo_rl.user_code import import_plugins
 
 
@@ -12,5 +13,6 @@ def train(config: RunConfig) -> RunResult:
     """Run the config's algorithm to its last step, from the newest checkpoint if there is one."""
     if config.algorithm == "eval":
         raise UserError("this config was loaded for eval: pass it to nemo_rl.evaluate")
+    require_clients(config)
     import_plugins(config.plugins)
     return import_module(f"nemo_rl.algorithms.{config.algorithm}").train(config)

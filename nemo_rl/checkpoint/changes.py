@@ -14,6 +14,7 @@ _HARMLESS = (
     "name",
     "cluster.*",
     "logger.*",
+    "profile.*",
     "checkpoint.*",
     "recovery.*",
     "data.dataset_name",

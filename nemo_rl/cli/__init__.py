@@ -3,14 +3,16 @@
 import argparse
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
-from nemo_rl.cli import algorithm, config, download, export, score
+from nemo_rl.cli import algorithm, config, doctor, download, export, plan, report, score
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.tracking.text import printable
 
 COMMANDS = dict.fromkeys(algorithm.SUMMARIES, algorithm)
 COMMANDS |= {"config": config, "download": download, "score": score, "export": export}
+COMMANDS |= {"plan": plan, "report": report, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,6 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         COMMANDS[args.command].run(args)
     except (UserError, RunError) as error:
+        from nemo_rl.config.logger import is_debugging
+
+        if is_debugging():
+            print(printable(traceback.format_exc()), file=sys.stderr)
         print(printable(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:

@@ -7,12 +7,14 @@ from typing import Self
 import yaml
 from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
+from nemo_rl.config.checkpoint import CheckpointConfig
 from nemo_rl.config.cluster import ClusterConfig
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.evaluation import EvalConfig
 from nemo_rl.config.generation import GenerationConfig
-from nemo_rl.config.output import CheckpointConfig, LoggerConfig
+from nemo_rl.config.logger import LoggerConfig
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.config.profile import ProfileConfig
 from nemo_rl.config.recovery import RecoveryConfig
 from nemo_rl.config.rl import GRPOConfig, PPOConfig, RLConfig
 from nemo_rl.config.section import Section
@@ -42,6 +44,7 @@ class RunConfig(Section):
     ppo: PPOConfig = PPOConfig()
     eval: EvalConfig = EvalConfig()
     logger: LoggerConfig = LoggerConfig()
+    profile: ProfileConfig = ProfileConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     _algorithm: str = PrivateAttr()

@@ -88,7 +88,7 @@ class RayCluster:
             gather([w.host("join_rendezvous", address) for w in workers[first : first + size]])
         gather([w.host("build", worker, *args) for w in workers])
         again = partial(self.start, role, worker, *args, collective=collective, replicas=replicas)
-        return WorkerGroup(workers, slots, again)
+        return WorkerGroup(workers, slots, again, [partial(worker.host, "measure") for worker in workers])
 
     @staticmethod
     def check(clusters: Sequence["RayCluster"], paths: Mapping[str, Path]) -> None:

@@ -15,9 +15,11 @@ import torch
 from nemo_rl.config.cluster import ResourcesConfig
 from nemo_rl.distributed.allocation import usable_cores
 from nemo_rl.distributed.faults import WorkerFault, WorkerLost, is_out_of_memory
+from nemo_rl.distributed.instruments import Instruments
 from nemo_rl.distributed.network import LOOPBACK, address_of, direct_collectives
 from nemo_rl.distributed.slot import Address, Rendezvous, Slot, keep_collectives_on_loopback, keep_to_share
 from nemo_rl.distributed.watchdog import Watchdog
+from nemo_rl.distributed.worker_group import name_of
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.user_code import import_plugins
 
@@ -57,7 +59,7 @@ class Host:
         import_plugins(plugins)
 
     def take(self, slot: Slot) -> None:
-        self._slot = slot
+        self._slot, self._instruments = slot, Instruments(slot.device)
         self._rendezvous = Rendezvous(slot)
 
     def open_rendezvous(self, on_one_machine: bool) -> Address:
@@ -70,10 +72,17 @@ class Host:
         self._worker = worker(self._slot, *args)
 
     def call(self, method: str, *args: Any) -> Any:
+        name = " ".join(name_of(method, args))
+        # Ray's own wrapper of this does nothing unless a variable was set when the cluster started.
+        on_timeline = ray._private.worker.global_worker.core_worker.profile_event(name.encode())
         try:
-            return getattr(self._worker, method)(*args)
+            with on_timeline, self._instruments.label(name):
+                return getattr(self._worker, method)(*args)
         finally:
             gc.enable()
+
+    def measure(self, method: str, *args: Any) -> Any:
+        return getattr(self._instruments, method)(*args)
 
 
 class RayWorker:
@@ -88,7 +97,7 @@ class RayWorker:
         return self._future(getattr(self._actor, method).remote(*args), is_first=True)
 
     def call(self, method: str, *args: Any) -> Future[Any]:
-        kind = method, *(name for name in args[:2] if isinstance(name, str))  # a role, and what it is to do
+        kind = name_of(method, args)
         is_first = kind not in self._called
         self._called.add(kind)
         return self._future(self._actor.call.remote(method, *args), is_first)

@@ -1,11 +1,15 @@
 """One worker per slot, called in the same way whether it is a Ray actor or lives in this process."""
 
+import logging
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any, Protocol, TypeVar
 
 from nemo_rl.distributed.faults import WorkerFault, WorkerLost
 from nemo_rl.distributed.slot import Slot
+
+log = logging.getLogger("nemo_rl")
 
 T = TypeVar("T")
 
@@ -37,10 +41,14 @@ class LocalWorker:
 
 class WorkerGroup:
     def __init__(
-        self, workers: Sequence[Worker], slots: Sequence[Slot], again: Callable[[], "WorkerGroup"] | None = None
+        self,
+        workers: Sequence[Worker],
+        slots: Sequence[Slot],
+        again: Callable[[], "WorkerGroup"] | None = None,
+        instruments: Sequence[Callable[..., Future[Any]]] = (),
     ) -> None:
-        """`again` starts new workers in the same slots, where workers are processes."""
-        self.workers, self.slots, self.again = list(workers), list(slots), again
+        """Where workers are processes, `again` starts new ones in the same slots, and `instruments` measure each."""
+        self.workers, self.slots, self.again, self.instruments = list(workers), list(slots), again, instruments
 
     def __len__(self) -> int:
         return len(self.workers)
@@ -51,11 +59,20 @@ class WorkerGroup:
 
     def map(self, method: str, arguments: Callable[[int], Sequence[Any]]) -> list[Any]:
         """Like `call`, with each rank's own arguments."""
-        return gather([worker.call(method, *arguments(rank)) for rank, worker in enumerate(self.workers)])
+        start = time.perf_counter()
+        results = gather([worker.call(method, *(given := arguments(rank))) for rank, worker in enumerate(self.workers)])
+        name = " ".join(name_of(method, given))
+        log.debug("%s took %.3f s on %d workers", name, time.perf_counter() - start, len(self))
+        return results
 
     def stop(self) -> None:
         for worker in self.workers:
             worker.stop()
+
+
+def name_of(method: str, args: Sequence[Any]) -> tuple[str, ...]:
+    """With the role and what it is to do, where a call has those."""
+    return method, *(name for name in args[:2] if isinstance(name, str))
 
 
 def gather(futures: Sequence[Future[T]]) -> list[T]:

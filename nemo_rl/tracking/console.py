@@ -1,14 +1,23 @@
-"""What a run shows in the terminal: a progress bar, a line a step, and notices."""
+"""What a run shows in the terminal and writes to its log: a line a step, notices and warnings."""
 
 import logging
+import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from nemo_rl.config.logger import LoggerConfig, is_debugging
+from nemo_rl.errors import RunError, UserError
 from nemo_rl.tracking.text import printable
 
+_LABELS = {
+    logging.DEBUG: ("debug: ", "dim"),
+    logging.WARNING: ("notice: ", "yellow"),
+    logging.ERROR: ("WARNING: ", "bold red"),
+}
 # The metrics that a step's line shows, where it has them.
 _SHOWN = {
     "train/reward": "reward {:.3f}",
@@ -28,9 +37,14 @@ _SHOWN = {
 
 
 class Console(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self._console = rich.console.Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    def __init__(self, options: LoggerConfig) -> None:
+        super().__init__("DEBUG" if is_debugging() else options.level)
+        self.setFormatter(logging.Formatter(options.format))
+        self._options, self._unwritten = options, list[str]()
+        self._file: Path | None = None
+        self._console = rich.console.Console(
+            markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=not options.console
+        )
         self._bar = Progress(
             "{task.description}",
             BarColumn(),
@@ -40,26 +54,49 @@ class Console(logging.Handler):
             transient=True,
             speed_estimate_period=24 * 3600,  # the default forgets any step that takes over 30 s
             refresh_per_second=2,
-            disable=not self._console.is_terminal,
+            disable=not self._console.is_terminal or self.level > logging.INFO,
         )
         self._task = self._bar.add_task("Starting", total=None)
 
     @contextmanager
     def open(self) -> Iterator["Console"]:
-        logging.getLogger("nemo_rl").addHandler(self)
+        logger = logging.getLogger("nemo_rl")
+        level = logger.level
+        logger.addHandler(self)
+        logger.setLevel(logging.DEBUG if self.level == logging.DEBUG else level)
         try:
             with self._bar:
                 yield self
+        except Exception as error:  # the caller shows it
+            is_explained = isinstance(error, UserError | RunError) and self.level > logging.DEBUG
+            self._write(_record(logging.ERROR, str(error) if is_explained else traceback.format_exc()))
+            raise
         finally:
-            logging.getLogger("nemo_rl").removeHandler(self)
+            logger.removeHandler(self)
+            logger.setLevel(level)
+
+    def write_to(self, folder: Path) -> None:
+        """Once the folder is this run's. What was said before goes there too."""
+        if self._options.file:
+            path = folder / Path(self._options.log_file).expanduser()
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.open("a").close()
+            except OSError as error:
+                raise UserError(f"logger.log_file: cannot write {path}: {error.strerror}") from error
+            self._file = path.absolute()
 
     def emit(self, record: logging.LogRecord) -> None:
-        label, style = ("WARNING", "bold red") if record.levelno >= logging.ERROR else ("notice", "yellow")
-        self.say(f"{label}: {record.getMessage()}", style)
+        label, style = _LABELS.get(record.levelno, ("", None))
+        text, encoding = printable(label + record.getMessage()), self._console.encoding
+        # A character that the locale lacks must not end a run.
+        self._console.print(text.encode(encoding, "backslashreplace").decode(encoding), style=style)
+        self._write(record)
 
-    def say(self, text: str, style: str | None = None) -> None:
-        encoding = self._console.encoding  # a character that the locale lacks must not end a run
-        self._console.print(printable(text).encode(encoding, "backslashreplace").decode(encoding), style=style)
+    def say(self, text: str) -> None:
+        """Not through the logger, or a program's own handlers would show it again."""
+        if self.level <= logging.INFO:
+            self.handle(_record(logging.INFO, text))
 
     def track(self, description: str, steps: range) -> Iterator[int]:
         self._bar.reset(self._task, description=description, total=len(steps))
@@ -75,3 +112,15 @@ class Console(logging.Handler):
         shown = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics and key != repeated]
         self.say(" | ".join([f"step {step:>{len(str(total))}}/{total}", *shown]))
         self._bar.update(self._task, completed=step)
+
+    def _write(self, record: logging.LogRecord) -> None:
+        self._unwritten += [printable(self.format(record)) + "\n"] * self._options.file
+        if self._file:
+            lines, self._unwritten = self._unwritten, []
+            # A full disk is reported by the files that matter.
+            with suppress(OSError), self._file.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(lines)
+
+
+def _record(level: int, text: str) -> logging.LogRecord:
+    return logging.LogRecord("nemo_rl", level, __file__, 0, text, None, None)

@@ -4,28 +4,34 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 
+from nemo_rl.config.logger import TRACKERS
 from nemo_rl.errors import RunError, UserError
 
 log = logging.getLogger("nemo_rl")
 
 FORMAT_VERSION = 1
+KINDS = ("rollouts", "validation")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
-        self._metrics = path / "metrics.jsonl"
+        self.metrics = path / "metrics.jsonl"
+        self.report = path / "report.html"
+        self.profile = path / "profile"
         self._config = path / "config.yaml"
         self._marker = path / "run.json"
 
@@ -36,36 +42,53 @@ class RunFolder:
             raise UserError(f"logger.log_dir: {self.path} was written by a newer release")
         return marker
 
+    def config(self) -> dict[str, Any]:
+        return yaml.safe_load(self._config.read_bytes())
+
     def records(self) -> list[Path]:
         """What an earlier run has written here."""
-        paths = [self._config, self._metrics, self.path / "rollouts", self.path / "validation", self.model]
-        return [path for path in paths if path.exists()]
+        paths = [self._config, self.metrics, *(self.path / kind for kind in KINDS), self.model]
+        return [path for path in [*paths, self.report, self.profile] if path.exists()]
+
+    def trackers(self) -> list[Path]:
+        """Their folders. Without its own, a tracker starts another run and gets every step."""
+        return [self.path / name for name in TRACKERS if (self.path / name / ".lock").exists()]
 
     def begin(self, run_id: str, algorithm: str, config: str, step: int) -> None:
         """Make ready to go on after `step`. What was logged past it is about to be done again."""
-        _replace(self._marker, _line({"format_version": FORMAT_VERSION, "run_id": run_id, "algorithm": algorithm}))
-        _replace(self._config, config)
-        _replace(self._metrics, "".join(_line(row) for row in self.history() if row["step"] <= step))
-        for kind in ("rollouts", "validation"):
-            for path in (self.path / kind).glob("step_*.jsonl"):
-                if (number := path.stem.removeprefix("step_")).isdecimal() and int(number) > step:
-                    path.unlink()
+        replace_text(self._marker, _line({"format_version": FORMAT_VERSION, "run_id": run_id, "algorithm": algorithm}))
+        replace_text(self._config, config)
+        replace_text(self.metrics, "".join(_line(row) for row in self.history() if row["step"] <= step))
+        for kind in KINDS:
+            for later in (own for own in self.steps_of(kind) if own > step):
+                self.rows_at(kind, later).unlink()
 
     def history(self) -> list[dict[str, Any]]:
-        lines = self._metrics.read_bytes().splitlines(keepends=True) if self._metrics.exists() else []
-        return [json.loads(line) for line in lines if line.endswith(b"\n")]  # a kill can cut the last one short
+        return list(_read(self.metrics))
 
-    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+    def steps_of(self, kind: str) -> list[int]:
+        names = (re.fullmatch(r"step_(0|[1-9][0-9]*)", path.stem) for path in (self.path / kind).glob("step_*.jsonl"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def read_rows(self, kind: str, step: int) -> Iterator[dict[str, Any]]:
+        return _read(self.rows_at(kind, step))
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
+        """Return the row as it is written."""
         finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}  # JSON has no NaN
-        with _writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
+        with _writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(_line({"step": step} | finite))
             file.flush()
             os.fsync(file.fileno())  # before a checkpoint can say that this step is done
+        return {"step": step} | finite
 
     def write_rows(self, kind: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
-        with _writing(path := self.path / kind / f"step_{step}.jsonl"):
+        with _writing(path := self.rows_at(kind, step)):
             path.parent.mkdir(exist_ok=True)
             path.write_text("".join(map(_line, rows)), encoding="utf-8")
+
+    def rows_at(self, kind: str, step: int) -> Path:
+        return self.path / kind / f"step_{step}.jsonl"
 
 
 @contextmanager
@@ -96,12 +119,22 @@ def set_aside(paths: list[Path], parent: Path, *, copy: bool = False) -> None:
     log.warning("Earlier files (%s) are now in %s.", ", ".join(path.name for path in paths), attic)
 
 
-def _replace(path: Path, text: str) -> None:
+def replace_text(path: Path, text: str) -> None:
     """Write so that a kill leaves the old text or the new."""
     partial = path.with_suffix(".partial")
     with _writing(path):
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="replace")
         partial.replace(path)
+
+
+def _read(path: Path) -> Iterator[dict[str, Any]]:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.endswith(b"\n") and line.strip():  # a kill can cut the last one short
+                    yield json.loads(line)
+            except ValueError as error:
+                raise UserError(f"{path}, line {number}: this is not JSON: {error}") from error
 
 
 @contextmanager

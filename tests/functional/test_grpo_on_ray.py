@@ -1,5 +1,6 @@
 """Whole runs of the `nemo-rl` command, with workers in processes of their own."""
 
+import gzip
 import ipaddress
 import json
 import os
@@ -12,9 +13,10 @@ import torch
 
 from nemo_rl import train
 from tests.support import vllm_settings
-from tests.support.runs import read_rows, start_command, toy_overrides, weights_of
+from tests.support.runs import read_rows, start_command, toy_overrides, untimed, weights_of
 
 WITH_EVERY_TERM = ["grpo.kl_coeff=0.1", "grpo.entropy_coeff=0.01", "grpo.global_batch_size=6", "grpo.adam_eps=1e-3"]
+PROFILE = "profile={steps: [2], ranks: [1], ray_timeline: true}"
 VLLM = ["generation.backend=vllm", f"generation.vllm_cfg={json.dumps(vllm_settings.OPTIONS)}"]
 
 
@@ -51,15 +53,29 @@ def assert_ended(family):
     assert not [member.cmdline() for member in alive if member.status() != psutil.STATUS_ZOMBIE]
 
 
+def assert_profiled(folder):
+    assert {path.name.split(".")[0] for path in folder.iterdir()} == {
+        "driver",
+        "policy_1",
+        "generation_1",
+        "ray_timeline",
+    }
+    trace = json.loads(gzip.decompress((folder / "policy_1.trace.json.gz").read_bytes()))["traceEvents"]
+    assert {"run policy train", "aten::mm"} <= {event.get("name") for event in trace}
+    timeline = json.loads((folder / "ray_timeline.json").read_text())
+    assert len({event["tid"] for event in timeline if event["name"] == "run policy train"}) == 2
+
+
 def test_two_workers_learn_what_one_does_and_leave_nothing_running(tmp_path, tiny_model, toy):
     overrides = [*toy_overrides(tmp_path, tiny_model()), *WITH_EVERY_TERM, "grpo.max_num_steps=3"]
-    process = start_command("grpo", *overrides, "cluster.workers_per_node=2")
+    process = start_command("grpo", *overrides, "cluster.workers_per_node=2", PROFILE)
     family = wait_for_step(process)
     finish(process)
     assert_ended(family)
+    assert_profiled(tmp_path / "run/profile/step_2")
 
     alone = train(toy(*WITH_EVERY_TERM, "grpo.max_num_steps=3", f"logger.log_dir={tmp_path}/alone"))
-    for ours, theirs in zip(read_rows(tmp_path / "run/metrics.jsonl"), alone.metrics, strict=True):
+    for ours, theirs in zip(untimed(read_rows(tmp_path / "run/metrics.jsonl")), untimed(alone.metrics), strict=True):
         assert ours.keys() == theirs.keys()
         for key in ours.keys() & {"train/reward", "train/loss", "train/kl", "train/grad_norm", "val/reward"}:
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-6), key

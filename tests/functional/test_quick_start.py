@@ -29,8 +29,9 @@ def test_the_gpu_recipe_runs_on_a_cpu_with_a_real_model(tmp_path, public_data):
 
 
 @pytest.mark.slow
-def test_the_quick_start_learns(tmp_path):
+def test_the_quick_start_learns_and_no_warning_stands(tmp_path):
     rows = run_example(tmp_path)
+    assert "up to the end" not in (tmp_path / "training.log").read_text()
     assert rows[-1]["val/accuracy"] - rows[0]["val/accuracy"] >= 0.25
 
 

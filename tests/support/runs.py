@@ -79,7 +79,9 @@ def stage_overrides(algorithm, folder, model):
 
 
 def untimed(rows):
-    return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in rows]
+    return [
+        {key: value for key, value in row.items() if not key.startswith(("time/", "perf/", "gpu/"))} for row in rows
+    ]
 
 
 def weights_of(checkpoint):

@@ -55,7 +55,7 @@ def test_an_engine_with_other_weights_sets_off_the_alarm(toy, capsys, monkeypatc
     train(toy("checkpoint.resume=never"))
     printed = capsys.readouterr().out
     assert "WARNING: THE SAMPLER AND THE TRAINER DISAGREE. At step 1" in printed
-    assert "passed grpo.max_logprob_error (0.1) in 2 of the steps" in printed
+    assert "WARNING: The sampler and the trainer disagree in 2 of the steps, up to the end" in printed
 
 
 def test_a_sampler_that_is_told_late_resumes_as_it_was(tmp_path):

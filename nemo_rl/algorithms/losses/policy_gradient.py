@@ -43,7 +43,10 @@ class PolicyGradientLoss:
         # Where a batch gets one update, the policy before the update is this very pass.
         old_logprobs = batch.columns.get("old_logprobs", logprobs.detach())
         ratio = token_ratio(logprobs, old_logprobs)
-        terms = self.surrogate(ratio, batch["advantages"]) | {"ratio": ratio}
+        terms = self.surrogate(ratio, batch["advantages"]) | {
+            "ratio": ratio,
+            "update_kl": k3(old_logprobs, logprobs.detach()),
+        }
         if self.correction:
             terms |= self.correction(batch, old_logprobs)
             terms["loss"] = terms["loss"] * terms["importance_weight"]

@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import partial
 
 from nemo_rl.algorithms.notices import give_notices, idle_in_sampling
-from nemo_rl.algorithms.preflight import describe_workers, plan_budget, trained_spec, update_size
+from nemo_rl.algorithms.observing.profiler import check_profile
+from nemo_rl.algorithms.planning.fitting import warn_of_memory
+from nemo_rl.algorithms.preflight import check_updates, describe_workers, plan_budget, trained_spec, update_size
 from nemo_rl.algorithms.result import RunResult, summary
 from nemo_rl.algorithms.rl.critic import Critic
-from nemo_rl.algorithms.rl.gap import GapAlarm
 from nemo_rl.algorithms.rl.loop import Method, RLLoop
 from nemo_rl.algorithms.rl.plan import Plan, make_plan
 from nemo_rl.algorithms.rl.validation import best_example
@@ -21,7 +22,6 @@ from nemo_rl.algorithms.stopping import Stop
 from nemo_rl.config.parallel import DTensorConfig, OffloadConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.patience import Patience
-from nemo_rl.errors import UserError
 from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.rollouts.buffer import Buffer
 from nemo_rl.tracking.console import Console
@@ -32,7 +32,7 @@ log = logging.getLogger("nemo_rl")
 def launch(config: RunConfig, method: Method) -> RunResult:
     with (
         Stop.listen(config.checkpoint.time_limit_minutes) as stop,
-        Console().open() as console,
+        Console(config.logger).open() as console,
         open_reward(config) as reward,
     ):
         plan = make_plan(config, reward, with_critic=method.value_loss is not None)
@@ -42,7 +42,7 @@ def launch(config: RunConfig, method: Method) -> RunResult:
                 _announce(run, plan, method, size)
                 run.train(partial(_open_loop, run, plan, method, reward, size))
             result = run.finish()
-        console.say(summary(result, *best_example(result, plan), *GapAlarm(config).summary(result.metrics)))
+        console.say(summary(result, *best_example(result, plan), *run.recorder.summary()))
     return result
 
 
@@ -77,19 +77,20 @@ def _start(run: Run, plan: Plan, method: Method, reward: Reward, roles: Roles, s
         options.max_staleness,
         run.total_steps,
     )
-    return RLLoop(run, plan, method, policy, reference, critic, buffer, size, GapAlarm(config))
+    return RLLoop(run, plan, method, policy, reference, critic, buffer, size, roles)
 
 
 def _announce(run: Run, plan: Plan, method: Method, size: int) -> None:
     config, options, shape, section = run.config, run.config.rl, plan.shapes["policy"], run.config.algorithm
-    if options.samples_per_step % size:
-        raise UserError(f"{section}.global_batch_size ({size}) must divide a step's {options.samples_per_step} samples")
+    check_updates(config, size)
     updates = options.samples_per_step // size * options.num_epochs_per_step
     idle = [("with one update per step the ratio is always 1", [f"{section}.clip_ratio"])] * (updates == 1)
     critic = config.ppo.critic
     if plan.critic and critic.num_epochs_per_step == 1 and critic.global_batch_size in (None, options.samples_per_step):
         idle.append(("with one update per step the values have not moved", ["ppo.value_clip_ratio"]))
+    check_profile(config, list(plan.shapes.values()), run.steps)
     give_notices(config, shape, *idle, *idle_in_sampling(config, plan.rollouts.engine, plan.shapes))
+    warn_of_memory(config, plan.shapes, plan.model.recipe.name)
     if keys := ", ".join(config.generation.reshaping):
         log.warning("train/logprob_error is not logged: with %s the sampler's distribution is another.", keys)
     if options.max_staleness and "generation" not in plan.shapes and config.generation.offload:

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from nemo_rl.algorithms.advantages import Estimator
+from nemo_rl.algorithms.observing.processes import Workers
 from nemo_rl.algorithms.rl.critic import Critic
-from nemo_rl.algorithms.rl.gap import GapAlarm
 from nemo_rl.algorithms.rl.kl_reward import KLReward
 from nemo_rl.algorithms.rl.plan import Plan
+from nemo_rl.algorithms.rl.samples import describe_samples
 from nemo_rl.algorithms.rl.validation import validate
+from nemo_rl.algorithms.roles import Roles
 from nemo_rl.algorithms.run import Run
 from nemo_rl.algorithms.schedule import minibatches
 from nemo_rl.batch import Batch
@@ -41,12 +42,20 @@ class RLLoop:
     critic: Critic | None
     buffer: Buffer
     update_size: int
-    alarm: GapAlarm
+    roles: Roles
 
     @property
     def models(self) -> dict[str, Policy]:
         """The reference is not among them: it stays the model that the run began with."""
         return {"policy": self.policy} | ({"critic": self.critic.model} if self.critic else {})
+
+    @property
+    def workers(self) -> Workers:
+        return self.roles.workers
+
+    @property
+    def devices(self) -> int:
+        return sum(shape.world_size for shape in self.plan.shapes.values())
 
     def step(self, step: int) -> Metrics:
         times, rollouts = Metrics(), self.buffer.rollouts
@@ -54,8 +63,10 @@ class RLLoop:
             with timed(times, "rollouts"):
                 episodes = self.buffer.take(step)
             with timed(times, "logprobs"):
-                batch, metrics = self._annotate(Batch.from_samples([e.sample(i) for i, e in enumerate(episodes)]))
+                batch = Batch.from_samples([e.sample(i) for i, e in enumerate(episodes)])
+                batch, metrics = self._annotate(batch)
             batch = self.method.estimator(batch)
+            self.run.profiler.dump(step, batch)
             if self.critic:
                 with timed(times, "critic"):
                     metrics |= self.critic.train(batch, step, self.run)
@@ -65,16 +76,13 @@ class RLLoop:
             with timed(times, "sync"):
                 rollouts.publish(version=step)
 
-        self.alarm.check(step, metrics)
-        ages = [step - 1 - episode.version for episode in episodes]
-        metrics |= {"staleness_mean": fmean(ages), "staleness_max": max(ages)}
         advantages = [float(column[0]) for column in batch.trained_only().split("advantages")]
         rows = [
-            rollouts.record(episode) | {"advantage": advantage, "staleness": age}
-            for episode, advantage, age in zip(episodes, advantages, ages, strict=True)
+            rollouts.record(episode) | {"advantage": advantage, "staleness": step - 1 - episode.version}
+            for episode, advantage in zip(episodes, advantages, strict=True)
         ]
         self.run.folder.write_rows("rollouts", step, rows)
-        return prefixed("train", combine(episode.metrics for episode in episodes) | metrics) | times
+        return prefixed("train", describe_samples(episodes, step) | metrics) | times
 
     def _annotate(self, batch: Batch) -> tuple[Batch, Metrics]:
         """Add what the estimator and the loss compare with."""

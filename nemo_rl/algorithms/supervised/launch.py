@@ -8,6 +8,8 @@ from typing import Literal
 
 from nemo_rl.algorithms import preflight
 from nemo_rl.algorithms.notices import give_notices
+from nemo_rl.algorithms.observing.profiler import check_profile
+from nemo_rl.algorithms.planning.fitting import warn_of_memory
 from nemo_rl.algorithms.result import RunResult, summary
 from nemo_rl.algorithms.run import Run
 from nemo_rl.algorithms.shared_paths import shared_paths
@@ -29,8 +31,6 @@ from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.tracking.console import Console
 
-DEFAULT_BATCH_SIZE = 32
-
 
 @dataclass(frozen=True)
 class Method:
@@ -41,17 +41,19 @@ class Method:
 
 
 def launch(config: RunConfig, method: Method) -> RunResult:
-    with Stop.listen(config.checkpoint.time_limit_minutes) as stop, Console().open() as console:
+    with Stop.listen(config.checkpoint.time_limit_minutes) as stop, Console(config.logger).open() as console:
         model = preflight.plan_model(config, "scalar" if method.target == "score" else "tokens")
         shape = preflight.plan_shape(config, model.recipe)
         examples, held_out, fingerprint = prepare_examples(config, model, method)
         contents = {"the training data's hash": fingerprint} | model.contents(config)
         with Run.open(config, console, stop, contents) as run:
-            size = preflight.update_size(config, DEFAULT_BATCH_SIZE, shape.world_size, run.resumed)
+            size = preflight.update_size(config, preflight.DEFAULT_BATCH_SIZE, shape.world_size, run.resumed)
             order = preflight.plan_order(config, examples.records, size, "global_batch_size")
             held_out = held_out.select(preflight.validation_rows(config, len(held_out), size))
             if run.schedule(order.steps_per_epoch):
+                check_profile(config, [shape], run.steps)
                 give_notices(config, shape)
+                warn_of_memory(config, {"policy": shape}, model.recipe.name)
                 console.say(
                     f"{examples.show(model.template.tokenizer)}\n"
                     f"Training {config.policy.model_name} on {preflight.describe_workers(config, shape)}: "
@@ -59,7 +61,7 @@ def launch(config: RunConfig, method: Method) -> RunResult:
                 )
                 run.train(partial(_open_loop, run, method, model, shape, (examples, held_out), order, size))
             result = run.finish()
-        console.say(summary(result))
+        console.say(summary(result, *run.recorder.summary()))
     return result
 
 

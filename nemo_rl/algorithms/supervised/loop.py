@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from nemo_rl.algorithms.observing.processes import Workers
 from nemo_rl.algorithms.preflight import ModelPlan
 from nemo_rl.algorithms.run import Run
 from nemo_rl.algorithms.supervised.examples import Examples
@@ -35,13 +36,25 @@ class SupervisedLoop:
     def models(self) -> dict[str, Policy]:
         return {"policy": self.policy}
 
+    @property
+    def workers(self) -> Workers:
+        return {"policy": self.policy.workers}
+
+    @property
+    def devices(self) -> int:
+        return len(self.policy.workers)
+
     def step(self, step: int) -> Metrics:
-        options, batch = self.run.config.training, self.examples.batch(self.order.next_step())
+        options, times = self.run.config.training, dict(self.first_metrics if step == self.run.steps.start else {})
+        with timed(times, "data"):
+            batch = self.examples.batch(self.order.next_step())
+        self.run.profiler.dump(step, batch)
         rate = self.run.learning_rate(options.learning_rate, options, step)
-        metrics = self.policy.train(batch, self.loss, rate) | {"learning_rate": rate}
+        with timed(times, "train"):
+            metrics = self.policy.train(batch, self.loss, rate) | {"learning_rate": rate}
         del metrics["skipped_samples"]
         counts = {"tokens": len(batch["tokens"]), "trained_tokens": int(batch["trained"].sum())}
-        return prefixed("train", metrics | counts) | (self.first_metrics if step == self.run.steps.start else {})
+        return prefixed("train", metrics | counts) | times
 
     def validate(self, step: int) -> Metrics:
         parts = []

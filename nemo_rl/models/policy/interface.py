@@ -70,6 +70,7 @@ class Update:
     loss: float
     sums: dict[str, float]  # of the other terms times the column `share`, over this rank's tokens
     grad_norm: float
+    flops: float = 0.0  # of the whole replica
 
 
 class Part(NamedTuple):

@@ -22,8 +22,18 @@ from nemo_rl.models.policy.megatron import settings as megatron
 
 def check_layout(spec: ModelSpec, shape: ClusterShape, section: str) -> None:
     """`section` is where the layout was set."""
+    layout, config, key = spec.layout, spec.recipe.config(), f"{section}.{spec.layout.backend}_cfg"
+    check_sizes(spec, shape.world_size, section)
+    if isinstance(layout, MegatronConfig):
+        megatron.check_settings(spec, config, shape.device, key)
+    elif isinstance(layout, DTensorConfig):
+        _check_kernels(layout, config, shape, key)
+
+
+def check_sizes(spec: ModelSpec, workers: int, section: str) -> None:
+    """The part that needs nothing to be installed."""
     layout, recipe = spec.layout, spec.recipe
-    config, key, workers = recipe.config(), f"{section}.{layout.backend}_cfg", shape.world_size
+    config, key = recipe.config(), f"{section}.{layout.backend}_cfg"
     if isinstance(layout, MegatronConfig):
         megatron.check_model(recipe, config, key)
     fit = _Fit(layout, config, recipe.packs(), workers)
@@ -39,10 +49,8 @@ def check_layout(spec: ModelSpec, shape: ClusterShape, section: str) -> None:
     if (given := layout.layers_per_stage) and (len(given), sum(given)) != (layout.sizes.pipeline, layers):
         even = [len(stage) for stage in layout.model_copy(update={"layers_per_stage": None}).stages(layers)]
         raise UserError(f"{key}.layers_per_stage must share {layers} layers among {len(even)} stage(s), as in {even}")
-    if isinstance(layout, MegatronConfig):
-        megatron.check_settings(spec, config, shape.device, key)
-    elif isinstance(layout, DTensorConfig):
-        _check_dtensor(layout, config, shape, key)
+    if isinstance(layout, DTensorConfig):
+        _check_shards(layout, workers, key)
 
 
 def _changes(layout: Layout, sizes: Sizes, workers: int) -> Iterator[str]:
@@ -117,8 +125,8 @@ class _Fit:
         return None
 
 
-def _check_dtensor(layout: DTensorConfig, config: Any, shape: ClusterShape, key: str) -> None:
-    peers = shape.world_size // (layout.sizes.tensor * layout.sizes.pipeline)
+def _check_shards(layout: DTensorConfig, workers: int, key: str) -> None:
+    peers = workers // (layout.sizes.tensor * layout.sizes.pipeline)
     shards, kept = layout.fsdp_size or peers, layout.reshard_after_forward
     if peers % shards:
         nearest = min((n for n in range(peers, 0, -1) if peers % n == 0), key=lambda n: abs(n - shards))
@@ -127,8 +135,11 @@ def _check_dtensor(layout: DTensorConfig, config: Any, shape: ClusterShape, key:
         )
     if not isinstance(kept, bool) and not (1 < kept < shards and shards % kept == 0):
         raise UserError(f"{key}.reshard_after_forward: give true, false, or a proper divisor of the {shards} shards")
-    if not isinstance(kept, bool) and peers < shape.world_size:  # FSDP would form groups as if there were no others
+    if not isinstance(kept, bool) and peers < workers:  # FSDP would form groups as if there were no others
         raise UserError(f"{key}.reshard_after_forward: with tensor or pipeline parallelism, give true or false")
+
+
+def _check_kernels(layout: DTensorConfig, config: Any, shape: ClusterShape, key: str) -> None:
     if layout.liger and layout.compile:
         raise UserError(f"{key}: liger and compile replace the same code, so set only one")
     if layout.liger and config.model_type not in LIGER_FAMILIES:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import lru_cache
@@ -45,6 +46,7 @@ class Policy:
         self._sizes = spec.layout.sizes
         self._replicas = len(workers) // self._sizes.per_replica
         self._bad_updates = 0
+        self.flops = self.training_seconds = 0.0  # of all updates so far
         residency.claim(self)  # so that roles which offload never have to fit together
         self._advice = Advice.of(role, budget)
         with needing_memory(f"loading the {role}", self._advice.loading):
@@ -71,12 +73,15 @@ class Policy:
     def train(self, batch: Batch, loss: Loss, learning_rate: float) -> dict[str, float]:
         """One optimizer step on the whole batch."""
         self.residency.claim(self)
+        start = time.perf_counter()
         weights, samples = weigh(batch, loss)
         share = weights if weights.any() else batch["trained"] & batch.spread(torch.arange(len(batch)) == samples[0])
         batch = batch.with_columns(weight=weights, share=share)  # a token's share in the logged means
         total, shares = float(share.numpy().sum(dtype="float64")) or 1, self._plan(batch, samples, loss.whole_groups)
         with needing_memory(f"training the {self._role}", self._advice.training):
             updates: list[Update] = self._run("train", batch, shares, loss, learning_rate)
+        self.flops += sum(update.flops for update in updates)
+        self.training_seconds += time.perf_counter() - start
 
         applied = self._count(updates[0].grad_norm)
         return {name: sum(update.sums[name] for update in updates) / total for name in updates[0].sums} | {

@@ -16,9 +16,11 @@ from nemo_rl.checkpoint.shards import Block, Shard, cut, fill
 from nemo_rl.checkpoint.tensors import open_shards, write_shards
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.slot import Slot
+from nemo_rl.models.anatomy import Anatomy
 from nemo_rl.models.huggingface import named_weights, shapes_of, skeleton
 from nemo_rl.models.lora import SAMPLE, Lora
 from nemo_rl.models.policy.adapters import adapters_off, dropping_out
+from nemo_rl.models.policy.flops import training_flops
 from nemo_rl.models.policy.interface import Backend, Loss, ModelSpec, Output, Outputs, Part, Update
 from nemo_rl.models.policy.optimizer import Optimizer
 from nemo_rl.models.policy.parking import Parking
@@ -39,6 +41,7 @@ class Trainer:
         dtype, model = compute_dtype(spec.precision, slot.device), skeleton(spec.recipe.config())
         self._lora = lora = Lora(spec.recipe, model) if spec.recipe.lora.rank else None
         self._shapes = shapes_of(model) | (lora.shapes if lora else {})
+        self._anatomy = Anatomy.of(model, lora)
         self._dtypes = {n: dtype if isinstance(t, nn.Parameter) else t.dtype for n, t in named_weights(model).items()}
         self._backend = backend = _build(spec, slot, model, lora)
         weights = initial_weights(spec.recipe)
@@ -73,7 +76,8 @@ class Trainer:
                 break
         if not math.isfinite(grad_norm):  # the scale was not to blame
             self._optimizer.loss_scale = scale
-        return Update(sums.pop("loss", 0.0), sums, grad_norm)
+        flops = sums.pop("flops", 0.0) * self._spec.layout.sizes.context
+        return Update(sums.pop("loss", 0.0), sums, grad_norm, flops)
 
     def begin_export(self) -> list[Entry]:
         """The weights in the compute type by their names in transformers, or with LoRA the adapter alone."""
@@ -158,6 +162,7 @@ class Trainer:
                 sums[name] += (term.detach() * (1 if name == "loss" else trained["share"].double())).sum(
                     dtype=torch.float64
                 )
+            sums["flops"] += training_flops(self._anatomy, row)
             return terms["loss"].sum()
 
         # Ranks that hold the same activations must drop the same ones.

@@ -10,7 +10,7 @@ from nemo_rl.models.huggingface import LogitTransform
 from nemo_rl.models.policy.collectives import Group, all_gather, size, sum_parts
 
 # Logits held at a time: enough rows to keep the matrix product efficient.
-_CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 28}
+CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 28}
 
 
 class Vocabulary(NamedTuple):
@@ -78,5 +78,5 @@ class VocabularyReduction(torch.autograd.Function):
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    size = max(128, _CHUNK_LOGITS[hidden.device.type] // len(weight))
+    size = max(128, CHUNK_LOGITS[hidden.device.type] // len(weight))
     return [slice(start, start + size) for start in range(0, len(hidden), size)]

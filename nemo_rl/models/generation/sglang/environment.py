@@ -31,8 +31,7 @@ _leases: dict[Path, IO[str]] = {}  # held until this process ends
 
 def find_python(requirement: str = REQUIREMENT) -> Path:
     """The Python of an environment with `requirement`. One process builds it while the others wait."""
-    name = f"{requirement.replace('==', '-')}-{sys.implementation.cache_tag}-{platform.machine()}"
-    home = cache_folder("environments").absolute() / name
+    home = _home(requirement)
     try:
         home.mkdir(parents=True, exist_ok=True)
         with (home / "build.lock").open("a") as lock:
@@ -50,6 +49,15 @@ def find_python(requirement: str = REQUIREMENT) -> Path:
     except OSError as error:
         raise UserError(f"cannot keep SGLang's environment in {home}: {error}. HF_ASSETS_CACHE moves it.") from error
     return folder / "bin/python"
+
+
+def is_built() -> bool:
+    return (_home(REQUIREMENT) / "current/bin/python").exists()
+
+
+def _home(requirement: str) -> Path:
+    name = f"{requirement.replace('==', '-')}-{sys.implementation.cache_tag}-{platform.machine()}"
+    return cache_folder("environments").absolute() / name
 
 
 def _is_to_be_rebuilt(current: Path) -> bool:

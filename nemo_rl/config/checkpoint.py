@@ -1,4 +1,4 @@
-"""Options of the `logger` and `checkpoint` sections."""
+"""Options of the `checkpoint` section."""
 
 from typing import Literal, Self
 
@@ -6,11 +6,6 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.section import Location, Section
 from nemo_rl.remote import is_url
-
-
-class LoggerConfig(Section):
-    log_dir: str | None = None
-    """The run folder. Null is `results/NAME`."""
 
 
 class CheckpointConfig(Section):

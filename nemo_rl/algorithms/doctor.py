@@ -1,0 +1,106 @@
+"""What this machine has of all that a run can use. Nothing is contacted, and no engine is started."""
+
+import os
+import platform
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from packaging.requirements import Requirement
+
+from nemo_rl.algorithms.observing.profiler import NSYS
+from nemo_rl.config.cluster import GIB
+from nemo_rl.distributed.allocation import usable_cores, usable_memory
+from nemo_rl.models.generation.sglang import environment as sglang
+from nemo_rl.models.precision import compute_dtype
+from nemo_rl.remote import cache_folder
+
+_NEEDS_A_GPU = ("vllm", "megatron", "liger")
+_SCARCE_GIB = 10
+
+
+class Check(NamedTuple):
+    name: str
+    works: bool
+    detail: str
+
+
+def examine() -> Iterator[Check]:
+    yield Check("nemo-rl", True, f"{metadata.version('nemo-rl')} on Python {platform.python_version()}, {sys.platform}")
+    yield _packages("packages", "")
+    precision = str(compute_dtype("auto", torch.device("cpu"))).removeprefix("torch.")
+    yield Check("CPU", True, f"{usable_cores()} cores, {usable_memory() / GIB:.1f} GiB; it trains in {precision}")
+    yield (gpu := _gpus())
+    for extra in metadata.metadata("nemo-rl").get_all("Provides-Extra", []):
+        yield _on_a_gpu(_packages(extra, extra), gpu) if extra in _NEEDS_A_GPU else _packages(extra, extra)
+    state = "its environment is built" if sglang.is_built() else "its first run builds an environment of about 9 GB"
+    yield _on_a_gpu(Check("sglang", True, state), gpu)
+    yield _program("Slurm", "sbatch", "submit examples/slurm/ray.sbatch", "A cluster's login nodes have it.")
+    yield _program("Nsight", "nsys", f"put `{NSYS}` before a run", "It comes with NVIDIA's CUDA toolkit.")
+    yield _room("working folder", Path.cwd(), "logger.log_dir and checkpoint.save_dir can name others")
+    yield _room("cache", cache_folder("environments").parent, "HF_HOME moves it")
+
+
+def _packages(name: str, extra: str) -> Check:
+    """Those of an extra, or else those that are always needed."""
+
+    def applies(needed: Requirement, extra: str) -> bool:
+        return not needed.marker or needed.marker.evaluate({"extra": extra})
+
+    declared = map(Requirement, metadata.requires("nemo-rl") or [])
+    if not (needed := [each for each in declared if applies(each, extra) and not (extra and applies(each, ""))]):
+        return Check(name, False, "it is not made for this platform or this Python")
+    found = {each.name: _version(each.name) for each in needed}
+    faults = [
+        f"{each.name} is {found[each.name]}, and must be {each.specifier}"
+        if found[each.name]
+        else f"{each.name} is missing"
+        for each in needed
+        if not (found[each.name] and each.specifier.contains(found[each.name], prereleases=True))
+    ]
+    if faults:
+        return Check(name, False, f"{'; '.join(faults)}. Run `uv sync --inexact{f' --extra {extra}' * bool(extra)}`.")
+    shown = found if extra else ("torch", "transformers", "ray")
+    return Check(name, True, ", ".join(f"{package} {found[package]}" for package in shown))
+
+
+def _version(package: str) -> str:
+    return next((distribution.version for distribution in metadata.distributions(name=package)), "")
+
+
+def _gpus() -> Check:
+    if torch.cuda.is_available():
+        devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        kinds = Counter(f"{device.name} ({device.total_memory / GIB:.0f} GiB)" for device in devices)
+        return Check("GPU", True, ", ".join(f"{count} x {kind}" for kind, count in kinds.items()))
+    if not shutil.which("nvidia-smi"):
+        cause = "there is no NVIDIA driver"
+    elif not torch.version.cuda:
+        cause = "this torch was built without CUDA"
+    elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        cause = f"CUDA_VISIBLE_DEVICES is {visible!r}"
+    else:
+        cause = f"torch finds none. It needs a driver for CUDA {torch.version.cuda}: see `nvidia-smi`"
+    return Check("GPU", False, f"{cause}. Every algorithm runs on the CPU, with the built-in engine.")
+
+
+def _on_a_gpu(check: Check, gpu: Check) -> Check:
+    return check if gpu.works else Check(check.name, False, f"it needs a GPU; {check.detail}")
+
+
+def _program(name: str, program: str, use: str, source: str) -> Check:
+    found = shutil.which(program)
+    return Check(name, bool(found), use if found else f"{program} is not on the PATH. {source}")
+
+
+def _room(name: str, folder: Path, advice: str) -> Check:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not os.access(existing, os.W_OK):
+        return Check(name, False, f"{folder} cannot be written; {advice}")
+    free = shutil.disk_usage(existing).free / GIB
+    return Check(name, free >= _SCARCE_GIB, f"{free:.0f} GiB free in {folder}" + f"; {advice}" * (free < _SCARCE_GIB))

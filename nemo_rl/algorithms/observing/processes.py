@@ -1,0 +1,28 @@
+"""The instruments of all of a run's processes."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import torch
+
+from nemo_rl.distributed.instruments import Instruments
+from nemo_rl.distributed.worker_group import WorkerGroup
+
+Workers = Mapping[str, WorkerGroup]  # by the role whose devices they are on
+
+
+class Process(NamedTuple):
+    role: str
+    rank: int
+    ask: Callable[..., Future[Any]]  # calls a method of its instruments
+
+
+def in_the_driver(workers: Workers) -> Instruments:
+    """They also measure the one worker of a run that needs no Ray."""
+    slot = workers["policy"].slots[0]
+    return Instruments(torch.device("cpu") if slot.remote else slot.device)
+
+
+def remote(workers: Workers) -> list[Process]:
+    return [Process(role, rank, ask) for role, group in workers.items() for rank, ask in enumerate(group.instruments)]

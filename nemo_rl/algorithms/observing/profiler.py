@@ -1,0 +1,73 @@
+"""Recording the steps that `profile.steps` names."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors.torch import save
+
+from nemo_rl.algorithms.observing.processes import Workers, remote
+from nemo_rl.batch import Batch
+from nemo_rl.config.run import RunConfig
+from nemo_rl.distributed.instruments import Instruments
+from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.errors import UserError
+from nemo_rl.tracking.run_folder import RunFolder
+
+log = logging.getLogger("nemo_rl")
+
+NSYS = "nsys profile --capture-range=cudaProfilerApi --capture-range-end=repeat"
+
+
+def check_profile(config: RunConfig, shapes: Sequence[ClusterShape], steps: range) -> None:
+    options, on_gpu = config.profile, shapes[0].device.type == "cuda"
+    if not options.steps:
+        return
+    if max(options.ranks or [0]) >= (size := max(shape.world_size for shape in shapes)):
+        raise UserError(f"profile.ranks: the highest rank in this run is {size - 1}")
+    if options.tool == "nsight" and not on_gpu:
+        raise UserError("profile.tool: nsight records GPUs, and this run has none. Use torch.")
+    if options.tool == "nsight" and not shapes[0].address and "NSYS_PROFILING_SESSION_ID" not in os.environ:
+        raise UserError(f"profile.tool: for nsight, put `{NSYS}` before the command")
+    if options.memory and not on_gpu and options.tool != "torch":
+        raise UserError("profile.memory: on a CPU, allocations are part of the trace of profile.tool=torch")
+    if missed := [str(step) for step in options.steps if step not in steps]:
+        log.warning("profile.steps has %s, and this run takes steps %d to %d.", ", ".join(missed), steps[0], steps[-1])
+
+
+class Profiler:
+    def __init__(self, config: RunConfig, folder: RunFolder) -> None:
+        self._options, self._folder = config.profile, folder.profile.absolute()
+
+    @contextmanager
+    def recording(self, step: int, here: Instruments, workers: Workers) -> Iterator[None]:
+        options, folder, start = self._options, self._at(step), time.time()
+        if step not in options.steps:
+            yield
+            return
+        chosen = [process for process in remote(workers) if options.ranks is None or process.rank in options.ranks]
+        started = [process.ask("start", options, folder / f"{process.role}_{process.rank}") for process in chosen]
+        here.start(options, folder / "driver")
+        try:
+            yield
+        finally:  # a step that runs out of memory is the one to look at
+            stopped = [process.ask("stop") for process in chosen]
+            here.stop()
+        for process, *calls in zip(chosen, started, stopped, strict=True):
+            if error := next(filter(None, (call.exception() for call in calls)), None):
+                log.warning("The %s worker of rank %d was not recorded: %s", process.role, process.rank, error)
+        if options.ray_timeline and workers["policy"].slots[0].remote:
+            from nemo_rl.distributed.ray_timeline import write_timeline
+
+            write_timeline(folder / "ray_timeline.json", start)
+
+    def dump(self, step: int, batch: Batch) -> None:
+        if self._options.batches and step in self._options.steps:
+            tensors = {"lengths": batch.lengths} | batch.columns | batch.scalars
+            (self._at(step) / "batch.safetensors").write_bytes(save({k: t.clone() for k, t in tensors.items()}))
+
+    def _at(self, step: int) -> Path:
+        return self._folder / f"step_{step}"

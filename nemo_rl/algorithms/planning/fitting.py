@@ -1,0 +1,142 @@
+"""Whether a run fits its devices, and if not, the overrides with which it does."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from nemo_rl.algorithms.placement import Placement
+from nemo_rl.algorithms.planning.memory import Phase, engine_needs, phases
+from nemo_rl.algorithms.planning.outline import Outline, Outliner, Role
+from nemo_rl.config.cluster import GIB
+from nemo_rl.config.run import RunConfig
+from nemo_rl.distributed.allocation import usable_memory
+from nemo_rl.errors import UserError
+
+log = logging.getLogger("nemo_rl")
+
+USABLE = 0.95  # the allocator's blocks never pack tightly
+_MOST_NODES, _GPUS_PER_NODE = 128, 8
+
+Overrides = dict[str, Any]
+
+
+def gpu_here() -> float | None:
+    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
+
+
+def room(outline: Outline, home: str, gpu: float | None) -> float | None:
+    """What one device of a role offers. CPU workers share this machine."""
+    if outline.shapes[home].gpus_per_node:
+        return gpu and gpu * min(USABLE, outline.config.cluster.resources.gpu_memory_fraction or 1)
+    return USABLE * usable_memory() / sum(s.workers_per_node for s in outline.shapes.values() if not s.gpus_per_node)
+
+
+def shortages(outline: Outline, gpu: float | None) -> list[tuple[Phase, float]]:
+    """Each phase that does not fit, and the bytes that it has."""
+    found = [(phase, room(outline, phase.home, gpu)) for phase in phases(outline, gpu)]
+    for phase, _ in list(found):
+        if gpu and outline.engine and (share := phase.parts.get(outline.engine.backend)) and phase.name == "sampling":
+            name = f"{outline.engine.backend}, within its gpu_memory_utilization,"
+            found.append((Phase(phase.home, name, {"all": engine_needs(outline)}), share))
+    return [(phase, has) for phase, has in found if has and phase.total > has]
+
+
+def warn_of_memory(config: RunConfig, shapes: Placement, model: str) -> None:
+    """Only a notice, because rows are often far shorter than they may be."""
+    if shapes["policy"].address and not shapes["policy"].gpus_per_node:  # the nodes may be larger than this one
+        return
+    for phase, has in shortages(Outliner()(config, shapes, model), gpu_here())[:1]:
+        log.warning(
+            "With samples of full length, %s takes about %.1f GiB on a device that has %.1f to give. "
+            "`nemo-rl plan` proposes what fits.",
+            *(phase.name, phase.total / GIB, has / GIB),
+        )
+
+
+def propose(outline_with: Callable[[Overrides], Outline], gpu: float | None, remedies: "Remedies") -> Overrides | None:
+    """Take the mildest remedy that helps until all fits, and then drop those that later ones have made needless."""
+
+    def lacking(overrides: Overrides) -> float:
+        with suppress(UserError):  # a layout that the model rules out
+            return sum(phase.total - has for phase, has in shortages(outline_with(overrides), gpu))
+        return float("inf")
+
+    chosen, lacks = Overrides(), lacking({})
+    while lacks:
+        tries = ((more, lacking(chosen | more)) for more in remedies(outline_with(chosen)))
+        if not (found := next(((more, left) for more, left in tries if left < 0.99 * lacks), None)):
+            return None
+        chosen, lacks = chosen | found[0], found[1]
+    for key in reversed(list(chosen)):
+        if not lacking(fewer := {other: value for other, value in chosen.items() if other != key}):
+            chosen = fewer
+    return chosen
+
+
+Remedies = Callable[[Outline], Iterator[Overrides]]
+
+
+def on_the_same_devices(outline: Outline) -> Iterator[Overrides]:
+    """None of them changes what is learned."""
+    config, trained = outline.config, [role for role in outline.roles if role.spec.optimizer]
+    for role in trained:
+        if role.budget.unit == "samples":
+            key, samples = (
+                ("ppo.critic", role.budget.limit)
+                if role.name == "critic"
+                else (config.algorithm, config.training.micro_batch_size or 1)
+            )
+            same_updates = {
+                f"{key}.global_batch_size": outline.update_size // (1 if outline.engine else outline.group_size)
+            }
+            is_derived = role.name == "policy" and config.training.gradient_accumulation_steps
+            yield {f"{key}.micro_batch_size": max(1, samples // 2)} | (same_updates if is_derived else {})
+        else:
+            yield {f"{_section(role)}.max_tokens_per_micro_batch": max(512, role.budget.limit // 2)}
+    yield from _for_the_engines(outline)
+    for option in ("gradient_checkpointing", "offload.parameters", "offload.optimizer", "offload.activations"):
+        yield from ({f"{_section(role)}.{option}": "true"} for role in trained)
+    yield from ({f"policy.offload.{role}": "true"} for role in ("reference", "reward_model"))
+    for role in trained:
+        layout, key = role.spec.layout, f"{_section(role)}.{role.spec.layout.backend}_cfg"
+        yield from ({f"{key}.{name}": 2 * size} for name, size in zip(layout.size_keys, layout.sizes, strict=False))
+
+
+def with_more_gpus(outline: Outline) -> Iterator[Overrides]:
+    yield from on_the_same_devices(outline)
+    if (shape := outline.shapes["policy"]).gpus_per_node and shape.gpus_per_node < _GPUS_PER_NODE:
+        yield {"cluster.gpus_per_node": min(_GPUS_PER_NODE, 2 * shape.gpus_per_node)}
+        yield {"cluster.gpus_per_node": _GPUS_PER_NODE}
+    elif shape.gpus_per_node and shape.num_nodes < _MOST_NODES:
+        yield {"cluster.num_nodes": 2 * shape.num_nodes}
+
+
+def with_lora(outline: Outline) -> Iterator[Overrides]:
+    yield from ({f"{_section(r)}.lora.rank": 16} for r in outline.roles if r.spec.optimizer and not r.anatomy.adapter)
+    yield from on_the_same_devices(outline)
+
+
+def _for_the_engines(outline: Outline) -> Iterator[Overrides]:
+    if not (engine := outline.engine):
+        return
+    yield {"generation.offload": "true"}
+    if engine.backend == "builtin":
+        yield {
+            "generation.max_num_seqs": max(
+                1, min(engine.options.max_num_seqs, outline.groups * outline.group_size) // 2
+            )
+        }
+        return
+    key, own = f"generation.{engine.backend}_cfg", getattr(engine.options, f"{engine.backend}_cfg")
+    for share in (own.gpu_memory_utilization + 0.1, own.gpu_memory_utilization - 0.1):
+        yield {f"{key}.gpu_memory_utilization": round(min(0.9, max(0.1, share)), 2)}
+    yield from (
+        {f"{key}.{name}": 2 * getattr(own, name)} for name in ("tensor_parallel_size", "pipeline_parallel_size")
+    )
+
+
+def _section(role: Role) -> str:
+    return "ppo.critic" if role.name == "critic" else "policy"

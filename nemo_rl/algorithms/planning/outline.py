@@ -1,0 +1,185 @@
+"""A run's roles, devices and batches, without its data, its weights or its machine."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
+
+import torch
+
+from nemo_rl.algorithms import preflight
+from nemo_rl.algorithms.placement import Placement, holds_a_reference, needs_processes, parks, place, policy_shape
+from nemo_rl.algorithms.sampling import choose_engine, require_below
+from nemo_rl.config.parallel import DTensorConfig, OffloadConfig
+from nemo_rl.config.policy import ModelConfig
+from nemo_rl.config.rl import RLConfig
+from nemo_rl.config.run import RunConfig
+from nemo_rl.models.anatomy import Anatomy
+from nemo_rl.models.generation.interface import EngineSpec
+from nemo_rl.models.generation.layout import check_replicas
+from nemo_rl.models.huggingface import skeleton
+from nemo_rl.models.lora import Lora
+from nemo_rl.models.origin import pin
+from nemo_rl.models.policy.interface import ModelSpec
+from nemo_rl.models.policy.layout import check_sizes
+from nemo_rl.models.policy.planner import Budget
+from nemo_rl.models.recipe import Recipe
+
+_ELSEWHERE = "elsewhere:1"  # with an address, a shape is not held against this machine
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    home: str  # the role whose devices it is on
+    spec: ModelSpec
+    anatomy: Anatomy
+    budget: Budget
+
+
+@dataclass(frozen=True)
+class Outline:
+    config: RunConfig
+    shapes: Placement
+    roles: list[Role]
+    engine: EngineSpec | None
+    prompt_length: int  # this and the next at most
+    sample_length: int
+    groups: int  # in a step
+    group_size: int
+    update_size: int  # in samples
+
+    @property
+    def engine_home(self) -> str:
+        return "generation" if "generation" in self.shapes else "policy"
+
+    @property
+    def is_in_process(self) -> bool:
+        alone = sum(shape.world_size for shape in self.shapes.values()) == 1 and not self.config.cluster.ray.address
+        return alone and not (self.engine and needs_processes(self.config, self.engine.backend))
+
+    def replicas(self, role: Role) -> int:
+        return self.shapes[role.home].world_size // role.spec.layout.sizes.per_replica
+
+    def micro_batch_tokens(self, role: Role) -> int:
+        """At most. A sample that is over the budget runs alone, and a pair stays together."""
+        budget, length, samples = role.budget, self.sample_length, -(-self.update_size // self.replicas(role))
+        together = self.group_size if self.config.algorithm in ("dpo", "rm") else 1
+        if budget.unit == "samples":
+            return length * max(together, min(samples, budget.limit))
+        limit = budget.limit if self.engine else budget.ample or budget.limit
+        return max(length * together, min(length * samples, limit))
+
+
+class Outliner:
+    """It remembers the models that it has read, because proposals try many configs."""
+
+    def __init__(self) -> None:
+        self._pinned: dict[str, str] = {}
+        self._anatomies: dict[str, Anatomy] = {}
+
+    def on_any_machine(self, config: RunConfig, with_gpus: bool) -> Outline:
+        cluster = config.cluster
+        changes: dict[str, object] = {"ray": cluster.ray.model_copy(update={"address": _ELSEWHERE})}
+        if with_gpus and cluster.gpus_per_node is None and not torch.cuda.device_count():
+            changes["gpus_per_node"] = cluster.workers_per_node or 1
+        elif cluster.gpus_per_node is None and not cluster.ray.address:
+            changes["gpus_per_node"] = policy_shape(_on_one_node(config)).gpus_per_node
+        elsewhere = config.model_copy(update={"cluster": cluster.model_copy(update=changes)})
+        outline = self(config, place(elsewhere, policy_shape(elsewhere)), self._pin(config.policy.model_name))
+        for role in outline.roles:
+            check_sizes(
+                role.spec, outline.shapes[role.home].world_size, "ppo.critic" if role.name == "critic" else "policy"
+            )
+        if isinstance(config.training, RLConfig):
+            preflight.check_updates(config, outline.update_size)
+        if outline.engine:
+            check_replicas(outline.engine, outline.shapes[outline.engine_home].world_size)
+        return outline
+
+    def __call__(self, config: RunConfig, shapes: Placement, model: str) -> Outline:
+        """`model` is the policy's pinned name."""
+        policy, options = config.policy, getattr(config, config.algorithm)
+        head: Literal["tokens", "scalar"] = "scalar" if config.algorithm == "rm" else "tokens"
+        recipe = Recipe(model, head=head, lora=policy.lora, overrides=policy.hf_config_overrides)
+        length = preflight.max_seq_len(config, recipe.config().get_text_config())
+        if not hasattr(options, "env"):
+            sides = 1 if config.algorithm == "sft" else 2
+            rows = _update_size(config, shapes) or preflight.DEFAULT_BATCH_SIZE
+            length = min(length, config.data.tokenization.max_length or length)
+            roles = self._roles(config, shapes, recipe, None, sides)
+            return Outline(config, shapes, roles, None, length, length, rows, sides, rows * sides)
+        engine, new = choose_engine(config, recipe, length, shapes), config.generation.max_new_tokens
+        require_below("generation.max_new_tokens", new, length)
+        prompt = config.data.max_prompt_length or length - (new or 1)
+        if isinstance(options, RLConfig):
+            groups, size = options.num_prompts_per_step, options.num_generations_per_prompt
+            update = _update_size(config, shapes) or groups * size
+        else:  # it may have any number of rows
+            groups = options.max_samples or config.generation.max_num_seqs * shapes["policy"].world_size
+            size, update = options.num_tests_per_prompt, groups * options.num_tests_per_prompt
+        roles = self._roles(config, shapes, recipe, engine, 1)
+        return Outline(
+            config, shapes, roles, engine, prompt, min(length, prompt + (new or length)), groups, size, update
+        )
+
+    def _roles(
+        self, config: RunConfig, shapes: Placement, recipe: Recipe, engine: EngineSpec | None, sides: int
+    ) -> list[Role]:
+        policy, options, roles = config.policy, getattr(config, config.algorithm), []
+
+        def add(name: str, spec: ModelSpec, model: ModelConfig = policy, samples: int | None = None) -> None:
+            home = name if name in shapes else "policy"
+            if spec.offload.parameters is None:
+                parked = parks(shapes, home, engine.backend) if engine else False
+                spec = replace(spec, offload=spec.offload.model_copy(update={"parameters": parked}))
+            budget = preflight.plan_budget(model, samples and samples * sides, shapes[home])
+            roles.append(Role(name, home, spec, self._anatomy(spec.recipe), budget))
+
+        if config.algorithm == "eval":
+            add("policy", ModelSpec(recipe, policy.precision))
+        else:
+            frozen = ModelSpec(recipe, policy.precision, layout=policy.layout)
+            add("policy", preflight.trained_spec(frozen, policy, options), policy, options.micro_batch_size)
+        if holds_a_reference(config):
+            layout = DTensorConfig() if "reference" in shapes else policy.layout
+            spec = replace(frozen, layout=layout, offload=OffloadConfig(parameters=policy.offload.reference))
+            add("reference", spec, policy, options.micro_batch_size)
+        if config.algorithm == "ppo":
+            critic = config.ppo.critic
+            own = replace(recipe, head="scalar", lora=critic.lora)
+            if critic.model_name:
+                key = "ppo.critic.model_name"
+                own = replace(
+                    own, name=self._pin(critic.model_name, key), key=key, overrides=critic.hf_config_overrides
+                )
+            layout = policy.layout if critic.layout.is_default and "critic" not in shapes else critic.layout
+            spec = preflight.trained_spec(ModelSpec(own, policy.precision, layout=layout), critic, critic)
+            add("critic", spec, critic, critic.micro_batch_size)
+        if engine and options.env.reward_model:
+            key = f"{config.algorithm}.env.reward"
+            judge = Recipe(self._pin(options.env.reward_model, key), key, "scalar")
+            add(
+                "reward",
+                ModelSpec(judge, policy.precision, offload=OffloadConfig(parameters=policy.offload.reward_model)),
+            )
+        return roles
+
+    def _pin(self, name: str, key: str = "policy.model_name") -> str:
+        if name not in self._pinned:
+            self._pinned[name] = pin(name, key)
+        return self._pinned[name]
+
+    def _anatomy(self, recipe: Recipe) -> Anatomy:
+        key = json.dumps(asdict(recipe), default=repr)
+        if key not in self._anatomies:
+            model = skeleton(recipe.config())
+            self._anatomies[key] = Anatomy.of(model, Lora(recipe, model) if recipe.lora.rank else None)
+        return self._anatomies[key]
+
+
+def _update_size(config: RunConfig, shapes: Placement) -> int:
+    return config.training.global_batch_size or preflight.derived_size(config, shapes["policy"].world_size)
+
+
+def _on_one_node(config: RunConfig) -> RunConfig:
+    return config.model_copy(update={"cluster": config.cluster.model_copy(update={"num_nodes": 1})})

@@ -1,0 +1,31 @@
+"""What a step's episodes say of the policy, before anything is learned from them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+
+from nemo_rl.metrics import Metrics, combine
+from nemo_rl.rollouts.episode import Episode
+
+
+def describe_samples(episodes: Sequence[Episode], step: int) -> Metrics:
+    lengths, ages = [len(e.tokens) for e in episodes], [step - 1 - e.version for e in episodes]
+    groups = defaultdict(set)
+    for episode in episodes:
+        groups[episode.group].add(episode.reward)
+    no_signal = {"no_signal_groups": fmean(len(rewards) == 1 for rewards in groups.values())}
+    return (
+        combine(episode.metrics for episode in episodes)
+        | (no_signal if len(groups) < len(episodes) else {})
+        | {
+            "reward_std": pstdev(episode.reward for episode in episodes),
+            "response_length_min": min(lengths),
+            "response_length_max": max(lengths),
+            "tokens": sum(lengths) + sum(len(episode.prompt) for episode in episodes),
+            "trained_tokens": sum(lengths),
+            # A sampled token's surprise is an unbiased estimate, and costs no pass over the vocabulary.
+            "entropy": -sum(float(episode.logprobs.sum()) for episode in episodes) / sum(lengths),
+            "staleness_mean": fmean(ages),
+            "staleness_max": max(ages),
+        }
+    )

@@ -1,0 +1,46 @@
+"""Show a run's placement, batches and memory, and what would make it fit. It needs no data, weights or GPU."""
+
+import argparse
+import math
+from collections.abc import Mapping
+
+from nemo_rl.cli import config
+from nemo_rl.distributed.gpus import GPUS, identify
+from nemo_rl.errors import UserError
+from nemo_rl.tracking.text import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    config.add_arguments(parser)
+    parser.add_argument("--gpu", metavar="NAME|GIB", help=f"{', '.join(GPUS)}, or its memory; default: this machine's")
+
+
+def run(args: argparse.Namespace) -> None:
+    from nemo_rl.config.load import load_config
+
+    named = _bytes_of(args.gpu) if args.gpu else None
+    load_config(args.algorithm, args.config, args.overrides)  # before torch is imported
+
+    from nemo_rl.algorithms.planning import fitting, text
+    from nemo_rl.algorithms.planning.outline import Outline, Outliner
+
+    outliner, gpu = Outliner(), named or fitting.gpu_here()
+
+    def outline_with(more: Mapping[str, object]) -> Outline:
+        overrides = [*args.overrides, *(f"{key}={value}" for key, value in more.items())]
+        return outliner.on_any_machine(load_config(args.algorithm, args.config, overrides), bool(named))
+
+    if named and not (outline := outline_with({})).shapes["policy"].gpus_per_node:
+        raise UserError(f"--gpu: with cluster.gpus_per_node={outline.config.cluster.gpus_per_node} this run has no GPU")
+    print(printable("\n".join(text.describe(outline_with({}), gpu))), end="\n\n", flush=True)
+    print(*text.judge(outline_with, gpu), sep="\n")
+
+
+def _bytes_of(gpu: str) -> float:
+    try:
+        gib = known.gib if (known := identify(gpu)) else float(gpu.lower().removesuffix("gib").removesuffix("gb"))
+    except ValueError:
+        gib = 0
+    if not 0 < gib < math.inf:
+        raise UserError(f"--gpu: give one of {', '.join(GPUS)}, or the memory in GiB, not {gpu!r}")
+    return gib * 2**30

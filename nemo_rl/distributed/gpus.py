@@ -1,0 +1,34 @@
+"""What is known of GPUs, from their makers' data sheets."""
+
+import re
+from typing import NamedTuple
+
+
+class Gpu(NamedTuple):
+    gib: float  # that CUDA offers
+    tflops: float  # dense bf16, or fp16 on those that lack it
+
+
+GPUS = {
+    "B200": Gpu(178, 2250),
+    "H200": Gpu(139, 989),
+    "H200-NVL": Gpu(139, 835),
+    "H100": Gpu(79, 989),
+    "H100-NVL": Gpu(93, 835),
+    "H100-PCIe": Gpu(79, 756),
+    "A100": Gpu(79, 312),
+    "A100-40GB": Gpu(39, 312),
+    "L40S": Gpu(44, 362),
+    "L4": Gpu(22, 121),
+    "A10": Gpu(22, 125),
+    "RTX-4090": Gpu(23, 165),
+    "RTX-3090": Gpu(23, 71),
+    "T4": Gpu(14.5, 65),
+}
+
+
+def identify(name: str) -> Gpu | None:
+    """By a name such as `NVIDIA A100-SXM4-40GB`: the entry that shares most words with it, and has no others."""
+    words = set(re.findall(r"\w+", name.upper()))
+    matches = [key for key in GPUS if set(key.upper().split("-")) <= words]
+    return GPUS[max(matches, key=len)] if matches else None

@@ -1,0 +1,124 @@
+"""Measuring one process: what it uses, and on chosen steps what it does."""
+
+import resource
+import socket
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from pathlib import Path
+from statistics import fmean
+from threading import Thread
+from typing import NamedTuple
+
+import torch
+
+from nemo_rl.config.profile import ProfileConfig
+
+_SAMPLE_SECONDS = 0.5
+_MOST_SAMPLES = 100_000
+
+
+class GpuUse(NamedTuple):
+    """Of the whole device, whoever uses it."""
+
+    id: str
+    name: str
+    utilization: float  # the mean share of time in which a kernel ran
+    bytes: int  # at most
+    watts: float | None
+
+
+class Usage(NamedTuple):
+    node: str
+    host_bytes: int  # this and the next are the process's peaks since it began
+    device_bytes: int
+    gpu: GpuUse | None  # since the reading before
+
+
+class Instruments:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._recording = device, ExitStack()
+        self._label: Callable[[str], AbstractContextManager[object]] = nullcontext
+        self._meter = GpuMeter.of(device)
+
+    def usage(self) -> Usage:
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        device = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else host
+        return Usage(socket.gethostname(), host, device, self._meter.read() if self._meter else None)
+
+    def label(self, name: str) -> AbstractContextManager[object]:
+        return self._label(name)
+
+    def start(self, options: ProfileConfig, stem: Path) -> None:
+        """The files' names begin with `stem`."""
+        on_gpu, stack = self._device.type == "cuda", self._recording
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        if on_gpu and options.memory:
+            torch.cuda.memory._record_memory_history(max_entries=_MOST_SAMPLES)
+            stack.callback(torch.cuda.memory._record_memory_history, None)
+            stack.callback(torch.cuda.memory._dump_snapshot, f"{stem}.memory.pickle")
+        if on_gpu and options.tool == "nsight":
+            stack.enter_context(torch.cuda.profiler.profile())
+            self._label = torch.cuda.nvtx.range
+        if options.tool == "torch":
+            kinds = torch.profiler.ProfilerActivity
+            profiler = torch.profiler.profile(
+                activities=[kinds.CPU, *[kinds.CUDA] * on_gpu],
+                record_shapes=options.memory,
+                profile_memory=options.memory,
+                on_trace_ready=lambda done: done.export_chrome_trace(f"{stem}.trace.json.gz"),
+            )
+            stack.enter_context(profiler)
+            self._label = torch.profiler.record_function
+
+    def stop(self) -> None:
+        self._label = nullcontext
+        self._recording.close()
+
+
+class GpuMeter:
+    """NVML tells only of the last moment, so a thread keeps asking."""
+
+    def __init__(self, uuid: str) -> None:
+        import pynvml
+
+        pynvml.nvmlInit()
+        self._nvml, self._id, self._handle = pynvml, uuid, pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        self._name = pynvml.nvmlDeviceGetName(self._handle)
+        self._samples: deque[tuple[float, int, float | None]] = deque(maxlen=_MOST_SAMPLES)
+        Thread(target=_keep_sampling, args=[weakref.WeakMethod(self._sample)], name="nvml", daemon=True).start()
+
+    @classmethod
+    def of(cls, device: torch.device) -> "GpuMeter | None":
+        if device.type != "cuda":
+            return None
+        import pynvml
+
+        with suppress(pynvml.NVMLError):  # a container may have CUDA without it
+            return cls(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+        return None
+
+    def read(self) -> GpuUse | None:
+        self._sample()
+        if not (samples := [self._samples.popleft() for _ in range(len(self._samples))]):
+            return None
+        busy, used, watts = zip(*samples, strict=True)
+        return GpuUse(self._id, self._name, fmean(busy), max(used), None if None in watts else fmean(watts))
+
+    def _sample(self) -> None:
+        nvml, watts = self._nvml, None
+        with suppress(nvml.NVMLError):  # not every GPU tells
+            watts = nvml.nvmlDeviceGetPowerUsage(self._handle) / 1000
+        with suppress(nvml.NVMLError):
+            busy = nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu / 100
+            self._samples.append((busy, nvml.nvmlDeviceGetMemoryInfo(self._handle).used, watts))
+
+
+def _keep_sampling(method: weakref.WeakMethod[Callable[[], None]]) -> None:
+    while sample := method():
+        sample()
+        del sample  # so that the meter can go, and this thread with it
+        time.sleep(_SAMPLE_SECONDS)

@@ -1,0 +1,71 @@
+"""A model's sizes, from its config alone."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_rl.models.huggingface import is_classifier, shapes_of
+from nemo_rl.models.lora import Lora
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """The first six count weights, and the rest are widths."""
+
+    body: int  # in the layers
+    experts: int  # of those
+    active: float  # of those, for one token
+    largest_layer: int
+    ends: int  # the embedding and the head
+    adapter: int
+    layers: int
+    hidden: int
+    queries: int
+    keys: int
+    feed_forward: float  # that one token passes through
+    norms: int  # the widths of a layer's norms together
+    outputs: int
+
+    @classmethod
+    def of(cls, model: Any, lora: Lora | None) -> "Anatomy":
+        """`model` needs no weights."""
+        text, shapes = model.config.get_text_config(), shapes_of(model)
+        heads = getattr(text, "num_attention_heads", 0)
+        size = getattr(text, "head_dim", None) or text.hidden_size // max(1, heads)
+        queries, keys = heads * size, (getattr(text, "num_key_value_heads", None) or heads) * size
+        layers, sums = Counter[str](), Counter[str]()
+        for name, shape in shapes.items():
+            if layer := next((part for part in name.split(".") if part.isdecimal()), None):
+                is_routed = ".experts." in name and len(shape) == 3
+                count, share = math.prod(shape), getattr(text, "num_experts_per_tok", 1) if is_routed else shape[0]
+                layers[layer] += count
+                sums["experts"] += count * is_routed
+                sums["active"] += count * share // shape[0] * (len(shape) > 1)
+                if "norm" in name or ".ln_" in name:
+                    sums["norms"] += queries if "q_norm" in name else keys if "k_norm" in name else count
+        depth, hidden = text.num_hidden_layers, text.hidden_size
+        attention = 2 * hidden * (queries + keys)
+        return cls(
+            body=layers.total(),
+            experts=sums["experts"],
+            active=sums["active"],
+            largest_layer=max(layers.values(), default=0),
+            ends=sum(map(math.prod, shapes.values())) - layers.total(),
+            adapter=sum(map(math.prod, lora.shapes.values())) if lora else 0,
+            layers=depth,
+            hidden=hidden,
+            queries=queries,
+            keys=keys,
+            feed_forward=max(0, sums["active"] / depth - attention) / (3 * hidden),
+            norms=sums["norms"] // depth,
+            outputs=1 if is_classifier(model.config) else text.vocab_size,
+        )
+
+    @property
+    def weights(self) -> int:
+        return self.body + self.ends
+
+    @property
+    def head(self) -> int:
+        return self.hidden * self.outputs

@@ -1,0 +1,18 @@
+"""The arithmetic that training on a row needs, as Chowdhery et al. 2022 count it, with shared tokens counted once."""
+
+from torch import Tensor
+
+from nemo_rl.models.anatomy import Anatomy
+from nemo_rl.models.policy.row import Row
+
+
+def training_flops(model: Anatomy, row: Row) -> Tensor | float:
+    if not len(row.batch):
+        return 0.0
+    if row.positions is None:  # padding is no useful work
+        tokens, pairs = int(row.batch.lengths.sum()), (row.batch.lengths * (row.batch.lengths + 1) // 2).sum()
+    else:
+        tokens, pairs = row.positions.numel(), (row.positions + 1).sum()
+    per_weight = 4 if model.adapter else 6  # two forward, two backward, and two for a trained weight's own gradient
+    products = per_weight * (model.active * tokens + model.head * len(row.targets)) + 6 * model.adapter * tokens
+    return products + 12 * model.layers * model.queries * pairs.double()

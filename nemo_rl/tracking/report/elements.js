@@ -1,0 +1,35 @@
+// What every part of the page builds with. Text only ever enters it as text nodes.
+
+const COLOURS = ["#3b6fe0", "#e8802a", "#1fa37c", "#c850b4", "#8a6ae0", "#d4a90f", "#25a8c9", "#d9534f"];
+const colour = (index) => COLOURS[index % COLOURS.length];
+const byId = (id) => document.getElementById(id);
+
+/** `what` is a tag with its classes, such as "div.card.chart". */
+function element(what, ...children) {
+  const [tag, ...classes] = what.split(".");
+  const node = document.createElement(tag);
+  node.className = classes.join(" ").trim();
+  node.append(...children.flat().filter((child) => child != null && child !== false));
+  return node;
+}
+
+function dot(index) {
+  const node = element("span.dot");
+  node.style.background = colour(index);
+  return node;
+}
+
+function figure(value) {
+  if (value == null) return "–";
+  const size = Math.abs(value);
+  if (size >= 1e4) return value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
+  if (size && size < 1e-3) return Number(value.toPrecision(2)).toExponential();
+  return String(Number(value.toPrecision(4)));
+}
+
+function duration(seconds) {
+  if (seconds < 120) return `${Number(seconds.toPrecision(3))} s`;
+  return seconds < 7200 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}
+
+const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;

@@ -1,0 +1,106 @@
+"""Each tracker's client runs in a process of its own and reads the run folder, so training never waits for one."""
+
+import importlib.util
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import yaml
+
+from nemo_rl.config.run import RunConfig
+from nemo_rl.errors import UserError
+from nemo_rl.tracking.text import abridged
+
+log = logging.getLogger("nemo_rl")
+
+# Clients report errors and usage to their makers, even when they are offline.
+_PRIVATE = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_FIRST_PAUSE_SECONDS = 60.0
+
+
+def require_clients(config: RunConfig) -> None:
+    for name in config.logger.trackers:
+        if not getattr(importlib.util.find_spec(name), "origin", None):  # a folder of that name has none
+            raise UserError(f"logger.{name}.enabled: {name} is not installed. Run `uv sync --inexact --extra {name}`.")
+
+
+class Trackers:
+    def __init__(self, config: RunConfig) -> None:
+        self._trackers = [_Tracker(name, config) for name in config.logger.trackers]
+        self._timeout = config.logger.tracker_timeout
+
+    def keep_running(self) -> None:
+        for tracker in self._trackers:
+            tracker.keep_running()
+
+    def close(self, succeeded: bool) -> None:
+        deadline = time.monotonic() + self._timeout
+        for tracker in self._trackers:
+            tracker.hang_up(succeeded)
+        for tracker in self._trackers:
+            tracker.wait(deadline)
+
+
+class _Tracker:
+    def __init__(self, name: str, config: RunConfig) -> None:
+        self._name, self._config, self._output = name, config, config.log_dir / name / "output.log"
+        self._process: subprocess.Popen[bytes] | None = None
+        self._next_start, self._pause = 0.0, _FIRST_PAUSE_SECONDS
+
+    def keep_running(self) -> None:
+        if self._process and self._process.poll() is not None:
+            self.hang_up(succeeded=False)
+            self._warn_of_failure(f"Training goes on, and it is tried again in {self._pause:g} s.")
+            self._process, self._next_start, self._pause = None, time.monotonic() + self._pause, 2 * self._pause
+        if not self._process and time.monotonic() >= self._next_start:
+            try:
+                self._start()
+            except OSError as error:
+                log.warning("Cannot start %s: %s", self._name, error)
+                self._next_start = time.monotonic() + self._pause
+
+    def hang_up(self, succeeded: bool) -> None:
+        if self._process and self._process.stdin:
+            with suppress(OSError), self._process.stdin as pipe:
+                pipe.write(b"succeeded" * succeeded)
+
+    def wait(self, deadline: float) -> None:
+        advice = "The same command sends the steps that it lacks."
+        try:
+            if self._process and self._process.wait(max(0, deadline - time.monotonic())):
+                self._warn_of_failure(advice)
+        except subprocess.TimeoutExpired:
+            assert self._process
+            os.killpg(self._process.pid, signal.SIGKILL)  # with the helpers that the client has started
+            self._process.wait()
+            log.warning("%s did not finish within logger.tracker_timeout. %s", self._name, advice)
+
+    def _start(self) -> None:
+        self._output.parent.mkdir(exist_ok=True)
+        # With -P, a folder called `wandb` in the working folder is not taken for the package.
+        command = [sys.executable, "-P", "-m", "nemo_rl.tracking.trackers.sender", str(self._output.parent.absolute())]
+        with self._output.open("ab") as output:
+            # In a session of its own it outlasts Ctrl-C and a killed driver, for long enough to send the rest.
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=_PRIVATE | os.environ,
+                start_new_session=True,
+            )
+        assert self._process.stdin
+        config = {"algorithm": self._config.algorithm} | yaml.safe_load(self._config.to_yaml())
+        self._process.stdin.write(json.dumps(config).encode() + b"\n")
+        self._process.stdin.flush()
+
+    def _warn_of_failure(self, advice: str) -> None:
+        cause = "it has said nothing"
+        with suppress(OSError, IndexError):
+            cause = abridged(self._output.read_text(errors="replace").strip().splitlines()[-1])
+        log.warning("%s has failed: %s\n%s Its output is in %s.", self._name, cause, advice, self._output)

@@ -1,0 +1,173 @@
+"""The trackers' own clients, behind one interface."""
+
+import re
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from textwrap import indent
+from typing import Any, NamedTuple, Protocol
+
+import yaml
+
+from nemo_rl.config.schema import flatten
+from nemo_rl.metrics import Metrics
+
+
+class Opening(NamedTuple):
+    home: Path
+    name: str
+    id: str | None  # that the client gave this run before
+    options: dict[str, Any]  # the tracker's own
+    config: dict[str, Any]  # the whole run's, without its secrets
+
+
+class Table(NamedTuple):
+    columns: list[str]
+    rows: list[list[Any]]
+
+
+class Client(Protocol):
+    id: str
+
+    def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None: ...
+
+    def close(self, succeeded: bool) -> None: ...
+
+
+class Wandb:
+    def __init__(self, opening: Opening) -> None:
+        import wandb
+
+        self._table, self.id = wandb.Table, opening.id or uuid.uuid4().hex[:16]
+        self._run = wandb.init(
+            **{key: opening.options[key] for key in ("project", "entity", "group", "tags", "notes", "mode")},
+            dir=opening.home.parent,  # to which it adds `wandb`
+            id=self.id,
+            name=opening.name,
+            resume="allow",
+            config=opening.config | opening.options["config"],
+            allow_val_change=True,
+        )
+
+    def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
+        own = {key: self._table(columns=table.columns, data=table.rows) for key, table in tables.items()}
+        self._run.log(scalars | own, step=step, commit=True)
+
+    def close(self, succeeded: bool) -> None:
+        self._run.finish(exit_code=int(not succeeded))
+
+
+class Tensorboard:
+    def __init__(self, opening: Opening) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self.id = opening.name
+        self._writer = EventFileWriter(str(Path(opening.options["log_dir"] or opening.home).expanduser()))
+        self._config: str | None = yaml.safe_dump(opening.config, sort_keys=False, allow_unicode=True)
+
+    def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.plugins.text.summary_v2 import text_pb
+
+        event = Event(step=step, wall_time=time.time())
+        for key, value in scalars.items():
+            event.summary.value.add(tag=key, simple_value=value)
+        texts = {key: _plain(table) for key, table in tables.items()} | {"config": self._config}
+        for key, text in texts.items():
+            if text:  # it is read as Markdown, which leaves an indented block alone
+                event.summary.MergeFrom(text_pb(key, indent(text, "    ").encode(errors="replace")))
+        self._config = None
+        self._writer.add_event(event)
+        self._writer.flush()
+
+    def close(self, succeeded: bool) -> None:
+        self._writer.close()
+
+
+class Mlflow:
+    def __init__(self, opening: Opening) -> None:
+        import mlflow
+
+        self._mlflow, options = mlflow, opening.options
+        if options["tracking_uri"]:
+            mlflow.set_tracking_uri(options["tracking_uri"])
+        mlflow.set_experiment(options["project"])
+        self.id = mlflow.start_run(opening.id, run_name=opening.name, tags=options["tags"]).info.run_id
+        if not opening.id:  # MLflow refuses to change a parameter
+            mlflow.log_params({_mlflow_key(key): value for key, value in flatten(opening.config).items()})
+
+    def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
+        self._mlflow.log_metrics({_mlflow_key(key): value for key, value in scalars.items()}, step)
+        for key, table in tables.items():
+            columns = {name: [row[index] for row in table.rows] for index, name in enumerate(table.columns)}
+            self._mlflow.log_table(columns, f"{key}/step_{step}.json")
+
+    def close(self, succeeded: bool) -> None:
+        self._mlflow.end_run("FINISHED" if succeeded else "FAILED")
+
+
+class Swanlab:
+    def __init__(self, opening: Opening) -> None:
+        import swanlab
+
+        self._swanlab, self.id, options = swanlab, opening.id or uuid.uuid4().hex[:21], opening.options
+        swanlab.init(
+            **{key: options[key] for key in ("project", "group", "tags", "mode")},
+            workspace=options["entity"],
+            description=options["notes"],
+            log_dir=str(opening.home),
+            id=self.id,
+            name=opening.name,
+            resume="allow",
+            config=opening.config,
+        )
+
+    def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
+        own = {
+            key: [self._swanlab.Text(_plain(Table(t.columns, [row]))) for row in t.rows] for key, t in tables.items()
+        }
+        self._swanlab.log(scalars | own, step=step)
+
+    def close(self, succeeded: bool) -> None:
+        self._swanlab.finish(*() if succeeded else ("crashed", "The run did not finish."))
+
+
+class Trackio:
+    def __init__(self, opening: Opening) -> None:
+        import trackio
+
+        self._table, self.id = trackio.Table, opening.id or opening.name
+        self._run = trackio.init(
+            **{key: opening.options[key] for key in ("project", "group", "space_id")},
+            name=self.id,  # by which it finds a run again
+            resume="allow" if opening.id else "never",
+            config=opening.config,
+            embed=False,
+        )
+
+    def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
+        own = {key: self._table(columns=table.columns, data=table.rows) for key, table in tables.items()}
+        self._run.log(scalars | own, step=step)
+
+    def close(self, succeeded: bool) -> None:
+        self._run.finish()
+
+
+CLIENTS: dict[str, Callable[[Opening], Client]] = {
+    "wandb": Wandb,
+    "tensorboard": Tensorboard,
+    "mlflow": Mlflow,
+    "swanlab": Swanlab,
+    "trackio": Trackio,
+}
+
+
+def _plain(table: Table) -> str:
+    rows = ("\n".join(f"{name}: {cell}" for name, cell in zip(table.columns, row, strict=True)) for row in table.rows)
+    return "\n\n".join(rows)
+
+
+def _mlflow_key(key: str) -> str:
+    """A data set's name or a reward's part can hold what MLflow refuses: other characters, or steps of a path."""
+    return re.sub(r"[^\w./ -]|(?<![^/])(\.+(?![^/])|/|$)", "_", key)[:250]

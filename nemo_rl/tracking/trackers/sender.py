@@ -1,0 +1,88 @@
+"""The process that hands a run's steps to one tracker, each once, until its standard input ends."""
+
+import json
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from io import FileIO
+from itertools import islice
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+from filelock import FileLock
+
+from nemo_rl.tracking.run_folder import RunFolder, replace_text
+from nemo_rl.tracking.text import abridged
+from nemo_rl.tracking.trackers.clients import CLIENTS, Opening, Table
+
+_POLL_SECONDS = 0.5
+_LONGEST_TEXT = 20_000
+_COLUMNS = ["prompt", "response", "answer", "reward", "advantage"]
+_LABELS = ("name", "group", "tags", "notes", "config")  # any other option says where the run goes
+
+
+def send(home: Path) -> None:
+    """`home` is the tracker's folder in the run folder."""
+    folder, ended, record = RunFolder(home.parent), Future[bool](), home / "sent.json"
+    driver = FileIO(0)  # unbuffered, because Python cannot exit while a thread waits on a buffer
+    config = json.loads(driver.readline())
+    logger = config["logger"]
+    Thread(target=_await_the_end, args=[driver, ended, logger["tracker_timeout"]], daemon=True).start()
+    destination = {key: value for key, value in logger[home.name].items() if key not in _LABELS}
+    with FileLock(home / ".lock"):  # a killed run's sender may still be at work
+        sent = json.loads(record.read_bytes()) if record.exists() else {}
+        if sent.get("destination") != destination:
+            sent = {"destination": destination, "id": None, "step": -1}
+        name = logger[home.name].get("name") or folder.path.name
+        client = CLIENTS[home.name](Opening(home, name, sent["id"], logger[home.name], config))
+        replace_text(record, json.dumps(sent := sent | {"id": client.id}))
+        for row in _follow(folder.metrics, ended):
+            if (step := row.pop("step")) > sent["step"]:  # no tracker lets a step be taken back
+                scalars = {key: value for key, value in row.items() if value is not None}
+                client.log(step, scalars, _tables(folder, step, logger))
+                replace_text(record, json.dumps(sent := sent | {"step": step}))
+        client.close(ended.result())
+
+
+def _await_the_end(driver: FileIO, ended: Future[bool], timeout: float) -> None:
+    ended.set_result(driver.readall() == b"succeeded")
+    signal.alarm(math.ceil(timeout) + 1)  # in case the driver is no longer there to end us
+
+
+def _follow(path: Path, ended: Future[bool]) -> Iterator[dict[str, Any]]:
+    """The file's rows as they come, and from the start again when a restart has replaced it."""
+    file = path.open("rb")
+    while True:
+        is_last = ended.done()
+        if not os.path.samestat(path.stat(), os.fstat(file.fileno())):
+            file.close()
+            file = path.open("rb")
+        while (line := file.readline()).endswith(b"\n"):
+            yield json.loads(line)
+        file.seek(-len(line), 1)
+        if is_last:
+            return file.close()
+        time.sleep(_POLL_SECONDS)
+
+
+def _tables(folder: RunFolder, step: int, logger: dict[str, Any]) -> dict[str, Table]:
+    tables = {}
+    for kind in ["validation", *["rollouts"] * (step == 1 or step % logger["sample_period"] == 0)]:
+        if rows := list(islice(folder.read_rows(kind, step), logger["num_samples"])):
+            columns = [name for name in _COLUMNS if name in rows[0]]
+            tables[f"samples/{kind}"] = Table(columns, [[_cell(name, row[name]) for name in columns] for row in rows])
+    return tables
+
+
+def _cell(column: str, value: Any) -> Any:
+    """A tracker wants one type in a column, and an answer can be anything."""
+    return value if column in ("reward", "advantage") else abridged("" if value is None else str(value), _LONGEST_TEXT)
+
+
+if __name__ == "__main__":
+    send(Path(sys.argv[1]))

@@ -1,0 +1,99 @@
+"""`nemo-rl plan` and `nemo-rl doctor`. benchmarks/planner.py holds the estimates against measurements."""
+
+import re
+
+import pytest
+import transformers
+
+from nemo_rl import train
+from nemo_rl.algorithms import doctor
+from nemo_rl.cli import main
+from nemo_rl.models.anatomy import Anatomy
+from nemo_rl.models.huggingface import skeleton
+
+LLAMA_8B = dict(hidden_size=4096, intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    """Of a folder that holds only a config, and data that does not exist."""
+    transformers.LlamaConfig(**LLAMA_8B, max_position_embeddings=8192).save_pretrained(tmp_path)
+
+    def run(algorithm, *arguments, status=0):
+        assert (
+            main(["plan", algorithm, f"policy.model_name={tmp_path}", "data.dataset_name=none", *arguments]) == status
+        )
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def test_the_sizes_are_those_that_the_makers_give():
+    llama = Anatomy.of(skeleton(transformers.LlamaConfig(**LLAMA_8B)), None)
+    assert (llama.weights, llama.feed_forward, llama.keys) == (8_030_261_248, 14336, 1024)
+    sizes = dict(num_hidden_layers=48, head_dim=128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
+    qwen = Anatomy.of(skeleton(transformers.Qwen3MoeConfig(**sizes)), None)
+    assert (round(qwen.weights / 1e9, 1), round((qwen.active + qwen.ends) / 1e9, 1)) == (30.5, 3.4)
+
+
+def test_it_gives_roles_batches_and_memory_for_a_cluster_that_is_not_here(plan):
+    printed = plan(
+        "ppo",
+        *["--gpu=H100", "cluster={num_nodes: 2, gpus_per_node: 8}", "generation.cluster.gpus_per_node=4"],
+        *["generation.backend=vllm", "generation.vllm_cfg.tensor_parallel_size=2", "ppo.kl_coeff=0.1"],
+        *["ppo={num_prompts_per_step: 64, num_generations_per_prompt: 4, global_batch_size: 128}"],
+    )
+    assert re.search(
+        r"8 GPUs on each of 2 nodes, in turns\n +policy: 8.03B.*\n +reference: .*frozen.*\n +critic: 7.5B", printed
+    )
+    assert "4 GPUs\n    engine: vllm, 2 replicas of 2 workers" in printed
+    assert "64 prompts x 4 responses = 256 samples\n  2 updates of 128 samples" in printed
+    assert "8 samples of an update for each of 16 replicas, in at most 4 micro-batches of 8,192 tokens" in printed
+    # 8.03e9 weights over 16 GPUs, at 4, 4 and 8 bytes.
+    assert re.search("training the policy .* weights 1.9, gradients 1.9, optimizer 3.7", printed)
+    assert "It fits" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "titles"),
+    [
+        (["sft", "--gpu=A100-40GB", "cluster.gpus_per_node=8"], ["With these"]),
+        (["grpo", "--gpu=24", "generation.backend=vllm"], ["With more GPUs", "With LoRA"]),
+    ],
+)
+def test_what_it_proposes_fits(plan, arguments, titles):
+    printed = plan(*arguments)
+    proposals = re.findall(r"(With these|With more GPUs|With LoRA).*\n  (.*)", printed)
+    assert [title for title, _ in proposals] == titles, printed
+    for _, overrides in proposals:
+        assert "It fits" in plan(*arguments, *overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["sft", "--gpu=H7"], "--gpu: give one of"),
+        (["sft", "--gpu=H100", "cluster.gpus_per_node=0"], "this run has no GPU"),
+        (["sft", "cluster.gpus_per_node=3", "policy.dtensor_cfg.tensor_parallel_size=3"], "heads do not divide by 3"),
+        (["grpo", "grpo={micro_batch_size: 7, gradient_accumulation_steps: 1}"], "global_batch_size (7) must divide"),
+    ],
+)
+def test_it_refuses_what_a_launch_would(plan, arguments, message):
+    assert message in plan(*arguments, status=2)
+
+
+def test_a_launch_says_when_it_may_not_fit(stage, caplog, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "100")
+    train(stage("sft"))
+    assert "`nemo-rl plan` proposes" in caplog.text
+
+
+def test_the_doctor_names_what_is_missing_and_how_to_get_it(capsys, monkeypatch):
+    real = doctor._version
+    monkeypatch.setattr(doctor, "_version", lambda name: {"wandb": "", "tensorboard": "1.0"}.get(name, real(name)))
+    monkeypatch.setenv("COLUMNS", "200")
+    assert main(["doctor"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"packages +ok +torch 2", printed)
+    assert re.search(r"wandb +no +wandb is missing. Run `uv sync --inexact --extra wandb`", printed)
+    assert re.search(r"tensorboard +no +tensorboard is 1.0, and must be", printed)
