@@ -2,11 +2,12 @@
 
 import logging
 import os
+import re
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from nemo_rl.config.section import Arguments, Location, Section
+from nemo_rl.config.section import Arguments, Section
 
 TRACKERS = ("wandb", "tensorboard", "mlflow", "swanlab", "trackio")
 
@@ -54,19 +55,26 @@ class SwanlabConfig(_Described):
 
 class TensorboardConfig(TrackerConfig):
     log_dir: str | None = None
-    """Where the event files go. Null is `tensorboard` in the run folder."""
+    """Where the event files go, in a folder for each run. Null is `tensorboard` in the run folder."""
 
 
 class MlflowConfig(_Named):
-    tracking_uri: Location | None = None
+    tracking_uri: str | None = None
     """The server or database. Null is `MLFLOW_TRACKING_URI`, or else `mlflow.db` in the working folder."""
     tags: dict[str, str] = Field(default_factory=dict)
     """Labels for the run."""
 
+    @field_validator("tracking_uri")
+    @classmethod
+    def _holds_no_secret(cls, uri: str | None) -> str | None:
+        if re.search(r"://[^/]*:[^/]*@|\?.*=", uri or ""):
+            raise ValueError("a password or a query would reach saved configs; give this one in MLFLOW_TRACKING_URI")
+        return uri
+
 
 class TrackioConfig(_Grouped):
     space_id: str | None = None
-    """A Hugging Face Space to log to. Null logs to `TRACKIO_DIR` on this machine."""
+    """A Hugging Face Space to log to. A new one is private. Null logs to `TRACKIO_DIR` on this machine."""
 
 
 class LoggerConfig(Section):

@@ -1,5 +1,6 @@
 """Measuring one process: what it uses, and on chosen steps what it does."""
 
+import os
 import resource
 import socket
 import sys
@@ -16,9 +17,17 @@ from typing import NamedTuple
 import torch
 
 from nemo_rl.config.profile import ProfileConfig
+from nemo_rl.errors import RunError
 
+UNDER_NSYS = "NSYS_PROFILING_SESSION_ID"
 _SAMPLE_SECONDS = 0.5
 _MOST_SAMPLES = 100_000
+_labellers: list[Callable[[str], AbstractContextManager[object]]] = [nullcontext]  # a profiler is the whole process's
+
+
+def label(name: str) -> AbstractContextManager[object]:
+    """Name a stretch of work in the profile, if one is being taken."""
+    return _labellers[-1](name)
 
 
 class GpuUse(NamedTuple):
@@ -41,16 +50,12 @@ class Usage(NamedTuple):
 class Instruments:
     def __init__(self, device: torch.device) -> None:
         self._device, self._recording = device, ExitStack()
-        self._label: Callable[[str], AbstractContextManager[object]] = nullcontext
         self._meter = GpuMeter.of(device)
 
     def usage(self) -> Usage:
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         device = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else host
         return Usage(socket.gethostname(), host, device, self._meter.read() if self._meter else None)
-
-    def label(self, name: str) -> AbstractContextManager[object]:
-        return self._label(name)
 
     def start(self, options: ProfileConfig, stem: Path) -> None:
         """The files' names begin with `stem`."""
@@ -61,8 +66,10 @@ class Instruments:
             stack.callback(torch.cuda.memory._record_memory_history, None)
             stack.callback(torch.cuda.memory._dump_snapshot, f"{stem}.memory.pickle")
         if on_gpu and options.tool == "nsight":
+            if UNDER_NSYS not in os.environ:
+                raise RunError("its process was not started under nsys")
             stack.enter_context(torch.cuda.profiler.profile())
-            self._label = torch.cuda.nvtx.range
+            _labellers.append(torch.cuda.nvtx.range)
         if options.tool == "torch":
             kinds = torch.profiler.ProfilerActivity
             profiler = torch.profiler.profile(
@@ -72,10 +79,10 @@ class Instruments:
                 on_trace_ready=lambda done: done.export_chrome_trace(f"{stem}.trace.json.gz"),
             )
             stack.enter_context(profiler)
-            self._label = torch.profiler.record_function
+            _labellers.append(torch.profiler.record_function)
 
     def stop(self) -> None:
-        self._label = nullcontext
+        del _labellers[1:]
         self._recording.close()
 
 

@@ -15,7 +15,7 @@ import torch
 from nemo_rl.config.cluster import ResourcesConfig
 from nemo_rl.distributed.allocation import usable_cores
 from nemo_rl.distributed.faults import WorkerFault, WorkerLost, is_out_of_memory
-from nemo_rl.distributed.instruments import Instruments
+from nemo_rl.distributed.instruments import Instruments, label
 from nemo_rl.distributed.network import LOOPBACK, address_of, direct_collectives
 from nemo_rl.distributed.slot import Address, Rendezvous, Slot, keep_collectives_on_loopback, keep_to_share
 from nemo_rl.distributed.watchdog import Watchdog
@@ -76,7 +76,7 @@ class Host:
         # Ray's own wrapper of this does nothing unless a variable was set when the cluster started.
         on_timeline = ray._private.worker.global_worker.core_worker.profile_event(name.encode())
         try:
-            with on_timeline, self._instruments.label(name):
+            with on_timeline, label(name):
                 return getattr(self._worker, method)(*args)
         finally:
             gc.enable()

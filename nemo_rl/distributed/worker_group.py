@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any, Protocol, TypeVar
 
 from nemo_rl.distributed.faults import WorkerFault, WorkerLost
+from nemo_rl.distributed.instruments import label
 from nemo_rl.distributed.slot import Slot
 
 log = logging.getLogger("nemo_rl")
@@ -32,7 +33,8 @@ class LocalWorker:
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
-        future.set_result(getattr(self._instance, method)(*args))
+        with label(" ".join(name_of(method, args))):
+            future.set_result(getattr(self._instance, method)(*args))
         return future
 
     def stop(self) -> None:

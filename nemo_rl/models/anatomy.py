@@ -31,20 +31,21 @@ class Anatomy:
     def of(cls, model: Any, lora: Lora | None) -> "Anatomy":
         """`model` needs no weights."""
         text, shapes = model.config.get_text_config(), shapes_of(model)
-        heads = getattr(text, "num_attention_heads", 0)
-        size = getattr(text, "head_dim", None) or text.hidden_size // max(1, heads)
-        queries, keys = heads * size, (getattr(text, "num_key_value_heads", None) or heads) * size
+        first = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
+        heads = getattr(first, "num_attention_heads", 0)
+        size = getattr(first, "head_dim", None) or text.hidden_size // max(1, heads)
+        queries, keys = heads * size, (getattr(first, "num_key_value_heads", None) or heads) * size
         layers, sums = Counter[str](), Counter[str]()
         for name, shape in shapes.items():
             if layer := next((part for part in name.split(".") if part.isdecimal()), None):
-                is_routed = ".experts." in name and len(shape) == 3
-                count, share = math.prod(shape), getattr(text, "num_experts_per_tok", 1) if is_routed else shape[0]
+                count, is_routed = math.prod(shape), ".experts." in name and len(shape) == 3
+                chosen = getattr(first, "num_experts_per_tok", None) or 1
                 layers[layer] += count
                 sums["experts"] += count * is_routed
-                sums["active"] += count * share // shape[0] * (len(shape) > 1)
+                sums["active"] += count // shape[0] * chosen if is_routed else count * (len(shape) > 1)
                 if "norm" in name or ".ln_" in name:
                     sums["norms"] += queries if "q_norm" in name else keys if "k_norm" in name else count
-        depth, hidden = text.num_hidden_layers, text.hidden_size
+        depth, hidden = max(1, len(layers)), text.hidden_size
         attention = 2 * hidden * (queries + keys)
         return cls(
             body=layers.total(),

@@ -67,12 +67,18 @@ class Health:
     def stands(self, finding: Finding) -> bool:
         return self._step - finding.last <= finding.symptom.lingers
 
-    def summary(self) -> list[str]:
+    def standing(self) -> list[str]:
         return [
-            f"WARNING: {each.symptom.title} in {each.count} of the steps, up to the end. {each.symptom.advice}"
-            if self.stands(each)
-            else f"Over since step {each.last}: {each.symptom.title.lower()} in {each.count} of the steps."
+            f"{each.symptom.title} in {each.count} of the steps, up to the end. {each.symptom.advice}"
             for each in self.findings.values()
+            if self.stands(each)
+        ]
+
+    def passed(self) -> list[str]:
+        return [
+            f"Over since step {each.last}: {each.symptom.title.lower()} in {each.count} of the steps."
+            for each in self.findings.values()
+            if not self.stands(each)
         ]
 
     def _mean(self, name: str) -> float | None:

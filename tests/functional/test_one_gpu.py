@@ -9,6 +9,7 @@ import torch
 from nemo_rl import evaluate, train
 from nemo_rl.batch import Batch
 from nemo_rl.config.parallel import OffloadConfig
+from nemo_rl.distributed.gpus import identify
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.models.attention import TreeAttention
 from nemo_rl.models.policy.planner import Budget
@@ -184,3 +185,12 @@ def test_attention_over_a_tree_is_one_masked_square(sequences, window, size):
     actual.backward(slope.to(actual))
     for ours, theirs in [(actual, expected), *((a.grad, b.grad) for a, b in zip(half, exact, strict=True))]:
         torch.testing.assert_close(ours.cpu().double(), theirs, rtol=5e-3, atol=5e-3)
+
+
+def test_a_step_s_use_of_the_gpu_is_measured_and_profiled(toy):
+    result = train(toy(ON_GPU, "generation.backend=builtin", "profile={steps: [2], memory: true}"))
+    row, folder = result.metrics[2], result.log_dir / "profile/step_2"
+    assert 0 < row["perf/policy_memory_gib"] < row["gpu/memory_gib"]
+    assert 0 <= row["gpu/utilization"] <= 1
+    assert ("perf/mfu" in row) == bool(identify(torch.cuda.get_device_name()))
+    assert {path.name for path in folder.iterdir()} == {"driver.memory.pickle", "driver.trace.json.gz"}

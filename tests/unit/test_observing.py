@@ -63,7 +63,7 @@ def test_a_step_s_metrics_agree_with_its_rollouts_and_its_batch(toy):
     assert row["perf/mfu"] == pytest.approx(row["perf/tflops_per_device"] / 0.5)
     assert 0.1 < row["perf/policy_memory_gib"] < 64
     trace = json.loads(gzip.decompress((result.log_dir / "profile/step_2/driver.trace.json.gz").read_bytes()))
-    assert {"aten::mm", "[memory]"} <= {event.get("name") for event in trace["traceEvents"]}
+    assert {"aten::mm", "[memory]", "run policy train"} <= {event.get("name") for event in trace["traceEvents"]}
 
 
 def test_the_flops_are_those_that_torch_counts(stage, tmp_path, tiny_model):
@@ -144,4 +144,4 @@ def test_a_warning_that_has_passed_no_longer_stands_and_is_news_when_it_returns(
     news = [step for step, share in enumerate(shares, 1) if health.note({"step": step, "train/truncated": share})]
     assert news == [5, 38]
     health.note({"step": 39, "train/truncated": -9})
-    assert health.summary() == ["Over since step 38: most responses are cut off in 4 of the steps."]
+    assert health.passed() == ["Over since step 38: most responses are cut off in 4 of the steps."]

@@ -36,6 +36,12 @@ def test_the_sizes_are_those_that_the_makers_give():
     assert (round(qwen.weights / 1e9, 1), round((qwen.active + qwen.ends) / 1e9, 1)) == (30.5, 3.4)
 
 
+@pytest.mark.parametrize("family", ["apertus", "gemma4_text", "mamba", "gpt2"])
+def test_unusual_families_have_sizes_too(family):
+    model = skeleton(transformers.AutoConfig.for_model(family))
+    assert Anatomy.of(model, None).weights == pytest.approx(model.num_parameters(), rel=1e-6)
+
+
 def test_it_gives_roles_batches_and_memory_for_a_cluster_that_is_not_here(plan):
     printed = plan(
         "ppo",
@@ -57,16 +63,26 @@ def test_it_gives_roles_batches_and_memory_for_a_cluster_that_is_not_here(plan):
 @pytest.mark.parametrize(
     ("arguments", "titles"),
     [
-        (["sft", "--gpu=A100-40GB", "cluster.gpus_per_node=8"], ["With these"]),
+        (
+            [
+                "sft",
+                "--gpu=A100-40GB",
+                "cluster.gpus_per_node=8",
+                "sft={micro_batch_size: 4, gradient_accumulation_steps: 2}",
+            ],
+            ["With these"],
+        ),
         (["grpo", "--gpu=24", "generation.backend=vllm"], ["With more GPUs", "With LoRA"]),
     ],
 )
-def test_what_it_proposes_fits(plan, arguments, titles):
+def test_what_it_proposes_fits_and_keeps_the_updates(plan, arguments, titles):
     printed = plan(*arguments)
     proposals = re.findall(r"(With these|With more GPUs|With LoRA).*\n  (.*)", printed)
     assert [title for title, _ in proposals] == titles, printed
     for _, overrides in proposals:
-        assert "It fits" in plan(*arguments, *overrides.split())
+        after = plan(*arguments, *overrides.split())
+        assert "It fits" in after
+        assert re.findall("update of .*", after)[0] == re.findall("update of .*", printed)[0]
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ class Meter:
         self._policy, self._here, self._devices, self._peak_tflops = policy, here, devices, peak_tflops
         self._flops = self._seconds = 0.0
         self._asked: dict[Process, Future[Usage]] = {}
+        self._latest: dict[Process, Usage] = {}
 
     def read(self, workers: Workers, metrics: Metrics) -> Metrics:
         """`metrics` are those of the step that has just ended."""
@@ -37,12 +38,19 @@ class Meter:
         return prefixed("perf", own) | gpu_metrics([driver, *others.values()])
 
     def _usage_of(self, workers: Workers) -> dict[Process, Usage]:
-        """An engine may be busy, and then it counts in a later step. A worker's fault is for its real calls to find."""
-        asked = {process: self._asked.get(process) or process.ask("usage") for process in remote(workers)}
-        wait([future for process, future in asked.items() if process.role != "generation"], _WAIT_SECONDS)
-        self._asked = {process: future for process, future in asked.items() if not future.done()}
-        answered = {process: future for process, future in asked.items() if process not in self._asked}
-        return {process: future.result() for process, future in answered.items() if not future.exception()}
+        """A busy engine's last reading stands in. A worker's fault is for its real calls to find."""
+        processes = remote(workers)
+        self._collect()
+        self._asked = {process: self._asked.get(process) or process.ask("usage") for process in processes}
+        wait([future for process, future in self._asked.items() if process.role != "generation"], _WAIT_SECONDS)
+        self._collect()
+        self._latest = {process: self._latest[process] for process in processes if process in self._latest}
+        return self._latest
+
+    def _collect(self) -> None:
+        for process in [process for process, future in self._asked.items() if future.done()]:
+            if not (answer := self._asked.pop(process)).exception():
+                self._latest[process] = answer.result()
 
     def _arithmetic(self, gpu_names: list[str]) -> Metrics:
         flops, seconds = self._policy.flops - self._flops, self._policy.training_seconds - self._seconds

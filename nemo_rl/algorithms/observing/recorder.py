@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nemo_rl.config.run import RunConfig
-from nemo_rl.errors import RunError, UserError
+from nemo_rl.errors import Preempted
 from nemo_rl.metrics import Metrics
 from nemo_rl.tracking.console import Console
 from nemo_rl.tracking.health import Health
 from nemo_rl.tracking.report import write_report
 from nemo_rl.tracking.run_folder import RunFolder
 from nemo_rl.tracking.trackers import Trackers
+from nemo_rl.tracking.trackers.clients import Ending
 
 log = logging.getLogger("nemo_rl")
 
@@ -26,14 +27,18 @@ class Recorder:
     def open(cls, config: RunConfig, folder: RunFolder, console: Console) -> Iterator["Recorder"]:
         """However a run ends once it has begun, it leaves a report, and its trackers get what it has logged."""
         console.write_to(folder.path)
-        recorder, succeeded = cls(config, folder), False
+        recorder = cls(config, folder)
         try:
             yield recorder
-            succeeded = True
-        finally:
-            if recorder._health and config.logger.report:
-                recorder._write_report()
-            recorder._trackers.close(succeeded)
+        except KeyboardInterrupt:  # the trackers finish on their own
+            recorder._end("stopped")
+            raise
+        except BaseException as error:
+            recorder._end("stopped" if isinstance(error, Preempted) else "failed")
+            recorder._trackers.wait()
+            raise
+        recorder._end("finished")
+        recorder._trackers.wait()
 
     def begin(self) -> None:
         """The folder now holds this run's records, up to the step that it goes on from."""
@@ -49,14 +54,16 @@ class Recorder:
         self._trackers.keep_running()
 
     def summary(self) -> list[str]:
-        has_report = self._health and self._config.logger.report
-        return [
-            *(self._health.summary() if self._health else ()),
-            *[f"Report: {self._folder.report}"] * bool(has_report),
-        ]
+        if not self._health:
+            return []
+        return [*self._health.passed(), *[f"Report: {self._folder.report}"] * self._config.logger.report]
 
-    def _write_report(self) -> None:
-        try:
-            write_report([self._folder.path], self._folder.report)
-        except (OSError, RunError, UserError) as error:
-            log.warning("The report was not written: %s", error)
+    def _end(self, ending: Ending) -> None:
+        self._trackers.hang_up(ending)
+        for warning in self._health.standing() if self._health else ():
+            log.error("%s", warning)
+        if self._health and self._config.logger.report:
+            try:
+                write_report([self._folder.path], self._folder.report)
+            except Exception as error:  # the run's own outcome matters more
+                log.warning("The report was not written: %s", error)

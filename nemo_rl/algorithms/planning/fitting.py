@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ USABLE = 0.95  # the allocator's blocks never pack tightly
 _MOST_NODES, _GPUS_PER_NODE = 128, 8
 
 Overrides = dict[str, Any]
+Remedies = Callable[[Outline], Iterator[Overrides]]
 
 
 def gpu_here() -> float | None:
@@ -56,15 +58,20 @@ def warn_of_memory(config: RunConfig, shapes: Placement, model: str) -> None:
         )
 
 
-def propose(outline_with: Callable[[Overrides], Outline], gpu: float | None, remedies: "Remedies") -> Overrides | None:
+def propose(outline_with: Callable[[Overrides], Outline], gpu: float | None, remedies: Remedies) -> Overrides | None:
     """Take the mildest remedy that helps until all fits, and then drop those that later ones have made needless."""
+
+    first = outline_with({})
 
     def lacking(overrides: Overrides) -> float:
         with suppress(UserError):  # a layout that the model rules out
-            return sum(phase.total - has for phase, has in shortages(outline_with(overrides), gpu))
+            if (
+                outline := outline_with(overrides)
+            ).update_size == first.update_size or first.config.algorithm == "eval":
+                return sum(phase.total - has for phase, has in shortages(outline, gpu))
         return float("inf")
 
-    chosen, lacks = Overrides(), lacking({})
+    chosen, lacks = _same_updates(first), lacking({})
     while lacks:
         tries = ((more, lacking(chosen | more)) for more in remedies(outline_with(chosen)))
         if not (found := next(((more, left) for more, left in tries if left < 0.99 * lacks), None)):
@@ -76,7 +83,12 @@ def propose(outline_with: Callable[[Overrides], Outline], gpu: float | None, rem
     return chosen
 
 
-Remedies = Callable[[Outline], Iterator[Overrides]]
+def _same_updates(outline: Outline) -> Overrides:
+    """With `gradient_accumulation_steps`, an update's size would follow the micro-batches and the replicas."""
+    if not getattr(outline.config.training, "gradient_accumulation_steps", None):
+        return {}
+    size = outline.update_size if outline.engine else outline.groups
+    return {f"{outline.config.algorithm}.global_batch_size": size}
 
 
 def on_the_same_devices(outline: Outline) -> Iterator[Overrides]:
@@ -84,16 +96,8 @@ def on_the_same_devices(outline: Outline) -> Iterator[Overrides]:
     config, trained = outline.config, [role for role in outline.roles if role.spec.optimizer]
     for role in trained:
         if role.budget.unit == "samples":
-            key, samples = (
-                ("ppo.critic", role.budget.limit)
-                if role.name == "critic"
-                else (config.algorithm, config.training.micro_batch_size or 1)
-            )
-            same_updates = {
-                f"{key}.global_batch_size": outline.update_size // (1 if outline.engine else outline.group_size)
-            }
-            is_derived = role.name == "policy" and config.training.gradient_accumulation_steps
-            yield {f"{key}.micro_batch_size": max(1, samples // 2)} | (same_updates if is_derived else {})
+            key = "ppo.critic" if role.name == "critic" else config.algorithm
+            yield {f"{key}.micro_batch_size": max(1, attrgetter(key)(config).micro_batch_size // 2)}
         else:
             yield {f"{_section(role)}.max_tokens_per_micro_batch": max(512, role.budget.limit // 2)}
     yield from _for_the_engines(outline)

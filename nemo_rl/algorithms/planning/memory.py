@@ -40,10 +40,12 @@ def phases(outline: Outline, capacity: float | None) -> list[Phase]:
         runtime = {"runtime": processes * _RUNTIME[device.type]}
 
         def idle(but: "_Model | None", models: list[_Model] = models) -> dict[str, float]:
-            return {"other models": sum(model.at_rest() for model in models if model is not but)}
+            return {"idle models": sum(model.at_rest() for model in models if model is not but)}
 
         if engine:
             found.append(Phase(home, "sampling", sampler | idle(None) | runtime))
+            loaded = {name: size for name, size in sampler.items() if name not in ("cache", "logits")}
+            found.append(Phase(home, "sending weights", loaded | _buckets(outline) | idle(None) | runtime))
         awake = sampler if engine and not engine.options.offload else {}
         for model in models:
             name = f"{'training' if model.role.spec.optimizer else 'scoring with'} the {model.role.name}"
@@ -67,16 +69,23 @@ def _engine(outline: Outline, capacity: float | None) -> dict[str, float]:
     assert outline.engine
     engine, model, shape = outline.engine, outline.roles[0].anatomy, outline.shapes[outline.engine_home]
     width = _width(engine.precision, shape.device)
-    buckets = {"weight sync": 2 * min(engine.options.sync_bucket_bytes, width * (model.adapter or model.weights))}
     if engine.backend != "builtin":
         share = getattr(engine.options, f"{engine.backend}_cfg").gpu_memory_utilization
-        return {engine.backend: share * capacity if capacity else engine_needs(outline)} | buckets
+        return {engine.backend: share * capacity if capacity else engine_needs(outline)}
     groups = math.ceil(outline.groups / shape.world_size) * (1 + outline.config.max_staleness)
     rows = min(engine.options.max_num_seqs, groups * outline.group_size)
     response = engine.options.max_new_tokens or outline.sample_length
     tokens = math.ceil(rows / outline.group_size) * outline.prompt_length + rows * response
     cache = (4 + width) * model.layers * model.keys * tokens  # keys are kept in fp32
     return {"engine weights": width * model.weights, "cache": cache, "logits": 3 * 4 * rows * model.outputs}
+
+
+def _buckets(outline: Outline) -> dict[str, float]:
+    """The sender's and the receiver's. A tensor is never split, and the head is the largest."""
+    assert outline.engine
+    model, width = outline.roles[0].anatomy, _width(outline.engine.precision, outline.shapes["policy"].device)
+    largest = max(outline.engine.options.sync_bucket_bytes, width * model.head * (not model.adapter))
+    return {"buckets": 2 * min(largest, 4 * model.adapter or width * model.weights)}
 
 
 def _width(precision: str, device: torch.device) -> int:

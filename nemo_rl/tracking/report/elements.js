@@ -1,6 +1,6 @@
 // What every part of the page builds with. Text only ever enters it as text nodes.
 
-const COLOURS = ["#3b6fe0", "#e8802a", "#1fa37c", "#c850b4", "#8a6ae0", "#d4a90f", "#25a8c9", "#d9534f"];
+const COLOURS = ["#3b6fe0", "#e8802a", "#1fa37c", "#c850b4", "#8a6ae0", "#d4a90f", "#25a8c9", "#d9534f", "#7d9a2e"];
 const colour = (index) => COLOURS[index % COLOURS.length];
 const byId = (id) => document.getElementById(id);
 

@@ -40,6 +40,9 @@ function offer(id, choices) {
 
 function showRollouts(runs) {
   const sampled = runs.filter((run) => run.groups.length);
+  if (!sampled.length && runs.some((run) => !run.whole)) {
+    return byId("rollouts").replaceChildren(element("p.muted", "A group of these rollouts is too large for a report."));
+  }
   byId("rollouts").hidden = document.querySelector("[href='#rollouts']").hidden = !sampled.length;
   if (!sampled.length) return;
   for (const run of sampled) run.groups.sort((a, b) => b.step - a.step);

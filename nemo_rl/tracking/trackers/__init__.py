@@ -15,6 +15,7 @@ import yaml
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.text import abridged
+from nemo_rl.tracking.trackers.clients import Ending
 
 log = logging.getLogger("nemo_rl")
 
@@ -38,10 +39,12 @@ class Trackers:
         for tracker in self._trackers:
             tracker.keep_running()
 
-    def close(self, succeeded: bool) -> None:
-        deadline = time.monotonic() + self._timeout
+    def hang_up(self, ending: Ending) -> None:
         for tracker in self._trackers:
-            tracker.hang_up(succeeded)
+            tracker.hang_up(ending)
+
+    def wait(self) -> None:
+        deadline = time.monotonic() + self._timeout
         for tracker in self._trackers:
             tracker.wait(deadline)
 
@@ -54,7 +57,7 @@ class _Tracker:
 
     def keep_running(self) -> None:
         if self._process and self._process.poll() is not None:
-            self.hang_up(succeeded=False)
+            self.hang_up("failed")
             self._warn_of_failure(f"Training goes on, and it is tried again in {self._pause:g} s.")
             self._process, self._next_start, self._pause = None, time.monotonic() + self._pause, 2 * self._pause
         if not self._process and time.monotonic() >= self._next_start:
@@ -64,13 +67,15 @@ class _Tracker:
                 log.warning("Cannot start %s: %s", self._name, error)
                 self._next_start = time.monotonic() + self._pause
 
-    def hang_up(self, succeeded: bool) -> None:
+    def hang_up(self, ending: Ending) -> None:
         if self._process and self._process.stdin:
             with suppress(OSError), self._process.stdin as pipe:
-                pipe.write(b"succeeded" * succeeded)
+                pipe.write(ending.encode())
 
     def wait(self, deadline: float) -> None:
-        advice = "The same command sends the steps that it lacks."
+        advice = "The same command sends the rest."
+        if self._name in ("swanlab", "trackio"):
+            advice += f" `{self._name} sync` uploads what its client had taken and not yet sent."
         try:
             if self._process and self._process.wait(max(0, deadline - time.monotonic())):
                 self._warn_of_failure(advice)

@@ -6,12 +6,14 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 from textwrap import indent
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import yaml
 
 from nemo_rl.config.schema import flatten
 from nemo_rl.metrics import Metrics
+
+Ending = Literal["finished", "stopped", "failed"]
 
 
 class Opening(NamedTuple):
@@ -21,6 +23,10 @@ class Opening(NamedTuple):
     options: dict[str, Any]  # the tracker's own
     config: dict[str, Any]  # the whole run's, without its secrets
 
+    @property
+    def unique_name(self) -> str:
+        return self.id or f"{self.name}-{uuid.uuid4().hex[:6]}"
+
 
 class Table(NamedTuple):
     columns: list[str]
@@ -29,13 +35,14 @@ class Table(NamedTuple):
 
 class Client(Protocol):
     id: str
+    last_step: int | None = None  # that its server has, where it tells
 
     def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None: ...
 
-    def close(self, succeeded: bool) -> None: ...
+    def close(self, ending: Ending) -> None: ...
 
 
-class Wandb:
+class Wandb(Client):
     def __init__(self, opening: Opening) -> None:
         import wandb
 
@@ -46,24 +53,25 @@ class Wandb:
             id=self.id,
             name=opening.name,
             resume="allow",
-            config=opening.config | opening.options["config"],
+            config=opening.options["config"] | opening.config,
             allow_val_change=True,
         )
+        self.last_step = None if self._run.offline else self._run.step - 1
 
     def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
         own = {key: self._table(columns=table.columns, data=table.rows) for key, table in tables.items()}
         self._run.log(scalars | own, step=step, commit=True)
 
-    def close(self, succeeded: bool) -> None:
-        self._run.finish(exit_code=int(not succeeded))
+    def close(self, ending: Ending) -> None:
+        self._run.finish(exit_code=int(ending == "failed"))
 
 
-class Tensorboard:
+class Tensorboard(Client):
     def __init__(self, opening: Opening) -> None:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        self.id = opening.name
-        self._writer = EventFileWriter(str(Path(opening.options["log_dir"] or opening.home).expanduser()))
+        self.id, shared = opening.unique_name, opening.options["log_dir"]
+        self._writer = EventFileWriter(str(Path(shared, self.id).expanduser() if shared else opening.home))
         self._config: str | None = yaml.safe_dump(opening.config, sort_keys=False, allow_unicode=True)
 
     def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
@@ -81,11 +89,11 @@ class Tensorboard:
         self._writer.add_event(event)
         self._writer.flush()
 
-    def close(self, succeeded: bool) -> None:
+    def close(self, ending: Ending) -> None:
         self._writer.close()
 
 
-class Mlflow:
+class Mlflow(Client):
     def __init__(self, opening: Opening) -> None:
         import mlflow
 
@@ -103,11 +111,11 @@ class Mlflow:
             columns = {name: [row[index] for row in table.rows] for index, name in enumerate(table.columns)}
             self._mlflow.log_table(columns, f"{key}/step_{step}.json")
 
-    def close(self, succeeded: bool) -> None:
-        self._mlflow.end_run("FINISHED" if succeeded else "FAILED")
+    def close(self, ending: Ending) -> None:
+        self._mlflow.end_run({"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[ending])
 
 
-class Swanlab:
+class Swanlab(Client):
     def __init__(self, opening: Opening) -> None:
         import swanlab
 
@@ -121,6 +129,8 @@ class Swanlab:
             name=opening.name,
             resume="allow",
             config=opening.config,
+            on_online_error="raise",  # or it would stay offline for the whole run, and not say so
+            settings=swanlab.Settings(probe=swanlab.Settings.Probe(git=False)),  # a remote's URL can hold a token
         )
 
     def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
@@ -129,20 +139,21 @@ class Swanlab:
         }
         self._swanlab.log(scalars | own, step=step)
 
-    def close(self, succeeded: bool) -> None:
-        self._swanlab.finish(*() if succeeded else ("crashed", "The run did not finish."))
+    def close(self, ending: Ending) -> None:
+        self._swanlab.finish({"finished": "success", "stopped": "aborted", "failed": "crashed"}[ending])
 
 
-class Trackio:
+class Trackio(Client):
     def __init__(self, opening: Opening) -> None:
         import trackio
 
-        self._table, self.id = trackio.Table, opening.id or opening.name
+        self._table, self.id = trackio.Table, opening.unique_name
         self._run = trackio.init(
             **{key: opening.options[key] for key in ("project", "group", "space_id")},
             name=self.id,  # by which it finds a run again
             resume="allow" if opening.id else "never",
             config=opening.config,
+            private=True,
             embed=False,
         )
 
@@ -150,7 +161,7 @@ class Trackio:
         own = {key: self._table(columns=table.columns, data=table.rows) for key, table in tables.items()}
         self._run.log(scalars | own, step=step)
 
-    def close(self, succeeded: bool) -> None:
+    def close(self, ending: Ending) -> None:
         self._run.finish()
 
 

@@ -3,44 +3,58 @@
 import json
 import math
 import os
+import re
 import signal
 import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
+from hashlib import sha256
 from io import FileIO
 from itertools import islice
 from pathlib import Path
 from threading import Thread
-from typing import Any
+from typing import Any, cast
 
 from filelock import FileLock
 
 from nemo_rl.tracking.run_folder import RunFolder, replace_text
 from nemo_rl.tracking.text import abridged
-from nemo_rl.tracking.trackers.clients import CLIENTS, Opening, Table
+from nemo_rl.tracking.trackers.clients import CLIENTS, Ending, Opening, Table
 
 _POLL_SECONDS = 0.5
 _LONGEST_TEXT = 20_000
 _COLUMNS = ["prompt", "response", "answer", "reward", "advantage"]
 _LABELS = ("name", "group", "tags", "notes", "config")  # any other option says where the run goes
+_VARIABLES = (
+    "WANDB_MODE",
+    "WANDB_BASE_URL",
+    "WANDB_ENTITY",
+    "MLFLOW_TRACKING_URI",
+    "SWANLAB_MODE",
+    "SWANLAB_API_HOST",
+    "TRACKIO_DIR",
+    "TRACKIO_SERVER_URL",
+    "TRACKIO_SPACE_ID",
+)
 
 
 def send(home: Path) -> None:
     """`home` is the tracker's folder in the run folder."""
-    folder, ended, record = RunFolder(home.parent), Future[bool](), home / "sent.json"
+    folder, ended, record = RunFolder(home.parent), Future[Ending](), home / "sent.json"
     driver = FileIO(0)  # unbuffered, because Python cannot exit while a thread waits on a buffer
     config = json.loads(driver.readline())
     logger = config["logger"]
     Thread(target=_await_the_end, args=[driver, ended, logger["tracker_timeout"]], daemon=True).start()
-    destination = {key: value for key, value in logger[home.name].items() if key not in _LABELS}
+    destination = _destination(home.name, logger[home.name])
     with FileLock(home / ".lock"):  # a killed run's sender may still be at work
         sent = json.loads(record.read_bytes()) if record.exists() else {}
         if sent.get("destination") != destination:
             sent = {"destination": destination, "id": None, "step": -1}
         name = logger[home.name].get("name") or folder.path.name
         client = CLIENTS[home.name](Opening(home, name, sent["id"], logger[home.name], config))
-        replace_text(record, json.dumps(sent := sent | {"id": client.id}))
+        sent |= {"id": client.id} | ({} if client.last_step is None else {"step": client.last_step})
+        replace_text(record, json.dumps(sent))
         for row in _follow(folder.metrics, ended):
             if (step := row.pop("step")) > sent["step"]:  # no tracker lets a step be taken back
                 scalars = {key: value for key, value in row.items() if value is not None}
@@ -49,12 +63,22 @@ def send(home: Path) -> None:
         client.close(ended.result())
 
 
-def _await_the_end(driver: FileIO, ended: Future[bool], timeout: float) -> None:
-    ended.set_result(driver.readall() == b"succeeded")
+def _destination(tracker: str, options: dict[str, Any]) -> str:
+    """As a hash, because an address can hold a password."""
+    place = {key: value for key, value in options.items() if key not in _LABELS}
+    place |= {name: os.environ.get(name) for name in _VARIABLES if name.startswith(tracker.upper())}
+    uri = options.get("tracking_uri") or place.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
+    if tracker == "mlflow" and re.match(r"sqlite:///[^/]", uri):
+        place["folder"] = str(Path.cwd())
+    return sha256(json.dumps(place, sort_keys=True).encode()).hexdigest()
+
+
+def _await_the_end(driver: FileIO, ended: Future[Ending], timeout: float) -> None:
+    ended.set_result(cast(Ending, driver.readall().decode() or "failed"))
     signal.alarm(math.ceil(timeout) + 1)  # in case the driver is no longer there to end us
 
 
-def _follow(path: Path, ended: Future[bool]) -> Iterator[dict[str, Any]]:
+def _follow(path: Path, ended: Future[Ending]) -> Iterator[dict[str, Any]]:
     """The file's rows as they come, and from the start again when a restart has replaced it."""
     file = path.open("rb")
     while True:
