@@ -41,7 +41,7 @@ BY_URL = {"urls": None}
 IN_FP32 = {"enforce_eager": True, "engine_kwargs": {"attention_backend": "torch_native"}}  # the others take 16 bits
 ENGINES = [
     pytest.param(("builtin", 2, CPU, {}), id="2 builtin"),
-    pytest.param(("vllm", 1, CPU, {}), id="vllm", marks=vllm),
+    pytest.param(("vllm", 1, CPU, {}), id="vllm", marks=[vllm, slow]),
     pytest.param(("vllm", 2, CPU, TP2), id="vllm tp2", marks=vllm),
     pytest.param(("vllm", 2, CPU, PP2), id="vllm pp2", marks=[vllm, slow]),
     pytest.param(("vllm", 4, CPU, TP2), id="2 vllm tp2", marks=[vllm, slow]),
@@ -229,7 +229,7 @@ def test_a_cancelled_request_leaves_the_others_alone(generation, model):
     assert_plain(model, PROMPTS[2:3], [generation.loop.run(scenario())], temperature=1.0)
 
 
-@pytest.mark.slow_except("[vllm-dtensor", "[vllm tp2-megatron", " gpu")  # each pair starts two more workers
+@pytest.mark.slow_except("[vllm tp2-megatron", " gpu")  # each pair starts two more workers
 @pytest.mark.parametrize("rank", [0, 2], ids=["full", "lora"])
 @pytest.mark.parametrize(
     "layout",

@@ -78,10 +78,10 @@ OWN = {
         "pp2 ep2": {"pp": 2, "ep": 2},
     },
 }
-# Each axis and method once, and a pair on each backend. On a CPU, the rest of the matrix is marked slow.
+# Each axis and method once. On a CPU, the rest of the matrix is marked slow.
 QUICK = {
-    "dtensor": {"dp2", "tp2", "cp2", "pp2 uneven", "cp2 pp2", "hybrid", "cpu offload"},
-    "megatron": {"dp2", "tp2", "cp2 ring", "pp2 uneven", "ep2", "tp2 pp2"},
+    "dtensor": {"dp2", "tp2", "cp2", "pp2 uneven", "cpu offload"},
+    "megatron": {"dp2", "tp2", "cp2 ring", "pp2 uneven", "ep2"},
 }
 # The vocabulary is odd, so that shards are uneven and Megatron pads it.
 SHAPE = {"distinct": True, "num_hidden_layers": 4, "vocab_size": VOCAB + 1, "pad_token_id": 9}

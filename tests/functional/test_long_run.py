@@ -2,6 +2,7 @@ import asyncio
 import gc
 from contextlib import suppress
 
+import pytest
 from rich.progress import ProgressSample
 
 from nemo_rl import train
@@ -19,6 +20,7 @@ def reward(response):
 """
 
 
+@pytest.mark.slow
 def test_nothing_piles_up_over_300_steps_with_failed_and_cancelled_rollouts(toy, tmp_path, monkeypatch):
     (tmp_path / "reward.py").write_text(FAILS_NOW_AND_THEN)
     alive, log, generate = {}, RunFolder.log, Generation.generate

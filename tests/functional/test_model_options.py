@@ -36,7 +36,9 @@ def alone():
     return Site(InProcessCluster(CPU).start("policy", PolicyWorker), layout_of("dtensor"))
 
 
-@pytest.mark.parametrize("code", ["compile", pytest.param("liger", marks=pytest.mark.liger)])
+@pytest.mark.parametrize(
+    "code", [pytest.param("compile", marks=pytest.mark.slow), pytest.param("liger", marks=pytest.mark.liger)]
+)
 def test_other_kernels_run_and_change_nothing(tiny_model, tmp_path, code):
     folder = tiny_model("qwen3", distinct=True)
     plugins = ["tests.support.liger_on_cpu"] * (code == "liger")
@@ -64,7 +66,7 @@ def test_a_window_that_is_turned_on_takes_effect(alone, tiny_model, tmp_path):
     assert_plain_gradients(policy, tmp_path, model, make_samples(), FULL_LOSS)
 
 
-@pytest.mark.parametrize("engine", ["builtin", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.mark.parametrize("engine", ["builtin", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.slow])])
 def test_overrides_reach_the_engine_and_the_export(toy, tmp_path, engine):
     options = [f"policy.hf_config_overrides={json.dumps({'rope_scaling': YARN, 'rope_theta': 5.0})}"]
     options += [f"generation.backend={engine}", f"generation.vllm_cfg={json.dumps(vllm_settings.OPTIONS)}"]

@@ -48,12 +48,13 @@ def test_from_sft_through_dpo_rm_and_ppo_to_an_evaluated_export(tmp_path, tiny_m
     [
         ("sft", [*LORA, "sft.global_batch_size=5"], []),  # the last step has one row, so a rank is idle
         ("dpo", ["dpo.global_batch_size=5", "dpo.sft_loss_weight=0.1"], []),
-        pytest.param("rm", ["rm.global_batch_size=5", *LORA], [], marks=pytest.mark.slow),
+        ("rm", ["rm.global_batch_size=5", *LORA], []),
         ("ppo", ["ppo.kl_reward.coeff=0.1", "ppo.value_learning_rate=1e-3", "ppo.critic.adam_eps=1e-3", *LORA], []),
         ("ppo", ["ppo.critic.adam_eps=1e-3"], ["cluster.workers_per_node=1", "ppo.critic.cluster.workers_per_node=2"]),
     ],
     ids=["sft", "dpo", "rm", "ppo", "ppo with a critic apart"],
 )
+@pytest.mark.slow_except("[sft]", "[ppo]")
 def test_two_workers_resume_from_one_and_give_its_result(stage, tmp_path, algorithm, options, layout):
     options = [*options, f"{algorithm}.adam_eps=1e-3", f"{algorithm}.val_period=1", f"{algorithm}.max_num_steps=4"]
     alone = train(stage(algorithm, *options, f"logger.log_dir={tmp_path}/alone"))
@@ -74,6 +75,7 @@ def test_lora_in_bf16_on_two_workers_resumes_exactly(stage, tmp_path):
     assert whole.metrics[1]["train/loss"] == pytest.approx(math.log(2), abs=1e-7) != whole.metrics[2]["train/loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.vllm
 def test_vllm_samples_from_a_checkpoint_with_an_adapter_and_new_tokens(stage, tmp_path):
     sft = train(stage("sft", *LORA, "sft.max_num_steps=20", "sft.learning_rate=2e-2"))

@@ -35,7 +35,9 @@ SITES = [
     pytest.param(
         (count, backend, device),
         id=f"{backend} on {count} x {device}",
-        marks=[pytest.mark.gpu] * (device == "cuda") + [pytest.mark.megatron] * (backend == "megatron"),
+        marks=[pytest.mark.gpu] * (device == "cuda")
+        + [pytest.mark.megatron] * (backend == "megatron")
+        + [pytest.mark.slow] * ((count, backend, device) == (2, "megatron", "cpu")),
     )
     for device in ("cpu", "cuda")
     for backend in ("dtensor", "megatron")

@@ -92,6 +92,7 @@ def test_a_server_that_never_answers_stops_nothing(toy, capsys):
     assert "mlflow did not finish" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_starting_afresh_gives_the_tracker_another_run(toy):
     train(toy("logger.tensorboard.enabled=true", "grpo.max_num_steps=2"))
     result = train(toy("logger.tensorboard.enabled=true", "grpo.max_num_steps=1", "checkpoint.resume=never"))
