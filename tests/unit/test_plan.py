@@ -91,7 +91,7 @@ def test_what_it_proposes_fits_and_keeps_the_updates(plan, arguments, titles):
         (["sft", "--gpu=H7"], "--gpu: give one of"),
         (["sft", "--gpu=H100", "cluster.gpus_per_node=0"], "this run has no GPU"),
         (["sft", "cluster.gpus_per_node=3", "policy.dtensor_cfg.tensor_parallel_size=3"], "heads do not divide by 3"),
-        (["grpo", "grpo={micro_batch_size: 7, gradient_accumulation_steps: 1}"], "global_batch_size (7) must divide"),
+        (["grpo", "grpo={micro_batch_size: 1, gradient_accumulation_steps: 7}"], "global_batch_size (7) must divide"),
     ],
 )
 def test_it_refuses_what_a_launch_would(plan, arguments, message):
