@@ -103,7 +103,7 @@ class Health:
         if (share := self._mean("truncated") or 0) > _TRUNCATED:
             yield Symptom(
                 "Most responses are cut off",
-                f"{share:.0%} of the last {_WINDOW} steps' responses had not ended at the limit",
+                f"the limit had ended {share:.0%} of the last {_WINDOW} steps' responses",
                 "Raise generation.max_new_tokens and policy.max_seq_len. If they run on past their answer, check "
                 "policy.chat_template and generation.stop_strings.",
             )

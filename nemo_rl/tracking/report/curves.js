@@ -1,7 +1,7 @@
 // A chart for each metric, with a line for each run. A chart is drawn when it scrolls into view.
 
 const TOPICS = [
-  ["Learning", /^(val\/(accuracy|reward|loss|margin)|train\/(reward|accuracy|margin|entropy|response_length))$/],
+  ["Learning", /^(val\/(accuracy|loss|margin)|train\/(reward|accuracy|margin|entropy|response_length))$/],
   ["Responses", /^train\/(reward|response_length|truncated|no_signal|staleness|engine_retries)/],
   ["Updates", /^train\//],
   ["Validation", /^val\//],
@@ -80,8 +80,9 @@ function draw(card, key, runs) {
 function showCurves(runs) {
   const place = (key) => (FIRST.indexOf(key) + 1 || FIRST.length + 1);
   const keys = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))].sort((a, b) => place(a) - place(b));
-  // An RL loss says little, and a supervised one says the most.
-  const leads = (key) => key === "train/loss" && !keys.includes("train/reward");
+  // An RL loss says little, and a reward model's rewards come without an accuracy.
+  const leads = (key) =>
+    (key === "train/loss" && !keys.includes("train/reward")) || (key === "val/reward" && !keys.includes("val/accuracy"));
   const topicOf = (key) => (leads(key) ? TOPICS[0] : TOPICS.find(([, pattern]) => pattern.test(key)))[0];
   const watcher = new IntersectionObserver((entries) => {
     for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
