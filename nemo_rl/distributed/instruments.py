@@ -100,7 +100,7 @@ class GpuMeter:
 
     @classmethod
     def of(cls, device: torch.device) -> "GpuMeter | None":
-        if device.type != "cuda":
+        if device.type != "cuda" or not torch.cuda.is_available():
             return None
         import pynvml
 
