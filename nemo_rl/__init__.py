@@ -7,18 +7,43 @@ if TYPE_CHECKING:
     from nemo_rl.algorithms.evaluate import evaluate
     from nemo_rl.algorithms.result import RunResult
     from nemo_rl.algorithms.train import train
+    from nemo_rl.batch import Batch
     from nemo_rl.config.load import load_config
     from nemo_rl.config.run import RunConfig
+    from nemo_rl.data.task import Task
+    from nemo_rl.environments.interface import Transition
     from nemo_rl.errors import Preempted, RunError, UserError
     from nemo_rl.models.export import export
+    from nemo_rl.models.generation.builtin.engine import BuiltinEngine
+    from nemo_rl.models.policy.dtensor.backend import DTensorBackend
 
-__all__ = ["Preempted", "RunConfig", "RunError", "RunResult", "UserError", "evaluate", "export", "load_config", "train"]
+__all__ = [
+    "Batch",
+    "BuiltinEngine",
+    "DTensorBackend",
+    "Preempted",
+    "RunConfig",
+    "RunError",
+    "RunResult",
+    "Task",
+    "Transition",
+    "UserError",
+    "evaluate",
+    "export",
+    "load_config",
+    "train",
+]
 
 _HOMES = {
+    "Batch": "batch",
+    "BuiltinEngine": "models.generation.builtin.engine",
+    "DTensorBackend": "models.policy.dtensor.backend",
     "Preempted": "errors",
     "RunConfig": "config.run",
     "RunError": "errors",
     "RunResult": "algorithms.result",
+    "Task": "data.task",
+    "Transition": "environments.interface",
     "UserError": "errors",
     "evaluate": "algorithms.evaluate",
     "export": "models.export",

@@ -16,7 +16,7 @@ class Sample:
     trained: Sequence[bool] | np.ndarray  # from roles and lengths, never from a token's id
     group: int = 0
     episode: int = 0
-    columns: dict[str, Sequence[float] | np.ndarray] = field(default_factory=dict)  # a value per token
+    columns: dict[str, Sequence[float] | np.ndarray] = field(default_factory=dict)  # a value per token; 0 if left out
     scalars: dict[str, float] = field(default_factory=dict)
 
 
@@ -35,7 +35,12 @@ class Batch:
 
         if any(sample.trained[0] for sample in samples):
             raise ValueError("a sample's first token has no context, so it cannot be trained")
-        columns = {name: join([s.columns[name] for s in samples], torch.float32) for name in samples[0].columns}
+        columns = {
+            name: join(
+                [s.columns[name] if name in s.columns else np.zeros(len(s.tokens)) for s in samples], torch.float32
+            )
+            for name in dict.fromkeys(name for sample in samples for name in sample.columns)
+        }
         columns["tokens"] = join([s.tokens for s in samples], torch.int64)
         columns["trained"] = join([s.trained for s in samples], torch.bool)
         scalars = {
@@ -54,6 +59,9 @@ class Batch:
     def with_columns(self, **columns: Tensor) -> "Batch":
         return replace(self, columns=self.columns | columns)
 
+    def with_scalars(self, **scalars: Tensor) -> "Batch":
+        return replace(self, scalars=self.scalars | scalars)
+
     def without(self, column: str) -> "Batch":
         return replace(self, columns={name: values for name, values in self.columns.items() if name != column})
 
@@ -68,6 +76,15 @@ class Batch:
     def sum_per_sample(self, per_token: Tensor) -> Tensor:
         owners = self.spread(torch.arange(len(self), device=per_token.device))
         return per_token.new_zeros(len(self)).index_add(0, owners, per_token)
+
+    def sum_per_episode(self, per_token: Tensor) -> Tensor:
+        """For each sample, over all samples of its episode."""
+        episodes, owners = self.scalars["episode"].unique(return_inverse=True)
+        return per_token.new_zeros(len(episodes)).index_add(0, self.spread(owners), per_token)[owners]
+
+    def mean_per_sample(self, per_token: Tensor) -> Tensor:
+        """0 for a sample without tokens."""
+        return self.sum_per_sample(per_token) / self.lengths.clamp(min=1)
 
     def token_indices(self, samples: Sequence[int] | Tensor) -> Tensor:
         """Where these samples' tokens lie in the columns."""

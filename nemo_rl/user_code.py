@@ -4,9 +4,10 @@ import hashlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -15,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from nemo_rl.errors import UserError
+from nemo_rl.user_options import parameters, validated
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,8 @@ class UserCode:
             raise
         return module
 
-    def load(self) -> Callable[..., Any]:
-        module = self.run()
+    def load(self, *, afresh: bool = True) -> Callable[..., Any]:
+        module = self.run() if afresh or self.module_name not in sys.modules else sys.modules[self.module_name]
         if not callable(found := getattr(module, self.name, None)):
             own = [name for name, value in vars(module).items() if inspect.getmodule(value) is module]
             raise UserError(f"the file has no such function or class. It has: {', '.join(own) or 'none'}.")
@@ -79,6 +81,46 @@ class UserCode:
             raise UserError(f"{key}: `{self.name}` in {self.path} failed: {self.describe(error)}") from error
 
 
+@dataclass(frozen=True)
+class Custom:
+    """A user's function or class with its options. It carries its code to the workers."""
+
+    code: UserCode
+    key: str  # that names it
+    options_key: str
+    options: dict[str, Any]
+    inputs: tuple[str, ...]  # what it can ask for
+
+    @classmethod
+    def read(cls, reference: str, key: str, options: dict[str, Any], inputs: Collection[str] = ()) -> "Custom":
+        """Raise UserError unless it loads and takes these options."""
+        options_key = f"{key.removesuffix('name')}kwargs" if key.endswith(".name") else f"{key}_kwargs"
+        custom = cls(UserCode.read(reference, key), key, options_key, options, tuple(inputs))
+        if hidden := [name for name in options if name in inputs]:
+            raise UserError(f"{options_key}.{hidden[0]} would hide the input of that name. Rename it.")
+        custom._arguments  # noqa: B018
+        return custom
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        with self.code.blamed(self.key):
+            return self.code.load(afresh=False)
+
+    @cached_property
+    def _arguments(self) -> dict[str, Any]:
+        return validated(self.function, self.options, self.options_key, self.inputs)
+
+    def __call__(self, **inputs: Any) -> Any:
+        """It gets the inputs that it names."""
+        named = {name: inputs[name] for name in parameters(self.function) if name in inputs}
+        with self.code.blamed(self.key):
+            return self.function(**named, **self._arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what was loaded, which another process could not import."""
+        return Custom, (self.code, self.key, self.options_key, self.options, self.inputs)
+
+
 def import_plugins(plugins: Iterable[str]) -> None:
     """Each is imported once in a process."""
     for plugin in plugins:
@@ -93,7 +135,7 @@ def import_plugins(plugins: Iterable[str]) -> None:
             raise UserError(f"plugins: importing {plugin} failed: {type(error).__name__}: {error}") from error
 
 
-def call_by_name(function: Callable[..., Any], offered: dict[str, Any], given: dict[str, Any]) -> Any:
-    """Call with all the `given` arguments, and with those of the `offered` that the function names."""
-    names = inspect.signature(function).parameters
-    return function(**{name: value for name, value in offered.items() if name in names} | given)
+def call_by_name(function: Callable[..., Any], offered: dict[str, Any], given: dict[str, Any], key: str) -> Any:
+    """Call with the config's `key`, which is `given`, and with those of the `offered` that the function names."""
+    named = {name: offered[name] for name in parameters(function) if name in offered}
+    return function(**named | validated(function, given, key, offered))

@@ -13,12 +13,18 @@ from nemo_rl.metrics import Metrics
 log = logging.getLogger("nemo_rl")
 
 
+def _usual_metric(config: RunConfig) -> str:
+    if not isinstance(config.training, RLConfig):
+        return "val/loss"
+    return "val/reward" if config.rl.env.has_a_reward else "val/teacher_kl"
+
+
 class Best:
     def __init__(self, config: RunConfig) -> None:
         options = config.checkpoint
         self._is_wanted = options.save_best
-        self.metric = options.best_metric or ("val/reward" if isinstance(config.training, RLConfig) else "val/loss")
-        self._mode = options.best_mode or ("min" if "loss" in self.metric else "max")
+        self.metric = options.best_metric or _usual_metric(config)
+        self._mode = options.best_mode or ("min" if "loss" in self.metric or self.metric.endswith("_kl") else "max")
         self.step: int | None = None
         self._value = math.nan
         if self._is_wanted and self.metric.startswith("val/") and not config.data.validates:

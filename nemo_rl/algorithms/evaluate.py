@@ -9,10 +9,10 @@ from nemo_rl.algorithms.evaluation.scoring import Scoring
 from nemo_rl.algorithms.notices import give_notices, idle_in_sampling
 from nemo_rl.algorithms.observing.recorder import Recorder
 from nemo_rl.algorithms.placement import place, policy_shape
-from nemo_rl.algorithms.preflight import plan_budget, plan_model
+from nemo_rl.algorithms.preflight import plan_model
 from nemo_rl.algorithms.roles import open_roles
-from nemo_rl.algorithms.sampling import open_reward, plan_sampling
-from nemo_rl.config.environment import EnvConfig
+from nemo_rl.algorithms.sampling import open_rewards, plan_sampling
+from nemo_rl.config.environment import RewardConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.loading import Loader, Rows, Selection
 from nemo_rl.data.shapes import Shapes
@@ -22,7 +22,6 @@ from nemo_rl.distributed.patience import Patience
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, timed
-from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.tracking.console import Console
 from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
 from nemo_rl.tracking.trackers import require_clients
@@ -43,14 +42,14 @@ def evaluate(config: RunConfig) -> dict[str, float]:
     seed = config.seed if options.seed is None else options.seed
     with ExitStack() as stack:
         console = stack.enter_context(Console(config.logger).open())
-        reward = stack.enter_context(open_reward(config)) if "accuracy" in options.metrics else None
+        rewards = stack.enter_context(open_rewards(config))
         scoring = Scoring(options, _open_functions(config, stack))
         shape, model = policy_shape(config), plan_model(config)
         shapes = place(config, shape)
         plan = plan_sampling(config, model, shapes)
         rows = _read(config, model.template.tokenizer).draw(options.max_samples, seed)
         tasks = plan.renderer.fitting(rows.table, "the evaluation data")
-        for part in filter(None, [reward, scoring]):
+        for part in (rewards, scoring):
             part.check(tasks)
         folder = _take_folder(config, stack)
         recorder = stack.enter_context(Recorder.open(config, folder, console))
@@ -58,17 +57,15 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         console.say(f"{plan.example(tasks[0])}\nEvaluating {config.policy.model_name} on {len(tasks)} prompts")
 
         with open_roles(config, plan, shapes, Patience.of(config.recovery)) as roles:
-            spec = ModelSpec(plan.engine.recipe, config.policy.precision)
-            rollouts = roles.rollouts(roles.add("policy", spec, plan_budget(config.policy, None, shape)), reward, seed)
+            rollouts = roles.rollouts(roles.start("policy"), rewards, seed)
             with timed(times, "validation"):
                 episodes = rollouts.play(tasks, plan.sampling, options.num_tests_per_prompt, "validation")
 
         set_aside([*folder.records(), *folder.trackers()], folder.path)
         folder.begin(uuid.uuid4().hex, "eval", config.to_yaml(), 0)
         recorder.begin()
-        answers = [
-            rollouts.record(e) | {"dataset": e.task.dataset} | ({} if reward else {"reward": None}) for e in episodes
-        ]
+        unscored = {} if "accuracy" in options.metrics else {"reward": None}
+        answers = [rollouts.record(episode) | {"dataset": episode.task.dataset} | unscored for episode in episodes]
         folder.write_rows("validation", 0, answers)  # already now, in case a metric fails
         scores = scoring.each(episodes)
         folder.write_rows("validation", 0, [row | {"metrics": own} for row, own in zip(answers, scores, strict=True)])
@@ -83,7 +80,7 @@ def _open_functions(config: RunConfig, stack: ExitStack) -> dict[str, RewardPool
     limits = config.eval.env.model_dump(include={"reward_timeout", "num_workers"})
     return {
         name: stack.enter_context(
-            RewardPool(EnvConfig(reward=metric.type, reward_kwargs=metric.metric_kwargs, **limits), config.plugins)
+            RewardPool(RewardConfig(reward=metric.type, reward_kwargs=metric.metric_kwargs, **limits), config.plugins)
         )
         for name, metric in config.eval.custom_metrics.items()
         if not metric.compares_text

@@ -4,12 +4,14 @@ import logging
 from collections.abc import Iterator
 from operator import attrgetter
 
+from nemo_rl.algorithms.idle_methods import idle_in_env
 from nemo_rl.algorithms.placement import Placement, holds_a_reference, needs_processes, place
 from nemo_rl.config.logger import TRACKERS
 from nemo_rl.config.policy import ModelConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import changed_keys
+from nemo_rl.config.section import is_custom
 from nemo_rl.config.training import UpdateConfig
 from nemo_rl.distributed.ray_node import has_dashboard
 from nemo_rl.distributed.shape import ClusterShape
@@ -49,6 +51,8 @@ def idle_in_sampling(config: RunConfig, engine: EngineSpec, shapes: Placement) -
     yield f"the engine is {engine.backend}", [f"generation.{n}_cfg" for n in ("vllm", "sglang") if n != engine.backend]
     yield "no engine searches beams", _under("generation", "length_penalty", "early_stopping")
     yield "no engine pads", ["generation.pad_token_id"]
+    if not is_custom(options.backend):
+        yield "the engine is not your own", ["generation.backend_kwargs"]
     if options.model_name != config.policy.model_name:
         yield "the engines sample from the policy", ["generation.model_name"]
     if "generation" in shapes:
@@ -73,10 +77,7 @@ def _idle(config: RunConfig) -> Idle:
         yield f"data.tokenization limits the rows of {own}", _under("data", "max_prompt_length", "overlong_prompts")
     else:
         yield "data.max_prompt_length and data.overlong_prompts limit prompts", ["data.tokenization"]
-        if getattr(config, own).env.reward_model:
-            yield "the reward is a model", _under(f"{own}.env", "reward_kwargs", "reward_timeout", "num_workers")
-        else:
-            yield "the reward is no model", [f"{own}.env.cluster"]
+        yield from _under_each(own, idle_in_env(getattr(config, own).env))
     for key in ("dataset_class", "sampler"):
         if not getattr(config.data, key):
             yield f"data.{key} is not set", [f"data.{key.removesuffix('_class')}_kwargs"]
@@ -125,14 +126,17 @@ def _idle_in_training(config: RunConfig) -> Idle:
         yield "the sampler is not corrected for", _under(f"{own}.importance_sampling", "mode", "max", "min")
     if isinstance(options, RLConfig) and config.generation.reshaping:
         yield "train/logprob_error is not logged", [f"{own}.max_logprob_error"]
-    if own == "grpo":
-        yield "GRPO has no critic", _under(own, "value_learning_rate", "value_clip_ratio")
+    if own in ("grpo", "distill"):
+        yield (
+            f"{'GRPO' if own == 'grpo' else own} has no critic",
+            _under(own, "value_learning_rate", "value_clip_ratio"),
+        )
     if own == "ppo":
         yield from _idle_in_schedule("ppo.critic", config.ppo.critic)
         if not config.ppo.critic.lora.rank:
             yield "ppo.critic.lora.rank is 0", ["ppo.critic.lora"]
-        if not config.ppo.kl_reward.target:
-            yield "ppo.kl_reward.target is not set", ["ppo.kl_reward.horizon"]
+    if own == "distill" and not config.distill.env.has_a_reward:
+        yield "distill.env has no reward", _under("distill.shaping", "zero_truncated", "min", "max", "scale", "shift")
 
 
 def _idle_in_placement(config: RunConfig, shape: ClusterShape) -> Idle:
@@ -145,6 +149,8 @@ def _idle_in_placement(config: RunConfig, shape: ClusterShape) -> Idle:
         yield from _under_each("ppo.critic", critic.idle_keys(theirs.world_size, theirs.device.type))
         if critic.cluster.is_set:
             yield "no other role uses its devices", ["ppo.critic.offload.parameters"]
+    if own != "distill" or options.teacher.cluster.is_set:
+        yield "no teacher shares the policy's devices", ["policy.offload.teacher"]
     if own in _COLUMNS:
         yield "no other role uses the devices", _under("policy.offload", "parameters", "reference", "reward_model")
         return

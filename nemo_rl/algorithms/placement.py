@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from nemo_rl.algorithms.rl.method import Method
 from nemo_rl.config.cluster import DevicesConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
@@ -42,10 +43,10 @@ def parks(shapes: Placement, home: str, backend: str) -> bool:
 
 
 def holds_a_reference(config: RunConfig) -> bool:
-    """With LoRA, the reference is the policy with its adapter off."""
-    options = getattr(config, config.algorithm)
-    has_kl = isinstance(options, RLConfig) and options.kl_coeff
-    return bool(has_kl or (config.algorithm == "ppo" and config.ppo.kl_reward.coeff)) and not config.policy.lora.rank
+    """With LoRA, a reference that never changes is the policy with its adapter off."""
+    if not isinstance(config.training, RLConfig) or not Method.of(config).needs_a_reference:
+        return False
+    return bool(config.rl.reference.refresh or not config.policy.lora.rank)
 
 
 def _check_the_engines_share(config: RunConfig) -> None:
@@ -69,6 +70,8 @@ def _asked_for(config: RunConfig) -> dict[str, tuple[str, DevicesConfig]]:
         roles["reference"] = f"{own}.reference.cluster", options.reference.cluster
     if own == "ppo":
         roles["critic"] = "ppo.critic.cluster", options.critic.cluster
+    if own == "distill":
+        roles["teacher"] = "distill.teacher.cluster", options.teacher.cluster
     if options.env.reward_model:
         roles["reward"] = f"{own}.env.cluster", options.env.cluster
     return {role: (key, devices) for role, (key, devices) in roles.items() if devices.is_set}

@@ -21,13 +21,13 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import can_pack, load_generation_config, load_model_config, shapes_of, skeleton
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.origin import identity, locate, pin
-from nemo_rl.models.policy.interface import ModelSpec, OptimizerSpec
+from nemo_rl.models.policy.interface import BACKEND_INPUTS, ModelSpec, OptimizerSpec
 from nemo_rl.models.policy.layout import check_layout
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.tokenizer import prepare_tokenizer, stop_tokens, unlearned_tokens
-from nemo_rl.user_code import UserCode
+from nemo_rl.user_code import Custom, UserCode
 
 log = logging.getLogger("nemo_rl")
 
@@ -150,6 +150,7 @@ def max_seq_len(config: RunConfig, model: Any) -> int:
 def plan_shape(config: RunConfig, recipe: Recipe) -> ClusterShape:
     shape = policy_shape(config)
     policy = config.policy
+    _own_backend(policy, "policy")
     spec = ModelSpec(recipe, policy.precision, layout=policy.layout)
     check_layout(replace(spec, gradient_checkpointing=policy.gradient_checkpointing), shape, "policy")
     return shape
@@ -172,8 +173,15 @@ def plan_budget(model: ModelConfig, samples: int | None, shape: ClusterShape) ->
 
 def trained_spec(frozen: ModelSpec, model: ModelConfig, updates: UpdateConfig) -> ModelSpec:
     optimizer = OptimizerSpec(updates.adam_betas, updates.adam_eps, updates.weight_decay, updates.max_grad_norm)
-    recompute = model.gradient_checkpointing
-    return replace(frozen, optimizer=optimizer, gradient_checkpointing=recompute, offload=model.offload)
+    recompute, backend = model.gradient_checkpointing, _own_backend(model, frozen.recipe.section)
+    return replace(
+        frozen, optimizer=optimizer, gradient_checkpointing=recompute, offload=model.offload, backend=backend
+    )
+
+
+def _own_backend(model: ModelConfig, section: str) -> Custom | None:
+    key = f"{section}.backend"
+    return Custom.read(model.backend, key, model.backend_kwargs, BACKEND_INPUTS) if model.backend else None
 
 
 def plan_order(config: RunConfig, records: Sequence[Any], per_step: int, key: str) -> Order:

@@ -22,7 +22,7 @@ def summary(result: RunResult, *details: str) -> str:
     lines = [""]
     if validated := [row for row in result.metrics if "val/count" in row]:
         first, last = validated[0], validated[-1]
-        for name in ("loss", "accuracy", "reward"):
+        for name in ("loss", "accuracy", "reward", "teacher_kl"):
             key = f"val/{name}"
             if last.get(key) is not None and (name == "accuracy" or last[key] != last.get("val/accuracy")):
                 before = f"{first[key]:.3f} before, " if first["step"] == 0 and first.get(key) is not None else ""

@@ -4,30 +4,22 @@ import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 
-from nemo_rl.algorithms.placement import Placement, needs_processes, parks
-from nemo_rl.algorithms.preflight import plan_budget
-from nemo_rl.algorithms.sampling import Reward, SamplingPlan
+from nemo_rl.algorithms.placement import Placement, needs_processes
+from nemo_rl.algorithms.sampling import SamplingPlan
 from nemo_rl.algorithms.shared_paths import shared_paths
 from nemo_rl.checkpoint.store import Checkpoint
-from nemo_rl.config.parallel import OffloadConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.distributed.faults import needing_memory
 from nemo_rl.distributed.patience import Patience
 from nemo_rl.distributed.residency import Residency
-from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import VirtualCluster, open_clusters
 from nemo_rl.distributed.worker_group import WorkerGroup
-from nemo_rl.environments.reward_model import RewardModel
-from nemo_rl.environments.reward_pool import RewardPool
-from nemo_rl.environments.single_turn import SingleTurn
+from nemo_rl.environments.rewards import Rewards
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.worker import EngineWorker
-from nemo_rl.models.policy.interface import ModelSpec
-from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.weight_sync import WeightSync
@@ -76,10 +68,10 @@ class Roles:
         clusters: dict[str, VirtualCluster],
         loop: EventLoop,
     ) -> None:
-        self._config, self._plan, self._shapes, self._clusters = config, plan, shapes, clusters
+        self._config, self._plan = config, plan
         self._residencies = {home: Residency() for home in shapes}
         # The engines go first, while the devices are empty: vLLM sizes its cache by the memory that is free.
-        home, engine = self._home("generation"), plan.engine
+        home, engine = "generation" if "generation" in shapes else "policy", plan.engine
         replicas = shapes[home].world_size // engine.workers_per_replica
         with needing_memory("starting the engines", engine.memory_advice):
             workers = clusters[home].start("generation", EngineWorker, engine, collective=True, replicas=replicas)
@@ -95,29 +87,13 @@ class Roles:
     def workers(self) -> dict[str, WorkerGroup]:
         return self._workers | {"generation": self.generation.workers}
 
-    def shape(self, role: str) -> ClusterShape:
-        return self._shapes[self._home(role)]
+    def start(self, name: str) -> Policy:
+        role = self._plan.cast[name]
+        return Policy(self._workers[role.home], name, role.spec, role.budget, self._residencies[role.home])
 
-    def add(self, role: str, spec: ModelSpec, budget: Budget) -> Policy:
-        home = self._home(role)
-        if spec.offload.parameters is None:
-            parked = parks(self._shapes, home, self._plan.engine.backend)
-            spec = replace(spec, offload=spec.offload.model_copy(update={"parameters": parked}))
-        return Policy(self._workers[home], role, spec, budget, self._residencies[home])
-
-    def rollouts(self, policy: Policy, reward: Reward | None, seed: int, version: int = 0) -> Rollouts:
-        judge, config = None, self._config
-        if isinstance(reward, RewardModel):
-            # It may be of any family and size, so it is only sharded over all workers, which always fits.
-            offload = OffloadConfig(parameters=config.policy.offload.reward_model)
-            spec = ModelSpec(reward.recipe, config.policy.precision, offload=offload)
-            judge = partial(
-                reward.score, self.add("reward", spec, plan_budget(config.policy, None, self.shape("reward")))
-            )
-        environment = partial(SingleTurn, reward if isinstance(reward, RewardPool) else None)
-        player = Player(self.generation, self._plan.renderer, environment, self._plan.engine.max_seq_len)
+    def rollouts(self, policy: Policy, rewards: Rewards, seed: int, version: int = 0) -> Rollouts:
+        config, plan = self._config, self._plan
+        judge = self.start("reward") if rewards.has_a_model else None
+        player = Player(self.generation, plan.renderer, plan.environment, plan.engine.max_seq_len)
         sync = WeightSync(policy, self.generation, config.generation.sync_bucket_bytes, config.recovery.max_restarts)
-        return Rollouts(player, sync, seed, judge, version)
-
-    def _home(self, role: str) -> str:
-        return role if role in self._shapes else "policy"
+        return Rollouts(player, sync, seed, rewards, judge, version)

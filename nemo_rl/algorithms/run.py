@@ -36,7 +36,7 @@ log = logging.getLogger("nemo_rl")
 class Loop(Protocol):
     @property
     def models(self) -> Mapping[str, Policy]:
-        """Those that are trained, by role."""
+        """Those whose weights change, by role."""
 
     @property
     def workers(self) -> Workers: ...
@@ -171,7 +171,8 @@ class Run:
                 loop.load_state_dict(self.resumed.state)
                 for role, model in loop.models.items():
                     folder, strict = self.resumed.folder / role, self.config.checkpoint.strict
-                    model.load(folder, optimizer=self._start.with_optimizer, strict=strict)
+                    if role != "reference" or folder.exists():  # the run may only now have begun to refresh it
+                        model.load(folder, optimizer=self._start.with_optimizer, strict=strict)
             self._begin()
             self._take_steps(loop)
             self._saver.finish()

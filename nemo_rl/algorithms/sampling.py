@@ -1,40 +1,41 @@
 """Settling what samples and what scores the samples, for RL and evaluation alike."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from nemo_rl.algorithms.cast import Role
+from nemo_rl.algorithms.companions import plan_cast
 from nemo_rl.algorithms.placement import Placement
 from nemo_rl.algorithms.preflight import ModelPlan
 from nemo_rl.config.generation import RESHAPING
 from nemo_rl.config.policy import LoraConfig, Precision
 from nemo_rl.config.run import RunConfig
+from nemo_rl.config.section import is_custom
 from nemo_rl.data.prompts import Renderer
 from nemo_rl.data.task import Task
 from nemo_rl.distributed.shape import ClusterShape
-from nemo_rl.environments.reward_model import RewardModel
-from nemo_rl.environments.reward_pool import RewardPool
+from nemo_rl.environments.custom import choose_environment
+from nemo_rl.environments.interface import Environment
+from nemo_rl.environments.rewards import Rewards
 from nemo_rl.errors import UserError
-from nemo_rl.models.generation.interface import EngineSpec, Sampling
+from nemo_rl.models.generation.interface import ENGINE_INPUTS, EngineSpec, Sampling
 from nemo_rl.models.generation.layout import check_replicas
 from nemo_rl.models.generation.vllm import settings as vllm
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.tracking.text import abridged
+from nemo_rl.user_code import Custom
 
 _PRECISIONS: dict[str, Precision] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
-Reward = RewardPool | RewardModel
 
-
-@contextmanager
-def open_reward(config: RunConfig) -> Iterator[Reward]:
-    env = getattr(config, config.algorithm).env
-    if env.reward_model:
-        yield RewardModel(env.reward_model, f"{config.algorithm}.env.reward")
-    else:
-        with RewardPool(env, config.plugins) as pool:
-            yield pool
+def open_rewards(config: RunConfig) -> AbstractContextManager[Rewards]:
+    own = config.algorithm
+    env = getattr(config, own).env
+    if own == "eval" and "accuracy" not in config.eval.metrics:
+        env = env.model_copy(update={"reward": None, "rewards": {}})
+    return Rewards.open(env, f"{own}.env", config.plugins)
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class SamplingPlan:
     engine: EngineSpec
     sampling: Sampling
     renderer: Renderer
+    environment: Callable[[], Environment]
+    cast: dict[str, Role]
 
     def example(self, task: Task) -> str:
         prompt = self.renderer.text(self.renderer.prompt(task.messages, task.tools), special_tokens=True)
@@ -66,7 +69,9 @@ def plan_sampling(config: RunConfig, model: ModelPlan, shapes: Placement) -> Sam
         stop_strings=tuple(options.stop_strings),
         **options.model_dump(include={"temperature", *RESHAPING}),
     )
-    return SamplingPlan(_plan_engine(config, model, shapes), sampling, renderer)
+    own, engine = config.algorithm, _plan_engine(config, model, shapes)
+    cast = plan_cast(config, model, engine.recipe if own == "eval" else model.recipe, shapes, engine.backend)
+    return SamplingPlan(engine, sampling, renderer, choose_environment(getattr(config, own).env, f"{own}.env"), cast)
 
 
 def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: Placement) -> EngineSpec:
@@ -81,7 +86,9 @@ def _plan_engine(config: RunConfig, model: ModelPlan, shapes: Placement) -> Engi
         choose_engine(config, model.recipe, model.max_seq_len, shapes),
         shapes.get("generation", shapes["policy"]),
     )
-    if spec.options.urls:
+    if is_custom(name := config.generation.backend):
+        spec = replace(spec, custom=Custom.read(name, "generation.backend", spec.options.backend_kwargs, ENGINE_INPUTS))
+    elif spec.options.urls:
         from nemo_rl.models.generation import remote
 
         remote.check(spec)
@@ -96,9 +103,10 @@ def _plan_engine(config: RunConfig, model: ModelPlan, shapes: Placement) -> Engi
 
 
 def _choose_backend(config: RunConfig, shape: ClusterShape) -> Literal["builtin", "vllm", "sglang"]:
-    if config.generation.backend != "auto":
-        return config.generation.backend
-    return "vllm" if shape.device.type == "cuda" and vllm.installed_version() else "builtin"
+    backend = config.generation.backend
+    if backend == "vllm" or (backend == "auto" and shape.device.type == "cuda" and vllm.installed_version()):
+        return "vllm"
+    return "sglang" if backend == "sglang" else "builtin"
 
 
 def require_below(key: str, limit: int | None, max_seq_len: int) -> None:

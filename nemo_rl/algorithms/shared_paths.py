@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from nemo_rl.checkpoint.store import Checkpoint
+from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.node_check import CHECKPOINTS
 from nemo_rl.remote import is_url
@@ -30,6 +31,7 @@ def model_names(config: RunConfig) -> dict[str, str]:
     names = {
         "policy.model_name": config.policy.model_name,
         "ppo.critic.model_name": config.ppo.critic.model_name if own == "ppo" else None,
+        "distill.teacher.model_name": config.distill.teacher.model_name if own == "distill" else None,
         f"{own}.env.reward": env.reward_model if env else None,
     }
     return {key: name for key, name in names.items() if name}
@@ -47,8 +49,13 @@ def _code(config: RunConfig) -> dict[str, str]:
     references = _each("plugins", config.plugins) | {
         "data.dataset_class": config.data.dataset_class,
         "data.sampler": config.data.sampler,
-        f"{own}.env.reward": env.reward if env else None,
+        "policy.backend": config.policy.backend,
     }
+    if env:
+        references |= {f"{own}.env.reward{'s.' * bool(name)}{name}": part.reward for name, part in env.parts.items()}
+        references["generation.backend"] = config.generation.backend
+    if isinstance(config.training, RLConfig):
+        references[f"{own}.loss.name"] = config.rl.loss.name
     files = {key: name if name.endswith(".py") else name.rpartition(":")[0] for key, name in references.items() if name}
     return {key: file for key, file in files.items() if file.endswith(".py")}
 

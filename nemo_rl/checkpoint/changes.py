@@ -57,6 +57,9 @@ _HARMLESS_IN_SECTION = (
     "val_*",
     "env.num_workers",
     "env.reward",
+    "env.rewards.*.reward",
+    "env.rewards.*.num_workers",
+    "*.max_calls_per_minute",
     "*.cluster.*",
     "max_logprob_error",
     "critic.micro_batch_size",
@@ -77,7 +80,7 @@ def describe(config: RunConfig, contents: dict[str, str]) -> dict[str, Any]:
 
 def refuse_changes(saved: dict[str, Any], current: dict[str, Any], checkpoint: str) -> None:
     # An option that the checkpoint's release did not have is no change, but a new argument to the reward is.
-    keys = [key for key in saved | current if (key in saved and key in current) or re.search("_kwargs|_overrides", key)]
+    keys = [key for key in saved | current if (key in saved and key in current) or re.search("kwargs.|_overrides", key)]
     changes = [f"  {k}: {saved.get(k)!r} -> {current.get(k)!r}" for k in keys if saved.get(k) != current.get(k)]
     if changes:
         raise UserError(

@@ -9,8 +9,9 @@ SUMMARIES = {
     "sft": "Fine-tune a model on conversations or plain text.",
     "dpo": "Align a model on preference pairs with DPO or IPO.",
     "rm": "Train a reward model on preference pairs.",
-    "grpo": "Train a model on a reward with GRPO.",
+    "grpo": "Train a model on a reward with GRPO, or another method that needs no critic.",
     "ppo": "Train a model on a reward with PPO.",
+    "distill": "Train a model to sample as a teacher would, alone or beside a reward.",
     "eval": "Score a model, an export or a checkpoint on held-out prompts.",
 }
 

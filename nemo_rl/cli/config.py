@@ -10,7 +10,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("algorithm", help="sft, dpo, rm, grpo, ppo or eval")
+    parser.add_argument("algorithm", help="sft, dpo, rm, grpo, ppo, distill or eval")
     add_config_arguments(parser)
 
 

@@ -14,7 +14,8 @@ from nemo_rl.errors import UserError
 
 if TYPE_CHECKING:
     from nemo_rl.data.task import Task
-    from nemo_rl.environments.reward_pool import RewardPool, Score
+    from nemo_rl.environments.interface import Score
+    from nemo_rl.environments.reward_pool import RewardPool
 
 _CHUNK = 32  # rows scored at once
 
@@ -33,11 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import asyncio
 
-    from nemo_rl.config.environment import EnvConfig
+    from nemo_rl.config.environment import RewardConfig
     from nemo_rl.environments.reward_pool import RewardPool
 
     limit = {"reward_timeout": args.timeout} if args.timeout else {}
-    with RewardPool(EnvConfig(reward=args.reward, reward_kwargs=args.reward_kwargs, **limit)) as pool:
+    with RewardPool(RewardConfig(reward=args.reward, reward_kwargs=args.reward_kwargs, **limit)) as pool:
         scores = asyncio.run(_print_scores(pool, _read(args)))
     mean = sum(score.value for score in scores) / len(scores)
     timeouts, retries = (sum(score.metrics[key] for score in scores) for key in ("reward_timeouts", "reward_retries"))

@@ -24,9 +24,9 @@ class CheckpointConfig(Section):
     save_best: bool = False
     """Save whenever `best_metric` is at its best so far, and keep that checkpoint, with a link called `best`."""
     best_metric: str | None = None
-    """A key of `metrics.jsonl`. Null is `val/reward` in RL, and else `val/loss`."""
+    """A key of `metrics.jsonl`. Null is `val/reward` in RL, `val/teacher_kl` without a reward, and else `val/loss`."""
     best_mode: Literal["min", "max"] | None = None
-    """Which end is best. Null is `min` if the metric's name has `loss` in it."""
+    """Which end is best. Null is `min` if the metric's name has `loss` in it or ends in `_kl`."""
     save_optimizer: bool = True
     """Save AdamW's state, which is two thirds of a checkpoint. Without it, a resumed run starts AdamW afresh."""
     save_scheduler: bool = True

@@ -1,13 +1,13 @@
 """Options of the `generation` section."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.cluster import DevicesConfig
 from nemo_rl.config.endpoint import EndpointConfig
 from nemo_rl.config.engines import VllmConfig
-from nemo_rl.config.section import Location, Section
+from nemo_rl.config.section import Arguments, Location, Section, named_or_custom
 from nemo_rl.config.sglang import SglangConfig
 
 # With any of these, the distribution that is sampled is not the trainer's.
@@ -23,8 +23,11 @@ RESHAPING = (
 
 
 class GenerationConfig(Section):
-    backend: Literal["auto", "builtin", "vllm", "sglang"] = "auto"
-    """The engine. `auto` is vLLM on GPUs where it is installed, and else `builtin`."""
+    backend: Annotated[str, named_or_custom(["auto", "builtin", "vllm", "sglang"])] = "auto"
+    """The engine: `builtin`, `vllm`, `sglang`, or a class of yours as `PATH.py:NAME`. `auto` is vLLM on GPUs where it
+    is installed, and else `builtin`."""
+    backend_kwargs: Arguments = Field(default_factory=dict)
+    """The options of your own engine."""
     model_name: Location | None = None
     """In `eval`, another spelling of `policy.model_name`. In training, the engines always sample from the policy."""
     temperature: NonNegativeFloat = 1.0

@@ -51,12 +51,13 @@ def _explain(error: ErrorDetails, algorithm: str) -> str:
     if error["type"] == "model_type":
         return f"{key}: this is a section of keys, not a value"
     # The location of an error in a union goes on past the key.
-    key = next((other for other in known if f"{key}.".startswith(f"{other}.") and "metrics" not in other), key)
+    if not any(holder in key for holder in ("metrics", "env.rewards")):
+        key = next((other for other in known if f"{key}.".startswith(f"{other}.")), key)
     if error["type"] == "value_error":
         return ": ".join(filter(None, [key, str(error["ctx"]["error"])]))
     given = (
         ""
-        if key.endswith("api_key") or "_kwargs" in key or "://" in repr(error["input"])
+        if key.endswith("api_key") or "kwargs" in key or "://" in repr(error["input"])
         else f", not {error['input']!r}"
     )  # secrets
     return f"{key}: {error['msg']}{given}"

@@ -1,19 +1,18 @@
 """Options of the `logger` section."""
 
 import logging
-import os
 import re
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from nemo_rl.config.section import Arguments, Section
+from nemo_rl.config.section import Arguments, Section, is_switched_on
 
 TRACKERS = ("wandb", "tensorboard", "mlflow", "swanlab", "trackio")
 
 
 def is_debugging() -> bool:
-    return os.environ.get("NEMO_RL_DEBUG", "").lower() not in ("", "0", "false", "no", "off")
+    return is_switched_on("NEMO_RL_DEBUG")
 
 
 class TrackerConfig(Section):

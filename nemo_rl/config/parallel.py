@@ -131,3 +131,5 @@ class PolicyOffloadConfig(OffloadConfig):
     """Keep the reference's weights there while it is not in use. Null is as for `parameters`."""
     reward_model: bool | None = None
     """Keep a reward model's weights there while it is not in use. Null is as for `parameters`."""
+    teacher: bool | None = None
+    """Keep a teacher's weights there while it is not in use. Null is as for `parameters`."""

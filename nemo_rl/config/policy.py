@@ -36,6 +36,10 @@ class ModelConfig(Section):
     8192 on a GPU; on a CPU it is 1024, or up to 2048 to keep a group together."""
     hf_config_overrides: Arguments = Field(default_factory=dict)
     """Changes to the model's `config.json`, such as `rope_scaling`, `rope_theta` or `attn_implementation`."""
+    backend: str | None = Field(None, pattern=r"^.+\.py:\w+$")
+    """A class of yours, as `PATH.py:NAME`, that trains this model in the layout of `dtensor_cfg` or `megatron_cfg`."""
+    backend_kwargs: Arguments = Field(default_factory=dict)
+    """Its options."""
     lora: LoraConfig = LoraConfig()
     dtensor_cfg: DTensorConfig = DTensorConfig()
     megatron_cfg: MegatronConfig = MegatronConfig()
@@ -51,6 +55,8 @@ class ModelConfig(Section):
         own, other = ("megatron_cfg", "dtensor_cfg")[:: 1 if self.megatron_cfg.enabled else -1]
         unused = [f"{other}.{name}" for name in type(getattr(self, other)).model_fields if name != "enabled"]
         yield f"the backend is {layout.backend}", unused
+        if not self.backend:
+            yield "the backend is not your own", ["backend_kwargs"]
         if sizes.tensor == 1:
             yield "there is no tensor parallelism", [f"{own}.sequence_parallel"]
         if sizes.context == 1:

@@ -1,35 +1,30 @@
-"""Options of the `grpo` and `ppo` sections."""
+"""Options of the `grpo`, `ppo` and `distill` sections."""
 
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.cluster import DevicesConfig
-from nemo_rl.config.environment import EnvConfig
+from nemo_rl.config.environment import EnvConfig, OptionalRewardEnvConfig
 from nemo_rl.config.generation import ValidationSamplingConfig
+from nemo_rl.config.objective import (
+    AdvantageConfig,
+    CriticAdvantageConfig,
+    ImportanceSamplingConfig,
+    KLEstimator,
+    KLRewardConfig,
+    PolicyLossConfig,
+    ResamplingConfig,
+)
 from nemo_rl.config.policy import ModelConfig
-from nemo_rl.config.section import Location, Section
+from nemo_rl.config.rollouts import DynamicSamplingConfig, FireConfig, ShapingConfig
+from nemo_rl.config.section import Arguments, Location, Section
 from nemo_rl.config.training import TrainingConfig, UpdateConfig
 
 
-class PolicyLossConfig(Section):
-    name: Literal["ppo_clip"] = "ppo_clip"
-    """The policy loss. `ppo_clip` is PPO's clipped surrogate."""
-
-
-class ImportanceSamplingConfig(Section):
-    level: Literal["auto", "token", "sequence", "none"] = "auto"
-    """Weigh the policy term by the trainer's probability over the sampler's, of each token or of the whole response.
-    `auto` is `token` where `max_staleness` is above 0, and else `none`."""
-    mode: Literal["clip", "mask"] = "clip"
-    """A weight outside the bounds becomes the bound (`clip`) or 0 (`mask`)."""
-    max: float = Field(2.0, ge=1)
-    """The weights' upper bound."""
-    min: float = Field(0.0, ge=0, le=1)
-    """Their lower bound."""
-
-
 class ReferenceConfig(Section):
+    refresh: PositiveInt | Literal["epoch"] | None = None
+    """Give the reference the policy's weights every so many steps, or after each `epoch`. Null never does."""
     cluster: DevicesConfig = DevicesConfig()
 
 
@@ -44,7 +39,9 @@ class RLConfig(TrainingConfig):
     clip_ratio: float = Field(0.2, gt=0, lt=1)
     """How far a token's probability ratio may move from 1 before its gradient stops."""
     kl_coeff: NonNegativeFloat = 0.0
-    """Weight in the loss of the KL divergence (k3) from the initial model."""
+    """Weight in the loss of the KL divergence from the reference, which is the initial model."""
+    kl_estimator: KLEstimator = "k3"
+    """How that is estimated. A `+` form has k2's gradient, and `full` is exact."""
     entropy_coeff: NonNegativeFloat = 0.0
     """Weight of the entropy bonus."""
     value_learning_rate: NonNegativeFloat = 1e-5
@@ -56,8 +53,14 @@ class RLConfig(TrainingConfig):
     steps to come while the policy trains."""
     max_logprob_error: PositiveFloat = 0.1
     """The run warns when the sampler's and the trainer's log-probs differ by more than this, on average."""
-    importance_sampling: ImportanceSamplingConfig = ImportanceSamplingConfig()
+    advantage: AdvantageConfig = AdvantageConfig()
+    resampling: ResamplingConfig = ResamplingConfig()
     loss: PolicyLossConfig = PolicyLossConfig()
+    importance_sampling: ImportanceSamplingConfig = ImportanceSamplingConfig()
+    kl_reward: KLRewardConfig = KLRewardConfig()
+    shaping: ShapingConfig = ShapingConfig()
+    dynamic_sampling: DynamicSamplingConfig = DynamicSamplingConfig()
+    fire: FireConfig = FireConfig()
     reference: ReferenceConfig = ReferenceConfig()
     env: EnvConfig = EnvConfig()
     val_generation: ValidationSamplingConfig = ValidationSamplingConfig()
@@ -70,6 +73,16 @@ class RLConfig(TrainingConfig):
     def corrects_for_the_sampler(self) -> bool:
         level = self.importance_sampling.level
         return self.max_staleness > 0 if level == "auto" else level != "none"
+
+    @property
+    def prompts_per_round(self) -> int:
+        own = self.dynamic_sampling
+        return (own.mode != "none" and own.prompts_per_round) or self.num_prompts_per_step
+
+    @property
+    def has_exact_kl(self) -> bool:
+        in_reward = self.kl_reward.coeff and self.kl_reward.estimator == "full"
+        return bool(in_reward or (self.kl_coeff and self.kl_estimator == "full"))
 
     @model_validator(mode="after")
     def _updates_divide(self) -> Self:
@@ -89,41 +102,9 @@ class RLConfig(TrainingConfig):
             raise ValueError(f"{prefix}{error}") from None
 
 
-class GroupAdvantageConfig(Section):
-    name: Literal["grpo"] = "grpo"
-    """The estimator. `grpo` standardises each reward within its group."""
-
-
 class GRPOConfig(RLConfig):
-    num_generations_per_prompt: int = Field(8, ge=2)
-    """Responses to each prompt. They are compared with each other, so it takes at least two."""
-    advantage: GroupAdvantageConfig = GroupAdvantageConfig()
-
-
-class GAEConfig(Section):
-    name: Literal["gae"] = "gae"
-    """The estimator: generalised advantage estimation."""
-    gamma: float = Field(1.0, ge=0, le=1)
-    """The discount from one token to the next."""
-    lam: float = Field(1.0, ge=0, le=1)
-    """At 1 an advantage is the return less the value. Lower, it leans on the critic's later values."""
-    whiten: bool = True
-    """Standardise the advantages over a step's tokens."""
-
-
-class KLRewardConfig(Section):
-    coeff: NonNegativeFloat = 0.0
-    """Each token's reward loses this times its log-ratio (k1) to the initial model."""
-    target: PositiveFloat | None = None
-    """Adapt the coefficient so that the mean log-ratio per token nears this. Null keeps it fixed."""
-    horizon: PositiveInt = 10_000
-    """Samples over which an adaptive coefficient changes by about a fifth, at most."""
-
-    @model_validator(mode="after")
-    def _has_a_start(self) -> Self:
-        if self.target and not self.coeff:
-            raise ValueError("target needs a coeff above 0 to start from")
-        return self
+    num_generations_per_prompt: PositiveInt = 8
+    """Responses to each prompt. An estimator that compares them takes at least two."""
 
 
 class CriticConfig(UpdateConfig, ModelConfig):
@@ -139,8 +120,7 @@ class PPOConfig(RLConfig):
     """Responses to each prompt."""
     critic_warmup: NonNegativeInt = 0
     """First steps in which only the critic is trained."""
-    advantage: GAEConfig = GAEConfig()
-    kl_reward: KLRewardConfig = KLRewardConfig()
+    advantage: CriticAdvantageConfig = CriticAdvantageConfig()
     critic: CriticConfig = CriticConfig()
 
     @model_validator(mode="after")
@@ -148,6 +128,29 @@ class PPOConfig(RLConfig):
         self._require_divides(self.critic, "critic.")
         if self.critic.micro_batch_size and self.critic.max_tokens_per_micro_batch:
             raise ValueError("set critic.micro_batch_size or critic.max_tokens_per_micro_batch, not both")
-        if self.kl_reward.target and self.kl_reward.horizon < self.samples_per_step:
-            raise ValueError(f"kl_reward.horizon must be at least a step's {self.samples_per_step} samples")
         return self
+
+
+class TeacherConfig(Section):
+    model_name: Location | None = Field(None, min_length=1)
+    """The teacher, named as `policy.model_name` is. It needs the policy's vocabulary, and is required."""
+    coeff: PositiveFloat = 1.0
+    """Weight of the KL divergence from the teacher, beside the advantages of any reward."""
+    estimator: Literal["k1", "full"] = "k1"
+    """`k1` takes the sampled token's log-ratio from its advantage. `full` adds the exact divergence to the loss."""
+    hf_config_overrides: Arguments = Field(default_factory=dict)
+    """Changes to the teacher's `config.json`."""
+    cluster: DevicesConfig = DevicesConfig()
+
+
+class OnPolicyValidationConfig(ValidationSamplingConfig):
+    temperature: NonNegativeFloat = 1.0
+    """Temperature in validation. `val/teacher_kl` estimates the divergence only at `generation.temperature`."""
+
+
+class DistillConfig(RLConfig):
+    num_generations_per_prompt: PositiveInt = 4
+    """Responses to each prompt."""
+    teacher: TeacherConfig = TeacherConfig()
+    env: OptionalRewardEnvConfig = OptionalRewardEnvConfig()
+    val_generation: OnPolicyValidationConfig = OnPolicyValidationConfig()

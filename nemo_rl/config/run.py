@@ -9,6 +9,7 @@ from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
 from nemo_rl.config.checkpoint import CheckpointConfig
 from nemo_rl.config.cluster import ClusterConfig
+from nemo_rl.config.conflicts import conflicts
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.evaluation import EvalConfig
 from nemo_rl.config.generation import GenerationConfig
@@ -16,12 +17,12 @@ from nemo_rl.config.logger import LoggerConfig
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.config.profile import ProfileConfig
 from nemo_rl.config.recovery import RecoveryConfig
-from nemo_rl.config.rl import GRPOConfig, PPOConfig, RLConfig
+from nemo_rl.config.rl import DistillConfig, GRPOConfig, PPOConfig, RLConfig
 from nemo_rl.config.section import Section
 from nemo_rl.config.supervised import DPOConfig, RMConfig, SFTConfig
 from nemo_rl.config.training import TrainingConfig
 
-ALGORITHMS = ("sft", "dpo", "rm", "grpo", "ppo", "eval")
+ALGORITHMS = ("sft", "dpo", "rm", "grpo", "ppo", "distill", "eval")
 
 
 class RunConfig(Section):
@@ -42,6 +43,7 @@ class RunConfig(Section):
     rm: RMConfig = RMConfig()
     grpo: GRPOConfig = GRPOConfig()
     ppo: PPOConfig = PPOConfig()
+    distill: DistillConfig = DistillConfig()
     eval: EvalConfig = EvalConfig()
     logger: LoggerConfig = LoggerConfig()
     profile: ProfileConfig = ProfileConfig()
@@ -104,6 +106,8 @@ class RunConfig(Section):
         if algorithm == "eval":
             if not (self.eval.dataset_name or self.data.val_dataset_name or self.data.dataset_name):
                 raise ValueError("eval.dataset_name: this key is required")
+            if "accuracy" in self.eval.metrics and not self.eval.env.has_a_reward:
+                raise ValueError("eval.env.reward: accuracy is by a reward, so it needs one")
             return self
         if not self.data.dataset_name:
             raise ValueError("data.dataset_name: this key is required")
@@ -113,12 +117,6 @@ class RunConfig(Section):
             raise ValueError(
                 f"set {algorithm}.micro_batch_size or policy.max_tokens_per_micro_batch, and the other to null"
             )
-        if isinstance(self.training, RLConfig) and not self.generation.temperature:
-            raise ValueError("generation.temperature: RL learns from the differences of samples, so it must be above 0")
-        if isinstance(self.training, RLConfig) and self.rl.corrects_for_the_sampler and self.generation.reshaping:
-            raise ValueError(
-                f"{algorithm}.importance_sampling compares the sampler's log-probs with the trainer's, and with "
-                f"{self.generation.reshaping[0]} they are of another distribution. Leave that at its default, or set "
-                f"{algorithm}.importance_sampling.level=none."
-            )
+        if isinstance(self.training, RLConfig) and (found := list(conflicts(self.rl, algorithm, self.generation))):
+            raise ValueError("\n".join(found))
         return self

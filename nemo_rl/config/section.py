@@ -1,6 +1,9 @@
 """What every group of options has in common."""
 
+import difflib
+import os
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, ValidationInfo, field_validator
@@ -48,6 +51,28 @@ def _refuse_credentials(location: str) -> str:
 
 # A path, a Hub id or a URL.
 Location = Annotated[str, AfterValidator(_refuse_credentials)]
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def is_custom(name: str) -> bool:
+    return bool(re.fullmatch(r".+\.py:\w+", name))
+
+
+def named_or_custom(names: Sequence[str]) -> AfterValidator:
+    """For a choice between our own parts and one in the user's file."""
+
+    def check(name: str) -> str:
+        if name not in names and not is_custom(name):
+            nearest = "".join(f" Did you mean {n}?" for n in difflib.get_close_matches(name.lower(), names, n=1))
+            raise ValueError(
+                f"choose from {', '.join(names)}, or name your own as PATH.py:NAME, not {name!r}.{nearest}"
+            )
+        return name
+
+    return AfterValidator(check)
 
 
 class Section(BaseModel):

@@ -83,7 +83,9 @@ class SamplerOrder:
         self._code = UserCode.read(str(config.sampler), "data.sampler")
         self._count, self._per_step, self._config, self._seed = len(records), per_step, config, seed
         offered = {"data_source": _Columns(records), "data_config": config, "seed": seed}
-        self._build: Callable[[], Any] = lambda: call_by_name(self._code.load(), offered, config.sampler_kwargs)
+        self._build: Callable[[], Any] = lambda: call_by_name(
+            self._code.load(), offered, config.sampler_kwargs, "data.sampler_kwargs"
+        )
         self.load_state_dict({"history": []})
 
     @property

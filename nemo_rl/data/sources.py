@@ -65,7 +65,7 @@ def open_custom(name: str, config: DataConfig, tokenizer: Any) -> Source:
 
     def rows() -> Iterator[Row]:
         with code.blamed("data.dataset_class"):
-            dataset = call_by_name(code.load(), offered, config.dataset_kwargs)
+            dataset = call_by_name(code.load(), offered, config.dataset_kwargs, "data.dataset_kwargs")
             # A torch data set need not raise IndexError at its end.
             items = dataset if isinstance(dataset, Iterable) else map(dataset.__getitem__, range(len(dataset)))
             for number, item in enumerate(items, 1):

@@ -72,7 +72,7 @@ class Host:
         self._worker = worker(self._slot, *args)
 
     def call(self, method: str, *args: Any) -> Any:
-        name = " ".join(name_of(method, args))
+        name = name_of(method, args)
         # Ray's own wrapper of this does nothing unless a variable was set when the cluster started.
         on_timeline = ray._private.worker.global_worker.core_worker.profile_event(name.encode())
         try:
@@ -91,7 +91,7 @@ class RayWorker:
     def __init__(self, actor: Any, role: str, rank: int, watchdog: Watchdog, hang_seconds: float) -> None:
         self._actor, self._watchdog, self._hang_seconds = actor, watchdog, hang_seconds
         self._name = f"{role} worker of rank {rank}"
-        self._called: set[tuple[str, ...]] = set()
+        self._called: set[str] = set()
 
     def host(self, method: str, *args: Any) -> Future[Any]:
         return self._future(getattr(self._actor, method).remote(*args), is_first=True)

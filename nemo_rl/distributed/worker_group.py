@@ -33,7 +33,7 @@ class LocalWorker:
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
-        with label(" ".join(name_of(method, args))):
+        with label(name_of(method, args)):
             future.set_result(getattr(self._instance, method)(*args))
         return future
 
@@ -63,7 +63,7 @@ class WorkerGroup:
         """Like `call`, with each rank's own arguments."""
         start = time.perf_counter()
         results = gather([worker.call(method, *(given := arguments(rank))) for rank, worker in enumerate(self.workers)])
-        name = " ".join(name_of(method, given))
+        name = name_of(method, given)
         log.debug("%s took %.3f s on %d workers", name, time.perf_counter() - start, len(self))
         return results
 
@@ -72,9 +72,9 @@ class WorkerGroup:
             worker.stop()
 
 
-def name_of(method: str, args: Sequence[Any]) -> tuple[str, ...]:
+def name_of(method: str, args: Sequence[Any]) -> str:
     """With the role and what it is to do, where a call has those."""
-    return method, *(name for name in args[:2] if isinstance(name, str))
+    return " ".join([method, *(name for name in args[:2] if isinstance(name, str))])
 
 
 def gather(futures: Sequence[Future[T]]) -> list[T]:

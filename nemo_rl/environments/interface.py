@@ -1,9 +1,13 @@
-"""An environment is one object per episode. It sees messages, never tokens."""
+"""An environment is one object per episode, and sees messages, never tokens. A reward scores what came of it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from nemo_rl.data.task import Message, Task
+from nemo_rl.metrics import Metrics, combine
 
 
 @dataclass(frozen=True)
@@ -20,3 +24,26 @@ class Environment(Protocol):
 
     async def step(self, message: Message) -> Transition:
         """React to the policy's turn."""
+
+
+class Exchange(NamedTuple):
+    task: Task
+    response: str
+    ids: Sequence[int] | np.ndarray | None = None  # of the sampled tokens
+    spell: Callable[[int], str] = str  # a token's text
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float  # with the tokens' rewards
+    metrics: Metrics
+    token_rewards: np.ndarray | None = None
+
+    def __add__(self, other: "Score") -> "Score":
+        earned = [score.token_rewards for score in (self, other) if score.token_rewards is not None]
+        metrics = combine([self.metrics, other.metrics]) if self.metrics else other.metrics
+        return Score(self.value + other.value, metrics, np.sum(earned, axis=0) if earned else None)
+
+    def times(self, weight: float) -> "Score":
+        earned = None if self.token_rewards is None else self.token_rewards * weight
+        return Score(self.value * weight, self.metrics, earned)

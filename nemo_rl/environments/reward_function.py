@@ -3,19 +3,30 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nemo_rl.data.task import Task
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import UserCode, import_plugins
+from nemo_rl.user_options import converted, parameters, takes_any
+
+if TYPE_CHECKING:  # a reward's process starts faster without NumPy
+    from nemo_rl.environments.interface import Exchange
+
+_PLURALS = ("response", "prompt", "answer", "solution_str", "ground_truth", "data_source", "extra_info")
 
 
 class RewardFault(Exception):
     """A call raised or its process died. Another attempt may succeed."""
+
+
+class Verdict(NamedTuple):
+    numbers: dict[str, float]  # `score`, and others to log
+    token_rewards: list[float] | None
 
 
 @dataclass(frozen=True)
@@ -53,24 +64,40 @@ class Signature:
     required: dict[str, bool]  # by parameter name
     takes_all: bool
 
-    def bind(self, task: Task, response: str, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The arguments of one call."""
+    def bind(self, exchanges: Sequence["Exchange"], kwargs: dict[str, Any], as_lists: bool) -> dict[str, Any]:
+        """The arguments of one call, beside `kwargs`."""
         for key in kwargs:
             if not (self.takes_all or key in self.required):
                 raise UserError(f"{self.source} does not take reward_kwargs.{key}, only: {', '.join(self.required)}.")
-            if key in ("response", "solution_str"):
+            if key.removesuffix("s") in ("response", "solution_str"):
                 raise UserError(f"reward_kwargs.{key} would hide the response from the reward. Rename it.")
-        offered = _offered(task, response) | kwargs
+        rows = [self._arguments(exchange, kwargs, as_lists) for exchange in exchanges]
+        names = dict.fromkeys(name for row in rows for name in row)
+        return {name: [row.get(name) for row in rows] for name in names} if as_lists else rows[0]
+
+    def _arguments(self, exchange: "Exchange", kwargs: dict[str, Any], in_plural: bool) -> dict[str, Any]:
+        task, offered = exchange.task, _offered(exchange.task, exchange.response)
+        if in_plural:
+            offered |= {f"{name}s": offered[name] for name in _PLURALS if name in offered}
+        if exchange.ids is not None and "response_ids" in self.required:
+            offered["response_ids"] = list(map(int, exchange.ids))
+        if exchange.ids is not None and "response_tokens" in self.required:
+            offered["response_tokens"] = [exchange.spell(int(token)) for token in exchange.ids]
         for name, required in self.required.items():
-            if required and name not in offered:
-                remedy = "Add that column, give the parameter a default, or set it in reward_kwargs"
-                if name in ("answer", "ground_truth"):
-                    remedy = "Name the answer's column with data.answer_key (for `nemo-rl score`, --answer-key)"
+            if required and name not in offered and name not in kwargs:
                 raise UserError(
                     f"{self.source} asks for `{name}`, which {task.location} lacks. "
-                    f"Its columns are: {', '.join(task.row)}. {remedy}."
+                    f"Its columns are: {', '.join(task.row)}. {_remedy(name, in_plural)}."
                 )
-        return {name: value for name, value in offered.items() if self.takes_all or name in self.required}
+        return {n: value for n, value in offered.items() if (self.takes_all or n in self.required) and n not in kwargs}
+
+
+def _remedy(name: str, in_plural: bool) -> str:
+    if name.endswith("s") and name[:-1] in _PLURALS and not in_plural:
+        return "To score several responses in one call, set reward_scope to group or batch"
+    if name.removesuffix("s") in ("answer", "ground_truth"):
+        return "Name the answer's column with data.answer_key (for `nemo-rl score`, --answer-key)"
+    return "Add that column, give the parameter a default, or set it in reward_kwargs"
 
 
 def _offered(task: Task, response: str) -> dict[str, Any]:
@@ -84,44 +111,63 @@ def _offered(task: Task, response: str) -> dict[str, Any]:
 
 
 def serve(descriptor: int) -> None:
-    """A worker's life: receive a Source and plugins, send its Signature, and answer calls. Errors are sent too."""
+    """A worker's life: receive what to load, send its Signature, and answer calls. Errors are sent too."""
     with suppress(EOFError, ConnectionError):  # the driver has gone
         _serve(Connection(descriptor))
 
 
 def _serve(connection: Connection) -> None:
-    source, plugins = connection.recv()
+    source, plugins, kwargs = connection.recv()
     try:
         import_plugins(plugins)
         function = source.load()
-        connection.send(_signature(source, function))
+        kwargs = converted(function, kwargs, "reward_kwargs")
+        required = {name: each.default is each.empty for name, each in parameters(function).items()}
+        connection.send(Signature(source, required, takes_any(function)))
     except BaseException as error:
         connection.send(UserError(f"{source} failed to load: {source.describe(error)}"))
         return
     runner = asyncio.Runner()  # one loop for all calls, as an async client is tied to its loop
     while True:
-        arguments = connection.recv()
+        arguments, count = connection.recv()
         try:
-            result = function(**arguments)
+            result = function(**arguments, **kwargs)
             result = runner.run(result) if inspect.iscoroutine(result) else result
         except BaseException as error:
             connection.send(RewardFault(source.describe(error)))
         else:
-            connection.send(_numbers(result))
+            try:
+                connection.send(list(map(_verdict, [result] if count is None else _listed(result, count))))
+            except UserError as error:
+                connection.send(error)
 
 
-def _signature(source: Source, function: Callable[..., Any]) -> Signature:
-    parameters = inspect.signature(function).parameters.values()
-    required = {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-    return Signature(source, required, any(p.kind is p.VAR_KEYWORD for p in parameters))
+def _listed(results: Any, count: int) -> list[Any]:
+    results = _plain(results)
+    if not isinstance(results, list | tuple) or len(results) != count:
+        raise UserError(f"returned {results!r:.200}, not a list with a result for each of its {count} responses")
+    return list(results)
 
 
-def _numbers(result: Any) -> dict[str, float] | UserError:
-    numbers = {}
-    for key, value in (result if isinstance(result, Mapping) else {"score": result}).items():
-        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-            if math.isfinite(value):  # takes numpy's and torch's scalars, and refuses text
-                numbers[str(key)] = float(value)
-    if "score" not in numbers:
-        return UserError(f"returned {result!r:.200}, not a finite number or a dict with one under `score`")
-    return numbers
+def _verdict(result: Any) -> Verdict:
+    given = _plain(result)
+    if not isinstance(given, Mapping):
+        given = {"token_rewards" if isinstance(given, list | tuple) else "score": given}
+    earned = _plain(given.get("token_rewards"))
+    numbers = {str(key): float(value) for key, value in given.items() if _is_finite(value) and key != "token_rewards"}
+    if earned is not None and not (isinstance(earned, list | tuple) and all(map(_is_finite, earned))):
+        raise UserError(f"returned {result!r:.200}, in which the tokens' rewards are not a list of finite numbers")
+    if "score" not in numbers and ("score" in given or earned is None):
+        raise UserError(f"returned {result!r:.200}, not a finite number or a dict with one under `score`")
+    return Verdict({"score": 0.0} | numbers, None if earned is None else list(map(float, earned)))
+
+
+def _plain(value: Any) -> Any:
+    """From NumPy's or torch's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_finite(value: Any) -> bool:
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        return math.isfinite(value)  # takes numpy's and torch's scalars, and refuses text
+    return False

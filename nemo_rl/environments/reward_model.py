@@ -1,12 +1,12 @@
 """A sequence classifier as the reward. It reads each exchange through its own tokenizer and template."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.data.prompts import rendering
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
-from nemo_rl.environments.reward_pool import Score
+from nemo_rl.environments.interface import Exchange, Score
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.huggingface import is_classifier, load_model_config
 from nemo_rl.models.origin import identity, pin
@@ -14,9 +14,6 @@ from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.tokenizer import load_tokenizer
-
-# Scores (task, response) pairs all at once, as it may need the engine's devices.
-Judge = Callable[[Sequence[tuple[Task, str]]], list[Score]]
 
 
 class RewardModel:
@@ -38,15 +35,17 @@ class RewardModel:
         self._pad_token = config.pad_token_id
         self.fingerprint = f"{self.recipe.name} ({identity(self.recipe.name)})"
 
-    def check(self, tasks: Sequence[Task]) -> None:
+    def check(self, tasks: Sequence[Task]) -> list[Score]:
+        """Return a stand-in for a trial's score."""
         for task in tasks:
             self._text(task, "")
+        return [Score(0.0, {})]
 
-    def score(self, model: Policy, exchanges: Sequence[tuple[Task, str]]) -> list[Score]:
+    def score(self, model: Policy, exchanges: Sequence[Exchange]) -> list[Score]:
         groups: dict[int, int] = {}  # responses to one task share their prompt
         samples, cut = [], []
-        texts = [self._text(task, response) for task, response in exchanges]
-        for (task, _), tokens in zip(exchanges, self._template.encode(texts), strict=True):
+        texts = [self._text(each.task, each.response) for each in exchanges]
+        for (task, *_), tokens in zip(exchanges, self._template.encode(texts), strict=True):
             while len(tokens) > 2 and tokens[-1] == self._pad_token:  # transformers reads the last other token
                 tokens.pop()
             kept = tokens[-self._limit :] if self._limit else tokens  # the end, where the response is

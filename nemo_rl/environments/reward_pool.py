@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -11,34 +12,33 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing import Pipe
 from queue import SimpleQueue
 from typing import Any, Self
 
-from nemo_rl.config.environment import EnvConfig
+import numpy as np
+
+from nemo_rl.config.environment import RewardConfig
 from nemo_rl.data.task import Task
-from nemo_rl.environments.reward_function import RewardFault, Signature, Source
+from nemo_rl.environments.interface import Exchange, Score
+from nemo_rl.environments.rate_limit import RateLimit
+from nemo_rl.environments.reward_function import RewardFault, Signature, Source, Verdict
 from nemo_rl.errors import RunError, UserError
 
 _PAUSES = (0.0, 0.1, 0.5)  # seconds before each attempt at a call
 _SERVE = "import sys; from nemo_rl.environments.reward_function import serve; serve(int(sys.argv[1]))"
 
 
-@dataclass(frozen=True)
-class Score:
-    value: float
-    metrics: dict[str, float]
-
-
 class RewardPool:
     """Threads wait on the workers and keep the time, so neither depends on the caller's event loop."""
 
-    def __init__(self, config: EnvConfig, plugins: Sequence[str] = ()) -> None:
+    def __init__(self, config: RewardConfig, plugins: Sequence[str] = ()) -> None:
         self._config = config
-        self._source = Source.read(config.reward)
+        self._source = Source.read(str(config.reward))
         self.fingerprint = self._source.fingerprint
-        self._workers = [_Worker(self._source, plugins) for _ in range(config.num_workers)]
+        self._takes_lists = config.reward_scope != "response"
+        self._limit = RateLimit(config.max_calls_per_minute)
+        self._workers = [_Worker(self._source, plugins, config.reward_kwargs) for _ in range(config.num_workers)]
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -49,60 +49,82 @@ class RewardPool:
 
     def __exit__(self, *_: object) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        self._limit.close()
         for worker in self._workers:
             worker.stop()
         self._threads.shutdown()
         for worker in self._workers:
             worker.connection.close()
 
-    def check(self, tasks: Sequence[Task]) -> None:
-        """Raise UserError unless the reward loads, finds its arguments in every task, and scores the first."""
+    def check(self, tasks: Sequence[Task]) -> list[Score]:
+        """Raise UserError unless the reward loads, finds its arguments in every task, and scores the first.
+        Return that trial's scores, unless it ran out of time."""
         worker = self._idle.get()
         try:
             signature = worker.signature()
         finally:
             self._idle.put(worker)
         for task in tasks:
-            signature.bind(task, "", self._config.reward_kwargs)
-        for task in tasks[:1]:
-            if self._score(task, "42" if task.answer is None else str(task.answer)).metrics["reward_timeouts"]:
-                logging.getLogger(__name__).warning(
-                    f"{self._source} ran out of time on a trial response, and such calls score 0. "
-                    f"Is reward_timeout={self._config.reward_timeout:g} enough?"
-                )
+            signature.bind([Exchange(task, "", ())], self._config.reward_kwargs, self._takes_lists)
+        if not len(tasks):
+            return []
+        response = "42" if tasks[0].answer is None else str(tasks[0].answer)
+        scores = self._score([Exchange(tasks[0], response, [0], lambda _: response)] * (1 + self._takes_lists))
+        if scores[0].metrics["reward_timeouts"]:
+            logging.getLogger(__name__).warning(
+                f"{self._source} ran out of time on a trial response, and such calls score 0. "
+                f"Is reward_timeout={self._config.reward_timeout:g} enough?"
+            )
+        return scores
 
     async def score(self, task: Task, response: str) -> Score:
-        """Cancelling drops a call that is waiting. One that has begun runs on, within its time limit."""
-        return await asyncio.wrap_future(self._threads.submit(self._score, task, response))
+        return (await self.score_together([Exchange(task, response)]))[0]
 
-    def _score(self, task: Task, response: str) -> Score:
+    async def score_together(self, exchanges: Sequence[Exchange]) -> list[Score]:
+        """In one call. Cancelling drops a call that is waiting. One that has begun runs on, within its time limit."""
+        return await asyncio.wrap_future(self._threads.submit(self._score, exchanges))
+
+    def _score(self, exchanges: Sequence[Exchange]) -> list[Score]:
         worker = self._idle.get()
         try:
-            return self._attempt(worker, task, response)
+            return self._attempt(worker, exchanges)
         finally:
             self._idle.put(worker)
 
-    def _attempt(self, worker: "_Worker", task: Task, response: str) -> Score:
+    def _attempt(self, worker: "_Worker", exchanges: Sequence[Exchange]) -> list[Score]:
+        options, count, where = self._config, len(exchanges), exchanges[0].task.location
         for retries, pause in enumerate(_PAUSES):
             time.sleep(pause)
-            arguments = worker.signature().bind(task, response, self._config.reward_kwargs)
-            reply = worker.call(arguments, self._config.reward_timeout)
+            arguments = worker.signature().bind(exchanges, options.reward_kwargs, self._takes_lists)
+            self._limit.wait()
+            reply = worker.call((arguments, count if self._takes_lists else None), options.reward_timeout * count)
             counts = {"reward_timeouts": float(reply is None), "reward_retries": float(retries)}
             if reply is None:
-                return Score(0.0, counts)
+                return [Score(0.0, counts)] * count
             if isinstance(reply, UserError):
-                raise UserError(f"{self._source} {reply}, on {task.location}.")
+                raise UserError(f"{self._source} {reply}, on {where}.")
             if not isinstance(reply, RewardFault):
-                value = reply.pop("score")
-                return Score(value, counts | {f"reward/{key}": number for key, number in reply.items()})
-        raise UserError(f"{self._source} failed {len(_PAUSES)} times on {task.location}: {reply}")
+                return [self._read(*each, counts) for each in zip(reply, exchanges, strict=True)]
+        raise UserError(f"{self._source} failed {len(_PAUSES)} times on {where}: {reply}")
+
+    def _read(self, verdict: Verdict, exchange: Exchange, counts: dict[str, float]) -> Score:
+        numbers, earned = verdict
+        metrics = counts | {f"reward/{key}": number for key, number in numbers.items() if key != "score"}
+        if earned is None:
+            return Score(numbers["score"], metrics)
+        if exchange.ids is None or len(earned) != len(exchange.ids):
+            raise UserError(
+                f"{self._source} returned a list of {len(earned)}, on {exchange.task.location}. That must be a reward "
+                "for each of a sampled response's tokens, which a parameter `response_tokens` gets."
+            )
+        return Score(math.fsum([numbers["score"], *earned]), metrics, np.array(earned))
 
 
 class _Worker:
     """A fresh interpreter: multiprocessing would either fork torch's threads or run the user's script again."""
 
-    def __init__(self, source: Source, plugins: Sequence[str]) -> None:
-        self._source, self._plugins = source, plugins
+    def __init__(self, source: Source, plugins: Sequence[str], kwargs: dict[str, Any]) -> None:
+        self._source, self._plugins, self._kwargs = source, plugins, kwargs
         self._loaded: Signature | UserError | None
         self._lock = threading.RLock()
         self._start()
@@ -123,10 +145,10 @@ class _Worker:
             raise UserError(str(self._loaded))
         return self._loaded
 
-    def call(self, arguments: dict[str, Any], timeout: float) -> dict[str, float] | UserError | RewardFault | None:
+    def call(self, request: object, timeout: float) -> list[Verdict] | UserError | RewardFault | None:
         """None is a timeout."""
         with suppress(EOFError, OSError):
-            self.connection.send(arguments)
+            self.connection.send(request)
             if self.connection.poll(timeout):
                 return self.connection.recv()
             if self._process.poll() is None:
@@ -159,7 +181,7 @@ class _Worker:
                 process_group=self._guard.pid,
             )
         with suppress(OSError):  # `signature` finds out that it has died
-            self.connection.send((self._source, self._plugins))
+            self.connection.send((self._source, self._plugins, self._kwargs))
         self._loaded = None
         self._running = True
 

@@ -2,48 +2,82 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
 from nemo_rl.data.order import Order
 from nemo_rl.data.task import Task
+from nemo_rl.metrics import Metrics
 from nemo_rl.models.generation.interface import Sampling
-from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.dynamic_sampling import DynamicSampling
+from nemo_rl.rollouts.episode import Episode, Group
 from nemo_rl.rollouts.rollouts import Begun, Rollouts
+from nemo_rl.rollouts.shaping import Shaping
+
+
+@dataclass(frozen=True)
+class Stages:
+    """How a step's groups are drawn, shaped and chosen."""
+
+    samplings: tuple[Sampling, ...]  # one for each response to a prompt
+    greedy: Sampling | None  # for one more, which is only a baseline
+    shaping: Shaping
+    choosing: DynamicSampling
 
 
 @dataclass
 class Buffer:
-    """A step trains on the tasks that the order gave it, however slow they are: the trainer waits for them. So no
-    episode is dropped or overtaken, and none grows older than the bound."""
+    """Tasks are played in rounds, and a step takes the next one, or several. The trainer waits for them however slow
+    they are. So no episode is overtaken, and none grows older than the bound."""
 
     rollouts: Rollouts
     tasks: Sequence[Task]
     order: Order
-    sampling: Sampling
-    group_size: int
+    stages: Stages
     max_staleness: int
     last_step: int
-    _rows: deque[list[int]] = field(default_factory=deque)  # of the steps to come that have been drawn
+    _rows: deque[list[int]] = field(default_factory=deque)  # of the rounds to come that have been drawn
     _begun: deque[Begun] = field(default_factory=deque)  # of the first of those
+    _extra_rounds: int = 0  # so far, beyond one for each step
 
-    def take(self, step: int) -> list[Episode]:
+    def take(self, step: int) -> tuple[list[Episode], Metrics]:
         """The engines have the weights of the step before."""
+        stages, earned = self.stages, list[float]()
+
+        def next_round() -> list[Group]:
+            self._extra_rounds += bool(earned)
+            groups = self._play_round(step)
+            own = [[episode.reward for episode in group[: len(stages.samplings)]] for group in groups]
+            self.order.feed_back(list(map(fmean, own)))
+            earned.extend(reward for rewards in own for reward in rewards)
+            return [self._with_baseline(stages.shaping(group)) for group in groups]
+
+        groups, metrics = stages.choosing(next_round)
+        episodes = [replace(e, group=index) for index, own in enumerate(groups) for e in stages.shaping.masked(own)]
+        return episodes, metrics | ({"raw_reward": fmean(earned)} if metrics or stages.shaping.changes_rewards else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        """The episodes in flight are not saved: their tasks are played again."""
+        return {"order": self.order.state_dict(), "pending": list(self._rows), "extra_rounds": self._extra_rounds}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.order.load_state_dict(state["order"])
+        self._rows, self._extra_rounds = deque(state.get("pending", ())), state.get("extra_rounds", 0)
+
+    def _play_round(self, step: int) -> list[Group]:
+        samplings = [*self.stages.samplings, *filter(None, [self.stages.greedy])]
         for ahead in range(len(self._begun), min(self.max_staleness, self.last_step - step) + 1):
             if ahead == len(self._rows):
                 self._rows.append(self.order.next_step())
             tasks = [self.tasks[row] for row in self._rows[ahead]]
-            self._begun.append(self.rollouts.begin(tasks, self.sampling, self.group_size, f"step {step + ahead}"))
+            self._begun.append(self.rollouts.begin(tasks, samplings, f"step {step + self._extra_rounds + ahead}"))
         self._rows.popleft()
-        episodes, size = self.rollouts.finish(self._begun.popleft()), self.group_size
-        self.order.feed_back([fmean(e.reward for e in episodes[i : i + size]) for i in range(0, len(episodes), size)])
-        return episodes
+        episodes, size = self.rollouts.finish(self._begun.popleft()), len(samplings)
+        return [episodes[first : first + size] for first in range(0, len(episodes), size)]
 
-    def state_dict(self) -> dict[str, Any]:
-        """The episodes in flight are not saved: their tasks are played again."""
-        return {"order": self.order.state_dict(), "pending": list(self._rows)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.order.load_state_dict(state["order"])
-        self._rows = deque(state.get("pending", ()))
+    def _with_baseline(self, group: Group) -> Group:
+        if not self.stages.greedy:
+            return group
+        *sampled, greedy = group
+        return [replace(episode, metrics=episode.metrics | {"greedy_reward": greedy.reward}) for episode in sampled]

@@ -1,16 +1,16 @@
 """One attempt at one task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nemo_rl.batch import Sample
+from nemo_rl.batch import Batch, Sample
 from nemo_rl.data.prompts import Renderer
 from nemo_rl.data.task import Task
-from nemo_rl.environments.interface import Environment
+from nemo_rl.environments.interface import Environment, Exchange, Score
 from nemo_rl.errors import RunError
-from nemo_rl.metrics import Metrics
+from nemo_rl.metrics import Metrics, combine, prefixed
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import Completion, Sampling, StopReason
 
@@ -27,6 +27,9 @@ class Episode:
     response: str
     metrics: Metrics
     reward: float = 0.0
+    token_rewards: np.ndarray | None = None  # the part of the reward that single tokens have earned
+    explored: int = 0  # first tokens that were drawn from another distribution on purpose
+    masked: bool = False  # from the policy's loss
 
     @classmethod
     def of(cls, task: Task, group: int, prompt: tuple[int, ...], completion: Completion, response: str) -> "Episode":
@@ -39,20 +42,33 @@ class Episode:
         version = completion.versions[0]
         return cls(task, group, prompt, tokens, logprobs, version, completion.stop_reason, response, metrics)
 
-    def rewarded(self, reward: float, metrics: Metrics) -> "Episode":
-        return replace(self, reward=reward, metrics=metrics | self.metrics | {"reward": reward})
+    def rewarded(self, score: Score) -> "Episode":
+        """With this added to what it has earned."""
+        total = Score(self.reward, {}, self.token_rewards) + replace(score, metrics={})
+        metrics = combine([self.metrics, score.metrics]) | {"reward": total.value}
+        return replace(self, reward=total.value, token_rewards=total.token_rewards, metrics=metrics)
 
     def sample(self, episode: int) -> Sample:
         """The very tokens that the engine saw and sampled. Only the sampled ones are trained."""
         untrained = len(self.prompt)
+        columns = {"sampler_logprobs": self.logprobs, "token_rewards": self.token_rewards}
+        columns |= {"explored": np.arange(len(self.tokens)) < self.explored} if self.explored else {}
+        scalars = {"reward": self.reward, "score": self.reward, "version": self.version, "masked": self.masked}
         return Sample(
             tokens=np.concatenate([self.prompt, self.tokens], dtype=np.int32),
             trained=np.arange(untrained + len(self.tokens)) >= untrained,
             group=self.group,
             episode=episode,
-            columns={"sampler_logprobs": np.pad(self.logprobs, (untrained, 0))},
-            scalars={"reward": self.reward, "version": self.version},
+            columns={name: np.pad(own, (untrained, 0)) for name, own in columns.items() if own is not None},
+            scalars=scalars | {name: self.metrics[name] for name in self.metrics.keys() & {"greedy_reward"}},
         )
+
+
+Group = list[Episode]
+
+
+def batch_of(episodes: Sequence[Episode]) -> Batch:
+    return Batch.from_samples([episode.sample(index) for index, episode in enumerate(episodes)])
 
 
 @dataclass(frozen=True)
@@ -74,4 +90,11 @@ class Player:
         transition = await environment.step({"role": "assistant", "content": episode.response})
         if not transition.done:
             raise RunError(f"{task.location}: the environment asked for a second turn, and an episode has one")
-        return episode.rewarded(transition.reward, transition.metrics)
+        score = Score(float(transition.reward), prefixed("env", transition.metrics))
+        return replace(episode.rewarded(score), explored=int(bool(sampling.opening)))
+
+    def exchange(self, episode: Episode) -> Exchange:
+        return Exchange(episode.task, episode.response, episode.tokens, self._spell)
+
+    def _spell(self, token: int) -> str:
+        return self.renderer.text([token], special_tokens=True)

@@ -2,20 +2,24 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from nemo_rl.config.environment import Scope
 from nemo_rl.data.task import Task
-from nemo_rl.environments.reward_model import Judge
+from nemo_rl.environments.rewards import Rewards
 from nemo_rl.metrics import Metrics
 from nemo_rl.models.generation.interface import EngineLost, Sampling
+from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.episode import Episode, Player
 from nemo_rl.seeds import derive_seed
+
+T = TypeVar("T")
 
 
 class Begun(NamedTuple):
@@ -24,12 +28,15 @@ class Begun(NamedTuple):
 
 
 class Rollouts:
-    def __init__(self, player: Player, sync: WeightSync, seed: int, judge: Judge | None, version: int) -> None:
+    def __init__(
+        self, player: Player, sync: WeightSync, seed: int, rewards: Rewards, judge: Policy | None, version: int
+    ) -> None:
+        """`judge` is the reward model, if the rewards have one."""
         self.generation = player.generation
         self._player = player
         self._sync = sync
         self._seed = seed
-        self._judge = judge
+        self._rewards, self._judge = rewards, judge
         self._version = version
         self._waited_seconds = 0.0
 
@@ -39,30 +46,26 @@ class Rollouts:
         self._sync.publish(version)
 
     def play(self, tasks: Sequence[Task], sampling: Sampling, group_size: int, occasion: str) -> list[Episode]:
-        return self.finish(self.begin(tasks, sampling, group_size, occasion))
+        return self.finish(self.begin(tasks, [sampling] * group_size, occasion))
 
-    def begin(self, tasks: Sequence[Task], sampling: Sampling, group_size: int, occasion: str) -> Begun:
-        """All episodes at once, so that rewards are computed while the engine samples."""
+    def begin(self, tasks: Sequence[Task], samplings: Sequence[Sampling], occasion: str) -> Begun:
+        """An episode of each task with each sampling. All at once, so that rewards are computed meanwhile."""
+
+        async def episode(task: Task, group: int, member: int) -> Episode:
+            seed = derive_seed(self._seed, occasion, group, member)
+            played = await self._player.play(task, samplings[member], occasion, group, seed)
+            return (await self._scored([played], "response"))[0]
+
+        async def group(task: Task, index: int) -> list[Episode]:
+            return await self._scored(await _all(episode(task, index, i) for i in range(len(samplings))), "group")
 
         async def everything() -> list[Episode]:
-            episodes = [
-                asyncio.create_task(
-                    self._player.play(task, sampling, occasion, group, derive_seed(self._seed, occasion, group, i))
-                )
-                for group, task in enumerate(tasks)
-                for i in range(group_size)
-            ]
-            try:
-                return await asyncio.gather(*episodes)
-            finally:
-                for episode in episodes:
-                    episode.cancel()
+            groups = await _all(group(task, index) for index, task in enumerate(tasks))
+            return await self._scored([each for own in groups for each in own], "batch")
 
         if not self.generation.awake:  # it is new, or a reward model or a save has had its devices
             self.publish(self._version)
-        return Begun(
-            self.generation.loop.start(everything()), partial(self.begin, tasks, sampling, group_size, occasion)
-        )
+        return Begun(self.generation.loop.start(everything()), partial(self.begin, tasks, samplings, occasion))
 
     def finish(self, begun: Begun) -> list[Episode]:
         start = time.perf_counter()
@@ -70,8 +73,14 @@ class Rollouts:
         self._waited_seconds += time.perf_counter() - start
         if self._judge is None:
             return episodes
-        scores = self._judge([(episode.task, episode.response) for episode in episodes])
-        return [e.rewarded(score.value, score.metrics) for e, score in zip(episodes, scores, strict=True)]
+        scores = self._rewards.judge(self._judge, list(map(self._player.exchange, episodes)))
+        return list(map(Episode.rewarded, episodes, scores))
+
+    async def _scored(self, episodes: list[Episode], scope: Scope) -> list[Episode]:
+        if not self._rewards.has_functions_of(scope):
+            return episodes
+        scores = await self._rewards.score(list(map(self._player.exchange, episodes)), scope)
+        return list(map(Episode.rewarded, episodes, scores))
 
     def _outlasting_engines(self, begun: Begun) -> list[Episode]:
         """After a loss all episodes are played again. With only the rest, an engine would batch and round otherwise."""
@@ -102,3 +111,13 @@ class Rollouts:
             "reward": episode.reward,
             "stop_reason": episode.stop_reason,
         }
+
+
+async def _all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first error cancels the rest."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

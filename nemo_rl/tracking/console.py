@@ -27,10 +27,13 @@ _SHOWN = {
     "train/value_loss": "value loss {:.4f}",
     "train/grad_norm": "grad norm {:.2f}",
     "train/kl": "KL {:.4f}",
+    "train/teacher_kl": "KL to the teacher {:.4f}",
+    "train/sampling_rounds": "rounds {:.0f}",
     "train/response_length": "length {:.0f}",
     "train/logprob_error": "log-prob gap {:.0e}",
     "time/step": "{:.1f} s",
     "val/loss": "val loss {:.4f}",
+    "val/teacher_kl": "val KL to the teacher {:.4f}",
     "val/reward": "val reward {:.3f}",
     "val/accuracy": "val accuracy {:.3f}",
 }

@@ -1,7 +1,7 @@
 """The known ways in which a run dies, read from its metrics. The terminal and the report show the same findings."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any, NamedTuple
@@ -36,13 +36,15 @@ class Finding:
 
 
 class Health:
-    def __init__(self, algorithm: str, config: Mapping[str, Any]) -> None:
+    def __init__(self, algorithm: str, config: Mapping[str, Any], history: Iterable[Mapping[str, Any]] = ()) -> None:
         """`config` is the contents of `config.yaml`, perhaps of an earlier release."""
         self._algorithm, self._options = algorithm, config.get(algorithm, {})
         self._rows: deque[Mapping[str, Any]] = deque(maxlen=_SPIKE_BASIS + 1)
         self._first_entropy: float | None = None
         self._step = 0
         self.findings: dict[str, Finding] = {}
+        for row in history:
+            self.note(row)
 
     def note(self, row: Mapping[str, Any]) -> list[Finding]:
         """Take the next line of `metrics.jsonl`, and return what is news."""
@@ -87,7 +89,10 @@ class Health:
 
     def _equal_rewards(self) -> Iterator[Symptom]:
         share, own = self._mean("no_signal_groups") or 0, self._algorithm
-        if own == "ppo":  # a critic also learns from the differences between prompts
+        if own == "distill":  # the teacher always has something to say
+            return
+        if self._options.get("advantage", {}).get("name") in ("gae", "reinforce++", "remax") or own == "ppo":
+            # These also learn from the differences between prompts, or from a greedy response.
             share = self._mean("reward_std") == 0
         if share >= _NO_SIGNAL:
             yield Symptom(

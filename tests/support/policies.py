@@ -11,11 +11,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
-from nemo_rl.algorithms.losses.terms import ClippedSurrogate
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig
+from nemo_rl.config.rl import GRPOConfig
 from nemo_rl.distributed.buckets import plan_buckets
 from nemo_rl.distributed.channels import Direct
 from nemo_rl.distributed.residency import Residency
@@ -34,8 +34,8 @@ from tests.support.workers import OpenPolicyWorker
 
 CPU = torch.device("cpu")
 TEMPERATURE = 0.7
-FULL_LOSS = PolicyGradientLoss(ClippedSurrogate(0.2), kl_coeff=0.3, entropy_coeff=0.1)
-PLAIN_LOSS = PolicyGradientLoss(ClippedSurrogate(0.2))
+FULL_LOSS = PolicyGradientLoss.of(GRPOConfig(kl_coeff=0.3, entropy_coeff=0.1))
+PLAIN_LOSS = PolicyGradientLoss.of(GRPOConfig())
 KEEPS_GRADIENT = OptimizerSpec(betas=(0.0, 0.999))  # its first moment is the last gradient
 MEGATRON_ON_CPU = "tests.support.megatron_on_cpu"
 
@@ -104,7 +104,8 @@ def plain_pass(model, samples, loss):
     ratio = (logprobs - old).exp()
     objective = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
     kl = ((reference - logprobs).exp() - (reference - logprobs) - 1).clamp(max=10)
-    return (-objective + loss.kl_coeff * kl - loss.entropy_coeff * entropy).mean(), logprobs, entropy
+    penalties = 0.3 * kl - 0.1 * entropy if loss is FULL_LOSS else 0
+    return (-objective + penalties).mean(), logprobs, entropy
 
 
 def read_saved(folder, shapes):

@@ -61,7 +61,7 @@ def pairs(count, start=0):
 
 
 def stage_overrides(algorithm, folder, model):
-    if algorithm in ("grpo", "ppo"):
+    if algorithm in ("grpo", "ppo", "distill"):
         overrides = [
             override.replace("grpo.", f"{algorithm}.", override.startswith("grpo."))
             for override in toy_overrides(folder, model)

@@ -5,9 +5,11 @@ import math
 import pytest
 import torch
 
-from nemo_rl.algorithms.advantages import grpo_advantages
+from nemo_rl.algorithms.advantages.estimator import Estimator
+from nemo_rl.algorithms.losses.importance import token_ratio
+from nemo_rl.algorithms.losses.penalties import k3
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
-from nemo_rl.algorithms.losses.terms import ClippedSurrogate, k3, token_ratio
+from nemo_rl.algorithms.losses.surrogates import ppo_clip
 from nemo_rl.algorithms.schedule import learning_rate, minibatches, total_steps
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.rl import GRPOConfig
@@ -21,7 +23,7 @@ def batch_of(rewards, groups=None, episodes=None):
 
 
 def advantages(*arguments):
-    return grpo_advantages(batch_of(*arguments)).trained_only()["advantages"].tolist()
+    return Estimator.of(GRPOConfig().advantage)(batch_of(*arguments)).trained_only()["advantages"].tolist()
 
 
 def test_rewards_are_standardised_within_their_group():
@@ -51,7 +53,7 @@ def test_the_token_mean_spans_the_whole_update():
         Sample([5] * len(values), [False] + [True] * (len(values) - 1), columns={"advantages": values})
         for values in ([math.nan, -4], [math.nan, -1, -1, -1])
     ]
-    batch, loss = Batch.from_samples(samples), PolicyGradientLoss(ClippedSurrogate(0.2))
+    batch, loss = Batch.from_samples(samples), PolicyGradientLoss.of(GRPOConfig())
     batch = batch.with_columns(weight=weigh(batch, loss)[0])
     parts = [batch.select([index]).trained_only() for index in range(2)]
     terms = [
@@ -62,7 +64,7 @@ def test_the_token_mean_spans_the_whole_update():
 
 def test_the_clip_stops_only_the_gradient_that_would_go_further():
     ratio = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.0], requires_grad=True)
-    terms = ClippedSurrogate(0.2)(ratio, torch.tensor([1.0, -1.0, 1.0, -1.0, 2.0]))
+    terms = ppo_clip(ratio, torch.tensor([1.0, -1.0, 1.0, -1.0, 2.0]), 0.2, 0.2)
     terms["loss"].sum().backward()
     assert terms["loss"].tolist() == pytest.approx([-1.2, 1.5, -0.5, 0.8, -2])
     assert ratio.grad.tolist() == [0, 1, -1, 0, -2]
@@ -71,8 +73,8 @@ def test_the_clip_stops_only_the_gradient_that_would_go_further():
 def test_k3_and_the_ratio_have_finite_gradients_far_from_the_reference():
     logprobs = torch.tensor([-101.0, -1.0, -2.0], requires_grad=True)
     reference = torch.tensor([-1.0, -101.0, -1.0])
-    assert k3(logprobs, reference).tolist() == pytest.approx([10, 10, math.e - 2])
-    (k3(logprobs, reference) + token_ratio(logprobs, reference)).sum().backward()
+    assert k3(logprobs - reference).tolist() == pytest.approx([10, 10, math.e - 2])
+    (k3(logprobs - reference) + token_ratio(logprobs, reference)).sum().backward()
     assert logprobs.grad.isfinite().all()
 
 

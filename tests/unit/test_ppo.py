@@ -8,12 +8,12 @@ import torch
 import transformers
 
 from nemo_rl import UserError, export, load_config, train
-from nemo_rl.algorithms.advantages import GAE
+from nemo_rl.algorithms.advantages.estimator import Estimator
 from nemo_rl.algorithms.losses.value import ValueLoss
 from nemo_rl.algorithms.rl.critic import Critic
 from nemo_rl.algorithms.rl.kl_reward import KLReward
 from nemo_rl.batch import Batch, Sample
-from nemo_rl.config.rl import KLRewardConfig
+from nemo_rl.config.objective import CriticAdvantageConfig, KLRewardConfig
 from nemo_rl.models.policy.policy import Policy
 from tests.support.models import load_plain, save_tiny_model
 from tests.support.runs import read_rows, say, untimed, weights_of
@@ -26,25 +26,33 @@ def episode(mask, reward=0, **columns):
     return Sample([5] * len(mask), mask, columns=spread, scalars={"reward": reward})
 
 
-def estimate(estimator, *samples):
-    batch = estimator(Batch.from_samples(samples)).trained_only()
+def estimate(options, *samples):
+    batch = Batch.from_samples(samples).with_scalars(episode=torch.arange(len(samples)))
+    batch = Estimator.of(CriticAdvantageConfig(**options))(batch).trained_only()
     return batch["advantages"].tolist(), batch["returns"].tolist()
 
 
 def test_gae_by_hand():
     # Deltas: 0.1 + 0.5 * 0.4 - 0.2 = 0.1, then 0.5 * 0.6 - 0.4 = -0.1, then 1 - 0.2 - 0.6 = 0.2. They decay by 0.4.
-    long = episode([1, 1, 1], 1, values=[0.2, 0.4, 0.6], token_rewards=[0.1, 0, -0.2])
+    long = episode([1, 1, 1], 0.9, values=[0.2, 0.4, 0.6], token_rewards=[0.1, 0, -0.2])
     short = episode([1], 2, values=[0.5], token_rewards=[0])
-    advantages, returns = estimate(GAE(0.5, 0.8, whiten=False), short, long, short)
+    advantages, returns = estimate(dict(gamma=0.5, lam=0.8, whiten=False), short, long, short)
     assert advantages == pytest.approx([1.5, 0.092, -0.02, 0.2, 1.5], abs=1e-6)
     assert returns == pytest.approx([2, 0.292, 0.38, 0.8, 2], abs=1e-6)
 
 
+def test_gae_with_a_lambda_by_length_and_another_for_the_returns():
+    # The deltas are 0.2, 0.2 and 0.4. With three tokens, lambda is 1 - 1 / (2/3 x 3).
+    options = dict(lam_by_length=2 / 3, return_lam=1, whiten=False)
+    advantages, returns = estimate(options, episode([1, 1, 1], 1, values=[0.2, 0.4, 0.6]))
+    assert (advantages, returns) == (pytest.approx([0.4, 0.4, 0.4]), pytest.approx([1, 1, 1]))
+
+
 def test_tool_output_does_not_cut_off_the_return_and_whitening_leaves_it_alone():
-    advantages, returns = estimate(GAE(), episode([1, 1, 0, 0, 1, 1, 0], 1, values=[0, 1, 2, 3]))
+    advantages, returns = estimate({}, episode([1, 1, 0, 0, 1, 1, 0], 1, values=[0, 1, 2, 3]))
     assert returns == [1] * 4
     assert advantages == pytest.approx([x / (5 / 3) ** 0.5 for x in (1.5, 0.5, -0.5, -1.5)])
-    assert estimate(GAE(), episode([1], 1, values=[0])) == ([0], [1])
+    assert estimate({}, episode([1], 1, values=[0])) == ([0], [1])
 
 
 @pytest.mark.parametrize(
@@ -64,10 +72,12 @@ def test_the_kl_reward_by_hand(target, growth):
     rows = [([-1, -2], [-1.5, -2.3]), ([-1], [-1.1])]  # mean log-ratios of 0.4 and 0.1
     batch = Batch.from_samples([episode([1] * len(a), old_logprobs=a, reference_logprobs=b) for a, b in rows])
     reward = KLReward(KLRewardConfig(coeff=2, target=target, horizon=10))
-    charged, metrics = reward.charge(batch)
+    batch, outputs = batch.with_scalars(episode=torch.arange(2)), {"logprobs": batch["old_logprobs"]}
+    charged, metrics = reward.charge(batch, outputs)
+    assert charged.scalars["reward"].tolist() == pytest.approx([-1.6, -0.2], abs=1e-6)
     assert charged["token_rewards"].tolist() == pytest.approx([0, -1, -0.6, 0, -0.2], abs=1e-6)
     assert metrics == pytest.approx({"reward_kl": 0.25, "reward_kl_coeff": 2})
-    assert reward.charge(batch)[1]["reward_kl_coeff"] == pytest.approx(2 * growth)
+    assert reward.charge(batch, outputs)[1]["reward_kl_coeff"] == pytest.approx(2 * growth)
 
 
 def test_ppo_learns_and_its_critic_follows_the_returns(stage, capsys, monkeypatch):

@@ -13,8 +13,8 @@ import pytest
 
 from nemo_rl.config.environment import EnvConfig
 from nemo_rl.data.task import Task
-from nemo_rl.environments.reward_pool import RewardPool, Score
-from nemo_rl.environments.single_turn import SingleTurn
+from nemo_rl.environments.interface import Score
+from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
 
 MESSAGES = [
@@ -52,9 +52,7 @@ def wait_until(condition):
 
 def test_math_from_a_coroutine_a_thread_and_after_a_tower_of_powers():
     async def episode():
-        environment = SingleTurn(pool)
-        assert await environment.reset(TASK) == MESSAGES
-        return await environment.step({"role": "assistant", "content": r"\boxed{\frac{84}{2}}"})
+        return await pool.score(TASK, r"\boxed{\frac{84}{2}}")
 
     with RewardPool(EnvConfig(num_workers=1, reward_timeout=1)) as pool, ThreadPoolExecutor(1) as thread:
         pool.check([TASK])
@@ -62,8 +60,7 @@ def test_math_from_a_coroutine_a_thread_and_after_a_tower_of_powers():
             pool.check([TASK, NO_ANSWER])
         assert score(pool, r"\boxed{9^{9^{9^{9}}}}") == Score(0, CLEAN | {"reward_timeouts": 1})
         assert thread.submit(score, pool, "#### 42").result() == Score(1, CLEAN)
-        transition = asyncio.run(episode())
-    assert (transition.reward, transition.done, transition.metrics) == (1, True, CLEAN)
+        assert asyncio.run(episode()) == Score(1, CLEAN)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ from nemo_rl.algorithms.evaluation.statistics import confidence_interval, majori
 from nemo_rl.config.evaluation import EvalConfig
 from nemo_rl.data.task import Task
 from nemo_rl.distributed.event_loop import EventLoop
+from nemo_rl.environments.interface import Score
 from nemo_rl.environments.math_reward import final_answer
-from nemo_rl.environments.reward_pool import RewardPool, Score
+from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, by_dataset, combine
 from nemo_rl.rollouts.episode import Episode

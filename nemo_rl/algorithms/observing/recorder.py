@@ -42,9 +42,7 @@ class Recorder:
 
     def begin(self) -> None:
         """The folder now holds this run's records, up to the step that it goes on from."""
-        self._health = Health(self._config.algorithm, self._config.model_dump())
-        for row in self._folder.history():
-            self._health.note(row)
+        self._health = Health(self._config.algorithm, self._config.model_dump(), self._folder.history())
         self._trackers.keep_running()
 
     def record(self, step: int, metrics: Metrics) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from nemo_rl.algorithms.cast import Role
 from nemo_rl.algorithms.placement import Placement
 from nemo_rl.algorithms.planning.memory import Phase, engine_needs, phases
-from nemo_rl.algorithms.planning.outline import Outline, Outliner, Role
+from nemo_rl.algorithms.planning.outline import Outline, Outliner
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.allocation import usable_memory
@@ -103,7 +104,7 @@ def on_the_same_devices(outline: Outline) -> Iterator[Overrides]:
     yield from _for_the_engines(outline)
     for option in ("gradient_checkpointing", "offload.parameters", "offload.optimizer", "offload.activations"):
         yield from ({f"{_section(role)}.{option}": "true"} for role in trained)
-    yield from ({f"policy.offload.{role}": "true"} for role in ("reference", "reward_model"))
+    yield from ({f"policy.offload.{role}": "true"} for role in ("reference", "reward_model", "teacher"))
     for role in trained:
         layout, key = role.spec.layout, f"{_section(role)}.{role.spec.layout.backend}_cfg"
         yield from ({f"{key}.{name}": 2 * size} for name, size in zip(layout.size_keys, layout.sizes, strict=False))
@@ -119,7 +120,9 @@ def with_more_gpus(outline: Outline) -> Iterator[Overrides]:
 
 
 def with_lora(outline: Outline) -> Iterator[Overrides]:
-    yield from ({f"{_section(r)}.lora.rank": 16} for r in outline.roles if r.spec.optimizer and not r.anatomy.adapter)
+    yield from (
+        {f"{_section(r)}.lora.rank": 16} for r in outline.roles if r.spec.optimizer and not r.spec.recipe.lora.rank
+    )
     yield from on_the_same_devices(outline)
 
 

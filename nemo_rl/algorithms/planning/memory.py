@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from nemo_rl.algorithms.planning.outline import Outline, Role
+from nemo_rl.algorithms.cast import Role
+from nemo_rl.algorithms.planning.outline import Outline
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.models.policy.vocabulary import CHUNK_LOGITS
@@ -58,7 +59,7 @@ def engine_needs(outline: Outline) -> float:
     """The least that vLLM or SGLang runs in: its weights, and the cache of one sample."""
     assert outline.engine
     model, width = (
-        outline.roles[0].anatomy,
+        outline.anatomies["policy"],
         _width(outline.engine.precision, outline.shapes[outline.engine_home].device),
     )
     cache = 2 * model.layers * model.keys * outline.engine.max_seq_len
@@ -67,7 +68,7 @@ def engine_needs(outline: Outline) -> float:
 
 def _engine(outline: Outline, capacity: float | None) -> dict[str, float]:
     assert outline.engine
-    engine, model, shape = outline.engine, outline.roles[0].anatomy, outline.shapes[outline.engine_home]
+    engine, model, shape = outline.engine, outline.anatomies["policy"], outline.shapes[outline.engine_home]
     width = _width(engine.precision, shape.device)
     if engine.backend != "builtin":
         share = getattr(engine.options, f"{engine.backend}_cfg").gpu_memory_utilization
@@ -83,7 +84,7 @@ def _engine(outline: Outline, capacity: float | None) -> dict[str, float]:
 def _buckets(outline: Outline) -> dict[str, float]:
     """The sender's and the receiver's. A tensor is never split, and the head is the largest."""
     assert outline.engine
-    model, width = outline.roles[0].anatomy, _width(outline.engine.precision, outline.shapes["policy"].device)
+    model, width = outline.anatomies["policy"], _width(outline.engine.precision, outline.shapes["policy"].device)
     largest = max(outline.engine.options.sync_bucket_bytes, width * model.head * (not model.adapter))
     return {"buckets": 2 * min(largest, 4 * model.adapter or width * model.weights)}
 
@@ -120,7 +121,7 @@ class _Model:
 
     def _state(self) -> dict[str, float]:
         """Weights, gradients and AdamW's moments."""
-        spec, model, layout = self.role.spec, self.role.anatomy, self.role.spec.layout
+        spec, model, layout = self.role.spec, self.outline.anatomies[self.role.name], self.role.spec.layout
         width, sizes = _width(spec.precision, self._device), layout.sizes
         peers = self.outline.replicas(self.role) * sizes.context
         depth = max(map(len, layout.stages(model.layers))) / model.layers
@@ -144,7 +145,7 @@ class _Model:
 
     def _passing(self) -> dict[str, float]:
         """What exists only while a micro-batch runs."""
-        spec, model, layout = self.role.spec, self.role.anatomy, self.role.spec.layout
+        spec, model, layout = self.role.spec, self.outline.anatomies[self.role.name], self.role.spec.layout
         width, sizes, trains = _width(spec.precision, self._device), layout.sizes, bool(spec.optimizer)
         tokens = self.outline.micro_batch_tokens(self.role) / sizes.context
         # A norm keeps its input in fp32 and its output. Attention keeps its inputs, and its output twice.
@@ -166,7 +167,7 @@ class _Model:
 
     def _gathered(self, width: int, with_gradients: bool) -> float:
         """FSDP holds the embedding and the head whole throughout, and two layers at a time."""
-        model, layout = self.role.anatomy, self.role.spec.layout
+        model, layout = self.outline.anatomies[self.role.name], self.role.spec.layout
         if not isinstance(layout, DTensorConfig):
             return 0
         if self.outline.replicas(self.role) * layout.sizes.context == 1 and not layout.cpu_offload:

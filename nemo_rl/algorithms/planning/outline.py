@@ -7,40 +7,30 @@ from typing import Literal
 import torch
 
 from nemo_rl.algorithms import preflight
-from nemo_rl.algorithms.placement import Placement, holds_a_reference, needs_processes, parks, place, policy_shape
+from nemo_rl.algorithms.cast import Role, cast, recipes_for
+from nemo_rl.algorithms.placement import Placement, needs_processes, place, policy_shape
 from nemo_rl.algorithms.sampling import choose_engine, require_below
-from nemo_rl.config.parallel import DTensorConfig, OffloadConfig
-from nemo_rl.config.policy import ModelConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
+from nemo_rl.distributed.virtual_cluster import is_in_process
 from nemo_rl.models.anatomy import Anatomy
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.layout import check_replicas
 from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.origin import pin
-from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.layout import check_sizes
-from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.recipe import Recipe
 
 _ELSEWHERE = "elsewhere:1"  # with an address, a shape is not held against this machine
 
 
 @dataclass(frozen=True)
-class Role:
-    name: str
-    home: str  # the role whose devices it is on
-    spec: ModelSpec
-    anatomy: Anatomy
-    budget: Budget
-
-
-@dataclass(frozen=True)
 class Outline:
     config: RunConfig
     shapes: Placement
-    roles: list[Role]
+    roles: list[Role]  # the policy first
+    anatomies: dict[str, Anatomy]  # by role
     engine: EngineSpec | None
     prompt_length: int  # this and the next at most
     sample_length: int
@@ -54,8 +44,8 @@ class Outline:
 
     @property
     def is_in_process(self) -> bool:
-        alone = sum(shape.world_size for shape in self.shapes.values()) == 1 and not self.config.cluster.ray.address
-        return alone and not (self.engine and needs_processes(self.config, self.engine.backend))
+        shapes = [replace(shape, address=self.config.cluster.ray.address) for shape in self.shapes.values()]
+        return is_in_process(shapes, bool(self.engine and needs_processes(self.config, self.engine.backend)))
 
     def replicas(self, role: Role) -> int:
         return self.shapes[role.home].world_size // role.spec.layout.sizes.per_replica
@@ -106,8 +96,17 @@ class Outliner:
             sides = 1 if config.algorithm == "sft" else 2
             rows = _update_size(config, shapes) or preflight.DEFAULT_BATCH_SIZE
             length = min(length, config.data.tokenization.max_length or length)
-            roles = self._roles(config, shapes, recipe, None, sides)
-            return Outline(config, shapes, roles, None, length, length, rows, sides, rows * sides)
+            return Outline(
+                config,
+                shapes,
+                *self._roles(config, shapes, recipe, None),
+                None,
+                length,
+                length,
+                rows,
+                sides,
+                rows * sides,
+            )
         engine, new = choose_engine(config, recipe, length, shapes), config.generation.max_new_tokens
         require_below("generation.max_new_tokens", new, length)
         prompt = config.data.max_prompt_length or length - (new or 1)
@@ -117,52 +116,16 @@ class Outliner:
         else:  # it may have any number of rows
             groups = options.max_samples or config.generation.max_num_seqs * shapes["policy"].world_size
             size, update = options.num_tests_per_prompt, groups * options.num_tests_per_prompt
-        roles = self._roles(config, shapes, recipe, engine, 1)
+        roles = self._roles(config, shapes, recipe, engine.backend)
         return Outline(
-            config, shapes, roles, engine, prompt, min(length, prompt + (new or length)), groups, size, update
+            config, shapes, *roles, engine, prompt, min(length, prompt + (new or length)), groups, size, update
         )
 
     def _roles(
-        self, config: RunConfig, shapes: Placement, recipe: Recipe, engine: EngineSpec | None, sides: int
-    ) -> list[Role]:
-        policy, options, roles = config.policy, getattr(config, config.algorithm), []
-
-        def add(name: str, spec: ModelSpec, model: ModelConfig = policy, samples: int | None = None) -> None:
-            home = name if name in shapes else "policy"
-            if spec.offload.parameters is None:
-                parked = parks(shapes, home, engine.backend) if engine else False
-                spec = replace(spec, offload=spec.offload.model_copy(update={"parameters": parked}))
-            budget = preflight.plan_budget(model, samples and samples * sides, shapes[home])
-            roles.append(Role(name, home, spec, self._anatomy(spec.recipe), budget))
-
-        if config.algorithm == "eval":
-            add("policy", ModelSpec(recipe, policy.precision))
-        else:
-            frozen = ModelSpec(recipe, policy.precision, layout=policy.layout)
-            add("policy", preflight.trained_spec(frozen, policy, options), policy, options.micro_batch_size)
-        if holds_a_reference(config):
-            layout = DTensorConfig() if "reference" in shapes else policy.layout
-            spec = replace(frozen, layout=layout, offload=OffloadConfig(parameters=policy.offload.reference))
-            add("reference", spec, policy, options.micro_batch_size)
-        if config.algorithm == "ppo":
-            critic = config.ppo.critic
-            own = replace(recipe, head="scalar", lora=critic.lora)
-            if critic.model_name:
-                key = "ppo.critic.model_name"
-                own = replace(
-                    own, name=self._pin(critic.model_name, key), key=key, overrides=critic.hf_config_overrides
-                )
-            layout = policy.layout if critic.layout.is_default and "critic" not in shapes else critic.layout
-            spec = preflight.trained_spec(ModelSpec(own, policy.precision, layout=layout), critic, critic)
-            add("critic", spec, critic, critic.micro_batch_size)
-        if engine and options.env.reward_model:
-            key = f"{config.algorithm}.env.reward"
-            judge = Recipe(self._pin(options.env.reward_model, key), key, "scalar")
-            add(
-                "reward",
-                ModelSpec(judge, policy.precision, offload=OffloadConfig(parameters=policy.offload.reward_model)),
-            )
-        return roles
+        self, config: RunConfig, shapes: Placement, recipe: Recipe, engine: str | None
+    ) -> tuple[list[Role], dict[str, Anatomy]]:
+        roles = cast(config, shapes, recipes_for(config, recipe, self._pin), engine)
+        return list(roles.values()), {name: self._anatomy(role.spec.recipe) for name, role in roles.items()}
 
     def _pin(self, name: str, key: str = "policy.model_name") -> str:
         if name not in self._pinned:

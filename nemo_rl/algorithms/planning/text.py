@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Iterator
 
+from nemo_rl.algorithms.cast import Role
 from nemo_rl.algorithms.planning import fitting
 from nemo_rl.algorithms.planning.memory import phases
-from nemo_rl.algorithms.planning.outline import Outline, Role
+from nemo_rl.algorithms.planning.outline import Outline
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.rl import RLConfig
 
@@ -59,7 +60,7 @@ def _devices(outline: Outline) -> Iterator[str]:
 
 
 def _role(outline: Outline, role: Role) -> str:
-    model, layout = role.anatomy, role.spec.layout
+    model, layout = outline.anatomies[role.name], role.spec.layout
     trained = f"LoRA of {_weights(model.adapter)}" if model.adapter else "trained"
     facts = [f"{_weights(model.weights)} weights", trained if role.spec.optimizer else "frozen", layout.backend]
     facts += [

@@ -1,8 +1,10 @@
-"""The KL divergence from the initial model, as a cost in each token's reward."""
+"""The KL divergence from the reference, as a cost in each token's reward."""
 
+from nemo_rl.algorithms.losses.penalties import estimate_kl
 from nemo_rl.batch import Batch
-from nemo_rl.config.rl import KLRewardConfig
+from nemo_rl.config.objective import KLRewardConfig
 from nemo_rl.metrics import Metrics
+from nemo_rl.models.policy.interface import Output, Outputs
 
 
 class KLReward:
@@ -10,14 +12,24 @@ class KLReward:
         self._options = options
         self._coeff = options.coeff
 
-    def charge(self, batch: Batch) -> tuple[Batch, Metrics]:
-        """Add the column `token_rewards`, and adapt the coefficient for the next step (Ziegler et al. 2019)."""
-        log_ratios = (batch["old_logprobs"] - batch["reference_logprobs"]).where(batch["trained"], 0)
-        counts = batch.sum_per_sample(batch["trained"].long())
-        kl, coeff = float((batch.sum_per_sample(log_ratios) / counts)[counts > 0].mean()), self._coeff
+    @property
+    def needs(self) -> tuple[Output, ...]:
+        """Of the policy."""
+        return ("logprobs", "kl") if self._options.estimator == "full" else ("logprobs",)
+
+    def charge(self, batch: Batch, outputs: Outputs) -> tuple[Batch, Metrics]:
+        """Lower the rewards, and adapt the coefficient for the next step (Ziegler et al. 2019)."""
+        name, coeff, old_logprobs = self._options.estimator, self._coeff, outputs["logprobs"]
+        every = outputs["kl"] if name == "full" else estimate_kl(name, old_logprobs - batch["reference_logprobs"])
+        every = every.where(batch["trained"], 0)
+        sums, counts = batch.sum_per_sample(every), batch.sum_per_sample(batch["trained"].long())
+        kl = float((sums / counts)[counts > 0].mean())
         if target := self._options.target:
             self._coeff *= 1 + min(max(kl / target - 1, -0.2), 0.2) * len(batch) / self._options.horizon
-        return batch.with_columns(token_rewards=-coeff * log_ratios), {"reward_kl": kl, "reward_kl_coeff": coeff}
+        earned = batch.columns.get("token_rewards", 0) - coeff * every
+        charged = batch.with_columns(old_logprobs=old_logprobs, token_rewards=earned)
+        total = batch.scalars["reward"] - coeff * batch.sum_per_episode(every.double())
+        return charged.with_scalars(reward=total), {"reward_kl": kl, "reward_kl_coeff": coeff}
 
     def state_dict(self) -> dict[str, float]:
         return {"coeff": self._coeff, "start": self._options.coeff}

@@ -3,26 +3,31 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
+from nemo_rl.algorithms.idle_methods import idle_in_method
 from nemo_rl.algorithms.notices import give_notices, idle_in_sampling
 from nemo_rl.algorithms.observing.profiler import check_profile
 from nemo_rl.algorithms.planning.fitting import warn_of_memory
-from nemo_rl.algorithms.preflight import check_updates, describe_workers, plan_budget, trained_spec, update_size
+from nemo_rl.algorithms.preflight import check_updates, describe_workers, update_size
 from nemo_rl.algorithms.result import RunResult, summary
+from nemo_rl.algorithms.rl.actor import Actor
+from nemo_rl.algorithms.rl.annotation import Annotator
 from nemo_rl.algorithms.rl.critic import Critic
-from nemo_rl.algorithms.rl.loop import Method, RLLoop
+from nemo_rl.algorithms.rl.loop import RLLoop
+from nemo_rl.algorithms.rl.method import Method
 from nemo_rl.algorithms.rl.plan import Plan, make_plan
+from nemo_rl.algorithms.rl.reference import Reference
 from nemo_rl.algorithms.rl.validation import best_example
 from nemo_rl.algorithms.roles import Roles, open_roles
 from nemo_rl.algorithms.run import Run
-from nemo_rl.algorithms.sampling import Reward, open_reward
+from nemo_rl.algorithms.sampling import open_rewards
 from nemo_rl.algorithms.stopping import Stop
-from nemo_rl.config.parallel import DTensorConfig, OffloadConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.patience import Patience
-from nemo_rl.models.policy.interface import ModelSpec
+from nemo_rl.environments.rewards import Rewards
+from nemo_rl.models.policy.policy import Policy
+from nemo_rl.models.weight_sync.reference import ReferenceSync
 from nemo_rl.rollouts.buffer import Buffer
 from nemo_rl.tracking.console import Console
 
@@ -33,61 +38,60 @@ def launch(config: RunConfig, method: Method) -> RunResult:
     with (
         Stop.listen(config.checkpoint.time_limit_minutes) as stop,
         Console(config.logger).open() as console,
-        open_reward(config) as reward,
+        open_rewards(config) as rewards,
     ):
-        plan = make_plan(config, reward, with_critic=method.value_loss is not None)
+        plan = make_plan(config, rewards, method)
         with Run.open(config, console, stop, plan.contents) as run:
             size = update_size(config, config.rl.samples_per_step, plan.shapes["policy"].world_size, run.resumed)
             if run.schedule(plan.order.steps_per_epoch):
                 _announce(run, plan, method, size)
-                run.train(partial(_open_loop, run, plan, method, reward, size))
+                run.train(partial(_open_loop, run, plan, method, rewards, size))
             result = run.finish()
-        console.say(summary(result, *best_example(result, plan), *run.recorder.summary()))
+        console.say(summary(result, *best_example(result, plan) * config.rl.env.has_a_reward, *run.recorder.summary()))
     return result
 
 
 @contextmanager
-def _open_loop(run: Run, plan: Plan, method: Method, reward: Reward, size: int, patience: Patience) -> Iterator[RLLoop]:
-    with open_roles(run.config, plan.rollouts, plan.shapes, patience, run.resumed) as roles:
-        yield _start(run, plan, method, reward, roles, size)
+def _open_loop(
+    run: Run, plan: Plan, method: Method, rewards: Rewards, size: int, patience: Patience
+) -> Iterator[RLLoop]:
+    config = run.config
+    with open_roles(config, plan.rollouts, plan.shapes, patience, run.resumed) as roles:
+        policy, critic, teacher = roles.start("policy"), None, None
+        reference = _start_reference(config, plan, roles, policy) if method.needs_a_reference else None
+        if method.value_loss:
+            critic = Critic(roles.start("critic"), method.value_loss, config)
+        if "teacher" in plan.rollouts.cast:
+            policy.compare("teacher_kl", teacher := roles.start("teacher"))
+        rollouts = roles.rollouts(policy, rewards, config.seed, version=run.steps.start - 1)
+        buffer = Buffer(rollouts, plan.tasks, plan.order, plan.stages, config.max_staleness, run.total_steps)
+        annotator = Annotator(method, policy, reference, teacher, critic, not config.generation.reshaping)
+        yield RLLoop(run, plan, method, buffer, annotator, Actor(policy, method, size), critic, reference, roles)
 
 
-def _start(run: Run, plan: Plan, method: Method, reward: Reward, roles: Roles, size: int) -> RLLoop:
-    config, options = run.config, run.config.rl
-    budget = partial(plan_budget, config.policy, options.micro_batch_size)
-    frozen = ModelSpec(
-        plan.model.recipe, config.policy.precision, config.generation.temperature, layout=config.policy.layout
-    )
-    policy = roles.add("policy", trained_spec(frozen, config.policy, options), budget(roles.shape("policy")))
-    reference = critic = None
-    if options.kl_coeff or method.kl_reward:  # with LoRA it is the policy with its adapter off
-        spec = replace(frozen, offload=OffloadConfig(parameters=config.policy.offload.reference))
-        if "reference" in plan.shapes:  # sharded over all its workers, which always fits
-            spec = replace(spec, layout=DTensorConfig())
-        model = policy if config.policy.lora.rank else roles.add("reference", spec, budget(roles.shape("reference")))
-        reference = partial(model.forward, adapted=False)
-    if plan.critic and method.value_loss:
-        critic = Critic(roles.add("critic", plan.critic.spec, plan.critic.budget), method.value_loss, config)
-    buffer = Buffer(
-        roles.rollouts(policy, reward, config.seed, version=run.steps.start - 1),
-        plan.tasks,
-        plan.order,
-        plan.rollouts.sampling,
-        options.num_generations_per_prompt,
-        options.max_staleness,
-        run.total_steps,
-    )
-    return RLLoop(run, plan, method, policy, reference, critic, buffer, size, roles)
+def _start_reference(config: RunConfig, plan: Plan, roles: Roles, policy: Policy) -> Reference:
+    model = roles.start("reference") if "reference" in plan.rollouts.cast else policy
+    policy.compare("kl", model)
+    if not (period := _refresh_period(config, plan)):
+        return Reference(model, is_the_policy=model is policy)
+    return Reference(model, False, ReferenceSync(policy, model, config.generation.sync_bucket_bytes), period)
+
+
+def _refresh_period(config: RunConfig, plan: Plan) -> int | None:
+    refresh = config.rl.reference.refresh
+    return plan.order.steps_per_epoch if refresh == "epoch" else refresh
 
 
 def _announce(run: Run, plan: Plan, method: Method, size: int) -> None:
     config, options, shape, section = run.config, run.config.rl, plan.shapes["policy"], run.config.algorithm
     check_updates(config, size)
     updates = options.samples_per_step // size * options.num_epochs_per_step
-    idle = [("with one update per step the ratio is always 1", [f"{section}.clip_ratio"])] * (updates == 1)
+    idle = [(why, [f"{section}.{key}" for key in keys]) for why, keys in idle_in_method(options, method, updates)]
     critic = config.ppo.critic
-    if plan.critic and critic.num_epochs_per_step == 1 and critic.global_batch_size in (None, options.samples_per_step):
+    if critic.num_epochs_per_step == 1 and critic.global_batch_size in (None, options.samples_per_step):
         idle.append(("with one update per step the values have not moved", ["ppo.value_clip_ratio"]))
+    if (_refresh_period(config, plan) or 0) >= run.total_steps:
+        idle.append(("the run ends before the first refresh", [f"{section}.reference.refresh"]))
     check_profile(config, list(plan.shapes.values()), run.steps)
     give_notices(config, shape, *idle, *idle_in_sampling(config, plan.rollouts.engine, plan.shapes))
     warn_of_memory(config, plan.shapes, plan.model.recipe.name)
@@ -95,6 +99,8 @@ def _announce(run: Run, plan: Plan, method: Method, size: int) -> None:
         log.warning("train/logprob_error is not logged: with %s the sampler's distribution is another.", keys)
     if options.max_staleness and "generation" not in plan.shapes and config.generation.offload:
         log.warning("The engines pause while the policy trains on their GPUs. generation.cluster gives them their own.")
+    if options.dynamic_sampling.mode != "none" and not options.max_num_steps:
+        log.warning("An epoch counts one round of prompts for each step, so dynamic sampling may see a prompt twice.")
     if method.first_update > run.total_steps:
         log.warning("ppo.critic_warmup covers all %d steps, so the policy is never trained.", run.total_steps)
     run.console.say(

@@ -1,11 +1,14 @@
 """What a step's episodes say of the policy, before anything is learned from them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean, pstdev
+from typing import Any
 
+from nemo_rl.batch import Batch
 from nemo_rl.metrics import Metrics, combine
 from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.rollouts import Rollouts
 
 
 def describe_samples(episodes: Sequence[Episode], step: int) -> Metrics:
@@ -17,6 +20,7 @@ def describe_samples(episodes: Sequence[Episode], step: int) -> Metrics:
     return (
         combine(episode.metrics for episode in episodes)
         | (no_signal if len(groups) < len(episodes) else {})
+        | ({"masked_samples": share} if (share := fmean(episode.masked for episode in episodes)) else {})
         | {
             "reward_std": pstdev(episode.reward for episode in episodes),
             "response_length_min": min(lengths),
@@ -29,3 +33,11 @@ def describe_samples(episodes: Sequence[Episode], step: int) -> Metrics:
             "staleness_max": max(ages),
         }
     )
+
+
+def rollout_rows(rollouts: Rollouts, episodes: Sequence[Episode], batch: Batch, step: int) -> Iterator[dict[str, Any]]:
+    """A response's advantage is that of its first token."""
+    for episode, advantages in zip(episodes, batch.trained_only().split("advantages"), strict=True):
+        parts = {key: value for key, value in episode.metrics.items() if key.startswith("reward/")}
+        own = {"advantage": float(advantages[0]), "staleness": step - 1 - episode.version}
+        yield rollouts.record(episode) | own | parts | ({"masked": True} if episode.masked else {})

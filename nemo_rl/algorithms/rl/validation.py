@@ -1,35 +1,41 @@
 """Scoring the policy on held-out tasks, and showing at the end what came of it."""
 
-import json
-
 from nemo_rl.algorithms.result import RunResult
+from nemo_rl.algorithms.rl.annotation import Annotator
 from nemo_rl.algorithms.rl.plan import Plan
 from nemo_rl.algorithms.run import Run
 from nemo_rl.metrics import Metrics, by_dataset, combine
-from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.rollouts import Rollouts
+from nemo_rl.tracking.run_folder import RunFolder
 
 
-def validate(run: Run, plan: Plan, rollouts: Rollouts, step: int) -> Metrics:
+def validate(run: Run, plan: Plan, rollouts: Rollouts, annotator: Annotator, step: int) -> Metrics:
     """One episode for every task. Its seeds are the same at every step, so that only the policy differs."""
     episodes = rollouts.play(plan.val_tasks, plan.val_sampling, 1, "validation")
     run.folder.write_rows("validation", step, map(rollouts.record, episodes))
+    env, gaps = run.config.rl.env, annotator.teacher_gap(episodes)
 
-    def scores(some: list[Episode]) -> Metrics:
-        # A reward model's scores do not say what is right.
-        accuracy = {} if run.config.rl.env.reward_model else combine({"accuracy": e.reward >= 1} for e in some)
-        return accuracy | combine(episode.metrics for episode in some) | {"count": len(some)}
+    def scores(rows: list[int]) -> Metrics:
+        some = [episodes[row] for row in rows]
+        metrics = combine(episode.metrics for episode in some) | {"count": len(some)}
+        if gaps:
+            metrics["teacher_kl"] = sum(gaps[row] for row in rows) / sum(len(episode.tokens) for episode in some)
+        if not env.has_a_reward:
+            del metrics["reward"]
+        elif not env.reward_model:  # whose scores do not say what is right
+            metrics = combine({"accuracy": episode.reward >= 1} for episode in some) | metrics
+        return metrics
 
-    return by_dataset(episodes, [episode.task.dataset for episode in episodes], scores)
+    return by_dataset(range(len(episodes)), [episode.task.dataset for episode in episodes], scores)
 
 
 def best_example(result: RunResult, plan: Plan) -> list[str]:
     """The task whose reward rose the most."""
     steps, renderer = [row["step"] for row in result.metrics if "val/count" in row], plan.rollouts.renderer
-    files = [result.log_dir / "validation" / f"step_{step}.jsonl" for step in steps[:1] + steps[-1:]]
-    if not (files and all(file.exists() for file in files)):
+    folder, ends = RunFolder(result.log_dir), steps[:1] + steps[-1:]
+    if not (ends and all(folder.rows_at("validation", step).exists() for step in ends)):
         return []
-    before, after = ([json.loads(line) for line in file.read_bytes().splitlines()] for file in files)
+    before, after = (folder.read_rows("validation", step) for step in ends)
     triples = [
         (task, old, new)
         for task, old, new in zip(plan.val_tasks, before, after, strict=False)

@@ -8,6 +8,7 @@ from torch import Tensor
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.errors import RunError
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.user_code import Custom
 
 StopReason = Literal["stop", "length"]
 
@@ -34,6 +35,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     min_new_tokens: int = 0  # before which the stop tokens cannot be drawn
     stop_strings: tuple[str, ...] = ()  # `Generation` looks for these, so engines need no tokenizer
+    opening: tuple[float, int] | None = None  # the first token's temperature and top-k; it is a request of its own
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class EngineSpec:
     precision: str
     max_seq_len: int
     options: GenerationConfig
+    custom: Custom | None = None  # it is placed as the built-in engine is
 
     @property
     def workers_per_replica(self) -> int:
@@ -88,6 +91,9 @@ class EngineSpec:
             f"Lower generation.max_num_seqs, {share}set policy.offload.parameters=true, "
             "or give the engines devices of their own in generation.cluster."
         )
+
+
+ENGINE_INPUTS = ("spec", "slot")
 
 
 class Engine(Protocol):

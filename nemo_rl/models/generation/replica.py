@@ -78,6 +78,8 @@ class Replica:
                     if (response := self._running.get(key)) and not response.result.done():
                         response.extend(progress, version)
                         self._failures *= not response.result.done()
+                        if progress.finished and not response.result.done():  # only its opening has
+                            self._queue.appendleft(self._running.pop(key))
             except Exception as error:
                 self._recover(error)
             self.busy_seconds += time.perf_counter() - start

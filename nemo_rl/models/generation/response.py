@@ -35,7 +35,12 @@ class Response:
             sampling,
             max_new_tokens=sampling.max_new_tokens - done,
             min_new_tokens=max(0, min(sampling.min_new_tokens, sampling.max_new_tokens) - done),
+            opening=None,
         )
+        if sampling.opening and not done:
+            temperature, top_k = sampling.opening
+            least = min(1, rest.min_new_tokens)
+            rest = replace(rest, temperature=temperature, top_k=top_k, max_new_tokens=1, min_new_tokens=least)
         # With the same seed, the rest would reuse the random numbers of the start.
         return Request(key, (*self.prompt, *self._tokens), rest, derive_seed(self.seed, done) if done else self.seed)
 
@@ -62,8 +67,10 @@ class Response:
         self._logprobs.fromlist(progress.logprobs)
         self._versions += array("i", [version]) * len(progress.tokens)
         end = self._end_of_a_stop_string(known)
-        if end or progress.finished:
-            reason: StopReason = "stop" if end or self._tokens[-1] in self.sampling.stop_tokens else "length"
+        has_stopped = end or (progress.finished and self._tokens[-1] in self.sampling.stop_tokens)
+        has_only_opened = self.sampling.opening and len(self._tokens) == 1 < self.sampling.max_new_tokens
+        if has_stopped or (progress.finished and not has_only_opened):
+            reason: StopReason = "stop" if has_stopped else "length"
             tokens, logprobs, versions = self._tokens[:end], self._logprobs[:end], self._versions[:end]
             self.result.set_result(
                 Completion(tokens.tolist(), logprobs.tolist(), reason, versions.tolist(), self.retries)

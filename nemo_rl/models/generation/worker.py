@@ -90,6 +90,8 @@ class EngineWorker:
 
 
 def _build(spec: EngineSpec, slot: Slot) -> Engine:
+    if spec.custom:
+        return spec.custom(spec=spec, slot=slot)
     if spec.options.urls:
         from nemo_rl.models.generation.remote import connect
 

@@ -16,7 +16,7 @@ class Advice(NamedTuple):
         own = "ppo.critic" if role == "critic" else "policy"
         key = f"{own}.max_tokens_per_micro_batch" if budget.unit == "tokens" else "micro_batch_size"
         smaller = f"Lower {key} (now {budget.limit})"
-        offload = {"reference": "reference", "reward": "reward_model"}.get(role, "parameters")
+        offload = {"reference": "reference", "teacher": "teacher", "reward": "reward_model"}.get(role, "parameters")
         return cls(
             loading=f"Give it more workers, or set {own}.offload.{offload}=true.",
             inference=f"{smaller}, or split long samples with tensor_parallel_size or context_parallel_size.",

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nemo_rl.models.huggingface import LogitTransform
 from nemo_rl.models.policy.collectives import Group, size, sum_parts
+from nemo_rl.models.policy.divergence import Projection
 from nemo_rl.models.policy.interface import Outputs
 from nemo_rl.models.policy.row import Row
 from nemo_rl.models.policy.vocabulary import Vocabulary, VocabularyReduction
@@ -29,11 +30,20 @@ class Head:
             outputs = dict.fromkeys(row.needs, sum_parts(values / size(self.tensor), self.tensor))
         else:
             real = weight if len(weight) == len(self.tokens) else weight[: len(self.tokens)]  # Megatron pads it
-            vocabulary = Vocabulary(self.transform, self.temperature, "entropy" in row.needs, self.tensor)
-            both = VocabularyReduction.apply(states, real, bias, row.targets - self.tokens.start, vocabulary)
-            outputs = {name: out for name, out in zip(("logprobs", "entropy"), both, strict=True) if name in row.needs}
+            outputs = self._over_the_vocabulary(row, states, Projection(real, bias, self.transform, self.temperature))
         count = int(row.batch["trained"].sum())
         return {
             name: sum_parts(output.new_zeros(count).index_copy(0, row.places, output), self.context)
             for name, output in outputs.items()
         }
+
+    def _over_the_vocabulary(self, row: Row, states: Tensor, projection: Projection) -> Outputs:
+        assert self.tokens is not None
+        if row.keeper:
+            row.keeper.keep(states, projection)
+            return {}
+        vocabulary = Vocabulary(self.transform, self.temperature, "entropy" in row.needs, self.tensor)
+        targets = row.targets - self.tokens.start
+        both = VocabularyReduction.apply(states, projection.weight, projection.bias, targets, vocabulary)
+        outputs = {name: out for name, out in zip(("logprobs", "entropy"), both, strict=True) if name in row.needs}
+        return outputs | {name: each.divergence(states, projection, self.tensor) for name, each in row.anchors.items()}

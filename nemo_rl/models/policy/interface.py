@@ -12,9 +12,11 @@ from nemo_rl.checkpoint.shards import Shard
 from nemo_rl.config.parallel import DTensorConfig, Layout, OffloadConfig
 from nemo_rl.models.policy.row import Row, RowMaker
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.user_code import Custom
 
 # A scalar head's value at a token is that of the state before it, and its score that of the state after it.
-Output = Literal["logprobs", "entropy", "values", "scores"]
+# The last two are exact divergences from another model, which `Policy.compare` names.
+Output = Literal["logprobs", "entropy", "values", "scores", "kl", "teacher_kl"]
 Outputs = dict[str, Tensor]
 
 
@@ -61,6 +63,7 @@ class ModelSpec:
     optimizer: OptimizerSpec | None = None
     layout: Layout = field(default_factory=DTensorConfig)
     offload: OffloadConfig = field(default_factory=OffloadConfig)
+    backend: Custom | None = None  # in place of the layout's own
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,9 @@ class Part(NamedTuple):
 
 
 Objective = Callable[[Row, Outputs], Tensor]
+
+
+BACKEND_INPUTS = ("spec", "slot", "model", "lora")
 
 
 class Backend(Protocol):

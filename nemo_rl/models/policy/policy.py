@@ -3,8 +3,9 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def weigh(batch: Batch, loss: Loss) -> tuple[Tensor, list[int]]:
 class Policy:
     def __init__(self, workers: WorkerGroup, role: str, spec: ModelSpec, budget: Budget, residency: Residency) -> None:
         self.workers = workers
-        self._role = role
+        self.role = role
         self.recipe = spec.recipe
         self._budget = budget
         self.residency = residency
@@ -46,11 +47,17 @@ class Policy:
         self._sizes = spec.layout.sizes
         self._replicas = len(workers) // self._sizes.per_replica
         self._bad_updates = 0
+        self._compared: dict[Output, Policy] = {}
         self.flops = self.training_seconds = 0.0  # of all updates so far
         residency.claim(self)  # so that roles which offload never have to fit together
         self._advice = Advice.of(role, budget)
         with needing_memory(f"loading the {role}", self._advice.loading):
             workers.call("create", role, spec)
+
+    def compare(self, output: Output, other: "Policy") -> None:
+        """Define an output as the exact KL divergence from a model in the same layout on the same workers. If that is
+        this one, its adapter is off."""
+        self._compared[output] = other
 
     def forward(
         self,
@@ -61,9 +68,8 @@ class Policy:
         whole_groups: bool = False,
     ) -> Outputs:
         """The named outputs as columns of the batch: 0 at untrained tokens, and in samples outside `only`."""
-        self.residency.claim(self)
-        shares = self._plan(batch, only, whole_groups)
-        with needing_memory(f"computing the {self._role}'s {' and '.join(needs)}", self._advice.inference):
+        shares, what = self._plan(batch, only, whole_groups), f"computing the {self.role}'s {' and '.join(needs)}"
+        with self._turn(batch, shares, needs), needing_memory(what, self._advice.inference):
             results = self._run("forward", batch, shares, frozenset(needs), adapted)
         order = batch.token_indices([index for share in shares for micro in share for index in micro])
         order = order[batch["trained"][order]]
@@ -72,13 +78,12 @@ class Policy:
 
     def train(self, batch: Batch, loss: Loss, learning_rate: float) -> dict[str, float]:
         """One optimizer step on the whole batch."""
-        self.residency.claim(self)
-        start = time.perf_counter()
         weights, samples = weigh(batch, loss)
         share = weights if weights.any() else batch["trained"] & batch.spread(torch.arange(len(batch)) == samples[0])
         batch = batch.with_columns(weight=weights, share=share)  # a token's share in the logged means
         total, shares = float(share.numpy().sum(dtype="float64")) or 1, self._plan(batch, samples, loss.whole_groups)
-        with needing_memory(f"training the {self._role}", self._advice.training):
+        with self._turn(batch, shares, loss.needs), needing_memory(f"training the {self.role}", self._advice.training):
+            start = time.perf_counter()
             updates: list[Update] = self._run("train", batch, shares, loss, learning_rate)
         self.flops += sum(update.flops for update in updates)
         self.training_seconds += time.perf_counter() - start
@@ -103,37 +108,50 @@ class Policy:
 
     def begin_export(self) -> list[Entry]:
         """What an engine lacks: all weights, or with LoRA the adapter's. Another role may claim the devices now."""
-        return self.workers.call("run", self._role, "begin_export")[0]
+        return self.workers.call("run", self.role, "begin_export")[0]
 
-    def send(self, bucket: Bucket) -> list[Future[Any]]:
+    def send(self, bucket: Bucket, to: str = "generation") -> list[Future[Any]]:
         """Each rank's ticket. With some channels they come only as the bucket is received."""
-        return [worker.call("send", self._role, bucket) for worker in self.workers.workers]
+        return [worker.call("send", self.role, bucket, to) for worker in self.workers.workers]
 
     def end_export(self) -> None:
-        self.workers.call("end_export", self._role)
+        self.workers.call("end_export", self.role)
 
     def save(self, folder: Path, *, optimizer: bool = True, background: bool = False) -> None:
         self.residency.claim(self)  # what is offloaded comes back for this
-        with needing_memory(f"saving the {self._role}", self._advice.saving):
-            self.workers.call("run", self._role, "save", folder.absolute(), optimizer, background)
+        with needing_memory(f"saving the {self.role}", self._advice.saving):
+            self.workers.call("run", self.role, "save", folder.absolute(), optimizer, background)
         folder.mkdir(exist_ok=True)
         self.recipe.save(folder)
 
     def saved(self) -> Checksums | None:
         """The files of the last save, once every rank has written its own. Any thread may ask."""
-        ranks = self.workers.call("run", self._role, "saved")
+        ranks = self.workers.call("run", self.role, "saved")
         return None if None in ranks else {path: checksum for own in ranks for path, checksum in own.items()}
 
     def load(self, folder: Path, *, optimizer: bool = True, strict: bool = True) -> None:
         self.residency.claim(self)
-        with needing_memory(f"loading the {self._role}", self._advice.loading):
-            missing = self.workers.call("run", self._role, "load", folder.absolute(), optimizer, strict)[0]
+        with needing_memory(f"loading the {self.role}", self._advice.loading):
+            missing = self.workers.call("run", self.role, "load", folder.absolute(), optimizer, strict)[0]
         if missing:
             names = ", ".join(missing[:5]) + ", ..." * (len(missing) > 5)
             log.warning("%d tensors are not in %s, and keep their initial values: %s", len(missing), folder, names)
 
     def release(self) -> None:
-        self.workers.call("run", self._role, "release")
+        self.workers.call("run", self.role, "release")
+
+    @contextmanager
+    def _turn(self, batch: Batch, shares: list[list[list[int]]], needs: Collection[Output]) -> Iterator[None]:
+        """On the devices, after the models that it is compared with have run the same micro-batches."""
+        others = {output: other for output, other in self._compared.items() if output in needs}
+        for output, other in others.items():
+            other.residency.claim(other)
+            with needing_memory(f"computing the {other.role}'s distributions", other._advice.inference):
+                other._run("anchor", batch, shares, output, other is not self)
+        self.residency.claim(self)
+        yield
+        if others:
+            self.workers.call("drop_anchors")
 
     def _plan(self, batch: Batch, only: Sequence[int] | None, whole_groups: bool) -> list[list[list[int]]]:
         return plan(batch, self._replicas, self._budget, only=only, packed=self._packed, whole_groups=whole_groups)
@@ -147,7 +165,7 @@ class Policy:
             return [batch.select(micro) for micro in shares[replica]]
 
         results = self.workers.map(
-            "run", lambda rank: (self._role, method, micro_batches(rank // width % self._replicas), *args)
+            "run", lambda rank: (self.role, method, micro_batches(rank // width % self._replicas), *args)
         )
         return results[-width * self._replicas :: width]
 

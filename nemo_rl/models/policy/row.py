@@ -1,7 +1,7 @@
 """A micro-batch as one rank's model takes it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from nemo_rl.models.attention import Attend, TreeAttention
 from nemo_rl.models.policy import collectives
 from nemo_rl.models.policy.collectives import Group
 from nemo_rl.models.policy.context_parallel import Ring, Ulysses
+from nemo_rl.models.policy.divergence import Anchor
 from nemo_rl.models.prefix_tree import PrefixTree
 from nemo_rl.models.recipe import Recipe
 
@@ -28,6 +29,8 @@ class Row:
     states: Tensor
     targets: Tensor
     places: Tensor
+    anchors: dict[str, Anchor] = field(default_factory=dict)  # by the output that is the divergence from each
+    keeper: Anchor | None = None  # takes this model's distributions, for another to compare with
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,9 @@ class RowMaker:
             positions, attend, paths = None, None, list(torch.arange(tokens.numel()).view_as(tokens))
         states = torch.cat([path[mask.nonzero()[:, 0] - shift] for path, mask in zip(paths, masks, strict=False)])
         places = (states % ranks == rank).nonzero()[:, 0]
-        scored = states[places] // ranks, batch["tokens"][batch["trained"]][places], places
-        return Row(batch, needs, tokens.to(self.device), positions, attend, *(t.to(self.device) for t in scored))
+        own = states[places] // ranks, batch["tokens"][batch["trained"]][places], places
+        states, targets, places = (each.to(self.device) for each in own)
+        return Row(batch, needs, tokens.to(self.device), positions, attend, states, targets, places)
 
     def _attention(self, tree: PrefixTree) -> Attend:
         if self.context and self.context.size() > 1:

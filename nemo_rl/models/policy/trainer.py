@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
 from nemo_rl.checkpoint.files import Checksums
-from nemo_rl.checkpoint.shards import Block, Shard, cut, fill
+from nemo_rl.checkpoint.shards import Block, Lazy, Shard, cut, fill
 from nemo_rl.checkpoint.tensors import open_shards, write_shards
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.slot import Slot
@@ -20,6 +21,7 @@ from nemo_rl.models.anatomy import Anatomy
 from nemo_rl.models.huggingface import named_weights, shapes_of, skeleton
 from nemo_rl.models.lora import SAMPLE, Lora
 from nemo_rl.models.policy.adapters import adapters_off, dropping_out
+from nemo_rl.models.policy.divergence import Anchor
 from nemo_rl.models.policy.flops import training_flops
 from nemo_rl.models.policy.interface import Backend, Loss, ModelSpec, Output, Outputs, Part, Update
 from nemo_rl.models.policy.optimizer import Optimizer
@@ -36,8 +38,9 @@ _PIECE_BYTES = 16 << 20
 class Trainer:
     """All ranks make the same calls with as many micro-batches, some perhaps empty."""
 
-    def __init__(self, spec: ModelSpec, slot: Slot) -> None:
-        self._spec, self._slot = spec, slot
+    def __init__(self, spec: ModelSpec, slot: Slot, anchors: dict[str, Anchor]) -> None:
+        """A rank's trainers share the `anchors`."""
+        self._spec, self._slot, self._anchors = spec, slot, anchors
         dtype, model = compute_dtype(spec.precision, slot.device), skeleton(spec.recipe.config())
         self._lora = lora = Lora(spec.recipe, model) if spec.recipe.lora.rank else None
         self._shapes = shapes_of(model) | (lora.shapes if lora else {})
@@ -61,6 +64,15 @@ class Trainer:
         with nullcontext() if adapted else adapters_off(self._backend.model):
             results = self._backend.infer(self._rows(micro_batches, needs), len(micro_batches))
         return [{name: output.cpu() for name, output in outputs.items()} for outputs in results]
+
+    @torch.no_grad()
+    def anchor(self, micro_batches: Sequence[Batch], output: Output, adapted: bool) -> None:
+        """Leave this model's distributions for the trainer that computes `output` on the same micro-batches next."""
+        self._parameters.fetch()
+        self._anchors[output] = keeper = Anchor()
+        rows = (replace(row, keeper=keeper) for row in self._rows(micro_batches, frozenset()))
+        with nullcontext() if adapted else adapters_off(self._backend.model):
+            self._backend.infer(rows, len(micro_batches))
 
     def train(self, micro_batches: Sequence[Batch], loss: Loss, learning_rate: float) -> Update:
         """One optimizer step. The tokens' weights are in the column `weight`."""
@@ -98,6 +110,12 @@ class Trainer:
             dist.all_reduce(buffer)
         return buffer
 
+    def take(self, weights: dict[str, Tensor]) -> None:
+        """Some whole tensors of another role's export, into a frozen model."""
+        self._parameters.fetch()
+        own = (shard for shard in _shards(self._backend.parts) if shard.name in weights)
+        fill(own, {name: Lazy.of(tensor) for name, tensor in weights.items()})
+
     def release(self) -> None:
         """Hand back the device memory that is not needed between calls."""
         self._buffers.park()
@@ -115,10 +133,11 @@ class Trainer:
 
     def save(self, folder: Path, with_optimizer: bool, in_background: bool) -> None:
         parts = [part for part in self._saved_parts() if part.leads]
-        with self._parameters.fetched(), self._optimizer.parking.fetched():
+        with self._fetched():
             sample = self._on_rank_0({SAMPLE: self._base_sample} if self._lora else {})
-            contents = {folder / "weights": [*_shards(parts), *sample]}
-            if with_optimizer:
+            own = [shard for shard in _shards(parts) if not self._lora or shard.name in self._lora.shapes]
+            contents = {folder / "weights": [*own, *sample]}
+            if with_optimizer and self._spec.optimizer:
                 contents[folder / "optimizer"] = [*self._moments(parts), *self._on_rank_0(self._optimizer.counters())]
             self._writing = write_shards(contents, self._slot.rank, in_background)
 
@@ -133,10 +152,10 @@ class Trainer:
         weights = (
             lora.open(path, self._base_sample, strict=strict) if lora else open_shards(path, shapes, strict=strict)
         )
-        with self._parameters.fetched(), self._optimizer.parking.fetched():
+        with self._fetched():
             fill((shard for shard in _shards(parts) if shard.name in weights), weights)
             self._backend.refresh()
-            if with_optimizer:
+            if with_optimizer and self._spec.optimizer:
                 moments = [shard for shard in self._moments(parts) if shard.name.partition(".")[2] in weights]
                 counters = {name: tuple(counter.shape) for name, counter in self._optimizer.counters().items()}
                 state = open_shards(folder / "optimizer", {shard.name: shard.shape for shard in moments} | counters)
@@ -144,11 +163,17 @@ class Trainer:
                 self._optimizer.set_counters(**{name: state[name].whole() for name in counters})
         return [name for name in shapes if name not in weights]
 
+    @contextmanager
+    def _fetched(self) -> Iterator[None]:
+        with self._parameters.fetched(), self._optimizer.parking.fetched() if self._spec.optimizer else nullcontext():
+            yield
+
     def _moments(self, parts: Sequence[Part]) -> list[Shard]:
         return [shard for part in parts if part.trained for shard in self._optimizer.moments(part)]
 
     def _rows(self, micro_batches: Sequence[Batch], needs: frozenset[Output]) -> Iterator[Row]:
-        return (self._backend.make_row(micro, needs) for micro in micro_batches)
+        anchors = {name: self._anchors[name].from_the_start() for name in self._anchors if name in needs}
+        return (replace(self._backend.make_row(micro, needs), anchors=anchors) for micro in micro_batches)
 
     def _accumulate(self, micro_batches: Sequence[Batch], loss: Loss) -> dict[str, float]:
         device, backend = self._slot.device, self._backend
@@ -181,7 +206,7 @@ class Trainer:
                 self._exporting[shard.name].append(shard)
 
     def _saved_parts(self) -> list[Part]:
-        return [part for part in self._backend.parts if part.trained or not self._lora]
+        return [part for part in self._backend.parts if part.trained or not (self._lora and self._spec.optimizer)]
 
     def _on_rank_0(self, tensors: dict[str, Tensor]) -> list[Shard]:
         own = tensors.items() if self._slot.rank == 0 else ()
@@ -200,6 +225,8 @@ def _shards(parts: Sequence[Part]) -> Iterator[Shard]:
 
 
 def _build(spec: ModelSpec, slot: Slot, model: nn.Module, lora: Lora | None) -> Backend:
+    if spec.backend:
+        return spec.backend(spec=spec, slot=slot, model=model, lora=lora)
     if spec.layout.backend == "megatron":
         from nemo_rl.models.policy.megatron.backend import MegatronBackend
 

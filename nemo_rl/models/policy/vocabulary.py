@@ -33,7 +33,7 @@ class VocabularyReduction(torch.autograd.Function):
         transform, temperature, with_entropy, group = ctx.vocabulary = vocabulary
         is_ours, targets = (targets >= 0) & (targets < len(weight)), targets.clamp(0, len(weight) - 1)
         logprobs, entropy, log_sum = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3))
-        for rows in _chunks(hidden, weight):
+        for rows in chunks(hidden, weight):
             logits = transform(F.linear(hidden[rows], weight, bias), temperature)
             every = logits.log_softmax(-1)
             logprobs[rows] = every.gather(1, targets[rows, None])[:, 0]
@@ -57,7 +57,7 @@ class VocabularyReduction(torch.autograd.Function):
             torch.zeros_like(tensor, dtype=torch.float32) if is_trained else None
             for tensor, is_trained in zip((weight, bias), ctx.needs_input_grad[1:], strict=False)
         )
-        for rows in _chunks(hidden, weight):
+        for rows in chunks(hidden, weight):
             raw = F.linear(hidden[rows], weight, bias).requires_grad_()
             with torch.enable_grad():
                 logits = transform(raw, temperature)
@@ -77,6 +77,6 @@ class VocabularyReduction(torch.autograd.Function):
         return d_hidden, d_weight, d_bias, None, None
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+def chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     size = max(128, CHUNK_LOGITS[hidden.device.type] // len(weight))
     return [slice(start, start + size) for start in range(0, len(hidden), size)]

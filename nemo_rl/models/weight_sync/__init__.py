@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
 from nemo_rl.distributed.buckets import Bucket, plan_buckets
-from nemo_rl.distributed.channels import Broadcast, CudaIpc, Direct
+from nemo_rl.distributed.channels import CudaIpc, Direct
 from nemo_rl.distributed.faults import Retries, needing_memory
-from nemo_rl.distributed.worker_group import WorkerGroup, gather
+from nemo_rl.distributed.worker_group import gather
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import EngineLost
 from nemo_rl.models.policy.policy import Policy
+from nemo_rl.models.weight_sync.broadcast import open_broadcast
 
 
 class WeightSync:
@@ -50,7 +50,7 @@ class WeightSync:
             for workers in (trainers, engines):
                 workers.call("open_channel", CudaIpc if slot.remote else Direct)
         else:
-            _open_broadcast(trainers, engines)
+            open_broadcast(trainers, engines)
 
     def _send(self, version: int) -> None:
         buckets = plan_buckets(self._policy.begin_export(), self._bucket_bytes)
@@ -64,11 +64,3 @@ class WeightSync:
         sent: list[Future[Any]] = self._policy.send(bucket)
         tickets: Sequence[Any] = gather(sent) if self._in_pairs else [None] * len(engines)
         gather([*sent, *(w.call("load", bucket, ticket) for w, ticket in zip(engines, tickets, strict=True))])
-
-
-def _open_broadcast(trainers: WorkerGroup, engines: WorkerGroup) -> None:
-    slots = [trainers.slots[0], *engines.slots]
-    end = partial(Broadcast, size=len(slots), on_gpus=all(slot.device.type == "cuda" for slot in slots))
-    on_one_machine = len({slot.host for slot in slots}) == 1
-    address = trainers.workers[0].call("open_channel", partial(end, rank=0, meeting=on_one_machine)).result()
-    engines.map("open_channel", lambda index: [partial(end, rank=index + 1, meeting=address)])

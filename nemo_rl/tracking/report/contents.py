@@ -43,9 +43,7 @@ def describe_runs(paths: Sequence[Path], steps: Sequence[int] | None) -> list[Js
 
 def _describe(folder: RunFolder, steps: Sequence[int] | None, runs: int) -> Json:
     algorithm, config, history = folder.owner()["algorithm"], folder.config(), folder.history()
-    health = Health(algorithm, config)
-    for row in history:
-        health.note(row)
+    health = Health(algorithm, config, history)
     files = [(kind, step) for kind in KINDS for step in folder.steps_of(kind) if not steps or step in steps]
     return (
         {

@@ -6,7 +6,6 @@ takes nothing away from a run that is under way.
 
 import fcntl
 import logging
-import os
 import platform
 import shutil
 import subprocess
@@ -18,6 +17,7 @@ from typing import IO
 import psutil
 from uv import find_uv_bin
 
+from nemo_rl.config.section import is_switched_on
 from nemo_rl.errors import UserError
 from nemo_rl.remote import cache_folder
 
@@ -62,7 +62,7 @@ def _home(requirement: str) -> Path:
 
 def _is_to_be_rebuilt(current: Path) -> bool:
     """A run's workers all start before any of them has built, so a later build is this run's own."""
-    asked = os.environ.get("NRL_FORCE_REBUILD_VENVS", "").lower() not in ("", "0", "false", "no", "off")
+    asked = is_switched_on("NRL_FORCE_REBUILD_VENVS")
     return asked and current.lstat().st_mtime < psutil.Process().create_time()
 
 

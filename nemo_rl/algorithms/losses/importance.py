@@ -1,30 +1,22 @@
-"""The per-token formulas that policy losses are composed of."""
+"""Ratios of probabilities: the policy's now to its own before, and that to the sampler's."""
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from nemo_rl.algorithms.losses.penalties import MAX_EXPONENT
 from nemo_rl.batch import Batch
 from nemo_rl.config.rl import RLConfig
 
-_MAX_EXPONENT = 20.0  # clamped before `exp`: afterwards the gradient would already be infinite
-
 
 def token_ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
-    return (logprobs - old_logprobs).clamp(-_MAX_EXPONENT, _MAX_EXPONENT).exp()
+    return (logprobs - old_logprobs).clamp(-MAX_EXPONENT, MAX_EXPONENT).exp()
 
 
-@dataclass(frozen=True)
-class ClippedSurrogate:
-    """PPO's objective (Schulman et al. 2017), negated."""
-
-    clip_ratio: float
-
-    def __call__(self, ratio: Tensor, advantages: Tensor) -> dict[str, Tensor]:
-        plain = -advantages * ratio
-        clipped = -advantages * ratio.clamp(1 - self.clip_ratio, 1 + self.clip_ratio)
-        return {"loss": torch.maximum(plain, clipped), "clip_fraction": clipped > plain}
+def sampler_gap(batch: Batch, old_logprobs: Tensor) -> Tensor:
+    """It is 0 at a token that was drawn from another distribution on purpose."""
+    gap = old_logprobs - batch["sampler_logprobs"]
+    return gap.where(batch["explored"] == 0, 0) if "explored" in batch.columns else gap
 
 
 @dataclass(frozen=True)
@@ -46,16 +38,10 @@ class TruncatedImportance:
         )
 
     def __call__(self, batch: Batch, old_logprobs: Tensor) -> dict[str, Tensor]:
-        log_ratios = old_logprobs - batch["sampler_logprobs"]
+        log_ratios = sampler_gap(batch, old_logprobs)
         if self.per_sequence:
             log_ratios = batch.spread(batch.sum_per_sample(log_ratios))
-        weights = log_ratios.clamp(-_MAX_EXPONENT, _MAX_EXPONENT).exp()
+        weights = log_ratios.clamp(-MAX_EXPONENT, MAX_EXPONENT).exp()
         outside = (weights < self.low) | (weights > self.high)
         kept = weights.masked_fill(outside, 0) if self.masks else weights.clamp(self.low, self.high)
         return {"importance_weight": kept, "importance_truncated": outside}
-
-
-def k3(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """An unbiased, non-negative estimate of KL(policy || reference), capped at 10."""
-    log_ratio = (reference_logprobs - logprobs).clamp(-_MAX_EXPONENT, _MAX_EXPONENT)
-    return (log_ratio.expm1() - log_ratio).clamp(max=10)

@@ -1,0 +1,7 @@
+# CISPO (MiniMax 2025): the ratio is a clipped weight, so that no token loses its gradient.
+defaults: grpo_math.yaml
+name: cispo-arithmetic-seed${seed}
+
+grpo:
+  global_batch_size: 32
+  loss: {name: cispo}

@@ -1,0 +1,7 @@
+# Dr. GRPO (Liu et al. 2025): GRPO without its biases towards easy prompts and long wrong answers.
+defaults: grpo_math.yaml
+name: dr_grpo-arithmetic-seed${seed}
+
+grpo:
+  advantage: {normalize: false}
+  loss: {aggregation: constant}

@@ -1,0 +1,7 @@
+# ReMax (Li et al. 2024): REINFORCE, with the prompt's greedy response as the baseline.
+defaults: grpo_math.yaml
+name: remax-arithmetic-seed${seed}
+
+grpo:
+  advantage: {name: remax}
+  loss: {name: policy_gradient}

@@ -1,0 +1,7 @@
+# RLOO (Ahmadian et al. 2024): REINFORCE, with the group's other responses as the baseline.
+defaults: grpo_math.yaml
+name: rloo-arithmetic-seed${seed}
+
+grpo:
+  advantage: {name: rloo}
+  loss: {name: policy_gradient, aggregation: sequence_sum}

@@ -1,0 +1,7 @@
+# SAPO (Gao et al. 2025): a smooth gate in place of the clip.
+defaults: grpo_math.yaml
+name: sapo-arithmetic-seed${seed}
+
+grpo:
+  global_batch_size: 32
+  loss: {name: sapo}

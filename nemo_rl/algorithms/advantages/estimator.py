@@ -1,0 +1,70 @@
+"""What surrounds every estimator: whole episodes go in, and what comes out is whitened and clipped."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nemo_rl.algorithms.advantages.formulas import ESTIMATORS, WHITENED
+from nemo_rl.algorithms.formula import Formula
+from nemo_rl.batch import Batch
+from nemo_rl.config.objective import AdvantageConfig
+
+INPUTS = ("batch", "values", "greedy_rewards")
+
+
+@dataclass(frozen=True)
+class Estimator:
+    formula: Formula
+    whiten: bool = False
+    low: float = -math.inf
+    high: float = math.inf
+
+    @classmethod
+    def of(cls, options: AdvantageConfig, algorithm: str = "grpo") -> "Estimator":
+        formula = Formula.of(dict(options), f"{algorithm}.advantage", ESTIMATORS, INPUTS)
+        whiten = options.name in WHITENED if options.whiten is None else options.whiten
+        return cls(formula, whiten, options.min or -math.inf, options.max or math.inf)
+
+    def __call__(self, batch: Batch) -> Batch:
+        """Add the column `advantages`, and with a critic's `values` also `returns`."""
+        episodes, places = _episodes(batch)
+        values = episodes["values"].double() if "values" in batch.columns else None
+        inputs = {"batch": episodes, "values": values, "greedy_rewards": episodes.scalars.get("greedy_reward")}
+        columns = self.formula.columns("advantages", len(places), **inputs)
+        advantages = columns["advantages"].double()
+        if self.formula.custom and not advantages.isfinite().all():
+            raise self.formula.fault("gave advantages that are not finite.")
+        results = {} if values is None else {"returns": columns.get("returns", values + advantages)}
+        results["advantages"] = (_whitened(advantages) if self.whiten else advantages).clamp(self.low, self.high)
+        blank = torch.zeros(len(batch["tokens"]))
+        return batch.with_columns(**{name: blank.index_put((places,), own.float()) for name, own in results.items()})
+
+
+def _episodes(batch: Batch) -> tuple[Batch, Tensor]:
+    """A row of trained tokens for each episode, and where they are in the batch's columns.
+
+    So an episode of several samples counts once, and a tool's output takes no time in a discounted sum.
+    """
+    counts, members = batch.sum_per_sample(batch["trained"].long()), dict[int, list[int]]()
+    for sample, (episode, count) in enumerate(zip(batch.scalars["episode"].tolist(), counts.tolist(), strict=True)):
+        if count:
+            members.setdefault(episode, []).append(sample)
+    places = batch.token_indices([sample for samples in members.values() for sample in samples])
+    places, firsts = places[batch["trained"][places]], [samples[0] for samples in members.values()]
+    episodes = Batch(
+        torch.stack([counts[samples].sum() for samples in members.values()]),
+        {name: column[places] for name, column in batch.columns.items()},
+        {name: scalar[firsts] for name, scalar in batch.scalars.items()},
+    )
+    # What no token has earned falls on the last.
+    earned = episodes.columns.get("token_rewards", torch.zeros(len(places))).double()
+    rest = episodes.scalars["reward"] - episodes.sum_per_sample(earned)
+    return episodes.with_columns(rewards=earned.index_add(0, episodes.lengths.cumsum(0) - 1, rest)), places
+
+
+def _whitened(values: Tensor) -> Tensor:
+    if values.max() == values.min():  # exactly 0, not rounding noise over a tiny deviation
+        return torch.zeros_like(values)
+    return (values - values.mean()) / (values.var() + 1e-8).sqrt()

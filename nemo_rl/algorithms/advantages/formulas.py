@@ -1,0 +1,113 @@
+"""The advantage estimators. In their batch, each row is a whole episode's trained tokens.
+
+`batch.scalars["reward"]` has each episode's total, and `batch["rewards"]` where it falls.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_rl.batch import Batch
+
+_EPSILON = 1e-6
+
+
+def grpo(batch: Batch, normalize: bool, leave_one_out: bool) -> Tensor:
+    """The reward's standard score within its group (Shao et al. 2024)."""
+
+    def score(rewards: Tensor, _: Tensor) -> Tensor:
+        peers = _others(rewards) if leave_one_out else rewards[None]
+        centred = rewards - peers.mean(1)
+        if not normalize or peers.shape[1] == 1:
+            return centred
+        return torch.where(peers.amax(1) > peers.amin(1), centred / (peers.std(1) + _EPSILON), centred)
+
+    return _within_groups(batch, score)
+
+
+def rloo(batch: Batch) -> Tensor:
+    """The reward less the mean of the group's others (Ahmadian et al. 2024)."""
+    return grpo(batch, normalize=False, leave_one_out=True)
+
+
+def group_baseline(batch: Batch) -> Tensor:
+    """The reward less the group's mean. Whitened, it is REINFORCE++ with a baseline (Hu et al. 2025)."""
+    return grpo(batch, normalize=False, leave_one_out=False)
+
+
+def opo(batch: Batch) -> Tensor:
+    """The reward less the group's mean, weighted by length (Hao et al. 2025)."""
+    return _within_groups(batch, lambda rewards, lengths: rewards - (rewards * lengths).sum() / lengths.sum())
+
+
+def gpg(batch: Batch) -> Tensor:
+    """The centred reward, scaled up for the episodes that scored 0 (Chu et al. 2025)."""
+    return group_baseline(batch) * len(batch) / batch.scalars["reward"].count_nonzero().clamp(min=1)
+
+
+def reinforce(batch: Batch, gamma: float) -> Tensor:
+    """The discounted return. Whitened, it is REINFORCE++ (Hu et al. 2025)."""
+    return _discounted(batch, batch["rewards"], gamma)
+
+
+def remax(batch: Batch, greedy_rewards: Tensor) -> Tensor:
+    """The return less the reward of the prompt's greedy response (Li et al. 2024)."""
+    return reinforce(batch, gamma=1) - batch.spread(greedy_rewards)
+
+
+def gae(
+    batch: Batch, values: Tensor, gamma: float, lam: float, lam_by_length: float | None, return_lam: float | None
+) -> dict[str, Tensor]:
+    """Generalised advantage estimation (Schulman et al. 2015), with the two lambdas of VAPO (Yue et al. 2025)."""
+    following = values.roll(-1).index_fill(0, _ends(batch), 0)
+    errors = batch["rewards"] + gamma * following - values
+    decay = 1 - 1 / (lam_by_length * batch.lengths.double()).clamp(min=1) if lam_by_length else lam
+    advantages = _discounted(batch, errors, gamma * decay)
+    surprise = advantages if return_lam is None else _discounted(batch, errors, gamma * return_lam)
+    return {"advantages": advantages, "returns": values + surprise}
+
+
+ESTIMATORS: dict[str, Callable[..., Any]] = {
+    "grpo": grpo,
+    "rloo": rloo,
+    "reinforce++_baseline": group_baseline,
+    "opo": opo,
+    "gpg": gpg,
+    "reinforce++": reinforce,
+    "remax": remax,
+    "gae": gae,
+}
+WHITENED = ("gae", "reinforce++", "reinforce++_baseline")
+
+
+def _within_groups(batch: Batch, compare: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """`compare` gets one group's rewards and lengths."""
+    rewards = batch.scalars["reward"]
+    advantages = torch.zeros_like(rewards)
+    for group in batch.groups():
+        if rewards[group].max() > rewards[group].min():  # else exactly 0, not rounding noise over a tiny deviation
+            advantages[group] = compare(rewards[group], batch.lengths[group])
+    return batch.spread(advantages)
+
+
+def _others(values: Tensor) -> Tensor:
+    """Row i has all but value i."""
+    count = len(values)
+    return values.expand(count, count)[~torch.eye(count, dtype=torch.bool)].view(count, count - 1)
+
+
+def _ends(batch: Batch) -> Tensor:
+    return batch.lengths.cumsum(0) - 1
+
+
+def _discounted(batch: Batch, terms: Tensor, factor: float | Tensor) -> Tensor:
+    """Each token's term plus `factor` times the next token's sum. All episodes advance at once, from their ends."""
+    sums, ends, lengths = terms.clone(), _ends(batch), batch.lengths
+    factors = torch.as_tensor(factor, dtype=terms.dtype).expand(len(batch))
+    for back in range(1, int(lengths.max())):
+        longer = lengths > back
+        ends, lengths, factors = ends[longer], lengths[longer], factors[longer]
+        sums[ends - back] += factors * sums[ends - back + 1]
+    return sums

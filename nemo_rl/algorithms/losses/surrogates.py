@@ -1,0 +1,69 @@
+"""The policy losses, for each trained token. `ratio` is its probability now over that before the step's updates."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_rl.batch import Batch
+
+Terms = dict[str, Tensor]
+
+
+def policy_gradient(logprobs: Tensor, advantages: Tensor) -> Tensor:
+    """REINFORCE (Williams 1992)."""
+    return -advantages * logprobs
+
+
+def ppo_clip(ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Terms:
+    """PPO (Schulman et al. 2017), with DAPO's separate bounds (Yu et al. 2025)."""
+    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    return {"loss": torch.maximum(plain, clipped), "clip_fraction": clipped > plain}
+
+
+def dual_clip(ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float, dual_clip_ratio: float) -> Terms:
+    """PPO with a bound on the loss of a negative advantage as well (Ye et al. 2020)."""
+    terms, beyond = ppo_clip(ratio, advantages, clip_low, clip_high), (advantages < 0) & (ratio > dual_clip_ratio)
+    return terms | {"loss": terms["loss"].where(~beyond, -advantages * dual_clip_ratio), "dual_clip_fraction": beyond}
+
+
+def gspo(
+    batch: Batch, logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> Terms:
+    """PPO on the geometric mean of a response's ratios, with each token's own gradient (Zheng et al. 2025)."""
+    mean = batch.spread(batch.mean_per_sample(logprobs.detach() - old_logprobs))
+    return ppo_clip((mean + (logprobs - logprobs.detach())).clamp(max=10).exp(), advantages, clip_low, clip_high)
+
+
+def cispo(ratio: Tensor, logprobs: Tensor, advantages: Tensor, min_ratio: float, max_ratio: float) -> Terms:
+    """The ratio is a clipped constant weight, so that no token loses its gradient (MiniMax 2025)."""
+    weight = ratio.detach().clamp(min_ratio, max_ratio)
+    return {"loss": -weight * advantages * logprobs, "clip_fraction": weight != ratio}
+
+
+def sapo(ratio: Tensor, advantages: Tensor, tau_pos: float, tau_neg: float) -> Tensor:
+    """A smooth gate in place of the clip (Gao et al. 2025)."""
+    tau = torch.where(advantages > 0, tau_pos, tau_neg)
+    return -advantages * 4 / tau * torch.sigmoid(tau * (ratio - 1))
+
+
+def clip_cov(batch: Batch, ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Terms:
+    """PPO without a few of the tokens that would lower the entropy the most (Cui et al. 2025)."""
+    terms = ppo_clip(ratio, advantages, clip_low, clip_high)
+    return terms | {"loss": terms["loss"] * ~batch["chosen"], "cov_fraction": batch["chosen"]}
+
+
+def kl_cov(
+    batch: Batch, ratio: Tensor, logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, cov_kl_coeff: float
+) -> Terms:
+    """No clip, and a penalty on the tokens that would lower the entropy the most (Cui et al. 2025)."""
+    penalty = cov_kl_coeff * (logprobs - old_logprobs).abs() * batch["chosen"]
+    return {"loss": -advantages * ratio + penalty, "cov_fraction": batch["chosen"]}
+
+
+SURROGATES: dict[str, Callable[..., Any]] = {
+    function.__name__: function
+    for function in (ppo_clip, dual_clip, gspo, cispo, sapo, clip_cov, kl_cov, policy_gradient)
+}
+PER_SEQUENCE = ("gspo", "sapo")  # their papers average within each response first

@@ -1,0 +1,68 @@
+"""What an RL algorithm gives the loop."""
+
+from dataclasses import dataclass
+
+import torch
+
+from nemo_rl.algorithms.advantages.estimator import Estimator
+from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
+from nemo_rl.algorithms.rl.kl_reward import KLReward
+from nemo_rl.batch import Batch, Sample
+from nemo_rl.config.run import RunConfig
+from nemo_rl.models.policy.interface import Loss
+
+
+@dataclass(frozen=True)
+class Method:
+    estimator: Estimator
+    loss: PolicyGradientLoss
+    kl_reward: KLReward | None = None
+    value_loss: Loss | None = None  # with one, there is a critic
+    first_update: int = 1  # the step from which the policy is trained
+
+    @classmethod
+    def of(cls, config: RunConfig) -> "Method":
+        """The parts that the algorithm's section names."""
+        options, own = config.rl, config.algorithm
+        return cls(
+            Estimator.of(options.advantage, own),
+            PolicyGradientLoss.of(options, own, config.generation.max_new_tokens),
+            KLReward(options.kl_reward) if options.kl_reward.coeff else None,
+        )
+
+    @property
+    def needs_a_reference(self) -> bool:
+        return bool(self.kl_reward) or "kl" in self.loss.needs or self.loss.reads_the_reference
+
+    @property
+    def needs_greedy_rewards(self) -> bool:
+        return "greedy_rewards" in self.estimator.formula.reads
+
+    @property
+    def contents(self) -> dict[str, str]:
+        """What a checkpoint must agree with."""
+        parts = {"estimator": self.estimator.formula.custom, "loss": self.loss.surrogate.custom}
+        return {f"the {name}'s hash": custom.code.fingerprint for name, custom in parts.items() if custom}
+
+    def try_out(self) -> None:
+        """Run the user's own functions on a made-up step, so that their mistakes show before a model loads."""
+        estimator, surrogate = self.estimator.formula, self.loss.surrogate
+        if estimator.custom and "values" in estimator.reads and not self.value_loss:
+            raise estimator.fault("asks for `values`, which need the critic of `nemo-rl ppo`.")
+        batch = self.estimator(_made_up_step(with_values=bool(self.value_loss))).trained_only()
+        logprobs = batch["reference_logprobs"].mul(1.1).requires_grad_()
+        terms = self.loss.terms(batch, dict.fromkeys(self.loss.needs, logprobs)) if surrogate.custom else None
+        if terms and not terms["loss"].requires_grad:
+            raise surrogate.fault("gave a loss without a gradient. It must depend on `logprobs`, `ratio` or `entropy`.")
+
+
+def _made_up_step(with_values: bool) -> Batch:
+    def sample(index: int) -> Sample:
+        length, reward = 3 + index % 3, float(index % 3 == 0)
+        scalars = {"reward": reward, "score": reward, "greedy_reward": 0.5, "version": 0, "masked": 0}
+        return Sample([0] * length, [False] + [True] * (length - 1), index // 4, index, scalars=scalars)
+
+    batch = Batch.from_samples([sample(index) for index in range(8)])
+    logprobs = -torch.linspace(0.1, 2, len(batch["tokens"]))
+    names = ["sampler_logprobs", "reference_logprobs", "teacher_logprobs", *["values"] * with_values]
+    return batch.with_columns(**dict.fromkeys(names, logprobs))

@@ -1,0 +1,23 @@
+"""Even spacing for the calls of several threads."""
+
+import threading
+import time
+
+from nemo_rl.errors import RunError
+
+
+class RateLimit:
+    def __init__(self, calls_per_minute: float | None) -> None:
+        self._gap = 60 / calls_per_minute if calls_per_minute else 0.0
+        self._next = 0.0
+        self._lock, self._closed = threading.Lock(), threading.Event()
+
+    def wait(self) -> None:
+        """Until it is this call's turn."""
+        with self._lock:
+            if self._closed.wait(max(0.0, self._next - time.monotonic())):
+                raise RunError("The reward pool was closed during a call.")
+            self._next = time.monotonic() + self._gap
+
+    def close(self) -> None:
+        self._closed.set()

@@ -1,0 +1,14 @@
+"""A channel from a policy's first rank to workers on other devices."""
+
+from functools import partial
+
+from nemo_rl.distributed.channels import Broadcast
+from nemo_rl.distributed.worker_group import WorkerGroup
+
+
+def open_broadcast(trainers: WorkerGroup, receivers: WorkerGroup, to: str = "generation") -> None:
+    slots = [trainers.slots[0], *receivers.slots]
+    end = partial(Broadcast, size=len(slots), on_gpus=all(slot.device.type == "cuda" for slot in slots))
+    on_one_machine = len({slot.host for slot in slots}) == 1
+    address = trainers.workers[0].call("open_channel", partial(end, rank=0, meeting=on_one_machine), to).result()
+    receivers.map("open_channel", lambda index: [partial(end, rank=index + 1, meeting=address)])
