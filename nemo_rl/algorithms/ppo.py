@@ -10,5 +10,6 @@ from nemo_rl.config.run import RunConfig
 
 
 def train(config: RunConfig) -> RunResult:
-    value_loss, first_update = ValueLoss(config.ppo.value_clip_ratio), config.ppo.critic_warmup + 1
-    return launch(config, replace(Method.of(config), value_loss=value_loss, first_update=first_update))
+    method, options = Method.of(config), config.ppo
+    value_loss = ValueLoss(options.value_clip_ratio, method.loss.aggregation)
+    return launch(config, replace(method, value_loss=value_loss, first_update=options.critic_warmup + 1))

@@ -37,8 +37,6 @@ class Echo:
 
 def first_rows(count: PositiveInt):
     return range(count)
-def scaled(response, factor: PositiveInt):
-    return factor * sum(map(ord, response)) % 7
 def anchored(ratio, advantages, logprobs, reference_logprobs, entropy):
     return {"loss": -advantages * ratio - entropy, "drift": (logprobs - reference_logprobs).abs()}
 def per_response(batch):
@@ -54,14 +52,23 @@ def broken(batch):
 def misspelt(ratios):
     return ratios
 """
+REWARD = """
+import pydantic
+def scaled(response, factor: pydantic.PositiveInt):
+    return factor * sum(map(ord, response)) % 7
+"""
 
 
 @pytest.fixture
 def run(toy, tmp_path):
     (tmp_path / "parts.py").write_text(PARTS)
-    return lambda *own: train(
-        toy("data.val_dataset_name=null", *(o.replace("@", f"{tmp_path}/parts.py:") for o in own))
-    )
+    (tmp_path / "scaled.py").write_text(REWARD)
+
+    def run(*overrides):
+        own = [override.replace("@scaled", f"{tmp_path}/scaled.py:scaled") for override in overrides]
+        return train(toy("data.val_dataset_name=null", *(each.replace("@", f"{tmp_path}/parts.py:") for each in own)))
+
+    return run
 
 
 def test_the_examples_and_both_backends_on_two_ray_workers_equal_one_process(run, tmp_path):

@@ -38,12 +38,14 @@ def test_the_teacher_s_term_beside_a_reward(distill, estimator, monkeypatch):
 
 
 @pytest.mark.parametrize("estimator", ["k1", "full"])
-def test_the_student_nears_the_teacher_without_a_reward(distill, estimator, capsys):
+def test_the_student_nears_the_teacher_without_a_reward(distill, stage, estimator, capsys):
+    teacher = train(stage("sft", "sft={max_num_steps: 12, learning_rate: 1e-2}")).log_dir
+    capsys.readouterr()
     options = ["distill.env={reward: null, num_workers: 2}", "distill.max_num_steps=12", "distill.learning_rate=1e-2"]
     options += ["distill.num_generations_per_prompt=16", "checkpoint.save_best=true"]
-    result = distill[0](*options, f"distill.teacher.estimator={estimator}")
-    assert result.metrics[-1]["val/teacher_kl"] < result.metrics[0]["val/teacher_kl"]
-    assert result.metrics[-1]["train/teacher_kl"] < 0.9 * result.metrics[1]["train/teacher_kl"]
+    result = distill[0](*options, f"distill.teacher={{model_name: {teacher}, estimator: {estimator}}}")
+    assert result.metrics[-1]["val/teacher_kl"] < 0.5 * result.metrics[0]["val/teacher_kl"]
+    assert result.metrics[-1]["train/teacher_kl"] < 0.5 * result.metrics[1]["train/teacher_kl"]
     assert result.best and "val/accuracy" not in result.metrics[-1]
     printed = capsys.readouterr().out
     assert "no effect" not in printed and "all equal" not in printed.lower()

@@ -107,6 +107,16 @@ def test_the_model_s_own_end_tokens_stop_nothing(generation, model):
     assert [(c.tokens, c.stop_reason) for c in completions] == [([EOS] * 3, "length"), ([30] * 3, "length")]
 
 
+def test_an_opening_draws_the_first_token_alone_at_its_own_temperature(generation, model):
+    prompts = PROMPTS[:1] * 12
+    completions = generate(generation, prompts, Sampling(3, temperature=0, opening=(30.0, 3)))
+    likeliest = model(torch.tensor(prompts[:1])).logits[0, -1].topk(3).indices.tolist()
+    assert len(firsts := {completion.tokens[0] for completion in completions}) > 1 and firsts <= set(likeliest)
+    for completion in completions:
+        logits = model(torch.tensor([prompts[0] + completion.tokens])).logits[0, len(prompts[0]) : -1]
+        assert (completion.tokens[1:], completion.stop_reason) == (logits.argmax(-1).tolist(), "length")
+
+
 def test_temperature_0_takes_the_likeliest_token(generation, model):
     completions = generate(generation, PROMPTS, Sampling(6, temperature=0))
     for prompt, completion in zip(PROMPTS, completions, strict=True):

@@ -8,19 +8,23 @@ import pytest
 import torch
 import transformers
 
+from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
 from nemo_rl.algorithms.losses.preference import BradleyTerryLoss
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.parallel import OffloadConfig
 from nemo_rl.config.policy import LoraConfig
+from nemo_rl.config.rl import GRPOConfig
 from nemo_rl.distributed.virtual_cluster import InProcessCluster
 from nemo_rl.models.policy.interface import OptimizerSpec
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.weight_sync.reference import ReferenceSync
 from tests.support.models import VOCAB, load_plain
 from tests.support.policies import (
     CPU,
     FULL_LOSS,
+    TEMPERATURE,
     Site,
     assert_plain_gradients,
     exported,
@@ -211,6 +215,35 @@ def test_a_checkpoint_moves_here_and_back(site, model_of, tmp_path, kind):
     for batch in batches[1:]:
         unbroken.train(batch, FULL_LOSS, 1e-2)
     torch.testing.assert_close(exported(back), exported(unbroken), rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_exact_kl_from_a_reference_until_it_is_refreshed(site, model_of, tmp_path, rank):
+    folder, samples = model_of("tied"), make_samples()
+    recipe, batch = Recipe(folder, lora=LoraConfig(rank=rank)), Batch.from_samples(samples)
+    policy, parked = make_policy(site, recipe, Budget(24)), OffloadConfig(parameters=True)
+    reference = make_policy(site, recipe, optimizer=None, role="reference", offload=parked)
+    reference.residency = policy.residency
+    policy.compare("kl", reference)
+    policy.train(batch, FULL_LOSS, 3e-2)
+
+    model, initial = load_plain(folder), load_plain(folder)
+    model.load_state_dict(exported(policy), strict=False)
+    logits = [[m(torch.tensor([s.tokens])).logits[0, :-1][s.trained[1:]] for s in samples] for m in (model, initial)]
+    ours, theirs = (torch.distributions.Categorical(logits=torch.cat(each) / TEMPERATURE) for each in logits)
+    expected = torch.distributions.kl_divergence(ours, theirs)
+    torch.testing.assert_close(policy.forward(batch, "kl")["kl"][batch["trained"]], expected, rtol=1e-4, atol=2e-6)
+    if not rank:
+        expected.mean().backward()
+        loss = PolicyGradientLoss.of(GRPOConfig(kl_coeff=1, kl_estimator="full"))
+        policy.train(batch.with_columns(advantages=torch.zeros(len(batch["tokens"]))), loss, 0.0)
+        gradients = {name: weight.grad for name, weight in model.named_parameters()}
+        torch.testing.assert_close(
+            saved(policy, tmp_path, model, "optimizer", "exp_avg."), gradients, rtol=1e-4, atol=2e-6
+        )
+
+    ReferenceSync(policy, reference, 1 << 16).copy()
+    assert policy.forward(batch, "kl")["kl"].abs().max() < 1e-6 < expected.min()
 
 
 def test_a_rank_holds_only_its_share_and_recomputes_if_asked(site, model_of):

@@ -2,15 +2,16 @@
 
 import time
 from collections import Counter
+from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
 import torch
 
-from nemo_rl import RunError, UserError, train
+from nemo_rl import RunError, UserError, load_config, train
 from nemo_rl.models.policy.policy import Policy
 from tests.support.models import load_plain
-from tests.support.runs import assert_same_run, read_rows, write_rows
+from tests.support.runs import RECIPES, assert_same_run, read_rows, toy_overrides, write_rows
 
 REWARDS = """
 import time
@@ -209,3 +210,34 @@ def test_a_reward_of_the_wrong_shape_is_refused_before_a_model_loads(run, env, m
     monkeypatch.delattr(Policy, "__init__")
     with pytest.raises(UserError, match=message):
         run(f"grpo.env={{{env}}}")
+
+
+@pytest.mark.slow
+def test_a_reference_on_devices_of_its_own_is_refreshed(run):
+    options = ["grpo.kl_reward={coeff: 0.5, estimator: abs}", "grpo.reference.refresh=epoch", "grpo.max_num_steps=5"]
+    result = run(*options, "grpo.reference.cluster.workers_per_node=2")
+    assert [row["train/reward_kl"] > 1e-5 for row in result.metrics] == [False, True, True, False, True]
+
+
+@pytest.mark.slow
+def test_rewards_of_every_kind_and_shaping_in_an_asynchronous_run(run):
+    parts = "a: {reward: '@by_token'}, b: {reward: '@rank', reward_scope: group}"
+    parts = "{" + parts + ", c: {reward: '@size', reward_scope: batch}}"
+    options = [f"grpo.env={{reward: null, rewards: {parts}}}", "grpo.dynamic_sampling={mode: replace, metric: b}"]
+    options += ["grpo.shaping={scale: 2, mask_equal_groups: true}", "grpo.max_staleness=1", "grpo.max_num_steps=3"]
+    result = run(*options, "grpo.env.rewards.c.max_calls_per_minute=600")
+    for row in rows_of(result, 3):
+        assert row["reward"] == 2 * (row["reward/a"] + row["reward/b"] + 12)
+    assert result.metrics[-1]["train/staleness_max"] <= 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_raises_the_reward_of_a_tiny_model(recipe, tmp_path, tiny_model):
+    sizes = ("grpo.num_prompts_per_step", "grpo.num_generations_per_prompt")
+    overrides = [each for each in toy_overrides(tmp_path, tiny_model()) if not each.startswith(sizes)]
+    write_rows(tmp_path / "train.jsonl", [{"prompt": f"{i} + {i * i}?"} for i in range(128)])
+    overrides += ["grpo.max_num_steps=15", "grpo.learning_rate=3e-3", "data.val_dataset_key=null"]
+    steps = train(load_config("grpo", Path(__file__).parents[2] / f"examples/configs/{recipe}.yaml", overrides)).metrics
+    rewards = [row.get("train/raw_reward", row["train/reward"]) for row in steps[1:]]
+    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.3

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from nemo_rl import export
 
+RECIPES = ["dapo", "dr_grpo", "gspo", "cispo", "sapo", "rloo", "reinforce_plus_plus", "remax"]
 REWARD = "def reward(response):\n    return sum(character.isdigit() for character in response) / 6\n"
 
 

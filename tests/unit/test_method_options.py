@@ -8,8 +8,8 @@ from nemo_rl import UserError, load_config
 from nemo_rl.algorithms.idle_methods import idle_in_method
 from nemo_rl.algorithms.rl.method import Method
 from nemo_rl.config.schema import changed_keys
+from tests.support.runs import RECIPES
 
-RECIPES = ["dapo", "dr_grpo", "gspo", "cispo", "sapo", "rloo", "reinforce_plus_plus", "remax"]
 TEACHER = "distill.teacher.model_name=t"
 
 

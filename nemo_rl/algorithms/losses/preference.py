@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl.algorithms.losses.terms import k3
+from nemo_rl.algorithms.losses.penalties import k3
 from nemo_rl.batch import Batch
 from nemo_rl.config.supervised import DPOConfig
 from nemo_rl.models.policy.interface import Output, Outputs
@@ -71,7 +71,7 @@ class DPOLoss(_PairLoss):
         else:
             terms["preference_loss"] = -(1 - doubt) * F.logsigmoid(margin) - doubt * F.logsigmoid(-margin)
         terms["sft_loss"] = -(pairs.mean if options.sft_average_log_probs else pairs.sum)(logprobs)[0]
-        terms["kl"] = pairs.mean(k3(logprobs, reference))[0]
+        terms["kl"] = pairs.mean(k3(logprobs - reference))[0]
         terms["loss"] = (
             options.preference_loss_weight * terms["preference_loss"]
             + options.sft_loss_weight * terms["sft_loss"]

@@ -69,7 +69,8 @@ class RLLoop:
                     self.reference.refresh(step)
                 rollouts.publish(version=step)
         self.run.folder.write_rows("rollouts", step, rollout_rows(rollouts, episodes, batch, step))
-        return prefixed("train", describe_samples(episodes, step) | charges | metrics) | times
+        described = describe_samples(episodes, step, config.rl.env.has_a_reward)
+        return prefixed("train", described | charges | metrics) | times
 
     def validate(self, step: int) -> Metrics:
         return validate(self.run, self.plan, self.buffer.rollouts, self.annotate, step)
