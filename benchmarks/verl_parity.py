@@ -141,9 +141,8 @@ def advantages(step: Step, **options: Any) -> list[Tensor]:
 def policy_loss(step: Step, **options: Any) -> list[Tensor]:
     loss, batch = PolicyGradientLoss.of(GRPOConfig(**options), max_new_tokens=WIDTH), batch_of(step)
     batch = (loss.with_chosen(batch, batch["logprobs"], 0) if loss.chooser else batch).trained_only()
-    return with_gradient(
-        lambda now: loss.terms(batch, {"logprobs": now})["loss"] @ loss.weights(batch), batch["logprobs"]
-    )
+    weights = loss.weights(batch).double()  # the terms can all but cancel, which leaves an fp32 sum's rounding
+    return with_gradient(lambda now: loss.terms(batch, {"logprobs": now})["loss"].double() @ weights, batch["logprobs"])
 
 
 def value_loss(step: Step, aggregation: str) -> list[Tensor]:
@@ -180,7 +179,7 @@ def length_penalty(step: Step) -> list[Tensor]:
 def install_verl(folder: Path) -> Path:
     uv, python = [sys.executable, "-m", "uv"], folder / "bin" / "python"
     subprocess.run([*uv, "venv", "--quiet", "--allow-existing", "--python", sys.executable, folder], check=True)
-    packages = [f"verl=={VERL}", f"torch=={version('torch').partition('+')[0]}"]
+    packages = [f"verl=={VERL}", "cachetools", "fastapi", "uvicorn", f"torch=={version('torch').partition('+')[0]}"]
     subprocess.run([*uv, "pip", "install", "--quiet", "--no-config", "--python", python, *packages], check=True)
     return python
 

@@ -41,6 +41,7 @@ def advantages(step: Step, name: str, gamma: float = 1, lam: float = 1, normaliz
 def policy_loss(
     step: Step, name: str, mode: str = "token-mean", config: dict[str, Any] | None = None, level: str | None = None
 ) -> list[Tensor]:
+    step = {key: own.double() if own.is_floating_point() else own for key, own in step.items()}  # for an exact sum
     options, mask = dict(config or {}), step["mask"].float()
     options["policy_loss"] = PolicyLossConfig(**options.get("policy_loss", {}))
     actor = ActorConfig(strategy="fsdp", rollout_n=1, use_dynamic_bsz=True, **options)

@@ -79,6 +79,8 @@ def _with_generation(options: RLConfig, own: str, generation: GenerationConfig) 
     if generation.ignore_eos and not (generation.stop_strings or generation.stop_token_ids):
         for key in (key for key in ("zero_truncated", "mask_truncated") if getattr(options.shaping, key)):
             yield f"{own}.shaping.{key}: with generation.ignore_eos every response is cut off, so nothing is learned"
+    if options.fire.enabled and (problem := generation.refusal_of(options.fire.temperature)):
+        yield f"{own}.fire.temperature: {problem}"
     if options.fire.enabled and (generation.presence_penalty or generation.frequency_penalty):
         yield (
             f"{own}.fire draws the first token in a request of its own, which a presence or frequency penalty would "

@@ -20,6 +20,7 @@ RESHAPING = (
     "frequency_penalty",
     "min_new_tokens",
 )
+HOTTEST_OF_VLLM = 2.0  # the highest temperature that its API takes
 
 
 class GenerationConfig(Section):
@@ -90,6 +91,12 @@ class GenerationConfig(Section):
         """The keys that make the sampler's log-probs those of another distribution than the trainer's."""
         return [f"generation.{key}" for key in RESHAPING if getattr(self, key) != type(self).model_fields[key].default]
 
+    def refusal_of(self, temperature: float) -> str | None:
+        """Why the engine cannot sample at it."""
+        if self.urls and self.backend == "vllm" and temperature > HOTTEST_OF_VLLM:
+            return f"the vLLM servers of generation.urls take a temperature of at most {HOTTEST_OF_VLLM:g}"
+        return None
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.max_new_tokens and self.min_new_tokens > self.max_new_tokens:
@@ -100,6 +107,8 @@ class GenerationConfig(Section):
             raise ValueError("set urls or cluster, not both: running servers have their devices already")
         if len({url.rstrip("/") for url in self.urls}) < len(self.urls):
             raise ValueError("urls names a server twice")
+        if problem := self.refusal_of(self.temperature):
+            raise ValueError(f"temperature: {problem}")
         return self
 
 

@@ -107,9 +107,9 @@ def test_the_model_s_own_end_tokens_stop_nothing(generation, model):
     assert [(c.tokens, c.stop_reason) for c in completions] == [([EOS] * 3, "length"), ([30] * 3, "length")]
 
 
-def test_an_opening_draws_the_first_token_alone_at_its_own_temperature(generation, model):
-    prompts = PROMPTS[:1] * 12
-    completions = generate(generation, prompts, Sampling(3, temperature=0, opening=(30.0, 3)))
+def test_an_opening_draws_the_first_token_alone_at_its_own_temperature(generation, model, request):
+    prompts, hottest = PROMPTS[:1] * 12, 2.0 if "vllm by url" in request.node.name else 30.0
+    completions = generate(generation, prompts, Sampling(3, temperature=0, opening=(hottest, 3)))
     likeliest = model(torch.tensor(prompts[:1])).logits[0, -1].topk(3).indices.tolist()
     assert len(firsts := {completion.tokens[0] for completion in completions}) > 1 and firsts <= set(likeliest)
     for completion in completions:

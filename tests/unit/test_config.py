@@ -128,7 +128,8 @@ def test_secrets_are_not_printed():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples/configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_the_examples_load(path):
-    assert load_config(path.stem.split("_")[0], path).policy.model_name
+    algorithm = "grpo" if "defaults: grpo_" in path.read_text() else path.stem.split("_")[0]
+    assert load_config(algorithm, path).policy.model_name
 
 
 def test_the_options_reference_is_current():

@@ -34,6 +34,7 @@ def load(algorithm, *overrides):
         (["grpo.shaping.overlong_buffer=9", "generation.max_new_tokens=8"], "at least that"),
         (["grpo.shaping.mask_truncated=true", "generation.ignore_eos=true"], "every response is cut off"),
         (["grpo.fire.enabled=true", "generation.presence_penalty=1"], "would not count"),
+        (["grpo.fire.enabled=true", "generation={backend: vllm, urls: ['http://127.0.0.1:1']}"], "at most 2"),
         (["grpo={kl_coeff: 1, kl_estimator: full}", "grpo.reference.cluster.workers_per_node=1"], "share the policy's"),
         (["grpo.kl_reward.estimator=k3+"], "grpo.kl_reward.estimator"),
         (["grpo.env={reward: math, rewards: {a: {weight: 2}}}"], "reward or rewards, not both"),

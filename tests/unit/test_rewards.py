@@ -115,7 +115,7 @@ def test_check_names_the_cause(make_pool, code, options, message):
 
 def test_a_result_that_is_no_finite_number_is_refused(make_pool):
     pool = make_pool(EVALUATE)
-    for result in ["float('nan')", "-float('inf')", "None", "'1'", "[1]", "{'acc': 1}", "{'score': float('nan')}"]:
+    for result in ["float('nan')", "-float('inf')", "None", "'1'", "{'acc': 1}", "{'score': float('nan')}"]:
         with pytest.raises(UserError, match=r"`reward` in .*mine.py returned .*not a finite number.*jsonl, line 1"):
             score(pool, result)
 

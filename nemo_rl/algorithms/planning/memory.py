@@ -14,7 +14,7 @@ from nemo_rl.models.policy.vocabulary import CHUNK_LOGITS
 from nemo_rl.models.precision import compute_dtype
 
 # For each process: Python with torch and transformers, or a CUDA context with its libraries.
-_RUNTIME = {"cpu": 0.6 * GIB, "cuda": 0.9 * GIB}
+_RUNTIME = {"cpu": 0.85 * GIB, "cuda": 0.9 * GIB}
 _ENGINE_WORKSPACE = 1.5 * GIB  # of vLLM's or SGLang's share, beside weights and cache
 
 

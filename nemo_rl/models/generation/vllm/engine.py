@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_rl.distributed.slot import Slot
+from nemo_rl.config.generation import HOTTEST_OF_VLLM
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.interface import EngineSpec, Progress, Request
 from nemo_rl.models.generation.vllm import settings
@@ -53,7 +54,7 @@ class VllmEngine:
         sampling = request.sampling
         params = self._vllm.SamplingParams(
             max_tokens=sampling.max_new_tokens,
-            temperature=sampling.temperature,
+            temperature=min(sampling.temperature, HOTTEST_OF_VLLM),
             top_p=sampling.top_p,
             top_k=sampling.top_k or 0,
             min_p=sampling.min_p,
@@ -68,6 +69,8 @@ class VllmEngine:
             detokenize=False,
             output_kind=self._vllm.sampling_params.RequestOutputKind.DELTA,
         )
+        if sampling.temperature > HOTTEST_OF_VLLM:  # only the constructor objects, and FIRE needs more
+            params.temperature = sampling.temperature
         self._engine.add_request(str(request.id), self._vllm.inputs.tokens_input(list(request.tokens)), params)
 
     def abort(self, ids: set[int]) -> None:
