@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from nemo_rl.config.load import load_config
     from nemo_rl.config.run import RunConfig
     from nemo_rl.data.task import Task
-    from nemo_rl.environments.interface import Transition
-    from nemo_rl.errors import Preempted, RunError, UserError
+    from nemo_rl.environments.interface import Environment, Transition
+    from nemo_rl.errors import Preempted, RunError, ServiceError, UserError
     from nemo_rl.models.export import export
     from nemo_rl.models.generation.builtin.engine import BuiltinEngine
     from nemo_rl.models.policy.dtensor.backend import DTensorBackend
@@ -21,10 +21,12 @@ __all__ = [
     "Batch",
     "BuiltinEngine",
     "DTensorBackend",
+    "Environment",
     "Preempted",
     "RunConfig",
     "RunError",
     "RunResult",
+    "ServiceError",
     "Task",
     "Transition",
     "UserError",
@@ -38,10 +40,12 @@ _HOMES = {
     "Batch": "batch",
     "BuiltinEngine": "models.generation.builtin.engine",
     "DTensorBackend": "models.policy.dtensor.backend",
+    "Environment": "environments.interface",
     "Preempted": "errors",
     "RunConfig": "config.run",
     "RunError": "errors",
     "RunResult": "algorithms.result",
+    "ServiceError": "errors",
     "Task": "data.task",
     "Transition": "environments.interface",
     "UserError": "errors",

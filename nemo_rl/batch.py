@@ -111,10 +111,17 @@ class Batch:
 
     def groups(self, samples: Sequence[int] | None = None) -> list[list[int]]:
         """The samples of each group, or those of them that are in `samples`, in order of first appearance."""
+        return self._members("group", samples)
+
+    def episodes(self) -> list[list[int]]:
+        """The samples of each episode, in order of first appearance."""
+        return self._members("episode", None)
+
+    def _members(self, kind: str, samples: Sequence[int] | None) -> list[list[int]]:
         members: dict[int, list[int]] = {}
-        groups = self.scalars["group"].tolist()
+        owners = self.scalars[kind].tolist()
         for index in range(len(self)) if samples is None else samples:
-            members.setdefault(groups[index], []).append(index)
+            members.setdefault(owners[index], []).append(index)
         return list(members.values())
 
     @cached_property

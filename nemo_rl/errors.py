@@ -11,6 +11,10 @@ class RunError(Exception):
     """A fault while running, such as a worker that raised. The message names where it happened."""
 
 
+class ServiceError(RunError):
+    """A failure that the policy did not cause. Raise it in a tool or an environment to have the episode replayed."""
+
+
 class Preempted(SystemExit):
     """The run was asked to stop, or is out of time, and the same call goes on with it. Uncaught, it is status 75."""
 

@@ -18,6 +18,7 @@ _COUNTS = (
     "reward_retries",
     "reward_truncations",
     "engine_retries",
+    "episode_retries",
 )
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nemo_rl.errors import UserError
+from nemo_rl.errors import ServiceError, UserError
 from nemo_rl.user_options import parameters, validated
 
 
@@ -77,6 +77,8 @@ class UserCode:
     def blamed(self, key: str) -> Iterator[None]:
         try:
             yield
+        except ServiceError:
+            raise
         except Exception as error:
             raise UserError(f"{key}: `{self.name}` in {self.path} failed: {self.describe(error)}") from error
 
@@ -94,7 +96,8 @@ class Custom:
     @classmethod
     def read(cls, reference: str, key: str, options: dict[str, Any], inputs: Collection[str] = ()) -> "Custom":
         """Raise UserError unless it loads and takes these options."""
-        options_key = f"{key.removesuffix('name')}kwargs" if key.endswith(".name") else f"{key}_kwargs"
+        section, _, last = key.rpartition(".")
+        options_key = f"{section}.kwargs" if last in ("name", "function", "agent") else f"{key}_kwargs"
         custom = cls(UserCode.read(reference, key), key, options_key, options, tuple(inputs))
         if hidden := [name for name in options if name in inputs]:
             raise UserError(f"{options_key}.{hidden[0]} would hide the input of that name. Rename it.")
@@ -111,10 +114,13 @@ class Custom:
         return validated(self.function, self.options, self.options_key, self.inputs)
 
     def __call__(self, **inputs: Any) -> Any:
+        with self.code.blamed(self.key):
+            return self.unblamed(**inputs)
+
+    def unblamed(self, **inputs: Any) -> Any:
         """It gets the inputs that it names."""
         named = {name: inputs[name] for name in parameters(self.function) if name in inputs}
-        with self.code.blamed(self.key):
-            return self.function(**named, **self._arguments)
+        return self.function(**named, **self._arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without what was loaded, which another process could not import."""

@@ -14,6 +14,8 @@ from nemo_rl.config.logger import TRACKERS
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 os.environ.pop("RAY_ADDRESS", None)
 
+_OF_AGENTS = ("mcp", "reasoning_gym", "skyrl_gym")
+
 
 def _missing(reason):
     if os.environ.get("CI") == "true":
@@ -39,6 +41,10 @@ def pytest_runtest_setup(item):
             _missing("Slurm is not installed: apt-get install slurmctld slurmd slurm-client munge")
     if item.get_closest_marker("trackers") and not all(map(importlib.util.find_spec, TRACKERS)):
         _missing("a tracker's client is not installed: uv sync --all-extras")
+    if item.get_closest_marker("agents") and not all(map(importlib.util.find_spec, _OF_AGENTS)):
+        _missing(f"one of {', '.join(_OF_AGENTS)} is not installed: uv sync --all-extras")
+    if item.get_closest_marker("sandbox") and not shutil.which("bwrap"):
+        _missing("bubblewrap is not installed: apt-get install bubblewrap")
     if item.get_closest_marker("browser") and not shutil.which("chromium"):
         _missing("Chromium is not on the PATH: apt-get install chromium")
     if item.get_closest_marker("gpu"):

@@ -41,6 +41,7 @@ def examine() -> Iterator[Check]:
     state = "its environment is built" if sglang.is_built() else "its first run builds an environment of about 9 GB"
     yield _on_a_gpu(Check("sglang", True, state), gpu)
     yield _program("Slurm", "sbatch", "submit examples/slurm/ray.sbatch", "A cluster's login nodes have it.")
+    yield _program("sandbox", "bwrap", "bubblewrap can run a model's code", "Its package is bubblewrap.")
     yield _program("Nsight", "nsys", f"put `{NSYS}` before a run", "It comes with NVIDIA's CUDA toolkit.")
     yield _room("working folder", Path.cwd(), "logger.log_dir and checkpoint.save_dir can name others")
     yield _room("cache", cache_folder("environments").parent, "HF_HOME moves it")

@@ -11,7 +11,7 @@ from nemo_rl.algorithms.observing.recorder import Recorder
 from nemo_rl.algorithms.placement import place, policy_shape
 from nemo_rl.algorithms.preflight import plan_model
 from nemo_rl.algorithms.roles import open_roles
-from nemo_rl.algorithms.sampling import open_rewards, plan_sampling
+from nemo_rl.algorithms.sampling import open_environments, open_rewards, plan_sampling
 from nemo_rl.config.environment import RewardConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.loading import Loader, Rows, Selection
@@ -46,9 +46,9 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         scoring = Scoring(options, _open_functions(config, stack))
         shape, model = policy_shape(config), plan_model(config)
         shapes = place(config, shape)
-        plan = plan_sampling(config, model, shapes)
+        plan = plan_sampling(config, model, shapes, stack.enter_context(open_environments(config)))
         rows = _read(config, model.template.tokenizer).draw(options.max_samples, seed)
-        tasks = plan.renderer.fitting(rows.table, "the evaluation data")
+        tasks = plan.playable(rows.table, "the evaluation data")
         for part in (rewards, scoring):
             part.check(tasks)
         folder = _take_folder(config, stack)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from nemo_rl.algorithms.formula import Formula
 from nemo_rl.algorithms.rl.method import Method
-from nemo_rl.config.environment import EnvConfig, RewardConfig
+from nemo_rl.config.environment import EnvConfig, EpisodeConfig, RewardConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.section import Section, is_custom
 
@@ -43,17 +43,46 @@ def idle_in_method(options: RLConfig, method: Method, updates: int) -> Idle:
 
 
 def idle_in_env(env: EnvConfig) -> Idle:
-    calls = [name for name in RewardConfig.model_fields if name != "reward"]
+    names = {choice.name for choice in env.choices.values()}
+    shared = ("reward_timeout", "num_workers") if names & {"math", "reasoning_gym"} else ()
+    calls = [f"env.{name}" for name in RewardConfig.model_fields if name not in ("reward", *shared)]
     if not env.reward:
-        yield "env.reward is null, and each of env.rewards has its own", [f"env.{name}" for name in calls]
+        yield "env.reward is null" + ", and each of env.rewards has its own" * bool(env.rewards), calls
     elif env.model:
-        yield "the reward is a model", [f"env.{name}" for name in calls]
+        yield "the reward is a model", calls
     if not env.reward_model:
         yield "the reward is no model", ["env.cluster"]
-    if not is_custom(env.name):
+    if not (is_custom(env.name) or env.agent):
         yield "the environment is not your own", ["env.kwargs"]
     if not any(part.sources for part in env.rewards.values()):
         yield "none of env.rewards has a data_source", ["env.data_source_key"]
+    yield from ((why, [f"env.{key}" for key in sorted(keys)]) for why, keys in _idle_in_episodes(env, names))
+
+
+def _idle_in_episodes(env: EnvConfig, names: set[str]) -> Idle:
+    tools, is_yours = {tool for choice in env.choices.values() for tool in choice.tools}, any(map(is_custom, names))
+    readers = {name: {name} for name in ("code", "sql", "judge", "skyrl_gym")} | {"search": {"search", "search_code"}}
+    for section in (section for section, own in readers.items() if not own & names):
+        yield f"no environment is {section}", [section]
+    if not (runs_code := "python" in tools or names & {"code", "search_code", "reasoning_gym", "skyrl_gym"}):
+        yield "nothing runs a model's code", ["sandbox"]
+    if env.sandbox.url:
+        yield "the server has its own limits", ["sandbox.max_processes", "sandbox.max_concurrent"]
+    if env.sandbox.backend == "unprotected":
+        yield "only bubblewrap counts them", ["sandbox.max_processes"]
+    has_servers = any(".py:" not in tool for tool in tools - {"calculator", "python"})
+    if not (has_servers or env.user.url or env.search.url or "judge" in names or (runs_code and env.sandbox.url)):
+        yield "no server is called", ["remote"]
+    if not env.user.url:
+        yield "user.url is not set", [f"user.{key}" for key in ("model", "api_key", "request", "prompt")]
+    if not env.user.function:
+        yield "user.function is not set", ["user.kwargs"]
+    if not (has_tools := tools or is_yours or names & {"sql", "search", "search_code"}):
+        yield "the environment has no tools", ["tool_timeout", *["response_template"] * (not env.agent)]
+    if env.agent:
+        yield "the agent writes its own observations", ["max_observation_chars", "long_observations"]
+    if not (has_tools or env.agent or env.on_turn or env.user.url or env.user.function or "skyrl_gym" in names):
+        yield "an episode has one turn", [*EpisodeConfig.model_fields.keys() - {"max_episode_tokens"}, "max_threads"]
 
 
 def _idle_in_rollouts(options: RLConfig) -> Idle:

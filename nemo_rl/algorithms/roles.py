@@ -23,9 +23,11 @@ from nemo_rl.models.generation.worker import EngineWorker
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.weight_sync import WeightSync
-from nemo_rl.rollouts.endpoint.server import listen, serving, url_of
-from nemo_rl.rollouts.endpoint.service import Service
-from nemo_rl.rollouts.episode import Player
+from nemo_rl.rollouts.agent import hosting_agents
+from nemo_rl.rollouts.attempt import Stage
+from nemo_rl.rollouts.endpoint.server import Doorman, doorman, listen, serving, url_of
+from nemo_rl.rollouts.endpoint.service import Service, Visit
+from nemo_rl.rollouts.player import Player
 from nemo_rl.rollouts.rollouts import Rollouts
 
 log = logging.getLogger("nemo_rl")
@@ -46,17 +48,18 @@ def open_roles(
         )
         loop = stack.enter_context(EventLoop(background=overlaps))
         roles = Roles(config, plan, shapes, dict(zip(shapes, clusters, strict=True)), loop)
+        if plan.environments.agent:
+            roles.player = stack.enter_context(hosting_agents(roles.player, config.policy.model_name))
         if listener:
-            service = _service(config, plan, roles.generation)
-            stack.enter_context(serving(listener, service, config.generation.endpoint.api_key))
+            stack.enter_context(serving(listener, loop, _public(config, plan, roles.player.stage)))
             log.warning("The policy is served at %s", url_of(listener))
         yield roles
 
 
-def _service(config: RunConfig, plan: SamplingPlan, generation: Generation) -> Service:
-    sizes = plan.engine.max_seq_len, plan.engine.recipe.config().get_text_config().vocab_size
+def _public(config: RunConfig, plan: SamplingPlan, stage: Stage) -> Doorman:
     seats = asyncio.Semaphore(max(1, min(config.generation.max_num_seqs, config.generation.replica_capacity) // 2))
-    return Service(generation, plan.renderer.template, plan.sampling, config.policy.model_name, *sizes, seats)
+    service = Service(stage, config.policy.model_name, partial(Visit, stage, plan.sampling, seats))
+    return doorman(service, config.generation.endpoint.api_key)
 
 
 class Roles:
@@ -77,6 +80,8 @@ class Roles:
             workers = clusters[home].start("generation", EngineWorker, engine, collective=True, replicas=replicas)
         decode = partial(plan.renderer.text, special_tokens=True)
         self.generation = Generation(workers, engine, decode, self._residencies[home], loop)
+        sizes = engine.max_seq_len, engine.recipe.config().get_text_config().vocab_size
+        self.player = Player(Stage(self.generation, plan.renderer, plan.calls, *sizes), plan.environments)
         self._workers = {
             home: cluster.start(home, PolicyWorker, collective=True)
             for home, cluster in clusters.items()
@@ -92,8 +97,6 @@ class Roles:
         return Policy(self._workers[role.home], name, role.spec, role.budget, self._residencies[role.home])
 
     def rollouts(self, policy: Policy, rewards: Rewards, seed: int, version: int = 0) -> Rollouts:
-        config, plan = self._config, self._plan
-        judge = self.start("reward") if rewards.has_a_model else None
-        player = Player(self.generation, plan.renderer, plan.environment, plan.engine.max_seq_len)
+        config, judge = self._config, self.start("reward") if rewards.has_a_model else None
         sync = WeightSync(policy, self.generation, config.generation.sync_bucket_bytes, config.recovery.max_restarts)
-        return Rollouts(player, sync, seed, rewards, judge, version)
+        return Rollouts(self.player, sync, seed, rewards, judge, version)

@@ -1,6 +1,5 @@
 """Settling what samples and what scores the samples, for RL and evaluation alike."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -14,10 +13,11 @@ from nemo_rl.config.policy import LoraConfig, Precision
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.section import is_custom
 from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
+from nemo_rl.data.tool_calls import CallFormat
 from nemo_rl.distributed.shape import ClusterShape
-from nemo_rl.environments.custom import choose_environment
-from nemo_rl.environments.interface import Environment
+from nemo_rl.environments.catalog import Environments
 from nemo_rl.environments.rewards import Rewards
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import ENGINE_INPUTS, EngineSpec, Sampling
@@ -38,20 +38,28 @@ def open_rewards(config: RunConfig) -> AbstractContextManager[Rewards]:
     return Rewards.open(env, f"{own}.env", config.plugins)
 
 
+def open_environments(config: RunConfig) -> AbstractContextManager[Environments]:
+    return Environments.open(getattr(config, config.algorithm).env, f"{config.algorithm}.env", config.plugins)
+
+
 @dataclass(frozen=True)
 class SamplingPlan:
     engine: EngineSpec
     sampling: Sampling
     renderer: Renderer
-    environment: Callable[[], Environment]
+    calls: CallFormat
+    environments: Environments
     cast: dict[str, Role]
+
+    def playable(self, tasks: Table[Task], key: str) -> Table[Task]:
+        return self.renderer.fitting(self.environments.prepare(tasks), key)
 
     def example(self, task: Task) -> str:
         prompt = self.renderer.text(self.renderer.prompt(task.messages, task.tools), special_tokens=True)
         return f"A prompt ({task.location}):\n{abridged(prompt)}⟦the sampled response⟧\n"
 
 
-def plan_sampling(config: RunConfig, model: ModelPlan, shapes: Placement) -> SamplingPlan:
+def plan_sampling(config: RunConfig, model: ModelPlan, shapes: Placement, environments: Environments) -> SamplingPlan:
     options, length = config.generation, model.max_seq_len
     for key, limit in [
         ("generation.max_new_tokens", options.max_new_tokens),
@@ -71,7 +79,10 @@ def plan_sampling(config: RunConfig, model: ModelPlan, shapes: Placement) -> Sam
     )
     own, engine = config.algorithm, _plan_engine(config, model, shapes)
     cast = plan_cast(config, model, engine.recipe if own == "eval" else model.recipe, shapes, engine.backend)
-    return SamplingPlan(engine, sampling, renderer, choose_environment(getattr(config, own).env, f"{own}.env"), cast)
+    calls = CallFormat(model.template, environments.options.response_template, f"{own}.env.response_template")
+    if environments.offers_tools:
+        calls.require()
+    return SamplingPlan(engine, sampling, renderer, calls, environments, cast)
 
 
 def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: Placement) -> EngineSpec:

@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import chain
 
 from nemo_rl.batch import Batch
 from nemo_rl.config.training import TrainingConfig, UpdateConfig
@@ -25,10 +26,12 @@ def learning_rate(peak: float, config: UpdateConfig, step: int, total: int) -> f
 
 
 def minibatches(batch: Batch, size: int, epochs: int, seed: int) -> list[list[int]]:
-    """The samples of each update. Groups are shuffled whole, so that they go on sharing their prompts."""
-    shuffler, groups, updates = random.Random(seed), batch.groups(), []
+    """The samples of each update of `size` episodes. Groups are shuffled whole, so that they go on sharing prompts."""
+    episodes = batch.episodes()
+    shuffler, groups, updates = random.Random(seed), batch.groups([samples[0] for samples in episodes]), []
+    by_first = {samples[0]: samples for samples in episodes}
     for _ in range(epochs):
         shuffler.shuffle(groups)
-        samples = [sample for group in groups for sample in group]
-        updates += [samples[start : start + size] for start in range(0, len(samples), size)]
+        order = [by_first[first] for group in groups for first in group]
+        updates += [list(chain(*order[start : start + size])) for start in range(0, len(order), size)]
     return updates

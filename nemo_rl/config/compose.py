@@ -22,6 +22,7 @@ _SPELLINGS = {
     "policy.megatron_cfg.scheduler.warmup_steps": "{algorithm}.warmup_steps",
     "policy.megatron_cfg.scheduler.total_steps": "{algorithm}.lr_total_steps",
     **{f"{name}.env.reward_scale": f"{name}.shaping.scale" for name in ("grpo", "ppo", "distill")},
+    **{f"{name}.env.max_episode_length": f"{name}.env.max_turns" for name in ("grpo", "ppo", "distill", "eval")},
 }
 
 

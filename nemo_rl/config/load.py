@@ -51,7 +51,7 @@ def _explain(error: ErrorDetails, algorithm: str) -> str:
     if error["type"] == "model_type":
         return f"{key}: this is a section of keys, not a value"
     # The location of an error in a union goes on past the key.
-    if not any(holder in key for holder in ("metrics", "env.rewards")):
+    if not any(holder in key for holder in ("metrics", "env.rewards", "env.mix")):
         key = next((other for other in known if f"{key}.".startswith(f"{other}.")), key)
     if error["type"] == "value_error":
         return ": ".join(filter(None, [key, str(error["ctx"]["error"])]))

@@ -75,6 +75,11 @@ class Renderer:
         tokens = self._encode(messages, tools)
         if len(tokens) <= self._limit:
             return tuple(tokens)
+        if self._config.overlong_prompts in ("drop", "error"):  # the rows fit, so an environment has written this
+            raise UserError(
+                f"an episode's prompt has {len(tokens)} tokens, and data.max_prompt_length is {self._limit}. Raise "
+                "it, or set data.overlong_prompts to left, right or middle."
+            )
         # The BOS token and the template's closing cue stay, or the model would carry on the user's sentence.
         other = self._encode([*messages[:-1], {**messages[-1], "content": MARK}], tools)
         pairs = zip(reversed(tokens), reversed(other), strict=False)

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from nemo_rl.config.data import DataConfig
-from nemo_rl.data import arithmetic
+from nemo_rl.data import arithmetic, reasoning_gym
 from nemo_rl.data.files import EXTENSIONS, Row, checked_row, extension_of, read_file
 from nemo_rl.errors import UserError
 from nemo_rl.remote import fetch_file, is_url, list_files
@@ -35,8 +35,12 @@ class Source:
 def open_source(name: str, subset: str | None = None) -> Source:
     if name in arithmetic.SETS:
         return Source(splits=arithmetic.splits(name))
+    if name.startswith(reasoning_gym.PREFIX):
+        return Source(splits=reasoning_gym.splits(name))
     if name.startswith("generated:"):
-        raise UserError(f"{name}: the generated data sets are {', '.join(arithmetic.SETS)}")
+        raise UserError(
+            f"{name}: the generated data sets are {', '.join(arithmetic.SETS)} and {reasoning_gym.PREFIX}TASK"
+        )
     if not name.strip():  # as a path, this would be the working directory
         raise UserError("the name is empty")
     if is_url(name):

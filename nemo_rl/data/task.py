@@ -17,6 +17,12 @@ class Task:
     tools: list[Tool] | None = None
 
     @property
+    def question(self) -> str | None:
+        """What the user said last."""
+        text = next((message["content"] for message in reversed(self.messages) if message["role"] == "user"), None)
+        return "".join(part.get("text", "") for part in text) if isinstance(text, list) else text
+
+    @property
     def content(self) -> Any:
         """All that a run can learn from."""
         return [self.messages, self.answer, self.row]

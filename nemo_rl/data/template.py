@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from functools import cached_property
 from itertools import groupby
 from os.path import commonprefix
@@ -39,7 +40,7 @@ class Template:
     def render(self, messages: list[Message], tools: list[Tool] | None = None, *, cue: bool = False) -> str:
         """With `cue`, the text after which the assistant speaks."""
         self.require()
-        if (tools or any("tool_calls" in message for message in messages)) and not self._knows_tools:
+        if (tools or any("tool_calls" in message for message in messages)) and not self.knows_tools:
             messages, tools = _spelled_out(messages, tools), None
         return self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=cue)
 
@@ -70,6 +71,11 @@ class Template:
         options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
         return self.tokenizer(texts, verbose=False, **options)["input_ids"] if texts else []
 
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """As the text is tokenised in its place. On its own, some tokenizers would put a space before it."""
+        anchor, joined, alone = self.encode([before[-_LONGEST_CUE:], before[-_LONGEST_CUE:] + text, text])
+        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else alone
+
     def sample_text(self) -> str:
         """A short chat, as the template writes it."""
         try:
@@ -92,6 +98,20 @@ class Template:
         return next((t for t in tokens if t in added and added[t].content.strip() and t != self._unknown), None)
 
     @cached_property
+    def stop_text(self) -> str:
+        return "" if self.stop_token is None else self.tokenizer.decode([self.stop_token])
+
+    def defused(self, text: str) -> str:
+        """Text from outside, in which nothing reads as a special token, and which any tokenizer accepts."""
+        whole = text.encode(errors="replace").decode()
+        return self._special.sub(lambda found: f"{found[0][0]}\N{ZERO WIDTH SPACE}{found[0][1:]}", whole)
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
+
+    @cached_property
     def opening_tokens(self) -> list[int]:
         """What the tokenizer puts before a plain text."""
         bare, wrapped = self.encode(["a"])[0], self.tokenizer.encode("a", add_special_tokens=True)
@@ -110,7 +130,7 @@ class Template:
         return None if self.tokenizer.unk_token == self.tokenizer.eos_token else self.tokenizer.unk_token_id
 
     @cached_property
-    def _knows_tools(self) -> bool:
+    def knows_tools(self) -> bool:
         schema = {"name": "look", "description": "SCHEMA", "parameters": {"type": "object", "properties": {}}}
         call = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {"at": "ARGUMENT"}}}
         chat = [*_HELLO, {"role": "assistant", "content": "", "tool_calls": [call]}]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,25 +12,46 @@ from nemo_rl.metrics import Metrics, combine
 
 @dataclass(frozen=True)
 class Transition:
+    """What came of a turn. Its reward falls on that turn's last token."""
+
     reward: float
     done: bool
     observations: list[Message] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)  # averaged over a step and logged
 
 
-class Environment(Protocol):
+class Environment:
+    """One episode. As it is, it asks for one response and leaves the scoring to the rewards."""
+
+    tools: Sequence[Callable[..., Any]] = ()  # calls to them are run for the policy, and never reach `step`
+
     async def reset(self, task: Task) -> list[Message]:
-        """Begin an episode and return the messages that the policy sees first."""
+        """Begin, and return the messages that the policy sees first."""
+        self.task = task
+        return task.messages
 
     async def step(self, message: Message) -> Transition:
         """React to the policy's turn."""
+        return Transition(reward=0.0, done=True)
+
+    async def close(self) -> None:
+        """However the episode has ended."""
+
+    def prepare(self, task: Task) -> Task:
+        """Before the run: raise UserError if the row cannot be played, and add to its prompt."""
+        return task
 
 
 class Exchange(NamedTuple):
     task: Task
-    response: str
+    response: str  # the policy's last turn
     ids: Sequence[int] | np.ndarray | None = None  # of the sampled tokens
     spell: Callable[[int], str] = str  # a token's text
+    earlier: Sequence[Message] = ()  # between the prompt and that turn
+
+    @property
+    def transcript(self) -> list[Message]:
+        return [*self.earlier, {"role": "assistant", "content": self.response}]
 
 
 @dataclass(frozen=True)

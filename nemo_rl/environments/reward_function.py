@@ -17,7 +17,7 @@ from nemo_rl.user_options import converted, parameters, takes_any
 if TYPE_CHECKING:  # a reward's process starts faster without NumPy
     from nemo_rl.environments.interface import Exchange
 
-_PLURALS = ("response", "prompt", "answer", "solution_str", "ground_truth", "data_source", "extra_info")
+_PLURALS = ("response", "transcript", "prompt", "answer", "solution_str", "ground_truth", "data_source", "extra_info")
 
 
 class RewardFault(Exception):
@@ -77,6 +77,9 @@ class Signature:
 
     def _arguments(self, exchange: "Exchange", kwargs: dict[str, Any], in_plural: bool) -> dict[str, Any]:
         task, offered = exchange.task, _offered(exchange.task, exchange.response)
+        offered["solution_str"] = "\n".join(message["content"] for message in exchange.transcript)
+        if "transcript" in self.required or (in_plural and "transcripts" in self.required):
+            offered["transcript"] = exchange.transcript
         if in_plural:
             offered |= {f"{name}s": offered[name] for name in _PLURALS if name in offered}
         if exchange.ids is not None and "response_ids" in self.required:
@@ -101,12 +104,9 @@ def _remedy(name: str, in_plural: bool) -> str:
 
 
 def _offered(task: Task, response: str) -> dict[str, Any]:
-    prompt = next((message["content"] for message in reversed(task.messages) if message["role"] == "user"), None)
-    if isinstance(prompt, list):
-        prompt = "".join(part.get("text", "") for part in prompt)
     verl = {"data_source": task.dataset, "extra_info": {}, "ground_truth": task.answer}
-    ours = {"prompt": prompt, "messages": task.messages or None, "answer": task.answer}
-    offered = verl | task.row | ours | {"response": response, "solution_str": response}
+    ours = {"prompt": task.question, "messages": task.messages or None, "answer": task.answer}
+    offered = verl | task.row | ours | {"response": response}
     return {name: value for name, value in offered.items() if value is not None or name not in (*ours, "ground_truth")}
 
 
@@ -137,7 +137,7 @@ def _serve(connection: Connection) -> None:
             connection.send(RewardFault(source.describe(error)))
         else:
             try:
-                connection.send(list(map(_verdict, [result] if count is None else _listed(result, count))))
+                connection.send(list(map(read_result, [result] if count is None else _listed(result, count))))
             except UserError as error:
                 connection.send(error)
 
@@ -149,7 +149,7 @@ def _listed(results: Any, count: int) -> list[Any]:
     return list(results)
 
 
-def _verdict(result: Any) -> Verdict:
+def read_result(result: Any) -> Verdict:
     given = _plain(result)
     if not isinstance(given, Mapping):
         given = {"token_rewards" if isinstance(given, list | tuple) else "score": given}

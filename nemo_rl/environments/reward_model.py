@@ -38,13 +38,13 @@ class RewardModel:
     def check(self, tasks: Sequence[Task]) -> list[Score]:
         """Return a stand-in for a trial's score."""
         for task in tasks:
-            self._text(task, "")
+            self._text(Exchange(task, ""))
         return [Score(0.0, {})]
 
     def score(self, model: Policy, exchanges: Sequence[Exchange]) -> list[Score]:
         groups: dict[int, int] = {}  # responses to one task share their prompt
         samples, cut = [], []
-        texts = [self._text(each.task, each.response) for each in exchanges]
+        texts = list(map(self._text, exchanges))
         for (task, *_), tokens in zip(exchanges, self._template.encode(texts), strict=True):
             while len(tokens) > 2 and tokens[-1] == self._pad_token:  # transformers reads the last other token
                 tokens.pop()
@@ -59,6 +59,7 @@ class RewardModel:
             Score(score, {"reward_truncations": is_cut}) for score, is_cut in zip(scores.tolist(), cut, strict=True)
         ]
 
-    def _text(self, task: Task, response: str) -> str:
+    def _text(self, exchange: Exchange) -> str:
+        task = exchange.task
         with rendering(f"{task.location}, for the reward model"):
-            return self._template.render([*task.messages, {"role": "assistant", "content": response}], task.tools)
+            return self._template.render([*task.messages, *exchange.transcript], task.tools)

@@ -63,7 +63,7 @@ class Rewards:
             if not any(map(len, own)):
                 log.warning("%s.rewards.%s has no effect: no row has its data_source.", self._key, part.name)
             metrics.update(*(part.named(trial).metrics for tasks in own for trial in part.scorer.check(tasks)))
-        if self._options.name == "single_turn" and self._parts and all(p.options.sources for p in self._parts):
+        if not self._options.gives_rewards and self._parts and all(p.options.sources for p in self._parts):
             known = [source for part in self._parts for source in part.options.sources]
             if task := next((t for tasks in tables for t in tasks if self._source(t) not in known), None):
                 raise UserError(

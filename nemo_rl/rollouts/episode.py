@@ -1,46 +1,49 @@
-"""One attempt at one task."""
+"""One attempt at one task, once it is over."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from nemo_rl.batch import Batch, Sample
-from nemo_rl.data.prompts import Renderer
-from nemo_rl.data.task import Task
-from nemo_rl.environments.interface import Environment, Exchange, Score
-from nemo_rl.errors import RunError
-from nemo_rl.metrics import Metrics, combine, prefixed
-from nemo_rl.models.generation.generation import Generation
-from nemo_rl.models.generation.interface import Completion, Sampling, StopReason
+from nemo_rl.data.task import Message, Task
+from nemo_rl.environments.interface import Score
+from nemo_rl.metrics import Metrics, combine
+
+Ending = Literal["stop", "length", "turns", "time", "observation"]
+
+
+class Turn(NamedTuple):
+    context: Sequence[int]  # what the engine saw before it, and the sample does not hold yet
+    length: int  # in sampled tokens
+    begins_a_sample: bool = True
 
 
 @dataclass(frozen=True)
 class Episode:
     task: Task
     group: int
-    prompt: tuple[int, ...]
-    tokens: np.ndarray  # of the response
+    turns: tuple[Turn, ...]
+    tokens: np.ndarray  # that were sampled, all turns end to end
     logprobs: np.ndarray
     version: int  # of the weights that sampled its oldest token
-    stop_reason: StopReason
-    response: str
+    stop_reason: Ending
+    response: str  # the last turn
     metrics: Metrics
     reward: float = 0.0
     token_rewards: np.ndarray | None = None  # the part of the reward that single tokens have earned
+    earlier: Sequence[Message] = ()  # between the prompt and the last turn
     explored: int = 0  # first tokens that were drawn from another distribution on purpose
     masked: bool = False  # from the policy's loss
 
-    @classmethod
-    def of(cls, task: Task, group: int, prompt: tuple[int, ...], completion: Completion, response: str) -> "Episode":
-        tokens, logprobs = np.array(completion.tokens, np.int32), np.array(completion.logprobs, np.float32)
-        metrics: Metrics = {
-            "response_length": len(tokens),
-            "truncated": completion.stop_reason == "length",
-            "engine_retries": completion.retries,
-        }
-        version = completion.versions[0]
-        return cls(task, group, prompt, tokens, logprobs, version, completion.stop_reason, response, metrics)
+    @property
+    def prompt(self) -> Sequence[int]:
+        return self.turns[0].context
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.stop_reason != "stop"
 
     def rewarded(self, score: Score) -> "Episode":
         """With this added to what it has earned."""
@@ -48,53 +51,32 @@ class Episode:
         metrics = combine([self.metrics, score.metrics]) | {"reward": total.value}
         return replace(self, reward=total.value, token_rewards=total.token_rewards, metrics=metrics)
 
-    def sample(self, episode: int) -> Sample:
+    def samples(self, episode: int) -> list[Sample]:
         """The very tokens that the engine saw and sampled. Only the sampled ones are trained."""
-        untrained = len(self.prompt)
         columns = {"sampler_logprobs": self.logprobs, "token_rewards": self.token_rewards}
         columns |= {"explored": np.arange(len(self.tokens)) < self.explored} if self.explored else {}
         scalars = {"reward": self.reward, "score": self.reward, "version": self.version, "masked": self.masked}
-        return Sample(
-            tokens=np.concatenate([self.prompt, self.tokens], dtype=np.int32),
-            trained=np.arange(untrained + len(self.tokens)) >= untrained,
-            group=self.group,
-            episode=episode,
-            columns={name: np.pad(own, (untrained, 0)) for name, own in columns.items() if own is not None},
-            scalars=scalars | {name: self.metrics[name] for name in self.metrics.keys() & {"greedy_reward"}},
-        )
+        scalars |= {name: self.metrics[name] for name in self.metrics.keys() & {"greedy_reward"}}
+        sizes = [size for turn in self.turns for size in (len(turn.context), turn.length)]
+        trained = np.repeat([False, True] * len(self.turns), sizes)
+        tokens = _placed(self.tokens, trained)
+        tokens[~trained] = np.concatenate([np.asarray(turn.context, np.int32) for turn in self.turns])
+        placed = {name: _placed(own, trained) for name, own in columns.items() if own is not None}
+        starts = [sum(sizes[: 2 * index]) for index, turn in enumerate(self.turns) if turn.begins_a_sample]
+        return [
+            Sample(tokens[own], trained[own], self.group, episode, {n: c[own] for n, c in placed.items()}, scalars)
+            for own in map(slice, starts, [*starts[1:], None])
+        ]
+
+
+def _placed(values: np.ndarray, where: np.ndarray) -> np.ndarray:
+    column = np.zeros(len(where), values.dtype)
+    column[where] = values
+    return column
 
 
 Group = list[Episode]
 
 
 def batch_of(episodes: Sequence[Episode]) -> Batch:
-    return Batch.from_samples([episode.sample(index) for index, episode in enumerate(episodes)])
-
-
-@dataclass(frozen=True)
-class Player:
-    """Turns an environment's messages into tokens, and the engine's tokens into messages."""
-
-    generation: Generation
-    renderer: Renderer
-    environment: Callable[[], Environment]
-    max_seq_len: int
-
-    async def play(self, task: Task, sampling: Sampling, occasion: str, group: int, seed: int) -> Episode:
-        environment = self.environment()
-        prompt = self.renderer.prompt(await environment.reset(task), task.tools)
-        sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, self.max_seq_len - len(prompt)))
-        completion = await self.generation.generate(prompt, sampling, seed, (occasion, group))
-        episode = Episode.of(task, group, prompt, completion, self.renderer.text(completion.spoken(sampling)))
-        del completion  # a whole step's episodes may wait here, and its lists are large
-        transition = await environment.step({"role": "assistant", "content": episode.response})
-        if not transition.done:
-            raise RunError(f"{task.location}: the environment asked for a second turn, and an episode has one")
-        score = Score(float(transition.reward), prefixed("env", transition.metrics))
-        return replace(episode.rewarded(score), explored=int(bool(sampling.opening)))
-
-    def exchange(self, episode: Episode) -> Exchange:
-        return Exchange(episode.task, episode.response, episode.tokens, self._spell)
-
-    def _spell(self, token: int) -> str:
-        return self.renderer.text([token], special_tokens=True)
+    return Batch.from_samples([sample for index, episode in enumerate(episodes) for sample in episode.samples(index)])

@@ -1,25 +1,24 @@
 """Groups of episodes, sampled with the newest weights."""
 
-import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from nemo_rl.config.environment import Scope
 from nemo_rl.data.task import Task
+from nemo_rl.environments.calling import together
 from nemo_rl.environments.rewards import Rewards
 from nemo_rl.metrics import Metrics
 from nemo_rl.models.generation.interface import EngineLost, Sampling
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync import WeightSync
-from nemo_rl.rollouts.episode import Episode, Player
+from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.player import Player
 from nemo_rl.seeds import derive_seed
-
-T = TypeVar("T")
 
 
 class Begun(NamedTuple):
@@ -32,7 +31,7 @@ class Rollouts:
         self, player: Player, sync: WeightSync, seed: int, rewards: Rewards, judge: Policy | None, version: int
     ) -> None:
         """`judge` is the reward model, if the rewards have one."""
-        self.generation = player.generation
+        self.generation = player.stage.generation
         self._player = player
         self._sync = sync
         self._seed = seed
@@ -57,10 +56,10 @@ class Rollouts:
             return (await self._scored([played], "response"))[0]
 
         async def group(task: Task, index: int) -> list[Episode]:
-            return await self._scored(await _all(episode(task, index, i) for i in range(len(samplings))), "group")
+            return await self._scored(await together(episode(task, index, i) for i in range(len(samplings))), "group")
 
         async def everything() -> list[Episode]:
-            groups = await _all(group(task, index) for index, task in enumerate(tasks))
+            groups = await together(group(task, index) for index, task in enumerate(tasks))
             return await self._scored([each for own in groups for each in own], "batch")
 
         if not self.generation.awake:  # it is new, or a reward model or a save has had its devices
@@ -105,19 +104,9 @@ class Rollouts:
         """An episode as a row of the run folder."""
         return {
             "group": episode.group,
-            "prompt": self._player.renderer.text(episode.prompt, special_tokens=True),
+            "prompt": self._player.stage.renderer.text(episode.prompt, special_tokens=True),
             "response": episode.response,
             "answer": episode.task.answer,
             "reward": episode.reward,
             "stop_reason": episode.stop_reason,
-        }
-
-
-async def _all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first error cancels the rest."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+        } | ({"transcript": self._player.exchange(episode).transcript} if episode.earlier else {})

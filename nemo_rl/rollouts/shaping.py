@@ -22,16 +22,16 @@ class Shaping:
     def masked(self, group: Group) -> Group:
         is_flat = self.options.mask_equal_groups and len({episode.reward for episode in group}) == 1
         masks_cut = self.options.mask_truncated
-        return [replace(e, masked=True) if is_flat or (masks_cut and e.stop_reason == "length") else e for e in group]
+        return [replace(e, masked=True) if is_flat or (masks_cut and e.is_truncated) else e for e in group]
 
     def _shaped(self, episode: Episode) -> Episode:
         own = self.options
-        kept = float(not (own.zero_truncated and episode.stop_reason == "length"))
+        kept = float(not (own.zero_truncated and episode.is_truncated))
         low, high = -math.inf if own.min is None else own.min, math.inf if own.max is None else own.max
         plain = min(max(episode.reward * kept, low), high) * own.scale + own.shift
         metrics = {"reward": plain}
         if own.overlong_buffer:  # DAPO's soft punishment (Yu et al. 2025)
-            excess = max(0, len(episode.tokens) - (self.max_new_tokens - own.overlong_buffer))
+            excess = max(0, max(turn.length for turn in episode.turns) - (self.max_new_tokens - own.overlong_buffer))
             penalty = own.overlong_penalty * excess / own.overlong_buffer
             metrics = {"reward": plain - penalty, "length_penalty": penalty, "reward_before_penalty": plain}
         earned = None if episode.token_rewards is None else episode.token_rewards * kept * own.scale

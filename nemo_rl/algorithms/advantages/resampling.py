@@ -8,13 +8,16 @@ from nemo_rl.config.objective import ResamplingConfig
 
 
 def resampled(batch: Batch, options: ResamplingConfig, seed: int) -> Batch:
-    """As many samples, drawn with replacement by `score`, which is the reward before any KL penalty."""
+    """As many episodes, drawn with replacement by `score`, which is the reward before any KL penalty."""
     if options.method == "none":
         return batch
-    order = batch.scalars["episode"].argsort(stable=True)  # so that the draw does not depend on the batch's
-    weights = resampling_weights(batch.scalars["score"][order], options)
-    drawn = torch.multinomial(weights, len(batch), replacement=True, generator=torch.Generator().manual_seed(seed))
-    return batch.select(order[drawn.sort().values])
+    # In the order of their ids, so that the draw does not depend on the batch's.
+    episodes = sorted(batch.episodes(), key=lambda samples: int(batch.scalars["episode"][samples[0]]))
+    weights = resampling_weights(batch.scalars["score"][[samples[0] for samples in episodes]], options)
+    drawn = torch.multinomial(weights, len(episodes), replacement=True, generator=torch.Generator().manual_seed(seed))
+    chosen = [episodes[index] for index in sorted(drawn.tolist())]
+    ids = torch.tensor([number for number, samples in enumerate(chosen) for _ in samples])  # a copy is one more episode
+    return batch.select([sample for samples in chosen for sample in samples]).with_scalars(episode=ids)
 
 
 def resampling_weights(scores: Tensor, options: ResamplingConfig) -> Tensor:

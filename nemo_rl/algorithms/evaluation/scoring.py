@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from nemo_rl.algorithms.evaluation import text
 from nemo_rl.algorithms.evaluation.statistics import confidence_interval, majority_vote, pass_at
 from nemo_rl.config.evaluation import EvalConfig
 from nemo_rl.data.task import Task
 from nemo_rl.distributed.event_loop import EventLoop
+from nemo_rl.environments import text_match
 from nemo_rl.environments.interface import Score
 from nemo_rl.environments.math_reward import final_answer
 from nemo_rl.environments.reward_pool import RewardPool
@@ -55,20 +55,20 @@ class Scoring:
     def _compare(self, response: str, answer: object) -> Metrics:
         options, scores = self.options, Metrics()
         if "exact_match" in options.metrics:
-            scores["exact_match"] = float(text.matches(response, answer))
+            scores["exact_match"] = float(text_match.matches(response, answer))
         if "rouge" in options.metrics:
-            scores |= text.rouge(response, answer)
+            scores |= text_match.rouge(response, answer)
         for name, metric in options.custom_metrics.items():
             if metric.compares_text:
                 part = metric.type == "contains"
-                scores[name] = float(text.matches(response, answer, part=part, normalize=metric.normalize))
+                scores[name] = float(text_match.matches(response, answer, part=part, normalize=metric.normalize))
         return scores
 
     def _figures(self, groups: list[list[Scored]]) -> Metrics:
         options, episodes = self.options, [episode for group in groups for episode, _ in group]
         figures = combine(episode.metrics | scores for group in groups for episode, scores in group)
         if "bleu" in options.metrics:
-            figures["bleu"] = text.bleu([e.response for e in episodes], [e.task.answer for e in episodes])
+            figures["bleu"] = text_match.bleu([e.response for e in episodes], [e.task.answer for e in episodes])
         if "accuracy" not in options.metrics:
             del figures["reward"]
         elif not options.env.reward_model:  # whose scores do not say what is right

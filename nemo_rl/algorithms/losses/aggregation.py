@@ -13,11 +13,12 @@ def token_mean(batch: Batch) -> Tensor:
 
 
 def sequence_mean(batch: Batch) -> Tensor:
-    return sequence_sum(batch) / batch.spread(batch.lengths)
+    return sequence_sum(batch) / batch.spread(batch.sum_per_episode(torch.ones_like(batch["tokens"])))
 
 
 def sequence_sum(batch: Batch) -> Tensor:
-    return torch.ones(len(batch["tokens"])) / batch.lengths.count_nonzero()
+    """An episode counts once, however many samples it has."""
+    return torch.ones(len(batch["tokens"])) / len(batch.scalars["episode"][batch.lengths > 0].unique())
 
 
 def constant(batch: Batch, normalizer: float) -> Tensor:

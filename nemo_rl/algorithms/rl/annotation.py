@@ -39,4 +39,4 @@ class Annotator:
             return None
         batch = batch_of(episodes)
         ours, theirs = (model.forward(batch, "logprobs")["logprobs"] for model in (self.policy, self.teacher))
-        return batch.sum_per_sample(ours - theirs).tolist()
+        return batch.sum_per_episode(ours - theirs)[[samples[0] for samples in batch.episodes()]].tolist()

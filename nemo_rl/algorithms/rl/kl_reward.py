@@ -22,10 +22,11 @@ class KLReward:
         name, coeff, old_logprobs = self._options.estimator, self._coeff, outputs["logprobs"]
         every = outputs["kl"] if name == "full" else estimate_kl(name, old_logprobs - batch["reference_logprobs"])
         every = every.where(batch["trained"], 0)
-        sums, counts = batch.sum_per_sample(every), batch.sum_per_sample(batch["trained"].long())
+        firsts = [samples[0] for samples in batch.episodes()]
+        sums, counts = batch.sum_per_episode(every)[firsts], batch.sum_per_episode(batch["trained"].long())[firsts]
         kl = float((sums / counts)[counts > 0].mean())
         if target := self._options.target:
-            self._coeff *= 1 + min(max(kl / target - 1, -0.2), 0.2) * len(batch) / self._options.horizon
+            self._coeff *= 1 + min(max(kl / target - 1, -0.2), 0.2) * len(firsts) / self._options.horizon
         earned = batch.columns.get("token_rewards", 0) - coeff * every
         charged = batch.with_columns(old_logprobs=old_logprobs, token_rewards=earned)
         total = batch.scalars["reward"] - coeff * batch.sum_per_episode(every.double())

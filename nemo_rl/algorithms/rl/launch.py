@@ -21,7 +21,7 @@ from nemo_rl.algorithms.rl.reference import Reference
 from nemo_rl.algorithms.rl.validation import best_example
 from nemo_rl.algorithms.roles import Roles, open_roles
 from nemo_rl.algorithms.run import Run
-from nemo_rl.algorithms.sampling import open_rewards
+from nemo_rl.algorithms.sampling import open_environments, open_rewards
 from nemo_rl.algorithms.stopping import Stop
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.patience import Patience
@@ -39,8 +39,9 @@ def launch(config: RunConfig, method: Method) -> RunResult:
         Stop.listen(config.checkpoint.time_limit_minutes) as stop,
         Console(config.logger).open() as console,
         open_rewards(config) as rewards,
+        open_environments(config) as environments,
     ):
-        plan = make_plan(config, rewards, method)
+        plan = make_plan(config, rewards, environments, method)
         with Run.open(config, console, stop, plan.contents) as run:
             size = update_size(config, config.rl.samples_per_step, plan.shapes["policy"].world_size, run.resumed)
             if run.schedule(plan.order.steps_per_epoch):

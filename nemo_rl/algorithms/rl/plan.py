@@ -7,19 +7,18 @@ from nemo_rl.algorithms.preflight import ModelPlan, plan_model, plan_order, plan
 from nemo_rl.algorithms.rl.method import Method
 from nemo_rl.algorithms.sampling import SamplingPlan, plan_sampling, require_below
 from nemo_rl.config.run import RunConfig
-from nemo_rl.config.section import is_custom
 from nemo_rl.data.loading import Loader
 from nemo_rl.data.order import Order
 from nemo_rl.data.shapes import Shapes
 from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
+from nemo_rl.environments.catalog import Environments
 from nemo_rl.environments.rewards import Rewards
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.origin import identity
 from nemo_rl.rollouts.buffer import Stages
 from nemo_rl.rollouts.dynamic_sampling import DynamicSampling
 from nemo_rl.rollouts.shaping import Shaping
-from nemo_rl.user_code import UserCode
 
 _ROUND = "dynamic_sampling.prompts_per_round"
 
@@ -37,11 +36,11 @@ class Plan:
     contents: dict[str, str]  # what a checkpoint must agree with
 
 
-def make_plan(config: RunConfig, rewards: Rewards, method: Method) -> Plan:
+def make_plan(config: RunConfig, rewards: Rewards, environments: Environments, method: Method) -> Plan:
     method.try_out()
     options, model = config.rl, plan_model(config)
     shapes = place(config, plan_shape(config, model.recipe))
-    rollouts, val = plan_sampling(config, model, shapes), options.val_generation
+    rollouts, val = plan_sampling(config, model, shapes, environments), options.val_generation
     require_below(f"{config.algorithm}.val_generation.max_new_tokens", val.max_new_tokens, model.max_seq_len)
     limit = val.max_new_tokens or rollouts.sampling.max_new_tokens
     val_sampling = replace(
@@ -49,15 +48,15 @@ def make_plan(config: RunConfig, rewards: Rewards, method: Method) -> Plan:
     )
 
     rows, val_rows = Loader(config.data, config.data_seed, Shapes.task, model.template.tokenizer).load()
-    tasks = rollouts.renderer.fitting(rows.table, "data.dataset_name")
-    val_tasks = rollouts.renderer.fitting(val_rows.table, "the validation data")
+    tasks = rollouts.playable(rows.table, "data.dataset_name")
+    val_tasks = rollouts.playable(val_rows.table, "the validation data")
     val_tasks = val_tasks.select(validation_rows(config, len(val_tasks), options.num_prompts_per_step))
     stages, parts = _stages(config, rollouts.sampling, method), rewards.check(tasks, val_tasks)
     stages.choosing.check(parts)
     key = "num_prompts_per_step" if options.prompts_per_round == options.num_prompts_per_step else _ROUND
     order = plan_order(config, tasks, options.prompts_per_round, key)
     contents = {"the training data's hash": rows.fingerprint, "the reward's hash": rewards.fingerprint}
-    contents |= _contents(config, rollouts) | method.contents | model.contents(config)
+    contents |= _contents(rollouts) | method.contents | model.contents(config)
     return Plan(shapes, model, rollouts, stages, val_sampling, tasks, val_tasks, order, contents)
 
 
@@ -72,9 +71,9 @@ def _stages(config: RunConfig, sampling: Sampling, method: Method) -> Stages:
     )
 
 
-def _contents(config: RunConfig, rollouts: SamplingPlan) -> dict[str, str]:
+def _contents(rollouts: SamplingPlan) -> dict[str, str]:
     others = {name: role for name, role in rollouts.cast.items() if name in ("critic", "teacher")}
     contents = {f"the initial {name}": identity(role.spec.recipe.name) for name, role in others.items()}
-    if is_custom(name := config.rl.env.name):
-        contents["the environment's hash"] = UserCode.read(name, f"{config.algorithm}.env.name").fingerprint
+    if fingerprint := rollouts.environments.fingerprint:
+        contents["the environment's hash"] = fingerprint
     return contents

@@ -16,7 +16,7 @@ def describe_samples(episodes: Sequence[Episode], step: int, has_a_reward: bool)
     metrics = combine(episode.metrics for episode in episodes) | {
         "response_length_min": min(lengths),
         "response_length_max": max(lengths),
-        "tokens": sum(lengths) + sum(len(episode.prompt) for episode in episodes),
+        "tokens": sum(lengths) + sum(len(turn.context) for episode in episodes for turn in episode.turns),
         "trained_tokens": sum(len(episode.tokens) for episode in episodes if not episode.masked),
         # A sampled token's surprise is an unbiased estimate, and costs no pass over the vocabulary.
         "entropy": -sum(float(episode.logprobs.sum()) for episode in episodes) / sum(lengths),
@@ -40,7 +40,8 @@ def _spread_of_rewards(episodes: Sequence[Episode]) -> Metrics:
 
 def rollout_rows(rollouts: Rollouts, episodes: Sequence[Episode], batch: Batch, step: int) -> Iterator[dict[str, Any]]:
     """A response's advantage is that of its first token."""
-    for episode, advantages in zip(episodes, batch.trained_only().split("advantages"), strict=True):
+    advantages = batch.trained_only().split("advantages")
+    for episode, samples in zip(episodes, batch.episodes(), strict=True):
         parts = {key: value for key, value in episode.metrics.items() if key.startswith("reward/")}
-        own = {"advantage": float(advantages[0]), "staleness": step - 1 - episode.version}
+        own = {"advantage": float(advantages[samples[0]][0]), "staleness": step - 1 - episode.version}
         yield rollouts.record(episode) | own | parts | ({"masked": True} if episode.masked else {})

@@ -57,6 +57,12 @@ class Body(BaseModel):
     def limit(self) -> int | None:
         return self.max_tokens
 
+    def differences(self, run: Sampling) -> list[str]:
+        """The fields that ask for other tokens than the run would sample."""
+        own = {"top_k": run.top_k, "min_tokens": run.min_new_tokens, "seed": None}
+        usual = {name: getattr(run, name) for name in sorted(_SHARED)} | own
+        return [name for name, value in usual.items() if getattr(self, name) not in (None, value)]
+
     def sampling(self, run: Sampling, room: int, vocabulary: int) -> Sampling:
         """What is not given is as in training. `room` is the tokens that the context has left."""
         if max(self.limit or 1, self.min_tokens or 0) > room:
@@ -80,6 +86,9 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: Literal[0] = 0
     response_format: dict[Literal["type"], Literal["text"]] = {}
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: Literal[True] = True
 
     @property
     def limit(self) -> int | None:

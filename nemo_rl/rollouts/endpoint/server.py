@@ -4,7 +4,7 @@ import hmac
 import json
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -14,13 +14,16 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nemo_rl.config.endpoint import EndpointConfig, is_loopback
-from nemo_rl.errors import UserError
+from nemo_rl.distributed.event_loop import EventLoop
+from nemo_rl.errors import RunError, UserError
 from nemo_rl.rollouts.endpoint.bodies import ChatBody, TextBody
 from nemo_rl.rollouts.endpoint.service import Service, as_chunks
 
 MAX_BODY_BYTES = 4 << 20
 MAX_OPEN_REQUESTS = 1024
 ALIAS = "policy"  # a name for the model that is the same in every run
+
+Doorman = Callable[[str, str], Service | None]  # from a request's key and host to who serves it
 
 
 def listen(options: EndpointConfig) -> socket.socket:
@@ -39,27 +42,37 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
+def doorman(service: Service, api_key: str | None) -> Doorman:
+    def admit(key: str, host: str) -> Service | None:
+        if not (api_key or is_loopback(host)):  # a web page can point a name of its own at this machine
+            raise web.HTTPForbidden(text="without an API key, the endpoint answers only to a loopback address")
+        return service if not api_key or hmac.compare_digest(key.encode(errors="replace"), api_key.encode()) else None
+
+    return admit
+
+
 @contextmanager
-def serving(listener: socket.socket, service: Service, api_key: str | None) -> Iterator[None]:
+def serving(
+    listener: socket.socket, loop: EventLoop, admit: Doorman, max_open: int | None = MAX_OPEN_REQUESTS
+) -> Iterator[None]:
     async def start() -> web.AppRunner:
-        app = _Server(service, api_key).app
+        app = _Server(admit, max_open).app
         # A client that leaves cancels its samples, and one that is still waiting does not hold up the run's end.
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
-        await web.SockSite(runner, listener).start()
+        await web.SockSite(runner, listener, backlog=4096).start()
         return runner
 
-    runner = service.generation.loop.run(start())
+    runner = loop.run(start())
     try:
         yield
     finally:
-        service.generation.loop.run(runner.cleanup())
+        loop.run(runner.cleanup())
 
 
 class _Server:
-    def __init__(self, service: Service, api_key: str | None) -> None:
-        self._service, self._api_key = service, api_key
-        self._names = [service.model_name, ALIAS]
+    def __init__(self, admit: Doorman, max_open: int | None) -> None:
+        self._admit, self._max_open = admit, max_open
         self._started = int(time.time())
         self._open = 0
         self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
@@ -69,14 +82,8 @@ class _Server:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._api_key:
-            given = request.headers.get("Authorization", "").encode(errors="replace")
-            if not hmac.compare_digest(given, f"Bearer {self._api_key}".encode()):
-                return _refusal(401, "the API key is missing or wrong")
-        elif not is_loopback(_name_of(request.host)):  # a web page can point a name of its own at this machine
-            return _refusal(403, "without an API key, the endpoint answers only to a loopback address")
-        if self._open >= MAX_OPEN_REQUESTS:
-            return _refusal(429, f"{MAX_OPEN_REQUESTS} requests are open already")
+        if self._max_open and self._open >= self._max_open:
+            return _refusal(429, f"{self._max_open} requests are open already")
         self._open += 1
         try:
             return await handler(request)
@@ -88,22 +95,30 @@ class _Server:
             return _refusal(400, "; ".join(map(_explain, error.errors(include_input=False)[:5])))
         except UserError as error:
             return _refusal(400, str(error))
-        except ExceptionGroup:  # of the samples; an engine's own message is for the run's log
+        except RunError:  # an engine's own message is for the run's log
             return _refusal(503, "the engine failed, or new weights kept interrupting a response with a penalty")
         finally:
             self._open -= 1
 
+    def _service(self, request: web.Request) -> Service:
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        if not (service := self._admit(key * (scheme == "Bearer"), _name_of(request.host))):
+            raise web.HTTPUnauthorized(text="the API key is missing or wrong")
+        return service
+
     async def _models(self, request: web.Request) -> web.Response:
         about = {"object": "model", "created": self._started, "owned_by": "nemo_rl"}
-        return web.json_response({"object": "list", "data": [{"id": name} | about for name in self._names]})
+        names = [self._service(request).model_name, ALIAS]
+        return web.json_response({"object": "list", "data": [{"id": name} | about for name in names]})
 
     async def _complete(self, kind: type[ChatBody | TextBody], request: web.Request) -> web.Response:
+        service = self._service(request)
         if request.content_type != "application/json":  # a web page can post any other type without asking
             return _refusal(415, "the Content-Type must be application/json")
         body = kind.model_validate_json(await request.read())
-        if body.model not in self._names:
-            return _refusal(404, f"model: this endpoint serves {' or '.join(self._names)}")
-        reply = await self._service.reply(body)
+        if body.model not in (service.model_name, ALIAS):
+            return _refusal(404, f"model: this endpoint serves {service.model_name} or {ALIAS}")
+        reply = await service.reply(body)
         if not body.stream:
             return web.json_response(reply)
         events = [*map(json.dumps, as_chunks(reply, body)), "[DONE]"]

@@ -131,11 +131,16 @@ def _group(rows: list[Json]) -> Json:
     def number(value: float | None) -> float | None:
         return float(f"{value:.5g}") if value is not None and math.isfinite(value) else None
 
+    def played(row: Json) -> str | None:
+        return text(
+            "\n\n".join(f"[{m['role']}] {m['content']}" for m in row.get("transcript", ())) or row.get("response")
+        )
+
     return {
         "prompt": text(rows[0].get("prompt")),
         "answer": text(rows[0].get("answer")),
         "responses": [
-            [text(row.get("response")), number(row.get("reward")), number(row.get("advantage")), row.get("stop_reason")]
+            [played(row), number(row.get("reward")), number(row.get("advantage")), row.get("stop_reason")]
             for row in rows
         ],
     }

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from nemo_rl.distributed.slot import Slot
 from nemo_rl.config.generation import HOTTEST_OF_VLLM
+from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.interface import EngineSpec, Progress, Request
 from nemo_rl.models.generation.vllm import settings

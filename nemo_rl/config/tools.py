@@ -1,0 +1,49 @@
+"""A YAML file of tools."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from nemo_rl.config.section import Section
+from nemo_rl.config.services import Url
+
+
+class ParameterConfig(Section):
+    name: str
+    type: Literal["string", "number", "integer", "boolean", "array", "object"] = "string"
+    description: str | None = None
+    required: bool = True
+
+
+class FunctionToolConfig(Section):
+    function: str
+    name: str | None = None
+    description: str | None = None
+    parameters: list[ParameterConfig] | dict[str, Any] | None = None
+
+    @property
+    def json_schema(self) -> dict[str, Any] | None:
+        if not isinstance(self.parameters, list):
+            return self.parameters
+        each = {p.name: p.model_dump(include={"type", "description"}, exclude_none=True) for p in self.parameters}
+        return {"type": "object", "properties": each, "required": [p.name for p in self.parameters if p.required]}
+
+
+class McpServerConfig(Section):
+    url: Url | None = None
+    headers: dict[str, str] = Field(default_factory=dict, repr=False)
+    command: str | None = None
+    args: list[str] = Field(default_factory=list)
+    env: dict[str, str] = Field(default_factory=dict, repr=False)
+    type: Literal["stdio", "http", "streamable-http"] | None = None  # other clients' files have it
+
+    @model_validator(mode="after")
+    def _is_reached_one_way(self) -> Self:
+        if bool(self.url) == bool(self.command) or (self.args or self.env if self.url else self.headers):
+            raise ValueError("set url, with any headers, or command, with any args and env")
+        return self
+
+
+class ToolFileConfig(Section):
+    tools: list[FunctionToolConfig] = Field(default_factory=list)
+    mcp_servers: dict[str, McpServerConfig] = Field(default_factory=dict, alias="mcpServers")

@@ -1,0 +1,120 @@
+"""Calls to servers: each with a time limit, a cap on those that are open, and bounded retries."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from functools import partial
+from typing import Any, TypeVar
+
+import aiohttp
+
+from nemo_rl.config.services import ChatServerConfig, RemoteConfig
+from nemo_rl.data.task import Message
+from nemo_rl.environments.calling import Background
+from nemo_rl.errors import ServiceError
+
+T = TypeVar("T")
+
+_FIRST_PAUSE = 0.5  # seconds, doubled each time
+_MAX_REPLY_BYTES = 64 << 20
+
+
+class Transient(Exception):
+    """Another attempt may succeed."""
+
+
+class Server:
+    """What all calls to one server share. Errors name its key, since a URL can hold a secret."""
+
+    def __init__(self, key: str, options: RemoteConfig) -> None:
+        self.key, self._options = key, options
+        self._seats, self._not_before = asyncio.Semaphore(options.max_concurrent), 0.0
+
+    def hold_off(self, retry_after: str | None) -> None:
+        """Every call waits, not only the one that was told to."""
+        with suppress(TypeError, ValueError):
+            text = str(retry_after).strip()
+            until = time.time() + float(text) if text[:1].isdigit() else parsedate_to_datetime(text).timestamp()
+            self._not_before = max(self._not_before, until)
+
+    async def call(self, attempt: Callable[[], Awaitable[T]], more_seconds: float = 0) -> T:
+        options = self._options
+        for retries in range(options.max_retries + 1):
+            if retries:
+                await asyncio.sleep(min(options.max_wait, _FIRST_PAUSE * 2 ** (retries - 1) * random.uniform(0.5, 1)))
+            async with self._seats:
+                await self._wait_as_asked()
+                try:
+                    return await asyncio.wait_for(attempt(), options.timeout + more_seconds)
+                except TimeoutError:
+                    problem = f"no reply within {options.timeout + more_seconds:g} seconds (remote.timeout)"
+                except Transient as error:
+                    problem = str(error)
+        raise ServiceError(f"{self.key}: {problem}, in the last of {retries + 1} attempts")
+
+    async def _wait_as_asked(self) -> None:
+        while (wait := self._not_before - time.time()) > 0:
+            if wait > self._options.max_wait:
+                raise ServiceError(f"{self.key}: the server asks for a pause of {wait:.0f} seconds (remote.max_wait)")
+            await asyncio.sleep(wait)
+
+
+class Remote:
+    def __init__(self, options: RemoteConfig, background: Background) -> None:
+        self._options, self._background = options, background
+        self._servers: dict[str, Server] = {}
+        self._session = background.loop.run(_open_session())
+        background.at_the_end(self._session.close)
+
+    async def post(
+        self, key: str, url: str, body: Any, read: Callable[[Any], T], token: str | None = None, more_seconds: float = 0
+    ) -> T:
+        """JSON both ways. A reply that `read` cannot make sense of counts as a failed attempt."""
+        server = self._servers.setdefault(key, Server(key, self._options))
+        attempt = partial(self._attempt, server, url, body, read, token)
+        return await self._background.wait_for(server.call(attempt, more_seconds))
+
+    async def chat(self, key: str, options: ChatServerConfig, messages: list[Message], read: Callable[[str], T]) -> T:
+        """Ask a model through OpenAI's API."""
+        url = f"{str(options.url).rstrip('/')}/chat/completions"
+        body = options.request | {"model": options.model, "messages": messages}
+        return await self.post(
+            f"{key}.url", url, body, lambda reply: read(reply["choices"][0]["message"]["content"]), options.api_key
+        )
+
+    async def _attempt(self, server: Server, url: str, body: Any, read: Callable[[Any], T], token: str | None) -> T:
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        try:
+            async with self._session.post(url, json=body, headers=headers, allow_redirects=False) as response:
+                status, content = response.status, await _content(response)
+        except aiohttp.ClientError as error:
+            raise Transient(f"the connection failed ({type(error).__name__})") from None
+        if status == 200:
+            try:
+                return read(json.loads(content))
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                raise Transient(f"the reply cannot be read ({type(error).__name__}: {error!s:.200})") from None
+        text = content.decode(errors="replace")
+        problem = f"the server answered {status}: {text.replace(token, '***') if token else text!r:.200}"
+        if status in (408, 429) or status >= 500:
+            server.hold_off(response.headers.get("Retry-After"))
+            raise Transient(problem)
+        raise ServiceError(f"{server.key}: {problem}")
+
+
+async def _open_session() -> aiohttp.ClientSession:
+    """Without limits of its own, whose queue would eat into an attempt's time."""
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
+
+
+async def _content(response: aiohttp.ClientResponse) -> bytearray:
+    content = bytearray()
+    async for piece in response.content.iter_any():
+        content += piece
+        if len(content) > _MAX_REPLY_BYTES:
+            raise Transient(f"the reply is larger than {_MAX_REPLY_BYTES >> 20} MiB")
+    return content

@@ -1,0 +1,1 @@
+"""Running the code that a model has written."""

@@ -1,0 +1,93 @@
+"""Programs, against unit tests. Expected outputs never enter the sandbox."""
+
+import json
+import math
+import secrets
+from typing import Any
+
+from nemo_rl.data.task import Message, Task
+from nemo_rl.environments.interface import Environment, Transition
+from nemo_rl.environments.services import Services
+from nemo_rl.environments.standard.code_tests import Asserted, Piped, Test, tests_of
+from nemo_rl.environments.standard.reading import column, instructed, last_block
+
+# LiveCodeBench's starter code takes these for granted.
+_PRELUDE = "from typing import *; from collections import *; import bisect, collections, functools, heapq, math, sys"
+_TOLERANCE = 1e-6  # of a number with a fraction
+
+
+class Code(Environment):
+    def __init__(self, services: Services) -> None:
+        self._sandbox, self._options = services.sandbox, services.options.code
+
+    def prepare(self, task: Task) -> Task:
+        first, starter = tests_of(task)[0], column(task, "starter_code")
+        wish = "Answer with Python code in a ```python block."
+        if starter and starter not in task.messages[-1]["content"]:
+            wish += f" Begin it with:\n```python\n{starter}\n```"
+        elif isinstance(first, Piped):
+            wish += " It reads standard input and writes to standard output."
+        return instructed(task, wish)
+
+    async def step(self, message: Message) -> Transition:
+        code, tests = last_block(message["content"], "python", "python3", "py"), tests_of(self.task)
+        passed, statuses = 0, set()
+        for test in tests if code else ():
+            status = await self._run(str(code), test)
+            passed += status == "passed"
+            statuses.add(status)
+            if status != "passed" and not self._options.partial_credit:
+                break
+        reward = passed / len(tests) if self._options.partial_credit else float(passed == len(tests))
+        limited = bool(statuses - {"passed", "wrong", "error"})
+        metrics = {"no_code": not code, "code_errors": "error" in statuses, "code_limits": limited}
+        return Transition(reward, done=True, metrics={name: float(value) for name, value in metrics.items()})
+
+    async def _run(self, code: str, test: Test) -> str:
+        if isinstance(test, Piped):
+            status, stdout, _ = await self._sandbox.run(code, test.stdin)
+            is_right = _same_output(stdout, test.stdout)
+        else:
+            mark = secrets.token_hex(16)  # so that a program which only exits early passes nothing
+            status, stdout, _ = await self._sandbox.run(_harness(code, test, mark))
+            _, found, result = stdout.rpartition(mark)
+            is_right = bool(found) and (isinstance(test, Asserted) or _is_among(result, test.results))
+        return status if status != "ok" else "passed" if is_right else "wrong"
+
+
+def _harness(code: str, test: Any, mark: str) -> str:
+    lines = ["import json", "own = {'__name__': 'solution'}", f"exec({_PRELUDE!r}, own)", f"exec({code!r}, own)"]
+    if isinstance(test, Asserted):
+        return "\n".join([*lines, f"exec({test.code!r}, own)", f"print({mark!r})"])
+    name, arguments = test.function, json.dumps(test.arguments)
+    lines += [f"call = getattr(own['Solution'](), {name!r}) if 'Solution' in own else own[{name!r}]"]
+    return "\n".join([*lines, f"print({mark!r} + json.dumps(call(*json.loads({arguments!r}))))"])
+
+
+def _same_output(ours: str, theirs: str) -> bool:
+    return _same(*([list(map(_word, line.split())) for line in text.strip().splitlines()] for text in (ours, theirs)))
+
+
+def _word(text: str) -> Any:
+    try:
+        return float(text) if "." in text else text
+    except ValueError:
+        return text
+
+
+def _is_among(result: str, expected: list[Any]) -> bool:
+    try:
+        return any(_same(json.loads(result), each) for each in expected)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, list) and isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
+    if isinstance(theirs, float):
+        try:
+            return math.isclose(float(ours), theirs, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+        except (OverflowError, TypeError, ValueError):
+            return False
+    return bool(ours == theirs)

@@ -1,0 +1,82 @@
+"""skyrl-gym's environments, unchanged. Their methods block, so each call gets a thread."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from numbers import Real
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from nemo_rl.data.task import Message, Task
+from nemo_rl.environments.interface import Environment, Transition
+from nemo_rl.environments.services import Services
+from nemo_rl.errors import ServiceError, UserError
+
+_RUN_THE_MODELS_CODE = tuple(f"skyrl_gym.envs.{name}." for name in ("lcb", "searchcode", "rlm"))
+
+
+class SkyRLGym(Environment):
+    def __init__(self, services: Services) -> None:
+        self._services, self._key = services, f"{services.key}.skyrl_gym"
+        self._tried: set[str] = set()
+        self._own: Any = None
+        try:
+            import skyrl_gym
+        except ImportError:
+            raise UserError(f"{self._key}: skyrl-gym is not installed: uv sync --inexact --extra skyrl-gym") from None
+        self._gym = skyrl_gym
+
+    def prepare(self, task: Task) -> Task:
+        if (name := self._name(task)) not in self._tried:
+            self._tried.add(name)
+            try:
+                self._refuse_if_unsafe(name)
+                self._make(task).close()
+            except UserError:
+                raise
+            except Exception as error:
+                raise UserError(
+                    f"{self._key}: `{name}` fails on {task.location}, with the options in {self._key}.configs.{name}: "
+                    f"{type(error).__name__}: {error}"
+                ) from error
+        return task
+
+    async def reset(self, task: Task) -> list[Message]:
+        self._own = await self._call(self._make, task)
+        return (await self._call(self._own.init, deepcopy(task.messages)))[0]
+
+    async def step(self, message: Message) -> Transition:
+        result = await self._call(self._own.step, message["content"])
+        metrics = await self._call(self._own.get_metrics) if result["done"] else {}
+        numbers = {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
+        return Transition(float(result["reward"]), result["done"], list(result["observations"] or ()), numbers)
+
+    async def close(self) -> None:
+        if self._own:
+            await self._call(self._own.close)
+
+    def _name(self, task: Task) -> str:
+        if not (name := task.row.get("env_class") or self._services.options.skyrl_gym.id):
+            raise UserError(f"{self._key}.id: this key is required, as {task.location} has no `env_class`")
+        return str(name)
+
+    def _refuse_if_unsafe(self, name: str) -> None:
+        entry = self._gym.spec(name).entry_point
+        home = entry if isinstance(entry, str) else entry.__module__
+        if home.startswith(_RUN_THE_MODELS_CODE) and self._services.options.sandbox.backend != "unprotected":
+            raise UserError(
+                f"{self._key}: `{name}` runs the model's code itself, outside any sandbox. Our code and search_code "
+                f"use one. To run it all the same, set {self._services.key}.sandbox.backend=unprotected."
+            )
+
+    def _make(self, task: Task) -> Any:
+        options, name = self._services.options, self._name(task)
+        extras = {key: value for key, value in deepcopy(task.row).items() if key not in ("prompt", "env_class")}
+        config = OmegaConf.create(options.skyrl_gym.configs.get(name, {}))
+        return self._gym.make(name, env_config=config, extras=extras | {"max_turns": options.max_turns})
+
+    async def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return await self._services.caller.call(function, *args)
+        except Exception as error:
+            raise ServiceError(f"{self._key}: {type(error).__name__}: {error}") from error

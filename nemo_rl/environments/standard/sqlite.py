@@ -1,0 +1,51 @@
+"""Queries that can only read, within limits of time and size."""
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.environments.tools.tool import ToolError
+from nemo_rl.errors import ServiceError
+
+_READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
+_OF_THE_MACHINE = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR}
+_MAX_VALUE_BYTES, _MAX_COLUMNS, _MAX_RESULT_BYTES = 1 << 20, 500, 256 << 20
+
+Rows = list[tuple[Any, ...]]
+
+
+def select(file: Path, query: str, seconds: float, most: int | None = None) -> tuple[list[str], Rows]:
+    """The columns' names and the first rows. Raise ToolError for a fault of the query."""
+    try:
+        with _open(file, seconds) as connection:
+            cursor, rows, size = connection.execute(query), [], 0
+            for row in islice(cursor, most):
+                rows.append(row)
+                size += sum(32 + len(value) if isinstance(value, str | bytes) else 32 for value in row)
+                if size > _MAX_RESULT_BYTES:
+                    raise ToolError("the result is too large")
+            if cursor.description is None:
+                raise ToolError("this is no query")
+            return [column[0] for column in cursor.description], rows
+    except (sqlite3.Error, ValueError, MemoryError) as error:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in _OF_THE_MACHINE:
+            raise ServiceError(f"{file}: {error}") from error
+        ours = {sqlite3.SQLITE_INTERRUPT: f"the query took more than {seconds:g} seconds"}
+        raise ToolError((ours | {sqlite3.SQLITE_AUTH: "only SELECT is allowed"}).get(code, str(error))) from None
+
+
+@contextmanager
+def _open(file: Path, seconds: float) -> Iterator[sqlite3.Connection]:
+    with closing(sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)) as connection:
+        end = time.thread_time() + seconds  # a busy machine must not fail a right query
+        connection.set_progress_handler(lambda: time.thread_time() > end, 1000)
+        connection.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in _READING else sqlite3.SQLITE_DENY)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_COLUMN, _MAX_COLUMNS)
+        connection.text_factory = lambda raw: raw.decode(errors="replace")
+        yield connection

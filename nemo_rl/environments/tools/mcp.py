@@ -1,0 +1,118 @@
+"""The tools of an MCP server, over one connection that all episodes share and that is made anew when it is lost."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Generator
+from functools import partial
+from typing import Any, TypeVar
+
+from nemo_rl.config.tools import McpServerConfig
+from nemo_rl.data.task import Task
+from nemo_rl.environments.remote import Server, Transient
+from nemo_rl.environments.services import Services
+from nemo_rl.environments.tools.tool import Json, Tool, ToolError
+from nemo_rl.errors import UserError
+
+T = TypeVar("T")
+
+_INVALID_PARAMS = -32602  # of JSON-RPC
+_MAX_PAGES = 100
+
+
+def from_mcp(options: McpServerConfig, services: Services, key: str) -> list[Tool]:
+    try:
+        import mcp
+    except ImportError:
+        raise UserError(f"{key}: an MCP server needs its client: uv sync --inexact --extra mcp") from None
+    connection = _Connection(mcp, options, Server(key, services.options.remote))
+
+    async def run(name: str, arguments: Json, task: Task) -> str:
+        result = await services.background.wait_for(connection.ask(lambda client: client.call_tool(name, arguments)))
+        text = "\n".join(part.text if part.type == "text" else f"[{part.type}]" for part in result.content)
+        if result.is_error:
+            raise ToolError(text)
+        return text or json.dumps(result.structured_content, ensure_ascii=False)
+
+    try:
+        listed = services.background.try_out(connection.ask(_listed))
+    except ToolError as error:
+        raise UserError(f"{key}: the server does not list its tools: {error}") from None
+    if not listed:
+        raise UserError(f"{key}: the server has no tools")
+    return [Tool(each.name, each.description or "", each.input_schema, partial(run, each.name)) for each in listed]
+
+
+async def _listed(client: Any) -> list[Any]:
+    tools, cursor = [], None
+    for _ in range(_MAX_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        tools += page.tools
+        if not (cursor := page.next_cursor):
+            return tools
+    raise ToolError(f"it has more than {_MAX_PAGES} pages of them")
+
+
+class _Connection:
+    def __init__(self, mcp: Any, options: McpServerConfig, server: Server) -> None:
+        self._mcp, self._options, self._server = mcp, options, server
+        self._client: asyncio.Future[Any] | None = None
+        self._holder: asyncio.Task[None]
+
+    async def ask(self, request: Callable[[Any], Awaitable[T]]) -> T:
+        return await self._server.call(partial(self._attempt, request))
+
+    async def _attempt(self, request: Callable[[Any], Awaitable[T]]) -> T:
+        from mcp.shared import exceptions
+
+        if self._client is None or self._holder.done():
+            self._client = asyncio.Future()
+            self._holder = asyncio.create_task(self._hold(self._client))
+        holder, client = self._holder, await asyncio.shield(self._client)
+        if isinstance(client, BaseException):
+            raise Transient(f"the connection failed ({self._cause(client)})")
+        try:
+            return await request(client)
+        except exceptions.MCPError as error:
+            if error.code == _INVALID_PARAMS:
+                raise ToolError(error.message) from None
+            is_lost = isinstance(error, exceptions.ConnectionClosedError | exceptions.SessionNotFoundError)
+            if is_lost and holder is self._holder and not holder.cancelling():
+                holder.cancel()
+                self._client = None
+            raise Transient(f"the server answered {error.message!r:.200}") from None
+        except RuntimeError as error:  # such as a result that breaks the tool's own schema
+            raise Transient(repr(error)[:200]) from None
+
+    async def _hold(self, ready: asyncio.Future[Any]) -> None:
+        """The client must be left by the task that entered it."""
+        try:
+            async with self._open() as client:
+                ready.set_result(client)
+                await asyncio.Future()
+        except Exception as error:
+            if not ready.done():
+                ready.set_result(error)
+
+    def _open(self) -> Any:
+        own = self._options
+        if own.command:
+            return self._mcp.Client(self._mcp.StdioServerParameters(command=own.command, args=own.args, env=own.env))
+        import httpx2
+
+        server = self._server
+
+        class Headers(httpx2.Auth):
+            """The client's one view of requests and replies."""
+
+            def auth_flow(self, request: Any) -> Generator[Any, Any, None]:
+                request.headers.update(own.headers)
+                response = yield request
+                if response.status_code >= 400:
+                    server.hold_off(response.headers.get("Retry-After"))
+
+        return self._mcp.Client(own.url, auth=Headers())
+
+    def _cause(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        return f"{type(error).__name__}: {error}".replace(str(self._options.url), "the URL")[:200]

@@ -1,0 +1,70 @@
+"""From an entry of `tools` to the tools that it names."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from nemo_rl.config.tools import FunctionToolConfig, McpServerConfig, ToolFileConfig
+from nemo_rl.environments.services import Services
+from nemo_rl.environments.tools.mcp import from_mcp
+from nemo_rl.environments.tools.standard import Interpreter, calculator
+from nemo_rl.environments.tools.tool import Tool, from_function
+from nemo_rl.errors import UserError
+from nemo_rl.user_code import UserCode
+from nemo_rl.user_options import parameters
+
+
+def open_tools(name: str, services: Services, key: str) -> list[Tool]:
+    if name == "calculator":
+        return [from_function(calculator, services, key)]
+    if name == "python":
+        return [from_function(Interpreter(services.sandbox).python, services, key)]
+    if name.startswith(("http://", "https://")):
+        return from_mcp(McpServerConfig(url=name), services, key)
+    if name.lower().endswith((".yaml", ".yml", ".json")):
+        return list(_from_file(Path(name).expanduser(), services, key))
+    if ".py:" in name:
+        return [_from_entry(FunctionToolConfig(function=name), services, key)]
+    raise UserError(f"{key}: `{name}` is not calculator, python, PATH.py:NAME, a YAML file or an MCP server's URL")
+
+
+def _from_file(path: Path, services: Services, key: str) -> Iterator[Tool]:
+    try:
+        content = path.read_bytes()
+        file = ToolFileConfig.model_validate(OmegaConf.to_object(OmegaConf.create(yaml.safe_load(content) or {})))
+    except OSError as error:
+        raise UserError(f"{key}: cannot read {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:  # without the line's text, which may hold a secret
+        mark = getattr(error, "problem_mark", None)
+        raise UserError(f"{key}: {path}{f', line {mark.line + 1}' if mark else ''} is not valid YAML") from None
+    except OmegaConfBaseException as error:
+        raise UserError(f"{key}: {path}: {str(error).splitlines()[0]}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"{key}: {path}: {'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}") from None
+    if not (file.tools or file.mcp_servers):
+        raise UserError(f"{key}: {path} has no `tools` and no `mcpServers`")
+    for index, entry in enumerate(file.tools):
+        function = entry.function if ":" in entry.function else f"{path.stem}.py:{entry.function}"
+        entry = entry.model_copy(update={"function": str(path.parent / Path(function).expanduser())})
+        yield _from_entry(entry, services, f"{path}: tools.{index}")
+    for name, server in file.mcp_servers.items():
+        yield from from_mcp(server, services, f"{path}: mcpServers.{name}")
+
+
+def _from_entry(entry: FunctionToolConfig, services: Services, key: str) -> Tool:
+    services.code.append(code := UserCode.read(entry.function, key))
+    with code.blamed(key):
+        function = code.load(afresh=False)
+    tool = from_function(function, services, key)
+    if schema := entry.json_schema:
+        declared, own = schema.get("properties", {}), tool.parameters
+        if odd := [*(declared.keys() - own["properties"].keys()), *(set(own.get("required", ())) - declared.keys())]:
+            raise UserError(f"{key}.parameters: `{odd[0]}` is in only one of this and `{code.name}` in {code.path}")
+    elif untyped := [n for n, each in parameters(function).items() if each.annotation is each.empty and n != "task"]:
+        raise UserError(f"{key}: the parameter `{untyped[0]}` of `{code.name}` in {code.path} needs a type")
+    return Tool(entry.name or tool.name, entry.description or tool.description, schema or tool.parameters, tool.run)

@@ -1,0 +1,106 @@
+"""Episodes that the user's agent conducts, through an endpoint that knows each of them by its key."""
+
+import asyncio
+import resource
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nemo_rl.config.endpoint import EndpointConfig
+from nemo_rl.data.task import Task
+from nemo_rl.environments.clock import Clock
+from nemo_rl.environments.reward_function import read_result
+from nemo_rl.errors import ServiceError, UserError
+from nemo_rl.metrics import prefixed
+from nemo_rl.models.generation.interface import Completion
+from nemo_rl.rollouts.attempt import Attempt, LimitReached
+from nemo_rl.rollouts.dialogue import Prompt
+from nemo_rl.rollouts.endpoint.bodies import Body
+from nemo_rl.rollouts.endpoint.server import ALIAS, listen, serving, url_of
+from nemo_rl.rollouts.endpoint.service import Service
+from nemo_rl.rollouts.player import Player
+
+
+@contextmanager
+def hosting_agents(player: Player, model_name: str) -> Iterator[Player]:
+    with suppress(ValueError):  # each agent has both ends of a connection open, and the usual limit is 1,024 files
+        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    services: dict[str, Service] = {}
+    with (
+        listen(EndpointConfig(port=0)) as listener,
+        serving(listener, player.stage.generation.loop, lambda key, host: services.get(key), max_open=None),
+    ):
+        yield _AgentPlayer(player.stage, player.environments, url_of(listener), model_name, services)
+
+
+@dataclass(frozen=True)
+class _AgentPlayer(Player):
+    url: str
+    model_name: str
+    services: dict[str, Service]  # of the episodes that are open, by key
+
+    async def _conduct(self, attempt: Attempt, task: Task, clock: Clock) -> None:
+        agent, key, session = self.environments.agent, secrets.token_hex(16), _Session(attempt, clock)
+        assert agent
+        self.services[key] = Service(self.stage, self.model_name, lambda: session)
+        inputs: dict[str, Any] = {"task": task, "base_url": self.url, "api_key": key, "model": ALIAS}
+        try:
+            async with clock.running():
+                result = await self.environments.services.caller.call_custom(agent, task.location, apart=True, **inputs)
+        except UserError as error:
+            raise session.fault or ServiceError(str(error)) from error
+        finally:
+            del self.services[key]
+        if session.fault and not isinstance(session.fault, LimitReached):
+            raise session.fault  # the agent has carried on without a reply that it was owed
+        if not len(attempt):
+            raise UserError(f"{agent.key}: on {task.location}, the agent had no reply from the base_url it was given")
+        attempt.ending = session.fault.ending if session.fault else attempt.ending
+        _reward(attempt, result, f"{agent.key}, on {task.location}")
+
+
+def _reward(attempt: Attempt, result: Any, where: str) -> None:
+    try:
+        numbers, per_turn = read_result(result)
+    except UserError as error:
+        raise UserError(f"{where}: the agent {error}") from None
+    if per_turn is not None and len(per_turn) != len(attempt):
+        raise UserError(f"{where}: the agent returned {len(per_turn)} rewards for its {len(attempt)} replies")
+    attempt.turn_rewards = per_turn or [0.0] * len(attempt)
+    attempt.turn_rewards[-1] += numbers.pop("score")
+    attempt.metrics |= prefixed("env", numbers)
+
+
+class _Session:
+    """An agent's requests, each of which is a turn of its episode."""
+
+    def __init__(self, attempt: Attempt, clock: Clock) -> None:
+        self._attempt, self._clock = attempt, clock
+        self.dialogue, self.sampling = attempt.dialogue, attempt.sampling
+        self.fault: Exception | None = None
+        self._start: int | None = None  # the length of the first request's chat
+
+    async def sample(self, prompt: Prompt, body: Body, index: int, group: int) -> Completion:
+        attempt, limit = self._attempt, min(self.sampling.max_new_tokens, body.limit or self.sampling.max_new_tokens)
+        if ignored := ", ".join(body.differences(self.sampling)):
+            why = "what is trained on must be sampled as the run's generation options say"
+            attempt.stage.warn_once("agent", f"The agent's {ignored} has no effect: {why}.")
+        sampling = replace(self.sampling, max_new_tokens=limit, stop_strings=self.sampling.stop_strings + body.stops)
+        attempt.check(prompt)
+        try:
+            with self._clock.paused():
+                completion = await attempt.sample(prompt.context.tokens, sampling)
+        except LimitReached as limit_reached:
+            self.fault = self.fault or limit_reached
+            raise UserError(str(limit_reached)) from None
+        except asyncio.CancelledError:
+            self.fault = ServiceError("the agent's client gave up waiting for the policy; raise its timeout")
+            raise
+        except Exception as error:
+            self.fault = error
+            raise
+        self._start = len(prompt.messages) if self._start is None else self._start
+        attempt.earlier = prompt.messages[self._start :]
+        return completion

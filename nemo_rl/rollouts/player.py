@@ -1,0 +1,105 @@
+"""Playing one episode: the policy and its environment take turns."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from typing import get_args
+
+from nemo_rl.data.prompts import rendering
+from nemo_rl.data.task import Message, Task
+from nemo_rl.environments.catalog import Environments
+from nemo_rl.environments.clock import Clock, OutOfTime
+from nemo_rl.environments.interface import Environment, Exchange
+from nemo_rl.errors import RunError, ServiceError
+from nemo_rl.metrics import Metrics, prefixed
+from nemo_rl.models.generation.interface import Sampling
+from nemo_rl.rollouts.attempt import Attempt, LimitReached, Stage
+from nemo_rl.rollouts.episode import Ending, Episode
+
+_CUT = "[...]"
+
+
+@dataclass(frozen=True)
+class Player:
+    stage: Stage
+    environments: Environments
+
+    async def play(self, task: Task, sampling: Sampling, occasion: str, group: int, seed: int) -> Episode:
+        """A failure that the policy did not cause is never scored: the episode begins anew."""
+        options, key = self.environments.options, self.environments.key
+        for retries in range(options.max_episode_retries + 1):
+            attempt = Attempt(self.stage, options, sampling, seed, (occasion, group))
+            try:
+                await self._within_limits(attempt, task)
+            except ServiceError as error:
+                failure = error
+                self.stage.warn_once(str(error), f"An episode has failed, and is not scored: {error}")
+                await asyncio.sleep(retries)
+            else:
+                episode = attempt.finish(task, group)
+                own = _describe(episode) | {"episode_retries": retries} if self.environments.is_eventful else {}
+                if options.mix:
+                    own[f"env/{self.environments.choice(task)}/reward"] = episode.reward
+                return replace(episode, metrics=episode.metrics | own)
+        raise RunError(
+            f"{task.location}: the episode failed {retries + 1} times ({key}.max_episode_retries): {failure}"
+        ) from failure
+
+    def exchange(self, episode: Episode) -> Exchange:
+        return Exchange(episode.task, episode.response, episode.tokens, self._spell, episode.earlier)
+
+    async def _within_limits(self, attempt: Attempt, task: Task) -> None:
+        try:
+            await self._conduct(attempt, task, Clock(attempt.options.max_seconds))
+        except OutOfTime:
+            attempt.ending = "time"
+        except LimitReached as limit:
+            attempt.ending = limit.ending
+        if not len(attempt):
+            raise ServiceError(f"the episode reached its limit of {attempt.ending} before the policy's first turn")
+
+    async def _conduct(self, attempt: Attempt, task: Task, clock: Clock) -> None:
+        environment = self.environments.make(task)
+        try:
+            await self._take_turns(attempt, task, environment, clock)
+        finally:
+            await environment.close()
+
+    async def _take_turns(self, attempt: Attempt, task: Task, environment: Environment, clock: Clock) -> None:
+        dialogue, sampling = attempt.dialogue, attempt.sampling
+        async with clock.running():
+            chat = await environment.reset(task)
+        prompt = dialogue.opening(chat, task.tools)
+        shown: list[Message] = []
+        while True:
+            completion = await attempt.sample(prompt.context.tokens, sampling)
+            attempt.earlier = shown
+            message = dialogue.message(prompt, completion, sampling)
+            async with clock.running():
+                transition = await environment.step(dict(message))
+            attempt.turn_rewards.append(float(transition.reward))
+            attempt.metrics |= prefixed("env", transition.metrics)
+            if transition.done or attempt.ending == "length":
+                return
+            dialogue.remember(prompt, completion, sampling, message)
+            observations = [self._fitted(each) for each in transition.observations]
+            shown = [*shown, {"role": "assistant", "content": attempt.response}, *observations]
+            with rendering(task.location):
+                prompt = dialogue.prompt([*prompt.messages, message, *observations], task.tools)
+            attempt.check(prompt)
+
+    def _fitted(self, observation: Message) -> Message:
+        options, text = self.environments.options, observation["content"]
+        if len(text) > (limit := options.max_observation_chars):
+            if options.long_observations == "stop":
+                raise LimitReached("observation")
+            front = {"left": 0, "middle": limit // 2, "right": limit}[options.long_observations]
+            text = text[:front] + _CUT + text[len(text) - (limit - front) :]
+        return observation | {"content": self.stage.renderer.template.defused(text)}
+
+    def _spell(self, token: int) -> str:
+        return self.stage.renderer.text([token], special_tokens=True)
+
+
+def _describe(episode: Episode) -> Metrics:
+    endings = {f"ended_by/{ending}": float(episode.stop_reason == ending) for ending in get_args(Ending)}
+    return {"turns": len(episode.turns), "samples": sum(turn.begins_a_sample for turn in episode.turns)} | endings
