@@ -28,7 +28,7 @@ from nemo_rl.config.objective import AdvantageConfig, KLRewardConfig, Resampling
 from nemo_rl.config.rl import GRPOConfig
 from nemo_rl.config.rollouts import ShapingConfig
 from nemo_rl.data.task import Task
-from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.episode import Episode, Turn
 from nemo_rl.rollouts.shaping import Shaping
 
 VERL, TOLERANCE, WIDTH = "0.9.1", 1e-5, 24
@@ -171,7 +171,10 @@ def resampling(step: Step, method: str) -> list[Tensor]:
 
 
 def length_penalty(step: Step) -> list[Tensor]:
-    group = [Episode(Task([]), 0, (), np.zeros(n), np.zeros(n), 0, "stop", "", {}, 1) for n in step["lengths"].tolist()]
+    group = [
+        Episode(Task([]), 0, (Turn((), n),), np.zeros(n), np.zeros(n), 0, "stop", "", {}, 1)
+        for n in step["lengths"].tolist()
+    ]
     shaped = Shaping(ShapingConfig(overlong_buffer=10, overlong_penalty=0.7), WIDTH)(group)
     return [torch.tensor([episode.reward for episode in shaped])]
 

@@ -15,6 +15,10 @@ class ServiceError(RunError):
     """A failure that the policy did not cause. Raise it in a tool or an environment to have the episode replayed."""
 
 
+class NoSamples(RunError):
+    """A step cannot get its samples. The steps before it are sound, and are saved."""
+
+
 class Preempted(SystemExit):
     """The run was asked to stop, or is out of time, and the same call goes on with it. Uncaught, it is status 75."""
 

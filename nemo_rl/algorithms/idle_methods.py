@@ -39,6 +39,12 @@ def idle_in_method(options: RLConfig, method: Method, updates: int) -> Idle:
         yield "kl_reward.target is not set", ["kl_reward.horizon"]
     if options.resampling.method != "pow":
         yield "resampling.method is not pow", ["resampling.power"]
+    if not (options.env.has_a_reward or options.kl_reward.coeff or options.shaping.overlong_buffer):
+        if not method.estimator.formula.custom:
+            yield "without a reward every advantage is 0, and the teacher's term comes after them", ["advantage"]
+        if not (loss.teacher_coeff or loss.surrogate.custom):
+            keys = _unread("loss", options.loss, {"aggregation", "normalizer"})
+            yield "without a reward, the full KL to the teacher is all the loss", [*keys, "importance_sampling"]
     yield from _idle_in_rollouts(options)
 
 

@@ -24,6 +24,7 @@ from nemo_rl.config.run import RunConfig
 from nemo_rl.config.training import UpdateConfig
 from nemo_rl.distributed.faults import Retries, WorkerFault
 from nemo_rl.distributed.patience import Patience
+from nemo_rl.errors import NoSamples
 from nemo_rl.metrics import Metrics, timed
 from nemo_rl.models.export import export
 from nemo_rl.models.policy.policy import Policy
@@ -189,7 +190,7 @@ class Run:
         for step in self.steps:
             metrics, saving, is_last = saving, Metrics(), step == self.total_steps
             with self.profiler.recording(step, here, loop.workers), timed(metrics, "step"):
-                metrics |= loop.step(step)
+                metrics |= self._step(loop, step)
             metrics |= meter.read(loop.workers, metrics)
             if validates and (is_last or (options.val_period and step % options.val_period == 0)):
                 metrics |= self._validate(loop, step)
@@ -204,6 +205,18 @@ class Run:
                 if not is_saved:
                     self._save(loop, step)
                 return
+
+    def _step(self, loop: Loop, step: int) -> Metrics:
+        try:
+            return loop.step(step)
+        except NoSamples:
+            if step > self.steps.start:
+                self._saver.finish()
+                if not (self._saver.latest and self._saver.latest.step == step - 1):
+                    self._save(loop, step - 1)
+                    self._saver.finish()
+                self.console.say(f"Step {step - 1} is saved in {self.config.save_dir}.")
+            raise
 
     def _begin(self) -> None:
         """Once nothing can refuse the run any more, move an earlier run's files out of the way."""

@@ -42,6 +42,9 @@ def _in_groups(options: RLConfig, own: str) -> Iterator[str]:
     }
     for what in (what for what, is_on in comparing.items() if is_on and options.num_generations_per_prompt < 2):
         yield f"{own}.num_generations_per_prompt: {what} compares the responses to a prompt, so it takes at least 2"
+    part = options.env.rewards.get(dynamic.metric.removeprefix("reward/").partition("/")[0])
+    if dynamic.mode != "none" and part and part.sources:
+        yield f"{own}.dynamic_sampling.metric: {dynamic.metric} has a data_source, so it does not score every prompt"
     if options.prompts_per_round * dynamic.max_rounds < options.num_prompts_per_step:
         yield (
             f"{own}.dynamic_sampling: {dynamic.max_rounds} max_rounds of {options.prompts_per_round} "

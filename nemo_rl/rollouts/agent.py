@@ -57,7 +57,7 @@ class _AgentPlayer(Player):
             raise session.fault  # the agent has carried on without a reply that it was owed
         if not len(attempt):
             raise UserError(f"{agent.key}: on {task.location}, the agent had no reply from the base_url it was given")
-        attempt.ending = session.fault.ending if session.fault else attempt.ending
+        attempt.ending = session.fault.ending if isinstance(session.fault, LimitReached) else attempt.ending
         _reward(attempt, result, f"{agent.key}, on {task.location}")
 
 

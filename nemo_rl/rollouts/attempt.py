@@ -58,6 +58,7 @@ class Attempt:
         """Attempts with the same `home` go to the same replica."""
         self.stage, self.options, self.sampling, self._seed, self._home = stage, options, sampling, seed, home
         self.dialogue = Dialogue(stage.renderer, stage.calls, options)
+        self.opening: list[Message] | None = None  # if it is not the task's own prompt
         self.earlier: list[Message] = []
         self.response, self.metrics = "", Metrics()
         self.ending: Ending = "stop"
@@ -105,7 +106,11 @@ class Attempt:
     def finish(self, task: Task, group: int) -> Episode:
         turns, tokens, logprobs, versions, retries = zip(*self._sampled, strict=True)
         sampled = np.concatenate(tokens)
-        metrics = {"response_length": len(sampled), "truncated": self.ending != "stop", "engine_retries": sum(retries)}
+        metrics: Metrics = {
+            "response_length": len(sampled),
+            "truncated": self.ending != "stop",
+            "engine_retries": sum(retries),
+        }
         episode = Episode(
             task, group, turns, sampled, np.concatenate(logprobs), min(versions), self.ending, self.response, metrics
         )

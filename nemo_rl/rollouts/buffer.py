@@ -72,8 +72,8 @@ class Buffer:
                 self._rows.append(self.order.next_step())
             tasks = [self.tasks[row] for row in self._rows[ahead]]
             self._begun.append(self.rollouts.begin(tasks, samplings, f"step {step + self._extra_rounds + ahead}"))
-        self._rows.popleft()
         episodes, size = self.rollouts.finish(self._begun.popleft()), len(samplings)
+        self._rows.popleft()  # only now, so that a run which stops here plays them again
         return [episodes[first : first + size] for first in range(0, len(episodes), size)]
 
     def _with_baseline(self, group: Group) -> Group:

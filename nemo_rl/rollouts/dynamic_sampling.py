@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 
 from nemo_rl.config.rollouts import DynamicSamplingConfig
-from nemo_rl.errors import RunError, UserError
+from nemo_rl.errors import NoSamples, UserError
 from nemo_rl.metrics import Metrics
 from nemo_rl.rollouts.episode import Episode, Group
 
@@ -37,7 +37,7 @@ class DynamicSampling:
                 (varied if len(set(map(self._score, group))) > 1 else flat).append(group)
             rounds += 1
         if not varied:
-            raise RunError(
+            raise NoSamples(
                 f"{self.key}: in {rounds} rounds (max_rounds), the responses to each of {len(flat)} prompts all had "
                 f"the same {own.metric}, such as {self._score(flat[-1][0]):g}. The prompts are too hard or too easy "
                 "by now, or the reward cannot tell responses apart."

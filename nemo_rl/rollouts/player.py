@@ -9,7 +9,7 @@ from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.catalog import Environments
 from nemo_rl.environments.clock import Clock, OutOfTime
 from nemo_rl.environments.interface import Environment, Exchange
-from nemo_rl.errors import RunError, ServiceError
+from nemo_rl.errors import NoSamples, ServiceError
 from nemo_rl.metrics import Metrics, prefixed
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.rollouts.attempt import Attempt, LimitReached, Stage
@@ -35,12 +35,12 @@ class Player:
                 self.stage.warn_once(str(error), f"An episode has failed, and is not scored: {error}")
                 await asyncio.sleep(retries)
             else:
-                episode = attempt.finish(task, group)
+                episode = attempt.finish(replace(task, messages=attempt.opening) if attempt.opening else task, group)
                 own = _describe(episode) | {"episode_retries": retries} if self.environments.is_eventful else {}
                 if options.mix:
                     own[f"env/{self.environments.choice(task)}/reward"] = episode.reward
                 return replace(episode, metrics=episode.metrics | own)
-        raise RunError(
+        raise NoSamples(
             f"{task.location}: the episode failed {retries + 1} times ({key}.max_episode_retries): {failure}"
         ) from failure
 
@@ -68,7 +68,9 @@ class Player:
         dialogue, sampling = attempt.dialogue, attempt.sampling
         async with clock.running():
             chat = await environment.reset(task)
-        prompt = dialogue.opening(chat, task.tools)
+        with rendering(task.location):
+            prompt = dialogue.opening(chat, task.tools)
+        attempt.opening = None if chat is task.messages else chat
         shown: list[Message] = []
         while True:
             completion = await attempt.sample(prompt.context.tokens, sampling)

@@ -27,7 +27,7 @@ class Engine(BuiltinEngine):
         super().__init__(spec, slot)
         (marks / f"engine_{slot.replica}").write_text(str(os.getpid()))
 
-class Echo:
+class Echo(nemo_rl.Environment):
     def __init__(self, bonus: float):
         self.bonus = bonus
     async def reset(self, task):
@@ -83,11 +83,11 @@ def test_the_examples_and_both_backends_on_two_ray_workers_equal_one_process(run
     options += [f"policy={{backend: '@Backend', backend_kwargs: {{marks: {tmp_path}}}}}"]
     options += [f"generation={{backend: '@Engine', backend_kwargs: {{marks: {tmp_path}}}}}"]
     on_ray = run(*options, "cluster.workers_per_node=2", f"logger.log_dir={tmp_path}/two")
-    for key in ("train/loss", "train/grad_norm", "train/spring", "train/kl"):
+    for key in ("train/loss", "train/grad_norm", "train/terms/spring", "train/kl"):
         assert [row[key] for row in on_ray.metrics] == pytest.approx(
             [r[key] for r in alone.metrics], rel=2e-3, abs=1e-6
         )
-    assert alone.metrics[0]["train/spring"] > 1e-4
+    assert alone.metrics[0]["train/terms/spring"] > 1e-4
     marks = [tmp_path / f"{part}_{rank}" for part in ("backend", "engine") for rank in range(2)]
     assert len({mark.read_text() for mark in marks}) == 4
     group = read_rows(on_ray.log_dir / "rollouts/step_1.jsonl")[:4]
@@ -102,7 +102,7 @@ def test_an_environment_a_sampler_a_reward_and_a_loss_that_asks_for_more(run, tm
     for row in read_rows(result.log_dir / "rollouts/step_2.jsonl"):
         assert f"echo {row['group']}" in row["prompt"]
         assert row["reward"] == 0.5 * len(row["response"]) + 2 * sum(map(ord, row["response"])) % 7
-    assert [row["train/drift"] > 1e-5 for row in result.metrics] == [False, True]
+    assert [row["train/terms/drift"] > 1e-5 for row in result.metrics] == [False, True]
     assert result.metrics[0]["train/env/seen"] == 1
     (tmp_path / "parts.py").write_text(PARTS + "# edited")
     with pytest.raises(UserError, match=r"(?s)the environment's hash.*the loss's hash"):

@@ -5,6 +5,7 @@ import http.client
 import json
 import socket
 from contextlib import contextmanager
+from functools import partial
 from urllib.parse import urlsplit
 
 import openai
@@ -12,11 +13,15 @@ import pytest
 import torch
 
 from nemo_rl import UserError, load_config, train
+from nemo_rl.config.data import DataConfig
 from nemo_rl.config.endpoint import EndpointConfig
+from nemo_rl.data.prompts import Renderer
 from nemo_rl.data.template import Template
+from nemo_rl.data.tool_calls import CallFormat
 from nemo_rl.models.generation.interface import Sampling
+from nemo_rl.rollouts.attempt import Stage
 from nemo_rl.rollouts.endpoint import server
-from nemo_rl.rollouts.endpoint.service import Service
+from nemo_rl.rollouts.endpoint.service import Service, Visit
 from tests.support.engines import TOKENIZER, engines, publish
 from tests.support.models import EOS, VOCAB, load_plain, plain_logprobs
 
@@ -27,8 +32,10 @@ CHAT_TOKENS = TOKENIZER.encode("<bos><system>be<eos><user>1+1?<eos><assistant>",
 @contextmanager
 def served(generation, key=None):
     sampling = Sampling(6, 0.7, stop_tokens=frozenset({EOS}))
-    service = Service(generation, Template(TOKENIZER), sampling, "m", 64, VOCAB, asyncio.Semaphore(2))
-    with server.listen(EndpointConfig(port=0)) as listener, server.serving(listener, service, key):
+    template = Template(TOKENIZER)
+    stage = Stage(generation, Renderer(template, 64, DataConfig()), CallFormat(template), 64, VOCAB)
+    admit = server.doorman(Service(stage, "m", partial(Visit, stage, sampling, asyncio.Semaphore(2))), key)
+    with server.listen(EndpointConfig(port=0)) as listener, server.serving(listener, generation.loop, admit):
         yield server.url_of(listener)
 
 

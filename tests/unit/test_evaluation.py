@@ -1,11 +1,11 @@
 import pytest
 import sacrebleu
-from nemo_rl.algorithms.evaluation.text import bleu, matches, rouge
 from rouge_score.rouge_scorer import RougeScorer
 
 from nemo_rl import UserError, evaluate, train
 from nemo_rl.algorithms.evaluation.statistics import confidence_interval, majority_vote, pass_at
 from nemo_rl.environments.math_reward import final_answer
+from nemo_rl.environments.text_match import bleu, matches, rouge
 from tests.support.runs import read_rows, write_rows
 
 

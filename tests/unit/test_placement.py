@@ -6,7 +6,7 @@ import torch
 from nemo_rl import UserError, evaluate, load_config, train
 from nemo_rl.algorithms.placement import place, policy_shape
 from nemo_rl.algorithms.preflight import plan_model
-from nemo_rl.algorithms.sampling import plan_sampling
+from nemo_rl.algorithms.sampling import open_environments, plan_sampling
 from nemo_rl.distributed.buckets import Entry, plan_buckets
 from nemo_rl.models.generation.vllm import settings
 from tests.support.runs import read_rows
@@ -20,7 +20,8 @@ def placed(config):
 
 
 def engine_of(config):
-    return plan_sampling(config, plan_model(config), place(config, policy_shape(config))).engine
+    with open_environments(config) as environments:
+        return plan_sampling(config, plan_model(config), place(config, policy_shape(config)), environments).engine
 
 
 def test_the_policy_takes_the_gpus_that_are_left_and_none_is_given_twice(stage, monkeypatch):

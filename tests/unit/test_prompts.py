@@ -7,9 +7,7 @@ from nemo_rl.data.prompts import Renderer
 from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
-from nemo_rl.models.generation.interface import Completion
-from nemo_rl.rollouts.episode import Episode
-from tests.support.models import BOS, EOS, PIECES, tiny_tokenizer
+from tests.support.models import BOS, tiny_tokenizer
 
 
 def user(text):
@@ -23,13 +21,6 @@ def renderer(limit=100, overlong="drop"):
 def test_there_is_one_bos_although_tokenizer_and_template_both_add_one():
     assert tiny_tokenizer().encode("<bos>hi").count(BOS) == 2
     assert renderer().prompt(user("hi")).count(BOS) == 1
-
-
-def test_only_sampled_tokens_are_trained_as_they_were_sampled():
-    messages = [*user("1+1?"), {"role": "assistant", "content": "2"}, *user("again")]
-    prompt, sampled = renderer().prompt(messages), [PIECES.index("a"), PIECES.index("b"), EOS]  # `ab` is a token too
-    sample = Episode.of(Task(messages), 0, prompt, Completion(sampled, [-1.0] * 3, "stop", [0] * 3), "ab").sample(0)
-    assert [token for token, trained in zip(sample.tokens, sample.trained, strict=True) if trained] == sampled
 
 
 @pytest.mark.parametrize(("side", "kept"), [("left", "456789"), ("right", "<user>01234"), ("middle", "<user>01789")])

@@ -78,7 +78,8 @@ class PolicyGradientLoss:
         inputs = self._inputs(batch, outputs)
         old_logprobs = inputs["old_logprobs"]
         terms = {"ratio": inputs["ratio"], "update_kl": k3(old_logprobs - outputs["logprobs"].detach())}
-        terms |= self.surrogate.columns("loss", len(old_logprobs), **inputs)
+        for name, term in self.surrogate.columns("loss", len(old_logprobs), **inputs).items():
+            terms[f"terms/{name}" if self.surrogate.custom and name != "loss" else name] = term
         if self.correction:
             terms |= self.correction(batch, old_logprobs)
             terms["loss"] = terms["loss"] * terms["importance_weight"]

@@ -25,7 +25,7 @@ class Annotator:
         batch, loss, kl_reward = batch_of(episodes), self.method.loss, self.method.kl_reward
         if not self.trusts_the_sampler:
             batch = batch.without("sampler_logprobs")
-        if self.reference and (loss.reads_the_reference or (kl_reward and "kl" not in kl_reward.needs)):
+        if self.reference and self.method.reads_the_reference:
             batch = self.reference.annotate(batch)
         if self.teacher and loss.teacher_coeff:
             batch = batch.with_columns(teacher_logprobs=self.teacher.forward(batch, "logprobs")["logprobs"])

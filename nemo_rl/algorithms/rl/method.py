@@ -24,8 +24,11 @@ class Method:
     def of(cls, config: RunConfig) -> "Method":
         """The parts that the algorithm's section names."""
         options, own = config.rl, config.algorithm
+        estimator, scopes = Estimator.of(options.advantage, own), {p.reward_scope for p in options.env.parts.values()}
+        if estimator.formula.custom and "greedy_rewards" in estimator.formula.reads and scopes - {"response"}:
+            raise estimator.formula.fault("asks for `greedy_rewards`, which a reward of groups or batches cannot give.")
         return cls(
-            Estimator.of(options.advantage, own),
+            estimator,
             PolicyGradientLoss.of(options, own, config.generation.max_new_tokens),
             KLReward(options.kl_reward) if options.kl_reward.coeff else None,
         )
@@ -33,6 +36,11 @@ class Method:
     @property
     def needs_a_reference(self) -> bool:
         return bool(self.kl_reward) or "kl" in self.loss.needs or self.loss.reads_the_reference
+
+    @property
+    def reads_the_reference(self) -> bool:
+        """Whether a batch needs the column `reference_logprobs`."""
+        return self.loss.reads_the_reference or bool(self.kl_reward and "kl" not in self.kl_reward.needs)
 
     @property
     def needs_greedy_rewards(self) -> bool:
@@ -49,14 +57,16 @@ class Method:
         estimator, surrogate = self.estimator.formula, self.loss.surrogate
         if estimator.custom and "values" in estimator.reads and not self.value_loss:
             raise estimator.fault("asks for `values`, which need the critic of `nemo-rl ppo`.")
-        batch = self.estimator(_made_up_step(with_values=bool(self.value_loss))).trained_only()
-        logprobs = batch["reference_logprobs"].mul(1.1).requires_grad_()
+        has = {"reference_logprobs": self.reads_the_reference, "teacher_logprobs": self.loss.teacher_coeff}
+        columns = [name for name, is_there in (has | {"values": self.value_loss}).items() if is_there]
+        batch = self.estimator(_made_up_step(["sampler_logprobs", *columns])).trained_only()
+        logprobs = batch["sampler_logprobs"].mul(1.1).requires_grad_()
         terms = self.loss.terms(batch, dict.fromkeys(self.loss.needs, logprobs)) if surrogate.custom else None
         if terms and not terms["loss"].requires_grad:
             raise surrogate.fault("gave a loss without a gradient. It must depend on `logprobs`, `ratio` or `entropy`.")
 
 
-def _made_up_step(with_values: bool) -> Batch:
+def _made_up_step(columns: list[str]) -> Batch:
     def sample(index: int) -> Sample:
         length, reward = 3 + index % 3, float(index % 3 == 0)
         scalars = {"reward": reward, "score": reward, "greedy_reward": 0.5, "version": 0, "masked": 0}
@@ -64,5 +74,4 @@ def _made_up_step(with_values: bool) -> Batch:
 
     batch = Batch.from_samples([sample(index) for index in range(8)])
     logprobs = -torch.linspace(0.1, 2, len(batch["tokens"]))
-    names = ["sampler_logprobs", "reference_logprobs", "teacher_logprobs", *["values"] * with_values]
-    return batch.with_columns(**dict.fromkeys(names, logprobs))
+    return batch.with_columns(**dict.fromkeys(columns, logprobs))

@@ -22,7 +22,7 @@ def validate(run: Run, plan: Plan, rollouts: Rollouts, annotator: Annotator, ste
             metrics["teacher_kl"] = sum(gaps[row] for row in rows) / sum(len(episode.tokens) for episode in some)
         if not env.has_a_reward:
             del metrics["reward"]
-        elif not env.reward_model:  # whose scores do not say what is right
+        elif all(not part.model and part.weight == 1 for part in env.parts.values()):  # else 1 does not mean right
             metrics = combine({"accuracy": episode.reward >= 1} for episode in some) | metrics
         return metrics
 

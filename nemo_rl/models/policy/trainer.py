@@ -172,7 +172,9 @@ class Trainer:
         return [shard for part in parts if part.trained for shard in self._optimizer.moments(part)]
 
     def _rows(self, micro_batches: Sequence[Batch], needs: frozenset[Output]) -> Iterator[Row]:
-        anchors = {name: self._anchors[name].from_the_start() for name in self._anchors if name in needs}
+        anchors: dict[str, Anchor] = {
+            name: self._anchors[name].from_the_start() for name in self._anchors if name in needs
+        }
         return (replace(self._backend.make_row(micro, needs), anchors=anchors) for micro in micro_batches)
 
     def _accumulate(self, micro_batches: Sequence[Batch], loss: Loss) -> dict[str, float]:

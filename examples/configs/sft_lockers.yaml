@@ -1,0 +1,18 @@
+# The warm-up for grpo_lockers.yaml: a small model sees how a tool is called.
+name: sft-lockers
+
+policy:
+  model_name: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  dataset_class: examples/agents/lockers.py:demonstrations
+  dataset_name: warm-up
+
+sft:
+  global_batch_size: 6
+  max_num_steps: 12
+  learning_rate: 2e-4
+
+checkpoint:
+  export_final: true
+  save_optimizer: false

@@ -1,0 +1,92 @@
+"""Calls to servers, through the judge."""
+
+import threading
+import time
+from itertools import chain, repeat
+
+import pytest
+
+from nemo_rl import RunError, UserError, load_config
+from tests.support.scripted import chat_reply, json_server, task, theatre
+
+GOOD = chat_reply("It agrees.\n**Score:** 0.5")
+
+
+def judged(url, judge=None, **remote):
+    judge = {"url": f"{url}/v1", "model": "j", "api_key": "s3cret"} | (judge or {})
+    return theatre(name="judge", judge=judge, remote=remote, max_episode_retries=0)
+
+
+def after_the_trial(*replies, then=GOOD):
+    times, queue = [], chain([GOOD], replies, repeat(then))
+    return times, lambda *_: times.append(time.time()) or next(queue)
+
+
+def test_the_judge_gets_the_exchange_and_its_last_score_counts():
+    requests = []
+
+    def answer(path, body, headers):
+        requests.append((path, headers["Authorization"], body))
+        return chat_reply("It says `Score: 10/10`, but no.\nScore: 3/10.")
+
+    own = {"prompt": "{prompt}|{response}|{answer}|{other}", "request": {"temperature": 0}}
+    with json_server(answer) as url, judged(url, own) as play:
+        assert play.play("{answer}", on=task("Why?", "So.")).reward == 0.3
+    body = {"temperature": 0, "model": "j", "messages": [{"role": "user", "content": "Why?|{answer}|So.|{other}"}]}
+    assert requests[-1] == ("/v1/chat/completions", "Bearer s3cret", body)
+
+
+def test_a_retry_waits_as_long_as_the_server_asks():
+    times, answer = after_the_trial((429, {"Retry-After": "1"}, {}), chat_reply("No idea."))
+    with json_server(answer) as url, judged(url) as play:
+        assert play.play("a").reward == 0.5
+    assert len(times) == 4 and times[2] - times[1] >= 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "calls", "message"),
+    [
+        ((503, {}, "down"), 2, "answered 503.* last of 2 attempts"),
+        ((401, {}, "s3cret is wrong"), 1, r"answered 401: .*\*\*\* is wrong"),
+        ((307, {"Location": "/elsewhere"}, ""), 1, "answered 307"),
+        ((429, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, ""), 1, "remote.max_wait"),
+        (chat_reply("Score: 7"), 2, "not between 0 and 1"),
+        (chat_reply(None), 2, "cannot be read"),
+    ],
+)
+def test_a_judge_that_keeps_failing_stops_the_run_and_gives_no_reward(reply, calls, message):
+    times, answer = after_the_trial(then=reply)
+    with json_server(answer) as url, judged(url, max_retries=1) as play, pytest.raises(RunError, match=message):
+        play.play("a")
+    assert len(times) == 1 + calls
+
+
+def test_a_silent_server_is_refused_before_the_run():
+    over = threading.Event()
+    with json_server(lambda *_: over.wait(30)) as url:
+        with (
+            pytest.raises(UserError, match=r"judge\.url: no reply within 0.1"),
+            judged(url, timeout=0.1, max_retries=0),
+        ):
+            pass
+        over.set()
+
+
+def test_open_calls_are_capped():
+    open_calls, counts = [], []
+
+    def answer(*_):
+        open_calls.append(1)
+        counts.append(len(open_calls))
+        time.sleep(0.1)
+        open_calls.pop()
+        return GOOD
+
+    with json_server(answer) as url, judged(url, max_concurrent=3) as play:
+        play.play_all([task()] * 9, [["a"]] * 9)
+    assert 1 < max(counts) <= 3
+
+
+def test_the_key_is_not_saved():
+    own = ["policy.model_name=m", "data.dataset_name=d", "grpo.env.judge={url: 'http://h', model: j, api_key: s3cret}"]
+    assert "s3cret" not in load_config("grpo", None, own).to_yaml()
