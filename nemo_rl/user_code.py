@@ -44,7 +44,8 @@ class UserCode:
 
     @property
     def module_name(self) -> str:
-        return f"_user_{self.fingerprint[:12]}"
+        """The same for all parts in one file, which thus share its globals."""
+        return f"_user_{hashlib.sha256(bytes(self.path) + self.code).hexdigest()[:12]}"
 
     def run(self) -> ModuleType:
         # Neighbours can be imported both ways: `import parsing` and `from . import parsing`.

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import aiohttp
@@ -67,8 +67,13 @@ class Remote:
     def __init__(self, options: RemoteConfig, background: Background) -> None:
         self._options, self._background = options, background
         self._servers: dict[str, Server] = {}
-        self._session = background.loop.run(_open_session())
-        background.at_the_end(self._session.close)
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        """Without limits of its own, whose queue would eat into an attempt's time."""
+        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
+        self._background.at_the_end(session.close)
+        return session
 
     async def post(
         self, key: str, url: str, body: Any, read: Callable[[Any], T], token: str | None = None, more_seconds: float = 0
@@ -104,11 +109,6 @@ class Remote:
             server.hold_off(response.headers.get("Retry-After"))
             raise Transient(problem)
         raise ServiceError(f"{server.key}: {problem}")
-
-
-async def _open_session() -> aiohttp.ClientSession:
-    """Without limits of its own, whose queue would eat into an attempt's time."""
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
 
 
 async def _content(response: aiohttp.ClientResponse) -> bytearray:

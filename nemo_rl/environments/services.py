@@ -9,7 +9,7 @@ from nemo_rl.config.environment import EnvConfig, RewardConfig
 from nemo_rl.environments.calling import Background, Caller
 from nemo_rl.environments.remote import Remote
 from nemo_rl.environments.reward_pool import RewardPool
-from nemo_rl.environments.sandbox.sandbox import Sandbox, open_sandbox
+from nemo_rl.environments.sandbox import Sandbox, open_sandbox
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import Custom, UserCode
 

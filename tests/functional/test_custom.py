@@ -15,7 +15,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 from pydantic import PositiveInt
-from nemo_rl import BuiltinEngine, DTensorBackend, Transition
+from nemo_rl import BuiltinEngine, DTensorBackend, Environment, Transition
 
 class Backend(DTensorBackend):
     def __init__(self, spec, slot, model, lora, marks: Path):
@@ -27,7 +27,7 @@ class Engine(BuiltinEngine):
         super().__init__(spec, slot)
         (marks / f"engine_{slot.replica}").write_text(str(os.getpid()))
 
-class Echo(nemo_rl.Environment):
+class Echo(Environment):
     def __init__(self, bonus: float):
         self.bonus = bonus
     async def reset(self, task):

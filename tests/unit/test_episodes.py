@@ -56,7 +56,7 @@ def fine(transition, messages):
 
 @pytest.fixture
 def parts(tmp_path):
-    (tmp_path / "parts.py").write_text(f"{PARTS}\n# {tmp_path}")
+    (tmp_path / "parts.py").write_text(PARTS)
     return lambda name: f"{tmp_path}/parts.py:{name}"
 
 

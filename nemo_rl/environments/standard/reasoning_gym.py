@@ -17,7 +17,7 @@ from nemo_rl.environments.services import Services
 from nemo_rl.environments.standard.reading import between, instructed
 from nemo_rl.errors import ServiceError, UserError
 
-_SCORER = Path(__file__).with_name("reasoning_gym_score.py")
+_SCORER = Path(__file__).parents[1] / "scripts" / "reasoning_gym_score.py"
 
 
 def _pool(services: Services) -> RewardPool:

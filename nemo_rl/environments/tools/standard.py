@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from nemo_rl.environments.sandbox.sandbox import Sandbox
+from nemo_rl.environments.sandbox import Sandbox
 from nemo_rl.environments.tools.tool import ToolError
 
 _MAX_CHARACTERS, _MAX_BITS = 1000, 10_000

@@ -57,7 +57,7 @@ class _Local:
         self._options, self._key, self._background = options, key, background
         self._seats = asyncio.Semaphore(options.max_concurrent or usable_cores())
         walls = [] if options.backend == "unprotected" else _bubblewrap(options.memory_mib << 20)
-        supervisor = files(__package__).joinpath("supervisor.py").read_text()
+        supervisor = files("nemo_rl.environments.scripts").joinpath("supervisor.py").read_text()
         self._command = [*walls, sys.executable, "-I", "-S", "-c", supervisor]
 
     async def run(self, code: str, stdin: str = "") -> Outcome:

@@ -1,1 +1,0 @@
-"""Running the code that a model has written."""
