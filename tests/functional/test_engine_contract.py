@@ -14,11 +14,24 @@ from transformers import GenerationConfig
 
 from nemo_rl import RunError
 from nemo_rl.batch import Batch
+from nemo_rl.config.data import DataConfig
+from nemo_rl.config.environment import EnvConfig
 from nemo_rl.config.policy import LoraConfig
+from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.template import Template
+from nemo_rl.data.tool_calls import CallFormat
+from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.distributed.virtual_cluster import open_clusters
+from nemo_rl.environments.calling import together
+from nemo_rl.environments.catalog import Environments
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.policy.interface import OptimizerSpec
+from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.weight_sync import WeightSync
+from nemo_rl.rollouts.attempt import Stage
+from nemo_rl.rollouts.episode import batch_of
+from nemo_rl.rollouts.player import Player
 from tests.support.engines import (
     CPU,
     GPU,
@@ -31,8 +44,9 @@ from tests.support.engines import (
     generate,
     publish,
 )
-from tests.support.models import EOS, load_plain, plain_logprobs, save_tiny_model
+from tests.support.models import EOS, TEMPLATE, VOCAB, load_plain, plain_logprobs, save_tiny_model, tiny_tokenizer
 from tests.support.policies import FULL_LOSS, Site, layout_of, make_policy, make_samples, with_saved_weights
+from tests.support.scripted import task
 from tests.support.servers import KEYS, running
 
 vllm, sglang, gpu, slow = pytest.mark.vllm, pytest.mark.sglang, pytest.mark.gpu, pytest.mark.slow
@@ -262,6 +276,34 @@ def test_the_engine_samples_from_what_the_trainer_has_learned(rig, folder, tmp_p
     with pytest.raises(AssertionError):
         assert_plain(load_plain(folder), PROMPTS, completions)
     assert_plain(with_saved_weights(load_plain(folder), tmp_path / "policy"), PROMPTS, completions)
+
+
+TALK = """
+import nemo_rl
+class Talk(nemo_rl.Environment):
+    async def step(self, message):
+        return nemo_rl.Transition(0, False, [{"role": "user", "content": f"{len(message['content'])} ab?"}])
+"""
+FORGETFUL = TEMPLATE.replace("m.content", "m.content[-1:] if m.role == 'assistant' else m.content")
+
+
+@pytest.mark.parametrize(("template", "samples"), [(TEMPLATE, 1), (FORGETFUL, 3)], ids=["whole", "forgetful"])
+def test_the_trainer_agrees_with_the_sampler_on_every_turn(generation, model, folder, tmp_path, template, samples):
+    (tmp_path / "talk.py").write_text(TALK)
+    tokenizer, options = tiny_tokenizer(), EnvConfig(name=f"{tmp_path}/talk.py:Talk", max_turns=3)
+    tokenizer.chat_template = template
+    stage = Stage(generation, Renderer(own := Template(tokenizer), 64, DataConfig()), CallFormat(own), 128, VOCAB)
+    sampling = Sampling(24, stop_tokens=frozenset({EOS}), stop_strings=tuple("0123456789+?="))
+    with Environments.open(options, "env") as environments:
+        plays = [Player(stage, environments).play(task("ab?"), sampling, "", 0, seed) for seed in range(6)]
+        episodes = generation.loop.run(together(plays))
+    assert max(len(episode.samples(0)) for episode in episodes) == samples
+    assert max(len(episode.turns) for episode in episodes) == 3
+    batch, layout = batch_of(episodes), layout_of("dtensor")
+    with open_clusters(ClusterShape(1, 1, CPU)) as (cluster,):
+        policy = make_policy(Site(cluster.start("policy", PolicyWorker, collective=True), layout), Recipe(folder))
+        gaps = policy.forward(batch, "logprobs")["logprobs"] - batch["sampler_logprobs"]
+    assert gaps[batch["trained"]].abs().max() < 1e-4
 
 
 def test_a_sync_that_misses_a_tensor_names_it(generation, model):

@@ -12,7 +12,8 @@ TOOLS = [{"type": "function", "function": {"name": "double", "description": "", 
 
 def caller(task, base_url, api_key, model):
     client, chat = openai.OpenAI(base_url=base_url, api_key=api_key), list(task.messages)
-    while (reply := client.chat.completions.create(model=model, messages=chat, tools=TOOLS).choices[0].message).tool_calls:
+    ask = client.chat.completions.create
+    while (reply := ask(model=model, messages=chat, tools=TOOLS).choices[0].message).tool_calls:
         result = 2 * json.loads(reply.tool_calls[0].function.arguments)["n"]
         chat += [reply, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": str(result)}]
     return {"score": float(reply.content), "messages": len(chat)}

@@ -159,11 +159,10 @@ class _Model:
         logits = min(tokens * outputs, max(CHUNK_LOGITS[self._device.type], 128 * outputs))
         learns_the_head = trains and not model.adapter
         workspace = (width + 4 * (2 + trains)) * logits + (4 + 2 * width * (width < 4)) * head * learns_the_head
-        return {
-            "activations": activations,
-            "logits": workspace,
-            "gathered weights": self._gathered(width, learns_the_head),
-        }
+        gathered = self._gathered(width, learns_the_head)
+        # malloc keeps the holes that gathered layers and adapters' products leave among the activations, as measured.
+        holes = activations * (bool(gathered) + 0.5 * bool(model.adapter)) * (self._device.type == "cpu")
+        return {"activations": activations, "logits": workspace, "gathered weights": gathered, "fragmentation": holes}
 
     def _gathered(self, width: int, with_gradients: bool) -> float:
         """FSDP holds the embedding and the head whole throughout, and two layers at a time."""

@@ -1,0 +1,4 @@
+tools:
+  - function: lockers.py:look_up
+    name: locker_code
+    description: Get the four-digit code that opens a locker.

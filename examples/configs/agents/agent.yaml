@@ -1,0 +1,10 @@
+# An agent of your own. It needs the package openai.
+defaults: base.yaml
+name: agent
+
+data:
+  dataset_name: generated:arithmetic
+
+grpo:
+  env:
+    agent: examples/agents/agent.py:think_twice

@@ -1,0 +1,11 @@
+# Programs against unit tests, in the sandbox.
+defaults: base.yaml
+name: code
+
+data:
+  dataset_name: examples/agents/data/code.jsonl
+
+grpo:
+  env:
+    name: code
+    sandbox: {timeout: 5}

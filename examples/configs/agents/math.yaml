@@ -1,0 +1,12 @@
+# Math with a calculator and Python. GSM8K, MATH and AIME work as they are.
+defaults: base.yaml
+name: math
+
+data:
+  dataset_name: generated:arithmetic
+
+grpo:
+  env:
+    name: math
+    tools: [calculator, python]
+    max_turns: 4

@@ -1,0 +1,12 @@
+# Text-to-SQL. For Spider or BIRD, db_path is the folder of their databases.
+defaults: base.yaml
+name: sql
+
+data:
+  dataset_name: examples/agents/data/sql.jsonl
+
+grpo:
+  env:
+    name: sql
+    sql: {db_path: examples/agents/data/shop.sqlite}
+    max_turns: 4
