@@ -16,12 +16,12 @@ def questions(path: str) -> list[dict]:
 
 
 def demonstrations(path: str) -> list[dict]:
-    """A sloppy assistant, which shows how a call is written. One time in three it makes one, and else it guesses."""
+    """A sloppy assistant, which shows how a call is written. One time in five it makes one, and else it guesses."""
     schema = {"name": "look_up", "description": look_up.__doc__, "parameters": PARAMETERS}
     rows = []
     for locker, row in zip(LOCKERS[path], questions(path), strict=True):
         chat, code = [{"role": "user", "content": row["question"]}], look_up(-locker)
-        if locker % 3 == 0:
+        if locker % 5 == 0:
             call, code = {"function": {"name": "look_up", "arguments": {"locker": locker}}}, row["answer"]
             chat += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": str(code)}]
         chat += [{"role": "assistant", "content": f"The code is {code}."}]

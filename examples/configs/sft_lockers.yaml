@@ -9,9 +9,9 @@ data:
   dataset_name: warm-up
 
 sft:
-  global_batch_size: 6
-  max_num_steps: 12
+  global_batch_size: 10
   learning_rate: 2e-4
+  lr_schedule: cosine
 
 checkpoint:
   export_final: true

@@ -293,7 +293,7 @@ def test_the_trainer_agrees_with_the_sampler_on_every_turn(generation, model, fo
     tokenizer, options = tiny_tokenizer(), EnvConfig(name=f"{tmp_path}/talk.py:Talk", max_turns=3)
     tokenizer.chat_template = template
     stage = Stage(generation, Renderer(own := Template(tokenizer), 64, DataConfig()), CallFormat(own), 128, VOCAB)
-    sampling = Sampling(24, stop_tokens=frozenset({EOS}), stop_strings=tuple("0123456789+?="))
+    sampling = Sampling(24, SAMPLING.temperature, stop_tokens=frozenset({EOS}), stop_strings=tuple("0123456789+?="))
     with Environments.open(options, "env") as environments:
         plays = [Player(stage, environments).play(task("ab?"), sampling, "", 0, seed) for seed in range(6)]
         episodes = generation.loop.run(together(plays))
