@@ -19,7 +19,14 @@ def test_a_sample_for_each_turn_trains_as_the_whole_episode_does(toy, tmp_path):
     def run(apart):
         env = f"grpo.env={{name: {GUESS}, max_turns: 3, sample_per_turn: {apart}}}"
         method = "grpo={global_batch_size: 6, loss: {aggregation: sequence_mean}, kl_reward: {coeff: 0.1}}"
-        return train(toy(env, method, f"logger.log_dir={tmp_path}/{apart}")).metrics
+        return train(
+            toy(
+                env,
+                method,
+                f"generation.stop_strings={[*'abcdefghijklmnopqrstuvw']}",
+                f"logger.log_dir={tmp_path}/{apart}",
+            )
+        ).metrics
 
     whole, apart = run(False), run(True)
     for key in ("train/loss", "train/grad_norm", "train/reward", "train/reward_kl", "train/turns"):

@@ -30,12 +30,12 @@ CHAT_TOKENS = TOKENIZER.encode("<bos><system>be<eos><user>1+1?<eos><assistant>",
 
 
 @contextmanager
-def served(generation, key=None):
+def served(generation, key=None, max_open=None):
     sampling = Sampling(6, 0.7, stop_tokens=frozenset({EOS}))
     template = Template(TOKENIZER)
     stage = Stage(generation, Renderer(template, 64, DataConfig()), CallFormat(template), 64, VOCAB)
     admit = server.doorman(Service(stage, "m", partial(Visit, stage, sampling, asyncio.Semaphore(2))), key)
-    with server.listen(EndpointConfig(port=0)) as listener, server.serving(listener, generation.loop, admit):
+    with server.listen(EndpointConfig(port=0)) as listener, server.serving(listener, generation.loop, admit, max_open):
         yield server.url_of(listener)
 
 
@@ -138,13 +138,13 @@ def test_a_malformed_body_is_refused(url, body):
     assert send(url, body, "/completions")[0] == 400
 
 
-def test_a_web_page_cannot_use_it_and_too_many_requests_are_refused(url, monkeypatch):
+def test_a_web_page_cannot_use_it_and_too_many_requests_are_refused(url, generation):
     body = json.dumps({"model": "m", "messages": CHAT})
     assert send(url, body, **{"Content-Type": "text/plain"})[0] == 415
     assert send(url, body, Host="rebound.invalid:8000")[0] == 403
     assert send(url, body, "/embeddings")[0] == 404
-    monkeypatch.setattr(server, "MAX_OPEN_REQUESTS", 0)
-    assert send(url, body)[0] == 429
+    with served(generation, max_open=0) as full:
+        assert send(full, body)[0] == 429
 
 
 def test_a_key_is_checked(generation):

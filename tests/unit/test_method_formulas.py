@@ -152,7 +152,8 @@ def test_pf_ppo_draws_by_the_score(method, weights):
     options, batch = ResamplingConfig(method=method), step_of([-2, 1, 0, 3] * 500)
     assert resampling_weights(batch.scalars["score"][:4], options).tolist() == pytest.approx(weights, abs=1e-6)
     drawn = resampled(batch, options, seed=0)
-    shares = (drawn.scalars["episode"] % 4).bincount() / 2000
+    shares = (drawn.scalars["score"][:, None] == batch.scalars["score"][:4]).sum(0) / 2000
+    assert len(drawn.episodes()) == 2000
     assert shares.tolist() == pytest.approx([weight / sum(weights) for weight in weights], abs=0.04)
     backwards = resampled(batch.select(range(1999, -1, -1)), options, seed=0)
-    assert torch.equal(backwards.scalars["episode"], drawn.scalars["episode"])
+    assert torch.equal(backwards.scalars["score"], drawn.scalars["score"])

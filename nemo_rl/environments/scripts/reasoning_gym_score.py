@@ -13,7 +13,10 @@ def _dataset(name: str, options: str) -> Any:
 
 
 def score(response: str, entry: dict[str, Any], options: dict[str, Any]) -> float:
-    dataset = _dataset(entry["metadata"]["source_dataset"], json.dumps(options))
+    metadata = entry["metadata"]
+    dataset = _dataset(metadata["source_dataset"], json.dumps(options))
+    if metadata["source_dataset"] in ("arc_agi", "rearc"):  # they compare with tuples, which a row cannot hold
+        entry = entry | {"metadata": metadata | {"output": tuple(map(tuple, metadata["output"]))}}
     try:
         return float(dataset.score_answer(response, entry))
     except (ArithmeticError, AttributeError, LookupError, RecursionError, SyntaxError, TypeError, ValueError):

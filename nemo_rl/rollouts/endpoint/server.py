@@ -82,7 +82,7 @@ class _Server:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._max_open and self._open >= self._max_open:
+        if self._max_open is not None and self._open >= self._max_open:
             return _refusal(429, f"{self._max_open} requests are open already")
         self._open += 1
         try:
