@@ -47,7 +47,7 @@ def main() -> None:
         print(f"| `{recipe}` | {' | '.join(f'{figure:.3f}' for figure in figures)} |", flush=True)
         smooth = [fmean(curve[max(0, end - 3) : end]) for end in range(1, len(curve) + 1)]
         axes.plot(range(1, len(curve) + 1), smooth, label=recipe)
-    axes.set(xlabel="step", ylabel="right among the sampled responses (mean of 3 steps)", ylim=(0, None))
+    axes.set(xlabel="step", ylabel="sampled accuracy (mean of 3 steps)", ylim=(0, None))
     axes.locator_params("x", integer=True)
     figure.legend(loc="outside right upper", frameon=False)
     figure.savefig(args.folder / "recipes.png", dpi=110)

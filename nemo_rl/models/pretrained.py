@@ -31,7 +31,7 @@ def open_pretrained(files: str, config: Any) -> Weights:
     if is_plain and all(name in found and found[name].shape == shape for name, shape in shapes.items()):
         return {name: found[name] for name in shapes}
     loaded, report = model_class(config).from_pretrained(
-        files, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        files, dtype=torch.float32, trust_remote_code=False, use_kernels=False, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{files} has no weights for {', '.join(missing[:5])}")

@@ -77,7 +77,7 @@ def save_tiny_model(folder, family="llama", seed=0, distinct=False, **changes):
 def load_plain(folder):
     """The model as transformers runs it, for an independent result."""
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False
     ).eval()
 
 
