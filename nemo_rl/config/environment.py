@@ -176,6 +176,9 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
             raise ValueError(f"with mix, each of its entries has its own {key}")
         if idle := [value for value, choice in self.mix.items() if choice.kwargs and not is_custom(choice.name)]:
             raise ValueError(f"mix.{idle[0]}.kwargs: only an environment of your own takes these")
+        unscored = [value for value, choice in self.mix.items() if choice.name == "single_turn"]
+        if unscored and self.gives_rewards and not (self.parts or self.on_turn or self.user.function):
+            raise ValueError(f"mix.{unscored[0]}: nothing would score its rows. Give it a name, or set a reward")
         own |= {"mix": self.mix, "on_turn": self.on_turn, "user": self.user.url or self.user.function}
         own["turn_format=continued"] = self.turn_format == "continued"
         if self.agent and (key := next((key for key, is_set in own.items() if is_set), None)):

@@ -96,7 +96,7 @@ class CallFormat:
         opener, closer = "".join(before.rstrip("[ \n").split()[-1:]), "".join(after.lstrip("] \n").split()[:1])
         by_marks = partial(_read_json, opener * (opener != "</think>"), closer)
         given = [partial(self._read_with, self._given)] if self._given and self._template.knows_tools else []
-        for reader in [*given, by_marks, partial(self._read_with, _IN_TAGS)]:
+        for reader in [*given, by_marks, self._read_tags]:
             with suppress(Exception):
                 if [_checked(c.get("function", c)) for c in reader(written, prompt, _TOOLS)["tool_calls"]] == [
                     _FUNCTION
@@ -106,6 +106,13 @@ class CallFormat:
 
     def _read_with(self, form: dict[str, Any], text: str, prompt: str, tools: list[Tool]) -> Message:
         return self._template.tokenizer.parse_response(text, form, prefix=prompt, tools=tools)
+
+    def _read_tags(self, text: str, prompt: str, tools: list[Tool]) -> Message:
+        thought, end, rest = text.rpartition("</think>")  # a call that is only thought of is not made
+        message = self._read_with(_IN_TAGS, rest, str(_IN_TAGS["start_anchor"]), tools)
+        if rest.count("<tool_call>") > len(message.get("tool_calls") or ()):
+            raise ValueError("a call is <function=NAME>, its parameters, and </function>")
+        return message | {"content": thought + end + message.get("content", "")}
 
 
 def _read_json(opener: str, closer: str, text: str, prompt: str, tools: list[Tool]) -> Message:

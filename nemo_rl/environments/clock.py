@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from contextvars import ContextVar
 
-# An engine in this process can hold the event loop for seconds. A result that came meanwhile is taken first.
-_GRACE = 0.05
+# An engine in this process holds the event loop for seconds at a time. Time is charged in slices, and a late one
+# costs no more than a punctual one.
+_SLICES = 100
 _running: ContextVar[tuple["Clock", ...]] = ContextVar("clocks", default=())
 
 
@@ -16,7 +17,7 @@ class OutOfTime(Exception):
 
 class Clock:
     def __init__(self, seconds: float) -> None:
-        self._left, self._pauses = seconds, 0
+        self._left, self._slice, self._pauses = seconds, seconds / _SLICES, 0
         self._limit: asyncio.Timeout | None = None
         self._alarm: asyncio.TimerHandle | None = None
 
@@ -51,13 +52,20 @@ class Clock:
     def _start(self) -> None:
         if (limit := self._limit) and not self._pauses and limit.when() is None:
             loop = asyncio.get_running_loop()
-            self._alarm = loop.call_later(self._left, lambda: limit.reschedule(loop.time() + _GRACE))
+            if self._left > 0:
+                self._alarm = loop.call_later(self._slice, self._tick)
+            else:
+                limit.reschedule(loop.time())
 
     def _stop(self) -> None:
         if self._alarm:
-            self._left = self._alarm.when() - asyncio.get_running_loop().time()
+            self._left -= self._slice - max(0.0, self._alarm.when() - asyncio.get_running_loop().time())
             self._alarm.cancel()
             self._alarm = None
+
+    def _tick(self) -> None:
+        self._stop()
+        self._start()
 
 
 @contextmanager

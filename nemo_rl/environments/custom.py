@@ -24,6 +24,7 @@ class Checked(Environment):
                 )
         # A class may list its methods in its body, where they are not bound yet.
         methods = [value for kind in type(self._own).__mro__ for value in vars(kind).values()]
+        self._listed = list(self._own.tools)
         self.tools = [tool.__get__(self._own) if tool in methods else tool for tool in self._own.tools]
 
     def prepare(self, task: Task) -> Task:
@@ -38,6 +39,10 @@ class Checked(Environment):
             messages = await self._own.reset(task)
             if not (isinstance(messages, list) and messages and all("role" in message for message in messages)):
                 raise UserError(f"`reset` must return a list of messages, not {messages!r:.200}")
+            if list(self._own.tools) != self._listed:
+                raise UserError(
+                    "`tools` go into the prompts before the run, so set them in the class or its `__init__`"
+                )
         return messages
 
     async def step(self, message: Message) -> Transition:

@@ -89,19 +89,23 @@ class WithTools(_Layer):
 
 
 class WithUser(_Layer):
-    """Where the environment would end, the user may go on. Then the environment's reward for that turn is void."""
+    """Where the environment would end, the user may go on. Only the last answer counts, however the episode ends:
+    each earns the difference from the one before."""
 
     def __init__(self, inner: Environment, services: Services, function: Custom | None) -> None:
         super().__init__(inner)
-        self._services, self._function = services, function
+        self._services, self._function, self._held = services, function, 0.0
 
     async def _react(self, message: Message) -> Transition:
         if not (transition := await self._inner.step(message)).done:
             return transition
         reply = await (self._ask(self._services, self._function, transition) if self._function else self._ask_a_model())
+        held, self._held = self._held, transition.reward * isinstance(reply, str)
         if isinstance(reply, str):
-            return Transition(0.0, False, [{"role": "user", "content": reply}], transition.metrics)
-        return self._checked(self._function, reply) if self._function and reply is not None else transition
+            transition = replace(transition, done=False, observations=[{"role": "user", "content": reply}])
+        elif self._function and reply is not None:
+            transition = self._checked(self._function, reply)
+        return replace(transition, reward=transition.reward - held)
 
     async def _ask_a_model(self) -> str | None:
         """To that model the roles are the other way round, and many templates insist that the user speaks first."""

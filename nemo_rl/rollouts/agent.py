@@ -68,6 +68,8 @@ def _reward(attempt: Attempt, result: Any, where: str) -> None:
         raise UserError(f"{where}: the agent {error}") from None
     if per_turn is not None and len(per_turn) != len(attempt):
         raise UserError(f"{where}: the agent returned {len(per_turn)} rewards for its {len(attempt)} replies")
+    if per_turn and attempt.has_overlapped:
+        raise UserError(f"{where}: replies that are sampled at the same time have no order, so return one reward")
     attempt.turn_rewards = per_turn or [0.0] * len(attempt)
     attempt.turn_rewards[-1] += numbers.pop("score")
     attempt.metrics |= prefixed("env", numbers)

@@ -66,6 +66,7 @@ class Attempt:
         self._sampled: list[_Sampled] = []
         self._last: tuple[Sequence[int], np.ndarray] | None = None  # the newest turn's context and tokens
         self._begun = 0
+        self.has_overlapped = False  # then the turns are in the order in which they ended
 
     def __len__(self) -> int:
         return len(self._sampled)
@@ -81,6 +82,7 @@ class Attempt:
         if room < 1 or (number and len(context) > (options.max_input_length or len(context))):
             raise LimitReached("length")
         self._begun += 1
+        self.has_overlapped |= number > len(self._sampled)
         sampling = replace(sampling, max_new_tokens=room, opening=None if number else sampling.opening)
         seed = derive_seed(self._seed, "turn", number) if number else self._seed
         completion = await self.stage.generation.generate(context, sampling, seed, self._home)

@@ -1,6 +1,7 @@
 """Playing one episode: the policy and its environment take turns."""
 
 import asyncio
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import get_args
 
@@ -24,12 +25,15 @@ class Player:
     environments: Environments
 
     async def play(self, task: Task, sampling: Sampling, occasion: str, group: int, seed: int) -> Episode:
-        """A failure that the policy did not cause is never scored: the episode begins anew."""
+        """A failure that the policy did not cause is never scored: the episode begins anew.
+
+        An environment or an agent gets a copy of the task, which it may change.
+        """
         options, key = self.environments.options, self.environments.key
         for retries in range(options.max_episode_retries + 1):
             attempt = Attempt(self.stage, options, sampling, seed, (occasion, group))
             try:
-                await self._within_limits(attempt, task)
+                await self._within_limits(attempt, deepcopy(task) if self.environments.is_eventful else task)
             except ServiceError as error:
                 failure = error
                 self.stage.warn_once(str(error), f"An episode has failed, and is not scored: {error}")
@@ -62,15 +66,20 @@ class Player:
         try:
             await self._take_turns(attempt, task, environment, clock)
         finally:
-            await environment.close()
+            try:
+                async with Clock(attempt.options.max_seconds).running():
+                    await environment.close()
+            except OutOfTime:
+                self.stage.warn_once("close", "An environment's `close` took longer than max_seconds, and was cut off.")
 
     async def _take_turns(self, attempt: Attempt, task: Task, environment: Environment, clock: Clock) -> None:
         dialogue, sampling = attempt.dialogue, attempt.sampling
+        given = deepcopy(task.messages)
         async with clock.running():
             chat = await environment.reset(task)
         with rendering(task.location):
             prompt = dialogue.opening(chat, task.tools)
-        attempt.opening = None if chat is task.messages else chat
+        attempt.opening = None if chat == given else deepcopy(chat)
         shown: list[Message] = []
         while True:
             completion = await attempt.sample(prompt.context.tokens, sampling)

@@ -55,7 +55,8 @@ LCB = {"public_test_cases": json.dumps(PIPED[:1]), "private_test_cases": packed(
         ({"input_output": json.dumps({"inputs": ["2", "3"], "outputs": ["4.0", "6"]})}, STDIO),
         ({"input_output": {"fn_name": "f", "inputs": [[2], [3]], "outputs": [[4], [6]]}}, FUNCTION),
         ({"test_list": ["assert f(2) == 4", "assert f(3) == 6"]}, FUNCTION),
-        ({"entry_point": "f", "test": "def check(own):\n    assert own(3) == 6"}, FUNCTION),
+        ({"tests": "def test_f():\n    assert f(3) == 6"}, "f = lambda x: min(inf, x {} 2)"),
+        ({"prompt": "def six(): return 6", "entry_point": "f", "test": "def check(f): assert f(3) == six()"}, FUNCTION),
     ],
 )
 def test_code_passes_only_if_every_test_does(row, program):
@@ -68,7 +69,11 @@ def test_code_passes_only_if_every_test_does(row, program):
 def test_code_with_partial_credit_and_rows_that_cannot_be_played():
     with theatre(name="code", code={"partial_credit": True}) as play:
         assert rewards(play, task(tests=PIPED), f"```\n{STDIO.format('+')}\n```") == [0.5]
-        for row, message in [({}, "needs a column `tests`"), ({"private_test_cases": packed(os.getpid)}, "than text")]:
+        for row, message in [
+            ({}, "needs a column `tests`"),
+            ({"tests": ["f(1) == 2"]}, "no assert"),
+            ({"private_test_cases": packed(os.getpid)}, "than text"),
+        ]:
             with pytest.raises(UserError, match=f"line 1: .*{message}"):
                 play.prepare(task(**row))
 
@@ -97,6 +102,7 @@ def test_a_query_can_only_read_and_only_for_so_long(database, tmp_path):
     before, other = database.read_bytes(), tmp_path / "other.db"
     shown = {
         "SELECT * FROM pets ORDER BY name DESC": "name | age\nc | NULL\nb | 1\n(more rows)",
+        "SELECT value FROM json_each('[7]')": "value\n7",
         "DELETE FROM pets": "Error: only SELECT is allowed",
         f"ATTACH '{other}' AS other": "Error: only SELECT is allowed",
         f"VACUUM INTO '{other}'": "Error: only SELECT is allowed",

@@ -24,6 +24,10 @@ async def forgetful(base_url, api_key, model):
         await client.chat.completions.create(model=model, messages=[{"role": "user", "content": text}], temperature=0)
     return [1, 2]
 
+def both(task, base_url, api_key, model):
+    openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions.create(model=model, messages=task.messages, n=2)
+    return [0, 1]
+
 def mute():
     return 1
 
@@ -62,7 +66,10 @@ def test_an_agent_that_reaches_a_limit_ends_there(agent):
     assert (episode.stop_reason, len(episode.turns), episode.reward) == ("turns", 2, 0)
 
 
-@pytest.mark.parametrize(("name", "kind", "message"), [("mute", UserError, "no reply"), ("broken", RunError, "401")])
+@pytest.mark.parametrize(
+    ("name", "kind", "message"),
+    [("both", UserError, "no order"), ("mute", UserError, "no reply"), ("broken", RunError, "401")],
+)
 def test_an_agent_s_own_fault_is_never_a_reward(agent, name, kind, message):
     with agent(name, max_episode_retries=0) as play, pytest.raises(kind, match=message):
-        play.play("a")
+        play.play("a", "b")

@@ -31,6 +31,18 @@ class Own(Environment):
         return Transition(self.total, True, metrics=self.task.row.get("metrics", {}))
     tools = [add]
 
+class Meddling(Environment):
+    async def reset(self, task):
+        task.messages.insert(0, {"role": "system", "content": "Be brief."})
+        return task.messages
+    async def close(self):
+        await asyncio.sleep(600)
+
+async def hopping():
+    for _ in range(3):
+        asyncio.get_running_loop().call_soon(time.sleep, 0.2)  # as an engine in this process does
+        await asyncio.sleep(0.001)
+
 failures = itertools.count()
 def flaky(times: int):
     if next(failures) < times:
@@ -179,6 +191,20 @@ def test_a_simulated_user_goes_on_and_only_the_last_answer_counts(parts):
     with theatre(name="math", user={"function": parts("doubter"), "kwargs": {"most": 2}}) as play:
         swayed, firm = play.play_all([task(answer=4)] * 2, [["4", "5"], ["4", "4"]])
     assert (swayed.reward, firm.reward, observations(firm)) == (0, 1, ["Is 4 right?"])
+    with theatre(name="math", user={"function": parts("doubter"), "kwargs": {"most": 9}}, max_turns=2) as play:
+        assert play.play("4", "4", on=task(answer=4)).reward == 1
+
+
+def test_an_environment_changes_only_its_own_copy_of_the_task_and_cannot_hang_in_closing(parts, caplog):
+    with theatre(name=parts("Meddling"), max_seconds=0.2) as play:
+        shared, play.actor.lines = task(), [iter("ab")]
+        episodes = [play.actor.loop.run(play.player.play(shared, play.sampling, "", 0, 0)) for _ in range(2)]
+    assert [len(episode.task.messages) for episode in episodes] == [2, 2] and "`close` took longer" in caplog.text
+
+
+def test_time_for_which_others_hold_the_event_loop_is_not_the_tool_s(parts):
+    with theatre(tools=[parts("hopping")], tool_timeout=0.3) as play:
+        assert observations(play.play(call("hopping"), "done")) == ["null"]
 
 
 def test_a_model_plays_the_user_with_the_roles_swapped():
@@ -209,3 +235,5 @@ def test_a_column_chooses_the_environment(parts):
         assert (sums.metrics["env/sums/reward"], talk.metrics["env/talk/reward"], talk.task.tools) == (1, 4, None)
         with pytest.raises(UserError, match=r"grpo\.env\.mix has no 'other' for rows.jsonl, line 1"):
             play.prepare(task(kind="other"))
+    with pytest.raises(ValueError, match="nothing would score"), theatre(column="kind", mix=mix | {"plain": {}}):
+        pass

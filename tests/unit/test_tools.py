@@ -83,6 +83,15 @@ def test_a_model_s_own_form_of_a_call_is_read_and_goes_back_into_its_template(na
     assert observations(episode) == ["42"] and episode.metrics["token_mismatch"] == 0
 
 
+def test_a_call_in_tags_may_be_malformed_or_only_thought_of():
+    good = "<tool_call>\n<function=calculator>\n<parameter=expression>\n1\n</parameter>\n</function>\n</tool_call>"
+    with theatre("qwen3_5_think", tools=["calculator"]) as play:
+        (shown,) = observations(
+            play.play(f"Hm.\n</think>\n\n{good.replace('function=', 'function ')}", f"{good}</think>No.")
+        )
+    assert shown.startswith("Error: malformed call")
+
+
 def test_transformers_reads_a_call_by_a_response_template():
     fields = {"tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}}
     form = {"start_anchor": "<|im_start|>assistant\n", "fields": fields | {"content": {"content": "text"}}}

@@ -11,8 +11,12 @@ from nemo_rl.environments.services import Services
 from nemo_rl.environments.standard.code_tests import Asserted, Piped, Test, tests_of
 from nemo_rl.environments.standard.reading import column, instructed, last_block
 
-# LiveCodeBench's starter code takes these for granted.
-_PRELUDE = "from typing import *; from collections import *; import bisect, collections, functools, heapq, math, sys"
+# LiveCodeBench takes these for granted. The built-ins come last, or `pow` would be another.
+_MODULES = (
+    "string re datetime collections heapq bisect copy math random itertools functools operator io sys json typing"
+)
+_PRELUDE = "".join(f"from {name} import *\n" for name in [*_MODULES.split(), "builtins"])
+_PRELUDE += f"import {_MODULES.replace(' ', ', ')}\nsys.setrecursionlimit(50000)"
 _TOLERANCE = 1e-6  # of a number with a fraction
 
 
@@ -45,7 +49,7 @@ class Code(Environment):
 
     async def _run(self, code: str, test: Test) -> str:
         if isinstance(test, Piped):
-            status, stdout, _ = await self._sandbox.run(code, test.stdin)
+            status, stdout, _ = await self._sandbox.run(f"exec({_PRELUDE!r})\nexec({code!r})", test.stdin)
             is_right = _same_output(stdout, test.stdout)
         else:
             mark = secrets.token_hex(16)  # so that a program which only exits early passes nothing
@@ -56,7 +60,8 @@ class Code(Environment):
 
 
 def _harness(code: str, test: Any, mark: str) -> str:
-    lines = ["import json", "own = {'__name__': 'solution'}", f"exec({_PRELUDE!r}, own)", f"exec({code!r}, own)"]
+    lines = ["import json", "own = {'__name__': 'solution'}", f"exec({_PRELUDE!r}, own)"]
+    lines += [f"exec({part!r}, own)" for part in (test.context if isinstance(test, Asserted) else "", code)]
     if isinstance(test, Asserted):
         return "\n".join([*lines, f"exec({test.code!r}, own)", f"print({mark!r})"])
     name, arguments = test.function, json.dumps(test.arguments)

@@ -1,5 +1,6 @@
 """A row's unit tests, in the forms of LiveCodeBench, APPS, MBPP and HumanEval."""
 
+import ast
 import base64
 import io
 import json
@@ -27,6 +28,7 @@ class Called(NamedTuple):
 
 class Asserted(NamedTuple):
     code: str
+    context: str = ""  # runs before the solution
 
 
 Test = Piped | Called | Asserted
@@ -35,7 +37,15 @@ Test = Piped | Called | Asserted
 def tests_of(task: Task) -> list[Test]:
     try:
         tests = _read(task)
-    except (AttributeError, LookupError, TypeError, ValueError, pickle.UnpicklingError, zlib.error) as error:
+    except (
+        AttributeError,
+        LookupError,
+        SyntaxError,
+        TypeError,
+        ValueError,
+        pickle.UnpicklingError,
+        zlib.error,
+    ) as error:
         raise UserError(f"{task.location}: its tests cannot be read: {type(error).__name__}: {error}") from None
     if not tests:
         raise UserError(f"{task.location}: the environment code needs a column `tests`. It has: {', '.join(task.row)}")
@@ -44,7 +54,7 @@ def tests_of(task: Task) -> list[Test]:
 
 def _read(task: Task) -> list[Test]:
     if (entry := column(task, "entry_point")) and (check := column(task, "test")):
-        return [Asserted(f"{check}\ncheck({entry})")]
+        return [Asserted(f"{check}\ncheck({entry})", _if_code(column(task, "prompt")))]
     if parts := [own for name in ("public_test_cases", "private_test_cases") if (own := column(task, name))]:
         given = [case for part in parts for case in _unpacked(part)]
     else:
@@ -53,10 +63,32 @@ def _read(task: Task) -> list[Test]:
         return [_of_apps(given.get("fn_name"), *pair) for pair in zip(given["inputs"], given["outputs"], strict=True)]
     setup = column(task, "test_setup_code") or ""
     if isinstance(given, str):
-        return [Asserted(f"{setup}\n{given}")] if "assert" in given else []
+        return [_asserting(setup, given)] if "assert" in given else []
     metadata = _parsed(column(task, "metadata"))
     function = column(task, "fn_name") or (metadata.get("func_name") if isinstance(metadata, dict) else None)
-    return [Asserted(f"{setup}\n{case}") if isinstance(case, str) else _of_lcb(function, case) for case in given]
+    return [_asserting(setup, case) if isinstance(case, str) else _of_lcb(function, case) for case in given]
+
+
+def _asserting(setup: str, code: str) -> Asserted:
+    """With calls of its pytest-style functions. Any program would pass a test that asserts nothing."""
+    body = ast.parse(code).body
+    functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
+    tests = [name for name, node in functions.items() if name.startswith("test") and not node.args.args]
+    running = [part for node in body if not isinstance(node, ast.FunctionDef | ast.ClassDef) for part in ast.walk(node)]
+    called = functions.keys() & {*tests, *(node.id for node in running if isinstance(node, ast.Name))}
+    running += [part for name in called for part in ast.walk(functions[name])]
+    if not any(isinstance(node, ast.Assert) for node in running):
+        raise ValueError(f"no assert statement runs in {code!r:.80}")
+    return Asserted("\n".join([setup, code, *(f"{name}()" for name in tests)]))
+
+
+def _if_code(prompt: Any) -> str:
+    """HumanEval's prompts define helpers that its tests call."""
+    try:
+        ast.parse(prompt)
+    except (SyntaxError, TypeError):
+        return ""
+    return str(prompt)
 
 
 def _of_lcb(function: str | None, case: dict[str, Any]) -> Test:

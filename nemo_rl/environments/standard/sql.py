@@ -62,7 +62,7 @@ class Sql(Environment):
         return "\n".join([*lines, *["(more rows)"] * (len(rows) > most)])
 
     async def step(self, message: Message) -> Transition:
-        reference, text = _reference(self.task), message["content"]
+        reference, text = _reference(self.task), message["content"].rpartition("</think>")[2]
         try:
             expected = (await self._select(reference))[1]
         except ToolError as error:

@@ -39,12 +39,17 @@ def select(file: Path, query: str, seconds: float, most: int | None = None) -> t
         raise ToolError((ours | {sqlite3.SQLITE_AUTH: "only SELECT is allowed"}).get(code, str(error))) from None
 
 
+def _authorize(action: int, table: str | None, *_: object) -> int:
+    is_declaring = (action, table) == (sqlite3.SQLITE_UPDATE, "sqlite_master")  # a table function, such as json_each
+    return sqlite3.SQLITE_OK if action in _READING or is_declaring else sqlite3.SQLITE_DENY
+
+
 @contextmanager
 def _open(file: Path, seconds: float) -> Iterator[sqlite3.Connection]:
     with closing(sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)) as connection:
         end = time.thread_time() + seconds  # a busy machine must not fail a right query
         connection.set_progress_handler(lambda: time.thread_time() > end, 1000)
-        connection.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in _READING else sqlite3.SQLITE_DENY)
+        connection.set_authorizer(_authorize)
         connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
         connection.setlimit(sqlite3.SQLITE_LIMIT_COLUMN, _MAX_COLUMNS)
         connection.text_factory = lambda raw: raw.decode(errors="replace")
