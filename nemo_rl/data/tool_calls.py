@@ -95,12 +95,13 @@ class CallFormat:
         before, after = written.partition("{")[0], written.rpartition("}")[2]
         opener, closer = "".join(before.rstrip("[ \n").split()[-1:]), "".join(after.lstrip("] \n").split()[:1])
         by_marks = partial(_read_json, opener * (opener != "</think>"), closer)
-        given = [partial(self._read_with, self._given)] if self._given and self._template.knows_tools else []
-        for reader in [*given, by_marks, self._read_tags]:
+        readers: list[Reader] = [by_marks, self._read_tags]
+        if self._given and self._template.knows_tools:
+            readers.insert(0, partial(self._read_with, self._given))
+        for reader in readers:
             with suppress(Exception):
-                if [_checked(c.get("function", c)) for c in reader(written, prompt, _TOOLS)["tool_calls"]] == [
-                    _FUNCTION
-                ]:
+                calls = reader(written, prompt, _TOOLS)["tool_calls"]
+                if [_checked(call.get("function", call)) for call in calls] == [_FUNCTION]:
                     return reader
         return None
 
