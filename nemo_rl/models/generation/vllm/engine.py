@@ -67,6 +67,7 @@ class VllmEngine:
             ignore_eos=True,  # only our stop tokens stop it
             logprobs=0,
             detokenize=False,
+            skip_clone=True,  # a deep copy would go through the constructor again
             output_kind=self._vllm.sampling_params.RequestOutputKind.DELTA,
         )
         if sampling.temperature > HOTTEST_OF_VLLM:  # only the constructor objects, and FIRE needs more
