@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from nemo_rl.errors import ServiceError, UserError
 from nemo_rl.user_options import parameters, validated
+
+PACKAGE = "pkg://"  # a path that begins in an installed package
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class UserCode:
         file, _, name = reference.rpartition(":")
         if not file.endswith(".py") or not name:
             raise UserError(f"{key}: `{reference}` is not of the form PATH.py:NAME.")
-        path = Path(file).expanduser().absolute()
+        path = _in_a_package(file, key) if file.startswith(PACKAGE) else Path(file).expanduser().absolute()
         try:
             return cls(name, path, path.read_bytes())
         except OSError as error:
@@ -40,7 +42,13 @@ class UserCode:
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.name.encode() + b"\0" + self.code).hexdigest()
+        """A part of ours goes by its name, so that a run resumes under a later release."""
+        code = self.path.name.encode() if self._is_ours else self.code
+        return hashlib.sha256(self.name.encode() + b"\0" + code).hexdigest()
+
+    @property
+    def _is_ours(self) -> bool:
+        return self.path.is_relative_to(Path(__file__).parent)
 
     @property
     def module_name(self) -> str:
@@ -51,7 +59,8 @@ class UserCode:
         # Neighbours can be imported both ways: `import parsing` and `from . import parsing`.
         module = module_from_spec(ModuleSpec(self.module_name, None, is_package=True))
         module.__file__, module.__path__ = str(self.path), [str(self.path.parent)]
-        sys.path.insert(0, str(self.path.parent))
+        if not self._is_ours:  # whose neighbours would hide other packages
+            sys.path.insert(0, str(self.path.parent))
         sys.modules[module.__name__] = module
         try:
             exec(compile(self.code, self.path, "exec"), vars(module))
@@ -126,6 +135,14 @@ class Custom:
     def __reduce__(self) -> tuple[Any, ...]:
         """Without what was loaded, which another process could not import."""
         return Custom, (self.code, self.key, self.options_key, self.options, self.inputs)
+
+
+def _in_a_package(file: str, key: str) -> Path:
+    package, _, rest = file.removeprefix(PACKAGE).partition("/")
+    spec = find_spec(package) if package.isidentifier() else None
+    if not (spec and spec.submodule_search_locations):
+        raise UserError(f"{key}: {file} begins with `{package}`, and no such package is installed.")
+    return Path(next(iter(spec.submodule_search_locations)), rest)
 
 
 def import_plugins(plugins: Iterable[str]) -> None:

@@ -1,4 +1,5 @@
 # CISPO (MiniMax 2025): the ratio is a clipped weight, so that no token loses its gradient.
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 defaults: grpo_math.yaml
 name: cispo-arithmetic-seed${seed}
 

@@ -1,4 +1,5 @@
 # DAPO (Yu et al. 2025): a higher upper clip, only groups with a signal, and a soft penalty on length.
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 defaults: grpo_math.yaml
 name: dapo-arithmetic-seed${seed}
 

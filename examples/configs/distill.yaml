@@ -1,4 +1,5 @@
 # A small model learns to answer sums as a larger one of its family does, in minutes on a CPU.
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 name: distill-arithmetic
 
 policy:

@@ -1,5 +1,6 @@
 # A small model learns to prefer the right sum to a typical mistake, in a few minutes on a CPU.
 # To go on from SFT: policy.model_name=results/sft-arithmetic
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 name: dpo-arithmetic
 
 policy:

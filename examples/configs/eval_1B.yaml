@@ -1,5 +1,6 @@
 # Qwen2.5-1.5B-Instruct on MATH-500, with 16 responses to each problem, on one GPU. It needs the vllm extra:
 #   uv run --extra vllm examples/run_eval.py --config examples/configs/eval_1B.yaml
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 cluster:
   gpus_per_node: 1
 

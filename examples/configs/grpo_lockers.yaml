@@ -1,4 +1,5 @@
 # A small model learns to call a tool and report its result, on a CPU. Run sft_lockers.yaml first.
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 name: grpo-lockers
 
 policy:

@@ -1,4 +1,5 @@
 # The quick start: a small model learns two-digit sums in a few minutes on a CPU.
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 name: grpo-arithmetic-seed${seed}
 seed: 42
 

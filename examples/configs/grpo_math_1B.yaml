@@ -1,5 +1,6 @@
 # Qwen2.5-1.5B-Instruct on GSM8K, sized for one 80 GB GPU or more. It needs the vllm extra:
 #   uv run --extra vllm examples/run_grpo_math.py --config examples/configs/grpo_math_1B.yaml
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 name: grpo-gsm8k-1.5B
 
 cluster:

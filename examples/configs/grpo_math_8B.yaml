@@ -1,5 +1,6 @@
 # Qwen3-8B on GSM8K, planned for one node of 8 x 80 GB. It has not run at this size.
 #   uv run --extra vllm examples/run_grpo_math.py --config examples/configs/grpo_math_8B.yaml
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 defaults: grpo_math_1B.yaml
 name: grpo-gsm8k-8B
 

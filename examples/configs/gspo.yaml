@@ -1,4 +1,5 @@
 # GSPO (Zheng et al. 2025): one ratio for each response, within narrow bounds.
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 defaults: grpo_math.yaml
 name: gspo-arithmetic-seed${seed}
 

@@ -1,4 +1,5 @@
 # A small model learns two-digit sums with a critic, in minutes on a CPU.
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 name: ppo-arithmetic
 
 policy:

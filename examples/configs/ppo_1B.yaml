@@ -1,5 +1,6 @@
 # Qwen2.5-1.5B-Instruct on GSM8K with a critic of its own size, for two 80 GB GPUs or more. It needs the vllm extra:
 #   uv run --extra vllm examples/run_ppo.py --config examples/configs/ppo_1B.yaml
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 name: ppo-gsm8k-1.5B
 
 cluster:

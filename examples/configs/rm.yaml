@@ -1,4 +1,5 @@
 # A small model learns to score the right sum above a typical mistake, in a few minutes on a CPU.
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 name: rm-arithmetic
 
 policy:

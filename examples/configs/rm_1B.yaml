@@ -1,6 +1,7 @@
 # A reward model from Qwen2.5-1.5B-Instruct on UltraFeedback. Sized for one 80 GB GPU or more.
 #   uv run examples/run_rm.py --config examples/configs/rm_1B.yaml
 # To go on from sft_1B.yaml: policy.model_name=results/sft-ultrachat-1.5B
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 name: rm-ultrafeedback-1.5B
 
 cluster:

@@ -1,4 +1,5 @@
 # SAPO (Gao et al. 2025): a smooth gate in place of the clip.
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 defaults: grpo_math.yaml
 name: sapo-arithmetic-seed${seed}
 

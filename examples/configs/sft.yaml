@@ -1,4 +1,5 @@
 # A small model learns to answer sums in one short sentence, in a few minutes on a CPU.
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 name: sft-arithmetic
 
 policy:

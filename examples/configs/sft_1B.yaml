@@ -1,5 +1,6 @@
 # Qwen2.5-1.5B, a base model, learns to chat on UltraChat. Sized for one 80 GB GPU or more.
 #   uv run examples/run_sft.py --config examples/configs/sft_1B.yaml
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 name: sft-ultrachat-1.5B
 
 cluster:

@@ -1,4 +1,5 @@
 # The warm-up for grpo_lockers.yaml: a small model sees how a tool is called.
+# yaml-language-server: $schema=../../nemo_rl/config/schema.json
 name: sft-lockers
 
 policy:

@@ -88,7 +88,7 @@ def _open_functions(config: RunConfig, stack: ExitStack) -> dict[str, RewardPool
 
 
 def _read(config: RunConfig, tokenizer: Any) -> Rows[Task]:
-    data, options = config.data, config.eval
+    data, options = config.data.model_copy(update={"val_max_samples": None}), config.eval
     loader = Loader(data, config.data_seed, Shapes.task, tokenizer)
     if options.dataset_name:
         return loader.read(

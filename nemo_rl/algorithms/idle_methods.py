@@ -20,16 +20,17 @@ def idle_in_method(options: RLConfig, method: Method, updates: int) -> Idle:
     always = {"name", "whiten", "min", "max", "aggregation", "normalizer"}
     read = always | _reads(method.estimator.formula)
     yield f"the estimator is {options.advantage.name}", _unread("advantage", options.advantage, read)
-    read = always | _reads(loss.surrogate) | _reads(loss.chooser)
+    read = always | _reads(loss.surrogate) | _reads(loss.chooser) | ({"anchor"} if name != "policy_gradient" else set())
     yield f"the loss is {name}", _unread("loss", options.loss, read) + ["clip_ratio"] * ("clip_low" not in read)
     if options.loss.clip_low and options.loss.clip_high:
         yield "loss.clip_low and loss.clip_high take its place", ["clip_ratio"]
     if options.loss.aggregation != "constant":
         yield "the aggregation is not constant", ["loss.normalizer"]
-    if updates == 1:
+    if updates == 1 and options.loss.anchor == "old":
         keys = ["clip_ratio", *(f"loss.{key}" for key in _OF_THE_RATIO)]
         keys += ["loss.cov_fraction", "loss.cov_kl_coeff"] * (name == "kl_cov")
-        keys += ["loss.name"] * (name in ("dual_clip", "cispo", "kl_cov"))
+        keys += ["loss.name"] * (name in ("dual_clip", "cispo", "kl_cov", "dppo"))
+        keys += ["loss.divergence"]
         yield "with one update per step the ratio is always 1 (a smaller global_batch_size makes several)", keys
     if not options.kl_coeff:
         yield "kl_coeff is 0", ["kl_estimator"]
@@ -60,13 +61,14 @@ def idle_in_env(env: EnvConfig) -> Idle:
         yield "the reward is no model", ["env.cluster"]
     if not (is_custom(env.name) or env.agent):
         yield "the environment is not your own", ["env.kwargs"]
-    if not any(part.sources for part in env.rewards.values()):
-        yield "none of env.rewards has a data_source", ["env.data_source_key"]
+    if not any(part.sources or is_custom(part.reward) for part in env.parts.values()):
+        yield "no reward goes by a data_source", ["env.data_source_key"]
     yield from ((why, [f"env.{key}" for key in sorted(keys)]) for why, keys in _idle_in_episodes(env, names))
 
 
 def _idle_in_episodes(env: EnvConfig, names: set[str]) -> Idle:
-    tools, is_yours = {tool for choice in env.choices.values() for tool in choice.tools}, any(map(is_custom, names))
+    tools = {tool if isinstance(tool, str) else tool.function for own in env.choices.values() for tool in own.tools}
+    is_yours = any(map(is_custom, names))
     readers = {name: {name} for name in ("code", "sql", "judge", "skyrl_gym")} | {"search": {"search", "search_code"}}
     for section in (section for section, own in readers.items() if not own & names):
         yield f"no environment is {section}", [section]
@@ -86,7 +88,10 @@ def _idle_in_episodes(env: EnvConfig, names: set[str]) -> Idle:
     if not (has_tools := tools or is_yours or names & {"sql", "search", "search_code"}):
         yield "the environment has no tools", ["tool_timeout", *["response_template"] * (not env.agent)]
     if env.agent:
-        yield "the agent writes its own observations", ["max_observation_chars", "long_observations"]
+        yield (
+            "the agent writes its own observations",
+            ["max_observation_chars", "long_observations", "max_calls_per_turn"],
+        )
     if not (has_tools or env.agent or env.on_turn or env.user.url or env.user.function or "skyrl_gym" in names):
         yield "an episode has one turn", [*EpisodeConfig.model_fields.keys() - {"max_episode_tokens"}, "max_threads"]
 

@@ -110,7 +110,7 @@ def _idle_in_training(config: RunConfig) -> Idle:
     if not config.policy.lora.rank:
         yield "policy.lora.rank is 0", ["policy.lora"]
     if not config.data.validates:
-        keys = _under(own, "val_period", "val_batches", "val_generation")
+        keys = [*_under(own, "val_period", "val_batches", "val_generation"), "data.val_max_samples"]
         yield "there is no validation data (data.val_dataset_name or data.val_fraction)", keys
     yield from _idle_in_schedule(own, options)
     yield "each shard is read to the device that holds it", ["checkpoint.map_location"]
@@ -194,12 +194,17 @@ def _idle_in_schedule(section: str, options: UpdateConfig) -> Idle:
         yield f"{section}.lr_schedule is constant", [f"{section}.lr_total_steps"]
     if options.lr_schedule == "constant":
         yield f"{section}.lr_schedule is constant", [f"{section}.min_lr_ratio"]
+    if options.lr_schedule != "cosine":
+        yield f"{section}.lr_schedule is not cosine", [f"{section}.lr_cycles"]
+    if not (options.warmup_steps or options.warmup_ratio):
+        yield "there is no warm-up", [f"{section}.warmup_start_ratio"]
 
 
 def _idle_in_evaluation(config: RunConfig) -> Idle:
     order = _under("data", "shuffle", "sampler", "drop_last", "dataset_weights", "dataset_cfg.max_samples")
     training = [name for name in ModelConfig.model_fields if name not in _IN_EVALUATION]
     yield "eval trains nothing", ["checkpoint", "recovery.node_wait_seconds", *_under("policy", *training), *order]
+    yield "eval.max_samples limits the rows", ["data.val_max_samples"]
     if config.eval.dataset_name:
         sources = ("dataset_name", "dataset_key", "val_dataset_name", "val_dataset_key", "val_fraction")
         yield "eval.dataset_name names the rows", _under("data", *sources)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
@@ -173,10 +174,29 @@ def plan_budget(model: ModelConfig, samples: int | None, shape: ClusterShape) ->
 
 def trained_spec(frozen: ModelSpec, model: ModelConfig, updates: UpdateConfig) -> ModelSpec:
     optimizer = OptimizerSpec(updates.adam_betas, updates.adam_eps, updates.weight_decay, updates.max_grad_norm)
-    recompute, backend = model.gradient_checkpointing, _own_backend(model, frozen.recipe.section)
+    spec = replace(frozen, optimizer=optimizer, gradient_checkpointing=model.gradient_checkpointing)
     return replace(
-        frozen, optimizer=optimizer, gradient_checkpointing=recompute, offload=model.offload, backend=backend
+        spec,
+        offload=model.offload,
+        backend=_own_backend(model, frozen.recipe.section),
+        frozen=_frozen(model, frozen.recipe),
     )
+
+
+def _frozen(model: ModelConfig, recipe: Recipe) -> tuple[str, ...]:
+    if not model.frozen:
+        return ()
+    key = f"{recipe.section}.frozen"
+    if recipe.lora.rank:
+        log.warning("%s has no effect: only the adapter is trained, on the layers in lora.target_modules.", key)
+        return ()
+    names = list(shapes_of(skeleton(recipe.config())))
+    matches = {pattern: [name for name in names if fnmatchcase(name, pattern)] for pattern in model.frozen}
+    if idle := [pattern for pattern, own in matches.items() if not own]:
+        log.warning("%s: no weight's name matches %s. One of the names is %s.", key, " or ".join(idle), names[1])
+    if set(names) == set().union(*matches.values()):
+        raise UserError(f"{key} matches every weight, so there is nothing to train")
+    return tuple(model.frozen)
 
 
 def _own_backend(model: ModelConfig, section: str) -> Custom | None:

@@ -14,24 +14,26 @@ def total_steps(config: TrainingConfig, steps_per_epoch: int) -> int:
 
 
 def learning_rate(peak: float, config: UpdateConfig, step: int, total: int) -> float:
-    """For steps from 1 to `total`. The rate is never 0, so that no step's samples are wasted."""
+    """For steps from 1 to `total`. It neither begins nor ends at 0, so that no step's samples are wasted."""
     total = config.lr_total_steps or total
     step = min(step, max(total, config.warmup_steps))
     warmup = config.warmup_steps or math.ceil(round(config.warmup_ratio * total, 9))
     if step <= warmup:
-        return peak * step / warmup
+        return peak * (step + config.warmup_start_ratio * (warmup - step)) / warmup
     progress = (step - 1 - warmup) / (total - warmup)
-    left = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[config.lr_schedule]
+    cosine = (1 + math.cos(2 * config.lr_cycles * math.pi * progress)) / 2
+    left = {"constant": 1, "linear": 1 - progress, "cosine": cosine}[config.lr_schedule]
     return peak * (1 - (1 - config.min_lr_ratio) * (1 - left))
 
 
-def minibatches(batch: Batch, size: int, epochs: int, seed: int) -> list[list[int]]:
-    """The samples of each update of `size` episodes. Groups are shuffled whole, so that they go on sharing prompts."""
+def minibatches(batch: Batch, size: int, epochs: int, seed: int | None) -> list[list[int]]:
+    """The samples of each update of `size` episodes. A seed shuffles whole groups, which go on sharing prompts."""
     episodes = batch.episodes()
     shuffler, groups, updates = random.Random(seed), batch.groups([samples[0] for samples in episodes]), []
     by_first = {samples[0]: samples for samples in episodes}
     for _ in range(epochs):
-        shuffler.shuffle(groups)
+        if seed is not None:
+            shuffler.shuffle(groups)
         order = [by_first[first] for group in groups for first in group]
         updates += [list(chain(*order[start : start + size])) for start in range(0, len(order), size)]
     return updates

@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from nemo_rl.checkpoint.store import Checkpoint
+from nemo_rl.config.policy import is_jinja
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.node_check import CHECKPOINTS
@@ -17,6 +18,7 @@ def shared_paths(config: RunConfig, resumed: Checkpoint | None = None) -> dict[s
     """By their keys. A name that is no path here, such as a URL or a Hub id, is none on the other nodes either."""
     models = model_names(config)
     texts = {f"policy.{name}": getattr(config.policy, name) for name in ("tokenizer_name", "chat_template")}
+    texts = {key: name for key, name in texts.items() if name and not is_jinja(name)}
     found = {key: _find(name) for key, name in (models | texts | data_names(config) | _code(config)).items() if name}
     if constants.HF_HUB_OFFLINE:  # then no node can fetch what its cache lacks
         found |= {key: _find(_in_the_cache(name)) for key, name in models.items() if not found[key]}

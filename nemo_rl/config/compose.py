@@ -1,20 +1,20 @@
 """From YAML files and overrides to one plain tree."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 import yaml
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
+from nemo_rl.config.files import read_layers, refuse_explosions
 from nemo_rl.config.run import ALGORITHMS
 from nemo_rl.config.schema import flatten, options
 from nemo_rl.errors import UserError
 
-MAX_FILE_BYTES = 1 << 20
-_SPELLINGS = {
+SPELLINGS = {
     "ppo.critic.learning_rate": "ppo.value_learning_rate",
     "policy.megatron_cfg.optimizer.lr": "{algorithm}.learning_rate",
     "policy.megatron_cfg.optimizer.weight_decay": "{algorithm}.weight_decay",
@@ -30,38 +30,17 @@ def compose(algorithm: str, path: Path | None, overrides: Sequence[str]) -> dict
     """Merge a file's `defaults:` chain, the file and the overrides, in that order, and resolve `${...}`."""
     try:
         merged = OmegaConf.create()
-        for origin, layer in [*(_read(path, ()) if path else ()), ("the overrides", _parse(overrides))]:
+        for origin, layer in [*(read_layers(path) if path else ()), ("the overrides", _parse(overrides))]:
             _drop_empty_headings(layer)
             _respell_precision(layer, algorithm, origin, OmegaConf.select(merged, "policy.precision"))
             _respell(layer, "sft" if algorithm == "eval" else algorithm, origin)
             if algorithm == "eval":
                 _respell_model(layer, origin)
             merged.merge_with(layer)
+        refuse_explosions(flatten(OmegaConf.to_container(merged)))  # type: ignore[arg-type]
         return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or path or 'overrides'}: {str(error).splitlines()[0]}") from error
-
-
-def _read(path: Path, children: tuple[Path, ...]) -> Iterator[tuple[str, DictConfig]]:
-    if path.resolve() in children:
-        raise UserError(f"{path} inherits from itself through `defaults:`")
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise UserError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, which is too large for a config")
-        layer = OmegaConf.load(path)
-    except OSError as error:
-        inherited = f" (in `defaults:` of {children[-1]})" if children else ""
-        raise UserError(f"{path}{inherited}: {error.strerror or error}") from error
-    except (yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid UTF-8 YAML: {error}") from error
-    if not isinstance(layer, DictConfig):
-        raise UserError(f"{path} must hold `key: value` pairs")
-    parents = layer.pop("defaults", None) or ()
-    for parent in parents if isinstance(parents, ListConfig | tuple) else [parents]:
-        if not isinstance(parent, str):
-            raise UserError(f"{path}: `defaults:` takes a path or a list of paths, not {parent!r}")
-        yield from _read(path.parent / Path(parent).expanduser(), (*children, path.resolve()))
-    yield str(path), layer
 
 
 def _parse(overrides: Sequence[str]) -> DictConfig:
@@ -110,7 +89,7 @@ def _drop_empty_headings(node: DictConfig, prefix: str = "") -> None:
 
 def _respell(layer: DictConfig, algorithm: str, origin: str) -> None:
     written = flatten(OmegaConf.to_container(layer))  # type: ignore[arg-type]
-    for other, pattern in _SPELLINGS.items():
+    for other, pattern in SPELLINGS.items():
         if other in written:
             key = pattern.format(algorithm=algorithm)
             if written.get(key, written[other]) != written[other]:

@@ -72,6 +72,11 @@ def _with_generation(options: RLConfig, own: str, generation: GenerationConfig) 
             f"{generation.reshaping[0]} they are of another distribution. Leave that at its default, or set "
             f"{own}.importance_sampling.level=none."
         )
+    if loss.anchor == "sampler" and generation.reshaping:
+        yield (
+            f"{own}.loss.anchor=sampler compares the sampler's log-probs with the trainer's, and with "
+            f"{generation.reshaping[0]} they are of another distribution. Leave one of the two at its default."
+        )
     if loss.aggregation == "constant" and not (loss.normalizer or limit):
         yield f"{own}.loss.aggregation: constant divides by {own}.loss.normalizer or generation.max_new_tokens; set one"
     if buffer > (limit or 0):

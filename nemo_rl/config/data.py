@@ -48,6 +48,8 @@ class DataConfig(Section):
     """The split to validate on. Null takes the first of `validation`, `valid`, `val`, `dev` and `test`."""
     val_fraction: float | None = Field(None, gt=0, lt=1)
     """Hold out this share of the training rows for validation, in place of the two keys above."""
+    val_max_samples: PositiveInt | None = None
+    """Validate on this many rows, drawn at random. Null takes all."""
     subset: str | None = None
     """The configuration of a Hub data set that has several, such as `main` for GSM8K."""
     dataset_class: str | None = None
@@ -68,6 +70,8 @@ class DataConfig(Section):
     """The column with the other response."""
     system_prompt: str | None = None
     """A system message for rows that have none."""
+    prompt_template: str | None = None
+    """Text to put around each row's first user message, which takes the place of `{prompt}`."""
     max_prompt_length: PositiveInt | None = None
     """Most tokens in a prompt to sample from. Null is what `policy.max_seq_len` leaves beside
     `generation.max_new_tokens`."""
@@ -103,6 +107,8 @@ class DataConfig(Section):
         sources = len(self.dataset_name) if isinstance(self.dataset_name, list) else 1
         if self.dataset_weights is not None and len(self.dataset_weights) != sources:
             raise ValueError(f"dataset_weights needs one number for each of the {sources} sources in dataset_name")
+        if self.prompt_template is not None and "{prompt}" not in self.prompt_template:
+            raise ValueError("prompt_template needs {prompt}, which stands for the row's own")
         if self.text_key and (self.prompt_key or self.response_key):
             raise ValueError("set text_key for plain text, or prompt_key and response_key for chats, but not both")
         return self

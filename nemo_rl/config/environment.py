@@ -17,6 +17,7 @@ from nemo_rl.config.services import (
     SqlConfig,
     UserConfig,
 )
+from nemo_rl.config.tools import FunctionToolConfig
 
 Scope = Literal["response", "group", "batch"]
 ENVIRONMENTS = ("single_turn", "math", "code", "sql", "search", "search_code", "judge", "skyrl_gym", "reasoning_gym")
@@ -65,9 +66,9 @@ class EnvChoice(Section):
     `skyrl_gym` or `reasoning_gym`; or a class of yours as `PATH.py:NAME`."""
     kwargs: Arguments = Field(default_factory=dict)
     """The options of your own environment or agent."""
-    tools: list[Location] = Field(default_factory=list)
-    """Tools beside the environment's own: `calculator`, `python`, a function as `PATH.py:NAME`, a YAML file, or the URL
-    of an MCP server."""
+    tools: list[Location | FunctionToolConfig] = Field(default_factory=list)
+    """Tools beside the environment's own: `calculator`, `python`, a function as `PATH.py:NAME`, a YAML file, an entry
+    such as that file has, or the URL of an MCP server."""
 
     @model_validator(mode="before")
     @classmethod
@@ -85,6 +86,8 @@ class EpisodeConfig(Section):
     max_seconds: PositiveFloat = 600.0
     """Most time that an episode spends in its environment, tools or agent. Sampling, queues, servers, queries
     and the sandbox take none."""
+    max_calls_per_turn: PositiveInt = 32
+    """Most tool calls that are run in one turn. Each further one is answered with an error."""
     max_observation_chars: PositiveInt = 8192
     """Most characters in a tool's output, or in any other observation."""
     long_observations: Literal["middle", "left", "right", "stop"] = "middle"
@@ -129,7 +132,7 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
     """Several rewards by name, in place of `reward`. Each takes the keys from `reward` to `max_calls_per_minute`, a
     `weight` in the sum (1), and a `data_source` or a list of them, to score only such rows."""
     data_source_key: str = "data_source"
-    """The column that a `data_source` is looked up in. A row without it goes by its data set's name."""
+    """The column that holds a row's `data_source`. A row without it goes by its data set's name."""
     cluster: DevicesConfig = DevicesConfig()
 
     @property

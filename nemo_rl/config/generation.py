@@ -113,6 +113,8 @@ class GenerationConfig(Section):
 
 
 class ValidationSamplingConfig(Section):
+    num_generations_per_prompt: PositiveInt = 1
+    """Responses to each validation prompt. The figures are means over them all."""
     temperature: NonNegativeFloat = 0.0
     """Temperature in validation; 0 takes the likeliest token."""
     top_p: float = Field(1.0, gt=0, le=1)

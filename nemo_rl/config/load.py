@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -21,6 +22,10 @@ def load_config(algorithm: str, path: str | Path | None = None, overrides: Seque
         tree = compose(algorithm, Path(path).expanduser() if path else None, overrides)
     except UserError as error:
         raise UserError(_without_the_key(str(error))) from None
+    return validate(algorithm, tree)
+
+
+def validate(algorithm: str, tree: dict[str, Any]) -> RunConfig:
     try:
         config = RunConfig.model_validate({"policy": {}} | tree, context=algorithm)  # so that a missing key is named
     except ValidationError as error:

@@ -9,7 +9,7 @@ from nemo_rl.config.section import Arguments, Section, named_or_custom
 # These compare the responses to one prompt.
 GROUP_ESTIMATORS = ("grpo", "rloo", "reinforce++_baseline", "opo", "gpg")
 ESTIMATORS = (*GROUP_ESTIMATORS, "reinforce++", "remax", "gae")
-LOSSES = ("ppo_clip", "dual_clip", "gspo", "cispo", "sapo", "clip_cov", "kl_cov", "policy_gradient")
+LOSSES = ("ppo_clip", "dual_clip", "gspo", "cispo", "sapo", "clip_cov", "kl_cov", "dppo", "policy_gradient")
 
 EstimatorName = Annotated[str, named_or_custom(ESTIMATORS)]
 Aggregation = Literal["auto", "token_mean", "sequence_mean", "sequence_sum", "constant", "prompt_mean"]
@@ -64,7 +64,7 @@ class ResamplingConfig(Section):
 
 class PolicyLossConfig(Section):
     name: Annotated[str, named_or_custom(LOSSES)] = "ppo_clip"
-    """`ppo_clip`, `dual_clip`, `gspo`, `cispo`, `sapo`, `clip_cov`, `kl_cov`, `policy_gradient`, or yours as
+    """`ppo_clip`, `dual_clip`, `gspo`, `cispo`, `sapo`, `clip_cov`, `kl_cov`, `dppo`, `policy_gradient`, or yours as
     `PATH.py:NAME`."""
     kwargs: Arguments = Field(default_factory=dict)
     """The options of your own loss."""
@@ -72,6 +72,8 @@ class PolicyLossConfig(Section):
     """How the tokens' terms become one number. `auto` is `sequence_mean` in `gspo` and `sapo`, else `token_mean`."""
     normalizer: PositiveFloat | None = None
     """The length that `constant` divides each response's sum by. Null is `generation.max_new_tokens`."""
+    anchor: Literal["old", "sampler"] = "old"
+    """What a token's ratio compares with: the trainer's log-prob before the step's updates, or the sampler's."""
     clip_low: float | None = Field(None, gt=0, le=1)
     """How far a ratio may fall below 1 before its gradient stops. Null is `clip_ratio`."""
     clip_high: PositiveFloat | None = None
@@ -82,6 +84,8 @@ class PolicyLossConfig(Section):
     """The lower bound of `cispo`'s weight."""
     max_ratio: float = Field(5.0, ge=1)
     """Its upper bound."""
+    divergence: Literal["tv", "kl"] = "tv"
+    """What `clip_low` and `clip_high` bound in `dppo`: the change in a token's probability, or its binary KL."""
     tau_pos: PositiveFloat = 1.0
     """The steepness of `sapo`'s gate where the advantage is positive."""
     tau_neg: PositiveFloat = 1.05
@@ -105,7 +109,7 @@ class PolicyLossConfig(Section):
 class ImportanceSamplingConfig(Section):
     level: Literal["auto", "token", "sequence", "none"] = "auto"
     """Weigh the policy term by the trainer's probability over the sampler's, of each token or of the whole response.
-    `auto` is `token` where `max_staleness` is above 0, and else `none`."""
+    `auto` is `token` where `max_staleness` is above 0 and `loss.anchor` is `old`, and else `none`."""
     mode: Literal["clip", "mask"] = "clip"
     """A weight outside the bounds becomes the bound (`clip`) or 0 (`mask`)."""
     max: float = Field(2.0, ge=1)

@@ -11,6 +11,10 @@ from nemo_rl.config.section import Arguments, Location, Section
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
+def is_jinja(chat_template: str) -> bool:
+    return "{{" in chat_template
+
+
 class LoraConfig(Section):
     rank: NonNegativeInt = 0
     """The adapter's rank. 0 trains all the weights."""
@@ -40,6 +44,8 @@ class ModelConfig(Section):
     """A class of yours, as `PATH.py:NAME`, that trains this model in the layout of `dtensor_cfg` or `megatron_cfg`."""
     backend_kwargs: Arguments = Field(default_factory=dict)
     """Its options."""
+    frozen: list[str] = Field(default_factory=list)
+    """Weights that are not trained, by patterns for their names in transformers, such as `*.mlp.gate.*`."""
     lora: LoraConfig = LoraConfig()
     dtensor_cfg: DTensorConfig = DTensorConfig()
     megatron_cfg: MegatronConfig = MegatronConfig()
@@ -86,7 +92,7 @@ class PolicyConfig(ModelConfig):
     tokenizer_name: Location | None = None
     """A model, in the same forms, whose tokenizer to use. Null takes the model's own."""
     chat_template: Location | None = None
-    """`chatml`, `qwen`, `alpaca`, `plain`, a Jinja file, or a model whose template to use. Null takes the
+    """`chatml`, `qwen`, `alpaca`, `plain`, a Jinja file or text, or a model whose template to use. Null takes the
     tokenizer's own."""
     chat_template_kwargs: Arguments = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`. They become its defaults in checkpoints and exports."""

@@ -36,6 +36,8 @@ class RLConfig(TrainingConfig):
     num_generations_per_prompt: int
     num_epochs_per_step: PositiveInt = 1
     """Passes over one step's samples."""
+    shuffle_updates: bool = True
+    """Deal a step's groups out to its updates at random, anew in each pass. False keeps their order."""
     clip_ratio: float = Field(0.2, gt=0, lt=1)
     """How far a token's probability ratio may move from 1 before its gradient stops."""
     kl_coeff: NonNegativeFloat = 0.0
@@ -72,7 +74,7 @@ class RLConfig(TrainingConfig):
     @property
     def corrects_for_the_sampler(self) -> bool:
         level = self.importance_sampling.level
-        return self.max_staleness > 0 if level == "auto" else level != "none"
+        return self.max_staleness > 0 and self.loss.anchor == "old" if level == "auto" else level != "none"
 
     @property
     def prompts_per_round(self) -> int:

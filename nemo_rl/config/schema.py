@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from pydantic.fields import FieldInfo
 
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.section import Section
+
+SCHEMA_FILE = Path(__file__).with_name("schema.json")
 
 
 def options(section: type[Section] = RunConfig, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -30,3 +33,16 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         is_branch = isinstance(value, dict) and value
         flat |= flatten(value, f"{prefix}{key}.") if is_branch else {f"{prefix}{key}": value}
     return flat
+
+
+def nested(flat: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        node = tree
+        for section in sections:
+            if not isinstance(node.get(section), dict):
+                node[section] = {}
+            node = node[section]
+        node[name] = value
+    return tree

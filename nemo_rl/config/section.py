@@ -8,36 +8,39 @@ from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, ValidationInfo, field_validator
 
-_SECRET = re.compile(r"(^|[_-])(apikey|key|token|secret|password|authorization|credentials?)$", re.IGNORECASE)
-_NO_SECRET = re.compile(r"(answer|prompt|response|label|start|end|stop|bos|eos|pad)_(key|token)")
-_HIDDEN = "<hidden>"
+_SECRET = re.compile(r"(^|[_-])(api_?keys?|key|token|secrets?|passwords?|authorization|credentials?)$", re.IGNORECASE)
+_URL_WITH_A_PASSWORD = re.compile(r"\w+://[^/@\s]*:[^/@\s]+@")
+_NO_SECRET = re.compile(r"(answer|prompt|response|label|image|video|\w+_fn|start|end|stop|bos|eos|pad)_(key|token)")
+HIDDEN = "<hidden>"
 
 
-def _hide_secrets(value: Any, name: str = "") -> Any:
+def hide_secrets(value: Any, name: str = "") -> Any:
     if _SECRET.search(name) and not _NO_SECRET.fullmatch(name):
-        return _HIDDEN
+        return HIDDEN
+    if isinstance(value, str) and _URL_WITH_A_PASSWORD.match(value):
+        return HIDDEN
     if isinstance(value, dict):
-        return {key: _hide_secrets(item, str(key)) for key, item in value.items()}
-    return [_hide_secrets(item) for item in value] if isinstance(value, list) else value
+        return {key: hide_secrets(item, str(key)) for key, item in value.items()}
+    return [hide_secrets(item) for item in value] if isinstance(value, list) else value
 
 
 def _refuse_hidden(arguments: dict[str, Any]) -> dict[str, Any]:
-    if hidden := [name for name, value in arguments.items() if repr(_HIDDEN) in repr(value)]:
+    if hidden := [name for name, value in arguments.items() if repr(HIDDEN) in repr(value)]:
         raise ValueError(f"{', '.join(hidden)} was hidden when this config was saved; give its value again")
     return arguments
 
 
 # Arguments for someone else's code. They may hold secrets, which never reach a printed or saved config.
-Arguments = Annotated[dict[str, Any], AfterValidator(_refuse_hidden), PlainSerializer(lambda v: _hide_secrets(v))]
+Arguments = Annotated[dict[str, Any], AfterValidator(_refuse_hidden), PlainSerializer(lambda v: hide_secrets(v))]
 
 
 def _refuse_hidden_text(text: str) -> str:
-    if text == _HIDDEN:
+    if text == HIDDEN:
         raise ValueError("this was hidden when the config was saved; give its value again")
     return text
 
 
-Secret = Annotated[str, AfterValidator(_refuse_hidden_text), PlainSerializer(lambda _: _HIDDEN)]
+Secret = Annotated[str, AfterValidator(_refuse_hidden_text), PlainSerializer(lambda _: HIDDEN)]
 
 
 def _refuse_credentials(location: str) -> str:

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from nemo_rl.config.section import Section
+from nemo_rl.config.section import Arguments, Section
 from nemo_rl.config.services import Url
 
 
@@ -17,6 +17,7 @@ class ParameterConfig(Section):
 
 class FunctionToolConfig(Section):
     function: str
+    kwargs: Arguments | None = None  # with these, `function` is called once, and returns the tool
     name: str | None = None
     description: str | None = None
     parameters: list[ParameterConfig] | dict[str, Any] | None = None

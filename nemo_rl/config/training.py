@@ -24,10 +24,14 @@ class UpdateConfig(Section):
     """Steps over which the learning rate rises linearly to its peak."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
     """The warm-up as a share of all steps, in place of `warmup_steps`."""
+    warmup_start_ratio: float = Field(0.0, ge=0, le=1)
+    """The rate that the warm-up rises from, as a share of the peak."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls after the warm-up."""
     min_lr_ratio: float = Field(0.0, ge=0, le=1)
     """The floor that it falls towards, as a share of the peak."""
+    lr_cycles: PositiveFloat = 0.5
+    """The periods of `cosine`. A half falls once, and a whole one rises again."""
     lr_total_steps: PositiveInt | None = None
     """The steps that the schedule spans, after which the rate stays at its last value. Null is the run's."""
     global_batch_size: PositiveInt | None = None

@@ -34,6 +34,7 @@ _UNUSED = {
     "val_dataset_key": "the validation data has no splits",
     "subset": "no data set here has subsets",
     "system_prompt": "every row has its own system message, or is plain text",
+    "prompt_template": "no row has a user's message",
 }
 
 
@@ -94,11 +95,14 @@ class Loader(Generic[T]):
         if config.dataset_weights:
             train = _mix(train, config.dataset_weights, self._seed)
         train = train.draw(config.dataset_cfg.max_samples, self._seed)
+        validation = validation.draw(config.val_max_samples, self._seed)
         for key, reason in _UNUSED.items():
             if getattr(config, key) != DataConfig.model_fields[key].default and key not in self._shapes.used:
                 log.warning("data.%s has no effect: %s.", key, reason)
-        drawn = config.dataset_cfg.max_samples or config.val_fraction or config.dataset_weights or config.sampler
-        if config.dataset_cfg.seed is not None and not (drawn or config.shuffle):
+        drawn = (
+            config.dataset_cfg.max_samples or config.val_max_samples or config.val_fraction or config.dataset_weights
+        )
+        if config.dataset_cfg.seed is not None and not (drawn or config.sampler or config.shuffle):
             log.warning("data.dataset_cfg.seed has no effect: rows are neither drawn nor shuffled.")
         _warn_of_overlap(train, validation)
         return train, validation

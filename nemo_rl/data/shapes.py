@@ -117,7 +117,7 @@ class Shapes:
 
     def _chat(self, row: Row, context: list[Message], rest: list[Message]) -> Chat:
         key, tools = find(row, None, ("tools", "functions"))
-        chat = Chat([*context, *rest], len(context), to_tools(tools, _where(row, key)))
+        chat = Chat(self._framed([*context, *rest]), len(context), to_tools(tools, _where(row, key)))
         if any(message["role"] == "system" for message in chat.messages):
             return chat
         key, system = find(row, None, ("system", "system_prompt"))
@@ -126,6 +126,13 @@ class Shapes:
             self.used.add("system_prompt")
         opening = [] if system is None else to_messages(system, "system", _where(row, key))
         return replace(chat, messages=opening + chat.messages, start=chat.start + len(opening))
+
+    def _framed(self, messages: list[Message]) -> list[Message]:
+        at = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
+        if (template := self.config.prompt_template) and at is not None:
+            self.used.add("prompt_template")
+            messages[at] = messages[at] | {"content": template.replace("{prompt}", messages[at]["content"])}
+        return messages
 
 
 def _conversation(row: Row, key: str | None, usual_keys: tuple[str, ...]) -> list[Message]:

@@ -117,7 +117,7 @@ class Environments:
         if self._user or self.options.user.url:
             environment = WithUser(environment, self.services, self._user)
         if tools:
-            environment = WithTools(environment, tools, self._failed_tools)
+            environment = WithTools(environment, tools, self.options.max_calls_per_turn, self._failed_tools)
         return WithCallback(environment, self.services, self._callback) if self._callback else environment
 
     def _custom(self, name: str | None, key: str, options: dict[str, object], inputs: Sequence[str]) -> Custom | None:

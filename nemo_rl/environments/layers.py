@@ -17,7 +17,6 @@ from nemo_rl.user_code import Custom
 log = logging.getLogger("nemo_rl")
 
 TURN_INPUTS = ("task", "messages", "response", "turn", "transition")
-_MAX_CALLS = 32  # in one turn
 
 
 class _Layer(Environment):
@@ -53,10 +52,11 @@ class _Layer(Environment):
 class WithTools(_Layer):
     """A turn with calls is answered with their results. Any other goes to the environment."""
 
-    def __init__(self, inner: Environment, tools: dict[str, Tool], failed: set[str]) -> None:
-        """`failed` are the tools that have gone wrong in this run."""
+    def __init__(self, inner: Environment, tools: dict[str, Tool], limit: int, failed: set[str]) -> None:
+        """`limit` is of the calls in one turn. `failed` are the tools that have gone wrong in this run."""
         super().__init__(inner)
         self._tools, self._failed, self._counts = tools, failed, Counter(tool_calls=0, tool_errors=0)
+        self._limit = limit
 
     async def _react(self, message: Message) -> Transition:
         if problem := message.get("malformed"):
@@ -74,8 +74,8 @@ class WithTools(_Layer):
         try:
             if name not in self._tools:
                 raise ToolError(f"there is no such tool, only: {', '.join(self._tools)}")
-            if index >= _MAX_CALLS:
-                raise ToolError(f"a turn can make {_MAX_CALLS} calls")
+            if index >= self._limit:
+                raise ToolError(f"the limit of calls in a turn is {self._limit}")
             content = await self._tools[name].run(arguments, self.task)
         except ToolError as error:
             self._counts["tool_errors"] += 1

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
 from nemo_rl.config.environment import EnvConfig, RewardPartConfig, Scope
@@ -84,7 +84,8 @@ class Rewards:
 
         async def call(part: _Part, pool: RewardPool) -> dict[int, Score]:
             own = self._exchanges_of(part, exchanges)
-            scores = await pool.score_together(list(own.values())) if own else []
+            labelled = [each._replace(task=self._labelled(each.task)) for each in own.values()]
+            scores = await pool.score_together(labelled) if own else []
             return dict(zip(own, map(part.named, scores), strict=True))
 
         return _summed(await asyncio.gather(*(call(*each) for each in self._functions(scope))), len(exchanges))
@@ -107,7 +108,14 @@ class Rewards:
     def _applies(self, part: _Part, task: Task) -> bool:
         return not part.options.sources or self._source(task) in part.options.sources
 
+    def _labelled(self, task: Task) -> Task:
+        """A reward's parameter `data_source` gets the column that `data_source_key` names."""
+        is_usual = self._options.data_source_key == "data_source"
+        return task if is_usual else replace(task, row=task.row | {"data_source": self._source(task)})
+
     def _rows_of(self, part: _Part, tasks: Table[Task]) -> Table[Task]:
+        if self._options.data_source_key != "data_source":
+            tasks = Table(map(self._labelled, tasks))
         if not part.options.sources:
             return tasks
         return tasks.select([index for index, task in enumerate(tasks) if self._applies(part, task)])

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.config.policy import PolicyConfig, is_jinja
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 from nemo_rl.models.origin import find_file, loading, locate, pin
@@ -75,7 +75,9 @@ def _end_tokens(sources: Iterable[Any]) -> list[int]:
 def _set_template(tokenizer: Any, name: str) -> list[str]:
     """Return the special tokens that it writes."""
     path = Path(name).expanduser()
-    if name in NAMED_TEMPLATES:
+    if is_jinja(name):
+        tokenizer.chat_template = name
+    elif name in NAMED_TEMPLATES:
         opening = "{{ bos_token }}" if Template(tokenizer).opening_tokens else ""
         tokenizer.chat_template = opening + (files("nemo_rl.data") / "templates" / f"{name}.jinja").read_text()
     elif path.is_file() or path.suffix in (".jinja", ".j2", ".jinja2"):

@@ -18,6 +18,7 @@ from tests.support.policies import (
     PLAIN_LOSS,
     Site,
     assert_plain_gradients,
+    exported,
     layout_of,
     make_policy,
     make_samples,
@@ -73,6 +74,17 @@ def test_outputs_loss_and_gradients_are_those_of_transformers(site, tiny_model, 
     torch.testing.assert_close(outputs["entropy"][batch["trained"]], entropy, rtol=1e-4, atol=1e-6)
     metrics = assert_plain_gradients(policy, tmp_path, model, samples, FULL_LOSS)
     assert 0 < metrics["clip_fraction"] < 1
+
+
+def test_frozen_weights_stay_and_the_others_have_the_same_gradients(site, tiny_model, tmp_path):
+    model = load_plain(folder := tiny_model("qwen3_moe", distinct=True))
+    routers = {name: weight.requires_grad_(False) for name, weight in model.named_parameters() if ".mlp.gate." in name}
+    policy = make_policy(site, folder, Budget(24), frozen=("*.mlp.gate.*",))
+    assert_plain_gradients(policy, tmp_path, model, make_samples(), FULL_LOSS)
+    policy.train(Batch.from_samples(make_samples()), FULL_LOSS, 0.1)
+    after = exported(policy)
+    assert routers and all(torch.equal(after[name], weight) for name, weight in routers.items())
+    assert not torch.equal(after["model.norm.weight"], model.model.norm.weight)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_next"])

@@ -74,6 +74,12 @@ def loss_and_slopes(options, lengths=(4,), **columns):
     [
         (dict(clip_low=0.6, clip_high=0.05), [-1.05, 0.5, 4, -2.1], [0, 0.5, 4, 0]),
         (dict(name="dual_clip"), [-1.2, 0.8, 3, -2.2], [0, 0, 0, -2.2]),
+        (dict(name="dual_clip", dual_clip_ratio=5), [-1.2, 0.8, 4, -2.2], [0, 0, 4, -2.2]),
+        # Each probability is 0.368, and has moved by 0.123, -0.368, 0.276 and 0.033.
+        (dict(name="dppo"), [-1.5, 0, 4, -2.2], [-1.5, 0, 4, -2.2]),
+        (dict(name="dppo", clip_low=0.4, clip_high=0.1), [0, 0.5, 4, -2.2], [0, 0.5, 4, -2.2]),
+        # The binary KLs of the first two are 0.034 and 0.280.
+        (dict(name="dppo", divergence="kl", clip_low=0.3, clip_high=0.03), [0, 0.5, 4, -2.2], [0, 0.5, 4, -2.2]),
         (dict(name="policy_gradient"), [1, -1, -1, 2], [-1, 1, 1, -2]),
         (dict(name="cispo", min_ratio=0.6, max_ratio=2), [1.5, -0.6, -2, 2.2], [-1.5, 0.6, 2, -2.2]),
         (dict(name="clip_cov"), [-1.2, 0, 4, 0], [0, 0, 4, 0]),
@@ -91,6 +97,11 @@ def loss_and_slopes(options, lengths=(4,), **columns):
 )
 def test_losses(options, losses, slopes):
     assert loss_and_slopes(options) == (pytest.approx(losses, abs=1e-5), pytest.approx(slopes, abs=1e-5))
+
+
+def test_a_ratio_can_be_to_the_samplers_probability():
+    losses, slopes = loss_and_slopes(dict(anchor="sampler"), sampler_logprobs=[-1, -1, -1 - math.log(2), -2])
+    assert (losses, slopes) == (pytest.approx([-1, 1, 2, -2.4]), pytest.approx([-1, 1, 2, 0]))
 
 
 def test_gspo_has_one_ratio_for_each_response():

@@ -72,6 +72,12 @@ def test_what_comes_of_a_call_is_an_observation(file, line, shown, errors):
     assert len(episode.samples(0)) == 1 and shown in play.actor.seen[1]
 
 
+def test_calls_past_the_limit_of_a_turn_are_not_run():
+    with theatre(tools=["calculator"], max_calls_per_turn=1) as play:
+        episode = play.play(call("calculator", expression="1") + call("calculator", expression="2"), "done")
+    assert observations(episode) == ["1", "Error: the limit of calls in a turn is 1"]
+
+
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "chatml", "qwen3_5_think"])
 def test_a_model_s_own_form_of_a_call_is_read_and_goes_back_into_its_template(name):
     function = {"name": "calculator", "arguments": {"expression": "6 * 7"}}

@@ -1,4 +1,5 @@
 # An agent of your own. It needs the package openai.
+# yaml-language-server: $schema=../../../nemo_rl/config/schema.json
 defaults: base.yaml
 name: agent
 

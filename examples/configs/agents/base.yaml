@@ -1,5 +1,6 @@
 # What these examples share. They are sized to try out on a CPU: learning takes a larger model and more rows.
 #   uv run nemo-rl grpo --config examples/configs/agents/sql.yaml
+# yaml-language-server: $schema=../../../nemo_rl/config/schema.json
 policy:
   model_name: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -1,4 +1,5 @@
 # Programs against unit tests, in the sandbox.
+# yaml-language-server: $schema=../../../nemo_rl/config/schema.json
 defaults: base.yaml
 name: code
 

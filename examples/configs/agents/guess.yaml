@@ -1,4 +1,5 @@
 # An environment of your own.
+# yaml-language-server: $schema=../../../nemo_rl/config/schema.json
 defaults: base.yaml
 name: guess
 

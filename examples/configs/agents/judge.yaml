@@ -1,4 +1,5 @@
 # Another model scores the responses. Set JUDGE_URL to its server, such as http://127.0.0.1:8000/v1.
+# yaml-language-server: $schema=../../../nemo_rl/config/schema.json
 defaults: base.yaml
 name: judge
 

@@ -1,4 +1,5 @@
 # Two environments in one run, chosen by a column.
+# yaml-language-server: $schema=../../../nemo_rl/config/schema.json
 defaults: base.yaml
 name: mix
 

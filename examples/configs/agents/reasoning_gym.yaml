@@ -1,4 +1,5 @@
 # A task of reasoning-gym. It needs the extra reasoning-gym.
+# yaml-language-server: $schema=../../../nemo_rl/config/schema.json
 defaults: base.yaml
 name: reasoning-gym
 

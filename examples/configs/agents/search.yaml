@@ -1,4 +1,5 @@
 # Search in a local index. search.url would name a retrieval server instead.
+# yaml-language-server: $schema=../../../nemo_rl/config/schema.json
 defaults: base.yaml
 name: search
 

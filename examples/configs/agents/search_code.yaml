@@ -1,4 +1,5 @@
 # Search, and Python to compute with what was found.
+# yaml-language-server: $schema=../../../nemo_rl/config/schema.json
 defaults: base.yaml
 name: search-code
 

@@ -1,4 +1,5 @@
 # An environment of skyrl-gym, on rows in SkyRL's form. It needs the extra skyrl-gym.
+# yaml-language-server: $schema=../../../nemo_rl/config/schema.json
 defaults: base.yaml
 name: skyrl-gym
 

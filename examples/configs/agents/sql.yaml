@@ -1,4 +1,5 @@
 # Text-to-SQL. For Spider or BIRD, db_path is the folder of their databases.
+# yaml-language-server: $schema=../../../nemo_rl/config/schema.json
 defaults: base.yaml
 name: sql
 

@@ -1,4 +1,5 @@
 # Tools from a YAML file.
+# yaml-language-server: $schema=../../../nemo_rl/config/schema.json
 defaults: base.yaml
 name: tools
 

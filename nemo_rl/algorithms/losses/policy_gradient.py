@@ -27,6 +27,7 @@ class PolicyGradientLoss:
     correction: TruncatedImportance | None = None  # for the sampler
     chooser: Formula | None = None  # of the tokens that the surrogate singles out
     teacher_coeff: float = 0.0  # of the log-ratio to a teacher, which each token's advantage loses
+    anchors_at_the_sampler: bool = False
     whole_groups: ClassVar[bool] = False
 
     @classmethod
@@ -42,6 +43,7 @@ class PolicyGradientLoss:
             tuple(penalty for penalty in penalties if penalty.coeff),
             TruncatedImportance.of(options),
             Formula(CHOOSERS[own.name], values) if own.name in CHOOSERS else None,
+            anchors_at_the_sampler=own.anchor == "sampler",
         )
 
     def plus(self, penalty: Penalty) -> "PolicyGradientLoss":
@@ -75,8 +77,7 @@ class PolicyGradientLoss:
         return weights * batch.spread(batch.sum_per_sample(matters.long()) > 0)
 
     def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
-        inputs = self._inputs(batch, outputs)
-        old_logprobs = inputs["old_logprobs"]
+        inputs, old_logprobs = self._inputs(batch, outputs), _old_logprobs(batch, outputs)
         terms = {"ratio": inputs["ratio"], "update_kl": k3(old_logprobs - outputs["logprobs"].detach())}
         for name, term in self.surrogate.columns("loss", len(old_logprobs), **inputs).items():
             terms[f"terms/{name}" if self.surrogate.custom and name != "loss" else name] = term
@@ -94,9 +95,15 @@ class PolicyGradientLoss:
 
     def _inputs(self, batch: Batch, outputs: Outputs) -> dict[str, Any]:
         logprobs, advantages = outputs["logprobs"], batch["advantages"]
-        # Where a batch gets one update, the policy before the update is this very pass.
-        old_logprobs = batch.columns.get("old_logprobs", logprobs.detach())
+        old_logprobs = _old_logprobs(batch, outputs)
         if self.teacher_coeff:
             advantages = advantages - self.teacher_coeff * (old_logprobs - batch["teacher_logprobs"])
+        if self.anchors_at_the_sampler:
+            old_logprobs = old_logprobs - sampler_gap(batch, old_logprobs)
         own = {"old_logprobs": old_logprobs, "ratio": token_ratio(logprobs, old_logprobs), "advantages": advantages}
         return {**outputs, **own, "reference_logprobs": batch.columns.get("reference_logprobs"), "batch": batch}
+
+
+def _old_logprobs(batch: Batch, outputs: Outputs) -> Tensor:
+    """Where a batch gets one update, the policy before the update is this very pass."""
+    return batch.columns.get("old_logprobs", outputs["logprobs"].detach())

@@ -62,8 +62,25 @@ def kl_cov(
     return {"loss": -advantages * ratio + penalty, "cov_fraction": batch["chosen"]}
 
 
+def dppo(
+    ratio: Tensor,
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    clip_low: float,
+    clip_high: float,
+    divergence: str,
+) -> Terms:
+    """A token's gradient stops once its probability has moved too far, whatever its ratio (arXiv:2602.04879)."""
+    new, old = logprobs.detach().exp(), old_logprobs.exp()
+    binary_kl = old * (old_logprobs - logprobs.detach()) + (1 - old) * ((1 - old + 1e-8) / (1 - new + 1e-8)).log()
+    distance = binary_kl if divergence == "kl" else (new - old).abs()
+    beyond = ((new - old) * advantages > 0) & (distance > torch.where(advantages > 0, clip_high, clip_low))
+    return {"loss": -advantages * ratio * ~beyond, "clip_fraction": beyond}
+
+
 SURROGATES: dict[str, Callable[..., Any]] = {
     function.__name__: function
-    for function in (ppo_clip, dual_clip, gspo, cispo, sapo, clip_cov, kl_cov, policy_gradient)
+    for function in (ppo_clip, dual_clip, gspo, cispo, sapo, clip_cov, kl_cov, dppo, policy_gradient)
 }
 PER_SEQUENCE = ("gspo", "sapo")  # their papers average within each response first

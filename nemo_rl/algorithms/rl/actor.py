@@ -22,7 +22,9 @@ class Actor:
         rate = run.learning_rate(options.learning_rate, options, step, self.method.first_update)
         seed = derive_seed(run.config.seed, "updates", step)
         batch = batch.with_columns(trained=batch["trained"] & batch.spread(batch.scalars["masked"] == 0))
-        updates = minibatches(batch, self.update_size, options.num_epochs_per_step, seed)
+        updates = minibatches(
+            batch, self.update_size, options.num_epochs_per_step, seed if options.shuffle_updates else None
+        )
         batch = self._with_old_logprobs(batch, updates)
         for index, samples in enumerate(updates):
             update = batch.select(samples)

@@ -25,7 +25,9 @@ class Critic:
         options = self.config.ppo.critic
         rate = run.learning_rate(self.config.ppo.value_learning_rate, options, step)
         size, seed = options.global_batch_size or len(batch), derive_seed(self.config.seed, "critic updates", step)
-        updates = minibatches(batch, size, options.num_epochs_per_step, seed)
+        updates = minibatches(
+            batch, size, options.num_epochs_per_step, seed if self.config.ppo.shuffle_updates else None
+        )
         results = combine(self.model.train(batch.select(samples), self.loss, rate) for samples in updates)
         del results["skipped_samples"]
         values, returns = (batch[name][batch["trained"]] for name in ("values", "returns"))

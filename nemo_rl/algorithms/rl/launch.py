@@ -91,6 +91,8 @@ def _announce(run: Run, plan: Plan, method: Method, size: int) -> None:
     critic = config.ppo.critic
     if critic.num_epochs_per_step == 1 and critic.global_batch_size in (None, options.samples_per_step):
         idle.append(("with one update per step the values have not moved", ["ppo.value_clip_ratio"]))
+        if size == options.samples_per_step:
+            idle.append(("each update takes the whole step", [f"{section}.shuffle_updates"]))
     if (_refresh_period(config, plan) or 0) >= run.total_steps:
         idle.append(("the run ends before the first refresh", [f"{section}.reference.refresh"]))
     check_profile(config, list(plan.shapes.values()), run.steps)

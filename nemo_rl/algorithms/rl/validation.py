@@ -10,14 +10,15 @@ from nemo_rl.tracking.run_folder import RunFolder
 
 
 def validate(run: Run, plan: Plan, rollouts: Rollouts, annotator: Annotator, step: int) -> Metrics:
-    """One episode for every task. Its seeds are the same at every step, so that only the policy differs."""
-    episodes = rollouts.play(plan.val_tasks, plan.val_sampling, 1, "validation")
+    """The seeds are the same at every step, so that only the policy differs."""
+    each = run.config.rl.val_generation.num_generations_per_prompt
+    episodes = rollouts.play(plan.val_tasks, plan.val_sampling, each, "validation")
     run.folder.write_rows("validation", step, map(rollouts.record, episodes))
     env, gaps = run.config.rl.env, annotator.teacher_gap(episodes)
 
     def scores(rows: list[int]) -> Metrics:
         some = [episodes[row] for row in rows]
-        metrics = combine(episode.metrics for episode in some) | {"count": len(some)}
+        metrics = combine(episode.metrics for episode in some) | {"count": len(some) // each}
         if gaps:
             metrics["teacher_kl"] = sum(gaps[row] for row in rows) / sum(len(episode.tokens) for episode in some)
         if not env.has_a_reward:
@@ -35,7 +36,7 @@ def best_example(result: RunResult, plan: Plan) -> list[str]:
     folder, ends = RunFolder(result.log_dir), steps[:1] + steps[-1:]
     if not (ends and all(folder.rows_at("validation", step).exists() for step in ends)):
         return []
-    before, after = (folder.read_rows("validation", step) for step in ends)
+    before, after = ({row["group"]: row for row in folder.read_rows("validation", step)}.values() for step in ends)
     triples = [
         (task, old, new)
         for task, old, new in zip(plan.val_tasks, before, after, strict=False)

@@ -7,6 +7,7 @@ from typing import Any
 
 from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.interface import Environment, Transition
+from nemo_rl.environments.sandbox import Sandbox
 from nemo_rl.environments.services import Services
 from nemo_rl.environments.standard.code_tests import Asserted, Piped, Test, tests_of
 from nemo_rl.environments.standard.reading import column, instructed, last_block
@@ -37,7 +38,7 @@ class Code(Environment):
         code, tests = last_block(message["content"], "python", "python3", "py"), tests_of(self.task)
         passed, statuses = 0, set()
         for test in tests if code else ():
-            status = await self._run(str(code), test)
+            status = await run_test(self._sandbox, str(code), test)
             passed += status == "passed"
             statuses.add(status)
             if status != "passed" and not self._options.partial_credit:
@@ -47,16 +48,18 @@ class Code(Environment):
         metrics = {"no_code": not code, "code_errors": "error" in statuses, "code_limits": limited}
         return Transition(reward, done=True, metrics={name: float(value) for name, value in metrics.items()})
 
-    async def _run(self, code: str, test: Test) -> str:
-        if isinstance(test, Piped):
-            status, stdout, _ = await self._sandbox.run(f"exec({_PRELUDE!r})\nexec({code!r})", test.stdin)
-            is_right = _same_output(stdout, test.stdout)
-        else:
-            mark = secrets.token_hex(16)  # so that a program which only exits early passes nothing
-            status, stdout, _ = await self._sandbox.run(_harness(code, test, mark))
-            _, found, result = stdout.rpartition(mark)
-            is_right = bool(found) and (isinstance(test, Asserted) or _is_among(result, test.results))
-        return status if status != "ok" else "passed" if is_right else "wrong"
+
+async def run_test(sandbox: Sandbox, code: str, test: Test) -> str:
+    """`passed`, `wrong`, or how the program has failed."""
+    if isinstance(test, Piped):
+        status, stdout, _ = await sandbox.run(f"exec({_PRELUDE!r})\nexec({code!r})", test.stdin)
+        is_right = _same_output(stdout, test.stdout)
+    else:
+        mark = secrets.token_hex(16)  # so that a program which only exits early passes nothing
+        status, stdout, _ = await sandbox.run(_harness(code, test, mark))
+        _, found, result = stdout.rpartition(mark)
+        is_right = bool(found) and (isinstance(test, Asserted) or _is_among(result, test.results))
+    return status if status != "ok" else "passed" if is_right else "wrong"
 
 
 def _harness(code: str, test: Any, mark: str) -> str:

@@ -14,11 +14,13 @@ from nemo_rl.environments.tools.mcp import from_mcp
 from nemo_rl.environments.tools.standard import Interpreter, calculator
 from nemo_rl.environments.tools.tool import Tool, from_function
 from nemo_rl.errors import UserError
-from nemo_rl.user_code import UserCode
-from nemo_rl.user_options import parameters
+from nemo_rl.user_code import PACKAGE, UserCode
+from nemo_rl.user_options import parameters, takes_any, validated
 
 
-def open_tools(name: str, services: Services, key: str) -> list[Tool]:
+def open_tools(name: str | FunctionToolConfig, services: Services, key: str) -> list[Tool]:
+    if isinstance(name, FunctionToolConfig):
+        return [_from_entry(name, services, key)]
     if name == "calculator":
         return [from_function(calculator, services, key)]
     if name == "python":
@@ -50,7 +52,8 @@ def _from_file(path: Path, services: Services, key: str) -> Iterator[Tool]:
         raise UserError(f"{key}: {path} has no `tools` and no `mcpServers`")
     for index, entry in enumerate(file.tools):
         function = entry.function if ":" in entry.function else f"{path.stem}.py:{entry.function}"
-        entry = entry.model_copy(update={"function": str(path.parent / Path(function).expanduser())})
+        if not function.startswith(PACKAGE):
+            entry = entry.model_copy(update={"function": str(path.parent / Path(function).expanduser())})
         yield _from_entry(entry, services, f"{path}: tools.{index}")
     for name, server in file.mcp_servers.items():
         yield from from_mcp(server, services, f"{path}: mcpServers.{name}")
@@ -60,10 +63,13 @@ def _from_entry(entry: FunctionToolConfig, services: Services, key: str) -> Tool
     services.code.append(code := UserCode.read(entry.function, key))
     with code.blamed(key):
         function = code.load(afresh=False)
+        if entry.kwargs is not None:
+            function = function(**validated(function, entry.kwargs, f"{key}.kwargs", ()))
     tool = from_function(function, services, key)
     if schema := entry.json_schema:
         declared, own = schema.get("properties", {}), tool.parameters
-        if odd := [*(declared.keys() - own["properties"].keys()), *(set(own.get("required", ())) - declared.keys())]:
+        unknown = () if takes_any(function) else declared.keys() - own["properties"].keys()
+        if odd := [*unknown, *(set(own.get("required", ())) - declared.keys())]:
             raise UserError(f"{key}.parameters: `{odd[0]}` is in only one of this and `{code.name}` in {code.path}")
     elif untyped := [n for n, each in parameters(function).items() if each.annotation is each.empty and n != "task"]:
         raise UserError(f"{key}: the parameter `{untyped[0]}` of `{code.name}` in {code.path} needs a type")

@@ -13,7 +13,7 @@ from nemo_rl.data.task import Task
 from nemo_rl.environments.clock import Clock, OutOfTime
 from nemo_rl.environments.services import Services
 from nemo_rl.errors import RunError, ServiceError, UserError
-from nemo_rl.user_options import parameters
+from nemo_rl.user_options import parameters, takes_any
 
 Json = dict[str, Any]
 
@@ -68,7 +68,8 @@ def _validated(model: type[BaseModel], arguments: Json) -> Json:
         values = model.model_validate(arguments)
     except ValidationError as error:
         raise ToolError("; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])) from None
-    return {str(field.alias): getattr(values, name) for name, field in model.model_fields.items()}
+    named = {str(field.alias): getattr(values, name) for name, field in model.model_fields.items()}
+    return (values.model_extra or {}) | named
 
 
 @lru_cache(maxsize=1024)  # an environment's methods become tools anew in each episode
@@ -83,7 +84,7 @@ def _describe(function: Callable[..., Any], is_a_method: bool) -> tuple[str, typ
             noted = {"description": notes[name]} if name in notes else {}
             # Under an alias, as pydantic keeps names such as `schema` and `json` for itself.
             fields[f"field_{name}"] = types.get(name, Any), Field(default, alias=name, **noted)
-    settings = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    settings = ConfigDict(extra="allow" if takes_any(function) else "forbid", coerce_numbers_to_str=True)
     model = create_model(function.__name__, __config__=settings, **fields)
     schema = model.model_json_schema(schema_generator=_Untitled)
     return description or "", model, {k: v for k, v in schema.items() if k not in ("title", "additionalProperties")}

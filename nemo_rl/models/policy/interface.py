@@ -1,7 +1,8 @@
 """The contracts between an algorithm, the policy and a backend."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -64,6 +65,12 @@ class ModelSpec:
     layout: Layout = field(default_factory=DTensorConfig)
     offload: OffloadConfig = field(default_factory=OffloadConfig)
     backend: Custom | None = None  # in place of the layout's own
+    frozen: tuple[str, ...] = ()  # patterns for the names of weights
+
+    def trains(self, name: str, lora: Container[str] | None) -> bool:
+        """`lora` has the names of an adapter's weights."""
+        is_frozen = any(fnmatchcase(name, pattern) for pattern in self.frozen)
+        return bool(self.optimizer) and not is_frozen and (lora is None or name in lora)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class DTensorBackend:
 
         names = _adapt(model, lora, tokens.start) if lora else {t: name for name, t in named_weights(model).items()}
         for parameter in model.parameters():
-            parameter.requires_grad_(bool(spec.optimizer) and (not lora or names[parameter] in lora.shapes))
+            parameter.requires_grad_(spec.trains(names[parameter], lora.shapes if lora else None))
         blocks = {tensor: _blocks(name, tensor, plan, mesh.tensor) for tensor, name in names.items()}
         by_path = {path: blocks[tensor] for path, tensor in model.state_dict(keep_vars=True).items()}
         self._tied = {names[t] for t in model.get_input_embeddings().parameters() if t in _head_parameters(model)}

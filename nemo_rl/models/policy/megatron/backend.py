@@ -15,6 +15,7 @@ from torch import Tensor
 from nemo_rl.checkpoint.shards import Block, cut
 from nemo_rl.config.parallel import MegatronConfig
 from nemo_rl.distributed.slot import Slot, form_group_of_one
+from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import LogitTransform, is_classifier, shapes_of
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.policy.collectives import span
@@ -48,8 +49,11 @@ class MegatronBackend:
         names = Names(config, shapes_of(original), layers, groups.tp, groups.ep)
         blocks = {parameter: names.blocks(name, parameter) for name, parameter in model.named_parameters()}
         blocks |= adapt(model, lora, names) if lora else {}
-        for parameter, (block, *_) in blocks.items():
-            parameter.requires_grad_(bool(spec.optimizer) and (not lora or block.name in lora.shapes))
+        for parameter, own_blocks in blocks.items():
+            if len(trains := {spec.trains(block.name, lora.shapes if lora else None) for block in own_blocks}) > 1:
+                fused = ", ".join(dict.fromkeys(block.name for block in own_blocks))
+                raise UserError(f"{spec.recipe.section}.frozen: Megatron holds {fused} as one, so name all or none")
+            parameter.requires_grad_(trains.pop())
             parameter.detach().zero_()  # no file has the rows that pad the vocabulary
         self.parts = [
             Part(parameter, partial(cut, own), False, self._leads(parameter, own))
