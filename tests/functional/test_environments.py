@@ -98,6 +98,11 @@ def test_sql_is_right_if_its_rows_are(database, tmp_path):
                 play.prepare(task(answer="SELECT * FROM cows", **row))
 
 
+def test_the_schema_can_be_left_out(database, tmp_path):
+    with theatre(name="sql", sql={"db_path": str(tmp_path), "show_schema": False}) as play:
+        assert "CREATE" not in play.prepare(task(db_id="zoo", query="SELECT 1"))[0].question
+
+
 def test_a_query_can_only_read_and_only_for_so_long(database, tmp_path):
     before, other = database.read_bytes(), tmp_path / "other.db"
     shown = {

@@ -1,13 +1,17 @@
+import json
+import runpy
 import subprocess
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+import jsonschema
 import pytest
 import yaml
 
 from nemo_rl import UserError, load_config
 from nemo_rl.cli import main
+from nemo_rl.config.schema import SCHEMA_FILE
 
 ROOT = Path(__file__).parents[2]
 REQUIRED = ["policy.model_name=m", "data.dataset_name=d"]
@@ -89,10 +93,11 @@ def test_a_mistake_is_named(overrides, message):
         ("seed: 1\n  name: x: y", "line 2"),
         ("seed: 1\nseed: 2", "duplicate key"),
         ("- seed", "key: value"),
+        ("a0: x\n" + "".join(f"a{i + 1}: ${{a{i}}}${{a{i}}}\n" for i in range(40)), "over 1000 references"),
         ("a: " + "[" * 5000 + "]" * 5000, "run.yaml"),
         ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(30)), "run.yaml"),
     ],
-    ids=["cycle", "parent", "syntax", "duplicate", "list", "deep", "aliases"],
+    ids=["cycle", "parent", "syntax", "duplicate", "list", "references", "deep", "aliases"],
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
@@ -132,6 +137,18 @@ def test_the_examples_load(path):
     assert load_config(algorithm, path).policy.model_name
 
 
-def test_the_options_reference_is_current():
-    printed = subprocess.run([sys.executable, ROOT / "docs/write_options.py"], check=True, capture_output=True).stdout
-    assert printed == (ROOT / "docs/options.md").read_bytes(), "run: python docs/write_options.py > docs/options.md"
+def test_the_generated_files_are_current():
+    contents = runpy.run_path(ROOT / "docs/generate.py")["contents"]()
+    stale = [path.name for path, text in contents.items() if path.read_text(encoding="utf-8") != text]
+    assert not stale, "run: python docs/generate.py"
+
+
+def test_the_examples_name_the_schema_and_it_refuses_what_the_loader_does():
+    validator = jsonschema.Draft202012Validator(json.loads(SCHEMA_FILE.read_bytes()))
+    for path in (ROOT / "examples/configs").rglob("*.yaml"):
+        named = path.read_text().partition("# yaml-language-server: $schema=")[2].partition("\n")[0]
+        assert (path.parent / named).resolve() == SCHEMA_FILE.resolve(), path
+        validator.validate(yaml.safe_load(path.read_text()))
+    validator.validate({"sft": {"learning_rate": "1e-4", "mixed_precision": "true"}, "seed": "${x}", "logger": None})
+    for wrong in [{"grpo": {"lerning_rate": 1}}, {"policy": {"precision": "fp8"}}, {"seed": "many"}, {"extra": 1}]:
+        assert not validator.is_valid(wrong), wrong

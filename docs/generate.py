@@ -1,0 +1,131 @@
+"""Write the options reference, the JSON Schema and the migration pages' tables: python docs/generate.py"""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from nemo_rl.compat.table import ABSENT, Row, load_table
+from nemo_rl.config.compose import SPELLINGS
+from nemo_rl.config.run import ALGORITHMS, RunConfig
+from nemo_rl.config.schema import SCHEMA_FILE, options
+
+DOCS = Path(__file__).parent
+PAGES = {"from_verl.md": ["verl", "verl-sft"], "from_skyrl.md": ["skyrl", "skyrl-sft"], "from_nemo_rl.md": ["nemo-rl"]}
+MARK = "<!-- docs/generate.py writes the rest of this page. -->\n"
+
+
+def _cells(field: FieldInfo) -> str:
+    default = "required" if field.is_required() else f"`{json.dumps(field.get_default(call_default_factory=True))}`"
+    choices = [f"`{choice}`" for choice in getattr(field.annotation, "__args__", ()) if isinstance(choice, str)]
+    meaning = " ".join(str(field.description).split()) + (f" One of {', '.join(choices)}." * (len(choices) > 1))
+    return f"{default} | {meaning}"
+
+
+def _sections() -> dict[str, list[str]]:
+    """A key that several algorithms have alike is listed once."""
+    cells, sections = {key: _cells(field) for key, field in options()}, defaultdict(list)
+    for key, text in cells.items():
+        section, _, name = key.partition(".")
+        owners = [other for other in ALGORITHMS if section in ALGORITHMS and cells.get(f"{other}.{name}") == text]
+        if len(owners) < 2 or name == "learning_rate":
+            sections[section if name else "run"].append(f"| `{key}` | {text} |")
+        elif section == owners[0]:
+            sections[f"ALGO: any of {', '.join(owners)}"].append(f"| `ALGO.{name}` | {text} |")
+    return sections
+
+
+def _options_page() -> str:
+    text = "# Options\n\nGenerated from the options' definitions. "
+    text += "[Configuration](configuration.md) says how to set them.\n"
+    for section, entries in _sections().items():
+        text += f"\n## {section}\n\n| Key | Default | Meaning |\n|---|---|---|\n" + "\n".join(entries) + "\n"
+    return text
+
+
+def _schema() -> str:
+    """For one file, which may inherit any key, leave a heading empty, or give a value as text or as `${...}`."""
+    schema = RunConfig.model_json_schema()
+    as_text = {"type": "string", "pattern": r"\$\{|^([-+.\d][\d.eE+_-]*|[Tt]rue|[Ff]alse)$"}
+    for section in [schema, *schema["$defs"].values()]:
+        section.pop("required", None)
+        section["type"] = ["object", "null"]
+        for name, own in section["properties"].items():
+            notes = {key: own.pop(key) for key in ("description", "default", "title") if key in own}
+            notes = {key: value for key, value in notes.items() if key != "title" and "$ref" not in own}
+            section["properties"][name] = notes | (
+                own if "$ref" in own else {"anyOf": [*own.get("anyOf", [own]), as_text]}
+            )
+    schema["$defs"]["EnvChoice"]["type"].append("string")
+    schema["properties"]["defaults"] = {"description": "Files to inherit from.", "type": ["string", "array"]}
+    spellings = SPELLINGS | {f"{name}.mixed_precision": "policy.precision" for name in ("policy", *ALGORITHMS)}
+    for key, usual in spellings.items():
+        node, (*sections, name) = schema, key.split(".")
+        for section in sections:
+            node = node["properties"].setdefault(section, {"properties": {}, "additionalProperties": False})
+            node = schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+        usual = usual.format(algorithm="ALGO").replace("grpo.", "ALGO.")
+        node["properties"].setdefault(name, {"description": f"Another spelling of `{usual}`."})
+    return (
+        json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema, separators=(",", ":")).replace(
+            '"description"', '\n"description"'
+        )
+        + "\n"
+    )
+
+
+def _translation(row: Row) -> str:
+    targets = ", ".join(f"`{row.placed(target)}`" for target in row.to.split()) or "what happens here by default"
+    choices = [f"`{json.dumps(value).strip(chr(34))}`" for value in row.values or () if not isinstance(value, bool)]
+    notes = [row.note, f"takes {', '.join(choices)}" * bool(choices)]
+    default = "" if row.default in (ABSENT, "") else f"`{json.dumps(row.default)}`"
+    return f"| `{row.key}` | {default} | {targets} | {'; '.join(filter(None, notes))} |"
+
+
+def _by_reason(rows: list[Row]) -> list[str]:
+    groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        name = row.key.removeprefix(f"{row.prefix}.") + (
+            "" if row.default is ABSENT else f"` other than `{row.default}"
+        )
+        groups[row.note][row.prefix * (row.key != row.prefix)].append(f"`{name}`")
+    lines = {
+        note: [f"under `{p}`: " * bool(p) + ", ".join(names) for p, names in own.items()]
+        for note, own in groups.items()
+    }
+    return ["| Why | Keys |", "|---|---|", *(f"| {note} | {'<br>'.join(own)} |" for note, own in lines.items())]
+
+
+def _keys(name: str) -> str:
+    table = load_table(name)
+    rows: Any = {
+        kind: [row for row in table.rows.values() if row.kind == kind]
+        for kind in ("translated", "without effect", "unsupported")
+    }
+    lines = [
+        "",
+        f"## Keys of {table.title}",
+        "",
+        "### Translated",
+        "",
+        "| Key | Its default | Here | Notes |",
+        "|---|---|---|---|",
+    ]
+    lines += map(_translation, sorted(rows["translated"], key=lambda row: row.key))
+    lines += ["", "### Without effect on the result", "", *_by_reason(rows["without effect"])]
+    lines += ["", "### Unsupported", "", "These pass while they are off.", "", *_by_reason(rows["unsupported"])]
+    lines += ["", "### Other spellings", "", "| A key that begins | Is read as |", "|---|---|"]
+    return "\n".join([*lines, *(f"| `{old}` | `{new}` |" for old, new in table.spellings.items()), ""])
+
+
+def contents() -> dict[Path, str]:
+    heads = {page: (DOCS / page).read_text(encoding="utf-8").partition(MARK)[0] for page in PAGES}
+    pages = {DOCS / page: heads[page] + MARK + "".join(map(_keys, tables)) for page, tables in PAGES.items()}
+    return pages | {DOCS / "options.md": _options_page(), SCHEMA_FILE: _schema()}
+
+
+if __name__ == "__main__":
+    for path, text in contents().items():
+        path.write_text(text, encoding="utf-8")

@@ -1,0 +1,55 @@
+"""Turn a verl or SkyRL launch script, or a NeMo RL recipe, into a native config. Nothing in it is run."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from nemo_rl.errors import UserError
+from nemo_rl.tracking.text import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("recipe", type=Path, help="a shell script, a list of overrides, or a YAML file")
+    add(
+        "arguments", nargs="*", default=[], metavar="ARG", help="the script's arguments; key=value wins over the recipe"
+    )
+    add("-o", "--output", type=Path, metavar="FILE", help="where to write the config, in place of standard output")
+    add("--set", action="append", default=[], metavar="NAME=VALUE", help="the value of one of the script's variables")
+    add("--accept", action="append", default=[], metavar="KEY[,KEY]", help="go without these unsupported keys")
+    add("--from", dest="library", help="verl, verl-sft, skyrl, skyrl-0.4, skyrl-0.3 or nemo-rl; the keys usually tell")
+    add("--force", action="store_true", help="replace FILE if it exists")
+
+
+def run(args: argparse.Namespace) -> None:
+    from nemo_rl.compat.reading import read_recipe
+    from nemo_rl.compat.translation import translate
+    from nemo_rl.compat.writing import config_text, refuse_problems, report
+
+    if odd := next(
+        (entry for entry in args.set if not entry.partition("=")[0].isidentifier() or "=" not in entry), None
+    ):
+        raise UserError(f"--set takes NAME=VALUE, not {odd.partition('=')[0]!r}. A key=value needs no --set.")
+    variables = dict(entry.split("=", 1) for entry in args.set)
+    recipe = read_recipe(args.recipe.expanduser(), args.arguments, variables, args.library)
+    translation = translate(recipe, [key.strip() for keys in args.accept for key in keys.split(",")])
+    print(printable(report(translation)), file=sys.stderr)
+    refuse_problems(translation)
+    text = config_text(translation, args.output)
+    if args.output:
+        _write(args.output.expanduser(), text, args.recipe, args.force)
+        print(printable(f"\nWrote {args.output}. Run it with:\n  {text.splitlines()[0][2:]}"), file=sys.stderr)
+    else:
+        sys.stdout.buffer.write(text.encode())
+
+
+def _write(path: Path, text: str, recipe: Path, force: bool) -> None:
+    try:
+        if path.is_file() and path.samefile(recipe.expanduser()):
+            raise UserError(f"-o {path} is the recipe itself")
+        if path.is_file() and path.read_bytes() not in (b"", text.encode()) and not force:
+            raise UserError(f"-o {path} exists, and holds something else. Name another file, or add --force.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode())
+    except OSError as error:
+        raise UserError(f"-o {path}: {error.strerror}") from error

@@ -1,0 +1,1 @@
+"""The keys and data sets of NVIDIA's NeMo RL."""

@@ -1,0 +1,333 @@
+# NVIDIA's NeMo RL. ../table.py describes the form. Its recipes spell out their defaults, through `defaults:`.
+title: NVIDIA's NeMo RL
+entry_points: run_(grpo|ppo|sft|dpo|rm|distillation|eval)
+
+spellings:
+  policy.automodel_cfg: policy.dtensor_cfg
+  value.automodel_cfg: value.dtensor_cfg
+  checkpointing.save.: checkpointing.
+  generation.: policy.generation.
+  generation.model_name: policy.model_name
+  tokenizer.: policy.tokenizer.
+  ppo.async_ppo: ppo.async_grpo
+
+groups:
+- translated:
+    entry_point: {to: "", rule: entry_point}
+    cluster.num_nodes: cluster.num_nodes
+    cluster.gpus_per_node: cluster.gpus_per_node
+    policy.tokenizer.name: {to: policy.tokenizer_name, rule: tokenizer}
+    policy.tokenizer.chat_template: {to: policy.chat_template, rule: chat_template, values: {null: plain}}
+    policy.tokenizer.chat_template_kwargs.*: policy.chat_template_kwargs.*
+    policy.max_total_sequence_length: policy.max_seq_len
+    policy.precision: {to: policy.precision, rule: precision}
+    teacher.model_name: distill.teacher.model_name
+    teacher.hf_config_overrides.*: {to: distill.teacher.hf_config_overrides.*, rule: model_setting}
+    value_loss_fn.cliprange: ppo.value_clip_ratio
+  without_effect:
+    it concerns ports, placement or how data moves between processes: >-
+      cluster.(master_port_range_*|segment_size) data_plane.* rollout_checkpointing.* rollout_recovery.*
+    it chooses an implementation of the tokenizer: policy.tokenizer.(use_fastokens|is_tokenizer_processor)
+    the teacher has the policy's tokenizer, layout and budget, and is not trained: teacher.*
+    the critic reads the policy's tokens, in its precision: value.(tokenizer.*|max_total_sequence_length|precision)
+    it belongs to an unsupported feature: reward_penalties.token_ids* token_capture.* async_rl.* policy.(draft.*|quant_*)
+    it is empty: on_policy_distillation
+  unsupported:
+    write the penalty as one of env.rewards: reward_penalties.penalize_*
+    set max_staleness, or env.agent for an agent of your own: token_capture.enabled async_rl.sampler.name
+    no draft model is trained: policy.draft.enabled
+    training is in bf16, fp16 or fp32: (policy|teacher|policy.generation).quant_cfg teacher.megatron_cfg.fp8_cfg.enabled
+    the trainer routes tokens itself: policy.router_replay.enabled
+    it is no file here: defaults.*
+
+- under: (sft|dpo|rm|grpo|ppo|distillation)
+  translated:
+    max_num_epochs: {to: ALGO.max_num_epochs data.drop_last, rule: epochs}
+    max_num_steps: {to: ALGO.max_num_steps, none: [-1, 0]}
+    val_period: {to: ALGO.val_period, none: [-1, 0]}
+    val_at_start: ALGO.val_at_start
+    seed: seed
+  without_effect:
+    validation runs every val_period steps and after the last: val_at_end val_start_at
+
+- under: (sft|dpo|rm)
+  translated:
+    val_batches: {to: data.val_max_samples, rule: validation_batches, note: times val_global_batch_size}
+    val_global_batch_size: {part: data.val_max_samples}
+  without_effect:
+    a pass without gradients uses the training budget: val_micro_batch_size
+
+- translated:
+    sft.only_unmask_final: {to: sft.train_on, values: {true: last, false: all}}
+    dpo.reference_policy_kl_penalty: {to: dpo.beta, note: "it is DPO's temperature, not our key of that name"}
+    dpo.preference_average_log_probs: dpo.preference_average_log_probs
+    dpo.sft_average_log_probs: dpo.sft_average_log_probs
+    dpo.preference_loss_weight: dpo.preference_loss_weight
+    dpo.sft_loss_weight: dpo.sft_loss_weight
+    dpo.preference_loss: {to: dpo.preference_loss, values: {dpo: dpo, ipo: ipo}}
+    distillation.topk_logits_k: {to: distill.teacher.estimator, rule: exact, note: the whole vocabulary is used}
+    ppo.ppo_epochs: {to: ppo.num_epochs_per_step ppo.critic.num_epochs_per_step, rule: both}
+    ppo.critic_ppo_epochs: ppo.critic.num_epochs_per_step
+    ppo.policy_training_start_step: ppo.critic_warmup
+    eval.metric: {to: eval.pass_k, values: {pass@k: {}, pass@1: {}}}
+    eval.k_value: {to: eval.pass_k, rule: listed}
+    eval.num_tests_per_prompt: eval.num_tests_per_prompt
+    eval.seed: eval.seed
+    eval.save_path: logger.log_dir
+  unsupported:
+    name the critic in ppo.critic.model_name: ppo.warm_start_value_checkpoint
+
+- under: (grpo|ppo|distillation)
+  translated:
+    num_prompts_per_step: ALGO.num_prompts_per_step
+    num_generations_per_prompt: ALGO.num_generations_per_prompt
+    max_rollout_turns: {to: ALGO.env.max_turns, none: [1]}
+    max_val_samples: {to: data.val_max_samples, none: [0], rule: validation_rows}
+    val_num_generations_per_prompt: {part: ALGO.val_generation.num_generations_per_prompt}
+    adv_estimator.name: {to: ALGO.advantage.name, rule: estimator, note: "grpo, gae or reinforce_plus_plus"}
+    adv_estimator.minus_baseline: {part: ALGO.advantage.name}
+    (|adv_estimator.)normalize_rewards: {to: ALGO.advantage.normalize, when: &grpo {.adv_estimator.name: [null, grpo]}}
+    (|adv_estimator.)use_leave_one_out_baseline: {to: ALGO.advantage.leave_one_out, when: *grpo}
+    adv_estimator.gae_gamma: {to: ALGO.advantage.gamma, when: &gae {.adv_estimator.name: [gae]}}
+    adv_estimator.gae_lambda: {to: ALGO.advantage.lam ALGO.advantage.return_lam, rule: lambdas, when: *gae}
+    adv_estimator.(gae_lambda_policy|gae_lambda_value|length_adaptive_alpha): {part: ALGO.advantage.lam}
+    adv_estimator.normalize_advantages: {to: ALGO.advantage.whiten, when: *gae}
+    advantage_clip_low: ALGO.advantage.min
+    advantage_clip_high: ALGO.advantage.max
+    overlong_filtering: ALGO.shaping.mask_truncated
+    use_dynamic_sampling: {to: ALGO.dynamic_sampling.mode, values: {true: filter, false: none}}
+    dynamic_sampling_max_gen_batches: {to: ALGO.dynamic_sampling.max_rounds, when: .use_dynamic_sampling}
+    batch_multiplier: {to: ALGO.dynamic_sampling.prompts_per_round, rule: round_size, when: .use_dynamic_sampling}
+    reward_shaping.enabled: {to: ALGO.shaping.overlong_buffer, rule: overlong}
+    reward_shaping.(overlong_buffer_length|max_response_length): {part: ALGO.shaping.overlong_buffer}
+    reward_shaping.(overlong_buffer_penalty|stop_properly_penalty_coef): {part: ALGO.shaping.overlong_penalty}
+    reward_scaling.enabled: {to: ALGO.shaping.scale ALGO.shaping.shift, rule: scaling}
+    reward_scaling.(source|target)_(min|max): {part: ALGO.shaping.scale}
+    async_grpo.enabled: {part: ALGO.max_staleness}
+    async_grpo.max_trajectory_age_steps: {to: ALGO.max_staleness, when: .async_grpo.enabled}
+  without_effect:
+    validation takes its rows at once: val_batch_size
+    weights change while requests are in flight, and nothing cached outlives them: async_grpo.*
+    it tunes kernels, memory or messages: calculate_advantages_on_gpu skip_reference_policy_logprobs_calculation
+    it belongs to an unsupported feature: stop_at_validation_threshold
+  unsupported:
+    a run ends after its steps: stop_at_validation_metric
+    set importance_sampling.mode=mask: seq_logprob_error_threshold
+    write the penalty as one of env.rewards: (invalid_tool_call|malformed_thinking)_advantage
+
+- under: loss_fn
+  translated:
+    reference_policy_kl_penalty:
+      {to: ALGO.kl_coeff ALGO.kl_estimator, rule: kl, note: "its k3 has k2's gradient, which is our k3+"}
+    (reference_policy_kl_type|use_kl_in_reward): {part: ALGO.kl_estimator}
+    token_level_loss: {to: ALGO.loss.name ALGO.loss.aggregation, rule: loss}
+    (sequence_level_importance_ratios|use_cispo|disable_ppo_ratio|force_on_policy_ratio): {part: ALGO.loss.name}
+    ratio_clip_(min|max|c): {part: ALGO.loss.clip_low ALGO.loss.clip_high}
+    use_importance_sampling_correction: {to: ALGO.importance_sampling.level, rule: importance}
+    truncated_importance_sampling_(type|ratio|ratio_min): {part: ALGO.importance_sampling.max}
+    kl_type: {to: distill.teacher.estimator, values: {reverse: full}}
+    use_on_policy_kl_approximation:
+      {to: ALGO.kl_coeff, rule: plain_kl, when: .reference_policy_kl_penalty, note: it must be false}
+    (kl_input_clamp_value|kl_output_clamp_value):
+      {to: ALGO.kl_coeff, rule: kl_clamp, when: .reference_policy_kl_penalty, note: they are 20 and 10 here}
+  without_effect:
+    it tunes kernels or adds to the logs: metrics_level enable_torch_compile
+    it belongs to an unsupported feature: mixed_kl_weight
+    the divergence is over the whole vocabulary: zero_outside_topk
+  unsupported:
+    write the term in a loss of your own: positive_example_nll_weight seq_logprob_error_in_loss
+
+- under: {policy: policy, value: critic}
+  translated:
+    model_name: ROLE.model_name
+    hf_config_overrides.*: {to: ROLE.hf_config_overrides.*, rule: model_setting}
+    train_global_batch_size: {to: UPDATE.global_batch_size, rule: update_size, note: samples or pairs}
+    train_micro_batch_size: {to: UPDATE.micro_batch_size, when: ["!.sequence_packing.enabled", "!.dynamic_batching.enabled"]}
+    (sequence_packing|dynamic_batching).enabled: {part: ROLE.max_tokens_per_micro_batch}
+    sequence_packing.train_mb_tokens: {to: ROLE.max_tokens_per_micro_batch, when: .sequence_packing.enabled}
+    dynamic_batching.train_mb_tokens: {to: ROLE.max_tokens_per_micro_batch, when: .dynamic_batching.enabled}
+    max_grad_norm: {to: UPDATE.max_grad_norm, rule: gradient_clip}
+    activation_checkpointing_enabled: {to: ROLE.gradient_checkpointing, values: {true: true, false: {}}}
+    fsdp_offload_enabled: {to: ROLE.dtensor_cfg.cpu_offload, values: {true: true, false: {}}}
+    dtensor_cfg.enabled: {to: ROLE.megatron_cfg.enabled, values: {true: {}, false: {}}}
+    megatron_cfg.enabled: ROLE.megatron_cfg.enabled
+    reward_model_cfg.enabled: {to: "", values: {true: {}, false: {}}}
+    reward_model_cfg.reward_model_type: {to: "", values: {bradley_terry: {}, regression: {}}}
+  without_effect:
+    a pass without gradients uses the training budget: >-
+      (logprob|generation)_batch_size (sequence_packing|dynamic_batching).logprob_mb_tokens
+    samples are always packed: (sequence_packing|dynamic_batching).* make_sequence_length_divisible_by
+    it tunes kernels, memory or messages: logprob_chunk_size offload_* refit_buffer_size_gb disable_modelopt_layer_spec
+
+- under: {policy: policy, value: critic}
+  when: "!.megatron_cfg.enabled"
+  translated:
+    optimizer.name: {to: "", rule: optimizer}
+    optimizer.kwargs.lr: UPDATE.learning_rate
+    optimizer.kwargs.weight_decay: UPDATE.weight_decay
+    optimizer.kwargs.betas: UPDATE.adam_betas
+    optimizer.kwargs.eps: UPDATE.adam_eps
+    (scheduler|scheduler.name): {to: UPDATE.lr_schedule UPDATE.warmup_steps, rule: torch_schedule}
+    scheduler.kwargs.*: {part: UPDATE.lr_schedule}
+    dtensor_cfg.cpu_offload: ROLE.dtensor_cfg.cpu_offload
+    dtensor_cfg.activation_checkpointing: ROLE.gradient_checkpointing
+    dtensor_cfg.tensor_parallel_size: ROLE.dtensor_cfg.tensor_parallel_size
+    dtensor_cfg.context_parallel_size: ROLE.dtensor_cfg.context_parallel_size
+    dtensor_cfg.automodel_kwargs.use_liger_kernel: ROLE.dtensor_cfg.liger
+  without_effect:
+    it tunes how AdamW's state is stored or moved, which is in fp32 here: >-
+      optimizer.kwargs.(foreach|fused|master_weights|store_param_remainders|exp_avg_dtype|exp_avg_sq_dtype)
+    the layout never changes the result, and this part of it is chosen here: >-
+      dtensor_cfg.(sequence_parallel|custom_parallel_plan|expert_parallel_size|dp_replicate_size|moe_parallelizer.*)
+    it tunes kernels, memory or messages: >-
+      dtensor_cfg.(_v2|env_vars*|clear_cache_every_n_steps|distributed_timeout_minutes|hybridep_*|defer_fsdp_grad_sync)
+      dtensor_cfg.automodel_kwargs.(backend.*|use_sdpa_patching|force_hf)
+    checkpoints have one format for both backends: dtensor_cfg.checkpoint.*
+    prompts are text, so only the language model is run: dtensor_cfg.automodel_kwargs.freeze_config.freeze_(vision|audio)_tower
+  unsupported:
+    name the weights in policy.frozen: dtensor_cfg.automodel_kwargs.freeze_config.(freeze_modules|freeze_language_model)
+
+- under: {policy.dtensor_cfg.lora_cfg: policy, policy.megatron_cfg.peft: policy, value.dtensor_cfg.lora_cfg: critic, value.megatron_cfg.peft: critic}
+  translated:
+    enabled: {to: ROLE.lora.rank, rule: lora}
+    (dim|alpha|dropout|dropout_position|target_modules|exclude_modules|match_all_linear): {part: ROLE.lora}
+    (lora_A_init|lora_A_init_method|lora_B_init_method|restore_from): {part: ROLE.lora}
+  without_effect:
+    it tunes kernels, memory or messages: use_triton a2a_experimental lora_dtype
+
+- {include: "../shared.yaml:megatron_sizes", under: {policy.megatron_cfg: policy, value.megatron_cfg: critic}}
+- under: {policy.megatron_cfg: policy, value.megatron_cfg: critic}
+  when: .enabled
+  translated:
+    activation_checkpointing: ROLE.gradient_checkpointing
+    fine_grained_activation_offloading: ROLE.offload.activations
+    freeze_moe_router: {to: ROLE.frozen, rule: routers}
+    moe_router_load_balancing_type:
+      {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_router_load_balancing_type, none: [none]}
+    moe_aux_loss_coeff: {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_aux_loss_coeff, none: [0]}
+    model_overrides.*: ROLE.megatron_cfg.transformer_config_kwargs.*
+    checkpoint.async_save: checkpoint.save_in_background
+    optimizer.optimizer: {to: "", values: {adam: {}}}
+    optimizer.lr: UPDATE.learning_rate
+    optimizer.weight_decay: UPDATE.weight_decay
+    optimizer.adam_beta1: {to: UPDATE.adam_betas, rule: megatron_betas}
+    optimizer.adam_beta2: {part: UPDATE.adam_betas, default: 0.999}
+    optimizer.adam_eps: UPDATE.adam_eps
+    optimizer.clip_grad: {to: UPDATE.max_grad_norm, rule: gradient_clip}
+    optimizer.optimizer_cpu_offload: ROLE.offload.optimizer
+    scheduler.lr_decay_style: {to: UPDATE.lr_schedule UPDATE.warmup_steps, rule: megatron_schedule}
+    (optimizer.min_lr|scheduler.lr_decay_iters|scheduler.lr_warmup_iters|scheduler.lr_warmup_init): {part: UPDATE.lr_schedule}
+    scheduler.start_weight_decay: UPDATE.weight_decay
+  without_effect:
+    it tunes kernels, memory or messages: >-
+      *_fusion use_fused_* fused_linear_* empty_unused_memory_level recompute_* offload_modules pipeline_dtype env_vars*
+      defer_fp32_logits fp32_lm_head flash_attention_version attention_backend use_gloo_process_groups
+      moe_(router_dtype|per_layer_logging|enable_deepep|token_dispatcher_type|shared_expert_overlap|grouped_gemm)
+      distributed_data_parallel_config.* distributed_timeout_minutes
+    weights are read from the Hugging Face model: force_reconvert_from_hf converter_type checkpoint.*
+    it tunes how AdamW's state is stored or moved, which is in fp32 here: >-
+      optimizer.(bf16|fp16|params_dtype|sgd_momentum|use_distributed_optimizer|use_precision_aware_optimizer)
+      optimizer.(optimizer_offload_fraction|overlap_cpu_optimizer_d2h_h2d)
+    no model whose router has a bias runs on Megatron here: moe_router_bias_update_rate
+    it belongs to an unsupported feature: mtp_* fp8_cfg.* scheduler.end_weight_decay
+  unsupported:
+    multi-token prediction is not trained: mtp_num_layers
+    training is in bf16, fp16 or fp32: fp8_cfg.enabled
+    the weight decay is constant: scheduler.weight_decay_incr_style=constant
+
+- {include: "../shared.yaml:engine", under: policy.generation.(vllm_cfg|vllm_kwargs), when: &samples {ALGO: [grpo, ppo, distill, eval]}}
+- under: policy.generation
+  when: *samples
+  translated:
+    backend: {to: generation.backend, values: {vllm: auto, megatron: auto, hf: builtin, sglang: sglang}, note: auto is vLLM on GPUs}
+    max_new_tokens: {to: generation.max_new_tokens, rule: response_length}
+    temperature: {to: generation.temperature, rule: temperature, note: validation samples alike unless val_temperature is set}
+    top_p: generation.top_p
+    top_k: {to: generation.top_k, none: [-1, 0]}
+    val_(temperature|top_p|top_k): {part: ALGO.val_generation}
+    stop_token_ids: generation.eos_token_id
+    stop_strings: generation.stop_strings
+    vllm_cfg.precision: {to: ENGINE.dtype, values: {bfloat16: auto, float16: float16, float32: float32}}
+    vllm_cfg.tensor_parallel_size: ENGINE.tensor_parallel_size
+    vllm_cfg.pipeline_parallel_size: ENGINE.pipeline_parallel_size
+    vllm_cfg.(expert_parallel_size|enable_expert_parallel): {to: ENGINE.expert_parallel_size, rule: experts}
+    vllm_kwargs.*: ENGINE.engine_kwargs.*
+    colocated.enabled: {to: generation.cluster, rule: own_devices, note: they are taken from the cluster's}
+    colocated.resources.(gpus_per_node|num_nodes): {part: generation.cluster}
+  without_effect:
+    it concerns ports, placement or how data moves between processes: >-
+      port_range_* refit_* vllm_cfg.(*_refit_*|refit_*|expose_http_server|sleep_level) num_prompts_per_step
+    it tunes an engine that is not used here: mcore_generation_config.* sglang_cfg.*
+    it tunes kernels or adds to the logs: vllm_cfg.(use_tqdm|use_deep_gemm|*vllm_metrics_logger*|env_vars*|fp32_lm_head)
+    it belongs to an unsupported feature: real_quant_* vllm_cfg.num_(first|last)_layers_in_bf16
+  unsupported:
+    the engine computes in bf16, fp16 or fp32: vllm_cfg.kv_cache_dtype=auto
+
+- translated:
+    data.max_input_seq_length: {to: data.max_prompt_length data.tokenization.truncation_side, rule: input_length, note: longer rows are dropped}
+    data.shuffle: data.shuffle
+    data.(add_bos|add_eos): {part: policy.chat_template}
+    data.(|train.|default.)dataset_name: {to: data.dataset_name, rule: data}
+    data.train: {to: data.dataset_name, rule: data}
+    data.validation: {part: data.val_dataset_name}
+    ? data.(|train.|default.|validation.)(split|seed|data_path|split_validation_size|repeat|max_samples|prompt_file|system_prompt_file|system_prompt)
+    : {part: data}
+    ? data.(|train.|default.|validation.)(input_key|output_key|chat_key|prompt_key|chosen_key|rejected_key|problem_key|solution_key|subset)
+    : {part: data}
+    data.(train_data_path|val_data_path|train_split|val_split|validation.dataset_name|test_size): {part: data}
+    data.(|train.|default.|validation.)processor:
+      {to: "", values: {math_hf_data_processor: {}, math_data_processor: {}, sft_processor: {}, preference_preprocessor: {}}}
+    data.(|train.|default.|validation.)env_name: {to: "", values: {math: {}}}
+    env.math.math_verify_impl: {to: ALGO.env.reward, rule: reward, when: {ALGO: [grpo, ppo, eval]}}
+    env.math.num_workers: {to: ALGO.env.num_workers, when: {ALGO: [grpo, ppo, eval]}}
+  without_effect:
+    a reply is trained after the template's cue: data.add_generation_prompt
+    rows are read and tokenised before the first step: data.num_workers
+    longer rows are dropped: data.filter_overlong_prompts
+    the file's format is told by its name: data.file_format
+    it is not read: env.math.enable
+    it belongs to an unsupported feature: env.nemo_gym.* env.should_log_nemo_gym_responses
+  unsupported:
+    set data.dataset_weights: data.use_multiple_dataloader
+    write the reward as a function: env.math.verifier_type=math
+    write the environment as env.name or env.agent: env.should_use_nemo_gym
+
+- translated:  # after the keys that it changes
+    value_loss_fn.scale:
+      {to: ppo.critic.max_grad_norm ppo.critic.adam_eps, rule: value_scale, note: "AdamW is blind to it, but for these two"}
+
+- under: checkpointing
+  translated:
+    enabled: {part: checkpoint.save_freq, note: the last step is always saved}
+    checkpoint_dir: checkpoint.save_dir
+    save_period: {to: checkpoint.save_freq, when: .enabled}
+    keep_top_k: {to: checkpoint.keep_last, when: .enabled, note: "the newest are kept, and the best"}
+    metric_name: {to: checkpoint.save_best checkpoint.best_metric, rule: best, when: .enabled}
+    higher_is_better: {part: checkpoint.best_mode}
+    checkpoint_must_save_by: {to: checkpoint.time_limit_minutes, rule: minutes}
+    save_optimizer: checkpoint.save_optimizer
+    save_consolidated: checkpoint.export_final
+  without_effect:
+    checkpoints have one format for both backends: model_save_format save_data_plane
+
+- under: logger
+  translated:
+    log_dir: {to: logger.log_dir, rule: log_dir}
+    wandb_enabled: logger.wandb.enabled
+    tensorboard_enabled: logger.tensorboard.enabled
+    mlflow_enabled: logger.mlflow.enabled
+    swanlab_enabled: logger.swanlab.enabled
+    wandb.project: logger.wandb.project
+    wandb.name: logger.wandb.name
+    wandb.entity: logger.wandb.entity
+    wandb.group: logger.wandb.group
+    wandb.tags: logger.wandb.tags
+    swanlab.project: logger.swanlab.project
+    swanlab.name: logger.swanlab.name
+    tensorboard.log_dir: logger.tensorboard.log_dir
+    mlflow.experiment_name: logger.mlflow.project
+    mlflow.run_name: logger.mlflow.name
+    mlflow.tracking_uri: logger.mlflow.tracking_uri
+  without_effect:
+    these figures are always logged: monitor_gpus gpu_monitoring.*
+    rollouts and validation's responses are always written to the run folder: num_*_samples_to_print wandb.log_*

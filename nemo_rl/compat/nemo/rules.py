@@ -1,0 +1,371 @@
+"""Where the keys of NVIDIA's NeMo RL mean something else than ours."""
+
+import math
+import re
+from typing import Any
+
+from nemo_rl.compat.nemo.sources import data, has_validation, repeats  # noqa: F401 (`data` is a rule)
+from nemo_rl.compat.recipe import NoEffect, Unsupported, View
+from nemo_rl.compat.rules import Values, layers, length_penalty
+from nemo_rl.errors import UserError
+
+_SECTIONS = {
+    "distillation": "distill",
+    "ppo": "ppo",
+    "grpo": "grpo",
+    "dpo": "dpo",
+    "rm": "rm",
+    "sft": "sft",
+    "eval": "eval",
+}
+_BOUNDS = {"tis": "clip", "icepop": "mask"}
+
+
+def algorithm(view: View) -> str:
+    return _SECTIONS[_section(view)]
+
+
+def _section(view: View) -> str:
+    present = {key.partition(".")[0] for key in view.recipe.given if "." in key}
+    if not (section := next((name for name in _SECTIONS if name in present), None)):
+        raise UserError(
+            f"{view.recipe.path} has none of the sections {', '.join(_SECTIONS)}. Does it lack `defaults:`?"
+        )
+    return section
+
+
+def engine(view: View) -> str:
+    return "sglang" if view["policy.generation.backend"] == "sglang" else "vllm"
+
+
+def entry_point(file: str, view: View) -> Values:
+    if not re.search(r"run_(grpo(_math)?|ppo|sft|dpo|rm|distillation(_math)?|eval)\.py$", file):
+        raise Unsupported(f"{file} is a program of its own, which may do more than its keys say")
+    return {}
+
+
+def epochs(count: int, view: View) -> Values:
+    return {"ALGO.max_num_epochs": count, "data.drop_last": True}
+
+
+def update_size(size: int, view: View) -> Values:
+    values: Values = {"UPDATE.global_batch_size": size}
+    if prompts := view[f"{_section(view)}.num_prompts_per_step"]:
+        values["ALGO.shuffle_updates"] = size == prompts * view[f"{_section(view)}.num_generations_per_prompt"]
+    return values
+
+
+def round_size(multiple: float, view: View) -> int:
+    return int(view[".num_prompts_per_step"] * multiple)
+
+
+def validation_batches(count: int, view: View) -> int | None:
+    return count * view[".val_global_batch_size"] if count > 0 and has_validation(view) else None
+
+
+def validation_rows(count: int, view: View) -> int | None:
+    return math.ceil(count / repeats(view)) if has_validation(view) else None
+
+
+# The model and its text
+
+
+def tokenizer(name: str, view: View) -> str | None:
+    return None if name == view["policy.model_name"] else name
+
+
+def chat_template(text: str, view: View) -> str | None:
+    """It puts the start and end tokens around what a template of the recipe's writes."""
+    if text == "default":
+        return None
+    if "{{" not in text:
+        return str(view.find(text) or text)
+    if view.algorithm == "sft" and view["data.add_bos"] and "bos_token" not in text:
+        text = "{{ bos_token or '' }}" + text
+    if view.algorithm == "sft" and view["data.add_eos"] and not re.search(r"eos_token|<\|\w*(end|eot)", text):
+        text += "{% if not add_generation_prompt %}{{ eos_token }}{% endif %}"
+    return text
+
+
+def _limit(view: View) -> int:
+    return view["policy.max_total_sequence_length"] or view["policy.generation.vllm_cfg.max_model_len"]
+
+
+def input_length(tokens: int, view: View) -> Values:
+    if view.algorithm in ("sft", "dpo", "rm"):
+        limit = None if tokens == _limit(view) else tokens
+        return {"data.tokenization.max_length": limit, "data.tokenization.truncation_side": None}
+    return {"data.max_prompt_length": _prompt_length(tokens, view), "policy.max_seq_len": _limit(view)}
+
+
+def _prompt_length(tokens: int, view: View) -> int | None:
+    """Null would be what the response's limit leaves."""
+    return (
+        None
+        if tokens >= _limit(view) and not response_length(view["policy.generation.max_new_tokens"], view)
+        else min(tokens, _limit(view) - 1)
+    )
+
+
+def response_length(tokens: int, view: View) -> int | None:
+    is_needed = view[f"{_section(view)}.reward_shaping.enabled"]
+    return min(tokens, _limit(view) - 1) if is_needed or tokens < _limit(view) else None
+
+
+def temperature(value: float, view: View) -> Values:
+    values: Values = {"generation.temperature": value}
+    for name in ("temperature", "top_p", "top_k") if view.algorithm != "eval" else ():
+        own = view[f".val_{name}"] if view.has(f".val_{name}") else view[f".{name}"]
+        values[f"ALGO.val_generation.{name}"] = None if name == "top_k" and (own or 0) <= 0 else own
+    if view.algorithm != "eval":
+        each = view[f"{_section(view)}.val_num_generations_per_prompt"] or 1
+        values["ALGO.val_generation.num_generations_per_prompt"] = each * repeats(view)
+    return values
+
+
+def lora(is_on: bool, view: View) -> Values:
+    is_megatron = bool(view[f"{view.prefix.partition('.')[0]}.megatron_cfg.enabled"])
+    if not is_on or is_megatron != view.prefix.endswith("peft"):
+        return {}
+    if view[".restore_from"] or view[".lora_B_init_method"] not in (None, "zero"):
+        raise Unsupported("an adapter begins at zero here. Merge an earlier one with `nemo-rl export`.")
+    if view[".dropout"] and view[".dropout_position"] == "post":
+        raise Unsupported("LoRA's dropout is on its input here, not at dropout_position=post")
+    targets = (
+        None
+        if view[".match_all_linear"] and not view[".target_modules"]
+        else layers(view[".target_modules"] or [], view)
+    )
+    method = view[".lora_A_init"] or view[".lora_A_init_method"]
+    values = {"rank": view[".dim"], "alpha": view[".alpha"], "dropout": view[".dropout"], "target_modules": targets}
+    values |= {
+        "exclude_modules": layers(view[".exclude_modules"] or [], view),
+        "init_method": "kaiming" if method == "uniform" else method,
+    }
+    return {f"ROLE.lora.{name}": value for name, value in values.items()}
+
+
+def own_devices(are_shared: bool, view: View) -> Values:
+    if are_shared:
+        return {}
+    nodes, gpus = view["cluster.num_nodes"], view["cluster.gpus_per_node"]
+    own_nodes, own_gpus = (
+        view[".colocated.resources.num_nodes"] or 1,
+        view[".colocated.resources.gpus_per_node"] or gpus,
+    )
+    left = {"cluster.gpus_per_node": gpus - own_gpus} if nodes == 1 else {"cluster.num_nodes": nodes - own_nodes}
+    return left | {"generation.cluster.num_nodes": own_nodes, "generation.cluster.gpus_per_node": own_gpus}
+
+
+# The optimizer
+
+
+def optimizer(name: str, view: View) -> Values:
+    if not name.endswith(("AdamW", "FusedAdam")):
+        raise Unsupported("the optimizer is AdamW")
+    return {}
+
+
+def value_scale(factor: float, view: View) -> Values:
+    own = (
+        "value.megatron_cfg.optimizer.adam_eps" if view["value.megatron_cfg.enabled"] else "value.optimizer.kwargs.eps"
+    )
+    norm = view["value.max_grad_norm"]
+    return {"ppo.critic.max_grad_norm": norm and norm / factor, "ppo.critic.adam_eps": (view[own] or 1e-8) / factor}
+
+
+def megatron_betas(first: float, view: View) -> list[float]:
+    return [first, view[".optimizer.adam_beta2"]]
+
+
+def megatron_schedule(style: str, view: View) -> Values:
+    if style not in ("constant", "linear", "cosine"):
+        raise Unsupported(f"{style!r} is none of constant, linear and cosine")
+    peak, values = view[".optimizer.lr"], dict[str, Any](lr_schedule=style)
+    if steps := view[".scheduler.lr_warmup_iters"]:
+        values |= {
+            "warmup_steps": steps,
+            "warmup_start_ratio": round((view[".scheduler.lr_warmup_init"] or 0) / peak, 9),
+        }
+    if style != "constant":
+        floor = round((view[".optimizer.min_lr"] or 0) / peak, 9)
+        values |= {"min_lr_ratio": floor, "lr_total_steps": view[".scheduler.lr_decay_iters"]}
+    return {f"UPDATE.{name}": value for name, value in values.items()}
+
+
+def torch_schedule(chain: str | list[Values], view: View) -> Values:
+    """A rising LinearLR, or none; then a constant rate, a cosine or a falling LinearLR."""
+    chain = [{"name": chain, "kwargs": view.under(".scheduler.kwargs")}] if isinstance(chain, str) else chain
+    parts = [(entry["name"].rpartition(".")[2], entry.get("kwargs") or {}) for entry in chain if "name" in entry]
+    milestones, values = [step for entry in chain for step in entry.get("milestones", ())], Values()
+    match parts:
+        case [("LinearLR", rise), *rest] if rise.get("end_factor", 1) == 1 and (milestones or [math.inf])[
+            0
+        ] >= rise.get("total_iters", 5):
+            steps, parts = rise.get("total_iters", 5), rest
+            values = {"warmup_steps": steps, "warmup_start_ratio": rise.get("start_factor", 1 / 3)}
+    start = values.get("warmup_steps", 0)
+    match parts:
+        case [] | [("ConstantLR", {"factor": 1})]:
+            pass
+        case [("CosineAnnealingLR", fall)] if milestones in ([], [start]):
+            floor = fall.get("eta_min", 0) / view[".optimizer.kwargs.lr"]
+            values |= {
+                "lr_schedule": "cosine",
+                "lr_total_steps": start + fall["T_max"],
+                "min_lr_ratio": round(floor, 9),
+            }
+        case [("LinearLR", {"start_factor": 1} as fall)] if milestones in ([], [start]):
+            values |= {
+                "lr_schedule": "linear",
+                "lr_total_steps": start + fall["total_iters"],
+                "min_lr_ratio": fall["end_factor"],
+            }
+        case _:
+            raise Unsupported("a schedule is a linear warm-up, and then constant, linear or a cosine")
+    return {f"UPDATE.{name}": value for name, value in values.items()}
+
+
+# Advantages, rewards and the loss
+
+
+def estimator(name: str, view: View) -> str:
+    if name == "reinforce_plus_plus":
+        return "reinforce++" if view[".adv_estimator.minus_baseline"] is False else "reinforce++_baseline"
+    if name not in ("grpo", "gae"):
+        raise Unsupported(f"{name!r} is none of grpo, gae and reinforce_plus_plus")
+    return name
+
+
+def lambdas(usual: float, view: View) -> Values:
+    own = {name: view[f".adv_estimator.gae_lambda_{name}"] for name in ("policy", "value")}
+    policy, value = (usual if each is None else each for each in own.values())
+    if alpha := view[".adv_estimator.length_adaptive_alpha"]:
+        return {"ALGO.advantage.lam_by_length": alpha, "ALGO.advantage.return_lam": value}
+    return {"ALGO.advantage.lam": policy, "ALGO.advantage.return_lam": None if value == policy else value}
+
+
+def reward(name: str, view: View) -> Values:
+    if name == "dapo_math_verify":
+        return {"ALGO.env.reward": "pkg://nemo_rl/compat/verl/scorers.py:dapo", "ALGO.env.reward_kwargs.wrong": 0}
+    if name != "hf_math_verify":
+        raise Unsupported(f"{name!r} is neither hf_math_verify nor dapo_math_verify")
+    return {"ALGO.env.reward": "math"}
+
+
+def scaling(is_on: bool, view: View) -> Values:
+    if not is_on:
+        return {}
+    low, high, new_low, new_high = (
+        view[f".reward_scaling.{a}_{b}"] for a in ("source", "target") for b in ("min", "max")
+    )
+    scale = (new_high - new_low) / (high - low)
+    values = {"min": low, "max": high, "scale": scale, "shift": new_low - low * scale}
+    return {f"ALGO.shaping.{name}": value for name, value in values.items()}
+
+
+def overlong(is_on: bool, view: View) -> Values:
+    if not is_on:
+        return {}
+    if (factor := view[".reward_shaping.stop_properly_penalty_coef"]) is not None:
+        if factor or view[".reward_scaling.enabled"]:
+            raise Unsupported("a response that is cut off can only score 0 before scaling (stop_properly_penalty_coef)")
+        return {"ALGO.shaping.zero_truncated": True}
+    buffer, penalty = (view[f".reward_shaping.overlong_buffer_{name}"] for name in ("length", "penalty"))
+    limit = min(view["policy.generation.max_new_tokens"], _limit(view) - 1)
+    return length_penalty(buffer, penalty, view[".reward_shaping.max_response_length"], limit)
+
+
+def kl(coefficient: float, view: View) -> Values:
+    if not coefficient:
+        return {"ALGO.kl_coeff": 0}
+    name = view[".reference_policy_kl_type"] or "k3"
+    if view[".use_kl_in_reward"]:
+        return {"ALGO.kl_reward.coeff": coefficient, "ALGO.kl_reward.estimator": name}
+    if name != "k3":
+        raise Unsupported(
+            "of the estimators with NeMo RL's score-function term, k3 is offered (reference_policy_kl_type)"
+        )
+    return {"ALGO.kl_coeff": coefficient, "ALGO.kl_estimator": "k3+"}
+
+
+def plain_kl(is_weighted: bool, view: View) -> Values:
+    if is_weighted:
+        raise Unsupported("the KL term is not weighted by the sampler's probabilities")
+    return {}
+
+
+def kl_clamp(bound: float, view: View) -> Values:
+    if bound != (20 if "input" in view.key else 10):
+        raise Unsupported("k3 clamps its input at 20 and its result at 10")
+    return {}
+
+
+def loss(per_token: bool, view: View) -> Values:
+    usual = "sequence_mean" if view[".sequence_level_importance_ratios"] else "token_mean"
+    wanted = "token_mean" if per_token else "sequence_mean"
+    values: Values = {"ALGO.loss.aggregation": "auto" if wanted == usual else wanted}
+    if view[".disable_ppo_ratio"] or view[".force_on_policy_ratio"]:  # a ratio of 1 has that gradient
+        return values | {"ALGO.loss.name": "policy_gradient"}
+    low, high = view[".ratio_clip_min"], view[".ratio_clip_max"]
+    if view[".use_cispo"]:
+        return values | {
+            "ALGO.loss.name": "cispo",
+            "ALGO.loss.min_ratio": max(0, round(1 - low, 12)),
+            "ALGO.loss.max_ratio": 1 + high,
+        }
+    values |= {"ALGO.loss.clip_low": low, "ALGO.loss.clip_high": high} if low != high else {"ALGO.clip_ratio": low}
+    if usual == "sequence_mean":
+        if view[".ratio_clip_c"]:
+            raise Unsupported("gspo has no dual clip (ratio_clip_c)")
+        return values | {"ALGO.loss.name": "gspo"}
+    return values | (
+        {"ALGO.loss.name": "dual_clip", "ALGO.loss.dual_clip_ratio": c} if (c := view[".ratio_clip_c"]) else {}
+    )
+
+
+def importance(is_on: bool, view: View) -> Values:
+    if not is_on:
+        return {}
+    if (kind := view[".truncated_importance_sampling_type"] or "tis") not in _BOUNDS:
+        raise Unsupported(f"truncated_importance_sampling_type {kind!r} is neither tis nor icepop")
+    values = {
+        "level": "sequence" if view[".sequence_level_importance_ratios"] else "token",
+        "mode": _BOUNDS[kind],
+        "max": view[".truncated_importance_sampling_ratio"] or round(math.exp(20)),
+        "min": view[".truncated_importance_sampling_ratio_min"] or 0,
+    }
+    return {f"ALGO.importance_sampling.{name}": value for name, value in values.items()}
+
+
+def exact(tokens: int, view: View) -> str:
+    return "full"
+
+
+# Records
+
+
+def best(metric: str, view: View) -> Values:
+    if not has_validation(view):
+        raise NoEffect("there is no validation data")
+    if not (name := re.search(r"^val.*(loss|accuracy|reward)$", metric)):
+        raise Unsupported(f"set checkpoint.best_metric to what {metric!r} is called in metrics.jsonl")
+    if view.algorithm == "distill":
+        return {"checkpoint.save_best": True}
+    mode = "max" if view[".higher_is_better"] else "min"
+    is_usual = (mode == "min") == (name[1] == "loss")
+    return {
+        "checkpoint.save_best": True,
+        "checkpoint.best_metric": f"val/{name[1]}",
+        "checkpoint.best_mode": None if is_usual else mode,
+    }
+
+
+def minutes(duration: str, view: View) -> float:
+    days, hours, minutes, seconds = map(int, duration.split(":"))
+    return (days * 24 + hours) * 60 + minutes + seconds / 60
+
+
+def log_dir(folder: str, view: View) -> str:
+    """There it holds a folder for each run."""
+    return f"{folder}/{view.recipe.path.stem}"

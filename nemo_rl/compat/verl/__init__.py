@@ -1,0 +1,1 @@
+"""verl's keys, scorers and classes."""

@@ -1,0 +1,376 @@
+"""`nemo-rl import`: from a recipe to the options that it means."""
+
+import re
+import shlex
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+import yaml
+
+from nemo_rl import load_config
+from nemo_rl.cli import main
+from nemo_rl.compat.table import TABLES, load_table
+from nemo_rl.config.run import ALGORITHMS
+from nemo_rl.config.schema import options
+
+ACTOR, ROLLOUT, ALGORITHM = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "trainer.algorithm"
+VERL = f"""python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo data.train_files=t.parquet \\
+  actor_rollout_ref.model.path=m {ROLLOUT}.n=4 data.train_batch_size=64 {ACTOR}.ppo_mini_batch_size=16 "$@"
+"""
+SKYRL = "uv run -m skyrl_train.entrypoints.main_base data.train_data=\"['t.parquet']\" $@"
+NEMO = """
+grpo: {num_prompts_per_step: 8, num_generations_per_prompt: 4, max_num_epochs: 1, normalize_rewards: true}
+loss_fn: {reference_policy_kl_penalty: 0.01, ratio_clip_min: 0.2, ratio_clip_max: 0.2, token_level_loss: true}
+policy:
+  model_name: m
+  max_total_sequence_length: 512
+  train_global_batch_size: 16
+  train_micro_batch_size: 2
+  sequence_packing:
+    enabled: true
+    train_mb_tokens: ${mul:${policy.max_total_sequence_length}, ${..train_micro_batch_size}}
+  optimizer: {name: torch.optim.AdamW, kwargs: {lr: 5e-6}}
+  generation: {backend: vllm, max_new_tokens: "${policy.max_total_sequence_length}", temperature: 0.7}
+data:
+  max_input_seq_length: ${policy.max_total_sequence_length}
+  train: {dataset_name: OpenMathInstruct-2}
+"""
+FILES = {"verl": ("run.sh", VERL), "skyrl": ("run.sh", SKYRL), "nemo": ("recipe.yaml", NEMO)}
+SCHEDULERS = "torch.optim.lr_scheduler"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def attempt(name, text, *arguments):
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return main(["import", name, *arguments, "-o", "my config.yaml", "--force"])
+
+
+def imported(name, text, *arguments):
+    """By the command in the config's first line."""
+    assert attempt(name, text, *arguments) == 0
+    _, command, algorithm, flag, path = shlex.split(Path("my config.yaml").read_text().splitlines()[0])
+    assert (command, flag) == ("nemo-rl", "--config")
+    return load_config(algorithm, path)
+
+
+@pytest.mark.parametrize(
+    ("library", "theirs", "ours"),
+    [
+        ("verl", "", "grpo.num_prompts_per_step=64 grpo.global_batch_size=64 grpo.loss.name=dual_clip grpo.kl_coeff=0"),
+        ("verl", "", "grpo.max_num_epochs=30 data.drop_last=true policy.max_seq_len=1024 logger.wandb.enabled=false"),
+        ("verl", "", "data.overlong_prompts=error grpo.shuffle_updates=false checkpoint.keep_last=null"),
+        ("verl", f"{ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_type=mse+", "grpo.kl_coeff=0.001 grpo.kl_estimator=k2+"),
+        ("verl", f"{ACTOR}.kl_loss_coef=0.5 algorithm.kl_ctrl.kl_coef=0.5", "grpo.kl_coeff=0 grpo.kl_reward.coeff=0"),
+        ("verl", "algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive", "grpo.kl_reward.target=0.1"),
+        ("verl", f"{ACTOR}.clip_ratio=0.3", "grpo.clip_ratio=0.2"),
+        (
+            "verl",
+            f"{ACTOR}.clip_ratio=0.3 {ACTOR}.clip_ratio_low=null",
+            "grpo.loss.clip_low=0.3 grpo.loss.clip_high=0.2",
+        ),
+        ("verl", f"{ACTOR}.policy_loss.loss_mode=cispo", "grpo.loss.min_ratio=0.8 grpo.loss.max_ratio=1.2"),
+        (
+            "verl",
+            f"{ACTOR}.policy_loss.loss_mode=gspo {ACTOR}.loss_agg_mode=token-mean",
+            "grpo.loss.aggregation=token_mean",
+        ),
+        ("verl", f"{ACTOR}.ppo_micro_batch_size=32", "grpo.micro_batch_size=4"),
+        (
+            "verl",
+            f"{ACTOR}.use_dynamic_bsz=True {ACTOR}.ppo_micro_batch_size_per_gpu=2",
+            "grpo.micro_batch_size=null policy.max_tokens_per_micro_batch=16384",
+        ),
+        (
+            "verl",
+            f"algorithm.adv_estimator=gae {ACTOR}.ppo_epochs=2 critic.optim.lr=2e-5 critic.model.path=c",
+            "ppo.critic.global_batch_size=64 ppo.critic.num_epochs_per_step=2 ppo.value_learning_rate=2.0e-5",
+        ),
+        (
+            "verl",
+            f"--config-name=ppo_megatron_trainer {ACTOR}.megatron.pipeline_model_parallel_size=2",
+            "policy.megatron_cfg.enabled=true policy.megatron_cfg.pipeline_model_parallel_size=2",
+        ),
+        ("verl", f"{ROLLOUT}.val_kwargs.temperature=0.6", "grpo.val_generation.temperature=0.6"),
+        ("verl", "algorithm.adv_estimator=gae trainer.critic_warmup=3", "ppo.critic_warmup=2"),
+        ("verl", f"{ACTOR}.grad_clip=1 {ACTOR}.optim.clip_grad=0.5", "grpo.max_grad_norm=0.5"),
+        ("verl", "custom_reward_function.path=null reward_model.reward_manager=batch", "grpo.env.reward_timeout=300"),
+        ("skyrl", "generator.eval_sampling_params.top_p=0.9", "grpo.val_generation.temperature=0"),
+        (
+            "verl",
+            f"trainer.val_only=True {ROLLOUT}.temperature=0.5 {ROLLOUT}.val_kwargs.n=4 data.val_files=v.parquet",
+            "algorithm=eval eval.num_tests_per_prompt=4 generation.temperature=0",
+        ),
+        (
+            "verl",
+            "reward_model.reward_manager=dapo +reward_model.overlong_buffer={enable:True,len:100} "
+            "algorithm.filter_groups.enable=True algorithm.filter_groups.metric=acc data.gen_batch_size=192",
+            "grpo.shaping.overlong_buffer=100 grpo.dynamic_sampling.metric=acc grpo.prompts_per_round=192",
+        ),
+        (
+            "verl",
+            f"{ROLLOUT}.name=sglang +{ROLLOUT}.engine_kwargs.sglang.attention_backend=triton {ROLLOUT}.top_k=-1",
+            "generation.sglang_cfg.engine_kwargs={attention_backend:\ttriton} generation.top_k=null",
+        ),
+        (
+            "verl",
+            f"'{ROLLOUT}.max_num_batched_tokens=${{data.max_prompt_length}}'",
+            "generation.vllm_cfg.max_num_batched_tokens=512",
+        ),
+        (
+            "skyrl",
+            "",
+            "grpo.global_batch_size=1280 grpo.kl_coeff=0.001 grpo.loss.name=ppo_clip cluster.gpus_per_node=4",
+        ),
+        (
+            "skyrl",
+            "generator.inference_engine.tensor_parallel_size=2 generator.gpu_memory_utilization=0.7",
+            "generation.vllm_cfg.tensor_parallel_size=2 generation.vllm_cfg.gpu_memory_utilization=0.7",
+        ),
+        ("skyrl", "trainer.policy.optimizer_config.num_warmup_steps=40", "grpo.warmup_steps=10"),
+        (
+            "skyrl",
+            f"{ALGORITHM}.loss_reduction=seq_mean_token_sum_norm {ALGORITHM}.policy_loss_type=kl_cov",
+            "grpo.loss.normalizer=1536 grpo.loss.cov_fraction=0.2 grpo.loss.cov_kl_coeff=1",
+        ),
+        (
+            "skyrl",
+            "trainer.placement.colocate_all=false generator.num_inference_engines=4 trainer.fully_async.enabled=true",
+            "generation.cluster.num_nodes=2 grpo.max_staleness=4 grpo.corrects_for_the_sampler=false",
+        ),
+        (
+            "skyrl",
+            "generator.max_turns=3 generator.max_input_length=4000 generator.use_conversation_multi_turn=false",
+            "grpo.env.turn_format=continued grpo.env.max_input_length=4000 policy.max_seq_len=5024",
+        ),
+        ("skyrl", f"{ALGORITHM}.advantage_estimator=gae", "ppo.value_clip_ratio=0.2 ppo.value_learning_rate=5.0e-6"),
+        ("nemo", "", "policy.max_tokens_per_micro_batch=1024 grpo.global_batch_size=16 grpo.kl_estimator=k3+"),
+        ("nemo", "", "grpo.val_generation.temperature=0.7 data.val_fraction=0.05 generation.max_new_tokens=null"),
+        (
+            "nemo",
+            "grpo.reward_scaling={enabled:true,source_min:0,source_max:1,target_min:-1,target_max:1}",
+            "grpo.shaping.scale=2 grpo.shaping.shift=-1",
+        ),
+        (
+            "nemo",
+            "policy.generation.max_new_tokens=400 grpo.reward_shaping={enabled:true,overlong_buffer_length:50,"
+            "overlong_buffer_penalty:1,max_response_length:350}",
+            "grpo.shaping.overlong_buffer=100 grpo.shaping.overlong_penalty=2",
+        ),
+        (
+            "nemo",
+            f"'policy.scheduler=[{{name: {SCHEDULERS}.LinearLR, kwargs: {{start_factor: 0.1, total_iters: 10}}}}, "
+            f"{{name: {SCHEDULERS}.CosineAnnealingLR, kwargs: {{T_max: 90, eta_min: 1e-6}}}}, {{milestones: [10]}}]'",
+            "grpo.warmup_steps=10 grpo.warmup_start_ratio=0.1 grpo.lr_total_steps=100 grpo.min_lr_ratio=0.2",
+        ),
+        (
+            "nemo",
+            "cluster.num_nodes=4 cluster.gpus_per_node=8 "
+            "policy.generation.colocated={enabled:false,resources:{num_nodes:1}}",
+            "cluster.num_nodes=3 generation.cluster.gpus_per_node=8",
+        ),
+    ],
+    ids=lambda text: text[-30:],
+)
+def test_meanings(library, theirs, ours):
+    name, text = FILES[library]
+    config = (
+        imported(name, text, *shlex.split(theirs))
+        if library == "nemo"
+        else imported(name, re.sub(r'"?\$@"?', theirs, text))
+    )
+    expected = {
+        key: yaml.safe_load(value.replace("\t", " ")) for key, value in (pair.split("=") for pair in ours.split(" "))
+    }
+    assert {key: attrgetter(key)(config) for key in expected} == expected
+
+
+def test_skyrls_defaults_are_those_of_the_scripts_release():
+    text = SKYRL.replace("skyrl_train", "skyrl.train").replace("$@", "generator.inference_engine.backend=vllm")
+    loss = imported("run.sh", text).grpo.loss
+    assert (loss.name, loss.anchor, loss.aggregation) == ("dppo", "sampler", "prompt_mean")
+    own = ["generator.eval_sampling_params.top_p=0.9", "generator.sampling_params.max_generate_length=2000"]
+    validation = imported("run.sh", text, *own).grpo.val_generation
+    assert (validation.temperature, validation.max_new_tokens) == (1, 1024)
+    assert imported("run.sh", text, "--from", "skyrl-0.4").grpo.loss.name == "ppo_clip"
+
+
+def test_dpos_false_friend_through_a_chain_of_files():
+    Path("prompt.txt").write_text("Box {{it}}: {}")
+    Path("base.yaml").write_text(
+        "dpo: {reference_policy_kl_penalty: 0.05}\npolicy: {model_name: m}\ndata: {dataset_name: HelpSteer3, odd: 1}"
+    )
+    data = (
+        "{_override_: true, dataset_name: BinaryPreferenceDataset, train_data_path: p.jsonl, prompt_file: prompt.txt}"
+    )
+    config = imported("recipe.yml", f"defaults: base.yaml\ndata: {data}")
+    assert (config.dpo.beta, config.dpo.reference_policy_kl_penalty) == (0.05, 0)
+    assert (config.data.dataset_name, config.data.prompt_template) == ("p.jsonl", "Box {it}: {prompt}")
+
+
+def test_every_form_of_a_recipe_gives_the_same_config():
+    overrides = VERL.replace("\\", "").split()[3:-1]
+    as_yaml = {"defaults": ["ppo_trainer", "_self_"]} | {
+        k: yaml.safe_load(v) for k, v in (o.split("=") for o in overrides)
+    }
+    expected = imported("run.sh", VERL)
+    assert imported("run.sh", VERL.replace("\n", "\r\n").encode("utf-8-sig")) == expected
+    assert imported("overrides.txt", "# mine\n\n" + "\n".join(overrides)) == expected
+    assert imported("overrides.yaml", yaml.safe_dump(overrides)) == expected
+    assert imported("RUN.YAML", yaml.safe_dump(as_yaml)) == expected
+
+
+def test_each_key_gets_a_verdict_and_an_unsupported_one_must_be_accepted(capsys):
+    more = [f"{ACTOR}.fsdp_config.forward_prefetch=True", f"{ROLLOUT}.quantization=fp8", f"{ACTOR}.optim.lr_=1"]
+    assert attempt("run.sh", VERL, *more, "--accept", f"{ROLLOUT}.quantization") == 2
+    said = capsys.readouterr().err
+    assert not Path("my config.yaml").exists()
+    assert f"{ACTOR}.ppo_mini_batch_size -> grpo.global_batch_size=64" in said
+    assert "forward_prefetch: it tunes FSDP1" in said.partition("Without effect")[2]
+    assert f"the key is unknown; did you mean {ACTOR}.optim.lr?" in said.partition("Unsupported")[2]
+    assert said.rstrip().endswith(f"--accept={ACTOR}.optim.lr_")
+    imported("run.sh", VERL, *more, f"--accept={ROLLOUT}.quantization,{ACTOR}.optim.lr_")
+    assert f"# Left out as unsupported: {ROLLOUT}.quantization" in Path("my config.yaml").read_text()
+
+
+def test_a_command_substitution_is_not_run_and_its_value_is_asked_for(capsys):
+    text = "LR=$(touch ran; echo 1)\nN=`touch ran`\n" + VERL.replace('"$@"', f"{ACTOR}.optim.lr=$LR data.use_shm=$N")
+    assert attempt("run.sh", text) == 2
+    assert (
+        f"{ACTOR}.optim.lr needs `$(touch ran; echo 1)` on line 1, and nothing is run. Give it with --set LR="
+        in capsys.readouterr().err
+    )
+    assert imported("run.sh", text, "--set", "LR=0.5").grpo.learning_rate == 0.5
+    assert imported("run.sh", text, f"{ACTOR}.optim.lr=0.25").grpo.learning_rate == 0.25
+    assert not Path("ran").exists()
+
+
+def test_what_hangs_on_a_command_is_not_guessed(capsys):
+    text = "if nvidia-smi; then N=8; else N=2; fi\n" + VERL.replace(".n=4", ".n=$N")
+    assert attempt("run.sh", text) == 2
+    assert "--set N=VALUE" in capsys.readouterr().err
+
+
+def test_a_sourced_file_that_is_missing_must_be_accepted(capsys):
+    text = "source venv/bin/activate\n[ -f $D/my.sh ] && . $D/my.sh\nsource sizes.sh\n" + VERL
+    assert attempt("run.sh", text) == 2
+    assert capsys.readouterr().err.rstrip().endswith("--accept=source:sizes.sh")
+    assert imported("run.sh", text, "--accept=source:sizes.sh") == imported("run.sh", VERL)
+
+
+def test_secrets_stay_out_and_text_stays_text(capsys, monkeypatch):
+    monkeypatch.setenv("REWARD_KWARGS_API_KEY", "from the environment")
+    monkeypatch.setenv("REWARD_KWARGS_URL", "u")
+    kwargs = (
+        r'+custom_reward_function.reward_kwargs={api_key:hunter2,url:"http://me:hunter2@host",size:"1e5",form:"\${x}"}'
+    )
+    config = imported("run.sh", VERL, "custom_reward_function.path=r.py", kwargs.replace('"', "'"))
+    assert config.grpo.env.reward_kwargs == {
+        "api_key": "from the environment",
+        "url": "u",
+        "size": "1e5",
+        "form": "${x}",
+    }
+    assert "hunter2" not in Path("my config.yaml").read_text() + capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([f"{ROLLOUT}.n=1"], f"takes at least 2 (from {ROLLOUT}.n)"),
+        ([f"{ROLLOUT}.n=many"], f"{ROLLOUT}.n"),
+        ([f"{ACTOR}.optim.lr=fast"], f"(from {ACTOR}.optim.lr)"),
+        (["data.max_prompt_length=[1]"], "data.max_prompt_length"),
+        (["algorithm.adv_estimator=gdpo"], "'gdpo' is none of gae, grpo"),
+        (["actor_rollout_ref.model.override_config.attention_dropout=0.1"], "dropout"),
+        (["custom_reward_function.path=theirs.py"], "theirs.py imports verl.utils; docs/from_verl.md#rewards"),
+        (["data.sampler={class_path:theirs.py,class_name:S}"], "docs/from_verl.md#samplers"),
+        (["data.custom_cls={path:theirs.py,name:S}"], "docs/from_verl.md#data-sets"),
+        (["data.max_lenght=1"], "data.max_lenght: the key is unknown"),
+        (["--accept", "data.shuffle"], "is no unsupported key"),
+        ([f"{ROLLOUT}.top_p=0.9", "algorithm.rollout_correction.rollout_is=token"], f"--accept={ROLLOUT}.top_p"),
+        ([f"{ACTOR}.use_kl_loss=no"], "must be true or false"),
+        (["--from", "trl"], "choose from verl"),
+    ],
+)
+def test_a_mistake_is_named(arguments, message, capsys):
+    Path("theirs.py").write_text("open('ran', 'w')\nfrom verl.utils import reward_score")
+    assert attempt("run.sh", VERL, *arguments) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#" * 2**20 + "\n", "over 1 MiB"),
+        ("defaults: recipe.yaml", "inherits from itself"),
+        ("defaults: [a0.yaml, a0.yaml]", "over 64 files"),
+        (
+            "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(30)),
+            "not valid YAML",
+        ),
+        (NEMO + "a0: x\n" + "".join(f"a{i + 1}: ${{a{i}}}${{a{i}}}\n" for i in range(40)), "references"),
+        ("colour: red", "no key of"),
+    ],
+    ids=range(6),
+)
+def test_a_file_past_a_limit_is_refused(text, message, capsys):
+    for index in range(30):
+        Path(f"a{index}.yaml").write_text(f"defaults: [a{index + 1}.yaml, a{index + 1}.yaml]" * (index < 29))
+    assert attempt("recipe.yaml", text) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_no_file_is_lost():
+    Path("run.sh").write_text(VERL)
+    Path("mine.yaml").write_text("seed: 1")
+    assert main(["import", "run.sh", "-o", "mine.yaml"]) == main(["import", "run.sh", "-o", "run.sh", "--force"]) == 2
+    assert (Path("mine.yaml").read_text(), Path("run.sh").read_text()) == ("seed: 1", VERL)
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_names_only_our_keys_and_its_own_rules(name):
+    table, keys = load_table(name), [f"{key}." for key, _ in options()]
+    for row in table.rows.values():
+        assert not row.rule or callable(table.rule(row.rule))
+        assert row.note or row.kind == "translated"
+        for target in map(row.placed, row.to.replace("ENGINE", "generation.vllm_cfg").split()):
+            ours = [f"{target.replace('ALGO', algorithm)}." for algorithm in ALGORITHMS]
+            assert any(own.startswith(key) or key.startswith(own) for own in ours for key in keys), row
+
+
+@pytest.fixture
+def references(public_data):
+    """The three libraries' own lists of options."""
+    if not (folder := public_data.parent / "reference").is_dir():
+        pytest.skip("the libraries' documents are not beside the data sets")
+    return folder
+
+
+@pytest.mark.parametrize(("name", "file"), [("verl", "verl-parameters.md"), ("skyrl", "skyrl-configuration.md")])
+def test_every_documented_key_has_a_verdict(references, name, file):
+    cells = re.findall(r"(?m)^\|([^|]+)\|", (references / file).read_text())
+    keys = {key.replace("*", "n") for cell in cells for key in re.findall(r"`(\S+\.\S+)`", cell)}
+    table = load_table(name)
+    within = {key: [own for own in table.rows if own.startswith(f"{table.spelled(key)}.")] for key in keys}  # a section
+    rows = {key: table.row([*within[key], table.spelled(key)][0]) for key in keys}
+    assert len(keys) > 150 and not [key for key, row in rows.items() if not row or row.key == "data.*"]
+    assert sum(row.kind == "unsupported" for row in rows.values()) < 0.03 * len(keys)
+
+
+def test_every_documented_native_config_loads(references):
+    text = (references / "nemo-rl-configuration.md").read_text()
+    blocks = re.findall(r"(?s)```yaml\n(.*?)```", text)
+    assert len(blocks) > 25
+    for block in blocks:
+        Path("block.yaml").write_text(block)
+        algorithm = next((name for name in ALGORITHMS if name in yaml.safe_load(block)), "grpo")
+        assert main(["config", algorithm, "--config", "block.yaml", "policy.model_name=m", "data.dataset_name=d"]) == 0
+    arguments = shlex.split(re.search(r"(?s)run_sft\.py(.*?)```", text)[1].replace("\\", ""))
+    arguments[1] = str(Path(__file__).parents[2] / arguments[1])
+    assert main(["config", "sft", *arguments]) == 0
