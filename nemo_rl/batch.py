@@ -27,6 +27,7 @@ class Batch:
     lengths: Tensor
     columns: dict[str, Tensor]
     scalars: dict[str, Tensor]
+    media: dict[int, Any] = field(default_factory=dict)  # on the way to a backend, the payloads of negative tokens
 
     @classmethod
     def from_samples(cls, samples: Sequence[Sample]) -> "Batch":

@@ -29,7 +29,7 @@ def pytest_itemcollected(item):
 
 
 def pytest_runtest_setup(item):
-    for extra, module in [("vllm", "vllm"), ("megatron", "megatron"), ("liger", "liger_kernel")]:
+    for extra, module in [("vllm", "vllm"), ("megatron", "megatron"), ("liger", "liger_kernel"), ("vision", "av")]:
         if item.get_closest_marker(extra) and not importlib.util.find_spec(module):
             _missing(f"{module} is not installed: uv sync --all-extras")
     if item.get_closest_marker("sglang") and sys.platform != "linux":
@@ -80,6 +80,14 @@ def tiny_model(tmp_path_factory):
         return save_tiny_model(tmp_path_factory.mktemp(family), family, **json.loads(changes))
 
     return lambda family="llama", **changes: build(family, json.dumps(changes))
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    """A function from a family of vision-language models to a model's folder."""
+    from tests.support.vision import save_tiny_vlm
+
+    return functools.cache(lambda family: save_tiny_vlm(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture

@@ -34,7 +34,8 @@ def recipes_for(config: RunConfig, policy: Recipe, pin: Callable[[str, str], str
         recipes["critic"] = Recipe(base.name, key, "scalar", base.new_tokens, critic.lora, seed, (), overrides)
     if own == "distill":
         teacher, key = config.distill.teacher, "distill.teacher.model_name"
-        recipes["teacher"] = Recipe(pin(str(teacher.model_name), key), key, overrides=teacher.hf_config_overrides)
+        name, overrides = pin(str(teacher.model_name), key), teacher.hf_config_overrides
+        recipes["teacher"] = Recipe(name, key, overrides=overrides, processor_kwargs=policy.processor_kwargs)
     if (env := getattr(getattr(config, own), "env", None)) and env.reward_model:
         recipes["reward"] = Recipe(pin(env.reward_model, f"{own}.env.reward"), f"{own}.env.reward", "scalar")
     return recipes

@@ -3,7 +3,6 @@
 import logging
 import uuid
 from contextlib import ExitStack
-from typing import Any
 
 from nemo_rl.algorithms.evaluation.scoring import Scoring
 from nemo_rl.algorithms.notices import give_notices, idle_in_sampling
@@ -18,6 +17,7 @@ from nemo_rl.data.loading import Loader, Rows, Selection
 from nemo_rl.data.shapes import Shapes
 from nemo_rl.data.sources import VALIDATION_SPLITS
 from nemo_rl.data.task import Task
+from nemo_rl.data.template import Template
 from nemo_rl.distributed.patience import Patience
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
@@ -47,7 +47,7 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         shape, model = policy_shape(config), plan_model(config)
         shapes = place(config, shape)
         plan = plan_sampling(config, model, shapes, stack.enter_context(open_environments(config)))
-        rows = _read(config, model.template.tokenizer).draw(options.max_samples, seed)
+        rows = _read(config, model.template).draw(options.max_samples, seed)
         tasks = plan.playable(rows.table, "the evaluation data")
         for part in (rewards, scoring):
             part.check(tasks)
@@ -87,9 +87,9 @@ def _open_functions(config: RunConfig, stack: ExitStack) -> dict[str, RewardPool
     }
 
 
-def _read(config: RunConfig, tokenizer: Any) -> Rows[Task]:
+def _read(config: RunConfig, template: Template) -> Rows[Task]:
     data, options = config.data.model_copy(update={"val_max_samples": None}), config.eval
-    loader = Loader(data, config.data_seed, Shapes.task, tokenizer)
+    loader = Loader(data, config.data_seed, Shapes.task, template)
     if options.dataset_name:
         return loader.read(
             Selection(options.dataset_name, "eval.dataset_name", options.dataset_key, "eval.dataset_key", _SPLITS)

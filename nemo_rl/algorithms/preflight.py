@@ -19,15 +19,22 @@ from nemo_rl.data.order import Order, RowOrder, SamplerOrder
 from nemo_rl.data.template import Template
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
-from nemo_rl.models.huggingface import can_pack, load_generation_config, load_model_config, shapes_of, skeleton
+from nemo_rl.models.huggingface import (
+    can_pack,
+    load_generation_config,
+    load_model_config,
+    shapes_of,
+    skeleton,
+)
 from nemo_rl.models.lora import Lora
+from nemo_rl.models.modalities import frozen_encoders, warn_of_idle_options
 from nemo_rl.models.origin import identity, locate, pin
 from nemo_rl.models.policy.interface import BACKEND_INPUTS, ModelSpec, OptimizerSpec
 from nemo_rl.models.policy.layout import check_layout
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
-from nemo_rl.models.tokenizer import prepare_tokenizer, stop_tokens, unlearned_tokens
+from nemo_rl.models.tokenizer import load_processor, prepare_tokenizer, stop_tokens, unlearned_tokens
 from nemo_rl.user_code import Custom, UserCode
 
 log = logging.getLogger("nemo_rl")
@@ -50,6 +57,8 @@ class ModelPlan:
     def save(self, folder: Path) -> None:
         for part in (self.config, self.template.tokenizer, *[self.generation_config] * (self.recipe.head == "tokens")):
             part.save_pretrained(folder / "policy" / "huggingface")
+        if self.template.processor:
+            self.template.processor.save(folder / "policy" / "huggingface", self.template.tokenizer)
 
     def contents(self, config: RunConfig) -> dict[str, str]:
         """What a resumed run must share with its checkpoint, beside its options and rows."""
@@ -63,12 +72,16 @@ class ModelPlan:
 
 def plan_model(config: RunConfig, head: Literal["tokens", "scalar"] = "tokens") -> ModelPlan:
     name = pin_input(config, config.policy.model_name, "policy.model_name")
-    load_model_config(name)  # its message is clearer than the tokenizer's
-    tokenizer, new_tokens = prepare_tokenizer(config.policy, name)
-    lora, overrides = config.policy.lora, config.policy.hf_config_overrides
-    recipe = Recipe(name, "policy.model_name", head, new_tokens, lora, config.seed, overrides=overrides)
+    policy, own = config.policy, load_model_config(name)
+    processor = load_processor(name, "policy.model_name", policy.processor_kwargs)
+    tokenizer, new_tokens = prepare_tokenizer(policy, name, processor)
+    lora = policy.lora.without(frozen_encoders(policy, own))
+    recipe = Recipe(name, "policy.model_name", head, new_tokens, lora, config.seed)
+    recipe = replace(recipe, overrides=policy.hf_config_overrides, processor_kwargs=policy.processor_kwargs)
+    warn_of_idle_options(config, own)
     model = check_recipe(replace(recipe, lora=LoraConfig()) if config.algorithm == "eval" else recipe)
-    text, original, template = model.get_text_config(), load_generation_config(name, model), Template(tokenizer)
+    text, original = model.get_text_config(), load_generation_config(name, model)
+    template = Template(tokenizer, processor)
     unlearned = unlearned_tokens(config.policy, template, original, text)
     recipe = replace(recipe, unlearned_tokens=tuple(token for token in unlearned if token < text.vocab_size))
     if config.policy.tokenizer_name and len(tokenizer) > text.vocab_size:
@@ -184,19 +197,20 @@ def trained_spec(frozen: ModelSpec, model: ModelConfig, updates: UpdateConfig) -
 
 
 def _frozen(model: ModelConfig, recipe: Recipe) -> tuple[str, ...]:
-    if not model.frozen:
+    patterns = (*model.frozen, *(() if recipe.lora.rank else frozen_encoders(model, recipe.config())))
+    if not patterns:
         return ()
     key = f"{recipe.section}.frozen"
     if recipe.lora.rank:
         log.warning("%s has no effect: only the adapter is trained, on the layers in lora.target_modules.", key)
         return ()
     names = list(shapes_of(skeleton(recipe.config())))
-    matches = {pattern: [name for name in names if fnmatchcase(name, pattern)] for pattern in model.frozen}
+    matches = {pattern: [name for name in names if fnmatchcase(name, pattern)] for pattern in patterns}
     if idle := [pattern for pattern, own in matches.items() if not own]:
         log.warning("%s: no weight's name matches %s. One of the names is %s.", key, " or ".join(idle), names[1])
     if set(names) == set().union(*matches.values()):
         raise UserError(f"{key} matches every weight, so there is nothing to train")
-    return tuple(model.frozen)
+    return patterns
 
 
 def _own_backend(model: ModelConfig, section: str) -> Custom | None:

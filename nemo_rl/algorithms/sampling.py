@@ -23,6 +23,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import ENGINE_INPUTS, EngineSpec, Sampling
 from nemo_rl.models.generation.layout import check_replicas
 from nemo_rl.models.generation.vllm import settings as vllm
+from nemo_rl.models.modalities import check_engine
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.tracking.text import abridged
 from nemo_rl.user_code import Custom
@@ -97,6 +98,7 @@ def _plan_engine(config: RunConfig, model: ModelPlan, shapes: Placement) -> Engi
         choose_engine(config, model.recipe, model.max_seq_len, shapes),
         shapes.get("generation", shapes["policy"]),
     )
+    check_engine(spec.backend, config.generation, model.config, model.template.processor)
     if is_custom(name := config.generation.backend):
         spec = replace(spec, custom=Custom.read(name, "generation.backend", spec.options.backend_kwargs, ENGINE_INPUTS))
     elif spec.options.urls:

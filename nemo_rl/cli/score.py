@@ -47,7 +47,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _read(args: argparse.Namespace) -> Iterator[tuple["Task", str]]:
     from nemo_rl.data.columns import find_answer, lookup
-    from nemo_rl.data.files import read_file
+    from nemo_rl.data.files import Row, read_file
+    from nemo_rl.data.media_files import parts_as_text
     from nemo_rl.data.shapes import find_messages
     from nemo_rl.data.task import Task
 
@@ -55,7 +56,8 @@ def _read(args: argparse.Namespace) -> Iterator[tuple["Task", str]]:
         response = lookup(row, args.response_key)
         if not isinstance(response, str):
             raise UserError(f"{row.location}: column {args.response_key!r} must be text, not {response!r:.60}.")
-        messages, answer = find_messages(row, None) or [], find_answer(row, args.answer_key)
+        as_text = Row({name: parts_as_text(value) for name, value in row.values.items()}, row.location)
+        messages, answer = find_messages(as_text, None) or [], find_answer(row, args.answer_key)
         yield Task(messages, answer, row.values, args.file.stem, row.location), response
 
 

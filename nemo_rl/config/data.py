@@ -35,6 +35,17 @@ class TokenizationConfig(Section):
     """Accepted with a notice: samples are packed."""
 
 
+class MediaConfig(Section):
+    fetch_urls: bool = False
+    """Fetch an image or a video that a row gives by its address. Otherwise that is an error."""
+    max_pixels: PositiveInt = 150_000_000
+    """Most pixels in an image's file, or in a video's sampled frames together, before the processor scales them."""
+    video_fps: PositiveFloat = 2.0
+    """Frames to sample from each second of a video's file, and the rate of a list of frames."""
+    video_max_frames: int = Field(64, ge=2)
+    """Most frames to sample from a file. A longer video is sampled more thinly."""
+
+
 class DataConfig(Section):
     dataset_name: Sources | None = None
     """Training rows: a Hub id, a path, a glob, a URL, a generated set, or a list of them. Training requires it."""
@@ -68,6 +79,10 @@ class DataConfig(Section):
     """The column with the preferred response of a pair."""
     rejected_key: str | None = None
     """The column with the other response."""
+    image_key: str | None = None
+    """The column with a row's images. Null takes `images` or `image`."""
+    video_key: str | None = None
+    """The column with its videos. Null takes `videos` or `video`."""
     system_prompt: str | None = None
     """A system message for rows that have none."""
     prompt_template: str | None = None
@@ -93,6 +108,7 @@ class DataConfig(Section):
     """Accepted with a notice: rows are tokenised before the first step."""
     pin_memory: bool = False
     """Accepted with a notice, for the same reason."""
+    media: MediaConfig = MediaConfig()
     dataset_cfg: DatasetConfig = DatasetConfig()
     tokenization: TokenizationConfig = TokenizationConfig()
 

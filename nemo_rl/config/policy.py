@@ -29,6 +29,14 @@ class LoraConfig(Section):
     init_method: Literal["kaiming", "xavier", "normal"] = "kaiming"
     """How the first factor is drawn. The second starts at 0."""
 
+    def without(self, layers: list[str]) -> Self:
+        if not (layers and self.rank):
+            return self
+        own = self.exclude_modules or []
+        return self.model_copy(
+            update={"exclude_modules": [*(own.split(",") if isinstance(own, str) else own), *layers]}
+        )
+
 
 class ModelConfig(Section):
     """How one model is held and run."""
@@ -88,7 +96,7 @@ class ModelConfig(Section):
 
 class PolicyConfig(ModelConfig):
     model_name: Location = Field(min_length=1)
-    """A causal language model: a Hub id, or the path or URL of a model, an adapter, a checkpoint or a run folder."""
+    """A causal or vision-language model: a Hub id, or the path or URL of a model, adapter, checkpoint or run."""
     tokenizer_name: Location | None = None
     """A model, in the same forms, whose tokenizer to use. Null takes the model's own."""
     chat_template: Location | None = None
@@ -98,6 +106,10 @@ class PolicyConfig(ModelConfig):
     """Variables for the template, such as `enable_thinking`. They become its defaults in checkpoints and exports."""
     special_tokens: list[str] | None = None
     """Tokens to add to the vocabulary and train. Null adds those that `chat_template` needs."""
+    processor_kwargs: Arguments = Field(default_factory=dict)
+    """Settings of a vision-language model's processor, such as `max_pixels`. Exports keep them."""
+    freeze_vision_tower: bool = False
+    """Leave a vision-language model's image encoder untrained, also by LoRA."""
     max_seq_len: int | None = Field(None, ge=2)
     """Most tokens in a prompt plus its response. Null takes the model's limit, up to 4096."""
     precision: Precision = "auto"

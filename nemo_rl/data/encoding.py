@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from nemo_rl.config.data import DataConfig
+from nemo_rl.data.media import loses_media
 from nemo_rl.data.table import Table
 from nemo_rl.data.tally import Tally, filtered_out
 from nemo_rl.data.task import Chat, Example, Text
@@ -71,7 +72,7 @@ class Encoder:
         texts |= {parts[0] for row, _ in rows for _, parts in row}
         tokens = dict(zip(texts, self.template.encode(list(texts)), strict=True))
         return [
-            self._fit([self._mark(side, parts, tokens, example) for side, parts in row], remarks, len(example.sides))
+            self._fit([self._mark(side, parts, tokens, example) for side, parts in row], remarks, example)
             for example, (row, remarks) in zip(examples, rows, strict=True)
         ]
 
@@ -85,8 +86,8 @@ class Encoder:
                     texts = [[self.template.render(side.messages, side.tools)]]
                 else:
                     texts = self._turns(side, remarks)
-            except UserError:
-                raise
+            except UserError as error:
+                raise UserError(f"{example.location}: {error}") from error
             except Exception as error:  # a template is a program, and can raise anything
                 return [], [f"the chat template refuses them: {error}"]
             sequences += [(number, ["".join(parts)] if self.target == "score" else parts) for parts in texts]
@@ -131,7 +132,8 @@ class Encoder:
             trained = bytearray(len(tokens) - 1) + b"\1"
         return Marked(side, tokens, bytes(trained))
 
-    def _fit(self, sequences: list[Marked], remarks: list[str], sides: int) -> Encoded:
+    def _fit(self, sequences: list[Marked], remarks: list[str], example: Example) -> Encoded:
+        sides = len(example.sides)
         if not sequences:
             return Encoded([], remarks or ["nothing to train on"])
         longest = max(len(sequence.tokens) for sequence in sequences)
@@ -147,7 +149,12 @@ class Encoder:
             cuts = [
                 (longest if sides > 1 else len(s.tokens)) - self.max_length if side == "left" else 0 for s in sequences
             ]
-            sequences = [self._cut(sequence, max(0, cut)) for sequence, cut in zip(sequences, cuts, strict=True)]
+            whole, sequences = sequences, [self._cut(s, max(0, cut)) for s, cut in zip(sequences, cuts, strict=True)]
+            if any(loses_media(a.tokens, b.tokens) for a, b in zip(whole, sequences, strict=True)):
+                raise UserError(
+                    f"{example.location} is {too_long}, and the cut would go through an image or a video. Raise the "
+                    "limit, or drop such rows with data.tokenization.truncation_side=null."
+                )
         # Nothing predicts a sequence's first token.
         sequences = [s._replace(trained=b"\0" + s.trained[1:]) for s in sequences if any(s.trained[1:])]
         if len({sequence.side for sequence in sequences}) < sides:

@@ -20,6 +20,7 @@ from nemo_rl.data.sources import VALIDATION_SPLITS, Source, open_custom, open_so
 from nemo_rl.data.table import Table
 from nemo_rl.data.tally import Tally
 from nemo_rl.data.task import Example, Task
+from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 from nemo_rl.seeds import derive_seed
 
@@ -34,6 +35,8 @@ _UNUSED = {
     "val_dataset_key": "the validation data has no splits",
     "subset": "no data set here has subsets",
     "system_prompt": "every row has its own system message, or is plain text",
+    "image_key": "no row has an image in that column",
+    "video_key": "no row has a video in that column",
     "prompt_template": "no row has a user's message",
 }
 
@@ -76,12 +79,12 @@ class Rows(Generic[T]):
 
 
 class Loader(Generic[T]):
-    def __init__(self, config: DataConfig, seed: int, shape: Shape[T], tokenizer: Any = None) -> None:
+    def __init__(self, config: DataConfig, seed: int, shape: Shape[T], template: Template | None = None) -> None:
         self._config = config
         self._seed = seed
         self._shape: Shape[T] = shape
-        self._shapes = Shapes(config)
-        self._tokenizer = tokenizer
+        self._shapes = Shapes(config, sees=bool(template and template.processor))
+        self._tokenizer = template and template.tokenizer
 
     def load(self) -> tuple[Rows[T], Rows[T]]:
         """The training rows, and the validation rows, of which there may be none."""
@@ -124,6 +127,7 @@ class Loader(Generic[T]):
                 tally, count = Tally(), 0
                 for row in self._rows(name, selection, splits[index]):
                     count += 1
+                    row = self._shapes.prepared(row)
                     try:
                         record = self._shape(self._shapes, row, label)
                     except EmptyRow as reason:
@@ -136,6 +140,9 @@ class Loader(Generic[T]):
                 if not count:
                     raise UserError(f"{name} is empty: it has no rows")
                 tally.report(name, count)
+            for key in ("image_key", "video_key") if self._shapes.sees else ():
+                if getattr(self._config, key) and key not in self._shapes.used:
+                    raise UserError(f"data.{key} names {getattr(self._config, key)!r}, but {_UNUSED[key]}")
 
         try:
             return Rows(Table(records()), np.asarray(sources), np.asarray(prompts), np.asarray(contents))

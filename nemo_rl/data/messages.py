@@ -62,6 +62,8 @@ def _message(item: Any, where: str) -> Message:
         content = ""
     if isinstance(content, list) and all(isinstance(get(part, "text"), str) for part in content):
         content = "".join(get(part, "text") for part in content)  # OpenAI's parts, which few templates take
+    if isinstance(content, list) and any(re.search("image|video", str(get(part, "type"))) for part in content):
+        raise UserError(f"{where}: a message holds an image or a video, and the model reads only text")
     if role is None or not isinstance(content, str):
         raise UserError(
             f"{where}: a message needs a `role` and a `content`, or `from` and `value`, that are text, "

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 
 from nemo_rl.config.data import DataConfig
+from nemo_rl.data.media import loses_media
 from nemo_rl.data.table import Table
 from nemo_rl.data.tally import Tally, filtered_out
 from nemo_rl.data.task import Message, Task, Tool
@@ -17,8 +18,8 @@ from nemo_rl.errors import UserError
 def rendering(location: str) -> Iterator[None]:
     try:
         yield
-    except UserError:
-        raise
+    except UserError as error:
+        raise UserError(f"{location}: {error}") from error
     except Exception as error:  # a template is a program, and can raise anything
         raise UserError(f"{location}: the chat template refuses these messages: {error}") from error
 
@@ -36,7 +37,7 @@ class Renderer:
         return self._render(json.dumps([messages, tools], default=str))
 
     def text(self, tokens: Sequence[int], *, special_tokens: bool = False) -> str:
-        return self.template.tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
+        return self.template.decode(tokens, special_tokens=special_tokens)
 
     def fitting(self, tasks: Table[Task], key: str) -> Table[Task]:
         """The tasks whose prompts are, or can be cut to be, within the limit."""
@@ -54,7 +55,8 @@ class Renderer:
                 if policy == "drop":
                     reason = too_long
                 else:
-                    self.prompt(tasks[index].messages, tasks[index].tools)  # a limit too small to cut to is refused now
+                    with rendering(tasks[index].location):  # a cut that cannot be made is refused now
+                        self.prompt(tasks[index].messages, tasks[index].tools)
                     tally.add(f"{too_long}, and is truncated", tasks[index].location, dropped=False)
             if reason:
                 tally.add(reason, tasks[index].location, dropped=True)
@@ -89,7 +91,13 @@ class Renderer:
         if room < 1:
             raise UserError(f"data.max_prompt_length: {self._limit} tokens leave no room beside the chat template's")
         front = {"left": 0, "middle": room // 2}.get(self._config.overlong_prompts, room)
-        return tuple(tokens[: start + front] + tokens[len(tokens) - closing - (room - front) :])
+        kept = tuple(tokens[: start + front] + tokens[len(tokens) - closing - (room - front) :])
+        if loses_media(tokens, kept):
+            raise UserError(
+                f"data.max_prompt_length ({self._limit}) would cut through an image or a video, in a prompt of "
+                f"{len(tokens)} tokens. Raise it, or set data.overlong_prompts=drop."
+            )
+        return kept
 
     def _encode(self, messages: list[Message], tools: list[Tool] | None) -> list[int]:
         return self.template.encode([self.template.render(messages, tools, cue=True)])[0]

@@ -1,15 +1,19 @@
 """Recognising a row as a task, a demonstration or a preference pair."""
 
-from dataclasses import dataclass, field, replace
+import logging
+from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.columns import ANSWER_KEYS, find, find_answer, has_column, is_blank
 from nemo_rl.data.files import Row
+from nemo_rl.data.media_rows import media_columns, placed, with_markers
 from nemo_rl.data.messages import checked_text, to_messages, to_tools
 from nemo_rl.data.task import Chat, Example, Message, Task, Text
 from nemo_rl.errors import UserError
+
+log = logging.getLogger("nemo_rl")
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("prompt", *CHAT_KEYS, "question", "problem", "query", "instruction", "input")
@@ -34,7 +38,17 @@ class Shapes:
     """Each public method reads a row in one way."""
 
     config: DataConfig
+    sees: bool = False  # whether the model takes images
     used: set[str] = field(default_factory=set)  # options that took effect
+
+    def prepared(self, row: Row) -> Row:
+        """For the other methods. A picture alone is a prompt too."""
+        if not self.sees:
+            return row
+        row, key = with_markers(row, self.config), self.config.prompt_key
+        alone = "".join(f"<{kind}>" * len(own) for kind, (_, own) in media_columns(row, self.config).items())
+        is_empty = has_column(row, key, PROMPT_KEYS) and find(row, key, PROMPT_KEYS)[1] is None
+        return Row(row.values | {key or "prompt": alone}, row.location) if alone and is_empty else row
 
     def task(self, row: Row, dataset: str) -> Task:
         config, messages = self.config, find_messages(row, self.config.prompt_key)
@@ -59,7 +73,7 @@ class Shapes:
         if not (config.prompt_key or config.response_key):
             key, text = find(row, config.text_key, ("text",))
             if isinstance(text, str):
-                return Example((Text("", checked_text(text, _where(row, key))),), row.values, dataset, row.location)
+                return self._plain((Text("", checked_text(text, _where(row, key))),), row, dataset)
             if text is None and has_column(row, config.text_key, ("text",)):
                 raise EmptyRow("the text is empty")
         raise _unknown(
@@ -85,7 +99,7 @@ class Shapes:
         elif has_column(row, config.prompt_key, PROMPT_KEYS):
             raise EmptyRow("the prompt is empty")
         elif all(len(reply) == 1 for reply in replies) and (texts := _fork([r[0]["content"] for r in replies])):
-            return Example(texts, row.values, dataset, row.location)
+            return self._plain(texts, row, dataset)
         else:
             raise _unknown(row, "there is no prompt, and the two texts do not begin with one", advice)
         if not all(chat.turns for chat in chats):
@@ -99,7 +113,8 @@ class Shapes:
             return side.context or side.continuation
         messages = _conversation(row, self.config.prompt_key, (*CHAT_KEYS, *PROMPT_KEYS))
         messages = messages or [message for message in side.messages if message["role"] != "system"]
-        return [message["content"] for message in messages if message["role"] != "assistant"]
+        media = [entries for _, entries in media_columns(row, self.config).values()] if self.sees else []
+        return [message["content"] for message in messages if message["role"] != "assistant"] + media
 
     def _demonstrated_chat(self, row: Row) -> Chat | None:
         config = self.config
@@ -115,17 +130,37 @@ class Shapes:
         chat = self._chat(row, messages, reply) if reply else self._chat(row, [], messages)
         return chat if chat.turns else None
 
+    def _plain(self, texts: tuple[Text, ...], row: Row, dataset: str) -> Example:
+        if self.sees and media_columns(row, self.config):
+            raise UserError(f"{row.location}: plain text cannot hold an image or a video; give the row a prompt")
+        return Example(texts, row.values, dataset, row.location)
+
     def _chat(self, row: Row, context: list[Message], rest: list[Message]) -> Chat:
         key, tools = find(row, None, ("tools", "functions"))
-        chat = Chat(self._framed([*context, *rest]), len(context), to_tools(tools, _where(row, key)))
-        if any(message["role"] == "system" for message in chat.messages):
-            return chat
+        messages = self._framed([*context, *rest])
+        opening = [] if any(message["role"] == "system" for message in messages) else self._system(row)
+        start = len(opening) + len(context)
+        return Chat(self._with_media(opening + messages, row), start, to_tools(tools, _where(row, key)))
+
+    def _system(self, row: Row) -> list[Message]:
         key, system = find(row, None, ("system", "system_prompt"))
         if system is None and self.config.system_prompt is not None:
             system = self.config.system_prompt
             self.used.add("system_prompt")
-        opening = [] if system is None else to_messages(system, "system", _where(row, key))
-        return replace(chat, messages=opening + chat.messages, start=chat.start + len(opening))
+        return [] if system is None else to_messages(system, "system", _where(row, key))
+
+    def _with_media(self, messages: list[Message], row: Row) -> list[Message]:
+        columns = media_columns(row, self.config)
+        self.used.update(f"{kind}_key" for kind in columns)
+        if self.sees:
+            return placed(messages, row, self.config)
+        for kind, (name, _) in columns.items():
+            if getattr(self.config, f"{kind}_key") or any(f"<{kind}>" in message["content"] for message in messages):
+                raise UserError(f"{_where(row, name)}: this holds the prompt's {kind}s, and the model reads only text")
+            if "media" not in self.used:
+                self.used.add("media")
+                log.warning("%s is not read: the model reads only text.", _where(row, name))
+        return messages
 
     def _framed(self, messages: list[Message]) -> list[Message]:
         at = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)

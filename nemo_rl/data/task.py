@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from nemo_rl.data.media import without_markers
+
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
@@ -20,7 +22,7 @@ class Task:
     def question(self) -> str | None:
         """What the user said last."""
         text = next((message["content"] for message in reversed(self.messages) if message["role"] == "user"), None)
-        return "".join(part.get("text", "") for part in text) if isinstance(text, list) else text
+        return text and without_markers("".join(p.get("text", "") for p in text) if isinstance(text, list) else text)
 
     @property
     def content(self) -> Any:

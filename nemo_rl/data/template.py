@@ -3,11 +3,14 @@
 import hashlib
 import json
 import re
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 from itertools import groupby
 from os.path import commonprefix
 from typing import Any
 
+from nemo_rl.data.media import markers_in, payload
+from nemo_rl.data.processing import Processor
 from nemo_rl.data.task import Message, Tool
 from nemo_rl.errors import UserError
 
@@ -26,8 +29,8 @@ def says(text: str, content: str) -> bool:
 
 
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, processor: Processor | None = None) -> None:
+        self.tokenizer, self.processor = tokenizer, processor
         self.encode([MARK])  # the first call sets the tokenizer up, which threads must not do at once
 
     def require(self) -> None:
@@ -42,7 +45,22 @@ class Template:
         self.require()
         if (tools or any("tool_calls" in message for message in messages)) and not self.knows_tools:
             messages, tools = _spelled_out(messages, tools), None
-        return self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=cue)
+        write = partial(self.tokenizer.apply_chat_template, tools=tools, tokenize=False, add_generation_prompt=cue)
+        if not (processor := self.processor):
+            if markers_in(text := write(messages)):
+                raise UserError(
+                    f"{self.tokenizer.name_or_path} reads only text, and a message holds an image or a video"
+                )
+            return text
+        parts = [processor.as_parts(m) if self._takes_only_parts or markers_in(m["content"]) else m for m in messages]
+        try:
+            return processor.with_markers(write(parts))
+        except TypeError as error:
+            raise UserError(f"policy.chat_template: the template takes no images or videos ({error})") from error
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        return "Hello" not in self.tokenizer.apply_chat_template(_HELLO, tokenize=False)
 
     def turn(self, messages: list[Message], tools: list[Tool] | None = None) -> tuple[str, str]:
         """The prompt that the last message would be sampled from, and that message as it would have to be sampled."""
@@ -69,7 +87,18 @@ class Template:
     def encode(self, texts: list[str]) -> list[list[int]]:
         # The template writes the special tokens. The tokenizer's own would be a second BOS.
         options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
-        return self.tokenizer(texts, verbose=False, **options)["input_ids"] if texts else []
+        plain = list(map(self.processor.plain, texts)) if self.processor else texts
+        encoded = self.tokenizer(plain, verbose=False, **options)["input_ids"] if texts else []
+        return list(map(self.processor.expanded, texts, encoded)) if self.processor else encoded
+
+    def decode(self, tokens: Sequence[int], *, special_tokens: bool = True) -> str:
+        """An image's patches are shown as one."""
+        if self.processor:
+            runs = ((token, list(run)) for token, run in groupby(tokens))
+            tokens = [
+                t for token, run in runs for t in ([self.processor.patches[payload(token).kind]] if token < 0 else run)
+            ]
+        return self.tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
 
     def encode_after(self, before: str, text: str) -> list[int]:
         """As the text is tokenised in its place. On its own, some tokenizers would put a space before it."""
@@ -123,6 +152,7 @@ class Template:
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         chat = tokenizer.chat_template and (tokenizer.chat_template, self.sample_text())
+        chat = (chat, self.processor.own.to_json_string()) if self.processor else chat
         return hashlib.sha256(repr((rules, tokenizer.special_tokens_map, chat)).encode()).hexdigest()
 
     @property

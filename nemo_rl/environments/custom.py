@@ -5,6 +5,8 @@ import math
 from numbers import Real
 from typing import Any
 
+from nemo_rl.config.data import MediaConfig
+from nemo_rl.data.media_files import MediaReader
 from nemo_rl.data.messages import to_messages
 from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.interface import Environment, Transition
@@ -43,7 +45,9 @@ class Checked(Environment):
                 raise UserError(
                     "`tools` go into the prompts before the run, so set them in the class or its `__init__`"
                 )
-        return messages
+        return (
+            _read(messages, "its messages") if any(isinstance(m.get("content"), list) for m in messages) else messages
+        )
 
     async def step(self, message: Message) -> Transition:
         with self._custom.code.blamed(self._where):
@@ -54,10 +58,14 @@ class Checked(Environment):
             await self._own.close()
 
 
+def _read(messages: Any, where: str) -> list[Message]:
+    return to_messages(MediaReader(MediaConfig(), where).with_markers(messages), "user", where)
+
+
 def checked(given: Any) -> Transition:
     if not (isinstance(given, Transition) and math.isfinite(given.reward)):
         raise UserError(f"it must return a Transition with a finite reward, not {given!r:.200}")
     if odd := [name for name, value in given.metrics.items() if not isinstance(value, Real)]:
         raise UserError(f"the metric {odd[0]!r} is not a number")
-    observations = to_messages(given.observations, "user", "the observations") if given.observations else []
+    observations = _read(given.observations, "the observations") if given.observations else []
     return Transition(float(given.reward), bool(given.done), observations, given.metrics)

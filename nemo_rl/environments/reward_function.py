@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nemo_rl.data.media import without_markers
 from nemo_rl.data.task import Task
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import UserCode, import_plugins
@@ -77,7 +78,7 @@ class Signature:
 
     def _arguments(self, exchange: "Exchange", kwargs: dict[str, Any], in_plural: bool) -> dict[str, Any]:
         task, offered = exchange.task, _offered(exchange.task, exchange.response)
-        offered["solution_str"] = "\n".join(message["content"] for message in exchange.transcript)
+        offered["solution_str"] = without_markers("\n".join(message["content"] for message in exchange.transcript))
         if "transcript" in self.required or (in_plural and "transcripts" in self.required):
             offered["transcript"] = exchange.transcript
         if in_plural:

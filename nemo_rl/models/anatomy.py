@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl.models.huggingface import is_classifier, shapes_of
+from nemo_rl.models.huggingface import VISION_TOWERS, is_classifier, shapes_of
 from nemo_rl.models.lora import Lora
 
 
@@ -17,7 +17,7 @@ class Anatomy:
     experts: int  # of those
     active: float  # of those, for one token
     largest_layer: int
-    ends: int  # the embedding and the head
+    ends: int  # the embedding, the head and any vision tower
     adapter: int
     layers: int
     hidden: int
@@ -36,8 +36,9 @@ class Anatomy:
         size = getattr(first, "head_dim", None) or text.hidden_size // max(1, heads)
         queries, keys = heads * size, (getattr(first, "num_key_value_heads", None) or heads) * size
         layers, sums = Counter[str](), Counter[str]()
+        tower = VISION_TOWERS.get(model.config.model_type, ())
         for name, shape in shapes.items():
-            if layer := next((part for part in name.split(".") if part.isdecimal()), None):
+            if not name.startswith(tower) and (layer := next((p for p in name.split(".") if p.isdecimal()), None)):
                 count, is_routed = math.prod(shape), ".experts." in name and len(shape) == 3
                 chosen = getattr(first, "num_experts_per_tok", None) or 1
                 layers[layer] += count

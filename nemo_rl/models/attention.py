@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
+from nemo_rl.models.huggingface import sees
 from nemo_rl.models.prefix_tree import PrefixTree
 from nemo_rl.models.recompute import with_recipe
 
@@ -23,13 +24,12 @@ class Attend(Protocol):
 def use_our_attention(model: Any) -> None:
     """From now on, this model must be run through `hidden_states`."""
     AttentionInterface.register(_NAME, _dispatch)
-    model.set_attn_implementation(_NAME)
+    model.set_attn_implementation({"text_config": _NAME} if sees(model.config) else _NAME)
 
 
-def hidden_states(model: Any, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+def hidden_states(model: Any, attend: Attend, **inputs: Tensor) -> Tensor:
     """The last layer's output for one row of tokens, which see each other as `attend` decides."""
-    output = model.base_model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend)
-    return output.last_hidden_state[0]
+    return model.base_model(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 
 
 def _dispatch(

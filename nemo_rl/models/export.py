@@ -29,7 +29,7 @@ from nemo_rl.models.lora import Lora
 from nemo_rl.models.origin import locate, pin
 from nemo_rl.models.precision import DTYPES
 from nemo_rl.models.recipe import Recipe
-from nemo_rl.models.tokenizer import load_tokenizer
+from nemo_rl.models.tokenizer import load_processor, load_tokenizer
 from nemo_rl.models.weights import open_model, open_role
 from nemo_rl.remote import is_url
 
@@ -70,7 +70,10 @@ def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32", *, 
 
 def _write_model(weights: Weights, name: str, folder: Path, dtype: torch.dtype) -> None:
     """With the tokenizer and the configs of the model called `name`."""
-    load_tokenizer(name, "export").save_pretrained(folder)
+    tokenizer = load_tokenizer(name, "export")
+    tokenizer.save_pretrained(folder)
+    if processor := load_processor(name, "export", {}):
+        processor.save(folder, tokenizer)
     config = load_model_config(name)
     model = skeleton(config)
     config.dtype, config.architectures = dtype, [type(model).__name__]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
@@ -20,6 +21,7 @@ from transformers import (
 from transformers.initialization import no_init_weights
 from transformers.models.auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
 )
@@ -28,6 +30,9 @@ from transformers.utils import cached_file
 from nemo_rl.errors import UserError
 from nemo_rl.models.origin import find_file, loading, locate
 
+# Vision-language models whose features only take the place of tokens' embeddings, each with its image encoder.
+VISION_TOWERS = {"idefics3": "model.vision_model", "qwen2_vl": "model.visual", "qwen2_5_vl": "model.visual"}
+
 
 def load_model_config(name: str, key: str = "policy.model_name") -> Any:
     with loading(key, name):
@@ -35,9 +40,14 @@ def load_model_config(name: str, key: str = "policy.model_name") -> Any:
         if origin.base:
             return _with_adapter(load_model_config(origin.base, key), origin.files)
         config = AutoConfig.from_pretrained(origin.files, trust_remote_code=False)
+    if sees(config):
+        return config
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
-        raise UserError(f"{key}: {name} is a {config.model_type} model, not a causal language model")
+        raise UserError(
+            f"{key}: {name} is a {config.model_type} model, not a causal language model"
+            + f", and none of {', '.join(VISION_TOWERS)}" * hasattr(config, "vision_config")
+        )
     return config
 
 
@@ -65,6 +75,14 @@ def load_generation_config(name: str, config: Any) -> Any:
         )
 
 
+def sees(config: Any) -> bool:
+    return config.model_type in VISION_TOWERS
+
+
+def text_model(model: Any) -> Any:
+    return model.get_decoder() if sees(model.config) else model
+
+
 def is_classifier(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
@@ -79,6 +97,8 @@ def make_classifier(config: Any) -> Any:
 
 
 def model_class(config: Any) -> Any:
+    if sees(config):
+        return AutoModelForImageTextToText
     return AutoModelForSequenceClassification if is_classifier(config) else AutoModelForCausalLM
 
 
@@ -120,12 +140,13 @@ def vocabulary_weights(model: Any) -> list[str]:
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
-    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    text = text_model(model)
+    return [module for module in text.modules() if type(module).__name__ in (text._no_split_modules or ())]
 
 
 def can_pack(config: Any) -> bool:
     """Whether tokens meet only in plain softmax attention, which we can replace. If not, packing is not exact."""
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    kind = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if sees(config) else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
     text = config.get_text_config()
     return (
         kind._supports_attention_backend

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nemo_rl.config.policy import LoraConfig
+from nemo_rl.data.processing import Processor
 from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import can_pack, is_classifier, load_model_config, make_classifier
 from nemo_rl.models.origin import loading
 from nemo_rl.models.overrides import overridden
+from nemo_rl.models.tokenizer import load_processor
 
 _FILE = "recipe.json"
 
@@ -24,11 +26,15 @@ class Recipe:
     seed: int = 0
     unlearned_tokens: tuple[int, ...] = ()  # whose rows an adapter trains, as it does those of new tokens
     overrides: dict[str, Any] = field(default_factory=dict)  # of the model's config
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @property
     def attention(self) -> str | None:
         """One of transformers' own implementations, if the user has asked for it."""
         return self.overrides.get("attn_implementation")
+
+    def processor(self) -> Processor | None:
+        return load_processor(self.name, self.key, self.processor_kwargs)
 
     def packs(self) -> bool:
         """Whether samples run in one row, through our attention."""

@@ -4,14 +4,17 @@ import logging
 import re
 from collections.abc import Iterable
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer
 
 from nemo_rl.config.policy import PolicyConfig, is_jinja
+from nemo_rl.data.processing import Processor
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
+from nemo_rl.models.huggingface import load_model_config, sees
 from nemo_rl.models.origin import find_file, loading, locate, pin
 from nemo_rl.remote import fetch_file, is_url
 
@@ -30,12 +33,34 @@ def load_tokenizer(name: str, key: str) -> Any:
         return AutoTokenizer.from_pretrained(origin.files, trust_remote_code=False)
 
 
-def prepare_tokenizer(config: PolicyConfig, model: str) -> tuple[Any, tuple[int, ...]]:
+def load_processor(name: str, key: str, settings: dict[str, Any]) -> Processor | None:
+    """Only a vision-language model has one."""
+    if not sees(load_model_config(name, key)):
+        return None
+    if not all(map(find_spec, ("PIL", "torchvision", "av"))):
+        raise UserError(f"{key}: a vision-language model needs more packages: uv sync --inexact --extra vision")
+    with loading(key, name):
+        origin = locate(name)
+        if origin.base and not find_file(origin.files, "processor_config.json"):
+            return load_processor(origin.base, key, settings)
+        own = AutoProcessor.from_pretrained(origin.files, trust_remote_code=False, **settings)
+    of_qwen = ["min_pixels", "max_pixels"] * hasattr(own, "video_processor")
+    known = {*vars(own), *of_qwen, *own.image_processor.to_dict()}
+    if unknown := [setting for setting in settings if setting not in known]:
+        raise UserError(f"policy.processor_kwargs.{unknown[0]}: the processor has no such setting")
+    return Processor(own)
+
+
+def prepare_tokenizer(
+    config: PolicyConfig, model: str, processor: Processor | None = None
+) -> tuple[Any, tuple[int, ...]]:
     """The policy's tokenizer, and the ids of the tokens that were added to it."""
     if config.tokenizer_name:
         tokenizer = load_tokenizer(pin(config.tokenizer_name, "policy.tokenizer_name"), "policy.tokenizer_name")
     else:
         tokenizer = load_tokenizer(model, "policy.model_name")
+    if processor and processor.own.chat_template and not config.tokenizer_name:  # the tokenizer's may know no images
+        tokenizer.chat_template = processor.own.chat_template
     wanted = _set_template(tokenizer, config.chat_template) if config.chat_template else []
     _set_defaults(tokenizer, config.chat_template_kwargs)
     known = tokenizer.get_vocab()

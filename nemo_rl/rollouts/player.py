@@ -5,6 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import get_args
 
+from nemo_rl.data.media import MARKER, markers_in, without_markers
 from nemo_rl.data.prompts import rendering
 from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.catalog import Environments
@@ -100,11 +101,14 @@ class Player:
 
     def _fitted(self, observation: Message) -> Message:
         options, text = self.environments.options, observation["content"]
-        if len(text) > (limit := options.max_observation_chars):
+        if not self.stage.renderer.template.processor:  # the model is told that there was one
+            text = without_markers(text)
+        if len(MARKER.sub("", text)) > (limit := options.max_observation_chars):
             if options.long_observations == "stop":
                 raise LimitReached("observation")
             front = {"left": 0, "middle": limit // 2, "right": limit}[options.long_observations]
-            text = text[:front] + _CUT + text[len(text) - (limit - front) :]
+            media, text = "".join(found[0] for found in markers_in(text)), MARKER.sub("", text)
+            text = media + text[:front] + _CUT + text[len(text) - (limit - front) :]
         return observation | {"content": self.stage.renderer.template.defused(text)}
 
     def _spell(self, token: int) -> str:

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nemo_rl.config.environment import Scope
-from nemo_rl.data.task import Task
+from nemo_rl.data.media import payloads, without_markers
+from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.calling import together
 from nemo_rl.environments.rewards import Rewards
 from nemo_rl.metrics import Metrics
@@ -102,6 +103,8 @@ class Rollouts:
 
     def record(self, episode: Episode) -> dict[str, Any]:
         """An episode as a row of the run folder."""
+        contexts = (turn.context for turn in episode.turns if self._player.stage.renderer.template.processor)
+        media = payloads(token for context in contexts for token in context).values()
         return {
             "group": episode.group,
             "prompt": self._player.stage.renderer.text(episode.prompt, special_tokens=True),
@@ -109,4 +112,9 @@ class Rollouts:
             "answer": episode.task.answer,
             "reward": episode.reward,
             "stop_reason": episode.stop_reason,
-        } | ({"transcript": self._player.exchange(episode).transcript} if episode.earlier else {})
+            **({"transcript": self._transcript(episode)} if episode.earlier else {}),
+            **({"media": list(media)} if media else {}),
+        }
+
+    def _transcript(self, episode: Episode) -> list[Message]:
+        return [m | {"content": without_markers(m["content"])} for m in self._player.exchange(episode).transcript]

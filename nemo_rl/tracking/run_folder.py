@@ -32,6 +32,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.report = path / "report.html"
         self.profile = path / "profile"
+        self.media = path / "media"
         self._config = path / "config.yaml"
         self._marker = path / "run.json"
 
@@ -47,7 +48,7 @@ class RunFolder:
 
     def records(self) -> list[Path]:
         """What an earlier run has written here."""
-        paths = [self._config, self.metrics, *(self.path / kind for kind in KINDS), self.model]
+        paths = [self._config, self.metrics, *(self.path / kind for kind in KINDS), self.media, self.model]
         return [path for path in [*paths, self.report, self.profile] if path.exists()]
 
     def trackers(self) -> list[Path]:
@@ -85,7 +86,16 @@ class RunFolder:
     def write_rows(self, kind: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         with _writing(path := self.rows_at(kind, step)):
             path.parent.mkdir(exist_ok=True)
-            path.write_text("".join(map(_line, rows)), encoding="utf-8")
+            path.write_text("".join(_line(self._with_files(row)) for row in rows), encoding="utf-8")
+
+    def _with_files(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A row names the thumbnails of its `media`, each of which is written once."""
+        files = {self.media / f"{media.digest}.jpg": media for media in row.get("media", ())}
+        for path in (path for path in files if not path.exists()):
+            self.media.mkdir(exist_ok=True)
+            path.with_suffix(".partial").write_bytes(files[path].thumbnail)
+            path.with_suffix(".partial").replace(path)
+        return {**row, "media": [path.name for path in files]} if files else row
 
     def rows_at(self, kind: str, step: int) -> Path:
         return self.path / kind / f"step_{step}.jsonl"

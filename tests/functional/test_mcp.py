@@ -11,6 +11,7 @@ import pytest
 
 from nemo_rl import UserError
 from tests.support.scripted import call, observations, task, theatre
+from tests.support.vision import picture, template_of
 
 pytestmark = pytest.mark.agents
 SERVER = str(Path(__file__).parents[1] / "support/mcp_server.py")
@@ -29,6 +30,16 @@ def test_a_server_that_is_a_command_is_shared_and_started_again(tmp_path):
         lines = call("divide", a=1, b=0), call("divide", a="x"), call("die_once", mark=str(tmp_path / "mark"))
         zero, invalid, back = observations(play.play(*lines, "done"))
     assert zero.startswith("Error") and "b is zero" in zero and invalid.startswith("Error") and back == "back"
+
+
+@pytest.mark.vision
+def test_a_server_s_image_reaches_a_model_that_sees(tmp_path, tiny_vlm):
+    picture(0).save(tmp_path / "a.png")
+    tools = listing(tmp_path, command=sys.executable, args=[SERVER])
+    for template, patches in [(template_of(tiny_vlm("qwen2_5_vl")), 6), ("qwen2_5", 0)]:
+        with theatre(template, tools=tools) as play:
+            (sample,) = play.play(call("show", path=str(tmp_path / "a.png")), "done").samples(0)
+        assert sum(token < 0 for token in sample.tokens) == patches and (patches or "<image>" in play.actor.seen[1])
 
 
 def test_a_server_at_a_url_gets_its_headers_and_its_pause(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from nemo_rl.cli import main
 from nemo_rl.models.policy.trainer import Trainer
 from tests.support.long_run import write_long_run
 from tests.support.runs import read_rows, write_rows
+from tests.support.vision import picture
 
 pytestmark = pytest.mark.browser
 
@@ -66,6 +67,18 @@ def test_a_run_leaves_a_report_of_its_curves_warnings_and_rollouts(toy, visit):
     assert page.locator(".group").count() == 1
     page.fill("#metric", "GRAD_NORM")
     assert page.locator(".chart:visible").count() == 1
+
+
+@pytest.mark.vision
+def test_a_group_is_shown_with_its_images(toy, tiny_vlm, tmp_path, visit):
+    picture(0, 40, 24).save(tmp_path / "a.png")
+    rows = write_rows(tmp_path / "pictures.jsonl", [{"prompt": "a?", "image": "a.png"}] + [{"prompt": "b?"}] * 2)
+    result = train(
+        toy(f"policy.model_name={tiny_vlm('idefics3')}", f"data.dataset_name={rows}", "grpo.max_num_steps=1")
+    )
+    page = visit(result.log_dir / "report.html")
+    assert page.locator(".group").count() == 3
+    assert page.locator(".group img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 40
 
 
 def test_runs_overlay_with_their_differences_and_all_text_stays_text(tmp_path, visit):

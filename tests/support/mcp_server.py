@@ -6,6 +6,7 @@ from pathlib import Path
 
 import uvicorn
 from mcp.server import MCPServer
+from mcp.server.mcpserver import Image
 from mcp.server.mcpserver.exceptions import ToolError
 from starlette.responses import Response
 
@@ -27,6 +28,11 @@ def die_once(mark: str) -> str:
         Path(mark).touch()
         os._exit(1)
     return os.environ["GREETING"]
+
+
+@server.tool()
+def show(path: str) -> Image:
+    return Image(path=path)
 
 
 @server.tool()

@@ -57,7 +57,7 @@ class Actor:
         self.template, self.loop, self.lines, self.seen = template, loop, [], []
 
     async def generate(self, tokens, sampling, seed, home):
-        self.seen.append(self.template.tokenizer.decode(list(tokens)))
+        self.seen.append(self.template.decode(tokens))
         await asyncio.sleep(0)
         line = next(self.lines[home[1]])
         said = self.template.encode([line])[0] + [self.template.stop_token] * (not line.endswith(sampling.stop_strings))
@@ -86,7 +86,7 @@ class Theatre:
 
 @contextmanager
 def theatre(template="qwen2_5", stop_strings=(), max_new_tokens=4000, **options):
-    own = byte_template(template)
+    own = byte_template(template) if isinstance(template, str) else template
     with Environments.open(EnvConfig(**{"num_workers": 1} | options), "grpo.env") as environments, EventLoop() as loop:
         actor, sampling = (
             Actor(own, loop),

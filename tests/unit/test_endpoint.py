@@ -1,6 +1,7 @@
 """The OpenAI-compatible endpoint, through the official client."""
 
 import asyncio
+import base64
 import http.client
 import json
 import socket
@@ -24,16 +25,17 @@ from nemo_rl.rollouts.endpoint import server
 from nemo_rl.rollouts.endpoint.service import Service, Visit
 from tests.support.engines import TOKENIZER, engines, publish
 from tests.support.models import EOS, VOCAB, load_plain, plain_logprobs
+from tests.support.vision import chat, load_plain_vlm, picture, plain_vlm_logprobs, template_of
 
 CHAT = [{"role": "system", "content": "be"}, {"role": "user", "content": [{"type": "text", "text": "1+1?"}]}]
 CHAT_TOKENS = TOKENIZER.encode("<bos><system>be<eos><user>1+1?<eos><assistant>", add_special_tokens=False)
 
 
 @contextmanager
-def served(generation, key=None, max_open=None):
+def served(generation, key=None, max_open=None, template=None, length=64):
     sampling = Sampling(6, 0.7, stop_tokens=frozenset({EOS}))
-    template = Template(TOKENIZER)
-    stage = Stage(generation, Renderer(template, 64, DataConfig()), CallFormat(template), 64, VOCAB)
+    template = template or Template(TOKENIZER)
+    stage = Stage(generation, Renderer(template, length, DataConfig()), CallFormat(template), length, VOCAB)
     admit = server.doorman(Service(stage, "m", partial(Visit, stage, sampling, asyncio.Semaphore(2))), key)
     with server.listen(EndpointConfig(port=0)) as listener, server.serving(listener, generation.loop, admit, max_open):
         yield server.url_of(listener)
@@ -176,3 +178,25 @@ def test_a_mistyped_key_is_not_repeated(toy, typed):
 def test_a_port_that_is_taken_is_named(toy):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match="cannot listen at"):
         train(toy("generation.endpoint.enabled=true", f"generation.endpoint.port={taken.getsockname()[1]}"))
+
+
+@pytest.mark.vision
+def test_an_image_comes_as_a_data_url_and_no_file_is_read(tiny_vlm, tmp_path):
+    plain = load_plain_vlm(folder := tiny_vlm("qwen2_5_vl"))
+    picture(0).save(path := tmp_path / "a.png")
+    with (
+        engines("builtin", folder, background=True) as rig,
+        served(rig.generation, template=template_of(folder), length=128) as url,
+    ):
+        publish(rig.generation, plain[0])
+
+        def ask(address):
+            messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": address}}]}]
+            create = openai.OpenAI(base_url=url, api_key="none").chat.completions.create
+            return create(model="m", messages=messages, logprobs=True, extra_body={"return_token_ids": True}).choices[0]
+
+        choice = ask(f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}")
+        with pytest.raises(openai.BadRequestError, match="`data:` URL"):
+            ask(str(path))
+    expected = plain_vlm_logprobs(plain, chat(picture(0)), choice.token_ids, 0.7).tolist()
+    assert [token.logprob for token in choice.logprobs.content] == pytest.approx(expected, abs=1e-4)

@@ -79,6 +79,11 @@ def imported(name, text, *arguments):
             f"{ACTOR}.policy_loss.loss_mode=gspo {ACTOR}.loss_agg_mode=token-mean",
             "grpo.loss.aggregation=token_mean",
         ),
+        (
+            "verl",
+            f"data.image_key=scan {ACTOR}.freeze_vision_tower=True",
+            "data.image_key=scan policy.freeze_vision_tower=true",
+        ),
         ("verl", f"{ACTOR}.ppo_micro_batch_size=32", "grpo.micro_batch_size=4"),
         (
             "verl",

@@ -47,7 +47,7 @@ def make_plan(config: RunConfig, rewards: Rewards, environments: Environments, m
         rollouts.sampling, max_new_tokens=limit, temperature=val.temperature, top_p=val.top_p, top_k=val.top_k
     )
 
-    rows, val_rows = Loader(config.data, config.data_seed, Shapes.task, model.template.tokenizer).load()
+    rows, val_rows = Loader(config.data, config.data_seed, Shapes.task, model.template).load()
     tasks = rollouts.playable(rows.table, "data.dataset_name")
     val_tasks = rollouts.playable(val_rows.table, "the validation data")
     val_tasks = val_tasks.select(validation_rows(config, len(val_tasks), options.num_prompts_per_step))

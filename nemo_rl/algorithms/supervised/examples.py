@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from nemo_rl.batch import Batch, Sample
 from nemo_rl.data.encoding import Marked
 from nemo_rl.data.table import Table
 from nemo_rl.data.task import Example
+from nemo_rl.data.template import Template
 from nemo_rl.tracking.text import abridged
 
 
@@ -67,13 +67,13 @@ class Examples:
             pieces = logprobs.clone().split(saved["counts"].tolist())  # not a view of a file that will be removed
             self.reference.update(zip(saved["rows"].tolist(), pieces, strict=True))
 
-    def show(self, tokenizer: Any) -> str:
+    def show(self, template: Template) -> str:
         """The first row as the model sees it."""
         lines = [f"A row ({self.records[0].location}), with what is trained in ⟦ ⟧:"]
         last_of_side = {sequence.side: sequence for sequence in self.sequences[0]}
         for side, (_, tokens, trained) in last_of_side.items():
             runs = groupby(zip(tokens, trained, strict=True), lambda pair: pair[1])
-            texts = [(abridged(tokenizer.decode([token for token, _ in run])), is_trained) for is_trained, run in runs]
+            texts = [(abridged(template.decode([token for token, _ in run])), is_trained) for is_trained, run in runs]
             lines += [("Chosen:", "Rejected:")[side]] * (len(last_of_side) > 1)
             lines.append("".join(f"⟦{text}⟧" if is_trained else text for text, is_trained in texts))
         return "\n".join(lines) + "\n"

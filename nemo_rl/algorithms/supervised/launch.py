@@ -55,7 +55,7 @@ def launch(config: RunConfig, method: Method) -> RunResult:
                 give_notices(config, shape)
                 warn_of_memory(config, {"policy": shape}, model.recipe.name)
                 console.say(
-                    f"{examples.show(model.template.tokenizer)}\n"
+                    f"{examples.show(model.template)}\n"
                     f"Training {config.policy.model_name} on {preflight.describe_workers(config, shape)}: "
                     f"{len(examples)} rows, {len(held_out)} held out, {size} in each step"
                 )
@@ -95,7 +95,7 @@ def prepare_examples(config: RunConfig, model: preflight.ModelPlan, method: Meth
     limit = config.data.tokenization.max_length or model.max_seq_len
     if limit > model.max_seq_len:
         raise UserError(f"data.tokenization.max_length ({limit}) is above policy.max_seq_len ({model.max_seq_len})")
-    rows, val_rows = Loader(config.data, config.data_seed, method.shape, model.template.tokenizer).load()
+    rows, val_rows = Loader(config.data, config.data_seed, method.shape, model.template).load()
     encoder = Encoder(model.template, config.data, limit, method.target, model.config.get_text_config().pad_token_id)
     examples = Examples(*encoder.encode(rows.table, "data.dataset_name"))
     return examples, Examples(*encoder.encode(val_rows.table, "the validation data")), rows.fingerprint

@@ -174,6 +174,7 @@ groups:
     dtensor_cfg.tensor_parallel_size: ROLE.dtensor_cfg.tensor_parallel_size
     dtensor_cfg.context_parallel_size: ROLE.dtensor_cfg.context_parallel_size
     dtensor_cfg.automodel_kwargs.use_liger_kernel: ROLE.dtensor_cfg.liger
+    dtensor_cfg.automodel_kwargs.freeze_config.freeze_vision_tower: policy.freeze_vision_tower
   without_effect:
     it tunes how AdamW's state is stored or moved, which is in fp32 here: >-
       optimizer.kwargs.(foreach|fused|master_weights|store_param_remainders|exp_avg_dtype|exp_avg_sq_dtype)
@@ -183,7 +184,7 @@ groups:
       dtensor_cfg.(_v2|env_vars*|clear_cache_every_n_steps|distributed_timeout_minutes|hybridep_*|defer_fsdp_grad_sync)
       dtensor_cfg.automodel_kwargs.(backend.*|use_sdpa_patching|force_hf)
     checkpoints have one format for both backends: dtensor_cfg.checkpoint.*
-    prompts are text, so only the language model is run: dtensor_cfg.automodel_kwargs.freeze_config.freeze_(vision|audio)_tower
+    sound is not read: dtensor_cfg.automodel_kwargs.freeze_config.freeze_audio_tower
   unsupported:
     name the weights in policy.frozen: dtensor_cfg.automodel_kwargs.freeze_config.(freeze_modules|freeze_language_model)
 

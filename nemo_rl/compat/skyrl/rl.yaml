@@ -244,8 +244,7 @@ groups:
     the engines sample from the policy: model_name
     nothing cached outlives the weights: use_cache_salt
     turns that share a prefix compute it once: merge_stepwise_output
-  unsupported:
-    prompts are text only: vision_language_generator
+    the model's family decides it: vision_language_generator
 
 - {include: "../shared.yaml:engine", under: generator.inference_engine(|.engine_init_kwargs)}
 - under: generator.inference_engine

@@ -57,6 +57,9 @@ groups:
     max_response_length: {to: generation.max_new_tokens, default: 512, rule: response_length}
     truncation: {to: data.overlong_prompts, default: error, when: "!.filter_overlong_prompts"}
     filter_overlong_prompts: {to: data.overlong_prompts, values: {true: drop, false: {}}}
+    image_key: {to: data.image_key, none: [images]}
+    video_key: {to: data.video_key, none: [videos]}
+    mm_processor_kwargs.*: policy.processor_kwargs.*
     shuffle: data.shuffle
     seed: data.dataset_cfg.seed
     tokenizer: policy.tokenizer_name
@@ -73,10 +76,10 @@ groups:
     rewards and reward models always get the messages: return_(raw_input_ids|raw_chat|full_prompt)
     tools come from the keys under multi_turn: tool_config_path function_tool_path
     tokenizers run on transformers' own code, and one that needs the code in its folder is refused: trust_remote_code
-    it belongs to an unsupported feature: image_patch_size return_multi_modal_inputs mm_processor_kwargs*
-    it is empty: apply_chat_template_kwargs
+    the model's processor prepares images: image_patch_size return_multi_modal_inputs
+    it is empty: apply_chat_template_kwargs mm_processor_kwargs
   unsupported:
-    prompts are text only: image_key=images video_key=videos audio_key=audios
+    sound is not read: audio_key=audios
     write the rows with data.dataset_class: datagen.(path|name)
 
 - {include: "../shared.yaml:verl_model", under: {actor_rollout_ref.model: policy, critic.model: critic}}
@@ -133,6 +136,7 @@ groups:
     loss_agg_mode: {to: ALGO.loss.aggregation, default: token-mean, rule: aggregation, note: over the whole update}
     loss_scale_factor: {to: ALGO.loss.normalizer, when: {.loss_agg_mode: [seq-mean-token-sum-norm]}}
     entropy_coeff: ALGO.entropy_coeff
+    freeze_vision_tower: policy.freeze_vision_tower
     use_kl_loss: {part: ALGO.kl_coeff, default: false}
     kl_loss_coef: {to: ALGO.kl_coeff, default: 0.001, when: .use_kl_loss}
     kl_loss_type: {to: ALGO.kl_estimator, rule: kl_estimator, when: .use_kl_loss}
@@ -146,7 +150,6 @@ groups:
   unsupported:
     training is in bf16, fp16 or fp32: qat.enable
     the trainer routes tokens itself: router_replay.mode=disabled
-    prompts are text only: freeze_vision_tower
 
 - under: critic
   translated:

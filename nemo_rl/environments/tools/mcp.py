@@ -4,9 +4,12 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable, Generator
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
+from nemo_rl.config.data import MediaConfig
 from nemo_rl.config.tools import McpServerConfig
+from nemo_rl.data.media_files import MediaReader
 from nemo_rl.data.task import Task
 from nemo_rl.environments.remote import Server, Transient
 from nemo_rl.environments.services import Services
@@ -19,6 +22,12 @@ _INVALID_PARAMS = -32602  # of JSON-RPC
 _MAX_PAGES = 100
 
 
+def _as_text(part: Any, tool: str) -> str:
+    if part.type == "image" and find_spec("PIL"):
+        return MediaReader(MediaConfig(), f"the tool `{tool}`", ()).marker("image", f"data:,{part.data}")
+    return part.text if part.type == "text" else f"[{part.type}]"
+
+
 def from_mcp(options: McpServerConfig, services: Services, key: str) -> list[Tool]:
     try:
         import mcp
@@ -28,7 +37,7 @@ def from_mcp(options: McpServerConfig, services: Services, key: str) -> list[Too
 
     async def run(name: str, arguments: Json, task: Task) -> str:
         result = await services.background.wait_for(connection.ask(lambda client: client.call_tool(name, arguments)))
-        text = "\n".join(part.text if part.type == "text" else f"[{part.type}]" for part in result.content)
+        text = "\n".join(_as_text(part, name) for part in result.content)
         if result.is_error:
             raise ToolError(text)
         return text or json.dumps(result.structured_content, ensure_ascii=False)

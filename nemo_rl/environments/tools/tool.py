@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, get_type_hints
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
+from nemo_rl.config.data import MediaConfig
+from nemo_rl.data.media_files import MediaReader, is_picture
 from nemo_rl.data.task import Task
 from nemo_rl.environments.clock import Clock, OutOfTime
 from nemo_rl.environments.services import Services
@@ -58,6 +60,9 @@ def from_function(function: Callable[..., Any], services: Services, key: str) ->
             raise
         except Exception as error:
             raise ToolError(f"{type(error).__name__}: {error}") from error
+        if any(map(is_picture, parts := result if isinstance(result, list | tuple) else [result])):
+            reader = MediaReader(MediaConfig(), f"the tool `{function.__name__}`")
+            return "".join(reader.marker("image", part) if is_picture(part) else str(part) for part in parts)
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
     return Tool(function.__name__, description, schema, run)

@@ -1,11 +1,13 @@
 """The contracts between a rollout, the generation client and an engine. Tokens go in and tokens come out."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
 from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.data.media import Media
 from nemo_rl.errors import RunError
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.user_code import Custom
@@ -46,6 +48,7 @@ class Request:
     tokens: tuple[int, ...]
     sampling: Sampling
     seed: int
+    media: Mapping[int, Media] = field(default_factory=dict)  # the payloads of its negative tokens
 
 
 class Progress(NamedTuple):

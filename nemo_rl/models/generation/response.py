@@ -5,6 +5,7 @@ from asyncio import Future
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from nemo_rl.data.media import payloads
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Completion, Progress, Request, Sampling, StopReason
 from nemo_rl.seeds import derive_seed
@@ -42,7 +43,11 @@ class Response:
             least = min(1, rest.min_new_tokens)
             rest = replace(rest, temperature=temperature, top_k=top_k, max_new_tokens=1, min_new_tokens=least)
         # With the same seed, the rest would reuse the random numbers of the start.
-        return Request(key, (*self.prompt, *self._tokens), rest, derive_seed(self.seed, done) if done else self.seed)
+        seed, media = (
+            derive_seed(self.seed, done) if done else self.seed,
+            payloads(self.prompt) if min(self.prompt) < 0 else {},
+        )
+        return Request(key, (*self.prompt, *self._tokens), rest, seed, media)
 
     def interrupt(self) -> None:
         """It keeps its tokens, unless it has a penalty that would not see them in the next request's prompt."""

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.checkpoint.files import Checksums
+from nemo_rl.data.media import payloads
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.faults import needing_memory
 from nemo_rl.distributed.residency import Residency
@@ -34,6 +36,10 @@ def weigh(batch: Batch, loss: Loss) -> tuple[Tensor, list[int]]:
     weights = torch.zeros(len(batch["tokens"])).masked_scatter(batch["trained"], loss.weights(batch.trained_only()))
     # With nothing to learn from, one sample still runs: AdamW steps on its zero gradient, and the metrics go on.
     return weights, batch.sum_per_sample(weights.abs()).nonzero()[:, 0].tolist() or [0]
+
+
+def _with_media(batch: Batch) -> Batch:
+    return replace(batch, media=payloads(batch["tokens"][batch["tokens"] < 0].unique().tolist()))
 
 
 class Policy:
@@ -162,7 +168,7 @@ class Policy:
 
         @lru_cache(maxsize=1)  # so that the driver never holds a second copy of the whole batch
         def micro_batches(replica: int) -> list[Batch]:
-            return [batch.select(micro) for micro in shares[replica]]
+            return [_with_media(batch.select(micro)) for micro in shares[replica]]
 
         results = self.workers.map(
             "run", lambda rank: (self.role, method, micro_batches(rank // width % self._replicas), *args)

@@ -29,6 +29,7 @@ class Row:
     states: Tensor
     targets: Tensor
     places: Tensor
+    paths: Sequence[Tensor] = ()  # where each sequence lies among the flattened tokens
     anchors: dict[str, Anchor] = field(default_factory=dict)  # by the output that is the divergence from each
     keeper: Anchor | None = None  # takes this model's distributions, for another to compare with
 
@@ -69,7 +70,7 @@ class RowMaker:
         places = (states % ranks == rank).nonzero()[:, 0]
         own = states[places] // ranks, batch["tokens"][batch["trained"]][places], places
         states, targets, places = (each.to(self.device) for each in own)
-        return Row(batch, needs, tokens.to(self.device), positions, attend, states, targets, places)
+        return Row(batch, needs, tokens.to(self.device), positions, attend, states, targets, places, paths)
 
     def _attention(self, tree: PrefixTree) -> Attend:
         if self.context and self.context.size() > 1:

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from nemo_rl.config.data import MediaConfig
 from nemo_rl.config.environment import EpisodeConfig
+from nemo_rl.data.media_files import MediaReader
 from nemo_rl.data.messages import checked_text, to_messages, to_tools
 from nemo_rl.data.prompts import rendering
 from nemo_rl.environments.calling import together
@@ -79,10 +81,12 @@ class Service:
         if isinstance(body, ChatBody):
             tools = to_tools(body.tools, "tools") if body.tool_choice == "auto" else None
             checked_text(json.dumps([body.messages, tools], ensure_ascii=False), "messages")
+            sees, reader = self.stage.renderer.template.processor, MediaReader(MediaConfig(), "messages", ())
+            messages = to_messages(reader.with_markers(body.messages) if sees else body.messages, "user", "messages")
             with rendering("messages"):
                 if tools:
                     self.stage.calls.require()
-                return [session.dialogue.prompt(to_messages(body.messages, "user", "messages"), tools)]
+                return [session.dialogue.prompt(messages, tools)]
         if len(body.prompts) * body.n > MAX_CHOICES:
             raise UserError(f"n: a request can have {MAX_CHOICES} choices over all its prompts")
         prompts = [self._encode(prompt) if isinstance(prompt, str) else prompt for prompt in body.prompts]

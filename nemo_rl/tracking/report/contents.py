@@ -1,5 +1,6 @@
 """What a report holds of its runs, within a bounded size."""
 
+import base64
 import json
 import math
 import os
@@ -23,6 +24,7 @@ _MOST_POINTS = 700_000
 _ROLLOUT_BYTES = 10_000_000
 _MOST_STEPS_IN_PART = 200
 _LONGEST_TEXT = 40_000
+_MOST_PICTURES = 16  # of a group
 
 
 def encode(value: Any) -> str:
@@ -105,7 +107,7 @@ def _groups(folder: RunFolder, files: list[tuple[str, int]], room: int) -> Json:
             if start - room >= share:
                 whole = False
                 break
-            group = {"kind": kind, "step": step, "group": number} | _group(list(rows))
+            group = {"kind": kind, "step": step, "group": number} | _group(list(rows), folder)
             if (size := len(encode(group).encode(errors="replace"))) > room:
                 return {"groups": chosen, "whole": False}
             chosen.append(group)
@@ -124,7 +126,14 @@ def _coarse_to_fine(items: list[tuple[str, int]]) -> Iterator[tuple[str, int]]:
             spans += [(low, middle), (middle, high)]
 
 
-def _group(rows: list[Json]) -> Json:
+def _pictures(rows: list[Json], folder: RunFolder) -> Json:
+    """Those of the prompt, and of what tools have returned."""
+    names = list(dict.fromkeys(name for row in rows for name in row.get("media", ())))[:_MOST_PICTURES]
+    files = [path for name in names if (path := folder.media / Path(name).name).is_file()]
+    return {"pictures": [base64.b64encode(file.read_bytes()).decode() for file in files]} if files else {}
+
+
+def _group(rows: list[Json], folder: RunFolder) -> Json:
     def text(value: Any) -> str | None:
         return None if value is None else abridged(str(value), _LONGEST_TEXT)
 
@@ -143,4 +152,4 @@ def _group(rows: list[Json]) -> Json:
             [played(row), number(row.get("reward")), number(row.get("advantage")), row.get("stop_reason")]
             for row in rows
         ],
-    }
+    } | _pictures(rows, folder)

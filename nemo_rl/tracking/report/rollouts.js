@@ -22,12 +22,17 @@ function responseCard([text, reward, advantage, stop], matches, pattern) {
   );
 }
 
+function picture(jpeg) {
+  return Object.assign(element("img"), { src: `data:image/jpeg;base64,${jpeg}`, alt: "An image that the model saw" });
+}
+
 function groupCard(group, accepts, pattern) {
   const answer = group.answer == null ? [] : [" · answer ", element("b", group.answer.slice(0, 200))];
   const best = [...group.responses].sort((a, b) => b[1] - a[1]);
   return element(
     "div.card.group",
     element("p.muted", `Step ${group.step} · group ${group.group}`, answer),
+    group.pictures && element("div.pictures", group.pictures.map(picture)),
     element("pre.prompt", highlighted(group.prompt ?? "", pattern)),
     element("div.responses", best.map((response) => responseCard(response, accepts(group, response), pattern))),
   );

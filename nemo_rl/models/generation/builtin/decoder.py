@@ -2,18 +2,20 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from nemo_rl.data.media import Media
+
 Prompt = tuple[int, ...]
 
 
 class Decoder(Protocol):
-    def admit(self, prompts: Sequence[Prompt]) -> Tensor:
+    def admit(self, prompts: Sequence[Prompt], media: Mapping[int, Media]) -> Tensor:
         """Append a row for each prompt, and return the hidden states that give their first tokens."""
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
@@ -33,7 +35,7 @@ class NativeDecoder:
         parameters = inspect.signature(model.base_model.forward).parameters  # the name varies with the release
         self._cache_argument = next(name for name in ("cache", "cache_params", "past_key_values") if name in parameters)
 
-    def admit(self, prompts: Sequence[Prompt]) -> Tensor:
+    def admit(self, prompts: Sequence[Prompt], media: Mapping[int, Media]) -> Tensor:
         caches = {prompt: DynamicCache(config=self._model.config) for prompt in prompts}
         hidden = {prompt: self._feed(prompt, cache) for prompt, cache in caches.items()}
         self._caches += [copy.deepcopy(caches[prompt]) for prompt in prompts]

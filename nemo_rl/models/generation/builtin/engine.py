@@ -16,6 +16,7 @@ from nemo_rl.models.generation.builtin.shared_decoder import SharedDecoder
 from nemo_rl.models.generation.interface import EngineSpec, Progress, Request, Sampling
 from nemo_rl.models.huggingface import LogitTransform, blank_model, can_pack, named_weights
 from nemo_rl.models.precision import compute_dtype
+from nemo_rl.models.vision import Vision
 
 
 @dataclass
@@ -43,6 +44,7 @@ class BuiltinEngine:
         self._packed = can_pack(config)
         if self._packed:
             use_our_attention(self._model)
+        self._vision = Vision(self._model, processor) if (processor := spec.recipe.processor()) else None
         self._queue: deque[Request] = deque()
         self._rows: list[_Row] = []
         self.sleep()
@@ -60,7 +62,8 @@ class BuiltinEngine:
         hidden = [self._decoder.advance([row.tokens[-1] for row in self._rows])] if self._rows else []
         new = [self._queue.popleft() for _ in range(min(len(self._queue), self._capacity - len(self._rows)))]
         if new:
-            hidden.append(self._decoder.admit([request.tokens for request in new]))
+            media = {token: own for request in new for token, own in request.media.items()}
+            hidden.append(self._decoder.admit([request.tokens for request in new], media))
             self._rows += [_Row(request, Random(request.seed)) for request in new]
         if not hidden:
             return {}
@@ -95,7 +98,10 @@ class BuiltinEngine:
 
     def _clear(self) -> None:
         self._rows = []
-        self._decoder: Decoder = (SharedDecoder if self._packed else NativeDecoder)(self._model, self._device)
+        model, device = self._model, self._device
+        self._decoder: Decoder = (
+            SharedDecoder(model, device, self._vision) if self._packed else NativeDecoder(model, device)
+        )
 
     def begin_load(self) -> None:
         self.sleep()

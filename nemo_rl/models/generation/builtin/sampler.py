@@ -12,7 +12,7 @@ def penalise(logits: Tensor, request: Request, response: list[int]) -> None:
     """Change one row's logits, in place, by the tokens that it has so far."""
     sampling = request.sampling
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.tensor(list({*request.tokens, *response}), device=logits.device)
+        seen = torch.tensor([token for token in {*request.tokens, *response} if token >= 0], device=logits.device)
         logits[seen] *= torch.where(logits[seen] > 0, 1 / penalty, penalty)
     if response and (sampling.presence_penalty or sampling.frequency_penalty):
         seen, counts = torch.tensor(response, device=logits.device).unique(return_counts=True)

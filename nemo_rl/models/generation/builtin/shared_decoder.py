@@ -1,7 +1,7 @@
 """Decoding in which a prompt's keys and values are computed, stored and read once for all its rows."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_rl.data.media import Media
 from nemo_rl.models.attention import TreeAttention, hidden_states
 from nemo_rl.models.generation.builtin.decoder import Prompt
 from nemo_rl.models.generation.builtin.shared_cache import Cache, StepAttention
 from nemo_rl.models.prefix_tree import PrefixTree
+from nemo_rl.models.vision import Vision
 
 _PREFILL_TOKENS = 4096  # in one pass
 
@@ -21,6 +23,7 @@ _PREFILL_TOKENS = 4096  # in one pass
 class _Prefill:
     slot: int  # in the prompts' cache
     hidden: Tensor  # at the prompt's last token
+    position: int  # of the next one. An image's patches may take fewer positions than tokens
 
 
 @dataclass
@@ -31,18 +34,18 @@ class _Row:
 
 
 class SharedDecoder:
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self._model = model
+    def __init__(self, model: Any, device: torch.device, vision: Vision | None) -> None:
+        self._model, self._vision = model, vision
         self._device = device
         self._prompts, self._responses = Cache(), Cache()
         self._rows: list[_Row] = []
 
-    def admit(self, prompts: Sequence[Prompt]) -> Tensor:
+    def admit(self, prompts: Sequence[Prompt], media: Mapping[int, Media]) -> Tensor:
         known = {row.prompt: row.prefill for row in self._rows}
         taken = {prefill.slot for prefill in known.values()}
         free = (slot for slot in count() if slot not in taken)
         for chunk in _chunks([prompt for prompt in dict.fromkeys(prompts) if prompt not in known]):
-            known.update(zip(chunk, self._prefill(chunk, [next(free) for _ in chunk]), strict=True))
+            known.update(zip(chunk, self._prefill(chunk, [next(free) for _ in chunk], media), strict=True))
         self._rows += [_Row(prompt, known[prompt]) for prompt in prompts]
         return torch.stack([known[prompt].hidden for prompt in prompts])
 
@@ -50,18 +53,21 @@ class SharedDecoder:
         seen: Counter[int] = Counter()
         table = []
         for token, row in zip(tokens, self._rows, strict=True):
-            table.append((token, row.prefill.slot, seen[row.prefill.slot], len(row.prompt), row.length))
+            table.append(
+                (token, row.prefill.slot, seen[row.prefill.slot], len(row.prompt), row.length, row.prefill.position)
+            )
             seen[row.prefill.slot] += 1
             row.length += 1
-        ids, slots, seats, prompt_lengths, lengths = torch.tensor(table).T
+        ids, slots, seats, prompt_lengths, lengths, starts = torch.tensor(table).T
         attend = StepAttention(self._prompts, self._responses, slots, seats, prompt_lengths, lengths, self._device)
-        return hidden_states(self._model, ids.to(self._device), (prompt_lengths + lengths).to(self._device), attend)
+        ids, positions = (column[None].to(self._device) for column in (ids, starts + lengths))
+        return hidden_states(self._model, attend, input_ids=ids, position_ids=positions)
 
     def keep(self, rows: Sequence[int]) -> None:
         self._rows = [self._rows[row] for row in rows]
         self._responses.move({new: old for new, old in enumerate(rows) if new != old and self._rows[new].length})
 
-    def _prefill(self, prompts: list[Prompt], slots: list[int]) -> list[_Prefill]:
+    def _prefill(self, prompts: list[Prompt], slots: list[int], media: Mapping[int, Media]) -> list[_Prefill]:
         tree = PrefixTree.of([torch.tensor(prompt) for prompt in prompts])
         attention = TreeAttention(tree, self._device)
         lengths = torch.tensor([len(prompt) for prompt in prompts])
@@ -74,8 +80,12 @@ class SharedDecoder:
             self._prompts.write(layer, extent, owners, positions[sources], key[:, :, sources], value[:, :, sources])
             return attention(layer, query, key, value, scale, window)
 
-        hidden = hidden_states(self._model, tree.tokens.to(self._device), positions, attend)
-        return [_Prefill(slot, hidden[int(path[-1])].clone()) for slot, path in zip(slots, tree.paths, strict=True)]
+        inputs = {"input_ids": tree.tokens[None].to(self._device), "position_ids": positions[None]}
+        if self._vision:
+            inputs = self._vision.inputs(inputs["input_ids"], inputs["position_ids"], tree.paths, media)
+        hidden, ends = hidden_states(self._model, attend, **inputs), [int(path[-1]) for path in tree.paths]
+        nexts = (inputs["position_ids"].flatten(0, -2)[0, ends] + 1).tolist()
+        return [_Prefill(slot, hidden[end].clone(), own) for slot, end, own in zip(slots, ends, nexts, strict=True)]
 
 
 def _chunks(prompts: list[Prompt]) -> Iterator[list[Prompt]]:

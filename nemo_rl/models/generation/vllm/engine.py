@@ -14,7 +14,8 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.interface import EngineSpec, Progress, Request
 from nemo_rl.models.generation.vllm import settings
-from nemo_rl.models.huggingface import blank_model, load_model_config
+from nemo_rl.models.generation.vllm.media import engine_input, follow_positions
+from nemo_rl.models.huggingface import blank_model, load_model_config, sees
 from nemo_rl.models.origin import locate
 from nemo_rl.models.precision import compute_dtype
 
@@ -36,6 +37,7 @@ class VllmEngine:
         self._vllm = vllm
         self._can_sleep = slot.device.type == "cuda"
         self._asleep = False
+        self._processor = spec.recipe.processor()
         self._blank = blank_model(spec.recipe.config(), dtype, "meta")
         self._engine: Any = vllm.LLM(
             model=locate(spec.recipe.name).architecture,
@@ -48,6 +50,7 @@ class VllmEngine:
         ).llm_engine
         # Whatever it is told, `min_tokens` would hold back the end tokens of the model's generation config too.
         self._engine.input_processor.generation_config_fields = {}
+        self._engine.apply_model(partial(follow_positions, self._blank))
         self.sleep()
 
     def add(self, request: Request) -> None:
@@ -72,7 +75,11 @@ class VllmEngine:
         )
         if sampling.temperature > HOTTEST_OF_VLLM:  # only the constructor objects, and FIRE needs more
             params.temperature = sampling.temperature
-        self._engine.add_request(str(request.id), self._vllm.inputs.tokens_input(list(request.tokens)), params)
+        if request.media and self._processor:
+            prompt = engine_input(request, self._processor, self._engine.renderer)
+        else:
+            prompt = self._vllm.inputs.tokens_input(list(request.tokens))
+        self._engine.add_request(str(request.id), prompt, params)
 
     def abort(self, ids: set[int]) -> None:
         self._engine.abort_request([str(key) for key in ids])
@@ -101,6 +108,8 @@ class VllmEngine:
             self._asleep = False
         if not self._engine.reset_prefix_cache(reset_running_requests=True):
             raise RunError("vLLM kept prefixes that were computed with the weights before")
+        if self._processor:
+            self._engine.reset_encoder_cache()
         self._engine.set_weight_version(str(version))
         if (confirmed := self._engine.get_weight_version()) != str(version):
             raise RunError(f"vLLM has the weights of version {confirmed}, and was sent those of {version}")
@@ -125,7 +134,8 @@ def _changes(config: Any, original: Any) -> dict[str, Any]:
     """What new tokens and the user have changed. An adapter's own new tokens are not in the files that vLLM reads."""
     ours, theirs = config.get_text_config().to_dict(), original.get_text_config().to_dict()
     changed = [name for name in theirs if ours[name] != theirs[name] and name != "dtype"]
-    return {name: ours[name] for name in ["vocab_size", *changed]}
+    changes = {name: ours[name] for name in ["vocab_size", *changed]}
+    return {"text_config": changes} if sees(config) else changes
 
 
 def _progress(output: Any) -> Progress:

@@ -9,6 +9,7 @@ import torch
 from nemo_rl.config.engines import VllmConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import EngineSpec
+from nemo_rl.models.huggingface import sees
 
 log = logging.getLogger("nemo_rl")
 
@@ -43,6 +44,7 @@ _PLAIN = ("tensor_parallel_size", "pipeline_parallel_size", "gpu_memory_utilizat
 _OURS = {name: f"generation.vllm_cfg.{name}" for name in (*_PLAIN, "dtype", "max_model_len")} | {
     "model": "policy.model_name",
     "max_num_seqs": "generation.max_num_seqs",
+    "mm_processor_kwargs": "policy.processor_kwargs",
 }
 # These may be in `engine_kwargs` instead.
 _OPTIONAL = (
@@ -69,6 +71,8 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
     ours = options.model_dump(include={*_PLAIN, *_OPTIONAL}, exclude_none=True)
     ours |= {"max_model_len": options.max_model_len or spec.max_seq_len, "max_num_seqs": spec.options.max_num_seqs}
     given = _FIXED | ours | options.engine_kwargs | _of_the_layout(options)
+    if sees(spec.recipe.config()):  # its processor needs the tokenizer
+        given |= {"skip_tokenizer_init": False, "mm_processor_kwargs": spec.recipe.processor_kwargs}
     if options.tensor_parallel_size > 1 and isinstance(compilation := given.get("compilation_config", {}), dict):
         passes = {"fuse_allreduce_rms": False} | compilation.get("pass_config", {})  # it is FlashInfer's all-reduce
         given["compilation_config"] = compilation | {"pass_config": passes}

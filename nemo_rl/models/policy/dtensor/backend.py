@@ -30,6 +30,7 @@ from nemo_rl.models.policy.interface import ModelSpec, Objective, Outputs, Part
 from nemo_rl.models.policy.parking import local
 from nemo_rl.models.policy.row import Row, RowMaker
 from nemo_rl.models.precision import compute_dtype
+from nemo_rl.models.vision import Vision
 
 
 class DTensorBackend:
@@ -56,7 +57,9 @@ class DTensorBackend:
         own = None if is_classifier(model.config) else tokens
         head = Head(LogitTransform.of(model.config), spec.temperature, own, mesh.tensor, mesh.context)
         layers = layout.stages(text.num_hidden_layers)[rank(mesh.pipeline)] if size(mesh.pipeline) > 1 else None
-        self.model = stage = Stage(model, head, layers, mesh.tensor if splits_sequence else None)
+        processor = spec.recipe.processor()
+        vision = Vision(model, processor, recompute=spec.gradient_checkpointing) if processor else None
+        self.model = stage = Stage(model, head, layers, mesh.tensor if splits_sequence else None, vision)
         shape_of = lambda parameter: [span.stop for span in blocks[parameter][-1].local]  # noqa: E731
         self._masters = Masters(stage, shape_of, dtype, slot.device, mesh.fsdp, layout)
         self._pipeline = Pipeline(stage, mesh.pipeline, dtype, slot.device)

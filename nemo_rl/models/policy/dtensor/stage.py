@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import decoder_layers
 from nemo_rl.models.policy.collectives import Group, all_gather, size, span
 from nemo_rl.models.policy.head import Head
 from nemo_rl.models.policy.interface import Outputs
 from nemo_rl.models.policy.row import Row
+from nemo_rl.models.vision import Vision
 
 
 def can_be_staged(model: Any) -> bool:
@@ -24,9 +26,17 @@ def can_be_staged(model: Any) -> bool:
 class Stage(nn.Module):
     """Body and head under one `forward`, which FSDP needs in order to gather a head that is never called."""
 
-    def __init__(self, model: Any, head: Head, layers: range | None = None, sequence_group: Group = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        head: Head,
+        layers: range | None = None,
+        sequence_group: Group = None,
+        vision: Vision | None = None,
+    ) -> None:
         super().__init__()
         self.model, self._head, self._sequence_group = model, head, sequence_group
+        self._vision = vision
         self._width = model.get_input_embeddings().embedding_dim
         self._head_name = "score" if head.tokens is None else _name_of(model, model.get_output_embeddings())
         every = decoder_layers(model)
@@ -44,7 +54,18 @@ class Stage(nn.Module):
 
     def forward(self, row: Row, received: Tensor | None = None) -> Outputs | Tensor:
         inputs: dict[str, Any] = {"position_ids": row.positions, "attend": row.attend} if row.attend else {}
-        if received is None:
+        if self._vision:
+            positions = (
+                torch.arange(row.tokens.shape[1]).to(row.tokens).expand_as(row.tokens)
+                if row.positions is None
+                else row.positions
+            )
+            inputs |= self._vision.inputs(row.tokens, positions, row.paths, row.batch.media)
+        elif row.batch.media:
+            raise UserError(
+                f"a {self.model.config.model_type} model reads only text, and a prompt holds an image or a video"
+            )
+        elif received is None:
             inputs["input_ids"] = row.tokens
         else:  # it only gives the shape, as a model may scale its embeddings on the way to the first layer
             inputs["inputs_embeds"] = received.new_zeros(()).expand(*row.tokens.shape, self._width)

@@ -1,0 +1,169 @@
+"""From an image or a video in any form that rows and tools give it, to a checked payload."""
+
+import base64
+import io
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.config.data import MediaConfig
+from nemo_rl.data.media import Kind, Media, as_seen, marker, markers_in, open_picture
+from nemo_rl.errors import UserError
+from nemo_rl.remote import is_url
+
+MAX_FILE_BYTES = 1 << 30
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # for some others Pillow runs a program
+_HOLDERS = ("bytes", "image", "video", "image_url", "video_url", "url", "path")
+_PARTS: dict[str, Kind] = {"image": "image", "image_url": "image", "input_image": "image"}
+_PARTS |= {"video": "video", "video_url": "video"}
+
+
+def is_picture(value: Any) -> bool:
+    return any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
+
+
+def parts_as_text(value: Any, text_of: Callable[[Kind, Any], str] = lambda kind, _: f"<{kind}>") -> Any:
+    """Messages, with a text part for each of OpenAI's content parts that is an image or a video."""
+
+    def as_text(part: Any) -> Any:
+        if not (isinstance(part, dict) and (kind := _PARTS.get(str(part.get("type"))))):
+            return part
+        has_a_source = any(part.get(name) is not None for name in _HOLDERS)
+        return {"type": "text", "text": text_of(kind, part) if has_a_source else f"<{kind}>"}
+
+    if isinstance(value, list):
+        return [parts_as_text(item, text_of) for item in value]
+    if isinstance(value, dict) and isinstance(value.get("content"), list):
+        return value | {"content": list(map(as_text, value["content"]))}
+    return value
+
+
+@dataclass(frozen=True)
+class MediaReader:
+    options: MediaConfig
+    where: str  # for messages
+    folders: tuple[Path, ...] = (Path(),)  # in which to look for a path. With none, no file is read
+
+    def marker(self, kind: Kind, source: Any) -> str:
+        if isinstance(source, str) and markers_in(source):
+            return source
+        return marker(self._image(source) if kind == "image" else self._video(source))
+
+    def with_markers(self, messages: Any) -> Any:
+        return parts_as_text(messages, self.marker)
+
+    def _image(self, source: Any) -> Media:
+        from PIL import Image
+
+        source = _unwrapped(source)
+        if is_picture(source):
+            self._check_size(*source.size)
+        with self._decoding("image", source), warnings.catch_warnings(action="ignore"):  # of the size, which we check
+            file = _png(source) if is_picture(source) else self._bytes(source)
+            self._check_size(*Image.open(io.BytesIO(file), formats=_FORMATS).size)
+            return Media.of("image", (file,), open_picture(file).size)
+
+    def _video(self, given: Any) -> Media:
+        if not isinstance(source := _unwrapped(given), list):
+            return self._sampled(source)
+        frames = list(map(self._image, source))
+        if len({frame.size for frame in frames}) != 1:
+            raise UserError(f"{self.where}: a video's frames must be there, and have one size")
+        self._check_size(*frames[0].size, len(frames))
+        fps = (isinstance(given, dict) and given.get("fps")) or self.options.video_fps
+        if not (isinstance(fps, int | float) and 0 < fps < math.inf):
+            raise UserError(f"{self.where}: a video's fps must be a number above 0, not {fps!r:.40}")
+        return Media.of("video", tuple(frame.frames[0] for frame in frames), frames[0].size, float(fps))
+
+    def _sampled(self, source: Any) -> Media:
+        """Frames at even intervals."""
+        import av
+
+        file, options = self._bytes(source), self.options
+        # A playlist would have FFmpeg open other files and addresses.
+        with (
+            self._decoding("video", source),
+            av.open(io.BytesIO(file), options={"protocol_whitelist": "none"}) as video,
+        ):
+            if video.format.name.endswith("_pipe"):
+                raise ValueError("it is a still image; a video's frames go in a list of their own, as [[a, b]]")
+            stream: Any = video.streams.video[0]
+            total = sum(bool(packet.size) for packet in video.demux(stream))
+            seconds = total / float(stream.average_rate or stream.guessed_rate)
+            count = min(total, options.video_max_frames, max(2, 2 * round(seconds * options.video_fps / 2)))
+            self._check_size(stream.width, stream.height, count)
+            chosen = {round(index * (total - 1) / max(1, count - 1)) for index in range(count)}
+            video.seek(0)
+            sampled = (frame for index, frame in enumerate(video.decode(stream)) if index in chosen)
+            frames = [_png(frame.to_image().rotate(frame.rotation, expand=True)) for frame in sampled]
+            return Media.of("video", tuple(frames), open_picture(frames[0]).size, len(frames) / seconds)
+
+    def _bytes(self, source: Any) -> bytes:
+        if isinstance(source, bytes):
+            return source
+        if not isinstance(source, str | Path):
+            raise UserError(f"{self.where}: an image or a video is a path, bytes or a picture, not {source!r:.60}")
+        name = str(source).removeprefix("file://")
+        try:
+            if name.startswith("data:"):
+                return base64.b64decode(name.partition(",")[2])
+            with self._open(name) as file:
+                content = file.read(MAX_FILE_BYTES + 1)
+        except UserError:
+            raise
+        except Exception as error:  # fsspec's file systems share no base class
+            reason = getattr(error, "strerror", None) or type(error).__name__
+            raise UserError(f"{self.where}: cannot read {_named(name)}: {reason}") from None
+        if len(content) > MAX_FILE_BYTES:
+            raise UserError(f"{self.where}: {_named(name)} is over {MAX_FILE_BYTES >> 30} GiB")
+        return content
+
+    def _open(self, name: str) -> Any:
+        if is_url(name):
+            import fsspec
+
+            if not self.options.fetch_urls:
+                raise UserError(f"{self.where}: {_named(name)} is an address, which only data.media.fetch_urls fetches")
+            return fsspec.open(name, expand=False)
+        if not self.folders:
+            raise UserError(f"{self.where}: send an image or a video as a `data:` URL")
+        paths = [folder / Path(name).expanduser() for folder in self.folders]
+        return next((path for path in paths if path.is_file()), paths[0]).open("rb")
+
+    def _check_size(self, width: int, height: int, frames: int = 1) -> None:
+        if width * height * frames > self.options.max_pixels:
+            size = f"{frames} frames of " * (frames > 1) + f"{width} x {height} pixels"
+            raise UserError(f"{self.where}: {size} are more than data.media.max_pixels ({self.options.max_pixels})")
+
+    @contextmanager
+    def _decoding(self, kind: str, source: Any) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # each decoder has its own
+            name = _named(str(source)) if isinstance(source, str | Path) else f"its {kind}"
+            reason = "its format is unknown" if "identify" in str(error) else error
+            raise UserError(f"{self.where}: {name} is broken, or is no {kind}: {reason}") from None
+
+
+def _unwrapped(source: Any) -> Any:
+    while isinstance(source, dict) and (name := next((n for n in _HOLDERS if source.get(n) is not None), None)):
+        source = source[name]
+    return source
+
+
+def _png(picture: Any) -> bytes:
+    file = io.BytesIO()
+    as_seen(picture).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _named(name: str) -> str:
+    """A URL's password or query may be a secret."""
+    scheme, _, rest = name.rpartition("://")
+    return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]:.200}" if scheme else f"{name:.200}"

@@ -1,0 +1,42 @@
+"""What a run's options mean for a model that sees, or for one that does not."""
+
+import logging
+from typing import Any
+
+from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.config.policy import ModelConfig, PolicyConfig
+from nemo_rl.config.run import RunConfig
+from nemo_rl.config.schema import changed_keys
+from nemo_rl.data.processing import Processor
+from nemo_rl.errors import UserError
+from nemo_rl.models.huggingface import VISION_TOWERS, sees
+
+log = logging.getLogger("nemo_rl")
+
+_OF_VISION = ("policy.processor_kwargs", "policy.freeze_vision_tower", "data.media.")
+
+
+def frozen_encoders(options: ModelConfig, model: Any) -> list[str]:
+    """Patterns for their weights and layers. `model` is transformers' config."""
+    is_frozen = isinstance(options, PolicyConfig) and options.freeze_vision_tower and sees(model)
+    return [f"{VISION_TOWERS[model.model_type]}.*"] if is_frozen else []
+
+
+def warn_of_idle_options(config: RunConfig, model: Any) -> None:
+    for key in () if sees(model) else changed_keys(config):
+        if key.startswith(_OF_VISION):
+            log.warning("%s has no effect: the model reads only text.", key)
+
+
+def check_engine(backend: str, options: GenerationConfig, model: Any, processor: Processor | None) -> None:
+    if not processor:
+        return
+    if options.urls or backend == "sglang":
+        key = "generation.urls" if options.urls else "generation.backend"
+        raise UserError(f"{key}: a vision-language model samples on the built-in engine, or on a vLLM of its own")
+    tile = getattr(processor.own.image_processor, "max_image_size", None)
+    if backend == "vllm" and tile and tile["longest_edge"] != (own := model.vision_config.image_size):
+        raise UserError(
+            f"policy.processor_kwargs.max_image_size: vLLM takes only this model's own tiles of {own} pixels. "
+            "Use those, or set generation.backend=builtin."
+        )

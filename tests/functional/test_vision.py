@@ -1,0 +1,78 @@
+"""Images and videos in the trainer, against plain transformers."""
+
+import random
+
+import pytest
+import torch
+
+from nemo_rl.batch import Batch, Sample
+from nemo_rl.models.policy.planner import Budget
+from nemo_rl.models.vision import Vision
+from tests.support.engines import engines, generate, publish
+from tests.support.policies import PLAIN_LOSS, TEMPERATURE, Site, layout_of, make_policy, saved, start_workers
+from tests.support.vision import FAMILIES, chats, load_plain_vlm, our_tokens, plain_vlm_logprobs, template_of
+
+pytestmark = pytest.mark.vision
+SITES = [(1, "cpu"), (2, "cpu"), pytest.param((1, "cuda"), marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(scope="module", params=SITES, ids=lambda site: "{} x {}".format(*site))
+def site(request):
+    count, device = request.param
+    with start_workers(count, "dtensor", device) as workers:
+        yield Site(workers, layout_of("dtensor"))
+
+
+def batch_and_plain_result(folder, prompts, size=3):
+    """Groups of random responses, with the gradient of their loss left in the plain model."""
+    plain, template, rng = load_plain_vlm(folder), template_of(folder), random.Random(0)
+    samples, logprobs, terms = [], [], []
+    for group, messages in enumerate(prompts):
+        for response in (rng.choices(range(256), k=rng.randint(1, 6)) for _ in range(size)):
+            prompt, advantage = our_tokens(template, messages), rng.gauss(0, 1)
+            logprobs.append(own := plain_vlm_logprobs(plain, messages, response, TEMPERATURE))
+            terms.append(-advantage * (own - own.detach()).exp())
+            columns = {
+                "advantages": [advantage] * len(prompt + response),
+                "old_logprobs": [0.0] * len(prompt) + own.tolist(),
+            }
+            trained = [False] * len(prompt) + [True] * len(response)
+            samples.append(Sample(prompt + response, trained, group, len(samples), columns))
+    torch.cat(terms).mean().backward()
+    return Batch.from_samples(samples), torch.cat(logprobs).detach(), plain[0]
+
+
+def assert_plain_result(policy, tmp_path, batch, logprobs, model):
+    actual = policy.forward(batch, "logprobs")["logprobs"][batch["trained"]]
+    torch.testing.assert_close(actual, logprobs, rtol=1e-4, atol=1e-6)
+    policy.train(batch, PLAIN_LOSS, 0.0)
+    expected = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in model.named_parameters()}
+    torch.testing.assert_close(saved(policy, tmp_path, model, "optimizer", "exp_avg."), expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(("budget", "recomputes"), [(Budget(5000), False), (Budget(2, "samples"), True)], ids=str)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen2_vl"])
+def test_log_probs_and_gradients_are_those_of_transformers(site, tiny_vlm, tmp_path, family, budget, recomputes):
+    batch, logprobs, model = batch_and_plain_result(tiny_vlm(family), chats(family))
+    assert all(weight.grad.any() for name, weight in model.named_parameters() if "patch_embed" in name)
+    policy = make_policy(site, tiny_vlm(family), budget, gradient_checkpointing=recomputes)
+    assert_plain_result(policy, tmp_path, batch, logprobs, model)
+
+
+@pytest.mark.parametrize("chosen", [(0, 4), (4,), (0,)], ids=["one of two", "no image", "one sample"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_rank_without_an_image(site, tiny_vlm, tmp_path, family, chosen):
+    result = batch_and_plain_result(tiny_vlm(family), [chats(family)[index] for index in chosen], size=1)
+    assert_plain_result(make_policy(site, tiny_vlm(family), Budget(1, "samples")), tmp_path, *result)
+
+
+def test_a_group_s_image_is_encoded_once(tiny_vlm, monkeypatch):
+    folder, encoded, encode = tiny_vlm("idefics3"), [], Vision._encode
+    monkeypatch.setattr(Vision, "_encode", lambda self, media: encoded.append(media) or encode(self, media))
+    batch, _, model = batch_and_plain_result(folder, chats("idefics3")[:2], size=4)
+    with start_workers(1, "dtensor") as workers:
+        make_policy(Site(workers, layout_of("dtensor")), folder).train(batch, PLAIN_LOSS, 0.0)
+    with engines("builtin", folder) as rig:
+        publish(rig.generation, model)
+        generate(rig.generation, [our_tokens(template_of(folder), chats("idefics3")[0])] * 4)
+    assert len(encoded) == 2 + 1

@@ -1,0 +1,40 @@
+"""Images and videos in the engines, against plain transformers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nemo_rl.models.generation.interface import Sampling
+from tests.support import vllm_settings
+from tests.support.engines import CPU, GPU, engines, generate, publish
+from tests.support.vision import FAMILIES, chats, load_plain_vlm, our_tokens, plain_vlm_logprobs, template_of
+
+pytestmark = pytest.mark.vision
+ENGINES = [
+    *(("builtin", family, CPU) for family in FAMILIES),
+    pytest.param("vllm", "qwen2_5_vl", CPU, marks=pytest.mark.vllm),
+    pytest.param("vllm", "idefics3", CPU, marks=[pytest.mark.vllm, pytest.mark.slow]),
+    *(
+        pytest.param(backend, family, GPU, marks=pytest.mark.gpu)
+        for backend in ("builtin", "vllm")
+        for family in FAMILIES
+    ),
+]
+
+
+@pytest.mark.parametrize(("backend", "family", "device"), ENGINES, ids=str)
+def test_an_engine_samples_from_the_weights_that_it_was_last_given(tiny_vlm, backend, family, device):
+    plain, template = load_plain_vlm(folder := tiny_vlm(family)), template_of(folder)
+    prompts, sampling = [messages for messages in chats(family) for _ in range(2)], Sampling(4, temperature=0.7)
+    tokens, kwargs = [our_tokens(template, messages) for messages in prompts], vllm_settings.OPTIONS["engine_kwargs"]
+    options = {"engine_kwargs": kwargs | {"skip_mm_profiling": True}} if (backend, device) == ("vllm", CPU) else {}
+    with engines(backend, folder, device=device, max_seq_len=256, **options) as rig:
+        for version in range(2):
+            publish(rig.generation, plain[0], version)
+            for messages, completion in zip(prompts, generate(rig.generation, tokens, sampling), strict=True):
+                expected = plain_vlm_logprobs(plain, messages, completion.tokens, 0.7).detach()
+                torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=0, atol=1e-4)
+            for name, weight in plain[0].named_parameters():  # so that features that are kept would show
+                weight.data += 0.05 * torch.randn_like(weight) * ("vis" in name)
+        assert generate(rig.generation, tokens[:1], replace(sampling, repetition_penalty=2.0))[0].tokens
