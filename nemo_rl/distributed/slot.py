@@ -65,7 +65,8 @@ class Rendezvous:
 def form_group_of_one(slot: Slot) -> None:
     """A lone worker has no process group, unless a library insists on one."""
     if not dist.is_initialized():
-        keep_collectives_on_loopback()
+        if not slot.remote:  # or it has its interface, which a channel to another node needs
+            keep_collectives_on_loopback()
         _join(dist.HashStore(), slot)
 
 

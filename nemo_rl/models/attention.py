@@ -23,6 +23,7 @@ class Attend(Protocol):
 
 def use_our_attention(model: Any) -> None:
     """From now on, this model must be run through `hidden_states`."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, and branches have any
     AttentionInterface.register(_NAME, _dispatch)
     model.set_attn_implementation({"text_config": _NAME} if sees(model.config) else _NAME)
 

@@ -31,7 +31,8 @@ def _pack(offload: bool, tensor: Tensor) -> Recipe:
         node = node.next_functions[0][0]
     if recipe := _recipe(node):
         return lambda: recipe().reshape(shape)
-    if offload and not any(isinstance(each, nn.Parameter) for each in (tensor, tensor._base)):
+    is_a_mask = not (tensor.requires_grad or tensor.is_contiguous())  # CUDA's kernels need its padded strides
+    if offload and not is_a_mask and not any(isinstance(each, nn.Parameter) for each in (tensor, tensor._base)):
         host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
         return partial(host.copy_(tensor.detach(), non_blocking=True).to, tensor.device, non_blocking=True)
     return tensor.detach().detach

@@ -100,7 +100,7 @@ def test_sleeping_and_waking_fit_vllm_s_signatures_and_wake_the_cache_last():
 
     engine, inner = VllmEngine.__new__(VllmEngine), create_autospec(LLMEngine, instance=True)
     inner.get_weight_version.return_value = "3"
-    vars(engine).update(_engine=inner, _can_sleep=True, _drain=lambda: None)
+    vars(engine).update(_engine=inner, _can_sleep=True, _processor=None, _drain=lambda: None)
     engine.sleep()
     engine.begin_load()
     engine.finish_load(3)

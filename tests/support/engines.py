@@ -60,6 +60,7 @@ def engines(
     kind=EngineWorker,
     address=None,
     max_seq_len=128,
+    processor_kwargs=None,
     **options,
 ):
     """`options` are those of `generation`, or else of the backend's own section. At an `address`, workers are nodes."""
@@ -70,7 +71,7 @@ def engines(
     if backend != "builtin":
         options[f"{backend}_cfg"] = (shim.OPTIONS if shim else {}) | own
     options = GenerationConfig(**{"backend": backend, "max_num_seqs": 5} | options)  # rows have to be refilled
-    spec = EngineSpec(backend, Recipe(folder), precision, max_seq_len, options)
+    spec = EngineSpec(backend, Recipe(folder, processor_kwargs=processor_kwargs or {}), precision, max_seq_len, options)
     shape = ClusterShape(workers, 1, device, address) if address else ClusterShape(1, workers, device)
     shapes = [shape, *[ClusterShape(1, 2, CPU)] * trainers]
     with (

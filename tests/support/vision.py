@@ -74,10 +74,10 @@ def save_tiny_vlm(folder, family):
     return str(folder)
 
 
-def load_plain_vlm(folder):
+def load_plain_vlm(folder, **settings):
     options = dict(dtype=torch.float32, attn_implementation="eager")
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, **options)
-    return model.eval(), transformers.AutoProcessor.from_pretrained(folder)
+    return model.eval(), transformers.AutoProcessor.from_pretrained(folder, **settings)
 
 
 def picture(seed, width=24, height=16):

@@ -6,6 +6,7 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -39,6 +40,9 @@ class VllmEngine:
         self._asleep = False
         self._processor = spec.recipe.processor()
         self._blank = blank_model(spec.recipe.config(), dtype, "meta")
+        arguments = settings.arguments(spec)
+        if self._can_sleep and torch.cuda.get_per_process_memory_fraction(slot.device) < 1:
+            arguments["enable_extensible_kv_cache"] = False  # which would replace the worker's limit with its own
         self._engine: Any = vllm.LLM(
             model=locate(spec.recipe.name).architecture,
             hf_overrides=_changes(self._blank.config, load_model_config(spec.recipe.name)),
@@ -46,7 +50,7 @@ class VllmEngine:
             enable_sleep_mode=self._can_sleep,
             weight_transfer_config=vllm.config.WeightTransferConfig(backend=transfer.NAME),
             distributed_executor_backend=executor.LockstepExecutor if slot.world_size > 1 else "uni",
-            **settings.arguments(spec),
+            **arguments,
         ).llm_engine
         # Whatever it is told, `min_tokens` would hold back the end tokens of the model's generation config too.
         self._engine.input_processor.generation_config_fields = {}

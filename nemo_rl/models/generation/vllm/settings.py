@@ -8,6 +8,7 @@ import torch
 
 from nemo_rl.config.engines import VllmConfig
 from nemo_rl.errors import UserError
+from nemo_rl.extras import how_to_install
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.huggingface import sees
 
@@ -73,6 +74,7 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
     given = _FIXED | ours | options.engine_kwargs | _of_the_layout(options)
     if sees(spec.recipe.config()):  # its processor needs the tokenizer
         given |= {"skip_tokenizer_init": False, "mm_processor_kwargs": spec.recipe.processor_kwargs}
+        given["mm_device_do_normalize"] = False  # which would go by the model's files, and not by those settings
     if options.tensor_parallel_size > 1 and isinstance(compilation := given.get("compilation_config", {}), dict):
         passes = {"fuse_allreduce_rms": False} | compilation.get("pass_config", {})  # it is FlashInfer's all-reduce
         given["compilation_config"] = compilation | {"pass_config": passes}
@@ -88,7 +90,7 @@ def _of_the_layout(options: VllmConfig) -> dict[str, bool]:
 def check(spec: EngineSpec, device: torch.device) -> None:
     options, version, section = spec.options.vllm_cfg, installed_version(), "generation.vllm_cfg"
     if version is None:
-        raise UserError("generation.backend: vLLM is not installed. In the project's folder: uv sync --extra vllm")
+        raise UserError(f"generation.backend: vLLM is not installed. {how_to_install('vllm')}")
     if device.type == "cpu" and "cpu" not in version and "worker_cls" not in options.engine_kwargs:
         raise UserError("generation.backend: this build of vLLM needs a GPU. On a CPU, set generation.backend=builtin.")
     for name, value in options.engine_kwargs.items():

@@ -25,8 +25,11 @@ class InProcessTransfer(WeightTransferEngine):
         """There is no channel to open."""
 
     def start_weight_update(self) -> None:
-        self._missing = {name for name, _ in self.model.named_parameters()}
+        names = {name for name, _ in self.model.named_parameters()}
         start_reload(self.model)
+        # Not those that vLLM derives from others, such as MLA's. A reload by layers has just removed them.
+        left = {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
+        self._missing = names & getattr(self.model, "_ckpt_param_names", left)
 
     def update_weights(self, update_info: dict[str, dict[str, Tensor]]) -> None:
         # The inherited method also synchronises an accelerator. Our copies block, and a CPU has none.
