@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from packaging.requirements import Requirement
 
 from nemo_rl.algorithms.observing.profiler import NSYS
 from nemo_rl.config.cluster import GIB
 from nemo_rl.distributed.allocation import usable_cores, usable_memory
+from nemo_rl.extras import how_to_install, requirements
 from nemo_rl.models.generation.sglang import environment as sglang
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.remote import cache_folder
@@ -49,12 +49,7 @@ def examine() -> Iterator[Check]:
 
 def _packages(name: str, extra: str) -> Check:
     """Those of an extra, or else those that are always needed."""
-
-    def applies(needed: Requirement, extra: str) -> bool:
-        return not needed.marker or needed.marker.evaluate({"extra": extra})
-
-    declared = map(Requirement, metadata.requires("nemo-rl") or [])
-    if not (needed := [each for each in declared if applies(each, extra) and not (extra and applies(each, ""))]):
+    if not (needed := requirements(extra)):
         return Check(name, False, "it is not made for this platform or this Python")
     found = {each.name: _version(each.name) for each in needed}
     faults = [
@@ -65,7 +60,7 @@ def _packages(name: str, extra: str) -> Check:
         if not (found[each.name] and each.specifier.contains(found[each.name], prereleases=True))
     ]
     if faults:
-        return Check(name, False, f"{'; '.join(faults)}. Run `uv sync --inexact{f' --extra {extra}' * bool(extra)}`.")
+        return Check(name, False, f"{'; '.join(faults)}. {how_to_install(extra)}")
     shown = found if extra else ("torch", "transformers", "ray")
     return Check(name, True, ", ".join(f"{package} {found[package]}" for package in shown))
 

@@ -39,7 +39,11 @@ def validate(algorithm: str, tree: dict[str, Any]) -> RunConfig:
 def _without_the_key(message: str) -> str:
     """A message about a mistyped `api_key` would repeat it."""
     start, found, _ = message.partition("api_key")
-    return f"{start}api_key: this is mistyped or misplaced, and is not shown" if found else message
+    return (
+        f"{start}api_key: this is mistyped, misplaced or from a variable that is not set, and is not shown"
+        if found
+        else message
+    )
 
 
 def _explain(error: ErrorDetails, algorithm: str) -> str:

@@ -9,6 +9,7 @@ import yaml
 
 from nemo_rl.data.files import Row
 from nemo_rl.errors import UserError
+from nemo_rl.extras import how_to_install
 
 PREFIX = "generated:reasoning-gym/"
 TRAIN_SIZE, TEST_SIZE = 2000, 200
@@ -18,7 +19,7 @@ def require() -> Any:
     try:
         import reasoning_gym
     except ImportError as error:
-        raise UserError(f"reasoning-gym is not installed ({error}): uv sync --inexact --extra reasoning-gym") from error
+        raise UserError(f"reasoning-gym is not installed ({error}). {how_to_install('reasoning-gym')}") from error
     return reasoning_gym
 
 

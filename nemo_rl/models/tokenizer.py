@@ -14,6 +14,7 @@ from nemo_rl.config.policy import PolicyConfig, is_jinja
 from nemo_rl.data.processing import Processor
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
+from nemo_rl.extras import how_to_install
 from nemo_rl.models.huggingface import load_model_config, sees
 from nemo_rl.models.origin import find_file, loading, locate, pin
 from nemo_rl.remote import fetch_file, is_url
@@ -38,7 +39,7 @@ def load_processor(name: str, key: str, settings: dict[str, Any]) -> Processor |
     if not sees(load_model_config(name, key)):
         return None
     if not all(map(find_spec, ("PIL", "torchvision", "av"))):
-        raise UserError(f"{key}: a vision-language model needs more packages: uv sync --inexact --extra vision")
+        raise UserError(f"{key}: a vision-language model needs more packages. {how_to_install('vision')}")
     with loading(key, name):
         origin = locate(name)
         if origin.base and not find_file(origin.files, "processor_config.json"):

@@ -1,11 +1,13 @@
 """`nemo-rl plan` and `nemo-rl doctor`. benchmarks/planner.py holds the estimates against measurements."""
 
 import re
+import shlex
+import sys
 
 import pytest
 import transformers
 
-from nemo_rl import train
+from nemo_rl import extras, train
 from nemo_rl.algorithms import doctor
 from nemo_rl.cli import main
 from nemo_rl.models.anatomy import Anatomy
@@ -113,3 +115,9 @@ def test_the_doctor_names_what_is_missing_and_how_to_get_it(capsys, monkeypatch)
     assert re.search(r"packages +ok +torch 2", printed)
     assert re.search(r"wandb +no +wandb is missing. Run `uv sync --inexact --extra wandb`", printed)
     assert re.search(r"tensorboard +no +tensorboard is 1.0, and must be", printed)
+
+
+def test_outside_a_clone_an_extra_is_installed_by_its_packages_names(monkeypatch, tmp_path):
+    monkeypatch.setattr(extras, "_PROJECT", tmp_path / "pyproject.toml")
+    command = shlex.split(extras.how_to_install("wandb").split("`")[1])
+    assert command[0] == sys.executable and command[-3:] == ["pip", "install", "wandb<1,>=0.32"]

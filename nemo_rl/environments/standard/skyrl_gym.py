@@ -11,6 +11,7 @@ from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.interface import Environment, Transition
 from nemo_rl.environments.services import Services
 from nemo_rl.errors import ServiceError, UserError
+from nemo_rl.extras import how_to_install
 
 _RUN_THE_MODELS_CODE = tuple(f"skyrl_gym.envs.{name}." for name in ("lcb", "searchcode", "rlm"))
 
@@ -23,7 +24,7 @@ class SkyRLGym(Environment):
         try:
             import skyrl_gym
         except ImportError:
-            raise UserError(f"{self._key}: skyrl-gym is not installed: uv sync --inexact --extra skyrl-gym") from None
+            raise UserError(f"{self._key}: skyrl-gym is not installed. {how_to_install('skyrl-gym')}") from None
         self._gym = skyrl_gym
 
     def prepare(self, task: Task) -> Task:

@@ -15,6 +15,7 @@ from nemo_rl.environments.remote import Server, Transient
 from nemo_rl.environments.services import Services
 from nemo_rl.environments.tools.tool import Json, Tool, ToolError
 from nemo_rl.errors import UserError
+from nemo_rl.extras import how_to_install
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ def from_mcp(options: McpServerConfig, services: Services, key: str) -> list[Too
     try:
         import mcp
     except ImportError:
-        raise UserError(f"{key}: an MCP server needs its client: uv sync --inexact --extra mcp") from None
+        raise UserError(f"{key}: an MCP server needs its client. {how_to_install('mcp')}") from None
     connection = _Connection(mcp, options, Server(key, services.options.remote))
 
     async def run(name: str, arguments: Json, task: Task) -> str:

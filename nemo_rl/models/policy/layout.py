@@ -12,6 +12,7 @@ from typing import Any
 from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig, Sizes
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
+from nemo_rl.extras import how_to_install
 from nemo_rl.models.huggingface import sees, skeleton
 from nemo_rl.models.policy.dtensor.kernels import LIGER_FAMILIES
 from nemo_rl.models.policy.dtensor.stage import can_be_staged
@@ -147,6 +148,6 @@ def _check_kernels(layout: DTensorConfig, config: Any, shape: ClusterShape, key:
     if layout.liger and config.model_type not in LIGER_FAMILIES:
         raise UserError(f"{key}.liger: this is for {', '.join(LIGER_FAMILIES)} models, not {config.model_type}")
     if layout.liger and not importlib.util.find_spec("liger_kernel"):
-        raise UserError(f"{key}.liger: Liger is not installed. In the project's folder: uv sync --extra liger")
+        raise UserError(f"{key}.liger: Liger is not installed. {how_to_install('liger')}")
     if layout.liger and shape.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise UserError(f"{key}.liger: its kernels need a GPU")

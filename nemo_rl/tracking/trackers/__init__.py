@@ -14,6 +14,7 @@ import yaml
 
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
+from nemo_rl.extras import how_to_install
 from nemo_rl.tracking.text import abridged
 from nemo_rl.tracking.trackers.clients import Ending
 
@@ -27,7 +28,7 @@ _FIRST_PAUSE_SECONDS = 60.0
 def require_clients(config: RunConfig) -> None:
     for name in config.logger.trackers:
         if not getattr(importlib.util.find_spec(name), "origin", None):  # a folder of that name has none
-            raise UserError(f"logger.{name}.enabled: {name} is not installed. Run `uv sync --inexact --extra {name}`.")
+            raise UserError(f"logger.{name}.enabled: {name} is not installed. {how_to_install(name)}")
 
 
 class Trackers:

@@ -10,6 +10,7 @@ import torch
 
 from nemo_rl.config.parallel import CHANGES_THE_RESULT, MegatronConfig
 from nemo_rl.errors import UserError
+from nemo_rl.extras import how_to_install
 from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.megatron.families import FAMILIES
 from nemo_rl.models.precision import compute_dtype
@@ -60,7 +61,7 @@ def check_settings(spec: ModelSpec, config: Any, device: torch.device, key: str)
             hint = f"did you mean {nearest[0]}?" if nearest else f"these can be: {', '.join(OPEN_SETTINGS)}"
             raise UserError(f"{own}.{name}: this cannot be set; {hint}")
     if not importlib.util.find_spec("megatron"):
-        raise UserError(f"{key}.enabled: Megatron Core is not installed. On Python 3.12: uv sync --extra megatron")
+        raise UserError(f"{key}.enabled: Megatron Core is not installed. {how_to_install('megatron')}")
     if device.type == "cpu" and not _is_emulated():
         raise UserError(f"{key}.enabled: Megatron Core needs GPUs. The DTensor backend gives the same result on a CPU.")
     if not layout.transformer_config_kwargs:
