@@ -1,0 +1,59 @@
+"""The manual against the code: its links, its commands and the options that it names."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from nemo_rl import load_config
+from nemo_rl.config.compose import SPELLINGS
+from nemo_rl.config.run import ALGORITHMS
+from nemo_rl.config.schema import options
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def prose(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    return {
+        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose(page))
+    }
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub("`[^`]*`", "", prose(page))):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
+
+
+def test_the_readme_names_every_page():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text(encoding="utf-8")] == []
+
+
+def test_every_training_command_is_a_valid_config(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("POLICY_KEY", "a key of some length")
+    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES).replace("\\\n", "")
+    commands = re.findall(rf"(?m)^(?:uv run )?nemo-rl ({'|'.join(ALGORITHMS)}) (.*)", text)
+    assert len(commands) > 10
+    for algorithm, rest in commands:
+        words = shlex.split(rest, comments=True)
+        file = next((word for word in words if word.startswith("examples/configs/")), None)
+        of_your_own = [] if file else ["policy.model_name=m", "data.dataset_name=d"]
+        assert load_config(algorithm, file, of_your_own + [word for word in words if "=" in word]).policy.model_name
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if not page.name.startswith("from_")], ids=lambda p: p.name)
+def test_named_options_exist(page):
+    keys = {re.sub(rf"^({'|'.join(ALGORITHMS)})\.", "ALGO.", key) for key, _ in options()} | dict(options()).keys()
+    keys |= {*SPELLINGS, "policy.mixed_precision", "ALGO.mixed_precision"}
+    sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
+    named = re.findall(rf"`((?:{sections})(?:\.[a-z_0-9]+)+)(?<!\.py)(?<!\.yaml)(?<!\.json)[`=]", prose(page))
+    assert [n for n in named if not any(f"{n}.".startswith(f"{k}.") or k.startswith(f"{n}.") for k in keys)] == []
