@@ -27,7 +27,10 @@ ENGINES = [
 def test_an_engine_samples_from_the_weights_that_it_was_last_given(tiny_vlm, backend, family, device):
     own = {"image_mean": [0.1, 0.2, 0.9]}  # which changes no token
     plain, template = load_plain_vlm(folder := tiny_vlm(family), **own), template_of(folder)
-    prompts, sampling = [messages for messages in chats(family) for _ in range(2)], Sampling(4, temperature=0.7)
+    prompts = [messages for messages in chats(family) for _ in range(2)]
+    # Plain transformers cannot go on behind a patch's token that the random model has written.
+    sampling = Sampling(4, temperature=0.7, stop_tokens=frozenset(template.processor.patches.values()))
+    torch.manual_seed(0)
     tokens, kwargs = [our_tokens(template, messages) for messages in prompts], vllm_settings.OPTIONS["engine_kwargs"]
     options = {"engine_kwargs": kwargs | {"skip_mm_profiling": True}} if (backend, device) == ("vllm", CPU) else {}
     with engines(backend, folder, device=device, max_seq_len=256, processor_kwargs=own, **options) as rig:

@@ -119,11 +119,11 @@ def plain_logits(plain, messages, response):
     media |= {"videos": videos, "video_metadata": facts, "do_sample_frames": False} if videos else {}
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     inputs = dict(processor(text=[text], return_tensors="pt", add_special_tokens=False, **media))
-    more, start = torch.tensor([list(response)]), inputs["input_ids"].shape[1]
+    more, start = torch.tensor([list(response)])[:, :-1], inputs["input_ids"].shape[1]
     for name, tail in [("input_ids", more), ("attention_mask", more * 0 + 1), ("mm_token_type_ids", more * 0)]:
         inputs |= {name: torch.cat([inputs[name], tail], 1)} if name in inputs else {}
     model.base_model.rope_deltas = None  # Qwen keeps those of the call before
-    return model(**inputs).logits[0, start - 1 : -1]
+    return model(**inputs).logits[0, start - 1 :]
 
 
 def plain_vlm_logprobs(plain, messages, response, temperature=1.0):

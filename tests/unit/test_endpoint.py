@@ -193,7 +193,9 @@ def test_an_image_comes_as_a_data_url_and_no_file_is_read(tiny_vlm, tmp_path):
         def ask(address):
             messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": address}}]}]
             create = openai.OpenAI(base_url=url, api_key="none").chat.completions.create
-            return create(model="m", messages=messages, logprobs=True, extra_body={"return_token_ids": True}).choices[0]
+            return create(
+                model="m", messages=messages, seed=0, logprobs=True, extra_body={"return_token_ids": True}
+            ).choices[0]
 
         choice = ask(f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}")
         with pytest.raises(openai.BadRequestError, match="`data:` URL"):
