@@ -19,13 +19,7 @@ from nemo_rl.data.order import Order, RowOrder, SamplerOrder
 from nemo_rl.data.template import Template
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
-from nemo_rl.models.huggingface import (
-    can_pack,
-    load_generation_config,
-    load_model_config,
-    shapes_of,
-    skeleton,
-)
+from nemo_rl.models.huggingface import can_pack, load_generation_config, load_model_config, shapes_of, skeleton
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.modalities import frozen_encoders, warn_of_idle_options
 from nemo_rl.models.origin import identity, locate, pin

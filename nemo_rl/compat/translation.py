@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any, NamedTuple
 
 from pydantic.fields import FieldInfo
@@ -14,6 +13,7 @@ from nemo_rl.config.run import ALGORITHMS
 from nemo_rl.config.schema import options
 from nemo_rl.errors import UserError
 
+FIELDS = dict(options())
 _IN_EVALUATION = {
     "eval.val_generation.num_generations_per_prompt": "eval.num_tests_per_prompt",
     "data.val_max_samples": "eval.max_samples",
@@ -121,7 +121,7 @@ def _put(result: Translation, ours: dict[str, Any], value: Any, view: View) -> t
     row = view.row
     values = {_native(target, row, view): own for target, own in ours.items()}
     for target, own in values.items():
-        option = _options().get(target)
+        option = FIELDS.get(target)
         is_silent = value is None or value in row.none or value == {}  # which does not undo what another key has said
         if own is None and (
             not (option and _takes_null(option)) or (is_silent and result.values.get(target) is not None)
@@ -223,14 +223,9 @@ def _why_idle(key: str, values: dict[str, Any], result: Translation) -> str | No
     return None
 
 
-@cache
-def _options() -> dict[str, FieldInfo]:
-    return dict(options())
-
-
 def _is_an_option(key: str) -> bool:
     """Or a section of them, or an entry in one."""
-    return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in _options())
+    return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in FIELDS)
 
 
 def _takes_null(option: FieldInfo) -> bool:

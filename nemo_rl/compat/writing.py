@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from nemo_rl.compat.translation import Translation, Verdict
+from nemo_rl.compat.translation import FIELDS, Translation, Verdict
 from nemo_rl.config.load import validate
-from nemo_rl.config.schema import nested, options
+from nemo_rl.config.schema import nested
 from nemo_rl.config.section import HIDDEN, hide_secrets
 from nemo_rl.errors import UserError
 
@@ -57,7 +57,7 @@ def refuse_problems(translation: Translation) -> None:
 
 def config_text(translation: Translation, output: Path | None) -> str:
     values = {key: value for key, value in translation.values.items() if _differs(key, value, translation.algorithm)}
-    order = [key for key, _ in options()]
+    order = list(FIELDS)
     values = dict(sorted(values.items(), key=lambda pair: order.index(_option_of(pair[0]) or order[-1])))
     try:
         validate(translation.algorithm, nested(values))
@@ -91,7 +91,6 @@ class _Dumper(yaml.SafeDumper):
 
 _Dumper.add_representer(str, _Dumper.represent_str)
 _Dumper.add_representer(list, _Dumper.represent_list)
-_FIELDS = dict(options())
 
 
 def _title(translation: Translation) -> str:
@@ -116,14 +115,14 @@ def _is_written(target: str, key: str, translation: Translation) -> bool:
 
 
 def _differs(key: str, value: Any, algorithm: str) -> bool:
-    if key not in _FIELDS or _FIELDS[key].is_required() or (algorithm, key) == ("eval", "generation.temperature"):
+    if key not in FIELDS or FIELDS[key].is_required() or (algorithm, key) == ("eval", "generation.temperature"):
         return True
-    usual = _FIELDS[key].get_default(call_default_factory=True)
+    usual = FIELDS[key].get_default(call_default_factory=True)
     return value != (list(usual) if isinstance(usual, tuple) else usual)
 
 
 def _option_of(key: str) -> str | None:
-    return next((option for option in _FIELDS if f"{key}.".startswith(f"{option}.")), None)
+    return next((option for option in FIELDS if f"{key}.".startswith(f"{option}.")), None)
 
 
 def _blamed(line: str, translation: Translation) -> str:
@@ -161,5 +160,5 @@ def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
         name = re.sub(r"\W", "_", ".".join(path.split(".")[-2:])).upper()
         return f"${{oc.env:{name}}}" if value == HIDDEN else value
 
-    names = {key: key.rpartition(".")[2] if key not in _FIELDS else "" for key in values}
+    names = {key: key.rpartition(".")[2] if key not in FIELDS else "" for key in values}
     return {key: from_the_environment(hide_secrets(value, names[key]), key) for key, value in values.items()}

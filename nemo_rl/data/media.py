@@ -116,7 +116,7 @@ def payload(token: int) -> Media:
 
 def payloads(tokens: Iterable[int]) -> dict[int, Media]:
     """Of the media among these tokens, in their order."""
-    return {token: payload(token) for token in dict.fromkeys(tokens) if token < 0}
+    return {token: payload(token) for token in dict.fromkeys(token for token in tokens if token < 0)}
 
 
 def loses_media(whole: Sequence[int], kept: Sequence[int]) -> bool:

@@ -43,11 +43,8 @@ class Response:
             least = min(1, rest.min_new_tokens)
             rest = replace(rest, temperature=temperature, top_k=top_k, max_new_tokens=1, min_new_tokens=least)
         # With the same seed, the rest would reuse the random numbers of the start.
-        seed, media = (
-            derive_seed(self.seed, done) if done else self.seed,
-            payloads(self.prompt) if min(self.prompt) < 0 else {},
-        )
-        return Request(key, (*self.prompt, *self._tokens), rest, seed, media)
+        seed = derive_seed(self.seed, done) if done else self.seed
+        return Request(key, (*self.prompt, *self._tokens), rest, seed, payloads(self.prompt))
 
     def interrupt(self) -> None:
         """It keeps its tokens, unless it has a penalty that would not see them in the next request's prompt."""
