@@ -1,10 +1,13 @@
-"""Compare SFT and GRPO steps of nemo_rl with TRL's on one GPU, and print a Markdown table.
+"""Run the GPU tests, then compare SFT and GRPO steps of nemo_rl with TRL's on one GPU, and print a Markdown table.
 
 The model has Qwen2.5-1.5B's shape and random weights, and the rows are random words, so nothing is downloaded.
 """
 
 import argparse
+import subprocess
+import sys
 import tempfile
+from pathlib import Path
 from statistics import mean
 
 import torch
@@ -70,12 +73,15 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--steps", type=int, default=4, help="including one warm-up, which is not counted (default: 4)")
     parser.add_argument("--tflops", type=float, default=989, help="the GPU's dense bf16 peak (default: an H100 SXM's)")
+    parser.add_argument("--tests", default="gpu and not slow", help="pytest's expression of markers; empty runs none")
     args = parser.parse_args()
     if args.steps < 2:
         parser.error("--steps must be at least 2, because the first is a warm-up")
     if not torch.cuda.is_available():
         parser.error("there is no GPU")
 
+    tests = [sys.executable, "-m", "pytest", "-q", "-m", args.tests]
+    status = subprocess.call(tests, cwd=Path(__file__).parents[1], stdout=sys.stderr) if args.tests else 0
     print("| Algorithm | Library | Seconds per step (range) | Tokens per step | MFU | Peak memory (GiB) |")
     print("|---|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
@@ -84,6 +90,7 @@ def main() -> None:
             for side in args.sides:
                 print(measure(folder, algorithm, side, args.steps, peak_rate), flush=True)
     print(f"\n{torch.cuda.get_device_name()}; {versions(['nemo_rl', 'trl'])}.")
+    raise SystemExit("Some GPU tests failed." if status else 0)
 
 
 if __name__ == "__main__":

@@ -7,16 +7,19 @@ import argparse
 from dataclasses import dataclass
 from statistics import mean
 
-from measuring import conditions, faster_precision, run_alone
+from limit import best_rate, count_tokens, faster_precision, least_seconds
+from measuring import conditions, run_alone
 from workloads import MODEL, PRECISIONS, WORKLOADS, Step, data_file
 
 SIDES = {"trl": "trl", "ours": "nemo_rl"}  # The package behind each grpo_<side>.py.
+PASSES = 4  # sampling, forward, and backward twice
 
 
 @dataclass(frozen=True)
 class Result:
     steps: list[Step]
     peak_bytes: int
+    least_seconds: float
 
     @property
     def seconds(self) -> float:
@@ -26,13 +29,15 @@ class Result:
 def measure(side: str, workload: str, steps: int, precision: str) -> Result:
     options = f"--workload={workload}", f"--steps={steps}", f"--precision={precision}"
     (_warm_up, *counted), peak_bytes = run_alone(f"grpo_{side}.py", *options)
-    return Result([Step(**step) for step in counted], peak_bytes)
+    prompts = WORKLOADS[workload].prompts(steps)[WORKLOADS[workload].prompts_per_step :]
+    tokens = sum(map(count_tokens, prompts)) / len(counted), mean(step["response_tokens"] for step in counted)
+    return Result([Step(**step) for step in counted], peak_bytes, least_seconds(*tokens, PASSES, precision))
 
 
 def table(results: dict[tuple[str, str], Result]) -> str:
     lines = [
-        "| Workload | Library | Seconds per step (range) | Response tokens per step | Peak memory (GiB) | Speed-up |",
-        "|---|---|--:|--:|--:|--:|",
+        "| Workload | Library | Seconds per step (range) | Response tokens | Of the limit | Peak memory (GiB) | Speed-up |",
+        "|---|---|--:|--:|--:|--:|--:|",
     ]
     for (workload, side), result in results.items():
         seconds = [step.seconds for step in result.steps]
@@ -42,6 +47,7 @@ def table(results: dict[tuple[str, str], Result]) -> str:
             SIDES[side],
             f"{result.seconds:.1f} ({min(seconds):.1f} to {max(seconds):.1f})",
             f"{mean(step.response_tokens for step in result.steps):.0f}",
+            f"{result.least_seconds / result.seconds:.0%}",
             f"{result.peak_bytes / 2**30:.1f}",
             f"{baseline.seconds / result.seconds:.2f}x" if baseline else "",
         ]
@@ -68,6 +74,7 @@ def main() -> None:
     }
     print(table(results), end="\n\n")
     print(f"{MODEL} in {precision}, mean of {args.steps - 1} step(s) after one warm-up.")
+    print(f"The limit is {best_rate(precision) / 1e9:.0f} GFLOP/s.")
     print(conditions([SIDES[side] for side in args.sides]))
 
 

@@ -6,7 +6,6 @@ import platform
 import re
 import sys
 import tempfile
-import timeit
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
@@ -43,16 +42,6 @@ def conditions(packages: Sequence[str]) -> str:
         f"Memory is the PSS of the whole process tree, sampled every {SAMPLE_SECONDS} s.\n"
         f"{cpu_name()}, {torch.get_num_threads()} threads; {versions(packages)}."
     )
-
-
-def faster_precision() -> str:
-    """The precision in which this CPU multiplies matrices faster."""
-
-    def seconds(dtype: torch.dtype) -> float:
-        inputs, weight = torch.randn(256, 576, dtype=dtype), torch.randn(1536, 576, dtype=dtype)
-        return min(timeit.repeat(lambda: inputs @ weight.T, number=1, repeat=20))
-
-    return "bf16" if seconds(torch.bfloat16) < seconds(torch.float32) else "fp32"
 
 
 def cpu_name() -> str:

@@ -5,9 +5,22 @@ TRL runs in several settings, and its fastest is the baseline. Keep the machine 
 
 import argparse
 
-from measuring import conditions, faster_precision, run_alone
-from supervised_side import TRL_SETTINGS
+from limit import best_rate, count_tokens, faster_precision, least_seconds
+from measuring import conditions, run_alone
+from supervised_side import TRL_SETTINGS, in_trl_s_form, rows_of
 from workloads import MODEL, PRECISIONS
+
+PASSES = {"sft": 3, "dpo": 4}  # forward, backward twice, and the reference
+
+
+def count(algorithm: str) -> tuple[int, int]:
+    """The tokens of all prompts, and of all replies."""
+    prompts = replies = 0
+    for row in map(in_trl_s_form, rows_of(algorithm)):
+        prompt = row.pop("prompt")
+        prompts += count_tokens(prompt)
+        replies += sum(count_tokens(prompt + reply) - count_tokens(prompt) for reply in row.values())
+    return prompts, replies
 
 
 def main() -> None:
@@ -17,8 +30,8 @@ def main() -> None:
     args = parser.parse_args()
     precision = args.precision or faster_precision()
     lines = [
-        "| Algorithm | Library | Seconds | Last loss | Peak memory (GiB) | Speed-up |",
-        "|---|---|--:|--:|--:|--:|",
+        "| Algorithm | Library | Seconds | Last loss | Of the limit | Peak memory (GiB) | Speed-up |",
+        "|---|---|--:|--:|--:|--:|--:|",
     ]
     for algorithm in args.algorithms:
         options = f"--algorithm={algorithm}", f"--precision={precision}"
@@ -28,12 +41,14 @@ def main() -> None:
         }
         fastest = min(result["seconds"] for result, _ in results.values())
         results["nemo_rl"] = run_alone("supervised_side.py", *options)
+        least = least_seconds(*count(algorithm), PASSES[algorithm], precision)
         lines += [
-            f"| {algorithm.upper()} | {name} | {result['seconds']:.1f} | {result['loss']:.4f} | {peak / 2**30:.1f} "
-            f"| {fastest / result['seconds']:.2f}x |"
+            f"| {algorithm.upper()} | {name} | {result['seconds']:.1f} | {result['loss']:.4f} "
+            f"| {least / result['seconds']:.0%} | {peak / 2**30:.1f} | {fastest / result['seconds']:.2f}x |"
             for name, (result, peak) in results.items()
         ]
-    print(*lines, f"\n{MODEL} in {precision}.", conditions(["trl", "nemo_rl"]), sep="\n")
+    limit = f"The limit is {best_rate(precision) / 1e9:.0f} GFLOP/s."
+    print(*lines, f"\n{MODEL} in {precision}. {limit}", conditions(["trl", "nemo_rl"]), sep="\n")
 
 
 if __name__ == "__main__":

@@ -31,6 +31,10 @@ TRL_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 
+def rows_of(algorithm: str) -> list[dict[str, Any]]:
+    return json.loads(data_file(FILES[algorithm]).read_bytes())[: STEPS * ROWS_PER_STEP[algorithm]]
+
+
 def ours(algorithm: str, rows: list[dict[str, Any]], precision: str, folder: Path) -> dict[str, float]:
     from nemo_rl import load_config, train
 
@@ -105,9 +109,8 @@ def main() -> None:
     parser.add_argument("--trl", help="one of TRL's settings; without it, nemo_rl runs")
     parser.add_argument("--output", type=Path, required=True)
     args = parser.parse_args()
-    rows = json.loads(data_file(FILES[args.algorithm]).read_bytes())[: STEPS * ROWS_PER_STEP[args.algorithm]]
     with tempfile.TemporaryDirectory() as folder:
-        common = args.algorithm, rows, args.precision, Path(folder)
+        common = args.algorithm, rows_of(args.algorithm), args.precision, Path(folder)
         args.output.write_text(json.dumps(theirs(*common, args.trl) if args.trl else ours(*common)))
 
 

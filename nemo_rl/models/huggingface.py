@@ -175,3 +175,7 @@ class LogitTransform:
         if self.cap:
             logits, scale = torch.tanh(logits * (scale / self.cap)), self.cap
         return logits if scale == temperature else logits * (scale / temperature)
+
+    def slope(self, result: Tensor, temperature: float) -> Tensor | float:
+        """The derivative, where the call gave `result`."""
+        return self.scale / temperature * (1 - (result * (temperature / self.cap)).square() if self.cap else 1)

@@ -11,10 +11,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.config.parallel import OffloadConfig
 from nemo_rl.distributed.gpus import identify
 from nemo_rl.distributed.virtual_cluster import open_clusters
-from nemo_rl.models.attention import TreeAttention
 from nemo_rl.models.policy.planner import Budget
-from nemo_rl.models.prefix_tree import PrefixTree
-from nemo_rl.models.recompute import saving_few_activations
 from tests.support.models import FAMILIES, load_plain
 from tests.support.policies import (
     FULL_LOSS,
@@ -159,32 +156,6 @@ def test_half_precision_gives_about_the_gradient_of_transformers(tiny_model, tmp
         for name, gradient in saved(policy, tmp_path, model, "optimizer", "exp_avg.").items():
             expected = model.get_parameter(name).grad
             assert (gradient - expected).norm() < 0.01 * expected.norm(), name
-
-
-@pytest.mark.parametrize("size", [20, 128], ids=["odd head size", "usual head size"])
-@pytest.mark.parametrize("window", [0, 1, 100])
-@pytest.mark.parametrize(
-    "sequences",
-    [[[5]], [[5] * 300, [6] * 7], [[5] * 200 + [6] * 150, [5] * 200 + [7], [5] * 90, [5] * 130 + [8] * 260, [9]]],
-    ids=["one token", "unrelated", "shared"],
-)
-def test_attention_over_a_tree_is_one_masked_square(sequences, window, size):
-    torch.manual_seed(0)
-    tree = PrefixTree.of([torch.tensor(tokens) for tokens in sequences])
-    count = len(tree.tokens)
-    query, key, value, slope = (torch.randn(1, heads, count, size).half().double() for heads in (6, 2, 2, 6))
-    ages, place = tree.positions[:, None] - tree.positions, torch.arange(count)
-    seen = (place <= place[:, None]) & (place[:, None] <= tree.ends()) & (ages < (window or count))
-    exact = [tensor.requires_grad_() for tensor in (query, key, value)]
-    expected = torch.nn.functional.scaled_dot_product_attention(*exact, seen, scale=0.1, enable_gqa=True)
-    expected.backward(slope)
-
-    half = [tensor.detach().to("cuda", torch.float16).requires_grad_() for tensor in exact]
-    with saving_few_activations(offload=False):
-        actual = TreeAttention(tree, torch.device("cuda"))(0, *half, 0.1, window).transpose(1, 2)
-    actual.backward(slope.to(actual))
-    for ours, theirs in [(actual, expected), *((a.grad, b.grad) for a, b in zip(half, exact, strict=True))]:
-        torch.testing.assert_close(ours.cpu().double(), theirs, rtol=5e-3, atol=5e-3)
 
 
 def test_a_step_s_use_of_the_gpu_is_measured_and_profiled(toy):

@@ -10,7 +10,7 @@ from nemo_rl.algorithms.cast import Role
 from nemo_rl.algorithms.planning.outline import Outline
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.parallel import DTensorConfig
-from nemo_rl.models.policy.vocabulary import CHUNK_LOGITS
+from nemo_rl.models.policy.vocabulary import block_width
 from nemo_rl.models.precision import compute_dtype
 
 # For each process: Python with torch and transformers, or a CUDA context with its libraries.
@@ -156,9 +156,9 @@ class _Model:
         # The first stage holds as many micro-batches as there are stages, so stages do not divide this.
         activations = tokens * (model.layers * kept + 2 * layer) / sizes.tensor
         outputs, head = model.outputs / sizes.tensor, model.head / sizes.tensor
-        logits = min(tokens * outputs, max(CHUNK_LOGITS[self._device.type], 128 * outputs))
+        logits = tokens * min(outputs, block_width(math.ceil(tokens), self._device))
         learns_the_head = trains and not model.adapter
-        workspace = (width + 4 * (2 + trains)) * logits + (4 + 2 * width * (width < 4)) * head * learns_the_head
+        workspace = (width + 4 * (2 + trains)) * logits + 2 * width * head * learns_the_head
         gathered = self._gathered(width, learns_the_head)
         # malloc keeps the holes that gathered layers and adapters' products leave among the activations, as measured.
         holes = activations * (bool(gathered) + 0.5 * bool(model.adapter)) * (self._device.type == "cpu")

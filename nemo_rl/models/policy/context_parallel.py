@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_rl.models.attention import TreeAttention
+from nemo_rl.models.attention.prefix_tree import PrefixTree
+from nemo_rl.models.attention.tree import TreeAttention
 from nemo_rl.models.policy.collectives import all_to_all
-from nemo_rl.models.prefix_tree import PrefixTree
 
 _TILE_SCORES = {"cpu": 1 << 22, "cuda": 1 << 27}
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.models.huggingface import LogitTransform
 from nemo_rl.models.policy.collectives import Group, rank, size, sum_parts
-from nemo_rl.models.policy.vocabulary import chunks
+from nemo_rl.models.policy.vocabulary import BLOCK_LOGITS
 
 
 class Projection(NamedTuple):
@@ -50,9 +50,11 @@ class Anchor:
         """KL(ours || the anchor's) at each state of the next micro-batch."""
         theirs, their_states = self._projection, next(self._unread).to(states.device)
         assert theirs
+        height = max(128, BLOCK_LOGITS[states.device.type] // len(ours.weight))
+        starts = range(0, max(1, len(states)), height)  # with no token, the weight still needs a gradient
         parts = [
             checkpoint(_on_this_rank, states[rows], ours, their_states[rows], theirs, use_reentrant=False)
-            for rows in chunks(states, ours.weight) or [slice(0)]  # with no token, the weight still needs a gradient
+            for rows in (slice(start, start + height) for start in starts)
         ]
         own = torch.cat(parts, dim=1)
         slots = F.pad(own[None], (0, 0, 0, 0, rank(group), size(group) - 1 - rank(group)))

@@ -8,7 +8,7 @@ from torch import nn
 
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.errors import UserError
-from nemo_rl.models.attention import use_our_attention
+from nemo_rl.models.attention.hook import use_our_attention
 from nemo_rl.models.huggingface import LogitTransform, is_classifier, skeleton, vocabulary_weights
 from nemo_rl.models.policy.dtensor.stage import Stage
 from nemo_rl.models.policy.head import Head

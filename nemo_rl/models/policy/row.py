@@ -9,12 +9,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nemo_rl.batch import Batch
 from nemo_rl.config.parallel import Layout
-from nemo_rl.models.attention import Attend, TreeAttention
+from nemo_rl.models.attention.hook import Attend
+from nemo_rl.models.attention.prefix_tree import PrefixTree
+from nemo_rl.models.attention.tree import TreeAttention
 from nemo_rl.models.policy import collectives
 from nemo_rl.models.policy.collectives import Group
 from nemo_rl.models.policy.context_parallel import Ring, Ulysses
 from nemo_rl.models.policy.divergence import Anchor
-from nemo_rl.models.prefix_tree import PrefixTree
 from nemo_rl.models.recipe import Recipe
 
 

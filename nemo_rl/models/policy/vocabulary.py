@@ -1,5 +1,10 @@
-"""From hidden states to log-probs and entropies, without ever holding all the logits."""
+"""From hidden states to log-probs and entropies, without ever holding all the logits.
 
+The vocabulary goes by in blocks, each against all tokens, so that each row of the head's gradient is written once.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -7,10 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.models.huggingface import LogitTransform
-from nemo_rl.models.policy.collectives import Group, all_gather, size, sum_parts
+from nemo_rl.models.policy.collectives import Group, all_gather, sum_parts
 
-# Logits held at a time: enough rows to keep the matrix product efficient.
-CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 28}
+BLOCK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28}  # held at a time. A CPU's stay in its cache
+FUSED_FROM = {"cuda": 1 << 24}  # logits in a block that repay compiling. A CPU never waits for a compiler
+_ALIGNMENT = 512  # of a block's width
 
 
 class Vocabulary(NamedTuple):
@@ -21,62 +27,113 @@ class Vocabulary(NamedTuple):
 
 
 class VocabularyReduction(torch.autograd.Function):
-    """(log-probs of the targets, entropies). The backward pass computes each chunk's logits again.
-
-    A rank takes the softmax over its own rows, and `log_share` is the log of the probability that they hold together.
-    """
+    """(log-probs of the targets, entropies). The backward pass computes each block's logits again."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, vocabulary: Vocabulary
     ) -> tuple[Tensor, Tensor]:
         transform, temperature, with_entropy, group = ctx.vocabulary = vocabulary
-        is_ours, targets = (targets >= 0) & (targets < len(weight)), targets.clamp(0, len(weight) - 1)
-        logprobs, entropy, log_sum = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3))
-        for rows in chunks(hidden, weight):
-            logits = transform(F.linear(hidden[rows], weight, bias), temperature)
-            every = logits.log_softmax(-1)
-            logprobs[rows] = every.gather(1, targets[rows, None])[:, 0]
-            if size(group) > 1:
-                log_sum[rows] = logits.logsumexp(-1)
-            if with_entropy:
-                entropy[rows] = -every.exp().mul_(every).sum(-1)
-        log_share = log_sum - all_gather(log_sum[None], group).logsumexp(0)
-        logprobs = sum_parts((logprobs + log_share) * is_ours, group)
-        entropy = sum_parts((entropy - log_share) * log_share.exp(), group)
-        ctx.save_for_backward(hidden, weight, bias, targets, is_ours, log_share, entropy)
-        return logprobs, entropy
+        chosen, sums = hidden.new_zeros(len(hidden), 1, dtype=torch.float32), []
+        for block in _blocks(hidden, weight):
+            raw, (columns, is_inside) = _project(hidden, weight, bias, block), _find(targets, block)
+            chosen += transform(raw.gather(1, columns), temperature) * is_inside
+            sums.append(_sum_up(raw, transform, temperature, with_entropy))
+        top, total, moment = _merge(all_gather(_merge(torch.stack(sums))[None], group))
+        log_total = total.log()
+        entropy = log_total - moment / total
+        ctx.save_for_backward(hidden, weight, bias, targets, top, log_total, entropy)
+        return (sum_parts(chosen, group) - top - log_total)[:, 0], entropy[:, 0]
 
     @staticmethod
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, is_ours, log_share, entropy = ctx.saved_tensors
+        hidden, weight, bias, targets, top, log_total, entropy = ctx.saved_tensors
         transform, temperature, with_entropy, _ = ctx.vocabulary
-        d_hidden, d_targets = torch.empty_like(hidden), d_logprobs * is_ours
-        d_logprobs, d_entropy, entropy = d_logprobs * log_share.exp(), d_entropy * log_share.exp(), entropy + log_share
+        d_logprobs, d_entropy, share = d_logprobs[:, None], d_entropy[:, None], -(-log_total).exp()
+        # d log p[target] = one_hot - p, and d entropy = -p (log p + entropy).
+        offset, gain = share * d_logprobs, share * d_entropy if with_entropy else None
+        line = _Line(top, offset if gain is None else offset + gain * (entropy - log_total), gain)
+        d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight, d_bias = (
-            torch.zeros_like(tensor, dtype=torch.float32) if is_trained else None
+            torch.empty_like(tensor) if is_trained else None
             for tensor, is_trained in zip((weight, bias), ctx.needs_input_grad[1:], strict=False)
         )
-        for rows in chunks(hidden, weight):
-            raw = F.linear(hidden[rows], weight, bias).requires_grad_()
-            with torch.enable_grad():
-                logits = transform(raw, temperature)
-            # d log p[target] = one_hot - p, and d entropy = -p (log p + entropy).
-            slope = d_logprobs[rows, None]
-            if with_entropy:
-                slope = logits.log_softmax(-1).add_(entropy[rows, None]).mul_(d_entropy[rows, None]).add_(slope)
-            d_logits = logits.softmax(-1).mul_(-slope).scatter_add_(1, targets[rows, None], d_targets[rows, None])
-            (d_raw,) = torch.autograd.grad(logits, raw, d_logits)
-            d_hidden[rows] = d_raw @ weight
-            if d_weight is not None and weight.dtype == torch.float32:
-                d_weight.addmm_(d_raw.T, hidden[rows])
-            elif d_weight is not None:
-                d_weight += d_raw.T @ hidden[rows]
+        for block in _blocks(hidden, weight):
+            raw, (columns, is_inside) = _project(hidden, weight, bias, block), _find(targets, block)
+            at_targets = _slopes(raw.gather(1, columns), transform, temperature, line, d_logprobs * is_inside)
+            d_raw = _slopes(raw, transform, temperature, line).scatter_(1, columns, at_targets)
+            d_hidden += d_raw @ weight[block]
+            if d_weight is not None:
+                torch.mm(d_raw.T, hidden, out=d_weight[block])
             if d_bias is not None:
-                d_bias += d_raw.sum(0, dtype=torch.float32)
+                d_bias[block] = d_raw.sum(0)
         return d_hidden, d_weight, d_bias, None, None
 
 
-def chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    size = max(128, CHUNK_LOGITS[hidden.device.type] // len(weight))
-    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+def block_width(tokens: int, device: torch.device) -> int:
+    return _ALIGNMENT * max(1, BLOCK_LOGITS[device.type] // (_ALIGNMENT * max(512, tokens)))
+
+
+def _blocks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    width = block_width(len(hidden), hidden.device)
+    return [slice(start, min(start + width, len(weight))) for start in range(0, len(weight), width)]
+
+
+def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice) -> Tensor:
+    return F.linear(hidden, weight[block], None if bias is None else bias[block])
+
+
+def _find(targets: Tensor, block: slice) -> tuple[Tensor, Tensor]:
+    """Each target's column in the block, or else any, and whether it has one."""
+    nearest = targets[:, None].clamp(block.start, block.stop - 1)
+    return nearest - block.start, nearest == targets[:, None]
+
+
+def _fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compiled, it reads the logits as they are and makes no copy in fp32."""
+    compiled = cache(lambda: torch.compile(function, dynamic=True))
+
+    @wraps(function)
+    def choose(raw: Tensor, *args: Any) -> Tensor:
+        return (compiled() if raw.numel() >= FUSED_FROM.get(raw.device.type, torch.inf) else function)(raw, *args)
+
+    return choose
+
+
+@_fused
+def _sum_up(raw: Tensor, transform: LogitTransform, temperature: float, with_entropy: bool) -> Tensor:
+    """For each token: its largest logit, Σ exp(x) and Σ x exp(x), where x is a logit less the largest."""
+    logits = transform(raw, temperature)
+    top = logits.amax(1, keepdim=True)
+    shifted = logits.sub_(top)
+    odds = shifted.exp() if with_entropy else shifted.exp_()
+    moment = (odds * shifted).sum(1, keepdim=True) if with_entropy else torch.zeros_like(top)
+    return torch.stack([top, odds.sum(1, keepdim=True), moment])
+
+
+def _merge(parts: Tensor) -> Tensor:
+    """Those sums over the whole, from those over its blocks or ranks."""
+    tops, totals, moments = parts.unbind(1)
+    shifts = tops - (top := tops.amax(0))
+    return torch.stack([top, (shifts.exp() * totals).sum(0), (shifts.exp() * (moments + shifts * totals)).sum(0)])
+
+
+class _Line(NamedTuple):
+    """The loss's slope at a logit is exp(x) (offset + gain x), with x as above."""
+
+    top: Tensor
+    offset: Tensor
+    gain: Tensor | None
+
+
+@_fused
+def _slopes(
+    raw: Tensor, transform: LogitTransform, temperature: float, line: _Line, own: Tensor | None = None
+) -> Tensor:
+    """A target has a slope of its `own` too. That nearly cancels the other, so they are added before rounding."""
+    logits = transform(raw, temperature)
+    inner = transform.slope(logits, temperature)
+    shifted = logits.sub_(line.top)
+    factor = (line.offset if line.gain is None else line.offset + line.gain * shifted) * inner
+    slopes = shifted.exp_().mul_(factor)
+    return (slopes if own is None else slopes + own * inner).to(raw.dtype)

@@ -2,15 +2,17 @@
 
 from collections import deque
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from random import Random
 
 import torch
 from torch import Tensor
 
 from nemo_rl.distributed.slot import Slot
-from nemo_rl.models.attention import use_our_attention
+from nemo_rl.models.attention.hook import use_our_attention
 from nemo_rl.models.generation.builtin.blocked_linear import block_weights, unblock_weights
 from nemo_rl.models.generation.builtin.decoder import Decoder, NativeDecoder
+from nemo_rl.models.generation.builtin.graph import can_be_graphed
 from nemo_rl.models.generation.builtin.sampler import penalise, sample
 from nemo_rl.models.generation.builtin.shared_decoder import SharedDecoder
 from nemo_rl.models.generation.interface import EngineSpec, Progress, Request, Sampling
@@ -24,6 +26,11 @@ class _Row:
     request: Request
     random: Random
     tokens: list[int] = field(default_factory=list)
+
+    @cached_property
+    def kind(self) -> Sampling:
+        """Rows of one kind are sampled together."""
+        return replace(self.request.sampling, max_new_tokens=0, min_new_tokens=0)
 
     def append(self, token: int, logprob: float) -> Progress:
         self.tokens.append(token)
@@ -45,6 +52,7 @@ class BuiltinEngine:
         if self._packed:
             use_our_attention(self._model)
         self._vision = Vision(self._model, processor) if (processor := spec.recipe.processor()) else None
+        self._graphed = can_be_graphed(self._model, slot.device)
         self._queue: deque[Request] = deque()
         self._rows: list[_Row] = []
         self.sleep()
@@ -68,15 +76,16 @@ class BuiltinEngine:
         if not hidden:
             return {}
         gained = self._extend(self._transform(self._model.get_output_embeddings()(torch.cat(hidden))))
-        self._remove({key for key, progress in gained.items() if progress.finished})
+        if finished := {key for key, progress in gained.items() if progress.finished}:
+            self._remove(finished)
         return gained
 
     def _extend(self, logits: Tensor) -> dict[int, Progress]:
         """Give each row its next token."""
         alike: dict[Sampling, list[int]] = {}
-        for index, row in enumerate(self._rows):
-            penalise(logits[index], row.request, row.tokens)
-            alike.setdefault(replace(row.request.sampling, max_new_tokens=0, min_new_tokens=0), []).append(index)
+        for index, (row, own) in enumerate(zip(self._rows, logits, strict=True)):
+            penalise(own, row.request, row.tokens)
+            alike.setdefault(row.kind, []).append(index)
         gained = {}
         for sampling, indices in alike.items():
             rows = [self._rows[index] for index in indices]
@@ -100,7 +109,7 @@ class BuiltinEngine:
         self._rows = []
         model, device = self._model, self._device
         self._decoder: Decoder = (
-            SharedDecoder(model, device, self._vision) if self._packed else NativeDecoder(model, device)
+            SharedDecoder(model, device, self._vision, self._graphed) if self._packed else NativeDecoder(model, device)
         )
 
     def begin_load(self) -> None:

@@ -3,9 +3,12 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.models.generation.interface import Request, Sampling
+
+_BLOCK = 128  # tokens
 
 
 def penalise(logits: Tensor, request: Request, response: list[int]) -> None:
@@ -27,14 +30,31 @@ def sample(logits: Tensor, sampling: Sampling, uniforms: list[float]) -> tuple[l
     if sampling.temperature == 0:
         logprobs, tokens = logits.log_softmax(-1).max(-1, keepdim=True)
     else:
-        every = _cut_off(logits / sampling.temperature, sampling).log_softmax(-1)
-        cumulative = every.exp().cumsum(-1, dtype=torch.float64)
-        thresholds = cumulative[:, -1:] * cumulative.new_tensor(uniforms)[:, None]
-        tokens = torch.searchsorted(cumulative, thresholds, right=True).clamp_(max=logits.shape[1] - 1)
-        logprobs = every.gather(1, tokens)
+        scaled = logits if sampling.temperature == 1 else logits / sampling.temperature
+        probabilities = _cut_off(scaled, sampling).softmax(-1)
+        tokens = _draw(probabilities, torch.tensor(uniforms, dtype=torch.float64, device=logits.device)[:, None])
+        logprobs = probabilities.gather(1, tokens).log()
     if not logprobs.isfinite().all():
         raise FloatingPointError("the model's logits are not finite")
     return tokens[:, 0].tolist(), logprobs[:, 0].tolist()
+
+
+def _draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """Invert the distribution function: first among blocks of tokens, then within one, which is far less to sum up."""
+    size = probabilities.shape[1]
+    blocks = (F.pad(probabilities, (0, -size % _BLOCK)) if size % _BLOCK else probabilities).unflatten(1, (-1, _BLOCK))
+    block, uniforms = _invert(blocks.sum(-1), uniforms)
+    within, _ = _invert(blocks.take_along_dim(block[..., None], 1)[:, 0], uniforms)
+    return (block * _BLOCK + within).clamp_(max=size - 1)
+
+
+def _invert(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry that each number falls into, and how far into it."""
+    bounds = F.pad(masses.cumsum(-1, dtype=torch.float64), (1, 0))
+    points = bounds[:, -1:] * uniforms.clamp(max=1 - 1e-15)
+    ends = torch.searchsorted(bounds, points, right=True).clamp_(1, masses.shape[1])  # NaNs fall anywhere
+    low, high = bounds.gather(1, ends - 1), bounds.gather(1, ends)
+    return ends - 1, (points - low) / (high - low)
 
 
 def _cut_off(logits: Tensor, sampling: Sampling) -> Tensor:

@@ -1,10 +1,12 @@
 """The keys and values of prompts and of responses, and attention over both."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_GROWTH = 64  # tokens
+Extent = tuple[int, int]  # slots and tokens
 
 
 class Cache:
@@ -16,76 +18,101 @@ class Cache:
     def __init__(self) -> None:
         self._layers: dict[int, list[Tensor]] = {}
 
-    def write(
-        self, layer: int, extent: tuple[int, int], slots: Tensor, positions: Tensor, key: Tensor, value: Tensor
-    ) -> None:
+    @property
+    def sizes(self) -> list[torch.Size]:
+        return [keys.shape for keys, _ in self._layers.values()]
+
+    def write(self, layer: int, extent: Extent, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> None:
         """Store token i of [1, heads, tokens, size] at (slots[i], positions[i]), which lie within `extent`."""
         key = key.float()
         if layer not in self._layers:
             self._layers[layer] = [new.new_zeros(0, new.shape[1], 0, new.shape[3]) for new in (key, value)]
-        stores = self._layers[layer]
-        for index, new in enumerate((key, value)):
-            more_slots, more_tokens = extent[0] - stores[index].shape[0], extent[1] - stores[index].shape[2]
-            if more_slots > 0 or more_tokens > 0:
-                more_tokens = max(_GROWTH, more_tokens) if more_tokens > 0 else 0
-                stores[index] = F.pad(stores[index], (0, 0, 0, more_tokens, 0, 0, 0, max(0, more_slots)))
-            stores[index][slots, :, positions] = new[0].transpose(0, 1)
+        for store, new in zip(self.read(layer, extent), (key, value), strict=True):
+            store[slots, :, positions] = new[0].transpose(0, 1)
 
-    def read(self, layer: int, extent: tuple[int, int]) -> list[Tensor]:
-        return [store[: extent[0], :, : extent[1]] for store in self._layers[layer]]
+    def read(self, layer: int, extent: Extent) -> list[Tensor]:
+        stores = self._layers[layer]
+        more_slots, more_tokens = extent[0] - stores[0].shape[0], extent[1] - stores[0].shape[2]
+        if more_slots > 0 or more_tokens > 0:
+            stores[:] = (F.pad(store, (0, 0, 0, max(0, more_tokens), 0, 0, 0, max(0, more_slots))) for store in stores)
+        return [store[: extent[0], :, : extent[1]] for store in stores]
 
     def move(self, sources: dict[int, int]) -> None:
         """Fill slots with the contents of others."""
-        if sources:
-            for stores in self._layers.values():
-                for store in stores:
-                    store[list(sources)] = store[list(sources.values())]
+        for stores in self._layers.values():
+            for store in stores:
+                for target, source in sources.items():
+                    store[target] = store[source]
+
+
+class StepShape(NamedTuple):
+    """All that the sizes of a step's tensors depend on."""
+
+    prompts: Extent
+    responses: Extent
+    seats: int  # for the rows of one prompt
 
 
 class StepAttention:
     """One new token for each row. Row i's response is in slot i. Its prompt is in `slots[i]`, where it takes
-    seat `seats[i]` among the rows of that prompt, so that one matrix product serves them all."""
+    seat `seats[i]` among the rows of that prompt, so that one matrix product serves them all.
+
+    No value is read on the host, so a CUDA graph can hold the step.
+    """
 
     def __init__(
         self,
         prompts: Cache,
         responses: Cache,
+        shape: StepShape,
         slots: Tensor,
         seats: Tensor,
         prompt_lengths: Tensor,
         lengths: Tensor,
-        device: torch.device,
     ) -> None:
-        self._prompts, self._responses = prompts, responses
-        self._prompt_extent = int(slots.max()) + 1, int(prompt_lengths.max())
-        self._response_extent = len(lengths), int(lengths.max()) + 1
-        self._width = int(seats.max()) + 1
-        self._slots, self._seats, self._lengths = slots.to(device), seats.to(device), lengths.to(device)
-        self._rows = torch.arange(len(lengths), device=device)
+        self._prompts, self._responses, self._shape = prompts, responses, shape
+        self._slots, self._seats, self._lengths = slots, seats, lengths
+        self._rows = torch.arange(len(lengths), device=lengths.device)
         # How many tokens ago each cached key was written, or -1 where there is none.
-        before_end = prompt_lengths[:, None] - torch.arange(self._prompt_extent[1])
+        before_end = prompt_lengths[:, None] - torch.arange(shape.prompts[1], device=lengths.device)
         prompt_ages = torch.where(before_end > 0, before_end + lengths[:, None], -1)
-        response_ages = lengths[:, None] - torch.arange(self._response_extent[1])
-        self._ages = torch.cat([prompt_ages, response_ages], dim=1)[:, None, None].to(device)
-        self._unseen: dict[int, Tensor] = {}
+        response_ages = lengths[:, None] - torch.arange(shape.responses[1], device=lengths.device)
+        self._ages = torch.cat([prompt_ages, response_ages], dim=1)[:, None, None]
+        self._biases: dict[int, Tensor] = {}
+        self._seatings: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        self._responses.write(layer, self._response_extent, self._rows, self._lengths, key, value)
-        prompt_keys, prompt_values = self._prompts.read(layer, self._prompt_extent)
-        keys, values = self._responses.read(layer, self._response_extent)
-        if window not in self._unseen:
-            self._unseen[window] = (self._ages < 0) | (self._ages >= window) if window else self._ages < 0
-
-        query = (
-            query[0].float().transpose(0, 1).unflatten(1, (key.shape[1], -1)) * scale
-        )  # [rows, key heads, its heads, size]
+        self._responses.write(layer, self._shape.responses, self._rows, self._lengths, key, value)
+        prompt_keys, prompt_values = self._prompts.read(layer, self._shape.prompts)
+        keys, values = self._responses.read(layer, self._shape.responses)
+        query = query.transpose(1, 2).reshape(*keys.shape[:2], -1, keys.shape[3]).float()  # grouped by key head
         scores = torch.cat([self._times_prompt(query, prompt_keys.mT), query @ keys.mT], dim=-1)
-        weights = scores.masked_fill_(self._unseen[window], -torch.inf).softmax(-1).to(values.dtype)
+        weights = torch.add(self._bias(window), scores, alpha=scale).softmax(-1).to(values.dtype)
         on_prompt, on_response = weights.split([prompt_keys.shape[2], keys.shape[2]], dim=-1)
         return (self._times_prompt(on_prompt, prompt_values) + on_response @ values).flatten(1, 2)[None]
 
+    def _bias(self, window: int) -> Tensor:
+        if window not in self._biases:
+            unseen = (self._ages < 0) | (self._ages >= window) if window else self._ages < 0
+            self._biases[window] = torch.zeros_like(unseen, dtype=torch.float32).masked_fill_(unseen, -torch.inf)
+        return self._biases[window]
+
     def _times_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:
-        """Each row times its own prompt's matrix."""
-        grid = rows.new_zeros(len(matrices), rows.shape[1], self._width, *rows.shape[2:])
-        grid[self._slots, :, self._seats] = rows
-        return (grid.flatten(2, 3) @ matrices).unflatten(2, (self._width, -1))[self._slots, :, self._seats]
+        """Each row of [rows, key heads, their heads, size] times its own prompt's matrix."""
+        places, occupants = self._seating(rows.shape[1])
+        grid = rows.flatten(0, 1).index_select(0, occupants).view(*matrices.shape[:2], -1, rows.shape[3])
+        products = (grid @ matrices).view(len(occupants), -1)
+        return products.index_select(0, places).view(*rows.shape[:3], -1)
+
+    def _seating(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Where each (row, key head) lies in [slots, key heads, seats], and the reverse. An empty seat has any."""
+        if heads not in self._seatings:
+            device, (slots, _), seats = self._rows.device, self._shape.prompts, self._shape.seats
+            places = (self._slots[:, None] * heads + torch.arange(heads, device=device)) * seats + self._seats[:, None]
+            places, order = places.flatten(), torch.arange(places.numel(), device=device)
+            # A row that only fills the shape takes another's seat, and being later, yields it.
+            occupants = order.new_zeros(slots * heads * seats).scatter_reduce_(
+                0, places, order, "amin", include_self=False
+            )
+            self._seatings[heads] = places, occupants
+        return self._seatings[heads]

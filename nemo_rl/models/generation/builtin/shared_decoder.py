@@ -7,16 +7,20 @@ from itertools import count
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.data.media import Media
-from nemo_rl.models.attention import TreeAttention, hidden_states
+from nemo_rl.models.attention.hook import hidden_states
+from nemo_rl.models.attention.prefix_tree import PrefixTree
+from nemo_rl.models.attention.tree import TreeAttention
 from nemo_rl.models.generation.builtin.decoder import Prompt
-from nemo_rl.models.generation.builtin.shared_cache import Cache, StepAttention
-from nemo_rl.models.prefix_tree import PrefixTree
+from nemo_rl.models.generation.builtin.graph import GraphedStep
+from nemo_rl.models.generation.builtin.shared_cache import Cache, StepAttention, StepShape
 from nemo_rl.models.vision import Vision
 
 _PREFILL_TOKENS = 4096  # in one pass
+_CACHE_STEP = 32  # tokens by which a cache grows
 
 
 @dataclass
@@ -34,18 +38,21 @@ class _Row:
 
 
 class SharedDecoder:
-    def __init__(self, model: Any, device: torch.device, vision: Vision | None) -> None:
+    def __init__(self, model: Any, device: torch.device, vision: Vision | None, graphed: bool) -> None:
         self._model, self._vision = model, vision
         self._device = device
         self._prompts, self._responses = Cache(), Cache()
         self._rows: list[_Row] = []
+        self._graph = GraphedStep(device) if graphed else None
 
     def admit(self, prompts: Sequence[Prompt], media: Mapping[int, Media]) -> Tensor:
         known = {row.prompt: row.prefill for row in self._rows}
         taken = {prefill.slot for prefill in known.values()}
-        free = (slot for slot in count() if slot not in taken)
+        free, sizes = (slot for slot in count() if slot not in taken), self._prompts.sizes
         for chunk in _chunks([prompt for prompt in dict.fromkeys(prompts) if prompt not in known]):
             known.update(zip(chunk, self._prefill(chunk, [next(free) for _ in chunk], media), strict=True))
+        if self._graph and self._prompts.sizes != sizes:  # the cache has moved
+            self._graph.forget()
         self._rows += [_Row(prompt, known[prompt]) for prompt in prompts]
         return torch.stack([known[prompt].hidden for prompt in prompts])
 
@@ -58,14 +65,28 @@ class SharedDecoder:
             )
             seen[row.prefill.slot] += 1
             row.length += 1
-        ids, slots, seats, prompt_lengths, lengths, starts = torch.tensor(table).T
-        attend = StepAttention(self._prompts, self._responses, slots, seats, prompt_lengths, lengths, self._device)
-        ids, positions = (column[None].to(self._device) for column in (ids, starts + lengths))
-        return hidden_states(self._model, attend, input_ids=ids, position_ids=positions)
+        _, slots, seats, prompt_lengths, lengths, _ = (max(column) for column in zip(*table, strict=True))
+        prompts = self._room_for(slots + 1), self._room_for(prompt_lengths, _CACHE_STEP)
+        responses = self._room_for(len(table)), self._room_for(lengths + 1, _CACHE_STEP)
+        shape = StepShape(prompts, responses, self._room_for(seats + 1))
+        columns = F.pad(torch.tensor(table).T, (0, responses[0] - len(table)))
+        hidden = self._graph(self._step, shape, columns) if self._graph else self._step(shape, columns.to(self._device))
+        return hidden[: len(table)]
 
     def keep(self, rows: Sequence[int]) -> None:
         self._rows = [self._rows[row] for row in rows]
         self._responses.move({new: old for new, old in enumerate(rows) if new != old and self._rows[new].length})
+
+    def _room_for(self, count: int, multiple: int = 1) -> int:
+        """For a graph, sizes go in steps of about a third, so that it lasts while rows come, grow and go."""
+        if self._graph:
+            multiple = max(multiple, 1 << max(0, count.bit_length() - 2))
+        return count + -count % multiple
+
+    def _step(self, shape: StepShape, columns: Tensor) -> Tensor:
+        ids, slots, seats, prompt_lengths, lengths, starts = columns
+        attend = StepAttention(self._prompts, self._responses, shape, slots, seats, prompt_lengths, lengths)
+        return hidden_states(self._model, attend, input_ids=ids[None], position_ids=(starts + lengths)[None])
 
     def _prefill(self, prompts: list[Prompt], slots: list[int], media: Mapping[int, Media]) -> list[_Prefill]:
         tree = PrefixTree.of([torch.tensor(prompt) for prompt in prompts])
@@ -74,7 +95,7 @@ class SharedDecoder:
         sources = torch.cat(tree.paths).to(self._device)
         owners = torch.tensor(slots).repeat_interleave(lengths).to(self._device)
         positions = tree.positions.to(self._device)
-        extent = max(slots) + 1, int(lengths.max())
+        extent = self._room_for(max(slots) + 1), self._room_for(int(lengths.max()), _CACHE_STEP)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
             self._prompts.write(layer, extent, owners, positions[sources], key[:, :, sources], value[:, :, sources])

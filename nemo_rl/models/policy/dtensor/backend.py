@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from nemo_rl.checkpoint.shards import Block, Shard, cut
 from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.distributed.slot import Slot
-from nemo_rl.models.attention import use_our_attention
+from nemo_rl.models.attention.hook import use_our_attention
 from nemo_rl.models.huggingface import LogitTransform, decoder_layers, is_classifier, named_weights
 from nemo_rl.models.lora import Lora, rows_of
 from nemo_rl.models.policy.adapters import Rows

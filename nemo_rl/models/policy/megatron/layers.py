@@ -8,7 +8,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
-from nemo_rl.models.attention import Attend, window_of
+from nemo_rl.models.attention.hook import Attend, window_of
 
 
 @dataclass
