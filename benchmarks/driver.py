@@ -98,7 +98,10 @@ def measure(ranks: int, folder: Path) -> dict[str, float]:
     overrides += [f"grpo.num_prompts_per_step={prompts}", f"grpo.num_generations_per_prompt={GROUP}"]
     overrides += [f"generation.max_new_tokens={RESPONSE}", "policy.max_tokens_per_micro_batch=16384"]
     overrides += [f"cluster={{num_nodes: {ranks // 8}, gpus_per_node: 0, workers_per_node: 8, ray: {{address: auto}}}}"]
-    with patch("nemo_rl.algorithms.roles.open_clusters", open_clusters), patch.object(policy, "plan", timed_plan):
+    with (
+        patch("nemo_rl.algorithms.running.roles.open_clusters", open_clusters),
+        patch.object(policy, "plan", timed_plan),
+    ):
         row = nemo_rl.train(nemo_rl.load_config("grpo", overrides=overrides)).metrics[-1]
     assert (row["train/response_length"], row["train/skipped_samples"]) == (RESPONSE, 0)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before[0]

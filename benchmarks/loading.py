@@ -29,7 +29,7 @@ def write_rows(path: Path, count: int) -> None:
 def load(path: Path) -> dict[str, float]:
     from nemo_rl import load_config
     from nemo_rl.algorithms.losses.likelihood import NegativeLogLikelihood
-    from nemo_rl.algorithms.preflight import plan_model
+    from nemo_rl.algorithms.preflight.model import plan_model
     from nemo_rl.algorithms.supervised.launch import Method, prepare_examples
     from nemo_rl.data.shapes import Shapes
 

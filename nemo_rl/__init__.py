@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nemo_rl.algorithms.evaluate import evaluate
-    from nemo_rl.algorithms.result import RunResult
+    from nemo_rl.algorithms.running.result import RunResult
     from nemo_rl.algorithms.train import train
     from nemo_rl.batch import Batch
     from nemo_rl.config.load import load_config
@@ -44,7 +44,7 @@ _HOMES = {
     "Preempted": "errors",
     "RunConfig": "config.run",
     "RunError": "errors",
-    "RunResult": "algorithms.result",
+    "RunResult": "algorithms.running.result",
     "ServiceError": "errors",
     "Task": "data.task",
     "Transition": "environments.interface",

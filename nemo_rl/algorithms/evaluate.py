@@ -5,12 +5,12 @@ import uuid
 from contextlib import ExitStack
 
 from nemo_rl.algorithms.evaluation.scoring import Scoring
-from nemo_rl.algorithms.notices import give_notices, idle_in_sampling
 from nemo_rl.algorithms.observing.recorder import Recorder
-from nemo_rl.algorithms.placement import place, policy_shape
-from nemo_rl.algorithms.preflight import plan_model
-from nemo_rl.algorithms.roles import open_roles
-from nemo_rl.algorithms.sampling import open_environments, open_rewards, plan_sampling
+from nemo_rl.algorithms.preflight.model import plan_model
+from nemo_rl.algorithms.preflight.notices import give_notices, idle_in_sampling
+from nemo_rl.algorithms.preflight.placement import place, policy_shape
+from nemo_rl.algorithms.preflight.sampling import open_environments, open_rewards, plan_sampling
+from nemo_rl.algorithms.running.roles import open_roles
 from nemo_rl.config.environment import RewardConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.loading import Loader, Rows, Selection

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from nemo_rl.algorithms.losses.value import ValueLoss
-from nemo_rl.algorithms.result import RunResult
 from nemo_rl.algorithms.rl.launch import launch
 from nemo_rl.algorithms.rl.method import Method
+from nemo_rl.algorithms.running.result import RunResult
 from nemo_rl.config.run import RunConfig
 
 

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from nemo_rl.algorithms.result import RunResult
+from nemo_rl.algorithms.running.result import RunResult
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.trackers import require_clients

@@ -2,7 +2,7 @@
 
 import argparse
 
-from nemo_rl.algorithms.stopping import Stop
+from nemo_rl.algorithms.running.stopping import Stop
 from nemo_rl.cli.config import add_config_arguments
 
 SUMMARIES = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from nemo_rl import load_config, train
-from nemo_rl.algorithms.download import download
+from nemo_rl.algorithms.preflight.download import download
 from nemo_rl.models.generation.sglang.environment import find_python
 from tests.support import sglang_settings
 from tests.support.hub import serving_hub

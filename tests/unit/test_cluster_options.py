@@ -8,9 +8,9 @@ import torch
 from huggingface_hub import constants
 
 from nemo_rl import UserError, load_config, train
-from nemo_rl.algorithms.notices import give_notices
-from nemo_rl.algorithms.placement import place, policy_shape
-from nemo_rl.algorithms.shared_paths import shared_paths
+from nemo_rl.algorithms.preflight.notices import give_notices
+from nemo_rl.algorithms.preflight.placement import place, policy_shape
+from nemo_rl.algorithms.preflight.shared_paths import shared_paths
 from nemo_rl.config.cluster import ClusterConfig, ResourcesConfig
 from nemo_rl.distributed.allocation import usable_cores, usable_memory
 from nemo_rl.distributed.slot import keep_to_share

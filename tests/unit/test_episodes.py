@@ -5,7 +5,7 @@ import torch
 
 from nemo_rl import RunError, UserError
 from nemo_rl.algorithms.losses.aggregation import sequence_mean
-from nemo_rl.algorithms.schedule import minibatches
+from nemo_rl.algorithms.running.schedule import minibatches
 from nemo_rl.rollouts.episode import batch_of
 from tests.support.scripted import call, chat_reply, json_server, observations, task, theatre
 

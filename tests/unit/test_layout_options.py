@@ -3,8 +3,8 @@
 import pytest
 
 from nemo_rl import UserError, train
-from nemo_rl.algorithms.notices import give_notices
-from nemo_rl.algorithms.schedule import learning_rate
+from nemo_rl.algorithms.preflight.notices import give_notices
+from nemo_rl.algorithms.running.schedule import learning_rate
 from nemo_rl.distributed.shape import ClusterShape
 
 D, M = "policy.dtensor_cfg", "policy.megatron_cfg"

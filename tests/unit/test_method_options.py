@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from nemo_rl import UserError, load_config
-from nemo_rl.algorithms.idle_methods import idle_in_method
+from nemo_rl.algorithms.preflight.idle_methods import idle_in_method
 from nemo_rl.algorithms.rl.method import Method
 from nemo_rl.config.schema import changed_keys
 from tests.support.runs import RECIPES

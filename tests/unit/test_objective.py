@@ -10,7 +10,7 @@ from nemo_rl.algorithms.losses.importance import token_ratio
 from nemo_rl.algorithms.losses.penalties import k3
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
 from nemo_rl.algorithms.losses.surrogates import ppo_clip
-from nemo_rl.algorithms.schedule import learning_rate, minibatches, total_steps
+from nemo_rl.algorithms.running.schedule import learning_rate, minibatches, total_steps
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.rl import GRPOConfig
 from nemo_rl.models.policy.policy import weigh

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from nemo_rl import UserError, evaluate, load_config, train
-from nemo_rl.algorithms.placement import place, policy_shape
-from nemo_rl.algorithms.preflight import plan_model
-from nemo_rl.algorithms.sampling import open_environments, plan_sampling
+from nemo_rl.algorithms.preflight.model import plan_model
+from nemo_rl.algorithms.preflight.placement import place, policy_shape
+from nemo_rl.algorithms.preflight.sampling import open_environments, plan_sampling
 from nemo_rl.distributed.buckets import Entry, plan_buckets
 from nemo_rl.models.generation.vllm import settings
 from tests.support.runs import read_rows

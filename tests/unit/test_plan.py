@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from nemo_rl import extras, train
-from nemo_rl.algorithms import doctor
+from nemo_rl.algorithms.preflight import doctor
 from nemo_rl.cli import main
 from nemo_rl.models.anatomy import Anatomy
 from nemo_rl.models.huggingface import skeleton

@@ -9,7 +9,7 @@ import torch
 
 from nemo_rl import UserError, train
 from nemo_rl.algorithms.advantages.resampling import resampling_weights
-from nemo_rl.algorithms.schedule import learning_rate
+from nemo_rl.algorithms.running.schedule import learning_rate
 from nemo_rl.config.objective import ResamplingConfig
 from nemo_rl.config.recovery import RecoveryConfig
 from nemo_rl.config.rollouts import DynamicSamplingConfig

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.algorithms.advantages.formulas import ESTIMATORS, WHITENED
-from nemo_rl.algorithms.formula import Formula
+from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.batch import Batch
 from nemo_rl.config.objective import AdvantageConfig
 

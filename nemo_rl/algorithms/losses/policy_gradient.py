@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from nemo_rl.algorithms.formula import Formula
 from nemo_rl.algorithms.losses.aggregation import AGGREGATIONS, token_mean
 from nemo_rl.algorithms.losses.covariance import CHOOSERS
+from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.algorithms.losses.importance import TruncatedImportance, sampler_gap, token_ratio
 from nemo_rl.algorithms.losses.penalties import Exact, Penalty, SampledKL, k3, kl_penalty
 from nemo_rl.algorithms.losses.surrogates import PER_SEQUENCE, SURROGATES

@@ -6,8 +6,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from nemo_rl.algorithms.formula import Formula
 from nemo_rl.algorithms.losses.aggregation import token_mean
+from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.batch import Batch
 from nemo_rl.models.policy.interface import Output, Outputs
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from nemo_rl.algorithms.cast import Role
-from nemo_rl.algorithms.placement import Placement
 from nemo_rl.algorithms.planning.memory import Phase, engine_needs, phases
 from nemo_rl.algorithms.planning.outline import Outline, Outliner
+from nemo_rl.algorithms.preflight.cast import Role
+from nemo_rl.algorithms.preflight.placement import Placement
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.allocation import usable_memory

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from nemo_rl.algorithms.cast import Role
 from nemo_rl.algorithms.planning.outline import Outline
+from nemo_rl.algorithms.preflight.cast import Role
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.models.policy.vocabulary import CHUNK_LOGITS

@@ -6,10 +6,11 @@ from typing import Literal
 
 import torch
 
-from nemo_rl.algorithms import preflight
-from nemo_rl.algorithms.cast import Role, cast, recipes_for
-from nemo_rl.algorithms.placement import Placement, needs_processes, place, policy_shape
-from nemo_rl.algorithms.sampling import choose_engine, require_below
+from nemo_rl.algorithms.preflight.cast import Role, cast, recipes_for
+from nemo_rl.algorithms.preflight.model import max_seq_len
+from nemo_rl.algorithms.preflight.placement import Placement, needs_processes, place, policy_shape
+from nemo_rl.algorithms.preflight.sampling import choose_engine, require_below
+from nemo_rl.algorithms.preflight.steps import DEFAULT_BATCH_SIZE, check_updates, derived_size
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.virtual_cluster import is_in_process
@@ -81,7 +82,7 @@ class Outliner:
                 role.spec, outline.shapes[role.home].world_size, "ppo.critic" if role.name == "critic" else "policy"
             )
         if isinstance(config.training, RLConfig):
-            preflight.check_updates(config, outline.update_size)
+            check_updates(config, outline.update_size)
         if outline.engine:
             check_replicas(outline.engine, outline.shapes[outline.engine_home].world_size)
         return outline
@@ -91,10 +92,10 @@ class Outliner:
         policy, options = config.policy, getattr(config, config.algorithm)
         head: Literal["tokens", "scalar"] = "scalar" if config.algorithm == "rm" else "tokens"
         recipe = Recipe(model, head=head, lora=policy.lora, overrides=policy.hf_config_overrides)
-        length = preflight.max_seq_len(config, recipe.config().get_text_config())
+        length = max_seq_len(config, recipe.config().get_text_config())
         if not hasattr(options, "env"):
             sides = 1 if config.algorithm == "sft" else 2
-            rows = _update_size(config, shapes) or preflight.DEFAULT_BATCH_SIZE
+            rows = _update_size(config, shapes) or DEFAULT_BATCH_SIZE
             length = min(length, config.data.tokenization.max_length or length)
             return Outline(
                 config,
@@ -141,7 +142,7 @@ class Outliner:
 
 
 def _update_size(config: RunConfig, shapes: Placement) -> int:
-    return config.training.global_batch_size or preflight.derived_size(config, shapes["policy"].world_size)
+    return config.training.global_batch_size or derived_size(config, shapes["policy"].world_size)
 
 
 def _on_one_node(config: RunConfig) -> RunConfig:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Iterator
 
-from nemo_rl.algorithms.cast import Role
 from nemo_rl.algorithms.planning import fitting
 from nemo_rl.algorithms.planning.memory import phases
 from nemo_rl.algorithms.planning.outline import Outline
+from nemo_rl.algorithms.preflight.cast import Role
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.rl import RLConfig
 

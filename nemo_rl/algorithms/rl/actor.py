@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from nemo_rl.algorithms.rl.method import Method
-from nemo_rl.algorithms.run import Run
-from nemo_rl.algorithms.schedule import minibatches
+from nemo_rl.algorithms.running.run import Run
+from nemo_rl.algorithms.running.schedule import minibatches
 from nemo_rl.batch import Batch
 from nemo_rl.metrics import Metrics, combine
 from nemo_rl.models.policy.policy import Policy, weigh

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from nemo_rl.algorithms.run import Run
-from nemo_rl.algorithms.schedule import minibatches
+from nemo_rl.algorithms.running.run import Run
+from nemo_rl.algorithms.running.schedule import minibatches
 from nemo_rl.batch import Batch
 from nemo_rl.config.run import RunConfig
 from nemo_rl.metrics import Metrics, combine

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from nemo_rl.algorithms.idle_methods import idle_in_method
-from nemo_rl.algorithms.notices import give_notices, idle_in_sampling
 from nemo_rl.algorithms.observing.profiler import check_profile
 from nemo_rl.algorithms.planning.fitting import warn_of_memory
-from nemo_rl.algorithms.preflight import check_updates, describe_workers, update_size
-from nemo_rl.algorithms.result import RunResult, summary
+from nemo_rl.algorithms.preflight.idle_methods import idle_in_method
+from nemo_rl.algorithms.preflight.notices import give_notices, idle_in_sampling
+from nemo_rl.algorithms.preflight.sampling import open_environments, open_rewards
+from nemo_rl.algorithms.preflight.steps import check_updates, update_size
+from nemo_rl.algorithms.preflight.trainer import describe_workers
 from nemo_rl.algorithms.rl.actor import Actor
 from nemo_rl.algorithms.rl.annotation import Annotator
 from nemo_rl.algorithms.rl.critic import Critic
@@ -19,10 +20,10 @@ from nemo_rl.algorithms.rl.method import Method
 from nemo_rl.algorithms.rl.plan import Plan, make_plan
 from nemo_rl.algorithms.rl.reference import Reference
 from nemo_rl.algorithms.rl.validation import best_example
-from nemo_rl.algorithms.roles import Roles, open_roles
-from nemo_rl.algorithms.run import Run
-from nemo_rl.algorithms.sampling import open_environments, open_rewards
-from nemo_rl.algorithms.stopping import Stop
+from nemo_rl.algorithms.running.result import RunResult, summary
+from nemo_rl.algorithms.running.roles import Roles, open_roles
+from nemo_rl.algorithms.running.run import Run
+from nemo_rl.algorithms.running.stopping import Stop
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.patience import Patience
 from nemo_rl.environments.rewards import Rewards

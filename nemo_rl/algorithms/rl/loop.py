@@ -14,8 +14,8 @@ from nemo_rl.algorithms.rl.plan import Plan
 from nemo_rl.algorithms.rl.reference import Reference
 from nemo_rl.algorithms.rl.samples import describe_samples, rollout_rows
 from nemo_rl.algorithms.rl.validation import validate
-from nemo_rl.algorithms.roles import Roles
-from nemo_rl.algorithms.run import Run
+from nemo_rl.algorithms.running.roles import Roles
+from nemo_rl.algorithms.running.run import Run
 from nemo_rl.metrics import Metrics, prefixed, timed
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.rollouts.buffer import Buffer

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from nemo_rl.algorithms.placement import Placement, place
-from nemo_rl.algorithms.preflight import ModelPlan, plan_model, plan_order, plan_shape, validation_rows
+from nemo_rl.algorithms.preflight.model import ModelPlan, plan_model
+from nemo_rl.algorithms.preflight.placement import Placement, place
+from nemo_rl.algorithms.preflight.sampling import SamplingPlan, plan_sampling, require_below
+from nemo_rl.algorithms.preflight.steps import plan_order, validation_rows
+from nemo_rl.algorithms.preflight.trainer import plan_shape
 from nemo_rl.algorithms.rl.method import Method
-from nemo_rl.algorithms.sampling import SamplingPlan, plan_sampling, require_below
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.loading import Loader
 from nemo_rl.data.order import Order

@@ -1,9 +1,9 @@
 """Scoring the policy on held-out tasks, and showing at the end what came of it."""
 
-from nemo_rl.algorithms.result import RunResult
 from nemo_rl.algorithms.rl.annotation import Annotator
 from nemo_rl.algorithms.rl.plan import Plan
-from nemo_rl.algorithms.run import Run
+from nemo_rl.algorithms.running.result import RunResult
+from nemo_rl.algorithms.running.run import Run
 from nemo_rl.metrics import Metrics, by_dataset, combine
 from nemo_rl.rollouts.rollouts import Rollouts
 from nemo_rl.tracking.run_folder import RunFolder

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from nemo_rl.algorithms import preflight
-from nemo_rl.algorithms.notices import give_notices
 from nemo_rl.algorithms.observing.profiler import check_profile
 from nemo_rl.algorithms.planning.fitting import warn_of_memory
-from nemo_rl.algorithms.result import RunResult, summary
-from nemo_rl.algorithms.run import Run
-from nemo_rl.algorithms.shared_paths import shared_paths
-from nemo_rl.algorithms.stopping import Stop
+from nemo_rl.algorithms.preflight.model import ModelPlan, plan_model
+from nemo_rl.algorithms.preflight.notices import give_notices
+from nemo_rl.algorithms.preflight.shared_paths import shared_paths
+from nemo_rl.algorithms.preflight.steps import DEFAULT_BATCH_SIZE, plan_order, update_size, validation_rows
+from nemo_rl.algorithms.preflight.trainer import describe_workers, plan_budget, plan_shape, trained_spec
+from nemo_rl.algorithms.running.result import RunResult, summary
+from nemo_rl.algorithms.running.run import Run
+from nemo_rl.algorithms.running.stopping import Stop
 from nemo_rl.algorithms.supervised.examples import Examples
 from nemo_rl.algorithms.supervised.loop import SupervisedLoop
 from nemo_rl.config.run import RunConfig
@@ -42,21 +44,21 @@ class Method:
 
 def launch(config: RunConfig, method: Method) -> RunResult:
     with Stop.listen(config.checkpoint.time_limit_minutes) as stop, Console(config.logger).open() as console:
-        model = preflight.plan_model(config, "scalar" if method.target == "score" else "tokens")
-        shape = preflight.plan_shape(config, model.recipe)
+        model = plan_model(config, "scalar" if method.target == "score" else "tokens")
+        shape = plan_shape(config, model.recipe)
         examples, held_out, fingerprint = prepare_examples(config, model, method)
         contents = {"the training data's hash": fingerprint} | model.contents(config)
         with Run.open(config, console, stop, contents) as run:
-            size = preflight.update_size(config, preflight.DEFAULT_BATCH_SIZE, shape.world_size, run.resumed)
-            order = preflight.plan_order(config, examples.records, size, "global_batch_size")
-            held_out = held_out.select(preflight.validation_rows(config, len(held_out), size))
+            size = update_size(config, DEFAULT_BATCH_SIZE, shape.world_size, run.resumed)
+            order = plan_order(config, examples.records, size, "global_batch_size")
+            held_out = held_out.select(validation_rows(config, len(held_out), size))
             if run.schedule(order.steps_per_epoch):
                 check_profile(config, [shape], run.steps)
                 give_notices(config, shape)
                 warn_of_memory(config, {"policy": shape}, model.recipe.name)
                 console.say(
                     f"{examples.show(model.template)}\n"
-                    f"Training {config.policy.model_name} on {preflight.describe_workers(config, shape)}: "
+                    f"Training {config.policy.model_name} on {describe_workers(config, shape)}: "
                     f"{len(examples)} rows, {len(held_out)} held out, {size} in each step"
                 )
                 run.train(partial(_open_loop, run, method, model, shape, (examples, held_out), order, size))
@@ -69,7 +71,7 @@ def launch(config: RunConfig, method: Method) -> RunResult:
 def _open_loop(
     run: Run,
     method: Method,
-    model: preflight.ModelPlan,
+    model: ModelPlan,
     shape: ClusterShape,
     examples: tuple[Examples, Examples],
     order: Order,
@@ -78,9 +80,9 @@ def _open_loop(
 ) -> Iterator[SupervisedLoop]:
     config = run.config
     frozen = ModelSpec(model.recipe, config.policy.precision, layout=config.policy.layout)
-    spec = preflight.trained_spec(frozen, config.policy, config.training)
+    spec = trained_spec(frozen, config.policy, config.training)
     samples = (config.training.micro_batch_size or 0) * len(examples[0].records[0].sides)
-    budget = preflight.plan_budget(config.policy, samples, shape)
+    budget = plan_budget(config.policy, samples, shape)
     paths = shared_paths(config, run.resumed)
     with open_clusters(shape, plugins=config.plugins, patience=patience, paths=paths) as (cluster,):
         policy = Policy(cluster.start("policy", PolicyWorker, collective=True), "policy", spec, budget, Residency())
@@ -90,7 +92,7 @@ def _open_loop(
         yield loop
 
 
-def prepare_examples(config: RunConfig, model: preflight.ModelPlan, method: Method) -> tuple[Examples, Examples, str]:
+def prepare_examples(config: RunConfig, model: ModelPlan, method: Method) -> tuple[Examples, Examples, str]:
     """The training and the validation examples, and a hash of the training rows."""
     limit = config.data.tokenization.max_length or model.max_seq_len
     if limit > model.max_seq_len:

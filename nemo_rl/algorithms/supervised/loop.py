@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from nemo_rl.algorithms.observing.processes import Workers
-from nemo_rl.algorithms.preflight import ModelPlan
-from nemo_rl.algorithms.run import Run
+from nemo_rl.algorithms.preflight.model import ModelPlan
+from nemo_rl.algorithms.running.run import Run
 from nemo_rl.algorithms.supervised.examples import Examples
 from nemo_rl.batch import Batch
 from nemo_rl.data.order import Order

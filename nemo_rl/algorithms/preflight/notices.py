@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator
 from operator import attrgetter
 
-from nemo_rl.algorithms.idle_methods import idle_in_env
-from nemo_rl.algorithms.placement import Placement, holds_a_reference, needs_processes, place
+from nemo_rl.algorithms.preflight.idle_methods import idle_in_env
+from nemo_rl.algorithms.preflight.placement import Placement, holds_a_reference, needs_processes, place
 from nemo_rl.config.logger import TRACKERS
 from nemo_rl.config.policy import ModelConfig
 from nemo_rl.config.rl import RLConfig

@@ -4,10 +4,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from nemo_rl.algorithms.cast import Role
-from nemo_rl.algorithms.companions import plan_cast
-from nemo_rl.algorithms.placement import Placement
-from nemo_rl.algorithms.preflight import ModelPlan
+from nemo_rl.algorithms.preflight.cast import Role
+from nemo_rl.algorithms.preflight.companions import plan_cast
+from nemo_rl.algorithms.preflight.model import ModelPlan
+from nemo_rl.algorithms.preflight.placement import Placement
 from nemo_rl.config.generation import RESHAPING
 from nemo_rl.config.policy import LoraConfig, Precision
 from nemo_rl.config.run import RunConfig

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
-from nemo_rl.algorithms.cast import Role, cast, recipes_for
-from nemo_rl.algorithms.placement import Placement
-from nemo_rl.algorithms.preflight import ModelPlan, check_recipe, pin_input
+from nemo_rl.algorithms.preflight.cast import Role, cast, recipes_for
+from nemo_rl.algorithms.preflight.model import ModelPlan, check_recipe, pin_input
+from nemo_rl.algorithms.preflight.placement import Placement
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError

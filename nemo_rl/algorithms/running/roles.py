@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from nemo_rl.algorithms.placement import Placement, needs_processes
-from nemo_rl.algorithms.sampling import SamplingPlan
-from nemo_rl.algorithms.shared_paths import shared_paths
+from nemo_rl.algorithms.preflight.placement import Placement, needs_processes
+from nemo_rl.algorithms.preflight.sampling import SamplingPlan
+from nemo_rl.algorithms.preflight.shared_paths import shared_paths
 from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.event_loop import EventLoop

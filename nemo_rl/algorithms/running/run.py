@@ -7,16 +7,16 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from nemo_rl.algorithms.best import Best
 from nemo_rl.algorithms.observing.meter import Meter
 from nemo_rl.algorithms.observing.processes import Workers, in_the_driver
 from nemo_rl.algorithms.observing.profiler import Profiler
 from nemo_rl.algorithms.observing.recorder import Recorder
-from nemo_rl.algorithms.result import RunResult
-from nemo_rl.algorithms.resuming import Start, find_start
-from nemo_rl.algorithms.saving import Saver
-from nemo_rl.algorithms.schedule import learning_rate, total_steps
-from nemo_rl.algorithms.stopping import Stop
+from nemo_rl.algorithms.running.best import Best
+from nemo_rl.algorithms.running.result import RunResult
+from nemo_rl.algorithms.running.resuming import Start, find_start
+from nemo_rl.algorithms.running.saving import Saver
+from nemo_rl.algorithms.running.schedule import learning_rate, total_steps
+from nemo_rl.algorithms.running.stopping import Stop
 from nemo_rl.checkpoint.archive import Archive
 from nemo_rl.checkpoint.changes import describe
 from nemo_rl.checkpoint.store import Checkpoint, CheckpointStore, step_of

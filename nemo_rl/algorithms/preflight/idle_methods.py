@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nemo_rl.algorithms.formula import Formula
+from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.algorithms.rl.method import Method
 from nemo_rl.config.environment import EnvConfig, EpisodeConfig, RewardConfig
 from nemo_rl.config.rl import RLConfig

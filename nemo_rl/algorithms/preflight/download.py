@@ -5,8 +5,8 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from nemo_rl.algorithms.preflight import plan_model
-from nemo_rl.algorithms.shared_paths import data_names, model_names
+from nemo_rl.algorithms.preflight.model import plan_model
+from nemo_rl.algorithms.preflight.shared_paths import data_names, model_names
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.sources import open_custom, open_source
 from nemo_rl.errors import UserError

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from nemo_rl.algorithms.placement import Placement, holds_a_reference, parks
-from nemo_rl.algorithms.preflight import plan_budget, trained_spec
+from nemo_rl.algorithms.preflight.placement import Placement, holds_a_reference, parks
+from nemo_rl.algorithms.preflight.trainer import plan_budget, trained_spec
 from nemo_rl.config.parallel import DTensorConfig, Layout, OffloadConfig
 from nemo_rl.config.policy import ModelConfig
 from nemo_rl.config.run import RunConfig

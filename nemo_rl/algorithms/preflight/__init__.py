@@ -1,0 +1,1 @@
+"""What is settled, fetched, refused or pointed out before a model loads."""

@@ -1,0 +1,1 @@
+"""What surrounds every loop: its workers, schedule, saving, resuming, stopping and result."""
