@@ -15,7 +15,7 @@ import transformers
 from measuring import Meter, Metered, cpu_name, run_alone
 from workloads import MODEL
 
-from nemo_rl.algorithms.losses.likelihood import NegativeLogLikelihood
+from nemo_rl.algorithms.sft import NegativeLogLikelihood
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig
 from nemo_rl.distributed.residency import Residency

@@ -21,7 +21,7 @@ from nemo_rl.algorithms.advantages.estimator import Estimator
 from nemo_rl.algorithms.advantages.resampling import resampling_weights
 from nemo_rl.algorithms.losses.penalties import estimate_kl
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
-from nemo_rl.algorithms.losses.value import ValueLoss
+from nemo_rl.algorithms.ppo import ValueLoss
 from nemo_rl.algorithms.rl.kl_reward import KLReward
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.objective import AdvantageConfig, KLRewardConfig, ResamplingConfig

@@ -1,1 +1,1 @@
-"""The training algorithms and the loop they share."""
+"""A file for each algorithm, whose `method` is what it gives the loop in `rl/` or in `supervised/`."""

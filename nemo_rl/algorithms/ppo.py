@@ -1,15 +1,59 @@
-"""PPO (Schulman et al. 2017): a critic predicts each token's return, and the policy moves towards what beats it."""
+"""PPO (Schulman et al. 2017): a critic predicts each token's return, and the policy moves towards what beats it.
 
-from dataclasses import replace
+for each step:                                                      rl/loop.py
+    sample responses, and score them                                rollouts/
+    each token's reward -= kl_reward.coeff * KL(policy || ref.)     rl/kl_reward.py
+    A, returns = GAE(rewards, the critic's values)                  advantages/formulas.py: gae
+    for each minibatch, minimise over its tokens:                   rl/critic.py
+        (value - return)^2 / 2, clipped                             ValueLoss, below
+    after the critic's warm-up, for each minibatch, minimise:       rl/actor.py
+        ratio = policy(token) / policy before the step(token)
+        -min(ratio * A, clip(ratio, 1 - eps, 1 + eps) * A)          losses/surrogates.py: ppo_clip
+"""
 
-from nemo_rl.algorithms.losses.value import ValueLoss
-from nemo_rl.algorithms.rl.launch import launch
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from nemo_rl.algorithms.advantages.estimator import Estimator
+from nemo_rl.algorithms.losses.aggregation import token_mean
+from nemo_rl.algorithms.losses.formula import Formula
+from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
+from nemo_rl.algorithms.rl.kl_reward import KLReward
 from nemo_rl.algorithms.rl.method import Method
-from nemo_rl.algorithms.running.result import RunResult
+from nemo_rl.batch import Batch
 from nemo_rl.config.run import RunConfig
+from nemo_rl.models.policy.interface import Output, Outputs
 
 
-def train(config: RunConfig) -> RunResult:
-    method, options = Method.of(config), config.ppo
-    value_loss = ValueLoss(options.value_clip_ratio, method.loss.aggregation)
-    return launch(config, replace(method, value_loss=value_loss, first_update=options.critic_warmup + 1))
+def method(config: RunConfig) -> Method:
+    options = config.ppo
+    loss = PolicyGradientLoss.of(options, "ppo", config.generation.max_new_tokens)
+    return Method(
+        kl_reward=KLReward.of(options.kl_reward),
+        estimator=Estimator.of(options.advantage, "ppo"),
+        value_loss=ValueLoss(options.value_clip_ratio, loss.aggregation),
+        loss=loss,
+        first_update=options.critic_warmup + 1,
+    )
+
+
+@dataclass(frozen=True)
+class ValueLoss:
+    """Half the larger squared error, of the value and of the value kept near the step's first."""
+
+    clip_ratio: float | None
+    aggregation: Formula = field(default_factory=lambda: Formula(token_mean))
+    needs: ClassVar[frozenset[Output]] = frozenset({"values"})
+    whole_groups: ClassVar[bool] = False
+
+    def weights(self, batch: Batch) -> Tensor:
+        return self.aggregation(batch=batch)
+
+    def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+        values, old, reach = outputs["values"], batch["values"], self.clip_ratio or torch.inf
+        plain = (values - batch["returns"]).square()
+        clipped = (values.clamp(old - reach, old + reach) - batch["returns"]).square()
+        return {"loss": torch.maximum(plain, clipped) / 2, "clip_fraction": clipped > plain}

@@ -1,8 +1,9 @@
 """The entry point of every algorithm."""
 
-from importlib import import_module
-
+from nemo_rl.algorithms.rl.launch import launch as launch_rl
 from nemo_rl.algorithms.running.result import RunResult
+from nemo_rl.algorithms.supervised.launch import launch as launch_supervised
+from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.trackers import require_clients
@@ -15,4 +16,4 @@ def train(config: RunConfig) -> RunResult:
         raise UserError("this config was loaded for eval: pass it to nemo_rl.evaluate")
     require_clients(config)
     import_plugins(config.plugins)
-    return import_module(f"nemo_rl.algorithms.{config.algorithm}").train(config)
+    return launch_rl(config) if isinstance(config.training, RLConfig) else launch_supervised(config)

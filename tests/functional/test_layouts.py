@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
-from nemo_rl.algorithms.losses.preference import BradleyTerryLoss
+from nemo_rl.algorithms.rm import BradleyTerryLoss
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.parallel import OffloadConfig
 from nemo_rl.config.policy import LoraConfig

@@ -9,7 +9,7 @@ import transformers
 
 from nemo_rl import UserError, export, load_config, train
 from nemo_rl.algorithms.advantages.estimator import Estimator
-from nemo_rl.algorithms.losses.value import ValueLoss
+from nemo_rl.algorithms.ppo import ValueLoss
 from nemo_rl.algorithms.rl.critic import Critic
 from nemo_rl.algorithms.rl.kl_reward import KLReward
 from nemo_rl.batch import Batch, Sample

@@ -12,6 +12,10 @@ class KLReward:
         self._options = options
         self._coeff = options.coeff
 
+    @classmethod
+    def of(cls, options: KLRewardConfig) -> "KLReward | None":
+        return cls(options) if options.coeff else None
+
     @property
     def needs(self) -> tuple[Output, ...]:
         """Of the policy."""

@@ -35,7 +35,8 @@ from nemo_rl.tracking.console import Console
 log = logging.getLogger("nemo_rl")
 
 
-def launch(config: RunConfig, method: Method) -> RunResult:
+def launch(config: RunConfig) -> RunResult:
+    method = Method.of(config)
     with (
         Stop.listen(config.checkpoint.time_limit_minutes) as stop,
         Console(config.logger).open() as console,

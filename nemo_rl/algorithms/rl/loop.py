@@ -34,6 +34,33 @@ class RLLoop:
     reference: Reference | None
     roles: Roles
 
+    def step(self, step: int) -> Metrics:
+        times, rollouts, config = Metrics(), self.buffer.rollouts, self.run.config
+        with rollouts.timing_idleness(times):
+            with timed(times, "rollouts"):
+                episodes, metrics = self.buffer.take(step)  # sampled and scored
+            with timed(times, "logprobs"):
+                batch, charges = self.annotate(episodes)  # other models' log-probs, values, the KL in the reward
+            batch = self.method.estimator(batch)  # advantages
+            self.run.profiler.dump(step, batch)
+            drawn = resampled(batch, config.rl.resampling, derive_seed(config.seed, "resampling", step))
+            if self.critic:
+                with timed(times, "critic"):
+                    metrics |= self.critic.train(drawn, step, self.run)
+            if step >= self.method.first_update:
+                with timed(times, "train"):
+                    metrics |= self.actor.train(drawn, step, self.run)
+            with timed(times, "sync"):
+                if self.reference:
+                    self.reference.refresh(step)
+                rollouts.publish(version=step)  # new weights to the engines
+        self.run.folder.write_rows("rollouts", step, rollout_rows(rollouts, episodes, batch, step))
+        described = describe_samples(episodes, step, config.rl.env.has_a_reward)
+        return prefixed("train", described | charges | metrics) | times
+
+    def validate(self, step: int) -> Metrics:
+        return validate(self.run, self.plan, self.buffer.rollouts, self.annotate, step)
+
     @property
     def models(self) -> dict[str, Policy]:
         """A reference that is never refreshed stays the model that the run began with."""
@@ -47,33 +74,6 @@ class RLLoop:
     @property
     def devices(self) -> int:
         return sum(shape.world_size for shape in self.plan.shapes.values())
-
-    def step(self, step: int) -> Metrics:
-        times, rollouts, config = Metrics(), self.buffer.rollouts, self.run.config
-        with rollouts.timing_idleness(times):
-            with timed(times, "rollouts"):
-                episodes, metrics = self.buffer.take(step)
-            with timed(times, "logprobs"):
-                batch, charges = self.annotate(episodes)
-            batch = self.method.estimator(batch)
-            self.run.profiler.dump(step, batch)
-            drawn = resampled(batch, config.rl.resampling, derive_seed(config.seed, "resampling", step))
-            if self.critic:
-                with timed(times, "critic"):
-                    metrics |= self.critic.train(drawn, step, self.run)
-            if step >= self.method.first_update:
-                with timed(times, "train"):
-                    metrics |= self.actor.train(drawn, step, self.run)
-            with timed(times, "sync"):
-                if self.reference:
-                    self.reference.refresh(step)
-                rollouts.publish(version=step)
-        self.run.folder.write_rows("rollouts", step, rollout_rows(rollouts, episodes, batch, step))
-        described = describe_samples(episodes, step, config.rl.env.has_a_reward)
-        return prefixed("train", described | charges | metrics) | times
-
-    def validate(self, step: int) -> Metrics:
-        return validate(self.run, self.plan, self.buffer.rollouts, self.annotate, step)
 
     def state_dict(self) -> dict[str, Any]:
         kl_reward = self.method.kl_reward.state_dict() if self.method.kl_reward else {}

@@ -1,6 +1,7 @@
 """What an RL algorithm gives the loop."""
 
 from dataclasses import dataclass
+from importlib import import_module
 
 import torch
 
@@ -14,24 +15,20 @@ from nemo_rl.models.policy.interface import Loss
 
 @dataclass(frozen=True)
 class Method:
-    estimator: Estimator
-    loss: PolicyGradientLoss
-    kl_reward: KLReward | None = None
+    estimator: Estimator  # from rewards to advantages
+    loss: PolicyGradientLoss  # from advantages to the policy's gradient
+    kl_reward: KLReward | None = None  # lowers the rewards first
     value_loss: Loss | None = None  # with one, there is a critic
     first_update: int = 1  # the step from which the policy is trained
 
-    @classmethod
-    def of(cls, config: RunConfig) -> "Method":
-        """The parts that the algorithm's section names."""
-        options, own = config.rl, config.algorithm
-        estimator, scopes = Estimator.of(options.advantage, own), {p.reward_scope for p in options.env.parts.values()}
-        if estimator.formula.custom and "greedy_rewards" in estimator.formula.reads and scopes - {"response"}:
-            raise estimator.formula.fault("asks for `greedy_rewards`, which a reward of groups or batches cannot give.")
-        return cls(
-            estimator,
-            PolicyGradientLoss.of(options, own, config.generation.max_new_tokens),
-            KLReward(options.kl_reward) if options.kl_reward.coeff else None,
-        )
+    @staticmethod
+    def of(config: RunConfig) -> "Method":
+        """As the file of the config's algorithm defines it."""
+        method: Method = import_module(f"nemo_rl.algorithms.{config.algorithm}").method(config)
+        estimator, scopes = method.estimator.formula, {part.reward_scope for part in config.rl.env.parts.values()}
+        if estimator.custom and method.needs_greedy_rewards and scopes - {"response"}:
+            raise estimator.fault("asks for `greedy_rewards`, which a reward of groups or batches cannot give.")
+        return method
 
     @property
     def needs_a_reference(self) -> bool:

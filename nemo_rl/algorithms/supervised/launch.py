@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 from nemo_rl.algorithms.observing.profiler import check_profile
 from nemo_rl.algorithms.planning.fitting import warn_of_memory
@@ -18,31 +16,24 @@ from nemo_rl.algorithms.running.run import Run
 from nemo_rl.algorithms.running.stopping import Stop
 from nemo_rl.algorithms.supervised.examples import Examples
 from nemo_rl.algorithms.supervised.loop import SupervisedLoop
+from nemo_rl.algorithms.supervised.method import Method
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.encoding import Encoder
-from nemo_rl.data.loading import Loader, Shape
+from nemo_rl.data.loading import Loader
 from nemo_rl.data.order import Order
-from nemo_rl.data.task import Example
 from nemo_rl.distributed.patience import Patience
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.errors import UserError
-from nemo_rl.models.policy.interface import Loss, ModelSpec
+from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.tracking.console import Console
 
 
-@dataclass(frozen=True)
-class Method:
-    shape: Shape[Example]
-    target: Literal["all", "last", "score"]
-    loss: Loss
-    needs_reference: bool = False
-
-
-def launch(config: RunConfig, method: Method) -> RunResult:
+def launch(config: RunConfig) -> RunResult:
+    method = Method.of(config)
     with Stop.listen(config.checkpoint.time_limit_minutes) as stop, Console(config.logger).open() as console:
         model = plan_model(config, "scalar" if method.target == "score" else "tokens")
         shape = plan_shape(config, model.recipe)

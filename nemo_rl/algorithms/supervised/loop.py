@@ -32,18 +32,6 @@ class SupervisedLoop:
     update_size: int
     first_metrics: Metrics  # logged with the next step
 
-    @property
-    def models(self) -> dict[str, Policy]:
-        return {"policy": self.policy}
-
-    @property
-    def workers(self) -> Workers:
-        return {"policy": self.policy.workers}
-
-    @property
-    def devices(self) -> int:
-        return len(self.policy.workers)
-
     def step(self, step: int) -> Metrics:
         options, times = self.run.config.training, dict(self.first_metrics if step == self.run.steps.start else {})
         with timed(times, "data"):
@@ -89,6 +77,18 @@ class SupervisedLoop:
         finally:
             self.order.load_state_dict(fresh)
         self.val_examples.add_reference(self._validation_batches(), logprobs)
+
+    @property
+    def models(self) -> dict[str, Policy]:
+        return {"policy": self.policy}
+
+    @property
+    def workers(self) -> Workers:
+        return {"policy": self.policy.workers}
+
+    @property
+    def devices(self) -> int:
+        return len(self.policy.workers)
 
     def state_dict(self) -> dict[str, Any]:
         return {"order": self.order.state_dict(), "update_size": self.update_size}
