@@ -11,6 +11,7 @@ from nemo_rl.config.checkpoint import CheckpointConfig
 from nemo_rl.config.cluster import ClusterConfig
 from nemo_rl.config.conflicts import conflicts
 from nemo_rl.config.data import DataConfig
+from nemo_rl.config.environment import EnvConfig
 from nemo_rl.config.evaluation import EvalConfig
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.logger import LoggerConfig
@@ -63,6 +64,16 @@ class RunConfig(Section):
     @property
     def rl(self) -> RLConfig:
         return getattr(self, self.algorithm)
+
+    @property
+    def samples(self) -> bool:
+        """Whether the algorithm samples responses, as RL and evaluation do."""
+        return hasattr(self.training, "env")
+
+    @property
+    def env(self) -> EnvConfig:
+        """Of an algorithm that samples."""
+        return getattr(self, self.algorithm).env
 
     @property
     def max_staleness(self) -> int:

@@ -89,44 +89,24 @@ class Outliner:
 
     def __call__(self, config: RunConfig, shapes: Placement, model: str) -> Outline:
         """`model` is the policy's pinned name."""
-        policy, options = config.policy, getattr(config, config.algorithm)
+        policy = config.policy
         head: Literal["tokens", "scalar"] = "scalar" if config.algorithm == "rm" else "tokens"
         recipe = Recipe(model, head=head, lora=policy.lora, overrides=policy.hf_config_overrides)
         length = max_seq_len(config, recipe.config().get_text_config())
-        if not hasattr(options, "env"):
-            sides = 1 if config.algorithm == "sft" else 2
-            rows = _update_size(config, shapes) or DEFAULT_BATCH_SIZE
-            length = min(length, config.data.tokenization.max_length or length)
-            return Outline(
-                config,
-                shapes,
-                *self._roles(config, shapes, recipe, None),
-                None,
-                length,
-                length,
-                rows,
-                sides,
-                rows * sides,
-            )
-        engine, new = choose_engine(config, recipe, length, shapes), config.generation.max_new_tokens
-        require_below("generation.max_new_tokens", new, length)
-        prompt = config.data.max_prompt_length or length - (new or 1)
-        if isinstance(options, RLConfig):
-            groups, size = options.num_prompts_per_step, options.num_generations_per_prompt
-            update = _update_size(config, shapes) or groups * size
-        else:  # it may have any number of rows
-            groups = options.max_samples or config.generation.max_num_seqs * shapes["policy"].world_size
-            size, update = options.num_tests_per_prompt, groups * options.num_tests_per_prompt
-        roles = self._roles(config, shapes, recipe, engine.backend)
-        return Outline(
-            config, shapes, *roles, engine, prompt, min(length, prompt + (new or length)), groups, size, update
-        )
-
-    def _roles(
-        self, config: RunConfig, shapes: Placement, recipe: Recipe, engine: str | None
-    ) -> tuple[list[Role], dict[str, Anatomy]]:
-        roles = cast(config, shapes, recipes_for(config, recipe, self._pin), engine)
-        return list(roles.values()), {name: self._anatomy(role.spec.recipe) for name, role in roles.items()}
+        if not config.samples:
+            engine, size = None, 1 if config.algorithm == "sft" else 2
+            groups = _update_size(config, shapes) or DEFAULT_BATCH_SIZE
+            prompt = length = min(length, config.data.tokenization.max_length or length)
+            update = groups * size
+        else:
+            engine, new = choose_engine(config, recipe, length, shapes), config.generation.max_new_tokens
+            require_below("generation.max_new_tokens", new, length)
+            prompt = config.data.max_prompt_length or length - (new or 1)
+            length = min(length, prompt + (new or length))
+            groups, size, update = _sampled_step(config, shapes)
+        roles = cast(config, shapes, recipes_for(config, recipe, self._pin), engine.backend if engine else None)
+        anatomies = {name: self._anatomy(role.spec.recipe) for name, role in roles.items()}
+        return Outline(config, shapes, list(roles.values()), anatomies, engine, prompt, length, groups, size, update)
 
     def _pin(self, name: str, key: str = "policy.model_name") -> str:
         if name not in self._pinned:
@@ -139,6 +119,15 @@ class Outliner:
             model = skeleton(recipe.config())
             self._anatomies[key] = Anatomy.of(model, Lora(recipe, model) if recipe.lora.rank else None)
         return self._anatomies[key]
+
+
+def _sampled_step(config: RunConfig, shapes: Placement) -> tuple[int, int, int]:
+    """Its groups, the size of each, and the size of an update."""
+    if config.algorithm == "eval":  # it may have any number of rows
+        groups = config.eval.max_samples or config.generation.max_num_seqs * shapes["policy"].world_size
+        return groups, config.eval.num_tests_per_prompt, groups * config.eval.num_tests_per_prompt
+    groups, size = config.rl.num_prompts_per_step, config.rl.num_generations_per_prompt
+    return groups, size, _update_size(config, shapes) or groups * size
 
 
 def _update_size(config: RunConfig, shapes: Placement) -> int:

@@ -71,7 +71,7 @@ def _role(outline: Outline, role: Role) -> str:
 
 
 def _step(outline: Outline) -> Iterator[str]:
-    options, policy = getattr(outline.config, outline.config.algorithm), outline.roles[0]
+    options, policy = outline.config.training, outline.roles[0]
     samples, replicas = outline.groups * outline.group_size, outline.replicas(policy)
     if isinstance(options, RLConfig):
         updates = _count(samples // outline.update_size, "update")

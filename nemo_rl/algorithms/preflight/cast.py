@@ -7,6 +7,7 @@ from nemo_rl.algorithms.preflight.placement import Placement, holds_a_reference,
 from nemo_rl.algorithms.preflight.trainer import plan_budget, trained_spec
 from nemo_rl.config.parallel import DTensorConfig, Layout, OffloadConfig
 from nemo_rl.config.policy import ModelConfig
+from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.planner import Budget
@@ -36,8 +37,8 @@ def recipes_for(config: RunConfig, policy: Recipe, pin: Callable[[str, str], str
         teacher, key = config.distill.teacher, "distill.teacher.model_name"
         name, overrides = pin(str(teacher.model_name), key), teacher.hf_config_overrides
         recipes["teacher"] = Recipe(name, key, overrides=overrides, processor_kwargs=policy.processor_kwargs)
-    if (env := getattr(getattr(config, own), "env", None)) and env.reward_model:
-        recipes["reward"] = Recipe(pin(env.reward_model, f"{own}.env.reward"), f"{own}.env.reward", "scalar")
+    if config.samples and (judge := config.env.reward_model):
+        recipes["reward"] = Recipe(pin(judge, f"{own}.env.reward"), f"{own}.env.reward", "scalar")
     return recipes
 
 
@@ -56,7 +57,7 @@ def cast(config: RunConfig, shapes: Placement, recipes: dict[str, Recipe], engin
 
 def _spec(config: RunConfig, role: str, recipe: Recipe, is_apart: bool) -> ModelSpec:
     policy, critic = config.policy, config.ppo.critic
-    temperature = config.generation.temperature if hasattr(config.training, "kl_coeff") else 1.0
+    temperature = config.generation.temperature if isinstance(config.training, RLConfig) else 1.0
     frozen = ModelSpec(recipe, policy.precision, temperature, layout=_layout(config, role, is_apart))
     if role == "policy":
         return frozen if config.algorithm == "eval" else trained_spec(frozen, policy, config.training)

@@ -33,8 +33,8 @@ def download(config: RunConfig) -> Iterator[str]:
             if key != "policy.model_name":  # the policy's may be another model's
                 load_tokenizer(pinned, key)
         yield f"{key}: {name} is ready."
-    options, samples = config.generation, hasattr(getattr(config, config.algorithm), "env")
-    if samples and options.backend == "sglang" and not (options.urls or options.sglang_cfg.python):
+    options = config.generation
+    if config.samples and options.backend == "sglang" and not (options.urls or options.sglang_cfg.python):
         from nemo_rl.models.generation.sglang.environment import find_python
 
         yield f"generation.backend: {find_python()} is ready."

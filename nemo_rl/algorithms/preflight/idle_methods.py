@@ -8,7 +8,7 @@ from nemo_rl.config.environment import EnvConfig, EpisodeConfig, RewardConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.section import Section, is_custom
 
-# Why, and the keys under the algorithm's section.
+# Why, and the keys or sections, that have no effect. In this file they lie under the algorithm's section.
 Idle = Iterator[tuple[str, list[str]]]
 
 _OF_THE_RATIO = ("clip_low", "clip_high", "dual_clip_ratio", "min_ratio", "max_ratio", "tau_pos", "tau_neg")

@@ -1,10 +1,9 @@
 """Options that mean nothing in this run, or less than they seem to."""
 
 import logging
-from collections.abc import Iterator
 from operator import attrgetter
 
-from nemo_rl.algorithms.preflight.idle_methods import idle_in_env
+from nemo_rl.algorithms.preflight.idle_methods import Idle, idle_in_env
 from nemo_rl.algorithms.preflight.placement import Placement, holds_a_reference, needs_processes, place
 from nemo_rl.config.logger import TRACKERS
 from nemo_rl.config.policy import ModelConfig
@@ -21,12 +20,9 @@ from nemo_rl.models.generation.interface import EngineSpec
 
 log = logging.getLogger("nemo_rl")
 
-# Why, and the keys or sections, that have no effect.
-Idle = Iterator[tuple[str, list[str]]]
-
-_COLUMNS = {"sft": ["response_key", "text_key"], "dpo": ["chosen_key", "rejected_key"]}
+_OF_A_PAIR = ["chosen_key", "rejected_key"]
+_COLUMNS = {"sft": ["response_key", "text_key"], "dpo": _OF_A_PAIR, "rm": _OF_A_PAIR}
 _IN_EVALUATION = ("max_tokens_per_micro_batch", "hf_config_overrides")
-_COLUMNS["rm"] = _COLUMNS["dpo"]
 _WITHOUT_RAY = (
     "one worker runs in this process, without Ray",
     ["cluster.ray", "cluster.network", "recovery", "profile.ray_timeline"],
@@ -67,17 +63,17 @@ def idle_in_sampling(config: RunConfig, engine: EngineSpec, shapes: Placement) -
 def _idle(config: RunConfig) -> Idle:
     own = config.algorithm
     yield f"this run is {own}", [name for name in ALGORITHMS if name != own]
-    columns = {"answer_key", *_COLUMNS["sft"], *_COLUMNS["dpo"]} - set(_COLUMNS.get(own, ["answer_key"]))
+    columns = {"answer_key", *_COLUMNS["sft"], *_OF_A_PAIR} - set(_COLUMNS.get(own, ["answer_key"]))
     yield f"{own} does not read such a column", _under("data", *sorted(columns))
     yield "rows are tokenised before the first step", _under("data", "prefetch_factor", "pin_memory")
     yield "samples are packed", ["data.tokenization.padding_side"]
-    if own in _COLUMNS:
+    if not config.samples:
         sampling = [name for name in type(config.generation).model_fields if name != "eos_token_id"]
         yield f"{own} samples nothing", _under("generation", *sampling)
         yield f"data.tokenization limits the rows of {own}", _under("data", "max_prompt_length", "overlong_prompts")
     else:
         yield "data.max_prompt_length and data.overlong_prompts limit prompts", ["data.tokenization"]
-        yield from _under_each(own, idle_in_env(getattr(config, own).env))
+        yield from _under_each(own, idle_in_env(config.env))
     for key in ("dataset_class", "sampler"):
         if not getattr(config.data, key):
             yield f"data.{key} is not set", [f"data.{key.removesuffix('_class')}_kwargs"]
@@ -91,7 +87,7 @@ def _idle_in_logging(config: RunConfig) -> Idle:
         yield f"logger.{name}.enabled is false", [f"logger.{name}"]
     if not logger.trackers:
         yield "no tracker is enabled", _under("logger", "num_samples", "sample_period", "tracker_timeout")
-    if config.algorithm in _COLUMNS:
+    if not config.samples:
         yield f"{config.algorithm} samples nothing", _under("logger", "num_samples", "sample_period")
     if not logger.file:
         yield "logger.file is false", _under("logger", "log_file", "format")
@@ -140,7 +136,7 @@ def _idle_in_training(config: RunConfig) -> Idle:
 
 
 def _idle_in_placement(config: RunConfig, shape: ClusterShape) -> Idle:
-    own, critic, options = config.algorithm, config.ppo.critic, getattr(config, config.algorithm)
+    own, critic = config.algorithm, config.ppo.critic
     if own == "eval":
         return
     yield from _under_each("policy", config.policy.idle_keys(shape.world_size, shape.device.type))
@@ -149,23 +145,23 @@ def _idle_in_placement(config: RunConfig, shape: ClusterShape) -> Idle:
         yield from _under_each("ppo.critic", critic.idle_keys(theirs.world_size, theirs.device.type))
         if critic.cluster.is_set:
             yield "no other role uses its devices", ["ppo.critic.offload.parameters"]
-    if own != "distill" or options.teacher.cluster.is_set:
+    if own != "distill" or config.distill.teacher.cluster.is_set:
         yield "no teacher shares the policy's devices", ["policy.offload.teacher"]
-    if own in _COLUMNS:
+    if not config.samples:
         yield "no other role uses the devices", _under("policy.offload", "parameters", "reference", "reward_model")
         return
     if not holds_a_reference(config):
         yield "this run holds no weights for a reference", ["policy.offload.reference", f"{own}.reference"]
-    if options.reference.cluster.is_set:
+    if config.rl.reference.cluster.is_set:
         yield "no other role uses its devices", ["policy.offload.reference"]
-    if not options.env.reward_model:
+    if not config.env.reward_model:
         yield "the reward is no model", ["policy.offload.reward_model"]
-    if options.env.cluster.is_set:
+    if config.env.cluster.is_set:
         yield "no other role uses its devices", ["policy.offload.reward_model"]
 
 
 def _idle_in_cluster(config: RunConfig, shapes: list[ClusterShape]) -> Idle:
-    if config.algorithm in _COLUMNS and is_in_process(shapes[:1], needs_processes=False):
+    if not config.samples and is_in_process(shapes[:1], needs_processes=False):
         yield _WITHOUT_RAY
     if not any(shape.gpus_per_node for shape in shapes):
         yield "the workers are CPUs", ["cluster.resources.gpu_memory_fraction"]

@@ -27,7 +27,7 @@ def place(config: RunConfig, policy: ClusterShape) -> Placement:
         shapes["generation"] = replace(policy, num_nodes=1, workers_per_node=len(urls), device=torch.device("cpu"))
     elif config.max_staleness and policy.device.type == "cpu":  # processes on a CPU need not take turns
         shapes.setdefault("generation", policy)
-    if hasattr(getattr(config, config.algorithm), "env") and shapes.get("generation", policy).gpus_per_node:
+    if config.samples and shapes.get("generation", policy).gpus_per_node:
         _check_the_engines_share(config)
     return shapes
 
@@ -62,16 +62,15 @@ def _check_the_engines_share(config: RunConfig) -> None:
 
 
 def _asked_for(config: RunConfig) -> dict[str, tuple[str, DevicesConfig]]:
-    own, options = config.algorithm, getattr(config, config.algorithm)
-    if not hasattr(options, "env"):  # it samples nothing
+    if not config.samples:
         return {}
-    roles = {"generation": ("generation.cluster", config.generation.cluster)}
+    own, roles = config.algorithm, {"generation": ("generation.cluster", config.generation.cluster)}
     if holds_a_reference(config):
-        roles["reference"] = f"{own}.reference.cluster", options.reference.cluster
+        roles["reference"] = f"{own}.reference.cluster", config.rl.reference.cluster
     if own == "ppo":
-        roles["critic"] = "ppo.critic.cluster", options.critic.cluster
+        roles["critic"] = "ppo.critic.cluster", config.ppo.critic.cluster
     if own == "distill":
-        roles["teacher"] = "distill.teacher.cluster", options.teacher.cluster
-    if options.env.reward_model:
-        roles["reward"] = f"{own}.env.cluster", options.env.cluster
+        roles["teacher"] = "distill.teacher.cluster", config.distill.teacher.cluster
+    if config.env.reward_model:
+        roles["reward"] = f"{own}.env.cluster", config.env.cluster
     return {role: (key, devices) for role, (key, devices) in roles.items() if devices.is_set}

@@ -32,15 +32,14 @@ _PRECISIONS: dict[str, Precision] = {"bfloat16": "bf16", "float16": "fp16", "flo
 
 
 def open_rewards(config: RunConfig) -> AbstractContextManager[Rewards]:
-    own = config.algorithm
-    env = getattr(config, own).env
+    own, env = config.algorithm, config.env
     if own == "eval" and "accuracy" not in config.eval.metrics:
         env = env.model_copy(update={"reward": None, "rewards": {}})
     return Rewards.open(env, f"{own}.env", config.plugins)
 
 
 def open_environments(config: RunConfig) -> AbstractContextManager[Environments]:
-    return Environments.open(getattr(config, config.algorithm).env, f"{config.algorithm}.env", config.plugins)
+    return Environments.open(config.env, f"{config.algorithm}.env", config.plugins)
 
 
 @dataclass(frozen=True)
@@ -62,11 +61,8 @@ class SamplingPlan:
 
 def plan_sampling(config: RunConfig, model: ModelPlan, shapes: Placement, environments: Environments) -> SamplingPlan:
     options, length = config.generation, model.max_seq_len
-    for key, limit in [
-        ("generation.max_new_tokens", options.max_new_tokens),
-        ("data.max_prompt_length", config.data.max_prompt_length),
-    ]:
-        require_below(key, limit, length)
+    require_below("generation.max_new_tokens", options.max_new_tokens, length)
+    require_below("data.max_prompt_length", config.data.max_prompt_length, length)
     max_prompt_length = config.data.max_prompt_length or length - (options.max_new_tokens or 1)
     renderer = Renderer(model.template, max_prompt_length, config.data)
     if max(options.stop_token_ids, default=0) >= (size := model.config.get_text_config().vocab_size):
@@ -94,10 +90,8 @@ def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: P
 
 
 def _plan_engine(config: RunConfig, model: ModelPlan, shapes: Placement) -> EngineSpec:
-    spec, shape = (
-        choose_engine(config, model.recipe, model.max_seq_len, shapes),
-        shapes.get("generation", shapes["policy"]),
-    )
+    spec = choose_engine(config, model.recipe, model.max_seq_len, shapes)
+    shape = shapes.get("generation", shapes["policy"])
     check_engine(spec.backend, config.generation, model.config, model.template.processor)
     if is_custom(name := config.generation.backend):
         spec = replace(spec, custom=Custom.read(name, "generation.backend", spec.options.backend_kwargs, ENGINE_INPUTS))

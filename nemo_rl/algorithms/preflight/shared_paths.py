@@ -29,12 +29,12 @@ def shared_paths(config: RunConfig, resumed: Checkpoint | None = None) -> dict[s
 
 def model_names(config: RunConfig) -> dict[str, str]:
     """Those whose weights the run reads."""
-    own, env = config.algorithm, getattr(getattr(config, config.algorithm), "env", None)
+    own = config.algorithm
     names = {
         "policy.model_name": config.policy.model_name,
         "ppo.critic.model_name": config.ppo.critic.model_name if own == "ppo" else None,
         "distill.teacher.model_name": config.distill.teacher.model_name if own == "distill" else None,
-        f"{own}.env.reward": env.reward_model if env else None,
+        f"{own}.env.reward": config.env.reward_model if config.samples else None,
     }
     return {key: name for key, name in names.items() if name}
 
@@ -47,14 +47,15 @@ def data_names(config: RunConfig) -> dict[str, str]:
 
 
 def _code(config: RunConfig) -> dict[str, str]:
-    own, env = config.algorithm, getattr(getattr(config, config.algorithm), "env", None)
+    own = config.algorithm
     references = _each("plugins", config.plugins) | {
         "data.dataset_class": config.data.dataset_class,
         "data.sampler": config.data.sampler,
         "policy.backend": config.policy.backend,
     }
-    if env:
-        references |= {f"{own}.env.reward{'s.' * bool(name)}{name}": part.reward for name, part in env.parts.items()}
+    if config.samples:
+        parts = config.env.parts
+        references |= {f"{own}.env.reward{'s.' * bool(name)}{name}": part.reward for name, part in parts.items()}
         references["generation.backend"] = config.generation.backend
     if isinstance(config.training, RLConfig):
         references[f"{own}.loss.name"] = config.rl.loss.name

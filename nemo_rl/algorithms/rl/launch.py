@@ -47,7 +47,10 @@ def launch(config: RunConfig) -> RunResult:
         with Run.open(config, console, stop, plan.contents) as run:
             size = update_size(config, config.rl.samples_per_step, plan.shapes["policy"].world_size, run.resumed)
             if run.schedule(plan.order.steps_per_epoch):
-                _announce(run, plan, method, size)
+                check_updates(config, size)
+                updates = config.rl.samples_per_step // size * config.rl.num_epochs_per_step
+                _give_notices(run, plan, method, size, updates)
+                console.say(_announcement(config, plan, updates))
                 run.train(partial(_open_loop, run, plan, method, rewards, size))
             result = run.finish()
         console.say(summary(result, *best_example(result, plan) * config.rl.env.has_a_reward, *run.recorder.summary()))
@@ -85,10 +88,8 @@ def _refresh_period(config: RunConfig, plan: Plan) -> int | None:
     return plan.order.steps_per_epoch if refresh == "epoch" else refresh
 
 
-def _announce(run: Run, plan: Plan, method: Method, size: int) -> None:
+def _give_notices(run: Run, plan: Plan, method: Method, size: int, updates: int) -> None:
     config, options, shape, section = run.config, run.config.rl, plan.shapes["policy"], run.config.algorithm
-    check_updates(config, size)
-    updates = options.samples_per_step // size * options.num_epochs_per_step
     idle = [(why, [f"{section}.{key}" for key in keys]) for why, keys in idle_in_method(options, method, updates)]
     critic = config.ppo.critic
     if critic.num_epochs_per_step == 1 and critic.global_batch_size in (None, options.samples_per_step):
@@ -108,7 +109,11 @@ def _announce(run: Run, plan: Plan, method: Method, size: int) -> None:
         log.warning("An epoch counts one round of prompts for each step, so dynamic sampling may see a prompt twice.")
     if method.first_update > run.total_steps:
         log.warning("ppo.critic_warmup covers all %d steps, so the policy is never trained.", run.total_steps)
-    run.console.say(
+
+
+def _announcement(config: RunConfig, plan: Plan, updates: int) -> str:
+    options, shape = config.rl, plan.shapes["policy"]
+    return (
         f"{plan.rollouts.example(plan.tasks[0])}\n"
         f"Training {config.policy.model_name} on {describe_workers(config, shape)} with the "
         f"{plan.rollouts.engine.backend} engine: {len(plan.tasks)} prompts, {len(plan.val_tasks)} held out\n"

@@ -6,11 +6,12 @@ from functools import partial
 
 from nemo_rl.algorithms.observing.profiler import check_profile
 from nemo_rl.algorithms.planning.fitting import warn_of_memory
+from nemo_rl.algorithms.preflight.cast import cast
 from nemo_rl.algorithms.preflight.model import ModelPlan, plan_model
 from nemo_rl.algorithms.preflight.notices import give_notices
 from nemo_rl.algorithms.preflight.shared_paths import shared_paths
 from nemo_rl.algorithms.preflight.steps import DEFAULT_BATCH_SIZE, plan_order, update_size, validation_rows
-from nemo_rl.algorithms.preflight.trainer import describe_workers, plan_budget, plan_shape, trained_spec
+from nemo_rl.algorithms.preflight.trainer import describe_workers, plan_shape
 from nemo_rl.algorithms.running.result import RunResult, summary
 from nemo_rl.algorithms.running.run import Run
 from nemo_rl.algorithms.running.stopping import Stop
@@ -26,7 +27,6 @@ from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.errors import UserError
-from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.tracking.console import Console
@@ -70,13 +70,11 @@ def _open_loop(
     patience: Patience,
 ) -> Iterator[SupervisedLoop]:
     config = run.config
-    frozen = ModelSpec(model.recipe, config.policy.precision, layout=config.policy.layout)
-    spec = trained_spec(frozen, config.policy, config.training)
-    samples = (config.training.micro_batch_size or 0) * len(examples[0].records[0].sides)
-    budget = plan_budget(config.policy, samples, shape)
+    role = cast(config, {"policy": shape}, {"policy": model.recipe}, engine=None)["policy"]
     paths = shared_paths(config, run.resumed)
     with open_clusters(shape, plugins=config.plugins, patience=patience, paths=paths) as (cluster,):
-        policy = Policy(cluster.start("policy", PolicyWorker, collective=True), "policy", spec, budget, Residency())
+        workers = cluster.start("policy", PolicyWorker, collective=True)
+        policy = Policy(workers, role.name, role.spec, role.budget, Residency())
         loop = SupervisedLoop(run, model, policy, method.loss, *examples, order, size, {})
         if method.needs_reference:
             loop.prepare_reference()
