@@ -59,10 +59,9 @@ class Archive:
         """Give remote storage the newest and the best, where it lacks them."""
         if self.mirror:
             local = self.store.written()
-            for step in sorted(
-                {step for step in local if step in (local[-1], best)} - set(self.mirror.written()), reverse=True
-            ):
-                self.mirror.upload(Checkpoint.open(self.store.path(step), unread=("",)))
+            wanted = {step for step in local if step in (local[-1], best)}
+            for step in sorted(wanted - set(self.mirror.written()), reverse=True):
+                self.mirror.upload(Checkpoint.open(self.store.path(step), unread=("",)))  # every name starts with ""
             self.mirror.keep_only(self._kept(self.mirror.written(), best))
 
     def point_at(self, latest: int | None, best: int | None) -> None:

@@ -6,9 +6,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from nemo_rl.config.cluster import DevicesConfig
 from nemo_rl.config.endpoint import EndpointConfig
-from nemo_rl.config.engines import VllmConfig
+from nemo_rl.config.engines import SglangConfig, VllmConfig
 from nemo_rl.config.section import Arguments, Location, Section, named_or_custom
-from nemo_rl.config.sglang import SglangConfig
 
 # With any of these, the distribution that is sampled is not the trainer's.
 RESHAPING = (

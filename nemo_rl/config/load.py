@@ -64,9 +64,5 @@ def _explain(error: ErrorDetails, algorithm: str) -> str:
         key = next((other for other in known if f"{key}.".startswith(f"{other}.")), key)
     if error["type"] == "value_error":
         return ": ".join(filter(None, [key, str(error["ctx"]["error"])]))
-    given = (
-        ""
-        if key.endswith("api_key") or "kwargs" in key or "://" in repr(error["input"])
-        else f", not {error['input']!r}"
-    )  # secrets
-    return f"{key}: {error['msg']}{given}"
+    may_be_a_secret = key.endswith("api_key") or "kwargs" in key or "://" in repr(error["input"])
+    return f"{key}: {error['msg']}" + ("" if may_be_a_secret else f", not {error['input']!r}")

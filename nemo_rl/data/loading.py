@@ -85,6 +85,7 @@ class Loader(Generic[T]):
         self._shape: Shape[T] = shape
         self._shapes = Shapes(config, sees=bool(template and template.processor))
         self._tokenizer = template and template.tokenizer
+        self._used: set[str] = set()  # the options of splits and subsets that took effect
 
     def load(self) -> tuple[Rows[T], Rows[T]]:
         """The training rows, and the validation rows, of which there may be none."""
@@ -99,8 +100,9 @@ class Loader(Generic[T]):
             train = _mix(train, config.dataset_weights, self._seed)
         train = train.draw(config.dataset_cfg.max_samples, self._seed)
         validation = validation.draw(config.val_max_samples, self._seed)
+        used = self._used | self._shapes.used
         for key, reason in _UNUSED.items():
-            if getattr(config, key) != DataConfig.model_fields[key].default and key not in self._shapes.used:
+            if getattr(config, key) != DataConfig.model_fields[key].default and key not in used:
                 log.warning("data.%s has no effect: %s.", key, reason)
         drawn = (
             config.dataset_cfg.max_samples or config.val_max_samples or config.val_fraction or config.dataset_weights
@@ -163,7 +165,7 @@ class Loader(Generic[T]):
             if split and not selection.split_key.startswith("data."):
                 log.warning("%s has no effect on %s, which has no splits.", selection.split_key, name)
             return source.rows
-        self._shapes.used.update([selection.split_key.removeprefix("data.")], ["subset"] * source.uses_subset)
+        self._used.update([selection.split_key.removeprefix("data.")], ["subset"] * source.uses_subset)
         usual = selection.usual_splits
         split = split or next((known for known in usual if known in source.splits), usual[0])
         if split not in source.splits:

@@ -1,7 +1,6 @@
 """Recognising a row as a task, a demonstration or a preference pair."""
 
 import logging
-from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
@@ -33,13 +32,14 @@ def find_messages(row: Row, key: str | None) -> list[Message] | None:
     return None if all(is_blank(message["content"]) for message in messages) else messages
 
 
-@dataclass(frozen=True)
 class Shapes:
     """Each public method reads a row in one way."""
 
-    config: DataConfig
-    sees: bool = False  # whether the model takes images
-    used: set[str] = field(default_factory=set)  # options that took effect
+    def __init__(self, config: DataConfig, sees: bool) -> None:
+        """`sees` is whether the model takes images."""
+        self.config, self.sees = config, sees
+        self.used: set[str] = set()  # options that took effect
+        self._has_warned_of_media = False
 
     def prepared(self, row: Row) -> Row:
         """For the other methods. A picture alone is a prompt too."""
@@ -157,8 +157,8 @@ class Shapes:
         for kind, (name, _) in columns.items():
             if getattr(self.config, f"{kind}_key") or any(f"<{kind}>" in message["content"] for message in messages):
                 raise UserError(f"{_where(row, name)}: this holds the prompt's {kind}s, and the model reads only text")
-            if "media" not in self.used:
-                self.used.add("media")
+            if not self._has_warned_of_media:
+                self._has_warned_of_media = True
                 log.warning("%s is not read: the model reads only text.", _where(row, name))
         return messages
 

@@ -48,6 +48,7 @@ class Dialogue:
         self._renderer, self._template, self._calls, self._options = renderer, renderer.template, calls, options
         self._branches: list[Context] = []  # each ends with a sampled turn
         self._sampled: dict[str, tuple[str, Message]] = {}  # a turn's text and message, by how it comes back
+        self._last = 0, ""  # the newest turn's position in the chat, and the text before it
 
     def opening(self, messages: list[Message], tools: list[Tool] | None) -> Prompt:
         """A task's prompt, within the limit of its length. Its text is written only if a second turn needs it."""

@@ -29,6 +29,10 @@ def instructed(task: Task, after: str, before: str = "") -> Task:
     return replace(task, messages=[*earlier, last | {"content": content}])
 
 
+def after_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2]
+
+
 def between(text: str, tag: str) -> str | None:
     """Within the last pair of these tags."""
     before, closed, _ = text.rpartition(f"</{tag}>")
@@ -38,7 +42,7 @@ def between(text: str, tag: str) -> str | None:
 
 def last_block(text: str, *languages: str) -> str | None:
     """The last fenced block after any reasoning that is in one of these languages, or else in none."""
-    pieces = re.split(r"```[ \t]*([\w+]*)", text.rpartition("</think>")[2])
+    pieces = re.split(r"```[ \t]*([\w+]*)", after_reasoning(text))
     blocks = list(zip(pieces[1::4], pieces[2:-1:4], strict=False))
     own = [code for language, code in blocks if language.lower() in languages] or [c for n, c in blocks if not n]
     return own[-1].strip("\r\n") if own else None

@@ -14,7 +14,7 @@ from nemo_rl.environments.clock import paused
 from nemo_rl.environments.interface import Environment, Transition
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.environments.services import Services
-from nemo_rl.environments.standard.reading import between, instructed
+from nemo_rl.environments.standard.reading import after_reasoning, between, instructed
 from nemo_rl.errors import ServiceError, UserError
 
 _SCORER = Path(__file__).parents[1] / "scripts" / "reasoning_gym_score.py"
@@ -42,7 +42,7 @@ class ReasoningGym(Environment):
         return instructed(task, "Give the final answer between <answer> and </answer>.")
 
     async def step(self, message: Message) -> Transition:
-        text = message["content"].rpartition("</think>")[2]
+        text = after_reasoning(message["content"])
         return Transition(await self._score(self.task, between(text, "answer") or text.strip()), done=True)
 
     async def _score(self, task: Task, answer: str) -> float:
