@@ -2,6 +2,7 @@
 first native key, or a dict of native keys."""
 
 import ast
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from nemo_rl.config.files import read_text
 from nemo_rl.config.logger import TRACKERS
 
 Values = dict[str, Any]
+
+UNCAPPED = round(math.exp(20))  # an importance weight's own bound
 
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _MEGATRON_LAYERS = {
@@ -100,6 +103,21 @@ def project(name: str, view: View) -> Values:
 
 def run_name(name: Any, view: View) -> str:
     return str(name).replace("/", "_")
+
+
+def require_program(name: str, known: str) -> None:
+    """`known` is a pattern for the entry points that do only what their keys say."""
+    if not re.search(known, name):
+        raise Unsupported(f"{name} is a program of its own, which may do more than its keys say")
+
+
+def ppo_bounds(low: float, high: float) -> Values:
+    return {"ALGO.loss.clip_low": low, "ALGO.loss.clip_high": high} if low != high else {"ALGO.clip_ratio": low}
+
+
+def cispo_bounds(low: float, high: float) -> Values:
+    """From distances to 1."""
+    return {"ALGO.loss.min_ratio": max(0, round(1 - low, 12)), "ALGO.loss.max_ratio": 1 + high}
 
 
 def length_penalty(buffer: int, penalty: float, end: int, limit: int) -> Values:

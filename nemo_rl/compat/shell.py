@@ -11,7 +11,7 @@ from typing import NamedTuple
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from nemo_rl.compat.words import HIDING, Variables, needs, source, unknown
+from nemo_rl.compat.words import HIDING, Variables, line_of, needs, source, unknown
 from nemo_rl.config.files import read_text
 from nemo_rl.errors import UserError
 
@@ -62,7 +62,7 @@ class Script:
         while faulty := next((child for child in node.children if child.has_error), None):
             node = faulty
         if root.has_error:
-            raise UserError(f"{self._path}, line {node.start_point.row + 1}: this cannot be read as a shell script")
+            raise UserError(f"{self._path}, line {line_of(node)}: this cannot be read as a shell script")
         return root
 
     def _run(self, node: Node) -> Outcome:
@@ -92,7 +92,7 @@ class Script:
             items = ["".join(map(variables.text, given))]
             items = [re.sub("^~(?=/|$)", lambda _: str(Path.home()), items[0])] if source(node).count("=~") else items
         if self._doubt or name.type == "subscript":
-            doubt = self._doubt or unknown(f"the assignment on line {node.start_point.row + 1}")
+            doubt = self._doubt or unknown(f"the assignment on line {line_of(node)}")
             items = [item + doubt for item in items]
         if source(sign) == "+=" and (old := variables.values.get(name_text)):
             items = old + items if is_array else [old[0] + items[0], *old[1:]]
@@ -111,7 +111,7 @@ class Script:
 
     def _forget(self, names: Iterable[str], node: Node) -> None:
         for name in names:
-            self._variables.assign(name, [unknown(f"the assignment on line {node.start_point.row + 1}")])
+            self._variables.assign(name, [unknown(f"the assignment on line {line_of(node)}")])
 
     def _unset_command(self, node: Node) -> Outcome:
         for name in self._variables.words(node.named_children):
@@ -128,7 +128,7 @@ class Script:
     def _subshell(self, node: Node) -> Outcome:
         with self._variables.apart(), suppress(_Leave):
             return self._each(node.named_children)
-        return unknown(f"the subshell on line {node.start_point.row + 1}")
+        return unknown(f"the subshell on line {line_of(node)}")
 
     def _negated_command(self, node: Node) -> Outcome:
         return _negated(self._each(node.named_children))
@@ -142,17 +142,20 @@ class Script:
 
     def _list(self, node: Node) -> Outcome:
         first, sign, second = (child for child in node.children if child.type != "comment")
-        if source(first).startswith("[ -f") and re.match(r"(source|\.) ", source(second)):  # the file is optional
-            known = len(self.missing_files)
-            self._run(second)
-            del self.missing_files[known:]
-            return True
-        if isinstance(outcome := self._run(first), str):
-            # A command before `&&`, such as `cd`, is taken to succeed, unless only an assignment hangs on it.
-            return (
-                self._perhaps(outcome, [second]) if sign.type == "||" or second.type != "command" else self._run(second)
-            )
-        return self._run(second) if outcome == (sign.type == "&&") else outcome
+        if _is_a_guard(first, second):
+            return self._source_if_there(second)
+        if isinstance(outcome := self._run(first), bool):
+            return self._run(second) if outcome == (sign.type == "&&") else outcome
+        if sign.type == "&&" and second.type == "command":  # what it hangs on, such as a `cd`, is taken to succeed
+            return self._run(second)
+        return self._perhaps(outcome, [second])
+
+    def _source_if_there(self, command: Node) -> Outcome:
+        """In place of the script's own test, since `source` also looks beside the script."""
+        known = len(self.missing_files)
+        self._run(command)
+        del self.missing_files[known:]
+        return True
 
     def _if_statement(self, node: Node) -> Outcome:
         others = [child for child in node.children if child.type in ("elif_clause", "else_clause")]
@@ -201,7 +204,7 @@ class Script:
         return self._c_style_for_statement(node)
 
     def _c_style_for_statement(self, node: Node) -> Outcome:
-        return self._perhaps(unknown(f"the loop on line {node.start_point.row + 1}"), node.named_children[-1:])
+        return self._perhaps(unknown(f"the loop on line {line_of(node)}"), node.named_children[-1:])
 
     def _test_command(self, node: Node) -> Outcome:
         def operands(own: Node) -> list[str]:  # in a row, as the parser groups `-a` and `-o` wrongly
@@ -211,7 +214,7 @@ class Script:
 
         words = [word for child in node.named_children for word in operands(child)]
         outcome = _marks("".join(words)) or _test(words)
-        return unknown(f"the test on line {node.start_point.row + 1}") if outcome is None else outcome
+        return unknown(f"the test on line {line_of(node)}") if outcome is None else outcome
 
     def _command(self, node: Node) -> Outcome:
         variables, parts = self._variables, node.children_by_field_name("name")
@@ -227,7 +230,7 @@ class Script:
         return outcome
 
     def _do(self, name: str, arguments: list[str], node: Node) -> Outcome:
-        line = node.start_point.row + 1
+        line = line_of(node)
         if name in ("exit", "return", "break", "continue") and not self._doubt:
             raise _Leave(name, line)
         if name in self._functions:
@@ -293,6 +296,11 @@ class Script:
         if needs(name):  # most often `$(dirname "$0")`
             name = name.rpartition("\3")[2].lstrip("/")
         return next(filter(os.path.isfile, (Path(name), self._path.parent / name)), None)
+
+
+def _is_a_guard(test: Node, command: Node) -> bool:
+    """As in `[ -f FILE ] && source FILE`."""
+    return source(test).startswith("[ -f") and source(command).startswith(("source ", ". "))
 
 
 def _marks(text: str) -> str:

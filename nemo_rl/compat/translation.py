@@ -123,9 +123,8 @@ def _put(result: Translation, ours: dict[str, Any], value: Any, view: View) -> t
     for target, own in values.items():
         option = FIELDS.get(target)
         is_silent = value is None or value in row.none or value == {}  # which does not undo what another key has said
-        if own is None and (
-            not (option and _takes_null(option)) or (is_silent and result.values.get(target) is not None)
-        ):
+        is_unusable = not (option and _takes_null(option))
+        if own is None and (is_unusable or (is_silent and result.values.get(target) is not None)):
             continue
         result.values[target], result.sources[target] = own, [view.key, *sorted(view.read - {view.key})]
     return tuple(values)
@@ -211,15 +210,11 @@ def _why_idle(key: str, values: dict[str, Any], result: Translation) -> str | No
         return "the tracker is off"
     if match := re.match(r"(.*)\.(dtensor|megatron)_cfg\.(?!enabled)", key):
         is_megatron = bool(values.get(f"{match[1]}.megatron_cfg.enabled"))
-        return (
-            None if is_megatron == (match[2] == "megatron") else f"the backend is {'not ' * (not is_megatron)}Megatron"
-        )
-    if match := re.match(r"generation\.(vllm|sglang)_cfg", key):
-        return (
-            None
-            if (values.get("generation.backend") == "sglang") == (match[1] == "sglang")
-            else "the engine is another"
-        )
+        if is_megatron != (match[2] == "megatron"):
+            return f"the backend is {'not ' * (not is_megatron)}Megatron"
+    engine = "sglang" if values.get("generation.backend") == "sglang" else "vllm"
+    if (match := re.match(r"generation\.(vllm|sglang)_cfg", key)) and match[1] != engine:
+        return "the engine is another"
     return None
 
 

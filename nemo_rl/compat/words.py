@@ -50,6 +50,10 @@ def source(node: Node) -> str:
     return (node.text or b"").decode()
 
 
+def line_of(node: Node) -> int:
+    return node.start_point.row + 1
+
+
 class Variables:
     def __init__(self, inherited: Mapping[str, str], fixed: Mapping[str, str]) -> None:
         """The script's own assignments give way to the `fixed`."""
@@ -106,7 +110,7 @@ class Variables:
         return _unknown_at(node)
 
     def _number(self, name: str) -> str:
-        return f"({self.values[name][0]})" if self.values.get(name) else unknown(f"${name}, which is not set", name)
+        return f"({self.values[name][0]})" if self.values.get(name) else _unset(name)
 
     def _expand(self, node: Node, splits: bool, quoted: bool = False) -> str:
         if node.type in ("raw_string", "ansi_c_string"):
@@ -157,7 +161,7 @@ class Variables:
             if sign[-1] == "=":
                 self.assign(name, [value])
         if value is None:
-            return "" if self._is_testing else unknown(f"${name}, which is not set", name)
+            return "" if self._is_testing else _unset(name)
         if not sign or sign[0] in ":-=?" or needs(value):
             return value
         return _edited(value, sign, argument())
@@ -165,7 +169,7 @@ class Variables:
     def _slice(self, name: str, start: int, length: int) -> str:
         if name == "@":
             return FIELD.join(self.values["@"][max(start - 1, 0) :][:length])
-        value = self.values.get(name, [unknown(f"${name}, which is not set", name)])[0]
+        value = self.values.get(name, [_unset(name)])[0]
         return value if needs(value) else value[start:][:length]
 
     def _lookup(self, name: str, index: str | None, length: bool) -> str | None:
@@ -188,8 +192,12 @@ def _special(node: Node) -> list[Node]:
     return [own for child in node.children for own in ([child] if child.type in kinds else _special(child))]
 
 
+def _unset(name: str) -> str:
+    return unknown(f"${name}, which is not set", name)
+
+
 def _unknown_at(node: Node) -> str:
-    return unknown(f"`{' '.join(source(node).split()):.80}` on line {node.start_point.row + 1}")
+    return unknown(f"`{' '.join(source(node).split()):.80}` on line {line_of(node)}")
 
 
 def _edited(value: str, sign: str, argument: str) -> str:

@@ -104,9 +104,8 @@ def _title(translation: Translation) -> str:
 
 def _targets(verdict: Verdict, values: dict[str, Any]) -> str:
     shown = [f"{key}={json.dumps(values[key], ensure_ascii=False):.100}" for key in verdict.targets if key in values]
-    return (", ".join(shown or verdict.targets) or "what happens here by default") + f" ({verdict.note})" * bool(
-        verdict.note
-    )
+    note = f" ({verdict.note})" if verdict.note else ""
+    return (", ".join(shown or verdict.targets) or "what happens here by default") + note
 
 
 def _is_written(target: str, key: str, translation: Translation) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from nemo_rl.compat.nemo.sources import data, has_validation, repeats  # noqa: F401 (`data` is a rule)
 from nemo_rl.compat.recipe import NoEffect, Unsupported, View
-from nemo_rl.compat.rules import Values, layers, length_penalty
+from nemo_rl.compat.rules import UNCAPPED, Values, cispo_bounds, layers, length_penalty, ppo_bounds, require_program
 from nemo_rl.errors import UserError
 
 _SECTIONS = {
@@ -39,8 +39,7 @@ def engine(view: View) -> str:
 
 
 def entry_point(file: str, view: View) -> Values:
-    if not re.search(r"run_(grpo(_math)?|ppo|sft|dpo|rm|distillation(_math)?|eval)\.py$", file):
-        raise Unsupported(f"{file} is a program of its own, which may do more than its keys say")
+    require_program(file, r"run_(grpo(_math)?|ppo|sft|dpo|rm|distillation(_math)?|eval)\.py$")
     return {}
 
 
@@ -198,10 +197,9 @@ def torch_schedule(chain: str | list[Values], view: View) -> Values:
     chain = [{"name": chain, "kwargs": view.under(".scheduler.kwargs")}] if isinstance(chain, str) else chain
     parts = [(entry["name"].rpartition(".")[2], entry.get("kwargs") or {}) for entry in chain if "name" in entry]
     milestones, values = [step for entry in chain for step in entry.get("milestones", ())], Values()
+    switch = milestones[0] if milestones else math.inf
     match parts:
-        case [("LinearLR", rise), *rest] if rise.get("end_factor", 1) == 1 and (milestones or [math.inf])[
-            0
-        ] >= rise.get("total_iters", 5):
+        case [("LinearLR", rise), *rest] if rise.get("end_factor", 1) == 1 and switch >= rise.get("total_iters", 5):
             steps, parts = rise.get("total_iters", 5), rest
             values = {"warmup_steps": steps, "warmup_start_ratio": rise.get("start_factor", 1 / 3)}
     start = values.get("warmup_steps", 0)
@@ -309,12 +307,8 @@ def loss(per_token: bool, view: View) -> Values:
         return values | {"ALGO.loss.name": "policy_gradient"}
     low, high = view[".ratio_clip_min"], view[".ratio_clip_max"]
     if view[".use_cispo"]:
-        return values | {
-            "ALGO.loss.name": "cispo",
-            "ALGO.loss.min_ratio": max(0, round(1 - low, 12)),
-            "ALGO.loss.max_ratio": 1 + high,
-        }
-    values |= {"ALGO.loss.clip_low": low, "ALGO.loss.clip_high": high} if low != high else {"ALGO.clip_ratio": low}
+        return values | {"ALGO.loss.name": "cispo"} | cispo_bounds(low, high)
+    values |= ppo_bounds(low, high)
     if usual == "sequence_mean":
         if view[".ratio_clip_c"]:
             raise Unsupported("gspo has no dual clip (ratio_clip_c)")
@@ -332,7 +326,7 @@ def importance(is_on: bool, view: View) -> Values:
     values = {
         "level": "sequence" if view[".sequence_level_importance_ratios"] else "token",
         "mode": _BOUNDS[kind],
-        "max": view[".truncated_importance_sampling_ratio"] or round(math.exp(20)),
+        "max": view[".truncated_importance_sampling_ratio"] or UNCAPPED,
         "min": view[".truncated_importance_sampling_ratio_min"] or 0,
     }
     return {f"ALGO.importance_sampling.{name}": value for name, value in values.items()}

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from nemo_rl.compat.recipe import NoEffect, Unsupported, View
-from nemo_rl.compat.rules import Values, length_penalty, listed
+from nemo_rl.compat.rules import UNCAPPED, Values, length_penalty, listed, require_program
 
 _ALGORITHM, _ENGINE = "trainer.algorithm", "generator.inference_engine"
 _PROGRAMS = r"(\Wmain_base|dapo\Wmain_dapo(_fully_async)?|async\Wmain_(fully_)?async|main_llm_judge)(\.py)?$"
@@ -33,8 +33,7 @@ def engine(view: View) -> str:
 
 
 def entry_point(module: str, view: View) -> Values:
-    if not re.search(_PROGRAMS, module):
-        raise Unsupported(f"{module} is a program of its own, which may do more than its keys say")
+    require_program(module, _PROGRAMS)
     return {"ALGO.max_staleness": 1} if "main_async" in module else {}
 
 
@@ -160,7 +159,7 @@ def above_one(distance: float, view: View) -> float:
 
 
 def cap(limit: float, view: View) -> float:
-    return limit if limit > 0 else round(math.exp(20))  # the ratio's own bound
+    return limit if limit > 0 else UNCAPPED
 
 
 def overlong(buffer: int, view: View) -> Values:

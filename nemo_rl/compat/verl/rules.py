@@ -6,7 +6,16 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from nemo_rl.compat.recipe import NoEffect, Unsupported, View
-from nemo_rl.compat.rules import Values, gradient_clip, length_penalty, listed, user_code
+from nemo_rl.compat.rules import (
+    Values,
+    cispo_bounds,
+    gradient_clip,
+    length_penalty,
+    listed,
+    ppo_bounds,
+    require_program,
+    user_code,
+)
 from nemo_rl.config.files import read_yaml
 from nemo_rl.config.schema import nested
 
@@ -37,8 +46,7 @@ def engine(view: View) -> str:
 def entry_point(module: str, view: View) -> Values:
     if re.search(r"one_step_off_policy[./]main_ppo", module):
         return {"ALGO.max_staleness": 1} | own_devices(False, view)
-    if not re.search(r"trainer[./]main_ppo(_sync|_v0)?(\.py)?$|dapo[./](src[./])?main_dapo", module):
-        raise Unsupported(f"{module} is a program of its own, which may do more than its keys say")
+    require_program(module, r"trainer[./]main_ppo(_sync|_v0)?(\.py)?$|dapo[./](src[./])?main_dapo")
     return {}
 
 
@@ -153,8 +161,8 @@ def loss(name: str, view: View) -> Values:
         given = (view[f".clip_ratio_{side}"] for side in ("low", "high"))
         low, high = (view[".clip_ratio"] or 0.2 if own is None else own for own in given)
         if name == "cispo":
-            return values | {"ALGO.loss.min_ratio": max(0, round(1 - low, 12)), "ALGO.loss.max_ratio": 1 + high}
-        values |= {"ALGO.loss.clip_low": low, "ALGO.loss.clip_high": high} if low != high else {"ALGO.clip_ratio": low}
+            return values | cispo_bounds(low, high)
+        values |= ppo_bounds(low, high)
     return values
 
 
@@ -242,9 +250,8 @@ def actor_clip(norm: float, view: View) -> Values:
 def overlong(is_on: bool, view: View) -> Values:
     if not is_on:
         return {}
-    if "dapo" not in (view[".reward_manager"], view[".reward_manager.name"]) and "dapo" not in (
-        view["entry_point"] or ""
-    ):
+    managers = view[".reward_manager"], view[".reward_manager.name"]
+    if "dapo" not in managers and "dapo" not in (view["entry_point"] or ""):
         raise NoEffect("only verl's reward manager dapo charges it")
     own, limit = ".reward_kwargs.overlong_buffer_cfg", _length("response", view)
     return length_penalty(
@@ -372,8 +379,7 @@ def loaded(contents: list[str], view: View) -> Values:
 
 def sft_entry_point(module: str, view: View) -> Values:
     """The earlier of its two trainers has other defaults."""
-    if not re.search(view.recipe.table.entry_points, module):
-        raise Unsupported(f"{module} is a program of its own, which may do more than its keys say")
+    require_program(module, view.recipe.table.entry_points)
     earlier = {"learning_rate": 1e-5, "adam_betas": [0.9, 0.95], "warmup_ratio": 0.1, "lr_schedule": "cosine"}
     return {f"sft.{key}": value for key, value in (earlier if "fsdp_" in module else {"learning_rate": 1e-3}).items()}
 
