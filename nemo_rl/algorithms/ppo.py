@@ -1,14 +1,16 @@
 """PPO (Schulman et al. 2017): a critic predicts each token's return, and the policy moves towards what beats it.
 
-for each step:                                                      rl/loop.py
-    sample responses, and score them                                rollouts/
-    each token's reward -= kl_reward.coeff * KL(policy || ref.)     rl/kl_reward.py
-    A, returns = GAE(rewards, the critic's values)                  advantages/formulas.py: gae
-    for each minibatch, minimise over its tokens:                   rl/critic.py
-        (value - return)^2 / 2, clipped                             ValueLoss, below
-    after the critic's warm-up, for each minibatch, minimise:       rl/actor.py
-        ratio = policy(token) / policy before the step(token)
-        -min(ratio * A, clip(ratio, 1 - eps, 1 + eps) * A)          losses/surrogates.py: ppo_clip
+    for each step:                                                      rl/loop.py
+        sample responses, and score them                                rollouts/
+        reward of each token -= coeff * KL(policy || reference)         rl/kl_reward.py
+        A, returns = GAE(rewards, the critic's values)                  advantages/formulas.py: gae
+        for each minibatch, minimise over its tokens:                   rl/critic.py
+            (value - return)^2 / 2, clipped                             ValueLoss, below
+        after the critic's warm-up, for each minibatch, minimise:       rl/actor.py
+            ratio = policy(token) / policy before the step(token)
+            -min(ratio * A, clip(ratio, 1 - eps, 1 + eps) * A)          losses/surrogates.py: ppo_clip
+
+The KL can be a term of the loss instead, as in grpo.py, and any of the surrogates can take the place of the clip.
 """
 
 from dataclasses import dataclass, field
