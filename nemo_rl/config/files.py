@@ -26,7 +26,7 @@ def read_text(path: Path, where: str = "") -> str:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise UserError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, which is too large for a config")
-        return content.decode("utf-8-sig").replace("\r\n", "\n")
+        return re.sub(r"\r\n?", "\n", content.decode("utf-8-sig"))
     except OSError as error:
         raise UserError(f"{path}{where}: {error.strerror or error}") from error
     except UnicodeDecodeError as error:

@@ -224,6 +224,7 @@ def test_every_form_of_a_recipe_gives_the_same_config():
     }
     expected = imported("run.sh", VERL)
     assert imported("run.sh", VERL.replace("\n", "\r\n").encode("utf-8-sig")) == expected
+    assert imported("run.sh", "# a comment\r" + VERL.replace("\n", "\r")) == expected
     assert imported("overrides.txt", "# mine\n\n" + "\n".join(overrides)) == expected
     assert imported("overrides.yaml", yaml.safe_dump(overrides)) == expected
     assert imported("RUN.YAML", yaml.safe_dump(as_yaml)) == expected
