@@ -6,10 +6,11 @@ from typing import Literal
 
 import torch
 
-from nemo_rl.algorithms import preflight
-from nemo_rl.algorithms.cast import Role, cast, recipes_for
-from nemo_rl.algorithms.placement import Placement, needs_processes, place, policy_shape
-from nemo_rl.algorithms.sampling import choose_engine, require_below
+from nemo_rl.algorithms.preflight.cast import Role, cast, recipes_for
+from nemo_rl.algorithms.preflight.model import max_seq_len
+from nemo_rl.algorithms.preflight.placement import Placement, needs_processes, place, policy_shape
+from nemo_rl.algorithms.preflight.sampling import choose_engine, require_below
+from nemo_rl.algorithms.preflight.steps import DEFAULT_BATCH_SIZE, check_updates, derived_size
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.virtual_cluster import is_in_process
@@ -81,51 +82,31 @@ class Outliner:
                 role.spec, outline.shapes[role.home].world_size, "ppo.critic" if role.name == "critic" else "policy"
             )
         if isinstance(config.training, RLConfig):
-            preflight.check_updates(config, outline.update_size)
+            check_updates(config, outline.update_size)
         if outline.engine:
             check_replicas(outline.engine, outline.shapes[outline.engine_home].world_size)
         return outline
 
     def __call__(self, config: RunConfig, shapes: Placement, model: str) -> Outline:
         """`model` is the policy's pinned name."""
-        policy, options = config.policy, getattr(config, config.algorithm)
+        policy = config.policy
         head: Literal["tokens", "scalar"] = "scalar" if config.algorithm == "rm" else "tokens"
         recipe = Recipe(model, head=head, lora=policy.lora, overrides=policy.hf_config_overrides)
-        length = preflight.max_seq_len(config, recipe.config().get_text_config())
-        if not hasattr(options, "env"):
-            sides = 1 if config.algorithm == "sft" else 2
-            rows = _update_size(config, shapes) or preflight.DEFAULT_BATCH_SIZE
-            length = min(length, config.data.tokenization.max_length or length)
-            return Outline(
-                config,
-                shapes,
-                *self._roles(config, shapes, recipe, None),
-                None,
-                length,
-                length,
-                rows,
-                sides,
-                rows * sides,
-            )
-        engine, new = choose_engine(config, recipe, length, shapes), config.generation.max_new_tokens
-        require_below("generation.max_new_tokens", new, length)
-        prompt = config.data.max_prompt_length or length - (new or 1)
-        if isinstance(options, RLConfig):
-            groups, size = options.num_prompts_per_step, options.num_generations_per_prompt
-            update = _update_size(config, shapes) or groups * size
-        else:  # it may have any number of rows
-            groups = options.max_samples or config.generation.max_num_seqs * shapes["policy"].world_size
-            size, update = options.num_tests_per_prompt, groups * options.num_tests_per_prompt
-        roles = self._roles(config, shapes, recipe, engine.backend)
-        return Outline(
-            config, shapes, *roles, engine, prompt, min(length, prompt + (new or length)), groups, size, update
-        )
-
-    def _roles(
-        self, config: RunConfig, shapes: Placement, recipe: Recipe, engine: str | None
-    ) -> tuple[list[Role], dict[str, Anatomy]]:
-        roles = cast(config, shapes, recipes_for(config, recipe, self._pin), engine)
-        return list(roles.values()), {name: self._anatomy(role.spec.recipe) for name, role in roles.items()}
+        length = max_seq_len(config, recipe.config().get_text_config())
+        if not config.samples:
+            engine, size = None, 1 if config.algorithm == "sft" else 2
+            groups = _update_size(config, shapes) or DEFAULT_BATCH_SIZE
+            prompt = length = min(length, config.data.tokenization.max_length or length)
+            update = groups * size
+        else:
+            engine, new = choose_engine(config, recipe, length, shapes), config.generation.max_new_tokens
+            require_below("generation.max_new_tokens", new, length)
+            prompt = config.data.max_prompt_length or length - (new or 1)
+            length = min(length, prompt + (new or length))
+            groups, size, update = _sampled_step(config, shapes)
+        roles = cast(config, shapes, recipes_for(config, recipe, self._pin), engine.backend if engine else None)
+        anatomies = {name: self._anatomy(role.spec.recipe) for name, role in roles.items()}
+        return Outline(config, shapes, list(roles.values()), anatomies, engine, prompt, length, groups, size, update)
 
     def _pin(self, name: str, key: str = "policy.model_name") -> str:
         if name not in self._pinned:
@@ -140,8 +121,17 @@ class Outliner:
         return self._anatomies[key]
 
 
+def _sampled_step(config: RunConfig, shapes: Placement) -> tuple[int, int, int]:
+    """Its groups, the size of each, and the size of an update."""
+    if config.algorithm == "eval":  # it may have any number of rows
+        groups = config.eval.max_samples or config.generation.max_num_seqs * shapes["policy"].world_size
+        return groups, config.eval.num_tests_per_prompt, groups * config.eval.num_tests_per_prompt
+    groups, size = config.rl.num_prompts_per_step, config.rl.num_generations_per_prompt
+    return groups, size, _update_size(config, shapes) or groups * size
+
+
 def _update_size(config: RunConfig, shapes: Placement) -> int:
-    return config.training.global_batch_size or preflight.derived_size(config, shapes["policy"].world_size)
+    return config.training.global_batch_size or derived_size(config, shapes["policy"].world_size)
 
 
 def _on_one_node(config: RunConfig) -> RunConfig:

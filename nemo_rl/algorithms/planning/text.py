@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Iterator
 
-from nemo_rl.algorithms.cast import Role
 from nemo_rl.algorithms.planning import fitting
 from nemo_rl.algorithms.planning.memory import phases
 from nemo_rl.algorithms.planning.outline import Outline
+from nemo_rl.algorithms.preflight.cast import Role
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.rl import RLConfig
 
@@ -71,7 +71,7 @@ def _role(outline: Outline, role: Role) -> str:
 
 
 def _step(outline: Outline) -> Iterator[str]:
-    options, policy = getattr(outline.config, outline.config.algorithm), outline.roles[0]
+    options, policy = outline.config.training, outline.roles[0]
     samples, replicas = outline.groups * outline.group_size, outline.replicas(policy)
     if isinstance(options, RLConfig):
         updates = _count(samples // outline.update_size, "update")

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from nemo_rl.algorithms.idle_methods import idle_in_method
-from nemo_rl.algorithms.notices import give_notices, idle_in_sampling
 from nemo_rl.algorithms.observing.profiler import check_profile
 from nemo_rl.algorithms.planning.fitting import warn_of_memory
-from nemo_rl.algorithms.preflight import check_updates, describe_workers, update_size
-from nemo_rl.algorithms.result import RunResult, summary
+from nemo_rl.algorithms.preflight.idle_methods import idle_in_method
+from nemo_rl.algorithms.preflight.notices import give_notices, idle_in_sampling
+from nemo_rl.algorithms.preflight.sampling import open_environments, open_rewards
+from nemo_rl.algorithms.preflight.steps import check_updates, update_size
+from nemo_rl.algorithms.preflight.trainer import describe_workers
 from nemo_rl.algorithms.rl.actor import Actor
 from nemo_rl.algorithms.rl.annotation import Annotator
 from nemo_rl.algorithms.rl.critic import Critic
@@ -19,10 +20,10 @@ from nemo_rl.algorithms.rl.method import Method
 from nemo_rl.algorithms.rl.plan import Plan, make_plan
 from nemo_rl.algorithms.rl.reference import Reference
 from nemo_rl.algorithms.rl.validation import best_example
-from nemo_rl.algorithms.roles import Roles, open_roles
-from nemo_rl.algorithms.run import Run
-from nemo_rl.algorithms.sampling import open_environments, open_rewards
-from nemo_rl.algorithms.stopping import Stop
+from nemo_rl.algorithms.running.result import RunResult, summary
+from nemo_rl.algorithms.running.roles import Roles, open_roles
+from nemo_rl.algorithms.running.run import Run
+from nemo_rl.algorithms.running.stopping import Stop
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.patience import Patience
 from nemo_rl.environments.rewards import Rewards
@@ -34,7 +35,8 @@ from nemo_rl.tracking.console import Console
 log = logging.getLogger("nemo_rl")
 
 
-def launch(config: RunConfig, method: Method) -> RunResult:
+def launch(config: RunConfig) -> RunResult:
+    method = Method.of(config)
     with (
         Stop.listen(config.checkpoint.time_limit_minutes) as stop,
         Console(config.logger).open() as console,
@@ -45,7 +47,10 @@ def launch(config: RunConfig, method: Method) -> RunResult:
         with Run.open(config, console, stop, plan.contents) as run:
             size = update_size(config, config.rl.samples_per_step, plan.shapes["policy"].world_size, run.resumed)
             if run.schedule(plan.order.steps_per_epoch):
-                _announce(run, plan, method, size)
+                check_updates(config, size)
+                updates = config.rl.samples_per_step // size * config.rl.num_epochs_per_step
+                _give_notices(run, plan, method, size, updates)
+                console.say(_announcement(config, plan, updates))
                 run.train(partial(_open_loop, run, plan, method, rewards, size))
             result = run.finish()
         console.say(summary(result, *best_example(result, plan) * config.rl.env.has_a_reward, *run.recorder.summary()))
@@ -83,10 +88,8 @@ def _refresh_period(config: RunConfig, plan: Plan) -> int | None:
     return plan.order.steps_per_epoch if refresh == "epoch" else refresh
 
 
-def _announce(run: Run, plan: Plan, method: Method, size: int) -> None:
+def _give_notices(run: Run, plan: Plan, method: Method, size: int, updates: int) -> None:
     config, options, shape, section = run.config, run.config.rl, plan.shapes["policy"], run.config.algorithm
-    check_updates(config, size)
-    updates = options.samples_per_step // size * options.num_epochs_per_step
     idle = [(why, [f"{section}.{key}" for key in keys]) for why, keys in idle_in_method(options, method, updates)]
     critic = config.ppo.critic
     if critic.num_epochs_per_step == 1 and critic.global_batch_size in (None, options.samples_per_step):
@@ -106,7 +109,11 @@ def _announce(run: Run, plan: Plan, method: Method, size: int) -> None:
         log.warning("An epoch counts one round of prompts for each step, so dynamic sampling may see a prompt twice.")
     if method.first_update > run.total_steps:
         log.warning("ppo.critic_warmup covers all %d steps, so the policy is never trained.", run.total_steps)
-    run.console.say(
+
+
+def _announcement(config: RunConfig, plan: Plan, updates: int) -> str:
+    options, shape = config.rl, plan.shapes["policy"]
+    return (
         f"{plan.rollouts.example(plan.tasks[0])}\n"
         f"Training {config.policy.model_name} on {describe_workers(config, shape)} with the "
         f"{plan.rollouts.engine.backend} engine: {len(plan.tasks)} prompts, {len(plan.val_tasks)} held out\n"

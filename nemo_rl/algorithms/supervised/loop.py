@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from nemo_rl.algorithms.observing.processes import Workers
-from nemo_rl.algorithms.preflight import ModelPlan
-from nemo_rl.algorithms.run import Run
+from nemo_rl.algorithms.preflight.model import ModelPlan
+from nemo_rl.algorithms.running.run import Run
 from nemo_rl.algorithms.supervised.examples import Examples
 from nemo_rl.batch import Batch
 from nemo_rl.data.order import Order
@@ -31,18 +31,6 @@ class SupervisedLoop:
     order: Order
     update_size: int
     first_metrics: Metrics  # logged with the next step
-
-    @property
-    def models(self) -> dict[str, Policy]:
-        return {"policy": self.policy}
-
-    @property
-    def workers(self) -> Workers:
-        return {"policy": self.policy.workers}
-
-    @property
-    def devices(self) -> int:
-        return len(self.policy.workers)
 
     def step(self, step: int) -> Metrics:
         options, times = self.run.config.training, dict(self.first_metrics if step == self.run.steps.start else {})
@@ -89,6 +77,18 @@ class SupervisedLoop:
         finally:
             self.order.load_state_dict(fresh)
         self.val_examples.add_reference(self._validation_batches(), logprobs)
+
+    @property
+    def models(self) -> dict[str, Policy]:
+        return {"policy": self.policy}
+
+    @property
+    def workers(self) -> Workers:
+        return {"policy": self.policy.workers}
+
+    @property
+    def devices(self) -> int:
+        return len(self.policy.workers)
 
     def state_dict(self) -> dict[str, Any]:
         return {"order": self.order.state_dict(), "update_size": self.update_size}

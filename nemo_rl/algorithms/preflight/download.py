@@ -5,8 +5,8 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from nemo_rl.algorithms.preflight import plan_model
-from nemo_rl.algorithms.shared_paths import data_names, model_names
+from nemo_rl.algorithms.preflight.model import plan_model
+from nemo_rl.algorithms.preflight.shared_paths import data_names, model_names
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.sources import open_custom, open_source
 from nemo_rl.errors import UserError
@@ -33,8 +33,8 @@ def download(config: RunConfig) -> Iterator[str]:
             if key != "policy.model_name":  # the policy's may be another model's
                 load_tokenizer(pinned, key)
         yield f"{key}: {name} is ready."
-    options, samples = config.generation, hasattr(getattr(config, config.algorithm), "env")
-    if samples and options.backend == "sglang" and not (options.urls or options.sglang_cfg.python):
+    options = config.generation
+    if config.samples and options.backend == "sglang" and not (options.urls or options.sglang_cfg.python):
         from nemo_rl.models.generation.sglang.environment import find_python
 
         yield f"generation.backend: {find_python()} is ready."
