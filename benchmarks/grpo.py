@@ -36,7 +36,7 @@ def measure(side: str, workload: str, steps: int, precision: str) -> Result:
 
 def table(results: dict[tuple[str, str], Result]) -> str:
     lines = [
-        "| Workload | Library | Seconds per step (range) | Response tokens | Of the limit | Peak memory (GiB) | Speed-up |",
+        "| Workload | Library | Seconds per step (range) | Response tokens | Of the limit | Peak GiB | Speed-up |",
         "|---|---|--:|--:|--:|--:|--:|",
     ]
     for (workload, side), result in results.items():

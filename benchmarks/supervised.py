@@ -30,7 +30,7 @@ def main() -> None:
     args = parser.parse_args()
     precision = args.precision or faster_precision()
     lines = [
-        "| Algorithm | Library | Seconds | Last loss | Of the limit | Peak memory (GiB) | Speed-up |",
+        "| Algorithm | Library | Seconds | Last loss | Of the limit | Peak GiB | Speed-up |",
         "|---|---|--:|--:|--:|--:|--:|",
     ]
     for algorithm in args.algorithms:

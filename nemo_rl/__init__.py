@@ -1,5 +1,6 @@
 """Post-training for language models. The names in `__all__` are the whole Python interface."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -60,4 +61,10 @@ def __getattr__(name: str) -> Any:
     # Importing on first use keeps torch out of the commands and workers that do not need it.
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    was_collecting = gc.isenabled()
+    gc.disable()  # or a fifth of the import goes into searching torch's and transformers' objects for garbage
+    try:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    finally:
+        if was_collecting:
+            gc.enable()

@@ -36,6 +36,7 @@ _HARMLESS = (
     "policy.max_tokens_per_micro_batch",
     "generation.backend",
     "generation.max_num_seqs",
+    "generation.cuda_graphs",
     "generation.max_requests_in_flight",
     "generation.sync_bucket_mib",
     "generation.offload",

@@ -64,6 +64,8 @@ class GenerationConfig(Section):
     """Is for padding, which no engine needs."""
     max_num_seqs: PositiveInt = 256
     """Most responses that one replica samples at a time."""
+    cuda_graphs: bool = True
+    """On a GPU, the built-in engine replays each decoding step as a CUDA graph, if the model's code allows it."""
     max_requests_in_flight: PositiveInt | None = None
     """Most requests that one replica holds, running or queued. The rest wait in order. Null is 2 x `max_num_seqs`."""
     sync_bucket_mib: PositiveFloat = 256.0

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.config.cluster import ResourcesConfig
+from nemo_rl.distributed.heap import keep_freed_memory
 from nemo_rl.distributed.network import LOOPBACK, direct_collectives
 
 Address = str | tuple[str, int]  # a file, or a host and a port
@@ -26,6 +27,8 @@ class Slot:
 
 def keep_to_share(resources: ResourcesConfig, device: torch.device) -> None:
     """Limit this process to what a worker may use."""
+    if device.type == "cpu":
+        keep_freed_memory()
     if resources.cpu_per_worker:
         torch.set_num_threads(max(1, int(resources.cpu_per_worker)))
     if resources.gpu_memory_fraction and device.type == "cuda":

@@ -139,3 +139,11 @@ def test_a_graph_of_the_step_follows_rows_that_come_grow_and_go(tiny_model, monk
 def test_a_model_that_looks_at_its_values_gets_no_graph(tiny_model):
     stretched = tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     assert not any(can_be_graphed(load_plain(folder), GPU) for folder in (tiny_model("qwen3_moe"), stretched))
+
+
+def test_graphs_can_be_turned_off(tiny_model, monkeypatch):
+    monkeypatch.setattr(engine, "can_be_graphed", lambda model, _: True)
+    with cuda_on_cpu.cuda_graphs() as graphs, engines("builtin", tiny_model(), cuda_graphs=False) as rig:
+        model = publish(rig.generation, load_plain(tiny_model()))
+        assert_plain(model, PROMPTS, generate(rig.generation, PROMPTS))
+    assert graphs == []

@@ -101,7 +101,7 @@ def test_stops_and_limits_reach_the_samples(toy, tmp_path):
 def test_idle_options_of_sampling_get_a_notice(toy, caplog):
     keys = {"generation.length_penalty": 2, "generation.model_name": "other", "generation.endpoint.port": 1}
     keys |= {f"{CFG}.seed": 1, "grpo.reference.cluster.workers_per_node": 1, "grpo.env.cluster.workers_per_node": 1}
-    keys |= {"grpo.importance_sampling.max": 3}
+    keys |= {"grpo.importance_sampling.max": 3, "generation.cuda_graphs": False}
     train(toy("grpo.max_num_steps=1", *(f"{key}={value}" for key, value in keys.items())))
     named = [message.split()[0] for message in caplog.messages if "has no effect" in message]
     assert sorted(next(key for key in keys if key.startswith(name)) for name in named) == sorted(keys)

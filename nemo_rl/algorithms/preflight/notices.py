@@ -46,6 +46,8 @@ def idle_in_sampling(config: RunConfig, engine: EngineSpec, shapes: Placement) -
     options = config.generation
     yield f"the engine is {engine.backend}", [f"generation.{n}_cfg" for n in ("vllm", "sglang") if n != engine.backend]
     yield "no engine searches beams", _under("generation", "length_penalty", "early_stopping")
+    if engine.backend != "builtin" or not shapes.get("generation", shapes["policy"]).gpus_per_node:
+        yield "it is for the built-in engine on a GPU", ["generation.cuda_graphs"]
     yield "no engine pads", ["generation.pad_token_id"]
     if not is_custom(options.backend):
         yield "the engine is not your own", ["generation.backend_kwargs"]

@@ -3,12 +3,14 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.models.attention.prefix_tree import PrefixTree
 
 # Queries in a tile. On a CPU their scores stay in the cache, and on a GPU they are worth a launch.
 _HEIGHT = {"cpu": 64, "cuda": 512}
+_KEY_STEP = 32  # oneDNN generates code for each new shape
 
 
 class Tile(NamedTuple):
@@ -29,7 +31,9 @@ def cut_into_tiles(tree: PrefixTree, window: int, device: torch.device) -> list[
         seen = (rest <= queries[:, None]) & (queries[:, None] <= ends[rest])
         if window:
             seen &= tree.positions[queries, None] - tree.positions[rest] < window
-        tiles.append(Tile(slice(start, stop), keys.to(device), torch.where(seen, 0.0, -torch.inf)[:, None].to(device)))
+        padding = 0, -len(keys) % _KEY_STEP
+        bias = torch.where(F.pad(seen, padding), 0.0, -torch.inf)[:, None]
+        tiles.append(Tile(slice(start, stop), F.pad(keys, padding, value=start).to(device), bias.to(device)))
     return tiles
 
 

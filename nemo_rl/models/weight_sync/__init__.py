@@ -7,6 +7,7 @@ from typing import Any
 from nemo_rl.distributed.buckets import Bucket, plan_buckets
 from nemo_rl.distributed.channels import CudaIpc, Direct
 from nemo_rl.distributed.faults import Retries, needing_memory
+from nemo_rl.distributed.heap import LARGEST_KEPT
 from nemo_rl.distributed.worker_group import gather
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import EngineLost
@@ -46,6 +47,8 @@ class WeightSync:
         engines.call("expect", policy.recipe if policy.recipe.lora.rank else None)
         slot = trainers.slots[0]
         self._in_pairs = not slot.remote or (slot.device.type == "cuda" and policy.residency is generation.residency)
+        if not slot.remote and slot.device.type == "cpu":  # a bucket costs no message, and a small one reuses memory
+            self._bucket_bytes = min(self._bucket_bytes, LARGEST_KEPT // 2)
         if self._in_pairs:
             for workers in (trainers, engines):
                 workers.call("open_channel", CudaIpc if slot.remote else Direct)

@@ -52,7 +52,7 @@ class BuiltinEngine:
         if self._packed:
             use_our_attention(self._model)
         self._vision = Vision(self._model, processor) if (processor := spec.recipe.processor()) else None
-        self._graphed = can_be_graphed(self._model, slot.device)
+        self._graphed = spec.options.cuda_graphs and can_be_graphed(self._model, slot.device)
         self._queue: deque[Request] = deque()
         self._rows: list[_Row] = []
         self.sleep()

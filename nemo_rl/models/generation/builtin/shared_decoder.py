@@ -20,7 +20,6 @@ from nemo_rl.models.generation.builtin.shared_cache import Cache, StepAttention,
 from nemo_rl.models.vision import Vision
 
 _PREFILL_TOKENS = 4096  # in one pass
-_CACHE_STEP = 32  # tokens by which a cache grows
 
 
 @dataclass
@@ -66,9 +65,9 @@ class SharedDecoder:
             seen[row.prefill.slot] += 1
             row.length += 1
         _, slots, seats, prompt_lengths, lengths, _ = (max(column) for column in zip(*table, strict=True))
-        prompts = self._room_for(slots + 1), self._room_for(prompt_lengths, _CACHE_STEP)
-        responses = self._room_for(len(table)), self._room_for(lengths + 1, _CACHE_STEP)
-        shape = StepShape(prompts, responses, self._room_for(seats + 1))
+        prompts = self._slots_for(slots + 1), self._length_for(prompt_lengths)
+        responses = self._slots_for(len(table)), self._length_for(lengths + 1)
+        shape = StepShape(prompts, responses, self._slots_for(seats + 1))
         columns = F.pad(torch.tensor(table).T, (0, responses[0] - len(table)))
         hidden = self._graph(self._step, shape, columns) if self._graph else self._step(shape, columns.to(self._device))
         return hidden[: len(table)]
@@ -77,11 +76,12 @@ class SharedDecoder:
         self._rows = [self._rows[row] for row in rows]
         self._responses.move({new: old for new, old in enumerate(rows) if new != old and self._rows[new].length})
 
-    def _room_for(self, count: int, multiple: int = 1) -> int:
-        """For a graph, sizes go in steps of about a third, so that it lasts while rows come, grow and go."""
-        if self._graph:
-            multiple = max(multiple, 1 << max(0, count.bit_length() - 2))
-        return count + -count % multiple
+    def _slots_for(self, count: int) -> int:
+        """A graph's sizes go in large steps, so that it lasts while rows come, grow and go."""
+        return _round_up(count, 1, 2) if self._graph else count
+
+    def _length_for(self, tokens: int) -> int:
+        return _round_up(tokens, 64, 2) if self._graph else _round_up(tokens, 8, 4)
 
     def _step(self, shape: StepShape, columns: Tensor) -> Tensor:
         ids, slots, seats, prompt_lengths, lengths, starts = columns
@@ -95,7 +95,7 @@ class SharedDecoder:
         sources = torch.cat(tree.paths).to(self._device)
         owners = torch.tensor(slots).repeat_interleave(lengths).to(self._device)
         positions = tree.positions.to(self._device)
-        extent = self._room_for(max(slots) + 1), self._room_for(int(lengths.max()), _CACHE_STEP)
+        extent = self._slots_for(max(slots) + 1), self._length_for(int(lengths.max()))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
             self._prompts.write(layer, extent, owners, positions[sources], key[:, :, sources], value[:, :, sources])
@@ -107,6 +107,11 @@ class SharedDecoder:
         hidden, ends = hidden_states(self._model, attend, **inputs), [int(path[-1]) for path in tree.paths]
         nexts = (inputs["position_ids"].flatten(0, -2)[0, ends] + 1).tolist()
         return [_Prefill(slot, hidden[end].clone(), own) for slot, end, own in zip(slots, ends, nexts, strict=True)]
+
+
+def _round_up(count: int, least_step: int, digits: int) -> int:
+    """To so many leading binary digits."""
+    return count + -count % max(least_step, 1 << max(0, count.bit_length() - digits))
 
 
 def _chunks(prompts: list[Prompt]) -> Iterator[list[Prompt]]:

@@ -12,6 +12,8 @@ from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.models.huggingface import decoder_layers, named_weights
 from nemo_rl.models.policy.dtensor.stage import Stage
 
+_PIECE = 1 << 20
+
 
 class Masters:
     """`tensors` are what an optimizer updates and a checkpoint holds, by their names in the stage's model."""
@@ -59,8 +61,14 @@ class Masters:
 
 def _move_gradient(master: Tensor, copy: Tensor) -> None:
     gradient, copy.grad = copy.grad, None
-    if gradient is not None:
-        master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
+    if gradient is None:
+        return
+    if master.grad is None:
+        master.grad = gradient.float()
+        return
+    pieces = 1 + gradient.numel() // _PIECE if gradient.is_cpu else 1  # a CPU first makes an fp32 copy of what it adds
+    for total, piece in zip(*(torch.atleast_1d(each).chunk(pieces) for each in (master.grad, gradient)), strict=True):
+        total += piece
 
 
 def _shard(module: nn.Module, dtype: torch.dtype, mesh: DeviceMesh, layout: DTensorConfig) -> None:
