@@ -1,12 +1,10 @@
-"""The manual against the code: its links, its commands and the options that it names."""
+"""The manual against the code: its links and the options that it names. `test_guides.py` runs its examples."""
 
 import re
-import shlex
 from pathlib import Path
 
 import pytest
 
-from nemo_rl import load_config
 from nemo_rl.config.compose import SPELLINGS
 from nemo_rl.config.run import ALGORITHMS
 from nemo_rl.config.schema import options
@@ -35,19 +33,6 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_names_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text(encoding="utf-8")] == []
-
-
-def test_every_training_command_is_a_valid_config(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    monkeypatch.setenv("POLICY_KEY", "a key of some length")
-    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES).replace("\\\n", "")
-    commands = re.findall(rf"(?m)^(?:uv run )?nemo-rl ({'|'.join(ALGORITHMS)}) (.*)", text)
-    assert len(commands) > 10
-    for algorithm, rest in commands:
-        words = shlex.split(rest, comments=True)
-        file = next((word for word in words if word.startswith("examples/configs/")), None)
-        of_your_own = [] if file else ["policy.model_name=m", "data.dataset_name=d"]
-        assert load_config(algorithm, file, of_your_own + [word for word in words if "=" in word]).policy.model_name
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if not page.name.startswith("from_")], ids=lambda p: p.name)
