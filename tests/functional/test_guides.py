@@ -1,5 +1,6 @@
 """The manual as it is written: every guide runs for two steps on a tiny model, and every config is valid."""
 
+import importlib
 import json
 import math
 import re
@@ -153,13 +154,19 @@ def test_sft_dpo_and_reward_models(guide):
 
 
 @follows("rl.md")
-def test_grpo_ppo_and_the_gpu_recipe(guide):
+def test_grpo_and_ppo(guide):
+    grpo, ppo = guide.follow()
+    assert grpo.column("train/kl")[0] == pytest.approx(0, abs=1e-6)
+    assert all(map(math.isfinite, ppo.column("train/value_loss")))
+
+
+@pytest.mark.slow
+@follows("rl.md#the-gpu-recipes")
+def test_the_gpu_recipe_on_a_cpu(guide):
     Path("gsm8k").mkdir()
     for split, rows in [("train", PROBLEMS[:15]), ("test", PROBLEMS[15:])]:
         write_rows(Path(f"gsm8k/{split}.jsonl"), [row | {"answer": f"So.\n#### {row['answer']}"} for row in rows])
-    grpo, ppo, recipe = guide.follow()
-    assert grpo.column("train/kl")[0] == pytest.approx(0, abs=1e-6)
-    assert all(map(math.isfinite, ppo.column("train/value_loss")))
+    (recipe,) = guide.follow()
     assert {int(row["answer"]) for row in recipe.rollouts} <= set(range(60, 75))
 
 
@@ -215,9 +222,9 @@ def test_rows_a_reader_and_a_sampler(guide):
 
 @follows("models.md")
 def test_adapters(guide):
-    _, evaluation = guide.follow()
+    _, evaluation = guide.follow(swaps={"run_eval.py": f"run_eval.py {QUICK.replace('grpo', 'eval')}"})
     assert json.loads(Path("my-adapter/adapter_config.json").read_text())["r"] == 16
-    assert evaluation.config.policy.model_name == "my-adapter"
+    assert "Evaluating my-adapter" in evaluation.log
     run = guide.run("nemo-rl sft --config lora.yaml data.dataset_name=chats.jsonl generation.max_new_tokens=null")
     adapter = nemo_rl.export(run.folder, "narrow", adapter=True) / "adapter_model.safetensors"
     assert set(re.findall(rb"layers\.(\d)\.\w+\.(\w+)\.lora", adapter.read_bytes())) == {
@@ -259,7 +266,7 @@ def test_parts_of_your_own(guide):
 
 @follows("agents.md")
 def test_an_environment_and_tools(guide):
-    warm_up, lockers, guess, tools = guide.follow()
+    warm_up, lockers, guess, tools = guide.follow(swaps={"name=with-tools": f"name=with-tools {QUICK}"})
     assert learns(warm_up) and "look_up" in lockers.log
     assert min(guess.column("train/turns")) > 2 and "Lower." in json.dumps(guess.rollouts)
     assert "Get a locker's code." in tools.log and '"expression"' in tools.log
@@ -278,7 +285,9 @@ def test_an_agent(guide):
 @pytest.mark.slow
 @pytest.mark.agents
 @follows("agents.md#tool-files-and-mcp-servers")
-def test_tool_files_and_mcp_servers(guide, monkeypatch):
+def test_tool_files_and_mcp_servers(guide, monkeypatch, capsys):
+    with capsys.disabled():  # it keeps the `sys.stderr` that it finds, and needs a real file there
+        importlib.import_module("mcp.client.stdio")
     monkeypatch.setenv("TICKETS_KEY", "s3cret")
     Path("lockers.py").write_text(next(block.text for block in BLOCKS if block.file == "lockers.py"))
     Path("server.py").write_text(
