@@ -39,11 +39,13 @@ if [[ -f $NRL_JOB_DIR/status ]]; then
   status=$(<"$NRL_JOB_DIR/status")
 fi
 
+# One task of an array has the whole array's number.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 # 75 is a run that has saved and wants to go on. A job that was cancelled is no longer RUNNING.
-if [[ $status -eq 75 && $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
-  echo "Requeueing job $SLURM_JOB_ID."
+if [[ $status -eq 75 && $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then
+  echo "Requeueing job $job."
   rm -rf "$NRL_JOB_DIR"
   trap '' TERM
-  scontrol requeue "$SLURM_JOB_ID"
+  scontrol requeue "$job"
 fi
 exit "$status"

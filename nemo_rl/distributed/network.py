@@ -13,14 +13,26 @@ from nemo_rl.errors import UserError
 LOOPBACK = "127.0.0.1"
 
 
-def address_of(interface: str) -> str:
-    addresses = {
+def _addresses() -> dict[str, str]:
+    """Each interface's first IPv4 address, which is the one that gloo and NCCL take."""
+    return {
         name: entry.address
         for name, entries in psutil.net_if_addrs().items()
         for entry in reversed(entries)
         if entry.family == socket.AF_INET
     }
-    if interface not in addresses:
+
+
+def interface_at(address: str) -> str | None:
+    return next((name for name, own in _addresses().items() if own == address), None)
+
+
+def loopback_interface() -> str:
+    return interface_at(LOOPBACK) or "lo"
+
+
+def address_of(interface: str) -> str:
+    if interface not in (addresses := _addresses()):
         raise UserError(
             f"cluster.network.interface: {socket.gethostname()} has no interface {interface} with an IPv4 address. "
             f"It has {', '.join(addresses)}."

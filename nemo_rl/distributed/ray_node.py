@@ -1,7 +1,6 @@
 """Ray's processes on this machine. Unlike those of `ray start`, they report to nobody and end with their starter."""
 
 import os
-import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -17,14 +16,10 @@ import psutil
 from nemo_rl.config.cluster import GIB, ClusterConfig
 from nemo_rl.distributed.allocation import usable_memory
 from nemo_rl.distributed.network import LOOPBACK, free_ports, is_free
+from nemo_rl.distributed.signals import shielding_children
 from nemo_rl.errors import UserError
 
-# Ray's own processes inherit these.
-ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # CPU workers see no GPU
-}
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0"}  # which Ray's own processes inherit
 
 _LONGEST_TEMP_DIR = 20  # Ray adds some 80 bytes to it for a socket's path, which holds 107
 _SERVERS = (
@@ -61,7 +56,7 @@ def open_node(spec: NodeSpec, options: ClusterConfig) -> Iterator[Any]:
             stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True))
-        with _shielded():
+        with shielding_children():  # a run needs Ray to save
             node = _start(spec, options, folder, stack)
             raylet = psutil.Process(node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
             stack.enter_context(_ending_with_us(raylet))
@@ -142,16 +137,6 @@ def _ports(options: ClusterConfig) -> dict[str, Any]:
     if not (workers := ",".join(map(str, islice(free, _MOST_WORKER_PORTS)))):
         raise UserError("cluster.network.port_range: too few of these ports are free")
     return servers | {"worker_port_list": workers}
-
-
-@contextmanager
-def _shielded() -> Iterator[None]:
-    """Schedulers signal every process of a job, and a run needs Ray to save. Children inherit blocked signals."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _end(node: Any) -> None:

@@ -56,7 +56,9 @@ def _join(ray: Any, address: str) -> None:
         with _keeping_sigterm():
             ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError) as error:
-        raise UserError(f"cluster.ray.address: cannot join a Ray cluster at {address}: {error}") from error
+        # Ray reports a machine on which it does not run as a failed connection.
+        hint = ". Start the run on one of its nodes." if "resolve node to connect" in str(error.__cause__) else ""
+        raise UserError(f"cluster.ray.address: cannot join a Ray cluster at {address}: {error}{hint}") from error
 
 
 def _leave(ray: Any) -> None:

@@ -16,7 +16,7 @@ from nemo_rl.config.cluster import ResourcesConfig
 from nemo_rl.distributed.allocation import usable_cores
 from nemo_rl.distributed.faults import WorkerFault, WorkerLost, is_out_of_memory
 from nemo_rl.distributed.instruments import Instruments, label
-from nemo_rl.distributed.network import LOOPBACK, address_of, direct_collectives
+from nemo_rl.distributed.network import LOOPBACK, address_of, direct_collectives, interface_at
 from nemo_rl.distributed.slot import Address, Rendezvous, Slot, keep_collectives_on_loopback, keep_to_share
 from nemo_rl.distributed.watchdog import Watchdog
 from nemo_rl.distributed.worker_group import name_of
@@ -45,8 +45,13 @@ class Host:
             direct_collectives(interface)
         elif host == LOOPBACK:
             keep_collectives_on_loopback()
+        elif own := interface_at(host):  # gloo would go by the machine's name, which Debian and Ubuntu put on loopback
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", own)
+        # Ray shows a CPU worker every GPU, and a GPU worker too on a cluster that was set up for some other trainers.
+        gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         folder = ray._private.worker.global_worker.node.get_session_dir_path()
-        return Place(host, [str(gpu).zfill(3) for gpu in ray.get_gpu_ids()], folder)
+        return Place(host, [gpu.zfill(3) for gpu in gpus], folder)
 
     def share_node(self, workers_on_node: int, resources: ResourcesConfig, device: torch.device) -> None:
         torch.set_num_threads(max(1, usable_cores() // workers_on_node))

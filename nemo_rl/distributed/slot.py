@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.config.cluster import ResourcesConfig
-from nemo_rl.distributed.network import LOOPBACK, direct_collectives
+from nemo_rl.distributed.network import LOOPBACK, direct_collectives, loopback_interface
 
 Address = str | tuple[str, int]  # a file, or a host and a port
 
@@ -33,7 +33,7 @@ def keep_to_share(resources: ResourcesConfig, device: torch.device) -> None:
 
 
 def keep_collectives_on_loopback() -> None:
-    direct_collectives(next(name for _, name in socket.if_nameindex() if name.startswith("lo")))
+    direct_collectives(loopback_interface())
 
 
 class Rendezvous:

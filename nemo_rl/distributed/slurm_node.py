@@ -23,7 +23,8 @@ from nemo_rl.config.compose import compose
 from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.distributed.allocation import allocated_gpus, usable_cores, usable_memory
 from nemo_rl.distributed.network import LOOPBACK, address_of, address_towards, direct_collectives
-from nemo_rl.distributed.ray_node import STOP_SIGNALS, NodeSpec, open_node
+from nemo_rl.distributed.ray_node import NodeSpec, open_node
+from nemo_rl.distributed.signals import STOP_SIGNALS
 from nemo_rl.distributed.slurm_job import Job, JobFolder
 from nemo_rl.errors import RunError, UserError
 

@@ -32,7 +32,7 @@ _FOR_VLLM = ("VLLM_TARGET_DEVICE", "TRITON_INTERPRET")
 def address():
     """Two nodes that each claim two GPUs, which Ray books without looking for them."""
     quiet = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    quiet["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "1"  # CPU workers see no GPU, which vLLM needs here
+    quiet["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"  # as on a cluster that was set up for another trainer
     with patch.dict(os.environ, quiet | {name: vllm_settings.ENVIRONMENT[name] for name in _FOR_VLLM}):
         from ray._private import node, ray_constants
         from ray.cluster_utils import Cluster
@@ -63,7 +63,9 @@ def test_ranks_go_by_node_and_gpu_and_roles_share_them(address):
 def test_workers_use_this_environment_even_under_uv_run(address, monkeypatch):
     monkeypatch.setenv("NRL_SHARED_DIR", "there")
     with open_clusters(ClusterShape(1, 1, CPU, address)) as (cluster,):
-        assert cluster.start("probe", Probe).call("environment") == [(sys.prefix, "there")]
+        probe = cluster.start("probe", Probe)
+        assert probe.call("environment") == [(sys.prefix, "there")]
+        assert [gpus for _, _, gpus in probe.call("where")] == [""]
 
 
 @pytest.mark.slow

@@ -22,11 +22,15 @@ from tests.support.share import Share
 
 ON_A_NETWORK = """
 from tests.functional.test_private_ray import *
+from nemo_rl.distributed.ray_node import NodeSpec, open_node
 with private(workers_per_node=2, network={"interface": "near0"}) as (cluster,):
     import ray
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["10.9.9.1"]
     for seen in cluster.start("share", Share, collective=True).call("look"):
         assert (seen["host"], seen["gloo"]) == ("10.9.9.1", "near0")
+with open_node(NodeSpec("10.9.9.1", 2, 0), ClusterConfig()) as node:
+    with private(workers_per_node=2, ray={"address": node.address}) as (cluster,):
+        assert [seen["gloo"] for seen in cluster.start("share", Share, collective=True).call("look")] == ["near0"] * 2
 """
 
 

@@ -165,7 +165,7 @@ def test_sglang_understands_what_it_is_sent_on_a_gpu(tiny_model):
     )
     assert done.returncode == 0, done.stderr
     read = json.loads(done.stdout.splitlines()[-1])
-    assert arguments["enable_memory_saver"]
+    assert arguments["enable_memory_saver"] and arguments["enforce_disable_flashinfer_allreduce_fusion"]
     memory_at = dict(read["history"])
     assert memory_at["/release_memory_occupation"] == []
     assert memory_at["/update_weights_from_tensor"] == ["weights"]

@@ -14,7 +14,7 @@ import yaml
 from nemo_rl import train
 from nemo_rl.distributed.allocation import usable_cores
 from tests.support.runs import read_rows, stage_overrides, weights_of
-from tests.support.slurm import running_slurm
+from tests.support.slurm import running_slurm, wait_until
 
 pytestmark = pytest.mark.slurm
 
@@ -138,6 +138,18 @@ def test_a_cancelled_job_is_not_requeued(slurm, tmp_path):
     job.finish()
     assert "saved" in job.output and "Requeueing" not in job.output
     assert (job.show()["JobState"], job.show()["Restarts"]) == ("CANCELLED", "0")
+
+
+@pytest.mark.slow
+def test_the_task_that_has_its_arrays_number_is_requeued_alone(slurm, tmp_path):
+    script = """
+        touch started_${SLURM_ARRAY_TASK_ID}_${SLURM_RESTART_COUNT:-0}
+        [ $SLURM_JOB_ID = $SLURM_ARRAY_JOB_ID ] && [ ! -e started_1_1 ] && exit 75
+        sleep 300
+    """
+    slurm.submit(tmp_path, "sh", "-c", script, options=["--nodes=1", "--array=0-1"])
+    wait_until((tmp_path / "started_1_1").exists, slurm.logs)
+    assert sorted(path.name for path in tmp_path.glob("started_*")) == ["started_0_0", "started_1_0", "started_1_1"]
 
 
 @pytest.mark.slow

@@ -13,10 +13,11 @@ from contextlib import suppress
 import yaml
 
 from nemo_rl.config.run import RunConfig
+from nemo_rl.distributed.signals import shielding_children
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
 from nemo_rl.tracking.text import abridged
-from nemo_rl.tracking.trackers.clients import Ending
+from nemo_rl.tracking.trackers.clients import FAILURE, Ending
 
 log = logging.getLogger("nemo_rl")
 
@@ -75,8 +76,8 @@ class _Tracker:
 
     def wait(self, deadline: float) -> None:
         advice = "The same command sends the rest."
-        if self._name in ("swanlab", "trackio"):
-            advice += f" `{self._name} sync` uploads what its client had taken and not yet sent."
+        if self._name == "swanlab":
+            advice += " `swanlab sync` uploads what its client had taken and not yet sent."
         try:
             if self._process and self._process.wait(max(0, deadline - time.monotonic())):
                 self._warn_of_failure(advice)
@@ -88,10 +89,11 @@ class _Tracker:
 
     def _start(self) -> None:
         self._output.parent.mkdir(exist_ok=True)
+        self._output.with_name(FAILURE).unlink(missing_ok=True)
         # With -P, a folder called `wandb` in the working folder is not taken for the package.
         command = [sys.executable, "-P", "-m", "nemo_rl.tracking.trackers.sender", str(self._output.parent.absolute())]
-        with self._output.open("ab") as output:
-            # In a session of its own it outlasts Ctrl-C and a killed driver, for long enough to send the rest.
+        with self._output.open("ab") as output, shielding_children():
+            # It outlasts a scheduler's signals, Ctrl-C and a killed driver, for long enough to send the rest.
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,
@@ -106,7 +108,8 @@ class _Tracker:
         self._process.stdin.flush()
 
     def _warn_of_failure(self, advice: str) -> None:
-        cause = "it has said nothing"
-        with suppress(OSError, IndexError):
-            cause = abridged(self._output.read_text(errors="replace").strip().splitlines()[-1])
+        assert self._process
+        cause = f"it ended with status {self._process.returncode}"
+        with suppress(OSError):
+            cause = abridged(self._output.with_name(FAILURE).read_text(encoding="utf-8"))
         log.warning("%s has failed: %s\n%s Its output is in %s.", self._name, cause, advice, self._output)

@@ -1,5 +1,6 @@
 """The trackers' own clients, behind one interface."""
 
+import json
 import re
 import time
 import uuid
@@ -15,6 +16,10 @@ from nemo_rl.metrics import Metrics
 
 Ending = Literal["finished", "stopped", "failed"]
 
+FAILURE = "failure.txt"  # in a tracker's folder. Its output does not end with the cause, as clients print at exit.
+_MLFLOW_TABLES = "mlflow.loggedArtifacts"  # the tag by which MLflow knows a file for a table
+_MOST_MLFLOW_TABLES = 100  # a tag holds 8,000 characters
+
 
 class Opening(NamedTuple):
     home: Path
@@ -26,6 +31,10 @@ class Opening(NamedTuple):
     @property
     def unique_name(self) -> str:
         return self.id or f"{self.name}-{uuid.uuid4().hex[:6]}"
+
+    def given(self, *keys: str) -> dict[str, Any]:
+        """An empty one is None, as a client refuses it, or lets it overrule its own variables."""
+        return {key: self.options[key] or None for key in keys}
 
 
 class Table(NamedTuple):
@@ -48,7 +57,7 @@ class Wandb(Client):
 
         self._table, self.id = wandb.Table, opening.id or uuid.uuid4().hex[:16]
         self._run = wandb.init(
-            **{key: opening.options[key] for key in ("project", "entity", "group", "tags", "notes", "mode")},
+            **opening.given("project", "entity", "group", "tags", "notes", "mode"),
             dir=opening.home.parent,  # to which it adds `wandb`
             id=self.id,
             name=opening.name,
@@ -61,6 +70,7 @@ class Wandb(Client):
     def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
         own = {key: self._table(columns=table.columns, data=table.rows) for key, table in tables.items()}
         self._run.log(scalars | own, step=step, commit=True)
+        self.last_step = self._run.step - 1  # SIGTERM ends its helper process, and only a question notices that
 
     def close(self, ending: Ending) -> None:
         self._run.finish(exit_code=int(ending == "failed"))
@@ -71,7 +81,8 @@ class Tensorboard(Client):
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self.id, shared = opening.unique_name, opening.options["log_dir"]
-        self._writer = EventFileWriter(str(Path(shared, self.id).expanduser() if shared else opening.home))
+        folder = f"{shared}/{self.id}" if shared else str(opening.home)
+        self._writer = EventFileWriter(folder if "://" in folder else str(Path(folder).expanduser()))
         self._config: str | None = yaml.safe_dump(opening.config, sort_keys=False, allow_unicode=True)
 
     def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
@@ -84,7 +95,7 @@ class Tensorboard(Client):
         texts = {key: _plain(table) for key, table in tables.items()} | {"config": self._config}
         for key, text in texts.items():
             if text:  # it is read as Markdown, which leaves an indented block alone
-                event.summary.MergeFrom(text_pb(key, indent(text, "    ").encode(errors="replace")))
+                event.summary.MergeFrom(text_pb(key, indent(text, "    ")))
         self._config = None
         self._writer.add_event(event)
         self._writer.flush()
@@ -101,15 +112,22 @@ class Mlflow(Client):
         if options["tracking_uri"]:
             mlflow.set_tracking_uri(options["tracking_uri"])
         mlflow.set_experiment(options["project"])
-        self.id = mlflow.start_run(opening.id, run_name=opening.name, tags=options["tags"]).info.run_id
+        run = mlflow.start_run(opening.id, run_name=opening.name, tags=options["tags"])
+        self.id, self._tables = run.info.run_id, json.loads(run.data.tags.get(_MLFLOW_TABLES, "[]"))
         if not opening.id:  # MLflow refuses to change a parameter
             mlflow.log_params({_mlflow_key(key): value for key, value in flatten(opening.config).items()})
 
     def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
+        for key, table in tables.items():  # first, as a step that fails is sent again, and only files are replaced
+            self._log_table(f"{key}/step_{step}.json", table)
         self._mlflow.log_metrics({_mlflow_key(key): value for key, value in scalars.items()}, step)
-        for key, table in tables.items():
-            columns = {name: [row[index] for row in table.rows] for index, name in enumerate(table.columns)}
-            self._mlflow.log_table(columns, f"{key}/step_{step}.json")
+
+    def _log_table(self, path: str, table: Table) -> None:
+        """MLflow's own lists every table in one tag, and fails for good once that is full."""
+        self._mlflow.log_dict({"columns": table.columns, "data": table.rows}, path)
+        others = [entry for entry in self._tables if entry["path"] != path]
+        self._tables = [*others, {"path": path, "type": "table"}][-_MOST_MLFLOW_TABLES:]
+        self._mlflow.set_tag(_MLFLOW_TABLES, json.dumps(self._tables))
 
     def close(self, ending: Ending) -> None:
         self._mlflow.end_run({"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[ending])
@@ -121,9 +139,9 @@ class Swanlab(Client):
 
         self._swanlab, self.id, options = swanlab, opening.id or uuid.uuid4().hex[:21], opening.options
         swanlab.init(
-            **{key: options[key] for key in ("project", "group", "tags", "mode")},
-            workspace=options["entity"],
-            description=options["notes"],
+            **opening.given("project", "group", "tags", "mode"),
+            workspace=options["entity"] or None,
+            description=options["notes"] or None,
             log_dir=str(opening.home),
             id=self.id,
             name=opening.name,
@@ -149,7 +167,7 @@ class Trackio(Client):
 
         self._table, self.id = trackio.Table, opening.unique_name
         self._run = trackio.init(
-            **{key: opening.options[key] for key in ("project", "group", "space_id")},
+            **opening.given("project", "group", "space_id"),
             name=self.id,  # by which it finds a run again
             resume="allow" if opening.id else "never",
             config=opening.config,

@@ -20,7 +20,7 @@ from filelock import FileLock
 
 from nemo_rl.tracking.run_folder import RunFolder, replace_text
 from nemo_rl.tracking.text import abridged
-from nemo_rl.tracking.trackers.clients import CLIENTS, Ending, Opening, Table
+from nemo_rl.tracking.trackers.clients import CLIENTS, FAILURE, Ending, Opening, Table
 
 _POLL_SECONDS = 0.5
 _LONGEST_TEXT = 20_000
@@ -33,6 +33,7 @@ _VARIABLES = (
     "MLFLOW_TRACKING_URI",
     "SWANLAB_MODE",
     "SWANLAB_API_HOST",
+    "SWANLAB_WORKSPACE",
     "TRACKIO_DIR",
     "TRACKIO_SERVER_URL",
     "TRACKIO_SPACE_ID",
@@ -104,9 +105,20 @@ def _tables(folder: RunFolder, step: int, logger: dict[str, Any]) -> dict[str, T
 
 
 def _cell(column: str, value: Any) -> Any:
-    """A tracker wants one type in a column, and an answer can be anything."""
-    return value if column in ("reward", "advantage") else abridged("" if value is None else str(value), _LONGEST_TEXT)
+    """A tracker wants one type in a column and valid UTF-8, and an answer can be anything."""
+    if column in ("reward", "advantage"):
+        return value
+    return abridged("" if value is None else str(value), _LONGEST_TEXT).encode(errors="replace").decode()
+
+
+def main(home: Path) -> None:
+    try:
+        send(home)
+    except Exception as error:
+        cause = re.sub(r"://[^/ ]*@", "://", " ".join(str(error).split()))  # an address can hold a password
+        replace_text(home / FAILURE, f"{type(error).__name__}: {cause}")
+        raise
 
 
 if __name__ == "__main__":
-    send(Path(sys.argv[1]))
+    main(Path(sys.argv[1]))

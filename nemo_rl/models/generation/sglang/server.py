@@ -17,11 +17,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from nemo_rl.distributed.network import LOOPBACK
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.remote.http import Http, ServerError
 from nemo_rl.models.generation.sglang import launch
 
-LOOPBACK = "127.0.0.1"
 _START_SECONDS = 3600  # compiling kernels and capturing graphs can take much of this
 _KEPT_LINES = 60
 _FAULT = "hit an exception: Traceback (most recent call last):\n"  # shown at once: rank 0 may only know that it came

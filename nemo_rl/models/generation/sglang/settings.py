@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import socket
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from nemo_rl.distributed.network import loopback_interface
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import EngineSpec
@@ -16,6 +16,7 @@ from nemo_rl.models.precision import compute_dtype
 
 _SECTION = "generation.sglang_cfg"
 _MARGIN = 5  # tokens by which SGLang wants its context longer than a prompt and one more token
+_FUSION = "flashinfer_allreduce_fusion_backend"
 
 # Arguments that change what is sampled, or keep weights from reaching the model, unless they have these values.
 _FIXED: dict[str, Any] = {
@@ -94,6 +95,8 @@ def arguments(spec: EngineSpec, slot: Slot, model: Path) -> dict[str, Any]:
         "sleep_on_idle": True,  # or it spins on a core while the policy trains
         "grammar_backend": "none",
         "disable_custom_all_reduce": slot.world_size > 1,  # which needs to see the other ranks' GPUs
+        # So does FlashInfer's, which SGLang turns on for some models on Blackwell. This switch overrules a choice.
+        "enforce_disable_flashinfer_allreduce_fusion": not options.engine_kwargs.get(_FUSION),
     }
     ours = {
         "model_path": str(model),
@@ -131,8 +134,7 @@ def variables(spec: EngineSpec, slot: Slot, python: Path, rendezvous: str) -> di
         "no_proxy": "*",  # it calls its own server
     }
     if slot.host.startswith("127."):
-        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-        ours |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        ours |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback_interface())
     if slot.device.type == "cpu":
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
         ours |= {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_CPU_OMP_THREADS_BIND": cores}
