@@ -142,11 +142,12 @@ class Script:
 
     def _list(self, node: Node) -> Outcome:
         first, sign, second = (child for child in node.children if child.type != "comment")
-        if _is_a_guard(first, second):
+        if sign.type == "&&" and _is_a_guard(first, second):
             return self._source_if_there(second)
         if isinstance(outcome := self._run(first), bool):
             return self._run(second) if outcome == (sign.type == "&&") else outcome
-        if sign.type == "&&" and second.type == "command":  # what it hangs on, such as a `cd`, is taken to succeed
+        # What a command hangs on, such as a `cd`, is taken to succeed, unless that would end the script.
+        if sign.type == "&&" and second.type == "command" and source(second).split()[0] != "exit":
             return self._run(second)
         return self._perhaps(outcome, [second])
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from nemo_rl.config.cluster import ResourcesConfig
 from nemo_rl.distributed.heap import keep_freed_memory
-from nemo_rl.distributed.network import LOOPBACK, direct_collectives
+from nemo_rl.distributed.network import LOOPBACK, direct_collectives, loopback_interface
 
 Address = str | tuple[str, int]  # a file, or a host and a port
 
@@ -26,7 +26,7 @@ class Slot:
 
 
 def keep_to_share(resources: ResourcesConfig, device: torch.device) -> None:
-    """Limit this process to what a worker may use."""
+    """Limit this process to what a worker may use, and have it reuse its memory."""
     if device.type == "cpu":
         keep_freed_memory()
     if resources.cpu_per_worker:
@@ -36,7 +36,7 @@ def keep_to_share(resources: ResourcesConfig, device: torch.device) -> None:
 
 
 def keep_collectives_on_loopback() -> None:
-    direct_collectives(next(name for _, name in socket.if_nameindex() if name.startswith("lo")))
+    direct_collectives(loopback_interface())
 
 
 class Rendezvous:

@@ -1,6 +1,5 @@
 """The manual as it is written: every guide runs for two steps on a tiny model, and every config is valid."""
 
-import importlib
 import json
 import math
 import re
@@ -285,9 +284,7 @@ def test_an_agent(guide):
 @pytest.mark.slow
 @pytest.mark.agents
 @follows("agents.md#tool-files-and-mcp-servers")
-def test_tool_files_and_mcp_servers(guide, monkeypatch, capsys):
-    with capsys.disabled():  # it keeps the `sys.stderr` that it finds, and needs a real file there
-        importlib.import_module("mcp.client.stdio")
+def test_tool_files_and_mcp_servers(guide, monkeypatch):
     monkeypatch.setenv("TICKETS_KEY", "s3cret")
     Path("lockers.py").write_text(next(block.text for block in BLOCKS if block.file == "lockers.py"))
     Path("server.py").write_text(

@@ -58,11 +58,12 @@ def cuda_graphs():
     """Yields the graphs that are made."""
     graphs = []
 
-    def make():
-        graphs.append(_Graph())
-        return graphs[-1]
+    class Listed(_Graph):
+        def __init__(self):
+            super().__init__()
+            graphs.append(self)
 
-    with patch("torch.cuda.CUDAGraph", make), patch("torch.cuda.graph", lambda graph, capture_error_mode: graph):
+    with patch("torch.cuda.CUDAGraph", Listed), patch("torch.cuda.graph", lambda graph, capture_error_mode: graph):
         yield graphs
 
 

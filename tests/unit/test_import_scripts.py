@@ -43,6 +43,7 @@ def test_words_are_those_of_bash(text):
     [
         'ray job submit --no-wait --runtime-env="${ENV:-e.yaml}" -- python3 -m pkg.main a.b=1 +c.d=x $UNSET "$@"',
         "python prepare.py --out x\nuv run --isolated --extra vllm -m pkg.main a.b=0 a.b=1 ++c.d=x >log 2>&1 &",
+        '[ -z "$(which python)" ] && exit 1\npython -m pkg.main a.b=1 c.d=x',
         'srun -N1 bash -c "python -m pkg.main a.b=1 c.d=x"',
         "source $(dirname $0)/more.sh\nN=$(date)\nX=1 python -m pkg.main a.b=$ONE c.d=x | tee $N.log",
     ],

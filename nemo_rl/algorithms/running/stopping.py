@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from nemo_rl.distributed.signals import STOP_SIGNALS
 from nemo_rl.errors import Preempted
 
 
@@ -24,7 +25,7 @@ class Stop:
 
         stop = cls(minutes)
         try:
-            with _handling(stop._at_once, signal.SIGTERM, signal.SIGUSR1):
+            with _handling(stop._at_once, *STOP_SIGNALS):
                 yield stop
         except SystemExit as ending:
             if ending.code == signal.SIGTERM:  # from the handler that `ray.init` puts in place of ours
@@ -34,7 +35,7 @@ class Stop:
     @contextmanager
     def deferred(self) -> Iterator[None]:
         self._has_trained = True
-        with _handling(self._note, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+        with _handling(self._note, *STOP_SIGNALS, signal.SIGINT):
             yield
 
     def is_due(self, seconds_needed: float) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from collections.abc import Awaitable, Callable, Generator
 from functools import partial
 from importlib.util import find_spec
@@ -106,7 +107,8 @@ class _Connection:
     def _open(self) -> Any:
         own = self._options
         if own.command:
-            return self._mcp.Client(self._mcp.StdioServerParameters(command=own.command, args=own.args, env=own.env))
+            program = self._mcp.StdioServerParameters(command=own.command, args=own.args, env=own.env)
+            return self._mcp.Client(self._mcp.stdio_client(program, sys.__stderr__))  # a notebook's has no descriptor
         import httpx2
 
         server = self._server

@@ -9,7 +9,7 @@ from torch import Tensor
 from nemo_rl.models.attention.prefix_tree import PrefixTree
 
 # Queries in a tile. On a CPU their scores stay in the cache, and on a GPU they are worth a launch.
-_HEIGHT = {"cpu": 64, "cuda": 512}
+_HEIGHT = {"cpu": 128, "cuda": 512}
 _KEY_STEP = 32  # oneDNN generates code for each new shape
 
 
