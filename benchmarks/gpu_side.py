@@ -8,9 +8,10 @@ import time
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
+import trl_settings
 from workloads import LEARNING_RATE, hash_reward
 
 ALGORITHMS = ("sft", "grpo")
@@ -19,6 +20,7 @@ ROWS_PER_STEP = {"sft": 64, "grpo": 16}
 RESPONSES = 8
 NEW_TOKENS = 256
 TRL_MICRO_BATCH = 16  # about as many tokens as in one of ours
+HAS_GPU = torch.cuda.is_available()  # a test runs both sides without one
 
 Row = dict[str, list[dict[str, str]]]
 Steps = tuple[list[float], list[int]]  # each one's seconds and tokens
@@ -48,7 +50,7 @@ def ours(algorithm: str, steps: int, folder: Path, scratch: Path) -> Steps:
         f"policy.model_name={folder}/model",
         f"policy.tokenizer_name={folder}/tokenizer",
         "policy.precision=bf16",
-        "cluster.gpus_per_node=1",
+        f"cluster.gpus_per_node={int(HAS_GPU)}",
         f"data.dataset_name={scratch}/rows.json",
         "data.shuffle=false",
         f"{algorithm}.learning_rate={LEARNING_RATE:.1e}",
@@ -64,14 +66,14 @@ def ours(algorithm: str, steps: int, folder: Path, scratch: Path) -> Steps:
             f"grpo.num_generations_per_prompt={RESPONSES}",
             f"grpo.env.reward={Path(__file__).with_name('workloads.py')}:hash_reward",
         ]
-    with patch("nemo_rl.models.policy.policy.Policy.save"):  # the last step's checkpoint is 17 GiB, and is not timed
+    # The last step's checkpoint is 17 GiB, and is not timed.
+    with patch.multiple("nemo_rl.models.policy.policy.Policy", save=Mock(), saved=Mock(return_value={})):
         records = train(load_config(algorithm, overrides=overrides)).metrics
-    responses = ROWS_PER_STEP["grpo"] * RESPONSES
-    tokens = [row.get("train/tokens") or round(row["train/response_length"] * responses) for row in records]
-    return [row["time/step"] for row in records], tokens
+    counted = "train/tokens" if algorithm == "sft" else "train/trained_tokens"  # as TRL's side counts
+    return [row["time/step"] for row in records], [row[counted] for row in records]
 
 
-def theirs(algorithm: str, steps: int, folder: Path, scratch: Path, dtype: str) -> Steps:
+def theirs(algorithm: str, steps: int, folder: Path, scratch: Path, weights: str) -> Steps:
     import trl
     from datasets import Dataset
     from transformers import AutoTokenizer, TrainerCallback
@@ -80,7 +82,8 @@ def theirs(algorithm: str, steps: int, folder: Path, scratch: Path, dtype: str) 
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            torch.cuda.synchronize()
+            if HAS_GPU:
+                torch.cuda.synchronize()
             marks.append(time.perf_counter())
 
         on_train_begin = on_step_end
@@ -89,7 +92,7 @@ def theirs(algorithm: str, steps: int, folder: Path, scratch: Path, dtype: str) 
         tokens.append(sum(map(len, completion_ids)))
         return [hash_reward(messages[-1]["content"]) for messages in completions]
 
-    size, options = ROWS_PER_STEP[algorithm], trl_options(algorithm, steps, scratch, dtype)
+    size, options = ROWS_PER_STEP[algorithm], trl_options(algorithm, steps, scratch, weights)
     common = {
         "train_dataset": Dataset.from_list(make_rows(algorithm, steps)),
         "processing_class": AutoTokenizer.from_pretrained(folder / "tokenizer"),
@@ -105,28 +108,18 @@ def theirs(algorithm: str, steps: int, folder: Path, scratch: Path, dtype: str) 
     return [end - start for start, end in pairwise(marks)], tokens
 
 
-def trl_options(algorithm: str, steps: int, scratch: Path, dtype: str) -> dict[str, Any]:
+def trl_options(algorithm: str, steps: int, scratch: Path, weights: str) -> dict[str, Any]:
     samples = ROWS_PER_STEP[algorithm] * (RESPONSES if algorithm == "grpo" else 1)
-    options = {
-        "max_steps": steps,
+    options = trl_settings.training(steps, LEARNING_RATE, weights, scratch) | {
+        "use_cpu": not HAS_GPU,
+        "bf16": weights == "fp32",  # autocast
         "per_device_train_batch_size": TRL_MICRO_BATCH,
         "gradient_accumulation_steps": samples // TRL_MICRO_BATCH,
-        "learning_rate": LEARNING_RATE,
-        "lr_scheduler_type": "constant",
-        "bf16": dtype == "float32",  # autocast
-        "model_init_kwargs": {"dtype": dtype},
-        "gradient_checkpointing": False,
-        "optim": "adamw_torch_fused",
-        "output_dir": str(scratch),
-        "save_strategy": "no",
-        "logging_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
     }
     if algorithm == "sft":
         return options | {"train_sampling_strategy": "sequential"}
-    sampling = {"num_generations": RESPONSES, "max_completion_length": NEW_TOKENS, "top_k": 0}
-    return options | sampling | {"shuffle_dataset": False, "beta": 0.0, "loss_type": "dapo"}
+    sampling = {"num_generations": RESPONSES, "max_completion_length": NEW_TOKENS, "shuffle_dataset": False}
+    return options | trl_settings.GRPO | sampling
 
 
 def main() -> None:
@@ -139,8 +132,8 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         common = args.algorithm, args.steps, args.folder, Path(scratch)
-        dtype = "bfloat16" if args.side == "trl-bf16" else "float32"
-        seconds, tokens = ours(*common) if args.side == "ours" else theirs(*common, dtype)
+        weights = "bf16" if args.side == "trl-bf16" else "fp32"
+        seconds, tokens = ours(*common) if args.side == "ours" else theirs(*common, weights)
     result = {"seconds": seconds, "tokens": tokens, "peak_bytes": torch.cuda.max_memory_allocated()}
     args.output.write_text(json.dumps(result))
 

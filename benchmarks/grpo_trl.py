@@ -7,17 +7,13 @@ from typing import Any
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Read at import. It covers TRL's own telemetry too.
 
+import trl_settings
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workloads import LEARNING_RATE, MODEL, Step, Workload, hash_reward, run_side
 
-# The fastest of the settings tried in fp32 on two cores. The dynamic cache, eager attention, continuous batching and,
-# on `math`, larger micro-batches were slower.
-FASTEST: dict[str, dict[str, Any]] = {
-    "math": {"per_device_train_batch_size": 2, "cache_implementation": "static"},
-    "few-shot": {"per_device_train_batch_size": 1, "cache_implementation": "static"},
-}
+MICRO_BATCH = {"math": 2, "few-shot": 1}  # the fastest of those tried on two cores in fp32
 
 
 class Recorder(TrainerCallback):
@@ -41,36 +37,17 @@ class Recorder(TrainerCallback):
 
 def run(workload: Workload, steps: int, precision: str) -> list[Step]:
     """Run steps of TRL's GRPOTrainer."""
-    tuned = FASTEST[workload.name]
     recorder = Recorder()
     with tempfile.TemporaryDirectory() as output_dir:
         config = GRPOConfig(
-            # The workload.
-            max_steps=steps,
+            **trl_settings.training(steps, LEARNING_RATE, precision, output_dir),
+            **trl_settings.GRPO_ON_A_CPU,
+            use_cpu=True,
             num_generations=workload.responses_per_prompt,
-            gradient_accumulation_steps=workload.responses_per_step // tuned["per_device_train_batch_size"],
+            per_device_train_batch_size=MICRO_BATCH[workload.name],
+            gradient_accumulation_steps=workload.responses_per_step // MICRO_BATCH[workload.name],
             max_completion_length=workload.max_new_tokens,
             shuffle_dataset=False,
-            temperature=1.0,
-            top_k=0,
-            top_p=1.0,
-            beta=0.0,
-            loss_type="dapo",  # The mean over all response tokens of the step.
-            learning_rate=LEARNING_RATE,
-            lr_scheduler_type="constant",
-            # Speed. In bf16 the weights are bf16 too, which spares TRL the casts of mixed precision.
-            use_cpu=True,
-            bf16=False,
-            model_init_kwargs={"dtype": {"fp32": "float32", "bf16": "bfloat16"}[precision]},
-            activation_checkpointing=False,
-            optim="adamw_torch_fused",
-            **tuned,
-            # No output.
-            output_dir=output_dir,
-            save_strategy="no",
-            logging_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
         )
         dataset = Dataset.from_dict({"prompt": workload.prompts(steps)})
         GRPOTrainer(MODEL, recorder.reward, args=config, train_dataset=dataset, callbacks=[recorder]).train()

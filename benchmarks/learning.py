@@ -1,6 +1,6 @@
 """Teach the quick start's sums with nemo_rl and with TRL, and plot held-out accuracy against steps and minutes.
 
-Each run is alone in a fresh process. One whose result is in the folder is not repeated.
+Each run is alone in a fresh process, and the sides take turns.
 """
 
 import argparse
@@ -17,10 +17,10 @@ from workloads import MODEL, PRECISIONS
 Curves = dict[str, list[list[Point]]]  # by side, one for each seed
 
 
-def curve(folder: Path, side: str, seed: int, steps: int, precision: str) -> list[Point]:
-    path = folder / f"{side}-{precision}-{steps}-steps-seed-{seed}.json"
-    if not path.exists():
-        options = f"--side={side}", f"--seed={seed}", f"--steps={steps}", f"--precision={precision}"
+def curve(side: str, seed: int, args: argparse.Namespace) -> list[Point]:
+    path = args.folder / f"{side}-{args.precision}-{args.steps}-steps-seed-{seed}.json"
+    if not (args.resume and path.exists()):
+        options = f"--side={side}", f"--seed={seed}", f"--steps={args.steps}", f"--precision={args.precision}"
         path.write_text(json.dumps(run_alone("learning_side.py", *options)[0]))
     return [Point(*point) for point in json.loads(path.read_text())]
 
@@ -46,12 +46,14 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--precision", choices=PRECISIONS, help="for both sides (default: the faster on this CPU)")
     parser.add_argument("--folder", type=Path, default=Path("results/learning"))
+    parser.add_argument("--resume", action="store_true", help="keep the runs that are in the folder")
     args = parser.parse_args()
-    precision = args.precision or faster_precision()
+    args.precision = args.precision or faster_precision()
     args.folder.mkdir(parents=True, exist_ok=True)
-    curves = {
-        side: [curve(args.folder, side, seed, args.steps, precision) for seed in args.seeds] for side in args.sides
-    }
+    curves: Curves = {side: [] for side in args.sides}
+    for seed in args.seeds:
+        for side in args.sides:
+            curves[side].append(curve(side, seed, args))
     plot(curves, args.folder / "learning.png")
     print("| Library | Step | Minutes | Accuracy (range) |\n|---|--:|--:|--:|")
     for side, runs in curves.items():
@@ -59,7 +61,7 @@ def main() -> None:
             steps, minutes, scores = zip(*points, strict=True)
             spread = f"{fmean(scores):.3f} ({min(scores):.3f} to {max(scores):.3f})"
             print(f"| {SIDES[side]} | {steps[0]} | {fmean(minutes):.1f} | {spread} |")
-    print(f"\n{MODEL} in {precision}. {cpu_name()}; {versions(['nemo_rl', 'trl'])}.")
+    print(f"\n{MODEL} in {args.precision}. {cpu_name()}; {versions(['nemo_rl', 'trl'])}.")
     print(f"Curves: {args.folder / 'learning.png'}")
 
 

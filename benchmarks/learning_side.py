@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import trl_settings
 from workloads import PRECISIONS
 
 from nemo_rl import RunConfig, load_config
@@ -79,30 +80,18 @@ def theirs(config: RunConfig) -> list[Point]:
 def trl_options(config: RunConfig) -> dict[str, Any]:
     grpo = config.grpo
     return {
+        **trl_settings.training(grpo.max_num_steps, grpo.learning_rate, "fp32", config.logger.log_dir),
+        **trl_settings.GRPO_ON_A_CPU,
+        "use_cpu": True,
+        # Autocast over fp32 weights, like ours: weights in bf16 would round most of an update away.
+        "bf16": config.policy.precision == "bf16",
         "seed": config.seed,
-        "max_steps": grpo.max_num_steps,
         "num_generations": grpo.num_generations_per_prompt,
         "per_device_train_batch_size": TRL_MICRO_BATCH,
         "gradient_accumulation_steps": grpo.num_prompts_per_step * grpo.num_generations_per_prompt // TRL_MICRO_BATCH,
         "max_completion_length": config.generation.max_new_tokens,
-        "top_k": 0,
-        "beta": 0.0,
-        "loss_type": "dapo",
-        "learning_rate": grpo.learning_rate,
-        "lr_scheduler_type": "constant",
         "weight_decay": grpo.weight_decay,
         "max_grad_norm": grpo.max_grad_norm,
-        # Autocast over fp32 weights, like ours: weights in bf16 would round most of an update away.
-        "bf16": config.policy.precision == "bf16",
-        "model_init_kwargs": {"dtype": "float32"},
-        "use_cpu": True,
-        "activation_checkpointing": False,
-        "optim": "adamw_torch_fused",
-        "output_dir": str(config.logger.log_dir),
-        "save_strategy": "no",
-        "logging_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
     }
 
 

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import trl_settings
 from workloads import MODEL, PRECISIONS, data_file
 
 FILES = {"sft": "chat/alpaca.json", "dpo": "chat/preferences_sharegpt.json"}
@@ -71,21 +72,11 @@ def theirs(algorithm: str, rows: list[dict[str, Any]], precision: str, folder: P
 
     tuned, seconds = TRL_SETTINGS[algorithm][setting], []
     config = getattr(trl, f"{algorithm.upper()}Config")(
-        max_steps=STEPS,
+        **trl_settings.training(STEPS, LEARNING_RATE, precision, folder) | {"logging_strategy": "steps"},
+        logging_steps=1,
+        use_cpu=True,
         gradient_accumulation_steps=ROWS_PER_STEP[algorithm] // tuned["per_device_train_batch_size"],
         train_sampling_strategy="sequential",
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        use_cpu=True,
-        bf16=False,
-        model_init_kwargs={"dtype": {"fp32": "float32", "bf16": "bfloat16"}[precision]},
-        activation_checkpointing=False,
-        optim="adamw_torch_fused",
-        output_dir=str(folder),
-        save_strategy="no",
-        logging_steps=1,
-        report_to="none",
-        disable_tqdm=True,
         **{"max_length": MAX_LENGTH} | tuned,
     )
 

@@ -1,7 +1,8 @@
 """Attention, the reduction over the vocabulary, the draw of a token and the graphed step, against plain formulas."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from nemo_rl.models.attention.prefix_tree import PrefixTree
 from nemo_rl.models.attention.tree import TreeAttention
+from nemo_rl.models.attention.varlen import has_flash_kernel
 from nemo_rl.models.generation.builtin import engine
 from nemo_rl.models.generation.builtin.graph import can_be_graphed
 from nemo_rl.models.generation.builtin.sampler import sample
@@ -57,6 +59,7 @@ def test_attention_over_a_tree_is_one_masked_square(sequences, window, size, dev
             actual = TreeAttention(tree, device)(0, *own, 0.1, window).transpose(1, 2)
         actual.backward(slope.to(actual))
     assert calls in (None, [len(tree.branches)])
+    assert has_flash_kernel(*own) == (device == GPU and size == 128 and torch.cuda.get_device_capability() >= (8, 0))
     for ours, theirs in [(actual, expected), *((a.grad, b.grad) for a, b in zip(own, exact, strict=True))]:
         torch.testing.assert_close(ours.cpu().double(), theirs, rtol=error, atol=error)
 
@@ -121,6 +124,22 @@ def test_a_token_is_drawn_by_inverting_the_distribution_function(size):
     assert logprobs == pytest.approx(probabilities[tokens].log().tolist(), abs=1e-5)
 
 
+@contextmanager
+def real_graphs():
+    graphs = []
+
+    class Counted(torch.cuda.CUDAGraph):
+        replays = 0
+
+        def replay(self):
+            graphs.extend([] if self.replays else [self])
+            self.replays += 1
+            super().replay()
+
+    with patch("torch.cuda.CUDAGraph", Counted):
+        yield graphs
+
+
 @pytest.mark.parametrize("device", [pytest.param(CPU, id="a stand-in"), pytest.param(GPU, id="gpu", marks=gpu)])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma3_text", "gpt2"])
 def test_a_graph_of_the_step_follows_rows_that_come_grow_and_go(tiny_model, monkeypatch, family, device):
@@ -128,12 +147,12 @@ def test_a_graph_of_the_step_follows_rows_that_come_grow_and_go(tiny_model, monk
     prompts = [PROMPTS[1]] * 6 + PROMPTS + [PROMPTS[0]] * 3
     sampling = replace(SAMPLING, max_new_tokens=40)
     with (
-        cuda_on_cpu.cuda_graphs() if device == CPU else nullcontext() as graphs,
+        cuda_on_cpu.cuda_graphs() if device == CPU else real_graphs() as graphs,
         engines("builtin", tiny_model(family), device=device, max_num_seqs=7) as rig,
     ):
         model = publish(rig.generation, load_plain(tiny_model(family)))
         assert_plain(model, prompts, generate(rig.generation, prompts, sampling))
-    assert graphs is None or sum(graph.replays for graph in graphs) > 2 * len(graphs) > 0
+    assert sum(graph.replays for graph in graphs) > 2 * len(graphs) > 0
 
 
 def test_a_model_that_looks_at_its_values_gets_no_graph(tiny_model):

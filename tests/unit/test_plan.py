@@ -62,6 +62,15 @@ def test_it_gives_roles_batches_and_memory_for_a_cluster_that_is_not_here(plan):
     assert "It fits" in printed
 
 
+def test_the_cache_of_a_graphed_engine_is_rounded_up(plan):
+    def cache(*more):
+        sizes = "generation={max_num_seqs: 130, max_new_tokens: 520}", "grpo.num_prompts_per_step=32"
+        printed = plan("grpo", "--gpu=H100", "generation.backend=builtin", "policy.max_seq_len=600", *sizes, *more)
+        return float(re.search(r"cache ([\d.]+)", printed)[1])
+
+    assert cache() > 1.5 * cache("generation.cuda_graphs=false")
+
+
 @pytest.mark.parametrize(
     ("arguments", "titles"),
     [

@@ -10,6 +10,7 @@ from nemo_rl.algorithms.planning.outline import Outline
 from nemo_rl.algorithms.preflight.cast import Role
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.parallel import DTensorConfig
+from nemo_rl.models.generation.builtin.shared_cache import padded
 from nemo_rl.models.policy.vocabulary import block_width
 from nemo_rl.models.precision import compute_dtype
 
@@ -76,7 +77,9 @@ def _engine(outline: Outline, capacity: float | None) -> dict[str, float]:
     groups = math.ceil(outline.groups / shape.world_size) * (1 + outline.config.max_staleness)
     rows = min(engine.options.max_num_seqs, groups * outline.group_size)
     response = engine.options.max_new_tokens or outline.sample_length
-    tokens = math.ceil(rows / outline.group_size) * outline.prompt_length + rows * response
+    extents = (math.ceil(rows / outline.group_size), outline.prompt_length), (rows, response)
+    graphed = engine.options.cuda_graphs and shape.device.type == "cuda"
+    tokens = sum(math.prod(padded(*extent, graphed)) for extent in extents)
     cache = (4 + width) * model.layers * model.keys * tokens  # keys are kept in fp32
     return {"engine weights": width * model.weights, "cache": cache, "logits": 3 * 4 * rows * model.outputs}
 
@@ -148,8 +151,8 @@ class _Model:
         spec, model, layout = self.role.spec, self.outline.anatomies[self.role.name], self.role.spec.layout
         width, sizes, trains = _width(spec.precision, self._device), layout.sizes, bool(spec.optimizer)
         tokens = self.outline.micro_batch_tokens(self.role) / sizes.context
-        # A norm keeps its input in fp32 and its output. Attention keeps its inputs, and its output twice.
-        layer = (4 + width) * model.norms + width * (3 * model.queries + 2 * model.keys + 2 * model.feed_forward)
+        # A norm keeps its input in fp32 and its output. Attention keeps its inputs and its output.
+        layer = (4 + width) * model.norms + width * (2 * model.queries + 2 * model.keys + 2 * model.feed_forward)
         kept = width * model.hidden if spec.gradient_checkpointing else layer
         if not trains or (spec.offload.activations and self._device.type == "cuda"):
             kept = 0

@@ -36,6 +36,8 @@ def examine() -> Iterator[Check]:
     precision = str(compute_dtype("auto", torch.device("cpu"))).removeprefix("torch.")
     yield Check("CPU", True, f"{usable_cores()} cores, {usable_memory() / GIB:.1f} GiB; it trains in {precision}")
     yield (gpu := _gpus())
+    compiler = os.environ.get("CC") or ("clang" if shutil.which("clang") else "gcc")  # those that Triton looks for
+    yield _on_a_gpu(_program("C compiler", compiler, "log-probs can be compiled", "Training on a GPU needs one."), gpu)
     for extra in metadata.metadata("nemo-rl").get_all("Provides-Extra", []):
         yield _on_a_gpu(_packages(extra, extra), gpu) if extra in _NEEDS_A_GPU else _packages(extra, extra)
     state = "its environment is built" if sglang.is_built() else "its first run builds an environment of about 9 GB"

@@ -50,4 +50,5 @@ class VarlenAttention:
         """Each path gets a copy of what it shares, which the backward pass gathers again instead of keeping."""
         if len(self._paths) == len(states):
             return states
-        return with_recipe(states.index_select(0, self._paths), partial(states.detach().index_select, 0, self._paths))
+        copies = states.float().index_select(0, self._paths).to(states.dtype)  # so that their gradients add up in fp32
+        return with_recipe(copies, partial(states.detach().index_select, 0, self._paths))

@@ -41,8 +41,8 @@ class Ring:
         self._ends, self._positions, self._group = tree.ends().to(device), tree.positions.to(device), group
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        grouped = query[0].unflatten(0, (key.shape[1], -1)) * scale
-        output = _RingAttention.apply(grouped, torch.cat([key[0], value[0]], -1)[:, None], self, window)
+        grouped = query[0].unflatten(0, (key.shape[1], -1))
+        output = _RingAttention.apply(grouped, torch.cat([key[0], value[0]], -1)[:, None], self, scale, window)
         return output.flatten(0, 1).transpose(0, 1)[None]
 
     def stops(self, keys_and_values: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -73,41 +73,45 @@ class Ring:
 
 
 class _RingAttention(torch.autograd.Function):
-    """Scaled queries are [key heads, queries per key head, tokens, size]. Scores are never kept."""
+    """Queries are [key heads, queries per key head, tokens, size]. Scores are in fp32, and are never kept."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, own: Tensor, ring: Ring, window: int) -> Tensor:
+    def forward(ctx: Any, query: Tensor, own: Tensor, ring: Ring, scale: float, window: int) -> Tensor:
         sizes = [query.shape[-1], own.shape[-1] - query.shape[-1]]
         output = query.new_zeros(*query.shape[:-1], sizes[1], dtype=torch.float32)
         log_sum = torch.full_like(output[..., :1], torch.finfo(torch.float32).min)
         for source, block in ring.stops(own):
             for rows, keys, hidden in ring.tiles(query, source, window):
                 key, value = block[:, :, keys].split(sizes, -1)
-                scores = (query[:, :, rows] @ key.mT).float().masked_fill_(hidden, -torch.inf)
+                scores = _scores(query[:, :, rows], key, scale, hidden)
                 total = torch.logaddexp(log_sum[:, :, rows], scores.logsumexp(-1, keepdim=True))
                 output[:, :, rows] *= (log_sum[:, :, rows] - total).exp()
                 output[:, :, rows] += scores.sub_(total).exp_().to(value.dtype) @ value
                 log_sum[:, :, rows] = total
         output = output.to(query.dtype)
         ctx.save_for_backward(query, own, output, log_sum)
-        ctx.settings = ring, window, sizes
+        ctx.settings = ring, scale, window, sizes
         return output
 
     @staticmethod
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        (query, own, output, log_sum), (ring, window, sizes) = ctx.saved_tensors, ctx.settings
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        (query, own, output, log_sum), (ring, scale, window, sizes) = ctx.saved_tensors, ctx.settings
         d_query, d_block = (torch.zeros(t.shape, dtype=torch.float32, device=t.device) for t in (query, own))
         mean = (d_output.float() * output).sum(-1, keepdim=True)
         for source, block in ring.stops(own.contiguous()):
             for rows, keys, hidden in ring.tiles(query, source, window):
                 (key, value), q, d_rows = block[:, :, keys].split(sizes, -1), query[:, :, rows], d_output[:, :, rows]
-                shares = (q @ key.mT).float().masked_fill_(hidden, -torch.inf).sub_(log_sum[:, :, rows]).exp_()
-                d_scores = (shares * (d_rows @ value.mT - mean[:, :, rows])).to(q.dtype)
+                shares = _scores(q, key, scale, hidden).sub_(log_sum[:, :, rows]).exp_()
+                d_scores = (shares * (d_rows @ value.mT - mean[:, :, rows])).mul_(scale).to(q.dtype)
                 d_query[:, :, rows] += d_scores @ key
                 both = torch.cat([d_scores.mT @ q, shares.to(q.dtype).mT @ d_rows], -1)
                 d_block.index_add_(2, keys, both.sum(1, keepdim=True, dtype=torch.float32))
             d_block = _awaited(*ring.send_on(d_block))  # it follows its keys, and the last move brings it home
-        return d_query, d_block, None, None
+        return d_query, d_block, None, None, None
+
+
+def _scores(query: Tensor, key: Tensor, scale: float, hidden: Tensor) -> Tensor:
+    return (query.float() * scale @ key.float().mT).masked_fill_(hidden, -torch.inf)
 
 
 def _awaited(tensor: Tensor, requests: list[dist.Work]) -> Tensor:

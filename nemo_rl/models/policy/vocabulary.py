@@ -38,8 +38,8 @@ class VocabularyReduction(torch.autograd.Function):
         for block in _blocks(hidden, weight):
             raw, (columns, is_inside) = _project(hidden, weight, bias, block), _find(targets, block)
             chosen += transform(raw.gather(1, columns), temperature) * is_inside
-            sums.append(_sum_up(raw, transform, temperature, with_entropy))
-        top, total, moment = _merge(all_gather(_merge(torch.stack(sums))[None], group))
+            sums = [_merge(torch.stack([*sums, _sum_up(raw, transform, temperature, with_entropy)]))]
+        top, total, moment = _merge(all_gather(torch.stack(sums), group))
         log_total = total.log()
         entropy = log_total - moment / total
         ctx.save_for_backward(hidden, weight, bias, targets, top, log_total, entropy)

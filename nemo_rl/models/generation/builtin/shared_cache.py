@@ -9,6 +9,16 @@ from torch import Tensor
 Extent = tuple[int, int]  # slots and tokens
 
 
+def padded(slots: int, tokens: int, graphed: bool) -> Extent:
+    """A graph's sizes go in large steps, so that it lasts while rows come, grow and go."""
+    return (_round_up(slots, 1, 2), _round_up(tokens, 64, 2)) if graphed else (slots, _round_up(tokens, 8, 4))
+
+
+def _round_up(count: int, least_step: int, digits: int) -> int:
+    """To so many leading binary digits."""
+    return count + -count % max(least_step, 1 << max(0, count.bit_length() - digits))
+
+
 class Cache:
     """Each layer's keys and values as [slots, heads, tokens, size], grown on demand.
 

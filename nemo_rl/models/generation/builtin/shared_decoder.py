@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -16,7 +17,7 @@ from nemo_rl.models.attention.prefix_tree import PrefixTree
 from nemo_rl.models.attention.tree import TreeAttention
 from nemo_rl.models.generation.builtin.decoder import Prompt
 from nemo_rl.models.generation.builtin.graph import GraphedStep
-from nemo_rl.models.generation.builtin.shared_cache import Cache, StepAttention, StepShape
+from nemo_rl.models.generation.builtin.shared_cache import Cache, StepAttention, StepShape, padded
 from nemo_rl.models.vision import Vision
 
 _PREFILL_TOKENS = 4096  # in one pass
@@ -43,6 +44,7 @@ class SharedDecoder:
         self._prompts, self._responses = Cache(), Cache()
         self._rows: list[_Row] = []
         self._graph = GraphedStep(device) if graphed else None
+        self._padded = partial(padded, graphed=graphed)
 
     def admit(self, prompts: Sequence[Prompt], media: Mapping[int, Media]) -> Tensor:
         known = {row.prompt: row.prefill for row in self._rows}
@@ -65,9 +67,8 @@ class SharedDecoder:
             seen[row.prefill.slot] += 1
             row.length += 1
         _, slots, seats, prompt_lengths, lengths, _ = (max(column) for column in zip(*table, strict=True))
-        prompts = self._slots_for(slots + 1), self._length_for(prompt_lengths)
-        responses = self._slots_for(len(table)), self._length_for(lengths + 1)
-        shape = StepShape(prompts, responses, self._slots_for(seats + 1))
+        prompts, responses = self._padded(slots + 1, prompt_lengths), self._padded(len(table), lengths + 1)
+        shape = StepShape(prompts, responses, self._padded(seats + 1, 0)[0])
         columns = F.pad(torch.tensor(table).T, (0, responses[0] - len(table)))
         hidden = self._graph(self._step, shape, columns) if self._graph else self._step(shape, columns.to(self._device))
         return hidden[: len(table)]
@@ -75,13 +76,6 @@ class SharedDecoder:
     def keep(self, rows: Sequence[int]) -> None:
         self._rows = [self._rows[row] for row in rows]
         self._responses.move({new: old for new, old in enumerate(rows) if new != old and self._rows[new].length})
-
-    def _slots_for(self, count: int) -> int:
-        """A graph's sizes go in large steps, so that it lasts while rows come, grow and go."""
-        return _round_up(count, 1, 2) if self._graph else count
-
-    def _length_for(self, tokens: int) -> int:
-        return _round_up(tokens, 64, 2) if self._graph else _round_up(tokens, 8, 4)
 
     def _step(self, shape: StepShape, columns: Tensor) -> Tensor:
         ids, slots, seats, prompt_lengths, lengths, starts = columns
@@ -95,7 +89,7 @@ class SharedDecoder:
         sources = torch.cat(tree.paths).to(self._device)
         owners = torch.tensor(slots).repeat_interleave(lengths).to(self._device)
         positions = tree.positions.to(self._device)
-        extent = self._slots_for(max(slots) + 1), self._length_for(int(lengths.max()))
+        extent = self._padded(max(slots) + 1, int(lengths.max()))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
             self._prompts.write(layer, extent, owners, positions[sources], key[:, :, sources], value[:, :, sources])
@@ -107,11 +101,6 @@ class SharedDecoder:
         hidden, ends = hidden_states(self._model, attend, **inputs), [int(path[-1]) for path in tree.paths]
         nexts = (inputs["position_ids"].flatten(0, -2)[0, ends] + 1).tolist()
         return [_Prefill(slot, hidden[end].clone(), own) for slot, end, own in zip(slots, ends, nexts, strict=True)]
-
-
-def _round_up(count: int, least_step: int, digits: int) -> int:
-    """To so many leading binary digits."""
-    return count + -count % max(least_step, 1 << max(0, count.bit_length() - digits))
 
 
 def _chunks(prompts: list[Prompt]) -> Iterator[list[Prompt]]:
