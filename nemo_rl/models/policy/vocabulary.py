@@ -34,7 +34,8 @@ class VocabularyReduction(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, vocabulary: Vocabulary
     ) -> tuple[Tensor, Tensor]:
         transform, temperature, with_entropy, group = ctx.vocabulary = vocabulary
-        chosen, sums = hidden.new_zeros(len(hidden), 1, dtype=torch.float32), []
+        chosen = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
+        sums: list[Tensor] = []
         for block in _blocks(hidden, weight):
             raw, (columns, is_inside) = _project(hidden, weight, bias, block), _find(targets, block)
             chosen += transform(raw.gather(1, columns), temperature) * is_inside
