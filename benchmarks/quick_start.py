@@ -1,4 +1,4 @@
-"""Run the quick start on several seeds, and see how much of its gain remains with a generous token limit."""
+"""Time the quick start on several seeds, and see how much of its gain remains with a generous token limit."""
 
 import argparse
 import json
@@ -7,6 +7,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from nemo_rl.tracking.run_folder import RunFolder
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "run_grpo_math.py"
 GENEROUS = 256
@@ -27,20 +29,21 @@ def generous_accuracy(folder: Path, *overrides: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[42, 1, 2])
-    lines = [
-        f"| Seed | Seconds | Before | After | Before, {GENEROUS} tokens | After, {GENEROUS} tokens |",
-        "|--:" * 6 + "|",
-    ]
+    columns = "Seed", "Sampling (s)", "Step 1 (s)", "End (s)", "Before", "After", f"After, {GENEROUS} tokens"
+    lines = [f"| {' | '.join(columns)} |", "|--:" * len(columns) + "|"]
     seeds = parser.parse_args().seeds
     with tempfile.TemporaryDirectory() as scratch:
         base = generous_accuracy(Path(scratch, "base"))
         for seed in seeds:
-            folder, start = Path(scratch, str(seed)), time.perf_counter()
+            folder, start = Path(scratch, str(seed)), time.time()
             before, after = accuracies(folder, f"seed={seed}")
-            seconds = time.perf_counter() - start
+            # The first is written once the models have loaded, and the second when the first validation ends.
+            written = folder / "config.yaml", RunFolder(folder).rows_at("validation", 0)
+            moments = [*(path.stat().st_mtime for path in written), time.time()]
+            seconds = " | ".join(f"{moment - start:.0f}" for moment in moments)
             tuned = generous_accuracy(folder / "generous", f"policy.model_name={folder / 'model'}")
-            lines.append(f"| {seed} | {seconds:.0f} | {before:.3f} | {after:.3f} | {base:.3f} | {tuned:.3f} |")
-    print("\n".join(lines))
+            lines.append(f"| {seed} | {seconds} | {before:.3f} | {after:.3f} | {tuned:.3f} |")
+    print(*lines, f"\nBefore, with {GENEROUS} tokens: {base:.3f}", sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 """The commands that run an algorithm."""
 
 import argparse
+import gc
+from functools import cache
+from typing import Any
 
+import nemo_rl
 from nemo_rl.algorithms.running.stopping import Stop
 from nemo_rl.cli.config import add_config_arguments
 
@@ -19,11 +23,20 @@ add_arguments = add_config_arguments
 
 
 def run(args: argparse.Namespace) -> None:
-    import nemo_rl
-
     config = nemo_rl.load_config(args.command, args.config, args.overrides)  # before torch is imported
     if args.command == "eval":
-        nemo_rl.evaluate(config)
+        _imported("evaluate")(config)
     else:
         with Stop.listen(None):  # on a shared file system the imports take minutes, and a job can be preempted in them
-            nemo_rl.train(config)
+            _imported("train")(config)
+
+
+@cache
+def _imported(name: str) -> Any:
+    """The objects that torch and transformers make never die, and the collector would spend seconds walking them."""
+    gc.disable()
+    try:
+        return getattr(nemo_rl, name)
+    finally:
+        gc.freeze()
+        gc.enable()
