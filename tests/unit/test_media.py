@@ -127,6 +127,21 @@ def test_a_video_s_file_is_sampled_evenly(read, tmp_path, options, shades):
     assert [round(np.mean(frame) / 12) for frame in video.pictures()] == shades and video.fps == len(shades) / 2
 
 
+def test_a_phone_s_video_is_turned_upright(read, tmp_path):
+    import av
+
+    stored = np.zeros((16, 32, 3), np.uint8)
+    stored[:, :16] = 255
+    with av.open(tmp_path / "a.mp4", "w") as file:
+        stream = file.add_stream("mpeg4", rate=2, width=32, height=16)
+        stream.set_display_rotation(-90)  # clockwise, so the left half is shown on top
+        for frame in [av.VideoFrame.from_ndarray(stored), av.VideoFrame.from_ndarray(stored), None]:
+            file.mux(stream.encode(frame))
+    (video,) = media_in(read({"prompt": "<video>a?", "clip": "a.mp4"}, video_key="clip"))
+    shown = np.asarray(video.pictures()[0])
+    assert shown.shape == (32, 16, 3) and shown[:16].min() > 200 and shown[16:].max() < 50
+
+
 def test_a_tool_s_picture_outlasts_the_cut_of_its_text(tiny_vlm, tmp_path):
     code = "from tests.support.vision import picture\ndef look():\n    'Look.'\n    return [picture(0), 'x' * 99]"
     (tmp_path / "tool.py").write_text(code)
