@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workloads import LEARNING_RATE, MODEL, Step, Workload, hash_reward, run_side
 
-MICRO_BATCH = {"math": 2, "few-shot": 1}  # the fastest of those tried on two cores in fp32
+MICRO_BATCH = {"math": 2, "few-shot": 1}  # the fastest of those tried on two cores
 
 
 class Recorder(TrainerCallback):
@@ -41,7 +41,7 @@ def run(workload: Workload, steps: int, precision: str) -> list[Step]:
     with tempfile.TemporaryDirectory() as output_dir:
         config = GRPOConfig(
             **trl_settings.training(steps, LEARNING_RATE, precision, output_dir),
-            **trl_settings.GRPO_ON_A_CPU,
+            **trl_settings.GRPO_ON_A_CPU[precision],
             use_cpu=True,
             num_generations=workload.responses_per_prompt,
             per_device_train_batch_size=MICRO_BATCH[workload.name],

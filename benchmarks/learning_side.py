@@ -81,7 +81,7 @@ def trl_options(config: RunConfig) -> dict[str, Any]:
     grpo = config.grpo
     return {
         **trl_settings.training(grpo.max_num_steps, grpo.learning_rate, "fp32", config.logger.log_dir),
-        **trl_settings.GRPO_ON_A_CPU,
+        **trl_settings.GRPO_ON_A_CPU[config.policy.precision],
         "use_cpu": True,
         # Autocast over fp32 weights, like ours: weights in bf16 would round most of an update away.
         "bf16": config.policy.precision == "bf16",

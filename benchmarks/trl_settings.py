@@ -6,8 +6,8 @@ from typing import Any
 WEIGHTS = {"fp32": "float32", "bf16": "bfloat16"}
 # The same objective as nemo_rl's default: no KL term, and the mean over all response tokens of the step.
 GRPO = {"top_k": 0, "beta": 0.0, "loss_type": "dapo"}
-# On two cores in fp32, the dynamic cache, eager attention and continuous batching were slower.
-GRPO_ON_A_CPU = GRPO | {"cache_implementation": "static"}
+# The faster cache on two cores. Eager attention and continuous batching, tried in fp32, were slower.
+GRPO_ON_A_CPU = {"fp32": GRPO | {"cache_implementation": "static"}, "bf16": GRPO}
 
 
 def training(steps: int, learning_rate: float, weights: str, folder: Path | str) -> dict[str, Any]:
