@@ -134,7 +134,7 @@ def test_a_spike_of_the_gradient_is_warned_of(stage, tmp_path, capsys):
     rows = [{"prompt": "say 1?", "response": "1 1 1"}] * 40 + [{"prompt": "say 1?", "response": "no"}]
     data = [f"data.dataset_name={write_rows(tmp_path / 'odd.jsonl', rows)}", "data.shuffle=false"]
     train(
-        stage("sft", *data, "sft={global_batch_size: 1, max_num_steps: 41, learning_rate: 0.006, lr_schedule: constant}")
+        stage("sft", *data, "sft={global_batch_size: 1, max_num_steps: 41, learning_rate: 6e-3, lr_schedule: constant}")
     )
     assert re.search("WARNING: THE GRADIENT SPIKES. At step 41 .*sft.learning_rate", capsys.readouterr().out)
 
