@@ -95,7 +95,7 @@ class MediaReader:
             total = sum(bool(packet.size) for packet in video.demux(stream))
             seconds = total / float(stream.average_rate or stream.guessed_rate)
             count = min(total, options.video_max_frames, max(2, 2 * round(seconds * options.video_fps / 2)))
-            self._check_size(stream.width, stream.height, count)
+            self._check_size(stream.codec_context.width, stream.codec_context.height, count)
             chosen = {round(index * (total - 1) / max(1, count - 1)) for index in range(count)}
             video.seek(0)
             sampled = (frame for index, frame in enumerate(video.decode(stream)) if index in chosen)

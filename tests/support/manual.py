@@ -64,12 +64,13 @@ def save_guesser(folder):
     config = transformers.LlamaConfig(**sizes, **ids, max_position_embeddings=4096, tie_word_embeddings=True)
     model = transformers.LlamaForCausalLM(config)
     replies = torch.tensor([tokenizer.encode(f"assistant\n{number}<|im_end|>") for number in range(60, 80)])
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
-    for _ in range(60):
-        tokens = torch.cat([torch.randint(256, (20, 16)), replies], 1)
-        model(
-            tokens, labels=tokens.masked_fill(torch.arange(tokens.shape[1]) < tokens.shape[1] - 3, -100)
-        ).loss.backward()
+    # Without clipping and prompts of several lengths, whether it learns turns on how the CPU rounds.
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for prompt_length in [4, 32, 128] * 30:
+        tokens = torch.cat([torch.randint(256, (20, prompt_length)), replies], 1)
+        labels = tokens.masked_fill(torch.arange(tokens.shape[1]) < tokens.shape[1] - 3, -100)
+        model(tokens, labels=labels).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder)
