@@ -226,8 +226,10 @@ def test_rewards_of_every_kind_and_shaping_in_an_asynchronous_run(run):
     options = [f"grpo.env={{reward: null, rewards: {parts}}}", "grpo.dynamic_sampling={mode: replace, metric: b}"]
     options += ["grpo.shaping={scale: 2, mask_equal_groups: true}", "grpo.max_staleness=1", "grpo.max_num_steps=3"]
     result = run(*options, "grpo.env.rewards.c.max_calls_per_minute=600")
-    for row in rows_of(result, 3):
-        assert row["reward"] == 2 * (row["reward/a"] + row["reward/b"] + 12)
+    for step, sampled_together in [(2, 12), (3, 4)]:  # the epoch's last step has one of the 7 prompts
+        rows = rows_of(result, step)
+        assert len(rows) == 12
+        assert all(row["reward"] == 2 * (row["reward/a"] + row["reward/b"] + sampled_together) for row in rows)
     assert result.metrics[-1]["train/staleness_max"] <= 1
 
 
@@ -238,6 +240,8 @@ def test_a_recipe_raises_the_reward_of_a_tiny_model(recipe, tmp_path, tiny_model
     overrides = [each for each in toy_overrides(tmp_path, tiny_model()) if not each.startswith(sizes)]
     write_rows(tmp_path / "train.jsonl", [{"prompt": f"{i} + {i * i}?"} for i in range(128)])
     overrides += ["grpo.max_num_steps=15", "grpo.learning_rate=3e-3", "data.val_dataset_key=null"]
+    if recipe == "dapo":  # its length penalty first teaches a random model to stop, which costs digits
+        overrides += ["grpo.shaping.overlong_buffer=1", "grpo.max_num_steps=40"]  # about a fifth of the limit
     steps = train(load_config("grpo", Path(__file__).parents[2] / f"examples/configs/{recipe}.yaml", overrides)).metrics
     rewards = [row.get("train/raw_reward", row["train/reward"]) for row in steps[1:]]
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.3
