@@ -30,7 +30,7 @@ def test_nothing_piles_up_over_300_steps_with_failed_and_cancelled_rollouts(toy,
             gc.collect()
             # rich keeps the last 1,000 steps for its estimate of the time left.
             alive[step] = sum(type(thing) is not ProgressSample for thing in gc.get_objects())
-        log(self, step, metrics)
+        return log(self, step, metrics)
 
     async def with_a_cancelled_twin(self, *arguments):
         twin = asyncio.create_task(generate(self, *arguments))
