@@ -47,6 +47,8 @@ class StandIn:
         future: Future[Any] = Future()
         if method == "advance":
             future.set_result(self._advance(args[0]))
+        elif method == "interrupt":
+            future.set_result({})
         else:
             answers = {"train": Update(0.0, {}, 1.0), "begin_export": [], "saved": {}}
             future.set_result(answers.get(args[1]) if method == "run" else None)

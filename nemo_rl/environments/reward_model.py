@@ -9,7 +9,7 @@ from nemo_rl.data.template import Template
 from nemo_rl.environments.interface import Exchange, Score
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.huggingface import is_classifier, load_model_config
-from nemo_rl.models.origin import identity, pin
+from nemo_rl.models.origin import identity, pin, unpinned
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
@@ -33,7 +33,7 @@ class RewardModel:
             raise UserError(f"{key}: {name} has no chat template to read a prompt and a response with")
         self._limit = getattr(config, "max_position_embeddings", None)
         self._pad_token = config.pad_token_id
-        self.fingerprint = f"{self.recipe.name} ({identity(self.recipe.name)})"
+        self.fingerprint = f"{unpinned(self.recipe.name)} ({identity(self.recipe.name)})"
 
     def check(self, tasks: Sequence[Task]) -> list[Score]:
         """Return a stand-in for a trial's score."""

@@ -18,6 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from nemo_rl.checkpoint.shards import Weights
 from nemo_rl.checkpoint.store import find_checkpoint
 from nemo_rl.errors import UserError
+from nemo_rl.models import frozen_adapter
 from nemo_rl.models.huggingface import (
     load_generation_config,
     load_model_config,
@@ -61,7 +62,7 @@ def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32", *, 
             if lora and adapter:
                 _write_adapter(weights, lora, source, partial, out, dtype)
             else:
-                _write_model(lora.merged(weights) if lora else weights, str(source / "huggingface"), partial, dtype)
+                _write_model(lora.freeze(weights) if lora else weights, str(source / "huggingface"), partial, dtype)
             partial.replace(out)
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot write {out}: {error}") from error
@@ -69,13 +70,14 @@ def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32", *, 
 
 
 def _write_model(weights: Weights, name: str, folder: Path, dtype: torch.dtype) -> None:
-    """With the tokenizer and the configs of the model called `name`."""
+    """Write the plain model that computes the same, with the tokenizer and the configs of the model called `name`."""
     tokenizer = load_tokenizer(name, "export")
     tokenizer.save_pretrained(folder)
     if processor := load_processor(name, "export", {}):
         processor.save(folder, tokenizer)
     config = load_model_config(name)
     model = skeleton(config)
+    weights = frozen_adapter.merged(weights, model)
     config.dtype, config.architectures = dtype, [type(model).__name__]
     config.save_pretrained(folder)
     if model.can_generate():
@@ -119,16 +121,21 @@ def _write_adapter(weights: Weights, lora: Lora, source: Path, folder: Path, out
     # With a config.json, transformers would take the folder for a whole model.
     shutil.copytree(source / "huggingface", folder, ignore=shutil.ignore_patterns(".*", "config.json"))
     recipe = lora.recipe
-    base, origin = recipe.name, locate(recipe.name)
-    if origin.files != base or origin.base:  # only we could load that, so the base goes along
-        _write_model(open_model(base, recipe.key), base, folder / "base_model", dtype)
-        base = str(out.resolve() / "base_model")
+    origin = locate(recipe.name)
+    if origin.checkpoint or origin.base or is_url(recipe.name):  # only we could load that, so the base goes along
+        _write_model(open_model(recipe.name, recipe.key), recipe.name, folder / "base_model", dtype)
+        base = {"base_model_name_or_path": str(out.resolve() / "base_model")}
+    elif origin.on_hub:
+        repository, _, commit = origin.on_hub.partition("@")
+        base = {"base_model_name_or_path": repository, "revision": commit}
+    else:
+        base = {"base_model_name_or_path": recipe.name}
     kind = {"task_type": "SEQ_CLS", "modules_to_save": ["score"]} if recipe.head == "scalar" else {}
-    lora.peft_config(base_model_name_or_path=base, **{"task_type": "CAUSAL_LM"} | kind).save_pretrained(folder)
+    lora.peft_config(**base, **{"task_type": "CAUSAL_LM"} | kind).save_pretrained(folder)
     kept = {name: weights[name] for name in lora.shapes if not name.endswith(".rows")}
     if lora.tokens:
-        merged = lora.merged(weights)
-        kept |= {name: merged[name] for name in vocabulary_weights(skeleton(recipe.config()))}
+        frozen = lora.freeze(weights)
+        kept |= {name: frozen[name] for name in vocabulary_weights(skeleton(recipe.config()))}
     tensors = {f"base_model.model.{name}": weight.whole().to(dtype) for name, weight in kept.items()}
     _save(tensors, folder / "adapter_model.safetensors")
 

@@ -25,10 +25,9 @@ from transformers.models.auto import (
     MODEL_FOR_MASKED_LM_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
 )
-from transformers.utils import cached_file
 
 from nemo_rl.errors import UserError
-from nemo_rl.models.origin import find_file, loading, locate
+from nemo_rl.models.origin import loading, locate
 
 # Vision-language models whose features only take the place of tokens' embeddings, each with its image encoder.
 VISION_TOWERS = {"idefics3": "model.vision_model", "qwen2_vl": "model.visual", "qwen2_5_vl": "model.visual"}
@@ -54,13 +53,13 @@ def load_model_config(name: str, key: str = "policy.model_name") -> Any:
 def _with_adapter(config: Any, files: str) -> Any:
     """An adapter has no config, though it may bring larger embeddings or a scalar head."""
     text = config.get_text_config()
-    with safe_open(cached_file(files, "adapter_model.safetensors"), "pt") as file:
+    with safe_open(Path(files, "adapter_model.safetensors"), "pt") as file:
         embeddings = filter(re.compile(r"(embed_tokens|wte|embed_in)(\.base_layer)?\.weight$").search, file.keys())
         text.vocab_size = max([text.vocab_size, *(file.get_slice(name).get_shape()[0] for name in embeddings)])
-    options = json.loads(Path(cached_file(files, "adapter_config.json")).read_bytes())
+    options = json.loads(Path(files, "adapter_config.json").read_bytes())
     if options.get("task_type") != "SEQ_CLS":
         return config
-    if find_file(files, "tokenizer_config.json"):  # the pad token decides which token is scored
+    if Path(files, "tokenizer_config.json").exists():  # the pad token decides which token is scored
         text.pad_token_id = AutoTokenizer.from_pretrained(files, trust_remote_code=False).pad_token_id
     return make_classifier(config)
 

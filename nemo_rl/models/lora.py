@@ -1,4 +1,4 @@
-"""What a LoRA adapter is made of, whichever backend runs it: its tensors, their start, and how they merge."""
+"""What a LoRA adapter is made of, whichever backend runs it: its tensors and their start."""
 
 import math
 from fnmatch import fnmatchcase
@@ -13,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from nemo_rl.checkpoint.shards import Box, Lazy, Weights, box_at
 from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.errors import UserError
+from nemo_rl.models import frozen_adapter
+from nemo_rl.models.adapted_linear import linear_layers
 from nemo_rl.models.huggingface import shapes_of, vocabulary_weights
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.seeds import derive_seed
@@ -70,21 +72,25 @@ class Lora:
             raise UserError(f"the adapter in {folder} was trained on other weights than {self.recipe.name} has now")
         return saved
 
-    def merged(self, weights: Weights) -> Weights:
-        """From the base's and the adapter's tensors, those of the plain model that computes the same."""
-        plain = {name: weights[name] for name in self._base}
-        for name, shape in self._base.items():
-            if f"{name.removesuffix('.weight')}.lora_A.weight" in self.shapes:
-                plain[name] = Lazy(shape, partial(self._with_product, weights, name.removesuffix(".weight")))
-            elif rows_of(name) in self.shapes:
-                plain[name] = Lazy(shape, partial(self._with_rows, weights, name))
-        return plain
+    def freeze(self, weights: Weights) -> Weights:
+        """Return the weights of the same model once this adapter has become part of its frozen adapter.
 
-    def _with_product(self, weights: Weights, layer: str, box: Box) -> Tensor:
-        rank, (outputs, inputs) = slice(0, self.options.rank), box[:: -1 if layer in self._transposed else 1]
-        a = weights[f"{layer}.lora_A.weight"].read((rank, inputs))
-        change = weights[f"{layer}.lora_B.weight"].read((outputs, rank)) @ a * self.scaling
-        return weights[f"{layer}.weight"].read(box) + (change.T if layer in self._transposed else change)
+        `weights` has all of both adapters' tensors, and any of the base's.
+        """
+        result = {}
+        for name, weight in weights.items():
+            if name in self._base and rows_of(name) in self.shapes:
+                result[name] = Lazy(weight.shape, partial(self._with_rows, weights, name))
+            elif name in self._base or frozen_adapter.is_factor(name):
+                result[name] = weight
+        for layer in self.targets:
+            a = weights[f"{layer}.lora_A.weight"]
+            b = weights[f"{layer}.lora_B.weight"]
+            result |= frozen_adapter.extended(weights, layer, a, Lazy(b.shape, partial(self._scaled, b)))
+        return result
+
+    def _scaled(self, factor: Lazy, box: Box) -> Tensor:
+        return factor.read(box).float() * self.scaling
 
     def _with_rows(self, weights: Weights, name: str, box: Box) -> Tensor:
         change = weights[rows_of(name)].read((slice(0, len(self.tokens)), box[1]))
@@ -117,8 +123,7 @@ def add_rows(weight: Tensor, first_token: int, tokens: tuple[int, ...], change: 
 
 def _targets(model: Any, recipe: Recipe) -> list[str]:
     """Each name that the user gives must match, which peft does not check."""
-    body = set(model.base_model.modules())
-    linear = [name for name, layer in model.named_modules() if layer in body and isinstance(layer, nn.Linear | Conv1D)]
+    linear = linear_layers(model)
     section = f"{recipe.section}.lora"
 
     def matching(option: str) -> set[str]:

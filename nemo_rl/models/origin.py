@@ -9,27 +9,32 @@ from functools import lru_cache
 from pathlib import Path
 
 from safetensors import SafetensorError
-from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from nemo_rl.checkpoint.mirror import newest_at
 from nemo_rl.checkpoint.store import FOR_TRAINING, MANIFEST, Checkpoint, find_checkpoint, read_manifest
 from nemo_rl.errors import UserError
+from nemo_rl.models import hub
 from nemo_rl.remote import fetch, is_url, list_files
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # of each file of weights
+_ON_BASE = "#base="  # in the pinned name of a peft adapter, between its own name and that of its base
 
 
 @dataclass(frozen=True)
 class Origin:
-    files: str  # for transformers: a Hub id or a local folder
+    files: str  # a local folder, for transformers. Of a Hub model it has the weights only after `fetch_weights`
     checkpoint: Path | None = None
     base: str | None = None  # where `files` is a peft adapter
+    on_hub: str | None = None  # ORG/MODEL@COMMIT
 
     @property
     def architecture(self) -> str:
         """Where the model's config is."""
         return locate(self.base).architecture if self.base else self.files
+
+    def has(self, file: str) -> bool:
+        return Path(self.files, file).exists()
 
 
 @contextmanager
@@ -45,59 +50,88 @@ def loading(key: str, name: str) -> Iterator[None]:
 
 
 def pin(name: str, key: str) -> str:
-    """A name that means the same from any folder, and after an earlier stage has gone on: a run's newest checkpoint."""
+    """Return a name that means the same model on every worker, from any folder and at any later time.
+
+    A Hub model gets its commit, a run stands for its newest checkpoint, and a peft adapter gets its pinned base.
+    """
     with loading(key, name):
-        if is_url(name):
-            _download.cache_clear()
-            return newest_at(name)
-        path = Path(name).expanduser()
-        if not path.is_dir():
-            if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-                raise UserError(f"there is no folder {name}")
-            return name
-        is_model = any((path / file).exists() for file in ("config.json", "adapter_config.json"))
-        is_ours = any(any(path.glob(pattern)) for pattern in (MANIFEST, "run.json", "step_*", "checkpoints"))
-        return str((find_checkpoint(path).folder if is_ours and not is_model else path).resolve())
+        own = _pin_files(name)
+        base = locate(own).base
+        return f"{own}{_ON_BASE}{pin(base, key)}" if base else own
+
+
+def _pin_files(name: str) -> str:
+    if is_url(name):
+        _download.cache_clear()
+        return newest_at(name)
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        if name.startswith(("/", ".", "~")) or hub.repository_of(name).count("/") > 1:
+            raise UserError(f"there is no folder {name}")
+        return hub.pin(name)
+    is_model = any((path / file).exists() for file in ("config.json", "adapter_config.json"))
+    is_ours = any(any(path.glob(pattern)) for pattern in (MANIFEST, "run.json", "step_*", "checkpoints"))
+    return str((find_checkpoint(path).folder if is_ours and not is_model else path).resolve())
 
 
 def locate(pinned: str) -> Origin:
-    files = str(_download(pinned)) if is_url(pinned) else pinned
-    if files.startswith("/") and not Path(files).is_dir():
-        raise UserError(f"there is no folder {files}")
-    if Path(files, MANIFEST).exists():
-        return Origin(f"{files}/policy/huggingface", checkpoint=Path(files))
-    adapter = find_file(files, "adapter_config.json")
-    if not adapter or any(Path(files).glob("model*.safetensors")):
-        return Origin(files)
-    return Origin(files, base=json.loads(Path(adapter).read_bytes())["base_model_name_or_path"])
+    """Find a model's files, and fetch those that describe it."""
+    name, _, pinned_base = pinned.partition(_ON_BASE)
+    on_hub = None
+    if is_url(name):
+        folder = _download(name)
+    elif Path(name).is_dir():
+        folder = Path(name)
+    elif name.startswith("/"):
+        raise UserError(f"there is no folder {name}")
+    else:
+        on_hub = hub.pin(name)
+        folder = hub.download_small_files(on_hub)
+    if (folder / MANIFEST).exists():
+        return Origin(f"{folder}/policy/huggingface", checkpoint=folder)
+    has_a_whole_model = not on_hub and any(folder.glob("model*.safetensors"))
+    if has_a_whole_model or not (folder / "adapter_config.json").exists():
+        return Origin(str(folder), on_hub=on_hub)
+    return Origin(str(folder), base=pinned_base or _base_of_adapter(folder), on_hub=on_hub)
 
 
-def find_file(files: str, name: str) -> str | None:
-    """A local copy of a file that a folder or a Hub model may have."""
-    if Path(files).is_dir():
-        return str(Path(files, name)) if Path(files, name).exists() else None
-    return _find_on_hub(files, name)
+def _base_of_adapter(folder: Path) -> str:
+    options = json.loads((folder / "adapter_config.json").read_bytes())
+    base = options.get("base_model_name_or_path")
+    if not base:
+        raise UserError(f"{folder / 'adapter_config.json'} names no base_model_name_or_path")
+    if options.get("revision") and not Path(base).is_dir():
+        return f"{base}@{options['revision']}"
+    return base
+
+
+def fetch_weights(origin: Origin) -> None:
+    """Make sure that `origin.files` has the weights."""
+    if origin.on_hub:
+        hub.download_weights(origin.on_hub)
+
+
+def unpinned(pinned: str) -> str:
+    """Return a pinned name without its commit or its base."""
+    own = pinned.partition(_ON_BASE)[0]
+    return hub.repository_of(own) if locate(pinned).on_hub else own
 
 
 def identity(pinned: str) -> str:
-    """Tells a model from another that has taken its place."""
-    origin, digest = locate(pinned), hashlib.blake2b(digest_size=8)
+    """Tell a model from another that has taken its place. For a Hub model, a checkpoint holds the commit apart."""
+    origin = locate(pinned)
+    if origin.on_hub:
+        return unpinned(pinned)
     if origin.checkpoint:
         manifest = read_manifest(origin.checkpoint)
         return f"step {manifest['step']} of run {manifest['state']['run_id']}"
+    digest = hashlib.blake2b(digest_size=8)
     for path in sorted(Path(origin.files).glob("*.safetensors")):
         with path.open("rb") as file:
             for part in range(_SAMPLES):
                 file.seek(path.stat().st_size * part // _SAMPLES)
                 digest.update(file.read(_SAMPLE_BYTES))
-    return f"weights {digest.hexdigest()}" if Path(origin.files).is_dir() else pinned
-
-
-@lru_cache
-def _find_on_hub(model: str, name: str) -> str | None:
-    return cached_file(
-        model, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
+    return f"weights {digest.hexdigest()}"
 
 
 @lru_cache

@@ -9,13 +9,11 @@ from typing import Any
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
-from transformers.utils import cached_file
 
 from nemo_rl.checkpoint.shards import Lazy, Weights, box_at
 from nemo_rl.checkpoint.tensors import Files
 from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import model_class, named_weights, shapes_of, skeleton
-from nemo_rl.models.origin import find_file
 
 log = logging.getLogger("nemo_rl")
 
@@ -26,7 +24,7 @@ _STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 
 def open_pretrained(files: str, config: Any) -> Weights:
     """Nothing is read yet, unless the files are in a form that only transformers can convert."""
     model = skeleton(config)
-    found, shapes = _converted(model, _stored(files)), shapes_of(model)
+    found, shapes = _converted(model, _stored(Path(files))), shapes_of(model)
     is_plain = not getattr(config, "quantization_config", None)
     if is_plain and all(name in found and found[name].shape == shape for name, shape in shapes.items()):
         return {name: found[name] for name in shapes}
@@ -43,16 +41,16 @@ def in_memory(model: Any) -> Weights:
     return {name: Lazy.of(tensor) for name, tensor in named_weights(model).items()}
 
 
-def _stored(files: str) -> Weights:
-    if single := find_file(files, "model.safetensors"):
-        paths = [single]
-    elif index := find_file(files, "model.safetensors.index.json"):
-        names = set(json.loads(Path(index).read_bytes())["weight_map"].values())
-        paths = [cached_file(files, name) for name in sorted(names)]
+def _stored(folder: Path) -> Weights:
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists():
+        names = {"model.safetensors"}
+    elif index.exists():
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
     else:
         return {}
     reader = Files()
-    return {key: tensor for path in paths for key, tensor in reader.list(Path(path))[0].items()}
+    return {key: tensor for name in sorted(names) for key, tensor in reader.list(folder / name)[0].items()}
 
 
 def _converted(model: Any, stored: Weights) -> Weights:

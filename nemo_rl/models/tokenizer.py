@@ -16,7 +16,7 @@ from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
 from nemo_rl.models.huggingface import load_model_config, sees
-from nemo_rl.models.origin import find_file, loading, locate, pin
+from nemo_rl.models.origin import loading, locate, pin
 from nemo_rl.remote import fetch_file, is_url
 
 log = logging.getLogger("nemo_rl")
@@ -29,7 +29,7 @@ _LOOKS_SPECIAL = re.compile(r"<\|[^\s<>|]+\|>")
 def load_tokenizer(name: str, key: str) -> Any:
     with loading(key, name):
         origin = locate(name)
-        if origin.base and not find_file(origin.files, "tokenizer_config.json"):
+        if origin.base and not origin.has("tokenizer_config.json"):
             return load_tokenizer(origin.base, key)
         return AutoTokenizer.from_pretrained(origin.files, trust_remote_code=False)
 
@@ -42,7 +42,7 @@ def load_processor(name: str, key: str, settings: dict[str, Any]) -> Processor |
         raise UserError(f"{key}: a vision-language model needs more packages. {how_to_install('vision')}")
     with loading(key, name):
         origin = locate(name)
-        if origin.base and not find_file(origin.files, "processor_config.json"):
+        if origin.base and not origin.has("processor_config.json"):
             return load_processor(origin.base, key, settings)
         own = AutoProcessor.from_pretrained(origin.files, trust_remote_code=False, **settings)
     of_qwen = ["min_pixels", "max_pixels"] * hasattr(own, "video_processor")

@@ -1,5 +1,8 @@
 """A role's weights, from any origin and with its head and new tokens. Each is read only where it is asked for."""
 
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,64 +13,107 @@ from torch import Tensor
 from nemo_rl.checkpoint.shards import Box, Lazy, Weights, box_at, size_of
 from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.errors import UserError
+from nemo_rl.models import frozen_adapter
+from nemo_rl.models.frozen_adapter import Ranks
 from nemo_rl.models.huggingface import (
     blank_model,
     is_classifier,
     load_model_config,
-    named_weights,
     shapes_of,
     skeleton,
     vocabulary_weights,
 )
 from nemo_rl.models.lora import Lora
-from nemo_rl.models.origin import loading, locate
-from nemo_rl.models.pretrained import in_memory, open_pretrained
+from nemo_rl.models.origin import fetch_weights, loading, locate
+from nemo_rl.models.peft_adapter import peft_ranks, with_peft_adapter
+from nemo_rl.models.pretrained import open_pretrained
 from nemo_rl.models.recipe import Recipe
 
 _ROWS_PER_READ = 4096
 
 
 def initial_weights(recipe: Recipe) -> Weights:
-    """Those of the plain model that the recipe makes, without its adapter."""
+    """Return the weights of the model that the recipe makes, with any frozen adapter and without the trained one."""
     return _fitted(open_model(recipe.name, recipe.key), skeleton(recipe.config()), recipe.new_tokens)
 
 
 def open_model(name: str, key: str) -> Weights:
-    """An adapter that the model was trained with is merged in."""
+    """Return a model's weights. An adapter that it was trained with is among them, as a frozen adapter."""
     with loading(key, name):
         origin = locate(name)
         if origin.checkpoint:
             weights, lora = open_role(origin.checkpoint / "policy")
-            return lora.merged(weights) if lora else weights
+            return lora.freeze(weights) if lora else weights
         config = load_model_config(name, key)
-        if origin.base:
-            return _merge_peft_folder(origin.files, open_model(origin.base, key), config)
-        return open_pretrained(origin.files, config)
+        if not origin.base:
+            fetch_weights(origin)
+            return open_pretrained(origin.files, config)
+        base = open_model(origin.base, key)
+        model = blank_model(config, torch.float32, "cpu")
+        known = base[vocabulary_weights(model)[0]].shape[0]
+        new_tokens = tuple(range(known, config.get_text_config().vocab_size))
+        return with_peft_adapter(origin.files, _fitted(base, model, new_tokens), model)
 
 
 def open_role(folder: Path) -> tuple[Weights, Lora | None]:
-    """One role's folder in a checkpoint. With LoRA it holds only the adapter, and names its base."""
+    """Open one role's folder in a checkpoint. With LoRA it holds only the adapter, and names its base."""
     recipe = Recipe.load(folder)
     if not recipe.lora.rank:
-        return open_shards(folder / "weights", shapes_of(skeleton(load_model_config(f"{folder}/huggingface")))), None
-    try:
+        model = skeleton(load_model_config(f"{folder}/huggingface"))
+        shapes = shapes_of(model) | frozen_adapter.factor_shapes(model, frozen_adapter.saved_ranks(folder))
+        return open_shards(folder / "weights", shapes), None
+    with _needing_the_base(folder, recipe):
         base = initial_weights(recipe)
+    model = skeleton(recipe.config())
+    lora = Lora(recipe, model)
+    return base | lora.open(folder / "weights", lora.sample(frozen_adapter.merged(base, model))), lora
+
+
+def frozen_ranks(name: str, key: str) -> Ranks:
+    """Return the rank, on each layer, of the frozen adapter that `open_model` gives. This reads no weights."""
+    with loading(key, name):
+        origin = locate(name)
+        if origin.base:
+            own = peft_ranks(origin.files, skeleton(load_model_config(name, key)))
+            return dict(Counter(frozen_ranks(origin.base, key)) + Counter(own))
+        if not origin.checkpoint:
+            return {}
+        folder = origin.checkpoint / "policy"
+        recipe = Recipe.load(folder)
+        if not recipe.lora.rank:
+            return frozen_adapter.saved_ranks(folder)
+        with _needing_the_base(folder, recipe):
+            return adapter_ranks(recipe)
+
+
+def adapter_ranks(recipe: Recipe) -> Ranks:
+    """Return the rank, on each layer, of the recipe's frozen and trained adapters together."""
+    ranks = Counter(frozen_ranks(recipe.name, recipe.key))
+    if recipe.lora.rank:
+        ranks.update(dict.fromkeys(Lora(recipe, skeleton(recipe.config())).targets, recipe.lora.rank))
+    return dict(ranks)
+
+
+def download_model(name: str, key: str) -> None:
+    """Fetch from the Hub whatever weights `open_model` will read."""
+    with loading(key, name):
+        origin = locate(name)
+        if origin.checkpoint:
+            recipe = Recipe.load(origin.checkpoint / "policy")
+            if recipe.lora.rank:
+                download_model(recipe.name, key)
+        elif origin.base:
+            download_model(origin.base, key)
+        else:
+            fetch_weights(origin)
+
+
+@contextmanager
+def _needing_the_base(folder: Path, recipe: Recipe) -> Iterator[None]:
+    try:
+        yield
     except UserError as error:
         raise UserError(f"{folder.parent} holds an adapter for {recipe.name}, which does not load ({error})") from error
-    lora = Lora(recipe, skeleton(recipe.config()))
-    return base | lora.open(folder / "weights", lora.sample(base)), lora
-
-
-def _merge_peft_folder(folder: str, base: Weights, config: Any) -> Weights:
-    """peft's format has many variants, so peft itself merges it, into a whole model in memory."""
-    from peft import PeftModel
-
-    model = blank_model(config, torch.float32, "cpu")
-    known = base[vocabulary_weights(model)[0]].shape[0]
-    weights = _fitted(base, model, tuple(range(known, config.get_text_config().vocab_size)))
-    for name, tensor in named_weights(model).items():
-        tensor.copy_(weights[name].whole())
-    return in_memory(PeftModel.from_pretrained(model, folder, torch_device="cpu").merge_and_unload())
 
 
 def _fitted(weights: Weights, model: Any, new_tokens: tuple[int, ...]) -> Weights:
@@ -76,7 +122,7 @@ def _fitted(weights: Weights, model: Any, new_tokens: tuple[int, ...]) -> Weight
         weights = {name: Lazy.of(torch.zeros(shapes[name])) for name in shapes if name.startswith("score.")} | weights
     if new_tokens:
         weights = weights | {name: _with_rows(weights[name], new_tokens) for name in vocabulary_weights(model)}
-    return {name: weights[name] for name in shapes}
+    return {name: weights[name] for name in [*shapes, *filter(frozen_adapter.is_factor, weights)]}
 
 
 def _with_rows(old: Lazy, tokens: tuple[int, ...]) -> Lazy:

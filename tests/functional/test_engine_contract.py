@@ -16,7 +16,6 @@ from nemo_rl import RunError
 from nemo_rl.batch import Batch
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.environment import EnvConfig
-from nemo_rl.config.policy import LoraConfig
 from nemo_rl.data.prompts import Renderer
 from nemo_rl.data.template import Template
 from nemo_rl.data.tool_calls import CallFormat
@@ -254,7 +253,6 @@ def test_a_cancelled_request_leaves_the_others_alone(generation, model):
 
 
 @pytest.mark.slow_except("[vllm tp2-megatron", " gpu")  # each pair starts two more workers
-@pytest.mark.parametrize("rank", [0, 2], ids=["full", "lora"])
 @pytest.mark.parametrize(
     "layout",
     [
@@ -262,12 +260,10 @@ def test_a_cancelled_request_leaves_the_others_alone(generation, model):
         pytest.param(layout_of("megatron", pp=2), id="megatron pp2", marks=pytest.mark.megatron),
     ],
 )
-def test_the_engine_samples_from_what_the_trainer_has_learned(rig, folder, tmp_path, layout, rank):
-    recipe = Recipe(folder, lora=LoraConfig(rank=rank))
+def test_the_engine_samples_from_what_the_trainer_has_learned(rig, folder, tmp_path, layout):
+    recipe = Recipe(folder)
     policy = make_policy(Site(rig.trainers(layout.backend), layout), recipe, optimizer=OptimizerSpec())
     policy.train(Batch.from_samples(make_samples()), FULL_LOSS, 1e-2)
-    assert {".lora_" in entry.name for entry in policy.begin_export()} == {bool(rank)}
-    policy.end_export()
     WeightSync(policy, rig.generation, 1 << 16).publish(1)
     completions = generate(rig.generation, PROMPTS, replace(SAMPLING, max_new_tokens=4))
 

@@ -45,7 +45,7 @@ def test_roles_take_turns_and_the_engine_gets_what_was_trained(tiny_model, tmp_p
     folder = tiny_model(hidden_size=1024, intermediate_size=4096, num_hidden_layers=16, initializer_range=0.02)
     model, recipe = load_plain(folder), Recipe(folder, lora=LoraConfig(rank=rank))
     size, bucket = 4 * model.num_parameters(), 32 * MIB
-    spec = EngineSpec(backend, Recipe(folder), "fp32", 128, GenerationConfig(vllm_cfg={"gpu_memory_utilization": 0.2}))
+    spec = EngineSpec(backend, recipe, "fp32", 128, GenerationConfig(vllm_cfg={"gpu_memory_utilization": 0.2}))
     trained = ModelSpec(recipe, "fp32", optimizer=OptimizerSpec(), offload=OffloadConfig(parameters=True))
     with open_clusters(*[ClusterShape(1, 1, GPU)] * gpus, needs_processes=True) as clusters, EventLoop() as loop:
         residencies = [Residency() for _ in clusters]

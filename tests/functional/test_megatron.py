@@ -185,7 +185,7 @@ class TestOnTwoWorkers:
         for seed in range(3):
             policy.train(Batch.from_samples(make_samples(seed)), FULL_LOSS, 1e-2)
         name = "decoder.layers.0." + (
-            "self_attention.linear_qkv.adapter.factors.A0" if rank else "input_layernorm.weight"
+            "self_attention.linear_qkv.adapter.factors.lora_A0" if rank else "input_layernorm.weight"
         )
         torch.testing.assert_close(*(weights[name] for weights in workers.call("weights")), rtol=0, atol=0)
 

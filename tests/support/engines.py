@@ -61,6 +61,7 @@ def engines(
     address=None,
     max_seq_len=128,
     processor_kwargs=None,
+    recipe=None,
     **options,
 ):
     """`options` are those of `generation`, or else of the backend's own section. At an `address`, workers are nodes."""
@@ -71,7 +72,8 @@ def engines(
     if backend != "builtin":
         options[f"{backend}_cfg"] = (shim.OPTIONS if shim else {}) | own
     options = GenerationConfig(**{"backend": backend, "max_num_seqs": 5} | options)  # rows have to be refilled
-    spec = EngineSpec(backend, Recipe(folder, processor_kwargs=processor_kwargs or {}), precision, max_seq_len, options)
+    recipe = recipe or Recipe(folder, processor_kwargs=processor_kwargs or {})
+    spec = EngineSpec(backend, recipe, precision, max_seq_len, options)
     shape = ClusterShape(workers, 1, device, address) if address else ClusterShape(1, workers, device)
     shapes = [shape, *[ClusterShape(1, 2, CPU)] * trainers]
     with (
@@ -85,10 +87,11 @@ def engines(
         yield Rig(Generation(group, spec, TOKENIZER.decode, Residency(), loop), start)
 
 
-def publish(generation, model, version=0, leave_out=None):
-    """A plain model's weights, with no trainer."""
-    weights = {name: weight.detach() for name, weight in model.named_parameters() if name != leave_out}
-    generation.workers.call("expect", None)
+def publish(generation, model, version=0, leave_out=None, adapter=None):
+    """A plain model's weights, and any adapter's tensors, with no trainer."""
+    weights = dict(adapter or {})
+    if generation.needs_base:
+        weights |= {name: weight.detach() for name, weight in model.named_parameters() if name != leave_out}
     generation.workers.call("open_channel", Direct)
     with generation.updating(version):
         for bucket in plan_buckets([Entry(name, tuple(w.shape), w.dtype) for name, w in weights.items()], 1 << 16):

@@ -3,7 +3,6 @@
 import math
 import random
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -22,8 +21,9 @@ from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.distributed.worker_group import WorkerGroup, gather
+from nemo_rl.models.frozen_adapter import merged
+from nemo_rl.models.generation.adapter import ReceivedAdapter
 from nemo_rl.models.generation.interface import EngineSpec
-from nemo_rl.models.generation.merging import Merger
 from nemo_rl.models.policy.interface import ModelSpec, OptimizerSpec
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.policy import Policy
@@ -130,13 +130,8 @@ def exported(policy):
     buckets = plan_buckets(policy.begin_export(), 1 << 16)
     weights = {name: t.cpu() for bucket in buckets for name, t in bucket.views(gather(policy.send(bucket))[0]).items()}
     policy.end_export()
-    if not policy.recipe.lora.rank:
-        return weights
-    merged, spec = {}, EngineSpec("builtin", policy.recipe, "fp32", 128, GenerationConfig())
-    merger = Merger(policy.recipe, spec, CPU)
-    merger.take(weights)
-    merger.merge_into(SimpleNamespace(load=merged.update))
-    return merged
+    adapter = ReceivedAdapter(EngineSpec("builtin", policy.recipe, "fp32", 128, GenerationConfig()))
+    return adapter.merged_into(adapter.keep_own(weights), torch.float32)
 
 
 def assert_plain_gradients(policy, folder, model, samples, loss, rtol=1e-4, atol=1e-6):
@@ -153,6 +148,6 @@ def assert_plain_gradients(policy, folder, model, samples, loss, rtol=1e-4, atol
 def with_saved_weights(model, folder):
     """The plain model with the weights in a role's folder, and any adapter merged in as an export does."""
     weights, lora = open_role(folder)
-    for name, weight in (lora.merged(weights) if lora else weights).items():
+    for name, weight in merged(lora.freeze(weights) if lora else weights, model).items():
         model.get_parameter(name).data.copy_(weight.whole())
     return model

@@ -43,12 +43,12 @@ def _vllm(model, scratch):
 
 
 @contextmanager
-def running(backend, model, flags=None):
+def running(backend, model, flags=None, dtype="float32"):
     """The URL of a server with the `KEYS`."""
     port = free_port("127.0.0.1")
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
         command, variables, ready = {"sglang": _sglang, "vllm": _vllm}[backend](model, scratch)
-        command += ["--dtype", "float32", "--host", "127.0.0.1", "--port", str(port)]
+        command += ["--dtype", dtype, "--host", "127.0.0.1", "--port", str(port)]
         command += AS_DOCUMENTED[backend] if flags is None else flags
         variables |= {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
         server = subprocess.Popen(command, env=variables, stdout=log, stderr=log, start_new_session=True)

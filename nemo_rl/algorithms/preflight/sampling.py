@@ -86,7 +86,9 @@ def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: P
     backend, precision = _choose_backend(config, shapes.get("generation", shapes["policy"])), config.policy.precision
     if backend != "builtin":
         precision = _PRECISIONS.get(getattr(config.generation, f"{backend}_cfg").dtype, precision)
-    return EngineSpec(backend, replace(recipe, lora=LoraConfig()), precision, max_seq_len, config.generation)
+    if config.algorithm == "eval":  # which trains no adapter
+        recipe = replace(recipe, lora=LoraConfig())
+    return EngineSpec(backend, recipe, precision, max_seq_len, config.generation)
 
 
 def _plan_engine(config: RunConfig, model: ModelPlan, shapes: Placement) -> EngineSpec:

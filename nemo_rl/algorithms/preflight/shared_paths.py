@@ -11,6 +11,7 @@ from nemo_rl.config.policy import is_jinja
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.node_check import CHECKPOINTS
+from nemo_rl.models.hub import repository_of
 from nemo_rl.remote import is_url
 
 
@@ -70,7 +71,7 @@ def _each(key: str, names: str | list[str] | None) -> dict[str, str]:
 
 
 def _in_the_cache(model: str) -> str:
-    return f"{constants.HF_HUB_CACHE}/models--{model.replace('/', '--')}"
+    return f"{constants.HF_HUB_CACHE}/models--{repository_of(model).replace('/', '--')}"
 
 
 def _find(name: str) -> Path | None:

@@ -55,9 +55,9 @@ class Generation:
         """The block has the workers `load` new weights. None serves again until all have confirmed the whole set."""
         self._pause()
         self.residency.claim(self)
-        self._call("begin_load")
+        self._call("begin_load", self.needs_base)
         yield
-        self._call("finish_load", version)
+        self.needs_base = not all(self._call("finish_load", version))
         self.awake = True
         for replica in self._replicas:
             self.loop.run(replica.resume(version))
@@ -88,15 +88,18 @@ class Generation:
         self._open: Counter[Hashable] = Counter()
         self._failure: RunError | None = None
         self.workers, self.awake = workers, False
+        self.needs_base = True  # whether the next sync must carry more than the adapter
 
-    def _call(self, method: str, *args: Any) -> None:
+    def _call(self, method: str, *args: Any) -> list[Any]:
+        results = []
         if not self._failure:
             try:
-                self.workers.call(method, *args)
+                results = self.workers.call(method, *args)
             except WorkerFault as error:
                 self.loop.run(_on_loop(self._close, EngineLost(str(error))))
         if self._failure:
             raise self._failure
+        return results
 
     def _give_up(self, error: Exception, count: int) -> None:
         failure: RunError = EngineLost(f"sampling failed{f' {count} times in a row' * (count > 1)}: {error}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.data.media import Media
 from nemo_rl.errors import RunError
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.weights import adapter_ranks
 from nemo_rl.user_code import Custom
 
 StopReason = Literal["stop", "length"]
@@ -58,6 +60,9 @@ class Progress(NamedTuple):
     logprobs: list[float]  # under the distribution really sampled; at temperature 0, under that at temperature 1
     finished: bool
 
+    def followed_by(self, later: "Progress") -> "Progress":
+        return Progress(self.tokens + later.tokens, self.logprobs + later.logprobs, later.finished)
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -75,7 +80,7 @@ class Completion:
 @dataclass(frozen=True)
 class EngineSpec:
     backend: Literal["builtin", "vllm", "sglang"]
-    recipe: Recipe  # of the plain model; an adapter is merged in before an engine gets it
+    recipe: Recipe  # the policy's
     precision: str
     max_seq_len: int
     options: GenerationConfig
@@ -86,6 +91,16 @@ class EngineSpec:
         if self.backend == "builtin" or self.options.urls:
             return 1
         return (self.options.vllm_cfg if self.backend == "vllm" else self.options.sglang_cfg).workers_per_replica
+
+    @cached_property
+    def adapter_ranks(self) -> dict[str, int]:
+        """The rank of the policy's adapter on each layer that has one."""
+        return adapter_ranks(self.recipe)
+
+    @property
+    def has_a_fixed_base(self) -> bool:
+        """Whether training changes nothing but the adapter's factors."""
+        return bool(self.recipe.lora.rank) and not (self.recipe.new_tokens or self.recipe.unlearned_tokens)
 
     @property
     def memory_advice(self) -> str:
@@ -108,8 +123,8 @@ class Engine(Protocol):
 
     def add(self, request: Request) -> None: ...
 
-    def abort(self, ids: set[int]) -> None:
-        """Some of them may have ended already."""
+    def abort(self, ids: set[int]) -> dict[int, Progress] | None:
+        """Drop these requests, some of which may have ended already. Return any tokens that `step` has held back."""
 
     def step(self) -> dict[int, Progress]:
         """Do a little work, or wait a moment for it, and return what is new since the step before."""
@@ -124,3 +139,22 @@ class Engine(Protocol):
 
     def sleep(self) -> None:
         """Give up the weights and the cache."""
+
+
+class Factors(NamedTuple):
+    """An adapter on one layer. It adds `b @ a` to the layer's matrix."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank], with LoRA's scaling in it
+
+
+class LoraEngine(Engine, Protocol):
+    """An engine that can apply an adapter itself. Any other gets weights with the adapter merged in.
+
+    If `spec.has_a_fixed_base`, `load` is called in the first sync alone, and `sleep` must keep those weights.
+    """
+
+    applies_adapter: bool  # this run's
+
+    def load_adapter(self, adapter: dict[str, Factors]) -> None:
+        """Replace the adapter, which is given by layer. This comes after the last `load`, before `finish_load`."""

@@ -6,6 +6,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from nemo_rl.distributed.faults import WorkerLost
 from nemo_rl.distributed.worker_group import Worker
@@ -54,10 +55,18 @@ class Replica:
             self._queue.popleft().fail(error)
 
     async def pause(self) -> None:
-        """Take back the open responses."""
+        """Take back the open responses, with all the tokens that they have."""
+        version = self._version
         self._version = None
         if self._pump:
             await self._pump
+        if self._running and version is not None:
+            # An ending is reported at once, so dropping the tokens that wait for a report would favour endings.
+            try:
+                self._extend(await self._call("interrupt"), version)
+            except Exception as error:
+                self._recover(error)
+            self._drop_ended()
         for response in self._running.values():
             response.interrupt()
         self._take_back()
@@ -74,12 +83,7 @@ class Replica:
         while (version := self._version) is not None and self.load:
             start = time.perf_counter()
             try:
-                for key, progress in (await self._advance()).items():
-                    if (response := self._running.get(key)) and not response.result.done():
-                        response.extend(progress, version)
-                        self._failures *= not response.result.done()
-                        if progress.finished and not response.result.done():  # only its opening has
-                            self._queue.appendleft(self._running.pop(key))
+                self._extend(await self._advance(), version)
             except Exception as error:
                 self._recover(error)
             self.busy_seconds += time.perf_counter() - start
@@ -93,8 +97,22 @@ class Replica:
                 requests.append(response.request(next(self._keys)))
                 self._running[requests[-1].id] = response
         abandoned, self._abandoned = self._abandoned, set()
-        calls = [asyncio.wrap_future(rank.call("advance", requests, abandoned)) for rank in self._ranks]
+        return await self._call("advance", requests, abandoned)
+
+    async def _call(self, method: str, *args: Any) -> dict[int, Progress]:
+        calls = [asyncio.wrap_future(rank.call(method, *args)) for rank in self._ranks]
         return (await asyncio.gather(*calls))[0]
+
+    def _extend(self, gained: dict[int, Progress], version: int) -> None:
+        for key, progress in gained.items():
+            response = self._running.get(key)
+            if not response or response.result.done():
+                continue
+            response.extend(progress, version)
+            if response.result.done():
+                self._failures = 0
+            elif progress.finished:  # only its opening has
+                self._queue.appendleft(self._running.pop(key))
 
     def _drop_ended(self) -> None:
         """The engine does not know of a stop string or a cancellation."""

@@ -1,19 +1,25 @@
 """One rank of one engine replica, with what all engines share."""
 
+import time
 from collections.abc import Callable, Sequence
+from itertools import count
+from typing import cast
 
 import torch
+import torch.distributed as dist
 
 from nemo_rl.distributed.buckets import Bucket
 from nemo_rl.distributed.channels import Channel, Direct
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError
-from nemo_rl.models.generation.interface import Engine, EngineSpec, Progress, Request
-from nemo_rl.models.generation.merging import Merger
+from nemo_rl.models.generation.adapter import ReceivedAdapter
+from nemo_rl.models.generation.interface import Engine, EngineSpec, LoraEngine, Progress, Request
 from nemo_rl.models.huggingface import blank_model, named_weights
-from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.precision import compute_dtype
 
-_STEPS_PER_CALL = 16  # how long a new request, a cancellation or new weights can wait
+# How long a new request, a finished one, a cancellation or new weights can wait.
+_SECONDS_PER_CALL = 0.1
+_BUILTIN_STEPS_PER_CALL = 16
 
 
 class EngineWorker:
@@ -21,8 +27,10 @@ class EngineWorker:
         self._slot, self._spec = slot, spec
         self._engine = _build(spec, slot)
         self._channel: Channel = Direct(slot)
-        self._merger: Merger | None = None
-        self._plain = set(named_weights(blank_model(spec.recipe.config(), torch.float32, "meta")))
+        self._adapter = ReceivedAdapter(spec) if spec.adapter_ranks else None
+        self._applies_adapter: bool = getattr(self._engine, "applies_adapter", False)
+        self._dtype = getattr(self._engine, "dtype", compute_dtype(spec.precision, slot.device))
+        self._base = set(named_weights(blank_model(spec.recipe.config(), torch.float32, "meta")))
         self._missing: set[str] = set()
         self._open: set[int] = set()
         self._version: int | None = None
@@ -30,12 +38,8 @@ class EngineWorker:
     def open_channel(self, make: Callable[[Slot], Channel]) -> None:
         self._channel = make(self._slot)
 
-    def expect(self, adapter: Recipe | None) -> None:
-        """From now on a sync carries this recipe's adapter, or else the whole model."""
-        self._merger = Merger(adapter, self._spec, self._slot.device) if adapter else None
-
     def advance(self, requests: Sequence[Request], abandoned: set[int]) -> dict[int, Progress]:
-        """Drop and take in requests, then work until some finish or a few steps have passed."""
+        """Drop and take in requests, sample for a moment, and return the new tokens."""
         if self._version is None:
             raise RunError("the engine was asked to sample before it had a whole set of weights")
         self._abort(abandoned & self._open)
@@ -43,18 +47,32 @@ class EngineWorker:
             self._open.add(request.id)
             self._engine.add(request)
         gained: dict[int, Progress] = {}
-        for _ in range(_STEPS_PER_CALL):
+        deadline = time.monotonic() + _SECONDS_PER_CALL
+        for steps in count(1):
+            was_open = len(self._open)
             for key, new in self._engine.step().items():
-                old = gained.get(key, Progress([], [], False))
-                gained[key] = Progress(old.tokens + new.tokens, old.logprobs + new.logprobs, new.finished)
-            if any(progress.finished for progress in gained.values()):
+                gained[key] = gained[key].followed_by(new) if key in gained else new
+                if new.finished:
+                    self._open.discard(key)
+            if self._spec.backend == "builtin":  # by no clock, so that its batches are the same in every run
+                if steps == _BUILTIN_STEPS_PER_CALL or len(self._open) < was_open:
+                    break
+            elif self._as_rank_0_decides(not self._open or time.monotonic() >= deadline):
                 break
-        self._open -= {key for key, progress in gained.items() if progress.finished}
         return gained if self._slot.rank == 0 else {}
 
-    def begin_load(self) -> None:
+    def interrupt(self) -> dict[int, Progress]:
+        """Drop every request, and return the tokens that the engine had not reported yet."""
+        unreported = self._abort(set(self._open))
+        return unreported if self._slot.rank == 0 else {}
+
+    def begin_load(self, with_base: bool) -> None:
+        """Begin a sync. Unless `with_base`, it carries the adapter alone."""
         self._abort(set(self._open))
-        self._version, self._missing = None, set(self._merger.shapes if self._merger else self._plain)
+        self._version = None
+        self._missing = set(self._base) if with_base else set()
+        if self._adapter:
+            self._missing |= self._adapter.names
         self._engine.begin_load()
 
     def load(self, bucket: Bucket, ticket: object) -> None:
@@ -62,20 +80,29 @@ class EngineWorker:
         if unknown := weights.keys() - self._missing:
             raise RunError(f"the weight sync sent tensors that the engine does not need: {', '.join(sorted(unknown))}")
         self._missing -= weights.keys()
-        if self._merger:
-            self._merger.take(weights)
-        else:
-            self._engine.load(weights)
+        if self._adapter:
+            weights = self._adapter.keep_own(weights)
+            if not weights:
+                return
+            self._require(self._adapter.names)
+            if self._applies_adapter:
+                weights = self._adapter.with_new_rows(weights)
+            else:
+                weights = self._adapter.merged_into(weights, self._dtype)
+        self._engine.load(weights)
 
-    def finish_load(self, version: int) -> None:
-        if self._missing:
-            raise RunError(f"the weight sync missed {', '.join(sorted(self._missing))}")
-        if self._merger:
-            self._merger.merge_into(self._engine)
+    def finish_load(self, version: int) -> bool:
+        """End a sync, and return whether the engine keeps its base, so that the next may carry the adapter alone."""
+        self._require(self._missing)
+        if self._adapter:
+            if self._applies_adapter:
+                cast(LoraEngine, self._engine).load_adapter(self._adapter.factors())
+            self._adapter.clear()
         if self._slot.device.type == "cuda":
             torch.cuda.empty_cache()  # the buckets' memory is needed for the engine's cache
         self._engine.finish_load(version)
         self._version = version
+        return self._applies_adapter and self._spec.has_a_fixed_base
 
     def sleep(self) -> None:
         if self._version is not None:
@@ -83,10 +110,24 @@ class EngineWorker:
             self._version = None
             self._engine.sleep()
 
-    def _abort(self, ids: set[int]) -> None:
-        if ids:
-            self._engine.abort(ids)
-            self._open -= ids
+    def _require(self, names: set[str]) -> None:
+        if missed := names & self._missing:
+            raise RunError(f"the weight sync missed {', '.join(sorted(missed))}")
+
+    def _abort(self, ids: set[int]) -> dict[int, Progress]:
+        if not ids:
+            return {}
+        unreported = self._engine.abort(ids)
+        self._open -= ids
+        return unreported or {}
+
+    def _as_rank_0_decides(self, answer: bool) -> bool:
+        """A replica's ranks must take the same steps, and each has a clock of its own."""
+        if self._slot.world_size == 1:
+            return answer
+        shared = torch.tensor(int(answer))
+        dist.broadcast(shared, src=0)
+        return bool(shared)
 
 
 def _build(spec: EngineSpec, slot: Slot) -> Engine:

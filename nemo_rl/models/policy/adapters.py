@@ -1,4 +1,4 @@
-"""What the backends' adapters have in common. Their modules follow peft's names, so one switch serves all."""
+"""What the backends' adapters have in common. Their modules have the same names, so one switch serves all."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from nemo_rl.models.lora import add_rows
 
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
-    """The model as it was at the start. peft's own switch also changes `requires_grad`, which FSDP has fixed."""
+    """Run the model as it was at the start: without the trained adapter, and with any frozen one."""
     switched = [vars(module) for module in model.modules() if hasattr(module, "_disable_adapters")]
     for module in switched:
         module["_disable_adapters"] = True

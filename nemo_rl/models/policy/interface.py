@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from nemo_rl.batch import Batch
 from nemo_rl.checkpoint.shards import Shard
 from nemo_rl.config.parallel import DTensorConfig, Layout, OffloadConfig
+from nemo_rl.models.frozen_adapter import is_factor
 from nemo_rl.models.policy.row import Row, RowMaker
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.user_code import Custom
@@ -69,7 +70,7 @@ class ModelSpec:
 
     def trains(self, name: str, lora: Container[str] | None) -> bool:
         """`lora` has the names of an adapter's weights."""
-        is_frozen = any(fnmatchcase(name, pattern) for pattern in self.frozen)
+        is_frozen = is_factor(name) or any(fnmatchcase(name, pattern) for pattern in self.frozen)
         return bool(self.optimizer) and not is_frozen and (lora is None or name in lora)
 
 

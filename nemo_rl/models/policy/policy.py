@@ -22,9 +22,11 @@ from nemo_rl.distributed.faults import needing_memory
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.errors import RunError
+from nemo_rl.models.frozen_adapter import save_ranks
 from nemo_rl.models.policy.advice import Advice
 from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
 from nemo_rl.models.policy.planner import Budget, plan
+from nemo_rl.models.weights import download_model, frozen_ranks
 
 log = logging.getLogger("nemo_rl")
 
@@ -55,6 +57,8 @@ class Policy:
         self._bad_updates = 0
         self._compared: dict[Output, Policy] = {}
         self.flops = self.training_seconds = 0.0  # of all updates so far
+        self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key)
+        download_model(spec.recipe.name, spec.recipe.key)  # once, for all the workers that share this cache
         residency.claim(self)  # so that roles which offload never have to fit together
         self._advice = Advice.of(role, budget)
         with needing_memory(f"loading the {role}", self._advice.loading):
@@ -112,9 +116,12 @@ class Policy:
             for name, term in terms.items()
         }
 
-    def begin_export(self) -> list[Entry]:
-        """What an engine lacks: all weights, or with LoRA the adapter's. Another role may claim the devices now."""
-        return self.workers.call("run", self.role, "begin_export")[0]
+    def begin_export(self, with_base: bool = True) -> list[Entry]:
+        """List the tensors to send: the adapters' and then, `with_base`, the model's own.
+
+        Another role may claim the devices now.
+        """
+        return self.workers.call("run", self.role, "begin_export", with_base)[0]
 
     def send(self, bucket: Bucket, to: str = "generation") -> list[Future[Any]]:
         """Each rank's ticket. With some channels they come only as the bucket is received."""
@@ -129,6 +136,8 @@ class Policy:
             self.workers.call("run", self.role, "save", folder.absolute(), optimizer, background)
         folder.mkdir(exist_ok=True)
         self.recipe.save(folder)
+        if self._frozen_ranks and not self.recipe.lora.rank:
+            save_ranks(self._frozen_ranks, folder)
 
     def saved(self) -> Checksums | None:
         """The files of the last save, once every rank has written its own. Any thread may ask."""

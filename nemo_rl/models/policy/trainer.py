@@ -13,10 +13,13 @@ from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
 from nemo_rl.checkpoint.files import Checksums
-from nemo_rl.checkpoint.shards import Block, Lazy, Shard, cut, fill
+from nemo_rl.checkpoint.shards import Block, Lazy, Shard, Weights, cut, fill
 from nemo_rl.checkpoint.tensors import open_shards, write_shards
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.slot import Slot
+from nemo_rl.errors import UserError
+from nemo_rl.models import frozen_adapter
+from nemo_rl.models.adapted_linear import add_frozen_adapter
 from nemo_rl.models.anatomy import Anatomy
 from nemo_rl.models.huggingface import named_weights, shapes_of, skeleton
 from nemo_rl.models.lora import SAMPLE, Lora
@@ -29,7 +32,7 @@ from nemo_rl.models.policy.parking import Parking
 from nemo_rl.models.policy.row import Row
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.recompute import saving_few_activations
-from nemo_rl.models.weights import initial_weights
+from nemo_rl.models.weights import frozen_ranks, initial_weights
 from nemo_rl.seeds import derive_seed
 
 _PIECE_BYTES = 16 << 20
@@ -43,12 +46,14 @@ class Trainer:
         self._spec, self._slot, self._anchors = spec, slot, anchors
         dtype, model = compute_dtype(spec.precision, slot.device), skeleton(spec.recipe.config())
         self._lora = lora = Lora(spec.recipe, model) if spec.recipe.lora.rank else None
-        self._shapes = shapes_of(model) | (lora.shapes if lora else {})
         self._anatomy = Anatomy.of(model, lora)
+        weights = initial_weights(spec.recipe)
+        self._base_sample = lora.sample(frozen_adapter.merged(weights, model)) if lora else torch.empty(0)
+        self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key)
+        add_frozen_adapter(model, self._frozen_ranks)
+        self._shapes = shapes_of(model) | (lora.shapes if lora else {})
         self._dtypes = {n: dtype if isinstance(t, nn.Parameter) else t.dtype for n, t in named_weights(model).items()}
         self._backend = backend = _build(spec, slot, model, lora)
-        weights = initial_weights(spec.recipe)
-        self._base_sample = lora.sample(weights) if lora else torch.empty(0)
         fill(_shards(backend.parts), weights | (lora.initial() if lora else {}))
         backend.refresh()
         self._parameters = Parking(lambda: [*backend.model.parameters(), *(part.tensor for part in backend.parts)])
@@ -91,11 +96,14 @@ class Trainer:
         flops = sums.pop("flops", 0.0) * self._spec.layout.sizes.context
         return Update(sums.pop("loss", 0.0), sums, grad_norm, flops)
 
-    def begin_export(self) -> list[Entry]:
-        """The weights in the compute type by their names in transformers, or with LoRA the adapter alone."""
+    def begin_export(self, with_base: bool) -> list[Entry]:
+        """List the adapters' tensors, and then, `with_base`, the model's own by their names in transformers."""
         self._note_shards()
-        shapes = self._lora.shapes if self._lora else self._shapes
-        return [Entry(name, tuple(shape), self._dtypes.get(name, torch.float32)) for name, shape in shapes.items()]
+        trained = self._lora.shapes if self._lora else {}
+        names = [name for name in self._shapes if name in trained or frozen_adapter.is_factor(name)]
+        if with_base:
+            names = list(dict.fromkeys([*names, *self._shapes]))
+        return [Entry(name, tuple(self._shapes[name]), self._dtypes.get(name, torch.float32)) for name in names]
 
     @torch.no_grad()
     def export(self, bucket: Bucket) -> Tensor:
@@ -147,11 +155,13 @@ class Trainer:
 
     def load(self, folder: Path, with_optimizer: bool, strict: bool) -> list[str]:
         """Return the tensors that keep their initial values."""
-        parts, lora, path = self._saved_parts(), self._lora, folder / "weights"
-        shapes = lora.shapes if lora else self._shapes
-        weights = (
-            lora.open(path, self._base_sample, strict=strict) if lora else open_shards(path, shapes, strict=strict)
-        )
+        parts = self._saved_parts()
+        if self._lora:
+            shapes = self._lora.shapes
+            weights = self._lora.open(folder / "weights", self._base_sample, strict=strict)
+        else:
+            shapes = self._shapes
+            weights = self._open_whole_model(folder, strict)
         with self._fetched():
             fill((shard for shard in _shards(parts) if shard.name in weights), weights)
             self._backend.refresh()
@@ -162,6 +172,16 @@ class Trainer:
                 fill(moments, state)
                 self._optimizer.set_counters(**{name: state[name].whole() for name in counters})
         return [name for name in shapes if name not in weights]
+
+    def _open_whole_model(self, folder: Path, strict: bool) -> Weights:
+        """Weights that were saved without a frozen adapter are the whole model, so ours becomes 0."""
+        saved_ranks = frozen_adapter.saved_ranks(folder)
+        if saved_ranks and saved_ranks != self._frozen_ranks:
+            raise UserError(f"{self._spec.recipe.key}: the run in {folder.parent} began with another adapter than this")
+        unsaved = [name for name in self._shapes if frozen_adapter.is_factor(name) and not saved_ranks]
+        zeros = {name: Lazy.of(torch.zeros(self._shapes[name])) for name in unsaved}
+        shapes = {name: shape for name, shape in self._shapes.items() if name not in zeros}
+        return open_shards(folder / "weights", shapes, strict=strict) | zeros
 
     @contextmanager
     def _fetched(self) -> Iterator[None]:
@@ -204,7 +224,7 @@ class Trainer:
         """A view can be taken only of memory that is there. It stays good for reading once that is parked."""
         if not self._parameters.is_parked:
             self._exporting.clear()
-            for shard in _shards([part for part in self._saved_parts() if part.leads]):
+            for shard in _shards([part for part in self._backend.parts if part.leads]):
                 self._exporting[shard.name].append(shard)
 
     def _saved_parts(self) -> list[Part]:

@@ -44,7 +44,6 @@ class WeightSync:
     def _connect(self) -> None:
         policy, generation = self._policy, self._generation
         trainers, engines = policy.workers, generation.workers
-        engines.call("expect", policy.recipe if policy.recipe.lora.rank else None)
         slot = trainers.slots[0]
         self._in_pairs = not slot.remote or (slot.device.type == "cuda" and policy.residency is generation.residency)
         if not slot.remote and slot.device.type == "cpu":  # a bucket costs no message, and a small one reuses memory
@@ -56,7 +55,7 @@ class WeightSync:
             open_broadcast(trainers, engines)
 
     def _send(self, version: int) -> None:
-        buckets = plan_buckets(self._policy.begin_export(), self._bucket_bytes)
+        buckets = plan_buckets(self._policy.begin_export(self._generation.needs_base), self._bucket_bytes)
         with self._generation.updating(version):
             for bucket in buckets:
                 self._move(bucket)

@@ -9,23 +9,30 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from nemo_rl.models.adapted_linear import adapted_forward, adapter_output
+
 _TYPICAL_ROWS = 32
 
 
 def block_weights(model: nn.Module) -> None:
     for linear in _linears(model):
         blocked = torch.ops.mkldnn._reorder_linear_weight(linear.weight.data, _TYPICAL_ROWS)
-        linear.forward = partial(_product, blocked, linear.bias)  # type: ignore[method-assign]
+        linear.forward = partial(_product, linear, blocked)  # type: ignore[method-assign]
 
 
 def unblock_weights(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear:
+        if hasattr(module, "frozen_lora_A"):
+            module.forward = partial(adapted_forward, module)
+        elif type(module) is nn.Linear:
             vars(module).pop("forward", None)
 
 
-def _product(weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+def _product(layer: nn.Linear, weight: Tensor, rows: Tensor) -> Tensor:
+    change = adapter_output(layer, rows)
+    if change is None:
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, layer.bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.binary(rows, change, weight, layer.bias, "add")  # before it rounds
 
 
 def _linears(model: nn.Module) -> list[nn.Linear]:

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from nemo_rl.distributed.slot import Slot
+from nemo_rl.models.adapted_linear import add_frozen_adapter
 from nemo_rl.models.attention.hook import use_our_attention
+from nemo_rl.models.frozen_adapter import factor_names
 from nemo_rl.models.generation.builtin.blocked_linear import block_weights, unblock_weights
 from nemo_rl.models.generation.builtin.decoder import Decoder, NativeDecoder
 from nemo_rl.models.generation.builtin.graph import can_be_graphed
 from nemo_rl.models.generation.builtin.sampler import penalise, sample
 from nemo_rl.models.generation.builtin.shared_decoder import SharedDecoder
-from nemo_rl.models.generation.interface import EngineSpec, Progress, Request, Sampling
+from nemo_rl.models.generation.interface import EngineSpec, Factors, Progress, Request, Sampling
 from nemo_rl.models.huggingface import LogitTransform, blank_model, can_pack, named_weights
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.vision import Vision
@@ -41,12 +43,17 @@ class _Row:
 
 
 class BuiltinEngine:
+    applies_adapter = True
+
     def __init__(self, spec: EngineSpec, slot: Slot) -> None:
         config = spec.recipe.config()
         self._device = slot.device
         self._capacity = spec.options.max_num_seqs
         self._model = blank_model(config, compute_dtype(spec.precision, slot.device), slot.device)
+        add_frozen_adapter(self._model, spec.adapter_ranks)
         self._weights = named_weights(self._model)
+        self._keeps_base = spec.has_a_fixed_base
+        self._kept: dict[str, Tensor] = {}  # in the CPU's memory, for after a sleep
         self._transform = LogitTransform.of(config)
         self._packed = can_pack(config)
         if self._packed:
@@ -113,11 +120,24 @@ class BuiltinEngine:
         )
 
     def begin_load(self) -> None:
-        self.sleep()
+        self._queue.clear()
+        self._clear()
+        if not self._keeps_base:
+            self.sleep()
+        for name, tensor in self._kept.items():
+            if not self._weights[name].numel():
+                self._weights[name].data = tensor.to(self._device)
 
     def load(self, weights: dict[str, Tensor]) -> None:
         for name, tensor in weights.items():
             self._weights[name].data = tensor.to(self._weights[name])
+            if self._keeps_base:
+                self._kept[name] = self._weights[name].data.cpu()
+
+    def load_adapter(self, adapter: dict[str, Factors]) -> None:
+        for layer, factors in adapter.items():
+            for name, factor in zip(factor_names(layer), factors, strict=True):
+                self._weights[name].data = factor.to(self._weights[name], copy=True)
 
     def finish_load(self, version: int) -> None:
         block_weights(self._model)

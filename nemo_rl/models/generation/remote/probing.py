@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.remote.http import Http, ServerError
@@ -22,6 +24,11 @@ def probing(spec: EngineSpec, http: Http, how_to_start: str) -> Iterator[None]:
         raise UserError(f"generation.urls: {http.name} {error}") from None
     except (KeyError, TypeError):
         raise UserError(f"generation.urls: this is not {http.name}, or not a version that is supported") from None
+
+
+def dtype_named(name: str) -> torch.dtype:
+    """Return the type that a server says it computes in, to which a merged adapter is rounded."""
+    return vars(torch)[name.removeprefix("torch.")]
 
 
 def check_length(spec: EngineSpec, longest: int, option: str) -> None:

@@ -12,7 +12,7 @@ from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.remote import sglang_tensors
 from nemo_rl.models.generation.remote.http import Http, ServerError
-from nemo_rl.models.generation.remote.probing import check_length, probing
+from nemo_rl.models.generation.remote.probing import check_length, dtype_named, probing
 from nemo_rl.models.generation.remote.sglang_requests import Sampler
 from nemo_rl.models.generation.remote.streams import Streams
 from nemo_rl.models.huggingface import blank_model
@@ -25,6 +25,8 @@ NEUTRAL = {
     "preferred_sampling_params": None,
     "allow_auto_truncate": False,
 }
+
+_ADAPTER = "policy"  # its name on the server
 
 
 class Weights:
@@ -40,8 +42,10 @@ class Weights:
 
 
 class SglangClient(Streams):
-    def __init__(self, spec: EngineSpec, http: Http, ranks: int) -> None:
-        super().__init__(http, Sampler(http))
+    def __init__(self, spec: EngineSpec, http: Http, ranks: int, dtype: torch.dtype, has_adapter: bool = False) -> None:
+        super().__init__(http, Sampler(http, _ADAPTER if has_adapter else None))
+        self.dtype = dtype
+        self._holds_adapter = False
         self._weights, self._ranks = Weights(spec), ranks
 
     def begin_load(self) -> None:
@@ -61,6 +65,15 @@ class SglangClient(Streams):
     def update(self, pieces: list[str]) -> None:
         """Load the same tensors on each rank."""
         self._http.command("/update_weights_from_tensor", {"serialized_named_tensors": pieces, "flush_cache": False})
+
+    def replace_adapter(self, tensors: dict[str, Tensor], peft_config: dict[str, object]) -> None:
+        if self._holds_adapter:
+            self._http.command("/unload_lora_adapter", {"lora_name": _ADAPTER})
+            self._holds_adapter = False
+        payloads = [sglang_tensors.encode_adapter(tensors)] * self._ranks
+        body = {"lora_name": _ADAPTER, "config_dict": peft_config, "serialized_named_tensors": payloads}
+        self._http.command("/load_lora_adapter_from_tensors", body)
+        self._holds_adapter = True
 
     def finish_load(self, version: int) -> None:
         self.end_load()
@@ -98,4 +111,12 @@ def connect(spec: EngineSpec, url: str) -> SglangClient:
             raise UserError(f"needs --enable-custom-logit-processor for {', '.join(spec.options.reshaping)}")
         # This changes nothing, and takes the admin key.
         http.command("/update_weight_version", {"new_version": model["weight_version"], "abort_all_requests": False})
-    return SglangClient(spec, http, server["tp_size"] * server["pp_size"])
+        dtype = _dtype_of(server["dtype"], spec)
+    return SglangClient(spec, http, server["tp_size"] * server["pp_size"], dtype)
+
+
+def _dtype_of(argument: str, spec: EngineSpec) -> torch.dtype:
+    """Return what SGLang makes of its `--dtype`."""
+    if argument != "auto":
+        return dtype_named(argument)
+    return torch.bfloat16 if spec.recipe.config().dtype == torch.bfloat16 else torch.float16

@@ -29,8 +29,9 @@ _PROCESSOR = json.dumps({"callable": pickle.dumps(_FromSource()).hex()})
 
 
 class Sampler:
-    def __init__(self, http: Http) -> None:
+    def __init__(self, http: Http, adapter: str | None) -> None:
         self._http = http
+        self._adapter = {"lora_path": adapter} if adapter else {}
         self._turns = _Turns()
 
     async def __call__(self, request: Request) -> Tokens:
@@ -39,7 +40,7 @@ class Sampler:
             # SGLang also stops at the model's end tokens, ours or not. Its draws go by position, so we can go on.
             while True:
                 before, reason = len(so_far), None
-                async with aclosing(self._events(_body(request, so_far))) as events:
+                async with aclosing(self._events(_body(request, so_far) | self._adapter)) as events:
                     async for event in events:
                         reason = self._checked(event["meta_info"]["finish_reason"])
                         tokens, logprobs = _news(event["meta_info"], len(so_far) - before)

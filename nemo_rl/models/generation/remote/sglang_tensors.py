@@ -35,6 +35,11 @@ def encode(piece: Piece) -> str:
     return base64.b64encode(pickle.dumps(named)).decode()
 
 
+def encode_adapter(tensors: dict[str, Tensor]) -> str:
+    """An adapter goes by value, as SGLang keeps it in the CPU's memory."""
+    return base64.b64encode(pickle.dumps(tensors)).decode()
+
+
 class _Handle:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor

@@ -46,8 +46,7 @@ class Streams:
             if isinstance(item, Exception):
                 self.abort(set(self._live))  # the others' news is lost with this step
                 raise item
-            tokens, logprobs, _ = merged.get(key, Progress([], [], False))
-            merged[key] = Progress(tokens + item.tokens, logprobs + item.logprobs, item.finished)
+            merged[key] = merged[key].followed_by(item) if key in merged else item
         self._live -= {key for key, progress in merged.items() if progress.finished}
         return merged
 

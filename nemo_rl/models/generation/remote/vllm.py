@@ -15,7 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.interface import EngineSpec, Request
 from nemo_rl.models.generation.remote.http import Http, ServerError
-from nemo_rl.models.generation.remote.probing import check_length, probing
+from nemo_rl.models.generation.remote.probing import check_length, dtype_named, probing
 from nemo_rl.models.generation.remote.streams import Streams, Tokens
 from nemo_rl.models.huggingface import blank_model
 from nemo_rl.remote import cache_folder
@@ -24,8 +24,9 @@ _SAME_NAMES = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_
 
 
 class VllmClient(Streams):
-    def __init__(self, spec: EngineSpec, http: Http) -> None:
+    def __init__(self, spec: EngineSpec, http: Http, dtype: torch.dtype) -> None:
         super().__init__(http, partial(_sample, http))
+        self.dtype = dtype
         self._blank = blank_model(spec.recipe.config(), torch.float32, "meta")
         self._shared = Path(os.environ.get("NRL_SHARED_DIR") or cache_folder("weights")).expanduser().absolute()
         self._folder: tempfile.TemporaryDirectory[str] | None = None
@@ -92,8 +93,10 @@ def connect(spec: EngineSpec, url: str) -> VllmClient:
     http = Http("vLLM", url, os.environ.get("VLLM_API_KEY"))
     with probing(spec, http, "VLLM_SERVER_DEV_MODE=1 vllm serve --logprobs-mode processed_logprobs"):
         http.get("/v1/models")  # which asks for the key
-        _check_server(spec, http.get("/server_info?config_format=json", seconds=300)["vllm_config"])
-    return VllmClient(spec, http)
+        server = http.get("/server_info?config_format=json", seconds=300)["vllm_config"]
+        _check_server(spec, server)
+        dtype = dtype_named(server["model_config"]["dtype"])
+    return VllmClient(spec, http, dtype)
 
 
 def _check_server(spec: EngineSpec, server: dict[str, Any]) -> None:

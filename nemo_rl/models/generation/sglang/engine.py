@@ -12,11 +12,12 @@ from torch import Tensor
 
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError
-from nemo_rl.models.generation.interface import EngineSpec, Progress, Request
+from nemo_rl.models.generation.interface import EngineSpec, Factors, Progress, Request
 from nemo_rl.models.generation.remote.sglang import SglangClient, Weights
 from nemo_rl.models.generation.sglang import environment, settings
 from nemo_rl.models.generation.sglang.server import Server, free_port
 from nemo_rl.models.huggingface import blank_model
+from nemo_rl.models.precision import compute_dtype
 
 
 class SglangEngine:
@@ -26,7 +27,11 @@ class SglangEngine:
         self._can_sleep = settings.can_sleep(spec, slot)
         self._weights = Weights(spec)
         self._server = Server(show_log=not options.disable_log_stats)
-        self._client = SglangClient(spec, self._server.http, slot.world_size)
+        self._lora = settings.native_lora(spec, slot.device)
+        self.applies_adapter = self._lora is not None
+        self._is_updating = False
+        dtype = compute_dtype(spec.precision, slot.device)
+        self._client = SglangClient(spec, self._server.http, slot.world_size, dtype, self.applies_adapter)
         try:
             self._start(spec)
             self.sleep()
@@ -61,11 +66,31 @@ class SglangEngine:
         with self._together():
             if self._leads:
                 self._memory("resume", "weights")
-                self._client.begin_load()
+                self._client.flush()
 
     def load(self, weights: dict[str, Tensor]) -> None:
+        if not self._is_updating:
+            self._is_updating = True
+            with self._together():
+                if self._leads:
+                    self._client.begin_load()
         copies = {copy: weights[name] for copy, name in self._copies.items() if name in weights}
         self._weights.send(weights | copies, self._deliver)
+
+    def load_adapter(self, adapter: dict[str, Factors]) -> None:
+        assert self._lora
+        self._finish_update()
+        with self._together():
+            if self._leads:
+                tensors = self._lora.peft_tensors(adapter, self._client.dtype)
+                self._client.replace_adapter(tensors, self._lora.peft_config)
+
+    def _finish_update(self) -> None:
+        if self._is_updating:
+            self._is_updating = False
+            with self._together():
+                if self._leads:
+                    self._client.end_load()
 
     def _deliver(self, piece: str) -> None:
         pieces = self._gather(piece)  # on GPUs, each names the memory of its own rank
@@ -77,9 +102,9 @@ class SglangEngine:
         if self._slot.device.type == "cuda":
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()  # the cache is about to need the room
+        self._finish_update()
         with self._together():
             if self._leads:
-                self._client.end_load()
                 self._memory("resume", "kv_cache", "cuda_graph")
                 self._client.publish(version)
 

@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,33 @@ def main() -> None:
     orders = json.load(sys.stdin)
     threading.Thread(target=_end_with, args=(orders["parent"], orders["folder"]), daemon=True).start()
 
-    from sglang.launch_server import run_server
+    from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.server_args import ServerArgs
 
     _check_names(orders["arguments"], ServerArgs.__struct_fields__)
-    run_server(ServerArgs(**orders["arguments"]))
+    arguments = ServerArgs(**orders["arguments"])
+    arguments.resolve_once()
+    launch_server(arguments, run_scheduler_process_func=_run_scheduler)
+
+
+def _run_scheduler(*args: Any, **kwargs: Any) -> None:
+    """Run SGLang's scheduler process, with LoRA layers that round once: see `models/adapted_linear.py`."""
+    from sglang.srt.lora.backend.base_backend import BaseLoRABackend
+    from sglang.srt.managers.scheduler import run_scheduler_process
+
+    BaseLoRABackend.forward_with_base = _forward_with_base
+    run_scheduler_process(*args, **kwargs)
+
+
+def _forward_with_base(backend: Any, layer: Any, x: Any, *_: Any, all_reduce: Callable[..., Any] | None = None) -> Any:
+    base = layer.base_layer
+    change = layer.apply_lora(x.new_zeros(len(x), len(base.weight)), x)
+    output = change.addmm_(x, base.weight.T)
+    if all_reduce:
+        output = all_reduce(output)
+    if base.bias is None or base.skip_bias_add:
+        return output
+    return output + base.bias
 
 
 def _end_with(parent: int, folder: str) -> None:

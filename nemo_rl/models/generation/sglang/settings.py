@@ -12,6 +12,7 @@ from nemo_rl.distributed.network import loopback_interface
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import EngineSpec
+from nemo_rl.models.generation.native_lora import NativeLora
 from nemo_rl.models.precision import compute_dtype
 
 _SECTION = "generation.sglang_cfg"
@@ -35,6 +36,7 @@ _FIXED: dict[str, Any] = {
 }
 _OF_THE_PLACE = ("host", "port", "api_key", "admin_api_key", "nnodes", "node_rank", "dist_init_addr", "nccl_port")
 _OF_THE_FRONT = ("use_ray", "grpc_mode", "encoder_only", "is_embedding", "tokenizer_worker_num", "weight_version")
+_OF_LORA = ("enable_lora", "max_lora_rank", "lora_target_modules", "max_loras_per_batch", "lora_backend")
 
 # Arguments that one of our keys sets.
 _OURS = {
@@ -53,7 +55,7 @@ _OURS = {
     "chunked_prefill_size": f"{_SECTION}.max_num_batched_tokens",
     "max_prefill_tokens": f"{_SECTION}.max_num_batched_tokens",
 }
-RESERVED = (*_FIXED, *_OF_THE_PLACE, *_OF_THE_FRONT, *_OURS)
+RESERVED = (*_FIXED, *_OF_THE_PLACE, *_OF_THE_FRONT, *_OF_LORA, *_OURS)
 
 # Ours would bring in other versions of its packages, have each start compile them again, or change its log-probs.
 _NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "SGLANG_RETURN_ORIGINAL_LOGPROB")
@@ -115,7 +117,23 @@ def arguments(spec: EngineSpec, slot: Slot, model: Path) -> dict[str, Any]:
         "nnodes": slot.world_size,
         "node_rank": slot.rank,
     }
+    if lora := native_lora(spec, slot.device):
+        ours |= {
+            "enable_lora": True,
+            "max_lora_rank": lora.rank,
+            "lora_target_modules": lora.modules,
+            "max_loras_per_batch": 1,
+            "lora_backend": "csgmv" if slot.device.type == "cuda" else "torch_native",
+            "enable_weights_cpu_backup": spec.has_a_fixed_base and can_sleep(spec, slot),
+        }
     return defaults | options.engine_kwargs | ours | _FIXED
+
+
+def native_lora(spec: EngineSpec, device: torch.device) -> NativeLora | None:
+    """Return how SGLang applies the policy's adapter, or None if it does not."""
+    if device.type == "cpu" and torch.cpu.get_capabilities().get("amx_bf16"):
+        return None  # there it repacks the weights that `launch.py` multiplies
+    return NativeLora.of(spec, device)
 
 
 def can_sleep(spec: EngineSpec, slot: Slot) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -13,12 +14,17 @@ from transformers.core_model_loading import revert_weight_conversion
 from nemo_rl.config.generation import HOTTEST_OF_VLLM
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.models.generation.interface import EngineSpec, Progress, Request
+from nemo_rl.models.generation.interface import EngineSpec, Factors, Progress, Request
 from nemo_rl.models.generation.vllm import settings
 from nemo_rl.models.generation.vllm.media import engine_input, follow_positions
 from nemo_rl.models.huggingface import blank_model, load_model_config, sees
 from nemo_rl.models.origin import locate
 from nemo_rl.models.precision import compute_dtype
+from nemo_rl.models.weights import download_model
+
+# Tokens that a request gathers before vLLM makes an output of them. For hundreds of requests at every step, that
+# would take about as long as the GPU's own work.
+_STREAM_INTERVAL = 32
 
 
 class VllmEngine:
@@ -27,7 +33,7 @@ class VllmEngine:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         import vllm
 
-        from nemo_rl.models.generation.vllm import executor, transfer
+        from nemo_rl.models.generation.vllm import executor, lora, transfer
 
         for name, starts in settings.NOISE.items():
             logging.getLogger(name).addFilter(partial(_is_not, starts))
@@ -40,11 +46,23 @@ class VllmEngine:
         self._asleep = False
         self._processor = spec.recipe.processor()
         self._blank = blank_model(spec.recipe.config(), dtype, "meta")
-        arguments = settings.arguments(spec)
+        self._dtype = dtype
+        self._is_updating = False
+        self._lora = settings.native_lora(spec, slot.device)
+        self.applies_adapter = self._lora is not None
+        self._lora_request = lora.REQUEST if self._lora else None
+        self._keeps_base = self.applies_adapter and spec.has_a_fixed_base
+        arguments = {"stream_interval": _STREAM_INTERVAL} | settings.arguments(spec)
+        if self._lora:
+            lora.round_once()
+            arguments |= settings.lora_arguments(self._lora)
+        files = locate(spec.recipe.name).architecture
+        if options.load_format != "dummy":
+            download_model(spec.recipe.name, spec.recipe.key)
         if self._can_sleep and torch.cuda.get_per_process_memory_fraction(slot.device) < 1:
             arguments["enable_extensible_kv_cache"] = False  # which would replace the worker's limit with its own
         self._engine: Any = vllm.LLM(
-            model=locate(spec.recipe.name).architecture,
+            model=files,
             hf_overrides=_changes(self._blank.config, load_model_config(spec.recipe.name)),
             dtype=str(dtype).removeprefix("torch."),
             enable_sleep_mode=self._can_sleep,
@@ -83,10 +101,13 @@ class VllmEngine:
             prompt = engine_input(request, self._processor, self._engine.renderer)
         else:
             prompt = self._vllm.inputs.tokens_input(list(request.tokens))
-        self._engine.add_request(str(request.id), prompt, params)
+        self._engine.add_request(str(request.id), prompt, params, lora_request=self._lora_request)
 
-    def abort(self, ids: set[int]) -> None:
+    def abort(self, ids: set[int]) -> dict[int, Progress]:
+        states = self._engine.output_processor.request_states
+        held_back = {key: _held_back(states[str(key)]) for key in ids if str(key) in states}
         self._engine.abort_request([str(key) for key in ids])
+        return {key: progress for key, progress in held_back.items() if progress.tokens}
 
     def step(self) -> dict[int, Progress]:
         if not self._engine.has_unfinished_requests():
@@ -97,16 +118,26 @@ class VllmEngine:
         self._drain()
         if self._asleep:
             self._engine.wake_up(["weights"])
-        self._engine.collective_rpc("start_weight_update")
 
     def load(self, weights: dict[str, Tensor]) -> None:
+        if not self._is_updating:
+            self._engine.collective_rpc("start_weight_update")
+            self._is_updating = True
         # vLLM reads the names in a checkpoint's files, where a model's experts, for one, are separate tensors.
         self._engine.collective_rpc(
             "update_weights", args=({"weights": revert_weight_conversion(self._blank, weights)},)
         )
 
+    def load_adapter(self, adapter: dict[str, Factors]) -> None:
+        from nemo_rl.models.generation.vllm.lora import replace_adapter
+
+        assert self._lora
+        self._finish_update()
+        tensors = self._lora.peft_tensors(adapter, self._dtype)
+        self._engine.collective_rpc(replace_adapter, args=(tensors, self._lora.peft_config))
+
     def finish_load(self, version: int) -> None:
-        self._engine.collective_rpc("finish_weight_update")
+        self._finish_update()
         if self._asleep:
             self._engine.wake_up()
             self._asleep = False
@@ -121,8 +152,14 @@ class VllmEngine:
     def sleep(self) -> None:
         if self._can_sleep:
             self._drain()
-            self._engine.sleep(level=2)  # drops the weights too, as new ones come before the next request
+            # Level 1 moves the weights to the CPU. Level 2 drops them, as new ones come before the next request.
+            self._engine.sleep(level=1 if self._keeps_base else 2)
             self._asleep = True
+
+    def _finish_update(self) -> None:
+        if self._is_updating:
+            self._is_updating = False
+            self._engine.collective_rpc("finish_weight_update")
 
     def _drain(self) -> None:
         """vLLM schedules ahead, so passes for requests that have ended may still be under way."""
@@ -145,5 +182,16 @@ def _changes(config: Any, original: Any) -> dict[str, Any]:
 def _progress(output: Any) -> Progress:
     if output.finish_reason not in (None, "stop", "length"):
         raise RunError(f"vLLM ended a request with the reason {output.finish_reason!r}")
-    logprobs = [choices[token].logprob for token, choices in zip(output.token_ids, output.logprobs, strict=True)]
-    return Progress(list(output.token_ids), logprobs, output.finish_reason is not None)
+    return Progress(list(output.token_ids), _logprobs(output.token_ids, output.logprobs), bool(output.finish_reason))
+
+
+def _held_back(state: Any) -> Progress:
+    """Return the tokens of a request that wait for `stream_interval` to pass."""
+    if state.stream_interval == 1:
+        return Progress([], [], False)
+    tokens = state.detokenizer.output_token_ids[state.sent_tokens_offset :]
+    return Progress(tokens, _logprobs(tokens, state.logprobs_processor.logprobs[state.sent_tokens_offset :]), False)
+
+
+def _logprobs(tokens: Sequence[int], choices: Sequence[Any]) -> list[float]:
+    return [own[token].logprob for token, own in zip(tokens, choices, strict=True)]

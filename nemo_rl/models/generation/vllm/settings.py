@@ -10,6 +10,7 @@ from nemo_rl.config.engines import VllmConfig
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
 from nemo_rl.models.generation.interface import EngineSpec
+from nemo_rl.models.generation.native_lora import NativeLora
 from nemo_rl.models.huggingface import sees
 
 log = logging.getLogger("nemo_rl")
@@ -22,12 +23,14 @@ ENVIRONMENT = {
     # Like its own all-reduce, these take each rank's GPU to have another index, and each of our workers sees only one.
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    "VLLM_LORA_ENABLE_DUAL_STREAM": "0",  # it adds an adapter's output to a product that has been rounded
 }
 
 # Warnings that follow from what it is told, and mean nothing to a user.
 NOISE = {
     "vllm.renderers.base": ("Chat template warmup failed", "Using None for EOS token id"),
-    "vllm.v1.engine.input_processor": ("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION",),
+    "vllm.v1.engine.input_processor": ("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "vLLM has deprecated support for"),
+    "vllm.lora.worker_manager": ("Loading LoRA from tensors",),
 }
 
 # Arguments on which the run's correctness rests.
@@ -39,6 +42,7 @@ _FIXED: dict[str, Any] = {
     "data_parallel_size": 1,
 }
 _SET_AT_THE_START = ("distributed_executor_backend", "enable_sleep_mode", "weight_transfer_config", "hf_overrides")
+_OF_LORA = ("enable_lora", "max_lora_rank", "lora_target_modules", "lora_dtype", "fully_sharded_loras")
 
 # Arguments that one of our keys sets.
 _PLAIN = ("tensor_parallel_size", "pipeline_parallel_size", "gpu_memory_utilization", "enforce_eager", "load_format")
@@ -81,6 +85,17 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
     return given
 
 
+def native_lora(spec: EngineSpec, device: torch.device) -> NativeLora | None:
+    """Return how vLLM applies the policy's adapter, or None if it does not."""
+    if "cpu" in (installed_version() or ""):  # that build repacks the weights that `lora.round_once` multiplies
+        return None
+    return NativeLora.of(spec, device)
+
+
+def lora_arguments(lora: NativeLora) -> dict[str, Any]:
+    return {"enable_lora": True, "max_lora_rank": lora.rank, "lora_target_modules": lora.modules}
+
+
 def _of_the_layout(options: VllmConfig) -> dict[str, bool]:
     if options.workers_per_replica == 1:
         return {}
@@ -94,7 +109,7 @@ def check(spec: EngineSpec, device: torch.device) -> None:
     if device.type == "cpu" and "cpu" not in version and "worker_cls" not in options.engine_kwargs:
         raise UserError("generation.backend: this build of vLLM needs a GPU. On a CPU, set generation.backend=builtin.")
     for name, value in options.engine_kwargs.items():
-        if name in _OURS or name in _FIXED or name in (*_SET_AT_THE_START, *_of_the_layout(options)):
+        if name in _OURS or name in _FIXED or name in (*_SET_AT_THE_START, *_OF_LORA, *_of_the_layout(options)):
             advice = f"set {_OURS[name]} instead" if name in _OURS else "the library sets this itself"
             raise UserError(f"{section}.engine_kwargs.{name}: {advice}")
         if name in _OPTIONAL and getattr(options, name) not in (None, value):

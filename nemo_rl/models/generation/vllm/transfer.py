@@ -29,7 +29,7 @@ class InProcessTransfer(WeightTransferEngine):
         start_reload(self.model)
         # Not those that vLLM derives from others, such as MLA's. A reload by layers has just removed them.
         left = {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
-        self._missing = names & getattr(self.model, "_ckpt_param_names", left)
+        self._missing = _without_lora(names & getattr(self.model, "_ckpt_param_names", left))
 
     def update_weights(self, update_info: dict[str, dict[str, Tensor]]) -> None:
         # The inherited method also synchronises an accelerator. Our copies block, and a CPU has none.
@@ -37,7 +37,7 @@ class InProcessTransfer(WeightTransferEngine):
 
     def receive_weights(self, update_info: Tensors) -> None:
         loaded = self.model.load_weights((name, t.to(self.device)) for name, t in update_info.weights.items())
-        self._missing -= loaded or set()
+        self._missing -= _without_lora(loaded or set())
 
     def finish_weight_update(self) -> None:
         finish_reload(self.model, self.model_config, self.device)
@@ -46,6 +46,11 @@ class InProcessTransfer(WeightTransferEngine):
 
     def shutdown(self) -> None:
         """There is no channel to close."""
+
+
+def _without_lora(names: set[str]) -> set[str]:
+    """LoRA's wrappers add a part to the names of their layers' parameters."""
+    return {name.replace(".base_layer.", ".") for name in names}
 
 
 WeightTransferEngineFactory.register_engine(NAME, InProcessTransfer)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from nemo_rl.checkpoint.shards import Block, Shard, cut
 from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.distributed.slot import Slot
+from nemo_rl.models.adapted_linear import add_trained_adapter
 from nemo_rl.models.attention.hook import use_our_attention
 from nemo_rl.models.huggingface import LogitTransform, decoder_layers, is_classifier, named_weights
 from nemo_rl.models.lora import Lora, rows_of
@@ -129,12 +130,10 @@ def _choose_code(model: Any, spec: ModelSpec, packed: bool) -> None:
 
 
 def _adapt(model: Any, lora: Lora, first_token: int) -> dict[Tensor, str]:
-    """Put peft's layers in, and return every tensor's name in a checkpoint."""
-    from peft import inject_adapter_in_model
-
+    """Add the trained adapter, and return every tensor's name in a checkpoint."""
+    for layer in lora.targets:
+        add_trained_adapter(model.get_submodule(layer), lora.options.rank, lora.scaling, lora.options.dropout)
     names = {tensor: name for name, tensor in named_weights(model).items()}
-    inject_adapter_in_model(lora.peft_config(), model, low_cpu_mem_usage=True).eval()
-    names |= {p: name.replace(".default.", ".") for name, p in model.named_parameters() if p not in names}
     ends = list(filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])) if lora.tokens else []
     rows = {layer.weight: Rows(lora.tokens, first_token, layer.weight) for layer in ends}  # one if they are tied
     names |= {each.change: rows_of(names[weight]) for weight, each in rows.items()}

@@ -16,6 +16,7 @@ from nemo_rl.models.huggingface import decoder_layers, vocabulary_weights
 from nemo_rl.models.policy.collectives import all_gather, all_reduce, reduce_scatter, size, span
 
 _DIMS = {"colwise": 0, "rowwise": 1}
+_LORA_FACTOR = re.compile(r"(?P<layer>.+)\.(frozen_)?lora_(?P<letter>[AB])\.weight")
 
 
 @dataclass
@@ -46,9 +47,9 @@ class TensorPlan:
 
     def spans(self, name: str, shape: tuple[int, ...], group: dist.ProcessGroup) -> tuple[int, list[range]] | None:
         """The dimension along which this rank holds only some spans of a tensor, and those."""
-        layer, is_factor, factor = name.removesuffix(".weight").partition(".lora_")
-        dim, count = self.splits.get(f"{layer}.weight" if is_factor else name, (None, 1))
-        if dim is None or (is_factor and factor != "BA"[dim]):
+        factor = _LORA_FACTOR.fullmatch(name)
+        dim, count = self.splits.get(f"{factor['layer']}.weight" if factor else name, (None, 1))
+        if dim is None or (factor and factor["letter"] != "BA"[dim]):
             return None
         length = shape[dim] // count
         own = span(length, group)

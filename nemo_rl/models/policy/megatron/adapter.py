@@ -1,5 +1,7 @@
 """LoRA on Megatron's layers. Each of the matrices that a layer fuses has its own pair of factors, as in peft."""
 
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -8,23 +10,29 @@ from megatron.core import tensor_parallel as parallel
 from torch import Tensor, nn
 
 from nemo_rl.checkpoint.shards import Block, size_of
+from nemo_rl.models.adapted_linear import add_product
 from nemo_rl.models.lora import Lora, rows_of
 from nemo_rl.models.policy.adapters import Rows
 from nemo_rl.models.policy.collectives import rank, span
 from nemo_rl.models.policy.megatron.families import Source
 from nemo_rl.models.policy.megatron.names import Names
 
+_KINDS = ("frozen_lora", "lora")
 
-def adapt(model: Any, lora: Lora, names: Names) -> dict[Tensor, list[Block]]:
-    """Add the adapter's tensors, and return where they lie."""
+
+def adapt(model: Any, lora: Lora | None, names: Names) -> dict[Tensor, list[Block]]:
+    """Add the tensors of the trained adapter and of the frozen one, and return where they lie."""
     blocks: dict[Tensor, list[Block]] = {}
+    shapes = names.shapes | (lora.shapes if lora else {})
     for path, layer in list(model.named_modules()):
         source = names.source(path)
-        if source and any(f"{module}.lora_A.weight" in lora.shapes for module in source.modules):
-            layer.adapter = _Adapter(source, lora, names, layer.weight, model.config.sequence_parallel)
-            layer.register_forward_hook(lambda layer, args, out: (layer.adapter(args[0], out[0]), *out[1:]))
+        if not source:
+            continue
+        if any(f"{module}.{kind}_A.weight" in shapes for module in source.modules for kind in _KINDS):
+            layer.adapter = _Adapter(source, shapes, lora, names, layer.weight, model.config.sequence_parallel)
+            layer.forward = partial(layer.adapter, layer)
             blocks |= layer.adapter.blocks
-        elif source and (name := rows_of(source.modules[0])) in lora.shapes and layer.weight is not None:
+        elif lora and (name := rows_of(source.modules[0])) in lora.shapes and layer.weight is not None:
             rows = Rows(lora.tokens, rank(names.tensor) * len(layer.weight), layer.weight)
             vars(rows.change).update(
                 sum_gradients_across_tp_domain=True,
@@ -37,43 +45,83 @@ def adapt(model: Any, lora: Lora, names: Names) -> dict[Tensor, list[Block]]:
 
 
 class _Adapter(nn.Module):
-    def __init__(self, source: Source, lora: Lora, names: Names, like: Tensor, splits_sequence: bool) -> None:
+    """Computes the whole layer in place of Megatron, so that its output is rounded once: see `adapted_linear.py`."""
+
+    def __init__(
+        self,
+        source: Source,
+        shapes: dict[str, tuple[int, ...]],
+        lora: Lora | None,
+        names: Names,
+        like: Tensor,
+        splits_sequence: bool,
+    ) -> None:
         super().__init__()
-        self._source, self._group, self._turns = source, names.tensor, names.groups(source)
-        self._scaling, self._splits_sequence = lora.scaling, splits_sequence
+        self._dim = source.dim or 0  # 0 if the ranks split the outputs, and 1 if they split the inputs
+        self._group = names.tensor
+        self._turns = names.groups(source)
+        self._splits_sequence = splits_sequence
+        self._scaling = lora.scaling if lora else 1.0
         self._disable_adapters = False
-        self.lora_dropout = nn.Dropout(lora.options.dropout).eval()
+        self.lora_dropout = nn.Dropout(lora.options.dropout if lora else 0).eval()
         self.factors = nn.ParameterDict()
         self.blocks: dict[Tensor, list[Block]] = {}
         self._widths = []
         for index, module in enumerate(source.modules):
-            outputs = names.shapes[f"{module}.weight"][0]
-            self._widths.append(outputs if source.dim else len(span(outputs, self._group)))
-            for factor in "AB" if f"{module}.lora_A.weight" in lora.shapes else "":
-                self._add(f"{factor}{index}", f"{module}.lora_{factor}.weight", lora, like)
+            outputs = shapes[f"{module}.weight"][0]
+            self._widths.append(outputs if self._dim else len(span(outputs, self._group)))
+            for kind, letter in product(_KINDS, "AB"):
+                name = f"{module}.{kind}_{letter}.weight"
+                if name in shapes:
+                    self.factors[f"{kind}_{letter}{index}"] = self._make_factor(letter, name, shapes[name], like)
 
-    def _add(self, key: str, name: str, lora: Lora, like: Tensor) -> None:
-        shape, dim = lora.shapes[name], self._source.dim or 0
-        is_split = key[0] == "BA"[dim]
-        own = Block.along(name, shape, dim, [span(shape[dim], self._group if is_split else None)])
-        self.factors[key] = factor = nn.Parameter(like.new_zeros(size_of(own[0].local)))
-        vars(factor)["sequence_parallel"] = self._splits_sequence and not is_split  # it sees only some tokens
+    def _make_factor(self, letter: str, name: str, shape: tuple[int, ...], like: Tensor) -> nn.Parameter:
+        is_split = letter == "BA"[self._dim]
+        own = Block.along(name, shape, self._dim, [span(shape[self._dim], self._group if is_split else None)])
+        factor = nn.Parameter(like.new_zeros(size_of(own[0].local)))
+        # A factor that every rank holds whole may see only this rank's share of the inputs or of the tokens.
+        has_partial_gradient = not is_split and (self._dim == 1 or self._splits_sequence)
+        vars(factor)["sum_gradients_across_tp_domain"] = has_partial_gradient
         self.blocks[factor] = own
+        return factor
 
-    def forward(self, hidden: Tensor, output: Tensor) -> Tensor:
-        if self._disable_adapters:
+    def forward(self, layer: Any, hidden: Tensor) -> tuple[Tensor, None]:
+        """Return what the layer would: its output, and no bias that is left to add."""
+        rows = self._gather(hidden).flatten(0, 1)
+        changes = [self._change(index, hidden) for index in range(len(self._widths))]
+        parts = [
+            rows.new_zeros(len(rows), width) if change is None else change
+            for change, width in zip(changes, self._widths, strict=True)
+        ]
+        change = torch.cat([part.unflatten(-1, (self._turns, -1)) for part in parts], -1).flatten(-2)
+        output = self._reduce(add_product(change, rows, layer.weight).unflatten(0, (-1, hidden.shape[1])))
+        if layer.bias is not None and layer.bias.numel():  # Transformer Engine's layers have an empty one
+            output = output + layer.bias
+        return output, None
+
+    def _change(self, index: int, hidden: Tensor) -> Tensor | None:
+        """Return what the adapters add to the output of one of the fused matrices, if anything."""
+        change = None
+        if f"frozen_lora_A{index}" in self.factors:
+            narrow = self._gather(F.linear(hidden, self.factors[f"frozen_lora_A{index}"]))
+            change = add_product(change, narrow.flatten(0, 1), self.factors[f"frozen_lora_B{index}"])
+        if f"lora_A{index}" in self.factors and not self._disable_adapters:
+            narrow = self._gather(F.linear(self.lora_dropout(hidden), self.factors[f"lora_A{index}"]))
+            change = add_product(change, narrow.flatten(0, 1) * self._scaling, self.factors[f"lora_B{index}"])
+        return change
+
+    def _gather(self, hidden: Tensor) -> Tensor:
+        """Communicate as Megatron does before a matrix whose outputs are split."""
+        if self._dim == 1:
+            return hidden
+        if self._splits_sequence:
+            return parallel.gather_from_sequence_parallel_region(hidden, group=self._group)
+        return parallel.copy_to_tensor_model_parallel_region(hidden, group=self._group)
+
+    def _reduce(self, output: Tensor) -> Tensor:
+        """Communicate as Megatron does after a matrix whose inputs are split."""
+        if self._dim == 0:
             return output
-        changes = [self._change(index, hidden, output) for index in range(len(self._widths))]
-        return output + torch.cat([change.unflatten(-1, (self._turns, -1)) for change in changes], -1).flatten(-2)
-
-    def _change(self, index: int, hidden: Tensor, output: Tensor) -> Tensor:
-        if f"A{index}" not in self.factors:
-            return output.new_zeros(*output.shape[:-1], self._widths[index])
-        between = {
-            (0, False): parallel.copy_to_tensor_model_parallel_region,
-            (0, True): parallel.gather_from_sequence_parallel_region,
-            (1, False): parallel.reduce_from_tensor_model_parallel_region,
-            (1, True): parallel.reduce_scatter_to_sequence_parallel_region,
-        }[self._source.dim or 0, self._splits_sequence]
-        narrow = between(F.linear(self.lora_dropout(hidden), self.factors[f"A{index}"]), group=self._group)
-        return F.linear(narrow * self._scaling, self.factors[f"B{index}"])
+        if self._splits_sequence:
+            return parallel.reduce_scatter_to_sequence_parallel_region(output, group=self._group)
+        return parallel.reduce_from_tensor_model_parallel_region(output, group=self._group)

@@ -48,7 +48,7 @@ class MegatronBackend:
 
         names = Names(config, shapes_of(original), layers, groups.tp, groups.ep)
         blocks = {parameter: names.blocks(name, parameter) for name, parameter in model.named_parameters()}
-        blocks |= adapt(model, lora, names) if lora else {}
+        blocks |= adapt(model, lora, names)
         for parameter, own_blocks in blocks.items():
             if len(trains := {spec.trains(block.name, lora.shapes if lora else None) for block in own_blocks}) > 1:
                 fused = ", ".join(dict.fromkeys(block.name for block in own_blocks))

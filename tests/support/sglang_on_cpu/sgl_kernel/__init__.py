@@ -15,7 +15,8 @@ import torch
 os.environ["SGLANG_NCCL_SO_PATH"] = os.devnull  # finding the one that torch brings, it would use it on a CPU
 # Importing its hundreds of other models takes a third of a start.
 _MODELS = {path.stem for path in Path(find_spec("sglang").origin).parent.glob("srt/models/*.py")}
-os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(_MODELS - {"llama", "qwen2", "qwen3", "qwen3_moe", "gpt2"})
+_TESTED = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt2"}
+os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(_MODELS - _TESTED)
 
 
 def __getattr__(name):
@@ -64,6 +65,13 @@ class _ExpertsOfOtherRanks:
         module.moe_forward_native = skipping
 
 
+def _unpinned(make):
+    return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
+
+
+# Its LoRA code pins memory for copies to a GPU, which torch refuses without one.
+torch.Tensor.pin_memory = lambda tensor: tensor
+torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
 sys.meta_path[:0] = [_Submodules(), _ExpertsOfOtherRanks()]
 
 

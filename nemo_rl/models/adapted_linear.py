@@ -1,0 +1,89 @@
+"""A linear layer with LoRA's low-rank terms beside its weight, for the trainer and the built-in engine alike.
+
+In bf16, a small change is lost wherever it is added to a number that has been rounded already: to a weight, when an
+adapter is merged, but also to the layer's output, as peft does it. So the change goes into the matrix product's fp32
+accumulator, and the sum is rounded once.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+
+class Factor(nn.Module):
+    """Holds one of an adapter's two matrices under the name that peft gives it."""
+
+    def __init__(self, rows: int, columns: int, like: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(like.new_empty(rows, columns), requires_grad=False)
+
+
+def linear_layers(model: Any) -> dict[str, Any]:
+    """Return the layers that an adapter can change: the linear layers of the model's body, by name."""
+    body = set(model.base_model.modules())
+    return {
+        name: layer for name, layer in model.named_modules() if layer in body and isinstance(layer, nn.Linear | Conv1D)
+    }
+
+
+def matrix_of(layer: Any) -> Tensor:
+    """Return the layer's weight as [outputs, inputs]. GPT-2's layers store its transpose."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+def add_frozen_adapter(model: Any, ranks: Mapping[str, int]) -> None:
+    """Give the named layers the factors `frozen_lora_A` and `frozen_lora_B`, with their values unset."""
+    for name, rank in ranks.items():
+        _add_factors(model.get_submodule(name), "frozen_lora", rank)
+
+
+def add_trained_adapter(layer: Any, rank: int, scaling: float, dropout: float) -> None:
+    """Give a layer the factors `lora_A` and `lora_B`, with their values unset."""
+    _add_factors(layer, "lora", rank)
+    layer.lora_scaling = scaling
+    layer.lora_dropout = nn.Dropout(dropout).eval()
+    layer._disable_adapters = False
+
+
+def _add_factors(layer: Any, name: str, rank: int) -> None:
+    outputs, inputs = matrix_of(layer).shape
+    layer.add_module(f"{name}_A", Factor(rank, inputs, layer.weight))
+    layer.add_module(f"{name}_B", Factor(outputs, rank, layer.weight))
+    layer.forward = partial(adapted_forward, layer)
+
+
+def adapted_forward(layer: Any, inputs: Tensor) -> Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    change = adapter_output(layer, rows)
+    if type(layer).forward in (nn.Linear.forward, Conv1D.forward):
+        output = add_product(change, rows, matrix_of(layer))
+        if layer.bias is not None:
+            output = output + layer.bias
+    else:  # it computes more than a product
+        output = type(layer).forward(layer, rows)
+        if change is not None:
+            output = output + change
+    return output.unflatten(0, inputs.shape[:-1])
+
+
+def adapter_output(layer: Any, rows: Tensor) -> Tensor | None:
+    """Return what the layer's adapters add to its output, or None if it has none that is on."""
+    change = None
+    if hasattr(layer, "frozen_lora_A"):
+        change = add_product(change, F.linear(rows, layer.frozen_lora_A.weight), layer.frozen_lora_B.weight)
+    if hasattr(layer, "lora_A") and not layer._disable_adapters:
+        narrow = F.linear(layer.lora_dropout(rows), layer.lora_A.weight) * layer.lora_scaling
+        change = add_product(change, narrow, layer.lora_B.weight)
+    return change
+
+
+def add_product(change: Tensor | None, rows: Tensor, matrix: Tensor) -> Tensor:
+    """Return `change + rows @ matrix.T`, rounded once."""
+    if change is None:
+        return F.linear(rows, matrix)
+    return torch.addmm(change, rows, matrix.T)

@@ -1,0 +1,75 @@
+"""The policy's LoRA adapter on its way from a weight sync into an engine."""
+
+import torch
+from torch import Tensor
+
+from nemo_rl.checkpoint.shards import Lazy, Weights
+from nemo_rl.models import frozen_adapter
+from nemo_rl.models.generation.interface import EngineSpec, Factors
+from nemo_rl.models.huggingface import skeleton
+from nemo_rl.models.lora import Lora
+from nemo_rl.models.weights import frozen_ranks
+from nemo_rl.seeds import derive_seed
+
+
+class ReceivedAdapter:
+    """The tensors of the trained adapter and of the frozen one, which a sync sends before any others."""
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self._layers = list(spec.adapter_ranks)
+        self._model = skeleton(spec.recipe.config())
+        self._lora = Lora(spec.recipe, self._model) if spec.recipe.lora.rank else None
+        self._tensors: Weights = {}
+        self.names = set(frozen_adapter.factor_shapes(self._model, frozen_ranks(spec.recipe.name, spec.recipe.key)))
+        if self._lora:
+            self.names.update(self._lora.shapes)
+
+    def keep_own(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Keep the adapter's tensors among these, and return the others."""
+        self._tensors |= {name: Lazy.of(tensor) for name, tensor in weights.items() if name in self.names}
+        return {name: tensor for name, tensor in weights.items() if name not in self.names}
+
+    def clear(self) -> None:
+        self._tensors = {}
+
+    def factors(self) -> dict[str, Factors]:
+        """Return the one pair of factors for each adapted layer that stands for both adapters."""
+        weights = self._beside({})
+        pairs = {layer: frozen_adapter.factor_names(layer) for layer in self._layers}
+        return {layer: Factors(weights[a].whole(), weights[b].whole()) for layer, (a, b) in pairs.items()}
+
+    def with_new_rows(self, base: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return these weights with the adapter's changes to the embeddings of new tokens."""
+        weights = self._beside(base)
+        return {name: weights[name].whole().to(tensor.dtype) for name, tensor in base.items()}
+
+    def merged_into(self, base: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        """Return these weights with the whole adapter in them, for an engine that computes in `dtype`."""
+        weights = frozen_adapter.merged(self._beside(base), self._model)
+        result = {}
+        for name, tensor in base.items():
+            if name.removesuffix(".weight") in self._layers:
+                result[name] = round_stochastically(weights[name].whole(), dtype, derive_seed(0, "merge", name))
+            else:
+                result[name] = weights[name].whole().to(tensor.dtype)
+        return result
+
+    def _beside(self, base: dict[str, Tensor]) -> Weights:
+        weights = self._tensors | {name: Lazy.of(tensor) for name, tensor in base.items()}
+        return self._lora.freeze(weights) if self._lora else weights
+
+
+def round_stochastically(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Round each number up or down with the odds that leave its mean unchanged.
+
+    Rounding to the nearest would undo every change of less than half a step. The seed keeps all ranks and replicas
+    alike.
+    """
+    nearest = exact.to(dtype)
+    if dtype == exact.dtype:
+        return nearest
+    error = exact - nearest
+    other = torch.nextafter(nearest, torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+    generator = torch.Generator(exact.device).manual_seed(seed)
+    draws = torch.rand(exact.shape, generator=generator, device=exact.device)
+    return torch.where(draws * (other.float() - nearest).abs() < error.abs(), other, nearest)

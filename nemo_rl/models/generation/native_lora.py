@@ -1,0 +1,69 @@
+"""What the LoRA support of vLLM and of SGLang have in common: which adapters it takes, and in what form."""
+
+import re
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nemo_rl.models.adapted_linear import matrix_of
+from nemo_rl.models.generation.interface import EngineSpec, Factors
+from nemo_rl.models.huggingface import blank_model
+from nemo_rl.models.precision import compute_dtype
+
+# The engines' own layers, and the layers of transformers that each is made of.
+_ATTENTION = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "o_proj": ("o_proj",)}
+_FUSED = _ATTENTION | {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+# Both engines pass over the factors of a layer that they do not expect, so only tested families are listed.
+FAMILIES = {"llama": _FUSED, "mistral": _FUSED, "qwen2": _FUSED, "qwen3": _FUSED, "qwen3_moe": _ATTENTION}
+
+_RANKS = (16, 32, 64, 128, 256, 512)  # that their kernels take
+_LAYER = re.compile(r"model\.layers\.\d+\.(self_attn|mlp)\.(?P<kind>\w+)")
+
+
+class NativeLora:
+    """An adapter as such an engine is told of it: with one rank, and on every layer of each kind that has it."""
+
+    def __init__(self, spec: EngineSpec, modules: list[str], rank: int) -> None:
+        self.modules = modules  # by the engine's names
+        self.rank = rank
+        self._kinds = [kind for module in modules for kind in _FUSED[module]]
+        model = blank_model(spec.recipe.config(), torch.float32, "meta")
+        self._shapes = {
+            name: matrix_of(layer).shape for name, layer in model.named_modules() if _kind_of(name) in self._kinds
+        }
+
+    @classmethod
+    def of(cls, spec: EngineSpec, device: torch.device) -> "NativeLora | None":
+        """Return None if the policy has no adapter, or one that the engine's LoRA cannot apply."""
+        if not spec.adapter_ranks:
+            return None
+        if device.type == "cuda" and compute_dtype(spec.precision, device) == torch.float32:
+            return None  # the kernels take 16 bits, and in 32 a merge loses nothing
+        fused = FAMILIES.get(spec.recipe.config().model_type, {})
+        kinds = {_kind_of(layer) for layer in spec.adapter_ranks}
+        rank = next((rank for rank in _RANKS if rank >= max(spec.adapter_ranks.values())), None)
+        if rank is None or not kinds <= {kind for parts in fused.values() for kind in parts}:
+            return None
+        return cls(spec, [module for module, parts in fused.items() if kinds.intersection(parts)], rank)
+
+    @property
+    def peft_config(self) -> dict[str, object]:
+        """The scaling is in the factors already."""
+        return {"peft_type": "LORA", "r": self.rank, "lora_alpha": self.rank, "target_modules": self._kinds}
+
+    def peft_tensors(self, adapter: dict[str, Factors], dtype: torch.dtype) -> dict[str, Tensor]:
+        """Return the adapter as peft's file would hold it, on the CPU, with zeros for what it lacks."""
+        tensors = {}
+        for layer, (outputs, inputs) in self._shapes.items():
+            a, b = adapter.get(layer) or Factors(torch.zeros(0, inputs), torch.zeros(outputs, 0))
+            padding = self.rank - len(a)
+            tensors[f"base_model.model.{layer}.lora_A.weight"] = F.pad(a, (0, 0, 0, padding)).to("cpu", dtype)
+            tensors[f"base_model.model.{layer}.lora_B.weight"] = F.pad(b, (0, padding)).to("cpu", dtype)
+        return tensors
+
+
+def _kind_of(layer: str) -> str | None:
+    match = _LAYER.fullmatch(layer)
+    return match["kind"] if match else None

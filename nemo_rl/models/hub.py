@@ -1,0 +1,95 @@
+"""Models on the Hugging Face Hub, each pinned to one commit and read from its folder in the cache.
+
+Given a Hub id, transformers asks the Hub about every file each time that it loads anything. Given a folder, it asks
+nothing, so a cluster's workers stay within the Hub's rate limit.
+"""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+from filelock import FileLock
+from huggingface_hub import HfApi, constants, snapshot_download
+from huggingface_hub.errors import IncompleteSnapshotError, RevisionResolutionError
+
+from nemo_rl.errors import UserError
+
+# Configs, tokenizers and templates. An adapter is among them, because its tensors' shapes change the model's config.
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "adapter_model.safetensors")
+_IN_SUBFOLDERS = tuple(f"*/{pattern}" for pattern in _SMALL_FILES if pattern != "*.jinja")
+
+_commits: dict[str, str] = {}  # by the name as it was given, with any branch or tag
+
+
+def repository_of(name: str) -> str:
+    """Return the `ORG/MODEL` of `ORG/MODEL@REVISION`."""
+    return name.partition("@")[0]
+
+
+def pin(name: str) -> str:
+    """Turn `ORG/MODEL` or `ORG/MODEL@REVISION` into `ORG/MODEL@COMMIT`. The Hub is asked once in a run."""
+    repository, _, revision = name.partition("@")
+    if name not in _commits:
+        try:
+            commit = HfApi().resolve_revision(repository, revision=revision or None).resolved
+        except RevisionResolutionError as error:
+            raise UserError(f"there is no folder {name}, and the Hub cannot be asked for it: {error}") from error
+        if commit == revision:
+            return name
+        _commits[name] = commit
+    return f"{repository}@{_commits[name]}"
+
+
+@contextmanager
+def pinning(commits: Mapping[str, str]) -> Iterator[None]:
+    """Scope the pins to one run. Names in `commits` keep those commits, and the Hub is asked afresh about others."""
+    _commits.clear()
+    _commits.update(commits)
+    try:
+        yield
+    finally:
+        _commits.clear()
+
+
+def pinned_commits() -> dict[str, str]:
+    """Return the commit of each name that this run has pinned."""
+    return dict(_commits)
+
+
+def download_small_files(pinned: str) -> Path:
+    """Fetch all that describes the model, and return its folder."""
+    return _download(pinned, _SMALL_FILES, _IN_SUBFOLDERS)
+
+
+def download_weights(pinned: str) -> None:
+    """Add the weights to the model's folder. A repository often has them in several formats, and one is enough."""
+    folder = download_small_files(pinned)
+    index = folder / "model.safetensors.index.json"
+    names = {"model.safetensors"}
+    if index.exists():
+        names.update(json.loads(index.read_bytes())["weight_map"].values())
+    _download(pinned, tuple(sorted(names)))
+    if not any((folder / name).exists() for name in names):
+        _download(pinned, ("pytorch_model*.bin",))
+
+
+@lru_cache
+def _download(pinned: str, patterns: tuple[str, ...], ignored: tuple[str, ...] = ()) -> Path:
+    repository, _, commit = pinned.partition("@")
+    # One of a node's workers fetches what is missing, and the others then find it in the cache.
+    with FileLock(Path(tempfile.gettempdir(), f"nemo_rl_{os.getuid()}_{commit}.lock")):
+        try:
+            folder = snapshot_download(
+                repository,
+                revision=commit,
+                allow_patterns=list(patterns),
+                ignore_patterns=list(ignored),
+                local_files_only=constants.HF_HUB_OFFLINE,
+            )
+        except IncompleteSnapshotError as error:  # offline, in a cache that holds only what transformers needed
+            folder = error.snapshot_path
+    return Path(folder)
