@@ -22,6 +22,7 @@ from nemo_rl.distributed.patience import Patience
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, timed
+from nemo_rl.models.hub import pinning
 from nemo_rl.tracking.console import Console
 from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
 from nemo_rl.tracking.trackers import require_clients
@@ -41,6 +42,7 @@ def evaluate(config: RunConfig) -> dict[str, float]:
     options, times = config.eval, Metrics()
     seed = config.seed if options.seed is None else options.seed
     with ExitStack() as stack:
+        stack.enter_context(pinning({}))
         console = stack.enter_context(Console(config.logger).open())
         rewards = stack.enter_context(open_rewards(config))
         scoring = Scoring(options, _open_functions(config, stack))

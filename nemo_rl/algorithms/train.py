@@ -1,11 +1,13 @@
 """The entry point of every algorithm."""
 
 from nemo_rl.algorithms.rl.launch import launch as launch_rl
+from nemo_rl.algorithms.running.commits import commits_to_resume_with
 from nemo_rl.algorithms.running.result import RunResult
 from nemo_rl.algorithms.supervised.launch import launch as launch_supervised
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
+from nemo_rl.models.hub import pinning
 from nemo_rl.tracking.trackers import require_clients
 from nemo_rl.user_code import import_plugins
 
@@ -16,4 +18,5 @@ def train(config: RunConfig) -> RunResult:
         raise UserError("this config was loaded for eval: pass it to nemo_rl.evaluate")
     require_clients(config)
     import_plugins(config.plugins)
-    return launch_rl(config) if isinstance(config.training, RLConfig) else launch_supervised(config)
+    with pinning(commits_to_resume_with(config)):
+        return launch_rl(config) if isinstance(config.training, RLConfig) else launch_supervised(config)

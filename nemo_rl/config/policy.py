@@ -96,7 +96,8 @@ class ModelConfig(Section):
 
 class PolicyConfig(ModelConfig):
     model_name: Location = Field(min_length=1)
-    """A causal or vision-language model: a Hub id, or the path or URL of a model, adapter, checkpoint or run."""
+    """A causal or vision-language model: a Hub id, with `@REVISION` if you like, or the path or URL of a model,
+    adapter, checkpoint or run."""
     tokenizer_name: Location | None = None
     """A model, in the same forms, whose tokenizer to use. Null takes the model's own."""
     chat_template: Location | None = None

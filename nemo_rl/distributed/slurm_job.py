@@ -50,3 +50,7 @@ class Job(BaseModel):
         text = folder.read("job") if folder else None
         job = cls.model_validate_json(text) if text else None
         return job if job and address in (job.address, "auto") else None
+
+
+def is_requeued() -> bool:
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"

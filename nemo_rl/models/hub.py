@@ -49,6 +49,7 @@ def pinning(commits: Mapping[str, str]) -> Iterator[None]:
     """Scope the pins to one run. Names in `commits` keep those commits, and the Hub is asked afresh about others."""
     _commits.clear()
     _commits.update(commits)
+    _download.cache_clear()  # the cache on the disk may have been emptied since
     try:
         yield
     finally:

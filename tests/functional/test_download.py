@@ -34,8 +34,8 @@ def test_a_run_needs_no_hub_after_a_download(tmp_path, tiny_model, stage):
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     env |= {"HF_HOME": str(tmp_path / "cache"), "HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
-    with serving_hub(repositories | {"our/rows": tmp_path / "rows"}) as url:
-        env |= {"HF_ENDPOINT": url, "NO_PROXY": "127.0.0.1"}
+    with serving_hub(repositories | {"our/rows": tmp_path / "rows"}) as hub:
+        env |= {"HF_ENDPOINT": hub.url, "NO_PROXY": "127.0.0.1"}
         output = run("download", "grpo", *options, "cluster.num_nodes=64", "cluster.gpus_per_node=8", env=env)
     assert "grpo.env.reward: our/judge is ready." in output
     assert not (tmp_path / "run").exists()

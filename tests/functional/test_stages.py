@@ -148,7 +148,8 @@ def test_dpo_after_lora_sft_starts_from_the_sft_model_and_refers_to_it(stage, tm
     merged = export(sft.checkpoint, tmp_path / "merged")
     plain = train(stage("dpo", LORA, f"policy.model_name={merged}", f"logger.log_dir={tmp_path}/plain"))
     assert dpo.metrics[1]["train/loss"] == pytest.approx(math.log(2), abs=1e-7)
-    assert untimed(dpo.metrics) == untimed(plain.metrics)
+    for ours, theirs in zip(untimed(dpo.metrics), untimed(plain.metrics), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)  # beside the weights or merged, to fp32's rounding
     adapter = peft.AutoPeftModelForCausalLM.from_pretrained(export(dpo.log_dir, tmp_path / "adapter", adapter=True))
     expected = load_plain(export(plain.log_dir, tmp_path / "out"))(TOKENS).logits
     torch.testing.assert_close(adapter(TOKENS).logits, expected, atol=1e-5, rtol=1e-4)

@@ -6,7 +6,6 @@ import peft
 import torch
 
 from tests.support.models import plain_logprobs
-from tests.support.policies import plain_name
 
 RANK, ALPHA = 8, 16
 
@@ -41,7 +40,8 @@ def scaled_to(model, steps):
 
 def factors_of(model):
     """The adapter's tensors, by their names in a sync."""
-    return {plain_name(name): weight.detach() for name, weight in model.named_parameters() if ".lora_" in name}
+    tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    return {name.removeprefix("base_model.model."): tensor for name, tensor in tensors.items()}
 
 
 def merged_in_bf16(model):

@@ -83,5 +83,5 @@ def load_plain(folder):
 
 @torch.no_grad()
 def plain_logprobs(model, prompt, response, temperature=1.0):
-    logits = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1]
+    logits = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1].float()
     return (logits / temperature).log_softmax(-1)[range(len(response)), response]

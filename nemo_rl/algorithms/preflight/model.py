@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 
+from nemo_rl.algorithms.running.commits import describe_commits
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.template import Template
@@ -49,7 +50,7 @@ class ModelPlan:
             "the chat template's hash": sha256(str(self.template.tokenizer.chat_template).encode()).hexdigest(),
             "the initial model": identity(self.recipe.name),
             "the sampler's hash": UserCode.read(sampler, "data.sampler").fingerprint if sampler else "none",
-        }
+        } | describe_commits()
 
 
 def plan_model(config: RunConfig, head: Literal["tokens", "scalar"] = "tokens") -> ModelPlan:

@@ -36,7 +36,7 @@ _FIXED: dict[str, Any] = {
 }
 _OF_THE_PLACE = ("host", "port", "api_key", "admin_api_key", "nnodes", "node_rank", "dist_init_addr", "nccl_port")
 _OF_THE_FRONT = ("use_ray", "grpc_mode", "encoder_only", "is_embedding", "tokenizer_worker_num", "weight_version")
-_OF_LORA = ("enable_lora", "max_lora_rank", "lora_target_modules", "max_loras_per_batch", "lora_backend")
+_OF_LORA = ("enable_lora", "max_lora_rank", "lora_target_modules", "max_device_loras", "lora_backend")
 
 # Arguments that one of our keys sets.
 _OURS = {
@@ -122,7 +122,7 @@ def arguments(spec: EngineSpec, slot: Slot, model: Path) -> dict[str, Any]:
             "enable_lora": True,
             "max_lora_rank": lora.rank,
             "lora_target_modules": lora.modules,
-            "max_loras_per_batch": 1,
+            "max_device_loras": 1,
             "lora_backend": "csgmv" if slot.device.type == "cuda" else "torch_native",
             "enable_weights_cpu_backup": spec.has_a_fixed_base and can_sleep(spec, slot),
         }

@@ -1,0 +1,32 @@
+"""Runs that earlier releases wrote open, resume and export."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from nemo_rl import export, load_config, train
+from tests.released import write
+from tests.support.hub import using_hub
+
+
+@pytest.mark.parametrize("name", write.RUNS)
+@pytest.mark.parametrize("archive", sorted(Path(write.__file__).parent.glob("*.tar.gz")), ids=lambda path: path.name)
+def test_a_released_run_goes_on_as_that_release_would_have(archive, name, tmp_path, monkeypatch):
+    with tarfile.open(archive) as tar:
+        tar.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    expected = pytest.approx(json.loads(Path("expected.json").read_text())[name], rel=1e-5)
+    options = [*write.COMMON, "sft.max_num_steps=3"]
+    with using_hub({f"our/{each}": tmp_path / each for each in ("base", "adapter")}, tmp_path):
+        export(name, "model")
+        stages = [
+            train(load_config("sft", None, [*options, f"policy.model_name={start}", f"logger.log_dir=from_{start}"]))
+            for start in (name, "model")
+        ]
+        resumed = train(load_config("sft", None, [*options, *write.RUNS[name], f"logger.log_dir={name}"]))
+    assert [row["step"] for row in resumed.metrics] == [1, 2, 3]
+    assert resumed.metrics[-1]["train/loss"] == expected
+    from_run, from_export = (stage.metrics[0]["train/loss"] for stage in stages)
+    assert from_run == pytest.approx(from_export, rel=1e-5)

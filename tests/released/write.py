@@ -1,0 +1,64 @@
+"""Writes small runs with the `nemo_rl` that is first on the path, for later releases to open.
+
+    PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/format_N.tar.gz
+
+Each run has two steps. `expected.json` has the loss that this release gives for a third.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from nemo_rl import load_config, train
+from tests.support.adapters import scaled_to, trained_adapter
+from tests.support.hub import using_hub
+from tests.support.models import load_plain, save_tiny_model
+from tests.support.runs import demonstrations, write_rows
+
+RUNS = {
+    "lora": ["policy.model_name=our/base", "policy.lora.rank=2"],
+    "full_from_an_adapter": ["policy.model_name=our/adapter"],
+    "lora_from_an_adapter": ["policy.model_name=our/adapter", "policy.lora.rank=2"],
+}
+COMMON = ["data.dataset_name=rows.jsonl", "sft.global_batch_size=2", "sft.learning_rate=1e-2", "policy.precision=fp32"]
+COMMON += ["cluster.gpus_per_node=0", "logger.report=false", "logger.file=false"]
+
+
+def write_inputs():
+    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, head_dim=4)
+    adapter = scaled_to(trained_adapter(load_plain(save_tiny_model("base", **sizes)), [[0, 2, 9, 3]], r=2), 50)
+    adapter.peft_config["default"].base_model_name_or_path = "our/base"
+    adapter.save_pretrained("adapter", save_embedding_layers=False)
+    Path("adapter/README.md").unlink()
+    write_rows(Path("rows.jsonl"), demonstrations(6))
+
+
+def write_runs():
+    expected = {}
+    for name, own in RUNS.items():
+        train(load_config("sft", None, [*COMMON, *own, f"logger.log_dir={name}", "sft.max_num_steps=2"]))
+        longer = train(load_config("sft", None, [*COMMON, *own, "logger.log_dir=longer", "sft.max_num_steps=3"]))
+        expected[name] = longer.metrics[-1]["train/loss"]
+        shutil.rmtree("longer")
+    Path("expected.json").write_text(json.dumps(expected))
+
+
+def main(archive):
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        Path("runs").mkdir()
+        os.chdir("runs")
+        repositories = {f"our/{name}": Path(name).absolute() for name in ("base", "adapter")}
+        with using_hub(repositories, Path(scratch)):
+            write_inputs()
+            write_runs()
+        with tarfile.open(archive, "w:gz") as tar:
+            tar.add(".")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).absolute())
