@@ -23,7 +23,7 @@ from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.environments.calling import together
 from nemo_rl.environments.catalog import Environments
-from nemo_rl.models.generation.interface import Sampling
+from nemo_rl.models.generation.interface import Request, Sampling
 from nemo_rl.models.policy.interface import OptimizerSpec
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.recipe import Recipe
@@ -228,6 +228,21 @@ def test_a_response_in_flight_goes_on_with_new_weights(generation, model, tiny_m
     old, new = (plain_logprobs(each, PROMPTS[0], completion.tokens) for each in (model, other))
     expected = torch.cat([old[:early], new[early:]])
     torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=0, atol=1e-4)
+
+
+def test_an_interruption_returns_the_tokens_that_waited_for_a_report(generation, model):
+    if generation.spec.backend != "vllm" or generation.spec.options.urls:
+        pytest.skip("only a vLLM of our own holds tokens back")
+    workers, reported, held_back = generation.workers, {}, {}
+    for key in range(10**6, 10**6 + 20):  # a call may happen to end at a report
+        reported = workers.call("advance", [Request(key, tuple(PROMPTS[1]), Sampling(120), key)], set())[0]
+        while key not in reported:
+            reported = workers.call("advance", [], set())[0]
+        for new in workers.call("advance", [], set())[0].values():
+            reported[key] = reported[key].followed_by(new)
+        if held_back := workers.call("interrupt")[0]:
+            break
+    assert_plain(model, PROMPTS[1:2], [reported[key].followed_by(held_back[key])], temperature=1.0)
 
 
 def test_it_wakes_with_new_weights_and_not_without(generation, model):
