@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import groupby
 from os.path import commonprefix
@@ -12,6 +12,7 @@ from typing import Any
 from nemo_rl.data.media import markers_in, payload
 from nemo_rl.data.processing import Processor
 from nemo_rl.data.task import Message, Tool
+from nemo_rl.data.template_variables import Variables
 from nemo_rl.errors import UserError
 
 MARK = "\N{SNOWMAN}"  # text that no template writes
@@ -40,12 +41,25 @@ class Template:
                 "alpaca or plain, to a Jinja file, or to a model that has one."
             )
 
-    def render(self, messages: list[Message], tools: list[Tool] | None = None, *, cue: bool = False) -> str:
-        """With `cue`, the text after which the assistant speaks."""
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Tool] | None = None,
+        *,
+        cue: bool = False,
+        variables: Variables | None = None,
+    ) -> str:
+        """Write a chat as text. With `cue`, it ends where the assistant speaks. `variables` go to the template."""
         self.require()
         if (tools or any("tool_calls" in message for message in messages)) and not self.knows_tools:
             messages, tools = _spelled_out(messages, tools), None
-        write = partial(self.tokenizer.apply_chat_template, tools=tools, tokenize=False, add_generation_prompt=cue)
+        write = partial(
+            self.tokenizer.apply_chat_template,
+            tools=tools,
+            tokenize=False,
+            add_generation_prompt=cue,
+            **(variables or {}),
+        )
         if not (processor := self.processor):
             if markers_in(text := write(messages)):
                 raise UserError(
@@ -62,12 +76,14 @@ class Template:
     def _takes_only_parts(self) -> bool:
         return "Hello" not in self.tokenizer.apply_chat_template(_HELLO, tokenize=False)
 
-    def turn(self, messages: list[Message], tools: list[Tool] | None = None) -> tuple[str, str]:
+    def turn(
+        self, messages: list[Message], tools: list[Tool] | None = None, variables: Variables | None = None
+    ) -> tuple[str, str]:
         """The prompt that the last message would be sampled from, and that message as it would have to be sampled."""
-        prompt, whole = self.render(messages[:-1], tools, cue=True), self.render(messages, tools)
-        reply = whole[
-            len(prompt) if whole.startswith(prompt) else self._start_of_reply(messages, tools, prompt, whole) :
-        ]
+        render = partial(self.render, tools=tools, variables=variables)
+        prompt, whole = render(messages[:-1], cue=True), render(messages)
+        start = len(prompt) if whole.startswith(prompt) else self._start_of_reply(messages, render, prompt, whole)
+        reply = whole[start:]
         content = messages[-1]["content"]
         if "tool_calls" not in messages[-1] and not says(prompt[-_LONGEST_CUE:] + reply, content):
             # The template hides reasoning, which the model must write all the same. Its cue may have begun it.
@@ -76,11 +92,11 @@ class Template:
             reply = content.removeprefix(begun).lstrip() + self.sample_text().rpartition(MARK)[2]
         return prompt, reply + ("" if self.stop_token is not None else self.tokenizer.eos_token or "")
 
-    def _start_of_reply(self, messages: list[Message], tools: list[Tool] | None, prompt: str, whole: str) -> int:
+    def _start_of_reply(self, messages: list[Message], render: Callable[..., str], prompt: str, whole: str) -> int:
         """Where the cue or the history looks different once there is a reply: after the cue, or else at its text."""
-        other = self.render([*messages[:-1], {"role": "assistant", "content": MARK}], tools)
+        other = render([*messages[:-1], {"role": "assistant", "content": MARK}])
         start = len(commonprefix([whole, other]))  # noqa: RUF071 (of characters, on purpose)
-        cue = prompt[len(commonprefix([prompt, self.render(messages[:-1], tools)])) :]  # noqa: RUF071
+        cue = prompt[len(commonprefix([prompt, render(messages[:-1])])) :]  # noqa: RUF071
         found = whole.rfind(cue, 0, start + len(cue)) if cue.strip() else -1
         return start if found < 0 else found + len(cue)
 
@@ -185,11 +201,17 @@ def _spelled_out(messages: list[Message], tools: list[Tool] | None) -> list[Mess
         for message in run:
             calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
             plain.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))})
-    if tools:  # in the first message, as some templates refuse a system message
-        listing = _TOOLS_PROMPT.format("\n".join(map(_json, tools)))
-        first = plain[0]["content"]
-        plain[0]["content"] = f"{first}\n\n{listing}" if plain[0]["role"] == "system" else f"{listing}\n\n{first}"
+    if tools:
+        return with_instruction(plain, _TOOLS_PROMPT.format("\n".join(map(_json, tools))))
     return plain
+
+
+def with_instruction(messages: list[Message], instruction: str) -> list[Message]:
+    """Add an instruction to a chat's first message. Some templates would refuse a system message of its own."""
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{instruction}"}, *rest]
+    return [first | {"content": f"{instruction}\n\n{first['content']}"}, *rest]
 
 
 def _json(value: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from nemo_rl.data.task import Message, Tool
 from nemo_rl.data.template import Template
+from nemo_rl.data.template_variables import Variables
 from nemo_rl.errors import UserError
 
 # From a turn's text, its prompt and the tools to a message.
@@ -41,6 +42,11 @@ _IN_TAGS = {  # Qwen3-Coder's form, which later Qwen models share
 }
 
 
+def call_id(position: int, index: int) -> str:
+    """Name a call by its message's place in the chat. Mistral's templates insist on nine letters or digits."""
+    return f"c{position:04}{index:04}"
+
+
 class CallFormat:
     """transformers reads the calls where there is a `response_template`. Otherwise the template is given a call to
     write, and what it puts around the JSON shows the form."""
@@ -68,9 +74,23 @@ class CallFormat:
             functions = [_checked(call.get("function", call)) for call in message.get("tool_calls") or ()]
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             return {"role": "assistant", "content": text, "malformed": str(error).partition("\n")[0][:200]}
-        # Mistral's templates insist on nine letters or digits.
-        calls = [{"id": f"c{position:04}{n:04}", "type": "function", "function": f} for n, f in enumerate(functions)]
+        calls = [{"id": call_id(position, n), "type": "function", "function": f} for n, f in enumerate(functions)]
         return {"content": ""} | message | {"role": "assistant", "tool_calls": calls}
+
+    def examples(self, names: list[str], variables: Variables) -> list[str]:
+        """Return replies that call each of these functions, with and without arguments, as the template writes them."""
+        replies = []
+        for arguments in (_FUNCTION["arguments"], {}):
+            call = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": arguments}}
+            _, reply = self._template.turn([_ASKED, _CALLED | {"tool_calls": [call]}], _TOOLS, variables)
+            replies += [reply.replace("look", name) for name in names]
+        return replies
+
+    @cached_property
+    def closing_mark(self) -> str | None:
+        """The tag that ends a call, such as `</tool_call>`. Bare JSON has none."""
+        found = re.search(r"<[^<>]+>$", self._example[1].rstrip())
+        return found[0] if found else None
 
     @cached_property
     def keeps_written_calls(self) -> bool:

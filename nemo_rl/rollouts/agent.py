@@ -14,13 +14,13 @@ from nemo_rl.environments.clock import Clock
 from nemo_rl.environments.reward_function import read_result
 from nemo_rl.errors import ServiceError, UserError
 from nemo_rl.metrics import prefixed
-from nemo_rl.models.generation.interface import Completion
 from nemo_rl.rollouts.attempt import Attempt, LimitReached
 from nemo_rl.rollouts.dialogue import Prompt
 from nemo_rl.rollouts.endpoint.bodies import Body
 from nemo_rl.rollouts.endpoint.server import ALIAS, listen, serving, url_of
-from nemo_rl.rollouts.endpoint.service import Service
+from nemo_rl.rollouts.endpoint.service import Service, check_room
 from nemo_rl.rollouts.player import Player
+from nemo_rl.rollouts.reply import Constraint, Reply
 
 
 @contextmanager
@@ -84,16 +84,17 @@ class _Session:
         self.fault: Exception | None = None
         self._start: int | None = None  # the length of the first request's chat
 
-    async def sample(self, prompt: Prompt, body: Body, index: int, group: int) -> Completion:
+    async def sample(self, prompt: Prompt, constraint: Constraint, body: Body, index: int, group: int) -> Reply:
         attempt, limit = self._attempt, min(self.sampling.max_new_tokens, body.limit or self.sampling.max_new_tokens)
         if ignored := ", ".join(body.differences(self.sampling)):
             why = "what is trained on must be sampled as the run's generation options say"
             attempt.stage.warn_once("agent", f"The agent's {ignored} has no effect: {why}.")
         sampling = replace(self.sampling, max_new_tokens=limit, stop_strings=self.sampling.stop_strings + body.stops)
+        check_room(constraint, limit)
         attempt.check(prompt)
         try:
             with self._clock.paused():
-                completion = await attempt.sample(prompt.context.tokens, sampling)
+                reply = await attempt.sample(prompt.context.tokens, sampling, constraint)
         except LimitReached as limit_reached:
             self.fault = self.fault or limit_reached
             raise UserError(str(limit_reached)) from None
@@ -105,4 +106,4 @@ class _Session:
             raise
         self._start = len(prompt.messages) if self._start is None else self._start
         attempt.earlier = prompt.messages[self._start :]
-        return completion
+        return reply

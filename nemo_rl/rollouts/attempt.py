@@ -17,6 +17,7 @@ from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import Completion, Sampling
 from nemo_rl.rollouts.dialogue import Dialogue, Prompt
 from nemo_rl.rollouts.episode import Ending, Episode, Turn
+from nemo_rl.rollouts.reply import UNCONSTRAINED, Constraint, Reply, ReplySampler, Span
 from nemo_rl.seeds import derive_seed
 
 log = logging.getLogger("nemo_rl")
@@ -46,7 +47,9 @@ class LimitReached(Exception):
 
 
 class _Sampled(NamedTuple):
-    turn: Turn
+    """The sampled tokens of one reply."""
+
+    turns: list[Turn]
     tokens: np.ndarray
     logprobs: np.ndarray
     version: int
@@ -71,7 +74,9 @@ class Attempt:
     def __len__(self) -> int:
         return len(self._sampled)
 
-    async def sample(self, context: tuple[int, ...], sampling: Sampling) -> Completion:
+    async def sample(
+        self, context: tuple[int, ...], sampling: Sampling, constraint: Constraint = UNCONSTRAINED
+    ) -> Reply:
         """Sample and keep a turn, or raise LimitReached."""
         number, options = self._begun, self.options
         room = min(sampling.max_new_tokens, self.stage.max_seq_len - len(context))
@@ -79,19 +84,17 @@ class Attempt:
             room = min(room, options.max_episode_tokens - sum(len(each.tokens) for each in self._sampled))
         if number >= options.max_turns:
             raise LimitReached("turns")
-        if room < 1 or (number and len(context) > (options.max_input_length or len(context))):
+        if room <= len(constraint.start) or (number and len(context) > (options.max_input_length or len(context))):
             raise LimitReached("length")
         self._begun += 1
         self.has_overlapped |= number > len(self._sampled)
         sampling = replace(sampling, max_new_tokens=room, opening=None if number else sampling.opening)
         seed = derive_seed(self._seed, "turn", number) if number else self._seed
-        completion = await self.stage.generation.generate(context, sampling, seed, self._home)
-        tokens, logprobs = np.array(completion.tokens, np.int32), np.array(completion.logprobs, np.float32)
-        turn = self._turn(context, len(tokens))
-        self._sampled.append(_Sampled(turn, tokens, logprobs, completion.versions[0], completion.retries))
-        self._last, self.ending = (context, tokens), completion.stop_reason
-        self.response = self.stage.renderer.text(completion.spoken(sampling))
-        return completion
+        reply = await ReplySampler(self._generate, self.stage.renderer.template, context, sampling, seed).sample(
+            constraint
+        )
+        self._keep(reply)
+        return reply
 
     def check(self, prompt: Prompt) -> None:
         """If the options ask for it, compare a later turn's context with the whole chat tokenised at once."""
@@ -106,7 +109,8 @@ class Attempt:
             self.stage.warn_once("tokens", f"{message} The former is what was sampled from, and is trained on.")
 
     def finish(self, task: Task, group: int) -> Episode:
-        turns, tokens, logprobs, versions, retries = zip(*self._sampled, strict=True)
+        replies, tokens, logprobs, versions, retries = zip(*self._sampled, strict=True)
+        turns = tuple(turn for reply in replies for turn in reply)
         sampled = np.concatenate(tokens)
         metrics: Metrics = {
             "response_length": len(sampled),
@@ -117,16 +121,34 @@ class Attempt:
             task, group, turns, sampled, np.concatenate(logprobs), min(versions), self.ending, self.response, metrics
         )
         earned = None
-        if any(self.turn_rewards[: len(turns) - 1]):  # else all falls on the last token anyway
+        if any(self.turn_rewards[: len(replies) - 1]):  # else all falls on the last token anyway
             earned = np.zeros(len(sampled))
             earned[np.cumsum(list(map(len, tokens)))[: len(self.turn_rewards)] - 1] = self.turn_rewards
         episode = replace(episode, earlier=self.earlier, explored=int(bool(self.sampling.opening)))
         return episode.rewarded(Score(sum(self.turn_rewards, 0.0), self.metrics, earned))
 
-    def _turn(self, context: tuple[int, ...], length: int) -> Turn:
+    async def _generate(self, context: tuple[int, ...], sampling: Sampling, seed: int) -> Completion:
+        return await self.stage.generation.generate(context, sampling, seed, self._home)
+
+    def _keep(self, reply: Reply) -> None:
+        """Add a reply's sampled tokens to the episode. Its forced tokens are in the contexts."""
+        turns: list[Turn] = []
+        tokens, logprobs = [], []
+        for span in reply.spans:
+            turns.append(self._turn(span, begins_a_reply=not turns))
+            tokens.append(np.array(span.completion.tokens, np.int32))
+            logprobs.append(np.array(span.completion.logprobs, np.float32))
+            self._last = span.context, tokens[-1]
+        retries = sum(span.completion.retries for span in reply.spans)
+        self._sampled.append(_Sampled(turns, np.concatenate(tokens), np.concatenate(logprobs), reply.version, retries))
+        self.ending = reply.stop_reason
+        self.response = self.stage.renderer.text(reply.spoken)
+
+    def _turn(self, span: Span, *, begins_a_reply: bool) -> Turn:
         """It continues the sample if the engine saw all of that sample first."""
-        if self._last and not self.options.sample_per_turn:
+        turn = Turn(span.context, len(span.completion.tokens), begins_a_reply=begins_a_reply, forced=span.forced)
+        if self._last and not (self.options.sample_per_turn and begins_a_reply):
             held = (*self._last[0], *self._last[1].tolist())
-            if context[: len(held)] == held:
-                return Turn(context[len(held) :], length, begins_a_sample=False)
-        return Turn(context, length)
+            if span.context[: len(held)] == held:
+                return turn._replace(context=span.context[len(held) :], begins_a_sample=False)
+        return turn

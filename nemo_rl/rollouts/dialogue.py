@@ -1,14 +1,16 @@
 """From a growing chat to each turn's tokens, without tokenising again what the policy has sampled."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from nemo_rl.config.environment import EpisodeConfig
 from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.reasoning import split_reasoning
 from nemo_rl.data.task import Message, Tool
+from nemo_rl.data.template_variables import Variables
 from nemo_rl.data.tool_calls import CallFormat
-from nemo_rl.models.generation.interface import Completion, Sampling
+from nemo_rl.rollouts.reply import Reply
 
 _PLACEHOLDER = "\N{SNOWMAN}\N{COMET}reply\N{COMET}\N{SNOWMAN}"
 
@@ -38,6 +40,11 @@ class Prompt:
     messages: list[Message]
     tools: list[Tool] | None
     context: Context
+    variables: Variables = field(default_factory=dict)  # that the template was given
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self.tools or ()]
 
 
 class Dialogue:
@@ -49,20 +56,22 @@ class Dialogue:
         self._branches: list[Context] = []  # each ends with a sampled turn
         self._sampled: dict[str, tuple[str, Message]] = {}  # a turn's text and message, by how it comes back
         self._last = 0, ""  # the newest turn's position in the chat, and the text before it
+        self._last_variables: Variables = {}
 
     def opening(self, messages: list[Message], tools: list[Tool] | None) -> Prompt:
         """A task's prompt, within the limit of its length. Its text is written only if a second turn needs it."""
         return Prompt(messages, tools, Context("", self._renderer.prompt(messages, tools)))
 
-    def prompt(self, messages: list[Message], tools: list[Tool] | None) -> Prompt:
-        text = self._text(messages, tools)
+    def prompt(self, messages: list[Message], tools: list[Tool] | None, variables: Variables | None = None) -> Prompt:
+        variables = variables or {}
+        text = self._text(messages, tools, variables)
         known = max((b.shared_with(text) for b in self._branches), key=lambda c: len(c.text), default=Context())
         rest = text[len(known.text) :]
-        return Prompt(messages, tools, known.then(rest, self._template.encode_after(known.text, rest)))
+        return Prompt(messages, tools, known.then(rest, self._template.encode_after(known.text, rest)), variables)
 
-    def message(self, prompt: Prompt, completion: Completion, sampling: Sampling) -> Message:
+    def message(self, prompt: Prompt, reply: Reply) -> Message:
         """A turn as an environment or a client gets it."""
-        spoken = completion.spoken(sampling)
+        spoken = reply.spoken
         plain = {"role": "assistant", "content": self._renderer.text(spoken)}
         if not (prompt.tools and self._calls.is_known):
             return plain
@@ -70,12 +79,13 @@ class Dialogue:
         message = self._calls.read(next(texts), next(texts), prompt.tools, len(prompt.messages))
         return message if message.get("tool_calls") or "malformed" in message else plain
 
-    def remember(self, prompt: Prompt, completion: Completion, sampling: Sampling, message: Message) -> None:
+    def remember(self, prompt: Prompt, reply: Reply, message: Message) -> None:
         """So that a later prompt can go on from this turn."""
-        context, spoken = prompt.context, completion.spoken(sampling)
+        context, spoken = prompt.context, reply.spoken
         if not context.joints:
-            context = Context().then(self._written(prompt.messages, prompt.tools), list(context.tokens))
-        text, ending = self._renderer.text(spoken, special_tokens=True), completion.tokens[len(spoken) :]
+            written = self._written(prompt.messages, prompt.tools, prompt.variables)
+            context = Context().then(written, list(context.tokens))
+        text, ending = self._renderer.text(spoken, special_tokens=True), reply.tokens[len(spoken) :]
         context = context.then(text, spoken)
         if ending:
             context = context.then(self._renderer.text(ending, special_tokens=True), ending)
@@ -84,30 +94,32 @@ class Dialogue:
         self._branches = [b for b in self._branches if context.tokens[: len(b.tokens)] != b.tokens] + [context]
         self._sampled[_identity(len(prompt.messages), message)] = text, message
         self._last = len(prompt.messages), prompt.context.text or context.text[: context.joints[0][0]]
+        self._last_variables = prompt.variables
 
     def at_once(self, prompt: Prompt) -> tuple[int, ...]:
         """The whole chat as the template writes it, tokenised in one piece."""
-        return tuple(self._template.encode([self._written(prompt.messages, prompt.tools)])[0])
+        return tuple(self._template.encode([self._written(prompt.messages, prompt.tools, prompt.variables)])[0])
 
-    def _text(self, messages: list[Message], tools: list[Tool] | None) -> str:
-        if self._options.turn_format == "chat" or not self._branches:
-            return self._written(messages, tools)
+    def _text(self, messages: list[Message], tools: list[Tool] | None, variables: Variables) -> str:
+        # Other variables may change any part of the text, so nothing can be appended to the last.
+        if self._options.turn_format == "chat" or not self._branches or variables != self._last_variables:
+            return self._written(messages, tools, variables)
         position, before = self._last
         if position >= len(messages) or not (turn := self._sampled.get(_identity(position, messages[position]))):
-            return self._written(messages, tools)  # an agent has begun another chat
+            return self._written(messages, tools, variables)  # an agent has begun another chat
         later = messages[position + 1 :]
         if self._options.turn_format == "continued":
             return before + turn[0] + "".join(map(_as_plain_text, later))
         hidden = [*messages[:position], {"role": "assistant", "content": _PLACEHOLDER}, *later]
-        return before + turn[0] + self._written(hidden, tools).partition(_PLACEHOLDER)[2]
+        return before + turn[0] + self._written(hidden, tools, variables).partition(_PLACEHOLDER)[2]
 
-    def _written(self, messages: list[Message], tools: list[Tool] | None) -> str:
+    def _written(self, messages: list[Message], tools: list[Tool] | None, variables: Variables) -> str:
         chat = [self._as_sampled(position, message) for position, message in enumerate(messages)]
         if any(m["role"] == "tool" for m in chat) and not self._calls.keeps_written_calls:
             for position, (before, message) in enumerate(pairwise(chat), 1):
                 if message["role"] == "tool" and before["role"] == "assistant" and not before.get("tool_calls"):
                     chat[position] = message | {"role": "user"}  # such a template refuses a result without a call
-        return self._template.render(chat, tools, cue=True)
+        return self._template.render(chat, tools, cue=True, variables=variables)
 
     def _as_sampled(self, position: int, message: Message) -> Message:
         if message["role"] != "assistant" or not (turn := self._sampled.get(_identity(position, message))):
@@ -118,9 +130,11 @@ class Dialogue:
 
 
 def _identity(position: int, message: Message) -> str:
-    """What is left of a turn after a client has had it."""
+    """What is left of a turn after a client has had it. Some space its reasoning anew, or move it to another key."""
     functions = [call["function"] for call in message.get("tool_calls", ())]
-    return json.dumps([position, message["role"], message["content"].strip(), functions], sort_keys=True, default=str)
+    reasoning, answer = split_reasoning(message["content"])
+    reasoning = reasoning or str(message.get("reasoning_content", "")).strip()
+    return json.dumps([position, message["role"], reasoning, answer, functions], sort_keys=True, default=str)
 
 
 def _as_plain_text(message: Message) -> str:

@@ -15,9 +15,13 @@ Ending = Literal["stop", "length", "turns", "time", "observation"]
 
 
 class Turn(NamedTuple):
+    """Tokens that were sampled in one go. A reply with forced tokens in its middle takes more than one."""
+
     context: Sequence[int]  # what the engine saw before it, and the sample does not hold yet
     length: int  # in sampled tokens
     begins_a_sample: bool = True
+    begins_a_reply: bool = True
+    forced: int = 0  # tokens at the end of the context that count as part of the reply
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,16 @@ class Episode:
     @property
     def prompt(self) -> Sequence[int]:
         return self.turns[0].context
+
+    @property
+    def reply_lengths(self) -> list[int]:
+        """The tokens of each reply that count towards `max_new_tokens`, forced ones included."""
+        lengths: list[int] = []
+        for turn in self.turns:
+            if turn.begins_a_reply:
+                lengths.append(0)
+            lengths[-1] += turn.forced + turn.length
+        return lengths
 
     @property
     def is_truncated(self) -> bool:

@@ -83,16 +83,16 @@ class Player:
         attempt.opening = None if chat == given else deepcopy(chat)
         shown: list[Message] = []
         while True:
-            completion = await attempt.sample(prompt.context.tokens, sampling)
+            reply = await attempt.sample(prompt.context.tokens, sampling)
             attempt.earlier = shown
-            message = dialogue.message(prompt, completion, sampling)
+            message = dialogue.message(prompt, reply)
             async with clock.running():
                 transition = await environment.step(dict(message))
             attempt.turn_rewards.append(float(transition.reward))
             attempt.metrics |= prefixed("env", transition.metrics)
             if transition.done or attempt.ending == "length":
                 return
-            dialogue.remember(prompt, completion, sampling, message)
+            dialogue.remember(prompt, reply, message)
             observations = [self._fitted(each) for each in transition.observations]
             shown = [*shown, {"role": "assistant", "content": attempt.response}, *observations]
             with rendering(task.location):
@@ -117,4 +117,5 @@ class Player:
 
 def _describe(episode: Episode) -> Metrics:
     endings = {f"ended_by/{ending}": float(episode.stop_reason == ending) for ending in get_args(Ending)}
-    return {"turns": len(episode.turns), "samples": sum(turn.begins_a_sample for turn in episode.turns)} | endings
+    samples = sum(turn.begins_a_sample for turn in episode.turns)
+    return {"turns": len(episode.reply_lengths), "samples": samples} | endings

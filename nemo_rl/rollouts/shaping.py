@@ -31,7 +31,7 @@ class Shaping:
         plain = min(max(episode.reward * kept, low), high) * own.scale + own.shift
         metrics = {"reward": plain}
         if own.overlong_buffer:  # DAPO's soft punishment (Yu et al. 2025)
-            excess = max(0, max(turn.length for turn in episode.turns) - (self.max_new_tokens - own.overlong_buffer))
+            excess = max(0, max(episode.reply_lengths) - (self.max_new_tokens - own.overlong_buffer))
             penalty = own.overlong_penalty * excess / own.overlong_buffer
             metrics = {"reward": plain - penalty, "length_penalty": penalty, "reward_before_penalty": plain}
         earned = None if episode.token_rewards is None else episode.token_rewards * kept * own.scale

@@ -1,7 +1,8 @@
 """What a request may ask for. A field that would have no effect is refused, and a null one is not given."""
 
+import json
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
@@ -15,9 +16,29 @@ _Tokens = Annotated[list[NonNegativeInt], Field(min_length=1)]
 _SHARED = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
-class Body(BaseModel):
+class Fields(BaseModel):
+    """A JSON object of a request."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, body: Any) -> Any:
+        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
+
+
+class Labels(Fields):
+    """What clients attach to a request for a provider's own records. None of it asks for another reply."""
+
+    user: str | None = None
+    metadata: dict[str, Any] = {}
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    service_tier: Literal["auto", "default"] = "auto"
+    store: Literal[False] = False
+
+
+class Body(Labels):
     model: str
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: PositiveInt | None = None
@@ -29,18 +50,12 @@ class Body(BaseModel):
     seed: int | None = None
     stream: bool = False
     stream_options: dict[Literal["include_usage"], bool] = {}
-    user: str | None = None
     # Beyond OpenAI's, by vLLM's names.
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.1, le=2)
     min_tokens: NonNegativeInt | None = None
     return_token_ids: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, body: Any) -> Any:
-        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
 
     @field_validator("temperature")
     @classmethod
@@ -80,15 +95,76 @@ class Body(BaseModel):
         return replace(run, max_new_tokens=limit, **changes)
 
 
+class JsonSchema(Fields):
+    name: str = ""
+    description: str = ""
+    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool = False
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("the type json_schema needs a `json_schema`, and no other type takes one")
+        return self
+
+    @property
+    def instruction(self) -> str | None:
+        """What the policy is told about the form of its answer."""
+        if self.json_schema:
+            schema = json.dumps(self.json_schema.definition, ensure_ascii=False)
+            ask = f"Give your final answer as JSON that fits this schema, and nothing else:\n{schema}"
+            return f"{ask}\n{self.json_schema.description}".rstrip()
+        if self.type == "json_object":
+            return "Give your final answer as a JSON object, and nothing else."
+        return None
+
+    @property
+    def wants_an_object(self) -> bool:
+        """Whether the answer is an object with keys, whose opening can then be forced."""
+        if self.json_schema:
+            return bool(self.json_schema.definition.get("properties"))
+        return self.type == "json_object"
+
+
 class ChatBody(Body):
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: PositiveInt | None = None
     logprobs: bool = False
     top_logprobs: Literal[0] = 0
-    response_format: dict[Literal["type"], Literal["text"]] = {}
+    response_format: ResponseFormat = ResponseFormat()
     tools: list[dict[str, Any]] = []
-    tool_choice: Literal["auto", "none"] = "auto"
-    parallel_tool_calls: Literal[True] = True
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}  # by vLLM's name
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _is_a_choice(cls, value: Any) -> Any:
+        match value:
+            case "auto" | "none" | "required":
+                return value
+            case {"type": "function", "function": {"name": str(name)}} if name:
+                return value
+        raise ValueError('it must be auto, none, required or {"type": "function", "function": {"name": NAME}}')
+
+    @property
+    def named_function(self) -> str | None:
+        return self.tool_choice["function"]["name"] if isinstance(self.tool_choice, dict) else None
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def allows_one_call(self) -> bool:
+        """Whether the reply ends with its first call. In OpenAI's API a named function is called exactly once."""
+        return bool(self.named_function) or not self.parallel_tool_calls
 
     @property
     def limit(self) -> int | None:

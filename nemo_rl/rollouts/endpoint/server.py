@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -17,6 +18,7 @@ from nemo_rl.config.endpoint import EndpointConfig, is_loopback
 from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.rollouts.endpoint.bodies import ChatBody, TextBody
+from nemo_rl.rollouts.endpoint.responses import ResponsesBody, as_events, as_response
 from nemo_rl.rollouts.endpoint.service import Service, as_chunks
 
 MAX_BODY_BYTES = 4 << 20
@@ -24,6 +26,7 @@ MAX_OPEN_REQUESTS = 1024
 ALIAS = "policy"  # a name for the model that is the same in every run
 
 Doorman = Callable[[str, str], Service | None]  # from a request's key and host to who serves it
+_AnyBody = TypeVar("_AnyBody", bound=ChatBody | TextBody | ResponsesBody)
 
 
 def listen(options: EndpointConfig) -> socket.socket:
@@ -79,6 +82,7 @@ class _Server:
         self.app.router.add_get("/v1/models", self._models)
         self.app.router.add_post("/v1/chat/completions", partial(self._complete, ChatBody))
         self.app.router.add_post("/v1/completions", partial(self._complete, TextBody))
+        self.app.router.add_post("/v1/responses", self._respond)
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -113,16 +117,30 @@ class _Server:
 
     async def _complete(self, kind: type[ChatBody | TextBody], request: web.Request) -> web.Response:
         service = self._service(request)
-        if request.content_type != "application/json":  # a web page can post any other type without asking
-            return _refusal(415, "the Content-Type must be application/json")
-        body = kind.model_validate_json(await request.read())
-        if body.model not in (service.model_name, ALIAS):
-            return _refusal(404, f"model: this endpoint serves {service.model_name} or {ALIAS}")
+        body = await _read(kind, request, service)
         reply = await service.reply(body)
         if not body.stream:
             return web.json_response(reply)
         events = [*map(json.dumps, as_chunks(reply, body)), "[DONE]"]
         return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
+
+    async def _respond(self, request: web.Request) -> web.Response:
+        service = self._service(request)
+        body = await _read(ResponsesBody, request, service)
+        response = as_response(await service.reply(body.as_chat()), body)
+        if not body.stream:
+            return web.json_response(response)
+        events = [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in as_events(response)]
+        return web.Response(text="".join(events), content_type="text/event-stream")
+
+
+async def _read(kind: type[_AnyBody], request: web.Request, service: Service) -> _AnyBody:
+    if request.content_type != "application/json":  # a web page can post any other type without asking
+        raise web.HTTPUnsupportedMediaType(text="the Content-Type must be application/json")
+    body = kind.model_validate_json(await request.read())
+    if body.model not in (service.model_name, ALIAS):
+        raise web.HTTPNotFound(text=f"model: this endpoint serves {service.model_name} or {ALIAS}")
+    return body
 
 
 def _name_of(host: str) -> str:
@@ -132,7 +150,9 @@ def _name_of(host: str) -> str:
 
 def _explain(error: ErrorDetails) -> str:
     problem = "this endpoint does not take it" if error["type"] == "extra_forbidden" else error["msg"]
-    return f"{str(error['loc'][0])[:80]}: {problem}" if error["loc"] else problem
+    # The path of any other error may hold the names of a union's types.
+    path = error["loc"] if error["type"] in ("extra_forbidden", "missing") else error["loc"][:1]
+    return f"{'.'.join(map(str, path)):.80}: {problem}" if path else problem
 
 
 def _refusal(status: int, message: str) -> web.Response:

@@ -1,17 +1,14 @@
 """From a request's body to its reply, through the same engines that the run samples with."""
 
 import asyncio
-import json
 import secrets
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from nemo_rl.config.data import MediaConfig
 from nemo_rl.config.environment import EpisodeConfig
-from nemo_rl.data.media_files import MediaReader
-from nemo_rl.data.messages import checked_text, to_messages, to_tools
+from nemo_rl.data.messages import checked_text
 from nemo_rl.data.prompts import rendering
 from nemo_rl.environments.calling import together
 from nemo_rl.errors import UserError
@@ -19,9 +16,11 @@ from nemo_rl.models.generation.interface import Completion, Sampling
 from nemo_rl.rollouts.attempt import Stage
 from nemo_rl.rollouts.dialogue import Context, Dialogue, Prompt
 from nemo_rl.rollouts.endpoint.bodies import MAX_CHOICES, Body, ChatBody, TextBody
+from nemo_rl.rollouts.endpoint.chats import read_messages, read_tools, read_variables
+from nemo_rl.rollouts.endpoint.choices import Json, chat_choice, text_choice
+from nemo_rl.rollouts.endpoint.constraints import constraint_for
+from nemo_rl.rollouts.reply import UNCONSTRAINED, Constraint, Reply, ReplySampler
 from nemo_rl.seeds import derive_seed
-
-Json = dict[str, Any]
 
 
 class Session(Protocol):
@@ -30,8 +29,17 @@ class Session(Protocol):
     dialogue: Dialogue
     sampling: Sampling
 
-    async def sample(self, prompt: Prompt, body: Body, index: int, group: int) -> Completion:
-        """The choice `index` of a request, for its prompt `group`."""
+    async def sample(self, prompt: Prompt, constraint: Constraint, body: Body, index: int, group: int) -> Reply:
+        """Sample the choice `index` of a request, for its prompt `group`."""
+
+
+def check_room(constraint: Constraint, max_tokens: int) -> None:
+    """Refuse a request whose forced tokens leave the policy none to sample."""
+    if max_tokens <= len(constraint.start):
+        raise UserError(
+            f"max_tokens: the reply may have {max_tokens} tokens, and the opening that tool_choice or response_format "
+            f"forces takes {len(constraint.start)}"
+        )
 
 
 class Visit:
@@ -42,12 +50,17 @@ class Visit:
         self._stage, self.sampling, self._seats, self._seed = stage, sampling, seats, secrets.randbits(63)
         self.dialogue = Dialogue(stage.renderer, stage.calls, EpisodeConfig())
 
-    async def sample(self, prompt: Prompt, body: Body, index: int, group: int) -> Completion:
+    async def sample(self, prompt: Prompt, constraint: Constraint, body: Body, index: int, group: int) -> Reply:
         stage, tokens = self._stage, prompt.context.tokens
         sampling = body.sampling(self.sampling, stage.max_seq_len - len(tokens), stage.vocabulary)
         seed = derive_seed(self._seed if body.seed is None else body.seed, index)
+        check_room(constraint, sampling.max_new_tokens)
+
+        async def generate(context: tuple[int, ...], sampling: Sampling, seed: int) -> Completion:
+            return await stage.generation.generate(context, sampling, seed, (self._seed, group), expendable=True)
+
         async with self._seats:
-            return await stage.generation.generate(tokens, sampling, seed, (self._seed, group), expendable=True)
+            return await ReplySampler(generate, stage.renderer.template, tokens, sampling, seed).sample(constraint)
 
 
 @dataclass(frozen=True)
@@ -58,35 +71,44 @@ class Service:
 
     async def reply(self, body: ChatBody | TextBody) -> Json:
         session = self.session()
-        prompts = await asyncio.to_thread(self._prompts, body, session)  # a long one must not hold up the rollouts
-        owners = [group for group in range(len(prompts)) for _ in range(body.n)]
-        completions = await together(session.sample(prompts[own], body, i, own) for i, own in enumerate(owners))
+        # A long prompt must not hold up the rollouts.
+        prompts, constraint = await asyncio.to_thread(self._read, body, session)
+        groups = [group for group in range(len(prompts)) for _ in range(body.n)]
+        replies = await together(
+            session.sample(prompts[group], constraint, body, index, group) for index, group in enumerate(groups)
+        )
         choices = [
-            {"index": index} | self._choice(body, session, prompts[group], completion)
-            for index, (group, completion) in enumerate(zip(owners, completions, strict=True))
+            {"index": index} | self._choice(body, session, prompts[group], constraint, reply)
+            for index, (group, reply) in enumerate(zip(groups, replies, strict=True))
         ]
-        read, written = sum(len(p.context.tokens) for p in prompts), sum(len(each.tokens) for each in completions)
+        read = sum(len(prompt.context.tokens) for prompt in prompts)
+        written = sum(len(reply.tokens) for reply in replies)
         is_chat = isinstance(body, ChatBody)
         return {
             "id": f"{'chat' * is_chat}cmpl-{secrets.token_hex(12)}",
             "object": "chat.completion" if is_chat else "text_completion",
             "created": int(time.time()),
             "model": self.model_name,
-            "system_fingerprint": f"step_{min(completion.versions[0] for completion in completions)}",
+            "system_fingerprint": f"step_{min(reply.version for reply in replies)}",
             "choices": choices,
             "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
         }
 
-    def _prompts(self, body: ChatBody | TextBody, session: Session) -> list[Prompt]:
-        if isinstance(body, ChatBody):
-            tools = to_tools(body.tools, "tools") if body.tool_choice == "auto" else None
-            checked_text(json.dumps([body.messages, tools], ensure_ascii=False), "messages")
-            sees, reader = self.stage.renderer.template.processor, MediaReader(MediaConfig(), "messages", ())
-            messages = to_messages(reader.with_markers(body.messages) if sees else body.messages, "user", "messages")
-            with rendering("messages"):
-                if tools:
-                    self.stage.calls.require()
-                return [session.dialogue.prompt(messages, tools)]
+    def _read(self, body: ChatBody | TextBody, session: Session) -> tuple[list[Prompt], Constraint]:
+        """Return the request's prompts, and what it fixes of the replies."""
+        if isinstance(body, TextBody):
+            return self._text_prompts(body), UNCONSTRAINED
+        template = self.stage.renderer.template
+        messages = read_messages(body, template)
+        tools = read_tools(body)
+        variables = read_variables(body, template, with_tools=bool(tools))
+        with rendering("messages or chat_template_kwargs" if variables else "messages"):
+            if tools:
+                self.stage.calls.require()
+            prompt = session.dialogue.prompt(messages, tools, variables)
+            return [prompt], constraint_for(body, prompt, self.stage)
+
+    def _text_prompts(self, body: TextBody) -> list[Prompt]:
         if len(body.prompts) * body.n > MAX_CHOICES:
             raise UserError(f"n: a request can have {MAX_CHOICES} choices over all its prompts")
         prompts = [self._encode(prompt) if isinstance(prompt, str) else prompt for prompt in body.prompts]
@@ -98,42 +120,17 @@ class Service:
         template = self.stage.renderer.template
         return template.opening_tokens + template.encode([checked_text(text, "prompt")])[0]
 
-    def _choice(self, body: ChatBody | TextBody, session: Session, prompt: Prompt, completion: Completion) -> Json:
-        text, choice = self._text(body, completion, session.sampling), Json(finish_reason=completion.stop_reason)
-        if body.return_token_ids:
-            choice |= {"prompt_token_ids": prompt.context.tokens, "token_ids": completion.tokens}
-        pieces = (self.stage.renderer.text([token], special_tokens=True) for token in completion.tokens)
+    def _choice(
+        self, body: ChatBody | TextBody, session: Session, prompt: Prompt, constraint: Constraint, reply: Reply
+    ) -> Json:
+        template = self.stage.renderer.template
         if isinstance(body, TextBody):
-            scores = None if body.logprobs is None else {"tokens": list(pieces), "token_logprobs": completion.logprobs}
-            return choice | {"text": text, "logprobs": scores}
-        message = session.dialogue.message(prompt, completion, session.sampling)
-        if calls := message.get("tool_calls"):
-            choice["finish_reason"] = "tool_calls"
-            served = message | {"tool_calls": [_in_json(index, call) for index, call in enumerate(calls)]}
+            choice = text_choice(body, template, reply)
         else:
-            served = message = {"role": "assistant", "content": text}
-        session.dialogue.remember(prompt, completion, session.sampling, message)
-        entries: Iterator[Json] = (
-            {"token": piece, "logprob": logprob, "bytes": None, "top_logprobs": []}
-            for piece, logprob in zip(pieces, completion.logprobs, strict=True)
-        )
-        return choice | {"message": served, "logprobs": {"content": list(entries)} if body.logprobs else None}
-
-    def _text(self, body: Body, completion: Completion, sampling: Sampling) -> str:
-        """OpenAI leaves out the stop string, which ends in the last token."""
-        tokens, decode = completion.spoken(sampling), self.stage.renderer.template.tokenizer.decode
-        text: str = decode(tokens, skip_special_tokens=True)
-        if completion.stop_reason == "length" or tokens != completion.tokens:
-            return text
-        before = len(decode(tokens[:-1], skip_special_tokens=True).rstrip("\N{REPLACEMENT CHARACTER}"))
-        starts = [text.find(stop, max(0, before - len(stop) + 1)) for stop in body.stops]
-        return text[: min((start for start in starts if start >= 0), default=None)]
-
-
-def _in_json(index: int, call: Json) -> Json:
-    """A stream's clients need the index."""
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return call | {"index": index, "function": call["function"] | {"arguments": arguments}}
+            choice = chat_choice(body, template, session.dialogue, prompt, constraint, reply)
+        if body.return_token_ids:
+            choice |= {"prompt_token_ids": prompt.context.tokens, "token_ids": reply.tokens}
+        return choice
 
 
 def as_chunks(reply: Json, body: Body) -> Iterator[Json]:
@@ -142,6 +139,16 @@ def as_chunks(reply: Json, body: Body) -> Iterator[Json]:
     if isinstance(body, ChatBody):
         head["object"] = "chat.completion.chunk"
     for choice in reply["choices"]:
-        yield head | {"choices": [{"delta" if name == "message" else name: value for name, value in choice.items()}]}
+        piece = dict(choice)
+        if message := piece.pop("message", None):
+            piece["delta"] = _as_delta(message)
+        yield head | {"choices": [piece]}
     if body.stream_options.get("include_usage"):
         yield head | {"choices": [], "usage": reply["usage"]}
+
+
+def _as_delta(message: Json) -> Json:
+    """Number a message's calls, by which a stream's clients put them together."""
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": [call | {"index": index} for index, call in enumerate(message["tool_calls"])]}

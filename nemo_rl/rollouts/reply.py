@@ -1,0 +1,144 @@
+"""Sampling one reply, of which a request may fix how it begins and where it ends.
+
+The engines cannot follow a grammar. So a reply that must be a call has the call's opening written into it, and the
+policy samples the rest. Forced tokens are context, like the prompt: they have no log-prob and are never trained.
+"""
+
+from bisect import bisect_left
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from nemo_rl.data.reasoning import THINK_END
+from nemo_rl.data.template import Template
+from nemo_rl.models.generation.interface import Completion, Sampling, StopReason
+from nemo_rl.seeds import derive_seed
+
+Generate = Callable[[tuple[int, ...], Sampling, int], Awaitable[Completion]]  # from a context and a seed
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What is fixed of a reply. By default nothing is."""
+
+    start: tuple[int, ...] = ()  # forced before anything is sampled
+    after_reasoning: tuple[int, ...] = ()  # if there are any, the policy reasons first, and then these are forced
+    end_mark: str | None = None  # the reply ends at the first of these at which `is_complete` holds for its tokens
+    is_complete: Callable[[list[int]], bool] = lambda tokens: True
+
+
+UNCONSTRAINED = Constraint()
+
+
+class Span(NamedTuple):
+    """Tokens that were sampled in one go, and all that the engine saw before them."""
+
+    context: tuple[int, ...]
+    completion: Completion
+    forced: int  # tokens at the end of the context that were forced since the span before
+
+
+@dataclass
+class Reply:
+    """One turn of the policy. `tokens` are what a client reads, and `spans` are what can be trained."""
+
+    tokens: list[int] = field(default_factory=list)  # forced and sampled, with the stop token
+    logprobs: list[float | None] = field(default_factory=list)  # None for a forced token
+    spans: list[Span] = field(default_factory=list)
+    stop_reason: StopReason = "stop"
+    has_stop_token: bool = False
+
+    @property
+    def spoken(self) -> list[int]:
+        """The tokens without the stop token. A stop string stays."""
+        return self.tokens[:-1] if self.has_stop_token else self.tokens
+
+    @property
+    def version(self) -> int:
+        """The version of the weights that began the reply."""
+        return self.spans[0].completion.versions[0]
+
+
+class ReplySampler:
+    """Samples one reply. Forced tokens count towards `max_new_tokens`, which must exceed the constraint's `start`."""
+
+    def __init__(
+        self, generate: Generate, template: Template, prompt: tuple[int, ...], sampling: Sampling, seed: int
+    ) -> None:
+        self._generate = generate
+        self._template = template
+        self._prompt = prompt
+        self._sampling = sampling
+        self._seed = seed
+        self._reply = Reply()
+        self._newly_forced = 0
+
+    async def sample(self, constraint: Constraint) -> Reply:
+        self._force(constraint.start)
+        if constraint.after_reasoning:
+            await self._reason(constraint.after_reasoning)
+        while self._reply.stop_reason != "length":
+            has_reached_mark = await self._sample_until(constraint.end_mark, self._sampling.stop_strings)
+            if not has_reached_mark or constraint.is_complete(self._reply.tokens):
+                break
+            if not self._room:
+                self._reply.stop_reason = "length"
+        return self._reply
+
+    @property
+    def _room(self) -> int:
+        return self._sampling.max_new_tokens - len(self._reply.tokens)
+
+    def _force(self, tokens: Sequence[int]) -> None:
+        self._reply.tokens += tokens
+        self._reply.logprobs += [None] * len(tokens)
+        self._newly_forced += len(tokens)
+
+    async def _reason(self, opening: tuple[int, ...]) -> None:
+        """Sample the reasoning and force `opening` after it, unless the tokens run out first."""
+        reply = self._reply
+        # Stop strings are meant for the answer, which would never come if they ended the reasoning.
+        has_closed = await self._sample_until(THINK_END, stop_strings=())
+        if reply.has_stop_token:  # it stays in its span, since it was sampled, and the reply goes on without it
+            reply.tokens.pop()
+            reply.logprobs.pop()
+            reply.has_stop_token = False
+        closing = [] if has_closed else self._template.encode_after("\n", f"\n{THINK_END}")
+        if len(closing) + len(opening) >= self._room:
+            reply.stop_reason = "length"
+        else:
+            self._force([*closing, *opening])
+
+    async def _sample_until(self, mark: str | None, stop_strings: tuple[str, ...]) -> bool:
+        """Sample one span, and return whether it was the mark that ended it."""
+        reply = self._reply
+        sampling = replace(
+            self._sampling,
+            max_new_tokens=self._room,
+            min_new_tokens=max(0, self._sampling.min_new_tokens - len(reply.tokens)),
+            stop_strings=(*stop_strings, mark) if mark else stop_strings,
+            opening=None if reply.spans else self._sampling.opening,
+        )
+        seed = derive_seed(self._seed, "span", len(reply.spans)) if reply.spans else self._seed
+        context = self._prompt + tuple(reply.tokens)
+        completion = await self._generate(context, sampling, seed)
+        has_reached_mark = False
+        if mark and mark in self._template.decode(completion.spoken(sampling)):
+            completion = self._cut_after(mark, completion)
+            text = self._template.decode(completion.tokens)
+            has_reached_mark = not any(stop in text for stop in stop_strings)
+        reply.spans.append(Span(context, completion, self._newly_forced))
+        self._newly_forced = 0
+        reply.tokens += completion.tokens
+        reply.logprobs += completion.logprobs
+        reply.stop_reason = completion.stop_reason
+        reply.has_stop_token = completion.tokens[-1] in sampling.stop_tokens
+        return has_reached_mark
+
+    def _cut_after(self, mark: str, completion: Completion) -> Completion:
+        """End a completion with the token that completes the mark. It runs past one before `min_new_tokens`."""
+        tokens = completion.tokens
+        end = bisect_left(range(len(tokens)), True, key=lambda length: mark in self._template.decode(tokens[:length]))
+        return Completion(
+            tokens[:end], completion.logprobs[:end], "stop", completion.versions[:end], completion.retries
+        )
