@@ -27,6 +27,13 @@ from nemo_rl.rollouts.attempt import Stage
 from nemo_rl.rollouts.player import Player
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|begin_of_text|>"]
+OTHER_ENDS = [
+    "<|END_OF_TURN_TOKEN|>",
+    "<|END_RESPONSE|>",
+    "<end_of_turn>",
+    "<|end|>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+]
 
 
 @functools.cache
@@ -36,7 +43,7 @@ def byte_template(name="qwen2_5"):
         models.BPE({piece: i for i, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
     )
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    backend.add_special_tokens(SPECIAL)
+    backend.add_special_tokens(SPECIAL + OTHER_ENDS)
     source = files("nemo_rl.data") / "templates" if name == "chatml" else files("trl") / "chat_templates"
     ends = dict(bos_token=SPECIAL[-1], eos_token=SPECIAL[1], chat_template=(source / f"{name}.jinja").read_text())
     return Template(transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **ends))

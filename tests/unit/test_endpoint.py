@@ -25,6 +25,7 @@ from nemo_rl.rollouts.endpoint import server
 from nemo_rl.rollouts.endpoint.service import Service, Visit
 from tests.support.engines import TOKENIZER, engines, publish
 from tests.support.models import EOS, VOCAB, load_plain, plain_logprobs
+from tests.support.scripted import byte_template
 from tests.support.vision import chat, load_plain_vlm, picture, plain_vlm_logprobs, template_of
 
 CHAT = [{"role": "system", "content": "be"}, {"role": "user", "content": [{"type": "text", "text": "1+1?"}]}]
@@ -202,3 +203,25 @@ def test_an_image_comes_as_a_data_url_and_no_file_is_read(tiny_vlm, tmp_path):
             ask(str(path))
     expected = plain_vlm_logprobs(plain, chat(picture(0)), choice.token_ids, 0.7).tolist()
     assert [token.logprob for token in choice.logprobs.content] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_visitor_s_forced_call_is_sampled_after_its_opening(tiny_model):
+    template = byte_template("llama3")
+    model = load_plain(folder := tiny_model(vocab_size=len(template.tokenizer)))
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    with (
+        engines("builtin", folder, background=True, max_seq_len=400) as rig,
+        served(rig.generation, template=template, length=400) as url,
+        openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client,
+    ):
+        publish(rig.generation, model)
+        ask = partial(client.chat.completions.create, model="m", messages=CHAT, tools=tools, tool_choice="required")
+        (choice,) = ask(max_tokens=50, seed=0, logprobs=True, extra_body={"return_token_ids": True}).choices
+        with pytest.raises(openai.BadRequestError, match="max_tokens: the reply may have 6 tokens"):
+            ask()
+    opening = template.encode(['<tool_call>\n{"name": "f", "arguments": {'])[0]
+    assert choice.token_ids[: len(opening)] == opening
+    expected = plain_logprobs(model, choice.prompt_token_ids + opening, choice.token_ids[len(opening) :], 0.7)
+    logprobs = [entry.logprob for entry in choice.logprobs.content]
+    assert logprobs[: len(opening)] == [None] * len(opening)
+    assert logprobs[len(opening) :] == pytest.approx(expected.tolist(), abs=1e-4)
