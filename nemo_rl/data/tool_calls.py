@@ -77,13 +77,23 @@ class CallFormat:
         calls = [{"id": call_id(position, n), "type": "function", "function": f} for n, f in enumerate(functions)]
         return {"content": ""} | message | {"role": "assistant", "tool_calls": calls}
 
-    def examples(self, names: list[str], variables: Variables) -> list[str]:
-        """Return replies that call each of these functions, with and without arguments, as the template writes them."""
-        replies = []
-        for arguments in (_FUNCTION["arguments"], {}):
+    def examples(self, tools: list[Tool], variables: Variables) -> list[str]:
+        """Return replies that call these tools as the template writes it, and differ wherever real calls may."""
+
+        def written(arguments: dict[str, str]) -> str:
             call = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": arguments}}
-            _, reply = self._template.turn([_ASKED, _CALLED | {"tool_calls": [call]}], _TOOLS, variables)
-            replies += [reply.replace("look", name) for name in names]
+            return self._template.turn([_ASKED, _CALLED | {"tool_calls": [call]}], _TOOLS, variables)[1]
+
+        with_arguments = [written({"at": "ARGUMENT"}), written({"by": "ARGUMENT"})]
+        without_arguments = written({})
+        replies = []
+        for function in (tool["function"] for tool in tools):
+            match function:
+                case {"parameters": {"required": [_, *_]}}:
+                    forms = with_arguments
+                case _:
+                    forms = [*with_arguments, without_arguments]
+            replies += [form.replace("look", function["name"]) for form in forms]
         return replies
 
     @cached_property

@@ -11,15 +11,18 @@ import torch
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.environment import EnvConfig
+from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.template import Template
 from nemo_rl.data.tool_calls import CallFormat
 from nemo_rl.environments.catalog import Environments
 from nemo_rl.models.generation.interface import Sampling
+from nemo_rl.models.tokenizer import prepare_tokenizer
 from nemo_rl.rollouts.agent import hosting_agents
 from nemo_rl.rollouts.attempt import Stage
 from nemo_rl.rollouts.player import Player
 from tests.support.engines import engines, publish
-from tests.support.models import load_plain, plain_logprobs
+from tests.support.models import TEMPLATE, load_plain, plain_logprobs
 from tests.support.scripted import byte_template, call, task, theatre
 
 PARAMETERS = {"type": "object", "properties": {"n": {"type": "integer"}}}
@@ -171,6 +174,16 @@ def test_a_malformed_forced_call_is_neither_repaired_nor_tokenised_again(play, r
     assert played.trained == [f"{rest}{END}Sorry.{END}"]
 
 
+def test_a_tool_that_needs_arguments_has_them_opened_and_a_malformed_call_ends_the_reply(play):
+    tools = [{"type": "function", "function": {"name": "halve", "parameters": PARAMETERS | {"required": ["n"]}}}]
+    played = play(
+        lambda client: ask(client, tools=tools, tool_choice="required", parallel_tool_calls=False),
+        'n": }}\n</tool_call> and more',
+    )
+    assert played.seen[0].endswith('<tool_call>\n{"name": "halve", "arguments": {"')
+    assert played.trained == ['n": }}\n</tool_call>']
+
+
 def test_without_parallel_calls_no_second_call_is_served_or_trained(play):
     both = f"{call('halve', n=4)}\n{call('double', n=1)}"
     assert len(calls_of(play(call_and_answer(), both, "Two.").result)) == 2
@@ -213,6 +226,18 @@ def test_template_options_hold_for_one_request(play):
 
     first, second = play(agent, "a", "b", template="qwen3").seen
     assert first == f"{second}<think>\n\n</think>\n\n"
+
+
+def test_template_options_override_the_run_s(play, tiny_model):
+    source = "{{ mood }}" + TEMPLATE
+    config = PolicyConfig(model_name=tiny_model(), chat_template=source, chat_template_kwargs={"mood": "glad"})
+
+    def agent(client):
+        ask(client, chat_template_kwargs={"mood": "sad"})
+        ask(client)
+
+    seen = play(agent, "a", "b", template=Template(prepare_tokenizer(config, tiny_model())[0])).seen
+    assert [text.partition("<bos>")[0] for text in seen] == ["sad", "glad"]
 
 
 def test_a_request_that_cannot_be_honoured_is_refused_by_name(play):

@@ -27,9 +27,11 @@ class Fields(BaseModel):
         return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
 
 
-class Labels(Fields):
-    """What clients attach to a request for a provider's own records. None of it asks for another reply."""
+class ModelRequest(Fields):
+    """What the requests of every route share."""
 
+    model: str
+    # Clients attach these for a provider's own records. None of them asks for another reply.
     user: str | None = None
     metadata: dict[str, Any] = {}
     safety_identifier: str | None = None
@@ -38,8 +40,7 @@ class Labels(Fields):
     store: Literal[False] = False
 
 
-class Body(Labels):
-    model: str
+class Body(ModelRequest):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: PositiveInt | None = None
     temperature: float | None = Field(None, ge=0, le=2)

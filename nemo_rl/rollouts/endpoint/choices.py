@@ -41,7 +41,7 @@ def chat_choice(
 
     scores = None
     if body.logprobs:
-        entries = [
+        entries: list[Json] = [
             {"token": template.decode([token]), "logprob": logprob, "bytes": None, "top_logprobs": []}
             for token, logprob in zip(reply.tokens, reply.logprobs, strict=True)
         ]

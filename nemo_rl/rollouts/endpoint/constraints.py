@@ -21,20 +21,22 @@ def constraint_for(body: ChatBody, prompt: Prompt, stage: Stage) -> Constraint:
 
     constraint = UNCONSTRAINED
     if body.must_call:
-        names = [body.named_function] if body.named_function else prompt.tool_names
-        constraint = _beginning_like(stage.calls.examples(names, prompt.variables), template, prompt)
+        allowed = [tool for tool in prompt.tools if body.named_function in (None, tool["function"]["name"])]
+        constraint = _beginning_like(stage.calls.examples(allowed, prompt.variables), template, prompt)
     if not body.allows_one_call:
         return constraint
 
-    def has_made_a_call(tokens: list[int]) -> bool:
+    def has_ended_a_call(tokens: list[int]) -> bool:
         """The closing mark also occurs in reasoning about a call, and within an argument."""
         text = template.decode(tokens)
         if is_still_reasoning(prompt.context.text, text):
             return False
+        if text.rstrip().endswith(f"\n{stage.calls.closing_mark}"):  # on its own line it ends even a malformed call
+            return True
         message = stage.calls.read(text, prompt.context.text, prompt.tools or [], len(prompt.messages))
         return bool(message.get("tool_calls"))
 
-    return replace(constraint, end_mark=stage.calls.closing_mark, is_complete=has_made_a_call)
+    return replace(constraint, end_mark=stage.calls.closing_mark, is_complete=has_ended_a_call)
 
 
 def _json_examples(template: Template, prompt: Prompt) -> list[str]:

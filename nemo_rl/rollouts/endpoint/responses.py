@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 
 from nemo_rl.data.task import Message
 from nemo_rl.errors import UserError
-from nemo_rl.rollouts.endpoint.bodies import ChatBody, Fields, Labels
+from nemo_rl.rollouts.endpoint.bodies import ChatBody, Fields, ModelRequest
 from nemo_rl.rollouts.endpoint.choices import Json
 
 _AS_IN_A_CHAT = {"model", "temperature", "top_p", "parallel_tool_calls", "chat_template_kwargs"}
@@ -22,8 +22,7 @@ class _Reasoning(Fields):
     effort: str | None = None
 
 
-class ResponsesBody(Labels):
-    model: str
+class ResponsesBody(ModelRequest):
     input: str | Annotated[list[Json], Field(min_length=1)]
     instructions: str | None = None
     tools: list[Json] = Field([])
@@ -155,8 +154,8 @@ def _new_id(prefix: str) -> str:
 
 def as_events(response: Json) -> list[Json]:
     """Return a finished response in the form of a stream."""
-    begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-    events = [{"type": "response.created", "response": begun}]
+    begun: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    events: list[Json] = [{"type": "response.created", "response": begun}]
     for index, item in enumerate(response["output"]):
         events += [event | {"output_index": index} for event in _item_events(item)]
     events.append({"type": f"response.{response['status']}", "response": response})

@@ -17,7 +17,7 @@ from pydantic_core import ErrorDetails
 from nemo_rl.config.endpoint import EndpointConfig, is_loopback
 from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.rollouts.endpoint.bodies import ChatBody, TextBody
+from nemo_rl.rollouts.endpoint.bodies import ChatBody, ModelRequest, TextBody
 from nemo_rl.rollouts.endpoint.responses import ResponsesBody, as_events, as_response
 from nemo_rl.rollouts.endpoint.service import Service, as_chunks
 
@@ -26,7 +26,7 @@ MAX_OPEN_REQUESTS = 1024
 ALIAS = "policy"  # a name for the model that is the same in every run
 
 Doorman = Callable[[str, str], Service | None]  # from a request's key and host to who serves it
-_AnyBody = TypeVar("_AnyBody", bound=ChatBody | TextBody | ResponsesBody)
+_AnyBody = TypeVar("_AnyBody", bound=ModelRequest)
 
 
 def listen(options: EndpointConfig) -> socket.socket:
