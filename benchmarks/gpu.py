@@ -1,112 +1,108 @@
-"""Compare SFT and GRPO steps of nemo_rl with TRL's on one GPU, print a Markdown table, and run the GPU tests.
+"""Check and time nemo_rl on one GPU within a fixed time, the most informative parts first.
 
-The model has Qwen2.5-1.5B's shape and random weights, and the rows are random words, so nothing is downloaded.
+Each part has a process and a time limit of its own, so a failure, a hang or a missing package costs only that part.
+Nothing is downloaded: the model has Qwen2.5-1.5B's shape and random weights, and the rows are random words.
 """
 
 import argparse
-import subprocess
+import os
+import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from dataclasses import replace
 from pathlib import Path
-from statistics import mean
-from typing import Any
 
-import torch
-from gpu_side import ALGORITHMS, HAS_GPU, SIDES
-from measuring import run_alone, versions
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
+from gpu_parts.job import Job
+from gpu_parts.runner import Part, run_parts
 
-SHAPE = {
-    "vocab_size": 151936,
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "tie_word_embeddings": True,
-}
-PASSES = {"sft": 3, "grpo": 4}  # a backward pass counts as two forward ones, and sampling as one
-TESTS = "gpu and not slow and not sglang"  # SGLang's tests first download an environment of 9 GB
-SPECIAL = ["<eos>", "<pad>", "<user>", "<assistant>"]
-TEMPLATE = (
-    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<eos>{% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
-)
+ROOT = Path(__file__).resolve().parents[1]
+EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
-
-def save_random_model(folder: str) -> int:
-    """Return its parameter count. Its tokenizer has one token for each word."""
-    torch.manual_seed(0)
-    config = Qwen2Config(**SHAPE, eos_token_id=0, pad_token_id=1)
-    with torch.device("cuda" if HAS_GPU else "cpu"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.cpu().save_pretrained(f"{folder}/model")
-    torch.cuda.empty_cache()
-    words = [*SPECIAL, *(f"w{index}" for index in range(config.vocab_size - len(SPECIAL)))]
-    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "w0"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    backend.add_special_tokens(SPECIAL)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<pad>")
-    tokenizer.chat_template = TEMPLATE
-    tokenizer.save_pretrained(f"{folder}/tokenizer")  # beside a Qwen2 config it would be read as Qwen's
-    return model.num_parameters()
+PARTS = [
+    Part("machine", "gpu_parts.machine:describe", 45),
+    Part("attention", "gpu_parts.kernels:attention", 40),
+    Part("logprobs", "gpu_parts.kernels:logprobs", 90),
+    Part("sft", "gpu_parts.our_steps:sft", 120),
+    Part("grpo", "gpu_parts.our_steps:grpo", 90),
+    Part("sft-trl", "gpu_parts.trl_steps:sft", 75, {"weights": "bf16"}),
+    Part("grpo-trl", "gpu_parts.trl_steps:grpo", 110, {"weights": "bf16"}),
+    Part("graphs", "gpu_parts.graphs:decode", 60),
+    Part("ipc", "gpu_parts.ipc:transfer", 40),
+    Part("ipc-expandable", "gpu_parts.ipc:transfer", 40, env=EXPANDABLE),
+    Part("megatron", "gpu_parts.our_steps:sft", 110, {"megatron": True}),
+    Part("liger", "gpu_parts.kernels:liger", 45),
+    Part("tests", "gpu_parts.gpu_tests:run", 120, as_time_allows=True),
+    Part("sft-trl-fp32", "gpu_parts.trl_steps:sft", 75, {"weights": "fp32"}, as_time_allows=True),
+    Part("grpo-trl-fp32", "gpu_parts.trl_steps:grpo", 110, {"weights": "fp32"}, as_time_allows=True),
+]
+BUDGET_SECONDS = 480
+REHEARSAL_PATIENCE = 5  # times the limits and the budget, as a CPU's speed is not the point
 
 
-def measure(folder: str, algorithm: str, side: str, steps: int) -> dict[str, Any] | None:
-    """None if it fails, for instance for lack of memory."""
-    options = f"--folder={folder}", f"--algorithm={algorithm}", f"--side={side}", f"--steps={steps}"
-    try:
-        result, _ = run_alone("gpu_side.py", *options, on_gpu=True)
-    except SystemExit:
-        return None
-    return result | {"seconds": result["seconds"][1:], "tokens": result["tokens"][1:]}
+def parse_arguments() -> argparse.Namespace:
+    names = [part.name for part in PARTS]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rehearse", action="store_true", help="run the same parts at tiny sizes on the CPU")
+    parser.add_argument("--parts", nargs="+", choices=names, default=names, metavar="PART", help=", ".join(names))
+    parser.add_argument(
+        "--budget", type=float, default=BUDGET_SECONDS, help="seconds for all parts together (default: %(default)s)"
+    )
+    parser.add_argument("--patience", type=float, default=1, help="multiplies the budget and each part's limit")
+    parser.add_argument("--tflops", type=float, help="the GPU's dense bf16 peak, for MFU (default: by its name)")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=os.environ.get("OUT") or "results/gpu",
+        help="the folder for the results (default: $OUT, or else results/gpu)",
+    )
+    args = parser.parse_args()
+    for name in ("budget", "patience", "tflops"):
+        if (value := getattr(args, name)) is not None and value <= 0:
+            parser.error(f"--{name} must be positive")
+    if not args.rehearse and not has_gpu():
+        parser.error("torch finds no GPU. --rehearse runs the parts on the CPU.")
+    return args
 
 
-def rows(algorithm: str, results: dict[str, dict[str, Any] | None], peak_rate: float) -> Iterator[str]:
-    """`peak_rate` is the tokens per second of a GPU that does nothing but one forward pass, at its full speed."""
-    fastest = min((mean(own["seconds"]) for side, own in results.items() if own and side != "ours"), default=None)
-    for side, result in results.items():
-        cells = ["failed", "", "", "", ""]
-        if result:
-            seconds, tokens = result["seconds"], result["tokens"]
-            cells = [
-                f"{mean(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})",
-                f"{mean(tokens):,.0f}",
-                f"{PASSES[algorithm] * sum(tokens) / sum(seconds) / peak_rate:.1%}",
-                f"{result['peak_bytes'] / 2**30:.1f}",
-                f"{fastest / mean(seconds):.2f}x" if fastest else "",
-            ]
-        yield f"| {' | '.join([algorithm.upper(), SIDES[side], *cells])} |"
+def has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.device_count() > 0
+
+
+def environment(scratch: str, rehearse: bool) -> dict[str, str]:
+    """Return the variables of every part's process, which keep it offline and on one device."""
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    paths = [str(ROOT), os.environ.get("PYTHONPATH")]  # so that nemo_rl need not be installed
+    variables = {
+        "CUDA_VISIBLE_DEVICES": first_gpu,
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "HF_ASSETS_CACHE": f"{scratch}/cache",
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "USE_HUB_KERNELS": "NO",
+    }
+    if rehearse:  # a tiny model gains nothing from threads, which on a busy machine wait for each other
+        variables |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    return variables
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--algorithms", nargs="+", choices=ALGORITHMS, default=list(ALGORITHMS))
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--steps", type=int, default=4, help="including one warm-up, which is not counted (default: 4)")
-    parser.add_argument("--tflops", type=float, default=989, help="the GPU's dense bf16 peak (default: an H100 SXM's)")
-    parser.add_argument("--tests", default=TESTS, help="pytest's expression of markers; empty runs none")
-    args = parser.parse_args()
-    if args.steps < 2:
-        parser.error("--steps must be at least 2, because the first is a warm-up")
-    if not HAS_GPU:
-        parser.error("there is no GPU")
+    start = time.monotonic()
+    args = parse_arguments()
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the parts are ended too
 
-    print("| Algorithm | Library | Seconds per step (range) | Tokens per step | MFU | Peak GiB | Speed-up |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    failed = False
-    with tempfile.TemporaryDirectory() as folder:
-        peak_rate = args.tflops * 1e12 / (2 * save_random_model(folder))
-        for algorithm in args.algorithms:
-            results = {side: measure(folder, algorithm, side, args.steps) for side in args.sides}
-            failed |= not all(results.values())
-            print(*rows(algorithm, results, peak_rate), sep="\n", flush=True)
-    print(f"\n{torch.cuda.get_device_name()}; {versions(['nemo_rl', 'trl'])}.", flush=True)
-    tests = [sys.executable, "-m", "pytest", "-q", "-rs", "-m", args.tests]
-    status = subprocess.call(tests, cwd=Path(__file__).parents[1], stdout=sys.stderr) if args.tests else 0
-    raise SystemExit(status or failed)
+    patience = args.patience * (REHEARSAL_PATIENCE if args.rehearse else 1)
+    parts = [replace(part, seconds=part.seconds * patience) for part in PARTS if part.name in args.parts]
+    if args.rehearse:
+        parts = [replace(part, as_time_allows=False) for part in parts]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        os.environ.update(environment(scratch, args.rehearse))
+        job = Job(args.output.resolve(), Path(scratch), args.rehearse, args.tflops)
+        passed = run_parts(parts, job, deadline=start + args.budget * patience)
+    print(f"\n{job.report_file.read_text()}\nThe results and the log are in {job.folder}.")
+    raise SystemExit(0 if passed else 1)
 
 
 if __name__ == "__main__":

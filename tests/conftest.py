@@ -23,6 +23,27 @@ def _missing(reason):
     pytest.skip(reason)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """With `-m "gpu and ..."`, leave out the files without such tests, whose imports a GPU machine need not have."""
+    markers = config.option.markexpr.split()
+    asks_for_gpu_tests = markers[:1] == ["gpu"] and "or" not in markers
+    if asks_for_gpu_tests and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text(encoding="utf-8") or None
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Skip a GPU test that turns out to need Ray on a machine without it. One process needs none."""
+    error = call.excinfo.value if call.excinfo else None
+    lacks_ray = isinstance(error, ModuleNotFoundError) and error.name == "ray"
+    report = yield
+    if lacks_ray and item.get_closest_marker("gpu") and os.environ.get("CI") != "true":
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), item.location[1] + 1, "Ray is not installed")
+    return report
+
+
 def pytest_itemcollected(item):
     if (marker := item.get_closest_marker("slow_except")) and not any(part in item.name for part in marker.args):
         item.add_marker(pytest.mark.slow)

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import IO
 
 import psutil
-from uv import find_uv_bin
 
 from nemo_rl.config.section import is_switched_on
 from nemo_rl.errors import UserError
@@ -67,6 +66,8 @@ def _is_to_be_rebuilt(current: Path) -> bool:
 
 
 def _build(home: Path, requirement: str) -> Path:
+    from uv import find_uv_bin  # only building needs it
+
     log.warning("Building an environment for %s in %s. It takes about 9 GB and a few minutes.", requirement, home)
     folder = Path(tempfile.mkdtemp(prefix="build_", dir=home))
     python = str(folder / "bin/python")
