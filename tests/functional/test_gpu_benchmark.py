@@ -60,7 +60,7 @@ def test_a_part_that_goes_wrong_costs_only_itself(job):
         Part("wrong", "toy_parts:wrong", 60),
         Part("raises", "toy_parts:raises", 60, env={"OWN": "set"}),
         Part("crashes", "toy_parts:crashes", 60),
-        Part("hangs", "toy_parts:hangs", 2),
+        Part("hangs", "toy_parts:hangs", 3),
         Part("ours", "toy_parts:steps", 60, {"library": "nemo_rl", "seconds": 2.0}),
     ]
     assert not run_parts(parts, job, deadline=time.monotonic() + 600)
@@ -70,7 +70,7 @@ def test_a_part_that_goes_wrong_costs_only_itself(job):
         "wrong": ("failed", "wrong: the sum"),
         "raises": ("failed", "ValueError: out of cheese"),
         "crashes": ("failed", "Killed"),
-        "hangs": ("out of time", "ended after 2 s"),
+        "hangs": ("out of time", "ended after 3 s"),
         "ours": ("passed", ""),
     }
     results = {result["name"]: result["figures"] for result in job.read("result")}

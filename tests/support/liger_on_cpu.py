@@ -12,5 +12,12 @@ def _as_argument(value, original=interpreter._implicit_cvt):
     return original(value)
 
 
+def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+    """Triton 3.6 takes a loop's bound with `int` from an array of one value, which NumPy 2.5 refuses."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+
+interpreter._patch_lang_tensor = _patch_tensor
 interpreter._implicit_cvt = _as_argument
 rms_norm.rsqrt = lambda value: tl.math.rsqrt(value)
