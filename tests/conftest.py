@@ -36,7 +36,7 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_runtest_makereport(item, call):
     """Skip a GPU test that turns out to need Ray on a machine without it. One process needs none."""
     error = call.excinfo.value if call.excinfo else None
-    lacks_ray = isinstance(error, ModuleNotFoundError) and error.name == "ray"
+    lacks_ray = isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] == "ray"
     report = yield
     if lacks_ray and item.get_closest_marker("gpu") and os.environ.get("CI") != "true":
         report.outcome = "skipped"
