@@ -41,8 +41,15 @@ def compare(algorithm: str, model: str, rank: int, workers: int, on_gpus: bool) 
         overrides = [*overrides_for(algorithm, Path(folder), workers), f"logger.log_dir={folder}/run"]
         overrides += [f"policy.model_name={model}", f"policy.lora.rank={rank}", "checkpoint.save_optimizer=false"]
         overrides += [f"cluster={{gpus_per_node: {workers * on_gpus}, workers_per_node: {workers}}}"]
+        # So that the run is the one that is planned here, whatever the planner would choose for its GPU.
+        if on_gpus:
+            overrides += [
+                "policy.gradient_checkpointing=false",
+                "policy.offload={optimizer: false, activations: false}",
+            ]
+            overrides += ["generation.offload=true"] if algorithm == "grpo" else []
         outline = Outliner().on_any_machine(nemo_rl.load_config(algorithm, None, overrides), on_gpus)
-        planned = max(phase.total for phase in phases(outline, None)) / 2**30
+        planned = max(phase.total for phase in phases(outline)) / 2**30
         subprocess.run(
             [Path(sys.executable).with_name("nemo-rl"), algorithm, *overrides], check=True, stdout=sys.stderr
         )

@@ -10,10 +10,6 @@ cluster:
 policy:
   model_name: Qwen/Qwen3-8B
   max_seq_len: 4096
-  gradient_checkpointing: true
-  offload:
-    optimizer: true
-    reference: true
 
 generation:
   max_new_tokens: 3072

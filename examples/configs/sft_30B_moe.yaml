@@ -10,7 +10,6 @@ cluster:
 
 policy:
   model_name: Qwen/Qwen3-30B-A3B-Base
-  gradient_checkpointing: true
   megatron_cfg:
     enabled: true
     pipeline_model_parallel_size: 2

@@ -11,7 +11,6 @@ cluster:
 policy:
   model_name: meta-llama/Llama-3.1-70B
   chat_template: meta-llama/Llama-3.1-70B-Instruct
-  gradient_checkpointing: true
   megatron_cfg:
     enabled: true
     tensor_model_parallel_size: 8

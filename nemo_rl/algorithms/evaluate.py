@@ -6,6 +6,8 @@ from contextlib import ExitStack
 
 from nemo_rl.algorithms.evaluation.scoring import Scoring
 from nemo_rl.algorithms.observing.recorder import Recorder
+from nemo_rl.algorithms.planning.launching import MemoryPlanner
+from nemo_rl.algorithms.planning.outline import Outliner
 from nemo_rl.algorithms.preflight.model import plan_model
 from nemo_rl.algorithms.preflight.notices import give_notices, idle_in_sampling
 from nemo_rl.algorithms.preflight.placement import place, policy_shape
@@ -56,7 +58,12 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         give_notices(config, shape, *idle_in_sampling(config, plan.engine, shapes))
         console.say(f"{plan.example(tasks[0])}\nEvaluating {config.policy.model_name} on {len(tasks)} prompts")
 
-        with open_roles(config, plan, shapes, Patience.of(config.recovery)) as roles:
+        outline = Outliner().of_run(
+            config, shapes, list(plan.cast.values()), plan.engine, max_seq_len=model.max_seq_len, held_out=len(tasks)
+        )
+        with open_roles(
+            config, plan, shapes, MemoryPlanner(outline, console.say), Patience.of(config.recovery)
+        ) as roles:
             rollouts = roles.rollouts(roles.start("policy"), rewards, seed)
             with timed(times, "validation"):
                 episodes = rollouts.play(tasks, plan.sampling, options.num_tests_per_prompt, "validation")

@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from nemo_rl.cli import config
 from nemo_rl.distributed.gpus import GPUS, identify
@@ -21,19 +22,26 @@ def run(args: argparse.Namespace) -> None:
     named = _bytes_of(args.gpu) if args.gpu else None
     load_config(args.algorithm, args.config, args.overrides)  # before torch is imported
 
-    from nemo_rl.algorithms.planning import fitting, text
-    from nemo_rl.algorithms.planning.outline import Outline, Outliner
+    import torch
 
-    outliner, gpu = Outliner(), named or fitting.gpu_here()
+    from nemo_rl.algorithms.planning import text
+    from nemo_rl.algorithms.planning.choosing import choose
+    from nemo_rl.algorithms.planning.outline import Outline, Outliner
+    from nemo_rl.distributed.gpu_memory import GpuMemory, measure_gpu
+
+    outliner = Outliner()
+    gpu = GpuMemory(total=named, free=named) if named else measure_gpu(torch.device("cuda", 0))
 
     def outline_with(more: Mapping[str, object]) -> Outline:
         overrides = [*args.overrides, *(f"{key}={value}" for key, value in more.items())]
-        return outliner.on_any_machine(load_config(args.algorithm, args.config, overrides), bool(named))
+        outline = outliner.on_any_machine(load_config(args.algorithm, args.config, overrides), bool(named))
+        gpus = {home: gpu for home, shape in outline.shapes.items() if gpu and shape.gpus_per_node}
+        return choose(replace(outline, gpus=gpus))
 
     if named and not (outline := outline_with({})).shapes["policy"].gpus_per_node:
         raise UserError(f"--gpu: with cluster.gpus_per_node={outline.config.cluster.gpus_per_node} this run has no GPU")
-    print(printable("\n".join(text.describe(outline_with({}), gpu))), end="\n\n", flush=True)
-    print(*text.judge(outline_with, gpu), sep="\n")
+    print(printable("\n".join(text.describe(outline_with({})))), end="\n\n", flush=True)
+    print(*text.judge(outline_with), sep="\n")
 
 
 def _bytes_of(gpu: str) -> float:

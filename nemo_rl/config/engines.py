@@ -14,8 +14,9 @@ class EngineConfig(Section):
     """Stages of one replica. There are as many replicas as the engines' workers allow."""
     expert_parallel_size: PositiveInt = 1
     """Tensor-parallel workers among which whole experts are dealt out. For vLLM it is 1 or all of them."""
-    gpu_memory_utilization: float = Field(0.5, gt=0, lt=1)
-    """Share of each GPU's memory for the engine's weights and cache."""
+    gpu_memory_utilization: float | None = Field(None, gt=0, lt=1)
+    """Share of each GPU's memory for the engine's weights and cache. Null leaves it to the memory planner, which gives
+    it what the other roles leave."""
     enforce_eager: bool = False
     """Do without compilation and CUDA graphs: a quicker start and slower sampling."""
     enable_prefix_caching: bool | None = None
@@ -32,6 +33,11 @@ class EngineConfig(Section):
     @property
     def workers_per_replica(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def tokens_per_pass(self) -> int | None:
+        """`max_num_batched_tokens`, wherever the user has set it."""
+        return self.max_num_batched_tokens or self.engine_kwargs.get("max_num_batched_tokens")
 
     @model_validator(mode="after")
     def _experts_divide(self) -> Self:

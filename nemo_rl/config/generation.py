@@ -1,6 +1,6 @@
 """Options of the `generation` section."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -20,6 +20,11 @@ RESHAPING = (
     "min_new_tokens",
 )
 HOTTEST_OF_VLLM = 2.0  # the highest temperature that its API takes
+
+# What null means where the memory planner has no say: on a CPU, and on a GPU of unknown size.
+USUAL_MAX_NUM_SEQS = 256
+_USUAL_BUCKET_MIB = 256.0
+_USUAL_GPU_SHARE = 0.5
 
 
 class GenerationConfig(Section):
@@ -62,16 +67,18 @@ class GenerationConfig(Section):
     """Is for beam search too."""
     pad_token_id: NonNegativeInt | None = None
     """Is for padding, which no engine needs."""
-    max_num_seqs: PositiveInt = 256
-    """Most responses that one replica samples at a time."""
+    max_num_seqs: PositiveInt | None = None
+    """Most responses that one replica samples at a time. Null leaves it to the memory planner; on a CPU it is 256."""
     cuda_graphs: bool = True
     """On a GPU, the built-in engine replays each decoding step as a CUDA graph, if the model's code allows it."""
     max_requests_in_flight: PositiveInt | None = None
     """Most requests that one replica holds, running or queued. The rest wait in order. Null is 2 x `max_num_seqs`."""
-    sync_bucket_mib: PositiveFloat = 256.0
-    """Weights reach the engines in buckets of at most this many MiB, or of one tensor where that is larger."""
-    offload: bool = True
-    """Hand back the engines' memory while another role uses their devices."""
+    sync_bucket_mib: PositiveFloat | None = None
+    """Weights reach the engines in buckets of at most this many MiB, or of one tensor where that is larger. Null leaves
+    it to the memory planner; on a CPU it is 256."""
+    offload: bool | None = None
+    """Hand back the engines' memory while another role uses their devices. Null leaves it to the memory planner; on a
+    CPU it is true."""
     cluster: DevicesConfig = DevicesConfig()
     urls: list[Location] = Field(default_factory=list)
     """Running servers of `backend`, to use in place of starting engines. Their weights are replaced."""
@@ -81,16 +88,25 @@ class GenerationConfig(Section):
 
     @property
     def replica_capacity(self) -> int:
-        return self.max_requests_in_flight or 2 * self.max_num_seqs
+        return self.max_requests_in_flight or 2 * (self.max_num_seqs or USUAL_MAX_NUM_SEQS)
 
     @property
     def sync_bucket_bytes(self) -> int:
-        return int(self.sync_bucket_mib * 2**20)
+        return int((self.sync_bucket_mib or _USUAL_BUCKET_MIB) * 2**20)
 
     @property
     def reshaping(self) -> list[str]:
         """The keys that make the sampler's log-probs those of another distribution than the trainer's."""
         return [f"generation.{key}" for key in RESHAPING if getattr(self, key) != type(self).model_fields[key].default]
+
+    def with_usual_values(self) -> Self:
+        """Return a copy in which the memory planner's options that are still null have their usual values."""
+        usual = {"max_num_seqs": USUAL_MAX_NUM_SEQS, "sync_bucket_mib": _USUAL_BUCKET_MIB, "offload": True}
+        changes: dict[str, Any] = {name: value for name, value in usual.items() if getattr(self, name) is None}
+        for name, engine in (("vllm_cfg", self.vllm_cfg), ("sglang_cfg", self.sglang_cfg)):
+            if engine.gpu_memory_utilization is None:
+                changes[name] = engine.model_copy(update={"gpu_memory_utilization": _USUAL_GPU_SHARE})
+        return self.model_copy(update=changes)
 
     def refusal_of(self, temperature: float) -> str | None:
         """Why the engine cannot sample at it."""

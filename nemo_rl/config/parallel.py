@@ -118,18 +118,18 @@ class MegatronConfig(Layout):
 
 class OffloadConfig(Section):
     parameters: bool | None = None
-    """Keep the weights and AdamW's moments in the CPU's memory while another role uses the GPUs. Null does so on GPUs
-    that are shared with vLLM or SGLang."""
-    optimizer: bool = False
-    """Keep AdamW's moments there always, except during its step."""
-    activations: bool = False
-    """Keep there what the backward pass needs from the forward pass."""
+    """Keep the weights and AdamW's moments in the CPU's memory while another role uses the GPUs. Null leaves it to the
+    memory planner."""
+    optimizer: bool | None = None
+    """Keep AdamW's moments there always, except during its step. Null leaves it to the memory planner."""
+    activations: bool | None = None
+    """Keep there what the backward pass needs from the forward pass. Null leaves it to the memory planner."""
 
 
 class PolicyOffloadConfig(OffloadConfig):
     reference: bool | None = None
-    """Keep the reference's weights there while it is not in use. Null is as for `parameters`."""
+    """Keep the reference's weights there while it is not in use. Null leaves it to the memory planner."""
     reward_model: bool | None = None
-    """Keep a reward model's weights there while it is not in use. Null is as for `parameters`."""
+    """Keep a reward model's weights there while it is not in use. Null leaves it to the memory planner."""
     teacher: bool | None = None
-    """Keep a teacher's weights there while it is not in use. Null is as for `parameters`."""
+    """Keep a teacher's weights there while it is not in use. Null leaves it to the memory planner."""

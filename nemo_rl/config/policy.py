@@ -41,11 +41,12 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     """How one model is held and run."""
 
-    gradient_checkpointing: bool = False
-    """Recompute each layer's activations in the backward pass: less memory for about a third more work."""
+    gradient_checkpointing: bool | None = None
+    """Recompute each layer's activations in the backward pass: less memory for about a third more work. Null leaves it
+    to the memory planner; on a CPU it is false."""
     max_tokens_per_micro_batch: PositiveInt | None = None
-    """Token budget of one forward pass, in which shared tokens count once. A longer sample or pair runs alone. Null is
-    8192 on a GPU; on a CPU it is 1024, or up to 2048 to keep a group together."""
+    """Token budget of one forward pass, in which shared tokens count once. A longer sample or pair runs alone. Null
+    leaves it to the memory planner, up to 8192; on a CPU it is 1024, or up to 2048 to keep a group together."""
     hf_config_overrides: Arguments = Field(default_factory=dict)
     """Changes to the model's `config.json`, such as `rope_scaling`, `rope_theta` or `attn_implementation`."""
     backend: str | None = Field(None, pattern=r"^.+\.py:\w+$")

@@ -5,13 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl.models.huggingface import VISION_TOWERS, is_classifier, shapes_of
+from nemo_rl.models.huggingface import VISION_TOWERS, can_pack, is_classifier, sees, shapes_of
 from nemo_rl.models.lora import Lora
 
 
 @dataclass(frozen=True)
 class Anatomy:
-    """The first six count weights, and the rest are widths."""
+    """The first six count weights, and most of the rest are widths."""
 
     body: int  # in the layers
     experts: int  # of those
@@ -26,6 +26,9 @@ class Anatomy:
     feed_forward: float  # that one token passes through
     norms: int  # the widths of a layer's norms together
     outputs: int
+    key_heads: int
+    routes: int  # the experts that a token passes through, or 0 in a dense model
+    is_plain: bool  # it reads text alone, and its tokens meet only in plain attention
 
     @classmethod
     def of(cls, model: Any, lora: Lora | None) -> "Anatomy":
@@ -34,13 +37,14 @@ class Anatomy:
         first = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
         heads = getattr(first, "num_attention_heads", 0)
         size = getattr(first, "head_dim", None) or text.hidden_size // max(1, heads)
-        queries, keys = heads * size, (getattr(first, "num_key_value_heads", None) or heads) * size
+        key_heads = getattr(first, "num_key_value_heads", None) or heads
+        queries, keys = heads * size, key_heads * size
+        chosen = getattr(first, "num_experts_per_tok", None) or 1
         layers, sums = Counter[str](), Counter[str]()
         tower = VISION_TOWERS.get(model.config.model_type, ())
         for name, shape in shapes.items():
             if not name.startswith(tower) and (layer := next((p for p in name.split(".") if p.isdecimal()), None)):
                 count, is_routed = math.prod(shape), ".experts." in name and len(shape) == 3
-                chosen = getattr(first, "num_experts_per_tok", None) or 1
                 layers[layer] += count
                 sums["experts"] += count * is_routed
                 sums["active"] += count // shape[0] * chosen if is_routed else count * (len(shape) > 1)
@@ -62,6 +66,9 @@ class Anatomy:
             feed_forward=max(0, sums["active"] / depth - attention) / (3 * hidden),
             norms=sums["norms"] // depth,
             outputs=1 if is_classifier(model.config) else text.vocab_size,
+            key_heads=key_heads,
+            routes=chosen if sums["experts"] else 0,
+            is_plain=can_pack(model.config) and not sees(model.config),
         )
 
     @property

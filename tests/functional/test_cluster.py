@@ -15,6 +15,7 @@ from nemo_rl.config.cluster import ClusterConfig
 from nemo_rl.distributed import node_check
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.channels import Broadcast
+from nemo_rl.distributed.gpu_memory import measure_cluster
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.slot import Slot, keep_collectives_on_loopback
 from nemo_rl.distributed.virtual_cluster import open_clusters
@@ -48,6 +49,18 @@ def address():
                 yield cluster.address
             finally:
                 cluster.shutdown()
+
+
+@pytest.mark.slow
+def test_a_driver_without_a_gpu_learns_the_memory_of_the_clusters(address, tmp_path):
+    (driver := tmp_path / "nvidia_driver.py").write_text(
+        "import os, torch\n"
+        "torch.cuda.is_available = lambda: True\n"
+        "torch.cuda.mem_get_info = lambda device: [(70, 80), (39, 40)][int(os.environ['CUDA_VISIBLE_DEVICES'])]\n"
+    )
+    with open_clusters(ClusterShape(1, 2, GPU, address), plugins=[str(driver)]) as (cluster,):
+        assert measure_cluster(cluster) == (40, 30)  # the smaller one, and the 10 that are in use on the other
+        assert len(cluster.start("next", Probe).call("where")) == 2
 
 
 def test_ranks_go_by_node_and_gpu_and_roles_share_them(address):

@@ -113,7 +113,8 @@ def test_what_cannot_be_had_is_refused_by_its_key(stage, option, message):
 
 def test_an_engine_cannot_reserve_more_of_a_gpu_than_its_worker_has(toy, in_job):
     in_job(1, 8)
-    config = toy("cluster.gpus_per_node=8", "generation.backend=sglang", "cluster.resources.gpu_memory_fraction=0.4")
+    options = ["cluster.gpus_per_node=8", "generation.backend=sglang", "cluster.resources.gpu_memory_fraction=0.4"]
+    config = toy(*options, "generation.sglang_cfg.gpu_memory_utilization=0.5")
     with pytest.raises(UserError, match=r"sglang_cfg.gpu_memory_utilization \(0.5\) cannot exceed .*fraction \(0.4\)"):
         place(config, policy_shape(config))
 

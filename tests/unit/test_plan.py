@@ -50,6 +50,7 @@ def test_it_gives_roles_batches_and_memory_for_a_cluster_that_is_not_here(plan):
         *["--gpu=H100", "cluster={num_nodes: 2, gpus_per_node: 8}", "generation.cluster.gpus_per_node=4"],
         *["generation.backend=vllm", "generation.vllm_cfg.tensor_parallel_size=2", "ppo.kl_coeff=0.1"],
         *["ppo={num_prompts_per_step: 64, num_generations_per_prompt: 4, global_batch_size: 128}"],
+        *["policy={gradient_checkpointing: true, offload: {optimizer: false}}"],
     )
     assert re.search(
         r"8 GPUs on each of 2 nodes, in turns\n +policy: 8.03B.*\n +reference: .*frozen.*\n +critic: 7.5B", printed
@@ -79,11 +80,12 @@ def test_the_cache_of_a_graphed_engine_is_rounded_up(plan):
                 "sft",
                 "--gpu=A100-40GB",
                 "cluster.gpus_per_node=8",
+                "policy={gradient_checkpointing: false, offload: {activations: false}}",
                 "sft={micro_batch_size: 4, gradient_accumulation_steps: 2}",
             ],
             ["With these"],
         ),
-        (["grpo", "--gpu=24", "generation.backend=vllm"], ["With more GPUs", "With LoRA"]),
+        (["grpo", "--gpu=32", "generation.backend=vllm"], ["With more GPUs", "With LoRA"]),
     ],
 )
 def test_what_it_proposes_fits_and_keeps_the_updates(plan, arguments, titles):

@@ -1,65 +1,32 @@
 """Whether a run fits its devices, and if not, the overrides with which it does."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
-import torch
-
-from nemo_rl.algorithms.planning.memory import Phase, engine_needs, phases
-from nemo_rl.algorithms.planning.outline import Outline, Outliner
+from nemo_rl.algorithms.planning.engine_memory import EngineMemory
+from nemo_rl.algorithms.planning.memory import Phase, phases, room
+from nemo_rl.algorithms.planning.outline import Outline
 from nemo_rl.algorithms.preflight.cast import Role
-from nemo_rl.algorithms.preflight.placement import Placement
-from nemo_rl.config.cluster import GIB
-from nemo_rl.config.run import RunConfig
-from nemo_rl.distributed.allocation import usable_memory
 from nemo_rl.errors import UserError
 
-log = logging.getLogger("nemo_rl")
-
-USABLE = 0.95  # the allocator's blocks never pack tightly
 _MOST_NODES, _GPUS_PER_NODE = 128, 8
 
 Overrides = dict[str, Any]
 Remedies = Callable[[Outline], Iterator[Overrides]]
 
 
-def gpu_here() -> float | None:
-    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
-
-
-def room(outline: Outline, home: str, gpu: float | None) -> float | None:
-    """What one device of a role offers. CPU workers share this machine."""
-    if outline.shapes[home].gpus_per_node:
-        return gpu and gpu * min(USABLE, outline.config.cluster.resources.gpu_memory_fraction or 1)
-    return USABLE * usable_memory() / sum(s.workers_per_node for s in outline.shapes.values() if not s.gpus_per_node)
-
-
-def shortages(outline: Outline, gpu: float | None) -> list[tuple[Phase, float]]:
+def shortages(outline: Outline) -> list[tuple[Phase, float]]:
     """Each phase that does not fit, and the bytes that it has."""
-    found = [(phase, room(outline, phase.home, gpu)) for phase in phases(outline, gpu)]
-    for phase, _ in list(found):
-        if gpu and outline.engine and (share := phase.parts.get(outline.engine.backend)) and phase.name == "sampling":
-            name = f"{outline.engine.backend}, within its gpu_memory_utilization,"
-            found.append((Phase(phase.home, name, {"all": engine_needs(outline)}), share))
-    return [(phase, has) for phase, has in found if has and phase.total > has]
+    found = [(phase, room(outline, phase.home)) for phase in phases(outline)]
+    if outline.engine and (engine := EngineMemory(outline)).has_a_share:
+        name = f"{outline.engine.backend}, within its gpu_memory_utilization,"
+        found.append((Phase(outline.engine_home, name, {"all": engine.least}), engine.share))
+    return [(phase, has) for phase, has in found if has is not None and phase.total > has]
 
 
-def warn_of_memory(config: RunConfig, shapes: Placement, model: str) -> None:
-    """Only a notice, because rows are often far shorter than they may be."""
-    if shapes["policy"].address and not shapes["policy"].gpus_per_node:  # the nodes may be larger than this one
-        return
-    for phase, has in shortages(Outliner()(config, shapes, model), gpu_here())[:1]:
-        log.warning(
-            "With samples of full length, %s takes about %.1f GiB on a device that has %.1f to give. "
-            "`nemo-rl plan` proposes what fits.",
-            *(phase.name, phase.total / GIB, has / GIB),
-        )
-
-
-def propose(outline_with: Callable[[Overrides], Outline], gpu: float | None, remedies: Remedies) -> Overrides | None:
+def propose(outline_with: Callable[[Overrides], Outline], remedies: Remedies) -> Overrides | None:
     """Take the mildest remedy that helps until all fits, and then drop those that later ones have made needless."""
 
     first = outline_with({})
@@ -69,7 +36,7 @@ def propose(outline_with: Callable[[Overrides], Outline], gpu: float | None, rem
             if (
                 outline := outline_with(overrides)
             ).update_size == first.update_size or first.config.algorithm == "eval":
-                return sum(phase.total - has for phase, has in shortages(outline, gpu))
+                return sum(phase.total - has for phase, has in shortages(outline))
         return float("inf")
 
     chosen, lacks = _same_updates(first), lacking({})
@@ -131,11 +98,9 @@ def _for_the_engines(outline: Outline) -> Iterator[Overrides]:
         return
     yield {"generation.offload": "true"}
     if engine.backend == "builtin":
-        yield {
-            "generation.max_num_seqs": max(
-                1, min(engine.options.max_num_seqs, outline.groups * outline.group_size) // 2
-            )
-        }
+        assert engine.options.max_num_seqs
+        rows = min(engine.options.max_num_seqs, max(load.sequences for load in outline.loads))
+        yield {"generation.max_num_seqs": max(1, rows // 2)}
         return
     key, own = f"generation.{engine.backend}_cfg", getattr(engine.options, f"{engine.backend}_cfg")
     for share in (own.gpu_memory_utilization + 0.1, own.gpu_memory_utilization - 0.1):

@@ -1,22 +1,25 @@
 """The memory of the fullest device in each phase of a step, if every sample is as long as it may be."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
+from nemo_rl.algorithms.planning.engine_memory import EngineMemory, number_bytes
 from nemo_rl.algorithms.planning.outline import Outline
 from nemo_rl.algorithms.preflight.cast import Role
 from nemo_rl.config.cluster import GIB
-from nemo_rl.config.parallel import DTensorConfig
-from nemo_rl.models.generation.builtin.shared_cache import padded
-from nemo_rl.models.policy.vocabulary import block_width
-from nemo_rl.models.precision import compute_dtype
+from nemo_rl.config.parallel import DTensorConfig, MegatronConfig
+from nemo_rl.config.rl import RLConfig
+from nemo_rl.distributed.allocation import usable_memory
+from nemo_rl.models.policy.vocabulary import BLOCK_LOGITS, block_width
 
+USABLE = 0.95  # the allocator's blocks never pack tightly
 # For each process: Python with torch and transformers, or a CUDA context with its libraries.
 _RUNTIME = {"cpu": 0.85 * GIB, "cuda": 0.9 * GIB}
-_ENGINE_WORKSPACE = 1.5 * GIB  # of vLLM's or SGLang's share, beside weights and cache
+_NCCL_BUFFERS = 1 * GIB
 
 
 class Phase(NamedTuple):
@@ -29,72 +32,56 @@ class Phase(NamedTuple):
         return sum(self.parts.values())
 
 
-def phases(outline: Outline, capacity: float | None) -> list[Phase]:
-    """`capacity` is one GPU's, of which vLLM and SGLang take a share."""
-    found = []
-    for home, shape in outline.shapes.items():
-        device, engine = shape.device, outline.engine if home == outline.engine_home else None
-        models = [_Model(role, outline) for role in outline.roles if role.home == home]
-        if engine and engine.options.urls:
-            engine = None
-        sampler = _engine(outline, capacity) if engine else {}
-        processes = 1 if outline.is_in_process else bool(models) + bool(engine)
-        runtime = {"runtime": processes * _RUNTIME[device.type]}
+def room(outline: Outline, home: str) -> float | None:
+    """Return what one device of a role offers, or None for a GPU of unknown size. CPU workers share this machine."""
+    if not outline.shapes[home].gpus_per_node:
+        workers = sum(shape.workers_per_node for shape in outline.shapes.values() if not shape.gpus_per_node)
+        return USABLE * usable_memory() / workers
+    if not (gpu := outline.gpus.get(home)):
+        return None
+    allowed = gpu.total * (outline.config.cluster.resources.gpu_memory_fraction or 1)
+    return max(0, min(allowed, gpu.free - (1 - USABLE) * gpu.total))
 
-        def idle(but: "_Model | None", models: list[_Model] = models) -> dict[str, float]:
-            return {"idle models": sum(model.at_rest() for model in models if model is not but)}
 
-        if engine:
-            found.append(Phase(home, "sampling", sampler | idle(None) | runtime))
-            loaded = {name: size for name, size in sampler.items() if name not in ("cache", "logits")}
-            found.append(Phase(home, "sending weights", loaded | _buckets(outline) | idle(None) | runtime))
-        awake = sampler if engine and not engine.options.offload else {}
-        for model in models:
-            name = f"{'training' if model.role.spec.optimizer else 'scoring with'} the {model.role.name}"
-            if outline.config.algorithm != "eval" or model.role.name != "policy":
-                found.append(Phase(home, name, model.at_work() | idle(model) | awake | runtime))
+def phases(outline: Outline) -> list[Phase]:
+    found = [phase for home in outline.shapes for phase in _phases_at(outline, home)]
     return [phase._replace(parts={name: size for name, size in phase.parts.items() if size}) for phase in found]
 
 
-def engine_needs(outline: Outline) -> float:
-    """The least that vLLM or SGLang runs in: its weights, and the cache of one sample."""
-    assert outline.engine
-    model, width = (
-        outline.anatomies["policy"],
-        _width(outline.engine.precision, outline.shapes[outline.engine_home].device),
-    )
-    cache = 2 * model.layers * model.keys * outline.engine.max_seq_len
-    return width * (model.weights + cache) / outline.engine.workers_per_replica + _ENGINE_WORKSPACE
+def _phases_at(outline: Outline, home: str) -> Iterator[Phase]:
+    models = [_Model(role, outline) for role in outline.roles if role.home == home]
+    engine = outline.engine if home == outline.engine_home else None
+    if engine and engine.options.urls:
+        engine = None
+    runtime = {"runtime": _runtime(outline, home, bool(models), engine.backend if engine else None)}
+
+    def idle(but: "_Model | None") -> dict[str, float]:
+        return {"idle models": sum(model.at_rest() for model in models if model is not but)}
+
+    waiting_engine: dict[str, float] = {}
+    if engine:
+        memory = EngineMemory(outline)
+        sleeps = bool(engine.options.offload and models)
+        yield Phase(home, "sampling", memory.sampling() | idle(None) | runtime)
+        yield Phase(home, "sending weights", memory.receiving(was_asleep=sleeps) | idle(None) | runtime)
+        waiting_engine = memory.asleep() if sleeps else memory.sampling()
+    for model in models:
+        if outline.config.algorithm == "eval" and model.role.name == "policy":
+            name, own = "loading the policy", model.state()
+        else:
+            name = f"{'training' if model.role.spec.optimizer else 'scoring with'} the {model.role.name}"
+            own = model.at_work()
+        both = {part: own.get(part, 0) + waiting_engine.get(part, 0) for part in own | waiting_engine}
+        yield Phase(home, name, both | idle(model) | runtime)
 
 
-def _engine(outline: Outline, capacity: float | None) -> dict[str, float]:
-    assert outline.engine
-    engine, model, shape = outline.engine, outline.anatomies["policy"], outline.shapes[outline.engine_home]
-    width = _width(engine.precision, shape.device)
-    if engine.backend != "builtin":
-        share = getattr(engine.options, f"{engine.backend}_cfg").gpu_memory_utilization
-        return {engine.backend: share * capacity if capacity else engine_needs(outline)}
-    groups = math.ceil(outline.groups / shape.world_size) * (1 + outline.config.max_staleness)
-    rows = min(engine.options.max_num_seqs, groups * outline.group_size)
-    response = engine.options.max_new_tokens or outline.sample_length
-    extents = (math.ceil(rows / outline.group_size), outline.prompt_length), (rows, response)
-    graphed = engine.options.cuda_graphs and shape.device.type == "cuda"
-    tokens = sum(math.prod(padded(*extent, graphed)) for extent in extents)
-    cache = (4 + width) * model.layers * model.keys * tokens  # keys are kept in fp32
-    return {"engine weights": width * model.weights, "cache": cache, "logits": 3 * 4 * rows * model.outputs}
-
-
-def _buckets(outline: Outline) -> dict[str, float]:
-    """The sender's and the receiver's. A tensor is never split, and the head is the largest."""
-    assert outline.engine
-    model, width = outline.anatomies["policy"], _width(outline.engine.precision, outline.shapes["policy"].device)
-    largest = max(outline.engine.options.sync_bucket_bytes, width * model.head * (not model.adapter))
-    return {"buckets": 2 * min(largest, 4 * model.adapter or width * model.weights)}
-
-
-def _width(precision: str, device: torch.device) -> int:
-    """Bytes of a number. The GPU may be on another machine, and on any, `auto` takes two."""
-    return 2 if (precision, device.type) == ("auto", "cuda") else compute_dtype(precision, device).itemsize
+def _runtime(outline: Outline, home: str, has_models: bool, engine: str | None) -> float:
+    shape = outline.shapes[home]
+    processes = int(has_models)
+    if engine and not outline.is_in_process:
+        processes += 2 if engine == "sglang" else 1  # its server is a process beside the worker
+    uses_nccl = shape.gpus_per_node and sum(each.world_size for each in outline.shapes.values()) > 1
+    return processes * _RUNTIME[shape.device.type] + (_NCCL_BUFFERS if uses_nccl else 0)
 
 
 @dataclass(frozen=True)
@@ -109,23 +96,23 @@ class _Model:
     def at_rest(self) -> float:
         if self.role.spec.offload.parameters and self._device.type == "cuda":
             return 0
-        state = self._state()
+        state = self.state()
         return state["weights"] + state["optimizer"] * (not self._parks_moments)
 
     def at_work(self) -> dict[str, float]:
-        state, passing = self._state(), self._passing()
+        state, passing = self.state(), self._passing()
         if self._parks_moments:  # they are there only once the activations have gone
             return state | passing | {"optimizer": max(0, state["optimizer"] - sum(passing.values()))}
         return state | passing
 
     @property
     def _parks_moments(self) -> bool:
-        return self.role.spec.offload.optimizer and self._device.type == "cuda"
+        return bool(self.role.spec.offload.optimizer) and self._device.type == "cuda"
 
-    def _state(self) -> dict[str, float]:
+    def state(self) -> dict[str, float]:
         """Weights, gradients and AdamW's moments."""
         spec, model, layout = self.role.spec, self.outline.anatomies[self.role.name], self.role.spec.layout
-        width, sizes = _width(spec.precision, self._device), layout.sizes
+        width, sizes = number_bytes(spec.precision, self._device), layout.sizes
         peers = self.outline.replicas(self.role) * sizes.context
         depth = max(map(len, layout.stages(model.layers))) / model.layers
         ends = model.ends if sizes.pipeline == 1 else max(model.head, model.ends - model.head)
@@ -149,11 +136,12 @@ class _Model:
     def _passing(self) -> dict[str, float]:
         """What exists only while a micro-batch runs."""
         spec, model, layout = self.role.spec, self.outline.anatomies[self.role.name], self.role.spec.layout
-        width, sizes, trains = _width(spec.precision, self._device), layout.sizes, bool(spec.optimizer)
+        width, sizes, trains = number_bytes(spec.precision, self._device), layout.sizes, bool(spec.optimizer)
         tokens = self.outline.micro_batch_tokens(self.role) / sizes.context
-        # A norm keeps its input in fp32 and its output. Attention keeps its inputs and its output.
-        layer = (4 + width) * model.norms + width * (2 * model.queries + 2 * model.keys + 2 * model.feed_forward)
-        kept = width * model.hidden if spec.gradient_checkpointing else layer
+        layer = self._layer_activations(width)
+        settings = layout.transformer_config_kwargs if isinstance(layout, MegatronConfig) else {}
+        recomputes = settings.get("recompute_granularity", "full" if spec.gradient_checkpointing else None) == "full"
+        kept = width * model.hidden * self._copies_between_blocks if recomputes else layer
         if not trains or (spec.offload.activations and self._device.type == "cuda"):
             kept = 0
         # The first stage holds as many micro-batches as there are stages, so stages do not divide this.
@@ -162,10 +150,54 @@ class _Model:
         logits = tokens * min(outputs, block_width(math.ceil(tokens), self._device))
         learns_the_head = trains and not model.adapter
         workspace = (width + 4 * (2 + trains)) * logits + 2 * width * head * learns_the_head
+        if self._computes_exact_kl:  # whole rows of both models' logits, and a copy of the other's head
+            workspace += 4 * 4 * min(tokens * outputs, BLOCK_LOGITS[self._device.type]) + width * head
         gathered = self._gathered(width, learns_the_head)
         # malloc keeps the holes that gathered layers and adapters' products leave among the activations, as measured.
         holes = activations * (bool(gathered) + 0.5 * bool(model.adapter)) * (self._device.type == "cpu")
-        return {"activations": activations, "logits": workspace, "gathered weights": gathered, "fragmentation": holes}
+        return {
+            "activations": activations,
+            "key copies": self._key_copies(width),
+            "logits": workspace,
+            "gathered weights": gathered,
+            "fragmentation": holes,
+        }
+
+    def _layer_activations(self, width: int) -> float:
+        """What one layer keeps of one token for the backward pass, on all tensor-parallel ranks together."""
+        model, layout = self.outline.anatomies[self.role.name], self.role.spec.layout
+        norms = (4 + width) * model.norms * self._copies_between_blocks  # the input in fp32, and the output
+        attention = width * 2 * (model.queries + model.keys)  # the inputs and the output
+        # Megatron's fused activation also keeps the product, which is otherwise computed again.
+        feed_forward = width * (3 if layout.backend == "megatron" else 2) * model.feed_forward
+        feed_forward += width * 2 * model.routes * model.hidden  # each expert's copy of its input, and its output
+        if layout.sizes.expert > 1:  # the router may favour one rank's experts
+            feed_forward *= 1.5
+        return norms + attention + feed_forward
+
+    @property
+    def _copies_between_blocks(self) -> int:
+        """Without sequence parallelism, each tensor-parallel rank has every token there."""
+        layout = self.role.spec.layout
+        return layout.sizes.tensor if layout.sequence_parallel is False else 1
+
+    @property
+    def _computes_exact_kl(self) -> bool:
+        config = self.outline.config
+        if self.role.name != "policy" or not isinstance(config.training, RLConfig):
+            return False
+        return config.rl.has_exact_kl or (config.algorithm == "distill" and config.distill.teacher.estimator == "full")
+
+    def _key_copies(self, width: int) -> float:
+        """Variable-length attention gives each sample its own copy of the keys and values that it shares with others.
+        They exist for one layer at a time."""
+        if self._device.type != "cuda" or width == 4:  # where attention goes by tiles
+            return 0
+        model, sizes = self.outline.anatomies[self.role.name], self.role.spec.layout.sizes
+        per_token = (2 * width + 4) * model.keys  # keys and values, and one of them in fp32 on its way
+        if self.role.spec.optimizer:  # their gradients, which the kernel first writes for each query head
+            per_token += 2 * width * (model.keys + model.queries)
+        return per_token * self.outline.unshared_tokens(self.role) / (sizes.tensor * sizes.context)
 
     def _gathered(self, width: int, with_gradients: bool) -> float:
         """FSDP holds the embedding and the head whole throughout, and two layers at a time."""

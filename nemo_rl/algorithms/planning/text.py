@@ -1,40 +1,55 @@
 """A plan as `nemo-rl plan` prints it."""
 
+import json
 import math
 from collections.abc import Callable, Iterator
 
 from nemo_rl.algorithms.planning import fitting
-from nemo_rl.algorithms.planning.memory import phases
+from nemo_rl.algorithms.planning.memory import phases, room
 from nemo_rl.algorithms.planning.outline import Outline
 from nemo_rl.algorithms.preflight.cast import Role
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.rl import RLConfig
 
 
-def describe(outline: Outline, gpu: float | None) -> Iterator[str]:
+def describe(outline: Outline) -> Iterator[str]:
     yield from ["Devices", *_devices(outline), "", "A step", *_step(outline), ""]
+    if outline.chosen:
+        yield from [*describe_choices(outline), ""]
     yield f"Memory of the fullest device, in GiB, with samples of {outline.sample_length:,} tokens"
-    found = phases(outline, gpu)
+    found = phases(outline)
     for phase in found:
         parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in phase.parts.items() if size >= 0.05 * GIB)
         yield f"  {phase.name:<{max(len(each.name) for each in found)}} {phase.total / GIB:7.1f}   {parts}"
 
 
-def judge(outline_with: Callable[[fitting.Overrides], Outline], gpu: float | None) -> Iterator[str]:
+def describe_choices(outline: Outline) -> list[str]:
+    """Return the planner's values as overrides, under a heading."""
+    if not outline.chosen:
+        return []
+    sizes = [f"{gpu.total / GIB:.0f} GiB with {gpu.free / GIB:.0f} free" for gpu in outline.gpus.values()]
+    gpus = " and of ".join(dict.fromkeys(sizes)) or "unknown size"
+    return [
+        f"The memory planner chose, for GPUs of {gpus}:",
+        *(f"  {key}={json.dumps(value)}" for key, value in outline.chosen.items()),
+    ]
+
+
+def judge(outline_with: Callable[[fitting.Overrides], Outline]) -> Iterator[str]:
     outline = outline_with({})
-    if not (has := fitting.room(outline, "policy", gpu)):
+    if (has := room(outline, "policy")) is None:
         yield "To see whether it fits, name the GPU with --gpu."
         return
-    if not (short := fitting.shortages(outline, gpu)):
+    if not (short := fitting.shortages(outline)):
         yield f"It fits the {has / GIB:.1f} GiB that a device has to give."
         return
     yield from (
         f"It does not fit: {phase.name} takes {phase.total / GIB:.1f} GiB of {own / GIB:.1f}." for phase, own in short
     )
-    if same := fitting.propose(outline_with, gpu, fitting.on_the_same_devices):
+    if same := fitting.propose(outline_with, fitting.on_the_same_devices):
         yield from _proposal("With these it fits, and learns the same:", same)
         return
-    more, lora = (fitting.propose(outline_with, gpu, each) for each in (fitting.with_more_gpus, fitting.with_lora))
+    more, lora = (fitting.propose(outline_with, each) for each in (fitting.with_more_gpus, fitting.with_lora))
     yield from _proposal("With more GPUs it fits, and learns the same:", more)
     yield from _proposal("With LoRA it fits these devices:", lora)
     if not (more or lora):

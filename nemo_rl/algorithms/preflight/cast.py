@@ -59,8 +59,10 @@ def _spec(config: RunConfig, role: str, recipe: Recipe, is_apart: bool) -> Model
     policy, critic = config.policy, config.ppo.critic
     temperature = config.generation.temperature if isinstance(config.training, RLConfig) else 1.0
     frozen = ModelSpec(recipe, policy.precision, temperature, layout=_layout(config, role, is_apart))
+    if role == "policy" and config.algorithm == "eval":
+        return replace(frozen, offload=OffloadConfig(parameters=policy.offload.parameters))
     if role == "policy":
-        return frozen if config.algorithm == "eval" else trained_spec(frozen, policy, config.training)
+        return trained_spec(frozen, policy, config.training)
     if role == "critic":
         return trained_spec(frozen, critic, critic)
     parked = getattr(policy.offload, "reward_model" if role == "reward" else role)

@@ -22,7 +22,7 @@ log = logging.getLogger("nemo_rl")
 
 _OF_A_PAIR = ["chosen_key", "rejected_key"]
 _COLUMNS = {"sft": ["response_key", "text_key"], "dpo": _OF_A_PAIR, "rm": _OF_A_PAIR}
-_IN_EVALUATION = ("max_tokens_per_micro_batch", "hf_config_overrides")
+_IN_EVALUATION = ("max_tokens_per_micro_batch", "hf_config_overrides", "offload")
 _WITHOUT_RAY = (
     "one worker runs in this process, without Ray",
     ["cluster.ray", "cluster.network", "recovery", "profile.ray_timeline"],
@@ -140,6 +140,10 @@ def _idle_in_training(config: RunConfig) -> Idle:
 def _idle_in_placement(config: RunConfig, shape: ClusterShape) -> Idle:
     own, critic = config.algorithm, config.ppo.critic
     if own == "eval":
+        if not shape.gpus_per_node:
+            yield "the workers are CPUs", ["policy.offload"]
+        if not config.env.reward_model:
+            yield "the reward is no model", ["policy.offload.reward_model"]
         return
     yield from _under_each("policy", config.policy.idle_keys(shape.world_size, shape.device.type))
     if own == "ppo":
@@ -201,6 +205,7 @@ def _idle_in_schedule(section: str, options: UpdateConfig) -> Idle:
 def _idle_in_evaluation(config: RunConfig) -> Idle:
     order = _under("data", "shuffle", "sampler", "drop_last", "dataset_weights", "dataset_cfg.max_samples")
     training = [name for name in ModelConfig.model_fields if name not in _IN_EVALUATION]
+    training += _under("offload", "optimizer", "activations", "reference", "teacher")
     yield "eval trains nothing", ["checkpoint", "recovery.node_wait_seconds", *_under("policy", *training), *order]
     yield "eval.max_samples limits the rows", ["data.val_max_samples"]
     if config.eval.dataset_name:

@@ -38,7 +38,7 @@ def needs_processes(config: RunConfig, backend: str) -> bool:
 
 
 def parks(shapes: Placement, home: str, backend: str) -> bool:
-    """Whether a model leaves its GPUs between turns, by default. vLLM and SGLang reserve a fixed share of theirs."""
+    """Whether a model leaves its GPUs between turns, unless the user or the memory planner says otherwise."""
     return home == "policy" and "generation" not in shapes and backend != "builtin" and bool(shapes[home].gpus_per_node)
 
 
@@ -54,7 +54,7 @@ def _check_the_engines_share(config: RunConfig) -> None:
     if backend == "auto" and vllm.installed_version():
         backend = "vllm"
     engine = getattr(config.generation, f"{backend}_cfg", None)
-    if engine and limit and engine.gpu_memory_utilization > limit:
+    if engine and limit and (engine.gpu_memory_utilization or 0) > limit:
         raise UserError(
             f"generation.{backend}_cfg.gpu_memory_utilization ({engine.gpu_memory_utilization}) cannot exceed "
             f"cluster.resources.gpu_memory_fraction ({limit})"

@@ -28,7 +28,7 @@ def plan_shape(config: RunConfig, recipe: Recipe) -> ClusterShape:
     policy = config.policy
     _own_backend(policy, "policy")
     spec = ModelSpec(recipe, policy.precision, layout=policy.layout)
-    check_layout(replace(spec, gradient_checkpointing=policy.gradient_checkpointing), shape, "policy")
+    check_layout(replace(spec, gradient_checkpointing=bool(policy.gradient_checkpointing)), shape, "policy")
     return shape
 
 
@@ -49,7 +49,7 @@ def plan_budget(model: ModelConfig, samples: int | None, shape: ClusterShape) ->
 
 def trained_spec(frozen: ModelSpec, model: ModelConfig, updates: UpdateConfig) -> ModelSpec:
     optimizer = OptimizerSpec(updates.adam_betas, updates.adam_eps, updates.weight_decay, updates.max_grad_norm)
-    spec = replace(frozen, optimizer=optimizer, gradient_checkpointing=model.gradient_checkpointing)
+    spec = replace(frozen, optimizer=optimizer, gradient_checkpointing=bool(model.gradient_checkpointing))
     return replace(
         spec,
         offload=model.offload,

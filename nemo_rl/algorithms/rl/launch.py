@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from nemo_rl.algorithms.observing.profiler import check_profile
-from nemo_rl.algorithms.planning.fitting import warn_of_memory
+from nemo_rl.algorithms.planning.launching import MemoryPlanner
+from nemo_rl.algorithms.planning.outline import Outliner
 from nemo_rl.algorithms.preflight.idle_methods import idle_in_method
 from nemo_rl.algorithms.preflight.notices import give_notices, idle_in_sampling
 from nemo_rl.algorithms.preflight.sampling import open_environments, open_rewards
@@ -51,18 +52,32 @@ def launch(config: RunConfig) -> RunResult:
                 updates = config.rl.samples_per_step // size * config.rl.num_epochs_per_step
                 _give_notices(run, plan, method, size, updates)
                 console.say(_announcement(config, plan, updates))
-                run.train(partial(_open_loop, run, plan, method, rewards, size))
+                planner = _memory_planner(run, plan, size)
+                run.train(partial(_open_loop, run, plan, planner, method, rewards, size))
             result = run.finish()
         console.say(summary(result, *best_example(result, plan) * config.rl.env.has_a_reward, *run.recorder.summary()))
     return result
 
 
+def _memory_planner(run: Run, plan: Plan, update_size: int) -> MemoryPlanner:
+    outline = Outliner().of_run(
+        run.config,
+        plan.shapes,
+        list(plan.rollouts.cast.values()),
+        plan.rollouts.engine,
+        max_seq_len=plan.model.max_seq_len,
+        update_size=update_size,
+        held_out=len(plan.val_tasks),
+    )
+    return MemoryPlanner(outline, run.console.say)
+
+
 @contextmanager
 def _open_loop(
-    run: Run, plan: Plan, method: Method, rewards: Rewards, size: int, patience: Patience
+    run: Run, plan: Plan, planner: MemoryPlanner, method: Method, rewards: Rewards, size: int, patience: Patience
 ) -> Iterator[RLLoop]:
     config = run.config
-    with open_roles(config, plan.rollouts, plan.shapes, patience, run.resumed) as roles:
+    with open_roles(config, plan.rollouts, plan.shapes, planner, patience, run.resumed) as roles:
         policy, critic, teacher = roles.start("policy"), None, None
         reference = _start_reference(config, plan, roles, policy) if method.needs_a_reference else None
         if method.value_loss:
@@ -80,7 +95,8 @@ def _start_reference(config: RunConfig, plan: Plan, roles: Roles, policy: Policy
     policy.compare("kl", model)
     if not (period := _refresh_period(config, plan)):
         return Reference(model, is_the_policy=model is policy)
-    return Reference(model, False, ReferenceSync(policy, model, config.generation.sync_bucket_bytes), period)
+    bucket_bytes = roles.generation.spec.options.sync_bucket_bytes
+    return Reference(model, False, ReferenceSync(policy, model, bucket_bytes), period)
 
 
 def _refresh_period(config: RunConfig, plan: Plan) -> int | None:
@@ -100,11 +116,8 @@ def _give_notices(run: Run, plan: Plan, method: Method, size: int, updates: int)
         idle.append(("the run ends before the first refresh", [f"{section}.reference.refresh"]))
     check_profile(config, list(plan.shapes.values()), run.steps)
     give_notices(config, shape, *idle, *idle_in_sampling(config, plan.rollouts.engine, plan.shapes))
-    warn_of_memory(config, plan.shapes, plan.model.recipe.name)
     if keys := ", ".join(config.generation.reshaping):
         log.warning("train/logprob_error is not logged: with %s the sampler's distribution is another.", keys)
-    if options.max_staleness and "generation" not in plan.shapes and config.generation.offload:
-        log.warning("The engines pause while the policy trains on their GPUs. generation.cluster gives them their own.")
     if options.dynamic_sampling.mode != "none" and not options.max_num_steps:
         log.warning("An epoch counts one round of prompts for each step, so dynamic sampling may see a prompt twice.")
     if method.first_update > run.total_steps:

@@ -4,8 +4,10 @@ import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 
+from nemo_rl.algorithms.planning.launching import MemoryPlanner
 from nemo_rl.algorithms.preflight.placement import Placement, needs_processes
 from nemo_rl.algorithms.preflight.sampling import SamplingPlan
 from nemo_rl.algorithms.preflight.shared_paths import shared_paths
@@ -35,7 +37,12 @@ log = logging.getLogger("nemo_rl")
 
 @contextmanager
 def open_roles(
-    config: RunConfig, plan: SamplingPlan, shapes: Placement, patience: Patience, resumed: Checkpoint | None = None
+    config: RunConfig,
+    plan: SamplingPlan,
+    shapes: Placement,
+    planner: MemoryPlanner,
+    patience: Patience,
+    resumed: Checkpoint | None = None,
 ) -> Iterator["Roles"]:
     overlaps = bool(config.max_staleness) or config.serves
     apart, paths = needs_processes(config, plan.engine.backend), shared_paths(config, resumed)
@@ -46,8 +53,12 @@ def open_roles(
                 *shapes.values(), plugins=config.plugins, needs_processes=apart, patience=patience, paths=paths
             )
         )
+        homes = dict(zip(shapes, clusters, strict=True))
+        settled = planner.settle(homes)
+        assert settled.engine
+        plan = replace(plan, engine=settled.engine, cast={role.name: role for role in settled.roles})
         loop = stack.enter_context(EventLoop(background=overlaps))
-        roles = Roles(config, plan, shapes, dict(zip(shapes, clusters, strict=True)), loop)
+        roles = Roles(config, plan, shapes, homes, loop)
         if plan.environments.agent:
             roles.player = stack.enter_context(hosting_agents(roles.player, config.policy.model_name))
         if listener:
@@ -57,7 +68,9 @@ def open_roles(
 
 
 def _public(config: RunConfig, plan: SamplingPlan, stage: Stage) -> Doorman:
-    seats = asyncio.Semaphore(max(1, min(config.generation.max_num_seqs, config.generation.replica_capacity) // 2))
+    options = plan.engine.options
+    assert options.max_num_seqs
+    seats = asyncio.Semaphore(max(1, min(options.max_num_seqs, options.replica_capacity) // 2))
     service = Service(stage, config.policy.model_name, partial(Visit, stage, plan.sampling, seats))
     return doorman(service, config.generation.endpoint.api_key)
 
@@ -98,5 +111,6 @@ class Roles:
 
     def rollouts(self, policy: Policy, rewards: Rewards, seed: int, version: int = 0) -> Rollouts:
         config, judge = self._config, self.start("reward") if rewards.has_a_model else None
-        sync = WeightSync(policy, self.generation, config.generation.sync_bucket_bytes, config.recovery.max_restarts)
+        bucket_bytes = self._plan.engine.options.sync_bucket_bytes
+        sync = WeightSync(policy, self.generation, bucket_bytes, config.recovery.max_restarts)
         return Rollouts(self.player, sync, seed, rewards, judge, version)

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from nemo_rl.algorithms.observing.profiler import check_profile
-from nemo_rl.algorithms.planning.fitting import warn_of_memory
+from nemo_rl.algorithms.planning.launching import MemoryPlanner
+from nemo_rl.algorithms.planning.outline import Outliner
 from nemo_rl.algorithms.preflight.cast import cast
 from nemo_rl.algorithms.preflight.model import ModelPlan, plan_model
 from nemo_rl.algorithms.preflight.notices import give_notices
@@ -46,16 +47,23 @@ def launch(config: RunConfig) -> RunResult:
             if run.schedule(order.steps_per_epoch):
                 check_profile(config, [shape], run.steps)
                 give_notices(config, shape)
-                warn_of_memory(config, {"policy": shape}, model.recipe.name)
                 console.say(
                     f"{examples.show(model.template)}\n"
                     f"Training {config.policy.model_name} on {describe_workers(config, shape)}: "
                     f"{len(examples)} rows, {len(held_out)} held out, {size} in each step"
                 )
-                run.train(partial(_open_loop, run, method, model, shape, (examples, held_out), order, size))
+                planner = _memory_planner(run, model, shape, size)
+                run.train(partial(_open_loop, run, method, model, shape, planner, (examples, held_out), order, size))
             result = run.finish()
         console.say(summary(result, *run.recorder.summary()))
     return result
+
+
+def _memory_planner(run: Run, model: ModelPlan, shape: ClusterShape, update_size: int) -> MemoryPlanner:
+    shapes = {"policy": shape}
+    roles = list(cast(run.config, shapes, {"policy": model.recipe}, engine=None).values())
+    outline = Outliner().of_run(run.config, shapes, roles, None, max_seq_len=model.max_seq_len, update_size=update_size)
+    return MemoryPlanner(outline, run.console.say)
 
 
 @contextmanager
@@ -64,15 +72,16 @@ def _open_loop(
     method: Method,
     model: ModelPlan,
     shape: ClusterShape,
+    planner: MemoryPlanner,
     examples: tuple[Examples, Examples],
     order: Order,
     size: int,
     patience: Patience,
 ) -> Iterator[SupervisedLoop]:
     config = run.config
-    role = cast(config, {"policy": shape}, {"policy": model.recipe}, engine=None)["policy"]
     paths = shared_paths(config, run.resumed)
     with open_clusters(shape, plugins=config.plugins, patience=patience, paths=paths) as (cluster,):
+        (role,) = planner.settle({"policy": cluster}).roles
         workers = cluster.start("policy", PolicyWorker, collective=True)
         policy = Policy(workers, role.name, role.spec, role.budget, Residency())
         loop = SupervisedLoop(run, model, policy, method.loss, *examples, order, size, {})

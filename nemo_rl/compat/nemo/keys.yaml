@@ -147,7 +147,7 @@ groups:
     sequence_packing.train_mb_tokens: {to: ROLE.max_tokens_per_micro_batch, when: .sequence_packing.enabled}
     dynamic_batching.train_mb_tokens: {to: ROLE.max_tokens_per_micro_batch, when: .dynamic_batching.enabled}
     max_grad_norm: {to: UPDATE.max_grad_norm, rule: gradient_clip}
-    activation_checkpointing_enabled: {to: ROLE.gradient_checkpointing, values: {true: true, false: {}}}
+    activation_checkpointing_enabled: ROLE.gradient_checkpointing
     fsdp_offload_enabled: {to: ROLE.dtensor_cfg.cpu_offload, values: {true: true, false: {}}}
     dtensor_cfg.enabled: {to: ROLE.megatron_cfg.enabled, values: {true: {}, false: {}}}
     megatron_cfg.enabled: ROLE.megatron_cfg.enabled

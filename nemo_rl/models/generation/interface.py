@@ -81,6 +81,10 @@ class EngineSpec:
     options: GenerationConfig
     custom: Custom | None = None  # it is placed as the built-in engine is
 
+    def __post_init__(self) -> None:
+        # An engine never sees a null that the memory planner has not filled.
+        object.__setattr__(self, "options", self.options.with_usual_values())
+
     @property
     def workers_per_replica(self) -> int:
         if self.backend == "builtin" or self.options.urls:

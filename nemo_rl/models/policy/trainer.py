@@ -55,7 +55,7 @@ class Trainer:
         self._buffers = Parking(backend.gradient_buffers, keep_values=False)
         self._exporting: dict[str, list[Shard]] = defaultdict(list)
         if spec.optimizer:
-            self._optimizer = Optimizer(backend, spec.optimizer, dtype, slot, spec.offload.optimizer)
+            self._optimizer = Optimizer(backend, spec.optimizer, dtype, slot, bool(spec.offload.optimizer))
 
     @torch.no_grad()
     def forward(self, micro_batches: Sequence[Batch], needs: frozenset[Output], adapted: bool) -> list[Outputs]:
@@ -195,7 +195,7 @@ class Trainer:
         # Ranks that hold the same activations must drop the same ones.
         copies = self._spec.layout.sizes.tensor // backend.make_row.multiple
         seed = derive_seed(self._spec.recipe.seed, "dropout", self._optimizer.updates, self._slot.rank // copies)
-        with dropping_out(backend.model, device, seed), saving_few_activations(self._spec.offload.activations):
+        with dropping_out(backend.model, device, seed), saving_few_activations(bool(self._spec.offload.activations)):
             rows = self._rows(micro_batches, loss.needs)
             backend.accumulate(rows, len(micro_batches), objective, self._optimizer.loss_scale)
         return {name: float(total) for name, total in sums.items()}

@@ -44,6 +44,7 @@ class BuiltinEngine:
     def __init__(self, spec: EngineSpec, slot: Slot) -> None:
         config = spec.recipe.config()
         self._device = slot.device
+        assert spec.options.max_num_seqs
         self._capacity = spec.options.max_num_seqs
         self._model = blank_model(config, compute_dtype(spec.precision, slot.device), slot.device)
         self._weights = named_weights(self._model)

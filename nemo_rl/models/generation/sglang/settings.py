@@ -119,7 +119,7 @@ def arguments(spec: EngineSpec, slot: Slot, model: Path) -> dict[str, Any]:
 
 
 def can_sleep(spec: EngineSpec, slot: Slot) -> bool:
-    return slot.device.type == "cuda" and spec.options.offload
+    return slot.device.type == "cuda" and bool(spec.options.offload)
 
 
 def variables(spec: EngineSpec, slot: Slot, python: Path, rendezvous: str) -> dict[str, str]:
