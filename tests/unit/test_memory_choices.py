@@ -75,7 +75,8 @@ def test_the_choices_fit_with_a_margin(planned, backend, gib):
 
 
 def test_a_small_gpu_saves_memory_and_gives_the_engine_the_rest(planned):
-    policy = (outline := planned(39)).roles[0].spec
+    outline = planned(39, "grpo.num_prompts_per_step=128")
+    policy = outline.roles[0].spec
     assert policy.gradient_checkpointing or policy.offload.optimizer
     assert not policy.offload.activations
     assert policy.offload.parameters and outline.chosen[SHARE] > 0.7
