@@ -137,7 +137,7 @@ def native_lora(spec: EngineSpec, device: torch.device) -> NativeLora | None:
 
 
 def can_sleep(spec: EngineSpec, slot: Slot) -> bool:
-    return slot.device.type == "cuda" and spec.options.offload
+    return slot.device.type == "cuda" and bool(spec.options.offload)
 
 
 def variables(spec: EngineSpec, slot: Slot, python: Path, rendezvous: str) -> dict[str, str]:
