@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from nemo_rl.errors import UserError
+from nemo_rl.proxy import proxy_for
 
 
 def is_url(name: str) -> bool:
@@ -65,7 +66,12 @@ def _storage(url: str) -> Iterator[tuple[Any, str]]:
     import fsspec
 
     try:
-        yield fsspec.url_to_fs(url)
+        options = {}
+        if url.startswith(("http://", "https://")) and (
+            proxy := proxy_for(url)
+        ):  # fsspec's client ignores the variables
+            options["proxy"] = proxy
+        yield fsspec.url_to_fs(url, **options)
     except FileNotFoundError as error:
         raise UserError(f"{url}: no such file or folder" + (f" ({error.__cause__})" * bool(error.__cause__))) from error
     except Exception as error:  # each storage's client has errors of its own

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from nemo_rl.algorithms.evaluation.scoring import Scoring
 from nemo_rl.algorithms.observing.recorder import Recorder
+from nemo_rl.algorithms.preflight.machine import check_machine
 from nemo_rl.algorithms.preflight.model import plan_model
 from nemo_rl.algorithms.preflight.notices import give_notices, idle_in_sampling
 from nemo_rl.algorithms.preflight.placement import place, policy_shape
@@ -38,6 +39,7 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         raise UserError(f"this config was loaded for {config.algorithm}: load it for eval")
     require_clients(config)
     import_plugins(config.plugins)
+    check_machine(config)
     options, times = config.eval, Metrics()
     seed = config.seed if options.seed is None else options.seed
     with ExitStack() as stack:

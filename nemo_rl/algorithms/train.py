@@ -1,5 +1,6 @@
 """The entry point of every algorithm."""
 
+from nemo_rl.algorithms.preflight.machine import check_machine
 from nemo_rl.algorithms.rl.launch import launch as launch_rl
 from nemo_rl.algorithms.running.result import RunResult
 from nemo_rl.algorithms.supervised.launch import launch as launch_supervised
@@ -16,4 +17,5 @@ def train(config: RunConfig) -> RunResult:
         raise UserError("this config was loaded for eval: pass it to nemo_rl.evaluate")
     require_clients(config)
     import_plugins(config.plugins)
+    check_machine(config)
     return launch_rl(config) if isinstance(config.training, RLConfig) else launch_supervised(config)

@@ -1,8 +1,12 @@
 """This process's share of its machine. Where Slurm does not enforce a job's limits, only its variables tell them."""
 
 import os
+import resource
+from contextlib import suppress
 
 import psutil
+
+_OPEN_FILES = 65536  # as Ray advises
 
 
 def usable_cores() -> int:
@@ -25,6 +29,15 @@ def usable_memory() -> int:
 def allocated_gpus() -> int:
     """A job that asked Slurm for none has none, even if it can see the node's."""
     return _slurm("GPUS_ON_NODE")
+
+
+def raise_open_file_limit() -> None:
+    """Raise it for this process and those that it starts. The usual 1,024 are too few for Ray's and NCCL's sockets."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError):  # macOS has a lower limit than it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _slurm(name: str) -> int:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nemo_rl.distributed.cuda_allocator import shareable_memory
+
 _ALIGNMENT = 256  # bytes; kernels expect a tensor to start where an allocator would put it
 
 
@@ -30,8 +32,9 @@ class Bucket:
     entries: tuple[Entry, ...]
 
     def allocate(self, device: torch.device) -> Tensor:
-        """Its words are integers, so that adding zeros to them changes no bit."""
-        return torch.empty(sum(entry.room for entry in self.entries) // 8, dtype=torch.int64, device=device)
+        """Return a buffer that CUDA IPC can share. Its words are integers, so that adding zeros changes no bit."""
+        with shareable_memory(device):
+            return torch.empty(sum(entry.room for entry in self.entries) // 8, dtype=torch.int64, device=device)
 
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
         parts = buffer.view(torch.uint8).split([entry.room for entry in self.entries])

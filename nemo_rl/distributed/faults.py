@@ -13,6 +13,11 @@ log = logging.getLogger("nemo_rl")
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED|No available memory for the cache blocks"
 )
+# torch recommends them even where they are on, as they are wherever that is safe.
+_EXPANDABLE_SEGMENTS_ADVICE = re.compile(
+    r"\s*If reserved but unallocated memory is large try setting \S+ to avoid fragmentation\."
+    r"(\s+See documentation for Memory Management\s+\(\S+\))?"
+)
 
 
 class WorkerFault(RunError):
@@ -31,7 +36,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def out_of_memory(phase: str, advice: str, error: Exception) -> RunError:
     """It would only happen again, so it ends the run."""
-    return RunError(f"ran out of memory while {phase}. {advice}\n{error}")
+    report = _EXPANDABLE_SEGMENTS_ADVICE.sub("", str(error))
+    return RunError(f"ran out of memory while {phase}. {advice}\n{report}")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What every node of a cluster must be able to do before a model loads: see the run's files, and reach the others."""
+"""What every node must be able to do before a model loads: use its GPUs, see the run's files, reach the others."""
 
 import os
 import tempfile
@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.distributed.faults import WorkerLost
+from nemo_rl.distributed.gpu_check import gpu_problem
 from nemo_rl.distributed.slot import Address, Rendezvous, Slot
 from nemo_rl.distributed.worker_group import WorkerGroup, gather
 from nemo_rl.errors import RunError, UserError
@@ -44,6 +45,9 @@ class NodeCheck:
             time.sleep(0.5)
         return False
 
+    def gpu_problem(self) -> str | None:
+        return gpu_problem() if self._slot.device.type == "cuda" else None
+
     def has_gpu(self) -> bool:
         return self._slot.device.type == "cuda" and torch.cuda.is_available()
 
@@ -65,9 +69,19 @@ class NodeCheck:
 
 def check_nodes(workers: WorkerGroup, names: Sequence[str], paths: Mapping[str, Path]) -> None:
     """`workers` has a `NodeCheck` on each of the nodes that `names` lists."""
+    _check_gpus(workers, names)
     _check_paths(workers, names, {key: path.absolute() for key, path in paths.items()})
     if len(workers) > 1:
         _check_network(workers, names)
+
+
+def _check_gpus(workers: WorkerGroup, names: Sequence[str]) -> None:
+    nodes_with: dict[str, list[str]] = {}
+    for name, problem in zip(names, workers.call("gpu_problem"), strict=True):
+        if problem:
+            nodes_with.setdefault(problem, []).append(name)
+    if nodes_with:
+        raise UserError("\n".join(f"on {', '.join(nodes)}: {problem}" for problem, nodes in nodes_with.items()))
 
 
 def _check_paths(workers: WorkerGroup, names: Sequence[str], paths: dict[str, Path]) -> None:

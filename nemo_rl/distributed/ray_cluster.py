@@ -1,6 +1,5 @@
 """Slots as the bundles of a Ray placement group, and workers as actors in them."""
 
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -23,14 +22,13 @@ from nemo_rl.distributed.patience import Patience
 from nemo_rl.distributed.ray_worker import Host, Place, RayWorker
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.slot import Slot
+from nemo_rl.distributed.variables import driver_variables
 from nemo_rl.distributed.watchdog import Watchdog
 from nemo_rl.distributed.worker_group import WorkerGroup, gather
 from nemo_rl.errors import UserError
 
 _RESERVE_SECONDS = 20
 _ROLE_SHARE = 0.25  # of a slot; Ray only books it, so it bounds the roles in a slot and nothing else
-# A running cluster's workers do not inherit these. They go as arguments, because Ray logs a `runtime_env`.
-_FORWARDED = ("NRL_", "VLLM_API_KEY", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY")
 
 
 @dataclass(frozen=True)
@@ -92,12 +90,14 @@ class RayCluster:
 
     @staticmethod
     def check(clusters: Sequence["RayCluster"], paths: Mapping[str, Path]) -> None:
-        """Try the paths and the network from every node that the clusters use."""
+        """Try the GPUs, the paths and the network from every node that the clusters use."""
         homes: dict[str, RayCluster] = {}
         for cluster in sorted(clusters, key=lambda cluster: not cluster._shape.gpus_per_node):  # so that NCCL is tried
             for node in cluster._nodes:
                 homes.setdefault(node, cluster)
-        if list(homes) == [ray.get_runtime_context().get_node_id()]:
+        is_only_here = list(homes) == [ray.get_runtime_context().get_node_id()]
+        joins_gpus = any(cluster._shape.address and cluster._shape.gpus_per_node for cluster in clusters)
+        if is_only_here and not joins_gpus:  # a private cluster's GPUs were checked at the start
             return
         workers = [
             home._handle(home._actor(home._nodes.index(node) * home._shape.workers_per_node), "checking", rank)
@@ -119,19 +119,20 @@ class RayCluster:
 
     def _settle(self, workers: list[RayWorker], slots: list[Slot]) -> None:
         shape, calls = self._shape, []
-        variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
         for rank, (worker, slot) in enumerate(zip(workers, slots, strict=True)):
             neighbours = self._workers_on[self._nodes[rank // shape.workers_per_node]]
             calls += [
                 worker.host("take", slot),
                 worker.host("share_node", neighbours, shape.options.resources, shape.device),
-                worker.host("settle", Path.cwd(), self._plugins, variables),
+                worker.host("settle", Path.cwd(), self._plugins),
             ]
         gather(calls)
 
     def _locate(self, workers: list[RayWorker]) -> list[Place]:
         """An actor whose node has gone would wait for it for ever."""
-        places = [worker.host("locate", self._shape.options.network.interface) for worker in workers]
+        interface = self._shape.options.network.interface
+        variables = driver_variables()
+        places = [worker.host("locate", interface, variables) for worker in workers]
         while wait(places, 1).not_done:
             _require_alive(self._workers_on)
         return gather(places)

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import psutil
 
 from nemo_rl.config.cluster import GIB, ClusterConfig
-from nemo_rl.distributed.allocation import usable_memory
+from nemo_rl.distributed.allocation import raise_open_file_limit, usable_memory
 from nemo_rl.distributed.network import LOOPBACK, free_ports, is_free
 from nemo_rl.distributed.signals import shielding_children
 from nemo_rl.errors import UserError
@@ -46,6 +46,7 @@ class NodeSpec:
 @contextmanager
 def open_node(spec: NodeSpec, options: ClusterConfig) -> Iterator[Any]:
     """Ray's `Node`, once it is part of the cluster."""
+    raise_open_file_limit()  # `ray.init` does so only for the driver, after the node's processes have started
     with ExitStack() as stack:
         # Ray replaces loopback with an outward address, unless it is told that there is one machine.
         local = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if spec.host == LOOPBACK else {}

@@ -12,6 +12,7 @@ from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
+from nemo_rl.distributed.allocation import raise_open_file_limit
 from nemo_rl.distributed.network import LOOPBACK, address_of
 from nemo_rl.distributed.ray_node import ENVIRONMENT, NodeSpec, open_node
 from nemo_rl.distributed.shape import ClusterShape
@@ -22,6 +23,7 @@ from nemo_rl.errors import UserError
 @contextmanager
 def connect(shapes: Sequence[ClusterShape]) -> Iterator[None]:
     address, options = shapes[0].address, shapes[0].options
+    raise_open_file_limit()
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, ENVIRONMENT))
         import ray

@@ -13,11 +13,12 @@ import ray
 import torch
 
 from nemo_rl.config.cluster import ResourcesConfig
-from nemo_rl.distributed.allocation import usable_cores
+from nemo_rl.distributed.allocation import raise_open_file_limit, usable_cores
 from nemo_rl.distributed.faults import WorkerFault, WorkerLost, is_out_of_memory
 from nemo_rl.distributed.instruments import Instruments, label
 from nemo_rl.distributed.network import LOOPBACK, address_of, direct_collectives, interface_at
 from nemo_rl.distributed.slot import Address, Rendezvous, Slot, keep_collectives_on_loopback, keep_to_share
+from nemo_rl.distributed.variables import adopt_variables
 from nemo_rl.distributed.watchdog import Watchdog
 from nemo_rl.distributed.worker_group import name_of
 from nemo_rl.errors import RunError, UserError
@@ -38,8 +39,11 @@ class Host:
     def __init__(self) -> None:
         # Until the first call has ended. A third of the time that imports take goes to collections that free nothing.
         gc.disable()
+        raise_open_file_limit()  # somebody else may have started this node
 
-    def locate(self, interface: str | None) -> Place:
+    def locate(self, interface: str | None, variables: dict[str, str]) -> Place:
+        """Set up the process's environment, and return where it is. This is the first call to every actor."""
+        adopt_variables(variables)  # first, so that what follows wins
         host = address_of(interface) if interface else ray.util.get_node_ip_address()
         if interface:
             direct_collectives(interface)
@@ -57,8 +61,7 @@ class Host:
         torch.set_num_threads(max(1, usable_cores() // workers_on_node))
         keep_to_share(resources, device)
 
-    def settle(self, driver_folder: Path, plugins: Sequence[str], variables: dict[str, str]) -> None:
-        os.environ.update(variables)
+    def settle(self, driver_folder: Path, plugins: Sequence[str]) -> None:
         if driver_folder.is_dir():  # so that relative paths mean what they mean to the user
             os.chdir(driver_folder)
         import_plugins(plugins)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.config.cluster import ResourcesConfig
+from nemo_rl.distributed.cuda_allocator import use_expandable_segments
 from nemo_rl.distributed.heap import keep_freed_memory
 from nemo_rl.distributed.network import LOOPBACK, direct_collectives, loopback_interface
 
@@ -29,6 +30,7 @@ def keep_to_share(resources: ResourcesConfig, device: torch.device) -> None:
     """Limit this process to what a worker may use, and have it reuse its memory."""
     if device.type == "cpu":
         keep_freed_memory()
+    use_expandable_segments(device)
     if resources.cpu_per_worker:
         torch.set_num_threads(max(1, int(resources.cpu_per_worker)))
     if resources.gpu_memory_fraction and device.type == "cuda":
@@ -71,6 +73,16 @@ def form_group_of_one(slot: Slot) -> None:
         if not slot.remote:  # or it has its interface, which a channel to another node needs
             keep_collectives_on_loopback()
         _join(dist.HashStore(), slot)
+
+
+def subgroup_backend() -> str | None:
+    """Return the backend for groups that carry only the device's tensors, or None for that of the default group.
+
+    On GPUs the default group has gloo too, for objects and CPU tensors. A group that inherited it would at once open a
+    socket between each pair of its ranks, where NCCL connects only once it is used.
+    """
+    backends = dist.get_backend_config().split(",")
+    return next((each for each in backends if each.startswith("cuda:") and each != "cuda:gloo"), None)
 
 
 def _join(store: dist.Store, slot: Slot) -> None:

@@ -16,6 +16,7 @@ from nemo_rl.config.services import ChatServerConfig, RemoteConfig
 from nemo_rl.data.task import Message
 from nemo_rl.environments.calling import Background
 from nemo_rl.errors import ServiceError
+from nemo_rl.proxy import proxy_for
 
 T = TypeVar("T")
 
@@ -93,11 +94,17 @@ class Remote:
 
     async def _attempt(self, server: Server, url: str, body: Any, read: Callable[[Any], T], token: str | None) -> T:
         headers = {"Authorization": f"Bearer {token}"} if token else {}
+        proxy = proxy_for(url)  # aiohttp's `trust_env` would send loopback through it, and add passwords from ~/.netrc
+        if proxy and not proxy.startswith(("http://", "https://")):
+            raise ServiceError(f"{server.key}: its proxy is not an HTTP proxy. Set one, or add the host to NO_PROXY.")
         try:
-            async with self._session.post(url, json=body, headers=headers, allow_redirects=False) as response:
+            async with self._session.post(
+                url, json=body, headers=headers, proxy=proxy, allow_redirects=False
+            ) as response:
                 status, content = response.status, await _content(response)
         except aiohttp.ClientError as error:
-            raise Transient(f"the connection failed ({type(error).__name__})") from None
+            route = " through the proxy" if proxy else ""
+            raise Transient(f"the connection{route} failed ({type(error).__name__})") from None
         if status == 200:
             try:
                 return read(json.loads(content))

@@ -15,6 +15,7 @@ from nemo_rl.config.cluster import ClusterConfig
 from nemo_rl.distributed import node_check
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.channels import Broadcast
+from nemo_rl.distributed.network import loopback_interface
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.slot import Slot, keep_collectives_on_loopback
 from nemo_rl.distributed.virtual_cluster import open_clusters
@@ -33,6 +34,7 @@ def address():
     """Two nodes that each claim two GPUs, which Ray books without looking for them."""
     quiet = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     quiet["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"  # as on a cluster that was set up for another trainer
+    quiet |= {"https_proxy": "http://127.0.0.1:1", "no_proxy": "of.the.node", "NCCL_IB_HCA": "of_the_node"}
     with patch.dict(os.environ, quiet | {name: vllm_settings.ENVIRONMENT[name] for name in _FOR_VLLM}):
         from ray._private import node, ray_constants
         from ray.cluster_utils import Cluster
@@ -60,12 +62,32 @@ def test_ranks_go_by_node_and_gpu_and_roles_share_them(address):
     assert gpus == ("0", "1", "0", "1")
 
 
-def test_workers_use_this_environment_even_under_uv_run(address, monkeypatch):
-    monkeypatch.setenv("NRL_SHARED_DIR", "there")
+def test_workers_use_this_environment_and_the_user_s_variables(address, monkeypatch):
+    for name in ("https_proxy", "no_proxy"):
+        monkeypatch.delenv(name)
+    passed_on = {
+        "NCCL_DEBUG": "WARN",
+        "AWS_SECRET_ACCESS_KEY": "s3cret",
+        "HF_TOKEN": "hf_s3cret",
+        "FSSPEC_S3_ANON": "1",
+    }
+    others = {"HTTPS_PROXY": "http://me:s3cret@127.0.0.1:2", "NO_PROXY": "mine", "HF_ENDPOINT": "http://127.0.0.1:3"}
+    others |= {"NRL_SHARED_DIR": "there", "NCCL_IB_HCA": "mine", "NCCL_SOCKET_IFNAME": "mine0", "UNRELATED": "1"}
+    for name, value in (passed_on | others).items():
+        monkeypatch.setenv(name, value)
+    expected = passed_on | {"https_proxy": others["HTTPS_PROXY"], "no_proxy": "mine,of.the.node"}
+    expected |= {"NCCL_IB_HCA": "of_the_node", "NCCL_SOCKET_IFNAME": loopback_interface(), "UNRELATED": None}
     with open_clusters(ClusterShape(1, 1, CPU, address)) as (cluster,):
         probe = cluster.start("probe", Probe)
         assert probe.call("environment") == [(sys.prefix, "there")]
         assert [gpus for _, _, gpus in probe.call("where")] == [""]
+        assert probe.call("variables", *expected) == [list(expected.values())]
+        assert probe.call("hub_endpoint") == [others["HF_ENDPOINT"]]
+        import ray
+
+        logs = Path(ray._private.worker.global_worker.node.get_logs_dir_path())
+    assert (files := [file for file in logs.rglob("*") if file.is_file()])
+    assert [file.name for file in files if b"s3cret" in file.read_bytes()] == []
 
 
 @pytest.mark.slow

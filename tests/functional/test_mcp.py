@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from nemo_rl import UserError
-from tests.support.scripted import call, observations, task, theatre
+from tests.support.scripted import call, json_server, observations, task, theatre
 from tests.support.vision import picture, template_of
 
 pytestmark = pytest.mark.agents
@@ -42,8 +42,18 @@ def test_a_server_s_image_reaches_a_model_that_sees(tmp_path, tiny_vlm):
         assert sum(token < 0 for token in sample.tokens) == patches and (patches or "<image>" in play.actor.seen[1])
 
 
-def test_a_server_at_a_url_gets_its_headers_and_its_pause(tmp_path, monkeypatch):
+def test_a_server_elsewhere_is_asked_through_the_proxy(monkeypatch):
+    asked = []
+    with json_server(lambda url, *_: asked.append(url) or (502, {}, "")) as proxy:
+        monkeypatch.setenv("http_proxy", proxy)
+        with pytest.raises(UserError), theatre(tools=["http://tools.invalid/mcp"], remote={"max_retries": 0}):
+            pass
+    assert set(asked) == {"http://tools.invalid/mcp"}
+
+
+def test_a_server_on_loopback_gets_its_headers_and_its_pause_and_no_proxy(tmp_path, monkeypatch):
     monkeypatch.setenv("MCP_KEY", "s3cret")
+    monkeypatch.setenv("http_proxy", "socks9://unusable.invalid")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
         server = subprocess.Popen([sys.executable, SERVER, str(listener.fileno())], pass_fds=[listener.fileno()])

@@ -109,6 +109,7 @@ def test_its_settings_are_checked_before_a_worker_starts(tmp_path, tiny_model):
         ("{recompute_granularity: selective}", ["policy.gradient_checkpointing=true"], "checkpointing has no effect"),
         ("{batch_p2p_comm: false}", [], "has no effect: there is one stage"),
         ("{hidden_dropout: 0.1}", [], "depends on the layout"),
+        ("{}", [], "the experts will run one at a time"),
     ]
     base = [*stage_overrides("sft", tmp_path, tiny_model("qwen3_moe")), *MEGATRON]
     runs = [[*base, f"policy.megatron_cfg.transformer_config_kwargs={settings}", *more] for settings, more, _ in cases]
@@ -116,6 +117,35 @@ def test_its_settings_are_checked_before_a_worker_starts(tmp_path, tiny_model):
     said = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
     for text, (*_, expected) in zip(said, cases, strict=True):
         assert expected in text
+
+
+@pytest.mark.slow
+def test_transformer_engine_s_fusions_are_on_wherever_it_is_used(tiny_model, monkeypatch):
+    """Megatron's config validates them, and looks no further than whether the fused functions exist."""
+    from megatron.core.extensions import transformer_engine
+    from megatron.core.transformer.moe import moe_utils
+
+    from nemo_rl.models.policy.megatron.model import transformer_config
+
+    monkeypatch.setattr(transformer_engine, "HAVE_TE", True)
+    for name in (
+        "permute",
+        "permute_with_probs",
+        "sort_chunks_by_index",
+        "sort_chunks_by_index_with_probs",
+        "unpermute",
+    ):
+        monkeypatch.setattr(moe_utils, f"fused_{name}", object())
+    config = Recipe(tiny_model("qwen3_moe")).config()
+
+    def fusions(dtype, **chosen):
+        layout = layout_of("megatron", ep=2, transformer_config_kwargs=chosen)
+        settings = transformer_config(config, layout, dtype, torch.device("cuda"), recompute=True)
+        return settings.moe_grouped_gemm, settings.moe_permute_fusion, settings.bias_activation_fusion
+
+    assert fusions(torch.bfloat16) == (True, True, True)
+    assert fusions(torch.bfloat16, moe_permute_fusion=False) == (True, False, True)
+    assert fusions(torch.float32) == (False, False, False)
 
 
 def test_one_worker_trains_and_sends_its_weights(tmp_path, tiny_model):

@@ -1,6 +1,7 @@
 """The `cluster` keys, on the Ray that a run starts for itself."""
 
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -53,6 +54,8 @@ def test_ray_keeps_to_its_keys_and_outlives_a_signal_to_all_its_processes():
     options["resources"] = {"cpu_per_worker": 0.5, "memory_per_worker": 1.5}
     others = set(psutil.Process().children(recursive=True))
     before = signal.signal(signal.SIGTERM, ours := lambda *_: None)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     try:
         with private(**options) as (cluster,):
             group = cluster.start("share", Share)
@@ -60,6 +63,7 @@ def test_ray_keeps_to_its_keys_and_outlives_a_signal_to_all_its_processes():
             (reserved,) = ray.util.placement_group_table().values()
             assert reserved["bundles"] == {0: {"CPU": 0.5, "memory": 1.5 * 2**30}}
             family = set(psutil.Process().children(recursive=True)) - others
+            assert {member.rlimit(psutil.RLIMIT_NOFILE)[0] >= min(65536, limits[1]) for member in family} == {True}
             assert len(ends := listening(family)) >= 4
             assert all(13000 <= end.port <= 13200 and end.ip.endswith("127.0.0.1") for end in ends), ends
 
@@ -72,6 +76,7 @@ def test_ray_keeps_to_its_keys_and_outlives_a_signal_to_all_its_processes():
         os.kill(os.getpid(), signal.SIGTERM)  # which only our handler survives
     finally:
         signal.signal(signal.SIGTERM, before)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert all(member.status() == psutil.STATUS_ZOMBIE for member in psutil.wait_procs(family, timeout=10)[1])
 
 

@@ -5,6 +5,7 @@ import sys
 import time
 from types import SimpleNamespace
 
+import huggingface_hub.constants
 import torch
 import torch.distributed as dist
 
@@ -25,6 +26,12 @@ class Probe:
 
     def environment(self):
         return sys.prefix, os.environ.get("NRL_SHARED_DIR")
+
+    def variables(self, *names):
+        return [os.environ.get(name) for name in names]
+
+    def hub_endpoint(self):
+        return huggingface_hub.constants.ENDPOINT
 
     def sum_ranks(self):
         total = torch.tensor(self.slot.rank)

@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+import tomllib
 
 import pytest
 import transformers
@@ -117,13 +118,25 @@ def test_a_launch_says_when_it_may_not_fit(stage, caplog, monkeypatch):
 
 def test_the_doctor_names_what_is_missing_and_how_to_get_it(capsys, monkeypatch):
     real = doctor._version
-    monkeypatch.setattr(doctor, "_version", lambda name: {"wandb": "", "tensorboard": "1.0"}.get(name, real(name)))
+    monkeypatch.setattr(
+        doctor,
+        "_version",
+        lambda name: {"wandb": "", "transformer-engine": "", "tensorboard": "1.0"}.get(name, real(name)),
+    )
     monkeypatch.setenv("COLUMNS", "200")
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
     assert re.search(r"packages +ok +torch 2", printed)
     assert re.search(r"wandb +no +wandb is missing. Run `uv sync --inexact --extra wandb`", printed)
     assert re.search(r"tensorboard +no +tensorboard is 1.0, and must be", printed)
+    assert re.search(r"Triton .*it has a C compiler and Python's headers", printed)
+    assert re.search(r"transformer-engine +no .*Run `uv sync --inexact --group transformer-engine`", printed)
+
+
+def test_transformer_engine_is_a_group_that_all_extras_leaves_out():
+    project = tomllib.loads(extras._PROJECT.read_text())
+    assert extras._GROUPS.items() <= project["dependency-groups"].items()
+    assert "transformer-engine" not in str(project["project"])
 
 
 def test_outside_a_clone_an_extra_is_installed_by_its_packages_names(monkeypatch, tmp_path):

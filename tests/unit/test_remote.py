@@ -1,12 +1,15 @@
 """Calls to servers, through the judge."""
 
+import os
 import threading
 import time
 from itertools import chain, repeat
+from unittest.mock import patch
 
 import pytest
 
 from nemo_rl import RunError, UserError, load_config
+from nemo_rl.proxy import proxy_for
 from tests.support.scripted import chat_reply, json_server, task, theatre
 
 GOOD = chat_reply("It agrees.\n**Score:** 0.5")
@@ -34,6 +37,41 @@ def test_the_judge_gets_the_exchange_and_its_last_score_counts():
         assert play.play("{answer}", on=task("Why?", "So.")).reward == 0.3
     body = {"temperature": 0, "model": "j", "messages": [{"role": "user", "content": "Why?|{answer}|So.|{other}"}]}
     assert requests[-1] == ("/v1/chat/completions", "Bearer s3cret", body)
+
+
+def test_a_judge_is_asked_through_the_proxy_unless_it_is_on_loopback(monkeypatch):
+    asked = []
+
+    def relay(url, body, headers):
+        asked.append((url, headers["Proxy-Authorization"], headers["Authorization"]))
+        return chat_reply("Score: 1")
+
+    with json_server(relay) as proxy, json_server(lambda *_: GOOD) as nearby:
+        monkeypatch.setenv("http_proxy", proxy.replace("//", "//me:pw@"))
+        with judged("http://judge.invalid") as play:
+            assert play.play("a").reward == 1
+        with judged(nearby) as play:
+            assert play.play("a").reward == 0.5
+    assert set(asked) == {("http://judge.invalid/v1/chat/completions", "Basic bWU6cHc=", "Bearer s3cret")}
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("https://judge.example/v1", "http://secure.example:3128"),
+        ("http://judge.example/v1", "http://other.example"),
+        ("https://11.1.2.3", "http://secure.example:3128"),
+        ("https://a.inside.example:8443/v1", None),
+        ("https://10.1.2.3:8000", None),
+        ("https://localhost:8000", None),
+        ("https://127.0.0.2", None),
+        ("https://[::1]:8000", None),
+    ],
+)
+def test_the_proxy_follows_the_usual_variables(url, expected):
+    variables = {"HTTPS_PROXY": "secure.example:3128", "all_proxy": "http://other.example"}
+    with patch.dict(os.environ, variables | {"NO_PROXY": ".inside.example, 10.0.0.0/8"}, clear=True):
+        assert proxy_for(url) == expected
 
 
 def test_a_retry_waits_as_long_as_the_server_asks():

@@ -122,6 +122,22 @@ def test_files_globs_and_folders_on_a_web_server(tmp_path):
         load("nosuch://a")
 
 
+def test_a_file_on_the_web_comes_through_the_proxy(tmp_path, monkeypatch):
+    write_rows(tmp_path / "train.jsonl", questions("relayed"))
+    write_rows(tmp_path / "test.jsonl", questions("too"))
+
+    class Proxy(SimpleHTTPRequestHandler):
+        def translate_path(self, url):
+            return str(tmp_path / url.removeprefix("http://files.invalid/"))
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.server_port}")
+        rows = load("http://files.invalid/train.jsonl", val_dataset_name="http://files.invalid/test.jsonl")
+        proxy.shutdown()
+    assert rows == [["relayed"], ["too"]]
+
+
 def test_sources_are_mixed_by_weight(tmp_path):
     names = [str(write_rows(tmp_path / f"{c}.jsonl", questions(*(f"{c}{i}" for i in range(10))))) for c in "ab"]
     counts = Counter(load(names, dataset_weights=[2.3, 0.5])[0])

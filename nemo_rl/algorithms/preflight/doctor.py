@@ -15,8 +15,10 @@ import torch
 from nemo_rl.algorithms.observing.profiler import NSYS
 from nemo_rl.config.cluster import GIB
 from nemo_rl.distributed.allocation import usable_cores, usable_memory
-from nemo_rl.extras import how_to_install, requirements
+from nemo_rl.distributed.gpu_check import cuda_starts, driver_problem, triton_problem
+from nemo_rl.extras import TRANSFORMER_ENGINE, how_to_install, requirements
 from nemo_rl.models.generation.sglang import environment as sglang
+from nemo_rl.models.policy.megatron.settings import engine_load_problem
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.remote import cache_folder
 
@@ -36,10 +38,10 @@ def examine() -> Iterator[Check]:
     precision = str(compute_dtype("auto", torch.device("cpu"))).removeprefix("torch.")
     yield Check("CPU", True, f"{usable_cores()} cores, {usable_memory() / GIB:.1f} GiB; it trains in {precision}")
     yield (gpu := _gpus())
-    compiler = os.environ.get("CC") or ("clang" if shutil.which("clang") else "gcc")  # those that Triton looks for
-    yield _on_a_gpu(_program("C compiler", compiler, "log-probs can be compiled", "Training on a GPU needs one."), gpu)
+    yield _on_a_gpu(_triton(), gpu)
     for extra in metadata.metadata("nemo-rl").get_all("Provides-Extra", []):
         yield _on_a_gpu(_packages(extra, extra), gpu) if extra in _NEEDS_A_GPU else _packages(extra, extra)
+    yield _on_a_gpu(_transformer_engine(gpu), gpu)
     state = "its environment is built" if sglang.is_built() else "its first run builds an environment of about 9 GB"
     yield _on_a_gpu(Check("sglang", True, state), gpu)
     yield _program("Slurm", "sbatch", "submit examples/slurm/ray.sbatch", "A cluster's login nodes have it.")
@@ -72,19 +74,29 @@ def _version(package: str) -> str:
 
 
 def _gpus() -> Check:
-    if torch.cuda.is_available():
+    if cuda_starts():
         devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         kinds = Counter(f"{device.name} ({device.total_memory / GIB:.0f} GiB)" for device in devices)
         return Check("GPU", True, ", ".join(f"{count} x {kind}" for kind, count in kinds.items()))
-    if not shutil.which("nvidia-smi"):
-        cause = "there is no NVIDIA driver"
-    elif not torch.version.cuda:
-        cause = "this torch was built without CUDA"
-    elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
         cause = f"CUDA_VISIBLE_DEVICES is {visible!r}"
+    elif problem := driver_problem():
+        return Check("GPU", False, f"{problem} Meanwhile, cluster.gpus_per_node=0 runs on the CPU.")
     else:
-        cause = f"torch finds none. It needs a driver for CUDA {torch.version.cuda}: see `nvidia-smi`"
+        cause = "there is no NVIDIA driver"
     return Check("GPU", False, f"{cause}. Every algorithm runs on the CPU, with the built-in engine.")
+
+
+def _triton() -> Check:
+    problem = triton_problem()
+    return Check("Triton", not problem, problem or "it has a C compiler and Python's headers")
+
+
+def _transformer_engine(gpu: Check) -> Check:
+    installed = _packages(TRANSFORMER_ENGINE, TRANSFORMER_ENGINE)
+    if installed.works and gpu.works and (problem := engine_load_problem()):
+        return Check(TRANSFORMER_ENGINE, False, problem)
+    return installed
 
 
 def _on_a_gpu(check: Check, gpu: Check) -> Check:

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import sys
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from contextlib import asynccontextmanager
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from nemo_rl.environments.services import Services
 from nemo_rl.environments.tools.tool import Json, Tool, ToolError
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
+from nemo_rl.proxy import proxy_for
 
 T = TypeVar("T")
 
@@ -109,9 +111,14 @@ class _Connection:
         if own.command:
             program = self._mcp.StdioServerParameters(command=own.command, args=own.args, env=own.env)
             return self._mcp.Client(self._mcp.stdio_client(program, sys.__stderr__))  # a notebook's has no descriptor
-        import httpx2
+        return self._mcp.Client(self._over_http())
 
-        server = self._server
+    @asynccontextmanager
+    async def _over_http(self) -> AsyncIterator[Any]:
+        import httpx2
+        from mcp.client.streamable_http import streamable_http_client
+
+        own, server = self._options, self._server
 
         class Headers(httpx2.Auth):
             """The client's one view of requests and replies."""
@@ -122,7 +129,13 @@ class _Connection:
                 if response.status_code >= 400:
                     server.hold_off(response.headers.get("Retry-After"))
 
-        return self._mcp.Client(own.url, auth=Headers())
+        url = str(own.url)
+        transport = httpx2.AsyncHTTPTransport(proxy=proxy_for(url))  # the client's own choice would proxy loopback
+        async with (
+            httpx2.AsyncClient(auth=Headers(), transport=transport, timeout=None) as http,  # `Server` times each call
+            streamable_http_client(url, http_client=http) as streams,
+        ):
+            yield streams
 
     def _cause(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):

@@ -6,6 +6,7 @@ import torch
 
 from nemo_rl.distributed.buckets import Bucket
 from nemo_rl.distributed.channels import Channel, Direct
+from nemo_rl.distributed.cuda_allocator import disable_expandable_segments
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Engine, EngineSpec, Progress, Request
@@ -19,6 +20,8 @@ _STEPS_PER_CALL = 16  # how long a new request, a cancellation or new weights ca
 class EngineWorker:
     def __init__(self, slot: Slot, spec: EngineSpec) -> None:
         self._slot, self._spec = slot, spec
+        if spec.backend != "builtin":  # vLLM sleeps in this process, and SGLang takes its tensors by CUDA IPC
+            disable_expandable_segments(slot.device)
         self._engine = _build(spec, slot)
         self._channel: Channel = Direct(slot)
         self._merger: Merger | None = None

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from nemo_rl.config.parallel import DTensorConfig, Sizes
-from nemo_rl.distributed.slot import Slot, form_group_of_one
+from nemo_rl.distributed.slot import Slot, form_group_of_one, subgroup_backend
 from nemo_rl.models.policy.collectives import Group
 
 
@@ -29,16 +29,25 @@ class Mesh:
 
 
 @cache  # roles with the same layout share their groups
-def _build(sizes: Sizes, fsdp_size: int | None, always_fsdp: bool, slot: Slot) -> Mesh:
-    kind, peers = slot.device.type, slot.world_size // (sizes.pipeline * sizes.tensor)
+def _build(sizes: Sizes, fsdp_size: int | None, cpu_offload: bool, slot: Slot) -> Mesh:
+    backend = None if cpu_offload else subgroup_backend()  # offloaded gradients are summed on the CPU
+    peers = slot.world_size // (sizes.pipeline * sizes.tensor)
     shape = sizes.pipeline, peers // sizes.context, sizes.context, sizes.tensor
-    grid = init_device_mesh(kind, shape, mesh_dim_names=("pipeline", "data", "context", "tensor"))
+    grid = _device_mesh(slot, shape, ("pipeline", "data", "context", "tensor"), backend)
     fsdp = None
-    if peers > 1 or always_fsdp:
+    if peers > 1 or cpu_offload:
         shape = sizes.pipeline, peers // (fsdp_size or peers), fsdp_size or peers, sizes.tensor
-        fsdp = init_device_mesh(kind, shape, mesh_dim_names=("pipeline", "replicate", "shard", "tensor"))
+        fsdp = _device_mesh(slot, shape, ("pipeline", "replicate", "shard", "tensor"), backend)
         fsdp = fsdp["replicate", "shard"] if shape[1] > 1 else fsdp["shard"]
     ends: Any = grid.get_group("pipeline")
     if sizes.pipeline > 2:
-        ends = dist.new_subgroups_by_enumeration(grid.mesh[[0, -1]].flatten(1).T.tolist())[0]
+        ends = dist.new_subgroups_by_enumeration(grid.mesh[[0, -1]].flatten(1).T.tolist(), backend=backend)[0]
     return Mesh(grid.get_group("tensor"), grid.get_group("context"), grid.get_group("pipeline"), ends, fsdp)
+
+
+def _device_mesh(slot: Slot, shape: tuple[int, ...], names: tuple[str, ...], backend: str | None) -> DeviceMesh:
+    overrides: dict[int | str, Any] = {}
+    for name, size in zip(names, shape, strict=True):
+        if backend and size < slot.world_size:  # a dimension that spans all ranks reuses the default group
+            overrides[name] = backend
+    return init_device_mesh(slot.device.type, shape, mesh_dim_names=names, backend_override=overrides)

@@ -2,8 +2,10 @@
 
 import logging
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +26,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from torch import nn
 
 from nemo_rl.config.parallel import MegatronConfig, Sizes
+from nemo_rl.distributed.slot import subgroup_backend
 from nemo_rl.models.huggingface import is_classifier
 from nemo_rl.models.policy.megatron.families import architecture
 from nemo_rl.models.policy.megatron.layers import Attention, Norm
@@ -37,16 +40,22 @@ def form_groups(sizes: Sizes, seed: int) -> ProcessGroupCollection:
         logging.getLogger("megatron").setLevel(logging.ERROR)  # its warnings are about choices that are ours
         _current.clear()
         parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(
-            tensor_model_parallel_size=sizes.tensor,
-            pipeline_model_parallel_size=sizes.pipeline,
-            context_parallel_size=sizes.context,
-            expert_model_parallel_size=sizes.expert,
-            create_gloo_process_groups=False,
-        )
+        with patch.object(parallel_state, "create_group", partial(_create_group, parallel_state.create_group)):
+            parallel_state.initialize_model_parallel(
+                tensor_model_parallel_size=sizes.tensor,
+                pipeline_model_parallel_size=sizes.pipeline,
+                context_parallel_size=sizes.context,
+                expert_model_parallel_size=sizes.expert,
+                create_gloo_process_groups=False,
+            )
         _current[sizes] = ProcessGroupCollection.use_mpu_process_groups()
     tensor_parallel.model_parallel_cuda_manual_seed(seed % 2**31)
     return _current[sizes]
+
+
+def _create_group(create: Callable[..., Any], *args: Any, backend: str | None = None, **options: Any) -> Any:
+    """Megatron has no option for its groups' backend, and expects the default group to have NCCL alone."""
+    return create(*args, backend=backend or subgroup_backend(), **options)
 
 
 def transformer_config(
@@ -63,6 +72,8 @@ def transformer_config(
         "moe_router_load_balancing_type": "aux_loss" if chosen.get("moe_aux_loss_coeff") else "none",
         "moe_token_dispatcher_type": "alltoall",
         "moe_grouped_gemm": has_engine,
+        "moe_permute_fusion": has_engine,
+        "bias_activation_fusion": has_engine,
         "transformer_impl": "transformer_engine" if has_engine else "local",
         "tensor_model_parallel_size": sizes.tensor,
         "context_parallel_size": sizes.context,

@@ -10,9 +10,9 @@ import torch
 
 from nemo_rl.config.parallel import CHANGES_THE_RESULT, MegatronConfig
 from nemo_rl.errors import UserError
-from nemo_rl.extras import how_to_install
+from nemo_rl.extras import TRANSFORMER_ENGINE, how_to_install
 from nemo_rl.models.policy.interface import ModelSpec
-from nemo_rl.models.policy.megatron.families import FAMILIES
+from nemo_rl.models.policy.megatron.families import FAMILIES, architecture
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.recipe import Recipe
 
@@ -64,6 +64,8 @@ def check_settings(spec: ModelSpec, config: Any, device: torch.device, key: str)
         raise UserError(f"{key}.enabled: Megatron Core is not installed. {how_to_install('megatron')}")
     if device.type == "cpu" and not _is_emulated():
         raise UserError(f"{key}.enabled: Megatron Core needs GPUs. The DTensor backend gives the same result on a CPU.")
+    if architecture(config).get("num_moe_experts") and (reason := _why_no_engine(spec, device)):
+        log.warning("%s: the experts will run one at a time, which is much slower, because %s", key, reason)
     if not layout.transformer_config_kwargs:
         return
     from nemo_rl.models.policy.megatron.model import transformer_config, uses_engine
@@ -82,6 +84,26 @@ def check_settings(spec: ModelSpec, config: Any, device: torch.device, key: str)
             log.warning("%s.%s has no effect: %s.", own, name, reason)
         elif name in CHANGES_THE_RESULT and value:
             log.warning("With %s.%s, the result depends on the layout.", own, name)
+
+
+def _why_no_engine(spec: ModelSpec, device: torch.device) -> str | None:
+    """Return why the workers will not use Transformer Engine, or None if they will."""
+    if not importlib.util.find_spec("transformer_engine"):
+        return f"Transformer Engine is not installed. {how_to_install(TRANSFORMER_ENGINE)}"
+    if compute_dtype(spec.precision, device) == torch.float32:
+        return f"Transformer Engine is not used in fp32. Set {spec.recipe.section}.precision=bf16."
+    if torch.cuda.is_available():  # a driver without a GPU cannot try it
+        return engine_load_problem()
+    return None
+
+
+def engine_load_problem() -> str | None:
+    """Return why an installed Transformer Engine does not load, which Megatron would pass over in silence, or None."""
+    try:
+        importlib.import_module("transformer_engine.pytorch")
+    except (AssertionError, ImportError, OSError, RuntimeError) as error:
+        return f"Transformer Engine does not load ({error}). Build transformer-engine-torch again for this torch."
+    return None
 
 
 def _unmet_needs(layout: MegatronConfig, has_engine: bool) -> Iterator[tuple[str, str]]:
