@@ -13,7 +13,7 @@ _PROJECT = Path(__file__).parents[1] / "pyproject.toml"  # which only a clone ha
 TRANSFORMER_ENGINE = "transformer-engine"
 _GROUPS = {
     TRANSFORMER_ENGINE: [
-        "transformer-engine[core-cu13,pytorch]>=2.21,<2.22; sys_platform == 'linux' and python_version >= '3.12'"
+        "transformer-engine[core-cu13,pytorch]>=2.12,<2.13; sys_platform == 'linux' and python_version >= '3.12'"
     ]
 }
 

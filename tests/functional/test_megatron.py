@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -122,12 +123,11 @@ def test_its_settings_are_checked_before_a_worker_starts(tmp_path, tiny_model):
 @pytest.mark.slow
 def test_transformer_engine_s_fusions_are_on_wherever_it_is_used(tiny_model, monkeypatch):
     """Megatron's config validates them, and looks no further than whether the fused functions exist."""
-    from megatron.core.extensions import transformer_engine
     from megatron.core.transformer.moe import moe_utils
 
-    from nemo_rl.models.policy.megatron.model import transformer_config
+    from nemo_rl.models.policy.megatron import model
 
-    monkeypatch.setattr(transformer_engine, "HAVE_TE", True)
+    monkeypatch.setattr(model, "te", SimpleNamespace(HAVE_TE=True))
     for name in (
         "permute",
         "permute_with_probs",
@@ -140,7 +140,7 @@ def test_transformer_engine_s_fusions_are_on_wherever_it_is_used(tiny_model, mon
 
     def fusions(dtype, **chosen):
         layout = layout_of("megatron", ep=2, transformer_config_kwargs=chosen)
-        settings = transformer_config(config, layout, dtype, torch.device("cuda"), recompute=True)
+        settings = model.transformer_config(config, layout, dtype, torch.device("cuda"), recompute=True)
         return settings.moe_grouped_gemm, settings.moe_permute_fusion, settings.bias_activation_fusion
 
     assert fusions(torch.bfloat16) == (True, True, True)

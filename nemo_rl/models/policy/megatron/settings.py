@@ -98,11 +98,11 @@ def _why_no_engine(spec: ModelSpec, device: torch.device) -> str | None:
 
 
 def engine_load_problem() -> str | None:
-    """Return why an installed Transformer Engine does not load, which Megatron would pass over in silence, or None."""
+    """Return why an installed Transformer Engine does not load, or None. Megatron may pass over that in silence."""
     try:
         importlib.import_module("transformer_engine.pytorch")
     except (AssertionError, ImportError, OSError, RuntimeError) as error:
-        return f"Transformer Engine does not load ({error}). Build transformer-engine-torch again for this torch."
+        return f"Transformer Engine does not load ({error}). {how_to_install(TRANSFORMER_ENGINE)}"
     return None
 
 
