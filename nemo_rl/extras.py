@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import sysconfig
 from importlib import metadata
 from pathlib import Path
 
@@ -31,21 +32,30 @@ def requirements(extra: str) -> list[Requirement]:
 
 
 def how_to_install(extra: str) -> str:
-    if not (needed := requirements(extra)):
+    if not requirements(extra):
         return "It is not made for this platform or this Python."
+    command, place = _installer(extra)
+    if extra != TRANSFORMER_ENGINE:
+        return f"Run `{shlex.join(command)}`{place}."
+    # The CUDA toolkit lacks these headers, and torch's wheels have them.
+    wheels = Path(sysconfig.get_path("purelib"), "nvidia")
+    headers = shlex.quote(f"{wheels}/cudnn/include:{wheels}/nccl/include")
+    return f"With g++ and the CUDA 13 toolkit, run `CPATH={headers} {shlex.join(command)}`{place}."
+
+
+def _installer(extra: str) -> tuple[list[str], str]:
+    """Return the command, and the words that say where to run it."""
     is_uv = "uv" in (metadata.distribution("nemo-rl").read_text("INSTALLER") or "")
     if is_uv and _PROJECT.is_file():
         command = ["uv", "sync", "--inexact"]
         if extra:
             command += ["--group" if extra in _GROUPS else "--extra", extra]
-        return f"Run `{shlex.join(command)}` in {_PROJECT.parent}."
+        return command, f" in {_PROJECT.parent}"
+    command = [sys.executable, "-m", "uv", "pip", "install"] if is_uv else [sys.executable, "-m", "pip", "install"]
     # By their own names, since an index may hold another project under ours.
-    names = [
-        each.name + f"[{','.join(sorted(each.extras))}]" * bool(each.extras) + str(each.specifier) for each in needed
-    ]
-    install = [sys.executable, "-m", "uv", "pip", "install"] if is_uv else [sys.executable, "-m", "pip", "install"]
+    for package in requirements(extra):
+        options = f"[{','.join(sorted(package.extras))}]" if package.extras else ""
+        command.append(f"{package.name}{options}{package.specifier}")
     if extra == TRANSFORMER_ENGINE:  # it must be compiled against the torch that will load it
-        tools = shlex.join([*install, "cuda-toolkit[cccl,crt,nvcc]", "ninja", "setuptools", "wheel"])
-        build = shlex.join([*install, "--no-build-isolation", *names])
-        return f"Run `{tools} && NVTE_BUILD_USE_NVIDIA_WHEELS=1 {build}`."
-    return f"Run `{shlex.join([*install, *names])}`."
+        return [*command, "--no-build-isolation"], ", after installing setuptools, wheel and ninja"
+    return command, ""

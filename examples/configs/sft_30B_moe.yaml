@@ -1,5 +1,5 @@
 # Qwen3-30B-A3B learns to chat on UltraChat, planned for 2 nodes of 8 x 80 GB. It has not run at this size.
-# Every node needs Transformer Engine, or the experts run one at a time.
+# Every node needs Transformer Engine, or the experts run one at a time. `nemo-rl doctor` says how to build it.
 #   uv run --extra megatron --group transformer-engine examples/run_sft.py --config examples/configs/sft_30B_moe.yaml cluster.ray.address=HOST:6379
 # yaml-language-server: $schema=../../nemo_rl/config/schema.json
 defaults: sft_1B.yaml

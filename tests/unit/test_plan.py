@@ -123,14 +123,14 @@ def test_the_doctor_names_what_is_missing_and_how_to_get_it(capsys, monkeypatch)
         "_version",
         lambda name: {"wandb": "", "transformer-engine": "", "tensorboard": "1.0"}.get(name, real(name)),
     )
-    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("COLUMNS", "1000")
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
     assert re.search(r"packages +ok +torch 2", printed)
     assert re.search(r"wandb +no +wandb is missing. Run `uv sync --inexact --extra wandb`", printed)
     assert re.search(r"tensorboard +no +tensorboard is 1.0, and must be", printed)
     assert re.search(r"Triton .*it has a C compiler and Python's headers", printed)
-    assert re.search(r"transformer-engine +no .*Run `uv sync --inexact --group transformer-engine`", printed)
+    assert re.search(r"transformer-engine +no .*`CPATH=.* uv sync --inexact --group transformer-engine`", printed)
 
 
 def test_transformer_engine_is_a_group_that_all_extras_leaves_out():
