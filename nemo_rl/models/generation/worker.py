@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from nemo_rl.distributed.buckets import Bucket
 from nemo_rl.distributed.channels import Channel, Direct
+from nemo_rl.distributed.cuda_allocator import disable_expandable_segments
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.adapter import ReceivedAdapter
@@ -25,6 +26,8 @@ _BUILTIN_STEPS_PER_CALL = 16
 class EngineWorker:
     def __init__(self, slot: Slot, spec: EngineSpec) -> None:
         self._slot, self._spec = slot, spec
+        if spec.backend != "builtin":  # vLLM sleeps in this process, and SGLang takes its tensors by CUDA IPC
+            disable_expandable_segments(slot.device)
         self._engine = _build(spec, slot)
         self._channel: Channel = Direct(slot)
         self._adapter = ReceivedAdapter(spec) if spec.adapter_ranks else None
