@@ -4,12 +4,16 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from queue import Empty, SimpleQueue
+from threading import Thread
 from typing import Any
 
 from nemo_rl.errors import UserError
+
+_TRANSFERS = 8  # files at a time
 
 
 def is_url(name: str) -> bool:
@@ -45,8 +49,9 @@ def fetch_file(url: str) -> Path:
 def fetch(url: str, files: list[str]) -> Path:
     """Copy `files`, which lie under the folder `url`, to the cache, and return that folder's copy."""
     folder = cache_folder("downloads") / hashlib.sha256(url.encode()).hexdigest()[:16] / PurePosixPath(url).name
-    wanted = {folder / file.removeprefix(url).lstrip("/"): file for file in files}
-    for target, file in wanted.items():
+
+    def update(file: str) -> None:
+        target = folder / file.removeprefix(url).lstrip("/")
         with _storage(file) as (storage, path):
             stamp = target.with_name(f".{target.name}.version")
             version = storage.ukey(path)
@@ -57,7 +62,41 @@ def fetch(url: str, files: list[str]) -> Path:
                     storage.get_file(path, os.fspath(Path(scratch, "file")))
                     Path(scratch, "file").replace(target)
                 stamp.write_text(version)
+
+    transfer_all(update, files)
     return folder
+
+
+def transfer_all(transfer: Callable[[str], None], files: Iterable[str]) -> None:
+    """Call `transfer` on several files at a time. After a failure no more are begun, and the first is raised.
+
+    Python would not exit before a `ThreadPoolExecutor` had finished its files, so Ctrl-C would wait for the network.
+    """
+    waiting: SimpleQueue[str] = SimpleQueue()
+    for file in dict.fromkeys(files):
+        waiting.put(file)
+    failures: list[BaseException] = []
+
+    def work() -> None:
+        while not failures:
+            try:
+                transfer(waiting.get_nowait())
+            except Empty:
+                return
+            except BaseException as error:
+                failures.append(error)
+
+    threads = [Thread(target=work, name="transfer", daemon=True) for _ in range(min(_TRANSFERS, waiting.qsize()))]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    except BaseException as interrupt:
+        failures.append(interrupt)
+        raise
+    if failures:
+        raise failures[0]
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from nemo_rl.algorithms.preflight.notices import give_notices, idle_in_sampling
 from nemo_rl.algorithms.preflight.placement import place, policy_shape
 from nemo_rl.algorithms.preflight.sampling import open_environments, open_rewards, plan_sampling
 from nemo_rl.algorithms.running.roles import open_roles
+from nemo_rl.checkpoint.verification import workers_verify_models
 from nemo_rl.config.environment import RewardConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.loading import Loader, Rows, Selection
@@ -32,6 +33,7 @@ log = logging.getLogger("nemo_rl")
 _SPLITS = sorted(VALIDATION_SPLITS, key=lambda split: split != "test")
 
 
+@workers_verify_models
 def evaluate(config: RunConfig) -> dict[str, float]:
     """Evaluate `policy.model_name`, and return the line that is written to `metrics.jsonl`."""
     if config.algorithm != "eval":

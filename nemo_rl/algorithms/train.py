@@ -3,6 +3,7 @@
 from nemo_rl.algorithms.rl.launch import launch as launch_rl
 from nemo_rl.algorithms.running.result import RunResult
 from nemo_rl.algorithms.supervised.launch import launch as launch_supervised
+from nemo_rl.checkpoint.verification import workers_verify_models
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
@@ -10,6 +11,7 @@ from nemo_rl.tracking.trackers import require_clients
 from nemo_rl.user_code import import_plugins
 
 
+@workers_verify_models
 def train(config: RunConfig) -> RunResult:
     """Run the config's algorithm to its last step, from the newest checkpoint if there is one."""
     if config.algorithm == "eval":

@@ -11,12 +11,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from threading import Event, Thread
+from typing import Any
 
 import fsspec
 
 from nemo_rl.checkpoint.store import MANIFEST, Checkpoint, CheckpointStore, DamagedCheckpoint
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.remote import list_files
+from nemo_rl.remote import list_files, transfer_all
 
 log = logging.getLogger("nemo_rl")
 
@@ -36,8 +37,13 @@ class Mirror:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         with self._failing_as(UserError, "checkpoint.save_dir: cannot use"):
-            self._storage, self._root = fsspec.url_to_fs(self.url)
+            _, self._root = fsspec.url_to_fs(self.url)
         self._lease = f"{self._root}/.lease"
+
+    @property
+    def _storage(self) -> Any:
+        """This thread's client. fsspec keeps one for each thread, unless the storage's can be shared."""
+        return fsspec.url_to_fs(self.url)[0]
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -68,12 +74,20 @@ class Mirror:
             names = [PurePosixPath(path).parent.name for path in self._storage.glob(f"{self._root}/step_*/{MANIFEST}")]
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step_[0-9]+", name))
 
-    def upload(self, checkpoint: Checkpoint) -> None:
+    def upload(self, checkpoint: Checkpoint, interrupted: Event) -> None:
+        """Copy the files side by side, and then the manifest. Once `interrupted` is set, no file is begun."""
+        target = self._path(checkpoint.step)
+
+        def put(name: str) -> None:
+            if interrupted.is_set():
+                raise InterruptedError("the run was interrupted")
+            self._storage.put_file(str(checkpoint.folder / name), f"{target}/{name}")
+
         with self._failing_as(RunError, f"cannot copy step {checkpoint.step} to"):
-            for name in [*checkpoint.files, MANIFEST]:
-                target = f"{self._path(checkpoint.step)}/{name}"
-                self._storage.makedirs(target.rpartition("/")[0], exist_ok=True)
-                self._storage.put_file(str(checkpoint.folder / name), target)
+            for folder in sorted({f"{target}/{name}".rpartition("/")[0] for name in [*checkpoint.files, MANIFEST]}):
+                self._storage.makedirs(folder, exist_ok=True)
+            transfer_all(put, checkpoint.files)
+            put(MANIFEST)
 
     def download(self, step: int, store: CheckpointStore) -> Checkpoint:
         with store.staging(step) as partial:
@@ -106,12 +120,15 @@ class Mirror:
         with self._failing_as(RunError, f"cannot read step {step} from", unless=FileNotFoundError):
             manifest = self._storage.cat_file(f"{self._path(step)}/{MANIFEST}")
         (folder / MANIFEST).write_bytes(manifest)
-        for name in json.loads(manifest)["files"]:
+
+        def get(name: str) -> None:
             if not (folder / name).resolve().is_relative_to(folder.resolve()):
                 raise ValueError(f"{name} lies outside it")
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with self._failing_as(RunError, f"cannot read step {step} from", unless=FileNotFoundError):
                 self._storage.get_file(f"{self._path(step)}/{name}", str(folder / name))
+
+        transfer_all(get, json.loads(manifest)["files"])
 
     def _path(self, step: int) -> str:
         return f"{self._root}/step_{step}"

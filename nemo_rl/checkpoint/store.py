@@ -5,16 +5,15 @@ import logging
 import re
 import shutil
 import uuid
-from collections.abc import Container, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from nemo_rl.checkpoint.files import Checksums, checksum, flush, seal
+from nemo_rl.checkpoint.files import Checksums, checksums, flush, seal
 from nemo_rl.errors import RunError, UserError
 
 log = logging.getLogger("nemo_rl")
@@ -22,6 +21,8 @@ log = logging.getLogger("nemo_rl")
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 FOR_TRAINING = ("policy/optimizer/", "critic/", "reference")  # what is not needed to use the model
+
+Check = Callable[["Checkpoint"], None]  # raises DamagedCheckpoint
 
 
 class DamagedCheckpoint(UserError):
@@ -34,23 +35,45 @@ class Checkpoint:
     step: int
     state: dict[str, Any]
     files: tuple[str, ...]
+    unverified: dict[str, str] = field(default_factory=dict)  # the checksums of shard files that were not read
 
     @classmethod
-    def open(cls, folder: Path, unread: tuple[str, ...] = ()) -> "Checkpoint":
-        """Check every file but those whose names start with one of `unread`."""
+    def open(cls, folder: Path, unread: tuple[str, ...] = (), check: Check | None = None) -> "Checkpoint":
+        """Verify the size and the checksum of every file but those whose names start with one of `unread`.
+
+        Shard files are nearly all of the bytes. If `check` is given, it is called in place of reading them, and
+        the caller must have them verified before it uses them.
+        """
         try:
             manifest = read_manifest(folder)
             for name, size in manifest["files"].items():
                 if not name.startswith(unread) and (actual := (folder / name).stat().st_size) != size:
                     raise ValueError(f"{name} should have {size} bytes, and has {actual}")
             expected = {name: own for name, own in manifest["checksums"].items() if not name.startswith(unread)}
-            with ThreadPoolExecutor() as threads:
-                for name, found in zip(expected, threads.map(checksum, [folder / n for n in expected]), strict=True):
-                    if found != expected[name]:
-                        raise ValueError(f"{name} has changed since it was written: its checksum is wrong")
-            return cls(folder, manifest["step"], manifest["state"], tuple(manifest["files"]))
+            shards = {name: own for name, own in expected.items() if Path(name).match("rank_*.safetensors")}
+            checkpoint = cls(folder, manifest["step"], manifest["state"], tuple(manifest["files"]), shards)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{folder} is not a whole checkpoint: {error}") from error
+        checkpoint._verify({name: own for name, own in expected.items() if name not in shards})
+        if check:
+            check(checkpoint)
+            return checkpoint
+        checkpoint.verify_shards()
+        return replace(checkpoint, unverified={})
+
+    def verify_shards(self, found: Mapping[Path, str | OSError] | None = None) -> None:
+        """Read the shard files that `open` has left, unless `found` has what others have read."""
+        self._verify(self.unverified, found)
+
+    def _verify(self, expected: dict[str, str], found: Mapping[Path, str | OSError] | None = None) -> None:
+        paths = {name: self.folder.absolute() / name for name in expected}
+        if found is None:
+            found = checksums(list(paths.values()))
+        for name, path in paths.items():
+            if found[path] != expected[name]:
+                changed = ValueError(f"{name} has changed since it was written: its checksum is wrong")
+                cause = error if isinstance(error := found[path], OSError) else changed
+                raise DamagedCheckpoint(f"{self.folder} is not a whole checkpoint: {cause}") from cause
 
 
 class CheckpointStore:
@@ -69,10 +92,10 @@ class CheckpointStore:
         """The steps that have a manifest. Other folders of such a name are not ours."""
         return [step_of(folder) for folder in self.steps() if (folder / MANIFEST).exists()]
 
-    def newest(self, unread: tuple[str, ...] = ()) -> Checkpoint | None:
+    def newest(self, unread: tuple[str, ...] = (), check: Check | None = None) -> Checkpoint | None:
         for folder in reversed(self.steps()):
             try:
-                return Checkpoint.open(folder, unread)
+                return Checkpoint.open(folder, unread, check)
             except DamagedCheckpoint as error:
                 log.warning("%s. It is passed over.", error)
         return None
@@ -110,10 +133,17 @@ class CheckpointStore:
         flush(self.folder)
         return Checkpoint(self.path(step), step, state, tuple(named))
 
-    def keep_only(self, steps: Container[int]) -> None:
+    def keep_only(self, steps: Container[int | None]) -> None:
         for step in self.written():
             if step not in steps:
-                shutil.rmtree(self.path(step).rename(self._unused_name()), ignore_errors=True)
+                self.remove(step)
+
+    def remove(self, step: int) -> None:
+        """Delete a checkpoint. It loses its name first, so that a kill leaves no half of one."""
+        try:
+            shutil.rmtree(self.path(step).rename(self._unused_name()), ignore_errors=True)
+        except OSError as error:
+            log.warning("Cannot remove %s: %s", self.path(step), error.strerror)
 
     def link(self, name: str, step: int | None) -> None:
         """Point `name` at a step, or at none. What has that name and is not such a link stays."""
@@ -151,12 +181,13 @@ def step_of(path: Path) -> int:
     return int(path.name.removeprefix("step_"))
 
 
-def find_checkpoint(path: Path, unread: tuple[str, ...] = FOR_TRAINING) -> Checkpoint:
+def find_checkpoint(path: Path, unread: tuple[str, ...] = FOR_TRAINING, check: Check | None = None) -> Checkpoint:
     """The checkpoint at `path`, or the newest in the checkpoint folder or run folder there."""
     if (path / MANIFEST).exists():
-        return Checkpoint.open(path, unread)
-    if checkpoint := CheckpointStore(path).newest(unread) or CheckpointStore(path / "checkpoints").newest(unread):
-        return checkpoint
+        return Checkpoint.open(path, unread, check)
+    for folder in (path, path / "checkpoints"):
+        if checkpoint := CheckpointStore(folder).newest(unread, check):
+            return checkpoint
     raise UserError(f"there is no checkpoint in {path}")
 
 

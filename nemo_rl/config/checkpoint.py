@@ -32,7 +32,8 @@ class CheckpointConfig(Section):
     save_scheduler: bool = True
     """Save the place in the learning rate's schedule. Without it, a resumed run starts the schedule afresh."""
     time_limit_minutes: PositiveFloat | None = None
-    """Save and stop, with status 75, when one more step and a save might end later than this after the start."""
+    """Save and stop, with status 75, when one more step and a save might end later than this after the start.
+    The end of a Slurm job has the same effect, with no option."""
     resume: Location = "auto"
     """`auto` continues from the newest whole checkpoint, `never` starts afresh, and a path continues from there."""
     load_path: Location | None = None

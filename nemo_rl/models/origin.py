@@ -14,6 +14,7 @@ from transformers.utils import logging as transformers_logging
 
 from nemo_rl.checkpoint.mirror import newest_at
 from nemo_rl.checkpoint.store import FOR_TRAINING, MANIFEST, Checkpoint, find_checkpoint, read_manifest
+from nemo_rl.checkpoint.verification import check_model
 from nemo_rl.errors import UserError
 from nemo_rl.remote import fetch, is_url, list_files
 
@@ -57,7 +58,7 @@ def pin(name: str, key: str) -> str:
             return name
         is_model = any((path / file).exists() for file in ("config.json", "adapter_config.json"))
         is_ours = any(any(path.glob(pattern)) for pattern in (MANIFEST, "run.json", "step_*", "checkpoints"))
-        return str((find_checkpoint(path).folder if is_ours and not is_model else path).resolve())
+        return str((find_checkpoint(path, check=check_model).folder if is_ours and not is_model else path).resolve())
 
 
 def locate(pinned: str) -> Origin:

@@ -1,8 +1,10 @@
 """What a run saves, where, and what it takes back."""
 
 import json
+import os
 import pickle
 import shutil
+import signal
 import subprocess
 import threading
 from contextlib import contextmanager
@@ -10,16 +12,32 @@ from contextlib import contextmanager
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.torch import load_file
 
-from nemo_rl import RunError, UserError, train
-from nemo_rl.checkpoint import mirror, tensors
+from nemo_rl import Preempted, RunError, UserError, evaluate, export, train
+from nemo_rl.checkpoint import files, mirror, tensors
+from nemo_rl.checkpoint.archive import Archive
 from nemo_rl.checkpoint.mirror import Mirror
 from nemo_rl.distributed.faults import WorkerFault
 from nemo_rl.models.policy.trainer import Trainer
 from tests.support.runs import assert_same_run, untimed, weights_of
+from tests.support.slurm import wait_until
 
 FOUR = "sft.max_num_steps=4"
+# A plugin that notes which process computes the checksum of which file.
+WATCH = """
+import os
+from nemo_rl.checkpoint import files
+
+def watched(path, checksum=getattr(files.checksum, "original", files.checksum)):
+    with open("{reads}", "a") as reads:
+        reads.write(f"{{os.getpid()}} {{path}}\\n")
+    return checksum(path)
+
+watched.original = watched.__defaults__[0]
+files.checksum = watched
+"""
 
 
 @pytest.fixture
@@ -56,11 +74,71 @@ def test_damage_costs_the_steps_since_the_checkpoint_before(sft, unbroken, capsy
     assert f"step_2 is not a whole checkpoint: policy/optimizer/rank_0.safetensors {message}" in capsys.readouterr().out
 
 
-def test_damaged_weights_are_not_used_as_a_model(sft, tmp_path):
+def test_damaged_weights_are_not_used_as_a_model(sft, stage, tmp_path):
     checkpoint = sft().checkpoint
     flip_a_byte(checkpoint / "policy/weights/rank_0.safetensors")
     with pytest.raises(UserError, match=r"policy\.model_name: .* checksum is wrong"):
         sft(f"policy.model_name={checkpoint}", f"logger.log_dir={tmp_path}/next")
+    with pytest.raises(UserError, match=r"policy\.model_name: .* checksum is wrong"):
+        evaluate(stage("eval", f"policy.model_name={checkpoint}"))
+    with pytest.raises(UserError, match="checksum is wrong"):
+        export(checkpoint, tmp_path / "exported")
+    with pytest.raises(UserError, match=r"checkpoint\.resume: .* checksum is wrong"):
+        sft(FOUR, f"checkpoint.resume={checkpoint}")
+
+
+def test_a_stage_starts_from_the_checkpoint_before_a_damaged_one(sft, tmp_path, capsys):
+    first = sft("checkpoint.save_freq=1")
+    flip_a_byte(first.checkpoint / "policy/weights/rank_0.safetensors")
+    second = sft(f"policy.model_name={first.log_dir}", f"logger.log_dir={tmp_path}/next")
+    assert second.metrics[0]["val/loss"] == first.metrics[1]["val/loss"]
+    assert "step_2 is not a whole checkpoint" in capsys.readouterr().out
+
+
+def test_a_finished_run_does_not_hand_back_a_damaged_checkpoint(sft):
+    checkpoint = sft("checkpoint.save_freq=1").checkpoint
+    expected = weights_of(checkpoint)
+    flip_a_byte(checkpoint / "policy/weights/rank_0.safetensors")
+    torch.testing.assert_close(weights_of(sft().checkpoint), expected, rtol=0, atol=0)
+
+
+def test_a_restart_after_a_fault_passes_over_a_damaged_checkpoint(sft, unbroken, tmp_path, monkeypatch):
+    update, newest = Trainer.train, tmp_path / "sft/checkpoints/step_2"
+
+    def failing_once(*arguments):
+        if not newest.exists():
+            return update(*arguments)
+        monkeypatch.setattr(Trainer, "train", update)
+        flip_a_byte(newest / "policy/weights/rank_0.safetensors")
+        raise WorkerFault("the connection was reset")
+
+    monkeypatch.setattr(Trainer, "train", failing_once)
+    assert_same_run(sft(FOUR, "checkpoint={save_freq: 1, resume: never}"), unbroken)
+
+
+@pytest.mark.slow
+def test_the_ranks_read_each_shard_once_between_them_and_the_driver_none(stage, tmp_path, capsys, monkeypatch):
+    reads = tmp_path / "reads.txt"
+    (plugin := tmp_path / "watch.py").write_text(WATCH.format(reads=reads))
+    monkeypatch.setattr(files, "checksum", files.checksum)  # the plugin replaces it in this process too
+    options = ["cluster.workers_per_node=2", f"plugins=[{plugin}]", "checkpoint.save_freq=1"]
+    first = train(stage("sft", *options))
+
+    def assert_shared_out(pattern):
+        lines = [line.split() for line in reads.read_text().splitlines()]
+        shards = [(int(pid), path) for pid, path in lines if path.endswith(".safetensors") and ".partial" not in path]
+        assert sorted(path for _, path in shards) == sorted(map(str, first.log_dir.glob(pattern)))
+        assert len({pid for pid, _ in shards} - {os.getpid()}) == 2
+        assert os.getpid() not in {pid for pid, _ in shards}
+        reads.unlink()
+
+    train(stage("grpo", *options, f"policy.model_name={first.log_dir}", "grpo.kl_coeff=0.1"))
+    assert_shared_out("checkpoints/step_2/policy/weights/*")
+    flip_a_byte(first.checkpoint / "policy/optimizer/rank_1.safetensors")
+    again = train(stage("sft", *options, "sft.max_num_steps=3", "checkpoint.keep_last=null"))
+    assert_shared_out("checkpoints/step_[12]/policy/*/*.safetensors")
+    assert "optimizer/rank_1.safetensors has changed" in capsys.readouterr().out
+    assert again.metrics[2]["train/loss"] == first.metrics[2]["train/loss"]
 
 
 @contextmanager
@@ -249,6 +327,72 @@ def test_the_best_reaches_remote_storage_late_and_comes_back_from_it(sft, tmp_pa
     assert (sft(options, FOUR).best / "checkpoint.json").read_text() == (
         tmp_path / "far/step_1/checkpoint.json"
     ).read_text()
+
+
+def test_training_and_saving_go_on_during_an_upload_whose_checkpoint_is_spared(sft, bucket, tmp_path, monkeypatch):
+    put, local, uploaded, on_disk = MemoryFileSystem.put_file, tmp_path / "sft/checkpoints", [], set()
+
+    def slow(storage, source, target):
+        wait_until(lambda: (local / "step_4").exists() and not (local / "step_3").exists(), lambda: "it waits", 60)
+        if "step_1" in source:
+            on_disk.update(path.name for path in local.glob("step_*"))
+        put(storage, source, target)
+        uploaded.append(os.path.relpath(source, local))
+
+    monkeypatch.setattr(MemoryFileSystem, "put_file", slow)
+    result = sft(FOUR, f"checkpoint={{save_dir: '{bucket}', save_freq: 1, keep_last: 1}}")
+    assert on_disk == {"step_1", "step_4"}
+    assert (kept(result), Mirror(bucket).written()) == (["latest", "step_4"], [4])
+    last_files = {name.partition("/")[0]: name for name in uploaded}
+    assert list(last_files.values()) == ["step_1/checkpoint.json", "step_4/checkpoint.json"]
+
+
+def test_files_go_up_and_come_down_side_by_side(sft, bucket, tmp_path, monkeypatch):
+    def in_pairs(transfer):
+        weights_and_optimizer = threading.Barrier(2, timeout=60)
+
+        def waiting(storage, source, target):
+            if source.endswith(".safetensors"):
+                weights_and_optimizer.wait()
+            transfer(storage, source, target)
+
+        return waiting
+
+    for name in ("put_file", "get_file"):
+        monkeypatch.setattr(MemoryFileSystem, name, in_pairs(getattr(MemoryFileSystem, name)))
+    shutil.rmtree(sft(f"checkpoint.save_dir={bucket}").log_dir)
+    for start in ("save_dir", "load_path"):
+        result = sft(f"checkpoint.{start}={bucket}", f"logger.log_dir={tmp_path}/{start}")
+        assert (result.checkpoint.name, result.metrics) == ("step_2", [])
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_schedulers_signal_does_not_cut_the_last_upload_off(sft, bucket, monkeypatch, steps):
+    """Whether the run is ending or stopping, it is waiting for that upload."""
+    put, wait, signalled = MemoryFileSystem.put_file, Archive.finish_uploads, threading.Event()
+
+    def slow(*arguments):
+        assert signalled.wait(60)
+        put(*arguments)
+
+    def interrupted(*arguments):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            signalled.set()
+        wait(*arguments)
+
+    def asked_to_stop(*arguments, update=Trainer.train):
+        signal.raise_signal(signal.SIGUSR1)
+        return update(*arguments)
+
+    monkeypatch.setattr(MemoryFileSystem, "put_file", slow)
+    monkeypatch.setattr(Archive, "finish_uploads", interrupted)
+    if steps == 2:
+        monkeypatch.setattr(Trainer, "train", asked_to_stop)
+    with pytest.raises(Preempted):
+        sft(f"checkpoint.save_dir={bucket}", f"sft.max_num_steps={steps}")
+    assert Mirror(bucket).written() == [1]
 
 
 def test_a_fault_in_the_last_save_starts_the_data_again_with_the_weights(sft, unbroken, monkeypatch):

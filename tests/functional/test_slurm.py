@@ -1,10 +1,13 @@
 """The batch script, on a real Slurm."""
 
 import json
+import math
 import re
 import signal
 import socket
 import sys
+import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,7 @@ import yaml
 from nemo_rl import train
 from nemo_rl.distributed.allocation import usable_cores
 from tests.support.runs import read_rows, stage_overrides, weights_of
-from tests.support.slurm import running_slurm, wait_until
+from tests.support.slurm import Job, running_slurm, wait_until
 
 pytestmark = pytest.mark.slurm
 
@@ -51,6 +54,25 @@ with open_clusters(ClusterShape.from_config(ClusterConfig())) as (cluster,):
     time.sleep(3)
     print("saved after", signal.Signals(got[0]).name, group.call("count"))
 sys.exit(75)
+"""
+# A plugin that makes saves slow. Its steps take a second.
+SLOW_SAVES = """
+import time
+from nemo_rl.models.policy.trainer import Trainer
+
+save, train = Trainer.save, Trainer.train
+Trainer.save = lambda *arguments: (time.sleep({seconds}), save(*arguments))[1]
+Trainer.train = lambda *arguments: (time.sleep(1), train(*arguments))[1]
+"""
+NO_WARNING = "--signal=B:URG@1"  # in place of the script's own, and ignored
+# Asks for the job's end as a run does, each time that it is told to.
+ASKS = """
+import os, time
+from nemo_rl.distributed.slurm_job import job_end_time
+for turn in range(3):
+    while not os.path.exists(f"ask_{turn}"):
+        time.sleep(0.1)
+    print(f"answer {turn}: {job_end_time()}", flush=True)
 """
 
 
@@ -129,6 +151,61 @@ def test_two_jobs_share_nodes_each_within_its_allocation_and_return_their_status
     socket.create_connection((host, int(port))).close()  # the other's Ray is still up
     (second / "go").touch()
     assert two.finish() == 0, two.output
+
+
+def test_under_any_batch_script_the_jobs_end_is_known_as_it_changes(slurm, tmp_path):
+    (tmp_path / "asks.py").write_text(ASKS)
+    sbatch = ["sbatch", "--parsable", "--time=10", f"--wrap={sys.executable} asks.py"]
+    job = Job(slurm, slurm.run(*sbatch, cwd=tmp_path), tmp_path)
+    job.wait_for(lambda: job.show()["JobState"] == "RUNNING")
+    start = datetime.fromisoformat(job.show()["StartTime"]).timestamp()
+    for turn, (limit, end) in enumerate([(10, start + 600), (5, start + 300), ("UNLIMITED", "inf")]):
+        slurm.run("scontrol", "update", f"JobId={job.number}", f"TimeLimit={limit}")
+        (tmp_path / f"ask_{turn}").touch()
+        job.wait_for(lambda turn=turn: f"answer {turn}" in job.output)
+        assert f"answer {turn}: {end}" in job.output
+
+
+def submit_with_slow_saves(slurm, folder, model, seconds, *more):
+    (folder / "slow.py").write_text(SLOW_SAVES.format(seconds=seconds))
+    overrides = [*stage_overrides("sft", folder, model), "sft.max_num_steps=100000", "sft.max_num_epochs=100000"]
+    options = ["--nodes=1", "--time=60", NO_WARNING]
+    job = slurm.submit(folder, "nemo-rl", "sft", *overrides, f"plugins=[{folder}/slow.py]", *more, options=options)
+    job.wait_for(lambda: "Training" in job.output)
+    job.wait_for(lambda: 1 in steps_in(folder / "sft"))
+    return job
+
+
+def leave_minutes(job, minutes):
+    """Set the limit once the run has started, however long that took."""
+    used = time.time() - datetime.fromisoformat(job.show()["StartTime"]).timestamp()
+    job.slurm.run("scontrol", "update", f"JobId={job.number}", f"TimeLimit={math.ceil(used / 60) + minutes}")
+
+
+@pytest.mark.slow
+def test_a_run_stops_ahead_of_the_jobs_end_with_no_signal_and_is_requeued(slurm, tmp_path, tiny_model):
+    job = submit_with_slow_saves(slurm, tmp_path, tiny_model(), 20)
+    leave_minutes(job, 3)
+    job.wait_for(lambda: job.show()["Restarts"] == "1")
+    assert "Stopped by the job's time limit" in job.output
+    assert "time ran out" not in job.output
+    assert (tmp_path / f"sft/checkpoints/step_{steps_in(tmp_path / 'sft')[-1]}").is_dir()
+
+
+@pytest.mark.slow
+def test_a_job_whose_save_is_cut_off_is_requeued_once_and_not_for_ever(slurm, tmp_path, tiny_model):
+    job = submit_with_slow_saves(slurm, tmp_path, tiny_model(), 10_000, "checkpoint.save_freq=2")
+    leave_minutes(job, 1)
+    job.wait_for(lambda: job.show()["Restarts"] == "1")
+    assert "whose time ran out before the run had stopped" in job.output
+    slurm.run("scontrol", "update", f"JobId={job.number}", "TimeLimit=60")
+    job.wait_for(lambda: job.output.count("Training") == 2)
+    job.wait_for(lambda: "last start saved nothing" in job.output and 1 in steps_in(tmp_path / "sft"))
+    assert len(list(tmp_path.glob(".nemo-rl-*"))) == 1
+    leave_minutes(job, 1)
+    job.wait_for(job.has_ended)
+    assert (job.show()["JobState"], job.show()["Restarts"]) == ("TIMEOUT", "1")
+    assert steps_in(tmp_path / "sft") == [0, 1]  # it had gone to save at once
 
 
 def test_a_cancelled_job_is_not_requeued(slurm, tmp_path):

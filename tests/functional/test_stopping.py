@@ -1,11 +1,16 @@
 """Runs in this process that are asked to stop, or that run out of memory."""
 
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 
-from nemo_rl import Preempted, RunError, train
+from nemo_rl import Preempted, RunError, metrics, train
+from nemo_rl.algorithms.running import saving, stopping, timings
+from nemo_rl.checkpoint import archive
+from nemo_rl.checkpoint.mirror import Mirror
 from nemo_rl.cli import main
 from nemo_rl.distributed.faults import Retries
 from nemo_rl.models.generation.builtin.engine import BuiltinEngine
@@ -19,6 +24,13 @@ def ctrl_c():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture(autouse=True)
+def no_real_slurm(monkeypatch):
+    """The jobs here are made up, so no controller may be asked about them."""
+    for name in ("SLURM_CONF", "SLURM_JOB_END_TIME", "SLURM_RESTART_COUNT"):
+        monkeypatch.delenv(name, raising=False)
 
 
 def before_each(monkeypatch, kind, method, action):
@@ -80,6 +92,127 @@ def test_the_time_limit_saves_and_a_requeued_job_does_not_start_afresh_again(sta
             train(config)
     assert saved_steps(config) == ["step_1", "step_2"][: 1 + is_requeued]
     assert "Stopped by checkpoint.time_limit_minutes" in capsys.readouterr().out
+
+
+class Killed(BaseException):
+    """Slurm has ended the job."""
+
+
+class SimulatedJob:
+    """A job's variables and folder, with a clock on which only steps and saves take time."""
+
+    def __init__(self, monkeypatch, folder):
+        self._monkeypatch, self._folder = monkeypatch, folder
+        self.now, self.end, self.starts = 0, 0, 0
+        self.step_seconds, self.save_seconds, self.saves = 100, 100, 0
+        clock = SimpleNamespace(**dict.fromkeys(["time", "monotonic", "perf_counter"], lambda: self.now))
+        for module in (metrics, saving, stopping, timings, archive):
+            monkeypatch.setattr(module, "time", clock)
+        before_each(monkeypatch, Trainer, "train", lambda: self.spend(self.step_seconds))
+        before_each(monkeypatch, Trainer, "save", self._save)
+        folder.mkdir()
+        monkeypatch.setenv("SLURM_JOB_ID", "7")
+        monkeypatch.setenv("NRL_JOB_DIR", str(folder))
+
+    def spend(self, seconds):
+        self.now += seconds
+        if self.now > self.end:
+            raise Killed
+
+    def set_limit(self, seconds):
+        self.end = self.now + seconds
+        (self._folder / "end_time").write_text(f"{self.end}\n")
+
+    def start(self, seconds):
+        self._monkeypatch.setenv("SLURM_RESTART_COUNT", str(self.starts))
+        (self._folder / "requeue").unlink(missing_ok=True)
+        self.starts += 1
+        self.saves = 0
+        self.set_limit(seconds)
+
+    def may_be_requeued(self):
+        return (self._folder / "requeue").exists()
+
+    def _save(self):
+        self.saves += 1
+        self.spend(self.save_seconds)
+
+
+@pytest.fixture
+def job(monkeypatch, tmp_path):
+    return SimulatedJob(monkeypatch, tmp_path / "job")
+
+
+@pytest.fixture
+def long_run(stage):
+    options = ["sft.max_num_steps=30", "sft.max_num_epochs=30", "data.val_dataset_name=null"]
+    return lambda *more: stage("sft", *options, "checkpoint={save_minutes: null, keep_last: null}", *more)
+
+
+def test_a_job_times_a_save_at_half_time_stops_in_time_and_remembers(job, long_run, capsys):
+    job.save_seconds = 400  # more than the batch script's warning
+    job.start(1600)
+    with pytest.raises(Preempted):
+        train(long_run())
+    assert saved_steps(long_run()) == ["step_8"]
+    assert "Stopped by the job's time limit" in capsys.readouterr().out
+    job.start(1200)  # after 5 steps, 700 s are too few for a step, 1.5 saves and the exit
+    with pytest.raises(Preempted):
+        train(long_run())
+    assert (saved_steps(long_run()), job.saves) == (["step_13", "step_8"], 1)
+
+
+def test_a_quick_first_save_leaves_the_rest_of_the_job_for_training(job, long_run, monkeypatch):
+    job.start(1000)
+    monkeypatch.delenv("NRL_JOB_DIR")  # as under a batch script of the user's own, with a newer Slurm
+    monkeypatch.setenv("SLURM_JOB_END_TIME", "1000")
+    with pytest.raises(Preempted):
+        train(long_run())
+    assert saved_steps(long_run()) == ["step_5", "step_7"]
+
+
+@pytest.mark.parametrize("new_end", ["5000", "NONE"])
+def test_a_limit_that_is_raised_or_lifted_is_followed(job, long_run, monkeypatch, tmp_path, new_end):
+    job.start(700)
+
+    def extend():
+        if job.now >= 200:
+            job.end = 5000
+            (tmp_path / "job/end_time").write_text(new_end)
+
+    before_each(monkeypatch, Trainer, "train", extend)
+    train(long_run("sft.max_num_steps=8"))
+    assert saved_steps(long_run()) == ["step_8"]
+
+
+def test_the_upload_counts_towards_the_time_that_a_stop_needs(job, long_run, monkeypatch, tmp_path):
+    put, config = MemoryFileSystem.put_file, long_run(f"checkpoint.save_dir=memory://{tmp_path.name}")
+
+    def slow(storage, source, target):
+        if source.endswith("checkpoint.json"):
+            job.now += 300
+        put(storage, source, target)
+
+    monkeypatch.setattr(MemoryFileSystem, "put_file", slow)
+    for seconds in (1000, 1200):
+        job.start(seconds)
+        with pytest.raises(Preempted):
+            train(config)
+        assert job.now < job.end
+    assert Mirror(config.checkpoint.url).written() == [5, 10]
+
+
+@pytest.mark.parametrize(("save_seconds", "saved"), [(600, ["step_1"]), (1100, [])])
+def test_after_a_save_was_cut_off_the_job_saves_at_once_or_is_given_up(job, long_run, save_seconds, saved):
+    job.save_seconds = save_seconds
+    job.start(900)
+    with pytest.raises(Killed):
+        train(long_run())
+    assert job.may_be_requeued()
+    job.start(900)
+    with pytest.raises(Preempted if saved else Killed):
+        train(long_run())
+    assert (saved_steps(long_run()), job.may_be_requeued()) == (saved, bool(saved))
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ class Job:
         return dict(word.split("=", 1) for word in words if "=" in word)
 
     def has_ended(self):
-        return self.show()["JobState"] in ("COMPLETED", "FAILED", "CANCELLED")
+        return self.show()["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
 
     def wait_for(self, condition):
         found = wait_until(lambda: condition() or self.has_ended(), lambda: self.output + self.slurm.logs())

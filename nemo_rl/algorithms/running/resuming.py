@@ -10,9 +10,10 @@ from typing import Any
 from nemo_rl.checkpoint.archive import Archive
 from nemo_rl.checkpoint.changes import refuse_changes
 from nemo_rl.checkpoint.mirror import newest_at
-from nemo_rl.checkpoint.store import Checkpoint, find_checkpoint
+from nemo_rl.checkpoint.store import Check, Checkpoint, find_checkpoint
 from nemo_rl.config.checkpoint import CheckpointConfig
 from nemo_rl.config.run import RunConfig
+from nemo_rl.distributed.slurm_job import is_requeued
 from nemo_rl.errors import UserError
 from nemo_rl.remote import fetch, is_url, list_files
 
@@ -47,8 +48,9 @@ class Start:
         return schedule | {"not_loaded": options.not_loaded, "slurm_job": os.environ.get("SLURM_JOB_ID")}
 
 
-def find_start(config: RunConfig, archive: Archive, description: dict[str, Any]) -> Start:
-    if not (found := _choose(config.checkpoint, archive)):
+def find_start(config: RunConfig, archive: Archive, description: dict[str, Any], check: Check) -> Start:
+    """Choose where the run starts. `check` stands in for reading the shards of a checkpoint on the disk."""
+    if not (found := _choose(config.checkpoint, archive, check)):
         for part in config.checkpoint.not_loaded:
             log.warning("checkpoint.load_%s has no effect: this run starts from no checkpoint.", part)
         return Start()
@@ -62,27 +64,26 @@ def find_start(config: RunConfig, archive: Archive, description: dict[str, Any])
     return Start.at(found, archive, config.checkpoint)
 
 
-def _choose(options: CheckpointConfig, archive: Archive) -> Checkpoint | None:
+def _choose(options: CheckpointConfig, archive: Archive, check: Check) -> Checkpoint | None:
     is_auto, job = options.resume == "auto", os.environ.get("SLURM_JOB_ID")
     # A requeued job has the same command, and must not start afresh or go back a second time.
-    is_requeued = job and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-    own = archive.newest() if is_auto or is_requeued else None
+    own = archive.newest(check) if is_auto or is_requeued() else None
     if own and (is_auto or own.state.get("slurm_job") == job):
         if options.load_path:
             log.warning("checkpoint.load_path has no effect: this run has checkpoints of its own.")
         return own
     if options.resume not in ("auto", "never"):
-        return _open(options.resume, "checkpoint.resume", archive)
-    return _open(options.load_path, "checkpoint.load_path", archive) if options.load_path else None
+        return _open(options.resume, "checkpoint.resume", archive, check)
+    return _open(options.load_path, "checkpoint.load_path", archive, check) if options.load_path else None
 
 
-def _open(name: str, key: str, archive: Archive) -> Checkpoint:
+def _open(name: str, key: str, archive: Archive, check: Check) -> Checkpoint:
     try:
         if is_url(name):
             url = newest_at(name)
             if archive.mirror and (own := re.fullmatch(rf"{re.escape(archive.mirror.url)}/step_(\d+)", url)):
-                return Checkpoint.open(archive.fetch(int(own[1])))
-            return Checkpoint.open(fetch(url, list_files(url)))
-        return find_checkpoint(Path(name).expanduser().resolve(), unread=())
+                return Checkpoint.open(archive.fetch(int(own[1])), check=check)
+            return Checkpoint.open(fetch(url, list_files(url)), check=check)
+        return find_checkpoint(Path(name).expanduser().resolve(), unread=(), check=check)
     except UserError as error:
         raise UserError(f"{key}: {error}") from error

@@ -4,6 +4,7 @@ import logging
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,13 +18,16 @@ from nemo_rl.algorithms.running.resuming import Start, find_start
 from nemo_rl.algorithms.running.saving import Saver
 from nemo_rl.algorithms.running.schedule import learning_rate, total_steps
 from nemo_rl.algorithms.running.stopping import Stop
+from nemo_rl.algorithms.running.timings import Timings
 from nemo_rl.checkpoint.archive import Archive
 from nemo_rl.checkpoint.changes import describe
-from nemo_rl.checkpoint.store import Checkpoint, CheckpointStore, step_of
+from nemo_rl.checkpoint.store import Checkpoint, CheckpointStore, DamagedCheckpoint, step_of
+from nemo_rl.checkpoint.verification import Verifier, verify_models
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.training import UpdateConfig
 from nemo_rl.distributed.faults import Retries, WorkerFault
 from nemo_rl.distributed.patience import Patience
+from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.errors import NoSamples
 from nemo_rl.metrics import Metrics, timed
 from nemo_rl.models.export import export
@@ -66,6 +70,7 @@ class Run:
         console: Console,
         stop: Stop,
         archive: Archive,
+        timings: Timings,
         recorder: Recorder,
         contents: dict[str, str],
     ) -> None:
@@ -73,12 +78,12 @@ class Run:
         self.total_steps = 0
         self.folder = RunFolder(config.log_dir)
         self.recorder, self.profiler = recorder, Profiler(config, self.folder)
-        self._best, self._saver = Best(config), Saver(config, archive)
+        self._timings = timings
+        self._best, self._saver = Best(config), Saver(config, archive, timings)
+        self._verifier = Verifier()
         self._description = describe(config, contents)
-        self._go_on_from(find_start(config, archive, self._description))
-        self._id = self.resumed.state["run_id"] if self.resumed else uuid.uuid4().hex
         self._has_begun = False
-        self._done = self._start.step
+        self._choose_start()
 
     @classmethod
     @contextmanager
@@ -90,10 +95,10 @@ class Run:
             for folder, key in folders.items():
                 locks.enter_context(exclusive(folder, key))
             (records := RunFolder(config.log_dir)).owner()  # refuses a newer format now
-            archive = locks.enter_context(Archive.open(config))
-            yield cls(
-                config, console, stop, archive, locks.enter_context(Recorder.open(config, records, console)), contents
-            )
+            timings = Timings(config, stop)
+            archive = locks.enter_context(Archive.open(config, on_upload=partial(timings.note, "upload")))
+            recorder = locks.enter_context(Recorder.open(config, records, console))
+            yield cls(config, console, stop, archive, timings, recorder, contents)
 
     def schedule(self, steps_per_epoch: int) -> bool:
         """Settle the run's length, and return whether any of it is left to do."""
@@ -102,6 +107,7 @@ class Run:
         if options.warmup_steps > self.total_steps:
             key = f"{self.config.algorithm}.warmup_steps"
             log.warning("%s is %d, and the run ends after %d.", key, options.warmup_steps, self.total_steps)
+        self._verify_if_finished()
         if not self.steps:
             self.console.say(
                 "This run has finished. Raise its steps to go on, or set checkpoint.resume=never to redo it."
@@ -123,27 +129,28 @@ class Run:
 
     def train(self, open_loop: Callable[[Patience], AbstractContextManager[Loop]]) -> None:
         """`open_loop` starts the workers. After a fault it is called again, and the run goes on from its last save."""
-        options, first = self.config.recovery, self._start
+        options = self.config.recovery
         retries, patience = Retries(options.max_restarts), Patience.of(options)
         while self.steps and not self._stop.reason:
             try:
                 with open_loop(patience) as loop, self._stop.deferred(), self._saver.while_workers_live():
-                    self._attempt(loop)
-                break
+                    if self._is_start_whole(loop.models["policy"].workers):
+                        self._attempt(loop)
+                        break
             except WorkerFault as fault:
                 if self._stop.reason:  # a scheduler may have signalled the workers too
                     break
                 retries.allow(fault, self._done, "Restarting the workers")
+                patience = Patience.of(options, after_a_fault=True)
+                if not self._has_begun:  # the choice stands
+                    continue
             finally:
                 self._saver.settle()
-            patience = Patience.of(options, after_a_fault=True)
-            if self._has_begun and (newest := self._archive.store.newest()):
-                self._go_on_from(Start.at(newest, self._archive, self.config.checkpoint))
-            elif self._has_begun:
-                self._go_on_from(Start() if first.is_own else first)
+            self._choose_start()
+            self._verify_if_finished()
         if self._stop.reason and (saved := self._saver.latest.step if self._saver.latest else 0) < self.total_steps:
             if self._has_begun:
-                self._archive.copy(self._best.step)
+                self._archive.finish_uploads(self._best.step)
             self.console.say(f"Stopped by {self._stop.reason}. The same command goes on after step {saved}.")
             self._stop.leave()
 
@@ -153,12 +160,44 @@ class Run:
         if not self._has_begun and self.folder.owner().get("run_id") == self._id:  # so that trackers catch up
             self.recorder.begin()
         if self._archive.holds(latest):
-            self._archive.copy(self._best.step)
+            self._archive.finish_uploads(self._best.step)
         self._saver.export_if_due(latest)
         if model and not model.exists():
             export(latest.folder, model)
         best = self._archive.fetch(step) if (step := self._best.step) and step in self._archive else None
         return RunResult(self.folder.path, latest.folder, model, self.folder.history(), best)
+
+    def _choose_start(self) -> None:
+        """Find the checkpoint to go on from: at first as the options say, and after a fault the run's own newest."""
+        check = self._verifier.refuse_if_damaged
+        if not self._has_begun:
+            self._first = find_start(self.config, self._archive, self._description, check)
+            self._go_on_from(self._first)
+            self._id = self.resumed.state["run_id"] if self.resumed else uuid.uuid4().hex
+            self._done = self._start.step
+        elif newest := self._archive.store.newest(check=check):
+            self._go_on_from(Start.at(newest, self._archive, self.config.checkpoint))
+        elif self._first.checkpoint and not self._first.is_own:
+            check(self._first.checkpoint)
+            self._go_on_from(self._first)
+        else:
+            self._go_on_from(Start())
+
+    def _is_start_whole(self, workers: WorkerGroup | None) -> bool:
+        """Verify the shards of the checkpoint to go on from. If it is damaged, the next choice says so."""
+        try:
+            if self.resumed:
+                self._verifier.verify(self.resumed, workers)
+        except DamagedCheckpoint:
+            return False
+        return True
+
+    def _verify_if_finished(self) -> None:
+        """A run that has no steps left starts no workers, so the driver verifies what it hands back and exports."""
+        while not self.steps and not self._is_start_whole(workers=None):
+            self._choose_start()
+        if not self.steps:
+            verify_models(workers=None)
 
     def _go_on_from(self, start: Start) -> None:
         self._start, self._saver.latest = start, start.checkpoint
@@ -182,7 +221,7 @@ class Run:
             raise
 
     def _take_steps(self, loop: Loop) -> None:
-        options, validates, longest = self.config.training, self.config.data.validates, 0.0
+        options, validates = self.config.training, self.config.data.validates
         if validates and options.val_at_start and not self.resumed:
             self._log(0, self._validate(loop, 0))
         here, saving = in_the_driver(loop.workers), Metrics()
@@ -192,19 +231,41 @@ class Run:
             with self.profiler.recording(step, here, loop.workers), timed(metrics, "step"):
                 metrics |= self._step(loop, step)
             metrics |= meter.read(loop.workers, metrics)
-            if validates and (is_last or (options.val_period and step % options.val_period == 0)):
+            self._timings.note("step", metrics["time/step"])
+            if self._validates_at(step):
                 metrics |= self._validate(loop, step)
             self._log(step, metrics)
-            longest = max(longest, metrics["time/step"] + metrics.get("time/validation", 0))
             is_saved = self._saver.is_due(step) or is_last or self._best.step == step
             if is_saved:
                 with timed(saving, "save"):
                     self._save(loop, step)
             self._done = step  # only now, so that a save which keeps failing is no progress
-            if not is_last and self._stop.is_due(longest + (self._saver.longest_seconds or longest)):
+            if not is_last and (self._stop.reason or self._limit_before(step + 1)):
                 if not is_saved:
-                    self._save(loop, step)
-                return
+                    with timed(saving, "save"):
+                        self._save(loop, step)
+                if self._must_stop_before(step + 1):
+                    return
+
+    def _validates_at(self, step: int) -> bool:
+        period = self.config.training.val_period
+        return self.config.data.validates and (step == self.total_steps or bool(period and step % period == 0))
+
+    def _limit_before(self, step: int) -> str | None:
+        """Name the time limit that might come before this step is done and saved, if one might."""
+        needed = self._timings.seconds_needed(
+            validates=self._validates_at(step), is_saving=self._saver.is_saving, uploads_left=self._archive.uploads_left
+        )
+        return self._stop.limit_within(needed)
+
+    def _must_stop_before(self, step: int) -> bool:
+        """Decide after a save. The time that it really took may show that there is room for more steps."""
+        if not self._stop.reason:
+            self._saver.finish()
+            self._archive.wait_for_uploads()
+            limit = self._limit_before(step)
+            self._stop.reason = self._stop.reason or limit  # a signal may have come meanwhile
+        return self._stop.reason is not None
 
     def _step(self, loop: Loop, step: int) -> Metrics:
         try:
@@ -223,7 +284,10 @@ class Run:
         done, continues, store = self._start.step, self._start.is_own, self._archive.store
         later = [folder for folder in store.steps() if not continues or step_of(folder) > done]
         records = self.folder.records()
+        if later:
+            self._archive.wait_for_uploads()
         set_aside(later, store.folder)
+        self._verifier = Verifier()  # what was damaged is out of the way, and its name will be used again
         if self._archive.mirror and not self._has_begun:
             self._archive.mirror.set_aside(after=done * continues)
         self._archive.point_at(done if continues else None, self._best.step)
@@ -239,6 +303,8 @@ class Run:
             set_aside([self.folder.model], self.folder.path)
         self.folder.begin(self._id, self.config.algorithm, self.config.to_yaml(), done if self.resumed else -1)
         self.recorder.begin()
+        if not self._has_begun:
+            self._timings.begin()
         self._has_begun = True
         if self.resumed:
             self.console.say(f"Resuming from {self.resumed.folder}")
@@ -249,6 +315,7 @@ class Run:
         metrics = Metrics()
         with timed(metrics, "validation"):
             metrics |= loop.validate(step)
+        self._timings.note("validation", metrics["time/validation"])
         return metrics
 
     def _log(self, step: int, metrics: Metrics) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
+from nemo_rl.algorithms.running.timings import Timings
 from nemo_rl.checkpoint.archive import Archive
 from nemo_rl.checkpoint.files import Checksums
 from nemo_rl.checkpoint.store import Checkpoint
@@ -22,13 +23,17 @@ _POLL_SECONDS = 0.2
 class Saver:
     """One save at a time. Workers write their shards, and a thread here completes the checkpoint once they all have."""
 
-    def __init__(self, config: RunConfig, archive: Archive) -> None:
+    def __init__(self, config: RunConfig, archive: Archive, timings: Timings) -> None:
         self._config, self._options, self._archive = config, config.checkpoint, archive
         self.latest: Checkpoint | None = None
-        self.longest_seconds = 0.0
+        self._timings = timings
         self._began_at = time.monotonic()
         self._pending: Future[None] | None = None
         self._abandoned = Event()
+
+    @property
+    def is_saving(self) -> bool:
+        return self._pending is not None and not self._pending.done()
 
     def is_due(self, step: int) -> bool:
         """A save that has failed in the background is reported here."""
@@ -92,9 +97,10 @@ class Saver:
         with staging:
             sealed = {path: checksum for model in models.values() for path, checksum in self._written(model).items()}
             self.latest = self._archive.store.commit(folder, step, state, sealed)
+        self._timings.note("save", time.monotonic() - self._began_at)  # it counts even if the export is cut off
         self._archive.add(step, state["best"].get("step"))
         self.export_if_due(self.latest)
-        self.longest_seconds = max(self.longest_seconds, time.monotonic() - self._began_at)
+        self._timings.note("save", time.monotonic() - self._began_at)
 
     def _written(self, model: Policy) -> Checksums:
         while not self._abandoned.is_set():

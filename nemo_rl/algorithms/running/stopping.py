@@ -1,5 +1,6 @@
 """Being asked to stop: by a scheduler's signal, by Ctrl-C, or by the clock."""
 
+import math
 import os
 import signal
 import threading
@@ -9,14 +10,22 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from nemo_rl.distributed.signals import STOP_SIGNALS
+from nemo_rl.distributed.slurm_job import JobFolder, is_in_a_job, job_end_time
 from nemo_rl.errors import Preempted
+
+_ASK_SECONDS = 60  # between questions to Slurm, as a job's limit can be changed while it runs
+_EXIT_SECONDS = 30  # for the workers to end, before the batch script cuts the job off 15 s short of its limit
 
 
 class Stop:
     def __init__(self, minutes: float | None) -> None:
         self.reason: str | None = None
-        self._has_trained = False
-        self._deadline = time.monotonic() + 60 * minutes if minutes else None
+        self.can_run_out_of_time = bool(minutes) or is_in_a_job()
+        self._may_requeue = False
+        self._deadline = time.monotonic() + 60 * minutes if minutes else math.inf
+        # Slurm sets this from version 23.02 on, and only as the job starts. It serves until Slurm itself answers.
+        self._job_end = float(os.environ.get("SLURM_JOB_END_TIME") or math.inf)
+        self._asked_at = -math.inf
 
     @classmethod
     @contextmanager
@@ -34,24 +43,40 @@ class Stop:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        self._has_trained = True
         with _handling(self._note, *STOP_SIGNALS, signal.SIGINT):
             yield
 
-    def is_due(self, seconds_needed: float) -> bool:
-        """`seconds_needed` is what one more step and a save would take."""
-        if not self.reason and self._deadline and time.monotonic() + seconds_needed >= self._deadline:
-            self.reason = "checkpoint.time_limit_minutes"
-        return self.reason is not None
+    def limit_within(self, seconds: float) -> str | None:
+        """Name the time limit that comes within so many seconds, if one does."""
+        if _is_within(self._deadline - time.monotonic(), seconds):
+            return "checkpoint.time_limit_minutes"
+        if not is_in_a_job():
+            return None
+        seconds += _EXIT_SECONDS
+        if time.monotonic() - self._asked_at >= _ASK_SECONDS or _is_within(self._job_end - time.time(), seconds):
+            self._job_end = job_end_time() or self._job_end
+            self._asked_at = time.monotonic()
+        return "the job's time limit" if _is_within(self._job_end - time.time(), seconds) else None
+
+    def allow_requeue(self) -> None:
+        """Say that another start would get further. Only then is a job requeued when its time runs out."""
+        if not self._may_requeue and (folder := JobFolder.current()):
+            with suppress(OSError):  # the batch script may have ended
+                folder.write("requeue", "allowed")
+        self._may_requeue = True
 
     def leave(self) -> NoReturn:
-        raise KeyboardInterrupt if self.reason == "Ctrl-C" else Preempted
+        if self.reason == "Ctrl-C":
+            raise KeyboardInterrupt
+        if self.reason == "SIGUSR1" and is_in_a_job() and not self._may_requeue:
+            # Requeued, it would only come here again. `except Exception` cannot swallow this on its way out.
+            raise SystemExit("error: the job's time ran out before the run had got anywhere. Raise --time.")
+        raise Preempted
 
     def _at_once(self, received: signal.Signals) -> None:
-        if received == signal.SIGUSR1 and "SLURM_JOB_ID" in os.environ and not self._has_trained:
-            # Requeued, it would only come here again. `except Exception` cannot swallow this on its way out.
-            raise SystemExit("error: the job's time ran out before the run had started. Raise --time.")
-        raise Preempted
+        if not self.reason:  # or else the run is on its way out, and may be uploading its last checkpoint
+            self.reason = received.name
+            self.leave()
 
     def _note(self, received: signal.Signals) -> None:
         is_key = received == signal.SIGINT
@@ -61,6 +86,10 @@ class Stop:
             self.reason = "Ctrl-C" if is_key else received.name
             with suppress(OSError):  # not through `print`, which this may have interrupted
                 os.write(2, f"\n{self.reason}: stopping after this step, with a save. Ctrl-C stops now.\n".encode())
+
+
+def _is_within(seconds_left: float, seconds: float) -> bool:
+    return math.isfinite(seconds_left) and seconds_left <= seconds
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.checkpoint.files import Checksums
+from nemo_rl.checkpoint.verification import verify_models
 from nemo_rl.data.media import payloads
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.faults import needing_memory
@@ -55,6 +56,7 @@ class Policy:
         self._bad_updates = 0
         self._compared: dict[Output, Policy] = {}
         self.flops = self.training_seconds = 0.0  # of all updates so far
+        verify_models(workers)
         residency.claim(self)  # so that roles which offload never have to fit together
         self._advice = Advice.of(role, budget)
         with needing_memory(f"loading the {role}", self._advice.loading):

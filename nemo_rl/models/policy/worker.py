@@ -1,10 +1,12 @@
 """One rank's share of every model in a run."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from nemo_rl.checkpoint.files import checksums
 from nemo_rl.distributed.buckets import Bucket
 from nemo_rl.distributed.channels import Channel
 from nemo_rl.distributed.slot import Address, Slot
@@ -26,6 +28,10 @@ class PolicyWorker:
 
     def run(self, role: str, method: str, *args: Any) -> Any:
         return getattr(self._trainers[role], method)(*args)
+
+    def checksums(self, files: list[Path]) -> dict[Path, str | OSError]:
+        """Read this rank's share of a checkpoint that is being verified."""
+        return checksums(files)
 
     def drop_anchors(self) -> None:
         self._anchors.clear()

@@ -1,0 +1,108 @@
+"""Having the workers verify a checkpoint's shards, so that no one machine has to read them all."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import wraps
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+from nemo_rl.checkpoint.store import Checkpoint, DamagedCheckpoint
+from nemo_rl.distributed.worker_group import WorkerGroup
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Verifier:
+    """A checkpoint is chosen before there are workers. If they find it damaged, the choice is made again."""
+
+    def __init__(self) -> None:
+        self._damage: dict[Path, str] = {}
+
+    def refuse_if_damaged(self, checkpoint: Checkpoint) -> None:
+        """Raise what `verify` has found. As the `check` of `Checkpoint.open`, this leaves the shards unread."""
+        if message := self._damage.get(checkpoint.folder.resolve()):
+            raise DamagedCheckpoint(message)
+
+    def verify(self, checkpoint: Checkpoint, workers: WorkerGroup | None) -> None:
+        """Give each shard file to one rank. Without workers, this process reads them all."""
+        try:
+            if workers is None:
+                checkpoint.verify_shards()
+            elif checkpoint.unverified:
+                shares = _share_out([checkpoint.folder.absolute() / name for name in checkpoint.unverified], workers)
+                answers = workers.map("checksums", lambda rank: [shares[rank]])
+                checkpoint.verify_shards({path: found for answer in answers for path, found in answer.items()})
+        except DamagedCheckpoint as error:
+            self._damage[checkpoint.folder.resolve()] = str(error)
+            raise
+
+
+def _share_out(files: list[Path], workers: WorkerGroup) -> list[list[Path]]:
+    """Return each rank's files. Dealing them out from the largest down gives the ranks about equal bytes."""
+    by_size = sorted(files, key=lambda file: file.stat().st_size if file.exists() else 0, reverse=True)
+    return [by_size[rank :: len(workers)] for rank in range(len(workers))]
+
+
+class _DamagedModel(DamagedCheckpoint):
+    """The workers have found damage in a checkpoint that was given as a model."""
+
+
+class _Models:
+    """The checkpoints that one run or evaluation uses as models."""
+
+    def __init__(self) -> None:
+        self.verifier = Verifier()
+        self.pending: dict[Path, Checkpoint] = {}
+        self.verified: set[Path] = set()
+
+
+_models: ContextVar[_Models | None] = ContextVar("models", default=None)
+
+
+def workers_verify_models(entry_point: Callable[P, T]) -> Callable[P, T]:
+    """Decorate an entry point that starts workers, so that they verify the checkpoints that it uses as models.
+
+    They do so before the first model loads. If one is damaged, the entry point is called again: a run's folder then
+    stands for the checkpoint before, and the damaged checkpoint's own path is refused.
+    """
+
+    @wraps(entry_point)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        models = _Models()
+        token = _models.set(models)
+        try:
+            while True:
+                try:
+                    return entry_point(*args, **kwargs)
+                except _DamagedModel:
+                    models.pending.clear()
+        finally:
+            _models.reset(token)
+
+    return call
+
+
+def check_model(checkpoint: Checkpoint) -> None:
+    """Leave the shards of a model's checkpoint to `verify_models`, or verify them now if no workers will start."""
+    models = _models.get()
+    if models is None:
+        checkpoint.verify_shards()
+        return
+    models.verifier.refuse_if_damaged(checkpoint)
+    if checkpoint.folder.resolve() not in models.verified:
+        models.pending[checkpoint.folder.resolve()] = checkpoint
+
+
+def verify_models(workers: WorkerGroup | None) -> None:
+    """Verify the checkpoints that `check_model` has left, each once however many roles load it."""
+    models = _models.get()
+    if models is None:
+        return
+    for folder, checkpoint in list(models.pending.items()):
+        try:
+            models.verifier.verify(checkpoint, workers)
+        except DamagedCheckpoint as error:
+            raise _DamagedModel(str(error)) from error
+        models.verified.add(folder)
+        del models.pending[folder]
