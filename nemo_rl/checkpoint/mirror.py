@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -84,8 +84,7 @@ class Mirror:
             self._storage.put_file(str(checkpoint.folder / name), f"{target}/{name}")
 
         with self._failing_as(RunError, f"cannot copy step {checkpoint.step} to"):
-            for folder in sorted({f"{target}/{name}".rpartition("/")[0] for name in [*checkpoint.files, MANIFEST]}):
-                self._storage.makedirs(folder, exist_ok=True)
+            self._make_folders(target, [*checkpoint.files, MANIFEST])
             transfer_all(put, checkpoint.files)
             put(MANIFEST)
 
@@ -111,10 +110,26 @@ class Mirror:
         if later := [step for step in self.written() if step > after]:
             attic = time.strftime("replaced_%Y%m%d_%H%M%S_") + uuid.uuid4().hex[:8]
             with self._failing_as(RunError, "cannot move earlier checkpoints in"):
-                self._storage.makedirs(f"{self._root}/{attic}", exist_ok=True)
                 for step in later:
-                    self._storage.mv(self._path(step), f"{self._root}/{attic}/step_{step}", recursive=True)
+                    self._move(self._path(step), f"{self._root}/{attic}/step_{step}")
             log.warning("Earlier checkpoints are now in %s/%s.", self.url, attic)
+
+    def _move(self, source: str, target: str) -> None:
+        """Move a checkpoint file by file. A recursive move also copies the folders, which an S3 server may refuse."""
+
+        def move(name: str) -> None:
+            self._storage.mv(f"{source}/{name}", f"{target}/{name}")
+
+        names = [path.removeprefix(f"{source}/") for path in self._storage.find(source)]
+        self._make_folders(target, names)
+        move(MANIFEST)  # first, so that what is left no longer counts
+        transfer_all(move, [name for name in names if name != MANIFEST])
+        with suppress(FileNotFoundError):
+            self._storage.rm(source, recursive=True)
+
+    def _make_folders(self, parent: str, names: Iterable[str]) -> None:
+        for folder in sorted({f"{parent}/{name}".rpartition("/")[0] for name in names}):
+            self._storage.makedirs(folder, exist_ok=True)
 
     def _download(self, step: int, folder: Path) -> None:
         with self._failing_as(RunError, f"cannot read step {step} from", unless=FileNotFoundError):
