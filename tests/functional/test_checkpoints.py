@@ -124,19 +124,19 @@ def test_the_ranks_read_each_shard_once_between_them_and_the_driver_none(stage, 
     options = ["cluster.workers_per_node=2", f"plugins=[{plugin}]", "checkpoint.save_freq=1"]
     first = train(stage("sft", *options))
 
-    def assert_shared_out(pattern):
+    def assert_shared_out(pattern, processes):
         lines = [line.split() for line in reads.read_text().splitlines()]
         shards = [(int(pid), path) for pid, path in lines if path.endswith(".safetensors") and ".partial" not in path]
         assert sorted(path for _, path in shards) == sorted(map(str, first.log_dir.glob(pattern)))
-        assert len({pid for pid, _ in shards} - {os.getpid()}) == 2
+        assert len({pid for pid, _ in shards}) == processes
         assert os.getpid() not in {pid for pid, _ in shards}
         reads.unlink()
 
     train(stage("grpo", *options, f"policy.model_name={first.log_dir}", "grpo.kl_coeff=0.1"))
-    assert_shared_out("checkpoints/step_2/policy/weights/*")
+    assert_shared_out("checkpoints/step_2/policy/weights/*", processes=2)
     flip_a_byte(first.checkpoint / "policy/optimizer/rank_1.safetensors")
     again = train(stage("sft", *options, "sft.max_num_steps=3", "checkpoint.keep_last=null"))
-    assert_shared_out("checkpoints/step_[12]/policy/*/*.safetensors")
+    assert_shared_out("checkpoints/step_[12]/policy/*/*.safetensors", processes=4)  # the ranks start twice
     assert "optimizer/rank_1.safetensors has changed" in capsys.readouterr().out
     assert again.metrics[2]["train/loss"] == first.metrics[2]["train/loss"]
 
