@@ -6,17 +6,18 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from threading import Event, Thread
+from typing import Any
 
 import fsspec
 
 from nemo_rl.checkpoint.store import MANIFEST, Checkpoint, CheckpointStore, DamagedCheckpoint
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.remote import list_files
+from nemo_rl.remote import list_files, transfer_all
 
 log = logging.getLogger("nemo_rl")
 
@@ -36,8 +37,13 @@ class Mirror:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         with self._failing_as(UserError, "checkpoint.save_dir: cannot use"):
-            self._storage, self._root = fsspec.url_to_fs(self.url)
+            _, self._root = fsspec.url_to_fs(self.url)
         self._lease = f"{self._root}/.lease"
+
+    @property
+    def _storage(self) -> Any:
+        """This thread's client. fsspec keeps one for each thread, unless the storage's can be shared."""
+        return fsspec.url_to_fs(self.url)[0]
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -68,12 +74,19 @@ class Mirror:
             names = [PurePosixPath(path).parent.name for path in self._storage.glob(f"{self._root}/step_*/{MANIFEST}")]
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step_[0-9]+", name))
 
-    def upload(self, checkpoint: Checkpoint) -> None:
+    def upload(self, checkpoint: Checkpoint, interrupted: Event) -> None:
+        """Copy the files side by side, and then the manifest. Once `interrupted` is set, no file is begun."""
+        target = self._path(checkpoint.step)
+
+        def put(name: str) -> None:
+            if interrupted.is_set():
+                raise InterruptedError("the run was interrupted")
+            self._storage.put_file(str(checkpoint.folder / name), f"{target}/{name}")
+
         with self._failing_as(RunError, f"cannot copy step {checkpoint.step} to"):
-            for name in [*checkpoint.files, MANIFEST]:
-                target = f"{self._path(checkpoint.step)}/{name}"
-                self._storage.makedirs(target.rpartition("/")[0], exist_ok=True)
-                self._storage.put_file(str(checkpoint.folder / name), target)
+            self._make_folders(target, [*checkpoint.files, MANIFEST])
+            transfer_all(put, checkpoint.files)
+            put(MANIFEST)
 
     def download(self, step: int, store: CheckpointStore) -> Checkpoint:
         with store.staging(step) as partial:
@@ -97,21 +110,40 @@ class Mirror:
         if later := [step for step in self.written() if step > after]:
             attic = time.strftime("replaced_%Y%m%d_%H%M%S_") + uuid.uuid4().hex[:8]
             with self._failing_as(RunError, "cannot move earlier checkpoints in"):
-                self._storage.makedirs(f"{self._root}/{attic}", exist_ok=True)
                 for step in later:
-                    self._storage.mv(self._path(step), f"{self._root}/{attic}/step_{step}", recursive=True)
+                    self._move(self._path(step), f"{self._root}/{attic}/step_{step}")
             log.warning("Earlier checkpoints are now in %s/%s.", self.url, attic)
+
+    def _move(self, source: str, target: str) -> None:
+        """Move a checkpoint file by file. A recursive move also copies the folders, which an S3 server may refuse."""
+
+        def move(name: str) -> None:
+            self._storage.mv(f"{source}/{name}", f"{target}/{name}")
+
+        names = [path.removeprefix(f"{source}/") for path in self._storage.find(source)]
+        self._make_folders(target, names)
+        move(MANIFEST)  # first, so that what is left no longer counts
+        transfer_all(move, [name for name in names if name != MANIFEST])
+        with suppress(FileNotFoundError):
+            self._storage.rm(source, recursive=True)
+
+    def _make_folders(self, parent: str, names: Iterable[str]) -> None:
+        for folder in sorted({f"{parent}/{name}".rpartition("/")[0] for name in names}):
+            self._storage.makedirs(folder, exist_ok=True)
 
     def _download(self, step: int, folder: Path) -> None:
         with self._failing_as(RunError, f"cannot read step {step} from", unless=FileNotFoundError):
             manifest = self._storage.cat_file(f"{self._path(step)}/{MANIFEST}")
         (folder / MANIFEST).write_bytes(manifest)
-        for name in json.loads(manifest)["files"]:
+
+        def get(name: str) -> None:
             if not (folder / name).resolve().is_relative_to(folder.resolve()):
                 raise ValueError(f"{name} lies outside it")
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with self._failing_as(RunError, f"cannot read step {step} from", unless=FileNotFoundError):
                 self._storage.get_file(f"{self._path(step)}/{name}", str(folder / name))
+
+        transfer_all(get, json.loads(manifest)["files"])
 
     def _path(self, step: int) -> str:
         return f"{self._root}/step_{step}"
