@@ -1,6 +1,10 @@
 """Which proxy, if any, the user's environment variables name for a URL."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from unittest.mock import patch
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -22,6 +26,16 @@ def proxy_for(url: str) -> str | None:
         if address.is_loopback or address.is_unspecified or any(_holds(each, address) for each in networks):
             return None
     return proxy if "://" in proxy else f"http://{proxy}"
+
+
+@contextmanager
+def loopback_without_a_proxy() -> Iterator[None]:
+    """Add loopback to `NO_PROXY`, for clients in this process that are not ours."""
+    direct = getproxies().get("no")
+    if direct != "*":
+        direct = f"{direct},127.0.0.1" if direct else "127.0.0.1"
+    with patch.dict(os.environ, no_proxy=direct, NO_PROXY=direct):
+        yield
 
 
 def _address(host: str) -> IPv4Address | IPv6Address | None:

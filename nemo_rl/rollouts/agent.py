@@ -14,6 +14,7 @@ from nemo_rl.environments.clock import Clock
 from nemo_rl.environments.reward_function import read_result
 from nemo_rl.errors import ServiceError, UserError
 from nemo_rl.metrics import prefixed
+from nemo_rl.proxy import loopback_without_a_proxy
 from nemo_rl.rollouts.attempt import Attempt, LimitReached
 from nemo_rl.rollouts.dialogue import Prompt
 from nemo_rl.rollouts.endpoint.bodies import Body
@@ -29,6 +30,7 @@ def hosting_agents(player: Player, model_name: str) -> Iterator[Player]:
         resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     services: dict[str, Service] = {}
     with (
+        loopback_without_a_proxy(),  # the agent's own client would send its requests there
         listen(EndpointConfig(port=0)) as listener,
         serving(listener, player.stage.generation.loop, lambda key, host: services.get(key), max_open=None),
     ):
