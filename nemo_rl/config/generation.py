@@ -104,7 +104,7 @@ class GenerationConfig(Section):
         usual = {"max_num_seqs": USUAL_MAX_NUM_SEQS, "sync_bucket_mib": _USUAL_BUCKET_MIB, "offload": True}
         changes: dict[str, Any] = {name: value for name, value in usual.items() if getattr(self, name) is None}
         for name, engine in (("vllm_cfg", self.vllm_cfg), ("sglang_cfg", self.sglang_cfg)):
-            if engine.gpu_memory_utilization is None:
+            if engine.gpu_memory_utilization is None and not self.urls:  # running servers have their own
                 changes[name] = engine.model_copy(update={"gpu_memory_utilization": _USUAL_GPU_SHARE})
         return self.model_copy(update=changes)
 

@@ -178,8 +178,10 @@ FULL, TP2, PP2 = LoraConfig(), {"tensor_parallel_size": 2}, {"pipeline_parallel_
 def test_in_fp32_an_engine_samples_from_a_trained_adapter_on_a_frozen_one(
     tiny_model, tmp_path, backend, family, options, lora, native, tokens, trainer
 ):
-    plain = tiny_model(family, distinct=True)
-    earlier = scaled_to(trained_adapter(load_plain(plain), LESSON, r=2), 20)
+    # On a CPU with several ranks, SGLang's Qwen2 takes the usual head size whatever the config says.
+    plain = tiny_model(family, distinct=True, **{"head_dim": 16} if family == "qwen2" else {})
+    targets = ["q_proj", "o_proj"] if family in ("qwen3_moe", "qwen3_next") else "all-linear"
+    earlier = scaled_to(trained_adapter(load_plain(plain), LESSON, r=2, target_modules=targets), 20)
     earlier.save_pretrained(tmp_path / "earlier")
     recipe = Recipe(str(tmp_path / "earlier"), lora=lora, unlearned_tokens=tokens)
     layout = layout_of(trainer, tp=1 if family in ("gpt2", "qwen3_next") else 2)
