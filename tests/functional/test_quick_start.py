@@ -45,13 +45,7 @@ def test_the_gpu_recipe_runs_on_ray_and_vllm_in_bf16(tmp_path, public_data, monk
         *["generation.max_new_tokens=48", "grpo.num_prompts_per_step=2", "grpo.num_generations_per_prompt=4"],
         *["grpo.max_num_steps=3", "grpo.val_batches=1", "grpo.env.num_workers=1", "grpo.warmup_steps=0"],
         # This model solves hardly any problem, so the entropy bonus has to move it, or no sync would be tested.
-        *["grpo.entropy_coeff=0.1", f"grpo.learning_rate={1e-3 if rank else 5e-5}"],
-    )
-    print(
-        [
-            {key: row[key] for key in ("train/logprob_error", "train/kl", "train/entropy", "time/step", "time/sync")}
-            for row in steps
-        ]
+        *["grpo.entropy_coeff=0.1", f"grpo.learning_rate={1e-3 if rank else 1.5e-4}"],
     )
     assert before["val/count"] == steps[-1]["val/count"] == 2
     assert steps[-1]["train/kl"] > 0.05
