@@ -4,7 +4,9 @@ Given a Hub id, transformers asks the Hub about every file each time that it loa
 nothing, so a cluster's workers stay within the Hub's rate limit.
 """
 
+import errno
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -14,9 +16,16 @@ from pathlib import Path
 
 from filelock import FileLock
 from huggingface_hub import HfApi, constants, snapshot_download
-from huggingface_hub.errors import IncompleteSnapshotError, RevisionResolutionError
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    IncompleteSnapshotError,
+    RevisionNotFoundError,
+    RevisionResolutionError,
+)
 
 from nemo_rl.errors import UserError
+
+log = logging.getLogger("nemo_rl")
 
 # Configs, tokenizers and templates. An adapter is among them, because its tensors' shapes change the model's config.
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "adapter_model.safetensors")
@@ -30,18 +39,39 @@ def repository_of(name: str) -> str:
     return name.partition("@")[0]
 
 
+def cache_folder(name: str) -> Path:
+    """Return the folder in the cache that holds all revisions of a model."""
+    return Path(constants.HF_HUB_CACHE, f"models--{repository_of(name).replace('/', '--')}").expanduser().absolute()
+
+
 def pin(name: str) -> str:
     """Turn `ORG/MODEL` or `ORG/MODEL@REVISION` into `ORG/MODEL@COMMIT`. The Hub is asked once in a run."""
     repository, _, revision = name.partition("@")
     if name not in _commits:
         try:
-            commit = HfApi().resolve_revision(repository, revision=revision or None).resolved
+            commit = _resolve(repository, revision or None)
         except RevisionResolutionError as error:
             raise UserError(f"there is no folder {name}, and the Hub cannot be asked for it: {error}") from error
         if commit == revision:
             return name
         _commits[name] = commit
     return f"{repository}@{_commits[name]}"
+
+
+def _resolve(repository: str, revision: str | None) -> str:
+    """Return the revision's commit. If the Hub refuses, as at its rate limit or without a token, the cache may know."""
+    try:
+        return HfApi().resolve_revision(repository, revision=revision).resolved
+    except RevisionNotFoundError:
+        raise
+    except HfHubHTTPError as refusal:
+        try:
+            commit = HfApi().resolve_revision(repository, revision=revision, local_files_only=True).resolved
+        except RevisionResolutionError:
+            raise refusal from None
+        status = refusal.response.status_code
+        log.warning("The Hub answered %s about %s, so this run takes the commit in the cache.", status, repository)
+        return commit
 
 
 @contextmanager
@@ -91,6 +121,12 @@ def _download(pinned: str, patterns: tuple[str, ...], ignored: tuple[str, ...] =
                 ignore_patterns=list(ignored),
                 local_files_only=constants.HF_HUB_OFFLINE,
             )
-        except IncompleteSnapshotError as error:  # offline, in a cache that holds only what transformers needed
-            folder = error.snapshot_path
+        except OSError as error:
+            # A cache that transformers filled lacks the small files that it did not need. Where we cannot add them,
+            # because we are offline or the cache is read-only, what is there has to do.
+            cannot_add = isinstance(error, IncompleteSnapshotError) or error.errno in (errno.EACCES, errno.EROFS)
+            cached = cache_folder(repository) / "snapshots" / commit
+            if cannot_add and any(cached.glob("*")):
+                return cached
+            raise
     return Path(folder)

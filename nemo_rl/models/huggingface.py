@@ -57,6 +57,9 @@ def _with_adapter(config: Any, files: str) -> Any:
         embeddings = filter(re.compile(r"(embed_tokens|wte|embed_in)(\.base_layer)?\.weight$").search, file.keys())
         text.vocab_size = max([text.vocab_size, *(file.get_slice(name).get_shape()[0] for name in embeddings)])
     options = json.loads(Path(files, "adapter_config.json").read_bytes())
+    for option in ("layer_replication", "num_virtual_tokens"):
+        if options.get(option):
+            raise UserError(f"the adapter in {files} has {option}, and only one that changes weights can be loaded")
     if options.get("task_type") != "SEQ_CLS":
         return config
     if Path(files, "tokenizer_config.json").exists():  # the pad token decides which token is scored

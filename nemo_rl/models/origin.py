@@ -88,7 +88,7 @@ def locate(pinned: str) -> Origin:
     else:
         on_hub = hub.pin(name)
         folder = hub.download_small_files(on_hub)
-    if (folder / MANIFEST).exists():
+    if not on_hub and (folder / MANIFEST).exists():
         return Origin(f"{folder}/policy/huggingface", checkpoint=folder)
     has_a_whole_model = not on_hub and any(folder.glob("model*.safetensors"))
     if has_a_whole_model or not (folder / "adapter_config.json").exists():

@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack
 from unittest.mock import patch
 
+import peft
 import pytest
 import torch
 import transformers
@@ -11,6 +12,7 @@ import transformers
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.distributed.residency import Residency
+from nemo_rl.errors import UserError
 from nemo_rl.models.generation.adapter import round_stochastically
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.policy.interface import ModelSpec, OptimizerSpec
@@ -198,6 +200,20 @@ def test_in_fp32_an_engine_samples_from_a_trained_adapter_on_a_frozen_one(
     with pytest.raises(AssertionError):
         assert_plain(earlier, PROMPTS, completions)
     assert_plain(with_saved_weights(load_plain(plain), tmp_path / "policy"), PROMPTS, completions)
+
+
+@pytest.mark.parametrize(
+    ("option", "adapter"),
+    [
+        ("layer_replication", peft.LoraConfig(layer_replication=[(0, 2), (1, 2)])),
+        ("num_virtual_tokens", peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")),
+    ],
+    ids=["layers", "tokens"],
+)
+def test_an_adapter_that_is_no_change_of_weights_is_refused(tiny_model, tmp_path, option, adapter):
+    peft.get_peft_model(load_plain(tiny_model()), adapter).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=rf"policy\.model_name: the adapter in .* has {option}"):
+        Recipe(str(tmp_path)).config()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -1,5 +1,6 @@
 """A Hub model is one commit for the whole of a run, whatever its branch does meanwhile."""
 
+import errno
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,9 @@ import pytest
 import torch
 
 from nemo_rl import UserError, evaluate, export, train
+from nemo_rl.models.hub import pinning
+from nemo_rl.models.origin import pin
+from nemo_rl.models.weights import open_model
 from tests.support.adapters import trained_adapter
 from tests.support.hub import commit_of, using_hub
 from tests.support.models import load_plain
@@ -89,3 +93,35 @@ def test_a_cache_that_transformers_filled_serves_offline(hub, stage, monkeypatch
     hub.requests.clear()
     assert evaluate(stage("eval", "policy.model_name=our/model"))["val/count"]
     assert hub.requests == []
+
+
+def assert_opens_as(name, folder):
+    with pinning({}):
+        weights = open_model(pin(name, "policy.model_name"), "policy.model_name")
+    for key, expected in load_plain(folder).named_parameters():
+        assert torch.equal(weights[key].whole(), expected)
+
+
+@pytest.mark.parametrize("obstacle", ["a read-only cache", "no token"])
+def test_a_cache_that_transformers_filled_serves_where_it_cannot_grow(hub, tiny_model, tmp_path, monkeypatch, obstacle):
+    import transformers
+
+    def refuse(*args, **kwargs):  # a file's mode would not stop root
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    transformers.AutoModelForCausalLM.from_pretrained("our/model")
+    if obstacle == "no token":
+        hub.refusal = 401
+    else:
+        monkeypatch.setattr("huggingface_hub.file_download.WeakFileLock", refuse)
+    assert_opens_as("our/model", tiny_model())
+    with pytest.raises(UserError, match=r"401|Read-only"):
+        assert_opens_as("our/model@v2", tiny_model(seed=1))
+
+
+def test_a_repository_may_have_only_pickles_and_a_file_named_like_our_manifest(hub, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "old", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_plain(tiny_model()).state_dict(), folder / "pytorch_model.bin")
+    (folder / "checkpoint.json").write_text("{}")
+    hub.repositories["our/old"] = folder
+    assert_opens_as("our/old", tiny_model())

@@ -27,6 +27,8 @@ class _Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.command, urlsplit(self.path).path))
         self._commit = ""
+        if self.server.refusal:
+            return self._send(b"", self.server.refusal)
         match = _URL.fullmatch(unquote(urlsplit(self.path).path))
         if not (match and match[2] in self.server.repositories):
             return self._send(b"", 404, "RepoNotFound")
@@ -69,6 +71,7 @@ def serving_hub(repositories):
     """The server, with its `url` and its `requests`. `repositories` has a flat folder for each ID and ID@TAG."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as server:
         server.repositories, server.commits, server.requests = repositories, {}, []
+        server.refusal = None  # a status with which to answer everything
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:

@@ -11,7 +11,7 @@ from nemo_rl.config.policy import is_jinja
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.node_check import CHECKPOINTS
-from nemo_rl.models.hub import repository_of
+from nemo_rl.models.hub import cache_folder
 from nemo_rl.remote import is_url
 
 
@@ -22,7 +22,7 @@ def shared_paths(config: RunConfig, resumed: Checkpoint | None = None) -> dict[s
     texts = {key: name for key, name in texts.items() if name and not is_jinja(name)}
     found = {key: _find(name) for key, name in (models | texts | data_names(config) | _code(config)).items() if name}
     if constants.HF_HUB_OFFLINE:  # then no node can fetch what its cache lacks
-        found |= {key: _find(_in_the_cache(name)) for key, name in models.items() if not found[key]}
+        found |= {key: _find(str(cache_folder(name))) for key, name in models.items() if not found[key]}
     paths = {key: path for key, path in found.items() if path}
     paths |= {"the checkpoint to resume from": resumed.folder.absolute()} if resumed else {}
     return paths if config.algorithm == "eval" else paths | {CHECKPOINTS: config.save_dir.absolute()}
@@ -68,10 +68,6 @@ def _each(key: str, names: str | list[str] | None) -> dict[str, str]:
     if isinstance(names, list):
         return {f"{key}[{index}]": name for index, name in enumerate(names)}
     return {key: names} if names else {}
-
-
-def _in_the_cache(model: str) -> str:
-    return f"{constants.HF_HUB_CACHE}/models--{repository_of(model).replace('/', '--')}"
 
 
 def _find(name: str) -> Path | None:

@@ -21,6 +21,8 @@ class Generation:
     """`generate` runs on `loop`, and the other methods are for the thread that trains. While the engines sleep or
     take new weights, responses wait with the tokens that they have."""
 
+    needs_base: bool  # whether the next sync must carry more than the adapter
+
     def __init__(
         self, workers: WorkerGroup, spec: EngineSpec, decode: Decode, residency: Residency, loop: EventLoop
     ) -> None:
@@ -88,7 +90,7 @@ class Generation:
         self._open: Counter[Hashable] = Counter()
         self._failure: RunError | None = None
         self.workers, self.awake = workers, False
-        self.needs_base = True  # whether the next sync must carry more than the adapter
+        self.needs_base = True
 
     def _call(self, method: str, *args: Any) -> list[Any]:
         results = []
