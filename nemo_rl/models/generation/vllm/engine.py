@@ -51,7 +51,8 @@ class VllmEngine:
         self._lora = settings.native_lora(spec, slot.device)
         self.applies_adapter = self._lora is not None
         self._lora_request = lora.REQUEST if self._lora else None
-        self._keeps_base = self.applies_adapter and spec.has_a_fixed_base
+        self._has_a_fixed_base = self.applies_adapter and spec.has_a_fixed_base
+        self._keeps_base = False  # until it has one
         arguments = {"stream_interval": _STREAM_INTERVAL} | settings.arguments(spec)
         if self._lora:
             lora.round_once()
@@ -138,6 +139,7 @@ class VllmEngine:
 
     def finish_load(self, version: int) -> None:
         self._finish_update()
+        self._keeps_base = self._has_a_fixed_base
         if self._asleep:
             self._engine.wake_up()
             self._asleep = False
