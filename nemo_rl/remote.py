@@ -104,14 +104,25 @@ def transfer_all(transfer: Callable[[str], None], files: Iterable[str]) -> None:
 def _storage(url: str) -> Iterator[tuple[Any, str]]:
     import fsspec
 
+    options = {}
     try:
-        options = {}
-        if url.startswith(("http://", "https://")) and (
-            proxy := proxy_for(url)
-        ):  # fsspec's client ignores the variables
-            options["proxy"] = proxy
+        proxy = proxy_for(url) if url.startswith(("http://", "https://")) else None
+        if proxy:
+            if not proxy.startswith(("http://", "https://")):
+                raise ValueError("its proxy is not an HTTP proxy. Set one, or add the host to NO_PROXY.")
+            options["proxy"] = proxy  # fsspec's client ignores the variables
         yield fsspec.url_to_fs(url, **options)
-    except FileNotFoundError as error:
-        raise UserError(f"{url}: no such file or folder" + (f" ({error.__cause__})" * bool(error.__cause__))) from error
     except Exception as error:  # each storage's client has errors of its own
-        raise UserError(f"{url}: cannot be read: {error}") from error
+        message = _why_unread(error)
+        if "proxy" in options:  # aiohttp's errors quote its URL, with the password
+            message = re.sub(r"(?<=://)\S*@", "", message)
+            raise UserError(f"{url}: {message} (asked through the proxy)") from None
+        raise UserError(f"{url}: {message}") from error
+
+
+def _why_unread(error: Exception) -> str:
+    if not isinstance(error, FileNotFoundError):
+        return f"cannot be read: {error}"
+    if error.__cause__:
+        return f"no such file or folder ({error.__cause__})"
+    return "no such file or folder"

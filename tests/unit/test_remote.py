@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import traceback
 from itertools import chain, repeat
 from unittest.mock import patch
 
@@ -10,6 +11,7 @@ import pytest
 
 from nemo_rl import RunError, UserError, load_config
 from nemo_rl.proxy import proxy_for
+from nemo_rl.remote import fetch_file
 from tests.support.scripted import chat_reply, json_server, task, theatre
 
 GOOD = chat_reply("It agrees.\n**Score:** 0.5")
@@ -72,6 +74,15 @@ def test_the_proxy_follows_the_usual_variables(url, expected):
     variables = {"HTTPS_PROXY": "secure.example:3128", "all_proxy": "http://other.example"}
     with patch.dict(os.environ, variables | {"NO_PROXY": ".inside.example, 10.0.0.0/8"}, clear=True):
         assert proxy_for(url) == expected
+
+
+@pytest.mark.parametrize(("scheme", "message"), [("http", "501.*through the proxy"), ("socks5", "not an HTTP proxy")])
+def test_a_download_that_a_proxy_refuses_does_not_show_its_password(monkeypatch, scheme, message):
+    with json_server(lambda *_: GOOD) as server:  # it refuses to open a tunnel
+        monkeypatch.setenv("https_proxy", server.replace("http://", f"{scheme}://me:s3cret@"))
+        with pytest.raises(UserError, match=message) as caught:
+            fetch_file("https://data.invalid/rows.jsonl")
+    assert "s3cret" not in "".join(traceback.format_exception(caught.value))
 
 
 def test_a_retry_waits_as_long_as_the_server_asks():
