@@ -17,6 +17,7 @@ from nemo_rl.errors import UserError
 VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch reads only the first that is set
 
 _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*\w+")
+_BACKEND = re.compile(r"backend\s*:\s*\w+")
 
 
 def use_expandable_segments(device: torch.device) -> None:
@@ -47,6 +48,13 @@ def shareable_memory(device: torch.device) -> Iterator[None]:
         yield
     finally:
         _apply(settings)
+
+
+def with_own_backend(settings: str) -> str:
+    """Fit another process's settings to this one. torch picks its backend at import, and then asserts on any other."""
+    if not torch.backends.cuda.is_built():
+        return settings
+    return _BACKEND.sub(f"backend:{torch.cuda.get_allocator_backend()}", settings)
 
 
 def _is_configurable(device: torch.device) -> bool:

@@ -49,6 +49,8 @@ def adopt_variables(variables: Mapping[str, str]) -> None:
     for name, value in variables.items():
         if name.startswith(_OF_A_NODE):
             os.environ.setdefault(name, value)
+        elif name in cuda_allocator.VARIABLES:
+            os.environ[name] = cuda_allocator.with_own_backend(value)
         elif name.lower() == "no_proxy" and reached_directly and "*" not in (value, reached_directly):
             hosts = [*value.split(","), *reached_directly.split(",")]
             os.environ[name] = ",".join(dict.fromkeys(hosts))

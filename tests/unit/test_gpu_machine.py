@@ -19,6 +19,7 @@ from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.faults import out_of_memory
 from nemo_rl.distributed.gpu_check import triton_problem
 from nemo_rl.distributed.slot import Slot, keep_to_share
+from nemo_rl.distributed.variables import adopt_variables
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.worker import EngineWorker
 from nemo_rl.models.recipe import Recipe
@@ -89,6 +90,13 @@ def test_vllm_finds_them_off_though_the_user_has_turned_them_on(live_settings):
     with pytest.raises(InterruptedError):
         EngineWorker(Slot(0, 1, GPU), EngineSpec("vllm", Recipe("none"), "bf16", 8, GenerationConfig(), custom=engine))
     assert found == [f"{OFF},max_split_size_mb:64"] * 3
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="only CUDA's allocator has backends")
+def test_a_worker_that_has_imported_torch_keeps_its_allocator_s_backend(live_settings):
+    adopt_variables({"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync,max_split_size_mb:64"})
+    torch._C._accelerator_setAllocatorSettings(os.environ["PYTORCH_CUDA_ALLOC_CONF"])  # as when CUDA starts
+    assert live_settings() == "backend:native,max_split_size_mb:64"
 
 
 def test_settings_that_torch_refuses_name_their_variable(live_settings):
