@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
-from unittest.mock import patch
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -34,8 +33,16 @@ def loopback_without_a_proxy() -> Iterator[None]:
     direct = getproxies().get("no")
     if direct != "*":
         direct = f"{direct},127.0.0.1" if direct else "127.0.0.1"
-    with patch.dict(os.environ, no_proxy=direct, NO_PROXY=direct):
+    before = {name: os.environ.get(name) for name in ("no_proxy", "NO_PROXY")}
+    os.environ.update(dict.fromkeys(before, direct))
+    try:
         yield
+    finally:  # only these two, since a whole run has set others meanwhile
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def _address(host: str) -> IPv4Address | IPv6Address | None:

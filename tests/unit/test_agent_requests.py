@@ -1,6 +1,8 @@
 """What agent frameworks ask of a reply: forced calls, single calls, JSON, template options and the Responses API."""
 
 import json
+import os
+import socket
 import sys
 from types import SimpleNamespace
 
@@ -339,3 +341,18 @@ def test_the_log_probs_around_forced_tokens_are_the_model_s(as_agent, tiny_model
         expected = plain_logprobs(model, tokens[:1], tokens[1:], 0.7)[sample.trained[1:]]
         recorded = torch.tensor(sample.columns["sampler_logprobs"][sample.trained])
         torch.testing.assert_close(recorded, expected, rtol=0, atol=1e-4)
+
+
+def test_an_agent_s_own_client_goes_past_a_proxy(play, monkeypatch):
+    def agent(shared):
+        with openai.OpenAI(base_url=shared.base_url, api_key=shared.api_key, max_retries=0) as own:
+            return ask(own)
+
+    with socket.socket() as dead:  # bound and not listening, so it refuses every connection
+        dead.bind(("127.0.0.1", 0))
+        for name in ("http_proxy", "HTTP_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{dead.getsockname()[1]}")
+        monkeypatch.setenv("NO_PROXY", "example.org")
+        monkeypatch.delenv("no_proxy", raising=False)
+        assert play(agent, "Hello.").result.message.content == "Hello."
+    assert os.environ["NO_PROXY"] == "example.org" and "no_proxy" not in os.environ
