@@ -14,13 +14,17 @@ from nemo_rl.algorithms.planning.fitting import shortages
 from nemo_rl.algorithms.planning.memory import phases
 from nemo_rl.algorithms.planning.outline import Outliner
 from nemo_rl.algorithms.planning.text import describe_choices
+from nemo_rl.algorithms.preflight.notices import give_notices, idle_in_sampling
+from nemo_rl.algorithms.preflight.placement import policy_shape
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.distributed.gpu_memory import GpuMemory
 from nemo_rl.models.attention.prefix_tree import PrefixTree
 from nemo_rl.models.generation.builtin.engine import BuiltinEngine
+from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.vllm import settings as vllm
 from nemo_rl.models.policy.planner import plan
 from nemo_rl.models.policy.trainer import Trainer
+from nemo_rl.models.recipe import Recipe
 from tests.support.manual import ROOT
 
 GIB = 2**30
@@ -202,3 +206,35 @@ def test_a_run_saves_its_nulls_and_resumes_whatever_they_become(stage):
     assert "Resuming from" in (result.log_dir / "training.log").read_text()
     saved = yaml.safe_load((result.log_dir / "config.yaml").read_text())
     assert saved["generation"]["max_num_seqs"] is None and saved["policy"]["gradient_checkpointing"] is None
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "ppo", "eval"])
+def test_the_usual_values_give_no_notice(stage, caplog, algorithm):
+    """A `config.yaml` from before the planner holds them all."""
+
+    def notices(*overrides):
+        caplog.clear()
+        config = stage(algorithm, *overrides)
+        shape = policy_shape(config)
+        engine = EngineSpec("builtin", Recipe(config.policy.model_name), "fp32", 64, config.generation)
+        give_notices(config, shape, *idle_in_sampling(config, engine, {"policy": shape, "generation": shape}))
+        return set(caplog.messages)
+
+    held = "{gradient_checkpointing: false, offload: {optimizer: false, activations: false}}"
+    usual = ["generation={max_num_seqs: 256, sync_bucket_mib: 256, offload: true}", f"policy={held}"]
+    usual += [f"{SHARE}=0.5", "generation.sglang_cfg.gpu_memory_utilization=0.5", f"ppo.critic={held}"]
+    assert notices(*usual) == notices()
+    assert len(notices(f"{SHARE}=0.6", "policy.offload.optimizer=true") - notices()) == 2
+
+
+def test_vllm_s_cache_holds_its_max_model_len(planned):
+    """It refuses to start otherwise."""
+    longest = 2**20
+    outline = planned(
+        79,
+        "policy.lora.rank=16",
+        "data.val_max_samples=10",
+        "grpo.num_prompts_per_step=2",
+        f"generation.vllm_cfg.max_model_len={longest}",
+    )
+    assert outline.chosen[SHARE] * 79 * GIB > ENGINE_WEIGHTS + longest * 28 * 1024

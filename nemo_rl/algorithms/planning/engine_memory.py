@@ -62,7 +62,10 @@ class EngineMemory:
     @property
     def least(self) -> float:
         """The smallest share with which vLLM or SGLang starts: its cache must hold one sample."""
-        return self.overhead + self.cache_for(self._spec.max_seq_len)
+        longest = self._spec.max_seq_len
+        if self._spec.backend == "vllm":
+            longest = self._spec.options.vllm_cfg.max_model_len or longest
+        return self.overhead + self.cache_for(longest)
 
     def cache_for(self, tokens: float) -> float:
         """Return the cache that vLLM or SGLang needs. Workers that outnumber the key heads hold copies of them."""
@@ -85,7 +88,7 @@ class EngineMemory:
             # Sleep frees the weights and the cache, and nothing else for certain.
             return {} if self._spec.backend == "builtin" else {"sleeping engine": _GRAPHS + self._logits}
         # Only the adapter is sent again, so the base waits in the CPU's memory, which here is the device's.
-        return {"engine weights": self._weights} if self._model.adapter else {}
+        return {"engine weights": self._weights} if self._spec.has_a_fixed_base else {}
 
     def receiving(self, *, was_asleep: bool) -> dict[str, float]:
         """What it holds during a weight sync. A sleeping engine wakes its cache only afterwards."""
@@ -101,6 +104,9 @@ class EngineMemory:
         width = number_bytes(self._spec.precision, self.outline.shapes["policy"].device)
         largest = max(self._spec.options.sync_bucket_bytes, width * self._model.head)
         copies = 3 if self._spec.backend == "sglang" else 2  # its server is one more process
+        if self._model.adapter:
+            # The bucket that brought the adapter stays until the end, and any that it is merged into is copied.
+            copies += 2
         return copies * min(largest, width * self._model.weights)
 
     def _builtin(self, load: Load) -> dict[str, float]:

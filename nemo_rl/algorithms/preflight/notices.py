@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from nemo_rl.algorithms.preflight.idle_methods import Idle, idle_in_env
 from nemo_rl.algorithms.preflight.placement import Placement, holds_a_reference, needs_processes, place
+from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.logger import TRACKERS
 from nemo_rl.config.policy import ModelConfig
 from nemo_rl.config.rl import RLConfig
@@ -23,6 +24,7 @@ log = logging.getLogger("nemo_rl")
 _OF_A_PAIR = ["chosen_key", "rejected_key"]
 _COLUMNS = {"sft": ["response_key", "text_key"], "dpo": _OF_A_PAIR, "rm": _OF_A_PAIR}
 _IN_EVALUATION = ("max_tokens_per_micro_batch", "hf_config_overrides", "offload")
+_USUALLY_OFF = (".gradient_checkpointing", ".offload.optimizer", ".offload.activations")
 _WITHOUT_RAY = (
     "one worker runs in this process, without Ray",
     ["cluster.ray", "cluster.network", "recovery", "profile.ray_timeline"],
@@ -32,7 +34,8 @@ _AT_RAYS_START = ("ray.object_store_memory", "ray.dashboard_port", "network.port
 
 def give_notices(config: RunConfig, shape: ClusterShape, *more: tuple[str, list[str]]) -> None:
     """One for each idle key or section that is not at its default."""
-    changed, shapes = changed_keys(config), list(place(config, shape).values())
+    changed = [key for key in changed_keys(config) if not _has_its_usual_value(config, key)]
+    shapes = list(place(config, shape).values())
     if job := Job.at(shape.address):
         _warn_of_waste(job, shapes)
     for reason, names in [*_idle(config), *_idle_in_placement(config, shape), *more, *_idle_in_cluster(config, shapes)]:
@@ -40,6 +43,15 @@ def give_notices(config: RunConfig, shape: ClusterShape, *more: tuple[str, list[
             if within := [key for key in changed if f"{key}.".startswith(f"{name}.")]:
                 log.warning("%s has no effect: %s.", name, reason)
                 changed = [key for key in changed if key not in within]
+
+
+def _has_its_usual_value(config: RunConfig, key: str) -> bool:
+    """Whether one of the memory planner's options is set to what null means wherever the planner has no say."""
+    value = attrgetter(key)(config)
+    section, _, name = key.partition(".")
+    if section == "generation":
+        return value == attrgetter(name)(GenerationConfig().with_usual_values())
+    return value is False and key.endswith(_USUALLY_OFF)
 
 
 def idle_in_sampling(config: RunConfig, engine: EngineSpec, shapes: Placement) -> Idle:

@@ -31,6 +31,7 @@ NOISE = {
     "vllm.renderers.base": ("Chat template warmup failed", "Using None for EOS token id"),
     "vllm.v1.engine.input_processor": ("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "vLLM has deprecated support for"),
     "vllm.lora.worker_manager": ("Loading LoRA from tensors",),
+    "vllm.v1.worker.extensible_kv_cache": ("gpu_memory_utilization=%s caps",),  # the trainer and the sync need the rest
 }
 
 # Arguments on which the run's correctness rests.
