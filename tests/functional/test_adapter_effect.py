@@ -168,7 +168,7 @@ FULL, TP2, PP2 = LoraConfig(), {"tensor_parallel_size": 2}, {"pipeline_parallel_
             for backend in ("vllm", "sglang")
             for each in [
                 case(backend, "llama", PP2, trainer="megatron"),
-                case(backend, "qwen2", TP2),
+                case(backend, "qwen2", TP2, native=backend == "vllm"),
                 case(backend, "mistral", lora=SOME, tokens=(8,)),
                 case(backend, "qwen3", lora=FULL),
                 case(backend, "qwen3_moe"),

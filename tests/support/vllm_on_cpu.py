@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from vllm import _cpu_ops
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe_method
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.triton_utils.dispatcher import register_kernels
 from vllm.v1.sample.ops import topk_topp_sampler
@@ -67,6 +68,13 @@ def own_experts_only(self, *, topk_weights, topk_ids, expert_map, apply=CPUUnqua
     apply(self, topk_weights=topk_weights, topk_ids=topk_ids, expert_map=None, **rest)
 
 
+def select_experts_kernel(moe_config, select=moe_method.select_unquantized_moe_backend):
+    """With LoRA on any layer, vLLM would take Triton's kernel for the experts."""
+    moe_config.is_lora_enabled = False
+    return select(moe_config)
+
+
+moe_method.select_unquantized_moe_backend = select_experts_kernel
 CPUUnquantizedExperts.apply = own_experts_only
 torch.ops._C.cpu_fused_moe = experts
 torch.ops._C.prepack_moe_weight = lambda weight, out, isa: out.copy_(weight)

@@ -133,6 +133,8 @@ def native_lora(spec: EngineSpec, device: torch.device) -> NativeLora | None:
     """Return how SGLang applies the policy's adapter, or None if it does not."""
     if device.type == "cpu" and torch.cpu.get_capabilities().get("amx_bf16"):
         return None  # there it repacks the weights that `launch.py` multiplies
+    if device.type == "cpu" and spec.options.sglang_cfg.tensor_parallel_size > 1:
+        return None  # there it pads each rank's shard of the weights, but not of an adapter
     return NativeLora.of(spec, device)
 
 
