@@ -95,19 +95,26 @@ def test_nccl_s_group_takes_what_gloo_s_does():
 
 
 @pytest.mark.vllm
-def test_sleeping_and_waking_fit_vllm_s_signatures_and_wake_the_cache_last():
+@pytest.mark.parametrize(("has_a_fixed_base", "later_level"), [(False, 2), (True, 1)], ids=["full", "lora"])
+def test_sleeping_and_waking_fit_vllm_s_signatures_and_wake_the_cache_last(monkeypatch, has_a_fixed_base, later_level):
     from vllm.v1.engine.llm_engine import LLMEngine
 
     engine, inner = VllmEngine.__new__(VllmEngine), create_autospec(LLMEngine, instance=True)
     inner.get_weight_version.return_value = "3"
-    vars(engine).update(_engine=inner, _can_sleep=True, _processor=None, _drain=lambda: None)
+    vars(engine).update(_engine=inner, _can_sleep=True, _processor=None, _drain=lambda: None, _blank=None)
+    vars(engine).update(_is_updating=False, _keeps_base=False, _has_a_fixed_base=has_a_fixed_base)
+    monkeypatch.setattr("nemo_rl.models.generation.vllm.engine.revert_weight_conversion", lambda _, weights: weights)
     engine.sleep()
     engine.begin_load()
+    engine.load({})
     engine.finish_load(3)
-    assert [(name, *args, *options.values()) for name, args, options in inner.method_calls[:5]] == [
+    assert [(name, *args, *options.values()) for name, args, options in inner.method_calls[:6]] == [
         ("sleep", 2),
         ("wake_up", ["weights"]),
         ("collective_rpc", "start_weight_update"),
+        ("collective_rpc", "update_weights", ({"weights": {}},)),
         ("collective_rpc", "finish_weight_update"),
         ("wake_up",),
     ]
+    engine.sleep()
+    inner.sleep.assert_called_with(level=later_level)
