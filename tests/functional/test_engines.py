@@ -39,7 +39,12 @@ def test_the_builtin_engine_bears_attention_scores_that_overflow_half_precision(
 @pytest.mark.parametrize(
     ("family", "workers", "options"),
     [
-        ("qwen3_moe", 4, {"tensor_parallel_size": 2, "expert_parallel_size": 2, "pipeline_parallel_size": 2}),
+        pytest.param(
+            "qwen3_moe",
+            4,
+            {"tensor_parallel_size": 2, "expert_parallel_size": 2, "pipeline_parallel_size": 2},
+            marks=pytest.mark.slow,
+        ),
         pytest.param("qwen3_moe", 2, {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
         pytest.param("qwen2", 2, {"tensor_parallel_size": 2}, marks=pytest.mark.slow),  # which is not tied
         pytest.param("llama", 1, {"load_format": "auto", "enable_prefix_caching": False}, marks=pytest.mark.slow),

@@ -52,7 +52,7 @@ def assert_same_run(folder, other):
 
 @pytest.mark.parametrize("layout", [TP2, PP2], ids=["tp2", "pp2"])
 @pytest.mark.parametrize(("script", "algorithm"), [("run_grpo_math.py", "grpo"), ("run_sft.py", "sft")])
-@pytest.mark.slow_except("grpo-pp2", "sft-tp2")
+@pytest.mark.slow_except("sft-tp2")
 def test_the_examples_give_one_plain_worker_s_result(tmp_path, tiny_model, script, algorithm, layout):
     options = [
         *stage_overrides(algorithm, tmp_path, tiny_model()),
@@ -72,8 +72,8 @@ def test_the_examples_give_one_plain_worker_s_result(tmp_path, tiny_model, scrip
 @pytest.mark.parametrize(
     ("algorithm", "family", "options"),
     [
-        pytest.param("dpo", "qwen2", [CP2, "policy.lora.rank=4"], marks=pytest.mark.slow),
-        pytest.param("rm", "qwen3", [TP2], marks=pytest.mark.slow),
+        ("dpo", "qwen2", [CP2, "policy.lora.rank=4"]),
+        ("rm", "qwen3", [TP2]),
         (
             "ppo",
             "qwen3_moe",
@@ -82,6 +82,7 @@ def test_the_examples_give_one_plain_worker_s_result(tmp_path, tiny_model, scrip
     ],
     ids=["dpo", "rm", "ppo"],
 )
+@pytest.mark.slow
 def test_a_run_moves_from_dtensor_to_megatron_and_back(tmp_path, tiny_model, algorithm, family, options):
     layout, *rest = options
     options = [*stage_overrides(algorithm, tmp_path, tiny_model(family)), *rest]
@@ -165,6 +166,7 @@ class TestOnTwoWorkers:
         with start_workers(2, "megatron") as workers:
             yield workers
 
+    @pytest.mark.slow
     def test_a_real_model_gives_transformers_log_probs_and_comes_back_bit_for_bit(self, workers, tmp_path):
         tokenizer, model = transformers.AutoTokenizer.from_pretrained(SMOL), load_plain(SMOL)
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Name a river."}], return_dict=False)

@@ -54,7 +54,7 @@ def test_from_sft_through_dpo_rm_and_ppo_to_an_evaluated_export(tmp_path, tiny_m
     ],
     ids=["sft", "dpo", "rm", "ppo", "ppo with a critic apart"],
 )
-@pytest.mark.slow_except("[sft]", "[ppo]")
+@pytest.mark.slow_except("[sft]")
 def test_two_workers_resume_from_one_and_give_its_result(stage, tmp_path, algorithm, options, layout):
     options = [*options, f"{algorithm}.adam_eps=1e-3", f"{algorithm}.val_period=1", f"{algorithm}.max_num_steps=4"]
     alone = train(stage(algorithm, *options, f"logger.log_dir={tmp_path}/alone"))
