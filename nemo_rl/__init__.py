@@ -1,6 +1,7 @@
 """Post-training for language models. The names in `__all__` are the whole Python interface."""
 
 import gc
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from nemo_rl.models.export import export
     from nemo_rl.models.generation.builtin.engine import BuiltinEngine
     from nemo_rl.models.policy.dtensor.backend import DTensorBackend
+
+# Or huggingface_hub asks the Hub about coding agents, from each worker. It reads this when it is first imported.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "Batch",

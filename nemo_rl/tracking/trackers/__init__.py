@@ -22,7 +22,7 @@ from nemo_rl.tracking.trackers.clients import FAILURE, Ending
 log = logging.getLogger("nemo_rl")
 
 # Clients report errors and usage to their makers, even when they are offline.
-_PRIVATE = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_PRIVATE = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 _FIRST_PAUSE_SECONDS = 60.0
 
 
