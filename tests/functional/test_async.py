@@ -80,6 +80,7 @@ def test_a_slow_episode_is_waited_for_and_a_kill_loses_no_prompt(tmp_path, tiny_
         assert 0 <= row["time/trainer_idle"] < row["time/step"] >= row["time/engine_idle"] >= 0
 
 
+@pytest.mark.slow
 def test_roles_on_workers_of_their_own_learn_what_they_do_together(stage, tmp_path):
     judge = train(stage("rm", "rm.max_num_steps=1")).checkpoint
     options = [f"grpo.env.reward=model:{judge}", "grpo.kl_coeff=0.1", "grpo.adam_eps=1e-3"]

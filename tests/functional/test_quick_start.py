@@ -16,6 +16,7 @@ def run_example(folder, *arguments):
     return read_rows(folder / "metrics.jsonl")
 
 
+@pytest.mark.slow
 def test_the_gpu_recipe_runs_on_a_cpu_with_a_real_model(tmp_path, public_data):
     before, step = run_example(
         tmp_path,

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from nemo_rl import UserError, train
-from nemo_rl.algorithms.observing.meter import gpu_metrics
+from nemo_rl.algorithms.observing.meter import Meter, gpu_metrics
 from nemo_rl.cli import main
 from nemo_rl.distributed.gpus import GPUS, identify
 from nemo_rl.distributed.instruments import GpuMeter, GpuUse, Usage
@@ -66,7 +66,14 @@ def test_a_step_s_metrics_agree_with_its_rollouts_and_its_batch(toy):
     assert {"aten::mm", "[memory]", "run policy train"} <= {event.get("name") for event in trace["traceEvents"]}
 
 
-def test_the_flops_are_those_that_torch_counts(stage, tmp_path, tiny_model):
+def test_the_flops_are_those_that_torch_counts(stage, tmp_path, tiny_model, monkeypatch):
+    policies = []
+
+    def remember_the_policy(meter, policy, *rest, initialize=Meter.__init__):
+        policies.append(policy)
+        initialize(meter, policy, *rest)
+
+    monkeypatch.setattr(Meter, "__init__", remember_the_policy)
     rows = write_rows(tmp_path / "text.jsonl", [{"text": "say 1 " * 6}])
     result = train(stage("sft", f"data.dataset_name={rows}", "sft.max_num_steps=1", "sft.global_batch_size=1"))
     row, model = result.metrics[1], load_plain(tiny_model())
@@ -74,8 +81,9 @@ def test_the_flops_are_those_that_torch_counts(stage, tmp_path, tiny_model):
         model(torch.zeros(1, row["train/tokens"] - 1, dtype=torch.int64)).logits.sum().backward()
     counts, tokens, config = counter.get_flop_counts()["Global"], row["train/tokens"] - 1, model.config
     attention = 12 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * tokens * (tokens + 1) / 2
-    seconds = (counts[torch.ops.aten.mm] + attention) / (row["perf/tflops_per_device"] * 1e12)
-    assert 0.9 * row["time/train"] < seconds <= row["time/train"]
+    seconds = policies[0].training_seconds
+    assert 0 < seconds <= row["time/train"]
+    assert row["perf/tflops_per_device"] * 1e12 * seconds == pytest.approx(counts[torch.ops.aten.mm] + attention)
 
 
 @pytest.mark.parametrize(
