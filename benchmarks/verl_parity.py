@@ -172,7 +172,7 @@ def resampling(step: Step, method: str) -> list[Tensor]:
 
 def length_penalty(step: Step) -> list[Tensor]:
     group = [
-        Episode(Task([]), 0, (Turn((), n),), np.zeros(n), np.zeros(n), 0, "stop", "", {}, 1)
+        Episode(Task([]), 0, (Turn((), n),), np.zeros(n), np.zeros(n), 0, "stop", {}, {}, 1)
         for n in step["lengths"].tolist()
     ]
     shaped = Shaping(ShapingConfig(overlong_buffer=10, overlong_penalty=0.7), WIDTH)(group)

@@ -46,7 +46,7 @@ def evaluate(config: RunConfig) -> dict[str, float]:
     import_plugins(config.plugins)
     check_machine(config)
     options, times = config.eval, Metrics()
-    seed = config.seed if options.seed is None else options.seed
+    seed = _seed(config)
     with ExitStack() as stack:
         stack.enter_context(pinning({}))
         console = stack.enter_context(Console(config.logger).open())
@@ -55,7 +55,7 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         shape, model = policy_shape(config), plan_model(config)
         shapes = place(config, shape)
         plan = plan_sampling(config, model, shapes, stack.enter_context(open_environments(config)))
-        rows = _read(config, model.template).draw(options.max_samples, seed)
+        rows = read_rows(config, model.template)
         tasks = plan.playable(rows.table, "the evaluation data")
         for part in (rewards, scoring):
             part.check(tasks)
@@ -98,6 +98,15 @@ def _open_functions(config: RunConfig, stack: ExitStack) -> dict[str, RewardPool
         for name, metric in config.eval.custom_metrics.items()
         if not metric.compares_text
     }
+
+
+def read_rows(config: RunConfig, template: Template) -> Rows[Task]:
+    """Return the rows to evaluate on."""
+    return _read(config, template).draw(config.eval.max_samples, _seed(config))
+
+
+def _seed(config: RunConfig) -> int:
+    return config.seed if config.eval.seed is None else config.eval.seed
 
 
 def _read(config: RunConfig, template: Template) -> Rows[Task]:

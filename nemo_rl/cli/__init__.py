@@ -6,12 +6,12 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from nemo_rl.cli import algorithm, config, doctor, download, export, import_, plan, report, score
+from nemo_rl.cli import algorithm, config, data, doctor, download, export, import_, plan, report, score
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.tracking.text import printable
 
 COMMANDS = dict.fromkeys(algorithm.SUMMARIES, algorithm)
-COMMANDS |= {"config": config, "download": download, "score": score, "export": export}
+COMMANDS |= {"config": config, "data": data, "download": download, "score": score, "export": export}
 COMMANDS |= {"plan": plan, "report": report, "doctor": doctor, "import": import_}
 
 

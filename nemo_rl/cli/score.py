@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from nemo_rl.errors import UserError
 
 if TYPE_CHECKING:
-    from nemo_rl.data.task import Task
+    from nemo_rl.data.task import Message, Task
     from nemo_rl.environments.interface import Score
     from nemo_rl.environments.reward_pool import RewardPool
 
@@ -45,12 +45,13 @@ def run(args: argparse.Namespace) -> None:
     print(f"rows {len(scores)}, mean reward {mean:.4f}, timeouts {timeouts:g}, retries {retries:g}", file=sys.stderr)
 
 
-def _read(args: argparse.Namespace) -> Iterator[tuple["Task", str]]:
+def _read(args: argparse.Namespace) -> Iterator[tuple["Task", "Message"]]:
     from nemo_rl.data.columns import find_answer, lookup
     from nemo_rl.data.files import Row, read_file
     from nemo_rl.data.media_files import parts_as_text
     from nemo_rl.data.shapes import find_messages
     from nemo_rl.data.task import Task
+    from nemo_rl.environments.interface import as_reply
 
     for row in read_file(args.file):
         response = lookup(row, args.response_key)
@@ -58,10 +59,10 @@ def _read(args: argparse.Namespace) -> Iterator[tuple["Task", str]]:
             raise UserError(f"{row.location}: column {args.response_key!r} must be text, not {response!r:.60}.")
         as_text = Row({name: parts_as_text(value) for name, value in row.values.items()}, row.location)
         messages, answer = find_messages(as_text, None) or [], find_answer(row, args.answer_key)
-        yield Task(messages, answer, row.values, args.file.stem, row.location), response
+        yield Task(messages, answer, row.values, args.file.stem, row.location), as_reply(response)
 
 
-async def _print_scores(pool: "RewardPool", rows: Iterator[tuple["Task", str]]) -> list["Score"]:
+async def _print_scores(pool: "RewardPool", rows: Iterator[tuple["Task", "Message"]]) -> list["Score"]:
     import asyncio
 
     scores = []

@@ -1,4 +1,4 @@
-"""Chats and tools in OpenAI's or ShareGPT's form, brought to the one form that templates take."""
+"""Chats and tools as OpenAI, ShareGPT and other libraries save them, brought to the one form that templates take."""
 
 import ast
 import json
@@ -6,23 +6,27 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from nemo_rl.data.chat.reasoning import REASONING_KEYS, reasoning_of
 from nemo_rl.data.columns import get, is_blank
-from nemo_rl.data.task import Message, Tool
+from nemo_rl.data.task import Message, Tool, turn_weight
 from nemo_rl.errors import UserError
 
 ROLES = ("system", "user", "assistant", "tool")
-_OTHER_NAMES = {"developer": "system", "human": "user", "gpt": "assistant", "chatgpt": "assistant"}
-_OTHER_NAMES |= dict.fromkeys(("observation", "function", "ipython"), "tool")
+_OTHER_NAMES = {"developer": "system", "human": "user"}
+_OTHER_NAMES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot"), "assistant")
+_OTHER_NAMES |= dict.fromkeys(("observation", "function", "ipython", "tool_response", "function_response"), "tool")
+_CALL_ROLES = ("function_call", "tool_call")  # the message is one call, or a list of calls, as JSON
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # as in Anthropic's transcripts
 _WRITTEN_CHAT = re.compile(
     r"""\s*\[\s*\{(?=.*['"](role|from)['"]\s*:)\s*['"](role|content|from|value)['"]""", re.DOTALL
 )
 _SPELLED_OUT = ("role", "content", "from", "value", "function_call", "tool_calls")
+_TAGGED_RESULT = re.compile(r"\s*<tool_response>(.*?)</tool_response>\s*", re.DOTALL)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def to_messages(value: Any, role: str, where: str) -> list[Message]:
-    """A cell with text, a message or a list of messages. Text is spoken by `role`."""
+    """Read a cell with text, a message or a list of messages. Text is spoken by `role`."""
     if isinstance(value, str) and _WRITTEN_CHAT.match(value):  # in a CSV cell, as JSON or as pandas writes it
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -35,14 +39,21 @@ def to_messages(value: Any, role: str, where: str) -> list[Message]:
         return [{"role": role, "content": checked_text(value, where)}]
     if not isinstance(value, list | dict):
         raise UserError(f"{where}: this must be text or a list of messages, not {value!r:.60}")
-    return [_message(item, where) for item in (value if isinstance(value, list) else [value])]
+    messages: list[Message] = []
+    for item in value if isinstance(value, list) else [value]:
+        message = _message(item, where)
+        if _role_of(item) in _CALL_ROLES and messages and _continues(messages[-1], message):
+            messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *message["tool_calls"]]
+        else:
+            messages += _untagged(message) if message["role"] == "tool" else [message]
+    return messages
 
 
 def to_tools(value: Any, where: str) -> list[Tool] | None:
     tools = [] if is_blank(value) else _parsed(value, where)
     if not isinstance(tools, list):
         raise UserError(f"{where}: tools are a list of functions' schemas, not {tools!r:.60}")
-    return [{"type": "function", "function": _function(tool, where)} for tool in tools] or None
+    return [{"type": "function", "function": _function(_parsed(tool, where), where)} for tool in tools] or None
 
 
 def checked_text(text: str, where: str) -> str:
@@ -51,36 +62,98 @@ def checked_text(text: str, where: str) -> str:
     return text
 
 
+def _role_of(item: Any) -> str | None:
+    names = (get(item, key) for key in ("role", "from"))
+    return next((name.strip().lower() for name in names if isinstance(name, str)), None)
+
+
 def _message(item: Any, where: str) -> Message:
-    is_sharegpt = not isinstance(get(item, "role"), str)
-    role, content = (get(item, key) for key in (("from", "value") if is_sharegpt else ("role", "content")))
-    role = role.strip().lower() if isinstance(role, str) else None
+    role = _role_of(item)
+    content = get(item, "content" if isinstance(get(item, "role"), str) else "value")
     calls: Any = next((c for key in ("tool_calls", "function_call") if not is_blank(c := get(item, key))), [])
-    if role == "function_call":
+    if role in _CALL_ROLES:
         role, content, calls = "assistant", "", content
-    if calls and is_blank(content):
+    role = _OTHER_NAMES.get(role or "", role)
+    thoughts = ""
+    if isinstance(content, list) and all(map(_is_a_part, content)):
+        content, thoughts = _text_and_reasoning(content, where)
+    if role == "tool" and isinstance(content, dict | list | int | float) and not is_blank(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    if role and is_blank(content) and (calls or reasoning_of(item)):
         content = ""
-    if isinstance(content, list) and all(isinstance(get(part, "text"), str) for part in content):
-        content = "".join(get(part, "text") for part in content)  # OpenAI's parts, which few templates take
-    if isinstance(content, list) and any(re.search("image|video", str(get(part, "type"))) for part in content):
-        raise UserError(f"{where}: a message holds an image or a video, and the model reads only text")
     if role is None or not isinstance(content, str):
         raise UserError(
             f"{where}: a message needs a `role` and a `content`, or `from` and `value`, that are text, "
             f"unlike {item!r:.80}"
         )
-    if (role := _OTHER_NAMES.get(role, role)) not in ROLES:  # many templates would skip it without a word
-        raise UserError(f"{where}: the role {role!r} is none of {', '.join([*ROLES, *_OTHER_NAMES])}")
+    if role not in ROLES:  # many templates would skip it without a word
+        raise UserError(f"{where}: the role {role!r} is none of {', '.join([*ROLES, *_OTHER_NAMES, *_CALL_ROLES])}")
+
     # Parquet gives each message the keys of all the others, as nulls, and templates test for a key's presence.
     extras = {key: value for key, value in item.items() if value is not None and key.lower() not in _SPELLED_OUT}
+    message = {"role": role, "content": checked_text(content, where), **extras}
+    if thoughts:
+        message["reasoning_content"] = thoughts
     if calls := _parsed(calls, where):
-        extras["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
-    return {"role": role, "content": checked_text(content, where), **extras}
+        message["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
+    if role == "assistant":
+        _check_reply(message, where)
+    return message
+
+
+def _check_reply(message: Message, where: str) -> None:
+    for key in REASONING_KEYS:
+        if not (isinstance(message.get(key), str | bool) or is_blank(message.get(key)) or message[key] in ([], {})):
+            raise UserError(f"{where}: a message's `{key}` must be text, not {message[key]!r:.60}")
+    checked_text(reasoning_of(message), where)
+    if message.get("train_detail"):
+        raise UserError(f"{where}: `train_detail` marks parts of a turn, and only whole turns can be left untrained")
+    try:
+        turn_weight(message)
+    except ValueError as error:
+        raise UserError(f"{where}: {error}") from None
+
+
+def _is_a_part(part: Any) -> bool:
+    """Whether this is one of the parts that a message's content is a list of, rather than a tool's data."""
+    kind = get(part, "type")
+    is_known = isinstance(kind, str) and re.search("text|think|reason|image|video", kind)
+    return bool(is_known) or isinstance(get(part, "text"), str)
+
+
+def _text_and_reasoning(parts: list[Any], where: str) -> tuple[str, str]:
+    """Join OpenAI's, Anthropic's or another library's parts, which few templates take."""
+    texts: list[str] = []
+    thoughts: list[str] = []
+    for part in parts:
+        kind = str(get(part, "type"))
+        if re.search("image|video", kind):
+            raise UserError(f"{where}: a message holds an image or a video, and the model reads only text")
+        values = (get(part, key) for key in ("text", "value", "content", *REASONING_KEYS))
+        text = next((value for value in values if isinstance(value, str)), None)
+        if text is None:
+            raise UserError(f"{where}: a part of a message has no text: {part!r:.80}")
+        (thoughts if re.search("think|reason", kind) else texts).append(text)
+    return "".join(texts), "\n\n".join(thoughts)
+
+
+def _continues(earlier: Message, call: Message) -> bool:
+    """Whether a call that is a message of its own, as in ms-swift's rows, belongs to the reply before it."""
+    return earlier["role"] == "assistant" and "tool_calls" in call and turn_weight(earlier) == turn_weight(call)
+
+
+def _untagged(result: Message) -> list[Message]:
+    """Take a tool's results out of Hermes' tags, which the template writes itself."""
+    content = result["content"]
+    if not content.lstrip().startswith("<tool_response>") or _TAGGED_RESULT.sub("", content):
+        return [result]
+    return [result | {"content": text.strip()} for text in _TAGGED_RESULT.findall(content)]
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
     function = _function(call, where)
-    arguments = _parsed(function.get("arguments") or {}, where)  # OpenAI's are JSON text, and templates want an object
+    given = function.get("arguments") or function.get("parameters") or function.get("args") or {}
+    arguments = _parsed(given, where)  # OpenAI's are JSON text, and templates want an object
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 

@@ -1,16 +1,19 @@
 """From a task's messages to the tokens that an engine samples from, and back."""
 
 import json
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
 from nemo_rl.config.data import DataConfig
+from nemo_rl.data.chat import probes
+from nemo_rl.data.chat.shims import Feature, features_of
 from nemo_rl.data.media import loses_media
 from nemo_rl.data.table import Table
-from nemo_rl.data.tally import Tally, filtered_out
+from nemo_rl.data.tally import Remark, Tally, filtered_out
 from nemo_rl.data.task import Message, Task, Tool
-from nemo_rl.data.template import MARK, Template
+from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 
 
@@ -36,41 +39,52 @@ class Renderer:
         """The tokens after which the assistant speaks."""
         return self._render(json.dumps([messages, tools], default=str))
 
-    def text(self, tokens: Sequence[int], *, special_tokens: bool = False) -> str:
-        return self.template.decode(tokens, special_tokens=special_tokens)
-
     def fitting(self, tasks: Table[Task], key: str) -> Table[Task]:
-        """The tasks whose prompts are, or can be cut to be, within the limit."""
-        kept, tally, policy = [], Tally(), self._config.overlong_prompts
-        too_long = f"the prompt is longer than data.max_prompt_length ({self._limit} tokens)"
-        lengths = tasks.map_chunks(self._lengths, f"prompts 1 {self.template.fingerprint}", self._config)
-        for index, length in enumerate(lengths):
-            reason = filtered_out(self._config.dataset_cfg.filter, length)
-            if not reason and length > self._limit:
-                if policy == "error":
-                    raise UserError(
-                        f"{tasks[index].location}: the prompt has {length} tokens, and data.max_prompt_length is "
-                        f"{self._limit}. Raise it, or set data.overlong_prompts to drop, left, right or middle."
-                    )
-                if policy == "drop":
-                    reason = too_long
-                else:
-                    with rendering(tasks[index].location):  # a cut that cannot be made is refused now
-                        self.prompt(tasks[index].messages, tasks[index].tools)
-                    tally.add(f"{too_long}, and is truncated", tasks[index].location, dropped=False)
-            if reason:
-                tally.add(reason, tasks[index].location, dropped=True)
-            else:
+        """Return the tasks whose prompts are, or can be cut to be, within the limit."""
+        kept, tally = [], Tally()
+        for index, (length, features) in enumerate(self._measured(tasks)):
+            self.template.used_features |= features
+            remark = None
+            if reason := filtered_out(self._config.dataset_cfg.filter, length):
+                remark = Remark(f"Dropped {{rows}} that are {reason}", drops=True)
+            elif length > self._limit:
+                remark = self._overlong(tasks[index], length)
+            if remark:
+                tally.add(remark, tasks[index].location)
+            if not (remark and remark.drops):
                 kept.append(index)
         tally.report(key, len(tasks))
         return tasks.select(kept)
 
-    def _lengths(self, tasks: list[Task]) -> list[int]:
-        texts = []
+    def lengths(self, tasks: Table[Task]) -> list[int]:
+        """Return the number of tokens in each prompt, after any cut."""
+        return [min(length, self._limit) for length, _ in self._measured(tasks)]
+
+    def _measured(self, tasks: Table[Task]) -> Iterator[tuple[int, frozenset[Feature]]]:
+        return tasks.map_chunks(self._measure, f"prompts 2 {self.template.fingerprint}", self._config)
+
+    def _overlong(self, task: Task, length: int) -> Remark:
+        policy, limit = self._config.overlong_prompts, f"{self._limit} tokens (data.max_prompt_length)"
+        if policy == "error":
+            raise UserError(
+                f"{task.location}: the prompt has {length} tokens, and data.max_prompt_length is "
+                f"{self._limit}. Raise it, or set data.overlong_prompts to drop, left, right or middle."
+            )
+        if policy == "drop":
+            return Remark(f"Dropped {{rows}} whose prompt is longer than {limit}", drops=True)
+        with rendering(task.location):  # a cut that cannot be made is refused now
+            self.prompt(task.messages, task.tools)
+        return Remark(f"Truncated the prompt of {{rows}} to {limit}", drops=False)
+
+    def _measure(self, tasks: list[Task]) -> list[tuple[int, frozenset[Feature]]]:
+        """Return each prompt's length in tokens, and what it holds beside text."""
+        texts, features = [], []
         for task in tasks:
             with rendering(task.location):
-                texts.append(self.template.render(task.messages, task.tools, cue=True))
-        return list(map(len, self.template.encode(texts)))
+                messages = self._structured(task.messages, task.tools)
+                texts.append(("", self.template.render(messages, task.tools, cue=True)))
+            features.append(features_of(messages, task.tools))
+        return list(zip(map(len, self.template.encode_in_place(texts)), features, strict=True))
 
     def _render_uncached(self, conversation: str) -> tuple[int, ...]:
         messages, tools = json.loads(conversation)
@@ -83,7 +97,7 @@ class Renderer:
                 "it, or set data.overlong_prompts to left, right or middle."
             )
         # The BOS token and the template's closing cue stay, or the model would carry on the user's sentence.
-        other = self._encode([*messages[:-1], {**messages[-1], "content": MARK}], tools)
+        other = self._encode([*messages[:-1], {**messages[-1], "content": probes.CONTENT}], tools)
         pairs = zip(reversed(tokens), reversed(other), strict=False)
         closing = next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), 0)
         start = int(tokens[0] == self.template.tokenizer.bos_token_id)
@@ -99,5 +113,10 @@ class Renderer:
             )
         return kept
 
-    def _encode(self, messages: list[Message], tools: list[Tool] | None) -> list[int]:
-        return self.template.encode([self.template.render(messages, tools, cue=True)])[0]
+    def _encode(self, messages: list[Message], tools: list[Tool] | None) -> "array[int]":
+        messages = self._structured(messages, tools)
+        self.template.used_features |= features_of(messages, tools)
+        return self.template.encode_in_place([("", self.template.render(messages, tools, cue=True))])[0]
+
+    def _structured(self, messages: list[Message], tools: list[Tool] | None) -> list[Message]:
+        return [self.template.structured(message, tools) for message in messages]

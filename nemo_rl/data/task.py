@@ -8,6 +8,30 @@ from nemo_rl.data.media import without_markers
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
+# The keys by which OpenAI, ms-swift, slime, XTuner, Axolotl and others say whether a turn is trained.
+_WEIGHT_KEYS = frozenset(
+    ["weight", "loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "train", "training", "trainable"]
+)
+_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+
+def turn_weight(message: Message) -> float:
+    """Return the weight that a row gives a turn: 0 if it must not be trained, and 1 if the row does not say."""
+    weight = 1.0
+    for key, value in message.items():
+        name = key.lower()
+        if name not in _WEIGHT_KEYS and name != "masked":
+            continue
+        word = str(value).strip().lower()
+        if word in ("", "nan"):  # as pandas saves a missing value
+            continue
+        try:
+            number = _TRUTH[word] if word in _TRUTH else float(word)
+        except ValueError:
+            raise ValueError(f"a message's `{key}` must be true, false or a number, not {value!r:.60}") from None
+        weight *= float(not number) if name == "masked" else number  # torchtune's key says the opposite
+    return weight
+
 
 @dataclass(frozen=True)
 class Task:
@@ -38,9 +62,9 @@ class Chat:
 
     @property
     def turns(self) -> list[int]:
-        """The messages to train on. OpenAI's files give those to skip a `weight` of 0."""
+        """The positions of the messages to train on."""
         later = list(enumerate(self.messages))[self.start :]
-        return [index for index, message in later if message["role"] == "assistant" and message.get("weight") != 0]
+        return [index for index, message in later if message["role"] == "assistant" and turn_weight(message) > 0]
 
 
 @dataclass(frozen=True)

@@ -1,38 +1,42 @@
-"""A tokenizer's chat template, and what it does with tools and at the end of a turn."""
+"""A tokenizer with its chat template: from chats to text, and between text and tokens."""
 
 import hashlib
-import json
 import re
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from array import array
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from itertools import groupby
-from os.path import commonprefix
 from typing import Any
 
+from nemo_rl.data.chat import probes, shims
+from nemo_rl.data.chat.reasoning import REASONING_KEYS, reasoning_of, without_reasoning
+from nemo_rl.data.chat.reply_form import ReplyForm
+from nemo_rl.data.chat.shims import FEATURES, Feature, features_of
+from nemo_rl.data.chat.structure import inline_reasoning, with_calls_apart, with_reasoning_apart
+from nemo_rl.data.chat.variables import Variables
 from nemo_rl.data.media import markers_in, payload
 from nemo_rl.data.processing import Processor
 from nemo_rl.data.task import Message, Tool
-from nemo_rl.data.template_variables import Variables
 from nemo_rl.errors import UserError
 
-MARK = "\N{SNOWMAN}"  # text that no template writes
-_LONGEST_CUE = 64  # characters
-_HELLO = [{"role": "user", "content": "Hello"}]
-_TOOLS_PROMPT = (
-    "You can call these functions:\n<tools>\n{}\n</tools>\n"
-    'To call one, write <tool_call>\n{{"name": NAME, "arguments": ARGUMENTS}}\n</tool_call>'
-)
+_ANCHOR = 64  # characters before a text that can change its first tokens
+_PIECE = 1 << 18  # characters that are tokenised at once; a tokenizer takes 200 bytes for each
 
 
-def says(text: str, content: str) -> bool:
-    """Whether a rendering has a message's content, however it is spaced."""
-    return content in text or "".join(content.split()) in "".join(text.split())
+class TemplateRefusal(Exception):
+    """The chat template has raised an error. A template is a program, and can raise anything."""
 
 
 class Template:
+    """Renders chats with a tokenizer's template, behind the shims that make up for what the template lacks."""
+
     def __init__(self, tokenizer: Any, processor: Processor | None = None) -> None:
-        self.tokenizer, self.processor = tokenizer, processor
-        self.encode([MARK])  # the first call sets the tokenizer up, which threads must not do at once
+        self.tokenizer = tokenizer
+        self.processor = processor
+        # The features that this run's chats have had, and those that an earlier stage's had.
+        self.used_features: set[Feature] = set(shims.shimmed_features("".join(self._sources.values())))
+        self.encode(["a"])  # the first call sets the tokenizer up, which threads must not do at once
 
     def require(self) -> None:
         if not self.tokenizer.chat_template:
@@ -49,56 +53,57 @@ class Template:
         cue: bool = False,
         variables: Variables | None = None,
     ) -> str:
-        """Write a chat as text. With `cue`, it ends where the assistant speaks. `variables` go to the template."""
+        """Write a chat as text. With `cue`, it ends with the generation prompt. `variables` go to the template."""
         self.require()
-        if (tools or any("tool_calls" in message for message in messages)) and not self.knows_tools:
-            messages, tools = _spelled_out(messages, tools), None
-        write = partial(
-            self.tokenizer.apply_chat_template,
-            tools=tools,
-            tokenize=False,
-            add_generation_prompt=cue,
-            **(variables or {}),
-        )
-        if not (processor := self.processor):
-            if markers_in(text := write(messages)):
-                raise UserError(
-                    f"{self.tokenizer.name_or_path} reads only text, and a message holds an image or a video"
-                )
-            return text
-        parts = [processor.as_parts(m) if self._takes_only_parts or markers_in(m["content"]) else m for m in messages]
+        return self._write(self._shims(features_of(messages, tools)), messages, tools, cue, variables or {})
+
+    def structured(self, message: Message, tools: list[Tool] | None) -> Message:
+        """Return a message from a row or a client with its parts where this template looks for them.
+
+        Text that the template would write as it stands is left as it is.
+        """
+        if message["role"] != "assistant":
+            return message
+        form = self.form
+        if tagged := inline_reasoning(reasoning_of(message), form):  # some rows keep the marks in the reasoning's field
+            message = without_reasoning(message) | {"reasoning_content": f"{tagged.reasoning}\n{tagged.rest}".strip()}
+        if split := inline_reasoning(message["content"], form):
+            assert split.marks
+            is_whole = message["content"].lstrip().startswith(split.marks.opener) and not reasoning_of(message)
+            is_foreign = split.marks.closer_is_shared or (form.writes_marks and split.marks != form.marks)
+            if form.has_reasoning_field or is_foreign or not is_whole:
+                message = with_reasoning_apart(message, form)
+        return with_calls_apart(message) if tools and self.writes_calls else message
+
+    @contextmanager
+    def with_used_shims(self) -> Iterator[Any]:
+        """Yield the tokenizer to save: its template renders this run's chats as the run does."""
+        own = self.tokenizer.chat_template
+        used = self._shims(self.used_features) if own else ""
+        sources = {name: used + shims.without_shims(source) for name, source in self._sources.items()}
+        self.tokenizer.chat_template = sources if isinstance(own, dict) else sources.get("default")
         try:
-            return processor.with_markers(write(parts))
-        except TypeError as error:
-            raise UserError(f"policy.chat_template: the template takes no images or videos ({error})") from error
+            yield self.tokenizer
+        finally:
+            self.tokenizer.chat_template = own
 
     @cached_property
-    def _takes_only_parts(self) -> bool:
-        return "Hello" not in self.tokenizer.apply_chat_template(_HELLO, tokenize=False)
+    def form(self) -> ReplyForm:
+        """What the template writes around reasoning and content."""
 
-    def turn(
-        self, messages: list[Message], tools: list[Tool] | None = None, variables: Variables | None = None
-    ) -> tuple[str, str]:
-        """The prompt that the last message would be sampled from, and that message as it would have to be sampled."""
-        render = partial(self.render, tools=tools, variables=variables)
-        prompt, whole = render(messages[:-1], cue=True), render(messages)
-        start = len(prompt) if whole.startswith(prompt) else self._start_of_reply(messages, render, prompt, whole)
-        reply = whole[start:]
-        content = messages[-1]["content"]
-        if "tool_calls" not in messages[-1] and not says(prompt[-_LONGEST_CUE:] + reply, content):
-            # The template hides reasoning, which the model must write all the same. Its cue may have begun it.
-            content, cue = content.lstrip(), prompt.rstrip()[-_LONGEST_CUE:]
-            begun = next((cue[i:] for i in range(len(cue) - 2) if content.startswith(cue[i:])), "")
-            reply = content.removeprefix(begun).lstrip() + self.sample_text().rpartition(MARK)[2]
-        return prompt, reply + ("" if self.stop_token is not None else self.tokenizer.eos_token or "")
+        def render(messages: list[Message], cue: bool) -> str:
+            if "tools" in features_of(messages, None):
+                return self._try(self._native_calls_shim or "", messages, probes.TOOLS, cue)
+            # A template for tools alone may refuse a chat without any.
+            return self._try("", messages, None, cue) or self._try("", messages, probes.TOOLS, cue)
 
-    def _start_of_reply(self, messages: list[Message], render: Callable[..., str], prompt: str, whole: str) -> int:
-        """Where the cue or the history looks different once there is a reply: after the cue, or else at its text."""
-        other = render([*messages[:-1], {"role": "assistant", "content": MARK}])
-        start = len(commonprefix([whole, other]))  # noqa: RUF071 (of characters, on purpose)
-        cue = prompt[len(commonprefix([prompt, render(messages[:-1])])) :]  # noqa: RUF071
-        found = whole.rfind(cue, 0, start + len(cue)) if cue.strip() else -1
-        return start if found < 0 else found + len(cue)
+        response_template = getattr(self.tokenizer, "response_template", None)
+        return ReplyForm.learn(render, self._source(None) if self._sources else "", response_template)
+
+    @property
+    def writes_calls(self) -> bool:
+        """Whether the template has a form of its own for calls and their results."""
+        return self._native_calls_shim is not None
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         # The template writes the special tokens. The tokenizer's own would be a second BOS.
@@ -106,6 +111,26 @@ class Template:
         plain = list(map(self.processor.plain, texts)) if self.processor else texts
         encoded = self.tokenizer(plain, verbose=False, **options)["input_ids"] if texts else []
         return list(map(self.processor.expanded, texts, encoded)) if self.processor else encoded
+
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """Tokenise a text in its place. On its own, some tokenizers would put a space before it."""
+        return self.encode_in_place([(before, text)])[0].tolist()
+
+    def encode_in_place(self, pairs: Sequence[tuple[str, str]]) -> list["array[int]"]:
+        """Tokenise the second text of each pair behind the first. A very long one is taken piece by piece."""
+        encoded = [array("i") for _ in pairs]
+        batch: list[tuple[int, str, str]] = []
+        size = 0
+        for index, (before, text) in enumerate(pairs):
+            for piece in _pieces(text):
+                batch.append((index, before[-_ANCHOR:], piece))
+                before = piece
+                size += len(piece)
+                if size >= _PIECE:
+                    self._extend(encoded, batch)
+                    batch, size = [], 0
+        self._extend(encoded, batch)
+        return encoded
 
     def decode(self, tokens: Sequence[int], *, special_tokens: bool = True) -> str:
         """An image's patches are shown as one."""
@@ -116,45 +141,48 @@ class Template:
             ]
         return self.tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
 
-    def encode_after(self, before: str, text: str) -> list[int]:
-        """As the text is tokenised in its place. On its own, some tokenizers would put a space before it."""
-        anchor, joined, alone = self.encode([before[-_LONGEST_CUE:], before[-_LONGEST_CUE:] + text, text])
-        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else alone
-
     def sample_text(self) -> str:
         """A short chat, as the template writes it."""
         try:
-            return self.render([*_HELLO, {"role": "assistant", "content": MARK}])
-        except UserError:
-            raise
-        except Exception as error:  # a template is a program, and can raise anything
+            return self.render([probes.ASKED, probes.ANSWERED])
+        except TemplateRefusal as error:
             raise UserError(f"policy.chat_template: the template fails on a simple chat: {error}") from error
 
     @cached_property
     def stop_token(self) -> int | None:
-        """The token with which the template ends the assistant's turn. If it has none, `turn` adds the tokenizer's."""
+        """The token with which the template ends the assistant's turn, if it has one."""
         if not self.tokenizer.chat_template:
             return None
-        _, found, ending = self.sample_text().rpartition(MARK)
+        _, found, ending = self.sample_text().rpartition(probes.CONTENT)
         if not found:
             raise UserError("policy.chat_template: the template does not write the assistant's messages")
-        added = self.tokenizer.added_tokens_decoder
-        tokens = self.encode([ending])[0]
-        return next((t for t in tokens if t in added and added[t].content.strip() and t != self._unknown), None)
+        within_a_reply = self._added_tokens_in(self.form.inner_text)
+        return next((token for token in self._added_tokens_in(ending) if token not in within_a_reply), None)
 
     @cached_property
+    def end_tokens(self) -> list[int]:
+        """`stop_token`, and the token that ends a turn of calls where that is another, as in gpt-oss and Gemma 4."""
+        if self.stop_token is None:
+            return []
+        called = self._try(self._native_calls_shim or "", [probes.ASKED, probes.CALLED], probes.TOOLS, False)
+        ending = self._added_tokens_in(called.partition(probes.VALUES[0])[2])
+        if not ending or {self.stop_token, self.tokenizer.eos_token_id} & set(ending):
+            return [self.stop_token]
+        in_a_prompt = self._added_tokens_in(self._try("", [probes.ASKED], None, True).rpartition(probes.QUESTION)[2])
+        return [self.stop_token, *[token for token in ending if token not in in_a_prompt][-1:]]
+
+    @cached_property
+    def end_texts(self) -> list[str]:
+        return [self.tokenizer.decode([token]) for token in self.end_tokens]
+
+    @property
     def stop_text(self) -> str:
-        return "" if self.stop_token is None else self.tokenizer.decode([self.stop_token])
+        return self.end_texts[0] if self.end_texts else ""
 
     def defused(self, text: str) -> str:
         """Text from outside, in which nothing reads as a special token, and which any tokenizer accepts."""
         whole = text.encode(errors="replace").decode()
         return self._special.sub(lambda found: f"{found[0][0]}\N{ZERO WIDTH SPACE}{found[0][1:]}", whole)
-
-    @cached_property
-    def _special(self) -> re.Pattern[str]:
-        added = self.tokenizer.added_tokens_decoder.values()
-        return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
 
     @cached_property
     def opening_tokens(self) -> list[int]:
@@ -171,39 +199,113 @@ class Template:
         chat = (chat, self.processor.own.to_json_string()) if self.processor else chat
         return hashlib.sha256(repr((rules, tokenizer.special_tokens_map, chat)).encode()).hexdigest()
 
-    @property
-    def _unknown(self) -> int | None:
-        return None if self.tokenizer.unk_token == self.tokenizer.eos_token else self.tokenizer.unk_token_id
+    @cached_property
+    def _sources(self) -> dict[str, str]:
+        """The tokenizer's templates by name. Some have a second one for chats with tools."""
+        own = self.tokenizer.chat_template
+        return dict(own) if isinstance(own, dict) else {"default": own} if own else {}
+
+    def _source(self, tools: list[Tool] | None) -> str:
+        if tools and "tool_use" in self._sources:
+            return shims.without_shims(self._sources["tool_use"])
+        if "default" not in self._sources:
+            raise UserError(f"policy.chat_template: none of the templates {list(self._sources)} is the default one")
+        return shims.without_shims(self._sources["default"])
+
+    def _shims(self, features: Collection[Feature]) -> str:
+        return "".join(
+            self._reasoning_shim if feature == "reasoning" else self._tools_shim
+            for feature in FEATURES
+            if feature in features
+        )
 
     @cached_property
-    def knows_tools(self) -> bool:
-        schema = {"name": "look", "description": "SCHEMA", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {"at": "ARGUMENT"}}}
-        chat = [*_HELLO, {"role": "assistant", "content": "", "tool_calls": [call]}]
-        chat += [{"role": "tool", "content": "RESULT", "name": "look", "tool_call_id": "abcdefghi"}]
+    def _reasoning_shim(self) -> str:
+        if self.form.has_reasoning_field or self.form.writes_marks:
+            return ""
+        return shims.labelled("reasoning", shims.reasoning_shim(self.form.marks))
+
+    @cached_property
+    def _tools_shim(self) -> str:
+        return shims.labelled("tools", shims.tools_shim(self._try_with_tools, self._native_calls_shim))
+
+    @cached_property
+    def _native_calls_shim(self) -> str | None:
+        return shims.native_calls_shim(self._try_with_tools)
+
+    def _try_with_tools(self, shim: str, messages: list[Message]) -> str:
+        return self._try(shim, messages, probes.TOOLS, False)
+
+    def _try(self, shim: str, messages: list[Message], tools: list[Tool] | None, cue: bool) -> str:
+        """Render a probe, or return "" if the template refuses it."""
+        try:
+            return self._write(shim, messages, tools, cue, {}) if self._sources else ""
+        except TemplateRefusal:
+            return ""
+
+    def _write(
+        self, shim: str, messages: list[Message], tools: list[Tool] | None, cue: bool, variables: Variables
+    ) -> str:
+        source = shim + self._source(tools)
+        given = [self._as_given(message) for message in messages]
         try:
             text = self.tokenizer.apply_chat_template(
-                chat, tools=[{"type": "function", "function": schema}], tokenize=False
+                given, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=cue, **variables
             )
-        except Exception:  # such as its refusal of the role
-            text = ""
-        return all(word in text for word in ("SCHEMA", "ARGUMENT", "RESULT"))
+        except Exception as error:
+            if isinstance(error, TypeError) and any(markers_in(message["content"]) for message in messages):
+                raise UserError(f"policy.chat_template: the template takes no images or videos ({error})") from error
+            raise TemplateRefusal(str(error)) from error
+        if self.processor:
+            return self.processor.with_markers(text)
+        if markers_in(text):
+            raise UserError(f"{self.tokenizer.name_or_path} reads only text, and a message holds an image or a video")
+        return text
+
+    def _as_given(self, message: Message) -> Message:
+        """Return a message with its reasoning under every name that templates read, and as parts if it must be."""
+        if any(key in message for key in REASONING_KEYS):
+            reasoning = reasoning_of(message)
+            message = without_reasoning(message) | dict.fromkeys(REASONING_KEYS if reasoning else (), reasoning)
+        if self.processor and (self._takes_only_parts or markers_in(message["content"])):
+            return self.processor.as_parts(message)
+        return message
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        text = self.tokenizer.apply_chat_template([probes.ASKED], chat_template=self._source(None), tokenize=False)
+        return probes.QUESTION not in text
+
+    def _extend(self, encoded: list["array[int]"], batch: list[tuple[int, str, str]]) -> None:
+        """Add the tokens of each piece of a batch to those of its text."""
+        texts = list({text for _, anchor, piece in batch for text in (anchor, anchor + piece)})
+        tokens = dict(zip(texts, self.encode(texts), strict=True))
+        for index, anchor, piece in batch:
+            start, both = tokens[anchor], tokens[anchor + piece]
+            # If a token spans the two, the text before keeps the tokens that it has on its own.
+            encoded[index].extend(both[len(start) :] if both[: len(start)] == start else self.encode([piece])[0])
+
+    def _added_tokens_in(self, text: str) -> list[int]:
+        added, tokenizer = self.tokenizer.added_tokens_decoder, self.tokenizer
+        unknown = None if tokenizer.unk_token == tokenizer.eos_token else tokenizer.unk_token_id
+        return [t for t in self.encode([text])[0] if t in added and added[t].content.strip() and t != unknown]
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
 
 
-def _spelled_out(messages: list[Message], tools: list[Tool] | None) -> list[Message]:
-    """Tools, calls and results as text in the tags of Hermes and Qwen, for a template that would leave them out."""
-    plain = []
-    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result:
-            results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in run]
-            plain.append({"role": "user", "content": "\n".join(results)})
-            continue
-        for message in run:
-            calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
-            plain.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))})
-    if tools:
-        return with_instruction(plain, _TOOLS_PROMPT.format("\n".join(map(_json, tools))))
-    return plain
+def _pieces(text: str) -> Iterator[str]:
+    """Cut a long text where a word begins, which tokenizers do themselves."""
+    start = 0
+    while len(text) - start > _PIECE:
+        end = start + _PIECE
+        if word := re.compile(r"(?<=[^\W\d])(?= [^\W\d])|(?<=\S\n)(?=\w)").search(text, end - _PIECE // 2, end):
+            end = word.start()
+        yield text[start:end]
+        start = end
+    yield text[start:]
 
 
 def with_instruction(messages: list[Message], instruction: str) -> list[Message]:
@@ -212,7 +314,3 @@ def with_instruction(messages: list[Message], instruction: str) -> list[Message]
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{instruction}"}, *rest]
     return [first | {"content": f"{instruction}\n\n{first['content']}"}, *rest]
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nemo_rl.data.chat.reasoning import reasoning_and_content
 from nemo_rl.data.task import Message, Task
 from nemo_rl.metrics import Metrics, combine
 
@@ -31,7 +32,11 @@ class Environment:
         return task.messages
 
     async def step(self, message: Message) -> Transition:
-        """React to the policy's turn."""
+        """React to the policy's turn.
+
+        `message["content"]` is what it says after any reasoning, which is in `reasoning_content`. `message["response"]`
+        is the whole text as it was sampled.
+        """
         return Transition(reward=0.0, done=True)
 
     async def close(self) -> None:
@@ -42,16 +47,30 @@ class Environment:
         return task
 
 
+def as_reply(response: str) -> Message:
+    """Return the message for a reply of which only the text is known."""
+    reasoning, content = reasoning_and_content(response)
+    message = {"role": "assistant", "content": content, "response": response}
+    return message | {"reasoning_content": reasoning} if reasoning else message
+
+
+def text_of(message: Message) -> str:
+    """Return all of a message's text: for a sampled reply, with its reasoning, calls and marks."""
+    return message.get("response", message["content"])
+
+
 class Exchange(NamedTuple):
+    """What a reward scores."""
+
     task: Task
-    response: str  # the policy's last turn
+    reply: Message  # the policy's last turn
     ids: Sequence[int] | np.ndarray | None = None  # of the sampled tokens
     spell: Callable[[int], str] = str  # a token's text
     earlier: Sequence[Message] = ()  # between the prompt and that turn
 
     @property
     def transcript(self) -> list[Message]:
-        return [*self.earlier, {"role": "assistant", "content": self.response}]
+        return [*self.earlier, self.reply]
 
 
 @dataclass(frozen=True)

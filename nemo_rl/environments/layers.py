@@ -40,7 +40,7 @@ class _Layer(Environment):
         return await self._inner.step(message)
 
     async def _ask(self, services: Services, custom: Custom, transition: Transition) -> Any:
-        inputs = self.task, list(self._chat), self._chat[-1]["content"], self._turn, transition
+        inputs = self.task, list(self._chat), self._chat[-1]["response"], self._turn, transition
         named: dict[str, Any] = dict(zip(TURN_INPUTS, inputs, strict=True))
         return await services.caller.call_custom(custom, self.task.location, **named)
 

@@ -18,7 +18,11 @@ from nemo_rl.user_options import converted, parameters, takes_any
 if TYPE_CHECKING:  # a reward's process starts faster without NumPy
     from nemo_rl.environments.interface import Exchange
 
-_PLURALS = ("response", "transcript", "prompt", "answer", "solution_str", "ground_truth", "data_source", "extra_info")
+_PLURALS = (
+    *("response", "reasoning", "content", "transcript", "prompt", "answer"),
+    *("solution_str", "ground_truth", "data_source", "extra_info"),
+)
+_PARTS = {"reasoning": "reasoning_content", "content": "content"}  # a parameter's name, and the reply's key
 
 
 class RewardFault(Exception):
@@ -77,8 +81,10 @@ class Signature:
         return {name: [row.get(name) for row in rows] for name in names} if as_lists else rows[0]
 
     def _arguments(self, exchange: "Exchange", kwargs: dict[str, Any], in_plural: bool) -> dict[str, Any]:
-        task, offered = exchange.task, _offered(exchange.task, exchange.response)
-        offered["solution_str"] = without_markers("\n".join(message["content"] for message in exchange.transcript))
+        task = exchange.task
+        offered = _offered(task, exchange.reply["response"]) | self._parts(exchange, kwargs)
+        texts = (message.get("response", message["content"]) for message in exchange.transcript)
+        offered["solution_str"] = without_markers("\n".join(texts))
         if "transcript" in self.required or (in_plural and "transcripts" in self.required):
             offered["transcript"] = exchange.transcript
         if in_plural:
@@ -94,6 +100,22 @@ class Signature:
                     f"Its columns are: {', '.join(task.row)}. {_remedy(name, in_plural)}."
                 )
         return {n: value for n, value in offered.items() if (self.takes_all or n in self.required) and n not in kwargs}
+
+    def _parts(self, exchange: "Exchange", kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return the reply's reasoning and content. Columns have those names too, so each also has a longer one."""
+        task, parts = exchange.task, {}
+        for name, key in _PARTS.items():
+            own = exchange.reply.get(key, "")
+            if name not in task.row or not self.source.code:
+                parts[name] = own
+            elif {name, f"{name}s"} & (self.required.keys() - kwargs.keys()):
+                raise UserError(
+                    f"{self.source} asks for `{name}`, which is both a part of the response and a column of "
+                    f"{task.location}. Name the parameter `response_{name}` or `row_{name}`."
+                )
+            longer = {f"response_{name}": own} | ({f"row_{name}": task.row[name]} if name in task.row else {})
+            parts |= {parameter: value for parameter, value in longer.items() if parameter in self.required}
+        return parts
 
 
 def _remedy(name: str, in_plural: bool) -> str:

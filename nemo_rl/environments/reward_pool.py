@@ -19,8 +19,8 @@ from typing import Any, Self
 import numpy as np
 
 from nemo_rl.config.environment import RewardConfig
-from nemo_rl.data.task import Task
-from nemo_rl.environments.interface import Exchange, Score
+from nemo_rl.data.task import Message, Task
+from nemo_rl.environments.interface import Exchange, Score, as_reply
 from nemo_rl.environments.rate_limit import RateLimit
 from nemo_rl.environments.reward_function import RewardFault, Signature, Source, Verdict
 from nemo_rl.errors import RunError, UserError
@@ -65,11 +65,13 @@ class RewardPool:
         finally:
             self._idle.put(worker)
         for task in tasks:
-            signature.bind([Exchange(task, "", ())], self._config.reward_kwargs, self._takes_lists)
+            signature.bind([Exchange(task, as_reply(""), ())], self._config.reward_kwargs, self._takes_lists)
         if not len(tasks):
             return []
         response = "42" if tasks[0].answer is None else str(tasks[0].answer)
-        scores = self._score([Exchange(tasks[0], response, [0], lambda _: response)] * (1 + self._takes_lists))
+        scores = self._score(
+            [Exchange(tasks[0], as_reply(response), [0], lambda _: response)] * (1 + self._takes_lists)
+        )
         if scores[0].metrics["reward_timeouts"]:
             logging.getLogger(__name__).warning(
                 f"{self._source} ran out of time on a trial response, and such calls score 0. "
@@ -77,8 +79,8 @@ class RewardPool:
             )
         return scores
 
-    async def score(self, task: Task, response: str) -> Score:
-        return (await self.score_together([Exchange(task, response)]))[0]
+    async def score(self, task: Task, reply: Message) -> Score:
+        return (await self.score_together([Exchange(task, reply)]))[0]
 
     async def score_together(self, exchanges: Sequence[Exchange]) -> list[Score]:
         """In one call. Cancelling drops a call that is waiting. One that has begun runs on, within its time limit."""

@@ -89,8 +89,7 @@ def stop_tokens(chosen: int | list[int] | None, template: Template, *configs: An
     """The tokens that the user chose, or else the template's and every `eos_token_id`."""
     if chosen is not None:
         return frozenset(chosen if isinstance(chosen, list) else [chosen])
-    own = [] if template.stop_token is None else [template.stop_token]
-    return frozenset([*own, *_end_tokens([template.tokenizer, *configs])])
+    return frozenset([*template.end_tokens, *_end_tokens([template.tokenizer, *configs])])
 
 
 def _end_tokens(sources: Iterable[Any]) -> list[int]:

@@ -96,7 +96,7 @@ class _Session:
         attempt.check(prompt)
         try:
             with self._clock.paused():
-                reply = await attempt.sample(prompt.context.tokens, sampling, constraint)
+                reply = await attempt.sample(prompt, sampling, constraint)
         except LimitReached as limit_reached:
             self.fault = self.fault or limit_reached
             raise UserError(str(limit_reached)) from None
@@ -107,5 +107,5 @@ class _Session:
             self.fault = error
             raise
         self._start = len(prompt.messages) if self._start is None else self._start
-        attempt.earlier = prompt.messages[self._start :]
+        attempt.earlier = self.dialogue.as_sampled(prompt.messages)[self._start :]
         return reply

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nemo_rl.config.environment import EpisodeConfig
+from nemo_rl.data.chat.replies import ReplyReader
 from nemo_rl.data.prompts import Renderer
 from nemo_rl.data.task import Message, Task
-from nemo_rl.data.tool_calls import CallFormat
 from nemo_rl.environments.interface import Score
 from nemo_rl.metrics import Metrics
 from nemo_rl.models.generation.generation import Generation
@@ -29,7 +29,7 @@ class Stage:
 
     generation: Generation
     renderer: Renderer
-    calls: CallFormat
+    replies: ReplyReader
     max_seq_len: int
     vocabulary: int
     _warned: set[str] = field(default_factory=set)
@@ -60,10 +60,11 @@ class Attempt:
     def __init__(self, stage: Stage, options: EpisodeConfig, sampling: Sampling, seed: int, home: Hashable) -> None:
         """Attempts with the same `home` go to the same replica."""
         self.stage, self.options, self.sampling, self._seed, self._home = stage, options, sampling, seed, home
-        self.dialogue = Dialogue(stage.renderer, stage.calls, options)
+        self.dialogue = Dialogue(stage.renderer, stage.replies, options)
         self.opening: list[Message] | None = None  # if it is not the task's own prompt
         self.earlier: list[Message] = []
-        self.response, self.metrics = "", Metrics()
+        self.message: Message = {}  # the newest turn
+        self.metrics = Metrics()
         self.ending: Ending = "stop"
         self.turn_rewards: list[float] = []
         self._sampled: list[_Sampled] = []
@@ -74,11 +75,9 @@ class Attempt:
     def __len__(self) -> int:
         return len(self._sampled)
 
-    async def sample(
-        self, context: tuple[int, ...], sampling: Sampling, constraint: Constraint = UNCONSTRAINED
-    ) -> Reply:
+    async def sample(self, prompt: Prompt, sampling: Sampling, constraint: Constraint = UNCONSTRAINED) -> Reply:
         """Sample and keep a turn, or raise LimitReached."""
-        number, options = self._begun, self.options
+        number, options, context = self._begun, self.options, prompt.context.tokens
         room = min(sampling.max_new_tokens, self.stage.max_seq_len - len(context))
         if options.max_episode_tokens:
             room = min(room, options.max_episode_tokens - sum(len(each.tokens) for each in self._sampled))
@@ -94,6 +93,7 @@ class Attempt:
             constraint
         )
         self._keep(reply)
+        self.message = self.dialogue.message(prompt, reply)
         return reply
 
     def check(self, prompt: Prompt) -> None:
@@ -104,7 +104,7 @@ class Attempt:
         self.metrics["token_mismatch"] = max(self.metrics.get("token_mismatch", 0), ours != whole)
         if ours != whole:
             at = next((i for i, (a, b) in enumerate(zip(ours, whole, strict=False)) if a != b), len(whole))
-            a, b = ([self.stage.renderer.text([t], special_tokens=True) for t in x[at : at + 6]] for x in (ours, whole))
+            a, b = ([self.stage.renderer.template.decode([t]) for t in x[at : at + 6]] for x in (ours, whole))
             message = f"check_tokens: from token {at}, a turn's context is {a}, and the whole chat gives {b}."
             self.stage.warn_once("tokens", f"{message} The former is what was sampled from, and is trained on.")
 
@@ -118,7 +118,7 @@ class Attempt:
             "engine_retries": sum(retries),
         }
         episode = Episode(
-            task, group, turns, sampled, np.concatenate(logprobs), min(versions), self.ending, self.response, metrics
+            task, group, turns, sampled, np.concatenate(logprobs), min(versions), self.ending, self.message, metrics
         )
         earned = None
         if any(self.turn_rewards[: len(replies) - 1]):  # else all falls on the last token anyway
@@ -142,7 +142,6 @@ class Attempt:
         retries = sum(span.completion.retries for span in reply.spans)
         self._sampled.append(_Sampled(turns, np.concatenate(tokens), np.concatenate(logprobs), reply.version, retries))
         self.ending = reply.stop_reason
-        self.response = self.stage.renderer.text(reply.spoken)
 
     def _turn(self, span: Span, *, begins_a_reply: bool) -> Turn:
         """It continues the sample if the engine saw all of that sample first."""

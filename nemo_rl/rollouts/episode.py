@@ -33,13 +33,22 @@ class Episode:
     logprobs: np.ndarray
     version: int  # of the weights that sampled its oldest token
     stop_reason: Ending
-    response: str  # the last turn
+    message: Message  # the last turn, with its whole text as `response`
     metrics: Metrics
     reward: float = 0.0
     token_rewards: np.ndarray | None = None  # the part of the reward that single tokens have earned
     earlier: Sequence[Message] = ()  # between the prompt and the last turn
     explored: int = 0  # first tokens that were drawn from another distribution on purpose
     masked: bool = False  # from the policy's loss
+
+    @property
+    def response(self) -> str:
+        return self.message["response"]
+
+    @property
+    def content(self) -> str:
+        """What the last turn says after its reasoning."""
+        return self.message["content"]
 
     @property
     def prompt(self) -> Sequence[int]:

@@ -50,7 +50,7 @@ class Player:
         ) from failure
 
     def exchange(self, episode: Episode) -> Exchange:
-        return Exchange(episode.task, episode.response, episode.tokens, self._spell, episode.earlier)
+        return Exchange(episode.task, episode.message, episode.tokens, self._spell, episode.earlier)
 
     async def _within_limits(self, attempt: Attempt, task: Task) -> None:
         try:
@@ -83,18 +83,18 @@ class Player:
         attempt.opening = None if chat == given else deepcopy(chat)
         shown: list[Message] = []
         while True:
-            reply = await attempt.sample(prompt.context.tokens, sampling)
+            reply = await attempt.sample(prompt, sampling)
             attempt.earlier = shown
-            message = dialogue.message(prompt, reply)
+            message = attempt.message
             async with clock.running():
-                transition = await environment.step(dict(message))
+                transition = await environment.step(deepcopy(message))
             attempt.turn_rewards.append(float(transition.reward))
             attempt.metrics |= prefixed("env", transition.metrics)
             if transition.done or attempt.ending == "length":
                 return
             dialogue.remember(prompt, reply, message)
             observations = [self._fitted(each) for each in transition.observations]
-            shown = [*shown, {"role": "assistant", "content": attempt.response}, *observations]
+            shown = [*shown, message, *observations]
             with rendering(task.location):
                 prompt = dialogue.prompt([*prompt.messages, message, *observations], task.tools)
             attempt.check(prompt)
@@ -112,7 +112,7 @@ class Player:
         return observation | {"content": self.stage.renderer.template.defused(text)}
 
     def _spell(self, token: int) -> str:
-        return self.stage.renderer.text([token], special_tokens=True)
+        return self.stage.renderer.template.decode([token])
 
 
 def _describe(episode: Episode) -> Metrics:

@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from nemo_rl.data.reasoning import THINK_END
 from nemo_rl.data.template import Template
 from nemo_rl.models.generation.interface import Completion, Sampling, StopReason
 from nemo_rl.seeds import derive_seed
@@ -96,14 +95,14 @@ class ReplySampler:
 
     async def _reason(self, opening: tuple[int, ...]) -> None:
         """Sample the reasoning and force `opening` after it, unless the tokens run out first."""
-        reply = self._reply
+        reply, marks = self._reply, self._template.form.marks
         # Stop strings are meant for the answer, which would never come if they ended the reasoning.
-        has_closed = await self._sample_until(THINK_END, stop_strings=())
+        has_closed = await self._sample_until(marks.closer, stop_strings=())
         if reply.has_stop_token:  # it stays in its span, since it was sampled, and the reply goes on without it
             reply.tokens.pop()
             reply.logprobs.pop()
             reply.has_stop_token = False
-        closing = [] if has_closed else self._template.encode_after("\n", f"\n{THINK_END}")
+        closing = [] if has_closed else self._template.encode_after("\n", marks.padding + marks.closer)
         if len(closing) + len(opening) >= self._room:
             reply.stop_reason = "length"
         else:

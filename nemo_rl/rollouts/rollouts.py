@@ -12,6 +12,7 @@ from nemo_rl.config.environment import Scope
 from nemo_rl.data.media import payloads, without_markers
 from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.calling import together
+from nemo_rl.environments.interface import text_of
 from nemo_rl.environments.rewards import Rewards
 from nemo_rl.metrics import Metrics
 from nemo_rl.models.generation.interface import EngineLost, Sampling
@@ -107,7 +108,7 @@ class Rollouts:
         media = payloads(token for context in contexts for token in context).values()
         return {
             "group": episode.group,
-            "prompt": self._player.stage.renderer.text(episode.prompt, special_tokens=True),
+            "prompt": self._player.stage.renderer.template.decode(episode.prompt),
             "response": episode.response,
             "answer": episode.task.answer,
             "reward": episode.reward,
@@ -117,4 +118,9 @@ class Rollouts:
         }
 
     def _transcript(self, episode: Episode) -> list[Message]:
-        return [m | {"content": without_markers(m["content"])} for m in self._player.exchange(episode).transcript]
+        """Return the episode's messages, each with the whole of its text."""
+        return [
+            {key: message[key] for key in ("role", "name", "tool_call_id") if key in message}
+            | {"content": without_markers(text_of(message))}
+            for message in self._player.exchange(episode).transcript
+        ]

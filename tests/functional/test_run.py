@@ -242,7 +242,7 @@ def test_a_second_run_in_the_same_folder_is_refused(toy):
         ("data.dataset_name={}/broken.jsonl", "broken.jsonl, line 2"),
         ("data.dataset_name={}/empty.jsonl", "empty"),
         ("data.prompt_key=riddle", "riddle"),
-        ("data.max_prompt_length=2", "no row is left: dropped 7 of 7 rows: the prompt is longer"),
+        ("data.max_prompt_length=2", "no row is left. Dropped 7 of 7 rows whose prompt is longer"),
         ("policy.model_name={}/nowhere", "policy.model_name: there is no folder"),
         ("policy.model_name=not a model", "policy.model_name: cannot load 'not a model'"),
         ("policy.max_seq_len=999", "the model's context has 128"),

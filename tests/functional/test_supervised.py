@@ -165,7 +165,7 @@ def test_each_idle_key_gets_one_notice(stage, capsys):
     [
         ("sft", "data.dataset_name={}/odd.jsonl", "['foo', 'bar']; set data.prompt_key and data.response_key"),
         ("dpo", "data.dataset_name={}/odd.jsonl", "['foo', 'bar']; set data.prompt_key, data.chosen_key"),
-        ("sft", "data.tokenization.max_length=4", "no row is left: dropped 11 of 11 rows: longer than 4 tokens"),
+        ("sft", "data.tokenization.max_length=4", "no row is left. Dropped 11 of 11 rows with nothing to train on"),
         ("sft", "data.tokenization.max_length=999", "above policy.max_seq_len"),
         ("sft", "policy.chat_template=chatlm", "none of chatml"),
         ("sft", "policy.chat_template_kwargs.thinking=true", "policy.chat_template_kwargs.thinking"),

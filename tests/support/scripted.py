@@ -13,11 +13,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.environment import EnvConfig
+from nemo_rl.data.chat.replies import ReplyReader
 from nemo_rl.data.prompts import Renderer
 from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
-from nemo_rl.data.tool_calls import CallFormat
 from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.environments.calling import together
 from nemo_rl.environments.catalog import Environments
@@ -62,12 +62,13 @@ class Actor:
 
     def __init__(self, template, loop):
         self.template, self.loop, self.lines, self.seen = template, loop, [], []
+        self.end = template.tokenizer.eos_token_id if template.stop_token is None else template.stop_token
 
     async def generate(self, tokens, sampling, seed, home):
         self.seen.append(self.template.decode(tokens))
         await asyncio.sleep(0)
         line = next(self.lines[home[1]])
-        said = self.template.encode([line])[0] + [self.template.stop_token] * (not line.endswith(sampling.stop_strings))
+        said = self.template.encode([line])[0] + [self.end] * (not line.endswith(sampling.stop_strings))
         kept = said[: sampling.max_new_tokens]
         return Completion(kept, [-1.0] * len(kept), "stop" if kept == said else "length", [0] * len(kept))
 
@@ -95,11 +96,9 @@ class Theatre:
 def theatre(template="qwen2_5", stop_strings=(), max_new_tokens=4000, **options):
     own = byte_template(template) if isinstance(template, str) else template
     with Environments.open(EnvConfig(**{"num_workers": 1} | options), "grpo.env") as environments, EventLoop() as loop:
-        actor, sampling = (
-            Actor(own, loop),
-            Sampling(max_new_tokens, stop_tokens={own.stop_token}, stop_strings=stop_strings),
-        )
-        player = Player(Stage(actor, Renderer(own, 10**4, DataConfig()), CallFormat(own), 10**5, 300), environments)
+        actor = Actor(own, loop)
+        sampling = Sampling(max_new_tokens, stop_tokens={actor.end}, stop_strings=stop_strings)
+        player = Player(Stage(actor, Renderer(own, 10**4, DataConfig()), ReplyReader(own), 10**5, 300), environments)
         if not environments.agent:
             yield Theatre(player, actor, sampling)
             return

@@ -14,9 +14,9 @@ import torch
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.environment import EnvConfig
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.data.chat.replies import ReplyReader
 from nemo_rl.data.prompts import Renderer
 from nemo_rl.data.template import Template
-from nemo_rl.data.tool_calls import CallFormat
 from nemo_rl.environments.catalog import Environments
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.tokenizer import prepare_tokenizer
@@ -331,7 +331,7 @@ def test_the_log_probs_around_forced_tokens_are_the_model_s(as_agent, tiny_model
         Environments.open(EnvConfig(agent=agent, num_workers=1), "env") as environments,
     ):
         publish(rig.generation, model)
-        stage = Stage(rig.generation, Renderer(template, 400, DataConfig()), CallFormat(template), 400, vocabulary)
+        stage = Stage(rig.generation, Renderer(template, 400, DataConfig()), ReplyReader(template), 400, vocabulary)
         with hosting_agents(Player(stage, environments), "m") as player:
             episode = rig.generation.loop.run(player.play(task(), sampling, "", 0, seed=0))
     samples = episode.samples(0)

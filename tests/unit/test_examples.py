@@ -2,13 +2,9 @@
 
 import json
 import re
-from importlib.util import find_spec
 from itertools import groupby
-from pathlib import Path
 
 import pytest
-import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from nemo_rl import UserError
 from nemo_rl.config.data import DataConfig
@@ -16,6 +12,7 @@ from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.loading import Loader
 from nemo_rl.data.shapes import Shapes
 from nemo_rl.data.template import Template
+from tests.support.chats import byte_tokenizer
 from tests.support.models import TEMPLATE, tiny_tokenizer
 from tests.support.runs import say, write_rows
 
@@ -24,16 +21,6 @@ ONE_TURN = "<bos><user>q<eos><assistant>[x<eos>]"
 TWO_TURNS = ONE_TURN + "<user>q<eos><assistant>[y<eos>]"
 LAST_TURN = "<bos><user>q<eos><assistant>x<eos><user>q<eos><assistant>[y<eos>]"
 FORGETS = TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.last else m.content.split('=')[-1] }}")
-
-
-def byte_tokenizer(template, special=()):
-    """It can spell anything."""
-    backend = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    backend.add_special_tokens(["<bos>", "<eos>", *special])
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<bos>", eos_token="<eos>", chat_template=template
-    )
 
 
 @pytest.fixture
@@ -124,8 +111,8 @@ def test_empty_and_refused_rows_are_dropped_and_counted(marked, caplog):
     tokenizer.chat_template = "{% if messages[0].content == 'no' %}{{ raise_exception('never') }}{% endif %}" + TEMPLATE
     rows = [{"instruction": q, "output": x, "text": "so"} for q, x in [("q", "x"), ("q", " "), ("no", "x")]]
     assert marked(*rows, tokenizer=tokenizer) == [ONE_TURN]
-    assert re.search(r"dropped 1 of 3 rows: the prompt or the response is empty .*line 2", caplog.text)
-    assert re.search(r"dropped 1 of 2 rows: the chat template refuses them: never .*line 3", caplog.text)
+    assert re.search(r"Dropped 1 of 3 rows because the prompt or the response is empty.*line 2", caplog.text)
+    assert re.search(r"Dropped 1 of 2 rows that the chat template refuses: never.*line 3", caplog.text)
 
 
 def test_reasoning_is_trained_although_the_template_hides_it(marked):
@@ -165,8 +152,8 @@ def test_a_token_never_spans_prompt_and_reply_and_a_reply_always_ends(marked):
 def test_long_rows_are_cut_or_dropped_and_counted(marked, caplog):
     rows = [{"prompt": p, "response": r} for p, r in [("q", "x"), ("q", "0123456"), ("0123456", "x")]]
     assert marked(*rows, limit=8) == [ONE_TURN, "<bos><user>q<eos><assistant>[012]"]
-    assert re.search(r"dropped 1 of 3 rows: longer than 8 .*nothing to train on", caplog.text)
-    assert re.search(r"kept 1 of 3 rows: longer than 8 .*truncated on the right", caplog.text)
+    assert re.search(r"Dropped 1 of 3 rows with nothing to train on within 8 tokens", caplog.text)
+    assert re.search(r"Truncated 1 of 3 rows on the right to 8 tokens", caplog.text)
     assert marked(rows[2], limit=8, tokenization={"truncation_side": "left"}) == ["<bos>456<eos><assistant>[x<eos>]"]
     assert marked(*rows, limit=8, tokenization={"truncation_side": None}) == [ONE_TURN]
     assert marked(*rows, dataset_cfg={"filter": {"max_length": 7}}) == [ONE_TURN]
@@ -202,26 +189,6 @@ def test_tools_are_spelled_out_where_the_template_would_drop_them(marked):
         '<assistant>[<tool_call>\n{"name": "add", "arguments": {"n": 77}}\n</tool_call><eos>]'
         "<user><tool_response>\nRESULT\n</tool_response><eos><assistant>[x<eos>]"
     )
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["qwen2_5", "qwen3", "llama3", "llama3_1", "gemma", "gemma3", "phi3", "gptoss", "deepseek_r1_distill", "glm4moe"],
-)
-def test_real_templates_train_the_replies_and_calls_and_nothing_else(marked, name):
-    """These are the models' own templates, as TRL ships them. None has `generation` tags."""
-    template = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
-    tokenizer = byte_tokenizer(template, re.findall(r"<\|\w+\|>|<\w+_of_turn>|<｜[\w▁]+｜>", template))  # noqa: RUF001
-    chat = [say("user", "ASK1"), say("assistant", "SAY1"), say("user", "ASK2"), say("assistant", "SAY2")]
-    texts = marked({"messages": chat}, OPENAI, tokenizer=tokenizer)
-    trained = "|".join(re.findall(r"\[((?:SAY|[^\]\[])*?(?:SAY\d|77)[^\]]*)\]", "".join(texts)))
-    assert [trained.count(word) for word in ("SAY1", "SAY2", "77", "ASK", "RESULT")] == [1, 1, 1, 0, 0], texts
-    for end in (1, 3):
-        prompt = tokenizer.apply_chat_template(chat[:end], tokenize=False, add_generation_prompt=True)
-        assert any(
-            text.replace("[", "").replace("]", "").startswith(prompt.replace("[", "").replace("]", ""))
-            for text in texts
-        )
 
 
 def test_the_cache_serves_the_same_rows_and_never_changed_ones(marked, monkeypatch, tmp_path):

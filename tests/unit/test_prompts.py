@@ -26,18 +26,16 @@ def test_there_is_one_bos_although_tokenizer_and_template_both_add_one():
 @pytest.mark.parametrize(("side", "kept"), [("left", "456789"), ("right", "<user>01234"), ("middle", "<user>01789")])
 def test_truncation_keeps_the_bos_and_the_assistant_s_cue(side, kept):
     cutting = renderer(9, side)
-    assert cutting.text(cutting.prompt(user("0123456789")), special_tokens=True) == f"<bos>{kept}<eos><assistant>"
+    assert cutting.template.decode(cutting.prompt(user("0123456789"))) == f"<bos>{kept}<eos><assistant>"
 
 
 def test_overlong_prompts_are_dropped_and_counted_or_refused(caplog):
     tasks = Table([Task(user("hi")), Task(user("x" * 20), location="rows.jsonl, line 2")])
     assert list(renderer(10).fitting(tasks, "data.dataset_name")) == [tasks[0]]
-    assert "dropped 1 of 2 rows: the prompt is longer" in caplog.text
+    assert "Dropped 1 of 2 rows whose prompt is longer than 10 tokens" in caplog.text
     with pytest.raises(UserError, match=r"rows\.jsonl, line 2: the prompt has 24 tokens"):
         renderer(10, "error").fitting(tasks, "data.dataset_name")
-    with pytest.raises(
-        UserError, match=r"no row is left: dropped 2 of 2 rows: the prompt is longer than data\.max_prompt_length"
-    ):
+    with pytest.raises(UserError, match=r"no row is left\. Dropped 2 of 2 rows whose prompt is longer than"):
         renderer(5).fitting(tasks, "data.dataset_name")
     with pytest.raises(UserError, match="no room"):
         renderer(3, "left").fitting(tasks, "data.dataset_name")

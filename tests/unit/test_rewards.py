@@ -13,7 +13,7 @@ import pytest
 
 from nemo_rl.config.environment import EnvConfig
 from nemo_rl.data.task import Task
-from nemo_rl.environments.interface import Score
+from nemo_rl.environments.interface import Score, as_reply
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
 
@@ -40,7 +40,7 @@ def make_pool(tmp_path):
 
 
 def score(pool, response, task=TASK):
-    return asyncio.run(pool.score(task, response))
+    return asyncio.run(pool.score(task, as_reply(response)))
 
 
 def wait_until(condition):
@@ -52,7 +52,7 @@ def wait_until(condition):
 
 def test_math_from_a_coroutine_a_thread_and_after_a_tower_of_powers():
     async def episode():
-        return await pool.score(TASK, r"\boxed{\frac{84}{2}}")
+        return await pool.score(TASK, as_reply(r"\boxed{\frac{84}{2}}"))
 
     with RewardPool(EnvConfig(num_workers=1, reward_timeout=1)) as pool, ThreadPoolExecutor(1) as thread:
         pool.check([TASK])
@@ -134,7 +134,9 @@ def test_a_failure_is_retried_and_a_lasting_one_stops_the_run(make_pool, tmp_pat
 
 def test_more_hanging_calls_than_workers(make_pool):
     async def step():
-        return await asyncio.gather(*(pool.score(TASK, response) for response in ["time.sleep(600)"] * 3 + ["1"]))
+        return await asyncio.gather(
+            *(pool.score(TASK, as_reply(response)) for response in ["time.sleep(600)"] * 3 + ["1"])
+        )
 
     pool = make_pool(EVALUATE, num_workers=2, reward_timeout=0.4)
     assert asyncio.run(step()) == [Score(0, CLEAN | {"reward_timeouts": 1})] * 3 + [Score(1, CLEAN)]
@@ -142,7 +144,7 @@ def test_more_hanging_calls_than_workers(make_pool):
 
 def test_neither_a_slow_import_nor_a_blocked_loop_is_a_timeout(make_pool):
     async def step():
-        call = asyncio.create_task(pool.score(TASK, "1"))
+        call = asyncio.create_task(pool.score(TASK, as_reply("1")))
         await asyncio.sleep(0)
         time.sleep(0.6)
         return await call
@@ -158,7 +160,9 @@ def test_a_trial_that_times_out_is_reported(make_pool, caplog):
 
 def test_cancelled_calls_leave_no_stale_results_and_closing_kills_a_running_one(make_pool, tmp_path, caplog):
     async def cancel(response, flag):
-        calls = [asyncio.create_task(pool.score(TASK, f"os.mkdir({str(flag)!r}) or {response}")) for _ in range(3)]
+        calls = [
+            asyncio.create_task(pool.score(TASK, as_reply(f"os.mkdir({str(flag)!r}) or {response}"))) for _ in range(3)
+        ]
         await asyncio.to_thread(wait_until, flag.exists)
         for call in calls:
             call.cancel()
@@ -186,11 +190,12 @@ def test_an_unguarded_script_runs_once_and_its_stuck_workers_end_with_it(tmp_pat
         import asyncio, contextlib
         from nemo_rl.config.environment import EnvConfig
         from nemo_rl.data.task import Task
+        from nemo_rl.environments.interface import as_reply
         from nemo_rl.environments.reward_pool import RewardPool
         print("begun", flush=True)
         config = EnvConfig(reward="mine.py:reward", reward_timeout=60)
         with contextlib.suppress(KeyboardInterrupt), RewardPool(config) as pool:
-            asyncio.run(pool.score(Task([]), ""))
+            asyncio.run(pool.score(Task([]), as_reply("")))
     """
     # A shell starts background jobs with SIGINT ignored.
     preamble = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"

@@ -14,12 +14,13 @@ from nemo_rl.config.objective import ResamplingConfig
 from nemo_rl.config.recovery import RecoveryConfig
 from nemo_rl.config.rollouts import DynamicSamplingConfig
 from nemo_rl.config.training import UpdateConfig
-from nemo_rl.data.tool_calls import CallFormat
+from nemo_rl.data.chat.replies import ReplyReader
 from nemo_rl.distributed.patience import Patience
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.rollouts.dynamic_sampling import DynamicSampling
 from nemo_rl.tracking.run_folder import RunFolder
 from nemo_rl.tracking.trackers import sender
+from tests.support.chats import TOOLS
 from tests.support.runs import read_rows, weights_of, write_rows
 from tests.support.scripted import byte_template, call, task, theatre
 
@@ -67,8 +68,8 @@ def test_threads_are_capped():
 def test_a_response_template_reads_the_calls():
     calls = {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
     fields = {"note": {"open": "<note>", "close": "</note>", "content": "text"}, "tool_calls": calls}
-    form = CallFormat(byte_template(), response_template={"start_anchor": "<|im_start|>assistant\n", "fields": fields})
-    message = form.read(f"<note>so</note>{call('look', at='x')}", "<|im_start|>assistant\n", [], 1)
+    form = ReplyReader(byte_template(), response_template={"start_anchor": "<|im_start|>assistant\n", "fields": fields})
+    message = form.read(f"<note>so</note>{call('look', at='x')}", "<|im_start|>assistant\n", TOOLS, 1)
     assert (message["note"], message["tool_calls"][0]["function"]["arguments"]) == ("so", {"at": "x"})
 
 

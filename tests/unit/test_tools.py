@@ -6,7 +6,9 @@ import pytest
 from transformers.utils import get_json_schema
 
 from nemo_rl import UserError
-from nemo_rl.data.tool_calls import CallFormat
+from nemo_rl.data.chat import probes
+from nemo_rl.data.chat.replies import ReplyReader
+from nemo_rl.data.chat.turns import write_turn
 from nemo_rl.user_code import UserCode
 from tests.support.scripted import byte_template, call, observations, task, theatre
 
@@ -84,7 +86,7 @@ def test_a_model_s_own_form_of_a_call_is_read_and_goes_back_into_its_template(na
     chat = [*task().messages, {"role": "assistant", "content": "", "tool_calls": [{"function": function}]}]
     with theatre(name, tools=["calculator"], check_tokens=True) as play:
         template, tools = byte_template(name), play.prepare(task())[0].tools
-        written = template.turn(chat, tools)[1].partition(template.stop_text)[0]
+        written = write_turn(template, chat, tools).reply.partition(template.stop_text)[0]
         episode = play.play(written, "done")
     assert observations(episode) == ["42"] and episode.metrics["token_mismatch"] == 0
 
@@ -102,7 +104,7 @@ def test_transformers_reads_a_call_by_a_response_template():
     fields = {"tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}}
     form = {"start_anchor": "<|im_start|>assistant\n", "fields": fields | {"content": {"content": "text"}}}
     form["defaults"] = {"role": "assistant", "by": "transformers"}
-    message = CallFormat(byte_template(), form).read(call("f", a=1), "<|im_start|>assistant\n", [], 1)
+    message = ReplyReader(byte_template(), form).read(call("f", a=1), "<|im_start|>assistant\n", probes.TOOLS, 1)
     assert (message["by"], message["tool_calls"][0]["function"]) == (
         "transformers",
         {"name": "f", "arguments": {"a": 1}},

@@ -88,4 +88,4 @@ class Scoring:
 
 
 async def _call(pool: RewardPool, episodes: list[Episode]) -> list[Score]:
-    return await asyncio.gather(*(pool.score(episode.task, episode.response) for episode in episodes))
+    return await asyncio.gather(*(pool.score(episode.task, episode.message) for episode in episodes))

@@ -38,10 +38,14 @@ class ModelPlan:
     max_seq_len: int
 
     def save(self, folder: Path) -> None:
-        for part in (self.config, self.template.tokenizer, *[self.generation_config] * (self.recipe.head == "tokens")):
-            part.save_pretrained(folder / "policy" / "huggingface")
-        if self.template.processor:
-            self.template.processor.save(folder / "policy" / "huggingface", self.template.tokenizer)
+        target = folder / "policy" / "huggingface"
+        self.config.save_pretrained(target)
+        if self.recipe.head == "tokens":
+            self.generation_config.save_pretrained(target)
+        with self.template.with_used_shims() as tokenizer:
+            tokenizer.save_pretrained(target)
+            if self.template.processor:
+                self.template.processor.save(target, tokenizer)
 
     def contents(self, config: RunConfig) -> dict[str, str]:
         """What a resumed run must share with its checkpoint, beside its options and rows."""

@@ -12,10 +12,10 @@ from nemo_rl.config.generation import RESHAPING
 from nemo_rl.config.policy import LoraConfig, Precision
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.section import is_custom
+from nemo_rl.data.chat.replies import ReplyReader
 from nemo_rl.data.prompts import Renderer
 from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
-from nemo_rl.data.tool_calls import CallFormat
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.environments.catalog import Environments
 from nemo_rl.environments.rewards import Rewards
@@ -47,7 +47,7 @@ class SamplingPlan:
     engine: EngineSpec
     sampling: Sampling
     renderer: Renderer
-    calls: CallFormat
+    replies: ReplyReader
     environments: Environments
     cast: dict[str, Role]
 
@@ -55,16 +55,21 @@ class SamplingPlan:
         return self.renderer.fitting(self.environments.prepare(tasks), key)
 
     def example(self, task: Task) -> str:
-        prompt = self.renderer.text(self.renderer.prompt(task.messages, task.tools), special_tokens=True)
+        prompt = self.renderer.template.decode(self.renderer.prompt(task.messages, task.tools))
         return f"A prompt ({task.location}):\n{abridged(prompt)}⟦the sampled response⟧\n"
+
+
+def plan_renderer(config: RunConfig, model: ModelPlan) -> Renderer:
+    """Return what writes prompts, within the length that a response leaves them."""
+    max_new_tokens, length = config.generation.max_new_tokens, model.max_seq_len
+    require_below("generation.max_new_tokens", max_new_tokens, length)
+    require_below("data.max_prompt_length", config.data.max_prompt_length, length)
+    return Renderer(model.template, config.data.max_prompt_length or length - (max_new_tokens or 1), config.data)
 
 
 def plan_sampling(config: RunConfig, model: ModelPlan, shapes: Placement, environments: Environments) -> SamplingPlan:
     options, length = config.generation, model.max_seq_len
-    require_below("generation.max_new_tokens", options.max_new_tokens, length)
-    require_below("data.max_prompt_length", config.data.max_prompt_length, length)
-    max_prompt_length = config.data.max_prompt_length or length - (options.max_new_tokens or 1)
-    renderer = Renderer(model.template, max_prompt_length, config.data)
+    renderer = plan_renderer(config, model)
     if max(options.stop_token_ids, default=0) >= (size := model.config.get_text_config().vocab_size):
         raise UserError(f"generation.stop_token_ids: the model has only {size} tokens")
     ends = () if options.ignore_eos else model.generation_config.eos_token_id
@@ -76,10 +81,10 @@ def plan_sampling(config: RunConfig, model: ModelPlan, shapes: Placement, enviro
     )
     own, engine = config.algorithm, _plan_engine(config, model, shapes)
     cast = plan_cast(config, model, engine.recipe if own == "eval" else model.recipe, shapes, engine.backend)
-    calls = CallFormat(model.template, environments.options.response_template, f"{own}.env.response_template")
+    replies = ReplyReader(model.template, environments.options.response_template, f"{own}.env.response_template")
     if environments.offers_tools:
-        calls.require()
-    return SamplingPlan(engine, sampling, renderer, calls, environments, cast)
+        replies.require_calls()
+    return SamplingPlan(engine, sampling, renderer, replies, environments, cast)
 
 
 def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: Placement) -> EngineSpec:

@@ -40,9 +40,7 @@ def best_example(result: RunResult, plan: Plan) -> list[str]:
     triples = [
         (task, old, new)
         for task, old, new in zip(plan.val_tasks, before, after, strict=False)
-        if old["prompt"]
-        == new["prompt"]
-        == renderer.text(renderer.prompt(task.messages, task.tools), special_tokens=True)
+        if old["prompt"] == new["prompt"] == renderer.template.decode(renderer.prompt(task.messages, task.tools))
     ]
     if not triples:  # the validation data has changed since
         return []

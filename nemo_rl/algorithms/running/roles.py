@@ -91,10 +91,10 @@ class Roles:
         replicas = shapes[home].world_size // engine.workers_per_replica
         with needing_memory("starting the engines", engine.memory_advice):
             workers = clusters[home].start("generation", EngineWorker, engine, collective=True, replicas=replicas)
-        decode = partial(plan.renderer.text, special_tokens=True)
+        decode = plan.renderer.template.decode
         self.generation = Generation(workers, engine, decode, self._residencies[home], loop)
         sizes = engine.max_seq_len, engine.recipe.config().get_text_config().vocab_size
-        self.player = Player(Stage(self.generation, plan.renderer, plan.calls, *sizes), plan.environments)
+        self.player = Player(Stage(self.generation, plan.renderer, plan.replies, *sizes), plan.environments)
         self._workers = {
             home: cluster.start(home, PolicyWorker, collective=True)
             for home, cluster in clusters.items()

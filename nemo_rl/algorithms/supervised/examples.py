@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from nemo_rl.batch import Batch, Sample
+from nemo_rl.data.display import marked_text
 from nemo_rl.data.encoding import Marked
 from nemo_rl.data.table import Table
 from nemo_rl.data.task import Example
@@ -71,11 +71,12 @@ class Examples:
         """The first row as the model sees it."""
         lines = [f"A row ({self.records[0].location}), with what is trained in ⟦ ⟧:"]
         last_of_side = {sequence.side: sequence for sequence in self.sequences[0]}
-        for side, (_, tokens, trained) in last_of_side.items():
-            runs = groupby(zip(tokens, trained, strict=True), lambda pair: pair[1])
-            texts = [(abridged(template.decode([token for token, _ in run])), is_trained) for is_trained, run in runs]
-            lines += [("Chosen:", "Rejected:")[side]] * (len(last_of_side) > 1)
-            lines.append("".join(f"⟦{text}⟧" if is_trained else text for text, is_trained in texts))
+        for side, sequence in last_of_side.items():
+            if len(last_of_side) > 1:
+                lines.append(("Chosen:", "Rejected:")[side])
+            lines.append(marked_text(sequence, template, abridged))
+        if len(self.sequences[0]) > len(last_of_side):
+            lines.append("Its earlier turns are trained in samples of their own, which `nemo-rl data` shows.")
         return "\n".join(lines) + "\n"
 
     def _bare_batch(self, rows: Sequence[int]) -> Batch:

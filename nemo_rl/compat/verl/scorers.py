@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
+from nemo_rl.data.chat.reasoning import reasoning_and_content
+
 _TAIL = 300  # characters in which GSM8K's and DAPO's answers are looked for
 _MATH_SETS = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
 _CODE_SETS = ("codecontests", "apps", "codeforces", "taco")
@@ -122,7 +124,7 @@ def _last_box(text: str) -> str | None:
 def _equivalent(response: str, answer: Any) -> float:
     from nemo_rl.environments.math_reward import math_reward
 
-    return math_reward(response, answer)
+    return math_reward(reasoning_and_content(response)[1], answer)
 
 
 async def _share_of_tests(response: str, tests: Any, sandbox: dict[str, Any]) -> float:
@@ -132,7 +134,7 @@ async def _share_of_tests(response: str, tests: Any, sandbox: dict[str, Any]) ->
     from nemo_rl.environments.standard.code_tests import tests_of
     from nemo_rl.environments.standard.reading import last_block
 
-    code, passed = last_block(response, "python") or response, list[bool]()
+    code, passed = last_block(reasoning_and_content(response)[1], "python") or response, list[bool]()
     for test in tests_of(Task([], tests, location="the ground truth")):
         if len(passed) >= 10 and not all(passed):
             break

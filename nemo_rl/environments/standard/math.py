@@ -22,5 +22,5 @@ class Math(Environment):
 
     async def step(self, message: Message) -> Transition:
         with paused():
-            score = await self._verifier.score(self.task, message["content"])
+            score = await self._verifier.score(self.task, message)
         return Transition(score.value, done=True, metrics={"verifier_timeouts": score.metrics["reward_timeouts"]})

@@ -29,10 +29,6 @@ def instructed(task: Task, after: str, before: str = "") -> Task:
     return replace(task, messages=[*earlier, last | {"content": content}])
 
 
-def after_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2]
-
-
 def between(text: str, tag: str) -> str | None:
     """Within the last pair of these tags."""
     before, closed, _ = text.rpartition(f"</{tag}>")
@@ -41,8 +37,8 @@ def between(text: str, tag: str) -> str | None:
 
 
 def last_block(text: str, *languages: str) -> str | None:
-    """The last fenced block after any reasoning that is in one of these languages, or else in none."""
-    pieces = re.split(r"```[ \t]*([\w+]*)", after_reasoning(text))
+    """The last fenced block that is in one of these languages, or else in none."""
+    pieces = re.split(r"```[ \t]*([\w+]*)", text)
     blocks = list(zip(pieces[1::4], pieces[2:-1:4], strict=False))
     own = [code for language, code in blocks if language.lower() in languages] or [c for n, c in blocks if not n]
     return own[-1].strip("\r\n") if own else None

@@ -11,10 +11,10 @@ from typing import Any
 from nemo_rl.data.reasoning_gym import PREFIX, require
 from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.clock import paused
-from nemo_rl.environments.interface import Environment, Transition
+from nemo_rl.environments.interface import Environment, Transition, as_reply
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.environments.services import Services
-from nemo_rl.environments.standard.reading import after_reasoning, between, instructed
+from nemo_rl.environments.standard.reading import between, instructed
 from nemo_rl.errors import ServiceError, UserError
 
 _SCORER = Path(__file__).parents[1] / "scripts" / "reasoning_gym_score.py"
@@ -42,7 +42,7 @@ class ReasoningGym(Environment):
         return instructed(task, "Give the final answer between <answer> and </answer>.")
 
     async def step(self, message: Message) -> Transition:
-        text = after_reasoning(message["content"])
+        text = message["content"]
         return Transition(await self._score(self.task, between(text, "answer") or text.strip()), done=True)
 
     async def _score(self, task: Task, answer: str) -> float:
@@ -50,7 +50,9 @@ class ReasoningGym(Environment):
         if not _evaluates(given["entry"]["metadata"]["source_dataset"]):
             with paused():
                 return (
-                    await self._services.shared(_pool).score(Task([], row=given, location=task.location), answer)
+                    await self._services.shared(_pool).score(
+                        Task([], row=given, location=task.location), as_reply(answer)
+                    )
                 ).value
         program = f"{_SCORER.read_text()}\nprint('ready')\nprint(score(**json.loads(input())))"
         status, stdout, stderr = await self._services.sandbox.run(program, json.dumps(given | {"response": answer}))

@@ -10,7 +10,7 @@ from nemo_rl.data.table import Table
 from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.interface import Environment, Transition
 from nemo_rl.environments.services import Services
-from nemo_rl.environments.standard.reading import after_reasoning, between, instructed, require_answer
+from nemo_rl.environments.standard.reading import between, instructed, require_answer
 from nemo_rl.environments.text_match import matches
 from nemo_rl.environments.tools.standard import Interpreter
 from nemo_rl.errors import UserError
@@ -40,7 +40,7 @@ class Search(Environment):
         return "\n\n".join(f"[{rank}] {text}" for rank, text in enumerate(documents, 1)) or "Nothing was found."
 
     async def step(self, message: Message) -> Transition:
-        text, golds = after_reasoning(message["content"]), self.task.answer
+        text, golds = message["content"], self.task.answer
         golds = golds.get("target", golds) if isinstance(golds, dict) else golds  # as in Search-R1's rows
         return Transition(float(matches(between(text, "answer") or text, golds, normalize=True)), done=True)
 

@@ -47,7 +47,7 @@ class SkyRLGym(Environment):
         return (await self._call(self._own.init, deepcopy(task.messages)))[0]
 
     async def step(self, message: Message) -> Transition:
-        result = await self._call(self._own.step, message["content"])
+        result = await self._call(self._own.step, message["response"])
         metrics = await self._call(self._own.get_metrics) if result["done"] else {}
         numbers = {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
         return Transition(float(result["reward"]), result["done"], list(result["observations"] or ()), numbers)

@@ -9,7 +9,7 @@ from pathlib import Path
 from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.interface import Environment, Transition
 from nemo_rl.environments.services import Services
-from nemo_rl.environments.standard.reading import after_reasoning, between, column, instructed, last_block
+from nemo_rl.environments.standard.reading import between, column, instructed, last_block
 from nemo_rl.environments.standard.sqlite import Rows, select
 from nemo_rl.environments.tools.tool import ToolError
 from nemo_rl.errors import ServiceError, UserError
@@ -62,7 +62,7 @@ class Sql(Environment):
         return "\n".join([*lines, *["(more rows)"] * (len(rows) > most)])
 
     async def step(self, message: Message) -> Transition:
-        reference, text = _reference(self.task), after_reasoning(message["content"])
+        reference, text = _reference(self.task), message["content"]
         try:
             expected = (await self._select(reference))[1]
         except ToolError as error:

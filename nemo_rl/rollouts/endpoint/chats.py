@@ -5,11 +5,11 @@ from itertools import takewhile
 from typing import Any
 
 from nemo_rl.config.data import MediaConfig
+from nemo_rl.data.chat.variables import Variables, settable_variables
 from nemo_rl.data.media_files import MediaReader
 from nemo_rl.data.messages import checked_text, to_messages, to_tools
 from nemo_rl.data.task import Message, Tool
 from nemo_rl.data.template import Template, with_instruction
-from nemo_rl.data.template_variables import Variables, settable_variables
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.endpoint.bodies import ChatBody
 
@@ -44,7 +44,7 @@ def read_variables(body: ChatBody, template: Template, *, with_tools: bool) -> V
     variables = dict(body.chat_template_kwargs)
     if not (variables or body.reasoning_effort):
         return variables
-    known = settable_variables(template.tokenizer, with_tools=with_tools and template.knows_tools)
+    known = settable_variables(template.tokenizer, with_tools=with_tools)
     offer = f"It takes {', '.join(sorted(known)) or 'none'}."
     for name in variables:
         if name not in known:

@@ -2,12 +2,13 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
-from nemo_rl.data.reasoning import THINK_END, split_reasoning
+from nemo_rl.data.chat.reasoning import without_reasoning
+from nemo_rl.data.chat.replies import call_id
 from nemo_rl.data.task import Message
 from nemo_rl.data.template import Template
-from nemo_rl.data.tool_calls import call_id
 from nemo_rl.rollouts.dialogue import Dialogue, Prompt
 from nemo_rl.rollouts.endpoint.bodies import Body, ChatBody, TextBody
 from nemo_rl.rollouts.reply import Constraint, Reply
@@ -16,10 +17,11 @@ Json = dict[str, Any]
 
 
 def text_choice(body: TextBody, template: Template, reply: Reply) -> Json:
+    text = _text(body, template, reply, special_tokens=False)
     scores = None
     if body.logprobs is not None:
         scores = {"tokens": [template.decode([token]) for token in reply.tokens], "token_logprobs": reply.logprobs}
-    return {"finish_reason": reply.stop_reason, "text": _text(body, template, reply), "logprobs": scores}
+    return {"finish_reason": reply.stop_reason, "text": text, "logprobs": scores}
 
 
 def chat_choice(
@@ -28,16 +30,16 @@ def chat_choice(
     """Return the choice, and have the dialogue remember the reply in the form in which a client will send it back."""
     message = dialogue.message(prompt, reply)
     if _has_allowed_calls(body, message):
-        served = message | {"tool_calls": [_with_json_arguments(call) for call in message["tool_calls"]]}
+        returning = _parts(message)
+        served = returning | {"tool_calls": [_with_json_arguments(call) for call in message["tool_calls"]]}
     elif body.must_call and reply.stop_reason != "length":
-        message = {"role": "assistant", "content": template.decode(reply.spoken)}
-        served = _as_malformed_call(message["content"], body, prompt, constraint, template)
+        returning = _parts(dialogue.message(replace(prompt, tools=None), reply))
+        served = _as_malformed_call(returning, body, prompt, constraint, template)
     else:
-        message = {"role": "assistant", "content": _text(body, template, reply)}
-        if body.response_format.instruction:
-            message = _with_reasoning_apart(message, template, reply)
-        served = message
-    dialogue.remember(prompt, reply, message)
+        text = _text(body, template, reply, special_tokens=True)
+        served = returning = _parts(dialogue.message(replace(prompt, tools=None), reply, text))
+    # Many clients do not send the reasoning back.
+    dialogue.remember(prompt, reply, returning, without_reasoning(returning))
 
     scores = None
     if body.logprobs:
@@ -48,6 +50,11 @@ def chat_choice(
         scores = {"content": entries}
     finish_reason = "tool_calls" if "tool_calls" in served else reply.stop_reason
     return {"finish_reason": finish_reason, "message": served, "logprobs": scores}
+
+
+def _parts(message: Message) -> Message:
+    """Return what OpenAI's API has of a message."""
+    return {key: message[key] for key in ("role", "content", "reasoning_content", "tool_calls") if key in message}
 
 
 def _has_allowed_calls(body: ChatBody, message: Message) -> bool:
@@ -70,19 +77,18 @@ def _with_json_arguments(call: Json) -> Json:
 
 
 def _as_malformed_call(
-    text: str, body: ChatBody, prompt: Prompt, constraint: Constraint, template: Template
+    message: Message, body: ChatBody, prompt: Prompt, constraint: Constraint, template: Template
 ) -> Message:
     """Return a call whose arguments are all that the policy wrote for it, which a client then fails to parse.
 
     To repair the call, or to sample it again, would reward a reply that the policy did not give.
     """
-    written = text.partition(THINK_END)[2] if constraint.after_reasoning else text
-    written = written.lstrip()
+    written = message["content"].lstrip()
     opening = template.decode(constraint.after_reasoning or constraint.start).lstrip()
     name = body.named_function or _attempted_name(written, opening, prompt.tool_names)
     function = {"name": name, "arguments": written}
     call = {"id": call_id(len(prompt.messages), 0), "type": "function", "function": function}
-    return {"role": "assistant", "content": text.removesuffix(written), "tool_calls": [call]}
+    return message | {"content": "", "tool_calls": [call]}
 
 
 def _attempted_name(written: str, opening: str, names: list[str]) -> str:
@@ -95,21 +101,12 @@ def _attempted_name(written: str, opening: str, names: list[str]) -> str:
     return "unnamed"
 
 
-def _with_reasoning_apart(message: Message, template: Template, reply: Reply) -> Message:
-    """Leave only the answer in `content`, which a client that asked for JSON parses whole."""
-    # Where the tags are special tokens, the content has lost them.
-    for text in (message["content"], template.decode(reply.spoken)):
-        if THINK_END in text:
-            reasoning, answer = split_reasoning(text)
-            return message | {"content": answer, "reasoning_content": reasoning}
-    return message
-
-
-def _text(body: Body, template: Template, reply: Reply) -> str:
+def _text(body: Body, template: Template, reply: Reply, *, special_tokens: bool) -> str:
     """Return the reply's text. OpenAI leaves out the stop string, which ends in the last token."""
-    text = template.decode(reply.spoken, special_tokens=False)
+    text = template.decode(reply.spoken, special_tokens=special_tokens)
     if reply.stop_reason == "length" or reply.has_stop_token:
         return text
-    before = len(template.decode(reply.tokens[:-1], special_tokens=False).rstrip("\N{REPLACEMENT CHARACTER}"))
+    earlier = template.decode(reply.tokens[:-1], special_tokens=special_tokens)
+    before = len(earlier.rstrip("\N{REPLACEMENT CHARACTER}"))
     starts = [text.find(stop, max(0, before - len(stop) + 1)) for stop in body.stops]
     return text[: min((start for start in starts if start >= 0), default=None)]

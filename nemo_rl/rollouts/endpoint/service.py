@@ -48,7 +48,7 @@ class Visit:
     def __init__(self, stage: Stage, sampling: Sampling, seats: asyncio.Semaphore) -> None:
         """`seats` are those in the engines, which must keep room for the run's own samples."""
         self._stage, self.sampling, self._seats, self._seed = stage, sampling, seats, secrets.randbits(63)
-        self.dialogue = Dialogue(stage.renderer, stage.calls, EpisodeConfig())
+        self.dialogue = Dialogue(stage.renderer, stage.replies, EpisodeConfig())
 
     async def sample(self, prompt: Prompt, constraint: Constraint, body: Body, index: int, group: int) -> Reply:
         stage, tokens = self._stage, prompt.context.tokens
@@ -104,7 +104,7 @@ class Service:
         variables = read_variables(body, template, with_tools=bool(tools))
         with rendering("messages or chat_template_kwargs" if variables else "messages"):
             if tools:
-                self.stage.calls.require()
+                self.stage.replies.require_calls()
             prompt = session.dialogue.prompt(messages, tools, variables)
             return [prompt], constraint_for(body, prompt, self.stage)
 

@@ -1,0 +1,1 @@
+"""How a chat template writes a reply, and how a sampled reply is read back."""

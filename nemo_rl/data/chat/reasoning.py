@@ -1,0 +1,109 @@
+"""Telling a reply's reasoning from what follows it, by the marks that model families put around reasoning."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nemo_rl.data.task import Message
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # data sets and templates use all three
+
+
+class Marks(NamedTuple):
+    """The text before and after a model's reasoning."""
+
+    opener: str
+    closer: str
+    padding: str = ""  # between each mark and the reasoning
+    gap: str = ""  # between the closer and the content
+    closer_is_shared: bool = False  # it also ends other parts of a reply, so it says nothing without its opener
+
+    def around(self, reasoning: str) -> str:
+        """Return the reasoning as a block that the content can follow."""
+        return f"{self.opener}{self.padding}{reasoning.strip()}{self.padding}{self.closer}{self.gap}"
+
+
+THINK_TAGS = Marks("<think>", "</think>", padding="\n", gap="\n\n")
+KNOWN_MARKS = (
+    THINK_TAGS,
+    Marks("[THINK]", "[/THINK]"),  # Mistral
+    Marks("<|channel>thought", "<channel|>", padding="\n"),  # Gemma 4
+    Marks("<|channel|>analysis<|message|>", "<|end|>", closer_is_shared=True),  # gpt-oss
+    Marks("◁think▷", "◁/think▷"),  # Kimi-VL
+    Marks("<seed:think>", "</seed:think>"),  # Seed-OSS
+    Marks("<|START_THINKING|>", "<|END_THINKING|>"),  # Command
+)
+# In gpt-oss's format, each part of a reply after the reasoning begins with such a header.
+_CHANNEL_HEADER = re.compile(r"(?:<\|end\|>)?(?:<\|start\|>assistant)?<\|channel\|>(?:final|commentary)<\|message\|>")
+
+
+class Split(NamedTuple):
+    """A reply's text, cut where its reasoning ends."""
+
+    reasoning: str
+    rest: str  # empty if the reasoning never ends
+    marks: Marks | None = None  # None if the reply has no reasoning block
+    is_finished: bool = True
+
+
+def split_reasoning(text: str, prompt: str = "", known: Sequence[Marks] = KNOWN_MARKS) -> Split:
+    """Cut a sampled reply after its last reasoning block, which the prompt may have opened."""
+    splits = [_split_at(marks, text, is_open=prompt.rstrip().endswith(marks.opener)) for marks in known]
+    found = [split for split in splits if split is not None]
+    return min(found, key=lambda split: len(split.rest), default=Split("", text))
+
+
+def reasoning_and_content(text: str) -> tuple[str, str]:
+    """Return the two parts of a reply of which neither the prompt nor the template is known."""
+    split = split_reasoning(text)
+    return split.reasoning, without_channel_headers(split.rest)
+
+
+def without_channel_headers(text: str) -> str:
+    """Return the text of a reply's channels, with a blank line between two."""
+    return "\n\n".join(filter(None, _CHANNEL_HEADER.split(text)))
+
+
+def reasoning_of(message: Message) -> str:
+    """Return the reasoning that a message holds apart from its content."""
+    given = (message.get(key) for key in REASONING_KEYS)
+    return next((text for text in given if isinstance(text, str) and text.strip()), "")
+
+
+def without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS}
+
+
+def positions(mark: str, text: str) -> list[int]:
+    """Return where a mark stands in a text. In backticks it is only talked about."""
+    starts = (found.start() for found in re.finditer(re.escape(mark), text))
+    return [at for at in starts if not (text[at - 1 : at] == "`" and text.startswith("`", at + len(mark)))]
+
+
+def is_balanced(text: str, marks: Marks, *, may_begin_closed: bool = False) -> bool:
+    """Whether openers and closers take turns, and every block ends.
+
+    `may_begin_closed` allows a first closer with no opener, which is how some templates say "no reasoning".
+    """
+    openers = [(at, True) for at in positions(marks.opener, text)]
+    closers = [(at, False) for at in positions(marks.closer, text)]
+    order = [opens for _, opens in sorted(openers + closers)]
+    if may_begin_closed and order[:1] == [False]:
+        order = order[1:]
+    return order == [True, False] * (len(order) // 2)
+
+
+def _split_at(marks: Marks, text: str, *, is_open: bool) -> Split | None:
+    openers, closers = positions(marks.opener, text), positions(marks.closer, text)
+    has_opened = is_open or bool(openers)
+    if not has_opened and (marks.closer_is_shared or not closers):
+        return None
+    later_closers = [at for at in closers if at > max(openers, default=-1)]
+    if not later_closers:
+        return Split(_without_marks(text, marks), "", marks, is_finished=False)
+    end = later_closers[0] if marks.closer_is_shared else later_closers[-1]
+    return Split(_without_marks(text[:end], marks), text[end + len(marks.closer) :].lstrip(), marks)
+
+
+def _without_marks(reasoning: str, marks: Marks) -> str:
+    return reasoning.replace(marks.opener, "").replace(marks.closer, "\n").strip()

@@ -1,0 +1,225 @@
+"""Reading a sampled reply into its reasoning, content and calls, and giving it back to the template."""
+
+import json
+import re
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+from nemo_rl.data.chat import probes
+from nemo_rl.data.chat.atoms import atoms, common_start, is_mark
+from nemo_rl.data.chat.call_forms import (
+    Calls,
+    Examples,
+    Function,
+    Reader,
+    ResponseTemplate,
+    candidate_readers,
+    read_with,
+)
+from nemo_rl.data.chat.reasoning import without_reasoning
+from nemo_rl.data.chat.turns import Unwritable, write_turn
+from nemo_rl.data.chat.variables import Variables
+from nemo_rl.data.task import Message, Tool
+from nemo_rl.data.template import Template, TemplateRefusal
+from nemo_rl.errors import UserError
+
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+_CONTROL_MARK = re.compile(r"<\|[^<>]*\|>")
+
+
+def call_id(position: int, index: int) -> str:
+    """Name a call by its message's place in the chat. Mistral's templates insist on nine letters or digits."""
+    return f"c{position:04}{index:04}"
+
+
+class ReplyReader:
+    """Reads the replies of a model that writes them as its chat template does."""
+
+    def __init__(self, template: Template, response_template: ResponseTemplate | None = None, key: str = "") -> None:
+        """`response_template` is the user's, which the option `key` has set."""
+        self._template = template
+        self._given = response_template
+        self._key = key
+
+    @property
+    def reads_calls(self) -> bool:
+        return self._reader is not None
+
+    def require_calls(self) -> None:
+        """Raise UserError unless calls can be read."""
+        if self.reads_calls:
+            return
+        problem = f"{self._key}: the chat template writes a call as {self._examples.one_call!r}"
+        if self._given:
+            raise UserError(f"{problem}, which this response template does not read back.")
+        raise UserError(
+            f"{problem}, which cannot be read back. "
+            "Set this key to a response template for that form, as transformers' parse_response takes it."
+        )
+
+    def read(self, text: str, prompt: str, tools: list[Tool] | None = None, position: int = 0) -> Message:
+        """Return a reply as the message at that position of a chat. Only the end of `prompt` is looked at.
+
+        It has `content`, and `reasoning_content` and `tool_calls` if there are any. Reasoning that never ends leaves
+        the content empty. If a call makes no sense, it stays in the content, and `malformed` says why.
+        """
+        form = self._template.form
+        split = form.split(text, prompt)  # a call that is only thought of is not made
+        message: Message = {"role": "assistant", "content": form.unframed(split.rest)}
+        if reasoning := form.unframed(split.reasoning).strip():
+            message["reasoning_content"] = reasoning
+        if not (tools and self._reader):
+            return message
+        try:
+            content, functions, other_fields = self._read_calls(split.rest, tools)
+        except _MALFORMED as error:
+            return message | {"malformed": str(error).partition("\n")[0][:200]}
+        if not functions:
+            return message
+        calls = [{"id": call_id(position, n), "type": "function", "function": f} for n, f in enumerate(functions)]
+        return {**other_fields, **message, "content": form.unframed(content).strip(), "tool_calls": calls}
+
+    def for_history(self, message: Message, prompt: str) -> Message:
+        """Return the form in which a sampled reply, with its text as `response`, goes back into the template.
+
+        It is as near to the sampled text as the template allows, so that the next prompt continues the sampled tokens.
+        """
+        if message.get("tool_calls") and not self.keeps_written_calls:
+            parts = {key: value for key, value in message.items() if key != "response"}
+        else:
+            parts = self._as_text(message["response"], prompt)
+        # A policy can write anything, and no text of its own may stop the run.
+        plain = without_reasoning(parts) | {"content": _CONTROL_MARK.sub("", parts["content"])}
+        for candidate in (parts, plain, plain | {"content": ""}):
+            with suppress(TemplateRefusal):
+                self._template.render([probes.ASKED, candidate], probes.TOOLS if "tool_calls" in candidate else None)
+                return candidate
+        return {"role": "assistant", "content": "..."}  # Mistral's templates refuse an empty reply
+
+    def examples(self, tools: list[Tool], variables: Variables) -> list[str]:
+        """Return replies that call these tools as the template writes it, and differ wherever real calls may."""
+
+        def written(arguments: dict[str, str]) -> str:
+            return write_turn(self._template, [probes.ASKED, probes.calling(arguments)], probes.TOOLS, variables).reply
+
+        with_arguments = [written({"at": "ARGUMENT"}), written({"by": "ARGUMENT"})]
+        without_arguments = written({})
+        replies = []
+        for function in (tool["function"] for tool in tools):
+            match function:
+                case {"parameters": {"required": [_, *_]}}:
+                    forms = with_arguments
+                case _:
+                    forms = [*with_arguments, without_arguments]
+            replies += [form.replace(probes.NAMES[0], function["name"]) for form in forms]
+        return replies
+
+    @cached_property
+    def closing_mark(self) -> str | None:
+        """The mark that ends a call, such as `</tool_call>`. Bare JSON has none."""
+        one, two = (atoms(text.partition(probes.VALUES[0])[2]) for text in self._one_and_two_calls)
+        for closing in (common_start(one, two), one):
+            if closing and is_mark(closing[-1]) and closing[-1] in self._examples.one_call:
+                return closing[-1]
+        return None
+
+    @cached_property
+    def keeps_written_calls(self) -> bool:
+        """Whether a turn can go back into the template as the text that was sampled, with its calls in it."""
+        written = {"role": "assistant", "content": self._examples.one_call}
+        with suppress(TemplateRefusal):  # such as of a result without a call
+            chats = ([probes.ASKED, turn, probes.RETURNED] for turn in (probes.CALLED, written))
+            return len({self._template.render(chat, probes.TOOLS, cue=True) for chat in chats}) == 1
+        return False
+
+    def _as_text(self, text: str, prompt: str) -> Message:
+        form = self._template.form
+        split = form.split(text, prompt)
+        content = form.unframed(split.rest)
+        if split.marks is None:
+            return {"role": "assistant", "content": content}
+        if form.has_reasoning_field or not split.is_finished:
+            return {"role": "assistant", "content": content, "reasoning_content": split.reasoning}
+        if split.marks.closer_is_shared:  # a channel, for which the template has no place
+            return {"role": "assistant", "content": content}
+        opening = prompt[prompt.rfind(split.marks.opener) :] if prompt.rstrip().endswith(split.marks.opener) else ""
+        return {"role": "assistant", "content": opening + text}
+
+    def _read_calls(self, text: str, tools: list[Tool]) -> Calls:
+        assert self._reader
+        content, functions, other_fields = self._reader(text, tools)
+        if self._opening_mark and self._opening_mark in content:
+            example = self._examples.one_call.replace(probes.NAMES[0], "NAME").replace(probes.KEYS[0], "KEY")
+            shown = " ".join(example.replace(probes.VALUES[0], "VALUE").split())
+            raise ValueError(f"a call is written as {shown}")
+        if len(functions) > 1 and not (self._examples.two_calls or self.keeps_written_calls):
+            raise ValueError("a reply may hold only one call")
+        return Calls(content, list(map(_checked, functions)), other_fields)
+
+    @property
+    def _one_and_two_calls(self) -> tuple[str, str]:
+        return self._examples.one_call, self._examples.two_calls
+
+    @cached_property
+    def _opening_mark(self) -> str | None:
+        """The first mark that only a call has. If it is left in a reply's content, a call was malformed."""
+        form = self._template.form
+        if "to=functions." in self._examples.one_call:
+            return "to=functions."
+        elsewhere = form.before_content + form.inner_text + form.after_content
+        head = atoms(self._examples.one_call.partition(probes.NAMES[0])[0])
+        return next((atom for atom in head if is_mark(atom) and atom not in elsewhere), None)
+
+    @cached_property
+    def _examples(self) -> Examples:
+        both = dict(zip(probes.KEYS, probes.VALUES, strict=True))
+        return Examples(
+            one_call=self._example(probes.CALLED),
+            two_calls=self._example(probes.calling(probes.ARGUMENTS, probes.ARGUMENTS)),
+            two_arguments=self._example(probes.calling(both)),
+        )
+
+    def _example(self, message: Message) -> str:
+        """Return a message's calls as the model would write them, or "" if the template cannot."""
+        template = self._template
+        try:
+            prompt, reply, _ = write_turn(template, [probes.ASKED, message], probes.TOOLS)
+        except (Unwritable, TemplateRefusal):
+            return ""
+        calls = template.form.split(reply, prompt).rest or reply
+        ends = [end for end in (*template.end_texts, template.tokenizer.eos_token) if end and end in calls]
+        calls = calls[: min((calls.rfind(end) for end in ends), default=None)]
+        return calls.strip().removeprefix(template.form.before_content).strip()
+
+    @cached_property
+    def _reader(self) -> Reader | None:
+        """The first reader that gets the template's examples right."""
+        tokenizer, examples = self._template.tokenizer, self._examples
+        if not examples.one_call:
+            return None
+        readers: list[Reader] = []
+        if response_template := self._given or getattr(tokenizer, "response_template", None):
+            readers.append(partial(read_with, tokenizer, response_template))
+        if not self._given:
+            readers += candidate_readers(examples, tokenizer)
+        return next(filter(self._reads_the_examples, readers), None)
+
+    def _reads_the_examples(self, reader: Reader) -> bool:
+        expected = [{"name": name, "arguments": probes.ARGUMENTS} for name in probes.NAMES]
+        for count, text in enumerate(self._one_and_two_calls, 1):
+            try:
+                if text and list(map(_checked, reader(text, probes.TOOLS).functions)) != expected[:count]:
+                    return False
+            except _MALFORMED:
+                return False
+        return True
+
+
+def _checked(function: Function) -> dict[str, Any]:
+    arguments = function.get("arguments", function.get("parameters")) or {}
+    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if not (isinstance(function.get("name"), str) and isinstance(arguments, dict)):
+        raise ValueError("a call needs a name, and an object of arguments")
+    json.dumps([function["name"], arguments], ensure_ascii=False).encode()  # half a character cannot be tokenised
+    return {"name": function["name"], "arguments": arguments}

@@ -1,0 +1,208 @@
+"""One turn of a chat as a prompt and the reply to train behind it, checked against what must be true of them.
+
+The prompt is the one that the reply would be sampled from. To find the reply, the chat is rendered with a stamp at the
+end of every earlier message. Only text after the last stamp can become the reply, so it cannot land in another turn.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from nemo_rl.data.chat import probes
+from nemo_rl.data.chat.reasoning import is_balanced, reasoning_of, without_reasoning
+from nemo_rl.data.chat.structure import inline_reasoning, with_reasoning_apart
+from nemo_rl.data.chat.variables import Variables
+from nemo_rl.data.task import Message, Tool
+from nemo_rl.data.template import Template, TemplateRefusal
+
+_STAMP = re.compile(r"Qzstamp(\d+)zQ")
+_WORD = re.compile(r"[A-Za-z0-9]+")
+_WITHOUT_SPACES = dict.fromkeys(map(ord, " \t\r\n"))
+
+
+class Unwritable(Exception):
+    """The template cannot write a turn in a way that is right to train on. The message says why."""
+
+
+class Turn(NamedTuple):
+    prompt: str
+    reply: str  # with its end token
+    omitted_roles: frozenset[str] = frozenset()  # of earlier messages that the template leaves out of the prompt
+
+
+def write_turn(
+    template: Template, messages: list[Message], tools: list[Tool] | None = None, variables: Variables | None = None
+) -> Turn:
+    """Return the last of these messages behind its prompt, or raise Unwritable or TemplateRefusal."""
+    *history, message = messages
+    prompt = template.render(history, tools, cue=True, variables=variables)
+    place = _Place.after(history, template, tools, variables)
+    parts = with_reasoning_apart(message, template.form)
+    try:
+        written = place.write(message, parts)
+    except _HeaderMissing:
+        # Some templates write a turn wrongly in one place, as DeepSeek's do a second call, and rightly as the first.
+        written = _Place.after([probes.ASKED], template, tools, variables).write(message, parts)
+    _check(written, parts, template)
+    prompt, reply = _joined(prompt, written, template, has_reasoning=bool(reasoning_of(parts)))
+    return Turn(prompt, reply, place.omitted_roles)
+
+
+class _HeaderMissing(Unwritable):
+    def __init__(self) -> None:
+        super().__init__("the chat template does not write a reply behind its own generation prompt")
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where a reply goes: after these stamped messages, and the header that the generation prompt writes."""
+
+    template: Template
+    history: list[Message]
+    tools: list[Tool] | None
+    variables: Variables | None
+    header: str  # from the last stamp to the end of the generation prompt, less its reasoning marks
+    omitted_roles: frozenset[str]
+
+    @classmethod
+    def after(
+        cls, history: list[Message], template: Template, tools: list[Tool] | None, variables: Variables | None
+    ) -> "_Place":
+        # Earlier replies stay as they are, because templates treat an empty one beside a call differently.
+        numbers = {number for number, message in enumerate(history) if message["role"] != "assistant"}
+        if not history[-1].get("tool_calls"):
+            numbers.add(len(history) - 1)
+        stamped = [
+            message | {"content": f"{message['content']}Qzstamp{number}zQ"} if number in numbers else message
+            for number, message in enumerate(history)
+        ]
+        prompt = template.render(stamped, tools, cue=True, variables=variables)
+        omitted = numbers - set(map(int, _STAMP.findall(prompt)))
+        if not numbers or max(numbers) in omitted:
+            raise Unwritable(f"the chat template leaves out the {history[-1]['role']} message before a reply")
+        ending = _after_the_last_stamp(prompt)
+        header = ending.removesuffix(template.form.reasoning_cue(ending))
+        return cls(template, stamped, tools, variables, header, frozenset(history[n]["role"] for n in omitted))
+
+    def write(self, message: Message, parts: Message) -> str:
+        """Return all that follows the header. `parts` is the message with its reasoning apart from its content."""
+        form, reasoning = self.template.form, reasoning_of(parts)
+        if not reasoning:
+            written = self._render(parts if form.writes_marks else message)
+            if form.split(written).is_finished or not form.split(parts["content"]).is_finished:
+                return written
+            return form.marks.opener + form.marks.closer + form.without_empty_block(written)  # it left a block open
+        with suppress(TemplateRefusal):
+            written = self._render(message)
+            split = form.split(written)
+            if _says(split.reasoning, reasoning) and _has_balanced_marks(written, self.template):
+                return written
+        # The template hides reasoning, which the model must write all the same.
+        return self._block(message, reasoning) + form.without_empty_block(self._render(without_reasoning(parts)))
+
+    def _block(self, message: Message, reasoning: str) -> str:
+        """Return the reasoning between marks, spaced as the row has it if those are the template's."""
+        marks, content = self.template.form.marks, message["content"].lstrip()
+        split = inline_reasoning(content, self.template.form)
+        if split and content.startswith(marks.opener) and not reasoning_of(message):
+            return content.removesuffix(split.rest)
+        return marks.around(reasoning)
+
+    def _render(self, message: Message) -> str:
+        whole = self.template.render([*self.history, message], self.tools, variables=self.variables)
+        return self._ended(self._after_the_header(_after_the_last_stamp(whole)), message)
+
+    def _after_the_header(self, ending: str) -> str:
+        if ending.startswith(self.header):
+            return ending[len(self.header) :]
+        # A template's spacing often differs between the generation prompt and the turn.
+        characters = map(re.escape, self.header.translate(_WITHOUT_SPACES))
+        if found := re.match(r"\s*" + r"\s*".join(characters), ending):
+            rest = ending[found.end() :]
+            return rest.lstrip() if self.header[-1:].isspace() else rest
+        raise _HeaderMissing
+
+    def _ended(self, reply: str, message: Message) -> str:
+        """Make a reply end where sampling would: at the first end token that the template itself writes."""
+        template, own_text = self.template, str(message)
+        ends = []
+        for end in template.end_texts:
+            found = [match.end() for match in re.finditer(re.escape(end), reply)]
+            ends += found[own_text.count(end) :][:1]
+        if not ends:
+            return reply + (template.stop_text or template.tokenizer.eos_token or "")
+        rest = reply[min(ends) :].strip()
+        # A line break or a second end token belongs to the turn, unlike the header that some templates always add.
+        if not rest or (len(template.encode([rest])[0]) == 1 and not self.header.rstrip().endswith(rest)):
+            return reply
+        return reply[: min(ends)]
+
+
+def _after_the_last_stamp(text: str) -> str:
+    return text[max((stamp.end() for stamp in _STAMP.finditer(text)), default=len(text)) :]
+
+
+def _joined(prompt: str, written: str, template: Template, *, has_reasoning: bool) -> tuple[str, str]:
+    """Divide the reasoning marks between a generation prompt and a reply that may both have written them."""
+    form = template.form
+    cue = form.reasoning_cue(prompt)
+    if written.startswith(cue):
+        return prompt, written[len(cue) :]
+    is_open = form.opens_reasoning(prompt)
+    if is_open and has_reasoning and written.lstrip().startswith(form.marks.opener):
+        return prompt, written.lstrip().removeprefix(form.marks.opener).lstrip()
+    if not is_open and not has_reasoning:
+        return prompt, form.without_empty_block(written)
+    # The prompt is for the other mode, thinking or not. The turn then stands as the template itself writes it.
+    shared = commonprefix([cue, written])  # noqa: RUF071 (of characters, on purpose)
+    opening = re.match(rf"\s*(?:{re.escape(form.marks.opener)}\s*)?", shared)
+    kept = opening[0] if opening else ""
+    return prompt.removesuffix(cue) + kept, written[len(kept) :]
+
+
+def _check(written: str, parts: Message, template: Template) -> None:
+    """Raise Unwritable unless the text has all that the assistant wrote, with balanced marks."""
+    calls = [call["function"] for call in parts.get("tool_calls") or ()]
+    if not _has_balanced_marks(written, template):
+        raise Unwritable("the marks around a reply's reasoning are not balanced")
+    after_reasoning = template.form.split(written).rest if reasoning_of(parts) else written
+    if not _says(after_reasoning, parts["content"]):
+        if calls:
+            raise Unwritable("the chat template has no form for a reply with both text and a call")
+        raise Unwritable("the chat template leaves out part of a reply")
+    names = [function["name"] for function in calls]
+    has_names = all(after_reasoning.count(name) >= names.count(name) for name in names)
+    if not (has_names and all(word in after_reasoning for call in calls for word in _words(call["arguments"]))):
+        if len(calls) > 1:
+            raise Unwritable("the chat template has no form for several calls in one reply")
+        raise Unwritable("the chat template leaves out a call, or some of its arguments")
+
+
+def _has_balanced_marks(written: str, template: Template) -> bool:
+    form = template.form
+    if not form.split(written).is_finished:
+        return False
+    if form.may_begin_closed and not form.without_empty_block(written).count(form.marks.closer):
+        return True
+    return all(is_balanced(written, marks) for marks in form.known_marks if not marks.closer_is_shared)
+
+
+def _says(text: str, part: str) -> bool:
+    """Whether a rendering has a part of a message, however it is spaced."""
+    return part.strip() in text or part.translate(_WITHOUT_SPACES) in text.translate(_WITHOUT_SPACES)
+
+
+def _words(value: Any) -> Iterator[str]:
+    """Yield the first and the last word of each key and value. No template's quoting or escaping changes those."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        for item in value:
+            yield from _words(item)
+    elif type(value) in (str, int):
+        text = str(value)
+        yield from _WORD.findall(text[:100])[:1]
+        yield from _WORD.findall(text[-100:])[-1:]
