@@ -18,7 +18,7 @@ from nemo_rl.data.files import Row, extension_of
 from nemo_rl.data.shapes import EmptyRow, Shapes
 from nemo_rl.data.sources import VALIDATION_SPLITS, Source, open_custom, open_source
 from nemo_rl.data.table import Table
-from nemo_rl.data.tally import Tally
+from nemo_rl.data.tally import Remark, Tally
 from nemo_rl.data.task import Example, Task
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
@@ -133,7 +133,7 @@ class Loader(Generic[T]):
                     try:
                         record = self._shape(self._shapes, row, label)
                     except EmptyRow as reason:
-                        tally.add(str(reason), row.location, dropped=True)
+                        tally.add(Remark(f"Dropped {{rows}} because {reason}", drops=True), row.location)
                         continue
                     sources.append(index)
                     prompts.append(_hash(self._shapes.question(row, record)))

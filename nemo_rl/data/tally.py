@@ -2,13 +2,14 @@
 
 import logging
 from collections import Counter
+from typing import NamedTuple
 
 from nemo_rl.config.data import FilterConfig
 from nemo_rl.errors import UserError
 
 log = logging.getLogger("nemo_rl")
 
-_MOST_REASONS = 10  # a template's error may quote the row
+_MOST_REMARKS = 10  # a template's error may quote the row, which would make a line for every row
 
 
 def filtered_out(config: FilterConfig, length: int) -> str | None:
@@ -20,25 +21,42 @@ def filtered_out(config: FilterConfig, length: int) -> str | None:
     return None
 
 
+class Remark(NamedTuple):
+    """What happened to a row, as in `Remark("Truncated {rows} to 512 tokens (policy.max_seq_len)", drops=False)`."""
+
+    text: str  # a whole sentence with no full stop, in which `{rows}` becomes "132 of 297 rows"
+    drops: bool  # whether the row is left out
+
+
+_OTHER_DROPS = Remark("Dropped {rows} for other reasons", drops=True)
+_OTHER_CHANGES = Remark("Kept {rows} with other remarks", drops=False)
+
+
 class Tally:
-    """Rows that were dropped or changed, by reason."""
+    """Counts the rows that were dropped or changed, by remark."""
 
     def __init__(self) -> None:
-        self._counts: Counter[tuple[bool, str]] = Counter()
-        self._first: dict[tuple[bool, str], str] = {}
+        self._counts: Counter[Remark] = Counter()
+        self._first_locations: dict[Remark, str] = {}
 
-    def add(self, reason: str, location: str, *, dropped: bool) -> None:
-        if (dropped, reason) not in self._first:
-            reason = reason if len(self._first) < _MOST_REASONS else "other reasons"
-            self._first.setdefault((dropped, reason), location)
-        self._counts[dropped, reason] += 1
+    def add(self, remark: Remark, location: str) -> None:
+        """Count the row at `location` under this remark."""
+        if remark not in self._counts and len(self._counts) >= _MOST_REMARKS:
+            remark = _OTHER_DROPS if remark.drops else _OTHER_CHANGES
+        self._counts[remark] += 1
+        self._first_locations.setdefault(remark, location)
 
     def report(self, name: str, total: int) -> None:
-        lines = {
-            key: f"{'dropped' if key[0] else 'kept'} {count} of {total} rows: {key[1]} (first: {self._first[key]})"
-            for key, count in self._counts.items()
-        }
-        if total and sum(count for (dropped, _), count in self._counts.items() if dropped) == total:
-            raise UserError(f"{name}: no row is left: {'; '.join(lines.values())}")
-        for line in lines.values():
-            log.warning("%s: %s.", name, line)
+        """Log each remark with its count and its first row. It is an error if all `total` rows were dropped."""
+        sentences = [self._sentence(remark, total) for remark in self._counts]
+        dropped = sum(count for remark, count in self._counts.items() if remark.drops)
+        if total and dropped == total:
+            raise UserError(f"{name}: no row is left. {' '.join(sentences)}")
+        for sentence in sentences:
+            log.warning("%s: %s", name, sentence)
+
+    def _sentence(self, remark: Remark, total: int) -> str:
+        rows = f"{self._counts[remark]} of {total} {'row' if total == 1 else 'rows'}"
+        # Not `format`, because the text may quote a template's or a row's braces.
+        text = remark.text.replace("{rows}", rows, 1).removesuffix(".")
+        return f"{text}. First: {self._first_locations[remark]}."
