@@ -1,5 +1,6 @@
 """Options of the `data` section."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -79,6 +80,12 @@ class DataConfig(Section):
     """The column with the preferred response of a pair."""
     rejected_key: str | None = None
     """The column with the other response."""
+    label_key: str | None = None
+    """The column that marks a bad reply with false or 0, as in KTO's rows. SFT drops such rows. Null takes `label`."""
+    choice_answer: Literal["index_from_0", "index_from_1", "value"] | None = None
+    """What a number means as the answer to a question with choices. Null takes the meaning that fits all rows."""
+    ignore_columns: list[str] = Field(default_factory=list)
+    """Columns that are not read, such as a `context` that the model must not see. Rewards still get them."""
     image_key: str | None = None
     """The column with a row's images. Null takes `images` or `image`."""
     video_key: str | None = None
@@ -86,7 +93,7 @@ class DataConfig(Section):
     system_prompt: str | None = None
     """A system message for rows that have none."""
     prompt_template: str | None = None
-    """Text to put around each row's first user message, which takes the place of `{prompt}`."""
+    """Text around each row's first user message, which takes the place of `{prompt}`. `{NAME}` is any column."""
     max_prompt_length: PositiveInt | None = None
     """Most tokens in a prompt to sample from. Null is what `policy.max_seq_len` leaves beside
     `generation.max_new_tokens`."""
@@ -123,8 +130,8 @@ class DataConfig(Section):
         sources = len(self.dataset_name) if isinstance(self.dataset_name, list) else 1
         if self.dataset_weights is not None and len(self.dataset_weights) != sources:
             raise ValueError(f"dataset_weights needs one number for each of the {sources} sources in dataset_name")
-        if self.prompt_template is not None and "{prompt}" not in self.prompt_template:
-            raise ValueError("prompt_template needs {prompt}, which stands for the row's own")
+        if self.prompt_template is not None and not re.search(r"\{\w[^{}]*\}", self.prompt_template):
+            raise ValueError("prompt_template needs {prompt}, which stands for the row's own, or a column's {NAME}")
         if self.text_key and (self.prompt_key or self.response_key):
             raise ValueError("set text_key for plain text, or prompt_key and response_key for chats, but not both")
         return self

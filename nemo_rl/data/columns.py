@@ -1,8 +1,11 @@
 """Finding a value among a row's columns."""
 
+import ast
+import json
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from nemo_rl.data.files import Row
@@ -20,6 +23,10 @@ ANSWER_KEYS = (
     "solution",
 )
 _ABSENT = object()
+_LONGEST_LITERAL = 1 << 20  # characters; Python's parser needs a hundred times a text's size
+_NUMPY_ARRAY = re.compile(r"array\((\[[^\[\]]*+\]),\s*dtype=\w+\)")
+_STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_SPACED_LIST = re.compile(rf"\[\s*+(?:(?:{_STRING}|-?[\d.]++)\s*+)++\]")
 
 
 def lookup(row: Row, dotted_key: str) -> Any:
@@ -57,6 +64,48 @@ def find_answer(row: Row, key: str | None) -> Any | None:
     return final.replace(",", "") if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", final) else final
 
 
+def accepted_answers(row: Row) -> list[str]:
+    """The different texts in a column `answers`, any of which is right, as in SQuAD."""
+    value = parse_cell(find(row, None, ["answers"])[1])
+    if isinstance(value, dict):
+        value = get(value, "text")
+    items = value if isinstance(value, list) else [value]
+    # Other objects than SQuAD's spans may be a forum's answers, of which some are wrong.
+    texts = [item.get("text") if isinstance(item, dict) and "answer_start" in item else item for item in items]
+    return list(dict.fromkeys(text for text in texts if isinstance(text, str) and not is_blank(text)))
+
+
+def parse_cell(value: Any) -> Any:
+    """The list or object that a table's cell spells out, as JSON, Python or NumPy write it. Other values stay."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if text[:1] + text[-1:] not in ("[]", "{}", "()"):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if len(text) > _LONGEST_LITERAL:
+        return value
+    if _SPACED_LIST.fullmatch(text):  # NumPy writes no commas, and Python would join the strings into one
+        text = "[" + ",".join(re.findall(rf"{_STRING}|-?[\d.]+", text)) + "]"
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        parsed = ast.literal_eval(_NUMPY_ARRAY.sub(r"\1", text))
+        if isinstance(parsed, list | tuple | dict):
+            return list(parsed) if isinstance(parsed, tuple) else parsed
+    return value
+
+
+def top_column(row: Row, key: str) -> str:
+    """The name, in lower case, of the column that a key is or reaches into."""
+    folded = key.strip().lower()
+    return folded if folded in row.folded_names else folded.partition(".")[0]
+
+
+def where(row: Row, key: str) -> str:
+    """A cell's place, for a message."""
+    return f"{row.location}, column {key!r}"
+
+
 def get(values: Any, key: str) -> Any:
     """An object's value by its key in any letter case. What is not there is blank."""
     if not isinstance(values, dict):
@@ -78,5 +127,6 @@ def is_blank(value: Any) -> bool:
 
 
 def _in_row(row: Row, key: str) -> Any:
-    is_surely_absent = "." not in key and key.strip().lower() not in row.folded_names  # most usual names are
-    return _ABSENT if is_surely_absent else get(row.values, key)
+    if top_column(row, key) not in row.folded_names:  # most usual names are not, and this is the fast way to see it
+        return _ABSENT
+    return get(row.values, key)

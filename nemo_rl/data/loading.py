@@ -1,7 +1,6 @@
 """The training and validation rows that the `data` section describes."""
 
 import hashlib
-import json
 import logging
 import random
 import re
@@ -9,13 +8,14 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.files import Row, extension_of
-from nemo_rl.data.shapes import EmptyRow, Shapes
+from nemo_rl.data.held_out import QuestionHasher, Questions, choose_held_out, stable_hash, warn_of_overlap
+from nemo_rl.data.shapes import DroppedRow, Shapes
 from nemo_rl.data.sources import VALIDATION_SPLITS, Source, open_custom, open_source
 from nemo_rl.data.table import Table
 from nemo_rl.data.tally import Remark, Tally
@@ -38,6 +38,9 @@ _UNUSED = {
     "image_key": "no row has an image in that column",
     "video_key": "no row has a video in that column",
     "prompt_template": "no row has a user's message",
+    "choice_answer": "no row has choices and a number as its answer",
+    "label_key": "no reply of a row is used",
+    "ignore_columns": "no row has such a column",
 }
 
 
@@ -57,13 +60,15 @@ class Rows(Generic[T]):
     """A table with what choosing among its rows takes."""
 
     table: Table[T]
-    sources: np.ndarray
-    prompts: np.ndarray  # hashes
-    contents: np.ndarray
+    sources: np.ndarray  # the index of each row's source
+    questions: Questions
+    contents: np.ndarray  # a hash of each row
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Rows[T]":
         chosen = np.asarray(indices, dtype=np.int64)
-        return Rows(self.table.select(chosen), self.sources[chosen], self.prompts[chosen], self.contents[chosen])
+        return Rows(
+            self.table.select(chosen), self.sources[chosen], self.questions.select(chosen), self.contents[chosen]
+        )
 
     def draw(self, count: int | None, seed: int) -> "Rows[T]":
         if count is None or count >= len(self.table):
@@ -93,7 +98,8 @@ class Loader(Generic[T]):
         assert config.dataset_name
         train = self.read(Selection(config.dataset_name, "data.dataset_name", config.dataset_key, "data.dataset_key"))
         if config.val_fraction:
-            train, validation = _hold_out(train, config.val_fraction, self._seed)
+            is_held = choose_held_out(train.questions, config.val_fraction, self._seed)
+            train, validation = train.select(np.flatnonzero(~is_held)), train.select(np.flatnonzero(is_held))
         else:
             validation = self.read_validation() if config.validates else train.select([])
         if config.dataset_weights:
@@ -101,15 +107,17 @@ class Loader(Generic[T]):
         train = train.draw(config.dataset_cfg.max_samples, self._seed)
         validation = validation.draw(config.val_max_samples, self._seed)
         used = self._used | self._shapes.used
+        defaults = DataConfig()
         for key, reason in _UNUSED.items():
-            if getattr(config, key) != DataConfig.model_fields[key].default and key not in used:
+            if getattr(config, key) != getattr(defaults, key) and key not in used:
                 log.warning("data.%s has no effect: %s.", key, reason)
         drawn = (
             config.dataset_cfg.max_samples or config.val_max_samples or config.val_fraction or config.dataset_weights
         )
         if config.dataset_cfg.seed is not None and not (drawn or config.sampler or config.shuffle):
             log.warning("data.dataset_cfg.seed has no effect: rows are neither drawn nor shuffled.")
-        _warn_of_overlap(train, validation)
+        if not config.val_fraction:
+            warn_of_overlap(train.questions, validation.questions)
         return train, validation
 
     def read_validation(self) -> Rows[T]:
@@ -122,32 +130,33 @@ class Loader(Generic[T]):
         splits = selection.split if isinstance(selection.split, list) else [selection.split] * len(names)
         if len(splits) != len(names):
             raise UserError(f"{selection.split_key}: give one split, or one for each of the {len(names)} sources")
-        sources, prompts, contents = array("q"), array("q"), array("q")
+        sources, contents = array("q"), array("q")
+        questions = QuestionHasher()
 
         def records() -> Iterator[T]:
             for index, (name, label) in enumerate(zip(names, _labels(names), strict=True)):
                 tally, count = Tally(), 0
-                for row in self._rows(name, selection, splits[index]):
+                for row in self._shapes.survey(self._rows(name, selection, splits[index])):
                     count += 1
-                    row = self._shapes.prepared(row)
                     try:
                         record = self._shape(self._shapes, row, label)
-                    except EmptyRow as reason:
+                    except DroppedRow as reason:
                         tally.add(Remark(f"Dropped {{rows}} because {reason}", drops=True), row.location)
                         continue
                     sources.append(index)
-                    prompts.append(_hash(self._shapes.question(row, record)))
-                    contents.append(_hash(record.content))
+                    questions.add(self._shapes.question(row, record))
+                    contents.append(stable_hash(record.content))
                     yield record
                 if not count:
                     raise UserError(f"{name} is empty: it has no rows")
                 tally.report(name, count)
+                self._shapes.finish(name)
             for key in ("image_key", "video_key") if self._shapes.sees else ():
                 if getattr(self._config, key) and key not in self._shapes.used:
                     raise UserError(f"data.{key} names {getattr(self._config, key)!r}, but {_UNUSED[key]}")
 
         try:
-            return Rows(Table(records()), np.asarray(sources), np.asarray(prompts), np.asarray(contents))
+            return Rows(Table(records()), np.asarray(sources), questions.finish(), np.asarray(contents))
         except UserError as error:
             raise UserError(f"{selection.name_key}: {error}") from error
 
@@ -179,13 +188,6 @@ class Loader(Generic[T]):
         return source.splits[split]
 
 
-_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
-
-
-def _hash(value: Any) -> int:
-    return int.from_bytes(hashlib.blake2b(_ENCODER.encode(value).encode(), digest_size=8).digest(), signed=True)
-
-
 def _labels(names: list[str]) -> list[str]:
     """The last word of each name; where two would be equal, with their folder, and then with their position."""
     words = []
@@ -200,15 +202,6 @@ def _labels(names: list[str]) -> list[str]:
     return [f"{parts[-1]}_{number}" for number, parts in enumerate(words, 1)]
 
 
-def _hold_out(rows: Rows[T], fraction: float, seed: int) -> tuple[Rows[T], Rows[T]]:
-    """By a hash of the prompt, so that repeats stay together and more rows or another order change little."""
-    keys = np.array([derive_seed(seed, "held out", prompt) for prompt in rows.prompts.tolist()])
-    held = keys <= np.sort(keys)[max(1, round(fraction * len(keys))) - 1]
-    if held.all():
-        raise UserError(f"data.val_fraction: holding out {fraction:g} of {len(keys)} rows leaves none to train on")
-    return rows.select(np.flatnonzero(~held)), rows.select(np.flatnonzero(held))
-
-
 def _mix(rows: Rows[T], weights: list[float], seed: int) -> Rows[T]:
     chosen = []
     for source, weight in enumerate(weights):
@@ -216,14 +209,3 @@ def _mix(rows: Rows[T], weights: list[float], seed: int) -> Rows[T]:
         repeats, rest = divmod(max(1, round(weight * len(own))), len(own)) if own else (0, 0)
         chosen += own * repeats + sorted(random.Random(derive_seed(seed, "mix", source)).sample(own, rest))
     return rows.select(chosen)
-
-
-def _warn_of_overlap(train: Rows[T], validation: Rows[T]) -> None:
-    # By content, which also catches a copied file and a glob that takes in the validation file.
-    if shared := len(np.intersect1d(train.prompts, validation.prompts)):
-        log.warning(
-            "%d of %d validation prompts are also training prompts, so validation overstates what is learned. "
-            "Check data.val_dataset_name and data.val_dataset_key.",
-            shared,
-            len(np.unique(validation.prompts)),
-        )

@@ -9,15 +9,13 @@ from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.interface import Environment, Transition
 from nemo_rl.environments.sandbox import Sandbox
 from nemo_rl.environments.services import Services
-from nemo_rl.environments.standard.code_tests import Asserted, Piped, Test, tests_of
+from nemo_rl.environments.standard.code_calls import calls_to_show
+from nemo_rl.environments.standard.code_tests import PRELUDE_MODULES, Asserted, Piped, Test, tests_of
 from nemo_rl.environments.standard.reading import column, instructed, last_block
 
-# LiveCodeBench takes these for granted. The built-ins come last, or `pow` would be another.
-_MODULES = (
-    "string re datetime collections heapq bisect copy math random itertools functools operator io sys json typing"
-)
-_PRELUDE = "".join(f"from {name} import *\n" for name in [*_MODULES.split(), "builtins"])
-_PRELUDE += f"import {_MODULES.replace(' ', ', ')}\nsys.setrecursionlimit(50000)"
+# The built-ins come last, or `pow` would be another.
+_PRELUDE = "".join(f"from {name} import *\n" for name in [*PRELUDE_MODULES, "builtins"])
+_PRELUDE += f"import {', '.join(PRELUDE_MODULES)}\nsys.setrecursionlimit(50000)"
 _TOLERANCE = 1e-6  # of a number with a fraction
 
 
@@ -26,11 +24,15 @@ class Code(Environment):
         self._sandbox, self._options = services.sandbox, services.options.code
 
     def prepare(self, task: Task) -> Task:
-        first, starter = tests_of(task)[0], column(task, "starter_code")
+        tests = tests_of(task)
+        starter = column(task, "starter_code") or ""
         wish = "Answer with Python code in a ```python block."
+        shown = "\n".join([*(message["content"] for message in task.messages), starter])
+        if calls := calls_to_show(tests, shown):
+            wish += " The tests call " + " and ".join(f"`{call}`" for call in calls) + "."
         if starter and starter not in task.messages[-1]["content"]:
             wish += f" Begin it with:\n```python\n{starter}\n```"
-        elif isinstance(first, Piped):
+        elif isinstance(tests[0], Piped):
             wish += " It reads standard input and writes to standard output."
         return instructed(task, wish)
 

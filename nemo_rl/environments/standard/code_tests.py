@@ -14,6 +14,12 @@ from nemo_rl.errors import UserError
 
 _MAX_BYTES = 512 << 20  # of one row's compressed tests, once unpacked
 
+# Programs begin with all that these modules have, which LiveCodeBench takes for granted.
+PRELUDE_MODULES = (
+    *("string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random"),
+    *("itertools", "functools", "operator", "io", "sys", "json", "typing"),
+)
+
 
 class Piped(NamedTuple):
     stdin: str
@@ -29,6 +35,7 @@ class Called(NamedTuple):
 class Asserted(NamedTuple):
     code: str
     context: str = ""  # runs before the solution
+    entry_point: str = ""  # the function under test, where the row names it
 
 
 Test = Piped | Called | Asserted
@@ -54,7 +61,7 @@ def tests_of(task: Task) -> list[Test]:
 
 def _read(task: Task) -> list[Test]:
     if (entry := column(task, "entry_point")) and (check := column(task, "test")):
-        return [Asserted(f"{check}\ncheck({entry})", _if_code(column(task, "prompt")))]
+        return [Asserted(f"{check}\ncheck({entry})", _if_code(column(task, "prompt")), str(entry))]
     if parts := [own for name in ("public_test_cases", "private_test_cases") if (own := column(task, name))]:
         given = [case for part in parts for case in _unpacked(part)]
     else:

@@ -1,0 +1,221 @@
+"""The choices of a multiple-choice question: finding them in a row, and writing them into a prompt."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count, islice, product
+from string import ascii_uppercase
+from typing import Any
+
+from nemo_rl.data.columns import find, get, has_column, is_blank, parse_cell
+from nemo_rl.data.files import Row
+
+CHOICE_KEYS = ("choices", "options", "question.choices", "answer_choices", "endings", "multiple_choice_targets")
+# Columns that name the right choice. Elsewhere most of these names mean other things.
+RIGHT_CHOICE_KEYS = (
+    "answerKey",
+    "answer_key",
+    "answer_idx",
+    "answer_index",
+    "correct_answer",
+    "correct_option",
+    "correct_choice",
+    "correct_index",
+    "correct",
+    "cop",
+    "gold",
+    "label",
+)
+
+# A column that holds one choice, such as `A`, `option_a`, `opa`, `answerA`, `ending0` or `sol1`.
+_CHOICE_COLUMN = re.compile(
+    r"(?P<stem>(?:option|opt|op|choice|answer)[ _-]?|)(?P<letter>[a-z])"
+    r"|(?P<numbered_stem>(?:option|opt|choice|ending|sol)[ _-]?)(?P<number>\d\d?)"
+)
+# A label before a choice's text: `(A)`, `A)`, `A.` or `A:`. The point of 1.5 and the colon of 1:2 are not a label's.
+_LABEL = re.compile(r"(?<![^\s,;])[(\[]?(?:([A-Za-z]) ?[)\].:．、]|(\d\d?)(?: ?[)\]]|[.:](?=\s)))")  # noqa: RUF001
+_AFTER_A_LABEL = " \t\r\n)]}>.:*-=\"'．、）："  # noqa: RUF001
+
+
+@dataclass(frozen=True)
+class Choices:
+    texts: list[str]
+    labels: list[str]  # what the prompt calls each, such as A, B and C
+    columns: tuple[str, ...]  # where the row has them
+    first_number: int | None = None  # 0 or 1, if the row itself numbers them
+    written: str | None = None  # the row's own text, if it has them ready-made
+
+    def render(self) -> str:
+        """Return the choices as a prompt shows them, one on each line."""
+        if self.written is not None:
+            return self.written
+        return "\n".join(f"{label}. {text}" for label, text in zip(self.labels, self.texts, strict=True))
+
+    def as_listed_in(self, prompt: str) -> "Choices | None":
+        """Return the choices with the prompt's own labels if it already lists them, and otherwise None."""
+        if self.written is not None and self.written in prompt:
+            return self
+        if not self.texts or not all(text in prompt for text in self.texts):
+            return None
+        total = len(self.texts)
+        letters = _letters(total)
+        lower_case = [letter.lower() for letter in letters]
+        for labels in (self.labels, letters, lower_case, _numbers(1, total), _numbers(0, total)):
+            if all(_follows_label(prompt, label, text) for label, text in zip(labels, self.texts, strict=True)):
+                return replace(self, labels=labels)
+        return None
+
+
+def find_choices(row: Row) -> Choices | None:
+    """Return the row's choices, or None if it has none in a known form."""
+    # ReClor's `answers` are choices, and another column says which is right. SQuAD's are all right.
+    has_answers_to_choose = "answers" in row.folded_names and has_column(row, None, RIGHT_CHOICE_KEYS)
+    key, value = find(row, None, (*CHOICE_KEYS, "answers") if has_answers_to_choose else CHOICE_KEYS)
+    if value is not None and (choices := _from_cell(parse_cell(value), key)):
+        return choices
+    return _from_columns(row)
+
+
+def _from_cell(value: Any, key: str) -> Choices | None:
+    if isinstance(value, str):
+        return _from_text(value.strip(), key)
+    if isinstance(value, dict) and isinstance(texts := get(value, "text"), list):  # as in ARC
+        labels = get(value, "label")
+        return _build(texts, labels if isinstance(labels, list) else [], (key,))
+    if isinstance(value, dict):
+        filled = {str(label): text for label, text in value.items() if not is_blank(text)}
+        # Any other object holds settings, such as {"temperature": 0.7}.
+        if all(len(label) == 1 or label.isdecimal() for label in filled):
+            return _build(list(filled.values()), list(filled), (key,))
+        return None
+    if not isinstance(value, list):
+        return None
+    if all(isinstance(item, dict) for item in value):
+        # Only the text and the label are read, because another field may say which choice is right.
+        texts = [_first_field(item, ("text", "value", "content")) for item in value]
+        return _build(texts, [_first_field(item, ("label", "key")) for item in value], (key,))
+    return _from_list(value, key)
+
+
+def _from_list(items: list[Any], key: str) -> Choices | None:
+    """Read a list of choices, each of which may begin with its label, as AQuA's `A)5` does."""
+    found = [match for item in items if isinstance(item, str) and (match := _LABEL.match(item.strip()))]
+    labels = [match[1] or match[2] for match in found]
+    if len(found) == len(items) and _are_in_order(labels):
+        return _build([match.string[match.end() :] for match in found], labels, (key,))
+    return _build(items, [], (key,))
+
+
+def _from_text(text: str, key: str) -> Choices | None:
+    """Read ready-made text, such as `A) oak B) granite`, or a choice on each line."""
+    for expected in (ascii_uppercase, ascii_uppercase.lower(), _numbers(1, 99)):
+        found: list[re.Match[str]] = []
+        for match in _LABEL.finditer(text):
+            if len(found) < len(expected) and (match[1] or match[2]) == expected[len(found)]:
+                found.append(match)
+        if len(found) >= 2:
+            ends = [match.start() for match in found[1:]] + [len(text)]
+            texts = [text[match.end() : end].strip(" \t\r\n,;") for match, end in zip(found, ends, strict=True)]
+            first_number = 1 if expected[0] == "1" else None
+            return Choices(texts, list(expected[: len(found)]), (key,), first_number, written=text)
+    for separator in ("\n", "|"):
+        if separator in text and (separator == "\n" or "$" not in text):  # in LaTeX, a bar is an absolute value
+            parts = [part for part in text.split(separator) if part.strip()]
+            return _build(parts, [], (key,))
+    return Choices([], [], (key,), written=text)
+
+
+def _from_columns(row: Row) -> Choices | None:
+    """Read choices that have a column each."""
+    by_stem: dict[str, dict[str, str]] = {}
+    for name in row.values:
+        if match := _CHOICE_COLUMN.fullmatch(name.strip().lower()):
+            if match["letter"]:
+                by_stem.setdefault(match["stem"], {})[match["letter"].upper()] = name
+            else:
+                by_stem.setdefault(match["numbered_stem"] + "#", {})[str(int(match["number"]))] = name
+    for stem, names in by_stem.items():
+        labels = _leading_run(names)
+        columns = tuple(names[label] for label in labels)
+        if not stem and not _are_choices(row, columns):
+            continue
+        if choices := _build([row.values[name] for name in columns], labels, columns):
+            return choices
+    return None
+
+
+def _leading_run(names: dict[str, str]) -> list[str]:
+    """Return the labels from the first (A, 0 or 1) up to any gap, so that a column `Q` is no choice."""
+    expected = list(ascii_uppercase) if "A" in names else _numbers(0 if "0" in names else 1, len(names))
+    length = next((index for index, label in enumerate(expected) if label not in names), len(expected))
+    return expected[:length]
+
+
+def _are_choices(row: Row, columns: tuple[str, ...]) -> bool:
+    """Whether columns named by a bare letter are choices. They may as well be operands, as `a` and `b` often are."""
+    answer = find(row, None, ("answer", "target", *RIGHT_CHOICE_KEYS))[1]
+    if isinstance(answer, str) and answer.strip().lower() in [name.strip().lower() for name in columns]:
+        return True
+    if not all(name.isupper() for name in columns):
+        return False
+    return len(columns) >= 4 or all(isinstance(row.values[name], str) for name in columns)
+
+
+def _build(items: list[Any], labels: list[Any], columns: tuple[str, ...]) -> Choices | None:
+    """Make choices of these values. The row's own labels are kept if they are letters."""
+    own = [str(label).strip(" ().") for label in labels] if len(labels) == len(items) else []
+    if own and set(own) == set(_numbers(1, len(own))):
+        by_label = dict(zip(own, items, strict=True))
+        own = _numbers(1, len(own))
+        items = [by_label[label] for label in own]
+    total = len(items)
+    while total and is_blank(items[total - 1]):  # a table pads the rows that have fewer choices
+        total -= 1
+    items, own = items[:total], own[:total]
+    if total < 2 or any(isinstance(item, list | dict) for item in items):
+        return None
+    texts = ["" if is_blank(item) else str(item).strip() for item in items]
+    if len(set(own)) == total and all(len(label) == 1 and label.isalpha() for label in own):
+        return Choices(texts, own, columns)
+    first_number = int(own[0]) if own in (_numbers(0, total), _numbers(1, total)) else None
+    return Choices(texts, _letters(total), columns, first_number)
+
+
+def _first_field(item: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((get(item, key) for key in keys if not is_blank(get(item, key))), None)
+
+
+def _are_in_order(labels: list[str]) -> bool:
+    total = len(labels)
+    return [label.upper() for label in labels] == _letters(total) or labels in (_numbers(0, total), _numbers(1, total))
+
+
+def _follows_label(prompt: str, label: str, text: str) -> bool:
+    """Whether the prompt has this text right after this label, with only punctuation between them."""
+    start = prompt.find(label)
+    while start >= 0:
+        end = start + len(label)
+        before = prompt[start - 1 : start]
+        if not (before.isascii() and before.isalnum()):
+            for gap, character in enumerate(prompt[end : end + 6], 1):
+                if character not in _AFTER_A_LABEL:
+                    break
+                # A bare space is not enough, or "a cat" would be choice a.
+                if prompt[end : end + gap].strip() and prompt.startswith(text, end + gap):
+                    return True
+        start = prompt.find(label, end)
+    return False
+
+
+def _letters(total: int) -> list[str]:
+    """Return A to Z, and then AA, AB and so on."""
+
+    def endless() -> Iterator[str]:
+        for length in count(1):
+            yield from map("".join, product(ascii_uppercase, repeat=length))
+
+    return list(islice(endless(), total))
+
+
+def _numbers(first: int, total: int) -> list[str]:
+    return [str(number) for number in range(first, first + total)]

@@ -1,0 +1,160 @@
+"""Keeping the rows of one conversation together, on one side of the line between training and validation.
+
+A row's turns are what the user and the tools said. Rows that begin with the same turns are of one conversation, as
+when it was saved after each reply. The exception is a stock opening, such as a greeting or few-shot examples, which
+many conversations begin with: there the first turn after it tells them apart.
+"""
+
+import hashlib
+import json
+import logging
+from array import array
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nemo_rl.errors import UserError
+from nemo_rl.seeds import derive_seed
+
+log = logging.getLogger("nemo_rl")
+
+_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
+
+
+def stable_hash(value: Any) -> int:
+    """Return 64 bits that are the same in every process and release."""
+    return int.from_bytes(hashlib.blake2b(_ENCODER.encode(value).encode(), digest_size=8).digest(), signed=True)
+
+
+class Question(NamedTuple):
+    """What a row asks, whichever algorithm reads it."""
+
+    whole: Any  # equal for rows with the same prompt
+    turns: list[Any]  # at least one
+
+
+@dataclass(frozen=True)
+class Questions:
+    """Hashes of many rows' questions."""
+
+    prompts: np.ndarray  # for each row, of its whole question
+    turn_counts: np.ndarray  # for each row
+    prefixes: np.ndarray  # row after row: of its first turn, of its first two turns, and so on
+
+    def select(self, rows: np.ndarray) -> "Questions":
+        counts = self.turn_counts[rows]
+        shifts = _starts(self.turn_counts)[rows] - _starts(counts)
+        return Questions(self.prompts[rows], counts, self.prefixes[np.repeat(shifts, counts) + np.arange(counts.sum())])
+
+    def followed_by(self, other: "Questions") -> "Questions":
+        return Questions(
+            np.concatenate([self.prompts, other.prompts]),
+            np.concatenate([self.turn_counts, other.turn_counts]),
+            np.concatenate([self.prefixes, other.prefixes]),
+        )
+
+
+class QuestionHasher:
+    """Makes `Questions` of rows as they are read, without keeping their text."""
+
+    def __init__(self) -> None:
+        self._prompts, self._turn_counts, self._prefixes = array("q"), array("q"), array("q")
+
+    def add(self, question: Question) -> None:
+        self._prompts.append(stable_hash(question.whole))
+        self._turn_counts.append(len(question.turns))
+        prefix = 0
+        for turn in question.turns:
+            prefix = stable_hash([prefix, turn])
+            self._prefixes.append(prefix)
+
+    def finish(self) -> Questions:
+        return Questions(np.asarray(self._prompts), np.asarray(self._turn_counts), np.asarray(self._prefixes))
+
+
+def choose_held_out(questions: Questions, fraction: float, seed: int) -> np.ndarray:
+    """Return for each row whether it is held out.
+
+    Whole conversations are chosen by a hash, so that more rows or another order change little.
+    """
+    tree = _PrefixTree(questions)
+    conversations = tree.conversations()
+    is_only_opening = tree.is_stock[tree.ends]
+    keys = np.array([derive_seed(seed, "held out", conversation) for conversation in conversations.tolist()])
+    # A row that is nothing but a stock opening lies inside training rows, so it is never held out.
+    candidates = np.sort(keys[~is_only_opening])
+    count = min(max(1, round(fraction * len(keys))), len(candidates))
+    is_held = (keys <= candidates[count - 1]) & ~is_only_opening
+    if (is_held | is_only_opening).all():
+        raise UserError(
+            f"data.val_fraction: holding out {fraction:g} of {len(keys)} rows leaves none to train on. Rows with the "
+            "same prompt, or from the same conversation, are held out together."
+        )
+    return is_held
+
+
+def warn_of_overlap(train: Questions, validation: Questions) -> None:
+    """Warn of validation rows that are trained on. Comparing content also catches a copied file and a wide glob."""
+    if not len(validation.prompts):
+        return
+    advice = "so validation overstates what is learned. Check data.val_dataset_name and data.val_dataset_key."
+    is_repeated = np.isin(validation.prompts, train.prompts)
+    if is_repeated.any():
+        repeated, total = len(np.unique(validation.prompts[is_repeated])), len(np.unique(validation.prompts))
+        log.warning("%d of %d validation prompts are also training prompts, %s", repeated, total, advice)
+
+    tree = _PrefixTree(train.followed_by(validation))
+    train_nodes, validation_nodes = np.split(tree.nodes, [len(train.prefixes)])
+    train_ends, validation_ends = np.split(tree.ends, [len(train.prompts)])
+    is_inside_a_row = np.isin(validation_ends, train_nodes) & ~tree.is_stock[validation_ends]
+    is_train_end = np.isin(validation_nodes, train_ends) & ~tree.is_stock[validation_nodes]
+    continues_a_row = np.logical_or.reduceat(is_train_end, _starts(validation.turn_counts))
+    if shared := np.count_nonzero((is_inside_a_row | continues_a_row) & ~is_repeated):
+        total = len(validation.prompts)
+        log.warning("%d of %d validation rows share a conversation with training rows, %s", shared, total, advice)
+
+
+class _PrefixTree:
+    """The rows' turns as a tree, in which rows that begin alike share nodes. Each leaf ends a conversation."""
+
+    def __init__(self, questions: Questions) -> None:
+        self._questions = questions
+        counts = questions.turn_counts
+        distinct, self.nodes = np.unique(questions.prefixes, return_inverse=True)  # a node for each prefix
+        last_turns = _starts(counts) + counts - 1
+        self.ends = self.nodes[last_turns]  # the node at which each row ends
+
+        is_continued = np.zeros(len(distinct), dtype=bool)
+        is_continued[np.delete(self.nodes, last_turns)] = True
+        end_nodes, first_rows = np.unique(self.ends, return_index=True)
+        is_leaf_row = np.zeros(len(counts), dtype=bool)  # one row for each leaf
+        is_leaf_row[first_rows[~is_continued[end_nodes]]] = True
+
+        leaves_below = np.bincount(self.nodes[np.repeat(is_leaf_row, counts)], minlength=len(distinct))
+        self.is_stock = leaves_below > _most_branches(int(is_leaf_row.sum()))  # for each node
+
+    def conversations(self) -> np.ndarray:
+        """Return for each row a hash that names its conversation."""
+        prompts, counts = self._questions.prompts, self._questions.turn_counts
+        starts = _starts(counts)
+        stock_turns = np.add.reduceat(self.is_stock[self.nodes].astype(np.int64), starts)
+        roots = self.nodes[starts + np.minimum(stock_turns, counts - 1)]  # each row's first turn of its own
+
+        # The hash is that of the shortest row's prompt, which stays the same when later turns are added.
+        order = np.lexsort((prompts, counts, roots))
+        distinct_roots, shortest = np.unique(roots[order], return_index=True)
+        return prompts[order[shortest]][np.searchsorted(distinct_roots, roots)]
+
+
+def _most_branches(conversations: int) -> float:
+    """Return how many conversations may begin alike and still count as branches of one.
+
+    In doubt they do, because keeping them together leaks nothing. But no group may be much of the data.
+    """
+    generous = max(50, conversations / 100)
+    return max(2, min(generous, conversations / 4))
+
+
+def _starts(counts: np.ndarray) -> np.ndarray:
+    return np.cumsum(counts) - counts

@@ -1,0 +1,68 @@
+"""The text that a question is about, such as a passage or a list of retrieved documents."""
+
+from typing import Any
+
+from nemo_rl.data.columns import get, is_blank
+
+_TEXT_FIELDS = ("text", "contexts", "sentences", "content", "contents", "paragraph_text", "passage_text")
+_SHORT = 100  # characters; a longer text is not found inside another by chance
+
+
+def passage_text(value: Any) -> str:
+    """Return a cell as paragraphs, or "" if its form is not known.
+
+    Of an object, only the title and the text are read, because its other fields may point to the answer.
+    """
+    if is_blank(value) or isinstance(value, bool):
+        return ""
+    if isinstance(value, str | int | float):
+        return str(value)
+    if isinstance(value, dict):
+        return _document_text(value)
+    if not isinstance(value, list):
+        return ""
+    if len(value) == 2 and isinstance(value[0], str) and isinstance(value[1], list):  # HotpotQA's [title, sentences]
+        return _titled(value[0], value[1])
+    if all(isinstance(item, int | float) for item in value):
+        return str(value) if value else ""
+    return "\n\n".join(filter(None, map(passage_text, value)))
+
+
+def holds(text: str, part: str) -> bool:
+    """Whether a text already has this part, as whole words and whatever the spacing."""
+    part = part.strip()
+    if len(part) > _SHORT and part in text:
+        return True
+    if len(part) > 2 * len(text):
+        return False
+    text, part = " ".join(text.split()), " ".join(part.split())
+    if len(part) > _SHORT:
+        return part in text
+    start = text.find(part)
+    while start >= 0:
+        end = start + len(part)
+        if not _is_inside_word(text, start) and not _is_inside_word(text, end):
+            return True
+        start = text.find(part, start + 1)
+    return False
+
+
+def _is_inside_word(text: str, position: int) -> bool:
+    around = text[max(position - 1, 0) : position + 1]
+    return len(around) == 2 and around.isascii() and around.isalnum()
+
+
+def _document_text(document: dict[str, Any]) -> str:
+    title = get(document, "title")
+    body = next((get(document, key) for key in _TEXT_FIELDS if not is_blank(get(document, key))), None)
+    if isinstance(title, list) and isinstance(body, list) and len(title) == len(body):  # a list for each field
+        return "\n\n".join(map(_titled, title, body))
+    if isinstance(title, str) and body is not None:
+        return _titled(title, body)
+    return passage_text(body)
+
+
+def _titled(title: Any, body: Any) -> str:
+    sentences = body if isinstance(body, list) else [body]
+    text = " ".join(passage_text(sentence).strip() for sentence in sentences)
+    return f"{passage_text(title)}\n{text}".strip()
