@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import count, islice, product
 from string import ascii_uppercase
 from typing import Any
@@ -54,6 +55,8 @@ class Choices:
     def as_listed_in(self, prompt: str) -> "Choices | None":
         """Return the choices with the prompt's own labels if it already lists them, and otherwise None."""
         if self.written is not None and self.written in prompt:
+            return self
+        if self.texts and self.texts == self.labels:  # they are only the letters of what the prompt lists
             return self
         if not self.texts or not all(text in prompt for text in self.texts):
             return None
@@ -127,21 +130,29 @@ def _from_text(text: str, key: str) -> Choices | None:
 
 def _from_columns(row: Row) -> Choices | None:
     """Read choices that have a column each."""
-    by_stem: dict[str, dict[str, str]] = {}
-    for name in row.values:
-        if match := _CHOICE_COLUMN.fullmatch(name.strip().lower()):
-            if match["letter"]:
-                by_stem.setdefault(match["stem"], {})[match["letter"].upper()] = name
-            else:
-                by_stem.setdefault(match["numbered_stem"] + "#", {})[str(int(match["number"]))] = name
-    for stem, names in by_stem.items():
-        labels = _leading_run(names)
-        columns = tuple(names[label] for label in labels)
+    for stem, labels, columns in _column_series(tuple(row.values)):
         if not stem and not _are_choices(row, columns):
             continue
         if choices := _build([row.values[name] for name in columns], labels, columns):
             return choices
     return None
+
+
+@lru_cache(maxsize=256)
+def _column_series(names: tuple[str, ...]) -> list[tuple[str, list[str], tuple[str, ...]]]:
+    """Return the stem, the labels and the columns of each series, such as `option_a`, `option_b` and `option_c`."""
+    by_stem: dict[str, dict[str, str]] = {}
+    for name in names:
+        if match := _CHOICE_COLUMN.fullmatch(name.strip().lower()):
+            if match["letter"]:
+                by_stem.setdefault(match["stem"], {})[match["letter"].upper()] = name
+            else:
+                by_stem.setdefault(match["numbered_stem"], {})[str(int(match["number"]))] = name
+    series = []
+    for stem, by_label in by_stem.items():
+        labels = _leading_run(by_label)
+        series.append((stem, labels, tuple(by_label[label] for label in labels)))
+    return series
 
 
 def _leading_run(names: dict[str, str]) -> list[str]:

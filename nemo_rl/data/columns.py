@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from nemo_rl.data.files import Row
@@ -31,7 +32,7 @@ _SPACED_LIST = re.compile(rf"\[\s*+(?:(?:{_STRING}|-?[\d.]++)\s*+)++\]")
 
 def lookup(row: Row, dotted_key: str) -> Any:
     """The value of a column that the user named. A dot reaches into a nested column."""
-    value = _in_row(row, dotted_key)
+    value = get(row.values, dotted_key)
     if value is _ABSENT:
         raise UserError(f"{row.location}: there is no column {dotted_key!r}. The row has {list(row.values)}.")
     return value
@@ -42,15 +43,16 @@ def find(row: Row, key: str | None, usual_keys: Iterable[str]) -> tuple[str, Any
     if key is not None:
         value = lookup(row, key)
         return key, None if is_blank(value) else value
-    for key in usual_keys:
-        if (value := _in_row(row, key)) is not _ABSENT and not is_blank(value):
+    for key in _likely_keys(tuple(row.values), tuple(usual_keys)):
+        if not is_blank(value := get(row.values, key)):
             return key, value
     return "", None
 
 
 def has_column(row: Row, key: str | None, usual_keys: Iterable[str]) -> bool:
     """Whether the row has such a column, even a blank one."""
-    return any(_in_row(row, name) is not _ABSENT for name in ([key] if key else usual_keys))
+    keys = _likely_keys(tuple(row.values), (key,) if key else tuple(usual_keys))
+    return any(get(row.values, name) is not _ABSENT for name in keys)
 
 
 def find_answer(row: Row, key: str | None) -> Any | None:
@@ -126,7 +128,8 @@ def is_blank(value: Any) -> bool:
     return value is None or value is _ABSENT or (isinstance(value, float) and math.isnan(value))
 
 
-def _in_row(row: Row, key: str) -> Any:
-    if top_column(row, key) not in row.folded_names:  # most usual names are not, and this is the fast way to see it
-        return _ABSENT
-    return get(row.values, key)
+@lru_cache(maxsize=1024)
+def _likely_keys(names: tuple[str, ...], keys: tuple[str, ...]) -> list[str]:
+    """Those keys that are, or reach into, one of these columns. Most rows of a source have the same columns."""
+    folded = {name.strip().lower() for name in names}
+    return [key for key in keys if key.strip().lower() in folded or key.lower().partition(".")[0] in folded]

@@ -40,7 +40,6 @@ _UNUSED = {
     "prompt_template": "no row has a user's message",
     "choice_answer": "no row has choices and a number as its answer",
     "label_key": "no reply of a row is used",
-    "ignore_columns": "no row has such a column",
 }
 
 
@@ -106,16 +105,7 @@ class Loader(Generic[T]):
             train = _mix(train, config.dataset_weights, self._seed)
         train = train.draw(config.dataset_cfg.max_samples, self._seed)
         validation = validation.draw(config.val_max_samples, self._seed)
-        used = self._used | self._shapes.used
-        defaults = DataConfig()
-        for key, reason in _UNUSED.items():
-            if getattr(config, key) != getattr(defaults, key) and key not in used:
-                log.warning("data.%s has no effect: %s.", key, reason)
-        drawn = (
-            config.dataset_cfg.max_samples or config.val_max_samples or config.val_fraction or config.dataset_weights
-        )
-        if config.dataset_cfg.seed is not None and not (drawn or config.sampler or config.shuffle):
-            log.warning("data.dataset_cfg.seed has no effect: rows are neither drawn nor shuffled.")
+        self._warn_of_unused_options()
         if not config.val_fraction:
             warn_of_overlap(train.questions, validation.questions)
         return train, validation
@@ -160,6 +150,20 @@ class Loader(Generic[T]):
         except UserError as error:
             raise UserError(f"{selection.name_key}: {error}") from error
 
+    def _warn_of_unused_options(self) -> None:
+        config = self._config
+        used = self._used | self._shapes.used
+        for key, reason in _UNUSED.items():
+            if getattr(config, key) != DataConfig.model_fields[key].default and key not in used:
+                log.warning("data.%s has no effect: %s.", key, reason)
+        if missing := sorted(self._shapes.never_seen):
+            log.warning("data.ignore_columns names %s, which no row has.", ", ".join(missing))
+        is_drawn = (
+            config.dataset_cfg.max_samples or config.val_max_samples or config.val_fraction or config.dataset_weights
+        )
+        if config.dataset_cfg.seed is not None and not (is_drawn or config.sampler or config.shuffle):
+            log.warning("data.dataset_cfg.seed has no effect: rows are neither drawn nor shuffled.")
+
     def _rows(self, name: str, selection: Selection, split: str | None) -> Iterable[Row]:
         config = self._config
         source: Source = (
@@ -174,7 +178,9 @@ class Loader(Generic[T]):
             if split and not selection.split_key.startswith("data."):
                 log.warning("%s has no effect on %s, which has no splits.", selection.split_key, name)
             return source.rows
-        self._used.update([selection.split_key.removeprefix("data.")], ["subset"] * source.uses_subset)
+        self._used.add(selection.split_key.removeprefix("data."))
+        if source.uses_subset:
+            self._used.add("subset")
         usual = selection.usual_splits
         split = split or next((known for known in usual if known in source.splits), usual[0])
         if split not in source.splits:

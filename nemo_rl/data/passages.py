@@ -1,11 +1,14 @@
 """The text that a question is about, such as a passage or a list of retrieved documents."""
 
+import re
+from string import whitespace
 from typing import Any
 
 from nemo_rl.data.columns import get, is_blank
 
 _TEXT_FIELDS = ("text", "contexts", "sentences", "content", "contents", "paragraph_text", "passage_text")
 _SHORT = 100  # characters; a longer text is not found inside another by chance
+_NO_SPACES = str.maketrans("", "", whitespace)
 
 
 def passage_text(value: Any) -> str:
@@ -30,26 +33,15 @@ def passage_text(value: Any) -> str:
 
 def holds(text: str, part: str) -> bool:
     """Whether a text already has this part, as whole words and whatever the spacing."""
-    part = part.strip()
-    if len(part) > _SHORT and part in text:
+    words = part.split(maxsplit=1)
+    if not words:
         return True
-    if len(part) > 2 * len(text):
+    if words[0] not in text or part.translate(_NO_SPACES) not in text.translate(_NO_SPACES):
         return False
-    text, part = " ".join(text.split()), " ".join(part.split())
-    if len(part) > _SHORT:
-        return part in text
-    start = text.find(part)
-    while start >= 0:
-        end = start + len(part)
-        if not _is_inside_word(text, start) and not _is_inside_word(text, end):
-            return True
-        start = text.find(part, start + 1)
-    return False
-
-
-def _is_inside_word(text: str, position: int) -> bool:
-    around = text[max(position - 1, 0) : position + 1]
-    return len(around) == 2 and around.isascii() and around.isalnum()
+    if len(part) > _SHORT or part == text:
+        return True
+    pattern = r"\s+".join(map(re.escape, part.split()))
+    return re.search(rf"(?:\b|(?=\W)){pattern}(?:\b|(?<=\W))", text, re.ASCII) is not None
 
 
 def _document_text(document: dict[str, Any]) -> str:

@@ -63,6 +63,7 @@ class Shapes:
         self.used: set[str] = set()  # options that took effect
         self._prompts = PromptBuilder(config)
         self._ignored = {name.strip().lower() for name in config.ignore_columns}
+        self.never_seen = set(self._ignored)  # those of `data.ignore_columns` that no row has had
         self._has_warned_of_media = False
         self._numbers = ChoiceNumbers(config.choice_answer)
         self._labels = ReplyLabels(config.label_key)
@@ -201,7 +202,7 @@ class Shapes:
         """Return the row without `data.ignore_columns`."""
         if not self._ignored or self._ignored.isdisjoint(row.folded_names):
             return row
-        self.used.add("ignore_columns")
+        self.never_seen -= row.folded_names
         kept = {name: value for name, value in row.values.items() if name.strip().lower() not in self._ignored}
         return Row(kept, row.location)
 
@@ -274,7 +275,8 @@ class Shapes:
     def _demonstrated_chat(self, row: Row, prompt: Prompt) -> Chat | None:
         named_key, messages = self.config.response_key, list(prompt.messages)
         ends_with_reply = bool(messages) and messages[-1]["role"] == "assistant"
-        key, reply = "", []
+        key = ""
+        reply: list[Message] = []
         if named_key or not ends_with_reply:
             key, reply = self._response(row, prompt)
         if _is_whole_chat(reply):
@@ -298,10 +300,12 @@ class Shapes:
         key, value = find(row, named_key, _RESPONSE_KEYS)
         if value is None and not named_key and prompt.choices:
             key, value = self._right_choice(row)
+        if prompt.choices and isinstance(value, list) and all(item in prompt.choices.labels for item in value):
+            value = ", ".join(value) or None  # several choices are right
         if key.lower() == "answers" or (value is None and not named_key):
             if accepted := accepted_answers(row):
                 key, value = "answers", accepted[0]
-            elif not isinstance(value, str):
+            elif isinstance(value, dict):  # SQuAD's question that has no answer
                 value = None
         return key, _reply(row, key, self._as_letter(row, key, value, prompt.choices))
 

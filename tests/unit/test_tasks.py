@@ -47,7 +47,8 @@ def test_public_files_work_unedited(public_data, caplog):
     tasks, _ = load(sorted(map(str, (public_data / "math").glob("*.jsonl"))))
     assert all(task.answer is not None for task in tasks)
     assert {task.dataset: task.answer for task in tasks[::-1]} == {"aime24": "204", "amc23": 27, "mawps_singleop": 14}
-    (notice,) = caplog.messages
+    notice, unused = caplog.messages
+    assert "aime24.jsonl: These text columns are not in the prompt" in unused
     assert "model_solutions.jsonl, which are not read" in notice
 
 

@@ -33,24 +33,24 @@ def _calls(test: Test) -> list[tuple[str, str]]:
 
     tree = ast.parse(test.code)
     defined = set(_defined_names(tree))
-    checked = [_checked_side(node.test) for node in ast.walk(tree) if isinstance(node, ast.Assert)]
+    known = defined | _provided_names()
+    conditions = [node.test for node in ast.walk(tree) if isinstance(node, ast.Assert)]
     assigned = [node.value for node in ast.walk(tree) if isinstance(node, ast.Assign)]
-    for expressions in (checked, assigned):
-        if calls := [call for each in expressions for call in _outermost_calls(each, defined | _provided_names())]:
+    for expressions in (conditions, assigned):
+        if calls := [call for expression in expressions for call in _outermost_calls(expression, known)]:
             return calls
     # The solution has the name of a built-in or a library's function, as MBPP's `sum` and `gcd` do.
-    return [call for each in checked for call in _innermost_calls(each, defined)]
-
-
-def _checked_side(condition: ast.expr) -> ast.expr:
-    """Return the part of an assert's condition that is not the expected result."""
-    if not isinstance(condition, ast.Compare):
-        return condition
-    sides = [condition.left, *condition.comparators]
-    return next((side for side in sides if any(isinstance(node, ast.Call) for node in ast.walk(side))), condition.left)
+    checked = [each.left if isinstance(each, ast.Compare) else each for each in conditions]
+    return [call for expression in checked for call in _innermost_calls(expression, defined)]
 
 
 def _outermost_calls(node: ast.AST, known: set[str]) -> Iterator[tuple[str, str]]:
+    """Yield the calls of names that are not `known`."""
+    if isinstance(node, ast.Compare):
+        # Only the first side that has any, since the other may build the expected result.
+        sides = (list(_outermost_calls(side, known)) for side in [node.left, *node.comparators])
+        yield from next(filter(None, sides), [])
+        return
     if isinstance(node, ast.Call):
         function = node.func
         if isinstance(function, ast.Name) and function.id not in known:

@@ -1,0 +1,90 @@
+"""Held-out rows share no conversation with training rows."""
+
+import json
+
+import pytest
+
+from nemo_rl.config.data import DataConfig
+from nemo_rl.data.loading import Loader
+from nemo_rl.data.shapes import Shapes
+from nemo_rl.errors import UserError
+
+
+def exchanges(*names):
+    return [
+        {"role": role, "content": f"{letter}{name}"}
+        for name in names
+        for role, letter in (("user", "Q"), ("assistant", "A"))
+    ]
+
+
+def turn_by_turn(opening=(), conversations=20):
+    return [
+        {"id": number, "messages": [*opening, *exchanges(*(f"{number}.{turn}" for turn in range(length)))]}
+        for number in range(conversations)
+        for length in (1, 2, 3)
+    ]
+
+
+@pytest.fixture
+def split(tmp_path):
+    def write(name, rows):
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return str(tmp_path / name)
+
+    def split(rows, shape=Shapes.demonstration, validation=None, seed=0):
+        options = {"val_dataset_name": write("b.jsonl", validation)} if validation else {"val_fraction": 0.2}
+        parts = Loader(DataConfig(dataset_name=write("a.jsonl", rows), **options), seed, shape).load()
+        return [[record.row["id"] for record in part.table] for part in parts]
+
+    return split
+
+
+@pytest.mark.parametrize("shape", [Shapes.demonstration, Shapes.task])
+@pytest.mark.parametrize("opening", [[], [{"role": "system", "content": "Be brief."}], exchanges("shot 1", "shot 2")])
+def test_a_conversation_saved_turn_by_turn_stays_together(split, opening, shape, caplog):
+    train, held = split(turn_by_turn(opening), shape)
+    assert (len(train), len(held)) == (48, 12)
+    assert not set(train) & set(held)
+    assert not caplog.messages
+
+
+def test_a_greeting_that_is_a_row_of_its_own_ties_nothing_together_and_is_trained(split):
+    rows = [{"id": "greeting", "messages": exchanges("hi")}] * 20 + turn_by_turn(exchanges("hi"))
+    for seed in range(8):
+        train, held = split(rows, seed=seed)
+        assert (len(held), train.count("greeting")) == (18, 20)
+        assert not set(train) & set(held)
+
+
+def test_pairs_cut_from_the_branches_of_one_conversation_stay_together(split):
+    rows = [
+        {"id": number, "prompt": exchanges(number, f"{number} {branch}")[:-1], "chosen": "x", "rejected": "y"}
+        for number in range(20)
+        for branch in range(3)
+    ]
+    train, held = split(rows, Shapes.pair)
+    assert len(held) == 12
+    assert not set(train) & set(held)
+
+
+@pytest.mark.parametrize("turns", [1, 2])
+def test_separate_conversations_are_held_out_as_in_earlier_releases(split, turns):
+    system = {"role": "system", "content": "Be brief."}
+    rows = [{"id": n, "messages": [system, *exchanges(*[n] * turns)]} for n in range(20)]
+    assert split(rows)[1] == {1: [6, 12, 13, 16], 2: [3, 8, 11, 12]}[turns]
+
+
+def test_one_conversation_cannot_be_split(split):
+    with pytest.raises(UserError, match=r"leaves none to train on.*same conversation"):
+        split(turn_by_turn(conversations=1))
+
+
+def test_a_validation_file_that_shares_conversations_is_reported(split, caplog):
+    rows = turn_by_turn(exchanges("hi"))
+    greeting = {"id": "greeting", "messages": exchanges("hi")}
+    split([greeting, *rows[:30]], validation=rows[30:])
+    assert not caplog.messages
+    split([rows[1], *rows[3:30]], validation=[rows[0], rows[2], *rows[30:]])
+    (warning,) = caplog.messages
+    assert "2 of 32 validation rows share a conversation with training rows" in warning
