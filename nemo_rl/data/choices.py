@@ -35,7 +35,10 @@ _CHOICE_COLUMN = re.compile(
 )
 # A label before a choice's text: `(A)`, `A)`, `A.` or `A:`. The point of 1.5 and the colon of 1:2 are not a label's.
 _LABEL = re.compile(r"(?<![^\s,;])[(\[]?(?:([A-Za-z]) ?[)\].:．、]|(\d\d?)(?: ?[)\]]|[.:](?=\s)))")  # noqa: RUF001
-_AFTER_A_LABEL = " \t\r\n)]}>.:*-=\"'．、）："  # noqa: RUF001
+# Some punctuation must follow a label in a prompt, or "a cat" would be choice a.
+_PUNCTUATION = r")\]}>.:*=\"'．、）：\-"  # noqa: RUF001
+_AFTER_A_LABEL = rf" ?[{_PUNCTUATION}](?P<rest>[\s{_PUNCTUATION}]{{0,5}})"
+_MOST_LABELS = 1000  # that are looked at in ready-made text
 
 
 @dataclass(frozen=True)
@@ -111,9 +114,10 @@ def _from_list(items: list[Any], key: str) -> Choices | None:
 
 def _from_text(text: str, key: str) -> Choices | None:
     """Read ready-made text, such as `A) oak B) granite`, or a choice on each line."""
+    candidates = list(islice(_LABEL.finditer(text), _MOST_LABELS))
     for expected in (ascii_uppercase, ascii_uppercase.lower(), _numbers(1, 99)):
         found: list[re.Match[str]] = []
-        for match in _LABEL.finditer(text):
+        for match in candidates:
             if len(found) < len(expected) and (match[1] or match[2]) == expected[len(found)]:
                 found.append(match)
         if len(found) >= 2:
@@ -203,18 +207,10 @@ def _are_in_order(labels: list[str]) -> bool:
 
 def _follows_label(prompt: str, label: str, text: str) -> bool:
     """Whether the prompt has this text right after this label, with only punctuation between them."""
-    start = prompt.find(label)
-    while start >= 0:
-        end = start + len(label)
-        before = prompt[start - 1 : start]
-        if not (before.isascii() and before.isalnum()):
-            for gap, character in enumerate(prompt[end : end + 6], 1):
-                if character not in _AFTER_A_LABEL:
-                    break
-                # A bare space is not enough, or "a cat" would be choice a.
-                if prompt[end : end + gap].strip() and prompt.startswith(text, end + gap):
-                    return True
-        start = prompt.find(label, end)
+    for match in re.finditer(rf"(?<![A-Za-z0-9]){re.escape(label)}{_AFTER_A_LABEL}", prompt):
+        # The text may itself begin with punctuation, as -3 does.
+        if any(prompt.startswith(text, start) for start in range(match.start("rest"), match.end() + 1)):
+            return True
     return False
 
 
