@@ -46,20 +46,25 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _read(args: argparse.Namespace) -> Iterator[tuple["Task", "Message"]]:
-    from nemo_rl.data.columns import find_answer, lookup
+    from nemo_rl.config.data import DataConfig
+    from nemo_rl.data.columns import lookup
     from nemo_rl.data.files import Row, read_file
     from nemo_rl.data.media_files import parts_as_text
-    from nemo_rl.data.shapes import find_messages
+    from nemo_rl.data.shapes import Shapes, find_messages
     from nemo_rl.data.task import Task
     from nemo_rl.environments.interface import as_reply
 
-    for row in read_file(args.file):
+    shapes = Shapes(DataConfig(answer_key=args.answer_key), sees=False)
+    for row in shapes.survey(read_file(args.file)):
         response = lookup(row, args.response_key)
         if not isinstance(response, str):
             raise UserError(f"{row.location}: column {args.response_key!r} must be text, not {response!r:.60}.")
         as_text = Row({name: parts_as_text(value) for name, value in row.values.items()}, row.location)
-        messages, answer = find_messages(as_text, None) or [], find_answer(row, args.answer_key)
-        yield Task(messages, answer, row.values, args.file.stem, row.location), as_reply(response)
+        answer = shapes.stated_answer(as_text)
+        yield (
+            Task(find_messages(as_text, None) or [], answer, row.values, args.file.stem, row.location),
+            as_reply(response),
+        )
 
 
 async def _print_scores(pool: "RewardPool", rows: Iterator[tuple["Task", "Message"]]) -> list["Score"]:

@@ -19,6 +19,11 @@ _PIECE = re.compile(
 )
 
 
+def escaped(text: str) -> str:
+    """Return a template that writes this text, with none of its braces taken for a column."""
+    return _PIECE.sub(lambda match: f"{{{match[0]}}}" if match["column"] or match["escaped"] else match[0], text)
+
+
 class _Place(NamedTuple):
     column: str | None  # None is the prompt
 

@@ -171,10 +171,10 @@ class Shapes:
             raise DroppedRow("chosen or rejected has no reply of its own")
         return self._example(tuple(chats), row, values, dataset, prompt.columns | reply_columns)
 
-    def answer(self, row: Row) -> Any | None:
-        """Return the answer that `task` would give, also for a row without a prompt."""
+    def stated_answer(self, row: Row) -> Any | None:
+        """Return the answer in a row's own columns, also if it has no prompt. Its reply does not count as one."""
         row = self._visible(row)
-        return self._answer(row, self._prompts.build(row, PROMPT_KEYS))
+        return self._stated_answer(row, self._prompts.build(row, PROMPT_KEYS))[1]
 
     def question(self, row: Row, record: Task | Example) -> Question:
         """Return what a row asks, however it is read. Every algorithm then holds out the same rows."""
@@ -238,24 +238,27 @@ class Shapes:
         return self._numbers.resolve(value, choices, where(row, key))
 
     def _answer(self, row: Row, prompt: Prompt) -> Any | None:
-        key, value = find(row, self.config.answer_key, ANSWER_KEYS)
-        if prompt.choices:
-            right_key, right = self._right_choice(row)
-            if right_key not in REPLY_KEYS or whole_number(right) is not None:
-                key, value = right_key, right
-        if value is not None:
-            answer = self._as_letter(row, key, find_answer(row, key), prompt.choices)
-        elif self.config.answer_key:
-            return None
-        elif accepted := accepted_answers(row):
-            key, answer = "answers", accepted[0] if len(accepted) == 1 else accepted
-        else:
+        key, answer = self._stated_answer(row, prompt)
+        if answer is None and not self.config.answer_key:
             key, answer = self._demonstrated_answer(row, prompt)
             if answer is not None and self._is_unwanted(row, prompt, key, answer):
                 return None
         if answer is not None:
             self._take_as_target(row, prompt, key)
         return answer
+
+    def _stated_answer(self, row: Row, prompt: Prompt) -> tuple[str, Any | None]:
+        """Return the column that holds the answer, and the answer."""
+        key, value = find(row, self.config.answer_key, ANSWER_KEYS)
+        if prompt.choices:
+            right_key, right = self._right_choice(row)
+            if right_key not in REPLY_KEYS or whole_number(right) is not None:
+                key, value = right_key, right
+        if value is not None:
+            return key, self._as_letter(row, key, find_answer(row, key), prompt.choices)
+        if not self.config.answer_key and (accepted := accepted_answers(row)):
+            return "answers", accepted[0] if len(accepted) == 1 else accepted
+        return key, None
 
     def _demonstrated_answer(self, row: Row, prompt: Prompt) -> tuple[str, str | None]:
         """Return the column with the row's own reply to this prompt, and that reply."""

@@ -214,7 +214,7 @@ def test_dpos_false_friend_through_a_chain_of_files():
     )
     config = imported("recipe.yml", f"defaults: base.yaml\ndata: {data}")
     assert (config.dpo.beta, config.dpo.reference_policy_kl_penalty) == (0.05, 0)
-    assert (config.data.dataset_name, config.data.prompt_template) == ("p.jsonl", "Box {it}: {prompt}")
+    assert (config.data.dataset_name, config.data.prompt_template) == ("p.jsonl", "Box {{it}}: {prompt}")
 
 
 def test_every_form_of_a_recipe_gives_the_same_config():

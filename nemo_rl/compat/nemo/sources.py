@@ -1,10 +1,12 @@
 """The `data` section of NVIDIA's NeMo RL, in its flat layout and in that with `train` and `validation`."""
 
+import re
 from typing import Any, NamedTuple
 
 from nemo_rl.compat.recipe import Unsupported, View
 from nemo_rl.compat.rules import Values
 from nemo_rl.config.files import read_text
+from nemo_rl.data.prompt_template import escaped
 
 _ROWS = "pkg://nemo_rl/compat/nemo/rows.py"
 
@@ -128,10 +130,14 @@ def data(name: Any, view: View) -> Values:
         raise Unsupported("all rows have the same prompt_file and system_prompt_file here")
     template, system = (_text(file, view) for file in prompts.pop())
     if template:
-        values["data.prompt_template"] = (
-            template.replace("{}", "{prompt}").replace("{{prompt}}", "{}").replace("{{", "{").replace("}}", "}")
-        )
+        values["data.prompt_template"] = _prompt_template(template)
     return values | ({"data.system_prompt": system} if system else {})
+
+
+def _prompt_template(format_string: str) -> str:
+    """Turn a Python format string, with `{}` for the prompt, into a `data.prompt_template`."""
+    pieces = re.split(r"(?<!\{)\{\}(?!\})", format_string)
+    return "{prompt}".join(escaped(piece.replace("{{", "{").replace("}}", "}")) for piece in pieces)
 
 
 def _names(sources: list[_Source], start: str) -> Values:
