@@ -156,6 +156,9 @@ class Loader(Generic[T]):
         source: Source = (
             open_custom(name, config, self._tokenizer) if config.dataset_class else open_source(name, config.subset)
         )
+        is_training = selection.split_key == "data.dataset_key"
+        if is_training and source.training_refusal and (split == "train" or not source.splits):
+            raise UserError(source.training_refusal)
         if not source.splits:
             if (selection.name_key, selection.split_key) == ("data.dataset_name", "data.val_dataset_key"):
                 raise UserError(
@@ -171,10 +174,6 @@ class Loader(Generic[T]):
         if split not in source.splits:
             raise UserError(
                 f"{name} has no split {split!r}. Set {selection.split_key} to one of {list(source.splits)}."
-            )
-        if split == "train" and source.strays:
-            log.warning(
-                "%s: no split's name is in the paths of %s, which are not read.", name, ", ".join(source.strays)
             )
         return source.splits[split]
 

@@ -1,38 +1,59 @@
 """From a name in the config to rows: a file, a glob, a folder, a URL, a Hub id, a generator or the user's class."""
 
 import glob
+import logging
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data import arithmetic, reasoning_gym
-from nemo_rl.data.files import EXTENSIONS, Row, checked_row, extension_of, read_file
+from nemo_rl.data.files import EXTENSIONS, Row, extension_of, read_file
+from nemo_rl.data.readers.limits import check_object
+from nemo_rl.data.readers.xlsx_rows import sheet_names
+from nemo_rl.data.splits import VALIDATION_SPLITS as VALIDATION_SPLITS
+from nemo_rl.data.splits import SplitFiles, plainly_names_a_split, sort_into_splits, splits_in_path, stem_of, usual_name
 from nemo_rl.errors import UserError
 from nemo_rl.remote import fetch_file, is_url, list_files
 from nemo_rl.user_code import UserCode, call_by_name
 
-VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "test")
-_SPLIT_WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(VALIDATION_SPLITS)})(?![a-z])")
+log = logging.getLogger("nemo_rl")
+
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = (*EXTENSIONS, ".txt", ".xlsx", ".arrow", ".gz", ".zst", ".zip")
+_FILE_SUFFIXES = (*EXTENSIONS, ".txt", ".xls", ".gz", ".zst", ".zip")
+# What `datasets` and LLaMA-Factory keep beside rows: descriptions, and the results of earlier calls to `map`.
+_NOT_ROWS = re.compile(r"dataset_infos?\.json|dataset_dict\.json|cache-[0-9a-f]{16}.*\.arrow")
+_MAX_LISTED = 8
 
 
 @dataclass(frozen=True)
 class Source:
-    """Has either `rows` or `splits`. Files are read as their rows are taken, and only once."""
+    """The rows of a data set, as either `rows` or `splits`. Files are read as their rows are taken, and only once."""
 
     rows: Iterable[Row] = ()
     splits: Mapping[str, Iterable[Row]] = field(default_factory=dict)
     uses_subset: bool = False
-    strays: Sequence[str] = ()  # a folder's files that are in no usual split
+    # Why it is not safe to train on `rows`, or on the split "train". They can still be validated on or searched.
+    training_refusal: str | None = None
+
+
+class _Splits(dict[str, Iterable[Row]]):
+    """Splits by their usual names, which also answer to other spellings, such as "training" for "train"."""
+
+    def __missing__(self, name: str) -> Iterable[Row]:
+        if name not in self:
+            raise KeyError(name)
+        return self[usual_name(name)]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or super().__contains__(usual_name(str(name)))
 
 
 def open_source(name: str, subset: str | None = None) -> Source:
+    """Find the data set that `name` stands for. `subset` chooses among the configurations of one from the Hub."""
     if name in arithmetic.SETS:
         return Source(splits=arithmetic.splits(name))
     if name.startswith(reasoning_gym.PREFIX):
@@ -44,26 +65,26 @@ def open_source(name: str, subset: str | None = None) -> Source:
     if not name.strip():  # as a path, this would be the working directory
         raise UserError("the name is empty")
     if is_url(name):
-        urls = list_files(name)
-        is_folder = urls != [name] and not glob.has_magic(name)
-        return _open_folder(name, urls) if is_folder else Source(_read_files(urls))
+        return _open_url(name)
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if path.is_dir():
+        if _is_saved_dataset(path):
+            return _open_saved_dataset(path)
         if _is_hub_copy(path):
             return _open_with_datasets(str(path), subset)
-        return _open_folder(str(path) * (path != Path()), [str(file) for file in sorted(path.rglob("*"))])
+        return _open_folder(str(path), [str(file) for file in sorted(path.rglob("*")) if not file.is_dir()])
     if path.exists():
-        return Source(read_file(path))
+        return _open_file(path)
     if _HUB_ID.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
         return _open_with_datasets(name, subset)
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path.glob takes no absolute pattern)
     if files := [str(match) for match in matches if not match.is_dir()]:
-        return Source(_read_files(files))
+        return _open_glob(str(path), files)
     raise UserError(f"{name}: no such file or folder (the working directory is {Path.cwd()})")
 
 
 def open_custom(name: str, config: DataConfig, tokenizer: Any) -> Source:
-    """The rows that the user's class or function makes of a source."""
+    """Return the rows that the user's class or function makes of a source."""
     code = UserCode.read(str(config.dataset_class), "data.dataset_class")
     offered = {"path": name, "data_files": [name], "tokenizer": tokenizer, "processor": None, "config": config}
 
@@ -73,29 +94,165 @@ def open_custom(name: str, config: DataConfig, tokenizer: Any) -> Source:
             # A torch data set need not raise IndexError at its end.
             items = dataset if isinstance(dataset, Iterable) else map(dataset.__getitem__, range(len(dataset)))
             for number, item in enumerate(items, 1):
-                yield checked_row(item, f"{name}, row {number}")
+                location = f"{name}, row {number}"
+                check_object(item, location)
+                yield Row(item, location)
 
     return Source(rows())
 
 
-def _read_files(files: list[str]) -> Iterator[Row]:
+def _open_file(path: Path) -> Source:
+    """Open a local file. The sheets of a workbook that has several are its splits."""
+    sheets = sheet_names(path, str(path)) if extension_of(path.name) == ".xlsx" else []
+    if len(sheets) < 2:
+        return Source(read_file(path, sheet=sheets[0] if sheets else None))
+    names = [usual_name(sheet) for sheet in sheets]
+    if len(set(names)) < len(names):
+        names = sheets
+    return Source(splits=_Splits(zip(names, [read_file(path, sheet=sheet) for sheet in sheets], strict=True)))
+
+
+def _open_url(url: str) -> Source:
+    files = list_files(url)
+    if files == [url]:
+        return Source(_read_files(files))
+    if glob.has_magic(url):
+        return _open_glob(url, files)
+    return _open_folder(url, files)
+
+
+def _open_folder(folder: str, files: list[str]) -> Source:
+    paths = _data_files(folder, files)
+    if not paths:
+        raise UserError(f"{folder}: no file in this folder ends in one of {', '.join(EXTENSIONS)}")
+    found = sort_into_splits(paths, PurePosixPath(folder).name)
+    refusal = _why_not_to_train(folder, found, paths)
+    if not found.splits:
+        notice = f"Reading {_listed(paths.values())} from {folder}."
+        return Source(_read_files(list(paths), notice), training_refusal=refusal)
+    groups = dict(found.splits)
+    others = found.unnamed + found.unclear
+    for file in others:
+        groups.setdefault(_own_split(paths[file]), []).append(file)
+    splits = _Splits()
+    for split, members in groups.items():
+        notice = f"Reading the split {split!r} of {folder} from {_listed(paths[file] for file in members)}."
+        if split == "train" and found.held_out:
+            notice += f" Held out by their names: {_listed(paths[file] for file in found.held_out)}."
+        if split in found.splits and others:
+            notice += (
+                f" No split is clear from the paths of {_listed(paths[file] for file in others)}, which are not read."
+            )
+        splits[split] = _read_files(members, notice)
+    return Source(splits=splits, training_refusal=refusal)
+
+
+def _why_not_to_train(folder: str, found: SplitFiles, paths: dict[str, PurePosixPath]) -> str | None:
+    """Return a message that lists the files, if their names do not settle which of them are for training."""
+    unclear = found.unclear
+    trained = found.splits.get("train", [])
+    if found.unnamed and not found.held_out and not any(plainly_names_a_split(paths[file]) for file in trained):
+        unclear = unclear + trained  # beside cooking.jsonl, training_tips.jsonl may be a topic and not a split
+    if unclear:
+        return (
+            f"{folder}: it is not clear which split these files belong to: {_listed(paths[file] for file in unclear)}. "
+            f"The folder has {_listed(paths.values())}. List the files to train on, or move them into folders named "
+            "train and test."
+        )
+    if found.splits and not trained:
+        return (
+            f"{folder} has no split 'train', and by their names these files are not for training: "
+            f"{_listed(paths[file] for file in found.held_out)}. The folder has {_listed(paths.values())}. "
+            f"List the files to train on, or name a split or a file in data.dataset_key."
+        )
+    return None
+
+
+def _own_split(path: PurePosixPath) -> str:
+    """Return the name under which a file that is in no usual split can still be asked for."""
+    stem = stem_of(path.name)
+    if usual_name(stem) in ("train", *VALIDATION_SPLITS):  # as in test/train/train.jsonl, which must not join "train"
+        return str(path.with_name(stem))
+    return stem
+
+
+def _open_glob(pattern: str, files: list[str]) -> Source:
+    """Open the files that a glob matches. It has no splits, and must not bring held-out files into training unasked."""
+    folder = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+    paths = {file: _path_within(folder, file) for file in files}
+    found = sort_into_splits(paths, PurePosixPath(folder).name)
+    asked_for = splits_in_path(_path_within(folder, pattern))
+    suspects = list(found.unclear)
+    for split, members in found.splits.items():
+        if split != "train" and split not in asked_for:
+            suspects += members
+    refusal = None
+    if suspects:
+        refusal = (
+            f"{pattern} also matches files that by their names may not be for training: {_listed(suspects)}. "
+            "Narrow the pattern, or list the files to train on."
+        )
+    notice = f"Reading {_listed(files)} for {pattern}."
+    return Source(_read_files(files, notice), training_refusal=refusal)
+
+
+def _data_files(folder: str, files: list[str]) -> dict[str, PurePosixPath]:
+    """Return the files that hold rows, each with its path within the folder."""
+    paths = {file: _path_within(folder, file) for file in files}
+    saved_folders = {path.parent for path in paths.values() if path.name == "dataset_info.json"}
+    kept = {}
+    for file, path in paths.items():
+        # Excel keeps ~$a.xlsx while a.xlsx is open.
+        is_hidden = any(part.startswith((".", "~$")) for part in path.parts)
+        is_saved_state = path.name == "state.json" and path.parent in saved_folders
+        if extension_of(file) and not (is_hidden or is_saved_state or _NOT_ROWS.fullmatch(path.name)):
+            kept[file] = path
+    return kept
+
+
+def _path_within(folder: str, file: str) -> PurePosixPath:
+    return PurePosixPath(file.removeprefix(folder.rstrip("/") + "/"))
+
+
+def _read_files(files: list[str], notice: str | None = None) -> Iterator[Row]:
+    if notice:
+        log.warning("%s", notice)
     for file in files:
         yield from read_file(fetch_file(file) if is_url(file) else Path(file), file)
 
 
-def _open_folder(folder: str, files: list[str]) -> Source:
-    splits = defaultdict(list)
-    for file in files:
-        relative = PurePosixPath(file.removeprefix(folder).lstrip("/"))
-        if extension_of(file) and not any(part.startswith(".") for part in relative.parts):
-            words = _SPLIT_WORD.findall(str(relative).lower())
-            splits[words[-1] if words else relative.name[: -len(extension_of(file))]].append(file)
-    if not splits:
-        raise UserError(f"{folder}: no file in this folder ends in one of {', '.join(EXTENSIONS)}")
-    if splits.keys().isdisjoint(("train", *VALIDATION_SPLITS)):
-        return Source(_read_files([file for files in splits.values() for file in files]))
-    strays = [file for split, files in splits.items() if split not in ("train", *VALIDATION_SPLITS) for file in files]
-    return Source(splits={split: _read_files(files) for split, files in splits.items()}, strays=strays)
+def _listed(paths: Iterable[str | PurePosixPath]) -> str:
+    """Join paths for a message, leaving out the middle of a long list."""
+    names = [str(path) for path in paths]
+    if len(names) <= _MAX_LISTED:
+        return ", ".join(names)
+    return f"{', '.join(names[: _MAX_LISTED - 2])}, ..., {names[-1]} ({len(names)} in all)"
+
+
+def _is_saved_dataset(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote this folder, for a `Dataset` or a `DatasetDict`."""
+    if (folder / "dataset_dict.json").is_file():
+        return True
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
+def _open_saved_dataset(folder: Path) -> Source:
+    import datasets
+
+    try:
+        # A format that was set before saving would turn values into tensors, and hide the other columns.
+        saved = datasets.load_from_disk(str(folder)).with_format(None)
+    except Exception as error:  # its errors, Arrow's and the JSON parser's share no base class
+        raise UserError(f"{folder}: cannot be loaded as a data set written by save_to_disk: {error}") from error
+
+    def rows(dataset: Any, name: str) -> Iterator[Row]:
+        files = [Path(file["filename"]).name for file in dataset.cache_files]
+        log.warning("Reading %s from %s.", _listed(files), name)
+        yield from _numbered(dataset, name)
+
+    if isinstance(saved, datasets.DatasetDict):
+        return Source(splits={str(split): rows(dataset, str(folder / split)) for split, dataset in saved.items()})
+    return Source(rows(saved, str(folder)))
 
 
 def _is_hub_copy(folder: Path) -> bool:

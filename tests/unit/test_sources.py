@@ -1,6 +1,5 @@
-"""CSV, remote and custom sources, mixing, holding out, and samplers."""
+"""Folders and their splits, remote and custom sources, mixing, holding out, and samplers."""
 
-import gzip
 import json
 import threading
 from collections import Counter
@@ -13,18 +12,9 @@ import pytest
 
 from nemo_rl import UserError, train
 from nemo_rl.config.data import DataConfig
-from nemo_rl.data import files
 from nemo_rl.data.loading import Loader
 from nemo_rl.data.shapes import Shapes
 from tests.support.runs import read_rows, untimed, write_rows
-
-ROWS = [{"question": 'say "a, b; c"\nnow', "answer": "1,5"}, {"question": "café", "answer": "007"}]
-CSV = 'question,answer\n"say ""a, b; c""\nnow","1,5"\ncafé,007\n'
-
-
-def read(path, content):
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return [row.values for row in files.read_file(path)]
 
 
 def load(name, **options):
@@ -38,29 +28,6 @@ def questions(*texts):
     return [{"question": text} for text in texts]
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        CSV,
-        "\ufeff" + CSV.replace("\n", "\r\n"),
-        'question;answer\n"say ""a, b; c""\nnow";1,5\ncafé;007',
-        'sep=;\nquestion;answer\n"say ""a, b; c""\nnow";1,5\ncafé;007',
-        'question\tanswer\t\n"say ""a, b; c""\nnow"\t1,5\t\ncafé\t007\t\n',
-        "My questions\n\n" + CSV + "\n,\n",
-        "My questions,\n,\n" + CSV.replace("question,answer", " question , answer"),
-        CSV.replace("café", "question,answer\ncafé"),
-    ],
-)
-def test_csv_as_people_save_it(tmp_path, content):
-    assert read(tmp_path / "a.CSV", content) == ROWS
-    assert read(tmp_path / "a.csv.gz", gzip.compress(content.encode())) == ROWS
-
-
-def test_spaces_after_a_separator_are_text_unless_the_header_has_them(tmp_path):
-    assert read(tmp_path / "a.csv", "a,b\nif x:,  pass\n") == [{"a": "if x:", "b": "  pass"}]
-    assert read(tmp_path / "a.csv", 'a, b\n1, "2, 3"\n') == [{"a": "1", "b": "2, 3"}]
-
-
 def test_each_source_can_have_its_own_split_and_stray_files_are_named(tmp_path, caplog):
     for name in ("train", "extra"):
         write_rows(tmp_path / f"{name}.jsonl", questions(name))
@@ -68,32 +35,118 @@ def test_each_source_can_have_its_own_split_and_stray_files_are_named(tmp_path, 
     assert "extra.jsonl, which are not read" in caplog.text
 
 
-def test_a_single_column_keeps_its_punctuation(tmp_path):
-    assert read(tmp_path / "a.csv", 'text\n"one, two"\nthree\n') == [{"text": "one, two"}, {"text": "three"}]
+def folder_of(folder, *names):
+    """Write a file for each name, whose one question is that name."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_rows(folder / f"{name}.jsonl", questions(name))
+    return folder
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("trained", "held_out"),
     [
-        (CSV + "one, two,3\n", "line 5: 3 cells, and the header has 2"),
-        (CSV + "alone\n", "line 5: 1 cells"),
-        (CSV + '"open,3\nx,y\n', "line 5: not valid CSV"),
-        ("a,a\n1,2\n", "two columns named 'a'"),
-        (CSV.encode("cp1252"), "line 4: not UTF-8"),
-        ("question,answer\n", "the file is empty"),
+        ("training", "testing"),
+        ("trainset", "testset"),
+        ("train2017", "val2017"),
+        ("myTrainData", "myTestData"),
+        ("GSM8KTrain", "GSM8KTest"),
+        ("Train", "evaluation"),
+        ("train-00000-of-00001", "eval"),
+        ("train", "held_out"),
+        ("train", "hold-out"),
+        ("train", "testmini"),
+        ("train/web_dev", "test/train_like"),
+        ("train/test", "test/train"),
+        ("en/training/a", "en/Testing/a"),
+        ("train_test_split/train", "train_test_split/test"),
     ],
 )
-def test_a_broken_csv_is_named_with_its_line(tmp_path, content, message):
-    with pytest.raises(UserError, match=message):
-        read(tmp_path / "a.csv", content)
+def test_held_out_files_validate_and_never_train(tmp_path, trained, held_out):
+    folder = folder_of(tmp_path, trained, held_out)
+    assert load(folder, val_dataset_name=str(folder)) == [[trained], [held_out]]
 
 
-@pytest.mark.parametrize("block", range(1, 24, 3))
-def test_json_is_read_alike_wherever_a_block_ends(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(files, "_BLOCK", block)
-    rows = [{"a": "x\N{GRINNING FACE}\\" * i, "b": [True, None, -1.5e-7, float("-inf")]} for i in range(9)]
-    assert read(tmp_path / "a.json", json.dumps(rows, indent=1)) == rows
-    assert read(tmp_path / "a.jsonl", "".join(json.dumps(row, indent=1) for row in rows)) == rows
+def test_words_that_only_contain_a_split_name_none(tmp_path):
+    names = ["constraints", "contest", "devices", "interval", "latest", "pretraining", "values"]
+    assert load(folder_of(tmp_path, *names))[0] == names
+
+
+@pytest.mark.parametrize(
+    ("names", "doubted"),
+    [
+        (["test"], "test"),
+        (["data", "testing"], "testing"),
+        (["train", "test_train"], "test_train"),
+        (["trainval", "test"], "trainval"),
+        (["mathtrain", "mathtest"], "mathtest"),
+        (["cooking", "training_tips"], "training_tips"),
+        (["train/a", "test/train/a"], "test/train/a"),
+        (["train/x_train", "train/x_test"], "train/x_test"),
+        (["training_data/all", "training_data/test"], "training_data/test"),
+        (["math/train", "unit_tests/train"], "unit_tests/train"),
+    ],
+)
+def test_a_folder_whose_training_files_are_not_clear_is_refused_with_its_files(tmp_path, names, doubted):
+    with pytest.raises(UserError, match=rf": {doubted}\.jsonl\. The folder has") as refusal:
+        load(folder_of(tmp_path, *names))
+    assert all(f"{name}.jsonl" in str(refusal.value) for name in names)
+
+
+def test_a_split_can_be_asked_for_by_any_spelling_and_an_unclear_file_by_its_name(tmp_path):
+    folder = folder_of(tmp_path, "training", "trainval", "eval/test", "eval/dev")
+    assert load(folder, dataset_key="training", val_dataset_key="testing") == [["training"], ["eval/test"]]
+    assert load(folder, dataset_key="trainval", val_dataset_key="dev") == [["trainval"], ["eval/dev"]]
+
+
+def test_the_data_sets_own_folder_may_be_named_for_a_split(tmp_path):
+    train = folder_of(tmp_path / "train", "a", "web_dev")
+    test = folder_of(tmp_path / "test", "b", "train_like")
+    assert load(train, val_dataset_name=str(test)) == [["a", "web_dev"], ["b", "train_like"]]
+    with pytest.raises(UserError, match=r"not clear .*train_like\.jsonl"):
+        load(test)
+    project = folder_of(tmp_path / "other/test", "train", "test")
+    assert load(project, val_dataset_key="test") == [["train"], ["test"]]
+    with pytest.raises(UserError, match=r"not clear .*math_test\.jsonl"):
+        load(folder_of(tmp_path / "training", "sft_train", "math_test"))
+
+
+def test_a_glob_brings_no_held_out_file_into_training_unasked(tmp_path):
+    folder_of(tmp_path, "a/train", "a/testing", "train/web_dev")
+    for pattern in ("a/*.jsonl", "**/*.jsonl", "a/t*"):
+        with pytest.raises(UserError, match=r"also matches .*a/testing\.jsonl\. Narrow"):
+            load(tmp_path / pattern)
+    assert load(tmp_path / "*/testing*")[0] == ["a/testing"]
+    both = load(tmp_path / "train/*.jsonl", val_dataset_name=f"{tmp_path}/a/*.jsonl")
+    assert both == [["train/web_dev"], ["a/testing", "a/train"]]
+
+
+def test_the_files_that_are_read_are_named(tmp_path, caplog):
+    folder = folder_of(tmp_path, *(f"train-{number:03}" for number in range(200)), "test")
+    (folder / "dataset_info.json").write_text("{}")
+    (folder / "~$train.xlsx").write_text("")
+    load(folder)
+    first = ", ".join(f"train-{number:03}.jsonl" for number in range(6))
+    assert caplog.messages == [
+        f"Reading the split 'train' of {folder} from {first}, ..., train-199.jsonl (200 in all). "
+        "Held out by their names: test.jsonl."
+    ]
+
+
+def test_folders_of_save_to_disk(tmp_path):
+    import datasets
+
+    rows = datasets.Dataset.from_list(questions("a", "b", "c"))
+    rows.select([2, 0]).with_format("numpy", columns=[]).save_to_disk(tmp_path / "one", num_shards=2)
+    assert load(tmp_path / "one")[0] == ["c", "a"]
+    datasets.DatasetDict(train=rows.select([0]), test_sft=rows.select([1])).save_to_disk(tmp_path / "two")
+    # This leaves a file of other rows in the folder.
+    datasets.load_from_disk(tmp_path / "two")["train"].map(lambda row: {"question": "mapped"})
+    assert load(tmp_path / "two", val_dataset_key="test_sft") == [["a"], ["b"]]
+    assert load(f"file://{tmp_path}/two", val_dataset_key="test") == [["a"], ["b"]]
+    next((tmp_path / "one").glob("*.arrow")).unlink()
+    with pytest.raises(UserError, match="one: cannot be loaded as a data set written by save_to_disk"):
+        load(tmp_path / "one")
 
 
 def test_verl_s_and_skyrl_s_parquet_rows(tmp_path):
