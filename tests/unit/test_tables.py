@@ -7,7 +7,6 @@ import io
 import random
 import zipfile
 
-import openpyxl
 import pytest
 
 from nemo_rl.data import files
@@ -76,6 +75,9 @@ def test_a_broken_csv_is_named_with_its_line(tmp_path, content, message):
         ("a.csv", "sep=,\ncmd\nls | wc\nps | head\n", [{"cmd": "ls | wc"}, {"cmd": "ps | head"}]),
         ("a.tsv", "prompt\nHello, you\nBye, you\n", [{"prompt": "Hello, you"}, {"prompt": "Bye, you"}]),
         ("a.csv", "My list\n\nprompt\nHello\n", [{"prompt": "Hello"}]),
+        ("a.csv", "My list\nprompt\nls | wc\nps | id\n", [{"prompt": "ls | wc"}, {"prompt": "ps | id"}]),
+        ("a.csv", "word\ncat\ntext\n", [{"word": "cat"}, {"word": "text"}]),
+        ("a.csv", "Asked,Given\nquestion,answer\nx,1\n", [{"question": "x", "answer": "1"}]),
         ("pandas_index.csv", ",prompt\n0,Hello\n1,Bye\n", [{"prompt": "Hello"}, {"prompt": "Bye"}]),
         ("a.csv", ",q\n7,Hello\n3,Bye\n", [{"q": "Hello"}, {"q": "Bye"}]),
         ("a.csv", ",prompt\nfirst,Hello\n", [{"prompt": "Hello"}]),
@@ -144,6 +146,8 @@ def test_what_a_csv_writer_wrote_is_read_back(tmp_path, separator, header):
 
 
 def workbook_of(**sheets):
+    import openpyxl
+
     workbook = openpyxl.Workbook()  # its first sheet stays empty
     for title, rows in sheets.items():
         sheet = workbook.create_sheet(title)

@@ -62,9 +62,12 @@ def _records(file: TextFile, layout: _Layout) -> Iterator[tuple[list[str], int]]
             limits.check_size(file.bytes_read - bytes_before, file.location(first_line))
             yield line
 
-    quoting = csv.QUOTE_MINIMAL if layout.has_quoting else csv.QUOTE_NONE
     reader = csv.reader(
-        lines(), delimiter=layout.separator, skipinitialspace=layout.skips_spaces, quoting=quoting, strict=True
+        lines(),
+        delimiter=layout.separator,
+        skipinitialspace=layout.skips_spaces,
+        quoting=csv.QUOTE_MINIMAL if layout.has_quoting else csv.QUOTE_NONE,
+        strict=True,
     )
     try:
         for cells in reader:
@@ -157,10 +160,11 @@ def _score(records: list[Record]) -> _Score:
     if len(first.cells) == 1 and len(even) * 2 <= len(below_title):
         even = []  # punctuation in some of the lines
     # Below the first line, one usual name may be a word in a cell that this separator happens to cut out.
-    headers = [record for record in even[:2] if record.follows_blank or record.usual_names > 1]
+    headers = [record for record in even[:2] if record.usual_names > 1]
     usual_names = max(record.usual_names for record in [first, *headers])
-    if len(first.cells) == 1 and first.usual_names == usual_names == 1:
-        even = []  # the first line names the only column
+    above = [record for record in records if even and record.line < even[0].line]
+    if usual_names < 2 and any(record.is_one_usual_name for record in above):
+        even = []  # that line names the only column
     return _Score(
         usual_names=usual_names,
         starts_with_name=first.usual_names > 0,

@@ -40,6 +40,10 @@ class Record:
     def usual_names(self) -> int:
         return len(_USUAL_NAMES.intersection(cell.lower() for cell in self.cells))
 
+    @property
+    def is_one_usual_name(self) -> bool:
+        return len(self.cells) == 1 and self.usual_names == 1
+
 
 def usual_width(records: Sequence[Record]) -> int:
     """Return the most common number of cells among the records that have several, or else 1."""
@@ -58,15 +62,13 @@ def find_header(records: Sequence[Record], place: str) -> Record:
     named = next((record for record in top if record.usual_names), None)
     if spanning.usual_names:
         # A cell such as "text" below the header "prompt" does not make a title of it.
-        if named and _is_bare_line(named) and spanning.usual_names == 1:
+        if named and named.is_one_usual_name and spanning.usual_names == 1:
             return named
         return spanning
     if named and named.line < spanning.line:
         return named
-    if named and _looks_like_names(named) and (named.follows_blank or named.filled > spanning.filled):
-        above = [record for record in top if record.line < named.line]
-        if len(above) == 1 or all(record.filled < named.filled for record in above):
-            return named
+    if named and _is_named_header(named, above=top[: top.index(named)]):
+        return named
     if spanning is not first and not _is_below_title(spanning, records):
         raise UserError(
             f"{place} {first.line}: it is not clear whether {', '.join(filter(None, first.cells))!r} is the header, or "
@@ -112,8 +114,15 @@ def _is_index_header(records: Sequence[Record]) -> bool:
     return all(row.cells[0].isdigit() for row in rows)
 
 
-def _is_bare_line(record: Record) -> bool:
-    return len(record.cells) == 1
+def _is_named_header(named: Record, above: Sequence[Record]) -> bool:
+    """Whether a record with a usual name is the header, and not a row that has a word such as "text" in a cell."""
+    if not _looks_like_names(named):
+        return False
+    if all(record.filled < named.filled for record in above):
+        return True
+    if named.is_one_usual_name:  # a title has several words, and a column's name seldom does
+        return all(" " in record.cells[0] for record in above) or (len(above) == 1 and named.follows_blank)
+    return len(above) == 1 and (named.follows_blank or named.usual_names > 1)
 
 
 def _is_below_title(header: Record, records: Sequence[Record]) -> bool:
