@@ -26,6 +26,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (*EXTENSIONS, ".txt", ".xls", ".gz", ".zst", ".zip")
 # What `datasets` and LLaMA-Factory keep beside rows: descriptions, and the results of earlier calls to `map`.
 _NOT_ROWS = re.compile(r"dataset_infos?\.json|dataset_dict\.json|cache-[0-9a-f]{16}.*\.arrow")
+_FOLD = re.compile(r"(?<![a-z])fold[-_ ]?(\d+)", re.IGNORECASE)  # of a cross-validation
 _MAX_LISTED = 8
 
 
@@ -153,6 +154,12 @@ def _why_not_to_train(folder: str, found: SplitFiles, paths: dict[str, PurePosix
     trained = found.splits.get("train", [])
     if found.unnamed and not found.held_out and not any(plainly_names_a_split(paths[file]) for file in trained):
         unclear = unclear + trained  # beside cooking.jsonl, training_tips.jsonl may be a topic and not a split
+    folds = {fold for file in trained for fold in _FOLD.findall(str(paths[file]))}
+    if len(folds) > 1 and found.held_out:
+        return (
+            f"{folder} has several folds, and the held-out rows of one are training rows of the others: "
+            f"{_listed(paths[file] for file in trained)}. Name the folder or the files of one fold."
+        )
     if unclear:
         return (
             f"{folder}: it is not clear which split these files belong to: {_listed(paths[file] for file in unclear)}. "

@@ -93,6 +93,13 @@ def test_a_folder_whose_training_files_are_not_clear_is_refused_with_its_files(t
     assert all(f"{name}.jsonl" in str(refusal.value) for name in names)
 
 
+def test_the_folds_of_a_cross_validation_are_not_joined(tmp_path):
+    folder = folder_of(tmp_path, "fold0/train", "fold0/dev", "fold1/train", "fold1/dev")
+    with pytest.raises(UserError, match=r"several folds.*fold0/train\.jsonl, fold1/train\.jsonl"):
+        load(folder)
+    assert load(folder / "fold1")[0] == ["fold1/train"]
+
+
 def test_a_split_can_be_asked_for_by_any_spelling_and_an_unclear_file_by_its_name(tmp_path):
     folder = folder_of(tmp_path, "training", "trainval", "eval/test", "eval/dev")
     assert load(folder, dataset_key="training", val_dataset_key="testing") == [["training"], ["eval/test"]]
