@@ -56,9 +56,9 @@ def grpo(job: Job) -> None:
 def _train(job: Job, workload: Workload, overrides: list[str]) -> list[dict[str, Any]]:
     """Run the workload, and return each step's metrics."""
     model, tokenizer = model_folders(job)
-    data = job.scratch / f"{job.part}.json"
+    data = job.scratch / f"{job.part}.jsonl"
     rows = [{"messages": row["prompt"] + row.get("completion", [])} for row in make_rows(job, workload)]
-    data.write_text(json.dumps(rows))
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     common = [
         f"policy.model_name={model}",
         f"policy.tokenizer_name={tokenizer}",

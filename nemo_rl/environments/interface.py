@@ -56,7 +56,7 @@ def as_reply(response: str) -> Message:
 
 def text_of(message: Message) -> str:
     """Return all of a message's text: for a sampled reply, with its reasoning, calls and marks."""
-    return message.get("response", message["content"])
+    return str(message.get("response", message["content"]))
 
 
 class Exchange(NamedTuple):
@@ -71,6 +71,11 @@ class Exchange(NamedTuple):
     @property
     def transcript(self) -> list[Message]:
         return [*self.earlier, self.reply]
+
+    @property
+    def text(self) -> str:
+        """All that followed the prompt."""
+        return "\n".join(map(text_of, self.transcript))
 
 
 @dataclass(frozen=True)

@@ -83,8 +83,7 @@ class Signature:
     def _arguments(self, exchange: "Exchange", kwargs: dict[str, Any], in_plural: bool) -> dict[str, Any]:
         task = exchange.task
         offered = _offered(task, exchange.reply["response"]) | self._parts(exchange, kwargs)
-        texts = (message.get("response", message["content"]) for message in exchange.transcript)
-        offered["solution_str"] = without_markers("\n".join(texts))
+        offered["solution_str"] = without_markers(exchange.text)
         if "transcript" in self.required or (in_plural and "transcripts" in self.required):
             offered["transcript"] = exchange.transcript
         if in_plural:

@@ -91,7 +91,7 @@ def test_a_reward_asks_for_the_parts_apart_and_a_column_of_the_same_name_is_neve
     )
     assert run([row], reward=parts)[0][0]["reward"] == 1
     with pytest.raises(
-        UserError, match="both a part of the response and a column.*`response_reasoning` or `row_reasoning`"
+        UserError, match=r"both a part of the response and a column.*`response_reasoning` or `row_reasoning`"
     ):
         run([row | {"reasoning": "Gold."}], reward=parts)
     both = (

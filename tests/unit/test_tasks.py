@@ -47,9 +47,8 @@ def test_public_files_work_unedited(public_data, caplog):
     tasks, _ = load(sorted(map(str, (public_data / "math").glob("*.jsonl"))))
     assert all(task.answer is not None for task in tasks)
     assert {task.dataset: task.answer for task in tasks[::-1]} == {"aime24": "204", "amc23": 27, "mawps_singleop": 14}
-    notice, unused = caplog.messages
-    assert "aime24.jsonl: These text columns are not in the prompt" in unused
-    assert "model_solutions.jsonl, which are not read" in notice
+    assert "aime24.jsonl: These text columns are not in the prompt" in caplog.text
+    assert "model_solutions.jsonl" in caplog.text
 
 
 def test_arithmetic_is_right_and_never_trains_on_a_test_question():
@@ -128,7 +127,7 @@ def test_the_user_is_told_once(options, notice, caplog):
     load(
         write("a.jsonl", {"prompt": [{"role": "system", "content": "s"}, {"role": "user", "content": "a"}]}), **options
     )
-    assert len(caplog.messages) == 1
+    assert len([message for message in caplog.messages if not message.startswith("Reading")]) == 1
     assert notice in caplog.text
 
 

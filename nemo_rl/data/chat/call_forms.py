@@ -194,7 +194,8 @@ def _read_named_calls(tokenizer: Any, field: dict[str, Any], text: str, tools: l
 def _parse_python_values(function: Function, tools: list[Tool]) -> None:
     """Parse the lists and objects that a template such as Qwen3-Coder's prints as Python does, and not as JSON."""
     schemas = (tool["function"] for tool in tools if tool["function"]["name"] == function["name"])
-    properties = (next(schemas, {}).get("parameters") or {}).get("properties") or {}
+    schema: dict[str, Any] = next(schemas, {})
+    properties = (schema.get("parameters") or {}).get("properties") or {}
     for key, value in function["arguments"].items():
         if isinstance(value, str) and properties.get(key, {}).get("type") in ("array", "object"):
             with suppress(ValueError, SyntaxError, MemoryError):
