@@ -16,7 +16,7 @@ class ServiceError(RunError):
 
 
 class NoSamples(RunError):
-    """A step cannot get its samples. The steps before it are sound, and are saved."""
+    """A step cannot get its samples."""
 
 
 class Preempted(SystemExit):

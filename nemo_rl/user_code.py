@@ -1,11 +1,12 @@
 """A function or class from a user's file, named as `PATH.py:NAME`."""
 
+import ast
 import hashlib
 import inspect
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -45,6 +46,20 @@ class UserCode:
         """A part of ours goes by its name, so that a run resumes under a later release."""
         code = self.path.name.encode() if self._is_ours else self.code
         return hashlib.sha256(self.name.encode() + b"\0" + code).hexdigest()
+
+    def neighbours(self) -> dict[str, bytes]:
+        """Return the files beside this one that it imports, and those that they do, by their relative paths."""
+        folder = self.path.parent
+        found: dict[str, bytes] = {}
+        waiting = [] if self._is_ours else [(self.path, self.code)]
+        while waiting:
+            for path in _imported_files(*waiting.pop(), folder):
+                name = str(path.relative_to(folder))
+                # In the root of a clone, the library itself is a neighbour.
+                if name not in found and path != self.path and not path.is_relative_to(Path(__file__).parent):
+                    found[name] = path.read_bytes()
+                    waiting.append((path, found[name]))
+        return dict(sorted(found.items()))
 
     @property
     def _is_ours(self) -> bool:
@@ -135,6 +150,22 @@ class Custom:
     def __reduce__(self) -> tuple[Any, ...]:
         """Without what was loaded, which another process could not import."""
         return Custom, (self.code, self.key, self.options_key, self.options, self.inputs)
+
+
+def _imported_files(file: Path, code: bytes, root: Path) -> Iterator[Path]:
+    """Yield the files under `root` that a module's import statements can stand for."""
+    with suppress(SyntaxError, ValueError):  # loading it reports that
+        for node in ast.walk(ast.parse(code)):
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            level = getattr(node, "level", 0)
+            start = file.parents[min(level, len(file.parents)) - 1] if level else root
+            module = getattr(node, "module", None) or ""
+            for alias in node.names:
+                parts = [part for part in f"{module}.{alias.name}".split(".") if part]
+                for path in (start.joinpath(*parts[:length]) for length in range(1, len(parts) + 1)):
+                    files = (path.with_suffix(".py"), path / "__init__.py")
+                    yield from (own for own in files if own.is_file() and own.is_relative_to(root))
 
 
 def _in_a_package(file: str, key: str) -> Path:

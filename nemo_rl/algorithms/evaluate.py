@@ -45,6 +45,7 @@ def evaluate(config: RunConfig) -> dict[str, float]:
     require_clients(config)
     import_plugins(config.plugins)
     check_machine(config)
+    RunFolder(config.log_dir).require_free_or_ours()
     options, times = config.eval, Metrics()
     seed = _seed(config)
     with ExitStack() as stack:

@@ -2,14 +2,14 @@
 
 from nemo_rl.algorithms.preflight.machine import check_machine
 from nemo_rl.algorithms.rl.launch import launch as launch_rl
-from nemo_rl.algorithms.running.commits import commits_to_resume_with
+from nemo_rl.algorithms.running.first_models import first_models
 from nemo_rl.algorithms.running.result import RunResult
 from nemo_rl.algorithms.supervised.launch import launch as launch_supervised
 from nemo_rl.checkpoint.verification import workers_verify_models
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
-from nemo_rl.models.hub import pinning
+from nemo_rl.tracking.run_folder import RunFolder
 from nemo_rl.tracking.trackers import require_clients
 from nemo_rl.user_code import import_plugins
 
@@ -22,5 +22,6 @@ def train(config: RunConfig) -> RunResult:
     require_clients(config)
     import_plugins(config.plugins)
     check_machine(config)
-    with pinning(commits_to_resume_with(config)):
+    RunFolder(config.log_dir).require_free_or_ours()
+    with first_models(config):
         return launch_rl(config) if isinstance(config.training, RLConfig) else launch_supervised(config)

@@ -23,6 +23,7 @@ class Archive:
         self.mirror = mirror
         self._options = config.checkpoint
         self._on_upload = on_upload
+        self.protected: frozenset[int] = frozenset()  # steps that are never removed
         self._interrupted = Event()
         self._changed = Condition()  # guards what follows
         self._best: int | None = None
@@ -45,6 +46,10 @@ class Archive:
 
     def __contains__(self, step: object) -> bool:
         return step in self.store.written() or bool(self.mirror and step in self.mirror.written())
+
+    def steps(self) -> set[int]:
+        """Return the steps that are on the disk or in remote storage."""
+        return {*self.store.written(), *(self.mirror.written() if self.mirror else ())}
 
     def fetch(self, step: int) -> Path:
         """A step's folder on the disk."""
@@ -157,4 +162,5 @@ class Archive:
             mirror.keep_only(self._kept(remote, best))
 
     def _kept(self, steps: list[int], best: int | None) -> set[int]:
-        return {*steps[-(self._options.keep_last or len(steps)) :], *filter(None, [best])}
+        newest = steps[-self._options.keep_last :] if self._options.keep_last else steps
+        return {*newest, *self.protected, *filter(None, [best])}

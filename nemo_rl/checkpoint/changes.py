@@ -53,6 +53,7 @@ _HARMLESS = (
 _HARMLESS_IN_SECTION = (
     "max_num_steps",
     "max_num_epochs",
+    "global_batch_size",  # the size of an update is compared, however it is set
     "micro_batch_size",
     "gradient_accumulation_steps",
     "val_*",

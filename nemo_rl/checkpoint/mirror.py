@@ -103,8 +103,17 @@ class Mirror:
         for step in self.written():
             if step not in steps:
                 with self._failing_as(RunError, f"cannot remove step {step} from"):
-                    self._storage.rm_file(f"{self._path(step)}/{MANIFEST}")
-                    self._storage.rm(self._path(step), recursive=True)
+                    self._remove(self._path(step))
+
+    def _remove(self, folder: str) -> None:
+        """Delete a checkpoint, but no file that someone has added to its folder."""
+        own = {f"{folder}/{name}" for name in json.loads(self._storage.cat_file(f"{folder}/{MANIFEST}"))["files"]}
+        self._storage.rm_file(f"{folder}/{MANIFEST}")
+        present = set(self._storage.find(folder))
+        if present <= own:
+            self._storage.rm(folder, recursive=True)
+        else:
+            self._storage.rm(sorted(own & present))
 
     def set_aside(self, after: int) -> None:
         if later := [step for step in self.written() if step > after]:

@@ -6,12 +6,13 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import xxhash
+import yaml
 
 from nemo_rl.checkpoint.files import Checksums, checksums, flush, seal
 from nemo_rl.errors import RunError, UserError
@@ -61,6 +62,10 @@ class Checkpoint:
         checkpoint.verify_shards()
         return replace(checkpoint, unverified={})
 
+    def options(self) -> dict[str, Any]:
+        """Return the config of the run that saved it."""
+        return yaml.safe_load((self.folder / "config.yaml").read_bytes())
+
     def verify_shards(self, found: Mapping[Path, str | OSError] | None = None) -> None:
         """Read the shard files that `open` has left, unless `found` has what others have read."""
         self._verify(self.unverified, found)
@@ -104,7 +109,8 @@ class CheckpointStore:
     def staging(self, step: int) -> Iterator[Path]:
         """A folder to fill and commit. Its name is new, so that a lost worker which wakes up cannot write into it."""
         for leftover in self.folder.glob(".partial*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+            if re.fullmatch(r"\.partial(_[0-9a-f]{8})?", leftover.name):
+                shutil.rmtree(leftover, ignore_errors=True)
         partial = self._unused_name()
         try:
             partial.mkdir(parents=True)
@@ -139,11 +145,24 @@ class CheckpointStore:
                 self.remove(step)
 
     def remove(self, step: int) -> None:
-        """Delete a checkpoint. It loses its name first, so that a kill leaves no half of one."""
+        """Delete a checkpoint, but no file that someone has added to its folder. A kill leaves no half of one."""
+        folder = self.path(step)
+        if folder.is_symlink():  # no run makes one
+            return
         try:
-            shutil.rmtree(self.path(step).rename(self._unused_name()), ignore_errors=True)
-        except OSError as error:
-            log.warning("Cannot remove %s: %s", self.path(step), error.strerror)
+            own = {folder / name for name in (MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"])}
+            present = {path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()}
+            if present <= own:
+                shutil.rmtree(folder.rename(self._unused_name()), ignore_errors=True)
+                return
+            (folder / MANIFEST).unlink()  # first, so that what is left no longer counts
+            for path in own & present:
+                path.unlink(missing_ok=True)
+            for path in sorted(folder.rglob("*"), reverse=True):
+                with suppress(OSError):  # a file, or a folder with one
+                    path.rmdir()
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            log.warning("Cannot remove %s: %s", folder, error)
 
     def link(self, name: str, step: int | None) -> None:
         """Point `name` at a step, or at none. What has that name and is not such a link stays."""

@@ -1,10 +1,10 @@
-"""The signals with which a scheduler asks a run to save and end."""
+"""The signals with which a scheduler, or a terminal that is closed, asks a run to save and end."""
 
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 @contextmanager

@@ -10,8 +10,9 @@ from nemo_rl.data.task import Message, Task
 from nemo_rl.data.template import Template
 from nemo_rl.environments.interface import Exchange, Score, as_reply
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.models.copies import pin_model
 from nemo_rl.models.huggingface import is_classifier, load_model_config
-from nemo_rl.models.origin import identity, pin, unpinned
+from nemo_rl.models.origin import identity, unpinned
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
@@ -20,7 +21,7 @@ from nemo_rl.models.tokenizer import load_tokenizer
 
 class RewardModel:
     def __init__(self, name: str, key: str) -> None:
-        self.recipe = Recipe(pin(name, key), key, "scalar")
+        self.recipe = Recipe(pin_model(name, key), key, "scalar")
         try:
             original = load_model_config(self.recipe.name, key)
         except UserError as error:

@@ -28,8 +28,8 @@ from nemo_rl.errors import UserError
 log = logging.getLogger("nemo_rl")
 
 # Configs, tokenizers and templates. An adapter is among them, because its tensors' shapes change the model's config.
-_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "adapter_model.safetensors")
-_IN_SUBFOLDERS = tuple(f"*/{pattern}" for pattern in _SMALL_FILES if pattern != "*.jinja")
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "adapter_model.safetensors")
+_IN_SUBFOLDERS = tuple(f"*/{pattern}" for pattern in SMALL_FILES if pattern != "*.jinja")
 
 _commits: dict[str, str] = {}  # by the name as it was given, with any branch or tag
 
@@ -93,7 +93,7 @@ def pinned_commits() -> dict[str, str]:
 
 def download_small_files(pinned: str) -> Path:
     """Fetch all that describes the model, and return its folder."""
-    return _download(pinned, _SMALL_FILES, _IN_SUBFOLDERS)
+    return _download(pinned, SMALL_FILES, _IN_SUBFOLDERS)
 
 
 def download_weights(pinned: str) -> None:

@@ -16,10 +16,10 @@ from nemo_rl.checkpoint.store import FOR_TRAINING, MANIFEST, Checkpoint, find_ch
 from nemo_rl.checkpoint.verification import check_model
 from nemo_rl.errors import UserError
 from nemo_rl.models import hub
+from nemo_rl.models.names import ON_BASE, parts_of
 from nemo_rl.remote import fetch, is_url, list_files
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # of each file of weights
-_ON_BASE = "#base="  # in the pinned name of a peft adapter, between its own name and that of its base
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,11 @@ class Origin:
     def architecture(self) -> str:
         """Where the model's config is."""
         return locate(self.base).architecture if self.base else self.files
+
+    @property
+    def folder(self) -> Path:
+        """Where all of the model's files are."""
+        return self.checkpoint or Path(self.files)
 
     def has(self, file: str) -> bool:
         return Path(self.files, file).exists()
@@ -58,7 +63,7 @@ def pin(name: str, key: str) -> str:
     with loading(key, name):
         own = _pin_files(name)
         base = locate(own).base
-        return f"{own}{_ON_BASE}{pin(base, key)}" if base else own
+        return f"{own}{ON_BASE}{pin(base, key)}" if base else own
 
 
 def _pin_files(name: str) -> str:
@@ -77,9 +82,12 @@ def _pin_files(name: str) -> str:
 
 def locate(pinned: str) -> Origin:
     """Find a model's files, and fetch those that describe it."""
-    name, _, pinned_base = pinned.partition(_ON_BASE)
+    name, copy = parts_of(pinned)[0]
+    pinned_base = pinned.partition(ON_BASE)[2]
     on_hub = None
-    if is_url(name):
+    if copy and copy.is_dir():
+        folder = copy
+    elif is_url(name):
         folder = _download(name)
     elif Path(name).is_dir():
         folder = Path(name)
@@ -113,9 +121,9 @@ def fetch_weights(origin: Origin) -> None:
 
 
 def unpinned(pinned: str) -> str:
-    """Return a pinned name without its commit or its base."""
-    own = pinned.partition(_ON_BASE)[0]
-    return hub.repository_of(own) if locate(pinned).on_hub else own
+    """Return a pinned name without its commit, its copy or its base."""
+    own = parts_of(pinned)[0]
+    return hub.repository_of(own.name) if own.is_on_hub else own.name
 
 
 def identity(pinned: str) -> str:
@@ -128,11 +136,18 @@ def identity(pinned: str) -> str:
         return f"step {manifest['step']} of run {manifest['state']['run_id']}"
     digest = hashlib.blake2b(digest_size=8)
     for path in sorted(Path(origin.files).glob("*.safetensors")):
-        with path.open("rb") as file:
-            for part in range(_SAMPLES):
-                file.seek(path.stat().st_size * part // _SAMPLES)
-                digest.update(file.read(_SAMPLE_BYTES))
+        digest.update(sampled_bytes(path))
     return f"weights {digest.hexdigest()}"
+
+
+def sampled_bytes(path: Path) -> bytes:
+    """Read evenly spaced pieces of a file that is too large to hash at every start."""
+    pieces = []
+    with path.open("rb") as file:
+        for part in range(_SAMPLES):
+            file.seek(path.stat().st_size * part // _SAMPLES)
+            pieces.append(file.read(_SAMPLE_BYTES))
+    return b"".join(pieces)
 
 
 @lru_cache

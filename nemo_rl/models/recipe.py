@@ -9,6 +9,7 @@ from nemo_rl.config.policy import LoraConfig
 from nemo_rl.data.processing import Processor
 from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import can_pack, is_classifier, load_model_config, make_classifier
+from nemo_rl.models.names import relocated
 from nemo_rl.models.origin import loading
 from nemo_rl.models.overrides import overridden
 from nemo_rl.models.tokenizer import load_processor
@@ -63,4 +64,4 @@ class Recipe:
     def load(cls, folder: Path) -> "Recipe":
         saved = json.loads((folder / _FILE).read_bytes())
         tokens = {name: tuple(saved[name]) for name in ("new_tokens", "unlearned_tokens")}
-        return cls(**saved | tokens | {"lora": LoraConfig(**saved["lora"])})
+        return cls(**saved | tokens | {"name": relocated(saved["name"], folder), "lora": LoraConfig(**saved["lora"])})

@@ -38,10 +38,29 @@ class RunFolder:
 
     def owner(self) -> dict[str, Any]:
         """The `run_id` and `algorithm` of the run whose records these are."""
-        marker = json.loads(self._marker.read_bytes()) if self._marker.exists() else {}
+        try:
+            marker = json.loads(self._marker.read_bytes())
+        except (OSError, ValueError):
+            return {}
+        if not (isinstance(marker, dict) and isinstance(marker.get("format_version"), int)):
+            return {}  # another program's file of that name
         if marker.get("format_version", 0) > FORMAT_VERSION:
             raise UserError(f"logger.log_dir: {self.path} was written by a newer release")
         return marker
+
+    def require_free_or_ours(self) -> None:
+        """Raise UserError if a run here would overwrite or move files that no run has written."""
+        if "run_id" in self.owner():
+            return
+        steps = [*self.path.glob("checkpoints/step_*"), *self.path.glob("exports/step_*")]
+        if not self._marker.exists() and any((step / "checkpoint.json").exists() for step in steps):
+            return
+        if in_the_way := [path for path in (self._marker, *self.records(), *steps) if path.exists()]:
+            names = ", ".join(str(path.relative_to(self.path)) for path in in_the_way[:5])
+            raise UserError(
+                f"logger.log_dir: {self.path} is no run's folder, and a run would replace what it holds as {names}. "
+                "Give the run a folder of its own."
+            )
 
     def config(self) -> dict[str, Any]:
         return yaml.safe_load(self._config.read_bytes())
@@ -55,14 +74,44 @@ class RunFolder:
         """Their folders. Without its own, a tracker starts another run and gets every step."""
         return [self.path / name for name in TRACKERS if (self.path / name / ".lock").exists()]
 
-    def begin(self, run_id: str, algorithm: str, config: str, step: int) -> None:
-        """Make ready to go on after `step`. What was logged past it is about to be done again."""
-        replace_text(self._marker, _line({"format_version": FORMAT_VERSION, "run_id": run_id, "algorithm": algorithm}))
+    def begin(self, run_id: str, algorithm: str, config: str, step: int, validation: str = "") -> None:
+        """Make ready to go on after `step`. What was logged past it is about to be done again.
+
+        `validation` is a hash of the rows and options that the figures under `val/` will come from, if any will.
+        """
+        if self.owner().get("run_id") == run_id:
+            self._set_aside_other_validation(validation)
+            validation = validation or self.owner().get("validation", "")
+        marker = {"format_version": FORMAT_VERSION, "run_id": run_id, "algorithm": algorithm, "validation": validation}
+        replace_text(self._marker, _line(marker))
         replace_text(self._config, config)
         replace_text(self.metrics, "".join(_line(row) for row in self.history() if row["step"] <= step))
         for kind in KINDS:
             for later in (own for own in self.steps_of(kind) if own > step):
                 self.rows_at(kind, later).unlink()
+
+    def has_validated(self, run_id: str, step: int, validation: str) -> bool:
+        """Whether this run's records have that step's figures for these rows and options."""
+        owner = self.owner()
+        is_the_same = owner.get("run_id") == run_id and owner.get("validation") == validation
+        return is_the_same and any(row["step"] == step and "val/count" in row for row in self.history())
+
+    def _set_aside_other_validation(self, validation: str) -> None:
+        """Take figures that come from other rows or options out of the records, where they would seem comparable."""
+        history = self.history()
+        if not validation or self.owner().get("validation") in (None, "", validation):
+            return
+        if any("val/count" in row for row in history):
+            set_aside([self.metrics, *self.path.glob("validation")], self.path, copy=True)
+            shutil.rmtree(self.path / "validation", ignore_errors=True)
+            replace_text(self.metrics, "".join(_line(_without_validation(row)) for row in history if row["step"]))
+
+    def take_back(self, step: int) -> dict[str, float]:
+        """Remove a step's line of metrics, and return it without its validation."""
+        history = self.history()
+        replace_text(self.metrics, "".join(_line(row) for row in history if row["step"] != step))
+        row = _without_validation(next((row for row in history if row["step"] == step), {}))
+        return {key: math.nan if value is None else value for key, value in row.items() if key != "step"}
 
     def history(self) -> list[dict[str, Any]]:
         return list(_read(self.metrics))
@@ -131,10 +180,14 @@ def set_aside(paths: list[Path], parent: Path, *, copy: bool = False) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     """Write so that a kill leaves the old text or the new."""
-    partial = path.with_suffix(".partial")
+    partial = path.with_name(f".{path.name}.partial")
     with _writing(path):
         partial.write_text(text, encoding="utf-8", errors="replace")
         partial.replace(path)
+
+
+def _without_validation(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if not key.startswith(("val/", "time/validation"))}
 
 
 def _read(path: Path) -> Iterator[dict[str, Any]]:

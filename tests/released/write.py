@@ -1,7 +1,9 @@
 """Writes small runs with the `nemo_rl` that is first on the path, for later releases to open.
 
     PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/format_N.tar.gz
+    PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/local/format_N.tar.gz
 
+The runs of the first start from the Hub, and those of the second from a local folder and from each other.
 Each run has two steps. `expected.json` has the loss that this release gives for a third.
 """
 
@@ -25,6 +27,7 @@ RUNS = {
     "full_from_an_adapter": ["policy.model_name=our/adapter"],
     "lora_from_an_adapter": ["policy.model_name=our/adapter", "policy.lora.rank=2"],
 }
+CHAIN = {"first": ["policy.model_name=base"], "second": ["policy.model_name=results/first", "policy.lora.rank=2"]}
 COMMON = ["data.dataset_name=rows.jsonl", "sft.global_batch_size=2", "sft.learning_rate=1e-2", "policy.precision=fp32"]
 COMMON += ["cluster.gpus_per_node=0", "logger.report=false", "logger.file=false"]
 
@@ -48,6 +51,17 @@ def write_runs():
     Path("expected.json").write_text(json.dumps(expected))
 
 
+def write_chain():
+    shutil.rmtree("adapter")
+    for name, own in CHAIN.items():
+        train(load_config("sft", None, [*COMMON, *own, f"name={name}", "sft.max_num_steps=2"]))
+    longer = train(
+        load_config("sft", None, [*COMMON, *CHAIN["second"], "logger.log_dir=longer", "sft.max_num_steps=3"])
+    )
+    shutil.rmtree("longer")
+    Path("expected.json").write_text(json.dumps({"second": longer.metrics[-1]["train/loss"]}))
+
+
 def main(archive):
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         Path("runs").mkdir()
@@ -55,7 +69,10 @@ def main(archive):
         repositories = {f"our/{name}": Path(name).absolute() for name in ("base", "adapter")}
         with using_hub(repositories, Path(scratch)):
             write_inputs()
-            write_runs()
+            if archive.parent.name == "local":
+                write_chain()
+            else:
+                write_runs()
         with tarfile.open(archive, "w:gz") as tar:
             tar.add(".")
 

@@ -27,7 +27,7 @@ _WRITING_AFTER_A_FAULT_SECONDS = 60  # other ranks may never leave their collect
 
 def check_profile(config: RunConfig, shapes: Sequence[ClusterShape], steps: range) -> None:
     options, on_gpu = config.profile, shapes[0].device.type == "cuda"
-    if not options.steps:
+    if not (options.steps and steps):
         return
     if max(options.ranks or [0]) >= (size := max(shape.world_size for shape in shapes)):
         raise UserError(f"profile.ranks: the highest rank in this run is {size - 1}")

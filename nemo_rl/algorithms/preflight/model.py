@@ -8,15 +8,16 @@ from typing import Any, Literal
 
 import torch
 
-from nemo_rl.algorithms.running.commits import describe_commits
+from nemo_rl.algorithms.running.first_models import describe_commits
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
+from nemo_rl.models.copies import pin_model
 from nemo_rl.models.huggingface import can_pack, load_generation_config, load_model_config, shapes_of, skeleton
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.modalities import frozen_encoders, warn_of_idle_options
-from nemo_rl.models.origin import identity, locate, pin
+from nemo_rl.models.origin import identity, unpinned
 from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.tokenizer import load_processor, prepare_tokenizer, stop_tokens, unlearned_tokens
@@ -87,9 +88,9 @@ def plan_model(config: RunConfig, head: Literal["tokens", "scalar"] = "tokens") 
 
 
 def pin_input(config: RunConfig, name: str, key: str) -> str:
-    pinned = pin(name, key)
+    pinned = pin_model(name, key)
     records = [config.log_dir / "model", config.save_dir]
-    if config.algorithm != "eval" and any(Path(pinned).is_relative_to(folder.resolve()) for folder in records):
+    if config.algorithm != "eval" and any(Path(unpinned(pinned)).is_relative_to(own.resolve()) for own in records):
         raise UserError(f"{key}: {name} is where this run writes. Give this run another name or logger.log_dir.")
     return pinned
 
@@ -107,8 +108,6 @@ def check_recipe(recipe: Recipe) -> Any:
     probe(recipe)
     if recipe.lora.rank and recipe.lora.dropout:
         log.warning("With %s.lora.dropout, the result depends on the layout.", recipe.section)
-    if recipe.lora.rank and locate(recipe.name).checkpoint:
-        log.warning("Keep %s: this run's checkpoints hold only an adapter for it.", recipe.name)
     if not can_pack(config):
         log.warning(
             "Packing would not be exact for the layers of a %s model. Rows are padded and prompts are not shared in "

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from nemo_rl.algorithms.running.schedule import samples_per_replica
 from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.order import Order, RowOrder, SamplerOrder
@@ -44,7 +45,7 @@ def derived_size(config: RunConfig, workers: int) -> int:
 
 
 def update_size(config: RunConfig, default: int, workers: int, resumed: Checkpoint | None) -> int:
-    """Samples per update. Without `global_batch_size` a resumed run keeps its own, whatever the layout is now."""
+    """Return the samples in an update. A resumed run whose options for that are the same keeps it in any layout."""
     options, section = config.training, config.algorithm
     replicas, derived = workers // config.policy.layout.sizes.per_replica, derived_size(config, workers)
     if options.global_batch_size:
@@ -52,9 +53,15 @@ def update_size(config: RunConfig, default: int, workers: int, resumed: Checkpoi
             log.warning(f"{section}.gradient_accumulation_steps has no effect: {section}.global_batch_size decides.")
         return options.global_batch_size
     size, origin = derived or default, f"micro_batch_size x gradient_accumulation_steps x {replicas} replicas"
-    names = ("global_batch_size", "num_prompts_per_step", "num_generations_per_prompt")
-    if resumed and all(resumed.state["description"].get(f"{section}.{n}") == getattr(options, n, None) for n in names):
+    if derived and resumed and _samples_per_replica(resumed, section) == derived // replicas:
         size, origin = resumed.state["update_size"], "as in the checkpoint"
     if derived or size != default:
         log.warning("%s.global_batch_size is %d: %s.", section, size, origin)
     return size
+
+
+def _samples_per_replica(checkpoint: Checkpoint, section: str) -> int:
+    """Return what the checkpoint's run derived the size of an update from, or 0 if it did not derive it."""
+    if "samples_per_replica" in checkpoint.state:
+        return checkpoint.state["samples_per_replica"]
+    return samples_per_replica(checkpoint.options()[section])  # formats 1 and 2

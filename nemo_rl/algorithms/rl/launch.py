@@ -45,9 +45,9 @@ def launch(config: RunConfig) -> RunResult:
         open_environments(config) as environments,
     ):
         plan = make_plan(config, rewards, environments, method)
-        with Run.open(config, console, stop, plan.contents) as run:
+        with Run.open(config, console, stop, plan.inputs) as run:
             size = update_size(config, config.rl.samples_per_step, plan.shapes["policy"].world_size, run.resumed)
-            if run.schedule(plan.order.steps_per_epoch):
+            if run.schedule(plan.order.steps_per_epoch, size):
                 check_updates(config, size)
                 updates = config.rl.samples_per_step // size * config.rl.num_epochs_per_step
                 _give_notices(run, plan, method, size, updates)

@@ -53,6 +53,7 @@ class RLLoop:
             with timed(times, "sync"):
                 if self.reference:
                     self.reference.refresh(step)
+                self.run.note_sound(self, step)
                 rollouts.publish(version=step)  # new weights to the engines
         self.run.folder.write_rows("rollouts", step, rollout_rows(rollouts, episodes, batch, step))
         described = describe_samples(episodes, step, config.rl.env.has_a_reward)

@@ -8,6 +8,7 @@ from nemo_rl.algorithms.preflight.sampling import SamplingPlan, plan_sampling, r
 from nemo_rl.algorithms.preflight.steps import plan_order, validation_rows
 from nemo_rl.algorithms.preflight.trainer import plan_shape
 from nemo_rl.algorithms.rl.method import Method
+from nemo_rl.algorithms.running.inputs import Inputs
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.loading import Loader
 from nemo_rl.data.order import Order
@@ -35,7 +36,7 @@ class Plan:
     tasks: Table[Task]
     val_tasks: Table[Task]
     order: Order
-    contents: dict[str, str]  # what a checkpoint must agree with
+    inputs: Inputs
 
 
 def make_plan(config: RunConfig, rewards: Rewards, environments: Environments, method: Method) -> Plan:
@@ -59,7 +60,8 @@ def make_plan(config: RunConfig, rewards: Rewards, environments: Environments, m
     order = plan_order(config, tasks, options.prompts_per_round, key)
     contents = {"the training data's hash": rows.fingerprint, "the reward's hash": rewards.fingerprint}
     contents |= _contents(rollouts) | method.contents | model.contents(config)
-    return Plan(shapes, model, rollouts, stages, val_sampling, tasks, val_tasks, order, contents)
+    inputs = Inputs.of(config, contents, val_rows.fingerprint)
+    return Plan(shapes, model, rollouts, stages, val_sampling, tasks, val_tasks, order, inputs)
 
 
 def _stages(config: RunConfig, sampling: Sampling, method: Method) -> Stages:

@@ -20,13 +20,18 @@ def _usual_metric(config: RunConfig) -> str:
 
 
 class Best:
-    def __init__(self, config: RunConfig) -> None:
+    """The best step so far. It stays on record, and so is kept, also while a resumed run does not ask for one."""
+
+    def __init__(self, config: RunConfig, validation: str) -> None:
+        """`validation` is a hash of the rows and options that validation uses."""
         options = config.checkpoint
         self._is_wanted = options.save_best
         self.metric = options.best_metric or _usual_metric(config)
         self._mode = options.best_mode or ("min" if "loss" in self.metric or self.metric.endswith("_kl") else "max")
         self.step: int | None = None
         self._value = math.nan
+        self._basis = {"by": [self.metric, self._mode], "on": validation if self.metric.startswith("val/") else None}
+        self._earlier_basis: dict[str, Any] = {}
         if self._is_wanted and self.metric.startswith("val/") and not config.data.validates:
             raise UserError(
                 f"checkpoint.save_best goes by {self.metric}, and there is no validation data. "
@@ -50,8 +55,12 @@ class Best:
             self.step, self._value = step, value
 
     def state_dict(self) -> dict[str, Any]:
-        return {"by": [self.metric, self._mode], "step": self.step, "value": self._value} if self.step else {}
+        basis = self._basis if self._is_wanted else self._earlier_basis
+        return basis | {"step": self.step, "value": self._value} if self.step else {}
 
     def load_state_dict(self, state: dict[str, Any], kept: Container[int]) -> None:
-        holds = self._is_wanted and state.get("by") == [self.metric, self._mode] and state["step"] in kept
+        """A value of another metric, or on other rows, cannot be compared, so the search then begins anew."""
+        self._earlier_basis = {key: state[key] for key in self._basis if key in state}
+        is_comparable = not self._is_wanted or self._basis | self._earlier_basis == self._basis
+        holds = bool(state) and is_comparable and state["step"] in kept
         self.step, self._value = (state["step"], state["value"]) if holds else (None, math.nan)

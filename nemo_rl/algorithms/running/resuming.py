@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from nemo_rl.checkpoint.archive import Archive
 from nemo_rl.checkpoint.changes import refuse_changes
 from nemo_rl.checkpoint.mirror import newest_at
-from nemo_rl.checkpoint.store import Check, Checkpoint, find_checkpoint
+from nemo_rl.checkpoint.store import Check, Checkpoint, find_checkpoint, read_manifest
 from nemo_rl.config.checkpoint import CheckpointConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.slurm_job import is_requeued
@@ -45,7 +46,8 @@ class Start:
 
     def state_dict(self, options: CheckpointConfig) -> dict[str, Any]:
         schedule = {"schedule_start": self.schedule_start} if options.save_scheduler else {}
-        return schedule | {"not_loaded": options.not_loaded, "slurm_job": os.environ.get("SLURM_JOB_ID")}
+        saving = {"not_loaded": options.not_loaded, "keep_last": options.keep_last}
+        return schedule | saving | {"slurm_job": os.environ.get("SLURM_JOB_ID")}
 
 
 def find_start(config: RunConfig, archive: Archive, description: dict[str, Any], check: Check) -> Start:
@@ -62,6 +64,28 @@ def find_start(config: RunConfig, archive: Archive, description: dict[str, Any],
     if not config.checkpoint.allow_changes:
         refuse_changes(found.state["description"], description, str(found.folder))
     return Start.at(found, archive, config.checkpoint)
+
+
+def protected_steps(start: Start, archive: Archive, options: CheckpointConfig, best: int | None) -> frozenset[int]:
+    """Return the earlier checkpoints that the current settings did not make, and so must not remove.
+
+    They are those saved under another `keep_last`, one that was the best by another measure, and other runs'.
+    """
+    if not (start.checkpoint and start.is_own):
+        return frozenset()
+    state = start.checkpoint.state
+    earlier = {step for step in archive.steps() if step <= start.step}
+    keep_last = state["keep_last"] if "keep_last" in state else start.checkpoint.options()["checkpoint"]["keep_last"]
+    if keep_last != options.keep_last:
+        return frozenset(earlier)
+    protected = set(state.get("protected", ()))
+    if (earlier_best := state.get("best", {}).get("step")) != best:
+        protected.add(earlier_best)
+    for step in archive.store.written():
+        with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged one is of no use to anyone
+            if read_manifest(archive.store.path(step))["state"]["run_id"] != state["run_id"]:
+                protected.add(step)
+    return frozenset(earlier & protected)
 
 
 def _choose(options: CheckpointConfig, archive: Archive, check: Check) -> Checkpoint | None:

@@ -6,21 +6,22 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nemo_rl.algorithms.observing.meter import Meter
 from nemo_rl.algorithms.observing.processes import Workers, in_the_driver
 from nemo_rl.algorithms.observing.profiler import Profiler
 from nemo_rl.algorithms.observing.recorder import Recorder
 from nemo_rl.algorithms.running.best import Best
+from nemo_rl.algorithms.running.inputs import Inputs
 from nemo_rl.algorithms.running.result import RunResult
-from nemo_rl.algorithms.running.resuming import Start, find_start
+from nemo_rl.algorithms.running.resuming import Start, find_start, protected_steps
 from nemo_rl.algorithms.running.saving import Saver
-from nemo_rl.algorithms.running.schedule import learning_rate, total_steps
+from nemo_rl.algorithms.running.schedule import learning_rate, samples_per_replica, total_steps
 from nemo_rl.algorithms.running.stopping import Stop
 from nemo_rl.algorithms.running.timings import Timings
 from nemo_rl.checkpoint.archive import Archive
-from nemo_rl.checkpoint.changes import describe
+from nemo_rl.checkpoint.changes import refuse_changes
 from nemo_rl.checkpoint.store import Checkpoint, CheckpointStore, DamagedCheckpoint, step_of
 from nemo_rl.checkpoint.verification import Verifier, verify_models
 from nemo_rl.config.run import RunConfig
@@ -28,8 +29,9 @@ from nemo_rl.config.training import UpdateConfig
 from nemo_rl.distributed.faults import Retries, WorkerFault
 from nemo_rl.distributed.patience import Patience
 from nemo_rl.distributed.worker_group import WorkerGroup
-from nemo_rl.errors import NoSamples
+from nemo_rl.errors import RunError, UserError
 from nemo_rl.metrics import Metrics, timed
+from nemo_rl.models.copies import current_copies
 from nemo_rl.models.export import export
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.tracking.console import Console
@@ -63,6 +65,14 @@ class Loop(Protocol):
         """What is in neither the state nor a model."""
 
 
+class _Sound(NamedTuple):
+    """The last moment at which the weights were those of a whole step."""
+
+    step: int
+    state: dict[str, Any]  # the loop's
+    updates: list[int]  # of each model
+
+
 class Run:
     def __init__(
         self,
@@ -72,47 +82,65 @@ class Run:
         archive: Archive,
         timings: Timings,
         recorder: Recorder,
-        contents: dict[str, str],
+        inputs: Inputs,
     ) -> None:
         self.config, self.console, self._stop, self._archive = config, console, stop, archive
         self.total_steps = 0
         self.folder = RunFolder(config.log_dir)
         self.recorder, self.profiler = recorder, Profiler(config, self.folder)
         self._timings = timings
-        self._best, self._saver = Best(config), Saver(config, archive, timings)
+        self._best, self._saver = Best(config, inputs.validation), Saver(config, archive, timings)
         self._verifier = Verifier()
-        self._description = describe(config, contents)
+        self._copies = current_copies()
+        self._description = inputs.description(config, self._copies)
+        self._validation = inputs.validation
+        self._sound: _Sound | None = None
         self._has_begun = False
         self._choose_start()
 
     @classmethod
     @contextmanager
-    def open(cls, config: RunConfig, console: Console, stop: Stop, contents: dict[str, str]) -> Iterator["Run"]:
-        """Take the run's folders for as long as it lasts. `contents` holds hashes of its data and reward."""
+    def open(cls, config: RunConfig, console: Console, stop: Stop, inputs: Inputs) -> Iterator["Run"]:
+        """Take the run's folders for as long as it lasts."""
         with ExitStack() as locks:
             folders = {config.export_dir.resolve(): "checkpoint.export_dir"} if config.checkpoint.export_freq else {}
             folders |= {config.save_dir.resolve(): "checkpoint.save_dir", config.log_dir.resolve(): "logger.log_dir"}
             for folder, key in folders.items():
                 locks.enter_context(exclusive(folder, key))
-            (records := RunFolder(config.log_dir)).owner()  # refuses a newer format now
+            records = RunFolder(config.log_dir)
             timings = Timings(config, stop)
             archive = locks.enter_context(Archive.open(config, on_upload=partial(timings.note, "upload")))
             recorder = locks.enter_context(Recorder.open(config, records, console))
-            yield cls(config, console, stop, archive, timings, recorder, contents)
+            yield cls(config, console, stop, archive, timings, recorder, inputs)
 
-    def schedule(self, steps_per_epoch: int) -> bool:
-        """Settle the run's length, and return whether any of it is left to do."""
+    def schedule(self, steps_per_epoch: int, update_size: int) -> bool:
+        """Settle the run's length, and return whether anything is left to do."""
         options = self.config.training
         self.total_steps = total_steps(options, steps_per_epoch)
         if options.warmup_steps > self.total_steps:
             key = f"{self.config.algorithm}.warmup_steps"
             log.warning("%s is %d, and the run ends after %d.", key, options.warmup_steps, self.total_steps)
+        self._refuse_another_schedule(update_size)
         self._verify_if_finished()
-        if not self.steps:
-            self.console.say(
-                "This run has finished. Raise its steps to go on, or set checkpoint.resume=never to redo it."
-            )
-        return bool(self.steps)
+        if self.steps:
+            return True
+        self.console.say("This run has finished. Raise its steps to go on, or set checkpoint.resume=never to redo it.")
+        if self._needs_validation:
+            self.console.say("Its model has not been validated on these rows with these options, so that is done now.")
+        return self._needs_validation
+
+    def _refuse_another_schedule(self, update_size: int) -> None:
+        """Compare the values that take effect, whichever options they come from."""
+        if not self.resumed or self.config.checkpoint.allow_changes:
+            return
+        saved = {"the samples in an update": self.resumed.state["update_size"], "the steps": self.resumed.step}
+        current = {"the samples in an update": update_size, "the steps": min(self.total_steps, self.resumed.step)}
+        refuse_changes(saved, current, str(self.resumed.folder))
+
+    @property
+    def _needs_validation(self) -> bool:
+        """Whether a run that has no steps left lacks the figures of the validation that it is asked for now."""
+        return bool(self._validation) and not self.folder.has_validated(self._id, self._start.step, self._validation)
 
     @property
     def resumed(self) -> Checkpoint | None:
@@ -131,7 +159,8 @@ class Run:
         """`open_loop` starts the workers. After a fault it is called again, and the run goes on from its last save."""
         options = self.config.recovery
         retries, patience = Retries(options.max_restarts), Patience.of(options)
-        while self.steps and not self._stop.reason:
+        self._copies.make()
+        while (self.steps or self._needs_validation) and not self._stop.reason:
             try:
                 with open_loop(patience) as loop, self._stop.deferred(), self._saver.while_workers_live():
                     if self._is_start_whole(loop.models["policy"].workers):
@@ -157,15 +186,18 @@ class Run:
     def finish(self) -> RunResult:
         latest, model = self._saver.latest, self.folder.model if self.config.checkpoint.export_final else None
         assert latest, "the last step is always saved"
-        if not self._has_begun and self.folder.owner().get("run_id") == self._id:  # so that trackers catch up
+        has_own_records = self.folder.owner().get("run_id") == self._id
+        if has_own_records and not self._has_begun:  # so that trackers catch up
             self.recorder.begin()
         if self._archive.holds(latest):
             self._archive.finish_uploads(self._best.step)
         self._saver.export_if_due(latest)
+        if model and model.exists() and not has_own_records:
+            set_aside([model], self.folder.path)
         if model and not model.exists():
             export(latest.folder, model)
         best = self._archive.fetch(step) if (step := self._best.step) and step in self._archive else None
-        return RunResult(self.folder.path, latest.folder, model, self.folder.history(), best)
+        return RunResult(self.folder.path, latest.folder, model, self.folder.history() if has_own_records else [], best)
 
     def _choose_start(self) -> None:
         """Find the checkpoint to go on from: at first as the options say, and after a fault the run's own newest."""
@@ -203,6 +235,7 @@ class Run:
         self._start, self._saver.latest = start, start.checkpoint
         state = start.checkpoint.state if start.checkpoint and start.is_own else {}
         self._best.load_state_dict(state.get("best", {}), self._archive)
+        self._archive.protected = protected_steps(start, self._archive, self.config.checkpoint, self._best.step)
 
     def _attempt(self, loop: Loop) -> None:
         initial = loop.state_dict()
@@ -214,7 +247,11 @@ class Run:
                     if role != "reference" or folder.exists():  # the run may only now have begun to refresh it
                         model.load(folder, optimizer=self._start.with_optimizer, strict=strict)
             self._begin()
-            self._take_steps(loop)
+            if self.steps:
+                with self._saving_on_error(loop):
+                    self._take_steps(loop)
+            else:
+                self._finish_step(loop, self._start.step, self.folder.take_back(self._start.step))
             self._saver.finish()
         except WorkerFault:
             loop.load_state_dict(initial)  # the order of the data outlives the workers
@@ -229,12 +266,11 @@ class Run:
         for step in self.steps:
             metrics, saving, is_last = saving, Metrics(), step == self.total_steps
             with self.profiler.recording(step, here, loop.workers), timed(metrics, "step"):
-                metrics |= self._step(loop, step)
+                metrics |= loop.step(step)
+            self.note_sound(loop, step)
             metrics |= meter.read(loop.workers, metrics)
             self._timings.note("step", metrics["time/step"])
-            if self._validates_at(step):
-                metrics |= self._validate(loop, step)
-            self._log(step, metrics)
+            self._finish_step(loop, step, metrics)
             is_saved = self._saver.is_due(step) or is_last or self._best.step == step
             if is_saved:
                 with timed(saving, "save"):
@@ -247,9 +283,17 @@ class Run:
                 if self._must_stop_before(step + 1):
                     return
 
+    def _finish_step(self, loop: Loop, step: int, metrics: Metrics) -> None:
+        """Validate if that is due, and log the step even if that fails."""
+        try:
+            if self._validates_at(step):
+                metrics = metrics | self._validate(loop, step)
+        finally:
+            self._log(step, metrics)
+
     def _validates_at(self, step: int) -> bool:
         period = self.config.training.val_period
-        return self.config.data.validates and (step == self.total_steps or bool(period and step % period == 0))
+        return self.config.data.validates and (step >= self.total_steps or bool(period and step % period == 0))
 
     def _limit_before(self, step: int) -> str | None:
         """Name the time limit that might come before this step is done and saved, if one might."""
@@ -267,17 +311,34 @@ class Run:
             self._stop.reason = self._stop.reason or limit  # a signal may have come meanwhile
         return self._stop.reason is not None
 
-    def _step(self, loop: Loop, step: int) -> Metrics:
+    def note_sound(self, loop: Loop, step: int) -> None:
+        """Say that the models have had all of this step's updates, so that they can be saved if anything fails."""
+        self._sound = _Sound(step, loop.state_dict(), [model.updates for model in loop.models.values()])
+
+    @contextmanager
+    def _saving_on_error(self, loop: Loop) -> Iterator[None]:
+        """Before an error ends the run, save the last whole step, unless the weights have changed since."""
+        self._sound = None
         try:
-            return loop.step(step)
-        except NoSamples:
-            if step > self.steps.start:
-                self._saver.finish()
-                if not (self._saver.latest and self._saver.latest.step == step - 1):
-                    self._save(loop, step - 1)
-                    self._saver.finish()
-                self.console.say(f"Step {step - 1} is saved in {self.config.save_dir}.")
+            yield
+        except WorkerFault:  # the workers cannot be asked
             raise
+        except Exception:
+            sound = self._sound
+            if sound and sound.updates == [model.updates for model in loop.models.values()]:
+                self._save_before_failing(loop, sound)
+            raise
+
+    def _save_before_failing(self, loop: Loop, sound: _Sound) -> None:
+        try:
+            self._saver.finish()
+            if not (self._saver.latest and self._saver.latest.step == sound.step):
+                self._save(loop, sound.step, sound.state)
+                self._saver.finish()
+        except (RunError, UserError) as error:  # the first error is the one to raise
+            log.error("Step %d could not be saved: %s", sound.step, error)
+        else:
+            self.console.say(f"Step {sound.step} is saved in {self.config.save_dir}.")
 
     def _begin(self) -> None:
         """Once nothing can refuse the run any more, move an earlier run's files out of the way."""
@@ -299,9 +360,10 @@ class Run:
         elif later and self.config.checkpoint.resume != "auto":  # going back on purpose, from a history that was whole
             set_aside(records, self.folder.path, copy=True)
             set_aside(self.folder.trackers(), self.folder.path)
-        if self.folder.model.exists():  # it is of a step that is about to be passed
+        if self.steps and self.folder.model.exists():  # it is of a step that is about to be passed
             set_aside([self.folder.model], self.folder.path)
-        self.folder.begin(self._id, self.config.algorithm, self.config.to_yaml(), done if self.resumed else -1)
+        last_kept = done if self.resumed else -1
+        self.folder.begin(self._id, self.config.algorithm, self.config.to_yaml(), last_kept, self._validation)
         self.recorder.begin()
         if not self._has_begun:
             self._timings.begin()
@@ -323,7 +385,16 @@ class Run:
         self.console.step(step, self.total_steps, metrics)
         self._best.note(step, metrics)
 
-    def _save(self, loop: Loop, step: int) -> None:
-        own = {"run_id": self._id, "description": self._description, "best": self._best.state_dict()}
-        state = loop.state_dict() | self._start.state_dict(self.config.checkpoint) | own
+    def _save(self, loop: Loop, step: int, loop_state: dict[str, Any] | None = None) -> None:
+        sound, self._sound = self._sound, None  # a save that fails is not tried again
+        own = {
+            "run_id": self._id,
+            "description": self._description,
+            "models": {key: start._asdict() for key, start in self._copies.starts.items()},
+            "best": self._best.state_dict(),
+            "protected": sorted(self._archive.protected),
+            "samples_per_replica": samples_per_replica(self.config.training.model_dump()),
+        }
+        state = (loop_state or loop.state_dict()) | self._start.state_dict(self.config.checkpoint) | own
         self._saver.save(step, state, loop.models, loop.save)
+        self._sound = sound

@@ -2,7 +2,9 @@
 
 import math
 import random
+from collections.abc import Mapping
 from itertools import chain
+from typing import Any
 
 from nemo_rl.batch import Batch
 from nemo_rl.config.training import TrainingConfig, UpdateConfig
@@ -37,3 +39,10 @@ def minibatches(batch: Batch, size: int, epochs: int, seed: int | None) -> list[
         order = [by_first[first] for group in groups for first in group]
         updates += [list(chain(*order[start : start + size])) for start in range(0, len(order), size)]
     return updates
+
+
+def samples_per_replica(options: Mapping[str, Any]) -> int:
+    """Return `micro_batch_size` x `gradient_accumulation_steps` if that decides the size of an update, and else 0."""
+    if options.get("global_batch_size"):
+        return 0
+    return (options.get("micro_batch_size") or 0) * (options.get("gradient_accumulation_steps") or 0)

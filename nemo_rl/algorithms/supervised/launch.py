@@ -13,6 +13,7 @@ from nemo_rl.algorithms.preflight.notices import give_notices
 from nemo_rl.algorithms.preflight.shared_paths import shared_paths
 from nemo_rl.algorithms.preflight.steps import DEFAULT_BATCH_SIZE, plan_order, update_size, validation_rows
 from nemo_rl.algorithms.preflight.trainer import describe_workers, plan_shape
+from nemo_rl.algorithms.running.inputs import Inputs
 from nemo_rl.algorithms.running.result import RunResult, summary
 from nemo_rl.algorithms.running.run import Run
 from nemo_rl.algorithms.running.stopping import Stop
@@ -40,11 +41,11 @@ def launch(config: RunConfig) -> RunResult:
         shape = plan_shape(config, model.recipe)
         examples, held_out, fingerprint = prepare_examples(config, model, method)
         contents = {"the training data's hash": fingerprint} | model.contents(config)
-        with Run.open(config, console, stop, contents) as run:
+        with Run.open(config, console, stop, Inputs.of(config, contents, held_out.fingerprint)) as run:
             size = update_size(config, DEFAULT_BATCH_SIZE, shape.world_size, run.resumed)
             order = plan_order(config, examples.records, size, "global_batch_size")
             held_out = held_out.select(validation_rows(config, len(held_out), size))
-            if run.schedule(order.steps_per_epoch):
+            if run.schedule(order.steps_per_epoch, size):
                 check_profile(config, [shape], run.steps)
                 give_notices(config, shape)
                 console.say(

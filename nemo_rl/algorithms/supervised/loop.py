@@ -13,6 +13,7 @@ from nemo_rl.algorithms.supervised.examples import Examples
 from nemo_rl.batch import Batch
 from nemo_rl.data.order import Order
 from nemo_rl.metrics import Metrics, by_dataset, prefixed, timed
+from nemo_rl.models.names import without_copies
 from nemo_rl.models.origin import identity
 from nemo_rl.models.policy.interface import Loss
 from nemo_rl.models.policy.policy import Policy
@@ -106,10 +107,9 @@ class SupervisedLoop:
         return {"train": self.examples, "validation": self.val_examples}
 
     def _contents(self, examples: Examples) -> str:
-        recipe = self.model.recipe
-        return (
-            f"{examples.fingerprint} by {recipe.name} ({identity(recipe.name)}) in {self.run.config.policy.precision}"
-        )
+        name = self.model.recipe.name
+        model = f"{without_copies(name)} ({identity(name)})"
+        return f"{examples.fingerprint} by {model} in {self.run.config.policy.precision}"
 
     def _validation_batches(self) -> list[list[int]]:
         """Each is of one data set."""

@@ -22,7 +22,7 @@ from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.faults import needing_memory
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.worker_group import WorkerGroup
-from nemo_rl.errors import RunError
+from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.frozen_adapter import save_ranks
 from nemo_rl.models.policy.advice import Advice
 from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
@@ -58,6 +58,7 @@ class Policy:
         self._bad_updates = 0
         self._compared: dict[Output, Policy] = {}
         self.flops = self.training_seconds = 0.0  # of all updates so far
+        self.updates = 0  # that may have changed the weights
         verify_models(workers)
         self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key)
         download_model(spec.recipe.name, spec.recipe.key)  # once, for all the workers that share this cache
@@ -96,7 +97,14 @@ class Policy:
         total, shares = float(share.numpy().sum(dtype="float64")) or 1, self._plan(batch, samples, loss.whole_groups)
         with self._turn(batch, shares, loss.needs), needing_memory(f"training the {self.role}", self._advice.training):
             start = time.perf_counter()
-            updates: list[Update] = self._run("train", batch, shares, loss, learning_rate)
+            self.updates += 1
+            try:
+                updates: list[Update] = self._run("train", batch, shares, loss, learning_rate)
+            except UserError:
+                # A user's loss fails before the optimizer's step. Of several ranks, the others may be waiting for it.
+                if len(self.workers) == 1:
+                    self.updates -= 1
+                raise
         self.flops += sum(update.flops for update in updates)
         self.training_seconds += time.perf_counter() - start
 

@@ -1,0 +1,79 @@
+"""The models that a run began with. Its checkpoints name them, so that it resumes with the very same.
+
+They are needed to plan the run, which comes before it opens its folders. So this reads a manifest and little else.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.checkpoint.mirror import newest_at
+from nemo_rl.checkpoint.store import MANIFEST, CheckpointStore, read_manifest
+from nemo_rl.config.run import RunConfig
+from nemo_rl.distributed.slurm_job import is_requeued
+from nemo_rl.errors import UserError
+from nemo_rl.models.copies import ModelCopies, Start, hash_of
+from nemo_rl.models.hub import pinned_commits, pinning
+from nemo_rl.models.names import relocated
+from nemo_rl.models.recipe import Recipe
+from nemo_rl.remote import fetch_file, is_url
+
+_PREFIX = "the commit of "
+
+
+def describe_commits() -> dict[str, str]:
+    """Return the commits that this run has pinned, as entries of its description."""
+    return {_PREFIX + name: commit for name, commit in pinned_commits().items()}
+
+
+@contextmanager
+def first_models(config: RunConfig) -> Iterator[None]:
+    """Within the block, the names of the run's models stand for those of the checkpoint that it will go on from."""
+    folder, state = _checkpoint_to_resume(config) or (config.save_dir, {})
+    description = state.get("description", {})
+    commits = {key.removeprefix(_PREFIX): commit for key, commit in description.items() if key.startswith(_PREFIX)}
+    with pinning(commits), ModelCopies(config.save_dir, _starts(folder, state)).in_use():
+        yield
+
+
+def _starts(folder: Path, state: dict[str, Any]) -> dict[str, Start]:
+    """Return the local models that a checkpoint's run began with, by their keys."""
+    if "models" in state:
+        starts = {key: Start(**saved) for key, saved in state["models"].items()}
+        return {key: start._replace(name=relocated(start.name, folder / "policy")) for key, start in starts.items()}
+    with suppress(OSError, KeyError):  # formats 1 and 2 name only the policy's
+        description, name = state["description"], Recipe.load(folder / "policy").name
+        if name.startswith("/"):
+            given = hash_of(description["policy.model_name"])
+            return {"policy.model_name": Start(given, name, description["the initial model"])}
+    return {}
+
+
+def _checkpoint_to_resume(config: RunConfig) -> tuple[Path, dict[str, Any]] | None:
+    options = config.checkpoint
+    if options.resume == "auto" or is_requeued():
+        own = _newest(str(config.save_dir)) or _newest(options.url)
+        if own and (options.resume == "auto" or own[1].get("slurm_job") == os.environ["SLURM_JOB_ID"]):
+            return own
+    return _newest(options.load_path if options.resume in ("auto", "never") else options.resume)
+
+
+def _newest(location: str | None) -> tuple[Path, dict[str, Any]] | None:
+    """Return a checkpoint's folder and state. Whatever is wrong with it is reported when the run opens it."""
+    for folder in _manifest_folders(location) if location else ():
+        with suppress(UserError, OSError, ValueError, KeyError, TypeError):
+            return folder, read_manifest(folder)["state"]
+    return None
+
+
+def _manifest_folders(location: str) -> list[Path]:
+    """List where the manifests of a checkpoint, a folder of checkpoints or a run folder may be, the newest first."""
+    if is_url(location):
+        with suppress(UserError):
+            return [fetch_file(f"{newest_at(location)}/{MANIFEST}").parent]
+        return []
+    path = Path(location).expanduser()
+    steps = CheckpointStore(path).steps() or CheckpointStore(path / "checkpoints").steps()
+    return [path, *reversed(steps)]

@@ -1,0 +1,51 @@
+"""Hashes of what a run reads, by which it is told from another run that has the same command."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_rl.checkpoint.changes import describe
+from nemo_rl.config.run import RunConfig
+from nemo_rl.config.schema import flatten
+from nemo_rl.errors import UserError
+from nemo_rl.models.copies import ModelCopies
+from nemo_rl.user_code import UserCode
+
+_TIMING = ("val_period", "val_at_start")  # of validation, which changes no figure
+
+
+@dataclass(frozen=True)
+class Inputs:
+    contents: dict[str, str]  # of the training rows, the reward and the like, by their names in a message
+    validation: str  # of its rows and options; empty if the run has none
+
+    @classmethod
+    def of(cls, config: RunConfig, contents: dict[str, str], validation_rows: str) -> "Inputs":
+        options = config.training.model_dump(mode="json")
+        own = {key: value for key, value in options.items() if key.startswith("val_") and key not in _TIMING}
+        validation = _hash([validation_rows, own]) if config.data.validates else ""
+        return cls(contents | dict(_imported_code(config)), validation)
+
+    def description(self, config: RunConfig, copies: ModelCopies) -> dict[str, Any]:
+        """Return all that decides what the run learns. A local model counts by its files, and not by its path."""
+        files = {f"the files of {key}": fingerprint for key, fingerprint in copies.fingerprints().items()}
+        described = describe(config, self.contents | files)
+        return {key: value for key, value in described.items() if key not in copies.starts}
+
+
+def _imported_code(config: RunConfig) -> Iterator[tuple[str, str]]:
+    """Yield a hash of the neighbouring files that each of the user's parts imports. A reader counts by its rows."""
+    sections = config.model_dump(mode="json", include={config.algorithm, "data", "policy"})
+    for key, value in flatten(sections).items():
+        for reference in value if isinstance(value, list) else [value]:
+            if key != "data.dataset_class" and isinstance(reference, str) and re.search(r"\.py:\w+$", reference):
+                with suppress(UserError):  # it may be text that only looks like one
+                    code = UserCode.read(reference, key)
+                    yield f"the hash of what {code.path.name} imports", _hash(code.neighbours())
+
+
+def _hash(value: Any) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
