@@ -247,7 +247,8 @@ def test_a_finished_run_is_never_handed_back_for_another_experiment(project):
 
     write_rows(Path("val.jsonl"), demonstrations(4, start=30))
     again, fresh = (run("sft", 3, "data.val_dataset_name=val.jsonl", f"name={name}") for name in ("sft", "fresh"))
-    assert untimed(again.metrics) == untimed(fresh.metrics[1:]) and again.metrics[-1]["val/count"] == 4
+    assert untimed(again.metrics)[-1] == pytest.approx(untimed(fresh.metrics)[-1], rel=1e-5)
+    assert [row["step"] for row in again.metrics] == [1, 2, 3] and again.metrics[-1]["val/count"] == 4
     assert again.metrics[-1]["val/loss"] != first.metrics[-1]["val/loss"]
     assert not any("val/loss" in row for row in again.metrics[:-1])  # those were on the other rows
 

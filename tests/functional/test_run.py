@@ -106,7 +106,7 @@ def test_a_derived_batch_size_is_printed_and_kept(toy, capsys):
     printed = capsys.readouterr().out
     assert "grpo.global_batch_size is 6" in printed
     assert "2 updates" in printed
-    train(toy("policy.max_tokens_per_micro_batch=50"))
+    train(toy("grpo.micro_batch_size=3", "grpo.gradient_accumulation_steps=2"))
     assert "grpo.global_batch_size is 6: as in the checkpoint" in capsys.readouterr().out
 
 

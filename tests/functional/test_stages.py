@@ -155,9 +155,10 @@ def test_dpo_after_lora_sft_starts_from_the_sft_model_and_refers_to_it(stage, tm
     torch.testing.assert_close(adapter(TOKENS).logits, expected, atol=1e-5, rtol=1e-4)
 
 
-def test_a_base_that_has_changed_or_gone_is_noticed(stage, tmp_path):
+def test_a_base_that_has_changed_or_gone_together_with_the_run_s_copy_is_noticed(stage, tmp_path):
     base = save_tiny_model(tmp_path / "base")
     result = train(stage("sft", LORA, f"policy.model_name={base}"))
+    shutil.rmtree(result.checkpoint.parent / "base_models")
     save_tiny_model(tmp_path / "base", seed=1)
     with pytest.raises(UserError, match="trained on other weights"):
         export(result.checkpoint, tmp_path / "out")
@@ -180,4 +181,4 @@ def test_stages_do_not_write_over_or_silently_follow_each_other(stage, tmp_path)
     train(stage("dpo", follows))
     train(stage("sft", "sft.max_num_steps=3"))
     with pytest.raises(UserError, match=r"the initial model: 'step 2 of .* -> 'step 3 of"):
-        train(stage("dpo", follows, "dpo.max_num_steps=3"))
+        train(stage("dpo", f"{follows}/checkpoints/step_3", "dpo.max_num_steps=3"))

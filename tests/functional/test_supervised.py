@@ -116,7 +116,7 @@ def test_a_derived_batch_size_counts_pairs_and_is_kept(stage, monkeypatch):
     sizes, original = [], Policy.train
     monkeypatch.setattr(Policy, "train", lambda s, batch, *rest: sizes.append(len(batch)) or original(s, batch, *rest))
     derived = ["dpo.micro_batch_size=1", "dpo.gradient_accumulation_steps=3", "dpo.max_num_steps=1"]
-    for options in (derived, []):
+    for options in (derived, ["dpo.micro_batch_size=3", "dpo.gradient_accumulation_steps=1"]):
         train(stage("dpo", "dpo.global_batch_size=null", *options))
     assert sizes == [6, 6]
 
