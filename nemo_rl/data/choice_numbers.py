@@ -6,9 +6,11 @@ of a source decide together.
 
 import logging
 import re
+from itertools import compress
 from typing import Any
 
 from nemo_rl.data.choices import Choices
+from nemo_rl.data.passages import holds
 from nemo_rl.errors import UserError
 
 log = logging.getLogger("nemo_rl")
@@ -29,6 +31,13 @@ def whole_number(value: Any) -> int | None:
     return int(match[1]) if match else None
 
 
+def numbers_in(answer: Any) -> list[int]:
+    """Return the whole numbers of an answer that is one, or a list of them. Any other answer has none."""
+    items = answer if isinstance(answer, list) else [answer]
+    numbers = [number for item in items if (number := whole_number(item)) is not None]
+    return numbers if len(numbers) == len(items) else []
+
+
 class ChoiceNumbers:
     """Learns from the rows of one source what their numbers mean, and then turns an index into its letter."""
 
@@ -41,34 +50,45 @@ class ChoiceNumbers:
 
     def observe(self, answer: Any, choices: Choices, where: str) -> None:
         """Rule out the meanings that this answer does not fit."""
-        number = whole_number(answer)
-        if number is None:
+        numbers = numbers_in(answer)
+        if not numbers:
             text = str(answer).strip()
             if text in choices.texts and text not in choices.labels:
                 self._has_answers_in_words = True
             return
+        if _is_mask(numbers, choices):
+            return
         if choices.first_number is not None:
             self._likely_first_number = choices.first_number
         for meaning in _MEANINGS:
-            if meaning not in self._ruled_out and not _fits(meaning, number, choices):
+            if meaning not in self._ruled_out and not all(_fits(meaning, number, choices) for number in numbers):
                 self._ruled_out[meaning] = f"{answer!r} with {len(choices.texts)} choices ({where})"
 
     def resolve(self, answer: Any, choices: Choices, where: str) -> Any:
-        """Return the label of the choice that an index names. Any other answer is returned as it is."""
-        number = whole_number(answer)
-        if number is None:
+        """Return the label of the choice that an index names, or "A, C" for several. A value is returned as it is."""
+        numbers = numbers_in(answer)
+        if not numbers or self._meaning == "value":
             return answer
+        if not choices.texts:
+            if all(holds(choices.render(), str(number)) for number in numbers):
+                return answer
+            raise UserError(
+                f"{where}: the answer {answer!r} may be an index, and it is not clear where each choice ends in "
+                f"{choices.render()!r:.80}. Write the choices as a list, or set data.choice_answer=value."
+            )
+        if _is_mask(numbers, choices):
+            return ", ".join(compress(choices.labels, numbers))
         if self._meaning is None:
             self.observe(answer, choices, where)
             self._meaning = self._decide(where)
         if self._meaning == "value":
             return answer
-        if not _fits(self._meaning, number, choices):
+        if not all(_fits(self._meaning, number, choices) for number in numbers):
             raise UserError(
                 f"{where}: the answer {answer!r} is not {_MEANINGS[self._meaning]} into {len(choices.texts)} choices. "
                 f"{_ADVICE}"
             )
-        return choices.labels[number - _FIRST_NUMBERS[self._meaning]]
+        return ", ".join(choices.labels[number - _FIRST_NUMBERS[self._meaning]] for number in numbers)
 
     def _decide(self, where: str) -> str:
         possible = [meaning for meaning in _MEANINGS if meaning not in self._ruled_out]
@@ -91,6 +111,11 @@ class ChoiceNumbers:
             _ADVICE,
         )
         return meaning
+
+
+def _is_mask(numbers: list[int], choices: Choices) -> bool:
+    """Whether the answer has a 1 for each right choice and a 0 for each wrong one."""
+    return len(numbers) == len(choices.texts) and set(numbers) == {0, 1}
 
 
 def _fits(meaning: str, number: int, choices: Choices) -> bool:

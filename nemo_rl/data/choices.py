@@ -23,6 +23,9 @@ RIGHT_CHOICE_KEYS = (
     "correct_choice",
     "correct_index",
     "correct",
+    "correctAnswer",
+    "correct answer",
+    "correct option",
     "cop",
     "gold",
     "label",
@@ -31,13 +34,14 @@ RIGHT_CHOICE_KEYS = (
 # A column that holds one choice, such as `A`, `option_a`, `opa`, `answerA`, `ending0` or `sol1`.
 _CHOICE_COLUMN = re.compile(
     r"(?P<stem>(?:option|opt|op|choice|answer)[ _-]?|)(?P<letter>[a-z])"
-    r"|(?P<numbered_stem>(?:option|opt|choice|ending|sol)[ _-]?)(?P<number>\d\d?)"
+    r"|(?P<numbered_stem>(?:option|opt|choice|ending|sol|answer)[ _-]?)(?P<number>\d\d?)"
 )
 # A label before a choice's text: `(A)`, `A)`, `A.` or `A:`. The point of 1.5 and the colon of 1:2 are not a label's.
 _LABEL = re.compile(r"(?<![^\s,;])[(\[]?(?:([A-Za-z]) ?[)\].:．、]|(\d\d?)(?: ?[)\]]|[.:](?=\s)))")  # noqa: RUF001
 # Some punctuation must follow a label in a prompt, or "a cat" would be choice a.
 _PUNCTUATION = r")\]}>.:*=\"'．、）：\-"  # noqa: RUF001
 _AFTER_A_LABEL = rf" ?[{_PUNCTUATION}](?P<rest>[\s{_PUNCTUATION}]{{0,5}})"
+_NUMBER = re.compile(r"\s*-?\d+(?:\.\d+)?\s*")
 _MOST_LABELS = 1000  # that are looked at in ready-made text
 
 
@@ -89,7 +93,7 @@ def _from_cell(value: Any, key: str) -> Choices | None:
         labels = get(value, "label")
         return _build(texts, labels if isinstance(labels, list) else [], (key,))
     if isinstance(value, dict):
-        filled = {str(label): text for label, text in value.items() if not is_blank(text)}
+        filled = {_bare_label(str(label)): text for label, text in value.items() if not is_blank(text)}
         # Any other object holds settings, such as {"temperature": 0.7}.
         if all(len(label) == 1 or label.isdecimal() for label in filled):
             return _build(list(filled.values()), list(filled), (key,))
@@ -97,10 +101,20 @@ def _from_cell(value: Any, key: str) -> Choices | None:
     if not isinstance(value, list):
         return None
     if all(isinstance(item, dict) for item in value):
+        if any("finish_reason" in item for item in value):  # a model's replies, as OpenAI's API returns them
+            return None
         # Only the text and the label are read, because another field may say which choice is right.
         texts = [_first_field(item, ("text", "value", "content")) for item in value]
         return _build(texts, [_first_field(item, ("label", "key")) for item in value], (key,))
     return _from_list(value, key)
+
+
+def _bare_label(name: str) -> str:
+    """Return the letter or the number in a name such as `(A)` or `option_a`, or else the name."""
+    match = _CHOICE_COLUMN.fullmatch(name.strip().lower())
+    if match and (match["stem"] or match["number"]):
+        return (match["letter"] or match["number"]).upper()
+    return name.strip(" ().")
 
 
 def _from_list(items: list[Any], key: str) -> Choices | None:
@@ -136,6 +150,8 @@ def _from_columns(row: Row) -> Choices | None:
     """Read choices that have a column each."""
     for stem, labels, columns in _column_series(tuple(row.values)):
         if not stem and not _are_choices(row, columns):
+            continue
+        if stem.startswith("answer") and _are_replies(row):
             continue
         if choices := _build([row.values[name] for name in columns], labels, columns):
             return choices
@@ -173,7 +189,12 @@ def _are_choices(row: Row, columns: tuple[str, ...]) -> bool:
         return True
     if not all(name.isupper() for name in columns):
         return False
-    return len(columns) >= 4 or all(isinstance(row.values[name], str) for name in columns)
+    return len(columns) >= 4 or not any(_NUMBER.fullmatch(str(row.values[name])) for name in columns)
+
+
+def _are_replies(row: Row) -> bool:
+    """Whether columns such as `answer_a` and `answer_b` are replies that were compared, and not choices to show."""
+    return "chosen" in row.folded_names or not has_column(row, None, ("answer", "target", *RIGHT_CHOICE_KEYS))
 
 
 def _build(items: list[Any], labels: list[Any], columns: tuple[str, ...]) -> Choices | None:

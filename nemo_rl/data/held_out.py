@@ -2,13 +2,16 @@
 
 A row's turns are what the user and the tools said. Rows that begin with the same turns are of one conversation, as
 when it was saved after each reply. The exception is a stock opening, such as a greeting or few-shot examples, which
-many conversations begin with: there the first turn after it tells them apart.
+many conversations begin with: there the first turn after it tells them apart. A row that begins with a later
+turn of another row is of that conversation too, as when only the last few turns were saved.
 """
 
 import hashlib
 import json
 import logging
 from array import array
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,7 +34,7 @@ class Question(NamedTuple):
     """What a row asks, whichever algorithm reads it."""
 
     whole: Any  # equal for rows with the same prompt
-    turns: list[Any]  # at least one
+    turns: list[list[Any]]  # at least one, each a message after any system message or picture that precedes it
 
 
 @dataclass(frozen=True)
@@ -41,17 +44,20 @@ class Questions:
     prompts: np.ndarray  # for each row, of its whole question
     turn_counts: np.ndarray  # for each row
     prefixes: np.ndarray  # row after row: of its first turn, of its first two turns, and so on
+    turns: np.ndarray  # row after row: of each turn by itself
 
     def select(self, rows: np.ndarray) -> "Questions":
         counts = self.turn_counts[rows]
         shifts = _starts(self.turn_counts)[rows] - _starts(counts)
-        return Questions(self.prompts[rows], counts, self.prefixes[np.repeat(shifts, counts) + np.arange(counts.sum())])
+        positions = np.repeat(shifts, counts) + np.arange(counts.sum())
+        return Questions(self.prompts[rows], counts, self.prefixes[positions], self.turns[positions])
 
     def followed_by(self, other: "Questions") -> "Questions":
         return Questions(
             np.concatenate([self.prompts, other.prompts]),
             np.concatenate([self.turn_counts, other.turn_counts]),
             np.concatenate([self.prefixes, other.prefixes]),
+            np.concatenate([self.turns, other.turns]),
         )
 
 
@@ -59,7 +65,10 @@ class QuestionHasher:
     """Makes `Questions` of rows as they are read, without keeping their text."""
 
     def __init__(self) -> None:
-        self._prompts, self._turn_counts, self._prefixes = array("q"), array("q"), array("q")
+        self._prompts = array("q")
+        self._turn_counts = array("q")
+        self._prefixes = array("q")
+        self._turns = array("q")
 
     def add(self, question: Question) -> None:
         self._prompts.append(stable_hash(question.whole))
@@ -68,9 +77,10 @@ class QuestionHasher:
         for turn in question.turns:
             prefix = stable_hash([prefix, turn])
             self._prefixes.append(prefix)
+            self._turns.append(stable_hash(turn[-1]))
 
     def finish(self) -> Questions:
-        return Questions(np.asarray(self._prompts), np.asarray(self._turn_counts), np.asarray(self._prefixes))
+        return Questions(*map(np.asarray, (self._prompts, self._turn_counts, self._prefixes, self._turns)))
 
 
 def choose_held_out(questions: Questions, fraction: float, seed: int) -> np.ndarray:
@@ -79,7 +89,7 @@ def choose_held_out(questions: Questions, fraction: float, seed: int) -> np.ndar
     Whole conversations are chosen by a hash, so that more rows or another order change little.
     """
     tree = _PrefixTree(questions)
-    conversations = tree.conversations()
+    conversations = _with_excerpts_joined(tree.conversations(), questions)
     is_only_opening = tree.is_stock[tree.ends]
     keys = np.array([derive_seed(seed, "held out", conversation) for conversation in conversations.tolist()])
     # A row that is nothing but a stock opening lies inside training rows, so it is never held out.
@@ -145,6 +155,50 @@ class _PrefixTree:
         order = np.lexsort((prompts, counts, roots))
         distinct_roots, shortest = np.unique(roots[order], return_index=True)
         return prompts[order[shortest]][np.searchsorted(distinct_roots, roots)]
+
+
+def _with_excerpts_joined(conversations: np.ndarray, questions: Questions) -> np.ndarray:
+    """Give a row that begins in the middle of a conversation that conversation's hash."""
+    parents: dict[int, int] = {}
+
+    def root(conversation: int) -> int:
+        while (parent := parents.get(conversation, conversation)) != conversation:
+            parents[conversation] = parents.get(parent, parent)  # halves the path for the next search
+            conversation = parents[conversation]
+        return conversation
+
+    for excerpt, whole in _excerpts(questions):
+        first, second = sorted([root(int(conversations[excerpt])), root(int(conversations[whole]))])
+        parents[second] = first
+    if not parents:
+        return conversations
+    joined = np.array([root(conversation) for conversation in conversations.tolist()])
+    # So large a group is no conversation: rows that use each other as examples can form one.
+    _, groups, sizes = np.unique(joined, return_inverse=True, return_counts=True)
+    most_rows = max(min(200, len(joined) / 2), len(joined) / 100)
+    return np.where(sizes[groups] > most_rows, conversations, joined)
+
+
+def _excerpts(questions: Questions) -> Iterator[tuple[int, int]]:
+    """Yield each row whose first turn is a later turn of other rows, with one of those rows.
+
+    The turn must follow the same turn wherever it occurs, which "Go on." and "Thanks!" do not.
+    """
+    turns = questions.turns
+    starts = _starts(questions.turn_counts)
+    is_opening = np.isin(turns, turns[starts])
+    is_opening[starts] = False  # leaves the later turns that some row opens with
+    positions = np.flatnonzero(is_opening)
+    rows = np.searchsorted(starts, positions, side="right") - 1
+
+    row_with: dict[int, int] = {}
+    turns_before: dict[int, set[int]] = defaultdict(set)
+    for turn, before, row in zip(turns[positions].tolist(), turns[positions - 1].tolist(), rows.tolist(), strict=True):
+        row_with.setdefault(turn, row)
+        turns_before[turn].add(before)
+    for row, turn in enumerate(turns[starts].tolist()):
+        if turn in row_with and len(turns_before[turn]) == 1:
+            yield row, row_with[turn]
 
 
 def _most_branches(conversations: int) -> float:

@@ -1,5 +1,6 @@
 """The text that a question is about, such as a passage or a list of retrieved documents."""
 
+import json
 import re
 from string import whitespace
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from nemo_rl.data.columns import get, is_blank
 
 _TEXT_FIELDS = ("text", "contexts", "sentences", "content", "contents", "paragraph_text", "passage_text")
+_POINTS_TO_ANSWER = re.compile(
+    "answer|correct|expected|gold|label|relevan|select|solution|support|target|truth", re.IGNORECASE
+)
 _SHORT = 100  # characters; a longer text is not found inside another by chance
 _NO_SPACES = str.maketrans("", "", whitespace)
 
@@ -14,7 +18,7 @@ _NO_SPACES = str.maketrans("", "", whitespace)
 def passage_text(value: Any) -> str:
     """Return a cell as paragraphs, or "" if its form is not known.
 
-    Of an object, only the title and the text are read, because its other fields may point to the answer.
+    Of an object that has a text, only that and the title are read, because its other fields may point to the answer.
     """
     if is_blank(value) or isinstance(value, bool):
         return ""
@@ -28,6 +32,8 @@ def passage_text(value: Any) -> str:
         return _titled(value[0], value[1])
     if all(isinstance(item, int | float) for item in value):
         return str(value) if value else ""
+    if _is_grid(value):
+        return _grid_text(value)
     return "\n\n".join(filter(None, map(passage_text, value)))
 
 
@@ -51,7 +57,26 @@ def _document_text(document: dict[str, Any]) -> str:
         return "\n\n".join(map(_titled, title, body))
     if isinstance(title, str) and body is not None:
         return _titled(title, body)
-    return passage_text(body)
+    if body is not None:
+        return passage_text(body)
+    header, rows = get(document, "header"), get(document, "rows")
+    if _is_grid([header]) and _is_grid(rows):  # as in WikiSQL
+        return _grid_text([header, *rows])
+    is_empty = all(map(is_blank, document.values()))
+    if is_empty or any(_POINTS_TO_ANSWER.search(str(name)) for name in document):
+        return ""
+    return json.dumps(document, ensure_ascii=False, default=str)  # facts, such as a customer's record
+
+
+def _is_grid(value: Any) -> bool:
+    """Whether this is a table, as a list of rows of plain cells."""
+    if not isinstance(value, list) or not all(isinstance(row, list) for row in value):
+        return False
+    return not any(isinstance(cell, list | dict) for row in value for cell in row)
+
+
+def _grid_text(rows: list[list[Any]]) -> str:
+    return "\n".join(" | ".join("" if is_blank(cell) else str(cell) for cell in row) for row in rows)
 
 
 def _titled(title: Any, body: Any) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any
 
 from nemo_rl.config.data import DataConfig
@@ -21,9 +22,15 @@ REPLY_KEYS = ("response", "completion", "output", "chosen")
 _QUESTION_KEYS = ("question.stem", "question", "problem", "query")
 _OPENING_KEYS = ("ctx", "startphrase", "goal", "sentence")  # prompts only where choices complete them
 _HISTORY_KEYS = ("history", "chat_history", "conversation_history", "context")
-_PASSAGE_KEYS = ("context", "contexts", "passage", "passages", "paragraph", "table_title", "table", "history")
+_PASSAGE_KEYS = (
+    *("context", "contexts", "passage", "passages", "paragraph", "premise"),
+    *("table_title", "table", "history"),
+)
 # These are what a question is about, or else what the prompt asks the model to write.
 _WRITING_KEYS = ("article", "story", "document", "body")
+# The two fields of an object that holds one exchange of a history.
+_ASKING_FIELDS = ("user", "human", *PROMPT_KEYS)
+_REPLYING_FIELDS = ("assistant", "bot", "ai", "answer", *REPLY_KEYS)
 
 
 @dataclass
@@ -110,6 +117,8 @@ class PromptBuilder:
     def _column_text(self, row: Row, column: str) -> str:
         """Return a column's value as the template writes it."""
         if not has_column(row, column, ()):
+            if _is_words_in_braces(column, row):
+                return f"{{{column}}}"
             raise UserError(
                 f"{row.location}: data.prompt_template names {{{column}}}, and the row has no such column. It has "
                 f"{list(row.values)}. To keep the braces as text, write {{{{{column}}}}}."
@@ -157,27 +166,33 @@ class PromptBuilder:
         if key in _QUESTION_KEYS and self._prompt_key is None:
             keys.insert(0, "instruction")
         if not row.folded_names.isdisjoint(_WRITING_KEYS):
-            keys += self._writings_to_read(key, prompt, row)
+            # Beside an instruction that has no reply, one of these may be the reply.
+            is_asked_about = key in _QUESTION_KEYS or prompt.choices is not None
+            if is_asked_about or self._replies(row):
+                keys += _WRITING_KEYS
         passages: list[str] = []
         for name in keys:
-            if passage := passage_text(self._free_value(row, name, prompt)):
-                prompt.columns.add(name)
-                if not any(holds(other, passage) for other in [text, *passages]):
-                    passages.append(passage)
+            passage = passage_text(self._free_value(row, name, prompt))
+            if not passage:
+                continue
+            if name in (*_WRITING_KEYS, "paragraph", "table") and passage.strip() in self._replies(row):
+                continue  # it is what the prompt asks for
+            prompt.columns.add(name)
+            if not any(holds(other, passage) for other in [text, *passages]):
+                passages.append(passage)
         return "\n\n".join([*passages, text])
 
     def _with_input(self, question: str, key: str, prompt: Prompt, row: Row) -> str:
         if key == "instruction":
             # Alpaca's and Dolly's formats define the prompt so, even where the instruction quotes its input.
-            for name in ("input", "context"):
-                if (value := self._free_value(row, name, prompt)) is not None:
+            for name, as_text in (("input", _input_text), ("context", passage_text)):
+                if given := as_text(self._free_value(row, name, prompt)):
                     prompt.columns.add(name)
-                    return f"{question}\n\n{value}"
+                    return f"{question}\n\n{given}"
             return question
-        value = self._free_value(row, "input", prompt)
-        if value is None:
+        given = _input_text(self._free_value(row, "input", prompt))
+        if not given:
             return question
-        given = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
         if holds(question, given):
             text = question
         elif not holds(given, question):
@@ -188,14 +203,6 @@ class PromptBuilder:
             text = given
         prompt.columns.add("input")
         return text
-
-    def _writings_to_read(self, key: str, prompt: Prompt, row: Row) -> list[str]:
-        """Return those of the article, story and body that are given, and are not what the model should write."""
-        replies = self._replies(row)
-        is_asked_about = key in _QUESTION_KEYS or prompt.choices is not None
-        if not (is_asked_about or replies):
-            return []
-        return [name for name in _WRITING_KEYS if passage_text(find(row, None, [name])[1]).strip() not in replies]
 
     def _replies(self, row: Row) -> list[str]:
         """Return the row's responses and answers as text."""
@@ -209,10 +216,12 @@ class PromptBuilder:
         # A conversation may have listed them in any turn. The turns of a history asked other questions.
         own_messages = prompt.messages[prompt.history_length :]
         text = "\n".join(message["content"] for message in own_messages if message["role"] != "assistant")
-        if listed := choices.as_listed_in(text):
+        answer = find(row, None, (*self._named, *ANSWER_KEYS, *RIGHT_CHOICE_KEYS, *REPLY_KEYS))[1]
+        listed = choices.as_listed_in(text)
+        # The answer B names no choice in a prompt that numbers them.
+        if listed and not (answer in choices.labels and listed.labels[0].isdecimal()):
             prompt.choices = listed
             return
-        answer = find(row, None, (*self._named, *ANSWER_KEYS, *RIGHT_CHOICE_KEYS, *REPLY_KEYS))[1]
         is_in_words = answer in choices.texts and answer not in choices.labels and not answer.isdecimal()
         if is_in_words and all(holds(text, choice) for choice in choices.texts):
             return  # the prompt names them all, and the answer needs no letter
@@ -221,8 +230,29 @@ class PromptBuilder:
         prompt.messages[asking[-1]] = question | {"content": content}
 
 
+def _input_text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _is_words_in_braces(name: str, row: Row) -> bool:
+    """Whether what a template has in braces is a phrase, as in {your answer here}, and no misspelt column."""
+    return " " in name and not get_close_matches(name.lower(), row.folded_names, cutoff=0.8)
+
+
+def _as_pair(turn: Any) -> Any:
+    """Return [prompt, response] for an object such as {"user": ..., "assistant": ...}. Anything else stays."""
+    if not isinstance(turn, dict):
+        return turn
+    fields = Row(turn, location="")
+    pair = [find(fields, None, _ASKING_FIELDS)[1], find(fields, None, _REPLYING_FIELDS)[1]]
+    return turn if None in pair else pair
+
+
 def _history_messages(turns: list[Any], location: str) -> list[Message]:
-    """Read earlier turns that are messages, [prompt, response] pairs, or texts that take turns."""
+    """Read earlier turns that are messages, pairs of a prompt and a response, or texts that take turns."""
+    turns = [_as_pair(turn) for turn in turns if turn != []]
     if all(isinstance(turn, dict) for turn in turns):
         return to_messages(turns, "user", location)
     if all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):

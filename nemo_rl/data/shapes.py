@@ -7,7 +7,7 @@ from os.path import commonprefix
 from typing import Any
 
 from nemo_rl.config.data import DataConfig
-from nemo_rl.data.choice_numbers import ChoiceNumbers, whole_number
+from nemo_rl.data.choice_numbers import ChoiceNumbers, numbers_in, whole_number
 from nemo_rl.data.choices import RIGHT_CHOICE_KEYS, Choices
 from nemo_rl.data.columns import (
     ANSWER_KEYS,
@@ -181,7 +181,7 @@ class Shapes:
         side = record.sides[0] if isinstance(record, Example) else Chat(record.messages)
         if isinstance(side, Text):
             text = side.context or side.continuation
-            return Question(text, [text])
+            return Question(text, [[text]])
         row = self._visible(row)
         messages = self._prompts.build(row, _CHAT_FIRST_KEYS, for_template=False).messages
         if not messages:
@@ -196,7 +196,7 @@ class Shapes:
             if message["role"] != "system":
                 turns.append(pending)
                 pending = []
-        return Question([message["content"] for message in asked] + media, turns or [pending])
+        return Question([message["content"] for message in asked] + media, turns or [pending or [""]])
 
     def _visible(self, row: Row) -> Row:
         """Return the row without `data.ignore_columns`."""
@@ -218,7 +218,8 @@ class Shapes:
         for key in [self.config.answer_key] if self.config.answer_key else (*_CHOICE_ANSWER_KEYS, *REPLY_KEYS):
             value = find(row, None, [key])[1]
             is_verdict_on_reply = key in ("label", "correct") and isinstance(value, bool) and not self.config.answer_key
-            if value is not None and not is_verdict_on_reply:
+            is_withheld = key == "label" and whole_number(value) == -1  # as in the test splits on the Hub
+            if value is not None and not (is_verdict_on_reply or is_withheld):
                 return key, value
         return "", None
 
@@ -232,7 +233,9 @@ class Shapes:
 
     def _as_letter(self, row: Row, key: str, value: Any, choices: Choices | None) -> Any:
         """Return a column's value, or the letter of the right choice if the value is its index."""
-        if not (choices and choices.texts) or whole_number(value) is None or key != self._right_choice(row)[0]:
+        if choices and isinstance(value, list) and all(item in choices.labels for item in value):
+            return ", ".join(value) or None  # all of them are right, whereas a list would accept any one
+        if not choices or not numbers_in(value) or key != self._right_choice(row)[0]:
             return value
         self.used.add("choice_answer")
         return self._numbers.resolve(value, choices, where(row, key))
@@ -303,8 +306,6 @@ class Shapes:
         key, value = find(row, named_key, _RESPONSE_KEYS)
         if value is None and not named_key and prompt.choices:
             key, value = self._right_choice(row)
-        if prompt.choices and isinstance(value, list) and all(item in prompt.choices.labels for item in value):
-            value = ", ".join(value) or None  # several choices are right
         if key.lower() == "answers" or (value is None and not named_key):
             if accepted := accepted_answers(row):
                 key, value = "answers", accepted[0]

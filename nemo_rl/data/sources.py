@@ -26,7 +26,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (*EXTENSIONS, ".txt", ".xls", ".gz", ".zst", ".zip")
 # What `datasets` and LLaMA-Factory keep beside rows: descriptions, and the results of earlier calls to `map`.
 _NOT_ROWS = re.compile(r"dataset_infos?\.json|dataset_dict\.json|cache-[0-9a-f]{16}.*\.arrow")
-_FOLD = re.compile(r"(?<![a-z])fold[-_ ]?(\d+)", re.IGNORECASE)  # of a cross-validation
+# Of a cross-validation. A folder such as split0 holds one too, whereas a file of that name is a shard.
+_FOLD = re.compile(r"(?<![a-z])(?:fold|(?:split|seed|cv)(?=[-_ ]?\d+/))[-_ ]?(\d+)", re.IGNORECASE)
 _MAX_LISTED = 8
 
 

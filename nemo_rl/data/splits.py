@@ -22,6 +22,7 @@ _SPELLINGS = {
     "holdout": ("holdout", "heldout", "unseen"),
 }
 _SPLIT_OF = {spelling: split for split, spellings in _SPELLINGS.items() for spelling in spellings}
+_CHINESE_WORDS = {"训练": "train", "验证": "validation", "测试": "test"}
 # These only say that rows are not for training, so a more exact word wins over them, as in eval/test.jsonl.
 _VAGUE_SPLITS = ("eval", "holdout")
 # Words that add nothing to a split's name, as in test_set, testmini or train-00001-of-00004.
@@ -52,6 +53,7 @@ def sort_into_splits(paths: dict[str, PurePosixPath], folder_name: str) -> Split
     if _is_only_a_split(folder_name) and not twins and not any(map(plainly_names_a_split, paths.values())):
         return _sort_one_split(paths, folder_name)
     found = SplitFiles()
+    names = {_letters(path.name) for path in paths.values()}
     for file, path in paths.items():
         splits = splits_in_path(path)
         if splits and "train" not in splits:
@@ -60,6 +62,8 @@ def sort_into_splits(paths: dict[str, PurePosixPath], folder_name: str) -> Split
             found.unclear.append(file)
         elif splits:
             found.splits.setdefault("train", []).append(file)
+        elif _is_another_name_and_a_split(path, names):
+            found.unclear.append(file)
         else:
             found.unnamed.append(file)
     return found
@@ -87,7 +91,9 @@ def splits_in_path(path: PurePosixPath) -> list[str]:
     in_file = splits_in_name(stem)
     folders = path.parts[:-1]
     in_folders: list[str] = []
-    for folder in folders:
+    for depth, folder in enumerate(folders):
+        if any(map(_is_train, folders[:depth])) and not _is_only_a_split(folder):
+            continue  # train/web_dev is a topic
         splits = splits_in_name(folder)
         holds_both = "train" in splits and len(set(splits)) > 1
         if not (holds_both and in_file):  # in train_test_split, the files say which is which
@@ -125,9 +131,15 @@ def stem_of(file_name: str) -> str:
 
 
 def _words(name: str) -> list[str]:
+    for word, split in _CHINESE_WORDS.items():
+        name = name.replace(word, f" {split} ")
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower()
     joined = re.sub(r"(?<=h[eo]ld)[-_ ](?=out)", "", spaced)
-    return re.findall(r"[a-z]+", joined)
+    return re.findall(r"(?<=\d)k|[a-z]+", joined)  # the k of gsm8ktest belongs to the number
+
+
+def _letters(name: str) -> str:
+    return "".join(_words(stem_of(name)))
 
 
 def _is_only_a_split(name: str) -> bool:
@@ -145,16 +157,25 @@ def _most_exact(splits: Sequence[str]) -> str:
     return (exact or splits)[-1]
 
 
+def _is_another_name_and_a_split(path: PurePosixPath, names: set[str]) -> bool:
+    """Whether a file's name is one of `names` run together with a held-out split, as mathtest is beside math."""
+    letters = _letters(path.name)
+    endings = [spelling for spelling, split in _SPLIT_OF.items() if split != "train" and letters.endswith(spelling)]
+    return any(letters.removesuffix(ending) in names - {""} for ending in endings)
+
+
 def _held_out_twins(paths: dict[str, PurePosixPath]) -> set[str]:
     """Return the files whose names differ from a training file's only by a split, as mathtest does from mathtrain.
 
-    Such a pair is a pair of splits, whatever their folder is called and however their words are run together.
+    Such a pair is a pair of splits, whatever their folder is called and however their words are run together. Two
+    folders can be such a pair too.
     """
-    groups: dict[tuple[PurePosixPath, str], dict[str, bool]] = defaultdict(dict)
+    groups: dict[tuple[tuple[str, ...], str], dict[str, bool]] = defaultdict(dict)
     for file, path in paths.items():
-        letters = "".join(_words(stem_of(path.name)))
-        for match in _ANY_SPLIT.finditer(letters):
-            rest = f"{letters[: match.start()]}*{letters[match.end() :]}"
-            groups[path.parent, rest][file] = _SPLIT_OF[match[0]] == "train"
+        for depth, part in enumerate(path.parts):
+            letters = _letters(part)
+            for match in _ANY_SPLIT.finditer(letters):
+                rest = f"{letters[: match.start()]}*{letters[match.end() :]}"
+                groups[path.parts[:depth], rest][file] = _SPLIT_OF[match[0]] == "train"
     pairs = [group for group in groups.values() if any(group.values())]
     return {file for group in pairs for file, is_train in group.items() if not is_train}

@@ -7,20 +7,33 @@ from nemo_rl.data.columns import find, where
 from nemo_rl.data.files import Row
 from nemo_rl.errors import UserError
 
+# Whether each label means a good reply.
+_VERDICTS = {"true": True, "false": False, "desirable": True, "undesirable": False, "chosen": True, "rejected": False}
+# The same for labels that may as well be classes.
+_POSSIBLE_VERDICTS = {
+    "1": True,
+    "0": False,
+    "-1": False,
+    "good": True,
+    "bad": False,
+    "correct": True,
+    "incorrect": False,
+}
+
 
 class ReplyLabels:
     """Reads the labels of one source's replies.
 
-    `false` marks a bad reply. A `label` of 0 may do so too, or be a class such as "negative". The whole source shows
-    which, so `check` comes after its last row.
+    `false` marks a bad reply. A `label` of 0 or "bad" may do so too, or be a class such as "negative". The whole source
+    shows which, so `check` comes after its last row.
     """
 
     def __init__(self, label_key: str | None) -> None:
         self._label_key = label_key
-        self._first_zero: str | None = None  # its location
+        self._doubted: dict[str, str] = {}  # each label that may mark a bad reply, with its first location
         self._has_other_classes = False
-        self._reply_by_label: dict[int, Any] = {}
-        self._numbered_rows = 0
+        self._reply_by_label: dict[str, Any] = {}
+        self._labelled_rows = 0
         self._replies_vary = False
 
     def column(self, row: Row) -> str:
@@ -30,32 +43,34 @@ class ReplyLabels:
     def is_unwanted(self, row: Row, reply: Any) -> bool:
         """Whether the row marks this reply of its own as a bad one."""
         key, label = find(row, self._label_key, ("kto_tag", "label"))
-        word = str(label).strip().lower()
-        if word in ("true", "false"):
-            return word == "false"
         number = whole_number(label)
+        word = str(label if number is None else number).strip().lower()
+        if word in _VERDICTS:
+            return not _VERDICTS[word]
         if self._label_key or key == "kto_tag":
-            if number not in (0, 1):
+            if word not in _POSSIBLE_VERDICTS:
                 raise UserError(f"{where(row, key)}: a reply's label must be true, false, 1 or 0, not {label!r:.60}")
-            return number == 0
-        if number in (0, 1):
-            self._observe(number, reply, where(row, key))
+            return not _POSSIBLE_VERDICTS[word]
+        if word in _POSSIBLE_VERDICTS:
+            self._observe(word, reply, where(row, key))
         elif label is not None:
             self._has_other_classes = True
         return False
 
     def check(self) -> None:
-        """Refuse labels of 0 and 1 that may mark bad replies, since those rows have been read as good ones."""
-        replies_name_the_class = not self._replies_vary and self._numbered_rows > len(self._reply_by_label)
-        if self._first_zero and not self._has_other_classes and not replies_name_the_class:
+        """Refuse labels that may mark bad replies, since those rows have been read as good ones."""
+        are_classes = self._has_other_classes or len(self._reply_by_label) > 2
+        replies_name_the_class = not self._replies_vary and self._labelled_rows > len(self._reply_by_label)
+        if self._doubted and not are_classes and not replies_name_the_class:
+            word, location = next(iter(self._doubted.items()))
             raise UserError(
-                f"{self._first_zero}: 0 may mark a reply that must not be learned, or be a class. Set "
+                f"{location}: {word} may mark a reply that must not be learned, or be a class. Set "
                 "data.label_key=label to leave such replies out, or data.ignore_columns=[label] to keep them."
             )
 
-    def _observe(self, number: int, reply: Any, location: str) -> None:
-        self._numbered_rows += 1
-        if number == 0 and self._first_zero is None:
-            self._first_zero = location
-        if self._reply_by_label.setdefault(number, reply) != reply:
+    def _observe(self, word: str, reply: Any, location: str) -> None:
+        self._labelled_rows += 1
+        if not _POSSIBLE_VERDICTS[word]:
+            self._doubted.setdefault(word, location)
+        if self._reply_by_label.setdefault(word, reply) != reply:
             self._replies_vary = True

@@ -30,6 +30,7 @@ NOT_FOLLOWED = {
     "engines.md#replicas": "needs 8 GPUs",
     "methods.md#against-verl": "a benchmark, which installs verl",
     "chats.md": "has no command; test_chat_cases.py follows it",
+    "files.md": "has no command; test_sources.py, test_tables.py and test_data_files.py follow it",
     "math.md": "names a test and a benchmark",
     "sglang.md": "needs a GPU or a running server; test_sglang.py and test_engine_urls.py stand in for those",
     "slurm.md": "needs nodes of GPUs; test_slurm.py runs its script",

@@ -88,3 +88,24 @@ def test_a_validation_file_that_shares_conversations_is_reported(split, caplog):
     split([rows[1], *rows[3:30]], validation=[rows[0], rows[2], *rows[30:]])
     (warning,) = caplog.messages
     assert "2 of 32 validation rows share a conversation with training rows" in warning
+
+
+@pytest.mark.parametrize("shape", [Shapes.demonstration, Shapes.task])
+def test_rows_with_only_the_last_turns_of_a_conversation_stay_together(split, shape):
+    system = {"role": "system", "content": "Be brief."}
+    rows = [
+        {"id": number, "messages": [system, *exchanges(f"{number}.{turn}", f"{number}.{turn + 1}")]}
+        for number in range(20)
+        for turn in range(5)
+    ]
+    train, held = split(rows, shape)
+    assert (len(train), len(held)) == (80, 20)
+    assert not set(train) & set(held)
+
+
+def test_a_common_later_turn_or_a_chain_of_examples_joins_no_rows(split):
+    thanked = [{"id": number, "messages": exchanges(number, "thanks")} for number in range(9)]
+    opened = [{"id": 9, "messages": exchanges("thanks", "more")}]
+    chained = [{"id": number, "messages": exchanges(number, number + 1)} for number in range(10)]
+    for rows in (thanked + opened, chained):
+        assert [len(part) for part in split(rows)] == [8, 2]

@@ -280,3 +280,82 @@ def test_a_label_may_be_a_class_or_an_answer(read):
         replies(*unclear)
     assert replies(*unclear, label_key="label") == ["b"]
     assert replies(*unclear, ignore_columns=["label"]) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "prompt"),
+    [
+        ({"premise": "P."}, f"P.\n\n{ROCK}"),
+        ({"context": {"name": "Kim", "age": 4}}, f'{{"name": "Kim", "age": 4}}\n\n{ROCK}'),
+        ({"table": [["name", "age"], ["Kim", 4]]}, f"name | age\nKim | 4\n\n{ROCK}"),
+        ({"table": {"header": ["name", "age"], "rows": [["Kim", None]]}}, f"name | age\nKim | \n\n{ROCK}"),
+        ({"options": {"(A)": "oak", "(B)": "granite"}}, LISTED),
+        ({"options": {"option_a": "oak", "option_b": "granite"}}, LISTED),
+        ({"answer0": "oak", "answer1": "granite", "label": 1}, LISTED),
+        ({"question": None, "instruction": "Sort.", "context": [{"text": "b a", "is_gold": True}]}, "Sort.\n\nb a"),
+        # These would give the reply away, or are no choices.
+        ({"context": [{"snippet": "granite", "is_gold": True}]}, ROCK),
+        ({"paragraph": "Granite is.", "response": "Granite is."}, ROCK),
+        ({"choices": [{"text": text, "finish_reason": "stop"} for text in CHOICES]}, ROCK),
+        ({"answer_a": "oak", "answer_b": "granite", "winner": "b"}, ROCK),
+        ({"answer_a": "oak", "answer_b": "granite", "chosen": "granite", "label": 1}, ROCK),
+        ({"A": "3", "B": "4", "answer": "7"}, ROCK),
+    ],
+)
+def test_which_objects_and_series_of_columns_join_the_prompt(read, columns, prompt):
+    assert texts(read({"question": ROCK, **columns})[0]) == [prompt]
+
+
+@pytest.mark.parametrize("history", [[{"user": "a", "assistant": "b"}], [{"Q": 0, "query": "a", "answer": "b"}, []]])
+def test_a_history_may_hold_an_object_for_each_exchange(read, history):
+    assert texts(read({"question": ROCK, "history": history})[0]) == ["a", "b", ROCK]
+
+
+@pytest.mark.parametrize(
+    ("columns", "answer"),
+    [
+        ({"gold": [0]}, "A"),
+        ({"label": ["A", "C"]}, "A, C"),
+        ({"answer": [0, 2]}, "A, C"),
+        ({"label": [0, 1, 0]}, "B"),
+        ({"Correct Answer": 0}, "A"),
+    ],
+)
+def test_indices_in_a_list_or_a_mask_become_letters(read, columns, answer):
+    row = {"question": ROCK, "choices": [*CHOICES, "slate"], **columns}
+    assert read(row)[0].answer == answer
+    assert texts(read(row, shape=Shapes.demonstration)[0].sides[0])[-1] == answer
+
+
+def test_a_label_of_minus_one_beside_choices_is_no_answer(read):
+    assert read({"question": ROCK, "choices": CHOICES, "label": -1})[0].answer is None
+
+
+def test_an_index_into_choices_that_cannot_be_told_apart_is_refused(read):
+    with pytest.raises(UserError, match="not clear where each choice ends"):
+        read({"question": ROCK, "choices": "oak, granite", "answer": 1})
+    assert read({"question": "1 + 3?", "choices": "2, 4", "answer": 4})[0].answer == 4
+
+
+def test_a_letter_as_the_answer_is_a_letter_that_the_prompt_shows(read):
+    (task,) = read({"question": "Rock? 1) oak 2) granite", "choices": CHOICES, "answer": "B"})
+    assert texts(task)[0].endswith("B. granite")
+
+
+@pytest.mark.parametrize(("bad", "good"), [(-1, 1), ("bad", "good"), ("Incorrect", "Correct"), ("rejected", "chosen")])
+def test_other_labels_of_a_bad_reply(read, bad, good):
+    rows = [{"prompt": "q", "response": "UNWANTED", "label": bad}, {"prompt": "q", "response": "4", "label": good}]
+    options = {}
+    if bad != "rejected":  # the others may be classes
+        with pytest.raises(UserError, match="may mark a reply"):
+            read(*rows, shape=Shapes.demonstration)
+        options = {"label_key": "label"}
+    assert [texts(row.sides[0]) for row in read(*rows, shape=Shapes.demonstration, **options)] == [["q", "4"]]
+
+
+def test_a_phrase_in_a_templates_braces_is_text_unless_it_is_nearly_a_column(read):
+    row = {"question": ROCK, "school subject": "geology"}
+    (task,) = read(row, prompt_template="{prompt} {school subject}: {your answer here}")
+    assert texts(task) == [f"{ROCK} geology: {{your answer here}}"]
+    with pytest.raises(UserError, match="no such column"):
+        read(row, prompt_template="{prompt} {school subjet}")

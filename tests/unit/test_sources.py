@@ -50,6 +50,9 @@ def folder_of(folder, *names):
         ("trainset", "testset"),
         ("train2017", "val2017"),
         ("myTrainData", "myTestData"),
+        ("gsm8ktrain", "gsm8ktest"),
+        ("训练集", "测试集"),
+        ("train/unit_tests/a", "test/a"),
         ("GSM8KTrain", "GSM8KTest"),
         ("Train", "evaluation"),
         ("train-00000-of-00001", "eval"),
@@ -80,6 +83,8 @@ def test_words_that_only_contain_a_split_name_none(tmp_path):
         (["train", "test_train"], "test_train"),
         (["trainval", "test"], "trainval"),
         (["mathtrain", "mathtest"], "mathtest"),
+        (["math", "mathtest"], "mathtest"),
+        (["train/x_train/a", "train/x_test/a"], "train/x_test/a"),
         (["cooking", "training_tips"], "training_tips"),
         (["train/a", "test/train/a"], "test/train/a"),
         (["train/x_train", "train/x_test"], "train/x_test"),
@@ -93,11 +98,12 @@ def test_a_folder_whose_training_files_are_not_clear_is_refused_with_its_files(t
     assert all(f"{name}.jsonl" in str(refusal.value) for name in names)
 
 
-def test_the_folds_of_a_cross_validation_are_not_joined(tmp_path):
-    folder = folder_of(tmp_path, "fold0/train", "fold0/dev", "fold1/train", "fold1/dev")
-    with pytest.raises(UserError, match=r"several folds.*fold0/train\.jsonl, fold1/train\.jsonl"):
+@pytest.mark.parametrize("fold", ["fold", "split_"])
+def test_the_folds_of_a_cross_validation_are_not_joined(tmp_path, fold):
+    folder = folder_of(tmp_path, f"{fold}0/train", f"{fold}0/dev", f"{fold}1/train", f"{fold}1/dev")
+    with pytest.raises(UserError, match=rf"several folds.*{fold}0/train\.jsonl, {fold}1/train\.jsonl"):
         load(folder)
-    assert load(folder / "fold1")[0] == ["fold1/train"]
+    assert load(folder / f"{fold}1")[0] == [f"{fold}1/train"]
 
 
 def test_a_split_can_be_asked_for_by_any_spelling_and_an_unclear_file_by_its_name(tmp_path):

@@ -220,3 +220,35 @@ def test_a_workbook_that_unpacks_to_too_much_is_refused(tmp_path, monkeypatch):
     assert len(content) < 2**14
     with pytest.raises(UserError, match="unpacks to 2 MiB, and the limit is 1 MiB"):
         read(tmp_path / "a.xlsx", content)
+
+
+@pytest.mark.parametrize(
+    ("content", "notice"),
+    [
+        ("question,answer\n(text),[kg]\na,1\nb,2\n", "line 2: This row is left out, because it holds the units"),
+        ("question,answer\n,-\na,1\nb,2\n", "line 2: This row is left out, because it holds the units"),
+        ("question,answer\na,1\nb,2\nTotal,3\n\n", "line 4: This row is left out, because it holds the totals"),
+        ("question,,answer\na,,1\nb,note,2\n", "line 3: Column 2 has text, and is not read"),
+    ],
+)
+def test_what_is_no_data_is_left_out_with_a_notice(tmp_path, caplog, content, notice):
+    assert read(tmp_path / "a.csv", content) == [{"question": "a", "answer": "1"}, {"question": "b", "answer": "2"}]
+    (message,) = caplog.messages
+    assert notice in message
+
+
+def test_rows_that_only_resemble_units_or_totals_are_kept(tmp_path, caplog):
+    rows = read(tmp_path / "a.csv", ",q,a\n0,[1],-\n1,(x),(y)\n2,sum,3\n3,total,Summe\n")
+    assert [row["q"] for row in rows] == ["[1]", "(x)", "sum", "total"]
+    assert not caplog.messages
+
+
+def test_two_rows_that_could_each_be_the_header_are_refused(tmp_path):
+    with pytest.raises(UserError, match=r"line 1: it is not clear whether \['Input', 'Output'\] or"):
+        read(tmp_path / "a.csv", "Input,Output\nquestion,answer\na,1\n")
+
+
+def test_quotes_in_a_single_column_and_around_thousands(tmp_path):
+    assert read(tmp_path / "a.tsv", 'prompt\n"Hamlet" is by whom?\n') == [{"prompt": '"Hamlet" is by whom?'}]
+    assert read(tmp_path / "a.tsv", 'prompt\n"a\nb"\n') == [{"prompt": "a\nb"}]
+    assert read(tmp_path / "a.csv", 'q,a\nSum?,"It is\n#### 1,000"\n') == [{"q": "Sum?", "a": "It is\n#### 1,000"}]

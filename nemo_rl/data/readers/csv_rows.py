@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nemo_rl.data.readers import limits
+from nemo_rl.data.readers.body import body_rows
 from nemo_rl.data.readers.header import SAMPLE_RECORDS, Record, column_names, find_header, usual_width
 from nemo_rl.data.readers.text import TextFile, open_text
 from nemo_rl.errors import UserError
 
 _SEPARATORS = ",;\t|"
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[\s,;]*')  # Excel's way to state it, on the first line
+_THOUSANDS = re.compile(r"\d,\d{3}(?!\d)")
 _SAMPLE_BYTES = 2**20
 
 
@@ -36,19 +38,22 @@ def read_csv(path: Path, name: str, usual_separator: str) -> Iterator[tuple[dict
         if layout is None:
             return
         layout = replace(layout, has_quoting=_has_quoting(file, layout))
-        header: list[str] = []
-        for cells, line in _records(file, layout):
-            location = file.location(line)
-            stripped = [cell.strip() for cell in cells]
-            if not header:
-                header = column_names(cells, location)
-            elif any(stripped[len(header) :]) or any(header[len(cells) :]):
-                raise UserError(
-                    f"{location}: {len(cells)} cells, and the header has {len(header)}: {header}. "
-                    f"A cell with {layout.separator!r} or a line break in it must be in double quotes."
-                )
-            elif [cell.lstrip("\ufeff") for cell in stripped] != header:  # files that were joined repeat it
-                yield {column: cell for column, cell in zip(header, cells, strict=False) if column}, location
+        records = ((cells, file.location(line)) for cells, line in _records(file, layout))
+        header = column_names(*next(records))
+        yield from body_rows(header, _as_wide_as(header, records, layout.separator))
+
+
+def _as_wide_as(
+    header: list[str], records: Iterator[tuple[list[str], str]], separator: str
+) -> Iterator[tuple[list[str], str]]:
+    """Yield the records, and refuse one that lacks a column or has text beyond the last."""
+    for cells, location in records:
+        if any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
+            raise UserError(
+                f"{location}: {len(cells)} cells, and the header has {len(header)}: {header}. "
+                f"A cell with {separator!r} or a line break in it must be in double quotes."
+            )
+        yield cells, location
 
 
 def _records(file: TextFile, layout: _Layout) -> Iterator[tuple[list[str], int]]:
@@ -178,12 +183,12 @@ def _has_quoting(file: TextFile, layout: _Layout) -> bool:
 
     Either can be true only if every line is a whole row. If the quotes would then join rows, the file is refused.
     """
-    if layout.width == 1 or not _has_quotes_in_whole_rows(file, layout):
+    if not _has_quotes_in_whole_rows(file, layout):
         return True
     joining_line = None
     try:
         for cells, line in _records(file, layout):
-            if joining_line is None and _joins_rows(cells, layout.separator):
+            if joining_line is None and layout.width > 1 and _joins_rows(cells, layout.separator):
                 joining_line = line
     except _QuotingError:
         if layout.separator != "\t":  # CSV has a standard, and it has quoting
@@ -215,8 +220,10 @@ def _has_quotes_in_whole_rows(file: TextFile, layout: _Layout) -> bool:
 
 
 def _joins_rows(cells: list[str], separator: str) -> bool:
-    """Whether a record spans lines that look like rows, and not like prose or indented code."""
+    """Whether a record spans lines that look like rows, and not like prose, a number such as 1,000 or indented code."""
     spanning = [cell for cell in cells if "\n" in cell]
     if not spanning:
+        return False
+    if separator == "," and any(_THOUSANDS.search(cell) for cell in spanning):
         return False
     return not any(f"{separator} " in cell or f"\n{separator}" in cell for cell in spanning)

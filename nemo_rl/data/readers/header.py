@@ -64,6 +64,7 @@ def find_header(records: Sequence[Record], place: str) -> Record:
         # A cell such as "text" below the header "prompt" does not make a title of it.
         if named and named.is_one_usual_name and spanning.usual_names == 1:
             return named
+        _check_single_header(spanning, records, place)
         return spanning
     if named and named.line < spanning.line:
         return named
@@ -90,6 +91,16 @@ def column_names(cells: Sequence[str], location: str) -> list[str]:
         if name and count > 1:
             raise UserError(f"{location}: the header has two columns named {name!r}")
     return names
+
+
+def _check_single_header(header: Record, records: Sequence[Record], place: str) -> None:
+    """Refuse a header with other usual names right below it, as when "Input,Output" is above "question,answer"."""
+    below = next((record for record in records if record.line > header.line), None)
+    if below and below.usual_names == below.filled > 1 and below.cells != header.cells:
+        raise UserError(
+            f"{place} {header.line}: it is not clear whether {header.cells} or {below.cells} is the header. Delete "
+            "one of them, or move the second further down if it is a row."
+        )
 
 
 def _first_to_span(top: Sequence[Record], records: Sequence[Record]) -> Record:

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.data.readers.body import body_rows
 from nemo_rl.data.readers.header import SAMPLE_RECORDS, Record, column_names, find_header
 from nemo_rl.data.readers.limits import check_size
 from nemo_rl.errors import UserError
@@ -53,23 +54,23 @@ def _read_sheet(
     results: Any, formulas: Any, place: str, awaits_calculation: bool
 ) -> Iterator[tuple[dict[str, str], str]]:
     top = find_header(_sample(results, place) or _sample(formulas, place), place)
-    header: list[str] = []
     width = len(top.cells)
-    rows = zip(_rows(results, place, width), _rows(formulas, place, width), strict=True)
-    for (number, cells), (_, formula_cells) in islice(rows, top.line - 1, None):
-        location = f"{place} {number}"
-        texts = [_text(cell) for cell in cells]
-        if not header:
-            header = column_names(texts, location)
-            continue
-        for column, cell, formula_cell in zip(header, cells, formula_cells, strict=True):
-            if column:
-                _check_result(cell, formula_cell, awaits_calculation, f"{location}, column {column!r}")
-        check_size(sum(map(len, texts)), location)
-        values = {column: text for column, text in zip(header, texts, strict=True) if column}
-        stripped = [text.strip() for text in texts]
-        if any(text.strip() for text in values.values()) and stripped != header:
-            yield values, location
+    all_rows = zip(_rows(results, place, width), _rows(formulas, place, width), strict=True)
+    rows = islice(all_rows, top.line - 1, None)
+    (_, header_cells), _ = next(rows)
+    header = column_names([_text(cell) for cell in header_cells], f"{place} {top.line}")
+
+    def records() -> Iterator[tuple[list[str], str]]:
+        for (number, cells), (_, formula_cells) in rows:
+            location = f"{place} {number}"
+            for column, cell, formula_cell in zip(header, cells, formula_cells, strict=True):
+                if column:
+                    _check_result(cell, formula_cell, awaits_calculation, f"{location}, column {column!r}")
+            texts = [_text(cell) for cell in cells]
+            check_size(sum(map(len, texts)), location)
+            yield texts, location
+
+    return body_rows(header, records())
 
 
 def _check_result(cell: Any, formula_cell: Any, awaits_calculation: bool, location: str) -> None:
