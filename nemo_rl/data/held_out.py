@@ -104,25 +104,28 @@ def choose_held_out(questions: Questions, fraction: float, seed: int) -> np.ndar
     return is_held
 
 
-def warn_of_overlap(train: Questions, validation: Questions) -> None:
-    """Warn of validation rows that are trained on. Comparing content also catches a copied file and a wide glob."""
+def unseen_rows(train: Questions, validation: Questions) -> np.ndarray:
+    """Return the validation rows that are not trained on. Their content decides, which catches a copy or a wide glob."""
     if not len(validation.prompts):
-        return
-    advice = "so validation overstates what is learned. Check data.val_dataset_name and data.val_dataset_key."
+        return np.arange(0)
     is_repeated = np.isin(validation.prompts, train.prompts)
-    if is_repeated.any():
-        repeated, total = len(np.unique(validation.prompts[is_repeated])), len(np.unique(validation.prompts))
-        log.warning("%d of %d validation prompts are also training prompts, %s", repeated, total, advice)
-
     tree = _PrefixTree(train.followed_by(validation))
     train_nodes, validation_nodes = np.split(tree.nodes, [len(train.prefixes)])
     train_ends, validation_ends = np.split(tree.ends, [len(train.prompts)])
     is_inside_a_row = np.isin(validation_ends, train_nodes) & ~tree.is_stock[validation_ends]
     is_train_end = np.isin(validation_nodes, train_ends) & ~tree.is_stock[validation_nodes]
     continues_a_row = np.logical_or.reduceat(is_train_end, _starts(validation.turn_counts))
-    if shared := np.count_nonzero((is_inside_a_row | continues_a_row) & ~is_repeated):
-        total = len(validation.prompts)
-        log.warning("%d of %d validation rows share a conversation with training rows, %s", shared, total, advice)
+    is_shared = (is_inside_a_row | continues_a_row) & ~is_repeated
+    total = len(validation.prompts)
+    if (is_repeated | is_shared).all():  # as when a run is meant to overfit, or all rows have one prompt
+        log.warning("All %d validation prompts are also training prompts: validation shows the fit to those.", total)
+        return np.arange(total)
+    outcome = "They are left out of validation. Check data.val_dataset_name and data.val_dataset_key."
+    if is_repeated.any():
+        log.warning("%d of %d validation prompts are also training prompts. %s", is_repeated.sum(), total, outcome)
+    if is_shared.any():
+        log.warning("%d of %d validation rows share a conversation with training rows. %s", is_shared.sum(), total, outcome)
+    return np.flatnonzero(~(is_repeated | is_shared))
 
 
 class _PrefixTree:

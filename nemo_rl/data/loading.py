@@ -14,7 +14,7 @@ import numpy as np
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.files import Row, extension_of
-from nemo_rl.data.held_out import QuestionHasher, Questions, choose_held_out, stable_hash, warn_of_overlap
+from nemo_rl.data.held_out import QuestionHasher, Questions, choose_held_out, stable_hash, unseen_rows
 from nemo_rl.data.shapes import DroppedRow, Shapes
 from nemo_rl.data.sources import VALIDATION_SPLITS, Source, open_custom, open_source
 from nemo_rl.data.table import Table
@@ -104,10 +104,10 @@ class Loader(Generic[T]):
         if config.dataset_weights:
             train = _mix(train, config.dataset_weights, self._seed)
         train = train.draw(config.dataset_cfg.max_samples, self._seed)
+        if not config.val_fraction:
+            validation = validation.select(unseen_rows(train.questions, validation.questions))
         validation = validation.draw(config.val_max_samples, self._seed)
         self._warn_of_unused_options()
-        if not config.val_fraction:
-            warn_of_overlap(train.questions, validation.questions)
         return train, validation
 
     def read_validation(self) -> Rows[T]:

@@ -64,7 +64,6 @@ class Shapes:
         self._prompts = PromptBuilder(config)
         self._ignored = {name.strip().lower() for name in config.ignore_columns}
         self.never_seen = set(self._ignored)  # those of `data.ignore_columns` that no row has had
-        self._has_warned_of_media = False
         self._numbers = ChoiceNumbers(config.choice_answer)
         self._labels = ReplyLabels(config.label_key)
         self._unused = UnusedColumns()
@@ -382,11 +381,9 @@ class Shapes:
         if self.sees:
             return placed(messages, row, self.config)
         for kind, (name, _) in columns.items():
-            if getattr(self.config, f"{kind}_key") or any(f"<{kind}>" in message["content"] for message in messages):
-                raise UserError(f"{where(row, name)}: this holds the prompt's {kind}s, and the model reads only text")
-            if not self._has_warned_of_media:
-                self._has_warned_of_media = True
-                log.warning("%s is not read: the model reads only text.", where(row, name))
+            is_needed = getattr(self.config, f"{kind}_key") or any(f"<{kind}>" in m["content"] for m in messages)
+            advice = "" if is_needed else f". To do without them, set data.ignore_columns=[{top_column(row, name)}]."
+            raise UserError(f"{where(row, name)}: this holds the prompt's {kind}s, and the model reads only text{advice}")
         return messages
 
 

@@ -33,8 +33,8 @@ class Table(Sequence[T], Generic[T]):
         self._file = _ScratchFile()
         ends = array("q", [0])
         for record in records:
-            ends.append(ends[-1] + self._file.stream.write(pickle.dumps(record)))
-        self._file.stream.flush()
+            ends.append(ends[-1] + self._file.append(pickle.dumps(record)))
+        self._file.flush()
         self._starts, self._sizes = np.asarray(ends)[:-1], np.diff(ends)
 
     def __len__(self) -> int:
@@ -85,7 +85,26 @@ class Table(Sequence[T], Generic[T]):
 class _ScratchFile:
     def __init__(self) -> None:
         self.stream = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the tables that read it)
-        weakref.finalize(self, self.stream.close)
+        weakref.finalize(self, self.stream.raw.close)  # without a flush, which on a full disk would fail once more
+
+    def append(self, data: bytes) -> int:
+        try:
+            return self.stream.write(data)
+        except OSError as error:
+            raise _no_room(error) from error
+
+    def flush(self) -> None:
+        try:
+            self.stream.flush()
+        except OSError as error:
+            raise _no_room(error) from error
+
+
+def _no_room(error: OSError) -> UserError:
+    return UserError(
+        f"cannot keep the rows in the temporary folder {tempfile.gettempdir()}: {error.strerror}. "
+        "Make room there, or set TMPDIR to another folder."
+    )
 
 
 def _cached(file: Path, compute: Callable[[], U]) -> U:

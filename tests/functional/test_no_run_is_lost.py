@@ -346,3 +346,14 @@ def test_whatever_is_done_to_a_chain_of_runs_each_still_exports_the_same_weights
             weights[name] = exported(name)
         for each in CHAIN:
             assert_equal(exported(each), weights[each])
+
+
+def test_a_full_temporary_folder_is_named(project, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").open("w+b"))  # noqa: SIM115
+    with pytest.raises(UserError, match=r"temporary folder .*: No space left on device.*TMPDIR"):
+        run("sft", 1)
+
+
+def test_a_validation_row_that_is_trained_on_does_not_count(project):
+    write_rows(Path("val.jsonl"), demonstrations(5, start=6))
+    assert run("sft", 1, "data.val_dataset_name=val.jsonl").metrics[-1]["val/count"] == 3
