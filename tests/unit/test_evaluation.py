@@ -1,10 +1,14 @@
+import asyncio
+
 import pytest
 import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
 from nemo_rl import UserError, evaluate, train
 from nemo_rl.algorithms.evaluation.statistics import confidence_interval, majority_vote, pass_at
-from nemo_rl.environments.math_reward import final_answer
+from nemo_rl.config.environment import RewardConfig
+from nemo_rl.environments.math_reward import voting
+from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.environments.text_match import bleu, matches, rouge
 from tests.support.runs import read_rows, write_rows
 
@@ -21,13 +25,37 @@ def test_pass_at_k_by_hand():
     assert [pass_at(k, [True, False, False, True, False]) for k in (1, 2, 4)] == pytest.approx([0.4, 0.7, 1])
 
 
-def test_the_vote_is_between_final_answers_and_ties_are_shared():
-    responses = ["It is 1,000.", r"\boxed{1000.0}", "#### 7", "so 3 + 4 = 7", "The answer is $1000", ""]
-    answers = list(map(final_answer, responses))
-    assert answers == ["1000", "1000", "7", "7", "1000", ""]
-    assert majority_vote(answers, [True, True, False, False, True, False]) == 1
-    assert majority_vote(answers[:4], [True, True, False, False]) == 0.5
-    assert majority_vote(["", "", "7"], [False, False, True]) == 1
+def _votes(responses, timeout=10):
+    with RewardPool(RewardConfig(num_workers=1, reward_timeout=timeout)) as pool:
+        return asyncio.run(voting.votes(pool, responses))
+
+
+def test_responses_vote_together_when_the_reward_finds_their_answers_equal():
+    groups = [
+        ["It is 1,000.", r"\boxed{10^3}", "The answer is $1 thousand"],
+        ["#### 7", "so 3 + 4 = 7"],
+        [r"\boxed{(x+1)^2}", "The answer is $x^2 + 2x + 1$."],
+        [r"\boxed{5 \text{ cm}}", "The answer is 50 mm."],
+        [r"\boxed{5 \text{ m}}"],
+        [r"\boxed{\text{(C) } 40}", "Answer: C"],
+        [r"\boxed{\text{east}}", "The answer is East."],
+        [r"\boxed{\text{seat}}"],
+    ]
+    responses = [response for group in groups for response in group]
+    expected = [responses.index(group[0]) for group in groups for _ in group]
+    assert _votes([*responses, "", "The answer is not 7."]) == [*expected, None, None]
+
+
+def test_an_answer_that_cannot_be_worked_out_in_time_does_not_stop_the_vote():
+    endless = r"\boxed{\binom{1000000000}{500000000}}"
+    assert _votes([endless, r"\boxed{0.5}", "1/2", endless], timeout=1) == [0, 1, 1, 0]
+
+
+def test_tied_answers_share_the_vote_and_a_response_without_one_abstains():
+    assert majority_vote([0, 0, 2, 2, 0, None], [True, True, False, False, True, False]) == 1
+    assert majority_vote([0, 0, 2, 2], [True, True, False, False]) == 0.5
+    assert majority_vote([None, None, 2], [False, False, True]) == 1
+    assert majority_vote([None], [False]) == 0
 
 
 def test_text_comparisons():

@@ -18,7 +18,7 @@ RIGHT = {
         "The answer is 42, since 6 * 7 is what 1 gets.",
         "**Final Answer:**\n\\[\n42\n\\]",
         "The answer is: **$42**.",
-        "<think>41?</think><answer>42</answer>",
+        "Is it 41? <answer>42</answer>",
         "In 3 days she earns $42 a day. I hope that helps!",
         "It weighs 42kg.",
         "So the total is 42!",
@@ -143,10 +143,21 @@ def test_a_list_of_guesses_matches_at_most_one_answer(template, separator):
     assert sum(math_reward(response, answer) for answer in range(20)) <= 1
 
 
-@pytest.mark.parametrize("answer", ["", float("nan"), ["1", "2"]])
+@pytest.mark.parametrize("answer", ["", float("nan"), None, [], ["1", ""], {"value": 1}])
 def test_an_unusable_answer_is_refused(answer):
     with pytest.raises(ValueError, match="must be text or a number"):
         math_reward("1", answer)
+
+
+@pytest.mark.parametrize("response", ["6", r"\boxed{\frac{1}{2}}"])
+def test_any_of_a_list_of_answers_is_paid(response):
+    assert math_reward(response, ["$6$", 0.5]) == 1
+    assert math_reward(response, ["$7$", 0.6]) == 0
+
+
+@pytest.mark.parametrize("formula", ["9^{9^{9^9}}", "(10^{9})!", "{" * 400 + "2" + "}" * 400, "1+" * 600 + "1"])
+def test_a_formula_past_the_limits_scores_0(formula):
+    assert math_reward(rf"\boxed{{{formula}}}", r"\sqrt{4}") == 0
 
 
 def test_it_works_off_the_main_thread():
@@ -163,7 +174,7 @@ def test_it_agrees_with_the_labels_of_gsm8k(public_data):
     ]
     print(f"agrees with {sum(agreed)} of {len(agreed)} labels")
     assert len(agreed) == 1200
-    assert sum(agreed) / len(agreed) >= 0.995
+    assert all(agreed)
 
 
 @pytest.mark.parametrize(("name", "key"), [("aime24", "answer"), ("amc23", "answer"), ("mawps_singleop", "target")])

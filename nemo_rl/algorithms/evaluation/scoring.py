@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from nemo_rl.algorithms.evaluation.statistics import confidence_interval, majority_vote, pass_at
+from nemo_rl.config.environment import RewardConfig
 from nemo_rl.config.evaluation import EvalConfig
 from nemo_rl.data.task import Task
 from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.environments import text_match
 from nemo_rl.environments.interface import Score
-from nemo_rl.environments.math_reward import final_answer
+from nemo_rl.environments.math_reward import voting
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, by_dataset, combine
 from nemo_rl.rollouts.episode import Episode
 
-Scored = tuple[Episode, Metrics]
+Scored = tuple[Episode, Metrics, int | None]  # with its own metrics and its vote
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,22 @@ class Scoring:
         return scores
 
     def overall(self, episodes: list[Episode], scores: list[Metrics]) -> Metrics:
-        scored, size = list(zip(episodes, scores, strict=True)), self.options.num_tests_per_prompt
+        size = self.options.num_tests_per_prompt
+        scored = list(zip(episodes, scores, self._votes(episodes), strict=True))
         groups = [scored[start : start + size] for start in range(0, len(scored), size)]
         return by_dataset(groups, [group[0][0].task.dataset for group in groups], self._figures)
+
+    def _votes(self, episodes: list[Episode]) -> list[int | None]:
+        """Return each response's vote: a number that it shares with those to its prompt that have the same answer."""
+        size = self.options.num_tests_per_prompt
+        env = self.options.env
+        if size == 1 or "accuracy" not in self.options.metrics or env.reward_model:
+            return [None] * len(episodes)
+        contents = [episode.response for episode in episodes]
+        groups = [contents[start : start + size] for start in range(0, len(contents), size)]
+        config = RewardConfig(reward="math", reward_timeout=env.reward_timeout, num_workers=env.num_workers)
+        with RewardPool(config) as pool, EventLoop() as loop:
+            return loop.run(_vote(pool, groups))
 
     def _compare(self, response: str, answer: object) -> Metrics:
         options, scores = self.options, Metrics()
@@ -65,27 +79,33 @@ class Scoring:
         return scores
 
     def _figures(self, groups: list[list[Scored]]) -> Metrics:
-        options, episodes = self.options, [episode for group in groups for episode, _ in group]
-        figures = combine(episode.metrics | scores for group in groups for episode, scores in group)
+        options, episodes = self.options, [episode for group in groups for episode, _, _ in group]
+        figures = combine(episode.metrics | scores for group in groups for episode, scores, _ in group)
         if "bleu" in options.metrics:
             figures["bleu"] = text_match.bleu([e.response for e in episodes], [e.task.answer for e in episodes])
         if "accuracy" not in options.metrics:
             del figures["reward"]
         elif not options.env.reward_model:  # whose scores do not say what is right
-            figures = self._accuracy([[episode for episode, _ in group] for group in groups]) | figures
+            figures = self._accuracy(groups) | figures
         return figures | {"count": len(groups)}
 
-    def _accuracy(self, groups: list[list[Episode]]) -> Metrics:
-        size, right = self.options.num_tests_per_prompt, [[e.reward >= 1 for e in group] for group in groups]
+    def _accuracy(self, groups: list[list[Scored]]) -> Metrics:
+        size = self.options.num_tests_per_prompt
+        right = [[episode.reward >= 1 for episode, _, _ in group] for group in groups]
         low, high = confidence_interval(list(map(fmean, right)), size)
         figures = {"accuracy": fmean(map(fmean, right)), "accuracy_low": low, "accuracy_high": high}
         for k in self.options.pass_k or sorted({size, *(1 << bit for bit in range(size.bit_length()))}):
             figures[f"pass@{k}"] = fmean(pass_at(k, each) for each in right)
         if size > 1:
-            answers = [[final_answer(episode.response) for episode in group] for group in groups]
-            figures[f"majority@{size}"] = fmean(map(majority_vote, answers, right))
+            votes = [[vote for _, _, vote in group] for group in groups]
+            figures[f"majority@{size}"] = fmean(map(majority_vote, votes, right))
         return figures
 
 
 async def _call(pool: RewardPool, episodes: list[Episode]) -> list[Score]:
     return await asyncio.gather(*(pool.score(episode.task, episode.response) for episode in episodes))
+
+
+async def _vote(pool: RewardPool, groups: list[list[str]]) -> list[int | None]:
+    by_group = await asyncio.gather(*(voting.votes(pool, contents) for contents in groups))
+    return [vote for votes in by_group for vote in votes]

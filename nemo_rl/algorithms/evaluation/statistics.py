@@ -26,11 +26,18 @@ def pass_at(k: int, right: Sequence[bool]) -> float:
     return 1 - math.comb(len(right) - sum(right), k) / math.comb(len(right), k)
 
 
-def majority_vote(answers: Sequence[str], right: Sequence[bool]) -> float:
-    """Whether the commonest answer is right. Tied answers share the vote, and a response with none abstains."""
-    votes = defaultdict(list)
-    for answer, is_right in zip(answers, right, strict=True):
-        if answer:
-            votes[answer].append(is_right)
-    most = max(map(len, votes.values()), default=0)
-    return fmean(fmean(voters) for voters in votes.values() if len(voters) == most) if votes else 0.0
+def majority_vote(votes: Sequence[int | None], right: Sequence[bool]) -> float:
+    """Return whether the commonest answer is right. Tied answers share the result.
+
+    Args:
+        votes: For each response, a number that responses with the same answer share, or None if it has no answer.
+        right: Whether each response is right.
+    """
+    voters = defaultdict(list)
+    for vote, is_right in zip(votes, right, strict=True):
+        if vote is not None:
+            voters[vote].append(is_right)
+    if not voters:
+        return 0.0
+    most = max(map(len, voters.values()))
+    return fmean(fmean(group) for group in voters.values() if len(group) == most)

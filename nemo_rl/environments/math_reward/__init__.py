@@ -1,0 +1,31 @@
+"""The `math` reward: find the answer that a response states, and compare it with the right one.
+
+Whatever cannot be read for certain scores 0. Refusing a right answer wastes a sample, but paying a wrong one trains it.
+"""
+
+from nemo_rl.environments.math_reward.extraction import final_statements
+from nemo_rl.environments.math_reward.kinds import Answer, accepted_answers
+
+__all__ = ["math_reward", "warm_up"]
+
+
+def math_reward(content: str, answer: Answer) -> float:
+    r"""Return 1 if the response's final answer is right, and otherwise 0.
+
+    Args:
+        content: The part of the response that follows its reasoning.
+        answer: A number, text, LaTeX, a worked solution with a box or a marker, or a list of accepted answers.
+
+    >>> math_reward(r"So it is \boxed{2.5 \times 10^{7}}.", "25 million")
+    1.0
+    """
+    for right in accepted_answers(answer):
+        statements = final_statements(content, expect_digits=right.has_digits)
+        if statements and all(right.is_stated_by(statement) for statement in statements):
+            return 1.0
+    return 0.0
+
+
+def warm_up() -> None:
+    """Build the LaTeX parser now, so that the first response's time limit does not pay for it."""
+    math_reward(r"\boxed{(x + 1)^2 \sqrt{4}}", r"\frac{4 x^2 + 8 x + 4}{2}")
