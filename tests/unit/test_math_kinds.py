@@ -5,6 +5,9 @@ import pytest
 from nemo_rl.environments.math_reward import math_reward
 
 PAID = {
+    "13": [r"\boxed{13 \text{ J/(kg K)}}", r"\boxed{13 \text{ dB}}", "A resposta é 13 dias."],
+    "D": [r"\boxed{D \text{ granite}}", "The answer is D (granite)."],
+    "E_1 + E_2": [r"\boxed{E_2 + E_1}"],
     "5": [
         "The answer is five.",
         r"\boxed{\text{five}}",
@@ -160,6 +163,9 @@ PAID = {
     ("$6$",): [r"\boxed{6}"],
 }
 REFUSED = {
+    "13": [r"\boxed{x=2 \quad y=13}", r"\boxed{x =/= 13}", r"\boxed{13 \text{ Mio}}"],
+    "D": [r"\boxed{D \text{ and } E}", "D cannot be right"],
+    "I_p = 2": [r"\boxed{I_w = 2}"],
     "5": [
         "The answer is not 5.",
         "It is not 5.",

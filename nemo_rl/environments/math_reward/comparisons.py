@@ -13,7 +13,7 @@ from nemo_rl.environments.math_reward.quantities import read_quantity
 from nemo_rl.environments.math_reward.values import same_value
 
 _CHOICE = re.compile(
-    r"(?:(?i:option|choice|letter):? )?[(\[]? ?([A-Ja-j]) ?(?:[)\]:.]|$|,| - (?=\D\D)| (?=because|since|is\b))"
+    r"(?:(?i:option|choice|letter):? )?[(\[]? ?([A-Ja-j]) ?(?:[)\]:.]|$|,| - (?=\D\D)| (?=because|since|is\b|\(\w\w))"
 )
 _CHOICE_IN_TEXT = re.compile(
     r"\([A-J]\)|\b[A-J][):]|\b(?i:or|and|option|choice) \(?[A-J]\b|^\W*[A-Ja-j](?:\W*$|,)|, [A-J]$"
@@ -84,6 +84,8 @@ class Choice(RightAnswer):
             return re.sub(r"\band\b|[ ,;()]", "", text) == self.letters
         if statement.place == "end":
             text = _after_copula(text)
+        if statement.place == "box":
+            text = re.sub(r"^([A-J]) (?=[a-zA-Z]{3})", r"\1) ", text)  # in a sentence, `A dog` is no choice
         match = _CHOICE.match(text)
         if not match or match[1].upper() != self.letters:
             return False

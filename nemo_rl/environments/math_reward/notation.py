@@ -46,6 +46,7 @@ _TRANSLATION = _FULL_WIDTH | {ord(character): spelling for character, spelling i
 _SPELLINGS = [
     (re.compile(pattern), spelling)
     for pattern, spelling in [
+        (r"~=", "!="),
         (r"\{,\}|,\\! ?", ","),
         (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|rm)(?![a-zA-Z])|(?<!\\)\\[!()\[\]]", ""),
         (r"(?<!\\)\\(?:[ ,;:]|q?quad)|~", " "),

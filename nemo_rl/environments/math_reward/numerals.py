@@ -45,7 +45,7 @@ class Number:
     is_division: bool = False  # written like `84 / 2`, which is a sum still to be done
 
     def times(self, factor: Fraction | int) -> "Number":
-        return replace(self, value=self.value * factor, rounding=self.rounding * abs(factor))
+        return replace(self, value=self.value * factor, rounding=abs(self.rounding * factor))
 
     def equals(self, other: "Number") -> bool:
         """Return whether the two are equal, or one is the other rounded to six decimals or more."""

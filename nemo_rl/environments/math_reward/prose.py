@@ -11,7 +11,7 @@ from nemo_rl.environments.math_reward.units import read_unit
 # Words, with the punctuation between them. What lies between two runs of these is a formula.
 _WORDS = re.compile(
     r"(?:(?<![\\a-zA-Z\d{_^])(?<!\{ )[^\W\d_]{2,}+(?:'[a-z]+)?+(?![_^]| \^)|[^\x00-\u03ff\u2000-\u2bff]"
-    r"|(?<!\S)[aIA](?= (?:[a-z]{2}|[\d$])))(?:[ ,:;.]|-(?=[a-z]{2}))*+"
+    r"|(?<!\S)[éèà](?= )|(?<!\S)[aIA](?= (?:[a-z]{2}|[\d$])))(?:[ ,:;.]|-(?=[a-z]{2}))*+"
 )
 _IS_FORMULA = re.compile(r"\d|\\[a-zA-Z]|[a-zA-Z] ?[-+^=<>/_] ?[a-zA-Z(]")
 _CLAUSE_END = re.compile(r"[,;:.](?= |$)| - |—| (?=(?:because|since|which|as|so|when|where|but|while)\b)")

@@ -28,8 +28,9 @@ _TOLERANCE = sympy.Float("1e-40")
 _ONLY_REPAIRS = NormalizationConfig(basic_latex=False, malformed_operators=True, boxed="none")
 _MIXED_NUMBER = re.compile(r"(?<![\w.^])(\d+) ?(\\frac ?\{ ?\d+ ?\} ?\{ ?\d+ ?\})")
 _DEGREES = re.compile(r"(\d+(?:\.\d+)?) ?°")
-# The parser skips primes, bases and transposes, and divides at a colon. It reads a word as a product of its letters.
-_MISREAD = re.compile(r"['\":°]|\d ?_|\d \d|\^ ?\{? ?T|!!|\\[lc]?dots|\.\.|\\approx|\\equiv|[^ -~]")
+# The parser skips primes, bases and transposes, divides at a colon, and takes a determinant's bars for absolute values.
+_MISREAD = re.compile(r"['\":°]|\| ?\\begin|\d ?_|\d \d|\^ ?\{? ?T|!!|\\[lc]?dots|\.\.|\\approx|\\equiv|[^ -~]")
+# It reads a word as a product of its letters, so that `east` would equal `seat`.
 _WORD = re.compile(r"(?<![\\a-zA-Z{])(?<!\{ )(?:[a-zA-Z]{4}|(?:or|and|not|no|if|is|for|to|of|yes)\b)")
 # An integral or a limit is what a question asks to work out, so we never work it out for a response.
 _LEFT_AS_WRITTEN = (AppliedUndef, sympy.Sum, sympy.Product, sympy.Integral, sympy.Limit, sympy.Derivative)
@@ -97,7 +98,8 @@ def _parse(formula: str) -> Any:
     if _MISREAD.search(formula) or _WORD.search(formula) or _depth(formula) > _MAX_DEPTH:
         return None
     formula = _MIXED_NUMBER.sub(r"(\1 + \2)", formula)
-    formula = re.sub(r"\\([gG]amma)", r"\\hat{\1}", formula)  # a variable, which the parser takes for the function
+    # These are variables, but the parser takes them for a function, the imaginary unit and an exponent.
+    formula = re.sub(r"\\([gG]amma)|(?<!\\)(I|E(?=_))", r"\\hat{\1\2}", formula)
     parser = _Parser(is_real=True, config=ConversionConfig(lowercase_symbols=False))
     try:
         parsed = parser.parse(normalize_latex(formula, _ONLY_REPAIRS))
@@ -105,7 +107,6 @@ def _parse(formula: str) -> Any:
             return None
         replacements = {number: sympy.Rational(str(number)) for number in parsed.atoms(sympy.Float)}
         replacements |= {part: sympy.Symbol(str(part), real=True) for part in parsed.atoms(*_LEFT_AS_WRITTEN)}
-        replacements[sympy.I] = sympy.Symbol("I", real=True)
         replacements[sympy.Symbol("i", real=True)] = sympy.I
         parsed = parsed.xreplace(replacements)
     except Exception:  # the parser raises plain `Exception`

@@ -50,7 +50,7 @@ _TABLE = {
         "604800": "week",
     },
     "calendar": {"1": "month", "12": "yr yrs year 年", "120": "decade", "1200": "century centuries"},
-    "volume": {"0.001": "ml mL milliliter 毫升", "1": "L l liter 升"},
+    "volume": {"0.001": "ml mL cc milliliter 毫升", "1": "L l liter 升"},
     "US volume": {"1": "cup cups", "2": "pint", "4": "qt quart", "16": "gal gallon"},
     "dollar": {"0.01": "cent ¢", "1": "$ USD dollar"},
     "euro": {"1": "€ EUR euro"},
@@ -68,8 +68,8 @@ _TABLE = {
     "electronvolt": {"1": "eV", "1e3": "keV", "1e6": "MeV", "1e9": "GeV"},
     "force": {"1": "N newton", "1000": "kN"},
     "power": {"0.001": "mW", "1": "W watt", "1000": "kW kilowatt", "1e6": "MW megawatt"},
-    "pressure": {"1": "Pa pascal", "1000": "kPa", "1e6": "MPa", "1e9": "GPa", "101325": "atm"},
-    "frequency": {"1": "Hz hertz", "1e3": "kHz", "1e6": "MHz", "1e9": "GHz"},
+    "pressure": {"1": "Pa pascal", "1000": "kPa", "1e6": "MPa", "1e9": "GPa", "1e5": "bar", "101325": "atm"},
+    "frequency": {"1": "Hz hertz", "1e3": "kHz", "1e6": "MHz", "1e9": "GHz", "1/60": "rpm"},
     "voltage": {"0.001": "mV", "1": "V volt", "1000": "kV"},
     "current": {"0.001": "mA", "1": "A amp amps ampere"},
     "resistance": {"1": "Ω ohm ohms \\Omega"},
@@ -77,6 +77,15 @@ _TABLE = {
     "amount": {"0.001": "mmol", "1": "mol mole"},
     "bytes": {"1": "byte", "1e3": "kB KB kilobyte", "1e6": "MB megabyte", "1e9": "GB gigabyte", "1e12": "TB terabyte"},
     "parsec": {"1": "pc parsec", "1e3": "kpc", "1e6": "Mpc"},
+    "astronomical unit": {"1": "AU au"},
+    "light year": {"1": "ly"},
+    "atomic mass": {"1": "amu Da dalton"},
+    "psi": {"1": "psi"},
+    "mercury": {"1": "mmHg torr"},
+    "magnetic field": {"0.001": "mT", "1": "T tesla"},
+    "capacitance": {"1e-12": "pF", "1e-9": "nF", "1e-6": "µF", "1": "F farad"},
+    "decibel": {"1": "dB decibel"},
+    "ppm": {"1": "ppm"},
     "acre": {"1": "acre"},
     "hectare": {"1": "hectare"},
     "unit": {"1": "unit"},
@@ -95,6 +104,7 @@ _SYNONYMS = [
         (r"\bper cent\b", "percent"),
         (r"(met|lit)re", r"\1er"),
         (r"\\mu ", "µ"),
+        (r"/ ?\( ?(\w+)(?: |\\cdot)+(\w+) ?\)", r"/\1/\2"),  # J/(kg K)
         (r"(?:°|degrees?) ?(?:C|celsius)\b", "°C"),
         (r"(?:°|degrees?) ?(?:F|fahrenheit)\b", "°F"),
     ]
@@ -105,7 +115,7 @@ _FACTOR = re.compile(
     r"(?: ?\^ ?(?:\{ ?(?P<braced>-?\d) ?\}|(?P<power>-?\d))| (?P<suffix>squared|cubed)\b)?"
 )
 _POWERS = {"sq": 2, "平方": 2, "cu": 3, "立方": 3}
-_LIKE_VARIABLES = re.compile(r"(?:[a-zA-Z]|mg|ms|ns|nm|mi|in|pc|dm|m[AVW]|k[NV])(?: ?\^.*)?")
+_LIKE_VARIABLES = re.compile(r"(?:[a-zA-Z]|mg|ms|ns|nm|mi|in|pc|dm|m[ATVW]|k[NV]|[np]F|cc|au|ly|dB|Da|AU)(?: ?\^.*)?")
 
 
 def read_unit(text: str) -> tuple[Unit | None, str]:
@@ -117,6 +127,8 @@ def read_unit(text: str) -> tuple[Unit | None, str]:
     end = 0
     while (factor := _FACTOR.match(text, end)) and (known := _look_up(factor["name"])):
         if factor["name"] == "in" and re.match(r" \w", text[factor.end() :]):  # `5 in total`
+            break
+        if len(factor["name"]) == 1 and re.match(r"-[a-z]{3}", text[factor.end() :]):  # `5 T-shirts`
             break
         if factor["divided"] and not dimensions:  # `5 per day` does not say what is counted
             break

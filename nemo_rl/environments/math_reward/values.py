@@ -10,7 +10,7 @@ from nemo_rl.environments.math_reward.quantities import Quantity, read_quantity
 
 _COMMA = r",? (?:and|or) (?![a-zA-Z]{3})|[,;]"
 _EQUALS = r"(?<![<>!])=|\\approx"
-_INEQUALITY = re.compile(r"[<>]|!=|\\(?:[lgn]e|[lg]t|not)(?![a-z])")
+_INEQUALITY = re.compile(r"[<>]|!=|=/=|\\(?:[lgn]e|[lg]t|not)(?![a-z])")
 _THOUSANDS = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:,\d{3})+(?![\d]|,\d)")
 _NAME = re.compile(
     r"(?:\\angle|\\triangle)?[ a-zA-Z]+|\|[ A-Z]+\||\\?[a-zA-Z]+ ?(?:_ ?(?:\w|\{[^{}]*\}))?'* ?(?:\([^()]*\))?"
@@ -86,6 +86,8 @@ def _results(text: str) -> list[str]:
     if len(sides) < 2:
         return [] if text.endswith("=") else [text.removeprefix(r"\approx").removeprefix("=").strip()]
     if text.endswith("=") or _INEQUALITY.search(text) or _is_unsolved(sides[0]):
+        return []
+    if any(re.search(r"\d[ \\]*[a-zA-Z]$", side) for side in sides[1:-1]):  # `x = 2 y = 3` is two equations
         return []
     before = read_quantity(sides[-2])
     last = read_quantity(sides[-1])

@@ -43,6 +43,7 @@ CHANGES_WHAT_FOLLOWS = re.compile(
 
 _MAGNITUDES = (
     r"(?:hundred|thousand|[a-z]+illion|dozen|lakh|crore|\w+teen|twentie)(?:th)?s?|tens|grand|gross|score|bn|mn|mln"
+    r"|mio|mrd"
     r"|mil|mille|mila|mil+i?[oó]n\w*|milh\w+|mil+iard\w*|bil+[oó]n\w*|tausend|hundert|cientos?|docenas?"
     r"|тыс\w*|млн|млрд|миллион\w*|миллиард\w*"
 )
