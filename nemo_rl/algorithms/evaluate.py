@@ -4,6 +4,7 @@ import logging
 import uuid
 from contextlib import ExitStack
 
+from nemo_rl.algorithms.evaluation.accuracy import verdicts
 from nemo_rl.algorithms.evaluation.scoring import Scoring
 from nemo_rl.algorithms.observing.recorder import Recorder
 from nemo_rl.algorithms.planning.launching import MemoryPlanner
@@ -83,7 +84,11 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         folder.write_rows("validation", 0, answers)  # already now, in case a metric fails
         scores = scoring.each(episodes)
         folder.write_rows("validation", 0, [row | {"metrics": own} for row, own in zip(answers, scores, strict=True)])
-        figures = scoring.overall(episodes, scores)
+        figures = scoring.overall(episodes, scores, verdicts(episodes, rewards, options.env))
+        if "accuracy" in options.metrics and "val/accuracy" not in figures:
+            log.warning(
+                "There is no accuracy, because no single reward says of every response if it is right or wrong."
+            )
         recorder.record(0, figures | times)
         console.say(f"{_table(figures)}\nAnswers: {folder.path / 'validation' / 'step_0.jsonl'}")
     return figures | times

@@ -32,7 +32,7 @@ class RewardConfig(Section):
     reward_scope: Scope = "response"
     """What one call scores: a response, the group of responses to one prompt, or all that were sampled together."""
     reward_timeout: PositiveFloat = 10.0
-    """Seconds for each response, after which a call is killed. Its responses score 0 and are counted."""
+    """Seconds for each response, after which a call is killed. Its responses rank last and are counted."""
     num_workers: PositiveInt = 2
     """Processes that compute the reward."""
     max_calls_per_minute: PositiveFloat | None = None

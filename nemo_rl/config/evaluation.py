@@ -10,7 +10,7 @@ from nemo_rl.config.environment import EnvConfig
 from nemo_rl.config.section import Arguments, Section
 
 Metric = Literal["accuracy", "exact_match", "bleu", "rouge"]
-_TAKEN = r"accuracy(_low|_high)?|exact_match|bleu|rouge[12L]?|count|reward(_\w+)?|response_length|truncated"
+_TAKEN = r"accuracy(_low|_high)?|exact_match|bleu|rouge[12L]?|count|reward(_\w+)?|response_length|truncated|timed_out"
 
 
 class CustomMetricConfig(Section):

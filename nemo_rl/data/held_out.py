@@ -105,7 +105,7 @@ def choose_held_out(questions: Questions, fraction: float, seed: int) -> np.ndar
 
 
 def unseen_rows(train: Questions, validation: Questions) -> np.ndarray:
-    """Return the validation rows that are not trained on. Their content decides, which catches a copy or a wide glob."""
+    """Return the validation rows that are not trained on. Content decides, which catches a copy or a wide glob."""
     if not len(validation.prompts):
         return np.arange(0)
     is_repeated = np.isin(validation.prompts, train.prompts)
@@ -124,7 +124,9 @@ def unseen_rows(train: Questions, validation: Questions) -> np.ndarray:
     if is_repeated.any():
         log.warning("%d of %d validation prompts are also training prompts. %s", is_repeated.sum(), total, outcome)
     if is_shared.any():
-        log.warning("%d of %d validation rows share a conversation with training rows. %s", is_shared.sum(), total, outcome)
+        log.warning(
+            "%d of %d validation rows share a conversation with training rows. %s", is_shared.sum(), total, outcome
+        )
     return np.flatnonzero(~(is_repeated | is_shared))
 
 

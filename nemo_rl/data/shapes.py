@@ -383,7 +383,9 @@ class Shapes:
         for kind, (name, _) in columns.items():
             is_needed = getattr(self.config, f"{kind}_key") or any(f"<{kind}>" in m["content"] for m in messages)
             advice = "" if is_needed else f". To do without them, set data.ignore_columns=[{top_column(row, name)}]."
-            raise UserError(f"{where(row, name)}: this holds the prompt's {kind}s, and the model reads only text{advice}")
+            raise UserError(
+                f"{where(row, name)}: this holds the prompt's {kind}s, and the model reads only text{advice}"
+            )
         return messages
 
 

@@ -10,6 +10,8 @@ from nemo_rl.data.chat.reasoning import reasoning_and_content
 from nemo_rl.data.task import Message, Task
 from nemo_rl.metrics import Metrics, combine
 
+ENVIRONMENT = "<environment>"  # among the parts of a score, what the environment or the agent gave
+
 
 @dataclass(frozen=True)
 class Transition:
@@ -83,12 +85,16 @@ class Score:
     value: float  # with the tokens' rewards
     metrics: Metrics
     token_rewards: np.ndarray | None = None
+    # What each reward gave, by its name and before its weight. None where it ran out of time.
+    parts: dict[str, float | None] = field(default_factory=dict, compare=False)
 
     def __add__(self, other: "Score") -> "Score":
         earned = [score.token_rewards for score in (self, other) if score.token_rewards is not None]
         metrics = combine([self.metrics, other.metrics]) if self.metrics else other.metrics
-        return Score(self.value + other.value, metrics, np.sum(earned, axis=0) if earned else None)
+        return Score(
+            self.value + other.value, metrics, np.sum(earned, axis=0) if earned else None, self.parts | other.parts
+        )
 
     def times(self, weight: float) -> "Score":
         earned = None if self.token_rewards is None else self.token_rewards * weight
-        return Score(self.value * weight, self.metrics, earned)
+        return Score(self.value * weight, self.metrics, earned, self.parts)

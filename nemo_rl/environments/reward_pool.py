@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
 from multiprocessing import Pipe
 from queue import SimpleQueue
 from typing import Any, Self
@@ -20,6 +21,7 @@ import numpy as np
 
 from nemo_rl.config.environment import RewardConfig
 from nemo_rl.data.task import Message, Task
+from nemo_rl.environments.answer_trials import try_each_answer
 from nemo_rl.environments.interface import Exchange, Score, as_reply
 from nemo_rl.environments.rate_limit import RateLimit
 from nemo_rl.environments.reward_function import RewardFault, Signature, Source, Verdict
@@ -57,27 +59,43 @@ class RewardPool:
             worker.connection.close()
 
     def check(self, tasks: Sequence[Task]) -> list[Score]:
-        """Raise UserError unless the reward loads, finds its arguments in every task, and scores the first.
-        Return that trial's scores, unless it ran out of time."""
-        worker = self._idle.get()
-        try:
-            signature = worker.signature()
-        finally:
-            self._idle.put(worker)
+        """Raise UserError unless the reward loads, finds its arguments in every task, and takes their answers.
+
+        Return the score of a trial on the first task.
+        """
+        signature = self._signature()
         for task in tasks:
             signature.bind([Exchange(task, as_reply(""), ())], self._config.reward_kwargs, self._takes_lists)
         if not len(tasks):
             return []
-        response = "42" if tasks[0].answer is None else str(tasks[0].answer)
-        scores = self._score(
-            [Exchange(tasks[0], as_reply(response), [0], lambda _: response)] * (1 + self._takes_lists)
-        )
-        if scores[0].metrics["reward_timeouts"]:
+        first = self.try_out(tasks[0])
+        if first.metrics["reward_timeouts"]:
             logging.getLogger(__name__).warning(
-                f"{self._source} ran out of time on a trial response, and such calls score 0. "
+                f"{self._source} ran out of time on a trial response. "
                 f"Is reward_timeout={self._config.reward_timeout:g} enough?"
             )
-        return scores
+        elif self.reads_the_answer:
+            try_each_answer(tasks, self.try_out)
+        return [first]
+
+    def try_out(self, task: Task, response: str | None = None) -> Score:
+        """Score a response that no policy wrote: by default, the task's own answer."""
+        if response is None:
+            response = "42" if task.answer is None else str(task.answer)
+        exchange = Exchange(task, as_reply(response), [0], lambda _: response)
+        return self._score([exchange] * (2 if self._takes_lists else 1))[0]
+
+    @cached_property
+    def reads_the_answer(self) -> bool:
+        names = {name.removesuffix("s") for name in self._signature().required}
+        return bool(names & {"answer", "ground_truth", "solution"})
+
+    def _signature(self) -> Signature:
+        worker = self._idle.get()
+        try:
+            return worker.signature()
+        finally:
+            self._idle.put(worker)
 
     async def score(self, task: Task, reply: Message) -> Score:
         return (await self.score_together([Exchange(task, reply)]))[0]

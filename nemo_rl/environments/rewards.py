@@ -27,11 +27,12 @@ class _Part:
 
     def named(self, score: Score) -> Score:
         """Weighted for the sum, and logged as it was."""
+        score = replace(score, parts={self.name: None if score.metrics.get("reward_timeouts") else score.value})
         if not self.name:
             return score
         own = f"reward/{self.name}"
         metrics = {key.replace("reward/", f"{own}/", 1): value for key, value in score.metrics.items()}
-        return Score(score.value, metrics | {own: score.value}, score.token_rewards).times(self.options.weight)
+        return replace(score, metrics=metrics | {own: score.value}).times(self.options.weight)
 
 
 class Rewards:
@@ -71,6 +72,25 @@ class Rewards:
                     f"{self._source(task)!r}. They are for: {', '.join(known)}."
                 )
         return metrics
+
+    def reads_the_answer(self, name: str) -> bool:
+        """Whether the reward of this name is given the row's answer."""
+        scorer = self._part(name).scorer
+        return isinstance(scorer, RewardPool) and scorer.reads_the_answer
+
+    def refuses_nonsense(self, name: str, task: Task, verdict_keys: Sequence[str]) -> bool:
+        """Whether the function of this name gives 0 or less to a response that cannot be right."""
+        scorer = self._part(name).scorer
+        assert isinstance(scorer, RewardPool)
+        try:
+            score = scorer.try_out(self._labelled(task), "I do not know.")
+        except UserError:
+            return False
+        stated = (score.metrics[f"reward/{key}"] for key in verdict_keys if f"reward/{key}" in score.metrics)
+        return next(stated, score.value) <= 0 and not score.metrics["reward_timeouts"]
+
+    def _part(self, name: str) -> _Part:
+        return next(part for part in self._parts if part.name == name)
 
     @property
     def has_a_model(self) -> bool:

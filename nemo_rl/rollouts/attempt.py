@@ -11,7 +11,7 @@ from nemo_rl.config.environment import EpisodeConfig
 from nemo_rl.data.chat.replies import ReplyReader
 from nemo_rl.data.prompts import Renderer
 from nemo_rl.data.task import Message, Task
-from nemo_rl.environments.interface import Score
+from nemo_rl.environments.interface import ENVIRONMENT, Score
 from nemo_rl.metrics import Metrics
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import Completion, Sampling
@@ -125,7 +125,8 @@ class Attempt:
             earned = np.zeros(len(sampled))
             earned[np.cumsum(list(map(len, tokens)))[: len(self.turn_rewards)] - 1] = self.turn_rewards
         episode = replace(episode, earlier=self.earlier, explored=int(bool(self.sampling.opening)))
-        return episode.rewarded(Score(sum(self.turn_rewards, 0.0), self.metrics, earned))
+        total = sum(self.turn_rewards, 0.0)
+        return episode.rewarded(Score(total, self.metrics, earned, {ENVIRONMENT: total}))
 
     async def _generate(self, context: tuple[int, ...], sampling: Sampling, seed: int) -> Completion:
         return await self.stage.generation.generate(context, sampling, seed, self._home)

@@ -14,6 +14,7 @@ from nemo_rl.rollouts.dynamic_sampling import DynamicSampling
 from nemo_rl.rollouts.episode import Episode, Group
 from nemo_rl.rollouts.rollouts import Begun, Rollouts
 from nemo_rl.rollouts.shaping import Shaping
+from nemo_rl.rollouts.timeouts import with_timeouts_last
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Buffer:
 
         groups, metrics = stages.choosing(next_round)
         episodes = [replace(e, group=index) for index, own in enumerate(groups) for e in stages.shaping.masked(own)]
+        episodes = with_timeouts_last(episodes)  # again, as shaping and further rounds may have brought lower rewards
         return episodes, metrics | ({"raw_reward": fmean(earned)} if metrics or stages.shaping.changes_rewards else {})
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """One attempt at one task, once it is over."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -40,6 +40,7 @@ class Episode:
     earlier: Sequence[Message] = ()  # between the prompt and the last turn
     explored: int = 0  # first tokens that were drawn from another distribution on purpose
     masked: bool = False  # from the policy's loss
+    parts: dict[str, float | None] = field(default_factory=dict)  # of the reward, as in a `Score`
 
     @property
     def response(self) -> str:
@@ -68,11 +69,17 @@ class Episode:
     def is_truncated(self) -> bool:
         return self.stop_reason != "stop"
 
+    @property
+    def has_timed_out(self) -> bool:
+        """Whether one of its rewards ran out of time."""
+        return bool(self.metrics.get("reward_timeouts") or self.metrics.get("env/verifier_timeouts"))
+
     def rewarded(self, score: Score) -> "Episode":
         """With this added to what it has earned."""
         total = Score(self.reward, {}, self.token_rewards) + replace(score, metrics={})
         metrics = combine([self.metrics, score.metrics]) | {"reward": total.value}
-        return replace(self, reward=total.value, token_rewards=total.token_rewards, metrics=metrics)
+        parts = self.parts | score.parts
+        return replace(self, reward=total.value, token_rewards=total.token_rewards, metrics=metrics, parts=parts)
 
     def samples(self, episode: int) -> list[Sample]:
         """The very tokens that the engine saw and sampled. Only the sampled ones are trained."""

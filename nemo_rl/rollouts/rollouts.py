@@ -20,6 +20,7 @@ from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.player import Player
+from nemo_rl.rollouts.timeouts import with_timeouts_last
 from nemo_rl.seeds import derive_seed
 
 
@@ -37,7 +38,7 @@ class Rollouts:
         self._player = player
         self._sync = sync
         self._seed = seed
-        self._rewards, self._judge = rewards, judge
+        self.rewards, self._judge = rewards, judge
         self._version = version
         self._waited_seconds = 0.0
 
@@ -72,15 +73,15 @@ class Rollouts:
         start = time.perf_counter()
         episodes = self._outlasting_engines(begun)
         self._waited_seconds += time.perf_counter() - start
-        if self._judge is None:
-            return episodes
-        scores = self._rewards.judge(self._judge, list(map(self._player.exchange, episodes)))
-        return list(map(Episode.rewarded, episodes, scores))
+        if self._judge is not None:
+            scores = self.rewards.judge(self._judge, list(map(self._player.exchange, episodes)))
+            episodes = list(map(Episode.rewarded, episodes, scores))
+        return with_timeouts_last(episodes)
 
     async def _scored(self, episodes: list[Episode], scope: Scope) -> list[Episode]:
-        if not self._rewards.has_functions_of(scope):
+        if not self.rewards.has_functions_of(scope):
             return episodes
-        scores = await self._rewards.score(list(map(self._player.exchange, episodes)), scope)
+        scores = await self.rewards.score(list(map(self._player.exchange, episodes)), scope)
         return list(map(Episode.rewarded, episodes, scores))
 
     def _outlasting_engines(self, begun: Begun) -> list[Episode]:
@@ -113,6 +114,7 @@ class Rollouts:
             "answer": episode.task.answer,
             "reward": episode.reward,
             "stop_reason": episode.stop_reason,
+            **({"timed_out": True} if episode.has_timed_out else {}),
             **({"transcript": self._transcript(episode)} if episode.earlier else {}),
             **({"media": list(media)} if media else {}),
         }

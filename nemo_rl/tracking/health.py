@@ -10,6 +10,7 @@ _WINDOW = 5  # steps that a mean is taken over, so that one odd batch raises not
 _QUIET = 20  # steps after which a symptom that returns is news again
 _NO_SIGNAL = 0.95
 _TRUNCATED = 0.5
+_TIMED_OUT = 0.1
 _ENTROPY_SHARE, _ENTROPY = 0.1, 0.02
 _SPIKE, _SPIKE_BASIS = 10, 50
 
@@ -53,6 +54,7 @@ class Health:
         for symptom in (
             *self._equal_rewards(),
             *self._truncation(),
+            *self._timeouts(),
             *self._collapse(),
             *self._drift(),
             *self._spikes(),
@@ -78,7 +80,7 @@ class Health:
 
     def passed(self) -> list[str]:
         return [
-            f"Over since step {each.last}: {each.symptom.title.lower()} in {each.count} of the steps."
+            f"Resolved: {each.symptom.title.lower()} in {each.count} of the steps, last at step {each.last}."
             for each in self.findings.values()
             if not self.stands(each)
         ]
@@ -102,6 +104,15 @@ class Health:
                 f"If every response fails, try {own}.env.reward on one with `nemo-rl score`, and use easier prompts or "
                 "SFT first. If every one passes, use harder prompts. Else raise generation.temperature or "
                 f"{own}.num_generations_per_prompt.",
+            )
+
+    def _timeouts(self) -> Iterator[Symptom]:
+        share = max(self._rows[-1].get(f"{phase}/timed_out") or 0 for phase in ("train", "val"))
+        if share >= _TIMED_OUT:
+            yield Symptom(
+                "The reward often times out",
+                f"it ran out of time on {share:.0%} of the responses, which count as the worst",
+                f"Unless the responses are to blame, raise {self._algorithm}.env.reward_timeout.",
             )
 
     def _truncation(self) -> Iterator[Symptom]:

@@ -364,7 +364,9 @@ def test_files_go_up_and_come_down_side_by_side(sft, bucket, tmp_path, monkeypat
     shutil.rmtree(sft(f"checkpoint.save_dir={bucket}").log_dir)
     for start in ("save_dir", "load_path"):
         result = sft(f"checkpoint.{start}={bucket}", f"logger.log_dir={tmp_path}/{start}")
-        assert result.checkpoint.name == "step_2" and [list(row)[:2] for row in result.metrics] == [["step", "val/loss"]]
+        assert result.checkpoint.name == "step_2" and [list(row)[:2] for row in result.metrics] == [
+            ["step", "val/loss"]
+        ]
 
 
 @pytest.mark.parametrize("steps", [1, 2])

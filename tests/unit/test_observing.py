@@ -152,4 +152,4 @@ def test_a_warning_that_has_passed_no_longer_stands_and_is_news_when_it_returns(
     news = [step for step, share in enumerate(shares, 1) if health.note({"step": step, "train/truncated": share})]
     assert news == [5, 38]
     health.note({"step": 39, "train/truncated": -9})
-    assert health.passed() == ["Over since step 38: most responses are cut off in 4 of the steps."]
+    assert health.passed() == ["Resolved: most responses are cut off in 4 of the steps, last at step 38."]

@@ -3,8 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from statistics import fmean
+from typing import NamedTuple
 
+from nemo_rl.algorithms.evaluation.accuracy import Verdict, accuracy_of
 from nemo_rl.algorithms.evaluation.statistics import confidence_interval, majority_vote, pass_at
 from nemo_rl.config.environment import RewardConfig
 from nemo_rl.config.evaluation import EvalConfig
@@ -17,8 +20,14 @@ from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, by_dataset, combine
 from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.timeouts import timeout_share
 
-Scored = tuple[Episode, Metrics, int | None]  # with its own metrics and its vote
+
+class Scored(NamedTuple):
+    episode: Episode
+    metrics: Metrics  # its own
+    verdict: Verdict | None
+    vote: int | None
 
 
 @dataclass(frozen=True)
@@ -48,17 +57,17 @@ class Scoring:
                 own[f"{name}/timed_out"] = score.metrics["reward_timeouts"]
         return scores
 
-    def overall(self, episodes: list[Episode], scores: list[Metrics]) -> Metrics:
+    def overall(self, episodes: list[Episode], scores: list[Metrics], verdicts: list[Verdict | None]) -> Metrics:
         size = self.options.num_tests_per_prompt
-        scored = list(zip(episodes, scores, self._votes(episodes), strict=True))
+        scored = list(map(Scored, episodes, scores, verdicts, self._votes(episodes) if any(verdicts) else repeat(None)))
         groups = [scored[start : start + size] for start in range(0, len(scored), size)]
-        return by_dataset(groups, [group[0][0].task.dataset for group in groups], self._figures)
+        return by_dataset(groups, [group[0].episode.task.dataset for group in groups], self._figures)
 
     def _votes(self, episodes: list[Episode]) -> list[int | None]:
         """Return each response's vote: a number that it shares with those to its prompt that have the same answer."""
         size = self.options.num_tests_per_prompt
         env = self.options.env
-        if size == 1 or "accuracy" not in self.options.metrics or env.reward_model:
+        if size == 1 or "accuracy" not in self.options.metrics:
             return [None] * len(episodes)
         contents = [episode.content for episode in episodes]
         groups = [contents[start : start + size] for start in range(0, len(contents), size)]
@@ -79,25 +88,26 @@ class Scoring:
         return scores
 
     def _figures(self, groups: list[list[Scored]]) -> Metrics:
-        options, episodes = self.options, [episode for group in groups for episode, _, _ in group]
-        figures = combine(episode.metrics | scores for group in groups for episode, scores, _ in group)
+        options, scored = self.options, [each for group in groups for each in group]
+        episodes = [each.episode for each in scored]
+        figures = combine(each.episode.metrics | each.metrics for each in scored) | timeout_share(episodes)
         if "bleu" in options.metrics:
             figures["bleu"] = text_match.bleu([e.content for e in episodes], [e.task.answer for e in episodes])
         if "accuracy" not in options.metrics:
             del figures["reward"]
-        elif not options.env.reward_model:  # whose scores do not say what is right
-            figures = self._accuracy(groups) | figures
+        elif accuracy := accuracy_of([each.verdict for each in scored]):
+            figures = accuracy | self._statistics(groups) | figures
         return figures | {"count": len(groups)}
 
-    def _accuracy(self, groups: list[list[Scored]]) -> Metrics:
+    def _statistics(self, groups: list[list[Scored]]) -> Metrics:
         size = self.options.num_tests_per_prompt
-        right = [[episode.reward >= 1 for episode, _, _ in group] for group in groups]
+        right = [[bool(each.verdict and each.verdict.is_right) for each in group] for group in groups]
         low, high = confidence_interval(list(map(fmean, right)), size)
-        figures = {"accuracy": fmean(map(fmean, right)), "accuracy_low": low, "accuracy_high": high}
+        figures = {"accuracy_low": low, "accuracy_high": high}
         for k in self.options.pass_k or sorted({size, *(1 << bit for bit in range(size.bit_length()))}):
             figures[f"pass@{k}"] = fmean(pass_at(k, each) for each in right)
         if size > 1:
-            votes = [[vote for _, _, vote in group] for group in groups]
+            votes = [[each.vote for each in group] for group in groups]
             figures[f"majority@{size}"] = fmean(map(majority_vote, votes, right))
         return figures
 

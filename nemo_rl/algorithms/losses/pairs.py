@@ -43,7 +43,7 @@ class PairLoss:
 def comparison(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
     """What is logged of the two sides' rewards."""
     return {
-        "accuracy": (chosen > rejected).double(),
+        "accuracy": (1 + (chosen - rejected).sign().double()) / 2,  # a tie counts as a half
         "margin": chosen - rejected,
         "chosen_reward": chosen,
         "rejected_reward": rejected,

@@ -9,6 +9,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.metrics import Metrics, combine
 from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.rollouts import Rollouts
+from nemo_rl.rollouts.timeouts import timeout_share
 
 
 def describe_samples(episodes: Sequence[Episode], step: int, has_a_reward: bool) -> Metrics:
@@ -23,6 +24,7 @@ def describe_samples(episodes: Sequence[Episode], step: int, has_a_reward: bool)
         "staleness_mean": fmean(ages),
         "staleness_max": max(ages),
     }
+    metrics |= timeout_share(episodes)
     if masked := fmean(episode.masked for episode in episodes):
         metrics["masked_samples"] = masked
     if not has_a_reward:

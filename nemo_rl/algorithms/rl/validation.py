@@ -1,11 +1,13 @@
 """Scoring the policy on held-out tasks, and showing at the end what came of it."""
 
+from nemo_rl.algorithms.evaluation.accuracy import accuracy_of, verdicts
 from nemo_rl.algorithms.rl.annotation import Annotator
 from nemo_rl.algorithms.rl.plan import Plan
 from nemo_rl.algorithms.running.result import RunResult
 from nemo_rl.algorithms.running.run import Run
 from nemo_rl.metrics import Metrics, by_dataset, combine
 from nemo_rl.rollouts.rollouts import Rollouts
+from nemo_rl.rollouts.timeouts import timeout_share
 from nemo_rl.tracking.run_folder import RunFolder
 
 
@@ -15,17 +17,16 @@ def validate(run: Run, plan: Plan, rollouts: Rollouts, annotator: Annotator, ste
     episodes = rollouts.play(plan.val_tasks, plan.val_sampling, each, "validation")
     run.folder.write_rows("validation", step, map(rollouts.record, episodes))
     env, gaps = run.config.rl.env, annotator.teacher_gap(episodes)
+    judged = verdicts(episodes, rollouts.rewards, env)
 
     def scores(rows: list[int]) -> Metrics:
         some = [episodes[row] for row in rows]
-        metrics = combine(episode.metrics for episode in some) | {"count": len(some) // each}
+        metrics = combine(episode.metrics for episode in some) | timeout_share(some) | {"count": len(some) // each}
         if gaps:
             metrics["teacher_kl"] = sum(gaps[row] for row in rows) / sum(len(episode.tokens) for episode in some)
         if not env.has_a_reward:
             del metrics["reward"]
-        elif all(not part.model and part.weight == 1 for part in env.parts.values()):  # else 1 does not mean right
-            metrics = combine({"accuracy": episode.reward >= 1} for episode in some) | metrics
-        return metrics
+        return accuracy_of([judged[row] for row in rows]) | metrics
 
     return by_dataset(range(len(episodes)), [episode.task.dataset for episode in episodes], scores)
 

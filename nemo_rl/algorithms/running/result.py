@@ -26,7 +26,9 @@ def summary(result: RunResult, *details: str) -> str:
             key = f"val/{name}"
             if last.get(key) is not None and (name == "accuracy" or last[key] != last.get("val/accuracy")):
                 before = f"{first[key]:.3f} before, " if first["step"] == 0 and first.get(key) is not None else ""
-                lines.append(f"Held-out {name}: {before}{last[key]:.3f} after ({last['val/count']} rows)")
+                parts = [own.removeprefix(f"{key}/") for own in last if own.startswith("val/accuracy/")]
+                label = f"{name} by {', '.join(parts)}" if name == "accuracy" and parts else name
+                lines.append(f"Held-out {label}: {before}{last[key]:.3f} after ({last['val/count']} rows)")
     lines += [*details, *[f"Best checkpoint: {result.best}"] * bool(result.best)]
     lines += [f"Run folder: {result.log_dir}", f"Model: {result.model or result.checkpoint}"]
     if not result.model:

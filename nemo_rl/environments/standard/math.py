@@ -6,6 +6,7 @@ from nemo_rl.environments.interface import Environment, Transition
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.environments.services import Services
 from nemo_rl.environments.standard.reading import require_answer
+from nemo_rl.errors import UserError
 
 
 def _verifier(services: Services) -> RewardPool:
@@ -17,7 +18,13 @@ class Math(Environment):
         self._verifier = services.shared(_verifier)
 
     def prepare(self, task: Task) -> Task:
+        from nemo_rl.environments.math_reward.kinds import accepted_answers  # which imports SymPy
+
         require_answer(task, "math")
+        try:
+            accepted_answers(task.answer)
+        except ValueError as error:
+            raise UserError(f"{task.location}: for the environment math, {error}") from error
         return task
 
     async def step(self, message: Message) -> Transition:
