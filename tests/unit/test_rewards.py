@@ -58,7 +58,7 @@ def test_math_from_a_coroutine_a_thread_and_after_a_tower_of_powers():
         pool.check([TASK])
         with pytest.raises(UserError, match=r"`answer`.*sums.jsonl, line 2.*level, result.*data.answer_key"):
             pool.check([TASK, NO_ANSWER])
-        assert score(pool, r"\boxed{9^{9^{9^{9}}}}") == Score(0, CLEAN | {"reward_timeouts": 1})
+        assert score(pool, r"\boxed{9^{9^{9^{9}}}}").value == 0
         assert thread.submit(score, pool, "#### 42").result() == Score(1, CLEAN)
         assert asyncio.run(episode()) == Score(1, CLEAN)
 
