@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.chat.shims import Feature, features_of
-from nemo_rl.data.chat.turns import Unwritable, write_turn
+from nemo_rl.data.chat.turns import Unwritable, write_scored, write_turn
 from nemo_rl.data.media import loses_media
 from nemo_rl.data.table import Table
 from nemo_rl.data.tally import Remark, Tally, filtered_out
@@ -21,6 +21,8 @@ log = logging.getLogger("nemo_rl")
 
 _NOTHING_TO_TRAIN = Remark("Dropped {rows} with nothing to train on", drops=True)
 _WEIGHTED = Remark("Trained the weighted turns of {rows} in full: a weight only says whether a turn is", drops=False)
+_HIDDEN_REASONING = Remark("The chat template hides the reasoning of {rows} from the reward model", drops=False)
+_CHARACTERS_A_TOKEN = 16  # far more than usual, so that a text of this many for each token is worth measuring
 
 
 class Marked(NamedTuple):
@@ -65,7 +67,7 @@ class Encoder:
         options = self.config.tokenization, self.config.dataset_cfg.filter, self.max_length, self.target, self.pad_token
 
         def usable() -> Iterator[list[Marked]]:
-            settings = f"examples 2 {self.template.fingerprint} {options!r}"
+            settings = f"examples 3 {self.template.fingerprint} {options!r}"
             for index, row in enumerate(examples.map_chunks(self.encode_chunk, settings, self.config)):
                 self.template.used_features |= row.features
                 for remark in row.remarks:
@@ -114,7 +116,10 @@ class Encoder:
         messages = [self.template.structured(message, chat.tools) for message in chat.messages]
         row.features |= features_of(messages, chat.tools)
         if self.target == "score":
-            return [[self.template.render(messages, chat.tools)]]
+            scored = write_scored(self.template, messages, chat.tools)
+            if scored.hides_reasoning:
+                row.remarks.add(_HIDDEN_REASONING)
+            return [[scored.text]]
         sequences: list[list[str]] = []
         so_far = None
         for index in chat.turns[-1:] if self.target == "last" else chat.turns:
@@ -130,7 +135,18 @@ class Encoder:
                 row.remarks.add(Remark(f"The chat template leaves a {role} message out of {{rows}}", drops=False))
             if turn_weight(messages[index]) != 1:
                 row.remarks.add(_WEIGHTED)
+            # A template may drop reasoning when the user speaks, so only then are all later prompts longer.
+            if index != chat.turns[-1] and messages[index - 1]["role"] == "user" and self._is_past_the_cut(prompt):
+                break
         return sequences
+
+    def _is_past_the_cut(self, prompt: str) -> bool:
+        """Whether nothing behind this prompt can be trained, or change what the filter says of the row."""
+        if self.config.tokenization.truncation_side == "left":
+            return False
+        bounds = self.config.dataset_cfg.filter
+        limit = max(self.max_length, bounds.min_length, bounds.max_length or 0)
+        return len(prompt) > _CHARACTERS_A_TOKEN * limit and len(self.template.encode_after("", prompt)) > limit
 
     def _mark(self, side: int, stretches: list["array[int]"], example: Example) -> Marked:
         tokens, trained = array("i"), bytearray()

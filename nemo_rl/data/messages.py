@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from nemo_rl.data.chat.reasoning import REASONING_KEYS, reasoning_of
+from nemo_rl.data.chat.reasoning import REASONING_KEYS, reasoning_of, without_reasoning
 from nemo_rl.data.columns import get, is_blank
 from nemo_rl.data.task import Message, Tool, turn_weight
 from nemo_rl.errors import UserError
@@ -21,7 +21,7 @@ _WRITTEN_CHAT = re.compile(
     r"""\s*\[\s*\{(?=.*['"](role|from)['"]\s*:)\s*['"](role|content|from|value)['"]""", re.DOTALL
 )
 _SPELLED_OUT = ("role", "content", "from", "value", "function_call", "tool_calls")
-_TAGGED_RESULT = re.compile(r"\s*<tool_response>(.*?)</tool_response>\s*", re.DOTALL)
+_TAGGED_RESULT = re.compile(r"<tool_response>(.*?)(?:</tool_response>\s*|\Z)", re.DOTALL)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -44,8 +44,12 @@ def to_messages(value: Any, role: str, where: str) -> list[Message]:
         message = _message(item, where)
         if _role_of(item) in _CALL_ROLES and messages and _continues(messages[-1], message):
             messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *message["tool_calls"]]
+        elif isinstance(message.get("tool_responses"), list) and message["tool_responses"]:
+            messages += _with_results_apart(message, where)
+        elif message["role"] == "tool":
+            messages += _untagged(message)
         else:
-            messages += _untagged(message) if message["role"] == "tool" else [message]
+            messages.append(message)
     return messages
 
 
@@ -79,7 +83,7 @@ def _message(item: Any, where: str) -> Message:
         content, thoughts = _text_and_reasoning(content, where)
     if role == "tool" and isinstance(content, dict | list | int | float) and not is_blank(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    if role and is_blank(content) and (calls or reasoning_of(item)):
+    if role and is_blank(content) and (calls or reasoning_of(item) or get(item, "tool_responses")):
         content = ""
     if role is None or not isinstance(content, str):
         raise UserError(
@@ -144,10 +148,24 @@ def _continues(earlier: Message, call: Message) -> bool:
 
 def _untagged(result: Message) -> list[Message]:
     """Take a tool's results out of Hermes' tags, which the template writes itself."""
-    content = result["content"]
-    if not content.lstrip().startswith("<tool_response>") or _TAGGED_RESULT.sub("", content):
+    content = result["content"].lstrip()
+    if not content.startswith("<tool_response>") or _TAGGED_RESULT.sub("", content):
         return [result]
     return [result | {"content": text.strip()} for text in _TAGGED_RESULT.findall(content)]
+
+
+def _with_results_apart(reply: Message, where: str) -> list[Message]:
+    """Split a message in Gemma 4's form, which holds calls, their results, and what the assistant says after them."""
+    results = []
+    for given in reply["tool_responses"]:
+        if get(given, "response") is None:
+            raise UserError(f"{where}: each of `tool_responses` needs a `response`, unlike {given!r:.80}")
+        results.append(_message({"role": "tool", "name": get(given, "name"), "content": get(given, "response")}, where))
+    calls = {key: value for key, value in reply.items() if key != "tool_responses"} | {"content": ""}
+    answer = {key: value for key, value in without_reasoning(calls).items() if key != "tool_calls"}
+    before = [calls] if "tool_calls" in calls else []
+    after = [answer | {"content": reply["content"]}] if reply["content"] else []
+    return [*before, *results, *after]
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:

@@ -18,10 +18,8 @@ from nemo_rl.data.chat.variables import Variables
 from nemo_rl.data.media import markers_in, payload
 from nemo_rl.data.processing import Processor
 from nemo_rl.data.task import Message, Tool
+from nemo_rl.data.tokenizing import encode_in_place
 from nemo_rl.errors import UserError
-
-_ANCHOR = 64  # characters before a text that can change its first tokens
-_PIECE = 1 << 18  # characters that are tokenised at once; a tokenizer takes 200 bytes for each
 
 
 class TemplateRefusal(Exception):
@@ -118,19 +116,7 @@ class Template:
 
     def encode_in_place(self, pairs: Sequence[tuple[str, str]]) -> list["array[int]"]:
         """Tokenise the second text of each pair behind the first. A very long one is taken piece by piece."""
-        encoded = [array("i") for _ in pairs]
-        batch: list[tuple[int, str, str]] = []
-        size = 0
-        for index, (before, text) in enumerate(pairs):
-            for piece in _pieces(text):
-                batch.append((index, before[-_ANCHOR:], piece))
-                before = piece
-                size += len(piece)
-                if size >= _PIECE:
-                    self._extend(encoded, batch)
-                    batch, size = [], 0
-        self._extend(encoded, batch)
-        return encoded
+        return encode_in_place(self.encode, pairs)
 
     def decode(self, tokens: Sequence[int], *, special_tokens: bool = True) -> str:
         """An image's patches are shown as one."""
@@ -221,7 +207,9 @@ class Template:
 
     @cached_property
     def _reasoning_shim(self) -> str:
-        if self.form.has_reasoning_field or self.form.writes_marks:
+        if self.form.has_reasoning_field:
+            return shims.labelled("reasoning", shims.reasoning_key_shim(self._try_as_written))
+        if self.form.writes_marks:
             return ""
         return shims.labelled("reasoning", shims.reasoning_shim(self.form.marks))
 
@@ -235,6 +223,15 @@ class Template:
 
     def _try_with_tools(self, shim: str, messages: list[Message]) -> str:
         return self._try(shim, messages, probes.TOOLS, False)
+
+    def _try_as_written(self, shim: str, messages: list[Message]) -> str:
+        """Render a probe with only the keys that it has, as transformers does for an export."""
+        if self.processor and self._takes_only_parts:
+            messages = list(map(self.processor.as_parts, messages))
+        try:
+            return self.tokenizer.apply_chat_template(messages, chat_template=shim + self._source(None), tokenize=False)
+        except Exception:  # a template is a program, and can raise anything
+            return ""
 
     def _try(self, shim: str, messages: list[Message], tools: list[Tool] | None, cue: bool) -> str:
         """Render a probe, or return "" if the template refuses it."""
@@ -276,15 +273,6 @@ class Template:
         text = self.tokenizer.apply_chat_template([probes.ASKED], chat_template=self._source(None), tokenize=False)
         return probes.QUESTION not in text
 
-    def _extend(self, encoded: list["array[int]"], batch: list[tuple[int, str, str]]) -> None:
-        """Add the tokens of each piece of a batch to those of its text."""
-        texts = list({text for _, anchor, piece in batch for text in (anchor, anchor + piece)})
-        tokens = dict(zip(texts, self.encode(texts), strict=True))
-        for index, anchor, piece in batch:
-            start, both = tokens[anchor], tokens[anchor + piece]
-            # If a token spans the two, the text before keeps the tokens that it has on its own.
-            encoded[index].extend(both[len(start) :] if both[: len(start)] == start else self.encode([piece])[0])
-
     def _added_tokens_in(self, text: str) -> list[int]:
         added, tokenizer = self.tokenizer.added_tokens_decoder, self.tokenizer
         unknown = None if tokenizer.unk_token == tokenizer.eos_token else tokenizer.unk_token_id
@@ -294,18 +282,6 @@ class Template:
     def _special(self) -> re.Pattern[str]:
         added = self.tokenizer.added_tokens_decoder.values()
         return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
-
-
-def _pieces(text: str) -> Iterator[str]:
-    """Cut a long text where a word begins, which tokenizers do themselves."""
-    start = 0
-    while len(text) - start > _PIECE:
-        end = start + _PIECE
-        if word := re.compile(r"(?<=[^\W\d])(?= [^\W\d])|(?<=\S\n)(?=\w)").search(text, end - _PIECE // 2, end):
-            end = word.start()
-        yield text[start:end]
-        start = end
-    yield text[start:]
 
 
 def with_instruction(messages: list[Message], instruction: str) -> list[Message]:

@@ -1,12 +1,11 @@
 """A sequence classifier as the reward. It reads each exchange through its own tokenizer and template."""
 
-import json
 from collections.abc import Sequence
 
 from nemo_rl.batch import Batch, Sample
-from nemo_rl.data.chat.reasoning import reasoning_of
+from nemo_rl.data.chat.transcripts import scored_text
 from nemo_rl.data.prompts import rendering
-from nemo_rl.data.task import Message, Task
+from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
 from nemo_rl.environments.interface import Exchange, Score, as_reply
 from nemo_rl.errors import RunError, UserError
@@ -65,13 +64,4 @@ class RewardModel:
         task = exchange.task
         with rendering(f"{task.location}, for the reward model"):
             prompt = [self._template.structured(message, task.tools) for message in task.messages]
-            return self._template.render([*prompt, *map(self._as_text, exchange.transcript)], task.tools)
-
-    def _as_text(self, message: Message) -> Message:
-        """Return a turn as any template shows all of it, and with no special token that could forge another turn."""
-        if message["role"] != "assistant":
-            return message
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-        content = "\n".join(filter(None, [message["content"], *(f"<tool_call>\n{c}\n</tool_call>" for c in calls)]))
-        parts = {"content": content, "reasoning_content": reasoning_of(message)}
-        return {"role": "assistant"} | {key: self._template.defused(text) for key, text in parts.items()}
+            return scored_text(self._template, prompt, exchange.transcript, task.tools)

@@ -284,14 +284,14 @@ def test_a_saved_template_renders_as_training_did_and_a_later_stage_as_the_first
 def test_a_long_text_is_tokenised_in_pieces_to_the_same_tokens(monkeypatch):
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     text = "".join(f"Line {n}:  it's {n * n}.\n\n\tAnd  so on, 世界\nand on " for n in range(300))
-    monkeypatch.setattr("nemo_rl.data.template._PIECE", 200)
+    monkeypatch.setattr("nemo_rl.data.tokenizing._PIECE", 200)
     assert Template(tokenizer).encode_after("", text) == tokenizer.encode(text, add_special_tokens=False)
 
 
 def test_a_huge_row_never_reaches_the_tokenizer_whole(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "q", "response": "word " * 200_000}))
     config, template, sizes = DataConfig(dataset_name=str(tmp_path / "a.jsonl")), Template(byte_tokenizer(TEMPLATE)), []
-    monkeypatch.setattr("nemo_rl.data.template._PIECE", 10_000)
+    monkeypatch.setattr("nemo_rl.data.tokenizing._PIECE", 10_000)
     monkeypatch.setattr(
         template, "encode", lambda texts: sizes.append(sum(map(len, texts))) or Template.encode(template, texts)
     )

@@ -21,8 +21,11 @@ def atoms(text: str) -> Atoms:
 
 
 def pattern(row: Atoms) -> str:
-    """Return a regular expression for these atoms, with any space between them."""
-    joined = r"\s*".join(map(re.escape, row))
+    """Return a regular expression for these atoms, with any space between them.
+
+    Space is matched possessively, here and in the readers: a policy that loops can write any amount of it.
+    """
+    joined = r"\s*+".join(map(re.escape, row))
     return joined.replace(_ANY_WORD, r"[\w./-]+").replace(_ANY_NUMBER, r"\d+")
 
 

@@ -50,16 +50,17 @@ class Examples:
 
 
 _NAME = r"(?P<name>[\w./-]+)(?![\w./-])"
+_LONGEST_KEY = 200  # characters
 _END = "\N{SYMBOL FOR END OF TEXT}"  # added to a reply: a call that is never closed swallows it
-_STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?""", re.DOTALL)
 _ARGUMENTS = re.compile(rf"\{{\s*(?P<quote>\"?){probes.KEYS[0]}(?P=quote)\s*:\s*(?P<delimiter>\S*?){probes.VALUES[0]}")
 # gpt-oss names the tool before or after the channel, and its template shows only one of the two.
 _CHANNEL_CALL = {
     "open_pattern": (
         r"(?:<\|end\|>)?(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)?"
-        rf" ?to=functions\.{_NAME}[^{{}}]*?<\|message\|>"
+        rf" ?to=functions\.{_NAME}[^{{}}]{{0,200}}?<\|message\|>"
     ),
-    "close_pattern": rf"(?<=\}})\s*(?=<\|end\|>|<\|call\|>|{_END})",
+    "close_pattern": rf"(?<=\}})\s*+(?=<\|end\|>|<\|call\|>|{_END})",
     "content": "json",
 }
 
@@ -73,7 +74,7 @@ def candidate_readers(examples: Examples, tokenizer: Any) -> Iterator[Reader]:
         yield reader
     if found := _ARGUMENTS.search(text):
         yield partial(_read_named_calls, tokenizer, _name_and_object(examples, found))
-    if re.search(rf"{probes.NAMES[0]}\(\s*{probes.KEYS[0]}=", text):
+    if re.search(rf"{probes.NAMES[0]}\(\s*+{probes.KEYS[0]}=", text):
         yield _python_reader(text, tokenizer)
     elif probes.VALUES[1] in examples.two_arguments:
         yield partial(_read_named_calls, tokenizer, _name_and_tags(examples))
@@ -104,8 +105,8 @@ class _Frame(NamedTuple):
         separator = between[len(closing) : len(between) - len(opening)]
         if not opening:  # the mark before the first call is all that there is to look for
             return cls(pattern(head), pattern(tail))
-        before = "|".join(pattern(part) + r"\s*" for part in (section_start, separator) if part)
-        return cls(f"(?:{before})?{pattern(opening)}", pattern(closing) + rf"(?:\s*{pattern(section_end)})?")
+        before = "|".join(pattern(part) + r"\s*+" for part in (section_start, separator) if part)
+        return cls(f"(?:{before})?{pattern(opening)}", pattern(closing) + rf"(?:\s*+{pattern(section_end)})?")
 
 
 def _around_the_name(text: str) -> tuple[Atoms, str]:
@@ -134,8 +135,8 @@ def _name_and_object(examples: Examples, found: re.Match[str]) -> dict[str, Any]
     if found["delimiter"] != '"':
         dialect["string_delims"] = [[found["delimiter"], found["delimiter"]]]
     return {
-        "open_pattern": rf"{frame.opening}\s*{_NAME}\s*{pattern(before_object)}\s*(?=\{{)",
-        "close_pattern": rf"(?<=\}})\s*{closing}",
+        "open_pattern": rf"{frame.opening}\s*+{_NAME}\s*+{pattern(before_object)}\s*+(?=\{{)",
+        "close_pattern": rf"(?<=\}})\s*+{closing}",
         "content": "json",
         "content_args": dialect,
     }
@@ -158,13 +159,16 @@ def _name_and_tags(examples: Examples) -> dict[str, Any]:
     key_end = _any_type(before_value)
     # Only the line break that the template puts around a value is not part of it.
     padding = r"\n?" if before_value.endswith("\n") else ""
+    separator = pattern(between_arguments[len(value_end) : len(between_arguments) - len(key_start)])
+    # Each argument begins where the last has ended. Other text gets the empty key, so that it is not passed over.
     argument = (
-        rf"{pattern(key_start)}\s*(?P<key>[^<>\"\n]+?)\s*{key_end}{padding}"
-        rf"(?P<value>.*?){padding}{pattern(value_end)}"
+        rf"\G\s*+(?:(?:{separator}\s*+)?{pattern(key_start)}\s*+(?P<key>[^<>\"\n]{{1,{_LONGEST_KEY}}}?)\s*+{key_end}"
+        rf"{padding}(?P<value>.*?){padding}{pattern(value_end)}(?=\s*+(?:{separator}\s*+{pattern(key_start)}|\Z))"
+        r"|(?P<key>)(?P<value>.+))"
     )
-    what_follows = rf"(?=\s*(?:{pattern(key_start)}|{frame.closing}))"
+    what_follows = rf"(?=\s*+(?:{pattern(key_start)}|{frame.closing}))"
     return {
-        "open_pattern": rf"{frame.opening}\s*{_NAME}\s*{pattern(name_end)}{what_follows}",
+        "open_pattern": rf"{frame.opening}\s*+{_NAME}\s*+{pattern(name_end)}{what_follows}",
         "close_pattern": frame.closing,
         "content": "xml-inline",
         "content_args": {"tag_pattern": argument},
@@ -187,6 +191,8 @@ def _read_named_calls(tokenizer: Any, field: dict[str, Any], text: str, tools: l
     if not calls.content.endswith(_END):
         raise ValueError("the call is not closed")
     for function in calls.functions:
+        if field["content"] == "xml-inline" and "" in function["arguments"]:
+            raise ValueError(f"this is not a whole argument: {function['arguments']['']!r:.60}")
         _parse_python_values(function, tools)
     return calls._replace(content=calls.content.removesuffix(_END))
 
@@ -206,15 +212,18 @@ def _python_reader(example: str, tokenizer: Any) -> Reader:
     head = atoms(example.partition(probes.NAMES[0])[0].rstrip().removesuffix("["))
     tail = atoms(example.rpartition(")")[2].lstrip().removeprefix("]"))
     # Without a mark, a call is the whole reply.
-    opening = pattern(head) if head else r"\A\s*(?:<\|python_(?:start|tag)\|>)?(?=\[\s*[\w.-]+\()"
-    closing = pattern(tail) if tail else r"(?:<\|python_end\|>)?\s*\Z"
-    section = re.compile(rf"{opening}(.*?){closing}", re.DOTALL)
+    opening = pattern(head) if head else r"\A\s*+(?:<\|python_(?:start|tag)\|>)?(?=\[\s*+[\w.-]+\()"
+    closing = pattern(tail) if tail else r"(?:<\|python_end\|>\s*+)?\Z"
+    section = re.compile(rf"{opening}(.*?)(?:{closing}|(?P<unclosed>\Z))", re.DOTALL)
     template = {"start_anchor": _END, "fields": {"tool_calls": {"content": "python-call-list"}}}
 
     def read(text: str, tools: list[Tool]) -> Calls:
         functions = []
-        for written in map(str.strip, section.findall(text)):
-            written = _STRING.sub(lambda string: string[0].replace("\n", r"\n"), written)  # as templates do not
+        for found in section.finditer(text):
+            if found["unclosed"] is not None:
+                raise ValueError("the call is not closed")
+            # Templates write a string's line breaks as they are.
+            written = _STRING.sub(lambda string: string[0].replace("\n", r"\n"), found[1].strip())
             listed = written if written.startswith("[") else f"[{','.join(written.splitlines())}]"
             functions += read_with(tokenizer, template, listed, tools).functions
         return Calls(section.sub("", text), functions)
@@ -235,9 +244,9 @@ def _object_reader(examples: Examples) -> Reader | None:
     if len(spans := _objects_in(examples.two_calls)) == 2:
         between = atoms(examples.two_calls[spans[0][1] : spans[1][0]])
     # Without a mark, as in Llama's form, a call is the whole reply.
-    opening = pattern(head) if head else rf'\A\s*(?:<\|python_tag\|>)?\s*(?=[\[{{][^}}]*"{keys.name}")'
-    following = rf"\s*(?:{pattern(between or [])}|[,;])\s*(?=\{{)"
-    closing = "".join(rf"(?:\s*{pattern([atom])})?" for atom in tail if is_mark(atom) or len(tail) > 1)
+    opening = pattern(head) if head else rf'\A\s*+(?:<\|python_tag\|>)?\s*+(?=[\[{{][^}}]*"{keys.name}")'
+    following = rf"\s*+(?:{pattern(between or [])}|[,;])\s*+(?=\{{)"
+    closing = "".join(rf"(?:\s*+{pattern([atom])})?" for atom in tail if is_mark(atom) or len(tail) > 1)
     return partial(_read_objects, keys, re.compile(opening), re.compile(following), re.compile(closing))
 
 

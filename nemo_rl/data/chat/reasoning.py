@@ -74,10 +74,35 @@ def without_reasoning(message: Message) -> Message:
     return {key: value for key, value in message.items() if key not in REASONING_KEYS}
 
 
-def positions(mark: str, text: str) -> list[int]:
-    """Return where a mark stands in a text. In backticks it is only talked about."""
-    starts = (found.start() for found in re.finditer(re.escape(mark), text))
-    return [at for at in starts if not (text[at - 1 : at] == "`" and text.startswith("`", at + len(mark)))]
+def positions(marks: Marks, text: str) -> tuple[list[int], list[int]]:
+    """Return where a text has the opener, and where the closer. A mark in backticks or quotes is only talked about."""
+    if marks.opener not in text and marks.closer not in text:
+        return [], []
+    opener, closer = re.escape(marks.opener), re.escape(marks.closer)
+    openers, closers, position = [], [], 0
+    for found in re.finditer(f"{opener}|{closer}", text):
+        start = found.start()
+        if start < position:
+            continue
+        if start and (quoted := _quoted(opener, closer).match(text, start - 1)):
+            position = quoted.end()
+        elif found[0] == marks.opener:
+            openers.append(start)
+        else:
+            closers.append(start)
+    return openers, closers
+
+
+def _quoted(opener: str, closer: str) -> re.Pattern[str]:
+    """Return a pattern for a mark, or a short block such as `<think>...</think>`, between two quotes.
+
+    The first quote must open and the second close. Many templates put nothing around the closer, so it can also stand
+    between reasoning that ends with a quote or a code fence, and content that begins with one.
+    """
+    named = rf"(?:{opener}[^\n`]{{0,80}}?{closer}|{opener}|{closer})"
+    in_backticks = rf"""(?<![A-Za-z0-9_`"')\]}}%])`{named}`(?!`)"""
+    in_quotes = rf"""(?<![^\s(\[{{=,*/\\])(?P<quote>["']){named}\\?(?P=quote)(?!\w)"""
+    return re.compile(f"{in_backticks}|{in_quotes}")
 
 
 def is_balanced(text: str, marks: Marks, *, may_begin_closed: bool = False) -> bool:
@@ -85,20 +110,20 @@ def is_balanced(text: str, marks: Marks, *, may_begin_closed: bool = False) -> b
 
     `may_begin_closed` allows a first closer with no opener, which is how some templates say "no reasoning".
     """
-    openers = [(at, True) for at in positions(marks.opener, text)]
-    closers = [(at, False) for at in positions(marks.closer, text)]
-    order = [opens for _, opens in sorted(openers + closers)]
+    openers, closers = positions(marks, text)
+    order = [opens for _, opens in sorted([(at, True) for at in openers] + [(at, False) for at in closers])]
     if may_begin_closed and order[:1] == [False]:
         order = order[1:]
     return order == [True, False] * (len(order) // 2)
 
 
 def _split_at(marks: Marks, text: str, *, is_open: bool) -> Split | None:
-    openers, closers = positions(marks.opener, text), positions(marks.closer, text)
+    openers, closers = positions(marks, text)
     has_opened = is_open or bool(openers)
     if not has_opened and (marks.closer_is_shared or not closers):
         return None
-    later_closers = [at for at in closers if at > max(openers, default=-1)]
+    last_opener = max(openers, default=-1)
+    later_closers = [at for at in closers if at > last_opener]
     if not later_closers:
         return Split(_without_marks(text, marks), "", marks, is_finished=False)
     end = later_closers[0] if marks.closer_is_shared else later_closers[-1]
@@ -106,4 +131,10 @@ def _split_at(marks: Marks, text: str, *, is_open: bool) -> Split | None:
 
 
 def _without_marks(reasoning: str, marks: Marks) -> str:
-    return reasoning.replace(marks.opener, "").replace(marks.closer, "\n").strip()
+    openers, closers = positions(marks, reasoning)
+    cuts = [(at, marks.opener, "") for at in openers] + [(at, marks.closer, "\n") for at in closers]
+    pieces, start = [], 0
+    for at, mark, replacement in sorted(cuts):
+        pieces += [reasoning[start:at], replacement]
+        start = at + len(mark)
+    return "".join([*pieces, reasoning[start:]]).strip()

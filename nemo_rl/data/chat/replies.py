@@ -26,6 +26,12 @@ from nemo_rl.errors import UserError
 
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 _CONTROL_MARK = re.compile(r"<\|[^<>]*\|>")
+EMPTY_REPLY = "..."  # Mistral's templates refuse a reply with no text
+
+
+def without_control_marks(text: str) -> str:
+    """Remove marks such as `<|channel|>`, which some templates refuse in a message."""
+    return _CONTROL_MARK.sub("", text)
 
 
 def call_id(position: int, index: int) -> str:
@@ -90,12 +96,12 @@ class ReplyReader:
         else:
             parts = self._as_text(message["response"], prompt)
         # A policy can write anything, and no text of its own may stop the run.
-        plain = without_reasoning(parts) | {"content": _CONTROL_MARK.sub("", parts["content"])}
+        plain = without_reasoning(parts) | {"content": without_control_marks(parts["content"])}
         for candidate in (parts, plain, plain | {"content": ""}):
             with suppress(TemplateRefusal):
                 self._template.render([probes.ASKED, candidate], probes.TOOLS if "tool_calls" in candidate else None)
                 return candidate
-        return {"role": "assistant", "content": "..."}  # Mistral's templates refuse an empty reply
+        return {"role": "assistant", "content": EMPTY_REPLY}
 
     def examples(self, tools: list[Tool], variables: Variables) -> list[str]:
         """Return replies that call these tools as the template writes it, and differ wherever real calls may."""

@@ -16,10 +16,11 @@ def inline_reasoning(content: str, form: ReplyForm) -> Split | None:
     split = form.split(content)
     if split.marks is None or not split.is_finished:
         return None
-    if openers := positions(split.marks.opener, content):
+    openers, closers = positions(split.marks, content)
+    if openers:
         return split if len(openers) == 1 and not content[: openers[0]].strip() else None
     # Data that was sampled behind a prompt with the opener lacks it. A sentence that names the closer is no such block.
-    before, _, after = content.rpartition(split.marks.closer)
+    before, after = content[: closers[-1]], content[closers[-1] + len(split.marks.closer) :]
     is_named = before.endswith((" ", "'", '"')) and not after.startswith("\n")
     return None if is_named else split
 

@@ -5,6 +5,7 @@ end of every earlier message. Only text after the last stamp can become the repl
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,6 +34,11 @@ class Turn(NamedTuple):
     omitted_roles: frozenset[str] = frozenset()  # of earlier messages that the template leaves out of the prompt
 
 
+class ScoredChat(NamedTuple):
+    text: str
+    hides_reasoning: bool = False  # of the last reply
+
+
 def write_turn(
     template: Template, messages: list[Message], tools: list[Tool] | None = None, variables: Variables | None = None
 ) -> Turn:
@@ -49,6 +55,19 @@ def write_turn(
     _check(written, parts, template)
     prompt, reply = _joined(prompt, written, template, has_reasoning=bool(reasoning_of(parts)))
     return Turn(prompt, reply, place.omitted_roles)
+
+
+def write_scored(template: Template, messages: list[Message], tools: list[Tool] | None = None) -> ScoredChat:
+    """Return a whole chat as a reward model reads it, or raise Unwritable if its last reply would lose a part."""
+    text = template.render(messages, tools)
+    *history, message = messages
+    if not history or message["role"] != "assistant":
+        return ScoredChat(text)
+    stamped, _ = _stamped(history)
+    written = _after_the_last_stamp(template.render([*stamped, message], tools))
+    parts = with_reasoning_apart(message, template.form)
+    _check_content_and_calls(written, parts)
+    return ScoredChat(text, hides_reasoning=not _says(written, reasoning_of(parts)))
 
 
 class _HeaderMissing(Unwritable):
@@ -71,14 +90,7 @@ class _Place:
     def after(
         cls, history: list[Message], template: Template, tools: list[Tool] | None, variables: Variables | None
     ) -> "_Place":
-        # Earlier replies stay as they are, because templates treat an empty one beside a call differently.
-        numbers = {number for number, message in enumerate(history) if message["role"] != "assistant"}
-        if not history[-1].get("tool_calls"):
-            numbers.add(len(history) - 1)
-        stamped = [
-            message | {"content": f"{message['content']}Qzstamp{number}zQ"} if number in numbers else message
-            for number, message in enumerate(history)
-        ]
+        stamped, numbers = _stamped(history)
         prompt = template.render(stamped, tools, cue=True, variables=variables)
         omitted = numbers - set(map(int, _STAMP.findall(prompt)))
         if not numbers or max(numbers) in omitted:
@@ -141,6 +153,19 @@ class _Place:
         return reply[: min(ends)]
 
 
+def _stamped(history: list[Message]) -> tuple[list[Message], set[int]]:
+    """Return the messages with stamps at their ends, and the positions of those that have one."""
+    # Earlier replies stay as they are, because templates treat an empty one beside a call differently.
+    numbers = {number for number, message in enumerate(history) if message["role"] != "assistant"}
+    if not history[-1].get("tool_calls"):
+        numbers.add(len(history) - 1)
+    stamped = [
+        message | {"content": f"{message['content']}Qzstamp{number}zQ"} if number in numbers else message
+        for number, message in enumerate(history)
+    ]
+    return stamped, numbers
+
+
 def _after_the_last_stamp(text: str) -> str:
     return text[max((stamp.end() for stamp in _STAMP.finditer(text)), default=len(text)) :]
 
@@ -165,17 +190,20 @@ def _joined(prompt: str, written: str, template: Template, *, has_reasoning: boo
 
 def _check(written: str, parts: Message, template: Template) -> None:
     """Raise Unwritable unless the text has all that the assistant wrote, with balanced marks."""
-    calls = [call["function"] for call in parts.get("tool_calls") or ()]
     if not _has_balanced_marks(written, template):
         raise Unwritable("the marks around a reply's reasoning are not balanced")
-    after_reasoning = template.form.split(written).rest if reasoning_of(parts) else written
-    if not _says(after_reasoning, parts["content"]):
+    _check_content_and_calls(template.form.split(written).rest if reasoning_of(parts) else written, parts)
+
+
+def _check_content_and_calls(written: str, parts: Message) -> None:
+    calls = [call["function"] for call in parts.get("tool_calls") or ()]
+    if not _says(written, parts["content"]):
         if calls:
             raise Unwritable("the chat template has no form for a reply with both text and a call")
         raise Unwritable("the chat template leaves out part of a reply")
-    names = [function["name"] for function in calls]
-    has_names = all(after_reasoning.count(name) >= names.count(name) for name in names)
-    if not (has_names and all(word in after_reasoning for call in calls for word in _words(call["arguments"]))):
+    names = Counter(function["name"] for function in calls)
+    has_names = all(written.count(name) >= count for name, count in names.items())
+    if not (has_names and all(word in written for call in calls for word in _words(call["arguments"]))):
         if len(calls) > 1:
             raise Unwritable("the chat template has no form for several calls in one reply")
         raise Unwritable("the chat template leaves out a call, or some of its arguments")

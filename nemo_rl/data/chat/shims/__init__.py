@@ -51,6 +51,13 @@ def reasoning_shim(marks: Marks) -> str:
     return _read("reasoning", before=marks.opener + marks.padding, after=marks.padding + marks.closer, gap=marks.gap)
 
 
+def reasoning_key_shim(render: TryShim) -> str:
+    """Return what the template needs to find `reasoning_content`, if it reads reasoning under another name."""
+    chat = [probes.ASKED, probes.ANSWERED | {"reasoning_content": probes.REASONING}]
+    shim = _read("reasoning_key")
+    return shim if render(shim, chat) != render("", chat) else ""
+
+
 def native_calls_shim(render: TryShim) -> str | None:
     """Return what the template needs to write calls and results in its own form, or None if it has no such form."""
     chat = [probes.ASKED, probes.CALLED, probes.RETURNED]

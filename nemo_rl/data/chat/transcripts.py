@@ -1,0 +1,58 @@
+"""An episode as the text that a reward model scores."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from nemo_rl.data.chat.reasoning import reasoning_of
+from nemo_rl.data.chat.replies import EMPTY_REPLY, without_control_marks
+from nemo_rl.data.chat.turns import Unwritable, write_scored
+from nemo_rl.data.task import Message, Tool
+from nemo_rl.data.template import Template, TemplateRefusal
+
+
+def scored_text(template: Template, prompt: list[Message], transcript: list[Message], tools: list[Tool] | None) -> str:
+    """Write a prompt and all that followed it as `rm` writes its rows, or else with calls and results as plain text.
+
+    The policy wrote the replies, so they must neither forge a turn with a special token nor make the template fail.
+    """
+    turns = [_defused(_parts(turn), template) if turn["role"] == "assistant" else turn for turn in transcript]
+    with suppress(TemplateRefusal, Unwritable):
+        for end, turn in enumerate(turns[:-1], 1):
+            if "tool_calls" in turn:  # the template may have no form for these calls
+                write_scored(template, [*prompt, *turns[:end]], tools)
+        return write_scored(template, [*prompt, *turns], tools).text
+    return template.render([*prompt, *_as_plain_text(turns)], tools)
+
+
+def _parts(reply: Message) -> Message:
+    return {key: reply[key] for key in ("role", "content", "reasoning_content", "tool_calls") if key in reply}
+
+
+def _defused(value: Any, template: Template) -> Any:
+    if isinstance(value, dict):
+        return {template.defused(key): _defused(item, template) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_defused(item, template) for item in value]
+    return template.defused(value) if isinstance(value, str) else value
+
+
+def _as_plain_text(turns: list[Message]) -> list[Message]:
+    """Return turns that any template takes: the user and the assistant by turns, and neither with nothing to say."""
+    plain: list[Message] = []
+    for turn in turns:
+        if turn["role"] == "assistant":
+            calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ())]
+            pieces = [without_control_marks(turn["content"]), *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+            content = "\n".join(pieces).strip() or EMPTY_REPLY
+            reasoning = without_control_marks(reasoning_of(turn))
+            plain.append({"role": "assistant", "content": content, "reasoning_content": reasoning})
+            continue
+        content = turn["content"]
+        if turn["role"] == "tool":
+            content = f"<tool_response>\n{content}\n</tool_response>"
+        if plain and plain[-1]["role"] == "user":
+            plain[-1]["content"] += f"\n{content}"
+        else:
+            plain.append({"role": "user", "content": content})
+    return plain
