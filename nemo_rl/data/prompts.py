@@ -61,7 +61,7 @@ class Renderer:
         return [min(length, self._limit) for length, _ in self._measured(tasks)]
 
     def _measured(self, tasks: Table[Task]) -> Iterator[tuple[int, frozenset[Feature]]]:
-        return tasks.map_chunks(self._measure, f"prompts 2 {self.template.fingerprint}", self._config)
+        return tasks.map_chunks(self._measure, f"prompts 3 {self.template.fingerprint}", self._config)
 
     def _overlong(self, task: Task, length: int) -> Remark:
         policy, limit = self._config.overlong_prompts, f"{self._limit} tokens (data.max_prompt_length)"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 Encode = Callable[[list[str]], list[list[int]]]
 
 _ANCHOR = 64  # characters before a text that can change its first tokens
-_PIECE = 1 << 18  # characters that are tokenised at once; a tokenizer takes 200 bytes for each
+_PIECE = 1 << 16  # characters that are tokenised at once; a tokenizer takes 200 bytes for each
 _WORD_START = re.compile(r"(?<=[^\W\d])(?= [^\W\d])|(?<=\S\n)(?=\w)")
 
 

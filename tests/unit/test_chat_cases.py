@@ -176,7 +176,8 @@ KIMI = (
     "{% if m.role == 'tool' %}## Return of {{ m.tool_call_id }}\n{% endif %}{{ m.content }}"
     "{% if m.tool_calls %}<|tool_calls_section_begin|>{% for c in m.tool_calls %}<|tool_call_begin|>{{ c.id }}"
     "<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>{% endfor %}"
-    "<|tool_calls_section_end|>{% endif %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_assistant|>{% endif %}"
+    "<|tool_calls_section_end|>{% endif %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_assistant|>{% endif %}"
 )
 PEARS = {"item": 'ripe "pears"\nor é', "least": 3, "fresh": True, "shops": ["a", "b"]}
 JSON = json.dumps(PEARS, ensure_ascii=False)
@@ -189,7 +190,8 @@ REPLIES = {
     + "</function>\n</tool_call>",
     "llama3_1": f'<think>Hm.</think><|python_tag|>{{"name": "stock", "parameters": {JSON}}}',
     "mistral_medium_3_5": f"[THINK]Hm.[/THINK][TOOL_CALLS]stock[ARGS]{JSON}",
-    "gemma4_v7": '<|channel>thought\nHm.\n<channel|><|tool_call>call:stock{fresh:true,item:<|"|>ripe "pears"\nor é<|"|>,'
+    "gemma4_v7": "<|channel>thought\nHm.\n<channel|><|tool_call>call:stock{fresh:true,"
+    'item:<|"|>ripe "pears"\nor é<|"|>,'
     'least:3,shops:[<|"|>a<|"|>,<|"|>b<|"|>]}<tool_call|>',
     "glm4_7": "Hm.</think><tool_call>stock"
     + "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in TAGS.items())

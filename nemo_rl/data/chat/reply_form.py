@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_rl.data.chat import probes
+from nemo_rl.data.chat.atoms import atoms, is_mark
 from nemo_rl.data.chat.reasoning import (
     KNOWN_MARKS,
     REASONING_KEYS,
@@ -109,6 +110,8 @@ def _written_marks(cue: str, before: str, inner: str, before_content: str, known
         opener = before[len(cue) :]
     elif (word := before.lower().rfind("think")) >= 0:  # the generation prompt has written it
         opener = before[max(0, before.rfind("<", 0, word)) :]
+    elif before.strip() == cue.strip() and is_mark(last := "".join(atoms(before)[-1:])):
+        opener = last
     else:
         opener = cue.removeprefix(before)
     closer = inner.strip()
@@ -116,7 +119,14 @@ def _written_marks(cue: str, before: str, inner: str, before_content: str, known
         closer = closer.removesuffix(before_content.strip()).strip()
     if not (opener.strip() and closer):
         return THINK_TAGS
-    return Marks(opener.strip(), closer, closer_is_shared="think" not in closer.lower())
+    return _paired(opener.strip(), closer)
+
+
+def _paired(opener: str, closer: str) -> Marks:
+    """Return these as marks. A closer that is named after its opener, as `</reasoning>` is, ends nothing else."""
+    opening_words, closing_words = (set(re.findall("[a-z]{4,}", mark.lower())) for mark in (opener, closer))
+    is_named_after = is_mark(opener) and is_mark(closer) and not opening_words.isdisjoint(closing_words)
+    return Marks(opener, closer, closer_is_shared=not (is_named_after or "think" in closer.lower()))
 
 
 def _marks_in(response_template: dict[str, Any] | None) -> list[Marks]:
@@ -124,8 +134,4 @@ def _marks_in(response_template: dict[str, Any] | None) -> list[Marks]:
     pairs = [(fields[key].get("open"), fields[key].get("close")) for key in REASONING_KEYS if key in fields]
     stripped = [(a.strip(), b.strip()) for a, b in pairs if isinstance(a, str) and isinstance(b, str)]
     known_openers = {marks.opener for marks in KNOWN_MARKS}
-    return [
-        Marks(opener, closer, closer_is_shared="think" not in closer.lower())
-        for opener, closer in stripped
-        if opener and closer and opener not in known_openers
-    ]
+    return [_paired(opener, closer) for opener, closer in stripped if opener and closer and opener not in known_openers]

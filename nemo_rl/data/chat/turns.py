@@ -203,7 +203,9 @@ def _check_content_and_calls(written: str, parts: Message) -> None:
         raise Unwritable("the chat template leaves out part of a reply")
     names = Counter(function["name"] for function in calls)
     has_names = all(written.count(name) >= count for name, count in names.items())
-    if not (has_names and all(word in written for call in calls for word in _words(call["arguments"]))):
+    words = {word.lower() for call in calls for word in _words(call["arguments"])}  # JSON's true is Python's True
+    lowered = written.lower() if calls else ""
+    if not (has_names and all(word in lowered for word in words)):
         if len(calls) > 1:
             raise Unwritable("the chat template has no form for several calls in one reply")
         raise Unwritable("the chat template leaves out a call, or some of its arguments")
@@ -230,7 +232,7 @@ def _words(value: Any) -> Iterator[str]:
     if isinstance(value, list):
         for item in value:
             yield from _words(item)
-    elif type(value) in (str, int):
+    elif value is not None:
         text = str(value)
         yield from _WORD.findall(text[:100])[:1]
         yield from _WORD.findall(text[-100:])[-1:]
