@@ -209,9 +209,14 @@ class Template:
     def _reasoning_shim(self) -> str:
         if self.form.has_reasoning_field:
             return shims.labelled("reasoning", shims.reasoning_key_shim(self._try_as_written))
-        if self.form.writes_marks:
-            return ""
-        return shims.labelled("reasoning", shims.reasoning_shim(self.form.marks))
+        marks = self.form.marks
+        shim = shims.labelled("reasoning", shims.reasoning_shim(marks))
+        if not self.form.writes_marks:
+            return shim
+        # A template that writes marks may also hide the block, or write its own beside it.
+        reply = self._try(shim, [probes.ASKED, probes.REASONED], None, False).rpartition(probes.QUESTION)[2]
+        is_one_block = reply.count(marks.opener) == reply.count(marks.closer) == 1
+        return shim if is_one_block and probes.REASONING in reply else ""
 
     @cached_property
     def _tools_shim(self) -> str:

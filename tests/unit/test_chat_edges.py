@@ -110,8 +110,12 @@ def test_results_beside_their_calls_become_messages_of_their_own():
     ]
 
 
-def test_a_saved_template_finds_reasoning_content_where_it_reads_another_name(tmp_path):
-    template = Template(byte_tokenizer(shipped_with_trl("gptoss")))
+ONLY_THE_PROMPT_THINKS = FIRST_CALL_ONLY.removesuffix("{% endif %}") + "<think>{{ '\\n' }}{% endif %}"
+
+
+@pytest.mark.parametrize("source", [shipped_with_trl("gptoss"), ONLY_THE_PROMPT_THINKS], ids=["another name", "none"])
+def test_a_saved_template_writes_reasoning_content_whatever_name_it_has_for_it(source, tmp_path):
+    template = Template(byte_tokenizer(source))
     template.used_features.add("reasoning")
     with template.with_used_shims() as tokenizer:
         tokenizer.save_pretrained(tmp_path)

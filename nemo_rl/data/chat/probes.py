@@ -17,6 +17,7 @@ CALL_IDS = ("qzcallida", "qzcallidb")  # Mistral's templates insist on nine char
 
 ASKED: Message = {"role": "user", "content": QUESTION}
 ANSWERED: Message = {"role": "assistant", "content": CONTENT}
+REASONED: Message = ANSWERED | {"reasoning_content": REASONING}
 
 _PROPERTIES = {key: {"type": "string", "description": "A value"} for key in KEYS}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": [KEYS[0]]}

@@ -53,7 +53,7 @@ def reasoning_shim(marks: Marks) -> str:
 
 def reasoning_key_shim(render: TryShim) -> str:
     """Return what the template needs to find `reasoning_content`, if it reads reasoning under another name."""
-    chat = [probes.ASKED, probes.ANSWERED | {"reasoning_content": probes.REASONING}]
+    chat = [probes.ASKED, probes.REASONED]
     shim = _read("reasoning_key")
     return shim if render(shim, chat) != render("", chat) else ""
 
