@@ -40,7 +40,8 @@ def to_messages(value: Any, role: str, where: str) -> list[Message]:
     if not isinstance(value, list | dict):
         raise UserError(f"{where}: this must be text or a list of messages, not {value!r:.60}")
     messages: list[Message] = []
-    for item in value if isinstance(value, list) else [value]:
+    given = value if isinstance(value, list) else [value]
+    for item in (piece for whole in given for piece in _with_tool_parts_apart(whole)):
         message = _message(item, where)
         if _role_of(item) in _CALL_ROLES and messages and _continues(messages[-1], message):
             messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *message["tool_calls"]]
@@ -69,6 +70,28 @@ def checked_text(text: str, where: str) -> str:
 def _role_of(item: Any) -> str | None:
     names = (get(item, key) for key in ("role", "from"))
     return next((name.strip().lower() for name in names if isinstance(name, str)), None)
+
+
+def _with_tool_parts_apart(item: Any) -> list[Any]:
+    """Take calls and results out of a message's parts, where Anthropic and LLaMA-Factory put them."""
+    parts = item.get("content") if isinstance(item, dict) else None
+    if not isinstance(parts, list) or _OTHER_NAMES.get(role := _role_of(item) or "", role) == "tool":
+        return [item]
+    calls, results, rest = [], [], []
+    for part in parts:
+        match part:
+            case {"type": "tool_use" | "tool_call", "value": call} if call:
+                calls.append(call)
+            case {"type": "tool_use" | "tool_call"}:
+                calls.append(part)
+            case {"type": "tool_result"}:
+                content = part.get("content") or ""
+                results.append({"role": "tool", "content": content, "tool_call_id": part.get("tool_use_id")})
+            case _:
+                rest.append(part)
+    if calls:
+        return [*results, item | {"content": rest, "tool_calls": [*calls, *(item.get("tool_calls") or ())]}]
+    return results if results and not rest else [*results, item | {"content": rest}]
 
 
 def _message(item: Any, where: str) -> Message:
@@ -169,8 +192,9 @@ def _with_results_apart(reply: Message, where: str) -> list[Message]:
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
+    call = _parsed(call, where)
     function = _function(call, where)
-    given = function.get("arguments") or function.get("parameters") or function.get("args") or {}
+    given: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
     arguments = _parsed(given, where)  # OpenAI's are JSON text, and templates want an object
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

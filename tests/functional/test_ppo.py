@@ -9,6 +9,7 @@ import transformers
 from nemo_rl import UserError, export, train
 from nemo_rl.algorithms.ppo import ValueLoss
 from nemo_rl.algorithms.rl.critic import Critic
+from nemo_rl.data.template import Template
 from nemo_rl.models.policy.policy import Policy
 from tests.support.models import load_plain, save_tiny_model
 from tests.support.runs import read_rows, say, untimed, weights_of
@@ -69,9 +70,8 @@ def test_a_reward_model_scores_with_its_own_tokenizer_and_template(stage, tmp_pa
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     for row in read_rows(result.log_dir / "rollouts/step_2.jsonl"):
         prompt = row["prompt"].removeprefix("<bos><user>").removesuffix("<eos><assistant>")
-        chat = tokenizer.apply_chat_template(
-            [say("user", prompt), say("assistant", row["response"])], return_tensors="pt"
-        )
+        response = Template(tokenizer).defused(row["response"])  # the policy's special tokens are shown as text
+        chat = tokenizer.apply_chat_template([say("user", prompt), say("assistant", response)], return_tensors="pt")
         assert row["reward"] == pytest.approx(model(**chat).logits.item(), rel=1e-3, abs=1e-6)
     assert "val/accuracy" not in result.metrics[-1]
 

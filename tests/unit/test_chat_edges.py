@@ -110,6 +110,23 @@ def test_results_beside_their_calls_become_messages_of_their_own():
     ]
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"type": "tool_use", "name": "stock", "input": {"item": "pear"}},
+        {"type": "tool_call", "value": '{"name": "stock", "arguments": {"item": "pear"}}'},
+    ],
+    ids=["Anthropic", "LLaMA-Factory"],
+)
+def test_calls_and_results_that_are_parts_of_a_message(call):
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "40"}]}
+    chat = [say("assistant", [{"type": "reasoning", "value": "Hm."}, call]), say("user", [result])]
+    assert to_messages(chat, "user", "line 1") == [
+        calling({"item": "pear"}, reasoning_content="Hm."),
+        say("tool", "40") | {"tool_call_id": "a"},
+    ]
+
+
 ONLY_THE_PROMPT_THINKS = FIRST_CALL_ONLY.removesuffix("{% endif %}") + "<think>{{ '\\n' }}{% endif %}"
 
 
