@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from nemo_rl.data.chat.reasoning import REASONING_KEYS, reasoning_of
+from nemo_rl.data.chat.reasoning import REASONING_KEYS, reasoning_of, without_reasoning
 from nemo_rl.data.columns import get, is_blank
 from nemo_rl.data.task import Message, Tool, turn_weight
 from nemo_rl.errors import UserError
@@ -21,7 +21,7 @@ _WRITTEN_CHAT = re.compile(
     r"""\s*\[\s*\{(?=.*['"](role|from)['"]\s*:)\s*['"](role|content|from|value)['"]""", re.DOTALL
 )
 _SPELLED_OUT = ("role", "content", "from", "value", "function_call", "tool_calls")
-_TAGGED_RESULT = re.compile(r"\s*<tool_response>(.*?)</tool_response>\s*", re.DOTALL)
+_TAGGED_RESULT = re.compile(r"<tool_response>(.*?)(?:</tool_response>\s*|\Z)", re.DOTALL)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -40,12 +40,17 @@ def to_messages(value: Any, role: str, where: str) -> list[Message]:
     if not isinstance(value, list | dict):
         raise UserError(f"{where}: this must be text or a list of messages, not {value!r:.60}")
     messages: list[Message] = []
-    for item in value if isinstance(value, list) else [value]:
+    given = value if isinstance(value, list) else [value]
+    for item in (piece for whole in given for piece in _with_tool_parts_apart(whole)):
         message = _message(item, where)
         if _role_of(item) in _CALL_ROLES and messages and _continues(messages[-1], message):
             messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *message["tool_calls"]]
+        elif isinstance(message.get("tool_responses"), list) and message["tool_responses"]:
+            messages += _with_results_apart(message, where)
+        elif message["role"] == "tool":
+            messages += _untagged(message)
         else:
-            messages += _untagged(message) if message["role"] == "tool" else [message]
+            messages.append(message)
     return messages
 
 
@@ -67,6 +72,28 @@ def _role_of(item: Any) -> str | None:
     return next((name.strip().lower() for name in names if isinstance(name, str)), None)
 
 
+def _with_tool_parts_apart(item: Any) -> list[Any]:
+    """Take calls and results out of a message's parts, where Anthropic and LLaMA-Factory put them."""
+    parts = item.get("content") if isinstance(item, dict) else None
+    if not isinstance(parts, list) or _OTHER_NAMES.get(role := _role_of(item) or "", role) == "tool":
+        return [item]
+    calls, results, rest = [], [], []
+    for part in parts:
+        match part:
+            case {"type": "tool_use" | "tool_call", "value": call} if call:
+                calls.append(call)
+            case {"type": "tool_use" | "tool_call"}:
+                calls.append(part)
+            case {"type": "tool_result"}:
+                content = part.get("content") or ""
+                results.append({"role": "tool", "content": content, "tool_call_id": part.get("tool_use_id")})
+            case _:
+                rest.append(part)
+    if calls:
+        return [*results, item | {"content": rest, "tool_calls": [*calls, *(item.get("tool_calls") or ())]}]
+    return results if results and not rest else [*results, item | {"content": rest}]
+
+
 def _message(item: Any, where: str) -> Message:
     role = _role_of(item)
     content = get(item, "content" if isinstance(get(item, "role"), str) else "value")
@@ -79,7 +106,7 @@ def _message(item: Any, where: str) -> Message:
         content, thoughts = _text_and_reasoning(content, where)
     if role == "tool" and isinstance(content, dict | list | int | float) and not is_blank(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    if role and is_blank(content) and (calls or reasoning_of(item)):
+    if role and is_blank(content) and (calls or reasoning_of(item) or get(item, "tool_responses")):
         content = ""
     if role is None or not isinstance(content, str):
         raise UserError(
@@ -144,15 +171,30 @@ def _continues(earlier: Message, call: Message) -> bool:
 
 def _untagged(result: Message) -> list[Message]:
     """Take a tool's results out of Hermes' tags, which the template writes itself."""
-    content = result["content"]
-    if not content.lstrip().startswith("<tool_response>") or _TAGGED_RESULT.sub("", content):
+    content = result["content"].lstrip()
+    if not content.startswith("<tool_response>") or _TAGGED_RESULT.sub("", content):
         return [result]
     return [result | {"content": text.strip()} for text in _TAGGED_RESULT.findall(content)]
 
 
+def _with_results_apart(reply: Message, where: str) -> list[Message]:
+    """Split a message in Gemma 4's form, which holds calls, their results, and what the assistant says after them."""
+    results = []
+    for given in reply["tool_responses"]:
+        if get(given, "response") is None:
+            raise UserError(f"{where}: each of `tool_responses` needs a `response`, unlike {given!r:.80}")
+        results.append(_message({"role": "tool", "name": get(given, "name"), "content": get(given, "response")}, where))
+    calls = {key: value for key, value in reply.items() if key != "tool_responses"} | {"content": ""}
+    answer = {key: value for key, value in without_reasoning(calls).items() if key != "tool_calls"}
+    before = [calls] if "tool_calls" in calls else []
+    after = [answer | {"content": reply["content"]}] if reply["content"] else []
+    return [*before, *results, *after]
+
+
 def _call(call: Any, where: str) -> dict[str, Any]:
+    call = _parsed(call, where)
     function = _function(call, where)
-    given = function.get("arguments") or function.get("parameters") or function.get("args") or {}
+    given: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
     arguments = _parsed(given, where)  # OpenAI's are JSON text, and templates want an object
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
