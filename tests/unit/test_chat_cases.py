@@ -176,7 +176,8 @@ KIMI = (
     "{% if m.role == 'tool' %}## Return of {{ m.tool_call_id }}\n{% endif %}{{ m.content }}"
     "{% if m.tool_calls %}<|tool_calls_section_begin|>{% for c in m.tool_calls %}<|tool_call_begin|>{{ c.id }}"
     "<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>{% endfor %}"
-    "<|tool_calls_section_end|>{% endif %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_assistant|>{% endif %}"
+    "<|tool_calls_section_end|>{% endif %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_assistant|>{% endif %}"
 )
 PEARS = {"item": 'ripe "pears"\nor é', "least": 3, "fresh": True, "shops": ["a", "b"]}
 JSON = json.dumps(PEARS, ensure_ascii=False)
@@ -189,7 +190,8 @@ REPLIES = {
     + "</function>\n</tool_call>",
     "llama3_1": f'<think>Hm.</think><|python_tag|>{{"name": "stock", "parameters": {JSON}}}',
     "mistral_medium_3_5": f"[THINK]Hm.[/THINK][TOOL_CALLS]stock[ARGS]{JSON}",
-    "gemma4_v7": '<|channel>thought\nHm.\n<channel|><|tool_call>call:stock{fresh:true,item:<|"|>ripe "pears"\nor é<|"|>,'
+    "gemma4_v7": "<|channel>thought\nHm.\n<channel|><|tool_call>call:stock{fresh:true,"
+    'item:<|"|>ripe "pears"\nor é<|"|>,'
     'least:3,shops:[<|"|>a<|"|>,<|"|>b<|"|>]}<tool_call|>',
     "glm4_7": "Hm.</think><tool_call>stock"
     + "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in TAGS.items())
@@ -284,14 +286,14 @@ def test_a_saved_template_renders_as_training_did_and_a_later_stage_as_the_first
 def test_a_long_text_is_tokenised_in_pieces_to_the_same_tokens(monkeypatch):
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     text = "".join(f"Line {n}:  it's {n * n}.\n\n\tAnd  so on, 世界\nand on " for n in range(300))
-    monkeypatch.setattr("nemo_rl.data.template._PIECE", 200)
+    monkeypatch.setattr("nemo_rl.data.tokenizing._PIECE", 200)
     assert Template(tokenizer).encode_after("", text) == tokenizer.encode(text, add_special_tokens=False)
 
 
 def test_a_huge_row_never_reaches_the_tokenizer_whole(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "q", "response": "word " * 200_000}))
     config, template, sizes = DataConfig(dataset_name=str(tmp_path / "a.jsonl")), Template(byte_tokenizer(TEMPLATE)), []
-    monkeypatch.setattr("nemo_rl.data.template._PIECE", 10_000)
+    monkeypatch.setattr("nemo_rl.data.tokenizing._PIECE", 10_000)
     monkeypatch.setattr(
         template, "encode", lambda texts: sizes.append(sum(map(len, texts))) or Template.encode(template, texts)
     )
