@@ -5,8 +5,11 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
+from types import TracebackType
 
 from nemo_rl.cli import algorithm, config, data, doctor, download, export, import_, plan, report, score
+from nemo_rl.config.masking import mask, masked_output
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.tracking.text import printable
 
@@ -19,18 +22,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 2 for a mistake in the input, 1 for a fault, 130 for Ctrl-C."""
     args = _parse(sys.argv[1:] if argv is None else list(argv))
     try:
-        COMMANDS[args.command].run(args)
+        with masked_output():
+            COMMANDS[args.command].run(args)
     except (UserError, RunError) as error:
         from nemo_rl.config.logger import is_debugging
 
         if is_debugging():
-            print(printable(traceback.format_exc()), file=sys.stderr)
-        print(printable(f"error: {error}"), file=sys.stderr)
+            _print_error(traceback.format_exc())
+        _print_error(f"error: {error}")
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        _print_error("Interrupted.")
         return 128 + signal.SIGINT
+    except Exception:
+        sys.excepthook = _print_traceback  # Python's own would show the hidden values in its messages
+        raise
     return 0
+
+
+def _print_error(text: str) -> None:
+    with suppress(OSError):  # the terminal may have hung up
+        print(printable(mask(text)), file=sys.stderr)
+
+
+def _print_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+    _print_error("".join(traceback.format_exception(kind, error, frames)).rstrip())
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

@@ -1,6 +1,7 @@
 """What the user gets of a translation: the verdicts, and a config that holds only what differs from our defaults."""
 
 import json
+import os
 import re
 import shlex
 from pathlib import Path
@@ -9,14 +10,18 @@ from typing import Any
 import yaml
 
 from nemo_rl.compat.translation import FIELDS, Translation, Verdict
+from nemo_rl.config.credentials import Secrecy, secrecy_of
+from nemo_rl.config.expressions import escaped
+from nemo_rl.config.files import read_text
+from nemo_rl.config.hiding import hide_secrets_around_expressions, was_hidden
 from nemo_rl.config.load import validate
+from nemo_rl.config.masking import add_mask, is_distinctive, masks
 from nemo_rl.config.schema import nested
-from nemo_rl.config.section import HIDDEN, hide_secrets
 from nemo_rl.errors import UserError
 
 
 def report(translation: Translation) -> str:
-    recipe, values = translation.recipe, _without_secrets(translation.values)
+    recipe, values = translation.recipe, _as_written(translation.values, translation)
     usual = f"Written out from the defaults of {_title(translation)}"
     parts: dict[str, list[str]] = {
         "Translated": [],
@@ -70,7 +75,7 @@ def config_text(translation: Translation, output: Path | None) -> str:
         *(f"Left out as unsupported: {name}" for name in accepted),
     ]
     body = yaml.dump(
-        nested(_without_secrets(_escaped(values))), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=118
+        nested(_as_written(values, translation)), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=118
     )
     comments += [f"Set ${name} before the run." for name in dict.fromkeys(re.findall(r"\$\{oc\.env:(\w+)", body))]
     return "".join(f"# {' '.join(comment.splitlines())}\n" for comment in comments) + body
@@ -136,20 +141,44 @@ def _blamed(line: str, translation: Translation) -> str:
     return line + f" (from {', '.join(dict.fromkeys(names))})" * bool(names)
 
 
-def _escaped(value: Any) -> Any:
+def _as_written(values: dict[str, Any], translation: Translation) -> dict[str, Any]:
+    """Return values as the config holds them, in which `${oc.env:NAME}` stands for what the environment gave."""
+    expressions = _variables_used(translation.recipe.path)
+    for value, expression in expressions.items():
+        add_mask(value, expression)  # the notes and errors quote the recipe's values too
+    return _without_secrets(_with_expressions(values, expressions))
+
+
+def _variables_used(recipe: Path) -> dict[str, str]:
+    """Return the expression for each distinctive value that the recipe may have taken from the environment."""
+    named = set(re.findall(r"\$\{?(\w+)", read_text(recipe))) if recipe.is_file() else set()
+    read_by_omegaconf = set(masks().values())
+    expressions = {}
+    for name, value in sorted(os.environ.items()):
+        expression = f"${{oc.env:{name}}}"
+        is_used = name in named or expression in read_by_omegaconf or secrecy_of(name) is Secrecy.CREDENTIAL
+        if is_used and is_distinctive(value) and name != "PWD":  # which will be another when the config runs
+            expressions[value] = expression
+    return expressions
+
+
+def _with_expressions(value: Any, expressions: dict[str, str]) -> Any:
+    """Put each variable's expression in place of its value, and escape any other `${`."""
     if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
+        return {key: _with_expressions(item, expressions) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_escaped, value))
-    return (
-        re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-        if isinstance(value, str) and not re.fullmatch(r"\$\{oc\.env:\w+\}", value)
-        else value
-    )
+        return [_with_expressions(item, expressions) for item in value]
+    if not isinstance(value, str) or re.fullmatch(r"\$\{oc\.env:\w+\}", value):
+        return value
+    found = sorted((own for own in expressions if own in value), key=len, reverse=True)
+    if not found:
+        return escaped(value)
+    pieces = re.split(f"({'|'.join(map(re.escape, found))})", value)
+    return "".join(expressions.get(piece) or escaped(piece) for piece in pieces)
 
 
 def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
-    """The config reads each from the environment."""
+    """Have the config read each secret that the recipe writes out from a variable that is named after its key."""
 
     def from_the_environment(value: Any, path: str) -> Any:
         if isinstance(value, dict):
@@ -157,7 +186,8 @@ def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, list):
             return [from_the_environment(item, f"{path}_{index}") for index, item in enumerate(value)]
         name = re.sub(r"\W", "_", ".".join(path.split(".")[-2:])).upper()
-        return f"${{oc.env:{name}}}" if value == HIDDEN else value
+        return f"${{oc.env:{name}}}" if was_hidden(value) else value
 
     names = {key: key.rpartition(".")[2] if key not in FIELDS else "" for key in values}
-    return {key: from_the_environment(hide_secrets(value, names[key]), key) for key, value in values.items()}
+    hidden = {key: hide_secrets_around_expressions(value, names[key]) for key, value in values.items()}
+    return {key: from_the_environment(value, key) for key, value in hidden.items()}

@@ -1,14 +1,17 @@
 """From YAML files and overrides to one plain tree."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
+from nemo_rl.config.credentials import Secrecy, secrecy_of
+from nemo_rl.config.expressions import Expressions, find_expressions
 from nemo_rl.config.files import read_layers, refuse_explosions
 from nemo_rl.config.run import ALGORITHMS
 from nemo_rl.config.schema import flatten, options
@@ -28,6 +31,14 @@ SPELLINGS = {
 
 def compose(algorithm: str, path: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
     """Merge a file's `defaults:` chain, the file and the overrides, in that order, and resolve `${...}`."""
+    tree, _ = compose_with_expressions(algorithm, path, overrides)
+    return tree
+
+
+def compose_with_expressions(
+    algorithm: str, path: Path | None, overrides: Sequence[str]
+) -> tuple[dict[str, Any], Expressions]:
+    """Return the composed tree, and the `${...}` that its values came from."""
     try:
         merged = OmegaConf.create()
         for origin, layer in [*(read_layers(path) if path else ()), ("the overrides", _parse(overrides))]:
@@ -38,9 +49,21 @@ def compose(algorithm: str, path: Path | None, overrides: Sequence[str]) -> dict
                 _respell_model(layer, origin)
             merged.merge_with(layer)
         refuse_explosions(flatten(OmegaConf.to_container(merged)))  # type: ignore[arg-type]
-        return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+        tree: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+        return tree, find_expressions(merged)
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key or path or 'overrides'}: {str(error).splitlines()[0]}") from error
+        raise UserError(f"{error.full_key or path or 'overrides'}: {_reason(error)}") from error
+
+
+def _reason(error: OmegaConfBaseException) -> str:
+    """Return why a value could not be resolved, without quoting what may be part of a secret."""
+    reason = str(error).splitlines()[0]
+    if unset := re.search(r"Environment variable '(\w+)' not found", reason):
+        return f"the environment variable {unset[1]} is not set"
+    is_secret = any(secrecy_of(name) is not Secrecy.PUBLIC for name in str(error.full_key).split("."))
+    if is_secret or isinstance(error, GrammarParseError) or "GrammarParseError" in reason:
+        return "its `${...}` is mistyped, or what it reads cannot be decoded. Write `\\${` for those two characters."
+    return reason
 
 
 def _parse(overrides: Sequence[str]) -> DictConfig:
@@ -48,7 +71,8 @@ def _parse(overrides: Sequence[str]) -> DictConfig:
     for override in overrides:
         key, equals, value = override.partition("=")
         if not (key and equals):
-            raise UserError(f"{override!r} is not of the form key=value; a config file is given with --config")
+            shown = re.sub(r"(?s)[:\s].*", " ...", override)  # `api_key: VALUE` is a likely slip
+            raise UserError(f"{shown!r} is not of the form key=value; a config file is given with --config")
         try:
             if _is_plain_text(key, value):
                 OmegaConf.update(layer, key, value)

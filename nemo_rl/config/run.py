@@ -1,8 +1,9 @@
 """A whole run's options."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import yaml
 from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
@@ -13,7 +14,9 @@ from nemo_rl.config.conflicts import conflicts
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.environment import EnvConfig
 from nemo_rl.config.evaluation import EvalConfig
+from nemo_rl.config.expressions import Expressions
 from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.config.hiding import as_compared, as_saved, protect
 from nemo_rl.config.logger import LoggerConfig
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.config.profile import ProfileConfig
@@ -51,6 +54,7 @@ class RunConfig(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     _algorithm: str = PrivateAttr()
+    _expressions: Expressions = PrivateAttr(default_factory=dict)  # which are saved in place of their values
 
     @property
     def algorithm(self) -> str:
@@ -104,10 +108,28 @@ class RunConfig(Section):
     def export_dir(self) -> Path:
         return Path(self.checkpoint.export_dir or self.log_dir / "exports").expanduser()
 
-    def to_yaml(self) -> str:
-        """Every option, without the sections of other algorithms that were not given."""
+    def protect_secrets(self, expressions: Expressions) -> None:
+        """Note the `${...}` that the values came from, and keep the hidden ones out of all text from now on."""
+        self._expressions = protect(self, expressions)
+
+    def as_saved(self) -> dict[str, Any]:
+        """Return every option as it is saved and printed, without the other algorithms' sections that were not given.
+
+        A value from the environment is its `${oc.env:...}` expression, and a secret that was written out is `<hidden>`.
+        """
         unused = set(ALGORITHMS) - self.model_fields_set - {self.algorithm}
-        return yaml.safe_dump(self.model_dump(mode="json", exclude=unused), sort_keys=False, allow_unicode=True)
+        return {name: value for name, value in as_saved(self, self._expressions).items() if name not in unused}
+
+    def as_compared(self) -> dict[str, Any]:
+        """Return every option's real value, credentials apart. This is for comparing, and is not to be stored."""
+        return as_compared(self, self._expressions)
+
+    def to_yaml(self) -> str:
+        """Return the text of `config.yaml`."""
+        return yaml.safe_dump(self.as_saved(), sort_keys=False, allow_unicode=True)
+
+    def __repr_args__(self) -> Iterable[tuple[str, Any]]:
+        return self.as_saved().items()
 
     @model_validator(mode="after")
     def _fits_the_algorithm(self, info: ValidationInfo) -> Self:

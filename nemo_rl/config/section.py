@@ -8,39 +8,12 @@ from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, ValidationInfo, field_validator
 
-_SECRET = re.compile(r"(^|[_-])(api_?keys?|key|token|secrets?|passwords?|authorization|credentials?)$", re.IGNORECASE)
-_URL_WITH_A_PASSWORD = re.compile(r"\w+://[^/@\s]*:[^/@\s]+@")
-_NO_SECRET = re.compile(r"(answer|prompt|response|label|image|video|\w+_fn|start|end|stop|bos|eos|pad)_(key|token)")
-HIDDEN = "<hidden>"
+from nemo_rl.config.credentials import HIDDEN
+from nemo_rl.config.hiding import hide_secrets, was_hidden
 
-
-def hide_secrets(value: Any, name: str = "") -> Any:
-    if _SECRET.search(name) and not _NO_SECRET.fullmatch(name):
-        return HIDDEN
-    if isinstance(value, str) and _URL_WITH_A_PASSWORD.match(value):
-        return HIDDEN
-    if isinstance(value, dict):
-        return {key: hide_secrets(item, str(key)) for key, item in value.items()}
-    return [hide_secrets(item) for item in value] if isinstance(value, list) else value
-
-
-def _refuse_hidden(arguments: dict[str, Any]) -> dict[str, Any]:
-    if hidden := [name for name, value in arguments.items() if repr(HIDDEN) in repr(value)]:
-        raise ValueError(f"{', '.join(hidden)} was hidden when this config was saved; give its value again")
-    return arguments
-
-
-# Arguments for someone else's code. They may hold secrets, which never reach a printed or saved config.
-Arguments = Annotated[dict[str, Any], AfterValidator(_refuse_hidden), PlainSerializer(lambda v: hide_secrets(v))]
-
-
-def _refuse_hidden_text(text: str) -> str:
-    if text == HIDDEN:
-        raise ValueError("this was hidden when the config was saved; give its value again")
-    return text
-
-
-Secret = Annotated[str, AfterValidator(_refuse_hidden_text), PlainSerializer(lambda _: HIDDEN)]
+# Arguments for someone else's code. They may hold secrets, which `model_dump` leaves out.
+Arguments = Annotated[dict[str, Any], PlainSerializer(lambda arguments: hide_secrets(arguments))]
+Secret = Annotated[str, PlainSerializer(lambda _: HIDDEN)]
 
 
 def _refuse_credentials(location: str) -> str:
@@ -98,4 +71,13 @@ class Section(BaseModel):
         annotation = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise ValueError("this is not a true-or-false option")
+        return value
+
+    @field_validator("*")
+    @classmethod
+    def _refuse_what_was_hidden(cls, value: Any) -> Any:
+        if isinstance(value, dict) and (hidden := [str(name) for name, item in value.items() if was_hidden(item)]):
+            raise ValueError(f"{', '.join(hidden)} was hidden when this config was saved; give its value again")
+        if was_hidden(value):
+            raise ValueError("this was hidden when the config was saved; give its value again")
         return value

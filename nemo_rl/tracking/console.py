@@ -1,18 +1,24 @@
 """What a run shows in the terminal and writes to its log: a line a step, notices and warnings."""
 
+import errno
 import logging
+import os
+import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, TextIO, cast
 
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from nemo_rl.config.logger import LoggerConfig, is_debugging
+from nemo_rl.config.masking import mask, masked_errors
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.tracking.text import printable
 
+_STDERR = 2
 _LABELS = {
     logging.DEBUG: ("debug: ", "dim"),
     logging.WARNING: ("notice: ", "yellow"),
@@ -39,6 +45,44 @@ _SHOWN = {
 }
 
 
+class _Terminal:
+    """Standard output that may hang up, as when an SSH session ends. The run must still go on to save."""
+
+    def write(self, text: str) -> int:
+        with self._surviving_a_hang_up() as stream:
+            stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._surviving_a_hang_up() as stream:
+            stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @property
+    def _stream(self) -> TextIO:
+        # While its bar shows, rich sends standard output through itself.
+        return getattr(sys.stdout, "rich_proxied_file", sys.stdout)
+
+    @contextmanager
+    def _surviving_a_hang_up(self) -> Iterator[TextIO]:
+        try:
+            yield self._stream
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            self._discard_output()
+
+    def _discard_output(self) -> None:
+        """Point the dead descriptors at /dev/null, so that no later `print` fails, nor Python's flush as it exits."""
+        with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+            descriptor = self._stream.fileno()
+            if os.path.sameopenfile(descriptor, _STDERR):
+                os.dup2(nowhere.fileno(), _STDERR)
+            os.dup2(nowhere.fileno(), descriptor)
+
+
 class Console(logging.Handler):
     def __init__(self, options: LoggerConfig) -> None:
         super().__init__("DEBUG" if is_debugging() else options.level)
@@ -46,7 +90,12 @@ class Console(logging.Handler):
         self._options, self._unwritten = options, list[str]()
         self._file: Path | None = None
         self._console = rich.console.Console(
-            markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=not options.console
+            file=cast(TextIO, _Terminal()),
+            markup=False,
+            emoji=False,
+            highlight=False,
+            soft_wrap=True,
+            quiet=not options.console,
         )
         self._bar = Progress(
             "{task.description}",
@@ -66,9 +115,10 @@ class Console(logging.Handler):
         logger = logging.getLogger("nemo_rl")
         level = logger.level
         logger.addHandler(self)
+        logger.addFilter(_mask_message)  # on the logger, so that a program's own handlers get the masked text too
         logger.setLevel(logging.DEBUG if self.level == logging.DEBUG else level)
         try:
-            with self._bar:
+            with self._bar, masked_errors():
                 yield self
         except Exception as error:  # the caller shows it
             is_explained = isinstance(error, UserError | RunError) and self.level > logging.DEBUG
@@ -76,6 +126,7 @@ class Console(logging.Handler):
             raise
         finally:
             logger.removeHandler(self)
+            logger.removeFilter(_mask_message)
             logger.setLevel(level)
 
     def write_to(self, folder: Path) -> None:
@@ -91,7 +142,7 @@ class Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         label, style = _LABELS.get(record.levelno, ("", None))
-        text, encoding = printable(label + record.getMessage()), self._console.encoding
+        text, encoding = printable(label + mask(record.getMessage())), self._console.encoding
         # A character that the locale lacks must not end a run.
         self._console.print(text.encode(encoding, "backslashreplace").decode(encoding), style=style)
         self._write(record)
@@ -117,12 +168,20 @@ class Console(logging.Handler):
         self._bar.update(self._task, completed=step)
 
     def _write(self, record: logging.LogRecord) -> None:
-        self._unwritten += [printable(self.format(record)) + "\n"] * self._options.file
+        if self._options.file:
+            self._unwritten.append(printable(mask(self.format(record))) + "\n")
         if self._file:
             lines, self._unwritten = self._unwritten, []
             # A full disk is reported by the files that matter.
             with suppress(OSError), self._file.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(lines)
+
+
+def _mask_message(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if (masked := mask(message)) != message:
+        record.msg, record.args = masked, None
+    return True
 
 
 def _record(level: int, text: str) -> logging.LogRecord:

@@ -368,7 +368,7 @@ def test_files_overrides_and_python(guide, capsys):
     Path("judge.py").write_text("def score(api_key):\n    return len(api_key)\n")
     run = guide.run("nemo-rl grpo --config files.yaml")
     assert run.folder.name == "lr-5e-06" and run.column("train/reward") == [len("a key of some length")] * 2
-    assert "api_key: <hidden>" in (run.folder / "config.yaml").read_text()
+    assert "api_key: ${oc.env:JUDGE_KEY}" in (run.folder / "config.yaml").read_text()
 
 
 @follows("importing.md")

@@ -284,6 +284,16 @@ def test_secrets_stay_out_and_text_stays_text(capsys, monkeypatch):
     assert "hunter2" not in Path("my config.yaml").read_text() + capsys.readouterr().err
 
 
+def test_what_a_script_reads_from_the_environment_is_written_as_its_variable(capsys, monkeypatch):
+    monkeypatch.setenv("JUDGE_HOST", "judge-7.internal")
+    setting = "+custom_reward_function.reward_kwargs.url=http://$JUDGE_HOST/v1"
+    script = VERL.replace("main_ppo", f"main_ppo custom_reward_function.path=r.py {setting}")
+    assert imported("run.sh", script).grpo.env.reward_kwargs == {"url": "http://judge-7.internal/v1"}
+    written = Path("my config.yaml").read_text()
+    assert "http://${oc.env:JUDGE_HOST}/v1" in written
+    assert "judge-7" not in written + capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from nemo_rl.config.masking import mask
 from nemo_rl.config.schema import flatten
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.health import Health
@@ -40,12 +41,26 @@ def describe_runs(paths: Sequence[Path], steps: Sequence[int] | None) -> list[Js
     if missing := set(steps or ()) - {step for folder in folders for kind in KINDS for step in folder.steps_of(kind)}:
         raise UserError(f"--steps: there are no rollouts of step {min(missing)}")
     common = os.path.commonpath([folder.path.parent for folder in folders])
-    return [{"name": str(f.path.relative_to(common))} | _describe(f, steps, len(folders)) for f in folders]
+    return [{"name": _name(folder, common)} | _describe(folder, steps, len(folders)) for folder in folders]
+
+
+def _name(folder: RunFolder, common: str) -> str:
+    path = str(folder.path)
+    masked = mask(path)
+    if masked.endswith("}") and masked != path:  # the folder's own name is part of a variable's value
+        return Path(masked).name
+    return mask(str(folder.path.relative_to(common)))
+
+
+def _without_expressions(tree: Json) -> Json:
+    """Leave out the options that a saved config gives as `${...}`, whose values are not known here."""
+    known = {key: value for key, value in tree.items() if not (isinstance(value, str) and "${" in value)}
+    return {key: _without_expressions(value) if isinstance(value, dict) else value for key, value in known.items()}
 
 
 def _describe(folder: RunFolder, steps: Sequence[int] | None, runs: int) -> Json:
     algorithm, config, history = folder.owner()["algorithm"], folder.config(), folder.history()
-    health = Health(algorithm, config, history)
+    health = Health(algorithm, _without_expressions(config), history)
     files = [(kind, step) for kind in KINDS for step in folder.steps_of(kind) if not steps or step in steps]
     return (
         {

@@ -9,9 +9,9 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from typing import Any
 
-import yaml
-
+from nemo_rl.config.masking import masks
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.signals import shielding_children
 from nemo_rl.errors import UserError
@@ -49,6 +49,16 @@ class Trackers:
         deadline = time.monotonic() + self._timeout
         for tracker in self._trackers:
             tracker.wait(deadline)
+
+
+def _extra_wandb_config(shown: dict[str, Any]) -> dict[str, Any]:
+    """Return `logger.wandb.config` as it is saved. If it is one expression, it has no keys to show."""
+    node: Any = shown
+    for name in ("logger", "wandb", "config"):
+        node = node[name]
+        if not isinstance(node, dict):
+            return {}
+    return node
 
 
 class _Tracker:
@@ -103,8 +113,11 @@ class _Tracker:
                 start_new_session=True,
             )
         assert self._process.stdin
-        config = {"algorithm": self._config.algorithm} | yaml.safe_load(self._config.to_yaml())
-        self._process.stdin.write(json.dumps(config).encode() + b"\n")
+        shown = {"algorithm": self._config.algorithm} | self._config.as_saved()
+        logger = self._config.logger.model_dump(mode="json")  # the real values, which say where the run goes
+        logger["wandb"]["config"] = _extra_wandb_config(shown)
+        orders = {"config": shown, "logger": logger, "masks": masks()}
+        self._process.stdin.write(json.dumps(orders).encode() + b"\n")
         self._process.stdin.flush()
 
     def _warn_of_failure(self, advice: str) -> None:

@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future
 from hashlib import sha256
@@ -18,6 +19,8 @@ from typing import Any, cast
 
 from filelock import FileLock
 
+from nemo_rl.config.credentials import without_credentials
+from nemo_rl.config.masking import adopt_masks, mask, masked_output
 from nemo_rl.tracking.run_folder import RunFolder, replace_text
 from nemo_rl.tracking.text import abridged
 from nemo_rl.tracking.trackers.clients import CLIENTS, FAILURE, Ending, Opening, Table
@@ -44,8 +47,9 @@ def send(home: Path) -> None:
     """`home` is the tracker's folder in the run folder."""
     folder, ended, record = RunFolder(home.parent), Future[Ending](), home / "sent.json"
     driver = FileIO(0)  # unbuffered, because Python cannot exit while a thread waits on a buffer
-    config = json.loads(driver.readline())
-    logger = config["logger"]
+    orders = json.loads(driver.readline())
+    config, logger = orders["config"], orders["logger"]
+    adopt_masks(orders["masks"])
     Thread(target=_await_the_end, args=[driver, ended, logger["tracker_timeout"]], daemon=True).start()
     destination = _destination(home.name, logger[home.name])
     with FileLock(home / ".lock"):  # a killed run's sender may still be at work
@@ -65,12 +69,13 @@ def send(home: Path) -> None:
 
 
 def _destination(tracker: str, options: dict[str, Any]) -> str:
-    """As a hash, because an address can hold a password."""
+    """Return a hash of where the run goes. A password in the address is no part of that."""
     place = {key: value for key, value in options.items() if key not in _LABELS}
     place |= {name: os.environ.get(name) for name in _VARIABLES if name.startswith(tracker.upper())}
     uri = options.get("tracking_uri") or place.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
     if tracker == "mlflow" and re.match(r"sqlite:///[^/]", uri):
         place["folder"] = str(Path.cwd())
+    place = {key: without_credentials(value) if isinstance(value, str) else value for key, value in place.items()}
     return sha256(json.dumps(place, sort_keys=True).encode()).hexdigest()
 
 
@@ -113,11 +118,17 @@ def _cell(column: str, value: Any) -> Any:
 
 def main(home: Path) -> None:
     try:
-        send(home)
+        with masked_output():
+            send(home)
     except Exception as error:
-        cause = re.sub(r"://[^/ ]*@", "://", " ".join(str(error).split()))  # an address can hold a password
+        cause = " ".join(_without_secrets(str(error)).split())
         replace_text(home / FAILURE, f"{type(error).__name__}: {cause}")
-        raise
+        sys.exit(_without_secrets(traceback.format_exc()))
+
+
+def _without_secrets(text: str) -> str:
+    """An address in a client's own variables, which no config has seen, can hold a password too."""
+    return without_credentials(re.sub(r"://[^/ ]*@", "://", mask(text)))
 
 
 if __name__ == "__main__":
