@@ -33,9 +33,9 @@ def add_mask(value: str, replacement: str, *, is_credential: bool = False) -> No
         return
     as_bytes = value.encode(errors="replace")
     spellings = {value, repr(value)[1:-1], json.dumps(value)[1:-1], quote(as_bytes, safe=""), quote_plus(as_bytes)}
-    # A path is shown in full and without its `:NAME`, and a prompt's template with its fields filled in.
+    # A path is shown in full and without its `:NAME`, and a template with its fields filled in.
     path = re.sub(r"^[.~]/|(?<=\.py):\w+$", "", value).rstrip("/")
-    pieces = [piece.strip() for piece in re.split(r"\{\w+\}", value)]
+    pieces = [piece.strip() for piece in re.split(r"\{\w+\}|%\(\w+\)s", value)]
     spellings.update(filter(is_distinctive, [path, *(piece for piece in pieces if len(piece) >= _UNMISTAKABLE)]))
     for spelling in spellings:
         _masks.setdefault(spelling, replacement)

@@ -1,6 +1,6 @@
 """The options by their dotted keys."""
 
-from collections.abc import Iterator
+from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,16 @@ from nemo_rl.config.section import Section
 SCHEMA_FILE = Path(__file__).with_name("schema.json")
 
 
-def options(section: type[Section] = RunConfig, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+@cache
+def options(section: type[Section] = RunConfig, prefix: str = "") -> tuple[tuple[str, FieldInfo], ...]:
+    """Return every option's dotted key, with its field."""
+    found: list[tuple[str, FieldInfo]] = []
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from options(field.annotation, f"{prefix}{name}.")
+            found += options(field.annotation, f"{prefix}{name}.")
         else:
-            yield prefix + name, field
+            found.append((prefix + name, field))
+    return tuple(found)
 
 
 def changed_keys(config: RunConfig) -> list[str]:

@@ -1,6 +1,7 @@
 """No value from the environment reaches a run's output or its files."""
 
 import json
+import os
 import traceback
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from nemo_rl import UserError, load_config, train
 from nemo_rl.cli import main
 from tests.support.runs import read_rows, write_rows
-from tests.support.secrets import MARK, plant, text_keys
+from tests.support.secrets import MARK, plant, text_keys, variable_of
 
 REWARD = """
 def reward(response, api_key, target_key):
@@ -18,19 +19,25 @@ def reward(response, api_key, target_key):
 """
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}assistant: {% endif %}"
-# These would need a server, another model, another kind of row or code of their own, or they exclude a key that is set.
+# These need a server, another kind of model or row, or code of their own, or they exclude a key that is set.
 # The unit tests plant a value in them too.
-LEFT_OUT = (
-    *("cluster.", "policy.backend", "policy.hf_config_overrides", "policy.chat_template_kwargs", "policy.processor_kwargs"),
-    *("policy.frozen", "data.dataset_key", "data.val_dataset_key", "data.subset", "data.dataset_class", "data.sampler"),
-    *("data.response_key", "data.text_key", "data.chosen_key", "data.rejected_key", "data.label_key"),
-    *("data.image_key", "data.video_key", "generation.backend", "generation.model_name", "generation.urls"),
-    *("grpo.advantage.", "grpo.loss.", "grpo.env.name", "grpo.env.kwargs", "grpo.env.tools", "grpo.env.column"),
-    *("grpo.env.mix", "grpo.env.agent", "grpo.env.on_turn", "grpo.env.user.url", "grpo.env.user.function"),
-    *("grpo.env.rewards", "grpo.env.reward_kwargs", "grpo.env.search.corpus", "checkpoint.resume", "checkpoint.load_path"),
+LEFT_OUT = {
+    "cluster": "ray network",
+    "policy": "backend hf_config_overrides chat_template_kwargs processor_kwargs frozen",
+    "data": "dataset_key val_dataset_key subset dataset_class sampler response_key text_key chosen_key rejected_key "
+    "label_key image_key video_key",
+    "generation": "backend model_name urls",
+    "grpo": "advantage loss",
+    "grpo.env": "name kwargs tools column mix agent on_turn user.url user.function rewards reward_kwargs search.corpus",
+    "checkpoint": "resume load_path",
+}
+# What a model is made of has to be stored for it to load.
+NEEDED_TO_LOAD = (
+    "policy.model_name",
+    "policy.lora.target_modules",
+    "policy.lora.exclude_modules",
+    "policy.special_tokens",
 )
-# What a model is made of has to be stored for a checkpoint to load.
-NEEDED_TO_LOAD = ("recipe.json",)
 
 
 @pytest.fixture
@@ -55,11 +62,12 @@ def planted(tmp_path, tiny_model, monkeypatch):
         "data.ignore_columns": f"{MARK}-ignored",
         "grpo.env.reward": f"{MARK}_reward.py:reward",
         "policy.chat_template": f"{MARK}-template.jinja",
-        "data.prompt_template": f"{MARK}-preamble {{prompt}}",
+        "data.prompt_template": f"{MARK}preamble {{prompt}}",
         **{f"grpo.env.{name}.url": f"http://127.0.0.1/{MARK}-{name}" for name in ("sandbox", "search", "judge")},
         "logger.format": f"{MARK}-format %(message)s",
     }
-    keys = [key for key in text_keys("grpo") if not key.startswith(LEFT_OUT)]
+    left_out = tuple(f"{section}.{name}." for section, names in LEFT_OUT.items() for name in names.split())
+    keys = [key for key in text_keys("grpo") if not f"{key}.".startswith(left_out)]
     overrides = [f"{key}={json.dumps(plant(monkeypatch, key, working.get(key)))}" for key in keys]
     monkeypatch.setenv("JUDGE", f"{MARK}-first-key")
     monkeypatch.setenv("TARGET", f"{MARK}-target")
@@ -83,7 +91,16 @@ def files_with_the_mark(folder, inputs):
     files = [path for path in folder.rglob("*") if path.is_file() and path not in inputs]
     files = [path for path in files if "__pycache__" not in path.parts]
     assert {"config.yaml", "report.html", "metrics.jsonl", "step_1.jsonl"} <= {path.name for path in files}
-    return sorted(str(path.relative_to(folder)) for path in files if MARK.encode() in path.read_bytes())
+    return sorted(str(path.relative_to(folder)) for path in files if MARK.encode() in unexcused(path))
+
+
+def unexcused(path):
+    """Return a file's content, without the values that a checkpoint or an export needs in order to load."""
+    content = path.read_bytes()
+    if path.name == "recipe.json" or path.name.startswith("tokenizer"):
+        for key in NEEDED_TO_LOAD:
+            content = content.replace(os.environ[variable_of(key)].encode(), b"")
+    return content
 
 
 def test_no_planted_value_reaches_the_output_or_a_file(planted, tmp_path, monkeypatch, capfd):
@@ -112,4 +129,15 @@ def test_no_planted_value_reaches_the_output_or_a_file(planted, tmp_path, monkey
     output = "".join([*capfd.readouterr(), *traceback.format_exception(refusal.value)])
     assert "401 for the key ${oc.env:JUDGE}" in output
     assert [line for line in output.splitlines() if MARK in line] == []
-    assert [path for path in files_with_the_mark(tmp_path, inputs) if not path.endswith(NEEDED_TO_LOAD)] == []
+    assert files_with_the_mark(tmp_path, inputs) == []
+
+
+@pytest.mark.trackers
+def test_a_tracker_gets_its_own_options_and_the_saved_config(stage, tmp_path, monkeypatch):
+    monkeypatch.setenv("BOARD", str(tmp_path / "board"))
+    monkeypatch.setenv("NOTE", f"{MARK}note")
+    tracker = ["logger.tensorboard.enabled=true", "logger.tensorboard.log_dir=${oc.env:BOARD}"]
+    train(stage("sft", *tracker, "data.system_prompt=${oc.env:NOTE}"))
+    (events,) = (tmp_path / "board").rglob("events.*")
+    assert b"system_prompt: ${oc.env:NOTE}" in events.read_bytes()
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and MARK.encode() in path.read_bytes()] == []

@@ -34,9 +34,13 @@ def text_keys(algorithm):
     return [key for key in keys_of(algorithm) if any(forms(FIELDS[key].annotation))]
 
 
+def variable_of(key):
+    return f"V{list(FIELDS).index(key)}"
+
+
 def plant(monkeypatch, key, value=None):
     """Set a variable for a key, and return the value that reads it."""
-    variable = f"V{list(FIELDS).index(key)}"
-    monkeypatch.setenv(variable, value or f"{MARK}-{variable}-value")
+    variable = variable_of(key)
+    monkeypatch.setenv(variable, value or f"{MARK}{variable.lower()}value")  # which the tiny tokenizer can spell
     form = next(forms(FIELDS[key].annotation), "VALUE")
     return json.loads(json.dumps(form).replace("VALUE", f"${{oc.env:{variable}}}"))
