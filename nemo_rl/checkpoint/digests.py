@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from typing import Any
+from typing import Any, TypeGuard
 
 _FIELDS = {"shown", "salt", "scrypt"}
 
@@ -20,7 +20,7 @@ class Digest(dict[str, str]):
         self.value = value
 
 
-def is_digest(saved: Any) -> bool:
+def is_digest(saved: Any) -> TypeGuard[dict[str, str]]:
     return isinstance(saved, dict) and saved.keys() == _FIELDS
 
 
