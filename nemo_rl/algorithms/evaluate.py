@@ -17,6 +17,7 @@ from nemo_rl.algorithms.preflight.sampling import open_environments, open_reward
 from nemo_rl.algorithms.running.roles import open_roles
 from nemo_rl.checkpoint.verification import workers_verify_models
 from nemo_rl.config.environment import RewardConfig
+from nemo_rl.config.masking import masked_errors
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.loading import Loader, Rows, Selection
 from nemo_rl.data.shapes import Shapes
@@ -38,6 +39,7 @@ log = logging.getLogger("nemo_rl")
 _SPLITS = sorted(VALIDATION_SPLITS, key=lambda split: split != "test")
 
 
+@masked_errors()
 @workers_verify_models
 def evaluate(config: RunConfig) -> dict[str, float]:
     """Evaluate `policy.model_name`, and return the line that is written to `metrics.jsonl`."""

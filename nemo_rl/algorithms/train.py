@@ -6,6 +6,7 @@ from nemo_rl.algorithms.running.first_models import first_models
 from nemo_rl.algorithms.running.result import RunResult
 from nemo_rl.algorithms.supervised.launch import launch as launch_supervised
 from nemo_rl.checkpoint.verification import workers_verify_models
+from nemo_rl.config.masking import masked_errors
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
@@ -14,6 +15,7 @@ from nemo_rl.tracking.trackers import require_clients
 from nemo_rl.user_code import import_plugins
 
 
+@masked_errors()
 @workers_verify_models
 def train(config: RunConfig) -> RunResult:
     """Run the config's algorithm to its last step, from the newest checkpoint if there is one."""

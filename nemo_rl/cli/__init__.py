@@ -1,8 +1,10 @@
 """The `nemo-rl` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import errno
 import signal
 import sys
+import tempfile
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,7 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _print_error("Interrupted.")
         return 128 + signal.SIGINT
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            where = error.filename or f"a folder that this command writes to, such as TMPDIR ({tempfile.gettempdir()})"
+            _print_error(f"error: there is no room left for {where}")
+            return 1
         sys.excepthook = _print_traceback  # Python's own would show the hidden values in its messages
         raise
     return 0

@@ -21,7 +21,7 @@ from nemo_rl.checkpoint.store import FOR_TRAINING, MANIFEST, Checkpoint, read_ma
 from nemo_rl.checkpoint.verification import check_model
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models import hub
-from nemo_rl.models.names import COPIES, COPY_NOTE, Part, joined, parts_of
+from nemo_rl.models.names import COPIES, COPY_NOTE, Part, joined, parts_of, to_store
 from nemo_rl.models.origin import Origin, identity, loading, locate, pin, sampled_bytes
 from nemo_rl.models.recipe import Recipe
 
@@ -72,6 +72,9 @@ class ModelCopies:
     def fingerprints(self) -> dict[str, str]:
         """Return a hash of each model's files, by its key."""
         return {key: _fingerprint_of(start.name) for key, start in self.starts.items()}
+
+    def state_dict(self) -> dict[str, dict[str, str]]:
+        return {key: start._replace(name=to_store(start.name))._asdict() for key, start in self.starts.items()}
 
     def make(self) -> None:
         """Make the copies that the run does not have yet."""
@@ -126,7 +129,7 @@ class ModelCopies:
             with tempfile.TemporaryDirectory(prefix=".partial_", dir=self._folder) as scratch:
                 partial = Path(scratch, "model")
                 copied = [_link_or_copy(origin.folder / file, partial / file) for file in _files_of(origin)]
-                (partial / COPY_NOTE).write_text(json.dumps({"original": name}), encoding="utf-8")
+                (partial / COPY_NOTE).write_text(json.dumps({"original": to_store(name)}), encoding="utf-8")
                 partial.rename(target)
         except OSError as error:
             raise RunError(f"cannot keep a copy of {name} in {self._folder}: {error}") from error

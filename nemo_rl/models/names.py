@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from nemo_rl.config.credentials import without_credentials
 from nemo_rl.remote import is_url
 
 ON_BASE = "#base="
@@ -47,8 +48,14 @@ def without_copies(pinned: str) -> str:
     return joined([Part(part.name) for part in parts_of(pinned)])
 
 
+def to_store(pinned: str) -> str:
+    """Return a name as files hold it: with no credentials, and with a copy named without the run's own path."""
+    parts = [Part(without_credentials(name), copy and Path(copy.name)) for name, copy in parts_of(pinned)]
+    return joined(parts)
+
+
 def relocated(pinned: str, near: Path) -> str:
-    """Return a name that was saved in the folder `near` as it is valid now, wherever the run has been moved."""
+    """Return a name that was stored in the folder `near` as it is valid now, wherever the run has been moved."""
     return joined([_relocated(part, near.resolve()) for part in parts_of(pinned)])
 
 
@@ -64,4 +71,4 @@ def _relocated(part: Part, near: Path) -> Part:
         # It may have moved together with the run, in a project's folder. An adapter checks that it has its own base.
         tails = [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
         copies += [parent / tail for tail in tails for parent in near.parents]
-    return Part(part.name, next((copy for copy in copies if copy.is_dir()), part.copy))
+    return Part(part.name, next((copy for copy in copies if copy.is_dir()), None))

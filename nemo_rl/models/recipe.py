@@ -9,7 +9,7 @@ from nemo_rl.config.policy import LoraConfig
 from nemo_rl.data.processing import Processor
 from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import can_pack, is_classifier, load_model_config, make_classifier
-from nemo_rl.models.names import relocated
+from nemo_rl.models.names import relocated, to_store
 from nemo_rl.models.origin import loading
 from nemo_rl.models.overrides import overridden
 from nemo_rl.models.tokenizer import load_processor
@@ -58,7 +58,8 @@ class Recipe:
             return make_classifier(config) if self.head == "scalar" else config
 
     def save(self, folder: Path) -> None:
-        (folder / _FILE).write_text(json.dumps(asdict(self) | {"lora": self.lora.model_dump()}), encoding="utf-8")
+        saved = asdict(self) | {"name": to_store(self.name), "lora": self.lora.model_dump()}
+        (folder / _FILE).write_text(json.dumps(saved), encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> "Recipe":

@@ -17,6 +17,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from nemo_rl.config.logger import TRACKERS
+from nemo_rl.config.masking import mask_record
 from nemo_rl.errors import RunError, UserError
 
 log = logging.getLogger("nemo_rl")
@@ -135,7 +136,7 @@ class RunFolder:
     def write_rows(self, kind: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         with _writing(path := self.rows_at(kind, step)):
             path.parent.mkdir(exist_ok=True)
-            path.write_text("".join(_line(self._with_files(row)) for row in rows), encoding="utf-8")
+            path.write_text("".join(_line(mask_record(self._with_files(row))) for row in rows), encoding="utf-8")
 
     def _with_files(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
         """A row names the thumbnails of its `media`, each of which is written once."""

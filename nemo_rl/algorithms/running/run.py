@@ -390,7 +390,7 @@ class Run:
         own = {
             "run_id": self._id,
             "description": self._description,
-            "models": {key: start._asdict() for key, start in self._copies.starts.items()},
+            "models": self._copies.state_dict(),
             "best": self._best.state_dict(),
             "protected": sorted(self._archive.protected),
             "samples_per_replica": samples_per_replica(self.config.training.model_dump()),
