@@ -11,6 +11,7 @@ from nemo_rl.environments.interface import Exchange, Score, as_reply
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.copies import pin_model
 from nemo_rl.models.huggingface import is_classifier, load_model_config
+from nemo_rl.models.names import hidden
 from nemo_rl.models.origin import identity, unpinned
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.probe import probe
@@ -35,7 +36,7 @@ class RewardModel:
             raise UserError(f"{key}: {name} has no chat template to read a prompt and a response with")
         self._limit = getattr(config, "max_position_embeddings", None)
         self._pad_token = config.pad_token_id
-        self.fingerprint = f"{unpinned(self.recipe.name)} ({identity(self.recipe.name)})"
+        self.fingerprint = f"{hidden(unpinned(self.recipe.name))} ({identity(self.recipe.name)})"
 
     def check(self, tasks: Sequence[Task]) -> list[Score]:
         """Return a stand-in for a trial's score."""

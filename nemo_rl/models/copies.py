@@ -21,7 +21,7 @@ from nemo_rl.checkpoint.store import FOR_TRAINING, MANIFEST, Checkpoint, read_ma
 from nemo_rl.checkpoint.verification import check_model
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models import hub
-from nemo_rl.models.names import COPIES, COPY_NOTE, Part, joined, parts_of, to_store
+from nemo_rl.models.names import COPIES, COPY_NOTE, Part, hidden, joined, parts_of, to_store
 from nemo_rl.models.origin import Origin, identity, loading, locate, pin, sampled_bytes
 from nemo_rl.models.recipe import Recipe
 
@@ -129,7 +129,7 @@ class ModelCopies:
             with tempfile.TemporaryDirectory(prefix=".partial_", dir=self._folder) as scratch:
                 partial = Path(scratch, "model")
                 copied = [_link_or_copy(origin.folder / file, partial / file) for file in _files_of(origin)]
-                (partial / COPY_NOTE).write_text(json.dumps({"original": to_store(name)}), encoding="utf-8")
+                (partial / COPY_NOTE).write_text(json.dumps({"original": hidden(name)}), encoding="utf-8")
                 partial.rename(target)
         except OSError as error:
             raise RunError(f"cannot keep a copy of {name} in {self._folder}: {error}") from error

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nemo_rl.config.credentials import without_credentials
+from nemo_rl.config.masking import mask
 from nemo_rl.remote import is_url
 
 ON_BASE = "#base="
@@ -28,7 +29,7 @@ class Part(NamedTuple):
 
     @property
     def is_on_hub(self) -> bool:
-        return not (self.name.startswith("/") or is_url(self.name))
+        return not (self.copy or self.name.startswith(("/", "${")) or is_url(self.name))
 
     def __str__(self) -> str:
         return f"{self.name}{_COPY}{self.copy}" if self.copy else self.name
@@ -45,13 +46,18 @@ def joined(parts: Sequence[Part]) -> str:
 
 
 def without_copies(pinned: str) -> str:
-    return joined([Part(part.name) for part in parts_of(pinned)])
+    """Return what a name is known by, wherever the run is."""
+    return joined([Part(hidden(part.name)) for part in parts_of(pinned)])
 
 
 def to_store(pinned: str) -> str:
-    """Return a name as files hold it: with no credentials, and with a copy named without the run's own path."""
-    parts = [Part(without_credentials(name), copy and Path(copy.name)) for name, copy in parts_of(pinned)]
+    """Return a name as files hold it. Where a copy stands for the model, its paths give away no hidden value."""
+    parts = [Part(hidden(name), Path(copy.name)) if copy else Part(name) for name, copy in parts_of(pinned)]
     return joined(parts)
+
+
+def hidden(name: str) -> str:
+    return mask(without_credentials(name))
 
 
 def relocated(pinned: str, near: Path) -> str:
@@ -65,7 +71,7 @@ def _relocated(part: Part, near: Path) -> Part:
         copies = [store / part.copy.name for store in stores]
     else:  # the name is from before the run had copies
         notes = [note for store in stores for note in sorted(store.glob(f"*/{COPY_NOTE}"))]
-        copies = [note.parent for note in notes if json.loads(note.read_bytes())["original"] == part.name]
+        copies = [note.parent for note in notes if json.loads(note.read_bytes())["original"] == hidden(part.name)]
     path = Path(part.name)
     if path.is_absolute() and not path.exists() and not part.copy:
         # It may have moved together with the run, in a project's folder. An adapter checks that it has its own base.

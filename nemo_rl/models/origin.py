@@ -91,7 +91,7 @@ def locate(pinned: str) -> Origin:
         folder = _download(name)
     elif Path(name).is_dir():
         folder = Path(name)
-    elif name.startswith("/"):
+    elif not parts_of(pinned)[0].is_on_hub:
         raise UserError(f"there is no folder {name}")
     else:
         on_hub = hub.pin(name)
