@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import (
     AutoConfig,
@@ -27,18 +26,26 @@ from transformers.models.auto import (
 )
 
 from nemo_rl.errors import UserError
+from nemo_rl.models.model_files import EMBEDDING, HEAD, adapter_tensors, has_own_head
 from nemo_rl.models.origin import loading, locate
+from nemo_rl.models.quantized import remove_quantization
 
 # Vision-language models whose features only take the place of tokens' embeddings, each with its image encoder.
 VISION_TOWERS = {"idefics3": "model.vision_model", "qwen2_vl": "model.visual", "qwen2_5_vl": "model.visual"}
 
 
 def load_model_config(name: str, key: str = "policy.model_name") -> Any:
+    """Return the config of the model as we hold it: dequantised, and tied only if its head is its embedding."""
     with loading(key, name):
         origin = locate(name)
         if origin.base:
             return _with_adapter(load_model_config(origin.base, key), origin.files)
-        config = AutoConfig.from_pretrained(origin.files, trust_remote_code=False)
+        config = stored_config(origin.files)
+        remove_quantization(config)
+        if is_tied(config) and has_own_head(origin.files):  # transformers, too, believes the tensors
+            set_tied(config, False)
+        elif is_tied(config) and has_towers(config):  # the whole model and its language model each read their own
+            set_tied(config, True)
     if sees(config):
         return config
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
@@ -50,21 +57,55 @@ def load_model_config(name: str, key: str = "policy.model_name") -> Any:
     return config
 
 
+def stored_config(files: str) -> Any:
+    return AutoConfig.from_pretrained(files, trust_remote_code=False)
+
+
+def is_tied(config: Any) -> bool:
+    return any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
+
+
+def set_tied(config: Any, tied: bool) -> None:
+    config.tie_word_embeddings = tied
+    config.get_text_config().tie_word_embeddings = tied
+
+
 def _with_adapter(config: Any, files: str) -> Any:
-    """An adapter has no config, though it may bring larger embeddings or a scalar head."""
+    """An adapter has no config, though it may bring resized embeddings, a head of its own or a scalar head."""
     text = config.get_text_config()
-    with safe_open(Path(files, "adapter_model.safetensors"), "pt") as file:
-        embeddings = filter(re.compile(r"(embed_tokens|wte|embed_in)(\.base_layer)?\.weight$").search, file.keys())
-        text.vocab_size = max([text.vocab_size, *(file.get_slice(name).get_shape()[0] for name in embeddings)])
+    tensors = adapter_tensors(files)
+    sizes = [
+        tensor.shape[0]
+        for name, tensor in tensors.items()
+        if re.search(rf"\.({EMBEDDING}|{HEAD})(\.token_adapter)?(\.base_layer)?\.weight$", name)
+    ]
+    text.vocab_size = max(sizes, default=text.vocab_size)
     options = json.loads(Path(files, "adapter_config.json").read_bytes())
     for option in ("layer_replication", "num_virtual_tokens"):
         if options.get(option):
             raise UserError(f"the adapter in {files} has {option}, and only one that changes weights can be loaded")
+    if is_tied(config) and _unties(options, list(tensors)):
+        set_tied(config, False)
     if options.get("task_type") != "SEQ_CLS":
         return config
     if Path(files, "tokenizer_config.json").exists():  # the pad token decides which token is scored
         text.pad_token_id = AutoTokenizer.from_pretrained(files, trust_remote_code=False).pad_token_id
     return make_classifier(config)
+
+
+def _unties(options: dict[str, Any], tensor_names: list[str]) -> bool:
+    """Return whether an adapter changes the embedding or the head without changing the other alike."""
+    for name in tensor_names:
+        match = re.fullmatch(rf"(.*\.(?:{EMBEDDING}|{HEAD}))\.(.+)", name)
+        if not match or "token_adapter" in name or "trainable_tokens" in name:  # peft keeps trainable tokens tied
+            continue
+        layer, tensor = match.groups()
+        if tensor not in ("weight", "bias"):  # the adapter wraps the layer
+            return True
+        is_copied = layer.endswith(tuple(options.get("modules_to_save") or ()))
+        if is_copied and not options.get("ensure_weight_tying"):
+            return True
+    return False
 
 
 def load_generation_config(name: str, config: Any) -> Any:
@@ -79,6 +120,16 @@ def load_generation_config(name: str, config: Any) -> Any:
 
 def sees(config: Any) -> bool:
     return config.model_type in VISION_TOWERS
+
+
+def has_towers(config: Any) -> bool:
+    """Return whether the model that we train is only the language model inside a multimodal one."""
+    kind = type(config)
+    if sees(config) or is_classifier(config):
+        return False
+    if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return False
+    return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind] is not MODEL_FOR_CAUSAL_LM_MAPPING[kind]
 
 
 def text_model(model: Any) -> Any:
@@ -104,22 +155,23 @@ def model_class(config: Any) -> Any:
     return AutoModelForSequenceClassification if is_classifier(config) else AutoModelForCausalLM
 
 
-def blank_model(config: Any, dtype: torch.dtype, device: torch.device | str) -> Any:
-    """The model with its weights unset."""
+def blank_model(config: Any, dtype: torch.dtype, device: torch.device | str, *, whole: bool = False) -> Any:
+    """The model with its weights unset. With `whole` it includes any towers that we do not train."""
+    auto_class = AutoModelForImageTextToText if whole and has_towers(config) else model_class(config)
     with torch.device(device), no_init_weights():
-        model = model_class(config).from_config(copy.deepcopy(config), dtype=dtype)
+        model = auto_class.from_config(copy.deepcopy(config), dtype=dtype)
     model.tie_weights()
     return model.eval().requires_grad_(False)
 
 
-def skeleton(config: Any) -> Any:
+def skeleton(config: Any, *, whole: bool = False) -> Any:
     """The model with its parameters on the meta device. Buffers, which no file holds, have their values."""
 
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(on_meta):
-        return blank_model(config, torch.float32, "cpu")
+        return blank_model(config, torch.float32, "cpu", whole=whole)
 
 
 def named_weights(model: nn.Module) -> dict[str, Tensor]:

@@ -45,14 +45,7 @@ class Lora:
     def peft_config(self, **more: Any) -> Any:
         from peft import LoraConfig  # which takes a second to import
 
-        return LoraConfig(
-            r=self.options.rank,
-            lora_alpha=self.options.alpha,
-            lora_dropout=self.options.dropout,
-            target_modules=self.targets,
-            fan_in_fan_out=bool(self._transposed),
-            **more,
-        )
+        return LoraConfig(lora_dropout=self.options.dropout, fan_in_fan_out=bool(self._transposed), **more)
 
     def initial(self) -> Weights:
         return {

@@ -1,9 +1,12 @@
-"""The weights in a Hugging Face model's files, by the names that they have in memory."""
+"""The weights in a Hugging Face model's files, by the names that they have in memory.
 
-import json
+Every tensor in the files is used, carried along or known to be derived, and every weight of the model comes from the
+files. Anything else is refused.
+"""
+
 import logging
 from collections import defaultdict
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,9 +14,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from nemo_rl.checkpoint.shards import Lazy, Weights, box_at
-from nemo_rl.checkpoint.tensors import Files
 from nemo_rl.errors import UserError
-from nemo_rl.models.huggingface import model_class, named_weights, shapes_of, skeleton
+from nemo_rl.models.huggingface import named_weights, shapes_of, stored_config
+from nemo_rl.models.model_files import are_equal, read_tensors, weight_files
+from nemo_rl.models.quantized import dequantized, quantization_of
+from nemo_rl.models.unused_tensors import carried_tensors, some_of
+from nemo_rl.models.whole_model import WholeModel
 
 log = logging.getLogger("nemo_rl")
 
@@ -21,56 +27,119 @@ log = logging.getLogger("nemo_rl")
 _STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
-def open_pretrained(files: str, config: Any) -> Weights:
-    """Nothing is read yet, unless the files are in a form that only transformers can convert."""
-    model = skeleton(config)
-    found, shapes = _converted(model, _stored(Path(files))), shapes_of(model)
-    is_plain = not getattr(config, "quantization_config", None)
-    if is_plain and all(name in found and found[name].shape == shape for name, shape in shapes.items()):
-        return {name: found[name] for name in shapes}
-    loaded, report = model_class(config).from_pretrained(
-        files, dtype=torch.float32, trust_remote_code=False, use_kernels=False, output_loading_info=True
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"{files} has no weights for {', '.join(missing[:5])}")
-    log.warning("The files of %s cannot be read in parts, so every worker loads the whole model.", files)
-    return in_memory(loaded)
+@dataclass(frozen=True)
+class Untrained:
+    """The parts of a model that training leaves alone, and that an export takes from the base."""
+
+    towers: Weights = field(default_factory=dict)  # by the whole model's names
+    carried: Weights = field(default_factory=dict)  # what transformers does not load, by its names in the files
+    files: str | None = None  # the folder that they are in
 
 
-def in_memory(model: Any) -> Weights:
-    return {name: Lazy.of(tensor) for name, tensor in named_weights(model).items()}
+@dataclass
+class _Match:
+    """How the tensors in the files fit one model."""
+
+    found: Weights = field(default_factory=dict)  # by the model's names
+    unused: Weights = field(default_factory=dict)  # by their names in the files
+    needs_transformers: bool = False  # for a conversion that we cannot do in parts
 
 
-def _stored(folder: Path) -> Weights:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists():
-        names = {"model.safetensors"}
-    elif index.exists():
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
+def open_pretrained(files: str, config: Any) -> tuple[Weights, Untrained]:
+    """Return the weights that are trained, and the rest.
+
+    Nothing is read yet, unless the files are in a form that only transformers can convert.
+    """
+    paths = weight_files(files)
+    if not paths:
+        raise UserError(f"{files} has no weights: no model.safetensors, pytorch_model.bin or shards of either")
+    stored = dequantized(read_tensors(paths), quantization_of(stored_config(files)))
+    whole = WholeModel(config)
+    match = _match(whole.model, stored)
+    if whole.has_towers:
+        text_match = _match(whole.trained, stored)
+        if len(text_match.unused) <= len(match.unused):  # the files hold the language model alone
+            whole = WholeModel(config, with_towers=False)
+            match = text_match
+
+    carried = carried_tensors(match.unused, whole.model, files)
+    if match.needs_transformers or paths[0].suffix != ".safetensors":
+        log.warning("The files of %s cannot be read in parts, so every worker loads the whole model.", files)
+        used = {key: tensor for key, tensor in stored.items() if key not in match.unused}
+        weights = _loaded_by_transformers(whole.model, used, files)
     else:
-        return {}
-    reader = Files()
-    return {key: tensor for name in sorted(names) for key, tensor in reader.list(folder / name)[0].items()}
+        weights = _checked(match.found, whole.model, files)
+    trained, towers = whole.split(weights)
+    return trained, Untrained(towers, carried, files)
 
 
-def _converted(model: Any, stored: Weights) -> Weights:
+def _checked(found: Weights, model: Any, files: str) -> Weights:
+    """Return each of the model's weights. A tied one may be stored under any of its names, or under several."""
+    aliases = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        aliases[id(tensor)].append(name)
+    weights = {}
+    for names in aliases.values():
+        present = [name for name in names if name in found]
+        for other in present[1:]:
+            if not are_equal(found[present[0]], found[other]):
+                raise UserError(
+                    f"the config.json in {files} ties {other} to {present[0]}, and the files hold different values "
+                    "for them. Set tie_word_embeddings to false there."
+                )
+        if present:
+            weights[names[0]] = found[present[0]]
+    shapes = shapes_of(model)
+    if missing := [name for name in shapes if name not in weights]:
+        raise UserError(f"{files} has no weights for {some_of(missing)}")
+    for name, shape in shapes.items():
+        if weights[name].shape != shape:
+            raise UserError(
+                f"{name} has the shape {list(weights[name].shape)} in {files}, and {list(shape)} by its config.json"
+            )
+    return weights
+
+
+def _loaded_by_transformers(model: Any, stored: Weights, files: str) -> Weights:
+    loaded, report = type(model).from_pretrained(
+        None,
+        config=model.config,
+        state_dict={key: tensor.whole() for key, tensor in stored.items()},
+        dtype=torch.float32,
+        use_kernels=False,
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:
+        raise UserError(f"{files} has no weights for {some_of(list(report['missing_keys']))}")
+    return _checked({name: Lazy.of(tensor) for name, tensor in named_weights(loaded).items()}, model, files)
+
+
+def _match(model: Any, stored: Weights) -> _Match:
     conversions, state = get_model_conversion_mapping(model), model.state_dict()
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
-    found: Weights = {}
+    match = _Match()
     stacks: dict[str, dict[str, list[Lazy]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        if pattern is None:
-            found[name] = stored[key]
-        else:
+        if name not in state and key in state:  # it has its name in memory already
+            name, pattern = key, None
+        if name not in state:
+            match.unused[key] = stored[key]
+        elif pattern is not None:
             stacks[name][pattern].append(stored[key])
+        elif name not in match.found:
+            match.found[name] = stored[key]
+        elif not are_equal(match.found[name], stored[key]):
+            raise UserError(f"the model's files hold two different tensors for {name}, one of them as {key}")
     for name, sources in stacks.items():
         converter = next(each for each in converters if sources.keys() & each.source_patterns)
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
-        if steps in _STACKING and len({len(sources[pattern]) for pattern in converter.source_patterns}) == 1:
-            found[name] = _stacked([sources[pattern] for pattern in converter.source_patterns])
-    return found
+        if steps not in _STACKING:
+            match.needs_transformers = True
+        elif len({len(sources[pattern]) for pattern in converter.source_patterns}) == 1:
+            match.found[name] = _stacked([sources[pattern] for pattern in converter.source_patterns])
+    return match
 
 
 def _stacked(kinds: list[list[Lazy]]) -> Lazy:

@@ -52,7 +52,11 @@ class Recipe:
         if is_classifier(config) and config.num_labels != 1:
             raise UserError(f"{self.key}: {self.name} gives {config.num_labels} scores, and a reward is one")
         text = config.get_text_config()
-        text.vocab_size = max([text.vocab_size, *(token + 1 for token in self.new_tokens)])
+        own_size = text.vocab_size
+        text.vocab_size = max([own_size, *(token + 1 for token in self.new_tokens)])
+        has_more_embeddings = bool(getattr(text, "hidden_size_per_layer_input", 0))
+        if has_more_embeddings and text.vocab_size > own_size and text.vocab_size_per_layer_input == own_size:
+            raise UserError(f"{self.key}: no tokens can be added to a model with an embedding for each layer")
         with loading(self.key, self.name):
             return make_classifier(config) if self.head == "scalar" else config
 

@@ -74,6 +74,19 @@ def prepare_tokenizer(
     return tokenizer, tuple(tokenizer.convert_tokens_to_ids(new))
 
 
+def tokens_without_rows(config: PolicyConfig, tokenizer: Any, rows: int) -> tuple[int, ...]:
+    """Return the tokens that lie past the `rows` of the model's embedding, and that text can contain.
+
+    A text model may share its tokenizer with a multimodal one, as the smallest Gemma 3 does. The marks for images and
+    sound then need no rows, unless the user names them.
+    """
+    marks = {
+        token for role, token in tokenizer.special_tokens_map.items() if re.match("image|video|audio|[be]o[ia]_", role)
+    }
+    unneeded = marks - set(config.special_tokens or ())
+    return tuple(index for token, index in tokenizer.get_vocab().items() if index >= rows and token not in unneeded)
+
+
 def unlearned_tokens(config: PolicyConfig, template: Template, *configs: Any) -> tuple[int, ...]:
     """Tokens whose rows LoRA trains: those that the user names, and a template's if the model does not end turns
     with them. A base model has such tokens in its vocabulary, and has never seen them."""

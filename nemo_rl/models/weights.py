@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,25 +17,33 @@ from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.frozen_adapter import Ranks
 from nemo_rl.models.huggingface import (
-    blank_model,
+    has_towers,
     is_classifier,
+    is_tied,
     load_model_config,
+    set_tied,
     shapes_of,
     skeleton,
     vocabulary_weights,
 )
 from nemo_rl.models.lora import Lora
-from nemo_rl.models.origin import fetch_weights, loading, locate
-from nemo_rl.models.peft_adapter import peft_ranks, with_peft_adapter
-from nemo_rl.models.pretrained import open_pretrained
+from nemo_rl.models.model_files import has_weights
+from nemo_rl.models.origin import fetch_weights, loading, locate, unpinned
+from nemo_rl.models.peft_adapter import adapted_model, peft_ranks, with_peft_adapter
+from nemo_rl.models.pretrained import Untrained, open_pretrained
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.whole_model import WholeModel
+from nemo_rl.remote import is_url
 
 _ROWS_PER_READ = 4096
 
 
 def initial_weights(recipe: Recipe) -> Weights:
     """Return the weights of the model that the recipe makes, with any frozen adapter and without the trained one."""
-    return _fitted(open_model(recipe.name, recipe.key), skeleton(recipe.config()), recipe.new_tokens)
+    weights = open_model(recipe.name, recipe.key)
+    if recipe.head == "scalar":
+        weights = _for_classifier(weights, recipe.name, recipe.key)
+    return _fitted(weights, skeleton(recipe.config()), recipe.new_tokens)
 
 
 def open_model(name: str, key: str) -> Weights:
@@ -44,15 +53,67 @@ def open_model(name: str, key: str) -> Weights:
         if origin.checkpoint:
             weights, lora = open_role(origin.checkpoint / "policy")
             return lora.freeze(weights) if lora else weights
-        config = load_model_config(name, key)
-        if not origin.base:
+        if origin.base:
+            return _open_peft(name, key)[0]
+        fetch_weights(origin)
+        return open_pretrained(origin.files, load_model_config(name, key))[0]
+
+
+def open_untrained(name: str, key: str, *, download: bool = True) -> Untrained:
+    """Return the parts that no stage trained, from the pretrained model with which the chain of stages began.
+
+    Without `download`, it returns nothing where their files would have to be fetched.
+    """
+    with loading(key, name):
+        if is_url(name) and not download:
+            return Untrained()
+        origin = locate(name)
+        if origin.checkpoint:
+            return open_untrained(Recipe.load(origin.checkpoint / "policy").name, key, download=download)
+        if origin.base:
+            untrained = open_untrained(origin.base, key, download=download)
+            if untrained.towers and has_towers(load_model_config(name, key)):  # which the adapter may change
+                return replace(untrained, towers=_open_peft(name, key)[1] or untrained.towers)
+            return untrained
+        if download:
             fetch_weights(origin)
-            return open_pretrained(origin.files, config)
-        base = open_model(origin.base, key)
-        model = blank_model(config, torch.float32, "cpu")
-        known = base[vocabulary_weights(model)[0]].shape[0]
-        new_tokens = tuple(range(known, config.get_text_config().vocab_size))
-        return with_peft_adapter(origin.files, _fitted(base, model, new_tokens), model)
+        elif not has_weights(origin.files):
+            return Untrained()
+        return open_pretrained(origin.files, load_model_config(name, key))[1]
+
+
+def _open_peft(name: str, key: str) -> tuple[Weights, Weights]:
+    """Return the weights of a peft adapter on its base, and the towers if it was made on a model with them."""
+    origin = locate(name)
+    assert origin.base
+    base = open_model(origin.base, key)
+    config = load_model_config(name, key)
+    untie = is_tied(load_model_config(origin.base, key)) and not is_tied(config)
+    if untie:  # peft puts the adapter on the model as it was
+        set_tied(config, True)
+    if is_classifier(config):
+        base = _for_classifier(base, origin.base, key)
+    whole = adapted_model(origin.files, config)
+    known = base[vocabulary_weights(whole.trained)[0]].shape[0]
+    base = _fitted(base, whole.trained, tuple(range(known, config.get_text_config().vocab_size)))
+    towers = _towers(origin.base, key) if whole.has_towers else {}
+    return whole.split(with_peft_adapter(origin.files, whole.join(base, towers), whole.model, untie=untie))
+
+
+def _towers(name: str, key: str) -> Weights:
+    towers = open_untrained(name, key).towers
+    if not towers:
+        raise UserError(f"the files of {unpinned(name)} hold only the language model, and all of the model is needed")
+    return towers
+
+
+def _for_classifier(weights: Weights, name: str, key: str) -> Weights:
+    """The classifier of a multimodal model includes its towers, and so goes by the whole model's names."""
+    config = load_model_config(name, key)
+    if not has_towers(config):
+        return weights
+    whole = WholeModel(config)
+    return whole.join(weights, frozen_adapter.merged(_towers(name, key), whole.model))
 
 
 def open_role(folder: Path) -> tuple[Weights, Lora | None]:
@@ -69,13 +130,20 @@ def open_role(folder: Path) -> tuple[Weights, Lora | None]:
     return base | lora.open(folder / "weights", lora.sample(frozen_adapter.merged(base, model))), lora
 
 
-def frozen_ranks(name: str, key: str) -> Ranks:
-    """Return the rank, on each layer, of the frozen adapter that `open_model` gives. This reads no weights."""
+def frozen_ranks(name: str, key: str, *, is_scalar: bool = False) -> Ranks:
+    """Return the rank, on each layer, of the frozen adapter that `open_model` gives. This reads no weights.
+
+    With `is_scalar`, the layers have the names that they have in the model's classifier.
+    """
+    if is_scalar and has_towers(config := load_model_config(name, key)):
+        return WholeModel(config).join(frozen_ranks(name, key), {})
     with loading(key, name):
         origin = locate(name)
         if origin.base:
-            own = peft_ranks(origin.files, skeleton(load_model_config(name, key)))
-            return dict(Counter(frozen_ranks(origin.base, key)) + Counter(own))
+            config = load_model_config(name, key)
+            whole = adapted_model(origin.files, config)
+            own, _ = whole.split(peft_ranks(origin.files, whole.model))
+            return dict(Counter(frozen_ranks(origin.base, key, is_scalar=is_classifier(config))) + Counter(own))
         if not origin.checkpoint:
             return {}
         folder = origin.checkpoint / "policy"
@@ -88,7 +156,7 @@ def frozen_ranks(name: str, key: str) -> Ranks:
 
 def adapter_ranks(recipe: Recipe) -> Ranks:
     """Return the rank, on each layer, of the recipe's frozen and trained adapters together."""
-    ranks = Counter(frozen_ranks(recipe.name, recipe.key))
+    ranks = Counter(frozen_ranks(recipe.name, recipe.key, is_scalar=recipe.head == "scalar"))
     if recipe.lora.rank:
         ranks.update(dict.fromkeys(Lora(recipe, skeleton(recipe.config())).targets, recipe.lora.rank))
     return dict(ranks)
@@ -121,11 +189,14 @@ def _fitted(weights: Weights, model: Any, new_tokens: tuple[int, ...]) -> Weight
     if is_classifier(model.config):  # a new scalar head is of zeros: no seed, and a first loss that is known
         weights = {name: Lazy.of(torch.zeros(shapes[name])) for name in shapes if name.startswith("score.")} | weights
     if new_tokens:
-        weights = weights | {name: _with_rows(weights[name], new_tokens) for name in vocabulary_weights(model)}
+        weights = weights | {name: with_rows(weights[name], new_tokens) for name in vocabulary_weights(model)}
+    for name in vocabulary_weights(model):
+        if weights[name].shape[0] > shapes[name][0]:  # an adapter was made after the padding rows had been cut off
+            weights = weights | {name: Lazy(shapes[name], weights[name].read)}
     return {name: weights[name] for name in [*shapes, *filter(frozen_adapter.is_factor, weights)]}
 
 
-def _with_rows(old: Lazy, tokens: tuple[int, ...]) -> Lazy:
+def with_rows(old: Lazy, tokens: tuple[int, ...]) -> Lazy:
     """New tokens start as the mean of the old ones, which barely changes what the model predicts."""
     size, *width = old.shape
     rows = sorted({*tokens, *range(size, max(tokens))})  # a tokenizer may have had tokens without a row

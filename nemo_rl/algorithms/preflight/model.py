@@ -13,13 +13,27 @@ from nemo_rl.config.policy import LoraConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
-from nemo_rl.models.huggingface import can_pack, load_generation_config, load_model_config, shapes_of, skeleton
+from nemo_rl.models.huggingface import (
+    can_pack,
+    is_tied,
+    load_generation_config,
+    load_model_config,
+    set_tied,
+    shapes_of,
+    skeleton,
+)
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.modalities import frozen_encoders, warn_of_idle_options
 from nemo_rl.models.origin import identity, locate, pin
 from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
-from nemo_rl.models.tokenizer import load_processor, prepare_tokenizer, stop_tokens, unlearned_tokens
+from nemo_rl.models.tokenizer import (
+    load_processor,
+    prepare_tokenizer,
+    stop_tokens,
+    tokens_without_rows,
+    unlearned_tokens,
+)
 from nemo_rl.user_code import UserCode
 
 log = logging.getLogger("nemo_rl")
@@ -39,6 +53,8 @@ class ModelPlan:
 
     def save(self, folder: Path) -> None:
         target = folder / "policy" / "huggingface"
+        if is_tied(self.config) and not is_tied(self.recipe.config()):  # as a Hub model's weights have since shown
+            set_tied(self.config, False)
         self.config.save_pretrained(target)
         if self.recipe.head == "tokens":
             self.generation_config.save_pretrained(target)
@@ -62,6 +78,9 @@ def plan_model(config: RunConfig, head: Literal["tokens", "scalar"] = "tokens") 
     policy, own = config.policy, load_model_config(name)
     processor = load_processor(name, "policy.model_name", policy.processor_kwargs)
     tokenizer, new_tokens = prepare_tokenizer(policy, name, processor)
+    if not policy.tokenizer_name:  # another model's tokenizer that is too large is refused below
+        rowless = tokens_without_rows(policy, tokenizer, own.get_text_config().vocab_size)
+        new_tokens = tuple(sorted({*new_tokens, *rowless}))
     lora = policy.lora.without(frozen_encoders(policy, own))
     recipe = Recipe(name, "policy.model_name", head, new_tokens, lora, config.seed)
     recipe = replace(recipe, overrides=policy.hf_config_overrides, processor_kwargs=policy.processor_kwargs)

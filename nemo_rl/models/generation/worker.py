@@ -15,8 +15,9 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.adapter import ReceivedAdapter
 from nemo_rl.models.generation.interface import Engine, EngineSpec, LoraEngine, Progress, Request
-from nemo_rl.models.huggingface import blank_model, named_weights
+from nemo_rl.models.huggingface import blank_model, is_tied, named_weights
 from nemo_rl.models.precision import compute_dtype
+from nemo_rl.models.weights import download_model
 
 # How long a new request, a finished one, a cancellation or new weights can wait.
 _SECONDS_PER_CALL = 0.1
@@ -28,6 +29,8 @@ class EngineWorker:
         self._slot, self._spec = slot, spec
         if spec.backend != "builtin":  # vLLM sleeps in this process, and SGLang takes its tensors by CUDA IPC
             disable_expandable_segments(slot.device)
+        if is_tied(spec.recipe.config()):  # a Hub model's weights may show otherwise, and the trainer will follow them
+            download_model(spec.recipe.name, spec.recipe.key)
         self._engine = _build(spec, slot)
         self._channel: Channel = Direct(slot)
         self._adapter = ReceivedAdapter(spec) if spec.adapter_ranks else None

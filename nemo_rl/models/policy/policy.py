@@ -22,7 +22,7 @@ from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.faults import needing_memory
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.worker_group import WorkerGroup
-from nemo_rl.errors import RunError
+from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.frozen_adapter import save_ranks
 from nemo_rl.models.policy.advice import Advice
 from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
@@ -53,13 +53,14 @@ class Policy:
         self._budget = budget
         self.residency = residency
         self._packed = spec.recipe.packs()
+        self._vocab_size = spec.recipe.config().get_text_config().vocab_size
         self._sizes = spec.layout.sizes
         self._replicas = len(workers) // self._sizes.per_replica
         self._bad_updates = 0
         self._compared: dict[Output, Policy] = {}
         self.flops = self.training_seconds = 0.0  # of all updates so far
         verify_models(workers)
-        self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key)
+        self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key, is_scalar=spec.recipe.head == "scalar")
         download_model(spec.recipe.name, spec.recipe.key)  # once, for all the workers that share this cache
         residency.claim(self)  # so that roles which offload never have to fit together
         self._advice = Advice.of(role, budget)
@@ -171,6 +172,11 @@ class Policy:
             self.workers.call("drop_anchors")
 
     def _plan(self, batch: Batch, only: Sequence[int] | None, whole_groups: bool) -> list[list[list[int]]]:
+        if (rowless := batch["tokens"][batch["tokens"] >= self._vocab_size]).numel():
+            raise UserError(
+                f"{self.recipe.key}: a sample has token {int(rowless[0])}, and the model's embedding only "
+                f"{self._vocab_size} rows. Remove the token from the data, or name it in policy.special_tokens."
+            )
         return plan(batch, self._replicas, self._budget, only=only, packed=self._packed, whole_groups=whole_groups)
 
     def _run(self, method: str, batch: Batch, shares: list[list[list[int]]], *args: Any) -> list[Any]:

@@ -44,12 +44,12 @@ class Trainer:
     def __init__(self, spec: ModelSpec, slot: Slot, anchors: dict[str, Anchor]) -> None:
         """A rank's trainers share the `anchors`."""
         self._spec, self._slot, self._anchors = spec, slot, anchors
+        weights = initial_weights(spec.recipe)  # first, since a Hub model's files decide whether its head is tied
         dtype, model = compute_dtype(spec.precision, slot.device), skeleton(spec.recipe.config())
         self._lora = lora = Lora(spec.recipe, model) if spec.recipe.lora.rank else None
         self._anatomy = Anatomy.of(model, lora)
-        weights = initial_weights(spec.recipe)
         self._base_sample = lora.sample(frozen_adapter.merged(weights, model)) if lora else torch.empty(0)
-        self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key)
+        self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key, is_scalar=spec.recipe.head == "scalar")
         add_frozen_adapter(model, self._frozen_ranks)
         self._shapes = shapes_of(model) | (lora.shapes if lora else {})
         self._dtypes = {n: dtype if isinstance(t, nn.Parameter) else t.dtype for n, t in named_weights(model).items()}

@@ -17,9 +17,10 @@ from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.interface import EngineSpec, Factors, Progress, Request
 from nemo_rl.models.generation.vllm import settings
 from nemo_rl.models.generation.vllm.media import engine_input, follow_positions
-from nemo_rl.models.huggingface import blank_model, load_model_config, sees
+from nemo_rl.models.huggingface import blank_model, is_tied, sees, stored_config
 from nemo_rl.models.origin import locate
 from nemo_rl.models.precision import compute_dtype
+from nemo_rl.models.quantized import quantization_of
 from nemo_rl.models.weights import download_model
 
 # Tokens that a request gathers before vLLM makes an output of them. For hundreds of requests at every step, that
@@ -64,7 +65,7 @@ class VllmEngine:
             arguments["enable_extensible_kv_cache"] = False  # which would replace the worker's limit with its own
         self._engine: Any = vllm.LLM(
             model=files,
-            hf_overrides=_changes(self._blank.config, load_model_config(spec.recipe.name)),
+            hf_overrides=_changes(self._blank.config, stored_config(files)),
             dtype=str(dtype).removeprefix("torch."),
             enable_sleep_mode=self._can_sleep,
             weight_transfer_config=vllm.config.WeightTransferConfig(backend=transfer.NAME),
@@ -174,11 +175,17 @@ def _is_not(starts: tuple[str, ...], record: logging.LogRecord) -> bool:
 
 
 def _changes(config: Any, original: Any) -> dict[str, Any]:
-    """What new tokens and the user have changed. An adapter's own new tokens are not in the files that vLLM reads."""
+    """Return how the model that we hold differs from the config in the files that vLLM reads."""
     ours, theirs = config.get_text_config().to_dict(), original.get_text_config().to_dict()
-    changed = [name for name in theirs if ours[name] != theirs[name] and name != "dtype"]
-    changes = {name: ours[name] for name in ["vocab_size", *changed]}
-    return {"text_config": changes} if sees(config) else changes
+    changed = [name for name in theirs if ours.get(name) != theirs[name] and name != "dtype"]
+    changes = {name: ours.get(name) for name in ["vocab_size", *changed]}
+    if sees(config):
+        changes = {"text_config": changes}
+    if is_tied(original) and not is_tied(config):
+        changes["tie_word_embeddings"] = False
+    if quantization_of(original):  # the trainer sends dequantised weights
+        changes["quantization_config"] = None
+    return changes
 
 
 def _progress(output: Any) -> Progress:

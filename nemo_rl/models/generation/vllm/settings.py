@@ -11,7 +11,9 @@ from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.native_lora import NativeLora
-from nemo_rl.models.huggingface import sees
+from nemo_rl.models.huggingface import sees, stored_config
+from nemo_rl.models.origin import locate
+from nemo_rl.models.quantized import quantization_of
 
 log = logging.getLogger("nemo_rl")
 
@@ -121,5 +123,7 @@ def check(spec: EngineSpec, device: torch.device) -> None:
         raise UserError(f"{section}.max_model_len must reach policy.max_seq_len ({spec.max_seq_len}), so lower that")
     if options.load_format != "dummy" and spec.recipe.new_tokens:
         raise UserError(f"{section}.load_format must be dummy: the model's files lack the tokens that this run adds")
+    if options.load_format != "dummy" and quantization_of(stored_config(locate(spec.recipe.name).architecture)):
+        raise UserError(f"{section}.load_format must be dummy: the model's files are quantised, and the policy is not")
     if device.type == "cpu" and options.expert_parallel_size > 1 and "worker_cls" not in options.engine_kwargs:
         raise UserError(f"{section}.expert_parallel_size: vLLM's kernels for a CPU take all experts")

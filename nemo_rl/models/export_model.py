@@ -1,0 +1,164 @@
+"""Writing a whole model in transformers' format, a file at a time."""
+
+import json
+import logging
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from nemo_rl.checkpoint.shards import Weights
+from nemo_rl.errors import UserError
+from nemo_rl.models import frozen_adapter
+from nemo_rl.models.huggingface import (
+    has_towers,
+    is_classifier,
+    load_generation_config,
+    load_model_config,
+    named_weights,
+    shapes_of,
+    skeleton,
+)
+from nemo_rl.models.model_files import EMBEDDING, HEAD
+from nemo_rl.models.pretrained import Untrained
+from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.tokenizer import load_processor, load_tokenizer
+from nemo_rl.models.unused_tensors import mtp_layers, remove_mtp_layers
+from nemo_rl.models.weights import open_untrained, with_rows
+from nemo_rl.models.whole_model import WholeModel
+
+log = logging.getLogger("nemo_rl")
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+def write_model(source: Path, weights: Weights, folder: Path, dtype: torch.dtype, file_bytes: int) -> WholeModel:
+    """Write `weights`, with any frozen adapter merged in, and the parts of the base that were not trained.
+
+    `source` is the policy's folder in a checkpoint, which has the config and the tokenizer. Returns what was written.
+    """
+    name = str(source / "huggingface")
+    config = load_model_config(name)
+    untrained = _untrained_parts(Recipe.load(source), config)
+    whole = WholeModel(config, with_towers=bool(untrained.towers))
+    if has_towers(config) and not whole.has_towers:
+        config = config.get_text_config()
+    weights = whole.join(weights, untrained.towers if whole.has_towers else {})
+    carried = {} if is_classifier(config) else _with_all_tokens(untrained.carried, config)
+    if untrained.files is None:
+        remove_mtp_layers(config)
+
+    tokenizer = load_tokenizer(name, "export")
+    tokenizer.save_pretrained(folder)
+    if processor := load_processor(name, "export", {}):
+        processor.save(folder, tokenizer)
+    elif untrained.files and config.sub_configs:
+        _copy_processor(Path(untrained.files), folder)
+    config.architectures = [type(whole.model).__name__]
+    for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    config.save_pretrained(folder)
+    if whole.model.can_generate():
+        load_generation_config(name, config).save_pretrained(folder)
+    _write_weights(whole.model, frozen_adapter.merged(weights, whole.model), carried, folder, dtype, file_bytes)
+    return whole
+
+
+def _untrained_parts(recipe: Recipe, config: Any) -> Untrained:
+    """A run that trained all weights can do without its base, so its export goes ahead if that is gone."""
+    expects_some = has_towers(config) or mtp_layers(config) > 0
+    may_have_some = expects_some or bool(config.sub_configs or skeleton(config)._keys_to_ignore_on_load_unexpected)
+    try:
+        untrained = open_untrained(recipe.name, recipe.key, download=may_have_some)
+        if untrained.towers and has_towers(config):
+            _check_towers(untrained, WholeModel(config))
+    except UserError as error:
+        if expects_some:
+            log.warning("The export holds only the language model, since the other parts are in its base: %s", error)
+        return Untrained()
+    return untrained
+
+
+def _check_towers(untrained: Untrained, whole: WholeModel) -> None:
+    _, expected = whole.split(shapes_of(whole.model))
+    found = {name: tensor.shape for name, tensor in untrained.towers.items() if not frozen_adapter.is_factor(name)}
+    if found != expected:
+        raise UserError(f"{untrained.files} now holds another model")
+
+
+def _with_all_tokens(carried: Weights, config: Any) -> Weights:
+    """A multi-token-prediction layer may have its own embedding and head, which need rows for new tokens too."""
+    size = config.get_text_config().vocab_size
+    result = dict(carried)
+    for name, tensor in carried.items():
+        if re.search(rf"\.({EMBEDDING}|{HEAD}|shared_head\.head)\.weight$", name) and tensor.shape[0] < size:
+            result[name] = with_rows(tensor, tuple(range(tensor.shape[0], size)))
+    return result
+
+
+def _copy_processor(base: Path, folder: Path) -> None:
+    """Copy the settings for images and sound, without which vLLM does not load a multimodal model."""
+    for name in _PROCESSOR_FILES:
+        if (base / name).exists():
+            settings = json.loads((base / name).read_bytes())
+            settings.pop("chat_template", None)  # the run's is in a file of its own
+            (folder / name).write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+
+def _write_weights(
+    model: Any, weights: Weights, carried: Weights, folder: Path, dtype: torch.dtype, file_bytes: int
+) -> None:
+    groups = _in_files(weights | carried, file_bytes // dtype.itemsize)
+    index: dict[str, str] = {}
+    total_size = 0
+    for number, group in enumerate(groups, 1):
+        file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else "model.safetensors"
+        sizes = _write_file(model, group, folder / file, dtype)
+        index |= dict.fromkeys(sizes, file)
+        total_size += sum(sizes.values())
+    if len(groups) > 1:
+        content = {"metadata": {"total_size": total_size}, "weight_map": index}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(content, indent=2))
+
+
+def _write_file(model: Any, weights: Weights, path: Path, dtype: torch.dtype) -> dict[str, int]:
+    """Return the size of each tensor by its name in the file, where a model's experts, for one, are apart."""
+    own = named_weights(model)
+    tensors, carried = {}, {}
+    for name, weight in weights.items():
+        tensor = weight.whole()
+        if name in own:
+            tensors[name] = tensor.to(dtype if isinstance(own[name], nn.Parameter) else own[name].dtype)
+        else:  # copied, because carried tensors may share their memory
+            carried[name] = tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+    tensors = revert_weight_conversion(model, tensors) | carried
+    save_tensors(tensors, path)
+    return {name: tensor.nbytes for name, tensor in tensors.items()}
+
+
+def _in_files(weights: Weights, values_per_file: int) -> list[Weights]:
+    """A layer stays in one file, because transformers may join its tensors."""
+    layers: dict[str, Weights] = defaultdict(dict)
+    for name, weight in weights.items():
+        layers[re.sub(r"(\.\d+)\..*", r"\1", name)][name] = weight
+    groups: list[Weights] = []
+    room = 0
+    for layer in layers.values():
+        size = sum(math.prod(weight.shape) for weight in layer.values())
+        if size > room:
+            groups.append({})
+            room = values_per_file
+        groups[-1] |= layer
+        room -= size
+    return groups
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})

@@ -1,0 +1,98 @@
+"""Reading quantised files as the ordinary weights that they stand for, which are what is trained and exported."""
+
+import math
+import re
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from nemo_rl.checkpoint.shards import Box, Lazy, Weights, box_at
+from nemo_rl.errors import UserError
+from nemo_rl.models.model_files import dtype_of
+
+_METHODS = ("fp8", "fbgemm_fp8", "mxfp4")
+_UNPACKED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "dense")  # of compressed-tensors
+# These serve only to round activations and the KV cache, which we leave unrounded.
+_ACTIVATION_SCALE = re.compile(r"[._](input_scale|input_scale_ub|activation_scale)$|\.[kvq]_scale$")
+
+
+def quantization_of(config: Any) -> dict[str, Any]:
+    """Return the `quantization_config` of a config as it is stored, which is empty for an ordinary model."""
+    for part in (config, config.get_text_config()):
+        if settings := getattr(part, "quantization_config", None):
+            return dict(settings)
+    return {}
+
+
+def remove_quantization(config: Any) -> None:
+    """Make a config describe the dequantised model, or refuse a method that `dequantized` cannot undo."""
+    settings = quantization_of(config)
+    method = settings.get("quant_method", "bitsandbytes")  # whose oldest configs name no method
+    is_readable = method in _METHODS
+    if method == "compressed-tensors":
+        is_readable = settings.get("format") in _UNPACKED_FORMATS and not settings.get("transform_config")
+        method = f"{method} ({settings.get('format')})"
+    if settings and not is_readable:
+        raise UserError(
+            f"the model's quantization_config says {method}, and only FP8, MXFP4 and compressed-tensors' 8-bit "
+            "weights can be read. Name the unquantised model that it was made from."
+        )
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+
+
+def dequantized(stored: Weights, settings: dict[str, Any]) -> Weights:
+    """Replace each quantised tensor and its scales by one tensor in fp32."""
+    if not settings:
+        return stored
+    tensors = {name: tensor for name, tensor in stored.items() if not _ACTIVATION_SCALE.search(name)}
+    for name, tensor in stored.items():
+        scale_names = [name + suffix for suffix in ("_scale_inv", "_scale") if name + suffix in stored]
+        stem = name.removesuffix("_blocks")
+        if scale_names:
+            scales = tensors.pop(scale_names[0])
+            blocks = _block_sizes(name, tensor.shape, scales.shape, settings)
+            tensors[name] = Lazy(tensor.shape, partial(_read_scaled, tensor, scales, blocks))
+        elif stem != name and f"{stem}_scales" in stored:
+            experts, outputs, groups, pairs = tensors.pop(name).shape
+            read = partial(_read_mxfp4, tensor, tensors.pop(f"{stem}_scales"))
+            tensors[stem] = Lazy((experts, groups * pairs * 2, outputs), read)
+        elif name.endswith(("weight", "_proj")) and dtype_of(tensor).itemsize == 1:
+            raise UserError(f"the model's files have no scales for the quantised {name}")
+    return tensors
+
+
+def _block_sizes(name: str, shape: tuple[int, ...], grid: tuple[int, ...], settings: dict[str, Any]) -> list[int]:
+    """Return how many values share a scale along each dimension: a block, a row or the whole tensor."""
+    grid = grid + (1,) * (len(shape) - len(grid))
+    stated = [settings.get("weight_block_size")]
+    for group in (settings.get("config_groups") or {}).values():
+        stated.append((group.get("weights") or {}).get("block_structure"))
+    # A stated size comes first, because the last block of a dimension may be cut short.
+    candidates = [[1] * (len(shape) - 2) + list(sizes) for sizes in stated if sizes]
+    candidates.append([max(1, length // count) for length, count in zip(shape, grid, strict=False)])
+    for sizes in candidates:
+        if tuple(math.ceil(length / size) for length, size in zip(shape, sizes, strict=False)) == grid:
+            return sizes
+    raise UserError(f"the scales of {name} have the shape {list(grid)}, which does not fit its {list(shape)}")
+
+
+def _read_scaled(tensor: Lazy, scales: Lazy, blocks: list[int], box: Box) -> Tensor:
+    factors = scales.whole()
+    if factors.dtype == torch.uint8:  # MXFP8 stores only a biased exponent
+        factors = (factors.float() - 127).exp2()
+    factors = factors.float().reshape(scales.shape + (1,) * (len(box) - len(scales.shape)))
+    for dim, (span, size) in enumerate(zip(box, blocks, strict=True)):
+        factors = factors.index_select(dim, torch.arange(span.start, span.stop) // size)
+    return tensor.read(box).float() * factors
+
+
+def _read_mxfp4(blocks: Lazy, scales: Lazy, box: Box) -> Tensor:
+    """The files hold [experts, outputs, packed inputs], and the model [experts, inputs, outputs]."""
+    experts, inputs, outputs = box
+    packed = blocks.read((experts, outputs, *box_at([0, 0], blocks.shape[2:])))
+    exponents = scales.read((experts, outputs, slice(0, scales.shape[2])))
+    return convert_moe_packed_tensors(packed, exponents, dtype=torch.float32)[:, inputs]

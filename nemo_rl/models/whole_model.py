@@ -1,0 +1,62 @@
+"""A multimodal model of which we train only the language model, as with Qwen3.5 or Llama 4.
+
+Its files, its exports and most of its peft adapters use the whole model's names (`model.language_model.layers.0`),
+while training uses those of the causal language model (`model.layers.0`). All the rest, such as a vision encoder and
+its projector, is called its *towers*. For any other model the names are the same, and there are no towers.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from nemo_rl.errors import UserError
+from nemo_rl.models.huggingface import has_towers, skeleton
+
+T = TypeVar("T")
+
+
+class WholeModel:
+    """Translates between the two sets of names. `model` and `trained` are skeletons of the whole and of the part."""
+
+    def __init__(self, config: Any, *, with_towers: bool = True) -> None:
+        self.trained = skeleton(config)
+        self.has_towers = with_towers and has_towers(config)
+        self.model = skeleton(config, whole=True) if self.has_towers else self.trained
+        self._paths: dict[str, str] = {}  # of the trained model's body and head in the whole model
+        if self.has_towers:
+            self._paths = {name: self._path_of(child) for name, child in self.trained.named_children()}
+
+    def whole_name(self, name: str) -> str:
+        """Return the whole model's name for a tensor or a layer of the trained model."""
+        child = name.partition(".")[0]
+        return self._paths.get(child, child) + name.removeprefix(child)
+
+    def trained_name(self, name: str) -> str | None:
+        """Return the trained model's name for a tensor or a layer of the whole model, or None if it is in a tower."""
+        if not self.has_towers:
+            return name
+        for child, path in self._paths.items():
+            if f"{name}.".startswith(f"{path}."):
+                return child + name.removeprefix(path)
+        return None
+
+    def join(self, trained: Mapping[str, T], towers: Mapping[str, T]) -> dict[str, T]:
+        return {self.whole_name(name): value for name, value in trained.items()} | dict(towers)
+
+    def split(self, whole: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
+        """Return what belongs to the trained model, by its names there, and what belongs to the towers."""
+        trained, towers = {}, {}
+        for name, value in whole.items():
+            if own_name := self.trained_name(name):
+                trained[own_name] = value
+            else:
+                towers[name] = value
+        return trained, towers
+
+    def _path_of(self, child: Any) -> str:
+        is_head = child is self.trained.get_output_embeddings()
+        for path, module in self.model.named_modules():
+            if is_head and module is self.model.get_output_embeddings():
+                return path
+            if not is_head and type(module) is type(child):
+                return path
+        raise UserError(f"cannot find the {type(child).__name__} inside a {type(self.model).__name__}")
