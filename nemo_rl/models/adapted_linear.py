@@ -26,9 +26,12 @@ class Factor(nn.Module):
 def linear_layers(model: Any) -> dict[str, Any]:
     """Return the layers that an adapter can change: the linear layers of the model's body, by name."""
     body = set(model.base_model.modules())
-    return {
-        name: layer for name, layer in model.named_modules() if layer in body and isinstance(layer, nn.Linear | Conv1D)
-    }
+    layers = {}
+    for name, layer in model.named_modules():
+        is_router = type(layer).__name__.endswith("Router")  # Llama 4's is an nn.Linear that also picks the experts
+        if layer in body and isinstance(layer, nn.Linear | Conv1D) and not is_router:
+            layers[name] = layer
+    return layers
 
 
 def matrix_of(layer: Any) -> Tensor:

@@ -160,6 +160,8 @@ def blank_model(config: Any, dtype: torch.dtype, device: torch.device | str, *, 
     auto_class = AutoModelForImageTextToText if whole and has_towers(config) else model_class(config)
     with torch.device(device), no_init_weights():
         model = auto_class.from_config(copy.deepcopy(config), dtype=dtype)
+    if model.base_model is model and hasattr(model, "model"):  # Llama 4's prefix names a module that it does not have
+        model.base_model_prefix = "model"
     model.tie_weights()
     return model.eval().requires_grad_(False)
 

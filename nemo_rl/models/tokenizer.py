@@ -75,16 +75,28 @@ def prepare_tokenizer(
 
 
 def tokens_without_rows(config: PolicyConfig, tokenizer: Any, rows: int) -> tuple[int, ...]:
-    """Return the tokens that lie past the `rows` of the model's embedding, and that text can contain.
+    """Return the tokens that lie past the `rows` of the model's embedding, and that the run needs.
 
-    A text model may share its tokenizer with a multimodal one, as the smallest Gemma 3 does. The marks for images and
-    sound then need no rows, unless the user names them.
+    Many tokenizers have special tokens that their model never had, such as the image mark of the smallest Gemma 3.
+    A row would change the model, so those get one only if the template writes them or the user names them.
     """
-    marks = {
-        token for role, token in tokenizer.special_tokens_map.items() if re.match("image|video|audio|[be]o[ia]_", role)
-    }
-    unneeded = marks - set(config.special_tokens or ())
-    return tuple(index for token, index in tokenizer.get_vocab().items() if index >= rows and token not in unneeded)
+    special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    named = {tokenizer.bos_token, tokenizer.eos_token, *(config.special_tokens or ())}
+    template = str(tokenizer.chat_template or "")
+    return tuple(
+        index
+        for token, index in tokenizer.get_vocab().items()
+        if index >= rows and (index not in special or token in named or token in template)
+    )
+
+
+def no_row_error(token: int, name: str, key: str) -> UserError:
+    """Return the error for a sample with a token that lies past the embedding of the model called `name`."""
+    text = load_tokenizer(name, key).convert_ids_to_tokens(token) or "unknown to its tokenizer"
+    return UserError(
+        f"{key}: the model's embedding has no row for token {token} ({text}), which a sample contains. "
+        "Remove it from the data, or give the policy a row for it by naming it in policy.special_tokens."
+    )
 
 
 def unlearned_tokens(config: PolicyConfig, template: Template, *configs: Any) -> tuple[int, ...]:

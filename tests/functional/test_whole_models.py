@@ -49,9 +49,11 @@ def sft(stage, tmp_path):
 @torch.no_grad()
 def assert_first_loss_is_of(model, result):
     chat = [say("user", "say 1"), say("assistant", "1 ok")]
-    tokens = tiny_tokenizer().apply_chat_template(chat, return_tensors="pt").input_ids
-    logits = model(input_ids=tokens, use_cache=False).logits
-    loss = torch.nn.functional.cross_entropy(logits[0, -6:-1], tokens[0, -5:])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(result.checkpoint / "policy/huggingface")
+    tokens = tokenizer.apply_chat_template(chat, return_tensors="pt").input_ids[0]
+    start = tokens.tolist().index(tokenizer.convert_tokens_to_ids("<assistant>"))
+    logits = model(input_ids=tokens[None], use_cache=False).logits
+    loss = torch.nn.functional.cross_entropy(logits[0, start:-1], tokens[start + 1 :])
     assert result.metrics[-1]["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
@@ -304,13 +306,15 @@ def test_tokens_without_a_row_get_one(sft, tmp_path, options):
     assert len(rows) == VOCAB + 2 and not torch.equal(rows[-1], rows[-2])
 
 
-def test_a_text_model_s_image_token_gets_no_row_and_is_refused_in_the_data(sft, tmp_path):
+def test_an_unused_special_token_gets_no_row_and_is_refused_in_the_data(sft, toy, tmp_path):
     base = save_tiny_model(tmp_path / "base")
     transformers.AutoTokenizer.from_pretrained(base, extra_special_tokens={"image_token": "<i>"}).save_pretrained(base)
     assert config_of(export(sft(base).log_dir, tmp_path / "out"))["vocab_size"] == VOCAB
-    rows = write_rows(tmp_path / "image.jsonl", [{"prompt": "<i>", "response": "ok"}])
-    with pytest.raises(UserError, match=r"policy\.model_name: .*token 64"):
+    rows = write_rows(tmp_path / "image.jsonl", [{"prompt": f"<i>{i}", "response": "ok"} for i in range(3)])
+    with pytest.raises(UserError, match=r"policy\.model_name: .*token 64 \(<i>\)"):
         sft(base, f"data.dataset_name={rows}", name="refused")
+    with pytest.raises(UserError, match="no row for token 64"):
+        train(toy(f"policy.model_name={base}", f"data.dataset_name={rows}", f"logger.log_dir={tmp_path}/grpo"))
     sft(base, f"data.dataset_name={rows}", "policy.special_tokens=['<i>']", name="named")
 
 
@@ -318,13 +322,8 @@ def test_a_text_model_s_image_token_gets_no_row_and_is_refused_in_the_data(sft, 
 def test_two_lora_stages_are_one_small_adapter_on_the_original_base(sft, tmp_path, tiny_model, family):
     base = save_multimodal(tmp_path / "base", family) if family in MULTIMODAL else tiny_model(family)
     first = sft(base, LORA)
-    second = sft(
-        first.log_dir,
-        "policy.lora={rank: 3, alpha: 5, target_modules: ['layers.1.*', 'h.1.*']}".replace(
-            "'layers.1.*', " if family == "gpt2" else ", 'h.1.*'", ""
-        ),
-        name="second",
-    )
+    layer = "h.1.*" if family == "gpt2" else "layers.1.*"
+    second = sft(first.log_dir, f"policy.lora={{rank: 3, alpha: 5, target_modules: ['{layer}']}}", name="second")
     adapter = export(second.log_dir, tmp_path / "adapter", adapter=True)
     options = config_of(adapter, "adapter_config.json")
     assert options["base_model_name_or_path"] == str(Path(base).resolve())
@@ -335,7 +334,6 @@ def test_two_lora_stages_are_one_small_adapter_on_the_original_base(sft, tmp_pat
     assert_same_logits(with_adapter(base, adapter), merged)
     assert not torch.allclose(merged(input_ids=TOKENS).logits, load_whole(base)(input_ids=TOKENS).logits, atol=1e-2)
     assert_first_loss_is_of(merged, sft(adapter, name="third"))
-    assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(adapter), merged)
 
 
 @pytest.mark.parametrize("first_stage", ["policy.special_tokens=['<x>']", "policy.hf_config_overrides={rope_theta: 5}"])

@@ -15,6 +15,7 @@ from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Completion, EngineLost, EngineSpec, Sampling
 from nemo_rl.models.generation.replica import Replica
 from nemo_rl.models.generation.response import Decode, Response
+from nemo_rl.models.tokenizer import no_row_error
 
 
 class Generation:
@@ -28,6 +29,7 @@ class Generation:
     ) -> None:
         self.spec, self.residency, self.loop, self._decode = spec, residency, loop, decode
         self._earlier_busy_seconds = 0.0
+        self._vocab_size = spec.recipe.config().get_text_config().vocab_size
         self._take(workers)
 
     @property
@@ -39,6 +41,8 @@ class Generation:
         self, tokens: Sequence[int], sampling: Sampling, seed: int, group: Hashable, *, expendable: bool = False
     ) -> Completion:
         """Sample one response. A group goes to the least loaded replica, which computes its prompt once."""
+        if (highest := max(tokens, default=0)) >= self._vocab_size:
+            raise no_row_error(highest, self.spec.recipe.name, self.spec.recipe.key)
         homes, still_open = self._homes, self._open  # new workers come with new ones
         if group not in homes:
             homes[group] = min(self._replicas, key=lambda replica: replica.load)

@@ -22,11 +22,12 @@ from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.faults import needing_memory
 from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.worker_group import WorkerGroup
-from nemo_rl.errors import RunError, UserError
+from nemo_rl.errors import RunError
 from nemo_rl.models.frozen_adapter import save_ranks
 from nemo_rl.models.policy.advice import Advice
 from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
 from nemo_rl.models.policy.planner import Budget, plan
+from nemo_rl.models.tokenizer import no_row_error
 from nemo_rl.models.weights import download_model, frozen_ranks
 
 log = logging.getLogger("nemo_rl")
@@ -173,10 +174,7 @@ class Policy:
 
     def _plan(self, batch: Batch, only: Sequence[int] | None, whole_groups: bool) -> list[list[list[int]]]:
         if (rowless := batch["tokens"][batch["tokens"] >= self._vocab_size]).numel():
-            raise UserError(
-                f"{self.recipe.key}: a sample has token {int(rowless[0])}, and the model's embedding only "
-                f"{self._vocab_size} rows. Remove the token from the data, or name it in policy.special_tokens."
-            )
+            raise no_row_error(int(rowless[0]), self.recipe.name, self.recipe.key)
         return plan(batch, self._replicas, self._budget, only=only, packed=self._packed, whole_groups=whole_groups)
 
     def _run(self, method: str, batch: Batch, shares: list[list[list[int]]], *args: Any) -> list[Any]:
