@@ -36,6 +36,8 @@ def write_adapter(
     recipe = lora.recipe
     config = recipe.config()
     root = _pretrained_base(recipe)
+    if root and load_model_config(root, recipe.key).get_text_config().vocab_size > config.get_text_config().vocab_size:
+        root = None  # peft grows a base's embeddings to fit an adapter, but never cuts them
     if root:
         towers = open_untrained(recipe.name, recipe.key).towers
         whole = WholeModel(config, with_towers=bool(towers))
@@ -105,7 +107,8 @@ def _reference_to(name: str) -> dict[str, Any]:
 
 def _changed_weights(adapted: Weights, whole: WholeModel, root: str, key: str) -> list[str]:
     """Return the weights that earlier stages changed beyond their factors: new tokens' rows, a saved module, a bias."""
-    pretrained = WholeModel(load_model_config(root, key), with_towers=bool(towers := open_untrained(root, key).towers))
+    towers = open_untrained(root, key).towers
+    pretrained = WholeModel(load_model_config(root, key), with_towers=bool(towers))
     before = pretrained.join(open_model(root, key), towers)
     return [
         name

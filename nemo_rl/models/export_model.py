@@ -51,7 +51,7 @@ def write_model(source: Path, weights: Weights, folder: Path, dtype: torch.dtype
         config = config.get_text_config()
     weights = whole.join(weights, untrained.towers if whole.has_towers else {})
     carried = {} if is_classifier(config) else _with_all_tokens(untrained.carried, config)
-    if untrained.files is None:
+    if untrained.files is None or is_classifier(config):
         remove_mtp_layers(config)
 
     tokenizer = load_tokenizer(name, "export")

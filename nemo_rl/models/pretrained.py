@@ -50,6 +50,28 @@ def open_pretrained(files: str, config: Any) -> tuple[Weights, Untrained]:
 
     Nothing is read yet, unless the files are in a form that only transformers can convert.
     """
+    whole, stored, match = _open(files, config)
+    carried = carried_tensors(match.unused, whole.model, files)
+    if match.needs_transformers or weight_files(files)[0].suffix != ".safetensors":
+        log.warning("The files of %s cannot be read in parts, so every worker loads the whole model.", files)
+        used = {key: tensor for key, tensor in stored.items() if key not in match.unused}
+        weights = _loaded_by_transformers(whole.model, used, files)
+    else:
+        weights = _checked(match.found, whole.model, files)
+    trained, towers = whole.split(weights)
+    return trained, Untrained(towers, carried, files)
+
+
+def untrained_parts(files: str, config: Any) -> Untrained:
+    """Return only what is not trained. Unless there are towers, that never takes loading the model."""
+    whole, _, match = _open(files, config)
+    if whole.has_towers:
+        return open_pretrained(files, config)[1]
+    return Untrained({}, carried_tensors(match.unused, whole.model, files), files)
+
+
+def _open(files: str, config: Any) -> tuple[WholeModel, Weights, _Match]:
+    """Return the model that the files hold, their tensors, and how the two fit."""
     paths = weight_files(files)
     if not paths:
         raise UserError(f"{files} has no weights: no model.safetensors, pytorch_model.bin or shards of either")
@@ -59,18 +81,8 @@ def open_pretrained(files: str, config: Any) -> tuple[Weights, Untrained]:
     if whole.has_towers:
         text_match = _match(whole.trained, stored)
         if len(text_match.unused) <= len(match.unused):  # the files hold the language model alone
-            whole = WholeModel(config, with_towers=False)
-            match = text_match
-
-    carried = carried_tensors(match.unused, whole.model, files)
-    if match.needs_transformers or paths[0].suffix != ".safetensors":
-        log.warning("The files of %s cannot be read in parts, so every worker loads the whole model.", files)
-        used = {key: tensor for key, tensor in stored.items() if key not in match.unused}
-        weights = _loaded_by_transformers(whole.model, used, files)
-    else:
-        weights = _checked(match.found, whole.model, files)
-    trained, towers = whole.split(weights)
-    return trained, Untrained(towers, carried, files)
+            return WholeModel(config, with_towers=False), stored, text_match
+    return whole, stored, match
 
 
 def _checked(found: Weights, model: Any, files: str) -> Weights:

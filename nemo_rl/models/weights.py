@@ -30,7 +30,7 @@ from nemo_rl.models.lora import Lora
 from nemo_rl.models.model_files import has_weights
 from nemo_rl.models.origin import fetch_weights, loading, locate, unpinned
 from nemo_rl.models.peft_adapter import adapted_model, peft_ranks, with_peft_adapter
-from nemo_rl.models.pretrained import Untrained, open_pretrained
+from nemo_rl.models.pretrained import Untrained, open_pretrained, untrained_parts
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.whole_model import WholeModel
 from nemo_rl.remote import is_url
@@ -79,7 +79,7 @@ def open_untrained(name: str, key: str, *, download: bool = True) -> Untrained:
             fetch_weights(origin)
         elif not has_weights(origin.files):
             return Untrained()
-        return open_pretrained(origin.files, load_model_config(name, key))[1]
+        return untrained_parts(origin.files, load_model_config(name, key))
 
 
 def _open_peft(name: str, key: str) -> tuple[Weights, Weights]:

@@ -1,5 +1,6 @@
 """A model is loaded and exported as the model that it is, by the measure of transformers and peft."""
 
+import math
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from tests.support.families import (
     save_multimodal,
     tensors_of,
 )
+from tests.support.hub import using_hub
 from tests.support.models import VOCAB, load_plain, save_tiny_model, tiny_tokenizer
 from tests.support.runs import say, write_rows
 
@@ -172,13 +174,53 @@ def test_any_adapter_of_a_tied_model_gives_peft_s_loss_and_is_exported(sft, tmp_
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-@pytest.mark.parametrize("rows", [VOCAB - 4, VOCAB + 4])
-def test_an_adapter_may_have_resized_the_embeddings(sft, tmp_path, rows):
-    base = save_tiny_model(tmp_path / "base", vocab_size=VOCAB + 2 if rows > VOCAB else VOCAB + 8)
-    model = load_plain(base)
-    model.resize_token_embeddings(max(rows, VOCAB), mean_resizing=False)
+@pytest.mark.parametrize("rows_of_base", [VOCAB - 4, VOCAB + 4])
+def test_an_adapter_may_have_resized_the_embeddings(sft, tmp_path, rows_of_base):
+    model = load_plain(save_tiny_model(tmp_path / "base", vocab_size=rows_of_base))
+    model.resize_token_embeddings(VOCAB, mean_resizing=False)
     adapted = save_adapter(model, tmp_path / "peft", lora())
-    assert_first_loss_is_of(adapted, sft(tmp_path / "peft"))
+    result = sft(tmp_path / "peft", LORA, STILL)
+    assert_first_loss_is_of(adapted, result)
+    adapter = export(result.log_dir, tmp_path / "adapter", adapter=True)
+    assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(adapter), adapted)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_the_engine_samples_from_a_multimodal_model_with_an_adapter(toy, tmp_path):
+    base = save_multimodal(tmp_path / "base", "qwen3_5")
+    save_adapter(load_whole(base), tmp_path / "peft", lora(modules_to_save=["lm_head"]))
+    result = train(toy(f"policy.model_name={tmp_path}/peft", LORA, "grpo.max_num_steps=1"))
+    assert result.metrics[-1]["train/logprob_error"] < 1e-5
+
+
+def test_a_hub_model_is_untied_once_its_weights_have_arrived(toy, tmp_path):
+    base = save_tiny_model(tmp_path / "base")
+    change_tensors(base, {"lm_head.weight": torch.randn(VOCAB, 64) / 20})
+    with using_hub({"our/base": Path(base)}, tmp_path):
+        result = train(toy("policy.model_name=our/base", "grpo.max_num_steps=1", "grpo.learning_rate=0"))
+    assert result.metrics[-1]["train/logprob_error"] < 1e-5
+    assert_same_logits(load_whole(export(result.log_dir, tmp_path / "out")), load_plain(base))
+
+
+@pytest.mark.parametrize(
+    ("settings", "suffix", "block"),
+    [
+        (dict(quant_method="fp8", weight_block_size=[48, 48]), "_scale_inv", (48, 48)),  # the last block is short
+        (dict(quant_method="compressed-tensors", format="float-quantized"), "_scale", (1, 96)),
+        (dict(quant_method="fbgemm_fp8"), "_scale", (64, 96)),
+    ],
+)
+def test_scales_may_be_of_blocks_rows_or_tensors(sft, tmp_path, settings, suffix, block):
+    base, name = save_tiny_model(tmp_path / "base"), "model.layers.0.mlp.down_proj.weight"
+    values = torch.randn(64, 96).to(torch.float8_e4m3fn)
+    scales = torch.rand(math.ceil(64 / block[0]), 96 // block[1])
+    change_config(base, quantization_config=settings)
+    change_tensors(base, {name: values})
+    with pytest.raises(UserError, match=f"no scales for the quantised {name}"):
+        sft(base, name="refused")
+    change_tensors(base, {name + suffix: scales, name.replace("weight", "input_scale"): torch.ones(1)})
+    exported = tensors_of(export(sft(base, STILL).log_dir, tmp_path / "out"))
+    assert torch.equal(exported[name], values.float() * torch.kron(scales, torch.ones(block))[:64])
 
 
 @pytest.mark.parametrize(

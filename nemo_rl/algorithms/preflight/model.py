@@ -24,7 +24,7 @@ from nemo_rl.models.huggingface import (
 )
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.modalities import frozen_encoders, warn_of_idle_options
-from nemo_rl.models.origin import identity, locate, pin
+from nemo_rl.models.origin import identity, pin
 from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.tokenizer import (
@@ -126,8 +126,6 @@ def check_recipe(recipe: Recipe) -> Any:
     probe(recipe)
     if recipe.lora.rank and recipe.lora.dropout:
         log.warning("With %s.lora.dropout, the result depends on the layout.", recipe.section)
-    if recipe.lora.rank and locate(recipe.name).checkpoint:
-        log.warning("Keep %s: this run's checkpoints hold only an adapter for it.", recipe.name)
     if not can_pack(config):
         log.warning(
             "Packing would not be exact for the layers of a %s model. Rows are padded and prompts are not shared in "
