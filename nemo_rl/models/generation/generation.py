@@ -41,7 +41,8 @@ class Generation:
         self, tokens: Sequence[int], sampling: Sampling, seed: int, group: Hashable, *, expendable: bool = False
     ) -> Completion:
         """Sample one response. A group goes to the least loaded replica, which computes its prompt once."""
-        if (highest := max(tokens, default=0)) >= self._vocab_size:
+        highest = max(tokens, default=0)
+        if highest >= self._vocab_size and not expendable:  # an expendable request fails without stopping the run
             raise no_row_error(highest, self.spec.recipe.name, self.spec.recipe.key)
         homes, still_open = self._homes, self._open  # new workers come with new ones
         if group not in homes:
