@@ -45,14 +45,7 @@ class Lora:
     def peft_config(self, **more: Any) -> Any:
         from peft import LoraConfig  # which takes a second to import
 
-        return LoraConfig(
-            r=self.options.rank,
-            lora_alpha=self.options.alpha,
-            lora_dropout=self.options.dropout,
-            target_modules=self.targets,
-            fan_in_fan_out=bool(self._transposed),
-            **more,
-        )
+        return LoraConfig(lora_dropout=self.options.dropout, fan_in_fan_out=bool(self._transposed), **more)
 
     def initial(self) -> Weights:
         return {
@@ -69,7 +62,7 @@ class Lora:
     def open(self, folder: Path, sample: Tensor, *, strict: bool = True) -> Weights:
         saved = open_shards(folder, self.shapes | {SAMPLE: tuple(sample.shape)}, strict=strict)
         if SAMPLE in saved and not torch.allclose(saved.pop(SAMPLE).whole(), sample, rtol=0, atol=1e-6):
-            raise UserError(f"the adapter in {folder} was trained on other weights than {self.recipe.name} has now")
+            raise UserError(f"the adapter in {folder} was trained on other weights than {self.recipe.label} has now")
         return saved
 
     def freeze(self, weights: Weights) -> Weights:

@@ -52,7 +52,9 @@ def loading(key: str, name: str) -> Iterator[None]:
     except UserError as error:
         raise UserError(f"{key}: {str(error).removeprefix(f'{key}: ')}") from error
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise UserError(f"{key}: cannot load {name!r} from a folder or from the Hub: {error}") from error
+        raise UserError(
+            f"{key}: cannot load {parts_of(name)[0].name!r} from a folder or from the Hub: {error}"
+        ) from error
 
 
 def pin(name: str, key: str) -> str:

@@ -10,7 +10,7 @@ from nemo_rl.data.processing import Processor
 from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import can_pack, is_classifier, load_model_config, make_classifier
 from nemo_rl.models.names import relocated, to_store
-from nemo_rl.models.origin import loading
+from nemo_rl.models.origin import loading, unpinned
 from nemo_rl.models.overrides import overridden
 from nemo_rl.models.tokenizer import load_processor
 
@@ -28,6 +28,11 @@ class Recipe:
     unlearned_tokens: tuple[int, ...] = ()  # whose rows an adapter trains, as it does those of new tokens
     overrides: dict[str, Any] = field(default_factory=dict)  # of the model's config
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        """The model's name in a message."""
+        return unpinned(self.name)
 
     @property
     def attention(self) -> str | None:
@@ -49,11 +54,15 @@ class Recipe:
         """The transformers config of the model that this makes."""
         config = overridden(load_model_config(self.name, self.key), self.overrides, self.section)
         if is_classifier(config) and self.head == "tokens":
-            raise UserError(f"{self.key}: {self.name} is a classifier or a reward model, which cannot write text")
+            raise UserError(f"{self.key}: {self.label} is a classifier or a reward model, which cannot write text")
         if is_classifier(config) and config.num_labels != 1:
-            raise UserError(f"{self.key}: {self.name} gives {config.num_labels} scores, and a reward is one")
+            raise UserError(f"{self.key}: {self.label} gives {config.num_labels} scores, and a reward is one")
         text = config.get_text_config()
-        text.vocab_size = max([text.vocab_size, *(token + 1 for token in self.new_tokens)])
+        own_size = text.vocab_size
+        text.vocab_size = max([own_size, *(token + 1 for token in self.new_tokens)])
+        has_more_embeddings = bool(getattr(text, "hidden_size_per_layer_input", 0))
+        if has_more_embeddings and text.vocab_size > own_size and text.vocab_size_per_layer_input == own_size:
+            raise UserError(f"{self.key}: no tokens can be added to a model with an embedding for each layer")
         with loading(self.key, self.name):
             return make_classifier(config) if self.head == "scalar" else config
 

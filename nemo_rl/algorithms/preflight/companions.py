@@ -37,7 +37,7 @@ def _missing_tokens(recipe: Recipe, policy: ModelPlan) -> tuple[int, ...]:
     ours, theirs = policy.template.tokenizer.get_vocab(), load_tokenizer(recipe.name, recipe.key).get_vocab()
     missing = {ours[token] for token in ours if theirs.get(token) != ours[token]}
     if not missing <= set(policy.template.tokenizer.added_tokens_decoder) - set(theirs.values()):
-        raise UserError(f"{recipe.key}: {recipe.name} has another vocabulary than the policy, whose tokens it reads")
+        raise UserError(f"{recipe.key}: {recipe.label} has another vocabulary than the policy, whose tokens it reads")
     return tuple(sorted(missing))
 
 

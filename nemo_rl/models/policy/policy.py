@@ -27,6 +27,7 @@ from nemo_rl.models.frozen_adapter import save_ranks
 from nemo_rl.models.policy.advice import Advice
 from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
 from nemo_rl.models.policy.planner import Budget, plan
+from nemo_rl.models.tokenizer import no_row_error
 from nemo_rl.models.weights import download_model, frozen_ranks
 
 log = logging.getLogger("nemo_rl")
@@ -53,6 +54,7 @@ class Policy:
         self._budget = budget
         self.residency = residency
         self._packed = spec.recipe.packs()
+        self._vocab_size = spec.recipe.config().get_text_config().vocab_size
         self._sizes = spec.layout.sizes
         self._replicas = len(workers) // self._sizes.per_replica
         self._bad_updates = 0
@@ -60,7 +62,7 @@ class Policy:
         self.flops = self.training_seconds = 0.0  # of all updates so far
         self.updates = 0  # that may have changed the weights
         verify_models(workers)
-        self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key)
+        self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key, is_scalar=spec.recipe.head == "scalar")
         download_model(spec.recipe.name, spec.recipe.key)  # once, for all the workers that share this cache
         residency.claim(self)  # so that roles which offload never have to fit together
         self._advice = Advice.of(role, budget)
@@ -179,6 +181,8 @@ class Policy:
             self.workers.call("drop_anchors")
 
     def _plan(self, batch: Batch, only: Sequence[int] | None, whole_groups: bool) -> list[list[list[int]]]:
+        if (rowless := batch["tokens"][batch["tokens"] >= self._vocab_size]).numel():
+            raise no_row_error(int(rowless[0]), self.recipe.name, self.recipe.key)
         return plan(batch, self._replicas, self._budget, only=only, packed=self._packed, whole_groups=whole_groups)
 
     def _run(self, method: str, batch: Batch, shares: list[list[list[int]]], *args: Any) -> list[Any]:
