@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from nemo_rl.data.task import Task
+from nemo_rl.errors import UserError
 
 _MOST_FORMS = 50
 _QUICK_CALL_SECONDS = 0.02  # a slower reward may be a service, where each call costs
@@ -30,6 +31,16 @@ def try_each_answer(tasks: Sequence[Task], try_out: Callable[[Task], object]) ->
             calls, seconds = calls + 1, seconds + time.perf_counter() - start
             forms.add(form)
             answers.add(answer)
+
+
+def require_readable_answer(task: Task) -> None:
+    """Raise UserError unless the `math` reward can read the task's answer."""
+    from nemo_rl.environments.math_reward.kinds import accepted_answers  # only runs that use it import its parser
+
+    try:
+        accepted_answers(task.answer)
+    except ValueError as error:
+        raise UserError(f"{task.location}: the reward `math` cannot use this row: {error}") from error
 
 
 def _form(answer: Any) -> Hashable:

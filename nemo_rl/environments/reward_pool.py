@@ -21,7 +21,7 @@ import numpy as np
 
 from nemo_rl.config.environment import RewardConfig
 from nemo_rl.data.task import Message, Task
-from nemo_rl.environments.answer_trials import try_each_answer
+from nemo_rl.environments.answer_trials import require_readable_answer, try_each_answer
 from nemo_rl.environments.interface import Exchange, Score, as_reply
 from nemo_rl.environments.rate_limit import RateLimit
 from nemo_rl.environments.reward_function import RewardFault, Signature, Source, Verdict
@@ -66,6 +66,8 @@ class RewardPool:
         signature = self._signature()
         for task in tasks:
             signature.bind([Exchange(task, as_reply(""), ())], self._config.reward_kwargs, self._takes_lists)
+            if not self._source.code and "answer" not in self._config.reward_kwargs:
+                require_readable_answer(task)
         if not len(tasks):
             return []
         first = self.try_out(tasks[0])
@@ -74,7 +76,7 @@ class RewardPool:
                 f"{self._source} ran out of time on a trial response. "
                 f"Is reward_timeout={self._config.reward_timeout:g} enough?"
             )
-        elif self.reads_the_answer:
+        elif self._source.code and self.reads_the_answer:
             try_each_answer(tasks, self.try_out)
         return [first]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from nemo_rl.checkpoint.store import find_checkpoint
+from nemo_rl.config.masking import masked_errors
 from nemo_rl.errors import UserError
 from nemo_rl.models.export_adapter import write_adapter
 from nemo_rl.models.export_model import write_model
@@ -18,6 +19,7 @@ from nemo_rl.remote import is_url
 FILE_BYTES = 1 << 30  # unless one layer is larger
 
 
+@masked_errors()
 def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32", *, adapter: bool = False) -> Path:
     """Write a checkpoint's model, tokenizer and chat template to `out`, which must be new or empty.
 

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from statistics import fmean
 from unittest.mock import patch
 
 import peft
@@ -70,9 +71,10 @@ def tiny(base):
 
 
 @pytest.fixture(scope="module")
-def tiny_folder(tiny, tmp_path_factory):
-    tiny.save_pretrained(folder := tmp_path_factory.mktemp("adapter"))
-    return str(folder)
+def both_ways(base, tiny):
+    """That adapter and its opposite. On so small a model, bf16's own error resembles the effect enough to add up to
+    0.08 to a slope, even with no adapter. It adds to one of these slopes what it takes from the other."""
+    return tiny, scaled_to(trained_adapter(base, LESSON), -0.1)
 
 
 def share_in_samples(generation, base, adapted):
@@ -82,7 +84,7 @@ def share_in_samples(generation, base, adapted):
 
 
 def random_responses():
-    return torch.randint(VOCAB, (len(QUESTIONS), 24), generator=torch.Generator().manual_seed(0)).tolist()
+    return torch.randint(VOCAB, (len(QUESTIONS), 48), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def test_a_merge_would_lose_much_of_this_adapter(base, tiny):
@@ -105,7 +107,7 @@ def test_a_merge_would_lose_much_of_this_adapter(base, tiny):
     ],
     ids=str,
 )
-def test_a_tiny_adapter_reaches_the_sampler_in_bf16(folder, base, tiny, backend, device, where):
+def test_a_tiny_adapter_reaches_the_sampler_in_bf16(folder, base, both_ways, backend, device, where):
     with ExitStack() as stack:
         options = {"max_num_seqs": len(QUESTIONS), "recipe": Recipe(folder, lora=LORA)}
         if where == "url":
@@ -115,8 +117,11 @@ def test_a_tiny_adapter_reaches_the_sampler_in_bf16(folder, base, tiny, backend,
         publish(generation, base, 0, adapter=factors_of(scaled_to(trained_adapter(base, LESSON, seed=1), 10)))
         generate(generation, QUESTIONS, Sampling(2))
         generation.release()
-        publish(generation, base, 1, adapter=factors_of(tiny))
-        assert share_in_samples(generation, base, tiny) == pytest.approx(1, abs=0.05)
+        shares = []
+        for version, adapter in enumerate(both_ways, 1):
+            publish(generation, base, version, adapter=factors_of(adapter))
+            shares.append(share_in_samples(generation, base, adapter))
+        assert fmean(shares) == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("rank", [0, 2], ids=["full", "lora"])
@@ -128,21 +133,26 @@ def test_a_tiny_adapter_reaches_the_sampler_in_bf16(folder, base, tiny, backend,
         pytest.param(layout_of("megatron", tp=2), id="megatron tp2", marks=[megatron, slow]),
     ],
 )
-def test_a_stage_that_starts_from_a_tiny_adapter_has_it_in_bf16(base, tiny, tiny_folder, layout, rank):
-    spec = ModelSpec(Recipe(tiny_folder, lora=LoraConfig(rank=rank)), "bf16", optimizer=OptimizerSpec(), layout=layout)
+def test_a_stage_that_starts_from_a_tiny_adapter_has_it_in_bf16(base, both_ways, tmp_path, layout, rank):
     responses = random_responses()
     pairs = zip(QUESTIONS, responses, strict=True)
     batch = Batch.from_samples([Sample(q + r, [False] * len(q) + [True] * len(r)) for q, r in pairs])
-    with start_workers(layout.sizes.per_replica, layout.backend) as workers:
-        policy = Policy(workers, "policy", spec, Budget(2048), Residency())
-        logprobs = policy.forward(batch, "logprobs")["logprobs"]
-        assert torch.equal(policy.forward(batch, "logprobs", adapted=False)["logprobs"], logprobs)
-        share = share_of_effect(logprobs[batch["trained"]], base, tiny, QUESTIONS, responses)
-        assert share == pytest.approx(1, abs=0.05)
-        if len(workers) == 1:
-            with engines("builtin", None, precision="bf16", recipe=spec.recipe, max_num_seqs=48) as (generation, _):
-                WeightSync(policy, generation, 1 << 18).publish(0)
-                assert share_in_samples(generation, base, tiny) == pytest.approx(1, abs=0.05)
+    trained, sampled = [], []
+    for number, adapter in enumerate(both_ways):
+        adapter.save_pretrained(tmp_path / str(number))
+        recipe = Recipe(str(tmp_path / str(number)), lora=LoraConfig(rank=rank))
+        spec = ModelSpec(recipe, "bf16", optimizer=OptimizerSpec(), layout=layout)
+        with start_workers(layout.sizes.per_replica, layout.backend) as workers:
+            policy = Policy(workers, "policy", spec, Budget(2048), Residency())
+            logprobs = policy.forward(batch, "logprobs")["logprobs"]
+            assert torch.equal(policy.forward(batch, "logprobs", adapted=False)["logprobs"], logprobs)
+            trained.append(share_of_effect(logprobs[batch["trained"]], base, adapter, QUESTIONS, responses))
+            if len(workers) == 1:
+                with engines("builtin", None, precision="bf16", recipe=recipe, max_num_seqs=48) as (generation, _):
+                    WeightSync(policy, generation, 1 << 18).publish(0)
+                    sampled.append(share_in_samples(generation, base, adapter))
+    assert fmean(trained) == pytest.approx(1, abs=0.05)
+    assert not sampled or fmean(sampled) == pytest.approx(1, abs=0.05)
 
 
 def case(backend, family, options=None, lora=LORA, *, native=True, tokens=(), trainer="dtensor", marks=(slow,)):

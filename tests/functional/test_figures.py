@@ -78,7 +78,13 @@ def test_a_timeout_never_beats_an_answer_and_is_marked_and_warned_of(toy, own, c
 
 @pytest.mark.parametrize(
     ("env", "answer"),
-    [("reward=math", {"a": 1}), ("reward=math", [1, None]), ("name=math", {"a": 1}), ("reward=@:whole", "n/a")],
+    [
+        ("reward=math", {"a": 1}),
+        ("reward=math", [1, None]),
+        ("reward=math", "\\boxed{}"),
+        ("name=math", {"a": 1}),
+        ("reward=@:whole", "n/a"),
+    ],
 )
 def test_an_answer_that_the_reward_cannot_take_is_named_before_a_model_loads(
     toy, tmp_path, own, monkeypatch, env, answer

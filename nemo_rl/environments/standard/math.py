@@ -1,12 +1,12 @@
 """Math problems, as in GSM8K, MATH and AIME."""
 
 from nemo_rl.data.task import Message, Task
+from nemo_rl.environments.answer_trials import require_readable_answer
 from nemo_rl.environments.clock import paused
 from nemo_rl.environments.interface import Environment, Transition
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.environments.services import Services
 from nemo_rl.environments.standard.reading import require_answer
-from nemo_rl.errors import UserError
 
 
 def _verifier(services: Services) -> RewardPool:
@@ -18,13 +18,8 @@ class Math(Environment):
         self._verifier = services.shared(_verifier)
 
     def prepare(self, task: Task) -> Task:
-        from nemo_rl.environments.math_reward.kinds import accepted_answers  # which imports SymPy
-
         require_answer(task, "math")
-        try:
-            accepted_answers(task.answer)
-        except ValueError as error:
-            raise UserError(f"{task.location}: for the environment math, {error}") from error
+        require_readable_answer(task)
         return task
 
     async def step(self, message: Message) -> Transition:
