@@ -3,7 +3,6 @@
 Whatever cannot be read for certain scores 0. Refusing a right answer wastes a sample, but paying a wrong one trains it.
 """
 
-from nemo_rl.environments.math_reward.extraction import final_statements
 from nemo_rl.environments.math_reward.kinds import Answer, accepted_answers
 
 __all__ = ["math_reward", "warm_up"]
@@ -16,14 +15,13 @@ def math_reward(content: str, answer: Answer) -> float:
         content: The part of the response that follows its reasoning.
         answer: A number, text, LaTeX, a worked solution with a box or a marker, or a list of accepted answers.
 
+    Raises:
+        ValueError: If no response could give `answer`, as when its box is empty.
+
     >>> math_reward(r"So it is \boxed{2.5 \times 10^{7}}.", "25 million")
     1.0
     """
-    for right in accepted_answers(answer):
-        statements = final_statements(content, expect_digits=right.has_digits)
-        if statements and all(right.is_stated_by(statement) for statement in statements):
-            return 1.0
-    return 0.0
+    return float(any(right.is_given_by(content) for right in accepted_answers(answer)))
 
 
 def warm_up() -> None:

@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from nemo_rl.environments.math_reward import dates, prose, vocabulary
-from nemo_rl.environments.math_reward.extraction import Statement
+from nemo_rl.environments.math_reward.extraction import Statement, final_statements, without_frame
 from nemo_rl.environments.math_reward.notation import same_spelling
 from nemo_rl.environments.math_reward.numerals import read_number
-from nemo_rl.environments.math_reward.quantities import read_quantity
 from nemo_rl.environments.math_reward.values import same_value
 
 _CHOICE = re.compile(
     r"(?:(?i:option|choice|letter):? )?[(\[]? ?([A-Ja-j]) ?(?:[)\]:.]|$|,| - (?=\D\D)| (?=because|since|is\b|\(\w\w))"
 )
 _CHOICE_IN_TEXT = re.compile(
-    r"\([A-J]\)|\b[A-J][):]|\b(?i:or|and|option|choice) \(?[A-J]\b|^\W*[A-Ja-j](?:\W*$|,)|, [A-J]$"
+    r"\([A-J]\)|\b[A-J][):]|\b(?i:or|and|option|choice) \(?[A-J]\b|^\W*[A-Ja-j](?:\W*$|,)"
+    r"|(?:,|\bis|'s|choose) [A-J]$|\b[A-J] is (?:also|right|correct)"
+)
+_REJECTS_CHOICE = re.compile(
+    r"\W*(?:or|and|but|no wait|no,|wait|cannot|can't|is not|isn't|is wrong|is incorrect)\W", re.IGNORECASE
 )
 _OPTION_LABEL = re.compile(r"^\([A-E]\) ")  # contests box `(C) 40` where the answer is 40
 _RATIO = re.compile(r"\d+(?:\.\d+)?(?: ?(?::| to ) ?\d+(?:\.\d+)?)+")
@@ -32,9 +35,24 @@ class RightAnswer(ABC):
         """Whether a sentence that states it must hold a digit."""
         return True
 
+    def is_given_by(self, content: str) -> bool:
+        """Return whether this is the final answer of a response."""
+        statements = final_statements(content, expect_digits=self.has_digits)
+        return bool(statements) and all(self.is_stated_by(statement) for statement in statements)
+
     @abstractmethod
     def is_stated_by(self, statement: Statement) -> bool:
         """Return whether the statement gives this answer and no other."""
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Free text of any length, which a response gives by repeating it and saying nothing else."""
+
+    text: str
+
+    def is_given_by(self, content: str) -> bool:
+        return self.text.split() in (content.split(), without_frame(content).split())
 
 
 @dataclass(frozen=True)
@@ -60,15 +78,6 @@ class Mathematics(RightAnswer):
 
 
 @dataclass(frozen=True)
-class Measurement(Mathematics):
-    """A quantity whose unit might be a variable, so that a response may not leave it out."""
-
-    def is_stated_by(self, statement: Statement) -> bool:
-        has_unit = read_quantity(prose.value_phrase(statement)).unit is not None
-        return has_unit and super().is_stated_by(statement)
-
-
-@dataclass(frozen=True)
 class Choice(RightAnswer):
     """The letter of the right option, or the letters of several."""
 
@@ -82,7 +91,7 @@ class Choice(RightAnswer):
         text = statement.text
         if len(self.letters) > 1:
             return re.sub(r"\band\b|[ ,;()]", "", text) == self.letters
-        if statement.place == "end":
+        if statement.place == "end" and not re.fullmatch(r".*[A-J]\)? is (?:correct|right)", text):
             text = _after_copula(text)
         if statement.place == "box":
             text = re.sub(r"^([A-J]) (?=[a-zA-Z]{3})", r"\1) ", text)  # in a sentence, `A dog` is no choice
@@ -90,7 +99,7 @@ class Choice(RightAnswer):
         if not match or match[1].upper() != self.letters:
             return False
         option_text = text[match.end() :]
-        if re.match(r"\W*(?:or|and|but|no wait|no,|wait|is not|isn't|is wrong|is incorrect)\W", option_text, re.I):
+        if _REJECTS_CHOICE.match(option_text):
             return False
         return not _CHOICE_IN_TEXT.search(option_text)
 
@@ -189,9 +198,11 @@ def _stands_alone(match: re.Match[str], statement: Statement) -> bool:
     if statement.place != "box":
         before = re.split(r"(?<![<>!])= |\bis (?=$)", before)[-1] if " or " not in before else before
         after = re.split(r",? (?:because|since)\b", after)[0]
-    if re.search(r"\d|[-+<>/\\^]|!=|\b(?:before|after|until|past)\W*$", before) or re.search(r"[\d+/\\^]", after):
+    if re.search(r"\d|[-+<>/\\^]|!=|\b(?:before|after|until|past|from)\W*$", before) or re.search(r"[\d+/\\^]", after):
         return False
     if vocabulary.DENIES_WHAT_FOLLOWS.search(before) or vocabulary.CHANGES_WHAT_FOLLOWS.search(before):
+        return False
+    if re.match(r"[a-zA-Z]", after) or vocabulary.CHANGES_WHAT_PRECEDES.match(after.lstrip()):
         return False
     return not vocabulary.QUALIFIES.search(after) and not vocabulary.DOUBT.search(statement.text)
 
@@ -199,7 +210,9 @@ def _stands_alone(match: re.Match[str], statement: Statement) -> bool:
 def _after_copula(sentence: str) -> str:
     """Return what a closing sentence like `The correct option is C` says that something is."""
     parts = re.split(r"\bis:? ", sentence)
-    if len(parts) != 2 or re.search(r"\b(?:wrong|incorrect|not|if)\b", parts[0], re.IGNORECASE):
+    if len(parts) != 2 or re.search(
+        r"\b(?:wrong|incorrect|not|neither|none|if|least likely|eliminated?)\b", parts[0], re.IGNORECASE
+    ):
         return sentence
     return parts[1]
 

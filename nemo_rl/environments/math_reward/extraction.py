@@ -9,31 +9,41 @@ from typing import Literal
 
 from nemo_rl.environments.math_reward import vocabulary
 from nemo_rl.environments.math_reward.notation import normalize
-from nemo_rl.environments.math_reward.numerals import MAGNITUDES
+from nemo_rl.environments.math_reward.numerals import MAGNITUDES, in_digits, read_number
 from nemo_rl.environments.math_reward.units import could_be_variables, read_unit
 
 MAX_LENGTH = 1000  # characters in a statement; the limit bounds all later work on it
 _CONTEXT = 120  # characters on either side of a box or a marker that are read with it
 
-_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-z])\s*")
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-z])\s*")
 _MARKER = re.compile(
     r"(?:(?<!#)####(?!#)(?=[^#\n]*+\s*+\Z|[^a-z#\n]++$)"  # elsewhere it starts a Markdown heading
     r"|^A:|<answer>|答案(?:是|为|[:\uff1a])[:\uff1a]?"
-    r"|\banswer\**(?::| is\b:?(?! correct| right| [a-z]+ (?:by|from|in|to)\b(?<!equal to))))[\s*]*",
+    r"|\banswer\**(?::| is\b:?(?! correct| right| [a-z]+ (?:by|from|in|to|with)\b(?<!equal to))))[\s*]*",
     re.IGNORECASE | re.MULTILINE,
 )
 _SENTENCE_END = re.compile(
     r"\n|(?<=。)|(?<=</answer>)|(?<=[.!?])(?<!\bMrs\.)(?<!\b[MD][sr]\.)(?<!\b[A-J]\.) +(?=[A-Z])"
 )
-_BETWEEN_BOXES = re.compile(r"[ ,;$]*(?:(?:and|or|或|和)[ ,$]*)?(?:\w+ ?= ?)?")
+_BETWEEN_BOXES = re.compile(r"[ ,;$]*(?:\(?(?:and|和|(?P<either>or|或))[ ,$]*)?(?:\w+ ?= ?)?")
 _SECOND_THOUGHTS = re.compile(
-    r"(?:^|[.!?\n])[ *]*(?:but )?(?:no\b[,.:!]|or\b|wait|actually|alternatively|correction|oops|sorry|maybe|perhaps"
+    r"(?:^|[.!?\n])[ *]*(?:(?:but|hmm+),? )?(?:no\b[,.:!]|or\b|(?:no )?wait|actually|alternatively|correction|oops"
+    r"|sorry|maybe|perhaps|on second thought|I (?:made an? (?:mistake|error)|was wrong)|it should be"
+    r"|(?:that|this)(?: is|'s| was) (?:wrong|incorrect|not (?:right|correct))|however,? the (?:correct|right|actual)"
     r"|(?:it|the answer) (?:could|might|may)\b)",
     re.IGNORECASE,
 )
-_DISOWNS = re.compile(
-    r"[ ,]*(?:\(?or\b|或|\?|(?:which |but that )?is(?:n't| not| wrong| incorrect)(?! (?:a|an|in)\b))"
-    r"|\^\{?\d|\\sqrt|\\pi|\}\{"  # the box is only a part of a formula
+_DISOWNS = re.compile(r"[ ,]*(?:\?|(?:which |but that )?is(?:n't| not| wrong| incorrect)(?! (?:a|an|in)\b))")
+_ALTERNATIVE = re.compile(r"(?:[ ,]*|, \d+,? |[a-z]+ (?=or \d))(?:\(?or\b|或者?)(?: equivalently,?)?")
+
+# With one of these beside it, a box holds only a part of a value.
+_OPERATOR = r"(?:[+/^]|\\(?:times|cdot|div|pm|sqrt|frac))"
+_VALUE_BEFORE_BOX = re.compile(
+    rf"(?:{_OPERATOR} ?\{{?|\}}\{{|(?:[\d}}]|\b[a-z]) ?[-*]|\b(?:negative|minus|half of|twice)|\}} to)$"
+)
+_VALUE_AFTER_BOX = re.compile(
+    rf"(?:{_OPERATOR}|[-*]) ?[{{(]?\d|\+|\\sqrt|\\pi|\}}\{{|(?:squared|cubed|factorial|and a half)\b"
+    rf"|(?i:{vocabulary.MAGNITUDE_WORDS})\b"
 )
 
 
@@ -61,8 +71,12 @@ def final_statements(content: str, *, expect_digits: bool = True) -> list[Statem
     statements = [statement]
     if statement.place == "box":
         later, _ = _marked_statement(rest)
-        if later and re.search(r"\d|^\(?[A-J]\)?$", later.text):
+        if later and re.search(r"\d|^\(?[A-J]\)?$", in_digits(later.text)):
             statements.append(later)
+        after = _lead_out(rest, 0)
+        if alternative := _ALTERNATIVE.match(after):  # `\boxed{1/2}, or 0.5`
+            statements.append(Statement(_asserted(after[alternative.end() :]), "marker"))
+            rest = "".join(_SENTENCE_END.split(rest, maxsplit=1)[1:])
     if second_thoughts := _SECOND_THOUGHTS.search(rest):
         statements.append(_last_sentence(rest[second_thoughts.start() :], expect_digits))
     if not all(statement.text for statement in statements):
@@ -70,21 +84,43 @@ def final_statements(content: str, *, expect_digits: bool = True) -> list[Statem
     return statements
 
 
-def right_statement(answer: str) -> Statement:
-    """Return the answer in a worked solution's box or after its marker, or else all of the text."""
-    if boxes := _last_boxes(answer):
-        return Statement(_normalize(boxes.text, is_math=True), "box")
-    if _MARKER.search(answer):
-        statement, _ = _marked_statement(answer)
-        if statement and statement.text:
-            return statement
-    return Statement(normalize(answer[: 10 * MAX_LENGTH], is_math=True), "box")
+def right_statement(answer: str) -> Statement | None:
+    """Return the answer in a worked solution's box or after its marker, or else all of the text.
+
+    There is no statement in free text that is longer than any response's statement can be.
+    """
+    boxes = _last_boxes(answer)
+    if boxes and (text := _normalize(boxes.text, is_math=True)):
+        return Statement(text, "box")
+    statement, _ = _after_last_marker(answer)
+    if statement and statement.text and not _BOX.search(statement.text):
+        return statement
+    if boxes:
+        return Statement("", "box")
+    if len(answer.strip()) > MAX_LENGTH:
+        return None
+    return Statement(normalize(answer, is_math=True), "box")
+
+
+def without_frame(content: str) -> str:
+    """Return a response without the box that holds all of it, or the marker that it begins with."""
+    content = content.strip()
+    if box := re.fullmatch(r"\$*\\boxed\{(.*)\}\$*", content, re.DOTALL):
+        return box[1]
+    content = re.sub(r"^(?i:the )?(?i:final )?", "", content)
+    if marker := _MARKER.match(content):
+        return content[marker.end() :].removesuffix("</answer>")
+    return ""
 
 
 def _marked_statement(content: str) -> tuple[Statement | None, str]:
     """Return what the last box or marker holds, with no text if it is withdrawn, and the content after it."""
     if boxes := _last_boxes(content):
         return Statement(_with_context(boxes, content), "box"), content[boxes.end :]
+    return _after_last_marker(content)
+
+
+def _after_last_marker(content: str) -> tuple[Statement | None, str]:
     markers = list(_MARKER.finditer(content))
     if not markers:
         return None, ""
@@ -95,6 +131,8 @@ def _marked_statement(content: str) -> tuple[Statement | None, str]:
         if len(sentence) > MAX_LENGTH or normalize(sentence):  # `\[` on a line of its own is not the answer yet
             if _lists_options(sentences[index : index + 2]):
                 break
+            if all(read_number(normalize(line[:MAX_LENGTH])) for line in [*sentences, ""][index : index + 2]):
+                break  # a column of numbers
             return Statement(_asserted(sentence), "marker"), "\n".join(sentences[index + 1 :])
     return Statement("", "marker"), ""
 
@@ -136,24 +174,30 @@ class _Boxes:
 
 
 def _last_boxes(content: str) -> _Boxes | None:
-    r"""Return the last box, joined with those listed beside it: `\boxed{1} or \boxed{2}` gives `1, 2`."""
+    r"""Return the last box, joined with those listed beside it: `\boxed{1} and \boxed{2}` gives `1, 2`."""
     openings = list(_BOX.finditer(content))
     if not openings:
         return None
     text, end = _inside(content, openings[-1].end())
     texts = [text]
+    separator = ", "
     start = openings[-1].start()
     for opening in reversed(openings[:-1]):
         text, box_end = _inside(content, opening.end())
         between = content[box_end:start]
-        if box_end > start or len(between) > _CONTEXT or not _BETWEEN_BOXES.fullmatch(normalize(between)):
+        if not text or box_end > start or len(between) > _CONTEXT or "." in between:
             break
+        link = _BETWEEN_BOXES.fullmatch(normalize(between))
+        if not link:
+            break
+        if link["either"]:
+            separator = " or "
         if text not in texts:
             texts.insert(0, text)
         start = opening.start()
         if end - start > MAX_LENGTH:
             break
-    return _Boxes(", ".join(texts), start, end)
+    return _Boxes(separator.join(texts), start, end)
 
 
 def _inside(content: str, start: int) -> tuple[str, int]:
@@ -173,18 +217,31 @@ def _inside(content: str, start: int) -> tuple[str, int]:
 def _with_context(boxes: _Boxes, content: str) -> str:
     """Return a box's text with the magnitude or unit that follows it, or nothing if its sentence withdraws it."""
     before = _lead_in(content, boxes.start)
-    after = normalize(_SENTENCE_END.split(content[boxes.end : boxes.end + _CONTEXT])[0])
-    if _is_withdrawn_by(before) or _DISOWNS.match(after) or content.endswith("-", 0, boxes.start):
+    after = _lead_out(content, boxes.end)
+    if _is_withdrawn_by(before) or _DISOWNS.match(after) or _VALUE_BEFORE_BOX.search(before):
+        return ""
+    if re.fullmatch(r"[-\d]", content[boxes.start - 1 : boxes.start]) or re.match(r"\.?\d", content[boxes.end :]):
         return ""
     text = _normalize(boxes.text, is_math=True)
     if not text[-1:].isdigit():
         return text
-    if magnitude := re.match(rf"(?:{'|'.join(MAGNITUDES)})(?![a-z米克])", after):
-        return f"{text} {magnitude[0]}"
+    if suffix := re.match(rf"(?:{'|'.join(MAGNITUDES)}|[ap]\.?m)(?![a-z米克])", after, re.IGNORECASE):
+        return f"{text} {suffix[0]}"
+    if _VALUE_AFTER_BOX.match(after):
+        return ""
     unit, rest = read_unit(after)
-    if unit and after.endswith(rest) and not (rest and could_be_variables(after.removesuffix(rest))):
-        return f"{text} {after.removesuffix(rest)}"
+    name = after.removesuffix(rest)
+    begins_a_phrase = could_be_variables(name) and re.match(r" (?!of\b)", rest)  # `\boxed{5} A is larger`
+    if unit and after.endswith(rest) and not begins_a_phrase:
+        return f"{text} {name}"
+    if re.match(r"[a-zA-Z]\b", content[boxes.end :]):  # `\boxed{5}k`
+        return ""
     return text
+
+
+def _lead_out(content: str, start: int) -> str:
+    """Return the rest of the sentence that a box is in."""
+    return normalize(_SENTENCE_END.split(content[start : start + _CONTEXT])[0])
 
 
 def _lead_in(content: str, end: int) -> str:

@@ -1,6 +1,7 @@
 """Decide the kind of a row's right answer."""
 
 import re
+import reprlib
 from collections.abc import Sequence
 from decimal import Decimal
 from functools import lru_cache
@@ -10,14 +11,14 @@ from nemo_rl.environments.math_reward.comparisons import (
     CalendarDate,
     Choice,
     Mathematics,
-    Measurement,
+    Passage,
     Ratio,
     Remainder,
     RightAnswer,
     TimeOfDay,
     Words,
 )
-from nemo_rl.environments.math_reward.extraction import right_statement
+from nemo_rl.environments.math_reward.extraction import MAX_LENGTH, Statement, right_statement
 from nemo_rl.environments.math_reward.quantities import read_quantity
 
 Answer = str | float | Decimal | Sequence[str | float | Decimal]
@@ -28,27 +29,39 @@ _WORDS = re.compile(r"[^\W\d_]{2,}(?:[-'., ]+[^\W_]+)*|[^\W\d_](?:[-' ][^\W\d_]{
 _FLOAT_WITH_NOISE = re.compile(r"-?\d+\.\d*?(?:0{9,}|9{9,})\d{1,2}")
 
 
-def accepted_answers(answer: Answer) -> list[RightAnswer]:
-    """Return the readings of a row's answer. A response is right if it states any of them."""
+def accepted_answers(answer: Answer) -> list[RightAnswer | Passage]:
+    """Return the readings of a row's answer. A response is right if it gives any of them."""
     answers = answer if isinstance(answer, list | tuple) and answer else [answer]
-    readings: list[RightAnswer] = []
+    readings: list[RightAnswer | Passage] = []
     for each in answers:
         if not isinstance(each, str | int | float | Decimal) or each != each or not str(each).strip():
             raise ValueError(f"the answer must be text or a number, or a list of those, not {answer!r}")
-        readings += _readings(str(each))
+        readings += readings_of(str(each))
+    if not readings:
+        raise ValueError(
+            f"no response can give the answer {reprlib.repr(answer)}: it is only markup, or its last box is empty, "
+            f"never closes or holds more than {MAX_LENGTH:,} characters"
+        )
     return readings
 
 
 @lru_cache(maxsize=1024)  # every response to a prompt has the same right answer
-def _readings(answer: str) -> tuple[RightAnswer, ...]:
+def readings_of(answer: str) -> tuple[RightAnswer | Passage, ...]:
+    """Return the readings of one answer. There are none if it holds nothing that a response could give."""
     statement = right_statement(answer)
+    if statement is None:
+        return (Passage(answer),)
+    if not statement.text:
+        return ()
+    return (*_kinds(statement, answer), Passage(answer))
+
+
+def _kinds(statement: Statement, answer: str) -> tuple[RightAnswer, ...]:
     text = statement.text
     if kind := particular_kind(text):
         return (kind,)
     if statement.place == "marker":
         text = prose.value_phrase(statement) or text
-    if not text:
-        return ()
 
     if _WORDS.fullmatch(text):
         number = read_quantity(text).number  # `twelve`
@@ -56,7 +69,7 @@ def _readings(answer: str) -> tuple[RightAnswer, ...]:
     if _FLOAT_WITH_NOISE.fullmatch(text) and len(text) >= 17:  # 0.1 + 0.2, as a data set's script printed it
         return Mathematics(text), Mathematics(f"{float(text):.13g}")
     if re.fullmatch(r"[-\d.,]+ [a-zA-Z]", answer.strip()) and read_quantity(answer).unit:
-        return Mathematics(text), Measurement(answer.strip())  # `5 m` is a product or a length
+        return Mathematics(text), Mathematics(answer.strip())  # `5 m` is a product or a length
     return (Mathematics(text),)
 
 

@@ -11,8 +11,10 @@ _MATH_SPAN = re.compile(
     r"\$\$([^$]+)\$\$|^\$([^$]+)\$$|(?<!\\)\$(?!\s)([^$]+)(?<![\s\\])\$(?!\d)|(?<!\\)\\[(\[](.+?)\\[)\]]"
 )
 _TEXT = re.compile(
-    r"\\(?:text(?:rm|bf|it|sf|tt|normal)?|math(?:rm|bf|it)|mbox|operatorname)\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
+    r"\\(?:text(?:rm|bf|it|sf|tt|normal)?|math(?:rm|bf|it)|boldsymbol|underline|(?:text)?color\{\w+\}|mbox|operatorname)\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
 )
+_UNIT_IN_TEXT = r"\\(?:text|mathrm)\{[^{}]*\}(?:\^\d)?"
+_FRACTION_OF_UNITS = re.compile(rf"(?<=\d)[ ,\\]*\\[dt]?frac\{{({_UNIT_IN_TEXT})\}}\{{({_UNIT_IN_TEXT})\}}")
 _SHORT_WORDS = r"(?:and|or|to|by|of|is|in|if|R) |(?:[b-df-hj-np-tw][aeiou][bdgmnprstwxy]|egg)\b"
 _VARIABLES_AFTER_DIGIT = re.compile(rf"(?<=\d) +(?!{_SHORT_WORDS})(?=[a-zA-Z]{{1,3}}\b)")
 _SUPERSCRIPTS = re.compile("[⁻⁰¹²³⁴⁵⁶⁷⁸⁹]+")
@@ -54,6 +56,9 @@ _SPELLINGS = [
         (r"\\([lg]e)q(?:slant)?(?![a-z])", r"\\\1"),
         (r"\\neq(?![a-z])", r"\\ne"),
         (r"\^ ?\{ ?\\circ ?\}|\^ ?\\circ|\\degree", "°"),
+        (r"(?<=\d)\^\{? (st|nd|rd|th) \}?", r"\1"),  # the spaces are left by `\text`
+        (r"\{([^{}]+)\\over\b([^{}]+)\}", r"\\frac{\1}{\2}"),
+        (r"(?<=\\\\)\[[\d.]+(?:pt|ex|em|mm)\]", ""),  # space between a matrix's rows
         (r"\\%", "%"),
         (r"(?<!\\)\$(?! ?-?\.?\d)", ""),  # a delimiter without its partner
         (r"\\\$", "$"),
@@ -84,6 +89,7 @@ def normalize(text: str, *, is_math: bool = False) -> str:
     text = _MATH_SPAN.sub(lambda match: _join_variables("".join(match.groups(""))), text)
     if is_math:
         text = _join_variables(text)
+    text = _FRACTION_OF_UNITS.sub(r"\1/\2", text)
     for _ in range(2):  # bold text may hold plain text
         text = _TEXT.sub(r" \1 ", text)
     for pattern, spelling in _SPELLINGS:

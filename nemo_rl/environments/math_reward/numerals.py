@@ -89,7 +89,8 @@ def in_digits(text: str) -> str:
         else:
             break
         used += 1
-    if not used or "quarters" in words:  # `three quarters` is seldom three coins
+    # `three quarters` is seldom three coins, and `one of them` and `eighteen sixty` are not 1 and 18.
+    if not used or any(word in _NUMBER_WORDS or word == "quarters" for word in words[used:]) or "of" in words[:2]:
         return text
     return " ".join([f"{sign}{total + group}", *words[used:]])
 

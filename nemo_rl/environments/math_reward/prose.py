@@ -6,6 +6,7 @@ from itertools import pairwise
 from nemo_rl.environments.math_reward import vocabulary
 from nemo_rl.environments.math_reward.extraction import Statement
 from nemo_rl.environments.math_reward.numerals import MAGNITUDES
+from nemo_rl.environments.math_reward.quantities import read_quantity
 from nemo_rl.environments.math_reward.units import read_unit
 
 # Words, with the punctuation between them. What lies between two runs of these is a formula.
@@ -16,14 +17,17 @@ _WORDS = re.compile(
 _IS_FORMULA = re.compile(r"\d|\\[a-zA-Z]|[a-zA-Z] ?[-+^=<>/_] ?[a-zA-Z(]")
 _CLAUSE_END = re.compile(r"[,;:.](?= |$)| - |—| (?=(?:because|since|which|as|so|when|where|but|while)\b)")
 _EXPLANATION = re.compile(r"\W*(?:because|since|which|as|so|when|where|not|given|with|after|i\.e|that is)\b")
-_INTRODUCES = re.compile(r"(?::|\b(?:is|are|about|approximately|exactly)|[是为约共]) ?$", re.IGNORECASE)
+_INTRODUCES = re.compile(
+    r"(?::|\b(?:is|are|about|approximately|exactly|USD?|Rs\.?)|[是为约共]|\w \w+(?:[^s]s|ed)) ?$", re.IGNORECASE
+)
 _CIRCUMSTANCE = re.compile(
     r" (?:in|for|after|before|per|on|at|with|each|every|during|from|by|of|over|if|when|to \w+)\b"
 )
 _JOINS_VALUES = re.compile(
     r"(?:[^ ]+ ){0,2}(?:and|to|through|out of|times|plus|minus|over|point|(?:divided|multiplied) by|mod|modulo"
-    r"|remainder(?: of)?|(?:more|less) than|power of|[和到至余])|of|by|in base"
+    r"|remainder(?: of)?|(?:more|less) than|power of|choose|to the|[和到至余])|of|by|in base"
 )
+_ARROW = re.compile(r"⇒|\\(?:Rightarrow|implies)")
 _ALTERNATIVE = re.compile(r",? \(?(?:or|ou|oder|или)\b|(?<=\d) o (?=\d)|或者?")
 
 
@@ -35,7 +39,12 @@ def first_clause(text: str) -> str:
     explanation = text[end.end() :]
     if len(explanation.split()) < 2 or re.match(r"(?:but|no|wait|actually|sorry)\b", explanation):
         return text
-    return text[: end.start()]
+    if re.search(r"\b(?:yes|no)$", explanation, re.IGNORECASE):  # `No, I mean yes`
+        return text
+    clause = text[: end.start()]
+    if clause.lower() not in ("yes", "no", "true", "false") and re.match(r", \w+(?:,| and) ", text[end.start() :]):
+        return text  # `Tuesday, Wednesday and Friday`
+    return clause
 
 
 def alternatives(statement: Statement) -> list[Statement]:
@@ -53,9 +62,12 @@ def value_phrase(statement: Statement) -> str:
     That is a box's only value, the first one after a marker, or the last one in a closing sentence.
     """
     text = statement.text
+    if statement.place == "end":
+        text = _ARROW.split(text)[-1].strip()
     spans = _value_spans(text)
     if not spans:
-        return text
+        is_only_prose = statement.place == "end" and read_quantity(text).nouns  # `One way is to add them`
+        return "" if is_only_prose else text
     if statement.place == "box" and len(spans) > 1:
         return ""
     index = len(spans) - 1 if statement.place == "end" else 0
@@ -70,6 +82,8 @@ def value_phrase(statement: Statement) -> str:
     if statement.place == "box":
         return text[start:] if not before or _INTRODUCES.search(before) else ""
     after = text[end:]
+    if re.search(r"\botherwise\b", after):  # `5 if x is even and 6 otherwise`
+        return ""
     if clause_end := _CLAUSE_END.search(after):
         aside = after[clause_end.start() :]
         if re.search(r"\d|^\W*or\b", aside) and not _EXPLANATION.match(aside):  # `5, no wait, 6`

@@ -33,6 +33,8 @@ class Quantity:
 
     def factors_to(self, right: "Quantity") -> list[Fraction]:
         """Return each factor that may turn this value into the `right` one's unit. Conflicting units have none."""
+        if not (self.nouns <= right.nouns or right.nouns <= self.nouns):  # `red balls` are not `blue balls`
+            return []
         if self.unit and right.unit:
             factor = conversion(self.unit, right.unit)
             return [factor] if factor else []
@@ -40,6 +42,8 @@ class Quantity:
             return []
         # Data sets write 50% both as 50 and as 0.5.
         if self.unit == _PERCENT:
+            if right.number and abs(right.number.value) < 1:  # 0.5 is a share far more often than it is 0.5%
+                return [Fraction(1, 100)]
             return [Fraction(1), Fraction(1, 100)]
         if right.unit == _PERCENT:
             return [Fraction(1), Fraction(100)]

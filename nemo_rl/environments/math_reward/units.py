@@ -49,7 +49,14 @@ _TABLE = {
         "86400": "day days 天",
         "604800": "week",
     },
-    "calendar": {"1": "month", "12": "yr yrs year 年", "120": "decade", "1200": "century centuries"},
+    "calendar": {
+        "1": "month",
+        "12": "yr yrs year 年",
+        "120": "decade",
+        "1200": "century centuries",
+        "12e6": "Myr",
+        "12e9": "Gyr",
+    },
     "volume": {"0.001": "ml mL cc milliliter 毫升", "1": "L l liter 升"},
     "US volume": {"1": "cup cups", "2": "pint", "4": "qt quart", "16": "gal gallon"},
     "dollar": {"0.01": "cent ¢", "1": "$ USD dollar"},
@@ -72,7 +79,7 @@ _TABLE = {
     "frequency": {"1": "Hz hertz", "1e3": "kHz", "1e6": "MHz", "1e9": "GHz", "1/60": "rpm"},
     "voltage": {"0.001": "mV", "1": "V volt", "1000": "kV"},
     "current": {"0.001": "mA", "1": "A amp amps ampere"},
-    "resistance": {"1": "Ω ohm ohms \\Omega"},
+    "resistance": {"1": "Ω ohm ohms \\Omega", "1000": "kΩ"},
     "charge": {"1": "C coulomb"},
     "amount": {"0.001": "mmol", "1": "mol mole"},
     "bytes": {"1": "byte", "1e3": "kB KB kilobyte", "1e6": "MB megabyte", "1e9": "GB gigabyte", "1e12": "TB terabyte"},
@@ -86,6 +93,8 @@ _TABLE = {
     "capacitance": {"1e-12": "pF", "1e-9": "nF", "1e-6": "µF", "1": "F farad"},
     "decibel": {"1": "dB decibel"},
     "ppm": {"1": "ppm"},
+    "ton": {"1": "ton tons"},
+    "weber": {"1": "Wb weber"},
     "acre": {"1": "acre"},
     "hectare": {"1": "hectare"},
     "unit": {"1": "unit"},
@@ -104,6 +113,9 @@ _SYNONYMS = [
         (r"\bper cent\b", "percent"),
         (r"(met|lit)re", r"\1er"),
         (r"\\mu ", "µ"),
+        (r"\bk ?\\Omega", "kΩ"),
+        (r"\b(?-i:Nm)\b", "N m"),
+        (r"(?<=\w) an? (?=(?:second|minute|hour)\b)", " per "),
         (r"/ ?\( ?(\w+)(?: |\\cdot)+(\w+) ?\)", r"/\1/\2"),  # J/(kg K)
         (r"(?:°|degrees?) ?(?:C|celsius)\b", "°C"),
         (r"(?:°|degrees?) ?(?:F|fahrenheit)\b", "°F"),
@@ -115,7 +127,9 @@ _FACTOR = re.compile(
     r"(?: ?\^ ?(?:\{ ?(?P<braced>-?\d) ?\}|(?P<power>-?\d))| (?P<suffix>squared|cubed)\b)?"
 )
 _POWERS = {"sq": 2, "平方": 2, "cu": 3, "立方": 3}
-_LIKE_VARIABLES = re.compile(r"(?:[a-zA-Z]|mg|ms|ns|nm|mi|in|pc|dm|m[ATVW]|k[NV]|[np]F|cc|au|ly|dB|Da|AU)(?: ?\^.*)?")
+_LIKE_VARIABLES = re.compile(
+    r"(?:(?!m/s)[a-zA-Z](?:/[a-zA-Z])?|ml(?=\^)|mg|ms|ns|nm|mi|in|pc|dm|m[ATVW]|k[NV]|[np]F|cc|au|ly|dB|Da|AU)(?: ?\^.*)?"
+)
 
 
 def read_unit(text: str) -> tuple[Unit | None, str]:

@@ -10,6 +10,8 @@ from nemo_rl.environments.math_reward.quantities import Quantity, read_quantity
 
 _COMMA = r",? (?:and|or) (?![a-zA-Z]{3})|[,;]"
 _EQUALS = r"(?<![<>!])=|\\approx"
+_UNION = r"\\cup| or "
+_MEMBER = re.compile(r"^(\\?[a-zA-Z]+) ?\\in(?![a-z])")
 _INEQUALITY = re.compile(r"[<>]|!=|=/=|\\(?:[lgn]e|[lg]t|not)(?![a-z])")
 _THOUSANDS = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:,\d{3})+(?![\d]|,\d)")
 _NAME = re.compile(
@@ -29,6 +31,15 @@ def same_value(right: str, stated: str, depth: int = 0) -> bool:
         return False
     if same_spelling(right, stated):
         return True
+    if member := _MEMBER.match(right):
+        stated_member = _MEMBER.match(stated)
+        if stated_member and stated_member[1] != member[1]:
+            return False
+        return same_value(right[member.end() :], stated, depth + 1)
+    if _INEQUALITY.search(right) and {*re.findall(r" (and|or) ", f"{right} {stated}")} == {"and", "or"}:
+        return False
+    if _is_union(right) and _is_union(stated):
+        return _same_list(_split(right, _UNION), _split(_MEMBER.sub("", stated), _UNION), depth)
     if len(_items(right)) > 1 or _is_set(right):
         if _names_coordinates(right) and _entries(stated):
             stated = stated[1:-1]
@@ -38,6 +49,14 @@ def same_value(right: str, stated: str, depth: int = 0) -> bool:
     if _entries(right) and _names_coordinates(stated):
         stated = f"({stated})"
     return any(_same_object(right, result, depth) for result in _results(stated))
+
+
+def _is_union(text: str) -> bool:
+    """Return whether this is several ranges, as a union of intervals or as `x < 1 or x > 2`."""
+    parts = _split(text, _UNION)
+    if r"\cup" in text:
+        return len(parts) > 1 and "=" not in text
+    return len(parts) > 1 and all(_INEQUALITY.search(part) for part in parts)
 
 
 def _names_coordinates(text: str) -> bool:
@@ -132,7 +151,12 @@ def _same_object(right: str, stated: str, depth: int) -> bool:
         return all(same_value(*pair, depth + 1) for pair in zip(entries, stated_entries, strict=True))
     if _entries(stated):
         return False
-    return _same_quantity(read_quantity(right), read_quantity(stated))
+    wanted = read_quantity(right)
+    if wanted.unit:  # where a length is wanted, `12m` is no product
+        spaced = read_quantity(re.sub(r"(?<=\d)(?=[a-zA-Z]{1,2}(?:\^.*)?$)", " ", stated))
+        if spaced.unit:
+            return _same_quantity(wanted, spaced)
+    return _same_quantity(wanted, read_quantity(stated))
 
 
 def _same_quantity(right: Quantity, stated: Quantity) -> bool:

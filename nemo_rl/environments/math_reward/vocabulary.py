@@ -15,6 +15,7 @@ DOUBT = re.compile(
 
 _NEGATIONS = r"not|never|no|nor|neither|cannot|except|unless|without|nicht|pas|não|non|не"
 _BOUNDS = r"than|(?<=at )(?:least|most)|over|under|above|below|beyond|exceeds?|between|up to|almost|nearly"
+_RELATIONS = r"multiples? of|divisible by|divides|times|(?:different|far) from|menos|moins|минус"
 _ALTERNATIVES = r"or|either|ou|oder|или"
 _OPERATIONS = (
     r"twice|thrice|double|triple|half|halves|(?:third|quarter|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s?"
@@ -26,7 +27,7 @@ _SUBJECTS = r"the|it|it's|that|final|answer|is|were"
 
 # Directly before an answer of any kind: `not equal to`, `could be`, `or the answer is`.
 DENIES_WHAT_FOLLOWS = re.compile(
-    rf"(?:\b(?:{_NEGATIONS}|either|anything but|might|could|may)|n't)(?: (?:{_FILLERS}|also))* ?$"
+    rf"(?:\b(?:{_NEGATIONS}|either|anything but|instead of|unlikely|wrong|incorrect|might|could|may)|n't)(?: (?:{_FILLERS}|also))* ?$"
     rf"|\b(?:if|whether|suppose|assume)(?: (?:{_SUBJECTS}))* ?$|\bor(?: (?:{_SUBJECTS}))+ ?$"
     r"|(?<=[^,] )(?:or|ou|oder|или) ?$"  # after a comma it restates: `2^4, or 16`
     r"|(?:不是|不为|不等于|或者?) ?$",
@@ -35,13 +36,13 @@ DENIES_WHAT_FOLLOWS = re.compile(
 
 # Directly before a value: `at least 5`, `half of 5`.
 CHANGES_WHAT_FOLLOWS = re.compile(
-    rf"\b(?:{_BOUNDS})(?: or equal to| about)? ?$|\b(?:{_OPERATIONS})(?: of)? ?$"
+    rf"\b(?:{_BOUNDS})(?: or equal to| about)? ?$|\b(?:{_OPERATIONS})(?: of)? ?$|\b(?:{_RELATIONS}) ?$"
     r"|\b(?:más|menos|plus|moins) (?:de|que) ?$|\b(?:mehr|weniger) als ?$"
     r"|(?:大于|小于|至少|至多|超过|负|根号|分之|[十百千万亿]|hundred|thousand) ?$",
     re.IGNORECASE,
 )
 
-_MAGNITUDES = (
+MAGNITUDE_WORDS = (
     r"(?:hundred|thousand|[a-z]+illion|dozen|lakh|crore|\w+teen|twentie)(?:th)?s?|tens|grand|gross|score|bn|mn|mln"
     r"|mio|mrd"
     r"|mil|mille|mila|mil+i?[oó]n\w*|milh\w+|mil+iard\w*|bil+[oó]n\w*|tausend|hundert|cientos?|docenas?"
@@ -49,23 +50,23 @@ _MAGNITUDES = (
 )
 _SYMBOLS = r"pi|tau|alpha|beta|gamma|delta|theta|lambda|sigma|omega|phi|rho|sin|cos|tan|log|exp"
 _FRACTIONS = r"third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|eleventh|twelfth"
-_NUMERALS = r"one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve"
+_NUMERALS = r"(?:one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|(?:twen|thir|for|fif)ty)"
 
 # Directly after a value: `5 squared`, `5 thirds`, `5 billionths`.
 CHANGES_WHAT_PRECEDES = re.compile(
-    rf"(?:{_MAGNITUDES}|{_SYMBOLS}|{_NUMERALS}|squared|cubed|factorial|sqrt|root|halves|half|point|repeating|recurring"
+    rf"(?:{MAGNITUDE_WORDS}|{_SYMBOLS}|{_NUMERALS}|squared|cubed|factorial|sqrt|root|halves|half|point|repeating|recurring"
     rf"|(?:{_FRACTIONS})(?:s|(?! grade))|quarters? of|quarter$|negative|doubled|tripled|halved"
-    r"|to the|raised|over|out of|times \w\b|below zero|base|bce?|max|min|tops)\b"
-    r"|[十百千万萬亿億兆半倍成折]|分之|的|多",
+    r"|to the|raised|over|out of|times (?:the\b|[b-z\d]\b)|(?:less|more) than the|per mille|base|bce?|max|min|tops)\b"
+    r"|[十百千万萬亿億兆半倍成折]|分之|的|多|又|[만억천]",
     re.IGNORECASE,
 )
 
 # Anywhere in the words after a value: `5 apples or more`, `5 hours and a half`, `5 percent of x`.
 QUALIFIES = re.compile(
     rf"\b(?:{_ALTERNATIVES}|o más|at (?:least|most)|plus|minus|twice|divided|multiplied|modulo|mod|remainder"
-    r"|wrong|incorrect|(?:is|was)(?: not|n't)"
+    r"|wrong|incorrect|below zero|(?:is|was)(?: not|n't)"
     rf"|and (?:an? |some )?(?:{_NUMERALS}|half|third|quarter|bit|more|up|above|below|over|under)"
-    r"|(?:in|of) (?:hundred|thousand|[a-z]+illion)s|y medi[oa])\b|(?-i: [b-z](?![\w.-]))|以上|以下|或|不|半",
+    r"|(?:in|of) (?:hundred|thousand|[a-z]+illion)s|y medi[oa])\b|(?-i: [b-z](?![\w.-]))|以上|以下|或|不|半|ではあり|ではな",
     re.IGNORECASE,
 )
 
@@ -84,4 +85,4 @@ def is_word(letters: str) -> bool:
         return bool(NOT_A_NOUN.fullmatch(letters))
     if letters.lower() in "abcdefghijklmnopqrstuvwxyz":
         return False
-    return bool(re.search(r"[aeiou]|[a-w]y[a-w]|[A-Z]{2}s", letters)) and not re.search(r"x[yz]$", letters)
+    return bool(re.search(r"[aeiou]|[a-w]y[a-w]|[A-Z]{2}s|^pcs$", letters)) and not re.search(r"x[yz]$", letters)

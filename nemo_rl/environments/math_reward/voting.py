@@ -9,7 +9,7 @@ from nemo_rl.data.task import Task
 from nemo_rl.environments.interface import Score, as_reply
 from nemo_rl.environments.math_reward import prose
 from nemo_rl.environments.math_reward.extraction import final_statements
-from nemo_rl.environments.math_reward.kinds import particular_kind
+from nemo_rl.environments.math_reward.kinds import particular_kind, readings_of
 from nemo_rl.environments.reward_pool import RewardPool
 
 
@@ -19,9 +19,10 @@ def stated_answer(content: str) -> str:
     if not statements:
         return ""
     statement = statements[-1]
-    if statement.place == "box" or particular_kind(statement.text):
-        return statement.text
-    return prose.value_phrase(statement)
+    answer = statement.text
+    if statement.place != "box" and not particular_kind(answer):
+        answer = prose.value_phrase(statement)
+    return answer if readings_of(answer) else ""  # the reward raises on an answer without a reading
 
 
 async def votes(math_pool: RewardPool, contents: Sequence[str]) -> list[int | None]:
