@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nemo_rl.environments.math_reward import math_reward
+from nemo_rl.environments.math_reward.voting import stated_answer
 
 RIGHT = {
     "42": [
@@ -147,6 +148,37 @@ def test_a_list_of_guesses_matches_at_most_one_answer(template, separator):
 def test_an_unusable_answer_is_refused(answer):
     with pytest.raises(ValueError, match="must be text or a number"):
         math_reward("1", answer)
+
+
+@pytest.mark.parametrize(
+    "answer", [r"So it is \boxed{}.", r"\boxed{1", r"\boxed{" + "1" * 1001 + "}", "**", ["$$", "`"]]
+)
+def test_an_answer_that_no_response_can_give_is_refused(answer):
+    with pytest.raises(ValueError, match="no response can give the answer"):
+        math_reward("1", answer)
+
+
+@pytest.mark.parametrize("ending", [r"So it is \boxed{7}.", "#### 7", "It goes in \\boxed{}.\n#### 7"])
+def test_a_long_worked_solution_gives_its_final_answer(ending):
+    answer = "First we add 1 and 2.\n" * 1000 + ending
+    assert math_reward("7", answer) == 1
+    assert math_reward("2", answer) == 0
+
+
+def test_one_readable_answer_in_a_list_is_enough():
+    assert math_reward("7", [r"\boxed{}", "7"]) == 1
+
+
+@pytest.mark.parametrize("frame", ["%s", "The answer is %s", r"\boxed{%s}", "<answer>%s</answer>"])
+@pytest.mark.parametrize("sentences", [2, 1000])
+def test_free_text_is_paid_when_it_is_repeated_exactly(frame, sentences):
+    answer = "The series converges. " * sentences + "Its sum is small."
+    assert math_reward(frame % answer, answer) == 1
+    assert math_reward(frame % answer.replace("small", "large"), answer) == 0
+
+
+def test_a_response_abstains_from_a_vote_if_its_answer_has_no_reading():
+    assert stated_answer(r"\boxed{\text{\text{\text{}}}}") == ""
 
 
 @pytest.mark.parametrize("response", ["6", r"\boxed{\frac{1}{2}}"])

@@ -126,7 +126,9 @@ def _are_harmless(words: str, *, after_unit: bool) -> bool:
         return not re.match(r"[\u0370-\u03ff](?!\w\w)", first[0])  # a Greek letter is a variable
     if words[0] not in " /" and not after_unit:
         return bool(re.match(r"(?:st|nd|rd|th)\b", words))
-    return vocabulary.is_word(first[0]) or bool(re.match(r" (?:a |[tT]-)[a-z]{3}", words))  # `5 a day`
+    if re.match(r" (?:a |[a-zT]{1,2}-|[A-Z]{2} )[a-z]{3}", words):  # `5 a day`, `5 yo-yos`, `5 TV sets`
+        return True
+    return vocabulary.is_word(first[0])
 
 
 def _nouns(words: str) -> frozenset[str]:

@@ -128,7 +128,8 @@ _FACTOR = re.compile(
 )
 _POWERS = {"sq": 2, "平方": 2, "cu": 3, "立方": 3}
 _LIKE_VARIABLES = re.compile(
-    r"(?:(?!m/s)[a-zA-Z](?:/[a-zA-Z])?|ml(?=\^)|mg|ms|ns|nm|mi|in|pc|dm|m[ATVW]|k[NV]|[np]F|cc|au|ly|dB|Da|AU)(?: ?\^.*)?"
+    r"(?:(?!m/s)[a-zA-Z](?:/[a-zA-Z])?|ml(?=\^)"
+    r"|mg|ms|ns|nm|mi|in|pc|dm|m[ATVW]|k[NV]|[np]F|cc|au|ly|dB|Da|AU)(?: ?\^.*)?"
 )
 
 

@@ -27,7 +27,8 @@ _SUBJECTS = r"the|it|it's|that|final|answer|is|were"
 
 # Directly before an answer of any kind: `not equal to`, `could be`, `or the answer is`.
 DENIES_WHAT_FOLLOWS = re.compile(
-    rf"(?:\b(?:{_NEGATIONS}|either|anything but|instead of|unlikely|wrong|incorrect|might|could|may)|n't)(?: (?:{_FILLERS}|also))* ?$"
+    rf"(?:\b(?:{_NEGATIONS}|either|anything but|instead of|unlikely|wrong|incorrect|might|could|may)|n't)"
+    rf"(?: (?:{_FILLERS}|also))* ?$"
     rf"|\b(?:if|whether|suppose|assume)(?: (?:{_SUBJECTS}))* ?$|\bor(?: (?:{_SUBJECTS}))+ ?$"
     r"|(?<=[^,] )(?:or|ou|oder|или) ?$"  # after a comma it restates: `2^4, or 16`
     r"|(?:不是|不为|不等于|或者?) ?$",
@@ -56,7 +57,7 @@ _NUMERALS = r"(?:one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|
 CHANGES_WHAT_PRECEDES = re.compile(
     rf"(?:{MAGNITUDE_WORDS}|{_SYMBOLS}|{_NUMERALS}|squared|cubed|factorial|sqrt|root|halves|half|point|repeating|recurring"
     rf"|(?:{_FRACTIONS})(?:s|(?! grade))|quarters? of|quarter$|negative|doubled|tripled|halved"
-    r"|to the|raised|over|out of|times (?:the\b|[b-z\d]\b)|(?:less|more) than the|per mille|base|bce?|max|min|tops)\b"
+    r"|to the|raised|over|out of|times (?:the\b|[b-z\d]\b)|per mille|base|bce?|max|min|tops)\b"
     r"|[十百千万萬亿億兆半倍成折]|分之|的|多|又|[만억천]",
     re.IGNORECASE,
 )
@@ -66,7 +67,8 @@ QUALIFIES = re.compile(
     rf"\b(?:{_ALTERNATIVES}|o más|at (?:least|most)|plus|minus|twice|divided|multiplied|modulo|mod|remainder"
     r"|wrong|incorrect|below zero|(?:is|was)(?: not|n't)"
     rf"|and (?:an? |some )?(?:{_NUMERALS}|half|third|quarter|bit|more|up|above|below|over|under)"
-    r"|(?:in|of) (?:hundred|thousand|[a-z]+illion)s|y medi[oa])\b|(?-i: [b-z](?![\w.-]))|以上|以下|或|不|半|ではあり|ではな",
+    r"|(?:in|of) (?:hundred|thousand|[a-z]+illion)s|y medi[oa])\b|(?-i: [b-z](?![\w.-]))"
+    r"|以上|以下|或|不|半|ではあり|ではな",
     re.IGNORECASE,
 )
 
