@@ -261,7 +261,7 @@ def test_a_change_to_a_file_that_the_reward_imports_is_noticed(toy, tmp_path):
     config = toy(f"grpo.env.reward={tmp_path}/mine.py:reward", "grpo.max_num_steps=1")
     train(config)
     (tmp_path / "parts/scale.py").write_text("SCALE = -1")
-    with pytest.raises(UserError, match=r"the hash of what mine\.py imports"):
+    with pytest.raises(UserError, match=r"the hash of what grpo\.env\.reward imports"):
         train(config)
 
 

@@ -40,11 +40,13 @@ def _imported_code(config: RunConfig) -> Iterator[tuple[str, str]]:
     """Yield a hash of the neighbouring files that each of the user's parts imports. A reader counts by its rows."""
     sections = config.model_dump(mode="json", include={config.algorithm, "data", "policy"})
     for key, value in flatten(sections).items():
+        neighbours = []
         for reference in value if isinstance(value, list) else [value]:
             if key != "data.dataset_class" and isinstance(reference, str) and re.search(r"\.py:\w+$", reference):
                 with suppress(UserError):  # it may be text that only looks like one
-                    code = UserCode.read(reference, key)
-                    yield f"the hash of what {code.path.name} imports", _hash(code.neighbours())
+                    neighbours.append(UserCode.read(reference, key).neighbours())
+        if neighbours:
+            yield f"the hash of what {key} imports", _hash(neighbours)
 
 
 def _hash(value: Any) -> str:
