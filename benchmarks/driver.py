@@ -101,7 +101,7 @@ def measure(ranks: int, folder: Path) -> dict[str, float]:
     overrides += [f"generation.max_new_tokens={RESPONSE}", "policy.max_tokens_per_micro_batch=16384"]
     overrides += [f"cluster={{num_nodes: {ranks // 8}, gpus_per_node: 0, workers_per_node: 8, ray: {{address: auto}}}}"]
     with (
-        patch("nemo_rl.algorithms.running.roles.open_clusters", open_clusters),
+        patch("nemo_rl.runtime.roles.open_clusters", open_clusters),
         patch.object(policy, "plan", timed_plan),
     ):
         row = nemo_rl.train(nemo_rl.load_config("grpo", overrides=overrides)).metrics[-1]

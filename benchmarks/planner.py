@@ -15,8 +15,8 @@ from pathlib import Path
 from measuring import cpu_name
 
 import nemo_rl
-from nemo_rl.algorithms.planning.memory import phases
-from nemo_rl.algorithms.planning.outline import Outliner
+from nemo_rl.runtime.plan.memory.memory import phases
+from nemo_rl.runtime.plan.run_plan import Outliner
 
 LENGTH = 512
 WORDS = "the a one of and to in is it on for as at by".split()  # noqa: SIM905

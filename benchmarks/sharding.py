@@ -18,7 +18,7 @@ from workloads import MODEL
 from nemo_rl.algorithms.sft import NegativeLogLikelihood
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig
-from nemo_rl.distributed.residency import Residency
+from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.models.export import export
@@ -53,7 +53,7 @@ def ours(model: str, count: int, layout: Layout, plugins: list[str], folder: Pat
     with open_clusters(shape, plugins=plugins, needs_processes=True) as (cluster,):
         workers = cluster.start("policy", MeteredWorker, collective=True)
         workers.call("begin")
-        policy = Policy(workers, "policy", spec, Budget(1, "samples"), Residency())
+        policy = Policy(workers, "policy", spec, Budget(1, "samples"), Colocation())
         peaks = [max(workers.call("peak"))]
         phases: list[Callable[[], Any]] = [
             lambda: policy.save(folder / "policy"),

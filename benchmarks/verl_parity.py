@@ -19,10 +19,10 @@ from torch import Tensor
 
 from nemo_rl.algorithms.advantages.estimator import Estimator
 from nemo_rl.algorithms.advantages.resampling import resampling_weights
+from nemo_rl.algorithms.kl_reward import KLReward
 from nemo_rl.algorithms.losses.penalties import estimate_kl
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
 from nemo_rl.algorithms.ppo import ValueLoss
-from nemo_rl.algorithms.rl.kl_reward import KLReward
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.objective import AdvantageConfig, KLRewardConfig, ResamplingConfig
 from nemo_rl.config.rl import GRPOConfig
@@ -115,7 +115,7 @@ def make_step(seed: int, group_sizes: tuple[int, ...]) -> Step:
     return step | {name: 2 * torch.randn(count, WIDTH) for name in ("advantages", "values", "returns")}
 
 
-def batch_of(step: Step) -> Batch:
+def batch_from_episodes(step: Step) -> Batch:
     """With one token of prompt."""
     padded = {name: torch.nn.functional.pad(own, (1, 0)) for name, own in step.items() if own.dim() == 2}
     mask, padded["token_rewards"] = padded.pop("mask"), padded.pop("rewards")
@@ -134,12 +134,12 @@ def with_gradient(compute: Callable[[Tensor], Tensor], at: Tensor) -> list[Tenso
 
 
 def advantages(step: Step, **options: Any) -> list[Tensor]:
-    batch = Estimator.of(AdvantageConfig(**options))(batch_of(step)).trained_only()
+    batch = Estimator.of(AdvantageConfig(**options))(batch_from_episodes(step)).trained_only()
     return [batch["advantages"], *[batch["returns"]] * (options.get("name") == "gae")]
 
 
 def policy_loss(step: Step, **options: Any) -> list[Tensor]:
-    loss, batch = PolicyGradientLoss.of(GRPOConfig(**options), max_new_tokens=WIDTH), batch_of(step)
+    loss, batch = PolicyGradientLoss.of(GRPOConfig(**options), max_new_tokens=WIDTH), batch_from_episodes(step)
     batch = (loss.with_chosen(batch, batch["logprobs"], 0) if loss.chooser else batch).trained_only()
     weights = loss.weights(batch).double()  # the terms can all but cancel, which leaves an fp32 sum's rounding
     return with_gradient(lambda now: loss.terms(batch, {"logprobs": now})["loss"].double() @ weights, batch["logprobs"])
@@ -147,7 +147,7 @@ def policy_loss(step: Step, **options: Any) -> list[Tensor]:
 
 def value_loss(step: Step, aggregation: str) -> list[Tensor]:
     policy = PolicyGradientLoss.of(GRPOConfig(loss={"aggregation": aggregation}), max_new_tokens=WIDTH)
-    loss, batch = ValueLoss(0.5, policy.aggregation), batch_of(step).trained_only()
+    loss, batch = ValueLoss(0.5, policy.aggregation), batch_from_episodes(step).trained_only()
     return with_gradient(
         lambda now: loss.terms(batch, {"values": now})["loss"] @ loss.weights(batch), batch["logprobs"]
     )
@@ -155,19 +155,22 @@ def value_loss(step: Step, aggregation: str) -> list[Tensor]:
 
 def kl(step: Step, name: str) -> list[Tensor]:
     """At ten times the distance, so that the clamps are met."""
-    batch = batch_of(step).trained_only()
+    batch = batch_from_episodes(step).trained_only()
     return with_gradient(lambda now: estimate_kl(name, 10 * now - 10 * batch["reference_logprobs"]), batch["logprobs"])
 
 
 def kl_reward(step: Step, name: str) -> list[Tensor]:
-    reward, batch = KLReward(KLRewardConfig(coeff=0.3, estimator=name, target=0.22, horizon=40)), batch_of(step)
+    reward, batch = (
+        KLReward(KLRewardConfig(coeff=0.3, estimator=name, target=0.22, horizon=40)),
+        batch_from_episodes(step),
+    )
     charged, _ = reward.charge(batch, {"logprobs": batch["old_logprobs"]})
     coeff = torch.tensor(reward.state_dict()["coeff"])
     return [charged.trained_only()["token_rewards"], charged.scalars["reward"], coeff]
 
 
 def resampling(step: Step, method: str) -> list[Tensor]:
-    return [resampling_weights(batch_of(step).scalars["reward"], ResamplingConfig(method=method))]
+    return [resampling_weights(batch_from_episodes(step).scalars["reward"], ResamplingConfig(method=method))]
 
 
 def length_penalty(step: Step) -> list[Tensor]:

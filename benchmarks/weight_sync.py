@@ -15,8 +15,8 @@ from measuring import Metered, cpu_name
 from sharding import SHAPE, VOCABULARY, MeteredWorker
 
 from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.event_loop import EventLoop
-from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.models.generation.generation import Generation
@@ -42,8 +42,8 @@ def measure(spec: EngineSpec) -> dict[str, str]:
     with open_clusters(ClusterShape(1, 2, CPU), ClusterShape(1, 1, CPU)) as (ours, theirs), EventLoop() as loop:
         trainers = ours.start("policy", MeteredWorker, collective=True)
         engines = theirs.start("generation", MeteredEngine, spec)
-        policy = Policy(trainers, "policy", ModelSpec(spec.recipe, "fp32"), Budget(1), Residency())
-        generation = Generation(engines, spec, str, Residency(), loop)
+        policy = Policy(trainers, "policy", ModelSpec(spec.recipe, "fp32"), Budget(1), Colocation())
+        generation = Generation(engines, spec, str, Colocation(), loop)
         for name, size in BUCKETS.items():
             sync = WeightSync(policy, generation, size)
             sync.publish(0)

@@ -6,9 +6,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nemo_rl.algorithms.evaluate import evaluate
-    from nemo_rl.algorithms.running.result import RunResult
-    from nemo_rl.algorithms.train import train
     from nemo_rl.batch import Batch
     from nemo_rl.config.load import load_config
     from nemo_rl.config.run import RunConfig
@@ -18,6 +15,9 @@ if TYPE_CHECKING:
     from nemo_rl.models.export import export
     from nemo_rl.models.generation.builtin.engine import BuiltinEngine
     from nemo_rl.models.policy.dtensor.backend import DTensorBackend
+    from nemo_rl.runtime.evaluate import evaluate
+    from nemo_rl.runtime.lifecycle.result import RunResult
+    from nemo_rl.runtime.train import train
 
 # Or huggingface_hub asks the Hub about coding agents, from each worker. It reads this when it is first imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -49,15 +49,15 @@ _HOMES = {
     "Preempted": "errors",
     "RunConfig": "config.run",
     "RunError": "errors",
-    "RunResult": "algorithms.running.result",
+    "RunResult": "runtime.lifecycle.result",
     "ServiceError": "errors",
     "Task": "data.task",
     "Transition": "environments.interface",
     "UserError": "errors",
-    "evaluate": "algorithms.evaluate",
+    "evaluate": "runtime.evaluate",
     "export": "models.export",
     "load_config": "config.load",
-    "train": "algorithms.train",
+    "train": "runtime.train",
 }
 
 

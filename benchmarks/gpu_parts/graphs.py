@@ -14,8 +14,8 @@ from gpu_parts.stand_ins import cuda_stand_ins
 from gpu_parts.timing import now
 from gpu_parts.workload import SPECIAL, grpo_workload, load_plain_model, model_config, model_folders
 from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.event_loop import EventLoop
-from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.virtual_cluster import InProcessCluster
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import Completion, EngineSpec, Sampling
@@ -64,13 +64,13 @@ def decode(job: Job) -> None:
 @contextmanager
 def _open_engine(job: Job, cuda_graphs: bool) -> Iterator[Generation]:
     """Start the built-in engine in this process, and give it the model's weights as a run does."""
-    cluster, residency = InProcessCluster(torch.device(job.device)), Residency()
+    cluster, colocation = InProcessCluster(torch.device(job.device)), Colocation()
     recipe, options = Recipe(model_folders(job)[0]), GenerationConfig(cuda_graphs=cuda_graphs)
     spec = EngineSpec("builtin", recipe, "bf16", 1024, options)
     with EventLoop() as loop:
-        generation = Generation(cluster.start("generation", EngineWorker, spec), spec, str, residency, loop)
+        generation = Generation(cluster.start("generation", EngineWorker, spec), spec, str, colocation, loop)
         trainers = cluster.start("policy", PolicyWorker)
-        policy = Policy(trainers, "policy", ModelSpec(recipe, "bf16"), Budget(1024), residency)
+        policy = Policy(trainers, "policy", ModelSpec(recipe, "bf16"), Budget(1024), colocation)
         WeightSync(policy, generation, options.sync_bucket_bytes).publish(0)
         yield generation
 

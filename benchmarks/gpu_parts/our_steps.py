@@ -12,7 +12,7 @@ from gpu_parts.stand_ins import cuda_stand_ins
 from gpu_parts.steps import check_first_sft_step, report_steps
 from gpu_parts.workload import Workload, grpo_workload, make_rows, model_folders, sft_workload
 from nemo_rl import load_config, train
-from nemo_rl.algorithms.running.saving import Saver
+from nemo_rl.runtime.lifecycle.saving import Saver
 
 MOST_LOGPROB_ERROR = 0.05  # between the engine and the trainer, in bf16
 

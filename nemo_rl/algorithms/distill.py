@@ -9,11 +9,11 @@ It is GRPO with the KL divergence from the teacher as one more term, and then ne
 from dataclasses import replace
 
 from nemo_rl.algorithms.advantages.estimator import Estimator
+from nemo_rl.algorithms.kl_reward import KLReward
 from nemo_rl.algorithms.losses.penalties import Exact
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
-from nemo_rl.algorithms.rl.kl_reward import KLReward
-from nemo_rl.algorithms.rl.method import Method
 from nemo_rl.config.run import RunConfig
+from nemo_rl.runtime.rl.method import Method
 
 
 def method(config: RunConfig) -> Method:

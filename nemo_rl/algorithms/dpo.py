@@ -14,12 +14,12 @@ from torch import Tensor
 
 from nemo_rl.algorithms.losses.pairs import PairLoss, Pairs, comparison
 from nemo_rl.algorithms.losses.penalties import k3
-from nemo_rl.algorithms.supervised.method import Method
 from nemo_rl.batch import Batch
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.supervised import DPOConfig
 from nemo_rl.data.shapes import Shapes
 from nemo_rl.models.policy.interface import Output, Outputs
+from nemo_rl.runtime.supervised.method import Method
 
 
 def method(config: RunConfig) -> Method:

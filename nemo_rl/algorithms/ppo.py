@@ -20,14 +20,14 @@ import torch
 from torch import Tensor
 
 from nemo_rl.algorithms.advantages.estimator import Estimator
+from nemo_rl.algorithms.kl_reward import KLReward
 from nemo_rl.algorithms.losses.aggregation import token_mean
 from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
-from nemo_rl.algorithms.rl.kl_reward import KLReward
-from nemo_rl.algorithms.rl.method import Method
 from nemo_rl.batch import Batch
 from nemo_rl.config.run import RunConfig
 from nemo_rl.models.policy.interface import Output, Outputs
+from nemo_rl.runtime.rl.method import Method
 
 
 def method(config: RunConfig) -> Method:

@@ -11,11 +11,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from nemo_rl.algorithms.supervised.method import Method
 from nemo_rl.batch import Batch
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.shapes import Shapes
 from nemo_rl.models.policy.interface import Output, Outputs
+from nemo_rl.runtime.supervised.method import Method
 
 
 def method(config: RunConfig) -> Method:

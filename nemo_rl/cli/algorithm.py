@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 import nemo_rl
-from nemo_rl.algorithms.running.stopping import Stop
 from nemo_rl.cli.config import add_config_arguments
+from nemo_rl.runtime.lifecycle.stopping import Stop
 
 SUMMARIES = {
     "sft": "Fine-tune a model on conversations or plain text.",

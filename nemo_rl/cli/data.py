@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
 
     loaded = load_config(args.algorithm, args.config, args.overrides)  # before torch is imported
 
-    from nemo_rl.algorithms.preview import preview
+    from nemo_rl.runtime.preview import preview
 
     try:
         for text in preview(loaded, args.rows, validation=args.validation):

@@ -11,7 +11,7 @@ def run(args: argparse.Namespace) -> None:
     import rich.console
     from rich.table import Table
 
-    from nemo_rl.algorithms.preflight.doctor import examine
+    from nemo_rl.runtime.plan.doctor import examine
     from nemo_rl.tracking.text import printable
 
     table = Table(box=None, show_header=False)

@@ -11,7 +11,7 @@ def run(args: argparse.Namespace) -> None:
     from nemo_rl.config.load import load_config
 
     config = load_config(args.algorithm, args.config, args.overrides)  # before torch is imported
-    from nemo_rl.algorithms.preflight.download import download
+    from nemo_rl.runtime.plan.download import download
 
     for line in download(config):
         print(line, flush=True)

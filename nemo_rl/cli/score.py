@@ -54,7 +54,7 @@ def _read(args: argparse.Namespace) -> Iterator[tuple["Task", "Message"]]:
     from nemo_rl.data.task import Task
     from nemo_rl.environments.interface import as_reply
 
-    shapes = Shapes(DataConfig(answer_key=args.answer_key), sees=False)
+    shapes = Shapes(DataConfig(answer_key=args.answer_key), is_vision_model=False)
     for row in shapes.survey(read_file(args.file)):
         response = lookup(row, args.response_key)
         if not isinstance(response, str):

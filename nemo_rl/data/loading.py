@@ -87,7 +87,7 @@ class Loader(Generic[T]):
         self._config = config
         self._seed = seed
         self._shape: Shape[T] = shape
-        self._shapes = Shapes(config, sees=bool(template and template.processor))
+        self._shapes = Shapes(config, is_vision_model=bool(template and template.processor))
         self._tokenizer = template and template.tokenizer
         self._used: set[str] = set()  # the options of splits and subsets that took effect
 
@@ -141,7 +141,7 @@ class Loader(Generic[T]):
                     raise UserError(f"{name} is empty: it has no rows")
                 tally.report(name, count)
                 self._shapes.finish(name)
-            for key in ("image_key", "video_key") if self._shapes.sees else ():
+            for key in ("image_key", "video_key") if self._shapes.is_vision_model else ():
                 if getattr(self._config, key) and key not in self._shapes.used:
                     raise UserError(f"data.{key} names {getattr(self._config, key)!r}, but {_UNUSED[key]}")
 

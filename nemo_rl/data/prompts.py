@@ -82,7 +82,7 @@ class Renderer:
         for task in tasks:
             with rendering(task.location):
                 messages = self._structured(task.messages, task.tools)
-                texts.append(("", self.template.render(messages, task.tools, cue=True)))
+                texts.append(("", self.template.render(messages, task.tools, generation_prompt=True)))
             features.append(features_of(messages, task.tools))
         return list(zip(map(len, self.template.encode_in_place(texts)), features, strict=True))
 
@@ -116,7 +116,7 @@ class Renderer:
     def _encode(self, messages: list[Message], tools: list[Tool] | None) -> "array[int]":
         messages = self._structured(messages, tools)
         self.template.used_features |= features_of(messages, tools)
-        return self.template.encode_in_place([("", self.template.render(messages, tools, cue=True))])[0]
+        return self.template.encode_in_place([("", self.template.render(messages, tools, generation_prompt=True))])[0]
 
     def _structured(self, messages: list[Message], tools: list[Tool] | None) -> list[Message]:
         return [self.template.structured(message, tools) for message in messages]

@@ -56,10 +56,10 @@ class Shapes:
     Some things show only in a source as a whole, so its rows pass through `survey` first, and `finish` follows them.
     """
 
-    def __init__(self, config: DataConfig, sees: bool) -> None:
+    def __init__(self, config: DataConfig, is_vision_model: bool) -> None:
         """`sees` is whether the model takes images."""
         self.config = config
-        self.sees = sees
+        self.is_vision_model = is_vision_model
         self.used: set[str] = set()  # options that took effect
         self._prompts = PromptBuilder(config)
         self._ignored = {name.strip().lower() for name in config.ignore_columns}
@@ -88,7 +88,7 @@ class Shapes:
 
     def prepared(self, row: Row) -> Row:
         """Return the row with markers in place of its images and videos. A picture alone is a prompt too."""
-        if not self.sees:
+        if not self.is_vision_model:
             return row
         row = with_markers(row, self.config)
         key = self.config.prompt_key
@@ -186,7 +186,7 @@ class Shapes:
         if not messages:
             messages = [message for message in side.messages if message["role"] != "system"]
         asked = [message for message in messages if message["role"] != "assistant"]
-        media = [entries for _, entries in media_columns(row, self.config).values()] if self.sees else []
+        media = [entries for _, entries in media_columns(row, self.config).values()] if self.is_vision_model else []
 
         # A system message or a picture is no turn of its own: it sets the turn after it apart from the same words.
         turns, pending = [], [entries[0] for entries in media]
@@ -347,7 +347,7 @@ class Shapes:
     def _example(
         self, sides: tuple[Chat | Text, ...], row: Row, values: dict[str, Any], dataset: str, columns: set[str]
     ) -> Example:
-        if isinstance(sides[0], Text) and self.sees and media_columns(row, self.config):
+        if isinstance(sides[0], Text) and self.is_vision_model and media_columns(row, self.config):
             raise UserError(f"{row.location}: plain text cannot hold an image or a video; give the row a prompt")
         example = Example(sides, values, dataset, row.location)
         self._unused.observe(row, example, columns)
@@ -378,7 +378,7 @@ class Shapes:
         columns = media_columns(row, self.config)
         self.used.update(f"{kind}_key" for kind in columns)
         prompt.columns.update(top_column(row, name) for name, _ in columns.values())
-        if self.sees:
+        if self.is_vision_model:
             return placed(messages, row, self.config)
         for kind, (name, _) in columns.items():
             is_needed = getattr(self.config, f"{kind}_key") or any(f"<{kind}>" in m["content"] for m in messages)

@@ -48,12 +48,14 @@ class Template:
         messages: list[Message],
         tools: list[Tool] | None = None,
         *,
-        cue: bool = False,
+        generation_prompt: bool = False,
         variables: Variables | None = None,
     ) -> str:
         """Write a chat as text. With `cue`, it ends with the generation prompt. `variables` go to the template."""
         self.require()
-        return self._write(self._shims(features_of(messages, tools)), messages, tools, cue, variables or {})
+        return self._write(
+            self._shims(features_of(messages, tools)), messages, tools, generation_prompt, variables or {}
+        )
 
     def structured(self, message: Message, tools: list[Tool] | None) -> Message:
         """Return a message from a row or a client with its parts where this template looks for them.
@@ -89,11 +91,13 @@ class Template:
     def form(self) -> ReplyForm:
         """What the template writes around reasoning and content."""
 
-        def render(messages: list[Message], cue: bool) -> str:
+        def render(messages: list[Message], generation_prompt: bool) -> str:
             if "tools" in features_of(messages, None):
-                return self._try(self._native_calls_shim or "", messages, probes.TOOLS, cue)
+                return self._try(self._native_calls_shim or "", messages, probes.TOOLS, generation_prompt)
             # A template for tools alone may refuse a chat without any.
-            return self._try("", messages, None, cue) or self._try("", messages, probes.TOOLS, cue)
+            return self._try("", messages, None, generation_prompt) or self._try(
+                "", messages, probes.TOOLS, generation_prompt
+            )
 
         response_template = getattr(self.tokenizer, "response_template", None)
         return ReplyForm.learn(render, self._source(None) if self._sources else "", response_template)
@@ -238,21 +242,31 @@ class Template:
         except Exception:  # a template is a program, and can raise anything
             return ""
 
-    def _try(self, shim: str, messages: list[Message], tools: list[Tool] | None, cue: bool) -> str:
+    def _try(self, shim: str, messages: list[Message], tools: list[Tool] | None, generation_prompt: bool) -> str:
         """Render a probe, or return "" if the template refuses it."""
         try:
-            return self._write(shim, messages, tools, cue, {}) if self._sources else ""
+            return self._write(shim, messages, tools, generation_prompt, {}) if self._sources else ""
         except TemplateRefusal:
             return ""
 
     def _write(
-        self, shim: str, messages: list[Message], tools: list[Tool] | None, cue: bool, variables: Variables
+        self,
+        shim: str,
+        messages: list[Message],
+        tools: list[Tool] | None,
+        generation_prompt: bool,
+        variables: Variables,
     ) -> str:
         source = shim + self._source(tools)
         given = [self._as_given(message) for message in messages]
         try:
             text = self.tokenizer.apply_chat_template(
-                given, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=cue, **variables
+                given,
+                tools=tools,
+                chat_template=source,
+                tokenize=False,
+                add_generation_prompt=generation_prompt,
+                **variables,
             )
         except Exception as error:
             if isinstance(error, TypeError) and any(markers_in(message["content"]) for message in messages):

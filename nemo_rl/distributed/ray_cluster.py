@@ -18,10 +18,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from nemo_rl.config.cluster import GIB
 from nemo_rl.distributed.faults import WorkerLost
 from nemo_rl.distributed.node_check import NodeCheck, check_nodes
-from nemo_rl.distributed.patience import Patience
 from nemo_rl.distributed.ray_worker import Host, Place, RayWorker
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.slot import Slot
+from nemo_rl.distributed.timeouts import Timeouts
 from nemo_rl.distributed.variables import driver_variables
 from nemo_rl.distributed.watchdog import Watchdog
 from nemo_rl.distributed.worker_group import WorkerGroup, gather
@@ -43,10 +43,10 @@ class RayCluster:
     @classmethod
     @contextmanager
     def reserve(
-        cls, shapes: Sequence[ClusterShape], plugins: Sequence[str], patience: Patience
+        cls, shapes: Sequence[ClusterShape], plugins: Sequence[str], timeouts: Timeouts
     ) -> Iterator[list["RayCluster"]]:
         """A cluster for each shape."""
-        chosen = _choose_nodes(shapes, patience.for_nodes)
+        chosen = _choose_nodes(shapes, timeouts.for_nodes)
         workers_on: Counter[str] = Counter()
         with ExitStack() as stack:
             clusters = []
@@ -61,7 +61,7 @@ class RayCluster:
                     _require_alive(nodes)  # Ray lists a dead one for some seconds more
                     raise UserError(f"cluster: another job took the resources for these {len(homes)} workers")
                 watchdog = stack.enter_context(Watchdog())
-                handle = partial(RayWorker, watchdog=watchdog, hang_seconds=patience.for_an_answer(shape.device))
+                handle = partial(RayWorker, watchdog=watchdog, hang_seconds=timeouts.for_an_answer(shape.device))
                 clusters.append(cls(shape, placement, nodes, plugins, workers_on, handle))
             yield clusters
 

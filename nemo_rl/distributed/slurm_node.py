@@ -57,7 +57,7 @@ class Task:
     def __init__(self, folder: JobFolder, command: Sequence[str]) -> None:
         self._folder, self._command = folder, command
         self._name, self._num_nodes = os.environ["SLURMD_NODENAME"], int(os.environ["SLURM_JOB_NUM_NODES"])
-        self._patience = float(os.environ.get("NRL_START_SECONDS") or 300)
+        self._start_seconds = float(os.environ.get("NRL_START_SECONDS") or 300)
         self._options = cluster_options(command)
         if interface := self._options.network.interface:
             direct_collectives(interface)
@@ -129,10 +129,10 @@ class Task:
         return f"of the nodes {os.environ['SLURM_JOB_NODELIST']}, only {joined} started Ray"
 
     def _wait(self, find: Callable[[], T | None], describe: Callable[[], str]) -> T:
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._start_seconds
         while not (found := find()):
             if time.monotonic() > deadline:
-                raise RunError(f"{describe()} within {self._patience:g} s (NRL_START_SECONDS)")
+                raise RunError(f"{describe()} within {self._start_seconds:g} s (NRL_START_SECONDS)")
             time.sleep(_POLL_SECONDS)
         return found
 

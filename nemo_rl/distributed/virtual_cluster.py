@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 import torch
 
-from nemo_rl.distributed.patience import Patience
 from nemo_rl.distributed.shape import ClusterShape, check_resources
 from nemo_rl.distributed.slot import Slot, keep_to_share
+from nemo_rl.distributed.timeouts import Timeouts
 from nemo_rl.distributed.worker_group import LocalWorker, WorkerGroup
 
-_USUAL = Patience()
+_USUAL = Timeouts()
 
 
 class VirtualCluster(Protocol):
@@ -44,7 +44,7 @@ def open_clusters(
     *shapes: ClusterShape,
     plugins: Sequence[str] = (),
     needs_processes: bool = False,
-    patience: Patience = _USUAL,
+    timeouts: Timeouts = _USUAL,
     paths: Mapping[str, Path] | None = None,
 ) -> Iterator[list[VirtualCluster]]:
     """Reserve separate slots for each shape, on nodes that reach each other and see `paths`, which are by their keys.
@@ -60,6 +60,6 @@ def open_clusters(
     with connect(shapes):
         from nemo_rl.distributed.ray_cluster import RayCluster
 
-        with RayCluster.reserve(shapes, plugins, patience) as clusters:
+        with RayCluster.reserve(shapes, plugins, timeouts) as clusters:
             RayCluster.check(clusters, paths or {})
             yield list(clusters)

@@ -46,7 +46,7 @@ def load_model_config(name: str, key: str = "policy.model_name") -> Any:
             set_tied(config, False)
         elif is_tied(config) and has_towers(config):  # the whole model and its language model each read their own
             set_tied(config, True)
-    if sees(config):
+    if is_vision_model(config):
         return config
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
@@ -118,14 +118,14 @@ def load_generation_config(name: str, config: Any) -> Any:
         )
 
 
-def sees(config: Any) -> bool:
+def is_vision_model(config: Any) -> bool:
     return config.model_type in VISION_TOWERS
 
 
 def has_towers(config: Any) -> bool:
     """Return whether the model that we train is only the language model inside a multimodal one."""
     kind = type(config)
-    if sees(config) or is_classifier(config):
+    if is_vision_model(config) or is_classifier(config):
         return False
     if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return False
@@ -133,7 +133,7 @@ def has_towers(config: Any) -> bool:
 
 
 def text_model(model: Any) -> Any:
-    return model.get_decoder() if sees(model.config) else model
+    return model.get_decoder() if is_vision_model(model.config) else model
 
 
 def is_classifier(config: Any) -> bool:
@@ -150,7 +150,7 @@ def make_classifier(config: Any) -> Any:
 
 
 def model_class(config: Any) -> Any:
-    if sees(config):
+    if is_vision_model(config):
         return AutoModelForImageTextToText
     return AutoModelForSequenceClassification if is_classifier(config) else AutoModelForCausalLM
 
@@ -202,7 +202,9 @@ def decoder_layers(model: Any) -> list[nn.Module]:
 
 def can_pack(config: Any) -> bool:
     """Whether tokens meet only in plain softmax attention, which we can replace. If not, packing is not exact."""
-    kind = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if sees(config) else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
+    kind = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if is_vision_model(config) else MODEL_FOR_CAUSAL_LM_MAPPING)[
+        type(config)
+    ]
     text = config.get_text_config()
     return (
         kind._supports_attention_backend

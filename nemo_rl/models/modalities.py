@@ -9,7 +9,7 @@ from nemo_rl.config.run import RunConfig
 from nemo_rl.config.schema import changed_keys
 from nemo_rl.data.processing import Processor
 from nemo_rl.errors import UserError
-from nemo_rl.models.huggingface import VISION_TOWERS, sees
+from nemo_rl.models.huggingface import VISION_TOWERS, is_vision_model
 
 log = logging.getLogger("nemo_rl")
 
@@ -18,12 +18,12 @@ _OF_VISION = ("policy.processor_kwargs", "policy.freeze_vision_tower", "data.med
 
 def frozen_encoders(options: ModelConfig, model: Any) -> list[str]:
     """Patterns for their weights and layers. `model` is transformers' config."""
-    is_frozen = isinstance(options, PolicyConfig) and options.freeze_vision_tower and sees(model)
+    is_frozen = isinstance(options, PolicyConfig) and options.freeze_vision_tower and is_vision_model(model)
     return [f"{VISION_TOWERS[model.model_type]}.*"] if is_frozen else []
 
 
 def warn_of_idle_options(config: RunConfig, model: Any) -> None:
-    for key in () if sees(model) else changed_keys(config):
+    for key in () if is_vision_model(model) else changed_keys(config):
         if key.startswith(_OF_VISION):
             log.warning("%s has no effect: the model reads only text.", key)
 

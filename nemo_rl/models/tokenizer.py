@@ -15,7 +15,7 @@ from nemo_rl.data.processing import Processor
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
-from nemo_rl.models.huggingface import load_model_config, sees
+from nemo_rl.models.huggingface import is_vision_model, load_model_config
 from nemo_rl.models.origin import loading, locate, pin
 from nemo_rl.remote import fetch_file, is_url
 
@@ -36,7 +36,7 @@ def load_tokenizer(name: str, key: str) -> Any:
 
 def load_processor(name: str, key: str, settings: dict[str, Any]) -> Processor | None:
     """Only a vision-language model has one."""
-    if not sees(load_model_config(name, key)):
+    if not is_vision_model(load_model_config(name, key)):
         return None
     if not all(map(find_spec, ("PIL", "torchvision", "av"))):
         raise UserError(f"{key}: a vision-language model needs more packages. {how_to_install('vision')}")

@@ -15,35 +15,35 @@ from nemo_rl.environments.reward_function import read_result
 from nemo_rl.errors import ServiceError, UserError
 from nemo_rl.metrics import prefixed
 from nemo_rl.proxy import loopback_without_a_proxy
-from nemo_rl.rollouts.attempt import Attempt, LimitReached
 from nemo_rl.rollouts.dialogue import Prompt
 from nemo_rl.rollouts.endpoint.bodies import Body
 from nemo_rl.rollouts.endpoint.server import ALIAS, listen, serving, url_of
 from nemo_rl.rollouts.endpoint.service import Service, check_room
-from nemo_rl.rollouts.player import Player
+from nemo_rl.rollouts.episode_builder import EpisodeBuilder, LimitReached
 from nemo_rl.rollouts.reply import Constraint, Reply
+from nemo_rl.rollouts.runner import EpisodeRunner
 
 
 @contextmanager
-def hosting_agents(player: Player, model_name: str) -> Iterator[Player]:
+def hosting_agents(runner: EpisodeRunner, model_name: str) -> Iterator[EpisodeRunner]:
     with suppress(ValueError):  # each agent has both ends of a connection open, and the usual limit is 1,024 files
         resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     services: dict[str, Service] = {}
     with (
         loopback_without_a_proxy(),  # the agent's own client would send its requests there
         listen(EndpointConfig(port=0)) as listener,
-        serving(listener, player.stage.generation.loop, lambda key, host: services.get(key), max_open=None),
+        serving(listener, runner.stage.generation.loop, lambda key, host: services.get(key), max_open=None),
     ):
-        yield _AgentPlayer(player.stage, player.environments, url_of(listener), model_name, services)
+        yield _AgentRunner(runner.stage, runner.environments, url_of(listener), model_name, services)
 
 
 @dataclass(frozen=True)
-class _AgentPlayer(Player):
+class _AgentRunner(EpisodeRunner):
     url: str
     model_name: str
     services: dict[str, Service]  # of the episodes that are open, by key
 
-    async def _conduct(self, attempt: Attempt, task: Task, clock: Clock) -> None:
+    async def _conduct(self, attempt: EpisodeBuilder, task: Task, clock: Clock) -> None:
         agent, key, session = self.environments.agent, secrets.token_hex(16), _Session(attempt, clock)
         assert agent
         self.services[key] = Service(self.stage, self.model_name, lambda: session)
@@ -63,7 +63,7 @@ class _AgentPlayer(Player):
         _reward(attempt, result, f"{agent.key}, on {task.location}")
 
 
-def _reward(attempt: Attempt, result: Any, where: str) -> None:
+def _reward(attempt: EpisodeBuilder, result: Any, where: str) -> None:
     try:
         numbers, per_turn = read_result(result)
     except UserError as error:
@@ -80,7 +80,7 @@ def _reward(attempt: Attempt, result: Any, where: str) -> None:
 class _Session:
     """An agent's requests, each of which is a turn of its episode."""
 
-    def __init__(self, attempt: Attempt, clock: Clock) -> None:
+    def __init__(self, attempt: EpisodeBuilder, clock: Clock) -> None:
         self._attempt, self._clock = attempt, clock
         self.dialogue, self.sampling = attempt.dialogue, attempt.sampling
         self.fault: Exception | None = None

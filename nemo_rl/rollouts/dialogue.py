@@ -146,7 +146,7 @@ class Dialogue:
                 if message["role"] == "tool" and before["role"] == "assistant" and not before.get("tool_calls"):
                     chat[position] = {"role": "user", "content": message["content"]}  # a result needs a call there
         self._template.used_features |= features_of(chat, tools)
-        return self._template.render(chat, tools, cue=True, variables=variables)
+        return self._template.render(chat, tools, generation_prompt=True, variables=variables)
 
     def _turn_at(self, position: int, message: Message) -> _SampledTurn | None:
         if message["role"] != "assistant" or not self._sampled:

@@ -108,5 +108,5 @@ def _placed(values: np.ndarray, where: np.ndarray) -> np.ndarray:
 Group = list[Episode]
 
 
-def batch_of(episodes: Sequence[Episode]) -> Batch:
+def batch_from_episodes(episodes: Sequence[Episode]) -> Batch:
     return Batch.from_samples([sample for index, episode in enumerate(episodes) for sample in episode.samples(index)])

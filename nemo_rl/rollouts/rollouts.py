@@ -19,7 +19,7 @@ from nemo_rl.models.generation.interface import EngineLost, Sampling
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.episode import Episode
-from nemo_rl.rollouts.player import Player
+from nemo_rl.rollouts.runner import EpisodeRunner
 from nemo_rl.rollouts.timeouts import with_timeouts_last
 from nemo_rl.seeds import derive_seed
 
@@ -31,11 +31,11 @@ class Begun(NamedTuple):
 
 class Rollouts:
     def __init__(
-        self, player: Player, sync: WeightSync, seed: int, rewards: Rewards, judge: Policy | None, version: int
+        self, runner: EpisodeRunner, sync: WeightSync, seed: int, rewards: Rewards, judge: Policy | None, version: int
     ) -> None:
         """`judge` is the reward model, if the rewards have one."""
-        self.generation = player.stage.generation
-        self._player = player
+        self.generation = runner.stage.generation
+        self._runner = runner
         self._sync = sync
         self._seed = seed
         self.rewards, self._judge = rewards, judge
@@ -55,7 +55,7 @@ class Rollouts:
 
         async def episode(task: Task, group: int, member: int) -> Episode:
             seed = derive_seed(self._seed, occasion, group, member)
-            played = await self._player.play(task, samplings[member], occasion, group, seed)
+            played = await self._runner.play(task, samplings[member], occasion, group, seed)
             return (await self._scored([played], "response"))[0]
 
         async def group(task: Task, index: int) -> list[Episode]:
@@ -74,14 +74,14 @@ class Rollouts:
         episodes = self._outlasting_engines(begun)
         self._waited_seconds += time.perf_counter() - start
         if self._judge is not None:
-            scores = self.rewards.judge(self._judge, list(map(self._player.exchange, episodes)))
+            scores = self.rewards.judge(self._judge, list(map(self._runner.exchange, episodes)))
             episodes = list(map(Episode.rewarded, episodes, scores))
         return with_timeouts_last(episodes)
 
     async def _scored(self, episodes: list[Episode], scope: Scope) -> list[Episode]:
         if not self.rewards.has_functions_of(scope):
             return episodes
-        scores = await self.rewards.score(list(map(self._player.exchange, episodes)), scope)
+        scores = await self.rewards.score(list(map(self._runner.exchange, episodes)), scope)
         return list(map(Episode.rewarded, episodes, scores))
 
     def _outlasting_engines(self, begun: Begun) -> list[Episode]:
@@ -105,11 +105,11 @@ class Rollouts:
 
     def record(self, episode: Episode) -> dict[str, Any]:
         """An episode as a row of the run folder."""
-        contexts = (turn.context for turn in episode.turns if self._player.stage.renderer.template.processor)
+        contexts = (turn.context for turn in episode.turns if self._runner.stage.renderer.template.processor)
         media = payloads(token for context in contexts for token in context).values()
         return {
             "group": episode.group,
-            "prompt": self._player.stage.renderer.template.decode(episode.prompt),
+            "prompt": self._runner.stage.renderer.template.decode(episode.prompt),
             "response": episode.response,
             "answer": episode.task.answer,
             "reward": episode.reward,
@@ -124,5 +124,5 @@ class Rollouts:
         return [
             {key: message[key] for key in ("role", "name", "tool_call_id") if key in message}
             | {"content": without_markers(text_of(message))}
-            for message in self._player.exchange(episode).transcript
+            for message in self._runner.exchange(episode).transcript
         ]

@@ -12,7 +12,7 @@ import transformers
 
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.policy import LoraConfig
-from nemo_rl.distributed.residency import Residency
+from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.adapter import round_stochastically
 from nemo_rl.models.generation.interface import Sampling
@@ -143,7 +143,7 @@ def test_a_stage_that_starts_from_a_tiny_adapter_has_it_in_bf16(base, both_ways,
         recipe = Recipe(str(tmp_path / str(number)), lora=LoraConfig(rank=rank))
         spec = ModelSpec(recipe, "bf16", optimizer=OptimizerSpec(), layout=layout)
         with start_workers(layout.sizes.per_replica, layout.backend) as workers:
-            policy = Policy(workers, "policy", spec, Budget(2048), Residency())
+            policy = Policy(workers, "policy", spec, Budget(2048), Colocation())
             logprobs = policy.forward(batch, "logprobs")["logprobs"]
             assert torch.equal(policy.forward(batch, "logprobs", adapted=False)["logprobs"], logprobs)
             trained.append(share_of_effect(logprobs[batch["trained"]], base, adapter, QUESTIONS, responses))

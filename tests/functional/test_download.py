@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from nemo_rl import load_config, train
-from nemo_rl.algorithms.preflight.download import download
 from nemo_rl.models.generation.sglang.environment import find_python
+from nemo_rl.runtime.plan.download import download
 from tests.support import sglang_settings
 from tests.support.hub import serving_hub
 from tests.support.runs import read_rows, start_command, toy_overrides, write_rows

@@ -28,9 +28,9 @@ from nemo_rl.models.policy.interface import OptimizerSpec
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.weight_sync import WeightSync
-from nemo_rl.rollouts.attempt import Stage
-from nemo_rl.rollouts.episode import batch_of
-from nemo_rl.rollouts.player import Player
+from nemo_rl.rollouts.episode import batch_from_episodes
+from nemo_rl.rollouts.episode_builder import Stage
+from nemo_rl.rollouts.runner import EpisodeRunner
 from tests.support.engines import (
     CPU,
     GPU,
@@ -306,11 +306,11 @@ def test_the_trainer_agrees_with_the_sampler_on_every_turn(generation, model, fo
     stage = Stage(generation, Renderer(own := Template(tokenizer), 64, DataConfig()), ReplyReader(own), 128, VOCAB)
     sampling = Sampling(24, SAMPLING.temperature, stop_tokens=frozenset({EOS}), stop_strings=tuple("0123456789+?="))
     with Environments.open(options, "env") as environments:
-        plays = [Player(stage, environments).play(task("ab?"), sampling, "", 0, seed) for seed in range(6)]
+        plays = [EpisodeRunner(stage, environments).play(task("ab?"), sampling, "", 0, seed) for seed in range(6)]
         episodes = generation.loop.run(together(plays))
     assert max(len(episode.samples(0)) for episode in episodes) == samples
     assert max(len(episode.turns) for episode in episodes) == 3
-    batch, layout = batch_of(episodes), layout_of("dtensor")
+    batch, layout = batch_from_episodes(episodes), layout_of("dtensor")
     with open_clusters(ClusterShape(1, 1, CPU)) as (cluster,):
         policy = make_policy(Site(cluster.start("policy", PolicyWorker, collective=True), layout), Recipe(folder))
         gaps = policy.forward(batch, "logprobs")["logprobs"] - batch["sampler_logprobs"]

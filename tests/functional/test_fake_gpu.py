@@ -18,8 +18,8 @@ import pytest
 from nemo_rl.batch import Batch
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.policy import LoraConfig
+from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.event_loop import EventLoop
-from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.virtual_cluster import InProcessCluster
 from nemo_rl.models.generation.builtin.graph import GraphedStep
 from nemo_rl.models.generation.generation import Generation
@@ -42,14 +42,14 @@ LONG = Sampling(4, temperature=0.0, stop_tokens=frozenset({20}), min_new_tokens=
 
 def rl_step(folder, rank=0, precision="bf16", trains=True):
     """Compute log-probs, train, send the weights and sample, with the trainer and the engine on one GPU."""
-    cluster, residency = InProcessCluster(GPU), Residency()
+    cluster, colocation = InProcessCluster(GPU), Colocation()
     recipe = Recipe(folder, lora=LoraConfig(rank=rank))
     engine = EngineSpec("builtin", recipe, precision, 128, GenerationConfig())
     model = ModelSpec(recipe, precision, optimizer=OptimizerSpec(max_grad_norm=0.5))
     with EventLoop() as loop:
         engines = cluster.start("generation", EngineWorker, engine)
-        generation = Generation(engines, engine, TOKENIZER.decode, residency, loop)
-        policy = Policy(cluster.start("policy", PolicyWorker), "policy", model, Budget(1000), residency)
+        generation = Generation(engines, engine, TOKENIZER.decode, colocation, loop)
+        policy = Policy(cluster.start("policy", PolicyWorker), "policy", model, Budget(1000), colocation)
         if trains:
             batch = Batch.from_samples(make_samples(sizes=(3,)))
             policy.forward(batch, "logprobs", adapted=False)

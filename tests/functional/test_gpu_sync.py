@@ -14,8 +14,8 @@ from nemo_rl.config.parallel import OffloadConfig
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.channels import Broadcast
+from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.event_loop import EventLoop
-from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.slot import Slot, keep_collectives_on_loopback
 from nemo_rl.distributed.virtual_cluster import open_clusters
@@ -48,7 +48,7 @@ def test_roles_take_turns_and_the_engine_gets_what_was_trained(tiny_model, tmp_p
     spec = EngineSpec(backend, recipe, "fp32", 128, GenerationConfig(vllm_cfg={"gpu_memory_utilization": 0.2}))
     trained = ModelSpec(recipe, "fp32", optimizer=OptimizerSpec(), offload=OffloadConfig(parameters=True))
     with open_clusters(*[ClusterShape(1, 1, GPU)] * gpus, needs_processes=True) as clusters, EventLoop() as loop:
-        residencies = [Residency() for _ in clusters]
+        residencies = [Colocation() for _ in clusters]
         engines = clusters[-1].start("generation", GaugedEngineWorker, spec)
         generation = Generation(engines, spec, TOKENIZER.decode, residencies[-1], loop)
         trainers = clusters[0].start("policy", GaugedPolicyWorker)

@@ -223,7 +223,7 @@ def test_the_exact_kl_from_a_reference_until_it_is_refreshed(site, model_of, tmp
     recipe, batch = Recipe(folder, lora=LoraConfig(rank=rank)), Batch.from_samples(samples)
     policy, parked = make_policy(site, recipe, Budget(24)), OffloadConfig(parameters=True)
     reference = make_policy(site, recipe, optimizer=None, role="reference", offload=parked)
-    reference.residency = policy.residency
+    reference.colocation = policy.colocation
     policy.compare("kl", reference)
     policy.train(batch, FULL_LOSS, 3e-2)
 

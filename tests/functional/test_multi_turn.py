@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from nemo_rl import RunError, UserError, evaluate, load_config, train
-from nemo_rl.algorithms.preflight.sampling import open_environments
 from nemo_rl.data.loading import Loader
 from nemo_rl.data.shapes import Shapes
+from nemo_rl.runtime.plan.sampling import open_environments
 from tests.support.runs import read_rows
 from tests.support.scripted import chat_reply, json_server
 

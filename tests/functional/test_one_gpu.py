@@ -95,7 +95,7 @@ def test_ray_actors_that_share_the_gpu_give_the_run_of_one_process(run, monkeypa
     def apart(*shapes, **options):
         return open_clusters(*shapes, **options | {"needs_processes": True})
 
-    monkeypatch.setattr("nemo_rl.algorithms.running.roles.open_clusters", apart)
+    monkeypatch.setattr("nemo_rl.runtime.roles.open_clusters", apart)
     assert_same_run(run("grpo", "apart", *on(backend)), expected)
 
 

@@ -8,9 +8,9 @@ import transformers
 
 from nemo_rl import UserError, export, train
 from nemo_rl.algorithms.ppo import ValueLoss
-from nemo_rl.algorithms.rl.critic import Critic
 from nemo_rl.data.template import Template
 from nemo_rl.models.policy.policy import Policy
+from nemo_rl.runtime.rl.critic import Critic
 from tests.support.models import load_plain, save_tiny_model
 from tests.support.runs import read_rows, say, untimed, weights_of
 

@@ -17,7 +17,7 @@ LIMITS = {"timeout": 2, "memory_mib": 256, "max_processes": 12, "max_output_byte
 @pytest.fixture(scope="module")
 def run():
     with theatre(tools=["python"], sandbox=LIMITS) as play:
-        services = play.player.environments.services
+        services = play.runner.environments.services
         yield lambda code, stdin="": services.background.loop.run(services.sandbox.run(code, stdin))
 
 

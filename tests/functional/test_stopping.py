@@ -8,13 +8,13 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 from nemo_rl import Preempted, RunError, metrics, train
-from nemo_rl.algorithms.running import saving, stopping, timings
 from nemo_rl.checkpoint import archive
 from nemo_rl.checkpoint.mirror import Mirror
 from nemo_rl.cli import main
 from nemo_rl.distributed.faults import Retries
 from nemo_rl.models.generation.builtin.engine import BuiltinEngine
 from nemo_rl.models.policy.trainer import Trainer
+from nemo_rl.runtime.lifecycle import saving, stopping, timings
 from tests.support.runs import assert_same_run
 
 

@@ -15,8 +15,8 @@ import torch
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.distributed.buckets import Entry, plan_buckets
 from nemo_rl.distributed.channels import Direct
+from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.event_loop import EventLoop
-from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.models.generation.generation import Generation
@@ -84,7 +84,7 @@ def engines(
         replicas = workers // spec.workers_per_replica
         group = clusters[0].start("generation", kind, spec, collective=True, replicas=replicas)
         start = functools.cache(lambda backend: clusters[1].start("policy", _policy_worker, backend, collective=True))
-        yield Rig(Generation(group, spec, TOKENIZER.decode, Residency(), loop), start)
+        yield Rig(Generation(group, spec, TOKENIZER.decode, Colocation(), loop), start)
 
 
 def publish(generation, model, version=0, leave_out=None, adapter=None):

@@ -17,7 +17,7 @@ from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig
 from nemo_rl.config.rl import GRPOConfig
 from nemo_rl.distributed.buckets import plan_buckets
 from nemo_rl.distributed.channels import Direct
-from nemo_rl.distributed.residency import Residency
+from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.distributed.worker_group import WorkerGroup, gather
@@ -63,7 +63,7 @@ def start_workers(count, backend, device="cpu", plugins=()):
 def make_policy(site, model, budget=None, optimizer=KEEPS_GRADIENT, precision="fp32", role="policy", **settings):
     recipe = model if isinstance(model, Recipe) else Recipe(model)
     spec = ModelSpec(recipe, precision, TEMPERATURE, optimizer=optimizer, layout=site.layout, **settings)
-    return Policy(site.workers, role, spec, budget or Budget(1000), Residency())
+    return Policy(site.workers, role, spec, budget or Budget(1000), Colocation())
 
 
 def make_samples(seed=0, sizes=(4, 2, 3)):

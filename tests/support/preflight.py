@@ -6,8 +6,8 @@ import logging
 import sys
 
 from nemo_rl import UserError, load_config
-from nemo_rl.algorithms.preflight.model import plan_model
-from nemo_rl.algorithms.preflight.trainer import plan_shape
+from nemo_rl.runtime.plan.model import plan_model
+from nemo_rl.runtime.plan.trainer import plan_shape
 from nemo_rl.user_code import import_plugins
 
 

@@ -23,8 +23,8 @@ from nemo_rl.environments.calling import together
 from nemo_rl.environments.catalog import Environments
 from nemo_rl.models.generation.interface import Completion, Sampling
 from nemo_rl.rollouts.agent import hosting_agents
-from nemo_rl.rollouts.attempt import Stage
-from nemo_rl.rollouts.player import Player
+from nemo_rl.rollouts.episode_builder import Stage
+from nemo_rl.rollouts.runner import EpisodeRunner
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|begin_of_text|>"]
 OTHER_ENDS = [
@@ -74,15 +74,15 @@ class Actor:
 
 
 class Theatre:
-    def __init__(self, player, actor, sampling):
-        self.player, self.actor, self.sampling = player, actor, sampling
+    def __init__(self, runner, actor, sampling):
+        self.runner, self.actor, self.sampling = runner, actor, sampling
 
     def prepare(self, *tasks):
-        return list(self.player.environments.prepare(Table(tasks)))
+        return list(self.runner.environments.prepare(Table(tasks)))
 
     def play_all(self, tasks, scripts):
         self.actor.lines = list(map(iter, scripts))
-        plays = [self.player.play(own, self.sampling, "", i, 0) for i, own in enumerate(self.prepare(*tasks))]
+        plays = [self.runner.play(own, self.sampling, "", i, 0) for i, own in enumerate(self.prepare(*tasks))]
         return self.actor.loop.run(together(plays))
 
     def play(self, *lines, on=None):
@@ -98,12 +98,14 @@ def theatre(template="qwen2_5", stop_strings=(), max_new_tokens=4000, **options)
     with Environments.open(EnvConfig(**{"num_workers": 1} | options), "grpo.env") as environments, EventLoop() as loop:
         actor = Actor(own, loop)
         sampling = Sampling(max_new_tokens, stop_tokens={actor.end}, stop_strings=stop_strings)
-        player = Player(Stage(actor, Renderer(own, 10**4, DataConfig()), ReplyReader(own), 10**5, 300), environments)
+        runner = EpisodeRunner(
+            Stage(actor, Renderer(own, 10**4, DataConfig()), ReplyReader(own), 10**5, 300), environments
+        )
         if not environments.agent:
-            yield Theatre(player, actor, sampling)
+            yield Theatre(runner, actor, sampling)
             return
-        with hosting_agents(player, "m") as player:
-            yield Theatre(player, actor, sampling)
+        with hosting_agents(runner, "m") as runner:
+            yield Theatre(runner, actor, sampling)
 
 
 def observations(episode):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.models.generation.worker import EngineWorker
-from nemo_rl.models.policy.parking import local
+from nemo_rl.models.policy.cpu_offload import local
 from nemo_rl.models.policy.worker import PolicyWorker
 
 

@@ -21,8 +21,8 @@ from nemo_rl.environments.catalog import Environments
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.tokenizer import prepare_tokenizer
 from nemo_rl.rollouts.agent import hosting_agents
-from nemo_rl.rollouts.attempt import Stage
-from nemo_rl.rollouts.player import Player
+from nemo_rl.rollouts.episode_builder import Stage
+from nemo_rl.rollouts.runner import EpisodeRunner
 from tests.support.engines import engines, publish
 from tests.support.models import TEMPLATE, load_plain, plain_logprobs
 from tests.support.scripted import byte_template, call, task, theatre
@@ -332,8 +332,8 @@ def test_the_log_probs_around_forced_tokens_are_the_model_s(as_agent, tiny_model
     ):
         publish(rig.generation, model)
         stage = Stage(rig.generation, Renderer(template, 400, DataConfig()), ReplyReader(template), 400, vocabulary)
-        with hosting_agents(Player(stage, environments), "m") as player:
-            episode = rig.generation.loop.run(player.play(task(), sampling, "", 0, seed=0))
+        with hosting_agents(EpisodeRunner(stage, environments), "m") as runner:
+            episode = rig.generation.loop.run(runner.play(task(), sampling, "", 0, seed=0))
     samples = episode.samples(0)
     assert template.decode(samples[-1].tokens[~samples[-1].trained].tolist()).endswith('</think>\n\n{"')
     for sample in samples:

@@ -219,7 +219,7 @@ def family(name):
 @pytest.mark.parametrize("name", REPLIES)
 def test_each_family_s_reasoning_and_call_are_read_and_a_cut_off_call_is_never_made(name):
     template, text = family(name), REPLIES[name]
-    prompt, reader = template.render([ASK], TOOLS, cue=True), ReplyReader(template)
+    prompt, reader = template.render([ASK], TOOLS, generation_prompt=True), ReplyReader(template)
     message = reader.read(text, prompt, TOOLS)
     assert (message["reasoning_content"], message["content"]) == ("Hm.", "")
     assert [call["function"] for call in message["tool_calls"]] == [{"name": "stock", "arguments": PEARS}]

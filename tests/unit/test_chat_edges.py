@@ -58,7 +58,7 @@ def test_marks_of_no_known_family_that_the_generation_prompt_opens():
     template, reply = template_of(source), say("assistant", "Yes.") | {"reasoning_content": "Hm."}
     (text,) = bracketed(encoded(template, [ASK, reply])[0])
     assert text.endswith("assistant\n<reasoning>\n⟦Hm.\n</reasoning>\nYes.<|im_end|>\n⟧")
-    assert ReplyReader(template).read("Perhaps 7", template.render([ASK], cue=True))["content"] == ""
+    assert ReplyReader(template).read("Perhaps 7", template.render([ASK], generation_prompt=True))["content"] == ""
     assert not encoded(template, [ASK, say("assistant", "a</reasoning>b</reasoning>c<reasoning>")])[0]
 
 

@@ -145,7 +145,7 @@ def stock(item: str):
 def as_the_model_writes(template, history, reply, tools):
     """What SFT trains, less the end token. None if the generation prompt leaves no room for the reply's reasoning."""
     prompt, text, _ = write_turn(template, [*history, reply], tools)
-    if prompt != template.render(history, tools, cue=True):
+    if prompt != template.render(history, tools, generation_prompt=True):
         return None
     return text[: min(text.rfind(end) for end in (*template.end_texts, "<eos>") if end in text)]
 

@@ -8,14 +8,14 @@ import torch
 from huggingface_hub import constants
 
 from nemo_rl import UserError, load_config, train
-from nemo_rl.algorithms.preflight.notices import give_notices
-from nemo_rl.algorithms.preflight.placement import place, policy_shape
-from nemo_rl.algorithms.preflight.shared_paths import shared_paths
 from nemo_rl.config.cluster import ClusterConfig, ResourcesConfig
 from nemo_rl.distributed.allocation import usable_cores, usable_memory
 from nemo_rl.distributed.slot import keep_to_share
 from nemo_rl.distributed.slurm_job import Job, JobFolder
 from nemo_rl.distributed.slurm_node import cluster_options
+from nemo_rl.runtime.plan.notices import give_notices
+from nemo_rl.runtime.plan.placement import place, policy_shape
+from nemo_rl.runtime.plan.shared_paths import shared_paths
 
 AT_THE_START = ["ray.object_store_memory=1", "ray.dashboard_port=8265", "network.port_range=[10000,20000]"]
 ENGINES = "generation.cluster"

@@ -5,8 +5,8 @@ import torch
 
 from nemo_rl import RunError, UserError
 from nemo_rl.algorithms.losses.aggregation import sequence_mean
-from nemo_rl.algorithms.running.schedule import minibatches
-from nemo_rl.rollouts.episode import batch_of
+from nemo_rl.rollouts.episode import batch_from_episodes
+from nemo_rl.runtime.lifecycle.schedule import minibatches
 from tests.support.scripted import call, chat_reply, json_server, observations, task, theatre
 
 PARTS = """
@@ -81,7 +81,7 @@ def test_only_what_the_policy_said_is_trained_and_each_turn_has_its_reward(parts
         episode = play.play("a", "bb", "ccc")
     (sample,) = episode.samples(0)
     assert trained(play, sample) == "a<|im_end|>bb<|im_end|>ccc<|im_end|>"
-    chat = [*episode.task.messages, *play.player.exchange(episode).transcript]
+    chat = [*episode.task.messages, *play.runner.exchange(episode).transcript]
     assert play.text(sample.tokens) + "\n" == play.actor.template.tokenizer.apply_chat_template(chat, tokenize=False)
     assert sample.columns["token_rewards"][sample.trained].tolist() == [0, 1, 0, 0, 2, 0, 0, 0, 3]
     assert (episode.reward, episode.metrics["turns"], episode.metrics["token_mismatch"]) == (6, 3, 0)
@@ -125,7 +125,7 @@ def test_an_episode_of_several_samples_counts_once(parts):
         several = play.play("a", "bb", "ccc")
     with theatre(name=parts("Counting")) as play:
         whole = play.play("a", "bb", "ccc")
-    batch = batch_of([several, whole])
+    batch = batch_from_episodes([several, whole])
     assert len(batch) == 4 and sorted(minibatches(batch, 1, 1, 0)) == [[0, 1, 2], [3]]
     assert torch.allclose(sequence_mean(batch.trained_only()), torch.full((18,), 1 / 18))
 
@@ -198,7 +198,7 @@ def test_a_simulated_user_goes_on_and_only_the_last_answer_counts(parts):
 def test_an_environment_changes_only_its_own_copy_of_the_task_and_cannot_hang_in_closing(parts, caplog):
     with theatre(name=parts("Meddling"), max_seconds=0.2) as play:
         shared, play.actor.lines = task(), [iter("ab")]
-        episodes = [play.actor.loop.run(play.player.play(shared, play.sampling, "", 0, 0)) for _ in range(2)]
+        episodes = [play.actor.loop.run(play.runner.play(shared, play.sampling, "", 0, 0)) for _ in range(2)]
     assert [len(episode.task.messages) for episode in episodes] == [2, 2] and "`close` took longer" in caplog.text
 
 

@@ -5,11 +5,11 @@ import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
 from nemo_rl import UserError, evaluate, train
-from nemo_rl.algorithms.evaluation.statistics import confidence_interval, majority_vote, pass_at
 from nemo_rl.config.environment import RewardConfig
 from nemo_rl.environments.math_reward import voting
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.environments.text_match import bleu, matches, rouge
+from nemo_rl.runtime.evaluation.statistics import confidence_interval, majority_vote, pass_at
 from tests.support.runs import read_rows, write_rows
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from nemo_rl import RunError
 from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.event_loop import EventLoop
-from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.distributed.worker_group import LocalWorker, WorkerGroup
 from nemo_rl.models.generation.generation import Generation
@@ -32,7 +32,7 @@ def test_a_group_stays_on_the_replica_that_had_least_to_do(tiny_model):
 
     with EventLoop() as loop:
         group = WorkerGroup(list(map(LocalWorker, workers)), slots)
-        generation = Generation(group, spec, TOKENIZER.decode, Residency(), loop)
+        generation = Generation(group, spec, TOKENIZER.decode, Colocation(), loop)
         publish(generation, load_plain(tiny_model()))
         loop.run(everything())
     assert [[r.tokens[0] for r in worker.requests] for worker in workers] == [[10] * 6, [11, 11, 12, 13, 14]]

@@ -3,9 +3,9 @@
 import pytest
 
 from nemo_rl import UserError, train
-from nemo_rl.algorithms.preflight.notices import give_notices
-from nemo_rl.algorithms.running.schedule import learning_rate
 from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.runtime.lifecycle.schedule import learning_rate
+from nemo_rl.runtime.plan.notices import give_notices
 
 D, M = "policy.dtensor_cfg", "policy.megatron_cfg"
 ON = f"{M}.enabled=true"

@@ -9,13 +9,6 @@ import transformers
 import yaml
 
 from nemo_rl import evaluate, load_config, train
-from nemo_rl.algorithms.planning.choosing import choose
-from nemo_rl.algorithms.planning.fitting import shortages
-from nemo_rl.algorithms.planning.memory import phases
-from nemo_rl.algorithms.planning.outline import Outliner
-from nemo_rl.algorithms.planning.text import describe_choices
-from nemo_rl.algorithms.preflight.notices import give_notices, idle_in_sampling
-from nemo_rl.algorithms.preflight.placement import policy_shape
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.distributed.gpu_memory import GpuMemory
 from nemo_rl.models.attention.prefix_tree import PrefixTree
@@ -25,6 +18,13 @@ from nemo_rl.models.generation.vllm import settings as vllm
 from nemo_rl.models.policy.planner import plan
 from nemo_rl.models.policy.trainer import Trainer
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.runtime.plan.memory.choosing import choose
+from nemo_rl.runtime.plan.memory.fitting import shortages
+from nemo_rl.runtime.plan.memory.memory import phases
+from nemo_rl.runtime.plan.memory.text import describe_choices
+from nemo_rl.runtime.plan.notices import give_notices, idle_in_sampling
+from nemo_rl.runtime.plan.placement import policy_shape
+from nemo_rl.runtime.plan.run_plan import Outliner
 from tests.support.manual import ROOT
 
 GIB = 2**30

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from nemo_rl import UserError, load_config
-from nemo_rl.algorithms.preflight.idle_methods import idle_in_method
-from nemo_rl.algorithms.rl.method import Method
 from nemo_rl.config.schema import changed_keys
+from nemo_rl.runtime.plan.idle_methods import idle_in_method
+from nemo_rl.runtime.rl.method import Method
 from tests.support.runs import RECIPES
 
 TEACHER = "distill.teacher.model_name=t"

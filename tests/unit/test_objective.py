@@ -10,20 +10,20 @@ from nemo_rl.algorithms.losses.importance import token_ratio
 from nemo_rl.algorithms.losses.penalties import k3
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
 from nemo_rl.algorithms.losses.surrogates import ppo_clip
-from nemo_rl.algorithms.running.schedule import learning_rate, minibatches, total_steps
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.rl import GRPOConfig
 from nemo_rl.models.policy.policy import weigh
+from nemo_rl.runtime.lifecycle.schedule import learning_rate, minibatches, total_steps
 
 
-def batch_of(rewards, groups=None, episodes=None):
+def batch_from_episodes(rewards, groups=None, episodes=None):
     groups, episodes = groups or [0] * len(rewards), episodes or range(len(rewards))
     rows = zip(rewards, groups, episodes, strict=True)
     return Batch.from_samples([Sample([5, 6], [False, True], g, e, scalars={"reward": r}) for r, g, e in rows])
 
 
 def advantages(*arguments):
-    return Estimator.of(GRPOConfig().advantage)(batch_of(*arguments)).trained_only()["advantages"].tolist()
+    return Estimator.of(GRPOConfig().advantage)(batch_from_episodes(*arguments)).trained_only()["advantages"].tolist()
 
 
 def test_rewards_are_standardised_within_their_group():
@@ -98,7 +98,7 @@ def test_a_run_s_length(epochs, steps, expected):
 
 
 def test_each_epoch_over_a_step_takes_every_sample_once_in_whole_groups():
-    updates = minibatches(batch_of([0] * 12, [i % 6 for i in range(12)]), size=4, epochs=2, seed=0)
+    updates = minibatches(batch_from_episodes([0] * 12, [i % 6 for i in range(12)]), size=4, epochs=2, seed=0)
     assert updates[:3] != updates[3:]
     for epoch in (updates[:3], updates[3:]):
         assert sorted(sample for update in epoch for sample in update) == list(range(12))

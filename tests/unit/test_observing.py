@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from nemo_rl import UserError, train
-from nemo_rl.algorithms.observing.meter import Meter, gpu_metrics
 from nemo_rl.cli import main
 from nemo_rl.distributed.gpus import GPUS, identify
 from nemo_rl.distributed.instruments import GpuMeter, GpuUse, Usage
+from nemo_rl.runtime.observing.meter import Meter, gpu_metrics
 from nemo_rl.tracking.health import Health
 from tests.support.models import load_plain
 from tests.support.runs import read_rows, write_rows

@@ -7,7 +7,7 @@ import torch
 
 from nemo_rl import train
 from nemo_rl.models.generation.worker import EngineWorker
-from nemo_rl.models.policy.parking import Parking
+from nemo_rl.models.policy.cpu_offload import CpuOffload
 from nemo_rl.models.policy.trainer import Trainer
 from nemo_rl.models.recompute import saving_few_activations
 from tests.support.runs import untimed
@@ -16,13 +16,13 @@ from tests.support.runs import untimed
 def test_parked_tensors_hold_no_memory_and_their_views_stay_valid():
     buffer = torch.arange(12.0)
     views = [buffer[:4], buffer[4:].view(2, 4)]
-    parking = Parking(lambda: views)
-    parking.park()
+    cpu_offload = CpuOffload(lambda: views)
+    cpu_offload.park()
     assert buffer.untyped_storage().nbytes() == 0
-    with parking.fetched():
+    with cpu_offload.fetched():
         views[1] += 1
     assert buffer.untyped_storage().nbytes() == 0
-    parking.fetch()
+    cpu_offload.fetch()
     assert buffer.tolist() == [0, 1, 2, 3, *range(5, 13)]
 
 
@@ -51,7 +51,7 @@ def test_offloaded_roles_and_the_engine_never_hold_memory_together(stage, tmp_pa
         monkeypatch.setattr(kind, method, lambda self, *args: before(self) or original(self, *args))
 
     def note_the_trainers(_):
-        moments = [moment for t in trainers if t._spec.optimizer for moment in t._optimizer.parking._tensors()]
+        moments = [moment for t in trainers if t._spec.optimizer for moment in t._optimizer.cpu_offload._tensors()]
         weights = [weight for trainer in trainers for weight in trainer._backend.model.parameters()]
         held.update(("trainer", tensor.untyped_storage().nbytes()) for tensor in [*moments, *weights])
 
@@ -61,7 +61,7 @@ def test_offloaded_roles_and_the_engine_never_hold_memory_together(stage, tmp_pa
     def note_the_engine(_):
         held.update(("engine", weight.nbytes) for weight in engines[0]._engine._weights.values())
 
-    watch(Parking, "fetch", note_an_export)
+    watch(CpuOffload, "fetch", note_an_export)
     watch(Trainer, "__init__", trainers.append)
     watch(EngineWorker, "__init__", engines.append)
     for method in ("begin_load", "load", "advance"):

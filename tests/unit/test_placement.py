@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from nemo_rl import UserError, evaluate, load_config, train
-from nemo_rl.algorithms.preflight.model import plan_model
-from nemo_rl.algorithms.preflight.placement import place, policy_shape
-from nemo_rl.algorithms.preflight.sampling import open_environments, plan_sampling
 from nemo_rl.distributed.buckets import Entry, plan_buckets
 from nemo_rl.models.generation.vllm import settings
+from nemo_rl.runtime.plan.model import plan_model
+from nemo_rl.runtime.plan.placement import place, policy_shape
+from nemo_rl.runtime.plan.sampling import open_environments, plan_sampling
 from tests.support.runs import read_rows
 
 VLLM = ["generation.backend=vllm", "generation.vllm_cfg.engine_kwargs.worker_cls=unused"]

@@ -9,10 +9,10 @@ import pytest
 import transformers
 
 from nemo_rl import extras, train
-from nemo_rl.algorithms.preflight import doctor
 from nemo_rl.cli import main
-from nemo_rl.models.anatomy import Anatomy
 from nemo_rl.models.huggingface import skeleton
+from nemo_rl.models.sizes import ModelSizes
+from nemo_rl.runtime.plan import doctor
 
 LLAMA_8B = dict(hidden_size=4096, intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
 
@@ -32,17 +32,17 @@ def plan(tmp_path, capsys):
 
 
 def test_the_sizes_are_those_that_the_makers_give():
-    llama = Anatomy.of(skeleton(transformers.LlamaConfig(**LLAMA_8B)), None)
+    llama = ModelSizes.of(skeleton(transformers.LlamaConfig(**LLAMA_8B)), None)
     assert (llama.weights, llama.feed_forward, llama.keys) == (8_030_261_248, 14336, 1024)
     sizes = dict(num_hidden_layers=48, head_dim=128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
-    qwen = Anatomy.of(skeleton(transformers.Qwen3MoeConfig(**sizes)), None)
+    qwen = ModelSizes.of(skeleton(transformers.Qwen3MoeConfig(**sizes)), None)
     assert (round(qwen.weights / 1e9, 1), round((qwen.active + qwen.ends) / 1e9, 1)) == (30.5, 3.4)
 
 
 @pytest.mark.parametrize("family", ["apertus", "gemma4_text", "mamba", "gpt2"])
 def test_unusual_families_have_sizes_too(family):
     model = skeleton(transformers.AutoConfig.for_model(family))
-    assert Anatomy.of(model, None).weights == pytest.approx(model.num_parameters(), rel=1e-6)
+    assert ModelSizes.of(model, None).weights == pytest.approx(model.num_parameters(), rel=1e-6)
 
 
 def test_it_gives_roles_batches_and_memory_for_a_cluster_that_is_not_here(plan):

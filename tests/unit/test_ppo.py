@@ -7,8 +7,8 @@ import torch
 
 from nemo_rl import UserError, load_config
 from nemo_rl.algorithms.advantages.estimator import Estimator
+from nemo_rl.algorithms.kl_reward import KLReward
 from nemo_rl.algorithms.ppo import ValueLoss
-from nemo_rl.algorithms.rl.kl_reward import KLReward
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.objective import CriticAdvantageConfig, KLRewardConfig
 

@@ -9,15 +9,15 @@ import torch
 
 from nemo_rl import UserError, train
 from nemo_rl.algorithms.advantages.resampling import resampling_weights
-from nemo_rl.algorithms.running.schedule import learning_rate
 from nemo_rl.config.objective import ResamplingConfig
 from nemo_rl.config.recovery import RecoveryConfig
 from nemo_rl.config.rollouts import DynamicSamplingConfig
 from nemo_rl.config.training import UpdateConfig
 from nemo_rl.data.chat.replies import ReplyReader
-from nemo_rl.distributed.patience import Patience
+from nemo_rl.distributed.timeouts import Timeouts
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.rollouts.dynamic_sampling import DynamicSampling
+from nemo_rl.runtime.lifecycle.schedule import learning_rate
 from nemo_rl.tracking.run_folder import RunFolder
 from nemo_rl.tracking.trackers import sender
 from tests.support.chats import TOOLS
@@ -45,7 +45,7 @@ def test_replacing_samples_until_it_has_its_share(ratio, rounds):
 
 def test_nodes_are_waited_for_only_after_a_fault():
     options = RecoveryConfig(node_wait_seconds=77)
-    assert Patience.of(options).for_nodes < Patience.of(options, after_a_fault=True).for_nodes == 77
+    assert Timeouts.of(options).for_nodes < Timeouts.of(options, after_a_fault=True).for_nodes == 77
 
 
 def test_threads_are_capped():
@@ -61,7 +61,7 @@ def test_threads_are_capped():
         await asyncio.gather(*(caller.call(work) for _ in range(6)))
 
     with theatre(max_threads=2) as play:
-        asyncio.run(six(play.player.environments.services.caller))
+        asyncio.run(six(play.runner.environments.services.caller))
     assert max(peaks) == 2
 
 

@@ -136,7 +136,7 @@ class ReplyReader:
         written = {"role": "assistant", "content": self._examples.one_call}
         with suppress(TemplateRefusal):  # such as of a result without a call
             chats = ([probes.ASKED, turn, probes.RETURNED] for turn in (probes.CALLED, written))
-            return len({self._template.render(chat, probes.TOOLS, cue=True) for chat in chats}) == 1
+            return len({self._template.render(chat, probes.TOOLS, generation_prompt=True) for chat in chats}) == 1
         return False
 
     def _as_text(self, text: str, prompt: str) -> Message:

@@ -45,15 +45,15 @@ class ReplyForm:
         def after_question(*replies: Message) -> str:
             return render([probes.ASKED, *replies], not replies).rpartition(probes.QUESTION)[2]
 
-        cue = after_question()
+        generation_prompt = after_question()
         before_plain, _, after_content = after_question(probes.ANSWERED).rpartition(probes.CONTENT)
         before_reasoning, reasoning, rest = after_question(probes.ANSWERED | _THOUGHT).partition(probes.REASONING)
         inner_text = rest.partition(probes.CONTENT)[0]
         known = (*_marks_in(response_template), *KNOWN_MARKS)
-        headers = (cue, *(cue.partition(marks.opener)[0] for marks in known))
+        headers = (generation_prompt, *(generation_prompt.partition(marks.opener)[0] for marks in known))
         before_content = next((before_plain.removeprefix(h) for h in headers if before_plain.startswith(h)), "")
         if reasoning:
-            marks = _written_marks(cue, before_reasoning, inner_text, before_content, known)
+            marks = _written_marks(generation_prompt, before_reasoning, inner_text, before_content, known)
         else:
             marks = next((m for m in known if (m.opener if m.closer_is_shared else m.closer) in source), THINK_TAGS)
         if not marks.closer_is_shared:
@@ -62,7 +62,8 @@ class ReplyForm:
             marks=marks,
             known_marks=tuple(dict.fromkeys([marks, *known])),
             has_reasoning_field=bool(reasoning) or probes.REASONING in after_question(probes.CALLED | _THOUGHT),
-            writes_marks=marks.opener in cue + before_plain or marks.closer in cue + before_plain,
+            writes_marks=marks.opener in generation_prompt + before_plain
+            or marks.closer in generation_prompt + before_plain,
             may_begin_closed=not is_balanced(before_plain, marks) and marks.closer in before_plain,
             before_content=before_content.strip(),
             after_content=after_content,
@@ -101,19 +102,21 @@ class ReplyForm:
         return reply[found.end() :] if found else reply
 
 
-def _written_marks(cue: str, before: str, inner: str, before_content: str, known: tuple[Marks, ...]) -> Marks:
+def _written_marks(
+    generation_prompt: str, before: str, inner: str, before_content: str, known: tuple[Marks, ...]
+) -> Marks:
     """Return the marks of a template that has written `before`, a reasoning, `inner` and a content."""
     for marks in known:
         if before.rstrip().endswith(marks.opener) and inner.lstrip().startswith(marks.closer):
             return marks
-    if before.startswith(cue) and before[len(cue) :].strip():
-        opener = before[len(cue) :]
+    if before.startswith(generation_prompt) and before[len(generation_prompt) :].strip():
+        opener = before[len(generation_prompt) :]
     elif (word := before.lower().rfind("think")) >= 0:  # the generation prompt has written it
         opener = before[max(0, before.rfind("<", 0, word)) :]
-    elif before.strip() == cue.strip() and is_mark(last := "".join(atoms(before)[-1:])):
+    elif before.strip() == generation_prompt.strip() and is_mark(last := "".join(atoms(before)[-1:])):
         opener = last
     else:
-        opener = cue.removeprefix(before)
+        opener = generation_prompt.removeprefix(before)
     closer = inner.strip()
     if closer != before_content.strip():
         closer = closer.removesuffix(before_content.strip()).strip()

@@ -44,7 +44,7 @@ def write_turn(
 ) -> Turn:
     """Return the last of these messages behind its prompt, or raise Unwritable or TemplateRefusal."""
     *history, message = messages
-    prompt = template.render(history, tools, cue=True, variables=variables)
+    prompt = template.render(history, tools, generation_prompt=True, variables=variables)
     place = _Place.after(history, template, tools, variables)
     parts = with_reasoning_apart(message, template.form)
     try:
@@ -91,7 +91,7 @@ class _Place:
         cls, history: list[Message], template: Template, tools: list[Tool] | None, variables: Variables | None
     ) -> "_Place":
         stamped, numbers = _stamped(history)
-        prompt = template.render(stamped, tools, cue=True, variables=variables)
+        prompt = template.render(stamped, tools, generation_prompt=True, variables=variables)
         omitted = numbers - set(map(int, _STAMP.findall(prompt)))
         if not numbers or max(numbers) in omitted:
             raise Unwritable(f"the chat template leaves out the {history[-1]['role']} message before a reply")

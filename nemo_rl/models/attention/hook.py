@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from torch import Tensor
 from transformers import AttentionInterface
 
-from nemo_rl.models.huggingface import sees
+from nemo_rl.models.huggingface import is_vision_model
 
 _NAME = "nemo_rl"
 
@@ -18,7 +18,7 @@ class Attend(Protocol):
 def use_our_attention(model: Any) -> None:
     """From now on, this model must be run through `hidden_states`."""
     AttentionInterface.register(_NAME, _dispatch)
-    model.set_attn_implementation({"text_config": _NAME} if sees(model.config) else _NAME)
+    model.set_attn_implementation({"text_config": _NAME} if is_vision_model(model.config) else _NAME)
 
 
 def hidden_states(model: Any, attend: Attend, **inputs: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
+from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.distributed.faults import WorkerFault, is_out_of_memory, needing_memory, out_of_memory
-from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Completion, EngineLost, EngineSpec, Sampling
@@ -25,9 +25,9 @@ class Generation:
     needs_base: bool  # whether the next sync must carry more than the adapter
 
     def __init__(
-        self, workers: WorkerGroup, spec: EngineSpec, decode: Decode, residency: Residency, loop: EventLoop
+        self, workers: WorkerGroup, spec: EngineSpec, decode: Decode, colocation: Colocation, loop: EventLoop
     ) -> None:
-        self.spec, self.residency, self.loop, self._decode = spec, residency, loop, decode
+        self.spec, self.colocation, self.loop, self._decode = spec, colocation, loop, decode
         self._earlier_busy_seconds = 0.0
         self._vocab_size = spec.recipe.config().get_text_config().vocab_size
         self._take(workers)
@@ -61,7 +61,7 @@ class Generation:
     def updating(self, version: int) -> Iterator[None]:
         """The block has the workers `load` new weights. None serves again until all have confirmed the whole set."""
         self._pause()
-        self.residency.claim(self)
+        self.colocation.claim(self)
         self._call("begin_load", self.needs_base)
         yield
         self.needs_base = not all(self._call("finish_load", version))
@@ -81,7 +81,7 @@ class Generation:
         """All replicas start anew: together that takes no longer than one, and they share a channel for weights."""
         assert self.workers.again
         self.workers.stop()
-        self.residency.claim(self)
+        self.colocation.claim(self)
         with needing_memory("starting the engines", self.spec.memory_advice):
             workers = self.workers.again()
         self._earlier_busy_seconds = self.busy_seconds

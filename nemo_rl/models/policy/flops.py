@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from nemo_rl.models.anatomy import Anatomy
 from nemo_rl.models.policy.row import Row
+from nemo_rl.models.sizes import ModelSizes
 
 
-def training_flops(model: Anatomy, row: Row) -> Tensor | float:
+def training_flops(model: ModelSizes, row: Row) -> Tensor | float:
     if not len(row.batch):
         return 0.0
     if row.positions is None:  # padding is no useful work

@@ -13,7 +13,7 @@ from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig, Sizes
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
-from nemo_rl.models.huggingface import sees, skeleton
+from nemo_rl.models.huggingface import is_vision_model, skeleton
 from nemo_rl.models.policy.dtensor.kernels import LIGER_FAMILIES
 from nemo_rl.models.policy.dtensor.stage import can_be_staged
 from nemo_rl.models.policy.dtensor.tensor_parallel import TensorPlan
@@ -85,7 +85,7 @@ class _Fit:
         tensor, context, pipeline, expert = sizes
         if self.workers % sizes.per_replica:
             return f"a replica takes {sizes.per_replica} workers (tensor x context x pipeline), of {self.workers}"
-        if sees(self.config) and sizes.per_replica > 1:
+        if is_vision_model(self.config) and sizes.per_replica > 1:
             return "a vision-language model is sharded by FSDP alone"
         if pipeline > text.num_hidden_layers:
             return f"{text.num_hidden_layers} layers do not fill {pipeline} stages"

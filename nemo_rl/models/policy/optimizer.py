@@ -10,8 +10,8 @@ from torch.nn.utils import get_total_norm
 
 from nemo_rl.checkpoint.shards import Shard
 from nemo_rl.distributed.slot import Slot
+from nemo_rl.models.policy.cpu_offload import CpuOffload, local
 from nemo_rl.models.policy.interface import Backend, OptimizerSpec, Part
-from nemo_rl.models.policy.parking import Parking, local
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _FIRST_SCALE = 2.0**16
@@ -31,9 +31,9 @@ class Optimizer:
                     step = torch.zeros((), device=master.device if group.get("fused") else "cpu")
                     moments = {moment: torch.zeros_like(master) for moment in MOMENTS}
                     self._state[master] = adamw.state[master] = moments | {"step": step}
-        self.parking = Parking(lambda: (state[moment] for state in self._state.values() for moment in MOMENTS))
+        self.cpu_offload = CpuOffload(lambda: (state[moment] for state in self._state.values() for moment in MOMENTS))
         if offload:
-            self.parking.park()
+            self.cpu_offload.park()
         self.updates = 0
         self._scales_loss = dtype == torch.float16  # small gradients underflow in fp16
         self.loss_scale = _FIRST_SCALE if self._scales_loss else 1.0
@@ -47,7 +47,7 @@ class Optimizer:
                 torch._foreach_mul_(gradients, factor)
             for group in self._groups:
                 group["lr"] = learning_rate
-            with self.parking.fetched():
+            with self.cpu_offload.fetched():
                 self._backend.step()
             self.updates += 1
             if self._scales_loss and self.updates % _UPDATES_PER_DOUBLING == 0:

@@ -19,8 +19,8 @@ from nemo_rl.checkpoint.files import Checksums
 from nemo_rl.checkpoint.verification import verify_models
 from nemo_rl.data.media import payloads
 from nemo_rl.distributed.buckets import Bucket, Entry
+from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.faults import needing_memory
-from nemo_rl.distributed.residency import Residency
 from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.frozen_adapter import save_ranks
@@ -47,12 +47,14 @@ def _with_media(batch: Batch) -> Batch:
 
 
 class Policy:
-    def __init__(self, workers: WorkerGroup, role: str, spec: ModelSpec, budget: Budget, residency: Residency) -> None:
+    def __init__(
+        self, workers: WorkerGroup, role: str, spec: ModelSpec, budget: Budget, colocation: Colocation
+    ) -> None:
         self.workers = workers
         self.role = role
         self.recipe = spec.recipe
         self._budget = budget
-        self.residency = residency
+        self.colocation = colocation
         self._packed = spec.recipe.packs()
         self._vocab_size = spec.recipe.config().get_text_config().vocab_size
         self._sizes = spec.layout.sizes
@@ -64,7 +66,7 @@ class Policy:
         verify_models(workers)
         self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key, is_scalar=spec.recipe.head == "scalar")
         download_model(spec.recipe.name, spec.recipe.key)  # once, for all the workers that share this cache
-        residency.claim(self)  # so that roles which offload never have to fit together
+        colocation.claim(self)  # so that roles which offload never have to fit together
         self._advice = Advice.of(role, budget)
         with needing_memory(f"loading the {role}", self._advice.loading):
             workers.call("create", role, spec)
@@ -143,7 +145,7 @@ class Policy:
         self.workers.call("end_export", self.role)
 
     def save(self, folder: Path, *, optimizer: bool = True, background: bool = False) -> None:
-        self.residency.claim(self)  # what is offloaded comes back for this
+        self.colocation.claim(self)  # what is offloaded comes back for this
         with needing_memory(f"saving the {self.role}", self._advice.saving):
             self.workers.call("run", self.role, "save", folder.absolute(), optimizer, background)
         folder.mkdir(exist_ok=True)
@@ -157,7 +159,7 @@ class Policy:
         return None if None in ranks else {path: checksum for own in ranks for path, checksum in own.items()}
 
     def load(self, folder: Path, *, optimizer: bool = True, strict: bool = True) -> None:
-        self.residency.claim(self)
+        self.colocation.claim(self)
         with needing_memory(f"loading the {self.role}", self._advice.loading):
             missing = self.workers.call("run", self.role, "load", folder.absolute(), optimizer, strict)[0]
         if missing:
@@ -172,10 +174,10 @@ class Policy:
         """On the devices, after the models that it is compared with have run the same micro-batches."""
         others = {output: other for output, other in self._compared.items() if output in needs}
         for output, other in others.items():
-            other.residency.claim(other)
+            other.colocation.claim(other)
             with needing_memory(f"computing the {other.role}'s distributions", other._advice.inference):
                 other._run("anchor", batch, shares, output, other is not self)
-        self.residency.claim(self)
+        self.colocation.claim(self)
         yield
         if others:
             self.workers.call("drop_anchors")

@@ -20,18 +20,18 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.adapted_linear import add_frozen_adapter
-from nemo_rl.models.anatomy import Anatomy
 from nemo_rl.models.huggingface import named_weights, shapes_of, skeleton
 from nemo_rl.models.lora import SAMPLE, Lora
 from nemo_rl.models.policy.adapters import adapters_off, dropping_out
+from nemo_rl.models.policy.cpu_offload import CpuOffload
 from nemo_rl.models.policy.divergence import Anchor
 from nemo_rl.models.policy.flops import training_flops
 from nemo_rl.models.policy.interface import Backend, Loss, ModelSpec, Output, Outputs, Part, Update
 from nemo_rl.models.policy.optimizer import Optimizer
-from nemo_rl.models.policy.parking import Parking
 from nemo_rl.models.policy.row import Row
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.recompute import saving_few_activations
+from nemo_rl.models.sizes import ModelSizes
 from nemo_rl.models.weights import frozen_ranks, initial_weights
 from nemo_rl.seeds import derive_seed
 
@@ -47,7 +47,7 @@ class Trainer:
         weights = initial_weights(spec.recipe)  # first, since a Hub model's files decide whether its head is tied
         dtype, model = compute_dtype(spec.precision, slot.device), skeleton(spec.recipe.config())
         self._lora = lora = Lora(spec.recipe, model) if spec.recipe.lora.rank else None
-        self._anatomy = Anatomy.of(model, lora)
+        self._model_sizes = ModelSizes.of(model, lora)
         self._base_sample = lora.sample(frozen_adapter.merged(weights, model)) if lora else torch.empty(0)
         self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key, is_scalar=spec.recipe.head == "scalar")
         add_frozen_adapter(model, self._frozen_ranks)
@@ -56,8 +56,8 @@ class Trainer:
         self._backend = backend = _build(spec, slot, model, lora)
         fill(_shards(backend.parts), weights | (lora.initial() if lora else {}))
         backend.refresh()
-        self._parameters = Parking(lambda: [*backend.model.parameters(), *(part.tensor for part in backend.parts)])
-        self._buffers = Parking(backend.gradient_buffers, keep_values=False)
+        self._parameters = CpuOffload(lambda: [*backend.model.parameters(), *(part.tensor for part in backend.parts)])
+        self._buffers = CpuOffload(backend.gradient_buffers, keep_values=False)
         self._exporting: dict[str, list[Shard]] = defaultdict(list)
         if spec.optimizer:
             self._optimizer = Optimizer(backend, spec.optimizer, dtype, slot, bool(spec.offload.optimizer))
@@ -84,7 +84,7 @@ class Trainer:
         self._parameters.fetch()
         self._buffers.fetch()
         if not self._spec.offload.optimizer:
-            self._optimizer.parking.fetch()
+            self._optimizer.cpu_offload.fetch()
         scale = self._optimizer.loss_scale
         while True:
             sums = self._accumulate(micro_batches, loss)
@@ -131,7 +131,7 @@ class Trainer:
             self._note_shards()
             self._parameters.park()
             if self._spec.optimizer:
-                self._optimizer.parking.park()
+                self._optimizer.cpu_offload.park()
         self.empty_cache()
 
     def empty_cache(self) -> None:
@@ -185,7 +185,10 @@ class Trainer:
 
     @contextmanager
     def _fetched(self) -> Iterator[None]:
-        with self._parameters.fetched(), self._optimizer.parking.fetched() if self._spec.optimizer else nullcontext():
+        with (
+            self._parameters.fetched(),
+            self._optimizer.cpu_offload.fetched() if self._spec.optimizer else nullcontext(),
+        ):
             yield
 
     def _moments(self, parts: Sequence[Part]) -> list[Shard]:
@@ -209,7 +212,7 @@ class Trainer:
                 sums[name] += (term.detach() * (1 if name == "loss" else trained["share"].double())).sum(
                     dtype=torch.float64
                 )
-            sums["flops"] += training_flops(self._anatomy, row)
+            sums["flops"] += training_flops(self._model_sizes, row)
             return terms["loss"].sum()
 
         # Ranks that hold the same activations must drop the same ones.

@@ -45,7 +45,7 @@ class WeightSync:
         policy, generation = self._policy, self._generation
         trainers, engines = policy.workers, generation.workers
         slot = trainers.slots[0]
-        self._in_pairs = not slot.remote or (slot.device.type == "cuda" and policy.residency is generation.residency)
+        self._in_pairs = not slot.remote or (slot.device.type == "cuda" and policy.colocation is generation.colocation)
         if not slot.remote and slot.device.type == "cpu":  # a bucket costs no message, and a small one reuses memory
             self._bucket_bytes = min(self._bucket_bytes, LARGEST_KEPT // 2)
         if self._in_pairs:

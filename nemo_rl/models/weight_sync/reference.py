@@ -17,7 +17,7 @@ class ReferenceSync:
     def copy(self) -> None:
         policy, reference = self._policy, self._reference
         buckets = plan_buckets(policy.begin_export(with_base=not policy.recipe.lora.rank), self._bucket_bytes)
-        reference.residency.claim(reference)
+        reference.colocation.claim(reference)
         with needing_memory("refreshing the reference", "Lower generation.sync_bucket_mib."):
             for bucket in buckets:
                 if self._is_apart:

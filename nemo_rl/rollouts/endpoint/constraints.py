@@ -6,9 +6,9 @@ from itertools import takewhile
 from nemo_rl.data.chat import probes
 from nemo_rl.data.chat.turns import write_turn
 from nemo_rl.data.template import Template
-from nemo_rl.rollouts.attempt import Stage
 from nemo_rl.rollouts.dialogue import Prompt
 from nemo_rl.rollouts.endpoint.bodies import ChatBody
+from nemo_rl.rollouts.episode_builder import Stage
 from nemo_rl.rollouts.reply import UNCONSTRAINED, Constraint
 
 

@@ -25,7 +25,7 @@ MAX_BODY_BYTES = 4 << 20
 MAX_OPEN_REQUESTS = 1024
 ALIAS = "policy"  # a name for the model that is the same in every run
 
-Doorman = Callable[[str, str], Service | None]  # from a request's key and host to who serves it
+Authenticator = Callable[[str, str], Service | None]  # from a request's key and host to who serves it
 _AnyBody = TypeVar("_AnyBody", bound=ModelRequest)
 
 
@@ -45,7 +45,7 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
-def doorman(service: Service, api_key: str | None) -> Doorman:
+def authenticator(service: Service, api_key: str | None) -> Authenticator:
     def admit(key: str, host: str) -> Service | None:
         if not (api_key or is_loopback(host)):  # a web page can point a name of its own at this machine
             raise web.HTTPForbidden(text="without an API key, the endpoint answers only to a loopback address")
@@ -56,7 +56,7 @@ def doorman(service: Service, api_key: str | None) -> Doorman:
 
 @contextmanager
 def serving(
-    listener: socket.socket, loop: EventLoop, admit: Doorman, max_open: int | None = MAX_OPEN_REQUESTS
+    listener: socket.socket, loop: EventLoop, admit: Authenticator, max_open: int | None = MAX_OPEN_REQUESTS
 ) -> Iterator[None]:
     async def start() -> web.AppRunner:
         app = _Server(admit, max_open).app
@@ -74,7 +74,7 @@ def serving(
 
 
 class _Server:
-    def __init__(self, admit: Doorman, max_open: int | None) -> None:
+    def __init__(self, admit: Authenticator, max_open: int | None) -> None:
         self._admit, self._max_open = admit, max_open
         self._started = int(time.time())
         self._open = 0

@@ -13,12 +13,12 @@ from nemo_rl.data.prompts import rendering
 from nemo_rl.environments.calling import together
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import Completion, Sampling
-from nemo_rl.rollouts.attempt import Stage
 from nemo_rl.rollouts.dialogue import Context, Dialogue, Prompt
 from nemo_rl.rollouts.endpoint.bodies import MAX_CHOICES, Body, ChatBody, TextBody
 from nemo_rl.rollouts.endpoint.chats import read_messages, read_tools, read_variables
 from nemo_rl.rollouts.endpoint.choices import Json, chat_choice, text_choice
 from nemo_rl.rollouts.endpoint.constraints import constraint_for
+from nemo_rl.rollouts.episode_builder import Stage
 from nemo_rl.rollouts.reply import UNCONSTRAINED, Constraint, Reply, ReplySampler
 from nemo_rl.seeds import derive_seed
 

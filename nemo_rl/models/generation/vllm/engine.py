@@ -17,7 +17,7 @@ from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.interface import EngineSpec, Factors, Progress, Request
 from nemo_rl.models.generation.vllm import settings
 from nemo_rl.models.generation.vllm.media import engine_input, follow_positions
-from nemo_rl.models.huggingface import blank_model, is_tied, sees, stored_config
+from nemo_rl.models.huggingface import blank_model, is_tied, is_vision_model, stored_config
 from nemo_rl.models.origin import locate
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.quantized import quantization_of
@@ -179,7 +179,7 @@ def _changes(config: Any, original: Any) -> dict[str, Any]:
     ours, theirs = config.get_text_config().to_dict(), original.get_text_config().to_dict()
     changed = [name for name in theirs if ours.get(name) != theirs[name] and name != "dtype"]
     changes = {name: ours.get(name) for name in ["vocab_size", *changed]}
-    if sees(config):
+    if is_vision_model(config):
         changes = {"text_config": changes}
     if is_tied(original) and not is_tied(config):
         changes["tie_word_embeddings"] = False

@@ -11,7 +11,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.native_lora import NativeLora
-from nemo_rl.models.huggingface import sees, stored_config
+from nemo_rl.models.huggingface import is_vision_model, stored_config
 from nemo_rl.models.origin import locate
 from nemo_rl.models.quantized import quantization_of
 
@@ -79,7 +79,7 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
     ours = options.model_dump(include={*_PLAIN, *_OPTIONAL}, exclude_none=True)
     ours |= {"max_model_len": options.max_model_len or spec.max_seq_len, "max_num_seqs": spec.options.max_num_seqs}
     given = _FIXED | ours | options.engine_kwargs | _of_the_layout(options)
-    if sees(spec.recipe.config()):  # its processor needs the tokenizer
+    if is_vision_model(spec.recipe.config()):  # its processor needs the tokenizer
         given |= {"skip_tokenizer_init": False, "mm_processor_kwargs": spec.recipe.processor_kwargs}
         given["mm_device_do_normalize"] = False  # which would go by the model's files, and not by those settings
     if options.tensor_parallel_size > 1 and isinstance(compilation := given.get("compilation_config", {}), dict):

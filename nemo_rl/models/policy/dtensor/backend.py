@@ -20,6 +20,7 @@ from nemo_rl.models.huggingface import LogitTransform, decoder_layers, is_classi
 from nemo_rl.models.lora import Lora, rows_of
 from nemo_rl.models.policy.adapters import Rows
 from nemo_rl.models.policy.collectives import Group, rank, size, span
+from nemo_rl.models.policy.cpu_offload import local
 from nemo_rl.models.policy.dtensor.kernels import compile_layers, use_liger
 from nemo_rl.models.policy.dtensor.masters import Masters
 from nemo_rl.models.policy.dtensor.mesh import Mesh
@@ -28,7 +29,6 @@ from nemo_rl.models.policy.dtensor.stage import Stage
 from nemo_rl.models.policy.dtensor.tensor_parallel import TensorPlan
 from nemo_rl.models.policy.head import Head
 from nemo_rl.models.policy.interface import ModelSpec, Objective, Outputs, Part
-from nemo_rl.models.policy.parking import local
 from nemo_rl.models.policy.row import Row, RowMaker
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.vision import Vision

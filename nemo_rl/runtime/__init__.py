@@ -1,0 +1,1 @@
+"""From a config to running workers, and all that surrounds a training loop."""

@@ -1,0 +1,157 @@
+"""Evaluation: sample responses to held-out prompts, save every one, and score them."""
+
+import logging
+import uuid
+from contextlib import ExitStack
+
+from nemo_rl.checkpoint.verification import workers_verify_models
+from nemo_rl.config.environment import RewardConfig
+from nemo_rl.config.masking import masked_errors
+from nemo_rl.config.run import RunConfig
+from nemo_rl.data.loading import Loader, Rows, Selection
+from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.sources import VALIDATION_SPLITS
+from nemo_rl.data.task import Task
+from nemo_rl.data.template import Template
+from nemo_rl.distributed.timeouts import Timeouts
+from nemo_rl.environments.reward_pool import RewardPool
+from nemo_rl.errors import UserError
+from nemo_rl.metrics import Metrics, timed
+from nemo_rl.models.hub import pinning
+from nemo_rl.runtime.evaluation.accuracy import verdicts
+from nemo_rl.runtime.evaluation.scoring import Scoring
+from nemo_rl.runtime.observing.recorder import Recorder
+from nemo_rl.runtime.plan.machine import check_machine
+from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
+from nemo_rl.runtime.plan.model import plan_model
+from nemo_rl.runtime.plan.notices import give_notices, idle_in_sampling
+from nemo_rl.runtime.plan.placement import place, policy_shape
+from nemo_rl.runtime.plan.run_plan import Outliner
+from nemo_rl.runtime.plan.sampling import open_environments, open_rewards, plan_sampling
+from nemo_rl.runtime.roles import open_roles
+from nemo_rl.tracking.console import Console
+from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
+from nemo_rl.tracking.trackers import require_clients
+from nemo_rl.user_code import import_plugins
+
+log = logging.getLogger("nemo_rl")
+
+_SPLITS = sorted(VALIDATION_SPLITS, key=lambda split: split != "test")
+
+
+@masked_errors()
+@workers_verify_models
+def evaluate(config: RunConfig) -> dict[str, float]:
+    """Evaluate `policy.model_name`, and return the line that is written to `metrics.jsonl`."""
+    if config.algorithm != "eval":
+        raise UserError(f"this config was loaded for {config.algorithm}: load it for eval")
+    require_clients(config)
+    import_plugins(config.plugins)
+    check_machine(config)
+    RunFolder(config.log_dir).require_free_or_ours()
+    options, times = config.eval, Metrics()
+    seed = _seed(config)
+    with ExitStack() as stack:
+        stack.enter_context(pinning({}))
+        console = stack.enter_context(Console(config.logger).open())
+        rewards = stack.enter_context(open_rewards(config))
+        scoring = Scoring(options, _open_functions(config, stack))
+        shape, model = policy_shape(config), plan_model(config)
+        shapes = place(config, shape)
+        plan = plan_sampling(config, model, shapes, stack.enter_context(open_environments(config)))
+        rows = read_rows(config, model.template)
+        tasks = plan.playable(rows.table, "the evaluation data")
+        for part in (rewards, scoring):
+            part.check(tasks)
+        folder = _take_folder(config, stack)
+        recorder = stack.enter_context(Recorder.open(config, folder, console))
+        give_notices(config, shape, *idle_in_sampling(config, plan.engine, shapes))
+        console.say(f"{plan.example(tasks[0])}\nEvaluating {config.policy.model_name} on {len(tasks)} prompts")
+
+        outline = Outliner().of_run(
+            config, shapes, list(plan.cast.values()), plan.engine, max_seq_len=model.max_seq_len, held_out=len(tasks)
+        )
+        with open_roles(
+            config, plan, shapes, MemoryPlanner(outline, console.say), Timeouts.of(config.recovery)
+        ) as roles:
+            rollouts = roles.rollouts(roles.start("policy"), rewards, seed)
+            with timed(times, "validation"):
+                episodes = rollouts.play(tasks, plan.sampling, options.num_tests_per_prompt, "validation")
+
+        set_aside([*folder.records(), *folder.trackers()], folder.path)
+        folder.begin(uuid.uuid4().hex, "eval", config.to_yaml(), 0)
+        recorder.begin()
+        unscored = {} if "accuracy" in options.metrics else {"reward": None}
+        answers = [rollouts.record(episode) | {"dataset": episode.task.dataset} | unscored for episode in episodes]
+        folder.write_rows("validation", 0, answers)  # already now, in case a metric fails
+        scores = scoring.each(episodes)
+        folder.write_rows("validation", 0, [row | {"metrics": own} for row, own in zip(answers, scores, strict=True)])
+        figures = scoring.overall(episodes, scores, verdicts(episodes, rewards, options.env))
+        if "accuracy" in options.metrics and "val/accuracy" not in figures:
+            log.warning(
+                "There is no accuracy, because no single reward says of every response if it is right or wrong."
+            )
+        recorder.record(0, figures | times)
+        console.say(f"{_table(figures)}\nAnswers: {folder.path / 'validation' / 'step_0.jsonl'}")
+    return figures | times
+
+
+def _open_functions(config: RunConfig, stack: ExitStack) -> dict[str, RewardPool]:
+    """A custom metric's function is called as a reward is."""
+    limits = config.eval.env.model_dump(include={"reward_timeout", "num_workers"})
+    return {
+        name: stack.enter_context(
+            RewardPool(RewardConfig(reward=metric.type, reward_kwargs=metric.metric_kwargs, **limits), config.plugins)
+        )
+        for name, metric in config.eval.custom_metrics.items()
+        if not metric.compares_text
+    }
+
+
+def read_rows(config: RunConfig, template: Template) -> Rows[Task]:
+    """Return the rows to evaluate on."""
+    return _read(config, template).draw(config.eval.max_samples, _seed(config))
+
+
+def _seed(config: RunConfig) -> int:
+    return config.seed if config.eval.seed is None else config.eval.seed
+
+
+def _read(config: RunConfig, template: Template) -> Rows[Task]:
+    data, options = config.data.model_copy(update={"val_max_samples": None}), config.eval
+    loader = Loader(data, config.data_seed, Shapes.task, template)
+    if options.dataset_name:
+        return loader.read(
+            Selection(options.dataset_name, "eval.dataset_name", options.dataset_key, "eval.dataset_key", _SPLITS)
+        )
+    if data.validates:
+        return loader.load()[1] if data.val_fraction else loader.read_validation()
+    assert data.dataset_name
+    split = options.dataset_key or (data.dataset_key if data.dataset_key != "train" else None)
+    return loader.read(Selection(data.dataset_name, "data.dataset_name", split, "eval.dataset_key", _SPLITS))
+
+
+def _take_folder(config: RunConfig, stack: ExitStack) -> RunFolder:
+    folder = RunFolder(config.log_dir)
+    if (owner := folder.owner().get("algorithm", "eval")) != "eval":
+        raise UserError(
+            f"logger.log_dir: {folder.path} holds a run of {owner}. Give the evaluation another folder or name."
+        )
+    stack.enter_context(exclusive(folder.path, "logger.log_dir"))
+    if config.eval.num_tests_per_prompt > 1 and not config.generation.temperature:
+        log.warning(
+            "At generation.temperature=0, a prompt's %d responses are all alike.", config.eval.num_tests_per_prompt
+        )
+    return folder
+
+
+def _table(figures: Metrics) -> str:
+    """A line for each figure, without the counts of failures that did not happen."""
+    lines = [""]
+    for key, value in figures.items():
+        is_quiet = not value and key.endswith(("_timeouts", "_retries", "_truncations", "/timed_out"))
+        if not (is_quiet or key.endswith(("accuracy_low", "accuracy_high"))):
+            bounds = [figures[f"{key}_{end}"] for end in ("low", "high") if f"{key}_{end}" in figures]
+            interval = "  (95%: {:.4g} to {:.4g})".format(*bounds) if len(bounds) == 2 else ""
+            lines.append(f"{key.removeprefix('val/'):<{max(map(len, figures)) - 4}}  {value:.6g}{interval}")
+    return "\n".join(lines)

@@ -1,0 +1,121 @@
+"""From episodes to the saved answers and the figures of an evaluation."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from statistics import fmean
+from typing import NamedTuple
+
+from nemo_rl.config.environment import RewardConfig
+from nemo_rl.config.evaluation import EvalConfig
+from nemo_rl.data.task import Task
+from nemo_rl.distributed.event_loop import EventLoop
+from nemo_rl.environments import text_match
+from nemo_rl.environments.interface import Score
+from nemo_rl.environments.math_reward import voting
+from nemo_rl.environments.reward_pool import RewardPool
+from nemo_rl.errors import UserError
+from nemo_rl.metrics import Metrics, by_dataset, combine
+from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.timeouts import timeout_share
+from nemo_rl.runtime.evaluation.accuracy import Verdict, accuracy_of
+from nemo_rl.runtime.evaluation.statistics import confidence_interval, majority_vote, pass_at
+
+
+class Scored(NamedTuple):
+    episode: Episode
+    metrics: Metrics  # its own
+    verdict: Verdict | None
+    vote: int | None
+
+
+@dataclass(frozen=True)
+class Scoring:
+    options: EvalConfig
+    functions: dict[str, RewardPool]  # the custom metrics that are code
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        comparing: list[str] = [name for name in self.options.metrics if name != "accuracy"]
+        comparing += [name for name in self.options.custom_metrics if name not in self.functions]
+        if comparing and (task := next((task for task in tasks if task.answer in (None, [])), None)):
+            raise UserError(
+                f"{task.location} has no answer for {comparing[0]} to compare with. "
+                f"Its columns are {list(task.row)}; data.answer_key names the answer's."
+            )
+        for pool in self.functions.values():
+            pool.check(tasks)
+
+    def each(self, episodes: list[Episode]) -> list[Metrics]:
+        """The metrics that one response has."""
+        scores = [self._compare(episode.content, episode.task.answer) for episode in episodes]
+        for name, pool in self.functions.items():
+            with EventLoop() as loop:
+                results = loop.run(_call(pool, episodes))
+            for own, score in zip(scores, results, strict=True):
+                own[name] = score.value
+                own[f"{name}/timed_out"] = score.metrics["reward_timeouts"]
+        return scores
+
+    def overall(self, episodes: list[Episode], scores: list[Metrics], verdicts: list[Verdict | None]) -> Metrics:
+        size = self.options.num_tests_per_prompt
+        scored = list(map(Scored, episodes, scores, verdicts, self._votes(episodes) if any(verdicts) else repeat(None)))
+        groups = [scored[start : start + size] for start in range(0, len(scored), size)]
+        return by_dataset(groups, [group[0].episode.task.dataset for group in groups], self._figures)
+
+    def _votes(self, episodes: list[Episode]) -> list[int | None]:
+        """Return each response's vote: a number that it shares with those to its prompt that have the same answer."""
+        size = self.options.num_tests_per_prompt
+        env = self.options.env
+        if size == 1 or "accuracy" not in self.options.metrics:
+            return [None] * len(episodes)
+        contents = [episode.content for episode in episodes]
+        groups = [contents[start : start + size] for start in range(0, len(contents), size)]
+        config = RewardConfig(reward="math", reward_timeout=env.reward_timeout, num_workers=env.num_workers)
+        with RewardPool(config) as pool, EventLoop() as loop:
+            return loop.run(_vote(pool, groups))
+
+    def _compare(self, response: str, answer: object) -> Metrics:
+        options, scores = self.options, Metrics()
+        if "exact_match" in options.metrics:
+            scores["exact_match"] = float(text_match.matches(response, answer))
+        if "rouge" in options.metrics:
+            scores |= text_match.rouge(response, answer)
+        for name, metric in options.custom_metrics.items():
+            if metric.compares_text:
+                part = metric.type == "contains"
+                scores[name] = float(text_match.matches(response, answer, part=part, normalize=metric.normalize))
+        return scores
+
+    def _figures(self, groups: list[list[Scored]]) -> Metrics:
+        options, scored = self.options, [each for group in groups for each in group]
+        episodes = [each.episode for each in scored]
+        figures = combine(each.episode.metrics | each.metrics for each in scored) | timeout_share(episodes)
+        if "bleu" in options.metrics:
+            figures["bleu"] = text_match.bleu([e.content for e in episodes], [e.task.answer for e in episodes])
+        if "accuracy" not in options.metrics:
+            del figures["reward"]
+        elif accuracy := accuracy_of([each.verdict for each in scored]):
+            figures = accuracy | self._statistics(groups) | figures
+        return figures | {"count": len(groups)}
+
+    def _statistics(self, groups: list[list[Scored]]) -> Metrics:
+        size = self.options.num_tests_per_prompt
+        right = [[bool(each.verdict and each.verdict.is_right) for each in group] for group in groups]
+        low, high = confidence_interval(list(map(fmean, right)), size)
+        figures = {"accuracy_low": low, "accuracy_high": high}
+        for k in self.options.pass_k or sorted({size, *(1 << bit for bit in range(size.bit_length()))}):
+            figures[f"pass@{k}"] = fmean(pass_at(k, each) for each in right)
+        if size > 1:
+            votes = [[each.vote for each in group] for group in groups]
+            figures[f"majority@{size}"] = fmean(map(majority_vote, votes, right))
+        return figures
+
+
+async def _call(pool: RewardPool, episodes: list[Episode]) -> list[Score]:
+    return await asyncio.gather(*(pool.score(episode.task, episode.message) for episode in episodes))
+
+
+async def _vote(pool: RewardPool, groups: list[list[str]]) -> list[int | None]:
+    by_group = await asyncio.gather(*(voting.votes(pool, contents) for contents in groups))
+    return [vote for votes in by_group for vote in votes]

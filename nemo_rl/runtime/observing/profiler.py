@@ -1,0 +1,93 @@
+"""Recording the steps that `profile.steps` names."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors.torch import save
+
+from nemo_rl.batch import Batch
+from nemo_rl.config.run import RunConfig
+from nemo_rl.distributed.instruments import UNDER_NSYS, Instruments
+from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.errors import UserError
+from nemo_rl.runtime.observing.processes import Workers, remote
+from nemo_rl.tracking.run_folder import RunFolder
+
+log = logging.getLogger("nemo_rl")
+
+NSYS = "nsys profile --capture-range=cudaProfilerApi --capture-range-end=repeat"
+_WRITING_SECONDS = 600
+_WRITING_AFTER_A_FAULT_SECONDS = 60  # other ranks may never leave their collective
+
+
+def check_profile(config: RunConfig, shapes: Sequence[ClusterShape], steps: range) -> None:
+    options, on_gpu = config.profile, shapes[0].device.type == "cuda"
+    if not (options.steps and steps):
+        return
+    if max(options.ranks or [0]) >= (size := max(shape.world_size for shape in shapes)):
+        raise UserError(f"profile.ranks: the highest rank in this run is {size - 1}")
+    if options.tool == "nsight" and not on_gpu:
+        raise UserError("profile.tool: nsight records GPUs, and this run has none. Use torch.")
+    if options.tool == "nsight" and not shapes[0].address and UNDER_NSYS not in os.environ:
+        raise UserError(f"profile.tool: for nsight, put `{NSYS}` before the command")
+    if options.memory and not on_gpu and options.tool != "torch":
+        raise UserError("profile.memory: on a CPU, allocations are part of the trace of profile.tool=torch")
+    if missed := [str(step) for step in options.steps if step not in steps]:
+        log.warning("profile.steps has %s, and this run takes steps %d to %d.", ", ".join(missed), steps[0], steps[-1])
+
+
+class Profiler:
+    def __init__(self, config: RunConfig, folder: RunFolder) -> None:
+        self._options, self._folder = config.profile, folder.profile.absolute()
+
+    @contextmanager
+    def recording(self, step: int, here: Instruments, workers: Workers) -> Iterator[None]:
+        options, folder, start = self._options, self._at(step), time.time()
+        if step not in options.steps:
+            yield
+            return
+        chosen = [process for process in remote(workers) if options.ranks is None or process.rank in options.ranks]
+        started = [process.ask("start", options, folder / f"{process.role}_{process.rank}") for process in chosen]
+        with _optional("The driver"):
+            here.start(options, folder / "driver")
+        timeouts = _WRITING_AFTER_A_FAULT_SECONDS
+        try:
+            yield
+            timeouts = _WRITING_SECONDS
+        finally:  # a step that runs out of memory is the one to look at
+            stopped = [process.ask("stop") for process in chosen]
+            with _optional("The driver"):
+                here.stop()
+            wait(stopped, timeouts)
+            for process, *calls in zip(chosen, started, stopped, strict=True):
+                with _optional(f"The {process.role} worker of rank {process.rank}"):
+                    for call in calls:
+                        call.result(timeout=0)
+        if options.ray_timeline and workers["policy"].slots[0].remote:
+            from nemo_rl.distributed.ray_timeline import write_timeline
+
+            with _optional("Ray's timeline"):
+                write_timeline(folder / "ray_timeline.json", start)
+
+    def dump(self, step: int, batch: Batch) -> None:
+        if self._options.batches and step in self._options.steps:
+            tensors = {"lengths": batch.lengths} | batch.columns | batch.scalars
+            with _optional("The batch"):
+                (self._at(step) / "batch.safetensors").write_bytes(save({k: t.clone() for k, t in tensors.items()}))
+
+    def _at(self, step: int) -> Path:
+        return self._folder / f"step_{step}"
+
+
+@contextmanager
+def _optional(what: str) -> Iterator[None]:
+    """A profile is never worth a run's steps."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s was not recorded: %s", what, str(error).partition("\n")[0] or type(error).__name__)

@@ -1,0 +1,170 @@
+"""The memory of one worker of an engine.
+
+The built-in engine takes what its responses need. vLLM and SGLang reserve a share of the GPU, and what their weights
+leave of it is their cache.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from nemo_rl.config.cluster import GIB
+from nemo_rl.config.engines import EngineConfig
+from nemo_rl.distributed.gpu_memory import GpuMemory
+from nemo_rl.models.generation.builtin.shared_cache import padded
+from nemo_rl.models.generation.interface import EngineSpec
+from nemo_rl.models.precision import compute_dtype
+from nemo_rl.models.sizes import ModelSizes
+from nemo_rl.runtime.plan.run_plan import Load, RunPlan
+
+_GRAPHS = 1 * GIB  # CUDA graphs and the kernels' buffers
+_LOGIT_COPIES = 6  # in fp32, while vLLM or SGLang scales, sorts and samples them and takes their log-probs
+# SGLang's own estimate of its activations and graphs, which its share does not cover.
+_SGLANG_BYTES_PER_TOKEN = 1.5 * 2**20
+_SGLANG_PART_OF_THE_GPU = 1 / 6  # that the estimate comes to with its default of tokens in a pass
+
+
+def number_bytes(precision: str, device: torch.device) -> int:
+    """Return the size of one number. The GPU may be on another machine, and on any, `auto` takes two bytes."""
+    if precision == "auto" and device.type == "cuda":
+        return 2
+    return compute_dtype(precision, device).itemsize
+
+
+@dataclass(frozen=True)
+class EngineMemory:
+    """All sizes are in bytes."""
+
+    outline: RunPlan
+
+    @property
+    def has_a_share(self) -> bool:
+        """Whether it reserves a share of a GPU whose size is known."""
+        return self._spec.backend != "builtin" and self._gpu is not None
+
+    @property
+    def whole(self) -> float:
+        """What `gpu_memory_utilization` is a share of: for vLLM the GPU's memory, and for SGLang the free part."""
+        assert self._gpu
+        return max(1, self._gpu.free) if self._spec.backend == "sglang" else self._gpu.total
+
+    @property
+    def share(self) -> float:
+        assert self._options.gpu_memory_utilization
+        return self._options.gpu_memory_utilization * self.whole
+
+    @property
+    def overhead(self) -> float:
+        """The part of the share that is not cache."""
+        return self._weights + (_GRAPHS if self._spec.backend == "sglang" else self._workspace)
+
+    @property
+    def least(self) -> float:
+        """The smallest share with which vLLM or SGLang starts: its cache must hold one sample."""
+        longest = self._spec.max_seq_len
+        if self._spec.backend == "vllm":
+            longest = self._spec.options.vllm_cfg.max_model_len or longest
+        return self.overhead + self.cache_for(longest)
+
+    def cache_for(self, tokens: float) -> float:
+        """Return the cache that vLLM or SGLang needs. Workers that outnumber the key heads hold copies of them."""
+        model, options = self._model, self._options
+        workers = options.pipeline_parallel_size * min(options.tensor_parallel_size, model.key_heads or 1)
+        return 2 * self._width * model.layers * model.keys * tokens / workers
+
+    def sampling(self) -> dict[str, float]:
+        backend = self._spec.backend
+        if backend == "builtin":
+            return max(map(self._builtin, self.outline.loads), key=lambda parts: sum(parts.values()))
+        parts: dict[str, float] = {backend: self.share if self.has_a_share else self.least}
+        if backend == "sglang":
+            parts["workspace"] = self._workspace
+        return parts
+
+    def asleep(self) -> dict[str, float]:
+        """What it keeps while another role has the device."""
+        if self._device.type == "cuda":
+            # Sleep frees the weights and the cache, and nothing else for certain.
+            return {} if self._spec.backend == "builtin" else {"sleeping engine": _GRAPHS + self._logits}
+        # Only the adapter is sent again, so the base waits in the CPU's memory, which here is the device's.
+        return {"engine weights": self._weights} if self._spec.has_a_fixed_base else {}
+
+    def receiving(self, *, was_asleep: bool) -> dict[str, float]:
+        """What it holds during a weight sync. A sleeping engine wakes its cache only afterwards."""
+        if self._spec.backend == "builtin" or (was_asleep and self._device.type == "cuda"):
+            parts = self.asleep() | {"engine weights": self._weights}
+        else:
+            parts = self.sampling()
+        return parts | {"buckets": self._buckets}
+
+    @property
+    def _buckets(self) -> float:
+        """The sender's and the receiver's. A tensor is never split, and the head is the largest."""
+        width = number_bytes(self._spec.precision, self.outline.shapes["policy"].device)
+        largest = max(self._spec.options.sync_bucket_bytes, width * self._model.head)
+        copies = 3 if self._spec.backend == "sglang" else 2  # its server is one more process
+        if self._model.adapter:
+            # The bucket that brought the adapter stays until the end, and any that it is merged into is copied.
+            copies += 2
+        return copies * min(largest, width * self._model.weights)
+
+    def _builtin(self, load: Load) -> dict[str, float]:
+        model = self._model
+        rows = min(self._max_num_seqs, load.sequences)
+        graphed = self._spec.options.cuda_graphs and self._device.type == "cuda"
+        prompts = padded(math.ceil(rows / load.group_size), load.prompt_length, graphed)
+        responses = padded(rows, load.response_length, graphed)
+        tokens = math.prod(prompts) + math.prod(responses)
+        cache = (4 + self._width) * model.layers * model.keys * tokens  # keys are kept in fp32
+        return {"engine weights": self._weights, "cache": cache, "logits": 3 * 4 * rows * model.outputs}
+
+    @property
+    def _weights(self) -> float:
+        return self._width * (self._model.weights + self._model.adapter) / self._spec.workers_per_replica
+
+    @property
+    def _logits(self) -> float:
+        return _LOGIT_COPIES * 4 * self._max_num_seqs * self._model.outputs
+
+    @property
+    def _workspace(self) -> float:
+        """What a pass of vLLM or SGLang takes beside the weights and the cache."""
+        model, options = self._model, self._options
+        total = self._gpu.total if self._gpu else 0
+        if self._spec.backend == "sglang":
+            asked = _SGLANG_BYTES_PER_TOKEN * (options.tokens_per_pass or 0)
+            return max(asked + _GRAPHS, _SGLANG_PART_OF_THE_GPU * total, self._logits)
+        tokens = options.tokens_per_pass or (16384 if total >= 70 * GIB else 8192)  # vLLM's defaults
+        widths = (4 + model.routes) * model.hidden + 3 * model.feed_forward / options.tensor_parallel_size
+        return _GRAPHS + self._width * tokens * widths + self._logits
+
+    @property
+    def _spec(self) -> EngineSpec:
+        assert self.outline.engine
+        return self.outline.engine
+
+    @property
+    def _options(self) -> EngineConfig:
+        return getattr(self._spec.options, f"{self._spec.backend}_cfg")
+
+    @property
+    def _max_num_seqs(self) -> int:
+        assert self._spec.options.max_num_seqs
+        return self._spec.options.max_num_seqs
+
+    @property
+    def _model(self) -> ModelSizes:
+        return self.outline.sizes_by_role["policy"]
+
+    @property
+    def _device(self) -> torch.device:
+        return self.outline.shapes[self.outline.engine_home].device
+
+    @property
+    def _gpu(self) -> GpuMemory | None:
+        return self.outline.gpus.get(self.outline.engine_home)
+
+    @property
+    def _width(self) -> int:
+        return number_bytes(self._spec.precision, self._device)

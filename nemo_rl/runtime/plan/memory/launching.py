@@ -1,0 +1,58 @@
+"""The memory planner's part in a launch: it measures the GPUs, chooses the open options, and tells the user."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from nemo_rl.config.cluster import GIB
+from nemo_rl.distributed.gpu_memory import measure_cluster
+from nemo_rl.distributed.virtual_cluster import VirtualCluster
+from nemo_rl.runtime.plan.memory.choosing import choose
+from nemo_rl.runtime.plan.memory.fitting import shortages
+from nemo_rl.runtime.plan.memory.text import describe_choices
+from nemo_rl.runtime.plan.run_plan import RunPlan
+
+log = logging.getLogger("nemo_rl")
+
+
+class MemoryPlanner:
+    def __init__(self, outline: RunPlan, say: Callable[[str], None]) -> None:
+        self._outline, self._say = outline, say
+        self._settled: RunPlan | None = None
+
+    def settle(self, clusters: Mapping[str, VirtualCluster]) -> RunPlan:
+        """Return the outline with the values to run with. `clusters` are reserved and still empty.
+
+        It chooses once: after a fault, workers that are still dying would count as other programs.
+        """
+        if self._settled is None:
+            gpus = {}
+            for home, shape in self._outline.shapes.items():
+                if shape.gpus_per_node and (gpu := measure_cluster(clusters[home])):
+                    gpus[home] = gpu
+            self._settled = choose(replace(self._outline, gpus=gpus))
+            for line in describe_choices(self._settled):
+                self._say(line)
+            _warn_of_memory(self._settled)
+            _warn_of_pauses(self._settled)
+        return self._settled
+
+
+def _warn_of_memory(outline: RunPlan) -> None:
+    """Only a notice, because rows are often far shorter than they may be."""
+    shape = outline.shapes["policy"]
+    # A cluster's nodes may be larger than this one. In `eval` nothing is lost, and a CPU's memory grows by need.
+    if not shape.gpus_per_node and (shape.address or outline.config.algorithm == "eval"):
+        return
+    for phase, has in shortages(outline)[:1]:
+        log.warning(
+            "With samples of full length, %s takes about %.1f GiB on a device that has %.1f to give. "
+            "`nemo-rl plan` proposes what fits.",
+            *(phase.name, phase.total / GIB, has / GIB),
+        )
+
+
+def _warn_of_pauses(outline: RunPlan) -> None:
+    engine = outline.engine
+    if engine and engine.options.offload and outline.config.max_staleness and outline.engine_home == "policy":
+        log.warning("The engines pause while the policy trains on their GPUs. generation.cluster gives them their own.")

@@ -1,0 +1,114 @@
+"""A plan as `nemo-rl plan` prints it."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+
+from nemo_rl.config.cluster import GIB
+from nemo_rl.config.rl import RLConfig
+from nemo_rl.runtime.plan.memory import fitting
+from nemo_rl.runtime.plan.memory.memory import phases, room
+from nemo_rl.runtime.plan.model_specs import Role
+from nemo_rl.runtime.plan.run_plan import RunPlan
+
+
+def describe(outline: RunPlan) -> Iterator[str]:
+    yield from ["Devices", *_devices(outline), "", "A step", *_step(outline), ""]
+    if outline.chosen:
+        yield from [*describe_choices(outline), ""]
+    yield f"Memory of the fullest device, in GiB, with samples of {outline.sample_length:,} tokens"
+    found = phases(outline)
+    for phase in found:
+        parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in phase.parts.items() if size >= 0.05 * GIB)
+        yield f"  {phase.name:<{max(len(each.name) for each in found)}} {phase.total / GIB:7.1f}   {parts}"
+
+
+def describe_choices(outline: RunPlan) -> list[str]:
+    """Return the planner's values as overrides, under a heading."""
+    if not outline.chosen:
+        return []
+    sizes = [f"{gpu.total / GIB:.0f} GiB with {gpu.free / GIB:.0f} free" for gpu in outline.gpus.values()]
+    gpus = " and of ".join(dict.fromkeys(sizes)) or "unknown size"
+    return [
+        f"The memory planner chose, for GPUs of {gpus}:",
+        *(f"  {key}={json.dumps(value)}" for key, value in outline.chosen.items()),
+    ]
+
+
+def judge(outline_with: Callable[[fitting.Overrides], RunPlan]) -> Iterator[str]:
+    outline = outline_with({})
+    if (has := room(outline, "policy")) is None:
+        yield "To see whether it fits, name the GPU with --gpu."
+        return
+    if not (short := fitting.shortages(outline)):
+        yield f"It fits the {has / GIB:.1f} GiB that a device has to give."
+        return
+    yield from (
+        f"It does not fit: {phase.name} takes {phase.total / GIB:.1f} GiB of {own / GIB:.1f}." for phase, own in short
+    )
+    if same := fitting.propose(outline_with, fitting.on_the_same_devices):
+        yield from _proposal("With these it fits, and learns the same:", same)
+        return
+    more, lora = (fitting.propose(outline_with, each) for each in (fitting.with_more_gpus, fitting.with_lora))
+    yield from _proposal("With more GPUs it fits, and learns the same:", more)
+    yield from _proposal("With LoRA it fits these devices:", lora)
+    if not (more or lora):
+        yield "No overrides were found that fit. Lower policy.max_seq_len, or take a smaller model or larger devices."
+
+
+def _proposal(title: str, overrides: fitting.Overrides | None) -> list[str]:
+    return [title, "  " + " ".join(f"{key}={value}" for key, value in overrides.items())] if overrides else []
+
+
+def _devices(outline: RunPlan) -> Iterator[str]:
+    for home, shape in outline.shapes.items():
+        kind = "GPU" if shape.gpus_per_node else "CPU worker"
+        nodes = f" on each of {shape.num_nodes} nodes" * (shape.num_nodes > 1)
+        lines = [_role(outline, role) for role in outline.roles if role.home == home]
+        if (engine := outline.engine) and home == outline.engine_home:
+            replicas = _count(
+                shape.world_size // engine.workers_per_replica, "server" if engine.options.urls else "replica"
+            )
+            lines.append(f"engine: {engine.backend}, {replicas} of {_count(engine.workers_per_replica, 'worker')}")
+        yield f"  {_count(shape.workers_per_node, kind)}{nodes}{', in turns' * (len(lines) > 1)}"
+        yield from (f"    {line}" for line in lines)
+
+
+def _role(outline: RunPlan, role: Role) -> str:
+    model, layout = outline.sizes_by_role[role.name], role.spec.layout
+    trained = f"LoRA of {_weights(model.adapter)}" if model.adapter else "trained"
+    facts = [f"{_weights(model.weights)} weights", trained if role.spec.optimizer else "frozen", layout.backend]
+    facts += [
+        _count(outline.replicas(role), "replica"),
+        *(f"{n} {s}" for n, s in layout.sizes._asdict().items() if s > 1),
+    ]
+    return f"{role.name}: {', '.join(facts + ['offloaded between its turns'] * bool(role.spec.offload.parameters))}"
+
+
+def _step(outline: RunPlan) -> Iterator[str]:
+    options, policy = outline.config.training, outline.roles[0]
+    samples, replicas = outline.groups * outline.group_size, outline.replicas(policy)
+    if isinstance(options, RLConfig):
+        updates = _count(samples // outline.update_size, "update")
+        again = f", {options.num_epochs_per_step} times over" * (options.num_epochs_per_step > 1)
+        yield f"  {_count(outline.groups, 'prompt')} x {_count(outline.group_size, 'response')} = {samples:,} samples"
+        yield f"  {updates} of {outline.update_size:,} samples{again}"
+    elif outline.engine:
+        yield f"  {_count(outline.group_size, 'response')} to each prompt, and no update"
+        return
+    else:
+        yield f"  1 update of {_count(outline.groups, 'row' if outline.group_size == 1 else 'pair')}"
+    share, tokens = math.ceil(outline.update_size / replicas), outline.micro_batch_tokens(policy)
+    micro_batches = math.ceil(share / (tokens // outline.sample_length))
+    yield (
+        f"  {_count(share, 'sample')} of an update for each of {_count(replicas, 'replica')}, in at most "
+        f"{micro_batches:,} micro-batch{'es' * (micro_batches > 1)} of {tokens:,} tokens"
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _weights(count: int) -> str:
+    return f"{count / 1e9:.3g}B" if count >= 1e9 else f"{count / 1e6:.3g}M"

@@ -1,0 +1,128 @@
+"""Settling what samples and what scores the samples, for RL and evaluation alike."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from nemo_rl.config.generation import RESHAPING
+from nemo_rl.config.policy import LoraConfig, Precision
+from nemo_rl.config.run import RunConfig
+from nemo_rl.config.section import is_custom
+from nemo_rl.data.chat.replies import ReplyReader
+from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.table import Table
+from nemo_rl.data.task import Task
+from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.environments.catalog import Environments
+from nemo_rl.environments.rewards import Rewards
+from nemo_rl.errors import UserError
+from nemo_rl.models.generation.interface import ENGINE_INPUTS, EngineSpec, Sampling
+from nemo_rl.models.generation.layout import check_replicas
+from nemo_rl.models.generation.vllm import settings as vllm
+from nemo_rl.models.modalities import check_engine
+from nemo_rl.models.recipe import Recipe
+from nemo_rl.runtime.plan.critic_and_teacher import plan_cast
+from nemo_rl.runtime.plan.model import ModelPlan
+from nemo_rl.runtime.plan.model_specs import Role
+from nemo_rl.runtime.plan.placement import Placement
+from nemo_rl.tracking.text import abridged
+from nemo_rl.user_code import Custom
+
+_PRECISIONS: dict[str, Precision] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def open_rewards(config: RunConfig) -> AbstractContextManager[Rewards]:
+    own, env = config.algorithm, config.env
+    if own == "eval" and "accuracy" not in config.eval.metrics:
+        env = env.model_copy(update={"reward": None, "rewards": {}})
+    return Rewards.open(env, f"{own}.env", config.plugins)
+
+
+def open_environments(config: RunConfig) -> AbstractContextManager[Environments]:
+    return Environments.open(config.env, f"{config.algorithm}.env", config.plugins)
+
+
+@dataclass(frozen=True)
+class SamplingPlan:
+    engine: EngineSpec
+    sampling: Sampling
+    renderer: Renderer
+    replies: ReplyReader
+    environments: Environments
+    cast: dict[str, Role]
+
+    def playable(self, tasks: Table[Task], key: str) -> Table[Task]:
+        return self.renderer.fitting(self.environments.prepare(tasks), key)
+
+    def example(self, task: Task) -> str:
+        prompt = self.renderer.template.decode(self.renderer.prompt(task.messages, task.tools))
+        return f"A prompt ({task.location}):\n{abridged(prompt)}⟦the sampled response⟧\n"
+
+
+def plan_renderer(config: RunConfig, model: ModelPlan) -> Renderer:
+    """Return what writes prompts, within the length that a response leaves them."""
+    max_new_tokens, length = config.generation.max_new_tokens, model.max_seq_len
+    require_below("generation.max_new_tokens", max_new_tokens, length)
+    require_below("data.max_prompt_length", config.data.max_prompt_length, length)
+    return Renderer(model.template, config.data.max_prompt_length or length - (max_new_tokens or 1), config.data)
+
+
+def plan_sampling(config: RunConfig, model: ModelPlan, shapes: Placement, environments: Environments) -> SamplingPlan:
+    options, length = config.generation, model.max_seq_len
+    renderer = plan_renderer(config, model)
+    if max(options.stop_token_ids, default=0) >= (size := model.config.get_text_config().vocab_size):
+        raise UserError(f"generation.stop_token_ids: the model has only {size} tokens")
+    ends = () if options.ignore_eos else model.generation_config.eos_token_id
+    sampling = Sampling(
+        max_new_tokens=options.max_new_tokens or length,
+        stop_tokens=frozenset([*ends, *options.stop_token_ids]),
+        stop_strings=tuple(options.stop_strings),
+        **options.model_dump(include={"temperature", *RESHAPING}),
+    )
+    own, engine = config.algorithm, _plan_engine(config, model, shapes)
+    cast = plan_cast(config, model, engine.recipe if own == "eval" else model.recipe, shapes, engine.backend)
+    replies = ReplyReader(model.template, environments.options.response_template, f"{own}.env.response_template")
+    if environments.offers_tools:
+        replies.require_calls()
+    return SamplingPlan(engine, sampling, renderer, replies, environments, cast)
+
+
+def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: Placement) -> EngineSpec:
+    backend, precision = _choose_backend(config, shapes.get("generation", shapes["policy"])), config.policy.precision
+    if backend != "builtin":
+        precision = _PRECISIONS.get(getattr(config.generation, f"{backend}_cfg").dtype, precision)
+    if config.algorithm == "eval":  # which trains no adapter
+        recipe = replace(recipe, lora=LoraConfig())
+    return EngineSpec(backend, recipe, precision, max_seq_len, config.generation)
+
+
+def _plan_engine(config: RunConfig, model: ModelPlan, shapes: Placement) -> EngineSpec:
+    spec = choose_engine(config, model.recipe, model.max_seq_len, shapes)
+    shape = shapes.get("generation", shapes["policy"])
+    check_engine(spec.backend, config.generation, model.config, model.template.processor)
+    if is_custom(name := config.generation.backend):
+        spec = replace(spec, custom=Custom.read(name, "generation.backend", spec.options.backend_kwargs, ENGINE_INPUTS))
+    elif spec.options.urls:
+        from nemo_rl.models.generation import remote
+
+        remote.check(spec)
+    elif spec.backend == "sglang":
+        from nemo_rl.models.generation.sglang import settings as sglang
+
+        sglang.check(spec, shape.device)
+    elif spec.backend == "vllm":
+        vllm.check(spec, shape.device)
+    check_replicas(spec, shape.world_size)
+    return spec
+
+
+def _choose_backend(config: RunConfig, shape: ClusterShape) -> Literal["builtin", "vllm", "sglang"]:
+    backend = config.generation.backend
+    if backend == "vllm" or (backend == "auto" and shape.device.type == "cuda" and vllm.installed_version()):
+        return "vllm"
+    return "sglang" if backend == "sglang" else "builtin"
+
+
+def require_below(key: str, limit: int | None, max_seq_len: int) -> None:
+    if limit and limit >= max_seq_len:
+        raise UserError(f"{key} ({limit}) must be below policy.max_seq_len ({max_seq_len}): prompt plus response")

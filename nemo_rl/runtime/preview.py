@@ -1,0 +1,112 @@
+"""A run's rows as they will be trained or prompted, prepared by the run's own code and with no weights loaded."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+from nemo_rl.config.run import RunConfig
+from nemo_rl.data.display import histogram, marked_text
+from nemo_rl.data.loading import Loader
+from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.table import Table
+from nemo_rl.data.task import Task
+from nemo_rl.data.template import Template
+from nemo_rl.errors import UserError
+from nemo_rl.models.hub import pinning
+from nemo_rl.runtime.evaluate import read_rows
+from nemo_rl.runtime.plan.model import plan_model
+from nemo_rl.runtime.plan.sampling import open_environments, plan_renderer
+from nemo_rl.runtime.supervised.examples import Examples
+from nemo_rl.runtime.supervised.launch import prepare_examples
+from nemo_rl.runtime.supervised.method import Method
+from nemo_rl.tracking.console import Console
+from nemo_rl.user_code import import_plugins
+
+_SUPERVISED = ("sft", "dpo", "rm")
+
+
+def preview(config: RunConfig, ranges: Sequence[range], *, validation: bool = False) -> Iterator[str]:
+    """Yield the training or the validation rows at these positions, and then the counts and lengths of all."""
+    import_plugins(config.plugins)
+    with pinning({}), Console(config.logger).open():
+        if config.algorithm in _SUPERVISED:
+            yield from _examples(config, ranges, validation)
+        else:
+            yield from _tasks(config, ranges, validation)
+
+
+def _examples(config: RunConfig, ranges: Sequence[range], validation: bool) -> Iterator[str]:
+    method = Method.of(config)
+    model = plan_model(config, "scalar" if method.target == "score" else "tokens")
+    training, held_out, _ = prepare_examples(config, model, method)
+    shown = held_out if validation else training
+    for index in _positions(ranges, len(shown)):
+        yield _example(shown, index, model.template)
+    yield "⟦ ⟧ marks the token that is scored.\n" if method.target == "score" else "⟦ ⟧ marks what is trained.\n"
+    for name, examples in {"Training": training, "Validation": held_out}.items():
+        lengths, trained = [], 0
+        for sequence in chain.from_iterable(examples.sequences):
+            lengths.append(len(sequence.tokens))
+            trained += sequence.trained.count(1)
+        if lengths:
+            counts = f"{_count(len(examples), 'row')} in {_count(len(lengths), 'sample')}"
+            yield f"{name}: {counts}, with {sum(lengths):,} tokens, of which the loss covers {trained:,}."
+            yield f"Tokens in a sample: {histogram(lengths)}\n"
+
+
+def _example(examples: Examples, index: int, template: Template) -> str:
+    record, sequences = examples.records[index], examples.sequences[index]
+    lines = [f"Row {index + 1} ({record.location})"]
+    for side in range(len(record.sides)):
+        own = [sequence for sequence in sequences if sequence.side == side]
+        name = ("Chosen", "Rejected")[side] + ", sample" if len(record.sides) > 1 else "Sample"
+        for number, sequence in enumerate(own, 1):
+            lines.append(f"--- {name} {number} of {len(own)}: {_count(len(sequence.tokens), 'token')}")
+            lines.append(marked_text(sequence, template))
+    return "\n".join(lines) + "\n"
+
+
+def _tasks(config: RunConfig, ranges: Sequence[range], validation: bool) -> Iterator[str]:
+    with open_environments(config) as environments:
+        model = plan_model(config)
+        renderer = plan_renderer(config, model)
+        if config.algorithm == "eval":
+            read = {"Evaluation": ("the evaluation data", read_rows(config, model.template))}
+        else:
+            training, held_out = Loader(config.data, config.data_seed, Shapes.task, model.template).load()
+            read = {"Training": ("data.dataset_name", training), "Validation": ("the validation data", held_out)}
+        tables = {name: renderer.fitting(environments.prepare(rows.table), key) for name, (key, rows) in read.items()}
+    shown = list(tables.values())[-1 if validation else 0]
+    for index in _positions(ranges, len(shown)):
+        yield _task(shown, index, renderer)
+    for name, tasks in tables.items():
+        if lengths := renderer.lengths(tasks):
+            answered = sum(task.answer is not None for task in tasks)
+            yield f"{name}: {_count(len(tasks), 'prompt')}, {answered:,} with an answer."
+            yield f"Tokens in a prompt: {histogram(lengths)}\n"
+
+
+def _task(tasks: Table[Task], index: int, renderer: Renderer) -> str:
+    task = tasks[index]
+    prompt = renderer.prompt(task.messages, task.tools)
+    answer = "none" if task.answer is None else json.dumps(task.answer, ensure_ascii=False, default=str)
+    return (
+        f"Row {index + 1} ({task.location})\n--- Prompt: {_count(len(prompt), 'token')}\n"
+        f"{renderer.template.decode(prompt)}⟦the sampled response⟧\n--- Answer: {answer}\n"
+    )
+
+
+def _positions(ranges: Sequence[range], count: int) -> Iterator[int]:
+    if not count:
+        raise UserError(
+            "--validation: this run has no validation rows. Set data.val_fraction or data.val_dataset_name."
+        )
+    for wanted in ranges:
+        if wanted.start >= count:
+            raise UserError(f"--rows: there is no row {wanted.start + 1}, only {count}")
+        yield from range(wanted.start, min(wanted.stop, count))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
