@@ -28,16 +28,14 @@ def write_rows(path: Path, count: int) -> None:
 
 def load(path: Path) -> dict[str, float]:
     from nemo_rl import load_config
-    from nemo_rl.algorithms.sft import NegativeLogLikelihood
-    from nemo_rl.data.shapes import Shapes
     from nemo_rl.runtime.plan.model import plan_model
+    from nemo_rl.runtime.plan.planning import make_objective
     from nemo_rl.runtime.supervised.launch import prepare_examples
-    from nemo_rl.runtime.supervised.method import Method
 
     overrides = [f"policy.model_name={MODEL}", f"data.dataset_name={path}", f"data.cache_dir={path}.cache"]
     config = load_config("sft", overrides=overrides)
     model, start = plan_model(config), time.perf_counter()
-    examples = prepare_examples(config, model, Method(Shapes.demonstration, "all", NegativeLogLikelihood()))[0]
+    examples = prepare_examples(config, model, make_objective(config))[0]
     return {"seconds": time.perf_counter() - start, "rows": len(examples)}
 
 

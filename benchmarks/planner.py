@@ -16,7 +16,7 @@ from measuring import cpu_name
 
 import nemo_rl
 from nemo_rl.runtime.plan.memory.memory import phases
-from nemo_rl.runtime.plan.run_plan import Outliner
+from nemo_rl.runtime.plan.planning import ModelConfigs, make_plan
 
 LENGTH = 512
 WORDS = "the a one of and to in is it on for as at by".split()  # noqa: SIM905
@@ -48,7 +48,7 @@ def compare(algorithm: str, model: str, rank: int, workers: int, on_gpus: bool) 
                 "policy.offload={optimizer: false, activations: false}",
             ]
             overrides += ["generation.offload=true"] if algorithm == "grpo" else []
-        outline = Outliner().on_any_machine(nemo_rl.load_config(algorithm, None, overrides), on_gpus)
+        outline = make_plan(nemo_rl.load_config(algorithm, None, overrides), ModelConfigs(with_gpus=on_gpus))
         planned = max(phase.total for phase in phases(outline)) / 2**30
         subprocess.run(
             [Path(sys.executable).with_name("nemo-rl"), algorithm, *overrides], check=True, stdout=sys.stderr

@@ -134,19 +134,19 @@ def with_gradient(compute: Callable[[Tensor], Tensor], at: Tensor) -> list[Tenso
 
 
 def advantages(step: Step, **options: Any) -> list[Tensor]:
-    batch = Estimator.of(AdvantageConfig(**options))(batch_from_episodes(step)).trained_only()
+    batch = Estimator.from_config(AdvantageConfig(**options))(batch_from_episodes(step)).trained_only()
     return [batch["advantages"], *[batch["returns"]] * (options.get("name") == "gae")]
 
 
 def policy_loss(step: Step, **options: Any) -> list[Tensor]:
-    loss, batch = PolicyGradientLoss.of(GRPOConfig(**options), max_new_tokens=WIDTH), batch_from_episodes(step)
+    loss, batch = PolicyGradientLoss.from_config(GRPOConfig(**options), max_new_tokens=WIDTH), batch_from_episodes(step)
     batch = (loss.with_chosen(batch, batch["logprobs"], 0) if loss.chooser else batch).trained_only()
     weights = loss.weights(batch).double()  # the terms can all but cancel, which leaves an fp32 sum's rounding
     return with_gradient(lambda now: loss.terms(batch, {"logprobs": now})["loss"].double() @ weights, batch["logprobs"])
 
 
 def value_loss(step: Step, aggregation: str) -> list[Tensor]:
-    policy = PolicyGradientLoss.of(GRPOConfig(loss={"aggregation": aggregation}), max_new_tokens=WIDTH)
+    policy = PolicyGradientLoss.from_config(GRPOConfig(loss={"aggregation": aggregation}), max_new_tokens=WIDTH)
     loss, batch = ValueLoss(0.5, policy.aggregation), batch_from_episodes(step).trained_only()
     return with_gradient(
         lambda now: loss.terms(batch, {"values": now})["loss"] @ loss.weights(batch), batch["logprobs"]
@@ -164,7 +164,7 @@ def kl_reward(step: Step, name: str) -> list[Tensor]:
         KLReward(KLRewardConfig(coeff=0.3, estimator=name, target=0.22, horizon=40)),
         batch_from_episodes(step),
     )
-    charged, _ = reward.charge(batch, {"logprobs": batch["old_logprobs"]})
+    charged, _ = reward.penalize(batch, {"logprobs": batch["old_logprobs"]})
     coeff = torch.tensor(reward.state_dict()["coeff"])
     return [charged.trained_only()["token_rewards"], charged.scalars["reward"], coeff]
 

@@ -6,7 +6,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nemo_rl.batch import Batch
+    from nemo_rl.algorithms.advantages.estimator import Estimator
+    from nemo_rl.algorithms.dpo import DPOLoss
+    from nemo_rl.algorithms.losses.pairs import PairLoss, Pairs, batch_of_pairs
+    from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
+    from nemo_rl.algorithms.ppo import ValueLoss
+    from nemo_rl.algorithms.rm import BradleyTerryLoss
+    from nemo_rl.algorithms.sft import NegativeLogLikelihood
+    from nemo_rl.batch import Batch, Sample
+    from nemo_rl.cli import main
     from nemo_rl.config.load import load_config
     from nemo_rl.config.run import RunConfig
     from nemo_rl.data.task import Task
@@ -15,48 +23,94 @@ if TYPE_CHECKING:
     from nemo_rl.models.export import export
     from nemo_rl.models.generation.builtin.engine import BuiltinEngine
     from nemo_rl.models.policy.dtensor.backend import DTensorBackend
+    from nemo_rl.models.policy.interface import Loss
+    from nemo_rl.models.policy.policy import Policy
+    from nemo_rl.rollouts.episode import Episode, batch_from_episodes
     from nemo_rl.runtime.evaluate import evaluate
     from nemo_rl.runtime.lifecycle.result import RunResult
-    from nemo_rl.runtime.train import train
+    from nemo_rl.runtime.rl.run import PPORun, RLRun
+    from nemo_rl.runtime.run import Run
+    from nemo_rl.runtime.supervised.run import SupervisedRun
+    from nemo_rl.runtime.train import start, train
 
 # Or huggingface_hub asks the Hub about coding agents, from each worker. It reads this when it is first imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "Batch",
+    "BradleyTerryLoss",
     "BuiltinEngine",
+    "DPOLoss",
     "DTensorBackend",
     "Environment",
+    "Episode",
+    "Estimator",
+    "Loss",
+    "NegativeLogLikelihood",
+    "PPORun",
+    "PairLoss",
+    "Pairs",
+    "Policy",
+    "PolicyGradientLoss",
     "Preempted",
+    "RLRun",
+    "Run",
     "RunConfig",
     "RunError",
     "RunResult",
+    "Sample",
     "ServiceError",
+    "SupervisedRun",
     "Task",
     "Transition",
     "UserError",
+    "ValueLoss",
+    "batch_from_episodes",
+    "batch_of_pairs",
     "evaluate",
     "export",
     "load_config",
+    "main",
+    "start",
     "train",
 ]
 
 _HOMES = {
     "Batch": "batch",
+    "BradleyTerryLoss": "algorithms.rm",
     "BuiltinEngine": "models.generation.builtin.engine",
+    "DPOLoss": "algorithms.dpo",
     "DTensorBackend": "models.policy.dtensor.backend",
     "Environment": "environments.interface",
+    "Episode": "rollouts.episode",
+    "Estimator": "algorithms.advantages.estimator",
+    "Loss": "models.policy.interface",
+    "NegativeLogLikelihood": "algorithms.sft",
+    "PPORun": "runtime.rl.run",
+    "PairLoss": "algorithms.losses.pairs",
+    "Pairs": "algorithms.losses.pairs",
+    "Policy": "models.policy.policy",
+    "PolicyGradientLoss": "algorithms.losses.policy_gradient",
     "Preempted": "errors",
+    "RLRun": "runtime.rl.run",
+    "Run": "runtime.run",
     "RunConfig": "config.run",
     "RunError": "errors",
     "RunResult": "runtime.lifecycle.result",
+    "Sample": "batch",
     "ServiceError": "errors",
+    "SupervisedRun": "runtime.supervised.run",
     "Task": "data.task",
     "Transition": "environments.interface",
     "UserError": "errors",
+    "ValueLoss": "algorithms.ppo",
+    "batch_from_episodes": "rollouts.episode",
+    "batch_of_pairs": "algorithms.losses.pairs",
     "evaluate": "runtime.evaluate",
     "export": "models.export",
     "load_config": "config.load",
+    "main": "cli",
+    "start": "runtime.train",
     "train": "runtime.train",
 }
 

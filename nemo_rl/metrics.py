@@ -23,12 +23,14 @@ _COUNTS = (
 
 
 def combine(parts: Iterable[Mapping[str, float]]) -> Metrics:
-    """One value for each key, over the parts that have it."""
+    """Return one value for each key, over the parts that have it: the sum of a count, and else the mean."""
     values = defaultdict(list)
     for part in parts:
         for key, value in part.items():
             values[key].append(value)
-    return {key: sum(column) if key in _COUNTS else fmean(column) for key, column in values.items()}
+    return {
+        key: sum(column) if key.removeprefix("value_") in _COUNTS else fmean(column) for key, column in values.items()
+    }
 
 
 def prefixed(prefix: str, metrics: Mapping[str, float]) -> Metrics:
@@ -45,6 +47,8 @@ def by_dataset(items: Sequence[T], datasets: Sequence[str], figures: Callable[[l
 
 @contextmanager
 def timed(metrics: Metrics, phase: str) -> Iterator[None]:
+    """Add the block's seconds to `time/PHASE`."""
     start = time.perf_counter()
     yield
-    metrics[f"time/{phase}"] = time.perf_counter() - start
+    key = f"time/{phase}"
+    metrics[key] = metrics.get(key, 0.0) + time.perf_counter() - start

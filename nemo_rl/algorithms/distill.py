@@ -1,30 +1,26 @@
 """On-policy distillation (Agarwal et al. 2024): the student samples, and a teacher scores each of its tokens.
 
-It is GRPO with the KL divergence from the teacher as one more term, and then needs no reward:
+It is GRPO with the KL divergence from the teacher as one more term, so it needs no reward. The term is one of these,
+as `distill.teacher.estimator` says (see losses/policy_gradient.py):
 
-    k1:    each token's A -= coeff * (log student(token) - log teacher(token))      losses/policy_gradient.py
+    k1:    each token's advantage -= coeff * (log student(token) - log teacher(token))
     full:  each token's loss += coeff * KL(student || teacher), over the vocabulary
 """
 
-from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from nemo_rl.algorithms.advantages.estimator import Estimator
-from nemo_rl.algorithms.kl_reward import KLReward
-from nemo_rl.algorithms.losses.penalties import Exact
-from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
-from nemo_rl.config.run import RunConfig
-from nemo_rl.runtime.rl.method import Method
+if TYPE_CHECKING:
+    from nemo_rl.runtime.rl.run import RLRun
 
 
-def method(config: RunConfig) -> Method:
-    options, teacher = config.distill, config.distill.teacher
-    loss = PolicyGradientLoss.of(options, "distill", config.generation.max_new_tokens)
-    if teacher.estimator == "full":
-        loss = loss.plus(Exact(teacher.coeff, "teacher_kl"))
-    else:
-        loss = replace(loss, teacher_coeff=teacher.coeff)
-    return Method(
-        kl_reward=KLReward.of(options.kl_reward),
-        estimator=Estimator.of(options.advantage, "distill"),
-        loss=loss,
-    )
+def distill(run: "RLRun") -> None:
+    """Train the student towards the teacher. The run logs, validates and saves between the steps."""
+    for _ in run.steps():
+        student_samples = run.sample()
+        # The teacher scores the student's tokens.
+        batch = run.add_logprobs(student_samples, run.loss)
+        # Without a reward these are all 0, and only the teacher's term is left.
+        batch = run.add_advantages(batch, run.estimator)
+        for minibatch in run.minibatches(batch, run.loss):
+            run.log(run.policy.train(minibatch, run.loss))
+        run.sync_weights()

@@ -1,56 +1,98 @@
 """DPO (Rafailov et al. 2023): make the chosen response likelier than the rejected, against the initial model.
 
-Each step of supervised/loop.py minimises, over a batch's pairs:
-
-    reward(response) = beta * (log policy(response) - log reference(response))
-    -log sigmoid(reward(chosen) - reward(rejected))
+reward(response) = beta * (log policy(response) - log reference(response))
+loss             = the mean over the pairs of -log sigmoid(reward(chosen) - reward(rejected))
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.algorithms.losses.pairs import PairLoss, Pairs, comparison
 from nemo_rl.algorithms.losses.penalties import k3
 from nemo_rl.batch import Batch
-from nemo_rl.config.run import RunConfig
-from nemo_rl.config.supervised import DPOConfig
-from nemo_rl.data.shapes import Shapes
-from nemo_rl.models.policy.interface import Output, Outputs
-from nemo_rl.runtime.supervised.method import Method
+from nemo_rl.models.policy.interface import Outputs
+
+if TYPE_CHECKING:
+    from nemo_rl.runtime.supervised.run import SupervisedRun
+
+INPUTS = (
+    "chosen_logprobs",
+    "rejected_logprobs",
+    "reference_chosen_logprobs",
+    "reference_rejected_logprobs",
+    "chosen_lengths",
+    "rejected_lengths",
+    "beta",
+)
 
 
-def method(config: RunConfig) -> Method:
-    return Method(shape=Shapes.pair, target="all", loss=DPOLoss(config.dpo), needs_reference=True)
+def dpo(run: "SupervisedRun") -> None:
+    """Train the policy on preference pairs. The run logs, validates and saves between the steps."""
+    for _ in run.steps():
+        # The batch comes with the column `reference_logprobs`, which the run computed before the first update.
+        pairs = run.next_batch()
+        run.log(run.policy.train(pairs, run.loss))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DPOLoss(PairLoss):
-    options: DPOConfig
-    needs: ClassVar[frozenset[Output]] = frozenset({"logprobs"})
+    """The loss of DPO or IPO, for a batch of pairs that has the column `reference_logprobs`.
+
+    The arguments are the keys of the config's `dpo` section, such as `DPOLoss(beta=0.05, sft_loss_weight=0.2)`.
+    """
+
+    beta: float = 0.1
+    preference_loss: Literal["dpo", "ipo"] = "dpo"
+    label_smoothing: float = 0.0
+    preference_loss_weight: float = 1.0
+    preference_average_log_probs: bool | None = None
+    sft_loss_weight: float = 0.0
+    sft_average_log_probs: bool = False
+    reference_policy_kl_penalty: float = 0.0
+    custom: Formula | None = None  # the user's function in `dpo.loss.name`, in place of `preference_loss`
+    compares_with: ClassVar[frozenset[str]] = frozenset({"reference"})
 
     def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
-        options, pairs = self.options, Pairs(batch)
-        logprobs, reference = outputs["logprobs"], batch["reference_logprobs"]
-        is_ipo = options.preference_loss == "ipo"
-        averages = is_ipo if options.preference_average_log_probs is None else options.preference_average_log_probs
+        pairs = Pairs(batch)
+        logprobs = outputs["logprobs"]
+        log_ratio = logprobs - batch["reference_logprobs"]
 
-        chosen, rejected = options.beta * (pairs.mean if averages else pairs.sum)(logprobs - reference)
-        margin, doubt = chosen - rejected, options.label_smoothing
-        if is_ipo:  # Azar et al. 2023
-            preference_loss = ((margin - 0.5) / options.beta).square()
+        per_response = pairs.mean if self._averages_logprobs else pairs.sum
+        chosen_reward, rejected_reward = self.beta * per_response(log_ratio)
+        terms = comparison(chosen_reward, rejected_reward)
+        if self.custom:
+            terms |= self._custom_terms(self.custom, pairs, logprobs, batch["reference_logprobs"])
+            terms["preference_loss"] = terms.pop("loss")
         else:
-            preference_loss = -(1 - doubt) * F.logsigmoid(margin) - doubt * F.logsigmoid(-margin)
+            terms["preference_loss"] = self._preference_loss(chosen_reward - rejected_reward)
 
         # Two optional terms, on the chosen response alone.
-        sft_loss = -(pairs.mean if options.sft_average_log_probs else pairs.sum)(logprobs)[0]
-        kl = pairs.mean(k3(logprobs - reference))[0]
-        loss = (
-            options.preference_loss_weight * preference_loss
-            + options.sft_loss_weight * sft_loss
-            + options.reference_policy_kl_penalty * kl
+        per_response = pairs.mean if self.sft_average_log_probs else pairs.sum
+        terms["sft_loss"] = -per_response(logprobs)[0]
+        terms["kl"] = pairs.mean(k3(log_ratio))[0]
+        terms["loss"] = (
+            self.preference_loss_weight * terms["preference_loss"]
+            + self.sft_loss_weight * terms["sft_loss"]
+            + self.reference_policy_kl_penalty * terms["kl"]
         )
-        terms = {"preference_loss": preference_loss, "sft_loss": sft_loss, "kl": kl, "loss": loss}
-        return {name: pairs.spread(term) for name, term in (comparison(chosen, rejected) | terms).items()}
+        return {name: pairs.spread(term) for name, term in terms.items()}
+
+    @property
+    def _averages_logprobs(self) -> bool:
+        if self.preference_average_log_probs is None:
+            return self.preference_loss == "ipo"
+        return self.preference_average_log_probs
+
+    def _preference_loss(self, margin: Tensor) -> Tensor:
+        if self.preference_loss == "ipo":  # Azar et al. 2023
+            return ((margin - 0.5) / self.beta).square()
+        return -(1 - self.label_smoothing) * F.logsigmoid(margin) - self.label_smoothing * F.logsigmoid(-margin)
+
+    def _custom_terms(self, formula: Formula, pairs: Pairs, logprobs: Tensor, reference: Tensor) -> dict[str, Tensor]:
+        per_response = pairs.mean if self._averages_logprobs else pairs.sum
+        values = (*per_response(logprobs), *per_response(reference), *pairs.lengths, self.beta)
+        return formula.terms(pairs.count, dict(zip(INPUTS, values, strict=True)), unit="pairs")

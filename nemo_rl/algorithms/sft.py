@@ -1,36 +1,51 @@
 """Supervised fine-tuning: raise the likelihood of the assistant's turns, or of plain text.
 
-Each step of supervised/loop.py minimises, over a batch's trained tokens:
-
-    -log policy(token | the tokens before it)
+loss = the mean over the trained tokens of -log policy(token | the tokens before it)
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
+from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.batch import Batch
-from nemo_rl.config.run import RunConfig
-from nemo_rl.data.shapes import Shapes
-from nemo_rl.models.policy.interface import Output, Outputs
-from nemo_rl.runtime.supervised.method import Method
+from nemo_rl.models.policy.interface import Loss, Output, Outputs
+
+if TYPE_CHECKING:
+    from nemo_rl.runtime.supervised.run import SupervisedRun
+
+INPUTS = ("logprobs", "entropy", "reference_logprobs", "batch")
 
 
-def method(config: RunConfig) -> Method:
-    return Method(shape=Shapes.demonstration, target=config.sft.train_on, loss=NegativeLogLikelihood())
+def sft(run: "SupervisedRun") -> None:
+    """Fine-tune the policy. The run logs, validates and saves between the steps."""
+    for _ in run.steps():
+        batch = run.next_batch()
+        run.log(run.policy.train(batch, run.loss))
 
 
-@dataclass(frozen=True)
-class NegativeLogLikelihood:
-    """The mean over all trained tokens of an update."""
-
-    needs: ClassVar[frozenset[Output]] = frozenset({"logprobs"})
-    whole_groups: ClassVar[bool] = False
-
-    def weights(self, batch: Batch) -> Tensor:
-        return torch.ones(len(batch["tokens"])) / len(batch["tokens"])
+class NegativeLogLikelihood(Loss):
+    """The loss of SFT: the mean of `-logprobs` over all trained tokens of an update."""
 
     def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         return {"loss": -outputs["logprobs"]}
+
+
+@dataclass(frozen=True)
+class CustomTokenLoss(Loss):
+    """The mean over all trained tokens of the user's function in `sft.loss.name`."""
+
+    formula: Formula
+
+    @property
+    def needs(self) -> frozenset[Output]:
+        return frozenset({"logprobs", "entropy"} if "entropy" in self.formula.reads else {"logprobs"})
+
+    @property
+    def compares_with(self) -> frozenset[str]:
+        return frozenset({"reference"} if "reference_logprobs" in self.formula.reads else ())
+
+    def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+        inputs = {**outputs, "reference_logprobs": batch.columns.get("reference_logprobs"), "batch": batch}
+        return self.formula.terms(len(batch["tokens"]), inputs)

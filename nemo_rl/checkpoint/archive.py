@@ -9,7 +9,7 @@ from threading import Condition, Event, Thread
 
 from nemo_rl.checkpoint.mirror import Mirror
 from nemo_rl.checkpoint.store import Check, Checkpoint, CheckpointStore, DamagedCheckpoint
-from nemo_rl.config.run import RunConfig
+from nemo_rl.config.checkpoint import CheckpointConfig
 from nemo_rl.errors import RunError, UserError
 
 log = logging.getLogger("nemo_rl")
@@ -18,10 +18,12 @@ log = logging.getLogger("nemo_rl")
 class Archive:
     """Keeps the newest checkpoints and the best. A thread uploads them, one at a time, while the run goes on."""
 
-    def __init__(self, config: RunConfig, mirror: Mirror | None, on_upload: Callable[[float], None]) -> None:
-        self.store = CheckpointStore(config.save_dir)
+    def __init__(
+        self, folder: Path, options: CheckpointConfig, mirror: Mirror | None, on_upload: Callable[[float], None]
+    ) -> None:
+        self.store = CheckpointStore(folder)
         self.mirror = mirror
-        self._options = config.checkpoint
+        self._options = options
         self._on_upload = on_upload
         self.protected: frozenset[int] = frozenset()  # steps that are never removed
         self._interrupted = Event()
@@ -33,11 +35,11 @@ class Archive:
 
     @classmethod
     @contextmanager
-    def open(cls, config: RunConfig, on_upload: Callable[[float], None]) -> Iterator["Archive"]:
+    def open(cls, folder: Path, options: CheckpointConfig, on_upload: Callable[[float], None]) -> Iterator["Archive"]:
         """Only Ctrl-C leaves the block before the uploads have ended. `on_upload` gets the seconds that each took."""
-        mirror = Mirror(url) if (url := config.checkpoint.url) else None
+        mirror = Mirror(url) if (url := options.url) else None
         with mirror.exclusive() if mirror else nullcontext():
-            archive = cls(config, mirror, on_upload)
+            archive = cls(folder, options, mirror, on_upload)
             with archive._waiting_at_the_end():
                 yield archive
 

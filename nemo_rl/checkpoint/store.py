@@ -189,8 +189,6 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     # With this format's checksum, it is the version itself that is damaged.
     if version > FORMAT_VERSION and written != _checksum_of(manifest | {"format_version": FORMAT_VERSION}):
         raise UserError(f"{folder} was written by a newer release (format {version})")
-    if version == 1 and written is None:  # it had no checksums, and always a schedule
-        return manifest | {"checksums": {}, "state": manifest["state"] | {"schedule_start": 0}}
     if written != _checksum_of(manifest):
         raise ValueError(f"{MANIFEST} has changed since it was written: its checksum is wrong")
     return manifest

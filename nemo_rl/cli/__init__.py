@@ -6,9 +6,10 @@ import signal
 import sys
 import tempfile
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import TracebackType
+from typing import Any
 
 from nemo_rl.cli import algorithm, config, data, doctor, download, export, import_, plan, report, score
 from nemo_rl.config.masking import mask, masked_output
@@ -20,9 +21,18 @@ COMMANDS |= {"config": config, "data": data, "download": download, "score": scor
 COMMANDS |= {"plan": plan, "report": report, "doctor": doctor, "import": import_}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit status: 2 for a mistake in the input, 1 for a fault, 130 for Ctrl-C."""
+def main(argv: Sequence[str] | None = None, *, loop: Callable[[Any], object] | None = None) -> int:
+    """Run one command and return its exit status: 2 for a mistake in the input, 1 for a fault, 130 for Ctrl-C.
+
+    Args:
+        argv: The command's words, such as `["grpo", "--config", "run.yaml"]`. The default is the process's.
+        loop: A training loop of your own, as for `nemo_rl.train`.
+
+    Example:
+        sys.exit(nemo_rl.main(["grpo", *sys.argv[1:]], loop=my_loop))
+    """
     args = _parse(sys.argv[1:] if argv is None else list(argv))
+    args.loop = loop
     try:
         with masked_output():
             COMMANDS[args.command].run(args)

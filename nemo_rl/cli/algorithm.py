@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
         _imported("evaluate")(config)
     else:
         with Stop.listen(None):  # on a shared file system the imports take minutes, and a job can be preempted in them
-            _imported("train")(config)
+            _imported("train")(config, loop=args.loop)
 
 
 @cache

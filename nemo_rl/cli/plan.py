@@ -27,14 +27,15 @@ def run(args: argparse.Namespace) -> None:
     from nemo_rl.distributed.gpu_memory import GpuMemory, measure_gpu
     from nemo_rl.runtime.plan.memory import text
     from nemo_rl.runtime.plan.memory.choosing import choose
-    from nemo_rl.runtime.plan.run_plan import Outliner, RunPlan
+    from nemo_rl.runtime.plan.planning import ModelConfigs, make_plan
+    from nemo_rl.runtime.plan.run_plan import RunPlan
 
-    outliner = Outliner()
+    models = ModelConfigs(with_gpus=bool(named))
     gpu = GpuMemory(total=named, free=named) if named else measure_gpu(torch.device("cuda", 0))
 
     def outline_with(more: Mapping[str, object]) -> RunPlan:
         overrides = [*args.overrides, *(f"{key}={value}" for key, value in more.items())]
-        outline = outliner.on_any_machine(load_config(args.algorithm, args.config, overrides), bool(named))
+        outline = make_plan(load_config(args.algorithm, args.config, overrides), models)
         gpus = {home: gpu for home, shape in outline.shapes.items() if gpu and shape.gpus_per_node}
         return choose(replace(outline, gpus=gpus))
 

@@ -1,15 +1,30 @@
 """Options of the `sft`, `dpo` and `rm` sections."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
+from nemo_rl.config.section import Section
 from nemo_rl.config.training import TrainingConfig
+
+
+class CustomLossConfig(Section):
+    name: str | None = None
+    """Your own loss function, as `PATH.py:NAME`. Null is the algorithm's usual loss."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """The keyword arguments of your function."""
+
+    @model_validator(mode="after")
+    def _has_a_function(self) -> Self:
+        if self.kwargs and not self.name:
+            raise ValueError("kwargs are for a function of your own, and `name` names none")
+        return self
 
 
 class SFTConfig(TrainingConfig):
     learning_rate: NonNegativeFloat = 1e-4
     """The peak learning rate."""
+    loss: CustomLossConfig = CustomLossConfig()
     train_on: Literal["all", "last"] = "all"
     """Which assistant turns of a conversation are trained."""
 
@@ -17,6 +32,7 @@ class SFTConfig(TrainingConfig):
 class DPOConfig(TrainingConfig):
     learning_rate: NonNegativeFloat = 5e-7
     """The peak learning rate."""
+    loss: CustomLossConfig = CustomLossConfig()
     beta: PositiveFloat = 0.1
     """The temperature: the higher, the closer the policy stays to the initial model."""
     preference_loss: Literal["dpo", "ipo"] = "dpo"
@@ -38,6 +54,8 @@ class DPOConfig(TrainingConfig):
     def _is_one_objective(self) -> Self:
         if self.label_smoothing and self.preference_loss == "ipo":
             raise ValueError("label_smoothing belongs to preference_loss=dpo, not to ipo")
+        if self.loss.name and (self.label_smoothing or self.preference_loss != "dpo"):
+            raise ValueError("loss.name takes the place of preference_loss and label_smoothing, so leave them out")
         if not (self.preference_loss_weight or self.sft_loss_weight):
             raise ValueError("preference_loss_weight and sft_loss_weight are both 0, so there is nothing to learn")
         return self
@@ -46,5 +64,6 @@ class DPOConfig(TrainingConfig):
 class RMConfig(TrainingConfig):
     learning_rate: NonNegativeFloat = 1e-5
     """The peak learning rate."""
+    loss: CustomLossConfig = CustomLossConfig()
     center_coeff: NonNegativeFloat = 0.0
     """Weight of the square of the sum of a pair's scores, which keeps scores around 0."""

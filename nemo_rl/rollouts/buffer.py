@@ -12,7 +12,7 @@ from nemo_rl.metrics import Metrics
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.rollouts.dynamic_sampling import DynamicSampling
 from nemo_rl.rollouts.episode import Episode, Group
-from nemo_rl.rollouts.rollouts import Begun, Rollouts
+from nemo_rl.rollouts.rollouts import PendingRound, Rollouts
 from nemo_rl.rollouts.shaping import Shaping
 from nemo_rl.rollouts.timeouts import with_timeouts_last
 
@@ -29,8 +29,10 @@ class Stages:
 
 @dataclass
 class Buffer:
-    """Tasks are played in rounds, and a step takes the next one, or several. The trainer waits for them however slow
-    they are. So no episode is overtaken, and none grows older than the bound."""
+    """Samples the training data in rounds of prompts. A step takes the next round, or with dynamic sampling several.
+
+    The trainer waits for a round however slow it is. So no episode is overtaken, and none grows older than the bound.
+    """
 
     rollouts: Rollouts
     tasks: Sequence[Task]
@@ -39,15 +41,19 @@ class Buffer:
     max_staleness: int
     last_step: int
     _rows: deque[list[int]] = field(default_factory=deque)  # of the rounds to come that have been drawn
-    _begun: deque[Begun] = field(default_factory=deque)  # of the first of those
+    _pending: deque[PendingRound] = field(default_factory=deque)  # of the first of those
     _extra_rounds: int = 0  # so far, beyond one for each step
+    _last_taken: int = 0  # the step
 
     def take(self, step: int) -> tuple[list[Episode], Metrics]:
-        """The engines have the weights of the step before."""
-        stages, earned = self.stages, list[float]()
+        """Return the scored episodes of one step, waiting for any that are still being sampled."""
+        stages = self.stages
+        earned: list[float] = []
 
         def next_round() -> list[Group]:
-            self._extra_rounds += bool(earned)
+            if step == self._last_taken:  # so that another round of one step has seeds of its own
+                self._extra_rounds += 1
+            self._last_taken = step
             groups = self._play_round(step)
             own = [[episode.reward for episode in group[: len(stages.samplings)]] for group in groups]
             self.order.feed_back(list(map(fmean, own)))
@@ -57,24 +63,29 @@ class Buffer:
         groups, metrics = stages.choosing(next_round)
         episodes = [replace(e, group=index) for index, own in enumerate(groups) for e in stages.shaping.masked(own)]
         episodes = with_timeouts_last(episodes)  # again, as shaping and further rounds may have brought lower rewards
-        return episodes, metrics | ({"raw_reward": fmean(earned)} if metrics or stages.shaping.changes_rewards else {})
+        if metrics or stages.shaping.changes_rewards:
+            metrics = metrics | {"raw_reward": fmean(earned)}
+        return episodes, metrics
 
     def state_dict(self) -> dict[str, Any]:
-        """The episodes in flight are not saved: their tasks are played again."""
+        """Return the position in the data. Episodes in flight are not saved: their tasks are sampled again."""
         return {"order": self.order.state_dict(), "pending": list(self._rows), "extra_rounds": self._extra_rounds}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.order.load_state_dict(state["order"])
-        self._rows, self._extra_rounds = deque(state.get("pending", ())), state.get("extra_rounds", 0)
+        self._rows = deque(state["pending"])
+        self._extra_rounds = state["extra_rounds"]
 
     def _play_round(self, step: int) -> list[Group]:
         samplings = [*self.stages.samplings, *filter(None, [self.stages.greedy])]
-        for ahead in range(len(self._begun), min(self.max_staleness, self.last_step - step) + 1):
+        rounds_ahead = min(self.max_staleness, max(0, self.last_step - step))
+        for ahead in range(len(self._pending), rounds_ahead + 1):
             if ahead == len(self._rows):
                 self._rows.append(self.order.next_step())
             tasks = [self.tasks[row] for row in self._rows[ahead]]
-            self._begun.append(self.rollouts.begin(tasks, samplings, f"step {step + self._extra_rounds + ahead}"))
-        episodes, size = self.rollouts.finish(self._begun.popleft()), len(samplings)
+            self._pending.append(self.rollouts.begin(tasks, samplings, f"step {step + self._extra_rounds + ahead}"))
+        episodes = self.rollouts.finish(self._pending.popleft())
+        size = len(samplings)
         self._rows.popleft()  # only now, so that a run which stops here plays them again
         return [episodes[first : first + size] for first in range(0, len(episodes), size)]
 

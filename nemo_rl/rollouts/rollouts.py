@@ -1,9 +1,8 @@
 """Groups of episodes, sampled with the newest weights."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.calling import together
 from nemo_rl.environments.interface import text_of
 from nemo_rl.environments.rewards import Rewards
-from nemo_rl.metrics import Metrics
 from nemo_rl.models.generation.interface import EngineLost, Sampling
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync import WeightSync
@@ -24,12 +22,16 @@ from nemo_rl.rollouts.timeouts import with_timeouts_last
 from nemo_rl.seeds import derive_seed
 
 
-class Begun(NamedTuple):
+class PendingRound(NamedTuple):
+    """Episodes that are being sampled, and the call that starts them again if an engine is lost."""
+
     episodes: Future[list[Episode]]
-    again: Callable[[], "Begun"]
+    again: Callable[[], "PendingRound"]
 
 
 class Rollouts:
+    """Samples and scores episodes, and keeps the engines' weights those of the policy."""
+
     def __init__(
         self, runner: EpisodeRunner, sync: WeightSync, seed: int, rewards: Rewards, judge: Policy | None, version: int
     ) -> None:
@@ -40,39 +42,50 @@ class Rollouts:
         self._seed = seed
         self.rewards, self._judge = rewards, judge
         self._version = version
-        self._waited_seconds = 0.0
+        self.waited_seconds = 0.0  # for which the trainer has waited for episodes
 
     def publish(self, version: int) -> None:
         """Give the engines the policy's weights."""
         self._version = version
         self._sync.publish(version)
 
-    def play(self, tasks: Sequence[Task], sampling: Sampling, group_size: int, occasion: str) -> list[Episode]:
-        return self.finish(self.begin(tasks, [sampling] * group_size, occasion))
+    def play(
+        self, tasks: Sequence[Task], sampling: Sampling, group_size: int, occasion: str, *, scored: bool = True
+    ) -> list[Episode]:
+        """Sample a group of episodes for each task, and wait for them. `occasion` decides their seeds."""
+        pending = self.begin(tasks, [sampling] * group_size, occasion, scored=scored)
+        return self.finish(pending) if scored else self._outlasting_engines(pending)
 
-    def begin(self, tasks: Sequence[Task], samplings: Sequence[Sampling], occasion: str) -> Begun:
-        """An episode of each task with each sampling. All at once, so that rewards are computed meanwhile."""
+    def begin(
+        self, tasks: Sequence[Task], samplings: Sequence[Sampling], occasion: str, *, scored: bool = True
+    ) -> PendingRound:
+        """Start an episode of each task with each sampling. Rewards are computed while others are still sampled."""
+
+        async def score(episodes: list[Episode], scope: Scope) -> list[Episode]:
+            return await self._scored(episodes, scope) if scored else episodes
 
         async def episode(task: Task, group: int, member: int) -> Episode:
             seed = derive_seed(self._seed, occasion, group, member)
             played = await self._runner.play(task, samplings[member], occasion, group, seed)
-            return (await self._scored([played], "response"))[0]
+            return (await score([played], "response"))[0]
 
         async def group(task: Task, index: int) -> list[Episode]:
-            return await self._scored(await together(episode(task, index, i) for i in range(len(samplings))), "group")
+            return await score(await together(episode(task, index, i) for i in range(len(samplings))), "group")
 
         async def everything() -> list[Episode]:
             groups = await together(group(task, index) for index, task in enumerate(tasks))
-            return await self._scored([each for own in groups for each in own], "batch")
+            return await score([each for own in groups for each in own], "batch")
 
         if not self.generation.awake:  # it is new, or a reward model or a save has had its devices
             self.publish(self._version)
-        return Begun(self.generation.loop.start(everything()), partial(self.begin, tasks, samplings, occasion))
+        again = partial(self.begin, tasks, samplings, occasion, scored=scored)
+        return PendingRound(self.generation.loop.start(everything()), again)
 
-    def finish(self, begun: Begun) -> list[Episode]:
+    def finish(self, pending: PendingRound) -> list[Episode]:
+        """Wait for a round, and have the reward model score it."""
         start = time.perf_counter()
-        episodes = self._outlasting_engines(begun)
-        self._waited_seconds += time.perf_counter() - start
+        episodes = self._outlasting_engines(pending)
+        self.waited_seconds += time.perf_counter() - start
         if self._judge is not None:
             scores = self.rewards.judge(self._judge, list(map(self._runner.exchange, episodes)))
             episodes = list(map(Episode.rewarded, episodes, scores))
@@ -84,27 +97,19 @@ class Rollouts:
         scores = await self.rewards.score(list(map(self._runner.exchange, episodes)), scope)
         return list(map(Episode.rewarded, episodes, scores))
 
-    def _outlasting_engines(self, begun: Begun) -> list[Episode]:
+    def _outlasting_engines(self, pending: PendingRound) -> list[Episode]:
         """After a loss all episodes are played again. With only the rest, an engine would batch and round otherwise."""
-        if not (self.generation.awake or begun.episodes.done()):
+        if not (self.generation.awake or pending.episodes.done()):
             self.publish(self._version)
         try:
-            return self.generation.loop.wait(begun.episodes)
+            return self.generation.loop.wait(pending.episodes)
         except EngineLost:
             pass  # outside this clause, a later error is not chained to it
-        episodes = self._outlasting_engines(begun.again())
+        episodes = self._outlasting_engines(pending.again())
         return [replace(e, metrics=e.metrics | {"engine_retries": e.metrics["engine_retries"] + 1}) for e in episodes]
 
-    @contextmanager
-    def timing_idleness(self, times: Metrics) -> Iterator[None]:
-        """For how much of the block the trainer waits for episodes, and a replica has nothing to sample."""
-        start, waited, busy = time.perf_counter(), self._waited_seconds, self.generation.busy_seconds
-        yield
-        times["time/trainer_idle"] = self._waited_seconds - waited
-        times["time/engine_idle"] = max(0.0, time.perf_counter() - start - (self.generation.busy_seconds - busy))
-
     def record(self, episode: Episode) -> dict[str, Any]:
-        """An episode as a row of the run folder."""
+        """Return an episode as a row of the run folder."""
         contexts = (turn.context for turn in episode.turns if self._runner.stage.renderer.template.processor)
         media = payloads(token for context in contexts for token in context).values()
         return {

@@ -3,6 +3,7 @@
 import logging
 import uuid
 from contextlib import ExitStack
+from dataclasses import replace
 
 from nemo_rl.checkpoint.verification import workers_verify_models
 from nemo_rl.config.environment import RewardConfig
@@ -18,21 +19,19 @@ from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, timed
 from nemo_rl.models.hub import pinning
+from nemo_rl.runtime.arguments import check_config
 from nemo_rl.runtime.evaluation.accuracy import verdicts
 from nemo_rl.runtime.evaluation.scoring import Scoring
 from nemo_rl.runtime.observing.recorder import Recorder
-from nemo_rl.runtime.plan.machine import check_machine
+from nemo_rl.runtime.plan.machine import prepare_machine
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.model import plan_model
 from nemo_rl.runtime.plan.notices import give_notices, idle_in_sampling
-from nemo_rl.runtime.plan.placement import place, policy_shape
-from nemo_rl.runtime.plan.run_plan import Outliner
+from nemo_rl.runtime.plan.planning import make_plan
 from nemo_rl.runtime.plan.sampling import open_environments, open_rewards, plan_sampling
 from nemo_rl.runtime.roles import open_roles
 from nemo_rl.tracking.console import Console
 from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
-from nemo_rl.tracking.trackers import require_clients
-from nemo_rl.user_code import import_plugins
 
 log = logging.getLogger("nemo_rl")
 
@@ -42,41 +41,42 @@ _SPLITS = sorted(VALIDATION_SPLITS, key=lambda split: split != "test")
 @masked_errors()
 @workers_verify_models
 def evaluate(config: RunConfig) -> dict[str, float]:
-    """Evaluate `policy.model_name`, and return the line that is written to `metrics.jsonl`."""
-    if config.algorithm != "eval":
-        raise UserError(f"this config was loaded for {config.algorithm}: load it for eval")
-    require_clients(config)
-    import_plugins(config.plugins)
-    check_machine(config)
-    RunFolder(config.log_dir).require_free_or_ours()
-    options, times = config.eval, Metrics()
+    """Sample responses to held-out prompts, save and score them, and return the metrics.
+
+    Args:
+        config: What `load_config("eval", ...)` returned. `policy.model_name` is a model, an export or a checkpoint.
+
+    Example:
+        accuracy = nemo_rl.evaluate(config)["val/accuracy"]
+    """
+    check_config(config, "evaluate")
+    prepare_machine(config)
+    options = config.eval
+    times = Metrics()
     seed = _seed(config)
     with ExitStack() as stack:
         stack.enter_context(pinning({}))
         console = stack.enter_context(Console(config.logger).open())
         rewards = stack.enter_context(open_rewards(config))
         scoring = Scoring(options, _open_functions(config, stack))
-        shape, model = policy_shape(config), plan_model(config)
-        shapes = place(config, shape)
-        plan = plan_sampling(config, model, shapes, stack.enter_context(open_environments(config)))
+        model = plan_model(config)
+        plan = make_plan(config, model)
+        assert plan.engine
+        sampling = plan_sampling(config, model, stack.enter_context(open_environments(config)))
         rows = read_rows(config, model.template)
-        tasks = plan.playable(rows.table, "the evaluation data")
+        tasks = sampling.playable(rows.table, "the evaluation data")
         for part in (rewards, scoring):
             part.check(tasks)
         folder = _take_folder(config, stack)
-        recorder = stack.enter_context(Recorder.open(config, folder, console))
-        give_notices(config, shape, *idle_in_sampling(config, plan.engine, shapes))
-        console.say(f"{plan.example(tasks[0])}\nEvaluating {config.policy.model_name} on {len(tasks)} prompts")
+        recorder = stack.enter_context(Recorder.open(plan.settings, folder, console))
+        give_notices(config, plan.shapes["policy"], *idle_in_sampling(config, plan.engine, plan.shapes))
+        console.say(f"{sampling.example(tasks[0])}\nEvaluating {config.policy.model_name} on {len(tasks)} prompts")
 
-        outline = Outliner().of_run(
-            config, shapes, list(plan.cast.values()), plan.engine, max_seq_len=model.max_seq_len, held_out=len(tasks)
-        )
-        with open_roles(
-            config, plan, shapes, MemoryPlanner(outline, console.say), Timeouts.of(config.recovery)
-        ) as roles:
+        planner = MemoryPlanner(replace(plan, known_held_out=len(tasks)), console.say)
+        with open_roles(planner, sampling, Timeouts.of(config.recovery)) as roles:
             rollouts = roles.rollouts(roles.start("policy"), rewards, seed)
             with timed(times, "validation"):
-                episodes = rollouts.play(tasks, plan.sampling, options.num_tests_per_prompt, "validation")
+                episodes = rollouts.play(tasks, sampling.sampling, options.num_tests_per_prompt, "validation")
 
         set_aside([*folder.records(), *folder.trackers()], folder.path)
         folder.begin(uuid.uuid4().hex, "eval", config.to_yaml(), 0)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
+from nemo_rl.algorithms.objective import SupervisedObjective
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.display import histogram, marked_text
 from nemo_rl.data.loading import Loader
@@ -16,34 +17,33 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.hub import pinning
 from nemo_rl.runtime.evaluate import read_rows
 from nemo_rl.runtime.plan.model import plan_model
+from nemo_rl.runtime.plan.planning import make_objective
 from nemo_rl.runtime.plan.sampling import open_environments, plan_renderer
 from nemo_rl.runtime.supervised.examples import Examples
 from nemo_rl.runtime.supervised.launch import prepare_examples
-from nemo_rl.runtime.supervised.method import Method
 from nemo_rl.tracking.console import Console
 from nemo_rl.user_code import import_plugins
-
-_SUPERVISED = ("sft", "dpo", "rm")
 
 
 def preview(config: RunConfig, ranges: Sequence[range], *, validation: bool = False) -> Iterator[str]:
     """Yield the training or the validation rows at these positions, and then the counts and lengths of all."""
     import_plugins(config.plugins)
     with pinning({}), Console(config.logger).open():
-        if config.algorithm in _SUPERVISED:
-            yield from _examples(config, ranges, validation)
+        if isinstance(objective := make_objective(config), SupervisedObjective):
+            yield from _examples(config, objective, ranges, validation)
         else:
             yield from _tasks(config, ranges, validation)
 
 
-def _examples(config: RunConfig, ranges: Sequence[range], validation: bool) -> Iterator[str]:
-    method = Method.of(config)
-    model = plan_model(config, "scalar" if method.target == "score" else "tokens")
-    training, held_out, _ = prepare_examples(config, model, method)
+def _examples(
+    config: RunConfig, objective: SupervisedObjective, ranges: Sequence[range], validation: bool
+) -> Iterator[str]:
+    model = plan_model(config)
+    training, held_out, _ = prepare_examples(config, model, objective)
     shown = held_out if validation else training
     for index in _positions(ranges, len(shown)):
         yield _example(shown, index, model.template)
-    yield "⟦ ⟧ marks the token that is scored.\n" if method.target == "score" else "⟦ ⟧ marks what is trained.\n"
+    yield "⟦ ⟧ marks the token that is scored.\n" if objective.target == "score" else "⟦ ⟧ marks what is trained.\n"
     for name, examples in {"Training": training, "Validation": held_out}.items():
         lengths, trained = [], 0
         for sequence in chain.from_iterable(examples.sequences):

@@ -4,11 +4,9 @@ import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 
 from nemo_rl.checkpoint.store import Checkpoint
-from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.distributed.faults import needing_memory
@@ -28,89 +26,96 @@ from nemo_rl.rollouts.episode_builder import Stage
 from nemo_rl.rollouts.rollouts import Rollouts
 from nemo_rl.rollouts.runner import EpisodeRunner
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
-from nemo_rl.runtime.plan.placement import Placement, needs_processes
+from nemo_rl.runtime.plan.run_plan import RunPlan
 from nemo_rl.runtime.plan.sampling import SamplingPlan
-from nemo_rl.runtime.plan.shared_paths import shared_paths
 
 log = logging.getLogger("nemo_rl")
 
 
 @contextmanager
 def open_roles(
-    config: RunConfig,
-    plan: SamplingPlan,
-    shapes: Placement,
-    planner: MemoryPlanner,
-    timeouts: Timeouts,
-    resumed: Checkpoint | None = None,
+    planner: MemoryPlanner, sampling: SamplingPlan, timeouts: Timeouts, resumed: Checkpoint | None = None
 ) -> Iterator["Roles"]:
-    overlaps = bool(config.max_staleness) or config.serves
-    apart, paths = needs_processes(config, plan.engine.backend), shared_paths(config, resumed)
+    """Reserve the plan's devices, and start the engines and the empty workers that the models are then loaded on."""
+    plan = planner.plan
     with ExitStack() as stack:
-        listener = stack.enter_context(listen(config.generation.endpoint)) if config.serves else None
+        listener = stack.enter_context(listen(plan.endpoint)) if plan.endpoint else None
         clusters = stack.enter_context(
             open_clusters(
-                *shapes.values(), plugins=config.plugins, needs_processes=apart, timeouts=timeouts, paths=paths
+                *plan.shapes.values(),
+                plugins=plan.plugins,
+                needs_processes=plan.needs_processes,
+                timeouts=timeouts,
+                paths=plan.shared_paths(resumed),
             )
         )
-        homes = dict(zip(shapes, clusters, strict=True))
-        settled = planner.settle(homes)
-        assert settled.engine
-        plan = replace(plan, engine=settled.engine, cast={role.name: role for role in settled.roles})
-        loop = stack.enter_context(EventLoop(background=overlaps))
-        roles = Roles(config, plan, shapes, homes, loop)
-        if plan.environments.agent:
-            roles.runner = stack.enter_context(hosting_agents(roles.runner, config.policy.model_name))
+        homes = dict(zip(plan.shapes, clusters, strict=True))
+        plan = planner.settle(homes)
+        loop = stack.enter_context(EventLoop(background=plan.samples_while_training))
+        roles = Roles(plan, sampling, homes, loop)
+        if sampling.environments.agent:
+            roles.runner = stack.enter_context(hosting_agents(roles.runner, plan.model_name))
         if listener:
-            stack.enter_context(serving(listener, loop, _public(config, plan, roles.runner.stage)))
+            stack.enter_context(serving(listener, loop, _public_endpoint(plan, sampling, roles.runner.stage)))
             log.warning("The policy is served at %s", url_of(listener))
         yield roles
 
 
-def _public(config: RunConfig, plan: SamplingPlan, stage: Stage) -> Authenticator:
+def _public_endpoint(plan: RunPlan, sampling: SamplingPlan, stage: Stage) -> Authenticator:
+    assert plan.engine
     options = plan.engine.options
     assert options.max_num_seqs
+    # Visitors get at most half of an engine, so that they cannot starve training.
     seats = asyncio.Semaphore(max(1, min(options.max_num_seqs, options.replica_capacity) // 2))
-    service = Service(stage, config.policy.model_name, partial(Visit, stage, plan.sampling, seats))
-    return authenticator(service, config.generation.endpoint.api_key)
+    service = Service(stage, plan.model_name, partial(Visit, stage, sampling.sampling, seats))
+    return authenticator(service, options.endpoint.api_key)
 
 
 class Roles:
+    """The running engines, and the workers on which `start` loads the policy and the other models."""
+
     def __init__(
-        self,
-        config: RunConfig,
-        plan: SamplingPlan,
-        shapes: Placement,
-        clusters: dict[str, VirtualCluster],
-        loop: EventLoop,
+        self, plan: RunPlan, sampling: SamplingPlan, clusters: dict[str, VirtualCluster], loop: EventLoop
     ) -> None:
-        self._config, self._plan = config, plan
-        self._colocations = {home: Colocation() for home in shapes}
+        self._plan = plan
+        self._colocations = {home: Colocation() for home in plan.shapes}
         # The engines go first, while the devices are empty: vLLM sizes its cache by the memory that is free.
-        home, engine = "generation" if "generation" in shapes else "policy", plan.engine
-        replicas = shapes[home].world_size // engine.workers_per_replica
+        home = plan.engine_home
+        engine = plan.engine
+        assert engine
+        replicas = plan.shapes[home].world_size // engine.workers_per_replica
         with needing_memory("starting the engines", engine.memory_advice):
             workers = clusters[home].start("generation", EngineWorker, engine, collective=True, replicas=replicas)
-        decode = plan.renderer.template.decode
+        decode = sampling.renderer.template.decode
         self.generation = Generation(workers, engine, decode, self._colocations[home], loop)
-        sizes = engine.max_seq_len, engine.recipe.config().get_text_config().vocab_size
-        self.runner = EpisodeRunner(Stage(self.generation, plan.renderer, plan.replies, *sizes), plan.environments)
+        vocab_size = engine.recipe.config().get_text_config().vocab_size
+        stage = Stage(self.generation, sampling.renderer, sampling.replies, engine.max_seq_len, vocab_size)
+        self.runner = EpisodeRunner(stage, sampling.environments)
         self._workers = {
             home: cluster.start(home, PolicyWorker, collective=True)
             for home, cluster in clusters.items()
             if home != "generation"
         }
 
+    def __contains__(self, name: str) -> bool:
+        return any(role.name == name for role in self._plan.roles)
+
     @property
     def workers(self) -> dict[str, WorkerGroup]:
         return self._workers | {"generation": self.generation.workers}
 
+    @property
+    def devices(self) -> int:
+        return sum(shape.world_size for shape in self._plan.shapes.values())
+
     def start(self, name: str) -> Policy:
-        role = self._plan.cast[name]
+        """Load the model of a role, such as `policy` or `critic`."""
+        role = self._plan.role(name)
         return Policy(self._workers[role.home], name, role.spec, role.budget, self._colocations[role.home])
 
     def rollouts(self, policy: Policy, rewards: Rewards, seed: int, version: int = 0) -> Rollouts:
-        config, judge = self._config, self.start("reward") if rewards.has_a_model else None
-        bucket_bytes = self._plan.engine.options.sync_bucket_bytes
-        sync = WeightSync(policy, self.generation, bucket_bytes, config.recovery.max_restarts)
-        return Rollouts(self.runner, sync, seed, rewards, judge, version)
+        """Connect the engines to the policy, whose weights are those of step `version`, and to the rewards."""
+        reward_model = self.start("reward") if rewards.has_a_model else None
+        bucket_bytes = self.generation.spec.options.sync_bucket_bytes
+        sync = WeightSync(policy, self.generation, bucket_bytes, self._plan.max_restarts)
+        return Rollouts(self.runner, sync, seed, rewards, reward_model, version)

@@ -1,6 +1,5 @@
 """What a run saves, where, and what it takes back."""
 
-import json
 import os
 import pickle
 import shutil
@@ -258,14 +257,6 @@ def test_periodic_exports_are_of_their_steps_and_a_missed_one_is_made_up(sft):
     for folder in exports:
         expected = weights_of(result.checkpoint.with_name(folder.name))
         torch.testing.assert_close(load_file(folder / "model.safetensors"), expected, rtol=0, atol=0)
-
-
-def test_a_checkpoint_of_format_1_resumes(sft, unbroken):
-    path = sft().checkpoint / "checkpoint.json"
-    manifest = json.loads(path.read_text())
-    state = {key: manifest["state"][key] for key in ("order", "update_size", "run_id", "description")}
-    path.write_text(json.dumps({"format_version": 1, "step": 2, "state": state, "files": manifest["files"]}))
-    assert_same_run(sft(FOUR), unbroken)
 
 
 def test_loading_unpickles_nothing(stage, monkeypatch):

@@ -235,7 +235,7 @@ def test_the_exact_kl_from_a_reference_until_it_is_refreshed(site, model_of, tmp
     torch.testing.assert_close(policy.forward(batch, "kl")["kl"][batch["trained"]], expected, rtol=1e-4, atol=2e-6)
     if not rank:
         expected.mean().backward()
-        loss = PolicyGradientLoss.of(GRPOConfig(kl_coeff=1, kl_estimator="full"))
+        loss = PolicyGradientLoss.from_config(GRPOConfig(kl_coeff=1, kl_estimator="full"))
         policy.train(batch.with_columns(advantages=torch.zeros(len(batch["tokens"]))), loss, 0.0)
         gradients = {name: weight.grad for name, weight in model.named_parameters()}
         torch.testing.assert_close(

@@ -180,9 +180,7 @@ class TestOnTwoWorkers:
         policy.save(tmp_path / "step_1/policy")
         for part in (tokenizer, model.config):
             part.save_pretrained(tmp_path / "step_1/policy/huggingface")
-        (tmp_path / "step_1/checkpoint.json").write_text(
-            json.dumps({"format_version": 1, "step": 1, "state": {}, "files": {}})
-        )
+        CheckpointStore(tmp_path).commit(tmp_path / "step_1", 1, {}, {})
         ours = load_file(export(tmp_path / "step_1", tmp_path / "out", "bf16") / "model.safetensors")
         theirs = load_file(hf_hub_download(SMOL, "model.safetensors"))
         assert ours.keys() == theirs.keys()

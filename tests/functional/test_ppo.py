@@ -10,14 +10,14 @@ from nemo_rl import UserError, export, train
 from nemo_rl.algorithms.ppo import ValueLoss
 from nemo_rl.data.template import Template
 from nemo_rl.models.policy.policy import Policy
-from nemo_rl.runtime.rl.critic import Critic
+from nemo_rl.runtime.rl.run import PPORun
 from tests.support.models import load_plain, save_tiny_model
 from tests.support.runs import read_rows, say, untimed, weights_of
 
 
 def test_ppo_learns_and_its_critic_follows_the_returns(stage, capsys, monkeypatch):
-    seen, original = [], Critic.train
-    monkeypatch.setattr(Critic, "train", lambda s, batch, *rest: seen.append(batch) or original(s, batch, *rest))
+    seen, original = [], PPORun.critic_minibatches
+    monkeypatch.setattr(PPORun, "critic_minibatches", lambda s, batch: seen.append(batch) or original(s, batch))
     options = ["ppo.max_num_steps=14", "ppo.learning_rate=5e-3", "ppo.value_learning_rate=3e-3"]
     steps = train(stage("ppo", *options, "ppo.num_generations_per_prompt=8", "ppo.critic.global_batch_size=6")).metrics[
         1:

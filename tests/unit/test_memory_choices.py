@@ -24,7 +24,7 @@ from nemo_rl.runtime.plan.memory.memory import phases
 from nemo_rl.runtime.plan.memory.text import describe_choices
 from nemo_rl.runtime.plan.notices import give_notices, idle_in_sampling
 from nemo_rl.runtime.plan.placement import policy_shape
-from nemo_rl.runtime.plan.run_plan import Outliner
+from nemo_rl.runtime.plan.planning import ModelConfigs, make_plan
 from tests.support.manual import ROOT
 
 GIB = 2**30
@@ -44,13 +44,13 @@ ENGINE_WEIGHTS = 2 * 1.54e9
 @pytest.fixture(scope="module")
 def planned(tmp_path_factory):
     """A function that plans the main GRPO recipe for a GPU of so many GiB."""
-    folder, outliner = tmp_path_factory.mktemp("qwen"), Outliner()
+    folder, models = tmp_path_factory.mktemp("qwen"), ModelConfigs(with_gpus=True)
     transformers.Qwen2Config(**QWEN).save_pretrained(folder)
 
     def run(gib, *overrides, used=0):
         overrides = [f"policy.model_name={folder}", *overrides]
         config = load_config("grpo", ROOT / "examples/configs/grpo_math_1B.yaml", overrides)
-        outline = outliner.on_any_machine(config, with_gpus=True)
+        outline = make_plan(config, models)
         homes = [home for home, shape in outline.shapes.items() if gib and shape.gpus_per_node]
         return choose(replace(outline, gpus={home: GpuMemory(gib * GIB, (gib - used) * GIB) for home in homes}))
 

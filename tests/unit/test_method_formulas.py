@@ -45,13 +45,13 @@ def step_of(rewards, lengths=None, groups=None, **columns):
     ],
 )
 def test_advantages(options, batch, expected):
-    found = Estimator.of(AdvantageConfig(**options))(batch).trained_only()["advantages"]
+    found = Estimator.from_config(AdvantageConfig(**options))(batch).trained_only()["advantages"]
     assert found.tolist() == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_return_runs_through_all_samples_of_its_episode():
     batch = step_of([1, 0, 1], [2, 1, 1]).with_scalars(episode=torch.tensor([0, 1, 0]))
-    found = Estimator.of(AdvantageConfig(name="reinforce++", gamma=0.5, whiten=False))(batch)
+    found = Estimator.from_config(AdvantageConfig(name="reinforce++", gamma=0.5, whiten=False))(batch)
     assert found.trained_only()["advantages"].tolist() == [0.25, 0.5, 0, 1]
 
 
@@ -65,7 +65,7 @@ def loss_and_slopes(options, lengths=(4,), **columns):
     batch = step_of([0] * len(lengths), lengths, advantages=ADVANTAGES, old_logprobs=old, **columns).trained_only()
     batch = batch.with_columns(chosen=torch.tensor([False, True, False, True]))
     logprobs = torch.full([4], -1.0, requires_grad=True)
-    loss = PolicyGradientLoss.of(GRPOConfig(loss=options)).terms(batch, {"logprobs": logprobs})["loss"]
+    loss = PolicyGradientLoss.from_config(GRPOConfig(loss=options)).terms(batch, {"logprobs": logprobs})["loss"]
     return loss.tolist(), torch.autograd.grad(loss.sum(), logprobs)[0].tolist()
 
 
@@ -123,7 +123,7 @@ def test_gspo_has_one_ratio_for_each_response():
 def test_the_tokens_that_the_covariance_losses_choose(options, expected):
     now, old = [-1, -3, -6, -4.5, -5.5], [-1, -4, -6, -4.5, -5.5]
     batch = step_of([0, 0], [2, 3], advantages=[2, 1, 0, -1, -2], old_logprobs=old, now=now)
-    chosen = PolicyGradientLoss.of(GRPOConfig(loss=options)).with_chosen(batch, batch["now"], 0).trained_only()
+    chosen = PolicyGradientLoss.from_config(GRPOConfig(loss=options)).with_chosen(batch, batch["now"], 0).trained_only()
     assert chosen["chosen"].nonzero()[:, 0].tolist() == expected
 
 
@@ -141,7 +141,7 @@ def test_the_tokens_that_the_covariance_losses_choose(options, expected):
 )
 def test_aggregations_leave_out_samples_without_tokens(options, expected):
     batch = step_of([0] * 4, [1, 3, 0, 2], [0, 0, 2, 1], advantages=[4, 1, 1, 1, 3, 3]).trained_only()
-    weights = PolicyGradientLoss.of(GRPOConfig(loss=options), max_new_tokens=10).weights(batch)
+    weights = PolicyGradientLoss.from_config(GRPOConfig(loss=options), max_new_tokens=10).weights(batch)
     assert float(weights @ batch["advantages"]) == pytest.approx(expected)
 
 

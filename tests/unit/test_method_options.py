@@ -7,7 +7,7 @@ import pytest
 from nemo_rl import UserError, load_config
 from nemo_rl.config.schema import changed_keys
 from nemo_rl.runtime.plan.idle_methods import idle_in_method
-from nemo_rl.runtime.rl.method import Method
+from nemo_rl.runtime.plan.planning import make_objective
 from tests.support.runs import RECIPES
 
 TEACHER = "distill.teacher.model_name=t"
@@ -55,7 +55,7 @@ def test_options_that_cannot_go_together_are_refused_with_the_reason(overrides, 
 
 def idle(config):
     updates = config.rl.samples_per_step // (config.rl.global_batch_size or config.rl.samples_per_step)
-    names = [f"grpo.{key}." for _, keys in idle_in_method(config.rl, Method.of(config), updates) for key in keys]
+    names = [f"grpo.{key}." for _, keys in idle_in_method(config.rl, make_objective(config), updates) for key in keys]
     return {key.removeprefix("grpo.") for key in changed_keys(config) if f"{key}.".startswith(tuple(names))}
 
 

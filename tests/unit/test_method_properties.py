@@ -61,7 +61,7 @@ def test_the_config_names_what_the_registries_hold():
 
 
 def estimate(options, samples):
-    estimator = Estimator.of(objective.AdvantageConfig(**options, gamma=0.9, lam=0.8))
+    estimator = Estimator.from_config(objective.AdvantageConfig(**options, gamma=0.9, lam=0.8))
     return in_episode_order(estimator(Batch.from_samples(samples)), "advantages")
 
 
@@ -77,7 +77,7 @@ def test_an_estimator_does_not_depend_on_order_untrained_positions_or_an_episode
         expected = estimate(options, samples := make_samples(seed))
         assert expected.count_nonzero()
         torch.testing.assert_close(estimate(options, disguised(samples, seed)), expected)
-        estimator = Estimator.of(objective.AdvantageConfig(**options, gamma=0.9, lam=0.8))
+        estimator = Estimator.from_config(objective.AdvantageConfig(**options, gamma=0.9, lam=0.8))
         cut = estimator(Batch.from_samples([half for sample in samples for half in halves(sample)]))
         torch.testing.assert_close(cut.trained_only()["advantages"], expected)
 
@@ -100,7 +100,9 @@ def loss_of(name, aggregation, seed):
     options = {"name": name, "aggregation": aggregation, "cov_fraction": 0.1, "cov_min": 0.1}
     kl = {"kl_coeff": 0.1 * (seed % 2), "kl_estimator": KL_ESTIMATORS[(seed + len(name)) % len(KL_ESTIMATORS)]}
     level = ["none", "token", "sequence"][seed % 3]
-    return PolicyGradientLoss.of(GRPOConfig(loss=options, importance_sampling={"level": level}, **kl), max_new_tokens=9)
+    return PolicyGradientLoss.from_config(
+        GRPOConfig(loss=options, importance_sampling={"level": level}, **kl), max_new_tokens=9
+    )
 
 
 def objective_of(loss, samples, pieces=1, skips=True):
@@ -127,5 +129,5 @@ def test_a_loss_does_not_depend_on_order_split_untrained_positions_or_skipped_sa
 @pytest.mark.parametrize("kl_estimator", KL_ESTIMATORS)
 def test_a_loss_and_its_gradient_are_finite_far_from_the_old_policy(name, kl_estimator):
     options = GRPOConfig(loss={"name": name}, kl_coeff=1, kl_estimator=kl_estimator, max_staleness=1)
-    total, slopes = objective_of(PolicyGradientLoss.of(options), make_samples(0, spread=1e4))
+    total, slopes = objective_of(PolicyGradientLoss.from_config(options), make_samples(0, spread=1e4))
     assert total.isfinite() and slopes.isfinite().all()

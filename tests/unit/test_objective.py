@@ -23,7 +23,11 @@ def batch_from_episodes(rewards, groups=None, episodes=None):
 
 
 def advantages(*arguments):
-    return Estimator.of(GRPOConfig().advantage)(batch_from_episodes(*arguments)).trained_only()["advantages"].tolist()
+    return (
+        Estimator.from_config(GRPOConfig().advantage)(batch_from_episodes(*arguments))
+        .trained_only()["advantages"]
+        .tolist()
+    )
 
 
 def test_rewards_are_standardised_within_their_group():
@@ -53,7 +57,7 @@ def test_the_token_mean_spans_the_whole_update():
         Sample([5] * len(values), [False] + [True] * (len(values) - 1), columns={"advantages": values})
         for values in ([math.nan, -4], [math.nan, -1, -1, -1])
     ]
-    batch, loss = Batch.from_samples(samples), PolicyGradientLoss.of(GRPOConfig())
+    batch, loss = Batch.from_samples(samples), PolicyGradientLoss.from_config(GRPOConfig())
     batch = batch.with_columns(weight=weigh(batch, loss)[0])
     parts = [batch.select([index]).trained_only() for index in range(2)]
     terms = [

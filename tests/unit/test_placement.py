@@ -8,7 +8,7 @@ from nemo_rl.distributed.buckets import Entry, plan_buckets
 from nemo_rl.models.generation.vllm import settings
 from nemo_rl.runtime.plan.model import plan_model
 from nemo_rl.runtime.plan.placement import place, policy_shape
-from nemo_rl.runtime.plan.sampling import open_environments, plan_sampling
+from nemo_rl.runtime.plan.planning import make_plan
 from tests.support.runs import read_rows
 
 VLLM = ["generation.backend=vllm", "generation.vllm_cfg.engine_kwargs.worker_cls=unused"]
@@ -20,8 +20,7 @@ def placed(config):
 
 
 def engine_of(config):
-    with open_environments(config) as environments:
-        return plan_sampling(config, plan_model(config), place(config, policy_shape(config)), environments).engine
+    return make_plan(config, plan_model(config)).engine
 
 
 def test_the_policy_takes_the_gpus_that_are_left_and_none_is_given_twice(stage, monkeypatch):

@@ -22,7 +22,7 @@ def episode(mask, reward=0, **columns):
 
 def estimate(options, *samples):
     batch = Batch.from_samples(samples).with_scalars(episode=torch.arange(len(samples)))
-    batch = Estimator.of(CriticAdvantageConfig(**options))(batch).trained_only()
+    batch = Estimator.from_config(CriticAdvantageConfig(**options))(batch).trained_only()
     return batch["advantages"].tolist(), batch["returns"].tolist()
 
 
@@ -67,11 +67,11 @@ def test_the_kl_reward_by_hand(target, growth):
     batch = Batch.from_samples([episode([1] * len(a), old_logprobs=a, reference_logprobs=b) for a, b in rows])
     reward = KLReward(KLRewardConfig(coeff=2, target=target, horizon=10))
     batch, outputs = batch.with_scalars(episode=torch.arange(2)), {"logprobs": batch["old_logprobs"]}
-    charged, metrics = reward.charge(batch, outputs)
+    charged, metrics = reward.penalize(batch, outputs)
     assert charged.scalars["reward"].tolist() == pytest.approx([-1.6, -0.2], abs=1e-6)
     assert charged["token_rewards"].tolist() == pytest.approx([0, -1, -0.6, 0, -0.2], abs=1e-6)
     assert metrics == pytest.approx({"reward_kl": 0.25, "reward_kl_coeff": 2})
-    assert reward.charge(batch, outputs)[1]["reward_kl_coeff"] == pytest.approx(2 * growth)
+    assert reward.penalize(batch, outputs)[1]["reward_kl_coeff"] == pytest.approx(2 * growth)
 
 
 def test_the_critic_s_rate_has_two_spellings_that_must_agree():

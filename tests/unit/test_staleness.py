@@ -35,7 +35,7 @@ def test_the_weight_is_a_constant_on_the_policy_term_alone(options, weights):
         return Sample([5, 6, 7], [False, True, True], columns=columns)
 
     batch, logprobs = Batch.from_samples(list(map(sample, RATIOS))).trained_only(), torch.full((6,), -1.0)
-    loss = PolicyGradientLoss.of(GRPOConfig(max_staleness=1, kl_coeff=0.1, importance_sampling=options))
+    loss = PolicyGradientLoss.from_config(GRPOConfig(max_staleness=1, kl_coeff=0.1, importance_sampling=options))
     loss.terms(batch, {"logprobs": logprobs.requires_grad_()})["loss"].sum().backward()
     assert logprobs.grad.tolist() == pytest.approx([-2 * w + 0.1 * (1 - math.exp(-0.5)) for w in weights], abs=1e-5)
 

@@ -16,14 +16,22 @@ INPUTS = ("batch", "values", "greedy_rewards")
 
 @dataclass(frozen=True)
 class Estimator:
+    """Turns a batch's rewards into the column `advantages`. `run.estimator` is the one that the config describes.
+
+    Args:
+        formula: The function that compares the episodes, such as GRPO's standard score within a group.
+        whiten: Give the advantages a mean of 0 and a deviation of 1 over the batch's tokens.
+        low, high: The bounds that they are then clipped to.
+    """
+
     formula: Formula
     whiten: bool = False
     low: float = -math.inf
     high: float = math.inf
 
     @classmethod
-    def of(cls, options: AdvantageConfig, algorithm: str = "grpo") -> "Estimator":
-        formula = Formula.of(dict(options), f"{algorithm}.advantage", ESTIMATORS, INPUTS)
+    def from_config(cls, options: AdvantageConfig, algorithm: str = "grpo") -> "Estimator":
+        formula = Formula.from_config(dict(options), f"{algorithm}.advantage", ESTIMATORS, INPUTS)
         whiten = options.name in WHITENED if options.whiten is None else options.whiten
         return cls(formula, whiten, options.min or -math.inf, options.max or math.inf)
 
@@ -32,7 +40,7 @@ class Estimator:
         episodes, places = _episodes(batch)
         values = episodes["values"].double() if "values" in batch.columns else None
         inputs = {"batch": episodes, "values": values, "greedy_rewards": episodes.scalars.get("greedy_reward")}
-        columns = self.formula.columns("advantages", len(places), **inputs)
+        columns = self.formula.columns("advantages", len(places), inputs)
         advantages = columns["advantages"].double()
         if self.formula.custom and not advantages.isfinite().all():
             raise self.formula.fault("gave advantages that are not finite.")
@@ -43,16 +51,18 @@ class Estimator:
 
 
 def _episodes(batch: Batch) -> tuple[Batch, Tensor]:
-    """A row of trained tokens for each episode, and where they are in the batch's columns.
+    """Return a row of trained tokens for each episode, and where those are in the batch's columns.
 
     So an episode of several samples counts once, and a tool's output takes no time in a discounted sum.
     """
-    counts, members = batch.sum_per_sample(batch["trained"].long()), dict[int, list[int]]()
+    counts = batch.sum_per_sample(batch["trained"].long())
+    members: dict[int, list[int]] = {}
     for sample, (episode, count) in enumerate(zip(batch.scalars["episode"].tolist(), counts.tolist(), strict=True)):
         if count:
             members.setdefault(episode, []).append(sample)
     places = batch.token_indices([sample for samples in members.values() for sample in samples])
-    places, firsts = places[batch["trained"][places]], [samples[0] for samples in members.values()]
+    places = places[batch["trained"][places]]
+    firsts = [samples[0] for samples in members.values()]
     episodes = Batch(
         torch.stack([counts[samples].sum() for samples in members.values()]),
         {name: column[places] for name, column in batch.columns.items()},

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from nemo_rl.config.supervised import CustomLossConfig
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import Custom
 from nemo_rl.user_options import parameters
@@ -14,17 +14,24 @@ from nemo_rl.user_options import parameters
 
 @dataclass(frozen=True)
 class Formula:
+    """A function that is called with those of the offered inputs and options that its parameters name."""
+
     function: Callable[..., Any]
     options: dict[str, Any] = field(default_factory=dict)  # of a function of ours
 
     @classmethod
-    def of(
+    def from_config(
         cls, options: dict[str, Any], section: str, ours: Mapping[str, Callable[..., Any]], inputs: Collection[str]
     ) -> "Formula":
-        """The function that a section of the config names."""
+        """Return the function that a section of the config names: one of `ours`, or the user's."""
         if options["name"] in ours:
             return cls(ours[options["name"]], options)
         return cls(Custom.read(options["name"], f"{section}.name", options["kwargs"], inputs))
+
+    @classmethod
+    def of_user(cls, options: CustomLossConfig, section: str, inputs: Collection[str]) -> "Formula | None":
+        """Return the user's function that a section names, if it names one."""
+        return cls.from_config(dict(options), section, {}, inputs) if options.name else None
 
     @property
     def custom(self) -> Custom | None:
@@ -38,19 +45,32 @@ class Formula:
         offered = self.options | inputs
         return self.function(**{name: offered[name] for name in self.reads if name in offered})
 
-    def columns(self, main: str, tokens: int, **inputs: Any) -> dict[str, Tensor]:
-        """It returns the `main` column, or a dict of columns that has it."""
+    def columns(self, main: str, count: int, inputs: Mapping[str, Any], unit: str = "tokens") -> dict[str, Tensor]:
+        """Call the function, which returns the `main` column or a dict that has it. Each must have `count` values."""
         result = self(**inputs)
         columns = result if isinstance(result, dict) else {main: result}
-        for name, column in ({main: None} | columns).items() if self.custom else ():
-            if not torch.is_tensor(column) or column.shape != (tokens,):
-                found = f"the shape {list(column.shape)}" if torch.is_tensor(column) else type(column).__name__
-                raise self.fault(
-                    f"must give `{name}` as a tensor with a value for each of the {tokens} tokens, and gave {found}. "
-                    "`batch.spread` repeats a value for each response over its tokens."
-                )
+        if self.custom:
+            for name in dict.fromkeys([main, *columns]):
+                self._check_column(name, columns.get(name), count, unit)
         return columns
 
+    def terms(self, count: int, inputs: Mapping[str, Any], unit: str = "tokens") -> dict[str, Tensor]:
+        """Call a loss function. The other columns of a user's are named `terms/NAME`, so they hide none of ours."""
+        columns = self.columns("loss", count, inputs, unit)
+        if not self.custom:
+            return columns
+        return {name if name == "loss" else f"terms/{name}": column for name, column in columns.items()}
+
+    def _check_column(self, name: str, column: object, count: int, unit: str) -> None:
+        if isinstance(column, Tensor) and column.shape == (count,):
+            return
+        found = f"the shape {list(column.shape)}" if isinstance(column, Tensor) else type(column).__name__
+        hint = " `batch.spread` repeats a value for each response over its tokens." if unit == "tokens" else ""
+        raise self.fault(
+            f"must give `{name}` as a tensor with a value for each of the {count} {unit}, and gave {found}.{hint}"
+        )
+
     def fault(self, what: str) -> UserError:
+        """Return the error for a mistake in the user's function, with its key and its name."""
         assert self.custom
         return UserError(f"{self.custom.key}: `{self.custom.code.name}` in {self.custom.code.path} {what}")

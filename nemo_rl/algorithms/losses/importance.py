@@ -10,11 +10,12 @@ from nemo_rl.config.rl import RLConfig
 
 
 def token_ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+    """Return each token's probability now over its probability before the step's updates."""
     return (logprobs - old_logprobs).clamp(-MAX_EXPONENT, MAX_EXPONENT).exp()
 
 
 def sampler_gap(batch: Batch, old_logprobs: Tensor) -> Tensor:
-    """It is 0 at a token that was drawn from another distribution on purpose."""
+    """Return the trainer's log-probs less the sampler's, or 0 where a token was drawn otherwise on purpose."""
     gap = old_logprobs - batch["sampler_logprobs"]
     return gap.where(batch["explored"] == 0, 0) if "explored" in batch.columns else gap
 
@@ -29,13 +30,11 @@ class TruncatedImportance:
     high: float
 
     @classmethod
-    def of(cls, options: RLConfig) -> "TruncatedImportance | None":
+    def from_config(cls, options: RLConfig) -> "TruncatedImportance | None":
+        if not options.corrects_for_the_sampler:
+            return None
         own = options.importance_sampling
-        return (
-            cls(own.level == "sequence", own.mode == "mask", own.min, own.max)
-            if options.corrects_for_the_sampler
-            else None
-        )
+        return cls(per_sequence=own.level == "sequence", masks=own.mode == "mask", low=own.min, high=own.max)
 
     def __call__(self, batch: Batch, old_logprobs: Tensor) -> dict[str, Tensor]:
         log_ratios = sampler_gap(batch, old_logprobs)

@@ -1,47 +1,90 @@
-"""What losses over pairs share. A pair is a group, whose samples have the scalar `side`: 0 is chosen, 1 rejected."""
+"""What losses over preference pairs share.
 
+A pair is a group of the batch. Its samples have the scalar `side`, which is 0 for the chosen response and 1 for the
+rejected one.
+"""
+
+from collections.abc import Iterable
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from nemo_rl.batch import Batch
+from nemo_rl.errors import UserError
+from nemo_rl.models.policy.interface import Loss
+
+
+def batch_of_pairs(batch: Batch, pairs: Iterable[tuple[int, int]]) -> Batch:
+    """Make a batch for a pair loss, such as `DPOLoss`, out of another batch's responses.
+
+    Args:
+        batch: The responses, such as those of `run.sample()`.
+        pairs: For each pair, the index in `batch` of the chosen sample and of the rejected one. A sample stands for
+            its whole episode, and may be in several pairs.
+
+    Example:
+        pairs = batch_of_pairs(batch, [(0, 3), (5, 4)])
+    """
+    episode_of = {sample: samples for samples in batch.episodes() for sample in samples}
+    samples, groups, sides = [], [], []
+    for group, pair in enumerate(pairs):
+        for side, index in enumerate(pair):
+            episode = episode_of[int(index)]
+            samples += episode
+            groups += [group] * len(episode)
+            sides += [side] * len(episode)
+    group_ids = torch.tensor(groups, dtype=torch.int64)
+    side_ids = torch.tensor(sides, dtype=torch.int64)
+    return batch.select(samples).with_scalars(group=group_ids, side=side_ids, episode=2 * group_ids + side_ids)
 
 
 class Pairs:
-    """Between values per token and values per pair."""
+    """Converts between a value for each token of a batch and a value for each of its pairs.
+
+    Example:
+        pairs = Pairs(batch)
+        chosen, rejected = pairs.sum(outputs["logprobs"])
+        return {"loss": pairs.spread(rejected - chosen)}
+    """
 
     def __init__(self, batch: Batch) -> None:
-        groups, pairs = batch.scalars["group"].unique(return_inverse=True)
+        if "side" not in batch.scalars:
+            raise UserError("A pair loss needs a batch of pairs. Make one with `nemo_rl.batch_of_pairs`.")
+        groups, pair_of_sample = batch.scalars["group"].unique(return_inverse=True)
         self.count = len(groups)
-        self._pair = batch.spread(pairs)
-        self._place = self._pair + self.count * batch.spread(batch.scalars["side"].long())
-        self.lengths = self.sum(torch.ones_like(self._pair))
+        self._pair_of_token = batch.spread(pair_of_sample)
+        self._response_of_token = self._pair_of_token + self.count * batch.spread(batch.scalars["side"].long())
+        self.lengths = self.sum(torch.ones_like(self._pair_of_token))
 
     def sum(self, per_token: Tensor) -> Tensor:
-        """As [chosen or rejected, pair]. Two long sums are about to be subtracted, so they are in fp64."""
+        """Sum over each response's tokens. The result has the shape [2, pairs], with the chosen responses first."""
+        # Two long sums are about to be subtracted, so they are in fp64.
         sums = per_token.new_zeros(2 * self.count, dtype=torch.float64)
-        return sums.index_add(0, self._place, per_token.double()).view(2, self.count)
+        return sums.index_add(0, self._response_of_token, per_token.double()).view(2, self.count)
 
     def mean(self, per_token: Tensor) -> Tensor:
+        """Average over each response's tokens, in the same shape as `sum`."""
         return self.sum(per_token) / self.lengths
 
     def spread(self, per_pair: Tensor) -> Tensor:
-        return per_pair[self._pair]
+        """Repeat each pair's value over the tokens of both its responses."""
+        return per_pair[self._pair_of_token]
 
 
-class PairLoss:
-    """Each pair's terms stand on all its tokens, whose weights add up to one pair's share of the mean."""
+class PairLoss(Loss):
+    """The base of a loss that is a mean over pairs. Its `terms` give each pair's value with `Pairs.spread`."""
 
     whole_groups: ClassVar[bool] = True
 
     def weights(self, batch: Batch) -> Tensor:
+        """The weights of a pair's tokens add up to one pair's share of the mean."""
         pairs = Pairs(batch)
         return pairs.spread(1 / (pairs.count * pairs.lengths.sum(0))).float()
 
 
 def comparison(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
-    """What is logged of the two sides' rewards."""
+    """Return the metrics that compare the rewards of the chosen and the rejected responses."""
     return {
         "accuracy": (1 + (chosen - rejected).sign().double()) / 2,  # a tie counts as a half
         "margin": chosen - rejected,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -12,7 +13,7 @@ MAX_EXPONENT = 20.0  # clamped before `exp`: afterwards the gradient would alrea
 
 
 def k3(log_ratio: Tensor) -> Tensor:
-    """Unbiased and never negative. It is capped at 10."""
+    """Estimate the KL divergence without bias and never below 0. The estimate is capped at 10."""
     inverse = (-log_ratio).clamp(-MAX_EXPONENT, MAX_EXPONENT)
     return (inverse.expm1() - inverse).clamp(max=10)
 
@@ -26,7 +27,7 @@ _ESTIMATES: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def estimate_kl(name: str, log_ratio: Tensor) -> Tensor:
-    """KL(policy || reference), from a sampled token's log-prob less the reference's (Schulman 2020)."""
+    """Estimate KL(policy || reference) from a sampled token's log-prob less the reference's (Schulman 2020)."""
     estimate = _ESTIMATES[name.removesuffix("+")](log_ratio)
     if not name.endswith("+"):
         return estimate
@@ -36,18 +37,20 @@ def estimate_kl(name: str, log_ratio: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class SampledKL:
+    """The KL divergence from the reference, estimated from the sampled tokens."""
+
     coeff: float
     estimator: str = "k3"
     name = "kl"
-    needs = "logprobs"
+    needs: ClassVar[Output] = "logprobs"
 
     def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
         return estimate_kl(self.estimator, outputs["logprobs"] - batch["reference_logprobs"])
 
 
 @dataclass(frozen=True)
-class Exact:
-    """A sum over the vocabulary, which the backend computes."""
+class ExactPenalty:
+    """An entropy or a KL divergence that the backend sums over the whole vocabulary."""
 
     coeff: float
     name: Output
@@ -60,8 +63,8 @@ class Exact:
         return outputs[self.name]
 
 
-Penalty = SampledKL | Exact
+Penalty = SampledKL | ExactPenalty
 
 
 def kl_penalty(coeff: float, estimator: str) -> Penalty:
-    return Exact(coeff, "kl") if estimator == "full" else SampledKL(coeff, estimator)
+    return ExactPenalty(coeff, "kl") if estimator == "full" else SampledKL(coeff, estimator)

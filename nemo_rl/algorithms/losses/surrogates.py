@@ -18,13 +18,15 @@ def policy_gradient(logprobs: Tensor, advantages: Tensor) -> Tensor:
 
 def ppo_clip(ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Terms:
     """PPO (Schulman et al. 2017), with DAPO's separate bounds (Yu et al. 2025)."""
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    plain = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
     return {"loss": torch.maximum(plain, clipped), "clip_fraction": clipped > plain}
 
 
 def dual_clip(ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float, dual_clip_ratio: float) -> Terms:
     """PPO with a bound on the loss of a negative advantage as well (Ye et al. 2020)."""
-    terms, beyond = ppo_clip(ratio, advantages, clip_low, clip_high), (advantages < 0) & (ratio > dual_clip_ratio)
+    terms = ppo_clip(ratio, advantages, clip_low, clip_high)
+    beyond = (advantages < 0) & (ratio > dual_clip_ratio)
     return terms | {"loss": terms["loss"].where(~beyond, -advantages * dual_clip_ratio), "dual_clip_fraction": beyond}
 
 

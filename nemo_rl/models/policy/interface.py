@@ -1,5 +1,6 @@
 """The contracts between an algorithm, the policy and a backend."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -22,26 +23,44 @@ Output = Literal["logprobs", "entropy", "values", "scores", "kl", "teacher_kl"]
 Outputs = dict[str, Tensor]
 
 
-class Loss(Protocol):
-    """The objective is the sum of weight x term over trained tokens. A loss is a frozen, picklable value.
+class Loss(ABC):
+    """What `Policy.train` minimises: the sum over an update's trained tokens of weight x term.
 
-    Both methods get a batch of trained tokens only, so there is no mask to forget.
+    A subclass defines `terms`. By default it gets the policy's log-probs, and the loss is the mean over the tokens.
+    The methods see trained tokens only, so there is no mask to forget. A loss is sent to the workers with each update,
+    so it cannot keep state.
+
+    Example:
+        class WeightedLikelihood(Loss):
+            def terms(self, batch, outputs):
+                return {"loss": -batch.spread(batch.scalars["reward"]) * outputs["logprobs"]}
     """
 
     @property
     def needs(self) -> frozenset[Output]:
-        """The outputs that `terms` reads."""
+        """The model's outputs that `terms` reads."""
+        return frozenset({"logprobs"})
+
+    @property
+    def compares_with(self) -> frozenset[str]:
+        """The other models, `reference` or `teacher`, whose log-probs `terms` reads as the column `NAME_logprobs`."""
+        return frozenset()
 
     @property
     def whole_groups(self) -> bool:
-        """Whether `terms` compares a group's samples, which must then run together."""
+        """Whether `terms` compares a group's samples, which must then be in one micro-batch."""
+        return False
 
     def weights(self, batch: Batch) -> Tensor:
-        """Each token's weight. This sees a whole update before it is split, so the split cannot change the result.
-        A sample whose weights are all 0 is not run."""
+        """Return each token's weight. A sample whose weights are all 0 is not run.
 
+        This sees the whole update before it is split over workers, so the split cannot change the result.
+        """
+        return torch.ones(len(batch["tokens"])) / len(batch["tokens"])
+
+    @abstractmethod
     def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
-        """Per-token values for some of the update's samples: `loss`, and others whose weighted means are logged."""
+        """Return a value for each token of a micro-batch: `loss`, and any others, whose weighted means are logged."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ MAX_BAD_UPDATES = 3  # in a row
 
 
 def weigh(batch: Batch, loss: Loss) -> tuple[Tensor, list[int]]:
-    """The column of loss weights for one update, and the samples that have to run."""
+    """Return the column of loss weights for one update, and the samples that have to run."""
     weights = torch.zeros(len(batch["tokens"])).masked_scatter(batch["trained"], loss.weights(batch.trained_only()))
     # With nothing to learn from, one sample still runs: AdamW steps on its zero gradient, and the metrics go on.
     return weights, batch.sum_per_sample(weights.abs()).nonzero()[:, 0].tolist() or [0]
@@ -47,6 +47,11 @@ def _with_media(batch: Batch) -> Batch:
 
 
 class Policy:
+    """A model on its workers, in any backend and layout. The critic, the reference and the teacher are such too.
+
+    Its methods take a whole batch, split it over the workers and into micro-batches, and put the results together.
+    """
+
     def __init__(
         self, workers: WorkerGroup, role: str, spec: ModelSpec, budget: Budget, colocation: Colocation
     ) -> None:
@@ -61,7 +66,9 @@ class Policy:
         self._replicas = len(workers) // self._sizes.per_replica
         self._bad_updates = 0
         self._compared: dict[Output, Policy] = {}
-        self.flops = self.training_seconds = 0.0  # of all updates so far
+        self.learning_rate = 0.0  # a run sets it from its schedule before each step
+        self.flops = 0.0  # of all updates so far
+        self.training_seconds = 0.0
         self.updates = 0  # that may have changed the weights
         verify_models(workers)
         self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key, is_scalar=spec.recipe.head == "scalar")
@@ -84,8 +91,22 @@ class Policy:
         adapted: bool = True,
         whole_groups: bool = False,
     ) -> Outputs:
-        """The named outputs as columns of the batch: 0 at untrained tokens, and in samples outside `only`."""
-        shares, what = self._plan(batch, only, whole_groups), f"computing the {self.role}'s {' and '.join(needs)}"
+        """Run the model without gradients, and return the named outputs as columns, which are 0 at untrained tokens.
+
+        Args:
+            batch: The samples.
+            needs: `logprobs` or `entropy`, or of a model with a scalar head `values` or `scores`.
+            only: The samples to run, if not all. The others' outputs are 0.
+            adapted: False turns a LoRA adapter off.
+            whole_groups: Keep each group in one micro-batch, as a pair loss does in training.
+
+        Example:
+            logprobs = run.policy.forward(batch, "logprobs")["logprobs"]
+        """
+        if not needs or not set(needs) <= set(get_args(Output)):
+            raise UserError(f"Policy.forward: name its outputs, of {', '.join(get_args(Output))}. It got {needs}.")
+        shares = self._plan(batch, only, whole_groups)
+        what = f"computing the {self.role}'s {' and '.join(needs)}"
         with self._turn(batch, shares, needs), needing_memory(what, self._advice.inference):
             results = self._run("forward", batch, shares, frozenset(needs), adapted)
         order = batch.token_indices([index for share in shares for micro in share for index in micro])
@@ -93,12 +114,30 @@ class Policy:
         flat = {name: torch.cat([outputs[name] for share in results for outputs in share]) for name in needs}
         return {name: torch.zeros(len(batch["tokens"])).index_put((order,), flat[name]) for name in needs}
 
-    def train(self, batch: Batch, loss: Loss, learning_rate: float) -> dict[str, float]:
-        """One optimizer step on the whole batch."""
+    def train(self, batch: Batch, loss: Loss, learning_rate: float | None = None) -> dict[str, float]:
+        """Take one optimizer step on the whole batch, and return the loss, the means of its terms and `grad_norm`.
+
+        Args:
+            batch: The samples of this update.
+            loss: What to minimise, such as `run.loss`.
+            learning_rate: By default, that of the run's schedule at this step.
+
+        Example:
+            run.log(run.policy.train(batch, run.loss))
+        """
+        if not (len(batch) and callable(getattr(loss, "terms", None))):
+            problem = (
+                f"`loss` must be a nemo_rl.Loss, not a {type(loss).__name__}" if len(batch) else "the batch is empty"
+            )
+            raise UserError(f"Policy.train: {problem}.")
+        if learning_rate is None:
+            learning_rate = self.learning_rate
         weights, samples = weigh(batch, loss)
+        # Each token's share in the logged means. With no weights, the one sample that runs has it all.
         share = weights if weights.any() else batch["trained"] & batch.spread(torch.arange(len(batch)) == samples[0])
-        batch = batch.with_columns(weight=weights, share=share)  # a token's share in the logged means
-        total, shares = float(share.numpy().sum(dtype="float64")) or 1, self._plan(batch, samples, loss.whole_groups)
+        total = float(share.numpy().sum(dtype="float64")) or 1
+        batch = batch.with_columns(weight=weights, share=share)
+        shares = self._plan(batch, samples, loss.whole_groups)
         with self._turn(batch, shares, loss.needs), needing_memory(f"training the {self.role}", self._advice.training):
             start = time.perf_counter()
             self.updates += 1
@@ -121,8 +160,9 @@ class Policy:
         }
 
     def evaluate(self, batch: Batch, loss: Loss) -> dict[str, float]:
-        """The loss and its other terms, as `train` would report them."""
-        outputs, trained = self.forward(batch, *loss.needs, whole_groups=loss.whole_groups), batch.trained_only()
+        """Return the loss and the means of its terms as `train` would, without changing the model."""
+        outputs = self.forward(batch, *loss.needs, whole_groups=loss.whole_groups)
+        trained = batch.trained_only()
         terms = loss.terms(trained, {name: output[batch["trained"]] for name, output in outputs.items()})
         weights = loss.weights(trained).double()
         return {
@@ -138,7 +178,7 @@ class Policy:
         return self.workers.call("run", self.role, "begin_export", with_base)[0]
 
     def send(self, bucket: Bucket, to: str = "generation") -> list[Future[Any]]:
-        """Each rank's ticket. With some channels they come only as the bucket is received."""
+        """Send a bucket of weights, and return each rank's ticket. Some channels give it only on receipt."""
         return [worker.call("send", self.role, bucket, to) for worker in self.workers.workers]
 
     def end_export(self) -> None:
@@ -154,7 +194,7 @@ class Policy:
             save_ranks(self._frozen_ranks, folder)
 
     def saved(self) -> Checksums | None:
-        """The files of the last save, once every rank has written its own. Any thread may ask."""
+        """Return the files of the last save, or None until every rank has written its own. Any thread may ask."""
         ranks = self.workers.call("run", self.role, "saved")
         return None if None in ranks else {path: checksum for own in ranks for path, checksum in own.items()}
 
@@ -171,7 +211,7 @@ class Policy:
 
     @contextmanager
     def _turn(self, batch: Batch, shares: list[list[list[int]]], needs: Collection[Output]) -> Iterator[None]:
-        """On the devices, after the models that it is compared with have run the same micro-batches."""
+        """Claim the devices, after the models that this one is compared with have run the same micro-batches."""
         others = {output: other for output, other in self._compared.items() if output in needs}
         for output, other in others.items():
             other.colocation.claim(other)
@@ -188,7 +228,7 @@ class Policy:
         return plan(batch, self._replicas, self._budget, only=only, packed=self._packed, whole_groups=whole_groups)
 
     def _run(self, method: str, batch: Batch, shares: list[list[list[int]]], *args: Any) -> list[Any]:
-        """One result for each replica of the model. Ranks go by stage, then replica, then context, then tensor."""
+        """Call the workers, and return each replica's result. Ranks go by stage, replica, context and tensor."""
         width = self._sizes.tensor * self._sizes.context
 
         @lru_cache(maxsize=1)  # so that the driver never holds a second copy of the whole batch
@@ -201,7 +241,7 @@ class Policy:
         return results[-width * self._replicas :: width]
 
     def _count(self, grad_norm: float) -> bool:
-        """Whether the update was applied. Gradients that stay non-finite stop the run."""
+        """Return whether the update was applied. Gradients that stay non-finite stop the run."""
         self._bad_updates = 0 if math.isfinite(grad_norm) else self._bad_updates + 1
         if self._bad_updates >= MAX_BAD_UPDATES:
             raise RunError(

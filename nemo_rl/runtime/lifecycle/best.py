@@ -6,33 +6,33 @@ from collections.abc import Container
 from typing import Any
 
 from nemo_rl.config.rl import RLConfig
-from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics
+from nemo_rl.runtime.lifecycle.settings import RunSettings
 
 log = logging.getLogger("nemo_rl")
 
 
-def _usual_metric(config: RunConfig) -> str:
-    if not isinstance(config.training, RLConfig):
+def _usual_metric(settings: RunSettings) -> str:
+    if not isinstance(settings.training, RLConfig):
         return "val/loss"
-    return "val/reward" if config.rl.env.has_a_reward else "val/teacher_kl"
+    return "val/reward" if settings.training.env.has_a_reward else "val/teacher_kl"
 
 
 class Best:
     """The best step so far. It stays on record, and so is kept, also while a resumed run does not ask for one."""
 
-    def __init__(self, config: RunConfig, validation: str) -> None:
+    def __init__(self, settings: RunSettings, validation: str) -> None:
         """`validation` is a hash of the rows and options that validation uses."""
-        options = config.checkpoint
+        options = settings.checkpoint
         self._is_wanted = options.save_best
-        self.metric = options.best_metric or _usual_metric(config)
+        self.metric = options.best_metric or _usual_metric(settings)
         self._mode = options.best_mode or ("min" if "loss" in self.metric or self.metric.endswith("_kl") else "max")
         self.step: int | None = None
         self._value = math.nan
         self._basis = {"by": [self.metric, self._mode], "on": validation if self.metric.startswith("val/") else None}
         self._earlier_basis: dict[str, Any] = {}
-        if self._is_wanted and self.metric.startswith("val/") and not config.data.validates:
+        if self._is_wanted and self.metric.startswith("val/") and not settings.validates:
             raise UserError(
                 f"checkpoint.save_best goes by {self.metric}, and there is no validation data. "
                 "Set data.val_dataset_name or data.val_fraction, or another checkpoint.best_metric."

@@ -8,13 +8,21 @@ from typing import Any
 
 @dataclass(frozen=True)
 class RunResult:
-    """Where a finished run's files are, and the rows of its `metrics.jsonl`."""
+    """Where a finished run's files are, and its metrics.
+
+    Attributes:
+        log_dir: The run folder.
+        checkpoint: The last step's checkpoint.
+        model: The last step's model for transformers and vLLM, unless `checkpoint.export_final` is off.
+        metrics: The rows of `metrics.jsonl`.
+        best: The best checkpoint, with `checkpoint.save_best`.
+    """
 
     log_dir: Path
     checkpoint: Path
-    model: Path | None  # with `checkpoint.export_final`
+    model: Path | None
     metrics: list[dict[str, Any]]
-    best: Path | None = None  # with `checkpoint.save_best`
+    best: Path | None = None
 
 
 def summary(result: RunResult, *details: str) -> str:
@@ -29,7 +37,9 @@ def summary(result: RunResult, *details: str) -> str:
                 parts = [own.removeprefix(f"{key}/") for own in last if own.startswith("val/accuracy/")]
                 label = f"{name} by {', '.join(parts)}" if name == "accuracy" and parts else name
                 lines.append(f"Held-out {label}: {before}{last[key]:.3f} after ({last['val/count']} rows)")
-    lines += [*details, *[f"Best checkpoint: {result.best}"] * bool(result.best)]
+    lines += details
+    if result.best:
+        lines.append(f"Best checkpoint: {result.best}")
     lines += [f"Run folder: {result.log_dir}", f"Model: {result.model or result.checkpoint}"]
     if not result.model:
         lines.append(f"To use it: nemo-rl export {shlex.quote(str(result.checkpoint))} OUT")

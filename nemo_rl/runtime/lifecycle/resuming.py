@@ -13,7 +13,6 @@ from nemo_rl.checkpoint.changes import refuse_changes
 from nemo_rl.checkpoint.mirror import newest_at
 from nemo_rl.checkpoint.store import Check, Checkpoint, find_checkpoint, read_manifest
 from nemo_rl.config.checkpoint import CheckpointConfig
-from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.slurm_job import is_requeued
 from nemo_rl.errors import UserError
 from nemo_rl.remote import fetch, is_url, list_files
@@ -50,20 +49,21 @@ class Start:
         return schedule | saving | {"slurm_job": os.environ.get("SLURM_JOB_ID")}
 
 
-def find_start(config: RunConfig, archive: Archive, description: dict[str, Any], check: Check) -> Start:
+def find_start(options: CheckpointConfig, archive: Archive, description: dict[str, Any], check: Check) -> Start:
     """Choose where the run starts. `check` stands in for reading the shards of a checkpoint on the disk."""
-    if not (found := _choose(config.checkpoint, archive, check)):
-        for part in config.checkpoint.not_loaded:
+    if not (found := _choose(options, archive, check)):
+        for part in options.not_loaded:
             log.warning("checkpoint.load_%s has no effect: this run starts from no checkpoint.", part)
         return Start()
-    if (theirs := found.state["description"]["the algorithm"]) != config.algorithm:
+    algorithm = description["the algorithm"]
+    if (theirs := found.state["description"]["the algorithm"]) != algorithm:
         raise UserError(
-            f"{found.folder} is a checkpoint of {theirs}. To go on from it with {config.algorithm}, give it "
+            f"{found.folder} is a checkpoint of {theirs}. To go on from it with {algorithm}, give it "
             "as policy.model_name, and give this run another name or logger.log_dir."
         )
-    if not config.checkpoint.allow_changes:
+    if not options.allow_changes:
         refuse_changes(found.state["description"], description, str(found.folder))
-    return Start.at(found, archive, config.checkpoint)
+    return Start.at(found, archive, options)
 
 
 def protected_steps(start: Start, archive: Archive, options: CheckpointConfig, best: int | None) -> frozenset[int]:

@@ -11,10 +11,10 @@ from typing import Any
 from nemo_rl.checkpoint.archive import Archive
 from nemo_rl.checkpoint.files import Checksums
 from nemo_rl.checkpoint.store import Checkpoint
-from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.export import export
 from nemo_rl.models.policy.policy import Policy
+from nemo_rl.runtime.lifecycle.settings import RunSettings
 from nemo_rl.runtime.lifecycle.timings import Timings
 
 _POLL_SECONDS = 0.2
@@ -23,20 +23,27 @@ _POLL_SECONDS = 0.2
 class Saver:
     """One save at a time. Workers write their shards, and a thread here completes the checkpoint once they all have."""
 
-    def __init__(self, config: RunConfig, archive: Archive, timings: Timings) -> None:
-        self._config, self._options, self._archive = config, config.checkpoint, archive
+    def __init__(self, settings: RunSettings, archive: Archive, timings: Timings) -> None:
+        self._settings = settings
+        self._options = settings.checkpoint
+        self._archive = archive
         self.latest: Checkpoint | None = None
         self._timings = timings
         self._began_at = time.monotonic()
         self._pending: Future[None] | None = None
+        self._pending_step = 0
         self._abandoned = Event()
 
     @property
     def is_saving(self) -> bool:
         return self._pending is not None and not self._pending.done()
 
+    def has_saved(self, step: int) -> bool:
+        """Whether this step is saved, or is being saved in the background."""
+        return bool(self.latest and self.latest.step == step) or bool(self._pending and self._pending_step == step)
+
     def is_due(self, step: int) -> bool:
-        """A save that has failed in the background is reported here."""
+        """Whether the options ask for a save at this step. A failed background save is reported here."""
         if self._pending and self._pending.done():
             self.finish()
         options = self._options
@@ -47,14 +54,16 @@ class Saver:
         self, step: int, state: dict[str, Any], models: Mapping[str, Policy], write_rest: Callable[[Path], None]
     ) -> None:
         self.finish()
-        options, self._began_at = self._options, time.monotonic()
+        options = self._options
+        self._began_at = time.monotonic()
+        self._pending_step = step
         with ExitStack() as stack:
             folder = stack.enter_context(self._archive.store.staging(step))
             try:
                 write_rest(folder)
             except Exception as error:  # tokenizers and safetensors report a full disk in classes of their own
                 raise OSError(str(error)) from error
-            (folder / "config.yaml").write_text(self._config.to_yaml(), encoding="utf-8")
+            (folder / "config.yaml").write_text(self._settings.yaml, encoding="utf-8")
             for role, model in models.items():
                 model.save(folder / role, optimizer=options.save_optimizer, background=options.save_in_background)
             thread = ThreadPoolExecutor(1, "save")
@@ -84,7 +93,7 @@ class Saver:
         self._pending = None
 
     def export_if_due(self, checkpoint: Checkpoint) -> None:
-        period, folder = self._options.export_freq, self._config.export_dir / f"step_{checkpoint.step}"
+        period, folder = self._options.export_freq, self._settings.export_dir / f"step_{checkpoint.step}"
         if period and checkpoint.step % period == 0 and not folder.exists():
             try:
                 export(checkpoint.folder, folder)

@@ -11,15 +11,18 @@ from nemo_rl.config.training import TrainingConfig, UpdateConfig
 
 
 def total_steps(config: TrainingConfig, steps_per_epoch: int) -> int:
+    """Return the lower of the two limits that are set, or one epoch if neither is."""
     by_epochs = config.max_num_epochs and config.max_num_epochs * steps_per_epoch
     return min(filter(None, [by_epochs, config.max_num_steps]), default=steps_per_epoch)
 
 
 def learning_rate(peak: float, config: UpdateConfig, step: int, total: int) -> float:
-    """For steps from 1 to `total`. It neither begins nor ends at 0, so that no step's samples are wasted."""
+    """Return the rate at a step from 1 to `total`. It neither begins nor ends at 0, so no step is wasted."""
     total = config.lr_total_steps or total
     step = min(step, max(total, config.warmup_steps))
     warmup = config.warmup_steps or math.ceil(round(config.warmup_ratio * total, 9))
+    if step <= 0:  # as while the policy waits for its critic
+        return 0.0
     if step <= warmup:
         return peak * (step + config.warmup_start_ratio * (warmup - step)) / warmup
     progress = (step - 1 - warmup) / (total - warmup)
@@ -28,16 +31,28 @@ def learning_rate(peak: float, config: UpdateConfig, step: int, total: int) -> f
     return peak * (1 - (1 - config.min_lr_ratio) * (1 - left))
 
 
-def minibatches(batch: Batch, size: int, epochs: int, seed: int | None) -> list[list[int]]:
-    """The samples of each update of `size` episodes. A seed shuffles whole groups, which go on sharing prompts."""
-    episodes = batch.episodes()
-    shuffler, groups, updates = random.Random(seed), batch.groups([samples[0] for samples in episodes]), []
-    by_first = {samples[0]: samples for samples in episodes}
+def minibatches(
+    batch: Batch, size: int, epochs: int, seed: int | None, *, whole_groups: bool = False
+) -> list[list[int]]:
+    """List the samples of each update of `size` episodes.
+
+    A seed shuffles whole groups, which go on sharing their prompts. With `whole_groups` an update takes the rest of
+    its last group too.
+    """
+    samples_of = {samples[0]: samples for samples in batch.episodes()}
+    groups = batch.groups(list(samples_of))
+    shuffler = random.Random(seed)
+    updates: list[list[int]] = []
     for _ in range(epochs):
         if seed is not None:
             shuffler.shuffle(groups)
-        order = [by_first[first] for group in groups for first in group]
-        updates += [list(chain(*order[start : start + size])) for start in range(0, len(order), size)]
+        taken = size  # episodes in the last update
+        for unit in groups if whole_groups else ([first] for first in chain(*groups)):
+            if taken >= size:
+                updates.append([])
+                taken = 0
+            updates[-1] += [sample for first in unit for sample in samples_of[first]]
+            taken += len(unit)
     return updates
 
 

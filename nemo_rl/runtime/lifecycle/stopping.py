@@ -17,7 +17,13 @@ _ASK_SECONDS = 60  # between questions to Slurm, as a job's limit can be changed
 _EXIT_SECONDS = 30  # for the workers to end, before the batch script cuts the job off 15 s short of its limit
 
 
+class Stopped(KeyboardInterrupt):
+    """Leaves a loop between two steps, after a save. It is no `Exception`, so that a loop cannot swallow it."""
+
+
 class Stop:
+    """Whether the run has been asked to stop, and by what."""
+
     def __init__(self, minutes: float | None) -> None:
         self.reason: str | None = None
         self.can_run_out_of_time = bool(minutes) or is_in_a_job()
@@ -43,8 +49,14 @@ class Stop:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
+        """Within the block a signal only sets `reason`, so that the step can be finished and saved."""
         with _handling(self._note, *STOP_SIGNALS, signal.SIGINT):
             yield
+
+    def forget_ctrl_c(self) -> None:
+        """Let a notebook go on with a run that it has interrupted."""
+        if self.reason == "Ctrl-C":
+            self.reason = None
 
     def limit_within(self, seconds: float) -> str | None:
         """Name the time limit that comes within so many seconds, if one does."""
@@ -66,6 +78,7 @@ class Stop:
         self._may_requeue = True
 
     def leave(self) -> NoReturn:
+        """Raise what ends the process with the status that fits the reason."""
         if self.reason == "Ctrl-C":
             raise KeyboardInterrupt
         if self.reason == "SIGUSR1" and is_in_a_job() and not self._may_requeue:

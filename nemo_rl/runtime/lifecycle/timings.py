@@ -8,9 +8,9 @@ from contextlib import suppress
 from threading import Lock
 from typing import Literal
 
-from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.slurm_job import is_requeued
 from nemo_rl.errors import RunError
+from nemo_rl.runtime.lifecycle.settings import RunSettings
 from nemo_rl.runtime.lifecycle.stopping import Stop
 from nemo_rl.tracking.run_folder import replace_text
 
@@ -28,10 +28,10 @@ class Timings:
     when training begins and filled by the first save, so an empty one tells of a start that saved nothing.
     """
 
-    def __init__(self, config: RunConfig, stop: Stop) -> None:
-        self._file = config.save_dir / ".timings.json"
+    def __init__(self, settings: RunSettings, stop: Stop) -> None:
+        self._file = settings.save_dir / ".timings.json"
         self._stop = stop
-        self._uploads = config.checkpoint.url is not None
+        self._uploads = settings.checkpoint.url is not None
         self._lock = Lock()
         self._measured: dict[Phase, float] = {}
         self._remembered: dict[Phase, float] = {}  # each counts until this start has measured its own

@@ -24,7 +24,7 @@ class Meter:
 
     def read(self, workers: Workers, metrics: Metrics) -> Metrics:
         """`metrics` are those of the step that has just ended."""
-        rate = metrics["train/tokens"] / metrics["time/step"]
+        rate = metrics.get("train/tokens", 0) / metrics["time/step"]
         own = {"tokens_per_second": rate, "tokens_per_second_per_device": rate / self._devices}
         driver, others = self._here.usage(), self._usage_of(workers)
         own["driver_memory_gib"] = driver.host_bytes / GIB

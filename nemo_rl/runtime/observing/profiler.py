@@ -11,7 +11,7 @@ from pathlib import Path
 from safetensors.torch import save
 
 from nemo_rl.batch import Batch
-from nemo_rl.config.run import RunConfig
+from nemo_rl.config.profile import ProfileConfig
 from nemo_rl.distributed.instruments import UNDER_NSYS, Instruments
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
@@ -25,8 +25,9 @@ _WRITING_SECONDS = 600
 _WRITING_AFTER_A_FAULT_SECONDS = 60  # other ranks may never leave their collective
 
 
-def check_profile(config: RunConfig, shapes: Sequence[ClusterShape], steps: range) -> None:
-    options, on_gpu = config.profile, shapes[0].device.type == "cuda"
+def check_profile(options: ProfileConfig, shapes: Sequence[ClusterShape], steps: range) -> None:
+    """Refuse a profile that these devices cannot record, and warn of steps that the run does not take."""
+    on_gpu = shapes[0].device.type == "cuda"
     if not (options.steps and steps):
         return
     if max(options.ranks or [0]) >= (size := max(shape.world_size for shape in shapes)):
@@ -42,12 +43,16 @@ def check_profile(config: RunConfig, shapes: Sequence[ClusterShape], steps: rang
 
 
 class Profiler:
-    def __init__(self, config: RunConfig, folder: RunFolder) -> None:
-        self._options, self._folder = config.profile, folder.profile.absolute()
+    def __init__(self, options: ProfileConfig, folder: RunFolder) -> None:
+        self._options = options
+        self._folder = folder.profile.absolute()
 
     @contextmanager
     def recording(self, step: int, here: Instruments, workers: Workers) -> Iterator[None]:
-        options, folder, start = self._options, self._at(step), time.time()
+        """Record the block on the driver and the workers, if this step is one of those to profile."""
+        options = self._options
+        folder = self._at(step)
+        start = time.time()
         if step not in options.steps:
             yield
             return
@@ -55,15 +60,15 @@ class Profiler:
         started = [process.ask("start", options, folder / f"{process.role}_{process.rank}") for process in chosen]
         with _optional("The driver"):
             here.start(options, folder / "driver")
-        timeouts = _WRITING_AFTER_A_FAULT_SECONDS
+        patience = _WRITING_AFTER_A_FAULT_SECONDS
         try:
             yield
-            timeouts = _WRITING_SECONDS
+            patience = _WRITING_SECONDS
         finally:  # a step that runs out of memory is the one to look at
             stopped = [process.ask("stop") for process in chosen]
             with _optional("The driver"):
                 here.stop()
-            wait(stopped, timeouts)
+            wait(stopped, patience)
             for process, *calls in zip(chosen, started, stopped, strict=True):
                 with _optional(f"The {process.role} worker of rank {process.rank}"):
                     for call in calls:

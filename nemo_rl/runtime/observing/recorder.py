@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import Preempted
 from nemo_rl.metrics import Metrics
+from nemo_rl.runtime.lifecycle.settings import RunSettings
 from nemo_rl.tracking.console import Console
 from nemo_rl.tracking.health import Health
 from nemo_rl.tracking.report import write_report
@@ -18,16 +18,18 @@ log = logging.getLogger("nemo_rl")
 
 
 class Recorder:
-    def __init__(self, config: RunConfig, folder: RunFolder) -> None:
-        self._config, self._folder, self._trackers = config, folder, Trackers(config)
+    def __init__(self, settings: RunSettings, folder: RunFolder) -> None:
+        self._settings = settings
+        self._folder = folder
+        self._trackers = Trackers(settings.logger, settings.log_dir, settings.shown)
         self._health: Health | None = None
 
     @classmethod
     @contextmanager
-    def open(cls, config: RunConfig, folder: RunFolder, console: Console) -> Iterator["Recorder"]:
+    def open(cls, settings: RunSettings, folder: RunFolder, console: Console) -> Iterator["Recorder"]:
         """However a run ends once it has begun, it leaves a report, and its trackers get what it has logged."""
         console.write_to(folder.path)
-        recorder = cls(config, folder)
+        recorder = cls(settings, folder)
         try:
             yield recorder
         except KeyboardInterrupt:  # the trackers finish on their own
@@ -42,7 +44,7 @@ class Recorder:
 
     def begin(self) -> None:
         """The folder now holds this run's records, up to the step that it goes on from."""
-        self._health = Health(self._config.algorithm, self._config.model_dump(), self._folder.history())
+        self._health = Health(self._settings.algorithm, self._settings.values, self._folder.history())
         self._trackers.keep_running()
 
     def record(self, step: int, metrics: Metrics) -> None:
@@ -54,13 +56,16 @@ class Recorder:
     def summary(self) -> list[str]:
         if not self._health:
             return []
-        return [*self._health.passed(), *[f"Report: {self._folder.report}"] * self._config.logger.report]
+        lines = list(self._health.passed())
+        if self._settings.logger.report:
+            lines.append(f"Report: {self._folder.report}")
+        return lines
 
     def _end(self, ending: Ending) -> None:
         self._trackers.hang_up(ending)
         for warning in self._health.standing() if self._health else ():
             log.error("%s", warning)
-        if self._health and self._config.logger.report:
+        if self._health and self._settings.logger.report:
             try:
                 write_report([self._folder.path], self._folder.report)
             except Exception as error:  # the run's own outcome matters more

@@ -11,11 +11,12 @@ from nemo_rl.models.policy.layout import check_layout
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.tokenizer import load_tokenizer
 from nemo_rl.runtime.plan.model import ModelPlan, check_recipe, pin_input
-from nemo_rl.runtime.plan.model_specs import Role, cast, recipes_for
+from nemo_rl.runtime.plan.model_specs import Role, recipes_for
 from nemo_rl.runtime.plan.placement import Placement
 
 
-def plan_cast(config: RunConfig, model: ModelPlan, policy: Recipe, shapes: Placement, engine: str) -> dict[str, Role]:
+def checked_recipes(config: RunConfig, model: ModelPlan, policy: Recipe) -> dict[str, Recipe]:
+    """Return each role's recipe, with the tokens that a critic or a teacher lacks added to it."""
     recipes = recipes_for(config, policy, partial(pin_input, config))
     if critic := recipes.get("critic"):
         own = config.ppo.critic.model_name
@@ -24,12 +25,15 @@ def plan_cast(config: RunConfig, model: ModelPlan, policy: Recipe, shapes: Place
     if teacher := recipes.get("teacher"):
         recipes["teacher"] = _knowing_all_tokens(teacher, model)
         _check_context(recipes["teacher"], model)
-    roles = cast(config, shapes, recipes, engine)
-    if critic:
-        _check_critic_layout(config, roles["critic"].spec, shapes[roles["critic"].home])
-    if teacher and config.distill.teacher.estimator == "full":
+    return recipes
+
+
+def check_critic_and_teacher(config: RunConfig, model: ModelPlan, roles: dict[str, Role], shapes: Placement) -> None:
+    """Refuse a layout that does not fit the critic, or a teacher whose whole distribution is needed."""
+    if critic := roles.get("critic"):
+        _check_critic_layout(config, critic.spec, shapes[critic.home])
+    if "teacher" in roles and config.distill.teacher.estimator == "full":
         _check_exact_teacher(roles["teacher"].spec, model, shapes["policy"])
-    return roles
 
 
 def _missing_tokens(recipe: Recipe, policy: ModelPlan) -> tuple[int, ...]:

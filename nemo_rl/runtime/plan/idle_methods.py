@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from nemo_rl.algorithms.losses.formula import Formula
+from nemo_rl.algorithms.objective import RLObjective
 from nemo_rl.config.environment import EnvConfig, EpisodeConfig, RewardConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.section import Section, is_custom
-from nemo_rl.runtime.rl.method import Method
 
 # Why, and the keys or sections, that have no effect. In this file they lie under the algorithm's section.
 Idle = Iterator[tuple[str, list[str]]]
@@ -14,7 +14,7 @@ Idle = Iterator[tuple[str, list[str]]]
 _OF_THE_RATIO = ("clip_low", "clip_high", "dual_clip_ratio", "min_ratio", "max_ratio", "tau_pos", "tau_neg")
 
 
-def idle_in_method(options: RLConfig, method: Method, updates: int) -> Idle:
+def idle_in_method(options: RLConfig, method: RLObjective, updates: int) -> Idle:
     """`updates` are those of one step."""
     loss, name = method.loss, options.loss.name
     always = {"name", "whiten", "min", "max", "aggregation", "normalizer"}

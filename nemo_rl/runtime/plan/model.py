@@ -34,7 +34,7 @@ from nemo_rl.models.tokenizer import (
     tokens_without_rows,
     unlearned_tokens,
 )
-from nemo_rl.runtime.lifecycle.first_models import describe_commits
+from nemo_rl.runtime.plan.first_models import describe_commits
 from nemo_rl.user_code import UserCode
 
 log = logging.getLogger("nemo_rl")
@@ -74,7 +74,14 @@ class ModelPlan:
         } | describe_commits()
 
 
-def plan_model(config: RunConfig, head: Literal["tokens", "scalar"] = "tokens") -> ModelPlan:
+def head_of(config: RunConfig) -> Literal["tokens", "scalar"]:
+    """Return what the trained model puts out: a distribution over tokens, or a reward model's score."""
+    return "scalar" if config.algorithm == "rm" else "tokens"
+
+
+def plan_model(config: RunConfig) -> ModelPlan:
+    """Read the policy's config and tokenizer, and check its recipe on a model without weights."""
+    head = head_of(config)
     name = pin_input(config, config.policy.model_name, "policy.model_name")
     policy, own = config.policy, load_model_config(name)
     processor = load_processor(name, "policy.model_name", policy.processor_kwargs)

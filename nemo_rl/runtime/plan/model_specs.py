@@ -24,7 +24,7 @@ class Role:
 
 
 def recipes_for(config: RunConfig, policy: Recipe, pin: Callable[[str, str], str]) -> dict[str, Recipe]:
-    """By role. `pin` takes a model's name and its key."""
+    """Return what each role's model is made from. `pin` takes a model's name and its key."""
     recipes, own = {"policy": policy}, config.algorithm
     if holds_a_reference(config):
         recipes["reference"] = policy
@@ -42,8 +42,10 @@ def recipes_for(config: RunConfig, policy: Recipe, pin: Callable[[str, str], str
     return recipes
 
 
-def cast(config: RunConfig, shapes: Placement, recipes: dict[str, Recipe], engine: str | None) -> dict[str, Role]:
-    """`engine` is the backend that samples, if any does."""
+def model_specs(
+    config: RunConfig, shapes: Placement, recipes: dict[str, Recipe], engine: str | None
+) -> dict[str, Role]:
+    """Return each role's model, devices and micro-batches. `engine` is the backend that samples, if any does."""
     roles = {}
     for name, recipe in recipes.items():
         home = name if name in shapes else "policy"

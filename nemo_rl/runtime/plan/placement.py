@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import torch
 
+from nemo_rl.algorithms.objective import RLObjective
 from nemo_rl.config.cluster import DevicesConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.vllm import settings as vllm
-from nemo_rl.runtime.rl.method import Method
 
 Placement = dict[str, ClusterShape]  # of the policy, and of each role that is apart from it
 
@@ -43,8 +43,10 @@ def parks(shapes: Placement, home: str, backend: str) -> bool:
 
 
 def holds_a_reference(config: RunConfig) -> bool:
-    """With LoRA, a reference that never changes is the policy with its adapter off."""
-    if not isinstance(config.training, RLConfig) or not Method.of(config).needs_a_reference:
+    """Whether the run has a second model as its reference. With LoRA, the policy with its adapter off can serve."""
+    if not isinstance(config.training, RLConfig):
+        return False
+    if not RLObjective.from_config(config.rl, config.algorithm, config.generation.max_new_tokens).needs_a_reference:
         return False
     return bool(config.rl.reference.refresh or not config.policy.lora.rank)
 

@@ -1,31 +1,25 @@
-"""A run's roles, devices and batches, without its data, its weights or its machine."""
+"""A run's objective, models, devices and batch sizes. `make_plan` in planning.py makes it."""
 
-import json
 import math
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
-
-from nemo_rl.config.rl import RLConfig
+from nemo_rl.algorithms.objective import RLObjective, SupervisedObjective
+from nemo_rl.checkpoint.store import Checkpoint
+from nemo_rl.config.generation import EndpointConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.gpu_memory import GpuMemory
 from nemo_rl.distributed.virtual_cluster import is_in_process
 from nemo_rl.models.generation.interface import EngineSpec
-from nemo_rl.models.generation.layout import check_replicas
-from nemo_rl.models.huggingface import skeleton
-from nemo_rl.models.lora import Lora
-from nemo_rl.models.origin import pin
-from nemo_rl.models.policy.layout import check_sizes
-from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.sizes import ModelSizes
-from nemo_rl.runtime.plan.model import max_seq_len
-from nemo_rl.runtime.plan.model_specs import Role, cast, recipes_for
-from nemo_rl.runtime.plan.placement import Placement, needs_processes, place, policy_shape
-from nemo_rl.runtime.plan.sampling import choose_engine, require_below
-from nemo_rl.runtime.plan.steps import DEFAULT_BATCH_SIZE, check_updates, derived_size
+from nemo_rl.runtime.lifecycle.settings import RunSettings
+from nemo_rl.runtime.plan.model_specs import Role, model_specs
+from nemo_rl.runtime.plan.placement import Placement, needs_processes
+from nemo_rl.runtime.plan.shared_paths import shared_paths
+from nemo_rl.runtime.plan.steps import DEFAULT_BATCH_SIZE, derived_size
 
-_ELSEWHERE = "elsewhere:1"  # with an address, a shape is not held against this machine
 _MANY_ROWS = 4096  # for each worker, where the data has not been read
 
 
@@ -44,34 +38,144 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True)
 class RunPlan:
+    """It holds no data and no weights. Code outside the `plan` package reads its properties, and not its `config`."""
+
     config: RunConfig
+    objective: RLObjective | SupervisedObjective | None
     shapes: Placement
     roles: list[Role]  # the policy first
-    sizes_by_role: dict[str, ModelSizes]  # by role
+    sizes_by_role: dict[str, ModelSizes]
     engine: EngineSpec | None
-    loads: list[Load]  # a step's first, and then validation's
-    sample_length: int  # at most
-    groups: int  # in a step
-    group_size: int
-    update_size: int  # in samples
+    max_seq_len: int
+    # A launch knows these two once it has read the data and the checkpoint. Without them, the config is the guide.
+    known_update_size: int | None = None  # as `global_batch_size` counts it
+    known_held_out: int | None = None  # the prompts of validation or of `eval`
     gpus: dict[str, GpuMemory] = field(default_factory=dict)  # by the keys of `shapes`, where they are known
-    chosen: dict[str, Any] = field(default_factory=dict)  # the planner's values, which `roles` and `engine` have
+    chosen: dict[str, Any] = field(default_factory=dict)  # the memory planner's values, which `roles` and `engine` have
+
+    @property
+    def settings(self) -> RunSettings:
+        config = self.config
+        return RunSettings(
+            algorithm=config.algorithm,
+            seed=config.seed,
+            training=config.training,
+            checkpoint=config.checkpoint,
+            recovery=config.recovery,
+            logger=config.logger,
+            profile=config.profile,
+            validates=config.data.validates,
+            log_dir=config.log_dir,
+            save_dir=config.save_dir,
+            export_dir=config.export_dir,
+            yaml=config.to_yaml(),
+            shown={"algorithm": config.algorithm} | config.as_saved(),
+            values=config.model_dump(),
+        )
+
+    @property
+    def plugins(self) -> list[str]:
+        return self.config.plugins
+
+    @property
+    def model_name(self) -> str:
+        """The policy's name as the user gave it."""
+        return self.config.policy.model_name
+
+    @property
+    def max_restarts(self) -> int:
+        return self.config.recovery.max_restarts
+
+    @property
+    def endpoint(self) -> EndpointConfig | None:
+        """Where the policy is served while it trains, if it is."""
+        return self.config.generation.endpoint if self.config.serves else None
+
+    @property
+    def samples_while_training(self) -> bool:
+        return bool(self.config.max_staleness) or self.config.serves
+
+    @property
+    def needs_processes(self) -> bool:
+        """Whether even one worker cannot live in the driver's process."""
+        return bool(self.engine and needs_processes(self.config, self.engine.backend))
+
+    @property
+    def is_in_process(self) -> bool:
+        shapes = [replace(shape, address=self.config.cluster.ray.address) for shape in self.shapes.values()]
+        return is_in_process(shapes, self.needs_processes)
 
     @property
     def engine_home(self) -> str:
         return "generation" if "generation" in self.shapes else "policy"
 
     @property
-    def is_in_process(self) -> bool:
-        shapes = [replace(shape, address=self.config.cluster.ray.address) for shape in self.shapes.values()]
-        return is_in_process(shapes, bool(self.engine and needs_processes(self.config, self.engine.backend)))
+    def group_size(self) -> int:
+        """The samples of one row or prompt."""
+        if self.config.algorithm == "eval":
+            return self.config.eval.num_tests_per_prompt
+        if self.engine:
+            return self.config.rl.num_generations_per_prompt
+        return 1 if self.config.algorithm == "sft" else 2
+
+    @property
+    def groups(self) -> int:
+        """The rows or prompts of a step."""
+        if self.config.algorithm == "eval":
+            return self._held_out
+        if self.engine:
+            return self.config.rl.num_prompts_per_step
+        return self._global_batch_size or DEFAULT_BATCH_SIZE
+
+    @property
+    def update_size(self) -> int:
+        """The samples of an update."""
+        whole_step = self.groups * self.group_size
+        return self._global_batch_size or whole_step if isinstance(self.objective, RLObjective) else whole_step
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        """What an engine is asked for in a step, and then in validation."""
+        return _loads(self.config, self.shapes, self.engine, self._held_out) if self.engine else []
+
+    @property
+    def sample_length(self) -> int:
+        """The most tokens of a sample."""
+        if self.engine:
+            return min(self.max_seq_len, self.loads[0].prompt_length + self.loads[0].response_length)
+        return min(self.max_seq_len, self.config.data.tokenization.max_length or self.max_seq_len)
+
+    @property
+    def _global_batch_size(self) -> int:
+        """0 if the config leaves it open."""
+        given = self.known_update_size or self.config.training.global_batch_size
+        return given or derived_size(self.config, self.shapes["policy"].world_size)
+
+    @property
+    def _held_out(self) -> int:
+        return _most_held_out(self.config, self.shapes) if self.known_held_out is None else self.known_held_out
+
+    def role(self, name: str) -> Role:
+        """Return a role. A reference that only a user's loop needs is not planned, and goes beside the policy."""
+        planned = {role.name: role for role in self.roles}
+        if name in planned:
+            return planned[name]
+        assert name == "reference"
+        assert self.engine
+        return model_specs(self.config, self.shapes, {name: self.roles[0].spec.recipe}, self.engine.backend)[name]
+
+    def shared_paths(self, resumed: Checkpoint | None) -> dict[str, Path]:
+        """Return the paths that every node must see, by their keys."""
+        return shared_paths(self.config, resumed)
 
     def replicas(self, role: Role) -> int:
         return self.shapes[role.home].world_size // role.spec.layout.sizes.per_replica
 
     def micro_batch_tokens(self, role: Role) -> int:
-        """At most. A sample that is over the budget runs alone, and a pair stays together."""
-        budget, length, samples = role.budget, self.sample_length, -(-self.update_size // self.replicas(role))
+        """Return the most tokens of a micro-batch. A sample over the budget runs alone, and a pair stays together."""
+        budget = role.budget
+        length = self.sample_length
+        samples = math.ceil(self.update_size / self.replicas(role))
         together = self.group_size if self.config.algorithm in ("dpo", "rm") else 1
         if budget.unit == "samples":
             return length * max(together, min(samples, budget.limit))
@@ -87,97 +191,9 @@ class RunPlan:
         return max(tokens, min(tokens * self.group_size, samples * self.sample_length))
 
 
-class Outliner:
-    """It remembers the models that it has read, because proposals try many configs."""
-
-    def __init__(self) -> None:
-        self._pinned: dict[str, str] = {}
-        self._sizes_by_recipe: dict[str, ModelSizes] = {}
-
-    def on_any_machine(self, config: RunConfig, with_gpus: bool) -> RunPlan:
-        cluster = config.cluster
-        changes: dict[str, object] = {"ray": cluster.ray.model_copy(update={"address": _ELSEWHERE})}
-        if with_gpus and cluster.gpus_per_node is None and not torch.cuda.device_count():
-            changes["gpus_per_node"] = cluster.workers_per_node or 1
-        elif cluster.gpus_per_node is None and not cluster.ray.address:
-            changes["gpus_per_node"] = policy_shape(_on_one_node(config)).gpus_per_node
-        elsewhere = config.model_copy(update={"cluster": cluster.model_copy(update=changes)})
-        outline = self._from_config(
-            config, place(elsewhere, policy_shape(elsewhere)), self._pin(config.policy.model_name)
-        )
-        for role in outline.roles:
-            check_sizes(
-                role.spec, outline.shapes[role.home].world_size, "ppo.critic" if role.name == "critic" else "policy"
-            )
-        if isinstance(config.training, RLConfig):
-            check_updates(config, outline.update_size)
-        if outline.engine:
-            check_replicas(outline.engine, outline.shapes[outline.engine_home].world_size)
-        return outline
-
-    def of_run(
-        self,
-        config: RunConfig,
-        shapes: Placement,
-        roles: list[Role],
-        engine: EngineSpec | None,
-        *,
-        max_seq_len: int,
-        update_size: int | None = None,
-        held_out: int | None = None,
-    ) -> RunPlan:
-        """Outline a run whose roles and engine are known.
-
-        A launch also knows `update_size`, as `global_batch_size` counts it, and the `held_out` prompts of validation or
-        `eval`. Without them, the config gives the first and a limit of the second.
-        """
-        sizes_by_role = {role.name: self._model_sizes(role.spec.recipe) for role in roles}
-        if not engine:
-            size = 1 if config.algorithm == "sft" else 2
-            groups = update_size or _update_size(config, shapes) or DEFAULT_BATCH_SIZE
-            length = min(max_seq_len, config.data.tokenization.max_length or max_seq_len)
-            return RunPlan(config, shapes, roles, sizes_by_role, None, [], length, groups, size, groups * size)
-
-        if held_out is None:
-            held_out = _most_held_out(config, shapes)
-        if config.algorithm == "eval":
-            groups, size = held_out, config.eval.num_tests_per_prompt
-            update_size = groups * size
-        else:
-            groups, size = config.rl.num_prompts_per_step, config.rl.num_generations_per_prompt
-            update_size = update_size or _update_size(config, shapes) or groups * size
-        loads = _loads(config, shapes, engine, held_out)
-        length = min(max_seq_len, loads[0].prompt_length + loads[0].response_length)
-        return RunPlan(config, shapes, roles, sizes_by_role, engine, loads, length, groups, size, update_size)
-
-    def _from_config(self, config: RunConfig, shapes: Placement, model: str) -> RunPlan:
-        """`model` is the policy's pinned name."""
-        policy = config.policy
-        head: Literal["tokens", "scalar"] = "scalar" if config.algorithm == "rm" else "tokens"
-        recipe = Recipe(model, head=head, lora=policy.lora, overrides=policy.hf_config_overrides)
-        length = max_seq_len(config, recipe.config().get_text_config())
-        engine = None
-        if config.samples:
-            engine = choose_engine(config, recipe, length, shapes)
-            require_below("generation.max_new_tokens", config.generation.max_new_tokens, length)
-        roles = cast(config, shapes, recipes_for(config, recipe, self._pin), engine.backend if engine else None)
-        return self.of_run(config, shapes, list(roles.values()), engine, max_seq_len=length)
-
-    def _pin(self, name: str, key: str = "policy.model_name") -> str:
-        if name not in self._pinned:
-            self._pinned[name] = pin(name, key)
-        return self._pinned[name]
-
-    def _model_sizes(self, recipe: Recipe) -> ModelSizes:
-        key = json.dumps(asdict(recipe), default=repr)
-        if key not in self._sizes_by_recipe:
-            model = skeleton(recipe.config())
-            self._sizes_by_recipe[key] = ModelSizes.of(model, Lora(recipe, model) if recipe.lora.rank else None)
-        return self._sizes_by_recipe[key]
-
-
 def _loads(config: RunConfig, shapes: Placement, engine: EngineSpec, held_out: int) -> list[Load]:
-    shape, env = shapes.get("generation", shapes["policy"]), config.env
+    shape = shapes.get("generation", shapes["policy"])
+    env = config.env
     replicas = max(1, shape.world_size // engine.workers_per_replica)
     # A CPU's memory grows by need, and the worst case of these two would only give false alarms there.
     validates = bool(shape.gpus_per_node and held_out)
@@ -194,7 +210,8 @@ def _loads(config: RunConfig, shapes: Placement, engine: EngineSpec, held_out: i
 
     if config.algorithm == "eval":
         return [load(held_out, config.eval.num_tests_per_prompt, new_tokens)]
-    options, val = config.rl, config.rl.val_generation
+    options = config.rl
+    val = options.val_generation
     groups = options.prompts_per_round * (1 + config.max_staleness)
     loads = [load(groups, options.num_generations_per_prompt, new_tokens)]
     if validates:
@@ -210,11 +227,3 @@ def _most_held_out(config: RunConfig, shapes: Placement) -> int:
         return 0
     rows = config.data.val_max_samples or many
     return min(rows, (config.rl.val_batches or rows) * config.rl.num_prompts_per_step)
-
-
-def _update_size(config: RunConfig, shapes: Placement) -> int:
-    return config.training.global_batch_size or derived_size(config, shapes["policy"].world_size)
-
-
-def _on_one_node(config: RunConfig) -> RunConfig:
-    return config.model_copy(update={"cluster": config.cluster.model_copy(update={"num_nodes": 1})})

@@ -17,13 +17,10 @@ from nemo_rl.environments.catalog import Environments
 from nemo_rl.environments.rewards import Rewards
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import ENGINE_INPUTS, EngineSpec, Sampling
-from nemo_rl.models.generation.layout import check_replicas
 from nemo_rl.models.generation.vllm import settings as vllm
 from nemo_rl.models.modalities import check_engine
 from nemo_rl.models.recipe import Recipe
-from nemo_rl.runtime.plan.critic_and_teacher import plan_cast
 from nemo_rl.runtime.plan.model import ModelPlan
-from nemo_rl.runtime.plan.model_specs import Role
 from nemo_rl.runtime.plan.placement import Placement
 from nemo_rl.tracking.text import abridged
 from nemo_rl.user_code import Custom
@@ -44,12 +41,12 @@ def open_environments(config: RunConfig) -> AbstractContextManager[Environments]
 
 @dataclass(frozen=True)
 class SamplingPlan:
-    engine: EngineSpec
+    """How prompts are written, responses drawn and replies read."""
+
     sampling: Sampling
     renderer: Renderer
     replies: ReplyReader
     environments: Environments
-    cast: dict[str, Role]
 
     def playable(self, tasks: Table[Task], key: str) -> Table[Task]:
         return self.renderer.fitting(self.environments.prepare(tasks), key)
@@ -67,7 +64,7 @@ def plan_renderer(config: RunConfig, model: ModelPlan) -> Renderer:
     return Renderer(model.template, config.data.max_prompt_length or length - (max_new_tokens or 1), config.data)
 
 
-def plan_sampling(config: RunConfig, model: ModelPlan, shapes: Placement, environments: Environments) -> SamplingPlan:
+def plan_sampling(config: RunConfig, model: ModelPlan, environments: Environments) -> SamplingPlan:
     options, length = config.generation, model.max_seq_len
     renderer = plan_renderer(config, model)
     if max(options.stop_token_ids, default=0) >= (size := model.config.get_text_config().vocab_size):
@@ -79,12 +76,11 @@ def plan_sampling(config: RunConfig, model: ModelPlan, shapes: Placement, enviro
         stop_strings=tuple(options.stop_strings),
         **options.model_dump(include={"temperature", *RESHAPING}),
     )
-    own, engine = config.algorithm, _plan_engine(config, model, shapes)
-    cast = plan_cast(config, model, engine.recipe if own == "eval" else model.recipe, shapes, engine.backend)
-    replies = ReplyReader(model.template, environments.options.response_template, f"{own}.env.response_template")
+    key = f"{config.algorithm}.env.response_template"
+    replies = ReplyReader(model.template, environments.options.response_template, key)
     if environments.offers_tools:
         replies.require_calls()
-    return SamplingPlan(engine, sampling, renderer, replies, environments, cast)
+    return SamplingPlan(sampling, renderer, replies, environments)
 
 
 def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: Placement) -> EngineSpec:
@@ -96,11 +92,11 @@ def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: P
     return EngineSpec(backend, recipe, precision, max_seq_len, config.generation)
 
 
-def _plan_engine(config: RunConfig, model: ModelPlan, shapes: Placement) -> EngineSpec:
-    spec = choose_engine(config, model.recipe, model.max_seq_len, shapes)
+def checked_engine(spec: EngineSpec, model: ModelPlan, shapes: Placement) -> EngineSpec:
+    """Check that this machine has the engine and that it can run the model, and load a user's own."""
     shape = shapes.get("generation", shapes["policy"])
-    check_engine(spec.backend, config.generation, model.config, model.template.processor)
-    if is_custom(name := config.generation.backend):
+    check_engine(spec.backend, spec.options, model.config, model.template.processor)
+    if is_custom(name := spec.options.backend):
         spec = replace(spec, custom=Custom.read(name, "generation.backend", spec.options.backend_kwargs, ENGINE_INPUTS))
     elif spec.options.urls:
         from nemo_rl.models.generation import remote
@@ -112,7 +108,6 @@ def _plan_engine(config: RunConfig, model: ModelPlan, shapes: Placement) -> Engi
         sglang.check(spec, shape.device)
     elif spec.backend == "vllm":
         vllm.check(spec, shape.device)
-    check_replicas(spec, shape.world_size)
     return spec
 
 

@@ -64,4 +64,4 @@ def _samples_per_replica(checkpoint: Checkpoint, section: str) -> int:
     """Return what the checkpoint's run derived the size of an update from, or 0 if it did not derive it."""
     if "samples_per_replica" in checkpoint.state:
         return checkpoint.state["samples_per_replica"]
-    return samples_per_replica(checkpoint.options()[section])  # formats 1 and 2
+    return samples_per_replica(checkpoint.options()[section])  # format 2

@@ -1,1 +1,1 @@
-"""The loop that the RL algorithms share."""
+"""The runtime of GRPO, PPO and distillation. `run.py` has the methods that their loops call."""

@@ -1,136 +1,177 @@
-"""From a config to a running RL loop: first everything that can be refused, then the workers."""
+"""From a config to the workers of an RL run. Everything that can be refused comes before any worker starts."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
+from nemo_rl.algorithms.objective import RLObjective
 from nemo_rl.config.run import RunConfig
+from nemo_rl.data.loading import Loader
+from nemo_rl.data.shapes import Shapes
 from nemo_rl.distributed.timeouts import Timeouts
-from nemo_rl.environments.rewards import Rewards
-from nemo_rl.models.policy.policy import Policy
-from nemo_rl.models.weight_sync.reference import ReferenceSync
-from nemo_rl.rollouts.buffer import Buffer
-from nemo_rl.runtime.lifecycle.result import RunResult, summary
-from nemo_rl.runtime.lifecycle.stopping import Stop
-from nemo_rl.runtime.lifecycle.supervisor import Run
+from nemo_rl.models.generation.interface import Sampling
+from nemo_rl.models.origin import identity
+from nemo_rl.rollouts.buffer import Stages
+from nemo_rl.rollouts.dynamic_sampling import DynamicSampling
+from nemo_rl.rollouts.shaping import Shaping
+from nemo_rl.runtime.lifecycle.result import RunResult
+from nemo_rl.runtime.lifecycle.stepper import Callback, Stepper
+from nemo_rl.runtime.lifecycle.supervisor import Supervisor
 from nemo_rl.runtime.observing.profiler import check_profile
 from nemo_rl.runtime.plan.idle_methods import idle_in_method
+from nemo_rl.runtime.plan.inputs import Inputs
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
+from nemo_rl.runtime.plan.model import plan_model
 from nemo_rl.runtime.plan.notices import give_notices, idle_in_sampling
-from nemo_rl.runtime.plan.run_plan import Outliner
-from nemo_rl.runtime.plan.sampling import open_environments, open_rewards
-from nemo_rl.runtime.plan.steps import check_updates, update_size
+from nemo_rl.runtime.plan.planning import make_plan
+from nemo_rl.runtime.plan.sampling import open_environments, open_rewards, plan_sampling, require_below
+from nemo_rl.runtime.plan.steps import check_updates, plan_order, update_size, validation_rows
 from nemo_rl.runtime.plan.trainer import describe_workers
-from nemo_rl.runtime.rl.actor import Actor
-from nemo_rl.runtime.rl.annotation import Annotator
-from nemo_rl.runtime.rl.critic import Critic
-from nemo_rl.runtime.rl.loop import RLLoop
-from nemo_rl.runtime.rl.method import Method
-from nemo_rl.runtime.rl.plan import Plan, make_plan
-from nemo_rl.runtime.rl.reference import Reference
+from nemo_rl.runtime.rl.run import PPORun, RLRun
 from nemo_rl.runtime.rl.validation import best_example
-from nemo_rl.runtime.roles import Roles, open_roles
-from nemo_rl.tracking.console import Console
+from nemo_rl.runtime.rl.workload import RLSetup, RLWorkload
+from nemo_rl.runtime.roles import open_roles
+from nemo_rl.runtime.rows import RowReader
 
 log = logging.getLogger("nemo_rl")
 
 
-def launch(config: RunConfig) -> RunResult:
-    method = Method.of(config)
-    with (
-        Stop.listen(config.checkpoint.time_limit_minutes) as stop,
-        Console(config.logger).open() as console,
-        open_rewards(config) as rewards,
-        open_environments(config) as environments,
-    ):
-        plan = make_plan(config, rewards, environments, method)
-        with Run.open(config, console, stop, plan.inputs) as run:
-            size = update_size(config, config.rl.samples_per_step, plan.shapes["policy"].world_size, run.resumed)
-            if run.schedule(plan.order.steps_per_epoch, size):
-                check_updates(config, size)
-                updates = config.rl.samples_per_step // size * config.rl.num_epochs_per_step
-                _give_notices(run, plan, method, size, updates)
-                console.say(_announcement(config, plan, updates))
-                planner = _memory_planner(run, plan, size)
-                run.train(partial(_open_loop, run, plan, planner, method, rewards, size))
-            result = run.finish()
-        console.say(summary(result, *best_example(result, plan) * config.rl.env.has_a_reward, *run.recorder.summary()))
-    return result
+class RLLaunch:
+    def __init__(self, config: RunConfig, stack: ExitStack) -> None:
+        """Plan the run and read its data. `stack` keeps the reward processes and the environments open."""
+        self._config = config
+        options = config.rl
+        rewards = stack.enter_context(open_rewards(config))
+        environments = stack.enter_context(open_environments(config))
+        model = plan_model(config)
+        self.plan = make_plan(config, model)
+        objective = self.plan.objective
+        assert isinstance(objective, RLObjective)
+        sampling = plan_sampling(config, model, environments)
+        val_sampling = _validation_sampling(config, sampling.sampling, model.max_seq_len)
+
+        rows, val_rows = Loader(config.data, config.data_seed, Shapes.task, model.template).load()
+        tasks = sampling.playable(rows.table, "data.dataset_name")
+        val_tasks = sampling.playable(val_rows.table, "the validation data")
+        val_tasks = val_tasks.select(validation_rows(config, len(val_tasks), options.num_prompts_per_step))
+        stages = _stages(config, sampling.sampling, objective)
+        stages.choosing.check(rewards.check(tasks, val_tasks))
+        is_resampled = options.prompts_per_round != options.num_prompts_per_step
+        size_key = "dynamic_sampling.prompts_per_round" if is_resampled else "num_prompts_per_step"
+        self._setup = RLSetup(
+            options=options,
+            objective=objective,
+            model=model,
+            sampling=sampling,
+            rewards=rewards,
+            stages=stages,
+            tasks=tasks,
+            order=plan_order(config, tasks, options.prompts_per_round, size_key),
+            val_tasks=val_tasks,
+            val_sampling=val_sampling,
+            trusts_the_sampler=not config.generation.reshaping,
+        )
+
+        contents = {"the training data's hash": rows.fingerprint, "the reward's hash": rewards.fingerprint}
+        for role in self.plan.roles:
+            if role.name in ("critic", "teacher"):
+                contents[f"the initial {role.name}"] = identity(role.spec.recipe.name)
+        if environments.fingerprint:
+            contents["the environment's hash"] = environments.fingerprint
+        self.inputs = Inputs.of(
+            config, contents | objective.fingerprints | model.contents(config), val_rows.fingerprint
+        )
+
+    def schedule(self, supervisor: Supervisor) -> None:
+        """Settle the size of an update and the number of steps, now that the checkpoint to resume from is known."""
+        workers = self.plan.shapes["policy"].world_size
+        self._update_size = update_size(self._config, self._config.rl.samples_per_step, workers, supervisor.resumed)
+        supervisor.schedule(self._setup.order.steps_per_epoch, self._update_size)
+        plan = replace(self.plan, known_update_size=self._update_size, known_held_out=len(self._setup.val_tasks))
+        self._planner = MemoryPlanner(plan, supervisor.console.say)
+
+    def announce(self, supervisor: Supervisor) -> None:
+        """Make the last checks, and say what is about to be trained."""
+        config = self._config
+        options = config.rl
+        setup = self._setup
+        check_updates(config, self._update_size)
+        check_profile(config.profile, list(self.plan.shapes.values()), supervisor.steps)
+        updates = options.samples_per_step // self._update_size * options.num_epochs_per_step
+        self._give_notices(supervisor.total_steps, updates)
+        assert self.plan.engine
+        lines = [
+            setup.sampling.example(setup.tasks[0]),
+            f"Training {config.policy.model_name} on {describe_workers(config, self.plan.shapes['policy'])} with the "
+            f"{self.plan.engine.backend} engine: {len(setup.tasks)} prompts, {len(setup.val_tasks)} held out",
+            *(f"Apart from it, {role} has {shape}" for role, shape in self.plan.shapes.items() if role != "policy"),
+            f"Each step: {options.num_prompts_per_step} prompts x {options.num_generations_per_prompt} responses, "
+            f"{updates} {'update' if updates == 1 else 'updates'}",
+        ]
+        supervisor.console.say("\n".join(lines))
+
+    @contextmanager
+    def start_workers(
+        self, supervisor: Supervisor, timeouts: Timeouts, callbacks: Sequence[Callback]
+    ) -> Iterator[tuple[RLRun, Stepper]]:
+        with open_roles(self._planner, self._setup.sampling, timeouts, supervisor.resumed) as roles:
+            workload = RLWorkload(supervisor, self._setup, roles, self._update_size)
+            stepper = Stepper(workload, callbacks)
+            kind = PPORun if workload.critic else RLRun
+            yield kind(workload, stepper, RowReader(self._config.data, self._setup.model)), stepper
+
+    def last_words(self, result: RunResult) -> list[str]:
+        """Return the lines that this kind of run adds to the summary."""
+        if not self._config.rl.env.has_a_reward:
+            return []
+        return best_example(result, self._setup.val_tasks, self._setup.sampling.renderer)
+
+    def _give_notices(self, total_steps: int, updates: int) -> None:
+        config, options, section = self._config, self._config.rl, self._config.algorithm
+        method, size = self._setup.objective, self._update_size
+        idle = [(why, [f"{section}.{key}" for key in keys]) for why, keys in idle_in_method(options, method, updates)]
+        critic = config.ppo.critic
+        if critic.num_epochs_per_step == 1 and critic.global_batch_size in (None, options.samples_per_step):
+            idle.append(("with one update per step the values have not moved", ["ppo.value_clip_ratio"]))
+            if size == options.samples_per_step:
+                idle.append(("each update takes the whole step", [f"{section}.shuffle_updates"]))
+        if (self._setup.refresh_period or 0) >= total_steps:
+            idle.append(("the run ends before the first refresh", [f"{section}.reference.refresh"]))
+        assert self.plan.engine
+        shapes = self.plan.shapes
+        give_notices(config, shapes["policy"], *idle, *idle_in_sampling(config, self.plan.engine, shapes))
+        if keys := ", ".join(config.generation.reshaping):
+            log.warning("train/logprob_error is not logged: with %s the sampler's distribution is another.", keys)
+        if options.dynamic_sampling.mode != "none" and not options.max_num_steps:
+            log.warning(
+                "An epoch counts one round of prompts for each step, so dynamic sampling may see a prompt twice."
+            )
+        if method.first_update > total_steps:
+            log.warning("ppo.critic_warmup covers all %d steps, so the policy is never trained.", total_steps)
 
 
-def _memory_planner(run: Run, plan: Plan, update_size: int) -> MemoryPlanner:
-    outline = Outliner().of_run(
-        run.config,
-        plan.shapes,
-        list(plan.rollouts.cast.values()),
-        plan.rollouts.engine,
-        max_seq_len=plan.model.max_seq_len,
-        update_size=update_size,
-        held_out=len(plan.val_tasks),
+def _validation_sampling(config: RunConfig, training: Sampling, max_seq_len: int) -> Sampling:
+    options = config.rl.val_generation
+    require_below(f"{config.algorithm}.val_generation.max_new_tokens", options.max_new_tokens, max_seq_len)
+    return replace(
+        training,
+        max_new_tokens=options.max_new_tokens or training.max_new_tokens,
+        temperature=options.temperature,
+        top_p=options.top_p,
+        top_k=options.top_k,
     )
-    return MemoryPlanner(outline, run.console.say)
 
 
-@contextmanager
-def _open_loop(
-    run: Run, plan: Plan, planner: MemoryPlanner, method: Method, rewards: Rewards, size: int, timeouts: Timeouts
-) -> Iterator[RLLoop]:
-    config = run.config
-    with open_roles(config, plan.rollouts, plan.shapes, planner, timeouts, run.resumed) as roles:
-        policy, critic, teacher = roles.start("policy"), None, None
-        reference = _start_reference(config, plan, roles, policy) if method.needs_a_reference else None
-        if method.value_loss:
-            critic = Critic(roles.start("critic"), method.value_loss, config)
-        if "teacher" in plan.rollouts.cast:
-            policy.compare("teacher_kl", teacher := roles.start("teacher"))
-        rollouts = roles.rollouts(policy, rewards, config.seed, version=run.steps.start - 1)
-        buffer = Buffer(rollouts, plan.tasks, plan.order, plan.stages, config.max_staleness, run.total_steps)
-        annotator = Annotator(method, policy, reference, teacher, critic, not config.generation.reshaping)
-        yield RLLoop(run, plan, method, buffer, annotator, Actor(policy, method, size), critic, reference, roles)
-
-
-def _start_reference(config: RunConfig, plan: Plan, roles: Roles, policy: Policy) -> Reference:
-    model = roles.start("reference") if "reference" in plan.rollouts.cast else policy
-    policy.compare("kl", model)
-    if not (period := _refresh_period(config, plan)):
-        return Reference(model, is_the_policy=model is policy)
-    bucket_bytes = roles.generation.spec.options.sync_bucket_bytes
-    return Reference(model, False, ReferenceSync(policy, model, bucket_bytes), period)
-
-
-def _refresh_period(config: RunConfig, plan: Plan) -> int | None:
-    refresh = config.rl.reference.refresh
-    return plan.order.steps_per_epoch if refresh == "epoch" else refresh
-
-
-def _give_notices(run: Run, plan: Plan, method: Method, size: int, updates: int) -> None:
-    config, options, shape, section = run.config, run.config.rl, plan.shapes["policy"], run.config.algorithm
-    idle = [(why, [f"{section}.{key}" for key in keys]) for why, keys in idle_in_method(options, method, updates)]
-    critic = config.ppo.critic
-    if critic.num_epochs_per_step == 1 and critic.global_batch_size in (None, options.samples_per_step):
-        idle.append(("with one update per step the values have not moved", ["ppo.value_clip_ratio"]))
-        if size == options.samples_per_step:
-            idle.append(("each update takes the whole step", [f"{section}.shuffle_updates"]))
-    if (_refresh_period(config, plan) or 0) >= run.total_steps:
-        idle.append(("the run ends before the first refresh", [f"{section}.reference.refresh"]))
-    check_profile(config, list(plan.shapes.values()), run.steps)
-    give_notices(config, shape, *idle, *idle_in_sampling(config, plan.rollouts.engine, plan.shapes))
-    if keys := ", ".join(config.generation.reshaping):
-        log.warning("train/logprob_error is not logged: with %s the sampler's distribution is another.", keys)
-    if options.dynamic_sampling.mode != "none" and not options.max_num_steps:
-        log.warning("An epoch counts one round of prompts for each step, so dynamic sampling may see a prompt twice.")
-    if method.first_update > run.total_steps:
-        log.warning("ppo.critic_warmup covers all %d steps, so the policy is never trained.", run.total_steps)
-
-
-def _announcement(config: RunConfig, plan: Plan, updates: int) -> str:
-    options, shape = config.rl, plan.shapes["policy"]
-    return (
-        f"{plan.rollouts.example(plan.tasks[0])}\n"
-        f"Training {config.policy.model_name} on {describe_workers(config, shape)} with the "
-        f"{plan.rollouts.engine.backend} engine: {len(plan.tasks)} prompts, {len(plan.val_tasks)} held out\n"
-        + "".join(f"Apart from it, {role} has {own}\n" for role, own in plan.shapes.items() if role != "policy")
-        + f"Each step: {options.num_prompts_per_step} prompts x {options.num_generations_per_prompt} responses, "
-        f"{updates} update{'s' * (updates > 1)}"
+def _stages(config: RunConfig, sampling: Sampling, objective: RLObjective) -> Stages:
+    options = config.rl
+    exploring = sampling
+    if options.fire.enabled:
+        exploring = replace(sampling, opening=(options.fire.temperature, options.fire.top_k))
+    key = f"{config.algorithm}.dynamic_sampling"
+    return Stages(
+        samplings=(exploring,) * options.num_generations_per_prompt,
+        greedy=replace(sampling, temperature=0.0) if objective.needs_greedy_rewards else None,
+        shaping=Shaping(options.shaping, sampling.max_new_tokens),
+        choosing=DynamicSampling(options.dynamic_sampling, options.num_prompts_per_step, key),
     )

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from nemo_rl.batch import Batch
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync.reference import ReferenceSync
@@ -10,15 +12,14 @@ from nemo_rl.models.weight_sync.reference import ReferenceSync
 @dataclass(frozen=True)
 class Reference:
     model: Policy
-    is_the_policy: bool  # with its adapter off
-    sync: ReferenceSync | None = None
-    period: int = 0  # in steps
+    is_the_policy: bool = False  # with its adapter off
+    sync: ReferenceSync | None = None  # copies the policy's weights to it
+    period: int = 0  # of those copies, in steps
 
-    def annotate(self, batch: Batch) -> Batch:
-        outputs = self.model.forward(batch, "logprobs", adapted=not self.is_the_policy)
-        return batch.with_columns(reference_logprobs=outputs["logprobs"])
+    def logprobs(self, batch: Batch) -> Tensor:
+        return self.model.forward(batch, "logprobs", adapted=not self.is_the_policy)["logprobs"]
 
     def refresh(self, step: int) -> None:
-        """Once the policy has had this step's updates."""
+        """Copy the policy's weights if that is due. The policy has had this step's updates."""
         if self.sync and step % self.period == 0:
             self.sync.copy()

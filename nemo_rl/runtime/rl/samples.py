@@ -1,11 +1,10 @@
 """What a step's episodes say of the policy, before anything is learned from them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
-from nemo_rl.batch import Batch
 from nemo_rl.metrics import Metrics, combine
 from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.rollouts import Rollouts
@@ -13,7 +12,9 @@ from nemo_rl.rollouts.timeouts import timeout_share
 
 
 def describe_samples(episodes: Sequence[Episode], step: int, has_a_reward: bool) -> Metrics:
-    lengths, ages = [len(e.tokens) for e in episodes], [step - 1 - e.version for e in episodes]
+    """Return the `train/` metrics of a step's episodes: their rewards, lengths, entropy and staleness."""
+    lengths = [len(episode.tokens) for episode in episodes]
+    ages = [_staleness(episode, step) for episode in episodes]
     metrics = combine(episode.metrics for episode in episodes) | {
         "response_length_min": min(lengths),
         "response_length_max": max(lengths),
@@ -40,10 +41,21 @@ def _spread_of_rewards(episodes: Sequence[Episode]) -> Metrics:
     return {"reward_std": pstdev(e.reward for e in episodes)} | (no_signal if len(groups) < len(episodes) else {})
 
 
-def rollout_rows(rollouts: Rollouts, episodes: Sequence[Episode], batch: Batch, step: int) -> Iterator[dict[str, Any]]:
-    """A response's advantage is that of its first token."""
-    advantages = batch.trained_only().split("advantages")
-    for episode, samples in zip(episodes, batch.episodes(), strict=True):
-        parts = {key: value for key, value in episode.metrics.items() if key.startswith("reward/")}
-        own = {"advantage": float(advantages[samples[0]][0]), "staleness": step - 1 - episode.version}
-        yield rollouts.record(episode) | own | parts | ({"masked": True} if episode.masked else {})
+def rollout_rows(
+    rollouts: Rollouts, episodes: Sequence[Episode], advantages: Mapping[int, float], step: int
+) -> Iterator[dict[str, Any]]:
+    """Yield each episode as a row of the run folder. `advantages` has those that were computed, by position."""
+    for index, episode in enumerate(episodes):
+        row = rollouts.record(episode)
+        if index in advantages:
+            row["advantage"] = advantages[index]
+        row["staleness"] = _staleness(episode, step)
+        row |= {key: value for key, value in episode.metrics.items() if key.startswith("reward/")}
+        if episode.masked:
+            row["masked"] = True
+        yield row
+
+
+def _staleness(episode: Episode, step: int) -> int:
+    """Return by how many steps the weights that sampled an episode were behind. They may be of this very step."""
+    return max(0, step - 1 - episode.version)

@@ -1,1 +1,1 @@
-"""The loop that SFT, DPO and reward models share."""
+"""The runtime of SFT, DPO and reward models. `run.py` has the methods that their loops call."""

@@ -9,10 +9,11 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from nemo_rl.config.logger import LoggerConfig
 from nemo_rl.config.masking import masks
-from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.signals import shielding_children
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
@@ -26,16 +27,18 @@ _PRIVATE = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"
 _FIRST_PAUSE_SECONDS = 60.0
 
 
-def require_clients(config: RunConfig) -> None:
-    for name in config.logger.trackers:
+def require_clients(options: LoggerConfig) -> None:
+    """Refuse a tracker whose package is not installed."""
+    for name in options.trackers:
         if not getattr(importlib.util.find_spec(name), "origin", None):  # a folder of that name has none
             raise UserError(f"logger.{name}.enabled: {name} is not installed. {how_to_install(name)}")
 
 
 class Trackers:
-    def __init__(self, config: RunConfig) -> None:
-        self._trackers = [_Tracker(name, config) for name in config.logger.trackers]
-        self._timeout = config.logger.tracker_timeout
+    def __init__(self, options: LoggerConfig, log_dir: Path, shown: dict[str, Any]) -> None:
+        """`shown` is the run's config as the trackers show it."""
+        self._trackers = [_Tracker(name, options, log_dir, shown) for name in options.trackers]
+        self._timeout = options.tracker_timeout
 
     def keep_running(self) -> None:
         for tracker in self._trackers:
@@ -62,8 +65,11 @@ def _extra_wandb_config(shown: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Tracker:
-    def __init__(self, name: str, config: RunConfig) -> None:
-        self._name, self._config, self._output = name, config, config.log_dir / name / "output.log"
+    def __init__(self, name: str, options: LoggerConfig, log_dir: Path, shown: dict[str, Any]) -> None:
+        self._name = name
+        self._options = options
+        self._shown = shown
+        self._output = log_dir / name / "output.log"
         self._process: subprocess.Popen[bytes] | None = None
         self._next_start, self._pause = 0.0, _FIRST_PAUSE_SECONDS
 
@@ -113,10 +119,9 @@ class _Tracker:
                 start_new_session=True,
             )
         assert self._process.stdin
-        shown = {"algorithm": self._config.algorithm} | self._config.as_saved()
-        logger = self._config.logger.model_dump(mode="json")  # the real values, which say where the run goes
-        logger["wandb"]["config"] = _extra_wandb_config(shown)
-        orders = {"config": shown, "logger": logger, "masks": masks()}
+        logger = self._options.model_dump(mode="json")  # the real values, which say where the run goes
+        logger["wandb"]["config"] = _extra_wandb_config(self._shown)
+        orders = {"config": self._shown, "logger": logger, "masks": masks()}
         self._process.stdin.write(json.dumps(orders).encode() + b"\n")
         self._process.stdin.flush()
 

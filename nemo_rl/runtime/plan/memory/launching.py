@@ -16,8 +16,11 @@ log = logging.getLogger("nemo_rl")
 
 
 class MemoryPlanner:
+    """Completes a plan once its devices are known."""
+
     def __init__(self, outline: RunPlan, say: Callable[[str], None]) -> None:
-        self._outline, self._say = outline, say
+        self.plan = outline
+        self._say = say
         self._settled: RunPlan | None = None
 
     def settle(self, clusters: Mapping[str, VirtualCluster]) -> RunPlan:
@@ -27,10 +30,10 @@ class MemoryPlanner:
         """
         if self._settled is None:
             gpus = {}
-            for home, shape in self._outline.shapes.items():
+            for home, shape in self.plan.shapes.items():
                 if shape.gpus_per_node and (gpu := measure_cluster(clusters[home])):
                     gpus[home] = gpu
-            self._settled = choose(replace(self._outline, gpus=gpus))
+            self._settled = choose(replace(self.plan, gpus=gpus))
             for line in describe_choices(self._settled):
                 self._say(line)
             _warn_of_memory(self._settled)

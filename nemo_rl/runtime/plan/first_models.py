@@ -43,7 +43,7 @@ def _starts(folder: Path, state: dict[str, Any]) -> dict[str, Start]:
     if "models" in state:
         starts = {key: Start(**saved) for key, saved in state["models"].items()}
         return {key: start._replace(name=relocated(start.name, folder / "policy")) for key, start in starts.items()}
-    with suppress(OSError, KeyError):  # formats 1 and 2 name only the policy's
+    with suppress(OSError, KeyError):  # format 2 names only the policy's
         description, name = state["description"], Recipe.load(folder / "policy").name
         if name.startswith("/"):
             given = hash_of(description["policy.model_name"])

@@ -1,0 +1,129 @@
+"""The one function that turns a config into a plan, for training, evaluation and `nemo-rl plan` alike."""
+
+import json
+from dataclasses import asdict
+
+import torch
+
+from nemo_rl.algorithms.objective import RLObjective, SupervisedObjective
+from nemo_rl.config.rl import RLConfig
+from nemo_rl.config.run import RunConfig
+from nemo_rl.config.supervised import DPOConfig, RMConfig, SFTConfig
+from nemo_rl.models.generation.layout import check_replicas
+from nemo_rl.models.huggingface import skeleton
+from nemo_rl.models.lora import Lora
+from nemo_rl.models.origin import pin
+from nemo_rl.models.policy.layout import check_sizes
+from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.sizes import ModelSizes
+from nemo_rl.runtime.plan.critic_and_teacher import check_critic_and_teacher, checked_recipes
+from nemo_rl.runtime.plan.model import ModelPlan, head_of, max_seq_len
+from nemo_rl.runtime.plan.model_specs import model_specs, recipes_for
+from nemo_rl.runtime.plan.placement import Placement, place, policy_shape
+from nemo_rl.runtime.plan.run_plan import RunPlan
+from nemo_rl.runtime.plan.sampling import checked_engine, choose_engine, require_below
+from nemo_rl.runtime.plan.steps import check_updates
+from nemo_rl.runtime.plan.trainer import plan_shape
+
+_ELSEWHERE = "elsewhere:1"  # with an address, a shape is not held against this machine
+
+
+class ModelConfigs:
+    """Reads only the models' configs, for a run on any machine. It remembers them, as proposals try many plans.
+
+    `with_gpus` says that the machine has GPUs, even if this one does not.
+    """
+
+    def __init__(self, *, with_gpus: bool = False) -> None:
+        self.with_gpus = with_gpus
+        self._pinned: dict[str, str] = {}
+        self._sizes: dict[str, ModelSizes] = {}
+
+    def pin(self, name: str, key: str) -> str:
+        if name not in self._pinned:
+            self._pinned[name] = pin(name, key)
+        return self._pinned[name]
+
+    def sizes(self, recipe: Recipe) -> ModelSizes:
+        key = json.dumps(asdict(recipe), default=repr)
+        if key not in self._sizes:
+            model = skeleton(recipe.config())
+            self._sizes[key] = ModelSizes.of(model, Lora(recipe, model) if recipe.lora.rank else None)
+        return self._sizes[key]
+
+
+def make_plan(config: RunConfig, models: ModelPlan | ModelConfigs) -> RunPlan:
+    """Settle a run's objective, models, devices and engine, and refuse what cannot work.
+
+    A launch passes the policy from `plan_model`, and the plan is then also checked against the tokenizers, this
+    machine and its packages. `nemo-rl plan` passes `ModelConfigs`, which needs none of those.
+    """
+    objective = make_objective(config)
+    if isinstance(models, ModelPlan):
+        if objective:
+            objective.try_out()
+        configs = ModelConfigs()
+        policy = models.recipe
+        length = models.max_seq_len
+        shapes = place(config, plan_shape(config, policy) if objective else policy_shape(config))
+    else:
+        configs = models
+        name = configs.pin(config.policy.model_name, "policy.model_name")
+        policy = Recipe(
+            name, head=head_of(config), lora=config.policy.lora, overrides=config.policy.hf_config_overrides
+        )
+        length = max_seq_len(config, policy.config().get_text_config())
+        shapes = _place_on_any_machine(config, configs.with_gpus)
+
+    engine = None
+    if config.samples:
+        require_below("generation.max_new_tokens", config.generation.max_new_tokens, length)
+        engine = choose_engine(config, policy, length, shapes)
+        policy = engine.recipe
+        if isinstance(models, ModelPlan):
+            engine = checked_engine(engine, models, shapes)
+        check_replicas(engine, shapes.get("generation", shapes["policy"]).world_size)
+
+    if isinstance(models, ModelPlan):
+        recipes = checked_recipes(config, models, policy)
+    else:
+        recipes = recipes_for(config, policy, configs.pin)
+    roles = model_specs(config, shapes, recipes, engine.backend if engine else None)
+    sizes = {name: configs.sizes(role.spec.recipe) for name, role in roles.items()}
+    plan = RunPlan(config, objective, shapes, list(roles.values()), sizes, engine, length)
+
+    if isinstance(models, ModelPlan):
+        check_critic_and_teacher(config, models, roles, shapes)
+    else:
+        _check_arithmetic(plan)
+    return plan
+
+
+def make_objective(config: RunConfig) -> RLObjective | SupervisedObjective | None:
+    """Return the loss and the estimator that a config describes. An evaluation has none."""
+    options = config.training
+    if isinstance(options, RLConfig):
+        return RLObjective.from_config(options, config.algorithm, config.generation.max_new_tokens)
+    if isinstance(options, SFTConfig | DPOConfig | RMConfig):
+        return SupervisedObjective.from_config(options)
+    return None
+
+
+def _place_on_any_machine(config: RunConfig, with_gpus: bool) -> Placement:
+    cluster = config.cluster
+    changes: dict[str, object] = {"ray": cluster.ray.model_copy(update={"address": _ELSEWHERE})}
+    if with_gpus and cluster.gpus_per_node is None and not torch.cuda.device_count():
+        changes["gpus_per_node"] = cluster.workers_per_node or 1
+    elif cluster.gpus_per_node is None and not cluster.ray.address:
+        on_one_node = config.model_copy(update={"cluster": cluster.model_copy(update={"num_nodes": 1})})
+        changes["gpus_per_node"] = policy_shape(on_one_node).gpus_per_node
+    elsewhere = config.model_copy(update={"cluster": cluster.model_copy(update=changes)})
+    return place(elsewhere, policy_shape(elsewhere))
+
+
+def _check_arithmetic(plan: RunPlan) -> None:
+    """Check that the sizes divide. A launch does so with its layouts, and once it knows the size of an update."""
+    for role in plan.roles:
+        check_sizes(role.spec, plan.shapes[role.home].world_size, "ppo.critic" if role.name == "critic" else "policy")
+    if isinstance(plan.objective, RLObjective):
+        check_updates(plan.config, plan.update_size)

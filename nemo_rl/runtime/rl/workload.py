@@ -1,0 +1,187 @@
+"""The models, engines and prompts of an RL run."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_rl.algorithms.objective import RLObjective
+from nemo_rl.batch import Batch
+from nemo_rl.config.rl import PPOConfig, RLConfig
+from nemo_rl.data.order import Order
+from nemo_rl.data.table import Table
+from nemo_rl.data.task import Task
+from nemo_rl.environments.rewards import Rewards
+from nemo_rl.metrics import Metrics, timed
+from nemo_rl.models.generation.interface import Sampling
+from nemo_rl.models.policy.policy import Policy
+from nemo_rl.models.weight_sync.reference import ReferenceSync
+from nemo_rl.rollouts.buffer import Buffer, Stages
+from nemo_rl.rollouts.episode import Episode
+from nemo_rl.runtime.lifecycle.supervisor import Supervisor
+from nemo_rl.runtime.lifecycle.workload import Workload
+from nemo_rl.runtime.observing.processes import Workers
+from nemo_rl.runtime.plan.model import ModelPlan
+from nemo_rl.runtime.plan.sampling import SamplingPlan
+from nemo_rl.runtime.rl.reference import Reference
+from nemo_rl.runtime.rl.samples import describe_samples, rollout_rows
+from nemo_rl.runtime.rl.validation import teacher_gaps, validation_metrics
+from nemo_rl.runtime.roles import Roles
+
+
+@dataclass(frozen=True)
+class RLSetup:
+    """All that an RL run settles before it starts any worker."""
+
+    options: RLConfig
+    objective: RLObjective
+    model: ModelPlan
+    sampling: SamplingPlan
+    rewards: Rewards
+    stages: Stages
+    tasks: Table[Task]
+    order: Order
+    val_tasks: Table[Task]
+    val_sampling: Sampling
+    trusts_the_sampler: bool  # that its log-probs are of the trainer's distribution
+
+    @property
+    def refresh_period(self) -> int | None:
+        """The steps after which the reference gets the policy's weights, if it ever does."""
+        refresh = self.options.reference.refresh
+        return self.order.steps_per_epoch if refresh == "epoch" else refresh
+
+
+class RLWorkload(Workload):
+    def __init__(self, supervisor: Supervisor, setup: RLSetup, roles: Roles, update_size: int) -> None:
+        super().__init__(supervisor, setup.model, roles.start("policy"), setup.objective.first_update)
+        self.setup = setup
+        self.update_size = update_size
+        self._roles = roles
+        self._reference = self._start_reference(setup.refresh_period) if setup.objective.needs_a_reference else None
+        self.critic = roles.start("critic") if "critic" in roles else None
+        self.teacher = roles.start("teacher") if "teacher" in roles else None
+        if self.teacher:
+            self.policy.compare("teacher_kl", self.teacher)
+        self.rollouts = roles.rollouts(self.policy, setup.rewards, supervisor.settings.seed, supervisor.steps.start - 1)
+        self.buffer = Buffer(
+            self.rollouts, setup.tasks, setup.order, setup.stages, setup.options.max_staleness, supervisor.total_steps
+        )
+        self.episodes: list[Episode] = []  # that this step has sampled
+        self.advantages: dict[int, float] = {}  # of those episodes, by their positions
+        self._published_updates = 0  # that the engines' weights have had
+        self._synced_step = 0
+        self._clocks = self._read_clocks()
+
+    @property
+    def reference(self) -> Reference:
+        """The reference model. If the config's loss needs none, it starts when a loop's own loss first does."""
+        if self._reference is None:
+            self._reference = self._start_reference(refresh_period=None)
+        return self._reference
+
+    @property
+    def models(self) -> dict[str, Policy]:
+        models = {"policy": self.policy}
+        if self.critic:
+            models["critic"] = self.critic
+        if self._reference and self._reference.sync:  # any other stays the model that the run began with
+            models["reference"] = self._reference.model
+        return models
+
+    @property
+    def workers(self) -> Workers:
+        return self._roles.workers
+
+    @property
+    def devices(self) -> int:
+        return self._roles.devices
+
+    def begin_step(self, step: int) -> None:
+        super().begin_step(step)
+        self.episodes = []
+        self.advantages = {}
+        self._clocks = self._read_clocks()
+        options = self.setup.options
+        if self.critic and isinstance(options, PPOConfig):
+            self.critic.learning_rate = self.supervisor.learning_rate(options.value_learning_rate, options.critic, step)
+
+    def end_step(self) -> Metrics:
+        if self._synced_step != self.step or self._engines_are_behind:
+            self.sync_weights()
+        seconds, waited, busy = (now - before for now, before in zip(self._read_clocks(), self._clocks, strict=True))
+        self.metrics.times["time/trainer_idle"] = waited
+        self.metrics.times["time/engine_idle"] = max(0.0, seconds - busy)
+        if self.episodes:
+            rows = rollout_rows(self.rollouts, self.episodes, self.advantages, self.step)
+            self.supervisor.folder.write_rows("rollouts", self.step, rows)
+            described = describe_samples(self.episodes, self.step, self.setup.options.env.has_a_reward)
+            self.metrics.observed = described | self.metrics.observed
+        if self.critic:
+            self.metrics.observed["value_learning_rate"] = self.critic.learning_rate
+        metrics = super().end_step()
+        metrics.pop("train/value_skipped_samples", None)  # the critic's loss skips none
+        return metrics
+
+    def note_advantages(self, batch: Batch) -> None:
+        """Keep the advantage of each sampled episode's first token, for the run folder."""
+        advantages = batch.trained_only().split("advantages")
+        for first, *_ in batch.episodes():
+            if "rollout" in batch.scalars and len(advantages[first]):
+                self.advantages[int(batch.scalars["rollout"][first])] = float(advantages[first][0])
+
+    def sync_weights(self) -> None:
+        """End the step's updates: refresh the reference if that is due, and give the engines the policy's weights."""
+        with timed(self.metrics.times, "sync"):
+            if self._reference:
+                self._reference.refresh(self.step)
+            self.on_updated()
+            self._publish()
+        self._synced_step = self.step
+
+    def update_engines(self) -> None:
+        """Give the engines the policy's weights, if it has been trained since they got theirs."""
+        if self._engines_are_behind:
+            with timed(self.metrics.times, "sync"):
+                self._publish()
+
+    def validate(self, step: int) -> Metrics:
+        setup = self.setup
+        group_size = setup.options.val_generation.num_generations_per_prompt
+        # The seeds are the same at every step, so that only the policy differs.
+        episodes = self.rollouts.play(setup.val_tasks, setup.val_sampling, group_size, "validation")
+        self.supervisor.folder.write_rows("validation", step, map(self.rollouts.record, episodes))
+        gaps = teacher_gaps(episodes, self.policy, self.teacher) if self.teacher else None
+        return validation_metrics(episodes, group_size, setup.rewards, setup.options.env, gaps)
+
+    def state_dict(self) -> dict[str, Any]:
+        kl_reward = self.setup.objective.kl_reward
+        own = {"update_size": self.update_size, "kl_reward": kl_reward.state_dict() if kl_reward else {}}
+        return self.buffer.state_dict() | own
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.buffer.load_state_dict(state)
+        if kl_reward := self.setup.objective.kl_reward:
+            kl_reward.load_state_dict(state["kl_reward"])
+
+    @property
+    def _engines_are_behind(self) -> bool:
+        return self._published_updates != self.policy.updates
+
+    def _publish(self) -> None:
+        self.rollouts.publish(version=self.step)
+        self._published_updates = self.policy.updates
+
+    def _start_reference(self, refresh_period: int | None) -> Reference:
+        if self.policy.recipe.lora.rank and not refresh_period:
+            self.policy.compare("kl", self.policy)
+            return Reference(self.policy, is_the_policy=True)
+        model = self._roles.start("reference")
+        self.policy.compare("kl", model)
+        if not refresh_period:
+            return Reference(model)
+        bucket_bytes = self._roles.generation.spec.options.sync_bucket_bytes
+        return Reference(model, sync=ReferenceSync(self.policy, model, bucket_bytes), period=refresh_period)
+
+    def _read_clocks(self) -> tuple[float, float, float]:
+        """Return the time, the seconds that the trainer has waited for episodes, and those of the engines' work."""
+        return time.perf_counter(), self.rollouts.waited_seconds, self.rollouts.generation.busy_seconds

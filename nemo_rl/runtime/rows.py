@@ -1,0 +1,68 @@
+"""Reading rows that a loop brings, in the same way as those of the run's data."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nemo_rl.batch import Batch
+from nemo_rl.config.data import DataConfig
+from nemo_rl.data.encoding import Encoder
+from nemo_rl.data.files import Row
+from nemo_rl.data.loading import Shape, T
+from nemo_rl.data.shapes import DroppedRow, Shapes
+from nemo_rl.data.table import Table
+from nemo_rl.data.task import Task
+from nemo_rl.errors import UserError
+from nemo_rl.runtime.plan.model import ModelPlan
+from nemo_rl.runtime.supervised.examples import Examples
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """Unlike the run's data, these rows are never dropped: the caller counts on one result for each."""
+
+    options: DataConfig
+    model: ModelPlan
+    target: Literal["all", "last", "score"] = "all"
+
+    def encoder(self) -> Encoder:
+        limit = self.options.tokenization.max_length or self.model.max_seq_len
+        pad_token = self.model.config.get_text_config().pad_token_id
+        return Encoder(self.model.template, self.options, limit, self.target, pad_token)
+
+    def batch(self, rows: Iterable[Mapping[str, Any]], *, pairs: bool) -> Batch:
+        """Return the rows as a batch, in which each is a group."""
+        key = "run.batch_from_rows"
+        records = self._read(rows, Shapes.pair if pairs else Shapes.demonstration, key)
+        examples = Examples(*self.encoder().encode(records, key))
+        require_all(len(examples), len(records), key)
+        return examples.batch(range(len(examples)))
+
+    def tasks(self, prompts: Iterable[Any], key: str) -> Table[Task]:
+        """Read prompts to sample from. Each is a row, a user's message as text, or a list of messages."""
+        if isinstance(prompts, str | Mapping):
+            raise UserError(f"{key} takes a list of prompts. Put a single one in brackets.")
+        column = self.options.prompt_key or "prompt"
+        return self._read([own if isinstance(own, Mapping) else {column: own} for own in prompts], Shapes.task, key)
+
+    def _read(self, rows: Iterable[Mapping[str, Any]], shape: Shape[T], key: str) -> Table[T]:
+        located = []
+        for number, values in enumerate(rows, 1):
+            if not isinstance(values, Mapping):
+                raise UserError(f"{key} takes a list of dicts, and row {number} is a {type(values).__name__}.")
+            located.append(Row(dict(values), f"{key}, row {number}"))
+        if not located:
+            raise UserError(f"{key} was given no rows.")
+        shapes = Shapes(self.options, is_vision_model=bool(self.model.template.processor))
+        records = []
+        for row in shapes.survey(located):
+            try:
+                records.append(shape(shapes, row, ""))
+            except DroppedRow as reason:
+                raise UserError(f"{row.location}: {reason}") from None
+        return Table(records)
+
+
+def require_all(kept: int, given: int, key: str) -> None:
+    if kept != given:
+        raise UserError(f"{key}: {given - kept} of the {given} rows cannot be used, for the reason given above.")

@@ -1,0 +1,47 @@
+"""The methods with which a loop for SFT, DPO or a reward model is written."""
+
+from nemo_rl.batch import Batch
+from nemo_rl.config.training import TrainingConfig
+from nemo_rl.errors import UserError
+from nemo_rl.metrics import timed
+from nemo_rl.models.policy.interface import Loss
+from nemo_rl.runtime.run import Run
+from nemo_rl.runtime.supervised.workload import SupervisedWorkload
+
+
+class SupervisedRun(Run):
+    """A run of SFT, DPO or a reward model, which trains on the rows of its data."""
+
+    _workload: SupervisedWorkload
+
+    @property
+    def options(self) -> TrainingConfig:
+        """The config's section of this algorithm, such as `sft`."""
+        return self._supervisor.settings.training
+
+    @property
+    def loss(self) -> Loss:
+        """The loss that the config describes. Validation reports this one."""
+        return self._workload.setup.loss
+
+    def next_batch(self) -> Batch:
+        """Return the next `global_batch_size` rows of the data. Each row is a group of the batch.
+
+        In DPO and reward models a row is a pair. If `run.loss` compares with the reference, the batch has the column
+        `reference_logprobs`. Those are computed as the run starts, for one batch in each step.
+        """
+        workload = self._workload
+        examples = workload.setup.examples
+        with timed(workload.metrics.times, "data"):
+            rows = workload.setup.order.next_step()
+            if "reference" in self.loss.compares_with and not all(row in examples.reference for row in rows):
+                raise UserError(
+                    "run.next_batch: the reference's log-probs were computed for one batch in each step, and the loop "
+                    "has taken more. Raise global_batch_size, and split the batch with `batch.select`."
+                )
+            batch = examples.batch(rows)
+        self._supervisor.profiler.dump(workload.step, batch)
+        observed = workload.metrics.observed
+        observed["tokens"] = observed.get("tokens", 0) + len(batch["tokens"])
+        observed["trained_tokens"] = observed.get("trained_tokens", 0) + int(batch["trained"].sum())
+        return batch
