@@ -42,6 +42,27 @@ def list_files(url: str) -> list[str]:
     return sorted(start + name.removeprefix(fixed) for name in found if ".." not in name.split("/"))
 
 
+def exists(url: str) -> bool:
+    """Whether a file is there. Storage that grants access to only some folders may refuse to say, which is a no."""
+    with _storage(url) as (storage, path):
+        try:
+            return storage.exists(path)
+        except PermissionError:
+            return False
+
+
+def download_folder(url: str, folder: Path) -> None:
+    """Copy all that lies under `url` into `folder`."""
+
+    def download(file: str) -> None:
+        target = folder / file.removeprefix(url).lstrip("/")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _storage(file) as (storage, path):
+            storage.get_file(path, os.fspath(target))
+
+    transfer_all(download, list_files(url))
+
+
 def fetch_file(url: str) -> Path:
     folder, _, name = url.rpartition("/")
     return fetch(folder, [url]) / name

@@ -7,6 +7,7 @@ from itertools import chain
 from nemo_rl.algorithms.evaluate import read_rows
 from nemo_rl.algorithms.preflight.model import plan_model
 from nemo_rl.algorithms.preflight.sampling import open_environments, plan_renderer
+from nemo_rl.algorithms.running.first_models import first_models
 from nemo_rl.algorithms.supervised.examples import Examples
 from nemo_rl.algorithms.supervised.launch import prepare_examples
 from nemo_rl.algorithms.supervised.method import Method
@@ -19,7 +20,6 @@ from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
-from nemo_rl.models.hub import pinning
 from nemo_rl.tracking.console import Console
 from nemo_rl.user_code import import_plugins
 
@@ -29,7 +29,7 @@ _SUPERVISED = ("sft", "dpo", "rm")
 def preview(config: RunConfig, ranges: Sequence[range], *, validation: bool = False) -> Iterator[str]:
     """Yield the training or the validation rows at these positions, and then the counts and lengths of all."""
     import_plugins(config.plugins)
-    with pinning({}), Console(config.logger).open():
+    with first_models(config, makes_copies=False), Console(config.logger).open():
         if config.algorithm in _SUPERVISED:
             yield from _examples(config, ranges, validation)
         else:

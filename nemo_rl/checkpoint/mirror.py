@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -15,6 +15,7 @@ from typing import Any
 
 import fsspec
 
+from nemo_rl.checkpoint.base_models import COPIES, COPY_NOTE, copies_needed
 from nemo_rl.checkpoint.store import MANIFEST, Checkpoint, CheckpointStore, DamagedCheckpoint
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.remote import list_files, transfer_all
@@ -75,18 +76,26 @@ class Mirror:
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step_[0-9]+", name))
 
     def upload(self, checkpoint: Checkpoint, interrupted: Event) -> None:
-        """Copy the files side by side, and then the manifest. Once `interrupted` is set, no file is begun."""
-        target = self._path(checkpoint.step)
+        """Copy a checkpoint, after any models that it relies on and that are not there yet."""
+        with self._failing_as(RunError, f"cannot copy step {checkpoint.step} to"):
+            for name in copies_needed(checkpoint.state):
+                source, target = checkpoint.folder.parent / COPIES / name, f"{self._root}/{COPIES}/{name}"
+                if source.exists() and not self._storage.exists(f"{target}/{COPY_NOTE}"):
+                    files = [str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()]
+                    self._put_folder(source, target, files, COPY_NOTE, interrupted)
+            self._put_folder(checkpoint.folder, self._path(checkpoint.step), checkpoint.files, MANIFEST, interrupted)
+
+    def _put_folder(self, source: Path, target: str, files: Sequence[str], last: str, interrupted: Event) -> None:
+        """Copy the files side by side, and then `last`. Once `interrupted` is set, no file is begun."""
 
         def put(name: str) -> None:
             if interrupted.is_set():
                 raise InterruptedError("the run was interrupted")
-            self._storage.put_file(str(checkpoint.folder / name), f"{target}/{name}")
+            self._storage.put_file(str(source / name), f"{target}/{name}")
 
-        with self._failing_as(RunError, f"cannot copy step {checkpoint.step} to"):
-            self._make_folders(target, [*checkpoint.files, MANIFEST])
-            transfer_all(put, checkpoint.files)
-            put(MANIFEST)
+        self._make_folders(target, [*files, last])
+        transfer_all(put, [name for name in files if name != last])
+        put(last)
 
     def download(self, step: int, store: CheckpointStore) -> Checkpoint:
         with store.staging(step) as partial:

@@ -20,13 +20,22 @@ def run(args: argparse.Namespace) -> None:
     from nemo_rl.config.load import load_config
 
     named = _bytes_of(args.gpu) if args.gpu else None
-    load_config(args.algorithm, args.config, args.overrides)  # before torch is imported
+    loaded = load_config(args.algorithm, args.config, args.overrides)  # before torch is imported
 
+    from nemo_rl.algorithms.running.first_models import first_models
+
+    with first_models(loaded, makes_copies=False):
+        _show_plan(args, named)
+
+
+def _show_plan(args: argparse.Namespace, named: float | None) -> None:
+    """`named` is the memory of the GPU that `--gpu` names, in bytes."""
     import torch
 
     from nemo_rl.algorithms.planning import text
     from nemo_rl.algorithms.planning.choosing import choose
     from nemo_rl.algorithms.planning.outline import Outline, Outliner
+    from nemo_rl.config.load import load_config
     from nemo_rl.distributed.gpu_memory import GpuMemory, measure_gpu
 
     outliner = Outliner()

@@ -55,6 +55,11 @@ def escaped(text: str) -> str:
     return re.sub(r"(?<!\\)(\\*+)\$\{", r"\1\1\\${", text)
 
 
+def with_variables(masked: str) -> str:
+    """Return a masked text with the value of each `${oc.env:NAME}` that is set. Messages go on hiding those values."""
+    return re.sub(r"\$\{oc\.env:(\w+)\}", lambda match: _read_variable(match[1], None) or match[0], masked)
+
+
 @contextmanager
 def _watching_variables() -> Iterator[list[str]]:
     """Collect the names that `${oc.env:...}` asks for."""

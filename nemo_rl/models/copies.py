@@ -11,23 +11,29 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from nemo_rl.checkpoint.base_models import COPIES, COPY_NOTE
 from nemo_rl.checkpoint.store import FOR_TRAINING, MANIFEST, Checkpoint, read_manifest
 from nemo_rl.checkpoint.verification import check_model
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models import hub
-from nemo_rl.models.names import COPIES, COPY_NOTE, Part, hidden, joined, parts_of, to_store
+from nemo_rl.models.names import Part, hidden, joined, parts_of, to_store
 from nemo_rl.models.origin import Origin, identity, loading, locate, pin, sampled_bytes
 from nemo_rl.models.recipe import Recipe
 
 log = logging.getLogger("nemo_rl")
 
 _WEIGHTS = (".safetensors", ".bin")
+# The small files that decide what a model reads and writes, unlike its licence or the log of its training.
+_SETTINGS = ("*config.json", "*.jinja", "chat_template.json", "*token*", "vocab.*", "merges.txt", "*.model")
+_BYTES_OF_A_TENSOR = 1024
 
 
 class Start(NamedTuple):
@@ -36,14 +42,18 @@ class Start(NamedTuple):
     given: str  # a hash of the name in the config
     name: str  # pinned
     identity: str
+    copies: Sequence[str] = ()  # the folders in `base_models` that it needs, with those of its own bases
 
 
 class ModelCopies:
     """Decides which model each name of a run stands for, and makes the copies."""
 
-    def __init__(self, save_dir: Path, earlier: Mapping[str, Start]) -> None:
-        """`earlier` has the models of the checkpoint that the run goes on from, by their keys."""
-        self._folder = save_dir.absolute() / COPIES
+    def __init__(self, save_dir: Path | None, earlier: Mapping[str, Start]) -> None:
+        """`earlier` has the models of the checkpoint that the run goes on from, by their keys.
+
+        Without a `save_dir`, it only chooses among them and makes no copies.
+        """
+        self._folder = save_dir.absolute() / COPIES if save_dir else None
         self._earlier = earlier
         self._sources: dict[Path, tuple[Origin, str]] = {}  # by the copy's folder, with the original's name
         self.starts: dict[str, Start] = {}
@@ -61,19 +71,21 @@ class ModelCopies:
         """Return the pinned name of the model, with the place of this run's copy."""
         if key not in self.starts:
             chosen = self._choose(name, key)
-            if all(part.is_on_hub for part in parts_of(chosen)):
+            if not self._folder or all(part.is_on_hub for part in parts_of(chosen)):
                 return chosen
             with loading(key, name):
-                self.starts[key] = Start(hash_of(name), self._with_copies(chosen), identity(chosen))
+                needed: set[str] = set()
+                pinned = self._with_copies(chosen, needed)
+                self.starts[key] = Start(hash_of(name), pinned, identity(chosen), sorted(needed))
             if any(part.copy for part in parts_of(chosen)):  # the original may have gone, so planning needs the copy
                 self.make()
         return self.starts[key].name
 
     def fingerprints(self) -> dict[str, str]:
         """Return a hash of each model's files, by its key."""
-        return {key: _fingerprint_of(start.name) for key, start in self.starts.items()}
+        return {key: fingerprint_of(start.name) for key, start in self.starts.items()}
 
-    def state_dict(self) -> dict[str, dict[str, str]]:
+    def state_dict(self) -> dict[str, dict[str, Any]]:
         return {key: start._replace(name=to_store(start.name))._asdict() for key, start in self.starts.items()}
 
     def make(self) -> None:
@@ -101,21 +113,23 @@ class ModelCopies:
                 Checkpoint.open(checkpoint, FOR_TRAINING, check_model)
         return earlier.name
 
-    def _with_copies(self, pinned: str) -> str:
-        return joined([self._with_copy(part) for part in parts_of(pinned)])
+    def _with_copies(self, pinned: str, needed: set[str]) -> str:
+        """Return the name with the places of this run's copies, and add the names of their folders to `needed`."""
+        return joined([self._with_copy(part, needed) for part in parts_of(pinned)])
 
-    def _with_copy(self, part: Part) -> Part:
-        if part.is_on_hub:
+    def _with_copy(self, part: Part, needed: set[str]) -> Part:
+        if part.is_on_hub or not self._folder:
             return part
         origin = locate(str(part))
         is_a_copy = (origin.folder / COPY_NOTE).exists() and origin.folder.parent.name == COPIES
         target = self._folder / (origin.folder.name if is_a_copy else _folder_name(origin))
         self._sources[target] = origin, part.name
+        needed.add(target.name)
         if origin.checkpoint:
             # An adapter cannot do without its base, and loading it will say so. A whole model's export takes from its
             # base the parts that were not trained.
             with suppress(UserError):
-                self._with_copies(Recipe.load(origin.checkpoint / "policy").name)
+                self._with_copies(Recipe.load(origin.checkpoint / "policy").name, needed)
         return Part(part.name, target)
 
     def _make(self, target: Path) -> None:
@@ -123,18 +137,18 @@ class ModelCopies:
         if target.exists():
             return
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            for leftover in self._folder.glob(".partial_*"):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            for leftover in target.parent.glob(".partial_*"):
                 shutil.rmtree(leftover, ignore_errors=True)
-            with tempfile.TemporaryDirectory(prefix=".partial_", dir=self._folder) as scratch:
+            with tempfile.TemporaryDirectory(prefix=".partial_", dir=target.parent) as scratch:
                 partial = Path(scratch, "model")
                 copied = [_link_or_copy(origin.folder / file, partial / file) for file in _files_of(origin)]
                 (partial / COPY_NOTE).write_text(json.dumps({"original": hidden(name)}), encoding="utf-8")
                 partial.rename(target)
         except OSError as error:
-            raise RunError(f"cannot keep a copy of {name} in {self._folder}: {error}") from error
+            raise RunError(f"cannot keep a copy of {name} in {target.parent}: {error}") from error
         if size := sum(copied):
-            log.warning("Copied %s to %s (%.1f GiB), as it cannot be linked from there.", name, target, size / 2**30)
+            log.warning("Copied %s to %s (%.1f GiB), as its weights cannot be linked.", name, target, size / 2**30)
 
 
 _current: ContextVar[ModelCopies | None] = ContextVar("model_copies", default=None)
@@ -168,7 +182,7 @@ def _is_the_same_or_trained_on(given: str, current: str, earlier: str) -> bool:
     """Whether a name still stands for the model that the run began with, or for the run that it is a step of."""
     now, then = locate(current).checkpoint, locate(earlier).checkpoint
     if not (now and then):
-        return _fingerprint_of(current) == _fingerprint_of(earlier)
+        return fingerprint_of(current) == fingerprint_of(earlier)
     ours, theirs = read_manifest(now), read_manifest(then)
     names_a_step = re.fullmatch(r"step_\d+", Path(given).name)
     return ours["state"]["run_id"] == theirs["state"]["run_id"] and (ours["step"] == theirs["step"] or not names_a_step)
@@ -185,8 +199,8 @@ def _files_of(origin: Origin) -> list[str]:
     return sorted(str(path.relative_to(origin.folder)) for path in found if path.name != COPY_NOTE)
 
 
-def _fingerprint_of(pinned: str) -> str:
-    """Hash what decides a model's outputs: its config and samples of its weights, and the same of an adapter's base."""
+def fingerprint_of(pinned: str) -> str:
+    """Hash what decides a model's outputs: its settings, samples of its weights, and the same of an adapter's base."""
     digest = hashlib.blake2b(digest_size=8)
     for part in parts_of(pinned):
         if part.is_on_hub:
@@ -195,23 +209,48 @@ def _fingerprint_of(pinned: str) -> str:
         origin = locate(str(part))
         for name in [MANIFEST] if origin.checkpoint else _files_of(origin):
             if name.endswith(_WEIGHTS):
-                digest.update(sampled_bytes(origin.folder / name))
-            elif name in (MANIFEST, "config.json", "adapter_config.json", "tokenizer.json"):
+                digest.update(_hash_of_weights(origin.folder / name))
+            elif name == MANIFEST or any(fnmatchcase(name, pattern) for pattern in _SETTINGS):
                 digest.update((origin.folder / name).read_bytes())
     return digest.hexdigest()
+
+
+def _hash_of_weights(path: Path) -> bytes:
+    stat = path.stat()
+    return _hash_of_version(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+@lru_cache(maxsize=1024)
+def _hash_of_version(path: Path, _version: tuple[int, ...]) -> bytes:
+    """Hash a piece of every tensor, since two models may differ in one as small as a head or a norm."""
+    digest = hashlib.blake2b(sampled_bytes(path))
+    if path.suffix != ".safetensors":
+        return digest.digest()
+    with path.open("rb", buffering=0) as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        with suppress(ValueError, KeyError, TypeError, AttributeError):  # loading it will say that it is damaged
+            header = json.loads(file.read(min(header_size, path.stat().st_size)))
+            header.pop("__metadata__", None)
+            for start, end in sorted(entry["data_offsets"] for entry in header.values()):
+                file.seek(8 + header_size + start)
+                digest.update(file.read(min(end - start, _BYTES_OF_A_TENSOR)))
+    return digest.digest()
 
 
 def _folder_name(origin: Origin) -> str:
     """Name a copy so that a folder in which any file has changed gets a new one."""
     stats = {name: (origin.folder / name).stat() for name in _files_of(origin)}
     files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
-    return hash_of(f"{files} {_fingerprint_of(str(origin.folder))}")
+    return hash_of(f"{files} {fingerprint_of(str(origin.folder))}")
 
 
 def _link_or_copy(source: Path, target: Path) -> int:
-    """Return the bytes of weights that had to be copied. Small files always are, as editors rewrite them in place."""
+    """Return the bytes of weights that had to be copied.
+
+    Small files and pickled weights always are, because editors and `torch.save` rewrite a file in place.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
-    if source.suffix in _WEIGHTS:
+    if source.suffix == ".safetensors":
         with suppress(OSError):  # another file system, one without links, or another user's file
             os.link(source.resolve(), target)
             return 0

@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ import torch
 
 from nemo_rl.checkpoint.shards import Weights
 from nemo_rl.models import frozen_adapter
+from nemo_rl.models.copies import fingerprint_of
 from nemo_rl.models.export_model import save_tensors, write_model
 from nemo_rl.models.huggingface import is_tied, load_model_config, vocabulary_weights
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.model_files import are_equal
-from nemo_rl.models.origin import identity, locate, unpinned
+from nemo_rl.models.names import places_after_a_move
+from nemo_rl.models.origin import locate, unpinned
 from nemo_rl.models.peft_adapter import PREFIX
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.weights import initial_weights, open_model, open_untrained
@@ -100,9 +103,13 @@ def _reference_to(name: str) -> dict[str, Any]:
     if origin.on_hub:
         repository, _, commit = origin.on_hub.partition("@")
         return {"base_model_name_or_path": repository, "revision": commit}
-    original = unpinned(name)
-    is_still_there = Path(original, "config.json").exists() and identity(original) == identity(name)
-    return {"base_model_name_or_path": original if is_still_there else origin.files}
+    # The user's own folder is better than the run's copy, which goes when the run is deleted.
+    original = Path(unpinned(name))
+    for folder in [original, *places_after_a_move(original, origin.folder)] if original.is_absolute() else ():
+        with suppress(OSError):  # it may be another user's
+            if (folder / "config.json").exists() and fingerprint_of(str(folder)) == fingerprint_of(name):
+                return {"base_model_name_or_path": str(folder)}
+    return {"base_model_name_or_path": origin.files}
 
 
 def _changed_weights(adapted: Weights, whole: WholeModel, root: str, key: str) -> list[str]:

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from nemo_rl.checkpoint.base_models import COPIES, COPY_NOTE
 from nemo_rl.config.credentials import without_credentials
+from nemo_rl.config.expressions import with_variables
 from nemo_rl.config.masking import mask
 from nemo_rl.remote import is_url
 
 ON_BASE = "#base="
-COPIES = "base_models"  # the folder, beside a run's checkpoints
-COPY_NOTE = "copy_of.json"  # in each copy
 
 _COPY = "#copy="
 _LEVELS = 4  # from a role's folder up to the checkpoints' folder, by way of one that has been set aside
@@ -75,6 +75,14 @@ def _relocated(part: Part, near: Path) -> Part:
     path = Path(part.name)
     if path.is_absolute() and not path.exists() and not part.copy:
         # It may have moved together with the run, in a project's folder. An adapter checks that it has its own base.
-        tails = [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
-        copies += [parent / tail for tail in tails for parent in near.parents]
-    return Part(part.name, next((copy for copy in copies if copy.is_dir()), None))
+        copies += places_after_a_move(path, near)
+    copy = next((copy for copy in copies if copy.is_dir()), None)
+    if part.copy and not copy:  # the checkpoint was taken out of its run, so it needs the original
+        return Part(with_variables(part.name))
+    return Part(part.name, copy)
+
+
+def places_after_a_move(path: Path, near: Path) -> list[Path]:
+    """List where `path` may be now, if it was moved in one folder with what is now at `near`."""
+    tails = [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
+    return [parent / tail for tail in tails for parent in near.parents]

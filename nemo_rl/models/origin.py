@@ -11,6 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from transformers.utils import logging as transformers_logging
 
+from nemo_rl.checkpoint.base_models import copies_needed, download_copies
 from nemo_rl.checkpoint.mirror import newest_at
 from nemo_rl.checkpoint.store import FOR_TRAINING, MANIFEST, Checkpoint, find_checkpoint, read_manifest
 from nemo_rl.checkpoint.verification import check_model
@@ -157,5 +158,6 @@ def _download(url: str) -> Path:
     unneeded = tuple(f"{url}/{prefix}" for prefix in FOR_TRAINING)
     folder = fetch(url, [file for file in list_files(url) if not file.startswith(unneeded)])
     if (folder / MANIFEST).exists():
-        Checkpoint.open(folder, FOR_TRAINING)
+        state = Checkpoint.open(folder, FOR_TRAINING).state
+        download_copies(url, copies_needed(state, ["policy.model_name"]), beside=folder)
     return folder

@@ -338,7 +338,8 @@ def test_training_and_saving_go_on_during_an_upload_whose_checkpoint_is_spared(s
         if "step_1" in source:
             on_disk.update(path.name for path in local.glob("step_*"))
         put(storage, source, target)
-        uploaded.append(os.path.relpath(source, local))
+        if "base_models" not in source:
+            uploaded.append(os.path.relpath(source, local))
 
     monkeypatch.setattr(MemoryFileSystem, "put_file", slow)
     result = sft(FOUR, f"checkpoint={{save_dir: '{bucket}', save_freq: 1, keep_last: 1}}")
@@ -353,7 +354,7 @@ def test_files_go_up_and_come_down_side_by_side(sft, bucket, tmp_path, monkeypat
         weights_and_optimizer = threading.Barrier(2, timeout=60)
 
         def waiting(storage, source, target):
-            if source.endswith(".safetensors"):
+            if source.endswith("rank_0.safetensors"):
                 weights_and_optimizer.wait()
             transfer(storage, source, target)
 

@@ -14,9 +14,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
 
 from nemo_rl import Preempted, RunError, UserError, evaluate, export, load_config, train
+from nemo_rl.cli import main
 from tests.released import write as released
 from tests.support.models import save_tiny_model
 from tests.support.runs import assert_same_run, demonstrations, pairs, untimed, write_rows
@@ -118,6 +120,87 @@ def test_a_run_that_goes_on_from_another_s_checkpoint_has_its_own_copy(project):
     before = exported("branch")
     shutil.rmtree("results/sft")
     assert_equal(exported("branch"), before)
+
+
+@pytest.mark.parametrize("storage", ["memory", "file"])
+def test_remote_storage_is_all_that_a_chain_of_adapters_needs(project, tmp_path, monkeypatch, storage):
+    def lose_the_machine():
+        for folder in ("base", "results", "cache"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def exported_from(url):
+        return load_file(export(url, tempfile.mkdtemp(dir=tmp_path)) / "model.safetensors")
+
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(project / "cache"))
+    url = f"{storage}://{tmp_path}/far"
+    run("sft", 1, "policy.lora.rank=2")
+    run("dpo", 2, "name=unbroken")
+    run("dpo", 1, f"checkpoint.save_dir={url}")
+    first, second = exported("dpo"), exported("unbroken")
+    lose_the_machine()
+    assert_equal(exported_from(url), first)
+    lose_the_machine()
+    run("dpo", 2, f"checkpoint.save_dir={url}")
+    shutil.rmtree("cache")
+    assert_equal(exported("dpo"), second)
+    lose_the_machine()
+    run("third", 1, f"policy.model_name={url}")
+
+
+def test_a_checkpoint_taken_out_of_its_run_finds_a_base_that_the_environment_names(project, monkeypatch):
+    monkeypatch.setenv("FIRST_MODEL", str(project / "base"))
+    result = run("sft", 1, "policy.lora.rank=2", "policy.model_name=${oc.env:FIRST_MODEL}")
+    shutil.copytree(result.checkpoint, "alone/far/from/its/run")
+    assert_equal(load_file(export("alone/far/from/its/run", "out") / "model.safetensors"), exported("sft"))
+
+
+def test_an_adapter_names_the_user_s_own_base_for_as_long_as_that_is_there(project):
+    def base_of_adapter(out):
+        options = export("results/sft", out, adapter=True) / "adapter_config.json"
+        return Path(json.loads(options.read_text())["base_model_name_or_path"])
+
+    run("sft", 1, "policy.lora.rank=2")
+    move_the_project()
+    assert base_of_adapter("moved") == Path("base").resolve()
+    config = json.loads(Path("base/config.json").read_text())
+    Path("base/config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
+    assert base_of_adapter("changed").parent == Path("results/sft/checkpoints/base_models").resolve()
+
+
+@pytest.mark.parametrize("change", ["template", "one small tensor"])
+def test_a_small_change_to_the_base_is_another_experiment(project, change):
+    save_tiny_model("large", hidden_size=64, intermediate_size=4096, num_hidden_layers=1, head_dim=16)
+    run("sft", 1, "policy.model_name=large")
+    if change == "template":
+        template = Path("large/chat_template.jinja")
+        template.write_text("Be brief." + template.read_text())
+    else:
+        weights = {name: own.clone() for name, own in load_file("large/model.safetensors").items()}
+        weights["model.norm.weight"] *= 3
+        Path("large/model.safetensors").unlink()
+        save_file(weights, "large/model.safetensors", {"format": "pt"})
+    with pytest.raises(UserError, match=r"the files of policy\.model_name"):
+        run("sft", 1, "policy.model_name=large")
+
+
+@pytest.mark.parametrize("command", ["plan", "data", "download"])
+def test_a_run_can_be_looked_at_after_its_base_has_gone(project, command):
+    options = ["policy.model_name=./base", "data.dataset_name=rows.jsonl", "cluster.gpus_per_node=0"]
+    run("sft", 1, *options)
+    shutil.rmtree("base")
+    assert main([command, "sft", *options, "name=sft"]) == 0
+    assert main([command, "sft", *options, "name=branch", "checkpoint.load_path=results/sft"]) == 0
+    assert not Path("results/branch").exists()
+
+
+def test_a_run_outlives_pickled_weights_that_are_saved_over(project):
+    weights = {name: own.clone() for name, own in load_file("base/model.safetensors").items()}
+    Path("base/model.safetensors").unlink()
+    torch.save(weights, "base/pytorch_model.bin")
+    run("sft", 1, "policy.lora.rank=2")
+    before = exported("sft")
+    torch.save({name: own + 1 for name, own in weights.items()}, "base/pytorch_model.bin")
+    assert_equal(exported("sft"), before)
 
 
 def test_a_released_chain_opens_after_a_move_and_is_protected_from_its_next_save(tmp_path, monkeypatch):

@@ -17,11 +17,11 @@ from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.gpu_memory import GpuMemory
 from nemo_rl.distributed.virtual_cluster import is_in_process
 from nemo_rl.models.anatomy import Anatomy
+from nemo_rl.models.copies import pin_model
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.layout import check_replicas
 from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.lora import Lora
-from nemo_rl.models.origin import pin
 from nemo_rl.models.policy.layout import check_sizes
 from nemo_rl.models.recipe import Recipe
 
@@ -165,7 +165,7 @@ class Outliner:
 
     def _pin(self, name: str, key: str = "policy.model_name") -> str:
         if name not in self._pinned:
-            self._pinned[name] = pin(name, key)
+            self._pinned[name] = pin_model(name, key)
         return self._pinned[name]
 
     def _anatomy(self, recipe: Recipe) -> Anatomy:

@@ -7,10 +7,11 @@ from huggingface_hub import constants
 
 from nemo_rl.algorithms.preflight.model import plan_model
 from nemo_rl.algorithms.preflight.shared_paths import data_names, model_names
+from nemo_rl.algorithms.running.first_models import first_models
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.sources import open_custom, open_source
 from nemo_rl.errors import UserError
-from nemo_rl.models.origin import pin
+from nemo_rl.models.copies import pin_model
 from nemo_rl.models.tokenizer import load_tokenizer
 from nemo_rl.models.weights import open_model
 from nemo_rl.remote import is_url
@@ -20,6 +21,11 @@ from nemo_rl.user_code import import_plugins
 def download(config: RunConfig) -> Iterator[str]:
     """Yield a line for each input as it arrives. It needs none of the run's devices."""
     import_plugins(config.plugins)
+    with first_models(config, makes_copies=False):  # a run that resumes needs the commits that it began with
+        yield from _download_inputs(config)
+
+
+def _download_inputs(config: RunConfig) -> Iterator[str]:
     tokenizer = plan_model(config).template.tokenizer
     models = model_names(config)
     for key, name in (models | data_names(config)).items():
@@ -29,7 +35,7 @@ def download(config: RunConfig) -> Iterator[str]:
         if key not in models:
             _open_rows(config, key, name, tokenizer)
         else:
-            open_model(pinned := pin(name, key), key)
+            open_model(pinned := pin_model(name, key), key)
             if key != "policy.model_name":  # the policy's may be another model's
                 load_tokenizer(pinned, key)
         yield f"{key}: {name} is ready."

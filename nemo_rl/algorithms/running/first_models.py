@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.checkpoint.base_models import copies_needed, download_copies
 from nemo_rl.checkpoint.mirror import newest_at
 from nemo_rl.checkpoint.store import MANIFEST, CheckpointStore, read_manifest
 from nemo_rl.config.run import RunConfig
@@ -21,6 +22,7 @@ from nemo_rl.models.recipe import Recipe
 from nemo_rl.remote import fetch_file, is_url
 
 _PREFIX = "the commit of "
+_UNREADABLE = (UserError, OSError, ValueError, KeyError, TypeError)
 
 
 def describe_commits() -> dict[str, str]:
@@ -29,12 +31,17 @@ def describe_commits() -> dict[str, str]:
 
 
 @contextmanager
-def first_models(config: RunConfig) -> Iterator[None]:
-    """Within the block, the names of the run's models stand for those of the checkpoint that it will go on from."""
-    folder, state = _checkpoint_to_resume(config) or (config.save_dir, {})
+def first_models(config: RunConfig, *, makes_copies: bool = True) -> Iterator[None]:
+    """Within the block, the names of the run's models stand for those of the checkpoint that it will go on from.
+
+    A command that only looks at a run passes `makes_copies=False`, and so leaves its folder alone.
+    """
+    resumed = None if config.algorithm == "eval" else _checkpoint_to_resume(config)
+    folder, state = resumed or (config.save_dir, {})
     description = state.get("description", {})
     commits = {key.removeprefix(_PREFIX): commit for key, commit in description.items() if key.startswith(_PREFIX)}
-    with pinning(commits), ModelCopies(config.save_dir, _starts(folder, state)).in_use():
+    copies = ModelCopies(config.save_dir if makes_copies else None, _starts(folder, state))
+    with pinning(commits), copies.in_use():
         yield
 
 
@@ -62,18 +69,25 @@ def _checkpoint_to_resume(config: RunConfig) -> tuple[Path, dict[str, Any]] | No
 
 def _newest(location: str | None) -> tuple[Path, dict[str, Any]] | None:
     """Return a checkpoint's folder and state. Whatever is wrong with it is reported when the run opens it."""
-    for folder in _manifest_folders(location) if location else ():
-        with suppress(UserError, OSError, ValueError, KeyError, TypeError):
+    if not location:
+        return None
+    if is_url(location):
+        return _newest_remote(location)
+    path = Path(location).expanduser()
+    steps = CheckpointStore(path).steps() or CheckpointStore(path / "checkpoints").steps()
+    for folder in [path, *reversed(steps)]:
+        with suppress(*_UNREADABLE):
             return folder, read_manifest(folder)["state"]
     return None
 
 
-def _manifest_folders(location: str) -> list[Path]:
-    """List where the manifests of a checkpoint, a folder of checkpoints or a run folder may be, the newest first."""
-    if is_url(location):
-        with suppress(UserError):
-            return [fetch_file(f"{newest_at(location)}/{MANIFEST}").parent]
-        return []
-    path = Path(location).expanduser()
-    steps = CheckpointStore(path).steps() or CheckpointStore(path / "checkpoints").steps()
-    return [path, *reversed(steps)]
+def _newest_remote(location: str) -> tuple[Path, dict[str, Any]] | None:
+    """Fetch only the manifest and the run's copies of its models, which this machine may never have had."""
+    try:
+        url = newest_at(location)
+        folder = fetch_file(f"{url}/{MANIFEST}").parent
+        state = read_manifest(folder)["state"]
+    except _UNREADABLE:
+        return None
+    download_copies(url, copies_needed(state), beside=folder)
+    return folder, state
