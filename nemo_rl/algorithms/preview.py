@@ -29,7 +29,7 @@ _SUPERVISED = ("sft", "dpo", "rm")
 def preview(config: RunConfig, ranges: Sequence[range], *, validation: bool = False) -> Iterator[str]:
     """Yield the training or the validation rows at these positions, and then the counts and lengths of all."""
     import_plugins(config.plugins)
-    with first_models(config, makes_copies=False), Console(config.logger).open():
+    with first_models(config, only_looking=True), Console(config.logger).open():
         if config.algorithm in _SUPERVISED:
             yield from _examples(config, ranges, validation)
         else:

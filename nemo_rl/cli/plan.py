@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
 
     from nemo_rl.algorithms.running.first_models import first_models
 
-    with first_models(loaded, makes_copies=False):
+    with first_models(loaded, only_looking=True):
         _show_plan(args, named)
 
 

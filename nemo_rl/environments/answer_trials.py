@@ -50,4 +50,4 @@ def _form(answer: Any) -> Hashable:
         return tuple(bool(re.search(kind, answer)) for kind in kinds)
     if isinstance(answer, list | tuple):
         return frozenset(type(item) for item in answer)
-    return type(answer)
+    return type(answer).__name__

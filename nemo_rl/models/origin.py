@@ -51,11 +51,21 @@ def loading(key: str, name: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{key}: {str(error).removeprefix(f'{key}: ')}") from error
+        message = _naming_originals(str(error).removeprefix(f"{key}: "), name)
+        raise UserError(f"{key}: {message}") from error
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(
             f"{key}: cannot load {parts_of(name)[0].name!r} from a folder or from the Hub: {error}"
         ) from error
+
+
+def _naming_originals(message: str, pinned: str) -> str:
+    """Say which of the user's folders a message is about, where it names the run's copy."""
+    for part in parts_of(pinned):
+        note = f" ({part.copy} is the run's copy of {part.name}.)"
+        if part.copy and str(part.copy) in message and note not in message:
+            message += note
+    return message
 
 
 def pin(name: str, key: str) -> str:

@@ -203,6 +203,12 @@ def test_a_run_outlives_pickled_weights_that_are_saved_over(project):
     assert_equal(exported("sft"), before)
 
 
+def test_a_fault_in_the_base_is_reported_of_the_user_s_folder(project):
+    Path("base/model.safetensors").unlink()
+    with pytest.raises(UserError, match=r"has no weights.* is the run's copy of \S+/project/base\.\)$"):
+        run("sft", 1)
+
+
 def test_a_released_chain_opens_after_a_move_and_is_protected_from_its_next_save(tmp_path, monkeypatch):
     with tarfile.open(Path(released.__file__).parent / "local" / "format_2.tar.gz") as tar:
         tar.extractall(tmp_path, filter="data")

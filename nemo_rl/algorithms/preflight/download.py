@@ -21,7 +21,7 @@ from nemo_rl.user_code import import_plugins
 def download(config: RunConfig) -> Iterator[str]:
     """Yield a line for each input as it arrives. It needs none of the run's devices."""
     import_plugins(config.plugins)
-    with first_models(config, makes_copies=False):  # a run that resumes needs the commits that it began with
+    with first_models(config, only_looking=True):  # a run that resumes needs the commits that it began with
         yield from _download_inputs(config)
 
 

@@ -1,6 +1,7 @@
 """The models that a run began with. Its checkpoints name them, so that it resumes with the very same.
 
-They are needed to plan the run, which comes before it opens its folders. So this reads a manifest and little else.
+They are needed to plan the run, which comes before it opens its folders. So this reads only a manifest, and from
+remote storage also fetches the run's copies.
 """
 
 import os
@@ -31,16 +32,16 @@ def describe_commits() -> dict[str, str]:
 
 
 @contextmanager
-def first_models(config: RunConfig, *, makes_copies: bool = True) -> Iterator[None]:
+def first_models(config: RunConfig, *, only_looking: bool = False) -> Iterator[None]:
     """Within the block, the names of the run's models stand for those of the checkpoint that it will go on from.
 
-    A command that only looks at a run passes `makes_copies=False`, and so leaves its folder alone.
+    With `only_looking`, as for a plan, no copies are made, and checkpoints in remote storage do not count.
     """
-    resumed = None if config.algorithm == "eval" else _checkpoint_to_resume(config)
+    resumed = None if config.algorithm == "eval" else _checkpoint_to_resume(config, reads_urls=not only_looking)
     folder, state = resumed or (config.save_dir, {})
     description = state.get("description", {})
     commits = {key.removeprefix(_PREFIX): commit for key, commit in description.items() if key.startswith(_PREFIX)}
-    copies = ModelCopies(config.save_dir if makes_copies else None, _starts(folder, state))
+    copies = ModelCopies(None if only_looking else config.save_dir, _starts(folder, state))
     with pinning(commits), copies.in_use():
         yield
 
@@ -58,22 +59,24 @@ def _starts(folder: Path, state: dict[str, Any]) -> dict[str, Start]:
     return {}
 
 
-def _checkpoint_to_resume(config: RunConfig) -> tuple[Path, dict[str, Any]] | None:
+def _checkpoint_to_resume(config: RunConfig, *, reads_urls: bool) -> tuple[Path, dict[str, Any]] | None:
+    """Return a checkpoint's folder and state. Whatever is wrong with it is reported when the run opens it."""
+
+    def newest(location: str | None) -> tuple[Path, dict[str, Any]] | None:
+        if location and is_url(location):
+            return _newest_remote(location) if reads_urls else None
+        return _newest_local(Path(location).expanduser()) if location else None
+
     options = config.checkpoint
     if options.resume == "auto" or is_requeued():
-        own = _newest(str(config.save_dir)) or _newest(options.url)
+        own = newest(str(config.save_dir)) or newest(options.url)
         if own and (options.resume == "auto" or own[1].get("slurm_job") == os.environ["SLURM_JOB_ID"]):
             return own
-    return _newest(options.load_path if options.resume in ("auto", "never") else options.resume)
+    return newest(options.load_path if options.resume in ("auto", "never") else options.resume)
 
 
-def _newest(location: str | None) -> tuple[Path, dict[str, Any]] | None:
-    """Return a checkpoint's folder and state. Whatever is wrong with it is reported when the run opens it."""
-    if not location:
-        return None
-    if is_url(location):
-        return _newest_remote(location)
-    path = Path(location).expanduser()
+def _newest_local(path: Path) -> tuple[Path, dict[str, Any]] | None:
+    """`path` is a checkpoint, a folder of checkpoints or a run folder."""
     steps = CheckpointStore(path).steps() or CheckpointStore(path / "checkpoints").steps()
     for folder in [path, *reversed(steps)]:
         with suppress(*_UNREADABLE):
