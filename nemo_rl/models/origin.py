@@ -11,6 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from transformers.utils import logging as transformers_logging
 
+from nemo_rl.checkpoint.base_models import copies_needed, download_copies
 from nemo_rl.checkpoint.mirror import newest_at
 from nemo_rl.checkpoint.store import FOR_TRAINING, MANIFEST, Checkpoint, find_checkpoint, read_manifest
 from nemo_rl.checkpoint.verification import check_model
@@ -50,11 +51,21 @@ def loading(key: str, name: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{key}: {str(error).removeprefix(f'{key}: ')}") from error
+        message = _naming_originals(str(error).removeprefix(f"{key}: "), name)
+        raise UserError(f"{key}: {message}") from error
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(
             f"{key}: cannot load {parts_of(name)[0].name!r} from a folder or from the Hub: {error}"
         ) from error
+
+
+def _naming_originals(message: str, pinned: str) -> str:
+    """Say which of the user's folders a message is about, where it names the run's copy."""
+    for part in parts_of(pinned):
+        note = f" ({part.copy} is the run's copy of {part.name}.)"
+        if part.copy and str(part.copy) in message and note not in message:
+            message += note
+    return message
 
 
 def pin(name: str, key: str) -> str:
@@ -157,5 +168,6 @@ def _download(url: str) -> Path:
     unneeded = tuple(f"{url}/{prefix}" for prefix in FOR_TRAINING)
     folder = fetch(url, [file for file in list_files(url) if not file.startswith(unneeded)])
     if (folder / MANIFEST).exists():
-        Checkpoint.open(folder, FOR_TRAINING)
+        state = Checkpoint.open(folder, FOR_TRAINING).state
+        download_copies(url, copies_needed(state, ["policy.model_name"]), beside=folder)
     return folder

@@ -1,6 +1,7 @@
 """The models that a run began with. Its checkpoints name them, so that it resumes with the very same.
 
-They are needed to plan the run, which comes before it opens its folders. So this reads a manifest and little else.
+They are needed to plan the run, which comes before it opens its folders. So this reads only a manifest, and from
+remote storage also fetches the run's copies.
 """
 
 import os
@@ -9,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.checkpoint.base_models import copies_needed, download_copies
 from nemo_rl.checkpoint.mirror import newest_at
 from nemo_rl.checkpoint.store import MANIFEST, CheckpointStore, read_manifest
 from nemo_rl.config.run import RunConfig
@@ -21,6 +23,7 @@ from nemo_rl.models.recipe import Recipe
 from nemo_rl.remote import fetch_file, is_url
 
 _PREFIX = "the commit of "
+_UNREADABLE = (UserError, OSError, ValueError, KeyError, TypeError)
 
 
 def describe_commits() -> dict[str, str]:
@@ -29,12 +32,17 @@ def describe_commits() -> dict[str, str]:
 
 
 @contextmanager
-def first_models(config: RunConfig) -> Iterator[None]:
-    """Within the block, the names of the run's models stand for those of the checkpoint that it will go on from."""
-    folder, state = _checkpoint_to_resume(config) or (config.save_dir, {})
+def first_models(config: RunConfig, *, only_looking: bool = False) -> Iterator[None]:
+    """Within the block, the names of the run's models stand for those of the checkpoint that it will go on from.
+
+    With `only_looking`, as for a plan, no copies are made, and checkpoints in remote storage do not count.
+    """
+    resumed = None if config.algorithm == "eval" else _checkpoint_to_resume(config, reads_urls=not only_looking)
+    folder, state = resumed or (config.save_dir, {})
     description = state.get("description", {})
     commits = {key.removeprefix(_PREFIX): commit for key, commit in description.items() if key.startswith(_PREFIX)}
-    with pinning(commits), ModelCopies(config.save_dir, _starts(folder, state)).in_use():
+    copies = ModelCopies(None if only_looking else config.save_dir, _starts(folder, state))
+    with pinning(commits), copies.in_use():
         yield
 
 
@@ -51,29 +59,38 @@ def _starts(folder: Path, state: dict[str, Any]) -> dict[str, Start]:
     return {}
 
 
-def _checkpoint_to_resume(config: RunConfig) -> tuple[Path, dict[str, Any]] | None:
+def _checkpoint_to_resume(config: RunConfig, *, reads_urls: bool) -> tuple[Path, dict[str, Any]] | None:
+    """Return a checkpoint's folder and state. Whatever is wrong with it is reported when the run opens it."""
+
+    def newest(location: str | None) -> tuple[Path, dict[str, Any]] | None:
+        if location and is_url(location):
+            return _newest_remote(location) if reads_urls else None
+        return _newest_local(Path(location).expanduser()) if location else None
+
     options = config.checkpoint
     if options.resume == "auto" or is_requeued():
-        own = _newest(str(config.save_dir)) or _newest(options.url)
+        own = newest(str(config.save_dir)) or newest(options.url)
         if own and (options.resume == "auto" or own[1].get("slurm_job") == os.environ["SLURM_JOB_ID"]):
             return own
-    return _newest(options.load_path if options.resume in ("auto", "never") else options.resume)
+    return newest(options.load_path if options.resume in ("auto", "never") else options.resume)
 
 
-def _newest(location: str | None) -> tuple[Path, dict[str, Any]] | None:
-    """Return a checkpoint's folder and state. Whatever is wrong with it is reported when the run opens it."""
-    for folder in _manifest_folders(location) if location else ():
-        with suppress(UserError, OSError, ValueError, KeyError, TypeError):
+def _newest_local(path: Path) -> tuple[Path, dict[str, Any]] | None:
+    """`path` is a checkpoint, a folder of checkpoints or a run folder."""
+    steps = CheckpointStore(path).steps() or CheckpointStore(path / "checkpoints").steps()
+    for folder in [path, *reversed(steps)]:
+        with suppress(*_UNREADABLE):
             return folder, read_manifest(folder)["state"]
     return None
 
 
-def _manifest_folders(location: str) -> list[Path]:
-    """List where the manifests of a checkpoint, a folder of checkpoints or a run folder may be, the newest first."""
-    if is_url(location):
-        with suppress(UserError):
-            return [fetch_file(f"{newest_at(location)}/{MANIFEST}").parent]
-        return []
-    path = Path(location).expanduser()
-    steps = CheckpointStore(path).steps() or CheckpointStore(path / "checkpoints").steps()
-    return [path, *reversed(steps)]
+def _newest_remote(location: str) -> tuple[Path, dict[str, Any]] | None:
+    """Fetch only the manifest and the run's copies of its models, which this machine may never have had."""
+    try:
+        url = newest_at(location)
+        folder = fetch_file(f"{url}/{MANIFEST}").parent
+        state = read_manifest(folder)["state"]
+    except _UNREADABLE:
+        return None
+    download_copies(url, copies_needed(state), beside=folder)
+    return folder, state
