@@ -17,6 +17,7 @@ from workloads import MODEL
 
 from nemo_rl.algorithms.sft import NegativeLogLikelihood
 from nemo_rl.batch import Batch, Sample
+from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig
 from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.shape import ClusterShape
@@ -85,8 +86,7 @@ def as_checkpoint(folder: Path, config: Any) -> Path:
     """Add what a run would have saved beside the weights."""
     for part in (config, transformers.AutoTokenizer.from_pretrained(MODEL)):
         part.save_pretrained(folder / "policy" / "huggingface")
-    (folder / "checkpoint.json").write_text(json.dumps({"format_version": 1, "step": 1, "state": {}, "files": {}}))
-    return folder
+    return CheckpointStore(folder.parent).commit(folder, 1, {}, {}).folder
 
 
 def main() -> None:
@@ -107,9 +107,11 @@ def main() -> None:
         print(f"| transformers, one process | | | | {peak / 2**30:.2f} | |", flush=True)
         for name, count, layout in LAYOUTS:
             if layout.backend == "dtensor" or args.plugin:
-                with tempfile.TemporaryDirectory() as folder:
-                    peaks = ours(model, count, layout, args.plugin * (layout.backend == "megatron"), Path(folder))
-                    peaks += run_alone("sharding.py", f"--checkpoint={as_checkpoint(Path(folder), config)}")[0]
+                with tempfile.TemporaryDirectory() as scratch:
+                    folder = Path(scratch, "saved")
+                    folder.mkdir()
+                    peaks = ours(model, count, layout, args.plugin * (layout.backend == "megatron"), folder)
+                    peaks += run_alone("sharding.py", f"--checkpoint={as_checkpoint(folder, config)}")[0]
                 print(f"| {name} | {' | '.join(f'{peak / 2**30:.2f}' for peak in peaks)} |", flush=True)
     print(f"\nGiB on the fullest worker, above its memory after imports. {cpu_name()}.")
 

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from nemo_rl import export, load_config, train
 from nemo_rl.batch import Batch, Sample
+from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.recipe import Recipe

@@ -9,10 +9,10 @@ from nemo_rl.algorithms.objective import RLObjective, SupervisedObjective
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.supervised import DPOConfig, RMConfig, SFTConfig
+from nemo_rl.models.copies import pin_model
 from nemo_rl.models.generation.layout import check_replicas
 from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.lora import Lora
-from nemo_rl.models.origin import pin
 from nemo_rl.models.policy.layout import check_sizes
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.sizes import ModelSizes
@@ -41,7 +41,7 @@ class ModelConfigs:
 
     def pin(self, name: str, key: str) -> str:
         if name not in self._pinned:
-            self._pinned[name] = pin(name, key)
+            self._pinned[name] = pin_model(name, key)
         return self._pinned[name]
 
     def sizes(self, recipe: Recipe) -> ModelSizes:
