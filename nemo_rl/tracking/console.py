@@ -1,4 +1,4 @@
-"""What a run shows in the terminal and writes to its log: a line a step, notices and warnings."""
+"""What a run shows in the terminal or notebook and writes to its log: a line a step, notices and warnings."""
 
 import errno
 import logging
@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, TextIO, cast
 
 import rich.console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from nemo_rl.config.logger import LoggerConfig, is_debugging
 from nemo_rl.config.masking import mask, masked_errors
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.tracking.progress import NotebookProgressBar, ProgressBar, in_a_notebook
 from nemo_rl.tracking.text import printable
 
 _STDERR = 2
@@ -24,8 +24,8 @@ _LABELS = {
     logging.WARNING: ("notice: ", "yellow"),
     logging.ERROR: ("WARNING: ", "bold red"),
 }
-# The metrics that a step's line shows, where it has them.
-_SHOWN = {
+# The metrics that a step's line shows if the step has them, each with its format.
+_STEP_METRICS = {
     "train/reward": "reward {:.3f}",
     "train/loss": "loss {:+.4f}",
     "train/accuracy": "accuracy {:.3f}",
@@ -84,39 +84,42 @@ class _Terminal:
 
 
 class Console(logging.Handler):
+    """Shows a run's messages and its progress bar, and copies the messages to the log file.
+
+    While it is open, it also handles the records of the `nemo_rl` logger. Secrets are masked in all that it writes.
+    """
+
     def __init__(self, options: LoggerConfig) -> None:
         super().__init__("DEBUG" if is_debugging() else options.level)
         self.setFormatter(logging.Formatter(options.format))
-        self._options, self._unwritten = options, list[str]()
+        self._options = options
+        self._pending_lines: list[str] = []  # kept until the log file is known
         self._file: Path | None = None
         self._console = rich.console.Console(
             file=cast(TextIO, _Terminal()),
+            force_jupyter=False,  # or rich would make each line a block of HTML
             markup=False,
             emoji=False,
             highlight=False,
             soft_wrap=True,
             quiet=not options.console,
         )
-        self._bar = Progress(
-            "{task.description}",
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            console=self._console,
-            transient=True,
-            speed_estimate_period=24 * 3600,  # the default forgets any step that takes over 30 s
-            refresh_per_second=2,
-            disable=not self._console.is_terminal or self.level > logging.INFO,
-        )
-        self._task = self._bar.add_task("Starting", total=None)
+        wants_a_bar = options.console and self.level <= logging.INFO
+        self._bar: ProgressBar
+        if wants_a_bar and in_a_notebook():
+            self._bar = NotebookProgressBar(self._console)
+        else:
+            self._bar = ProgressBar(self._console, hidden=not (wants_a_bar and self._console.is_terminal))
 
     @contextmanager
     def open(self) -> Iterator["Console"]:
+        """Handle the library's log records during the block, and log the error that ends it, if any."""
         logger = logging.getLogger("nemo_rl")
-        level = logger.level
+        previous_level = logger.level
         logger.addHandler(self)
         logger.addFilter(_mask_message)  # on the logger, so that a program's own handlers get the masked text too
-        logger.setLevel(logging.DEBUG if self.level == logging.DEBUG else level)
+        if self.level == logging.DEBUG:
+            logger.setLevel(logging.DEBUG)
         try:
             with self._bar, masked_errors():
                 yield self
@@ -127,60 +130,77 @@ class Console(logging.Handler):
         finally:
             logger.removeHandler(self)
             logger.removeFilter(_mask_message)
-            logger.setLevel(level)
+            logger.setLevel(previous_level)
 
     def write_to(self, folder: Path) -> None:
-        """Once the folder is this run's. What was said before goes there too."""
-        if self._options.file:
-            path = folder / Path(self._options.log_file).expanduser()
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.open("a").close()
-            except OSError as error:
-                raise UserError(f"logger.log_file: cannot write {path}: {error.strerror}") from error
-            self._file = path.absolute()
+        """Start the log file in the run's folder. The messages shown so far are written to it too."""
+        if not self._options.file:
+            return
+        path = folder / Path(self._options.log_file).expanduser()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.open("a").close()
+        except OSError as error:
+            raise UserError(f"logger.log_file: cannot write {path}: {error.strerror}") from error
+        self._file = path.absolute()
 
     def emit(self, record: logging.LogRecord) -> None:
         label, style = _LABELS.get(record.levelno, ("", None))
-        text, encoding = printable(label + mask(record.getMessage())), self._console.encoding
+        text = printable(label + mask(record.getMessage()))
+        encoding = self._console.encoding
         # A character that the locale lacks must not end a run.
         self._console.print(text.encode(encoding, "backslashreplace").decode(encoding), style=style)
         self._write(record)
 
     def say(self, text: str) -> None:
-        """Not through the logger, or a program's own handlers would show it again."""
+        """Show a line of progress.
+
+        It does not go through the logger, because a program's own handlers would then show it a second time.
+        """
         if self.level <= logging.INFO:
             self.handle(_record(logging.INFO, text))
 
     def track(self, description: str, steps: range) -> Iterator[int]:
-        self._bar.reset(self._task, description=description, total=len(steps))
-        for step in steps:
+        """Yield the steps while the progress bar counts them."""
+        self._bar.reset(description, completed=0, total=len(steps))
+        for completed, step in enumerate(steps, 1):
             yield step
-            self._bar.advance(self._task)
+            self._bar.update(completed)
 
     def begin(self, step: int, total: int) -> None:
-        self._bar.reset(self._task, description="Training", completed=step, total=total)
+        """Set the progress bar to the start of training, with `step` steps done already."""
+        self._bar.reset("Training", completed=step, total=total)
 
     def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
-        repeated = "val/reward" if metrics.get("val/reward") == metrics.get("val/accuracy") else None
-        shown = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics and key != repeated]
-        self.say(" | ".join([f"step {step:>{len(str(total))}}/{total}", *shown]))
-        self._bar.update(self._task, completed=step)
+        """Show a finished step's main metrics on one line, and move the progress bar."""
+        parts = [f"step {step:>{len(str(total))}}/{total}"]
+        for name, template in _STEP_METRICS.items():
+            if name not in metrics:
+                continue
+            if name == "val/reward" and metrics[name] == metrics.get("val/accuracy"):
+                continue  # it would show the same number twice
+            parts.append(template.format(metrics[name]))
+        self.say(" | ".join(parts))
+        self._bar.update(step)
 
     def _write(self, record: logging.LogRecord) -> None:
         if self._options.file:
-            self._unwritten.append(printable(mask(self.format(record))) + "\n")
+            self._pending_lines.append(printable(mask(self.format(record))) + "\n")
         if self._file:
-            lines, self._unwritten = self._unwritten, []
+            lines = self._pending_lines
+            self._pending_lines = []
             # A full disk is reported by the files that matter.
             with suppress(OSError), self._file.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(lines)
 
 
 def _mask_message(record: logging.LogRecord) -> bool:
+    """Mask the secrets in a record. As a logging filter, it lets every record through."""
     message = record.getMessage()
-    if (masked := mask(message)) != message:
-        record.msg, record.args = masked, None
+    masked = mask(message)
+    if masked != message:
+        record.msg = masked
+        record.args = None
     return True
 
 
