@@ -1,4 +1,8 @@
-"""Episodes that the user's agent conducts, through an endpoint that knows each of them by its key."""
+"""Episodes that the user's own agent runs.
+
+The agent calls the policy through an OpenAI-compatible endpoint. Each episode has an API key of its own, by which
+the endpoint adds every request to the right episode.
+"""
 
 import asyncio
 import resource
@@ -26,11 +30,14 @@ from nemo_rl.rollouts.runner import EpisodeRunner
 
 @contextmanager
 def hosting_agents(runner: EpisodeRunner, model_name: str) -> Iterator[EpisodeRunner]:
-    with suppress(ValueError):  # each agent has both ends of a connection open, and the usual limit is 1,024 files
-        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    """Serve the agents' endpoint during the block, and yield a runner whose episodes the agent runs."""
+    # Each agent has both ends of a connection open, and the usual limit is 1,024 files.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     services: dict[str, Service] = {}
     with (
-        loopback_without_a_proxy(),  # the agent's own client would send its requests there
+        loopback_without_a_proxy(),  # or the agent's own client would send its requests to the user's proxy
         listen(EndpointConfig(port=0)) as listener,
         serving(listener, runner.stage.generation.loop, lambda key, host: services.get(key), max_open=None),
     ):
@@ -39,13 +46,17 @@ def hosting_agents(runner: EpisodeRunner, model_name: str) -> Iterator[EpisodeRu
 
 @dataclass(frozen=True)
 class _AgentRunner(EpisodeRunner):
+    """A runner that calls the user's agent in place of an environment."""
+
     url: str
     model_name: str
-    services: dict[str, Service]  # of the episodes that are open, by key
+    services: dict[str, Service]  # of the running episodes, by API key
 
-    async def _conduct(self, attempt: EpisodeBuilder, task: Task, clock: Clock) -> None:
-        agent, key, session = self.environments.agent, secrets.token_hex(16), _Session(attempt, clock)
+    async def _run(self, builder: EpisodeBuilder, task: Task, clock: Clock) -> None:
+        agent = self.environments.agent
         assert agent
+        key = secrets.token_hex(16)
+        session = _AgentSession(builder, clock)
         self.services[key] = Service(self.stage, self.model_name, lambda: session)
         inputs: dict[str, Any] = {"task": task, "base_url": self.url, "api_key": key, "model": ALIAS}
         try:
@@ -57,46 +68,53 @@ class _AgentRunner(EpisodeRunner):
             del self.services[key]
         if session.fault and not isinstance(session.fault, LimitReached):
             raise session.fault  # the agent has carried on without a reply that it was owed
-        if not len(attempt):
+        if not len(builder):
             raise UserError(f"{agent.key}: on {task.location}, the agent had no reply from the base_url it was given")
-        attempt.ending = session.fault.ending if isinstance(session.fault, LimitReached) else attempt.ending
-        _reward(attempt, result, f"{agent.key}, on {task.location}")
+        if isinstance(session.fault, LimitReached):
+            builder.ending = session.fault.ending
+        _record_rewards(builder, result, f"{agent.key}, on {task.location}")
 
 
-def _reward(attempt: EpisodeBuilder, result: Any, where: str) -> None:
+def _record_rewards(builder: EpisodeBuilder, result: Any, where: str) -> None:
+    """Add what the agent returned to its episode: a score, or a reward for each reply, and any metrics."""
     try:
         numbers, per_turn = read_result(result)
     except UserError as error:
         raise UserError(f"{where}: the agent {error}") from None
-    if per_turn is not None and len(per_turn) != len(attempt):
-        raise UserError(f"{where}: the agent returned {len(per_turn)} rewards for its {len(attempt)} replies")
-    if per_turn and attempt.has_overlapped:
+    if per_turn is not None and len(per_turn) != len(builder):
+        raise UserError(f"{where}: the agent returned {len(per_turn)} rewards for its {len(builder)} replies")
+    if per_turn and builder.has_overlapped:
         raise UserError(f"{where}: replies that are sampled at the same time have no order, so return one reward")
-    attempt.turn_rewards = per_turn or [0.0] * len(attempt)
-    attempt.turn_rewards[-1] += numbers.pop("score")
-    attempt.metrics |= prefixed("env", numbers)
+    builder.turn_rewards = per_turn or [0.0] * len(builder)
+    builder.turn_rewards[-1] += numbers.pop("score")
+    builder.metrics |= prefixed("env", numbers)
 
 
-class _Session:
-    """An agent's requests, each of which is a turn of its episode."""
+class _AgentSession:
+    """Samples the replies to an agent's requests. Each is a turn of the agent's episode."""
 
-    def __init__(self, attempt: EpisodeBuilder, clock: Clock) -> None:
-        self._attempt, self._clock = attempt, clock
-        self.dialogue, self.sampling = attempt.dialogue, attempt.sampling
-        self.fault: Exception | None = None
-        self._start: int | None = None  # the length of the first request's chat
+    def __init__(self, builder: EpisodeBuilder, clock: Clock) -> None:
+        self._builder = builder
+        self._clock = clock
+        self.dialogue = builder.dialogue
+        self.sampling = builder.sampling
+        self.fault: Exception | None = None  # why a request got no reply, kept since the agent may swallow the error
+        self._prompt_length: int | None = None  # the number of messages in the first request
 
     async def sample(self, prompt: Prompt, constraint: Constraint, body: Body, index: int, group: int) -> Reply:
-        attempt, limit = self._attempt, min(self.sampling.max_new_tokens, body.limit or self.sampling.max_new_tokens)
+        builder = self._builder
+        limit = self.sampling.max_new_tokens
+        if body.limit:
+            limit = min(limit, body.limit)
         if ignored := ", ".join(body.differences(self.sampling)):
             why = "what is trained on must be sampled as the run's generation options say"
-            attempt.stage.warn_once("agent", f"The agent's {ignored} has no effect: {why}.")
+            builder.stage.warn_once("agent", f"The agent's {ignored} has no effect: {why}.")
         sampling = replace(self.sampling, max_new_tokens=limit, stop_strings=self.sampling.stop_strings + body.stops)
         check_room(constraint, limit)
-        attempt.check(prompt)
+        builder.check_tokens(prompt)
         try:
-            with self._clock.paused():
-                reply = await attempt.sample(prompt, sampling, constraint)
+            with self._clock.paused():  # the time limit is on the agent, not on the engine
+                reply = await builder.sample(prompt, sampling, constraint)
         except LimitReached as limit_reached:
             self.fault = self.fault or limit_reached
             raise UserError(str(limit_reached)) from None
@@ -106,6 +124,7 @@ class _Session:
         except Exception as error:
             self.fault = error
             raise
-        self._start = len(prompt.messages) if self._start is None else self._start
-        attempt.earlier = self.dialogue.as_sampled(prompt.messages)[self._start :]
+        if self._prompt_length is None:
+            self._prompt_length = len(prompt.messages)
+        builder.earlier = self.dialogue.as_sampled(prompt.messages)[self._prompt_length :]
         return reply

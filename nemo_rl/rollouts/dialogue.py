@@ -14,36 +14,43 @@ from nemo_rl.data.prompts import Renderer
 from nemo_rl.data.task import Message, Tool
 from nemo_rl.rollouts.reply import Reply
 
-_PLACEHOLDER = "Qzplaceholder"
-_CUE_TOKENS = 64  # at the end of a prompt, among which a generation prompt may have opened the reasoning
+_PLACEHOLDER = "Qzplaceholder"  # a word that no template or message holds
+_PROMPT_END_TOKENS = 64  # how far back from a prompt's end to look for a generation prompt that opens the reasoning
 
 
 @dataclass(frozen=True)
 class Context:
-    """A text and its tokens. At each joint, so many characters are exactly so many tokens."""
+    """A text together with its tokens.
+
+    Each boundary is a pair `(characters, tokens)`, and says that the first so many characters are exactly the first
+    so many tokens. A context can be cut at a boundary without tokenising anything again.
+    """
 
     text: str = ""
     tokens: tuple[int, ...] = ()
-    joints: tuple[tuple[int, int], ...] = ()
+    boundaries: tuple[tuple[int, int], ...] = ()
 
-    def then(self, text: str, tokens: list[int]) -> "Context":
-        joint = len(self.text) + len(text), len(self.tokens) + len(tokens)
-        return Context(self.text + text, (*self.tokens, *tokens), (*self.joints, joint))
+    def extended(self, text: str, tokens: list[int]) -> "Context":
+        """Return this context followed by a text and its tokens, with a boundary at the new end."""
+        boundary = len(self.text) + len(text), len(self.tokens) + len(tokens)
+        return Context(self.text + text, (*self.tokens, *tokens), (*self.boundaries, boundary))
 
-    def shared_with(self, text: str) -> "Context":
-        """Up to the last joint that the text reaches unchanged."""
-        for index, (characters, tokens) in reversed(list(enumerate(self.joints))):
+    def common_prefix(self, text: str) -> "Context":
+        """Return the longest part of this context that ends at a boundary and that `text` begins with."""
+        for index, (characters, tokens) in reversed(list(enumerate(self.boundaries))):
             if text.startswith(self.text[:characters]):
-                return Context(self.text[:characters], self.tokens[:tokens], self.joints[: index + 1])
+                return Context(self.text[:characters], self.tokens[:tokens], self.boundaries[: index + 1])
         return Context()
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """What the policy is asked for one reply: the chat so far, the tools, and the tokens that they became."""
+
     messages: list[Message]
     tools: list[Tool] | None
     context: Context
-    variables: Variables = field(default_factory=dict)  # that the template was given
+    variables: Variables = field(default_factory=dict)  # the template's, such as `enable_thinking`
 
     @property
     def tool_names(self) -> list[str]:
@@ -51,6 +58,8 @@ class Prompt:
 
 
 class _SampledTurn(NamedTuple):
+    """One of the policy's replies, in the two forms in which it is needed later."""
+
     message: Message  # as an environment gets it
     for_history: Message  # as the template gets it
 
@@ -67,44 +76,68 @@ class Dialogue:
         self._template = renderer.template
         self._replies = replies
         self._options = options
-        self._branches: list[Context] = []  # each ends with a sampled turn
-        self._sampled: dict[str, _SampledTurn] = {}  # by how it comes back
-        self._last = 0, ""  # the newest turn's position in the chat, and the text before it
+        self._branches: list[Context] = []  # each ends with a sampled turn; an agent may keep several chats going
+        self._sampled_turns: dict[str, _SampledTurn] = {}  # by `_turn_key`
+        # The newest sampled turn: its position in the chat, the text before it, and the template's variables.
+        self._last_position = 0
+        self._last_prefix = ""
         self._last_variables: Variables = {}
 
     def opening(self, messages: list[Message], tools: list[Tool] | None) -> Prompt:
-        """A task's prompt, within the limit of its length. Its text is written only if a second turn needs it."""
+        """Return the first prompt of an episode, cut to the limit of a prompt's length.
+
+        Its text is left empty, and is rendered only if a second turn needs it.
+        """
         return Prompt(messages, tools, Context("", self._renderer.prompt(messages, tools)))
 
     def prompt(self, messages: list[Message], tools: list[Tool] | None, variables: Variables | None = None) -> Prompt:
+        """Return the prompt for the next reply. Only the text that the engine has not yet seen is tokenised."""
         variables = variables or {}
-        text = self._text(messages, tools, variables)
-        known = max((b.shared_with(text) for b in self._branches), key=lambda c: len(c.text), default=Context())
+        text = self._prompt_text(messages, tools, variables)
+        prefixes = [branch.common_prefix(text) for branch in self._branches]
+        known = max(prefixes, key=lambda prefix: len(prefix.text), default=Context())
         rest = text[len(known.text) :]
-        return Prompt(messages, tools, known.then(rest, self._template.encode_after(known.text, rest)), variables)
+        context = known.extended(rest, self._template.encode_after(known.text, rest))
+        return Prompt(messages, tools, context, variables)
 
     def message(self, prompt: Prompt, reply: Reply, text: str | None = None) -> Message:
-        """Read a reply, or this part of its text, into its reasoning, content and calls. `response` has the text."""
-        text = self._template.decode(reply.spoken) if text is None else text
-        return self._replies.read(text, self._cue(prompt), prompt.tools, len(prompt.messages)) | {"response": text}
+        """Parse a reply into a chat message with its reasoning, content and tool calls.
+
+        The message's `response` is the whole text. Pass `text` to parse only that part of the reply.
+        """
+        if text is None:
+            text = self._template.decode(reply.spoken)
+        message = self._replies.read(text, self._prompt_end(prompt), prompt.tools, len(prompt.messages))
+        return message | {"response": text}
 
     def remember(self, prompt: Prompt, reply: Reply, *forms: Message) -> None:
-        """Keep a turn, so that a later prompt can go on from it. It may come back in any of these forms."""
-        context, message = prompt.context, self.message(prompt, reply)
-        if not context.joints:
-            written = self._written(prompt.messages, prompt.tools, prompt.variables)
-            context = Context().then(written, list(context.tokens))
-        before = context.text
-        context = context.then(message["response"], reply.spoken)
-        if ending := reply.tokens[len(reply.spoken) :]:
-            context = context.then(self._template.decode(ending), ending)
+        """Keep a reply's tokens, so that a later prompt can continue from them.
+
+        `forms` are the messages by which a later chat may refer to this reply.
+        """
+        message = self.message(prompt, reply)
+        context = prompt.context
+        if not context.boundaries:  # it comes from `opening`, and has no text yet
+            text = self._render(prompt.messages, prompt.tools, prompt.variables)
+            context = Context().extended(text, list(context.tokens))
+        prefix = context.text
+
+        context = context.extended(message["response"], reply.spoken)
+        stop_tokens = reply.tokens[len(reply.spoken) :]
+        if stop_tokens:
+            context = context.extended(self._template.decode(stop_tokens), stop_tokens)
         elif not self._options.close_stopped_turns:
-            context = context.then(self._template.stop_text, [])
-        self._branches = [b for b in self._branches if context.tokens[: len(b.tokens)] != b.tokens] + [context]
-        turn = _SampledTurn(message, self._replies.for_history(message, self._cue(prompt)))
+            # The template will write an end of turn here. Pairing that text with no tokens leaves it out.
+            context = context.extended(self._template.stop_text, [])
+        others = [branch for branch in self._branches if context.tokens[: len(branch.tokens)] != branch.tokens]
+        self._branches = [*others, context]
+
+        turn = _SampledTurn(message, self._replies.for_history(message, self._prompt_end(prompt)))
+        position = len(prompt.messages)
         for form in forms:
-            self._sampled[self._identity(len(prompt.messages), form)] = turn
-        self._last = len(prompt.messages), before
+            self._sampled_turns[self._turn_key(position, form)] = turn
+        self._last_position = position
+        self._last_prefix = prefix
         self._last_variables = prompt.variables
 
     def as_sampled(self, messages: list[Message]) -> list[Message]:
@@ -112,31 +145,38 @@ class Dialogue:
         turns = (self._turn_at(position, message) for position, message in enumerate(messages))
         return [turn.message if turn else message for turn, message in zip(turns, messages, strict=True)]
 
-    def at_once(self, prompt: Prompt) -> tuple[int, ...]:
-        """The whole chat as the template writes it, tokenised in one piece."""
-        return tuple(self._template.encode([self._written(prompt.messages, prompt.tools, prompt.variables)])[0])
+    def tokenize_whole_chat(self, prompt: Prompt) -> tuple[int, ...]:
+        """Return the tokens of the whole chat, rendered and tokenised in one piece."""
+        text = self._render(prompt.messages, prompt.tools, prompt.variables)
+        return tuple(self._template.encode([text])[0])
 
-    def _cue(self, prompt: Prompt) -> str:
-        return self._template.decode(prompt.context.tokens[-_CUE_TOKENS:])
+    def _prompt_end(self, prompt: Prompt) -> str:
+        return self._template.decode(prompt.context.tokens[-_PROMPT_END_TOKENS:])
 
-    def _text(self, messages: list[Message], tools: list[Tool] | None, variables: Variables) -> str:
+    def _prompt_text(self, messages: list[Message], tools: list[Tool] | None, variables: Variables) -> str:
+        """Return the text of the next prompt, built as `turn_format` says."""
         # Other variables may change any part of the text, so nothing can be appended to the last.
         if self._options.turn_format == "chat" or not self._branches or variables != self._last_variables:
-            return self._written(messages, tools, variables)
-        position, before = self._last
-        if position >= len(messages) or not (turn := self._turn_at(position, messages[position])):
-            return self._written(messages, tools, variables)  # an agent has begun another chat
-        so_far, later = before + turn.message["response"], messages[position + 1 :]
+            return self._render(messages, tools, variables)
+        position = self._last_position
+        turn = self._turn_at(position, messages[position]) if position < len(messages) else None
+        if turn is None:  # an agent has begun another chat
+            return self._render(messages, tools, variables)
+
+        so_far = self._last_prefix + turn.message["response"]
+        new_messages = messages[position + 1 :]
         if self._options.turn_format == "continued":
-            return so_far + "".join(map(_as_plain_text, later))
-        hidden = [*messages[:position], _as_a_placeholder(turn.for_history), *later]
-        rest = self._written(hidden, tools, variables).rpartition(_PLACEHOLDER)[2]
+            return so_far + "".join(map(_as_plain_text, new_messages))
+        # Render the chat with a placeholder for the reply, to learn what the template writes after a reply.
+        probe = [*messages[:position], _placeholder_turn(turn.for_history), *new_messages]
+        rest = self._render(probe, tools, variables).rpartition(_PLACEHOLDER)[2]
         if "tool_calls" in turn.for_history:  # the policy has closed its call itself
             ends = [rest.index(end) for end in self._template.end_texts if end in rest]
             rest = rest[min(ends, default=0) :]
         return so_far + rest
 
-    def _written(self, messages: list[Message], tools: list[Tool] | None, variables: Variables) -> str:
+    def _render(self, messages: list[Message], tools: list[Tool] | None, variables: Variables) -> str:
+        """Return the whole chat as the template writes it, with the generation prompt."""
         chat = []
         for position, message in enumerate(messages):
             turn = self._turn_at(position, message)
@@ -149,20 +189,24 @@ class Dialogue:
         return self._template.render(chat, tools, generation_prompt=True, variables=variables)
 
     def _turn_at(self, position: int, message: Message) -> _SampledTurn | None:
-        if message["role"] != "assistant" or not self._sampled:
+        """Return the sampled turn that a message stands for, or None if the policy did not write it."""
+        if message["role"] != "assistant" or not self._sampled_turns:
             return None
-        return self._sampled.get(self._identity(position, message))
+        return self._sampled_turns.get(self._turn_key(position, message))
 
-    def _identity(self, position: int, message: Message) -> str:
-        """What is left of a turn after a client has had it. Some space its reasoning anew, or move it."""
+    def _turn_key(self, position: int, message: Message) -> str:
+        """Return a key by which to recognise a sampled turn when a client sends it back.
+
+        Clients change the white space around reasoning, or move it to another field, so the key ignores both.
+        """
         functions = [call["function"] for call in message.get("tool_calls", ())]
         split = self._template.form.split(message["content"])
         reasoning = split.reasoning or reasoning_of(message).strip()
         return json.dumps([position, reasoning, split.rest.strip(), functions], sort_keys=True, default=str)
 
 
-def _as_a_placeholder(turn: Message) -> Message:
-    """Return a turn that the template follows as it would this one, and whose end can be found in the text."""
+def _placeholder_turn(turn: Message) -> Message:
+    """Return a stand-in for a turn. The template writes the same text after it, and its end is easy to find."""
     if "tool_calls" not in turn:
         return {"role": "assistant", "content": _PLACEHOLDER}
     calls = [call | {"function": call["function"] | {"arguments": {"at": _PLACEHOLDER}}} for call in turn["tool_calls"]]
@@ -170,5 +214,6 @@ def _as_a_placeholder(turn: Message) -> Message:
 
 
 def _as_plain_text(message: Message) -> str:
+    """Return an observation as it is appended under `turn_format=continued`, with no role header."""
     content = message["content"]
     return f"\n<tool_response>\n{content}\n</tool_response>\n" if message["role"] == "tool" else content

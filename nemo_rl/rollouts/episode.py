@@ -1,7 +1,8 @@
-"""One attempt at one task, once it is over."""
+"""A finished episode, and how episodes become a training batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,53 +12,92 @@ from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.interface import Score
 from nemo_rl.metrics import Metrics, combine
 
+# Why an episode ended: by itself ("stop"), or at its limit of tokens, turns, seconds or the length of an observation.
 Ending = Literal["stop", "length", "turns", "time", "observation"]
 
 
 class Turn(NamedTuple):
-    """Tokens that were sampled in one go. A reply with forced tokens in its middle takes more than one."""
+    """A run of tokens that were sampled in one request to the engine.
 
-    context: Sequence[int]  # what the engine saw before it, and the sample does not hold yet
-    length: int  # in sampled tokens
+    A reply is usually one turn. It is several if tokens were forced into its middle (see `reply.py`).
+
+    Attributes:
+        context: The tokens before it that the training sample does not hold yet: the prompt, or a tool's result.
+        length: The number of sampled tokens.
+        begins_a_sample: Whether it starts a new training sample, rather than continuing the previous turn's.
+        begins_a_reply: Whether it is the first turn of its reply.
+        forced: The number of tokens at the end of `context` that were forced, and count as part of the reply.
+    """
+
+    context: Sequence[int]
+    length: int
     begins_a_sample: bool = True
     begins_a_reply: bool = True
-    forced: int = 0  # tokens at the end of the context that count as part of the reply
+    forced: int = 0
 
 
 @dataclass(frozen=True)
 class Episode:
+    """One finished attempt of the policy at one task: what it sampled, and the reward that it earned.
+
+    An episode is immutable. Use `dataclasses.replace` to get a changed copy.
+
+    Attributes:
+        task: The task, with its prompt, its reference answer and the data set's row.
+        group: The index that all episodes of the same prompt share. Advantages are computed within a group.
+        turns: Where each run of sampled tokens lies, and the context before it.
+        tokens: The sampled tokens of all turns, end to end, without the prompt or observations.
+        logprobs: The engine's log-probability of each of `tokens`.
+        version: The version of the weights that sampled the oldest token.
+        stop_reason: "stop" if it ended by itself, and otherwise the limit that ended it.
+        message: The last reply as a chat message. `response` and `content` give its text.
+        metrics: Numbers for the log, such as `response_length`.
+        reward: The total reward.
+        token_rewards: The part of the reward that belongs to single tokens, one value for each of `tokens`.
+        earlier: The messages between the prompt and the last reply.
+        explored: The number of first tokens that were drawn from another distribution on purpose.
+        masked: Whether it is left out of the policy's loss.
+        parts: The value of each of the rewards by name, as in a `Score`.
+
+    Example:
+        best = max(episodes, key=lambda episode: episode.reward)
+        print(best.task.question, best.response, best.reward)
+    """
+
     task: Task
     group: int
     turns: tuple[Turn, ...]
-    tokens: np.ndarray  # that were sampled, all turns end to end
+    tokens: np.ndarray
     logprobs: np.ndarray
-    version: int  # of the weights that sampled its oldest token
+    version: int
     stop_reason: Ending
-    message: Message  # the last turn, with its whole text as `response`
+    message: Message
     metrics: Metrics
     reward: float = 0.0
-    token_rewards: np.ndarray | None = None  # the part of the reward that single tokens have earned
-    earlier: Sequence[Message] = ()  # between the prompt and the last turn
-    explored: int = 0  # first tokens that were drawn from another distribution on purpose
-    masked: bool = False  # from the policy's loss
-    parts: dict[str, float | None] = field(default_factory=dict)  # of the reward, as in a `Score`
+    token_rewards: np.ndarray | None = None
+    earlier: Sequence[Message] = ()
+    explored: int = 0
+    masked: bool = False
+    parts: dict[str, float | None] = field(default_factory=dict)
 
     @property
     def response(self) -> str:
+        """The whole text of the last reply, with any reasoning and tool calls."""
         return self.message["response"]
 
     @property
     def content(self) -> str:
-        """What the last turn says after its reasoning."""
+        """The text of the last reply after its reasoning."""
         return self.message["content"]
 
     @property
     def prompt(self) -> Sequence[int]:
+        """The tokens that the engine saw before the first reply."""
         return self.turns[0].context
 
     @property
     def reply_lengths(self) -> list[int]:
-        """The tokens of each reply that count towards `max_new_tokens`, forced ones included."""
+        """The length of each reply as `max_new_tokens` counts it, which includes forced tokens."""
         lengths: list[int] = []
         for turn in self.turns:
             if turn.begins_a_reply:
@@ -67,6 +107,7 @@ class Episode:
 
     @property
     def is_truncated(self) -> bool:
+        """Whether a limit ended the episode."""
         return self.stop_reason != "stop"
 
     @property
@@ -75,38 +116,60 @@ class Episode:
         return bool(self.metrics.get("reward_timeouts") or self.metrics.get("env/verifier_timeouts"))
 
     def rewarded(self, score: Score) -> "Episode":
-        """With this added to what it has earned."""
+        """Return a copy with this score added to its reward, and the score's metrics to its metrics."""
         total = Score(self.reward, {}, self.token_rewards) + replace(score, metrics={})
         metrics = combine([self.metrics, score.metrics]) | {"reward": total.value}
         parts = self.parts | score.parts
         return replace(self, reward=total.value, token_rewards=total.token_rewards, metrics=metrics, parts=parts)
 
     def samples(self, episode: int) -> list[Sample]:
-        """The very tokens that the engine saw and sampled. Only the sampled ones are trained."""
-        columns = {"sampler_logprobs": self.logprobs, "token_rewards": self.token_rewards}
-        columns |= {"explored": np.arange(len(self.tokens)) < self.explored} if self.explored else {}
-        scalars = {"reward": self.reward, "score": self.reward, "version": self.version, "masked": self.masked}
-        scalars |= {name: self.metrics[name] for name in self.metrics.keys() & {"greedy_reward"}}
+        """Return the episode's training samples, which hold exactly the tokens that the engine saw and sampled.
+
+        Only the sampled tokens are trained. There is one sample, unless a turn's context did not continue the previous
+        turn, as under a template that drops earlier reasoning. `episode` is the id that the samples share.
+        """
+        # The turns are laid end to end (context, sampled, context, sampled, ...), and then cut into samples.
         sizes = [size for turn in self.turns for size in (len(turn.context), turn.length)]
-        trained = np.repeat([False, True] * len(self.turns), sizes)
-        tokens = _placed(self.tokens, trained)
-        tokens[~trained] = np.concatenate([np.asarray(turn.context, np.int32) for turn in self.turns])
-        placed = {name: _placed(own, trained) for name, own in columns.items() if own is not None}
+        is_sampled = np.repeat([False, True] * len(self.turns), sizes)
+        tokens = _scatter(self.tokens, is_sampled)
+        tokens[~is_sampled] = np.concatenate([np.asarray(turn.context, np.int32) for turn in self.turns])
+
+        columns = {"sampler_logprobs": _scatter(self.logprobs, is_sampled)}
+        if self.token_rewards is not None:
+            columns["token_rewards"] = _scatter(self.token_rewards, is_sampled)
+        if self.explored:
+            columns["explored"] = _scatter(np.arange(len(self.tokens)) < self.explored, is_sampled)
+
+        scalars = {"reward": self.reward, "score": self.reward, "version": self.version, "masked": self.masked}
+        if "greedy_reward" in self.metrics:
+            scalars["greedy_reward"] = self.metrics["greedy_reward"]
+
         starts = [sum(sizes[: 2 * index]) for index, turn in enumerate(self.turns) if turn.begins_a_sample]
-        return [
-            Sample(tokens[own], trained[own], self.group, episode, {n: c[own] for n, c in placed.items()}, scalars)
-            for own in map(slice, starts, [*starts[1:], None])
-        ]
+        samples = []
+        for start, end in pairwise([*starts, len(tokens)]):
+            sliced = {name: column[start:end] for name, column in columns.items()}
+            samples.append(Sample(tokens[start:end], is_sampled[start:end], self.group, episode, sliced, scalars))
+        return samples
 
 
-def _placed(values: np.ndarray, where: np.ndarray) -> np.ndarray:
-    column = np.zeros(len(where), values.dtype)
-    column[where] = values
+def _scatter(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Return an array as long as `mask`, with the values where it is true and zeros elsewhere."""
+    column = np.zeros(len(mask), values.dtype)
+    column[mask] = values
     return column
 
 
-Group = list[Episode]
+Group = list[Episode]  # the episodes of one prompt
 
 
 def batch_from_episodes(episodes: Sequence[Episode]) -> Batch:
+    """Return a training batch of these episodes, in which only the sampled tokens are trained.
+
+    The batch has the engine's log-probabilities as the column `sampler_logprobs`, and each episode's `reward` and
+    group. An episode is one sequence, or several if its turns do not continue each other.
+
+    Example:
+        solved = [episode for episode in episodes if episode.reward > 0]
+        batch = batch_from_episodes(solved)
+    """
     return Batch.from_samples([sample for index, episode in enumerate(episodes) for sample in episode.samples(index)])

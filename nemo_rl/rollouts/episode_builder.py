@@ -1,4 +1,4 @@
-"""An episode in the making: its turns so far, and its limits."""
+"""Building an episode reply by reply, within its limits."""
 
 import logging
 from collections.abc import Hashable, Sequence
@@ -25,7 +25,15 @@ log = logging.getLogger("nemo_rl")
 
 @dataclass(frozen=True)
 class Stage:
-    """What all episodes and requests share."""
+    """What all episodes and endpoint requests of a run share.
+
+    Attributes:
+        generation: The engines.
+        renderer: Turns a chat into prompt tokens.
+        replies: Reads a reply's reasoning, content and tool calls from its text.
+        max_seq_len: The most tokens that a context and its reply may have together.
+        vocabulary: The number of tokens in the vocabulary.
+    """
 
     generation: Generation
     renderer: Renderer
@@ -35,18 +43,21 @@ class Stage:
     _warned: set[str] = field(default_factory=set)
 
     def warn_once(self, topic: str, message: str) -> None:
+        """Log a warning, unless one on this topic was logged before."""
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning("%s", message)
 
 
 class LimitReached(Exception):
+    """Raised when an episode cannot go on, because it has reached the limit that `ending` names."""
+
     def __init__(self, ending: Ending) -> None:
         super().__init__(f"the episode has reached its limit of {ending}")
         self.ending = ending
 
 
-class _Sampled(NamedTuple):
+class _SampledReply(NamedTuple):
     """The sampled tokens of one reply."""
 
     turns: list[Turn]
@@ -57,98 +68,141 @@ class _Sampled(NamedTuple):
 
 
 class EpisodeBuilder:
-    def __init__(self, stage: Stage, options: EpisodeConfig, sampling: Sampling, seed: int, home: Hashable) -> None:
-        """Attempts with the same `home` go to the same replica."""
-        self.stage, self.options, self.sampling, self._seed, self._home = stage, options, sampling, seed, home
+    """Samples and collects the replies of one episode. `finish` turns them into an `Episode`."""
+
+    def __init__(
+        self, stage: Stage, options: EpisodeConfig, sampling: Sampling, seed: int, routing_key: Hashable
+    ) -> None:
+        """Episodes with the same `routing_key` go to the same engine replica, which computes their prompt once."""
+        self.stage = stage
+        self.options = options
+        self.sampling = sampling
         self.dialogue = Dialogue(stage.renderer, stage.replies, options)
-        self.opening: list[Message] | None = None  # if it is not the task's own prompt
-        self.earlier: list[Message] = []
-        self.message: Message = {}  # the newest turn
+        self.opening: list[Message] | None = None  # the first chat, if the environment has changed the task's prompt
+        self.earlier: list[Message] = []  # the messages between the prompt and the newest reply
+        self.message: Message = {}  # the newest reply
         self.metrics = Metrics()
         self.ending: Ending = "stop"
         self.turn_rewards: list[float] = []
-        self._sampled: list[_Sampled] = []
-        self._last: tuple[Sequence[int], np.ndarray] | None = None  # the newest turn's context and tokens
-        self._begun = 0
-        self.has_overlapped = False  # then the turns are in the order in which they ended
+        self.has_overlapped = False  # whether replies were sampled at once; they are kept in the order they ended in
+        self._seed = seed
+        self._routing_key = routing_key
+        self._replies: list[_SampledReply] = []
+        self._last_span: tuple[Sequence[int], np.ndarray] | None = None  # its context and its sampled tokens
+        self._num_started = 0
 
     def __len__(self) -> int:
-        return len(self._sampled)
+        """Return the number of replies so far."""
+        return len(self._replies)
 
     async def sample(self, prompt: Prompt, sampling: Sampling, constraint: Constraint = UNCONSTRAINED) -> Reply:
-        """Sample and keep a turn, or raise LimitReached."""
-        number, options, context = self._begun, self.options, prompt.context.tokens
+        """Sample a reply and add it to the episode. Raise `LimitReached` if a limit allows no further reply."""
+        options = self.options
+        context = prompt.context.tokens
+        index = self._num_started
+        is_first = index == 0
+
         room = min(sampling.max_new_tokens, self.stage.max_seq_len - len(context))
         if options.max_episode_tokens:
-            room = min(room, options.max_episode_tokens - sum(len(each.tokens) for each in self._sampled))
-        if number >= options.max_turns:
+            already_sampled = sum(len(reply.tokens) for reply in self._replies)
+            room = min(room, options.max_episode_tokens - already_sampled)
+        if index >= options.max_turns:
             raise LimitReached("turns")
-        if room <= len(constraint.start) or (number and len(context) > (options.max_input_length or len(context))):
+        if room <= len(constraint.start):
             raise LimitReached("length")
-        self._begun += 1
-        self.has_overlapped |= number > len(self._sampled)
-        sampling = replace(sampling, max_new_tokens=room, opening=None if number else sampling.opening)
-        seed = derive_seed(self._seed, "turn", number) if number else self._seed
-        reply = await ReplySampler(self._generate, self.stage.renderer.template, context, sampling, seed).sample(
-            constraint
-        )
-        self._keep(reply)
+        if not is_first and options.max_input_length and len(context) > options.max_input_length:
+            raise LimitReached("length")
+
+        self._num_started += 1
+        if index > len(self._replies):
+            self.has_overlapped = True
+        sampling = replace(sampling, max_new_tokens=room, opening=sampling.opening if is_first else None)
+        seed = self._seed if is_first else derive_seed(self._seed, "turn", index)
+        sampler = ReplySampler(self._generate, self.stage.renderer.template, context, sampling, seed)
+        reply = await sampler.sample(constraint)
+        self._add_reply(reply)
         self.message = self.dialogue.message(prompt, reply)
         return reply
 
-    def check(self, prompt: Prompt) -> None:
-        """If the options ask for it, compare a later turn's context with the whole chat tokenised at once."""
-        if not (self.options.check_tokens and self._sampled):
+    def check_tokens(self, prompt: Prompt) -> None:
+        """Compare a later turn's context with the whole chat tokenised at once, if `check_tokens` is set."""
+        if not (self.options.check_tokens and self._replies):
             return
-        ours, whole = prompt.context.tokens, self.dialogue.at_once(prompt)
-        self.metrics["token_mismatch"] = max(self.metrics.get("token_mismatch", 0), ours != whole)
-        if ours != whole:
-            at = next((i for i, (a, b) in enumerate(zip(ours, whole, strict=False)) if a != b), len(whole))
-            a, b = ([self.stage.renderer.template.decode([t]) for t in x[at : at + 6]] for x in (ours, whole))
-            message = f"check_tokens: from token {at}, a turn's context is {a}, and the whole chat gives {b}."
-            self.stage.warn_once("tokens", f"{message} The former is what was sampled from, and is trained on.")
+        context = prompt.context.tokens
+        retokenized = self.dialogue.tokenize_whole_chat(prompt)
+        self.metrics["token_mismatch"] = max(self.metrics.get("token_mismatch", 0), context != retokenized)
+        if context == retokenized:
+            return
+        pairs = enumerate(zip(context, retokenized, strict=False))
+        start = next((index for index, (ours, theirs) in pairs if ours != theirs), len(retokenized))
+
+        def excerpt(tokens: tuple[int, ...]) -> list[str]:
+            return [self.stage.renderer.template.decode([token]) for token in tokens[start : start + 6]]
+
+        self.stage.warn_once(
+            "tokens",
+            f"check_tokens: from token {start}, a turn's context is {excerpt(context)}, and the whole chat gives "
+            f"{excerpt(retokenized)}. The policy sampled from the turn's context, so that is what is trained on.",
+        )
 
     def finish(self, task: Task, group: int) -> Episode:
-        replies, tokens, logprobs, versions, retries = zip(*self._sampled, strict=True)
-        turns = tuple(turn for reply in replies for turn in reply)
-        sampled = np.concatenate(tokens)
-        metrics: Metrics = {
-            "response_length": len(sampled),
-            "truncated": self.ending != "stop",
-            "engine_retries": sum(retries),
-        }
+        """Return the finished episode, with the rewards that the environment gave."""
+        tokens = np.concatenate([reply.tokens for reply in self._replies])
         episode = Episode(
-            task, group, turns, sampled, np.concatenate(logprobs), min(versions), self.ending, self.message, metrics
+            task=task,
+            group=group,
+            turns=tuple(turn for reply in self._replies for turn in reply.turns),
+            tokens=tokens,
+            logprobs=np.concatenate([reply.logprobs for reply in self._replies]),
+            version=min(reply.version for reply in self._replies),
+            stop_reason=self.ending,
+            message=self.message,
+            metrics={
+                "response_length": len(tokens),
+                "truncated": self.ending != "stop",
+                "engine_retries": sum(reply.retries for reply in self._replies),
+            },
+            earlier=self.earlier,
+            explored=1 if self.sampling.opening else 0,
         )
-        earned = None
-        if any(self.turn_rewards[: len(replies) - 1]):  # else all falls on the last token anyway
-            earned = np.zeros(len(sampled))
-            earned[np.cumsum(list(map(len, tokens)))[: len(self.turn_rewards)] - 1] = self.turn_rewards
-        episode = replace(episode, earlier=self.earlier, explored=int(bool(self.sampling.opening)))
         total = sum(self.turn_rewards, 0.0)
-        return episode.rewarded(Score(total, self.metrics, earned, {ENVIRONMENT: total}))
+        return episode.rewarded(Score(total, self.metrics, self._token_rewards(), {ENVIRONMENT: total}))
+
+    def _token_rewards(self) -> np.ndarray | None:
+        """Put each reply's reward on its last token. Return None if only the last reply has one, as is usual."""
+        if not any(self.turn_rewards[: len(self._replies) - 1]):
+            return None
+        ends = np.cumsum([len(reply.tokens) for reply in self._replies])
+        rewards = np.zeros(ends[-1])
+        rewards[ends[: len(self.turn_rewards)] - 1] = self.turn_rewards
+        return rewards
 
     async def _generate(self, context: tuple[int, ...], sampling: Sampling, seed: int) -> Completion:
-        return await self.stage.generation.generate(context, sampling, seed, self._home)
+        return await self.stage.generation.generate(context, sampling, seed, self._routing_key)
 
-    def _keep(self, reply: Reply) -> None:
+    def _add_reply(self, reply: Reply) -> None:
         """Add a reply's sampled tokens to the episode. Its forced tokens are in the contexts."""
         turns: list[Turn] = []
-        tokens, logprobs = [], []
+        tokens = []
+        logprobs = []
         for span in reply.spans:
             turns.append(self._turn(span, begins_a_reply=not turns))
             tokens.append(np.array(span.completion.tokens, np.int32))
             logprobs.append(np.array(span.completion.logprobs, np.float32))
-            self._last = span.context, tokens[-1]
+            self._last_span = span.context, tokens[-1]
         retries = sum(span.completion.retries for span in reply.spans)
-        self._sampled.append(_Sampled(turns, np.concatenate(tokens), np.concatenate(logprobs), reply.version, retries))
+        self._replies.append(
+            _SampledReply(turns, np.concatenate(tokens), np.concatenate(logprobs), reply.version, retries)
+        )
         self.ending = reply.stop_reason
 
     def _turn(self, span: Span, *, begins_a_reply: bool) -> Turn:
-        """It continues the sample if the engine saw all of that sample first."""
+        """Return a span as a turn. It continues the current sample if its context begins with all of that sample."""
         turn = Turn(span.context, len(span.completion.tokens), begins_a_reply=begins_a_reply, forced=span.forced)
-        if self._last and not (self.options.sample_per_turn and begins_a_reply):
-            held = (*self._last[0], *self._last[1].tolist())
-            if span.context[: len(held)] == held:
-                return turn._replace(context=span.context[len(held) :], begins_a_sample=False)
-        return turn
+        if self._last_span is None or (self.options.sample_per_turn and begins_a_reply):
+            return turn
+        last_context, last_tokens = self._last_span
+        sample = (*last_context, *last_tokens.tolist())
+        if span.context[: len(sample)] != sample:
+            return turn
+        return turn._replace(context=span.context[len(sample) :], begins_a_sample=False)

@@ -1,7 +1,7 @@
-"""Sampling one reply, of which a request may fix how it begins and where it ends.
+"""Sampling one reply, whose opening and end a request may constrain.
 
-The engines cannot follow a grammar. So a reply that must be a call has the call's opening written into it, and the
-policy samples the rest. Forced tokens are context, like the prompt: they have no log-prob and are never trained.
+The engines cannot follow a grammar. So a reply that must be a tool call has the call's opening written into it, and
+the policy samples the rest. Forced tokens are context, like the prompt: they have no log-prob and are never trained.
 """
 
 from bisect import bisect_left
@@ -13,16 +13,23 @@ from nemo_rl.data.template import Template
 from nemo_rl.models.generation.interface import Completion, Sampling, StopReason
 from nemo_rl.seeds import derive_seed
 
-Generate = Callable[[tuple[int, ...], Sampling, int], Awaitable[Completion]]  # from a context and a seed
+Generate = Callable[[tuple[int, ...], Sampling, int], Awaitable[Completion]]  # takes a context and a seed
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """What is fixed of a reply. By default nothing is."""
+    """What is fixed about a reply. By default nothing is.
 
-    start: tuple[int, ...] = ()  # forced before anything is sampled
-    after_reasoning: tuple[int, ...] = ()  # if there are any, the policy reasons first, and then these are forced
-    end_mark: str | None = None  # the reply ends at the first of these at which `is_complete` holds for its tokens
+    Attributes:
+        start: Tokens that are forced before anything is sampled.
+        after_reasoning: Tokens that are forced after the reasoning. If there are any, the policy reasons first.
+        end_mark: A text that may end the reply, such as the closing tag of a tool call.
+        is_complete: Says, from the reply's tokens so far, whether the reply ends at this `end_mark`.
+    """
+
+    start: tuple[int, ...] = ()
+    after_reasoning: tuple[int, ...] = ()
+    end_mark: str | None = None
     is_complete: Callable[[list[int]], bool] = lambda tokens: True
 
 
@@ -30,7 +37,7 @@ UNCONSTRAINED = Constraint()
 
 
 class Span(NamedTuple):
-    """Tokens that were sampled in one go, and all that the engine saw before them."""
+    """The tokens that were sampled in one request to the engine, and all that the engine saw before them."""
 
     context: tuple[int, ...]
     completion: Completion
@@ -73,6 +80,7 @@ class ReplySampler:
         self._newly_forced = 0
 
     async def sample(self, constraint: Constraint) -> Reply:
+        """Sample the reply, in as many spans as the constraint needs."""
         self._force(constraint.start)
         if constraint.after_reasoning:
             await self._reason(constraint.after_reasoning)
@@ -86,6 +94,7 @@ class ReplySampler:
 
     @property
     def _room(self) -> int:
+        """The number of tokens that the reply may still grow by."""
         return self._sampling.max_new_tokens - len(self._reply.tokens)
 
     def _force(self, tokens: Sequence[int]) -> None:
@@ -95,7 +104,8 @@ class ReplySampler:
 
     async def _reason(self, opening: tuple[int, ...]) -> None:
         """Sample the reasoning and force `opening` after it, unless the tokens run out first."""
-        reply, marks = self._reply, self._template.form.marks
+        reply = self._reply
+        marks = self._template.form.marks
         # Stop strings are meant for the answer, which would never come if they ended the reasoning.
         has_closed = await self._sample_until(marks.closer, stop_strings=())
         if reply.has_stop_token:  # it stays in its span, since it was sampled, and the reply goes on without it

@@ -17,105 +17,138 @@ from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.rollouts.episode import Ending, Episode
 from nemo_rl.rollouts.episode_builder import EpisodeBuilder, LimitReached, Stage
 
-_CUT = "[...]"
+_TRUNCATION_MARK = "[...]"
 
 
 @dataclass(frozen=True)
 class EpisodeRunner:
+    """Plays episodes: the policy replies, the environment answers, and so on until one of them ends it."""
+
     stage: Stage
     environments: Environments
 
     async def play(self, task: Task, sampling: Sampling, occasion: str, group: int, seed: int) -> Episode:
-        """A failure that the policy did not cause is never scored: the episode begins anew.
+        """Play one episode of a task.
 
-        An environment or an agent gets a copy of the task, which it may change.
+        A failure that the policy did not cause, such as a service that is down, is never scored. The episode starts
+        again instead, up to `max_episode_retries` times.
+
+        Args:
+            task: The task. An environment or an agent gets a copy, which it may change.
+            sampling: How the engine samples.
+            occasion: What the episode is for, such as "step 3". With `group`, it chooses the engine replica.
+            group: The index that the episodes of this prompt share.
+            seed: The seed of this episode's sampling.
         """
-        options, key = self.environments.options, self.environments.key
+        options = self.environments.options
         for retries in range(options.max_episode_retries + 1):
-            attempt = EpisodeBuilder(self.stage, options, sampling, seed, (occasion, group))
+            builder = EpisodeBuilder(self.stage, options, sampling, seed, routing_key=(occasion, group))
             try:
-                await self._within_limits(attempt, deepcopy(task) if self.environments.is_eventful else task)
+                await self._run_within_limits(builder, deepcopy(task) if self.environments.is_eventful else task)
             except ServiceError as error:
                 failure = error
                 self.stage.warn_once(str(error), f"An episode has failed, and is not scored: {error}")
                 await asyncio.sleep(retries)
             else:
-                episode = attempt.finish(replace(task, messages=attempt.opening) if attempt.opening else task, group)
-                own = _describe(episode) | {"episode_retries": retries} if self.environments.is_eventful else {}
-                if options.mix:
-                    own[f"env/{self.environments.choice(task)}/reward"] = episode.reward
-                return replace(episode, metrics=episode.metrics | own)
-        raise NoSamples(
-            f"{task.location}: the episode failed {retries + 1} times ({key}.max_episode_retries): {failure}"
-        ) from failure
+                return self._finish(builder, task, group, retries)
+        key = f"{self.environments.key}.max_episode_retries"
+        raise NoSamples(f"{task.location}: the episode failed {retries + 1} times ({key}): {failure}") from failure
 
     def exchange(self, episode: Episode) -> Exchange:
-        return Exchange(episode.task, episode.message, episode.tokens, self._spell, episode.earlier)
+        """Return an episode in the form that rewards take."""
+        return Exchange(episode.task, episode.message, episode.tokens, self._decode_token, episode.earlier)
 
-    async def _within_limits(self, attempt: EpisodeBuilder, task: Task) -> None:
+    def _finish(self, builder: EpisodeBuilder, task: Task, group: int, retries: int) -> Episode:
+        """Return the built episode, with the metrics of its turns and its environment."""
+        played_task = replace(task, messages=builder.opening) if builder.opening else task
+        episode = builder.finish(played_task, group)
+        metrics = dict(episode.metrics)
+        if self.environments.is_eventful:
+            metrics |= _turn_metrics(episode)
+            metrics["episode_retries"] = retries
+        if self.environments.options.mix:
+            metrics[f"env/{self.environments.choice(task)}/reward"] = episode.reward
+        return replace(episode, metrics=metrics)
+
+    async def _run_within_limits(self, builder: EpisodeBuilder, task: Task) -> None:
+        """Run the episode. If a limit ends it, record that as its ending."""
         try:
-            await self._conduct(attempt, task, Clock(attempt.options.max_seconds))
+            await self._run(builder, task, Clock(builder.options.max_seconds))
         except OutOfTime:
-            attempt.ending = "time"
+            builder.ending = "time"
         except LimitReached as limit:
-            attempt.ending = limit.ending
-        if not len(attempt):
-            raise ServiceError(f"the episode reached its limit of {attempt.ending} before the policy's first turn")
+            builder.ending = limit.ending
+        if not len(builder):
+            raise ServiceError(f"the episode reached its limit of {builder.ending} before the policy's first turn")
 
-    async def _conduct(self, attempt: EpisodeBuilder, task: Task, clock: Clock) -> None:
+    async def _run(self, builder: EpisodeBuilder, task: Task, clock: Clock) -> None:
+        """Run the episode in a new environment, and close that environment however the episode ends."""
         environment = self.environments.make(task)
         try:
-            await self._take_turns(attempt, task, environment, clock)
+            await self._take_turns(builder, task, environment, clock)
         finally:
             try:
-                async with Clock(attempt.options.max_seconds).running():
+                async with Clock(builder.options.max_seconds).running():
                     await environment.close()
             except OutOfTime:
                 self.stage.warn_once("close", "An environment's `close` took longer than max_seconds, and was cut off.")
 
-    async def _take_turns(self, attempt: EpisodeBuilder, task: Task, environment: Environment, clock: Clock) -> None:
-        dialogue, sampling = attempt.dialogue, attempt.sampling
-        given = deepcopy(task.messages)
+    async def _take_turns(self, builder: EpisodeBuilder, task: Task, environment: Environment, clock: Clock) -> None:
+        dialogue = builder.dialogue
+        task_messages = deepcopy(task.messages)  # `reset` may change the task
         async with clock.running():
             chat = await environment.reset(task)
         with rendering(task.location):
             prompt = dialogue.opening(chat, task.tools)
-        attempt.opening = None if chat == given else deepcopy(chat)
-        shown: list[Message] = []
+        if chat != task_messages:
+            builder.opening = deepcopy(chat)
+
+        history: list[Message] = []  # the messages after the prompt
         while True:
-            reply = await attempt.sample(prompt, sampling)
-            attempt.earlier = shown
-            message = attempt.message
+            reply = await builder.sample(prompt, builder.sampling)
+            builder.earlier = history
+            message = builder.message
             async with clock.running():
                 transition = await environment.step(deepcopy(message))
-            attempt.turn_rewards.append(float(transition.reward))
-            attempt.metrics |= prefixed("env", transition.metrics)
-            if transition.done or attempt.ending == "length":
+            builder.turn_rewards.append(float(transition.reward))
+            builder.metrics |= prefixed("env", transition.metrics)
+            if transition.done or builder.ending == "length":
                 return
             dialogue.remember(prompt, reply, message)
-            observations = [self._fitted(each) for each in transition.observations]
-            shown = [*shown, message, *observations]
+            observations = [self._prepare_observation(each) for each in transition.observations]
+            history = [*history, message, *observations]
             with rendering(task.location):
                 prompt = dialogue.prompt([*prompt.messages, message, *observations], task.tools)
-            attempt.check(prompt)
+            builder.check_tokens(prompt)
 
-    def _fitted(self, observation: Message) -> Message:
-        options, text = self.environments.options, observation["content"]
-        if not self.stage.renderer.template.processor:  # the model is told that there was one
+    def _prepare_observation(self, observation: Message) -> Message:
+        """Return an observation as the policy will see it: within its limit of length, with no special tokens."""
+        template = self.stage.renderer.template
+        text = observation["content"]
+        if not template.processor:  # a text model is only told that there was an image or a video
             text = without_markers(text)
-        if len(MARKER.sub("", text)) > (limit := options.max_observation_chars):
-            if options.long_observations == "stop":
-                raise LimitReached("observation")
-            front = {"left": 0, "middle": limit // 2, "right": limit}[options.long_observations]
-            media, text = "".join(found[0] for found in markers_in(text)), MARKER.sub("", text)
-            text = media + text[:front] + _CUT + text[len(text) - (limit - front) :]
-        return observation | {"content": self.stage.renderer.template.defused(text)}
+        if len(MARKER.sub("", text)) > self.environments.options.max_observation_chars:
+            text = self._truncate_observation(text)
+        return observation | {"content": template.defused(text)}
 
-    def _spell(self, token: int) -> str:
+    def _truncate_observation(self, text: str) -> str:
+        """Cut an observation as `long_observations` says. Its images and videos are kept, and come first."""
+        options = self.environments.options
+        if options.long_observations == "stop":
+            raise LimitReached("observation")
+        limit = options.max_observation_chars
+        head = {"left": 0, "middle": limit // 2, "right": limit}[options.long_observations]
+        tail = limit - head
+        media = "".join(marker[0] for marker in markers_in(text))
+        text = MARKER.sub("", text)
+        return media + text[:head] + _TRUNCATION_MARK + text[len(text) - tail :]
+
+    def _decode_token(self, token: int) -> str:
         return self.stage.renderer.template.decode([token])
 
 
-def _describe(episode: Episode) -> Metrics:
+def _turn_metrics(episode: Episode) -> Metrics:
+    """Return the episode's numbers of replies and of training samples, and how it ended."""
     endings = {f"ended_by/{ending}": float(episode.stop_reason == ending) for ending in get_args(Ending)}
     samples = sum(turn.begins_a_sample for turn in episode.turns)
     return {"turns": len(episode.reply_lengths), "samples": samples} | endings

@@ -1,6 +1,5 @@
-"""From the rewards that a group earned to those that it is trained on."""
+"""Reward shaping: from the rewards that a group earned to those that it is trained on."""
 
-import math
 from dataclasses import dataclass, replace
 
 from nemo_rl.config.rollouts import ShapingConfig
@@ -9,30 +8,51 @@ from nemo_rl.rollouts.episode import Episode, Group
 
 @dataclass(frozen=True)
 class Shaping:
+    """Applies the config's `shaping` section to groups of episodes."""
+
     options: ShapingConfig
     max_new_tokens: int
 
     @property
     def changes_rewards(self) -> bool:
-        return self.options.model_copy(update={"mask_truncated": False, "mask_equal_groups": False}) != ShapingConfig()
+        """Whether any option is set that changes a reward. Masking does not."""
+        without_masking = self.options.model_copy(update={"mask_truncated": False, "mask_equal_groups": False})
+        return without_masking != ShapingConfig()
 
     def __call__(self, group: Group) -> Group:
-        return list(map(self._shaped, group)) if self.changes_rewards else group
+        """Return the group with its rewards shaped."""
+        if not self.changes_rewards:
+            return group
+        return [self._shaped(episode) for episode in group]
 
     def masked(self, group: Group) -> Group:
-        is_flat = self.options.mask_equal_groups and len({episode.reward for episode in group}) == 1
-        masks_cut = self.options.mask_truncated
-        return [replace(e, masked=True) if is_flat or (masks_cut and e.is_truncated) else e for e in group]
+        """Return the group with `masked` set on the episodes that the policy's loss leaves out."""
+        if self.options.mask_equal_groups and len({episode.reward for episode in group}) == 1:
+            return [replace(episode, masked=True) for episode in group]
+        if self.options.mask_truncated:
+            return [replace(episode, masked=True) if episode.is_truncated else episode for episode in group]
+        return list(group)
 
     def _shaped(self, episode: Episode) -> Episode:
-        own = self.options
-        kept = float(not (own.zero_truncated and episode.is_truncated))
-        low, high = -math.inf if own.min is None else own.min, math.inf if own.max is None else own.max
-        plain = min(max(episode.reward * kept, low), high) * own.scale + own.shift
-        metrics = {"reward": plain}
-        if own.overlong_buffer:  # DAPO's soft punishment (Yu et al. 2025)
-            excess = max(0, max(episode.reply_lengths) - (self.max_new_tokens - own.overlong_buffer))
-            penalty = own.overlong_penalty * excess / own.overlong_buffer
-            metrics = {"reward": plain - penalty, "length_penalty": penalty, "reward_before_penalty": plain}
-        earned = None if episode.token_rewards is None else episode.token_rewards * kept * own.scale
-        return replace(episode, reward=metrics["reward"], token_rewards=earned, metrics=episode.metrics | metrics)
+        """Zero a truncated episode's reward, clip, scale, shift and subtract the length penalty, in that order."""
+        options = self.options
+        weight = 0.0 if options.zero_truncated and episode.is_truncated else 1.0
+        reward = episode.reward * weight
+        if options.min is not None:
+            reward = max(reward, options.min)
+        if options.max is not None:
+            reward = min(reward, options.max)
+        reward = reward * options.scale + options.shift
+
+        metrics = {"reward": reward}
+        if options.overlong_buffer:  # DAPO's soft overlong punishment (Yu et al. 2025)
+            free_length = self.max_new_tokens - options.overlong_buffer
+            excess = max(0, max(episode.reply_lengths) - free_length)
+            penalty = options.overlong_penalty * excess / options.overlong_buffer
+            metrics = {"reward": reward - penalty, "length_penalty": penalty, "reward_before_penalty": reward}
+
+        token_rewards = episode.token_rewards
+        if token_rewards is not None:
+            token_rewards = token_rewards * weight * options.scale
+        metrics = episode.metrics | metrics
+        return replace(episode, reward=metrics["reward"], token_rewards=token_rewards, metrics=metrics)

@@ -1,4 +1,4 @@
-"""What a request may ask for. A field that would have no effect is refused, and a null one is not given."""
+"""The bodies of the endpoint's requests. A field that would have no effect is refused, and a null one is ignored."""
 
 import json
 from dataclasses import replace
@@ -13,18 +13,21 @@ MAX_CHOICES = 128  # in one request
 
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 _Tokens = Annotated[list[NonNegativeInt], Field(min_length=1)]
-_SHARED = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+# The fields that have the same name and meaning in a request and in `Sampling`.
+_SAMPLING_FIELDS = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
 class Fields(BaseModel):
-    """A JSON object of a request."""
+    """A JSON object in a request, which is validated strictly."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, body: Any) -> Any:
-        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if value is not None}
 
 
 class ModelRequest(Fields):
@@ -41,6 +44,8 @@ class ModelRequest(Fields):
 
 
 class Body(ModelRequest):
+    """The sampling fields that chat completions and text completions share."""
+
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: PositiveInt | None = None
     temperature: float | None = Field(None, ge=0, le=2)
@@ -51,7 +56,7 @@ class Body(ModelRequest):
     seed: int | None = None
     stream: bool = False
     stream_options: dict[Literal["include_usage"], bool] = {}
-    # Beyond OpenAI's, by vLLM's names.
+    # These are not OpenAI's. They have vLLM's names.
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.1, le=2)
@@ -67,25 +72,32 @@ class Body(ModelRequest):
 
     @property
     def stops(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        """The request's stop strings."""
+        if isinstance(self.stop, str):
+            return (self.stop,)
+        return tuple(self.stop or ())
 
     @property
     def limit(self) -> int | None:
+        """The most tokens that the request allows a reply, if it says."""
         return self.max_tokens
 
     def differences(self, run: Sampling) -> list[str]:
-        """The fields that ask for other tokens than the run would sample."""
-        own = {"top_k": run.top_k, "min_tokens": run.min_new_tokens, "seed": None}
-        usual = {name: getattr(run, name) for name in sorted(_SHARED)} | own
-        return [name for name, value in usual.items() if getattr(self, name) not in (None, value)]
+        """Return the names of the fields that ask to sample differently from the run."""
+        expected = {name: getattr(run, name) for name in sorted(_SAMPLING_FIELDS)}
+        expected |= {"top_k": run.top_k, "min_tokens": run.min_new_tokens, "seed": None}
+        return [name for name, value in expected.items() if getattr(self, name) not in (None, value)]
 
     def sampling(self, run: Sampling, room: int, vocabulary: int) -> Sampling:
-        """What is not given is as in training. `room` is the tokens that the context has left."""
+        """Return how to sample for this request. A field that it leaves out has the run's value.
+
+        `room` is the number of tokens that the model's context has left after the prompt.
+        """
         if max(self.limit or 1, self.min_tokens or 0) > room:
             raise UserError(f"the prompt leaves room for {max(room, 0)} tokens in the model's context")
         if self.limit and (self.min_tokens or 0) > self.limit:
             raise UserError("min_tokens: it cannot exceed max_tokens")
-        changes = self.model_dump(include=_SHARED, exclude_none=True)
+        changes = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
         if self.top_k is not None:
             changes["top_k"] = self.top_k if 0 < self.top_k < vocabulary else None
         if self.min_tokens is not None:
@@ -97,6 +109,8 @@ class Body(ModelRequest):
 
 
 class JsonSchema(Fields):
+    """The `json_schema` of a response format."""
+
     name: str = ""
     description: str = ""
     definition: dict[str, Any] = Field(alias="schema")
@@ -104,6 +118,8 @@ class JsonSchema(Fields):
 
 
 class ResponseFormat(Fields):
+    """A request's `response_format`: plain text, any JSON object, or JSON that fits a schema."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 
@@ -133,6 +149,8 @@ class ResponseFormat(Fields):
 
 
 class ChatBody(Body):
+    """The body of a request to `/v1/chat/completions`."""
+
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: PositiveInt | None = None
     logprobs: bool = False
@@ -156,10 +174,12 @@ class ChatBody(Body):
 
     @property
     def named_function(self) -> str | None:
+        """The one function that `tool_choice` asks for, if it names one."""
         return self.tool_choice["function"]["name"] if isinstance(self.tool_choice, dict) else None
 
     @property
     def must_call(self) -> bool:
+        """Whether the reply must be a tool call."""
         return self.tool_choice not in ("auto", "none")
 
     @property
@@ -173,6 +193,8 @@ class ChatBody(Body):
 
 
 class TextBody(Body):
+    """The body of a request to `/v1/completions`."""
+
     prompt: str | _Tokens | Annotated[list[str] | list[_Tokens], Field(min_length=1, max_length=MAX_CHOICES)]
     logprobs: Literal[0] | None = None  # the count of alternatives to each token
     echo: Literal[False] = False
@@ -180,5 +202,7 @@ class TextBody(Body):
 
     @property
     def prompts(self) -> list[Any]:
-        """Each is a text or its tokens."""
-        return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else list(self.prompt)
+        """The request's prompts as a list. Each is a text or a list of tokens."""
+        if isinstance(self.prompt, str) or isinstance(self.prompt[0], int):
+            return [self.prompt]
+        return list(self.prompt)

@@ -17,7 +17,7 @@ from nemo_rl.rollouts.endpoint.bodies import ChatBody
 def read_messages(body: ChatBody, template: Template) -> list[Message]:
     """Return the request's chat, which asks for JSON if `response_format` does."""
     checked_text(json.dumps(body.messages, ensure_ascii=False), "messages")
-    given = [_readable(message) for message in body.messages]
+    given = [_restore_reply(message) for message in body.messages]
     if template.processor:
         given = MediaReader(MediaConfig(), "messages", ()).with_markers(given)
     messages = _with_one_system_message(to_messages(given, "user", "messages"))
@@ -58,7 +58,7 @@ def read_variables(body: ChatBody, template: Template, *, with_tools: bool) -> V
     return {"reasoning_effort": body.reasoning_effort} | variables
 
 
-def _readable(message: Message) -> Message:
+def _restore_reply(message: Message) -> Message:
     """Undo what clients do to a reply: an empty one comes back with no content, and a malformed call as a call."""
     if message.get("role") != "assistant":
         return message

@@ -17,11 +17,12 @@ Json = dict[str, Any]
 
 
 def text_choice(body: TextBody, template: Template, reply: Reply) -> Json:
+    """Return a reply as a choice of a text completion."""
     text = _text(body, template, reply, special_tokens=False)
-    scores = None
+    logprobs = None
     if body.logprobs is not None:
-        scores = {"tokens": [template.decode([token]) for token in reply.tokens], "token_logprobs": reply.logprobs}
-    return {"finish_reason": reply.stop_reason, "text": text, "logprobs": scores}
+        logprobs = {"tokens": [template.decode([token]) for token in reply.tokens], "token_logprobs": reply.logprobs}
+    return {"finish_reason": reply.stop_reason, "text": text, "logprobs": logprobs}
 
 
 def chat_choice(
@@ -30,30 +31,31 @@ def chat_choice(
     """Return the choice, and have the dialogue remember the reply in the form in which a client will send it back."""
     message = dialogue.message(prompt, reply)
     if _has_allowed_calls(body, message):
-        returning = _parts(message)
-        served = returning | {"tool_calls": [_with_json_arguments(call) for call in message["tool_calls"]]}
+        sent_back = _openai_fields(message)
+        served = sent_back | {"tool_calls": [_with_json_arguments(call) for call in message["tool_calls"]]}
     elif body.must_call and reply.stop_reason != "length":
-        returning = _parts(dialogue.message(replace(prompt, tools=None), reply))
-        served = _as_malformed_call(returning, body, prompt, constraint, template)
+        sent_back = _openai_fields(dialogue.message(replace(prompt, tools=None), reply))
+        served = _as_malformed_call(sent_back, body, prompt, constraint, template)
     else:
         text = _text(body, template, reply, special_tokens=True)
-        served = returning = _parts(dialogue.message(replace(prompt, tools=None), reply, text))
+        served = _openai_fields(dialogue.message(replace(prompt, tools=None), reply, text))
+        sent_back = served
     # Many clients do not send the reasoning back.
-    dialogue.remember(prompt, reply, returning, without_reasoning(returning))
+    dialogue.remember(prompt, reply, sent_back, without_reasoning(sent_back))
 
-    scores = None
+    logprobs = None
     if body.logprobs:
         entries: list[Json] = [
             {"token": template.decode([token]), "logprob": logprob, "bytes": None, "top_logprobs": []}
             for token, logprob in zip(reply.tokens, reply.logprobs, strict=True)
         ]
-        scores = {"content": entries}
+        logprobs = {"content": entries}
     finish_reason = "tool_calls" if "tool_calls" in served else reply.stop_reason
-    return {"finish_reason": finish_reason, "message": served, "logprobs": scores}
+    return {"finish_reason": finish_reason, "message": served, "logprobs": logprobs}
 
 
-def _parts(message: Message) -> Message:
-    """Return what OpenAI's API has of a message."""
+def _openai_fields(message: Message) -> Message:
+    """Return a message with only the fields that OpenAI's API has."""
     return {key: message[key] for key in ("role", "content", "reasoning_content", "tool_calls") if key in message}
 
 
@@ -72,6 +74,7 @@ def _has_allowed_calls(body: ChatBody, message: Message) -> bool:
 
 
 def _with_json_arguments(call: Json) -> Json:
+    """Return a call with its arguments as a JSON string, as OpenAI's API gives them."""
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": arguments}}
 
@@ -106,7 +109,9 @@ def _text(body: Body, template: Template, reply: Reply, *, special_tokens: bool)
     text = template.decode(reply.spoken, special_tokens=special_tokens)
     if reply.stop_reason == "length" or reply.has_stop_token:
         return text
-    earlier = template.decode(reply.tokens[:-1], special_tokens=special_tokens)
-    before = len(earlier.rstrip("\N{REPLACEMENT CHARACTER}"))
-    starts = [text.find(stop, max(0, before - len(stop) + 1)) for stop in body.stops]
-    return text[: min((start for start in starts if start >= 0), default=None)]
+    without_last_token = template.decode(reply.tokens[:-1], special_tokens=special_tokens)
+    # The last token may complete a character, whose first bytes decode as the replacement character.
+    last_token_start = len(without_last_token.rstrip("\N{REPLACEMENT CHARACTER}"))
+    starts = [text.find(stop, max(0, last_token_start - len(stop) + 1)) for stop in body.stops]
+    end = min((start for start in starts if start >= 0), default=len(text))
+    return text[:end]

@@ -1,4 +1,4 @@
-"""What `tool_choice`, `parallel_tool_calls` and `response_format` fix of a reply."""
+"""How `tool_choice`, `parallel_tool_calls` and `response_format` constrain a reply."""
 
 from dataclasses import replace
 from itertools import takewhile
@@ -17,18 +17,18 @@ def constraint_for(body: ChatBody, prompt: Prompt, stage: Stage) -> Constraint:
     template = stage.renderer.template
     if not prompt.tools:
         if body.response_format.wants_an_object:
-            return _beginning_like(_json_examples(template, prompt), template, prompt)
+            return _force_common_opening(_json_examples(template, prompt), template, prompt)
         return UNCONSTRAINED
 
     constraint = UNCONSTRAINED
     if body.must_call:
         allowed = [tool for tool in prompt.tools if body.named_function in (None, tool["function"]["name"])]
-        constraint = _beginning_like(stage.replies.examples(allowed, prompt.variables), template, prompt)
+        constraint = _force_common_opening(stage.replies.examples(allowed, prompt.variables), template, prompt)
     if not body.allows_one_call:
         return constraint
 
     def has_ended_a_call(tokens: list[int]) -> bool:
-        """The closing mark also occurs in reasoning about a call, and within an argument."""
+        """Return whether the closing mark has ended a call. It also occurs in reasoning, and within arguments."""
         text = template.decode(tokens)
         if not template.form.split(text, prompt.context.text).is_finished:
             return False
@@ -46,24 +46,28 @@ def _json_examples(template: Template, prompt: Prompt) -> list[str]:
     return [write_turn(template, [probes.ASKED, answer], variables=prompt.variables).reply for answer in answers]
 
 
-def _beginning_like(examples: list[str], template: Template, prompt: Prompt) -> Constraint:
+def _force_common_opening(examples: list[str], template: Template, prompt: Prompt) -> Constraint:
     """Force the tokens that all these replies begin with. A policy that reasons does so first.
 
     They are compared as tokens, since a text that stops within a token is one that the policy has never continued.
     """
-    cue, marks = prompt.context.text, template.form.marks
-    if marks.closer_is_shared and not template.form.opens_reasoning(cue):  # a channel, which the policy need not use
-        return Constraint(_shared_tokens(template, cue, examples))
+    prompt_text = prompt.context.text
+    marks = template.form.marks
+    # The template has a channel for reasoning, which the policy need not use.
+    if marks.closer_is_shared and not template.form.opens_reasoning(prompt_text):
+        return Constraint(_common_prefix(template, prompt_text, examples))
     answers = [example.rpartition(marks.closer)[2] for example in examples]
-    if template.form.opens_reasoning(cue):
-        return Constraint(after_reasoning=_shared_tokens(template, marks.closer, answers))
+    if template.form.opens_reasoning(prompt_text):
+        return Constraint(after_reasoning=_common_prefix(template, marks.closer, answers))
     space, opener, _ = examples[0].partition(marks.opener)
-    if opener and not cue.rstrip().endswith(marks.closer):  # as in Qwen3's template, where the policy writes both tags
-        start = tuple(template.encode_after(cue, space + opener))
-        return Constraint(start, after_reasoning=_shared_tokens(template, marks.closer, answers))
-    return Constraint(_shared_tokens(template, cue, examples))
+    # The policy writes both reasoning tags itself, as under Qwen3's template.
+    if opener and not prompt_text.rstrip().endswith(marks.closer):
+        start = tuple(template.encode_after(prompt_text, space + opener))
+        return Constraint(start, after_reasoning=_common_prefix(template, marks.closer, answers))
+    return Constraint(_common_prefix(template, prompt_text, examples))
 
 
-def _shared_tokens(template: Template, before: str, texts: list[str]) -> tuple[int, ...]:
+def _common_prefix(template: Template, before: str, texts: list[str]) -> tuple[int, ...]:
+    """Return the tokens that all these texts begin with, when each is tokenised after `before`."""
     columns = zip(*(template.encode_after(before, text) for text in texts), strict=False)
     return tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))

@@ -11,7 +11,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.rollouts.endpoint.bodies import ChatBody, Fields, ModelRequest
 from nemo_rl.rollouts.endpoint.choices import Json
 
-_AS_IN_A_CHAT = {"model", "temperature", "top_p", "parallel_tool_calls", "chat_template_kwargs"}
+_CHAT_FIELDS = {"model", "temperature", "top_p", "parallel_tool_calls", "chat_template_kwargs"}
 
 
 class _Text(Fields):
@@ -23,6 +23,8 @@ class _Reasoning(Fields):
 
 
 class ResponsesBody(ModelRequest):
+    """The body of a request to `/v1/responses`."""
+
     input: str | Annotated[list[Json], Field(min_length=1)]
     instructions: str | None = None
     tools: list[Json] = Field([])
@@ -42,7 +44,7 @@ class ResponsesBody(ModelRequest):
         """Return the chat request that asks for the same."""
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        chat = self.model_dump(include=_AS_IN_A_CHAT) | {
+        chat = self.model_dump(include=_CHAT_FIELDS) | {
             "messages": system + _as_messages(items),
             "tools": [_nested(tool, "function") for tool in self.tools],
             "tool_choice": _nested(self.tool_choice, "function"),

@@ -1,4 +1,4 @@
-"""The endpoint's HTTP side: where it listens, whom it lets in, and how it refuses."""
+"""The endpoint's HTTP server: its socket, its routes, authentication and error responses."""
 
 import hmac
 import json
@@ -25,12 +25,13 @@ MAX_BODY_BYTES = 4 << 20
 MAX_OPEN_REQUESTS = 1024
 ALIAS = "policy"  # a name for the model that is the same in every run
 
-Authenticator = Callable[[str, str], Service | None]  # from a request's key and host to who serves it
+# Takes a request's API key and host, and returns the service that answers it, or None if the key is wrong.
+Authenticator = Callable[[str, str], Service | None]
 _AnyBody = TypeVar("_AnyBody", bound=ModelRequest)
 
 
 def listen(options: EndpointConfig) -> socket.socket:
-    """Clients that come early wait until the socket is served."""
+    """Open the endpoint's socket. Clients that connect before `serving` starts wait until it does."""
     family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
     try:
         return socket.create_server((options.host, options.port), family=family)
@@ -41,25 +42,35 @@ def listen(options: EndpointConfig) -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
+    """Return the base URL that OpenAI's clients take."""
     host, port = listener.getsockname()[:2]
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+    if ":" in host:  # IPv6
+        host = f"[{host}]"
+    return f"http://{host}:{port}/v1"
 
 
 def authenticator(service: Service, api_key: str | None) -> Authenticator:
-    def admit(key: str, host: str) -> Service | None:
-        if not (api_key or is_loopback(host)):  # a web page can point a name of its own at this machine
-            raise web.HTTPForbidden(text="without an API key, the endpoint answers only to a loopback address")
-        return service if not api_key or hmac.compare_digest(key.encode(errors="replace"), api_key.encode()) else None
+    """Return an authenticator that asks for `api_key`. With no key, it accepts requests to a loopback address."""
 
-    return admit
+    def authenticate(key: str, host: str) -> Service | None:
+        if api_key:
+            is_right = hmac.compare_digest(key.encode(errors="replace"), api_key.encode())
+            return service if is_right else None
+        if not is_loopback(host):  # a web page can point a name of its own at this machine
+            raise web.HTTPForbidden(text="without an API key, the endpoint answers only to a loopback address")
+        return service
+
+    return authenticate
 
 
 @contextmanager
 def serving(
-    listener: socket.socket, loop: EventLoop, admit: Authenticator, max_open: int | None = MAX_OPEN_REQUESTS
+    listener: socket.socket, loop: EventLoop, authenticate: Authenticator, max_open: int | None = MAX_OPEN_REQUESTS
 ) -> Iterator[None]:
+    """Serve the endpoint on this socket during the block. Past `max_open` requests at a time, more are refused."""
+
     async def start() -> web.AppRunner:
-        app = _Server(admit, max_open).app
+        app = _Server(authenticate, max_open).app
         # A client that leaves cancels its samples, and one that is still waiting does not hold up the run's end.
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
@@ -74,39 +85,46 @@ def serving(
 
 
 class _Server:
-    def __init__(self, admit: Authenticator, max_open: int | None) -> None:
-        self._admit, self._max_open = admit, max_open
+    """The aiohttp application and its handlers."""
+
+    def __init__(self, authenticate: Authenticator, max_open: int | None) -> None:
+        self._authenticate = authenticate
+        self._max_open = max_open
         self._started = int(time.time())
-        self._open = 0
-        self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
+        self._open_requests = 0
+        self.app = web.Application(middlewares=[self._middleware], client_max_size=MAX_BODY_BYTES)
         self.app.router.add_get("/v1/models", self._models)
         self.app.router.add_post("/v1/chat/completions", partial(self._complete, ChatBody))
         self.app.router.add_post("/v1/completions", partial(self._complete, TextBody))
         self.app.router.add_post("/v1/responses", self._respond)
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._max_open is not None and self._open >= self._max_open:
-            return _refusal(429, f"{self._max_open} requests are open already")
-        self._open += 1
+    async def _middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Limit the number of open requests, and turn errors into OpenAI's error responses."""
+        if self._max_open is not None and self._open_requests >= self._max_open:
+            return _error_response(429, f"{self._max_open} requests are open already")
+        self._open_requests += 1
         try:
             return await handler(request)
         except web.HTTPClientError as error:
-            return _refusal(error.status, error.text or error.reason)
+            return _error_response(error.status, error.text or error.reason)
         except web.RequestPayloadError:
-            return _refusal(400, "the body is not encoded as its headers say")
+            return _error_response(400, "the body is not encoded as its headers say")
         except ValidationError as error:
-            return _refusal(400, "; ".join(map(_explain, error.errors(include_input=False)[:5])))
+            return _error_response(400, "; ".join(map(_describe_error, error.errors(include_input=False)[:5])))
         except UserError as error:
-            return _refusal(400, str(error))
+            return _error_response(400, str(error))
         except RunError:  # an engine's own message is for the run's log
-            return _refusal(503, "the engine failed, or new weights kept interrupting a response with a penalty")
+            return _error_response(503, "the engine failed, or new weights kept interrupting a response with a penalty")
         finally:
-            self._open -= 1
+            self._open_requests -= 1
 
     def _service(self, request: web.Request) -> Service:
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        if not (service := self._admit(key * (scheme == "Bearer"), _name_of(request.host))):
+        """Return the service that answers this request, or refuse the request."""
+        scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
+        key = credentials if scheme == "Bearer" else ""
+        service = self._authenticate(key, _without_port(request.host))
+        if service is None:
             raise web.HTTPUnauthorized(text="the API key is missing or wrong")
         return service
 
@@ -117,7 +135,7 @@ class _Server:
 
     async def _complete(self, kind: type[ChatBody | TextBody], request: web.Request) -> web.Response:
         service = self._service(request)
-        body = await _read(kind, request, service)
+        body = await _read_body(kind, request, service)
         reply = await service.reply(body)
         if not body.stream:
             return web.json_response(reply)
@@ -126,7 +144,7 @@ class _Server:
 
     async def _respond(self, request: web.Request) -> web.Response:
         service = self._service(request)
-        body = await _read(ResponsesBody, request, service)
+        body = await _read_body(ResponsesBody, request, service)
         response = as_response(await service.reply(body.as_chat()), body)
         if not body.stream:
             return web.json_response(response)
@@ -134,7 +152,8 @@ class _Server:
         return web.Response(text="".join(events), content_type="text/event-stream")
 
 
-async def _read(kind: type[_AnyBody], request: web.Request, service: Service) -> _AnyBody:
+async def _read_body(kind: type[_AnyBody], request: web.Request, service: Service) -> _AnyBody:
+    """Read and validate a request's body."""
     if request.content_type != "application/json":  # a web page can post any other type without asking
         raise web.HTTPUnsupportedMediaType(text="the Content-Type must be application/json")
     body = kind.model_validate_json(await request.read())
@@ -143,18 +162,21 @@ async def _read(kind: type[_AnyBody], request: web.Request, service: Service) ->
     return body
 
 
-def _name_of(host: str) -> str:
-    """A Host header without its port."""
-    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+def _without_port(host: str) -> str:
+    """Return the host of a Host header."""
+    if host.startswith("["):  # IPv6
+        return host[1:].partition("]")[0]
+    return host.partition(":")[0]
 
 
-def _explain(error: ErrorDetails) -> str:
+def _describe_error(error: ErrorDetails) -> str:
+    """Return one of pydantic's errors as "field: problem"."""
     problem = "this endpoint does not take it" if error["type"] == "extra_forbidden" else error["msg"]
     # The path of any other error may hold the names of a union's types.
     path = error["loc"] if error["type"] in ("extra_forbidden", "missing") else error["loc"][:1]
     return f"{'.'.join(map(str, path)):.80}: {problem}" if path else problem
 
 
-def _refusal(status: int, message: str) -> web.Response:
+def _error_response(status: int, message: str) -> web.Response:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return web.json_response({"error": {"message": message, "type": kind, "param": None, "code": None}}, status=status)

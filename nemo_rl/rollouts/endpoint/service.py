@@ -1,4 +1,4 @@
-"""From a request's body to its reply, through the same engines that the run samples with."""
+"""Answering a request, with the same engines that the run samples with."""
 
 import asyncio
 import secrets
@@ -24,7 +24,7 @@ from nemo_rl.seeds import derive_seed
 
 
 class Session(Protocol):
-    """The requests that belong together."""
+    """What samples the replies of a request: a `Visit`, or the session of an agent's episode."""
 
     dialogue: Dialogue
     sampling: Sampling
@@ -43,15 +43,19 @@ def check_room(constraint: Constraint, max_tokens: int) -> None:
 
 
 class Visit:
-    """One request, which is not trained on."""
+    """The session of a single request from outside the run. Its replies are not trained on."""
 
     def __init__(self, stage: Stage, sampling: Sampling, seats: asyncio.Semaphore) -> None:
-        """`seats` are those in the engines, which must keep room for the run's own samples."""
-        self._stage, self.sampling, self._seats, self._seed = stage, sampling, seats, secrets.randbits(63)
+        """`seats` limits the requests' samples in the engines, which must keep room for the run's own."""
+        self._stage = stage
+        self._seats = seats
+        self._seed = secrets.randbits(63)
+        self.sampling = sampling
         self.dialogue = Dialogue(stage.renderer, stage.replies, EpisodeConfig())
 
     async def sample(self, prompt: Prompt, constraint: Constraint, body: Body, index: int, group: int) -> Reply:
-        stage, tokens = self._stage, prompt.context.tokens
+        stage = self._stage
+        tokens = prompt.context.tokens
         sampling = body.sampling(self.sampling, stage.max_seq_len - len(tokens), stage.vocabulary)
         seed = derive_seed(self._seed if body.seed is None else body.seed, index)
         check_room(constraint, sampling.max_new_tokens)
@@ -65,15 +69,18 @@ class Visit:
 
 @dataclass(frozen=True)
 class Service:
+    """Turns a request's body into OpenAI's response. `session` returns the session that samples for a request."""
+
     stage: Stage
     model_name: str
     session: Callable[[], Session]
 
     async def reply(self, body: ChatBody | TextBody) -> Json:
+        """Return the chat completion or the text completion that answers a request."""
         session = self.session()
         # A long prompt must not hold up the rollouts.
         prompts, constraint = await asyncio.to_thread(self._read, body, session)
-        groups = [group for group in range(len(prompts)) for _ in range(body.n)]
+        groups = [group for group in range(len(prompts)) for _ in range(body.n)]  # the prompt of each choice
         replies = await together(
             session.sample(prompts[group], constraint, body, index, group) for index, group in enumerate(groups)
         )
@@ -81,21 +88,26 @@ class Service:
             {"index": index} | self._choice(body, session, prompts[group], constraint, reply)
             for index, (group, reply) in enumerate(zip(groups, replies, strict=True))
         ]
-        read = sum(len(prompt.context.tokens) for prompt in prompts)
-        written = sum(len(reply.tokens) for reply in replies)
+        prompt_tokens = sum(len(prompt.context.tokens) for prompt in prompts)
+        completion_tokens = sum(len(reply.tokens) for reply in replies)
         is_chat = isinstance(body, ChatBody)
+        id_prefix = "chatcmpl" if is_chat else "cmpl"
         return {
-            "id": f"{'chat' * is_chat}cmpl-{secrets.token_hex(12)}",
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
             "object": "chat.completion" if is_chat else "text_completion",
             "created": int(time.time()),
             "model": self.model_name,
             "system_fingerprint": f"step_{min(reply.version for reply in replies)}",
             "choices": choices,
-            "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
+            "usage": {
+                "prompt_tokens": prompt_tokens,
+                "completion_tokens": completion_tokens,
+                "total_tokens": prompt_tokens + completion_tokens,
+            },
         }
 
     def _read(self, body: ChatBody | TextBody, session: Session) -> tuple[list[Prompt], Constraint]:
-        """Return the request's prompts, and what it fixes of the replies."""
+        """Return the request's prompts, and the constraint on its replies."""
         if isinstance(body, TextBody):
             return self._text_prompts(body), UNCONSTRAINED
         template = self.stage.renderer.template
@@ -134,7 +146,7 @@ class Service:
 
 
 def as_chunks(reply: Json, body: Body) -> Iterator[Json]:
-    """A finished reply in the form of a stream."""
+    """Yield a finished completion as the chunks of a stream."""
     head = {name: value for name, value in reply.items() if name not in ("choices", "usage")}
     if isinstance(body, ChatBody):
         head["object"] = "chat.completion.chunk"
