@@ -1,4 +1,4 @@
-"""One HTML file that needs nothing else, and can load nothing else."""
+"""The HTML report of one or more runs. It is a single file that loads nothing from the network."""
 
 from base64 import b64encode
 from collections.abc import Sequence
@@ -15,11 +15,12 @@ _STYLES = ("vendor/uPlot.min.css", "page.css")
 
 
 def write_report(folders: Sequence[Path], out: Path, steps: Sequence[int] | None = None) -> None:
+    """Write the report of these run folders to `out`. With `steps`, it holds only those steps' rollouts."""
     script = "\n".join([f"/* uPlot\n{_read('vendor/uPlot.LICENSE')}*/", *map(_read, _SCRIPTS)])
     page = Template(_read("page.html")).substitute(
         style="\n".join(map(_read, _STYLES)),
         script=script,
-        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),  # the page allows only this script to run
         runs=encode(describe_runs(folders, steps)),
     )
     replace_text(out, page)

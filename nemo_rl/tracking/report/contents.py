@@ -1,4 +1,4 @@
-"""What a report holds of its runs, within a bounded size."""
+"""The data that a report holds about its runs, kept within a size that a browser can open."""
 
 import base64
 import json
@@ -20,31 +20,35 @@ from nemo_rl.tracking.text import abridged
 
 Json = dict[str, Any]
 
-# The runs of a report share these.
-_MOST_POINTS = 700_000
-_ROLLOUT_BYTES = 10_000_000
-_MOST_STEPS_IN_PART = 200
-_LONGEST_TEXT = 40_000
-_MOST_PICTURES = 16  # of a group
+# The runs of a report share the first two limits between them.
+_MAX_POINTS = 700_000
+_MAX_ROLLOUT_BYTES = 10_000_000
+_MAX_SAMPLED_STEPS = 200  # that share those bytes when not all rollouts fit
+_MAX_TEXT_CHARS = 40_000
+_MAX_PICTURES = 16  # of a group
 
 
 def encode(value: Any) -> str:
-    """JSON that cannot end the script element around it."""
+    """Return a value as JSON that cannot end the `<script>` element around it."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str).replace("<", "\\u003c")
 
 
 def describe_runs(paths: Sequence[Path], steps: Sequence[int] | None) -> list[Json]:
+    """Return what the report's page shows of each of these run folders."""
     folders = [RunFolder(path) for path in dict.fromkeys(path.resolve() for path in paths)]
     for folder in folders:
         if not (folder.metrics.is_file() and folder.owner()):
             raise UserError(f"{folder.path} is not a run folder: it has no metrics.jsonl and run.json")
-    if missing := set(steps or ()) - {step for folder in folders for kind in KINDS for step in folder.steps_of(kind)}:
+    recorded = {step for folder in folders for kind in KINDS for step in folder.steps_of(kind)}
+    missing = set(steps or ()) - recorded
+    if missing:
         raise UserError(f"--steps: there are no rollouts of step {min(missing)}")
     common = os.path.commonpath([folder.path.parent for folder in folders])
     return [{"name": _name(folder, common)} | _describe(folder, steps, len(folders)) for folder in folders]
 
 
 def _name(folder: RunFolder, common: str) -> str:
+    """Return a run's name in the report: its path below the runs' common folder, with secrets masked."""
     path = str(folder.path)
     masked = mask(path)
     if masked.endswith("}") and masked != path:  # the folder's own name is part of a variable's value
@@ -58,50 +62,55 @@ def _without_expressions(tree: Json) -> Json:
     return {key: _without_expressions(value) if isinstance(value, dict) else value for key, value in known.items()}
 
 
-def _describe(folder: RunFolder, steps: Sequence[int] | None, runs: int) -> Json:
-    algorithm, config, history = folder.owner()["algorithm"], folder.config(), folder.history()
+def _describe(folder: RunFolder, steps: Sequence[int] | None, num_runs: int) -> Json:
+    """Return one run's config, findings, times, curves and rollouts."""
+    algorithm = folder.owner()["algorithm"]
+    config = folder.config()
+    history = folder.history()
     health = Health(algorithm, _without_expressions(config), history)
     files = [(kind, step) for kind in KINDS for step in folder.steps_of(kind) if not steps or step in steps]
-    return (
+    return {
+        "algorithm": algorithm,
+        "config": {key: json.dumps(value, ensure_ascii=False, default=str) for key, value in flatten(config).items()},
+        "findings": _findings(health),
+        "seconds": _total_seconds(history),
+        **_curves(history, _MAX_POINTS // num_runs),
+        **_groups(folder, files, _MAX_ROLLOUT_BYTES // num_runs),
+    }
+
+
+def _findings(health: Health) -> list[Json]:
+    return [
         {
-            "algorithm": algorithm,
-            "config": {
-                key: json.dumps(value, ensure_ascii=False, default=str) for key, value in flatten(config).items()
-            },
-            "findings": [
-                {
-                    "stands": health.stands(each),
-                    "step": each.step,
-                    "first": each.first,
-                    "last": each.last,
-                    "count": each.count,
-                }
-                | each.symptom._asdict()
-                for each in health.findings.values()
-            ],
-            "seconds": _seconds(history),
+            "stands": health.stands(finding),
+            "step": finding.step,
+            "first": finding.first,
+            "last": finding.last,
+            "count": finding.count,
+            **finding.symptom._asdict(),
         }
-        | _curves(history, _MOST_POINTS // runs)
-        | _groups(folder, files, _ROLLOUT_BYTES // runs)
-    )
+        for finding in health.findings.values()
+    ]
 
 
-def _seconds(history: list[Json]) -> dict[str, float]:
+def _total_seconds(history: list[Json]) -> dict[str, float]:
+    """Return the sum of each `time/` metric over the run."""
     totals: dict[str, float] = defaultdict(float)
-    for key, value in (item for row in history for item in row.items()):
-        if key.startswith("time/") and value:
-            totals[key.removeprefix("time/")] += value
+    for row in history:
+        for key, value in row.items():
+            if key.startswith("time/") and value:
+                totals[key.removeprefix("time/")] += value
     return totals
 
 
-def _curves(history: list[Json], most_points: int) -> Json:
-    """Past the bound, a point is the mean of several steps."""
+def _curves(history: list[Json], max_points: int) -> Json:
+    """Return every metric's curve. Past `max_points` in all, each point is the mean of several steps."""
     keys = [key for key in dict.fromkeys(key for row in history for key in row) if key != "step"]
-    stride = max(1, math.ceil(len(history) * len(keys) / most_points))
+    stride = max(1, math.ceil(len(history) * len(keys) / max_points))
     spans = [history[start : start + stride] for start in range(0, len(history), stride)]
 
     def mean(key: str, span: list[Json]) -> float | None:
-        values = [value for row in span if isinstance(value := row.get(key), int | float) and math.isfinite(value)]
+        values = [row[key] for row in span if isinstance(row.get(key), int | float) and math.isfinite(row[key])]
         return float(f"{fmean(values):.5g}") if values else None
 
     return {
@@ -111,60 +120,83 @@ def _curves(history: list[Json], most_points: int) -> Json:
     }
 
 
-def _groups(folder: RunFolder, files: list[tuple[str, int]], room: int) -> Json:
-    """All of them if they fit, and else the first groups of steps that are spread over the run."""
-    fits = sum(folder.rows_at(*file).stat().st_size for file in files if folder.rows_at(*file).exists()) <= room
-    share, chosen = room if fits else room // min(len(files), _MOST_STEPS_IN_PART), list[Json]()
-    whole, kinds = True, [[file for file in files if file[0] == kind] for kind in KINDS]
-    for _, (kind, step) in sorted(turn for own in kinds for turn in enumerate(_coarse_to_fine(own))):
-        start = room
+def _groups(folder: RunFolder, files: list[tuple[str, int]], max_bytes: int) -> Json:
+    """Return the groups of rollouts in these files, each given by its kind and step, and whether that is all of them.
+
+    If they do not all fit in `max_bytes`, the first groups of steps from all over the run are taken.
+    """
+    paths = [folder.rows_at(kind, step) for kind, step in files]
+    if sum(path.stat().st_size for path in paths if path.exists()) <= max_bytes:
+        bytes_per_file = max_bytes
+    else:
+        bytes_per_file = max_bytes // min(len(files), _MAX_SAMPLED_STEPS)
+
+    groups: list[Json] = []
+    is_whole = True
+    total_bytes = 0
+    for kind, step in _in_order_of_interest(files):
+        file_bytes = 0
         for number, rows in groupby(folder.read_rows(kind, step), lambda row: row.get("group")):
-            if start - room >= share:
-                whole = False
+            if file_bytes >= bytes_per_file:
+                is_whole = False
                 break
             group = {"kind": kind, "step": step, "group": number} | _group(list(rows), folder)
-            if (size := len(encode(group).encode(errors="replace"))) > room:
-                return {"groups": chosen, "whole": False}
-            chosen.append(group)
-            room -= size
-    return {"groups": chosen, "whole": whole}
+            size = len(encode(group).encode(errors="replace"))
+            if total_bytes + size > max_bytes:
+                return {"groups": groups, "whole": False}
+            groups.append(group)
+            file_bytes += size
+            total_bytes += size
+    return {"groups": groups, "whole": is_whole}
+
+
+def _in_order_of_interest(files: list[tuple[str, int]]) -> list[tuple[str, int]]:
+    """Order the files so that any number of the first ones cover the whole run. The kinds take turns."""
+    ranked: list[tuple[int, tuple[str, int]]] = []
+    for kind in KINDS:
+        of_this_kind = [file for file in files if file[0] == kind]
+        ranked += enumerate(_coarse_to_fine(of_this_kind))
+    return [file for _, file in sorted(ranked)]
 
 
 def _coarse_to_fine(items: list[tuple[str, int]]) -> Iterator[tuple[str, int]]:
-    """The last, the first, the middle, the quarters, and so on."""
+    """Yield the last item, the first, the middle one, those at the quarters, and so on."""
     yield from dict.fromkeys(items[-1:] + items[:1])
     spans = deque([(0, len(items) - 1)])
     while spans:
         low, high = spans.popleft()
         if high - low > 1:
-            yield items[middle := (low + high) // 2]
+            middle = (low + high) // 2
+            yield items[middle]
             spans += [(low, middle), (middle, high)]
 
 
 def _pictures(rows: list[Json], folder: RunFolder) -> Json:
-    """Those of the prompt, and of what tools have returned."""
-    names = list(dict.fromkeys(name for row in rows for name in row.get("media", ())))[:_MOST_PICTURES]
-    files = [path for name in names if (path := folder.media / Path(name).name).is_file()]
-    return {"pictures": [base64.b64encode(file.read_bytes()).decode() for file in files]} if files else {}
+    """Return a group's thumbnails in base64: the prompt's pictures, and those that tools returned."""
+    names = list(dict.fromkeys(name for row in rows for name in row.get("media", ())))[:_MAX_PICTURES]
+    paths = [folder.media / Path(name).name for name in names]
+    pictures = [base64.b64encode(path.read_bytes()).decode() for path in paths if path.is_file()]
+    return {"pictures": pictures} if pictures else {}
 
 
 def _group(rows: list[Json], folder: RunFolder) -> Json:
+    """Return a group's prompt, answer, responses and pictures."""
+
     def text(value: Any) -> str | None:
-        return None if value is None else abridged(str(value), _LONGEST_TEXT)
+        return None if value is None else abridged(str(value), _MAX_TEXT_CHARS)
 
     def number(value: float | None) -> float | None:
         return float(f"{value:.5g}") if value is not None and math.isfinite(value) else None
 
-    def played(row: Json) -> str | None:
-        return text(
-            "\n\n".join(f"[{m['role']}] {m['content']}" for m in row.get("transcript", ())) or row.get("response")
-        )
+    def response_text(row: Json) -> str | None:
+        messages = [f"[{message['role']}] {message['content']}" for message in row.get("transcript", ())]
+        return text("\n\n".join(messages) or row.get("response"))
 
     return {
         "prompt": text(rows[0].get("prompt")),
         "answer": text(rows[0].get("answer")),
         "responses": [
-            [played(row), number(row.get("reward")), number(row.get("advantage")), row.get("stop_reason")]
+            [response_text(row), number(row.get("reward")), number(row.get("advantage")), row.get("stop_reason")]
             for row in rows
         ],
     } | _pictures(rows, folder)

@@ -1,4 +1,8 @@
-"""The process that hands a run's steps to one tracker, each once, until its standard input ends."""
+"""The process that sends a run's steps to one tracker, so that a slow or failing tracker cannot hold up training.
+
+It reads the steps from `metrics.jsonl`, and sends each of them once. The driver writes the config to its standard
+input, and later how the run ended.
+"""
 
 import json
 import math
@@ -26,10 +30,10 @@ from nemo_rl.tracking.text import abridged
 from nemo_rl.tracking.trackers.clients import CLIENTS, FAILURE, Ending, Opening, Table
 
 _POLL_SECONDS = 0.5
-_LONGEST_TEXT = 20_000
+_MAX_TEXT_CHARS = 20_000
 _COLUMNS = ["prompt", "response", "answer", "reward", "advantage"]
-_LABELS = ("name", "group", "tags", "notes", "config")  # any other option says where the run goes
-_VARIABLES = (
+_LABEL_OPTIONS = ("name", "group", "tags", "notes", "config")  # any other option says where the run goes
+_DESTINATION_VARIABLES = (
     "WANDB_MODE",
     "WANDB_BASE_URL",
     "WANDB_ENTITY",
@@ -44,48 +48,60 @@ _VARIABLES = (
 
 
 def send(home: Path) -> None:
-    """`home` is the tracker's folder in the run folder."""
-    folder, ended, record = RunFolder(home.parent), Future[Ending](), home / "sent.json"
+    """Send the run's steps until the run ends. `home` is the tracker's folder in the run folder, named after it."""
+    tracker = home.name
+    folder = RunFolder(home.parent)
     driver = FileIO(0)  # unbuffered, because Python cannot exit while a thread waits on a buffer
-    orders = json.loads(driver.readline())
-    config, logger = orders["config"], orders["logger"]
-    adopt_masks(orders["masks"])
-    Thread(target=_await_the_end, args=[driver, ended, logger["tracker_timeout"]], daemon=True).start()
-    destination = _destination(home.name, logger[home.name])
+    settings = json.loads(driver.readline())
+    logger = settings["logger"]
+    options = logger[tracker]
+    adopt_masks(settings["masks"])
+    ended = Future[Ending]()
+    Thread(target=_wait_for_ending, args=[driver, ended, logger["tracker_timeout"]], daemon=True).start()
+
+    destination = _destination(tracker, options)
+    sent_file = home / "sent.json"  # where the run went, its id there, and the last step that was sent
     with FileLock(home / ".lock"):  # a killed run's sender may still be at work
-        sent = json.loads(record.read_bytes()) if record.exists() else {}
+        sent = json.loads(sent_file.read_bytes()) if sent_file.exists() else {}
         if sent.get("destination") != destination:
             sent = {"destination": destination, "id": None, "step": -1}
-        name = logger[home.name].get("name") or folder.path.name
-        client = CLIENTS[home.name](Opening(home, name, sent["id"], logger[home.name], config))
-        sent |= {"id": client.id} | ({} if client.last_step is None else {"step": client.last_step})
-        replace_text(record, json.dumps(sent))
+        name = options.get("name") or folder.path.name
+        client = CLIENTS[tracker](Opening(home, name, sent["id"], options, settings["config"]))
+        sent["id"] = client.id
+        if client.last_step is not None:
+            sent["step"] = client.last_step
+        replace_text(sent_file, json.dumps(sent))
+
         for row in _follow(folder.metrics, ended):
-            if (step := row.pop("step")) > sent["step"]:  # no tracker lets a step be taken back
-                scalars = {key: value for key, value in row.items() if value is not None}
-                client.log(step, scalars, _tables(folder, step, logger))
-                replace_text(record, json.dumps(sent := sent | {"step": step}))
+            step = row.pop("step")
+            if step <= sent["step"]:  # no tracker lets a step be taken back
+                continue
+            scalars = {key: value for key, value in row.items() if value is not None}
+            client.log(step, scalars, _tables(folder, step, logger))
+            sent["step"] = step
+            replace_text(sent_file, json.dumps(sent))
         client.close(ended.result())
 
 
 def _destination(tracker: str, options: dict[str, Any]) -> str:
     """Return a hash of where the run goes. A password in the address is no part of that."""
-    place = {key: value for key, value in options.items() if key not in _LABELS}
-    place |= {name: os.environ.get(name) for name in _VARIABLES if name.startswith(tracker.upper())}
+    place = {key: value for key, value in options.items() if key not in _LABEL_OPTIONS}
+    place |= {name: os.environ.get(name) for name in _DESTINATION_VARIABLES if name.startswith(tracker.upper())}
     uri = options.get("tracking_uri") or place.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
-    if tracker == "mlflow" and re.match(r"sqlite:///[^/]", uri):
+    if tracker == "mlflow" and re.match(r"sqlite:///[^/]", uri):  # a relative path
         place["folder"] = str(Path.cwd())
     place = {key: without_credentials(value) if isinstance(value, str) else value for key, value in place.items()}
     return sha256(json.dumps(place, sort_keys=True).encode()).hexdigest()
 
 
-def _await_the_end(driver: FileIO, ended: Future[Ending], timeout: float) -> None:
+def _wait_for_ending(driver: FileIO, ended: Future[Ending], timeout: float) -> None:
+    """Wait for the driver to say how the run ended. If it closes the pipe without a word, the run failed."""
     ended.set_result(cast(Ending, driver.readall().decode() or "failed"))
     signal.alarm(math.ceil(timeout) + 1)  # in case the driver is no longer there to end us
 
 
 def _follow(path: Path, ended: Future[Ending]) -> Iterator[dict[str, Any]]:
-    """The file's rows as they come, and from the start again when a restart has replaced it."""
+    """Yield the file's rows as they are written, and from the start again when a restart has replaced the file."""
     file = path.open("rb")
     while True:
         is_last = ended.done()
@@ -94,29 +110,36 @@ def _follow(path: Path, ended: Future[Ending]) -> Iterator[dict[str, Any]]:
             file = path.open("rb")
         while (line := file.readline()).endswith(b"\n"):
             yield json.loads(line)
-        file.seek(-len(line), 1)
+        file.seek(-len(line), os.SEEK_CUR)  # an unfinished line is read again next time
         if is_last:
-            return file.close()
+            file.close()
+            return
         time.sleep(_POLL_SECONDS)
 
 
 def _tables(folder: RunFolder, step: int, logger: dict[str, Any]) -> dict[str, Table]:
+    """Return the step's sample responses: those of any validation, and of training every `sample_period` steps."""
+    kinds = ["validation"]
+    if step == 1 or step % logger["sample_period"] == 0:
+        kinds.append("rollouts")
     tables = {}
-    for kind in ["validation", *["rollouts"] * (step == 1 or step % logger["sample_period"] == 0)]:
-        if rows := list(islice(folder.read_rows(kind, step), logger["num_samples"])):
+    for kind in kinds:
+        rows = list(islice(folder.read_rows(kind, step), logger["num_samples"]))
+        if rows:
             columns = [name for name in _COLUMNS if name in rows[0]]
             tables[f"samples/{kind}"] = Table(columns, [[_cell(name, row[name]) for name in columns] for row in rows])
     return tables
 
 
 def _cell(column: str, value: Any) -> Any:
-    """A tracker wants one type in a column and valid UTF-8, and an answer can be anything."""
+    """Return a value as a table's cell. Trackers need valid UTF-8 and one type in a column, but answers vary."""
     if column in ("reward", "advantage"):
         return value
-    return abridged("" if value is None else str(value), _LONGEST_TEXT).encode(errors="replace").decode()
+    return abridged("" if value is None else str(value), _MAX_TEXT_CHARS).encode(errors="replace").decode()
 
 
 def main(home: Path) -> None:
+    """Run the sender. If it fails, leave the cause in a file for the driver to show."""
     try:
         with masked_output():
             send(home)
@@ -127,7 +150,7 @@ def main(home: Path) -> None:
 
 
 def _without_secrets(text: str) -> str:
-    """An address in a client's own variables, which no config has seen, can hold a password too."""
+    """Mask the config's secrets, and any password in an address from a client's environment variables."""
     return without_credentials(re.sub(r"://[^/ ]*@", "://", mask(text)))
 
 
