@@ -13,23 +13,30 @@ TEST_SIZE = 200
 
 
 def splits(name: str) -> dict[str, list[Row]]:
-    """The same questions in every run. If `a + b` is tested, neither it nor `b + a` is trained on."""
-    tested: dict[frozenset[int], tuple[int, int]] = {}
-    trained = []
+    """Return the train and test rows of one of `SETS`, which are the same in every run.
+
+    If `a + b` is in the test split, neither it nor `b + a` is in the train split.
+    """
+    test_pairs: dict[frozenset[int], tuple[int, int]] = {}
+    train_pairs = []
     for a, b in sorted(product(OPERANDS, OPERANDS), key=lambda pair: derive_seed(NAME, *pair)):
         operands = frozenset((a, b))
-        if len(tested) < TEST_SIZE:
-            tested.setdefault(operands, (a, b))
-        elif operands not in tested:
-            trained.append((a, b))
-    return {
-        split: [Row(_values(name, *pair), f"{name} ({split}), row {number}") for number, pair in enumerate(pairs, 1)]
-        for split, pairs in (("train", trained), ("test", list(tested.values())))
-    }
+        if len(test_pairs) < TEST_SIZE:
+            test_pairs.setdefault(operands, (a, b))
+        elif operands not in test_pairs:
+            train_pairs.append((a, b))
+    rows = {}
+    for split, pairs in (("train", train_pairs), ("test", list(test_pairs.values()))):
+        rows[split] = [
+            Row(_values(name, a, b), f"{name} ({split}), row {number}") for number, (a, b) in enumerate(pairs, 1)
+        ]
+    return rows
 
 
 def _values(name: str, a: int, b: int) -> dict[str, str]:
-    question, reply = f"What is {a} + {b}?", "The answer is {}."
+    """Return a row's columns: a task for RL, a demonstration for SFT, or a preference pair, as `name` says."""
+    question = f"What is {a} + {b}?"
+    reply = "The answer is {}."
     if name == NAME:
         return {"question": question, "answer": str(a + b)}
     if name.endswith("replies"):

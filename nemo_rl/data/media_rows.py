@@ -1,4 +1,4 @@
-"""A row's images and videos, and their places in its messages."""
+"""Finding a row's images and videos, and placing them in its messages."""
 
 import json
 import re
@@ -18,46 +18,72 @@ _KINDS: tuple[Kind, ...] = ("image", "video")
 
 
 def media_columns(row: Row, config: DataConfig) -> dict[Kind, tuple[str, list[Any]]]:
-    """The name and the entries of each that has any. With a named column too, a row may be text only."""
+    """Return the name and the entries of the row's image column and video column, where they have entries.
+
+    A row may be text only, even if the config names such a column.
+    """
     found = {}
     for kind in _KINDS:
         key = getattr(config, f"{kind}_key")
         name, value = find(row, None, [key] if key else [f"{kind}s", kind])
-        if isinstance(value, str) and value.lstrip().startswith('["'):  # as a table's cell holds several
+        if isinstance(value, str) and value.lstrip().startswith('["'):  # a CSV cell holds several as a JSON list
             with suppress(ValueError):
                 value = json.loads(value)
-        if entries := [entry for entry in (value if isinstance(value, list) else [value]) if not is_blank(entry)]:
-            found[kind] = name, entries
+        values = value if isinstance(value, list) else [value]
+        entries = [entry for entry in values if not is_blank(entry)]
+        if entries:
+            found[kind] = (name, entries)
     return found
 
 
 def with_markers(row: Row, config: DataConfig) -> Row:
-    """Without its payloads, so that it stays small. A path begins in the working folder, or beside the row's file."""
-    reader = MediaReader(config.media, row.location, (Path(), Path(row.location.rpartition(", ")[0]).parent))
-    columns = media_columns(row, config)
-    own = {name: [reader.marker(kind, entry) for entry in entries] for kind, (name, entries) in columns.items()}
-    rest = {name: value for name, value in row.values.items() if name.strip().lower() not in map(str.lower, own)}
-    return Row({name: reader.with_markers(value) for name, value in rest.items()} | own, row.location)
+    """Return the row with a marker in place of each image and video, so that it stays small.
+
+    A relative path is looked for in the working folder, and then beside the row's file.
+    """
+    row_file = Path(row.location.rpartition(", ")[0])
+    reader = MediaReader(config.media, row.location, folders=(Path(), row_file.parent))
+    media = {}
+    for kind, (name, entries) in media_columns(row, config).items():
+        media[name] = [reader.marker(kind, entry) for entry in entries]
+    media_names = {name.lower() for name in media}
+    others = {
+        name: reader.with_markers(value)
+        for name, value in row.values.items()
+        if name.strip().lower() not in media_names
+    }
+    return Row(others | media, row.location)
 
 
 def placed(messages: list[Message], row: Row, config: DataConfig) -> list[Message]:
-    """Each `<image>` and `<video>` takes the next of its kind. With none, they open the first user's message."""
-    roles, columns = [message["role"] for message in messages], media_columns(row, config)
+    """Return the messages with the row's markers in them.
+
+    Each `<image>` and `<video>` takes the next marker of its kind. If there is no such placeholder, the markers go at
+    the start of the first user message.
+    """
+    roles = [message["role"] for message in messages]
+    columns = media_columns(row, config)
     if any(markers_in(message["content"]) for message in messages if message["role"] == "assistant"):
         raise UserError(f"{row.location}: an assistant's message cannot hold an image or a video")
     texts = {index: message["content"] for index, message in enumerate(messages) if roles[index] != "assistant"}
-    for kind in reversed(_KINDS):
-        markers, placeholder = columns.get(kind, ("", []))[1], f"<{kind}>"
+    for kind in reversed(_KINDS):  # each is put in front, so that images end up before videos
+        markers = columns[kind][1] if kind in columns else []
+        placeholder = f"<{kind}>"
         count = sum(text.count(placeholder) for text in texts.values())
-        has_its_own = any(found[1] == kind for text in texts.values() for found in markers_in(text))
-        if markers and not count and not has_its_own and "user" in roles:
-            texts[roles.index("user")] = "".join(markers) + texts[roles.index("user")]
+        has_inline_media = any(match[1] == kind for text in texts.values() for match in markers_in(text))
+        if markers and not count and not has_inline_media and "user" in roles:
+            first_user = roles.index("user")
+            texts[first_user] = "".join(markers) + texts[first_user]
         elif count != len(markers):
             raise UserError(
                 f"{row.location}: the messages have {count} {placeholder}, and the row has {len(markers)} {kind}(s). "
-                f"data.{kind}_key can name their column among: {', '.join(row.values)}"
+                f"Set data.{kind}_key to their column. The row's columns are: {', '.join(row.values)}"
             )
         else:
-            left = iter(markers)
-            texts = {at: re.sub(placeholder, lambda _: next(left), text) for at, text in texts.items()}  # noqa: B023
+            texts = _fill_placeholders(texts, placeholder, markers)
     return [message | {"content": texts.get(index, message["content"])} for index, message in enumerate(messages)]
+
+
+def _fill_placeholders(texts: dict[int, str], placeholder: str, markers: list[str]) -> dict[int, str]:
+    remaining = iter(markers)
+    return {index: re.sub(placeholder, lambda _: next(remaining), text) for index, text in texts.items()}

@@ -12,85 +12,118 @@ from nemo_rl.errors import UserError
 
 
 class Processor:
+    """Wraps a transformers processor, and connects it with our markers (see `media.py`).
+
+    Attributes:
+        own: The transformers processor.
+        placeholders: For each kind of media that the model takes, the text that its template writes for one.
+        patches: For each of those kinds, the model's token id of a patch.
+        inputs: Returns the tensors that the model takes for an image or a video.
+    """
+
     def __init__(self, own: Any) -> None:
-        """`own` is transformers'."""
         self.own = own
         kinds = ["image", "video"] if hasattr(own, "video_processor") else ["image"]
         self.placeholders: dict[str, str] = {kind: str(getattr(own, f"{kind}_token")) for kind in kinds}
-        self.patches: dict[str, int] = {k: own.tokenizer.convert_tokens_to_ids(t) for k, t in self.placeholders.items()}
-        self._outlines: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self.patches: dict[str, int] = {
+            kind: own.tokenizer.convert_tokens_to_ids(placeholder) for kind, placeholder in self.placeholders.items()
+        }
+        self._layouts: dict[tuple[Any, ...], dict[str, Any]] = {}
         self.inputs = lru_cache(maxsize=8)(self._inputs)
 
     def tokens(self, token: int, media: Media) -> list[int]:
-        """All that takes the place of its placeholder, with `token` for each patch."""
-        tokens = self._outline(media)["input_ids"][0].tolist()
-        return [token if own == self.patches[media.kind] else own for own in tokens]
+        """Return the tokens that replace the media's placeholder, with the id `token` for each patch."""
+        model_tokens = self._layout(media)["input_ids"][0].tolist()
+        patch = self.patches[media.kind]
+        return [token if model_token == patch else model_token for model_token in model_tokens]
 
     def grids(self, media: Media) -> dict[str, Any]:
-        """How its patches lie in time and space."""
-        return {name: own for name, own in self._outline(media).items() if name != "input_ids"}
+        """Return the tensors that say how the media's patches lie in time and space, such as `image_grid_thw`."""
+        return {name: tensor for name, tensor in self._layout(media).items() if name != "input_ids"}
 
     def as_parts(self, message: Message) -> Message:
-        """As templates take it. Each marker follows its part, to say which that was."""
-        text, parts, start = message["content"], list[dict[str, str]](), 0
-        for found in markers_in(text):
-            if found[1] not in self.placeholders:
-                raise UserError(f"this model takes no {found[1]}")
-            self._outline(payload(int(found[2])))  # so that a refusal comes where the row is known
-            parts += [{"type": "text", "text": text[start : found.start()]}] * (found.start() > start)
-            parts.append({"type": found[1]})
-            start = found.start()
-        return message | {"content": [*parts, {"type": "text", "text": text[start:]}]}
+        """Return a message with its content as a list of parts, as chat templates take it.
+
+        Each marker stays in the text after its part, so that `with_markers` can tell which media the part was.
+        """
+        text = message["content"]
+        parts: list[dict[str, str]] = []
+        start = 0
+        for match in markers_in(text):
+            kind = match[1]
+            if kind not in self.placeholders:
+                raise UserError(f"this model takes no {kind}")
+            self._layout(payload(int(match[2])))  # if the processor refuses it, that happens while the row is known
+            if match.start() > start:
+                parts.append({"type": "text", "text": text[start : match.start()]})
+            parts.append({"type": kind})
+            start = match.start()
+        parts.append({"type": "text", "text": text[start:]})
+        return message | {"content": parts}
 
     def with_markers(self, rendered: str) -> str:
         """Move each marker to the placeholder that the template has written before it."""
-        pieces, start = list[str](), 0
-        for found in markers_in(rendered):
-            before, placeholder, after = rendered[start : found.start()].rpartition(self.placeholders[found[1]])
+        pieces: list[str] = []
+        start = 0
+        for match in markers_in(rendered):
+            before, placeholder, after = rendered[start : match.start()].rpartition(self.placeholders[match[1]])
             if not placeholder:
-                raise UserError(f"policy.chat_template: the template writes nothing for this {found[1]}")
-            pieces, start = [*pieces, before, found[0], after], found.end()
+                raise UserError(f"policy.chat_template: the template writes nothing for this {match[1]}")
+            pieces += [before, match[0], after]
+            start = match.end()
         return "".join([*pieces, rendered[start:]])
 
     def plain(self, text: str) -> str:
-        """For the tokenizer."""
-        for found in markers_in(text):
-            text = text.replace(found[0], self.placeholders[found[1]])
+        """Return a text for the tokenizer, with the model's placeholder in place of each marker."""
+        for match in markers_in(text):
+            text = text.replace(match[0], self.placeholders[match[1]])
         return text
 
     def expanded(self, text: str, tokens: list[int]) -> list[int]:
-        """`tokens` are those of the plain text. A placeholder that the policy has written stays one token."""
-        if not (markers := {found.start(): int(found[2]) for found in markers_in(text)}):
+        """Expand the placeholder token of each marker into its media's tokens. `tokens` are those of `plain(text)`.
+
+        A placeholder that the policy wrote itself has no marker, and stays one token.
+        """
+        markers = {match.start(): int(match[2]) for match in markers_in(text)}
+        if not markers:
             return tokens
+        # For each placeholder token in turn, the id of its media, or None if it has none.
         pattern = "|".join([MARKER.pattern, *map(re.escape, self.placeholders.values())])
-        owners = (
-            markers.get(found.start())
-            for found in re.finditer(pattern, text)
-            if not found[1] or found.start() in markers
+        media_ids = (
+            markers.get(match.start())
+            for match in re.finditer(pattern, text)
+            if not match[1] or match.start() in markers
         )
-        pieces = (
-            self.tokens(owner, payload(owner)) if t in self.patches.values() and (owner := next(owners)) else [t]
-            for t in tokens
-        )
-        return [token for piece in pieces for token in piece]
+        expanded = []
+        for token in tokens:
+            media_id = next(media_ids) if token in self.patches.values() else None
+            if media_id is None:
+                expanded.append(token)
+            else:
+                expanded += self.tokens(media_id, payload(media_id))
+        return expanded
 
     def save(self, folder: Any, tokenizer: Any) -> None:
-        self.own.tokenizer, self.own.chat_template = tokenizer, tokenizer.chat_template
+        """Save the processor's files, with this tokenizer and its chat template."""
+        self.own.tokenizer = tokenizer
+        self.own.chat_template = tokenizer.chat_template
         self.own.save_pretrained(folder)
 
-    def _outline(self, media: Media) -> dict[str, Any]:
-        """What depends on its size alone."""
-        if (key := (media.kind, media.size, len(media.frames), media.fps)) not in self._outlines:
+    def _layout(self, media: Media) -> dict[str, Any]:
+        """Return the media's token ids and grids. They depend only on its size, so they are cached by that."""
+        key = (media.kind, media.size, len(media.frames), media.fps)
+        if key not in self._layouts:
             inputs = self.inputs(media)
-            self._outlines[key] = {name: inputs[name] for name in inputs if name == "input_ids" or "grid" in name}
-        return self._outlines[key]
+            self._layouts[key] = {name: inputs[name] for name in inputs if name == "input_ids" or "grid" in name}
+        return self._layouts[key]
 
     def _inputs(self, media: Media) -> Any:
-        given = (
-            {"videos": [frames_of(media)[0]], "video_metadata": [frames_of(media)[1]], "do_sample_frames": False}
-            if media.kind == "video"
-            else {"images": media.pictures()}
-        )
+        given: dict[str, Any]
+        if media.kind == "video":
+            frames, metadata = frames_of(media)
+            given = {"videos": [frames], "video_metadata": [metadata], "do_sample_frames": False}
+        else:
+            given = {"images": media.pictures()}
         try:
             return self.own(
                 text=[self.placeholders[media.kind]], add_special_tokens=False, return_tensors="pt", **given
@@ -103,7 +136,12 @@ class Processor:
 
 @lru_cache(maxsize=8)
 def frames_of(video: Media) -> tuple[np.ndarray, dict[str, Any]]:
-    """With what transformers and vLLM ask to know of them."""
+    """Return a video's frames as one array, and the metadata that transformers and vLLM need with them."""
     count = len(video.frames)
-    facts = {"fps": video.fps, "total_num_frames": count, "duration": count / video.fps}
-    return np.stack(video.pictures()), facts | {"frames_indices": list(range(count))}
+    metadata = {
+        "fps": video.fps,
+        "total_num_frames": count,
+        "duration": count / video.fps,
+        "frames_indices": list(range(count)),
+    }
+    return np.stack(video.pictures()), metadata

@@ -1,4 +1,4 @@
-"""From a task's messages to the tokens that an engine samples from, and back."""
+"""From a task's messages to the prompt tokens that an engine samples from."""
 
 import json
 from array import array
@@ -19,6 +19,7 @@ from nemo_rl.errors import UserError
 
 @contextmanager
 def rendering(location: str) -> Iterator[None]:
+    """Turn an error of the chat template in the block into a `UserError` that names this row or key."""
     try:
         yield
     except UserError as error:
@@ -28,6 +29,8 @@ def rendering(location: str) -> Iterator[None]:
 
 
 class Renderer:
+    """Applies the chat template to prompts, tokenises them, and keeps them within `max_prompt_length`."""
+
     def __init__(self, template: Template, max_prompt_length: int, config: DataConfig) -> None:
         template.require()
         self.template = template
@@ -36,12 +39,13 @@ class Renderer:
         self._render = lru_cache(maxsize=64)(self._render_uncached)  # a group's episodes all ask for the same
 
     def prompt(self, messages: list[Message], tools: list[Tool] | None = None) -> tuple[int, ...]:
-        """The tokens after which the assistant speaks."""
+        """Return a chat's tokens with the generation prompt, truncated as `data.overlong_prompts` says."""
         return self._render(json.dumps([messages, tools], default=str))
 
     def fitting(self, tasks: Table[Task], key: str) -> Table[Task]:
         """Return the tasks whose prompts are, or can be cut to be, within the limit."""
-        kept, tally = [], Tally()
+        kept = []
+        tally = Tally()
         for index, (length, features) in enumerate(self._measured(tasks)):
             self.template.used_features |= features
             remark = None
@@ -64,21 +68,24 @@ class Renderer:
         return tasks.map_chunks(self._measure, f"prompts 3 {self.template.fingerprint}", self._config)
 
     def _overlong(self, task: Task, length: int) -> Remark:
-        policy, limit = self._config.overlong_prompts, f"{self._limit} tokens (data.max_prompt_length)"
-        if policy == "error":
+        """Return what is done with a prompt that is over the limit, or refuse it."""
+        action = self._config.overlong_prompts
+        limit = f"{self._limit} tokens (data.max_prompt_length)"
+        if action == "error":
             raise UserError(
                 f"{task.location}: the prompt has {length} tokens, and data.max_prompt_length is "
                 f"{self._limit}. Raise it, or set data.overlong_prompts to drop, left, right or middle."
             )
-        if policy == "drop":
+        if action == "drop":
             return Remark(f"Dropped {{rows}} whose prompt is longer than {limit}", drops=True)
         with rendering(task.location):  # a cut that cannot be made is refused now
             self.prompt(task.messages, task.tools)
         return Remark(f"Truncated the prompt of {{rows}} to {limit}", drops=False)
 
     def _measure(self, tasks: list[Task]) -> list[tuple[int, frozenset[Feature]]]:
-        """Return each prompt's length in tokens, and what it holds beside text."""
-        texts, features = [], []
+        """Return each prompt's length in tokens, and the features that it uses, such as tools."""
+        texts = []
+        features = []
         for task in tasks:
             with rendering(task.location):
                 messages = self._structured(task.messages, task.tools)
@@ -96,16 +103,24 @@ class Renderer:
                 f"an episode's prompt has {len(tokens)} tokens, and data.max_prompt_length is {self._limit}. Raise "
                 "it, or set data.overlong_prompts to left, right or middle."
             )
-        # The BOS token and the template's closing cue stay, or the model would carry on the user's sentence.
-        other = self._encode([*messages[:-1], {**messages[-1], "content": probes.CONTENT}], tools)
-        pairs = zip(reversed(tokens), reversed(other), strict=False)
-        closing = next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), 0)
-        start = int(tokens[0] == self.template.tokenizer.bos_token_id)
-        room = self._limit - start - closing
+        return self._truncate(tokens, messages, tools)
+
+    def _truncate(self, tokens: "array[int]", messages: list[Message], tools: list[Tool] | None) -> tuple[int, ...]:
+        """Cut a prompt to the limit, on the side that `data.overlong_prompts` names.
+
+        The BOS token and the generation prompt stay, or the model would carry on the user's sentence.
+        """
+        # The template's closing tokens are those that stay the same when the last message has other content.
+        probe = self._encode([*messages[:-1], {**messages[-1], "content": probes.CONTENT}], tools)
+        pairs = zip(reversed(tokens), reversed(probe), strict=False)
+        num_closing = next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), 0)
+        num_bos = 1 if tokens[0] == self.template.tokenizer.bos_token_id else 0
+        room = self._limit - num_bos - num_closing
         if room < 1:
             raise UserError(f"data.max_prompt_length: {self._limit} tokens leave no room beside the chat template's")
-        front = {"left": 0, "middle": room // 2}.get(self._config.overlong_prompts, room)
-        kept = tuple(tokens[: start + front] + tokens[len(tokens) - closing - (room - front) :])
+        head = {"left": 0, "middle": room // 2}.get(self._config.overlong_prompts, room)
+        tail = room - head
+        kept = tuple(tokens[: num_bos + head] + tokens[len(tokens) - num_closing - tail :])
         if loses_media(tokens, kept):
             raise UserError(
                 f"data.max_prompt_length ({self._limit}) would cut through an image or a video, in a prompt of "

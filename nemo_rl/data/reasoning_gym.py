@@ -12,10 +12,12 @@ from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
 
 PREFIX = "generated:reasoning-gym/"
-TRAIN_SIZE, TEST_SIZE = 2000, 200
+TRAIN_SIZE = 2000
+TEST_SIZE = 200
 
 
 def require() -> Any:
+    """Import and return reasoning-gym, or say how to install it."""
     try:
         import reasoning_gym
     except ImportError as error:
@@ -24,11 +26,15 @@ def require() -> Any:
 
 
 def splits(name: str) -> dict[str, Iterator[Row]]:
-    """The first rows are the test split, and no later one with the same question is trained on."""
+    """Return the train and test rows of a task.
+
+    The first rows are the test split. A later row with one of their questions is left out of the train split.
+    """
     task, _, query = name.removeprefix(PREFIX).partition("?")
     try:
         options = {key: yaml.safe_load(value) for key, value in parse_qsl(query, strict_parsing=bool(query))}
-        size, seed = options.pop("size", TRAIN_SIZE), options.pop("seed", 0)
+        size = options.pop("size", TRAIN_SIZE)
+        seed = options.pop("seed", 0)
         dataset = require().create_dataset(task, size=TEST_SIZE + size, seed=seed, **options)
     except (AssertionError, TypeError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"{name}: {error}") from error
@@ -38,7 +44,10 @@ def splits(name: str) -> dict[str, Iterator[Row]]:
         return Row(entry | {"task_options": options}, f"{name}, row {index + 1}")
 
     def train() -> Iterator[Row]:
-        tested = {dataset[index]["question"] for index in range(TEST_SIZE)}
-        yield from (own for own in map(row, range(TEST_SIZE, len(dataset))) if own.values["question"] not in tested)
+        test_questions = {dataset[index]["question"] for index in range(TEST_SIZE)}
+        for index in range(TEST_SIZE, len(dataset)):
+            candidate = row(index)
+            if candidate.values["question"] not in test_questions:
+                yield candidate
 
     return {"train": train(), "test": map(row, range(TEST_SIZE))}

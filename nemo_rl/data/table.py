@@ -27,7 +27,7 @@ _CHUNK_BYTES = 2 << 20
 
 
 class Table(Sequence[T], Generic[T]):
-    """A read-only list in a temporary file. A selection shares the file."""
+    """A read-only list whose records are pickled into a temporary file. Only their offsets are in memory."""
 
     def __init__(self, records: Iterable[T] = ()) -> None:
         self._file = _ScratchFile()
@@ -35,23 +35,30 @@ class Table(Sequence[T], Generic[T]):
         for record in records:
             ends.append(ends[-1] + self._file.append(pickle.dumps(record)))
         self._file.flush()
-        self._starts, self._sizes = np.asarray(ends)[:-1], np.diff(ends)
+        self._starts = np.asarray(ends)[:-1]
+        self._sizes = np.diff(ends)
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __getitem__(self, index: Any) -> Any:
-        return self.select(np.arange(len(self))[index]) if isinstance(index, slice) else pickle.loads(self._read(index))
+        if isinstance(index, slice):
+            return self.select(np.arange(len(self))[index])
+        return pickle.loads(self._read(index))
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Table[T]":
-        chosen, selection = np.asarray(indices, dtype=np.int64), copy(self)
-        selection._starts, selection._sizes = self._starts[chosen], self._sizes[chosen]
+        """Return a table of the records at these indices. It shares this table's file."""
+        chosen = np.asarray(indices, dtype=np.int64)
+        selection = copy(self)
+        selection._starts = self._starts[chosen]
+        selection._sizes = self._sizes[chosen]
         return selection
 
     def map_chunks(self, function: Callable[[list[T]], list[U]], settings: str, config: DataConfig) -> Iterator[U]:
-        """Apply a function in parallel, or take its result from the cache. `settings` is all else that it reads.
+        """Apply a function to chunks of records in several threads, and yield its results in order.
 
-        Chunks are known by their content, so an edited file can never be served stale tokens.
+        The results are cached on disk. `settings` must describe all else that the function depends on. A chunk's
+        cache key is its content, so an edited file never gets stale tokens.
         """
         folder = Path(config.cache_dir).expanduser() if config.cache_dir else cache_folder("tokens")
 
@@ -73,16 +80,24 @@ class Table(Sequence[T], Generic[T]):
         return os.pread(self._file.stream.fileno(), self._sizes[index], self._starts[index])
 
     def _chunks(self) -> Iterator[list[bytes]]:
-        chunk, size = [], 0
+        """Yield the pickled records in chunks of a bounded count and size."""
+        chunk: list[bytes] = []
+        size = 0
         for index in range(len(self)):
-            chunk.append(self._read(index))
-            size += len(chunk[-1])
-            if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_BYTES or index == len(self) - 1:
+            record = self._read(index)
+            chunk.append(record)
+            size += len(record)
+            if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_BYTES:
                 yield chunk
-                chunk, size = [], 0
+                chunk = []
+                size = 0
+        if chunk:
+            yield chunk
 
 
 class _ScratchFile:
+    """A temporary file that reports a full disk as a `UserError`."""
+
     def __init__(self) -> None:
         self.stream = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the tables that read it)
         weakref.finalize(self, self.stream.raw.close)  # without a flush, which on a full disk would fail once more
@@ -108,6 +123,7 @@ def _no_room(error: OSError) -> UserError:
 
 
 def _cached(file: Path, compute: Callable[[], U]) -> U:
+    """Return the result that `file` holds, or compute it and write it there atomically."""
     try:
         return pickle.loads(file.read_bytes())
     except (OSError, EOFError, pickle.UnpicklingError):  # not there, or cut off by a crash

@@ -5,8 +5,8 @@ from typing import Any
 
 from nemo_rl.data.media import without_markers
 
-Message = dict[str, Any]
-Tool = dict[str, Any]
+Message = dict[str, Any]  # a chat message in OpenAI's form, with `role` and `content`
+Tool = dict[str, Any]  # a tool's JSON schema in OpenAI's form
 
 # The keys by which OpenAI, ms-swift, slime, XTuner, Axolotl and others say whether a turn is trained.
 _WEIGHT_KEYS = frozenset(
@@ -29,33 +29,65 @@ def turn_weight(message: Message) -> float:
             number = _TRUTH[word] if word in _TRUTH else float(word)
         except ValueError:
             raise ValueError(f"a message's `{key}` must be true, false or a number, not {value!r:.60}") from None
-        weight *= float(not number) if name == "masked" else number  # torchtune's key says the opposite
+        if name == "masked":  # torchtune's key says the opposite
+            number = 0.0 if number else 1.0
+        weight *= number
     return weight
 
 
 @dataclass(frozen=True)
 class Task:
+    """A problem for the policy to solve: one row of an RL or evaluation data set.
+
+    A reward, a tool, an environment or an agent gets it by having a parameter named `task`.
+
+    Attributes:
+        messages: The prompt, as a chat.
+        answer: The reference answer, or None if the row has none.
+        row: Every column of the row, as it was written.
+        dataset: A short name of the data set, under which its metrics are reported.
+        location: Where the row is, such as "train.jsonl, line 3", for error messages.
+        tools: The tools that the row offers the policy, if any.
+
+    Example:
+        def reward(response, task):
+            return float(task.row["city"] in response)
+
+        task = Task([{"role": "user", "content": "Where is the Louvre?"}], row={"city": "Paris"})
+        reward("It is in Paris.", task)  # 1.0
+    """
+
     messages: list[Message]
     answer: Any = None
-    row: dict[str, Any] = field(default_factory=dict)  # every column, as written
-    dataset: str = ""  # a short name, for a figure per data set
-    location: str = ""  # such as "train.jsonl, line 3", for messages
+    row: dict[str, Any] = field(default_factory=dict)
+    dataset: str = ""
+    location: str = ""
     tools: list[Tool] | None = None
 
     @property
     def question(self) -> str | None:
-        """What the user said last."""
-        text = next((message["content"] for message in reversed(self.messages) if message["role"] == "user"), None)
-        return text and without_markers("".join(p.get("text", "") for p in text) if isinstance(text, list) else text)
+        """The text of the last user message, with `<image>` or `<video>` for its media. None if there is none."""
+        for message in reversed(self.messages):
+            if message["role"] != "user":
+                continue
+            content = message["content"]
+            if not content:
+                return content
+            if isinstance(content, list):
+                content = "".join(part.get("text", "") for part in content)
+            return without_markers(content)
+        return None
 
     @property
     def content(self) -> Any:
-        """All that a run can learn from."""
+        """All of the task that can affect a run, from which the data's fingerprint is computed."""
         return [self.messages, self.answer, self.row]
 
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation whose assistant turns are trained."""
+
     messages: list[Message]
     start: int = 0  # assistant turns before this message are context
     tools: list[Tool] | None = None
@@ -69,17 +101,25 @@ class Chat:
 
 @dataclass(frozen=True)
 class Text:
+    """A plain text of which only the continuation is trained. No chat template is applied."""
+
     context: str
     continuation: str
 
 
 @dataclass(frozen=True)
 class Example:
-    sides: tuple[Chat | Text, ...]  # a demonstration, or the chosen and the rejected of a pair
+    """One row of a supervised data set: a demonstration, or a pair of a chosen and a rejected response.
+
+    `row`, `dataset` and `location` are as in a `Task`.
+    """
+
+    sides: tuple[Chat | Text, ...]  # the demonstration alone, or the chosen and then the rejected
     row: dict[str, Any] = field(default_factory=dict)
     dataset: str = ""
     location: str = ""
 
     @property
     def content(self) -> Any:
+        """All of the example that can affect a run, from which the data's fingerprint is computed."""
         return [vars(side) for side in self.sides]
