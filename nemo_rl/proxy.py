@@ -9,7 +9,10 @@ from urllib.request import getproxies, proxy_bypass
 
 
 def proxy_for(url: str) -> str | None:
-    """Return the proxy's URL, or None for a host in `NO_PROXY`. A proxy cannot reach this machine's loopback."""
+    """Return the proxy to use for a URL, or None to connect directly.
+
+    Hosts in `NO_PROXY` are reached directly. So is this machine's loopback address, which a proxy cannot reach.
+    """
     parts = urlsplit(url)
     proxies = getproxies()
     proxy = proxies.get(parts.scheme) or proxies.get("all")
@@ -20,40 +23,42 @@ def proxy_for(url: str) -> str | None:
         return None
     if proxy_bypass(f"{host}:{parts.port}" if parts.port else host):
         return None
-    if address := _address(host):
+    address = _parse_address(host)
+    if address:
         networks = proxies.get("no", "").split(",")
-        if address.is_loopback or address.is_unspecified or any(_holds(each, address) for each in networks):
+        is_excluded = any(_is_in_network(network, address) for network in networks)
+        if address.is_loopback or address.is_unspecified or is_excluded:
             return None
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
 @contextmanager
 def loopback_without_a_proxy() -> Iterator[None]:
-    """Add loopback to `NO_PROXY`, for clients in this process that are not ours."""
-    direct = getproxies().get("no")
-    if direct != "*":
-        direct = f"{direct},127.0.0.1" if direct else "127.0.0.1"
-    before = {name: os.environ.get(name) for name in ("no_proxy", "NO_PROXY")}
-    os.environ.update(dict.fromkeys(before, direct))
+    """Add the loopback address to `NO_PROXY` during the block, for the user's own HTTP clients in this process."""
+    no_proxy_hosts = getproxies().get("no")
+    if no_proxy_hosts != "*":
+        no_proxy_hosts = f"{no_proxy_hosts},127.0.0.1" if no_proxy_hosts else "127.0.0.1"
+    previous = {name: os.environ.get(name) for name in ("no_proxy", "NO_PROXY")}
+    os.environ.update(dict.fromkeys(previous, no_proxy_hosts))
     try:
         yield
-    finally:  # only these two, since a whole run has set others meanwhile
-        for name, value in before.items():
+    finally:  # restore only these two, because the run may have set other variables meanwhile
+        for name, value in previous.items():
             if value is None:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
 
 
-def _address(host: str) -> IPv4Address | IPv6Address | None:
+def _parse_address(host: str) -> IPv4Address | IPv6Address | None:
     try:
         return ip_address(host)
     except ValueError:
         return None
 
 
-def _holds(network: str, address: IPv4Address | IPv6Address) -> bool:
-    """urllib does not know entries such as `10.0.0.0/8`."""
+def _is_in_network(network: str, address: IPv4Address | IPv6Address) -> bool:
+    """Return whether an address is in a `NO_PROXY` entry such as `10.0.0.0/8`, which urllib does not understand."""
     try:
         return address in ip_network(network.strip(), strict=False)
     except ValueError:

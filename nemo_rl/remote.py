@@ -1,4 +1,9 @@
-"""Local copies of files that fsspec reaches by URL."""
+"""Local copies of files that fsspec reaches by URL.
+
+fsspec's own caches (`filecache`, `simplecache`) cannot serve here. They keep all files flat in one folder, while
+transformers and our checkpoints need a folder's files side by side under their own names. They also download
+straight to the final name, so a killed download or a second process can leave or see half a file.
+"""
 
 import hashlib
 import os
@@ -14,35 +19,42 @@ from typing import Any
 from nemo_rl.errors import UserError
 from nemo_rl.proxy import proxy_for
 
-_TRANSFERS = 8  # files at a time
+_PARALLEL_TRANSFERS = 8  # files at a time
 
 
 def is_url(name: str) -> bool:
+    """Return whether a name is a URL, such as `s3://bucket/key` or fsspec's chained `zip::s3://...`."""
     return re.match(r"[a-z][a-z0-9+]*(://|::)", name) is not None
 
 
 def cache_folder(kind: str) -> Path:
+    """Return the folder for one kind of our cached files, inside Hugging Face's cache."""
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
     return Path(HF_ASSETS_CACHE, "nemo_rl", kind)
 
 
 def list_files(url: str) -> list[str]:
-    """The URLs of a file, of a glob's matches, or of all that is in a folder, in order."""
+    """Return the sorted URLs of the files that a URL names: one file, a glob's matches, or all in a folder."""
     with _storage(url) as (storage, path):
-        is_pattern = "*" in path or "[" in path
-        # A web server calls a folder's page a file, and offers a file's links as its children.
-        is_file = not is_pattern and PurePosixPath(path).suffix and storage.isfile(path)
-        found = [path] if is_file else storage.glob(path) if is_pattern else storage.find(path)
+        if "*" in path or "[" in path:
+            found = storage.glob(path)
+        # The suffix is checked, because a web server calls a folder's page a file. And `find` cannot come first,
+        # because it offers a file's links as its children.
+        elif PurePosixPath(path).suffix and storage.isfile(path):
+            found = [path]
+        else:
+            found = storage.find(path)
         if not found:
             raise FileNotFoundError
     # Hosts and credentials are not part of a path, so each URL is built from the one given.
-    fixed = re.split(r"[*\[]", path)[0].rstrip("/")
-    start = re.split(r"[*\[]", url)[0].rstrip("/")
-    return sorted(start + name.removeprefix(fixed) for name in found if ".." not in name.split("/"))
+    path_prefix = re.split(r"[*\[]", path)[0].rstrip("/")
+    url_prefix = re.split(r"[*\[]", url)[0].rstrip("/")
+    return sorted(url_prefix + name.removeprefix(path_prefix) for name in found if ".." not in name.split("/"))
 
 
 def fetch_file(url: str) -> Path:
+    """Copy one file to the cache, and return the copy's path."""
     folder, _, name = url.rpartition("/")
     return fetch(folder, [url]) / name
 
@@ -52,20 +64,26 @@ def fetch(url: str, files: list[str]) -> Path:
     folder = cache_folder("downloads") / hashlib.sha256(url.encode()).hexdigest()[:16] / PurePosixPath(url).name
 
     def update(file: str) -> None:
-        target = folder / file.removeprefix(url).lstrip("/")
-        with _storage(file) as (storage, path):
-            stamp = target.with_name(f".{target.name}.version")
-            version = storage.ukey(path)
-            # Over HTTP that key is of the address alone, so it cannot tell a changed file.
-            if file.startswith("http") or not (target.exists() and stamp.exists() and stamp.read_text() == version):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
-                    storage.get_file(path, os.fspath(Path(scratch, "file")))
-                    Path(scratch, "file").replace(target)
-                stamp.write_text(version)
+        _update_copy(file, folder / file.removeprefix(url).lstrip("/"))
 
     transfer_all(update, files)
     return folder
+
+
+def _update_copy(url: str, target: Path) -> None:
+    """Download a file to `target`, unless the copy there is of the file's current version."""
+    with _storage(url) as (storage, path):
+        version_file = target.with_name(f".{target.name}.version")
+        version = storage.ukey(path)
+        has_versions = not url.startswith("http")  # over HTTP, `ukey` depends on the address alone
+        if has_versions and target.exists() and version_file.exists() and version_file.read_text() == version:
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
+            partial = Path(scratch, "file")
+            storage.get_file(path, os.fspath(partial))
+            partial.replace(target)
+        version_file.write_text(version)
 
 
 def transfer_all(transfer: Callable[[str], None], files: Iterable[str]) -> None:
@@ -87,7 +105,9 @@ def transfer_all(transfer: Callable[[str], None], files: Iterable[str]) -> None:
             except BaseException as error:
                 failures.append(error)
 
-    threads = [Thread(target=work, name="transfer", daemon=True) for _ in range(min(_TRANSFERS, waiting.qsize()))]
+    threads = [
+        Thread(target=work, name="transfer", daemon=True) for _ in range(min(_PARALLEL_TRANSFERS, waiting.qsize()))
+    ]
     try:
         for thread in threads:
             thread.start()
@@ -102,6 +122,7 @@ def transfer_all(transfer: Callable[[str], None], files: Iterable[str]) -> None:
 
 @contextmanager
 def _storage(url: str) -> Iterator[tuple[Any, str]]:
+    """Yield a URL's fsspec file system and its path there. An error in the block becomes a `UserError`."""
     import fsspec
 
     options = {}
@@ -113,14 +134,14 @@ def _storage(url: str) -> Iterator[tuple[Any, str]]:
             options["proxy"] = proxy  # fsspec's client ignores the variables
         yield fsspec.url_to_fs(url, **options)
     except Exception as error:  # each storage's client has errors of its own
-        message = _why_unread(error)
+        message = _describe_failure(error)
         if "proxy" in options:  # aiohttp's errors quote its URL, with the password
             message = re.sub(r"(?<=://)\S*@", "", message)
             raise UserError(f"{url}: {message} (asked through the proxy)") from None
         raise UserError(f"{url}: {message}") from error
 
 
-def _why_unread(error: Exception) -> str:
+def _describe_failure(error: Exception) -> str:
     if not isinstance(error, FileNotFoundError):
         return f"cannot be read: {error}"
     if error.__cause__:

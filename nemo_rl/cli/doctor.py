@@ -4,7 +4,7 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """Add nothing, since this command takes no arguments."""
 
 
 def run(args: argparse.Namespace) -> None:
@@ -15,10 +15,12 @@ def run(args: argparse.Namespace) -> None:
     from nemo_rl.tracking.text import printable
 
     table = Table(box=None, show_header=False)
-    for column in range(3):
-        table.add_column(overflow="fold", no_wrap=column < 2)
+    table.add_column(overflow="fold", no_wrap=True)  # what was checked
+    table.add_column(overflow="fold", no_wrap=True)  # whether it works
+    table.add_column(overflow="fold")  # the details
     for check in examine():
-        table.add_row(
-            check.name, "ok" if check.works else "no", printable(check.detail), style=None if check.works else "yellow"
-        )
+        if check.works:
+            table.add_row(check.name, "ok", printable(check.detail))
+        else:
+            table.add_row(check.name, "no", printable(check.detail), style="yellow")
     rich.console.Console(markup=False, emoji=False, highlight=False).print(table)

@@ -10,7 +10,8 @@ add_arguments = config_command.add_arguments
 def run(args: argparse.Namespace) -> None:
     from nemo_rl.config.load import load_config
 
-    config = load_config(args.algorithm, args.config, args.overrides)  # before torch is imported
+    # Load the config before torch is imported, so that a mistake in it is reported at once.
+    config = load_config(args.algorithm, args.config, args.overrides)
     from nemo_rl.runtime.plan.download import download
 
     for line in download(config):

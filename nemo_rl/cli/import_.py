@@ -26,24 +26,34 @@ def run(args: argparse.Namespace) -> None:
     from nemo_rl.compat.translation import translate
     from nemo_rl.compat.writing import config_text, refuse_problems, report
 
-    if odd := next(
-        (entry for entry in args.set if not entry.partition("=")[0].isidentifier() or "=" not in entry), None
-    ):
-        raise UserError(f"--set takes NAME=VALUE, not {odd.partition('=')[0]!r}. A key=value needs no --set.")
-    variables = dict(entry.split("=", 1) for entry in args.set)
+    variables = _parse_variables(args.set)
     recipe = read_recipe(args.recipe.expanduser(), args.arguments, variables, args.library)
-    translation = translate(recipe, [key.strip() for keys in args.accept for key in keys.split(",")])
+    accepted = [key.strip() for keys in args.accept for key in keys.split(",")]
+    translation = translate(recipe, accepted)
     print(printable(report(translation)), file=sys.stderr)
     refuse_problems(translation)
     text = config_text(translation, args.output)
     if args.output:
         _write(args.output.expanduser(), text, args.recipe, args.force)
-        print(printable(f"\nWrote {args.output}. Run it with:\n  {text.splitlines()[0][2:]}"), file=sys.stderr)
+        command = text.splitlines()[0].removeprefix("# ")  # the config's first line is a comment that holds it
+        print(printable(f"\nWrote {args.output}. Run it with:\n  {command}"), file=sys.stderr)
     else:
         sys.stdout.buffer.write(text.encode())
 
 
+def _parse_variables(entries: list[str]) -> dict[str, str]:
+    """Return the script's variables that `--set` gives."""
+    variables = {}
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if not (name.isidentifier() and equals):
+            raise UserError(f"--set takes NAME=VALUE, not {name!r}. A key=value needs no --set.")
+        variables[name] = value
+    return variables
+
+
 def _write(path: Path, text: str, recipe: Path, force: bool) -> None:
+    """Write the config, but never over the recipe, and over a different file only with `--force`."""
     try:
         if path.is_file() and path.samefile(recipe.expanduser()):
             raise UserError(f"-o {path} is the recipe itself")

@@ -19,8 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from nemo_rl.config.load import load_config
 
-    named = _bytes_of(args.gpu) if args.gpu else None
-    load_config(args.algorithm, args.config, args.overrides)  # before torch is imported
+    gpu_bytes = _gpu_bytes(args.gpu) if args.gpu else None
+    # Load the config before torch is imported, so that a mistake in it is reported at once.
+    load_config(args.algorithm, args.config, args.overrides)
 
     import torch
 
@@ -30,23 +31,25 @@ def run(args: argparse.Namespace) -> None:
     from nemo_rl.runtime.plan.run_plan import Outliner, RunPlan
 
     outliner = Outliner()
-    gpu = GpuMemory(total=named, free=named) if named else measure_gpu(torch.device("cuda", 0))
+    gpu = GpuMemory(total=gpu_bytes, free=gpu_bytes) if gpu_bytes else measure_gpu(torch.device("cuda", 0))
 
     def outline_with(more: Mapping[str, object]) -> RunPlan:
         overrides = [*args.overrides, *(f"{key}={value}" for key, value in more.items())]
-        outline = outliner.on_any_machine(load_config(args.algorithm, args.config, overrides), bool(named))
+        outline = outliner.on_any_machine(load_config(args.algorithm, args.config, overrides), bool(gpu_bytes))
         gpus = {home: gpu for home, shape in outline.shapes.items() if gpu and shape.gpus_per_node}
         return choose(replace(outline, gpus=gpus))
 
-    if named and not (outline := outline_with({})).shapes["policy"].gpus_per_node:
+    if gpu_bytes and not (outline := outline_with({})).shapes["policy"].gpus_per_node:
         raise UserError(f"--gpu: with cluster.gpus_per_node={outline.config.cluster.gpus_per_node} this run has no GPU")
     print(printable("\n".join(text.describe(outline_with({})))), end="\n\n", flush=True)
     print(*text.judge(outline_with), sep="\n")
 
 
-def _bytes_of(gpu: str) -> float:
+def _gpu_bytes(gpu: str) -> float:
+    """Return the memory in bytes of a GPU that is given by its name or by its GiB."""
     try:
-        gib = known.gib if (known := identify(gpu)) else float(gpu.lower().removesuffix("gib").removesuffix("gb"))
+        known = identify(gpu)
+        gib = known.gib if known else float(gpu.lower().removesuffix("gib").removesuffix("gb"))
     except ValueError:
         gib = 0
     if not 0 < gib < math.inf:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", nargs="+", type=Path, metavar="LOG_DIR", help="of a run, which may still be going")
+    parser.add_argument("folders", nargs="+", type=Path, metavar="LOG_DIR", help="a run's folder; it may be running")
     parser.add_argument("-o", "--out", type=Path, help="default: report.html in the run's folder, or here for several")
-    parser.add_argument("--steps", nargs="+", type=int, metavar="N", help="take the rollouts of these steps alone")
+    parser.add_argument("--steps", nargs="+", type=int, metavar="N", help="include only these steps' rollouts")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -15,7 +15,8 @@ def run(args: argparse.Namespace) -> None:
     from nemo_rl.tracking.report import write_report
 
     folders = [folder.expanduser() for folder in args.folders]
-    out = (args.out or (folders[0] if len(folders) == 1 else Path()) / "report.html").expanduser()
+    default_folder = folders[0] if len(folders) == 1 else Path()
+    out = (args.out or default_folder / "report.html").expanduser()
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"--out: {out} is not the name of an HTML file")
     write_report(folders, out, args.steps)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nemo_rl.environments.interface import Score
     from nemo_rl.environments.reward_pool import RewardPool
 
-_CHUNK = 32  # rows scored at once
+_ROWS_AT_A_TIME = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,10 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "file", type=Path, help="JSONL, JSON, CSV or Parquet rows with a response and, usually, an answer"
     )
     parser.add_argument("--reward", default="math", help="`math` (the default), or your function as PATH.py:NAME")
-    parser.add_argument("--reward-kwargs", type=_json_object, default={}, metavar="JSON", help="more arguments for it")
+    parser.add_argument("--reward-kwargs", type=_json_object, default={}, metavar="JSON", help="the reward's arguments")
     parser.add_argument("--timeout", type=_seconds, help="seconds after which a call is killed and scores 0")
     parser.add_argument("--response-key", default="response", metavar="KEY", help="the column with the response")
-    parser.add_argument("--answer-key", metavar="KEY", help="the column with the answer, where it is not a usual one")
+    parser.add_argument("--answer-key", metavar="KEY", help="the column with the answer, if its name is unusual")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -37,15 +37,17 @@ def run(args: argparse.Namespace) -> None:
     from nemo_rl.config.environment import RewardConfig
     from nemo_rl.environments.reward_pool import RewardPool
 
-    limit = {"reward_timeout": args.timeout} if args.timeout else {}
-    with RewardPool(RewardConfig(reward=args.reward, reward_kwargs=args.reward_kwargs, **limit)) as pool:
+    timeout = {"reward_timeout": args.timeout} if args.timeout else {}
+    with RewardPool(RewardConfig(reward=args.reward, reward_kwargs=args.reward_kwargs, **timeout)) as pool:
         scores = asyncio.run(_print_scores(pool, _read(args)))
     mean = sum(score.value for score in scores) / len(scores)
-    timeouts, retries = (sum(score.metrics[key] for score in scores) for key in ("reward_timeouts", "reward_retries"))
+    timeouts = sum(score.metrics["reward_timeouts"] for score in scores)
+    retries = sum(score.metrics["reward_retries"] for score in scores)
     print(f"rows {len(scores)}, mean reward {mean:.4f}, timeouts {timeouts:g}, retries {retries:g}", file=sys.stderr)
 
 
 def _read(args: argparse.Namespace) -> Iterator[tuple["Task", "Message"]]:
+    """Yield each row of the file as a task and the reply to score."""
     from nemo_rl.config.data import DataConfig
     from nemo_rl.data.columns import lookup
     from nemo_rl.data.files import Row, read_file
@@ -61,20 +63,20 @@ def _read(args: argparse.Namespace) -> Iterator[tuple["Task", "Message"]]:
             raise UserError(f"{row.location}: column {args.response_key!r} must be text, not {response!r:.60}.")
         as_text = Row({name: parts_as_text(value) for name, value in row.values.items()}, row.location)
         answer = shapes.stated_answer(as_text)
-        yield (
-            Task(find_messages(as_text, None) or [], answer, row.values, args.file.stem, row.location),
-            as_reply(response),
-        )
+        messages = find_messages(as_text, None) or []
+        task = Task(messages, answer, row=row.values, dataset=args.file.stem, location=row.location)
+        yield task, as_reply(response)
 
 
 async def _print_scores(pool: "RewardPool", rows: Iterator[tuple["Task", "Message"]]) -> list["Score"]:
+    """Print each row with its score as a line of JSON, in the file's order, and return the scores."""
     import asyncio
 
     scores = []
-    while chunk := list(islice(rows, _CHUNK)):
+    while chunk := list(islice(rows, _ROWS_AT_A_TIME)):
         results = await asyncio.gather(*(pool.score(*row) for row in chunk), return_exceptions=True)
         for (task, _), score in zip(chunk, results, strict=True):
-            if isinstance(score, BaseException):  # the first in the file, not the first to fail
+            if isinstance(score, BaseException):  # report the file's first failure, which need not be the earliest
                 raise score
             extras = {key: value for key, value in score.metrics.items() if value or key.startswith("reward/")}
             print(json.dumps(task.row | {"reward": score.value} | extras, default=str))
@@ -84,7 +86,8 @@ async def _print_scores(pool: "RewardPool", rows: Iterator[tuple["Task", "Messag
 
 def _json_object(text: str) -> dict[str, Any]:
     with suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
+        value = json.loads(text)
+        if isinstance(value, dict):
             return value
     raise argparse.ArgumentTypeError(f"{text} is not a JSON object")
 
