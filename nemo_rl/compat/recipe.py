@@ -10,11 +10,17 @@ from nemo_rl.errors import UserError
 
 
 class Missing(UserError):
-    """In place of a value that only running something would give. The message says how to give it."""
+    """Stands for a value that only running something would give, and is raised if that value is needed.
+
+    Its message says how the user can give the value.
+    """
 
 
 class Unsupported(Exception):
-    """A rule's verdict, with the reason, and any native values that hold if the user goes without the key."""
+    """Raised by a rule for a value that has no equivalent here.
+
+    `instead` has the native values to use if the user accepts going without the key.
+    """
 
     def __init__(self, reason: str, instead: dict[str, Any] | None = None) -> None:
         super().__init__(reason)
@@ -22,35 +28,52 @@ class Unsupported(Exception):
 
 
 class NoEffect(Exception):
-    """A rule's verdict, with the reason."""
+    """Raised by a rule, with the reason, for a key that does not affect the result."""
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A recipe that has been read, and not yet translated.
+
+    Attributes:
+        path: Its file.
+        table: The table of its library's keys.
+        release: The library's release, if it is one of the table's older ones.
+        given: Its values, by the key that the newest release uses.
+        written: For each of those keys, how the recipe spells it.
+        inherited: The defaults that replace the table's, from its release or the Hydra configs that it names.
+    """
+
     path: Path
     table: Table
-    release: str | None  # one of the table's, if it is not the newest
-    given: dict[str, Any]  # by today's spelling
-    written: dict[str, str]  # how the recipe spells each
-    inherited: dict[str, Any]  # defaults that are not the table's
+    release: str | None
+    given: dict[str, Any]
+    written: dict[str, str]
+    inherited: dict[str, Any]
 
 
 @dataclass
 class View:
-    """It notes what is read, which is how a key that only steers another gets its verdict."""
+    """The recipe as a rule reads it. A key that begins with a dot is relative to the prefix of the current row.
+
+    It records every key that is read. That is how a key which only steers another one gets its verdict.
+    """
 
     recipe: Recipe
     algorithm: str = ""
-    key: str = ""  # that is being translated
+    key: str = ""  # the key that is being translated
     row: Row = field(default_factory=lambda: Row("", "translated"))
     read: set[str] = field(default_factory=set)
 
     def __getitem__(self, key: str) -> Any:
-        """The recipe's value, or else the library's default."""
-        self.read.add(key := self.full(key))
-        if isinstance(value := self.recipe.given.get(key, self.default(key)), Missing):
+        """Return the recipe's value of a key, or else the library's default."""
+        key = self.full(key)
+        self.read.add(key)
+        default = self.default(key)
+        value = self.recipe.given.get(key, default)
+        if isinstance(value, Missing):
             raise value
-        if isinstance(self.default(key), bool) and value not in (None, True, False):
+        if isinstance(default, bool) and value not in (None, True, False):
             raise UserError(f"{self.recipe.path}: {self.recipe.written[key]} must be true or false")
         return value
 
@@ -59,20 +82,32 @@ class View:
         return self.row.prefix
 
     def default(self, key: str) -> Any:
+        """Return the library's default for a key, or None if it has none."""
+        if key in self.recipe.inherited:
+            return self.recipe.inherited[key]
         row = self.recipe.table.rows.get(key)
-        return self.recipe.inherited.get(key, row.default if row and row.default is not ABSENT else None)
+        if row is None or row.default is ABSENT:
+            return None
+        return row.default
 
     def full(self, key: str) -> str:
+        """Return a key with the row's prefix in place of its leading dot, if it has one."""
         return (self.prefix + key).lstrip(".") if key.startswith(".") else key
 
     def has(self, key: str) -> bool:
+        """Return whether the recipe itself gives a key a value other than null."""
         return self.full(key) in self.recipe.given and self[key] is not None
 
     def under(self, section: str) -> dict[str, Any]:
+        """Return the recipe's values in a section, by their keys within it."""
         start = f"{self.full(section)}."
         return {key.removeprefix(start): self[key] for key in self.recipe.given if key.startswith(start)}
 
     def find(self, name: str) -> Path | None:
-        """Recipes name files from the root of their repository, which is the working folder or lies above them."""
+        """Return the file that the recipe names, or None if it is not here.
+
+        Recipes name files from the root of their repository, which is the working folder or a folder above the
+        recipe.
+        """
         folders = [Path(), *self.recipe.path.absolute().parents]
         return next(filter(os.path.isfile, (folder / Path(name).expanduser() for folder in folders)), None)

@@ -1,5 +1,9 @@
-"""Rules that several tables name. A rule turns a key's value, which is never null, into ours: one value for the row's
-first native key, or a dict of native keys."""
+"""The rules that several libraries' tables share.
+
+A rule is a function that a table's row names. It takes the recipe's value, which is never null unless the row says
+`always`, and a `View` of the whole recipe. It returns the value of the row's first native key, or a dict of native
+keys and values. It raises `NoEffect` or `Unsupported` to give that verdict instead.
+"""
 
 import ast
 import math
@@ -13,7 +17,7 @@ from nemo_rl.config.logger import TRACKERS
 
 Values = dict[str, Any]
 
-UNCAPPED = round(math.exp(20))  # an importance weight's own bound
+UNCAPPED = round(math.exp(20))  # the largest that an importance weight can be, so it caps nothing
 
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _MEGATRON_LAYERS = {
@@ -25,6 +29,7 @@ _MEGATRON_LAYERS = {
 
 
 def release(values: Values) -> str | None:
+    """Return the release that a recipe's keys suggest. A library with several releases has a rule of its own."""
     return None
 
 
@@ -37,7 +42,7 @@ def switch(value: Any, view: View) -> bool:
 
 
 def both(value: Any, view: View) -> Values:
-    """For each of the row's native keys."""
+    """Give the value to each of the row's native keys."""
     return dict.fromkeys(view.row.to.split(), value)
 
 
@@ -50,34 +55,41 @@ def gradient_clip(norm: float, view: View) -> Values:
 
 
 def schedule(name: str, view: View) -> str:
-    if (shape := name.removesuffix("_with_warmup")) not in ("constant", "linear", "cosine"):
+    shape = name.removesuffix("_with_warmup")
+    if shape not in ("constant", "linear", "cosine"):
         raise Unsupported(f"{name!r} is none of constant, linear and cosine")
     return shape
 
 
 def rounds(count: int, view: View) -> int:
+    """Translate the most rounds of dynamic sampling, where 0 or less means no limit."""
     return count if count > 0 else 1000
 
 
 def experts(size: int, view: View) -> Any:
-    """Here they are dealt out among one replica's tensor-parallel workers."""
-    sizes = (
-        view[key] for key in (".tensor_model_parallel_size", ".tensor_parallel_size", ".vllm_cfg.tensor_parallel_size")
-    )
-    return next(filter(None, sizes), 1) if size is True or size > 1 else 1
+    """Translate expert parallelism. Here the experts are split among one replica's tensor-parallel workers."""
+    if size is True or size > 1:
+        for key in (".tensor_model_parallel_size", ".tensor_parallel_size", ".vllm_cfg.tensor_parallel_size"):
+            if view[key]:
+                return view[key]
+    return 1
 
 
 def routers(are_frozen: bool, view: View) -> list[str]:
-    return ["*.mlp.gate.weight"] * are_frozen
+    return ["*.mlp.gate.weight"] if are_frozen else []
 
 
 def layers(names: str | list[str], view: View) -> Any:
-    if isinstance(names, str) and re.search(r"\.\*|[|(\\]", names):
-        raise Unsupported("it is a regular expression, and layers are named here by their ends or with `*`")
-    return names if isinstance(names, str) else [own for n in names for own in _MEGATRON_LAYERS.get(n, [n])] or None
+    """Translate LoRA's target layers, with Hugging Face's names in place of Megatron's."""
+    if isinstance(names, str):
+        if re.search(r"\.\*|[|(\\]", names):
+            raise Unsupported("it is a regular expression, and layers are named here by their ends or with `*`")
+        return names
+    return [layer for name in names for layer in _MEGATRON_LAYERS.get(name, [name])] or None
 
 
 def model_setting(value: Any, view: View) -> Values:
+    """Translate an override of the model's Hugging Face config."""
     name = view.key[len(view.row.key) - 1 :].removeprefix("model_config.")
     if re.search("dropout|pdrop|router_aux_loss|router_jitter", name):
         if value:
@@ -92,8 +104,8 @@ def model_setting(value: Any, view: View) -> Values:
 
 def trackers(names: str | list[str], view: View) -> Values:
     names = [name for name in listed(names, view) if name not in ("console", "file")]
-    if odd := [name for name in names if name not in TRACKERS]:
-        raise Unsupported(f"{odd[0]!r} is none of console, {', '.join(TRACKERS)}")
+    if unknown := [name for name in names if name not in TRACKERS]:
+        raise Unsupported(f"{unknown[0]!r} is none of console, {', '.join(TRACKERS)}")
     return {f"logger.{name}.enabled": True for name in names}
 
 
@@ -106,40 +118,56 @@ def run_name(name: Any, view: View) -> str:
 
 
 def require_program(name: str, known: str) -> None:
-    """`known` is a pattern for the entry points that do only what their keys say."""
+    """Refuse an entry point unless it matches `known`, the pattern of those that do only what their keys say."""
     if not re.search(known, name):
         raise Unsupported(f"{name} is a program of its own, which may do more than its keys say")
 
 
 def ppo_bounds(low: float, high: float) -> Values:
-    return {"ALGO.loss.clip_low": low, "ALGO.loss.clip_high": high} if low != high else {"ALGO.clip_ratio": low}
+    if low == high:
+        return {"ALGO.clip_ratio": low}
+    return {"ALGO.loss.clip_low": low, "ALGO.loss.clip_high": high}
 
 
 def cispo_bounds(low: float, high: float) -> Values:
-    """From distances to 1."""
+    """Return CISPO's bounds on the ratio, from their distances below and above 1."""
     return {"ALGO.loss.min_ratio": max(0, round(1 - low, 12)), "ALGO.loss.max_ratio": 1 + high}
 
 
 def length_penalty(buffer: int, penalty: float, end: int, limit: int) -> Values:
-    """One that reaches `penalty` at the length `end`, restated for responses of up to `limit` tokens."""
-    if (own := buffer + limit - end) <= 0 or not (buffer and penalty):
+    """Restate a length penalty that reaches `penalty` at the length `end`, for responses of up to `limit` tokens."""
+    new_buffer = buffer + limit - end
+    if new_buffer <= 0 or not (buffer and penalty):
         raise NoEffect("no response is long enough to be charged")
-    return {"ALGO.shaping.overlong_buffer": own, "ALGO.shaping.overlong_penalty": penalty * (own / buffer)}
+    return {
+        "ALGO.shaping.overlong_buffer": new_buffer,
+        "ALGO.shaping.overlong_penalty": penalty * (new_buffer / buffer),
+    }
 
 
 def user_code(file: str, name: str, view: View, section: str) -> str:
-    """As PATH.py:NAME. The file is read, never run."""
+    """Return a function or class of the recipe's as PATH.py:NAME. Its file is read, and never run.
+
+    Code that imports verl or SkyRL is refused, with a link to this `section` of docs/from_verl.md.
+    """
     if file.startswith("pkg://"):
         package, _, rest = file.removeprefix("pkg://").removesuffix(".py").replace(".", "/").partition("/")
-        file, path = f"pkg://{package}/{rest}.py", None
+        file = f"pkg://{package}/{rest}.py"
+        path = None
+        imports = ["verl"] if package == "verl" else []
     else:
-        path = view.find(file := file.removeprefix("file://"))
-    if (peer := next(iter(_peers_in(path) if path else re.findall(r"^pkg://(verl)/", file)), None)) is not None:
-        raise Unsupported(f"{file} imports {peer}; docs/from_verl.md#{section} shows its rewrite")
-    return f"{path if path and path != Path(file).expanduser() else file}:{name}"
+        file = file.removeprefix("file://")
+        path = view.find(file)
+        imports = _library_imports(path) if path else []
+    if imports:
+        raise Unsupported(f"{file} imports {imports[0]}; docs/from_verl.md#{section} shows its rewrite")
+    if path and path != Path(file).expanduser():  # it was found above the recipe, and not in the working folder
+        return f"{path}:{name}"
+    return f"{file}:{name}"
 
 
-def _peers_in(path: Path) -> list[str]:
+def _library_imports(path: Path) -> list[str]:
+    """Return the modules of verl and SkyRL that a Python file imports."""
     try:
         nodes = list(ast.walk(ast.parse(read_text(path))))
     except SyntaxError as error:

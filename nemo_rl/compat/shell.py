@@ -1,5 +1,6 @@
 """The commands that a shell script would run, found by reading it. None of them is run."""
 
+import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,45 +12,74 @@ from typing import NamedTuple
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from nemo_rl.compat.words import HIDING, Variables, line_of, needs, source, unknown
+from nemo_rl.compat.words import HIDE_BRACKETS, Variables, after_unknowns, line_of, source, unknown, unknown_parts
 from nemo_rl.config.files import read_text
 from nemo_rl.errors import UserError
 
 _MAX_STATEMENTS = 20_000
-_SETS_UP_TOOLS = re.compile(r"activate|conda|bashrc|profile|set_?env|setvars")  # and no variable of a recipe
-_CHANGED = re.compile(r"([A-Za-z_]\w*)\s*(?:\+\+|--|[-+*/%]?=(?!=))|(?:\+\+|--)([A-Za-z_]\w*)")  # by arithmetic
-_COMPARISONS = {"-eq": [0], "-ne": [-1, 1], "-lt": [-1], "-le": [-1, 0], "-gt": [1], "-ge": [0, 1]}
+# Sourced files with such names set up tools, and no variable of a recipe.
+_SETS_UP_TOOLS = re.compile(r"activate|conda|bashrc|profile|set_?env|setvars")
+# A variable that arithmetic changes, as in `n += 2` or `++n`.
+_CHANGED = re.compile(r"([A-Za-z_]\w*)\s*(?:\+\+|--|[-+*/%]?=(?!=))|(?:\+\+|--)([A-Za-z_]\w*)")
+_COMPARISONS = {
+    "-eq": operator.eq,
+    "-ne": operator.ne,
+    "-lt": operator.lt,
+    "-le": operator.le,
+    "-gt": operator.gt,
+    "-ge": operator.ge,
+}
 
-Outcome = bool | str  # whether a command succeeds, or else the marks of what that depends on
+Outcome = bool | str  # whether a command succeeds, or else the marks of the unknown values that this depends on
 
 
 class Command(NamedTuple):
+    """A command that the script would run, with its words expanded."""
+
     words: list[str]
     line: int
 
 
-class _Leave(Exception):
-    """`exit`, `return`, `break` or `continue`, and its line."""
+class _Jump(Exception):
+    """Raised for `exit`, `return`, `break` or `continue`."""
+
+    def __init__(self, keyword: str, line: int) -> None:
+        super().__init__(keyword)
+        self.keyword = keyword
+        self.line = line
 
 
 class Script:
+    """Follows a shell script's variables and control flow, and collects the commands that it would run.
+
+    The method `_TYPE` handles tree-sitter's nodes of that type, such as `_if_statement`. Any other node only has its
+    children followed.
+
+    Attributes:
+        commands: The commands, in order.
+        missing_files: The names of sourced files that are not here.
+        exit_line: The line on which the script exits early, if it does.
+    """
+
     def __init__(self, path: Path, arguments: Sequence[str], fixed: Mapping[str, str]) -> None:
-        own = {"0": str(path), "BASH_SOURCE": str(path), "PWD": str(Path.cwd())}
-        self._variables = Variables({**os.environ, **own}, fixed)
+        builtin = {"0": str(path), "BASH_SOURCE": str(path), "PWD": str(Path.cwd())}
+        self._variables = Variables({**os.environ, **builtin}, fixed)
         self._variables.assign("@", list(arguments))
-        self._path, self._statements = path, 0
+        self._path = path
+        self._num_statements = 0
         self._functions: dict[str, Node] = {}
-        self._doubt = ""  # what it depends on whether the present statement runs at all
-        self._shadowed: dict[str, list[str] | None] = {}  # by the present function's local variables
+        self._unknown_condition = ""  # the marks of what decides whether the current statement runs, if that is unknown
+        self._shadowed: dict[str, list[str] | None] = {}  # the values that the current function's locals hide
         self.commands: list[Command] = []
         self.missing_files: list[str] = []
         self.exit_line: int | None = None
 
     def read(self, text: str) -> "Script":
+        """Follow the script's text, and return this object with its attributes filled in."""
         try:
             self._run(self._parse(text))
-        except _Leave as leave:
-            self.exit_line = leave.args[1]
+        except _Jump as jump:
+            self.exit_line = jump.line
         except RecursionError:
             raise UserError(f"{self._path} is nested too deeply, or calls itself") from None
         return self
@@ -57,59 +87,70 @@ class Script:
     def _parse(self, text: str) -> Node:
         # The parser stumbles over comments in backticks, and over a list as a variable's default.
         text = re.sub(r"`#[^`\n]*`", "", text)
-        text = re.sub(r"(\$\{\w+:?[-=])(\[[^{}$]*\])", lambda match: match[1] + match[2].translate(HIDING), text)
-        root = node = Parser(Language(tree_sitter_bash.language())).parse(f"{text}\n".encode()).root_node
-        while faulty := next((child for child in node.children if child.has_error), None):
-            node = faulty
+        text = re.sub(r"(\$\{\w+:?[-=])(\[[^{}$]*\])", lambda match: match[1] + match[2].translate(HIDE_BRACKETS), text)
+        root = Parser(Language(tree_sitter_bash.language())).parse(f"{text}\n".encode()).root_node
         if root.has_error:
+            node = root
+            while faulty := next((child for child in node.children if child.has_error), None):
+                node = faulty
             raise UserError(f"{self._path}, line {line_of(node)}: this cannot be read as a shell script")
         return root
 
     def _run(self, node: Node) -> Outcome:
-        self._statements += 1
-        if self._statements > _MAX_STATEMENTS:
+        self._num_statements += 1
+        if self._num_statements > _MAX_STATEMENTS:
             raise UserError(f"{self._path} runs over {_MAX_STATEMENTS} statements, which is too many for a recipe")
         handler: Callable[[Node], Outcome] | None = getattr(self, f"_{node.type}", None)
-        return handler(node) if handler else self._each(node.named_children)
+        return handler(node) if handler else self._run_all(node.named_children)
 
-    def _each(self, nodes: Sequence[Node]) -> Outcome:
-        return [True, *(self._run(node) for node in nodes if node.type != "comment")][-1]
+    def _run_all(self, nodes: Sequence[Node]) -> Outcome:
+        """Follow statements in order, and return the outcome of the last."""
+        outcome: Outcome = True
+        for node in nodes:
+            if node.type != "comment":
+                outcome = self._run(node)
+        return outcome
 
-    def _perhaps(self, doubt: str, nodes: Sequence[Node]) -> str:
-        """Whatever these assign is unknown."""
-        outer, self._doubt = self._doubt, doubt
-        self._each(nodes)
-        self._doubt = outer
-        return doubt
+    def _run_conditionally(self, condition: str, nodes: Sequence[Node]) -> str:
+        """Follow statements that run only under an unknown condition. Whatever they assign becomes unknown."""
+        outer = self._unknown_condition
+        self._unknown_condition = condition
+        self._run_all(nodes)
+        self._unknown_condition = outer
+        return condition
 
     def _variable_assignment(self, node: Node) -> Outcome:
         name, sign, *given = node.children
-        variables, name_text = self._variables, source(name).partition("[")[0]
+        variables = self._variables
+        name_text = source(name).partition("[")[0]
         is_array = bool(given) and given[0].type == "array"
         if is_array:
             items = variables.words([child for child in given[0].named_children if child.type != "comment"])
         else:
             items = ["".join(map(variables.text, given))]
-            items = [re.sub("^~(?=/|$)", lambda _: str(Path.home()), items[0])] if source(node).count("=~") else items
-        if self._doubt or name.type == "subscript":
-            doubt = self._doubt or unknown(f"the assignment on line {line_of(node)}")
-            items = [item + doubt for item in items]
+            if "=~" in source(node):  # only an unquoted tilde is the home folder
+                items = [re.sub("^~(?=/|$)", lambda _: str(Path.home()), items[0])]
+        if self._unknown_condition or name.type == "subscript":
+            condition = self._unknown_condition or unknown(f"the assignment on line {line_of(node)}")
+            items = [item + condition for item in items]
         if source(sign) == "+=" and (old := variables.values.get(name_text)):
             items = old + items if is_array else [old[0] + items[0], *old[1:]]
         variables.assign(name_text, items)
         return True
 
     def _declaration_command(self, node: Node) -> Outcome:
-        variables, keyword = self._variables, node.children[0].type
+        """Follow `export`, `local`, `declare` or `readonly`."""
+        keyword = node.children[0].type
+        words = [source(child) for child in node.named_children]
         for child in node.named_children:
             name = source(child.child_by_field_name("name") or child)
-            if keyword == "export" or "-x" in map(source, node.named_children):
-                variables.exported.add(name)
-            elif "-g" not in map(source, node.named_children) and keyword != "readonly":
-                self._shadowed.setdefault(name, variables.values.get(name))
-        return self._each(node.named_children)
+            if keyword == "export" or "-x" in words:
+                self._variables.exported.add(name)
+            elif "-g" not in words and keyword != "readonly":
+                self._shadowed.setdefault(name, self._variables.values.get(name))
+        return self._run_all(node.named_children)
 
-    def _forget(self, names: Iterable[str], node: Node) -> None:
+    def _make_unknown(self, names: Iterable[str], node: Node) -> None:
         for name in names:
             self._variables.assign(name, [unknown(f"the assignment on line {line_of(node)}")])
 
@@ -123,36 +164,40 @@ class Script:
         return True
 
     def _redirected_statement(self, node: Node) -> Outcome:
-        return self._each(node.children_by_field_name("body"))
+        return self._run_all(node.children_by_field_name("body"))
 
     def _subshell(self, node: Node) -> Outcome:
-        with self._variables.apart(), suppress(_Leave):
-            return self._each(node.named_children)
+        with self._variables.in_subshell(), suppress(_Jump):
+            return self._run_all(node.named_children)
         return unknown(f"the subshell on line {line_of(node)}")
 
     def _negated_command(self, node: Node) -> Outcome:
-        return _negated(self._each(node.named_children))
+        return _negated(self._run_all(node.named_children))
 
     def _compound_statement(self, node: Node) -> Outcome:
+        """Follow `{ ... }`, or the arithmetic command `(( ... ))`."""
         if not source(node).startswith("(("):
-            return self._each(node.named_children)
-        self._forget((a or b for a, b in _CHANGED.findall(source(node))), node)
+            return self._run_all(node.named_children)
+        self._make_unknown(_changed_by(source(node)), node)
         value = self._variables.calculate(node)
-        return value if needs(value) else value != "0"
+        return value if unknown_parts(value) else value != "0"
 
     def _list(self, node: Node) -> Outcome:
+        """Follow `a && b` or `a || b`."""
         first, sign, second = (child for child in node.children if child.type != "comment")
         if sign.type == "&&" and _is_a_guard(first, second):
             return self._source_if_there(second)
-        if isinstance(outcome := self._run(first), bool):
-            return self._run(second) if outcome == (sign.type == "&&") else outcome
-        # What a command hangs on, such as a `cd`, is taken to succeed, unless that would end the script.
+        outcome = self._run(first)
+        if isinstance(outcome, bool):
+            runs_second = outcome if sign.type == "&&" else not outcome
+            return self._run(second) if runs_second else outcome
+        # In `cd DIR && python ...` the first command is taken to succeed, unless that would end the script.
         if sign.type == "&&" and second.type == "command" and source(second).split()[0] != "exit":
             return self._run(second)
-        return self._perhaps(outcome, [second])
+        return self._run_conditionally(outcome, [second])
 
     def _source_if_there(self, command: Node) -> Outcome:
-        """In place of the script's own test, since `source` also looks beside the script."""
+        """Source a file if it exists. The script's own test cannot serve, as we also look beside the script."""
         known = len(self.missing_files)
         self._run(command)
         del self.missing_files[known:]
@@ -164,10 +209,11 @@ class Script:
             parts = [child for child in branch.named_children if child not in others]
             then = next((child.start_byte for child in branch.children if child.type == "then"), 0)
             body = [part for part in parts if part.start_byte > then]
-            if isinstance(outcome := self._each([part for part in parts if part.start_byte < then]), str):
-                return self._perhaps(outcome, [*body, *others[index:]])
+            outcome = self._run_all([part for part in parts if part.start_byte < then])
+            if isinstance(outcome, str):
+                return self._run_conditionally(outcome, [*body, *others[index:]])
             if outcome:
-                return self._each(body)
+                return self._run_all(body)
         return True
 
     def _case_statement(self, node: Node) -> Outcome:
@@ -175,10 +221,10 @@ class Script:
         for item in (child for child in node.children if child.type == "case_item"):
             patterns = item.children_by_field_name("value")
             body = [child for child in item.named_children if child not in patterns]
-            if needs(value):
-                self._perhaps(_marks(value), body)
+            if unknown_parts(value):
+                self._run_conditionally(_marks(value), body)
             elif any(fnmatchcase(value, self._variables.text(pattern)) for pattern in patterns):
-                return self._each(body)
+                return self._run_all(body)
         return True
 
     def _for_statement(self, node: Node) -> Outcome:
@@ -186,140 +232,163 @@ class Script:
         for item in self._variables.words(values) if values else self._variables.values["@"]:
             is_a_range = re.search(r"\{.*(\.\.|,).*\}", item)
             self._variables.assign(source(node.named_children[0]), [unknown(f"`{item}`") if is_a_range else item])
-            if not self._goes_on(node.children_by_field_name("body")):
+            if not self._run_loop_body(node.children_by_field_name("body")):
                 break
         return True
 
-    def _goes_on(self, body: Sequence[Node]) -> bool:
+    def _run_loop_body(self, body: Sequence[Node]) -> bool:
+        """Follow one pass through a loop's body, and return whether the loop goes on."""
         try:
-            self._each(body)
-        except _Leave as leave:
-            if leave.args[0] not in ("break", "continue"):
+            self._run_all(body)
+        except _Jump as jump:
+            if jump.keyword not in ("break", "continue"):
                 raise
-            return bool(leave.args[0] == "continue")
+            return jump.keyword == "continue"
         return True
 
     def _while_statement(self, node: Node) -> Outcome:
-        if self._each(node.children_by_field_name("condition")) is False and node.children[0].type == "while":
+        if self._run_all(node.children_by_field_name("condition")) is False and node.children[0].type == "while":
             return True
         return self._c_style_for_statement(node)
 
     def _c_style_for_statement(self, node: Node) -> Outcome:
-        return self._perhaps(unknown(f"the loop on line {line_of(node)}"), node.named_children[-1:])
+        return self._run_conditionally(unknown(f"the loop on line {line_of(node)}"), node.named_children[-1:])
 
     def _test_command(self, node: Node) -> Outcome:
-        def operands(own: Node) -> list[str]:  # in a row, as the parser groups `-a` and `-o` wrongly
-            if own.type in ("unary_expression", "binary_expression"):
-                return [word for child in own.children for word in operands(child)]
-            return [self._variables.operand(own)]
+        def operands(part: Node) -> list[str]:
+            """Flatten an expression into its words, because the parser groups `-a` and `-o` wrongly."""
+            if part.type in ("unary_expression", "binary_expression"):
+                return [word for child in part.children for word in operands(child)]
+            return [self._variables.operand(part)]
 
         words = [word for child in node.named_children for word in operands(child)]
-        outcome = _marks("".join(words)) or _test(words)
+        outcome = _marks("".join(words)) or _evaluate_test(words)
         return unknown(f"the test on line {line_of(node)}") if outcome is None else outcome
 
     def _command(self, node: Node) -> Outcome:
-        variables, parts = self._variables, node.children_by_field_name("name")
-        name, *arguments = variables.words(parts + node.children_by_field_name("argument")) or [":"]
+        variables = self._variables
+        parts = node.children_by_field_name("name") + node.children_by_field_name("argument")
+        name, *arguments = variables.words(parts) or [":"]
+        # In `NAME=VALUE command`, the assignment holds for that command alone.
         assignments = [child for child in node.children if child.type == "variable_assignment"]
-        earlier = {key: variables.values.get(key) for key in (source(own.children[0]) for own in assignments)}
-        self._each(assignments)  # which hold for this command alone
+        assigned = [source(assignment.children[0]) for assignment in assignments]
+        earlier = {key: variables.values.get(key) for key in assigned}
+        self._run_all(assignments)
         added = set(earlier) - variables.exported
         variables.exported |= added
-        outcome = self._do(name, arguments, node)
+        outcome = self._run_command(name, arguments, node)
         variables.exported -= added
         variables.restore(earlier)
         return outcome
 
-    def _do(self, name: str, arguments: list[str], node: Node) -> Outcome:
+    def _run_command(self, name: str, arguments: list[str], node: Node) -> Outcome:
+        """Follow a function, a sourced file, another script or a builtin, and record any other command."""
         line = line_of(node)
-        if name in ("exit", "return", "break", "continue") and not self._doubt:
-            raise _Leave(name, line)
+        if name in ("exit", "return", "break", "continue") and not self._unknown_condition:
+            raise _Jump(name, line)
         if name in self._functions:
-            outer, self._shadowed = self._shadowed, {}
+            outer = self._shadowed
+            self._shadowed = {}
             self._call(self._functions[name], arguments)
             self._variables.restore(self._shadowed)
             self._shadowed = outer
         elif name in ("source", ".") and arguments:
             self._source(arguments[0], arguments[1:])
-        elif name in ("bash", "sh") and arguments and (file := self._find(arguments[0])):
-            self._start(read_text(file), arguments[1:])
+        elif name in ("bash", "sh") and arguments and (file := self._find_file(arguments[0])):
+            self._run_in_new_shell(read_text(file), arguments[1:])
         elif {"bash", "sh"} & {name, *arguments} and arguments[-2:-1] in (["-c"], ["-lc"]):
-            self._start(arguments[-1], [])
-        elif not self._builtin(name, arguments, node):
+            self._run_in_new_shell(arguments[-1], [])
+        elif not self._run_builtin(name, arguments, node):
             self.commands.append(Command([name, *arguments], line))
             return unknown(f"whether the command on line {line} succeeds")
         return name != "false"
 
-    def _builtin(self, name: str, arguments: list[str], node: Node) -> bool:
-        """Whether it is one of those that are followed."""
+    def _run_builtin(self, name: str, arguments: list[str], node: Node) -> bool:
+        """Follow a builtin that affects variables, and return whether the command is a builtin that we know."""
         variables = self._variables
         match [name, *arguments]:
             case ["shift", *_]:
-                del variables.values["@"][: int(arguments[0]) if "".join(arguments).isdigit() else 1]
+                count = int(arguments[0]) if "".join(arguments).isdigit() else 1
+                del variables.values["@"][:count]
             case ["set", "--", *rest]:
                 variables.assign("@", rest)
             case ["set", flags, *_] if re.fullmatch(r"[-+]\w*a\w*", flags):
-                (variables.exported.add if flags[0] == "-" else variables.exported.discard)("*")
-            case ["eval", *_] if not needs("".join(arguments)):
+                if flags.startswith("-"):
+                    variables.exported.add("*")
+                else:
+                    variables.exported.discard("*")
+            case ["eval", *_] if not unknown_parts("".join(arguments)):
                 self._run(self._parse(" ".join(arguments)))
             case ["let", *_]:
-                self._forget((a or b for a, b in _CHANGED.findall(" ".join(arguments))), node)
+                self._make_unknown(_changed_by(" ".join(arguments)), node)
             case ["read" | "mapfile" | "readarray", *names]:
-                self._forget(filter(str.isidentifier, names), node)
+                self._make_unknown(filter(str.isidentifier, names), node)
             case ["printf", "-v", variable, *_]:
-                self._forget([variable], node)
+                self._make_unknown([variable], node)
             case _:
                 return name in (":", "true", "false", "echo", "printf")
         return True
 
     def _source(self, name: str, arguments: list[str]) -> None:
-        if _SETS_UP_TOOLS.search(shown := name.rpartition("\3")[2].rpartition("/")[2]):
+        shown = after_unknowns(name).rpartition("/")[2]
+        if _SETS_UP_TOOLS.search(shown):
             return
-        if file := self._find(name):
+        if file := self._find_file(name):
             self._call(self._parse(read_text(file)), arguments or self._variables.values["@"])
-        elif not self._doubt:
+        elif not self._unknown_condition:
             self.missing_files.append(shown)
 
-    def _start(self, text: str, arguments: list[str]) -> None:
-        with self._variables.apart(only_exported=True), suppress(_Leave):
+    def _run_in_new_shell(self, text: str, arguments: list[str]) -> None:
+        with self._variables.in_subshell(only_exported=True), suppress(_Jump):
             self._call(self._parse(text), arguments)
 
     def _call(self, body: Node, arguments: list[str]) -> None:
-        outer, self._variables.values["@"] = self._variables.values["@"], arguments
+        """Follow a function's body or a whole file, with these arguments."""
+        outer = self._variables.values["@"]
+        self._variables.values["@"] = arguments
         try:
             self._run(body)
-        except _Leave as leave:
-            if leave.args[0] == "exit":
+        except _Jump as jump:
+            if jump.keyword == "exit":
                 raise
         self._variables.values["@"] = outer
 
-    def _find(self, name: str) -> Path | None:
-        if needs(name):  # most often `$(dirname "$0")`
-            name = name.rpartition("\3")[2].lstrip("/")
+    def _find_file(self, name: str) -> Path | None:
+        """Return a file that the script names, from the working folder or from beside the script."""
+        if unknown_parts(name):  # most often `$(dirname "$0")`
+            name = after_unknowns(name).lstrip("/")
         return next(filter(os.path.isfile, (Path(name), self._path.parent / name)), None)
 
 
 def _is_a_guard(test: Node, command: Node) -> bool:
-    """As in `[ -f FILE ] && source FILE`."""
+    """Return whether these are the two halves of `[ -f FILE ] && source FILE`."""
     return source(test).startswith("[ -f") and source(command).startswith(("source ", ". "))
 
 
+def _changed_by(arithmetic: str) -> list[str]:
+    """Return the variables that an arithmetic expression assigns to."""
+    return [before or after for before, after in _CHANGED.findall(arithmetic)]
+
+
 def _marks(text: str) -> str:
-    return "".join(unknown(*need) for need in needs(text))
+    """Return only the marks of a text's unknown values."""
+    return "".join(unknown(origin, variable) for origin, variable in unknown_parts(text))
 
 
 def _negated(outcome: Outcome) -> Outcome:
     return not outcome if isinstance(outcome, bool) else outcome
 
 
-def _test(words: list[str]) -> bool | None:
+def _evaluate_test(words: list[str]) -> bool | None:
+    """Return the outcome of `[ ... ]` or `[[ ... ]]`, or None for a test that is not understood."""
     for signs, combine in ((("||", "-o"), any), (("&&", "-a"), all)):
         if at := next((index for index, word in enumerate(words) if word in signs), None):
-            sides = [_test(words[:at]), _test(words[at + 1 :])]
+            sides = [_evaluate_test(words[:at]), _evaluate_test(words[at + 1 :])]
             return None if None in sides else combine(sides)
     match words:
         case ["!", *rest]:
-            return None if (outcome := _test(rest)) is None else not outcome
+            outcome = _evaluate_test(rest)
+            return None if outcome is None else not outcome
         case [text] | ["-n", text]:
             return bool(text)
         case ["-z", text]:
@@ -327,8 +396,9 @@ def _test(words: list[str]) -> bool | None:
         case ["-e" | "-f" | "-d", name]:
             return os.path.exists(name)  # noqa: PTH110 (Path raises for a long name)
         case [text, "=" | "==" | "!=" as sign, pattern]:
-            return fnmatchcase(text, pattern) != (sign == "!=")
+            matches = fnmatchcase(text, pattern)
+            return not matches if sign == "!=" else matches
         case [left, sign, right] if sign in _COMPARISONS:
             with suppress(ValueError):
-                return (int(left) > int(right)) - (int(left) < int(right)) in _COMPARISONS[sign]
+                return bool(_COMPARISONS[sign](int(left), int(right)))
     return None

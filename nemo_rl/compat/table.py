@@ -1,4 +1,7 @@
-"""What each of a library's keys means here. The facts are in its YAML table, and the exceptions in its rules."""
+"""The tables that say what each of a library's keys means here.
+
+Each library has a YAML table. Where a key needs code, its row names a function in that library's `rules.py`.
+"""
 
 import difflib
 import re
@@ -22,86 +25,134 @@ TABLES = {
     "skyrl-sft": "skyrl/sft.yaml",
     "nemo-rl": "nemo/keys.yaml",
 }
-SOURCED = "source:"  # begins the key that stands for a missing file
-ABSENT: Any = object()
-# What a table's ROLE and UPDATE stand for.
+SOURCED = "source:"  # the prefix of the key that stands for a sourced file which is missing
+ABSENT: Any = object()  # a row has no default, which is not the same as a default of null
+# For each role, the native sections that ROLE and UPDATE stand for in a table.
 _ROLES = {"policy": ("policy", "ALGO"), "critic": ("ppo.critic", "ppo.critic")}
 
 
 @dataclass(frozen=True)
 class Row:
-    key: str  # a `*` in it matches any text
+    """One key of another library, and what becomes of it.
+
+    Attributes:
+        key: The key. A `*` in it matches any text.
+        kind: Whether it is translated, without effect or unsupported.
+        prefix: The section of the keys that `when` and the rule name with a leading dot.
+        role: Whose option it is: "policy" or "critic".
+        note: The reason for its kind, or how its meaning differs here.
+        to: The native keys that it sets, separated by spaces.
+        default: The library's default. For an unsupported key, the value that leaves the feature off.
+        when: When it has an effect: a key that must be on, `!key` for off, `{key: [values]}`, or a list of those.
+        values: For each of its values, the native value, or a dict of native keys and values.
+        none: Its values that mean null.
+        rule: The name of the function that translates its value.
+        always: Whether the rule is called for null too.
+        part: Whether it is only read by another row's `when` or rule.
+    """
+
+    key: str
     kind: Kind
-    prefix: str = ""  # of the keys that `when` and the rule name with a leading dot
+    prefix: str = ""
     role: str = "policy"
-    note: str = ""  # the reason, or how the meaning differs
-    to: str = ""  # native keys, between spaces
-    default: Any = ABSENT  # the library's own. Of an unsupported key, the value that asks for nothing
-    when: Any = None  # a key that must be on, `!key` for off, {key: [values]}, or a list of those
-    values: dict[Any, Any] | None = None  # each value's native one, or several native keys with theirs
-    none: tuple[Any, ...] = ()  # values that mean null
+    note: str = ""
+    to: str = ""
+    default: Any = ABSENT
+    when: Any = None
+    values: dict[Any, Any] | None = None
+    none: tuple[Any, ...] = ()
     rule: str | None = None
-    always: bool = False  # the rule takes null too
-    part: bool = False  # another row's `when` or rule reads it
+    always: bool = False
+    part: bool = False
 
     def placed(self, target: str) -> str:
-        model, update = _ROLES[self.role]
-        target = re.sub("^ROLE", model, re.sub("^UPDATE", update, target))
-        return {"ppo.critic.learning_rate": "ppo.value_learning_rate"}.get(target, target)
+        """Return a native key with ROLE or UPDATE replaced by the section of this row's role."""
+        model_section, update_section = _ROLES[self.role]
+        target = re.sub("^UPDATE", update_section, target)
+        target = re.sub("^ROLE", model_section, target)
+        if target == "ppo.critic.learning_rate":
+            return "ppo.value_learning_rate"
+        return target
 
 
 @dataclass(frozen=True)
 class Table:
+    """All that is known about one library's keys.
+
+    Attributes:
+        name: The name that `--from` takes.
+        title: The library and its release, for messages.
+        rules: The module of its rules.
+        entry_points: A regular expression for the module or file that its scripts launch.
+        rows: Its rows by key.
+        spellings: For an old key or the start of one, the present form.
+        releases: For each older release, the defaults that were different in it.
+        configs: The library's own Hydra configs, and the defaults that each changes.
+    """
+
     name: str
     title: str
     rules: ModuleType
-    entry_points: str  # a pattern for the module or file that a script launches
+    entry_points: str
     rows: dict[str, Row]
-    spellings: dict[str, str] = field(default_factory=dict)  # from the start of a key to its present form
-    releases: dict[str, dict[str, Any]] = field(default_factory=dict)  # the defaults that were others in each
-    configs: dict[str, dict[str, Any]] = field(default_factory=dict)  # its own Hydra configs, and what they change
+    spellings: dict[str, str] = field(default_factory=dict)
+    releases: dict[str, dict[str, Any]] = field(default_factory=dict)
+    configs: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def spelled(self, key: str) -> str:
-        starts = [old for old in self.spellings if key.startswith(old if old[-1] in "._" else f"{old}.") or key == old]
-        return self.spellings[old] + key.removeprefix(old) if (old := max(starts, key=len, default="")) else key
+        """Return a key as the newest release spells it. The longest matching old spelling decides."""
+        matches = [old for old in self.spellings if key == old or key.startswith(old if old[-1] in "._" else f"{old}.")]
+        if not matches:
+            return key
+        longest = max(matches, key=len)
+        return self.spellings[longest] + key.removeprefix(longest)
 
     def row(self, key: str) -> Row | None:
+        """Return a key's own row, or else the most specific pattern that matches it."""
         return self.rows.get(key) or next((row for row in self._patterns if fnmatchcase(key, row.key)), None)
 
     def rule(self, name: str) -> Callable[..., Any]:
-        """The library's own, or one that several share."""
+        """Return the library's own rule of this name, or else the shared one."""
         return getattr(self.rules, name, None) or getattr(import_module(f"{__package__}.rules"), name)
 
     def unknown(self, key: str) -> str:
+        """Return what to tell the user about a key that has no row."""
         if key.startswith(SOURCED):
             return "the script reads variables from this file, which is not here"
-        alike = [other for other in self.rows if other[:4] == key[:4] and abs(len(other) - len(key)) < 4]
-        nearest = difflib.get_close_matches(key, alike, n=1, cutoff=0.92)
-        return "the key is unknown" + "".join(f"; did you mean {name}?" for name in nearest)
+        # difflib is slow, so it only gets the keys that start alike and are about as long.
+        candidates = [other for other in self.rows if other[:4] == key[:4] and abs(len(other) - len(key)) < 4]
+        nearest = difflib.get_close_matches(key, candidates, n=1, cutoff=0.92)
+        if nearest:
+            return f"the key is unknown; did you mean {nearest[0]}?"
+        return "the key is unknown"
 
     @cached_property
     def _patterns(self) -> list[Row]:
-        return sorted(
-            (row for row in self.rows.values() if "*" in row.key), key=lambda row: (row.key[-1] == "*", -len(row.key))
-        )
+        """The rows with a `*` in their key, the most specific first."""
+        patterns = [row for row in self.rows.values() if "*" in row.key]
+        return sorted(patterns, key=lambda row: (row.key.endswith("*"), -len(row.key)))
 
 
 @cache
 def load_table(name: str) -> Table:
+    """Return the table of one of `TABLES`."""
     path = Path(__file__).parent / TABLES[name]
     content = dict(_read(path))
     rules = import_module(f"{__package__}.{path.parent.name}.rules")
+
     rows: dict[str, Row] = {}
-    for row in (row for group in content.pop("groups") for row in _rows(group, path)):
-        assert row.key not in rows or rows[row.key] == row, row.key
-        rows[row.key] = row
-    spellings = {
-        old: new.replace("*", old.rpartition(".")[2])
-        for patterns, new in content.pop("spellings").items()
-        for pattern in patterns.split()
-        for old in _expanded(pattern)
-    }
-    configs = {own: values for names, values in content.pop("configs", {}).items() for own in names.split()}
+    for group in content.pop("groups"):
+        for row in _rows(group, path):
+            assert row.key not in rows or rows[row.key] == row, row.key
+            rows[row.key] = row
+
+    spellings = {}
+    for patterns, new in content.pop("spellings").items():
+        for pattern in patterns.split():
+            for old in _expand_choices(pattern):
+                spellings[old] = new.replace("*", old.rpartition(".")[2])  # `*` is the old key's last part
+
+    configs = {config: values for names, values in content.pop("configs", {}).items() for config in names.split()}
     return Table(name, rules=rules, configs=configs, rows=rows, spellings=spellings, **content)
 
 
@@ -111,34 +162,52 @@ def _read(path: Path) -> Any:
 
 
 def _rows(group: dict[str, Any], path: Path) -> Iterator[Row]:
-    """A group's keys are `under` some prefixes, each with its role, and may all depend on a `when`. It may `include` a
-    group from another file. Its keys are `translated` (to a native key, or with `Row`'s fields), or are listed under
-    their reason in `without_effect` or `unsupported`, the latter with `=VALUE` where that asks for nothing."""
+    """Yield the rows of one group of a YAML table.
+
+    A group may have:
+        under: The prefixes of its keys, each with its role.
+        when: A condition on all its keys.
+        include: A group in another file, as FILE:NAME.
+        translated: Keys, each with a native key or with the fields of a `Row`.
+        without_effect: Keys, listed under their reason.
+        unsupported: Keys, listed under their reason. `KEY=VALUE` gives the value that leaves the feature off.
+    """
     if "include" in group:
         file, _, name = group["include"].partition(":")
         group = _read((path.parent / file).resolve())[name] | group
     under = group.get("under", "")
-    for pattern, role in (under if isinstance(under, dict) else {under: "policy"}).items():
-        for prefix in _expanded(pattern):
-            for names, kind, own in _entries(group):
-                own = own | {"when": [each for each in (group.get("when"), own.get("when")) if each]}
-                yield from (Row(f"{prefix}.{name}".strip("."), kind, prefix, role, **own) for name in _expanded(names))
+    roles = under if isinstance(under, dict) else {under: "policy"}
+    for pattern, role in roles.items():
+        for prefix in _expand_choices(pattern):
+            for names, kind, fields in _entries(group):
+                conditions = [when for when in (group.get("when"), fields.get("when")) if when]
+                fields = fields | {"when": conditions}
+                for name in _expand_choices(names):
+                    yield Row(f"{prefix}.{name}".strip("."), kind, prefix, role, **fields)
 
 
 def _entries(group: dict[str, Any]) -> Iterator[tuple[str, Kind, dict[str, Any]]]:
-    for names, own in group.get("translated", {}).items():
-        own = {"to": own} if isinstance(own, str) else own
-        yield names, "translated", own | ({"to": own["part"], "part": True} if "part" in own else {})
+    """Yield each entry of a group: the pattern of its keys, their kind, and the other fields of their rows."""
+    for names, entry in group.get("translated", {}).items():
+        fields = {"to": entry} if isinstance(entry, str) else entry
+        if "part" in fields:  # in YAML it holds the native keys
+            fields = fields | {"to": fields["part"], "part": True}
+        yield names, "translated", fields
     for reason, names in group.get("without_effect", {}).items():
-        yield from ((name, "without effect", {"note": reason}) for name in names.split())
+        for name in names.split():
+            yield name, "without effect", {"note": reason}
     for reason, names in group.get("unsupported", {}).items():
-        for name, equals, value in (name.partition("=") for name in names.split()):
+        for entry in names.split():
+            name, equals, value = entry.partition("=")
             yield name, "unsupported", {"note": reason, "default": yaml.safe_load(value) if equals else ABSENT}
 
 
-def _expanded(pattern: str) -> list[str]:
-    """`a.(b|c)` is `a.b` and `a.c`."""
-    if not (choice := re.search(r"\(([^()]*)\)", pattern)):
+def _expand_choices(pattern: str) -> list[str]:
+    """Return all the keys that a pattern stands for: `a.(b|c)` gives `a.b` and `a.c`."""
+    choice = re.search(r"\(([^()]*)\)", pattern)
+    if not choice:
         return [pattern]
-    texts = (pattern[: choice.start()] + option + pattern[choice.end() :] for option in choice[1].split("|"))
-    return list(dict.fromkeys(own for text in texts for own in _expanded(text)))
+    keys = []
+    for option in choice[1].split("|"):
+        keys += _expand_choices(pattern[: choice.start()] + option + pattern[choice.end() :])
+    return list(dict.fromkeys(keys))

@@ -1,4 +1,4 @@
-"""A verdict on each of a recipe's keys, and the native values that they come to."""
+"""Translating a recipe: a verdict on each of its keys, and the native values that they become."""
 
 import re
 from collections.abc import Sequence
@@ -14,24 +14,29 @@ from nemo_rl.config.schema import options
 from nemo_rl.errors import UserError
 
 FIELDS = dict(options())
-_IN_EVALUATION = {
+# Native keys that have another name in an evaluation.
+_EVALUATION_KEYS = {
     "eval.val_generation.num_generations_per_prompt": "eval.num_tests_per_prompt",
     "data.val_max_samples": "eval.max_samples",
     **{f"eval.val_generation.{name}": f"generation.{name}" for name in ("temperature", "top_p", "top_k")},
 }
-_RESHAPING = {
+# The sampling options that change the sampler's distribution, with the values that leave it as it is.
+_NEUTRAL_SAMPLING = {
     "generation.top_p": 1,
     "generation.top_k": None,
     "generation.min_p": 0,
     "generation.repetition_penalty": 1,
 }
-_WRONG_TYPE = (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError)  # met by a rule
-_OF_TRAINING = (
+# What a rule raises when the recipe's value has the wrong type.
+_WRONG_TYPE = (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
+_TRAINING_ONLY = (
     r"checkpoint|policy\.(lora|offload|gradient_|dtensor_cfg|megatron_cfg)|data\.(shuffle|drop_last|dataset_cfg)"
 )
 
 
 class Verdict(NamedTuple):
+    """What became of one key: its kind, the reason or a remark, and the native keys that it set."""
+
     kind: Kind
     note: str = ""
     targets: tuple[str, ...] = ()
@@ -39,73 +44,119 @@ class Verdict(NamedTuple):
 
 @dataclass
 class Translation:
+    """The result of translating a recipe.
+
+    Attributes:
+        recipe: The recipe.
+        algorithm: The native algorithm that it runs.
+        accepted: The unsupported keys that the user goes without.
+        values: The native values by key.
+        sources: For each native key, the recipe's key that set it, and then the others that were read for it.
+        verdicts: The verdict on each of the recipe's keys, and on each of the library's defaults.
+        missing: The messages about values that could not be known, one for each cause.
+    """
+
     recipe: Recipe
     algorithm: str
     accepted: Sequence[str]
-    values: dict[str, Any] = field(default_factory=dict)  # by native key
-    sources: dict[str, list[str]] = field(default_factory=dict)  # each one's key, and the others that went into it
-    verdicts: dict[str, Verdict] = field(default_factory=dict)  # also on the defaults that gave a value
-    missing: dict[str, str] = field(default_factory=dict)  # one message for each cause
+    values: dict[str, Any] = field(default_factory=dict)
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict)
 
     def spelling(self, key: str) -> str:
+        """Return a key as the recipe spells it."""
         return self.recipe.written.get(key, key)
 
     def is_accepted(self, key: str) -> bool:
-        return bool({key, self.spelling(key)} & set(self.accepted))
+        return key in self.accepted or self.spelling(key) in self.accepted
 
 
 def translate(recipe: Recipe, accepted: Sequence[str] = ()) -> Translation:
-    table, view = recipe.table, View(recipe)
-    result = Translation(recipe, table.rules.algorithm(view), accepted)
-    view.algorithm, order = result.algorithm, {key: index for index, key in enumerate(table.rows)}
-    rows = {key: None if _is_empty(recipe, key) else table.row(key) for key in recipe.given}
-    usual = [key for key, row in table.rows.items() if row.default is not ABSENT or key in recipe.inherited]
-    known = {key: table.rows[key] for key in usual if key not in rows and table.rows[key].kind == "translated"}
-    known |= dict(sorted(((key, row) for key, row in rows.items() if row), key=lambda pair: order[pair[1].key]))
-    for key, row in known.items():
-        own = replace(view, row=row, key=key, read=set())
-        try:
-            _apply(result, row, own)
-        except Missing as error:
-            result.missing.setdefault(re.sub(r"^\S+ |\. Give .*", "", str(error)), str(error))
-        except NoEffect as error:
-            result.verdicts[key] = Verdict("without effect", str(error))
-        except Unsupported as error:
-            _put(result, error.instead, None, own)
-            result.verdicts[key] = Verdict("unsupported", str(error))
-        except _WRONG_TYPE as error:
-            names = [result.spelling(name) for name in sorted(own.read) if name in recipe.given]
-            raise UserError(f"{recipe.path}: {', '.join(names) or key}: a value is not valid here ({error})") from error
-        view.read |= own.read - {key}
-    for key in (key for key, row in known.items() if row.part and key not in view.read):
-        result.verdicts[key] = Verdict("without effect", "the options that would use it are off")
-    result.verdicts |= {key: _unknown(recipe, key) for key, row in rows.items() if not row}
-    _drop_the_idle(result)
+    """Translate a recipe's keys, and those of its library's defaults that it leaves alone."""
+    view = View(recipe)
+    view.algorithm = recipe.table.rules.algorithm(view)
+    result = Translation(recipe, view.algorithm, accepted)
+    given_rows = {key: None if _is_empty(recipe, key) else recipe.table.row(key) for key in recipe.given}
+    rows = _rows_in_order(recipe, given_rows)
+    for key, row in rows.items():
+        key_view = replace(view, row=row, key=key, read=set())
+        _translate_key(result, key_view)
+        view.read |= key_view.read - {key}
+
+    for key, row in rows.items():
+        if row.part and key not in view.read:
+            result.verdicts[key] = Verdict("without effect", "the options that would use it are off")
+    for key, given_row in given_rows.items():
+        if given_row is None:
+            result.verdicts[key] = _verdict_without_a_row(recipe, key)
+    _drop_unused(result)
     _reconcile(result)
     return result
 
 
+def _rows_in_order(recipe: Recipe, given_rows: dict[str, Row | None]) -> dict[str, Row]:
+    """Return the rows to apply by key. A later one wins, so defaults come first, and then the recipe's own keys."""
+    table = recipe.table
+    rows = {}
+    for key, row in table.rows.items():
+        has_default = row.default is not ABSENT or key in recipe.inherited
+        if has_default and key not in given_rows and row.kind == "translated":
+            rows[key] = row
+    position = {key: index for index, key in enumerate(table.rows)}
+    given = [(key, row) for key, row in given_rows.items() if row]
+    return rows | dict(sorted(given, key=lambda pair: position[pair[1].key]))
+
+
+def _translate_key(result: Translation, view: View) -> None:
+    """Apply the row of `view.key`, and turn what its rule raises into a verdict."""
+    key = view.key
+    try:
+        _apply(result, view.row, view)
+    except Missing as error:
+        cause = re.sub(r"^\S+ |\. Give .*", "", str(error))  # the message without its key and its advice
+        result.missing.setdefault(cause, str(error))
+    except NoEffect as error:
+        result.verdicts[key] = Verdict("without effect", str(error))
+    except Unsupported as error:
+        _set_values(result, error.instead, None, view)
+        result.verdicts[key] = Verdict("unsupported", str(error))
+    except _WRONG_TYPE as error:
+        recipe = result.recipe
+        names = [result.spelling(name) for name in sorted(view.read) if name in recipe.given]
+        raise UserError(f"{recipe.path}: {', '.join(names) or key}: a value is not valid here ({error})") from error
+
+
 def _reconcile(result: Translation) -> None:
-    """What depends on several native values at once."""
-    if result.values.get("ppo.critic.model_name") == result.values.get("policy.model_name"):
-        result.values.pop("ppo.critic.model_name", None)  # so that another model takes one override
-    if result.values.get(f"{result.algorithm}.max_staleness"):  # we would correct for the sampler unasked
-        result.values.setdefault(key := f"{result.algorithm}.importance_sampling.level", "none")
-        result.sources.setdefault(key, result.sources[f"{result.algorithm}.max_staleness"])
-    own = [result.values.get(f"{result.algorithm}.{key}") for key in ("loss.anchor", "importance_sampling.level")]
-    for target, plain in _RESHAPING.items() if {"sampler", "token", "sequence"} & set(map(str, own)) else ():
-        if result.values.get(target, plain) != plain:
-            del result.values[target]
+    """Settle what depends on several native values at once."""
+    values = result.values
+    if values.get("ppo.critic.model_name") == values.get("policy.model_name"):
+        values.pop("ppo.critic.model_name", None)  # so that one override changes the model of both
+
+    staleness_key = f"{result.algorithm}.max_staleness"
+    level_key = f"{result.algorithm}.importance_sampling.level"
+    if values.get(staleness_key):  # here an asynchronous run has importance sampling by default
+        values.setdefault(level_key, "none")
+        result.sources.setdefault(level_key, result.sources[staleness_key])
+
+    settings = (values.get(f"{result.algorithm}.loss.anchor"), values.get(level_key))
+    uses_sampler_logprobs = any(setting in ("sampler", "token", "sequence") for setting in settings)
+    if not uses_sampler_logprobs:
+        return
+    for target, neutral in _NEUTRAL_SAMPLING.items():
+        if values.get(target, neutral) != neutral:
+            del values[target]
             reason = "the loss compares the sampler's log-probs with the trainer's, which are of the whole distribution"
             result.verdicts[result.sources[target][0]] = Verdict("unsupported", reason)
 
 
 def _apply(result: Translation, row: Row, view: View) -> None:
-    _require(row.when, view)
+    """Set the native values of a translated key. Raise `NoEffect` or `Unsupported` for any other."""
+    _check_conditions(row.when, view)
     if row.kind == "without effect":
         raise NoEffect(row.note)
     if row.part:
-        targets = [_native(target, row, view) for target in row.to.split()]
+        targets = [_native_key(target, row, view) for target in row.to.split()]
         result.verdicts[view.key] = Verdict("translated", row.note, tuple(targets))
         return
     value = view[view.key]
@@ -113,113 +164,151 @@ def _apply(result: Translation, row: Row, view: View) -> None:
         if value in (None, {}, [], row.default) or (row.default is ABSENT and not value):
             raise NoEffect("its value asks for nothing")
         raise Unsupported(row.note)
-    result.verdicts[view.key] = Verdict("translated", row.note, _put(result, _values(row, value, view), value, view))
+    native = _translate_value(row, value, view)
+    result.verdicts[view.key] = Verdict("translated", row.note, _set_values(result, native, value, view))
 
 
-def _put(result: Translation, ours: dict[str, Any], value: Any, view: View) -> tuple[str, ...]:
-    """Returns the native keys that the recipe's `value` has come to."""
-    row = view.row
-    values = {_native(target, row, view): own for target, own in ours.items()}
-    for target, own in values.items():
-        option = FIELDS.get(target)
-        is_silent = value is None or value in row.none or value == {}  # which does not undo what another key has said
-        is_unusable = not (option and _takes_null(option))
-        if own is None and (is_unusable or (is_silent and result.values.get(target) is not None)):
-            continue
-        result.values[target], result.sources[target] = own, [view.key, *sorted(view.read - {view.key})]
+def _set_values(result: Translation, native: dict[str, Any], given: Any, view: View) -> tuple[str, ...]:
+    """Store the native values that the recipe's value `given` has become, and return their keys."""
+    values = {_native_key(target, view.row, view): value for target, value in native.items()}
+    says_nothing = given is None or given in view.row.none or given == {}
+    for target, value in values.items():
+        if value is None:
+            option = FIELDS.get(target)
+            if not (option and _takes_null(option)):
+                continue
+            if says_nothing and result.values.get(target) is not None:  # it must not undo what another key has set
+                continue
+        result.values[target] = value
+        result.sources[target] = [view.key, *sorted(view.read - {view.key})]
     return tuple(values)
 
 
-def _values(row: Row, value: Any, view: View) -> dict[str, Any]:
-    value = None if value == {} or (value in row.none and not isinstance(value, bool)) else value
+def _translate_value(row: Row, value: Any, view: View) -> dict[str, Any]:
+    """Return the native keys and values for a recipe's value, by the row's rule, its `values` or its `to`."""
+    if value == {} or (value in row.none and not isinstance(value, bool)):
+        value = None
     if row.rule and (value is not None or row.always):
         value = view.recipe.table.rule(row.rule)(value, view)
     elif row.values is not None and (value is not None or None in row.values):
         if isinstance(value, list | dict) or value not in row.values:
-            raise Unsupported(f"{value!r:.60} is none of {', '.join(str(v) for v in row.values if v is not None)}")
+            choices = ", ".join(str(choice) for choice in row.values if choice is not None)
+            raise Unsupported(f"{value!r:.60} is none of {choices}")
         value = row.values[value]
     if isinstance(value, dict):
         return value
     target = row.to.partition(" ")[0]
     if not target:
         return {}
-    return {target.removesuffix("*") + view.key[len(row.key) - 1 :] if target.endswith("*") else target: value}
+    if target.endswith("*"):  # it takes the text that the `*` of the row's key has matched
+        target = target.removesuffix("*") + view.key[len(row.key) - 1 :]
+    return {target: value}
 
 
-def _require(conditions: Any, view: View) -> None:
+def _check_conditions(conditions: Any, view: View) -> None:
+    """Raise `NoEffect` unless all of a row's `when` holds."""
     for condition in conditions:
         if isinstance(condition, list):
-            _require(condition, view)
-            continue
-        key, allowed = next(iter(condition.items())) if isinstance(condition, dict) else (condition.lstrip("!"), None)
-        if key == "ALGO":
-            if view.algorithm not in (allowed or ()):
-                raise NoEffect(f"this run is {view.algorithm}")
-        elif not (view[key] in allowed if allowed else bool(view[key]) != condition.startswith("!")):
-            shown = "set" if isinstance(view[key], str) and not allowed else view[key]
-            raise NoEffect(f"{view.recipe.written.get(view.full(key), view.full(key))} is {shown}")
+            _check_conditions(condition, view)
+        elif isinstance(condition, dict):
+            key, allowed = next(iter(condition.items()))
+            if key == "ALGO":
+                if view.algorithm not in allowed:
+                    raise NoEffect(f"this run is {view.algorithm}")
+            elif view[key] not in allowed:
+                raise NoEffect(f"{_as_spelled(key, view)} is {view[key]}")
+        else:
+            key = condition.lstrip("!")
+            must_be_on = not condition.startswith("!")
+            if bool(view[key]) != must_be_on:
+                shown = "set" if isinstance(view[key], str) else view[key]
+                raise NoEffect(f"{_as_spelled(key, view)} is {shown}")
 
 
-def _native(target: str, row: Row, view: View) -> str:
+def _as_spelled(key: str, view: View) -> str:
+    full_key = view.full(key)
+    return view.recipe.written.get(full_key, full_key)
+
+
+def _native_key(target: str, row: Row, view: View) -> str:
+    """Return a table's native key with ROLE, UPDATE, ALGO and ENGINE filled in."""
     target = re.sub("^ALGO", view.algorithm, row.placed(target))
     if target.startswith("ENGINE"):
         target = target.replace("ENGINE", f"generation.{view.recipe.table.rules.engine(view)}_cfg", 1)
-    return _IN_EVALUATION.get(target, target) if view.algorithm == "eval" else target
+    return _EVALUATION_KEYS.get(target, target) if view.algorithm == "eval" else target
 
 
 def _is_empty(recipe: Recipe, key: str) -> bool:
-    """Whether it is a section with nothing in it."""
+    """Return whether a key is a section with nothing in it."""
     rows = recipe.table.rows
     return recipe.given[key] in (None, {}) and key not in rows and any(other.startswith(f"{key}.") for other in rows)
 
 
-def _unknown(recipe: Recipe, key: str) -> Verdict:
+def _verdict_without_a_row(recipe: Recipe, key: str) -> Verdict:
     if _is_empty(recipe, key):
         return Verdict("without effect", "it is empty")
     return Verdict("unsupported", recipe.table.unknown(key))
 
 
-def _drop_the_idle(result: Translation) -> None:
-    """Values that this run has no use for, and the verdicts that they lead to."""
+def _drop_unused(result: Translation) -> None:
+    """Drop the native values that this run does not use. A key that set only such values is without effect."""
     values = dict(result.values)
     for key, verdict in result.verdicts.items():
         reasons = [
-            _why_idle(target, values, result) or _why_replaced(target, key, result) for target in verdict.targets
+            _why_unused(target, values, result) or _why_replaced(target, key, result) for target in verdict.targets
         ]
         if reasons and all(reasons):
             result.verdicts[key] = Verdict("without effect", str(reasons[0]))
-    result.values = {key: value for key, value in values.items() if not _why_idle(key, values, result)}
+    result.values = {key: value for key, value in values.items() if not _why_unused(key, values, result)}
 
 
 def _why_replaced(target: str, key: str, result: Translation) -> str | None:
-    sources, given = result.sources.get(target, [key]), result.recipe.given
+    """Return the reason if another of the recipe's keys has set this native key to something else."""
+    sources = result.sources.get(target, [key])
+    given = result.recipe.given
     row = result.recipe.table.row(key)
-    if key in sources or (row and row.part) or given.get(key) in (None, given.get(sources[0]), result.values[target]):
+    if key in sources or (row and row.part):
+        return None
+    if given.get(key) in (None, given.get(sources[0]), result.values[target]):  # the two agree
         return None
     return f"{result.spelling(sources[0])} takes its place"
 
 
-def _why_idle(key: str, values: dict[str, Any], result: Translation) -> str | None:
-    section, algorithm = key.partition(".")[0], result.algorithm
-    is_foreign = section in ALGORITHMS and (section != algorithm or not _is_an_option(key))
-    if is_foreign or (algorithm == "eval" and re.match(_OF_TRAINING, key)):
-        return f"this run is {algorithm}" + ", which has no critic" * (section == "ppo")
-    if (match := re.match(r"(.*\.lora)\.(?!rank)", key)) and not values.get(f"{match[1]}.rank"):
+def _why_unused(key: str, values: dict[str, Any], result: Translation) -> str | None:
+    """Return the reason if this run does not use a native key."""
+    algorithm = result.algorithm
+    section = key.partition(".")[0]
+    is_of_another_algorithm = section in ALGORITHMS and (section != algorithm or not _is_an_option(key))
+    if is_of_another_algorithm or (algorithm == "eval" and re.match(_TRAINING_ONLY, key)):
+        if section == "ppo":
+            return f"this run is {algorithm}, which has no critic"
+        return f"this run is {algorithm}"
+
+    lora = re.match(r"(.*\.lora)\.(?!rank)", key)
+    if lora and not values.get(f"{lora[1]}.rank"):
         return "LoRA is off"
-    if (match := re.match(r"(logger\.\w+)\.(?!enabled)", key)) and not values.get(f"{match[1]}.enabled"):
+
+    tracker = re.match(r"(logger\.\w+)\.(?!enabled)", key)
+    if tracker and not values.get(f"{tracker[1]}.enabled"):
         return "the tracker is off"
-    if match := re.match(r"(.*)\.(dtensor|megatron)_cfg\.(?!enabled)", key):
-        is_megatron = bool(values.get(f"{match[1]}.megatron_cfg.enabled"))
-        if is_megatron != (match[2] == "megatron"):
-            return f"the backend is {'not ' * (not is_megatron)}Megatron"
-    engine = "sglang" if values.get("generation.backend") == "sglang" else "vllm"
-    if (match := re.match(r"generation\.(vllm|sglang)_cfg", key)) and match[1] != engine:
-        return "the engine is another"
+
+    backend = re.match(r"(.*)\.(dtensor|megatron)_cfg\.(?!enabled)", key)
+    if backend:
+        uses_megatron = values.get(f"{backend[1]}.megatron_cfg.enabled")
+        if uses_megatron and backend[2] == "dtensor":
+            return "the backend is Megatron"
+        if not uses_megatron and backend[2] == "megatron":
+            return "the backend is not Megatron"
+
+    engine = re.match(r"generation\.(vllm|sglang)_cfg", key)
+    used_engine = "sglang" if values.get("generation.backend") == "sglang" else "vllm"
+    if engine and engine[1] != used_engine:
+        return "the run uses another engine"
     return None
 
 
 def _is_an_option(key: str) -> bool:
-    """Or a section of them, or an entry in one."""
+    """Return whether a key is a native option, a section of options, or an entry in an option's dict."""
     return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in FIELDS)
 
 

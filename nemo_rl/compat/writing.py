@@ -1,4 +1,4 @@
-"""What the user gets of a translation: the verdicts, and a config that holds only what differs from our defaults."""
+"""Writing a translation out: a report of the verdicts, and a config of what differs from our defaults."""
 
 import json
 import os
@@ -21,54 +21,71 @@ from nemo_rl.errors import UserError
 
 
 def report(translation: Translation) -> str:
-    recipe, values = translation.recipe, _as_written(translation.values, translation)
-    usual = f"Written out from the defaults of {_title(translation)}"
-    parts: dict[str, list[str]] = {
-        "Translated": [],
-        usual: [],
-        "Without effect on the result here": [],
-        "Unsupported": [],
-    }
-    for key, verdict in sorted(translation.verdicts.items(), key=lambda pair: translation.spelling(pair[0])):
-        name, changed = translation.spelling(key), [t for t in verdict.targets if _is_written(t, key, translation)]
+    """Return the verdicts as text, in one section for each kind."""
+    recipe = translation.recipe
+    values = _as_written(translation.values, translation)
+    translated = []
+    from_defaults = []
+    without_effect = []
+    unsupported = []
+    for key in sorted(translation.verdicts, key=translation.spelling):
+        verdict = translation.verdicts[key]
+        name = translation.spelling(key)
         if verdict.kind == "unsupported":
-            parts["Unsupported"].append(f"{name}: {verdict.note}" + " (accepted)" * translation.is_accepted(key))
+            suffix = " (accepted)" if translation.is_accepted(key) else ""
+            unsupported.append(f"{name}: {verdict.note}{suffix}")
         elif key in recipe.given and verdict.kind == "translated":
-            parts["Translated"].append(f"{name} -> {_targets(verdict, values)}")
+            translated.append(f"{name} -> {_describe_targets(verdict, values)}")
         elif key in recipe.given:
-            parts["Without effect on the result here"].append(f"{name}: {verdict.note}")
-        elif changed:
-            own = verdict._replace(targets=tuple(changed))
-            parts[usual].append(f"{name} -> {_targets(own, values)}")
-    sections = [
-        f"{title} ({len(parts[title])}):\n" + "\n".join(f"  {line}" for line in parts[title])
-        for title in parts
-        if parts[title]
-    ]
-    return "\n\n".join([f"{recipe.path} is a recipe of {_title(translation)} for {translation.algorithm}.", *sections])
+            without_effect.append(f"{name}: {verdict.note}")
+        else:  # a default of the library, which is shown only where it ends up in the config
+            written = tuple(target for target in verdict.targets if _is_written(target, key, translation))
+            if written:
+                from_defaults.append(f"{name} -> {_describe_targets(verdict._replace(targets=written), values)}")
+
+    sections = {
+        "Translated": translated,
+        f"Written out from the defaults of {_title(translation)}": from_defaults,
+        "Without effect on the result here": without_effect,
+        "Unsupported": unsupported,
+    }
+    paragraphs = [f"{recipe.path} is a recipe of {_title(translation)} for {translation.algorithm}."]
+    for title, lines in sections.items():
+        if lines:
+            paragraphs.append(f"{title} ({len(lines)}):\n" + "\n".join(f"  {line}" for line in lines))
+    return "\n\n".join(paragraphs)
 
 
 def refuse_problems(translation: Translation) -> None:
+    """Raise a `UserError` if a value is missing, or an unsupported key has not been accepted."""
     unsupported = [key for key, verdict in translation.verdicts.items() if verdict.kind == "unsupported"]
     problems = list(translation.missing.values())
     if names := [translation.spelling(key) for key in unsupported if not translation.is_accepted(key)]:
         problems.append(f"unsupported: {', '.join(names)}. To go without, add --accept={shlex.quote(','.join(names))}")
     known = {name for key in unsupported for name in (key, translation.spelling(key))}
-    if not problems and (idle := [name for name in translation.accepted if name not in known]):
-        problems.append(f"--accept: {idle[0]} is no unsupported key of this recipe")
+    needless = [name for name in translation.accepted if name not in known]
+    if needless and not problems:
+        problems.append(f"--accept: {needless[0]} is no unsupported key of this recipe")
     if problems:
         raise UserError("\n".join(problems))
 
 
 def config_text(translation: Translation, output: Path | None) -> str:
-    values = {key: value for key, value in translation.values.items() if _differs(key, value, translation.algorithm)}
+    """Return the native config as YAML, after validating it. Its first line is the command that runs it."""
+    values = {
+        key: value
+        for key, value in translation.values.items()
+        if _differs_from_default(key, value, translation.algorithm)
+    }
     order = list(FIELDS)
     values = dict(sorted(values.items(), key=lambda pair: order.index(_option_of(pair[0]) or order[-1])))
     try:
         validate(translation.algorithm, nested(values))
     except UserError as error:
-        raise UserError("\n".join(_blamed(line, translation) for line in str(error).splitlines())) from None
-    accepted = [translation.spelling(key) for key, own in translation.verdicts.items() if own.kind == "unsupported"]
+        raise UserError("\n".join(_with_recipe_keys(line, translation) for line in str(error).splitlines())) from None
+    accepted = [
+        translation.spelling(key) for key, verdict in translation.verdicts.items() if verdict.kind == "unsupported"
+    ]
     comments = [
         f"nemo-rl {translation.algorithm} --config {shlex.quote(str(output or 'THIS_FILE'))}",
         f"Imported from {translation.recipe.path.name}, a recipe of {_title(translation)}.",
@@ -82,13 +99,19 @@ def config_text(translation: Translation, output: Path | None) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes YAML as a person would: long text as a block, short lists on one line, and no aliases."""
+
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        """OmegaConf would read a bare 1e5 as a number."""
-        style = "|" if "\n" in data else "'" if re.fullmatch(r"[-+.\d_eE]+", data) else None
+        style = None
+        if "\n" in data:
+            style = "|"
+        elif re.fullmatch(r"[-+.\d_eE]+", data):  # OmegaConf would read a bare 1e5 as a number
+            style = "'"
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
     def represent_list(self, data: Any) -> yaml.SequenceNode:
-        return self.represent_sequence("tag:yaml.org,2002:seq", data, not any(isinstance(i, dict) for i in data))
+        has_dicts = any(isinstance(item, dict) for item in data)
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=not has_dicts)
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -99,26 +122,26 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 
 
 def _title(translation: Translation) -> str:
+    """Return the name of the recipe's library, with the number of its release."""
     recipe = translation.recipe
-    return (
-        re.sub(r"[\d.]+$", recipe.release, recipe.table.title)
-        if recipe.release in recipe.table.releases
-        else recipe.table.title
-    )
+    if recipe.release in recipe.table.releases:
+        return re.sub(r"[\d.]+$", recipe.release, recipe.table.title)
+    return recipe.table.title
 
 
-def _targets(verdict: Verdict, values: dict[str, Any]) -> str:
+def _describe_targets(verdict: Verdict, values: dict[str, Any]) -> str:
     shown = [f"{key}={json.dumps(values[key], ensure_ascii=False):.100}" for key in verdict.targets if key in values]
     note = f" ({verdict.note})" if verdict.note else ""
     return (", ".join(shown or verdict.targets) or "what happens here by default") + note
 
 
 def _is_written(target: str, key: str, translation: Translation) -> bool:
+    """Return whether the config holds a native key, and has it from this key of the recipe."""
     is_its_own = target in translation.values and translation.sources[target][0] == key
-    return is_its_own and _differs(target, translation.values[target], translation.algorithm)
+    return is_its_own and _differs_from_default(target, translation.values[target], translation.algorithm)
 
 
-def _differs(key: str, value: Any, algorithm: str) -> bool:
+def _differs_from_default(key: str, value: Any, algorithm: str) -> bool:
     if key not in FIELDS or FIELDS[key].is_required() or (algorithm, key) == ("eval", "generation.temperature"):
         return True
     usual = FIELDS[key].get_default(call_default_factory=True)
@@ -126,19 +149,24 @@ def _differs(key: str, value: Any, algorithm: str) -> bool:
 
 
 def _option_of(key: str) -> str | None:
+    """Return the option that a key is, or that holds it as an entry."""
     return next((option for option in FIELDS if f"{key}.".startswith(f"{option}.")), None)
 
 
-def _blamed(line: str, translation: Translation) -> str:
-    """A native error, with the recipe's keys that are behind it."""
-    words, (start, *_) = set(re.findall(r"[\w.]*\w", line)), line.split(":")
-    keys = [k for k in translation.values if k in words or (k.startswith(start) and k.rpartition(".")[2] in words)]
-    names = [translation.spelling(translation.sources[key][0]) for key in keys]
-    names = (
-        names
-        or [row.key for row in translation.recipe.table.rows.values() if start in map(row.placed, row.to.split())][:1]
-    )
-    return line + f" (from {', '.join(dict.fromkeys(names))})" * bool(names)
+def _with_recipe_keys(line: str, translation: Translation) -> str:
+    """Add to a line of a native error the recipe's keys that are behind it."""
+    words = set(re.findall(r"[\w.]*\w", line))
+    subject = line.partition(":")[0]  # the key or the section that the error is about
+    names = []
+    for key in translation.values:
+        if key in words or (key.startswith(subject) and key.rpartition(".")[2] in words):
+            names.append(translation.spelling(translation.sources[key][0]))
+    if not names:  # the recipe has not set it, so name the first key that would
+        rows = translation.recipe.table.rows.values()
+        names = [row.key for row in rows if subject in map(row.placed, row.to.split())][:1]
+    if not names:
+        return line
+    return f"{line} (from {', '.join(dict.fromkeys(names))})"
 
 
 def _as_written(values: dict[str, Any], translation: Translation) -> dict[str, Any]:
@@ -170,7 +198,7 @@ def _with_expressions(value: Any, expressions: dict[str, str]) -> Any:
         return [_with_expressions(item, expressions) for item in value]
     if not isinstance(value, str) or re.fullmatch(r"\$\{oc\.env:\w+\}", value):
         return value
-    found = sorted((own for own in expressions if own in value), key=len, reverse=True)
+    found = sorted((text for text in expressions if text in value), key=len, reverse=True)
     if not found:
         return escaped(value)
     pieces = re.split(f"({'|'.join(map(re.escape, found))})", value)

@@ -1,8 +1,7 @@
-"""Where the keys of NVIDIA's NeMo RL mean something else than ours."""
+"""The rules for NVIDIA NeMo RL's keys whose meaning differs from ours. `compat/rules.py` says what a rule is."""
 
 import math
 import re
-from typing import Any
 
 from nemo_rl.compat.nemo.sources import data, has_validation, repeats  # noqa: F401 (`data` is a rule)
 from nemo_rl.compat.recipe import NoEffect, Unsupported, View
@@ -26,12 +25,12 @@ def algorithm(view: View) -> str:
 
 
 def _section(view: View) -> str:
+    """Return the name of the recipe's algorithm section."""
     present = {key.partition(".")[0] for key in view.recipe.given if "." in key}
-    if not (section := next((name for name in _SECTIONS if name in present), None)):
-        raise UserError(
-            f"{view.recipe.path} has none of the sections {', '.join(_SECTIONS)}. Does it lack `defaults:`?"
-        )
-    return section
+    for name in _SECTIONS:
+        if name in present:
+            return name
+    raise UserError(f"{view.recipe.path} has none of the sections {', '.join(_SECTIONS)}. Does it lack `defaults:`?")
 
 
 def engine(view: View) -> str:
@@ -74,7 +73,7 @@ def tokenizer(name: str, view: View) -> str | None:
 
 
 def chat_template(text: str, view: View) -> str | None:
-    """It puts the start and end tokens around what a template of the recipe's writes."""
+    """Translate a chat template. In SFT, NeMo RL adds the BOS and EOS tokens itself, so here the template must."""
     if text == "default":
         return None
     if "{{" not in text:
@@ -86,43 +85,46 @@ def chat_template(text: str, view: View) -> str | None:
     return text
 
 
-def _limit(view: View) -> int:
+def _max_seq_len(view: View) -> int:
     return view["policy.max_total_sequence_length"] or view["policy.generation.vllm_cfg.max_model_len"]
 
 
 def input_length(tokens: int, view: View) -> Values:
     if view.algorithm in ("sft", "dpo", "rm"):
-        limit = None if tokens == _limit(view) else tokens
+        limit = None if tokens == _max_seq_len(view) else tokens
         return {"data.tokenization.max_length": limit, "data.tokenization.truncation_side": None}
-    return {"data.max_prompt_length": _prompt_length(tokens, view), "policy.max_seq_len": _limit(view)}
+    return {"data.max_prompt_length": _prompt_length(tokens, view), "policy.max_seq_len": _max_seq_len(view)}
 
 
 def _prompt_length(tokens: int, view: View) -> int | None:
-    """Null would be what the response's limit leaves."""
-    return (
-        None
-        if tokens >= _limit(view) and not response_length(view["policy.generation.max_new_tokens"], view)
-        else min(tokens, _limit(view) - 1)
-    )
+    """Return the limit on a prompt, or None for our default, which is what the limit on a response leaves."""
+    if tokens >= _max_seq_len(view) and not response_length(view["policy.generation.max_new_tokens"], view):
+        return None
+    return min(tokens, _max_seq_len(view) - 1)
 
 
 def response_length(tokens: int, view: View) -> int | None:
     is_needed = view[f"{_section(view)}.reward_shaping.enabled"]
-    return min(tokens, _limit(view) - 1) if is_needed or tokens < _limit(view) else None
+    return min(tokens, _max_seq_len(view) - 1) if is_needed or tokens < _max_seq_len(view) else None
 
 
 def temperature(value: float, view: View) -> Values:
+    """Translate the temperature, and write out how validation samples, which by default is as training does."""
     values: Values = {"generation.temperature": value}
-    for name in ("temperature", "top_p", "top_k") if view.algorithm != "eval" else ():
-        own = view[f".val_{name}"] if view.has(f".val_{name}") else view[f".{name}"]
-        values[f"ALGO.val_generation.{name}"] = None if name == "top_k" and (own or 0) <= 0 else own
-    if view.algorithm != "eval":
-        each = view[f"{_section(view)}.val_num_generations_per_prompt"] or 1
-        values["ALGO.val_generation.num_generations_per_prompt"] = each * repeats(view)
+    if view.algorithm == "eval":
+        return values
+    for name in ("temperature", "top_p", "top_k"):
+        setting = view[f".val_{name}"] if view.has(f".val_{name}") else view[f".{name}"]
+        if name == "top_k" and (setting or 0) <= 0:
+            setting = None
+        values[f"ALGO.val_generation.{name}"] = setting
+    per_prompt = view[f"{_section(view)}.val_num_generations_per_prompt"] or 1
+    values["ALGO.val_generation.num_generations_per_prompt"] = per_prompt * repeats(view)
     return values
 
 
 def lora(is_on: bool, view: View) -> Values:
+    """Translate a LoRA section. Each backend has its own, and only that of the backend in use counts."""
     is_megatron = bool(view[f"{view.prefix.partition('.')[0]}.megatron_cfg.enabled"])
     if not is_on or is_megatron != view.prefix.endswith("peft"):
         return {}
@@ -130,14 +132,15 @@ def lora(is_on: bool, view: View) -> Values:
         raise Unsupported("an adapter begins at zero here. Merge an earlier one with `nemo-rl export`.")
     if view[".dropout"] and view[".dropout_position"] == "post":
         raise Unsupported("LoRA's dropout is on its input here, not at dropout_position=post")
-    targets = (
-        None
-        if view[".match_all_linear"] and not view[".target_modules"]
-        else layers(view[".target_modules"] or [], view)
-    )
+    targets = None
+    if not view[".match_all_linear"] or view[".target_modules"]:
+        targets = layers(view[".target_modules"] or [], view)
     method = view[".lora_A_init"] or view[".lora_A_init_method"]
-    values = {"rank": view[".dim"], "alpha": view[".alpha"], "dropout": view[".dropout"], "target_modules": targets}
-    values |= {
+    values = {
+        "rank": view[".dim"],
+        "alpha": view[".alpha"],
+        "dropout": view[".dropout"],
+        "target_modules": targets,
         "exclude_modules": layers(view[".exclude_modules"] or [], view),
         "init_method": "kaiming" if method == "uniform" else method,
     }
@@ -145,15 +148,15 @@ def lora(is_on: bool, view: View) -> Values:
 
 
 def own_devices(are_shared: bool, view: View) -> Values:
+    """Give the engines GPUs of their own. NeMo RL's `cluster` includes them, and ours is what the trainer keeps."""
     if are_shared:
         return {}
-    nodes, gpus = view["cluster.num_nodes"], view["cluster.gpus_per_node"]
-    own_nodes, own_gpus = (
-        view[".colocated.resources.num_nodes"] or 1,
-        view[".colocated.resources.gpus_per_node"] or gpus,
-    )
-    left = {"cluster.gpus_per_node": gpus - own_gpus} if nodes == 1 else {"cluster.num_nodes": nodes - own_nodes}
-    return left | {"generation.cluster.num_nodes": own_nodes, "generation.cluster.gpus_per_node": own_gpus}
+    nodes = view["cluster.num_nodes"]
+    gpus = view["cluster.gpus_per_node"]
+    engine_nodes = view[".colocated.resources.num_nodes"] or 1
+    engine_gpus = view[".colocated.resources.gpus_per_node"] or gpus
+    left = {"cluster.gpus_per_node": gpus - engine_gpus} if nodes == 1 else {"cluster.num_nodes": nodes - engine_nodes}
+    return left | {"generation.cluster.num_nodes": engine_nodes, "generation.cluster.gpus_per_node": engine_gpus}
 
 
 # The optimizer
@@ -166,11 +169,12 @@ def optimizer(name: str, view: View) -> Values:
 
 
 def value_scale(factor: float, view: View) -> Values:
-    own = (
-        "value.megatron_cfg.optimizer.adam_eps" if view["value.megatron_cfg.enabled"] else "value.optimizer.kwargs.eps"
-    )
+    """Translate a factor on the value loss. Under Adam it only changes where clipping and epsilon take effect."""
+    is_megatron = view["value.megatron_cfg.enabled"]
     norm = view["value.max_grad_norm"]
-    return {"ppo.critic.max_grad_norm": norm and norm / factor, "ppo.critic.adam_eps": (view[own] or 1e-8) / factor}
+    max_norm = norm / factor if norm else norm
+    eps = view["value.megatron_cfg.optimizer.adam_eps" if is_megatron else "value.optimizer.kwargs.eps"]
+    return {"ppo.critic.max_grad_norm": max_norm, "ppo.critic.adam_eps": (eps or 1e-8) / factor}
 
 
 def megatron_betas(first: float, view: View) -> list[float]:
@@ -180,7 +184,8 @@ def megatron_betas(first: float, view: View) -> list[float]:
 def megatron_schedule(style: str, view: View) -> Values:
     if style not in ("constant", "linear", "cosine"):
         raise Unsupported(f"{style!r} is none of constant, linear and cosine")
-    peak, values = view[".optimizer.lr"], dict[str, Any](lr_schedule=style)
+    peak = view[".optimizer.lr"]
+    values: Values = {"lr_schedule": style}
     if steps := view[".scheduler.lr_warmup_iters"]:
         values |= {
             "warmup_steps": steps,
@@ -193,14 +198,17 @@ def megatron_schedule(style: str, view: View) -> Values:
 
 
 def torch_schedule(chain: str | list[Values], view: View) -> Values:
-    """A rising LinearLR, or none; then a constant rate, a cosine or a falling LinearLR."""
-    chain = [{"name": chain, "kwargs": view.under(".scheduler.kwargs")}] if isinstance(chain, str) else chain
+    """Translate a chain of torch's schedulers: an optional linear warm-up, and then constant, cosine or linear."""
+    if isinstance(chain, str):
+        chain = [{"name": chain, "kwargs": view.under(".scheduler.kwargs")}]
     parts = [(entry["name"].rpartition(".")[2], entry.get("kwargs") or {}) for entry in chain if "name" in entry]
-    milestones, values = [step for entry in chain for step in entry.get("milestones", ())], Values()
+    milestones = [step for entry in chain for step in entry.get("milestones", ())]
+    values: Values = {}
     switch = milestones[0] if milestones else math.inf
     match parts:
         case [("LinearLR", rise), *rest] if rise.get("end_factor", 1) == 1 and switch >= rise.get("total_iters", 5):
-            steps, parts = rise.get("total_iters", 5), rest
+            steps = rise.get("total_iters", 5)
+            parts = rest
             values = {"warmup_steps": steps, "warmup_start_ratio": rise.get("start_factor", 1 / 3)}
     start = values.get("warmup_steps", 0)
     match parts:
@@ -236,8 +244,13 @@ def estimator(name: str, view: View) -> str:
 
 
 def lambdas(usual: float, view: View) -> Values:
-    own = {name: view[f".adv_estimator.gae_lambda_{name}"] for name in ("policy", "value")}
-    policy, value = (usual if each is None else each for each in own.values())
+    """Translate GAE's lambda, of which the policy and the critic may each have their own."""
+    policy = view[".adv_estimator.gae_lambda_policy"]
+    value = view[".adv_estimator.gae_lambda_value"]
+    if policy is None:
+        policy = usual
+    if value is None:
+        value = usual
     if alpha := view[".adv_estimator.length_adaptive_alpha"]:
         return {"ALGO.advantage.lam_by_length": alpha, "ALGO.advantage.return_lam": value}
     return {"ALGO.advantage.lam": policy, "ALGO.advantage.return_lam": None if value == policy else value}
@@ -252,11 +265,13 @@ def reward(name: str, view: View) -> Values:
 
 
 def scaling(is_on: bool, view: View) -> Values:
+    """Translate a mapping from one range of rewards to another into a clip, a scale and a shift."""
     if not is_on:
         return {}
-    low, high, new_low, new_high = (
-        view[f".reward_scaling.{a}_{b}"] for a in ("source", "target") for b in ("min", "max")
-    )
+    low = view[".reward_scaling.source_min"]
+    high = view[".reward_scaling.source_max"]
+    new_low = view[".reward_scaling.target_min"]
+    new_high = view[".reward_scaling.target_max"]
     scale = (new_high - new_low) / (high - low)
     values = {"min": low, "max": high, "scale": scale, "shift": new_low - low * scale}
     return {f"ALGO.shaping.{name}": value for name, value in values.items()}
@@ -265,12 +280,14 @@ def scaling(is_on: bool, view: View) -> Values:
 def overlong(is_on: bool, view: View) -> Values:
     if not is_on:
         return {}
-    if (factor := view[".reward_shaping.stop_properly_penalty_coef"]) is not None:
+    factor = view[".reward_shaping.stop_properly_penalty_coef"]
+    if factor is not None:
         if factor or view[".reward_scaling.enabled"]:
             raise Unsupported("a response that is cut off can only score 0 before scaling (stop_properly_penalty_coef)")
         return {"ALGO.shaping.zero_truncated": True}
-    buffer, penalty = (view[f".reward_shaping.overlong_buffer_{name}"] for name in ("length", "penalty"))
-    limit = min(view["policy.generation.max_new_tokens"], _limit(view) - 1)
+    buffer = view[".reward_shaping.overlong_buffer_length"]
+    penalty = view[".reward_shaping.overlong_buffer_penalty"]
+    limit = min(view["policy.generation.max_new_tokens"], _max_seq_len(view) - 1)
     return length_penalty(buffer, penalty, view[".reward_shaping.max_response_length"], limit)
 
 
@@ -300,12 +317,14 @@ def kl_clamp(bound: float, view: View) -> Values:
 
 
 def loss(per_token: bool, view: View) -> Values:
+    """Choose the policy loss and its aggregation from NeMo RL's several switches."""
     usual = "sequence_mean" if view[".sequence_level_importance_ratios"] else "token_mean"
     wanted = "token_mean" if per_token else "sequence_mean"
     values: Values = {"ALGO.loss.aggregation": "auto" if wanted == usual else wanted}
-    if view[".disable_ppo_ratio"] or view[".force_on_policy_ratio"]:  # a ratio of 1 has that gradient
+    if view[".disable_ppo_ratio"] or view[".force_on_policy_ratio"]:  # a ratio of 1 has the same gradient
         return values | {"ALGO.loss.name": "policy_gradient"}
-    low, high = view[".ratio_clip_min"], view[".ratio_clip_max"]
+    low = view[".ratio_clip_min"]
+    high = view[".ratio_clip_max"]
     if view[".use_cispo"]:
         return values | {"ALGO.loss.name": "cispo"} | cispo_bounds(low, high)
     values |= ppo_bounds(low, high)
@@ -313,15 +332,16 @@ def loss(per_token: bool, view: View) -> Values:
         if view[".ratio_clip_c"]:
             raise Unsupported("gspo has no dual clip (ratio_clip_c)")
         return values | {"ALGO.loss.name": "gspo"}
-    return values | (
-        {"ALGO.loss.name": "dual_clip", "ALGO.loss.dual_clip_ratio": c} if (c := view[".ratio_clip_c"]) else {}
-    )
+    if view[".ratio_clip_c"]:
+        values |= {"ALGO.loss.name": "dual_clip", "ALGO.loss.dual_clip_ratio": view[".ratio_clip_c"]}
+    return values
 
 
 def importance(is_on: bool, view: View) -> Values:
     if not is_on:
         return {}
-    if (kind := view[".truncated_importance_sampling_type"] or "tis") not in _BOUNDS:
+    kind = view[".truncated_importance_sampling_type"] or "tis"
+    if kind not in _BOUNDS:
         raise Unsupported(f"truncated_importance_sampling_type {kind!r} is neither tis nor icepop")
     values = {
         "level": "sequence" if view[".sequence_level_importance_ratios"] else "token",
@@ -333,6 +353,7 @@ def importance(is_on: bool, view: View) -> Values:
 
 
 def exact(tokens: int, view: View) -> str:
+    """Translate distillation over the teacher's top k tokens into the KL over the whole vocabulary."""
     return "full"
 
 
@@ -340,26 +361,29 @@ def exact(tokens: int, view: View) -> str:
 
 
 def best(metric: str, view: View) -> Values:
+    """Translate the metric by which the best checkpoint is kept."""
     if not has_validation(view):
         raise NoEffect("there is no validation data")
-    if not (name := re.search(r"^val.*(loss|accuracy|reward)$", metric)):
+    name = re.search(r"^val.*(loss|accuracy|reward)$", metric)
+    if not name:
         raise Unsupported(f"set checkpoint.best_metric to what {metric!r} is called in metrics.jsonl")
     if view.algorithm == "distill":
         return {"checkpoint.save_best": True}
     mode = "max" if view[".higher_is_better"] else "min"
-    is_usual = (mode == "min") == (name[1] == "loss")
+    usual_mode = "min" if name[1] == "loss" else "max"
     return {
         "checkpoint.save_best": True,
         "checkpoint.best_metric": f"val/{name[1]}",
-        "checkpoint.best_mode": None if is_usual else mode,
+        "checkpoint.best_mode": None if mode == usual_mode else mode,
     }
 
 
 def minutes(duration: str, view: View) -> float:
+    """Translate a duration that is written as DD:HH:MM:SS."""
     days, hours, minutes, seconds = map(int, duration.split(":"))
     return (days * 24 + hours) * 60 + minutes + seconds / 60
 
 
 def log_dir(folder: str, view: View) -> str:
-    """There it holds a folder for each run."""
+    """Return the run's own folder. NeMo RL's `log_dir` holds a folder for each run."""
     return f"{folder}/{view.recipe.path.stem}"

@@ -1,4 +1,4 @@
-"""The `data` section of NVIDIA's NeMo RL, in its flat layout and in that with `train` and `validation`."""
+"""Translating the `data` section of NVIDIA's NeMo RL, which is either flat or has `train` and `validation`."""
 
 import re
 from typing import Any, NamedTuple
@@ -11,32 +11,44 @@ from nemo_rl.data.prompt_template import escaped
 _ROWS = "pkg://nemo_rl/compat/nemo/rows.py"
 
 
-class Known(NamedTuple):
-    name: str | None  # null for a local file
+class KnownDataset(NamedTuple):
+    """A data set that NeMo RL knows by name.
+
+    Attributes:
+        name: Its Hub id, or None for a local file.
+        split: Its default split.
+        subset: Its subset on the Hub.
+        held_out: The share that is held out for validation unless the recipe says otherwise. With None, none ever is.
+        validation: The validation set that comes with it in the flat layout.
+        repeat: How often each row is listed.
+        reader: The function in `rows.py` that reads it.
+    """
+
+    name: str | None
     split: str = "train"
     subset: str | None = None
-    held_out: float | None = None  # unless the recipe says otherwise. Null never holds out
-    validation: str | None = None  # the set that it brings in the flat layout
+    held_out: float | None = None
+    validation: str | None = None
     repeat: int = 1
-    reader: str | None = None  # in rows.py
+    reader: str | None = None
 
 
-_AIME = Known("HuggingFaceH4/aime_2024", repeat=16)
-_LOCAL = Known(None, held_out=0)
+_AIME = KnownDataset("HuggingFaceH4/aime_2024", repeat=16)
+_LOCAL = KnownDataset(None, held_out=0)
 KNOWN = {
-    "openmathinstruct-2": Known("nvidia/OpenMathInstruct-2", "train_1M", held_out=0.05),
-    "openmathinstruct2": Known("nvidia/OpenMathInstruct-2", "train_1M", held_out=0.05),
-    "deepscaler": Known("agentica-org/DeepScaleR-Preview-Dataset", validation="aime2024"),
-    "dapomath17k": Known("BytedTsinghua-SIA/DAPO-Math-17k", validation="dapomathaime2024"),
-    "dapomathaime2024": Known("BytedTsinghua-SIA/AIME-2024"),
+    "openmathinstruct-2": KnownDataset("nvidia/OpenMathInstruct-2", "train_1M", held_out=0.05),
+    "openmathinstruct2": KnownDataset("nvidia/OpenMathInstruct-2", "train_1M", held_out=0.05),
+    "deepscaler": KnownDataset("agentica-org/DeepScaleR-Preview-Dataset", validation="aime2024"),
+    "dapomath17k": KnownDataset("BytedTsinghua-SIA/DAPO-Math-17k", validation="dapomathaime2024"),
+    "dapomathaime2024": KnownDataset("BytedTsinghua-SIA/AIME-2024"),
     "aime2024": _AIME,
-    "aime2026": Known("MathArena/aime_2026"),
-    "gsm8k": Known("openai/gsm8k", subset="main"),
-    "math500": Known("HuggingFaceH4/MATH-500", "test"),
-    "tulu3_sft_mixture": Known("allenai/tulu-3-sft-mixture", held_out=0.05),
-    "tulu3preference": Known("allenai/llama-3.1-tulu-3-8b-preference-mixture"),
-    "squad": Known("rajpurkar/squad", validation="squad", reader="squad"),
-    "helpsteer3": Known("nvidia/HelpSteer3", validation="helpsteer3", reader="helpsteer3"),
+    "aime2026": KnownDataset("MathArena/aime_2026"),
+    "gsm8k": KnownDataset("openai/gsm8k", subset="main"),
+    "math500": KnownDataset("HuggingFaceH4/MATH-500", "test"),
+    "tulu3_sft_mixture": KnownDataset("allenai/tulu-3-sft-mixture", held_out=0.05),
+    "tulu3preference": KnownDataset("allenai/llama-3.1-tulu-3-8b-preference-mixture"),
+    "squad": KnownDataset("rajpurkar/squad", validation="squad", reader="squad"),
+    "helpsteer3": KnownDataset("nvidia/HelpSteer3", validation="helpsteer3", reader="helpsteer3"),
     "responsedataset": _LOCAL,
     "binarypreferencedataset": _LOCAL,
     "openai_format": _LOCAL,
@@ -47,15 +59,20 @@ _COLUMNS = {
     "chat_key": "prompt_key",
     "problem_key": "prompt_key",
     "solution_key": "answer_key",
+    "prompt_key": "prompt_key",
+    "chosen_key": "chosen_key",
+    "rejected_key": "rejected_key",
+    "system_prompt": "system_prompt",
 }
-_COLUMNS |= {name: name for name in ("prompt_key", "chosen_key", "rejected_key", "system_prompt")}
 
 
 class _Source:
-    """One entry, over `data.default`."""
+    """One data set of the recipe. An option that it does not set comes from `data.default`, and then from `data`."""
 
-    def __init__(self, view: View, side: str, own: Values | None = None) -> None:
-        self._view, self._side, self._own = view, side, own or {}
+    def __init__(self, view: View, side: str, values: Values | None = None) -> None:
+        self._view = view
+        self._side = side  # "train" or "validation"
+        self._values = values or {}
         name = str(self["dataset_name"])
         if name.lower() not in KNOWN:
             raise Unsupported(f"the data set {name!r} is unknown here. Accept this key, and set data.dataset_name.")
@@ -66,34 +83,51 @@ class _Source:
             self.name = f"{self.name}:{self.split}"
 
     def __getitem__(self, name: str) -> Any:
-        if name in self._own:
-            return self._own[name]
+        if name in self._values:
+            return self._values[name]
         keys = [f"data.{self._side}.{name}", f"data.default.{name}", f"data.{name}"]
         return next((self._view[key] for key in keys if key in self._view.recipe.given), None)
 
 
 def _sources(view: View) -> tuple[list[_Source], list[_Source]]:
+    """Return the recipe's training and validation data sets."""
     if not any(key.startswith("data.train.") or key == "data.train" for key in view.recipe.given):
-        train = _Source(
-            view, "train", {"data_path": view["data.train_data_path"] or view["data.data_path"]} | _split(view, "train")
-        )
-        own: Values = {"dataset_name": train.known.validation} | ({"split": "validation"} if train.known.reader else {})
-        if path := view["data.val_data_path"]:
-            own = {"data_path": path} | _split(view, "val")
-        return [train], [_Source(view, "validation", own)] if path or train.known.validation else []
-    sides = {
-        side: view[f"data.{side}"] or [{}] * any(key.startswith(f"data.{side}.") for key in view.recipe.given)
-        for side in ("train", "validation")
-    }
-    train_sources, val_sources = ([_Source(view, side, own) for own in entries] for side, entries in sides.items())
-    return train_sources, val_sources
+        return _flat_sources(view)
+    train_entries = _entries(view, "train")
+    validation_entries = _entries(view, "validation")
+    train = [_Source(view, "train", entry) for entry in train_entries]
+    validation = [_Source(view, "validation", entry) for entry in validation_entries]
+    return train, validation
+
+
+def _entries(view: View, side: str) -> list[Values]:
+    """Return the entries of `data.train` or `data.validation`, which is a list or a single section."""
+    if view[f"data.{side}"]:
+        return view[f"data.{side}"]
+    is_a_section = any(key.startswith(f"data.{side}.") for key in view.recipe.given)
+    return [{}] if is_a_section else []  # `_Source` reads a section's keys itself
+
+
+def _flat_sources(view: View) -> tuple[list[_Source], list[_Source]]:
+    train_path = view["data.train_data_path"] or view["data.data_path"]
+    train = _Source(view, "train", {"data_path": train_path} | _split(view, "train"))
+    if val_path := view["data.val_data_path"]:
+        return [train], [_Source(view, "validation", {"data_path": val_path} | _split(view, "val"))]
+    if not train.known.validation:
+        return [train], []
+    values: Values = {"dataset_name": train.known.validation}
+    if train.known.reader:
+        values["split"] = "validation"
+    return [train], [_Source(view, "validation", values)]
 
 
 def _split(view: View, side: str) -> Values:
-    return {"split": split} if (split := view[f"data.{side}_split"]) else {}
+    split = view[f"data.{side}_split"]
+    return {"split": split} if split else {}
 
 
 def _held_out(source: _Source) -> float | None:
+    """Return the share of a data set that is held out for validation."""
     given = source["split_validation_size"] if source["test_size"] is None else source["test_size"]
     return source.known.held_out if given is None or source.known.held_out is None else given
 
@@ -101,37 +135,43 @@ def _held_out(source: _Source) -> float | None:
 def has_validation(view: View) -> bool:
     try:
         train, validation = _sources(view)
-    except Unsupported:  # which is said of the data set's own key
+    except Unsupported:  # the data set's own key gets that verdict
         return False
     return bool(validation or _held_out(train[0]))
 
 
 def repeats(view: View) -> int:
-    """How often each validation row is listed."""
+    """Return how often each validation row is listed."""
     validation = _sources(view)[1] if has_validation(view) else []
     return max([1, *(source["repeat"] or source.known.repeat for source in validation)])
 
 
 def data(name: Any, view: View) -> Values:
+    """Translate the whole `data` section."""
     train, validation = _sources(view)
-    first, section = train[0], "eval" if view.algorithm == "eval" else "data"
+    first = train[0]
+    section = "eval" if view.algorithm == "eval" else "data"
     if len({source.known.reader for source in train + validation}) > 1:
         raise Unsupported("these data sets need different readers")
     values = _names(train, f"{section}.dataset_") | _names(validation, "data.val_dataset_") | _columns(first, view)
-    values["data.subset"] = next(filter(None, (s["subset"] or s.known.subset for s in train + validation)), None)
+    subsets = (source["subset"] or source.known.subset for source in train + validation)
+    values["data.subset"] = next(filter(None, subsets), None)
     values["data.dataset_class"] = first.known.reader and f"{_ROWS}:{first.known.reader}"
     values["data.dataset_cfg.max_samples"] = first["max_samples"]
-    if (share := _held_out(first)) and section == "data":
+    share = _held_out(first)
+    if share and section == "data":
         if validation:
             raise Unsupported("rows are held out or come from data.validation, not both. Set split_validation_size=0.")
         values |= {"data.val_fraction": share, "data.dataset_cfg.seed": None if first["seed"] == 42 else first["seed"]}
     prompts = {(source["prompt_file"], source["system_prompt_file"]) for source in train + validation}
     if len(prompts) > 1:
         raise Unsupported("all rows have the same prompt_file and system_prompt_file here")
-    template, system = (_text(file, view) for file in prompts.pop())
+    template, system = (_read_prompt_file(file, view) for file in prompts.pop())
     if template:
         values["data.prompt_template"] = _prompt_template(template)
-    return values | ({"data.system_prompt": system} if system else {})
+    if system:
+        values["data.system_prompt"] = system
+    return values
 
 
 def _prompt_template(format_string: str) -> str:
@@ -141,7 +181,9 @@ def _prompt_template(format_string: str) -> str:
 
 
 def _names(sources: list[_Source], start: str) -> Values:
-    names, splits = [source.name for source in sources], [source.split for source in sources]
+    """Return the native keys that name these data sets and their splits. `start` is how those keys begin."""
+    names = [source.name for source in sources]
+    splits = [source.split for source in sources]
     values: Values = {f"{start}name": names[0] if len(names) == 1 else names or None}
     if any(not source.known.reader and (source.known.name or source["split"]) for source in sources):
         values[f"{start}key"] = splits[0] if len(set(splits)) == 1 else splits
@@ -149,15 +191,21 @@ def _names(sources: list[_Source], start: str) -> Values:
 
 
 def _columns(source: _Source, view: View) -> Values:
+    """Return the native keys that name a data set's columns."""
     values = {f"data.{ours}": source[name] for name, ours in _COLUMNS.items() if source[name]}
     is_plain = str(source["dataset_name"]).lower() == "responsedataset"
     output = source["output_key"] or ("expected_answer" if "OpenMath" in str(source.name) else None)
     if is_plain and source["input_key"]:
         output = output or "output"
-    return values | ({"data.response_key" if view.algorithm == "sft" else "data.answer_key": output} if output else {})
+    if output:
+        values["data.response_key" if view.algorithm == "sft" else "data.answer_key"] = output
+    return values
 
 
-def _text(file: str | None, view: View) -> str | None:
-    if file and not view.find(file):
+def _read_prompt_file(file: str | None, view: View) -> str | None:
+    if not file:
+        return None
+    path = view.find(file)
+    if not path:
         raise Unsupported(f"{file} is not here. Import in the recipe's repository, or set that key to null.")
-    return read_text(path) if file and (path := view.find(file)) else None
+    return read_text(path)

@@ -1,4 +1,4 @@
-"""Where SkyRL's keys mean something else than ours."""
+"""The rules for SkyRL's keys whose meaning differs from ours. `compat/rules.py` says what a rule is."""
 
 import math
 import re
@@ -7,19 +7,25 @@ from typing import Any
 from nemo_rl.compat.recipe import NoEffect, Unsupported, View
 from nemo_rl.compat.rules import UNCAPPED, Values, length_penalty, listed, require_program
 
-_ALGORITHM, _ENGINE = "trainer.algorithm", "generator.inference_engine"
+_ALGORITHM = "trainer.algorithm"
+_ENGINE = "generator.inference_engine"
 _PROGRAMS = r"(\Wmain_base|dapo\Wmain_dapo(_fully_async)?|async\Wmain_(fully_)?async|main_llm_judge)(\.py)?$"
 _AGGREGATIONS = {"token_mean": "token_mean", "sequence_mean": "sequence_mean", "prompt_mean": "prompt_mean"}
 _SEARCH = {"search_url": "http://127.0.0.1:8000/retrieve", "topk": 3, "timeout": 30, "log_requests": False}
 
 
 def release(values: Values) -> str | None:
-    """Since 0.4 the package is `skyrl`, and the engine's keys have a section of their own."""
+    """Return the older release that a recipe is for, or None for the newest.
+
+    Since 0.4 the package is `skyrl`, and the engine's keys have a section of their own. A recipe with both signs is
+    taken for the newest release, one with a single sign for 0.4, and one with neither for 0.3.
+    """
     signs = [any(key.startswith(f"{_ENGINE}.") for key in values)]
-    signs += (
-        [bool(re.search(r"^skyrl\.|examples[./]train[./]", values["entry_point"]))] if "entry_point" in values else []
-    )
-    return None if all(signs) else "0.4" if any(signs) else "0.3"
+    if "entry_point" in values:
+        signs.append(bool(re.search(r"^skyrl\.|examples[./]train[./]", values["entry_point"])))
+    if all(signs):
+        return None
+    return "0.4" if any(signs) else "0.3"
 
 
 def algorithm(view: View) -> str:
@@ -44,6 +50,7 @@ def staleness(steps: int, view: View) -> int:
 
 
 def samples(prompts: int, view: View) -> Values:
+    """Translate the size of an update, which SkyRL counts in prompts and we count in samples."""
     size = prompts * view["generator.n_samples_per_prompt"]
     if "critic" in view.key:
         return {"ppo.critic.global_batch_size": size}
@@ -51,6 +58,7 @@ def samples(prompts: int, view: View) -> Values:
 
 
 def warmup(updates: int, view: View) -> int:
+    """Translate the warm-up, which SkyRL counts in updates and we count in steps."""
     if view.algorithm == "sft":
         return updates
     per_pass = view["trainer.train_batch_size"] // view[f"trainer.{view.row.role}_mini_batch_size"]
@@ -58,29 +66,40 @@ def warmup(updates: int, view: View) -> int:
 
 
 def lengths(prompt: int, view: View) -> Values:
-    response, context = max(view["generator.sampling_params.max_generate_length"], _val_length(view) or 0), prompt
+    """Translate the limit on a prompt, and derive the limit on a whole sequence."""
+    response = max(view["generator.sampling_params.max_generate_length"], _val_length(view) or 0)
     values: Values = {"data.max_prompt_length": prompt}
+    context = prompt
     if view["generator.max_turns"] > 1:
-        values["ALGO.env.max_input_length"] = context = view["generator.max_input_length"] or prompt
+        context = view["generator.max_input_length"] or prompt
+        values["ALGO.env.max_input_length"] = context
     return values | {"policy.max_seq_len": max(prompt, context) + response}
 
 
-def _starts_afresh(view: View) -> bool:
-    """Since 0.4, naming one of validation's settings gives the others the defaults of any sampling."""
+def _resets_validation_defaults(view: View) -> bool:
+    """Return whether validation falls back to the general defaults of sampling.
+
+    Since 0.4 that happens as soon as a recipe sets one of validation's sampling options.
+    """
     given = view.recipe.given
     return view.recipe.release != "0.3" and any(given[key] is not None for key in given if "eval_sampling" in key)
 
 
 def _val_length(view: View) -> int | None:
-    return view["generator.eval_sampling_params.max_generate_length"] or (1024 if _starts_afresh(view) else None)
+    return view["generator.eval_sampling_params.max_generate_length"] or (
+        1024 if _resets_validation_defaults(view) else None
+    )
 
 
 def val_length(tokens: int | None, view: View) -> int | None:
-    return None if (own := _val_length(view)) == view[".sampling_params.max_generate_length"] else own
+    length = _val_length(view)
+    return None if length == view[".sampling_params.max_generate_length"] else length
 
 
 def val_temperature(temperature: float | None, view: View) -> float:
-    return float(_starts_afresh(view)) if temperature is None else temperature
+    if temperature is not None:
+        return temperature
+    return 1.0 if _resets_validation_defaults(view) else 0.0
 
 
 def as_the_policy(value: Any, view: View) -> Values:
@@ -108,6 +127,7 @@ def same_model(name: str, view: View) -> Values:
 
 
 def own_devices(are_shared: bool, view: View) -> Values:
+    """Give the engines GPUs of their own, on nodes of up to 8, unless they share the trainer's or run elsewhere."""
     if are_shared or not view[f"{_ENGINE}.run_engines_locally"]:
         return {}
     keys = ("num_engines", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
@@ -117,8 +137,8 @@ def own_devices(are_shared: bool, view: View) -> Values:
 
 
 def urls(servers: list[str], view: View) -> Values:
-    own = [server if "://" in server else f"http://{server}" for server in listed(servers, view)]
-    return {"generation.urls": own, "generation.backend": engine(view)}
+    addresses = [server if "://" in server else f"http://{server}" for server in listed(servers, view)]
+    return {"generation.urls": addresses, "generation.backend": engine(view)}
 
 
 def mebibytes(gibibytes: float, view: View) -> float:
@@ -138,16 +158,23 @@ def aggregation(name: str, view: View) -> Any:
 
 
 def kl(coefficient: float, view: View) -> Values:
-    sections = {
-        ".use_kl_loss": ("kl_coeff", "kl_estimator"),
-        ".use_kl_in_reward": ("kl_reward.coeff", "kl_reward.estimator"),
-    }
-    if not (used := [keys for switch, keys in sections.items() if view[switch]]):
+    """Translate the KL coefficient, which SkyRL uses for the loss, the reward, both or neither."""
+    in_loss = view[".use_kl_loss"]
+    in_reward = view[".use_kl_in_reward"]
+    if not (in_loss or in_reward):
         raise NoEffect("use_kl_loss and use_kl_in_reward are off")
-    estimator = (
-        "abs" if view[".use_abs_kl"] else "k3" if view[".use_kl_estimator_k3"] else view[".kl_estimator_type"] or "k3"
-    )
-    return {f"ALGO.{key}": value for keys in used for key, value in zip(keys, (coefficient, estimator), strict=True)}
+    if view[".use_abs_kl"]:
+        estimator = "abs"
+    elif view[".use_kl_estimator_k3"]:
+        estimator = "k3"
+    else:
+        estimator = view[".kl_estimator_type"] or "k3"
+    values: Values = {}
+    if in_loss:
+        values |= {"ALGO.kl_coeff": coefficient, "ALGO.kl_estimator": estimator}
+    if in_reward:
+        values |= {"ALGO.kl_reward.coeff": coefficient, "ALGO.kl_reward.estimator": estimator}
+    return values
 
 
 def below_one(distance: float, view: View) -> float:
@@ -170,20 +197,31 @@ def overlong(buffer: int, view: View) -> Values:
 
 
 def environment(name: str, view: View) -> Values:
+    """Translate `env_class`. The judge becomes our own, and any other runs in skyrl-gym."""
     if name == "llm_as_a_judge":
-        model, url = (view[f"environment.skyrl_gym.{name}.{key}"] for key in ("model", "base_url"))
-        judge = {"url": url or "https://api.openai.com/v1", "model": model or "gpt-4o-mini"}
-        key = {} if url else {"ALGO.env.judge.api_key": "${oc.env:OPENAI_API_KEY}"}
-        return {"ALGO.env.name": "judge"} | {f"ALGO.env.judge.{own}": value for own, value in judge.items()} | key
-    usual = {f"ALGO.env.skyrl_gym.configs.search.{key}": value for key, value in _SEARCH.items() if name == "search"}
-    return {"ALGO.env.name": "skyrl_gym", "ALGO.env.skyrl_gym.id": name} | usual
+        model = view[f"environment.skyrl_gym.{name}.model"]
+        url = view[f"environment.skyrl_gym.{name}.base_url"]
+        values: Values = {
+            "ALGO.env.name": "judge",
+            "ALGO.env.judge.url": url or "https://api.openai.com/v1",
+            "ALGO.env.judge.model": model or "gpt-4o-mini",
+        }
+        if not url:
+            values["ALGO.env.judge.api_key"] = "${oc.env:OPENAI_API_KEY}"
+        return values
+    values = {"ALGO.env.name": "skyrl_gym", "ALGO.env.skyrl_gym.id": name}
+    if name == "search":
+        values |= {f"ALGO.env.skyrl_gym.configs.search.{key}": value for key, value in _SEARCH.items()}
+    return values
 
 
 def turn_format(is_a_chat: bool, view: View) -> Any:
     if view[".max_turns"] == 1:
         raise NoEffect("an episode has one turn")
     rewrites = view[".step_wise_trajectories"] or view[".chat_template.name_or_path"]
-    return "continued" if not is_a_chat else "chat" if rewrites else "appended"
+    if not is_a_chat:
+        return "continued"
+    return "chat" if rewrites else "appended"
 
 
 def chat_template(name: str, view: View) -> Any:
@@ -203,6 +241,7 @@ def export_path(folder: str, view: View) -> str:
 
 
 def split(names: str | list[str], view: View) -> Values:
+    """Translate the name of a split, which may take its first rows as in `train[:100]`."""
     key, limit = view.row.to.split()
     if first := re.fullmatch(r"(\w+)\[:(\d+)\]", ",".join(listed(names, view))):
         return {key: first[1], limit: int(first[2])}

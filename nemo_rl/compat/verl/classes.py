@@ -1,4 +1,7 @@
-"""Data sets, samplers and tools that were written for verl without importing it, called as verl calls them."""
+"""Adapters that call data sets, samplers and tools written for verl in the way that verl calls them.
+
+The user's classes must not import verl itself.
+"""
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -16,22 +19,24 @@ _TOKEN_COLUMNS = ("input_ids", "attention_mask", "position_ids", "labels", "raw_
 
 
 def dataset(path: str, tokenizer: Any, cls: str, section: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    code, config = UserCode.read(cls, "data.dataset_kwargs.cls"), OmegaConf.create(section)
+    """Yield the rows of a verl data set class. `section` is verl's `data` section, which the class gets as `config`."""
+    code = UserCode.read(cls, "data.dataset_kwargs.cls")
+    config = OmegaConf.create(section)
     with code.blamed("data.dataset_kwargs.cls"):
-        rows = _built(code, data_files=[path], tokenizer=tokenizer, processor=None, config=config, max_samples=-1)
+        rows = _instantiate(code, data_files=[path], tokenizer=tokenizer, processor=None, config=config, max_samples=-1)
         for index in range(len(rows)):
             yield _row(rows[index], tokenizer, section["prompt_key"])
 
 
 def _row(item: dict[str, Any], tokenizer: Any, prompt_key: str) -> dict[str, Any]:
+    """Return an item of the class as a row with a `prompt`, and without its token columns."""
     row = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in item.items()}
-    if not (prompt := row.pop("raw_prompt", None) or row.get(prompt_key)):
+    prompt = row.pop("raw_prompt", None) or row.get(prompt_key)
+    if not prompt:
+        tokens = row["input_ids"]
         mask = row.get("attention_mask") or ()
-        tokens = (
-            [t for t, m in zip(row["input_ids"], mask, strict=True) if m]
-            if len(mask) == len(row["input_ids"])
-            else row["input_ids"]
-        )
+        if len(mask) == len(tokens):
+            tokens = [token for token, is_real in zip(tokens, mask, strict=True) if is_real]
         if set(tokens[1:]) & set(tokenizer.all_special_ids):
             raise UserError("its `input_ids` hold a chat template's tokens. Return the messages as `raw_prompt`.")
         prompt = tokenizer.decode(tokens, skip_special_tokens=True)
@@ -39,56 +44,59 @@ def _row(item: dict[str, Any], tokenizer: Any, prompt_key: str) -> dict[str, Any
 
 
 class Sampler:
+    """Wraps a verl sampler class as a `data.sampler`."""
+
     def __init__(self, data_source: Sequence[dict[str, Any]], cls: str, section: dict[str, Any]) -> None:
-        self._own = _built(
+        self._sampler = _instantiate(
             UserCode.read(cls, "data.sampler_kwargs.cls"),
             data_source=data_source,
             data_config=OmegaConf.create(section),
         )
-        self._rows = len(data_source)
-        if hasattr(self._own, "update") and len(parameters(self._own.update)) != 2:
+        self._num_rows = len(data_source)
+        if hasattr(self._sampler, "update") and len(parameters(self._sampler.update)) != 2:
             raise UserError(
                 f"{cls}: its `update` takes a batch of verl's; docs/from_verl.md#samplers shows its rewrite"
             )
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._own)
+        return iter(self._sampler)
 
     def __len__(self) -> int:
-        return len(self._own) if hasattr(self._own, "__len__") else self._rows
+        return len(self._sampler) if hasattr(self._sampler, "__len__") else self._num_rows
 
     def update(self, rows: list[int], rewards: list[float]) -> None:
-        if hasattr(self._own, "update"):
-            self._own.update(
-                rows, {row: {"reward": reward, "loss": -reward} for row, reward in zip(rows, rewards, strict=True)}
-            )
+        if hasattr(self._sampler, "update"):
+            metrics = {row: {"reward": reward, "loss": -reward} for row, reward in zip(rows, rewards, strict=True)}
+            self._sampler.update(rows, metrics)
 
 
 def tool(cls: str, config: dict[str, Any], schema: dict[str, Any]) -> Callable[..., Awaitable[str]]:
-    """Each call has an instance of its own. As in verl, the reward that it returns is not trained on."""
-    whole = OmegaConf.create({"type": "function", "function": schema})
-    own = _built(UserCode.read(cls, "tools"), config=config, tool_schema=whole)
+    """Wrap a verl tool class as a function.
+
+    Each call creates, executes and releases an instance. As in verl, the reward that it returns is not trained on.
+    """
+    tool_schema = OmegaConf.create({"type": "function", "function": schema})
+    verl_tool = _instantiate(UserCode.read(cls, "tools"), config=config, tool_schema=tool_schema)
 
     async def call(task: Task, **arguments: Any) -> str:
-        given = ((task.row.get("extra_info") or {}).get("tools_kwargs") or {}).get(schema["name"]) or {}
-        instance = (
-            await _awaited(own.create(create_kwargs=given.get("create_kwargs") or {}))
-            if hasattr(own, "create")
-            else None
-        )
-        instance = _first(instance)
+        extra_info = task.row.get("extra_info") or {}
+        row_kwargs = (extra_info.get("tools_kwargs") or {}).get(schema["name"]) or {}
+        instance = None
+        if hasattr(verl_tool, "create"):
+            created = await _awaited(verl_tool.create(create_kwargs=row_kwargs.get("create_kwargs") or {}))
+            instance = _first(created)
         try:
-            response = _first(await _awaited(own.execute(instance, arguments)))
+            response = _first(await _awaited(verl_tool.execute(instance, arguments)))
         finally:
-            if hasattr(own, "release"):
-                await _awaited(own.release(instance))
+            if hasattr(verl_tool, "release"):
+                await _awaited(verl_tool.release(instance))
         return getattr(response, "text", response)
 
     return call
 
 
 class Gsm8kTool:
-    """It tells the policy whether an answer is right. The instance is the right one."""
+    """Stands in for verl's tool that tells the policy whether an answer is right. Its instance is the right answer."""
 
     def create(self, create_kwargs: dict[str, Any]) -> Any:
         return create_kwargs.get("ground_truth")
@@ -98,7 +106,8 @@ class Gsm8kTool:
         return f"Current parsed {answer=} reward={gsm8k(answer, instance)}"
 
 
-def _built(code: UserCode, **offered: Any) -> Any:
+def _instantiate(code: UserCode, **offered: Any) -> Any:
+    """Create the user's class, with those of the offered arguments that it takes."""
     cls = code.load()
     return cls(**{name: value for name, value in offered.items() if takes_any(cls) or name in parameters(cls)})
 

@@ -1,4 +1,4 @@
-"""Rewards in the formats and on the scales of verl's own, which a row's `data_source` chooses."""
+"""Rewards that read the answer formats and give the scores of verl's built-in ones."""
 
 import re
 import string
@@ -38,7 +38,7 @@ _HENDRYCKS = (
     (r"^[^=]{0,2}=(?=[^=]*$)", ""),
     (r"\\sqrt([^{])", r"\\sqrt{\1}"),
     (" ", ""),
-    (r"\\frac([^{])(?:([^{])|(?=\{))", lambda parts: rf"\frac{{{parts[1]}}}" + f"{{{parts[2]}}}" * bool(parts[2])),
+    (r"\\frac([^{])(?:([^{])|(?=\{))", lambda parts: rf"\frac{{{parts[1]}}}" + (f"{{{parts[2]}}}" if parts[2] else "")),
     (r"^0\.5$", "1/2"),
     (r"^(-?[1-9]\d*|0)/(-?[1-9]\d*)$", r"\\frac{\1}{\2}"),
 )
@@ -47,7 +47,10 @@ _HENDRYCKS = (
 async def by_data_source(
     data_source: str, solution_str: str, ground_truth: Any, sandbox: dict[str, Any] | None = None
 ) -> dict[str, float]:
-    """`acc` says whether the answer is right, whatever the scale."""
+    """Score a response with the scorer that verl has for the row's `data_source`.
+
+    Beside `score`, the result has `acc`, which says whether the answer is right whatever the scale.
+    """
     if data_source in ("math", "math_dapo", "math_dapo_reasoning") or data_source.startswith("aime"):
         return dapo(solution_str, ground_truth)
     if data_source == "openai/gsm8k":
@@ -72,51 +75,58 @@ async def by_data_source(
 
 
 def gsm8k(solution_str: str, ground_truth: Any) -> float:
-    """The last `#### NUMBER`, compared as text."""
+    """Score 1 if the last `#### NUMBER` is the answer, compared as text."""
     numbers = re.findall(r"#### (-?[0-9.,]+)", solution_str[-_TAIL:])
     return float(bool(numbers) and numbers[-1].replace(",", "") == str(ground_truth))
 
 
 def boxed(solution_str: str, ground_truth: Any) -> float:
+    """Score 1 if the last boxed expression is the answer, once both are normalised as for the MATH data set."""
     _, unbraced, rest = solution_str.rpartition("\\boxed ")
     answer = rest.partition("$")[0] if unbraced else _last_box(solution_str)
-    return float(answer is not None and _spelled(answer, _HENDRYCKS) == _spelled(str(ground_truth), _HENDRYCKS))
+    return float(answer is not None and _normalize(answer, _HENDRYCKS) == _normalize(str(ground_truth), _HENDRYCKS))
 
 
 def dapo(solution_str: str, ground_truth: Any, wrong: float = -1.0) -> dict[str, float]:
-    """The last `Answer:` line, or else a box at the very end."""
+    """Score the last `Answer:` line, or else a box at the very end: 1 if it is right, and otherwise `wrong`."""
     if lines := re.findall(r"(?i)answer\s*:\s*(.+)", solution_str[-_TAIL:]):
-        is_right = _spelled(lines[-1], _MINERVA).strip() == _spelled(str(ground_truth), _MINERVA).strip()
+        is_right = _normalize(lines[-1], _MINERVA).strip() == _normalize(str(ground_truth), _MINERVA).strip()
     else:
         is_right = _last_box(solution_str[-100:]) == str(ground_truth)
     return {"score": 1.0 if is_right else wrong, "acc": float(is_right)}
 
 
 def search(solution_str: str, ground_truth: dict[str, Any]) -> float:
-    """The last `<answer>`, for a quarter of the credit if there are over ten."""
+    """Score 1 if the last `<answer>` matches a target, or 0.25 if it does and there are over ten such tags."""
 
     def words(text: str) -> list[str]:
-        return re.sub(
-            r"\b(an?|the)\b", " ", text.lower().translate(dict.fromkeys(map(ord, string.punctuation)))
-        ).split()
+        without_punctuation = text.lower().translate(str.maketrans("", "", string.punctuation))
+        return re.sub(r"\b(an?|the)\b", " ", without_punctuation).split()
 
-    answers, targets = re.findall(r"(?s)<answer>(.*?)</answer>", solution_str), ground_truth["target"]
-    if not answers or words(answers[-1]) not in map(words, [targets] if isinstance(targets, str) else targets):
+    answers = re.findall(r"(?s)<answer>(.*?)</answer>", solution_str)
+    targets = ground_truth["target"]
+    if isinstance(targets, str):
+        targets = [targets]
+    if not answers or words(answers[-1]) not in map(words, targets):
         return 0.0
     return 0.25 if max(solution_str.count("<answer>"), solution_str.count("</answer>")) > 10 else 1.0
 
 
-def _spelled(text: str, rules: tuple[tuple[str, Any], ...]) -> str:
+def _normalize(text: str, rules: tuple[tuple[str, Any], ...]) -> str:
     for pattern, replacement in rules:
         text = re.sub(pattern, replacement, text)
     return text
 
 
 def _last_box(text: str) -> str | None:
+    """Return the contents of the last box, or None if there is none or it never closes."""
     _, found, rest = text.rpartition("\\boxed{")
+    if not found:
+        return None
     depth = 1
-    for brace in re.finditer("[{}]", rest if found else ""):
-        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+    for brace in re.finditer("[{}]", rest):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
             return rest[: brace.start()]
     return None
 
@@ -128,13 +138,14 @@ def _equivalent(response: str, answer: Any) -> float:
 
 
 async def _share_of_tests(response: str, tests: Any, sandbox: dict[str, Any]) -> float:
-    """All pass, or else the share of the first ten that do."""
+    """Score code by the share of the first ten tests that it passes."""
     from nemo_rl.data.task import Task
     from nemo_rl.environments.standard.code import run_test
     from nemo_rl.environments.standard.code_tests import tests_of
     from nemo_rl.environments.standard.reading import last_block
 
-    code, passed = last_block(reasoning_and_content(response)[1], "python") or response, list[bool]()
+    code = last_block(reasoning_and_content(response)[1], "python") or response
+    passed: list[bool] = []
     for test in tests_of(Task([], tests, location="the ground truth")):
         if len(passed) >= 10 and not all(passed):
             break
@@ -144,7 +155,7 @@ async def _share_of_tests(response: str, tests: Any, sandbox: dict[str, Any]) ->
 
 @cache
 def _sandbox(**options: Any) -> Any:
-    """It lasts as long as the reward's process."""
+    """Return the sandbox with these options, which lasts as long as the reward's process."""
     from nemo_rl.config.environment import EnvConfig
     from nemo_rl.environments.services import Services
 
