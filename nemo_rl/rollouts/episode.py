@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -147,7 +147,7 @@ class Episode:
         starts = [sum(sizes[: 2 * index]) for index, turn in enumerate(self.turns) if turn.begins_a_sample]
         samples = []
         for start, end in pairwise([*starts, len(tokens)]):
-            sliced = {name: column[start:end] for name, column in columns.items()}
+            sliced: dict[str, Any] = {name: column[start:end] for name, column in columns.items()}
             samples.append(Sample(tokens[start:end], is_sampled[start:end], self.group, episode, sliced, scalars))
         return samples
 
