@@ -19,17 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from nemo_rl.config.load import load_config
 
-    named = _bytes_of(args.gpu) if args.gpu else None
+    gpu_bytes = _gpu_bytes(args.gpu) if args.gpu else None
     loaded = load_config(args.algorithm, args.config, args.overrides)  # before torch is imported
 
     from nemo_rl.runtime.plan.first_models import first_models
 
     with first_models(loaded, only_looking=True):
-        _show_plan(args, named)
+        _show_plan(args, gpu_bytes)
 
 
-def _show_plan(args: argparse.Namespace, named: float | None) -> None:
-    """`named` is the memory of the GPU that `--gpu` names, in bytes."""
+def _show_plan(args: argparse.Namespace, gpu_bytes: float | None) -> None:
+    """`gpu_bytes` is the memory of the GPU that `--gpu` names, in bytes."""
     import torch
 
     from nemo_rl.config.load import load_config
@@ -39,8 +39,8 @@ def _show_plan(args: argparse.Namespace, named: float | None) -> None:
     from nemo_rl.runtime.plan.planning import ModelConfigs, make_plan
     from nemo_rl.runtime.plan.run_plan import RunPlan
 
-    models = ModelConfigs(with_gpus=bool(named))
-    gpu = GpuMemory(total=named, free=named) if named else measure_gpu(torch.device("cuda", 0))
+    models = ModelConfigs(with_gpus=bool(gpu_bytes))
+    gpu = GpuMemory(total=gpu_bytes, free=gpu_bytes) if gpu_bytes else measure_gpu(torch.device("cuda", 0))
 
     def outline_with(more: Mapping[str, object]) -> RunPlan:
         overrides = [*args.overrides, *(f"{key}={value}" for key, value in more.items())]
@@ -48,15 +48,17 @@ def _show_plan(args: argparse.Namespace, named: float | None) -> None:
         gpus = {home: gpu for home, shape in outline.shapes.items() if gpu and shape.gpus_per_node}
         return choose(replace(outline, gpus=gpus))
 
-    if named and not (outline := outline_with({})).shapes["policy"].gpus_per_node:
+    if gpu_bytes and not (outline := outline_with({})).shapes["policy"].gpus_per_node:
         raise UserError(f"--gpu: with cluster.gpus_per_node={outline.config.cluster.gpus_per_node} this run has no GPU")
     print(printable("\n".join(text.describe(outline_with({})))), end="\n\n", flush=True)
     print(*text.judge(outline_with), sep="\n")
 
 
-def _bytes_of(gpu: str) -> float:
+def _gpu_bytes(gpu: str) -> float:
+    """Return the memory in bytes of a GPU that is given by its name or by its GiB."""
     try:
-        gib = known.gib if (known := identify(gpu)) else float(gpu.lower().removesuffix("gib").removesuffix("gb"))
+        known = identify(gpu)
+        gib = known.gib if known else float(gpu.lower().removesuffix("gib").removesuffix("gb"))
     except ValueError:
         gib = 0
     if not 0 < gib < math.inf:
