@@ -1,4 +1,4 @@
-"""Ragged samples, stored flat. There is no padding, and entry t of a column describes token t."""
+"""`Sample` and `Batch`: token sequences of different lengths, stored end to end without padding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,36 +12,70 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Sample:
+    """One token sequence, such as a prompt and its response.
+
+    Args:
+        tokens: The token ids.
+        trained: For each token, whether the loss covers it. Derive this from roles and lengths, never from a token's
+            id. The first token has no context, so it cannot be trained.
+        group: An id shared by samples that are compared with each other, such as the responses to one prompt.
+        episode: An id shared by the samples of one episode. A multi-turn episode may need several samples.
+        columns: Named values with one entry per token. In a batch, a sample that lacks a column gets zeros.
+        scalars: Named values for the whole sample, such as its reward. All samples of a batch need the same names.
+
+    Example:
+        >>> Sample(tokens=[5, 6, 7], trained=[False, True, True], scalars={"reward": 1.0}).tokens
+        [5, 6, 7]
+    """
+
     tokens: Sequence[int] | np.ndarray
-    trained: Sequence[bool] | np.ndarray  # from roles and lengths, never from a token's id
+    trained: Sequence[bool] | np.ndarray
     group: int = 0
     episode: int = 0
-    columns: dict[str, Sequence[float] | np.ndarray] = field(default_factory=dict)  # a value per token; 0 if left out
+    columns: dict[str, Sequence[float] | np.ndarray] = field(default_factory=dict)
     scalars: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Samples end to end. `batch[name]` is a column, with a value per token; a scalar has one per sample."""
+    """Samples stored end to end in flat tensors, without padding.
+
+    Entry t of a column describes token t. For example, a log-prob at t is that of token t given the tokens before it,
+    so you never shift by one. A batch is immutable, and its methods return new batches.
+
+    Attributes:
+        lengths: The number of tokens in each sample.
+        columns: Tensors with one value per token, read as `batch[name]`. They include `tokens` and `trained`.
+        scalars: Tensors with one value per sample. They include `group` and `episode`.
+        media: The images and videos that negative token ids stand for. It is set only on the way to a backend.
+
+    Example:
+        >>> batch = Batch.from_samples([Sample([5, 6, 7], [False, True, True]), Sample([5, 8], [False, True])])
+        >>> batch["tokens"]
+        tensor([5, 6, 7, 5, 8])
+        >>> batch = batch.with_columns(advantages=batch.spread(torch.tensor([1.0, -1.0])))
+        >>> batch.trained_only()["advantages"]
+        tensor([ 1.,  1., -1.])
+    """
 
     lengths: Tensor
     columns: dict[str, Tensor]
     scalars: dict[str, Tensor]
-    media: dict[int, Any] = field(default_factory=dict)  # on the way to a backend, the payloads of negative tokens
+    media: dict[int, Any] = field(default_factory=dict)
 
     @classmethod
     def from_samples(cls, samples: Sequence[Sample]) -> "Batch":
+        """Build a batch from one or more samples."""
+
         def join(rows: list[Any], dtype: torch.dtype) -> Tensor:
             return torch.cat([torch.as_tensor(row, dtype=dtype) for row in rows])
 
         if any(sample.trained[0] for sample in samples):
             raise ValueError("a sample's first token has no context, so it cannot be trained")
-        columns = {
-            name: join(
-                [s.columns[name] if name in s.columns else np.zeros(len(s.tokens)) for s in samples], torch.float32
-            )
-            for name in dict.fromkeys(name for sample in samples for name in sample.columns)
-        }
+        columns = {}
+        for name in dict.fromkeys(name for sample in samples for name in sample.columns):
+            rows = [s.columns[name] if name in s.columns else np.zeros(len(s.tokens)) for s in samples]
+            columns[name] = join(rows, torch.float32)
         columns["tokens"] = join([s.tokens for s in samples], torch.int64)
         columns["trained"] = join([s.trained for s in samples], torch.bool)
         scalars = {
@@ -52,22 +86,26 @@ class Batch:
         return cls(torch.tensor([len(s.tokens) for s in samples]), columns, scalars)
 
     def __len__(self) -> int:
+        """Return the number of samples."""
         return len(self.lengths)
 
     def __getitem__(self, column: str) -> Tensor:
         return self.columns[column]
 
     def with_columns(self, **columns: Tensor) -> "Batch":
+        """Return a batch with these per-token columns added or replaced."""
         return replace(self, columns=self.columns | columns)
 
     def with_scalars(self, **scalars: Tensor) -> "Batch":
+        """Return a batch with these per-sample values added or replaced."""
         return replace(self, scalars=self.scalars | scalars)
 
     def without(self, column: str) -> "Batch":
+        """Return a batch without this column."""
         return replace(self, columns={name: values for name, values in self.columns.items() if name != column})
 
     def split(self, column: str) -> tuple[Tensor, ...]:
-        """A column as one tensor per sample."""
+        """Return a column as one tensor per sample."""
         return self[column].split(self.lengths.tolist())
 
     def spread(self, per_sample: Tensor) -> Tensor:
@@ -75,53 +113,58 @@ class Batch:
         return per_sample.repeat_interleave(self.lengths)
 
     def sum_per_sample(self, per_token: Tensor) -> Tensor:
+        """Sum a per-token tensor over each sample's tokens."""
         owners = self.spread(torch.arange(len(self), device=per_token.device))
         return per_token.new_zeros(len(self)).index_add(0, owners, per_token)
 
     def sum_per_episode(self, per_token: Tensor) -> Tensor:
-        """For each sample, over all samples of its episode."""
+        """Sum a per-token tensor over each episode, and return for each sample the sum of its episode."""
         episodes, owners = self.scalars["episode"].unique(return_inverse=True)
         return per_token.new_zeros(len(episodes)).index_add(0, self.spread(owners), per_token)[owners]
 
     def mean_per_sample(self, per_token: Tensor) -> Tensor:
-        """0 for a sample without tokens."""
+        """Average a per-token tensor over each sample's tokens. A sample without tokens gets 0."""
         return self.sum_per_sample(per_token) / self.lengths.clamp(min=1)
 
     def token_indices(self, samples: Sequence[int] | Tensor) -> Tensor:
-        """Where these samples' tokens lie in the columns."""
+        """Return the indices of these samples' tokens in the columns."""
         chosen = torch.as_tensor(samples, dtype=torch.int64)
         lengths = self.lengths[chosen]
         shifts = self._starts[chosen] - (lengths.cumsum(0) - lengths)
         return torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
 
     def select(self, samples: Sequence[int] | Tensor) -> "Batch":
+        """Return a batch of the samples with these indices, in this order."""
         chosen = torch.as_tensor(samples, dtype=torch.int64)
         tokens = self.token_indices(chosen)
         columns = {name: column[tokens] for name, column in self.columns.items()}
         return Batch(self.lengths[chosen], columns, {name: scalar[chosen] for name, scalar in self.scalars.items()})
 
     def trained_only(self) -> "Batch":
-        """The same samples without their untrained tokens, so that nothing stored there can leak."""
+        """Return the same samples without their untrained tokens, so that a loss needs no mask."""
         trained = self["trained"]
         columns = {name: column[trained] for name, column in self.columns.items()}
         return Batch(self.sum_per_sample(trained.long()), columns, self.scalars)
 
     def to(self, device: torch.device) -> "Batch":
+        """Return the batch on another device."""
         columns = {name: column.to(device) for name, column in self.columns.items()}
         return Batch(self.lengths.to(device), columns, {name: s.to(device) for name, s in self.scalars.items()})
 
     def groups(self, samples: Sequence[int] | None = None) -> list[list[int]]:
-        """The samples of each group, or those of them that are in `samples`, in order of first appearance."""
+        """Return the sample indices of each group, in order of first appearance. `samples` limits them to a subset."""
         return self._members("group", samples)
 
     def episodes(self) -> list[list[int]]:
-        """The samples of each episode, in order of first appearance."""
+        """Return the sample indices of each episode, in order of first appearance."""
         return self._members("episode", None)
 
     def _members(self, kind: str, samples: Sequence[int] | None) -> list[list[int]]:
         members: dict[int, list[int]] = {}
         owners = self.scalars[kind].tolist()
-        for index in range(len(self)) if samples is None else samples:
+        if samples is None:
+            samples = range(len(self))
+        for index in samples:
             members.setdefault(owners[index], []).append(index)
         return list(members.values())
 

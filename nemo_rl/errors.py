@@ -1,26 +1,46 @@
-"""The ways in which a run stops on purpose."""
+"""The exceptions with which the library stops a run."""
 
 import os
 
 
 class UserError(Exception):
-    """A mistake in the user's input. The message names the key, or the file and line."""
+    """A mistake in the config or the data. The message names the key, or the file and line.
+
+    The command line prints it without a traceback and exits with status 2.
+
+    Example:
+        try:
+            config = nemo_rl.load_config("sft", "my.yaml")
+        except nemo_rl.UserError as error:
+            print(error)
+    """
 
 
 class RunError(Exception):
-    """A fault while running, such as a worker that raised. The message names where it happened."""
+    """A failure during a run, such as an exception in a worker. The message says where it happened."""
 
 
 class ServiceError(RunError):
-    """A failure that the policy did not cause. Raise it in a tool or an environment to have the episode replayed."""
+    """A failure that the policy did not cause. Raise it in a tool or an environment to have the episode replayed.
+
+    Example:
+        def search(query: str) -> str:
+            try:
+                return index.search(query)
+            except ConnectionError as error:
+                raise ServiceError("the search index is down") from error
+    """
 
 
 class NoSamples(RunError):
-    """A step cannot get its samples."""
+    """Raised when a step cannot collect the samples that it needs."""
 
 
 class Preempted(SystemExit):
-    """The run was asked to stop, or is out of time, and the same call goes on with it. Uncaught, it is status 75."""
+    """Raised when a run stops early because it received a stop signal or ran out of time.
+
+    Make the same call again to resume. If nothing catches it, the process exits with status 75.
+    """
 
     def __init__(self) -> None:
         super().__init__(os.EX_TEMPFAIL)

@@ -1,4 +1,4 @@
-"""The packages of each extra, and the command that installs them beside this copy of the library."""
+"""The optional dependencies: which packages each extra needs, and how to install them in this environment."""
 
 import shlex
 import sys
@@ -8,9 +8,10 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-_PROJECT = Path(__file__).parents[1] / "pyproject.toml"  # which only a clone has
+_PROJECT = Path(__file__).parents[1] / "pyproject.toml"  # exists only in a clone of the repository
 
-# A dependency group, so that `--all-extras` leaves it out. An installed package keeps no record of its groups.
+# This is a dependency group, not an extra, so that `--all-extras` leaves it out. Its packages are repeated here because
+# an installed package keeps no record of its groups.
 TRANSFORMER_ENGINE = "transformer-engine"
 _GROUPS = {
     TRANSFORMER_ENGINE: [
@@ -20,7 +21,7 @@ _GROUPS = {
 
 
 def requirements(extra: str) -> list[Requirement]:
-    """On this platform and Python. Those of the extra `""` are always needed."""
+    """Return the packages that an extra needs on this platform and Python. The extra `""` means the core packages."""
 
     def applies(needed: Requirement, extra: str) -> bool:
         return not needed.marker or needed.marker.evaluate({"extra": extra})
@@ -28,10 +29,14 @@ def requirements(extra: str) -> list[Requirement]:
     if extra in _GROUPS:
         return [each for each in map(Requirement, _GROUPS[extra]) if applies(each, "")]
     declared = map(Requirement, metadata.requires("nemo-rl") or [])
-    return [each for each in declared if applies(each, extra) and not (extra and applies(each, ""))]
+    needed = [each for each in declared if applies(each, extra)]
+    if extra:
+        return [each for each in needed if not applies(each, "")]
+    return needed
 
 
 def how_to_install(extra: str) -> str:
+    """Return a sentence for an error message that says how to install an extra."""
     if not requirements(extra):
         return "It is not made for this platform or this Python."
     command, place = _installer(extra)
@@ -52,7 +57,7 @@ def _installer(extra: str) -> tuple[list[str], str]:
             command += ["--group" if extra in _GROUPS else "--extra", extra]
         return command, f" in {_PROJECT.parent}"
     command = [sys.executable, "-m", "uv", "pip", "install"] if is_uv else [sys.executable, "-m", "pip", "install"]
-    # By their own names, since an index may hold another project under ours.
+    # List the packages instead of `nemo-rl[extra]`, because an index may hold another project with our name.
     for package in requirements(extra):
         options = f"[{','.join(sorted(package.extras))}]" if package.extras else ""
         command.append(f"{package.name}{options}{package.specifier}")

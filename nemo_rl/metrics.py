@@ -1,4 +1,4 @@
-"""Gathering the numbers that a step logs."""
+"""Helpers that combine, name and time the metrics of a step."""
 
 import time
 from collections import defaultdict
@@ -23,7 +23,10 @@ _COUNTS = (
 
 
 def combine(parts: Iterable[Mapping[str, float]]) -> Metrics:
-    """One value for each key, over the parts that have it."""
+    """Merge several sets of metrics.
+
+    Event counts are summed, and other values averaged over the parts that have them.
+    """
     values = defaultdict(list)
     for part in parts:
         for key, value in part.items():
@@ -32,19 +35,27 @@ def combine(parts: Iterable[Mapping[str, float]]) -> Metrics:
 
 
 def prefixed(prefix: str, metrics: Mapping[str, float]) -> Metrics:
+    """Return the metrics with `prefix/` in front of each name."""
     return {f"{prefix}/{key}": value for key, value in metrics.items()}
 
 
 def by_dataset(items: Sequence[T], datasets: Sequence[str], figures: Callable[[list[T]], Metrics]) -> Metrics:
-    """Validation figures over all items and, where there are several data sets, over each one's."""
-    metrics, names = prefixed("val", figures(list(items))), dict.fromkeys(datasets)
-    for name in names if len(names) > 1 else ():
-        metrics |= prefixed(f"val/{name}", figures([i for i, own in zip(items, datasets, strict=True) if own == name]))
+    """Compute validation metrics over all items and, if there are several data sets, for each data set too.
+
+    `datasets` names each item's data set, and `figures` computes the metrics of a list of items.
+    """
+    metrics = prefixed("val", figures(list(items)))
+    names = dict.fromkeys(datasets)
+    if len(names) > 1:
+        for name in names:
+            subset = [item for item, dataset in zip(items, datasets, strict=True) if dataset == name]
+            metrics |= prefixed(f"val/{name}", figures(subset))
     return metrics
 
 
 @contextmanager
 def timed(metrics: Metrics, phase: str) -> Iterator[None]:
+    """Record the block's duration in seconds as `metrics["time/PHASE"]`."""
     start = time.perf_counter()
     yield
     metrics[f"time/{phase}"] = time.perf_counter() - start

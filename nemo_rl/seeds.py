@@ -1,8 +1,8 @@
-"""Seeds come from what is being drawn, never from a rank or from the order of draws."""
+"""Derived random seeds. They depend on what is drawn, never on a rank or on the order of draws."""
 
 import hashlib
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that is the same in every process."""
+    """Hash the parts, such as `(run_seed, "dropout", step)`, into a 63-bit seed that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

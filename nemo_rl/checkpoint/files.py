@@ -1,4 +1,4 @@
-"""Getting a file onto the disk, and knowing later whether it is still the same."""
+"""Flushing files to disk, and checksums that later show whether they have changed."""
 
 import os
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ _READERS = 8
 
 
 def checksum(path: Path) -> str:
+    """Return the XXH3 hash of a file's contents."""
     digest = xxhash.xxh3_64()
     with path.open("rb") as file:
         while block := file.read(1 << 20):
@@ -21,7 +22,7 @@ def checksum(path: Path) -> str:
 
 
 def checksums(paths: Sequence[Path]) -> dict[Path, str | OSError]:
-    """Read files side by side, and return each one's checksum, or the error that reading it gave."""
+    """Read files in parallel, and return each one's checksum, or the error that reading it raised."""
 
     def read(path: Path) -> str | OSError:
         try:
@@ -34,12 +35,13 @@ def checksums(paths: Sequence[Path]) -> dict[Path, str | OSError]:
 
 
 def seal(path: Path) -> str:
-    """Flush a file and return its checksum. The machine that wrote it does this, as it has the file in its cache."""
+    """Flush a file and return its checksum. Call this on the machine that wrote it, which still has it cached."""
     flush(path)
     return checksum(path)
 
 
 def flush(path: Path) -> None:
+    """Wait until a file, or a folder's entries, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,8 @@
-"""Parts of named tensors. A backend says which parts it holds, and loading, saving and gathering need no more."""
+"""Describing which parts of the full tensors a rank holds.
+
+A backend describes its tensors in these terms. Loading, saving and weight sync need nothing else, so they work for
+every parallel layout.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -7,10 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Box = tuple[slice, ...]  # with a start and a stop in every dimension
+Box = tuple[slice, ...]  # a rectangular region of a tensor, with a start and a stop in every dimension
 
 
 def box_at(start: Sequence[int], size: Sequence[int]) -> Box:
+    """Return the box with this corner and this size."""
     return tuple(slice(first, first + length) for first, length in zip(start, size, strict=True))
 
 
@@ -19,17 +24,18 @@ def size_of(box: Box) -> tuple[int, ...]:
 
 
 def overlap(a: Box, b: Box) -> Box | None:
+    """Return the intersection of two boxes, or None if it is empty."""
     common = tuple(slice(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True))
     return common if all(length > 0 for length in size_of(common)) else None
 
 
 def within(box: Box, outer: Box) -> Box:
-    """The box as an index into a tensor that holds only `outer`."""
+    """Return `box` relative to `outer`, as an index into a tensor that holds only `outer`."""
     return box_at([x.start - y.start for x, y in zip(box, outer, strict=True)], size_of(box))
 
 
 class Shard(NamedTuple):
-    """A view of a rank's memory that holds `box` of the whole tensor."""
+    """A view of a rank's memory that holds the region `box` of the full tensor with this name and shape."""
 
     name: str
     shape: tuple[int, ...]
@@ -38,7 +44,10 @@ class Shard(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The box `local` of a rank's tensor is `box` of a whole one, which may have more leading dimensions."""
+    """Says that the region `local` of a rank's tensor is the region `box` of a full tensor with this name and shape.
+
+    The full tensor may have more leading dimensions, as when experts are stacked.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -51,36 +60,46 @@ class Block(NamedTuple):
 
     @classmethod
     def along(cls, name: str, shape: Sequence[int], dim: int, spans: Iterable[range]) -> list["Block"]:
-        """A rank's tensor that is these spans of one dimension, end to end."""
-        blocks, filled, every = [], 0, [slice(0, length) for length in shape]
+        """Return the blocks of a rank's tensor that concatenates these ranges of the full tensor's dimension `dim`."""
+        blocks = []
+        filled = 0
+        full_box = [slice(0, length) for length in shape]
         for span in spans:
-            box, local = list(every), list(every)
-            box[dim], local[dim] = slice(span.start, span.stop), slice(filled, filled + len(span))
+            box = list(full_box)
+            local = list(full_box)
+            box[dim] = slice(span.start, span.stop)
+            local[dim] = slice(filled, filled + len(span))
             blocks.append(cls(name, tuple(shape), tuple(box), tuple(local)))
             filled += len(span)
         return blocks
 
     @classmethod
     def whole(cls, name: str, shape: Sequence[int]) -> list["Block"]:
+        """Return the single block of a tensor that a rank holds in full."""
         box = box_at([0] * len(shape), shape)
         return [cls(name, tuple(shape), box, box)]
 
 
 def cut(blocks: Iterable[Block], tensor: Tensor, start: Sequence[int] | None = None) -> list[Shard]:
-    """The shards in a rank's tensor, or in the part of it that begins at `start`."""
-    held, shards = box_at(start or [0] * tensor.dim(), tensor.shape), []
+    """Return the shards in a rank's tensor. With `start`, `tensor` is only the part of it that begins at that index."""
+    held = box_at(start or [0] * tensor.dim(), tensor.shape)
+    shards = []
     for block in blocks:
-        if (common := overlap(block.local, held)) is not None:
-            extra, inner = len(block.box) - len(held), within(common, block.local)
-            first = [outer.start + span.start for outer, span in zip(block.box[extra:], inner, strict=True)]
-            view = tensor.detach()[(None,) * extra + within(common, held)]
-            shards.append(Shard(block.name, block.shape, block.box[:extra] + box_at(first, size_of(common)), view))
+        common = overlap(block.local, held)
+        if common is None:
+            continue
+        extra_dims = len(block.box) - len(held)
+        inner = within(common, block.local)
+        corner = [outer.start + span.start for outer, span in zip(block.box[extra_dims:], inner, strict=True)]
+        box = block.box[:extra_dims] + box_at(corner, size_of(common))
+        view = tensor.detach()[(None,) * extra_dims + within(common, held)]
+        shards.append(Shard(block.name, block.shape, box, view))
     return shards
 
 
 @dataclass(frozen=True)
 class Lazy:
-    """A tensor of which any box can be read without the rest."""
+    """A lazily loaded tensor: any box of it can be read without reading the rest."""
 
     shape: tuple[int, ...]
     read: Callable[[Box], Tensor]
@@ -91,23 +110,27 @@ class Lazy:
 
     @classmethod
     def joined(cls, shape: Sequence[int], pieces: Sequence[tuple[Box, "Lazy"]]) -> "Lazy":
-        """From pieces that tile it. A piece may lack leading dimensions."""
+        """Join pieces that tile a tensor of this shape. A piece may lack leading dimensions."""
 
         def read(box: Box) -> Tensor:
             result = None
             for place, piece in pieces:
-                if (common := overlap(place, box)) is not None:
-                    values = piece.read(within(common, place)[len(box) - len(piece.shape) :])
-                    if common == box:
-                        return values.reshape(size_of(box))
-                    result = values.new_empty(size_of(box)) if result is None else result
-                    result[within(common, box)] = values
+                common = overlap(place, box)
+                if common is None:
+                    continue
+                values = piece.read(within(common, place)[len(box) - len(piece.shape) :])
+                if common == box:
+                    return values.reshape(size_of(box))
+                if result is None:
+                    result = values.new_empty(size_of(box))
+                result[within(common, box)] = values
             assert result is not None
             return result
 
         return cls(tuple(shape), read)
 
     def whole(self) -> Tensor:
+        """Read the full tensor."""
         return self.read(box_at([0] * len(self.shape), self.shape))
 
 
@@ -116,5 +139,6 @@ Weights = dict[str, Lazy]
 
 @torch.no_grad()
 def fill(shards: Iterable[Shard], weights: Weights) -> None:
+    """Copy into each shard its region of the tensor of the same name."""
     for shard in shards:
         shard.tensor.copy_(weights[shard.name].read(shard.box))

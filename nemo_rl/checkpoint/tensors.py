@@ -1,7 +1,7 @@
-"""Tensors on disk: safetensors files for each rank, with each shard's place in the header.
+"""A checkpoint's tensors on disk: safetensors files for each rank, with each shard's position in the header.
 
-Any layout can read what any other wrote, and loading executes no code. The writers of
-`torch.distributed.checkpoint` either pickle or hold two more copies of the tensors in memory.
+Any layout can read what any other wrote, and loading executes no code. `torch.distributed.checkpoint` cannot serve,
+because its writers either use pickle or hold two more copies of the tensors in memory.
 """
 
 import json
@@ -21,19 +21,22 @@ from nemo_rl.checkpoint.files import Checksums, seal
 from nemo_rl.checkpoint.shards import Box, Lazy, Shard, Weights, box_at, size_of
 from nemo_rl.errors import RunError, UserError
 
-_FILE_BYTES = 1 << 30  # what a save copies off a GPU at a time
-_MAPPED_BYTES = 32 << 20
+_FILE_BYTES = 1 << 30  # the size at which a rank starts a new file
+_MAPPED_BYTES = 32 << 20  # open files are closed after this much was read
 
 
 class Files:
-    """Reads boxes from safetensors files. Pages of an open file count as our memory, so none stays open for long."""
+    """Reads boxes from safetensors files.
+
+    Mapped pages count as this process's memory, so no file stays open for long.
+    """
 
     def __init__(self) -> None:
         self._open: dict[Path, Any] = {}
         self._mapped = 0
 
     def list(self, path: Path) -> tuple[Weights, dict[str, str]]:
-        """A file's tensors, and its metadata."""
+        """Return a file's tensors, without reading them, and its metadata."""
         with safe_open(path, "pt") as file:
             shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
             return {key: Lazy(shapes[key], partial(self._read, path, key)) for key in shapes}, file.metadata()
@@ -44,12 +47,16 @@ class Files:
         tensor = self._open[path].get_tensor(key)
         self._mapped += tensor.nbytes
         if self._mapped > _MAPPED_BYTES:
-            self._open, self._mapped = {}, 0
+            self._open = {}
+            self._mapped = 0
         return tensor[box]
 
 
 def write_shards(contents: Mapping[Path, list[Shard]], rank: int, in_background: bool) -> Future[Checksums]:
-    """When this returns, the shards may change again."""
+    """Write this rank's shards into each folder, and return a future of the files' checksums.
+
+    The shards may be changed as soon as this returns, because a background save first copies them to the CPU.
+    """
     if in_background:
         contents = {
             folder: [shard._replace(tensor=shard.tensor.to("cpu", copy=True)) for shard in shards]
@@ -57,7 +64,10 @@ def write_shards(contents: Mapping[Path, list[Shard]], rank: int, in_background:
         }
 
     def write() -> Checksums:
-        return {path: own for to, shards in contents.items() for path, own in _save_shards(shards, to, rank).items()}
+        written = Checksums()
+        for folder, shards in contents.items():
+            written |= _save_shards(shards, folder, rank)
+        return written
 
     thread = ThreadPoolExecutor(1, "save")
     writing = thread.submit(write)
@@ -68,18 +78,20 @@ def write_shards(contents: Mapping[Path, list[Shard]], rank: int, in_background:
 
 
 def _save_shards(shards: Iterable[Shard], folder: Path, rank: int) -> Checksums:
-    """Of the ranks that hold the same shard, only one may pass it."""
+    """Write shards to this rank's files. If several ranks hold the same shard, only one of them may pass it."""
     sealed = Checksums()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for number, group in enumerate(_in_files(shards)):
-            tensors, header = {}, {}
+        for number, group in enumerate(_group_into_files(shards)):
+            tensors = {}
+            header = {}
             for name, shape, box, tensor in group:
                 start = [span.start for span in box]
                 key = name if tensor.shape == shape else f"{name}@{start}"
                 tensors[key] = tensor.cpu().contiguous()
                 header[key] = json.dumps({"name": name, "shape": shape, "offsets": start})
-            path = folder / f"rank_{rank}{f'.{number}' * bool(number)}.safetensors"
+            suffix = f".{number}" if number else ""
+            path = folder / f"rank_{rank}{suffix}.safetensors"
             save_file(tensors, path, header)
             sealed[path] = seal(path)
     except (OSError, SafetensorError) as error:
@@ -88,17 +100,20 @@ def _save_shards(shards: Iterable[Shard], folder: Path, rank: int) -> Checksums:
 
 
 def open_shards(folder: Path, expected: Mapping[str, Sequence[int]], *, strict: bool = True) -> Weights:
-    """The saved tensors of these names and shapes. Unless `strict`, those of them that are there."""
-    files, pieces = Files(), defaultdict(list)
+    """Open the saved tensors that have the expected names and shapes. Without `strict`, missing ones are left out."""
+    files = Files()
+    pieces = defaultdict(list)
     for path in sorted(folder.glob("rank_*.safetensors")):
         tensors, header = files.list(path)
         for key, tensor in tensors.items():
             entry = json.loads(header[key])
-            if (name := entry["name"]) in expected:
-                if entry["shape"] == list(expected[name]):
-                    pieces[name].append((box_at(entry["offsets"], tensor.shape), tensor))
-                elif strict:
-                    raise UserError(f"{folder} is of another model: its {name} has the shape {entry['shape']}")
+            name = entry["name"]
+            if name not in expected:
+                continue
+            if entry["shape"] == list(expected[name]):
+                pieces[name].append((box_at(entry["offsets"], tensor.shape), tensor))
+            elif strict:
+                raise UserError(f"{folder} is of another model: its {name} has the shape {entry['shape']}")
     counts = {name: sum(math.prod(size_of(box)) for box, _ in pieces[name]) for name in expected}
     missing = [name for name, shape in expected.items() if counts[name] != math.prod(shape)]
     if missing and strict:
@@ -106,13 +121,15 @@ def open_shards(folder: Path, expected: Mapping[str, Sequence[int]], *, strict: 
     return {name: Lazy.joined(shape, pieces[name]) for name, shape in expected.items() if name not in missing}
 
 
-def _in_files(shards: Iterable[Shard]) -> Iterator[list[Shard]]:
-    group, size = [], 0
+def _group_into_files(shards: Iterable[Shard]) -> Iterator[list[Shard]]:
+    group = []
+    size = 0
     for shard in shards:
         group.append(shard)
         size += shard.tensor.nbytes
         if size >= _FILE_BYTES:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     if group:
         yield group

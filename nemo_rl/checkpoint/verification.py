@@ -1,4 +1,4 @@
-"""Having the workers verify a checkpoint's shards, so that no one machine has to read them all."""
+"""Verifying a checkpoint's shards on the workers, so that no single machine has to read them all."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -14,18 +14,25 @@ T = TypeVar("T")
 
 
 class Verifier:
-    """A checkpoint is chosen before there are workers. If they find it damaged, the choice is made again."""
+    """Verifies checkpoints and remembers the damaged ones.
+
+    A checkpoint is chosen before there are workers. If they then find it damaged, the choice is made again without it.
+    """
 
     def __init__(self) -> None:
         self._damage: dict[Path, str] = {}
 
     def refuse_if_damaged(self, checkpoint: Checkpoint) -> None:
-        """Raise what `verify` has found. As the `check` of `Checkpoint.open`, this leaves the shards unread."""
-        if message := self._damage.get(checkpoint.folder.resolve()):
+        """Raise if `verify` has found this checkpoint damaged.
+
+        As the `check` of `Checkpoint.open`, it reads no shard.
+        """
+        message = self._damage.get(checkpoint.folder.resolve())
+        if message:
             raise DamagedCheckpoint(message)
 
     def verify(self, checkpoint: Checkpoint, workers: WorkerGroup | None) -> None:
-        """Give each shard file to one rank. Without workers, this process reads them all."""
+        """Check the shard files, each on one rank. Without workers, this process reads them all."""
         try:
             if workers is None:
                 checkpoint.verify_shards()
@@ -63,8 +70,8 @@ _models: ContextVar[_Models | None] = ContextVar("models", default=None)
 def workers_verify_models(entry_point: Callable[P, T]) -> Callable[P, T]:
     """Decorate an entry point that starts workers, so that they verify the checkpoints that it uses as models.
 
-    They do so before the first model loads. If one is damaged, the entry point is called again: a run's folder then
-    stands for the checkpoint before, and the damaged checkpoint's own path is refused.
+    They do so before the first model loads. If a checkpoint is damaged, the entry point is called again. A run's folder
+    then resolves to the previous checkpoint, and the damaged checkpoint's own path is refused.
     """
 
     @wraps(entry_point)
