@@ -1,1 +1,1 @@
-"""Workers and where they run. The only package that imports Ray."""
+"""Workers and the cluster that they run on. This is the only package that imports Ray."""

@@ -1,4 +1,7 @@
-"""This process's share of its machine. Where Slurm does not enforce a job's limits, only its variables tell them."""
+"""The cores, memory and GPUs that this process may use.
+
+Slurm does not always enforce a job's limits, so they are also read from its environment variables.
+"""
 
 import os
 import resource
@@ -10,29 +13,29 @@ _OPEN_FILES = 65536  # as Ray advises
 
 
 def usable_cores() -> int:
-    """Cores that this process may run on, which under Slurm or taskset are fewer than the machine's."""
+    """Return the number of cores that this process may use. Under Slurm or taskset, the machine may have more."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, _slurm("CPUS_ON_NODE") or cores)
 
 
 def usable_memory() -> int:
-    """In bytes."""
+    """Return the bytes of memory that this process may use."""
     mib = (
         _slurm("MEM_PER_NODE")
         or _slurm("MEM_PER_CPU") * _slurm("CPUS_ON_NODE")
         or _slurm("MEM_PER_GPU") * allocated_gpus()
     )
     total = psutil.virtual_memory().total
-    return min(total, mib << 20 or total)
+    return min(total, mib << 20) if mib else total
 
 
 def allocated_gpus() -> int:
-    """A job that asked Slurm for none has none, even if it can see the node's."""
+    """Return the number of GPUs that Slurm gave this job on this node. It may be 0 even if the job can see some."""
     return _slurm("GPUS_ON_NODE")
 
 
 def raise_open_file_limit() -> None:
-    """Raise it for this process and those that it starts. The usual 1,024 are too few for Ray's and NCCL's sockets."""
+    """Raise the limit on open files for this process and its children. The usual 1,024 is too low for Ray and NCCL."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
     if soft != resource.RLIM_INFINITY and soft < wanted:

@@ -1,4 +1,4 @@
-"""Named tensors in flat buffers of bounded size, each of which moves in one piece."""
+"""Buckets: named tensors packed into flat buffers of bounded size, so that a weight sync needs few transfers."""
 
 import math
 from collections.abc import Iterable
@@ -14,6 +14,8 @@ _ALIGNMENT = 256  # bytes; kernels expect a tensor to start where an allocator w
 
 
 class Entry(NamedTuple):
+    """The description of one tensor in a bucket."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -23,34 +25,43 @@ class Entry(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
-    def room(self) -> int:
+    def padded_nbytes(self) -> int:
+        """The bytes that it takes in a buffer, rounded up to the alignment."""
         return -(-self.nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
 @dataclass(frozen=True)
 class Bucket:
+    """The layout of some tensors in one buffer. It holds no data itself."""
+
     entries: tuple[Entry, ...]
 
     def allocate(self, device: torch.device) -> Tensor:
-        """Return a buffer that CUDA IPC can share. Its words are integers, so that adding zeros changes no bit."""
+        """Return a buffer that CUDA IPC can share.
+
+        Its dtype is an integer, so that an all-reduce with zeros is exact.
+        """
         with shareable_memory(device):
-            return torch.empty(sum(entry.room for entry in self.entries) // 8, dtype=torch.int64, device=device)
+            return torch.empty(
+                sum(entry.padded_nbytes for entry in self.entries) // 8, dtype=torch.int64, device=device
+            )
 
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
-        parts = buffer.view(torch.uint8).split([entry.room for entry in self.entries])
+        """Return the tensors in a buffer, as views by name."""
+        parts = buffer.view(torch.uint8).split([entry.padded_nbytes for entry in self.entries])
         return {
             e.name: part[: e.nbytes].view(e.dtype).view(e.shape) for e, part in zip(self.entries, parts, strict=True)
         }
 
 
 def plan_buckets(entries: Iterable[Entry], limit: int) -> list[Bucket]:
-    """In order, and of at most `limit` bytes each. A tensor that is larger has a bucket to itself."""
+    """Pack the entries in order into buckets of at most `limit` bytes. A larger tensor gets a bucket to itself."""
     groups: list[list[Entry]] = []
-    room = 0
+    free_bytes = 0
     for entry in entries:
-        if not groups or entry.room > room:
+        if not groups or entry.padded_nbytes > free_bytes:
             groups.append([])
-            room = limit
+            free_bytes = limit
         groups[-1].append(entry)
-        room -= entry.room
+        free_bytes -= entry.padded_nbytes
     return [Bucket(tuple(group)) for group in groups]

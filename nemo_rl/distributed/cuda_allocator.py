@@ -1,8 +1,8 @@
-"""Where torch's CUDA allocator uses expandable segments, and where it must not.
+"""Turning the CUDA allocator's expandable segments on and off.
 
-Micro-batches differ in length, which fragments segments of a fixed size, so workers use expandable ones. But another
-process can open those only through `pidfd_getfd`, which unprivileged containers forbid, and the allocators that let
-vLLM and SGLang sleep cannot release them.
+Micro-batches differ in length, which fragments fixed-size segments, so workers use expandable ones. There are two
+exceptions. Another process can open expandable segments only through `pidfd_getfd`, which unprivileged containers
+forbid. And the allocators that let vLLM and SGLang sleep cannot release them.
 """
 
 import os
@@ -21,24 +21,27 @@ _BACKEND = re.compile(r"backend\s*:\s*\w+")
 
 
 def use_expandable_segments(device: torch.device) -> None:
-    """Turn them on for this process, unless the user's allocator settings say whether to."""
+    """Turn expandable segments on for this process, unless the user's allocator settings already choose."""
     if not _is_configurable(device):
         return
     settings = _settings()
     if not _EXPANDABLE.search(settings):
         settings = _with_expandable(settings, True)
-    _keep(settings)
+    _apply_and_export(settings)
 
 
 def disable_expandable_segments(device: torch.device) -> None:
-    """Turn them off for this process and those that it starts. The user's other settings stay."""
+    """Turn expandable segments off for this process and its children. The user's other settings are kept."""
     if _is_configurable(device):
-        _keep(_with_expandable(_settings(), False))
+        _apply_and_export(_with_expandable(_settings(), False))
 
 
 @contextmanager
 def shareable_memory(device: torch.device) -> Iterator[None]:
-    """Allocate tensors that another process can open by CUDA IPC. torch passes over cached expandable blocks then."""
+    """Within the block, allocate memory that another process can open by CUDA IPC.
+
+    torch does not reuse cached expandable blocks while the setting is off.
+    """
     settings = _settings()
     if not (_is_configurable(device) and _EXPANDABLE.search(settings)):
         yield
@@ -51,14 +54,17 @@ def shareable_memory(device: torch.device) -> Iterator[None]:
 
 
 def with_own_backend(settings: str) -> str:
-    """Fit another process's settings to this one. torch picks its backend at import, and then asserts on any other."""
+    """Replace the backend in another process's settings with this one's.
+
+    torch fixes it at import, and rejects any other.
+    """
     if not torch.backends.cuda.is_built():
         return settings
     return _BACKEND.sub(f"backend:{torch.cuda.get_allocator_backend()}", settings)
 
 
 def _is_configurable(device: torch.device) -> bool:
-    """The backend `cudaMallocAsync` has no segments."""
+    """Return whether the device's allocator has segments. The backend `cudaMallocAsync` has none."""
     return device.type == "cuda" and "cudaMallocAsync" not in _settings()
 
 
@@ -67,8 +73,12 @@ def _variable() -> str:
 
 
 def _settings() -> str:
-    """The variable is their record, because vLLM and Megatron read it and torch 2.11 cannot tell its settings."""
-    if settings := os.environ.get(_variable()):
+    """Return the allocator's settings.
+
+    The environment variable is the record of them, because vLLM and Megatron read it and torch 2.11 cannot report them.
+    """
+    settings = os.environ.get(_variable())
+    if settings:
         return settings
     if hasattr(torch._C, "_accelerator_getAllocatorSettings"):  # the user's program may have set them by a call
         return torch._C._accelerator_getAllocatorSettings()
@@ -76,7 +86,7 @@ def _settings() -> str:
 
 
 def _with_expandable(settings: str, enabled: bool) -> str:
-    """torch resets some of the settings that a string leaves out, so the others are repeated."""
+    """Return the settings with `expandable_segments` set. The others are repeated, since torch resets omitted ones."""
     option = f"expandable_segments:{enabled}"
     if _EXPANDABLE.search(settings):
         return _EXPANDABLE.sub(option, settings)
@@ -84,7 +94,7 @@ def _with_expandable(settings: str, enabled: bool) -> str:
     return f"{others},{option}" if others else option
 
 
-def _keep(settings: str) -> None:
+def _apply_and_export(settings: str) -> None:
     _apply(settings)
     os.environ[_variable()] = settings
     for name in VARIABLES:

@@ -1,4 +1,4 @@
-"""What a machine needs besides its GPUs: a driver that torch can use, and the tools that Triton builds with."""
+"""Checking that a machine can use its GPUs: it needs a driver that suits torch, and Triton's build tools."""
 
 import importlib.util
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-_FIRST_DRIVER = {12: 525, 13: 580}  # that runs each major version of CUDA
+_FIRST_DRIVER = {12: 525, 13: 580}  # the oldest driver for each major version of CUDA
 _MODULE = """
 #include <Python.h>
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "probe", NULL, -1, NULL};
@@ -32,10 +32,14 @@ def gpu_problem() -> str | None:
 
 
 def cuda_starts() -> bool:
-    """Ask CUDA itself. `device_count` asks NVML, which works with any driver, and `is_available` can be set to."""
+    """Return whether CUDA itself initialises.
+
+    `torch.cuda.device_count` cannot tell, because it asks NVML, which works with any driver. `is_available` may do so
+    too.
+    """
     if not torch.backends.cuda.is_built():
         return False
-    with warnings.catch_warnings(action="ignore"):  # `driver_problem` says it better
+    with warnings.catch_warnings(action="ignore"):  # `driver_problem` gives a clearer message
         return torch._C._cuda_getDeviceCount() > 0
 
 
@@ -74,7 +78,7 @@ def triton_problem() -> str | None:
     from triton.runtime.build import compile_module_from_src
 
     try:
-        # In an empty cache, because a home folder may hold what another node has built.
+        # Use an empty cache, because a shared home folder may hold what another node has built.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache, knobs.cache.scope():
             knobs.cache.dir = cache
             compile_module_from_src(_MODULE, "probe")

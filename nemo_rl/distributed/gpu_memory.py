@@ -1,4 +1,4 @@
-"""How much memory a run's GPUs have, as their own workers see it."""
+"""Measuring the memory of a run's GPUs, as the workers on them see it."""
 
 import gc
 from typing import NamedTuple
@@ -30,7 +30,7 @@ def measure_gpu(device: torch.device) -> GpuMemory | None:
 
 
 def measure_cluster(cluster: VirtualCluster) -> GpuMemory | None:
-    """Return what every GPU of a cluster has: the smallest size, less the most that is in use on any."""
+    """Return the memory that every GPU of a cluster has: the smallest total, minus the most that is in use on any."""
     probes = cluster.start("measuring", _Probe)
     try:
         gpus = probes.call("measure")

@@ -1,11 +1,11 @@
-"""What is known of GPUs, from their makers' data sheets."""
+"""The memory and peak speed of common GPUs, from their makers' data sheets."""
 
 import re
 from typing import NamedTuple
 
 
 class Gpu(NamedTuple):
-    gib: float  # that CUDA offers
+    gib: float  # the memory that CUDA makes available
     tflops: float  # dense bf16, or fp16 on those that lack it
 
 
@@ -28,7 +28,7 @@ GPUS = {
 
 
 def identify(name: str) -> Gpu | None:
-    """By a name such as `NVIDIA A100-SXM4-40GB`: the entry that shares most words with it, and has no others."""
+    """Look up a name such as `NVIDIA A100-SXM4-40GB`. The longest key whose words all occur in the name wins."""
     words = set(re.findall(r"\w+", name.upper()))
     matches = [key for key in GPUS if set(key.upper().split("-")) <= words]
     return GPUS[max(matches, key=len)] if matches else None

@@ -14,7 +14,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def _addresses() -> dict[str, str]:
-    """Each interface's first IPv4 address, which is the one that gloo and NCCL take."""
+    """Return each interface's first IPv4 address, which is the one that gloo and NCCL use."""
     return {
         name: entry.address
         for name, entries in psutil.net_if_addrs().items()
@@ -24,6 +24,7 @@ def _addresses() -> dict[str, str]:
 
 
 def interface_at(address: str) -> str | None:
+    """Return the name of the interface that has this address, if any."""
     return next((name for name, own in _addresses().items() if own == address), None)
 
 
@@ -32,7 +33,9 @@ def loopback_interface() -> str:
 
 
 def address_of(interface: str) -> str:
-    if interface not in (addresses := _addresses()):
+    """Return an interface's IPv4 address."""
+    addresses = _addresses()
+    if interface not in addresses:
         raise UserError(
             f"cluster.network.interface: {socket.gethostname()} has no interface {interface} with an IPv4 address. "
             f"It has {', '.join(addresses)}."
@@ -41,19 +44,19 @@ def address_of(interface: str) -> str:
 
 
 def address_towards(host: str) -> str:
-    """The one from which this machine reaches `host`. Finding it sends nothing."""
+    """Return the local address from which this machine reaches `host`. No packet is sent."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))
         return probe.getsockname()[0]
 
 
-def direct_collectives(interface: str) -> None:
-    """Ours and an engine's alike would else listen at the address of the machine's name."""
+def set_collective_interface(interface: str) -> None:
+    """Make gloo and NCCL use this interface, in our groups and an engine's. By default they go by the host name."""
     os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
 
 
 def free_ports(first: int, last: int) -> Iterator[int]:
-    """In a random order, so that jobs that start on one machine at once do not pick the same."""
+    """Yield the free ports of a range in random order, so that jobs that start together pick different ones."""
     for port in random.SystemRandom().sample(range(first, last + 1), last - first + 1):
         if is_free(port):
             yield port

@@ -1,4 +1,4 @@
-"""What every node must be able to do before a model loads: use its GPUs, see the run's files, reach the others."""
+"""Checks before a model loads: every node must be able to use its GPUs, see the run's files and reach the others."""
 
 import os
 import tempfile
@@ -22,20 +22,22 @@ from nemo_rl.errors import RunError, UserError
 CHECKPOINTS = "checkpoint.save_dir"  # the one path that every node writes to
 
 _ALL_REDUCE_SECONDS = 60
-_LAG_SECONDS = 5  # of a network file system's caches
+_LAG_SECONDS = 5  # how long a network file system's cache may hide a new file
 
 
 class NodeCheck:
-    """A worker on each node."""
+    """The worker that runs the checks on one node."""
 
     def __init__(self, slot: Slot) -> None:
-        self._slot, self._rendezvous = slot, Rendezvous(slot)
+        self._slot = slot
+        self._rendezvous = Rendezvous(slot)
 
-    def unseen(self, paths: Mapping[str, Path]) -> list[str]:
+    def unreadable(self, paths: Mapping[str, Path]) -> list[str]:
+        """Return the keys of the paths that this node cannot read."""
         return [key for key, path in paths.items() if not os.access(path, os.R_OK)]
 
     def shares(self, marker: Path) -> bool:
-        """Whether it can write beside a file that the driver has just made."""
+        """Return whether this node sees a file that the driver has just made, and can write beside it."""
         deadline = time.monotonic() + _LAG_SECONDS
         while time.monotonic() < deadline:
             # Writing first makes NFS look at the folder again.
@@ -55,20 +57,27 @@ class NodeCheck:
         return self._rendezvous.open(on_one_machine=False)
 
     def all_reduce(self, address: Address, on_gpus: bool) -> None:
-        rank, size = self._slot.rank, self._slot.world_size
+        """Run a test all-reduce over all nodes, by gloo and, if `on_gpus`, by NCCL too."""
+        rank = self._slot.rank
+        size = self._slot.world_size
         store = self._rendezvous.store(address, rank, size)
-        self._groups = []  # which must outlive the call, as the other ranks may not have finished
-        for device in ["cpu", "cuda"][: 1 + on_gpus]:
+        self._groups = []  # they must outlive this call, because other ranks may not have finished
+        devices = ["cpu", "cuda"] if on_gpus else ["cpu"]
+        for device in devices:
             backend: Any = dist.ProcessGroupNCCL if device == "cuda" else dist.ProcessGroupGloo
             group = backend(dist.PrefixStore(device, store), rank, size, timeout=timedelta(minutes=30))
             self._groups.append(group)
-            group.allreduce([ones := torch.ones(1, device=device)]).wait()
+            ones = torch.ones(1, device=device)
+            group.allreduce([ones]).wait()
             if ones.item() != size:
-                raise RuntimeError(f"the ones of {size} nodes add up to {ones.item()}")
+                raise RuntimeError(f"summing 1 over {size} nodes gave {ones.item()}")
 
 
 def check_nodes(workers: WorkerGroup, names: Sequence[str], paths: Mapping[str, Path]) -> None:
-    """`workers` has a `NodeCheck` on each of the nodes that `names` lists."""
+    """Raise a `UserError` that names the nodes that fail a check.
+
+    `workers` has a `NodeCheck` on each node in `names`.
+    """
     _check_gpus(workers, names)
     _check_paths(workers, names, {key: path.absolute() for key, path in paths.items()})
     if len(workers) > 1:
@@ -87,13 +96,15 @@ def _check_gpus(workers: WorkerGroup, names: Sequence[str]) -> None:
 def _check_paths(workers: WorkerGroup, names: Sequence[str], paths: dict[str, Path]) -> None:
     faults: dict[str, list[str]] = {}
     with ExitStack() as stack:
-        if folder := paths.pop(CHECKPOINTS, None):
+        folder = paths.pop(CHECKPOINTS, None)
+        if folder:
             folder.mkdir(parents=True, exist_ok=True)
             marker = Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix=".shared_", dir=folder)).name)
             fault = f"{CHECKPOINTS}: {folder} is missing, read-only or another folder than the driver's on"
-            if apart := [name for name, ok in zip(names, workers.call("shares", marker), strict=True) if not ok]:
-                faults[fault] = apart
-    for name, keys in zip(names, workers.call("unseen", paths), strict=True):
+            unshared = [name for name, ok in zip(names, workers.call("shares", marker), strict=True) if not ok]
+            if unshared:
+                faults[fault] = unshared
+    for name, keys in zip(names, workers.call("unreadable", paths), strict=True):
         for key in keys:
             faults.setdefault(f"{key}: {paths[key]} cannot be read on", []).append(name)
     if faults:
@@ -102,7 +113,8 @@ def _check_paths(workers: WorkerGroup, names: Sequence[str], paths: dict[str, Pa
 
 
 def _check_network(workers: WorkerGroup, names: Sequence[str]) -> None:
-    address, on_gpus = workers.workers[0].call("listen").result(), all(workers.call("has_gpu"))
+    address = workers.workers[0].call("listen").result()
+    on_gpus = all(workers.call("has_gpu"))
     calls = [worker.call("all_reduce", address, on_gpus) for worker in workers.workers]
     done, late = wait(calls, _ALL_REDUCE_SECONDS, return_when="FIRST_EXCEPTION")
     try:

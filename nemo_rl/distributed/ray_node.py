@@ -1,4 +1,7 @@
-"""Ray's processes on this machine. Unlike those of `ray start`, they report to nobody and end with their starter."""
+"""Starting Ray's processes on this machine.
+
+Unlike `ray start`, they send no usage reports and end with this process.
+"""
 
 import os
 import subprocess
@@ -21,7 +24,7 @@ from nemo_rl.errors import UserError
 
 ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0"}  # which Ray's own processes inherit
 
-_LONGEST_TEMP_DIR = 20  # Ray adds some 80 bytes to it for a socket's path, which holds 107
+_LONGEST_TEMP_DIR = 20  # Ray adds about 80 bytes to it for a socket's path, which may have 107
 _SERVERS = (
     "gcs_server",
     "node_manager",
@@ -36,6 +39,8 @@ _MOST_WORKER_PORTS = 1000
 
 @dataclass(frozen=True)
 class NodeSpec:
+    """The address and resources of one Ray node."""
+
     host: str
     cpus: int
     gpus: int
@@ -45,7 +50,7 @@ class NodeSpec:
 
 @contextmanager
 def open_node(spec: NodeSpec, options: ClusterConfig) -> Iterator[Any]:
-    """Ray's `Node`, once it is part of the cluster."""
+    """Start a Ray node, yield Ray's `Node` once it has joined the cluster, and kill it when the block ends."""
     raise_open_file_limit()  # `ray.init` does so only for the driver, after the node's processes have started
     with ExitStack() as stack:
         # Ray replaces loopback with an outward address, unless it is told that there is one machine.
@@ -57,10 +62,10 @@ def open_node(spec: NodeSpec, options: ClusterConfig) -> Iterator[Any]:
             stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True))
-        with shielding_children():  # a run needs Ray to save
+        with shielding_children():  # Ray must survive a stop signal, because the run needs it to save
             node = _start(spec, options, folder, stack)
             raylet = psutil.Process(node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
-            stack.enter_context(_ending_with_us(raylet))
+            stack.enter_context(_kill_agents_on_exit(raylet))
         yield node
 
 
@@ -76,7 +81,9 @@ def _start(spec: NodeSpec, options: ClusterConfig, folder: str, stack: ExitStack
     from ray._private.parameter import RayParams
 
     is_head = spec.head is None
-    dashboard = options.ray.dashboard_port if is_head and options.ray.dashboard_port and has_dashboard() else None
+    dashboard = None
+    if is_head and options.ray.dashboard_port and has_dashboard():
+        dashboard = options.ray.dashboard_port
     if dashboard and not is_free(dashboard):
         raise UserError(f"cluster.ray.dashboard_port: port {dashboard} is in use")
     ports = _ports(options)
@@ -89,15 +96,15 @@ def _start(spec: NodeSpec, options: ClusterConfig, folder: str, stack: ExitStack
         memory=usable_memory(),
         object_store_memory=_object_store_bytes(options),
         temp_dir=folder,
-        no_monitor=True,  # the autoscaler, which listens at one fixed port
+        no_monitor=True,  # no autoscaler, because it listens on one fixed port
         dashboard_host=LOOPBACK,
         dashboard_port=dashboard,
         dashboard_agent_listen_port=ports.pop("dashboard_agent_listen_port", 0),
         **ports,
     )
     ensure_token_if_auth_enabled(create_token_if_missing=is_head)
-    node = Node.__new__(Node)  # so that what a failed start leaves can be ended too
-    stack.callback(_end, node)
+    node = Node.__new__(Node)  # created before `__init__`, so that a failed start is cleaned up too
+    stack.callback(_kill_node, node)
     # Ray's API server asks cloud metadata addresses at start, even with the dashboard and usage statistics off.
     with patch.object(Node, "start_api_server", lambda *args, **kwargs: None):
         node.__init__(settings, head=is_head, shutdown_at_exit=False, ray_init_cluster=is_head)
@@ -107,7 +114,10 @@ def _start(spec: NodeSpec, options: ClusterConfig, folder: str, stack: ExitStack
 
 
 def _start_dashboard(node: Any, home: Path) -> None:
-    """It asks no metadata address if its home has a cluster's config, and an empty URL takes no report."""
+    """Start the dashboard so that it contacts nobody.
+
+    It asks no cloud metadata address if its home folder has a cluster config, and it sends no report to an empty URL.
+    """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     variables = {"HOME": str(home), "RAY_USAGE_STATS_REPORT_URL": "", "DASHBOARD_METRIC_PORT": "0"}
     (home / ".ray").symlink_to(Path.home() / ".ray")  # where the token is by default
@@ -121,7 +131,8 @@ def _object_store_bytes(options: ClusterConfig) -> int:
     if options.ray.object_store_memory is None:
         return utils.resolve_object_store_memory(min(usable_memory(), utils.estimate_available_memory()))
     room = min(usable_memory(), utils.get_shared_memory_bytes()) if psutil.LINUX else usable_memory()
-    if (size := int(options.ray.object_store_memory * GIB)) > room:
+    size = int(options.ray.object_store_memory * GIB)
+    if size > room:
         raise UserError(
             f"cluster.ray.object_store_memory: asked for {size / GIB:g} GiB, and {room / GIB:.1f} GiB of shared memory "
             "are available"
@@ -130,17 +141,18 @@ def _object_store_bytes(options: ClusterConfig) -> int:
 
 
 def _ports(options: ClusterConfig) -> dict[str, Any]:
-    """Without a range, each of Ray's servers binds whichever port is free."""
+    """Choose Ray's ports from `cluster.network.port_range`. Without a range, each server binds any free port."""
     if not options.network.port_range:
         return {}
     free = (port for port in free_ports(*options.network.port_range) if port != options.ray.dashboard_port)
     servers = {f"{name}_port": port for name, port in zip(_SERVERS, free, strict=False)}
-    if not (workers := ",".join(map(str, islice(free, _MOST_WORKER_PORTS)))):
+    workers = ",".join(map(str, islice(free, _MOST_WORKER_PORTS)))
+    if not workers:
         raise UserError("cluster.network.port_range: too few of these ports are free")
     return servers | {"worker_port_list": workers}
 
 
-def _end(node: Any) -> None:
+def _kill_node(node: Any) -> None:
     if not getattr(node, "all_processes", None):
         return
     children = []
@@ -160,8 +172,12 @@ def _is_agent(process: psutil.Process) -> bool:
 
 
 @contextmanager
-def _ending_with_us(raylet: psutil.Process) -> Iterator[None]:
-    """If we are killed, Ray's agents would spend a minute telling a server that has gone. A guard ends them."""
+def _kill_agents_on_exit(raylet: psutil.Process) -> Iterator[None]:
+    """Kill Ray's agents when the block ends, or when this process is killed.
+
+    They would otherwise spend a minute trying to reach a server that has gone. A guard process kills them when its
+    standard input closes.
+    """
     agents = list(filter(_is_agent, raylet.children()))
     command = ["/bin/sh", "-c", 'read _; kill -9 "$@"', "guard", *(str(agent.pid) for agent in agents)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0) as guard:

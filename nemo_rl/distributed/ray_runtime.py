@@ -1,4 +1,4 @@
-"""Joining a running Ray cluster, or starting a private one that keeps to this machine."""
+"""Joining a running Ray cluster, or starting a private one on this machine."""
 
 import logging
 import math
@@ -22,18 +22,20 @@ from nemo_rl.errors import UserError
 
 @contextmanager
 def connect(shapes: Sequence[ClusterShape]) -> Iterator[None]:
-    address, options = shapes[0].address, shapes[0].options
+    """Connect to the cluster that the shapes name, or start a private one, for the length of the block."""
+    address = shapes[0].address
+    options = shapes[0].options
     raise_open_file_limit()
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, ENVIRONMENT))
         import ray
         from ray._private import ray_constants
 
-        # Under `uv run` it would upload this folder and build a new environment. Its variable is read only at import.
+        # Under `uv run`, Ray would upload this folder and build a new environment. It reads its switch only at import.
         stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         if folder := JobFolder.current():
             folder.write("driver", str(os.getpid()))
-        if not ray.is_initialized():  # a connection that the caller made stays the caller's
+        if not ray.is_initialized():  # a connection that the caller made is left as it is
             if not address:
                 address = stack.enter_context(open_node(_private_node(shapes), options)).address
             stack.callback(_leave, ray)
@@ -70,7 +72,7 @@ def _leave(ray: Any) -> None:
 
 @contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """Ray replaces the handler with which a run saves before it exits."""
+    """Restore our SIGTERM handler, which saves the run before it exits, after Ray has replaced it."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

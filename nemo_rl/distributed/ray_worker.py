@@ -1,4 +1,4 @@
-"""The two ends of a call to a Ray actor."""
+"""The two ends of a call to a Ray worker: the actor `Host`, and the driver's handle `RayWorker`."""
 
 import gc
 import os
@@ -16,7 +16,7 @@ from nemo_rl.config.cluster import ResourcesConfig
 from nemo_rl.distributed.allocation import raise_open_file_limit, usable_cores
 from nemo_rl.distributed.faults import WorkerFault, WorkerLost, is_out_of_memory
 from nemo_rl.distributed.instruments import Instruments, label
-from nemo_rl.distributed.network import LOOPBACK, address_of, direct_collectives, interface_at
+from nemo_rl.distributed.network import LOOPBACK, address_of, interface_at, set_collective_interface
 from nemo_rl.distributed.slot import Address, Rendezvous, Slot, keep_collectives_on_loopback, keep_to_share
 from nemo_rl.distributed.variables import adopt_variables
 from nemo_rl.distributed.watchdog import Watchdog
@@ -24,50 +24,59 @@ from nemo_rl.distributed.worker_group import name_of
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.user_code import import_plugins
 
-_FIRST_CALL_SECONDS = 3600  # at least, because it may download, load or compile
+_FIRST_CALL_SECONDS = 3600  # the least timeout for a first call, which may download, load or compile
 
 
 class Place(NamedTuple):
+    """Where Ray has put an actor."""
+
     host: str
     gpus: list[str]
     scratch: str
 
 
 class Host:
-    """The actor. It starts empty, because a worker's rank depends on where Ray has put it."""
+    """The Ray actor that holds a worker. It starts empty, because a worker's rank depends on where Ray puts it."""
 
     def __init__(self) -> None:
-        # Until the first call has ended. A third of the time that imports take goes to collections that free nothing.
+        # Garbage collection is off until the first call ends. It takes a third of the import time, and frees nothing.
         gc.disable()
         raise_open_file_limit()  # somebody else may have started this node
 
     def locate(self, interface: str | None, variables: dict[str, str]) -> Place:
         """Set up the process's environment, and return where it is. This is the first call to every actor."""
-        adopt_variables(variables)  # first, so that what follows wins
+        adopt_variables(variables)  # first, so that the settings below override them
         host = address_of(interface) if interface else ray.util.get_node_ip_address()
         if interface:
-            direct_collectives(interface)
+            set_collective_interface(interface)
         elif host == LOOPBACK:
             keep_collectives_on_loopback()
-        elif own := interface_at(host):  # gloo would go by the machine's name, which Debian and Ubuntu put on loopback
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", own)
-        # Ray shows a CPU worker every GPU, and a GPU worker too on a cluster that was set up for some other trainers.
+        else:
+            # gloo would use the host name's address, which is loopback on Debian and Ubuntu.
+            host_interface = interface_at(host)
+            if host_interface:
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", host_interface)
+        # Ray shows every GPU to a CPU worker, and on some clusters to a GPU worker too.
         gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         folder = ray._private.worker.global_worker.node.get_session_dir_path()
         return Place(host, [gpu.zfill(3) for gpu in gpus], folder)
 
     def share_node(self, workers_on_node: int, resources: ResourcesConfig, device: torch.device) -> None:
+        """Limit this process to its share of the node."""
         torch.set_num_threads(max(1, usable_cores() // workers_on_node))
         keep_to_share(resources, device)
 
     def settle(self, driver_folder: Path, plugins: Sequence[str]) -> None:
+        """Change to the driver's working folder, and import the user's plugins."""
         if driver_folder.is_dir():  # so that relative paths mean what they mean to the user
             os.chdir(driver_folder)
         import_plugins(plugins)
 
     def take(self, slot: Slot) -> None:
-        self._slot, self._instruments = slot, Instruments(slot.device)
+        """Accept the slot that the driver has assigned."""
+        self._slot = slot
+        self._instruments = Instruments(slot.device)
         self._rendezvous = Rendezvous(slot)
 
     def open_rendezvous(self, on_one_machine: bool) -> Address:
@@ -77,9 +86,11 @@ class Host:
         self._rendezvous.join(address)
 
     def build(self, worker: Callable[..., object], *args: Any) -> None:
+        """Construct the worker."""
         self._worker = worker(self._slot, *args)
 
     def call(self, method: str, *args: Any) -> Any:
+        """Call a method of the worker, with a label in profiles and on Ray's timeline."""
         name = name_of(method, args)
         # Ray's own wrapper of this does nothing unless a variable was set when the cluster started.
         on_timeline = ray._private.worker.global_worker.core_worker.profile_event(name.encode())
@@ -90,21 +101,26 @@ class Host:
             gc.enable()
 
     def measure(self, method: str, *args: Any) -> Any:
+        """Call a method of this process's `Instruments`."""
         return getattr(self._instruments, method)(*args)
 
 
 class RayWorker:
-    """The driver's handle on one actor. Its failures name the role and the rank."""
+    """The driver's handle on one actor. Its errors name the role and the rank."""
 
     def __init__(self, actor: Any, role: str, rank: int, watchdog: Watchdog, hang_seconds: float) -> None:
-        self._actor, self._watchdog, self._hang_seconds = actor, watchdog, hang_seconds
+        self._actor = actor
+        self._watchdog = watchdog
+        self._hang_seconds = hang_seconds
         self._name = f"{role} worker of rank {rank}"
         self._called: set[str] = set()
 
     def host(self, method: str, *args: Any) -> Future[Any]:
+        """Call a method of the `Host` itself."""
         return self._future(getattr(self._actor, method).remote(*args), is_first=True)
 
     def call(self, method: str, *args: Any) -> Future[Any]:
+        """Call a method of the worker that the `Host` holds."""
         kind = name_of(method, args)
         is_first = kind not in self._called
         self._called.add(kind)
@@ -114,32 +130,37 @@ class RayWorker:
         ray.kill(self._actor)
 
     def _future(self, reference: Any, is_first: bool) -> Future[Any]:
-        named: Future[Any] = Future()
-        named.set_running_or_notify_cancel()  # a call that was sent cannot be taken back
-        seconds = max(self._hang_seconds, _FIRST_CALL_SECONDS * is_first)
-        silence = f"the {self._name} did not answer within {seconds:g} s (recovery.hang_seconds)"
-        self._watchdog.watch(named, seconds, lambda: WorkerLost(silence))
+        """Return a future for a call, which fails with one of our errors if the actor raises, dies or hangs."""
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()  # a call that was sent cannot be cancelled
+        seconds = self._hang_seconds
+        if is_first:
+            seconds = max(seconds, _FIRST_CALL_SECONDS)
+        message = f"the {self._name} did not answer within {seconds:g} s (recovery.hang_seconds)"
+        self._watchdog.watch(future, seconds, lambda: WorkerLost(message))
 
-        def relay(plain: Future[Any]) -> None:
-            with suppress(InvalidStateError):  # it was given up on
-                if error := plain.exception():
-                    named.set_exception(self._explain(error))
+        def relay(ray_future: Future[Any]) -> None:
+            with suppress(InvalidStateError):  # the watchdog has already failed it
+                error = ray_future.exception()
+                if error:
+                    future.set_exception(self._translate_error(error))
                 else:
-                    named.set_result(plain.result())
+                    future.set_result(ray_future.result())
 
         reference.future().add_done_callback(relay)
-        return named
+        return future
 
-    def _explain(self, error: BaseException) -> Exception:
+    def _translate_error(self, error: BaseException) -> Exception:
         if isinstance(error, ray.exceptions.OutOfMemoryError):
             return MemoryError(f"Ray ended the {self._name}: {error}")
         if not isinstance(error, ray.exceptions.RayTaskError):
             return WorkerLost(f"the {self._name} died: {error}")
-        if isinstance(cause := error.cause, UserError):
+        cause = error.cause
+        if isinstance(cause, UserError):
             return cause
         if is_out_of_memory(cause):
             return MemoryError(f"in the {self._name}: {cause}")
         trace = re.sub(r"\x1b\[\d+m", "", str(error))  # Ray colours it
-        # gloo, NCCL and CUDA raise RuntimeError. Other errors are of the code, and would only come again.
+        # gloo, NCCL and CUDA raise RuntimeError. Other errors are bugs, which a restart would only repeat.
         kind = WorkerFault if isinstance(cause, RuntimeError | OSError) else RunError
         return kind(f"the {self._name} raised {type(cause).__name__}: {cause}\n{trace}")

@@ -1,4 +1,4 @@
-"""The signals with which a scheduler, or a terminal that is closed, asks a run to save and end."""
+"""The signals with which a scheduler, or a closed terminal, asks a run to save and stop."""
 
 import signal
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 @contextmanager
 def shielding_children() -> Iterator[None]:
-    """Schedulers signal every process of a job. Those started in this block inherit that the signals are blocked."""
+    """Block the stop signals in processes started within the block, since schedulers signal a whole job."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield

@@ -1,4 +1,4 @@
-"""What a worker knows of its place."""
+"""A worker's slot (its rank and device), and setting up its process and its process groups."""
 
 import socket
 import uuid
@@ -10,24 +10,26 @@ import torch.distributed as dist
 from nemo_rl.config.cluster import ResourcesConfig
 from nemo_rl.distributed.cuda_allocator import use_expandable_segments
 from nemo_rl.distributed.heap import keep_freed_memory
-from nemo_rl.distributed.network import LOOPBACK, direct_collectives, loopback_interface
+from nemo_rl.distributed.network import LOOPBACK, loopback_interface, set_collective_interface
 
 Address = str | tuple[str, int]  # a file, or a host and a port
 
 
 @dataclass(frozen=True)
 class Slot:
+    """A worker's place in its group."""
+
     rank: int
     world_size: int
     device: torch.device
     host: str = LOOPBACK
-    remote: bool = False  # in a process other than the driver's
-    replica: int = 0  # which of a role's process groups the rank and the size are of
-    scratch: str | None = None  # a folder that the workers on its machine share, and that goes when they do
+    remote: bool = False  # whether it runs in a process other than the driver's
+    replica: int = 0  # which of a role's process groups `rank` and `world_size` refer to
+    scratch: str | None = None  # a temporary folder that the workers on its machine share
 
 
 def keep_to_share(resources: ResourcesConfig, device: torch.device) -> None:
-    """Limit this process to what a worker may use, and have it reuse its memory."""
+    """Limit this process to a worker's share of cores and GPU memory, and make its allocator reuse memory."""
     if device.type == "cpu":
         keep_freed_memory()
     use_expandable_segments(device)
@@ -38,25 +40,29 @@ def keep_to_share(resources: ResourcesConfig, device: torch.device) -> None:
 
 
 def keep_collectives_on_loopback() -> None:
-    direct_collectives(loopback_interface())
+    set_collective_interface(loopback_interface())
 
 
 class Rendezvous:
-    """Where the members of a process group meet."""
+    """Sets up the store through which the members of a process group find each other."""
 
     def __init__(self, slot: Slot) -> None:
         self._slot = slot
         self._listener: socket.socket | None = None
 
     def open(self, on_one_machine: bool) -> Address:
-        """Called on rank 0. Workers on one machine meet in a file, as torch's TCP store asks DNS about its peers."""
+        """On rank 0, return the address to meet at.
+
+        On one machine it is a file, since torch's TCP store queries DNS.
+        """
         if on_one_machine:
             return f"{self._slot.scratch}/rendezvous_{uuid.uuid4().hex}"
-        # Left to itself, that store would listen on every interface.
+        # Open the socket ourselves, because that store would listen on every interface.
         self._listener = socket.create_server((self._slot.host, 0), backlog=socket.SOMAXCONN)
         return self._listener.getsockname()
 
     def store(self, address: Address, rank: int, size: int) -> dist.Store:
+        """Return this rank's connection to the store at an address from `open`."""
         if isinstance(address, str):
             return dist.FileStore(address, size)
         descriptor = self._listener.detach() if self._listener else None
@@ -67,10 +73,10 @@ class Rendezvous:
         _join(self.store(address, self._slot.rank, self._slot.world_size), self._slot)
 
 
-def form_group_of_one(slot: Slot) -> None:
-    """A lone worker has no process group, unless a library insists on one."""
+def ensure_process_group(slot: Slot) -> None:
+    """Create a process group for a single worker, which normally has none, because FSDP and Megatron need one."""
     if not dist.is_initialized():
-        if not slot.remote:  # or it has its interface, which a channel to another node needs
+        if not slot.remote:  # A remote worker already has its interface, which a channel to another node needs.
             keep_collectives_on_loopback()
         _join(dist.HashStore(), slot)
 

@@ -1,4 +1,4 @@
-"""The Slurm job of this process: when it ends, and what its processes tell each other through a folder."""
+"""This process's Slurm job: when it ends, and the folder through which its processes communicate."""
 
 import math
 import os
@@ -19,7 +19,7 @@ _SQUEUE_SECONDS = 10
 
 @dataclass(frozen=True)
 class JobFolder:
-    """The folder that the batch script makes."""
+    """The folder that the batch script creates, whose files are messages between the job's processes."""
 
     path: Path
 
@@ -28,13 +28,14 @@ class JobFolder:
         return cls(Path(os.environ[FOLDER_VARIABLE])) if os.environ.get(FOLDER_VARIABLE) else None
 
     def write(self, name: str, text: str) -> None:
+        """Write a file atomically, so that only this user can read it."""
         partial = self.path / f".{uuid.uuid4().hex}"
         partial.touch(0o600)
         partial.write_text(text)
         partial.replace(self.path / name)
 
     def read_all(self, pattern: str) -> list[str]:
-        """By listing the folder, as NFS would go on saying that a file which it has once missed is not there."""
+        """Return the contents of the matching files. It lists the folder, because NFS caches that a file is missing."""
         return [path.read_text() for path in sorted(self.path.iterdir()) if path.match(pattern)]
 
     def read(self, name: str) -> str | None:
@@ -83,7 +84,7 @@ def _ask_squeue() -> str:
 
 
 class Job(BaseModel):
-    """The Ray cluster of a job."""
+    """The Ray cluster that the batch script started for a job."""
 
     address: str
     num_nodes: int
@@ -93,7 +94,7 @@ class Job(BaseModel):
 
     @classmethod
     def at(cls, address: str | None) -> "Job | None":
-        """This process's job, if that is what the address names."""
+        """Return this process's job if `address` refers to its cluster, and None otherwise."""
         folder = JobFolder.current()
         text = folder.read("job") if folder else None
         job = cls.model_validate_json(text) if text else None

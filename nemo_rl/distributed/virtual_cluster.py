@@ -1,4 +1,4 @@
-"""The devices of a run, as numbered slots that groups of workers share."""
+"""The virtual cluster: a run's devices as numbered slots, in which groups of workers are started."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,19 +12,24 @@ from nemo_rl.distributed.slot import Slot, keep_to_share
 from nemo_rl.distributed.timeouts import Timeouts
 from nemo_rl.distributed.worker_group import LocalWorker, WorkerGroup
 
-_USUAL = Timeouts()
+_DEFAULT_TIMEOUTS = Timeouts()
 
 
 class VirtualCluster(Protocol):
+    """A set of slots, each with one device. Several roles can have a worker in the same slot."""
+
     def start(
         self, role: str, worker: Callable[..., object], *args: Any, collective: bool = False, replicas: int = 1
     ) -> WorkerGroup:
-        """Build `worker(slot, *args)` in every slot. With `collective`, each replica's workers form a process group
-        first, if there are several."""
+        """Build `worker(slot, *args)` in every slot, and return the group.
+
+        The slots are divided evenly among `replicas`. With `collective`, each replica of several workers first forms a
+        process group.
+        """
 
 
 class InProcessCluster:
-    """One slot: the driver's own process."""
+    """A cluster of one slot, the driver's own process. It needs no Ray."""
 
     def __init__(self, device: torch.device) -> None:
         self._slot = Slot(rank=0, world_size=1, device=device)
@@ -36,6 +41,7 @@ class InProcessCluster:
 
 
 def is_in_process(shapes: Sequence[ClusterShape], needs_processes: bool) -> bool:
+    """Return whether the run stays in the driver's process."""
     return sum(shape.world_size for shape in shapes) == 1 and shapes[0].address is None and not needs_processes
 
 
@@ -44,11 +50,14 @@ def open_clusters(
     *shapes: ClusterShape,
     plugins: Sequence[str] = (),
     needs_processes: bool = False,
-    timeouts: Timeouts = _USUAL,
+    timeouts: Timeouts = _DEFAULT_TIMEOUTS,
     paths: Mapping[str, Path] | None = None,
 ) -> Iterator[list[VirtualCluster]]:
-    """Reserve separate slots for each shape, on nodes that reach each other and see `paths`, which are by their keys.
-    However the block ends, nothing that it started is left running."""
+    """Reserve a separate cluster for each shape. However the block ends, nothing that it started is left running.
+
+    The nodes are checked first: they must reach each other and see `paths`, which maps config keys to files.
+    `needs_processes` starts Ray even for a single worker.
+    """
     check_resources(shapes)
     if is_in_process(shapes, needs_processes):
         keep_to_share(shapes[0].options.resources, shapes[0].device)

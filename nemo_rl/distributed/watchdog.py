@@ -1,4 +1,4 @@
-"""Failing the calls that get no answer."""
+"""Timeouts for calls to workers."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,11 @@ from typing import Any, Self
 
 
 class Watchdog:
-    """It counts its own ticks, not the clock's, so that the time for which a job is suspended does not count."""
+    """Fails the futures that are not done in time.
+
+    It counts its own one-second ticks instead of reading the clock, so time during which the job is suspended does not
+    count.
+    """
 
     def __init__(self) -> None:
         self._open: dict[Future[Any], tuple[int, Callable[[], Exception]]] = {}
@@ -24,9 +28,10 @@ class Watchdog:
     def __exit__(self, *_: object) -> None:
         self._closed.set()
         self._thread.join()
-        self._expire(math.inf)  # nobody may go on waiting for workers that have gone
+        self._expire(math.inf)  # the workers are gone, so fail whatever still waits for them
 
     def watch(self, future: Future[Any], seconds: float, error: Callable[[], Exception]) -> None:
+        """Fail the future with `error()` unless it is done within `seconds`."""
         self._open[future] = self._ticks + math.ceil(seconds), error
         future.add_done_callback(self._open.pop)
 

@@ -1,4 +1,4 @@
-"""One worker per slot, called in the same way whether it is a Ray actor or lives in this process."""
+"""Worker groups: one worker per slot, called in the same way whether it is a Ray actor or an object in this process."""
 
 import logging
 import time
@@ -14,19 +14,24 @@ log = logging.getLogger("nemo_rl")
 
 T = TypeVar("T")
 
-_NEWS_SECONDS = 2  # in which Ray reports a death that other ranks have felt already
+_DEATH_REPORT_SECONDS = 2  # how long Ray may take to report a death that other ranks have already noticed
 
 
 class Worker(Protocol):
+    """The driver's handle on one worker."""
+
     def call(self, method: str, *args: Any) -> Future[Any]:
-        """Run a method, after those called before it."""
+        """Call a method of the worker. Calls run in the order in which they are made."""
 
     def stop(self) -> None:
-        """End its process, whatever that is doing."""
+        """Kill the worker's process, whatever it is doing."""
 
 
 class LocalWorker:
-    """Runs each call at once in the caller's thread, so that a debugger and Ctrl-C work as usual."""
+    """A worker in this process.
+
+    It runs each call at once in the caller's thread, so a debugger and Ctrl-C work as usual.
+    """
 
     def __init__(self, instance: object) -> None:
         self._instance = instance
@@ -38,10 +43,19 @@ class LocalWorker:
         return future
 
     def stop(self) -> None:
-        """It has no process of its own."""
+        """Do nothing, because it has no process of its own."""
 
 
 class WorkerGroup:
+    """The workers of one role, in rank order.
+
+    Attributes:
+        workers: A handle on each worker.
+        slots: Each worker's rank and device.
+        again: Starts a new group in the same slots. It is None for a worker in the driver's process.
+        instruments: For each worker process, a function that calls a method of its `Instruments`.
+    """
+
     def __init__(
         self,
         workers: Sequence[Worker],
@@ -49,8 +63,10 @@ class WorkerGroup:
         again: Callable[[], "WorkerGroup"] | None = None,
         instruments: Sequence[Callable[..., Future[Any]]] = (),
     ) -> None:
-        """Where workers are processes, `again` starts new ones in the same slots, and `instruments` measure each."""
-        self.workers, self.slots, self.again, self.instruments = list(workers), list(slots), again, instruments
+        self.workers = list(workers)
+        self.slots = list(slots)
+        self.again = again
+        self.instruments = instruments
 
     def __len__(self) -> int:
         return len(self.workers)
@@ -60,11 +76,14 @@ class WorkerGroup:
         return self.map(method, lambda rank: args)
 
     def map(self, method: str, arguments: Callable[[int], Sequence[Any]]) -> list[Any]:
-        """Like `call`, with each rank's own arguments."""
+        """Call a method on every rank with `arguments(rank)`, and return the results in rank order."""
         start = time.perf_counter()
-        results = gather([worker.call(method, *(given := arguments(rank))) for rank, worker in enumerate(self.workers)])
-        name = name_of(method, given)
-        log.debug("%s took %.3f s on %d workers", name, time.perf_counter() - start, len(self))
+        futures = []
+        for rank, worker in enumerate(self.workers):
+            args = arguments(rank)
+            futures.append(worker.call(method, *args))
+        results = gather(futures)
+        log.debug("%s took %.3f s on %d workers", name_of(method, args), time.perf_counter() - start, len(self))
         return results
 
     def stop(self) -> None:
@@ -73,17 +92,32 @@ class WorkerGroup:
 
 
 def name_of(method: str, args: Sequence[Any]) -> str:
-    """With the role and what it is to do, where a call has those."""
+    """Return a call's name for logs and profiles, such as "run policy train"."""
     return " ".join([method, *(name for name in args[:2] if isinstance(name, str))])
 
 
 def gather(futures: Sequence[Future[T]]) -> list[T]:
-    """All results, or the first failure as soon as there is one: the other ranks may wait for that one for ever."""
+    """Return all results, or raise as soon as one call fails, since the other ranks may wait for that one for ever."""
     finished, _ = wait(futures, return_when=FIRST_EXCEPTION)
-    errors = [error for future in futures if future in finished and (error := future.exception())]
-    if errors and all(type(error) is WorkerFault for error in errors):  # perhaps only an echo of the cause
-        finished, _ = wait(futures, _NEWS_SECONDS)
-        errors += [error for future in futures if future in finished and (error := future.exception())]
+    errors = _errors_of(futures, finished)
+    if errors and all(type(error) is WorkerFault for error in errors):
+        # A lost connection may only be the result of another rank's death or error, so wait briefly for the cause.
+        finished, _ = wait(futures, _DEATH_REPORT_SECONDS)
+        errors += _errors_of(futures, finished)
     if errors:
-        raise min(errors, key=lambda error: (type(error) is WorkerFault, type(error) is not WorkerLost))
+        raise min(errors, key=_root_cause_first)
     return [future.result() for future in futures]
+
+
+def _errors_of(futures: Sequence[Future[T]], finished: set[Future[T]]) -> list[BaseException]:
+    outcomes = [future.exception() for future in futures if future in finished]
+    return [error for error in outcomes if error]
+
+
+def _root_cause_first(error: BaseException) -> int:
+    """Order errors by how likely they are to be the cause of the others."""
+    if type(error) is WorkerLost:
+        return 0
+    if type(error) is WorkerFault:
+        return 2
+    return 1

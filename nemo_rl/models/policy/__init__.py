@@ -1,1 +1,1 @@
-"""The training side: one interface, one worker, and the backends behind them."""
+"""The training side. `Policy` on the driver calls a `PolicyWorker` on each rank, whose `Trainer` runs a backend."""

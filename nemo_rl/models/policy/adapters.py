@@ -1,4 +1,4 @@
-"""What the backends' adapters have in common. Their modules have the same names, so one switch serves all."""
+"""LoRA helpers that both backends share. They work on either because both name their adapter modules alike."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from nemo_rl.models.lora import add_rows
 
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
-    """Run the model as it was at the start: without the trained adapter, and with any frozen one."""
+    """Turn the trained adapter off within the block, which gives the initial model. A frozen adapter stays on."""
     switched = [vars(module) for module in model.modules() if hasattr(module, "_disable_adapters")]
     for module in switched:
         module["_disable_adapters"] = True
@@ -24,8 +24,10 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def dropping_out(model: nn.Module, device: torch.device, seed: int) -> Iterator[None]:
-    dropouts = nn.ModuleList(module for name, module in model.named_modules() if name.endswith(".lora_dropout")).train()
+def lora_dropout_on(model: nn.Module, device: torch.device, seed: int) -> Iterator[None]:
+    """Turn LoRA dropout on within the block, with its own seed, and restore the random state afterwards."""
+    dropouts = nn.ModuleList(module for name, module in model.named_modules() if name.endswith(".lora_dropout"))
+    dropouts.train()
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(seed)
@@ -34,17 +36,24 @@ def dropping_out(model: nn.Module, device: torch.device, seed: int) -> Iterator[
         dropouts.eval()
 
 
-class Rows(nn.Module):
-    """A trained change to some rows of a frozen matrix, of which this rank has those from `first_token` on."""
+class TokenRowDeltas(nn.Module):
+    """A trainable delta on some tokens' rows of a frozen embedding or output matrix.
+
+    This lets a LoRA run learn new tokens. Under tensor parallelism, this rank's rows start at `first_token`.
+    """
 
     def __init__(self, tokens: tuple[int, ...], first_token: int, weight: Tensor) -> None:
         super().__init__()
-        self._tokens, self._first_token = tokens, first_token
+        self._tokens = tokens
+        self._first_token = first_token
         self._disable_adapters = False
         self.change = nn.Parameter(weight.new_zeros(len(tokens), weight.shape[1]))
 
     def attach(self, layer: nn.Module) -> None:
+        """Make `layer.weight` include the delta."""
         parametrize.register_parametrization(layer, "weight", self, unsafe=True)
 
     def forward(self, weight: Tensor) -> Tensor:
-        return weight if self._disable_adapters else add_rows(weight, self._first_token, self._tokens, self.change)
+        if self._disable_adapters:
+            return weight
+        return add_rows(weight, self._first_token, self._tokens, self.change)

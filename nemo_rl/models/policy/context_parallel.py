@@ -1,4 +1,7 @@
-"""Attention over a row whose tokens are dealt to ranks in turn, which balances causal work and trained tokens."""
+"""Context parallelism: Ulysses and ring attention over a packed row that is split among ranks.
+
+Tokens go to the ranks round-robin, which balances both the causal attention work and the trained tokens.
+"""
 
 import math
 from collections.abc import Iterator
@@ -12,19 +15,22 @@ from nemo_rl.models.attention.prefix_tree import PrefixTree
 from nemo_rl.models.attention.tree import TreeAttention
 from nemo_rl.models.policy.collectives import all_to_all
 
-_TILE_SCORES = {"cpu": 1 << 22, "cuda": 1 << 27}
+_TILE_SCORES = {"cpu": 1 << 22, "cuda": 1 << 27}  # attention scores held at a time
 
 
 class Ulysses:
-    """Ranks trade their tokens of all heads for all tokens of some heads."""
+    """Ulysses attention: an all-to-all turns this rank's tokens of all heads into all tokens of some heads."""
 
     def __init__(self, tree: PrefixTree, device: torch.device, group: dist.ProcessGroup) -> None:
-        self._attend, self._group = TreeAttention(tree, device), group
+        self._attend = TreeAttention(tree, device)
+        self._group = group
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
         ranks = self._group.size()
-        if (copies := ranks // math.gcd(ranks, key.shape[1])) > 1:  # too few key heads to go round
-            key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+        copies = ranks // math.gcd(ranks, key.shape[1])
+        if copies > 1:  # the key-value heads do not divide among the ranks, so repeat them
+            key = key.repeat_interleave(copies, 1)
+            value = value.repeat_interleave(copies, 1)
         query, key, value = (
             all_to_all(states[0].unflatten(0, (ranks, -1)), self._group).permute(1, 2, 0, 3).flatten(1, 2)[None]
             for states in (query, key, value)
@@ -35,52 +41,64 @@ class Ulysses:
 
 
 class Ring:
-    """Keys and values travel round the ranks, and the softmax is put together from what each stop sees."""
+    """Ring attention: keys and values pass from rank to rank, and the softmax is accumulated block by block."""
 
     def __init__(self, tree: PrefixTree, device: torch.device, group: dist.ProcessGroup) -> None:
-        self._ends, self._positions, self._group = tree.ends().to(device), tree.positions.to(device), group
+        self._ends = tree.ends().to(device)
+        self._positions = tree.positions.to(device)
+        self._group = group
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
         grouped = query[0].unflatten(0, (key.shape[1], -1))
         output = _RingAttention.apply(grouped, torch.cat([key[0], value[0]], -1)[:, None], self, scale, window)
         return output.flatten(0, 1).transpose(0, 1)[None]
 
-    def stops(self, keys_and_values: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Each rank's keys and values. The next are on their way while these are in use."""
-        for step in range(ranks := self._group.size()):
-            arriving, requests = self.send_on(keys_and_values) if step < ranks - 1 else (keys_and_values, [])
+    def circulate(self, keys_and_values: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Yield (source rank, its keys and values) for every rank. The next block is received while one is in use."""
+        ranks = self._group.size()
+        for step in range(ranks):
+            is_last = step == ranks - 1
+            arriving, requests = (keys_and_values, []) if is_last else self.send_to_next(keys_and_values)
             yield (self._group.rank() - step) % ranks, keys_and_values
-            keys_and_values = _awaited(arriving, requests)
+            keys_and_values = _wait_for(arriving, requests)
 
-    def send_on(self, tensor: Tensor) -> tuple[Tensor, list[dist.Work]]:
-        group, arriving = self._group, torch.empty_like(tensor)
-        moves = [(dist.isend, tensor, 1), (dist.irecv, arriving, -1)]
-        steps = [dist.P2POp(op, t, group=group, group_peer=(group.rank() + d) % group.size()) for op, t, d in moves]
-        return arriving, dist.batch_isend_irecv(steps)
+    def send_to_next(self, tensor: Tensor) -> tuple[Tensor, list[dist.Work]]:
+        """Start sending to the next rank and receiving from the previous one. Return the buffer and the requests."""
+        group = self._group
+        arriving = torch.empty_like(tensor)
+        send = dist.P2POp(dist.isend, tensor, group=group, group_peer=(group.rank() + 1) % group.size())
+        receive = dist.P2POp(dist.irecv, arriving, group=group, group_peer=(group.rank() - 1) % group.size())
+        return arriving, dist.batch_isend_irecv([send, receive])
 
     def tiles(self, query: Tensor, source: int, window: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Some of our queries, the keys of rank `source` that any of them sees, and which pairs are hidden."""
-        every, ranks = torch.arange(len(self._ends), device=query.device), self._group.size()
-        ours, theirs = every[self._group.rank() :: ranks], every[source::ranks]
+        """Yield (a slice of our queries, the keys of rank `source` that any of them sees, the mask of hidden pairs)."""
+        every = torch.arange(len(self._ends), device=query.device)
+        ranks = self._group.size()
+        ours = every[self._group.rank() :: ranks]
+        theirs = every[source::ranks]
         height = max(16, _TILE_SCORES[query.device.type] // query[..., 0].numel())
         for start in range(0, len(ours), height):
             queries = ours[start : start + height, None]
             visible = (theirs <= queries) & (queries <= self._ends[theirs])
             if window:
                 visible &= self._positions[queries] - self._positions[theirs] < window
-            if len(keys := visible.any(0).nonzero()[:, 0]):
+            keys = visible.any(0).nonzero()[:, 0]
+            if len(keys):
                 yield slice(start, start + height), keys, ~visible[:, keys]
 
 
 class _RingAttention(torch.autograd.Function):
-    """Queries are [key heads, queries per key head, tokens, size]. Scores are in fp32, and are never kept."""
+    """The two passes of ring attention. Scores are computed in fp32, and recomputed in the backward pass.
+
+    `query` is [key heads, queries per key head, tokens, size]. `own` is this rank's keys and values, concatenated.
+    """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, own: Tensor, ring: Ring, scale: float, window: int) -> Tensor:
         sizes = [query.shape[-1], own.shape[-1] - query.shape[-1]]
         output = query.new_zeros(*query.shape[:-1], sizes[1], dtype=torch.float32)
         log_sum = torch.full_like(output[..., :1], torch.finfo(torch.float32).min)
-        for source, block in ring.stops(own):
+        for source, block in ring.circulate(own):
             for rows, keys, hidden in ring.tiles(query, source, window):
                 key, value = block[:, :, keys].split(sizes, -1)
                 scores = _scores(query[:, :, rows], key, scale, hidden)
@@ -95,18 +113,22 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        (query, own, output, log_sum), (ring, scale, window, sizes) = ctx.saved_tensors, ctx.settings
+        query, own, output, log_sum = ctx.saved_tensors
+        ring, scale, window, sizes = ctx.settings
         d_query, d_block = (torch.zeros(t.shape, dtype=torch.float32, device=t.device) for t in (query, own))
         mean = (d_output.float() * output).sum(-1, keepdim=True)
-        for source, block in ring.stops(own.contiguous()):
+        for source, block in ring.circulate(own.contiguous()):
             for rows, keys, hidden in ring.tiles(query, source, window):
-                (key, value), q, d_rows = block[:, :, keys].split(sizes, -1), query[:, :, rows], d_output[:, :, rows]
-                shares = _scores(q, key, scale, hidden).sub_(log_sum[:, :, rows]).exp_()
-                d_scores = (shares * (d_rows @ value.mT - mean[:, :, rows])).mul_(scale).to(q.dtype)
+                key, value = block[:, :, keys].split(sizes, -1)
+                q = query[:, :, rows]
+                d_rows = d_output[:, :, rows]
+                probs = _scores(q, key, scale, hidden).sub_(log_sum[:, :, rows]).exp_()
+                d_scores = (probs * (d_rows @ value.mT - mean[:, :, rows])).mul_(scale).to(q.dtype)
                 d_query[:, :, rows] += d_scores @ key
-                both = torch.cat([d_scores.mT @ q, shares.to(q.dtype).mT @ d_rows], -1)
+                both = torch.cat([d_scores.mT @ q, probs.to(q.dtype).mT @ d_rows], -1)
                 d_block.index_add_(2, keys, both.sum(1, keepdim=True, dtype=torch.float32))
-            d_block = _awaited(*ring.send_on(d_block))  # it follows its keys, and the last move brings it home
+            # The gradient travels with its keys, and the last send returns it to their owner.
+            d_block = _wait_for(*ring.send_to_next(d_block))
         return d_query, d_block, None, None, None
 
 
@@ -114,7 +136,7 @@ def _scores(query: Tensor, key: Tensor, scale: float, hidden: Tensor) -> Tensor:
     return (query.float() * scale @ key.float().mT).masked_fill_(hidden, -torch.inf)
 
 
-def _awaited(tensor: Tensor, requests: list[dist.Work]) -> Tensor:
+def _wait_for(tensor: Tensor, requests: list[dist.Work]) -> Tensor:
     for request in requests:
         request.wait()
     return tensor

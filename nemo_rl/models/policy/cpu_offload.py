@@ -1,4 +1,4 @@
-"""Tensors that wait in the CPU's memory while their device is needed for something else."""
+"""Offloading tensors to CPU memory while their device is needed for something else."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,14 +9,20 @@ from torch.distributed.tensor import DTensor
 
 
 def local(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a DTensor, or a plain tensor as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 class CpuOffload:
-    """The storage under the tensors is emptied and refilled, so every view of it stays valid."""
+    """Moves a set of tensors to CPU memory and back.
+
+    It resizes the storage under the tensors instead of replacing them, so every view of them stays valid. With
+    `keep_values=False`, the memory is only freed and allocated again.
+    """
 
     def __init__(self, tensors: Callable[[], Iterable[Tensor]], *, keep_values: bool = True) -> None:
-        self._tensors, self._keep_values = tensors, keep_values
+        self._tensors = tensors
+        self._keep_values = keep_values
         self._parked: dict[UntypedStorage, tuple[int, UntypedStorage | None]] = {}
 
     @property
@@ -24,17 +30,22 @@ class CpuOffload:
         return bool(self._parked)
 
     def park(self) -> None:
-        for storage in (local(tensor).untyped_storage() for tensor in self._tensors()):
-            # An empty one was under an earlier tensor too, and a fixed one is pinned, so on the CPU already.
-            if (size := storage.nbytes()) and storage.resizable():
-                copy = None
-                if self._keep_values:
-                    host = torch.empty(size, dtype=torch.uint8, pin_memory=storage.device.type == "cuda")
-                    copy = host.untyped_storage().copy_(storage)
-                self._parked[storage] = size, copy
-                storage.resize_(0)
+        """Free the tensors' device memory, after copying their values to the CPU."""
+        for tensor in self._tensors():
+            storage = local(tensor).untyped_storage()
+            size = storage.nbytes()
+            # An empty storage is shared with an earlier tensor. A fixed-size one is pinned, so it is on the CPU.
+            if not size or not storage.resizable():
+                continue
+            copy = None
+            if self._keep_values:
+                host = torch.empty(size, dtype=torch.uint8, pin_memory=storage.device.type == "cuda")
+                copy = host.untyped_storage().copy_(storage)
+            self._parked[storage] = size, copy
+            storage.resize_(0)
 
     def fetch(self) -> None:
+        """Bring the tensors back to their device, if they are offloaded."""
         while self._parked:
             storage, (size, copy) = self._parked.popitem()
             storage.resize_(size)
@@ -42,7 +53,7 @@ class CpuOffload:
                 storage.copy_(copy)
 
     def readable(self, view: Tensor) -> Tensor:
-        """A view's values, from wherever they are now."""
+        """Return a tensor with the view's values: the view itself, or its CPU copy while it is offloaded."""
         _, copy = self._parked.get(view.untyped_storage(), (0, None))
         if copy is None:
             return view
@@ -50,7 +61,7 @@ class CpuOffload:
 
     @contextmanager
     def fetched(self) -> Iterator[None]:
-        """On the device for a while, and then wherever they were."""
+        """Keep the tensors on their device within the block, and offload them again if they were offloaded before."""
         were_parked = self.is_parked
         self.fetch()
         yield

@@ -1,4 +1,4 @@
-"""From the last layer's states to per-token outputs, the same on every rank of a tensor or context group."""
+"""The output head: from final hidden states to per-token log-probs, entropies, values or divergences."""
 
 from dataclasses import dataclass
 
@@ -15,11 +15,15 @@ from nemo_rl.models.policy.vocabulary import Vocabulary, VocabularyReduction
 
 @dataclass(frozen=True)
 class Head:
-    """Each rank of the tensor group gets a part of the gradient of `hidden`, and of a scalar head's weights."""
+    """Computes the outputs that a row needs at its trained tokens.
+
+    All ranks of the tensor and context groups get the same outputs. In the backward pass, each tensor-parallel rank
+    gets only a part of the gradient of `hidden`, and of a scalar head's weights.
+    """
 
     transform: LogitTransform
     temperature: float
-    tokens: range | None  # of this rank's rows; None for a scalar head
+    tokens: range | None  # this rank's share of the vocabulary, or None for a scalar head
     tensor: Group = None
     context: Group = None
 
@@ -32,6 +36,7 @@ class Head:
             real = weight if len(weight) == len(self.tokens) else weight[: len(self.tokens)]  # Megatron pads it
             outputs = self._over_the_vocabulary(row, states, Projection(real, bias, self.transform, self.temperature))
         count = int(row.batch["trained"].sum())
+        # Each context-parallel rank fills in its own tokens, so the sum has all of them.
         return {
             name: sum_parts(output.new_zeros(count).index_copy(0, row.places, output), self.context)
             for name, output in outputs.items()
@@ -39,11 +44,13 @@ class Head:
 
     def _over_the_vocabulary(self, row: Row, states: Tensor, projection: Projection) -> Outputs:
         assert self.tokens is not None
-        if row.keeper:
-            row.keeper.keep(states, projection)
+        if row.record_into:
+            row.record_into.keep(states, projection)
             return {}
         vocabulary = Vocabulary(self.transform, self.temperature, "entropy" in row.needs, self.tensor)
         targets = row.targets - self.tokens.start
         both = VocabularyReduction.apply(states, projection.weight, projection.bias, targets, vocabulary)
         outputs = {name: out for name, out in zip(("logprobs", "entropy"), both, strict=True) if name in row.needs}
-        return outputs | {name: each.divergence(states, projection, self.tensor) for name, each in row.anchors.items()}
+        return outputs | {
+            name: each.divergence(states, projection, self.tensor) for name, each in row.references.items()
+        }

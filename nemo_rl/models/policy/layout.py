@@ -1,4 +1,4 @@
-"""Whether a model can be laid out as asked, and if not, the nearest way that it can."""
+"""Checking a parallel layout against the model and the cluster, and suggesting the nearest one that works."""
 
 import importlib.util
 import math
@@ -16,14 +16,19 @@ from nemo_rl.extras import how_to_install
 from nemo_rl.models.huggingface import is_vision_model, skeleton
 from nemo_rl.models.policy.dtensor.kernels import LIGER_FAMILIES
 from nemo_rl.models.policy.dtensor.stage import can_be_staged
-from nemo_rl.models.policy.dtensor.tensor_parallel import TensorPlan
+from nemo_rl.models.policy.dtensor.tensor_parallel import TensorParallelPlan
 from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.megatron import settings as megatron
 
 
 def check_layout(spec: ModelSpec, shape: ClusterShape, section: str) -> None:
-    """`section` is where the layout was set."""
-    layout, config, key = spec.layout, spec.recipe.config(), f"{section}.{spec.layout.backend}_cfg"
+    """Raise a `UserError` if the layout cannot run this model on this cluster.
+
+    `section` is where the config sets it.
+    """
+    layout = spec.layout
+    config = spec.recipe.config()
+    key = f"{section}.{spec.layout.backend}_cfg"
     check_sizes(spec, shape.world_size, section)
     if isinstance(layout, MegatronConfig):
         megatron.check_settings(spec, config, shape.device, key)
@@ -32,30 +37,35 @@ def check_layout(spec: ModelSpec, shape: ClusterShape, section: str) -> None:
 
 
 def check_sizes(spec: ModelSpec, workers: int, section: str) -> None:
-    """The part that needs nothing to be installed."""
-    layout, recipe = spec.layout, spec.recipe
-    config, key = recipe.config(), f"{section}.{layout.backend}_cfg"
+    """Check the layout's sizes. Unlike `check_layout`, this needs no optional package to be installed."""
+    layout = spec.layout
+    recipe = spec.recipe
+    config = recipe.config()
+    key = f"{section}.{layout.backend}_cfg"
     if isinstance(layout, MegatronConfig):
         megatron.check_model(recipe, config, key)
-    fit = _Fit(layout, config, recipe.packs(), workers)
-    if problem := fit.problem(layout.sizes):
-        advice = " ".join(f"{key}.{change}" for change in _changes(layout, fit.nearest(), workers))
+    checker = _SizeChecker(layout, config, recipe.packs(), workers)
+    problem = checker.problem(layout.sizes)
+    if problem:
+        advice = " ".join(f"{key}.{change}" for change in _overrides_for(layout, checker.nearest(), workers))
         raise UserError(f"{key}: {problem}. The nearest layout that works on {workers} worker(s): {advice}")
-    replicas, layers = workers // layout.sizes.per_replica, config.get_text_config().num_hidden_layers
+    replicas = workers // layout.sizes.per_replica
+    layers = config.get_text_config().num_hidden_layers
     if layout.data_parallel_size not in (None, replicas):
         raise UserError(
             f"{key}.data_parallel_size is {layout.data_parallel_size}, but the cluster has {workers} workers, "
             f"which make {replicas} replica(s). Set it to {replicas} or null."
         )
-    if (given := layout.layers_per_stage) and (len(given), sum(given)) != (layout.sizes.pipeline, layers):
+    given = layout.layers_per_stage
+    if given and (len(given) != layout.sizes.pipeline or sum(given) != layers):
         even = [len(stage) for stage in layout.model_copy(update={"layers_per_stage": None}).stages(layers)]
         raise UserError(f"{key}.layers_per_stage must share {layers} layers among {len(even)} stage(s), as in {even}")
     if isinstance(layout, DTensorConfig):
         _check_shards(layout, workers, key)
 
 
-def _changes(layout: Layout, sizes: Sizes, workers: int) -> Iterator[str]:
-    """The overrides that give a layout these sizes."""
+def _overrides_for(layout: Layout, sizes: Sizes, workers: int) -> Iterator[str]:
+    """Yield the `key=value` overrides that give a layout these sizes."""
     for name, old, new in zip(layout.size_keys, layout.sizes, sizes, strict=False):
         if new != old:
             yield f"{name}={new}"
@@ -66,7 +76,9 @@ def _changes(layout: Layout, sizes: Sizes, workers: int) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _SizeChecker:
+    """Tells which parallel sizes work for one model on a given number of workers."""
+
     layout: Layout
     config: Any
     packed: bool
@@ -77,36 +89,48 @@ class _Fit:
         return skeleton(self.config)
 
     @cached_property
-    def _splits(self) -> bool:
-        return self.layout.backend == "megatron" or TensorPlan.of(self._model) is not None
+    def _supports_tensor_parallel(self) -> bool:
+        return self.layout.backend == "megatron" or TensorParallelPlan.of(self._model) is not None
 
     def problem(self, sizes: Sizes) -> str | None:
-        text, layout = self.config.get_text_config(), self.layout
+        """Return why these sizes do not work, or None if they do."""
+        text = self.config.get_text_config()
+        layout = self.layout
         tensor, context, pipeline, expert = sizes
         if self.workers % sizes.per_replica:
-            return f"a replica takes {sizes.per_replica} workers (tensor x context x pipeline), of {self.workers}"
+            return (
+                f"a replica takes {sizes.per_replica} workers (tensor x context x pipeline), "
+                f"which does not divide the {self.workers} available"
+            )
         if is_vision_model(self.config) and sizes.per_replica > 1:
-            return "a vision-language model is sharded by FSDP alone"
+            return "a vision-language model is sharded by FSDP alone, without tensor, context or pipeline parallelism"
         if pipeline > text.num_hidden_layers:
             return f"{text.num_hidden_layers} layers do not fill {pipeline} stages"
         if pipeline > 1 and layout.backend == "dtensor" and not can_be_staged(self._model):
             return f"a {text.model_type} model cannot be cut into stages"
         if not self.packed and (context > 1 or (tensor > 1 and layout.sequence_parallel)):
-            return "splitting a sequence needs packed samples, which this model's attention rules out"
+            return "context or sequence parallelism needs packed samples, and this model's samples cannot be packed"
         if tensor > 1 and (problem := self._tensor_problem(text, tensor)):
             return problem
         is_ulysses = context > 1 and layout.context_parallel_method == "ulysses"
         if is_ulysses and text.num_attention_heads % (tensor * context):
-            return f"Ulysses, unlike ring, must divide the {text.num_attention_heads} heads by {tensor * context}"
-        if expert > 1 and (experts := getattr(text, "num_experts", 1)) % expert:
-            return f"{experts} experts do not divide by {expert}" if experts > 1 else "the model has no experts"
-        if (peers := self.workers // (tensor * pipeline)) % expert:
-            return f"the {peers} replicas and context ranks do not divide by {expert} for the experts"
+            return (
+                f"with Ulysses, unlike ring attention, the number of attention heads ({text.num_attention_heads}) "
+                f"must be a multiple of the tensor size x the context size ({tensor * context})"
+            )
+        if expert > 1:
+            experts = getattr(text, "num_experts", 1)
+            if experts % expert:
+                return f"{experts} experts do not divide by {expert}" if experts > 1 else "the model has no experts"
+        data_ranks = self.workers // (tensor * pipeline)
+        if data_ranks % expert:
+            return f"the {data_ranks} replicas and context ranks do not divide by {expert} for the experts"
         return None
 
     def nearest(self) -> Sizes:
-        """By how many times larger or smaller the sizes are, and then with the most workers to a replica."""
-        asked, divisors = self.layout.sizes, [n for n in range(1, self.workers + 1) if self.workers % n == 0]
+        """Return the working sizes that are closest in ratio to those asked for. Ties go to the larger replica."""
+        asked = self.layout.sizes
+        divisors = [n for n in range(1, self.workers + 1) if self.workers % n == 0]
         choices = [Sizes(*sizes) for sizes in product(divisors, repeat=len(self.layout.size_keys))]
 
         def distance(sizes: Sizes) -> tuple[float, int]:
@@ -115,7 +139,7 @@ class _Fit:
         return next(sizes for sizes in sorted(choices, key=distance) if not self.problem(sizes))
 
     def _tensor_problem(self, text: Any, ranks: int) -> str | None:
-        if not self._splits:
+        if not self._supports_tensor_parallel:
             return f"the attention of a {text.model_type} model cannot be split by head"
         counts = {"num_attention_heads": "attention heads", "num_key_value_heads": "key-value heads"}
         if self.layout.backend == "megatron":
@@ -123,31 +147,38 @@ class _Fit:
             if hasattr(text, "num_experts") and self.layout.sequence_parallel is False:
                 return "Megatron's experts need sequence_parallel=true under tensor parallelism"
         for name, things in counts.items():
-            if (count := getattr(text, name, None) or ranks) % ranks:
+            count = getattr(text, name, None)
+            if count and count % ranks:
                 return f"the model's {count} {things} do not divide by {ranks}"
         return None
 
 
 def _check_shards(layout: DTensorConfig, workers: int, key: str) -> None:
-    peers = workers // (layout.sizes.tensor * layout.sizes.pipeline)
-    shards, kept = layout.fsdp_size or peers, layout.reshard_after_forward
-    if peers % shards:
-        nearest = min((n for n in range(peers, 0, -1) if peers % n == 0), key=lambda n: abs(n - shards))
+    """Check `fsdp_size` and `reshard_after_forward`."""
+    data_ranks = workers // (layout.sizes.tensor * layout.sizes.pipeline)
+    shards = layout.fsdp_size or data_ranks
+    reshard = layout.reshard_after_forward
+    if data_ranks % shards:
+        nearest = min((n for n in range(data_ranks, 0, -1) if data_ranks % n == 0), key=lambda n: abs(n - shards))
         raise UserError(
-            f"{key}.fsdp_size: {shards} does not divide {peers} workers. The nearest that does is {nearest}."
+            f"{key}.fsdp_size: {shards} does not divide {data_ranks} workers. The nearest that does is {nearest}."
         )
-    if not isinstance(kept, bool) and not (1 < kept < shards and shards % kept == 0):
-        raise UserError(f"{key}.reshard_after_forward: give true, false, or a proper divisor of the {shards} shards")
-    if not isinstance(kept, bool) and peers < workers:  # FSDP would form groups as if there were no others
+    if not isinstance(reshard, bool) and not (1 < reshard < shards and shards % reshard == 0):
+        raise UserError(
+            f"{key}.reshard_after_forward: give true, false, or a divisor of the {shards} shards "
+            f"other than 1 and {shards}"
+        )
+    if not isinstance(reshard, bool) and data_ranks < workers:  # FSDP would form groups as if there were no others
         raise UserError(f"{key}.reshard_after_forward: with tensor or pipeline parallelism, give true or false")
 
 
 def _check_kernels(layout: DTensorConfig, config: Any, shape: ClusterShape, key: str) -> None:
+    """Check `liger` and `compile`."""
     if layout.liger and layout.compile:
-        raise UserError(f"{key}: liger and compile replace the same code, so set only one")
+        raise UserError(f"{key}: liger and compile both replace the norms and feed-forward blocks, so set only one")
     if layout.liger and config.model_type not in LIGER_FAMILIES:
         raise UserError(f"{key}.liger: this is for {', '.join(LIGER_FAMILIES)} models, not {config.model_type}")
     if layout.liger and not importlib.util.find_spec("liger_kernel"):
         raise UserError(f"{key}.liger: Liger is not installed. {how_to_install('liger')}")
     if layout.liger and shape.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise UserError(f"{key}.liger: its kernels need a GPU")
+        raise UserError(f"{key}.liger: Liger's kernels need a GPU")

@@ -1,4 +1,4 @@
-"""Cutting a batch into micro-batches and dealing them to ranks."""
+"""Splitting a batch into micro-batches and assigning them to data-parallel ranks."""
 
 import heapq
 import math
@@ -14,15 +14,15 @@ from nemo_rl.models.attention.prefix_tree import walk
 
 @dataclass(frozen=True)
 class Budget:
-    """The most that one micro-batch holds."""
+    """The size limit of one micro-batch."""
 
     limit: int
     unit: Literal["tokens", "samples"] = "tokens"
-    ample: int | None = None  # a size past which putting groups together gains no speed
+    ample: int | None = None  # a size beyond which packing more groups together is no faster
 
 
 class _Piece(NamedTuple):
-    """Samples of one group that run together."""
+    """Samples that run together, and their number of tokens with shared prefixes counted once."""
 
     samples: list[int]
     tokens: int
@@ -37,25 +37,28 @@ def plan(
     packed: bool = True,
     whole_groups: bool = False,
 ) -> list[list[list[int]]]:
-    """The sample indices of each micro-batch of each rank. Ranks get equally many, of about equal cost.
+    """Return the sample indices of each micro-batch of each rank.
 
-    A group stays whole, so that its prompt is computed once, unless it exceeds the budget or a rank would be idle.
-    With `whole_groups` it stays whole even then.
+    All ranks get the same number of micro-batches, of about equal cost. A group stays together so that its prompt is
+    computed once, unless it exceeds the budget or a rank would be idle. With `whole_groups` it stays together even
+    then. `only` limits the plan to some of the samples.
     """
     samples = list(range(len(batch)) if only is None else only)
     if not packed and budget.unit == "tokens":  # rows are padded to the longest
         budget = Budget(max(1, budget.limit // int(batch.lengths[samples].max())), "samples")
     sequences = [tokens.numpy() for tokens in batch.split("tokens")]
     largest_piece = Budget(len(batch), "samples") if whole_groups else budget
-    pieces = [piece for group in batch.groups(samples) for piece in _cut(group, sequences, largest_piece)]
+    pieces = [piece for group in batch.groups(samples) for piece in _split_group(group, sequences, largest_piece)]
+    # Halve the largest piece until every rank has work.
     while len(pieces) < min(ranks, len(samples)) and not whole_groups:
         largest = max(pieces, key=lambda piece: (len(piece.samples) > 1, piece.tokens))
         pieces.remove(largest)
-        pieces += _cut(largest.samples, sequences, Budget(math.ceil(len(largest.samples) / 2), "samples"))
+        pieces += _split_group(largest.samples, sequences, Budget(math.ceil(len(largest.samples) / 2), "samples"))
 
+    # Find a number of rounds (micro-batches per rank) into which the pieces fit.
     budget = Budget(budget.ample or budget.limit, budget.unit)
     rounds = math.ceil(sum(_size(piece, budget) for piece in pieces) / (budget.limit * ranks))
-    while (bins := _fill(pieces, rounds * ranks, budget)) is None:
+    while (bins := _pack_into_bins(pieces, rounds * ranks, budget)) is None:
         rounds += 1 + rounds // 32
     # Ranks wait for each other in every round, so a round is made of bins of about the same cost.
     bins.sort(key=lambda piece: -piece.tokens)
@@ -67,11 +70,12 @@ def _size(piece: _Piece, budget: Budget) -> int:
     return piece.tokens if budget.unit == "tokens" else len(piece.samples)
 
 
-def _cut(group: list[int], sequences: list[np.ndarray], budget: Budget) -> list[_Piece]:
+def _split_group(group: list[int], sequences: list[np.ndarray], budget: Budget) -> list[_Piece]:
     """Split a group into pieces within the budget, keeping together the samples that share the most."""
     pieces: list[_Piece] = []
     for index, shared in walk([sequences[sample] for sample in group]):
-        sample, length = group[index], len(sequences[group[index]])
+        sample = group[index]
+        length = len(sequences[group[index]])
         grown = _Piece([*pieces[-1].samples, sample], pieces[-1].tokens + length - shared) if pieces else None
         if grown and _size(grown, budget) <= budget.limit:
             pieces[-1] = grown
@@ -80,8 +84,8 @@ def _cut(group: list[int], sequences: list[np.ndarray], budget: Budget) -> list[
     return pieces
 
 
-def _fill(pieces: list[_Piece], count: int, budget: Budget) -> list[_Piece] | None:
-    """Put each piece, largest first, into the emptiest of `count` bins. None if that overfills one."""
+def _pack_into_bins(pieces: list[_Piece], count: int, budget: Budget) -> list[_Piece] | None:
+    """Put each piece, largest first, into the emptiest of `count` bins. Return None if a bin overflows."""
     heap = [(0, 0, index, list[int]()) for index in range(count)]
     for piece in sorted(pieces, key=lambda piece: (-_size(piece, budget), -piece.tokens)):
         size, tokens, index, samples = heap[0]

@@ -1,4 +1,4 @@
-"""Trying our forward pass on a model's architecture, before any of its weights is read."""
+"""Checking our forward pass against a model's own, on random weights, before any real weight is read."""
 
 import copy
 from typing import Any
@@ -10,19 +10,21 @@ from nemo_rl.batch import Batch, Sample
 from nemo_rl.errors import UserError
 from nemo_rl.models.attention.hook import use_our_attention
 from nemo_rl.models.huggingface import LogitTransform, is_classifier, skeleton, vocabulary_weights
-from nemo_rl.models.policy.dtensor.stage import Stage
+from nemo_rl.models.policy.dtensor.stage import PipelineStage
 from nemo_rl.models.policy.head import Head
 from nemo_rl.models.policy.row import RowMaker
 from nemo_rl.models.recipe import Recipe
 
-_SMALL = 32  # tokens, and units of a feed-forward block
+_SMALL = 32  # the probe's vocabulary size and feed-forward width
 
 
 @torch.no_grad()
 def probe(recipe: Recipe) -> None:
-    """Refuse a model for which our attention and head do not give its own outputs."""
-    model, rows = _with_random_weights(recipe.config()), torch.tensor([[5, 6, 7, 8], [5, 6, 9, 3]])
-    if is_scalar := is_classifier(model.config):
+    """Raise a `UserError` if our attention and head do not reproduce the outputs of this architecture."""
+    model = _with_random_weights(recipe.config())
+    rows = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 3]])
+    is_scalar = is_classifier(model.config)
+    if is_scalar:
         expected = model.score(model.base_model(input_ids=rows, use_cache=False)[0])[:, :-1]
     else:
         expected = model(input_ids=rows, use_cache=False)[0][:, :-1].log_softmax(-1).gather(2, rows[:, 1:, None])
@@ -31,8 +33,10 @@ def probe(recipe: Recipe) -> None:
     batch = Batch.from_samples([Sample(row.tolist(), [False, True, True, True]) for row in rows])
     row = RowMaker(rows.device, recipe.packs())(batch, frozenset(["values" if is_scalar else "logprobs"]))
     head = Head(LogitTransform.of(model.config), 1.0, None if is_scalar else range(_SMALL))
-    (actual,) = Stage(model, head)(row).values()
-    if not (actual - expected.flatten()).norm() <= 1e-2 * (expected - expected.mean()).norm() + 1e-5:
+    (actual,) = PipelineStage(model, head)(row).values()
+    error = (actual - expected.flatten()).norm()
+    tolerance = 1e-2 * (expected - expected.mean()).norm() + 1e-5
+    if not error <= tolerance:  # written this way so that NaN fails too
         raise UserError(
             f"{recipe.key}: models of type {model.config.model_type} are not supported: "
             "the library's forward pass does not reproduce their outputs"
@@ -40,7 +44,7 @@ def probe(recipe: Recipe) -> None:
 
 
 def _with_random_weights(config: Any) -> Any:
-    """All matrices are views of one, so that even a large model takes little memory."""
+    """Build a shrunken model with random weights. They are views of one tensor, so they take little memory."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     for name in ("intermediate_size", "moe_intermediate_size"):

@@ -1,4 +1,4 @@
-"""A micro-batch as one rank's model takes it."""
+"""Turning a micro-batch into one rank's model inputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,37 +15,45 @@ from nemo_rl.models.attention.tree import TreeAttention
 from nemo_rl.models.policy import collectives
 from nemo_rl.models.policy.collectives import Group
 from nemo_rl.models.policy.context_parallel import Ring, Ulysses
-from nemo_rl.models.policy.divergence import Anchor
+from nemo_rl.models.policy.divergence import ReferenceStates
 from nemo_rl.models.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class Row:
+    """One micro-batch as this rank's model takes it. Normally its samples are packed into a single row of tokens."""
+
     batch: Batch
-    needs: frozenset[str]
+    needs: frozenset[str]  # the names of the outputs to compute
     tokens: Tensor  # [1, this rank's share of a prefix tree], or padded samples if `attend` is None
     positions: Tensor | None
     attend: Attend | None
-    # For each trained token whose state is on this rank: where that is, the token, and its place among all of them.
-    states: Tensor
-    targets: Tensor
-    places: Tensor
-    paths: Sequence[Tensor] = ()  # where each sequence lies among the flattened tokens
-    anchors: dict[str, Anchor] = field(default_factory=dict)  # by the output that is the divergence from each
-    keeper: Anchor | None = None  # takes this model's distributions, for another to compare with
+    # These three have an entry for each trained token that this rank scores.
+    states: Tensor  # the index of the hidden state that predicts it
+    targets: Tensor  # its token id
+    places: Tensor  # its index among all the trained tokens of the micro-batch
+    paths: Sequence[Tensor] = ()  # for each sample, the indices of its tokens in the flattened row
+    references: dict[str, ReferenceStates] = field(
+        default_factory=dict
+    )  # the models to compute a KL from, by output name
+    record_into: ReferenceStates | None = None  # if set, the head stores its hidden states here and computes nothing
 
 
 @dataclass(frozen=True)
 class RowMaker:
+    """Builds a `Row` from a micro-batch: it packs or pads the samples, and takes this context-parallel rank's share."""
+
     device: torch.device
     packed: bool
     context: Group = None
     ring: bool = False
-    multiple: int = 1  # the ranks that split our tokens again, under sequence parallelism
+    multiple: int = 1  # under sequence parallelism, the number of ranks that split this rank's tokens again
 
     @classmethod
     def of(cls, layout: Layout, recipe: Recipe, device: torch.device, context: Group) -> "RowMaker":
-        packed, sizes, method = recipe.packs(), layout.sizes, layout.context_parallel_method
+        packed = recipe.packs()
+        sizes = layout.sizes
+        method = layout.context_parallel_method
         if method == "auto" and sizes.context > 1:
             heads = recipe.config().get_text_config().num_attention_heads
             method = "ring" if heads % (sizes.tensor * sizes.context) else "ulysses"
@@ -57,23 +65,37 @@ class RowMaker:
         sequences: Sequence[Tensor] = batch.split("tokens") if len(batch) else [torch.zeros(1, dtype=torch.int64)]
         masks: Sequence[Tensor] = batch.split("trained") if len(batch) else [torch.zeros(1, dtype=torch.bool)]
         # The shift by one: token t is scored from the state at t - 1, so a sequence's last token is never run.
-        shift = int("scores" not in needs)
+        # A reward model's scores are the exception, because they are read at the token itself.
+        shift = 0 if "scores" in needs else 1
         inputs = [tokens[: max(1, len(tokens) - shift)] for tokens in sequences]
-        rank, ranks = collectives.rank(self.context), collectives.size(self.context)
+        rank = collectives.rank(self.context)
+        ranks = collectives.size(self.context)
         if self.packed:
             tree = PrefixTree.of(inputs).padded(ranks * self.multiple)
             tokens, positions = (column[None, rank::ranks].to(self.device) for column in (tree.tokens, tree.positions))
-            attend, paths = self._attention(tree), tree.paths
+            attend = self._attention(tree)
+            paths = tree.paths
         else:
             tokens = pad_sequence(inputs, batch_first=True)  # on the right, where a causal model does not look
-            positions, attend, paths = None, None, list(torch.arange(tokens.numel()).view_as(tokens))
+            positions = None
+            attend = None
+            paths = list(torch.arange(tokens.numel()).view_as(tokens))
         states = torch.cat([path[mask.nonzero()[:, 0] - shift] for path, mask in zip(paths, masks, strict=False)])
         places = (states % ranks == rank).nonzero()[:, 0]
-        own = states[places] // ranks, batch["tokens"][batch["trained"]][places], places
-        states, targets, places = (each.to(self.device) for each in own)
-        return Row(batch, needs, tokens.to(self.device), positions, attend, states, targets, places, paths)
+        return Row(
+            batch=batch,
+            needs=needs,
+            tokens=tokens.to(self.device),
+            positions=positions,
+            attend=attend,
+            states=(states[places] // ranks).to(self.device),
+            targets=batch["tokens"][batch["trained"]][places].to(self.device),
+            places=places.to(self.device),
+            paths=paths,
+        )
 
     def _attention(self, tree: PrefixTree) -> Attend:
         if self.context and self.context.size() > 1:
-            return (Ring if self.ring else Ulysses)(tree, self.device, self.context)
+            attention_class = Ring if self.ring else Ulysses
+            return attention_class(tree, self.device, self.context)
         return TreeAttention(tree, self.device)

@@ -18,15 +18,15 @@ from nemo_rl.models.adapted_linear import add_trained_adapter
 from nemo_rl.models.attention.hook import use_our_attention
 from nemo_rl.models.huggingface import LogitTransform, decoder_layers, is_classifier, named_weights
 from nemo_rl.models.lora import Lora, rows_of
-from nemo_rl.models.policy.adapters import Rows
+from nemo_rl.models.policy.adapters import TokenRowDeltas
 from nemo_rl.models.policy.collectives import Group, rank, size, span
 from nemo_rl.models.policy.cpu_offload import local
 from nemo_rl.models.policy.dtensor.kernels import compile_layers, use_liger
-from nemo_rl.models.policy.dtensor.masters import Masters
+from nemo_rl.models.policy.dtensor.masters import MasterWeights
 from nemo_rl.models.policy.dtensor.mesh import Mesh
 from nemo_rl.models.policy.dtensor.pipeline import Pipeline
-from nemo_rl.models.policy.dtensor.stage import Stage
-from nemo_rl.models.policy.dtensor.tensor_parallel import TensorPlan
+from nemo_rl.models.policy.dtensor.stage import PipelineStage
+from nemo_rl.models.policy.dtensor.tensor_parallel import TensorParallelPlan
 from nemo_rl.models.policy.head import Head
 from nemo_rl.models.policy.interface import ModelSpec, Objective, Outputs, Part
 from nemo_rl.models.policy.row import Row, RowMaker
@@ -35,36 +35,63 @@ from nemo_rl.models.vision import Vision
 
 
 class DTensorBackend:
+    """The default training backend: one rank's part of a transformers model, sharded with FSDP2.
+
+    It implements `Backend`. The constructor allocates the weights without setting them, and `Trainer` then loads them.
+
+    Args:
+        spec: The model's settings. `spec.layout` must be a `DTensorConfig`.
+        slot: This worker's rank and device.
+        model: The transformers model, without weights. It is changed in place.
+        lora: The adapter to train, or None to train the model itself.
+
+    Example:
+        class LoggingBackend(DTensorBackend):
+            def step(self) -> None:
+                print("optimizer step")
+                super().step()
+    """
+
     def __init__(self, spec: ModelSpec, slot: Slot, model: Any, lora: Lora | None) -> None:
         layout = spec.layout
         assert isinstance(layout, DTensorConfig)
         self._mesh = mesh = Mesh.of(layout, slot)
-        dtype, text = compute_dtype(spec.precision, slot.device), model.config.get_text_config()
+        dtype = compute_dtype(spec.precision, slot.device)
+        text = model.config.get_text_config()
         self.make_row = RowMaker.of(layout, spec.recipe, slot.device, mesh.context)
-        plan = TensorPlan.of(model) if size(mesh.tensor) > 1 else None
+        plan = TensorParallelPlan.of(model) if size(mesh.tensor) > 1 else None
         tokens = span(model.get_input_embeddings().num_embeddings, mesh.tensor)
 
-        names = _adapt(model, lora, tokens.start) if lora else {t: name for name, t in named_weights(model).items()}
+        # Record where this rank's tensors lie in the checkpoint's, while they still have their full shapes.
+        if lora:
+            names = _add_adapter(model, lora, tokens.start)
+        else:
+            names = {tensor: name for name, tensor in named_weights(model).items()}
         for parameter in model.parameters():
             parameter.requires_grad_(spec.trains(names[parameter], lora.shapes if lora else None))
         blocks = {tensor: _blocks(name, tensor, plan, mesh.tensor) for tensor, name in names.items()}
         by_path = {path: blocks[tensor] for path, tensor in model.state_dict(keep_vars=True).items()}
         self._tied = {names[t] for t in model.get_input_embeddings().parameters() if t in _head_parameters(model)}
 
-        _choose_code(model, spec, self.make_row.packed)
-        splits_sequence = self.make_row.multiple > 1
+        # Turn the model into this rank's pipeline stage.
+        _install_kernels(model, spec, self.make_row.packed)
+        sequence_parallel = self.make_row.multiple > 1
         if plan and mesh.tensor:
-            plan.install(model, mesh.tensor, splits_sequence)
-        own = None if is_classifier(model.config) else tokens
-        head = Head(LogitTransform.of(model.config), spec.temperature, own, mesh.tensor, mesh.context)
+            plan.install(model, mesh.tensor, sequence_parallel)
+        head_tokens = None if is_classifier(model.config) else tokens
+        head = Head(LogitTransform.of(model.config), spec.temperature, head_tokens, mesh.tensor, mesh.context)
         layers = layout.stages(text.num_hidden_layers)[rank(mesh.pipeline)] if size(mesh.pipeline) > 1 else None
         processor = spec.recipe.processor()
         vision = Vision(model, processor, recompute=spec.gradient_checkpointing) if processor else None
-        self.model = stage = Stage(model, head, layers, mesh.tensor if splits_sequence else None, vision)
-        shape_of = lambda parameter: [span.stop for span in blocks[parameter][-1].local]  # noqa: E731
-        self._masters = Masters(stage, shape_of, dtype, slot.device, mesh.fsdp, layout)
+        self.model = stage = PipelineStage(model, head, layers, mesh.tensor if sequence_parallel else None, vision)
+
+        def local_shape(parameter: Tensor) -> list[int]:
+            return [extent.stop for extent in blocks[parameter][-1].local]
+
+        # Allocate and shard the weights.
+        self._masters = MasterWeights(stage, local_shape, dtype, slot.device, mesh.fsdp, layout)
         self._pipeline = Pipeline(stage, mesh.pipeline, dtype, slot.device)
-        self._describe({tensor: by_path[path] for path, tensor in self._masters.tensors.items()})
+        self._list_parts({tensor: by_path[path] for path, tensor in self._masters.tensors.items()})
         self.optimizers: list[torch.optim.Optimizer] = []
         if adam := spec.optimizer:
             group = {"params": [part.tensor for part in self.parts if part.trained]}
@@ -72,49 +99,63 @@ class DTensorBackend:
             self.optimizers.append(torch.optim.AdamW([group], fused=True, **settings))
 
     def infer(self, rows: Iterator[Row], count: int) -> list[Outputs]:
+        """Run the forward pass, and return each row's outputs on the last pipeline stage."""
         results = self._pipeline.infer(rows)
         self._reshard()
         return results
 
     def accumulate(self, rows: Iterator[Row], count: int, objective: Objective, scale: float) -> None:
+        """Run both passes over the rows, and leave `scale` times the objective's gradient in the trained parts."""
         self._pipeline.accumulate(rows, lambda row, outputs: objective(row, outputs) * scale)
         self._reshard()
-        _sum_gradients(self._unsplit, self._mesh.tensor)
-        _sum_gradients(self._at_both_ends, self._mesh.ends)
+        _sum_gradients(self._replicated, self._mesh.tensor)
+        _sum_gradients(self._tied_across_stages, self._mesh.ends)
 
     def step(self) -> None:
+        """Apply the gradients."""
         self.optimizers[0].step()
         self.refresh()
 
     def refresh(self) -> None:
+        """Copy the fp32 master weights into the weights that the forward pass uses."""
         self._masters.refresh()
 
     def gradient_buffers(self) -> list[Tensor]:
+        """Return no buffers, because this backend frees its gradients after each update."""
         return []
 
     def _reshard(self) -> None:
-        """Whole weights that outlived a forward pass would be stale after an update or a load."""
+        """Free any gathered weights, which would be stale after an update or a load."""
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def _describe(self, blocks: dict[Tensor, list[Block]]) -> None:
-        mesh, stage = self._mesh, self.model
-        place = list(mesh.fsdp.get_coordinate() or []) if mesh.fsdp else []
+    def _list_parts(self, blocks: dict[Tensor, list[Block]]) -> None:
+        """Fill `parts`, and note which gradients must be summed over ranks because FSDP does not sum them."""
+        mesh = self._mesh
+        coordinate = list(mesh.fsdp.get_coordinate() or []) if mesh.fsdp else []
         self.parts: list[Part] = []
-        self._unsplit: list[Tensor] = []
-        self._at_both_ends: list[Tensor] = []
+        self._replicated: list[Tensor] = []  # on every tensor-parallel rank
+        self._tied_across_stages: list[Tensor] = []  # on the first and the last pipeline stage
         for tensor, own in blocks.items():
             is_split = size(mesh.tensor) > 1 and not own[0].is_whole
             is_tied = own[0].name in self._tied and size(mesh.pipeline) > 1
-            copies = place[:-1] if isinstance(tensor, DTensor) else place
-            is_copy = any(copies) or (rank(mesh.tensor) > 0 and not is_split) or (is_tied and not stage.is_first)
-            self.parts.append(Part(tensor, partial(_cut, own), tensor.requires_grad, not is_copy))
-            self._unsplit += [tensor] * (tensor.requires_grad and not is_split)
-            self._at_both_ends += [tensor] * (tensor.requires_grad and is_tied)
+            # A DTensor is sharded along the mesh's last dimension, and replicated along the others.
+            replica_coordinate = coordinate[:-1] if isinstance(tensor, DTensor) else coordinate
+            is_copy = (
+                any(replica_coordinate)
+                or (rank(mesh.tensor) > 0 and not is_split)
+                or (is_tied and not self.model.is_first)
+            )
+            self.parts.append(Part(tensor, partial(_cut, own), trained=tensor.requires_grad, leads=not is_copy))
+            if tensor.requires_grad and not is_split:
+                self._replicated.append(tensor)
+            if tensor.requires_grad and is_tied:
+                self._tied_across_stages.append(tensor)
 
 
-def _choose_code(model: Any, spec: ModelSpec, packed: bool) -> None:
+def _install_kernels(model: Any, spec: ModelSpec, packed: bool) -> None:
+    """Choose the model's attention, fused kernels and gradient checkpointing."""
     assert isinstance(spec.layout, DTensorConfig)
     if packed:
         use_our_attention(model)
@@ -124,20 +165,23 @@ def _choose_code(model: Any, spec: ModelSpec, packed: bool) -> None:
         use_liger(model)
     if spec.layout.compile:
         compile_layers(model)
-    if spec.gradient_checkpointing:  # transformers' own switch works only with dropout on
+    if spec.gradient_checkpointing:  # transformers' own switch needs train mode, which turns dropout on
         for layer in decoder_layers(model):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
-def _adapt(model: Any, lora: Lora, first_token: int) -> dict[Tensor, str]:
+def _add_adapter(model: Any, lora: Lora, first_token: int) -> dict[Tensor, str]:
     """Add the trained adapter, and return every tensor's name in a checkpoint."""
     for layer in lora.targets:
         add_trained_adapter(model.get_submodule(layer), lora.options.rank, lora.scaling, lora.options.dropout)
     names = {tensor: name for name, tensor in named_weights(model).items()}
-    ends = list(filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])) if lora.tokens else []
-    rows = {layer.weight: Rows(lora.tokens, first_token, layer.weight) for layer in ends}  # one if they are tied
+    embeddings = []
+    if lora.tokens:
+        embeddings = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer]
+    # Keyed by weight, so that tied embeddings share one delta.
+    rows = {layer.weight: TokenRowDeltas(lora.tokens, first_token, layer.weight) for layer in embeddings}
     names |= {each.change: rows_of(names[weight]) for weight, each in rows.items()}
-    for layer in ends:
+    for layer in embeddings:
         rows[layer.weight].attach(layer)
     return names
 
@@ -146,17 +190,21 @@ def _head_parameters(model: Any) -> set[nn.Parameter]:
     return set((model.get_output_embeddings() or nn.Identity()).parameters())
 
 
-def _blocks(name: str, tensor: Tensor, plan: TensorPlan | None, group: Group) -> list[Block]:
+def _blocks(name: str, tensor: Tensor, plan: TensorParallelPlan | None, group: Group) -> list[Block]:
+    """Return the blocks of a full tensor that this tensor-parallel rank holds."""
     split = plan.spans(name, tuple(tensor.shape), group) if plan and group else None
     return Block.along(name, tensor.shape, *split) if split else Block.whole(name, tensor.shape)
 
 
 def _cut(blocks: list[Block], tensor: Tensor) -> list[Shard]:
+    """Return the checkpoint shards that this rank's FSDP shard of a tensor contains."""
     start = tensor.__create_chunk_list__()[0].offsets if isinstance(tensor, DTensor) else None
     return cut(blocks, local(tensor), start)
 
 
 def _sum_gradients(tensors: list[Tensor], group: Group) -> None:
-    for tensor in tensors if size(group) > 1 else ():
+    if size(group) == 1:
+        return
+    for tensor in tensors:
         if tensor.grad is not None:
             dist.all_reduce(local(tensor.grad), group=group)

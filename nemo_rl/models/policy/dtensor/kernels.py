@@ -1,4 +1,4 @@
-"""Faster code for the parts of a layer that work token by token. Attention and the head are already our own."""
+"""Optional faster kernels for norms and feed-forward blocks, from `torch.compile` or Liger."""
 
 from functools import partial
 from typing import Any
@@ -12,13 +12,17 @@ LIGER_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 
 
 def compile_layers(model: Any) -> None:
+    """Compile each decoder layer's norms and feed-forward block."""
     for module in (child for layer in decoder_layers(model) for child in layer.children()):
         if type(module).__name__.endswith(("Norm", "MLP")):
             module.forward = torch.compile(module.forward, dynamic=True)
 
 
 def use_liger(model: Any) -> None:
-    """Liger's own patches change transformers' classes, and with them every other model in the process."""
+    """Run this model's norms and feed-forward blocks with Liger's kernels.
+
+    Liger's own patches are not used, because they change transformers' classes and so every model in the process.
+    """
     from liger_kernel.transformers.functional import liger_rms_norm, liger_swiglu
 
     def norm(module: Any, hidden: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Giving a stage its memory: fp32 master weights to update, and weights in the compute type to run."""
+"""Allocating a stage's weights: fp32 master weights for the optimizer, and copies in the compute dtype."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,17 +10,20 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 
 from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.models.huggingface import decoder_layers, named_weights
-from nemo_rl.models.policy.dtensor.stage import Stage
+from nemo_rl.models.policy.dtensor.stage import PipelineStage
 
-_PIECE = 1 << 20
+_PIECE = 1 << 20  # elements that are added at a time on a CPU
 
 
-class Masters:
-    """`tensors` are what an optimizer updates and a checkpoint holds, by their names in the stage's model."""
+class MasterWeights:
+    """Allocates a stage's parameters, and shards them with FSDP if there is a mesh.
+
+    `tensors` holds what the optimizer updates and a checkpoint stores, by name in the stage's model.
+    """
 
     def __init__(
         self,
-        stage: Stage,
+        stage: PipelineStage,
         shape_of: Callable[[Tensor], list[int]],
         dtype: torch.dtype,
         device: torch.device,
@@ -29,10 +32,11 @@ class Masters:
     ) -> None:
         self._copies: list[tuple[Tensor, Tensor]] = []
         placed: set[Tensor] = set()
-        for module in [*reversed(decoder_layers(stage.model)), stage]:  # so that only one is ever whole
+        # one at a time, so that only one is ever unsharded
+        for module in [*reversed(decoder_layers(stage.model)), stage]:
             for parameter in (p for p in module.parameters() if p not in placed):
-                kind = torch.float32 if parameter.requires_grad else dtype  # a frozen one needs no master
-                empty = torch.empty(shape_of(parameter), dtype=kind, device=device)
+                storage_dtype = torch.float32 if parameter.requires_grad else dtype  # a frozen weight needs no master
+                empty = torch.empty(shape_of(parameter), dtype=storage_dtype, device=device)
                 torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
             if mesh:
                 _shard(module, dtype, mesh, layout)
@@ -45,12 +49,12 @@ class Masters:
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """Carry a change of the masters into the weights that run."""
+        """Copy the master weights into their copies in the compute dtype."""
         for copy, master in self._copies:
             copy.copy_(master)
 
     def _cast_once(self, dtype: torch.dtype) -> None:
-        """What FSDP does at each gather, done once per update: run in `dtype`, and sum gradients in fp32."""
+        """Set up mixed precision without FSDP: compute with copies in `dtype`, and accumulate gradients in fp32."""
         for name, copy in self.tensors.items():
             if copy.requires_grad:
                 self.tensors[name] = master = copy.detach().requires_grad_()
@@ -60,13 +64,16 @@ class Masters:
 
 
 def _move_gradient(master: Tensor, copy: Tensor) -> None:
-    gradient, copy.grad = copy.grad, None
+    """Add the low-precision copy's gradient to its master's, and free it."""
+    gradient = copy.grad
+    copy.grad = None
     if gradient is None:
         return
     if master.grad is None:
         master.grad = gradient.float()
         return
-    pieces = 1 + gradient.numel() // _PIECE if gradient.is_cpu else 1  # a CPU first makes an fp32 copy of what it adds
+    # On a CPU, `+=` first makes an fp32 copy of its operand, so add it in pieces.
+    pieces = 1 + gradient.numel() // _PIECE if gradient.is_cpu else 1
     for total, piece in zip(*(torch.atleast_1d(each).chunk(pieces) for each in (master.grad, gradient)), strict=True):
         total += piece
 

@@ -1,4 +1,4 @@
-"""The groups that a rank belongs to."""
+"""The process groups of a DTensor layout."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -8,12 +8,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from nemo_rl.config.parallel import DTensorConfig, Sizes
-from nemo_rl.distributed.slot import Slot, form_group_of_one, subgroup_backend
+from nemo_rl.distributed.slot import Slot, ensure_process_group, subgroup_backend
 from nemo_rl.models.policy.collectives import Group
 
 
 @dataclass(frozen=True)
 class Mesh:
+    """This rank's process group for each kind of parallelism. None means this rank alone."""
+
     tensor: Group = None
     context: Group = None
     pipeline: Group = None
@@ -24,19 +26,19 @@ class Mesh:
     def of(cls, layout: DTensorConfig, slot: Slot) -> "Mesh":
         if slot.world_size == 1 and not layout.cpu_offload:
             return cls()
-        form_group_of_one(slot)
+        ensure_process_group(slot)
         return _build(layout.sizes, layout.fsdp_size, layout.cpu_offload, slot)
 
 
 @cache  # roles with the same layout share their groups
 def _build(sizes: Sizes, fsdp_size: int | None, cpu_offload: bool, slot: Slot) -> Mesh:
     backend = None if cpu_offload else subgroup_backend()  # offloaded gradients are summed on the CPU
-    peers = slot.world_size // (sizes.pipeline * sizes.tensor)
-    shape = sizes.pipeline, peers // sizes.context, sizes.context, sizes.tensor
+    data_ranks = slot.world_size // (sizes.pipeline * sizes.tensor)  # data and context parallel together
+    shape = sizes.pipeline, data_ranks // sizes.context, sizes.context, sizes.tensor
     grid = _device_mesh(slot, shape, ("pipeline", "data", "context", "tensor"), backend)
     fsdp = None
-    if peers > 1 or cpu_offload:
-        shape = sizes.pipeline, peers // (fsdp_size or peers), fsdp_size or peers, sizes.tensor
+    if data_ranks > 1 or cpu_offload:
+        shape = sizes.pipeline, data_ranks // (fsdp_size or data_ranks), fsdp_size or data_ranks, sizes.tensor
         fsdp = _device_mesh(slot, shape, ("pipeline", "replicate", "shard", "tensor"), backend)
         fsdp = fsdp["replicate", "shard"] if shape[1] > 1 else fsdp["shard"]
     ends: Any = grid.get_group("pipeline")

@@ -1,4 +1,4 @@
-"""Some or all of a transformers model's layers, as a function of a row."""
+"""A pipeline stage: some or all of a transformers model's layers, called on one micro-batch."""
 
 from typing import Any
 
@@ -15,16 +15,23 @@ from nemo_rl.models.vision import Vision
 
 
 def can_be_staged(model: Any) -> bool:
-    """Whether the model is an embedding, layers that hand on only their states, and a norm."""
-    plan, body = model.config.base_model_pp_plan, model.base_model
+    """Return whether the model can be split into pipeline stages.
+
+    It must consist of an embedding, layers that pass on only hidden states, and a norm.
+    """
+    plan = model.config.base_model_pp_plan
+    body = model.base_model
     if not plan or getattr(model.config, "num_kv_shared_layers", None):
         return False
-    holders = [child for child in body.children() if any(True for _ in child.parameters())]
+    holders = _children_with_parameters(body)
     return len(holders) == 3 and holders[0] is model.get_input_embeddings() and not body._parameters
 
 
-class Stage(nn.Module):
-    """Body and head under one `forward`, which FSDP needs in order to gather a head that is never called."""
+class PipelineStage(nn.Module):
+    """This rank's layers of a model and, on the last stage, its head.
+
+    Both run under one `forward`. The output layer is never called as a module, so FSDP would not gather it otherwise.
+    """
 
     def __init__(
         self,
@@ -35,31 +42,33 @@ class Stage(nn.Module):
         vision: Vision | None = None,
     ) -> None:
         super().__init__()
-        self.model, self._head, self._sequence_group = model, head, sequence_group
+        self.model = model
+        self._head = head
+        self._sequence_group = sequence_group
         self._vision = vision
         self._width = model.get_input_embeddings().embedding_dim
         self._head_name = "score" if head.tokens is None else _name_of(model, model.get_output_embeddings())
-        every = decoder_layers(model)
-        self.is_first, self.is_last = not layers or layers.start == 0, not layers or layers.stop == len(every)
+        all_layers = decoder_layers(model)
+        self.is_first = not layers or layers.start == 0
+        self.is_last = not layers or layers.stop == len(all_layers)
         self._received: Tensor | None = None
         if not (self.is_first and self.is_last):
             assert layers
-            self._keep_only(layers, every)
+            self._keep_only(layers, all_layers)
         if not self.is_first or size(sequence_group) > 1:
-            decoder_layers(model)[0].register_forward_pre_hook(self._enter)
+            decoder_layers(model)[0].register_forward_pre_hook(self._replace_input)
 
     def boundary(self, row: Row) -> tuple[int, ...]:
-        """The shape of what passes between stages."""
+        """Return the shape of the hidden states that pass between stages."""
         return len(row.tokens), row.tokens.shape[1] // size(self._sequence_group), self._width
 
     def forward(self, row: Row, received: Tensor | None = None) -> Outputs | Tensor:
+        """Return the per-token outputs on the last stage, and the hidden states on any other."""
         inputs: dict[str, Any] = {"position_ids": row.positions, "attend": row.attend} if row.attend else {}
         if self._vision:
-            positions = (
-                torch.arange(row.tokens.shape[1]).to(row.tokens).expand_as(row.tokens)
-                if row.positions is None
-                else row.positions
-            )
+            positions = row.positions
+            if positions is None:
+                positions = torch.arange(row.tokens.shape[1]).to(row.tokens).expand_as(row.tokens)
             inputs |= self._vision.inputs(row.tokens, positions, row.paths, row.batch.media)
         elif row.batch.media:
             raise UserError(
@@ -67,7 +76,8 @@ class Stage(nn.Module):
             )
         elif received is None:
             inputs["input_ids"] = row.tokens
-        else:  # it only gives the shape, as a model may scale its embeddings on the way to the first layer
+        else:
+            # A model may scale its input embeddings, so pass a placeholder. A hook feeds `received` to the first layer.
             inputs["inputs_embeds"] = received.new_zeros(()).expand(*row.tokens.shape, self._width)
         self._received = received
         hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state
@@ -77,13 +87,18 @@ class Stage(nn.Module):
         layer = self.model.get_submodule(self._head_name)
         return self._head(row, all_gather(hidden, self._sequence_group, 1).flatten(0, 1), layer.weight, layer.bias)
 
-    def _enter(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _replace_input(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Give the first layer the previous stage's output, or else this rank's share of the embedded sequence."""
+        if self._received is not None:
+            return self._received, *args[1:]
         own = span(args[0].shape[1], self._sequence_group)
-        return args[0][:, own.start : own.stop] if self._received is None else self._received, *args[1:]
+        return args[0][:, own.start : own.stop], *args[1:]
 
-    def _keep_only(self, layers: range, every: list[nn.Module]) -> None:
-        model, unneeded = self.model, [layer for index, layer in enumerate(every) if index not in layers]
-        embedding, _, norm = (child for child in model.base_model.children() if any(True for _ in child.parameters()))
+    def _keep_only(self, layers: range, all_layers: list[nn.Module]) -> None:
+        """Replace the modules that belong to other stages with the identity."""
+        model = self.model
+        unneeded = [layer for index, layer in enumerate(all_layers) if index not in layers]
+        embedding, _, norm = _children_with_parameters(model.base_model)
         if not self.is_first:
             unneeded.append(embedding)
         if not self.is_last:
@@ -95,6 +110,10 @@ class Stage(nn.Module):
 class _Skipped(nn.Module):
     def forward(self, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return hidden
+
+
+def _children_with_parameters(module: nn.Module) -> list[nn.Module]:
+    return [child for child in module.children() if list(child.parameters())]
 
 
 def _name_of(model: nn.Module, module: nn.Module) -> str:

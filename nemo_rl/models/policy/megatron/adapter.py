@@ -1,4 +1,4 @@
-"""LoRA on Megatron's layers. Each of the matrices that a layer fuses has its own pair of factors, as in peft."""
+"""LoRA on Megatron's layers. As in peft, each matrix that a layer fuses has its own pair of factors."""
 
 from functools import partial
 from itertools import product
@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from nemo_rl.checkpoint.shards import Block, size_of
 from nemo_rl.models.adapted_linear import add_product
 from nemo_rl.models.lora import Lora, rows_of
-from nemo_rl.models.policy.adapters import Rows
+from nemo_rl.models.policy.adapters import TokenRowDeltas
 from nemo_rl.models.policy.collectives import rank, span
-from nemo_rl.models.policy.megatron.families import Source
-from nemo_rl.models.policy.megatron.names import Names
+from nemo_rl.models.policy.megatron.families import ModuleSource
+from nemo_rl.models.policy.megatron.names import NameMap
 
 _KINDS = ("frozen_lora", "lora")
 
 
-def adapt(model: Any, lora: Lora | None, names: Names) -> dict[Tensor, list[Block]]:
-    """Add the tensors of the trained adapter and of the frozen one, and return where they lie."""
+def adapt(model: Any, lora: Lora | None, names: NameMap) -> dict[Tensor, list[Block]]:
+    """Add the trained and the frozen adapter to the model, and return where their tensors lie in a checkpoint's."""
     blocks: dict[Tensor, list[Block]] = {}
     shapes = names.shapes | (lora.shapes if lora else {})
     for path, layer in list(model.named_modules()):
@@ -32,8 +32,9 @@ def adapt(model: Any, lora: Lora | None, names: Names) -> dict[Tensor, list[Bloc
             layer.adapter = _Adapter(source, shapes, lora, names, layer.weight, model.config.sequence_parallel)
             layer.forward = partial(layer.adapter, layer)
             blocks |= layer.adapter.blocks
-        elif lora and (name := rows_of(source.modules[0])) in lora.shapes and layer.weight is not None:
-            rows = Rows(lora.tokens, rank(names.tensor) * len(layer.weight), layer.weight)
+        elif lora and rows_of(source.modules[0]) in lora.shapes and layer.weight is not None:
+            name = rows_of(source.modules[0])
+            rows = TokenRowDeltas(lora.tokens, rank(names.tensor) * len(layer.weight), layer.weight)
             vars(rows.change).update(
                 sum_gradients_across_tp_domain=True,
                 # Tied copies on two stages get a bucket of their own, so that the optimizer shards them alike.
@@ -45,22 +46,25 @@ def adapt(model: Any, lora: Lora | None, names: Names) -> dict[Tensor, list[Bloc
 
 
 class _Adapter(nn.Module):
-    """Computes the whole layer in place of Megatron, so that its output is rounded once: see `adapted_linear.py`."""
+    """Replaces a Megatron linear layer's forward pass, so that the output with LoRA is rounded only once.
+
+    `adapted_linear.py` explains why that matters.
+    """
 
     def __init__(
         self,
-        source: Source,
+        source: ModuleSource,
         shapes: dict[str, tuple[int, ...]],
         lora: Lora | None,
-        names: Names,
+        names: NameMap,
         like: Tensor,
-        splits_sequence: bool,
+        is_sequence_parallel: bool,
     ) -> None:
         super().__init__()
         self._dim = source.dim or 0  # 0 if the ranks split the outputs, and 1 if they split the inputs
         self._group = names.tensor
-        self._turns = names.groups(source)
-        self._splits_sequence = splits_sequence
+        self._interleaved_groups = names.groups(source)
+        self._sequence_parallel = is_sequence_parallel
         self._scaling = lora.scaling if lora else 1.0
         self._disable_adapters = False
         self.lora_dropout = nn.Dropout(lora.options.dropout if lora else 0).eval()
@@ -76,24 +80,24 @@ class _Adapter(nn.Module):
                     self.factors[f"{kind}_{letter}{index}"] = self._make_factor(letter, name, shapes[name], like)
 
     def _make_factor(self, letter: str, name: str, shape: tuple[int, ...], like: Tensor) -> nn.Parameter:
-        is_split = letter == "BA"[self._dim]
+        is_split = letter == "BA"[self._dim]  # B is split with the outputs, and A with the inputs
         own = Block.along(name, shape, self._dim, [span(shape[self._dim], self._group if is_split else None)])
         factor = nn.Parameter(like.new_zeros(size_of(own[0].local)))
         # A factor that every rank holds whole may see only this rank's share of the inputs or of the tokens.
-        has_partial_gradient = not is_split and (self._dim == 1 or self._splits_sequence)
+        has_partial_gradient = not is_split and (self._dim == 1 or self._sequence_parallel)
         vars(factor)["sum_gradients_across_tp_domain"] = has_partial_gradient
         self.blocks[factor] = own
         return factor
 
     def forward(self, layer: Any, hidden: Tensor) -> tuple[Tensor, None]:
-        """Return what the layer would: its output, and no bias that is left to add."""
+        """Return the layer's output and, as Megatron expects, the bias that is left to add, which is None."""
         rows = self._gather(hidden).flatten(0, 1)
         changes = [self._change(index, hidden) for index in range(len(self._widths))]
         parts = [
             rows.new_zeros(len(rows), width) if change is None else change
             for change, width in zip(changes, self._widths, strict=True)
         ]
-        change = torch.cat([part.unflatten(-1, (self._turns, -1)) for part in parts], -1).flatten(-2)
+        change = torch.cat([part.unflatten(-1, (self._interleaved_groups, -1)) for part in parts], -1).flatten(-2)
         output = self._reduce(add_product(change, rows, layer.weight).unflatten(0, (-1, hidden.shape[1])))
         if layer.bias is not None and layer.bias.numel():  # Transformer Engine's layers have an empty one
             output = output + layer.bias
@@ -103,18 +107,18 @@ class _Adapter(nn.Module):
         """Return what the adapters add to the output of one of the fused matrices, if anything."""
         change = None
         if f"frozen_lora_A{index}" in self.factors:
-            narrow = self._gather(F.linear(hidden, self.factors[f"frozen_lora_A{index}"]))
-            change = add_product(change, narrow.flatten(0, 1), self.factors[f"frozen_lora_B{index}"])
+            low_rank = self._gather(F.linear(hidden, self.factors[f"frozen_lora_A{index}"]))
+            change = add_product(change, low_rank.flatten(0, 1), self.factors[f"frozen_lora_B{index}"])
         if f"lora_A{index}" in self.factors and not self._disable_adapters:
-            narrow = self._gather(F.linear(self.lora_dropout(hidden), self.factors[f"lora_A{index}"]))
-            change = add_product(change, narrow.flatten(0, 1) * self._scaling, self.factors[f"lora_B{index}"])
+            low_rank = self._gather(F.linear(self.lora_dropout(hidden), self.factors[f"lora_A{index}"]))
+            change = add_product(change, low_rank.flatten(0, 1) * self._scaling, self.factors[f"lora_B{index}"])
         return change
 
     def _gather(self, hidden: Tensor) -> Tensor:
         """Communicate as Megatron does before a matrix whose outputs are split."""
         if self._dim == 1:
             return hidden
-        if self._splits_sequence:
+        if self._sequence_parallel:
             return parallel.gather_from_sequence_parallel_region(hidden, group=self._group)
         return parallel.copy_to_tensor_model_parallel_region(hidden, group=self._group)
 
@@ -122,6 +126,6 @@ class _Adapter(nn.Module):
         """Communicate as Megatron does after a matrix whose inputs are split."""
         if self._dim == 0:
             return output
-        if self._splits_sequence:
+        if self._sequence_parallel:
             return parallel.reduce_scatter_to_sequence_parallel_region(output, group=self._group)
         return parallel.reduce_from_tensor_model_parallel_region(output, group=self._group)

@@ -1,4 +1,4 @@
-"""Megatron's model, pipeline schedules, DDP and distributed optimizer."""
+"""The Megatron backend: Megatron Core's model, pipeline schedules, DDP and distributed optimizer."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nemo_rl.checkpoint.shards import Block, cut
 from nemo_rl.config.parallel import MegatronConfig
-from nemo_rl.distributed.slot import Slot, form_group_of_one
+from nemo_rl.distributed.slot import Slot, ensure_process_group
 from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import LogitTransform, is_classifier, shapes_of
 from nemo_rl.models.lora import Lora
@@ -24,18 +24,24 @@ from nemo_rl.models.policy.interface import ModelSpec, Objective, OptimizerSpec,
 from nemo_rl.models.policy.megatron.adapter import adapt
 from nemo_rl.models.policy.megatron.layers import RowParams
 from nemo_rl.models.policy.megatron.model import build_model, form_groups, transformer_config
-from nemo_rl.models.policy.megatron.names import Names, cut_flat
+from nemo_rl.models.policy.megatron.names import NameMap, cut_flat
 from nemo_rl.models.policy.row import Row, RowMaker
 from nemo_rl.models.precision import compute_dtype
 
 
 class MegatronBackend:
+    """One rank's part of a model under Megatron Core. It implements `Backend`, as `DTensorBackend` does.
+
+    `original` is the transformers model without weights, which supplies the config, the tensor names and RoPE.
+    """
+
     def __init__(self, spec: ModelSpec, slot: Slot, original: Any, lora: Lora | None) -> None:
         layout = spec.layout
         assert isinstance(layout, MegatronConfig)
-        form_group_of_one(slot)
+        ensure_process_group(slot)
         self._groups = groups = form_groups(layout.sizes, spec.recipe.seed)
-        config, self._dtype = original.config, compute_dtype(spec.precision, slot.device)
+        config = original.config
+        self._dtype = compute_dtype(spec.precision, slot.device)
         settings = transformer_config(config, layout, self._dtype, slot.device, recompute=spec.gradient_checkpointing)
         layers = layout.stages(config.num_hidden_layers)[groups.pp.rank()]
         self.model = model = build_model(config, settings, layers, groups).to(slot.device)
@@ -46,38 +52,46 @@ class MegatronBackend:
         tokens = None if is_classifier(config) else range(own.start, min(own.stop, config.vocab_size))
         self._head = Head(LogitTransform.of(config), spec.temperature, tokens, groups.tp, groups.cp)
 
-        names = Names(config, shapes_of(original), layers, groups.tp, groups.ep)
+        names = NameMap(config, shapes_of(original), layers, groups.tp, groups.ep)
         blocks = {parameter: names.blocks(name, parameter) for name, parameter in model.named_parameters()}
         blocks |= adapt(model, lora, names)
         for parameter, own_blocks in blocks.items():
-            if len(trains := {spec.trains(block.name, lora.shapes if lora else None) for block in own_blocks}) > 1:
+            trains = {spec.trains(block.name, lora.shapes if lora else None) for block in own_blocks}
+            if len(trains) > 1:
                 fused = ", ".join(dict.fromkeys(block.name for block in own_blocks))
-                raise UserError(f"{spec.recipe.section}.frozen: Megatron holds {fused} as one, so name all or none")
+                raise UserError(
+                    f"{spec.recipe.section}.frozen: Megatron fuses {fused} into one tensor, so name all or none of them"
+                )
             parameter.requires_grad_(trains.pop())
-            parameter.detach().zero_()  # no file has the rows that pad the vocabulary
+            parameter.detach().zero_()  # no checkpoint sets the rows that pad the vocabulary
+        # `_add_optimizer` adds the trained parts, which are the distributed optimizer's shards.
         self.parts = [
-            Part(parameter, partial(cut, own), False, self._leads(parameter, own))
+            Part(parameter, partial(cut, own), trained=False, leads=self._is_first_copy(parameter, own))
             for parameter, own in blocks.items()
             if not parameter.requires_grad
         ]
         self.optimizers: list[torch.optim.Optimizer] = []
-        self._wrapped, self._distributed = model, list[Any]()
+        self._wrapped = model  # in DDP, if the model is trained
+        self._distributed_optimizers: list[Any] = []
         if spec.optimizer:
             self._add_optimizer(spec.optimizer, blocks)
 
     def infer(self, rows: Iterator[Row], count: int) -> list[Outputs]:
         self._set_training(False)
-        keep = lambda row, outputs, non_loss_data: outputs  # noqa: E731
-        return self._run(rows, count, keep, forward_only=True, collect_non_loss_data=True)
+
+        def keep_outputs(row: Row, outputs: Outputs, non_loss_data: bool) -> Outputs:
+            return outputs
+
+        return self._run(rows, count, keep_outputs, forward_only=True, collect_non_loss_data=True)
 
     def accumulate(self, rows: Iterator[Row], count: int, objective: Objective, scale: float) -> None:
         self._set_training(True)
         self._wrapped.zero_grad_buffer()
         self.model.config.grad_scale_func = lambda loss: loss * scale
         # Megatron averages over micro-batches and replicas, and the loss's weights already hold the normaliser.
-        undo = count * self._groups.dp.size()
-        self._run(rows, count, lambda row, outputs: (objective(row, outputs) * undo, {}), forward_only=False)
-        for optimizer in self._distributed:
+        num_averaged = count * self._groups.dp.size()
+        self._run(rows, count, lambda row, outputs: (objective(row, outputs) * num_averaged, {}), forward_only=False)
+        for optimizer in self._distributed_optimizers:
             optimizer.prepare_grads()
 
     def step(self) -> None:
@@ -85,22 +99,26 @@ class MegatronBackend:
 
     @torch.no_grad()
     def refresh(self) -> None:
-        for optimizer in self._distributed:
+        for optimizer in self._distributed_optimizers:
             optimizer._copy_main_params_to_model_params()
         if self._wrapped is not self.model:
             self._wrapped.start_param_sync(force_sync=True)
 
     def gradient_buffers(self) -> list[Tensor]:
-        return [buffer.grad_data for optimizer in self._distributed for buffer in optimizer.buffers]
+        return [buffer.grad_data for optimizer in self._distributed_optimizers for buffer in optimizer.buffers]
 
     def _set_training(self, training: bool) -> None:
-        """Megatron recomputes only in this mode. An adapter's dropout has a switch of its own."""
+        """Set train mode, which Megatron needs for recomputation. LoRA dropout has a switch of its own."""
         for name, module in self.model.named_modules():
-            module.training = module.training if name.endswith(".lora_dropout") else training
+            if not name.endswith(".lora_dropout"):
+                module.training = training
 
-    def _run(self, rows: Iterator[Row], count: int, finish: Callable[..., Any], **mode: bool) -> list[Any]:
+    def _run(self, rows: Iterator[Row], count: int, loss_func: Callable[..., Any], **mode: bool) -> list[Any]:
+        """Run Megatron's pipeline schedule, which calls `loss_func(row, outputs)` for each row on the last stage."""
+
         def forward(rows: Iterator[Row], model: Any) -> tuple[Any, Callable[..., Any]]:
-            row, outputs = next(rows), Outputs()
+            row = next(rows)
+            outputs = Outputs()
             rotation = self._rotary(row.tokens.new_empty(0, dtype=self._dtype), row.positions)
             hidden = model(
                 row.tokens,
@@ -110,14 +128,14 @@ class MegatronBackend:
                 packed_seq_params=RowParams(attend=row.attend, rotation=rotation),
                 output_processor=partial(self._score, row, outputs),
             )
-            return hidden, lambda _, **kwargs: finish(row, outputs, **kwargs)
+            return hidden, lambda _, **kwargs: loss_func(row, outputs, **kwargs)
 
         return get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=rows,
             model=self._wrapped,
             num_microbatches=count,
-            seq_length=0,  # the stages tell each other
+            seq_length=0,  # the stages exchange their shapes
             micro_batch_size=1,
             **mode,
         )
@@ -127,11 +145,14 @@ class MegatronBackend:
         if self._padding is not None:  # transformers gives this token's embedding no gradient
             own = span(tokens.shape[1], self._groups.tp if self.model.config.sequence_parallel else None)
             hidden = torch.where(tokens.T[own.start : own.stop, :, None] == self._padding, hidden.detach(), hidden)
-        # Under a frozen embedding, Megatron's recomputation would else give the layers no gradient.
+        # With a frozen embedding, Megatron's recomputation would otherwise give the layers no gradient.
         return hidden.requires_grad_() if torch.is_grad_enabled() else hidden
 
     def _score(self, row: Row, outputs: Outputs, *, hidden_states: Tensor, output_weight: Any, **unused: Any) -> Tensor:
-        """Fill `outputs`. The schedule wants a tensor back."""
+        """Run our head and store its results in `outputs`.
+
+        Return the hidden states, since the schedule needs a tensor.
+        """
         join = tensor_parallel.copy_to_tensor_model_parallel_region
         if self.model.config.sequence_parallel:
             join = tensor_parallel.gather_from_sequence_parallel_region
@@ -152,26 +173,33 @@ class MegatronBackend:
             params_dtype=self._dtype,
             use_distributed_optimizer=True,
         )
-        # Without overrides of our own, Megatron would spare norms and biases the weight decay.
+        # Passing no overrides would make Megatron exempt norms and biases from weight decay.
         self._optimizer = get_megatron_optimizer(settings, [self._wrapped], {}, use_gloo_process_groups=False)
-        self._distributed = [each for each in self._optimizer.chained_optimizers if not each.is_stub_optimizer]
-        self.optimizers = [each.optimizer for each in self._distributed]
-        for each in self._distributed:
+        self._distributed_optimizers = [
+            each for each in self._optimizer.chained_optimizers if not each.is_stub_optimizer
+        ]
+        self.optimizers = [each.optimizer for each in self._distributed_optimizers]
+        for each in self._distributed_optimizers:
             for parameter in each.model_param_gbuf_map:
                 master = each._get_main_param_and_optimizer_states(parameter)["param"]
                 start = each._get_model_param_range_map(parameter)["param"].start
                 cutter = partial(cut_flat, blocks[parameter], tuple(parameter.shape), start)
-                self.parts.append(Part(master, cutter, True, self._leads(parameter, blocks[parameter])))
+                self.parts.append(Part(master, cutter, True, self._is_first_copy(parameter, blocks[parameter])))
 
     def _finalize(self, chunks: list[Any], *args: Any, **kwargs: Any) -> None:
-        """Megatron sums the gradients of tied embeddings, but knows nothing of an adapter's rows for them."""
+        """Finalise the gradients.
+
+        Megatron sums those of tied embeddings, but not those of an adapter's deltas on them.
+        """
         for name, parameter in self.model.named_parameters():
             if name.endswith(".change") and parameter.shared_embedding:
                 dist.all_reduce(parameter.main_grad, group=self._groups.embd)
         finalize_model_grads(chunks, *args, **kwargs)
 
-    def _leads(self, parameter: Tensor, blocks: list[Block]) -> bool:
-        groups, block = self._groups, blocks[0]
+    def _is_first_copy(self, parameter: Tensor, blocks: list[Block]) -> bool:
+        """Return whether this rank holds the first copy of a parameter's values, and so saves and exports them."""
+        groups = self._groups
+        block = blocks[0]
         replicas = groups.expt_dp if ".experts." in block.name else groups.dp_cp
         is_tied_copy = getattr(parameter, "shared_embedding", False) and not self.model.pre_process
         is_first = parameter.requires_grad or replicas.rank() == 0  # the optimizer shards what is trained

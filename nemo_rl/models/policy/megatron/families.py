@@ -1,43 +1,46 @@
-"""The models that Megatron trains: how their configs and their weights' names translate."""
+"""The model families that Megatron can train, and how their configs and weight names map to Megatron's."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
-class Source(NamedTuple):
-    """Which of transformers' modules one of Megatron's is made of."""
+class ModuleSource(NamedTuple):
+    """The transformers modules that one Megatron module is made of."""
 
     modules: tuple[str, ...]
-    dim: int | None = None  # that tensor parallelism splits
-    by_key_head: bool = False  # the modules' rows alternate, a key head with its queries at a time
+    dim: int | None = None  # the dimension that tensor parallelism splits
+    by_key_head: bool = False  # whether the modules' rows are interleaved, one key head with its queries at a time
 
 
 class Family(NamedTuple):
-    layer: dict[str, Source]
-    settings: Callable[[Any], dict[str, Any]]  # of Megatron's config, beyond those that all have
+    """How one `model_type` maps to Megatron."""
+
+    layer: dict[str, ModuleSource]  # by the module's name within a Megatron layer
+    settings: Callable[[Any], dict[str, Any]]  # the Megatron settings that are particular to this family
 
 
+# The modules outside the decoder layers.
 ENDS = {
-    "embedding.word_embeddings": Source(("model.embed_tokens",), 0),
-    "decoder.final_layernorm": Source(("model.norm",)),
-    "output_layer": Source(("lm_head",), 0),
+    "embedding.word_embeddings": ModuleSource(("model.embed_tokens",), 0),
+    "decoder.final_layernorm": ModuleSource(("model.norm",)),
+    "output_layer": ModuleSource(("lm_head",), 0),
 }
 _LLAMA = {
-    "input_layernorm": Source(("input_layernorm",)),
-    "self_attention.linear_qkv": Source(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), 0, True),
-    "self_attention.linear_proj": Source(("self_attn.o_proj",), 1),
-    "pre_mlp_layernorm": Source(("post_attention_layernorm",)),
-    "mlp.linear_fc1": Source(("mlp.gate_proj", "mlp.up_proj"), 0),
-    "mlp.linear_fc2": Source(("mlp.down_proj",), 1),
+    "input_layernorm": ModuleSource(("input_layernorm",)),
+    "self_attention.linear_qkv": ModuleSource(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), 0, True),
+    "self_attention.linear_proj": ModuleSource(("self_attn.o_proj",), 1),
+    "pre_mlp_layernorm": ModuleSource(("post_attention_layernorm",)),
+    "mlp.linear_fc1": ModuleSource(("mlp.gate_proj", "mlp.up_proj"), 0),
+    "mlp.linear_fc2": ModuleSource(("mlp.down_proj",), 1),
 }
 _QWEN3 = _LLAMA | {
-    "self_attention.q_layernorm": Source(("self_attn.q_norm",)),
-    "self_attention.k_layernorm": Source(("self_attn.k_norm",)),
+    "self_attention.q_layernorm": ModuleSource(("self_attn.q_norm",)),
+    "self_attention.k_layernorm": ModuleSource(("self_attn.k_norm",)),
 }
 _QWEN3_MOE = _QWEN3 | {
-    "mlp.router": Source(("mlp.gate",)),
-    "mlp.experts.linear_fc1": Source(("mlp.experts.gate_up_proj",), 0),
-    "mlp.experts.linear_fc2": Source(("mlp.experts.down_proj",), 1),
+    "mlp.router": ModuleSource(("mlp.gate",)),
+    "mlp.experts.linear_fc1": ModuleSource(("mlp.experts.gate_up_proj",), 0),
+    "mlp.experts.linear_fc2": ModuleSource(("mlp.experts.down_proj",), 1),
 }
 
 
@@ -66,7 +69,7 @@ FAMILIES = {
 
 
 def architecture(config: Any) -> dict[str, Any]:
-    """The settings of Megatron's config that make it this model. RoPE stays transformers' own."""
+    """Translate a transformers config into Megatron's settings. RoPE is left out, because we use transformers' own."""
     return {
         "num_layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,

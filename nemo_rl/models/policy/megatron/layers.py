@@ -1,4 +1,4 @@
-"""What we put into Megatron's layers. Its own attention kernels know nothing of shared prompts."""
+"""The attention and norm that we plug into Megatron's layers. Its own attention cannot share a prompt's tokens."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +13,15 @@ from nemo_rl.models.attention.hook import Attend, window_of
 
 @dataclass
 class RowParams(PackedSeqParams):
-    """The one argument that Megatron hands down to attention, under recomputation too."""
+    """Carries our inputs in the one argument that Megatron passes down to attention, also when it recomputes."""
 
     attend: Attend | None = None
     rotation: tuple[Tensor, ...] = ()  # cosines and sines
 
 
 class Attention(nn.Module):
+    """Megatron's `core_attention`, replaced with transformers' RoPE and the row's own attention function."""
+
     def __init__(self, model_config: Any, *, layer_number: int, **unused: Any) -> None:
         super().__init__()
         self._layer = layer_number - 1
@@ -28,7 +30,7 @@ class Attention(nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: RowParams, **unused: Any
     ) -> Tensor:
-        """From [tokens, 1, heads, size] to [tokens, 1, heads x size]."""
+        """Map states of shape [tokens, 1, heads, size] to an output of shape [tokens, 1, heads x size]."""
         query, key, value = (states.permute(1, 2, 0, 3) for states in (query, key, value))
         query, key = apply_rotary_pos_emb(query, key, *packed_seq_params.rotation)
         assert packed_seq_params.attend
@@ -37,7 +39,7 @@ class Attention(nn.Module):
 
 
 class Norm(LlamaRMSNorm):
-    """For use without Transformer Engine, where Megatron's own refuses sequence parallelism."""
+    """RMSNorm for runs without Transformer Engine, where Megatron's own norm refuses sequence parallelism."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps)

@@ -1,4 +1,4 @@
-"""Building Megatron's model for this rank, with its weights unset."""
+"""Building this rank's process groups, config and model for Megatron."""
 
 import logging
 import math
@@ -31,14 +31,17 @@ from nemo_rl.models.huggingface import is_classifier
 from nemo_rl.models.policy.megatron.families import architecture
 from nemo_rl.models.policy.megatron.layers import Attention, Norm
 
-_current: dict[Sizes, ProcessGroupCollection] = {}
+_current_groups: dict[Sizes, ProcessGroupCollection] = {}
 
 
 def form_groups(sizes: Sizes, seed: int) -> ProcessGroupCollection:
-    """Megatron keeps its groups in globals, so a process has one layout at a time."""
-    if sizes not in _current:
-        logging.getLogger("megatron").setLevel(logging.ERROR)  # its warnings are about choices that are ours
-        _current.clear()
+    """Create Megatron's process groups, or reuse them.
+
+    It keeps them in globals, so a process has one layout at a time.
+    """
+    if sizes not in _current_groups:
+        logging.getLogger("megatron").setLevel(logging.ERROR)  # it warns about settings that users cannot change
+        _current_groups.clear()
         parallel_state.destroy_model_parallel()
         with patch.object(parallel_state, "create_group", partial(_create_group, parallel_state.create_group)):
             parallel_state.initialize_model_parallel(
@@ -48,20 +51,23 @@ def form_groups(sizes: Sizes, seed: int) -> ProcessGroupCollection:
                 expert_model_parallel_size=sizes.expert,
                 create_gloo_process_groups=False,
             )
-        _current[sizes] = ProcessGroupCollection.use_mpu_process_groups()
+        _current_groups[sizes] = ProcessGroupCollection.use_mpu_process_groups()
     tensor_parallel.model_parallel_cuda_manual_seed(seed % 2**31)
-    return _current[sizes]
+    return _current_groups[sizes]
 
 
 def _create_group(create: Callable[..., Any], *args: Any, backend: str | None = None, **options: Any) -> Any:
-    """Megatron has no option for its groups' backend, and expects the default group to have NCCL alone."""
+    """Create a group with our backend. Megatron has no option for that, and expects a default group with NCCL alone."""
     return create(*args, backend=backend or subgroup_backend(), **options)
 
 
 def transformer_config(
     config: Any, layout: MegatronConfig, dtype: torch.dtype, device: torch.device, *, recompute: bool
 ) -> TransformerConfig:
-    sizes, chosen, has_engine = layout.sizes, layout.transformer_config_kwargs, uses_engine(device, dtype)
+    """Build Megatron's config from the model's config, the layout and the user's `transformer_config_kwargs`."""
+    sizes = layout.sizes
+    user_settings = layout.transformer_config_kwargs
+    use_te = uses_transformer_engine(device, dtype)
     stages = [["decoder"] * len(stage) for stage in layout.stages(config.num_hidden_layers)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
@@ -69,12 +75,12 @@ def transformer_config(
         "activation_func": F.silu,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
-        "moe_router_load_balancing_type": "aux_loss" if chosen.get("moe_aux_loss_coeff") else "none",
+        "moe_router_load_balancing_type": "aux_loss" if user_settings.get("moe_aux_loss_coeff") else "none",
         "moe_token_dispatcher_type": "alltoall",
-        "moe_grouped_gemm": has_engine,
-        "moe_permute_fusion": has_engine,
-        "bias_activation_fusion": has_engine,
-        "transformer_impl": "transformer_engine" if has_engine else "local",
+        "moe_grouped_gemm": use_te,
+        "moe_permute_fusion": use_te,
+        "bias_activation_fusion": use_te,
+        "transformer_impl": "transformer_engine" if use_te else "local",
         "tensor_model_parallel_size": sizes.tensor,
         "context_parallel_size": sizes.context,
         "pipeline_model_parallel_size": sizes.pipeline,
@@ -90,17 +96,19 @@ def transformer_config(
         "perform_initialization": False,
         "finalize_model_grads_func": finalize_model_grads,
     }
-    if chosen.get("recompute_granularity", "full" if recompute else None) == "full":
+    if user_settings.get("recompute_granularity", "full" if recompute else None) == "full":
         settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    return TransformerConfig(**architecture(config) | settings | chosen)
+    return TransformerConfig(**architecture(config) | settings | user_settings)
 
 
 def build_model(config: Any, settings: TransformerConfig, layers: range, groups: ProcessGroupCollection) -> GPTModel:
-    has_engine, is_scalar = settings.transformer_impl == "transformer_engine", is_classifier(config)
-    specs = [_layer(config, settings, has_engine, index) for index in layers]
+    """Build this rank's layers of the model, with their weights unset."""
+    use_te = settings.transformer_impl == "transformer_engine"
+    is_scalar = is_classifier(config)
+    specs = [_layer(config, settings, use_te, index) for index in layers]
     model = GPTModel(
         settings,
-        TransformerBlockSubmodules(specs, layer_norm=te.TENorm if has_engine else Norm),
+        TransformerBlockSubmodules(specs, layer_norm=te.TENorm if use_te else Norm),
         vocab_size=math.ceil(config.vocab_size / groups.tp.size()) * groups.tp.size(),
         max_sequence_length=config.max_position_embeddings,
         pre_process=layers.start == 0,
@@ -115,21 +123,28 @@ def build_model(config: Any, settings: TransformerConfig, layers: range, groups:
     return model
 
 
-def uses_engine(device: torch.device, dtype: torch.dtype) -> bool:
-    """Given fp32, Transformer Engine would multiply in TF32."""
+def uses_transformer_engine(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether to use Transformer Engine. It is not used in fp32, because it would multiply in TF32."""
     return te.HAVE_TE and device.type == "cuda" and dtype != torch.float32
 
 
-def _layer(config: Any, settings: TransformerConfig, has_engine: bool, index: int) -> ModuleSpec:
-    """Norms are not fused into Transformer Engine's linear layers, as an adapter needs their output."""
-    norm, column, row = Norm, tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear
-    if has_engine:
-        norm, column, row = te.TENorm, te.TEColumnParallelLinear, te.TERowParallelLinear
+def _layer(config: Any, settings: TransformerConfig, use_te: bool, index: int) -> ModuleSpec:
+    """Return the spec of one decoder layer.
+
+    Norms are not fused into the linear layers, because LoRA needs their output.
+    """
+    norm = Norm
+    column = tensor_parallel.ColumnParallelLinear
+    row = tensor_parallel.RowParallelLinear
+    if use_te:
+        norm = te.TENorm
+        column = te.TEColumnParallelLinear
+        row = te.TERowParallelLinear
     linear = MLPSubmodules(linear_fc1=column, linear_fc2=row)
     mlp = partial(MLP.as_mlp_submodule, submodules=linear)
     if settings.num_moe_experts and settings.moe_layer_freq[index]:
         experts = partial(SequentialMLP, submodules=linear)
-        if has_engine and settings.moe_grouped_gemm:
+        if use_te and settings.moe_grouped_gemm:
             grouped = GroupedMLPSubmodules(te.TEColumnParallelGroupedLinear, te.TERowParallelGroupedLinear)
             experts = partial(TEGroupedMLP, submodules=grouped)
         mlp = partial(MoELayer, submodules=MoESubmodules(experts=experts))

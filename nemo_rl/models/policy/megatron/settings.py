@@ -1,4 +1,4 @@
-"""What can be refused about a Megatron run before a worker starts."""
+"""Checks of a Megatron run's settings, made before any worker starts."""
 
 import difflib
 import importlib.util
@@ -18,7 +18,8 @@ from nemo_rl.models.recipe import Recipe
 
 log = logging.getLogger("nemo_rl")
 
-# Megatron has hundreds more. They describe the model or layout, or steer attention, RoPE and loss, which are ours.
+# The Megatron settings that a user may change. The hundreds of others describe the model or the layout, or control
+# attention, RoPE and the loss, which the library implements itself.
 OPEN_SETTINGS = (
     "recompute_granularity",
     "recompute_method",
@@ -43,50 +44,59 @@ OPEN_SETTINGS = (
 
 
 def check_model(recipe: Recipe, config: Any, key: str) -> None:
+    """Raise a `UserError` if Megatron cannot train this model."""
     instead = f"The DTensor backend trains it: set {key}.enabled=false."
     if config.model_type not in FAMILIES:
         raise UserError(f"{key}: Megatron trains {', '.join(FAMILIES)} models, not {config.model_type}. {instead}")
     if config.hidden_act != "silu" or getattr(config, "attention_bias", False) != getattr(config, "mlp_bias", False):
-        raise UserError(f"{key}: this {config.model_type} model's activation or biases are unusual. {instead}")
+        raise UserError(
+            f"{key}: Megatron needs the activation silu, and biases in both attention and the MLP or in neither. "
+            f"This {config.model_type} model differs. {instead}"
+        )
     if recipe.attention:
-        raise UserError(f"{recipe.section}.hf_config_overrides.attn_implementation: Megatron has none. {instead}")
+        raise UserError(
+            f"{recipe.section}.hf_config_overrides.attn_implementation: Megatron cannot use transformers' "
+            f"attention implementations. {instead}"
+        )
 
 
 def check_settings(spec: ModelSpec, config: Any, device: torch.device, key: str) -> None:
-    layout, own = spec.layout, f"{key}.transformer_config_kwargs"
+    """Check the installation and `transformer_config_kwargs`, and warn about slow or unused settings."""
+    layout = spec.layout
+    kwargs_key = f"{key}.transformer_config_kwargs"
     assert isinstance(layout, MegatronConfig)
     for name in layout.transformer_config_kwargs:
         if name not in OPEN_SETTINGS:
             nearest = difflib.get_close_matches(name, OPEN_SETTINGS, 1, 0.8)
             hint = f"did you mean {nearest[0]}?" if nearest else f"these can be: {', '.join(OPEN_SETTINGS)}"
-            raise UserError(f"{own}.{name}: this cannot be set; {hint}")
+            raise UserError(f"{kwargs_key}.{name}: this cannot be set; {hint}")
     if not importlib.util.find_spec("megatron"):
         raise UserError(f"{key}.enabled: Megatron Core is not installed. {how_to_install('megatron')}")
     if device.type == "cpu" and not _is_emulated():
         raise UserError(f"{key}.enabled: Megatron Core needs GPUs. The DTensor backend gives the same result on a CPU.")
-    if architecture(config).get("num_moe_experts") and (reason := _why_no_engine(spec, device)):
+    if architecture(config).get("num_moe_experts") and (reason := _why_no_transformer_engine(spec, device)):
         log.warning("%s: the experts will run one at a time, which is much slower, because %s", key, reason)
     if not layout.transformer_config_kwargs:
         return
-    from nemo_rl.models.policy.megatron.model import transformer_config, uses_engine
+    from nemo_rl.models.policy.megatron.model import transformer_config, uses_transformer_engine
 
     dtype = compute_dtype(spec.precision, device)
-    for name, problem in _unmet_needs(layout, uses_engine(device, dtype)):
-        raise UserError(f"{own}.{name}: {problem}")
+    for name, problem in _unmet_needs(layout, uses_transformer_engine(device, dtype)):
+        raise UserError(f"{kwargs_key}.{name}: {problem}")
     try:
         settings = transformer_config(config, layout, dtype, device, recompute=spec.gradient_checkpointing)
     except (AssertionError, TypeError, ValueError) as error:
-        raise UserError(f"{own}: {error}") from error
+        raise UserError(f"{kwargs_key}: {error}") from error
     if spec.gradient_checkpointing and settings.recompute_granularity != "full":
-        log.warning("%s.gradient_checkpointing has no effect: %s decides.", spec.recipe.section, own)
+        log.warning("%s.gradient_checkpointing has no effect: %s overrides it.", spec.recipe.section, kwargs_key)
     for name, value in layout.transformer_config_kwargs.items():
-        if reason := _why_idle(name, settings):
-            log.warning("%s.%s has no effect: %s.", own, name, reason)
+        if reason := _why_unused(name, settings):
+            log.warning("%s.%s has no effect: %s.", kwargs_key, name, reason)
         elif name in CHANGES_THE_RESULT and value:
-            log.warning("With %s.%s, the result depends on the layout.", own, name)
+            log.warning("With %s.%s, the result depends on the layout.", kwargs_key, name)
 
 
-def _why_no_engine(spec: ModelSpec, device: torch.device) -> str | None:
+def _why_no_transformer_engine(spec: ModelSpec, device: torch.device) -> str | None:
     """Return why the workers will not use Transformer Engine, or None if they will."""
     if not importlib.util.find_spec("transformer_engine"):
         return f"Transformer Engine is not installed. {how_to_install(TRANSFORMER_ENGINE)}"
@@ -98,7 +108,10 @@ def _why_no_engine(spec: ModelSpec, device: torch.device) -> str | None:
 
 
 def engine_load_problem() -> str | None:
-    """Return why an installed Transformer Engine does not load, or None. Megatron may pass over that in silence."""
+    """Return why an installed Transformer Engine fails to load, or None.
+
+    Megatron may ignore such a failure silently.
+    """
     try:
         importlib.import_module("transformer_engine.pytorch")
     except (AssertionError, ImportError, OSError, RuntimeError) as error:
@@ -106,15 +119,18 @@ def engine_load_problem() -> str | None:
     return None
 
 
-def _unmet_needs(layout: MegatronConfig, has_engine: bool) -> Iterator[tuple[str, str]]:
-    """What Megatron would find out only in a worker, or not at all."""
-    chosen = layout.transformer_config_kwargs
+def _unmet_needs(layout: MegatronConfig, use_te: bool) -> Iterator[tuple[str, str]]:
+    """Yield (setting, problem) for mistakes that Megatron would report only in a worker, or not at all."""
+    user_settings = layout.transformer_config_kwargs
     for name in ("moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"):
-        if chosen.get(name) and not has_engine:
+        if user_settings.get(name) and not use_te:
             yield name, "this needs Transformer Engine, and bf16 or fp16"
-    if chosen.get("gradient_accumulation_fusion") and not importlib.util.find_spec("fused_weight_gradient_mlp_cuda"):
+    if user_settings.get("gradient_accumulation_fusion") and not importlib.util.find_spec(
+        "fused_weight_gradient_mlp_cuda"
+    ):
         yield "gradient_accumulation_fusion", "this needs Apex, built with its CUDA extensions"
-    dispatcher = chosen.get(name := "moe_token_dispatcher_type", "alltoall")
+    name = "moe_token_dispatcher_type"
+    dispatcher = user_settings.get(name, "alltoall")
     if dispatcher not in ("alltoall", "allgather", "flex"):
         yield name, f"choose from alltoall, allgather and flex, not {dispatcher!r}"
     if dispatcher == "allgather" and (layout.sizes.expert > 1 or layout.sizes.pipeline > 1):
@@ -123,8 +139,11 @@ def _unmet_needs(layout: MegatronConfig, has_engine: bool) -> Iterator[tuple[str
         yield name, "flex needs DeepEP"
 
 
-def _why_idle(name: str, settings: Any) -> str | None:
-    is_full, has_stages = settings.recompute_granularity == "full", settings.pipeline_model_parallel_size > 1
+def _why_unused(name: str, settings: Any) -> str | None:
+    """Return why a Megatron setting has no effect in this run, or None if it has one."""
+    is_full = settings.recompute_granularity == "full"
+    has_stages = settings.pipeline_model_parallel_size > 1
+    # Each entry has the prefixes of some settings, the condition for them to apply, and the reason if it fails.
     needs: list[tuple[str | tuple[str, ...], Any, str]] = [
         ("moe_", settings.num_moe_experts, "the model has no experts"),
         ("moe_router_load_balancing_type", settings.moe_aux_loss_coeff, "moe_aux_loss_coeff is 0"),
@@ -138,7 +157,7 @@ def _why_idle(name: str, settings: Any) -> str | None:
 
 
 def _is_emulated() -> bool:
-    """Megatron puts its tensors on `current_device()`, which a plugin can point at the CPU."""
+    """Return whether a plugin runs Megatron on the CPU, by making `torch.cuda.current_device()` return it."""
     try:
         return str(torch.cuda.current_device()) == "cpu"
     except (AssertionError, RuntimeError):
