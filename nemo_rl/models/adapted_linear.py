@@ -1,7 +1,7 @@
-"""A linear layer with LoRA's low-rank terms beside its weight, for the trainer and the built-in engine alike.
+"""LoRA for linear layers, as both the trainer and the built-in engine compute it.
 
-In bf16, a small change is lost wherever it is added to a number that has been rounded already: to a weight, when an
-adapter is merged, but also to the layer's output, as peft does it. So the change goes into the matrix product's fp32
+In bf16, a small change is lost when it is added to a number that is already rounded. That happens to the weight when an
+adapter is merged, and to the layer's output in peft. So here the change goes into the matrix product's fp32
 accumulator, and the sum is rounded once.
 """
 
@@ -61,13 +61,14 @@ def _add_factors(layer: Any, name: str, rank: int) -> None:
 
 
 def adapted_forward(layer: Any, inputs: Tensor) -> Tensor:
+    """Compute a linear layer's output with its adapters."""
     rows = inputs.reshape(-1, inputs.shape[-1])
     change = adapter_output(layer, rows)
     if type(layer).forward in (nn.Linear.forward, Conv1D.forward):
         output = add_product(change, rows, matrix_of(layer))
         if layer.bias is not None:
             output = output + layer.bias
-    else:  # it computes more than a product
+    else:  # a subclass that computes more than a matrix product
         output = type(layer).forward(layer, rows)
         if change is not None:
             output = output + change
@@ -80,8 +81,8 @@ def adapter_output(layer: Any, rows: Tensor) -> Tensor | None:
     if hasattr(layer, "frozen_lora_A"):
         change = add_product(change, F.linear(rows, layer.frozen_lora_A.weight), layer.frozen_lora_B.weight)
     if hasattr(layer, "lora_A") and not layer._disable_adapters:
-        narrow = F.linear(layer.lora_dropout(rows), layer.lora_A.weight) * layer.lora_scaling
-        change = add_product(change, narrow, layer.lora_B.weight)
+        low_rank = F.linear(layer.lora_dropout(rows), layer.lora_A.weight) * layer.lora_scaling
+        change = add_product(change, low_rank, layer.lora_B.weight)
     return change
 
 

@@ -1,4 +1,4 @@
-"""The type to compute in."""
+"""Choosing the dtype to compute in."""
 
 import torch
 
@@ -6,7 +6,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """Resolve `auto` by what the device has hardware for. It is never timed, so a machine always answers alike."""
+    """Return the dtype for a precision. `auto` goes by the device's features, not by timing, so it is repeatable."""
     if precision != "auto":
         return DTYPES[precision]
     if device.type == "cuda":

@@ -1,5 +1,8 @@
-"""Nearly half of what a transformer layer saves for its backward pass is a product or a SiLU of tensors that are
-saved anyway. Computing those again costs no matrix product, so they are never kept."""
+"""Saving activation memory by recomputing cheap elementwise operations in the backward pass.
+
+Nearly half of what a transformer layer saves for its backward pass is an elementwise product or a SiLU of tensors that
+are saved anyway. Recomputing those needs no matrix product, so they are never kept.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,37 +12,49 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Recipe = Callable[[], Tensor]
+Recompute = Callable[[], Tensor]  # returns a saved tensor when the backward pass needs it
 
 
 def saving_few_activations(offload: bool) -> torch.autograd.graph.saved_tensors_hooks:
-    """With `offload`, the others wait in the CPU's memory."""
-    return torch.autograd.graph.saved_tensors_hooks(partial(_pack, offload), lambda recipe: recipe())
+    """Return a context in which autograd recomputes cheap activations.
+
+    With `offload`, it keeps the others on the CPU.
+    """
+    return torch.autograd.graph.saved_tensors_hooks(partial(_pack, offload), lambda recompute: recompute())
 
 
-def with_recipe(tensor: Tensor, recipe: Recipe) -> Tensor:
-    """Say how to get a tensor back, so that it need not be kept either."""
-    vars(tensor)["recipe"] = recipe
+def recomputed_by(tensor: Tensor, recompute: Recompute) -> Tensor:
+    """Mark a tensor with a function that rebuilds it, so that autograd need not keep it."""
+    vars(tensor)["recompute"] = recompute
     return tensor
 
 
-def _pack(offload: bool, tensor: Tensor) -> Recipe:
-    if "recipe" in vars(tensor):
-        return vars(tensor)["recipe"]
-    shape, node = tensor.shape, tensor.grad_fn
+def _pack(offload: bool, tensor: Tensor) -> Recompute:
+    """Return the function that autograd stores in place of a saved tensor."""
+    if "recompute" in vars(tensor):
+        return vars(tensor)["recompute"]
+    shape = tensor.shape
+    node = tensor.grad_fn
     if node is not None and node.name() == "ViewBackward0":  # a linear layer flattens its input
         node = node.next_functions[0][0]
-    if recipe := _recipe(node):
-        return lambda: recipe().reshape(shape)
-    is_a_mask = not (tensor.requires_grad or tensor.is_contiguous())  # CUDA's kernels need its padded strides
-    if offload and not is_a_mask and not any(isinstance(each, nn.Parameter) for each in (tensor, tensor._base)):
+    recompute = _recompute_output_of(node)
+    if recompute:
+        return lambda: recompute().reshape(shape)
+    # A copy would lose the padded strides that CUDA's attention kernels need in a mask.
+    is_mask = not (tensor.requires_grad or tensor.is_contiguous())
+    is_parameter = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    if offload and not is_mask and not is_parameter:
         host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-        return partial(host.copy_(tensor.detach(), non_blocking=True).to, tensor.device, non_blocking=True)
+        host.copy_(tensor.detach(), non_blocking=True)
+        return partial(host.to, tensor.device, non_blocking=True)
     return tensor.detach().detach
 
 
-def _recipe(node: Any) -> Recipe | None:
-    """A node runs backward after all that use its output, so what it has saved is still there for them."""
+def _recompute_output_of(node: Any) -> Recompute | None:
+    """Return a function that recomputes an autograd node's output from its saved inputs, or None if that is not cheap.
+
+    A node's backward runs after those of all nodes that use its output, so its saved inputs are still there for them.
+    """
     name = node and node.name()
     if name == "SiluBackward0":
         return lambda: F.silu(node._saved_self)

@@ -1,4 +1,4 @@
-"""A model's sizes, from its config alone."""
+"""A model's parameter counts and layer widths, for memory planning and FLOP counts."""
 
 import math
 from collections import Counter
@@ -11,46 +11,61 @@ from nemo_rl.models.lora import Lora
 
 @dataclass(frozen=True)
 class ModelSizes:
-    """The first six count weights, and most of the rest are widths."""
+    """The sizes of a model, which need only its config and no weights."""
 
-    body: int  # in the layers
-    experts: int  # of those
-    active: float  # of those, for one token
+    # Numbers of parameters:
+    body: int  # in the decoder layers
+    experts: int  # of those, in routed experts
+    active: float  # of those, in the matrices that one token passes through
     largest_layer: int
-    ends: int  # the embedding, the head and any vision tower
-    adapter: int
+    ends: int  # outside the decoder layers: the embedding, the head and any vision tower
+    adapter: int  # in the LoRA adapter
+    # The shape of the model:
     layers: int
     hidden: int
-    queries: int
-    keys: int
-    feed_forward: float  # that one token passes through
-    norms: int  # the widths of a layer's norms together
-    outputs: int
+    queries: int  # attention heads x head size
+    keys: int  # key-value heads x head size
+    feed_forward: float  # the feed-forward units that one token passes through
+    norms: int  # the total width of a layer's norms
+    outputs: int  # the vocabulary's size, or 1 for a scalar head
     key_heads: int
     routes: int  # the experts that a token passes through, or 0 in a dense model
-    is_plain: bool  # it reads text alone, and its tokens meet only in plain attention
+    is_plain: bool  # whether it reads only text, and mixes tokens only through plain attention
 
     @classmethod
     def of(cls, model: Any, lora: Lora | None) -> "ModelSizes":
-        """`model` needs no weights."""
-        text, shapes = model.config.get_text_config(), shapes_of(model)
-        first = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
-        heads = getattr(first, "num_attention_heads", 0)
-        size = getattr(first, "head_dim", None) or text.hidden_size // max(1, heads)
-        key_heads = getattr(first, "num_key_value_heads", None) or heads
-        queries, keys = heads * size, key_heads * size
-        chosen = getattr(first, "num_experts_per_tok", None) or 1
-        layers, sums = Counter[str](), Counter[str]()
+        """Measure a transformers model, which may be on the meta device."""
+        text = model.config.get_text_config()
+        shapes = shapes_of(model)
+        layer_config = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
+        heads = getattr(layer_config, "num_attention_heads", 0)
+        size = getattr(layer_config, "head_dim", None) or text.hidden_size // max(1, heads)
+        key_heads = getattr(layer_config, "num_key_value_heads", None) or heads
+        queries = heads * size
+        keys = key_heads * size
+        experts_per_token = getattr(layer_config, "num_experts_per_tok", None) or 1
+        layers = Counter[str]()
+        sums = Counter[str]()
         tower = VISION_TOWERS.get(model.config.model_type, ())
         for name, shape in shapes.items():
-            if not name.startswith(tower) and (layer := next((p for p in name.split(".") if p.isdecimal()), None)):
-                count, is_routed = math.prod(shape), ".experts." in name and len(shape) == 3
-                layers[layer] += count
-                sums["experts"] += count * is_routed
-                sums["active"] += count // shape[0] * chosen if is_routed else count * (len(shape) > 1)
-                if "norm" in name or ".ln_" in name:
-                    sums["norms"] += queries if "q_norm" in name else keys if "k_norm" in name else count
-        depth, hidden = max(1, len(layers)), text.hidden_size
+            layer = next((part for part in name.split(".") if part.isdecimal()), None)
+            if layer is None or name.startswith(tower):
+                continue
+            count = math.prod(shape)
+            layers[layer] += count
+            if ".experts." in name and len(shape) == 3:  # the stacked matrices of routed experts
+                sums["experts"] += count
+                sums["active"] += count // shape[0] * experts_per_token
+            elif len(shape) > 1:
+                sums["active"] += count
+            if "q_norm" in name:  # it is applied to every head
+                sums["norms"] += queries
+            elif "k_norm" in name:
+                sums["norms"] += keys
+            elif "norm" in name or ".ln_" in name:
+                sums["norms"] += count
+        depth = max(1, len(layers))
+        hidden = text.hidden_size
         attention = 2 * hidden * (queries + keys)
         return cls(
             body=layers.total(),
@@ -67,14 +82,16 @@ class ModelSizes:
             norms=sums["norms"] // depth,
             outputs=1 if is_classifier(model.config) else text.vocab_size,
             key_heads=key_heads,
-            routes=chosen if sums["experts"] else 0,
+            routes=experts_per_token if sums["experts"] else 0,
             is_plain=can_pack(model.config) and not is_vision_model(model.config),
         )
 
     @property
     def weights(self) -> int:
+        """The number of parameters, without the adapter's."""
         return self.body + self.ends
 
     @property
     def head(self) -> int:
+        """The number of parameters in the output layer."""
         return self.hidden * self.outputs

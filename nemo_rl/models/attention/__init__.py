@@ -1,1 +1,1 @@
-"""Attention over prefix trees, and its place in a transformers model."""
+"""Attention over packed sequences with shared prefixes, and the hook that makes a transformers model use it."""

@@ -1,4 +1,4 @@
-"""Running a transformers model with attention of our own."""
+"""The hook that makes a transformers model call our attention."""
 
 from typing import Any, Protocol
 
@@ -11,18 +11,20 @@ _NAME = "nemo_rl"
 
 
 class Attend(Protocol):
+    """An attention function that already knows which tokens of the row see each other."""
+
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        """From [1, heads, tokens, size] to [1, tokens, heads, size]. A window of 0 is unbounded."""
+        """Map states of shape [1, heads, tokens, size] to [1, tokens, heads, size]. A `window` of 0 means no limit."""
 
 
 def use_our_attention(model: Any) -> None:
-    """From now on, this model must be run through `hidden_states`."""
+    """Switch the model to our attention. Every later call must pass `attend`, as `hidden_states` does."""
     AttentionInterface.register(_NAME, _dispatch)
     model.set_attn_implementation({"text_config": _NAME} if is_vision_model(model.config) else _NAME)
 
 
 def hidden_states(model: Any, attend: Attend, **inputs: Tensor) -> Tensor:
-    """The last layer's output for one row of tokens, which see each other as `attend` decides."""
+    """Return the final hidden states of one row of tokens, with `attend` as the attention function."""
     return model.base_model(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 
 
@@ -35,7 +37,7 @@ def _dispatch(
 
 
 def window_of(config: Any, layer: int) -> int | None:
-    """Some models tell only their mask, which we do not use, about the window."""
+    """Return a layer's sliding window, or None. Some models apply it only through their mask, which we do not use."""
     kinds = getattr(config, "layer_types", None)
     slides = not kinds or kinds[layer] == "sliding_attention"
     return getattr(config, "sliding_window", None) if slides else None

@@ -1,4 +1,4 @@
-"""Sequences laid out in one row, with every shared prefix stored once."""
+"""Packing sequences into one row in which every shared prefix is stored once."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def walk(sequences: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
-    """Visit sequences in depth-first order, as (index, tokens shared with the one before)."""
+    """Yield (index, number of tokens shared with the previous sequence) for the sequences, in depth-first order."""
     previous = np.empty(0, dtype=np.int64)
     for index in sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes()):
         sequence = sequences[index]
@@ -21,7 +21,12 @@ def walk(sequences: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """The row is a series of branches. Each is the end of a sequence, from where it leaves those before it."""
+    """Sequences packed into one row, as a depth-first walk of their trie.
+
+    The row is a series of branches. A branch is the part of a sequence that it does not share with an earlier one. For
+    example, [1, 2, 3] and [1, 2, 4] give the tokens [1, 2, 3, 4], the positions [0, 1, 2, 2], and the paths [0, 1, 2]
+    and [0, 1, 3].
+    """
 
     tokens: Tensor
     positions: Tensor
@@ -31,8 +36,11 @@ class PrefixTree:
     @classmethod
     def of(cls, sequences: Sequence[Tensor]) -> "PrefixTree":
         paths = [torch.empty(0, dtype=torch.int64)] * len(sequences)
-        path, size = paths[0], 0
-        tokens, positions, branches = [], [], []
+        path = paths[0]
+        size = 0
+        tokens = []
+        positions = []
+        branches = []
         for index, shared in walk([sequence.numpy() for sequence in sequences]):
             length = len(sequences[index]) - shared
             paths[index] = path = torch.cat([path[:shared], torch.arange(size, size + length)])
@@ -44,16 +52,18 @@ class PrefixTree:
         return cls(torch.cat(tokens), torch.cat(positions), paths, branches)
 
     def padded(self, multiple: int) -> "PrefixTree":
-        """With one more sequence, which shares nothing, so that the row divides among ranks."""
-        size, count = len(self.tokens), -len(self.tokens) % multiple
+        """Return the tree padded to a multiple of `multiple` tokens, with an extra sequence that shares nothing."""
+        size = len(self.tokens)
+        count = -len(self.tokens) % multiple
         if not count:
             return self
         steps = torch.arange(count)
-        tokens, positions = torch.cat([self.tokens, 0 * steps]), torch.cat([self.positions, steps])
+        tokens = torch.cat([self.tokens, 0 * steps])
+        positions = torch.cat([self.positions, steps])
         return PrefixTree(tokens, positions, [*self.paths, size + steps], [*self.branches, (len(self.paths), count)])
 
     def ends(self) -> Tensor:
-        """For each token, the last in the row that sees it. So do all between the two, as the order is depth-first."""
+        """Return for each token the index of the last token that attends to it. All tokens between them do so too."""
         ends = torch.empty_like(self.tokens)
         for sequence, _ in self.branches:
             ends[self.paths[sequence]] = self.paths[sequence][-1]

@@ -1,4 +1,4 @@
-"""Each token attends to its own path alone, so hardly any work goes into pairs of unrelated tokens."""
+"""Attention over a prefix tree, where each token attends only to the earlier tokens of its own sequence."""
 
 from functools import cached_property
 
@@ -11,8 +11,11 @@ from nemo_rl.models.attention.varlen import VarlenAttention, has_flash_kernel
 
 
 class TreeAttention:
+    """An `Attend` for one packed row. It uses FlashAttention where it can, and tiled attention otherwise."""
+
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self._tree, self._device = tree, device
+        self._tree = tree
+        self._device = device
         self._tiles: dict[int, list[Tile]] = {}  # by window
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:

@@ -1,1 +1,1 @@
-"""The sampling side: one interface and the engines behind it."""
+"""The sampling side. `Generation` on the driver calls an `EngineWorker` on each rank, which runs an `Engine`."""

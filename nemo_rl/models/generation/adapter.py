@@ -1,4 +1,4 @@
-"""The policy's LoRA adapter on its way from a weight sync into an engine."""
+"""Receiving the policy's LoRA adapter in a weight sync, and applying or merging it for an engine."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from nemo_rl.seeds import derive_seed
 
 
 class ReceivedAdapter:
-    """The tensors of the trained adapter and of the frozen one, which a sync sends before any others."""
+    """Collects the tensors of the trained and the frozen adapter, which a sync sends before all others."""
 
     def __init__(self, spec: EngineSpec) -> None:
         self._layers = list(spec.adapter_ranks)
@@ -25,7 +25,7 @@ class ReceivedAdapter:
             self.names.update(self._lora.shapes)
 
     def keep_own(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Keep the adapter's tensors among these, and return the others."""
+        """Store the adapter's tensors among these, and return the rest."""
         self._tensors |= {name: Lazy.of(tensor) for name, tensor in weights.items() if name in self.names}
         return {name: tensor for name, tensor in weights.items() if name not in self.names}
 
@@ -33,19 +33,19 @@ class ReceivedAdapter:
         self._tensors = {}
 
     def factors(self) -> dict[str, Factors]:
-        """Return the one pair of factors for each adapted layer that stands for both adapters."""
-        weights = self._beside({})
+        """Return one pair of factors for each adapted layer, which combines the trained and the frozen adapter."""
+        weights = self._together_with({})
         pairs = {layer: frozen_adapter.factor_names(layer) for layer in self._layers}
         return {layer: Factors(weights[a].whole(), weights[b].whole()) for layer, (a, b) in pairs.items()}
 
     def with_new_rows(self, base: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return these weights with the adapter's changes to the embeddings of new tokens."""
-        weights = self._beside(base)
+        weights = self._together_with(base)
         return {name: weights[name].whole().to(tensor.dtype) for name, tensor in base.items()}
 
     def merged_into(self, base: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-        """Return these weights with the whole adapter in them, for an engine that computes in `dtype`."""
-        weights = frozen_adapter.merged(self._beside(base), self._model)
+        """Return these weights with the adapter merged in, for an engine that computes in `dtype`."""
+        weights = frozen_adapter.merged(self._together_with(base), self._model)
         result = {}
         for name, tensor in base.items():
             if name.removesuffix(".weight") in self._layers:
@@ -54,16 +54,16 @@ class ReceivedAdapter:
                 result[name] = weights[name].whole().to(tensor.dtype)
         return result
 
-    def _beside(self, base: dict[str, Tensor]) -> Weights:
+    def _together_with(self, base: dict[str, Tensor]) -> Weights:
         weights = self._tensors | {name: Lazy.of(tensor) for name, tensor in base.items()}
         return self._lora.freeze(weights) if self._lora else weights
 
 
 def round_stochastically(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
-    """Round each number up or down with the odds that leave its mean unchanged.
+    """Round each number up or down at random, with probabilities that keep its expected value.
 
-    Rounding to the nearest would undo every change of less than half a step. The seed keeps all ranks and replicas
-    alike.
+    Rounding to the nearest would erase every change of less than half a step. The seed makes all ranks and replicas
+    round alike.
     """
     nearest = exact.to(dtype)
     if dtype == exact.dtype:

@@ -1,4 +1,4 @@
-"""The engines as a rollout sees them: one awaitable call per sample."""
+"""The driver's client for the engines, with one awaitable call per response."""
 
 import asyncio
 from collections import Counter
@@ -19,47 +19,62 @@ from nemo_rl.models.tokenizer import no_row_error
 
 
 class Generation:
-    """`generate` runs on `loop`, and the other methods are for the thread that trains. While the engines sleep or
-    take new weights, responses wait with the tokens that they have."""
+    """Routes requests to the engine replicas, and pauses them for sleep and for weight updates.
+
+    `generate` runs on the event loop `loop`. The other methods are for the training thread. While the engines sleep or
+    load new weights, unfinished responses wait and keep the tokens that they have.
+    """
 
     needs_base: bool  # whether the next sync must carry more than the adapter
 
     def __init__(
         self, workers: WorkerGroup, spec: EngineSpec, decode: Decode, colocation: Colocation, loop: EventLoop
     ) -> None:
-        self.spec, self.colocation, self.loop, self._decode = spec, colocation, loop, decode
+        self.spec = spec
+        self.colocation = colocation
+        self.loop = loop
+        self._decode = decode
         self._earlier_busy_seconds = 0.0
         self._vocab_size = spec.recipe.config().get_text_config().vocab_size
-        self._take(workers)
+        self._attach(workers)
 
     @property
     def busy_seconds(self) -> float:
-        """How long a replica has sampled so far, on average."""
+        """The time that a replica has spent sampling so far, averaged over the replicas."""
         return self._earlier_busy_seconds + fmean(replica.busy_seconds for replica in self._replicas)
 
     async def generate(
         self, tokens: Sequence[int], sampling: Sampling, seed: int, group: Hashable, *, expendable: bool = False
     ) -> Completion:
-        """Sample one response. A group goes to the least loaded replica, which computes its prompt once."""
+        """Sample one response to the prompt `tokens`.
+
+        All requests of one `group` go to the same replica, the least loaded one, so that their prompt is computed once.
+        An `expendable` request is one that the run does not wait for, and whose failure does not stop the run.
+        """
         highest = max(tokens, default=0)
-        if highest >= self._vocab_size and not expendable:  # an expendable request fails without stopping the run
+        if highest >= self._vocab_size and not expendable:
             raise no_row_error(highest, self.spec.recipe.name, self.spec.recipe.key)
-        homes, still_open = self._homes, self._open  # new workers come with new ones
-        if group not in homes:
-            homes[group] = min(self._replicas, key=lambda replica: replica.load)
+        # Keep these in locals, because replacing the workers replaces the attributes.
+        replica_of = self._replica_of
+        still_open = self._open
+        if group not in replica_of:
+            replica_of[group] = min(self._replicas, key=lambda replica: replica.load)
         result = asyncio.get_running_loop().create_future()
-        homes[group].submit(Response(tuple(tokens), sampling, seed, self._decode, result, expendable))
+        replica_of[group].submit(Response(tuple(tokens), sampling, seed, self._decode, result, expendable))
         still_open[group] += 1
         try:
             return await result
         finally:
             still_open[group] -= 1
             if not still_open[group]:
-                del still_open[group], homes[group]
+                del still_open[group], replica_of[group]
 
     @contextmanager
     def updating(self, version: int) -> Iterator[None]:
-        """The block has the workers `load` new weights. None serves again until all have confirmed the whole set."""
+        """Pause sampling while the block sends new weights to the workers' `load`.
+
+        No replica samples again until all have confirmed that they have every tensor of `version`.
+        """
         self._pause()
         self.colocation.claim(self)
         self._call("begin_load", self.needs_base)
@@ -70,34 +85,39 @@ class Generation:
             self.loop.run(replica.resume(version))
 
     def release(self) -> None:
+        """Put the engines to sleep, if `generation.offload` is on, so that another model can use their memory."""
         if self.spec.options.offload:
             self._pause()
             try:
                 self._call("sleep")
             except EngineLost:
-                self.workers.stop()  # which frees their memory just as well
+                self.workers.stop()  # stopping them frees their memory too
 
     def replace(self) -> None:
-        """All replicas start anew: together that takes no longer than one, and they share a channel for weights."""
+        """Restart all replicas. That takes no longer than restarting one, and they share one channel for weights."""
         assert self.workers.again
         self.workers.stop()
         self.colocation.claim(self)
         with needing_memory("starting the engines", self.spec.memory_advice):
             workers = self.workers.again()
         self._earlier_busy_seconds = self.busy_seconds
-        self.loop.run(_on_loop(self._take, workers))
+        self.loop.run(_on_loop(self._attach, workers))
 
-    def _take(self, workers: WorkerGroup) -> None:
-        size, capacity = self.spec.workers_per_replica, self.spec.options.replica_capacity
+    def _attach(self, workers: WorkerGroup) -> None:
+        """Start to use these workers, which have no weights yet."""
+        size = self.spec.workers_per_replica
+        capacity = self.spec.options.replica_capacity
         groups = [workers.workers[first : first + size] for first in range(0, len(workers), size)]
-        self._replicas = [Replica(ranks, capacity, self._give_up) for ranks in groups]
-        self._homes: dict[Hashable, Replica] = {}
+        self._replicas = [Replica(ranks, capacity, self._on_replica_failure) for ranks in groups]
+        self._replica_of: dict[Hashable, Replica] = {}
         self._open: Counter[Hashable] = Counter()
         self._failure: RunError | None = None
-        self.workers, self.awake = workers, False
+        self.workers = workers
+        self.awake = False
         self.needs_base = True
 
     def _call(self, method: str, *args: Any) -> list[Any]:
+        """Call a method on every worker. After a failure, this and all later calls raise it."""
         results = []
         if not self._failure:
             try:
@@ -108,23 +128,30 @@ class Generation:
             raise self._failure
         return results
 
-    def _give_up(self, error: Exception, count: int) -> None:
-        failure: RunError = EngineLost(f"sampling failed{f' {count} times in a row' * (count > 1)}: {error}")
+    def _on_replica_failure(self, error: Exception, count: int) -> None:
+        repeated = f" {count} times in a row" if count > 1 else ""
+        failure: RunError = EngineLost(f"sampling failed{repeated}: {error}")
         if is_out_of_memory(error):
             failure = out_of_memory("sampling", self.spec.memory_advice, error)
         failure.__cause__ = error
         self._close(failure)
 
     def _close(self, failure: RunError) -> None:
-        self._failure, self.awake = failure, False
+        self._failure = failure
+        self.awake = False
         for replica in self._replicas:
             replica.close(failure)
 
     def _pause(self) -> None:
         self.awake = False
-        for pausing in [self.loop.start(replica.pause()) for replica in self._replicas if not self._failure]:
-            self.loop.wait(pausing)
+        if self._failure:
+            return
+        # Start all before waiting for any, so that the replicas pause at the same time.
+        pausing = [self.loop.start(replica.pause()) for replica in self._replicas]
+        for future in pausing:
+            self.loop.wait(future)
 
 
 async def _on_loop(function: Callable[..., None], *args: Any) -> None:
+    """Wrap a plain function so that it can run on the event loop's thread."""
     function(*args)

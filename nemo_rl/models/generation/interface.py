@@ -1,4 +1,4 @@
-"""The contracts between a rollout, the generation client and an engine. Tokens go in and tokens come out."""
+"""The `Engine` protocol, and the values that pass between rollouts and engines. They hold tokens, never text."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,75 +18,86 @@ StopReason = Literal["stop", "length"]
 
 
 class EngineLost(RunError):
-    """The engines sample nothing more until they are replaced, which the next weight sync does."""
+    """The engines have failed, and cannot sample until the next weight sync replaces them."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """All that decides a token. Nothing comes from the model's own generation config.
+    """The sampling settings of a request. Nothing is taken from the model's own generation config.
 
-    The order is penalties, `min_new_tokens`, temperature, `min_p`, `top_k` and `top_p`.
+    They apply in this order: penalties, `min_new_tokens`, temperature, `min_p`, `top_k`, `top_p`.
     """
 
     max_new_tokens: int
-    temperature: float = 1.0  # 0 takes the likeliest token
+    temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int | None = None
     stop_tokens: frozenset[int] = frozenset()
     min_p: float = 0.0
     repetition_penalty: float = 1.0  # on the tokens of the prompt and the response
-    presence_penalty: float = 0.0  # this and the next on those of the response
-    frequency_penalty: float = 0.0
-    min_new_tokens: int = 0  # before which the stop tokens cannot be drawn
+    presence_penalty: float = 0.0  # on the tokens of the response
+    frequency_penalty: float = 0.0  # on the tokens of the response
+    min_new_tokens: int = 0  # no stop token is sampled before this length
     stop_strings: tuple[str, ...] = ()  # `Generation` looks for these, so engines need no tokenizer
-    opening: tuple[float, int] | None = None  # the first token's temperature and top-k; it is a request of its own
+    # The temperature and top-k for the first token, which is then sampled by a request of its own.
+    opening: tuple[float, int] | None = None
 
 
 @dataclass(frozen=True)
 class Request:
-    """One sample, or the rest of one. An engine computes equal prompts once, and never sees an id twice."""
+    """A request for one response, or for the rest of one.
+
+    Ids are never reused. An engine computes equal prompts once.
+    """
 
     id: int
     tokens: tuple[int, ...]
     sampling: Sampling
     seed: int
-    media: Mapping[int, Media] = field(default_factory=dict)  # the payloads of its negative tokens
+    media: Mapping[int, Media] = field(default_factory=dict)  # what its negative token ids stand for
 
 
 class Progress(NamedTuple):
-    """The tokens that a request has gained. It ends with a stop token or at `max_new_tokens`, and in no other way."""
+    """The new tokens of a request. A request finishes only with a stop token or at `max_new_tokens`."""
 
     tokens: list[int]
-    logprobs: list[float]  # under the distribution really sampled; at temperature 0, under that at temperature 1
+    # Under the distribution that was really sampled from. For greedy sampling, under that at temperature 1.
+    logprobs: list[float]
     finished: bool
 
     def followed_by(self, later: "Progress") -> "Progress":
+        """Append later progress of the same request."""
         return Progress(self.tokens + later.tokens, self.logprobs + later.logprobs, later.finished)
 
 
 @dataclass(frozen=True)
 class Completion:
-    tokens: list[int]  # with the stop token
+    """A finished response."""
+
+    tokens: list[int]  # including the stop token
     logprobs: list[float]
     stop_reason: StopReason
-    versions: list[int]  # of the weights that sampled each token
-    retries: int = 0  # after errors of the engine
+    versions: list[int]  # the version of the weights that sampled each token
+    retries: int = 0  # how often an engine error restarted it
 
     def spoken(self, sampling: Sampling) -> list[int]:
-        """Without the stop token. A stop string stays."""
+        """Return the tokens without a final stop token. A stop string is kept."""
         return self.tokens[:-1] if self.tokens[-1] in sampling.stop_tokens else self.tokens
 
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """Everything that a worker needs to build an engine."""
+
     backend: Literal["builtin", "vllm", "sglang"]
     recipe: Recipe  # the policy's
     precision: str
     max_seq_len: int
     options: GenerationConfig
-    custom: Custom | None = None  # it is placed as the built-in engine is
+    custom: Custom | None = None  # the user's engine class, which is placed like the built-in engine
 
     def __post_init__(self) -> None:
+        # Fill in the options that the memory planner left null, so that an engine never sees a null.
         # An engine never sees a null that the memory planner has not filled.
         object.__setattr__(self, "options", self.options.with_usual_values())
 
@@ -108,9 +119,12 @@ class EngineSpec:
 
     @property
     def memory_advice(self) -> str:
-        share = "" if self.backend == "builtin" else f"change generation.{self.backend}_cfg.gpu_memory_utilization, "
+        """What to tell the user when the engines run out of memory."""
+        utilization = ""
+        if self.backend != "builtin":
+            utilization = f"change generation.{self.backend}_cfg.gpu_memory_utilization, "
         return (
-            f"Lower generation.max_num_seqs, {share}set policy.offload.parameters=true, "
+            f"Lower generation.max_num_seqs, {utilization}set policy.offload.parameters=true, "
             "or give the engines devices of their own in generation.cluster."
         )
 
@@ -119,46 +133,50 @@ ENGINE_INPUTS = ("spec", "slot")
 
 
 class Engine(Protocol):
-    """One rank of one replica. It starts asleep and without weights, and loading them wakes it.
+    """A sampling engine, as one rank of one replica runs it.
 
-    A replica's ranks form a process group and get the same calls, and only rank 0's steps are read. Every request
-    has ended or been aborted before `begin_load` and `sleep`.
+    It starts asleep and without weights. A weight sync (`begin_load`, several `load`s, `finish_load`) wakes it.
+
+    A replica's ranks form a process group and get the same calls, and only rank 0's results are read. Every request has
+    finished or been aborted before `begin_load` and `sleep`.
     """
 
-    def add(self, request: Request) -> None: ...
+    def add(self, request: Request) -> None:
+        """Queue a request."""
 
     def abort(self, ids: set[int]) -> dict[int, Progress] | None:
         """Drop these requests, some of which may have ended already. Return any tokens that `step` has held back."""
 
     def step(self) -> dict[int, Progress]:
-        """Do a little work, or wait a moment for it, and return what is new since the step before."""
+        """Do a little work, or wait briefly for it, and return the new tokens since the last step, by request id."""
 
-    def begin_load(self) -> None: ...
+    def begin_load(self) -> None:
+        """Prepare to receive new weights."""
 
     def load(self, weights: dict[str, Tensor]) -> None:
-        """Take some whole tensors on this rank's device, by their names in transformers. They are its to keep."""
+        """Take some full tensors, by their names in transformers. They are on this rank's device, and may be kept."""
 
     def finish_load(self, version: int) -> None:
-        """Forget everything that was computed with the weights before. Raise unless the engine confirms `version`."""
+        """Drop everything that was computed with the old weights. Raise if the engine cannot confirm `version`."""
 
     def sleep(self) -> None:
-        """Give up the weights and the cache."""
+        """Free the memory of the weights and the cache."""
 
 
 class Factors(NamedTuple):
-    """An adapter on one layer. It adds `b @ a` to the layer's matrix."""
+    """The LoRA factors of one layer, which add `b @ a` to its weight."""
 
     a: Tensor  # [rank, inputs]
-    b: Tensor  # [outputs, rank], with LoRA's scaling in it
+    b: Tensor  # [outputs, rank], already multiplied by LoRA's scaling
 
 
 class LoraEngine(Engine, Protocol):
-    """An engine that can apply an adapter itself. Any other gets weights with the adapter merged in.
+    """An engine that can apply a LoRA adapter itself. Any other engine gets weights with the adapter merged in.
 
-    If `spec.has_a_fixed_base`, `load` is called in the first sync alone, and `sleep` must keep those weights.
+    If `spec.has_a_fixed_base`, `load` is called only in the first sync, and `sleep` must keep those weights.
     """
 
-    applies_adapter: bool  # this run's
+    applies_adapter: bool  # whether it can apply this run's adapter
 
     def load_adapter(self, adapter: dict[str, Factors]) -> None:
         """Replace the adapter, which is given by layer. This comes after the last `load`, before `finish_load`."""

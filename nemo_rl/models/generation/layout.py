@@ -1,4 +1,4 @@
-"""Whether a model can be split as the replicas of vLLM or SGLang are asked to."""
+"""Checking the parallel sizes of vLLM and SGLang replicas against the model and the cluster."""
 
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import EngineSpec
@@ -7,22 +7,27 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_n
 
 
 def check_replicas(spec: EngineSpec, workers: int) -> None:
+    """Raise a `UserError` if the model, or this number of workers, cannot be split into the replicas asked for."""
     if spec.workers_per_replica == 1:
         return
-    options, section = getattr(spec.options, f"{spec.backend}_cfg"), f"generation.{spec.backend}_cfg"
-    model, size = spec.recipe.config().get_text_config(), options.tensor_parallel_size
+    options = getattr(spec.options, f"{spec.backend}_cfg")
+    section = f"generation.{spec.backend}_cfg"
+    model = spec.recipe.config().get_text_config()
+    size = options.tensor_parallel_size
     heads = getattr(model, "num_attention_heads", size)
     key_heads = getattr(model, "num_key_value_heads", None) or heads
     if heads % size or (key_heads % size and size % key_heads):
         raise UserError(
-            f"{section}.tensor_parallel_size: {size} workers cannot share {heads} query and {key_heads} key heads"
+            f"{section}.tensor_parallel_size: {size} workers cannot share {heads} query and {key_heads} key heads. "
+            "The size must divide the query heads, and be a divisor or a multiple of the key heads."
         )
     if options.pipeline_parallel_size > model.num_hidden_layers:
         raise UserError(f"{section}.pipeline_parallel_size: the model has only {model.num_hidden_layers} layers")
     experts = next(filter(None, (getattr(model, name, None) for name in _EXPERT_COUNTS)), None)
     if (experts or 1) % options.expert_parallel_size:
         raise UserError(
-            f"{section}.expert_parallel_size: it must divide the model's experts, and it has {experts or 'none'}"
+            f"{section}.expert_parallel_size: it must divide the model's number of experts, "
+            f"and the model has {experts or 'none'}"
         )
     if workers % spec.workers_per_replica:
         key = "generation.cluster" if spec.options.cluster.is_set else "cluster"

@@ -1,4 +1,4 @@
-"""What the LoRA support of vLLM and of SGLang have in common: which adapters it takes, and in what form."""
+"""What vLLM's and SGLang's own LoRA support have in common: which adapters it accepts, and in what form."""
 
 import re
 
@@ -15,15 +15,16 @@ from nemo_rl.models.precision import compute_dtype
 _ATTENTION = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "o_proj": ("o_proj",)}
 _FUSED = _ATTENTION | {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
+# Both engines silently ignore the factors of a layer that they do not expect, so only tested families are listed.
 # Both engines pass over the factors of a layer that they do not expect, so only tested families are listed.
 FAMILIES = {"llama": _FUSED, "mistral": _FUSED, "qwen2": _FUSED, "qwen3": _FUSED, "qwen3_moe": _ATTENTION}
 
-_RANKS = (16, 32, 64, 128, 256, 512)  # that their kernels take
+_RANKS = (16, 32, 64, 128, 256, 512)  # the ranks that their kernels support
 _LAYER = re.compile(r"model\.layers\.\d+\.(self_attn|mlp)\.(?P<kind>\w+)")
 
 
 class NativeLora:
-    """An adapter as such an engine is told of it: with one rank, and on every layer of each kind that has it."""
+    """The policy's adapter as these engines need it: with a single rank, and on every layer of each adapted kind."""
 
     def __init__(self, spec: EngineSpec, modules: list[str], rank: int) -> None:
         self.modules = modules  # by the engine's names
@@ -50,7 +51,10 @@ class NativeLora:
 
     @property
     def peft_config(self) -> dict[str, object]:
-        """The scaling is in the factors already."""
+        """The adapter's config in peft's form.
+
+        Alpha equals the rank, because the factors already include the scaling.
+        """
         return {"peft_type": "LORA", "r": self.rank, "lora_alpha": self.rank, "target_modules": self._kinds}
 
     def peft_tensors(self, adapter: dict[str, Factors], dtype: torch.dtype) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Feeding one copy of the engine with requests."""
+"""The driver's request queue for one engine replica."""
 
 import asyncio
 import itertools
@@ -16,68 +16,78 @@ from nemo_rl.models.generation.response import Response
 
 log = logging.getLogger("nemo_rl")
 
-ATTEMPTS = 3
+ATTEMPTS = 3  # failures in a row before the replica gives up
 
 
 class Replica:
-    """Responses that come in one turn of the event loop enter the engine together and in order, which makes a
-    synchronous run repeatable. It starts paused."""
+    """Feeds responses to one engine replica, and collects their tokens. It starts paused.
+
+    Responses that are submitted in one turn of the event loop enter the engine together and in order, which makes a
+    synchronous run repeatable.
+    """
 
     def __init__(self, ranks: Sequence[Worker], capacity: int, give_up: Callable[[Exception, int], None]) -> None:
-        """`give_up` gets an error that trying again cannot mend, and how many there were in a row."""
-        self._ranks, self._capacity, self._give_up = ranks, capacity, give_up
-        self._closed_by: Exception | None = None
+        """`give_up` is called with an error that a retry cannot fix, and the number of failures in a row."""
+        self._ranks = ranks
+        self._capacity = capacity
+        self._give_up = give_up
+        self._fatal_error: Exception | None = None
         self._queue: deque[Response] = deque()
         self._running: dict[int, Response] = {}
-        self._abandoned: set[int] = set()
-        self._keys = itertools.count()
-        self._version: int | None = None
-        self._pump: asyncio.Task[None] | None = None
-        self._failures = 0
+        self._abandoned: set[int] = set()  # requests to abort in the next call to the engine
+        self._request_ids = itertools.count()
+        self._version: int | None = None  # of the weights, or None while paused
+        self._task: asyncio.Task[None] | None = None
+        self._consecutive_failures = 0
         self.busy_seconds = 0.0
 
     @property
     def load(self) -> int:
+        """The number of responses that are queued or running."""
         return len(self._queue) + len(self._running)
 
     def submit(self, response: Response) -> None:
-        if self._closed_by:
-            response.fail(self._closed_by)
+        """Queue a response for sampling."""
+        if self._fatal_error:
+            response.fail(self._fatal_error)
         else:
             self._queue.append(response)
-            self._prime()
+            self._ensure_running()
 
     def close(self, error: Exception) -> None:
-        """Fail the open responses and all to come: an engine's error must never look like a response."""
-        self._version, self._closed_by = None, error
-        self._take_back()
+        """Fail all unfinished and future responses, so that an engine's error is never mistaken for a response."""
+        self._version = None
+        self._fatal_error = error
+        self._requeue_running()
         while self._queue:
             self._queue.popleft().fail(error)
 
     async def pause(self) -> None:
-        """Take back the open responses, with all the tokens that they have."""
+        """Stop sampling, and put the running responses back in the queue with the tokens that they have."""
         version = self._version
         self._version = None
-        if self._pump:
-            await self._pump
+        if self._task:
+            await self._task
         if self._running and version is not None:
-            # An ending is reported at once, so dropping the tokens that wait for a report would favour endings.
+            # An engine reports a stop token at once, but may buffer other tokens. Dropping the buffered ones would bias
+            # responses towards ending, so fetch them.
             try:
                 self._extend(await self._call("interrupt"), version)
             except Exception as error:
                 self._recover(error)
-            self._drop_ended()
+            self._drop_finished()
         for response in self._running.values():
             response.interrupt()
-        self._take_back()
+        self._requeue_running()
 
     async def resume(self, version: int) -> None:
+        """Continue sampling, with the weights of `version`."""
         self._version = version
-        self._prime()
+        self._ensure_running()
 
-    def _prime(self) -> None:
-        if self._pump is None or self._pump.done():
-            self._pump = asyncio.create_task(self._run())
+    def _ensure_running(self) -> None:
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
         while (version := self._version) is not None and self.load:
@@ -87,58 +97,65 @@ class Replica:
             except Exception as error:
                 self._recover(error)
             self.busy_seconds += time.perf_counter() - start
-            await asyncio.sleep(0)  # an engine in this process never yields
-            self._drop_ended()
+            await asyncio.sleep(0)  # an in-process engine never yields to the event loop
+            self._drop_finished()
 
     async def _advance(self) -> dict[int, Progress]:
+        """Send new and abandoned requests to the engine, let it sample briefly, and return the new tokens."""
         requests: list[Request] = []
         while self._queue and len(self._running) < self._capacity:
-            if not (response := self._queue.popleft()).result.done():
-                requests.append(response.request(next(self._keys)))
-                self._running[requests[-1].id] = response
-        abandoned, self._abandoned = self._abandoned, set()
+            response = self._queue.popleft()
+            if response.result.done():  # it was cancelled while it waited
+                continue
+            request = response.request(next(self._request_ids))
+            requests.append(request)
+            self._running[request.id] = response
+        abandoned = self._abandoned
+        self._abandoned = set()
         return await self._call("advance", requests, abandoned)
 
     async def _call(self, method: str, *args: Any) -> dict[int, Progress]:
+        """Call a method on every rank, and return rank 0's result."""
         calls = [asyncio.wrap_future(rank.call(method, *args)) for rank in self._ranks]
         return (await asyncio.gather(*calls))[0]
 
-    def _extend(self, gained: dict[int, Progress], version: int) -> None:
-        for key, progress in gained.items():
+    def _extend(self, new_tokens: dict[int, Progress], version: int) -> None:
+        for key, progress in new_tokens.items():
             response = self._running.get(key)
             if not response or response.result.done():
                 continue
             response.extend(progress, version)
             if response.result.done():
-                self._failures = 0
-            elif progress.finished:  # only its opening has
+                self._consecutive_failures = 0
+            elif progress.finished:  # only the request for its first token has finished
                 self._queue.appendleft(self._running.pop(key))
 
-    def _drop_ended(self) -> None:
-        """The engine does not know of a stop string or a cancellation."""
+    def _drop_finished(self) -> None:
+        """Abandon the requests that ended by a stop string or a cancellation, which the engine cannot see."""
         for key in [key for key, response in self._running.items() if response.result.done()]:
             del self._running[key]
             self._abandoned.add(key)
 
-    def _take_back(self) -> None:
+    def _requeue_running(self) -> None:
         self._queue.extendleft(reversed(self._running.values()))
         self._abandoned.update(self._running)
         self._running = {}
 
     def _recover(self, error: Exception) -> None:
-        """Start the open responses again, if the engine can go on."""
-        if self._closed_by:
+        """After an engine error, restart the running responses, or give up if the engine cannot go on."""
+        if self._fatal_error:
             return
-        suspects = [response for response in self._running.values() if response.expendable]
-        self._failures += not suspects
+        expendable_responses = [response for response in self._running.values() if response.expendable]
+        if not expendable_responses:  # an expendable request may be the cause, and must not end the run
+            self._consecutive_failures += 1
         for response in self._running.values():
             response.restart()
             response.retries += 1
-        for response in suspects:
+        for response in expendable_responses:
             response.fail(RunError("the engine failed while it sampled for this request"))
-        self._take_back()
-        # After one of several ranks has failed, the others may wait for it for ever.
-        if self._failures < ATTEMPTS and len(self._ranks) == 1 and not isinstance(error, WorkerLost):
-            log.warning("Sampling failed, and is tried again: %s", str(error).partition("\n")[0])
+        self._requeue_running()
+        # After one of several ranks has failed, the others may wait for it for ever, so only a single rank is retried.
+        if self._consecutive_failures < ATTEMPTS and len(self._ranks) == 1 and not isinstance(error, WorkerLost):
+            log.warning("Sampling failed and will be retried: %s", str(error).partition("\n")[0])
         else:
-            self._give_up(error, self._failures)
+            self._give_up(error, self._consecutive_failures)

@@ -1,4 +1,4 @@
-"""A response in the making. It can outlast the weights, and the engine's request, that it began with."""
+"""A response that is being sampled. It may span several engine requests and several versions of the weights."""
 
 from array import array
 from asyncio import Future
@@ -17,12 +17,14 @@ _MAX_RESTARTS = 3
 
 @dataclass(eq=False)
 class Response:
+    """The tokens of one response so far, and the future that gets its `Completion`."""
+
     prompt: tuple[int, ...]
     sampling: Sampling
     seed: int
     decode: Decode
     result: Future[Completion]
-    expendable: bool = False  # the run does not wait for it, and must not suffer from it
+    expendable: bool = False  # the run does not wait for it, and its failure does not stop the run
     retries: int = 0
     _restarts: int = 0
 
@@ -30,8 +32,9 @@ class Response:
         self.restart()
 
     def request(self, key: int) -> Request:
-        """For what is still missing."""
-        sampling, done = self.sampling, len(self._tokens)
+        """Return an engine request for the rest of the response."""
+        sampling = self.sampling
+        done = len(self._tokens)
         rest = replace(
             sampling,
             max_new_tokens=sampling.max_new_tokens - done,
@@ -42,12 +45,16 @@ class Response:
             temperature, top_k = sampling.opening
             least = min(1, rest.min_new_tokens)
             rest = replace(rest, temperature=temperature, top_k=top_k, max_new_tokens=1, min_new_tokens=least)
-        # With the same seed, the rest would reuse the random numbers of the start.
+        # With the original seed, the continuation would reuse the random numbers of the first tokens.
         seed = derive_seed(self.seed, done) if done else self.seed
         return Request(key, (*self.prompt, *self._tokens), rest, seed, payloads(self.prompt))
 
     def interrupt(self) -> None:
-        """It keeps its tokens, unless it has a penalty that would not see them in the next request's prompt."""
+        """Prepare to continue in a new request.
+
+        The tokens so far become part of that request's prompt. Presence and frequency penalties ignore the prompt, so a
+        response with one of them starts again instead.
+        """
         if self.sampling.presence_penalty or self.sampling.frequency_penalty:
             self._restarts += 1
             self.restart()
@@ -55,35 +62,41 @@ class Response:
                 self.fail(RunError("new weights kept interrupting a response with a presence or frequency penalty"))
 
     def restart(self) -> None:
+        """Discard the tokens so far."""
         # A step can have a hundred million tokens in flight, and lists would take four times the memory.
-        self._tokens, self._logprobs, self._versions = array("i"), array("d"), array("i")
+        self._tokens = array("i")
+        self._logprobs = array("d")
+        self._versions = array("i")
 
     def fail(self, error: Exception) -> None:
         if not self.result.done():
             self.result.set_exception(error)
 
     def extend(self, progress: Progress, version: int) -> None:
-        """Take new tokens, and set the result if they end the response."""
-        known = len(self._tokens)
+        """Append new tokens, and set the result if they end the response."""
+        old_length = len(self._tokens)
         self._tokens.fromlist(progress.tokens)
         self._logprobs.fromlist(progress.logprobs)
         self._versions += array("i", [version]) * len(progress.tokens)
-        end = self._end_of_a_stop_string(known)
+        end = self._stop_string_end(old_length)
         has_stopped = end or (progress.finished and self._tokens[-1] in self.sampling.stop_tokens)
-        has_only_opened = self.sampling.opening and len(self._tokens) == 1 < self.sampling.max_new_tokens
-        if has_stopped or (progress.finished and not has_only_opened):
+        is_after_opening = self.sampling.opening and len(self._tokens) == 1 < self.sampling.max_new_tokens
+        if has_stopped or (progress.finished and not is_after_opening):
             reason: StopReason = "stop" if has_stopped else "length"
-            tokens, logprobs, versions = self._tokens[:end], self._logprobs[:end], self._versions[:end]
+            tokens = self._tokens[:end]
+            logprobs = self._logprobs[:end]
+            versions = self._versions[:end]
             self.result.set_result(
                 Completion(tokens.tolist(), logprobs.tolist(), reason, versions.tolist(), self.retries)
             )
 
-    def _end_of_a_stop_string(self, known: int) -> int | None:
-        """The length at which a new token has completed one."""
-        if not (strings := self.sampling.stop_strings):
+    def _stop_string_end(self, old_length: int) -> int | None:
+        """Return the response's length at the first new token that completes a stop string, or None if none does."""
+        strings = self.sampling.stop_strings
+        if not strings:
             return None
-        first = max(known, self.sampling.min_new_tokens)
-        reach = max(len(string.encode()) for string in strings)  # a token has at least one byte
+        first = max(old_length, self.sampling.min_new_tokens)
+        reach = max(len(string.encode()) for string in strings)  # tokens to look back, as each has at least one byte
 
         def count(start: int, end: int) -> int:
             text = self.decode(self._tokens[max(0, start - reach) : end].tolist())
@@ -91,4 +104,7 @@ class Response:
 
         if not count(first, len(self._tokens)):
             return None
-        return next((i + 1 for i in range(first, len(self._tokens)) if count(i, i + 1) > count(i, i)), None)
+        for index in range(first, len(self._tokens)):
+            if count(index, index + 1) > count(index, index):
+                return index + 1
+        return None

@@ -1,4 +1,4 @@
-"""One rank of one engine replica, with what all engines share."""
+"""The worker that runs one rank of an engine replica, with the logic that all engines share."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -19,53 +19,62 @@ from nemo_rl.models.huggingface import blank_model, is_tied, named_weights
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.weights import download_model
 
-# How long a new request, a finished one, a cancellation or new weights can wait.
+# One call of `advance` samples for this long. New requests, results and weights have to wait for it to end.
 _SECONDS_PER_CALL = 0.1
 _BUILTIN_STEPS_PER_CALL = 16
 
 
 class EngineWorker:
+    """Drives an `Engine`, and checks that each weight sync delivers every tensor.
+
+    The driver calls its methods by name.
+    """
+
     def __init__(self, slot: Slot, spec: EngineSpec) -> None:
-        self._slot, self._spec = slot, spec
+        self._slot = slot
+        self._spec = spec
         if spec.backend != "builtin":  # vLLM sleeps in this process, and SGLang takes its tensors by CUDA IPC
             disable_expandable_segments(slot.device)
-        if is_tied(spec.recipe.config()):  # a Hub model's weights may show otherwise, and the trainer will follow them
+        # A Hub model's files may turn out to be untied. The trainer follows them, so the engine must see them too.
+        if is_tied(spec.recipe.config()):
             download_model(spec.recipe.name, spec.recipe.key)
-        self._engine = _build(spec, slot)
+        self._engine = _build_engine(spec, slot)
         self._channel: Channel = Direct(slot)
         self._adapter = ReceivedAdapter(spec) if spec.adapter_ranks else None
         self._applies_adapter: bool = getattr(self._engine, "applies_adapter", False)
         self._dtype = getattr(self._engine, "dtype", compute_dtype(spec.precision, slot.device))
-        self._base = set(named_weights(blank_model(spec.recipe.config(), torch.float32, "meta")))
-        self._missing: set[str] = set()
-        self._open: set[int] = set()
-        self._version: int | None = None
+        self._base_names = set(named_weights(blank_model(spec.recipe.config(), torch.float32, "meta")))
+        self._missing: set[str] = set()  # the tensors that the current sync has yet to deliver
+        self._open: set[int] = set()  # the ids of unfinished requests
+        self._version: int | None = None  # of the weights, or None without a complete set
 
     def open_channel(self, make: Callable[[Slot], Channel]) -> None:
+        """Open this rank's end of the weight-sync channel."""
         self._channel = make(self._slot)
 
     def advance(self, requests: Sequence[Request], abandoned: set[int]) -> dict[int, Progress]:
-        """Drop and take in requests, sample for a moment, and return the new tokens."""
+        """Abort the abandoned requests, add the new ones, sample briefly, and return the new tokens."""
         if self._version is None:
             raise RunError("the engine was asked to sample before it had a whole set of weights")
         self._abort(abandoned & self._open)
         for request in requests:
             self._open.add(request.id)
             self._engine.add(request)
-        gained: dict[int, Progress] = {}
+        new_tokens: dict[int, Progress] = {}
         deadline = time.monotonic() + _SECONDS_PER_CALL
         for steps in count(1):
             was_open = len(self._open)
             for key, new in self._engine.step().items():
-                gained[key] = gained[key].followed_by(new) if key in gained else new
+                new_tokens[key] = new_tokens[key].followed_by(new) if key in new_tokens else new
                 if new.finished:
                     self._open.discard(key)
-            if self._spec.backend == "builtin":  # by no clock, so that its batches are the same in every run
+            # Count steps instead of seconds, so that its batches are the same in every run.
+            if self._spec.backend == "builtin":
                 if steps == _BUILTIN_STEPS_PER_CALL or len(self._open) < was_open:
                     break
             elif self._as_rank_0_decides(not self._open or time.monotonic() >= deadline):
                 break
-        return gained if self._slot.rank == 0 else {}
+        return new_tokens if self._slot.rank == 0 else {}
 
     def interrupt(self) -> dict[int, Progress]:
         """Drop every request, and return the tokens that the engine had not reported yet."""
@@ -73,24 +82,26 @@ class EngineWorker:
         return unreported if self._slot.rank == 0 else {}
 
     def begin_load(self, with_base: bool) -> None:
-        """Begin a sync. Unless `with_base`, it carries the adapter alone."""
+        """Start a weight sync. Without `with_base`, it carries only the adapter."""
         self._abort(set(self._open))
         self._version = None
-        self._missing = set(self._base) if with_base else set()
+        self._missing = set(self._base_names) if with_base else set()
         if self._adapter:
             self._missing |= self._adapter.names
         self._engine.begin_load()
 
     def load(self, bucket: Bucket, ticket: object) -> None:
+        """Receive one bucket, and pass its tensors to the engine."""
         weights = bucket.views(self._channel.receive(bucket, ticket))
-        if unknown := weights.keys() - self._missing:
+        unknown = weights.keys() - self._missing
+        if unknown:
             raise RunError(f"the weight sync sent tensors that the engine does not need: {', '.join(sorted(unknown))}")
         self._missing -= weights.keys()
         if self._adapter:
             weights = self._adapter.keep_own(weights)
             if not weights:
                 return
-            self._require(self._adapter.names)
+            self._check_received(self._adapter.names)
             if self._applies_adapter:
                 weights = self._adapter.with_new_rows(weights)
             else:
@@ -98,8 +109,8 @@ class EngineWorker:
         self._engine.load(weights)
 
     def finish_load(self, version: int) -> bool:
-        """End a sync, and return whether the engine keeps its base, so that the next may carry the adapter alone."""
-        self._require(self._missing)
+        """End a weight sync. Return whether the engine keeps its base, so that the next sync needs only the adapter."""
+        self._check_received(self._missing)
         if self._adapter:
             if self._applies_adapter:
                 cast(LoraEngine, self._engine).load_adapter(self._adapter.factors())
@@ -111,13 +122,15 @@ class EngineWorker:
         return self._applies_adapter and self._spec.has_a_fixed_base
 
     def sleep(self) -> None:
+        """Drop all requests and free the engine's memory, unless it is asleep already."""
         if self._version is not None:
             self._abort(set(self._open))
             self._version = None
             self._engine.sleep()
 
-    def _require(self, names: set[str]) -> None:
-        if missed := names & self._missing:
+    def _check_received(self, names: set[str]) -> None:
+        missed = names & self._missing
+        if missed:
             raise RunError(f"the weight sync missed {', '.join(sorted(missed))}")
 
     def _abort(self, ids: set[int]) -> dict[int, Progress]:
@@ -128,7 +141,7 @@ class EngineWorker:
         return unreported or {}
 
     def _as_rank_0_decides(self, answer: bool) -> bool:
-        """A replica's ranks must take the same steps, and each has a clock of its own."""
+        """Return rank 0's answer on every rank. The ranks must take the same steps, but their clocks differ."""
         if self._slot.world_size == 1:
             return answer
         shared = torch.tensor(int(answer))
@@ -136,7 +149,7 @@ class EngineWorker:
         return bool(shared)
 
 
-def _build(spec: EngineSpec, slot: Slot) -> Engine:
+def _build_engine(spec: EngineSpec, slot: Slot) -> Engine:
     if spec.custom:
         return spec.custom(spec=spec, slot=slot)
     if spec.options.urls:

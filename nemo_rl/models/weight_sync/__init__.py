@@ -1,4 +1,4 @@
-"""Weights from a policy to the engines. The only code that knows both."""
+"""Weight sync: sending the policy's weights to the engines. This is the only package that knows both."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -16,16 +16,24 @@ from nemo_rl.models.weight_sync.broadcast import open_broadcast
 
 
 class WeightSync:
-    """Each of the policy's ranks gathers a whole bucket, so neither side needs to know the other's layout."""
+    """Sends the policy's weights to the engines, one bucket at a time.
+
+    Each of the policy's ranks gathers the bucket's full tensors, so neither side needs to know the other's layout.
+    """
 
     def __init__(self, policy: Policy, generation: Generation, bucket_bytes: int, max_restarts: int = 0) -> None:
-        self._policy, self._generation, self._bucket_bytes = policy, generation, bucket_bytes
+        self._policy = policy
+        self._generation = generation
+        self._bucket_bytes = bucket_bytes
         self._retries = Retries(max_restarts)
         self._connect()
 
     def publish(self, version: int) -> None:
-        """Engines that were lost are replaced. A loss in the middle of a bucket leaves the trainers waiting in a
-        broadcast, so that one is the caller's to handle."""
+        """Give the engines the policy's current weights as `version`, and replace them first if they have failed.
+
+        A failure in the middle of a bucket leaves the trainers waiting in a broadcast, so the caller must handle that
+        one.
+        """
         while True:
             try:
                 with needing_memory("sending weights to the engines", self._advice):
@@ -42,13 +50,19 @@ class WeightSync:
         return f"Lower generation.sync_bucket_mib. {self._generation.spec.memory_advice}"
 
     def _connect(self) -> None:
-        policy, generation = self._policy, self._generation
-        trainers, engines = policy.workers, generation.workers
+        """Open the channels: one for each trainer and engine that share a device, or else one broadcast."""
+        policy = self._policy
+        generation = self._generation
+        trainers = policy.workers
+        engines = generation.workers
         slot = trainers.slots[0]
-        self._in_pairs = not slot.remote or (slot.device.type == "cuda" and policy.colocation is generation.colocation)
-        if not slot.remote and slot.device.type == "cpu":  # a bucket costs no message, and a small one reuses memory
+        self._shares_device = not slot.remote or (
+            slot.device.type == "cuda" and policy.colocation is generation.colocation
+        )
+        # In one process, more buckets cost nothing, and malloc reuses the memory of small ones.
+        if not slot.remote and slot.device.type == "cpu":
             self._bucket_bytes = min(self._bucket_bytes, LARGEST_KEPT // 2)
-        if self._in_pairs:
+        if self._shares_device:
             for workers in (trainers, engines):
                 workers.call("open_channel", CudaIpc if slot.remote else Direct)
         else:
@@ -58,11 +72,12 @@ class WeightSync:
         buckets = plan_buckets(self._policy.begin_export(self._generation.needs_base), self._bucket_bytes)
         with self._generation.updating(version):
             for bucket in buckets:
-                self._move(bucket)
+                self._send_bucket(bucket)
             self._policy.end_export()  # before the engines take the memory for their caches
 
-    def _move(self, bucket: Bucket) -> None:
+    def _send_bucket(self, bucket: Bucket) -> None:
         engines = self._generation.workers.workers
         sent: list[Future[Any]] = self._policy.send(bucket)
-        tickets: Sequence[Any] = gather(sent) if self._in_pairs else [None] * len(engines)
-        gather([*sent, *(w.call("load", bucket, ticket) for w, ticket in zip(engines, tickets, strict=True))])
+        tickets: Sequence[Any] = gather(sent) if self._shares_device else [None] * len(engines)
+        loading = [engine.call("load", bucket, ticket) for engine, ticket in zip(engines, tickets, strict=True)]
+        gather([*sent, *loading])

@@ -1,1 +1,1 @@
-"""An engine that needs only torch and transformers."""
+"""The built-in engine, which needs only torch and transformers."""

@@ -1,7 +1,7 @@
-"""Linear layers for the few rows of a decoding step on a CPU.
+"""Faster linear layers for decoding on a CPU, with weights prepacked into oneDNN's blocked layout.
 
-A plain matrix product rearranges the weights on every call, which with few rows costs as much as the arithmetic.
-oneDNN lets us do that once per weight update.
+A plain matrix product repacks the weights on every call. With the few rows of a decoding step, that costs as much as
+the arithmetic, so we repack once per weight update.
 """
 
 from functools import partial
@@ -15,12 +15,14 @@ _TYPICAL_ROWS = 32
 
 
 def block_weights(model: nn.Module) -> None:
-    for linear in _linears(model):
+    """Make the model's linear layers use prepacked weights, where the CPU supports that."""
+    for linear in _supported_linears(model):
         blocked = torch.ops.mkldnn._reorder_linear_weight(linear.weight.data, _TYPICAL_ROWS)
-        linear.forward = partial(_product, linear, blocked)  # type: ignore[method-assign]
+        linear.forward = partial(_blocked_forward, linear, blocked)  # type: ignore[method-assign]
 
 
 def unblock_weights(model: nn.Module) -> None:
+    """Drop the prepacked weights, and restore the layers' usual forward pass."""
     for module in model.modules():
         if hasattr(module, "frozen_lora_A"):
             module.forward = partial(adapted_forward, module)
@@ -28,14 +30,14 @@ def unblock_weights(model: nn.Module) -> None:
             vars(module).pop("forward", None)
 
 
-def _product(layer: nn.Linear, weight: Tensor, rows: Tensor) -> Tensor:
+def _blocked_forward(layer: nn.Linear, weight: Tensor, rows: Tensor) -> Tensor:
     change = adapter_output(layer, rows)
     if change is None:
         return torch.ops.mkldnn._linear_pointwise(rows, weight, layer.bias, "none", [], "")
-    return torch.ops.mkldnn._linear_pointwise.binary(rows, change, weight, layer.bias, "add")  # before it rounds
+    return torch.ops.mkldnn._linear_pointwise.binary(rows, change, weight, layer.bias, "add")  # adds before rounding
 
 
-def _linears(model: nn.Module) -> list[nn.Linear]:
+def _supported_linears(model: nn.Module) -> list[nn.Linear]:
     if not torch.backends.mkldnn.is_available() or torch.cpu.get_capabilities()["architecture"] != "x86_64":
         return []
     dtypes = {torch.float32, torch.bfloat16} if torch.ops.mkldnn._is_mkldnn_bf16_supported() else {torch.float32}

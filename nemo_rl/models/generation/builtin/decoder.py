@@ -1,4 +1,4 @@
-"""Running a model one token at a time, for rows that come and go."""
+"""The decoder protocol of the built-in engine, and its fallback that uses the model's own cache."""
 
 import copy
 import inspect
@@ -15,24 +15,26 @@ Prompt = tuple[int, ...]
 
 
 class Decoder(Protocol):
+    """Runs a model one token at a time on a batch of sequences (rows), which can be added and dropped."""
+
     def admit(self, prompts: Sequence[Prompt], media: Mapping[int, Media]) -> Tensor:
-        """Append a row for each prompt, and return the hidden states that give their first tokens."""
+        """Prefill the prompts, append a row for each, and return the hidden states that predict their first tokens."""
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
-        """Feed each row a token, and return the hidden states that give the next ones."""
+        """Feed each row one token, and return the hidden states that predict the next ones."""
 
     def keep(self, rows: Sequence[int]) -> None:
-        """Go on with these rows only, in this order."""
+        """Keep only these rows, in this order."""
 
 
 class NativeDecoder:
-    """A row at a time, on the model's own cache: slow, but right for layers that keep a state of their own."""
+    """Decodes one row at a time with transformers' own cache. It is slow, but works for layers with recurrent state."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
         self._model = model
         self._device = device
         self._caches: list[Any] = []
-        parameters = inspect.signature(model.base_model.forward).parameters  # the name varies with the release
+        parameters = inspect.signature(model.base_model.forward).parameters  # the argument's name varies by release
         self._cache_argument = next(name for name in ("cache", "cache_params", "past_key_values") if name in parameters)
 
     def admit(self, prompts: Sequence[Prompt], media: Mapping[int, Media]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Continuous batching: a row that finishes makes room for the next request."""
+"""The built-in engine, with continuous batching: a finished sequence makes room for the next request."""
 
 from collections import deque
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from nemo_rl.models.frozen_adapter import factor_names
 from nemo_rl.models.generation.builtin.blocked_linear import block_weights, unblock_weights
 from nemo_rl.models.generation.builtin.decoder import Decoder, NativeDecoder
 from nemo_rl.models.generation.builtin.graph import can_be_graphed
-from nemo_rl.models.generation.builtin.sampler import penalise, sample
+from nemo_rl.models.generation.builtin.sampler import apply_penalties, sample
 from nemo_rl.models.generation.builtin.shared_decoder import SharedDecoder
 from nemo_rl.models.generation.interface import EngineSpec, Factors, Progress, Request, Sampling
 from nemo_rl.models.huggingface import LogitTransform, blank_model, can_pack, named_weights
@@ -24,25 +24,41 @@ from nemo_rl.models.vision import Vision
 
 
 @dataclass
-class _Row:
+class _Sequence:
+    """A request that is being decoded."""
+
     request: Request
     random: Random
     tokens: list[int] = field(default_factory=list)
 
     @cached_property
-    def kind(self) -> Sampling:
-        """Rows of one kind are sampled together."""
+    def batch_key(self) -> Sampling:
+        """The sampling settings without the lengths. Sequences with equal keys are sampled in one call."""
         return replace(self.request.sampling, max_new_tokens=0, min_new_tokens=0)
 
     def append(self, token: int, logprob: float) -> Progress:
         self.tokens.append(token)
         sampling = self.request.sampling
-        return Progress(
-            [token], [logprob], token in sampling.stop_tokens or len(self.tokens) == sampling.max_new_tokens
-        )
+        finished = token in sampling.stop_tokens or len(self.tokens) == sampling.max_new_tokens
+        return Progress([token], [logprob], finished)
 
 
 class BuiltinEngine:
+    """A sampling engine in plain PyTorch, for a CPU or one GPU. It implements `Engine` and `LoraEngine`.
+
+    It computes and stores a shared prompt once. It starts without weights, and gets them in the first weight sync.
+
+    Args:
+        spec: The model and the generation options.
+        slot: This worker's rank and device.
+
+    Example:
+        class LoggingEngine(BuiltinEngine):
+            def add(self, request: Request) -> None:
+                print(f"a prompt of {len(request.tokens)} tokens")
+                super().add(request)
+    """
+
     applies_adapter = True
 
     def __init__(self, spec: EngineSpec, slot: Slot) -> None:
@@ -54,97 +70,111 @@ class BuiltinEngine:
         add_frozen_adapter(self._model, spec.adapter_ranks)
         self._weights = named_weights(self._model)
         self._keeps_base = spec.has_a_fixed_base
-        self._kept: dict[str, Tensor] = {}  # in the CPU's memory, for after a sleep
+        self._base_on_cpu: dict[str, Tensor] = {}  # the frozen base of a LoRA run, to restore after a sleep
         self._transform = LogitTransform.of(config)
         self._packed = can_pack(config)
         if self._packed:
             use_our_attention(self._model)
-        self._vision = Vision(self._model, processor) if (processor := spec.recipe.processor()) else None
-        self._graphed = spec.options.cuda_graphs and can_be_graphed(self._model, slot.device)
-        self._queue: deque[Request] = deque()
-        self._rows: list[_Row] = []
+        processor = spec.recipe.processor()
+        self._vision = Vision(self._model, processor) if processor else None
+        self._use_cuda_graphs = spec.options.cuda_graphs and can_be_graphed(self._model, slot.device)
+        self._waiting: deque[Request] = deque()
+        self._running: list[_Sequence] = []
         self.sleep()
 
     def add(self, request: Request) -> None:
-        self._queue.append(request)
+        """Queue a request. It starts in the first step that has room for it."""
+        self._waiting.append(request)
 
     @torch.inference_mode()
     def abort(self, ids: set[int]) -> None:
-        self._queue = deque(request for request in self._queue if request.id not in ids)
+        """Drop these requests, whether they are waiting or running."""
+        self._waiting = deque(request for request in self._waiting if request.id not in ids)
         self._remove(ids)
 
     @torch.inference_mode()
     def step(self) -> dict[int, Progress]:
-        hidden = [self._decoder.advance([row.tokens[-1] for row in self._rows])] if self._rows else []
-        new = [self._queue.popleft() for _ in range(min(len(self._queue), self._capacity - len(self._rows)))]
-        if new:
-            media = {token: own for request in new for token, own in request.media.items()}
-            hidden.append(self._decoder.admit([request.tokens for request in new], media))
-            self._rows += [_Row(request, Random(request.seed)) for request in new]
+        """Sample one token for each running request, start waiting ones if there is room, and return the new tokens."""
+        hidden = []
+        if self._running:
+            hidden.append(self._decoder.advance([row.tokens[-1] for row in self._running]))
+        room = self._capacity - len(self._running)
+        admitted = [self._waiting.popleft() for _ in range(min(len(self._waiting), room))]
+        if admitted:
+            media = {token: item for request in admitted for token, item in request.media.items()}
+            hidden.append(self._decoder.admit([request.tokens for request in admitted], media))
+            self._running += [_Sequence(request, Random(request.seed)) for request in admitted]
         if not hidden:
             return {}
-        gained = self._extend(self._transform(self._model.get_output_embeddings()(torch.cat(hidden))))
-        if finished := {key for key, progress in gained.items() if progress.finished}:
+        logits = self._transform(self._model.get_output_embeddings()(torch.cat(hidden)))
+        new_tokens = self._sample_next_tokens(logits)
+        finished = {request_id for request_id, progress in new_tokens.items() if progress.finished}
+        if finished:
             self._remove(finished)
-        return gained
+        return new_tokens
 
-    def _extend(self, logits: Tensor) -> dict[int, Progress]:
-        """Give each row its next token."""
-        alike: dict[Sampling, list[int]] = {}
-        for index, (row, own) in enumerate(zip(self._rows, logits, strict=True)):
-            penalise(own, row.request, row.tokens)
-            alike.setdefault(row.kind, []).append(index)
-        gained = {}
-        for sampling, indices in alike.items():
-            rows = [self._rows[index] for index in indices]
-            theirs = logits if len(alike) == 1 else logits[indices]
-            drawn = sample(theirs, sampling, [row.random.random() for row in rows])
+    def _sample_next_tokens(self, logits: Tensor) -> dict[int, Progress]:
+        """Sample and append each running sequence's next token."""
+        batches: dict[Sampling, list[int]] = {}
+        for index, (row, row_logits) in enumerate(zip(self._running, logits, strict=True)):
+            apply_penalties(row_logits, row.request, row.tokens)
+            batches.setdefault(row.batch_key, []).append(index)
+        new_tokens = {}
+        for sampling, indices in batches.items():
+            rows = [self._running[index] for index in indices]
+            batch_logits = logits if len(batches) == 1 else logits[indices]
+            drawn = sample(batch_logits, sampling, [row.random.random() for row in rows])
             for row, token, logprob in zip(rows, *drawn, strict=True):
-                gained[row.request.id] = row.append(token, logprob)
-        return gained
+                new_tokens[row.request.id] = row.append(token, logprob)
+        return new_tokens
 
     def _remove(self, ids: set[int]) -> None:
-        """Close the gaps with the last rows, so that few caches have to move."""
-        staying = [index for index, row in enumerate(self._rows) if row.request.id not in ids]
+        """Drop these sequences. The last ones fill the gaps, so that few cache entries have to move."""
+        staying = [index for index, row in enumerate(self._running) if row.request.id not in ids]
         if not staying:
             return self._clear()
         last = iter(reversed(staying))
-        order = [next(last) if self._rows[index].request.id in ids else index for index in range(len(staying))]
+        order = [next(last) if self._running[index].request.id in ids else index for index in range(len(staying))]
         self._decoder.keep(order)
-        self._rows = [self._rows[index] for index in order]
+        self._running = [self._running[index] for index in order]
 
     def _clear(self) -> None:
-        self._rows = []
-        model, device = self._model, self._device
-        self._decoder: Decoder = (
-            SharedDecoder(model, device, self._vision, self._graphed) if self._packed else NativeDecoder(model, device)
-        )
+        self._running = []
+        if self._packed:
+            self._decoder: Decoder = SharedDecoder(self._model, self._device, self._vision, self._use_cuda_graphs)
+        else:
+            self._decoder = NativeDecoder(self._model, self._device)
 
     def begin_load(self) -> None:
-        self._queue.clear()
+        """Drop all requests and prepare for new weights. A LoRA run's base comes back from the CPU if it was asleep."""
+        self._waiting.clear()
         self._clear()
         if not self._keeps_base:
             self.sleep()
-        for name, tensor in self._kept.items():
+        for name, tensor in self._base_on_cpu.items():
             if not self._weights[name].numel():
                 self._weights[name].data = tensor.to(self._device)
 
     def load(self, weights: dict[str, Tensor]) -> None:
+        """Take some full tensors, by their names in transformers."""
         for name, tensor in weights.items():
             self._weights[name].data = tensor.to(self._weights[name])
             if self._keeps_base:
-                self._kept[name] = self._weights[name].data.cpu()
+                self._base_on_cpu[name] = self._weights[name].data.cpu()
 
     def load_adapter(self, adapter: dict[str, Factors]) -> None:
+        """Replace the LoRA factors of each layer."""
         for layer, factors in adapter.items():
             for name, factor in zip(factor_names(layer), factors, strict=True):
                 self._weights[name].data = factor.to(self._weights[name], copy=True)
 
     def finish_load(self, version: int) -> None:
+        """Get ready to sample with the new weights."""
         block_weights(self._model)
 
     def sleep(self) -> None:
-        self._queue.clear()
+        """Drop all requests, and free the weights and the cache."""
+        self._waiting.clear()
         self._clear()
         unblock_weights(self._model)
         for weight in self._weights.values():

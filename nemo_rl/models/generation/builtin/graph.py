@@ -1,4 +1,7 @@
-"""A decoding step as a CUDA graph: one launch in place of some thousands, which take longer than their work."""
+"""Running a decoding step as a CUDA graph.
+
+Without one, launching its thousands of kernels takes longer than they run.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,17 +13,21 @@ from nemo_rl.models.generation.builtin.shared_cache import StepShape
 
 
 def can_be_graphed(model: Any, device: torch.device) -> bool:
-    """Not if the model's code looks at its tensors' values, as it does to choose experts or stretch positions."""
-    rotations = str([getattr(module, "rope_type", "") for module in model.modules()])
+    """Return whether a CUDA graph can capture the model.
+
+    It cannot if the model's control flow depends on tensor values, as it does with experts or dynamic RoPE.
+    """
+    rope_types = str([getattr(module, "rope_type", "") for module in model.modules()])
     has_experts = any(".experts." in name for name, _ in model.named_parameters())
-    decides = has_experts or "dynamic" in rotations or "longrope" in rotations
-    return device.type == "cuda" and model._can_compile_fullgraph and not decides
+    is_data_dependent = has_experts or "dynamic" in rope_types or "longrope" in rope_types
+    return device.type == "cuda" and model._can_compile_fullgraph and not is_data_dependent
 
 
 class GraphedStep:
-    """Holds the graph of the latest shape alone, since a step of another may move the caches.
+    """Captures and replays a decoding step.
 
-    The first step of a shape runs as usual, which grows the caches and loads the kernels. The second is captured.
+    The first step of a shape runs eagerly, which grows the caches and loads the kernels. The second is captured. Only
+    the latest shape's graph is kept, because a step of another shape may reallocate the caches.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -28,13 +35,16 @@ class GraphedStep:
         self.forget()
 
     def forget(self) -> None:
+        """Drop the graph, because the memory that it refers to has moved."""
         self._shape: StepShape | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, step: Callable[[StepShape, Tensor], Tensor], shape: StepShape, table: Tensor) -> Tensor:
-        """The result is good until the next call."""
+        """Run `step` on the inputs in `table`. The next call overwrites the result."""
         if shape != self._shape:
-            self._shape, self._graph, self._table = shape, None, table.to(self._device)
+            self._table = table.to(self._device)
+            self._shape = shape
+            self._graph = None
             return step(shape, self._table)
         self._table.copy_(table)
         if self._graph is None:

@@ -1,4 +1,4 @@
-"""From logits to tokens."""
+"""Sampling tokens from logits: penalties, temperature, min-p, top-k and top-p."""
 
 import math
 
@@ -8,13 +8,14 @@ from torch import Tensor
 
 from nemo_rl.models.generation.interface import Request, Sampling
 
-_BLOCK = 128  # tokens
+_BLOCK = 128  # tokens in a block of the two-level search in `_draw`
 
 
-def penalise(logits: Tensor, request: Request, response: list[int]) -> None:
-    """Change one row's logits, in place, by the tokens that it has so far."""
+def apply_penalties(logits: Tensor, request: Request, response: list[int]) -> None:
+    """Apply the penalties and `min_new_tokens` to one sequence's logits, in place."""
     sampling = request.sampling
-    if (penalty := sampling.repetition_penalty) != 1:
+    penalty = sampling.repetition_penalty
+    if penalty != 1:
         seen = torch.tensor([token for token in {*request.tokens, *response} if token >= 0], device=logits.device)
         logits[seen] *= torch.where(logits[seen] > 0, 1 / penalty, penalty)
     if response and (sampling.presence_penalty or sampling.frequency_penalty):
@@ -25,13 +26,16 @@ def penalise(logits: Tensor, request: Request, response: list[int]) -> None:
 
 
 def sample(logits: Tensor, sampling: Sampling, uniforms: list[float]) -> tuple[list[int], list[float]]:
-    """A token and its log-prob for each row. A row's only randomness is its own number in [0, 1), so its
-    neighbours do not change what it draws."""
+    """Return a token and its log-prob for each row of logits.
+
+    A row's only randomness is its own number in `uniforms`, from [0, 1). So the rest of the batch cannot change its
+    token.
+    """
     if sampling.temperature == 0:
         logprobs, tokens = logits.log_softmax(-1).max(-1, keepdim=True)
     else:
         scaled = logits if sampling.temperature == 1 else logits / sampling.temperature
-        probabilities = _cut_off(scaled, sampling).softmax(-1)
+        probabilities = _truncate(scaled, sampling).softmax(-1)
         tokens = _draw(probabilities, torch.tensor(uniforms, dtype=torch.float64, device=logits.device)[:, None])
         logprobs = probabilities.gather(1, tokens).log()
     if not logprobs.isfinite().all():
@@ -40,24 +44,28 @@ def sample(logits: Tensor, sampling: Sampling, uniforms: list[float]) -> tuple[l
 
 
 def _draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
-    """Invert the distribution function: first among blocks of tokens, then within one, which is far less to sum up."""
+    """Sample by inverting the CDF: first choose a block of tokens, then a token in it, which needs far shorter sums."""
     size = probabilities.shape[1]
-    blocks = (F.pad(probabilities, (0, -size % _BLOCK)) if size % _BLOCK else probabilities).unflatten(1, (-1, _BLOCK))
-    block, uniforms = _invert(blocks.sum(-1), uniforms)
-    within, _ = _invert(blocks.take_along_dim(block[..., None], 1)[:, 0], uniforms)
+    if size % _BLOCK:
+        probabilities = F.pad(probabilities, (0, -size % _BLOCK))
+    blocks = probabilities.unflatten(1, (-1, _BLOCK))
+    block, uniforms = _inverse_cdf(blocks.sum(-1), uniforms)
+    within, _ = _inverse_cdf(blocks.take_along_dim(block[..., None], 1)[:, 0], uniforms)
     return (block * _BLOCK + within).clamp_(max=size - 1)
 
 
-def _invert(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry that each number falls into, and how far into it."""
+def _inverse_cdf(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the entry that each uniform number falls into, and its relative position within that entry."""
     bounds = F.pad(masses.cumsum(-1, dtype=torch.float64), (1, 0))
     points = bounds[:, -1:] * uniforms.clamp(max=1 - 1e-15)
     ends = torch.searchsorted(bounds, points, right=True).clamp_(1, masses.shape[1])  # NaNs fall anywhere
-    low, high = bounds.gather(1, ends - 1), bounds.gather(1, ends)
+    low = bounds.gather(1, ends - 1)
+    high = bounds.gather(1, ends)
     return ends - 1, (points - low) / (high - low)
 
 
-def _cut_off(logits: Tensor, sampling: Sampling) -> Tensor:
+def _truncate(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Set the logits that min-p, top-k and top-p exclude to -inf."""
     if sampling.min_p:
         logits = logits.masked_fill(logits < logits.amax(-1, keepdim=True) + math.log(sampling.min_p), -torch.inf)
     if sampling.top_k and sampling.top_k < logits.shape[1]:

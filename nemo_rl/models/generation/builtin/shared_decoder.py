@@ -1,4 +1,4 @@
-"""Decoding in which a prompt's keys and values are computed, stored and read once for all its rows."""
+"""The built-in engine's decoder, which computes, stores and reads a prompt's keys and values once for all its rows."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,14 +20,16 @@ from nemo_rl.models.generation.builtin.graph import GraphedStep
 from nemo_rl.models.generation.builtin.shared_cache import Cache, StepAttention, StepShape, padded
 from nemo_rl.models.vision import Vision
 
-_PREFILL_TOKENS = 4096  # in one pass
+_PREFILL_TOKENS = 4096  # the most prompt tokens in one forward pass
 
 
 @dataclass
 class _Prefill:
+    """A prompt that has been computed."""
+
     slot: int  # in the prompts' cache
     hidden: Tensor  # at the prompt's last token
-    position: int  # of the next one. An image's patches may take fewer positions than tokens
+    position: int  # The position of the next token. An image may take fewer positions than tokens.
 
 
 @dataclass
@@ -38,10 +40,14 @@ class _Row:
 
 
 class SharedDecoder:
+    """A `Decoder` for models whose layers mix tokens only through plain attention."""
+
     def __init__(self, model: Any, device: torch.device, vision: Vision | None, graphed: bool) -> None:
-        self._model, self._vision = model, vision
+        self._model = model
+        self._vision = vision
         self._device = device
-        self._prompts, self._responses = Cache(), Cache()
+        self._prompts = Cache()
+        self._responses = Cache()
         self._rows: list[_Row] = []
         self._graph = GraphedStep(device) if graphed else None
         self._padded = partial(padded, graphed=graphed)
@@ -49,40 +55,45 @@ class SharedDecoder:
     def admit(self, prompts: Sequence[Prompt], media: Mapping[int, Media]) -> Tensor:
         known = {row.prompt: row.prefill for row in self._rows}
         taken = {prefill.slot for prefill in known.values()}
-        free, sizes = (slot for slot in count() if slot not in taken), self._prompts.sizes
+        free = (slot for slot in count() if slot not in taken)
+        sizes = self._prompts.sizes
         for chunk in _chunks([prompt for prompt in dict.fromkeys(prompts) if prompt not in known]):
             known.update(zip(chunk, self._prefill(chunk, [next(free) for _ in chunk], media), strict=True))
-        if self._graph and self._prompts.sizes != sizes:  # the cache has moved
+        if self._graph and self._prompts.sizes != sizes:  # the cache was reallocated
             self._graph.forget()
         self._rows += [_Row(prompt, known[prompt]) for prompt in prompts]
         return torch.stack([known[prompt].hidden for prompt in prompts])
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
-        seen: Counter[int] = Counter()
-        table = []
+        rows_per_prompt: Counter[int] = Counter()
+        table = []  # one line for each row, in the order in which `_step` unpacks the columns
         for token, row in zip(tokens, self._rows, strict=True):
-            table.append(
-                (token, row.prefill.slot, seen[row.prefill.slot], len(row.prompt), row.length, row.prefill.position)
-            )
-            seen[row.prefill.slot] += 1
+            slot = row.prefill.slot
+            table.append((token, slot, rows_per_prompt[slot], len(row.prompt), row.length, row.prefill.position))
+            rows_per_prompt[slot] += 1
             row.length += 1
-        _, slots, seats, prompt_lengths, lengths, _ = (max(column) for column in zip(*table, strict=True))
-        prompts, responses = self._padded(slots + 1, prompt_lengths), self._padded(len(table), lengths + 1)
-        shape = StepShape(prompts, responses, self._padded(seats + 1, 0)[0])
-        columns = F.pad(torch.tensor(table).T, (0, responses[0] - len(table)))
-        hidden = self._graph(self._step, shape, columns) if self._graph else self._step(shape, columns.to(self._device))
-        return hidden[: len(table)]
+        _, last_slot, last_lane, longest_prompt, longest_response, _ = map(max, zip(*table, strict=True))
+        shape = StepShape(
+            prompts=self._padded(last_slot + 1, longest_prompt),
+            responses=self._padded(len(table), longest_response + 1),
+            lanes=self._padded(last_lane + 1, 0)[0],
+        )
+        columns = F.pad(torch.tensor(table).T, (0, shape.responses[0] - len(table)))
+        if self._graph:
+            return self._graph(self._step, shape, columns)[: len(table)]
+        return self._step(shape, columns.to(self._device))[: len(table)]
 
     def keep(self, rows: Sequence[int]) -> None:
         self._rows = [self._rows[row] for row in rows]
         self._responses.move({new: old for new, old in enumerate(rows) if new != old and self._rows[new].length})
 
     def _step(self, shape: StepShape, columns: Tensor) -> Tensor:
-        ids, slots, seats, prompt_lengths, lengths, starts = columns
-        attend = StepAttention(self._prompts, self._responses, shape, slots, seats, prompt_lengths, lengths)
+        ids, slots, lanes, prompt_lengths, lengths, starts = columns
+        attend = StepAttention(self._prompts, self._responses, shape, slots, lanes, prompt_lengths, lengths)
         return hidden_states(self._model, attend, input_ids=ids[None], position_ids=(starts + lengths)[None])
 
     def _prefill(self, prompts: list[Prompt], slots: list[int], media: Mapping[int, Media]) -> list[_Prefill]:
+        """Compute some prompts as one prefix tree, and write their keys and values to these slots of the cache."""
         tree = PrefixTree.of([torch.tensor(prompt) for prompt in prompts])
         attention = TreeAttention(tree, self._device)
         lengths = torch.tensor([len(prompt) for prompt in prompts])
@@ -98,12 +109,17 @@ class SharedDecoder:
         inputs = {"input_ids": tree.tokens[None].to(self._device), "position_ids": positions[None]}
         if self._vision:
             inputs = self._vision.inputs(inputs["input_ids"], inputs["position_ids"], tree.paths, media)
-        hidden, ends = hidden_states(self._model, attend, **inputs), [int(path[-1]) for path in tree.paths]
-        nexts = (inputs["position_ids"].flatten(0, -2)[0, ends] + 1).tolist()
-        return [_Prefill(slot, hidden[end].clone(), own) for slot, end, own in zip(slots, ends, nexts, strict=True)]
+        hidden = hidden_states(self._model, attend, **inputs)
+        ends = [int(path[-1]) for path in tree.paths]
+        next_positions = (inputs["position_ids"].flatten(0, -2)[0, ends] + 1).tolist()
+        return [
+            _Prefill(slot, hidden[end].clone(), position)
+            for slot, end, position in zip(slots, ends, next_positions, strict=True)
+        ]
 
 
 def _chunks(prompts: list[Prompt]) -> Iterator[list[Prompt]]:
+    """Split prompts into chunks of at most `_PREFILL_TOKENS` tokens. A longer prompt is a chunk by itself."""
     chunk: list[Prompt] = []
     for prompt in prompts:
         if chunk and sum(map(len, chunk)) + len(prompt) > _PREFILL_TOKENS:

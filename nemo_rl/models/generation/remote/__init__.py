@@ -1,4 +1,4 @@
-"""Engines behind an HTTP server: those of `generation.urls`, and the client of our own SGLang."""
+"""Clients for engines behind an HTTP server: those of `generation.urls`, and the SGLang that the library starts."""
 
 from nemo_rl.models.generation.interface import Engine, EngineSpec
 from nemo_rl.models.generation.remote.settings import check
@@ -7,8 +7,10 @@ __all__ = ["check", "connect"]
 
 
 def connect(spec: EngineSpec, url: str) -> Engine:
-    """The engine that is running at `url`, once it has shown that it can serve this run."""
+    """Check that the server at `url` can serve this run, and return an engine that talks to it."""
     from nemo_rl.models.generation.remote import sglang, vllm
 
     check(spec)
-    return (sglang if spec.backend == "sglang" else vllm).connect(spec, url)
+    if spec.backend == "sglang":
+        return sglang.connect(spec, url)
+    return vllm.connect(spec, url)

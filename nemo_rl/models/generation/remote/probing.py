@@ -1,4 +1,4 @@
-"""A running server that does not fit the run is a mistake in `generation.urls`."""
+"""Helpers that check a running server against the run, and report a mismatch as a mistake in `generation.urls`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,10 @@ from nemo_rl.models.generation.remote.settings import KEY_VARIABLES
 
 @contextmanager
 def probing(spec: EngineSpec, http: Http, how_to_start: str) -> Iterator[None]:
-    """Within this, a `UserError` says what the server is or does."""
+    """Turn errors in the block into a `UserError` about this server.
+
+    A `UserError` in the block should continue a sentence whose subject is the server, as in "needs --some-flag".
+    """
     try:
         yield
     except ServerError as error:
@@ -32,6 +35,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def check_length(spec: EngineSpec, longest: int, option: str) -> None:
+    """Raise a `UserError` if the server's context is too short for the run. `option` is the flag that sets it."""
     if longest < spec.max_seq_len:
         raise UserError(
             f"has room for samples of {longest} tokens. Raise its {option}, "

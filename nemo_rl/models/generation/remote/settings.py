@@ -10,9 +10,10 @@ KEY_VARIABLES = {"vllm": "VLLM_API_KEY", "sglang": "SGLANG_API_KEY and SGLANG_AD
 
 
 def check(spec: EngineSpec) -> None:
+    """Raise a `UserError` for a malformed URL, or for an option that a running server cannot honour."""
     options = spec.options
     for number, url in enumerate(options.urls, 1):
-        if not _is_plain(url):  # and may hold a secret, so the message leaves it out
+        if not _is_plain(url):  # it may hold a secret, so the message does not quote it
             raise UserError(
                 f"generation.urls: entry {number} must look like http://HOST:PORT, with no user name, password or "
                 f"query. Keys are read from {KEY_VARIABLES[spec.backend]}."
@@ -32,16 +33,17 @@ def check(spec: EngineSpec) -> None:
 
 def _check_for_vllm(options: GenerationConfig) -> None:
     if 0 < options.temperature < 0.01:
-        raise UserError("generation.temperature: a vLLM server takes 0, or 0.01 and more")
+        raise UserError("generation.temperature: a vLLM server accepts only 0, or values of at least 0.01")
     if options.min_new_tokens and (options.ignore_eos or options.eos_token_id is not None):
         key = "ignore_eos" if options.ignore_eos else "eos_token_id"
         raise UserError(
-            f"generation.min_new_tokens: a vLLM server would also hold back the model's own end tokens, "
-            f"so this does not go with generation.{key}"
+            f"generation.min_new_tokens: a vLLM server would also suppress the model's own end tokens, "
+            f"so it cannot be combined with generation.{key}"
         )
 
 
 def _is_plain(url: str) -> bool:
+    """Return whether this is an HTTP(S) address without credentials, a query or a fragment."""
     try:
         parts = urlsplit(url)
         has_address = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0

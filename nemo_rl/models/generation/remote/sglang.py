@@ -17,7 +17,7 @@ from nemo_rl.models.generation.remote.sglang_requests import Sampler
 from nemo_rl.models.generation.remote.streams import Streams
 from nemo_rl.models.huggingface import blank_model
 
-# Arguments of a server that change what is sampled, or keep weights from reaching it, unless they have these values.
+# The server arguments that must have these values. Any other changes what is sampled, or breaks weight updates.
 NEUTRAL = {
     "dp_size": 1,
     "quantization": None,
@@ -30,23 +30,27 @@ _ADAPTER = "policy"  # its name on the server
 
 
 class Weights:
-    """The trainer's weights as SGLang takes them."""
+    """Converts the trainer's weights into the payloads that SGLang takes."""
 
     def __init__(self, spec: EngineSpec) -> None:
         self._blank = blank_model(spec.recipe.config(), torch.float32, "meta")
 
     def send(self, weights: dict[str, Tensor], deliver: Callable[[str], None]) -> None:
-        # SGLang reads the names in a checkpoint's files, where a model's experts, for one, are separate tensors.
+        """Encode the weights in pieces, and call `deliver` with each."""
+        # SGLang expects the names in a checkpoint's files, where, for example, each expert is a separate tensor.
         for piece in sglang_tensors.pieces(revert_weight_conversion(self._blank, weights)):
             deliver(sglang_tensors.encode(piece))
 
 
 class SglangClient(Streams):
+    """An `Engine` that samples from an SGLang server, and updates its weights over HTTP."""
+
     def __init__(self, spec: EngineSpec, http: Http, ranks: int, dtype: torch.dtype, has_adapter: bool = False) -> None:
         super().__init__(http, Sampler(http, _ADAPTER if has_adapter else None))
         self.dtype = dtype
         self._holds_adapter = False
-        self._weights, self._ranks = Weights(spec), ranks
+        self._weights = Weights(spec)
+        self._ranks = ranks
 
     def begin_load(self) -> None:
         self.flush()
@@ -55,7 +59,7 @@ class SglangClient(Streams):
         except ServerError as error:
             if error.status != 400:
                 raise
-            with suppress(ServerError):  # an update that failed, or whose run was killed, is still open
+            with suppress(ServerError):  # an earlier update is still open, because it failed or was killed
                 self.end_load()
             self._http.command("/begin_weight_update")
 
@@ -63,7 +67,7 @@ class SglangClient(Streams):
         self._weights.send(weights, lambda piece: self.update([piece] * self._ranks))
 
     def update(self, pieces: list[str]) -> None:
-        """Load the same tensors on each rank."""
+        """Load the same tensors on every rank of the server. `pieces` has one payload for each rank."""
         self._http.command("/update_weights_from_tensor", {"serialized_named_tensors": pieces, "flush_cache": False})
 
     def replace_adapter(self, tensors: dict[str, Tensor], peft_config: dict[str, object]) -> None:
@@ -83,9 +87,11 @@ class SglangClient(Streams):
         self._http.command("/end_weight_update")
 
     def publish(self, version: int) -> None:
+        """Empty the prefix cache, set the weights' version, and check that the server reports it."""
         self.flush()
         self._http.command("/update_weight_version", {"new_version": str(version)})
-        if (confirmed := self._http.get("/model_info")["weight_version"]) != str(version):
+        confirmed = self._http.get("/model_info")["weight_version"]
+        if confirmed != str(version):
             raise RunError(f"{self._http.name} has version {confirmed} of the weights, not {version}")
 
     def flush(self) -> None:
@@ -93,14 +99,16 @@ class SglangClient(Streams):
         self._http.command("/flush_cache?timeout=120")
 
     def sleep(self) -> None:
-        """No other role uses the devices of a server that we did not start."""
+        """Do nothing, because no other model shares the devices of a server that we did not start."""
 
 
 def connect(spec: EngineSpec, url: str) -> SglangClient:
+    """Check a running SGLang server against the run, and return its client."""
     http = Http("SGLang", url, os.environ.get("SGLANG_API_KEY"), os.environ.get("SGLANG_ADMIN_API_KEY"))
     ours = spec.recipe.config().model_type
     with probing(spec, http, "sglang serve --admin-api-key KEY"):
-        server, model = http.get("/server_info"), http.get("/model_info")
+        server = http.get("/server_info")
+        model = http.get("/model_info")
         if model["model_type"] != ours:
             raise UserError(f"runs a {model['model_type']} model, and the policy is a {ours} model")
         check_length(spec, server["max_req_input_len"] + 1, "--context-length")
@@ -109,14 +117,14 @@ def connect(spec: EngineSpec, url: str) -> SglangClient:
                 raise UserError(f"must run without --{name.replace('_', '-')}")
         if spec.options.reshaping and not server["enable_custom_logit_processor"]:
             raise UserError(f"needs --enable-custom-logit-processor for {', '.join(spec.options.reshaping)}")
-        # This changes nothing, and takes the admin key.
+        # This call changes nothing. It only tests the admin key.
         http.command("/update_weight_version", {"new_version": model["weight_version"], "abort_all_requests": False})
         dtype = _dtype_of(server["dtype"], spec)
     return SglangClient(spec, http, server["tp_size"] * server["pp_size"], dtype)
 
 
 def _dtype_of(argument: str, spec: EngineSpec) -> torch.dtype:
-    """Return what SGLang makes of its `--dtype`."""
+    """Return the dtype that SGLang computes in, given its `--dtype` argument."""
     if argument != "auto":
         return dtype_named(argument)
     return torch.bfloat16 if spec.recipe.config().dtype == torch.bfloat16 else torch.float16

@@ -19,35 +19,44 @@ from nemo_rl.models.generation.remote.streams import Tokens
 
 
 class _FromSource:
-    """SGLang takes a processor as a pickled class. Ours travels as text, since bytecode fits one Python only."""
+    """Unpickles as our logits processor. SGLang wants a pickled class, and source works across Python versions."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return eval, ("exec(source, globals()) or Reshape", {"source": inspect.getsource(sglang_logits)})
+        return eval, ("exec(source, globals()) or LogitsProcessor", {"source": inspect.getsource(sglang_logits)})
 
 
 _PROCESSOR = json.dumps({"callable": pickle.dumps(_FromSource()).hex()})
 
 
 class Sampler:
+    """Streams the tokens of a request from an SGLang server."""
+
     def __init__(self, http: Http, adapter: str | None) -> None:
         self._http = http
         self._adapter = {"lora_path": adapter} if adapter else {}
-        self._turns = _Turns()
+        self._gate = _GreedyGate()
 
     async def __call__(self, request: Request) -> Tokens:
-        sampling, so_far = request.sampling, list[int]()
-        async with self._turns.take(greedy=sampling.temperature == 0):
-            # SGLang also stops at the model's end tokens, ours or not. Its draws go by position, so we can go on.
+        sampling = request.sampling
+        generated: list[int] = []
+        async with self._gate.take(greedy=sampling.temperature == 0):
+            # SGLang also stops at the model's end tokens, even if they are not our stop tokens. We then continue the
+            # request, which is safe because its random numbers depend on the position.
             while True:
-                before, reason = len(so_far), None
-                async with aclosing(self._events(_body(request, so_far) | self._adapter)) as events:
+                before = len(generated)
+                reason = None
+                async with aclosing(self._events(_body(request, generated) | self._adapter)) as events:
                     async for event in events:
-                        reason = self._checked(event["meta_info"]["finish_reason"])
-                        tokens, logprobs = _news(event["meta_info"], len(so_far) - before)
+                        reason = self._finish_reason(event["meta_info"]["finish_reason"])
+                        tokens, logprobs = _new_tokens(event["meta_info"], len(generated) - before)
                         if tokens:
-                            so_far += tokens
+                            generated += tokens
                             yield tokens, logprobs
-                if reason != "stop" or so_far[-1] in sampling.stop_tokens or len(so_far) >= sampling.max_new_tokens:
+                if (
+                    reason != "stop"
+                    or generated[-1] in sampling.stop_tokens
+                    or len(generated) >= sampling.max_new_tokens
+                ):
                     return
 
     async def _events(self, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
@@ -56,64 +65,75 @@ class Sampler:
                 async for event in events:
                     yield event
         except (asyncio.CancelledError, GeneratorExit):
-            with suppress(ServerError):  # left to itself, it notices the closed stream seconds later
+            with suppress(ServerError):  # otherwise SGLang notices the closed stream only seconds later
                 await self._http.call("POST", "/abort_request", {"rid": body["rid"]}, admin=True, seconds=30)
             raise
 
-    def _checked(self, finish: dict[str, Any] | None) -> str | None:
+    def _finish_reason(self, finish: dict[str, Any] | None) -> str | None:
+        """Return why a request finished, or None if it has not. Raise if SGLang aborted it."""
         if finish and (finish["type"] == "abort" or isinstance(finish.get("matched"), str)):
             raise RunError(f"{self._http.name} gave up a request: {finish.get('message') or finish.get('matched')}")
         return finish["type"] if finish else None
 
 
-class _Turns:
-    """Keeps greedy requests and the others apart: one greedy row changes what the rest of its batch draws."""
+class _GreedyGate:
+    """Keeps greedy and sampled requests out of the same batch, where one greedy row changes what the others draw."""
 
     def __init__(self) -> None:
-        self._door, self._empty = asyncio.Lock(), asyncio.Event()
-        self._greedy, self._inside = False, 0
+        self._lock = asyncio.Lock()
+        self._empty = asyncio.Event()
+        self._greedy = False
+        self._active = 0
 
     @asynccontextmanager
     async def take(self, greedy: bool) -> AsyncIterator[None]:
-        async with self._door:
-            if self._inside and greedy != self._greedy:
+        async with self._lock:
+            if self._active and greedy != self._greedy:
                 await self._empty.wait()
             self._empty.clear()
-            self._greedy, self._inside = greedy, self._inside + 1
+            self._greedy = greedy
+            self._active = self._active + 1
         try:
             yield
         finally:
-            self._inside -= 1
-            if not self._inside:
+            self._active -= 1
+            if not self._active:
                 self._empty.set()
 
 
-def _news(event: dict[str, Any], seen: int) -> tuple[list[int], list[float]]:
-    """An event has the new tokens with --incremental-streaming-output. Without, it has all, and maybe later ones."""
-    entries, count = event["output_token_logprobs"], event["completion_tokens"]
+def _new_tokens(event: dict[str, Any], seen: int) -> tuple[list[int], list[float]]:
+    """Return the tokens and log-probs of an event that come after the first `seen`.
+
+    With --incremental-streaming-output, an event has only the new tokens. Without it, an event has all tokens so far,
+    and sometimes later ones.
+    """
+    entries = event["output_token_logprobs"]
+    count = event["completion_tokens"]
     entries = entries[seen:count] if len(entries) >= count else entries
     if not all(logprob is not None and math.isfinite(logprob) for logprob, _, _ in entries):
         raise FloatingPointError("the model's logits are not finite")
     return [token for _, token, _ in entries], [logprob for logprob, _, _ in entries]
 
 
-def _body(request: Request, so_far: list[int]) -> dict[str, Any]:
+def _body(request: Request, generated: list[int]) -> dict[str, Any]:
+    """Build the JSON body that continues a request after the tokens that it already has."""
     sampling = request.sampling
     parameters = {
-        "max_new_tokens": sampling.max_new_tokens - len(so_far),
+        "max_new_tokens": sampling.max_new_tokens - len(generated),
         "temperature": sampling.temperature,
         "sampling_seed": request.seed,
         "stop_token_ids": sorted(sampling.stop_tokens),
-        "ignore_eos": not sampling.stop_tokens,  # which ignores the request's own too
+        "ignore_eos": not sampling.stop_tokens,  # this also ignores the request's own stop tokens
     }
     body = {
         "rid": uuid.uuid4().hex,
-        "input_ids": [*request.tokens, *so_far],
+        "input_ids": [*request.tokens, *generated],
         "sampling_params": parameters,
         "return_logprob": True,
         "stream": True,
     }
     plain = Sampling(sampling.max_new_tokens, sampling.temperature, stop_tokens=sampling.stop_tokens)
+    # Our logits processor slows SGLang down, so send it only if a penalty or truncation is set.
     if replace(sampling, stop_strings=()) != plain:
         ours = {"stop_tokens": sorted(sampling.stop_tokens), "prompt_length": len(request.tokens)}
         parameters["custom_params"] = asdict(sampling) | ours

@@ -1,4 +1,4 @@
-"""Tensors in the form that SGLang's `/update_weights_from_tensor` reads."""
+"""Encoding tensors for SGLang's `/update_weights_from_tensor`."""
 
 import base64
 import pickle
@@ -10,19 +10,23 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 _PIECE_BYTES = {"cpu": 16 << 20, "cuda": 128 << 20}  # on a CPU, encoding makes several copies of a piece
-DEVICE_ARGUMENT = 6  # of torch's `rebuild_cuda_tensor`
+DEVICE_ARGUMENT = 6  # the index of the device among the arguments of torch's `rebuild_cuda_tensor`
 
 Piece = list[tuple[str, Tensor]]
 
 
 def pieces(weights: dict[str, Tensor]) -> Iterator[Piece]:
-    """Copies, a few at a time: a view would take all its storage along, and shared GPU memory is not shared again."""
+    """Yield copies of the tensors, a few at a time.
+
+    They must be copies: pickling a view would take its whole storage, and shared GPU memory cannot be shared again.
+    """
     piece: Piece = []
     size = 0
     for name, tensor in weights.items():
         if piece and size + tensor.nbytes > _PIECE_BYTES[tensor.device.type]:
             yield piece
-            piece, size = [], 0
+            piece = []
+            size = 0
         piece.append((name, tensor.detach().clone(memory_format=torch.contiguous_format)))
         size += tensor.nbytes
     if piece:
@@ -30,17 +34,19 @@ def pieces(weights: dict[str, Tensor]) -> Iterator[Piece]:
 
 
 def encode(piece: Piece) -> str:
-    """The values of tensors on a CPU. Those on a GPU go as CUDA IPC handles, and must outlive the call."""
+    """Pickle CPU tensors by value, and GPU tensors as CUDA IPC handles. Those tensors must outlive the request."""
     named = [(name, _Handle(tensor) if tensor.is_cuda else tensor) for name, tensor in piece]
     return base64.b64encode(pickle.dumps(named)).decode()
 
 
 def encode_adapter(tensors: dict[str, Tensor]) -> str:
-    """An adapter goes by value, as SGLang keeps it in the CPU's memory."""
+    """Pickle an adapter by value, because SGLang keeps it in CPU memory."""
     return base64.b64encode(pickle.dumps(tensors)).decode()
 
 
 class _Handle:
+    """Pickles a GPU tensor as a CUDA IPC handle that SGLang can open."""
+
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
 

@@ -1,4 +1,4 @@
-"""The requests of an engine whose server answers each with a stream."""
+"""`add`, `abort` and `step` for an engine whose server answers each request with a stream of tokens."""
 
 import asyncio
 import queue
@@ -9,45 +9,50 @@ from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Progress, Request
 from nemo_rl.models.generation.remote.http import Http
 
-Tokens = AsyncGenerator[tuple[list[int], list[float]], None]  # new ones, and their log-probs
+Tokens = AsyncGenerator[tuple[list[int], list[float]], None]  # yields new tokens and their log-probs
 
-_MOMENT = 0.02  # seconds that a step waits for news
+_STEP_WAIT_SECONDS = 0.02  # how long a step waits for new tokens
 
 
 class Streams:
-    """`sample` asks the server for a request's tokens, and has it stop when the generator is closed."""
+    """The base of the HTTP engines. It reads one stream per request, and `step` collects what has arrived.
+
+    `sample` asks the server for a request's tokens, and aborts the request when its generator is closed.
+    """
 
     def __init__(self, http: Http, sample: Callable[[Request], Tokens]) -> None:
-        self._http, self._sample = http, sample
-        self._live: set[int] = set()
-        self._news: queue.SimpleQueue[tuple[int, Progress | Exception]] = queue.SimpleQueue()
-        # These two belong to the thread of `http`.
+        self._http = http
+        self._sample = sample
+        self._unfinished: set[int] = set()
+        self._updates: queue.SimpleQueue[tuple[int, Progress | Exception]] = queue.SimpleQueue()
+        # Only the thread of `http` may use these two.
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._computing: dict[tuple[int, ...], asyncio.Event] = {}
+        self._prefilling: dict[tuple[int, ...], asyncio.Event] = {}
 
     def add(self, request: Request) -> None:
-        self._live.add(request.id)
+        self._unfinished.add(request.id)
         self._http.wait(self._start(request))
 
     def abort(self, ids: set[int]) -> None:
-        if ids := ids & self._live:
-            self._live -= ids
+        ids = ids & self._unfinished
+        if ids:
+            self._unfinished -= ids
             self._http.wait(self._cancel(ids))
 
     def step(self) -> dict[int, Progress]:
-        news = []
+        updates = []
         with suppress(queue.Empty):
-            news.append(self._news.get(timeout=_MOMENT if self._live else 0))
-        news += [self._news.get() for _ in range(self._news.qsize())]
+            updates.append(self._updates.get(timeout=_STEP_WAIT_SECONDS if self._unfinished else 0))
+        updates += [self._updates.get() for _ in range(self._updates.qsize())]
         merged: dict[int, Progress] = {}
-        for key, item in news:
-            if key not in self._live:
+        for key, item in updates:
+            if key not in self._unfinished:
                 continue
             if isinstance(item, Exception):
-                self.abort(set(self._live))  # the others' news is lost with this step
+                self.abort(set(self._unfinished))  # raising loses the other requests' tokens of this step
                 raise item
             merged[key] = merged[key].followed_by(item) if key in merged else item
-        self._live -= {key for key, progress in merged.items() if progress.finished}
+        self._unfinished -= {key for key, progress in merged.items() if progress.finished}
         return merged
 
     async def _start(self, request: Request) -> None:
@@ -61,33 +66,36 @@ class Streams:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _run(self, request: Request) -> None:
-        # Equal prompts that arrive together would each be computed. After one has a token, it is in the cache.
-        computed = asyncio.Event()
-        first = self._computing.setdefault(request.tokens, computed)
+        # A server would compute each of several equal prompts that arrive together. So the others wait until the first
+        # has a token, and its prompt is in the prefix cache.
+        prefilled = asyncio.Event()
+        first = self._prefilling.setdefault(request.tokens, prefilled)
         try:
-            if first is not computed:
+            if first is not prefilled:
                 await first.wait()
-            await self._read(request, computed)
+            await self._read(request, prefilled)
         except Exception as error:
-            self._news.put((request.id, error))
+            self._updates.put((request.id, error))
         finally:
-            if first is computed:
-                computed.set()
-                del self._computing[request.tokens]
+            if first is prefilled:
+                prefilled.set()
+                del self._prefilling[request.tokens]
 
-    async def _read(self, request: Request, computed: asyncio.Event) -> None:
-        sampling, count, last = request.sampling, 0, None
+    async def _read(self, request: Request, prefilled: asyncio.Event) -> None:
+        sampling = request.sampling
+        count = 0
+        last = None
         async with aclosing(self._sample(request)) as stream:
             async for tokens, logprobs in stream:
-                computed.set()
+                prefilled.set()
                 count += len(tokens)
                 if count == sampling.max_new_tokens or tokens[-1] in sampling.stop_tokens:
-                    last = Progress(tokens, logprobs, True)  # told once the server has let go of it
+                    last = Progress(tokens, logprobs, True)  # reported only when the server has ended the stream
                 else:
-                    self._news.put((request.id, Progress(tokens, logprobs, False)))
+                    self._updates.put((request.id, Progress(tokens, logprobs, False)))
         if last is None or count > sampling.max_new_tokens:
             raise RunError(
                 f"{self._http.name} ended a request after {count} of {sampling.max_new_tokens} tokens, without a stop "
                 "token. Its cache may be too small for policy.max_seq_len, or something else may have aborted it."
             )
-        self._news.put((request.id, last))
+        self._updates.put((request.id, last))

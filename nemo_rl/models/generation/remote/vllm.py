@@ -1,4 +1,4 @@
-"""A vLLM server as an engine. Its HTTP API carries no tensors, so they go through a folder that it can read."""
+"""A vLLM server as an engine. Its HTTP API cannot carry tensors, so weights go through a folder that it can read."""
 
 import os
 import tempfile
@@ -20,10 +20,13 @@ from nemo_rl.models.generation.remote.streams import Streams, Tokens
 from nemo_rl.models.huggingface import blank_model
 from nemo_rl.remote import cache_folder
 
+# The sampling settings that have the same name in vLLM.
 _SAME_NAMES = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 class VllmClient(Streams):
+    """An `Engine` that samples from a running vLLM server, and has it reload weights from files."""
+
     def __init__(self, spec: EngineSpec, http: Http, dtype: torch.dtype) -> None:
         super().__init__(http, partial(_sample, http))
         self.dtype = dtype
@@ -43,11 +46,11 @@ class VllmClient(Streams):
 
     def load(self, weights: dict[str, Tensor]) -> None:
         assert self._folder
-        # vLLM reads the names in a checkpoint's files, where a model's experts, for one, are separate tensors.
+        # vLLM expects the names in a checkpoint's files, where, for example, each expert is a separate tensor.
         named = revert_weight_conversion(self._blank, weights)
         self._files += 1
-        apart = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in named.items()}
-        save_file(apart, Path(self._folder.name, f"part_{self._files}.safetensors"))
+        copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in named.items()}
+        save_file(copies, Path(self._folder.name, f"part_{self._files}.safetensors"))
 
     def finish_load(self, version: int) -> None:
         assert self._folder
@@ -59,17 +62,18 @@ class VllmClient(Streams):
                 advice = f"It must be able to read {self._shared}, and NRL_SHARED_DIR names another folder."
                 raise RunError(f"{error}\n{advice}") from None
         if not http.command("/reset_prefix_cache?reset_running_requests=true")["success"]:
-            raise RunError(f"{http.name} kept prefixes that were computed with the weights before")
+            raise RunError(f"{http.name} did not clear its prefix cache after the weight update")
         http.command("/update_weight_version", {"new_version": str(version)})
-        if (confirmed := http.get("/weight_info")["weight_version"]) != str(version):
+        confirmed = http.get("/weight_info")["weight_version"]
+        if confirmed != str(version):
             raise RunError(f"{http.name} has version {confirmed} of the weights, not {version}")
 
     def sleep(self) -> None:
-        """No other role uses the devices of a server that we did not start."""
+        """Do nothing, because no other model shares the devices of a server that we did not start."""
 
 
 async def _sample(http: Http, request: Request) -> Tokens:
-    """vLLM aborts a request when its stream is closed."""
+    """Stream a request's tokens. vLLM aborts the request when the stream is closed."""
     sampling = request.sampling
     parameters = {name: getattr(sampling, name) for name in _SAME_NAMES} | {
         "max_tokens": sampling.max_new_tokens,
@@ -90,9 +94,10 @@ async def _sample(http: Http, request: Request) -> Tokens:
 
 
 def connect(spec: EngineSpec, url: str) -> VllmClient:
+    """Check a running vLLM server against the run, and return its client."""
     http = Http("vLLM", url, os.environ.get("VLLM_API_KEY"))
     with probing(spec, http, "VLLM_SERVER_DEV_MODE=1 vllm serve --logprobs-mode processed_logprobs"):
-        http.get("/v1/models")  # which asks for the key
+        http.get("/v1/models")  # this route tests the API key
         server = http.get("/server_info?config_format=json", seconds=300)["vllm_config"]
         _check_server(spec, server)
         dtype = dtype_named(server["model_config"]["dtype"])

@@ -1,1 +1,1 @@
-"""The SGLang engine: its server, started from an environment of its own."""
+"""The SGLang engine, whose server the library starts from a separate Python environment."""

@@ -1,4 +1,4 @@
-"""One rank of an SGLang replica. Every rank runs a server process, and rank 0's takes the calls for all."""
+"""One rank of an SGLang replica. Every rank runs a server process, and rank 0's server takes the calls for all."""
 
 import shutil
 from collections.abc import Iterator
@@ -21,9 +21,12 @@ from nemo_rl.models.precision import compute_dtype
 
 
 class SglangEngine:
+    """An `Engine` that starts an SGLang server, and drives it through an `SglangClient`."""
+
     def __init__(self, spec: EngineSpec, slot: Slot) -> None:
         options = spec.options.sglang_cfg
-        self._slot, self._leads = slot, slot.rank == 0
+        self._slot = slot
+        self._is_rank_0 = slot.rank == 0
         self._can_sleep = settings.can_sleep(spec, slot)
         self._weights = Weights(spec)
         self._server = Server(show_log=not options.disable_log_stats)
@@ -40,101 +43,109 @@ class SglangEngine:
             raise
 
     def _start(self, spec: EngineSpec) -> None:
-        slot, folder, given = self._slot, self._server.folder, spec.options.sglang_cfg.python
+        slot = self._slot
+        folder = self._server.folder
+        given = spec.options.sglang_cfg.python
         python = Path(shutil.which(Path(given).expanduser()) or given) if given else environment.find_python()
-        self._copies = _save_config(spec, folder / "model")
+        self._tied_copies = _save_config(spec, folder / "model")
         # On one machine the ranks meet in a file, as torch's TCP store listens on every interface.
         hosts, addresses = zip(*self._gather((slot.host, f"{slot.host}:{free_port(slot.host)}")), strict=True)
         file = self._gather(folder / "rendezvous")[0]
         rendezvous = f"file://{file}" if len(set(hosts)) == 1 else f"tcp://{addresses[0]}"
         arguments = settings.arguments(spec, slot, folder / "model") | {"dist_init_addr": addresses[0]}
         self._server.start(python, arguments, settings.variables(spec, slot, python, rendezvous))
-        self._server.wait_until_ready("/ready" if self._leads else "/health")
+        self._server.wait_until_ready("/ready" if self._is_rank_0 else "/health")
 
     def add(self, request: Request) -> None:
-        if self._leads:
+        if self._is_rank_0:
             self._client.add(request)
 
     def abort(self, ids: set[int]) -> None:
         self._client.abort(ids)
 
     def step(self) -> dict[int, Progress]:
-        with self._server.explaining():
+        with self._server.with_server_log():
             return self._client.step()
 
     def begin_load(self) -> None:
-        with self._together():
-            if self._leads:
+        with self._all_ranks_wait():
+            if self._is_rank_0:
                 self._memory("resume", "weights")
                 self._client.flush()
 
     def load(self, weights: dict[str, Tensor]) -> None:
         if not self._is_updating:
             self._is_updating = True
-            with self._together():
-                if self._leads:
+            with self._all_ranks_wait():
+                if self._is_rank_0:
                     self._client.begin_load()
-        copies = {copy: weights[name] for copy, name in self._copies.items() if name in weights}
+        copies = {copy: weights[name] for copy, name in self._tied_copies.items() if name in weights}
         self._weights.send(weights | copies, self._deliver)
 
     def load_adapter(self, adapter: dict[str, Factors]) -> None:
         assert self._lora
         self._finish_update()
-        with self._together():
-            if self._leads:
+        with self._all_ranks_wait():
+            if self._is_rank_0:
                 tensors = self._lora.peft_tensors(adapter, self._client.dtype)
                 self._client.replace_adapter(tensors, self._lora.peft_config)
 
     def _finish_update(self) -> None:
         if self._is_updating:
             self._is_updating = False
-            with self._together():
-                if self._leads:
+            with self._all_ranks_wait():
+                if self._is_rank_0:
                     self._client.end_load()
 
     def _deliver(self, piece: str) -> None:
-        pieces = self._gather(piece)  # on GPUs, each names the memory of its own rank
-        with self._together():
-            if self._leads:
+        pieces = self._gather(piece)  # on GPUs, each piece is a handle to its own rank's memory
+        with self._all_ranks_wait():
+            if self._is_rank_0:
                 self._client.update(pieces)
 
     def finish_load(self, version: int) -> None:
         if self._slot.device.type == "cuda":
             torch.cuda.ipc_collect()
-            torch.cuda.empty_cache()  # the cache is about to need the room
+            torch.cuda.empty_cache()  # SGLang's key-value cache is about to need the memory
         self._finish_update()
-        with self._together():
-            if self._leads:
+        with self._all_ranks_wait():
+            if self._is_rank_0:
                 self._memory("resume", "kv_cache", "cuda_graph")
                 self._client.publish(version)
 
     def sleep(self) -> None:
-        with self._together():
-            if self._leads and self._can_sleep:
+        with self._all_ranks_wait():
+            if self._is_rank_0 and self._can_sleep:
                 self._client.flush()
                 self._memory("release", "weights", "kv_cache", "cuda_graph")
 
     def close(self) -> None:
-        """End the server now, not with this process."""
+        """Stop the server now, instead of when this process exits."""
         self._server.stop()
 
     def _memory(self, action: str, *parts: str) -> None:
+        """Release or resume parts of SGLang's GPU memory."""
         if self._can_sleep:
             self._server.http.command(f"/{action}_memory_occupation", {"tags": parts})
 
     @contextmanager
-    def _together(self) -> Iterator[None]:
-        """No rank goes on, or frees its tensors, before rank 0's call has ended. If it fails, they all do."""
+    def _all_ranks_wait(self) -> Iterator[None]:
+        """Make every rank wait for rank 0's call in the block, so that none frees its tensors early.
+
+        If it fails, all fail.
+        """
         try:
-            with self._server.explaining():
+            with self._server.with_server_log():
                 yield
         except Exception as error:
             self._gather(str(error))
             raise
-        if failure := self._gather(None)[0]:
+        failure = self._gather(None)[0]
+        if failure:
             raise RunError(failure)
 
     def _gather(self, value: Any) -> list[Any]:
+        """Return every rank's value."""
         values = [value] * self._slot.world_size
         if len(values) > 1:
             dist.all_gather_object(values, value)
@@ -142,16 +153,16 @@ class SglangEngine:
 
 
 def _save_config(spec: EngineSpec, folder: Path) -> dict[str, str]:
-    """SGLang sees the config alone, with our changes to it, and without the model's sampling settings or end tokens.
+    """Write the model's config for SGLang, with the run's overrides and without sampling settings or end tokens.
 
-    Returns the weights that it needs besides the trainer's, and which of those each is a copy of.
+    Return the tensors that SGLang needs in addition to the trainer's, each mapped to the tensor that it is a copy of.
     """
     model = blank_model(spec.recipe.config(), torch.float32, "meta")
     config = model.config
     config.architectures = [type(model).__name__]
     config.eos_token_id = config.get_text_config().eos_token_id = None
     copies = {}
-    if spec.options.sglang_cfg.pipeline_parallel_size > 1:  # its Llama cannot tie the last stage to the first
+    if spec.options.sglang_cfg.pipeline_parallel_size > 1:  # SGLang's Llama cannot tie weights across stages
         copies = dict(model.all_tied_weights_keys)
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     config.save_pretrained(folder)

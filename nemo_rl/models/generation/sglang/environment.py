@@ -1,7 +1,7 @@
-"""SGLang's own Python environment, as its pins conflict with ours and vLLM's.
+"""Building SGLang's own Python environment, which it needs because its pinned versions conflict with ours and vLLM's.
 
-Each build has a new folder, and a link names the whole one. So a build that is cut short is never used, and a rebuild
-takes nothing away from a run that is under way.
+Each build goes into a new folder, and the link `current` points to the last complete one. So an interrupted build is
+never used, and a rebuild does not disturb a run that is using the old one.
 """
 
 import fcntl
@@ -25,11 +25,14 @@ log = logging.getLogger("nemo_rl")
 REQUIREMENT = "sglang==1.0.1"
 _LEASE = "in_use.lock"
 
-_leases: dict[Path, IO[str]] = {}  # held until this process ends
+_leases: dict[Path, IO[str]] = {}  # shared locks that mark an environment as in use until this process ends
 
 
 def find_python(requirement: str = REQUIREMENT) -> Path:
-    """The Python of an environment with `requirement`. One process builds it while the others wait."""
+    """Return the Python of an environment that has `requirement`.
+
+    If there is none, one process builds it and others wait.
+    """
     home = _home(requirement)
     try:
         home.mkdir(parents=True, exist_ok=True)
@@ -46,7 +49,9 @@ def find_python(requirement: str = REQUIREMENT) -> Path:
                 fcntl.flock(_leases[folder], fcntl.LOCK_SH)
             _remove_unused(home)
     except OSError as error:
-        raise UserError(f"cannot keep SGLang's environment in {home}: {error}. HF_ASSETS_CACHE moves it.") from error
+        raise UserError(
+            f"cannot keep SGLang's environment in {home}: {error}. Set HF_ASSETS_CACHE to use another folder."
+        ) from error
     return folder / "bin/python"
 
 
@@ -60,7 +65,10 @@ def _home(requirement: str) -> Path:
 
 
 def _is_to_be_rebuilt(current: Path) -> bool:
-    """A run's workers all start before any of them has built, so a later build is this run's own."""
+    """Return whether the user asked for a rebuild that has not happened yet.
+
+    All of a run's workers start before any of them builds, so a build that is newer than this process is this run's.
+    """
     asked = is_switched_on("NRL_FORCE_REBUILD_VENVS")
     return asked and current.lstat().st_mtime < psutil.Process().create_time()
 
@@ -80,12 +88,13 @@ def _build(home: Path, requirement: str) -> Path:
             shutil.rmtree(folder)
             raise UserError(
                 f"generation.backend: uv could not install {requirement}:\n{done.stderr.strip()}\n"
-                "generation.sglang_cfg.python can name an environment that has it."
+                "To use an environment that already has it, set generation.sglang_cfg.python."
             )
     return folder
 
 
 def _remove_unused(home: Path) -> None:
+    """Delete the builds on which no process holds a lock."""
     for folder in home.glob("build_*"):
         if folder.resolve() in _leases:
             continue

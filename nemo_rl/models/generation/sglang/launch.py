@@ -1,6 +1,7 @@
-"""Runs SGLang's server until the process that started it ends. A script for SGLang's Python, which lacks `nemo_rl`.
+"""A script that runs SGLang's server until its parent process ends.
 
-Its orders come on standard input, where other users cannot read the key.
+It runs under SGLang's Python, so it cannot import `nemo_rl`. Its settings come on standard input, where other users
+cannot read the API key.
 """
 
 import difflib
@@ -18,18 +19,18 @@ from typing import Any
 
 import psutil
 
-MISTAKE = 2  # the exit status when the last line of the output is a message for the user
+MISTAKE = 2  # the exit status for a user's mistake, whose message is the last line of output
 
 
 def main() -> None:
-    orders = json.load(sys.stdin)
-    threading.Thread(target=_end_with, args=(orders["parent"], orders["folder"]), daemon=True).start()
+    settings = json.load(sys.stdin)
+    threading.Thread(target=_exit_with_parent, args=(settings["parent"], settings["folder"]), daemon=True).start()
 
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.server_args import ServerArgs
 
-    _check_names(orders["arguments"], ServerArgs.__struct_fields__)
-    arguments = ServerArgs(**orders["arguments"])
+    _check_names(settings["arguments"], ServerArgs.__struct_fields__)
+    arguments = ServerArgs(**settings["arguments"])
     arguments.resolve_once()
     launch_server(arguments, run_scheduler_process_func=_run_scheduler)
 
@@ -54,18 +55,19 @@ def _forward_with_base(backend: Any, layer: Any, x: Any, *_: Any, all_reduce: Ca
     return output + base.bias
 
 
-def _end_with(parent: int, folder: str) -> None:
+def _exit_with_parent(parent: int, folder: str) -> None:
     while os.getppid() == parent:
         time.sleep(0.25)
     end(os.getpid(), folder)
 
 
 def end(server: int, folder: str) -> None:
-    """Remove a server's files, and kill the process group that it leads, which has all of SGLang's."""
+    """Remove a server's files, and kill its process group, which holds all of SGLang's processes."""
     with suppress(psutil.Error):
-        for process in [leader := psutil.Process(server), *leader.children(recursive=True)]:
+        leader = psutil.Process(server)
+        for process in [leader, *leader.children(recursive=True)]:
             for mapped in process.memory_maps():
-                if mapped.path.startswith("/dev/shm/sgl"):  # which it leaves behind
+                if mapped.path.startswith("/dev/shm/sgl"):  # SGLang leaves these files behind
                     Path(mapped.path).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
     with suppress(ProcessLookupError):

@@ -1,4 +1,4 @@
-"""The processes of one SGLang server, which never outlive ours."""
+"""Starting and stopping the processes of one SGLang server, which never outlive ours."""
 
 import json
 import os
@@ -24,17 +24,22 @@ from nemo_rl.models.generation.sglang import launch
 
 _START_SECONDS = 3600  # compiling kernels and capturing graphs can take much of this
 _KEPT_LINES = 60
-_FAULT = "hit an exception: Traceback (most recent call last):\n"  # shown at once: rank 0 may only know that it came
-_LONGEST_TMPDIR = 50  # SGLang keeps Unix sockets there, whose paths end at 107 bytes
+# From this line on the log is shown, because rank 0 may not learn why another rank failed.
+_CRASH_MARKER = "hit an exception: Traceback (most recent call last):\n"
+_LONGEST_TMPDIR = 50  # SGLang keeps Unix sockets there, and a socket's path has at most 107 bytes
 
 
 class Server:
+    """An SGLang server on loopback, with a random API key and a temporary folder of its own."""
+
     def __init__(self, show_log: bool) -> None:
         is_short = len(tempfile.gettempdir()) <= _LONGEST_TMPDIR
         self.folder = Path(tempfile.mkdtemp(prefix="sglang_", dir=None if is_short else "/tmp"))
-        self._key, self._port, self._show_log = secrets.token_urlsafe(), free_port(LOOPBACK), show_log
+        self._key = secrets.token_urlsafe()
+        self._port = free_port(LOOPBACK)
+        self._show_log = show_log
         self.http = Http("SGLang", f"http://{LOOPBACK}:{self._port}", self._key)
-        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._log_tail: deque[str] = deque(maxlen=_KEPT_LINES)
         self._started: list[subprocess.Popen[str]] = []
         self.stop = weakref.finalize(self, _stop, self._started, self.folder)
 
@@ -52,12 +57,12 @@ class Server:
         )
         self._started.append(process)
         self._reader = threading.Thread(
-            target=_read, args=(process.stdout, self._lines, self._key, self._show_log), daemon=True
+            target=_read_log, args=(process.stdout, self._log_tail, self._key, self._show_log), daemon=True
         )
         self._reader.start()
         assert process.stdin
-        with suppress(BrokenPipeError), process.stdin as orders:
-            json.dump({"parent": os.getpid(), "folder": str(self.folder), "arguments": arguments | address}, orders)
+        with suppress(BrokenPipeError), process.stdin as stdin:
+            json.dump({"parent": os.getpid(), "folder": str(self.folder), "arguments": arguments | address}, stdin)
 
     def wait_until_ready(self, path: str) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -66,17 +71,17 @@ class Server:
             with suppress(ServerError):
                 self.http.get(path)
                 return
-        raise RunError(f"SGLang did not start in {_START_SECONDS} seconds:\n{''.join(self._lines)}")
+        raise RunError(f"SGLang did not start in {_START_SECONDS} seconds:\n{''.join(self._log_tail)}")
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
-        """A server that stops answering has usually said why."""
+    def with_server_log(self) -> Iterator[None]:
+        """Add the end of the server's log to a `RunError` from the block, since the cause is usually there."""
         try:
             yield
         except RunError as error:
             if isinstance(error, ServerError) and error.status is None:
                 self._raise_if_ended(within=10)
-            raise RunError(f"{error}\n{''.join(self._lines)}".rstrip()) from None
+            raise RunError(f"{error}\n{''.join(self._log_tail)}".rstrip()) from None
 
     def _raise_if_ended(self, within: float) -> None:
         try:
@@ -85,9 +90,9 @@ class Server:
             return
         self.stop()
         self._reader.join(5)
-        if status == launch.MISTAKE and self._lines:
-            raise UserError(self._lines[-1].strip())
-        raise RunError(f"SGLang ended with status {status}:\n{''.join(self._lines)}".rstrip())
+        if status == launch.MISTAKE and self._log_tail:
+            raise UserError(self._log_tail[-1].strip())
+        raise RunError(f"SGLang ended with status {status}:\n{''.join(self._log_tail)}".rstrip())
 
 
 def free_port(host: str) -> int:
@@ -95,13 +100,13 @@ def free_port(host: str) -> int:
         return probe.getsockname()[1]
 
 
-def _read(output: IO[str], lines: deque[str], key: str, show: bool) -> None:
+def _read_log(output: IO[str], lines: deque[str], key: str, show: bool) -> None:
     with output:
         for line in output:
             if line.startswith(("nanobind:", " - leaked", " - ... skipped")):  # dozens of these follow a crash
                 continue
             lines.append(line.replace(key, "<hidden>"))
-            show = show or line.endswith(_FAULT)
+            show = show or line.endswith(_CRASH_MARKER)
             if show:
                 sys.stderr.write(lines[-1])
 

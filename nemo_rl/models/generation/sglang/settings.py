@@ -1,4 +1,4 @@
-"""What SGLang is told, and the checks that need no SGLang process."""
+"""SGLang's arguments and environment variables, and the checks that need no SGLang process."""
 
 import os
 import shutil
@@ -16,10 +16,10 @@ from nemo_rl.models.generation.native_lora import NativeLora
 from nemo_rl.models.precision import compute_dtype
 
 _SECTION = "generation.sglang_cfg"
-_MARGIN = 5  # tokens by which SGLang wants its context longer than a prompt and one more token
+_CONTEXT_MARGIN = 5  # SGLang's context must be this many tokens longer than the longest sample
 _FUSION = "flashinfer_allreduce_fusion_backend"
 
-# Arguments that change what is sampled, or keep weights from reaching the model, unless they have these values.
+# Arguments that must have these values. Any other changes what is sampled, or breaks weight updates.
 _FIXED: dict[str, Any] = {
     "load_format": "dummy",  # the weights come from the trainer
     "skip_tokenizer_init": True,
@@ -34,12 +34,12 @@ _FIXED: dict[str, Any] = {
     "dp_size": 1,
     "base_gpu_id": 0,
 }
-_OF_THE_PLACE = ("host", "port", "api_key", "admin_api_key", "nnodes", "node_rank", "dist_init_addr", "nccl_port")
-_OF_THE_FRONT = ("use_ray", "grpc_mode", "encoder_only", "is_embedding", "tokenizer_worker_num", "weight_version")
-_OF_LORA = ("enable_lora", "max_lora_rank", "lora_target_modules", "max_device_loras", "lora_backend")
+_NETWORK_ARGUMENTS = ("host", "port", "api_key", "admin_api_key", "nnodes", "node_rank", "dist_init_addr", "nccl_port")
+_FRONTEND_ARGUMENTS = ("use_ray", "grpc_mode", "encoder_only", "is_embedding", "tokenizer_worker_num", "weight_version")
+_LORA_ARGUMENTS = ("enable_lora", "max_lora_rank", "lora_target_modules", "max_device_loras", "lora_backend")
 
 # Arguments that one of our keys sets.
-_OURS = {
+_SET_BY_KEY = {
     "model_path": "policy.model_name",
     "json_model_override_args": "policy.hf_config_overrides",
     "context_length": "policy.max_seq_len",
@@ -55,18 +55,19 @@ _OURS = {
     "chunked_prefill_size": f"{_SECTION}.max_num_batched_tokens",
     "max_prefill_tokens": f"{_SECTION}.max_num_batched_tokens",
 }
-RESERVED = (*_FIXED, *_OF_THE_PLACE, *_OF_THE_FRONT, *_OF_LORA, *_OURS)
+RESERVED = (*_FIXED, *_NETWORK_ARGUMENTS, *_FRONTEND_ARGUMENTS, *_LORA_ARGUMENTS, *_SET_BY_KEY)
 
-# Ours would bring in other versions of its packages, have each start compile them again, or change its log-probs.
+# Our values would bring in other versions of its packages, recompile them at each start, or change its log-probs.
 _NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "SGLANG_RETURN_ORIGINAL_LOGPROB")
-# Its memory cannot be released from the expandable segments that a trainer may ask for.
+# SGLang cannot release memory in the expandable segments that a trainer may ask for.
 _ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def check(spec: EngineSpec, device: torch.device) -> None:
+    """Raise a `UserError` if SGLang cannot run here with these options."""
     options = spec.options.sglang_cfg
     if sys.platform != "linux":
-        raise UserError("generation.backend: SGLang runs on Linux. generation.urls can name a server there.")
+        raise UserError("generation.backend: SGLang runs only on Linux. To use a server there, set generation.urls.")
     if options.python and not shutil.which(Path(options.python).expanduser()):
         raise UserError(f"{_SECTION}.python: there is no program {options.python}")
     if device.type == "cpu" and not options.python and options.engine_kwargs.get("device") != "cpu":
@@ -76,34 +77,34 @@ def check(spec: EngineSpec, device: torch.device) -> None:
         )
     for name, value in options.engine_kwargs.items():
         if name in RESERVED or (name == "device" and value != device.type):
-            advice = f"set {_OURS[name]} instead" if name in _OURS else "the library sets this itself"
+            advice = f"set {_SET_BY_KEY[name]} instead" if name in _SET_BY_KEY else "the library sets this itself"
             raise UserError(f"{_SECTION}.engine_kwargs.{name}: {advice}")
     budget = options.max_num_batched_tokens or spec.max_seq_len
     if options.enable_chunked_prefill is False and budget < spec.max_seq_len:
         raise UserError(
             f"{_SECTION}.max_num_batched_tokens: without chunked prefill, "
-            f"a pass must hold policy.max_seq_len ({spec.max_seq_len}) tokens"
+            f"it must be at least policy.max_seq_len ({spec.max_seq_len})"
         )
 
 
 def arguments(spec: EngineSpec, slot: Slot, model: Path) -> dict[str, Any]:
-    """SGLang's `ServerArgs`. A worker sees one GPU, so each rank is a node of its own."""
+    """Return SGLang's `ServerArgs`. A worker sees only one GPU, so each rank runs as a separate SGLang node."""
     options = spec.options.sglang_cfg
     dtype = str(compute_dtype(spec.precision, slot.device)).removeprefix("torch.")
     defaults = {
         "device": slot.device.type,
         "log_level": "warning" if options.disable_log_stats else "info",
         "log_level_http": "warning",
-        "sleep_on_idle": True,  # or it spins on a core while the policy trains
+        "sleep_on_idle": True,  # otherwise it spins on a core while the policy trains
         "grammar_backend": "none",
-        "disable_custom_all_reduce": slot.world_size > 1,  # which needs to see the other ranks' GPUs
-        # So does FlashInfer's, which SGLang turns on for some models on Blackwell. This switch overrules a choice.
+        "disable_custom_all_reduce": slot.world_size > 1,  # its all-reduce must see the other ranks' GPUs
+        # So must FlashInfer's, which SGLang turns on for some models on Blackwell. Leave it to a user who chose it.
         "enforce_disable_flashinfer_allreduce_fusion": not options.engine_kwargs.get(_FUSION),
     }
     ours = {
         "model_path": str(model),
         "dtype": dtype if options.dtype == "auto" else options.dtype,
-        "context_length": spec.max_seq_len + _MARGIN,
+        "context_length": spec.max_seq_len + _CONTEXT_MARGIN,
         "max_running_requests": spec.options.max_num_seqs,
         "mem_fraction_static": options.gpu_memory_utilization,
         "enable_memory_saver": can_sleep(spec, slot),
@@ -139,15 +140,17 @@ def native_lora(spec: EngineSpec, device: torch.device) -> NativeLora | None:
 
 
 def can_sleep(spec: EngineSpec, slot: Slot) -> bool:
+    """Return whether SGLang releases its GPU memory while another model runs."""
     return slot.device.type == "cuda" and bool(spec.options.offload)
 
 
 def variables(spec: EngineSpec, slot: Slot, python: Path, rendezvous: str) -> dict[str, str]:
+    """Return the environment variables of SGLang's processes."""
     inherited = {name: value for name, value in os.environ.items() if name not in (*_NOT_INHERITED, *_ALLOCATOR)}
     ours = {
         "PATH": os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)]),  # it compiles with ninja
         "HF_HUB_OFFLINE": "1",
-        "SGLANG_HOST_IP": slot.host,  # or it looks for its address by a route to a public one
+        "SGLANG_HOST_IP": slot.host,  # otherwise it finds its address by routing towards a public one
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": rendezvous,
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # for the margin, which no request reaches
         "SGLANG_RUST_SERVER": "0",
@@ -158,5 +161,6 @@ def variables(spec: EngineSpec, slot: Slot, python: Path, rendezvous: str) -> di
     if slot.device.type == "cpu":
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
         ours |= {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_CPU_OMP_THREADS_BIND": cores}
-    given = spec.options.sglang_cfg.env_vars
-    return inherited | ours | {name: str(int(v) if isinstance(v, bool) else v) for name, v in given.items()}
+    for name, value in spec.options.sglang_cfg.env_vars.items():
+        ours[name] = str(int(value) if isinstance(value, bool) else value)
+    return inherited | ours

@@ -1,4 +1,4 @@
-"""vLLM, driven step by step in its actor's process."""
+"""The vLLM engine, which runs in its worker's process and is driven one step at a time."""
 
 import logging
 import os
@@ -16,19 +16,21 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.interface import EngineSpec, Factors, Progress, Request
 from nemo_rl.models.generation.vllm import settings
-from nemo_rl.models.generation.vllm.media import engine_input, follow_positions
+from nemo_rl.models.generation.vllm.media import engine_input, use_transformers_positions
 from nemo_rl.models.huggingface import blank_model, is_tied, is_vision_model, stored_config
 from nemo_rl.models.origin import locate
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.quantized import quantization_of
 from nemo_rl.models.weights import download_model
 
-# Tokens that a request gathers before vLLM makes an output of them. For hundreds of requests at every step, that
-# would take about as long as the GPU's own work.
+# vLLM reports a request's tokens this many at a time. Reporting hundreds of requests at every step would take about as
+# long as the GPU's own work.
 _STREAM_INTERVAL = 32
 
 
 class VllmEngine:
+    """An `Engine` on vLLM's `LLMEngine`."""
+
     def __init__(self, spec: EngineSpec, slot: Slot) -> None:
         os.environ.update(settings.ENVIRONMENT, VLLM_HOST_IP=slot.host)  # before vLLM is imported
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
@@ -37,9 +39,10 @@ class VllmEngine:
         from nemo_rl.models.generation.vllm import executor, lora, transfer
 
         for name, starts in settings.NOISE.items():
-            logging.getLogger(name).addFilter(partial(_is_not, starts))
+            logging.getLogger(name).addFilter(partial(_is_not_noise, starts))
         options = spec.options.vllm_cfg
-        if unknown := options.engine_kwargs.keys() - {field.name for field in fields(vllm.EngineArgs)}:
+        unknown = options.engine_kwargs.keys() - {field.name for field in fields(vllm.EngineArgs)}
+        if unknown:
             raise UserError(f"generation.vllm_cfg.engine_kwargs: vLLM has no argument {', '.join(sorted(unknown))}")
         dtype = compute_dtype(spec.precision, slot.device)
         self._vllm = vllm
@@ -53,7 +56,7 @@ class VllmEngine:
         self.applies_adapter = self._lora is not None
         self._lora_request = lora.REQUEST if self._lora else None
         self._has_a_fixed_base = self.applies_adapter and spec.has_a_fixed_base
-        self._keeps_base = False  # until it has one
+        self._keeps_base = False  # True once a sync has delivered the base
         arguments = {"stream_interval": _STREAM_INTERVAL} | settings.arguments(spec)
         if self._lora:
             lora.round_once()
@@ -62,19 +65,19 @@ class VllmEngine:
         if options.load_format != "dummy":
             download_model(spec.recipe.name, spec.recipe.key)
         if self._can_sleep and torch.cuda.get_per_process_memory_fraction(slot.device) < 1:
-            arguments["enable_extensible_kv_cache"] = False  # which would replace the worker's limit with its own
+            arguments["enable_extensible_kv_cache"] = False  # it would replace the worker's memory limit with its own
         self._engine: Any = vllm.LLM(
             model=files,
-            hf_overrides=_changes(self._blank.config, stored_config(files)),
+            hf_overrides=_config_overrides(self._blank.config, stored_config(files)),
             dtype=str(dtype).removeprefix("torch."),
             enable_sleep_mode=self._can_sleep,
             weight_transfer_config=vllm.config.WeightTransferConfig(backend=transfer.NAME),
             distributed_executor_backend=executor.LockstepExecutor if slot.world_size > 1 else "uni",
             **arguments,
         ).llm_engine
-        # Whatever it is told, `min_tokens` would hold back the end tokens of the model's generation config too.
+        # Otherwise `min_tokens` would also suppress the end tokens in the model's generation config.
         self._engine.input_processor.generation_config_fields = {}
-        self._engine.apply_model(partial(follow_positions, self._blank))
+        self._engine.apply_model(partial(use_transformers_positions, self._blank))
         self.sleep()
 
     def add(self, request: Request) -> None:
@@ -97,7 +100,8 @@ class VllmEngine:
             skip_clone=True,  # a deep copy would go through the constructor again
             output_kind=self._vllm.sampling_params.RequestOutputKind.DELTA,
         )
-        if sampling.temperature > HOTTEST_OF_VLLM:  # only the constructor objects, and FIRE needs more
+        # only the constructor enforces this limit, and FIRE sampling exceeds it
+        if sampling.temperature > HOTTEST_OF_VLLM:
             params.temperature = sampling.temperature
         if request.media and self._processor:
             prompt = engine_input(request, self._processor, self._engine.renderer)
@@ -125,7 +129,7 @@ class VllmEngine:
         if not self._is_updating:
             self._engine.collective_rpc("start_weight_update")
             self._is_updating = True
-        # vLLM reads the names in a checkpoint's files, where a model's experts, for one, are separate tensors.
+        # vLLM expects the names in a checkpoint's files, where, for example, each expert is a separate tensor.
         self._engine.collective_rpc(
             "update_weights", args=({"weights": revert_weight_conversion(self._blank, weights)},)
         )
@@ -145,11 +149,12 @@ class VllmEngine:
             self._engine.wake_up()
             self._asleep = False
         if not self._engine.reset_prefix_cache(reset_running_requests=True):
-            raise RunError("vLLM kept prefixes that were computed with the weights before")
+            raise RunError("vLLM did not clear its prefix cache after the weight update")
         if self._processor:
             self._engine.reset_encoder_cache()
         self._engine.set_weight_version(str(version))
-        if (confirmed := self._engine.get_weight_version()) != str(version):
+        confirmed = self._engine.get_weight_version()
+        if confirmed != str(version):
             raise RunError(f"vLLM has the weights of version {confirmed}, and was sent those of {version}")
 
     def sleep(self) -> None:
@@ -165,18 +170,22 @@ class VllmEngine:
             self._engine.collective_rpc("finish_weight_update")
 
     def _drain(self) -> None:
-        """vLLM schedules ahead, so passes for requests that have ended may still be under way."""
+        """Finish the forward passes in flight.
+
+        vLLM schedules ahead, so there may be some for requests that have ended.
+        """
         while self._engine.engine_core.engine_core.batch_queue:
             self._engine.step()
 
 
-def _is_not(starts: tuple[str, ...], record: logging.LogRecord) -> bool:
+def _is_not_noise(starts: tuple[str, ...], record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith(starts)
 
 
-def _changes(config: Any, original: Any) -> dict[str, Any]:
-    """Return how the model that we hold differs from the config in the files that vLLM reads."""
-    ours, theirs = config.get_text_config().to_dict(), original.get_text_config().to_dict()
+def _config_overrides(config: Any, original: Any) -> dict[str, Any]:
+    """Return the `hf_overrides` that turn the config in the files that vLLM reads into the policy's config."""
+    ours = config.get_text_config().to_dict()
+    theirs = original.get_text_config().to_dict()
     changed = [name for name in theirs if ours.get(name) != theirs[name] and name != "dtype"]
     changes = {name: ours.get(name) for name in ["vocab_size", *changed]}
     if is_vision_model(config):
@@ -195,7 +204,7 @@ def _progress(output: Any) -> Progress:
 
 
 def _held_back(state: Any) -> Progress:
-    """Return the tokens of a request that wait for `stream_interval` to pass."""
+    """Return a request's tokens that vLLM has not reported yet because of `stream_interval`."""
     if state.stream_interval == 1:
         return Progress([], [], False)
     tokens = state.detokenizer.output_token_ids[state.sent_tokens_offset :]

@@ -1,7 +1,7 @@
-"""One vLLM replica over several of our workers, which may be on different nodes.
+"""A vLLM executor for one replica that spans several of our workers, which may be on different nodes.
 
-Every rank runs the whole engine on the same requests, so their schedulers agree without a message between them. This
-is how vLLM's `external_launcher` works, but that one refuses pipeline stages.
+Every rank runs the whole engine on the same requests, so their schedulers agree without communicating. vLLM's
+`external_launcher` works the same way, but does not support pipeline parallelism.
 """
 
 from collections.abc import Callable
@@ -13,14 +13,19 @@ import torch.distributed as dist
 from vllm.distributed.parallel_state import get_pp_group, get_world_group
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-_STEPS = ("execute_model", "sample_tokens")
+_MODEL_STEP_METHODS = ("execute_model", "sample_tokens")
 
 
 class LockstepExecutor(UniProcExecutor):
+    """Runs this rank's vLLM worker in this process, and exchanges results with the other ranks."""
+
     supports_pp = True
 
     def _distributed_args(self) -> tuple[str, int, int]:
-        """The process group exists already, and each worker sees only its own GPU."""
+        """Return the init method, the rank and the local rank.
+
+        The group already exists, and each worker sees one GPU.
+        """
         self.driver_worker.global_rank = dist.get_rank()
         return "env://", dist.get_rank(), 0
 
@@ -33,18 +38,18 @@ class LockstepExecutor(UniProcExecutor):
         non_block: bool = False,
         single_value: bool = False,
     ) -> Any:
-        own = super().collective_rpc(method, timeout, args, kwargs, non_block=True, single_value=True)
-        if own.done():
-            own.result()  # an error must not wait for the other ranks
-        if method in _STEPS:
-            answer = _Deferred(partial(_from_the_last_stage, own))
+        local_result = super().collective_rpc(method, timeout, args, kwargs, non_block=True, single_value=True)
+        if local_result.done():
+            local_result.result()  # raise an error now, without waiting for the other ranks
+        if method in _MODEL_STEP_METHODS:
+            answer = _Deferred(partial(_from_the_last_stage, local_result))
         else:
-            answer = own if single_value else _Deferred(partial(_from_all_ranks, own))
+            answer = local_result if single_value else _Deferred(partial(_from_all_ranks, local_result))
         return answer if non_block else answer.result()
 
 
 class _Deferred(Future[Any]):
-    """Ranks exchange a result only when the engine asks for it, so that a stage can begin the next batch meanwhile."""
+    """A future that exchanges its result only when asked, so that a pipeline stage can start its next batch."""
 
     def __init__(self, fetch: Callable[[], Any]) -> None:
         super().__init__()
@@ -56,12 +61,12 @@ class _Deferred(Future[Any]):
         return super().result()
 
 
-def _from_the_last_stage(own: Future[Any]) -> Any:
+def _from_the_last_stage(local_result: Future[Any]) -> Any:
     stages = get_pp_group()
-    return stages.broadcast_object(own.result(), src=stages.world_size - 1)
+    return stages.broadcast_object(local_result.result(), src=stages.world_size - 1)
 
 
-def _from_all_ranks(own: Future[Any]) -> list[Any]:
+def _from_all_ranks(local_result: Future[Any]) -> list[Any]:
     results: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(results, own.result(), group=get_world_group().cpu_group)
+    dist.all_gather_object(results, local_result.result(), group=get_world_group().cpu_group)
     return results

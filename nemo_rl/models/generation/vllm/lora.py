@@ -1,4 +1,4 @@
-"""The policy's adapter in vLLM's own LoRA layers."""
+"""Loading the policy's adapter into vLLM's own LoRA layers."""
 
 from typing import Any
 
@@ -11,15 +11,16 @@ from nemo_rl.errors import RunError
 
 _NAME = {"lora_name": "policy", "lora_int_id": 1, "lora_path": "in memory"}
 
-REQUEST = LoRARequest(**_NAME)  # which goes with every prompt
+REQUEST = LoRARequest(**_NAME)  # sent with every prompt
 
 
 def replace_adapter(worker: Any, tensors: dict[str, Tensor], peft_config: dict[str, Any]) -> None:
-    """Runs on vLLM's worker, which alone takes an adapter as tensors."""
+    """Replace the adapter. This runs on vLLM's worker, because only that accepts an adapter as tensors."""
     manager = worker.get_model().lora_manager
     wrapped = {part.rpartition(".")[2] for name in manager.modules for part in manager.packed_modules.get(name, [name])}
-    if ignored := set(peft_config["target_modules"]) - wrapped:  # vLLM would only sample without them
-        raise RunError(f"vLLM's form of this model has no LoRA on {', '.join(sorted(ignored))}")
+    ignored = set(peft_config["target_modules"]) - wrapped
+    if ignored:  # vLLM would silently sample without them
+        raise RunError(f"vLLM does not support LoRA on these layers of this model: {', '.join(sorted(ignored))}")
     worker.add_lora(_TensorLoRARequest(**_NAME, load_inplace=True, _lora_tensors=tensors, _peft_config=peft_config))
 
 

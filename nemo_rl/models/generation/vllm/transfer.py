@@ -1,4 +1,4 @@
-"""A transport for vLLM's weight-transfer API, for tensors that have already reached its process."""
+"""A backend for vLLM's weight-transfer API, for tensors that are already in its process."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ class Tensors(WeightTransferUpdateInfo):
 
 
 class InProcessTransfer(WeightTransferEngine):
+    """Loads tensors into vLLM's model, and checks that a sync leaves no parameter out."""
+
     init_info_cls = WeightTransferInitInfo
     update_info_cls = Tensors
 
@@ -27,12 +29,13 @@ class InProcessTransfer(WeightTransferEngine):
     def start_weight_update(self) -> None:
         names = {name for name, _ in self.model.named_parameters()}
         start_reload(self.model)
-        # Not those that vLLM derives from others, such as MLA's. A reload by layers has just removed them.
+        # Leave out the parameters that vLLM derives from others, such as MLA's. A layerwise reload has just removed
+        # them.
         left = {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
         self._missing = _without_lora(names & getattr(self.model, "_ckpt_param_names", left))
 
     def update_weights(self, update_info: dict[str, dict[str, Tensor]]) -> None:
-        # The inherited method also synchronises an accelerator. Our copies block, and a CPU has none.
+        # The inherited method also synchronises the accelerator. Our copies block anyway, and a CPU has none.
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: Tensors) -> None:
@@ -49,7 +52,7 @@ class InProcessTransfer(WeightTransferEngine):
 
 
 def _without_lora(names: set[str]) -> set[str]:
-    """LoRA's wrappers add a part to the names of their layers' parameters."""
+    """Remove the `.base_layer` that vLLM's LoRA wrappers add to parameter names."""
     return {name.replace(".base_layer.", ".") for name in names}
 
 
