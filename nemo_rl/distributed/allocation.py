@@ -1,15 +1,21 @@
-"""The cores, memory and GPUs that this process may use.
+"""The cores, memory and GPUs that this process may use, and tuning its limits.
 
 Slurm does not always enforce a job's limits, so they are also read from its environment variables.
 """
 
+import ctypes
 import os
+import platform
 import resource
 from contextlib import suppress
 
 import psutil
 
 _OPEN_FILES = 65536  # as Ray advises
+
+LARGEST_KEPT = 32 << 20  # the largest block that glibc's malloc can keep; larger ones are mapped anew each time
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def usable_cores() -> int:
@@ -41,6 +47,17 @@ def raise_open_file_limit() -> None:
     if soft != resource.RLIM_INFINITY and soft < wanted:
         with suppress(ValueError):  # macOS has a lower limit than it reports
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning freed pages to the kernel.
+
+    CPU tensors come from malloc, which has no cache like CUDA's, so each micro-batch would fault its pages in again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, LARGEST_KEPT)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _slurm(name: str) -> int:

@@ -20,9 +20,8 @@ from nemo_rl.distributed.node_check import NodeCheck, check_nodes
 from nemo_rl.distributed.ray_worker import Host, Place, RayWorker
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.slot import Slot
-from nemo_rl.distributed.timeouts import Timeouts
+from nemo_rl.distributed.timeouts import Timeouts, Watchdog
 from nemo_rl.distributed.variables import driver_variables
-from nemo_rl.distributed.watchdog import Watchdog
 from nemo_rl.distributed.worker_group import WorkerGroup, gather
 from nemo_rl.errors import UserError
 

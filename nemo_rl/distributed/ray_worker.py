@@ -18,8 +18,8 @@ from nemo_rl.distributed.faults import WorkerFault, WorkerLost, is_out_of_memory
 from nemo_rl.distributed.instruments import Instruments, label
 from nemo_rl.distributed.network import LOOPBACK, address_of, interface_at, set_collective_interface
 from nemo_rl.distributed.slot import Address, Rendezvous, Slot, keep_collectives_on_loopback, keep_to_share
+from nemo_rl.distributed.timeouts import Watchdog
 from nemo_rl.distributed.variables import adopt_variables
-from nemo_rl.distributed.watchdog import Watchdog
 from nemo_rl.distributed.worker_group import name_of
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.user_code import import_plugins

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.config.cluster import ResourcesConfig
+from nemo_rl.distributed.allocation import keep_freed_memory
 from nemo_rl.distributed.cuda_allocator import use_expandable_segments
-from nemo_rl.distributed.heap import keep_freed_memory
 from nemo_rl.distributed.network import LOOPBACK, loopback_interface, set_collective_interface
 
 Address = str | tuple[str, int]  # a file, or a host and a port

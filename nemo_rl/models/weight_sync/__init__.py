@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from nemo_rl.distributed.allocation import LARGEST_KEPT
 from nemo_rl.distributed.buckets import Bucket, plan_buckets
 from nemo_rl.distributed.channels import CudaIpc, Direct
 from nemo_rl.distributed.faults import Retries, needing_memory
-from nemo_rl.distributed.heap import LARGEST_KEPT
 from nemo_rl.distributed.worker_group import gather
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import EngineLost
