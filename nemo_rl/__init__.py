@@ -2,6 +2,7 @@
 
 import gc
 import os
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 
 # Or huggingface_hub asks the Hub about coding agents, from each worker. It reads this when it is first imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# In a notebook, tqdm says this as transformers imports it. Our own progress bar needs no widgets.
+warnings.filterwarnings("ignore", "IProgress not found")
 
 __all__ = [
     "Batch",

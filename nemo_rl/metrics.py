@@ -1,4 +1,4 @@
-"""Gathering the numbers that a step logs."""
+"""Helpers that combine, name and time the metrics of a step."""
 
 import time
 from collections import defaultdict
@@ -34,14 +34,21 @@ def combine(parts: Iterable[Mapping[str, float]]) -> Metrics:
 
 
 def prefixed(prefix: str, metrics: Mapping[str, float]) -> Metrics:
+    """Return the metrics with `prefix/` in front of each name."""
     return {f"{prefix}/{key}": value for key, value in metrics.items()}
 
 
 def by_dataset(items: Sequence[T], datasets: Sequence[str], figures: Callable[[list[T]], Metrics]) -> Metrics:
-    """Validation figures over all items and, where there are several data sets, over each one's."""
-    metrics, names = prefixed("val", figures(list(items))), dict.fromkeys(datasets)
-    for name in names if len(names) > 1 else ():
-        metrics |= prefixed(f"val/{name}", figures([i for i, own in zip(items, datasets, strict=True) if own == name]))
+    """Compute validation metrics over all items and, if there are several data sets, for each data set too.
+
+    `datasets` names each item's data set, and `figures` computes the metrics of a list of items.
+    """
+    metrics = prefixed("val", figures(list(items)))
+    names = dict.fromkeys(datasets)
+    if len(names) > 1:
+        for name in names:
+            subset = [item for item, dataset in zip(items, datasets, strict=True) if dataset == name]
+            metrics |= prefixed(f"val/{name}", figures(subset))
     return metrics
 
 
