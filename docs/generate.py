@@ -9,40 +9,93 @@ from pydantic.fields import FieldInfo
 
 from nemo_rl.compat.table import ABSENT, Row, load_table
 from nemo_rl.config.compose import SPELLINGS
+from nemo_rl.config.ignored import IGNORED_KEYS
+from nemo_rl.config.marks import ByContent, conditions_of, reason_at
+from nemo_rl.config.meaning import fields_along, same_result_mark
 from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import SCHEMA_FILE, options
 
 DOCS = Path(__file__).parent
 PAGES = {"from_verl.md": ["verl", "verl-sft"], "from_skyrl.md": ["skyrl", "skyrl-sft"], "from_nemo_rl.md": ["nemo-rl"]}
 MARK = "<!-- docs/generate.py writes the rest of this page. -->\n"
+_OPTIONS_INTRODUCTION = """# Options
+
+Generated from the options' definitions. [Configuration](configuration.md) says how to set them.
+
+- **No effect if** lists when a run warns that an option has no effect. A condition on a whole section is in the row
+  `SECTION.*`. The section of an algorithm has no effect in a run of another.
+- **Changes the result** says whether a [resumed run](checkpoints.md#resuming) must keep the value. `no` is for options
+  that set a run's length, layout, speed or records. With `by content` the value may change, as long as the rows, the
+  code or the size of an update stay the same.
+"""
 
 
-def _cells(field: FieldInfo) -> str:
-    default = "required" if field.is_required() else f"`{json.dumps(field.get_default(call_default_factory=True))}`"
+def _meaning(field: FieldInfo) -> str:
+    meaning = " ".join(str(field.description).split())
     choices = [f"`{choice}`" for choice in getattr(field.annotation, "__args__", ()) if isinstance(choice, str)]
-    meaning = " ".join(str(field.description).split()) + (f" One of {', '.join(choices)}." * (len(choices) > 1))
-    return f"{default} | {meaning}"
+    if len(choices) > 1:
+        meaning += f" One of {', '.join(choices)}."
+    return meaning
+
+
+def _conditions(key: str, field: FieldInfo) -> str:
+    """Return when a field has no effect. An algorithm's name becomes ALGO, so that its rows equal the others'."""
+    section, dot, rest = key.partition(".")
+    if dot and section in ALGORITHMS:
+        key = f"ALGO.{rest}"
+    return "; or ".join(reason_at(key, condition) for condition in conditions_of(field))
+
+
+def _effect_on_result(key: str) -> str:
+    mark = same_result_mark(key)
+    if mark is None:
+        return "yes"
+    if isinstance(mark, ByContent):
+        return "by content"
+    if mark.only:
+        return "yes, except " + ", ".join(f"`{name}`" for name in mark.only)
+    if mark.except_for:
+        return "only " + ", ".join(f"`{name}`" for name in mark.except_for)
+    return "no"
+
+
+def _rows() -> dict[str, str]:
+    """Return the cells after the key, for each option and for each section that has conditions of its own."""
+    rows = {}
+    for key, field in options():
+        if key in IGNORED_KEYS:
+            continue
+        *sections, _ = fields_along(key)
+        for section_key, section in sections:
+            if section_key not in ALGORITHMS and conditions_of(section):
+                rows[f"{section_key}.*"] = f" | | {_conditions(section_key, section)} |"
+        default = "required" if field.is_required() else f"`{json.dumps(field.get_default(call_default_factory=True))}`"
+        rows[key] = f"{default} | {_meaning(field)} | {_conditions(key, field)} | {_effect_on_result(key)}"
+    return rows
 
 
 def _sections() -> dict[str, list[str]]:
-    """A key that several algorithms have alike is listed once."""
-    cells, sections = {key: _cells(field) for key, field in options()}, defaultdict(list)
-    for key, text in cells.items():
+    """Group the rows under headings. A row that several algorithms have alike is listed once."""
+    rows, sections = _rows(), defaultdict(list)
+    for key, text in rows.items():
         section, _, name = key.partition(".")
-        owners = [other for other in ALGORITHMS if section in ALGORITHMS and cells.get(f"{other}.{name}") == text]
+        owners = [other for other in ALGORITHMS if section in ALGORITHMS and rows.get(f"{other}.{name}") == text]
         if len(owners) < 2 or name == "learning_rate":
-            sections[section if name else "run"].append(f"| `{key}` | {text} |")
+            sections[section if name else "run"].append(f"| `{key}` | {text.replace('ALGO.', f'{section}.')} |")
         elif section == owners[0]:
             sections[f"ALGO: any of {', '.join(owners)}"].append(f"| `ALGO.{name}` | {text} |")
     return sections
 
 
 def _options_page() -> str:
-    text = "# Options\n\nGenerated from the options' definitions. "
-    text += "[Configuration](configuration.md) says how to set them.\n"
+    lines = [_OPTIONS_INTRODUCTION]
     for section, entries in _sections().items():
-        text += f"\n## {section}\n\n| Key | Default | Meaning |\n|---|---|---|\n" + "\n".join(entries) + "\n"
-    return text
+        lines += [f"## {section}", "", "| Key | Default | Meaning | No effect if | Changes the result |"]
+        lines += ["|---|---|---|---|---|", *entries, ""]
+    lines += ["## Ignored keys", "", "These are accepted so that configs for NVIDIA's NeMo RL load.", ""]
+    lines += ["| Key | Why it has no effect |", "|---|---|"]
+    lines += [f"| `{key}` | {reason} |" for key, reason in IGNORED_KEYS.items()]
+    return "\n".join(lines) + "\n"
 
 
 def _schema() -> str:

@@ -2,11 +2,14 @@
 
 import argparse
 import gc
+import json
+import textwrap
 from functools import cache
 from typing import Any
 
 import nemo_rl
 from nemo_rl.cli.config import add_config_arguments
+from nemo_rl.config.meaning import common_options
 from nemo_rl.runtime.lifecycle.stopping import Stop
 
 SUMMARIES = {
@@ -19,7 +22,12 @@ SUMMARIES = {
     "eval": "Score a model, an export or a checkpoint on held-out prompts.",
 }
 
-add_arguments = add_config_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    algorithm = parser.prog.split()[-1]  # the parser is that of `nemo-rl ALGORITHM`
+    parser.epilog = _describe_common_options(algorithm)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
 
 
 def run(args: argparse.Namespace) -> None:
@@ -31,9 +39,24 @@ def run(args: argparse.Namespace) -> None:
             _imported("train")(config)
 
 
+def _describe_common_options(algorithm: str) -> str:
+    """Return the end of the command's help: the keys that most runs set, each with its default and its meaning."""
+    lines = ["keys that most runs set, with their defaults:"]
+    for key, field in common_options(algorithm):
+        default = "(required)" if field.is_required() else json.dumps(field.get_default(call_default_factory=True))
+        lines.append(f"  {key}={default}")
+        meaning = " ".join(str(field.description).split())
+        lines += textwrap.wrap(meaning, width=80, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    lines += ["", f"docs/options.md explains every key, and `nemo-rl config {algorithm} ...` prints them all."]
+    return "\n".join(lines)
+
+
 @cache
 def _imported(name: str) -> Any:
-    """The objects that torch and transformers make never die, and the collector would spend seconds walking them."""
+    """Import one of the package's functions, with the garbage collector paused.
+
+    The objects that torch and transformers create on import live forever, and scanning them would take seconds.
+    """
     gc.disable()
     try:
         return getattr(nemo_rl, name)

@@ -5,8 +5,11 @@ import sys
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="a YAML file")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="values that win over the file's")
+    """Add the arguments from which every command builds its config."""
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of options")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="key=value", help="options that override the file's"
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,91 +8,104 @@ from nemo_rl.config.rl import DistillConfig, PPOConfig, RLConfig
 from nemo_rl.config.section import is_custom
 
 
-def conflicts(options: RLConfig, own: str, generation: GenerationConfig) -> Iterator[str]:
-    """`own` is the name of the options' section."""
-    yield from _in_advantages(options, own)
-    yield from _in_groups(options, own)
-    yield from _in_kl(options, own)
-    yield from _with_generation(options, own, generation)
+def conflicts(options: RLConfig, section: str, generation: GenerationConfig) -> Iterator[str]:
+    """Yield a message for each combination of an RL algorithm's options that cannot work."""
+    yield from _in_advantages(options, section)
+    yield from _in_groups(options, section)
+    yield from _in_kl(options, section)
+    yield from _with_generation(options, section, generation)
     if isinstance(options, DistillConfig):
         yield from _with_the_teacher(options)
     elif not options.env.has_a_reward:
-        yield f"{own}.env.reward: {own} learns from a reward, so it needs one"
+        yield f"{section}.env.reward: {section} learns from a reward, so it needs one"
 
 
-def _in_advantages(options: RLConfig, own: str) -> Iterator[str]:
+def _in_advantages(options: RLConfig, section: str) -> Iterator[str]:
     name, has_critic = options.advantage.name, isinstance(options, PPOConfig)
     if name == "gae" and not has_critic:
-        yield f"{own}.advantage.name: gae needs a critic's values, which `nemo-rl ppo` has"
+        yield f"{section}.advantage.name: gae needs a critic's values, which `nemo-rl ppo` has"
     if name != "gae" and has_critic and not is_custom(name):
         yield f"ppo.advantage.name: {name} would not read the critic's values. `nemo-rl grpo` runs it without a critic."
     if name == "remax" and any(part.reward_scope != "response" for part in options.env.parts.values()):
         yield (
-            f"{own}.advantage.name: remax scores one greedy response on its own, which a reward of whole groups or "
+            f"{section}.advantage.name: remax scores one greedy response on its own, which a reward of whole groups or "
             "batches (reward_scope) cannot do"
         )
 
 
-def _in_groups(options: RLConfig, own: str) -> Iterator[str]:
+def _in_groups(options: RLConfig, section: str) -> Iterator[str]:
     dynamic, name = options.dynamic_sampling, options.advantage.name
     comparing = {
         f"the estimator {name}": name in GROUP_ESTIMATORS and options.env.has_a_reward,
-        f"{own}.dynamic_sampling": dynamic.mode != "none",
-        f"{own}.shaping.mask_equal_groups": options.shaping.mask_equal_groups,
+        f"{section}.dynamic_sampling": dynamic.mode != "none",
+        f"{section}.shaping.mask_equal_groups": options.shaping.mask_equal_groups,
     }
-    for what in (what for what, is_on in comparing.items() if is_on and options.num_generations_per_prompt < 2):
-        yield f"{own}.num_generations_per_prompt: {what} compares the responses to a prompt, so it takes at least 2"
+    for what, is_on in comparing.items():
+        if is_on and options.num_generations_per_prompt < 2:
+            yield (
+                f"{section}.num_generations_per_prompt: {what} compares the responses to a prompt, "
+                "so it needs at least 2"
+            )
     part = options.env.rewards.get(dynamic.metric.removeprefix("reward/").partition("/")[0])
     if dynamic.mode != "none" and part and part.sources:
-        yield f"{own}.dynamic_sampling.metric: {dynamic.metric} has a data_source, so it does not score every prompt"
+        yield (
+            f"{section}.dynamic_sampling.metric: {dynamic.metric} has a data_source, so it does not score every prompt"
+        )
     if options.prompts_per_round * dynamic.max_rounds < options.num_prompts_per_step:
         yield (
-            f"{own}.dynamic_sampling: {dynamic.max_rounds} max_rounds of {options.prompts_per_round} "
+            f"{section}.dynamic_sampling: {dynamic.max_rounds} max_rounds of {options.prompts_per_round} "
             f"prompts_per_round cannot fill a step's {options.num_prompts_per_step} prompts"
         )
 
 
-def _in_kl(options: RLConfig, own: str) -> Iterator[str]:
+def _in_kl(options: RLConfig, section: str) -> Iterator[str]:
     if options.kl_reward.target and options.kl_reward.horizon < options.samples_per_step:
-        yield f"{own}.kl_reward.horizon must be at least a step's {options.samples_per_step} samples"
+        yield f"{section}.kl_reward.horizon must be at least a step's {options.samples_per_step} samples"
     if options.has_exact_kl and options.reference.cluster.is_set:
         yield (
-            f"{own}.reference.cluster: the full KL compares whole distributions, which are too large to send, so the "
-            "reference must share the policy's devices"
+            f"{section}.reference.cluster: the full KL compares whole distributions, which are too large to send, "
+            "so the reference must share the policy's devices"
         )
 
 
-def _with_generation(options: RLConfig, own: str, generation: GenerationConfig) -> Iterator[str]:
+def _with_generation(options: RLConfig, section: str, generation: GenerationConfig) -> Iterator[str]:
     loss, buffer, limit = options.loss, options.shaping.overlong_buffer, generation.max_new_tokens
     if not generation.temperature:
         yield "generation.temperature: RL learns from the differences of samples, so it must be above 0"
     if options.corrects_for_the_sampler and generation.reshaping:
         yield (
-            f"{own}.importance_sampling compares the sampler's log-probs with the trainer's, and with "
+            f"{section}.importance_sampling compares the sampler's log-probs with the trainer's, and with "
             f"{generation.reshaping[0]} they are of another distribution. Leave that at its default, or set "
-            f"{own}.importance_sampling.level=none."
+            f"{section}.importance_sampling.level=none."
         )
     if loss.anchor == "sampler" and generation.reshaping:
         yield (
-            f"{own}.loss.anchor=sampler compares the sampler's log-probs with the trainer's, and with "
+            f"{section}.loss.anchor=sampler compares the sampler's log-probs with the trainer's, and with "
             f"{generation.reshaping[0]} they are of another distribution. Leave one of the two at its default."
         )
     if loss.aggregation == "constant" and not (loss.normalizer or limit):
-        yield f"{own}.loss.aggregation: constant divides by {own}.loss.normalizer or generation.max_new_tokens; set one"
+        yield (
+            f"{section}.loss.aggregation: constant divides by {section}.loss.normalizer "
+            "or generation.max_new_tokens, so set one of them"
+        )
     if buffer > (limit or 0):
         yield (
-            f"{own}.shaping.overlong_buffer is the last {buffer} tokens before the limit, so set "
+            f"{section}.shaping.overlong_buffer is the last {buffer} tokens before the limit, so set "
             "generation.max_new_tokens to at least that"
         )
     if generation.ignore_eos and not (generation.stop_strings or generation.stop_token_ids):
-        for key in (key for key in ("zero_truncated", "mask_truncated") if getattr(options.shaping, key)):
-            yield f"{own}.shaping.{key}: with generation.ignore_eos every response is cut off, so nothing is learned"
+        for key in ("zero_truncated", "mask_truncated"):
+            if getattr(options.shaping, key):
+                yield (
+                    f"{section}.shaping.{key}: with generation.ignore_eos every response is cut off, "
+                    "so nothing is learned"
+                )
     if options.fire.enabled and (problem := generation.refusal_of(options.fire.temperature)):
-        yield f"{own}.fire.temperature: {problem}"
+        yield f"{section}.fire.temperature: {problem}"
     if options.fire.enabled and (generation.presence_penalty or generation.frequency_penalty):
         yield (
-            f"{own}.fire draws the first token in a request of its own, which a presence or frequency penalty would "
-            "not count"
+            f"{section}.fire draws the first token in a request of its own, which a presence or frequency penalty "
+            "would not count"
         )
 
 
@@ -110,5 +123,6 @@ def _with_the_teacher(options: DistillConfig) -> Iterator[str]:
         "shaping.mask_equal_groups": options.shaping.mask_equal_groups,
         "resampling": options.resampling.method != "none",
     }
-    for key in (key for key, is_on in selecting.items() if is_on and not options.env.has_a_reward):
-        yield f"distill.{key} chooses responses by their rewards, and distill.env has no reward"
+    for key, is_on in selecting.items():
+        if is_on and not options.env.has_a_reward:
+            yield f"distill.{key} chooses responses by their rewards, and distill.env has no reward"

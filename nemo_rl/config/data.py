@@ -5,133 +5,159 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from nemo_rl.config.conditions import NO_VALIDATION, SAMPLING_ONLY, SUPERVISED_ALGORITHMS, TEXT_MODEL, TRAINING_ONLY
+from nemo_rl.config.marks import BY_CONTENT, COMMON, SAME_RESULT, OnlyIn, UnusedIf, only_in, unused_when
 from nemo_rl.config.section import Arguments, Location, Section
 
 Sources = Annotated[Location | list[Location], Field(min_length=1)]
 
 
+_SUPERVISED_ONLY = OnlyIn(
+    SUPERVISED_ALGORITHMS, "the algorithm samples responses, so data.max_prompt_length limits its prompts"
+)
+_EVAL_NAMES_ROWS = UnusedIf(
+    "the run is an evaluation of eval.dataset_name",
+    lambda run: run.config.algorithm == "eval" and run.config.eval.dataset_name,
+)
+_HAS_SAMPLER = UnusedIf("data.sampler orders the rows", lambda run: run.section.sampler)
+
+
 class FilterConfig(Section):
+    """Limits on the length of the rows that are kept."""
+
     min_length: NonNegativeInt = 0
-    """Drop and count rows of fewer tokens. In RL and evaluation the prompt is measured."""
+    """Drop rows with fewer tokens than this, and report how many. In RL and evaluation, only the prompt is measured."""
     max_length: PositiveInt | None = None
-    """Drop and count rows of more tokens, before any truncation."""
+    """Drop rows with more tokens than this before any truncation, and report how many."""
 
 
 class DatasetConfig(Section):
-    max_samples: PositiveInt | None = None
-    """Train on this many rows, drawn at random. Null takes all."""
+    """Which of the rows are used."""
+
+    max_samples: Annotated[PositiveInt | None, TRAINING_ONLY] = None
+    """Train on this many rows, drawn at random. Null uses all."""
     seed: int | None = None
-    """Seed of that draw, of the held-out rows and of the order. Null inherits `seed`."""
+    """The seed for that draw, for the held-out rows and for the order of the rows. Null uses `seed`."""
     filter: FilterConfig = FilterConfig()
 
 
 class TokenizationConfig(Section):
+    """How the rows of SFT, DPO and reward models become tokens."""
+
     add_special_tokens: bool = True
-    """Put the tokenizer's start and end tokens around plain text. A chat has those of its template."""
+    """Put the tokenizer's start and end tokens around plain text. A chat gets those of its template."""
     max_length: int | None = Field(None, ge=2)
-    """Most tokens in a row of SFT, DPO or RM. Null inherits `policy.max_seq_len`."""
+    """The maximum number of tokens in a row. Null uses `policy.max_seq_len`."""
     truncation_side: Literal["right", "left"] | None = "right"
-    """Where a longer row is cut. Null drops it, as `rm` always does in place of cutting on the right."""
+    """The side on which a longer row is truncated. Null drops the row. `rm` drops it for `right` too."""
     padding_side: Literal["right", "left"] = "right"
-    """Accepted with a notice: samples are packed."""
+    """Ignored. It is accepted so that configs for NVIDIA's NeMo RL load."""
 
 
 class MediaConfig(Section):
+    """How images and videos are read."""
+
     fetch_urls: bool = False
-    """Fetch an image or a video that a row gives by its address. Otherwise that is an error."""
+    """Download an image or a video that a row gives as a URL. If false, such a row is an error."""
     max_pixels: PositiveInt = 150_000_000
-    """Most pixels in an image's file, or in a video's sampled frames together, before the processor scales them."""
+    """The maximum number of pixels in an image file, or in all the sampled frames of a video, before the processor
+    scales them."""
     video_fps: PositiveFloat = 2.0
-    """Frames to sample from each second of a video's file, and the rate of a list of frames."""
+    """Frames to sample from each second of a video file. It is also the frame rate of a video given as a list of
+    frames."""
     video_max_frames: int = Field(64, ge=2)
-    """Most frames to sample from a file. A longer video is sampled more thinly."""
+    """The maximum number of frames to sample from a video file. A longer video is sampled at a lower rate."""
 
 
 class DataConfig(Section):
-    dataset_name: Sources | None = None
-    """Training rows: a Hub id, a path, a glob, a URL, a generated set, or a list of them. Training requires it."""
-    dataset_key: str | list[str] = "train"
-    """The split to train on, for a source that has splits; or a list, with one for each source."""
-    dataset_weights: list[PositiveFloat] | None = None
-    """For each source, how many times an epoch takes its rows: 2 is twice, and 0.5 a random half."""
-    val_dataset_name: Sources | None = None
-    """Validation rows, in the same forms. Null takes `dataset_name` if `val_dataset_key` is set, and else none."""
-    val_dataset_key: str | list[str] | None = None
-    """The split to validate on. Null takes the first of `validation`, `valid`, `val`, `dev` and `test`."""
-    val_fraction: float | None = Field(None, gt=0, lt=1)
-    """Hold out this share of the training rows for validation, in place of the two keys above."""
-    val_max_samples: PositiveInt | None = None
-    """Validate on this many rows, drawn at random. Null takes all."""
+    """Where the rows come from, which columns to read, and the order of training."""
+
+    dataset_name: Annotated[Sources | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = None
+    """The training data: a Hub id, a path, a glob, a URL, a generated set, or a list of them. Training requires it."""
+    dataset_key: Annotated[str | list[str], _EVAL_NAMES_ROWS] = "train"
+    """The split to train on, if the source has splits. For several sources, give a list with one split for each."""
+    dataset_weights: Annotated[list[PositiveFloat] | None, TRAINING_ONLY] = None
+    """For each source, how often an epoch uses its rows: 2 is twice, and 0.5 is a random half."""
+    val_dataset_name: Annotated[Sources | None, _EVAL_NAMES_ROWS, SAME_RESULT] = None
+    """The validation data, in the same forms as `dataset_name`. Null uses `dataset_name` if `val_dataset_key` is set.
+    Otherwise there is no validation."""
+    val_dataset_key: Annotated[str | list[str] | None, _EVAL_NAMES_ROWS, SAME_RESULT] = None
+    """The split to validate on. Null uses the first that exists of `validation`, `valid`, `val`, `dev` and `test`."""
+    val_fraction: Annotated[float | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = Field(None, gt=0, lt=1)
+    """Hold out this fraction of the training rows for validation. Set it instead of `val_dataset_name` and
+    `val_dataset_key`."""
+    val_max_samples: Annotated[PositiveInt | None, TRAINING_ONLY, NO_VALIDATION, SAME_RESULT] = None
+    """Validate on this many rows, drawn at random. Null uses all. An evaluation has `eval.max_samples` for this."""
     subset: str | None = None
     """The configuration of a Hub data set that has several, such as `main` for GSM8K."""
-    dataset_class: str | None = None
+    dataset_class: Annotated[str | None, BY_CONTENT] = None
     """Your own class or function that reads each source, as `PATH.py:NAME`."""
-    dataset_kwargs: Arguments = Field(default_factory=dict)
-    """More arguments for it."""
+    dataset_kwargs: Annotated[Arguments, unused_when("dataset_class", None), BY_CONTENT] = Field(default_factory=dict)
+    """Keyword arguments for `dataset_class`."""
     prompt_key: str | None = None
-    """The column with the prompt or conversation, where it is not a usual one. A dot reaches into a nested column."""
-    answer_key: str | None = None
-    """The column with the answer, for a reward or a metric."""
-    response_key: str | None = None
-    """The column with the response, for SFT."""
-    text_key: str | None = None
-    """The column with plain text, for SFT."""
-    chosen_key: str | None = None
+    """The column with the prompt or conversation, if it has an unusual name. A dot reaches into a nested column."""
+    answer_key: Annotated[str | None, SAMPLING_ONLY] = None
+    """The column with the correct answer, for a reward or a metric."""
+    response_key: Annotated[str | None, only_in("sft")] = None
+    """The column with the response."""
+    text_key: Annotated[str | None, only_in("sft")] = None
+    """The column with plain text."""
+    chosen_key: Annotated[str | None, only_in("dpo", "rm")] = None
     """The column with the preferred response of a pair."""
-    rejected_key: str | None = None
-    """The column with the other response."""
+    rejected_key: Annotated[str | None, only_in("dpo", "rm")] = None
+    """The column with the rejected response of a pair."""
     label_key: str | None = None
-    """The column that marks a bad reply with false or 0, as in KTO's rows. SFT drops such rows. Null takes `label`."""
+    """The column that marks a bad reply with false or 0, as in KTO data. SFT drops such rows. Null uses `label`."""
     choice_answer: Literal["index_from_0", "index_from_1", "value"] | None = None
-    """What a number means as the answer to a question with choices. Null takes the meaning that fits all rows."""
+    """What a number means as the answer to a multiple-choice question. Null uses the meaning that fits all rows."""
     ignore_columns: list[str] = Field(default_factory=list)
     """Columns that are not read, such as a `context` that the model must not see. Rewards still get them."""
     image_key: str | None = None
-    """The column with a row's images. Null takes `images` or `image`."""
+    """The column with a row's images. Null uses `images` or `image`."""
     video_key: str | None = None
-    """The column with its videos. Null takes `videos` or `video`."""
+    """The column with a row's videos. Null uses `videos` or `video`."""
     system_prompt: str | None = None
     """A system message for rows that have none."""
     prompt_template: str | None = None
-    """Text around each row's first user message, which takes the place of `{prompt}`. `{NAME}` is any column."""
-    max_prompt_length: PositiveInt | None = None
-    """Most tokens in a prompt to sample from. Null is what `policy.max_seq_len` leaves beside
-    `generation.max_new_tokens`."""
-    overlong_prompts: Literal["drop", "error", "left", "right", "middle"] = "drop"
-    """Drop and count a longer prompt, refuse it, or cut tokens from its left, right or middle."""
-    shuffle: bool = True
-    """Take the rows in a new random order each epoch."""
-    sampler: str | None = None
+    """A template for each row's first user message. `{prompt}` stands for the message, and `{NAME}` for any column."""
+    max_prompt_length: Annotated[PositiveInt | None, SAMPLING_ONLY] = None
+    """The maximum number of tokens in a prompt. Null is `policy.max_seq_len` minus `generation.max_new_tokens`."""
+    overlong_prompts: Annotated[Literal["drop", "error", "left", "right", "middle"], SAMPLING_ONLY] = "drop"
+    """What to do with a longer prompt: drop it, stop with an error, or cut tokens from its left, right or middle."""
+    shuffle: Annotated[bool, TRAINING_ONLY, _HAS_SAMPLER] = True
+    """Shuffle the rows at the start of each epoch."""
+    sampler: Annotated[str | None, TRAINING_ONLY, BY_CONTENT] = None
     """Your own class that orders the rows, as `PATH.py:NAME`."""
-    sampler_kwargs: Arguments = Field(default_factory=dict)
-    """More arguments for it."""
-    drop_last: bool = False
-    """Leave out an epoch's last step when it has too few rows."""
-    num_workers: NonNegativeInt = 2
-    """Chunks of rows that are tokenised at once. The tokenizer spreads each over all cores."""
-    cache_dir: str | None = None
-    """Where tokenised rows are kept. Null is `assets/nemo_rl` in the Hugging Face cache."""
-    prefetch_factor: PositiveInt | None = None
-    """Accepted with a notice: rows are tokenised before the first step."""
-    pin_memory: bool = False
-    """Accepted with a notice, for the same reason."""
-    media: MediaConfig = MediaConfig()
+    sampler_kwargs: Annotated[Arguments, unused_when("sampler", None)] = Field(default_factory=dict)
+    """Keyword arguments for `sampler`."""
+    drop_last: Annotated[bool, TRAINING_ONLY] = False
+    """Skip the last step of an epoch if there are too few rows left to fill it."""
+    num_workers: Annotated[NonNegativeInt, SAME_RESULT] = 2
+    """How many chunks of rows are tokenised at once. The tokenizer spreads each chunk over all cores."""
+    cache_dir: Annotated[str | None, SAME_RESULT] = None
+    """The folder where tokenised rows are cached. Null is `assets/nemo_rl` in the Hugging Face cache."""
+    prefetch_factor: Annotated[PositiveInt | None, SAME_RESULT] = None
+    """Ignored. It is accepted so that configs for NVIDIA's NeMo RL load."""
+    pin_memory: Annotated[bool, SAME_RESULT] = False
+    """Ignored. It is accepted so that configs for NVIDIA's NeMo RL load."""
+    media: Annotated[MediaConfig, TEXT_MODEL] = MediaConfig()
     dataset_cfg: DatasetConfig = DatasetConfig()
-    tokenization: TokenizationConfig = TokenizationConfig()
+    tokenization: Annotated[TokenizationConfig, _SUPERVISED_ONLY] = TokenizationConfig()
 
     @property
     def validates(self) -> bool:
+        """Whether there is validation data."""
         return any(key is not None for key in (self.val_dataset_name, self.val_dataset_key, self.val_fraction))
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.val_fraction and (self.val_dataset_name or self.val_dataset_key):
             raise ValueError("set val_fraction, or val_dataset_name and val_dataset_key, but not both")
         sources = len(self.dataset_name) if isinstance(self.dataset_name, list) else 1
         if self.dataset_weights is not None and len(self.dataset_weights) != sources:
             raise ValueError(f"dataset_weights needs one number for each of the {sources} sources in dataset_name")
         if self.prompt_template is not None and not re.search(r"\{\w[^{}]*\}", self.prompt_template):
-            raise ValueError("prompt_template needs {prompt}, which stands for the row's own, or a column's {NAME}")
+            raise ValueError("prompt_template needs {prompt}, which stands for the row's prompt, or a column as {NAME}")
         if self.text_key and (self.prompt_key or self.response_key):
             raise ValueError("set text_key for plain text, or prompt_key and response_key for chats, but not both")
         return self

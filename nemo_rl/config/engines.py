@@ -1,34 +1,41 @@
-"""Options of the engines that others make: `generation.vllm_cfg` and `generation.sglang_cfg`."""
+"""Options of the `generation.vllm_cfg` and `generation.sglang_cfg` sections."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from nemo_rl.config.marks import UsualValue
 from nemo_rl.config.section import Arguments, Section
+
+# What a null `gpu_memory_utilization` means on a GPU of unknown size.
+USUAL_GPU_SHARE = 0.5
 
 
 class EngineConfig(Section):
+    """Options that vLLM and SGLang have in common."""
+
     tensor_parallel_size: PositiveInt = 1
-    """Workers that share each layer of one replica."""
+    """The number of workers that split each layer of one engine replica."""
     pipeline_parallel_size: PositiveInt = 1
-    """Stages of one replica. There are as many replicas as the engines' workers allow."""
+    """The number of pipeline stages in one replica. There are as many replicas as fit on the engines' workers."""
     expert_parallel_size: PositiveInt = 1
-    """Tensor-parallel workers among which whole experts are dealt out. For vLLM it is 1 or all of them."""
-    gpu_memory_utilization: float | None = Field(None, gt=0, lt=1)
-    """Share of each GPU's memory for the engine's weights and cache. Null leaves it to the memory planner, which gives
-    it what the other roles leave."""
+    """The number of tensor-parallel workers that the experts are divided among. For vLLM it is 1 or
+    `tensor_parallel_size`."""
+    gpu_memory_utilization: Annotated[float | None, UsualValue(USUAL_GPU_SHARE)] = Field(None, gt=0, lt=1)
+    """The fraction of each GPU's memory for the engine's weights and KV cache. Null lets the memory planner give it
+    what the other roles do not need."""
     enforce_eager: bool = False
-    """Do without compilation and CUDA graphs: a quicker start and slower sampling."""
+    """Turn off compilation and CUDA graphs. The engine starts sooner and samples more slowly."""
     enable_prefix_caching: bool | None = None
-    """Compute a prompt once for all its responses. Null leaves it to the engine, which does so where it can."""
+    """Compute a prompt once for all its responses. Null lets the engine decide, which does so where it can."""
     enable_chunked_prefill: bool | None = None
-    """Take a long prompt in over several passes. Null leaves it to the engine."""
+    """Process a long prompt over several forward passes. Null lets the engine decide."""
     max_num_batched_tokens: PositiveInt | None = None
-    """Most tokens in one pass. Null leaves it to the engine."""
+    """The maximum number of tokens in one forward pass. Null lets the engine decide."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The engine's compute type. `auto` inherits `policy.precision`."""
+    """The data type that the engine computes in. `auto` uses `policy.precision`."""
     engine_kwargs: Arguments = Field(default_factory=dict)
-    """More of the engine's own arguments: vLLM's `EngineArgs`, or SGLang's `ServerArgs`."""
+    """Further arguments for the engine, from vLLM's `EngineArgs` or SGLang's `ServerArgs`."""
 
     @property
     def workers_per_replica(self) -> int:
@@ -36,7 +43,7 @@ class EngineConfig(Section):
 
     @property
     def tokens_per_pass(self) -> int | None:
-        """`max_num_batched_tokens`, wherever the user has set it."""
+        """`max_num_batched_tokens`, whether it is set as an option or in `engine_kwargs`."""
         return self.max_num_batched_tokens or self.engine_kwargs.get("max_num_batched_tokens")
 
     @model_validator(mode="after")
@@ -47,18 +54,23 @@ class EngineConfig(Section):
 
 
 class VllmConfig(EngineConfig):
+    """Options of the vLLM engine."""
+
     max_model_len: PositiveInt | None = None
-    """The engine's own limit on prompt plus response. Null inherits `policy.max_seq_len`, which it must reach."""
+    """vLLM's own limit on the tokens of a prompt plus its response. It must be at least `policy.max_seq_len`, which
+    null uses."""
     load_format: str = "dummy"
-    """How vLLM fills its weights at the start. The policy's replace them before it samples, so `dummy` reads none."""
+    """How vLLM loads its weights at the start. The policy's weights replace them before it samples, so `dummy` loads
+    none."""
     download_dir: str | None = None
     """Where vLLM keeps the weights that another `load_format` downloads."""
     seed: int | None = None
-    """The seed of vLLM's own generators. Samples have seeds of their own, which derive from `seed`."""
+    """The seed of vLLM's own random generators. Each sample has a separate seed, which derives from the run's
+    `seed`."""
     trust_remote_code: bool | None = None
     """Let vLLM run code from the model's folder."""
     disable_log_stats: bool | None = None
-    """False has vLLM log its throughput and the use of its cache."""
+    """Set it to false to have vLLM log its throughput and cache usage."""
 
     @model_validator(mode="after")
     def _experts_span_a_stage(self) -> Self:
@@ -68,12 +80,15 @@ class VllmConfig(EngineConfig):
 
 
 class SglangConfig(EngineConfig):
+    """Options of the SGLang engine."""
+
     python: str | None = None
-    """The Python of an environment that has SGLang. Null builds one with uv on first use."""
+    """The Python executable of an environment that has SGLang. Null builds such an environment with uv on first use."""
     env_vars: Arguments = Field(default_factory=dict)
-    """More environment variables for SGLang's processes, which inherit all but `PYTHONPATH` and `PYTHONHOME`."""
+    """Extra environment variables for SGLang's processes. They inherit all others except `PYTHONPATH` and
+    `PYTHONHOME`."""
     disable_log_stats: bool = True
-    """False shows SGLang's own log, with its throughput and the use of its cache."""
+    """Set it to false to show SGLang's own log, with its throughput and cache usage."""
 
     @model_validator(mode="after")
     def _variables_are_plain(self) -> Self:

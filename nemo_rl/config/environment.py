@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.cluster import DevicesConfig
+from nemo_rl.config.conditions import NO_REWARD_MODEL
+from nemo_rl.config.marks import BY_CONTENT, COMMON, SAME_RESULT, Context, UnusedIf
 from nemo_rl.config.section import Arguments, Location, Section, is_custom, named_or_custom
 from nemo_rl.config.services import (
     CodeConfig,
@@ -23,52 +25,100 @@ Scope = Literal["response", "group", "batch"]
 ENVIRONMENTS = ("single_turn", "math", "code", "sql", "search", "search_code", "judge", "skyrl_gym", "reasoning_gym")
 
 
+def _only_for(*environments: str) -> UnusedIf:
+    """Mark a section that only these environments read."""
+    reason = f"no environment is {' or '.join(environments)}"
+    return UnusedIf(reason, lambda run: not run.section.uses(*environments))
+
+
+def _has_no_reward_function(run: Context) -> bool:
+    return not run.section.reward or bool(run.section.model)
+
+
+def _ignores_data_sources(run: Context) -> bool:
+    # A function of the user's may ask for the row's data source.
+    return not any(part.sources or is_custom(part.reward) for part in run.section.parts.values())
+
+
+_NO_REWARD_FUNCTION = UnusedIf("{section}.reward is null or a model", _has_no_reward_function)
+_NO_REWARD_PROCESSES = UnusedIf(
+    "{section}.reward is null or a model, and no environment is math or reasoning_gym",
+    lambda run: _has_no_reward_function(run) and not run.section.uses("math", "reasoning_gym"),
+)
+_NO_DATA_SOURCES = UnusedIf("no reward depends on a row's data_source", _ignores_data_sources)
+_BUILT_IN_ENVIRONMENT = UnusedIf(
+    "neither the environment nor an agent is your own",
+    lambda run: not (is_custom(run.section.name) or run.section.agent),
+)
+_ONE_TURN = UnusedIf("an episode has only one turn", lambda run: not run.section.is_multi_turn)
+_AGENT = UnusedIf("an agent writes the observations", lambda run: run.section.agent)
+_NO_TOOLS = UnusedIf("the environment has no tools", lambda run: not run.section.may_have_tools)
+_NO_TOOLS_OR_AGENT = UnusedIf(
+    "there are no tools and no agent", lambda run: not (run.section.may_have_tools or run.section.agent)
+)
+_NO_CODE = UnusedIf("nothing runs code that the model wrote", lambda run: not run.section.runs_code)
+_NO_SERVER = UnusedIf("no server is called", lambda run: not run.section.calls_a_server)
+
+
 class RewardConfig(Section):
-    reward: Location | None = "math"
-    """`math`, your own function as `PATH.py:NAME`, or a reward model as `model:NAME`. With `rewards`, an `agent` or any
-    environment but `single_turn`, it defaults to null."""
-    reward_kwargs: Arguments = Field(default_factory=dict)
-    """More arguments for the reward function."""
-    reward_scope: Scope = "response"
-    """What one call scores: a response, the group of responses to one prompt, or all that were sampled together."""
-    reward_timeout: PositiveFloat = 10.0
-    """Seconds for each response, after which a call is killed. Its responses rank last and are counted."""
-    num_workers: PositiveInt = 2
-    """Processes that compute the reward."""
-    max_calls_per_minute: PositiveFloat | None = None
-    """Space the calls out, over all those processes, so that no more begin in a minute."""
+    """One reward, and how its function is called."""
+
+    reward: Annotated[Location | None, COMMON, BY_CONTENT] = "math"
+    """The reward: `math`, your own function as `PATH.py:NAME`, or a reward model as `model:NAME`. It defaults to null
+    if `rewards` or `agent` is set, or the environment is not `single_turn`."""
+    reward_kwargs: Annotated[Arguments, _NO_REWARD_FUNCTION] = Field(default_factory=dict)
+    """Keyword arguments for the reward function."""
+    reward_scope: Annotated[Scope, _NO_REWARD_FUNCTION] = "response"
+    """What one call of the function scores: one response, the group of responses to one prompt, or the whole batch that
+    was sampled together."""
+    reward_timeout: Annotated[PositiveFloat, _NO_REWARD_PROCESSES] = 10.0
+    """Seconds allowed for each response, after which the call is killed. Its responses then rank last, and are
+    counted."""
+    num_workers: Annotated[PositiveInt, _NO_REWARD_PROCESSES, SAME_RESULT] = 2
+    """The number of processes that compute the reward."""
+    max_calls_per_minute: Annotated[PositiveFloat | None, _NO_REWARD_FUNCTION, SAME_RESULT] = None
+    """A rate limit on the calls of the reward function, over all its processes."""
 
     @property
     def model(self) -> str | None:
-        return self.reward.removeprefix("model:") if self.reward and self.reward.startswith("model:") else None
+        """The name of the reward model, if the reward is one."""
+        if self.reward and self.reward.startswith("model:"):
+            return self.reward.removeprefix("model:")
+        return None
 
 
 class RewardPartConfig(RewardConfig):
-    reward: Location = "math"
+    """One entry of `env.rewards`."""
+
+    reward: Annotated[Location, BY_CONTENT] = "math"
     weight: float = 1.0
     data_source: str | list[str] | None = Field(None, min_length=1)
 
     @property
     def sources(self) -> list[str]:
+        """The data sources whose rows this reward scores. An empty list means all."""
         return [self.data_source] if isinstance(self.data_source, str) else self.data_source or []
 
     @model_validator(mode="after")
-    def _is_called(self) -> Self:
-        own = (name for name in RewardConfig.model_fields if name != "reward")
-        if self.model and (idle := [name for name in own if getattr(self, name) != getattr(RewardConfig(), name)]):
-            raise ValueError(f"{idle[0]} is for a function, and this reward is a model")
+    def _refuse_function_options_for_a_model(self) -> Self:
+        if self.model:
+            for name in RewardConfig.model_fields:
+                if name != "reward" and getattr(self, name) != getattr(RewardConfig(), name):
+                    raise ValueError(f"{name} is for a function, and this reward is a model")
         return self
 
 
 class EnvChoice(Section):
+    """An environment with its arguments and tools."""
+
     name: Annotated[str, named_or_custom(ENVIRONMENTS)] = "single_turn"
-    """`single_turn`, which leaves the scoring to `reward`; `math`, `code`, `sql`, `search`, `search_code`, `judge`,
-    `skyrl_gym` or `reasoning_gym`; or a class of yours as `PATH.py:NAME`."""
-    kwargs: Arguments = Field(default_factory=dict)
-    """The options of your own environment or agent."""
+    """The environment: `single_turn`, which leaves the scoring to `reward`; `math`, `code`, `sql`, `search`,
+    `search_code`, `judge`, `skyrl_gym` or `reasoning_gym`; or your own class as `PATH.py:NAME`."""
+    kwargs: Annotated[Arguments, _BUILT_IN_ENVIRONMENT] = Field(default_factory=dict)
+    """Keyword arguments for your own environment or agent."""
     tools: list[Location | FunctionToolConfig] = Field(default_factory=list)
-    """Tools beside the environment's own: `calculator`, `python`, a function as `PATH.py:NAME`, a YAML file, an entry
-    such as that file has, or the URL of an MCP server."""
+    """Tools in addition to the environment's own. Each is `calculator`, `python`, a function as `PATH.py:NAME`, a YAML
+    file of tools, one entry of such a file, or the URL of an MCP server."""
 
     @model_validator(mode="before")
     @classmethod
@@ -77,82 +127,92 @@ class EnvChoice(Section):
 
 
 class EpisodeConfig(Section):
-    max_turns: PositiveInt = 10
-    """Most turns of the policy in an episode. `max_episode_length` is another spelling."""
+    """The limits and the format of an episode with several turns."""
+
+    max_turns: Annotated[PositiveInt, _ONE_TURN] = 10
+    """The maximum number of turns that the policy takes in an episode. `max_episode_length` is another spelling."""
     max_episode_tokens: PositiveInt | None = None
-    """Most tokens that it samples over all turns. `generation.max_new_tokens` limits each turn."""
-    max_input_length: PositiveInt | None = None
-    """No further turn begins on a context of more tokens. Null is all that `policy.max_seq_len` allows."""
-    max_seconds: PositiveFloat = 600.0
-    """Most time that an episode spends in its environment, tools or agent. Sampling, queues, servers, queries
-    and the sandbox take none."""
-    max_calls_per_turn: PositiveInt = 32
-    """Most tool calls that are run in one turn. Each further one is answered with an error."""
-    max_observation_chars: PositiveInt = 8192
-    """Most characters in a tool's output, or in any other observation."""
-    long_observations: Literal["middle", "left", "right", "stop"] = "middle"
-    """Which part of a longer one is cut out. `stop` ends the episode instead."""
-    turn_format: Literal["chat", "appended", "continued"] = "chat"
-    """`chat` gives each turn the context that the template writes. `appended` keeps earlier turns as they were sampled,
-    whatever the template drops. `continued` makes one response, with the observations as plain text in it."""
-    close_stopped_turns: bool = True
-    """Add the template's end token, untrained, after a turn that a stop string has ended."""
-    sample_per_turn: bool = False
+    """The maximum number of tokens that the policy samples over all turns. `generation.max_new_tokens` limits each
+    turn."""
+    max_input_length: Annotated[PositiveInt | None, _ONE_TURN] = None
+    """No further turn begins once the context has more tokens than this. Null allows all that `policy.max_seq_len`
+    does."""
+    max_seconds: Annotated[PositiveFloat, _ONE_TURN] = 600.0
+    """The maximum time that an episode spends in its environment, tools or agent. Time spent on sampling, queues,
+    servers, queries and the sandbox does not count."""
+    max_calls_per_turn: Annotated[PositiveInt, _AGENT, _ONE_TURN] = 32
+    """The maximum number of tool calls that are run in one turn. Each further call is answered with an error."""
+    max_observation_chars: Annotated[PositiveInt, _AGENT, _ONE_TURN] = 8192
+    """The maximum number of characters in a tool's output or any other observation."""
+    long_observations: Annotated[Literal["middle", "left", "right", "stop"], _AGENT, _ONE_TURN] = "middle"
+    """Which part of a longer observation is cut out. `stop` ends the episode instead."""
+    turn_format: Annotated[Literal["chat", "appended", "continued"], _ONE_TURN] = "chat"
+    """`chat` gives each turn the context that the chat template writes. `appended` keeps earlier turns as they were
+    sampled, even what the template would drop. `continued` makes the episode one response, with the observations as
+    plain text in it."""
+    close_stopped_turns: Annotated[bool, _ONE_TURN] = True
+    """After a turn that ended on a stop string, add the template's end token. That token is not trained."""
+    sample_per_turn: Annotated[bool, _ONE_TURN] = False
     """Train each turn as a sample of its own."""
-    check_tokens: bool = False
+    check_tokens: Annotated[bool, _ONE_TURN, SAME_RESULT] = False
     """Compare each turn's context with the whole chat tokenised at once, and log `token_mismatch`."""
 
 
 class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
+    """The environment that the policy acts in, and the rewards that score it."""
+
     column: str | None = None
     """The column that chooses each row's environment from `mix`."""
     mix: dict[str, EnvChoice] = Field(default_factory=dict)
-    """For each value of that column an environment's name, or its `name`, `kwargs` and `tools`."""
+    """Maps each value of `column` to an environment's name, or to a section with its `name`, `kwargs` and `tools`."""
     agent: str | None = None
-    """In place of an environment, your function as `PATH.py:NAME`, which talks to the policy through OpenAI's API."""
+    """Your own agent function as `PATH.py:NAME`, instead of an environment. It talks to the policy through an
+    OpenAI-compatible API."""
     on_turn: str | None = None
-    """Your function as `PATH.py:NAME`, which is called after each turn and may change what came of it."""
-    response_template: dict[str, Any] | None = None
-    """How to read tool calls, as transformers' `parse_response` takes it. Null finds that out from the tokenizer."""
-    tool_timeout: PositiveFloat = 30.0
-    """Seconds for a call of a tool that is your function, after which the policy is told that it took too long."""
-    max_threads: PositiveInt = 1024
-    """Most calls at a time of your tools, users and agents, and of skyrl-gym."""
-    max_episode_retries: NonNegativeInt = 2
-    """How often an episode is played again after a service has failed it, before the run stops."""
+    """Your own function as `PATH.py:NAME`, which is called after each turn and may change the turn's outcome."""
+    response_template: Annotated[dict[str, Any] | None, _NO_TOOLS_OR_AGENT] = None
+    """How to parse tool calls, in the form that transformers' `parse_response` takes. Null works it out from the
+    tokenizer."""
+    tool_timeout: Annotated[PositiveFloat, _NO_TOOLS] = 30.0
+    """Seconds allowed for one call of your own tool function, after which the policy is told that it took too long."""
+    max_threads: Annotated[PositiveInt, _ONE_TURN, SAME_RESULT] = 1024
+    """The maximum number of simultaneous calls of your tools, users and agents, and of skyrl-gym."""
+    max_episode_retries: Annotated[NonNegativeInt, SAME_RESULT] = 2
+    """How many times an episode is retried after a service has failed, before the run stops."""
     user: UserConfig = UserConfig()
-    remote: RemoteConfig = RemoteConfig()
-    sandbox: SandboxConfig = SandboxConfig()
-    code: CodeConfig = CodeConfig()
-    sql: SqlConfig = SqlConfig()
-    search: SearchConfig = SearchConfig()
-    judge: JudgeConfig = JudgeConfig()
-    skyrl_gym: SkyRLGymConfig = SkyRLGymConfig()
+    remote: Annotated[RemoteConfig, _NO_SERVER, SAME_RESULT] = RemoteConfig()
+    sandbox: Annotated[SandboxConfig, _NO_CODE] = SandboxConfig()
+    code: Annotated[CodeConfig, _only_for("code")] = CodeConfig()
+    sql: Annotated[SqlConfig, _only_for("sql")] = SqlConfig()
+    search: Annotated[SearchConfig, _only_for("search", "search_code")] = SearchConfig()
+    judge: Annotated[JudgeConfig, _only_for("judge")] = JudgeConfig()
+    skyrl_gym: Annotated[SkyRLGymConfig, _only_for("skyrl_gym")] = SkyRLGymConfig()
     rewards: dict[str, RewardPartConfig] = Field(default_factory=dict)
-    """Several rewards by name, in place of `reward`. Each takes the keys from `reward` to `max_calls_per_minute`, a
-    `weight` in the sum (1), and a `data_source` or a list of them, to score only such rows."""
-    data_source_key: str = "data_source"
-    """The column that holds a row's `data_source`. A row without it goes by its data set's name."""
-    cluster: DevicesConfig = DevicesConfig()
+    """Several rewards by name, instead of `reward`. Each takes the keys from `reward` to `max_calls_per_minute`, a
+    `weight` in the sum (default 1), and a `data_source` or a list of them, to score only those rows."""
+    data_source_key: Annotated[str, _NO_DATA_SOURCES] = "data_source"
+    """The column that holds a row's `data_source`. For a row without it, the name of its data set is used."""
+    cluster: Annotated[DevicesConfig, NO_REWARD_MODEL, SAME_RESULT] = DevicesConfig()
 
     @property
     def parts(self) -> dict[str, RewardPartConfig]:
-        """A lone reward has no name."""
+        """All rewards by name. A single `reward` has the empty name."""
         own = {name: getattr(self, name) for name in RewardConfig.model_fields}
         return {"": RewardPartConfig.model_construct(**own)} if self.reward else self.rewards
 
     @property
     def reward_model(self) -> str | None:
+        """The name of the reward model, if one of the rewards is a model."""
         return next((part.model for part in self.parts.values() if part.model), None)
 
     @property
     def choices(self) -> dict[str, EnvChoice]:
-        """By the column's value, or a lone one without."""
+        """The environments by their value of `column`. Without `mix`, the only one has the empty name."""
         return self.mix or {"": self}
 
     @property
     def gives_rewards(self) -> bool:
-        """Apart from `reward` and `rewards`."""
+        """Whether the environment, an agent or a hook can give rewards, apart from `reward` and `rewards`."""
         yours = self.agent or self.on_turn or self.user.function
         return bool(yours) or any(choice.name != "single_turn" for choice in self.choices.values())
 
@@ -160,9 +220,47 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
     def has_a_reward(self) -> bool:
         return bool(self.parts) or self.gives_rewards
 
+    def uses(self, *environments: str) -> bool:
+        """Return whether any row is played in one of these environments."""
+        return any(choice.name in environments for choice in self.choices.values())
+
+    @property
+    def listed_tools(self) -> list[str]:
+        """The entries of `tools` of all environments. One that is a section is given by its `function`."""
+        tools = [tool for choice in self.choices.values() for tool in choice.tools]
+        return [tool.function if isinstance(tool, FunctionToolConfig) else tool for tool in tools]
+
+    @property
+    def may_have_tools(self) -> bool:
+        """Whether tools are listed or an environment brings its own, as one of the user's might."""
+        has_custom_environment = any(is_custom(choice.name) for choice in self.choices.values())
+        return bool(self.listed_tools) or has_custom_environment or self.uses("sql", "search", "search_code")
+
+    @property
+    def is_multi_turn(self) -> bool:
+        """Whether anything can answer the policy, so that it takes another turn."""
+        has_a_partner = bool(self.agent or self.on_turn or self.user.url or self.user.function)
+        return has_a_partner or self.may_have_tools or self.uses("skyrl_gym")
+
+    @property
+    def runs_code(self) -> bool:
+        """Whether anything that the model writes is run in the sandbox."""
+        return "python" in self.listed_tools or self.uses("code", "search_code", "reasoning_gym", "skyrl_gym")
+
+    @property
+    def calls_a_server(self) -> bool:
+        """Whether an episode may call a judge, a simulated user, a retriever, a remote sandbox or an MCP server."""
+        for tool in self.listed_tools:
+            if tool not in ("calculator", "python") and not is_custom(tool):  # a URL, or a file that may list servers
+                return True
+        if self.runs_code and self.sandbox.url:
+            return True
+        return bool(self.user.url or self.search.url) or self.uses("judge")
+
     @model_validator(mode="before")
     @classmethod
-    def _needs_no_default_reward(cls, given: Any) -> Any:
+    def _drop_the_default_reward(cls, given: Any) -> Any:
+        """The default reward, `math`, is only for a config that names nothing else that scores."""
         if not isinstance(given, dict):
             return given
         has_others = (
@@ -171,29 +269,43 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
         return {"reward": None} | given if has_others else given
 
     @model_validator(mode="after")
-    def _has_one_way_to_play(self) -> Self:
+    def _check_mix(self) -> Self:
         if bool(self.column) != bool(self.mix):
             raise ValueError("column and mix go together: one names a column, the other its values' environments")
-        own = {"name": self.name != "single_turn", "tools": self.tools}
-        if self.mix and (key := next((key for key, is_set in (own | {"kwargs": self.kwargs}).items() if is_set), None)):
-            raise ValueError(f"with mix, each of its entries has its own {key}")
-        if idle := [value for value, choice in self.mix.items() if choice.kwargs and not is_custom(choice.name)]:
-            raise ValueError(f"mix.{idle[0]}.kwargs: only an environment of your own takes these")
-        unscored = [value for value, choice in self.mix.items() if choice.name == "single_turn"]
-        if unscored and self.gives_rewards and not (self.parts or self.on_turn or self.user.function):
-            raise ValueError(f"mix.{unscored[0]}: nothing would score its rows. Give it a name, or set a reward")
-        own |= {"mix": self.mix, "on_turn": self.on_turn, "user": self.user.url or self.user.function}
-        own["turn_format=continued"] = self.turn_format == "continued"
-        if self.agent and (key := next((key for key, is_set in own.items() if is_set), None)):
-            raise ValueError(f"an agent conducts the whole chat itself, so it cannot go with {key}")
-        if self.check_tokens and self.turn_format == "continued":
-            raise ValueError("check_tokens: a continued response is no chat that the template could write")
+        if not self.mix:
+            return self
+        for key, is_set in {"name": self.name != "single_turn", "tools": self.tools, "kwargs": self.kwargs}.items():
+            if is_set:
+                raise ValueError(f"with mix, each of its entries has its own {key}")
+        scores_every_row = self.parts or self.on_turn or self.user.function
+        for value, choice in self.mix.items():
+            if choice.kwargs and not is_custom(choice.name):
+                raise ValueError(f"mix.{value}.kwargs: only an environment of your own takes these")
+            if choice.name == "single_turn" and self.gives_rewards and not scores_every_row:
+                raise ValueError(f"mix.{value}: nothing would score its rows. Give it a name, or set a reward")
         return self
 
     @model_validator(mode="after")
-    def _adds_up(self) -> Self:
+    def _check_turns(self) -> Self:
+        replaced_by_an_agent = {
+            "name": self.name != "single_turn",
+            "tools": self.tools,
+            "mix": self.mix,
+            "on_turn": self.on_turn,
+            "user": self.user.url or self.user.function,
+            "turn_format=continued": self.turn_format == "continued",
+        }
+        for key, is_set in replaced_by_an_agent.items():
+            if self.agent and is_set:
+                raise ValueError(f"an agent conducts the whole chat itself, so it cannot go with {key}")
+        if self.check_tokens and self.turn_format == "continued":
+            raise ValueError("check_tokens: with turn_format=continued there is no chat to compare the tokens with")
+        return self
+
+    @model_validator(mode="after")
+    def _check_rewards(self) -> Self:
         if self.reward and self.rewards:
-            raise ValueError("set reward or rewards, not both: move it among them, and set reward=null")
+            raise ValueError("set reward or rewards, not both: move the reward into rewards, and set reward=null")
         if sum(bool(part.model) for part in self.rewards.values()) > 1:
             raise ValueError("rewards: a run holds one reward model; call any other from a function")
         if odd := [name for name in self.rewards if not re.fullmatch(r"[\w-]+", name)]:
@@ -202,5 +314,7 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
 
 
 class OptionalRewardEnvConfig(EnvConfig):
-    reward: Location | None = None
-    """A reward to learn from beside the teacher: `math`, `PATH.py:NAME` or `model:NAME`."""
+    """The environment of distillation, which needs no reward."""
+
+    reward: Annotated[Location | None, BY_CONTENT] = None
+    """A reward to learn from in addition to the teacher: `math`, `PATH.py:NAME` or `model:NAME`."""

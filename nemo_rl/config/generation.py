@@ -5,11 +5,13 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.cluster import DevicesConfig
+from nemo_rl.config.conditions import SAMPLING_ONLY, TRAINING_ONLY
 from nemo_rl.config.endpoint import EndpointConfig
-from nemo_rl.config.engines import SglangConfig, VllmConfig
-from nemo_rl.config.section import Arguments, Location, Section, named_or_custom
+from nemo_rl.config.engines import USUAL_GPU_SHARE, SglangConfig, VllmConfig
+from nemo_rl.config.marks import COMMON, SAME_RESULT, UnusedIf, UsualValue, unused_when
+from nemo_rl.config.section import Arguments, Location, Section, is_custom, named_or_custom
 
-# With any of these, the distribution that is sampled is not the trainer's.
+# With any of these options, the engine samples from another distribution than the one that the trainer computes.
 RESHAPING = (
     "top_p",
     "top_k",
@@ -21,73 +23,96 @@ RESHAPING = (
 )
 HOTTEST_OF_VLLM = 2.0  # the highest temperature that its API takes
 
-# What null means where the memory planner has no say: on a CPU, and on a GPU of unknown size.
+# What null means where the memory planner does not choose: on a CPU, and on a GPU of unknown size.
 USUAL_MAX_NUM_SEQS = 256
 _USUAL_BUCKET_MIB = 256.0
-_USUAL_GPU_SHARE = 0.5
+
+
+_GREEDY = unused_when("temperature", 0)
+_NOT_VLLM = UnusedIf("the engine is not vLLM", lambda run: run.facts.engine not in ("vllm", None))
+_NOT_SGLANG = UnusedIf("the engine is not SGLang", lambda run: run.facts.engine not in ("sglang", None))
+_NOT_BUILT_IN_ON_GPU = UnusedIf(
+    "the engine is not the built-in one on a GPU",
+    lambda run: run.facts.engine not in ("builtin", None) or not run.facts.workers_of("generation").on_gpus,
+)
+_BUILT_IN_BACKEND = UnusedIf("the engine is not your own", lambda run: not is_custom(run.section.backend))
+_OWN_DEVICES = UnusedIf("the engines have devices of their own", lambda run: "generation" in run.facts.workers)
+_ANOTHER_MODEL = UnusedIf(
+    "it is not policy.model_name, which the engines always sample from",
+    lambda run: run.section.model_name != run.config.policy.model_name,
+)
 
 
 class GenerationConfig(Section):
-    backend: Annotated[str, named_or_custom(["auto", "builtin", "vllm", "sglang"])] = "auto"
-    """The engine: `builtin`, `vllm`, `sglang`, or a class of yours as `PATH.py:NAME`. `auto` is vLLM on GPUs where it
-    is installed, and else `builtin`."""
-    backend_kwargs: Arguments = Field(default_factory=dict)
-    """The options of your own engine."""
-    model_name: Location | None = None
+    """How responses are sampled, and by which engine."""
+
+    backend: Annotated[str, named_or_custom(["auto", "builtin", "vllm", "sglang"]), SAMPLING_ONLY, SAME_RESULT] = "auto"
+    """The engine: `builtin`, `vllm`, `sglang`, or your own class as `PATH.py:NAME`. `auto` is vLLM on GPUs if it is
+    installed, and `builtin` otherwise."""
+    backend_kwargs: Annotated[Arguments, SAMPLING_ONLY, _BUILT_IN_BACKEND] = Field(default_factory=dict)
+    """Keyword arguments for your own engine."""
+    model_name: Annotated[Location | None, SAMPLING_ONLY, _ANOTHER_MODEL, SAME_RESULT] = None
     """In `eval`, another spelling of `policy.model_name`. In training, the engines always sample from the policy."""
-    temperature: NonNegativeFloat = 1.0
-    """Divides the logits, in sampling and in training alike. In `eval`, 0 takes the likeliest token."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    """Sample from the fewest tokens that hold this much probability."""
-    top_k: PositiveInt | None = None
-    """Sample from this many of the likeliest tokens. Null takes all."""
-    min_p: float = Field(0.0, ge=0, le=1)
-    """Sample from the tokens that are at least this share as likely as the likeliest."""
-    repetition_penalty: PositiveFloat = 1.0
-    """Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the response."""
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    """Is taken from the logit of each token in the response."""
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    """Is taken from a token's logit for each time that it is in the response."""
-    max_new_tokens: PositiveInt | None = None
-    """Most tokens in a response. Null is all that `policy.max_seq_len` leaves."""
-    min_new_tokens: NonNegativeInt = 0
-    """Tokens that a response has before anything can stop it."""
+    temperature: Annotated[NonNegativeFloat, SAMPLING_ONLY, COMMON] = 1.0
+    """The sampling temperature. Training divides the logits by it too. In `eval`, 0 is greedy decoding."""
+    top_p: Annotated[float, SAMPLING_ONLY, _GREEDY] = Field(1.0, gt=0, le=1)
+    """Sample from the smallest set of tokens whose probabilities add up to this."""
+    top_k: Annotated[PositiveInt | None, SAMPLING_ONLY, _GREEDY] = None
+    """Sample from this many of the likeliest tokens. Null uses all."""
+    min_p: Annotated[float, SAMPLING_ONLY, _GREEDY] = Field(0.0, ge=0, le=1)
+    """Sample from the tokens whose probability is at least this fraction of the likeliest token's."""
+    repetition_penalty: Annotated[PositiveFloat, SAMPLING_ONLY] = 1.0
+    """Penalise tokens that are in the prompt or the response: positive logits are divided by this, and negative ones
+    multiplied."""
+    presence_penalty: Annotated[float, SAMPLING_ONLY] = Field(0.0, ge=-2, le=2)
+    """Subtract this from the logit of each token that is already in the response."""
+    frequency_penalty: Annotated[float, SAMPLING_ONLY] = Field(0.0, ge=-2, le=2)
+    """Subtract this from a token's logit for each time that it is already in the response."""
+    max_new_tokens: Annotated[PositiveInt | None, SAMPLING_ONLY, COMMON] = None
+    """The maximum number of tokens in a response. Null is whatever the prompt leaves of `policy.max_seq_len`."""
+    min_new_tokens: Annotated[NonNegativeInt, SAMPLING_ONLY] = 0
+    """The number of tokens that a response must have before anything can stop it."""
     eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None
-    """Tokens that end a response. Null takes every end token of the model and its tokenizer."""
-    ignore_eos: bool = False
-    """Sample on past those tokens."""
-    stop_token_ids: list[NonNegativeInt] = Field(default_factory=list)
-    """More tokens that end a response."""
-    stop_strings: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """The tokens that end a response. Null uses every end token of the model and its tokenizer."""
+    ignore_eos: Annotated[bool, SAMPLING_ONLY] = False
+    """Keep sampling after an end token."""
+    stop_token_ids: Annotated[list[NonNegativeInt], SAMPLING_ONLY] = Field(default_factory=list)
+    """Further tokens that end a response."""
+    stop_strings: Annotated[list[Annotated[str, Field(min_length=1)]], SAMPLING_ONLY] = Field(default_factory=list)
     """A response ends with the token that completes one of these texts."""
-    length_penalty: float = 1.0
-    """Is for beam search, which no engine does."""
-    early_stopping: bool = False
-    """Is for beam search too."""
-    pad_token_id: NonNegativeInt | None = None
-    """Is for padding, which no engine needs."""
-    max_num_seqs: PositiveInt | None = None
-    """Most responses that one replica samples at a time. Null leaves it to the memory planner; on a CPU it is 256."""
-    cuda_graphs: bool = True
+    length_penalty: Annotated[float, SAME_RESULT] = 1.0
+    """Ignored. It is accepted so that configs for NVIDIA's NeMo RL load."""
+    early_stopping: Annotated[bool, SAME_RESULT] = False
+    """Ignored. It is accepted so that configs for NVIDIA's NeMo RL load."""
+    pad_token_id: Annotated[NonNegativeInt | None, SAME_RESULT] = None
+    """Ignored. It is accepted so that configs for NVIDIA's NeMo RL load."""
+    max_num_seqs: Annotated[PositiveInt | None, SAMPLING_ONLY, UsualValue(USUAL_MAX_NUM_SEQS), SAME_RESULT] = None
+    """The maximum number of responses that one engine replica samples at a time. Null lets the memory planner decide;
+    on a CPU it is 256."""
+    cuda_graphs: Annotated[bool, SAMPLING_ONLY, _NOT_BUILT_IN_ON_GPU, SAME_RESULT] = True
     """On a GPU, the built-in engine replays each decoding step as a CUDA graph, if the model's code allows it."""
-    max_requests_in_flight: PositiveInt | None = None
-    """Most requests that one replica holds, running or queued. The rest wait in order. Null is 2 x `max_num_seqs`."""
-    sync_bucket_mib: PositiveFloat | None = None
-    """Weights reach the engines in buckets of at most this many MiB, or of one tensor where that is larger. Null leaves
-    it to the memory planner; on a CPU it is 256."""
-    offload: bool | None = None
-    """Hand back the engines' memory while another role uses their devices. Null leaves it to the memory planner; on a
-    CPU it is true."""
-    cluster: DevicesConfig = DevicesConfig()
-    urls: list[Location] = Field(default_factory=list)
-    """Running servers of `backend`, to use in place of starting engines. Their weights are replaced."""
-    vllm_cfg: VllmConfig = VllmConfig()
-    sglang_cfg: SglangConfig = SglangConfig()
-    endpoint: EndpointConfig = EndpointConfig()
+    max_requests_in_flight: Annotated[PositiveInt | None, SAMPLING_ONLY, SAME_RESULT] = None
+    """The maximum number of requests that one replica holds, running or queued. The rest wait in order. Null is 2 x
+    `max_num_seqs`."""
+    sync_bucket_mib: Annotated[PositiveFloat | None, SAMPLING_ONLY, UsualValue(_USUAL_BUCKET_MIB), SAME_RESULT] = None
+    """Weights are sent to the engines in buckets of at most this many MiB. A larger tensor is a bucket of its own. Null
+    lets the memory planner decide; on a CPU it is 256."""
+    offload: Annotated[bool | None, SAMPLING_ONLY, _OWN_DEVICES, UsualValue(True), SAME_RESULT] = None
+    """Free the engines' memory while another role uses their devices. Null lets the memory planner decide; on a CPU it
+    is true."""
+    cluster: Annotated[DevicesConfig, SAMPLING_ONLY, SAME_RESULT] = DevicesConfig()
+    urls: Annotated[list[Location], SAMPLING_ONLY, SAME_RESULT] = Field(default_factory=list)
+    """The URLs of running vLLM or SGLang servers, to use instead of starting engines. Training replaces their
+    weights."""
+    vllm_cfg: Annotated[VllmConfig, SAMPLING_ONLY, _NOT_VLLM, SAME_RESULT] = VllmConfig()
+    sglang_cfg: Annotated[SglangConfig, SAMPLING_ONLY, _NOT_SGLANG, SAME_RESULT] = SglangConfig()
+    endpoint: Annotated[
+        EndpointConfig, SAMPLING_ONLY, TRAINING_ONLY, unused_when("endpoint.enabled", False), SAME_RESULT
+    ] = EndpointConfig()
 
     @property
     def replica_capacity(self) -> int:
+        """The maximum number of requests that one replica holds."""
         return self.max_requests_in_flight or 2 * (self.max_num_seqs or USUAL_MAX_NUM_SEQS)
 
     @property
@@ -96,7 +121,7 @@ class GenerationConfig(Section):
 
     @property
     def reshaping(self) -> list[str]:
-        """The keys that make the sampler's log-probs those of another distribution than the trainer's."""
+        """The keys that are set and make the sampler's distribution differ from the trainer's."""
         return [f"generation.{key}" for key in RESHAPING if getattr(self, key) != type(self).model_fields[key].default]
 
     def with_usual_values(self) -> Self:
@@ -105,11 +130,11 @@ class GenerationConfig(Section):
         changes: dict[str, Any] = {name: value for name, value in usual.items() if getattr(self, name) is None}
         for name, engine in (("vllm_cfg", self.vllm_cfg), ("sglang_cfg", self.sglang_cfg)):
             if engine.gpu_memory_utilization is None and not self.urls:  # running servers have their own
-                changes[name] = engine.model_copy(update={"gpu_memory_utilization": _USUAL_GPU_SHARE})
+                changes[name] = engine.model_copy(update={"gpu_memory_utilization": USUAL_GPU_SHARE})
         return self.model_copy(update=changes)
 
     def refusal_of(self, temperature: float) -> str | None:
-        """Why the engine cannot sample at it."""
+        """Return why the engine cannot sample at this temperature, or None if it can."""
         if self.urls and self.backend == "vllm" and temperature > HOTTEST_OF_VLLM:
             return f"the vLLM servers of generation.urls take a temperature of at most {HOTTEST_OF_VLLM:g}"
         return None
@@ -130,13 +155,15 @@ class GenerationConfig(Section):
 
 
 class ValidationSamplingConfig(Section):
+    """How responses are sampled in validation."""
+
     num_generations_per_prompt: PositiveInt = 1
-    """Responses to each validation prompt. The figures are means over them all."""
+    """The number of responses to each validation prompt. The metrics are means over all of them."""
     temperature: NonNegativeFloat = 0.0
-    """Temperature in validation; 0 takes the likeliest token."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    """As `generation.top_p`, in validation."""
-    top_k: PositiveInt | None = None
-    """As `generation.top_k`, in validation."""
+    """The sampling temperature in validation. 0 is greedy decoding."""
+    top_p: Annotated[float, _GREEDY] = Field(1.0, gt=0, le=1)
+    """Like `generation.top_p`, for validation."""
+    top_k: Annotated[PositiveInt | None, _GREEDY] = None
+    """Like `generation.top_k`, for validation."""
     max_new_tokens: PositiveInt | None = None
-    """Most tokens in a validation response. Null inherits `generation.max_new_tokens`."""
+    """The maximum number of tokens in a validation response. Null uses `generation.max_new_tokens`."""

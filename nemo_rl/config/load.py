@@ -1,6 +1,5 @@
 """From a plain tree to typed options, with messages that name the key."""
 
-import difflib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from nemo_rl.config.hiding import hide_in_expression, hide_secrets
 from nemo_rl.config.masking import mask
 from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import flatten, options
+from nemo_rl.config.suggestions import similar_keys
 from nemo_rl.errors import UserError
 
 
@@ -59,9 +59,8 @@ def _explain(error: ErrorDetails, algorithm: str, expressions: Expressions) -> s
     known = [name for name, _ in options() if name.split(".")[0] not in others]
     if error["type"] == "extra_forbidden":
         key = next(iter(flatten({key: error["input"]})))
-        misplaced = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
-        nearest = difflib.get_close_matches(key, misplaced or known, n=1, cutoff=0 if misplaced else 0.6)
-        return _without_the_key(f"{key}: unknown key") + (f"; did you mean {nearest[0]}?" if nearest else "")
+        nearest = " or ".join(similar_keys(key, known))
+        return _without_the_key(f"{key}: unknown key") + (f"; did you mean {nearest}?" if nearest else "")
     if error["type"] == "missing":
         return f"{key}: this key is required"
     if error["type"] == "model_type":

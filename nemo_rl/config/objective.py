@@ -1,44 +1,130 @@
 """Options of what an RL algorithm optimises: advantages, the policy loss and the KL terms."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from nemo_rl.config.section import Arguments, Section, named_or_custom
+from nemo_rl.config.marks import Context, UnusedIf, unused_unless, unused_when
+from nemo_rl.config.section import Arguments, Section, is_custom, named_or_custom
 
-# These compare the responses to one prompt.
-GROUP_ESTIMATORS = ("grpo", "rloo", "reinforce++_baseline", "opo", "gpg")
-ESTIMATORS = (*GROUP_ESTIMATORS, "reinforce++", "remax", "gae")
-LOSSES = ("ppo_clip", "dual_clip", "gspo", "cispo", "sapo", "clip_cov", "kl_cov", "dppo", "policy_gradient")
 
-EstimatorName = Annotated[str, named_or_custom(ESTIMATORS)]
+class BuiltInEstimator(NamedTuple):
+    function: str  # its name in `algorithms/advantages/formulas.py`
+    compares_responses: bool = False  # to one prompt, so it needs at least two
+    whitens: bool = False  # unless `advantage.whiten` says otherwise
+
+
+# The estimators and losses are listed here, not beside their formulas, so that a config is checked without torch.
+ESTIMATORS = {
+    "grpo": BuiltInEstimator("grpo", compares_responses=True),
+    "rloo": BuiltInEstimator("rloo", compares_responses=True),
+    "reinforce++_baseline": BuiltInEstimator("group_baseline", compares_responses=True, whitens=True),
+    "opo": BuiltInEstimator("opo", compares_responses=True),
+    "gpg": BuiltInEstimator("gpg", compares_responses=True),
+    "reinforce++": BuiltInEstimator("reinforce", whitens=True),
+    "remax": BuiltInEstimator("remax"),
+    "gae": BuiltInEstimator("gae", whitens=True),
+}
+GROUP_ESTIMATORS = tuple(name for name, estimator in ESTIMATORS.items() if estimator.compares_responses)
+
+# Each loss, by its function's name in `algorithms/losses/surrogates.py`, with the aggregation that its paper uses.
+LOSSES = {
+    "ppo_clip": "token_mean",
+    "dual_clip": "token_mean",
+    "gspo": "sequence_mean",
+    "cispo": "token_mean",
+    "sapo": "sequence_mean",
+    "clip_cov": "token_mean",
+    "kl_cov": "token_mean",
+    "dppo": "token_mean",
+    "policy_gradient": "token_mean",
+}
+
+EstimatorName = Annotated[str, named_or_custom(list(ESTIMATORS))]
 Aggregation = Literal["auto", "token_mean", "sequence_mean", "sequence_sum", "constant", "prompt_mean"]
 KLEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k2+", "k3+", "abs+", "full"]
 
 
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def has_no_rewards(run: Context) -> bool:
+    """Return whether every response's reward is 0, as in distillation from a teacher alone."""
+    options = run.config.rl
+    return not (options.env.has_a_reward or options.kl_reward.coeff or options.shaping.overlong_buffer)
+
+
+def _only_teacher_kl(run: Context) -> bool:
+    if not has_no_rewards(run):
+        return False
+    return run.config.distill.teacher.estimator == "full" and not is_custom(run.config.rl.loss.name)
+
+
+def _ratio_is_always_one(run: Context) -> bool:
+    options = run.config.rl
+    is_one_update = run.facts.update_size == options.samples_per_step and options.num_epochs_per_step == 1
+    return is_one_update and options.loss.anchor == "old"
+
+
+def leaves_out(reads: frozenset[str] | None, name: str) -> bool:
+    """Return whether a formula is known not to take the option of this name."""
+    return reads is not None and name not in reads
+
+
+ONLY_TEACHER_KL = UnusedIf("there is no reward, so the full KL to the teacher is the whole loss", _only_teacher_kl)
+RATIO_IS_ONE = UnusedIf(
+    "there is one update per step, so the ratio is always 1 (a smaller global_batch_size gives several)",
+    _ratio_is_always_one,
+)
+_NOT_THIS_ESTIMATOR = UnusedIf(
+    "the estimator in {section}.name does not take it", lambda run: leaves_out(run.facts.estimator_reads, run.name)
+)
+_NOT_THIS_LOSS = UnusedIf(
+    "the loss in {section}.name does not take it", lambda run: leaves_out(run.facts.loss_reads, run.name)
+)
+_SAME_AS_PPO_CLIP = UnusedIf(
+    "there is one update per step and the loss is dual_clip, cispo, kl_cov or dppo, which then all equal ppo_clip",
+    lambda run: _ratio_is_always_one(run) and run.section.name in ("dual_clip", "cispo", "kl_cov", "dppo"),
+)
+_KL_COV_IS_ZERO = UnusedIf(
+    "there is one update per step and the loss is kl_cov, whose penalty is then always 0",
+    lambda run: _ratio_is_always_one(run) and run.section.name == "kl_cov",
+)
+_NO_CORRECTION = UnusedIf(
+    "importance sampling is off ({section}.level)", lambda run: not run.config.rl.corrects_for_the_sampler
+)
+
+
 class AdvantageConfig(Section):
-    name: EstimatorName = "grpo"
-    """`grpo`, `rloo`, `reinforce++`, `reinforce++_baseline`, `remax`, `opo`, `gpg`, or yours as `PATH.py:NAME`."""
-    kwargs: Arguments = Field(default_factory=dict)
-    """The options of your own estimator."""
-    normalize: bool = True
-    """`grpo` divides by the group's deviation. Without that it is Dr. GRPO's."""
-    leave_one_out: bool = False
-    """`grpo` takes the mean and the deviation of the group's other responses."""
-    gamma: float = Field(1.0, ge=0, le=1)
-    """The discount from one token to the next, in `gae` and `reinforce++`."""
-    lam: float = Field(1.0, ge=0, le=1)
-    """At 1 an advantage of `gae` is the return less the value. Lower, it leans on the critic's later values."""
-    lam_by_length: PositiveFloat | None = None
-    """In place of `lam`, give a response 1 - 1 / (this x its length)."""
-    return_lam: float | None = Field(None, ge=0, le=1)
-    """Another lambda for the returns that the critic learns. Null is that of the advantages."""
+    """How rewards become advantages."""
+
+    name: EstimatorName = Field(
+        "grpo",
+        description=f"The advantage estimator: {_listed(name for name in ESTIMATORS if name != 'gae')}, "
+        "or your own as `PATH.py:NAME`.",
+    )
+    kwargs: Annotated[Arguments, _NOT_THIS_ESTIMATOR] = Field(default_factory=dict)
+    """Keyword arguments for your own estimator."""
+    normalize: Annotated[bool, _NOT_THIS_ESTIMATOR] = True
+    """In `grpo`, divide by the standard deviation of the group's rewards. False gives Dr. GRPO."""
+    leave_one_out: Annotated[bool, _NOT_THIS_ESTIMATOR] = False
+    """In `grpo`, take the mean and the standard deviation over the group's other responses only."""
+    gamma: Annotated[float, _NOT_THIS_ESTIMATOR] = Field(1.0, ge=0, le=1)
+    """The discount factor from one token to the next, in `gae` and `reinforce++`."""
+    lam: Annotated[float, _NOT_THIS_ESTIMATOR] = Field(1.0, ge=0, le=1)
+    """GAE's lambda. At 1, an advantage is the return minus the value. Lower values rely more on the critic."""
+    lam_by_length: Annotated[PositiveFloat | None, _NOT_THIS_ESTIMATOR] = None
+    """Instead of `lam`, give each response the lambda 1 - 1 / (this x its length)."""
+    return_lam: Annotated[float | None, _NOT_THIS_ESTIMATOR] = Field(None, ge=0, le=1)
+    """A separate lambda for the returns that the critic learns. Null uses the lambda of the advantages."""
     whiten: bool | None = None
-    """Standardise the advantages over a step's tokens. Null does in `gae` and both forms of `reinforce++`."""
+    """Standardise the advantages over all tokens of a step. Null does so in `gae` and both forms of `reinforce++`."""
     min: float | None = Field(None, lt=0)
-    """Then raise lower advantages to this."""
+    """Clip advantages from below at this value, after whitening."""
     max: PositiveFloat | None = None
-    """And lower higher ones to this."""
+    """Clip advantages from above at this value, after whitening."""
 
     @model_validator(mode="after")
     def _has_one_lambda(self) -> Self:
@@ -48,55 +134,64 @@ class AdvantageConfig(Section):
 
 
 class CriticAdvantageConfig(AdvantageConfig):
+    """How rewards and the critic's values become advantages."""
+
     name: EstimatorName = "gae"
-    """`gae`, or your own as `PATH.py:NAME`."""
+    """The advantage estimator: `gae`, or your own as `PATH.py:NAME`."""
     whiten: bool | None = True
-    """Standardise the advantages over a step's tokens."""
+    """Standardise the advantages over all tokens of a step."""
 
 
 class ResamplingConfig(Section):
+    """Resampling of a step's samples by their rewards, as in PF-PPO."""
+
     method: Literal["none", "pow", "max_min", "max_random"] = "none"
-    """PF-PPO: draw a step's samples anew, with replacement, by the size of their rewards (`pow`), from the best and
-    the worst alone (`max_min`), or the best four times as often (`max_random`)."""
-    power: PositiveFloat = 2.0
+    """Resample a step's samples with replacement, as in PF-PPO: weighted by the size of their rewards (`pow`), from
+    only the best and the worst (`max_min`), or with the best four times as likely (`max_random`)."""
+    power: Annotated[PositiveFloat, unused_unless("method", "pow")] = 2.0
     """The exponent of `pow`."""
 
 
 class PolicyLossConfig(Section):
-    name: Annotated[str, named_or_custom(LOSSES)] = "ppo_clip"
-    """`ppo_clip`, `dual_clip`, `gspo`, `cispo`, `sapo`, `clip_cov`, `kl_cov`, `dppo`, `policy_gradient`, or yours as
-    `PATH.py:NAME`."""
-    kwargs: Arguments = Field(default_factory=dict)
-    """The options of your own loss."""
+    """The policy loss, and how it is averaged over tokens."""
+
+    name: Annotated[str, named_or_custom(list(LOSSES)), _SAME_AS_PPO_CLIP, ONLY_TEACHER_KL] = Field(
+        "ppo_clip", description=f"The policy loss: {_listed(LOSSES)}, or your own as `PATH.py:NAME`."
+    )
+    kwargs: Annotated[Arguments, _NOT_THIS_LOSS, ONLY_TEACHER_KL] = Field(default_factory=dict)
+    """Keyword arguments for your own loss."""
     aggregation: Aggregation = "auto"
-    """How the tokens' terms become one number. `auto` is `sequence_mean` in `gspo` and `sapo`, else `token_mean`."""
-    normalizer: PositiveFloat | None = None
-    """The length that `constant` divides each response's sum by. Null is `generation.max_new_tokens`."""
-    anchor: Literal["old", "sampler"] = "old"
-    """What a token's ratio compares with: the trainer's log-prob before the step's updates, or the sampler's."""
-    clip_low: float | None = Field(None, gt=0, le=1)
-    """How far a ratio may fall below 1 before its gradient stops. Null is `clip_ratio`."""
-    clip_high: PositiveFloat | None = None
-    """How far it may rise above 1. Null is `clip_ratio`."""
-    dual_clip_ratio: float = Field(3.0, gt=1)
+    """How the per-token losses are reduced to one number. `auto` is `sequence_mean` in `gspo` and `sapo`, and
+    `token_mean` otherwise."""
+    normalizer: Annotated[PositiveFloat | None, unused_unless("aggregation", "constant")] = None
+    """The length that the `constant` aggregation divides each response's sum by. Null uses
+    `generation.max_new_tokens`."""
+    anchor: Annotated[Literal["old", "sampler"], unused_when("name", "policy_gradient"), ONLY_TEACHER_KL] = "old"
+    """The denominator of a token's probability ratio: the trainer's probability before the step's updates (`old`), or
+    the sampler's."""
+    clip_low: Annotated[float | None, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = Field(None, gt=0, le=1)
+    """How far a ratio may fall below 1 before it is clipped. Null uses `clip_ratio`."""
+    clip_high: Annotated[PositiveFloat | None, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = None
+    """How far a ratio may rise above 1 before it is clipped. Null uses `clip_ratio`."""
+    dual_clip_ratio: Annotated[float, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = Field(3.0, gt=1)
     """In `dual_clip`, the ratio past which a token with a negative advantage has no gradient."""
-    min_ratio: float = Field(0.0, ge=0, le=1)
-    """The lower bound of `cispo`'s weight."""
-    max_ratio: float = Field(5.0, ge=1)
-    """Its upper bound."""
-    divergence: Literal["tv", "kl"] = "tv"
+    min_ratio: Annotated[float, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = Field(0.0, ge=0, le=1)
+    """The lower bound of the importance weight in `cispo`."""
+    max_ratio: Annotated[float, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = Field(5.0, ge=1)
+    """The upper bound of the importance weight in `cispo`."""
+    divergence: Annotated[Literal["tv", "kl"], _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = "tv"
     """What `clip_low` and `clip_high` bound in `dppo`: the change in a token's probability, or its binary KL."""
-    tau_pos: PositiveFloat = 1.0
+    tau_pos: Annotated[PositiveFloat, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = 1.0
     """The steepness of `sapo`'s gate where the advantage is positive."""
-    tau_neg: PositiveFloat = 1.05
-    """Its steepness elsewhere."""
-    cov_fraction: float = Field(0.0002, gt=0, le=1)
-    """The share of an update's tokens that `clip_cov` and `kl_cov` choose; at least one token."""
-    cov_min: float = 1.0
-    """`clip_cov` draws from the tokens whose covariance is above this."""
-    cov_max: float = 5.0
-    """And below this."""
-    cov_kl_coeff: PositiveFloat = 0.1
+    tau_neg: Annotated[PositiveFloat, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = 1.05
+    """The steepness of `sapo`'s gate where the advantage is negative or 0."""
+    cov_fraction: Annotated[float, _NOT_THIS_LOSS, ONLY_TEACHER_KL, _KL_COV_IS_ZERO] = Field(0.0002, gt=0, le=1)
+    """The fraction of an update's tokens that `clip_cov` and `kl_cov` select. They select at least one."""
+    cov_min: Annotated[float, _NOT_THIS_LOSS, ONLY_TEACHER_KL] = 1.0
+    """`clip_cov` selects among the tokens whose covariance is above this."""
+    cov_max: Annotated[float, _NOT_THIS_LOSS, ONLY_TEACHER_KL] = 5.0
+    """`clip_cov` selects among the tokens whose covariance is below this."""
+    cov_kl_coeff: Annotated[PositiveFloat, _NOT_THIS_LOSS, ONLY_TEACHER_KL, _KL_COV_IS_ZERO] = 0.1
     """The weight of `kl_cov`'s penalty."""
 
     @model_validator(mode="after")
@@ -107,26 +202,30 @@ class PolicyLossConfig(Section):
 
 
 class ImportanceSamplingConfig(Section):
+    """The correction for a sampler whose probabilities differ from the trainer's."""
+
     level: Literal["auto", "token", "sequence", "none"] = "auto"
-    """Weigh the policy term by the trainer's probability over the sampler's, of each token or of the whole response.
-    `auto` is `token` where `max_staleness` is above 0 and `loss.anchor` is `old`, and else `none`."""
-    mode: Literal["clip", "mask"] = "clip"
+    """Weight the policy loss by the ratio of the trainer's probability to the sampler's, for each token or for the
+    whole response. `auto` is `token` if `max_staleness` is above 0 and `loss.anchor` is `old`, and `none` otherwise."""
+    mode: Annotated[Literal["clip", "mask"], _NO_CORRECTION] = "clip"
     """A weight outside the bounds becomes the bound (`clip`) or 0 (`mask`)."""
-    max: float = Field(2.0, ge=1)
-    """The weights' upper bound."""
-    min: float = Field(0.0, ge=0, le=1)
-    """Their lower bound."""
+    max: Annotated[float, _NO_CORRECTION] = Field(2.0, ge=1)
+    """The upper bound of the importance weights."""
+    min: Annotated[float, _NO_CORRECTION] = Field(0.0, ge=0, le=1)
+    """The lower bound of the importance weights."""
 
 
 class KLRewardConfig(Section):
+    """A KL penalty that is subtracted from the rewards, and not added to the loss."""
+
     coeff: NonNegativeFloat = 0.0
-    """Each token's reward loses this times its KL divergence from the reference."""
+    """Subtract this times the KL divergence from the reference model from each token's reward."""
     estimator: Literal["k1", "k2", "k3", "abs", "full"] = "k1"
-    """How that is estimated."""
+    """How that KL divergence is estimated."""
     target: PositiveFloat | None = None
-    """Adapt the coefficient so that the mean divergence per token nears this. Null keeps it fixed."""
-    horizon: PositiveInt = 10_000
-    """Samples over which an adaptive coefficient changes by about a fifth, at most."""
+    """Adapt `coeff` so that the mean KL divergence per token approaches this. Null keeps `coeff` fixed."""
+    horizon: Annotated[PositiveInt, unused_when("target", None)] = 10_000
+    """The number of samples over which an adaptive coefficient changes by at most about a fifth."""
 
     @model_validator(mode="after")
     def _has_a_start(self) -> Self:

@@ -1,23 +1,33 @@
 """Options of the `policy` section."""
 
-from collections.abc import Iterator
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig, OffloadConfig, PolicyOffloadConfig
+from nemo_rl.config.conditions import TEXT_MODEL, TRAINING_ONLY
+from nemo_rl.config.marks import COMMON, SAME_RESULT, SameResult, UsualValue, unused_when
+from nemo_rl.config.parallel import ON_CPUS, DTensorConfig, Layout, MegatronConfig, OffloadConfig, PolicyOffloadConfig
 from nemo_rl.config.section import Arguments, Location, Section
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
 def is_jinja(chat_template: str) -> bool:
+    """Return whether this is a template's text, and not its name or path."""
     return "{{" in chat_template
 
 
+# The attention kernel changes only the speed. Any other entry changes the model.
+ConfigOverrides = Annotated[Arguments, SameResult(only=("attn_implementation",))]
+
+_BUILT_IN_BACKEND = unused_when("backend", None)
+
+
 class LoraConfig(Section):
-    rank: NonNegativeInt = 0
-    """The adapter's rank. 0 trains all the weights."""
+    """A LoRA adapter, which is trained instead of the model's own weights."""
+
+    rank: Annotated[NonNegativeInt, COMMON] = 0
+    """The rank of the LoRA adapter. 0 trains all the weights, without an adapter."""
     alpha: PositiveFloat = 16.0
     """The adapter's output is scaled by alpha / rank."""
     dropout: float = Field(0.0, ge=0, lt=1)
@@ -25,64 +35,47 @@ class LoraConfig(Section):
     target_modules: str | list[str] = Field("all-linear", min_length=1)
     """The linear layers to adapt, by the end of their names (`q_proj`) or by a pattern (`*.layers.0.*`)."""
     exclude_modules: str | list[str] | None = None
-    """Layers to leave out of those, named in the same ways."""
+    """Layers to leave out of `target_modules`, named in the same ways."""
     init_method: Literal["kaiming", "xavier", "normal"] = "kaiming"
-    """How the first factor is drawn. The second starts at 0."""
+    """How LoRA's A matrix is initialised. The B matrix starts at 0."""
 
     def without(self, layers: list[str]) -> Self:
+        """Return a copy that also excludes these layers."""
         if not (layers and self.rank):
             return self
-        own = self.exclude_modules or []
-        return self.model_copy(
-            update={"exclude_modules": [*(own.split(",") if isinstance(own, str) else own), *layers]}
-        )
+        excluded = self.exclude_modules or []
+        if isinstance(excluded, str):
+            excluded = excluded.split(",")
+        return self.model_copy(update={"exclude_modules": [*excluded, *layers]})
 
 
 class ModelConfig(Section):
-    """How one model is held and run."""
+    """How a trained model is held and run. The policy and the critic both have these options."""
 
-    gradient_checkpointing: bool | None = None
-    """Recompute each layer's activations in the backward pass: less memory for about a third more work. Null leaves it
-    to the memory planner; on a CPU it is false."""
-    max_tokens_per_micro_batch: PositiveInt | None = None
-    """Token budget of one forward pass, in which shared tokens count once. A longer sample or pair runs alone. Null
-    leaves it to the memory planner, up to 8192; on a CPU it is 1024, or up to 2048 to keep a group together."""
-    hf_config_overrides: Arguments = Field(default_factory=dict)
+    gradient_checkpointing: Annotated[bool | None, TRAINING_ONLY, UsualValue(False), SAME_RESULT] = None
+    """Recompute each layer's activations in the backward pass, which saves memory for about a third more work. Null
+    lets the memory planner decide; on a CPU it is false."""
+    max_tokens_per_micro_batch: Annotated[PositiveInt | None, SAME_RESULT] = None
+    """The maximum number of tokens in one forward pass, counting a shared prompt once. A longer sample or pair runs
+    alone. Null lets the memory planner choose up to 8192; on a CPU it is 1024, or up to 2048 to keep a group
+    together."""
+    hf_config_overrides: ConfigOverrides = Field(default_factory=dict)
     """Changes to the model's `config.json`, such as `rope_scaling`, `rope_theta` or `attn_implementation`."""
-    backend: str | None = Field(None, pattern=r"^.+\.py:\w+$")
-    """A class of yours, as `PATH.py:NAME`, that trains this model in the layout of `dtensor_cfg` or `megatron_cfg`."""
-    backend_kwargs: Arguments = Field(default_factory=dict)
-    """Its options."""
-    frozen: list[str] = Field(default_factory=list)
-    """Weights that are not trained, by patterns for their names in transformers, such as `*.mlp.gate.*`."""
-    lora: LoraConfig = LoraConfig()
-    dtensor_cfg: DTensorConfig = DTensorConfig()
-    megatron_cfg: MegatronConfig = MegatronConfig()
-    offload: OffloadConfig = OffloadConfig()
+    backend: Annotated[str | None, TRAINING_ONLY] = Field(None, pattern=r"^.+\.py:\w+$")
+    """Your own training backend, as `PATH.py:NAME`. It uses the layout of `dtensor_cfg` or `megatron_cfg`."""
+    backend_kwargs: Annotated[Arguments, TRAINING_ONLY, _BUILT_IN_BACKEND] = Field(default_factory=dict)
+    """Keyword arguments for your own training backend."""
+    frozen: Annotated[list[str], TRAINING_ONLY] = Field(default_factory=list)
+    """Weights that are not trained, as patterns for their names in transformers, such as `*.mlp.gate.*`."""
+    lora: Annotated[LoraConfig, TRAINING_ONLY, unused_when("lora.rank", 0)] = LoraConfig()
+    dtensor_cfg: Annotated[DTensorConfig, TRAINING_ONLY, SAME_RESULT] = DTensorConfig()
+    megatron_cfg: Annotated[MegatronConfig, TRAINING_ONLY, SAME_RESULT] = MegatronConfig()
+    offload: Annotated[OffloadConfig, ON_CPUS, SAME_RESULT] = OffloadConfig()
 
     @property
     def layout(self) -> Layout:
+        """The section of the training backend that is in use."""
         return self.megatron_cfg if self.megatron_cfg.enabled else self.dtensor_cfg
-
-    def idle_keys(self, workers: int, device: str) -> Iterator[tuple[str, list[str]]]:
-        """Why, and which of these options, have no effect on such workers."""
-        layout, sizes = self.layout, self.layout.sizes
-        own, other = ("megatron_cfg", "dtensor_cfg")[:: 1 if self.megatron_cfg.enabled else -1]
-        unused = [f"{other}.{name}" for name in type(getattr(self, other)).model_fields if name != "enabled"]
-        yield f"the backend is {layout.backend}", unused
-        if not self.backend:
-            yield "the backend is not your own", ["backend_kwargs"]
-        if sizes.tensor == 1:
-            yield "there is no tensor parallelism", [f"{own}.sequence_parallel"]
-        if sizes.context == 1:
-            yield "there is no context parallelism", [f"{own}.context_parallel_method"]
-        if (self.dtensor_cfg.fsdp_size or workers // (sizes.tensor * sizes.pipeline)) == 1:
-            yield "FSDP shards nothing here", ["dtensor_cfg.reshard_after_forward"]
-        if device == "cpu":
-            yield "the workers are CPUs", ["offload", "dtensor_cfg.cpu_offload"]
-        elif layout is self.dtensor_cfg and self.dtensor_cfg.cpu_offload:
-            held = ["offload.parameters", "offload.optimizer", "offload.reference"]
-            yield "cpu_offload already keeps them on the CPU", held
 
     @model_validator(mode="after")
     def _has_one_backend(self) -> Self:
@@ -96,25 +89,27 @@ class ModelConfig(Section):
 
 
 class PolicyConfig(ModelConfig):
-    model_name: Location = Field(min_length=1)
-    """A causal or vision-language model: a Hub id, with `@REVISION` if you like, or the path or URL of a model,
-    adapter, checkpoint or run."""
+    """The model that is trained or evaluated, and its tokenizer."""
+
+    model_name: Annotated[Location, COMMON] = Field(min_length=1)
+    """The model to start from. It is a causal or vision-language model: a Hub id, optionally with `@REVISION`, or the
+    path or URL of a model, adapter, checkpoint or run."""
     tokenizer_name: Location | None = None
-    """A model, in the same forms, whose tokenizer to use. Null takes the model's own."""
+    """Use the tokenizer of this model, named in the same ways as `model_name`. Null uses the model's own."""
     chat_template: Location | None = None
-    """`chatml`, `qwen`, `alpaca`, `plain`, a Jinja file or text, or a model whose template to use. Null takes the
-    tokenizer's own."""
+    """The chat template: `chatml`, `qwen`, `alpaca`, `plain`, a Jinja file or text, or a model whose template to use.
+    Null uses the tokenizer's own."""
     chat_template_kwargs: Arguments = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`. They become its defaults in checkpoints and exports."""
     special_tokens: list[str] | None = None
     """Tokens to add to the vocabulary and train. Null adds those that `chat_template` needs."""
-    processor_kwargs: Arguments = Field(default_factory=dict)
+    processor_kwargs: Annotated[Arguments, TEXT_MODEL] = Field(default_factory=dict)
     """Settings of a vision-language model's processor, such as `max_pixels`. Exports keep them."""
-    freeze_vision_tower: bool = False
+    freeze_vision_tower: Annotated[bool, TEXT_MODEL] = False
     """Leave a vision-language model's image encoder untrained, also by LoRA."""
-    max_seq_len: int | None = Field(None, ge=2)
-    """Most tokens in a prompt plus its response. Null takes the model's limit, up to 4096."""
+    max_seq_len: Annotated[int | None, COMMON] = Field(None, ge=2)
+    """The maximum number of tokens in a prompt plus its response. Null uses the model's limit, up to 4096."""
     precision: Precision = "auto"
-    """The type to compute in; `auto` is the device's fastest. Trained weights and optimizer state are always fp32.
-    `mixed_precision` (true or false), here or in the algorithm's section, is another spelling."""
-    offload: PolicyOffloadConfig = PolicyOffloadConfig()
+    """The data type to compute in. `auto` is the fastest on the device. Trained weights and optimizer state are always
+    fp32. `mixed_precision` (true or false), here or in the algorithm's section, is another spelling."""
+    offload: Annotated[PolicyOffloadConfig, ON_CPUS, SAME_RESULT] = PolicyOffloadConfig()

@@ -1,13 +1,17 @@
 """Options of the `grpo`, `ppo` and `distill` sections."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.cluster import DevicesConfig
+from nemo_rl.config.conditions import NO_REFERENCE, NO_VALIDATION
 from nemo_rl.config.environment import EnvConfig, OptionalRewardEnvConfig
 from nemo_rl.config.generation import ValidationSamplingConfig
+from nemo_rl.config.marks import COMMON, SAME_RESULT, Context, OnlyIn, UnusedIf, unused_when
 from nemo_rl.config.objective import (
+    ONLY_TEACHER_KL,
+    RATIO_IS_ONE,
     AdvantageConfig,
     CriticAdvantageConfig,
     ImportanceSamplingConfig,
@@ -15,57 +19,106 @@ from nemo_rl.config.objective import (
     KLRewardConfig,
     PolicyLossConfig,
     ResamplingConfig,
+    has_no_rewards,
+    leaves_out,
 )
-from nemo_rl.config.policy import ModelConfig
+from nemo_rl.config.policy import ConfigOverrides, ModelConfig
 from nemo_rl.config.rollouts import DynamicSamplingConfig, FireConfig, ShapingConfig
-from nemo_rl.config.section import Arguments, Location, Section
+from nemo_rl.config.section import Location, Section, is_custom
 from nemo_rl.config.training import TrainingConfig, UpdateConfig
 
 
+def _critic_takes_whole_steps(run: Context) -> bool:
+    critic = run.config.ppo.critic
+    return critic.num_epochs_per_step == 1 and critic.global_batch_size in (None, run.section.samples_per_step)
+
+
+def _updates_take_whole_steps(run: Context) -> bool:
+    if run.config.algorithm == "ppo" and not _critic_takes_whole_steps(run):
+        return False
+    return bool(run.facts.update_size == run.section.samples_per_step)
+
+
+def _ends_before_a_refresh(run: Context) -> bool:
+    period = run.facts.steps_per_epoch if run.section.refresh == "epoch" else run.section.refresh
+    if period is None or run.facts.total_steps is None:
+        return False
+    return bool(period >= run.facts.total_steps)
+
+
+_PPO_ONLY = OnlyIn(("ppo",), "the algorithm has no critic")
+_ONE_CRITIC_UPDATE = UnusedIf("the critic makes one update per step, so no value is clipped", _critic_takes_whole_steps)
+_ONE_MINIBATCH = UnusedIf("each update takes the whole step", _updates_take_whole_steps)
+_NO_REFRESH_IN_TIME = UnusedIf("the run ends before the first refresh", _ends_before_a_refresh)
+_LOSS_DOES_NOT_CLIP = UnusedIf(
+    "the loss in {section}.loss.name does not take it", lambda run: leaves_out(run.facts.loss_reads, "clip_low")
+)
+_BOTH_BOUNDS_SET = UnusedIf(
+    "loss.clip_low and loss.clip_high are both set",
+    lambda run: run.section.loss.clip_low and run.section.loss.clip_high,
+)
+_LOGPROBS_NOT_COMPARABLE = UnusedIf(
+    "top_p, top_k or the like changes the sampler's distribution, so train/logprob_error is not logged",
+    lambda run: run.config.generation.reshaping,
+)
+_ADVANTAGES_ARE_ZERO = UnusedIf(
+    "there is no reward, so every advantage is 0 before the teacher's term is added",
+    lambda run: has_no_rewards(run) and not is_custom(run.section.advantage.name),
+)
+
+
 class ReferenceConfig(Section):
-    refresh: PositiveInt | Literal["epoch"] | None = None
-    """Give the reference the policy's weights every so many steps, or after each `epoch`. Null never does."""
-    cluster: DevicesConfig = DevicesConfig()
+    """The frozen reference model that KL terms compare the policy with."""
+
+    refresh: Annotated[PositiveInt | Literal["epoch"] | None, _NO_REFRESH_IN_TIME] = None
+    """Copy the policy's weights to the reference every this many steps, or after each `epoch`. Null never does."""
+    cluster: Annotated[DevicesConfig, SAME_RESULT] = DevicesConfig()
 
 
 class RLConfig(TrainingConfig):
-    learning_rate: NonNegativeFloat = 1e-6
+    """Options that GRPO, PPO and distillation have in common."""
+
+    learning_rate: Annotated[NonNegativeFloat, COMMON] = 1e-6
     """The peak learning rate."""
-    num_prompts_per_step: PositiveInt = 32
-    """Prompts in one step."""
+    num_prompts_per_step: Annotated[PositiveInt, COMMON] = 32
+    """The number of prompts that are sampled in one step."""
     num_generations_per_prompt: int
     num_epochs_per_step: PositiveInt = 1
-    """Passes over one step's samples."""
-    shuffle_updates: bool = True
-    """Deal a step's groups out to its updates at random, anew in each pass. False keeps their order."""
-    clip_ratio: float = Field(0.2, gt=0, lt=1)
-    """How far a token's probability ratio may move from 1 before its gradient stops."""
-    kl_coeff: NonNegativeFloat = 0.0
-    """Weight in the loss of the KL divergence from the reference, which is the initial model."""
-    kl_estimator: KLEstimator = "k3"
-    """How that is estimated. A `+` form has k2's gradient, and `full` is exact."""
+    """The number of training passes over one step's samples."""
+    shuffle_updates: Annotated[bool, _ONE_MINIBATCH] = True
+    """Assign a step's groups to its updates at random, afresh in each pass. False keeps their order."""
+    clip_ratio: Annotated[float, _LOSS_DOES_NOT_CLIP, _BOTH_BOUNDS_SET, RATIO_IS_ONE, ONLY_TEACHER_KL] = Field(
+        0.2, gt=0, lt=1
+    )
+    """PPO's epsilon: how far a token's probability ratio may move from 1 before it is clipped."""
+    kl_coeff: Annotated[NonNegativeFloat, COMMON] = 0.0
+    """The weight in the loss of the KL divergence from the reference model, which is the initial model."""
+    kl_estimator: Annotated[KLEstimator, unused_when("kl_coeff", 0)] = "k3"
+    """How that KL divergence is estimated. A form with `+` has the gradient of k2, and `full` is exact."""
     entropy_coeff: NonNegativeFloat = 0.0
-    """Weight of the entropy bonus."""
-    value_learning_rate: NonNegativeFloat = 1e-5
+    """The weight of the entropy bonus."""
+    value_learning_rate: Annotated[NonNegativeFloat, _PPO_ONLY] = 1e-5
     """The critic's peak learning rate. `ppo.critic.learning_rate` is another spelling."""
-    value_clip_ratio: PositiveFloat | None = 0.5
-    """How far a value may move towards its return in one step before its gradient stops. Null does not clip."""
+    value_clip_ratio: Annotated[PositiveFloat | None, _PPO_ONLY, _ONE_CRITIC_UPDATE] = 0.5
+    """How far a value may move towards its return in one step before it is clipped. Null does not clip."""
     max_staleness: NonNegativeInt = 0
-    """Most steps by which the weights that sampled a token may lag the trainer's. Above 0, the engines sample for the
-    steps to come while the policy trains."""
-    max_logprob_error: PositiveFloat = 0.1
+    """How many steps the weights that sampled a token may lag behind the trainer's. Above 0, training is asynchronous:
+    the engines sample for later steps while the policy trains."""
+    max_logprob_error: Annotated[PositiveFloat, _LOGPROBS_NOT_COMPARABLE, SAME_RESULT] = 0.1
     """The run warns when the sampler's and the trainer's log-probs differ by more than this, on average."""
-    advantage: AdvantageConfig = AdvantageConfig()
+    advantage: Annotated[AdvantageConfig, _ADVANTAGES_ARE_ZERO] = AdvantageConfig()
     resampling: ResamplingConfig = ResamplingConfig()
     loss: PolicyLossConfig = PolicyLossConfig()
-    importance_sampling: ImportanceSamplingConfig = ImportanceSamplingConfig()
-    kl_reward: KLRewardConfig = KLRewardConfig()
+    importance_sampling: Annotated[ImportanceSamplingConfig, ONLY_TEACHER_KL] = ImportanceSamplingConfig()
+    kl_reward: Annotated[KLRewardConfig, unused_when("kl_reward.coeff", 0)] = KLRewardConfig()
     shaping: ShapingConfig = ShapingConfig()
-    dynamic_sampling: DynamicSamplingConfig = DynamicSamplingConfig()
-    fire: FireConfig = FireConfig()
-    reference: ReferenceConfig = ReferenceConfig()
+    dynamic_sampling: Annotated[DynamicSamplingConfig, unused_when("dynamic_sampling.mode", "none")] = (
+        DynamicSamplingConfig()
+    )
+    fire: Annotated[FireConfig, unused_when("fire.enabled", False)] = FireConfig()
+    reference: Annotated[ReferenceConfig, NO_REFERENCE] = ReferenceConfig()
     env: EnvConfig = EnvConfig()
-    val_generation: ValidationSamplingConfig = ValidationSamplingConfig()
+    val_generation: Annotated[ValidationSamplingConfig, NO_VALIDATION, SAME_RESULT] = ValidationSamplingConfig()
 
     @property
     def samples_per_step(self) -> int:
@@ -73,18 +126,24 @@ class RLConfig(TrainingConfig):
 
     @property
     def corrects_for_the_sampler(self) -> bool:
-        level = self.importance_sampling.level
-        return self.max_staleness > 0 and self.loss.anchor == "old" if level == "auto" else level != "none"
+        """Whether importance sampling is on."""
+        if self.importance_sampling.level == "auto":
+            return self.max_staleness > 0 and self.loss.anchor == "old"
+        return self.importance_sampling.level != "none"
 
     @property
     def prompts_per_round(self) -> int:
-        own = self.dynamic_sampling
-        return (own.mode != "none" and own.prompts_per_round) or self.num_prompts_per_step
+        """The number of prompts that are sampled at a time."""
+        if self.dynamic_sampling.mode == "none":
+            return self.num_prompts_per_step
+        return self.dynamic_sampling.prompts_per_round or self.num_prompts_per_step
 
     @property
     def has_exact_kl(self) -> bool:
-        in_reward = self.kl_reward.coeff and self.kl_reward.estimator == "full"
-        return bool(in_reward or (self.kl_coeff and self.kl_estimator == "full"))
+        """Whether a KL term compares the policy with the reference over the whole vocabulary."""
+        in_reward = self.kl_reward.coeff > 0 and self.kl_reward.estimator == "full"
+        in_loss = self.kl_coeff > 0 and self.kl_estimator == "full"
+        return in_reward or in_loss
 
     @model_validator(mode="after")
     def _updates_divide(self) -> Self:
@@ -105,23 +164,30 @@ class RLConfig(TrainingConfig):
 
 
 class GRPOConfig(RLConfig):
-    num_generations_per_prompt: PositiveInt = 8
-    """Responses to each prompt. An estimator that compares them takes at least two."""
+    """GRPO, and the other RL methods that need no critic."""
+
+    num_generations_per_prompt: Annotated[PositiveInt, COMMON] = 8
+    """The number of responses to each prompt. An estimator that compares them needs at least two."""
 
 
 class CriticConfig(UpdateConfig, ModelConfig):
+    """PPO's value model, with its own optimizer and layout."""
+
     model_name: Location | None = Field(None, min_length=1)
-    """A language model or a reward model with the policy's vocabulary. Null takes `policy.model_name`."""
+    """The model that the critic starts from: a language model or a reward model with the policy's vocabulary. Null uses
+    `policy.model_name`."""
     num_epochs_per_step: PositiveInt = 1
-    """The critic's passes over one step's samples."""
-    cluster: DevicesConfig = DevicesConfig()
+    """The number of the critic's training passes over one step's samples."""
+    cluster: Annotated[DevicesConfig, SAME_RESULT] = DevicesConfig()
 
 
 class PPOConfig(RLConfig):
-    num_generations_per_prompt: PositiveInt = 1
-    """Responses to each prompt."""
+    """PPO with a critic."""
+
+    num_generations_per_prompt: Annotated[PositiveInt, COMMON] = 1
+    """The number of responses to each prompt."""
     critic_warmup: NonNegativeInt = 0
-    """First steps in which only the critic is trained."""
+    """The number of steps at the start in which only the critic is trained."""
     advantage: CriticAdvantageConfig = CriticAdvantageConfig()
     critic: CriticConfig = CriticConfig()
 
@@ -134,25 +200,34 @@ class PPOConfig(RLConfig):
 
 
 class TeacherConfig(Section):
-    model_name: Location | None = Field(None, min_length=1)
-    """The teacher, named as `policy.model_name` is. It needs the policy's vocabulary, and is required."""
+    """The model that the policy learns to imitate in distillation."""
+
+    model_name: Annotated[Location | None, COMMON] = Field(None, min_length=1)
+    """The teacher model, which is required. It is named in the same ways as `policy.model_name`, and needs the policy's
+    vocabulary."""
     coeff: PositiveFloat = 1.0
-    """Weight of the KL divergence from the teacher, beside the advantages of any reward."""
+    """The weight of the KL divergence from the teacher, relative to the advantages of any reward."""
     estimator: Literal["k1", "full"] = "k1"
-    """`k1` takes the sampled token's log-ratio from its advantage. `full` adds the exact divergence to the loss."""
-    hf_config_overrides: Arguments = Field(default_factory=dict)
+    """`k1` subtracts the sampled token's log-ratio to the teacher from its advantage. `full` adds the exact KL
+    divergence to the loss."""
+    hf_config_overrides: ConfigOverrides = Field(default_factory=dict)
     """Changes to the teacher's `config.json`."""
-    cluster: DevicesConfig = DevicesConfig()
+    cluster: Annotated[DevicesConfig, SAME_RESULT] = DevicesConfig()
 
 
 class OnPolicyValidationConfig(ValidationSamplingConfig):
+    """How distillation samples in validation."""
+
     temperature: NonNegativeFloat = 1.0
-    """Temperature in validation. `val/teacher_kl` estimates the divergence only at `generation.temperature`."""
+    """The sampling temperature in validation. `val/teacher_kl` estimates the divergence only if it equals
+    `generation.temperature`."""
 
 
 class DistillConfig(RLConfig):
-    num_generations_per_prompt: PositiveInt = 4
-    """Responses to each prompt."""
+    """On-policy distillation from a teacher."""
+
+    num_generations_per_prompt: Annotated[PositiveInt, COMMON] = 4
+    """The number of responses to each prompt."""
     teacher: TeacherConfig = TeacherConfig()
     env: OptionalRewardEnvConfig = OptionalRewardEnvConfig()
-    val_generation: OnPolicyValidationConfig = OnPolicyValidationConfig()
+    val_generation: Annotated[OnPolicyValidationConfig, NO_VALIDATION, SAME_RESULT] = OnPolicyValidationConfig()

@@ -1,29 +1,35 @@
 """Options of how an RL step's responses are drawn, rewarded and chosen."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from nemo_rl.config.marks import UnusedIf, unused_unless, unused_when
 from nemo_rl.config.section import Section
+
+_NO_REWARD = UnusedIf("there is no reward", lambda run: not run.config.env.has_a_reward)
 
 
 class ShapingConfig(Section):
-    zero_truncated: bool = False
-    """A response that was cut off scores 0."""
-    min: float | None = None
-    """Then raise lower rewards to this."""
-    max: float | None = None
-    """And lower higher ones to this."""
-    scale: PositiveFloat = 1.0
-    """Then multiply by this. `env.reward_scale` is another spelling."""
-    shift: float = 0.0
-    """Then add this."""
+    """Changes to each response's reward. They are applied in the order of the fields."""
+
+    zero_truncated: Annotated[bool, _NO_REWARD] = False
+    """Give a reward of 0 to a response that hit the token limit."""
+    min: Annotated[float | None, _NO_REWARD] = None
+    """Clip rewards from below at this value, after `zero_truncated`."""
+    max: Annotated[float | None, _NO_REWARD] = None
+    """Clip rewards from above at this value, after `zero_truncated`."""
+    scale: Annotated[PositiveFloat, _NO_REWARD] = 1.0
+    """Multiply the clipped rewards by this. `env.reward_scale` is another spelling."""
+    shift: Annotated[float, _NO_REWARD] = 0.0
+    """Add this to the scaled rewards."""
     overlong_buffer: NonNegativeInt = 0
-    """Then, over this many last tokens before `generation.max_new_tokens`, charge a penalty that grows linearly."""
-    overlong_penalty: PositiveFloat = 1.0
-    """That penalty at the limit."""
+    """DAPO's length penalty, which is applied last. It grows linearly over this many tokens before
+    `generation.max_new_tokens`."""
+    overlong_penalty: Annotated[PositiveFloat, unused_when("overlong_buffer", 0)] = 1.0
+    """The size of that penalty at the token limit."""
     mask_truncated: bool = False
-    """Leave responses that were cut off out of the policy's loss. Their rewards still count in their groups."""
+    """Leave responses that hit the token limit out of the policy loss. Their rewards still count in their groups."""
     mask_equal_groups: bool = False
     """Leave groups whose rewards are all equal out of the policy's loss, its normaliser and its KL term."""
 
@@ -35,23 +41,29 @@ class ShapingConfig(Section):
 
 
 class DynamicSamplingConfig(Section):
+    """DAPO's dynamic sampling, which avoids training on groups that have nothing to learn from."""
+
     mode: Literal["none", "filter", "replace"] = "none"
-    """Drop the groups whose responses all score alike. `filter` samples more prompts in their place, and `replace`
-    repeats the other groups."""
+    """Drop the groups whose responses all have the same score. `filter` samples more prompts to replace them, and
+    `replace` repeats the other groups."""
     metric: str = Field("reward", min_length=1)
-    """The score: `reward`, before the length penalty, or a part that is logged as `reward/NAME`, by that NAME."""
+    """The score to compare: `reward`, before the length penalty, or the NAME of a reward that is logged as
+    `reward/NAME`."""
     prompts_per_round: PositiveInt | None = None
-    """Prompts that are sampled at a time. Null is `num_prompts_per_step`."""
+    """The number of prompts to sample in each round. Null uses `num_prompts_per_step`."""
     max_rounds: PositiveInt = 30
-    """Most rounds in a step. It then goes on with the groups that it has found, and stops the run if there is none."""
-    min_replace_ratio: float = Field(0.3, gt=0, le=1)
-    """`replace` samples until it has found this share of a step's groups."""
+    """The maximum number of rounds in a step. After that the step trains on the groups that it has found, and the run
+    stops if there are none."""
+    min_replace_ratio: Annotated[float, unused_unless("mode", "replace")] = Field(0.3, gt=0, le=1)
+    """`replace` keeps sampling until it has found this fraction of a step's groups."""
 
 
 class FireConfig(Section):
+    """FIRE sampling, which makes responses more varied."""
+
     enabled: bool = False
     """FIRE sampling: draw the first token of each training response at a high temperature."""
     temperature: PositiveFloat = 30.0
-    """That temperature."""
+    """The temperature for the first token."""
     top_k: PositiveInt = 16
-    """How many of the likeliest tokens it is drawn from."""
+    """The first token is drawn from this many of the likeliest tokens."""

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import yaml
 from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
 from nemo_rl.config.checkpoint import CheckpointConfig
 from nemo_rl.config.cluster import ClusterConfig
+from nemo_rl.config.conditions import TRAINING_ONLY, WITHOUT_RAY
 from nemo_rl.config.conflicts import conflicts
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.environment import EnvConfig
@@ -18,6 +19,7 @@ from nemo_rl.config.expressions import Expressions
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.hiding import as_compared, as_saved, protect
 from nemo_rl.config.logger import LoggerConfig
+from nemo_rl.config.marks import COMMON, SAME_RESULT, only_in, unused_when
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.config.profile import ProfileConfig
 from nemo_rl.config.recovery import RecoveryConfig
@@ -32,27 +34,27 @@ ALGORITHMS = ("sft", "dpo", "rm", "grpo", "ppo", "distill", "eval")
 class RunConfig(Section):
     """Everything that describes a run. Make one with `load_config`."""
 
-    name: str | None = Field(None, min_length=1)
+    name: Annotated[str | None, COMMON, SAME_RESULT] = Field(None, min_length=1)
     """The run's name. Null is made from the algorithm and the model."""
     seed: int = 42
     """The seed from which all others derive."""
-    plugins: list[str] = Field(default_factory=list)
+    plugins: Annotated[list[str], SAME_RESULT] = Field(default_factory=list)
     """Modules, or `.py` files, that the driver, every worker and every reward process import first."""
-    cluster: ClusterConfig = ClusterConfig()
+    cluster: Annotated[ClusterConfig, SAME_RESULT] = ClusterConfig()
     policy: PolicyConfig
     data: DataConfig = DataConfig()
     generation: GenerationConfig = GenerationConfig()
-    sft: SFTConfig = SFTConfig()
-    dpo: DPOConfig = DPOConfig()
-    rm: RMConfig = RMConfig()
-    grpo: GRPOConfig = GRPOConfig()
-    ppo: PPOConfig = PPOConfig()
-    distill: DistillConfig = DistillConfig()
-    eval: EvalConfig = EvalConfig()
-    logger: LoggerConfig = LoggerConfig()
-    profile: ProfileConfig = ProfileConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    recovery: RecoveryConfig = RecoveryConfig()
+    sft: Annotated[SFTConfig, only_in("sft")] = SFTConfig()
+    dpo: Annotated[DPOConfig, only_in("dpo")] = DPOConfig()
+    rm: Annotated[RMConfig, only_in("rm")] = RMConfig()
+    grpo: Annotated[GRPOConfig, only_in("grpo")] = GRPOConfig()
+    ppo: Annotated[PPOConfig, only_in("ppo")] = PPOConfig()
+    distill: Annotated[DistillConfig, only_in("distill")] = DistillConfig()
+    eval: Annotated[EvalConfig, only_in("eval")] = EvalConfig()
+    logger: Annotated[LoggerConfig, SAME_RESULT] = LoggerConfig()
+    profile: Annotated[ProfileConfig, TRAINING_ONLY, unused_when("profile.steps", []), SAME_RESULT] = ProfileConfig()
+    checkpoint: Annotated[CheckpointConfig, TRAINING_ONLY, SAME_RESULT] = CheckpointConfig()
+    recovery: Annotated[RecoveryConfig, WITHOUT_RAY, SAME_RESULT] = RecoveryConfig()
     _algorithm: str = PrivateAttr()
     _expressions: Expressions = PrivateAttr(default_factory=dict)  # which are saved in place of their values
 

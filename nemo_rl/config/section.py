@@ -1,6 +1,5 @@
 """What every group of options has in common."""
 
-import difflib
 import os
 import re
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, Val
 
 from nemo_rl.config.credentials import HIDDEN
 from nemo_rl.config.hiding import hide_secrets, was_hidden
+from nemo_rl.config.suggestions import similar_name
 
 # Arguments for someone else's code. They may hold secrets, which `model_dump` leaves out.
 Arguments = Annotated[dict[str, Any], PlainSerializer(lambda arguments: hide_secrets(arguments))]
@@ -42,7 +42,8 @@ def named_or_custom(names: Sequence[str]) -> AfterValidator:
 
     def check(name: str) -> str:
         if name not in names and not is_custom(name):
-            nearest = "".join(f" Did you mean {n}?" for n in difflib.get_close_matches(name.lower(), names, n=1))
+            similar = similar_name(name, names)
+            nearest = f" Did you mean {similar}?" if similar else ""
             raise ValueError(
                 f"choose from {', '.join(names)}, or name your own as PATH.py:NAME, not {name!r}.{nearest}"
             )

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from nemo_rl.config.marks import SAME_RESULT, UnusedIf, unused_when
 from nemo_rl.config.section import Arguments, Location, Secret, Section
 
 
@@ -16,33 +17,42 @@ def _require_http(url: str) -> str:
 Url = Annotated[Location, AfterValidator(_require_http)]
 
 
+_NO_URL = unused_when("url", None)
+_REMOTE_SANDBOX = UnusedIf("the sandbox is a server, which has its own limits", lambda run: run.section.url)
+
+
 class RemoteConfig(Section):
+    """Timeouts and retries for the servers that environments call."""
+
     timeout: PositiveFloat = 60.0
     """Seconds for one attempt at a call to a judge, a simulated user, a retriever, SandboxFusion or an MCP server."""
     max_retries: NonNegativeInt = 5
-    """Further attempts after a timeout, a lost connection, or the status 408, 429 or 5xx."""
+    """How many times a call is retried after a timeout, a lost connection, or the status 408, 429 or 5xx."""
     max_wait: PositiveFloat = 120.0
-    """Longest pause between attempts, in seconds. A server whose `Retry-After` asks for more is not called again."""
+    """The longest pause between attempts, in seconds. A server whose `Retry-After` asks for more is not called
+    again."""
     max_concurrent: PositiveInt = 32
-    """Most open calls to each server."""
+    """The maximum number of open calls to each server."""
 
 
 class SandboxConfig(Section):
-    backend: Literal["auto", "unprotected"] = "auto"
-    """`auto` is SandboxFusion if `url` is set, and else bubblewrap. `unprotected` runs the model's code as you, with
-    your files and your network."""
-    url: Url | None = None
-    """A SandboxFusion server."""
+    """Where code that the model wrote is run, and its limits."""
+
+    backend: Annotated[Literal["auto", "unprotected"], SAME_RESULT] = "auto"
+    """`auto` is SandboxFusion if `url` is set, and bubblewrap otherwise. `unprotected` runs the model's code as your
+    user, with access to your files and your network."""
+    url: Annotated[Url | None, SAME_RESULT] = None
+    """The URL of a SandboxFusion server."""
     timeout: PositiveFloat = 10.0
-    """Seconds for one program."""
+    """Seconds allowed for one program."""
     memory_mib: int = Field(1024, ge=64)
-    """Memory for one program, with all its processes."""
-    max_processes: PositiveInt = 32
-    """Most processes and threads of one program, in bubblewrap."""
+    """MiB of memory allowed for one program, including all its processes."""
+    max_processes: Annotated[PositiveInt, _REMOTE_SANDBOX, unused_when("backend", "unprotected")] = 32
+    """The maximum number of processes and threads of one program in bubblewrap."""
     max_output_bytes: PositiveInt = 1 << 20
-    """A program that prints more is ended."""
-    max_concurrent: PositiveInt | None = None
-    """Most programs at a time on this machine. Null is its cores."""
+    """A program that prints more bytes than this is killed."""
+    max_concurrent: Annotated[PositiveInt | None, _REMOTE_SANDBOX, SAME_RESULT] = None
+    """The maximum number of programs that run at a time on this machine. Null is the number of cores."""
 
     @model_validator(mode="after")
     def _is_one_or_the_other(self) -> Self:
@@ -52,14 +62,16 @@ class SandboxConfig(Section):
 
 
 class ChatServerConfig(Section):
-    url: Url | None = None
-    """The base of an OpenAI-compatible API, such as `http://127.0.0.1:8000/v1`."""
-    model: str | None = None
-    """The model to ask there."""
-    api_key: Secret | None = Field(None, repr=False)
-    """Its key. `${oc.env:NAME}` reads it from the environment. It is never saved."""
-    request: Arguments = Field(default_factory=dict)
-    """More fields for each request, such as `temperature`."""
+    """A model behind an OpenAI-compatible API."""
+
+    url: Annotated[Url | None, SAME_RESULT] = None
+    """The base URL of an OpenAI-compatible API, such as `http://127.0.0.1:8000/v1`."""
+    model: Annotated[str | None, _NO_URL] = None
+    """The name of the model on that server."""
+    api_key: Annotated[Secret | None, _NO_URL, SAME_RESULT] = Field(None, repr=False)
+    """The server's API key. `${oc.env:NAME}` reads it from the environment. It is never saved."""
+    request: Annotated[Arguments, _NO_URL] = Field(default_factory=dict)
+    """Extra fields for each request, such as `temperature`."""
 
     @model_validator(mode="after")
     def _names_a_model(self) -> Self:
@@ -69,18 +81,24 @@ class ChatServerConfig(Section):
 
 
 class JudgeConfig(ChatServerConfig):
+    """The model that scores responses in the `judge` environment."""
+
     prompt: str | None = Field(None, min_length=1)
     """What the judge is asked, with `{prompt}`, `{response}` and `{answer}` filled in. Its reply must end with
     `Score: NUMBER`. Null asks whether the response agrees with the answer, or how good it is if there is none."""
 
 
 class UserConfig(ChatServerConfig):
-    prompt: str = Field("You are a person who talks to an assistant. Once you have what you need, say only DONE.")
-    """The system prompt of a user that a model at `url` plays. The user leaves by saying `DONE`."""
+    """A simulated user who answers the policy: a model on a server, or a function."""
+
+    prompt: Annotated[str, _NO_URL] = Field(
+        "You are a person who talks to an assistant. Once you have what you need, say only DONE."
+    )
+    """The system prompt of the model that plays the user. The user ends the episode by saying `DONE`."""
     function: str | None = None
-    """A user that your function plays, as `PATH.py:NAME`."""
-    kwargs: Arguments = Field(default_factory=dict)
-    """That function's options."""
+    """Your own function that plays the user, as `PATH.py:NAME`."""
+    kwargs: Annotated[Arguments, unused_when("function", None)] = Field(default_factory=dict)
+    """Keyword arguments for that function."""
 
     @model_validator(mode="after")
     def _is_one_user(self) -> Self:
@@ -90,29 +108,35 @@ class UserConfig(ChatServerConfig):
 
 
 class CodeConfig(Section):
+    """Options of the `code` environment."""
+
     partial_credit: bool = False
-    """The reward is the share of the tests that pass. Otherwise it is 1 if all do."""
+    """Give the fraction of tests that pass as the reward. If false, the reward is 1 only if all pass."""
 
 
 class SqlConfig(Section):
+    """Options of the `sql` environment."""
+
     db_path: str | None = None
     """A SQLite file, or a folder with a `DB_ID.sqlite` somewhere in it for each row's `db_id`."""
     timeout: PositiveFloat = 10.0
-    """Seconds of processor time for one query."""
+    """Seconds of CPU time allowed for one query."""
     max_rows_shown: PositiveInt = 20
-    """Rows of a result that the policy sees."""
+    """How many rows of a query's result the policy sees."""
     show_schema: bool = True
     """Put the database's `CREATE` statements before the question."""
 
 
 class SearchConfig(Section):
+    """The search tool of the `search` and `search_code` environments."""
+
     corpus: Location | None = None
-    """Documents to index with BM25: rows with `contents` or `text`, and perhaps `title`."""
-    url: Url | None = None
-    """In its place, a retrieval server that speaks Search-R1's protocol."""
+    """Documents to index with BM25: rows with `contents` or `text`, and optionally `title`."""
+    url: Annotated[Url | None, SAME_RESULT] = None
+    """A retrieval server that speaks Search-R1's protocol, instead of `corpus`."""
     top_k: PositiveInt = 3
-    """Documents for each query."""
-    log_requests: bool = False
+    """The number of documents returned for each query."""
+    log_requests: Annotated[bool, SAME_RESULT] = False
     """Log each query."""
 
     @model_validator(mode="after")
@@ -123,6 +147,8 @@ class SearchConfig(Section):
 
 
 class SkyRLGymConfig(Section):
+    """Options of the `skyrl_gym` environment."""
+
     id: str | None = None
     """The skyrl-gym environment of rows that have no `env_class`."""
     configs: Arguments = Field(default_factory=dict)

@@ -1,38 +1,45 @@
 """Options of the `sft`, `dpo` and `rm` sections."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
+from nemo_rl.config.marks import COMMON, unused_when
 from nemo_rl.config.training import TrainingConfig
 
 
 class SFTConfig(TrainingConfig):
-    learning_rate: NonNegativeFloat = 1e-4
+    """Supervised fine-tuning on conversations or plain text."""
+
+    learning_rate: Annotated[NonNegativeFloat, COMMON] = 1e-4
     """The peak learning rate."""
     train_on: Literal["all", "last"] = "all"
     """Which assistant turns of a conversation are trained."""
 
 
 class DPOConfig(TrainingConfig):
-    learning_rate: NonNegativeFloat = 5e-7
+    """Direct preference optimisation on pairs of a chosen and a rejected response."""
+
+    learning_rate: Annotated[NonNegativeFloat, COMMON] = 5e-7
     """The peak learning rate."""
-    beta: PositiveFloat = 0.1
-    """The temperature: the higher, the closer the policy stays to the initial model."""
+    beta: Annotated[PositiveFloat, COMMON] = 0.1
+    """DPO's beta. The higher it is, the closer the policy stays to the initial model."""
     preference_loss: Literal["dpo", "ipo"] = "dpo"
     """The logistic loss of DPO, or the squared loss of IPO."""
     label_smoothing: float = Field(0.0, ge=0, lt=0.5)
-    """The share of labels that the logistic loss takes to be wrong."""
+    """The fraction of preference labels that the DPO loss assumes to be wrong."""
     preference_loss_weight: NonNegativeFloat = 1.0
-    """Weight of the preference loss."""
+    """The weight of the preference loss."""
     preference_average_log_probs: bool | None = None
     """Compare responses by their mean log-prob rather than their sum. Null sums for `dpo` and averages for `ipo`."""
     sft_loss_weight: NonNegativeFloat = 0.0
-    """Weight of the chosen response's negative log-likelihood."""
-    sft_average_log_probs: bool = False
-    """Take that term per token rather than per response."""
+    """The weight of an SFT loss on the chosen response."""
+    sft_average_log_probs: Annotated[bool, unused_when("sft_loss_weight", 0)] = False
+    """Average that SFT loss over a response's tokens, instead of summing it. The logged `sft_loss` follows this even at
+    weight 0."""
     reference_policy_kl_penalty: NonNegativeFloat = 0.0
-    """Weight of an extra KL term: the mean of k3 over the chosen response. The DPO temperature is `beta`."""
+    """The weight of an extra KL term, which is the mean of k3 over the chosen response. For DPO's own beta, set
+    `beta`."""
 
     @model_validator(mode="after")
     def _is_one_objective(self) -> Self:
@@ -44,7 +51,9 @@ class DPOConfig(TrainingConfig):
 
 
 class RMConfig(TrainingConfig):
-    learning_rate: NonNegativeFloat = 1e-5
+    """Training of a reward model on pairs of a chosen and a rejected response."""
+
+    learning_rate: Annotated[NonNegativeFloat, COMMON] = 1e-5
     """The peak learning rate."""
     center_coeff: NonNegativeFloat = 0.0
-    """Weight of the square of the sum of a pair's scores, which keeps scores around 0."""
+    """The weight of a penalty on the squared sum of a pair's two scores, which keeps scores centred on 0."""

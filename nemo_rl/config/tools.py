@@ -1,4 +1,4 @@
-"""A YAML file of tools."""
+"""The format of a YAML file of tools."""
 
 from typing import Any, Literal, Self
 
@@ -9,6 +9,8 @@ from nemo_rl.config.services import Url
 
 
 class ParameterConfig(Section):
+    """One parameter of a tool."""
+
     name: str
     type: Literal["string", "number", "integer", "boolean", "array", "object"] = "string"
     description: str | None = None
@@ -16,6 +18,8 @@ class ParameterConfig(Section):
 
 
 class FunctionToolConfig(Section):
+    """A Python function as a tool. What is not given here is read from its signature and docstring."""
+
     function: str
     kwargs: Arguments | None = None  # with these, `function` is called once, and returns the tool
     name: str | None = None
@@ -24,6 +28,7 @@ class FunctionToolConfig(Section):
 
     @property
     def json_schema(self) -> dict[str, Any] | None:
+        """The parameters as a JSON Schema, if they are given."""
         if not isinstance(self.parameters, list):
             return self.parameters
         each = {p.name: p.model_dump(include={"type", "description"}, exclude_none=True) for p in self.parameters}
@@ -31,6 +36,8 @@ class FunctionToolConfig(Section):
 
 
 class McpServerConfig(Section):
+    """An MCP server, reached at a URL or started with a command."""
+
     url: Url | None = None
     headers: dict[str, str] = Field(default_factory=dict, repr=False)
     command: str | None = None
@@ -40,11 +47,14 @@ class McpServerConfig(Section):
 
     @model_validator(mode="after")
     def _is_reached_one_way(self) -> Self:
-        if bool(self.url) == bool(self.command) or (self.args or self.env if self.url else self.headers):
+        misplaced = (self.args or self.env) if self.url else self.headers
+        if bool(self.url) == bool(self.command) or misplaced:
             raise ValueError("set url, with any headers, or command, with any args and env")
         return self
 
 
 class ToolFileConfig(Section):
+    """The contents of a YAML file of tools."""
+
     tools: list[FunctionToolConfig] = Field(default_factory=list)
     mcp_servers: dict[str, McpServerConfig] = Field(default_factory=dict, alias="mcpServers")

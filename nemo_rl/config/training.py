@@ -4,49 +4,60 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from nemo_rl.config.conditions import NO_VALIDATION
+from nemo_rl.config.marks import BY_CONTENT, COMMON, SAME_RESULT, UnusedIf, unused_unless, unused_when
 from nemo_rl.config.section import Section
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
+_NO_WARMUP = UnusedIf("there is no warm-up", lambda run: not (run.section.warmup_steps or run.section.warmup_ratio))
+_SCHEDULE_HAS_NO_LENGTH = UnusedIf(
+    "{section}.lr_schedule is constant and there is no warmup_ratio",
+    lambda run: run.section.lr_schedule == "constant" and not run.section.warmup_ratio,
+)
+
+
 class UpdateConfig(Section):
-    """How one model is updated."""
+    """The optimizer, the learning rate schedule and the batch sizes of one model."""
 
     weight_decay: NonNegativeFloat = 0.01
     """AdamW's weight decay, on every trained parameter."""
     adam_betas: tuple[Decay, Decay] = (0.9, 0.999)
-    """AdamW's two decay rates."""
+    """AdamW's beta1 and beta2."""
     adam_eps: PositiveFloat = 1e-8
     """AdamW's epsilon."""
     max_grad_norm: PositiveFloat | None = 1.0
-    """Scale the gradient down to this norm. Null never does."""
+    """Clip the gradient to this norm. Null does not clip."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the learning rate rises linearly to its peak."""
+    """The number of steps over which the learning rate rises linearly to its peak."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
-    """The warm-up as a share of all steps, in place of `warmup_steps`."""
-    warmup_start_ratio: float = Field(0.0, ge=0, le=1)
-    """The rate that the warm-up rises from, as a share of the peak."""
+    """The length of the warm-up as a fraction of all steps, instead of `warmup_steps`."""
+    warmup_start_ratio: Annotated[float, _NO_WARMUP] = Field(0.0, ge=0, le=1)
+    """The learning rate at the start of the warm-up, as a fraction of the peak."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls after the warm-up."""
-    min_lr_ratio: float = Field(0.0, ge=0, le=1)
-    """The floor that it falls towards, as a share of the peak."""
-    lr_cycles: PositiveFloat = 0.5
-    """The periods of `cosine`. A half falls once, and a whole one rises again."""
-    lr_total_steps: PositiveInt | None = None
-    """The steps that the schedule spans, after which the rate stays at its last value. Null is the run's."""
+    """How the learning rate decays after the warm-up."""
+    min_lr_ratio: Annotated[float, unused_when("lr_schedule", "constant")] = Field(0.0, ge=0, le=1)
+    """The learning rate that the decay ends at, as a fraction of the peak."""
+    lr_cycles: Annotated[PositiveFloat, unused_unless("lr_schedule", "cosine")] = 0.5
+    """The number of periods of the `cosine` schedule. With 0.5 the rate falls once, and with 1 it rises again."""
+    lr_total_steps: Annotated[PositiveInt | None, _SCHEDULE_HAS_NO_LENGTH] = None
+    """The number of steps that the schedule spans. After them the rate keeps its last value. Null is the length of the
+    run."""
     global_batch_size: PositiveInt | None = None
-    """Samples in one optimizer update; a preference pair counts as one. Null is the whole step in RL, and else 32."""
-    micro_batch_size: PositiveInt | None = None
-    """Samples in one forward pass, in place of `max_tokens_per_micro_batch`."""
+    """The number of samples in one optimizer update. Null is all samples of a step."""
+    micro_batch_size: Annotated[PositiveInt | None, SAME_RESULT] = None
+    """The number of samples in one forward pass, instead of `max_tokens_per_micro_batch`."""
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.warmup_steps and self.warmup_ratio:
             raise ValueError("set warmup_steps or warmup_ratio, not both")
         self.require_micro_batches_divide(self.global_batch_size)
         return self
 
     def require_micro_batches_divide(self, update: int | None) -> None:
+        """Raise a `ValueError` unless an update of this many samples splits into whole micro-batches."""
         if update and self.micro_batch_size and update % self.micro_batch_size:
             raise ValueError(
                 f"micro_batch_size ({self.micro_batch_size}) must divide the {update} samples of an update "
@@ -55,18 +66,23 @@ class UpdateConfig(Section):
 
 
 class TrainingConfig(UpdateConfig):
-    gradient_accumulation_steps: PositiveInt | None = None
-    """Without `global_batch_size`, that is this times `micro_batch_size` times the replicas."""
-    max_num_epochs: PositiveInt | None = None
-    """Passes over the data. Null is as many as `max_num_steps` takes, or one if that is null too."""
-    max_num_steps: PositiveInt | None = None
+    """Options that every training algorithm has."""
+
+    global_batch_size: Annotated[PositiveInt | None, COMMON, BY_CONTENT] = None
+    """The number of samples in one optimizer update. A preference pair counts as one. Null is all samples of a step in
+    RL, and 32 otherwise."""
+    gradient_accumulation_steps: Annotated[PositiveInt | None, BY_CONTENT] = None
+    """Another way to set `global_batch_size`, which is then this x `micro_batch_size` x the number of replicas."""
+    max_num_epochs: Annotated[PositiveInt | None, COMMON, SAME_RESULT] = None
+    """The number of passes over the data. Null is as many as `max_num_steps` needs, or one if that is null too."""
+    max_num_steps: Annotated[PositiveInt | None, COMMON, SAME_RESULT] = None
     """Stop after this many steps."""
-    val_period: PositiveInt | None = None
-    """Validate every so many steps. The last step is always validated."""
-    val_at_start: bool = True
+    val_period: Annotated[PositiveInt | None, NO_VALIDATION, SAME_RESULT] = None
+    """Validate every this many steps. The last step is always validated."""
+    val_at_start: Annotated[bool, SAME_RESULT] = True
     """Validate before the first step."""
-    val_batches: PositiveInt | None = None
-    """Validate on only this many steps' worth of rows, evenly spaced. Null takes every row."""
+    val_batches: Annotated[PositiveInt | None, NO_VALIDATION, SAME_RESULT] = None
+    """Validate on only this many steps' worth of rows, evenly spaced. Null uses every row."""
     learning_rate: NonNegativeFloat
 
     @model_validator(mode="after")

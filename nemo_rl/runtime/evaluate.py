@@ -24,7 +24,7 @@ from nemo_rl.runtime.observing.recorder import Recorder
 from nemo_rl.runtime.plan.machine import check_machine
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.model import plan_model
-from nemo_rl.runtime.plan.notices import give_notices, idle_in_sampling
+from nemo_rl.runtime.plan.notices import run_facts, warn_of_unused_options
 from nemo_rl.runtime.plan.placement import place, policy_shape
 from nemo_rl.runtime.plan.run_plan import Outliner
 from nemo_rl.runtime.plan.sampling import open_environments, open_rewards, plan_sampling
@@ -65,7 +65,7 @@ def evaluate(config: RunConfig) -> dict[str, float]:
             part.check(tasks)
         folder = _take_folder(config, stack)
         recorder = stack.enter_context(Recorder.open(config, folder, console))
-        give_notices(config, shape, *idle_in_sampling(config, plan.engine, shapes))
+        warn_of_unused_options(config, run_facts(config, shapes, engine=plan.engine.backend))
         console.say(f"{plan.example(tasks[0])}\nEvaluating {config.policy.model_name} on {len(tasks)} prompts")
 
         outline = Outliner().of_run(

@@ -13,7 +13,7 @@ from nemo_rl.distributed.allocation import usable_cores, usable_memory
 from nemo_rl.distributed.slot import keep_to_share
 from nemo_rl.distributed.slurm_job import Job, JobFolder
 from nemo_rl.distributed.slurm_node import cluster_options
-from nemo_rl.runtime.plan.notices import give_notices
+from nemo_rl.runtime.plan.notices import run_facts, warn_of_unused_options
 from nemo_rl.runtime.plan.placement import place, policy_shape
 from nemo_rl.runtime.plan.shared_paths import shared_paths
 
@@ -36,7 +36,7 @@ def in_job(tmp_path, monkeypatch):
 
 def notices(config, caplog):
     caplog.clear()
-    give_notices(config, policy_shape(config))
+    warn_of_unused_options(config, run_facts(config, place(config, policy_shape(config))))
     return [message for message in caplog.messages if message.startswith(("cluster", "This run uses"))]
 
 
@@ -65,7 +65,7 @@ def test_the_policy_takes_what_other_roles_leave_of_a_job(toy, in_job, nodes, gp
     assert {shape.device.type for shape in shapes} == {"cuda" if gpus else "cpu"}
 
 
-def test_keys_that_come_too_late_for_ray_and_idle_parts_of_a_job_get_a_notice(stage, in_job, caplog):
+def test_keys_that_come_too_late_for_ray_and_unused_parts_of_a_job_get_a_notice(stage, in_job, caplog):
     keys = [f"cluster.{key}" for key in AT_THE_START]
     joining = notices(stage("sft", *keys, "cluster.ray.address=head:6379", "cluster.network.interface=ib0"), caplog)
     assert [notice.split()[0] for notice in joining] == [key.split("=")[0] for key in keys]

@@ -5,7 +5,7 @@ import pytest
 from nemo_rl import UserError, train
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.runtime.lifecycle.schedule import learning_rate
-from nemo_rl.runtime.plan.notices import give_notices
+from nemo_rl.runtime.plan.notices import run_facts, warn_of_unused_options
 
 D, M = "policy.dtensor_cfg", "policy.megatron_cfg"
 ON = f"{M}.enabled=true"
@@ -99,7 +99,7 @@ def test_a_critic_has_the_policy_s_layout_unless_that_does_not_fit(stage, tiny_m
 )
 def test_notices(stage, caplog, options, key):
     config = stage("sft", *options)
-    give_notices(config, ClusterShape.from_config(config.cluster))
+    warn_of_unused_options(config, run_facts(config, {"policy": ClusterShape.from_config(config.cluster)}))
     assert [message.split()[0] for message in caplog.messages] == [key]
 
 

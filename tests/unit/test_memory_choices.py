@@ -13,16 +13,14 @@ from nemo_rl.batch import Batch, Sample
 from nemo_rl.distributed.gpu_memory import GpuMemory
 from nemo_rl.models.attention.prefix_tree import PrefixTree
 from nemo_rl.models.generation.builtin.engine import BuiltinEngine
-from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.vllm import settings as vllm
 from nemo_rl.models.policy.planner import plan
 from nemo_rl.models.policy.trainer import Trainer
-from nemo_rl.models.recipe import Recipe
 from nemo_rl.runtime.plan.memory.choosing import choose
 from nemo_rl.runtime.plan.memory.fitting import shortages
 from nemo_rl.runtime.plan.memory.memory import phases
 from nemo_rl.runtime.plan.memory.text import describe_choices
-from nemo_rl.runtime.plan.notices import give_notices, idle_in_sampling
+from nemo_rl.runtime.plan.notices import run_facts, warn_of_unused_options
 from nemo_rl.runtime.plan.placement import policy_shape
 from nemo_rl.runtime.plan.run_plan import Outliner
 from tests.support.manual import ROOT
@@ -216,8 +214,7 @@ def test_the_usual_values_give_no_notice(stage, caplog, algorithm):
         caplog.clear()
         config = stage(algorithm, *overrides)
         shape = policy_shape(config)
-        engine = EngineSpec("builtin", Recipe(config.policy.model_name), "fp32", 64, config.generation)
-        give_notices(config, shape, *idle_in_sampling(config, engine, {"policy": shape, "generation": shape}))
+        warn_of_unused_options(config, run_facts(config, {"policy": shape, "generation": shape}, engine="builtin"))
         return set(caplog.messages)
 
     held = "{gradient_checkpointing: false, offload: {optimizer: false, activations: false}}"

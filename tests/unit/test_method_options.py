@@ -3,10 +3,13 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from nemo_rl import UserError, load_config
+from nemo_rl.config.meaning import why_unused
 from nemo_rl.config.schema import changed_keys
-from nemo_rl.runtime.plan.idle_methods import idle_in_method
+from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.runtime.plan.notices import run_facts
 from nemo_rl.runtime.rl.method import Method
 from tests.support.runs import RECIPES
 
@@ -53,10 +56,12 @@ def test_options_that_cannot_go_together_are_refused_with_the_reason(overrides, 
         load(overrides[0].replace("=", ".").partition(".")[0], *overrides)
 
 
-def idle(config):
-    updates = config.rl.samples_per_step // (config.rl.global_batch_size or config.rl.samples_per_step)
-    names = [f"grpo.{key}." for _, keys in idle_in_method(config.rl, Method.of(config), updates) for key in keys]
-    return {key.removeprefix("grpo.") for key in changed_keys(config) if f"{key}.".startswith(tuple(names))}
+def unused(config):
+    method, shapes = Method.of(config), {"policy": ClusterShape(1, 1, torch.device("cpu"))}
+    size = config.rl.global_batch_size or config.rl.samples_per_step
+    facts = run_facts(config, shapes, estimator=method.estimator, loss=method.loss, update_size=size)
+    keys = [key for key in changed_keys(config) if key.startswith("grpo.")]
+    return {key.removeprefix("grpo.") for key in keys if why_unused(key, config, facts)}
 
 
 @pytest.mark.parametrize(
@@ -70,12 +75,12 @@ def idle(config):
     ],
 )
 def test_options_that_the_chosen_parts_do_not_read(options, expected):
-    assert idle(load("grpo", "grpo.global_batch_size=8", f"grpo={{{options}}}")) == expected
+    assert unused(load("grpo", "grpo.global_batch_size=8", f"grpo={{{options}}}")) == expected
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_key_of_a_recipe_takes_effect(recipe):
-    assert not idle(load_config("grpo", Path(__file__).parents[2] / f"examples/configs/{recipe}.yaml"))
+    assert not unused(load_config("grpo", Path(__file__).parents[2] / f"examples/configs/{recipe}.yaml"))
 
 
 def test_several_rewards_survive_a_saved_config_without_their_secrets(tmp_path):

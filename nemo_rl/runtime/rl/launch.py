@@ -15,9 +15,8 @@ from nemo_rl.runtime.lifecycle.result import RunResult, summary
 from nemo_rl.runtime.lifecycle.stopping import Stop
 from nemo_rl.runtime.lifecycle.supervisor import Run
 from nemo_rl.runtime.observing.profiler import check_profile
-from nemo_rl.runtime.plan.idle_methods import idle_in_method
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
-from nemo_rl.runtime.plan.notices import give_notices, idle_in_sampling
+from nemo_rl.runtime.plan.notices import run_facts, warn_of_unused_options
 from nemo_rl.runtime.plan.run_plan import Outliner
 from nemo_rl.runtime.plan.sampling import open_environments, open_rewards
 from nemo_rl.runtime.plan.steps import check_updates, update_size
@@ -50,7 +49,7 @@ def launch(config: RunConfig) -> RunResult:
             if run.schedule(plan.order.steps_per_epoch, size):
                 check_updates(config, size)
                 updates = config.rl.samples_per_step // size * config.rl.num_epochs_per_step
-                _give_notices(run, plan, method, size, updates)
+                _give_notices(run, plan, method, size)
                 console.say(_announcement(config, plan, updates))
                 planner = _memory_planner(run, plan, size)
                 run.train(partial(_open_loop, run, plan, planner, method, rewards, size))
@@ -104,18 +103,20 @@ def _refresh_period(config: RunConfig, plan: Plan) -> int | None:
     return plan.order.steps_per_epoch if refresh == "epoch" else refresh
 
 
-def _give_notices(run: Run, plan: Plan, method: Method, size: int, updates: int) -> None:
-    config, options, shape, section = run.config, run.config.rl, plan.shapes["policy"], run.config.algorithm
-    idle = [(why, [f"{section}.{key}" for key in keys]) for why, keys in idle_in_method(options, method, updates)]
-    critic = config.ppo.critic
-    if critic.num_epochs_per_step == 1 and critic.global_batch_size in (None, options.samples_per_step):
-        idle.append(("with one update per step the values have not moved", ["ppo.value_clip_ratio"]))
-        if size == options.samples_per_step:
-            idle.append(("each update takes the whole step", [f"{section}.shuffle_updates"]))
-    if (_refresh_period(config, plan) or 0) >= run.total_steps:
-        idle.append(("the run ends before the first refresh", [f"{section}.reference.refresh"]))
+def _give_notices(run: Run, plan: Plan, method: Method, size: int) -> None:
+    config, options = run.config, run.config.rl
     check_profile(config, list(plan.shapes.values()), run.steps)
-    give_notices(config, shape, *idle, *idle_in_sampling(config, plan.rollouts.engine, plan.shapes))
+    facts = run_facts(
+        config,
+        plan.shapes,
+        engine=plan.rollouts.engine.backend,
+        estimator=method.estimator,
+        loss=method.loss,
+        update_size=size,
+        steps_per_epoch=plan.order.steps_per_epoch,
+        total_steps=run.total_steps,
+    )
+    warn_of_unused_options(config, facts)
     if keys := ", ".join(config.generation.reshaping):
         log.warning("train/logprob_error is not logged: with %s the sampler's distribution is another.", keys)
     if options.dynamic_sampling.mode != "none" and not options.max_num_steps:

@@ -23,7 +23,7 @@ from nemo_rl.runtime.observing.profiler import check_profile
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.model import ModelPlan, plan_model
 from nemo_rl.runtime.plan.model_specs import cast
-from nemo_rl.runtime.plan.notices import give_notices
+from nemo_rl.runtime.plan.notices import run_facts, warn_of_unused_options
 from nemo_rl.runtime.plan.run_plan import Outliner
 from nemo_rl.runtime.plan.shared_paths import shared_paths
 from nemo_rl.runtime.plan.steps import DEFAULT_BATCH_SIZE, plan_order, update_size, validation_rows
@@ -47,7 +47,7 @@ def launch(config: RunConfig) -> RunResult:
             held_out = held_out.select(validation_rows(config, len(held_out), size))
             if run.schedule(order.steps_per_epoch, size):
                 check_profile(config, [shape], run.steps)
-                give_notices(config, shape)
+                warn_of_unused_options(config, run_facts(config, {"policy": shape}))
                 console.say(
                     f"{examples.show(model.template)}\n"
                     f"Training {config.policy.model_name} on {describe_workers(config, shape)}: "
