@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from nemo_rl.compat.table import ABSENT, Row, load_table
 from nemo_rl.config.compose import SPELLINGS
 from nemo_rl.config.ignored import IGNORED_KEYS
-from nemo_rl.config.marks import ByContent, conditions_of, reason_at
+from nemo_rl.config.marks import ByContent, OnlyIn, conditions_of, reason_at
 from nemo_rl.config.meaning import fields_along, same_result_mark
 from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import SCHEMA_FILE, options
@@ -41,9 +41,12 @@ def _meaning(field: FieldInfo) -> str:
 def _conditions(key: str, field: FieldInfo) -> str:
     """Return when a field has no effect. An algorithm's name becomes ALGO, so that its rows equal the others'."""
     section, dot, rest = key.partition(".")
+    conditions = conditions_of(field)
     if dot and section in ALGORITHMS:
         key = f"ALGO.{rest}"
-    return "; or ".join(reason_at(key, condition) for condition in conditions_of(field))
+        # Inside an algorithm's own section, a mark that allows that algorithm says nothing.
+        conditions = [mark for mark in conditions if not (isinstance(mark, OnlyIn) and section in mark.algorithms)]
+    return "; or ".join(reason_at(key, condition) for condition in conditions)
 
 
 def _effect_on_result(key: str) -> str:

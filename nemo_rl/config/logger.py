@@ -99,7 +99,7 @@ class LoggerConfig(Section):
     """The run folder, which holds the logs, metrics and checkpoints. Null is `results/NAME`."""
     level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
     """The lowest level that is shown and written. `DEBUG` adds the calls to workers, `INFO` is progress, `WARNING` is
-    notices, and `ERROR` is only warnings about the run's health."""
+    notices, and `ERROR` is warnings and errors."""
     console: bool = True
     """Show the run's progress in the terminal."""
     file: bool = True

@@ -71,10 +71,11 @@ def algorithm_reads(algorithm: str, key: str) -> bool:
 
 
 def common_options(algorithm: str) -> list[tuple[str, FieldInfo]]:
-    """Return the options that most runs of an algorithm set."""
+    """Return the options that most runs of an algorithm set, with the required ones first."""
     common = [(key, field) for key, field in options() if marks_of(field, Common) and algorithm_reads(algorithm, key)]
     # The critic has many of the policy's fields, and few runs set them a second time.
-    return [(key, field) for key, field in common if not key.startswith("ppo.critic.")]
+    common = [(key, field) for key, field in common if not key.startswith("ppo.critic.")]
+    return sorted(common, key=lambda option: not option[1].is_required())
 
 
 def fields_along(key: str) -> Iterator[tuple[str, FieldInfo]]:

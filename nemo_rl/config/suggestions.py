@@ -17,23 +17,47 @@ def similar_name(name: str, known: Sequence[str]) -> str | None:
 def similar_keys(key: str, known: Sequence[str]) -> list[str]:
     """Return the known dotted keys that `key` probably stands for. The list is empty if there is no telling."""
     key = key.lower().replace("-", "_")
+    if any(key.startswith(f"{other}.") for other in known):  # the mistake is in an entry, such as `env.rewards.NAME`
+        return []
+    for find in (_misspelt, _in_another_section, _one_section_deeper, _shortened):
+        if found := find(key, known):
+            return found if len(found) <= _MOST_SUGGESTIONS else []
+    return []
+
+
+def _one_section_deeper(key: str, known: Sequence[str]) -> list[str]:
+    """Find `grpo.env.reward` for `grpo.reward`, and `policy.lora.rank` for `lora.rank`."""
+    parts, found = key.split("."), []
+    if parts[-1] == "enabled":  # it says nothing about which section was meant
+        return []
+    for other in known:
+        longer = other.split(".")
+        if any(longer[:skipped] + longer[skipped + 1 :] == parts for skipped in range(len(longer) - 1)):
+            found.append(other)
+    return found
+
+
+def _misspelt(key: str, known: Sequence[str]) -> list[str]:
+    """Find `grpo.learning_rate` for `grpo.lerning_rate`."""
+    close = [other for other in known if _is_misspelt_key(key, other)]
+    return sorted(close, key=lambda other: _similarity(key, other))[-1:]
+
+
+def _shortened(key: str, known: Sequence[str]) -> list[str]:
+    """Find `policy.model_name` for `policy.model`, and `sft.max_num_epochs` for `sft.epochs`."""
     section, _, name = key.rpartition(".")
-    names = {other: other.rpartition(".")[2] for other in known}
+    found = []
+    for other in known:
+        other_section, _, other_name = other.rpartition(".")
+        if other_section == section and set(name.split("_")) <= set(other_name.split("_")):
+            found.append(other)
+    return found
 
-    misspelt = [other for other in known if _is_misspelt_key(key, other)]
-    misplaced = [other for other in known if names[other] == name]
-    moved_deeper = [other for other in misplaced if section and other.startswith(f"{section}.")]
-    # `policy.model` for `policy.model_name`, or `sft.epochs` for `sft.max_num_epochs`.
-    siblings = [other for other in known if other.rpartition(".")[0] == section]
-    shortened = [other for other in siblings if set(name.split("_")) <= set(names[other].split("_"))]
 
-    if moved_deeper:
-        found = _outermost(moved_deeper)
-    elif misspelt:
-        found = [max(misspelt, key=lambda other: _similarity(key, other))]
-    else:
-        found = shortened or _outermost(misplaced)
-    return found if len(found) <= _MOST_SUGGESTIONS else []
+def _in_another_section(key: str, known: Sequence[str]) -> list[str]:
+    """Find `grpo.learning_rate` for `policy.learning_rate`. A namesake deep in another section is chance."""
+    name = key.rpartition(".")[2]
+    return [other for other in known if other.rpartition(".")[2] == name and other.count(".") <= key.count(".")]
 
 
 def _is_misspelt_key(key: str, known: str) -> bool:
@@ -52,8 +76,3 @@ def _is_misspelling(name: str, known: str) -> bool:
 
 def _similarity(one: str, other: str) -> float:
     return SequenceMatcher(None, one[:_LONGEST_KEY], other).ratio()
-
-
-def _outermost(keys: list[str]) -> list[str]:
-    depth = min((key.count(".") for key in keys), default=0)
-    return [key for key in keys if key.count(".") == depth]
