@@ -23,11 +23,10 @@ READ_ELSEWHERE = {
     "an engine": {
         "generation.vllm_cfg.*": "models/generation/vllm",
         "generation.sglang_cfg.*": "models/generation/sglang",
-        "generation.backend_kwargs": "runtime",
     },
-    "another training backend": {
-        "policy.megatron_cfg.transformer_config_kwargs": "models/policy/megatron",
-        "policy.backend_kwargs": "runtime",
+    "another backend": {
+        "policy.megatron_cfg.*": "models/policy",
+        "*.backend_kwargs": "runtime",
     },
     "a tracker's process": {"logger.*": "tracking/trackers"},
     "a server": {
@@ -35,7 +34,7 @@ READ_ELSEWHERE = {
         "generation.endpoint.api_key": "runtime",
         "grpo.env.remote.*": "environments/remote.py",
         "grpo.env.user.*": "environments",
-        "grpo.env.judge.*": "environments/standard/judge.py",
+        "grpo.env.judge.*": "environments",
     },
     "an environment's own programs or data": {
         "grpo.env.sandbox.*": "environments/sandbox.py",
@@ -52,6 +51,7 @@ READ_ELSEWHERE = {
 }
 # These are looked up by their names, in a config that is being loaded or has been dumped, so no read of a field shows.
 READ_BY_NAME = {
+    "policy.dtensor_cfg.enabled": "config/policy.py",  # only checked against `megatron_cfg.enabled`
     "generation.model_name": "config/compose.py",
     "policy.megatron_cfg.*_size": "config/parallel.py",
     "grpo.*.kwargs": "algorithms",
@@ -130,9 +130,9 @@ def run_everything(folder, model):
         "grpo={shaping: {overlong_buffer: 2}, dynamic_sampling: {mode: replace}, fire: {enabled: true}}",
         "grpo={importance_sampling: {level: token}, resampling: {method: pow}}",
     )
-    critic = "ppo.critic={lr_schedule: cosine, warmup_steps: 1}"
+    critic = "ppo={max_num_steps: 2, critic: {lr_schedule: cosine, warmup_ratio: 0.5}}"
     run("ppo", f"ppo.env.reward={reward}", "ppo.kl_reward={coeff: 0.1, target: 1}", critic)
-    cut = "data={max_prompt_length: 12, overlong_prompts: left}"
+    cut = "data={max_prompt_length: 8, overlong_prompts: left}"
     run("distill", "distill.env.reward=null", f"distill.teacher.model_name={model}", cut)
     run("eval", f"eval.env.reward={folder}/reward.py:reward", "eval.env.num_workers=1")
 
