@@ -54,8 +54,8 @@ class Context:
 class UnusedIf:
     """Marks an option that has no effect while `holds` returns true.
 
-    `reason` completes both "KEY has no effect: ..." and "No effect if ...". In it, `{section}` stands for the key of
-    the section that has the field.
+    `reason` completes both "KEY has no effect: ..." and "No effect if ...". In it, `{section}.name` stands for the full
+    key of `name` in the section that has the field.
     """
 
     reason: str

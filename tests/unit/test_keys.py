@@ -28,7 +28,7 @@ READ_ELSEWHERE = {
         "policy.megatron_cfg.*": "models/policy",
         "*.backend_kwargs": "runtime",
     },
-    "a tracker's process": {"logger.*": "tracking/trackers"},
+    "a tracker's process": {"logger.*.*": "tracking/trackers", "logger.*sample*": "tracking/trackers"},
     "a server": {
         "generation.endpoint.*": "rollouts/endpoint",
         "generation.endpoint.api_key": "runtime",
@@ -172,7 +172,7 @@ def reads(tmp_path_factory, tiny_model):
 
 def test_every_option_is_read(reads):
     unread = {key for field, key in fields().items() if field not in reads} - IGNORED_KEYS.keys()
-    for places in [*READ_ELSEWHERE.values(), READ_BY_NAME]:
+    for places in [READ_BY_NAME, *READ_ELSEWHERE.values()]:
         for pattern, place in places.items():
             names = names_in(place)
             found = {key for key in unread if fnmatchcase(key, pattern) and names & {key, key.rpartition(".")[2]}}
