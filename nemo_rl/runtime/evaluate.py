@@ -26,7 +26,7 @@ from nemo_rl.runtime.observing.recorder import Recorder
 from nemo_rl.runtime.plan.machine import prepare_machine
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.model import plan_model
-from nemo_rl.runtime.plan.notices import give_notices, idle_in_sampling
+from nemo_rl.runtime.plan.notices import facts_of, warn_of_unused_options
 from nemo_rl.runtime.plan.planning import make_plan
 from nemo_rl.runtime.plan.sampling import open_environments, open_rewards, plan_sampling
 from nemo_rl.runtime.roles import open_roles
@@ -69,7 +69,7 @@ def evaluate(config: RunConfig) -> dict[str, float]:
             part.check(tasks)
         folder = _take_folder(config, stack)
         recorder = stack.enter_context(Recorder.open(plan.settings, folder, console))
-        give_notices(config, plan.shapes["policy"], *idle_in_sampling(config, plan.engine, plan.shapes))
+        warn_of_unused_options(config, facts_of(plan, model))
         console.say(f"{sampling.example(tasks[0])}\nEvaluating {config.policy.model_name} on {len(tasks)} prompts")
 
         planner = MemoryPlanner(replace(plan, known_held_out=len(tasks)), console.say)

@@ -160,6 +160,14 @@ def test_another_loop_does_not_resume_a_run_unnoticed(toy):
         train(toy(), loop=example("online_dpo"))
 
 
+def test_options_that_a_loop_leaves_unused_are_named_once(toy, capsys):
+    train(toy("grpo.entropy_coeff=0.1", "grpo.advantage.name=rloo"), loop=example("expert_iteration"))
+    said = "".join(capsys.readouterr())
+    assert said.count("grpo.entropy_coeff has no effect: the loop does not use run.loss") == 1
+    assert "grpo.advantage has no effect" in said
+    assert said.count("has no effect") == 2
+
+
 def test_a_loop_that_forgets_to_sync_still_samples_from_the_policy(toy, tmp_path):
     def forgetful(run):
         for _ in run.steps():
@@ -229,7 +237,8 @@ def test_a_run_driven_by_hand_equals_train(toy, tmp_path, capsys):
     for count in (1, None):
         for _ in run.steps(count):
             batch = run.add_advantages(run.sample(), run.estimator)
-            run.log(run.policy.train(batch, run.loss))
+            for minibatch in run.minibatches(batch, run.loss):
+                run.log(run.policy.train(minibatch, run.loss))
     answers = run.generate(["say 1", [{"role": "user", "content": "say 2"}], {"prompt": "say 3"}], temperature=0)
     result = run.close()
     assert run.close() is result

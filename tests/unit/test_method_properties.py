@@ -9,19 +9,18 @@ import pytest
 import torch
 
 from nemo_rl.algorithms.advantages.estimator import Estimator
-from nemo_rl.algorithms.advantages.formulas import ESTIMATORS
 from nemo_rl.algorithms.losses.aggregation import AGGREGATIONS
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
-from nemo_rl.algorithms.losses.surrogates import SURROGATES
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config import objective
+from nemo_rl.config.objective import ESTIMATORS, LOSSES
 from nemo_rl.config.rl import GRPOConfig
 from nemo_rl.models.policy.policy import weigh
 
 SEEDS = range(3)
 KL_ESTIMATORS = [name for name in get_args(objective.KLEstimator) if name != "full"]
 ESTIMATOR_CASES = [{"name": name} for name in ESTIMATORS] + [{"leave_one_out": True}, {"normalize": False}]
-LOSS_CASES = [(name, aggregation) for name in SURROGATES for aggregation in AGGREGATIONS]
+LOSS_CASES = [(name, aggregation) for name in LOSSES for aggregation in AGGREGATIONS]
 
 
 def make_samples(seed, rewards=(0, 0.35, 1, -2), spread=0.4):
@@ -56,7 +55,6 @@ def in_episode_order(batch, column):
 
 
 def test_the_config_names_what_the_registries_hold():
-    assert (set(objective.ESTIMATORS), set(objective.LOSSES)) == (set(ESTIMATORS), set(SURROGATES))
     assert set(get_args(objective.Aggregation)) == {"auto", *AGGREGATIONS}
 
 
@@ -125,7 +123,7 @@ def test_a_loss_does_not_depend_on_order_split_untrained_positions_or_skipped_sa
         torch.testing.assert_close(objective_of(loss, disguised(samples, seed), pieces=2 + 3 * seed), expected)
 
 
-@pytest.mark.parametrize("name", SURROGATES)
+@pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("kl_estimator", KL_ESTIMATORS)
 def test_a_loss_and_its_gradient_are_finite_far_from_the_old_policy(name, kl_estimator):
     options = GRPOConfig(loss={"name": name}, kl_coeff=1, kl_estimator=kl_estimator, max_staleness=1)

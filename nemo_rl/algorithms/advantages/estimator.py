@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nemo_rl.algorithms.advantages.formulas import ESTIMATORS, WHITENED
+from nemo_rl.algorithms.advantages import formulas
 from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.batch import Batch
-from nemo_rl.config.objective import AdvantageConfig
+from nemo_rl.config.objective import ESTIMATORS, AdvantageConfig
 
+_FORMULAS = {name: getattr(formulas, estimator.function) for name, estimator in ESTIMATORS.items()}
 INPUTS = ("batch", "values", "greedy_rewards")
 
 
@@ -31,8 +32,10 @@ class Estimator:
 
     @classmethod
     def from_config(cls, options: AdvantageConfig, algorithm: str = "grpo") -> "Estimator":
-        formula = Formula.from_config(dict(options), f"{algorithm}.advantage", ESTIMATORS, INPUTS)
-        whiten = options.name in WHITENED if options.whiten is None else options.whiten
+        formula = Formula.from_config(dict(options), f"{algorithm}.advantage", _FORMULAS, INPUTS)
+        whiten = options.whiten
+        if whiten is None:
+            whiten = options.name in ESTIMATORS and ESTIMATORS[options.name].whitens
         return cls(formula, whiten, options.min or -math.inf, options.max or math.inf)
 
     def __call__(self, batch: Batch) -> Batch:

@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,19 +66,6 @@ def gae(
     advantages = _discounted(batch, errors, gamma * decay)
     surprise = advantages if return_lam is None else _discounted(batch, errors, gamma * return_lam)
     return {"advantages": advantages, "returns": values + surprise}
-
-
-ESTIMATORS: dict[str, Callable[..., Any]] = {
-    "grpo": grpo,
-    "rloo": rloo,
-    "reinforce++_baseline": group_baseline,
-    "opo": opo,
-    "gpg": gpg,
-    "reinforce++": reinforce,
-    "remax": remax,
-    "gae": gae,
-}
-WHITENED = ("gae", "reinforce++", "reinforce++_baseline")
 
 
 def _within_groups(batch: Batch, compare: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

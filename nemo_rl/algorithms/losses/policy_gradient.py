@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_rl.algorithms.losses import surrogates
 from nemo_rl.algorithms.losses.aggregation import AGGREGATIONS, token_mean
 from nemo_rl.algorithms.losses.covariance import CHOOSERS
 from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.algorithms.losses.importance import TruncatedImportance, sampler_gap, token_ratio
 from nemo_rl.algorithms.losses.penalties import ExactPenalty, Penalty, SampledKL, k3, kl_penalty
-from nemo_rl.algorithms.losses.surrogates import PER_SEQUENCE, SURROGATES
 from nemo_rl.batch import Batch
+from nemo_rl.config.objective import LOSSES
 from nemo_rl.config.rl import DistillConfig, RLConfig
 from nemo_rl.models.policy.interface import Loss, Output, Outputs
 
+SURROGATES = {name: getattr(surrogates, name) for name in LOSSES}
 INPUTS = ("logprobs", "old_logprobs", "ratio", "advantages", "entropy", "reference_logprobs", "batch")
 
 
@@ -46,7 +48,7 @@ class PolicyGradientLoss(Loss):
         arguments = inherited | {key: value for key, value in options.loss if value is not None}
         aggregation = options.loss.aggregation
         if aggregation == "auto":
-            aggregation = "sequence_mean" if name in PER_SEQUENCE else "token_mean"
+            aggregation = LOSSES.get(name, "token_mean")
 
         penalties = [
             kl_penalty(options.kl_coeff, options.kl_estimator),

@@ -1,7 +1,5 @@
 """The policy losses, for each trained token. `ratio` is its probability now over that before the step's updates."""
 
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,10 +77,3 @@ def dppo(
     distance = binary_kl if divergence == "kl" else (new - old).abs()
     beyond = ((new - old) * advantages > 0) & (distance > torch.where(advantages > 0, clip_high, clip_low))
     return {"loss": -advantages * ratio * ~beyond, "clip_fraction": beyond}
-
-
-SURROGATES: dict[str, Callable[..., Any]] = {
-    function.__name__: function
-    for function in (ppo_clip, dual_clip, gspo, cispo, sapo, clip_cov, kl_cov, dppo, policy_gradient)
-}
-PER_SEQUENCE = ("gspo", "sapo")  # their papers average within each response first

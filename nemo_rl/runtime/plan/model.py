@@ -23,7 +23,7 @@ from nemo_rl.models.huggingface import (
     skeleton,
 )
 from nemo_rl.models.lora import Lora
-from nemo_rl.models.modalities import frozen_encoders, warn_of_idle_options
+from nemo_rl.models.modalities import frozen_encoders
 from nemo_rl.models.origin import identity, unpinned
 from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
@@ -92,7 +92,6 @@ def plan_model(config: RunConfig) -> ModelPlan:
     lora = policy.lora.without(frozen_encoders(policy, own))
     recipe = Recipe(name, "policy.model_name", head, new_tokens, lora, config.seed)
     recipe = replace(recipe, overrides=policy.hf_config_overrides, processor_kwargs=policy.processor_kwargs)
-    warn_of_idle_options(config, own)
     model = check_recipe(replace(recipe, lora=LoraConfig()) if config.algorithm == "eval" else recipe)
     text, original = model.get_text_config(), load_generation_config(name, model)
     template = Template(tokenizer, processor)

@@ -19,11 +19,10 @@ from nemo_rl.runtime.lifecycle.result import RunResult
 from nemo_rl.runtime.lifecycle.stepper import Callback, Stepper
 from nemo_rl.runtime.lifecycle.supervisor import Supervisor
 from nemo_rl.runtime.observing.profiler import check_profile
-from nemo_rl.runtime.plan.idle_methods import idle_in_method
 from nemo_rl.runtime.plan.inputs import Inputs
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.model import plan_model
-from nemo_rl.runtime.plan.notices import give_notices, idle_in_sampling
+from nemo_rl.runtime.plan.notices import facts_of, warn_of_unused_options
 from nemo_rl.runtime.plan.planning import make_plan
 from nemo_rl.runtime.plan.sampling import open_environments, open_rewards, plan_sampling, require_below
 from nemo_rl.runtime.plan.steps import check_updates, plan_order, update_size, validation_rows
@@ -99,7 +98,7 @@ class RLLaunch:
         check_updates(config, self._update_size)
         check_profile(config.profile, list(self.plan.shapes.values()), supervisor.steps)
         updates = options.samples_per_step // self._update_size * options.num_epochs_per_step
-        self._give_notices(supervisor.total_steps, updates)
+        self._give_notices(supervisor.total_steps)
         assert self.plan.engine
         lines = [
             setup.sampling.example(setup.tasks[0]),
@@ -127,27 +126,23 @@ class RLLaunch:
             return []
         return best_example(result, self._setup.val_tasks, self._setup.sampling.renderer)
 
-    def _give_notices(self, total_steps: int, updates: int) -> None:
-        config, options, section = self._config, self._config.rl, self._config.algorithm
-        method, size = self._setup.objective, self._update_size
-        idle = [(why, [f"{section}.{key}" for key in keys]) for why, keys in idle_in_method(options, method, updates)]
-        critic = config.ppo.critic
-        if critic.num_epochs_per_step == 1 and critic.global_batch_size in (None, options.samples_per_step):
-            idle.append(("with one update per step the values have not moved", ["ppo.value_clip_ratio"]))
-            if size == options.samples_per_step:
-                idle.append(("each update takes the whole step", [f"{section}.shuffle_updates"]))
-        if (self._setup.refresh_period or 0) >= total_steps:
-            idle.append(("the run ends before the first refresh", [f"{section}.reference.refresh"]))
-        assert self.plan.engine
-        shapes = self.plan.shapes
-        give_notices(config, shapes["policy"], *idle, *idle_in_sampling(config, self.plan.engine, shapes))
+    def _give_notices(self, total_steps: int) -> None:
+        config = self._config
+        options = config.rl
+        facts = replace(
+            facts_of(self.plan, self._setup.model),
+            update_size=self._update_size,
+            steps_per_epoch=self._setup.order.steps_per_epoch,
+            total_steps=total_steps,
+        )
+        warn_of_unused_options(config, facts)
         if keys := ", ".join(config.generation.reshaping):
             log.warning("train/logprob_error is not logged: with %s the sampler's distribution is another.", keys)
         if options.dynamic_sampling.mode != "none" and not options.max_num_steps:
             log.warning(
                 "An epoch counts one round of prompts for each step, so dynamic sampling may see a prompt twice."
             )
-        if method.first_update > total_steps:
+        if self._setup.objective.first_update > total_steps:
             log.warning("ppo.critic_warmup covers all %d steps, so the policy is never trained.", total_steps)
 
 

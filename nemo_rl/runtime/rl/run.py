@@ -43,6 +43,7 @@ class RLRun(Run):
     @property
     def loss(self) -> PolicyGradientLoss:
         """The policy's loss, as the config describes it."""
+        self._workload.unused_parts.discard("run.loss")
         return self._setup.objective.loss
 
     @property
@@ -137,6 +138,7 @@ class RLRun(Run):
         if not isinstance(estimator, Estimator):
             raise UserError("run.add_advantages takes `run.estimator`. Give your own function as `advantage.name`.")
         workload = self._workload
+        workload.unused_parts.discard("run.add_advantages")
         if kl_reward := self._setup.objective.kl_reward:
             with timed(workload.metrics.times, "logprobs"):
                 if kl_reward.reads_reference_logprobs and "reference_logprobs" not in batch.columns:
@@ -154,6 +156,7 @@ class RLRun(Run):
         If there are several updates, each minibatch has the policy's log-probs from before the first one, as the
         column `old_logprobs`. Episodes that reward shaping has masked are not trained.
         """
+        self._workload.unused_parts.discard("run.minibatches")
         with timed(self._workload.metrics.times, "train"):
             if "masked" in batch.scalars:
                 batch = batch.with_columns(trained=batch["trained"] & batch.spread(batch.scalars["masked"] == 0))

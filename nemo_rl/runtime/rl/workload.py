@@ -1,5 +1,6 @@
 """The models, engines and prompts of an RL run."""
 
+import logging
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,15 @@ from nemo_rl.runtime.rl.reference import Reference
 from nemo_rl.runtime.rl.samples import describe_samples, rollout_rows
 from nemo_rl.runtime.rl.validation import teacher_gaps, validation_metrics
 from nemo_rl.runtime.roles import Roles
+
+log = logging.getLogger("nemo_rl")
+
+# The options that act only through one of the run's methods.
+_OPTIONS_OF = {
+    "run.loss": ("loss", "clip_ratio", "kl_coeff", "kl_estimator", "entropy_coeff", "importance_sampling"),
+    "run.add_advantages": ("advantage", "kl_reward", "resampling"),
+    "run.minibatches": ("global_batch_size", "gradient_accumulation_steps", "num_epochs_per_step", "shuffle_updates"),
+}
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,7 @@ class RLWorkload(Workload):
         self.advantages: dict[int, float] = {}  # of those episodes, by their positions
         self._published_updates = 0  # that the engines' weights have had
         self._synced_step = 0
+        self.unused_parts = set(_OPTIONS_OF)  # of the config, which the loop has not asked for
         self._clocks = self._read_clocks()
 
     @property
@@ -118,6 +129,8 @@ class RLWorkload(Workload):
             self.metrics.observed = described | self.metrics.observed
         if self.critic:
             self.metrics.observed["value_learning_rate"] = self.critic.learning_rate
+        if self.policy.updates:
+            self._warn_of_unused_parts()
         metrics = super().end_step()
         metrics.pop("train/value_skipped_samples", None)  # the critic's loss skips none
         return metrics
@@ -166,6 +179,17 @@ class RLWorkload(Workload):
     @property
     def _engines_are_behind(self) -> bool:
         return self._published_updates != self.policy.updates
+
+    def _warn_of_unused_parts(self) -> None:
+        """Tell once of the options that are set, and that a user's loop has trained without."""
+        options = self.setup.options
+        for part in sorted(self.unused_parts):
+            for name in _OPTIONS_OF[part]:
+                default = type(options).model_fields[name].get_default(call_default_factory=True)
+                if getattr(options, name) != default:
+                    key = f"{self.supervisor.settings.algorithm}.{name}"
+                    log.warning("%s has no effect: the loop does not use %s.", key, part)
+        self.unused_parts.clear()
 
     def _publish(self) -> None:
         self.rollouts.publish(version=self.step)

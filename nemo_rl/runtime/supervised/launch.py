@@ -21,7 +21,7 @@ from nemo_rl.runtime.observing.profiler import check_profile
 from nemo_rl.runtime.plan.inputs import Inputs
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.model import ModelPlan, plan_model
-from nemo_rl.runtime.plan.notices import give_notices
+from nemo_rl.runtime.plan.notices import facts_of, warn_of_unused_options
 from nemo_rl.runtime.plan.planning import make_plan
 from nemo_rl.runtime.plan.steps import DEFAULT_BATCH_SIZE, plan_order, update_size, validation_rows
 from nemo_rl.runtime.plan.trainer import describe_workers
@@ -65,7 +65,7 @@ class SupervisedLaunch:
         setup = self._setup
         shape = self.plan.shapes["policy"]
         check_profile(config.profile, [shape], supervisor.steps)
-        give_notices(config, shape)
+        warn_of_unused_options(config, facts_of(self.plan, self._model))
         supervisor.console.say(
             f"{setup.examples.show(setup.model.template)}\n"
             f"Training {config.policy.model_name} on {describe_workers(config, shape)}: "
