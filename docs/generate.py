@@ -1,4 +1,4 @@
-"""Write the options reference, the JSON Schema and the migration pages' tables: python docs/generate.py"""
+"""Write the references of options and of Python, the JSON Schema and the migration pages' tables: python docs/generate.py"""
 
 import json
 from collections import defaultdict
@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
+from api_reference import api_page
 from nemo_rl.compat.table import ABSENT, Row, load_table
 from nemo_rl.config.compose import SPELLINGS
 from nemo_rl.config.ignored import IGNORED_KEYS
@@ -179,7 +180,7 @@ def _keys(name: str) -> str:
 def contents() -> dict[Path, str]:
     heads = {page: (DOCS / page).read_text(encoding="utf-8").partition(MARK)[0] for page in PAGES}
     pages = {DOCS / page: heads[page] + MARK + "".join(map(_keys, tables)) for page, tables in PAGES.items()}
-    return pages | {DOCS / "options.md": _options_page(), SCHEMA_FILE: _schema()}
+    return pages | {DOCS / "options.md": _options_page(), DOCS / "api.md": api_page(), SCHEMA_FILE: _schema()}
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ class PolicyGradientLoss(Loss):
         name = options.loss.name
         inherited = {"clip_low": options.clip_ratio, "clip_high": options.clip_ratio, "normalizer": max_new_tokens}
         arguments = inherited | {key: value for key, value in options.loss if value is not None}
-        aggregation = options.loss.aggregation
+        aggregation: str = options.loss.aggregation
         if aggregation == "auto":
             aggregation = LOSSES.get(name, "token_mean")
 
