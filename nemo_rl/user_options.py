@@ -1,58 +1,124 @@
-"""The options of a user's function or class are its parameters, and their annotations say what is valid."""
+"""Calling a function by its parameters' names.
+
+A user's function gets the inputs that it names. Its other parameters are its options, which come from the config and
+are checked by their annotations.
+"""
 
 import difflib
 import inspect
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from nemo_rl.errors import UserError
 
 
+def call_by_name(
+    function: Callable[..., Any],
+    inputs: Mapping[str, Any],
+    options: Mapping[str, Any] | None = None,
+    *,
+    fill_kwargs: bool = False,
+) -> Any:
+    """Call a function with all the `options`, and with those of the `inputs` that it names.
+
+    With `fill_kwargs`, a function that has `**kwargs` gets the other inputs too. An option, or a keyword that
+    `functools.partial` has bound, wins over an input of the same name.
+    """
+    if fill_kwargs and takes_any(function):
+        wanted = [name for name in inputs if name not in bound_keywords(function)]
+    else:
+        wanted = [name for name in parameters(function) if name in inputs]
+    return function(**{name: inputs[name] for name in wanted} | dict(options or {}))
+
+
 def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """Those that have a name of their own."""
-    every = inspect.signature(function).parameters
-    return {name: each for name, each in every.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    """Return a function's parameters, without `*args`, `**kwargs` and those that `functools.partial` has bound."""
+    return {
+        name: parameter
+        for name, parameter in _signature(function).parameters.items()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        and name not in bound_keywords(function)
+    }
 
 
 def takes_any(function: Callable[..., Any]) -> bool:
-    return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
+    """Whether a function has `**kwargs`."""
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in _signature(function).parameters.values())
+
+
+def underlying(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the plain function or class behind a partial, a bound method or a callable instance."""
+    while isinstance(function, partial):
+        function = function.func
+    # A decorator such as `functools.cache` makes an object that has the signature of the function in it.
+    if not (inspect.isroutine(function) or isinstance(function, type) or hasattr(function, "__wrapped__")):
+        function = function.__call__  # type: ignore[operator]
+    return getattr(function, "__func__", function)
 
 
 def validated(function: Callable[..., Any], given: dict[str, Any], key: str, inputs: Collection[str]) -> dict[str, Any]:
-    """`given` is the config's `key`, and the caller has the `inputs` to offer."""
-    own = {name: each for name, each in parameters(function).items() if name not in inputs}
-    if unknown := [name for name in given if name not in parameters(function) and not takes_any(function)]:
-        nearest = difflib.get_close_matches(unknown[0], own, n=1)
-        advice = f"did you mean {nearest[0]}?" if nearest else f"the options are: {', '.join(own) or 'none'}."
-        raise UserError(f"{key}.{unknown[0]}: unknown option; {advice}")
-    if missing := [name for name, each in own.items() if each.default is each.empty and name not in given]:
-        offer = f" What it can ask for without that: {', '.join(inputs)}." if inputs else ""
-        raise UserError(f"{key}.{missing[0]}: this parameter has no default, so it needs a value.{offer}")
+    """Check the options that the config gives a function at `key`, and return them converted to their types.
+
+    `inputs` are the names for which the caller has values, so that they need no option.
+    """
+    declared = parameters(function)
+    options = {name: parameter for name, parameter in declared.items() if name not in inputs}
+    for name in given:
+        if name not in declared and not takes_any(function):
+            nearest = difflib.get_close_matches(name, options, n=1)
+            advice = f"did you mean {nearest[0]}?" if nearest else f"the options are: {', '.join(options) or 'none'}."
+            raise UserError(f"{key}.{name}: unknown option; {advice}")
+    for name, parameter in options.items():
+        if parameter.default is parameter.empty and name not in given:
+            offer = f" What it can ask for without that: {', '.join(inputs)}." if inputs else ""
+            raise UserError(f"{key}.{name}: this parameter has no default, so it needs a value.{offer}")
     return converted(function, given, key)
 
 
 def converted(function: Callable[..., Any], given: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return the options at the config's `key`, each converted to the type that its parameter is annotated with."""
     values = dict(given)
     for name, parameter in parameters(function).items():
         if name in given and parameter.annotation is not parameter.empty:
             with suppress(NameError):  # a type that is imported only for type checkers
-                values[name] = _convert(given[name], _resolved(parameter.annotation, function), f"{key}.{name}")
+                values[name] = _convert(given[name], _evaluate(parameter.annotation, function), f"{key}.{name}")
     return values
 
 
-def _resolved(annotation: Any, function: Callable[..., Any]) -> Any:
-    return eval(annotation, vars(sys.modules[function.__module__])) if isinstance(annotation, str) else annotation
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError as error:
+        raise UserError(
+            f"Cannot read the parameters of `{underlying(function).__name__}`, which is built in or is a partial with "
+            "arguments that it does not take. Wrap it in a function that names its parameters."
+        ) from error
+
+
+def bound_keywords(function: Callable[..., Any]) -> Collection[str]:
+    """Return the names of the parameters that `functools.partial` has given a value."""
+    return function.keywords.keys() if isinstance(function, partial) else ()
+
+
+def _evaluate(annotation: Any, function: Callable[..., Any]) -> Any:
+    """Return an annotation's type. Under `from __future__ import annotations`, the annotation is its source text."""
+    if not isinstance(annotation, str):
+        return annotation
+    inner = inspect.unwrap(underlying(function))
+    module = sys.modules.get(inner.__module__)
+    return eval(annotation, getattr(inner, "__globals__", None) or getattr(module, "__dict__", {}))
 
 
 def _convert(value: Any, annotation: Any, key: str) -> Any:
-    from pydantic import ConfigDict, TypeAdapter, ValidationError  # a reward's process seldom needs it
+    from pydantic import ConfigDict, TypeAdapter, ValidationError  # here, as most reward processes never need it
 
-    # Within a tuple, because a model or a dataclass at the top would refuse the settings.
+    # The value goes into a tuple, because pydantic refuses these settings for a model or a dataclass at the top.
     settings = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
     try:
         return TypeAdapter(tuple[annotation], config=settings).validate_python((value,))[0]
     except ValidationError as error:
-        first = error.errors()[0]  # without the value, which may be a secret
+        first = error.errors()[0]  # the message leaves out the value, which may be a secret
         raise UserError(f"{'.'.join([key, *map(str, first['loc'][1:])])}: {first['msg']}") from None

@@ -36,18 +36,31 @@ def compose(algorithm: str, path: Path | None, overrides: Sequence[str]) -> dict
 
 
 def compose_with_expressions(
-    algorithm: str, path: Path | None, overrides: Sequence[str]
+    algorithm: str, path: Path | None, overrides: Sequence[str] | dict[str, Any]
 ) -> tuple[dict[str, Any], Expressions]:
-    """Return the composed tree, and the `${...}` that its values came from."""
+    """Return the composed tree, and the `${...}` that its values came from.
+
+    The overrides are `key=value` texts, or nested sections of plain values.
+    """
     try:
         merged = OmegaConf.create()
-        for origin, layer in [*(read_layers(path) if path else ()), ("the overrides", _parse(overrides))]:
+        layers = read_layers(path) if path else []
+        layers.append(
+            ("the overrides", OmegaConf.create(overrides) if isinstance(overrides, dict) else _parse(overrides))
+        )
+        for origin, layer in layers:
             _drop_empty_headings(layer)
             _respell_precision(layer, algorithm, origin, OmegaConf.select(merged, "policy.precision"))
             _respell(layer, "sft" if algorithm == "eval" else algorithm, origin)
             if algorithm == "eval":
                 _respell_model(layer, origin)
-            merged.merge_with(layer)
+            try:
+                merged.merge_with(layer)
+            except TypeError as error:  # OmegaConf's way to refuse a list in place of a mapping, or the reverse
+                key = getattr(error, "full_key", None) or "a key"
+                raise UserError(
+                    f"in {origin}, {key} has a list where an earlier file has keys, or the reverse"
+                ) from error
         refuse_explosions(flatten(OmegaConf.to_container(merged)))  # type: ignore[arg-type]
         tree: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
         return tree, find_expressions(merged)

@@ -7,14 +7,14 @@ from pydantic import Field, PositiveInt, model_validator
 
 from nemo_rl.config.data import Sources
 from nemo_rl.config.environment import EnvConfig
-from nemo_rl.config.section import Arguments, Section
+from nemo_rl.config.section import CUSTOM_PATTERN, Arguments, Section
 
 Metric = Literal["accuracy", "exact_match", "bleu", "rouge"]
 _TAKEN = r"accuracy(_low|_high)?|exact_match|bleu|rouge[12L]?|count|reward(_\w+)?|response_length|truncated|timed_out"
 
 
 class CustomMetricConfig(Section):
-    type: str = Field(pattern=r"^(exact_match|contains|math|.+\.py:\w+)$")
+    type: str = Field(pattern=f"^(exact_match|contains|math|{CUSTOM_PATTERN})$")
     normalize: bool = False
     metric_kwargs: Arguments = Field(default_factory=dict)
 

@@ -1,7 +1,8 @@
 """From a plain tree to typed options, with messages that name the key."""
 
 import difflib
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,84 @@ from nemo_rl.config.compose import compose_with_expressions
 from nemo_rl.config.expressions import Expressions, expression_at
 from nemo_rl.config.hiding import hide_in_expression, hide_secrets
 from nemo_rl.config.masking import mask
+from nemo_rl.config.objects import kind_of, resolve
+from nemo_rl.config.overrides import read_overrides, referenced_objects
+from nemo_rl.config.reward_lists import with_named_rewards
 from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import flatten, options
+from nemo_rl.config.trainable import with_trainable_parts
 from nemo_rl.errors import UserError
 
 
-def load_config(algorithm: str, path: str | Path | None = None, overrides: Sequence[str] = ()) -> RunConfig:
-    """Read a YAML file, apply `key=value` overrides, and check every key and type."""
-    if algorithm not in ALGORITHMS:
-        raise UserError(f"unknown algorithm {algorithm!r}; choose from {', '.join(ALGORITHMS)}")
+def load_config(
+    algorithm: str, path: str | Path | None = None, overrides: Mapping[str, Any] | Sequence[str] | None = ()
+) -> RunConfig:
+    """Read a YAML file, apply the overrides, and check every key and type.
+
+    Args:
+        algorithm: `sft`, `dpo`, `rm`, `grpo`, `ppo`, `distill` or `eval`.
+        path: A YAML file. Without one, the overrides apply to the defaults.
+        overrides: A dict of dotted keys or nested sections, or a list of `key=value` texts as on the command line.
+            In a dict, a key that takes `PATH.py:NAME`, a data set, a model or a tokenizer also takes the object.
+
+    Example:
+        config = load_config("grpo", overrides={
+            "policy.model_name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "data.dataset_name": [{"prompt": "Name a colour."}, {"prompt": "Name a fruit."}],
+            "grpo": {"max_num_steps": 10, "env.reward": lambda response: -len(response)},
+        })
+    """
+    _check_arguments(algorithm, path, overrides)
+    file = Path(path).expanduser() if path else None
     try:
-        tree, expressions = compose_with_expressions(algorithm, Path(path).expanduser() if path else None, overrides)
+        if isinstance(overrides, Mapping):
+            # `_given` keeps the objects alive until the config does.
+            sections, _given = read_overrides(overrides)
+            tree, expressions = compose_with_expressions(algorithm, file, sections)
+        else:
+            tree, expressions = compose_with_expressions(algorithm, file, overrides or ())
     except UserError as error:
         raise UserError(mask(str(error))) from None
-    return validate(algorithm, tree, expressions)
+    for name in ALGORITHMS:
+        if isinstance(tree.get(name), dict) and isinstance(tree[name].get("env"), dict):
+            tree[name]["env"] = with_named_rewards(tree[name]["env"], f"{name}.env")
+    objects = referenced_objects(tree)
+    _train_what_loaded_models_mark(tree, algorithm)
+    config = validate(algorithm, tree, expressions)
+    for given in objects:
+        if given.kind == "model":
+            given.tokenizer_name = config.policy.tokenizer_name
+    config.keep_alive(objects)
+    return config
+
+
+def _check_arguments(algorithm: Any, path: Any, overrides: Any) -> None:
+    if not isinstance(algorithm, str):
+        raise UserError(f"load_config: the first argument is the algorithm's name, one of {', '.join(ALGORITHMS)}")
+    if algorithm not in ALGORITHMS:
+        raise UserError(f"unknown algorithm {algorithm!r}; choose from {', '.join(ALGORITHMS)}")
+    if not isinstance(path, str | os.PathLike | None):
+        raise UserError(
+            f"load_config: the second argument is a YAML file's path, not a value of type {type(path).__name__}. "
+            "Pass options as overrides={...}."
+        )
+    is_texts = isinstance(overrides, list | tuple) and all(isinstance(text, str) for text in overrides)
+    if not (is_texts or isinstance(overrides, Mapping | None)):
+        raise UserError(
+            "load_config: overrides is a dict such as {'grpo.learning_rate': 1e-6}, "
+            "or a list of texts such as ['grpo.learning_rate=1e-6']."
+        )
+
+
+def _train_what_loaded_models_mark(tree: dict[str, Any], algorithm: str) -> None:
+    """Set `lora` or `frozen` for each trained model that was given as an object."""
+    holders = [] if algorithm == "eval" else [(tree, "policy", "policy")]
+    if algorithm == "ppo" and isinstance(tree.get("ppo"), dict):
+        holders.append((tree["ppo"], "critic", "ppo.critic"))
+    for parent, name, key in holders:
+        section = parent.get(name)
+        if isinstance(section, dict) and kind_of(str(section.get("model_name"))) == "model":
+            parent[name] = with_trainable_parts(section, resolve(section["model_name"]).value, key)
 
 
 def validate(algorithm: str, tree: dict[str, Any], expressions: Expressions | None = None) -> RunConfig:

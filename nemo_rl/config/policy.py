@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig, OffloadConfig, PolicyOffloadConfig
-from nemo_rl.config.section import Arguments, Location, Section
+from nemo_rl.config.section import CUSTOM_PATTERN, Arguments, Location, Section
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -49,7 +49,7 @@ class ModelConfig(Section):
     leaves it to the memory planner, up to 8192; on a CPU it is 1024, or up to 2048 to keep a group together."""
     hf_config_overrides: Arguments = Field(default_factory=dict)
     """Changes to the model's `config.json`, such as `rope_scaling`, `rope_theta` or `attn_implementation`."""
-    backend: str | None = Field(None, pattern=r"^.+\.py:\w+$")
+    backend: str | None = Field(None, pattern=f"^({CUSTOM_PATTERN})$")
     """A class of yours, as `PATH.py:NAME`, that trains this model in the layout of `dtensor_cfg` or `megatron_cfg`."""
     backend_kwargs: Arguments = Field(default_factory=dict)
     """Its options."""

@@ -18,6 +18,7 @@ from nemo_rl.config.expressions import Expressions
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.hiding import as_compared, as_saved, protect
 from nemo_rl.config.logger import LoggerConfig
+from nemo_rl.config.objects import PythonObject, short_name, with_readable_references
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.config.profile import ProfileConfig
 from nemo_rl.config.recovery import RecoveryConfig
@@ -55,6 +56,7 @@ class RunConfig(Section):
     recovery: RecoveryConfig = RecoveryConfig()
     _algorithm: str = PrivateAttr()
     _expressions: Expressions = PrivateAttr(default_factory=dict)  # which are saved in place of their values
+    _objects: list[PythonObject] = PrivateAttr(default_factory=list)  # which the references in the fields stand for
 
     @property
     def algorithm(self) -> str:
@@ -95,7 +97,7 @@ class RunConfig(Section):
     def log_dir(self) -> Path:
         # An earlier stage's export and checkpoints go by the name of their run.
         stage = r"/(model|checkpoints(/step_(\d+)|/best|/latest)?)/*$"
-        model = re.sub(stage, r"-\3", self.policy.model_name).rstrip("-")
+        model = re.sub(stage, r"-\3", short_name(self.policy.model_name)).rstrip("-")
         name = self.name or f"{self.algorithm}-" + re.sub(r"[^\w.-]", "_", Path(model).name)
         return Path(self.logger.log_dir or f"results/{name}").expanduser()
 
@@ -112,17 +114,22 @@ class RunConfig(Section):
         """Note the `${...}` that the values came from, and keep the hidden ones out of all text from now on."""
         self._expressions = protect(self, expressions)
 
+    def keep_alive(self, objects: list[PythonObject]) -> None:
+        """Hold the Python objects that were given for some keys, for as long as this config or a copy of it exists."""
+        self._objects = objects
+
     def as_saved(self) -> dict[str, Any]:
         """Return every option as it is saved and printed, without the other algorithms' sections that were not given.
 
         A value from the environment is its `${oc.env:...}` expression, and a secret that was written out is `<hidden>`.
         """
         unused = set(ALGORITHMS) - self.model_fields_set - {self.algorithm}
-        return {name: value for name, value in as_saved(self, self._expressions).items() if name not in unused}
+        saved = with_readable_references(as_saved(self, self._expressions))
+        return {name: value for name, value in saved.items() if name not in unused}
 
     def as_compared(self) -> dict[str, Any]:
         """Return every option's real value, credentials apart. This is for comparing, and is not to be stored."""
-        return as_compared(self, self._expressions)
+        return with_readable_references(as_compared(self, self._expressions))
 
     def to_yaml(self) -> str:
         """Return the text of `config.yaml`."""

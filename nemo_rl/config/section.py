@@ -10,6 +10,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, Val
 
 from nemo_rl.config.credentials import HIDDEN
 from nemo_rl.config.hiding import hide_secrets, was_hidden
+from nemo_rl.config.objects import CODE_REFERENCE
+
+# The user's own code: `PATH.py:NAME`, or the reference to a function or class that was given as an object.
+CUSTOM_PATTERN = rf".+\.py:\w+|{CODE_REFERENCE}"
 
 # Arguments for someone else's code. They may hold secrets, which `model_dump` leaves out.
 Arguments = Annotated[dict[str, Any], PlainSerializer(lambda arguments: hide_secrets(arguments))]
@@ -34,7 +38,8 @@ def is_switched_on(variable: str) -> bool:
 
 
 def is_custom(name: str) -> bool:
-    return bool(re.fullmatch(r".+\.py:\w+", name))
+    """Whether a value names the user's code, and not one of our own parts."""
+    return bool(re.fullmatch(CUSTOM_PATTERN, name))
 
 
 def named_or_custom(names: Sequence[str]) -> AfterValidator:

@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from nemo_rl.config.data import DataConfig
+from nemo_rl.config.objects import is_reference, readable
 from nemo_rl.data.files import Row, extension_of
 from nemo_rl.data.held_out import QuestionHasher, Questions, choose_held_out, stable_hash, unseen_rows
 from nemo_rl.data.shapes import DroppedRow, Shapes
@@ -45,7 +46,7 @@ _UNUSED = {
 
 @dataclass(frozen=True)
 class Selection:
-    """Some sources and a split, with the keys that named them."""
+    """Which sources to read and which split of them, with the config's keys for messages."""
 
     names: str | list[str]
     name_key: str
@@ -56,7 +57,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Rows(Generic[T]):
-    """A table with what choosing among its rows takes."""
+    """The rows that were read, with what is needed to mix them, hold some out and notice a change."""
 
     table: Table[T]
     sources: np.ndarray  # the index of each row's source
@@ -70,11 +71,11 @@ class Rows(Generic[T]):
         )
 
     def draw(self, count: int | None, seed: int) -> "Rows[T]":
+        """Return `count` rows, drawn at random and kept in their order. None takes all."""
         if count is None or count >= len(self.table):
             return self
-        return self.select(
-            sorted(random.Random(derive_seed(seed, "max_samples")).sample(range(len(self.table)), count))
-        )
+        generator = random.Random(derive_seed(seed, "max_samples"))
+        return self.select(sorted(generator.sample(range(len(self.table)), count)))
 
     @property
     def fingerprint(self) -> str:
@@ -83,6 +84,8 @@ class Rows(Generic[T]):
 
 
 class Loader(Generic[T]):
+    """Reads the data sets of a run, and turns each row into a task or an example with `shape`."""
+
     def __init__(self, config: DataConfig, seed: int, shape: Shape[T], template: Template | None = None) -> None:
         self._config = config
         self._seed = seed
@@ -92,13 +95,14 @@ class Loader(Generic[T]):
         self._used: set[str] = set()  # the options of splits and subsets that took effect
 
     def load(self) -> tuple[Rows[T], Rows[T]]:
-        """The training rows, and the validation rows, of which there may be none."""
+        """Return the training rows and the validation rows, of which there may be none."""
         config = self._config
         assert config.dataset_name
         train = self.read(Selection(config.dataset_name, "data.dataset_name", config.dataset_key, "data.dataset_key"))
         if config.val_fraction:
             is_held = choose_held_out(train.questions, config.val_fraction, self._seed)
-            train, validation = train.select(np.flatnonzero(~is_held)), train.select(np.flatnonzero(is_held))
+            validation = train.select(np.flatnonzero(is_held))
+            train = train.select(np.flatnonzero(~is_held))
         else:
             validation = self.read_validation() if config.validates else train.select([])
         if config.dataset_weights:
@@ -116,17 +120,22 @@ class Loader(Generic[T]):
         return self.read(Selection(getattr(config, key), f"data.{key}", config.val_dataset_key, "data.val_dataset_key"))
 
     def read(self, selection: Selection) -> Rows[T]:
+        """Read the selected sources, one after the other."""
         names = [selection.names] if isinstance(selection.names, str) else selection.names
         splits = selection.split if isinstance(selection.split, list) else [selection.split] * len(names)
         if len(splits) != len(names):
             raise UserError(f"{selection.split_key}: give one split, or one for each of the {len(names)} sources")
-        sources, contents = array("q"), array("q")
+        sources = array("q")
+        contents = array("q")
         questions = QuestionHasher()
 
         def records() -> Iterator[T]:
             for index, (name, label) in enumerate(zip(names, _labels(names), strict=True)):
-                tally, count = Tally(), 0
-                for row in self._shapes.survey(self._rows(name, selection, splits[index])):
+                rows = self._rows(name, selection, splits[index])
+                name = readable(name)
+                tally = Tally()
+                count = 0
+                for row in self._shapes.survey(rows):
                     count += 1
                     try:
                         record = self._shape(self._shapes, row, label)
@@ -169,6 +178,7 @@ class Loader(Generic[T]):
         source: Source = (
             open_custom(name, config, self._tokenizer) if config.dataset_class else open_source(name, config.subset)
         )
+        name = readable(name)
         is_training = selection.split_key == "data.dataset_key"
         if is_training and source.training_refusal and (split == "train" or not source.splits):
             raise UserError(source.training_refusal)
@@ -194,9 +204,14 @@ class Loader(Generic[T]):
 
 
 def _labels(names: list[str]) -> list[str]:
-    """The last word of each name; where two would be equal, with their folder, and then with their position."""
+    """Return a short name for each source, for its metrics.
+
+    That is the last word of its name. Where two would be equal, the folder is added, and then the position.
+    """
     words = []
     for name in names:
+        if is_reference(name):
+            name = "data"
         path = Path("_", name.removeprefix("generated:").strip("/.") or "_")
         parts = path.with_name(path.name[: len(path.name) - len(extension_of(path.name))] or "_").parts
         words.append([word for part in parts if (word := re.sub(r"[^\w.-]", "", part).strip("._-"))] or ["data"])
@@ -208,9 +223,13 @@ def _labels(names: list[str]) -> list[str]:
 
 
 def _mix(rows: Rows[T], weights: list[float], seed: int) -> Rows[T]:
+    """Repeat each source's rows by its weight. A weight of 2.5 takes all of them twice, and a random half again."""
     chosen = []
     for source, weight in enumerate(weights):
-        own = np.flatnonzero(rows.sources == source).tolist()
-        repeats, rest = divmod(max(1, round(weight * len(own))), len(own)) if own else (0, 0)
-        chosen += own * repeats + sorted(random.Random(derive_seed(seed, "mix", source)).sample(own, rest))
+        indices = np.flatnonzero(rows.sources == source).tolist()
+        if not indices:
+            continue
+        repeats, remainder = divmod(max(1, round(weight * len(indices))), len(indices))
+        generator = random.Random(derive_seed(seed, "mix", source))
+        chosen += indices * repeats + sorted(generator.sample(indices, remainder))
     return rows.select(chosen)

@@ -1,8 +1,9 @@
 """Which rows each step takes."""
 
+import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from operator import index
@@ -14,19 +15,21 @@ import torch
 from nemo_rl.config.data import DataConfig
 from nemo_rl.errors import UserError
 from nemo_rl.seeds import derive_seed
-from nemo_rl.user_code import UserCode, call_by_name
+from nemo_rl.user_code import UserCode
+from nemo_rl.user_options import call_by_name, validated
 
 
 class Order(Protocol):
-    """An endless series of steps."""
+    """Chooses the rows of each step, without end."""
 
     @property
     def steps_per_epoch(self) -> int: ...
 
-    def next_step(self) -> list[int]: ...
+    def next_step(self) -> list[int]:
+        """Return the numbers of the next step's rows."""
 
     def feed_back(self, rewards: list[float]) -> None:
-        """Take the mean reward of each row of the first step that has had none. Later ones may have been drawn."""
+        """Take each row's mean reward, for the oldest step that has had none. Later steps may have been drawn."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -34,26 +37,31 @@ class Order(Protocol):
 
 
 class RowOrder:
-    """An epoch's order depends on the seed and the epoch alone."""
+    """Goes through all rows, epoch after epoch. An epoch's order depends only on the seed and the epoch."""
 
     def __init__(self, rows: int, per_step: int, *, seed: int, shuffle: bool, drop_last: bool) -> None:
-        self._rows, self._per_step, self._seed, self._shuffle = rows, per_step, seed, shuffle
+        self._rows = rows
+        self._per_step = per_step
+        self._seed = seed
+        self._shuffle = shuffle
         self._usable = rows - rows % per_step if drop_last else rows
-        self._epoch = self._position = 0
-        self._order = self._draw()
+        self._epoch = 0
+        self._position = 0
+        self._order = self._order_of_epoch()
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self._usable // self._per_step)
+        return math.ceil(self._usable / self._per_step)
 
     def next_step(self) -> list[int]:
         if self._position >= self._usable:
             self.load_state_dict({"epoch": self._epoch + 1, "position": 0})
-        start, self._position = self._position, min(self._position + self._per_step, self._usable)
+        start = self._position
+        self._position = min(start + self._per_step, self._usable)
         return self._order[start : self._position].tolist()
 
     def feed_back(self, rewards: list[float]) -> None:
-        """Rewards do not change this order."""
+        """Do nothing, since rewards do not change this order."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self._epoch, "position": self._position}
@@ -61,10 +69,11 @@ class RowOrder:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "epoch" not in state:
             raise UserError("data.sampler: the checkpoint's run had a sampler, so this one needs it too")
-        self._epoch, self._position = state["epoch"], state["position"]
-        self._order = self._draw()
+        self._epoch = state["epoch"]
+        self._position = state["position"]
+        self._order = self._order_of_epoch()
 
-    def _draw(self) -> np.ndarray:
+    def _order_of_epoch(self) -> np.ndarray:
         order = np.arange(self._rows)
         if self._shuffle:  # NumPy keeps RandomState's streams the same in every release
             np.random.RandomState(derive_seed(self._seed, "order", self._epoch) % 2**32).shuffle(order)
@@ -72,72 +81,89 @@ class RowOrder:
 
 
 class SamplerOrder:
-    """The order of a user's sampler. Its state is what it has been told, so it resumes with no code of its own."""
+    """Takes the order from the user's sampler.
+
+    A checkpoint holds the steps that were drawn and the rewards that were fed back. Resuming builds a new sampler and
+    replays those, so the sampler needs no code to save its state.
+    """
 
     _sampler: Any
     _indices: Iterator[Any]
     _history: list[list[Any]]  # each step's rows, its rewards, and how many steps had been drawn when those came
-    _fed: int  # steps
+    _steps_fed_back: int
 
     def __init__(self, records: Sequence[Any], per_step: int, config: DataConfig, seed: int) -> None:
         self._code = UserCode.read(str(config.sampler), "data.sampler")
-        self._count, self._per_step, self._config, self._seed = len(records), per_step, config, seed
-        offered = {"data_source": _Columns(records), "data_config": config, "seed": seed}
-        self._build: Callable[[], Any] = lambda: call_by_name(
-            self._code.load(), offered, config.sampler_kwargs, "data.sampler_kwargs"
-        )
+        self._records = records
+        self._per_step = per_step
+        self._config = config
+        self._seed = seed
         self.load_state_dict({"history": []})
 
     @property
     def steps_per_epoch(self) -> int:
-        with self._calling("len"):
-            rows = len(self._sampler) if hasattr(self._sampler, "__len__") else self._count
-        return max(1, rows // self._per_step if self._config.drop_last else -(-rows // self._per_step))
+        with self._calling_sampler("len"):
+            rows = len(self._sampler) if hasattr(self._sampler, "__len__") else len(self._records)
+        steps = rows // self._per_step if self._config.drop_last else math.ceil(rows / self._per_step)
+        return max(1, steps)
 
     def next_step(self) -> list[int]:
-        with self._calling("next"):
+        count = len(self._records)
+        with self._calling_sampler("next"):
             rows = self._take()
-            if not rows:
+            if not rows:  # the epoch is over
                 self._indices = iter(self._sampler)
                 rows = self._take()
-            if not rows or not all(0 <= row < self._count for row in rows):
-                raise UserError(f"it must give a step's row numbers, from 0 to {self._count - 1}, and gave {rows}")
+            if not rows or not all(0 <= row < count for row in rows):
+                raise UserError(f"it must give a step's row numbers, from 0 to {count - 1}, and gave {rows}")
         self._history.append([rows, None])
         return rows
 
     def feed_back(self, rewards: list[float]) -> None:
-        rows = self._history[self._fed][0]
-        self._history[self._fed] = [rows, rewards, len(self._history)]
-        self._fed += 1
+        rows = self._history[self._steps_fed_back][0]
+        self._history[self._steps_fed_back] = [rows, rewards, len(self._history)]
+        self._steps_fed_back += 1
         if hasattr(self._sampler, "update"):
-            with self._calling("update"):
+            with self._calling_sampler("update"):
                 self._sampler.update(list(rows), list(rewards))
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": list(self._history)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._history, self._indices, self._fed = [], iter(()), 0
-        with self._calling("build"):
-            self._sampler = self._build()
-        due = defaultdict(list)
+        self._history = []
+        self._indices = iter(())
+        self._steps_fed_back = 0
+        with self._calling_sampler("build"):
+            self._sampler = self._build_sampler()
+        rewards_due = defaultdict(list)  # by the number of steps that had been drawn when they came
         for step, (rows, rewards, *drawn) in enumerate(state.get("history", ()), 1):
             self.next_step()
-            self._history[-1][0] = rows  # those that were trained, should the sampler have changed since
+            self._history[-1][0] = rows  # the rows that were trained, in case the sampler has changed since
             if rewards is not None:
-                due[drawn[0] if drawn else step].append(rewards)  # older checkpoints were all synchronous
-            for each in due.pop(step, ()):
-                self.feed_back(each)
+                rewards_due[drawn[0] if drawn else step].append(rewards)  # older checkpoints were all synchronous
+            for due in rewards_due.pop(step, ()):
+                self.feed_back(due)
+
+    def _build_sampler(self) -> Any:
+        sampler_class = self._code.load()
+        inputs = {"data_source": _RowView(self._records), "data_config": self._config, "seed": self._seed}
+        options = validated(sampler_class, self._config.sampler_kwargs, "data.sampler_kwargs", inputs)
+        return call_by_name(sampler_class, inputs, options)
 
     def _take(self) -> list[int]:
         rows = list(map(index, islice(self._indices, self._per_step)))
-        return [] if self._config.drop_last and len(rows) < self._per_step else rows
+        if self._config.drop_last and len(rows) < self._per_step:
+            return []
+        return rows
 
     @contextmanager
-    def _calling(self, occasion: str) -> Iterator[None]:
-        """The global generators get a seed for this call, and go on as they were afterwards."""
+    def _calling_sampler(self, occasion: str) -> Iterator[None]:
+        """Seed the global random generators for one call of the sampler, and restore them afterwards."""
         seed = derive_seed(self._seed, "sampler", occasion, len(self._history))
-        python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
+        torch_state = torch.get_rng_state()
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
@@ -145,13 +171,13 @@ class SamplerOrder:
             with self._code.blamed("data.sampler"):
                 yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
-            torch.set_rng_state(tensors)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            torch.set_rng_state(torch_state)
 
 
-class _Columns(Sequence[dict[str, Any]]):
-    """Records as the rows that they were read from."""
+class _RowView(Sequence[dict[str, Any]]):
+    """Shows tasks or examples as the rows that they were read from."""
 
     def __init__(self, records: Sequence[Any]) -> None:
         self._records = records
@@ -160,4 +186,4 @@ class _Columns(Sequence[dict[str, Any]]):
         return len(self._records)
 
     def __getitem__(self, at: Any) -> Any:
-        return _Columns(self._records[at]) if isinstance(at, slice) else self._records[at].row
+        return _RowView(self._records[at]) if isinstance(at, slice) else self._records[at].row

@@ -1,4 +1,4 @@
-"""From a name in the config to rows: a file, a glob, a folder, a URL, a Hub id, a generator or the user's class."""
+"""From a name in the config to rows: a file, a glob, a folder, a URL, a Hub id, a generator, an object or a reader."""
 
 import glob
 import logging
@@ -9,16 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from nemo_rl.config import objects
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data import arithmetic, reasoning_gym
 from nemo_rl.data.files import EXTENSIONS, Row, extension_of, read_file
+from nemo_rl.data.in_memory import read_object
 from nemo_rl.data.readers.limits import check_object
 from nemo_rl.data.readers.xlsx_rows import sheet_names
 from nemo_rl.data.splits import VALIDATION_SPLITS as VALIDATION_SPLITS
 from nemo_rl.data.splits import SplitFiles, plainly_names_a_split, sort_into_splits, splits_in_path, stem_of, usual_name
 from nemo_rl.errors import UserError
 from nemo_rl.remote import fetch_file, is_url, list_files
-from nemo_rl.user_code import UserCode, call_by_name
+from nemo_rl.user_code import UserCode
+from nemo_rl.user_options import call_by_name, validated
 
 log = logging.getLogger("nemo_rl")
 
@@ -56,6 +59,8 @@ class _Splits(dict[str, Iterable[Row]]):
 
 def open_source(name: str, subset: str | None = None) -> Source:
     """Find the data set that `name` stands for. `subset` chooses among the configurations of one from the Hub."""
+    if objects.is_reference(name):
+        return _open_object(name)
     if name in arithmetic.SETS:
         return Source(splits=arithmetic.splits(name))
     if name.startswith(reasoning_gym.PREFIX):
@@ -87,12 +92,16 @@ def open_source(name: str, subset: str | None = None) -> Source:
 
 def open_custom(name: str, config: DataConfig, tokenizer: Any) -> Source:
     """Return the rows that the user's class or function makes of a source."""
+    if objects.is_reference(name):
+        raise UserError("data.dataset_class reads a path, and this data is an object. Pass the rows as you want them.")
     code = UserCode.read(str(config.dataset_class), "data.dataset_class")
     offered = {"path": name, "data_files": [name], "tokenizer": tokenizer, "processor": None, "config": config}
 
     def rows() -> Iterator[Row]:
         with code.blamed("data.dataset_class"):
-            dataset = call_by_name(code.load(), offered, config.dataset_kwargs, "data.dataset_kwargs")
+            reader = code.load()
+            options = validated(reader, config.dataset_kwargs, "data.dataset_kwargs", offered)
+            dataset = call_by_name(reader, offered, options)
             # A torch data set need not raise IndexError at its end.
             items = dataset if isinstance(dataset, Iterable) else map(dataset.__getitem__, range(len(dataset)))
             for number, item in enumerate(items, 1):
@@ -101,6 +110,14 @@ def open_custom(name: str, config: DataConfig, tokenizer: Any) -> Source:
                 yield Row(item, location)
 
     return Source(rows())
+
+
+def _open_object(reference: str) -> Source:
+    data = objects.resolve(reference).value
+    name = objects.readable(reference)
+    if isinstance(data, Mapping):  # a `DatasetDict`
+        return Source(splits={str(split): read_object(rows, f"{name} ({split})") for split, rows in data.items()})
+    return Source(read_object(data, name))
 
 
 def _open_file(path: Path) -> Source:

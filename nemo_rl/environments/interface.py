@@ -1,4 +1,7 @@
-"""An environment is one object per episode, and sees messages, never tokens. A reward scores what came of it."""
+"""What an environment is, and what a reward scores.
+
+An environment is one object for each episode. It sees messages, never tokens.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,26 +13,44 @@ from nemo_rl.data.chat.reasoning import reasoning_and_content
 from nemo_rl.data.task import Message, Task
 from nemo_rl.metrics import Metrics, combine
 
-ENVIRONMENT = "<environment>"  # among the parts of a score, what the environment or the agent gave
+ENVIRONMENT = "<environment>"  # the name, among the parts of a score, of what the environment or the agent gave
 
 
 @dataclass(frozen=True)
 class Transition:
-    """What came of a turn. Its reward falls on that turn's last token."""
+    """An environment's answer to one turn of the policy.
+
+    Args:
+        reward: What the turn has earned. It falls on the turn's last token.
+        done: Whether the episode is over.
+        observations: The messages that the policy sees before its next turn.
+        metrics: Numbers that are averaged over a step and logged as `env/NAME`.
+    """
 
     reward: float
     done: bool
     observations: list[Message] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)  # averaged over a step and logged
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Environment:
-    """One episode. As it is, it asks for one response and leaves the scoring to the rewards."""
+    """One episode of a task. Subclass it, and name the class in `env.name`.
 
-    tools: Sequence[Callable[..., Any]] = ()  # calls to them are run for the policy, and never reach `step`
+    The base class asks for one response and leaves the scoring to the rewards.
+
+    Example:
+        class TryAgain(Environment):
+            async def step(self, message):
+                if message["content"].strip() == str(self.task.answer):
+                    return Transition(reward=1.0, done=True)
+                return Transition(0.0, done=False, observations=[{"role": "user", "content": "Try again."}])
+    """
+
+    # Functions that the policy may call. The run answers those calls itself, and they never reach `step`.
+    tools: Sequence[Callable[..., Any]] = ()
 
     async def reset(self, task: Task) -> list[Message]:
-        """Begin, and return the messages that the policy sees first."""
+        """Begin the episode, and return the messages that the policy sees first."""
         self.task = task
         return task.messages
 
@@ -42,10 +63,13 @@ class Environment:
         return Transition(reward=0.0, done=True)
 
     async def close(self) -> None:
-        """However the episode has ended."""
+        """Free the episode's resources. This is called however the episode has ended."""
 
     def prepare(self, task: Task) -> Task:
-        """Before the run: raise UserError if the row cannot be played, and add to its prompt."""
+        """Return a task with its final prompt, or raise UserError if it cannot be played.
+
+        This is called for every row before the run starts.
+        """
         return task
 
 
@@ -53,7 +77,9 @@ def as_reply(response: str) -> Message:
     """Return the message for a reply of which only the text is known."""
     reasoning, content = reasoning_and_content(response)
     message = {"role": "assistant", "content": content, "response": response}
-    return message | {"reasoning_content": reasoning} if reasoning else message
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    return message
 
 
 def text_of(message: Message) -> str:
@@ -62,39 +88,46 @@ def text_of(message: Message) -> str:
 
 
 class Exchange(NamedTuple):
-    """What a reward scores."""
+    """A task and what the policy made of it. This is what a reward scores."""
 
     task: Task
     reply: Message  # the policy's last turn
     ids: Sequence[int] | np.ndarray | None = None  # of the sampled tokens
-    spell: Callable[[int], str] = str  # a token's text
-    earlier: Sequence[Message] = ()  # between the prompt and that turn
+    spell: Callable[[int], str] = str  # gives a token's text
+    earlier: Sequence[Message] = ()  # the messages between the prompt and the last turn
 
     @property
     def transcript(self) -> list[Message]:
+        """All messages after the prompt."""
         return [*self.earlier, self.reply]
 
     @property
     def text(self) -> str:
-        """All that followed the prompt."""
+        """The text of all messages after the prompt."""
         return "\n".join(map(text_of, self.transcript))
 
 
 @dataclass(frozen=True)
 class Score:
-    value: float  # with the tokens' rewards
+    """What one or several rewards gave to a response. Scores can be added and weighted."""
+
+    value: float  # this includes the tokens' rewards
     metrics: Metrics
     token_rewards: np.ndarray | None = None
     # What each reward gave, by its name and before its weight. None where it ran out of time.
     parts: dict[str, float | None] = field(default_factory=dict, compare=False)
+    applies: bool = True  # false if a function in TRL's form returned None
 
     def __add__(self, other: "Score") -> "Score":
-        earned = [score.token_rewards for score in (self, other) if score.token_rewards is not None]
-        metrics = combine([self.metrics, other.metrics]) if self.metrics else other.metrics
+        per_token = [score.token_rewards for score in (self, other) if score.token_rewards is not None]
         return Score(
-            self.value + other.value, metrics, np.sum(earned, axis=0) if earned else None, self.parts | other.parts
+            value=self.value + other.value,
+            metrics=combine([self.metrics, other.metrics]) if self.metrics else other.metrics,
+            token_rewards=np.sum(per_token, axis=0) if per_token else None,
+            parts=self.parts | other.parts,
         )
 
     def times(self, weight: float) -> "Score":
-        earned = None if self.token_rewards is None else self.token_rewards * weight
-        return Score(self.value * weight, self.metrics, earned, self.parts)
+        """Return the weighted score. Its metrics and parts stay unweighted."""
+        token_rewards = None if self.token_rewards is None else self.token_rewards * weight
+        return Score(self.value * weight, self.metrics, token_rewards, self.parts)

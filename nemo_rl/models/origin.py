@@ -14,8 +14,10 @@ from transformers.utils import logging as transformers_logging
 from nemo_rl.checkpoint.mirror import newest_at
 from nemo_rl.checkpoint.store import FOR_TRAINING, MANIFEST, Checkpoint, find_checkpoint, read_manifest
 from nemo_rl.checkpoint.verification import check_model
+from nemo_rl.config.objects import is_reference
 from nemo_rl.errors import UserError
 from nemo_rl.models import hub
+from nemo_rl.models.loaded import is_temporary, save_object
 from nemo_rl.models.names import ON_BASE, parts_of
 from nemo_rl.remote import fetch, is_url, list_files
 
@@ -61,8 +63,11 @@ def pin(name: str, key: str) -> str:
     """Return a name that means the same model on every worker, from any folder and at any later time.
 
     A Hub model gets its commit, a run stands for its newest checkpoint, and a peft adapter gets its pinned base.
+    A model or tokenizer that was given as an object is saved to a folder.
     """
     with loading(key, name):
+        if is_reference(name):
+            return save_object(name, key, find_files=lambda other: Path(locate(pin(other, key)).files))
         own = _pin_files(name)
         base = locate(own).base
         return f"{own}{ON_BASE}{pin(base, key)}" if base else own
@@ -125,6 +130,8 @@ def fetch_weights(origin: Origin) -> None:
 def unpinned(pinned: str) -> str:
     """Return a pinned name without its commit, its copy or its base."""
     own = parts_of(pinned)[0]
+    if is_temporary(own.name):  # nothing may refer to that folder, which goes with the process
+        return "<python model>"
     return hub.repository_of(own.name) if own.is_on_hub else own.name
 
 

@@ -234,6 +234,15 @@ def test_adapters(guide):
     }
 
 
+@follows("python.md")
+def test_objects_from_python(guide):
+    closure, loaded, two_rewards = guide.follow()
+    assert learns(closure) and len({row["reward"] for row in closure.rollouts}) > 2
+    assert learns(loaded) and loaded.config.policy.lora.rank == 4
+    first = two_rewards.steps[0]
+    assert first["train/reward"] == pytest.approx(first["train/reward/correct"] + first["train/reward/brief"] / 2)
+
+
 @follows("rewards.md")
 def test_rewards(guide):
     own, _, rlhf = guide.follow()

@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import torch
 import transformers
+import yaml
 
 import nemo_rl
 from nemo_rl import RunConfig, load_config
@@ -159,7 +160,12 @@ class Reader:
         def load_small(algorithm, path=None, overrides=()):
             written = load_config(algorithm, path, overrides)  # so that our overrides cannot hide a mistake
             done = len(Run(written, 0).steps)
-            runs.append(Run(load_config(algorithm, path, [*overrides, *_small(written, done + 2), *more]), done))
+            ours = [*_small(written, done + 2), *more]
+            if isinstance(overrides, dict):
+                both = overrides | {key: yaml.safe_load(text) for key, text in (each.split("=", 1) for each in ours)}
+            else:
+                both = [*overrides, *ours]
+            runs.append(Run(load_config(algorithm, path, both), done))
             return runs[-1].config
 
         with patch.object(nemo_rl, "load_config", load_small):

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from nemo_rl.config.objects import is_reference
 from nemo_rl.config.tools import FunctionToolConfig, McpServerConfig, ToolFileConfig
 from nemo_rl.environments.services import Services
 from nemo_rl.environments.tools.mcp import from_mcp
@@ -19,6 +20,7 @@ from nemo_rl.user_options import parameters, takes_any, validated
 
 
 def open_tools(name: str | FunctionToolConfig, services: Services, key: str) -> list[Tool]:
+    """Return the tools that one entry of the list at the config's `key` stands for."""
     if isinstance(name, FunctionToolConfig):
         return [_from_entry(name, services, key)]
     if name == "calculator":
@@ -29,12 +31,13 @@ def open_tools(name: str | FunctionToolConfig, services: Services, key: str) -> 
         return from_mcp(McpServerConfig(url=name), services, key)
     if name.lower().endswith((".yaml", ".yml", ".json")):
         return list(_from_file(Path(name).expanduser(), services, key))
-    if ".py:" in name:
+    if ".py:" in name or is_reference(name):
         return [_from_entry(FunctionToolConfig(function=name), services, key)]
     raise UserError(f"{key}: `{name}` is not calculator, python, PATH.py:NAME, a YAML file or an MCP server's URL")
 
 
 def _from_file(path: Path, services: Services, key: str) -> Iterator[Tool]:
+    """Yield the functions that a YAML file lists, and the tools of its MCP servers."""
     try:
         content = path.read_bytes()
         file = ToolFileConfig.model_validate(OmegaConf.to_object(OmegaConf.create(yaml.safe_load(content) or {})))
@@ -42,7 +45,8 @@ def _from_file(path: Path, services: Services, key: str) -> Iterator[Tool]:
         raise UserError(f"{key}: cannot read {path}: {error.strerror}") from None
     except yaml.YAMLError as error:  # without the line's text, which may hold a secret
         mark = getattr(error, "problem_mark", None)
-        raise UserError(f"{key}: {path}{f', line {mark.line + 1}' if mark else ''} is not valid YAML") from None
+        line = f", line {mark.line + 1}" if mark else ""
+        raise UserError(f"{key}: {path}{line} is not valid YAML") from None
     except OmegaConfBaseException as error:
         raise UserError(f"{key}: {path}: {str(error).splitlines()[0]}") from None
     except ValidationError as error:
@@ -60,17 +64,33 @@ def _from_file(path: Path, services: Services, key: str) -> Iterator[Tool]:
 
 
 def _from_entry(entry: FunctionToolConfig, services: Services, key: str) -> Tool:
-    services.code.append(code := UserCode.read(entry.function, key))
+    """Make a tool of a function. The entry's name, description and parameters win over the function's own."""
+    code = UserCode.read(entry.function, key)
+    services.code.append(code)
     with code.blamed(key):
         function = code.load(afresh=False)
-        if entry.kwargs is not None:
+        if entry.kwargs is not None:  # then the function is a factory, which returns the tool
             function = function(**validated(function, entry.kwargs, f"{key}.kwargs", ()))
     tool = from_function(function, services, key)
-    if schema := entry.json_schema:
-        declared, own = schema.get("properties", {}), tool.parameters
-        unknown = () if takes_any(function) else declared.keys() - own["properties"].keys()
-        if odd := [*unknown, *(set(own.get("required", ())) - declared.keys())]:
-            raise UserError(f"{key}.parameters: `{odd[0]}` is in only one of this and `{code.name}` in {code.path}")
-    elif untyped := [n for n, each in parameters(function).items() if each.annotation is each.empty and n != "task"]:
-        raise UserError(f"{key}: the parameter `{untyped[0]}` of `{code.name}` in {code.path} needs a type")
-    return Tool(entry.name or tool.name, entry.description or tool.description, schema or tool.parameters, tool.run)
+    if tool.name == "<lambda>" and not entry.name:
+        raise UserError(
+            f"{key}: the policy calls a tool by its name, and a lambda has none. Write it with `def`, or give an entry "
+            "with `function`, `name`, `description` and `parameters`."
+        )
+
+    if entry.json_schema:
+        declared = entry.json_schema.get("properties", {}).keys()
+        not_taken = set() if takes_any(function) else declared - tool.parameters["properties"].keys()
+        not_declared = set(tool.parameters.get("required", ())) - declared
+        if mismatched := [*not_taken, *not_declared]:
+            raise UserError(f"{key}.parameters: `{mismatched[0]}` is in only one of this and {code}")
+    else:
+        for name, parameter in parameters(function).items():
+            if parameter.annotation is parameter.empty and name != "task":
+                raise UserError(f"{key}: the parameter `{name}` of {code} needs a type")
+    return Tool(
+        name=entry.name or tool.name,
+        description=entry.description or tool.description,
+        parameters=entry.json_schema or tool.parameters,
+        run=tool.run,
+    )
