@@ -11,7 +11,7 @@ from nemo_rl.config.environment import EnvChoice, EnvConfig
 from nemo_rl.config.section import is_custom
 from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
-from nemo_rl.environments.custom import Checked
+from nemo_rl.environments.custom import CustomEnvironment
 from nemo_rl.environments.interface import Environment
 from nemo_rl.environments.layers import TURN_INPUTS, WithCallback, WithTools, WithUser
 from nemo_rl.environments.services import Services
@@ -41,84 +41,99 @@ STANDARD: dict[str, Callable[[Services], Environment]] = {
 AGENT_INPUTS = ("task", "base_url", "api_key", "model")
 
 
-class _Kind:
-    """One entry of `mix`, or the run's only environment."""
+class _Factory:
+    """Makes the environments of one entry of `mix`, or the run's only kind of environment."""
 
     def __init__(self, choice: EnvChoice, services: Services, key: str) -> None:
-        self._services, self._key = services, key
+        self._services = services
+        self._key = key
         self.make: Callable[[], Environment]
         if is_custom(choice.name):
-            self.make = partial(Checked, services.custom(choice.name, f"{key}.name", choice.kwargs))
+            self.make = partial(CustomEnvironment, services.custom(choice.name, f"{key}.name", choice.kwargs))
         else:
             self.make = partial(STANDARD[choice.name], services)
         self._tools = [tool for name in choice.tools for tool in open_tools(name, services, f"{key}.tools")]
-        self._first = self.make()
-        tools = self.tools_of(self._first)
+        self._prototype = self.make()  # plays no episode; it prepares the rows and lists the tools
+        tools = self.tools_of(self._prototype)
         if twice := [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]:
             raise UserError(f"{key}.tools: two tools are named `{twice[0]}`")
         self.schemas = [tool.schema for tool in tools]
 
     def tools_of(self, environment: Environment) -> list[Tool]:
-        return [*(from_function(own, self._services, f"{self._key}.name") for own in environment.tools), *self._tools]
+        """Return an environment's own tools, and then those that the config adds."""
+        built_in = [from_function(function, self._services, f"{self._key}.name") for function in environment.tools]
+        return [*built_in, *self._tools]
 
     def prepare(self, task: Task) -> Task:
-        return self._first.prepare(replace(task, tools=self.schemas or task.tools))
+        return self._prototype.prepare(replace(task, tools=self.schemas or task.tools))
 
 
 class Environments:
+    """Makes a new environment for each episode of a run. Get one from `Environments.open`."""
+
     def __init__(self, services: Services) -> None:
-        self.services, self.options, self.key = services, services.options, services.key
-        options, key = self.options, self.key
+        self.services = services
+        self.options = options = services.options
+        self.key = key = services.key
         self.agent = self._custom(options.agent, "agent", options.kwargs, AGENT_INPUTS)
         self._user = self._custom(options.user.function, "user.function", options.user.kwargs, TURN_INPUTS)
-        self._callback = self._custom(options.on_turn, "on_turn", {}, TURN_INPUTS)
+        self._on_turn = self._custom(options.on_turn, "on_turn", {}, TURN_INPUTS)
         if options.user.url:
             hello = [{"role": "user", "content": "Hello."}]
             services.background.try_out(services.remote.chat(f"{key}.user", options.user, hello, str))
-        self._kinds = {
-            name: _Kind(choice, services, f"{key}.mix.{name}" if options.mix else key)
+        self._factories = {
+            name: _Factory(choice, services, f"{key}.mix.{name}" if options.mix else key)
             for name, choice in options.choices.items()
         }
-        self._failed_tools: set[str] = set()
-        self.offers_tools = any(kind.schemas for kind in self._kinds.values())
+        self._tools_warned_of: set[str] = set()
+        self.offers_tools = any(factory.schemas for factory in self._factories.values())
+        # False if every episode is one response that only the rewards look at.
         self.is_eventful = bool(options.gives_rewards or options.mix or options.tools or options.user.url)
 
     @classmethod
     @contextmanager
     def open(cls, options: EnvConfig, key: str, plugins: Sequence[str] = ()) -> Iterator["Environments"]:
-        """`key` is that of the options' section. Raise UserError unless all that they need is there."""
+        """Start all that the `env` section at the config's `key` needs. Raise UserError if something is missing."""
         with ExitStack() as stack:
             yield cls(Services(options, key, plugins, stack))
 
     @property
     def fingerprint(self) -> str | None:
-        """Of the user's code, and of the tools as the policy sees them."""
-        parts = [code.fingerprint for code in self.services.code] + [k.schemas for k in self._kinds.values()]
+        """A hash of the user's code and of the tools' schemas, by which a resumed run notices a change."""
+        parts: list[object] = [code.fingerprint for code in self.services.code]
+        parts += [factory.schemas for factory in self._factories.values()]
         return sha256(repr(parts).encode()).hexdigest() if any(parts) else None
 
     def prepare(self, tasks: Table[Task]) -> Table[Task]:
-        """With their final prompts and tools. Raise UserError for a row that cannot be played."""
-        return Table(self._kinds[self.choice(task)].prepare(task) for task in tasks) if self.is_eventful else tasks
+        """Return the tasks with their final prompts and tools. Raise UserError for a row that cannot be played."""
+        if not self.is_eventful:
+            return tasks
+        return Table(self._factories[self.choice(task)].prepare(task) for task in tasks)
 
     def choice(self, task: Task) -> str:
-        """The task's entry of `mix`."""
-        if not (column := self.options.column):
+        """Return the name of the task's entry in `mix`, which is empty if there is no mix."""
+        column = self.options.column
+        if not column:
             return ""
         if column not in task.row:
             raise UserError(f"{self.key}.column: {task.location} has no `{column}`, only: {', '.join(task.row)}")
-        if (value := str(task.row[column])) not in self._kinds:
-            raise UserError(f"{self.key}.mix has no {value!r} for {task.location}, only: {', '.join(self._kinds)}")
+        value = str(task.row[column])
+        if value not in self._factories:
+            raise UserError(f"{self.key}.mix has no {value!r} for {task.location}, only: {', '.join(self._factories)}")
         return value
 
     def make(self, task: Task) -> Environment:
-        kind = self._kinds[self.choice(task)]
-        environment = kind.make()
-        tools = {tool.name: tool for tool in kind.tools_of(environment)}
+        """Return a new environment for a task, wrapped in the simulated user, the tools and the callback."""
+        factory = self._factories[self.choice(task)]
+        environment = factory.make()
+        tools = {tool.name: tool for tool in factory.tools_of(environment)}
         if self._user or self.options.user.url:
             environment = WithUser(environment, self.services, self._user)
         if tools:
-            environment = WithTools(environment, tools, self.options.max_calls_per_turn, self._failed_tools)
-        return WithCallback(environment, self.services, self._callback) if self._callback else environment
+            environment = WithTools(environment, tools, self.options.max_calls_per_turn, self._tools_warned_of)
+        if self._on_turn:
+            environment = WithCallback(environment, self.services, self._on_turn)
+        return environment
 
     def _custom(self, name: str | None, key: str, options: dict[str, object], inputs: Sequence[str]) -> Custom | None:
         return self.services.custom(name, f"{self.key}.{key}", options, inputs) if name else None

@@ -5,42 +5,48 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from contextvars import ContextVar
 
-# An engine in this process holds the event loop for seconds at a time. Time is charged in slices, and a late one
-# costs no more than a punctual one.
+# An engine in this process can block the event loop for seconds, which must not count against an episode. So time is
+# charged in slices, and a slice whose timer fires late costs no more than any other.
 _SLICES = 100
 _running: ContextVar[tuple["Clock", ...]] = ContextVar("clocks", default=())
 
 
 class OutOfTime(Exception):
-    pass
+    """A clock has run out."""
 
 
 class Clock:
+    """A budget of seconds, which the blocks under `running` use up."""
+
     def __init__(self, seconds: float) -> None:
-        self._left, self._slice, self._pauses = seconds, seconds / _SLICES, 0
-        self._limit: asyncio.Timeout | None = None
-        self._alarm: asyncio.TimerHandle | None = None
+        self._seconds_left = seconds
+        self._slice = seconds / _SLICES
+        self._pauses = 0  # how many `paused` blocks are open
+        self._timeout: asyncio.Timeout | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """The time of all such blocks adds up."""
-        limit, outer = asyncio.timeout(None), _running.set((*_running.get(), self))
+        """Charge the block's time to this clock. If that runs out, cancel the block and raise OutOfTime."""
+        timeout = asyncio.timeout(None)
+        token = _running.set((*_running.get(), self))
         try:
-            async with limit:
-                self._limit = limit
+            async with timeout:
+                self._timeout = timeout
                 self._start()
                 yield
         except TimeoutError:
-            if limit.expired():
+            if timeout.expired():
                 raise OutOfTime from None
             raise
         finally:
             self._stop()
-            self._limit = None
-            _running.reset(outer)
+            self._timeout = None
+            _running.reset(token)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Stop this clock for the block."""
         self._pauses += 1
         self._stop()
         try:
@@ -50,27 +56,31 @@ class Clock:
             self._start()
 
     def _start(self) -> None:
-        if (limit := self._limit) and not self._pauses and limit.when() is None:
-            loop = asyncio.get_running_loop()
-            if self._left > 0:
-                self._alarm = loop.call_later(self._slice, self._tick)
-            else:
-                limit.reschedule(loop.time())
+        """Begin a slice, or end the running block if no time is left."""
+        if self._timeout is None or self._pauses or self._timeout.when() is not None:
+            return
+        loop = asyncio.get_running_loop()
+        if self._seconds_left > 0:
+            self._timer = loop.call_later(self._slice, self._next_slice)
+        else:
+            self._timeout.reschedule(loop.time())
 
     def _stop(self) -> None:
-        if self._alarm:
-            self._left -= self._slice - max(0.0, self._alarm.when() - asyncio.get_running_loop().time())
-            self._alarm.cancel()
-            self._alarm = None
+        """Charge the part of the current slice that has passed."""
+        if self._timer:
+            unused = max(0.0, self._timer.when() - asyncio.get_running_loop().time())
+            self._seconds_left -= self._slice - unused
+            self._timer.cancel()
+            self._timer = None
 
-    def _tick(self) -> None:
+    def _next_slice(self) -> None:
         self._stop()
         self._start()
 
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Every clock that the caller runs under."""
+    """Stop every clock that the caller runs under, for the block."""
     with ExitStack() as stack:
         for clock in _running.get():
             stack.enter_context(clock.paused())

@@ -1,4 +1,4 @@
-"""A user's environment, held to the interface."""
+"""A wrapper that checks the user's environment against the interface, and names it in errors."""
 
 import inspect
 import math
@@ -14,58 +14,65 @@ from nemo_rl.errors import UserError
 from nemo_rl.user_code import Custom
 
 
-class Checked(Environment):
+class CustomEnvironment(Environment):
+    """One instance of the user's class. Each call is passed on, and what it returns is checked."""
+
     def __init__(self, custom: Custom) -> None:
-        self._custom, self._own, self._where = custom, custom(), custom.key
-        if not isinstance(self._own, Environment):
-            raise UserError(f"{custom.key}: `{custom.code.name}` in {custom.code.path} must be a nemo_rl.Environment")
+        self._custom = custom
+        self._inner = custom()
+        self._where = custom.key  # for messages; `reset` adds the row
+        if not isinstance(self._inner, Environment):
+            raise UserError(f"{custom.key}: {custom.code} must be a nemo_rl.Environment")
         for method in ("reset", "step", "close"):
-            if not inspect.iscoroutinefunction(getattr(self._own, method)):
-                raise UserError(
-                    f"{custom.key}: `{custom.code.name}` in {custom.code.path} needs an `async def {method}`"
-                )
-        # A class may list its methods in its body, where they are not bound yet.
-        methods = [value for kind in type(self._own).__mro__ for value in vars(kind).values()]
-        self._listed = list(self._own.tools)
-        self.tools = [tool.__get__(self._own) if tool in methods else tool for tool in self._own.tools]
+            if not inspect.iscoroutinefunction(getattr(self._inner, method)):
+                raise UserError(f"{custom.key}: {custom.code} needs an `async def {method}`")
+        self._declared_tools = list(self._inner.tools)
+        # A class may list its methods as tools in its body, where they are not bound to an instance yet.
+        methods = [value for base in type(self._inner).__mro__ for value in vars(base).values()]
+        self.tools = [tool.__get__(self._inner) if tool in methods else tool for tool in self._declared_tools]
 
     def prepare(self, task: Task) -> Task:
         with self._custom.code.blamed(f"{self._custom.key}, on {task.location}"):
-            if not isinstance(prepared := self._own.prepare(task), Task):
+            prepared = self._inner.prepare(task)
+            if not isinstance(prepared, Task):
                 raise UserError(f"`prepare` must return a Task, not {prepared!r:.200}")
         return prepared
 
     async def reset(self, task: Task) -> list[Message]:
-        self._where, self._own.task = f"{self._custom.key}, on {task.location}", task
+        self._where = f"{self._custom.key}, on {task.location}"
+        self._inner.task = task
         with self._custom.code.blamed(self._where):
-            messages = await self._own.reset(task)
+            messages = await self._inner.reset(task)
             if not (isinstance(messages, list) and messages and all("role" in message for message in messages)):
                 raise UserError(f"`reset` must return a list of messages, not {messages!r:.200}")
-            if list(self._own.tools) != self._listed:
+            if list(self._inner.tools) != self._declared_tools:
                 raise UserError(
                     "`tools` go into the prompts before the run, so set them in the class or its `__init__`"
                 )
-        return (
-            _read(messages, "its messages") if any(isinstance(m.get("content"), list) for m in messages) else messages
-        )
+        if any(isinstance(message.get("content"), list) for message in messages):
+            return _read_messages(messages, "its messages")
+        return messages
 
     async def step(self, message: Message) -> Transition:
         with self._custom.code.blamed(self._where):
-            return checked(await self._own.step(message))
+            return checked_transition(await self._inner.step(message))
 
     async def close(self) -> None:
         with self._custom.code.blamed(self._where):
-            await self._own.close()
+            await self._inner.close()
 
 
-def _read(messages: Any, where: str) -> list[Message]:
+def checked_transition(returned: Any) -> Transition:
+    """Check what the user's code returned as a transition, and return it with plain values."""
+    if not (isinstance(returned, Transition) and math.isfinite(returned.reward)):
+        raise UserError(f"it must return a Transition with a finite reward, not {returned!r:.200}")
+    for name, value in returned.metrics.items():
+        if not isinstance(value, Real):
+            raise UserError(f"the metric {name!r} is not a number")
+    observations = _read_messages(returned.observations, "the observations") if returned.observations else []
+    return Transition(float(returned.reward), bool(returned.done), observations, returned.metrics)
+
+
+def _read_messages(messages: Any, where: str) -> list[Message]:
+    """Return messages in the standard form, with a marker in the place of each picture."""
     return to_messages(MediaReader(MediaConfig(), where).with_markers(messages), "user", where)
-
-
-def checked(given: Any) -> Transition:
-    if not (isinstance(given, Transition) and math.isfinite(given.reward)):
-        raise UserError(f"it must return a Transition with a finite reward, not {given!r:.200}")
-    if odd := [name for name, value in given.metrics.items() if not isinstance(value, Real)]:
-        raise UserError(f"the metric {odd[0]!r} is not a number")
-    observations = _read(given.observations, "the observations") if given.observations else []
-    return Transition(float(given.reward), bool(given.done), observations, given.metrics)

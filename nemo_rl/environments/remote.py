@@ -1,4 +1,4 @@
-"""Calls to servers: each with a time limit, a cap on those that are open, and bounded retries."""
+"""HTTP calls to judges, simulated users, retrieval servers and sandboxes, with time limits and retries."""
 
 import asyncio
 import json
@@ -25,34 +25,42 @@ _MAX_REPLY_BYTES = 64 << 20
 
 
 class Transient(Exception):
-    """Another attempt may succeed."""
+    """An attempt failed, and another may succeed."""
 
 
 class Server:
-    """What all calls to one server share. Errors name its key, since a URL can hold a secret."""
+    """The retries, the limit on open calls and the pauses that all calls to one server share.
+
+    Errors name the server by its key in the config, because a URL can hold a secret.
+    """
 
     def __init__(self, key: str, options: RemoteConfig) -> None:
-        self.key, self._options = key, options
-        self._seats, self._not_before = asyncio.Semaphore(options.max_concurrent), 0.0
+        self.key = key
+        self._options = options
+        self._semaphore = asyncio.Semaphore(options.max_concurrent)
+        self._not_before = 0.0  # the time until which the server has asked for a pause
 
     def hold_off(self, retry_after: str | None) -> None:
-        """Every call waits, not only the one that was told to."""
+        """Obey a `Retry-After` header. Every call waits, and not only the one that got it."""
         with suppress(TypeError, ValueError):
             text = str(retry_after).strip()
             until = time.time() + float(text) if text[:1].isdigit() else parsedate_to_datetime(text).timestamp()
             self._not_before = max(self._not_before, until)
 
     async def call(self, attempt: Callable[[], Awaitable[T]], more_seconds: float = 0) -> T:
+        """Run `attempt` until it succeeds, or raise ServiceError. `more_seconds` extends each attempt's time limit."""
         options = self._options
+        timeout = options.timeout + more_seconds
         for retries in range(options.max_retries + 1):
             if retries:
-                await asyncio.sleep(min(options.max_wait, _FIRST_PAUSE * 2 ** (retries - 1) * random.uniform(0.5, 1)))
-            async with self._seats:
+                backoff = _FIRST_PAUSE * 2 ** (retries - 1) * random.uniform(0.5, 1)
+                await asyncio.sleep(min(options.max_wait, backoff))
+            async with self._semaphore:
                 await self._wait_as_asked()
                 try:
-                    return await asyncio.wait_for(attempt(), options.timeout + more_seconds)
+                    return await asyncio.wait_for(attempt(), timeout)
                 except TimeoutError:
-                    problem = f"no reply within {options.timeout + more_seconds:g} seconds (remote.timeout)"
+                    problem = f"no reply within {timeout:g} seconds (remote.timeout)"
                 except Transient as error:
                     problem = str(error)
         raise ServiceError(f"{self.key}: {problem}, in the last of {retries + 1} attempts")
@@ -65,13 +73,16 @@ class Server:
 
 
 class Remote:
+    """The HTTP client that all of a run's environments share."""
+
     def __init__(self, options: RemoteConfig, background: Background) -> None:
-        self._options, self._background = options, background
+        self._options = options
+        self._background = background
         self._servers: dict[str, Server] = {}
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
-        """Without limits of its own, whose queue would eat into an attempt's time."""
+        # aiohttp's own limits are off, because waiting in its queue would use up an attempt's time.
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
         self._background.at_the_end(session.close)
         return session
@@ -79,13 +90,13 @@ class Remote:
     async def post(
         self, key: str, url: str, body: Any, read: Callable[[Any], T], token: str | None = None, more_seconds: float = 0
     ) -> T:
-        """JSON both ways. A reply that `read` cannot make sense of counts as a failed attempt."""
+        """Post JSON, and return what `read` makes of the JSON reply. If `read` raises, the attempt has failed."""
         server = self._servers.setdefault(key, Server(key, self._options))
         attempt = partial(self._attempt, server, url, body, read, token)
         return await self._background.wait_for(server.call(attempt, more_seconds))
 
     async def chat(self, key: str, options: ChatServerConfig, messages: list[Message], read: Callable[[str], T]) -> T:
-        """Ask a model through OpenAI's API."""
+        """Ask a model through OpenAI's chat API, and return what `read` makes of its reply."""
         url = f"{str(options.url).rstrip('/')}/chat/completions"
         body = options.request | {"model": options.model, "messages": messages}
         return await self.post(
@@ -101,7 +112,8 @@ class Remote:
             async with self._session.post(
                 url, json=body, headers=headers, proxy=proxy, allow_redirects=False
             ) as response:
-                status, content = response.status, await _content(response)
+                status = response.status
+                content = await _read_limited(response)
         except aiohttp.ClientError as error:
             route = " through the proxy" if proxy else ""
             raise Transient(f"the connection{route} failed ({type(error).__name__})") from None
@@ -111,14 +123,17 @@ class Remote:
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 raise Transient(f"the reply cannot be read ({type(error).__name__}: {error!s:.200})") from None
         text = content.decode(errors="replace")
-        problem = f"the server answered {status}: {text.replace(token, '***') if token else text!r:.200}"
+        if token:
+            text = text.replace(token, "***")
+        problem = f"the server answered {status}: {text!r:.200}"
         if status in (408, 429) or status >= 500:
             server.hold_off(response.headers.get("Retry-After"))
             raise Transient(problem)
         raise ServiceError(f"{server.key}: {problem}")
 
 
-async def _content(response: aiohttp.ClientResponse) -> bytearray:
+async def _read_limited(response: aiohttp.ClientResponse) -> bytearray:
+    """Read a reply's body, unless it is too large."""
     content = bytearray()
     async for piece in response.content.iter_any():
         content += piece

@@ -20,13 +20,16 @@ from nemo_rl.models.tokenizer import load_tokenizer
 
 
 class RewardModel:
+    """Prepares a reward model's input and reads its output. The run's workers hold its weights."""
+
     def __init__(self, name: str, key: str) -> None:
         self.recipe = Recipe(pin_model(name, key), key, "scalar")
         try:
             original = load_model_config(self.recipe.name, key)
         except UserError as error:
-            advice = ". For such a model, write a reward function that calls it." * ("not a causal" in str(error))
-            raise UserError(f"{error}{advice}") from error
+            if "not a causal" in str(error):
+                raise UserError(f"{error}. For such a model, write a reward function that calls it.") from error
+            raise
         if not is_classifier(original):
             raise UserError(f"{key}: {name} has no scoring head. `nemo-rl rm` trains one from preferences.")
         probe(self.recipe)
@@ -39,28 +42,32 @@ class RewardModel:
         self.fingerprint = f"{hidden(unpinned(self.recipe.name))} ({identity(self.recipe.name)})"
 
     def check(self, tasks: Sequence[Task]) -> list[Score]:
-        """Return a stand-in for a trial's score."""
+        """Raise UserError unless its template can render every task. The model is not loaded yet, so the score is 0."""
         for task in tasks:
             self._text(Exchange(task, as_reply("")))
         return [Score(0.0, {})]
 
     def score(self, model: Policy, exchanges: Sequence[Exchange]) -> list[Score]:
+        """Score the exchanges with `model`, which holds this reward model's weights."""
         groups: dict[int, int] = {}  # responses to one task share their prompt
-        samples, cut = [], []
+        samples = []
+        is_truncated = []
         texts = list(map(self._text, exchanges))
-        for (task, *_), tokens in zip(exchanges, self._template.encode(texts), strict=True):
-            while len(tokens) > 2 and tokens[-1] == self._pad_token:  # transformers reads the last other token
+        for exchange, tokens in zip(exchanges, self._template.encode(texts), strict=True):
+            # transformers takes the score at the last token that is not padding.
+            while len(tokens) > 2 and tokens[-1] == self._pad_token:
                 tokens.pop()
-            kept = tokens[-self._limit :] if self._limit else tokens  # the end, where the response is
-            cut.append(len(kept) < len(tokens))
-            samples.append(Sample(kept, [False] * (len(kept) - 1) + [True], groups.setdefault(id(task), len(groups))))
+            kept = tokens[-self._limit :] if self._limit else tokens  # keep the end, where the response is
+            is_truncated.append(len(kept) < len(tokens))
+            only_the_last = [False] * (len(kept) - 1) + [True]
+            group = groups.setdefault(id(exchange.task), len(groups))
+            samples.append(Sample(kept, only_the_last, group))
         batch = Batch.from_samples(samples)
         scores = model.forward(batch, "scores")["scores"][batch["trained"]]
         if not scores.isfinite().all():
             raise RunError("the reward model gave a score that is not finite; try policy.precision=fp32")
-        return [
-            Score(score, {"reward_truncations": is_cut}) for score, is_cut in zip(scores.tolist(), cut, strict=True)
-        ]
+        pairs = zip(scores.tolist(), is_truncated, strict=True)
+        return [Score(score, {"reward_truncations": truncated}) for score, truncated in pairs]
 
     def _text(self, exchange: Exchange) -> str:
         task = exchange.task

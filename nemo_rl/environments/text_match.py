@@ -10,10 +10,11 @@ from typing import Any
 
 from nemo_rl.metrics import Metrics
 
-_HAN = "\u3040-\u30ff\u4e00-\u9fff"  # with kana: scripts without spaces
+_HAN = "\u3040-\u30ff\u4e00-\u9fff"  # Chinese characters and kana, which are written without spaces
 
 
 def references(answer: Any) -> list[str]:
+    """Return an answer, or each of a list of answers, as text. The float 3.0 becomes `3`."""
     answers = answer if isinstance(answer, list) else [answer]
     return [str(each).removesuffix(".0") if isinstance(each, float) else str(each) for each in answers]
 
@@ -21,17 +22,21 @@ def references(answer: Any) -> list[str]:
 def matches(response: str, answer: Any, *, part: bool = False, normalize: bool = False) -> bool:
     """Whether the response is the answer or, with `part`, has it among its words."""
     clean = _normalized if normalize else str.strip
-    text, golds = clean(response), [gold for each in references(answer) if (gold := clean(each))]
-    return any(re.search(_as_words(gold), text) for gold in golds) if part else text in golds
+    text = clean(response)
+    golds = [gold for gold in map(clean, references(answer)) if gold]
+    if part:
+        return any(re.search(_as_words(gold), text) for gold in golds)
+    return text in golds
 
 
 def rouge(response: str, answer: Any) -> Metrics:
+    """Return the F-measures of ROUGE-1, ROUGE-2 and ROUGE-L against the best reference."""
     return {name: score.fmeasure for name, score in _rouge_scorer().score_multi(references(answer), response).items()}
 
 
 def bleu(responses: Sequence[str], answers: Sequence[Any]) -> float:
-    """Of the whole corpus, from 0 to 100."""
-    from sacrebleu.metrics import BLEU
+    """Return the BLEU score of the whole corpus, from 0 to 100."""
+    from sacrebleu.metrics import BLEU  # here, because few runs need it
 
     is_chinese = sum(bool(re.search(f"[{_HAN}]", references(answer)[0])) for answer in answers) > len(answers) / 2
     metric = BLEU(tokenize="zh" if is_chinese else "13a")
@@ -40,7 +45,7 @@ def bleu(responses: Sequence[str], answers: Sequence[Any]) -> float:
 
 @cache
 def _rouge_scorer() -> Any:
-    from rouge_score.rouge_scorer import RougeScorer
+    from rouge_score.rouge_scorer import RougeScorer  # here, because it imports NLTK, which is slow
 
     # Its own tokenizer is this one for the letters a to z, and finds no words in other scripts.
     words = SimpleNamespace(tokenize=lambda text: re.findall(rf"[{_HAN}]|[^\W_{_HAN}]+", text.lower()))
@@ -48,13 +53,13 @@ def _rouge_scorer() -> Any:
 
 
 def _as_words(gold: str) -> str:
-    """A pattern that finds 5 neither in 0.5, nor in -5, nor in 5,000."""
+    """Return a pattern that finds the text as whole words: 5 is not found in 0.5, -5 or 5,000."""
     before = r"(?<![\w-])(?<!\d[.,])" if gold[0].isdigit() else r"(?<!\w)"
     return before + re.escape(gold) + (r"(?!\w|[.,]\d)" if gold[-1].isdigit() else r"(?!\w)")
 
 
 def _normalized(text: str) -> str:
-    """Without letter case, articles, extra spaces, and punctuation that is not part of a number."""
+    """Remove letter case, articles, extra spaces, and punctuation that is not part of a number."""
 
     def kept(match: re.Match[str]) -> str:
         return "" if unicodedata.category(match[0]).startswith("P") else match[0]

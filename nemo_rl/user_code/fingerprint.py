@@ -10,7 +10,7 @@ import hashlib
 import inspect
 import os
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
@@ -104,7 +104,9 @@ class _Hasher:
 
         global_names, recorders = _variables_used(code)
         variables = {name: function.__globals__[name] for name in global_names if name in function.__globals__} | cells
-        variables = {name: value for name, value in variables.items() if name not in recorders}
+        for name in recorders & variables.keys():
+            if isinstance(variables[name], list | set | deque):
+                del variables[name]
         positional = code.co_varnames[: code.co_argcount]
         defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
         defaults |= function.__kwdefaults__ or {}
@@ -133,6 +135,8 @@ class _Hasher:
             return [self.digest(f"{value.dtype} {list(value.shape)}"), hashlib.sha256(content).digest()]
         if is_instance_of(value, "numpy", "ndarray") and not value.dtype.hasobject:
             return [self.digest(f"{value.dtype} {value.shape}"), hashlib.sha256(value.tobytes()).digest()]
+        if is_instance_of(value, "transformers", "PreTrainedTokenizerBase"):  # its state has the last call's padding
+            return [cls, *map(self.digest, (value.get_vocab(), value.chat_template))]
         if wrapped := _wrapped_function(value):  # by `functools.cache`, `staticmethod` or the like
             return [cls, self.digest(wrapped)]
         if not is_installed_module(type(value).__module__):

@@ -135,6 +135,18 @@ def test_an_adapter_that_transformers_has_loaded_is_kept_and_a_subclass_is_refus
         nemo_rl.train(sft(tmp_path, Mine(model.config)))
 
 
+@pytest.mark.slow
+def test_a_reward_model_and_a_metric_as_objects_in_an_evaluation(tmp_path, tiny_model):
+    judge = transformers.AutoModelForSequenceClassification.from_pretrained(tiny_model(), num_labels=1)
+    judge.score.weight.data.zero_()
+    options = {"policy": {"model_name": load(tiny_model()), "precision": "fp32"}, "cluster.gpus_per_node": 0}
+    options |= {"eval.dataset_name": ROWS, "generation.max_new_tokens": 4, "logger.log_dir": tmp_path}
+    options["eval.env"] = {"reward": [judge, lambda completions: [2] * len(completions)], "num_workers": 1}
+    options["eval.custom_metrics.double"] = lambda answer: 2 * answer
+    figures = nemo_rl.evaluate(load_config("eval", overrides=options))
+    assert [figures[f"val/{name}"] for name in ("reward/model", "reward", "double")] == [0, 2, 6]
+
+
 SCRIPT = """
 import sys
 import datasets, nemo_rl, peft, torch, transformers

@@ -169,7 +169,7 @@ def make(limit):
         seen.append(response)
         log.info("%s %s %s %s", api_key, lock, generator, Mode.STRICT)
         known = sum(TABLE.get(word, 0) for word in response.split() if word not in {"x", "y", "z"})
-        return scale * min(known, limit) + scorer(response) + bool(PATTERN.match(response)) + helpers.extra()
+        return scale * min(known, limit) + scorer(response) + bool(PATTERN.match(response)) + helpers.add()
     return functools.partial(reward, power=3)
 
 reward = make(100)
@@ -179,7 +179,7 @@ reward = make(100)
 @pytest.fixture
 def fingerprint(tmp_path, monkeypatch):
     """From a script's text to the fingerprint of its `reward`."""
-    (tmp_path / "helpers.py").write_text("EXTRA = 1\ndef extra():\n    return EXTRA\n")
+    (tmp_path / "helpers.py").write_text("EXTRA = 1\ndef add():\n    return EXTRA\n")
     monkeypatch.syspath_prepend(tmp_path)
 
     def of(text):
@@ -244,7 +244,7 @@ def test_a_partial_reaches_a_reward_process_and_keeps_what_it_has_bound():
 def test_another_process_gets_the_values_in_your_modules_or_imports_them(fingerprint, tmp_path):
     (tmp_path / "service.py").write_text("import threading\nlock = threading.Lock()\ndef ask(): return lock.locked()")
     script = (
-        "import functools, helpers, service\nhelpers.EXTRA = 5\n@functools.cache\ndef edited(): return helpers.extra()"
+        "import functools, helpers, service\nhelpers.EXTRA = 5\n@functools.cache\ndef edited(): return helpers.add()"
     )
     exec(script, namespace := {"__name__": "__main__"})
     pickled = [pickling.dumps(function, "") for function in (namespace["edited"], namespace["service"].ask)]

@@ -10,7 +10,7 @@ from nemo_rl.environments.interface import Environment, Transition
 from nemo_rl.environments.sandbox import Sandbox
 from nemo_rl.environments.services import Services
 from nemo_rl.environments.standard.code_calls import calls_to_show
-from nemo_rl.environments.standard.code_tests import PRELUDE_MODULES, Asserted, Piped, Test, tests_of
+from nemo_rl.environments.standard.code_tests import PRELUDE_MODULES, Asserted, Called, Piped, Test, tests_of
 from nemo_rl.environments.standard.reading import column, instructed, last_block
 
 # The built-ins come last, or `pow` would be another.
@@ -20,84 +20,102 @@ _TOLERANCE = 1e-6  # of a number with a fraction
 
 
 class Code(Environment):
+    """One response, whose last Python block is run against the row's tests."""
+
     def __init__(self, services: Services) -> None:
-        self._sandbox, self._options = services.sandbox, services.options.code
+        self._sandbox = services.sandbox
+        self._options = services.options.code
 
     def prepare(self, task: Task) -> Task:
         tests = tests_of(task)
         starter = column(task, "starter_code") or ""
-        wish = "Answer with Python code in a ```python block."
+        instruction = "Answer with Python code in a ```python block."
         shown = "\n".join([*(message["content"] for message in task.messages), starter])
         if calls := calls_to_show(tests, shown):
-            wish += " The tests call " + " and ".join(f"`{call}`" for call in calls) + "."
+            instruction += " The tests call " + " and ".join(f"`{call}`" for call in calls) + "."
         if starter and starter not in task.messages[-1]["content"]:
-            wish += f" Begin it with:\n```python\n{starter}\n```"
+            instruction += f" Begin it with:\n```python\n{starter}\n```"
         elif isinstance(tests[0], Piped):
-            wish += " It reads standard input and writes to standard output."
-        return instructed(task, wish)
+            instruction += " It reads standard input and writes to standard output."
+        return instructed(task, instruction)
 
     async def step(self, message: Message) -> Transition:
-        code, tests = last_block(message["content"], "python", "python3", "py"), tests_of(self.task)
-        passed, statuses = 0, set()
-        for test in tests if code else ():
-            status = await run_test(self._sandbox, str(code), test)
-            passed += status == "passed"
-            statuses.add(status)
-            if status != "passed" and not self._options.partial_credit:
-                break
+        code = last_block(message["content"], "python", "python3", "py")
+        tests = tests_of(self.task)
+        statuses = await self._run_tests(code, tests) if code else []
+        passed = statuses.count("passed")
         reward = passed / len(tests) if self._options.partial_credit else float(passed == len(tests))
-        limited = bool(statuses - {"passed", "wrong", "error"})
-        metrics = {"no_code": not code, "code_errors": "error" in statuses, "code_limits": limited}
-        return Transition(reward, done=True, metrics={name: float(value) for name, value in metrics.items()})
+        metrics = {
+            "no_code": float(not code),
+            "code_errors": float("error" in statuses),
+            "code_limits": float(any(status not in ("passed", "wrong", "error") for status in statuses)),
+        }
+        return Transition(reward, done=True, metrics=metrics)
+
+    async def _run_tests(self, code: str, tests: list[Test]) -> list[str]:
+        statuses = []
+        for test in tests:
+            statuses.append(await run_test(self._sandbox, code, test))
+            if statuses[-1] != "passed" and not self._options.partial_credit:
+                break
+        return statuses
 
 
 async def run_test(sandbox: Sandbox, code: str, test: Test) -> str:
-    """`passed`, `wrong`, or how the program has failed."""
+    """Run one test, and return `passed`, `wrong`, or the sandbox's status if the program did not end normally."""
     if isinstance(test, Piped):
         status, stdout, _ = await sandbox.run(f"exec({_PRELUDE!r})\nexec({code!r})", test.stdin)
-        is_right = _same_output(stdout, test.stdout)
+        is_right = _same(_words_by_line(stdout), _words_by_line(test.stdout))
     else:
-        mark = secrets.token_hex(16)  # so that a program which only exits early passes nothing
+        mark = secrets.token_hex(16)  # printed after the test, so that a program which exits early passes nothing
         status, stdout, _ = await sandbox.run(_harness(code, test, mark))
         _, found, result = stdout.rpartition(mark)
         is_right = bool(found) and (isinstance(test, Asserted) or _is_among(result, test.results))
-    return status if status != "ok" else "passed" if is_right else "wrong"
+    if status != "ok":
+        return status
+    return "passed" if is_right else "wrong"
 
 
-def _harness(code: str, test: Any, mark: str) -> str:
-    lines = ["import json", "own = {'__name__': 'solution'}", f"exec({_PRELUDE!r}, own)"]
-    lines += [f"exec({part!r}, own)" for part in (test.context if isinstance(test, Asserted) else "", code)]
+def _harness(code: str, test: Asserted | Called, mark: str) -> str:
+    """Return a program that runs the solution and a test, and then prints the mark and any result."""
+    context = test.context if isinstance(test, Asserted) else ""
+    lines = ["import json", "own = {'__name__': 'solution'}"]
+    lines += [f"exec({part!r}, own)" for part in (_PRELUDE, context, code)]
     if isinstance(test, Asserted):
-        return "\n".join([*lines, f"exec({test.code!r}, own)", f"print({mark!r})"])
-    name, arguments = test.function, json.dumps(test.arguments)
-    lines += [f"call = getattr(own['Solution'](), {name!r}) if 'Solution' in own else own[{name!r}]"]
-    return "\n".join([*lines, f"print({mark!r} + json.dumps(call(*json.loads({arguments!r}))))"])
+        lines.append(f"exec({test.code!r}, own)")
+        lines.append(f"print({mark!r})")
+    else:
+        name = test.function
+        lines.append(f"call = getattr(own['Solution'](), {name!r}) if 'Solution' in own else own[{name!r}]")
+        lines.append(f"print({mark!r} + json.dumps(call(*json.loads({json.dumps(test.arguments)!r}))))")
+    return "\n".join(lines)
 
 
-def _same_output(ours: str, theirs: str) -> bool:
-    return _same(*([list(map(_word, line.split())) for line in text.strip().splitlines()] for text in (ours, theirs)))
+def _words_by_line(output: str) -> list[list[Any]]:
+    return [list(map(_word, line.split())) for line in output.strip().splitlines()]
 
 
 def _word(text: str) -> Any:
+    """Return a word of output as a float if it has a fraction, so that it is compared with a tolerance."""
     try:
         return float(text) if "." in text else text
     except ValueError:
         return text
 
 
-def _is_among(result: str, expected: list[Any]) -> bool:
+def _is_among(result: str, accepted: list[Any]) -> bool:
     try:
-        return any(_same(json.loads(result), each) for each in expected)
+        return any(_same(json.loads(result), expected) for expected in accepted)
     except (ValueError, RecursionError):
         return False
 
 
-def _same(ours: Any, theirs: Any) -> bool:
-    if isinstance(ours, list) and isinstance(theirs, list):
-        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
-    if isinstance(theirs, float):
+def _same(actual: Any, expected: Any) -> bool:
+    if isinstance(actual, list) and isinstance(expected, list):
+        return len(actual) == len(expected) and all(map(_same, actual, expected))
+    if isinstance(expected, float):
         try:
-            return math.isclose(float(ours), theirs, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+            return math.isclose(float(actual), expected, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
         except (OverflowError, TypeError, ValueError):
             return False
-    return bool(ours == theirs)
+    return bool(actual == expected)

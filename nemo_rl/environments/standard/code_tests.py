@@ -22,17 +22,23 @@ PRELUDE_MODULES = (
 
 
 class Piped(NamedTuple):
+    """A test that gives the program input, and compares what it prints."""
+
     stdin: str
     stdout: str
 
 
 class Called(NamedTuple):
+    """A test that calls a function, and compares what it returns."""
+
     function: str
     arguments: list[Any]
     results: list[Any]  # any of them is right
 
 
 class Asserted(NamedTuple):
+    """A test that is code with assert statements."""
+
     code: str
     context: str = ""  # runs before the solution
     entry_point: str = ""  # the function under test, where the row names it
@@ -42,6 +48,7 @@ Test = Piped | Called | Asserted
 
 
 def tests_of(task: Task) -> list[Test]:
+    """Return a row's tests. Raise UserError if it has none, or they cannot be read."""
     try:
         tests = _read(task)
     except (
@@ -62,22 +69,25 @@ def tests_of(task: Task) -> list[Test]:
 def _read(task: Task) -> list[Test]:
     if (entry := column(task, "entry_point")) and (check := column(task, "test")):
         return [Asserted(f"{check}\ncheck({entry})", _if_code(column(task, "prompt")), str(entry))]
-    if parts := [own for name in ("public_test_cases", "private_test_cases") if (own := column(task, name))]:
-        given = [case for part in parts for case in _unpacked(part)]
+    parts = [column(task, "public_test_cases"), column(task, "private_test_cases")]
+    if any(parts):
+        given = [case for part in parts if part for case in _decompress(part)]
     else:
-        given = _parsed(column(task, "tests", "test_list", "input_output") or task.answer or [])
+        given = _decode_json(column(task, "tests", "test_list", "input_output") or task.answer or [])
     if isinstance(given, dict):
-        return [_of_apps(given.get("fn_name"), *pair) for pair in zip(given["inputs"], given["outputs"], strict=True)]
+        return [_from_apps(given.get("fn_name"), *pair) for pair in zip(given["inputs"], given["outputs"], strict=True)]
     setup = column(task, "test_setup_code") or ""
     if isinstance(given, str):
-        return [_asserting(setup, given)] if "assert" in given else []
-    metadata = _parsed(column(task, "metadata"))
+        return [_from_asserts(setup, given)] if "assert" in given else []
+    metadata = _decode_json(column(task, "metadata"))
     function = column(task, "fn_name") or (metadata.get("func_name") if isinstance(metadata, dict) else None)
-    return [_asserting(setup, case) if isinstance(case, str) else _of_lcb(function, case) for case in given]
+    return [
+        _from_asserts(setup, case) if isinstance(case, str) else _from_livecodebench(function, case) for case in given
+    ]
 
 
-def _asserting(setup: str, code: str) -> Asserted:
-    """With calls of its pytest-style functions. Any program would pass a test that asserts nothing."""
+def _from_asserts(setup: str, code: str) -> Asserted:
+    """Make a test of code, adding calls of its pytest-style functions. Refuse code in which no assert would run."""
     body = ast.parse(code).body
     functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
     tests = [name for name, node in functions.items() if name.startswith("test") and not node.args.args]
@@ -90,7 +100,7 @@ def _asserting(setup: str, code: str) -> Asserted:
 
 
 def _if_code(prompt: Any) -> str:
-    """HumanEval's prompts define helpers that its tests call."""
+    """Return the prompt if it is Python code. HumanEval's prompts define helpers that its tests call."""
     try:
         ast.parse(prompt)
     except (SyntaxError, TypeError):
@@ -98,33 +108,41 @@ def _if_code(prompt: Any) -> str:
     return str(prompt)
 
 
-def _of_lcb(function: str | None, case: dict[str, Any]) -> Test:
-    if not (function := function or (case.get("metadata") or {}).get("func_name")):
+def _from_livecodebench(function: str | None, case: dict[str, Any]) -> Test:
+    function = function or (case.get("metadata") or {}).get("func_name")
+    if not function:
         return Piped(str(case["input"]), str(case["output"]))
     return Called(function, list(map(json.loads, case["input"].splitlines())), [json.loads(case["output"])])
 
 
-def _of_apps(function: str | None, given: Any, expected: Any) -> Test:
+def _from_apps(function: str | None, given: Any, expected: Any) -> Test:
     if not function:
-        return Piped(*("\n".join(map(str, own)) if isinstance(own, list) else str(own) for own in (given, expected)))
+        return Piped(_as_text(given), _as_text(expected))
     if isinstance(given, str):
-        return _of_lcb(function, {"input": given, "output": expected})
+        return _from_livecodebench(function, {"input": given, "output": expected})
     is_wrapped = isinstance(expected, list) and len(expected) == 1  # as in some of APPS's rows
     return Called(function, given, [expected, *expected] if is_wrapped else [expected])
 
 
-def _parsed(value: Any) -> Any:
+def _as_text(value: Any) -> str:
+    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _decode_json(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
 
 
-def _unpacked(value: Any) -> Any:
-    """LiveCodeBench compresses a pickle of the JSON."""
-    if not isinstance(value := _parsed(value), str):
+def _decompress(value: Any) -> Any:
+    """Return LiveCodeBench's test cases. It stores the private ones as a compressed pickle of their JSON."""
+    value = _decode_json(value)
+    if not isinstance(value, str):
         return value
     pickled = zlib.decompressobj().decompress(base64.b64decode(value), _MAX_BYTES)
     return json.loads(_TextUnpickler(io.BytesIO(pickled)).load())
 
 
 class _TextUnpickler(pickle.Unpickler):
+    """Loads a pickled string, and refuses anything that could run code."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError("the pickle holds more than text")

@@ -14,6 +14,8 @@ def _verifier(services: Services) -> RewardPool:
 
 
 class Math(Environment):
+    """One response, which the `math` reward compares with the row's answer."""
+
     def __init__(self, services: Services) -> None:
         self._verifier = services.shared(_verifier)
 

@@ -1,4 +1,4 @@
-"""reasoning-gym's tasks, with their own scorers."""
+"""reasoning-gym's tasks, with their entry scorers."""
 
 import inspect
 import json
@@ -25,20 +25,28 @@ def _pool(services: Services) -> RewardPool:
 
 
 class ReasoningGym(Environment):
+    """One response, which the scorer of the row's reasoning-gym task grades."""
+
     def __init__(self, services: Services) -> None:
-        self._services, self._known = services, require().factory.DATASETS
+        self._services = services
+        self._known = require().factory.DATASETS
         self._tried: set[str] = set()
 
     def prepare(self, task: Task) -> Task:
         entry = _entry(task)
-        if (name := entry["metadata"].get("source_dataset")) not in self._known:
+        name = entry["metadata"].get("source_dataset")
+        if name not in self._known:
             raise UserError(f"{task.location} is no row of reasoning-gym: data.dataset_name can be {PREFIX}TASK")
         if name not in self._tried:
             self._tried.add(name)
-            _ = self._services.sandbox if _evaluates(name) else self._services.shared(_pool)
+            # Start what the scorer needs here. The trial runs on the background loop, which must not wait for itself.
+            if _runs_answers(name):
+                _ = self._services.sandbox
+            else:
+                self._services.shared(_pool)
             reward = self._services.background.try_out(self._score(task, str(entry["answer"])))
             if entry["answer"] is not None and not reward:
-                raise UserError(f"{task.location}: reasoning-gym's `{name}` scores this row's own answer 0")
+                raise UserError(f"{task.location}: reasoning-gym's `{name}` scores this row's entry answer 0")
         return instructed(task, "Give the final answer between <answer> and </answer>.")
 
     async def step(self, message: Message) -> Transition:
@@ -46,14 +54,13 @@ class ReasoningGym(Environment):
         return Transition(await self._score(self.task, between(text, "answer") or text.strip()), done=True)
 
     async def _score(self, task: Task, answer: str) -> float:
+        """Score an answer in a reward process, or in the sandbox if the scorer may run it as code."""
         given = {"entry": _entry(task), "options": task.row.get("task_options") or {}}
-        if not _evaluates(given["entry"]["metadata"]["source_dataset"]):
+        if not _runs_answers(given["entry"]["metadata"]["source_dataset"]):
             with paused():
-                return (
-                    await self._services.shared(_pool).score(
-                        Task([], row=given, location=task.location), as_reply(answer)
-                    )
-                ).value
+                pool = self._services.shared(_pool)
+                score = await pool.score(Task([], row=given, location=task.location), as_reply(answer))
+            return score.value
         program = f"{_SCORER.read_text()}\nprint('ready')\nprint(score(**json.loads(input())))"
         status, stdout, stderr = await self._services.sandbox.run(program, json.dumps(given | {"response": answer}))
         if not stdout.startswith("ready"):
@@ -64,14 +71,16 @@ class ReasoningGym(Environment):
 
 
 def _entry(task: Task) -> dict[str, Any]:
+    """Return a row in the form that reasoning-gym's scorers take."""
     metadata = task.row.get("metadata")
-    metadata = json.loads(metadata) if isinstance(metadata, str) and metadata.startswith("{") else metadata
-    own = {"question": task.row.get("question"), "answer": task.row.get("answer")}
-    return own | {"metadata": metadata if isinstance(metadata, dict) else {}}
+    if isinstance(metadata, str) and metadata.startswith("{"):
+        metadata = json.loads(metadata)
+    entry = {"question": task.row.get("question"), "answer": task.row.get("answer")}
+    return entry | {"metadata": metadata if isinstance(metadata, dict) else {}}
 
 
 @cache
-def _evaluates(name: str) -> bool:
+def _runs_answers(name: str) -> bool:
     """Whether its scorer may run an answer as Python, which several do."""
     module = sys.modules[require().factory.DATASETS[name][0].score_answer.__module__]
     return bool(re.search(r"\b(eval|exec|sympify|parse_expr)\(", inspect.getsource(module)))

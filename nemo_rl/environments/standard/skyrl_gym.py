@@ -17,10 +17,13 @@ _RUN_THE_MODELS_CODE = tuple(f"skyrl_gym.envs.{name}." for name in ("lcb", "sear
 
 
 class SkyRLGym(Environment):
+    """Plays the skyrl-gym environment that the row's `env_class`, or else `skyrl_gym.id`, names."""
+
     def __init__(self, services: Services) -> None:
-        self._services, self._key = services, f"{services.key}.skyrl_gym"
+        self._services = services
+        self._key = f"{services.key}.skyrl_gym"
         self._tried: set[str] = set()
-        self._own: Any = None
+        self._inner: Any = None
         try:
             import skyrl_gym
         except ImportError:
@@ -28,7 +31,8 @@ class SkyRLGym(Environment):
         self._gym = skyrl_gym
 
     def prepare(self, task: Task) -> Task:
-        if (name := self._name(task)) not in self._tried:
+        name = self._name(task)
+        if name not in self._tried:
             self._tried.add(name)
             try:
                 self._refuse_if_unsafe(name)
@@ -43,35 +47,38 @@ class SkyRLGym(Environment):
         return task
 
     async def reset(self, task: Task) -> list[Message]:
-        self._own = await self._call(self._make, task)
-        return (await self._call(self._own.init, deepcopy(task.messages)))[0]
+        self._inner = await self._call(self._make, task)
+        messages, _ = await self._call(self._inner.init, deepcopy(task.messages))
+        return messages
 
     async def step(self, message: Message) -> Transition:
-        result = await self._call(self._own.step, message["response"])
-        metrics = await self._call(self._own.get_metrics) if result["done"] else {}
+        result = await self._call(self._inner.step, message["response"])
+        metrics = await self._call(self._inner.get_metrics) if result["done"] else {}
         numbers = {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
         return Transition(float(result["reward"]), result["done"], list(result["observations"] or ()), numbers)
 
     async def close(self) -> None:
-        if self._own:
-            await self._call(self._own.close)
+        if self._inner:
+            await self._call(self._inner.close)
 
     def _name(self, task: Task) -> str:
-        if not (name := task.row.get("env_class") or self._services.options.skyrl_gym.id):
+        name = task.row.get("env_class") or self._services.options.skyrl_gym.id
+        if not name:
             raise UserError(f"{self._key}.id: this key is required, as {task.location} has no `env_class`")
         return str(name)
 
     def _refuse_if_unsafe(self, name: str) -> None:
         entry = self._gym.spec(name).entry_point
-        home = entry if isinstance(entry, str) else entry.__module__
-        if home.startswith(_RUN_THE_MODELS_CODE) and self._services.options.sandbox.backend != "unprotected":
+        module = entry if isinstance(entry, str) else entry.__module__
+        if module.startswith(_RUN_THE_MODELS_CODE) and self._services.options.sandbox.backend != "unprotected":
             raise UserError(
                 f"{self._key}: `{name}` runs the model's code itself, outside any sandbox. Our code and search_code "
                 f"use one. To run it all the same, set {self._services.key}.sandbox.backend=unprotected."
             )
 
     def _make(self, task: Task) -> Any:
-        options, name = self._services.options, self._name(task)
+        options = self._services.options
+        name = self._name(task)
         extras = {key: value for key, value in deepcopy(task.row).items() if key not in ("prompt", "env_class")}
         config = OmegaConf.create(options.skyrl_gym.configs.get(name, {}))
         return self._gym.make(name, env_config=config, extras=extras | {"max_turns": options.max_turns})

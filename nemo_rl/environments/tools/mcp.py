@@ -27,12 +27,14 @@ _MAX_PAGES = 100
 
 
 def _as_text(part: Any, tool: str) -> str:
+    """Return one part of a tool's result as text, with a marker in the place of a picture."""
     if part.type == "image" and find_spec("PIL"):
         return MediaReader(MediaConfig(), f"the tool `{tool}`", ()).marker("image", f"data:,{part.data}")
     return part.text if part.type == "text" else f"[{part.type}]"
 
 
 def from_mcp(options: McpServerConfig, services: Services, key: str) -> list[Tool]:
+    """Connect to an MCP server, and return the tools that it lists."""
     try:
         import mcp
     except ImportError:
@@ -47,7 +49,7 @@ def from_mcp(options: McpServerConfig, services: Services, key: str) -> list[Too
         return text or json.dumps(result.structured_content, ensure_ascii=False)
 
     try:
-        listed = services.background.try_out(connection.ask(_listed))
+        listed = services.background.try_out(connection.ask(_list_tools))
     except ToolError as error:
         raise UserError(f"{key}: the server does not list its tools: {error}") from None
     if not listed:
@@ -55,23 +57,30 @@ def from_mcp(options: McpServerConfig, services: Services, key: str) -> list[Too
     return [Tool(each.name, each.description or "", each.input_schema, partial(run, each.name)) for each in listed]
 
 
-async def _listed(client: Any) -> list[Any]:
-    tools, cursor = [], None
+async def _list_tools(client: Any) -> list[Any]:
+    tools = []
+    cursor = None
     for _ in range(_MAX_PAGES):
         page = await client.list_tools(cursor=cursor)
         tools += page.tools
-        if not (cursor := page.next_cursor):
+        cursor = page.next_cursor
+        if not cursor:
             return tools
     raise ToolError(f"it has more than {_MAX_PAGES} pages of them")
 
 
 class _Connection:
+    """The connection to one MCP server. It is opened by the first request, and again after it is lost."""
+
     def __init__(self, mcp: Any, options: McpServerConfig, server: Server) -> None:
-        self._mcp, self._options, self._server = mcp, options, server
-        self._client: asyncio.Future[Any] | None = None
+        self._mcp = mcp
+        self._options = options
+        self._server = server
+        self._client: asyncio.Future[Any] | None = None  # gives the client, or the error that connecting raised
         self._holder: asyncio.Task[None]
 
     async def ask(self, request: Callable[[Any], Awaitable[T]]) -> T:
+        """Call `request` with the MCP client, with the retries and limits of `env.remote`."""
         return await self._server.call(partial(self._attempt, request))
 
     async def _attempt(self, request: Callable[[Any], Awaitable[T]]) -> T:
@@ -80,7 +89,8 @@ class _Connection:
         if self._client is None or self._holder.done():
             self._client = asyncio.Future()
             self._holder = asyncio.create_task(self._hold(self._client))
-        holder, client = self._holder, await asyncio.shield(self._client)
+        holder = self._holder
+        client = await asyncio.shield(self._client)
         if isinstance(client, BaseException):
             raise Transient(f"the connection failed ({self._cause(client)})")
         try:
@@ -93,11 +103,11 @@ class _Connection:
                 holder.cancel()
                 self._client = None
             raise Transient(f"the server answered {error.message!r:.200}") from None
-        except RuntimeError as error:  # such as a result that breaks the tool's own schema
+        except RuntimeError as error:  # such as a result that breaks the tool's options schema
             raise Transient(repr(error)[:200]) from None
 
     async def _hold(self, ready: asyncio.Future[Any]) -> None:
-        """The client must be left by the task that entered it."""
+        """Keep the client open until this task is cancelled. The task that entered its context must also leave it."""
         try:
             async with self._open() as client:
                 ready.set_result(client)
@@ -107,30 +117,32 @@ class _Connection:
                 ready.set_result(error)
 
     def _open(self) -> Any:
-        own = self._options
-        if own.command:
-            program = self._mcp.StdioServerParameters(command=own.command, args=own.args, env=own.env)
-            return self._mcp.Client(self._mcp.stdio_client(program, sys.__stderr__))  # a notebook's has no descriptor
+        options = self._options
+        if options.command:
+            program = self._mcp.StdioServerParameters(command=options.command, args=options.args, env=options.env)
+            # In a notebook, `sys.stderr` has no file descriptor that the server could inherit.
+            return self._mcp.Client(self._mcp.stdio_client(program, sys.__stderr__))
         return self._mcp.Client(self._over_http())
 
     @asynccontextmanager
     async def _over_http(self) -> AsyncIterator[Any]:
-        import httpx2
+        import httpx2  # MCP's client takes no other HTTP library
         from mcp.client.streamable_http import streamable_http_client
 
-        own, server = self._options, self._server
+        options = self._options
+        server = self._server
 
         class Headers(httpx2.Auth):
-            """The client's one view of requests and replies."""
+            """Adds the config's headers and reads `Retry-After`. No other hook sees requests and replies."""
 
             def auth_flow(self, request: Any) -> Generator[Any, Any, None]:
-                request.headers.update(own.headers)
+                request.headers.update(options.headers)
                 response = yield request
                 if response.status_code >= 400:
                     server.hold_off(response.headers.get("Retry-After"))
 
-        url = str(own.url)
-        transport = httpx2.AsyncHTTPTransport(proxy=proxy_for(url))  # the client's own choice would proxy loopback
+        url = str(options.url)
+        transport = httpx2.AsyncHTTPTransport(proxy=proxy_for(url))  # the client's options choice would proxy loopback
         async with (
             httpx2.AsyncClient(auth=Headers(), transport=transport, timeout=None) as http,  # `Server` times each call
             streamable_http_client(url, http_client=http) as streams,
