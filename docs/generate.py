@@ -1,13 +1,13 @@
-"""Write the references of options and of Python, the JSON Schema and the migration pages' tables: python docs/generate.py"""
+"""Write the references, the JSON Schema and the migration pages' tables: python docs/generate.py"""
 
 import json
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from api_reference import api_page
 from pydantic.fields import FieldInfo
 
-from api_reference import api_page
 from nemo_rl.compat.table import ABSENT, Row, load_table
 from nemo_rl.config.compose import SPELLINGS
 from nemo_rl.config.ignored import IGNORED_KEYS

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, model_validator
 from nemo_rl.config.data import Sources
 from nemo_rl.config.environment import EnvConfig
 from nemo_rl.config.marks import COMMON, UnusedIf
-from nemo_rl.config.section import Arguments, Section
+from nemo_rl.config.section import CUSTOM_PATTERN, Arguments, Section
 
 Metric = Literal["accuracy", "exact_match", "bleu", "rouge"]
 # The names of the built-in metrics, which a custom metric cannot have.
@@ -25,7 +25,7 @@ _DATA_NAMES_ROWS = UnusedIf(
 class CustomMetricConfig(Section):
     """One entry of `eval.custom_metrics`."""
 
-    type: str = Field(pattern=r"^(exact_match|contains|math|.+\.py:\w+)$")
+    type: str = Field(pattern=f"^(exact_match|contains|math|{CUSTOM_PATTERN})$")
     normalize: bool = False
     metric_kwargs: Arguments = Field(default_factory=dict)
 

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from nemo_rl.config.conditions import TEXT_MODEL, TRAINING_ONLY
 from nemo_rl.config.marks import COMMON, SAME_RESULT, SameResult, UsualValue, unused_when
 from nemo_rl.config.parallel import ON_CPUS, DTensorConfig, Layout, MegatronConfig, OffloadConfig, PolicyOffloadConfig
-from nemo_rl.config.section import Arguments, Location, Section
+from nemo_rl.config.section import CUSTOM_PATTERN, Arguments, Location, Section
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -61,7 +61,7 @@ class ModelConfig(Section):
     together."""
     hf_config_overrides: ConfigOverrides = Field(default_factory=dict)
     """Changes to the model's `config.json`, such as `rope_scaling`, `rope_theta` or `attn_implementation`."""
-    backend: Annotated[str | None, TRAINING_ONLY] = Field(None, pattern=r"^.+\.py:\w+$")
+    backend: Annotated[str | None, TRAINING_ONLY] = Field(None, pattern=f"^({CUSTOM_PATTERN})$")
     """Your own training backend, as `PATH.py:NAME`. It uses the layout of `dtensor_cfg` or `megatron_cfg`."""
     backend_kwargs: Annotated[Arguments, TRAINING_ONLY, _BUILT_IN_BACKEND] = Field(default_factory=dict)
     """Keyword arguments for your own training backend."""

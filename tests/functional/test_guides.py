@@ -36,7 +36,7 @@ NOT_FOLLOWED = {
     "slurm.md": "needs nodes of GPUs; test_slurm.py runs its script",
     "tracking.md": "needs an account or Nsight, but for the report; test_trackers.py runs the clients",
     "from_verl.md": "test_imported_runs.py runs its code",
-    **dict.fromkeys(["from_nemo_rl.md", "from_skyrl.md", "options.md", "runs.md"], "a reference"),
+    **dict.fromkeys(["from_nemo_rl.md", "from_skyrl.md", "options.md", "api.md", "runs.md"], "a reference"),
     **dict.fromkeys(["architecture.md", "contributing.md", "hardware.md", "performance.md"], "about the project"),
     "troubleshooting.md": "has no example",
 }
@@ -234,6 +234,15 @@ def test_adapters(guide):
     }
 
 
+@follows("python.md")
+def test_objects_from_python(guide):
+    closure, loaded, two_rewards = guide.follow()
+    assert learns(closure) and len({row["reward"] for row in closure.rollouts}) > 2
+    assert learns(loaded) and loaded.config.policy.lora.rank == 4
+    first = two_rewards.steps[0]
+    assert first["train/reward"] == pytest.approx(first["train/reward/correct"] + first["train/reward/brief"] / 2)
+
+
 @follows("rewards.md")
 def test_rewards(guide):
     own, _, rlhf = guide.follow()
@@ -258,11 +267,21 @@ def test_several_rewards(guide):
 
 @follows("custom.md")
 def test_parts_of_your_own(guide):
-    loss, estimator = guide.follow(QUICK)
+    loss, preference, estimator = guide.follow(
+        swaps={name: f"{name} {QUICK}" for name in ("=my-loss", "=my-estimator")}
+    )
+    assert preference.column("train/loss")[0] == pytest.approx(0.5, abs=1e-5) and learns(preference)
     assert min(loss.column("train/terms/spring")) > 0
     assert {row["advantage"] for row in estimator.rollouts} <= {-1, -0.5, 0, 0.5, 1} and learns(estimator)
     own = "policy.backend=parts.py:Backend generation.backend=parts.py:Engine policy.backend_kwargs.my_option=2"
     assert learns(guide.run(f"nemo-rl grpo --config my.yaml {QUICK} {own}"))
+
+
+@follows("loops.md")
+def test_a_loop_of_your_own(guide):
+    (run,) = guide.follow(QUICK)
+    assert run.column("train/seen") == [64, 128]
+    assert min(run.column("train/kept")) > 0 and learns(run)
 
 
 @follows("agents.md")

@@ -137,7 +137,8 @@ def test_the_examples_load(path):
     assert load_config(algorithm, path).policy.model_name
 
 
-def test_the_generated_files_are_current():
+def test_the_generated_files_are_current(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
     contents = runpy.run_path(ROOT / "docs/generate.py")["contents"]()
     stale = [path.name for path, text in contents.items() if path.read_text(encoding="utf-8") != text]
     assert not stale, "run: python docs/generate.py"

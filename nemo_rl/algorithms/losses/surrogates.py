@@ -1,6 +1,5 @@
 """The policy losses, for each trained token. `ratio` is its probability now over that before the step's updates."""
 
-
 import torch
 from torch import Tensor
 
