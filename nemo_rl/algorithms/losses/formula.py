@@ -73,4 +73,4 @@ class Formula:
     def fault(self, what: str) -> UserError:
         """Return the error for a mistake in the user's function, with its key and its name."""
         assert self.custom
-        return UserError(f"{self.custom.key}: `{self.custom.code.name}` in {self.custom.code.path} {what}")
+        return UserError(f"{self.custom.key}: {self.custom.code} {what}")
