@@ -6,7 +6,7 @@ from typing import Any
 from nemo_rl.config.objects import short_name
 from nemo_rl.errors import UserError
 
-# Set beside the list, these apply to every reward in it.
+# Set beside the list, these apply to every function in it.
 _SHARED_KEYS = ("reward_scope", "reward_timeout", "num_workers", "max_calls_per_minute")
 
 
@@ -28,7 +28,8 @@ def with_named_rewards(env: dict[str, Any], key: str) -> dict[str, Any]:
         name = _free_name(str(entry.get("reward", "math")), rewards)
         if not isinstance(settings.get(name, {}), dict):
             raise UserError(f"{key}.rewards.{name}: this is a section of keys, not a value")
-        rewards[name] = shared | settings.get(name, {}) | entry
+        is_a_model = str(entry.get("reward")).startswith("model:")
+        rewards[name] = ({} if is_a_model else shared) | settings.get(name, {}) | entry
     for name in settings:
         if name not in rewards:
             raise UserError(f"{key}.rewards.{name} is not in the list of rewards, which has: {', '.join(rewards)}")

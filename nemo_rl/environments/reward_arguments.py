@@ -50,7 +50,7 @@ class RewardArguments:
             offered = dict.fromkeys(columns) | trl_arguments(exchange) if self.is_trl else self._offered(exchange)
             rows.append(self._wanted(offered, exchange.task))
         if self.scope == "response":
-            return Call(rows[0], count=None, is_trl=False)
+            return Call(rows[0], size=None, is_trl=False)
         names = dict.fromkeys(name for row in rows for name in row)
         return Call({name: [row.get(name) for row in rows] for name in names}, len(rows), self.is_trl)
 

@@ -40,7 +40,7 @@ class Call(NamedTuple):
     """A request to call the function."""
 
     arguments: dict[str, Any]
-    count: int | None  # of the results that it must return in a list, or None for a single result
+    size: int | None  # of the list of results that it must return, or None for a single result
     is_trl: bool
 
 
@@ -137,11 +137,11 @@ class _TrlLogger:
 
 def _read_results(returned: Any, call: Call, logged: dict[str, float]) -> list[RewardResult | None]:
     """Return a result for each response of a call. None means that the reward does not apply to that response."""
-    if call.count is None:
+    if call.size is None:
         return [read_result(returned)]
     items = _without_arrays(returned)
-    if not isinstance(items, list | tuple) or len(items) != call.count:
-        raise UserError(f"returned {items!r:.200}, not a list with a result for each of its {call.count} responses")
+    if not isinstance(items, list | tuple) or len(items) != call.size:
+        raise UserError(f"returned {items!r:.200}, not a list with a result for each of its {call.size} responses")
     results = [None if item is None and call.is_trl else read_result(item) for item in items]
     return [result and result._replace(numbers=logged | result.numbers) for result in results]
 

@@ -103,7 +103,7 @@ class _Connection:
                 holder.cancel()
                 self._client = None
             raise Transient(f"the server answered {error.message!r:.200}") from None
-        except RuntimeError as error:  # such as a result that breaks the tool's options schema
+        except RuntimeError as error:  # such as a result that breaks the tool's own schema
             raise Transient(repr(error)[:200]) from None
 
     async def _hold(self, ready: asyncio.Future[Any]) -> None:
@@ -142,7 +142,7 @@ class _Connection:
                     server.hold_off(response.headers.get("Retry-After"))
 
         url = str(options.url)
-        transport = httpx2.AsyncHTTPTransport(proxy=proxy_for(url))  # the client's options choice would proxy loopback
+        transport = httpx2.AsyncHTTPTransport(proxy=proxy_for(url))  # the client's own choice would proxy loopback
         async with (
             httpx2.AsyncClient(auth=Headers(), transport=transport, timeout=None) as http,  # `Server` times each call
             streamable_http_client(url, http_client=http) as streams,
