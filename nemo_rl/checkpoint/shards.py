@@ -98,18 +98,18 @@ def cut(blocks: Iterable[Block], tensor: Tensor, start: Sequence[int] | None = N
 
 
 @dataclass(frozen=True)
-class Lazy:
+class LazyTensor:
     """A lazily loaded tensor: any box of it can be read without reading the rest."""
 
     shape: tuple[int, ...]
     read: Callable[[Box], Tensor]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Lazy":
+    def of(cls, tensor: Tensor) -> "LazyTensor":
         return cls(tuple(tensor.shape), tensor.detach().__getitem__)
 
     @classmethod
-    def joined(cls, shape: Sequence[int], pieces: Sequence[tuple[Box, "Lazy"]]) -> "Lazy":
+    def joined(cls, shape: Sequence[int], pieces: Sequence[tuple[Box, "LazyTensor"]]) -> "LazyTensor":
         """Join pieces that tile a tensor of this shape. A piece may lack leading dimensions."""
 
         def read(box: Box) -> Tensor:
@@ -134,7 +134,7 @@ class Lazy:
         return self.read(box_at([0] * len(self.shape), self.shape))
 
 
-Weights = dict[str, Lazy]
+Weights = dict[str, LazyTensor]
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_rl.checkpoint.files import Checksums, seal
-from nemo_rl.checkpoint.shards import Box, Lazy, Shard, Weights, box_at, size_of
+from nemo_rl.checkpoint.shards import Box, LazyTensor, Shard, Weights, box_at, size_of
 from nemo_rl.errors import RunError, UserError
 
 _FILE_BYTES = 1 << 30  # the size at which a rank starts a new file
@@ -39,7 +39,7 @@ class Files:
         """Return a file's tensors, without reading them, and its metadata."""
         with safe_open(path, "pt") as file:
             shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-            return {key: Lazy(shapes[key], partial(self._read, path, key)) for key in shapes}, file.metadata()
+            return {key: LazyTensor(shapes[key], partial(self._read, path, key)) for key in shapes}, file.metadata()
 
     def _read(self, path: Path, key: str, box: Box) -> Tensor:
         if path not in self._open:
@@ -118,7 +118,7 @@ def open_shards(folder: Path, expected: Mapping[str, Sequence[int]], *, strict: 
     missing = [name for name, shape in expected.items() if counts[name] != math.prod(shape)]
     if missing and strict:
         raise UserError(f"{folder} is damaged or of another model: it lacks {', '.join(missing[:5])}")
-    return {name: Lazy.joined(shape, pieces[name]) for name, shape in expected.items() if name not in missing}
+    return {name: LazyTensor.joined(shape, pieces[name]) for name, shape in expected.items() if name not in missing}
 
 
 def _group_into_files(shards: Iterable[Shard]) -> Iterator[list[Shard]]:

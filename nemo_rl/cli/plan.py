@@ -42,16 +42,16 @@ def _show_plan(args: argparse.Namespace, gpu_bytes: float | None) -> None:
     models = ModelConfigs(with_gpus=bool(gpu_bytes))
     gpu = GpuMemory(total=gpu_bytes, free=gpu_bytes) if gpu_bytes else measure_gpu(torch.device("cuda", 0))
 
-    def outline_with(more: Mapping[str, object]) -> RunPlan:
+    def plan_with(more: Mapping[str, object]) -> RunPlan:
         overrides = [*args.overrides, *(f"{key}={value}" for key, value in more.items())]
-        outline = make_plan(load_config(args.algorithm, args.config, overrides), models)
-        gpus = {home: gpu for home, shape in outline.shapes.items() if gpu and shape.gpus_per_node}
-        return choose(replace(outline, gpus=gpus))
+        plan = make_plan(load_config(args.algorithm, args.config, overrides), models)
+        gpus = {home: gpu for home, shape in plan.shapes.items() if gpu and shape.gpus_per_node}
+        return choose(replace(plan, gpus=gpus))
 
-    if gpu_bytes and not (outline := outline_with({})).shapes["policy"].gpus_per_node:
-        raise UserError(f"--gpu: with cluster.gpus_per_node={outline.config.cluster.gpus_per_node} this run has no GPU")
-    print(printable("\n".join(text.describe(outline_with({})))), end="\n\n", flush=True)
-    print(*text.judge(outline_with), sep="\n")
+    if gpu_bytes and not (plan := plan_with({})).shapes["policy"].gpus_per_node:
+        raise UserError(f"--gpu: with cluster.gpus_per_node={plan.config.cluster.gpus_per_node} this run has no GPU")
+    print(printable("\n".join(text.describe(plan_with({})))), end="\n\n", flush=True)
+    print(*text.judge(plan_with), sep="\n")
 
 
 def _gpu_bytes(gpu: str) -> float:

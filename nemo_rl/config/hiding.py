@@ -22,7 +22,7 @@ from nemo_rl.config.masking import add_mask, is_distinctive
 _DEFAULT = re.compile(r"(\$\{oc\.env:\s*+\w++\s*+,\s*+)([^{}]*+)\}")
 _NO_DEFAULT = ("null", "", "''", '""')
 
-Visit = Callable[[Any, KeyPath, Secrecy], Any]
+RequestSession = Callable[[Any, KeyPath, Secrecy], Any]
 
 
 def as_saved(config: BaseModel, expressions: Expressions) -> dict[str, Any]:
@@ -120,7 +120,7 @@ def protect(config: BaseModel, expressions: Expressions) -> Expressions:
 
 def _map_values(
     value: Any,
-    visit: Visit,
+    visit: RequestSession,
     *,
     path: KeyPath = (),
     secrecy: Secrecy = Secrecy.PUBLIC,

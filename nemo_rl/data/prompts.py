@@ -28,7 +28,7 @@ def rendering(location: str) -> Iterator[None]:
         raise UserError(f"{location}: the chat template refuses these messages: {error}") from error
 
 
-class Renderer:
+class PromptRenderer:
     """Applies the chat template to prompts, tokenises them, and keeps them within `max_prompt_length`."""
 
     def __init__(self, template: Template, max_prompt_length: int, config: DataConfig) -> None:

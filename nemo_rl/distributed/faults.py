@@ -45,7 +45,7 @@ def out_of_memory(phase: str, advice: str, error: Exception) -> RunError:
 
 
 @contextmanager
-def needing_memory(phase: str, advice: str) -> Iterator[None]:
+def explain_out_of_memory(phase: str, advice: str) -> Iterator[None]:
     """Turn an out-of-memory error in the block into a `RunError` that names the phase and gives the advice."""
     try:
         yield

@@ -17,7 +17,7 @@ from nemo_rl.distributed.allocation import raise_open_file_limit, usable_cores
 from nemo_rl.distributed.faults import WorkerFault, WorkerLost, is_out_of_memory
 from nemo_rl.distributed.instruments import Instruments, label
 from nemo_rl.distributed.network import LOOPBACK, address_of, interface_at, set_collective_interface
-from nemo_rl.distributed.slot import Address, Rendezvous, Slot, keep_collectives_on_loopback, keep_to_share
+from nemo_rl.distributed.slot import Address, Rendezvous, Slot, apply_resource_limits, keep_collectives_on_loopback
 from nemo_rl.distributed.timeouts import Watchdog
 from nemo_rl.distributed.variables import adopt_variables
 from nemo_rl.distributed.worker_group import name_of
@@ -65,7 +65,7 @@ class Host:
     def share_node(self, workers_on_node: int, resources: ResourcesConfig, device: torch.device) -> None:
         """Limit this process to its share of the node."""
         torch.set_num_threads(max(1, usable_cores() // workers_on_node))
-        keep_to_share(resources, device)
+        apply_resource_limits(resources, device)
 
     def settle(self, driver_folder: Path, plugins: Sequence[str]) -> None:
         """Change to the driver's working folder, and import the user's plugins."""

@@ -28,7 +28,7 @@ class Slot:
     scratch: str | None = None  # a temporary folder that the workers on its machine share
 
 
-def keep_to_share(resources: ResourcesConfig, device: torch.device) -> None:
+def apply_resource_limits(resources: ResourcesConfig, device: torch.device) -> None:
     """Limit this process to a worker's share of cores and GPU memory, and make its allocator reuse memory."""
     if device.type == "cpu":
         keep_freed_memory()

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from nemo_rl.distributed.shape import ClusterShape, check_resources
-from nemo_rl.distributed.slot import Slot, keep_to_share
+from nemo_rl.distributed.slot import Slot, apply_resource_limits
 from nemo_rl.distributed.timeouts import Timeouts
 from nemo_rl.distributed.worker_group import LocalWorker, WorkerGroup
 
@@ -60,7 +60,7 @@ def open_clusters(
     """
     check_resources(shapes)
     if is_in_process(shapes, needs_processes):
-        keep_to_share(shapes[0].options.resources, shapes[0].device)
+        apply_resource_limits(shapes[0].options.resources, shapes[0].device)
         yield [InProcessCluster(shapes[0].device)]
         return
 

@@ -88,7 +88,7 @@ class Environments:
         self._tools_warned_of: set[str] = set()
         self.offers_tools = any(factory.schemas for factory in self._factories.values())
         # False if every episode is one response that only the rewards look at.
-        self.is_eventful = bool(options.gives_rewards or options.mix or options.tools or options.user.url)
+        self.is_interactive = bool(options.gives_rewards or options.mix or options.tools or options.user.url)
 
     @classmethod
     @contextmanager
@@ -106,7 +106,7 @@ class Environments:
 
     def prepare(self, tasks: Table[Task]) -> Table[Task]:
         """Return the tasks with their final prompts and tools. Raise UserError for a row that cannot be played."""
-        if not self.is_eventful:
+        if not self.is_interactive:
             return tasks
         return Table(self._factories[self.choice(task)].prepare(task) for task in tasks)
 

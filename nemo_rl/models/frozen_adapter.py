@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from nemo_rl.checkpoint.shards import Box, Lazy, Weights
+from nemo_rl.checkpoint.shards import Box, LazyTensor, Weights
 from nemo_rl.models.adapted_linear import matrix_of
 
 Ranks = dict[str, int]  # by the name of the layer
@@ -40,7 +40,7 @@ def factor_shapes(model: Any, ranks: Mapping[str, int]) -> dict[str, tuple[int, 
     return shapes
 
 
-def extended(weights: Weights, layer: str, a: Lazy, b: Lazy) -> Weights:
+def extended(weights: Weights, layer: str, a: LazyTensor, b: LazyTensor) -> Weights:
     """Return a layer's two factors once the product `b @ a` has been added to any that it has in `weights`."""
     name_a, name_b = factor_names(layer)
     if name_a not in weights:
@@ -48,18 +48,18 @@ def extended(weights: Weights, layer: str, a: Lazy, b: Lazy) -> Weights:
     return {name_a: _side_by_side(weights[name_a], a, 0), name_b: _side_by_side(weights[name_b], b, 1)}
 
 
-def _side_by_side(first: Lazy, second: Lazy, dim: int) -> Lazy:
+def _side_by_side(first: LazyTensor, second: LazyTensor, dim: int) -> LazyTensor:
     shape = list(first.shape)
     shape[dim] += second.shape[dim]
     first_box = tuple(slice(0, length) for length in first.shape)
     second_box = list(first_box)
     second_box[dim] = slice(first.shape[dim], shape[dim])
     pieces = [(first_box, _in_fp32(first)), (tuple(second_box), _in_fp32(second))]
-    return Lazy.joined(shape, pieces)
+    return LazyTensor.joined(shape, pieces)
 
 
-def _in_fp32(tensor: Lazy) -> Lazy:
-    return Lazy(tensor.shape, lambda box: tensor.read(box).float())
+def _in_fp32(tensor: LazyTensor) -> LazyTensor:
+    return LazyTensor(tensor.shape, lambda box: tensor.read(box).float())
 
 
 def merged(weights: Weights, model: Any) -> Weights:
@@ -70,13 +70,13 @@ def merged(weights: Weights, model: Any) -> Weights:
         a, b = factor_names(layer)
         if a in weights:
             is_transposed = isinstance(model.get_submodule(layer), Conv1D)
-            plain[name] = Lazy(weight.shape, partial(_read_merged, weight, weights[a], weights[b], is_transposed))
+            plain[name] = LazyTensor(weight.shape, partial(_read_merged, weight, weights[a], weights[b], is_transposed))
         elif not is_factor(name):
             plain[name] = weight
     return plain
 
 
-def _read_merged(weight: Lazy, a: Lazy, b: Lazy, is_transposed: bool, box: Box) -> Tensor:
+def _read_merged(weight: LazyTensor, a: LazyTensor, b: LazyTensor, is_transposed: bool, box: Box) -> Tensor:
     outputs, inputs = reversed(box) if is_transposed else box
     rank = slice(0, a.shape[0])
     change = b.read((outputs, rank)).float() @ a.read((rank, inputs)).float()

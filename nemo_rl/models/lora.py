@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from nemo_rl.checkpoint.shards import Box, Lazy, Weights, box_at
+from nemo_rl.checkpoint.shards import Box, LazyTensor, Weights, box_at
 from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
@@ -49,7 +49,7 @@ class Lora:
 
     def initial(self) -> Weights:
         return {
-            name: Lazy(shape, partial(self._draw, name))
+            name: LazyTensor(shape, partial(self._draw, name))
             for name, shape in self.shapes.items()
             if name not in self._base
         }
@@ -73,16 +73,16 @@ class Lora:
         result = {}
         for name, weight in weights.items():
             if name in self._base and rows_of(name) in self.shapes:
-                result[name] = Lazy(weight.shape, partial(self._with_rows, weights, name))
+                result[name] = LazyTensor(weight.shape, partial(self._with_rows, weights, name))
             elif name in self._base or frozen_adapter.is_factor(name):
                 result[name] = weight
         for layer in self.targets:
             a = weights[f"{layer}.lora_A.weight"]
             b = weights[f"{layer}.lora_B.weight"]
-            result |= frozen_adapter.extended(weights, layer, a, Lazy(b.shape, partial(self._scaled, b)))
+            result |= frozen_adapter.extended(weights, layer, a, LazyTensor(b.shape, partial(self._scaled, b)))
         return result
 
-    def _scaled(self, factor: Lazy, box: Box) -> Tensor:
+    def _scaled(self, factor: LazyTensor, box: Box) -> Tensor:
         return factor.read(box).float() * self.scaling
 
     def _with_rows(self, weights: Weights, name: str, box: Box) -> Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from nemo_rl.checkpoint.shards import Lazy, Weights, box_at
+from nemo_rl.checkpoint.shards import LazyTensor, Weights, box_at
 from nemo_rl.checkpoint.tensors import Files
 from nemo_rl.errors import UserError
 
@@ -46,7 +46,7 @@ def read_tensors(paths: list[Path]) -> Weights:
             tensors |= reader.list(path)[0]
         else:
             pickled = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-            tensors |= {name: Lazy.of(tensor) for name, tensor in pickled.items()}
+            tensors |= {name: LazyTensor.of(tensor) for name, tensor in pickled.items()}
     return tensors
 
 
@@ -57,11 +57,11 @@ def adapter_tensors(folder: str) -> Weights:
     raise UserError(f"{folder} has no adapter_model.safetensors")
 
 
-def dtype_of(tensor: Lazy) -> torch.dtype:
+def dtype_of(tensor: LazyTensor) -> torch.dtype:
     return tensor.read(tuple(slice(0, 1) for _ in tensor.shape)).dtype
 
 
-def are_equal(first: Lazy, second: Lazy) -> bool:
+def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
     """Compare two tensors' values, a few rows at a time."""
     if first.shape != second.shape:
         return False

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nemo_rl.checkpoint.shards import Box, Lazy, Weights
+from nemo_rl.checkpoint.shards import Box, LazyTensor, Weights
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.adapted_linear import linear_layers, matrix_of
@@ -23,7 +23,7 @@ PREFIX = "base_model.model."  # of every tensor in an adapter's file
 _FIRST_FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA, change the base's weights
 
-Factors = dict[str, tuple[Lazy, Lazy]]  # A, and B with the scaling in it, by the name of the layer
+Factors = dict[str, tuple[LazyTensor, LazyTensor]]  # A, and B with the scaling in it, by the name of the layer
 
 
 def adapted_model(folder: str, config: Any) -> WholeModel:
@@ -101,11 +101,14 @@ def _plain_factors(folder: str, model: Any) -> Factors | None:
         if layer.lora_variant or (a.shape, b.shape) != expected:
             return None
         scaling = layer.scaling["default"]
-        factors[name] = (Lazy(a.shape, partial(_scaled, a, 1.0)), Lazy(b.shape, partial(_scaled, b, scaling)))
+        factors[name] = (
+            LazyTensor(a.shape, partial(_scaled, a, 1.0)),
+            LazyTensor(b.shape, partial(_scaled, b, scaling)),
+        )
     return factors
 
 
-def _scaled(factor: Lazy, scaling: float, box: Box) -> Tensor:
+def _scaled(factor: LazyTensor, scaling: float, box: Box) -> Tensor:
     return factor.read(box).float() * scaling
 
 
@@ -131,7 +134,7 @@ def _load_with_peft(folder: str, base: Weights, like: Any, untie: bool) -> tuple
             raise UserError(f"{folder} has LoRA factors for {name}, which is none of its target_modules")
         a = layer.lora_A["default"].weight
         b = layer.lora_B["default"].weight * layer.scaling["default"]
-        factors[name] = (Lazy.of(a), Lazy.of(b))
+        factors[name] = (LazyTensor.of(a), LazyTensor.of(b))
         if layer.lora_variant:  # such as DoRA, whose change is more than the product
             merged_anyway[name] = (a, b)
         else:
@@ -148,10 +151,10 @@ def _load_with_peft(folder: str, base: Weights, like: Any, untie: bool) -> tuple
         matrix_of(model.get_submodule(name)).sub_(b @ a)
     changed = {}
     for name in shapes_of(like):
-        if not are_equal(Lazy.of(after[name]), before[name]):
+        if not are_equal(LazyTensor.of(after[name]), before[name]):
             if frozen_adapter.factor_names(name.removesuffix(".weight"))[0] in base:  # these stay beside the weight
                 after[name] -= before[name].whole() - base[name].whole()
-            changed[name] = Lazy.of(after[name])
+            changed[name] = LazyTensor.of(after[name])
     if was_tied:
         changed |= _own_head(folder, model, untie)
     return factors, changed
@@ -180,7 +183,7 @@ def _own_head(folder: str, model: Any, untie: bool) -> Weights:
     head = model.get_output_embeddings()
     name = next(f"{path}.weight" for path, module in model.named_modules() if module is head)
     if untie:
-        return {name: Lazy.of(head.weight)}
+        return {name: LazyTensor.of(head.weight)}
     if not torch.equal(head.weight, model.get_input_embeddings().weight):
         raise UserError(f"the adapter in {folder} makes {name} differ from the embedding that it is tied to")
     return {}

@@ -13,7 +13,7 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from nemo_rl.checkpoint.shards import Lazy, Weights, box_at
+from nemo_rl.checkpoint.shards import LazyTensor, Weights, box_at
 from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import named_weights, shapes_of, stored_config
 from nemo_rl.models.model_files import are_equal, read_tensors, weight_files
@@ -123,7 +123,7 @@ def _loaded_by_transformers(model: Any, stored: Weights, files: str) -> Weights:
     )
     if report["missing_keys"]:
         raise UserError(f"{files} has no weights for {some_of(list(report['missing_keys']))}")
-    return _checked({name: Lazy.of(tensor) for name, tensor in named_weights(loaded).items()}, model, files)
+    return _checked({name: LazyTensor.of(tensor) for name, tensor in named_weights(loaded).items()}, model, files)
 
 
 def _match(model: Any, stored: Weights) -> _Match:
@@ -131,7 +131,7 @@ def _match(model: Any, stored: Weights) -> _Match:
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     match = _Match()
-    stacks: dict[str, dict[str, list[Lazy]]] = defaultdict(lambda: defaultdict(list))
+    stacks: dict[str, dict[str, list[LazyTensor]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state and key in state:  # it has its name in memory already
@@ -154,11 +154,11 @@ def _match(model: Any, stored: Weights) -> _Match:
     return match
 
 
-def _stacked(kinds: list[list[Lazy]]) -> Lazy:
+def _stacked(kinds: list[list[LazyTensor]]) -> LazyTensor:
     rows, *rest = size = kinds[0][0].shape
     pieces = [
         (box_at([expert, order * rows] + [0] * len(rest), [1, *size]), tensor)
         for order, kind in enumerate(kinds)
         for expert, tensor in enumerate(kind)
     ]
-    return Lazy.joined([len(kinds[0]), len(kinds) * rows, *rest], pieces)
+    return LazyTensor.joined([len(kinds[0]), len(kinds) * rows, *rest], pieces)

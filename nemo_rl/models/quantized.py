@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from nemo_rl.checkpoint.shards import Box, Lazy, Weights, box_at
+from nemo_rl.checkpoint.shards import Box, LazyTensor, Weights, box_at
 from nemo_rl.errors import UserError
 from nemo_rl.models.model_files import dtype_of
 
@@ -55,11 +55,11 @@ def dequantized(stored: Weights, settings: dict[str, Any]) -> Weights:
         if scale_names:
             scales = tensors.pop(scale_names[0])
             blocks = _block_sizes(name, tensor.shape, scales.shape, settings)
-            tensors[name] = Lazy(tensor.shape, partial(_read_scaled, tensor, scales, blocks))
+            tensors[name] = LazyTensor(tensor.shape, partial(_read_scaled, tensor, scales, blocks))
         elif stem != name and f"{stem}_scales" in stored:
             experts, outputs, groups, pairs = tensors.pop(name).shape
             read = partial(_read_mxfp4, tensor, tensors.pop(f"{stem}_scales"))
-            tensors[stem] = Lazy((experts, groups * pairs * 2, outputs), read)
+            tensors[stem] = LazyTensor((experts, groups * pairs * 2, outputs), read)
         elif name.endswith(("weight", "_proj")) and dtype_of(tensor).itemsize == 1:
             raise UserError(f"the model's files have no scales for the quantised {name}")
     return tensors
@@ -80,7 +80,7 @@ def _block_sizes(name: str, shape: tuple[int, ...], grid: tuple[int, ...], setti
     raise UserError(f"the scales of {name} have the shape {list(grid)}, which does not fit its {list(shape)}")
 
 
-def _read_scaled(tensor: Lazy, scales: Lazy, blocks: list[int], box: Box) -> Tensor:
+def _read_scaled(tensor: LazyTensor, scales: LazyTensor, blocks: list[int], box: Box) -> Tensor:
     factors = scales.whole()
     if factors.dtype == torch.uint8:  # MXFP8 stores only a biased exponent
         factors = (factors.float() - 127).exp2()
@@ -90,7 +90,7 @@ def _read_scaled(tensor: Lazy, scales: Lazy, blocks: list[int], box: Box) -> Ten
     return tensor.read(box).float() * factors
 
 
-def _read_mxfp4(blocks: Lazy, scales: Lazy, box: Box) -> Tensor:
+def _read_mxfp4(blocks: LazyTensor, scales: LazyTensor, box: Box) -> Tensor:
     """The files hold [experts, outputs, packed inputs], and the model [experts, inputs, outputs]."""
     experts, inputs, outputs = box
     packed = blocks.read((experts, outputs, *box_at([0, 0], blocks.shape[2:])))

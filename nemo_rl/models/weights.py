@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_rl.checkpoint.shards import Box, Lazy, Weights, box_at, size_of
+from nemo_rl.checkpoint.shards import Box, LazyTensor, Weights, box_at, size_of
 from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
@@ -189,16 +189,18 @@ def _needing_the_base(folder: Path, recipe: Recipe) -> Iterator[None]:
 def _fitted(weights: Weights, model: Any, new_tokens: tuple[int, ...]) -> Weights:
     shapes = shapes_of(model)
     if is_classifier(model.config):  # a new scalar head is of zeros: no seed, and a first loss that is known
-        weights = {name: Lazy.of(torch.zeros(shapes[name])) for name in shapes if name.startswith("score.")} | weights
+        weights = {
+            name: LazyTensor.of(torch.zeros(shapes[name])) for name in shapes if name.startswith("score.")
+        } | weights
     if new_tokens:
         weights = weights | {name: with_rows(weights[name], new_tokens) for name in vocabulary_weights(model)}
     for name in vocabulary_weights(model):
         if weights[name].shape[0] > shapes[name][0]:  # an adapter was made after the padding rows had been cut off
-            weights = weights | {name: Lazy(shapes[name], weights[name].read)}
+            weights = weights | {name: LazyTensor(shapes[name], weights[name].read)}
     return {name: weights[name] for name in [*shapes, *filter(frozen_adapter.is_factor, weights)]}
 
 
-def with_rows(old: Lazy, tokens: tuple[int, ...]) -> Lazy:
+def with_rows(old: LazyTensor, tokens: tuple[int, ...]) -> LazyTensor:
     """New tokens start as the mean of the old ones, which barely changes what the model predicts."""
     size, *width = old.shape
     rows = sorted({*tokens, *range(size, max(tokens))})  # a tokenizer may have had tokens without a row
@@ -217,4 +219,4 @@ def with_rows(old: Lazy, tokens: tuple[int, ...]) -> Lazy:
             values[inside] = mean()[box[1:]]
         return values
 
-    return Lazy((max(size, rows[-1] + 1), *width), read)
+    return LazyTensor((max(size, rows[-1] + 1), *width), read)

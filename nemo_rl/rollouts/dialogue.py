@@ -10,7 +10,7 @@ from nemo_rl.data.chat.reasoning import reasoning_of
 from nemo_rl.data.chat.replies import ReplyReader
 from nemo_rl.data.chat.shims import features_of
 from nemo_rl.data.chat.variables import Variables
-from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.task import Message, Tool
 from nemo_rl.rollouts.reply import Reply
 
@@ -71,7 +71,7 @@ class Dialogue:
     those very tokens stand for it, and only the rest is tokenised.
     """
 
-    def __init__(self, renderer: Renderer, replies: ReplyReader, options: EpisodeConfig) -> None:
+    def __init__(self, renderer: PromptRenderer, replies: ReplyReader, options: EpisodeConfig) -> None:
         self._renderer = renderer
         self._template = renderer.template
         self._replies = replies

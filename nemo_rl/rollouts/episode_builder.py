@@ -9,7 +9,7 @@ import numpy as np
 
 from nemo_rl.config.environment import EpisodeConfig
 from nemo_rl.data.chat.replies import ReplyReader
-from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.interface import ENVIRONMENT, Score
 from nemo_rl.metrics import Metrics
@@ -24,7 +24,7 @@ log = logging.getLogger("nemo_rl")
 
 
 @dataclass(frozen=True)
-class Stage:
+class RolloutContext:
     """What all episodes and endpoint requests of a run share.
 
     Attributes:
@@ -36,7 +36,7 @@ class Stage:
     """
 
     generation: Generation
-    renderer: Renderer
+    renderer: PromptRenderer
     replies: ReplyReader
     max_seq_len: int
     vocabulary: int
@@ -71,7 +71,7 @@ class EpisodeBuilder:
     """Samples and collects the replies of one episode. `finish` turns them into an `Episode`."""
 
     def __init__(
-        self, stage: Stage, options: EpisodeConfig, sampling: Sampling, seed: int, routing_key: Hashable
+        self, stage: RolloutContext, options: EpisodeConfig, sampling: Sampling, seed: int, routing_key: Hashable
     ) -> None:
         """Episodes with the same `routing_key` go to the same engine replica, which computes their prompt once."""
         self.stage = stage

@@ -15,7 +15,7 @@ from nemo_rl.errors import NoSamples, ServiceError
 from nemo_rl.metrics import Metrics, prefixed
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.rollouts.episode import Ending, Episode
-from nemo_rl.rollouts.episode_builder import EpisodeBuilder, LimitReached, Stage
+from nemo_rl.rollouts.episode_builder import EpisodeBuilder, LimitReached, RolloutContext
 
 _TRUNCATION_MARK = "[...]"
 
@@ -24,7 +24,7 @@ _TRUNCATION_MARK = "[...]"
 class EpisodeRunner:
     """Plays episodes: the policy replies, the environment answers, and so on until one of them ends it."""
 
-    stage: Stage
+    stage: RolloutContext
     environments: Environments
 
     async def play(self, task: Task, sampling: Sampling, occasion: str, group: int, seed: int) -> Episode:
@@ -44,7 +44,7 @@ class EpisodeRunner:
         for retries in range(options.max_episode_retries + 1):
             builder = EpisodeBuilder(self.stage, options, sampling, seed, routing_key=(occasion, group))
             try:
-                await self._run_within_limits(builder, deepcopy(task) if self.environments.is_eventful else task)
+                await self._run_within_limits(builder, deepcopy(task) if self.environments.is_interactive else task)
             except ServiceError as error:
                 failure = error
                 self.stage.warn_once(str(error), f"An episode has failed, and is not scored: {error}")
@@ -63,7 +63,7 @@ class EpisodeRunner:
         played_task = replace(task, messages=builder.opening) if builder.opening else task
         episode = builder.finish(played_task, group)
         metrics = dict(episode.metrics)
-        if self.environments.is_eventful:
+        if self.environments.is_interactive:
             metrics |= _turn_metrics(episode)
             metrics["episode_retries"] = retries
         if self.environments.options.mix:

@@ -70,7 +70,7 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         folder = _take_folder(config, stack)
         recorder = stack.enter_context(Recorder.open(plan.settings, folder, console))
         warn_of_unused_options(config, facts_of(plan, model))
-        console.say(f"{sampling.example(tasks[0])}\nEvaluating {config.policy.model_name} on {len(tasks)} prompts")
+        console.say(f"{sampling.example(tasks[0])}\nEvaluating {plan.model_name} on {len(tasks)} prompts")
 
         planner = MemoryPlanner(replace(plan, known_held_out=len(tasks)), console.say)
         with open_roles(planner, sampling, Timeouts.of(config.recovery)) as roles:

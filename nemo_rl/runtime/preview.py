@@ -8,7 +8,7 @@ from nemo_rl.algorithms.objective import SupervisedObjective
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.display import histogram, marked_text
 from nemo_rl.data.loading import Loader
-from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.shapes import Shapes
 from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
@@ -87,7 +87,7 @@ def _tasks(config: RunConfig, ranges: Sequence[range], validation: bool) -> Iter
             yield f"Tokens in a prompt: {histogram(lengths)}\n"
 
 
-def _task(tasks: Table[Task], index: int, renderer: Renderer) -> str:
+def _task(tasks: Table[Task], index: int, renderer: PromptRenderer) -> str:
     task = tasks[index]
     prompt = renderer.prompt(task.messages, task.tools)
     answer = "none" if task.answer is None else json.dumps(task.answer, ensure_ascii=False, default=str)

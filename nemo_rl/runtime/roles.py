@@ -9,7 +9,7 @@ from functools import partial
 from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.event_loop import EventLoop
-from nemo_rl.distributed.faults import needing_memory
+from nemo_rl.distributed.faults import explain_out_of_memory
 from nemo_rl.distributed.timeouts import Timeouts
 from nemo_rl.distributed.virtual_cluster import VirtualCluster, open_clusters
 from nemo_rl.distributed.worker_group import WorkerGroup
@@ -21,8 +21,8 @@ from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.agent import hosting_agents
 from nemo_rl.rollouts.endpoint.server import Authenticator, authenticator, listen, serving, url_of
-from nemo_rl.rollouts.endpoint.service import Service, Visit
-from nemo_rl.rollouts.episode_builder import Stage
+from nemo_rl.rollouts.endpoint.service import RequestSession, Service
+from nemo_rl.rollouts.episode_builder import RolloutContext
 from nemo_rl.rollouts.rollouts import Rollouts
 from nemo_rl.rollouts.runner import EpisodeRunner
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
@@ -61,13 +61,13 @@ def open_roles(
         yield roles
 
 
-def _public_endpoint(plan: RunPlan, sampling: SamplingPlan, stage: Stage) -> Authenticator:
+def _public_endpoint(plan: RunPlan, sampling: SamplingPlan, stage: RolloutContext) -> Authenticator:
     assert plan.engine
     options = plan.engine.options
     assert options.max_num_seqs
     # Visitors get at most half of an engine, so that they cannot starve training.
     seats = asyncio.Semaphore(max(1, min(options.max_num_seqs, options.replica_capacity) // 2))
-    service = Service(stage, plan.model_name, partial(Visit, stage, sampling.sampling, seats))
+    service = Service(stage, plan.model_name, partial(RequestSession, stage, sampling.sampling, seats))
     return authenticator(service, options.endpoint.api_key)
 
 
@@ -84,12 +84,12 @@ class Roles:
         engine = plan.engine
         assert engine
         replicas = plan.shapes[home].world_size // engine.workers_per_replica
-        with needing_memory("starting the engines", engine.memory_advice):
+        with explain_out_of_memory("starting the engines", engine.memory_advice):
             workers = clusters[home].start("generation", EngineWorker, engine, collective=True, replicas=replicas)
         decode = sampling.renderer.template.decode
         self.generation = Generation(workers, engine, decode, self._colocations[home], loop)
         vocab_size = engine.recipe.config().get_text_config().vocab_size
-        stage = Stage(self.generation, sampling.renderer, sampling.replies, engine.max_seq_len, vocab_size)
+        stage = RolloutContext(self.generation, sampling.renderer, sampling.replies, engine.max_seq_len, vocab_size)
         self.runner = EpisodeRunner(stage, sampling.environments)
         self._workers = {
             home: cluster.start(home, PolicyWorker, collective=True)

@@ -17,7 +17,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.environment import EnvConfig
 from nemo_rl.data.chat.replies import ReplyReader
-from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.template import Template
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
@@ -29,7 +29,7 @@ from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.episode import batch_from_episodes
-from nemo_rl.rollouts.episode_builder import Stage
+from nemo_rl.rollouts.episode_builder import RolloutContext
 from nemo_rl.rollouts.runner import EpisodeRunner
 from tests.support.engines import (
     CPU,
@@ -303,7 +303,9 @@ def test_the_trainer_agrees_with_the_sampler_on_every_turn(generation, model, fo
     (tmp_path / "talk.py").write_text(TALK)
     tokenizer, options = tiny_tokenizer(), EnvConfig(name=f"{tmp_path}/talk.py:Talk", max_turns=3)
     tokenizer.chat_template = template
-    stage = Stage(generation, Renderer(own := Template(tokenizer), 64, DataConfig()), ReplyReader(own), 128, VOCAB)
+    stage = RolloutContext(
+        generation, PromptRenderer(own := Template(tokenizer), 64, DataConfig()), ReplyReader(own), 128, VOCAB
+    )
     sampling = Sampling(24, SAMPLING.temperature, stop_tokens=frozenset({EOS}), stop_strings=tuple("0123456789+?="))
     with Environments.open(options, "env") as environments:
         plays = [EpisodeRunner(stage, environments).play(task("ab?"), sampling, "", 0, seed) for seed in range(6)]

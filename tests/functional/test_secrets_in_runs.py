@@ -8,8 +8,8 @@ import pytest
 
 from nemo_rl import UserError, load_config, train
 from nemo_rl.cli import main
+from tests.support.planted_secrets import MARK, plant, text_keys, variable_of
 from tests.support.runs import read_rows, write_rows
-from tests.support.secrets import MARK, plant, text_keys, variable_of
 
 REWARD = """
 def reward(response, api_key, target_key):

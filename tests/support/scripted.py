@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.environment import EnvConfig
 from nemo_rl.data.chat.replies import ReplyReader
-from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
@@ -23,7 +23,7 @@ from nemo_rl.environments.calling import together
 from nemo_rl.environments.catalog import Environments
 from nemo_rl.models.generation.interface import Completion, Sampling
 from nemo_rl.rollouts.agent import hosting_agents
-from nemo_rl.rollouts.episode_builder import Stage
+from nemo_rl.rollouts.episode_builder import RolloutContext
 from nemo_rl.rollouts.runner import EpisodeRunner
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|begin_of_text|>"]
@@ -99,7 +99,7 @@ def theatre(template="qwen2_5", stop_strings=(), max_new_tokens=4000, **options)
         actor = Actor(own, loop)
         sampling = Sampling(max_new_tokens, stop_tokens={actor.end}, stop_strings=stop_strings)
         runner = EpisodeRunner(
-            Stage(actor, Renderer(own, 10**4, DataConfig()), ReplyReader(own), 10**5, 300), environments
+            RolloutContext(actor, PromptRenderer(own, 10**4, DataConfig()), ReplyReader(own), 10**5, 300), environments
         )
         if not environments.agent:
             yield Theatre(runner, actor, sampling)

@@ -11,7 +11,7 @@ from nemo_rl.config.data import DataConfig, MediaConfig
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.data.media_files import MediaReader
 from nemo_rl.data.messages import to_messages
-from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.template import Template
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.tokenizer import prepare_tokenizer
@@ -106,7 +106,7 @@ def template_of(folder):
 
 def our_tokens(template, messages):
     marked = to_messages(MediaReader(MediaConfig(), "a test").with_markers(messages), "user", "a test")
-    return list(Renderer(template, 500, DataConfig()).prompt(marked, None))
+    return list(PromptRenderer(template, 500, DataConfig()).prompt(marked, None))
 
 
 def plain_logits(plain, messages, response):

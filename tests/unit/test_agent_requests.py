@@ -15,13 +15,13 @@ from nemo_rl.config.data import DataConfig
 from nemo_rl.config.environment import EnvConfig
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.data.chat.replies import ReplyReader
-from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.template import Template
 from nemo_rl.environments.catalog import Environments
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.tokenizer import prepare_tokenizer
 from nemo_rl.rollouts.agent import hosting_agents
-from nemo_rl.rollouts.episode_builder import Stage
+from nemo_rl.rollouts.episode_builder import RolloutContext
 from nemo_rl.rollouts.runner import EpisodeRunner
 from tests.support.engines import engines, publish
 from tests.support.models import TEMPLATE, load_plain, plain_logprobs
@@ -331,7 +331,9 @@ def test_the_log_probs_around_forced_tokens_are_the_model_s(as_agent, tiny_model
         Environments.open(EnvConfig(agent=agent, num_workers=1), "env") as environments,
     ):
         publish(rig.generation, model)
-        stage = Stage(rig.generation, Renderer(template, 400, DataConfig()), ReplyReader(template), 400, vocabulary)
+        stage = RolloutContext(
+            rig.generation, PromptRenderer(template, 400, DataConfig()), ReplyReader(template), 400, vocabulary
+        )
         with hosting_agents(EpisodeRunner(stage, environments), "m") as runner:
             episode = rig.generation.loop.run(runner.play(task(), sampling, "", 0, seed=0))
     samples = episode.samples(0)

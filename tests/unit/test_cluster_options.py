@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from nemo_rl import UserError, load_config, train
 from nemo_rl.config.cluster import ClusterConfig, ResourcesConfig
 from nemo_rl.distributed.allocation import usable_cores, usable_memory
-from nemo_rl.distributed.slot import keep_to_share
+from nemo_rl.distributed.slot import apply_resource_limits
 from nemo_rl.distributed.slurm_job import Job, JobFolder
 from nemo_rl.distributed.slurm_node import cluster_options
 from nemo_rl.runtime.plan.notices import run_facts, warn_of_unused_options
@@ -125,12 +125,12 @@ def test_a_worker_cannot_allocate_past_its_fraction_of_the_gpu():
     total = torch.cuda.mem_get_info(gpu)[1]
     torch.cuda.empty_cache()
     try:
-        keep_to_share(ResourcesConfig(gpu_memory_fraction=0.1), gpu)
+        apply_resource_limits(ResourcesConfig(gpu_memory_fraction=0.1), gpu)
         torch.empty(total // 50, dtype=torch.uint8, device=gpu)
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(total // 5, dtype=torch.uint8, device=gpu)
     finally:
-        keep_to_share(ResourcesConfig(gpu_memory_fraction=1), gpu)
+        apply_resource_limits(ResourcesConfig(gpu_memory_fraction=1), gpu)
 
 
 @pytest.mark.parametrize(

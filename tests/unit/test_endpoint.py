@@ -17,12 +17,12 @@ from nemo_rl import UserError, load_config, train
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.endpoint import EndpointConfig
 from nemo_rl.data.chat.replies import ReplyReader
-from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.template import Template
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.rollouts.endpoint import server
-from nemo_rl.rollouts.endpoint.service import Service, Visit
-from nemo_rl.rollouts.episode_builder import Stage
+from nemo_rl.rollouts.endpoint.service import RequestSession, Service
+from nemo_rl.rollouts.episode_builder import RolloutContext
 from tests.support.engines import TOKENIZER, engines, publish
 from tests.support.models import EOS, VOCAB, load_plain, plain_logprobs
 from tests.support.scripted import byte_template
@@ -36,8 +36,12 @@ CHAT_TOKENS = TOKENIZER.encode("<bos><system>be<eos><user>1+1?<eos><assistant>",
 def served(generation, key=None, max_open=None, template=None, length=64):
     sampling = Sampling(6, 0.7, stop_tokens=frozenset({EOS}))
     template = template or Template(TOKENIZER)
-    stage = Stage(generation, Renderer(template, length, DataConfig()), ReplyReader(template), length, VOCAB)
-    admit = server.authenticator(Service(stage, "m", partial(Visit, stage, sampling, asyncio.Semaphore(2))), key)
+    stage = RolloutContext(
+        generation, PromptRenderer(template, length, DataConfig()), ReplyReader(template), length, VOCAB
+    )
+    admit = server.authenticator(
+        Service(stage, "m", partial(RequestSession, stage, sampling, asyncio.Semaphore(2))), key
+    )
     with server.listen(EndpointConfig(port=0)) as listener, server.serving(listener, generation.loop, admit, max_open):
         yield server.url_of(listener)
 

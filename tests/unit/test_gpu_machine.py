@@ -18,7 +18,7 @@ from nemo_rl.distributed import cuda_allocator
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.faults import out_of_memory
 from nemo_rl.distributed.gpu_check import triton_problem
-from nemo_rl.distributed.slot import Slot, keep_to_share
+from nemo_rl.distributed.slot import Slot, apply_resource_limits
 from nemo_rl.distributed.variables import adopt_variables
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.worker import EngineWorker
@@ -71,7 +71,7 @@ class AllocationWatch(TorchFunctionMode):
 )
 def test_training_has_expandable_segments_and_buckets_do_not(live_settings, variables, training, shared):
     os.environ.update(variables)
-    keep_to_share(ResourcesConfig(), GPU)
+    apply_resource_limits(ResourcesConfig(), GPU)
     with AllocationWatch(live_settings) as watch:
         Bucket((Entry("x", (64,), torch.int64),)).allocate(GPU)
     assert watch.seen == [shared]
@@ -80,7 +80,7 @@ def test_training_has_expandable_segments_and_buckets_do_not(live_settings, vari
 
 def test_vllm_finds_them_off_though_the_user_has_turned_them_on(live_settings):
     os.environ.update(PYTORCH_CUDA_ALLOC_CONF=f"{ON},max_split_size_mb:64", PYTORCH_ALLOC_CONF=ON)
-    keep_to_share(ResourcesConfig(), GPU)
+    apply_resource_limits(ResourcesConfig(), GPU)
     found = []
 
     def engine(spec, slot):
@@ -102,7 +102,7 @@ def test_a_worker_that_has_imported_torch_keeps_its_allocator_s_backend(live_set
 def test_settings_that_torch_refuses_name_their_variable(live_settings):
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:maybe"
     with pytest.raises(UserError, match=r"^PYTORCH_ALLOC_CONF: "):
-        keep_to_share(ResourcesConfig(), GPU)
+        apply_resource_limits(ResourcesConfig(), GPU)
 
 
 def test_running_out_of_memory_does_not_recommend_them():

@@ -3,7 +3,7 @@ import pytest
 from nemo_rl import UserError
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.order import RowOrder
-from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
@@ -15,7 +15,7 @@ def user(text):
 
 
 def renderer(limit=100, overlong="drop"):
-    return Renderer(Template(tiny_tokenizer()), limit, DataConfig(overlong_prompts=overlong))
+    return PromptRenderer(Template(tiny_tokenizer()), limit, DataConfig(overlong_prompts=overlong))
 
 
 def test_there_is_one_bos_although_tokenizer_and_template_both_add_one():

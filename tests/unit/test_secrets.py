@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 import traceback
@@ -21,7 +22,7 @@ from nemo_rl.config.masking import mask, mask_record
 from nemo_rl.config.run import ALGORITHMS
 from nemo_rl.config.schema import nested
 from nemo_rl.tracking.console import Console
-from tests.support.secrets import MARK, keys_of, plant, text_keys
+from tests.support.planted_secrets import MARK, keys_of, plant, text_keys
 
 CASE = Path(__file__).parents[1] / "cases/runs/secrets.yaml"
 REQUIRED = ["policy.model_name=m", "data.dataset_name=d"]
@@ -118,7 +119,7 @@ def test_a_variable_is_followed_through_files_references_lists_and_decoding(monk
     assert config.env.reward_kwargs["relative"] == "of abc!"
     assert saved_kwargs(config) == written | {"seed": 3}
     assert config.as_saved()["grpo"]["shaping"]["scale"] == "${oc.env:UNSET,2}"
-    assert "abc" not in config.to_yaml() + json.dumps(stored(config))
+    assert not re.search(r"\babc\b", config.to_yaml() + json.dumps(stored(config)))  # a digest may have those digits
     assert loaded_again(config) == config
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from nemo_rl.config.supervised import CustomLossConfig
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import Custom
-from nemo_rl.user_options import parameters
+from nemo_rl.user_options import call_by_name, parameters
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,9 @@ class Formula:
         return set(parameters(self.custom.function if self.custom else self.function))
 
     def __call__(self, **inputs: Any) -> Any:
-        offered = self.options | inputs
-        return self.function(**{name: offered[name] for name in self.reads if name in offered})
+        if self.custom:
+            return self.custom(**inputs)
+        return call_by_name(self.function, self.options | inputs)
 
     def columns(self, main: str, count: int, inputs: Mapping[str, Any], unit: str = "tokens") -> dict[str, Tensor]:
         """Call the function, which returns the `main` column or a dict that has it. Each must have `count` values."""

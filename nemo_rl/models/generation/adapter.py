@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nemo_rl.checkpoint.shards import Lazy, Weights
+from nemo_rl.checkpoint.shards import LazyTensor, Weights
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.generation.interface import EngineSpec, Factors
 from nemo_rl.models.huggingface import skeleton
@@ -26,7 +26,7 @@ class ReceivedAdapter:
 
     def keep_own(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Store the adapter's tensors among these, and return the rest."""
-        self._tensors |= {name: Lazy.of(tensor) for name, tensor in weights.items() if name in self.names}
+        self._tensors |= {name: LazyTensor.of(tensor) for name, tensor in weights.items() if name in self.names}
         return {name: tensor for name, tensor in weights.items() if name not in self.names}
 
     def clear(self) -> None:
@@ -55,7 +55,7 @@ class ReceivedAdapter:
         return result
 
     def _together_with(self, base: dict[str, Tensor]) -> Weights:
-        weights = self._tensors | {name: Lazy.of(tensor) for name, tensor in base.items()}
+        weights = self._tensors | {name: LazyTensor.of(tensor) for name, tensor in base.items()}
         return self._lora.freeze(weights) if self._lora else weights
 
 

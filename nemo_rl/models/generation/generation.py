@@ -9,7 +9,7 @@ from typing import Any
 
 from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.event_loop import EventLoop
-from nemo_rl.distributed.faults import WorkerFault, is_out_of_memory, needing_memory, out_of_memory
+from nemo_rl.distributed.faults import WorkerFault, explain_out_of_memory, is_out_of_memory, out_of_memory
 from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Completion, EngineLost, EngineSpec, Sampling
@@ -98,7 +98,7 @@ class Generation:
         assert self.workers.again
         self.workers.stop()
         self.colocation.claim(self)
-        with needing_memory("starting the engines", self.spec.memory_advice):
+        with explain_out_of_memory("starting the engines", self.spec.memory_advice):
             workers = self.workers.again()
         self._earlier_busy_seconds = self.busy_seconds
         self.loop.run(_on_loop(self._attach, workers))

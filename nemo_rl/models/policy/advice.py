@@ -5,7 +5,7 @@ from typing import NamedTuple
 from nemo_rl.models.policy.planner import Budget
 
 
-class Advice(NamedTuple):
+class MemoryAdvice(NamedTuple):
     """What to tell the user when a model runs out of memory, for each phase."""
 
     loading: str
@@ -14,7 +14,7 @@ class Advice(NamedTuple):
     saving: str
 
     @classmethod
-    def of(cls, role: str, budget: Budget) -> "Advice":
+    def of(cls, role: str, budget: Budget) -> "MemoryAdvice":
         section = "ppo.critic" if role == "critic" else "policy"
         key = f"{section}.max_tokens_per_micro_batch" if budget.unit == "tokens" else "micro_batch_size"
         smaller = f"Lower {key} (now {budget.limit})"

@@ -26,7 +26,7 @@ class CpuOffload:
         self._parked: dict[UntypedStorage, tuple[int, UntypedStorage | None]] = {}
 
     @property
-    def is_parked(self) -> bool:
+    def is_offloaded(self) -> bool:
         return bool(self._parked)
 
     def park(self) -> None:
@@ -62,7 +62,7 @@ class CpuOffload:
     @contextmanager
     def fetched(self) -> Iterator[None]:
         """Keep the tensors on their device within the block, and offload them again if they were offloaded before."""
-        were_parked = self.is_parked
+        were_parked = self.is_offloaded
         self.fetch()
         yield
         if were_parked:

@@ -20,11 +20,11 @@ from nemo_rl.checkpoint.verification import verify_models
 from nemo_rl.data.media import payloads
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.colocation import Colocation
-from nemo_rl.distributed.faults import needing_memory
+from nemo_rl.distributed.faults import explain_out_of_memory
 from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.frozen_adapter import save_ranks
-from nemo_rl.models.policy.advice import Advice
+from nemo_rl.models.policy.advice import MemoryAdvice
 from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
 from nemo_rl.models.policy.planner import Budget, plan
 from nemo_rl.models.tokenizer import no_row_error
@@ -74,8 +74,8 @@ class Policy:
         self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key, is_scalar=spec.recipe.head == "scalar")
         download_model(spec.recipe.name, spec.recipe.key)  # once, for all the workers that share this cache
         colocation.claim(self)  # so that roles which offload never have to fit together
-        self._advice = Advice.of(role, budget)
-        with needing_memory(f"loading the {role}", self._advice.loading):
+        self._advice = MemoryAdvice.of(role, budget)
+        with explain_out_of_memory(f"loading the {role}", self._advice.loading):
             workers.call("create", role, spec)
 
     def compare(self, output: Output, other: "Policy") -> None:
@@ -107,7 +107,7 @@ class Policy:
             raise UserError(f"Policy.forward: name its outputs, of {', '.join(get_args(Output))}. It got {needs}.")
         shares = self._plan(batch, only, whole_groups)
         what = f"computing the {self.role}'s {' and '.join(needs)}"
-        with self._turn(batch, shares, needs), needing_memory(what, self._advice.inference):
+        with self._turn(batch, shares, needs), explain_out_of_memory(what, self._advice.inference):
             results = self._run("forward", batch, shares, frozenset(needs), adapted)
         order = batch.token_indices([index for share in shares for micro in share for index in micro])
         order = order[batch["trained"][order]]
@@ -138,7 +138,10 @@ class Policy:
         total = float(share.numpy().sum(dtype="float64")) or 1
         batch = batch.with_columns(weight=weights, share=share)
         shares = self._plan(batch, samples, loss.whole_groups)
-        with self._turn(batch, shares, loss.needs), needing_memory(f"training the {self.role}", self._advice.training):
+        with (
+            self._turn(batch, shares, loss.needs),
+            explain_out_of_memory(f"training the {self.role}", self._advice.training),
+        ):
             start = time.perf_counter()
             self.updates += 1
             try:
@@ -186,7 +189,7 @@ class Policy:
 
     def save(self, folder: Path, *, optimizer: bool = True, background: bool = False) -> None:
         self.colocation.claim(self)  # what is offloaded comes back for this
-        with needing_memory(f"saving the {self.role}", self._advice.saving):
+        with explain_out_of_memory(f"saving the {self.role}", self._advice.saving):
             self.workers.call("run", self.role, "save", folder.absolute(), optimizer, background)
         folder.mkdir(exist_ok=True)
         self.recipe.save(folder)
@@ -200,7 +203,7 @@ class Policy:
 
     def load(self, folder: Path, *, optimizer: bool = True, strict: bool = True) -> None:
         self.colocation.claim(self)
-        with needing_memory(f"loading the {self.role}", self._advice.loading):
+        with explain_out_of_memory(f"loading the {self.role}", self._advice.loading):
             missing = self.workers.call("run", self.role, "load", folder.absolute(), optimizer, strict)[0]
         if missing:
             names = ", ".join(missing[:5]) + ", ..." * (len(missing) > 5)
@@ -215,7 +218,7 @@ class Policy:
         others = {output: other for output, other in self._compared.items() if output in needs}
         for output, other in others.items():
             other.colocation.claim(other)
-            with needing_memory(f"computing the {other.role}'s distributions", other._advice.inference):
+            with explain_out_of_memory(f"computing the {other.role}'s distributions", other._advice.inference):
                 other._run("anchor", batch, shares, output, other is not self)
         self.colocation.claim(self)
         yield

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from nemo_rl.batch import Batch
 from nemo_rl.checkpoint.files import Checksums
-from nemo_rl.checkpoint.shards import Block, Lazy, Shard, Weights, cut, fill
+from nemo_rl.checkpoint.shards import Block, LazyTensor, Shard, Weights, cut, fill
 from nemo_rl.checkpoint.tensors import open_shards, write_shards
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.slot import Slot
@@ -149,7 +149,7 @@ class Trainer:
         """Copy full tensors that another model exported into this frozen model."""
         self._weights_offload.fetch()
         own = (shard for shard in _shards(self._backend.parts) if shard.name in weights)
-        fill(own, {name: Lazy.of(tensor) for name, tensor in weights.items()})
+        fill(own, {name: LazyTensor.of(tensor) for name, tensor in weights.items()})
 
     def release(self) -> None:
         """Free the device memory that is not needed between calls, so that another model can use it."""
@@ -214,7 +214,7 @@ class Trainer:
                 f"{self._spec.recipe.key}: the run in {folder.parent} began with another adapter than this model has"
             )
         unsaved = [name for name in self._shapes if frozen_adapter.is_factor(name) and not saved_ranks]
-        zeros = {name: Lazy.of(torch.zeros(self._shapes[name])) for name in unsaved}
+        zeros = {name: LazyTensor.of(torch.zeros(self._shapes[name])) for name in unsaved}
         shapes = {name: shape for name, shape in self._shapes.items() if name not in zeros}
         return open_shards(folder / "weights", shapes, strict=strict) | zeros
 
@@ -267,7 +267,7 @@ class Trainer:
 
         Views can only be made while the weights are on the device, but they stay readable after an offload.
         """
-        if not self._weights_offload.is_parked:
+        if not self._weights_offload.is_offloaded:
             self._export_shards.clear()
             for shard in _shards([part for part in self._backend.parts if part.leads]):
                 self._export_shards[shard.name].append(shard)

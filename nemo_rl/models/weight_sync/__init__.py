@@ -7,7 +7,7 @@ from typing import Any
 from nemo_rl.distributed.allocation import LARGEST_KEPT
 from nemo_rl.distributed.buckets import Bucket, plan_buckets
 from nemo_rl.distributed.channels import CudaIpc, Direct
-from nemo_rl.distributed.faults import Retries, needing_memory
+from nemo_rl.distributed.faults import Retries, explain_out_of_memory
 from nemo_rl.distributed.worker_group import gather
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import EngineLost
@@ -36,7 +36,7 @@ class WeightSync:
         """
         while True:
             try:
-                with needing_memory("sending weights to the engines", self._advice):
+                with explain_out_of_memory("sending weights to the engines", self._advice):
                     return self._send(version)
             except EngineLost as error:
                 if not self._generation.workers.again:

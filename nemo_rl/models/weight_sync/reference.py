@@ -1,7 +1,7 @@
 """Copying the policy's weights into the reference model."""
 
 from nemo_rl.distributed.buckets import plan_buckets
-from nemo_rl.distributed.faults import needing_memory
+from nemo_rl.distributed.faults import explain_out_of_memory
 from nemo_rl.distributed.worker_group import gather
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync.broadcast import open_broadcast
@@ -24,7 +24,7 @@ class ReferenceSync:
         reference = self._reference
         buckets = plan_buckets(policy.begin_export(with_base=not policy.recipe.lora.rank), self._bucket_bytes)
         reference.colocation.claim(reference)
-        with needing_memory("refreshing the reference", "Lower generation.sync_bucket_mib."):
+        with explain_out_of_memory("refreshing the reference", "Lower generation.sync_bucket_mib."):
             for bucket in buckets:
                 if self._has_own_workers:
                     received = [worker.call("receive", reference.role, bucket) for worker in reference.workers.workers]

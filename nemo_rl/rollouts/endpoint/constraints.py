@@ -8,11 +8,11 @@ from nemo_rl.data.chat.turns import write_turn
 from nemo_rl.data.template import Template
 from nemo_rl.rollouts.dialogue import Prompt
 from nemo_rl.rollouts.endpoint.bodies import ChatBody
-from nemo_rl.rollouts.episode_builder import Stage
+from nemo_rl.rollouts.episode_builder import RolloutContext
 from nemo_rl.rollouts.reply import UNCONSTRAINED, Constraint
 
 
-def constraint_for(body: ChatBody, prompt: Prompt, stage: Stage) -> Constraint:
+def constraint_for(body: ChatBody, prompt: Prompt, stage: RolloutContext) -> Constraint:
     """Return the tokens to force into a reply to this request, and where to end it."""
     template = stage.renderer.template
     if not prompt.tools:

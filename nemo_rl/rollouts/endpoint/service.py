@@ -18,13 +18,13 @@ from nemo_rl.rollouts.endpoint.bodies import MAX_CHOICES, Body, ChatBody, TextBo
 from nemo_rl.rollouts.endpoint.chats import read_messages, read_tools, read_variables
 from nemo_rl.rollouts.endpoint.choices import Json, chat_choice, text_choice
 from nemo_rl.rollouts.endpoint.constraints import constraint_for
-from nemo_rl.rollouts.episode_builder import Stage
+from nemo_rl.rollouts.episode_builder import RolloutContext
 from nemo_rl.rollouts.reply import UNCONSTRAINED, Constraint, Reply, ReplySampler
 from nemo_rl.seeds import derive_seed
 
 
 class Session(Protocol):
-    """What samples the replies of a request: a `Visit`, or the session of an agent's episode."""
+    """What samples the replies of a request: a `RequestSession`, or the session of an agent's episode."""
 
     dialogue: Dialogue
     sampling: Sampling
@@ -42,10 +42,10 @@ def check_room(constraint: Constraint, max_tokens: int) -> None:
         )
 
 
-class Visit:
+class RequestSession:
     """The session of a single request from outside the run. Its replies are not trained on."""
 
-    def __init__(self, stage: Stage, sampling: Sampling, seats: asyncio.Semaphore) -> None:
+    def __init__(self, stage: RolloutContext, sampling: Sampling, seats: asyncio.Semaphore) -> None:
         """`seats` limits the requests' samples in the engines, which must keep room for the run's own."""
         self._stage = stage
         self._seats = seats
@@ -71,7 +71,7 @@ class Visit:
 class Service:
     """Turns a request's body into OpenAI's response. `session` returns the session that samples for a request."""
 
-    stage: Stage
+    stage: RolloutContext
     model_name: str
     session: Callable[[], Session]
 

@@ -1,7 +1,6 @@
 """Hashes of what a run reads, by which it is told from another run that has the same command."""
 
 import hashlib
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 from nemo_rl.checkpoint.changes import describe
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.schema import flatten
+from nemo_rl.config.section import is_custom
 from nemo_rl.errors import UserError
 from nemo_rl.models.copies import ModelCopies
 from nemo_rl.user_code import UserCode
@@ -40,13 +40,17 @@ def _imported_code(config: RunConfig) -> Iterator[tuple[str, str]]:
     """Yield a hash of the neighbouring files that each of the user's parts imports. A reader counts by its rows."""
     sections = config.model_dump(mode="json", include={config.algorithm, "data", "policy"})
     for key, value in flatten(sections).items():
-        neighbours = []
+        if key == "data.dataset_class":
+            continue
+        codes = []
         for reference in value if isinstance(value, list) else [value]:
-            if key != "data.dataset_class" and isinstance(reference, str) and re.search(r"\.py:\w+$", reference):
+            if isinstance(reference, str) and is_custom(reference):
                 with suppress(UserError):  # it may be text that only looks like one
-                    neighbours.append(UserCode.read(reference, key).neighbours())
-        if neighbours:
-            yield f"the hash of what {key} imports", _hash(neighbours)
+                    codes.append(UserCode.read(reference, key))
+        if codes:
+            yield f"the hash of what {key} imports", _hash([code.neighbours() for code in codes])
+        if codes and key.endswith(".backend"):
+            yield f"the hash of {key}", codes[0].fingerprint
 
 
 def _hash(value: Any) -> str:

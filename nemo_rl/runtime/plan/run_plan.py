@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from nemo_rl.algorithms.objective import RLObjective, SupervisedObjective
 from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.config.generation import EndpointConfig
+from nemo_rl.config.objects import readable
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.gpu_memory import GpuMemory
 from nemo_rl.distributed.virtual_cluster import is_in_process
@@ -80,7 +81,7 @@ class RunPlan:
     @property
     def model_name(self) -> str:
         """The policy's name as the user gave it."""
-        return self.config.policy.model_name
+        return readable(self.config.policy.model_name)
 
     @property
     def max_restarts(self) -> int:

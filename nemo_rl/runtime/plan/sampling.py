@@ -9,7 +9,7 @@ from nemo_rl.config.policy import LoraConfig, Precision
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.section import is_custom
 from nemo_rl.data.chat.replies import ReplyReader
-from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
 from nemo_rl.distributed.shape import ClusterShape
@@ -44,7 +44,7 @@ class SamplingPlan:
     """How prompts are written, responses drawn and replies read."""
 
     sampling: Sampling
-    renderer: Renderer
+    renderer: PromptRenderer
     replies: ReplyReader
     environments: Environments
 
@@ -56,12 +56,12 @@ class SamplingPlan:
         return f"A prompt ({task.location}):\n{abridged(prompt)}⟦the sampled response⟧\n"
 
 
-def plan_renderer(config: RunConfig, model: ModelPlan) -> Renderer:
+def plan_renderer(config: RunConfig, model: ModelPlan) -> PromptRenderer:
     """Return what writes prompts, within the length that a response leaves them."""
     max_new_tokens, length = config.generation.max_new_tokens, model.max_seq_len
     require_below("generation.max_new_tokens", max_new_tokens, length)
     require_below("data.max_prompt_length", config.data.max_prompt_length, length)
-    return Renderer(model.template, config.data.max_prompt_length or length - (max_new_tokens or 1), config.data)
+    return PromptRenderer(model.template, config.data.max_prompt_length or length - (max_new_tokens or 1), config.data)
 
 
 def plan_sampling(config: RunConfig, model: ModelPlan, environments: Environments) -> SamplingPlan:

@@ -102,7 +102,7 @@ class RLLaunch:
         assert self.plan.engine
         lines = [
             setup.sampling.example(setup.tasks[0]),
-            f"Training {config.policy.model_name} on {describe_workers(config, self.plan.shapes['policy'])} with the "
+            f"Training {self.plan.model_name} on {describe_workers(config, self.plan.shapes['policy'])} with the "
             f"{self.plan.engine.backend} engine: {len(setup.tasks)} prompts, {len(setup.val_tasks)} held out",
             *(f"Apart from it, {role} has {shape}" for role, shape in self.plan.shapes.items() if role != "policy"),
             f"Each step: {options.num_prompts_per_step} prompts x {options.num_generations_per_prompt} responses, "

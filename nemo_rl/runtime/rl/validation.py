@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from nemo_rl.config.environment import EnvConfig
-from nemo_rl.data.prompts import Renderer
+from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.task import Task
 from nemo_rl.environments.rewards import Rewards
 from nemo_rl.metrics import Metrics, by_dataset, combine
@@ -43,7 +43,7 @@ def teacher_gaps(episodes: Sequence[Episode], student: Policy, teacher: Policy) 
     return batch.sum_per_episode(gaps)[first_samples].tolist()
 
 
-def best_example(result: RunResult, tasks: Sequence[Task], renderer: Renderer) -> list[str]:
+def best_example(result: RunResult, tasks: Sequence[Task], renderer: PromptRenderer) -> list[str]:
     """Show the held-out task whose reward rose the most, with its first response and its last."""
     folder = RunFolder(result.log_dir)
     steps = [row["step"] for row in result.metrics if "val/count" in row]

@@ -68,7 +68,7 @@ class SupervisedLaunch:
         warn_of_unused_options(config, facts_of(self.plan, self._model))
         supervisor.console.say(
             f"{setup.examples.show(setup.model.template)}\n"
-            f"Training {config.policy.model_name} on {describe_workers(config, shape)}: "
+            f"Training {self.plan.model_name} on {describe_workers(config, shape)}: "
             f"{len(setup.examples)} rows, {len(setup.val_examples)} held out, {setup.update_size} in each step"
         )
 

@@ -48,24 +48,24 @@ class _Speedup(NamedTuple):
     unless: str = ""  # the key of an offload that it would slow down
 
 
-def choose(outline: RunPlan) -> RunPlan:
+def choose(plan: RunPlan) -> RunPlan:
     """Return the outline with a value for every open option. `chosen` lists them.
 
     On GPUs of unknown size they get their usual values. None of them changes what is learned.
     """
-    usual = open_options(outline)
-    if any(shape.gpus_per_node and home not in outline.gpus for home, shape in outline.shapes.items()):
-        return with_values(outline, usual)
+    usual = open_options(plan)
+    if any(shape.gpus_per_node and home not in plan.gpus for home, shape in plan.shapes.items()):
+        return with_values(plan, usual)
     if not usual:
-        return outline
+        return plan
 
-    lean = usual | {key: value for key, value in _leanest(outline) if key in usual}
-    best = _with_share(with_values(outline, lean), usual)
+    lean = usual | {key: value for key, value in _leanest(plan) if key in usual}
+    best = _with_share(with_values(plan, lean), usual)
     # A phase that is past its budget even so may not grow much more, but it does not hold the others back.
     limits = [max(_budget(best, phase), 1.02 * _with_margin(phase)) for phase in _on_gpus(best)]
     overflowing = len(shortages(best))
-    is_modelled = _is_modelled(outline)
-    for speedup in _speedups(outline):
+    is_modelled = _is_modelled(plan)
+    for speedup in _speedups(plan):
         if speedup.key not in usual or not (is_modelled or _is_usual(speedup.value, usual[speedup.key])):
             continue
         if best.chosen.get(speedup.unless):
@@ -77,30 +77,30 @@ def choose(outline: RunPlan) -> RunPlan:
     return best
 
 
-def _leanest(outline: RunPlan) -> Iterator[tuple[str, Any]]:
-    yield MAX_NUM_SEQS, min(_NUM_SEQS[0], _most_sequences(outline))
+def _leanest(plan: RunPlan) -> Iterator[tuple[str, Any]]:
+    yield MAX_NUM_SEQS, min(_NUM_SEQS[0], _most_sequences(plan))
     yield ENGINE_OFFLOAD, True
-    for keys in map(RoleKeys.of, outline.roles):
+    for keys in map(RoleKeys.of, plan.roles):
         yield keys.micro_batch, 2048
         for key in (keys.parameters, keys.optimizer, keys.activations, keys.checkpointing):
             yield key, True
 
 
-def _speedups(outline: RunPlan) -> Iterator[_Speedup]:
+def _speedups(plan: RunPlan) -> Iterator[_Speedup]:
     """The most valuable first."""
-    few = _FEW_SAMPLES * outline.sample_length
-    step_tokens = outline.loads[0].tokens if outline.engine else 0
-    step_sequences = outline.loads[0].sequences if outline.engine else 0
-    trained = [RoleKeys.of(role) for role in outline.roles if role.spec.optimizer]
-    frozen = [RoleKeys.of(role) for role in outline.roles if not role.spec.optimizer]
+    few = _FEW_SAMPLES * plan.sample_length
+    step_tokens = plan.loads[0].tokens if plan.engine else 0
+    step_sequences = plan.loads[0].sequences if plan.engine else 0
+    trained = [RoleKeys.of(role) for role in plan.roles if role.spec.optimizer]
+    frozen = [RoleKeys.of(role) for role in plan.roles if not role.spec.optimizer]
 
     # These save work in every pass.
-    yield from _more_sequences(outline, step_sequences)
+    yield from _more_sequences(plan, step_sequences)
     yield from (_Speedup(keys.activations, False, few) for keys in trained)
     yield from (_Speedup(keys.micro_batch, 4096, few) for keys in trained)
     no_recomputation = [_Speedup(keys.checkpointing, False, few, unless=keys.activations) for keys in trained]
     resident_moments = [_Speedup(keys.optimizer, False, few) for keys in trained]
-    if outline.update_size * outline.sample_length > _TOKENS_PER_TRANSFER:
+    if plan.update_size * plan.sample_length > _TOKENS_PER_TRANSFER:
         yield from no_recomputation + resident_moments
     else:
         yield from resident_moments + no_recomputation
@@ -110,57 +110,57 @@ def _speedups(outline: RunPlan) -> Iterator[_Speedup]:
     yield from (_Speedup(keys.parameters, False, step_tokens) for keys in [*trained, *frozen])
     yield _Speedup(BUCKET, 1024, step_tokens)
     # Validation may have more responses than a step, and so may agents and the endpoint.
-    all_sequences = max([USUAL_MAX_NUM_SEQS, *(load.sequences for load in outline.loads)])
-    for speedup in _more_sequences(outline, all_sequences):
+    all_sequences = max([USUAL_MAX_NUM_SEQS, *(load.sequences for load in plan.loads)])
+    for speedup in _more_sequences(plan, all_sequences):
         if speedup.value > step_sequences:
             yield speedup._replace(cache_tokens=max(step_tokens, speedup.cache_tokens))
-    yield _Speedup(ENGINE_OFFLOAD, False, _wanted_tokens(outline))
+    yield _Speedup(ENGINE_OFFLOAD, False, _wanted_tokens(plan))
 
 
-def _more_sequences(outline: RunPlan, wanted: int) -> Iterator[_Speedup]:
+def _more_sequences(plan: RunPlan, wanted: int) -> Iterator[_Speedup]:
     """Raise `max_num_seqs` until it covers so many responses."""
     for fewer, count in pairwise(_NUM_SEQS):
-        if fewer >= wanted or fewer >= _most_sequences(outline):
+        if fewer >= wanted or fewer >= _most_sequences(plan):
             return
-        value = min(count, _most_sequences(outline))
+        value = min(count, _most_sequences(plan))
         if count <= USUAL_MAX_NUM_SEQS:
-            yield _Speedup(MAX_NUM_SEQS, value, _FEW_SAMPLES * outline.sample_length, cache_loss=0.25)
+            yield _Speedup(MAX_NUM_SEQS, value, _FEW_SAMPLES * plan.sample_length, cache_loss=0.25)
         else:  # an engine that admits more responses than its cache holds drops some, and computes them again
-            yield _Speedup(MAX_NUM_SEQS, value, count * outline.sample_length * _USUAL_PROGRESS, cache_loss=None)
+            yield _Speedup(MAX_NUM_SEQS, value, count * plan.sample_length * _USUAL_PROGRESS, cache_loss=None)
 
 
-def _most_sequences(outline: RunPlan) -> int:
+def _most_sequences(plan: RunPlan) -> int:
     """vLLM refuses more sequences than a pass has tokens."""
-    if outline.engine and outline.engine.backend == "vllm":
-        return outline.engine.options.vllm_cfg.tokens_per_pass or _NUM_SEQS[-1]
+    if plan.engine and plan.engine.backend == "vllm":
+        return plan.engine.options.vllm_cfg.tokens_per_pass or _NUM_SEQS[-1]
     return _NUM_SEQS[-1]
 
 
-def _wanted_tokens(outline: RunPlan) -> float:
+def _wanted_tokens(plan: RunPlan) -> float:
     """The cache with which no response of a step waits, and few of a validation's."""
-    if not outline.engine:
+    if not plan.engine:
         return 0
-    running = min(_NUM_SEQS[-1], max(load.sequences for load in outline.loads))
-    return max(outline.loads[0].tokens, running * outline.sample_length * _USUAL_PROGRESS)
+    running = min(_NUM_SEQS[-1], max(load.sequences for load in plan.loads))
+    return max(plan.loads[0].tokens, running * plan.sample_length * _USUAL_PROGRESS)
 
 
-def _with_share(outline: RunPlan, usual: Values) -> RunPlan:
+def _with_share(plan: RunPlan, usual: Values) -> RunPlan:
     """Give vLLM or SGLang the memory that the other values leave, unless the user has set its share."""
-    if not outline.engine or (key := share_key(outline.engine)) not in usual:
-        return outline
-    engine, backend = EngineMemory(outline), outline.engine.backend
-    awake = [phase for phase in phases(outline) if backend in phase.parts]
-    spare = min(_budget(outline, phase) - _with_margin(phase) + phase.parts[backend] for phase in awake)
-    if outline.engine_home == "policy" and not outline.engine.options.offload:
+    if not plan.engine or (key := share_key(plan.engine)) not in usual:
+        return plan
+    engine, backend = EngineMemory(plan), plan.engine.backend
+    awake = [phase for phase in phases(plan) if backend in phase.parts]
+    spare = min(_budget(plan, phase) - _with_margin(phase) + phase.parts[backend] for phase in awake)
+    if plan.engine_home == "policy" and not plan.engine.options.offload:
         # It stays beside the trainer, so what neither needs is split between them, as more margin for both.
-        wanted = engine.overhead + engine.cache_for(_wanted_tokens(outline))
+        wanted = engine.overhead + engine.cache_for(_wanted_tokens(plan))
         spare = min(spare, (spare + wanted) / 2)
     percent = math.floor(100 * spare / engine.whole)
-    if not _is_modelled(outline):
+    if not _is_modelled(plan):
         percent = min(percent, round(100 * usual[key]))
     least = math.ceil(100 * (engine.least + _SLACK) / engine.whole)
-    most = math.floor(100 * (room(outline, outline.engine_home) or 0) / engine.whole)  # vLLM wants it free at its start
-    return with_values(outline, {key: max(1, min(most, max(least, percent))) / 100})
+    most = math.floor(100 * (room(plan, plan.engine_home) or 0) / engine.whole)  # vLLM wants it free at its start
+    return with_values(plan, {key: max(1, min(most, max(least, percent))) / 100})
 
 
 def _keeps_the_cache(before: RunPlan, after: RunPlan, speedup: _Speedup) -> bool:
@@ -174,27 +174,27 @@ def _keeps_the_cache(before: RunPlan, after: RunPlan, speedup: _Speedup) -> bool
     return speedup.cache_loss is not None and old_cache - new_cache <= speedup.cache_loss * abs(old_cache)
 
 
-def _is_modelled(outline: RunPlan) -> bool:
+def _is_modelled(plan: RunPlan) -> bool:
     """Whether the estimate covers this run. If not, no value is faster than its usual one."""
-    if engine := outline.engine:
+    if engine := plan.engine:
         arguments = engine.options.vllm_cfg.engine_kwargs if engine.backend == "vllm" else {}
         if engine.custom or arguments.keys() & {"kv_cache_memory_bytes", "num_gpu_blocks_override"}:
             return False
-    if any(role.spec.backend or role.spec.recipe.attention for role in outline.roles):
+    if any(role.spec.backend or role.spec.recipe.attention for role in plan.roles):
         return False
-    return all(model_sizes.is_plain for model_sizes in outline.sizes_by_role.values())
+    return all(model_sizes.is_plain for model_sizes in plan.sizes_by_role.values())
 
 
 def _is_usual(value: bool | int, usual: bool | int) -> bool:
     return value == usual if isinstance(value, bool) else value <= usual
 
 
-def _on_gpus(outline: RunPlan) -> list[Phase]:
-    return [phase for phase in phases(outline) if phase.home in outline.gpus]
+def _on_gpus(plan: RunPlan) -> list[Phase]:
+    return [phase for phase in phases(plan) if phase.home in plan.gpus]
 
 
-def _budget(outline: RunPlan, phase: Phase) -> float:
-    return _FILL * (room(outline, phase.home) or 0)
+def _budget(plan: RunPlan, phase: Phase) -> float:
+    return _FILL * (room(plan, phase.home) or 0)
 
 
 def _with_margin(phase: Phase) -> float:

@@ -36,7 +36,7 @@ def number_bytes(precision: str, device: torch.device) -> int:
 class EngineMemory:
     """All sizes are in bytes."""
 
-    outline: RunPlan
+    plan: RunPlan
 
     @property
     def has_a_share(self) -> bool:
@@ -76,7 +76,7 @@ class EngineMemory:
     def sampling(self) -> dict[str, float]:
         backend = self._spec.backend
         if backend == "builtin":
-            return max(map(self._builtin, self.outline.loads), key=lambda parts: sum(parts.values()))
+            return max(map(self._builtin, self.plan.loads), key=lambda parts: sum(parts.values()))
         parts: dict[str, float] = {backend: self.share if self.has_a_share else self.least}
         if backend == "sglang":
             parts["workspace"] = self._workspace
@@ -101,7 +101,7 @@ class EngineMemory:
     @property
     def _buckets(self) -> float:
         """The sender's and the receiver's. A tensor is never split, and the head is the largest."""
-        width = number_bytes(self._spec.precision, self.outline.shapes["policy"].device)
+        width = number_bytes(self._spec.precision, self.plan.shapes["policy"].device)
         largest = max(self._spec.options.sync_bucket_bytes, width * self._model.head)
         copies = 3 if self._spec.backend == "sglang" else 2  # its server is one more process
         if self._model.adapter:
@@ -141,8 +141,8 @@ class EngineMemory:
 
     @property
     def _spec(self) -> EngineSpec:
-        assert self.outline.engine
-        return self.outline.engine
+        assert self.plan.engine
+        return self.plan.engine
 
     @property
     def _options(self) -> EngineConfig:
@@ -155,15 +155,15 @@ class EngineMemory:
 
     @property
     def _model(self) -> ModelSizes:
-        return self.outline.sizes_by_role["policy"]
+        return self.plan.sizes_by_role["policy"]
 
     @property
     def _device(self) -> torch.device:
-        return self.outline.shapes[self.outline.engine_home].device
+        return self.plan.shapes[self.plan.engine_home].device
 
     @property
     def _gpu(self) -> GpuMemory | None:
-        return self.outline.gpus.get(self.outline.engine_home)
+        return self.plan.gpus.get(self.plan.engine_home)
 
     @property
     def _width(self) -> int:

@@ -18,8 +18,8 @@ log = logging.getLogger("nemo_rl")
 class MemoryPlanner:
     """Completes a plan once its devices are known."""
 
-    def __init__(self, outline: RunPlan, say: Callable[[str], None]) -> None:
-        self.plan = outline
+    def __init__(self, plan: RunPlan, say: Callable[[str], None]) -> None:
+        self.plan = plan
         self._say = say
         self._settled: RunPlan | None = None
 
@@ -41,13 +41,13 @@ class MemoryPlanner:
         return self._settled
 
 
-def _warn_of_memory(outline: RunPlan) -> None:
+def _warn_of_memory(plan: RunPlan) -> None:
     """Only a notice, because rows are often far shorter than they may be."""
-    shape = outline.shapes["policy"]
+    shape = plan.shapes["policy"]
     # A cluster's nodes may be larger than this one. In `eval` nothing is lost, and a CPU's memory grows by need.
-    if not shape.gpus_per_node and (shape.address or outline.config.algorithm == "eval"):
+    if not shape.gpus_per_node and (shape.address or plan.config.algorithm == "eval"):
         return
-    for phase, has in shortages(outline)[:1]:
+    for phase, has in shortages(plan)[:1]:
         log.warning(
             "With samples of full length, %s takes about %.1f GiB on a device that has %.1f to give. "
             "`nemo-rl plan` proposes what fits.",
@@ -55,7 +55,7 @@ def _warn_of_memory(outline: RunPlan) -> None:
         )
 
 
-def _warn_of_pauses(outline: RunPlan) -> None:
-    engine = outline.engine
-    if engine and engine.options.offload and outline.config.max_staleness and outline.engine_home == "policy":
+def _warn_of_pauses(plan: RunPlan) -> None:
+    engine = plan.engine
+    if engine and engine.options.offload and plan.config.max_staleness and plan.engine_home == "policy":
         log.warning("The engines pause while the policy trains on their GPUs. generation.cluster gives them their own.")

@@ -32,41 +32,41 @@ class Phase(NamedTuple):
         return sum(self.parts.values())
 
 
-def room(outline: RunPlan, home: str) -> float | None:
+def room(plan: RunPlan, home: str) -> float | None:
     """Return what one device of a role offers, or None for a GPU of unknown size. CPU workers share this machine."""
-    if not outline.shapes[home].gpus_per_node:
-        workers = sum(shape.workers_per_node for shape in outline.shapes.values() if not shape.gpus_per_node)
+    if not plan.shapes[home].gpus_per_node:
+        workers = sum(shape.workers_per_node for shape in plan.shapes.values() if not shape.gpus_per_node)
         return USABLE * usable_memory() / workers
-    if not (gpu := outline.gpus.get(home)):
+    if not (gpu := plan.gpus.get(home)):
         return None
-    allowed = gpu.total * (outline.config.cluster.resources.gpu_memory_fraction or 1)
+    allowed = gpu.total * (plan.config.cluster.resources.gpu_memory_fraction or 1)
     return max(0, min(allowed, gpu.free - (1 - USABLE) * gpu.total))
 
 
-def phases(outline: RunPlan) -> list[Phase]:
-    found = [phase for home in outline.shapes for phase in _phases_at(outline, home)]
+def phases(plan: RunPlan) -> list[Phase]:
+    found = [phase for home in plan.shapes for phase in _phases_at(plan, home)]
     return [phase._replace(parts={name: size for name, size in phase.parts.items() if size}) for phase in found]
 
 
-def _phases_at(outline: RunPlan, home: str) -> Iterator[Phase]:
-    models = [_Model(role, outline) for role in outline.roles if role.home == home]
-    engine = outline.engine if home == outline.engine_home else None
+def _phases_at(plan: RunPlan, home: str) -> Iterator[Phase]:
+    models = [_Model(role, plan) for role in plan.roles if role.home == home]
+    engine = plan.engine if home == plan.engine_home else None
     if engine and engine.options.urls:
         engine = None
-    runtime = {"runtime": _runtime(outline, home, bool(models), engine.backend if engine else None)}
+    runtime = {"runtime": _runtime(plan, home, bool(models), engine.backend if engine else None)}
 
     def idle(but: "_Model | None") -> dict[str, float]:
         return {"idle models": sum(model.at_rest() for model in models if model is not but)}
 
     waiting_engine: dict[str, float] = {}
     if engine:
-        memory = EngineMemory(outline)
+        memory = EngineMemory(plan)
         sleeps = bool(engine.options.offload and models)
         yield Phase(home, "sampling", memory.sampling() | idle(None) | runtime)
         yield Phase(home, "sending weights", memory.receiving(was_asleep=sleeps) | idle(None) | runtime)
         waiting_engine = memory.asleep() if sleeps else memory.sampling()
     for model in models:
-        if outline.config.algorithm == "eval" and model.role.name == "policy":
+        if plan.config.algorithm == "eval" and model.role.name == "policy":
             name, own = "loading the policy", model.state()
         else:
             name = f"{'training' if model.role.spec.optimizer else 'scoring with'} the {model.role.name}"
@@ -75,23 +75,23 @@ def _phases_at(outline: RunPlan, home: str) -> Iterator[Phase]:
         yield Phase(home, name, both | idle(model) | runtime)
 
 
-def _runtime(outline: RunPlan, home: str, has_models: bool, engine: str | None) -> float:
-    shape = outline.shapes[home]
+def _runtime(plan: RunPlan, home: str, has_models: bool, engine: str | None) -> float:
+    shape = plan.shapes[home]
     processes = int(has_models)
-    if engine and not outline.is_in_process:
+    if engine and not plan.is_in_process:
         processes += 2 if engine == "sglang" else 1  # its server is a process beside the worker
-    uses_nccl = shape.gpus_per_node and sum(each.world_size for each in outline.shapes.values()) > 1
+    uses_nccl = shape.gpus_per_node and sum(each.world_size for each in plan.shapes.values()) > 1
     return processes * _RUNTIME[shape.device.type] + (_NCCL_BUFFERS if uses_nccl else 0)
 
 
 @dataclass(frozen=True)
 class _Model:
     role: Role
-    outline: RunPlan
+    plan: RunPlan
 
     @property
     def _device(self) -> torch.device:
-        return self.outline.shapes[self.role.home].device
+        return self.plan.shapes[self.role.home].device
 
     def at_rest(self) -> float:
         if self.role.spec.offload.parameters and self._device.type == "cuda":
@@ -111,9 +111,9 @@ class _Model:
 
     def state(self) -> dict[str, float]:
         """Weights, gradients and AdamW's moments."""
-        spec, model, layout = self.role.spec, self.outline.sizes_by_role[self.role.name], self.role.spec.layout
+        spec, model, layout = self.role.spec, self.plan.sizes_by_role[self.role.name], self.role.spec.layout
         width, sizes = number_bytes(spec.precision, self._device), layout.sizes
-        peers = self.outline.replicas(self.role) * sizes.context
+        peers = self.plan.replicas(self.role) * sizes.context
         depth = max(map(len, layout.stages(model.layers))) / model.layers
         ends = model.ends if sizes.pipeline == 1 else max(model.head, model.ends - model.head)
         experts = depth * model.experts / (sizes.tensor * sizes.expert)
@@ -135,9 +135,9 @@ class _Model:
 
     def _passing(self) -> dict[str, float]:
         """What exists only while a micro-batch runs."""
-        spec, model, layout = self.role.spec, self.outline.sizes_by_role[self.role.name], self.role.spec.layout
+        spec, model, layout = self.role.spec, self.plan.sizes_by_role[self.role.name], self.role.spec.layout
         width, sizes, trains = number_bytes(spec.precision, self._device), layout.sizes, bool(spec.optimizer)
-        tokens = self.outline.micro_batch_tokens(self.role) / sizes.context
+        tokens = self.plan.micro_batch_tokens(self.role) / sizes.context
         layer = self._layer_activations(width)
         settings = layout.transformer_config_kwargs if isinstance(layout, MegatronConfig) else {}
         recomputes = settings.get("recompute_granularity", "full" if spec.gradient_checkpointing else None) == "full"
@@ -165,7 +165,7 @@ class _Model:
 
     def _layer_activations(self, width: int) -> float:
         """What one layer keeps of one token for the backward pass, on all tensor-parallel ranks together."""
-        model, layout = self.outline.sizes_by_role[self.role.name], self.role.spec.layout
+        model, layout = self.plan.sizes_by_role[self.role.name], self.role.spec.layout
         norms = (4 + width) * model.norms * self._copies_between_blocks  # the input in fp32, and the output
         attention = width * 2 * (model.queries + model.keys)  # the inputs and the output
         # Megatron's fused activation also keeps the product, which is otherwise computed again.
@@ -183,7 +183,7 @@ class _Model:
 
     @property
     def _computes_exact_kl(self) -> bool:
-        config = self.outline.config
+        config = self.plan.config
         if self.role.name != "policy" or not isinstance(config.training, RLConfig):
             return False
         return config.rl.has_exact_kl or (config.algorithm == "distill" and config.distill.teacher.estimator == "full")
@@ -193,18 +193,18 @@ class _Model:
         They exist for one layer at a time."""
         if self._device.type != "cuda" or width == 4:  # where attention goes by tiles
             return 0
-        model, sizes = self.outline.sizes_by_role[self.role.name], self.role.spec.layout.sizes
+        model, sizes = self.plan.sizes_by_role[self.role.name], self.role.spec.layout.sizes
         per_token = (2 * width + 4) * model.keys  # keys and values, and one of them in fp32 on its way
         if self.role.spec.optimizer:  # their gradients, which the kernel first writes for each query head
             per_token += 2 * width * (model.keys + model.queries)
-        return per_token * self.outline.unshared_tokens(self.role) / (sizes.tensor * sizes.context)
+        return per_token * self.plan.unshared_tokens(self.role) / (sizes.tensor * sizes.context)
 
     def _gathered(self, width: int, with_gradients: bool) -> float:
         """FSDP holds the embedding and the head whole throughout, and two layers at a time."""
-        model, layout = self.outline.sizes_by_role[self.role.name], self.role.spec.layout
+        model, layout = self.plan.sizes_by_role[self.role.name], self.role.spec.layout
         if not isinstance(layout, DTensorConfig):
             return 0
-        if self.outline.replicas(self.role) * layout.sizes.context == 1 and not layout.cpu_offload:
+        if self.plan.replicas(self.role) * layout.sizes.context == 1 and not layout.cpu_offload:
             return 0
         layers = 2 * model.largest_layer if layout.reshard_after_forward is True else model.body / layout.sizes.pipeline
         gradients = (width + 4) * (model.ends + model.largest_layer) * with_gradients

@@ -48,40 +48,40 @@ def share_key(engine: EngineSpec) -> str:
     return f"generation.{engine.backend}_cfg.gpu_memory_utilization"
 
 
-def open_options(outline: RunPlan) -> Values:
+def open_options(plan: RunPlan) -> Values:
     """Return the null options that have an effect on this run's GPUs, each with its value for a GPU of unknown size."""
-    found = dict(_of_the_engine(outline))
-    for role in outline.roles:
-        if outline.shapes[role.home].gpus_per_node:
-            found.update(_of_a_role(outline, role))
-    return {key: value for key, value in sorted(found.items()) if attrgetter(key)(outline.config) is None}
+    found = dict(_of_the_engine(plan))
+    for role in plan.roles:
+        if plan.shapes[role.home].gpus_per_node:
+            found.update(_of_a_role(plan, role))
+    return {key: value for key, value in sorted(found.items()) if attrgetter(key)(plan.config) is None}
 
 
-def with_values(outline: RunPlan, values: Values) -> RunPlan:
+def with_values(plan: RunPlan, values: Values) -> RunPlan:
     """Return the outline with these values in its roles and its engine. Its config stays the user's."""
-    roles = [_role_with(role, values) if outline.shapes[role.home].gpus_per_node else role for role in outline.roles]
-    engine = _engine_with(outline.engine, values) if outline.engine else None
-    return replace(outline, roles=roles, engine=engine, chosen=outline.chosen | values)
+    roles = [_role_with(role, values) if plan.shapes[role.home].gpus_per_node else role for role in plan.roles]
+    engine = _engine_with(plan.engine, values) if plan.engine else None
+    return replace(plan, roles=roles, engine=engine, chosen=plan.chosen | values)
 
 
-def _of_the_engine(outline: RunPlan) -> Iterator[tuple[str, Any]]:
-    engine = outline.engine
-    if not engine or not outline.shapes[outline.engine_home].gpus_per_node:
+def _of_the_engine(plan: RunPlan) -> Iterator[tuple[str, Any]]:
+    engine = plan.engine
+    if not engine or not plan.shapes[plan.engine_home].gpus_per_node:
         return
     yield MAX_NUM_SEQS, engine.options.max_num_seqs
     yield BUCKET, int(engine.options.sync_bucket_mib or 0)
-    if outline.engine_home == "policy":
+    if plan.engine_home == "policy":
         yield ENGINE_OFFLOAD, engine.options.offload
     if engine.backend != "builtin":
         share = getattr(engine.options, f"{engine.backend}_cfg").gpu_memory_utilization
-        yield share_key(engine), min(share, outline.config.cluster.resources.gpu_memory_fraction or 1)
+        yield share_key(engine), min(share, plan.config.cluster.resources.gpu_memory_fraction or 1)
 
 
-def _of_a_role(outline: RunPlan, role: Role) -> Iterator[tuple[str, Any]]:
+def _of_a_role(plan: RunPlan, role: Role) -> Iterator[tuple[str, Any]]:
     keys, layout = RoleKeys.of(role), role.spec.layout
     is_on_the_cpu = isinstance(layout, DTensorConfig) and layout.cpu_offload
-    neighbours = [other for other in outline.roles if other.home == role.home and other is not role]
-    takes_turns = bool(neighbours) or bool(outline.engine and outline.engine_home == role.home)
+    neighbours = [other for other in plan.roles if other.home == role.home and other is not role]
+    takes_turns = bool(neighbours) or bool(plan.engine and plan.engine_home == role.home)
     if takes_turns and not is_on_the_cpu:
         yield keys.parameters, role.spec.offload.parameters
     if not role.spec.optimizer:
