@@ -13,7 +13,7 @@ from nemo_rl.compat.verl.scorers import gsm8k
 from nemo_rl.data.task import Task
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import UserCode
-from nemo_rl.user_options import parameters, takes_any
+from nemo_rl.user_options import call_by_name, parameters
 
 _TOKEN_COLUMNS = ("input_ids", "attention_mask", "position_ids", "labels", "raw_prompt_ids", "dummy_tensor")
 
@@ -108,8 +108,7 @@ class Gsm8kTool:
 
 def _instantiate(code: UserCode, **offered: Any) -> Any:
     """Create the user's class, with those of the offered arguments that it takes."""
-    cls = code.load()
-    return cls(**{name: value for name, value in offered.items() if takes_any(cls) or name in parameters(cls)})
+    return call_by_name(code.load(), offered, fill_kwargs=True)
 
 
 def _first(result: Any) -> Any:

@@ -49,7 +49,7 @@ def _imported_code(config: RunConfig) -> Iterator[tuple[str, str]]:
                     codes.append(UserCode.read(reference, key))
         if codes:
             yield f"the hash of what {key} imports", _hash([code.neighbours() for code in codes])
-        if codes and key.endswith(".backend"):
+        if codes and key == "policy.backend":
             yield f"the hash of {key}", codes[0].fingerprint
 
 
