@@ -18,6 +18,8 @@ import pathlib, time
 
 def reward(response, answer):
     folder = pathlib.Path(__file__).parent
+    if not (folder / "run/run.json").exists():  # the answers are being tried, before the run
+        return 0
     (folder / f"asked_{answer}").touch()
     while answer == 2 and not (folder / "open").exists():
         time.sleep(0.05)

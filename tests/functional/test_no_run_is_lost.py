@@ -343,13 +343,13 @@ def test_a_finished_run_is_never_handed_back_for_another_experiment(project):
 
 
 def test_a_change_to_a_file_that_the_reward_imports_is_noticed(toy, tmp_path):
-    (tmp_path / "parts").mkdir()
-    (tmp_path / "parts/scale.py").write_text("SCALE = 1")
-    (tmp_path / "lengths.py").write_text("from parts.scale import SCALE")
+    (tmp_path / "my_parts").mkdir()
+    (tmp_path / "my_parts/scale.py").write_text("SCALE = 1")
+    (tmp_path / "lengths.py").write_text("from my_parts.scale import SCALE")
     (tmp_path / "mine.py").write_text("import lengths\ndef reward(response): return lengths.SCALE * len(response)")
     config = toy(f"grpo.env.reward={tmp_path}/mine.py:reward", "grpo.max_num_steps=1")
     train(config)
-    (tmp_path / "parts/scale.py").write_text("SCALE = -1")
+    (tmp_path / "my_parts/scale.py").write_text("SCALE = -1")
     with pytest.raises(UserError, match=r"the hash of what grpo\.env\.reward imports"):
         train(config)
 

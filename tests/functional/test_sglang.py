@@ -278,3 +278,17 @@ def test_sleep_hands_back_the_gpu_and_weights_arrive_by_ipc(tiny_model):
                 expected = plain_logprobs(model, prompt, sample.tokens, SAMPLING.temperature)
                 torch.testing.assert_close(torch.tensor(sample.logprobs), expected, rtol=0, atol=0.05)  # in bf16
             engine.sleep()
+
+
+@pytest.mark.megatron
+def test_weights_name_only_torch_s_functions_though_megatron_is_imported():
+    import base64
+    import pickle
+
+    import megatron.core  # noqa: F401
+
+    from nemo_rl.models.generation.remote.sglang_tensors import encode
+
+    sent = base64.b64decode(encode([("weight", torch.eye(2))]))
+    assert b"megatron" not in sent
+    assert torch.equal(pickle.loads(sent)[0][1], torch.eye(2))

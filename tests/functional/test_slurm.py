@@ -7,9 +7,11 @@ import signal
 import socket
 import sys
 import time
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import yaml
@@ -135,7 +137,10 @@ def test_two_jobs_share_nodes_each_within_its_allocation_and_return_their_status
     assert all(node["Resources"]["object_store_memory"] == 2**28 for node in keyed["nodes"])
     assert (plain["interface"], keyed["interface"]) == (None, "lo")
     rays = [process for process in two.processes() if process.name() != "srun"]
-    listening = [each.laddr for process in rays for each in process.net_connections() if each.status == "LISTEN"]
+    listening = []
+    for process in rays:
+        with suppress(psutil.NoSuchProcess):  # such as the batch script's `sleep`
+            listening += [each.laddr for each in process.net_connections() if each.status == "LISTEN"]
     assert len(listening) > 6
     assert all(12000 <= end.port <= 12500 and end.ip.endswith("127.0.0.1") for end in listening), listening
 

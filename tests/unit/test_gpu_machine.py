@@ -78,7 +78,7 @@ def test_training_has_expandable_segments_and_buckets_do_not(live_settings, vari
     assert live_settings() == training
 
 
-def test_vllm_finds_them_off_though_the_user_has_turned_them_on(live_settings):
+def test_vllm_finds_them_off_though_the_user_has_turned_them_on(live_settings, tiny_model):
     os.environ.update(PYTORCH_CUDA_ALLOC_CONF=f"{ON},max_split_size_mb:64", PYTORCH_ALLOC_CONF=ON)
     apply_resource_limits(ResourcesConfig(), GPU)
     found = []
@@ -88,7 +88,9 @@ def test_vllm_finds_them_off_though_the_user_has_turned_them_on(live_settings):
         raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        EngineWorker(Slot(0, 1, GPU), EngineSpec("vllm", Recipe("none"), "bf16", 8, GenerationConfig(), custom=engine))
+        EngineWorker(
+            Slot(0, 1, GPU), EngineSpec("vllm", Recipe(str(tiny_model())), "bf16", 8, GenerationConfig(), custom=engine)
+        )
     assert found == [f"{OFF},max_split_size_mb:64"] * 3
 
 

@@ -1,9 +1,11 @@
 """Encoding tensors for SGLang's `/update_weights_from_tensor`."""
 
 import base64
+import io
 import pickle
 from collections.abc import Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -36,12 +38,27 @@ def pieces(weights: dict[str, Tensor]) -> Iterator[Piece]:
 def encode(piece: Piece) -> str:
     """Pickle CPU tensors by value, and GPU tensors as CUDA IPC handles. Those tensors must outlive the request."""
     named = [(name, _Handle(tensor) if tensor.is_cuda else tensor) for name, tensor in piece]
-    return base64.b64encode(pickle.dumps(named)).decode()
+    return _pickled(named)
 
 
 def encode_adapter(tensors: dict[str, Tensor]) -> str:
     """Pickle an adapter by value, because SGLang keeps it in CPU memory."""
-    return base64.b64encode(pickle.dumps(tensors)).decode()
+    return _pickled(tensors)
+
+
+def _pickled(value: Any) -> str:
+    # A pickled CPU tensor names `torch.storage._load_from_bytes`. Importing Megatron puts a function of its own there,
+    # whose name SGLang's unpickler refuses.
+    with patch.object(torch.storage, "_load_from_bytes", _load_from_bytes):
+        return base64.b64encode(pickle.dumps(value)).decode()
+
+
+def _load_from_bytes(data: bytes) -> Any:
+    """Stands for torch's function of this name, and is pickled as that one."""
+    return torch.load(io.BytesIO(data), weights_only=True)
+
+
+_load_from_bytes.__module__ = "torch.storage"
 
 
 class _Handle:
