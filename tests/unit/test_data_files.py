@@ -193,6 +193,7 @@ def test_a_file_is_not_held_whole(tmp_path, name):
         ({"messages": [ASSISTANT]}, None),
         ({"question": " "}, None),
         ({"prompt": [{**USER, "content": ""}]}, None),
+        ({"prompt": [{**USER, "content": None}]}, None),
         ({"text": "Q"}, None),
     ],
 )
@@ -201,7 +202,7 @@ def test_the_prompt_is_found(values, expected):
 
 
 @pytest.mark.parametrize(
-    "prompt", [7, {"text": "Q"}, ["Q"], [{**USER, "content": None}], [{**USER, "role": "narrator"}], "half \ud83d"]
+    "prompt", [7, {"text": "Q"}, ["Q"], [{**USER, "content": 7}], [{**USER, "role": "narrator"}], "half \ud83d"]
 )
 def test_a_prompt_of_another_shape_is_refused(prompt):
     with pytest.raises(UserError, match="line 3, column 'prompt'"):
