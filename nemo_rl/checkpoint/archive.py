@@ -54,7 +54,7 @@ class Archive:
         return {*self.store.written(), *(self.mirror.written() if self.mirror else ())}
 
     def fetch(self, step: int) -> Path:
-        """A step's folder on the disk."""
+        """Return a step's folder on the disk, after downloading it if the disk lacks it."""
         if self.mirror and step not in self.store.written():
             self.mirror.download(step, self.store)
         return self.store.path(step)
@@ -62,8 +62,10 @@ class Archive:
     def newest(self, check: Check) -> Checkpoint | None:
         """Return the newest whole checkpoint, after downloading it if the disk lacks it."""
         local = self.store.newest(check=check)
-        for step in reversed(self.mirror.written()) if self.mirror else ():
-            if self.mirror and not (local and local.step >= step):
+        if not self.mirror:
+            return local
+        for step in reversed(self.mirror.written()):
+            if not local or local.step < step:
                 try:
                     return self.mirror.download(step, self.store)
                 except DamagedCheckpoint as error:

@@ -44,7 +44,10 @@ def refuse_changes(saved: dict[str, Any], current: dict[str, Any], checkpoint: s
 
 
 def _is_compared(key: str, saved: dict[str, Any], current: dict[str, Any]) -> bool:
-    """An option that the checkpoint's release did not have is no change, but a new argument to the reward is."""
+    """Whether a difference in this key counts as a change.
+
+    An option that the checkpoint's release did not have is no change, but a new argument to the reward is.
+    """
     if key in saved and key in current:
         return True
     if key not in saved and re.search(r"\.max_calls_per_minute$|\.(cluster|offload)\.", key):
@@ -64,7 +67,8 @@ def _storable(key: str, value: Any, shown: dict[str, Any]) -> Any:
 
 
 def _is_unchanged(key: str, saved: dict[str, Any], current: dict[str, Any]) -> bool:
-    before, now = saved.get(key), current.get(key)
+    before = saved.get(key)
+    now = current.get(key)
     if isinstance(now, Digest):
         now = now.value
     if is_digest(before):

@@ -79,7 +79,8 @@ class Mirror:
         """Copy a checkpoint, after any models that it relies on and that are not there yet."""
         with self._failing_as(RunError, f"cannot copy step {checkpoint.step} to"):
             for name in copies_needed(checkpoint.state):
-                source, target = checkpoint.folder.parent / COPIES / name, f"{self._root}/{COPIES}/{name}"
+                source = checkpoint.folder.parent / COPIES / name
+                target = f"{self._root}/{COPIES}/{name}"
                 if source.exists() and not self._storage.exists(f"{target}/{COPY_NOTE}"):
                     files = [str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()]
                     self._put_folder(source, target, files, COPY_NOTE, interrupted)
@@ -98,6 +99,7 @@ class Mirror:
         put(last)
 
     def download(self, step: int, store: CheckpointStore) -> Checkpoint:
+        """Download a step's checkpoint into the local store. It takes its place there only once it is verified."""
         with store.staging(step) as partial:
             try:
                 self._download(step, partial)
@@ -125,12 +127,13 @@ class Mirror:
             self._storage.rm(sorted(own & present))
 
     def set_aside(self, after: int) -> None:
+        """Move the checkpoints of steps past `after` into a `replaced_*` folder."""
         if later := [step for step in self.written() if step > after]:
-            attic = time.strftime("replaced_%Y%m%d_%H%M%S_") + uuid.uuid4().hex[:8]
+            replaced = time.strftime("replaced_%Y%m%d_%H%M%S_") + uuid.uuid4().hex[:8]
             with self._failing_as(RunError, "cannot move earlier checkpoints in"):
                 for step in later:
-                    self._move(self._path(step), f"{self._root}/{attic}/step_{step}")
-            log.warning("Earlier checkpoints are now in %s/%s.", self.url, attic)
+                    self._move(self._path(step), f"{self._root}/{replaced}/step_{step}")
+            log.warning("Earlier checkpoints are now in %s/%s.", self.url, replaced)
 
     def _move(self, source: str, target: str) -> None:
         """Move a checkpoint file by file. A recursive move also copies the folders, which an S3 server may refuse."""

@@ -98,6 +98,7 @@ class CheckpointStore:
         return [step_of(folder) for folder in self.steps() if (folder / MANIFEST).exists()]
 
     def newest(self, unread: tuple[str, ...] = (), check: Check | None = None) -> Checkpoint | None:
+        """Return the newest checkpoint that is not damaged, with a warning for each newer one that is."""
         for folder in reversed(self.steps()):
             try:
                 return Checkpoint.open(folder, unread, check)
@@ -166,7 +167,8 @@ class CheckpointStore:
 
     def link(self, name: str, step: int | None) -> None:
         """Point `name` at a step, or at none. What has that name and is not such a link stays."""
-        path, new = self.folder / name, self.folder / ".link"
+        path = self.folder / name
+        new = self.folder / ".link"
         if not (str(path.readlink()).startswith("step_") if path.is_symlink() else not path.exists()):
             return
         if step is None:
@@ -184,8 +186,10 @@ class CheckpointStore:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """Read a checkpoint's manifest, and verify its format version and its own checksum."""
     manifest = json.loads((folder / MANIFEST).read_bytes())
-    version, written = manifest["format_version"], manifest.pop("checksum", None)
+    version = manifest["format_version"]
+    written = manifest.pop("checksum", None)
     # With this format's checksum, it is the version itself that is damaged.
     if version > FORMAT_VERSION and written != _checksum_of(manifest | {"format_version": FORMAT_VERSION}):
         raise UserError(f"{folder} was written by a newer release (format {version})")

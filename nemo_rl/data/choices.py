@@ -207,7 +207,8 @@ def _build(items: list[Any], labels: list[Any], columns: tuple[str, ...]) -> Cho
     total = len(items)
     while total and is_blank(items[total - 1]):  # a table pads the rows that have fewer choices
         total -= 1
-    items, own = items[:total], own[:total]
+    items = items[:total]
+    own = own[:total]
     if total < 2 or any(isinstance(item, list | dict) for item in items):
         return None
     texts = ["" if is_blank(item) else str(item).strip() for item in items]

@@ -104,12 +104,12 @@ def top_column(row: Row, key: str) -> str:
 
 
 def where(row: Row, key: str) -> str:
-    """A cell's place, for a message."""
+    """Return a cell's location, for a message."""
     return f"{row.location}, column {key!r}"
 
 
 def get(values: Any, key: str) -> Any:
-    """An object's value by its key in any letter case. What is not there is blank."""
+    """Return an object's value by its key, in any letter case. A missing value counts as blank."""
     if not isinstance(values, dict):
         return _ABSENT
     if key in values:

@@ -24,7 +24,8 @@ def marked_text(sequence: Marked, template: Template, shorten: Callable[[str], s
 def histogram(lengths: Sequence[int]) -> str:
     """Return a summary of some lengths in tokens, and a bar for each of up to ten equal ranges."""
     values = np.asarray(lengths)
-    low, high = int(values.min()), int(values.max())
+    low = int(values.min())
+    high = int(values.max())
     width = -(-(high - low + 1) // _BINS)
     counts = np.bincount((values - low) // width)
     median, p95 = np.percentile(values, [50, 95], method="inverted_cdf")

@@ -63,7 +63,8 @@ class Encoder:
 
     def encode(self, examples: Table[Example], key: str) -> tuple[Table[Example], Table[list[Marked]]]:
         """Return the examples that can be trained on, and their sequences."""
-        kept, tally = array("q"), Tally()
+        kept = array("q")
+        tally = Tally()
         options = self.config.tokenization, self.config.dataset_cfg.filter, self.max_length, self.target, self.pad_token
 
         def usable() -> Iterator[list[Marked]]:
@@ -122,7 +123,8 @@ class Encoder:
             return [[scored.text]]
         sequences: list[list[str]] = []
         so_far = None
-        for index in chat.turns[-1:] if self.target == "last" else chat.turns:
+        turns = chat.turns[-1:] if self.target == "last" else chat.turns
+        for index in turns:
             if index == 0:  # a greeting has no prompt
                 continue
             prompt, reply, omitted_roles = write_turn(self.template, messages[: index + 1], chat.tools)
@@ -149,7 +151,8 @@ class Encoder:
         return len(prompt) > _CHARACTERS_A_TOKEN * limit and len(self.template.encode_after("", prompt)) > limit
 
     def _mark(self, side: int, stretches: list["array[int]"], example: Example) -> Marked:
-        tokens, trained = array("i"), bytearray()
+        tokens = array("i")
+        trained = bytearray()
         for number, own in enumerate(stretches):
             tokens.extend(own)
             trained += bytes([number % 2]) * len(own)

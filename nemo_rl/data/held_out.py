@@ -151,7 +151,8 @@ class _PrefixTree:
 
     def conversations(self) -> np.ndarray:
         """Return for each row a hash that names its conversation."""
-        prompts, counts = self._questions.prompts, self._questions.turn_counts
+        prompts = self._questions.prompts
+        counts = self._questions.turn_counts
         starts = _starts(counts)
         stock_turns = np.add.reduceat(self.is_stock[self.nodes].astype(np.int64), starts)
         roots = self.nodes[starts + np.minimum(stock_turns, counts - 1)]  # each row's first turn of its own

@@ -150,9 +150,10 @@ class Loader(Generic[T]):
                     raise UserError(f"{name} is empty: it has no rows")
                 tally.report(name, count)
                 self._shapes.finish(name)
-            for key in ("image_key", "video_key") if self._shapes.is_vision_model else ():
-                if getattr(self._config, key) and key not in self._shapes.used:
-                    raise UserError(f"data.{key} names {getattr(self._config, key)!r}, but {_UNUSED[key]}")
+            if self._shapes.is_vision_model:
+                for key in ("image_key", "video_key"):
+                    if getattr(self._config, key) and key not in self._shapes.used:
+                        raise UserError(f"data.{key} names {getattr(self._config, key)!r}, but {_UNUSED[key]}")
 
         try:
             return Rows(Table(records()), np.asarray(sources), questions.finish(), np.asarray(contents))

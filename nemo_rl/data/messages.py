@@ -77,7 +77,9 @@ def _with_tool_parts_apart(item: Any) -> list[Any]:
     parts = item.get("content") if isinstance(item, dict) else None
     if not isinstance(parts, list) or _OTHER_NAMES.get(role := _role_of(item) or "", role) == "tool":
         return [item]
-    calls, results, rest = [], [], []
+    calls = []
+    results = []
+    rest = []
     for part in parts:
         match part:
             case {"type": "tool_use" | "tool_call", "value": call} if call:

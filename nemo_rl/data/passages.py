@@ -59,7 +59,8 @@ def _document_text(document: dict[str, Any]) -> str:
         return _titled(title, body)
     if body is not None:
         return passage_text(body)
-    header, rows = get(document, "header"), get(document, "rows")
+    header = get(document, "header")
+    rows = get(document, "rows")
     if _is_grid([header]) and _is_grid(rows):  # as in WikiSQL
         return _grid_text([header, *rows])
     is_empty = all(map(is_blank, document.values()))

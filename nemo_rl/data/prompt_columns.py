@@ -67,7 +67,8 @@ class PromptBuilder:
         prompt.columns |= placed
 
         if self.is_all_template:
-            key, value = "", self._fill(row, "")
+            key = ""
+            value = self._fill(row, "")
         else:
             key, value = find(row, self._prompt_key, usual_keys)
             if value is None and choices:

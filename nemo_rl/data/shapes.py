@@ -57,7 +57,6 @@ class Shapes:
     """
 
     def __init__(self, config: DataConfig, is_vision_model: bool) -> None:
-        """`sees` is whether the model takes images."""
         self.config = config
         self.is_vision_model = is_vision_model
         self.used: set[str] = set()  # options that took effect
@@ -99,7 +98,8 @@ class Shapes:
 
     def task(self, row: Row, dataset: str) -> Task:
         """Read a prompt to sample from, and its answer if it has one."""
-        values, row = row.values, self._visible(row)
+        values = row.values
+        row = self._visible(row)
         # MBPP calls its prompt `text`, which in other rows is plain text.
         keys = (*PROMPT_KEYS, "text") if "test_list" in row.folded_names else PROMPT_KEYS
         prompt = self._prompts.build(row, keys)
@@ -117,7 +117,8 @@ class Shapes:
     def demonstration(self, row: Row, dataset: str) -> Example:
         """Read a conversation, a prompt with its response, or plain text."""
         config = self.config
-        values, row = row.values, self._visible(row)
+        values = row.values
+        row = self._visible(row)
         if not config.text_key:
             prompt = self._prompts.build(row, _CHAT_FIRST_KEYS)
             if chat := self._demonstrated_chat(row, prompt):
@@ -141,7 +142,8 @@ class Shapes:
 
     def pair(self, row: Row, dataset: str) -> Example:
         """Read a chosen and a rejected response to one prompt."""
-        values, row = row.values, self._visible(row)
+        values = row.values
+        row = self._visible(row)
         advice = "set data.prompt_key, data.chosen_key and data.rejected_key to a pair's columns"
         columns = [(self.config.chosen_key, ("chosen",)), (self.config.rejected_key, ("rejected",))]
         found = [find(row, key, usual_keys) for key, usual_keys in columns]
@@ -189,7 +191,8 @@ class Shapes:
         media = [entries for _, entries in media_columns(row, self.config).values()] if self.is_vision_model else []
 
         # A system message or a picture is no turn of its own: it sets the turn after it apart from the same words.
-        turns, pending = [], [entries[0] for entries in media]
+        turns = []
+        pending = [entries[0] for entries in media]
         for message in asked:
             pending.append(message["content"])
             if message["role"] != "system":
@@ -214,7 +217,8 @@ class Shapes:
             key, value = find(row, None, [self.config.response_key])
             if whole_number(value) is not None:
                 return key, value
-        for key in [self.config.answer_key] if self.config.answer_key else (*_CHOICE_ANSWER_KEYS, *REPLY_KEYS):
+        keys = [self.config.answer_key] if self.config.answer_key else [*_CHOICE_ANSWER_KEYS, *REPLY_KEYS]
+        for key in keys:
             value = find(row, None, [key])[1]
             is_verdict_on_reply = key in ("label", "correct") and isinstance(value, bool) and not self.config.answer_key
             is_withheld = key == "label" and whole_number(value) == -1  # as in the test splits on the Hub
@@ -255,7 +259,8 @@ class Shapes:
         if prompt.choices:
             right_key, right = self._right_choice(row)
             if right_key not in REPLY_KEYS or whole_number(right) is not None:
-                key, value = right_key, right
+                key = right_key
+                value = right
         if value is not None:
             return key, self._as_letter(row, key, find_answer(row, key), prompt.choices)
         if not self.config.answer_key and (accepted := accepted_answers(row)):
@@ -278,7 +283,8 @@ class Shapes:
         return "", None
 
     def _demonstrated_chat(self, row: Row, prompt: Prompt) -> Chat | None:
-        named_key, messages = self.config.response_key, list(prompt.messages)
+        named_key = self.config.response_key
+        messages = list(prompt.messages)
         ends_with_reply = bool(messages) and messages[-1]["role"] == "assistant"
         key = ""
         reply: list[Message] = []
@@ -286,7 +292,8 @@ class Shapes:
             key, reply = self._response(row, prompt)
         if _is_whole_chat(reply):
             prompt.history_length = 0
-            messages, reply = reply, []
+            messages = reply
+            reply = []
         if not messages or (named_key and not reply and messages[-1]["role"] != "assistant"):
             return None
         while reply and messages and messages[-1]["role"] == "assistant":  # the named response takes its place
@@ -307,7 +314,8 @@ class Shapes:
             key, value = self._right_choice(row)
         if key.lower() == "answers" or (value is None and not named_key):
             if accepted := accepted_answers(row):
-                key, value = "answers", accepted[0]
+                key = "answers"
+                value = accepted[0]
             elif isinstance(value, dict):  # SQuAD's question that has no answer
                 value = None
         return key, _reply(row, key, self._as_letter(row, key, value, prompt.choices))

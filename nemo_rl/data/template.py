@@ -51,7 +51,7 @@ class Template:
         generation_prompt: bool = False,
         variables: Variables | None = None,
     ) -> str:
-        """Write a chat as text. With `cue`, it ends with the generation prompt. `variables` go to the template."""
+        """Write a chat as text, optionally followed by the generation prompt. `variables` go to the template."""
         self.require()
         return self._write(
             self._shims(features_of(messages, tools)), messages, tools, generation_prompt, variables or {}
@@ -123,16 +123,19 @@ class Template:
         return encode_in_place(self.encode, pairs)
 
     def decode(self, tokens: Sequence[int], *, special_tokens: bool = True) -> str:
-        """An image's patches are shown as one."""
+        """Return the text of these tokens. An image's patches are shown as one token."""
         if self.processor:
-            runs = ((token, list(run)) for token, run in groupby(tokens))
-            tokens = [
-                t for token, run in runs for t in ([self.processor.patches[payload(token).kind]] if token < 0 else run)
-            ]
+            shown = []
+            for token, run in groupby(tokens):
+                if token < 0:
+                    shown.append(self.processor.patches[payload(token).kind])
+                else:
+                    shown.extend(run)
+            tokens = shown
         return self.tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
 
     def sample_text(self) -> str:
-        """A short chat, as the template writes it."""
+        """Return a short chat as the template writes it."""
         try:
             return self.render([probes.ASKED, probes.ANSWERED])
         except TemplateRefusal as error:
@@ -177,7 +180,8 @@ class Template:
     @cached_property
     def opening_tokens(self) -> list[int]:
         """What the tokenizer puts before a plain text."""
-        bare, wrapped = self.encode(["a"])[0], self.tokenizer.encode("a", add_special_tokens=True)
+        bare = self.encode(["a"])[0]
+        wrapped = self.tokenizer.encode("a", add_special_tokens=True)
         return wrapped[: wrapped.index(bare[0])]
 
     @cached_property
@@ -293,7 +297,8 @@ class Template:
         return probes.QUESTION not in text
 
     def _added_tokens_in(self, text: str) -> list[int]:
-        added, tokenizer = self.tokenizer.added_tokens_decoder, self.tokenizer
+        added = self.tokenizer.added_tokens_decoder
+        tokenizer = self.tokenizer
         unknown = None if tokenizer.unk_token == tokenizer.eos_token else tokenizer.unk_token_id
         return [t for t in self.encode([text])[0] if t in added and added[t].content.strip() and t != unknown]
 

@@ -23,7 +23,8 @@ def encode_in_place(encode: Encode, pairs: Sequence[tuple[str, str]]) -> list["a
             size += len(piece)
             if size >= _PIECE:
                 _extend(encode, encoded, batch)
-                batch, size = [], 0
+                batch = []
+                size = 0
     _extend(encode, encoded, batch)
     return encoded
 
@@ -33,7 +34,8 @@ def _extend(encode: Encode, encoded: list["array[int]"], batch: list[tuple[int, 
     texts = list({text for _, anchor, piece in batch for text in (anchor, anchor + piece)})
     tokens = dict(zip(texts, encode(texts), strict=True))
     for index, anchor, piece in batch:
-        start, both = tokens[anchor], tokens[anchor + piece]
+        start = tokens[anchor]
+        both = tokens[anchor + piece]
         # If a token spans the two, the text before keeps the tokens that it has on its own.
         encoded[index].extend(both[len(start) :] if both[: len(start)] == start else encode([piece])[0])
 

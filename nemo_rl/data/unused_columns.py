@@ -33,6 +33,7 @@ class UnusedColumns:
                 self._names.append(name)
 
     def report(self, source: str) -> None:
+        """Warn of the text columns that the model never sees, if there are any."""
         if not self._names:
             return
         if self._are_tasks:

@@ -180,10 +180,12 @@ def _still_loads(start: Start) -> bool:
 
 def _is_the_same_or_trained_on(given: str, current: str, earlier: str) -> bool:
     """Whether a name still stands for the model that the run began with, or for the run that it is a step of."""
-    now, then = locate(current).checkpoint, locate(earlier).checkpoint
+    now = locate(current).checkpoint
+    then = locate(earlier).checkpoint
     if not (now and then):
         return fingerprint_of(current) == fingerprint_of(earlier)
-    ours, theirs = read_manifest(now), read_manifest(then)
+    ours = read_manifest(now)
+    theirs = read_manifest(then)
     names_a_step = re.fullmatch(r"step_\d+", Path(given).name)
     return ours["state"]["run_id"] == theirs["state"]["run_id"] and (ours["step"] == theirs["step"] or not names_a_step)
 
@@ -207,7 +209,8 @@ def fingerprint_of(pinned: str) -> str:
             digest.update(part.name.encode())
             continue
         origin = locate(str(part))
-        for name in [MANIFEST] if origin.checkpoint else _files_of(origin):
+        names = [MANIFEST] if origin.checkpoint else _files_of(origin)
+        for name in names:
             if name.endswith(_WEIGHTS):
                 digest.update(_hash_of_weights(origin.folder / name))
             elif name == MANIFEST or any(fnmatchcase(name, pattern) for pattern in _SETTINGS):

@@ -28,7 +28,8 @@ def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32", *, 
     """
     if precision not in DTYPES:
         raise UserError(f"precision: choose from {', '.join(DTYPES)}, not {precision!r}")
-    name, out = str(checkpoint), Path(out).expanduser()
+    name = str(checkpoint)
+    out = Path(out).expanduser()
     found = locate(pin(name, "export")).checkpoint if is_url(name) else find_checkpoint(Path(name).expanduser()).folder
     if not found:
         raise UserError(f"there is no checkpoint in {name}")

@@ -69,7 +69,8 @@ def write_adapter(
             replaced.add(head)
 
     scaling = lora.scaling
-    tensors, ranks = {}, {}
+    tensors = {}
+    ranks = {}
     for layer, _ in whole.model.named_modules():
         a, b = frozen_adapter.factor_names(layer)
         if a in adapted:
@@ -105,10 +106,11 @@ def _reference_to(name: str) -> dict[str, Any]:
         return {"base_model_name_or_path": repository, "revision": commit}
     # The user's own folder is better than the run's copy, which goes when the run is deleted.
     original = Path(unpinned(name))
-    for folder in [original, *places_after_a_move(original, origin.folder)] if original.is_absolute() else ():
-        with suppress(OSError):  # it may be another user's
-            if (folder / "config.json").exists() and fingerprint_of(str(folder)) == fingerprint_of(name):
-                return {"base_model_name_or_path": str(folder)}
+    if original.is_absolute():
+        for folder in [original, *places_after_a_move(original, origin.folder)]:
+            with suppress(OSError):  # it may be another user's
+                if (folder / "config.json").exists() and fingerprint_of(str(folder)) == fingerprint_of(name):
+                    return {"base_model_name_or_path": str(folder)}
     return {"base_model_name_or_path": origin.files}
 
 

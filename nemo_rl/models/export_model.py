@@ -72,7 +72,10 @@ def write_model(source: Path, weights: Weights, folder: Path, dtype: torch.dtype
 
 
 def _untrained_parts(recipe: Recipe, config: Any) -> Untrained:
-    """A run that trained all weights can do without its base, so its export goes ahead if that is gone."""
+    """Return the base's parts that were not trained.
+
+    A run that trained all weights can do without its base, so its export goes ahead if that is gone.
+    """
     expects_some = has_towers(config) or mtp_layers(config) > 0
     may_have_some = expects_some or bool(config.sub_configs or skeleton(config)._keys_to_ignore_on_load_unexpected)
     try:
@@ -94,7 +97,7 @@ def _check_towers(untrained: Untrained, whole: WholeModel) -> None:
 
 
 def _with_all_tokens(carried: Weights, config: Any) -> Weights:
-    """A multi-token-prediction layer may have its own embedding and head, which need rows for new tokens too."""
+    """Add rows for new tokens to a multi-token-prediction layer's own embedding and head."""
     size = config.get_text_config().vocab_size
     result = dict(carried)
     for name, tensor in carried.items():
@@ -131,7 +134,8 @@ def _write_weights(
 def _write_file(model: Any, weights: Weights, path: Path, dtype: torch.dtype) -> dict[str, int]:
     """Return the size of each tensor by its name in the file, where a model's experts, for one, are apart."""
     own = named_weights(model)
-    tensors, carried = {}, {}
+    tensors = {}
+    carried = {}
     for name, weight in weights.items():
         tensor = weight.whole()
         if name in own:
@@ -144,7 +148,7 @@ def _write_file(model: Any, weights: Weights, path: Path, dtype: torch.dtype) ->
 
 
 def _in_files(weights: Weights, values_per_file: int) -> list[Weights]:
-    """A layer stays in one file, because transformers may join its tensors."""
+    """Divide the weights into files. A layer stays in one, because transformers may join its tensors."""
     layers: dict[str, Weights] = defaultdict(dict)
     for name, weight in weights.items():
         layers[re.sub(r"(\.\d+)\..*", r"\1", name)][name] = weight

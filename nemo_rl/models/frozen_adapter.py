@@ -31,6 +31,7 @@ def is_factor(name: str) -> bool:
 
 
 def factor_shapes(model: Any, ranks: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of both factors of each layer, given the layers' ranks."""
     shapes: dict[str, tuple[int, ...]] = {}
     for layer, rank in ranks.items():
         outputs, inputs = matrix_of(model.get_submodule(layer)).shape

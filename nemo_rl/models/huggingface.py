@@ -71,7 +71,7 @@ def set_tied(config: Any, tied: bool) -> None:
 
 
 def _with_adapter(config: Any, files: str) -> Any:
-    """An adapter has no config, though it may bring resized embeddings, a head of its own or a scalar head."""
+    """Adjust a base's config for a peft adapter's resized embeddings, untied head or scalar head."""
     text = config.get_text_config()
     tensors = adapter_tensors(files)
     sizes = [
@@ -109,6 +109,7 @@ def _unties(options: dict[str, Any], tensor_names: list[str]) -> bool:
 
 
 def load_generation_config(name: str, config: Any) -> Any:
+    """Load a model's generation config, or else its base's, or else derive one from `config`."""
     origin = locate(name)
     try:
         return GenerationConfig.from_pretrained(origin.files)
@@ -229,9 +230,11 @@ class LogitTransform:
         return cls(scale, getattr(text, "final_logit_softcapping", None))
 
     def __call__(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
-        logits, scale = logits.float(), self.scale
+        logits = logits.float()
+        scale = self.scale
         if self.cap:
-            logits, scale = torch.tanh(logits * (scale / self.cap)), self.cap
+            logits = torch.tanh(logits * (scale / self.cap))
+            scale = self.cap
         return logits if scale == temperature else logits * (scale / temperature)
 
     def slope(self, result: Tensor, temperature: float) -> Tensor | float:

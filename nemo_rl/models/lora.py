@@ -1,4 +1,4 @@
-"""What a LoRA adapter is made of, whichever backend runs it: its tensors and their start."""
+"""A LoRA adapter's tensors and their initial values, whichever backend runs it."""
 
 import math
 from fnmatch import fnmatchcase
@@ -23,11 +23,15 @@ SAMPLE = "base_sample"
 
 
 class Lora:
-    """`shapes` are what is trained: `LAYER.lora_A.weight` and `LAYER.lora_B.weight`, a scalar head, and
-    `MATRIX.rows`, a change to the rows of `tokens` in the embedding and the head."""
+    """The tensors of a recipe's LoRA adapter.
+
+    `shapes` lists what is trained: `LAYER.lora_A.weight` and `LAYER.lora_B.weight`, a scalar head, and `MATRIX.rows`, a
+    change to the rows of `tokens` in the embedding and the head.
+    """
 
     def __init__(self, recipe: Recipe, model: Any) -> None:
-        self.recipe, self.options = recipe, recipe.lora
+        self.recipe = recipe
+        self.options = recipe.lora
         self.scaling = recipe.lora.alpha / recipe.lora.rank
         self.targets = _targets(model, recipe)
         self.tokens = tuple(sorted({*recipe.new_tokens, *recipe.unlearned_tokens}))
@@ -35,12 +39,16 @@ class Lora:
         self._base = base = shapes_of(model)
         self.shapes = {name: shape for name, shape in base.items() if name.startswith("score.")}
         for name in self.targets:
-            outputs, inputs = base[f"{name}.weight"][:: -1 if name in self._transposed else 1]
+            if name in self._transposed:
+                inputs, outputs = base[f"{name}.weight"]
+            else:
+                outputs, inputs = base[f"{name}.weight"]
             self.shapes[f"{name}.lora_A.weight"] = (recipe.lora.rank, inputs)
             self.shapes[f"{name}.lora_B.weight"] = (outputs, recipe.lora.rank)
-        for name in vocabulary_weights(model) if self.tokens else ():
-            if name.endswith(".weight"):
-                self.shapes[rows_of(name)] = (len(self.tokens), base[name][1])
+        if self.tokens:
+            for name in vocabulary_weights(model):
+                if name.endswith(".weight"):
+                    self.shapes[rows_of(name)] = (len(self.tokens), base[name][1])
 
     def peft_config(self, **more: Any) -> Any:
         from peft import LoraConfig  # which takes a second to import
@@ -48,6 +56,7 @@ class Lora:
         return LoraConfig(lora_dropout=self.options.dropout, fan_in_fan_out=bool(self._transposed), **more)
 
     def initial(self) -> Weights:
+        """Return the adapter's initial weights, which are drawn when they are read."""
         return {
             name: LazyTensor(shape, partial(self._draw, name))
             for name, shape in self.shapes.items()
@@ -55,11 +64,12 @@ class Lora:
         }
 
     def sample(self, base: Weights) -> Tensor:
-        """Enough of the base to notice that another has taken its place."""
+        """Return a few values from each of the base's weights, by which to notice that the base has been replaced."""
         corners = [w.read(box_at([0] * len(w.shape), [min(2, n) for n in w.shape])) for w in base.values()]
         return torch.cat([corner.flatten().float() for corner in corners])
 
     def open(self, folder: Path, sample: Tensor, *, strict: bool = True) -> Weights:
+        """Open a saved adapter, and refuse it if it was trained on another base than `sample` comes from."""
         saved = open_shards(folder, self.shapes | {SAMPLE: tuple(sample.shape)}, strict=strict)
         if SAMPLE in saved and not torch.allclose(saved.pop(SAMPLE).whole(), sample, rtol=0, atol=1e-6):
             raise UserError(f"the adapter in {folder} was trained on other weights than {self.recipe.label} has now")
@@ -90,8 +100,9 @@ class Lora:
         return add_rows(weights[name].read(box).float(), box[0].start, self.tokens, change)
 
     def _draw(self, name: str, box: Box) -> Tensor:
-        """Whole and from its own seed, so that every layout starts alike."""
-        tensor, method = torch.zeros(self.shapes[name]), self.options.init_method
+        """Return a part of an initial tensor. It is drawn whole and from its own seed, so every layout starts alike."""
+        tensor = torch.zeros(self.shapes[name])
+        method = self.options.init_method
         layer, is_first_factor, _ = name.partition(".lora_A")
         generator = torch.Generator().manual_seed(derive_seed(self.recipe.seed, "lora", layer))
         if is_first_factor and method == "kaiming":
@@ -104,24 +115,28 @@ class Lora:
 
 
 def rows_of(matrix: str) -> str:
+    """Return the name of the tensor that holds the changes to a matrix's rows."""
     return f"{matrix.removesuffix('.weight')}.rows"
 
 
 def add_rows(weight: Tensor, first_token: int, tokens: tuple[int, ...], change: Tensor) -> Tensor:
-    """`weight` is the part of a matrix that begins at `first_token`."""
+    """Add `change` to the rows of `tokens`. `weight` is the part of a matrix that begins at `first_token`."""
     rows = torch.tensor(tokens, device=weight.device) - first_token
     inside = (rows >= 0) & (rows < len(weight))
     return weight.index_add(0, rows[inside], change[inside].to(weight.dtype))
 
 
 def _targets(model: Any, recipe: Recipe) -> list[str]:
-    """Each name that the user gives must match, which peft does not check."""
+    """Return the names of the layers to adapt. Every pattern must match a layer, which peft does not check."""
     linear = linear_layers(model)
     section = f"{recipe.section}.lora"
 
     def matching(option: str) -> set[str]:
-        patterns, found = getattr(recipe.lora, option) or [], set()
-        for pattern in patterns.split(",") if isinstance(patterns, str) else patterns:
+        patterns = getattr(recipe.lora, option) or []
+        found = set()
+        if isinstance(patterns, str):
+            patterns = patterns.split(",")
+        for pattern in patterns:
             names = [n for n in linear if pattern == "all-linear" or fnmatchcase(f".{n}", f"*.{pattern.strip()}")]
             if not names:
                 kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))

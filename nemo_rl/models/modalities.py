@@ -16,6 +16,7 @@ def frozen_encoders(options: ModelConfig, model: Any) -> list[str]:
 
 
 def check_engine(backend: str, options: GenerationConfig, model: Any, processor: Processor | None) -> None:
+    """Refuse an engine that cannot sample from this vision-language model. A text model always passes."""
     if not processor:
         return
     if options.urls or backend == "sglang":

@@ -22,7 +22,8 @@ _ROWS_PER_READ = 4096
 def weight_files(folder: str) -> list[Path]:
     """Return the files that transformers would load. There are none if the folder has only a config so far."""
     for name in ("model.safetensors", "pytorch_model.bin"):
-        single, index = Path(folder, name), Path(folder, f"{name}.index.json")
+        single = Path(folder, name)
+        index = Path(folder, f"{name}.index.json")
         if single.exists():
             return [single]
         if index.exists():

@@ -22,7 +22,8 @@ from nemo_rl.models.loaded import is_temporary, save_object
 from nemo_rl.models.names import ON_BASE, parts_of
 from nemo_rl.remote import fetch, is_url, list_files
 
-_SAMPLES, _SAMPLE_BYTES = 64, 4096  # of each file of weights
+_SAMPLES = 64  # of each file of weights
+_SAMPLE_BYTES = 4096  # of each file of weights
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,14 @@ _ATTENTIONS = ("eager", "sdpa", "flash_attention_2")
 
 
 def overridden(config: Any, overrides: dict[str, Any], section: str) -> Any:
+    """Return a model's config with `hf_config_overrides` applied and checked. The original is not changed."""
     if not overrides:
         return config
     config = copy.deepcopy(config)
     text = config.get_text_config()
-    known = [*text.to_dict(), *text.attribute_map, *_ROPE * hasattr(text, "rope_parameters"), "attn_implementation"]
+    known = [*text.to_dict(), *text.attribute_map, "attn_implementation"]
+    if hasattr(text, "rope_parameters"):
+        known += _ROPE
     for name, value in overrides.items():
         key = f"{section}.hf_config_overrides.{name}"
         if name not in known:
@@ -50,7 +53,7 @@ def overridden(config: Any, overrides: dict[str, Any], section: str) -> Any:
 
 
 def _change_window(config: Any, overrides: dict[str, Any]) -> None:
-    """A config works out which layers slide only when it is built."""
+    """Work out anew which layers have a sliding window, which a config does only when it is built."""
     settings = config.to_dict()
     if "max_window_layers" in settings and "layer_types" not in overrides:
         settings.pop("layer_types", None)
@@ -63,7 +66,7 @@ def _change_window(config: Any, overrides: dict[str, Any]) -> None:
 
 
 def _change_rope(config: Any, changes: dict[str, Any]) -> None:
-    """A new type replaces the model's own scaling. Other keys change it."""
+    """Apply changes to the RoPE settings. A new type replaces the model's own scaling, and other keys adjust it."""
     old = config.rope_parameters
     if "rope_type" not in old:  # one setting for each kind of layer
         config.rope_parameters = {kind: old[kind] | changes.pop(kind, {}) for kind in old}

@@ -127,7 +127,8 @@ def _loaded_by_transformers(model: Any, stored: Weights, files: str) -> Weights:
 
 
 def _match(model: Any, stored: Weights) -> _Match:
-    conversions, state = get_model_conversion_mapping(model), model.state_dict()
+    conversions = get_model_conversion_mapping(model)
+    state = model.state_dict()
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     match = _Match()
@@ -135,7 +136,8 @@ def _match(model: Any, stored: Weights) -> _Match:
     for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state and key in state:  # it has its name in memory already
-            name, pattern = key, None
+            name = key
+            pattern = None
         if name not in state:
             match.unused[key] = stored[key]
         elif pattern is not None:

@@ -35,7 +35,7 @@ def load_tokenizer(name: str, key: str) -> Any:
 
 
 def load_processor(name: str, key: str, settings: dict[str, Any]) -> Processor | None:
-    """Only a vision-language model has one."""
+    """Load a vision-language model's processor with these settings. Any other model has none."""
     if not is_vision_model(load_model_config(name, key)):
         return None
     if not all(map(find_spec, ("PIL", "torchvision", "av"))):
@@ -44,18 +44,19 @@ def load_processor(name: str, key: str, settings: dict[str, Any]) -> Processor |
         origin = locate(name)
         if origin.base and not origin.has("processor_config.json"):
             return load_processor(origin.base, key, settings)
-        own = AutoProcessor.from_pretrained(origin.files, trust_remote_code=False, **settings)
-    of_qwen = ["min_pixels", "max_pixels"] * hasattr(own, "video_processor")
-    known = {*vars(own), *of_qwen, *own.image_processor.to_dict()}
+        processor = AutoProcessor.from_pretrained(origin.files, trust_remote_code=False, **settings)
+    known = {*vars(processor), *processor.image_processor.to_dict()}
+    if hasattr(processor, "video_processor"):
+        known |= {"min_pixels", "max_pixels"}  # Qwen's
     if unknown := [setting for setting in settings if setting not in known]:
         raise UserError(f"policy.processor_kwargs.{unknown[0]}: the processor has no such setting")
-    return Processor(own)
+    return Processor(processor)
 
 
 def prepare_tokenizer(
     config: PolicyConfig, model: str, processor: Processor | None = None
 ) -> tuple[Any, tuple[int, ...]]:
-    """The policy's tokenizer, and the ids of the tokens that were added to it."""
+    """Return the policy's tokenizer with the run's chat template, and the ids of the tokens that were added to it."""
     if config.tokenizer_name:
         tokenizer = load_tokenizer(pin(config.tokenizer_name, "policy.tokenizer_name"), "policy.tokenizer_name")
     else:
@@ -65,9 +66,9 @@ def prepare_tokenizer(
     wanted = _set_template(tokenizer, config.chat_template) if config.chat_template else []
     _set_defaults(tokenizer, config.chat_template_kwargs)
     known = tokenizer.get_vocab()
-    new = [
-        t for t in dict.fromkeys(wanted if config.special_tokens is None else config.special_tokens) if t not in known
-    ]
+    if config.special_tokens is not None:
+        wanted = config.special_tokens
+    new = [token for token in dict.fromkeys(wanted) if token not in known]
     if new:
         tokenizer.add_tokens(new, special_tokens=True)
         log.warning("The vocabulary has new tokens, which the model has yet to learn: %s", " ".join(new))
@@ -100,30 +101,41 @@ def no_row_error(token: int, name: str, key: str) -> UserError:
 
 
 def unlearned_tokens(config: PolicyConfig, template: Template, *configs: Any) -> tuple[int, ...]:
-    """Tokens whose rows LoRA trains: those that the user names, and a template's if the model does not end turns
-    with them. A base model has such tokens in its vocabulary, and has never seen them."""
-    tokenizer, tokens = template.tokenizer, set(template.tokenizer.convert_tokens_to_ids(config.special_tokens or []))
+    """Return the existing tokens whose embeddings LoRA must train.
+
+    They are those that the user names, and the template's if the model does not end its turns with them. A base model
+    has such tokens in its vocabulary, but has never seen them.
+    """
+    tokenizer = template.tokenizer
+    tokens = set(template.tokenizer.convert_tokens_to_ids(config.special_tokens or []))
     if template.stop_token is not None and template.stop_token not in _end_tokens(configs):
-        text, added = template.sample_text(), tokenizer.added_tokens_decoder
+        text = template.sample_text()
+        added = tokenizer.added_tokens_decoder
         written = {token for token in template.encode([text])[0] if token in added and added[token].content in text}
         tokens |= written - {tokenizer.bos_token_id}
     return tuple(sorted(tokens))
 
 
 def stop_tokens(chosen: int | list[int] | None, template: Template, *configs: Any) -> frozenset[int]:
-    """The tokens that the user chose, or else the template's and every `eos_token_id`."""
+    """Return the stop tokens that the user chose, or else the template's and every `eos_token_id`."""
     if chosen is not None:
         return frozenset(chosen if isinstance(chosen, list) else [chosen])
     return frozenset([*template.end_tokens, *_end_tokens([template.tokenizer, *configs])])
 
 
 def _end_tokens(sources: Iterable[Any]) -> list[int]:
-    lists = [getattr(source, "eos_token_id", None) for source in sources]
-    return [token for ids in lists if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+    tokens = []
+    for source in sources:
+        eos = getattr(source, "eos_token_id", None)
+        if isinstance(eos, list):
+            tokens += eos
+        elif eos is not None:
+            tokens.append(eos)
+    return tokens
 
 
 def _set_template(tokenizer: Any, name: str) -> list[str]:
-    """Return the special tokens that it writes."""
+    """Give the tokenizer the chat template that `name` stands for, and return the special tokens that it writes."""
     path = Path(name).expanduser()
     if is_jinja(name):
         tokenizer.chat_template = name
@@ -147,7 +159,7 @@ def _set_template(tokenizer: Any, name: str) -> list[str]:
 
 
 def _set_defaults(tokenizer: Any, variables: dict[str, Any]) -> None:
-    """They are written into the template, so that whoever loads an export renders as training did."""
+    """Write default values for variables into the chat template, so that an export renders as training did."""
     if not variables:
         return
     Template(tokenizer).require()

@@ -23,7 +23,8 @@ def carried_tensors(unused: Weights, model: Any, files: str) -> Weights:
     """Return those that an export copies. Derived ones are left out, and any that we do not know is refused."""
     text = model.config.get_text_config()
     declared = model._keys_to_ignore_on_load_unexpected or ()
-    carried, unknown = {}, []
+    carried = {}
+    unknown = []
     for name, tensor in unused.items():
         if _DERIVED.search(name):
             continue

@@ -212,7 +212,9 @@ def with_rows(old: LazyTensor, tokens: tuple[int, ...]) -> LazyTensor:
         return (torch.stack(sums).sum(0) / rows[0]).float()
 
     def read(box: Box) -> Tensor:
-        values, first, stop = torch.empty(size_of(box)), box[0].start, box[0].stop
+        values = torch.empty(size_of(box))
+        first = box[0].start
+        stop = box[0].stop
         if first < size:
             values[: size - first] = old.read((slice(first, min(stop, size)), *box[1:]))
         if inside := [row - first for row in rows if first <= row < stop]:

@@ -44,7 +44,8 @@ class WholeModel:
 
     def split(self, whole: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
         """Return what belongs to the trained model, by its names there, and what belongs to the towers."""
-        trained, towers = {}, {}
+        trained = {}
+        towers = {}
         for name, value in whole.items():
             if own_name := self.trained_name(name):
                 trained[own_name] = value

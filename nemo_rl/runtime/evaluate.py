@@ -35,7 +35,7 @@ from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
 
 log = logging.getLogger("nemo_rl")
 
-_SPLITS = sorted(VALIDATION_SPLITS, key=lambda split: split != "test")
+_SPLITS = sorted(VALIDATION_SPLITS, key=lambda split: split != "test")  # `test` first
 
 
 @masked_errors()
@@ -58,15 +58,15 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         stack.enter_context(pinning({}))
         console = stack.enter_context(Console(config.logger).open())
         rewards = stack.enter_context(open_rewards(config))
-        scoring = Scoring(options, _open_functions(config, stack))
+        scoring = Scoring(options, _open_custom_metrics(config, stack))
         model = plan_model(config)
         plan = make_plan(config, model)
         assert plan.engine
         sampling = plan_sampling(config, model, stack.enter_context(open_environments(config)))
         rows = read_rows(config, model.template)
         tasks = sampling.playable(rows.table, "the evaluation data")
-        for part in (rewards, scoring):
-            part.check(tasks)
+        rewards.check(tasks)
+        scoring.check(tasks)
         folder = _take_folder(config, stack)
         recorder = stack.enter_context(Recorder.open(plan.settings, folder, console))
         warn_of_unused_options(config, facts_of(plan, model))
@@ -83,9 +83,10 @@ def evaluate(config: RunConfig) -> dict[str, float]:
         recorder.begin()
         unscored = {} if "accuracy" in options.metrics else {"reward": None}
         answers = [rollouts.record(episode) | {"dataset": episode.task.dataset} | unscored for episode in episodes]
-        folder.write_rows("validation", 0, answers)  # already now, in case a metric fails
-        scores = scoring.each(episodes)
-        folder.write_rows("validation", 0, [row | {"metrics": own} for row, own in zip(answers, scores, strict=True)])
+        folder.write_rows("validation", 0, answers)  # before scoring too, in case a metric fails
+        scores = scoring.per_response(episodes)
+        scored_answers = [answer | {"metrics": metrics} for answer, metrics in zip(answers, scores, strict=True)]
+        folder.write_rows("validation", 0, scored_answers)
         figures = scoring.overall(episodes, scores, verdicts(episodes, rewards, options.env))
         if "accuracy" in options.metrics and "val/accuracy" not in figures:
             log.warning(
@@ -96,16 +97,15 @@ def evaluate(config: RunConfig) -> dict[str, float]:
     return figures | times
 
 
-def _open_functions(config: RunConfig, stack: ExitStack) -> dict[str, RewardPool]:
-    """A custom metric's function is called as a reward is."""
+def _open_custom_metrics(config: RunConfig, stack: ExitStack) -> dict[str, RewardPool]:
+    """Start a pool for each custom metric that is a function, which is called as a reward is."""
     limits = config.eval.env.model_dump(include={"reward_timeout", "num_workers"})
-    return {
-        name: stack.enter_context(
-            RewardPool(RewardConfig(reward=metric.type, reward_kwargs=metric.metric_kwargs, **limits), config.plugins)
-        )
-        for name, metric in config.eval.custom_metrics.items()
-        if not metric.compares_text
-    }
+    pools = {}
+    for name, metric in config.eval.custom_metrics.items():
+        if not metric.compares_text:
+            reward = RewardConfig(reward=metric.type, reward_kwargs=metric.metric_kwargs, **limits)
+            pools[name] = stack.enter_context(RewardPool(reward, config.plugins))
+    return pools
 
 
 def read_rows(config: RunConfig, template: Template) -> Rows[Task]:
@@ -118,7 +118,9 @@ def _seed(config: RunConfig) -> int:
 
 
 def _read(config: RunConfig, template: Template) -> Rows[Task]:
-    data, options = config.data.model_copy(update={"val_max_samples": None}), config.eval
+    """Read `eval.dataset_name`, or else the validation data, or else a held-out split of `data.dataset_name`."""
+    data = config.data.model_copy(update={"val_max_samples": None})
+    options = config.eval
     loader = Loader(data, config.data_seed, Shapes.task, template)
     if options.dataset_name:
         return loader.read(
@@ -132,6 +134,7 @@ def _read(config: RunConfig, template: Template) -> Rows[Task]:
 
 
 def _take_folder(config: RunConfig, stack: ExitStack) -> RunFolder:
+    """Lock the evaluation's folder, and refuse one that holds a training run."""
     folder = RunFolder(config.log_dir)
     if (owner := folder.owner().get("algorithm", "eval")) != "eval":
         raise UserError(
@@ -146,12 +149,15 @@ def _take_folder(config: RunConfig, stack: ExitStack) -> RunFolder:
 
 
 def _table(figures: Metrics) -> str:
-    """A line for each figure, without the counts of failures that did not happen."""
+    """Return a line for each metric, with its interval if it has one. Counts of failures are left out if they are 0."""
+    width = max(map(len, figures)) - len("val/")
     lines = [""]
     for key, value in figures.items():
-        is_quiet = not value and key.endswith(("_timeouts", "_retries", "_truncations", "/timed_out"))
-        if not (is_quiet or key.endswith(("accuracy_low", "accuracy_high"))):
-            bounds = [figures[f"{key}_{end}"] for end in ("low", "high") if f"{key}_{end}" in figures]
-            interval = "  (95%: {:.4g} to {:.4g})".format(*bounds) if len(bounds) == 2 else ""
-            lines.append(f"{key.removeprefix('val/'):<{max(map(len, figures)) - 4}}  {value:.6g}{interval}")
+        counts_failures = key.endswith(("_timeouts", "_retries", "_truncations", "/timed_out"))
+        if (counts_failures and not value) or key.endswith(("accuracy_low", "accuracy_high")):
+            continue
+        line = f"{key.removeprefix('val/'):<{width}}  {value:.6g}"
+        if f"{key}_low" in figures and f"{key}_high" in figures:
+            line += f"  (95%: {figures[f'{key}_low']:.4g} to {figures[f'{key}_high']:.4g})"
+        lines.append(line)
     return "\n".join(lines)

@@ -29,23 +29,26 @@ def preview(config: RunConfig, ranges: Sequence[range], *, validation: bool = Fa
     """Yield the training or the validation rows at these positions, and then the counts and lengths of all."""
     import_plugins(config.plugins)
     with pinning({}), Console(config.logger).open():
-        if isinstance(objective := make_objective(config), SupervisedObjective):
-            yield from _examples(config, objective, ranges, validation)
+        objective = make_objective(config)
+        if isinstance(objective, SupervisedObjective):
+            yield from _preview_examples(config, objective, ranges, validation)
         else:
-            yield from _tasks(config, ranges, validation)
+            yield from _preview_tasks(config, ranges, validation)
 
 
-def _examples(
+def _preview_examples(
     config: RunConfig, objective: SupervisedObjective, ranges: Sequence[range], validation: bool
 ) -> Iterator[str]:
+    """Preview the rows of SFT, DPO or a reward model."""
     model = plan_model(config)
     training, held_out, _ = prepare_examples(config, model, objective)
     shown = held_out if validation else training
     for index in _positions(ranges, len(shown)):
-        yield _example(shown, index, model.template)
+        yield _format_example(shown, index, model.template)
     yield "⟦ ⟧ marks the token that is scored.\n" if objective.target == "score" else "⟦ ⟧ marks what is trained.\n"
     for name, examples in {"Training": training, "Validation": held_out}.items():
-        lengths, trained = [], 0
+        lengths = []
+        trained = 0
         for sequence in chain.from_iterable(examples.sequences):
             lengths.append(len(sequence.tokens))
             trained += sequence.trained.count(1)
@@ -55,19 +58,21 @@ def _examples(
             yield f"Tokens in a sample: {histogram(lengths)}\n"
 
 
-def _example(examples: Examples, index: int, template: Template) -> str:
-    record, sequences = examples.records[index], examples.sequences[index]
+def _format_example(examples: Examples, index: int, template: Template) -> str:
+    record = examples.records[index]
+    sequences = examples.sequences[index]
     lines = [f"Row {index + 1} ({record.location})"]
     for side in range(len(record.sides)):
-        own = [sequence for sequence in sequences if sequence.side == side]
+        samples = [sequence for sequence in sequences if sequence.side == side]
         name = ("Chosen", "Rejected")[side] + ", sample" if len(record.sides) > 1 else "Sample"
-        for number, sequence in enumerate(own, 1):
-            lines.append(f"--- {name} {number} of {len(own)}: {_count(len(sequence.tokens), 'token')}")
+        for number, sequence in enumerate(samples, 1):
+            lines.append(f"--- {name} {number} of {len(samples)}: {_count(len(sequence.tokens), 'token')}")
             lines.append(marked_text(sequence, template))
     return "\n".join(lines) + "\n"
 
 
-def _tasks(config: RunConfig, ranges: Sequence[range], validation: bool) -> Iterator[str]:
+def _preview_tasks(config: RunConfig, ranges: Sequence[range], validation: bool) -> Iterator[str]:
+    """Preview the prompts of RL or of an evaluation."""
     with open_environments(config) as environments:
         model = plan_model(config)
         renderer = plan_renderer(config, model)
@@ -79,7 +84,7 @@ def _tasks(config: RunConfig, ranges: Sequence[range], validation: bool) -> Iter
         tables = {name: renderer.fitting(environments.prepare(rows.table), key) for name, (key, rows) in read.items()}
     shown = list(tables.values())[-1 if validation else 0]
     for index in _positions(ranges, len(shown)):
-        yield _task(shown, index, renderer)
+        yield _format_task(shown, index, renderer)
     for name, tasks in tables.items():
         if lengths := renderer.lengths(tasks):
             answered = sum(task.answer is not None for task in tasks)
@@ -87,7 +92,7 @@ def _tasks(config: RunConfig, ranges: Sequence[range], validation: bool) -> Iter
             yield f"Tokens in a prompt: {histogram(lengths)}\n"
 
 
-def _task(tasks: Table[Task], index: int, renderer: PromptRenderer) -> str:
+def _format_task(tasks: Table[Task], index: int, renderer: PromptRenderer) -> str:
     task = tasks[index]
     prompt = renderer.prompt(task.messages, task.tools)
     answer = "none" if task.answer is None else json.dumps(task.answer, ensure_ascii=False, default=str)
@@ -98,6 +103,7 @@ def _task(tasks: Table[Task], index: int, renderer: PromptRenderer) -> str:
 
 
 def _positions(ranges: Sequence[range], count: int) -> Iterator[int]:
+    """Yield the indices that `--rows` asks for, of `count` rows."""
     if not count:
         raise UserError(
             "--validation: this run has no validation rows. Set data.val_fraction or data.val_dataset_name."

@@ -101,7 +101,8 @@ class _Frame(NamedTuple):
             return cls(pattern(head), pattern(tail))
         closing = common_start(between, tail)
         opening = common_end(between[len(closing) :], head)
-        section_start, section_end = head[: len(head) - len(opening)], tail[len(closing) :]
+        section_start = head[: len(head) - len(opening)]
+        section_end = tail[len(closing) :]
         separator = between[len(closing) : len(between) - len(opening)]
         if not opening:  # the mark before the first call is all that there is to look for
             return cls(pattern(head), pattern(tail))
@@ -143,11 +144,13 @@ def _name_and_object(examples: Examples, found: re.Match[str]) -> dict[str, Any]
 
 
 def _name_and_tags(examples: Examples) -> dict[str, Any]:
-    (first_key, second_key), (first_value, second_value) = probes.KEYS, probes.VALUES
+    first_key, second_key = probes.KEYS
+    first_value, second_value = probes.VALUES
     head, rest = _around_the_name(examples.two_arguments)
     before_key, _, rest = rest.partition(first_key)
     before_value, _, rest = rest.partition(first_value)
-    between_arguments, after_values = atoms(rest.partition(second_key)[0]), rest.partition(second_value)[2]
+    between_arguments = atoms(rest.partition(second_key)[0])
+    after_values = rest.partition(second_value)[2]
     value_end = common_start(between_arguments, atoms(after_values))
     key_start = common_end(between_arguments[len(value_end) :], atoms(before_key))
     name_end = atoms(before_key)[: len(atoms(before_key)) - len(key_start)]
@@ -232,11 +235,15 @@ def _python_reader(example: str, tokenizer: Any) -> Reader:
 
 
 def _object_reader(examples: Examples) -> Reader | None:
-    """transformers would end such a call at a closing mark within an argument, and needs a mark to begin one."""
+    """Return a reader of calls that are JSON objects, or None if the template writes them in another form.
+
+    transformers' parser would end such a call at a closing mark within an argument, and needs a mark to begin one.
+    """
     spans = _objects_in(examples.one_call)
     if not spans:
         return None
-    (start, end), text = spans[0], examples.one_call
+    start, end = spans[0]
+    text = examples.one_call
     keys = _keys_of(json.loads(text[start:end]))
     head = atoms(text[:start].rstrip().removesuffix("["))
     tail = atoms(text[end:].lstrip().removeprefix("]"))
@@ -296,7 +303,9 @@ def _read_objects(
     _: list[Tool],
 ) -> Calls:
     decoder = json.JSONDecoder(strict=False)  # models write line breaks within strings
-    content, functions, position = "", [], 0
+    content = ""
+    functions = []
+    position = 0
     while found := opening.search(text, position):
         content += text[position : found.start()]
         while found:

@@ -78,8 +78,11 @@ def positions(marks: Marks, text: str) -> tuple[list[int], list[int]]:
     """Return where a text has the opener, and where the closer. A mark in backticks or quotes is only talked about."""
     if marks.opener not in text and marks.closer not in text:
         return [], []
-    opener, closer = re.escape(marks.opener), re.escape(marks.closer)
-    openers, closers, position = [], [], 0
+    opener = re.escape(marks.opener)
+    closer = re.escape(marks.closer)
+    openers = []
+    closers = []
+    position = 0
     for found in re.finditer(f"{opener}|{closer}", text):
         start = found.start()
         if start < position:
@@ -133,7 +136,8 @@ def _split_at(marks: Marks, text: str, *, is_open: bool) -> Split | None:
 def _without_marks(reasoning: str, marks: Marks) -> str:
     openers, closers = positions(marks, reasoning)
     cuts = [(at, marks.opener, "") for at in openers] + [(at, marks.closer, "\n") for at in closers]
-    pieces, start = [], 0
+    pieces = []
+    start = 0
     for at, mark, replacement in sorted(cuts):
         pieces += [reasoning[start:at], replacement]
         start = at + len(mark)

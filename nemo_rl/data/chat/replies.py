@@ -201,7 +201,8 @@ class ReplyReader:
     @cached_property
     def _reader(self) -> Reader | None:
         """The first reader that gets the template's examples right."""
-        tokenizer, examples = self._template.tokenizer, self._examples
+        tokenizer = self._template.tokenizer
+        examples = self._examples
         if not examples.one_call:
             return None
         readers: list[Reader] = []

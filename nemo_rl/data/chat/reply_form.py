@@ -97,7 +97,8 @@ class ReplyForm:
 
     def without_empty_block(self, reply: str) -> str:
         """Remove the marks with which the template says that a reply has no reasoning."""
-        opener, closer = re.escape(self.marks.opener), re.escape(self.marks.closer)
+        opener = re.escape(self.marks.opener)
+        closer = re.escape(self.marks.closer)
         found = re.match(rf"\s*(?:{opener}\s*{closer}|{opener}|{closer})\s*", reply)
         return reply[found.end() :] if found else reply
 

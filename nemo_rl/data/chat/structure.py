@@ -20,7 +20,8 @@ def inline_reasoning(content: str, form: ReplyForm) -> Split | None:
     if openers:
         return split if len(openers) == 1 and not content[: openers[0]].strip() else None
     # Data that was sampled behind a prompt with the opener lacks it. A sentence that names the closer is no such block.
-    before, after = content[: closers[-1]], content[closers[-1] + len(split.marks.closer) :]
+    before = content[: closers[-1]]
+    after = content[closers[-1] + len(split.marks.closer) :]
     is_named = before.endswith((" ", "'", '"')) and not after.startswith("\n")
     return None if is_named else split
 

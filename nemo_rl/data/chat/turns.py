@@ -101,7 +101,8 @@ class _Place:
 
     def write(self, message: Message, parts: Message) -> str:
         """Return all that follows the header. `parts` is the message with its reasoning apart from its content."""
-        form, reasoning = self.template.form, reasoning_of(parts)
+        form = self.template.form
+        reasoning = reasoning_of(parts)
         if not reasoning:
             written = self._render(parts if form.writes_marks else message)
             if form.split(written).is_finished or not form.split(parts["content"]).is_finished:
@@ -117,7 +118,8 @@ class _Place:
 
     def _block(self, message: Message, reasoning: str) -> str:
         """Return the reasoning between marks, spaced as the row has it if those are the template's."""
-        marks, content = self.template.form.marks, message["content"].lstrip()
+        marks = self.template.form.marks
+        content = message["content"].lstrip()
         split = inline_reasoning(content, self.template.form)
         if split and content.startswith(marks.opener) and not reasoning_of(message):
             return content.removesuffix(split.rest)
@@ -139,7 +141,8 @@ class _Place:
 
     def _ended(self, reply: str, message: Message) -> str:
         """Make a reply end where sampling would: at the first end token that the template itself writes."""
-        template, own_text = self.template, str(message)
+        template = self.template
+        own_text = str(message)
         ends = []
         for end in template.end_texts:
             found = [match.end() for match in re.finditer(re.escape(end), reply)]

@@ -1,4 +1,4 @@
-"""Which responses are right, where one of a run's rewards says so."""
+"""Accuracy: finding the reward that says whether a response is right, and counting its verdicts."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ _VERDICT_KEYS = ("correct", "acc", "accuracy")  # under which a reward may retur
 
 
 class Verdict(NamedTuple):
+    """Whether one response is right, and which reward says so."""
+
     part: str  # the name of the reward that gave it; a lone one has none
     is_right: bool
 
@@ -31,10 +33,13 @@ def verdicts(episodes: Sequence[Episode], rewards: Rewards, options: EnvConfig) 
     return [_verdict(episode, judges, rewards, options) for episode in episodes]
 
 
-def accuracy_of(some: Sequence[Verdict | None]) -> Metrics:
-    """Return `accuracy`, and `accuracy/PART` for each named part that it comes from. All must have a verdict."""
-    given = [verdict for verdict in some if verdict]
-    if len(given) < len(some):
+def accuracy_of(all_verdicts: Sequence[Verdict | None]) -> Metrics:
+    """Return `accuracy`, and `accuracy/PART` for each named reward that it comes from.
+
+    If any response lacks a verdict, there is no accuracy and the result is empty.
+    """
+    given = [verdict for verdict in all_verdicts if verdict]
+    if len(given) < len(all_verdicts):
         return {}
     figures = {"accuracy": fmean(verdict.is_right for verdict in given)}
     for part in dict.fromkeys(verdict.part for verdict in given if verdict.part):
@@ -51,9 +56,16 @@ def _parts_of(episode: Episode, options: EnvConfig) -> list[str]:
 
 def _value(episode: Episode, part: str) -> float | None:
     """Return a part's own verdict if it gave one, and else its score. None if it ran out of time."""
-    prefix = "env/" if part == ENVIRONMENT else f"reward/{part}/" if part else "reward/"
-    stated = (episode.metrics[prefix + key] for key in _VERDICT_KEYS if prefix + key in episode.metrics)
-    return next(stated, episode.parts[part])
+    if part == ENVIRONMENT:
+        prefix = "env/"
+    elif part:
+        prefix = f"reward/{part}/"
+    else:
+        prefix = "reward/"
+    for key in _VERDICT_KEYS:
+        if prefix + key in episode.metrics:
+            return episode.metrics[prefix + key]
+    return episode.parts[part]
 
 
 def _is_right_or_wrong(part: str, scored: list[tuple[Episode, float]], rewards: Rewards, options: EnvConfig) -> bool:
@@ -70,6 +82,7 @@ def _is_right_or_wrong(part: str, scored: list[tuple[Episode, float]], rewards: 
 
 
 def _verdict(episode: Episode, judges: set[str], rewards: Rewards, options: EnvConfig) -> Verdict | None:
+    """Return an episode's verdict, if exactly one of its rewards can give it. `judges` are the binary rewards."""
     parts = _parts_of(episode, options)
     candidates = [part for part in parts if part in judges]
     if len(parts) > 1:

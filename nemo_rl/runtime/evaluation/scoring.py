@@ -1,4 +1,4 @@
-"""From episodes to the saved answers and the figures of an evaluation."""
+"""The metrics of an evaluation, for response response and over all of them."""
 
 import asyncio
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ from nemo_rl.runtime.evaluation.statistics import confidence_interval, majority_
 
 
 class Scored(NamedTuple):
+    """One response with everything that its scoring found."""
+
     episode: Episode
     metrics: Metrics  # its own
     verdict: Verdict | None
@@ -32,10 +34,13 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True)
 class Scoring:
+    """Computes the metrics that `eval.metrics` and `eval.custom_metrics` ask for."""
+
     options: EvalConfig
     functions: dict[str, RewardPool]  # the custom metrics that are code
 
     def check(self, tasks: Sequence[Task]) -> None:
+        """Refuse tasks that lack an answer or a column which a metric needs, before anything is sampled."""
         comparing: list[str] = [name for name in self.options.metrics if name != "accuracy"]
         comparing += [name for name in self.options.custom_metrics if name not in self.functions]
         if comparing and (task := next((task for task in tasks if task.answer in (None, [])), None)):
@@ -46,25 +51,28 @@ class Scoring:
         for pool in self.functions.values():
             pool.check(tasks)
 
-    def each(self, episodes: list[Episode]) -> list[Metrics]:
-        """The metrics that one response has."""
+    def per_response(self, episodes: list[Episode]) -> list[Metrics]:
+        """Return each response's own metrics."""
         scores = [self._compare(episode.content, episode.task.answer) for episode in episodes]
         for name, pool in self.functions.items():
             with EventLoop() as loop:
                 results = loop.run(_call(pool, episodes))
-            for own, score in zip(scores, results, strict=True):
-                own[name] = score.value
-                own[f"{name}/timed_out"] = score.metrics["reward_timeouts"]
+            for metrics, score in zip(scores, results, strict=True):
+                metrics[name] = score.value
+                metrics[f"{name}/timed_out"] = score.metrics["reward_timeouts"]
         return scores
 
     def overall(self, episodes: list[Episode], scores: list[Metrics], verdicts: list[Verdict | None]) -> Metrics:
+        """Return the metrics over all prompts, and over each data set's. A prompt's episodes are consecutive."""
         size = self.options.num_tests_per_prompt
-        scored = list(map(Scored, episodes, scores, verdicts, self._votes(episodes) if any(verdicts) else repeat(None)))
+        votes = self._votes(episodes) if any(verdicts) else repeat(None)
+        scored = list(map(Scored, episodes, scores, verdicts, votes))
         groups = [scored[start : start + size] for start in range(0, len(scored), size)]
-        return by_dataset(groups, [group[0].episode.task.dataset for group in groups], self._figures)
+        datasets = [group[0].episode.task.dataset for group in groups]
+        return by_dataset(groups, datasets, self._figures)
 
     def _votes(self, episodes: list[Episode]) -> list[int | None]:
-        """Return each response's vote: a number that it shares with those to its prompt that have the same answer."""
+        """Return each response's vote: a number that it shares with its prompt's responses of the same answer."""
         size = self.options.num_tests_per_prompt
         env = self.options.env
         if size == 1 or "accuracy" not in self.options.metrics:
@@ -76,7 +84,9 @@ class Scoring:
             return loop.run(_vote(pool, groups))
 
     def _compare(self, response: str, answer: object) -> Metrics:
-        options, scores = self.options, Metrics()
+        """Return the metrics that compare a response's text with the answer."""
+        options = self.options
+        scores = Metrics()
         if "exact_match" in options.metrics:
             scores["exact_match"] = float(text_match.matches(response, answer))
         if "rouge" in options.metrics:
@@ -88,26 +98,28 @@ class Scoring:
         return scores
 
     def _figures(self, groups: list[list[Scored]]) -> Metrics:
-        options, scored = self.options, [each for group in groups for each in group]
-        episodes = [each.episode for each in scored]
-        figures = combine(each.episode.metrics | each.metrics for each in scored) | timeout_share(episodes)
+        options = self.options
+        scored = [response for group in groups for response in group]
+        episodes = [response.episode for response in scored]
+        figures = combine(response.episode.metrics | response.metrics for response in scored) | timeout_share(episodes)
         if "bleu" in options.metrics:
             figures["bleu"] = text_match.bleu([e.content for e in episodes], [e.task.answer for e in episodes])
         if "accuracy" not in options.metrics:
             del figures["reward"]
-        elif accuracy := accuracy_of([each.verdict for each in scored]):
+        elif accuracy := accuracy_of([response.verdict for response in scored]):
             figures = accuracy | self._statistics(groups) | figures
         return figures | {"count": len(groups)}
 
     def _statistics(self, groups: list[list[Scored]]) -> Metrics:
         size = self.options.num_tests_per_prompt
-        right = [[bool(each.verdict and each.verdict.is_right) for each in group] for group in groups]
+        right = [[bool(response.verdict and response.verdict.is_right) for response in group] for group in groups]
         low, high = confidence_interval(list(map(fmean, right)), size)
         figures = {"accuracy_low": low, "accuracy_high": high}
-        for k in self.options.pass_k or sorted({size, *(1 << bit for bit in range(size.bit_length()))}):
-            figures[f"pass@{k}"] = fmean(pass_at(k, each) for each in right)
+        powers_of_two = [2**exponent for exponent in range(size.bit_length())]
+        for k in self.options.pass_k or sorted({size, *powers_of_two}):
+            figures[f"pass@{k}"] = fmean(pass_at(k, group) for group in right)
         if size > 1:
-            votes = [[each.vote for each in group] for group in groups]
+            votes = [[response.vote for response in group] for group in groups]
             figures[f"majority@{size}"] = fmean(map(majority_vote, votes, right))
         return figures
 

@@ -1,4 +1,4 @@
-"""Figures from which of each prompt's responses are right."""
+"""Statistics over the right and wrong responses to each prompt: a confidence interval, pass@k and majority@N."""
 
 import math
 from collections import defaultdict
@@ -9,12 +9,15 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def confidence_interval(shares: Sequence[float], responses: int) -> tuple[float, float]:
-    """Wilson's 95% interval for the mean of the prompts' shares of right responses.
+    """Return Wilson's 95% interval for the accuracy, from each prompt's share of right responses.
 
-    A prompt's responses are not independent, so they count as many trials as the spread between prompts bears out.
+    Responses to one prompt are correlated, so the interval uses an effective sample size. `responses` is the number of
+    responses to each prompt.
     """
-    mean, spread = fmean(shares), pvariance(shares)
-    trials = len(shares) * (min(responses, mean * (1 - mean) / spread) if spread else 1)
+    mean = fmean(shares)
+    variance = pvariance(shares)
+    effective_responses = min(responses, mean * (1 - mean) / variance) if variance else 1
+    trials = len(shares) * effective_responses
     center = mean + _Z**2 / (2 * trials)
     radius = _Z * math.sqrt(mean * (1 - mean) / trials + _Z**2 / (4 * trials**2))
     scale = 1 + _Z**2 / trials
@@ -22,7 +25,7 @@ def confidence_interval(shares: Sequence[float], responses: int) -> tuple[float,
 
 
 def pass_at(k: int, right: Sequence[bool]) -> float:
-    """The chance that k of these responses hold a right one (Chen et al. 2021)."""
+    """Return the chance that k of these responses include a right one (Chen et al. 2021)."""
     return 1 - math.comb(len(right) - sum(right), k) / math.comb(len(right), k)
 
 

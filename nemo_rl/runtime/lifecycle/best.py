@@ -20,16 +20,21 @@ def _usual_metric(settings: RunSettings) -> str:
 
 
 class Best:
-    """The best step so far. It stays on record, and so is kept, also while a resumed run does not ask for one."""
+    """Tracks the best step so far, for `checkpoint.save_best`.
+
+    If a resumed run turns that option off, the earlier best step stays on record, and so its checkpoint is kept.
+    """
 
     def __init__(self, settings: RunSettings, validation: str) -> None:
         """`validation` is a hash of the rows and options that validation uses."""
         options = settings.checkpoint
         self._is_wanted = options.save_best
         self.metric = options.best_metric or _usual_metric(settings)
-        self._mode = options.best_mode or ("min" if "loss" in self.metric or self.metric.endswith("_kl") else "max")
+        lower_is_better = "loss" in self.metric or self.metric.endswith("_kl")
+        self._mode = options.best_mode or ("min" if lower_is_better else "max")
         self.step: int | None = None
         self._value = math.nan
+        # Two values can be compared only if they are of the same metric, on the same validation rows.
         self._basis = {"by": [self.metric, self._mode], "on": validation if self.metric.startswith("val/") else None}
         self._earlier_basis: dict[str, Any] = {}
         if self._is_wanted and self.metric.startswith("val/") and not settings.validates:
@@ -39,7 +44,7 @@ class Best:
             )
 
     def note(self, step: int, metrics: Metrics) -> None:
-        """The initial model is no candidate."""
+        """Make this step the best if its metric is better. Step 0, the initial model, never counts."""
         is_expected = "val/count" in metrics if self.metric.startswith("val/") else step > 0
         if not (self._is_wanted and is_expected):
             return
@@ -52,15 +57,22 @@ class Best:
         value = metrics[self.metric]
         is_better = self.step is None or (value < self._value if self._mode == "min" else value > self._value)
         if step and math.isfinite(value) and is_better:
-            self.step, self._value = step, value
+            self.step = step
+            self._value = value
 
     def state_dict(self) -> dict[str, Any]:
+        if not self.step:
+            return {}
         basis = self._basis if self._is_wanted else self._earlier_basis
-        return basis | {"step": self.step, "value": self._value} if self.step else {}
+        return basis | {"step": self.step, "value": self._value}
 
     def load_state_dict(self, state: dict[str, Any], kept: Container[int]) -> None:
-        """A value of another metric, or on other rows, cannot be compared, so the search then begins anew."""
+        """Restore the best step, if it is one of the `kept` checkpoints and its value can still be compared."""
         self._earlier_basis = {key: state[key] for key in self._basis if key in state}
         is_comparable = not self._is_wanted or self._basis | self._earlier_basis == self._basis
-        holds = bool(state) and is_comparable and state["step"] in kept
-        self.step, self._value = (state["step"], state["value"]) if holds else (None, math.nan)
+        if state and is_comparable and state["step"] in kept:
+            self.step = state["step"]
+            self._value = state["value"]
+        else:
+            self.step = None
+            self._value = math.nan

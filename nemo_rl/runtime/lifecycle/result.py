@@ -1,4 +1,4 @@
-"""What a finished run gives back, and says last."""
+"""What a finished run returns, and the summary that it prints."""
 
 import shlex
 from dataclasses import dataclass
@@ -26,21 +26,35 @@ class RunResult:
 
 
 def summary(result: RunResult, *details: str) -> str:
-    """What a run says last."""
-    lines = [""]
-    if validated := [row for row in result.metrics if "val/count" in row]:
-        first, last = validated[0], validated[-1]
-        for name in ("loss", "accuracy", "reward", "teacher_kl"):
-            key = f"val/{name}"
-            if last.get(key) is not None and (name == "accuracy" or last[key] != last.get("val/accuracy")):
-                before = f"{first[key]:.3f} before, " if first["step"] == 0 and first.get(key) is not None else ""
-                parts = [own.removeprefix(f"{key}/") for own in last if own.startswith("val/accuracy/")]
-                label = f"{name} by {', '.join(parts)}" if name == "accuracy" and parts else name
-                lines.append(f"Held-out {label}: {before}{last[key]:.3f} after ({last['val/count']} rows)")
-    lines += details
+    """Return a run's last message: its validation metrics, the lines in `details`, and where its files are."""
+    lines = ["", *_validation_lines(result.metrics), *details]
     if result.best:
         lines.append(f"Best checkpoint: {result.best}")
     lines += [f"Run folder: {result.log_dir}", f"Model: {result.model or result.checkpoint}"]
     if not result.model:
         lines.append(f"To use it: nemo-rl export {shlex.quote(str(result.checkpoint))} OUT")
     return "\n".join(lines)
+
+
+def _validation_lines(metrics: list[dict[str, Any]]) -> list[str]:
+    """Return a line for each of the main validation metrics, with its value before and after training."""
+    validated = [row for row in metrics if "val/count" in row]
+    if not validated:
+        return []
+    first = validated[0]
+    last = validated[-1]
+    lines = []
+    for name in ("loss", "accuracy", "reward", "teacher_kl"):
+        key = f"val/{name}"
+        if last.get(key) is None:
+            continue
+        if name != "accuracy" and last[key] == last.get("val/accuracy"):  # as a reward of 0 or 1 only repeats it
+            continue
+        label = name
+        if name == "accuracy":
+            rewards = [other.removeprefix(f"{key}/") for other in last if other.startswith(f"{key}/")]
+            if rewards:
+                label = f"accuracy by {', '.join(rewards)}"
+        before = f"{first[key]:.3f} before, " if first["step"] == 0 and first.get(key) is not None else ""
+        lines.append(f"Held-out {label}: {before}{last[key]:.3f} after ({last['val/count']} rows)")
+    return lines

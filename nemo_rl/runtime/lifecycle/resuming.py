@@ -1,4 +1,4 @@
-"""Which checkpoint a run goes on from, and what it takes of it."""
+"""Choosing the checkpoint that a run resumes from, and which of its parts to load."""
 
 import logging
 import os
@@ -22,6 +22,8 @@ log = logging.getLogger("nemo_rl")
 
 @dataclass(frozen=True)
 class Start:
+    """Where a run starts: at a checkpoint, or by default at the initial model."""
+
     checkpoint: Checkpoint | None = None
     is_own: bool = False  # it is in this run's folder of checkpoints
     with_optimizer: bool = True
@@ -33,17 +35,25 @@ class Start:
 
     @classmethod
     def at(cls, checkpoint: Checkpoint, archive: Archive, options: CheckpointConfig) -> "Start":
-        """A part is left out once. If every requeue left it out again, the result would depend on the scheduler."""
-        is_own, state = archive.holds(checkpoint), checkpoint.state
-        left_out = set(options.not_loaded) - set(state.get("not_loaded", ()) if is_own else ())
+        """Return the start at a checkpoint, without the parts that the options say not to load.
+
+        A part is left out only once. If every requeue left it out again, the result would depend on the scheduler.
+        """
+        is_own = archive.holds(checkpoint)
+        state = checkpoint.state
+        left_out = set(options.not_loaded)
+        if is_own:
+            left_out -= set(state.get("not_loaded", ()))
         with_optimizer = "optimizer" not in left_out and any("/optimizer/" in name for name in checkpoint.files)
         with_schedule = "scheduler" not in left_out and "schedule_start" in state
-        for part, is_taken in [("optimizer's state", with_optimizer), ("learning rate's schedule", with_schedule)]:
-            if not is_taken:
+        for part, is_loaded in [("optimizer's state", with_optimizer), ("learning rate's schedule", with_schedule)]:
+            if not is_loaded:
                 log.warning("The %s starts afresh after step %d.", part, checkpoint.step)
-        return cls(checkpoint, is_own, with_optimizer, state["schedule_start"] if with_schedule else checkpoint.step)
+        schedule_start = state["schedule_start"] if with_schedule else checkpoint.step
+        return cls(checkpoint, is_own, with_optimizer, schedule_start)
 
     def state_dict(self, options: CheckpointConfig) -> dict[str, Any]:
+        """Return what a checkpoint must record for `Start.at` and `protected_steps` to read later."""
         schedule = {"schedule_start": self.schedule_start} if options.save_scheduler else {}
         saving = {"not_loaded": options.not_loaded, "keep_last": options.keep_last}
         return schedule | saving | {"slurm_job": os.environ.get("SLURM_JOB_ID")}
@@ -51,14 +61,16 @@ class Start:
 
 def find_start(options: CheckpointConfig, archive: Archive, description: dict[str, Any], check: Check) -> Start:
     """Choose where the run starts. `check` stands in for reading the shards of a checkpoint on the disk."""
-    if not (found := _choose(options, archive, check)):
+    found = _choose(options, archive, check)
+    if not found:
         for part in options.not_loaded:
             log.warning("checkpoint.load_%s has no effect: this run starts from no checkpoint.", part)
         return Start()
     algorithm = description["the algorithm"]
-    if (theirs := found.state["description"]["the algorithm"]) != algorithm:
+    saved_algorithm = found.state["description"]["the algorithm"]
+    if saved_algorithm != algorithm:
         raise UserError(
-            f"{found.folder} is a checkpoint of {theirs}. To go on from it with {algorithm}, give it "
+            f"{found.folder} is a checkpoint of {saved_algorithm}. To go on from it with {algorithm}, give it "
             "as policy.model_name, and give this run another name or logger.log_dir."
         )
     if not options.allow_changes:
@@ -89,7 +101,9 @@ def protected_steps(start: Start, archive: Archive, options: CheckpointConfig, b
 
 
 def _choose(options: CheckpointConfig, archive: Archive, check: Check) -> Checkpoint | None:
-    is_auto, job = options.resume == "auto", os.environ.get("SLURM_JOB_ID")
+    """Return the run's own newest checkpoint, or else the one that `resume` or `load_path` names, if any."""
+    is_auto = options.resume == "auto"
+    job = os.environ.get("SLURM_JOB_ID")
     # A requeued job has the same command, and must not start afresh or go back a second time.
     own = archive.newest(check) if is_auto or is_requeued() else None
     if own and (is_auto or own.state.get("slurm_job") == job):
@@ -102,6 +116,7 @@ def _choose(options: CheckpointConfig, archive: Archive, check: Check) -> Checkp
 
 
 def _open(name: str, key: str, archive: Archive, check: Check) -> Checkpoint:
+    """Open the checkpoint at a path or a URL. `key` is the option that names it, for messages."""
     try:
         if is_url(name):
             url = newest_at(name)

@@ -1,4 +1,4 @@
-"""Writing a run's checkpoints and periodic exports, beside training if it is asked to."""
+"""Writing a run's checkpoints and periodic exports, in the background if that is asked for."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +21,10 @@ _POLL_SECONDS = 0.2
 
 
 class Saver:
-    """One save at a time. Workers write their shards, and a thread here completes the checkpoint once they all have."""
+    """Saves one checkpoint at a time.
+
+    The workers write their shards, and a thread here completes the checkpoint once they all have.
+    """
 
     def __init__(self, settings: RunSettings, archive: Archive, timings: Timings) -> None:
         self._settings = settings
@@ -47,12 +50,14 @@ class Saver:
         if self._pending and self._pending.done():
             self.finish()
         options = self._options
-        overdue = options.save_minutes and time.monotonic() - self._began_at >= 60 * options.save_minutes
-        return bool(overdue or any(step % period == 0 for period in (options.save_freq, options.export_freq) if period))
+        if options.save_minutes and time.monotonic() - self._began_at >= 60 * options.save_minutes:
+            return True
+        return any(step % period == 0 for period in (options.save_freq, options.export_freq) if period)
 
     def save(
         self, step: int, state: dict[str, Any], models: Mapping[str, Policy], write_rest: Callable[[Path], None]
     ) -> None:
+        """Save the models and `state` as this step's checkpoint. `write_rest` adds other files to its folder."""
         self.finish()
         options = self._options
         self._began_at = time.monotonic()
@@ -81,6 +86,7 @@ class Saver:
 
     @contextmanager
     def while_workers_live(self) -> Iterator[None]:
+        """Let a background save wait for the workers only within this block."""
         self._abandoned.clear()
         try:
             yield
@@ -88,12 +94,17 @@ class Saver:
             self._abandoned.set()
 
     def settle(self) -> None:
-        """Once the workers have gone: a save that they had finished is completed, and any other is dropped."""
+        """End the save in progress once the workers have gone.
+
+        It is completed if they had finished, or else dropped.
+        """
         wait([self._pending] if self._pending else [])
         self._pending = None
 
     def export_if_due(self, checkpoint: Checkpoint) -> None:
-        period, folder = self._options.export_freq, self._settings.export_dir / f"step_{checkpoint.step}"
+        """Export a checkpoint for transformers, if its step is a multiple of `checkpoint.export_freq`."""
+        period = self._options.export_freq
+        folder = self._settings.export_dir / f"step_{checkpoint.step}"
         if period and checkpoint.step % period == 0 and not folder.exists():
             try:
                 export(checkpoint.folder, folder)
@@ -103,17 +114,21 @@ class Saver:
     def _complete(
         self, staging: ExitStack, folder: Path, step: int, state: dict[str, Any], models: Mapping[str, Policy]
     ) -> None:
+        """Wait for the shards, and then commit, archive and export the checkpoint. This runs in the save's thread."""
         with staging:
-            sealed = {path: checksum for model in models.values() for path, checksum in self._written(model).items()}
-            self.latest = self._archive.store.commit(folder, step, state, sealed)
+            checksums = {
+                path: checksum for model in models.values() for path, checksum in self._wait_for_shards(model).items()
+            }
+            self.latest = self._archive.store.commit(folder, step, state, checksums)
         self._timings.note("save", time.monotonic() - self._began_at)  # it counts even if the export is cut off
         self._archive.add(step, state["best"].get("step"))
         self.export_if_due(self.latest)
         self._timings.note("save", time.monotonic() - self._began_at)
 
-    def _written(self, model: Policy) -> Checksums:
+    def _wait_for_shards(self, model: Policy) -> Checksums:
+        """Wait until a model's workers have written their files, and return the checksums."""
         while not self._abandoned.is_set():
-            if (sealed := model.saved()) is not None:
-                return sealed
+            if (checksums := model.saved()) is not None:
+                return checksums
             self._abandoned.wait(_POLL_SECONDS)
         raise CancelledError

@@ -36,11 +36,13 @@ class Stop:
     @classmethod
     @contextmanager
     def listen(cls, minutes: float | None) -> Iterator["Stop"]:
-        """Outside `deferred` there is nothing to save, so a signal ends the run at once."""
+        """Handle the stop signals within the block.
 
+        Outside `deferred` there is nothing to save, so a signal ends the run at once.
+        """
         stop = cls(minutes)
         try:
-            with _handling(stop._at_once, *STOP_SIGNALS):
+            with _handling(stop._stop_now, *STOP_SIGNALS):
                 yield stop
         except SystemExit as ending:
             if ending.code == signal.SIGTERM:  # from the handler that `ray.init` puts in place of ours
@@ -50,7 +52,7 @@ class Stop:
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """Within the block a signal only sets `reason`, so that the step can be finished and saved."""
-        with _handling(self._note, *STOP_SIGNALS, signal.SIGINT):
+        with _handling(self._stop_after_the_step, *STOP_SIGNALS, signal.SIGINT):
             yield
 
     def forget_ctrl_c(self) -> None:
@@ -86,17 +88,17 @@ class Stop:
             raise SystemExit("error: the job's time ran out before the run had got anywhere. Raise --time.")
         raise Preempted
 
-    def _at_once(self, received: signal.Signals) -> None:
+    def _stop_now(self, received: signal.Signals) -> None:
         if not self.reason:  # or else the run is on its way out, and may be uploading its last checkpoint
             self.reason = received.name
             self.leave()
 
-    def _note(self, received: signal.Signals) -> None:
-        is_key = received == signal.SIGINT
-        if is_key and self.reason:
+    def _stop_after_the_step(self, received: signal.Signals) -> None:
+        is_ctrl_c = received == signal.SIGINT
+        if is_ctrl_c and self.reason:
             raise KeyboardInterrupt
         if not self.reason:
-            self.reason = "Ctrl-C" if is_key else received.name
+            self.reason = "Ctrl-C" if is_ctrl_c else received.name
             with suppress(OSError):  # not through `print`, which this may have interrupted
                 os.write(2, f"\n{self.reason}: stopping after this step, with a save. Ctrl-C stops now.\n".encode())
 
@@ -107,13 +109,14 @@ def _is_within(seconds_left: float, seconds: float) -> bool:
 
 @contextmanager
 def _handling(handler: Callable[[signal.Signals], None], *signals: signal.Signals) -> Iterator[None]:
-    """Only the main thread can, and a signal that the parent process has us ignore stays ignored."""
-    ours = signals if threading.current_thread() is threading.main_thread() else ()
-    before = {each: signal.getsignal(each) for each in ours if signal.getsignal(each) != signal.SIG_IGN}
-    for each in before:
-        signal.signal(each, lambda number, _: handler(signal.Signals(number)))
+    """Handle these signals within the block. One that the parent process told us to ignore stays ignored."""
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+        previous = {kind: signal.getsignal(kind) for kind in signals if signal.getsignal(kind) != signal.SIG_IGN}
+    for kind in previous:
+        signal.signal(kind, lambda number, _: handler(signal.Signals(number)))
     try:
         yield
     finally:
-        for each, earlier in before.items():
-            signal.signal(each, signal.SIG_DFL if earlier is None else earlier)
+        for kind, earlier in previous.items():
+            signal.signal(kind, signal.SIG_DFL if earlier is None else earlier)

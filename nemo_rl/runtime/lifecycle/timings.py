@@ -1,4 +1,4 @@
-"""How much time a run needs to end in good order, and whether it is getting anywhere."""
+"""How long a run's steps and saves take, so that it can stop and save before its time limit."""
 
 import json
 import logging

@@ -30,7 +30,8 @@ def check_profile(options: ProfileConfig, shapes: Sequence[ClusterShape], steps:
     on_gpu = shapes[0].device.type == "cuda"
     if not (options.steps and steps):
         return
-    if max(options.ranks or [0]) >= (size := max(shape.world_size for shape in shapes)):
+    size = max(shape.world_size for shape in shapes)
+    if max(options.ranks or [0]) >= size:
         raise UserError(f"profile.ranks: the highest rank in this run is {size - 1}")
     if options.tool == "nsight" and not on_gpu:
         raise UserError("profile.tool: nsight records GPUs, and this run has none. Use torch.")
@@ -43,6 +44,8 @@ def check_profile(options: ProfileConfig, shapes: Sequence[ClusterShape], steps:
 
 
 class Profiler:
+    """Writes traces and batches of the chosen steps into the run's `profile/` folder."""
+
     def __init__(self, options: ProfileConfig, folder: RunFolder) -> None:
         self._options = options
         self._folder = folder.profile.absolute()
@@ -51,47 +54,49 @@ class Profiler:
     def recording(self, step: int, here: Instruments, workers: Workers) -> Iterator[None]:
         """Record the block on the driver and the workers, if this step is one of those to profile."""
         options = self._options
-        folder = self._at(step)
+        folder = self._step_folder(step)
         start = time.time()
         if step not in options.steps:
             yield
             return
         chosen = [process for process in remote(workers) if options.ranks is None or process.rank in options.ranks]
         started = [process.ask("start", options, folder / f"{process.role}_{process.rank}") for process in chosen]
-        with _optional("The driver"):
+        with _warn_on_failure("The driver"):
             here.start(options, folder / "driver")
-        patience = _WRITING_AFTER_A_FAULT_SECONDS
+        wait_seconds = _WRITING_AFTER_A_FAULT_SECONDS
         try:
             yield
-            patience = _WRITING_SECONDS
+            wait_seconds = _WRITING_SECONDS
         finally:  # a step that runs out of memory is the one to look at
             stopped = [process.ask("stop") for process in chosen]
-            with _optional("The driver"):
+            with _warn_on_failure("The driver"):
                 here.stop()
-            wait(stopped, patience)
+            wait(stopped, wait_seconds)
             for process, *calls in zip(chosen, started, stopped, strict=True):
-                with _optional(f"The {process.role} worker of rank {process.rank}"):
+                with _warn_on_failure(f"The {process.role} worker of rank {process.rank}"):
                     for call in calls:
                         call.result(timeout=0)
         if options.ray_timeline and workers["policy"].slots[0].remote:
             from nemo_rl.distributed.ray_timeline import write_timeline
 
-            with _optional("Ray's timeline"):
+            with _warn_on_failure("Ray's timeline"):
                 write_timeline(folder / "ray_timeline.json", start)
 
     def dump(self, step: int, batch: Batch) -> None:
+        """Save a profiled step's batch, with `profile.batches`."""
         if self._options.batches and step in self._options.steps:
             tensors = {"lengths": batch.lengths} | batch.columns | batch.scalars
-            with _optional("The batch"):
-                (self._at(step) / "batch.safetensors").write_bytes(save({k: t.clone() for k, t in tensors.items()}))
+            with _warn_on_failure("The batch"):
+                copies = {name: tensor.clone() for name, tensor in tensors.items()}
+                (self._step_folder(step) / "batch.safetensors").write_bytes(save(copies))
 
-    def _at(self, step: int) -> Path:
+    def _step_folder(self, step: int) -> Path:
         return self._folder / f"step_{step}"
 
 
 @contextmanager
-def _optional(what: str) -> Iterator[None]:
-    """A profile is never worth a run's steps."""
+def _warn_on_failure(what: str) -> Iterator[None]:
+    """Turn an error in the block into a warning, because a failed profile must not end the run."""
     try:
         yield
     except Exception as error:

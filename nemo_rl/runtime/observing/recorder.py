@@ -1,4 +1,4 @@
-"""Taking each step's metrics to the run folder, the trackers and the watch on the run's health."""
+"""Recording each step's metrics in the run folder and the trackers, and checking them for signs of trouble."""
 
 import logging
 from collections.abc import Iterator
@@ -18,6 +18,8 @@ log = logging.getLogger("nemo_rl")
 
 
 class Recorder:
+    """Sends metrics to the run folder, the trackers and the health checks, and writes the final report."""
+
     def __init__(self, settings: RunSettings, folder: RunFolder) -> None:
         self._settings = settings
         self._folder = folder
@@ -27,7 +29,7 @@ class Recorder:
     @classmethod
     @contextmanager
     def open(cls, settings: RunSettings, folder: RunFolder, console: Console) -> Iterator["Recorder"]:
-        """However a run ends once it has begun, it leaves a report, and its trackers get what it has logged."""
+        """Open a recorder. However the run ends, it leaves a report, and its trackers get what it has logged."""
         console.write_to(folder.path)
         recorder = cls(settings, folder)
         try:
@@ -43,17 +45,19 @@ class Recorder:
         recorder._trackers.wait()
 
     def begin(self) -> None:
-        """The folder now holds this run's records, up to the step that it goes on from."""
+        """Start the health checks and the trackers. The folder must hold this run's records up to its first step."""
         self._health = Health(self._settings.algorithm, self._settings.values, self._folder.history())
         self._trackers.keep_running()
 
     def record(self, step: int, metrics: Metrics) -> None:
+        """Log a step's metrics, and any new health warning."""
         assert self._health
         for finding in self._health.note(self._folder.log(step, metrics)):
             log.error("%s", finding.message)
         self._trackers.keep_running()
 
     def summary(self) -> list[str]:
+        """Return the lines for the run's last message: the warnings that were resolved, and the report's path."""
         if not self._health:
             return []
         lines = list(self._health.passed())
@@ -63,9 +67,11 @@ class Recorder:
 
     def _end(self, ending: Ending) -> None:
         self._trackers.hang_up(ending)
-        for warning in self._health.standing() if self._health else ():
+        if not self._health:
+            return
+        for warning in self._health.standing():
             log.error("%s", warning)
-        if self._health and self._settings.logger.report:
+        if self._settings.logger.report:
             try:
                 write_report([self._folder.path], self._folder.report)
             except Exception as error:  # the run's own outcome matters more

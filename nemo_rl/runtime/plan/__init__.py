@@ -1,1 +1,1 @@
-"""What is settled, fetched, refused or pointed out before a model loads."""
+"""Everything that is decided, downloaded or checked before a model loads. Start at `make_plan` in planning.py."""

@@ -1,4 +1,4 @@
-"""A critic and a teacher read the policy's tokens, and may share its layout. These are the checks that they can."""
+"""Checks that a critic or a teacher can read the policy's tokens, and can share its layout where it has to."""
 
 from dataclasses import replace
 from functools import partial
@@ -19,11 +19,11 @@ def checked_recipes(config: RunConfig, model: ModelPlan, policy: Recipe) -> dict
     """Return each role's recipe, with the tokens that a critic or a teacher lacks added to it."""
     recipes = recipes_for(config, policy, partial(pin_input, config))
     if critic := recipes.get("critic"):
-        own = config.ppo.critic.model_name
-        recipes["critic"] = replace(critic, new_tokens=_missing_tokens(critic, model)) if own else critic
+        if config.ppo.critic.model_name:  # otherwise it starts from the policy, and has the same tokens
+            recipes["critic"] = replace(critic, new_tokens=_missing_tokens(critic, model))
         _check_context(recipes["critic"], model)
     if teacher := recipes.get("teacher"):
-        recipes["teacher"] = _knowing_all_tokens(teacher, model)
+        recipes["teacher"] = _padded_teacher(teacher, model)
         _check_context(recipes["teacher"], model)
     return recipes
 
@@ -37,21 +37,26 @@ def check_critic_and_teacher(config: RunConfig, model: ModelPlan, roles: dict[st
 
 
 def _missing_tokens(recipe: Recipe, policy: ModelPlan) -> tuple[int, ...]:
-    """The two must agree on all but those that were added at the end."""
-    ours, theirs = policy.template.tokenizer.get_vocab(), load_tokenizer(recipe.name, recipe.key).get_vocab()
-    missing = {ours[token] for token in ours if theirs.get(token) != ours[token]}
-    if not missing <= set(policy.template.tokenizer.added_tokens_decoder) - set(theirs.values()):
+    """Return the ids of the policy's added tokens that another model lacks. Any other difference is refused."""
+    tokenizer = policy.template.tokenizer
+    policy_vocab = tokenizer.get_vocab()
+    other_vocab = load_tokenizer(recipe.name, recipe.key).get_vocab()
+    missing = {token_id for token, token_id in policy_vocab.items() if other_vocab.get(token) != token_id}
+    can_be_added = set(tokenizer.added_tokens_decoder) - set(other_vocab.values())
+    if not missing <= can_be_added:
         raise UserError(f"{recipe.key}: {recipe.label} has another vocabulary than the policy, whose tokens it reads")
     return tuple(sorted(missing))
 
 
-def _knowing_all_tokens(teacher: Recipe, policy: ModelPlan) -> Recipe:
+def _padded_teacher(teacher: Recipe, policy: ModelPlan) -> Recipe:
+    """Pad the teacher's vocabulary to the policy's size. A teacher that lacks real tokens is refused."""
     if missing := _missing_tokens(teacher, policy):
         names = ", ".join(policy.template.tokenizer.convert_ids_to_tokens(list(missing[:5])))
         raise UserError(f"{teacher.key}: {teacher.name} has never seen the policy's {names}, so it cannot teach them")
     # The policy can sample the rows that only pad its vocabulary.
-    ours, theirs = policy.config.get_text_config().vocab_size, teacher.config().get_text_config().vocab_size
-    return replace(teacher, new_tokens=tuple(range(theirs, ours)))
+    policy_size = policy.config.get_text_config().vocab_size
+    teacher_size = teacher.config().get_text_config().vocab_size
+    return replace(teacher, new_tokens=tuple(range(teacher_size, policy_size)))
 
 
 def _check_context(recipe: Recipe, policy: ModelPlan) -> None:
@@ -61,26 +66,32 @@ def _check_context(recipe: Recipe, policy: ModelPlan) -> None:
 
 
 def _check_critic_layout(config: RunConfig, spec: ModelSpec, shape: ClusterShape) -> None:
-    own, policy, is_apart = config.ppo.critic.layout, config.policy.layout, config.ppo.critic.cluster.is_set
-    if own.is_default and not is_apart:
-        return _check_borrowed_layout(spec, shape, "Set one under ppo.critic.")
-    if own.backend == policy.backend == "megatron" and own.sizes != policy.sizes and not is_apart:
+    critic = config.ppo.critic.layout
+    policy = config.policy.layout
+    is_colocated = not config.ppo.critic.cluster.is_set
+    if is_colocated and critic.is_default:
+        _check_borrowed_layout(spec, shape, "Set one under ppo.critic.")
+        return
+    if is_colocated and critic.backend == policy.backend == "megatron" and critic.sizes != policy.sizes:
         raise UserError("ppo.critic.megatron_cfg: other sizes than the policy's need devices in ppo.critic.cluster")
     check_layout(spec, shape, "ppo.critic")
 
 
 def _check_exact_teacher(spec: ModelSpec, policy: ModelPlan, shape: ClusterShape) -> None:
+    """Check that the teacher's logits are split over the workers as the policy's are, which the full KL needs."""
     advice = "distill.teacher.estimator=k1 needs no common layout."
     _check_borrowed_layout(spec, shape, advice)
-    ours, theirs = (config.get_text_config().vocab_size for config in (policy.config, spec.recipe.config()))
-    if spec.layout.sizes.tensor > 1 and ours != theirs:
+    policy_size = policy.config.get_text_config().vocab_size
+    teacher_size = spec.recipe.config().get_text_config().vocab_size
+    if spec.layout.sizes.tensor > 1 and policy_size != teacher_size:
         raise UserError(
-            f"{spec.recipe.key}: tensor parallelism would split its {theirs} logits otherwise than the policy's "
-            f"{ours}. {advice}"
+            f"{spec.recipe.key}: tensor parallelism would split its {teacher_size} logits otherwise than the policy's "
+            f"{policy_size}. {advice}"
         )
 
 
 def _check_borrowed_layout(spec: ModelSpec, shape: ClusterShape, advice: str) -> None:
+    """Check that the policy's layout also fits another model, and add `advice` to the error if it does not."""
     try:
         check_layout(spec, shape, "policy")
     except UserError as error:

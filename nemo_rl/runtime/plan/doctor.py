@@ -1,4 +1,4 @@
-"""What this machine has of all that a run can use. Nothing is contacted, and no engine is started."""
+"""The checks of `nemo-rl doctor`: which features work on this machine. Nothing is contacted or started."""
 
 import os
 import platform
@@ -23,46 +23,51 @@ from nemo_rl.remote import cache_folder
 from nemo_rl.runtime.observing.profiler import NSYS
 
 _NEEDS_A_GPU = ("vllm", "megatron", "liger")
-_SCARCE_GIB = 10
+_MIN_FREE_GIB = 10
 
 
 class Check(NamedTuple):
+    """One line of the doctor's report."""
+
     name: str
     works: bool
     detail: str
 
 
 def examine() -> Iterator[Check]:
+    """Run the checks, in the order in which they are printed."""
     yield Check("nemo-rl", True, f"{metadata.version('nemo-rl')} on Python {platform.python_version()}, {sys.platform}")
     yield _packages("packages", "")
     precision = str(compute_dtype("auto", torch.device("cpu"))).removeprefix("torch.")
     yield Check("CPU", True, f"{usable_cores()} cores, {usable_memory() / GIB:.1f} GiB; it trains in {precision}")
-    yield (gpu := _gpus())
+    gpu = _gpus()
+    yield gpu
     yield _on_a_gpu(_triton(), gpu)
     for extra in metadata.metadata("nemo-rl").get_all("Provides-Extra", []):
-        yield _on_a_gpu(_packages(extra, extra), gpu) if extra in _NEEDS_A_GPU else _packages(extra, extra)
+        check = _packages(extra, extra)
+        yield _on_a_gpu(check, gpu) if extra in _NEEDS_A_GPU else check
     yield _on_a_gpu(_transformer_engine(gpu), gpu)
     state = "its environment is built" if sglang.is_built() else "its first run builds an environment of about 9 GB"
     yield _on_a_gpu(Check("sglang", True, state), gpu)
     yield _program("Slurm", "sbatch", "submit examples/slurm/ray.sbatch", "A cluster's login nodes have it.")
     yield _program("sandbox", "bwrap", "bubblewrap can run a model's code", "Its package is bubblewrap.")
     yield _program("Nsight", "nsys", f"put `{NSYS}` before a run", "It comes with NVIDIA's CUDA toolkit.")
-    yield _room("working folder", Path.cwd(), "logger.log_dir and checkpoint.save_dir can name others")
-    yield _room("cache", cache_folder("environments").parent, "HF_HOME moves it")
+    yield _disk_space("working folder", Path.cwd(), "logger.log_dir and checkpoint.save_dir can name others")
+    yield _disk_space("cache", cache_folder("environments").parent, "HF_HOME moves it")
 
 
 def _packages(name: str, extra: str) -> Check:
-    """Those of an extra, or else those that are always needed."""
+    """Check the packages of an extra, or the base requirements if `extra` is empty."""
     if not (needed := requirements(extra)):
         return Check(name, False, "it is not made for this platform or this Python")
-    found = {each.name: _version(each.name) for each in needed}
-    faults = [
-        f"{each.name} is {found[each.name]}, and must be {each.specifier}"
-        if found[each.name]
-        else f"{each.name} is missing"
-        for each in needed
-        if not (found[each.name] and each.specifier.contains(found[each.name], prereleases=True))
-    ]
+    found = {requirement.name: _version(requirement.name) for requirement in needed}
+    faults = []
+    for requirement in needed:
+        version = found[requirement.name]
+        if not version:
+            faults.append(f"{requirement.name} is missing")
+        elif not requirement.specifier.contains(version, prereleases=True):
+            faults.append(f"{requirement.name} is {version}, and must be {requirement.specifier}")
     if faults:
         return Check(name, False, f"{'; '.join(faults)}. {how_to_install(extra)}")
     shown = found if extra else ("torch", "transformers", "ray")
@@ -70,6 +75,7 @@ def _packages(name: str, extra: str) -> Check:
 
 
 def _version(package: str) -> str:
+    """Return a package's installed version, or "" if it is not installed."""
     return next((distribution.version for distribution in metadata.distributions(name=package)), "")
 
 
@@ -100,6 +106,7 @@ def _transformer_engine(gpu: Check) -> Check:
 
 
 def _on_a_gpu(check: Check, gpu: Check) -> Check:
+    """Fail a check whose feature needs a GPU if there is none."""
     return check if gpu.works else Check(check.name, False, f"it needs a GPU; {check.detail}")
 
 
@@ -108,9 +115,12 @@ def _program(name: str, program: str, use: str, source: str) -> Check:
     return Check(name, bool(found), use if found else f"{program} is not on the PATH. {source}")
 
 
-def _room(name: str, folder: Path, advice: str) -> Check:
+def _disk_space(name: str, folder: Path, advice: str) -> Check:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if not os.access(existing, os.W_OK):
         return Check(name, False, f"{folder} cannot be written; {advice}")
     free = shutil.disk_usage(existing).free / GIB
-    return Check(name, free >= _SCARCE_GIB, f"{free:.0f} GiB free in {folder}" + f"; {advice}" * (free < _SCARCE_GIB))
+    detail = f"{free:.0f} GiB free in {folder}"
+    if free < _MIN_FREE_GIB:
+        return Check(name, False, f"{detail}; {advice}")
+    return Check(name, True, detail)

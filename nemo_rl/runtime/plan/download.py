@@ -1,4 +1,4 @@
-"""Filling the caches ahead of a run. Each input is opened as the run opens it, so nothing else is fetched."""
+"""`nemo-rl download`: filling the caches ahead of a run, by opening each input as the run would."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -32,12 +32,13 @@ def _download_inputs(config: RunConfig) -> Iterator[str]:
         if is_url(name):
             yield f"{key}: {name} is a URL, which the run reads itself. If its nodes cannot, copy it to a folder."
             continue
-        if key not in models:
-            _open_rows(config, key, name, tokenizer)
-        else:
-            open_model(pinned := pin_model(name, key), key)
-            if key != "policy.model_name":  # the policy's may be another model's
+        if key in models:
+            pinned = pin_model(name, key)
+            open_model(pinned, key)
+            if key != "policy.model_name":  # `plan_model` has loaded the policy's, which may be another model's
                 load_tokenizer(pinned, key)
+        else:
+            _open_rows(config, key, name, tokenizer)
         yield f"{key}: {name} is ready."
     options = config.generation
     if config.samples and options.backend == "sglang" and not (options.urls or options.sglang_cfg.python):
@@ -49,7 +50,7 @@ def _download_inputs(config: RunConfig) -> Iterator[str]:
 
 def _open_rows(config: RunConfig, key: str, name: str, tokenizer: Any) -> None:
     try:
-        if config.data.dataset_class:  # which may fetch as it goes
+        if config.data.dataset_class:  # it may download while it is read, so read it to the end
             for _ in open_custom(name, config.data, tokenizer).rows:
                 pass
         else:

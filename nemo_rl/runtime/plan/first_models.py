@@ -1,7 +1,7 @@
 """The models that a run began with. Its checkpoints name them, so that it resumes with the very same.
 
-They are needed to plan the run, which comes before it opens its folders. So this reads only a manifest, and from
-remote storage also fetches the run's copies.
+Planning needs these models, and comes before the run opens its folders. So this module reads only a checkpoint's
+manifest. If the checkpoint is in remote storage, it also downloads the run's copies of its models.
 """
 
 import os
@@ -33,7 +33,7 @@ def describe_commits() -> dict[str, str]:
 
 @contextmanager
 def first_models(config: RunConfig, *, only_looking: bool = False) -> Iterator[None]:
-    """Within the block, the names of the run's models stand for those of the checkpoint that it will go on from.
+    """Within the block, resolve the run's model names to the versions in the checkpoint that it will resume from.
 
     With `only_looking`, as for a plan, no copies are made, and checkpoints in remote storage do not count.
     """
@@ -52,7 +52,8 @@ def _starts(folder: Path, state: dict[str, Any]) -> dict[str, Start]:
         starts = {key: Start(**saved) for key, saved in state["models"].items()}
         return {key: start._replace(name=relocated(start.name, folder / "policy")) for key, start in starts.items()}
     with suppress(OSError, KeyError):  # format 2 names only the policy's
-        description, name = state["description"], Recipe.load(folder / "policy").name
+        description = state["description"]
+        name = Recipe.load(folder / "policy").name
         if name.startswith("/"):
             given = hash_of(description["policy.model_name"])
             return {"policy.model_name": Start(given, name, description["the initial model"])}
@@ -76,7 +77,7 @@ def _checkpoint_to_resume(config: RunConfig, *, reads_urls: bool) -> tuple[Path,
 
 
 def _newest_local(path: Path) -> tuple[Path, dict[str, Any]] | None:
-    """`path` is a checkpoint, a folder of checkpoints or a run folder."""
+    """Return the newest readable checkpoint at `path`: a checkpoint, a folder of checkpoints or a run folder."""
     steps = CheckpointStore(path).steps() or CheckpointStore(path / "checkpoints").steps()
     for folder in [path, *reversed(steps)]:
         with suppress(*_UNREADABLE):

@@ -1,4 +1,4 @@
-"""Hashes of what a run reads, by which it is told from another run that has the same command."""
+"""Hashes of what a run reads. They tell two runs apart that have the same command but different data or code."""
 
 import hashlib
 from collections.abc import Iterator
@@ -14,19 +14,23 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.copies import ModelCopies
 from nemo_rl.user_code import UserCode
 
-_TIMING = ("val_period", "val_at_start")  # of validation, which changes no figure
+_VALIDATION_SCHEDULE = ("val_period", "val_at_start")  # these say when validation runs, and do not change its metrics
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """The hashes of a run's data and code."""
+
     contents: dict[str, str]  # of the training rows, the reward and the like, by their names in a message
     validation: str  # of its rows and options; empty if the run has none
 
     @classmethod
     def of(cls, config: RunConfig, contents: dict[str, str], validation_rows: str) -> "Inputs":
         options = config.training.model_dump(mode="json")
-        own = {key: value for key, value in options.items() if key.startswith("val_") and key not in _TIMING}
-        validation = _hash([validation_rows, own]) if config.data.validates else ""
+        validation_options = {
+            key: value for key, value in options.items() if key.startswith("val_") and key not in _VALIDATION_SCHEDULE
+        }
+        validation = _hash([validation_rows, validation_options]) if config.data.validates else ""
         return cls(contents | dict(_imported_code(config)), validation)
 
     def description(self, config: RunConfig, copies: ModelCopies) -> dict[str, Any]:
@@ -37,7 +41,10 @@ class Inputs:
 
 
 def _imported_code(config: RunConfig) -> Iterator[tuple[str, str]]:
-    """Yield a hash of the neighbouring files that each of the user's parts imports. A reader counts by its rows."""
+    """Yield a hash of the neighbouring files that each piece of the user's code imports.
+
+    `data.dataset_class` is left out, because the rows that it yields are hashed instead.
+    """
     sections = config.model_dump(mode="json", include={config.algorithm, "data", "policy"})
     for key, value in flatten(sections).items():
         if key == "data.dataset_class":
@@ -45,7 +52,7 @@ def _imported_code(config: RunConfig) -> Iterator[tuple[str, str]]:
         codes = []
         for reference in value if isinstance(value, list) else [value]:
             if isinstance(reference, str) and is_custom(reference):
-                with suppress(UserError):  # it may be text that only looks like one
+                with suppress(UserError):  # it may be plain text that only looks like PATH.py:NAME
                     codes.append(UserCode.read(reference, key))
         if codes:
             yield f"the hash of what {key} imports", _hash([code.neighbours() for code in codes])

@@ -44,7 +44,7 @@ _DEFAULT_MAX_SEQ_LEN = 4096
 
 @dataclass(frozen=True)
 class ModelPlan:
-    """The policy without its weights."""
+    """Everything about the policy except its weights: its recipe, configs, tokenizer and length limit."""
 
     recipe: Recipe
     config: Any
@@ -53,8 +53,10 @@ class ModelPlan:
     max_seq_len: int
 
     def save(self, folder: Path) -> None:
+        """Write the configs, the tokenizer and the processor into a checkpoint's folder."""
         target = folder / "policy" / "huggingface"
-        if is_tied(self.config) and not is_tied(self.recipe.config()):  # as a Hub model's weights have since shown
+        # A Hub model's weights arrive after its config, and may have shown that its embeddings are not tied.
+        if is_tied(self.config) and not is_tied(self.recipe.config()):
             set_tied(self.config, False)
         self.config.save_pretrained(target)
         if self.recipe.head == "tokens":
@@ -65,7 +67,7 @@ class ModelPlan:
                 self.template.processor.save(target, tokenizer)
 
     def contents(self, config: RunConfig) -> dict[str, str]:
-        """What a resumed run must share with its checkpoint, beside its options and rows."""
+        """Return the hashes that a resumed run must share with its checkpoint, besides its options and rows."""
         sampler = config.data.sampler
         return {
             "the chat template's hash": sha256(str(self.template.tokenizer.chat_template).encode()).hexdigest(),
@@ -81,41 +83,57 @@ def head_of(config: RunConfig) -> Literal["tokens", "scalar"]:
 
 def plan_model(config: RunConfig) -> ModelPlan:
     """Read the policy's config and tokenizer, and check its recipe on a model without weights."""
+    policy = config.policy
     head = head_of(config)
-    name = pin_input(config, config.policy.model_name, "policy.model_name")
-    policy, own = config.policy, load_model_config(name)
+    name = pin_input(config, policy.model_name, "policy.model_name")
+    base_config = load_model_config(name)
     processor = load_processor(name, "policy.model_name", policy.processor_kwargs)
     tokenizer, new_tokens = prepare_tokenizer(policy, name, processor)
     if not policy.tokenizer_name:  # another model's tokenizer that is too large is refused below
-        rowless = tokens_without_rows(policy, tokenizer, own.get_text_config().vocab_size)
-        new_tokens = tuple(sorted({*new_tokens, *rowless}))
-    lora = policy.lora.without(frozen_encoders(policy, own))
-    recipe = Recipe(name, "policy.model_name", head, new_tokens, lora, config.seed)
-    recipe = replace(recipe, overrides=policy.hf_config_overrides, processor_kwargs=policy.processor_kwargs)
-    model = check_recipe(replace(recipe, lora=LoraConfig()) if config.algorithm == "eval" else recipe)
-    text, original = model.get_text_config(), load_generation_config(name, model)
+        without_embeddings = tokens_without_rows(policy, tokenizer, base_config.get_text_config().vocab_size)
+        new_tokens = tuple(sorted({*new_tokens, *without_embeddings}))
+
+    recipe = Recipe(
+        name,
+        key="policy.model_name",
+        head=head,
+        new_tokens=new_tokens,
+        lora=policy.lora.without(frozen_encoders(policy, base_config)),
+        seed=config.seed,
+        overrides=policy.hf_config_overrides,
+        processor_kwargs=policy.processor_kwargs,
+    )
+    model_config = check_recipe(replace(recipe, lora=LoraConfig()) if config.algorithm == "eval" else recipe)
+    text_config = model_config.get_text_config()
+    vocab_size = text_config.vocab_size
+    base_generation = load_generation_config(name, model_config)
+
     template = Template(tokenizer, processor)
-    unlearned = unlearned_tokens(config.policy, template, original, text)
-    recipe = replace(recipe, unlearned_tokens=tuple(token for token in unlearned if token < text.vocab_size))
-    if config.policy.tokenizer_name and len(tokenizer) > text.vocab_size:
-        raise UserError(f"policy.tokenizer_name: it has {len(tokenizer)} tokens, and the model only {text.vocab_size}")
-    stops = stop_tokens(config.generation.eos_token_id, template, original, text)
-    if config.generation.eos_token_id is not None and max(stops, default=0) >= text.vocab_size:
-        raise UserError(f"generation.eos_token_id: the model has only {text.vocab_size} tokens")
+    unlearned = unlearned_tokens(policy, template, base_generation, text_config)
+    recipe = replace(recipe, unlearned_tokens=tuple(token for token in unlearned if token < vocab_size))
+    if policy.tokenizer_name and len(tokenizer) > vocab_size:
+        raise UserError(f"policy.tokenizer_name: it has {len(tokenizer)} tokens, and the model only {vocab_size}")
+    stops = stop_tokens(config.generation.eos_token_id, template, base_generation, text_config)
+    if config.generation.eos_token_id is not None and max(stops, default=0) >= vocab_size:
+        raise UserError(f"generation.eos_token_id: the model has only {vocab_size} tokens")
     if head == "scalar":  # transformers scores a batch only if the model knows what it is padded with
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        text.pad_token_id = tokenizer.pad_token_id
+        text_config.pad_token_id = tokenizer.pad_token_id
+
     # An export stops where training did, and carries no sampling settings that training did not use.
-    generation = type(original)(
-        bos_token_id=original.bos_token_id, pad_token_id=tokenizer.pad_token_id, eos_token_id=sorted(stops)
+    generation_config = type(base_generation)(
+        bos_token_id=base_generation.bos_token_id, pad_token_id=tokenizer.pad_token_id, eos_token_id=sorted(stops)
     )
-    return ModelPlan(recipe, model, generation, template, max_seq_len(config, text))
+    return ModelPlan(recipe, model_config, generation_config, template, max_seq_len(config, text_config))
 
 
 def pin_input(config: RunConfig, name: str, key: str) -> str:
+    """Pin a model's name to one version of its files, and refuse a model that this run would overwrite."""
     pinned = pin_model(name, key)
-    records = [config.log_dir / "model", config.save_dir]
-    if config.algorithm != "eval" and any(Path(unpinned(pinned)).is_relative_to(own.resolve()) for own in records):
+    if config.algorithm == "eval":
+        return pinned
+    outputs = [config.log_dir / "model", config.save_dir]
+    if any(Path(unpinned(pinned)).is_relative_to(folder.resolve()) for folder in outputs):
         raise UserError(f"{key}: {name} is where this run writes. Give this run another name or logger.log_dir.")
     return pinned
 
@@ -143,7 +161,9 @@ def check_recipe(recipe: Recipe) -> Any:
 
 
 def _check_overrides(recipe: Recipe, model: Any) -> None:
-    key, original = f"{recipe.section}.hf_config_overrides", shapes_of(skeleton(replace(recipe, overrides={}).config()))
+    """Refuse `hf_config_overrides` that the stored weights would not fit, or whose attention cannot be used."""
+    key = f"{recipe.section}.hf_config_overrides"
+    original = shapes_of(skeleton(replace(recipe, overrides={}).config()))
     shapes = shapes_of(model)
     if changed := [name for name in shapes if original.get(name) != shapes[name]]:
         raise UserError(f"{key}: with these, the model's files have no weights that fit {changed[0]}")
@@ -157,11 +177,13 @@ def _check_overrides(recipe: Recipe, model: Any) -> None:
         log.warning("With %s.attn_implementation, rows are padded and prompts are not shared in training.", key)
 
 
-def max_seq_len(config: RunConfig, model: Any) -> int:
-    context, chosen = getattr(model, "max_position_embeddings", None), config.policy.max_seq_len
+def max_seq_len(config: RunConfig, text_config: Any) -> int:
+    """Return `policy.max_seq_len` or its default, and refuse a value that the model's context does not allow."""
+    context = getattr(text_config, "max_position_embeddings", None)
+    chosen = config.policy.max_seq_len
     if context and chosen and chosen > context:
         raise UserError(f"policy.max_seq_len is {chosen}, but the model's context has {context} tokens")
-    rope = getattr(model, "rope_parameters", None) or {}
+    rope = getattr(text_config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this length it changes the frequencies of the whole forward pass
         context = rope.get("original_max_position_embeddings", context)
         if context and chosen and chosen > context:

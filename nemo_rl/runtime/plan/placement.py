@@ -12,24 +12,32 @@ from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.vllm import settings as vllm
 
-Placement = dict[str, ClusterShape]  # of the policy, and of each role that is apart from it
+Placement = dict[str, ClusterShape]  # the devices of the policy, and of each role that has its own
 
 
 def policy_shape(config: RunConfig) -> ClusterShape:
-    return ClusterShape.from_config(config.cluster, [devices for _, devices in _asked_for(config).values()])
+    """Return the policy's devices, given those that the other roles ask for."""
+    return ClusterShape.from_config(config.cluster, [devices for _, devices in _requested_devices(config).values()])
 
 
 def place(config: RunConfig, policy: ClusterShape) -> Placement:
+    """Return the devices of the policy and of every role that has its own."""
     shapes = {"policy": policy}
-    for role, (key, devices) in _asked_for(config).items():
-        shapes[role] = policy.beside(devices, key, sum(shape.gpus_per_node for shape in shapes.values()))
+    for role, (key, devices) in _requested_devices(config).items():
+        gpus_taken = sum(shape.gpus_per_node for shape in shapes.values())
+        shapes[role] = policy.beside(devices, key, gpus_taken)
     if urls := config.generation.urls:  # a worker talks to each server
         shapes["generation"] = replace(policy, num_nodes=1, workers_per_node=len(urls), device=torch.device("cpu"))
     elif config.max_staleness and policy.device.type == "cpu":  # processes on a CPU need not take turns
         shapes.setdefault("generation", policy)
-    if config.samples and shapes.get("generation", policy).gpus_per_node:
-        _check_the_engines_share(config)
+    if config.samples and engine_shape(shapes).gpus_per_node:
+        _check_gpu_memory_utilization(config)
     return shapes
+
+
+def engine_shape(shapes: Placement) -> ClusterShape:
+    """Return the engine's devices, which are the policy's unless it has its own."""
+    return shapes.get("generation", shapes["policy"])
 
 
 def needs_processes(config: RunConfig, backend: str) -> bool:
@@ -37,9 +45,10 @@ def needs_processes(config: RunConfig, backend: str) -> bool:
     return bool(config.max_staleness) or config.serves or backend != "builtin"
 
 
-def parks(shapes: Placement, home: str, backend: str) -> bool:
+def offloads_by_default(shapes: Placement, home: str, backend: str) -> bool:
     """Whether a model leaves its GPUs between turns, unless the user or the memory planner says otherwise."""
-    return home == "policy" and "generation" not in shapes and backend != "builtin" and bool(shapes[home].gpus_per_node)
+    shares_with_the_engine = home == "policy" and "generation" not in shapes
+    return shares_with_the_engine and backend != "builtin" and bool(shapes[home].gpus_per_node)
 
 
 def holds_a_reference(config: RunConfig) -> bool:
@@ -51,8 +60,9 @@ def holds_a_reference(config: RunConfig) -> bool:
     return bool(config.rl.reference.refresh or not config.policy.lora.rank)
 
 
-def _check_the_engines_share(config: RunConfig) -> None:
-    backend, limit = config.generation.backend, config.cluster.resources.gpu_memory_fraction
+def _check_gpu_memory_utilization(config: RunConfig) -> None:
+    backend = config.generation.backend
+    limit = config.cluster.resources.gpu_memory_fraction
     if backend == "auto" and vllm.installed_version():
         backend = "vllm"
     engine = getattr(config.generation, f"{backend}_cfg", None)
@@ -63,16 +73,18 @@ def _check_the_engines_share(config: RunConfig) -> None:
         )
 
 
-def _asked_for(config: RunConfig) -> dict[str, tuple[str, DevicesConfig]]:
+def _requested_devices(config: RunConfig) -> dict[str, tuple[str, DevicesConfig]]:
+    """Return the config key and the `cluster` section of each role that asks for devices of its own."""
     if not config.samples:
         return {}
-    own, roles = config.algorithm, {"generation": ("generation.cluster", config.generation.cluster)}
+    algorithm = config.algorithm
+    roles = {"generation": ("generation.cluster", config.generation.cluster)}
     if holds_a_reference(config):
-        roles["reference"] = f"{own}.reference.cluster", config.rl.reference.cluster
-    if own == "ppo":
+        roles["reference"] = f"{algorithm}.reference.cluster", config.rl.reference.cluster
+    if algorithm == "ppo":
         roles["critic"] = "ppo.critic.cluster", config.ppo.critic.cluster
-    if own == "distill":
+    if algorithm == "distill":
         roles["teacher"] = "distill.teacher.cluster", config.distill.teacher.cluster
     if config.env.reward_model:
-        roles["reward"] = f"{own}.env.cluster", config.env.cluster
+        roles["reward"] = f"{algorithm}.env.cluster", config.env.cluster
     return {role: (key, devices) for role, (key, devices) in roles.items() if devices.is_set}

@@ -19,13 +19,13 @@ from nemo_rl.models.sizes import ModelSizes
 from nemo_rl.runtime.plan.critic_and_teacher import check_critic_and_teacher, checked_recipes
 from nemo_rl.runtime.plan.model import ModelPlan, head_of, max_seq_len
 from nemo_rl.runtime.plan.model_specs import model_specs, recipes_for
-from nemo_rl.runtime.plan.placement import Placement, place, policy_shape
+from nemo_rl.runtime.plan.placement import Placement, engine_shape, place, policy_shape
 from nemo_rl.runtime.plan.run_plan import RunPlan
 from nemo_rl.runtime.plan.sampling import checked_engine, choose_engine, require_below
 from nemo_rl.runtime.plan.steps import check_updates
 from nemo_rl.runtime.plan.trainer import plan_shape
 
-_ELSEWHERE = "elsewhere:1"  # with an address, a shape is not held against this machine
+_ELSEWHERE = "elsewhere:1"  # a stand-in Ray address: with one, devices are not checked against this machine's
 
 
 class ModelConfigs:
@@ -40,11 +40,13 @@ class ModelConfigs:
         self._sizes: dict[str, ModelSizes] = {}
 
     def pin(self, name: str, key: str) -> str:
+        """Pin a model's name to one version of its files."""
         if name not in self._pinned:
             self._pinned[name] = pin_model(name, key)
         return self._pinned[name]
 
     def sizes(self, recipe: Recipe) -> ModelSizes:
+        """Return the sizes of a recipe's model, from a copy without weights."""
         key = json.dumps(asdict(recipe), default=repr)
         if key not in self._sizes:
             model = skeleton(recipe.config())
@@ -82,7 +84,7 @@ def make_plan(config: RunConfig, models: ModelPlan | ModelConfigs) -> RunPlan:
         policy = engine.recipe
         if isinstance(models, ModelPlan):
             engine = checked_engine(engine, models, shapes)
-        check_replicas(engine, shapes.get("generation", shapes["policy"]).world_size)
+        check_replicas(engine, engine_shape(shapes).world_size)
 
     if isinstance(models, ModelPlan):
         recipes = checked_recipes(config, models, policy)
@@ -110,6 +112,7 @@ def make_objective(config: RunConfig) -> RLObjective | SupervisedObjective | Non
 
 
 def _place_on_any_machine(config: RunConfig, with_gpus: bool) -> Placement:
+    """Place the roles as the config asks, even if this machine does not have so many devices."""
     cluster = config.cluster
     changes: dict[str, object] = {"ray": cluster.ray.model_copy(update={"address": _ELSEWHERE})}
     if with_gpus and cluster.gpus_per_node is None and not torch.cuda.device_count():

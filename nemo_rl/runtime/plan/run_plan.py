@@ -17,11 +17,11 @@ from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.sizes import ModelSizes
 from nemo_rl.runtime.lifecycle.settings import RunSettings
 from nemo_rl.runtime.plan.model_specs import Role, model_specs
-from nemo_rl.runtime.plan.placement import Placement, needs_processes
+from nemo_rl.runtime.plan.placement import Placement, engine_shape, needs_processes
 from nemo_rl.runtime.plan.shared_paths import shared_paths
 from nemo_rl.runtime.plan.steps import DEFAULT_BATCH_SIZE, derived_size
 
-_MANY_ROWS = 4096  # for each worker, where the data has not been read
+_MANY_ROWS = 4096  # the held-out rows assumed for each worker, before the data has been read
 
 
 class Load(NamedTuple):
@@ -34,12 +34,16 @@ class Load(NamedTuple):
 
     @property
     def tokens(self) -> int:
+        """The most tokens in the engine's cache. A group's prompt counts once."""
         return math.ceil(self.sequences / self.group_size) * self.prompt_length + self.sequences * self.response_length
 
 
 @dataclass(frozen=True)
 class RunPlan:
-    """It holds no data and no weights. Code outside the `plan` package reads its properties, and not its `config`."""
+    """What a run will do: its objective, its models and their devices, its engine and its batch sizes.
+
+    It holds no data and no weights. Code outside the `plan` package reads its properties, and not its `config`.
+    """
 
     config: RunConfig
     objective: RLObjective | SupervisedObjective | None
@@ -56,6 +60,7 @@ class RunPlan:
 
     @property
     def settings(self) -> RunSettings:
+        """The parts of the config that logging, checkpoints and recovery need."""
         config = self.config
         return RunSettings(
             algorithm=config.algorithm,
@@ -103,16 +108,18 @@ class RunPlan:
 
     @property
     def is_in_process(self) -> bool:
+        """Whether the whole run lives in the driver's process, without Ray."""
         shapes = [replace(shape, address=self.config.cluster.ray.address) for shape in self.shapes.values()]
         return is_in_process(shapes, self.needs_processes)
 
     @property
     def engine_home(self) -> str:
+        """The key in `shapes` of the devices that the engine runs on."""
         return "generation" if "generation" in self.shapes else "policy"
 
     @property
     def group_size(self) -> int:
-        """The samples of one row or prompt."""
+        """The number of samples that one row or prompt gives."""
         if self.config.algorithm == "eval":
             return self.config.eval.num_tests_per_prompt
         if self.engine:
@@ -121,7 +128,7 @@ class RunPlan:
 
     @property
     def groups(self) -> int:
-        """The rows or prompts of a step."""
+        """The number of rows or prompts in a step."""
         if self.config.algorithm == "eval":
             return self._held_out
         if self.engine:
@@ -130,9 +137,11 @@ class RunPlan:
 
     @property
     def update_size(self) -> int:
-        """The samples of an update."""
+        """The number of samples in an update."""
         whole_step = self.groups * self.group_size
-        return self._global_batch_size or whole_step if isinstance(self.objective, RLObjective) else whole_step
+        if isinstance(self.objective, RLObjective):
+            return self._global_batch_size or whole_step
+        return whole_step
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -141,19 +150,20 @@ class RunPlan:
 
     @property
     def sample_length(self) -> int:
-        """The most tokens of a sample."""
+        """The length in tokens of the longest possible sample."""
         if self.engine:
             return min(self.max_seq_len, self.loads[0].prompt_length + self.loads[0].response_length)
         return min(self.max_seq_len, self.config.data.tokenization.max_length or self.max_seq_len)
 
     @property
     def _global_batch_size(self) -> int:
-        """0 if the config leaves it open."""
+        """The size of an update, or 0 if the config leaves it to the algorithm's default."""
         given = self.known_update_size or self.config.training.global_batch_size
         return given or derived_size(self.config, self.shapes["policy"].world_size)
 
     @property
     def _held_out(self) -> int:
+        """The number of held-out prompts, or an upper estimate if the data has not been read."""
         return _most_held_out(self.config, self.shapes) if self.known_held_out is None else self.known_held_out
 
     def role(self, name: str) -> Role:
@@ -170,6 +180,7 @@ class RunPlan:
         return shared_paths(self.config, resumed)
 
     def replicas(self, role: Role) -> int:
+        """Return the number of a role's data-parallel replicas."""
         return self.shapes[role.home].world_size // role.spec.layout.sizes.per_replica
 
     def micro_batch_tokens(self, role: Role) -> int:
@@ -184,7 +195,10 @@ class RunPlan:
         return max(length * together, min(length * samples, limit))
 
     def unshared_tokens(self, role: Role) -> int:
-        """The most tokens of a micro-batch if each sample counts in full. The budget counts a group's prompt once."""
+        """Return the most tokens of a micro-batch if each sample counts in full.
+
+        The budget counts a shared prompt once.
+        """
         tokens = self.micro_batch_tokens(role)
         if role.budget.unit == "samples":
             return tokens
@@ -193,19 +207,20 @@ class RunPlan:
 
 
 def _loads(config: RunConfig, shapes: Placement, engine: EngineSpec, held_out: int) -> list[Load]:
-    shape = shapes.get("generation", shapes["policy"])
+    """Return the load on one engine replica in a step, followed by that in validation."""
+    shape = engine_shape(shapes)
     env = config.env
     replicas = max(1, shape.world_size // engine.workers_per_replica)
-    # A CPU's memory grows by need, and the worst case of these two would only give false alarms there.
+    # On a CPU memory is taken as needed, so the worst case of validation or of long chats would be a false alarm.
     validates = bool(shape.gpus_per_node and held_out)
-    has_turns = bool(shape.gpus_per_node and (env.gives_rewards or env.tools or env.mix or env.user.url))
+    is_multi_turn = bool(shape.gpus_per_node and (env.gives_rewards or env.tools or env.mix or env.user.url))
     new_tokens = config.generation.max_new_tokens
     prompt = config.data.max_prompt_length or engine.max_seq_len - (new_tokens or 1)
 
     def load(groups: int, group_size: int, limit: int | None) -> Load:
         sequences = math.ceil(groups / replicas) * group_size
         response = limit or engine.max_seq_len
-        if has_turns:  # each episode has a context of its own, which may grow to the limit
+        if is_multi_turn:  # each episode has a context of its own, which may grow to the limit
             return Load(sequences, 1, engine.max_seq_len, response)
         return Load(sequences, group_size, prompt, response)
 
@@ -221,7 +236,8 @@ def _loads(config: RunConfig, shapes: Placement, engine: EngineSpec, held_out: i
 
 
 def _most_held_out(config: RunConfig, shapes: Placement) -> int:
-    many = _MANY_ROWS * shapes.get("generation", shapes["policy"]).world_size
+    """Estimate from above how many held-out prompts there are, from the config alone."""
+    many = _MANY_ROWS * engine_shape(shapes).world_size
     if config.algorithm == "eval":
         return config.eval.max_samples or many
     if not config.data.validates:

@@ -1,4 +1,4 @@
-"""Settling what samples and what scores the samples, for RL and evaluation alike."""
+"""Choosing the engine, the sampling settings and the rewards, for RL and evaluation alike."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from nemo_rl.models.generation.vllm import settings as vllm
 from nemo_rl.models.modalities import check_engine
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.runtime.plan.model import ModelPlan
-from nemo_rl.runtime.plan.placement import Placement
+from nemo_rl.runtime.plan.placement import Placement, engine_shape
 from nemo_rl.tracking.text import abridged
 from nemo_rl.user_code import Custom
 
@@ -29,10 +29,11 @@ _PRECISIONS: dict[str, Precision] = {"bfloat16": "bf16", "float16": "fp16", "flo
 
 
 def open_rewards(config: RunConfig) -> AbstractContextManager[Rewards]:
-    own, env = config.algorithm, config.env
-    if own == "eval" and "accuracy" not in config.eval.metrics:
+    """Start the run's rewards. An evaluation that does not ask for accuracy has none."""
+    env = config.env
+    if config.algorithm == "eval" and "accuracy" not in config.eval.metrics:
         env = env.model_copy(update={"reward": None, "rewards": {}})
-    return Rewards.open(env, f"{own}.env", config.plugins)
+    return Rewards.open(env, f"{config.algorithm}.env", config.plugins)
 
 
 def open_environments(config: RunConfig) -> AbstractContextManager[Environments]:
@@ -49,30 +50,35 @@ class SamplingPlan:
     environments: Environments
 
     def playable(self, tasks: Table[Task], key: str) -> Table[Task]:
+        """Prepare tasks for their environments, and apply the prompt length limit. `key` names them in messages."""
         return self.renderer.fitting(self.environments.prepare(tasks), key)
 
     def example(self, task: Task) -> str:
+        """Return a task's prompt as the model sees it, to show at the start of a run."""
         prompt = self.renderer.template.decode(self.renderer.prompt(task.messages, task.tools))
         return f"A prompt ({task.location}):\n{abridged(prompt)}⟦the sampled response⟧\n"
 
 
 def plan_renderer(config: RunConfig, model: ModelPlan) -> PromptRenderer:
-    """Return what writes prompts, within the length that a response leaves them."""
-    max_new_tokens, length = config.generation.max_new_tokens, model.max_seq_len
-    require_below("generation.max_new_tokens", max_new_tokens, length)
-    require_below("data.max_prompt_length", config.data.max_prompt_length, length)
-    return PromptRenderer(model.template, config.data.max_prompt_length or length - (max_new_tokens or 1), config.data)
+    """Return the prompt renderer, with a length limit that leaves room for the response."""
+    max_new_tokens = config.generation.max_new_tokens
+    require_below("generation.max_new_tokens", max_new_tokens, model.max_seq_len)
+    require_below("data.max_prompt_length", config.data.max_prompt_length, model.max_seq_len)
+    max_prompt_length = config.data.max_prompt_length or model.max_seq_len - (max_new_tokens or 1)
+    return PromptRenderer(model.template, max_prompt_length, config.data)
 
 
 def plan_sampling(config: RunConfig, model: ModelPlan, environments: Environments) -> SamplingPlan:
-    options, length = config.generation, model.max_seq_len
+    """Check the generation options against the model, and return how to render, sample and parse."""
+    options = config.generation
     renderer = plan_renderer(config, model)
-    if max(options.stop_token_ids, default=0) >= (size := model.config.get_text_config().vocab_size):
-        raise UserError(f"generation.stop_token_ids: the model has only {size} tokens")
-    ends = () if options.ignore_eos else model.generation_config.eos_token_id
+    vocab_size = model.config.get_text_config().vocab_size
+    if max(options.stop_token_ids, default=0) >= vocab_size:
+        raise UserError(f"generation.stop_token_ids: the model has only {vocab_size} tokens")
+    eos_tokens = () if options.ignore_eos else model.generation_config.eos_token_id
     sampling = Sampling(
-        max_new_tokens=options.max_new_tokens or length,
-        stop_tokens=frozenset([*ends, *options.stop_token_ids]),
+        max_new_tokens=options.max_new_tokens or model.max_seq_len,
+        stop_tokens=frozenset([*eos_tokens, *options.stop_token_ids]),
         stop_strings=tuple(options.stop_strings),
         **options.model_dump(include={"temperature", *RESHAPING}),
     )
@@ -84,7 +90,9 @@ def plan_sampling(config: RunConfig, model: ModelPlan, environments: Environment
 
 
 def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: Placement) -> EngineSpec:
-    backend, precision = _choose_backend(config, shapes.get("generation", shapes["policy"])), config.policy.precision
+    """Choose the engine's backend and precision. Whether this machine has it is checked by `checked_engine`."""
+    backend = _choose_backend(config, engine_shape(shapes))
+    precision = config.policy.precision
     if backend != "builtin":
         precision = _PRECISIONS.get(getattr(config.generation, f"{backend}_cfg").dtype, precision)
     if config.algorithm == "eval":  # which trains no adapter
@@ -94,7 +102,7 @@ def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: P
 
 def checked_engine(spec: EngineSpec, model: ModelPlan, shapes: Placement) -> EngineSpec:
     """Check that this machine has the engine and that it can run the model, and load a user's own."""
-    shape = shapes.get("generation", shapes["policy"])
+    shape = engine_shape(shapes)
     check_engine(spec.backend, spec.options, model.config, model.template.processor)
     if is_custom(name := spec.options.backend):
         spec = replace(spec, custom=Custom.read(name, "generation.backend", spec.options.backend_kwargs, ENGINE_INPUTS))
@@ -119,5 +127,6 @@ def _choose_backend(config: RunConfig, shape: ClusterShape) -> Literal["builtin"
 
 
 def require_below(key: str, limit: int | None, max_seq_len: int) -> None:
+    """Refuse a limit on the prompt or the response that leaves no room for the other."""
     if limit and limit >= max_seq_len:
         raise UserError(f"{key} ({limit}) must be below policy.max_seq_len ({max_seq_len}): prompt plus response")

@@ -16,62 +16,80 @@ from nemo_rl.remote import is_url
 
 
 def shared_paths(config: RunConfig, resumed: Checkpoint | None = None) -> dict[str, Path]:
-    """By their keys. A name that is no path here, such as a URL or a Hub id, is none on the other nodes either."""
+    """Return the paths that every node must see, by their config keys.
+
+    A name that is not a path on this machine, such as a URL or a Hub id, is left out.
+    """
     models = model_names(config)
-    texts = {f"policy.{name}": getattr(config.policy, name) for name in ("tokenizer_name", "chat_template")}
-    texts = {key: name for key, name in texts.items() if name and not is_jinja(name)}
-    found = {key: _find(name) for key, name in (models | texts | data_names(config) | _code(config)).items() if name}
-    if constants.HF_HUB_OFFLINE:  # then no node can fetch what its cache lacks
-        found |= {key: _find(str(cache_folder(name))) for key, name in models.items() if not found[key]}
+    names = models | _tokenizer_names(config) | data_names(config) | _code_files(config)
+    found = {key: _find_path(name) for key, name in names.items() if name}
+    if constants.HF_HUB_OFFLINE:  # no node can download a Hub model, so each must see it in the cache
+        for key, name in models.items():
+            if not found[key]:
+                found[key] = _find_path(str(cache_folder(name)))
     paths = {key: path for key, path in found.items() if path}
-    paths |= {"the checkpoint to resume from": resumed.folder.absolute()} if resumed else {}
-    return paths if config.algorithm == "eval" else paths | {CHECKPOINTS: config.save_dir.absolute()}
+    if resumed:
+        paths["the checkpoint to resume from"] = resumed.folder.absolute()
+    if config.algorithm != "eval":
+        paths[CHECKPOINTS] = config.save_dir.absolute()
+    return paths
 
 
 def model_names(config: RunConfig) -> dict[str, str]:
-    """Those whose weights the run reads."""
-    own = config.algorithm
-    names = {
-        "policy.model_name": config.policy.model_name,
-        "ppo.critic.model_name": config.ppo.critic.model_name if own == "ppo" else None,
-        "distill.teacher.model_name": config.distill.teacher.model_name if own == "distill" else None,
-        f"{own}.env.reward": config.env.reward_model if config.samples else None,
-    }
+    """Return the names of the models whose weights the run reads, by their config keys."""
+    names: dict[str, str | None] = {"policy.model_name": config.policy.model_name}
+    if config.algorithm == "ppo":
+        names["ppo.critic.model_name"] = config.ppo.critic.model_name
+    if config.algorithm == "distill":
+        names["distill.teacher.model_name"] = config.distill.teacher.model_name
+    if config.samples:
+        names[f"{config.algorithm}.env.reward"] = config.env.reward_model
     return {key: name for key, name in names.items() if name}
 
 
 def data_names(config: RunConfig) -> dict[str, str]:
+    """Return the names of the data sets that the run reads, by their config keys."""
     if config.algorithm == "eval" and config.eval.dataset_name:
-        return _each("eval.dataset_name", config.eval.dataset_name)
-    data = config.data
-    return _each("data.dataset_name", data.dataset_name) | _each("data.val_dataset_name", data.val_dataset_name)
+        return _by_key("eval.dataset_name", config.eval.dataset_name)
+    training = _by_key("data.dataset_name", config.data.dataset_name)
+    validation = _by_key("data.val_dataset_name", config.data.val_dataset_name)
+    return training | validation
 
 
-def _code(config: RunConfig) -> dict[str, str]:
-    own = config.algorithm
-    references = _each("plugins", config.plugins) | {
+def _tokenizer_names(config: RunConfig) -> dict[str, str]:
+    """Return the names of the tokenizer and the chat template. A template that is written inline has none."""
+    names = {"policy.tokenizer_name": config.policy.tokenizer_name, "policy.chat_template": config.policy.chat_template}
+    return {key: name for key, name in names.items() if name and not is_jinja(name)}
+
+
+def _code_files(config: RunConfig) -> dict[str, str]:
+    """Return the user's Python files that the config names, by their config keys."""
+    section = config.algorithm
+    references = _by_key("plugins", config.plugins) | {
         "data.dataset_class": config.data.dataset_class,
         "data.sampler": config.data.sampler,
         "policy.backend": config.policy.backend,
     }
     if config.samples:
-        parts = config.env.parts
-        references |= {f"{own}.env.reward{'s.' * bool(name)}{name}": part.reward for name, part in parts.items()}
+        for name, part in config.env.parts.items():
+            key = f"{section}.env.rewards.{name}" if name else f"{section}.env.reward"
+            references[key] = part.reward
         references["generation.backend"] = config.generation.backend
     if isinstance(config.training, RLConfig):
-        references[f"{own}.loss.name"] = config.rl.loss.name
+        references[f"{section}.loss.name"] = config.rl.loss.name
     files = {key: name if name.endswith(".py") else name.rpartition(":")[0] for key, name in references.items() if name}
     return {key: file for key, file in files.items() if file.endswith(".py")}
 
 
-def _each(key: str, names: str | list[str] | None) -> dict[str, str]:
+def _by_key(key: str, names: str | list[str] | None) -> dict[str, str]:
+    """Map `key` to a single name, or `key[0]`, `key[1]` and so on to the names of a list."""
     if isinstance(names, list):
         return {f"{key}[{index}]": name for index, name in enumerate(names)}
     return {key: names} if names else {}
 
 
-def _find(name: str) -> Path | None:
-    """A glob stands for its last match."""
+def _find_path(name: str) -> Path | None:
+    """Return the absolute path that a name stands for, if it exists. A glob stands for its last match."""
     if is_url(name):
         return None
     name = os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises for an unknown user)

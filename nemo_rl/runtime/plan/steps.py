@@ -12,10 +12,11 @@ from nemo_rl.runtime.lifecycle.schedule import samples_per_replica
 
 log = logging.getLogger("nemo_rl")
 
-DEFAULT_BATCH_SIZE = 32  # without sampling
+DEFAULT_BATCH_SIZE = 32  # for the algorithms that do not sample
 
 
 def plan_order(config: RunConfig, records: Sequence[Any], per_step: int, key: str) -> Order:
+    """Return the order in which steps take the rows. `key` is the option that sets `per_step`, for messages."""
     data = config.data
     if data.sampler:
         return SamplerOrder(records, per_step, data, config.data_seed)
@@ -28,33 +29,43 @@ def plan_order(config: RunConfig, records: Sequence[Any], per_step: int, key: st
 
 
 def validation_rows(config: RunConfig, rows: int, per_step: int) -> list[int]:
-    """The rows that `val_batches` leaves, evenly spaced so that they come from every data set."""
+    """Return the indices of the rows that `val_batches` allows, evenly spaced so as to cover every data set."""
     count = min(rows, (config.training.val_batches or rows) * per_step)
     return [index * rows // count for index in range(count)]
 
 
 def check_updates(config: RunConfig, size: int) -> None:
+    """Refuse an update size that does not divide the samples of an RL step."""
     if (samples := config.rl.samples_per_step) % size:
         raise UserError(f"{config.algorithm}.global_batch_size ({size}) must divide a step's {samples} samples")
 
 
 def derived_size(config: RunConfig, workers: int) -> int:
-    """What `gradient_accumulation_steps` makes of an update, or 0 without it."""
-    options, replicas = config.training, workers // config.policy.layout.sizes.per_replica
+    """Return the update size that `gradient_accumulation_steps` implies, or 0 if it is not set."""
+    options = config.training
+    replicas = workers // config.policy.layout.sizes.per_replica
     return (options.micro_batch_size or 0) * (options.gradient_accumulation_steps or 0) * replicas
 
 
 def update_size(config: RunConfig, default: int, workers: int, resumed: Checkpoint | None) -> int:
-    """Return the samples in an update. A resumed run whose options for that are the same keeps it in any layout."""
-    options, section = config.training, config.algorithm
-    replicas, derived = workers // config.policy.layout.sizes.per_replica, derived_size(config, workers)
+    """Return the number of samples in an update.
+
+    A size that follows from `gradient_accumulation_steps` depends on the number of replicas. A resumed run keeps its
+    checkpoint's size in any layout, unless those options have changed.
+    """
+    options = config.training
+    section = config.algorithm
+    replicas = workers // config.policy.layout.sizes.per_replica
+    derived = derived_size(config, workers)
     if options.global_batch_size:
         if options.gradient_accumulation_steps and derived != options.global_batch_size:
             log.warning(f"{section}.gradient_accumulation_steps has no effect: {section}.global_batch_size decides.")
         return options.global_batch_size
-    size, origin = derived or default, f"micro_batch_size x gradient_accumulation_steps x {replicas} replicas"
+    size = derived or default
+    origin = f"micro_batch_size x gradient_accumulation_steps x {replicas} replicas"
     if derived and resumed and _samples_per_replica(resumed, section) == derived // replicas:
-        size, origin = resumed.state["update_size"], "as in the checkpoint"
+        size = resumed.state["update_size"]
+        origin = "as in the checkpoint"
     if derived or size != default:
         log.warning("%s.global_batch_size is %d: %s.", section, size, origin)
     return size

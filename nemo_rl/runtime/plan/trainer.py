@@ -24,22 +24,26 @@ _DEFAULT_BUDGET = {"cpu": Budget(2048, ample=1024), "cuda": Budget(8192)}
 
 
 def plan_shape(config: RunConfig, recipe: Recipe) -> ClusterShape:
+    """Return the policy's devices, after checking that its backend loads and its layout fits them."""
     shape = policy_shape(config)
     policy = config.policy
-    _own_backend(policy, "policy")
+    _custom_backend(policy, "policy")
     spec = ModelSpec(recipe, policy.precision, layout=policy.layout)
     check_layout(replace(spec, gradient_checkpointing=bool(policy.gradient_checkpointing)), shape, "policy")
     return shape
 
 
 def describe_workers(config: RunConfig, shape: ClusterShape) -> str:
+    """Describe the policy's workers for the log, with their layout if it is not the default."""
     layout = config.policy.layout
+    if layout.is_default:
+        return str(shape)
     sizes = [f"{name} {size}" for name, size in layout.sizes._asdict().items() if size > 1]
-    split = f" ({', '.join([layout.backend, *sizes])})" if not layout.is_default else ""
-    return f"{shape}{split}"
+    return f"{shape} ({', '.join([layout.backend, *sizes])})"
 
 
 def plan_budget(model: ModelConfig, samples: int | None, shape: ClusterShape) -> Budget:
+    """Return the limit on a micro-batch: `samples` if that is given, and otherwise a number of tokens."""
     if samples:
         return Budget(samples, "samples")
     if model.max_tokens_per_micro_batch:
@@ -48,18 +52,22 @@ def plan_budget(model: ModelConfig, samples: int | None, shape: ClusterShape) ->
 
 
 def trained_spec(frozen: ModelSpec, model: ModelConfig, updates: UpdateConfig) -> ModelSpec:
-    optimizer = OptimizerSpec(updates.adam_betas, updates.adam_eps, updates.weight_decay, updates.max_grad_norm)
-    spec = replace(frozen, optimizer=optimizer, gradient_checkpointing=bool(model.gradient_checkpointing))
+    """Turn a frozen model's spec into a trained model's, by adding the optimizer and the training options."""
     return replace(
-        spec,
+        frozen,
+        optimizer=OptimizerSpec(updates.adam_betas, updates.adam_eps, updates.weight_decay, updates.max_grad_norm),
+        gradient_checkpointing=bool(model.gradient_checkpointing),
         offload=model.offload,
-        backend=_own_backend(model, frozen.recipe.section),
-        frozen=_frozen(model, frozen.recipe),
+        backend=_custom_backend(model, frozen.recipe.section),
+        frozen=_frozen_patterns(model, frozen.recipe),
     )
 
 
-def _frozen(model: ModelConfig, recipe: Recipe) -> tuple[str, ...]:
-    patterns = (*model.frozen, *(() if recipe.lora.rank else frozen_encoders(model, recipe.config())))
+def _frozen_patterns(model: ModelConfig, recipe: Recipe) -> tuple[str, ...]:
+    """Return the glob patterns of the weights that are not trained, after checking them against the model."""
+    patterns = tuple(model.frozen)
+    if not recipe.lora.rank:
+        patterns += tuple(frozen_encoders(model, recipe.config()))
     if not patterns:
         return ()
     key = f"{recipe.section}.frozen"
@@ -68,13 +76,14 @@ def _frozen(model: ModelConfig, recipe: Recipe) -> tuple[str, ...]:
         return ()
     names = list(shapes_of(skeleton(recipe.config())))
     matches = {pattern: [name for name in names if fnmatchcase(name, pattern)] for pattern in patterns}
-    if idle := [pattern for pattern, own in matches.items() if not own]:
-        log.warning("%s: no weight's name matches %s. One of the names is %s.", key, " or ".join(idle), names[1])
+    if unmatched := [pattern for pattern, matched in matches.items() if not matched]:
+        log.warning("%s: no weight's name matches %s. One of the names is %s.", key, " or ".join(unmatched), names[1])
     if set(names) == set().union(*matches.values()):
         raise UserError(f"{key} matches every weight, so there is nothing to train")
     return patterns
 
 
-def _own_backend(model: ModelConfig, section: str) -> Custom | None:
+def _custom_backend(model: ModelConfig, section: str) -> Custom | None:
+    """Load the user's own training backend, if the config names one."""
     key = f"{section}.backend"
     return Custom.read(model.backend, key, model.backend_kwargs, BACKEND_INPUTS) if model.backend else None

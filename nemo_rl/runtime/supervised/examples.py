@@ -22,9 +22,11 @@ from nemo_rl.tracking.text import abridged
 
 @dataclass(frozen=True)
 class Examples:
+    """The rows of SFT, DPO or a reward model, with their tokens. A row may give several samples."""
+
     records: Table[Example]
     sequences: Table[list[Marked]]
-    reference: dict[int, Tensor] = field(default_factory=dict)  # by row, at its trained tokens
+    reference: dict[int, Tensor] = field(default_factory=dict)  # each row's log-probs, at its trained tokens
 
     def __len__(self) -> int:
         return len(self.records)
@@ -34,21 +36,27 @@ class Examples:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of all tokens, and of which are trained."""
         digest = hashlib.blake2b(digest_size=16)
         for row in self.sequences:
             digest.update(b"".join(tokens.tobytes() + trained for _, tokens, trained in row))
         return digest.hexdigest()
 
     def batch(self, rows: Sequence[int]) -> Batch:
+        """Return these rows as a batch, with `reference_logprobs` if the run has computed them."""
         batch = self._bare_batch(rows)
         if not self.reference:
             return batch
-        column, known = torch.zeros(len(batch["tokens"])), torch.cat([self.reference[row] for row in rows])
-        return batch.with_columns(reference_logprobs=column.masked_scatter(batch["trained"], known))
+        logprobs = torch.cat([self.reference[row] for row in rows])
+        column = torch.zeros(len(batch["tokens"])).masked_scatter(batch["trained"], logprobs)
+        return batch.with_columns(reference_logprobs=column)
 
     def add_reference(self, steps: Iterable[Sequence[int]], logprobs: Callable[[Batch], Tensor]) -> None:
-        """Compute what is not known yet, in the batches in which the rows first come up. A row's numbers then do not
-        depend on when they are computed."""
+        """Compute the reference's log-probs for the rows of these steps that do not have them yet.
+
+        Each row is computed in the batch in which it first comes up, so that its numbers do not depend on when this is
+        called.
+        """
         for step in steps:
             if rows := [row for row in dict.fromkeys(step) if row not in self.reference]:
                 batch = self._bare_batch(rows)
@@ -56,19 +64,20 @@ class Examples:
                 self.reference.update(zip(rows, logprobs(batch)[batch["trained"]].split(counts), strict=True))
 
     def save_reference(self, file: Path, contents: str) -> None:
+        """Save the reference's log-probs. `contents` is a hash of the rows and the model."""
         values = list(self.reference.values())
         index = {"rows": torch.tensor(list(self.reference)), "counts": torch.tensor(list(map(len, values)))}
         save_file(index | {f"logprobs of {contents}": torch.cat(values)}, file)
 
     def load_reference(self, file: Path, contents: str) -> None:
-        """`contents` stands for the rows and the model, so that a run which has changed them computes afresh."""
+        """Load the saved log-probs, unless the rows or the model have changed. `contents` is a hash of both."""
         saved = load_file(file) if file.exists() else {}
         if (logprobs := saved.get(f"logprobs of {contents}")) is not None:
             pieces = logprobs.clone().split(saved["counts"].tolist())  # not a view of a file that will be removed
             self.reference.update(zip(saved["rows"].tolist(), pieces, strict=True))
 
     def show(self, template: Template) -> str:
-        """The first row as the model sees it."""
+        """Return the first row as the model sees it, with the trained tokens marked."""
         lines = [f"A row ({self.records[0].location}), with what is trained in ⟦ ⟧:"]
         last_of_side = {sequence.side: sequence for sequence in self.sequences[0]}
         for side, sequence in last_of_side.items():

@@ -1,1 +1,1 @@
-"""What a run would take, from its config and its models' configs alone."""
+"""The memory planner: it estimates a run's memory from configs alone, and chooses the options that make it fit."""

@@ -41,6 +41,8 @@ _SLACK = 0.5 * GIB  # above the least share that the engine is thought to start 
 
 
 class _Speedup(NamedTuple):
+    """A faster value for one option, and the conditions for taking it."""
+
     key: str
     value: Any
     cache_tokens: float  # that the cache of vLLM or SGLang must still hold
@@ -49,7 +51,7 @@ class _Speedup(NamedTuple):
 
 
 def choose(plan: RunPlan) -> RunPlan:
-    """Return the outline with a value for every open option. `chosen` lists them.
+    """Return the plan with a value for every open option. Its `chosen` lists them.
 
     On GPUs of unknown size they get their usual values. None of them changes what is learned.
     """
@@ -78,6 +80,7 @@ def choose(plan: RunPlan) -> RunPlan:
 
 
 def _leanest(plan: RunPlan) -> Iterator[tuple[str, Any]]:
+    """Yield each option with the value that takes the least memory."""
     yield MAX_NUM_SEQS, min(_NUM_SEQS[0], _most_sequences(plan))
     yield ENGINE_OFFLOAD, True
     for keys in map(RoleKeys.of, plan.roles):
@@ -87,7 +90,7 @@ def _leanest(plan: RunPlan) -> Iterator[tuple[str, Any]]:
 
 
 def _speedups(plan: RunPlan) -> Iterator[_Speedup]:
-    """The most valuable first."""
+    """Yield the speed-ups to try, the most valuable first."""
     few = _FEW_SAMPLES * plan.sample_length
     step_tokens = plan.loads[0].tokens if plan.engine else 0
     step_sequences = plan.loads[0].sequences if plan.engine else 0
@@ -130,14 +133,14 @@ def _more_sequences(plan: RunPlan, wanted: int) -> Iterator[_Speedup]:
 
 
 def _most_sequences(plan: RunPlan) -> int:
-    """vLLM refuses more sequences than a pass has tokens."""
+    """Return the highest `max_num_seqs` to try. vLLM refuses more sequences than a pass has tokens."""
     if plan.engine and plan.engine.backend == "vllm":
         return plan.engine.options.vllm_cfg.tokens_per_pass or _NUM_SEQS[-1]
     return _NUM_SEQS[-1]
 
 
 def _wanted_tokens(plan: RunPlan) -> float:
-    """The cache with which no response of a step waits, and few of a validation's."""
+    """Return the tokens of a cache with which no response of a step waits, and few of a validation's do."""
     if not plan.engine:
         return 0
     running = min(_NUM_SEQS[-1], max(load.sequences for load in plan.loads))
@@ -148,7 +151,8 @@ def _with_share(plan: RunPlan, usual: Values) -> RunPlan:
     """Give vLLM or SGLang the memory that the other values leave, unless the user has set its share."""
     if not plan.engine or (key := share_key(plan.engine)) not in usual:
         return plan
-    engine, backend = EngineMemory(plan), plan.engine.backend
+    engine = EngineMemory(plan)
+    backend = plan.engine.backend
     awake = [phase for phase in phases(plan) if backend in phase.parts]
     spare = min(_budget(plan, phase) - _with_margin(phase) + phase.parts[backend] for phase in awake)
     if plan.engine_home == "policy" and not plan.engine.options.offload:
@@ -165,10 +169,12 @@ def _with_share(plan: RunPlan, usual: Values) -> RunPlan:
 
 def _keeps_the_cache(before: RunPlan, after: RunPlan, speedup: _Speedup) -> bool:
     """Whether the cache holds the tokens that the speed-up asks for, or else has hardly shrunk."""
-    old, new = EngineMemory(before), EngineMemory(after)
+    old = EngineMemory(before)
+    new = EngineMemory(after)
     if not after.engine or not new.has_a_share:
         return True
-    old_cache, new_cache = old.share - old.overhead, new.share - new.overhead
+    old_cache = old.share - old.overhead
+    new_cache = new.share - new.overhead
     if new_cache >= new.cache_for(speedup.cache_tokens):
         return True
     return speedup.cache_loss is not None and old_cache - new_cache <= speedup.cache_loss * abs(old_cache)
@@ -186,6 +192,7 @@ def _is_modelled(plan: RunPlan) -> bool:
 
 
 def _is_usual(value: bool | int, usual: bool | int) -> bool:
+    """Whether a value is no more demanding than the usual one."""
     return value == usual if isinstance(value, bool) else value <= usual
 
 
@@ -194,8 +201,10 @@ def _on_gpus(plan: RunPlan) -> list[Phase]:
 
 
 def _budget(plan: RunPlan, phase: Phase) -> float:
+    """Return the bytes that the planner lets a phase fill."""
     return _FILL * (room(plan, phase.home) or 0)
 
 
 def _with_margin(phase: Phase) -> float:
+    """Return a phase's bytes, with a safety margin on the parts that are only estimated."""
     return sum(size * _TRANSIENT_FACTOR if name in _TRANSIENT else size for name, size in phase.parts.items())

@@ -26,7 +26,7 @@ _SGLANG_PART_OF_THE_GPU = 1 / 6  # that the estimate comes to with its default o
 
 
 def number_bytes(precision: str, device: torch.device) -> int:
-    """Return the size of one number. The GPU may be on another machine, and on any, `auto` takes two bytes."""
+    """Return the bytes of one number. On a GPU, which may be another machine's, `auto` always means two."""
     if precision == "auto" and device.type == "cuda":
         return 2
     return compute_dtype(precision, device).itemsize
@@ -34,7 +34,7 @@ def number_bytes(precision: str, device: torch.device) -> int:
 
 @dataclass(frozen=True)
 class EngineMemory:
-    """All sizes are in bytes."""
+    """The memory of one worker of a plan's engine. All sizes are in bytes."""
 
     plan: RunPlan
 
@@ -51,6 +51,7 @@ class EngineMemory:
 
     @property
     def share(self) -> float:
+        """The memory that vLLM or SGLang reserves, by its `gpu_memory_utilization`."""
         assert self._options.gpu_memory_utilization
         return self._options.gpu_memory_utilization * self.whole
 
@@ -69,11 +70,13 @@ class EngineMemory:
 
     def cache_for(self, tokens: float) -> float:
         """Return the cache that vLLM or SGLang needs. Workers that outnumber the key heads hold copies of them."""
-        model, options = self._model, self._options
+        model = self._model
+        options = self._options
         workers = options.pipeline_parallel_size * min(options.tensor_parallel_size, model.key_heads or 1)
         return 2 * self._width * model.layers * model.keys * tokens / workers
 
     def sampling(self) -> dict[str, float]:
+        """Return the parts of the engine's memory while it samples."""
         backend = self._spec.backend
         if backend == "builtin":
             return max(map(self._builtin, self.plan.loads), key=lambda parts: sum(parts.values()))
@@ -83,7 +86,7 @@ class EngineMemory:
         return parts
 
     def asleep(self) -> dict[str, float]:
-        """What it keeps while another role has the device."""
+        """Return what the engine keeps while another role has the device."""
         if self._device.type == "cuda":
             # Sleep frees the weights and the cache, and nothing else for certain.
             return {} if self._spec.backend == "builtin" else {"sleeping engine": _GRAPHS + self._logits}
@@ -91,7 +94,7 @@ class EngineMemory:
         return {"engine weights": self._weights} if self._spec.has_a_fixed_base else {}
 
     def receiving(self, *, was_asleep: bool) -> dict[str, float]:
-        """What it holds during a weight sync. A sleeping engine wakes its cache only afterwards."""
+        """Return what the engine holds during a weight sync. A sleeping engine wakes its cache only afterwards."""
         if self._spec.backend == "builtin" or (was_asleep and self._device.type == "cuda"):
             parts = self.asleep() | {"engine weights": self._weights}
         else:
@@ -100,7 +103,7 @@ class EngineMemory:
 
     @property
     def _buckets(self) -> float:
-        """The sender's and the receiver's. A tensor is never split, and the head is the largest."""
+        """The buckets of a weight sync, at both ends. A tensor is never split, and the head is the largest."""
         width = number_bytes(self._spec.precision, self.plan.shapes["policy"].device)
         largest = max(self._spec.options.sync_bucket_bytes, width * self._model.head)
         copies = 3 if self._spec.backend == "sglang" else 2  # its server is one more process
@@ -130,7 +133,8 @@ class EngineMemory:
     @property
     def _workspace(self) -> float:
         """What a pass of vLLM or SGLang takes beside the weights and the cache."""
-        model, options = self._model, self._options
+        model = self._model
+        options = self._options
         total = self._gpu.total if self._gpu else 0
         if self._spec.backend == "sglang":
             asked = _SGLANG_BYTES_PER_TOKEN * (options.tokens_per_pass or 0)

@@ -24,9 +24,9 @@ class MemoryPlanner:
         self._settled: RunPlan | None = None
 
     def settle(self, clusters: Mapping[str, VirtualCluster]) -> RunPlan:
-        """Return the outline with the values to run with. `clusters` are reserved and still empty.
+        """Measure the GPUs, and return the plan with the values to run with. `clusters` are reserved and still empty.
 
-        It chooses once: after a fault, workers that are still dying would count as other programs.
+        It chooses only once: after a fault, workers that are still dying would count as other programs.
         """
         if self._settled is None:
             gpus = {}
@@ -42,16 +42,19 @@ class MemoryPlanner:
 
 
 def _warn_of_memory(plan: RunPlan) -> None:
-    """Only a notice, because rows are often far shorter than they may be."""
+    """Warn if the run may not fit. It is not refused, because rows are often far shorter than their limit."""
     shape = plan.shapes["policy"]
     # A cluster's nodes may be larger than this one. In `eval` nothing is lost, and a CPU's memory grows by need.
     if not shape.gpus_per_node and (shape.address or plan.config.algorithm == "eval"):
         return
-    for phase, has in shortages(plan)[:1]:
+    if short := shortages(plan):
+        phase, available = short[0]
         log.warning(
             "With samples of full length, %s takes about %.1f GiB on a device that has %.1f to give. "
             "`nemo-rl plan` proposes what fits.",
-            *(phase.name, phase.total / GIB, has / GIB),
+            phase.name,
+            phase.total / GIB,
+            available / GIB,
         )
 
 

@@ -12,6 +12,7 @@ from nemo_rl.config.parallel import DTensorConfig, MegatronConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.distributed.allocation import usable_memory
 from nemo_rl.models.policy.vocabulary import BLOCK_LOGITS, block_width
+from nemo_rl.models.sizes import ModelSizes
 from nemo_rl.runtime.plan.memory.engine_memory import EngineMemory, number_bytes
 from nemo_rl.runtime.plan.model_specs import Role
 from nemo_rl.runtime.plan.run_plan import RunPlan
@@ -23,7 +24,9 @@ _NCCL_BUFFERS = 1 * GIB
 
 
 class Phase(NamedTuple):
-    home: str
+    """One part of a step, such as sampling or training the policy, with the memory that a device then needs."""
+
+    home: str  # the role whose devices it runs on
     name: str
     parts: dict[str, float]  # in bytes
 
@@ -33,7 +36,10 @@ class Phase(NamedTuple):
 
 
 def room(plan: RunPlan, home: str) -> float | None:
-    """Return what one device of a role offers, or None for a GPU of unknown size. CPU workers share this machine."""
+    """Return the usable bytes of one device of a role, or None for a GPU of unknown size.
+
+    CPU workers share this machine's memory.
+    """
     if not plan.shapes[home].gpus_per_node:
         workers = sum(shape.workers_per_node for shape in plan.shapes.values() if not shape.gpus_per_node)
         return USABLE * usable_memory() / workers
@@ -44,40 +50,43 @@ def room(plan: RunPlan, home: str) -> float | None:
 
 
 def phases(plan: RunPlan) -> list[Phase]:
+    """Return the phases of a step, on every role's devices."""
     found = [phase for home in plan.shapes for phase in _phases_at(plan, home)]
     return [phase._replace(parts={name: size for name, size in phase.parts.items() if size}) for phase in found]
 
 
 def _phases_at(plan: RunPlan, home: str) -> Iterator[Phase]:
-    models = [_Model(role, plan) for role in plan.roles if role.home == home]
+    models = [_ModelMemory(role, plan) for role in plan.roles if role.home == home]
     engine = plan.engine if home == plan.engine_home else None
     if engine and engine.options.urls:
         engine = None
     runtime = {"runtime": _runtime(plan, home, bool(models), engine.backend if engine else None)}
 
-    def idle(but: "_Model | None") -> dict[str, float]:
-        return {"idle models": sum(model.at_rest() for model in models if model is not but)}
+    def waiting_models(running: _ModelMemory | None = None) -> dict[str, float]:
+        return {"idle models": sum(model.while_waiting() for model in models if model is not running)}
 
     waiting_engine: dict[str, float] = {}
     if engine:
         memory = EngineMemory(plan)
         sleeps = bool(engine.options.offload and models)
-        yield Phase(home, "sampling", memory.sampling() | idle(None) | runtime)
-        yield Phase(home, "sending weights", memory.receiving(was_asleep=sleeps) | idle(None) | runtime)
+        yield Phase(home, "sampling", memory.sampling() | waiting_models() | runtime)
+        yield Phase(home, "sending weights", memory.receiving(was_asleep=sleeps) | waiting_models() | runtime)
         waiting_engine = memory.asleep() if sleeps else memory.sampling()
     for model in models:
         if plan.config.algorithm == "eval" and model.role.name == "policy":
-            name, own = "loading the policy", model.state()
+            name = "loading the policy"
+            own = model.state()
         else:
             name = f"{'training' if model.role.spec.optimizer else 'scoring with'} the {model.role.name}"
-            own = model.at_work()
+            own = model.while_running()
         both = {part: own.get(part, 0) + waiting_engine.get(part, 0) for part in own | waiting_engine}
-        yield Phase(home, name, both | idle(model) | runtime)
+        yield Phase(home, name, both | waiting_models(running=model) | runtime)
 
 
 def _runtime(plan: RunPlan, home: str, has_models: bool, engine: str | None) -> float:
+    """Return the bytes that a device's processes take before any tensor is made."""
     shape = plan.shapes[home]
-    processes = int(has_models)
+    processes = 1 if has_models else 0
     if engine and not plan.is_in_process:
         processes += 2 if engine == "sglang" else 1  # its server is a process beside the worker
     uses_nccl = shape.gpus_per_node and sum(each.world_size for each in plan.shapes.values()) > 1
@@ -85,87 +94,140 @@ def _runtime(plan: RunPlan, home: str, has_models: bool, engine: str | None) -> 
 
 
 @dataclass(frozen=True)
-class _Model:
+class _ModelMemory:
+    """The memory of one model on one of its devices, in bytes.
+
+    Throughout, `width` is the size in bytes of a number in the compute precision, and 4 is that of an fp32 number.
+    """
+
     role: Role
     plan: RunPlan
+
+    @property
+    def _model(self) -> ModelSizes:
+        return self.plan.sizes_by_role[self.role.name]
 
     @property
     def _device(self) -> torch.device:
         return self.plan.shapes[self.role.home].device
 
-    def at_rest(self) -> float:
+    def while_waiting(self) -> float:
+        """Return what stays on the device while another role runs."""
         if self.role.spec.offload.parameters and self._device.type == "cuda":
             return 0
         state = self.state()
-        return state["weights"] + state["optimizer"] * (not self._parks_moments)
+        if self._offloads_optimizer:
+            return state["weights"]
+        return state["weights"] + state["optimizer"]
 
-    def at_work(self) -> dict[str, float]:
-        state, passing = self.state(), self._passing()
-        if self._parks_moments:  # they are there only once the activations have gone
-            return state | passing | {"optimizer": max(0, state["optimizer"] - sum(passing.values()))}
-        return state | passing
+    def while_running(self) -> dict[str, float]:
+        """Return the parts of the model's peak, while it trains or scores."""
+        state = self.state()
+        transient = self._transient()
+        if self._offloads_optimizer:  # its state comes to the GPU only once the activations have gone
+            state["optimizer"] = max(0, state["optimizer"] - sum(transient.values()))
+        return state | transient
 
     @property
-    def _parks_moments(self) -> bool:
+    def _offloads_optimizer(self) -> bool:
         return bool(self.role.spec.offload.optimizer) and self._device.type == "cuda"
 
     def state(self) -> dict[str, float]:
-        """Weights, gradients and AdamW's moments."""
-        spec, model, layout = self.role.spec, self.plan.sizes_by_role[self.role.name], self.role.spec.layout
-        width, sizes = number_bytes(spec.precision, self._device), layout.sizes
-        peers = self.plan.replicas(self.role) * sizes.context
-        depth = max(map(len, layout.stages(model.layers))) / model.layers
+        """Return the bytes of the weights, the gradients and AdamW's state."""
+        spec = self.role.spec
+        model = self._model
+        layout = spec.layout
+        sizes = layout.sizes
+        width = number_bytes(spec.precision, self._device)
+        peers = self.plan.replicas(self.role) * sizes.context  # the ranks that hold the same part of the model
+
+        # Count this rank's parameters, in the largest pipeline stage. The "ends" are the embedding and the head.
+        layer_share = max(map(len, layout.stages(model.layers))) / model.layers
         ends = model.ends if sizes.pipeline == 1 else max(model.head, model.ends - model.head)
-        experts = depth * model.experts / (sizes.tensor * sizes.expert)
-        own = (depth * (model.body - model.experts) + ends) / sizes.tensor + experts
-        trained = (depth * model.adapter / sizes.tensor if model.adapter else own) if spec.optimizer else 0
-        frozen = own if model.adapter or not spec.optimizer else 0
-        if not isinstance(layout, DTensorConfig):  # Megatron shards the optimizer alone, with the master weights
-            shard = (trained + (sizes.expert - 1) * experts * (trained == own)) / peers
+        experts = layer_share * model.experts / (sizes.tensor * sizes.expert)
+        parameters = (layer_share * (model.body - model.experts) + ends) / sizes.tensor + experts
+        if not spec.optimizer:
+            trained = 0.0
+            frozen = parameters
+        elif model.adapter:
+            trained = layer_share * model.adapter / sizes.tensor
+            frozen = parameters
+        else:
+            trained = parameters
+            frozen = 0.0
+
+        if not isinstance(layout, DTensorConfig):  # Megatron shards only the optimizer, with the master weights
+            to_shard = trained
+            if trained == parameters:  # an expert's state is sharded over fewer ranks
+                to_shard += (sizes.expert - 1) * experts
+            optimizer_bytes = 12 if width < 4 else 8  # two moments, and in half precision a master weight
             return {
                 "weights": width * (frozen + trained),
                 "gradients": 4 * trained,
-                "optimizer": (8 + 4 * (width < 4)) * shard,
+                "optimizer": optimizer_bytes * (to_shard / peers),
             }
         if layout.cpu_offload and self._device.type == "cuda":
             return {"weights": 0, "gradients": 0, "optimizer": 0}
-        shards, copy = layout.fsdp_size or peers, width * (peers == 1 and width < 4)
-        weights = (width * frozen + (4 + copy) * trained) / shards
+        shards = layout.fsdp_size or peers
+        half_precision_copy = width if peers == 1 and width < 4 else 0
+        weights = (width * frozen + (4 + half_precision_copy) * trained) / shards
         return {"weights": weights, "gradients": 4 * trained / shards, "optimizer": 8 * trained / shards}
 
-    def _passing(self) -> dict[str, float]:
-        """What exists only while a micro-batch runs."""
-        spec, model, layout = self.role.spec, self.plan.sizes_by_role[self.role.name], self.role.spec.layout
-        width, sizes, trains = number_bytes(spec.precision, self._device), layout.sizes, bool(spec.optimizer)
-        tokens = self.plan.micro_batch_tokens(self.role) / sizes.context
-        layer = self._layer_activations(width)
-        settings = layout.transformer_config_kwargs if isinstance(layout, MegatronConfig) else {}
-        recomputes = settings.get("recompute_granularity", "full" if spec.gradient_checkpointing else None) == "full"
-        kept = width * model.hidden * self._copies_between_blocks if recomputes else layer
-        if not trains or (spec.offload.activations and self._device.type == "cuda"):
-            kept = 0
-        # The first stage holds as many micro-batches as there are stages, so stages do not divide this.
-        activations = tokens * (model.layers * kept + 2 * layer) / sizes.tensor
-        outputs, head = model.outputs / sizes.tensor, model.head / sizes.tensor
-        logits = tokens * min(outputs, block_width(math.ceil(tokens), self._device))
-        learns_the_head = trains and not model.adapter
-        workspace = (width + 4 * (2 + trains)) * logits + 2 * width * head * learns_the_head
-        if self._computes_exact_kl:  # whole rows of both models' logits, and a copy of the other's head
-            workspace += 4 * 4 * min(tokens * outputs, BLOCK_LOGITS[self._device.type]) + width * head
-        gathered = self._gathered(width, learns_the_head)
+    def _transient(self) -> dict[str, float]:
+        """Return the bytes of what exists only while a micro-batch runs."""
+        spec = self.role.spec
+        width = number_bytes(spec.precision, self._device)
+        tokens = self.plan.micro_batch_tokens(self.role) / spec.layout.sizes.context
+        trains_the_head = bool(spec.optimizer) and not self._model.adapter
+        activations = self._activations(tokens, width)
+        gathered = self._gathered(width, with_gradients=trains_the_head)
         # malloc keeps the holes that gathered layers and adapters' products leave among the activations, as measured.
-        holes = activations * (bool(gathered) + 0.5 * bool(model.adapter)) * (self._device.type == "cpu")
+        holes = 0.0
+        if self._device.type == "cpu" and gathered:
+            holes += 1
+        if self._device.type == "cpu" and self._model.adapter:
+            holes += 0.5
         return {
             "activations": activations,
             "key copies": self._key_copies(width),
-            "logits": workspace,
+            "logits": self._logits(tokens, width, trains_the_head),
             "gathered weights": gathered,
-            "fragmentation": holes,
+            "fragmentation": activations * holes,
         }
 
+    def _activations(self, tokens: float, width: int) -> float:
+        """Return the bytes that all layers keep for the backward pass, plus those of two layers at work."""
+        spec = self.role.spec
+        layer = self._layer_activations(width)
+        settings = spec.layout.transformer_config_kwargs if isinstance(spec.layout, MegatronConfig) else {}
+        recomputes = settings.get("recompute_granularity", "full" if spec.gradient_checkpointing else None) == "full"
+        if not spec.optimizer or (spec.offload.activations and self._device.type == "cuda"):
+            kept = 0.0
+        elif recomputes:
+            kept = width * self._model.hidden * self._copies_between_blocks
+        else:
+            kept = layer
+        # The first stage holds as many micro-batches as there are stages, so stages do not divide this.
+        return tokens * (self._model.layers * kept + 2 * layer) / spec.layout.sizes.tensor
+
+    def _logits(self, tokens: float, width: int, trains_the_head: bool) -> float:
+        """Return the bytes that log-probs take. Logits exist for one block of the vocabulary at a time."""
+        spec = self.role.spec
+        outputs = self._model.outputs / spec.layout.sizes.tensor
+        head = self._model.head / spec.layout.sizes.tensor
+        logits = tokens * min(outputs, block_width(math.ceil(tokens), self._device))
+        fp32_copies = 3 if spec.optimizer else 2
+        total = (width + 4 * fp32_copies) * logits
+        if trains_the_head:
+            total += 2 * width * head
+        if self._computes_exact_kl:  # whole rows of both models' logits, and a copy of the other's head
+            total += 4 * 4 * min(tokens * outputs, BLOCK_LOGITS[self._device.type]) + width * head
+        return total
+
     def _layer_activations(self, width: int) -> float:
-        """What one layer keeps of one token for the backward pass, on all tensor-parallel ranks together."""
-        model, layout = self.plan.sizes_by_role[self.role.name], self.role.spec.layout
+        """Return the bytes that one layer keeps of one token for the backward pass, on all tensor-parallel ranks."""
+        model = self._model
+        layout = self.role.spec.layout
         norms = (4 + width) * model.norms * self._copies_between_blocks  # the input in fp32, and the output
         attention = width * 2 * (model.queries + model.keys)  # the inputs and the output
         # Megatron's fused activation also keeps the product, which is otherwise computed again.
@@ -177,7 +239,7 @@ class _Model:
 
     @property
     def _copies_between_blocks(self) -> int:
-        """Without sequence parallelism, each tensor-parallel rank has every token there."""
+        """How many tensor-parallel ranks hold a token between layers: all of them, without sequence parallelism."""
         layout = self.role.spec.layout
         return layout.sizes.tensor if layout.sequence_parallel is False else 1
 
@@ -189,23 +251,27 @@ class _Model:
         return config.rl.has_exact_kl or (config.algorithm == "distill" and config.distill.teacher.estimator == "full")
 
     def _key_copies(self, width: int) -> float:
-        """Variable-length attention gives each sample its own copy of the keys and values that it shares with others.
-        They exist for one layer at a time."""
+        """Return the bytes of the keys and values that variable-length attention copies.
+
+        Each sample gets its own copy of those that it shares with others. They exist for one layer at a time.
+        """
         if self._device.type != "cuda" or width == 4:  # where attention goes by tiles
             return 0
-        model, sizes = self.plan.sizes_by_role[self.role.name], self.role.spec.layout.sizes
+        model = self._model
+        sizes = self.role.spec.layout.sizes
         per_token = (2 * width + 4) * model.keys  # keys and values, and one of them in fp32 on its way
         if self.role.spec.optimizer:  # their gradients, which the kernel first writes for each query head
             per_token += 2 * width * (model.keys + model.queries)
         return per_token * self.plan.unshared_tokens(self.role) / (sizes.tensor * sizes.context)
 
     def _gathered(self, width: int, with_gradients: bool) -> float:
-        """FSDP holds the embedding and the head whole throughout, and two layers at a time."""
-        model, layout = self.plan.sizes_by_role[self.role.name], self.role.spec.layout
+        """Return the bytes that FSDP gathers: the embedding and the head throughout, and two layers at a time."""
+        model = self._model
+        layout = self.role.spec.layout
         if not isinstance(layout, DTensorConfig):
             return 0
         if self.plan.replicas(self.role) * layout.sizes.context == 1 and not layout.cpu_offload:
             return 0
         layers = 2 * model.largest_layer if layout.reshard_after_forward is True else model.body / layout.sizes.pipeline
-        gradients = (width + 4) * (model.ends + model.largest_layer) * with_gradients
+        gradients = (width + 4) * (model.ends + model.largest_layer) if with_gradients else 0
         return (width * (model.ends + layers) + gradients) / layout.sizes.tensor

@@ -1,4 +1,4 @@
-"""The options that trade memory for speed, which of them the user has left null, and giving those a value."""
+"""The options that trade memory for speed. One that the user has left null is "open", and the planner chooses it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +19,7 @@ BUCKET = "generation.sync_bucket_mib"
 
 
 class RoleKeys(NamedTuple):
-    """The keys that set how a role is held. A frozen model has only the first two."""
+    """The config keys that decide a role's memory. A frozen model has only the first two."""
 
     parameters: str
     micro_batch: str
@@ -45,26 +45,28 @@ class RoleKeys(NamedTuple):
 
 
 def share_key(engine: EngineSpec) -> str:
+    """Return the key of the engine's `gpu_memory_utilization`, which the planner calls its share."""
     return f"generation.{engine.backend}_cfg.gpu_memory_utilization"
 
 
 def open_options(plan: RunPlan) -> Values:
     """Return the null options that have an effect on this run's GPUs, each with its value for a GPU of unknown size."""
-    found = dict(_of_the_engine(plan))
+    found = dict(_engine_defaults(plan))
     for role in plan.roles:
         if plan.shapes[role.home].gpus_per_node:
-            found.update(_of_a_role(plan, role))
+            found.update(_role_defaults(plan, role))
     return {key: value for key, value in sorted(found.items()) if attrgetter(key)(plan.config) is None}
 
 
 def with_values(plan: RunPlan, values: Values) -> RunPlan:
-    """Return the outline with these values in its roles and its engine. Its config stays the user's."""
+    """Return the plan with these values in its roles and its engine. Its config stays the user's."""
     roles = [_role_with(role, values) if plan.shapes[role.home].gpus_per_node else role for role in plan.roles]
     engine = _engine_with(plan.engine, values) if plan.engine else None
     return replace(plan, roles=roles, engine=engine, chosen=plan.chosen | values)
 
 
-def _of_the_engine(plan: RunPlan) -> Iterator[tuple[str, Any]]:
+def _engine_defaults(plan: RunPlan) -> Iterator[tuple[str, Any]]:
+    """Yield the engine's options that have an effect in this run, each with its usual value."""
     engine = plan.engine
     if not engine or not plan.shapes[plan.engine_home].gpus_per_node:
         return
@@ -77,8 +79,10 @@ def _of_the_engine(plan: RunPlan) -> Iterator[tuple[str, Any]]:
         yield share_key(engine), min(share, plan.config.cluster.resources.gpu_memory_fraction or 1)
 
 
-def _of_a_role(plan: RunPlan, role: Role) -> Iterator[tuple[str, Any]]:
-    keys, layout = RoleKeys.of(role), role.spec.layout
+def _role_defaults(plan: RunPlan, role: Role) -> Iterator[tuple[str, Any]]:
+    """Yield a role's options that have an effect in this run, each with its usual value."""
+    keys = RoleKeys.of(role)
+    layout = role.spec.layout
     is_on_the_cpu = isinstance(layout, DTensorConfig) and layout.cpu_offload
     neighbours = [other for other in plan.roles if other.home == role.home and other is not role]
     takes_turns = bool(neighbours) or bool(plan.engine and plan.engine_home == role.home)
@@ -99,7 +103,8 @@ def _of_a_role(plan: RunPlan, role: Role) -> Iterator[tuple[str, Any]]:
 
 
 def _role_with(role: Role, values: Values) -> Role:
-    keys, spec = RoleKeys.of(role), role.spec
+    keys = RoleKeys.of(role)
+    spec = role.spec
     offload = {"parameters": keys.parameters, "optimizer": keys.optimizer, "activations": keys.activations}
     spec = replace(
         spec,

@@ -13,14 +13,16 @@ from nemo_rl.runtime.plan.run_plan import RunPlan
 
 
 def describe(plan: RunPlan) -> Iterator[str]:
+    """Yield the lines that describe a plan: its devices, a step, the planner's choices and each phase's memory."""
     yield from ["Devices", *_devices(plan), "", "A step", *_step(plan), ""]
     if plan.chosen:
         yield from [*describe_choices(plan), ""]
     yield f"Memory of the fullest device, in GiB, with samples of {plan.sample_length:,} tokens"
-    found = phases(plan)
-    for phase in found:
+    all_phases = phases(plan)
+    width = max(len(phase.name) for phase in all_phases)
+    for phase in all_phases:
         parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in phase.parts.items() if size >= 0.05 * GIB)
-        yield f"  {phase.name:<{max(len(each.name) for each in found)}} {phase.total / GIB:7.1f}   {parts}"
+        yield f"  {phase.name:<{width}} {phase.total / GIB:7.1f}   {parts}"
 
 
 def describe_choices(plan: RunPlan) -> list[str]:
@@ -36,23 +38,29 @@ def describe_choices(plan: RunPlan) -> list[str]:
 
 
 def judge(plan_with: Callable[[fitting.Overrides], RunPlan]) -> Iterator[str]:
+    """Yield lines that say whether the run fits, and if not, which overrides would make it fit.
+
+    `plan_with` returns the run's plan with some more overrides.
+    """
     plan = plan_with({})
-    if (has := room(plan, "policy")) is None:
+    available = room(plan, "policy")
+    if available is None:
         yield "To see whether it fits, name the GPU with --gpu."
         return
-    if not (short := fitting.shortages(plan)):
-        yield f"It fits the {has / GIB:.1f} GiB that a device has to give."
+    shortages = fitting.shortages(plan)
+    if not shortages:
+        yield f"It fits the {available / GIB:.1f} GiB that a device has to give."
         return
-    yield from (
-        f"It does not fit: {phase.name} takes {phase.total / GIB:.1f} GiB of {own / GIB:.1f}." for phase, own in short
-    )
-    if same := fitting.propose(plan_with, fitting.on_the_same_devices):
-        yield from _proposal("With these it fits, and learns the same:", same)
+    for phase, limit in shortages:
+        yield f"It does not fit: {phase.name} takes {phase.total / GIB:.1f} GiB of {limit / GIB:.1f}."
+    if same_devices := fitting.propose(plan_with, fitting.on_the_same_devices):
+        yield from _proposal("With these it fits, and learns the same:", same_devices)
         return
-    more, lora = (fitting.propose(plan_with, each) for each in (fitting.with_more_gpus, fitting.with_lora))
-    yield from _proposal("With more GPUs it fits, and learns the same:", more)
+    more_gpus = fitting.propose(plan_with, fitting.with_more_gpus)
+    lora = fitting.propose(plan_with, fitting.with_lora)
+    yield from _proposal("With more GPUs it fits, and learns the same:", more_gpus)
     yield from _proposal("With LoRA it fits these devices:", lora)
-    if not (more or lora):
+    if not (more_gpus or lora):
         yield "No overrides were found that fit. Lower policy.max_seq_len, or take a smaller model or larger devices."
 
 
@@ -62,35 +70,46 @@ def _proposal(title: str, overrides: fitting.Overrides | None) -> list[str]:
 
 def _devices(plan: RunPlan) -> Iterator[str]:
     for home, shape in plan.shapes.items():
-        kind = "GPU" if shape.gpus_per_node else "CPU worker"
-        nodes = f" on each of {shape.num_nodes} nodes" * (shape.num_nodes > 1)
         lines = [_role(plan, role) for role in plan.roles if role.home == home]
-        if (engine := plan.engine) and home == plan.engine_home:
-            replicas = _count(
-                shape.world_size // engine.workers_per_replica, "server" if engine.options.urls else "replica"
-            )
+        engine = plan.engine
+        if engine and home == plan.engine_home:
+            noun = "server" if engine.options.urls else "replica"
+            replicas = _count(shape.world_size // engine.workers_per_replica, noun)
             lines.append(f"engine: {engine.backend}, {replicas} of {_count(engine.workers_per_replica, 'worker')}")
-        yield f"  {_count(shape.workers_per_node, kind)}{nodes}{', in turns' * (len(lines) > 1)}"
-        yield from (f"    {line}" for line in lines)
+        heading = _count(shape.workers_per_node, "GPU" if shape.gpus_per_node else "CPU worker")
+        if shape.num_nodes > 1:
+            heading += f" on each of {shape.num_nodes} nodes"
+        if len(lines) > 1:
+            heading += ", in turns"
+        yield f"  {heading}"
+        for line in lines:
+            yield f"    {line}"
 
 
 def _role(plan: RunPlan, role: Role) -> str:
-    model, layout = plan.sizes_by_role[role.name], role.spec.layout
-    trained = f"LoRA of {_weights(model.adapter)}" if model.adapter else "trained"
-    facts = [f"{_weights(model.weights)} weights", trained if role.spec.optimizer else "frozen", layout.backend]
-    facts += [
-        _count(plan.replicas(role), "replica"),
-        *(f"{n} {s}" for n, s in layout.sizes._asdict().items() if s > 1),
-    ]
-    return f"{role.name}: {', '.join(facts + ['offloaded between its turns'] * bool(role.spec.offload.parameters))}"
+    model = plan.sizes_by_role[role.name]
+    layout = role.spec.layout
+    if not role.spec.optimizer:
+        training = "frozen"
+    elif model.adapter:
+        training = f"LoRA of {_weights(model.adapter)}"
+    else:
+        training = "trained"
+    facts = [f"{_weights(model.weights)} weights", training, layout.backend, _count(plan.replicas(role), "replica")]
+    facts += [f"{name} {size}" for name, size in layout.sizes._asdict().items() if size > 1]
+    if role.spec.offload.parameters:
+        facts.append("offloaded between its turns")
+    return f"{role.name}: {', '.join(facts)}"
 
 
 def _step(plan: RunPlan) -> Iterator[str]:
-    options, policy = plan.config.training, plan.roles[0]
-    samples, replicas = plan.groups * plan.group_size, plan.replicas(policy)
+    options = plan.config.training
+    policy = plan.roles[0]
+    samples = plan.groups * plan.group_size
+    replicas = plan.replicas(policy)
     if isinstance(options, RLConfig):
         updates = _count(samples // plan.update_size, "update")
-        again = f", {options.num_epochs_per_step} times over" * (options.num_epochs_per_step > 1)
+        again = f", {options.num_epochs_per_step} times over" if options.num_epochs_per_step > 1 else ""
         yield f"  {_count(plan.groups, 'prompt')} x {_count(plan.group_size, 'response')} = {samples:,} samples"
         yield f"  {updates} of {plan.update_size:,} samples{again}"
     elif plan.engine:
@@ -98,16 +117,18 @@ def _step(plan: RunPlan) -> Iterator[str]:
         return
     else:
         yield f"  1 update of {_count(plan.groups, 'row' if plan.group_size == 1 else 'pair')}"
-    share, tokens = math.ceil(plan.update_size / replicas), plan.micro_batch_tokens(policy)
-    micro_batches = math.ceil(share / (tokens // plan.sample_length))
+    per_replica = math.ceil(plan.update_size / replicas)
+    tokens = plan.micro_batch_tokens(policy)
+    micro_batches = math.ceil(per_replica / (tokens // plan.sample_length))
+    noun = "micro-batches" if micro_batches > 1 else "micro-batch"
     yield (
-        f"  {_count(share, 'sample')} of an update for each of {_count(replicas, 'replica')}, in at most "
-        f"{micro_batches:,} micro-batch{'es' * (micro_batches > 1)} of {tokens:,} tokens"
+        f"  {_count(per_replica, 'sample')} of an update for each of {_count(replicas, 'replica')}, in at most "
+        f"{micro_batches:,} {noun} of {tokens:,} tokens"
     )
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _weights(count: int) -> str:
