@@ -48,8 +48,8 @@ def compare(algorithm: str, model: str, rank: int, workers: int, on_gpus: bool) 
                 "policy.offload={optimizer: false, activations: false}",
             ]
             overrides += ["generation.offload=true"] if algorithm == "grpo" else []
-        outline = make_plan(nemo_rl.load_config(algorithm, None, overrides), ModelConfigs(with_gpus=on_gpus))
-        planned = max(phase.total for phase in phases(outline)) / 2**30
+        plan = make_plan(nemo_rl.load_config(algorithm, None, overrides), ModelConfigs(with_gpus=on_gpus))
+        planned = max(phase.total for phase in phases(plan)) / 2**30
         subprocess.run(
             [Path(sys.executable).with_name("nemo-rl"), algorithm, *overrides], check=True, stdout=sys.stderr
         )

@@ -23,7 +23,7 @@ from nemo_rl.models.names import ON_BASE, parts_of
 from nemo_rl.remote import fetch, is_url, list_files
 
 _SAMPLES = 64  # of each file of weights
-_SAMPLE_BYTES = 4096  # of each file of weights
+_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)

@@ -48,9 +48,9 @@ def planned(tmp_path_factory):
     def run(gib, *overrides, used=0):
         overrides = [f"policy.model_name={folder}", *overrides]
         config = load_config("grpo", ROOT / "examples/configs/grpo_math_1B.yaml", overrides)
-        outline = make_plan(config, models)
-        homes = [home for home, shape in outline.shapes.items() if gib and shape.gpus_per_node]
-        return choose(replace(outline, gpus={home: GpuMemory(gib * GIB, (gib - used) * GIB) for home in homes}))
+        run_plan = make_plan(config, models)
+        homes = [home for home, shape in run_plan.shapes.items() if gib and shape.gpus_per_node]
+        return choose(replace(run_plan, gpus={home: GpuMemory(gib * GIB, (gib - used) * GIB) for home in homes}))
 
     return run
 
@@ -60,28 +60,28 @@ def printed(text):
 
 
 def test_nothing_is_offloaded_or_recomputed_where_everything_fits(planned):
-    outline = planned(139)
-    assert not any(value for key, value in outline.chosen.items() if "offload" in key or "checkpointing" in key)
-    arguments = vllm.arguments(outline.engine)
+    run_plan = planned(139)
+    assert not any(value for key, value in run_plan.chosen.items() if "offload" in key or "checkpointing" in key)
+    arguments = vllm.arguments(run_plan.engine)
     assert arguments["max_num_seqs"] >= 32 * 16
     assert arguments["gpu_memory_utilization"] * 139 * GIB > ENGINE_WEIGHTS + (32 + 32 * 16) * 512 * 28 * 1024
-    assert outline.engine.options.sync_bucket_bytes == GIB
+    assert run_plan.engine.options.sync_bucket_bytes == GIB
 
 
 @pytest.mark.parametrize("backend", ["vllm", "sglang", "builtin"])
 @pytest.mark.parametrize("gib", [39, 79])
 def test_the_choices_fit_with_a_margin(planned, backend, gib):
-    outline = planned(gib, f"generation.backend={backend}")
-    assert not shortages(outline)
-    assert max(phase.total for phase in phases(outline)) < 0.86 * gib * GIB
+    run_plan = planned(gib, f"generation.backend={backend}")
+    assert not shortages(run_plan)
+    assert max(phase.total for phase in phases(run_plan)) < 0.86 * gib * GIB
 
 
 def test_a_small_gpu_saves_memory_and_gives_the_engine_the_rest(planned):
-    outline = planned(39, "grpo.num_prompts_per_step=128")
-    policy = outline.roles[0].spec
+    run_plan = planned(39, "grpo.num_prompts_per_step=128")
+    policy = run_plan.roles[0].spec
     assert policy.gradient_checkpointing or policy.offload.optimizer
     assert not policy.offload.activations
-    assert policy.offload.parameters and outline.chosen[SHARE] > 0.7
+    assert policy.offload.parameters and run_plan.chosen[SHARE] > 0.7
 
 
 def test_the_engine_leaves_room_for_models_that_stay_and_for_other_programs(planned):
@@ -98,10 +98,10 @@ def test_what_the_user_set_stays_even_at_its_usual_value(planned, gib):
     mine = ["generation={max_num_seqs: 256, sync_bucket_mib: 256, offload: true}", f"{SHARE}=0.5"]
     mine += ["policy={gradient_checkpointing: false, max_tokens_per_micro_batch: 8192}"]
     mine += ["policy.offload={parameters: true, reference: true, optimizer: false, activations: false}"]
-    outline = planned(gib, *mine)
-    assert outline.chosen == {}
-    assert outline.engine.options.vllm_cfg.gpu_memory_utilization == 0.5
-    assert not outline.roles[0].spec.gradient_checkpointing
+    run_plan = planned(gib, *mine)
+    assert run_plan.chosen == {}
+    assert run_plan.engine.options.vllm_cfg.gpu_memory_utilization == 0.5
+    assert not run_plan.roles[0].spec.gradient_checkpointing
 
 
 def test_the_printed_overrides_repeat_the_plan(planned):
@@ -131,16 +131,16 @@ def test_micro_batches_stay_where_they_change_the_result(planned):
     ("gib", "overrides"), [(0, []), (139, ["policy.hf_config_overrides.attn_implementation=eager"])]
 )
 def test_what_cannot_be_estimated_gets_the_usual_values(planned, gib, overrides):
-    outline = planned(gib, *overrides)
-    options, policy = outline.engine.options, outline.roles[0].spec
+    run_plan = planned(gib, *overrides)
+    options, policy = run_plan.engine.options, run_plan.roles[0].spec
     assert (options.max_num_seqs, options.sync_bucket_mib, options.offload) == (256, 256, True)
     assert options.vllm_cfg.gpu_memory_utilization == 0.5
     assert policy.offload.parameters and not policy.gradient_checkpointing
 
 
 def test_the_copies_of_keys_are_counted_for_the_worst_micro_batch(planned):
-    outline = planned(79)
-    role = outline.roles[0]
+    run_plan = planned(79)
+    role = run_plan.roles[0]
     trained = [False] * 511 + [True]
     samples = [Sample([group] * 511 + [n], trained, group, group) for group in range(32) for n in range(16)]
     batch = Batch.from_samples(samples)
@@ -148,17 +148,17 @@ def test_the_copies_of_keys_are_counted_for_the_worst_micro_batch(planned):
     trees = [PrefixTree.of(batch.select(micro).split("tokens")) for micro in micro_batches]
     copied = max(sum(len(tree.paths[sequence]) for sequence, _ in tree.branches) for tree in trees)
     assert copied > 10 * role.budget.limit
-    assert copied <= outline.unshared_tokens(role) < 1.5 * copied
-    training = next(phase for phase in phases(outline) if phase.name == "training the policy")
+    assert copied <= run_plan.unshared_tokens(role) < 1.5 * copied
+    training = next(phase for phase in phases(run_plan) if phase.name == "training the policy")
     assert training.parts["key copies"] > copied * 2 * 256 * 2
 
 
 def test_on_a_cpu_the_engine_keeps_its_base_while_an_adapter_trains(planned):
     def held(rank):
         on_cpu = ["cluster.gpus_per_node=0", "generation.backend=builtin", "policy.precision=bf16"]
-        outline = planned(79, *on_cpu, f"policy.lora.rank={rank}")
-        assert outline.chosen == {}
-        return next(phase for phase in phases(outline) if phase.name == "training the policy").parts.get(
+        run_plan = planned(79, *on_cpu, f"policy.lora.rank={rank}")
+        assert run_plan.chosen == {}
+        return next(phase for phase in phases(run_plan) if phase.name == "training the policy").parts.get(
             "engine weights"
         )
 
@@ -227,11 +227,11 @@ def test_the_usual_values_give_no_notice(stage, caplog, algorithm):
 def test_vllm_s_cache_holds_its_max_model_len(planned):
     """It refuses to start otherwise."""
     longest = 2**20
-    outline = planned(
+    run_plan = planned(
         79,
         "policy.lora.rank=16",
         "data.val_max_samples=10",
         "grpo.num_prompts_per_step=2",
         f"generation.vllm_cfg.max_model_len={longest}",
     )
-    assert outline.chosen[SHARE] * 79 * GIB > ENGINE_WEIGHTS + longest * 28 * 1024
+    assert run_plan.chosen[SHARE] * 79 * GIB > ENGINE_WEIGHTS + longest * 28 * 1024
