@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nemo_rl.config.objects import name_of
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
 
@@ -40,7 +41,7 @@ def describe_loop(loop: Callable[..., Any] | None) -> str:
     """Return what stands for a loop in a checkpoint, so that another loop does not resume it unnoticed."""
     if loop is None:
         return "the algorithm's own"
-    return getattr(loop, "__name__", type(loop).__name__)
+    return name_of(loop)
 
 
 def _takes(function: Any, arguments: int) -> bool:

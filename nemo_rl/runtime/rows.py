@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from nemo_rl.batch import Batch
 from nemo_rl.config.data import DataConfig
+from nemo_rl.config.objects import is_instance_of
 from nemo_rl.data.encoding import Encoder
-from nemo_rl.data.files import Row
+from nemo_rl.data.in_memory import read_object
 from nemo_rl.data.loading import Shape, T
 from nemo_rl.data.shapes import DroppedRow, Shapes
 from nemo_rl.data.table import Table
@@ -42,15 +43,15 @@ class RowReader:
         """Read prompts to sample from. Each is a row, a user's message as text, or a list of messages."""
         if isinstance(prompts, str | Mapping):
             raise UserError(f"{key} takes a list of prompts. Put a single one in brackets.")
-        column = self.options.prompt_key or "prompt"
-        return self._read([own if isinstance(own, Mapping) else {column: own} for own in prompts], Shapes.task, key)
+        if not is_instance_of(prompts, "pandas", "DataFrame"):  # which yields the names of its columns
+            column = self.options.prompt_key or "prompt"
+            prompts = [own if isinstance(own, Mapping) else {column: own} for own in prompts]
+            if prompts and all(own.keys() == {"role", "content"} for own in prompts):
+                raise UserError(f"{key} takes a list of prompts, and was given one chat. Put it in brackets.")
+        return self._read(prompts, Shapes.task, key)
 
     def _read(self, rows: Iterable[Mapping[str, Any]], shape: Shape[T], key: str) -> Table[T]:
-        located = []
-        for number, values in enumerate(rows, 1):
-            if not isinstance(values, Mapping):
-                raise UserError(f"{key} takes a list of dicts, and row {number} is a {type(values).__name__}.")
-            located.append(Row(dict(values), f"{key}, row {number}"))
+        located = list(read_object(rows, key))
         if not located:
             raise UserError(f"{key} was given no rows.")
         shapes = Shapes(self.options, is_vision_model=bool(self.model.template.processor))

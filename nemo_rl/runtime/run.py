@@ -1,5 +1,6 @@
 """What a training loop is given. `rl/run.py` and `supervised/run.py` add the methods of each kind of algorithm."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
@@ -24,8 +25,8 @@ class Run:
     """
 
     def __init__(self, workload: Workload, stepper: Stepper, reader: RowReader) -> None:
-        self._workload = workload
-        self._stepper = stepper
+        self._open: tuple[Workload, Stepper] | None = (workload, stepper)
+        self._state = stepper.state
         self._reader = reader
         self._supervisor = workload.supervisor
         self._on_close: Callable[[BaseException | None], RunResult | None] | None = None
@@ -39,7 +40,7 @@ class Run:
     @property
     def tokenizer(self) -> Any:
         """The policy's tokenizer, from transformers."""
-        return self._workload.model.template.tokenizer
+        return self._reader.model.template.tokenizer
 
     @property
     def state(self) -> dict[str, Any]:
@@ -47,7 +48,7 @@ class Run:
 
         It holds numbers, text, tensors and batches, and plain dicts, lists, tuples and sets of those.
         """
-        return self._stepper.state
+        return self._state
 
     @property
     def seed(self) -> int:
@@ -108,9 +109,12 @@ class Run:
 
     def export(self, folder: str | PathLike[str]) -> Path:
         """Save a checkpoint, write the policy to `folder` for transformers and vLLM, and return that path."""
-        if self._stepper.is_in_a_step:
-            raise UserError("run.export cannot be called inside a step. Call it after the `for`, or set export_freq.")
-        self.save()
+        if self._open:  # or else closing has saved it
+            if self._stepper.is_in_a_step:
+                raise UserError(
+                    "run.export cannot be called inside a step. Call it after the `for`, or set export_freq."
+                )
+            self.save()
         if not (checkpoint := self._supervisor.saver.latest):
             raise UserError("run.export: the run has not taken a step yet.")
         export(checkpoint.folder, Path(folder))
@@ -131,10 +135,33 @@ class Run:
         self._close(error)
 
     def _close(self, error: BaseException | None) -> None:
-        on_close = self._on_close
+        if not self._open:
+            return
+        if not self._on_close:
+            raise UserError("nemo_rl.train closes its run itself. To end it early, `break` or `return`.")
+        try:
+            self._result = self._on_close(error)
+        finally:
+            self._release()
+            gc.collect()  # a model's modules are in reference cycles, and the next run may need their memory at once
+
+    def _release(self) -> None:
+        """Let go of the workers. With one worker the models are in this process, and would last as long as the run."""
+        self._open = None
         self._on_close = None
-        if on_close:
-            self._result = on_close(error)
+
+    @property
+    def _workload(self) -> Workload:
+        return self._require_open()[0]
+
+    @property
+    def _stepper(self) -> Stepper:
+        return self._require_open()[1]
+
+    def _require_open(self) -> tuple[Workload, Stepper]:
+        if not self._open:
+            raise UserError("This run is closed. `nemo_rl.start(config)` opens it again, at its newest checkpoint.")
+        return self._open
 
 
 def _number(name: str, value: Any) -> float:

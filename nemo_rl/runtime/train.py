@@ -1,11 +1,13 @@
 """The entry points of training: `train` runs a loop to its end, and `start` hands the run to a notebook."""
 
 import atexit
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from nemo_rl.algorithms.distill import distill
@@ -33,9 +35,12 @@ from nemo_rl.runtime.run import Run
 from nemo_rl.runtime.supervised.launch import SupervisedLaunch
 from nemo_rl.tracking.console import Console
 
+log = logging.getLogger("nemo_rl")
+
 Loop = Callable[[Any], object]  # it takes the kind of `Run` that its algorithm has
 
 _LOOPS: dict[str, Loop] = {"sft": sft, "dpo": dpo, "rm": rm, "grpo": grpo, "ppo": ppo, "distill": distill}
+_open_folders: set[Path] = set()  # of the runs that `start` has returned, until they are closed
 
 
 @masked_errors()
@@ -91,14 +96,24 @@ def start(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> Any:
     # A notebook may run each cell in a context of its own, and what is set in one context must be reset in the same.
     context = copy_context()
     run, close = context.run(_start, config, callbacks)
+    folder = config.log_dir.resolve()
+
+    def close_at_exit() -> None:
+        # Python starts no threads once it is exiting, so it is too late to save. The workers are only stopped.
+        latest = run._supervisor.saver.latest
+        saved = f"after step {latest.step}" if latest else "at all"
+        log.warning("run.close() was not called, so nothing is exported, and nothing is saved %s.", saved)
+        run._close(SystemExit())
 
     def close_in_context(error: BaseException | None) -> RunResult | None:
-        atexit.unregister(run.close)
+        atexit.unregister(close_at_exit)
+        _open_folders.discard(folder)
         with masked_errors():
             return context.run(close, error)
 
     run._on_close = close_in_context
-    atexit.register(run.close)
+    atexit.register(close_at_exit)
+    _open_folders.add(folder)
     return run
 
 
@@ -133,6 +148,7 @@ class _Training:
         """Start the workers, and run the loop on them."""
         with ExitStack() as stack:
             run, stepper = stack.enter_context(self.launch.start_workers(self.supervisor, timeouts, self.callbacks))
+            stack.callback(run._release)
             stack.enter_context(self.supervisor.stop.deferred())
             stack.enter_context(self.supervisor.on_workers(run.policy.workers))
             with stepper.running():
@@ -161,7 +177,7 @@ class _Training:
         while True:
             with self.launch.start_workers(self.supervisor, timeouts, self.callbacks) as (run, stepper):
                 try:
-                    with self.supervisor.on_workers(run.policy.workers), stepper.running():
+                    with self.supervisor.on_workers(run.policy.workers), stepper.running(by_hand=True):
                         yield run
                     return
                 except DamagedStart:  # which is raised before the block
@@ -177,6 +193,8 @@ class _Training:
 @contextmanager
 def _open_training(config: RunConfig, callbacks: Sequence[Callback], contents: dict[str, str]) -> Iterator[_Training]:
     """Plan the run, read its data, take its folders and choose its checkpoint. `contents` join its description."""
+    if config.log_dir.resolve() in _open_folders:
+        raise UserError(f"The run in {config.log_dir} is still open in this process. Call its `run.close()` first.")
     prepare_machine(config)
     with ExitStack() as stack:
         stack.enter_context(first_models(config))

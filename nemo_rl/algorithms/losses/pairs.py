@@ -29,8 +29,11 @@ def batch_of_pairs(batch: Batch, pairs: Iterable[tuple[int, int]]) -> Batch:
     episode_of = {sample: samples for samples in batch.episodes() for sample in samples}
     samples, groups, sides = [], [], []
     for group, pair in enumerate(pairs):
-        for side, index in enumerate(pair):
-            episode = episode_of[int(index)]
+        indices = [int(index) for index in pair]
+        if len(indices) != 2 or not all(index in episode_of for index in indices):
+            raise UserError(f"batch_of_pairs: a pair is two indices from 0 to {len(batch) - 1}, not {indices}.")
+        for side, index in enumerate(indices):
+            episode = episode_of[index]
             samples += episode
             groups += [group] * len(episode)
             sides += [side] * len(episode)

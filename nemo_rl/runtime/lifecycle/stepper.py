@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from nemo_rl.distributed.faults import WorkerFault
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.metrics import Metrics, timed
+from nemo_rl.metrics import Metrics, combine, timed
 from nemo_rl.runtime.lifecycle.loop_state import StateSnapshot, load_state
 from nemo_rl.runtime.lifecycle.stopping import Stopped
 from nemo_rl.runtime.lifecycle.workload import Workload
@@ -46,17 +46,25 @@ class Stepper:
         self._done = self._supervisor.steps.start - 1
         self._whole: _WholeStep | None = None
         self._updates_before = self._updates()  # the step in progress
+        self._state_before: dict[str, Any] = {}  # the workload's, before that step
         self._began_at = time.perf_counter()
         self._save_time = Metrics()  # which is logged with the next step
         self._is_save_requested = False
+        self._has_save_failed = False
         self._is_validated = False  # the last step that was done
+        self._is_ended = False  # by a callback
+        self._is_driven_by_hand = False
         # Weak, because a loop's `break` closes the generator only if nothing else holds it.
         self._iterator: Callable[[], Generator[int, None, None] | None] = lambda: None
         workload.on_updated = self._note_updated
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Load the checkpoint to go on from before the block, and save the last step after it."""
+    def running(self, *, by_hand: bool = False) -> Iterator[None]:
+        """Load the checkpoint to go on from before the block, and save the last step after it.
+
+        A run that is driven `by_hand`, as in a notebook, may go on after a callback has ended its `for`.
+        """
+        self._is_driven_by_hand = by_hand
         initial = self._workload.state_dict()
         try:
             self._start()
@@ -75,7 +83,7 @@ class Stepper:
         self._close_iterator()
         iterator = self._iterate(count)
         self._iterator = weakref.ref(iterator)
-        return iterator
+        return self._unless_replaced(iterator)
 
     @property
     def is_in_a_step(self) -> bool:
@@ -100,7 +108,7 @@ class Stepper:
         supervisor = self._supervisor
         if resumed := supervisor.resumed:
             self._workload.load_state_dict(resumed.state)
-            self.state = load_state(resumed.folder)
+            self.state.update(load_state(resumed.folder))
             for role, model in self._workload.models.items():
                 folder = resumed.folder / role
                 if role != "reference" or folder.exists():  # the run may only now have begun to refresh it
@@ -113,11 +121,24 @@ class Stepper:
             supervisor.log(0, self._validate(0))
         self._begin_step()
 
+    def _unless_replaced(self, iterator: Iterator[int]) -> Iterator[int]:
+        """Raise where an outer `for` would otherwise end early without a word."""
+        yield from iterator
+        if self._iterator() is not iterator:
+            raise UserError(
+                "run.steps was called again while this `for` over the steps was not over. A run has one at a time. "
+                "For several updates in a step, use `range` or `run.minibatches` inside it."
+            )
+
     def _iterate(self, count: int | None) -> Generator[int, None, None]:
+        if self._is_ended and not self._is_driven_by_hand:
+            return
         supervisor = self._supervisor
         supervisor.stop.forget_ctrl_c()
         with supervisor.stop.deferred():
-            if self._has_updates and self._end_step():  # they were made outside a `for`, or in one that was left
+            if not self._has_updates:
+                self._take_back_step()
+            elif self._end_step():  # they were made outside a `for`, or in one that was left
                 return
             remaining = range(self._done + 1, supervisor.total_steps + 1)
             for step in remaining[:count]:
@@ -137,7 +158,19 @@ class Stepper:
     def _begin_step(self) -> None:
         self._workload.begin_step(self._done + 1)
         self._updates_before = self._updates()
+        self._state_before = self._workload.state_dict()
         self._began_at = time.perf_counter()
+
+    def _take_back_step(self) -> None:
+        """Put back the rows that were taken without an update: to look at them, or in a step that failed."""
+        self._warn_of_lost_metrics()
+        if self._workload.state_dict() != self._state_before:
+            self._workload.load_state_dict(self._state_before)
+        self._begin_step()
+
+    def _warn_of_lost_metrics(self) -> None:
+        if names := ", ".join(combine(self._workload.metrics.logged)):
+            log.warning("run.log: %s is not recorded, as it was logged outside any step that counts.", names)
 
     def _end_step(self, *, is_last: bool = False) -> bool:
         return self._record_step(self._measure_step(), is_last=is_last)
@@ -154,22 +187,28 @@ class Stepper:
         self._note_whole_step()
         metrics |= self._meter.read(self._workload.workers, metrics)
         supervisor.timings.note("step", metrics["time/step"])
+        try:
+            self._validate_and_log(step, metrics, is_last=is_last)
+            if is_last or self._is_ended or self._is_save_requested or supervisor.is_save_due(step):
+                self._save_whole_step()
+        finally:  # the step is logged, so a notebook that goes on after an error must not end it again
+            self._done = step
+            self._begin_step()
+        self._is_save_requested = False
+        supervisor.note_progress(step)  # only now, so that a save which keeps failing is no progress
+        return self._is_ended
+
+    def _validate_and_log(self, step: int, metrics: Metrics, *, is_last: bool) -> None:
+        """Validate if that is due, and call the callbacks. The step is logged even if one of those fails."""
         self._is_validated = False
         try:
-            if self._settings.validates and (is_last or supervisor.validates_at(step)):
+            if self._settings.validates and (is_last or self._supervisor.validates_at(step)):
                 metrics |= self._validate(step)
-            is_ended = self._call_back(step, metrics)
-            if self._settings.validates and is_ended and not self._is_validated:
+            self._is_ended = self._call_back(step, metrics)
+            if self._settings.validates and self._is_ended and not self._is_validated:
                 metrics |= self._validate(step)
         finally:
-            supervisor.log(step, metrics)
-        if is_last or is_ended or self._is_save_requested or supervisor.is_save_due(step):
-            self._save_whole_step()
-        self._is_save_requested = False
-        self._done = step
-        supervisor.note_progress(step)  # only now, so that a save which keeps failing is no progress
-        self._begin_step()
-        return is_ended
+            self._supervisor.log(step, metrics)
 
     def _call_back(self, step: int, metrics: Metrics) -> bool:
         # A list, so that each is called whatever the others say.
@@ -189,8 +228,9 @@ class Stepper:
         """End the run where the loop has left it, which after a `break` is short of the last step."""
         if self._has_updates:
             self._end_step(is_last=True)
-        elif self._whole:
-            if self._settings.validates and not self._is_validated:
+        else:
+            self._warn_of_lost_metrics()
+            if self._whole and self._settings.validates and not self._is_validated:
                 self._validate_late()
             self._save_whole_step()
         self._supervisor.saver.finish()
@@ -224,7 +264,8 @@ class Stepper:
         self._whole = _WholeStep(self._done + 1, state, StateSnapshot(self.state), self._updates())
 
     def _note_updated(self) -> None:
-        if not self.state:  # a loop's own state may still change before its step ends
+        # Without an update there may be no step at all, and a loop's own state may still change before its step ends.
+        if self._has_updates and not self.state:
             self._note_whole_step()
 
     def _save_whole_step(self) -> None:
@@ -237,10 +278,10 @@ class Stepper:
             self._workload.save(folder)
             whole.loop_state.save(folder)
 
-        self._whole = None  # so that a save which fails is not tried again
+        self._has_save_failed = True  # until it has returned
         with timed(self._save_time, "save"):
             self._supervisor.save(whole.step, whole.state, self._workload.models, write_files)
-        self._whole = whole
+        self._has_save_failed = False
 
     @contextmanager
     def _saving_on_error(self) -> Iterator[None]:
@@ -250,7 +291,7 @@ class Stepper:
         except WorkerFault:  # the workers cannot be asked
             raise
         except Exception:
-            if self._whole and self._whole.updates == self._updates():
+            if self._whole and self._whole.updates == self._updates() and not self._has_save_failed:
                 self._save_before_failing(self._whole.step)
             raise
 

@@ -126,8 +126,10 @@ class Supervisor:
         """Compare the values that take effect, whichever options they come from."""
         if not self.resumed or self.settings.checkpoint.allow_changes:
             return
-        saved = {"the samples in an update": self.resumed.state["update_size"], "the steps": self.resumed.step}
-        current = {"the samples in an update": update_size, "the steps": min(self.total_steps, self.resumed.step)}
+        # Updates after a loop's last step count as one more, which the config never asked for.
+        done = min(self.resumed.step, self.resumed.state.get("total_steps", self.resumed.step))
+        saved = {"the samples in an update": self.resumed.state["update_size"], "the steps": done}
+        current = {"the samples in an update": update_size, "the steps": min(self.total_steps, done)}
         refuse_changes(saved, current, str(self.resumed.folder))
 
     @property
@@ -343,6 +345,7 @@ class Supervisor:
         """Save a checkpoint. `state` joins the run's own in the manifest, and `write_files` adds to its folder."""
         own = {
             "run_id": self._id,
+            "total_steps": self.total_steps,
             "description": self._description,
             "models": self._copies.state_dict(),
             "best": self._best.state_dict(),

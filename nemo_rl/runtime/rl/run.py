@@ -9,6 +9,8 @@ import torch
 
 from nemo_rl.algorithms.advantages.estimator import Estimator
 from nemo_rl.algorithms.advantages.resampling import resampled
+from nemo_rl.algorithms.losses.formula import Formula
+from nemo_rl.algorithms.losses.pairs import PairLoss
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
 from nemo_rl.batch import Batch
 from nemo_rl.config.rl import PPOConfig, RLConfig
@@ -99,6 +101,8 @@ class RLRun(Run):
             sampling = replace(sampling, temperature=temperature)
         if max_new_tokens is not None:
             sampling = replace(sampling, max_new_tokens=max_new_tokens)
+        if not (isinstance(num_generations, int) and isinstance(sampling.max_new_tokens, int)):
+            raise UserError(f"{key}: num_generations and max_new_tokens must be whole numbers.")
         if num_generations < 1 or sampling.max_new_tokens < 1 or sampling.temperature < 0:
             raise UserError(
                 f"{key}: num_generations and max_new_tokens must be at least 1, and temperature at least 0."
@@ -135,7 +139,7 @@ class RLRun(Run):
         If the config asks for them, a KL penalty first lowers the rewards (`kl_reward`), and the episodes are then
         drawn again by their rewards (`resampling`).
         """
-        if not isinstance(estimator, Estimator):
+        if not (isinstance(estimator, Estimator) and isinstance(estimator.formula, Formula)):
             raise UserError("run.add_advantages takes `run.estimator`. Give your own function as `advantage.name`.")
         workload = self._workload
         workload.unused_parts.discard("run.add_advantages")
@@ -154,12 +158,12 @@ class RLRun(Run):
         """Yield the samples of each update: `global_batch_size` episodes at a time, for `num_epochs_per_step` epochs.
 
         If there are several updates, each minibatch has the policy's log-probs from before the first one, as the
-        column `old_logprobs`. Episodes that reward shaping has masked are not trained.
+        column `old_logprobs`. Episodes that reward shaping has masked are not trained, nor are pairs that have one.
         """
         self._workload.unused_parts.discard("run.minibatches")
         with timed(self._workload.metrics.times, "train"):
             if "masked" in batch.scalars:
-                batch = batch.with_columns(trained=batch["trained"] & batch.spread(batch.scalars["masked"] == 0))
+                batch = _without_masked(batch, loss)
             seed = self._seed_for("updates")
             updates = minibatches(
                 batch,
@@ -228,6 +232,14 @@ class PPORun(RLRun):
             )
             for samples in updates:
                 yield batch.select(samples)
+
+
+def _without_masked(batch: Batch, loss: Loss) -> Batch:
+    is_masked = batch.scalars["masked"] != 0
+    if isinstance(loss, PairLoss):  # a pair's other response would be compared with nothing
+        pairs = batch.scalars["group"]
+        return batch.select(~torch.isin(pairs, pairs[is_masked]))
+    return batch.with_columns(trained=batch["trained"] & batch.spread(~is_masked))
 
 
 def _samples_that_run(batch: Batch, updates: list[list[int]], loss: Loss) -> list[int]:

@@ -73,9 +73,7 @@ class RLWorkload(Workload):
         if self.teacher:
             self.policy.compare("teacher_kl", self.teacher)
         self.rollouts = roles.rollouts(self.policy, setup.rewards, supervisor.settings.seed, supervisor.steps.start - 1)
-        self.buffer = Buffer(
-            self.rollouts, setup.tasks, setup.order, setup.stages, setup.options.max_staleness, supervisor.total_steps
-        )
+        self.buffer = self._new_buffer()
         self.episodes: list[Episode] = []  # that this step has sampled
         self.advantages: dict[int, float] = {}  # of those episodes, by their positions
         self._published_updates = 0  # that the engines' weights have had
@@ -172,6 +170,7 @@ class RLWorkload(Workload):
         return self.buffer.state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.buffer = self._new_buffer()  # without the episodes in flight, which are of another position in the data
         self.buffer.load_state_dict(state)
         if kl_reward := self.setup.objective.kl_reward:
             kl_reward.load_state_dict(state["kl_reward"])
@@ -190,6 +189,11 @@ class RLWorkload(Workload):
                     key = f"{self.supervisor.settings.algorithm}.{name}"
                     log.warning("%s has no effect: the loop does not use %s.", key, part)
         self.unused_parts.clear()
+
+    def _new_buffer(self) -> Buffer:
+        setup = self.setup
+        last_step = self.supervisor.total_steps
+        return Buffer(self.rollouts, setup.tasks, setup.order, setup.stages, setup.options.max_staleness, last_step)
 
     def _publish(self) -> None:
         self.rollouts.publish(version=self.step)

@@ -21,6 +21,7 @@ from nemo_rl.runtime.observing.profiler import check_profile
 from nemo_rl.runtime.plan.inputs import Inputs
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.model import ModelPlan, plan_model
+from nemo_rl.runtime.plan.model_specs import model_specs
 from nemo_rl.runtime.plan.notices import facts_of, warn_of_unused_options
 from nemo_rl.runtime.plan.planning import make_plan
 from nemo_rl.runtime.plan.steps import DEFAULT_BATCH_SIZE, plan_order, update_size, validation_rows
@@ -81,8 +82,14 @@ class SupervisedLaunch:
         with open_clusters(shape, plugins=self._config.plugins, timeouts=timeouts, paths=paths) as (cluster,):
             (role,) = self._planner.settle({"policy": cluster}).roles
             workers = cluster.start("policy", PolicyWorker, collective=True)
-            policy = Policy(workers, role.name, role.spec, role.budget, Colocation())
-            workload = SupervisedWorkload(supervisor, self._setup, policy)
+            roles = {"policy": role}
+            roles |= model_specs(self._config, self.plan.shapes, {"reference": role.spec.recipe}, engine=None)
+            colocation = Colocation()
+
+            def start_model(name: str) -> Policy:
+                return Policy(workers, name, roles[name].spec, roles[name].budget, colocation)
+
+            workload = SupervisedWorkload(supervisor, self._setup, start_model)
             stepper = Stepper(workload, callbacks)
             reader = RowReader(self._config.data, self._model, self._objective.target)
             yield SupervisedRun(workload, stepper, reader), stepper

@@ -28,20 +28,31 @@ class SupervisedRun(Run):
         """Return the next `global_batch_size` rows of the data. Each row is a group of the batch.
 
         In DPO and reward models a row is a pair. If `run.loss` compares with the reference, the batch has the column
-        `reference_logprobs`. Those are computed as the run starts, for one batch in each step.
+        `reference_logprobs`. Those are computed as the run starts, for one batch in each step. Further batches get
+        theirs as in `add_logprobs`.
         """
         workload = self._workload
         examples = workload.setup.examples
         with timed(workload.metrics.times, "data"):
             rows = workload.setup.order.next_step()
-            if "reference" in self.loss.compares_with and not all(row in examples.reference for row in rows):
-                raise UserError(
-                    "run.next_batch: the reference's log-probs were computed for one batch in each step, and the loop "
-                    "has taken more. Raise global_batch_size, and split the batch with `batch.select`."
-                )
+            if "reference" in self.loss.compares_with:
+                examples.add_reference([rows], workload.reference_logprobs)
             batch = examples.batch(rows)
         self._supervisor.profiler.dump(workload.step, batch)
         observed = workload.metrics.observed
         observed["tokens"] = observed.get("tokens", 0) + len(batch["tokens"])
         observed["trained_tokens"] = observed.get("trained_tokens", 0) + int(batch["trained"].sum())
         return batch
+
+    def add_logprobs(self, batch: Batch, loss: Loss) -> Batch:
+        """Add the column `reference_logprobs`, if the loss compares with the reference and the batch lacks it.
+
+        The reference is the model that the run began with. It is loaded when it is first needed. With LoRA it is the
+        policy with its adapter off.
+        """
+        if "teacher" in loss.compares_with:
+            raise UserError("The loss compares with a teacher, and only a config for `distill` has one.")
+        if "reference" not in loss.compares_with or "reference_logprobs" in batch.columns:
+            return batch
+        with timed(self._workload.metrics.times, "logprobs"):
+            return batch.with_columns(reference_logprobs=self._workload.reference_logprobs(batch, loss.whole_groups))

@@ -1,5 +1,6 @@
 """The model and the rows of a supervised run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,9 +37,12 @@ class SupervisedSetup:
 
 
 class SupervisedWorkload(Workload):
-    def __init__(self, supervisor: Supervisor, setup: SupervisedSetup, policy: Policy) -> None:
-        super().__init__(supervisor, setup.model, policy)
+    def __init__(self, supervisor: Supervisor, setup: SupervisedSetup, start_model: Callable[[str], Policy]) -> None:
+        """`start_model` loads the model of a role, `policy` or `reference`."""
+        super().__init__(supervisor, setup.model, start_model("policy"))
         self.setup = setup
+        self._start_model = start_model
+        self._reference: Policy | None = None
         self._start_times = Metrics()  # which are logged with the first step
         if "reference" in setup.loss.compares_with:
             self._compute_reference()
@@ -54,6 +58,14 @@ class SupervisedWorkload(Workload):
     @property
     def devices(self) -> int:
         return len(self.policy.workers)
+
+    def reference_logprobs(self, batch: Batch, whole_groups: bool = True) -> Tensor:
+        """Return the initial model's log-probs of samples that the run could not foresee. Only a user's loop asks."""
+        if self.policy.recipe.lora.rank:
+            return self.policy.forward(batch, "logprobs", adapted=False, whole_groups=whole_groups)["logprobs"]
+        if self._reference is None:
+            self._reference = self._start_model("reference")
+        return self._reference.forward(batch, "logprobs", whole_groups=whole_groups)["logprobs"]
 
     def end_step(self) -> Metrics:
         metrics = self._start_times | super().end_step()
@@ -93,7 +105,7 @@ class SupervisedWorkload(Workload):
     def _compute_reference(self) -> None:
         """Compute the reference's log-probs of all the rows to come.
 
-        Before any update or checkpoint the policy is the reference, so no second model is ever loaded.
+        Before any update or checkpoint the policy is the reference, so no second model is loaded for them.
         """
 
         def logprobs(batch: Batch) -> Tensor:
