@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_rl.errors import UserError
+
 _ADDED_BY = {
     "advantages": "run.add_advantages",
     "returns": "run.add_advantages",
@@ -24,6 +26,13 @@ class MissingColumn(KeyError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def require_one_each(values: object, count: int, unit: str, what: str) -> None:
+    """Refuse all but a tensor of `count` values. Another shape might be broadcast or cut, and give a wrong result."""
+    if not (isinstance(values, Tensor) and values.shape == (count,)):
+        found = f"has the shape {list(values.shape)}" if isinstance(values, Tensor) else f"is a {type(values).__name__}"
+        raise UserError(f"{what} must be a tensor with a value for each of the {count} {unit}, and {found}.")
 
 
 @dataclass(frozen=True)
@@ -115,10 +124,16 @@ class Batch:
 
     def with_columns(self, **columns: Tensor) -> "Batch":
         """Return a batch with these per-token columns added or replaced."""
+        # Not the sum of the lengths, for which a GPU would have to be waited on.
+        tokens = len(self["tokens"])
+        for name, column in columns.items():
+            require_one_each(column, tokens, "tokens", f"The column `{name}`")
         return replace(self, columns=self.columns | columns)
 
     def with_scalars(self, **scalars: Tensor) -> "Batch":
         """Return a batch with these per-sample values added or replaced."""
+        for name, scalar in scalars.items():
+            require_one_each(scalar, len(self), "samples", f"The scalar `{name}`")
         return replace(self, scalars=self.scalars | scalars)
 
     def without(self, column: str) -> "Batch":

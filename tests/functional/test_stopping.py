@@ -14,7 +14,7 @@ from nemo_rl.cli import main
 from nemo_rl.distributed.faults import Retries
 from nemo_rl.models.generation.builtin.engine import BuiltinEngine
 from nemo_rl.models.policy.trainer import Trainer
-from nemo_rl.runtime.lifecycle import saving, stopping, timings
+from nemo_rl.runtime.lifecycle import saving, stepper, stopping, timings
 from tests.support.runs import assert_same_run
 
 
@@ -106,7 +106,7 @@ class SimulatedJob:
         self.now, self.end, self.starts = 0, 0, 0
         self.step_seconds, self.save_seconds, self.saves = 100, 100, 0
         clock = SimpleNamespace(**dict.fromkeys(["time", "monotonic", "perf_counter"], lambda: self.now))
-        for module in (metrics, saving, stopping, timings, archive):
+        for module in (metrics, saving, stepper, stopping, timings, archive):
             monkeypatch.setattr(module, "time", clock)
         before_each(monkeypatch, Trainer, "train", lambda: self.spend(self.step_seconds))
         before_each(monkeypatch, Trainer, "save", self._save)

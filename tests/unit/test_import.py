@@ -297,7 +297,7 @@ def test_what_a_script_reads_from_the_environment_is_written_as_its_variable(cap
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([f"{ROLLOUT}.n=1"], f"takes at least 2 (from {ROLLOUT}.n)"),
+        ([f"{ROLLOUT}.n=1"], f"needs at least 2 (from {ROLLOUT}.n)"),
         ([f"{ROLLOUT}.n=many"], f"{ROLLOUT}.n"),
         ([f"{ACTOR}.optim.lr=fast"], f"(from {ACTOR}.optim.lr)"),
         (["data.max_prompt_length=[1]"], "data.max_prompt_length"),

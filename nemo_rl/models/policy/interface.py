@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, require_one_each
 from nemo_rl.checkpoint.shards import Shard
 from nemo_rl.config.parallel import DTensorConfig, Layout, OffloadConfig
+from nemo_rl.errors import UserError
 from nemo_rl.models.frozen_adapter import is_factor
 from nemo_rl.models.policy.row import Row, RowMaker
 from nemo_rl.models.recipe import Recipe
@@ -61,6 +62,28 @@ class Loss(ABC):
     @abstractmethod
     def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         """Return a value for each token of a micro-batch: `loss`, and any others, whose weighted means are logged."""
+
+
+# The note on an error that came before the optimizer's step.
+NOT_APPLIED = "The update was not applied."
+
+
+def checked_terms(loss: Loss, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+    """Call `loss.terms`. A sum or a mean in place of a value for each token would depend on the micro-batches."""
+    method = f"{type(loss).__name__}.terms"
+    terms = loss.terms(batch, outputs)
+    if not (isinstance(terms, dict) and "loss" in terms):
+        raise UserError(f"{method} must return a dict that has `loss`.")
+    for name, term in terms.items():
+        require_one_each(term, len(batch["tokens"]), "trained tokens", f"`{name}` of {method}")
+    return terms
+
+
+def checked_weights(loss: Loss, batch: Batch) -> Tensor:
+    """Call `loss.weights`, which must give a value for each token."""
+    weights = loss.weights(batch)
+    require_one_each(weights, len(batch["tokens"]), "trained tokens", f"The result of {type(loss).__name__}.weights")
+    return weights
 
 
 @dataclass(frozen=True)

@@ -56,9 +56,12 @@ class Optimizer:
             self.updates += 1
             if self._scales_loss and self.updates % _UPDATES_PER_DOUBLING == 0:
                 self.loss_scale = min(2 * self.loss_scale, _INITIAL_LOSS_SCALE)
+        self.clear_gradients()
+        return norm
+
+    def clear_gradients(self) -> None:
         for part in self._masters:
             part.tensor.grad = None
-        return norm
 
     def lower_loss_scale(self) -> bool:
         """Lower the loss scale after a gradient that was not finite. Return False if it is already 1."""

@@ -25,7 +25,16 @@ from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.frozen_adapter import save_ranks
 from nemo_rl.models.policy.advice import MemoryAdvice
-from nemo_rl.models.policy.interface import Loss, ModelSpec, Output, Outputs, Update
+from nemo_rl.models.policy.interface import (
+    NOT_APPLIED,
+    Loss,
+    ModelSpec,
+    Output,
+    Outputs,
+    Update,
+    checked_terms,
+    checked_weights,
+)
 from nemo_rl.models.policy.planner import Budget, plan
 from nemo_rl.models.tokenizer import no_row_error
 from nemo_rl.models.weights import download_model, frozen_ranks
@@ -37,7 +46,8 @@ MAX_BAD_UPDATES = 3  # in a row
 
 def weigh(batch: Batch, loss: Loss) -> tuple[Tensor, list[int]]:
     """Return the column of loss weights for one update, and the samples that have to run."""
-    weights = torch.zeros(len(batch["tokens"])).masked_scatter(batch["trained"], loss.weights(batch.trained_only()))
+    trained_weights = checked_weights(loss, batch.trained_only()).float()
+    weights = torch.zeros(len(batch["tokens"])).masked_scatter(batch["trained"], trained_weights)
     # With nothing to learn from, one sample still runs: AdamW steps on its zero gradient, and the metrics go on.
     return weights, batch.sum_per_sample(weights.abs()).nonzero()[:, 0].tolist() or [0]
 
@@ -130,6 +140,11 @@ class Policy:
                 f"`loss` must be a nemo_rl.Loss, not a {type(loss).__name__}" if len(batch) else "the batch is empty"
             )
             raise UserError(f"Policy.train: {problem}.")
+        if isinstance(loss, type):
+            raise UserError(f"Policy.train: `loss` must be an instance, such as {loss.__name__}(), not the class.")
+        for name in ("weight", "share"):
+            if name in batch.columns:
+                raise UserError(f"Policy.train sets the column `{name}` itself. Give yours another name.")
         if learning_rate is None:
             learning_rate = self.learning_rate
         weights, samples = weigh(batch, loss)
@@ -146,9 +161,10 @@ class Policy:
             self.updates += 1
             try:
                 updates: list[Update] = self._run("train", batch, shares, loss, learning_rate)
-            except UserError:
+            except BaseException as error:
                 # A user's loss fails before the optimizer's step. Of several ranks, the others may be waiting for it.
-                if len(self.workers) == 1:
+                is_unapplied = isinstance(error, UserError) or NOT_APPLIED in getattr(error, "__notes__", ())
+                if is_unapplied and len(self.workers) == 1:
                     self.updates -= 1
                 raise
         self.flops += sum(update.flops for update in updates)
@@ -166,8 +182,8 @@ class Policy:
         """Return the loss and the means of its terms as `train` would, without changing the model."""
         outputs = self.forward(batch, *loss.needs, whole_groups=loss.whole_groups)
         trained = batch.trained_only()
-        terms = loss.terms(trained, {name: output[batch["trained"]] for name, output in outputs.items()})
-        weights = loss.weights(trained).double()
+        terms = checked_terms(loss, trained, {name: output[batch["trained"]] for name, output in outputs.items()})
+        weights = checked_weights(loss, trained).double()
         return {
             name: float((term * weights).sum() / (1 if name == "loss" else weights.sum()))
             for name, term in terms.items()

@@ -26,7 +26,17 @@ from nemo_rl.models.policy.adapters import adapters_off, lora_dropout_on
 from nemo_rl.models.policy.cpu_offload import CpuOffload
 from nemo_rl.models.policy.divergence import ReferenceStates
 from nemo_rl.models.policy.flops import training_flops
-from nemo_rl.models.policy.interface import Backend, Loss, ModelSpec, Output, Outputs, Part, Update
+from nemo_rl.models.policy.interface import (
+    NOT_APPLIED,
+    Backend,
+    Loss,
+    ModelSpec,
+    Output,
+    Outputs,
+    Part,
+    Update,
+    checked_terms,
+)
 from nemo_rl.models.policy.optimizer import Optimizer
 from nemo_rl.models.policy.row import Row
 from nemo_rl.models.precision import compute_dtype
@@ -110,7 +120,13 @@ class Trainer:
         scale = self._optimizer.loss_scale
         # In fp16, an overflow repeats the update with a lower loss scale.
         while True:
-            sums = self._accumulate(micro_batches, loss)
+            try:
+                sums = self._accumulate(micro_batches, loss)
+            except BaseException as error:  # a notebook may go on, and the next update must not include these
+                self._optimizer.clear_gradients()
+                if not isinstance(error, UserError):
+                    error.add_note(NOT_APPLIED)
+                raise
             grad_norm = self._optimizer.step(learning_rate)
             if math.isfinite(grad_norm) or not self._optimizer.lower_loss_scale():
                 break
@@ -244,7 +260,7 @@ class Trainer:
 
         def objective(row: Row, outputs: Outputs) -> Tensor:
             trained = row.batch.trained_only().to(device)
-            terms = loss.terms(trained, outputs)
+            terms = checked_terms(loss, trained, outputs)
             terms["loss"] = terms["loss"] * trained["weight"]
             for name, term in terms.items():
                 values = term.detach()

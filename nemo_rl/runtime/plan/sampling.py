@@ -72,9 +72,6 @@ def plan_sampling(config: RunConfig, model: ModelPlan, environments: Environment
     """Check the generation options against the model, and return how to render, sample and parse."""
     options = config.generation
     renderer = plan_renderer(config, model)
-    vocab_size = model.config.get_text_config().vocab_size
-    if max(options.stop_token_ids, default=0) >= vocab_size:
-        raise UserError(f"generation.stop_token_ids: the model has only {vocab_size} tokens")
     eos_tokens = () if options.ignore_eos else model.generation_config.eos_token_id
     sampling = Sampling(
         max_new_tokens=options.max_new_tokens or model.max_seq_len,
@@ -103,6 +100,9 @@ def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: P
 def checked_engine(spec: EngineSpec, model: ModelPlan, shapes: Placement) -> EngineSpec:
     """Check that this machine has the engine and that it can run the model, and load a user's own."""
     shape = engine_shape(shapes)
+    vocab_size = model.config.get_text_config().vocab_size
+    if max(spec.options.stop_token_ids, default=0) >= vocab_size:
+        raise UserError(f"generation.stop_token_ids: the model has only {vocab_size} tokens")
     check_engine(spec.backend, spec.options, model.config, model.template.processor)
     if is_custom(name := spec.options.backend):
         spec = replace(spec, custom=Custom.read(name, "generation.backend", spec.options.backend_kwargs, ENGINE_INPUTS))
