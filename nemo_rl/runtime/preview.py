@@ -14,8 +14,8 @@ from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
-from nemo_rl.models.hub import pinning
 from nemo_rl.runtime.evaluate import read_rows
+from nemo_rl.runtime.plan.first_models import first_models
 from nemo_rl.runtime.plan.model import plan_model
 from nemo_rl.runtime.plan.planning import make_objective
 from nemo_rl.runtime.plan.sampling import open_environments, plan_renderer
@@ -28,7 +28,7 @@ from nemo_rl.user_code import import_plugins
 def preview(config: RunConfig, ranges: Sequence[range], *, validation: bool = False) -> Iterator[str]:
     """Yield the training or the validation rows at these positions, and then the counts and lengths of all."""
     import_plugins(config.plugins)
-    with pinning({}), Console(config.logger).open():
+    with first_models(config, only_looking=True), Console(config.logger).open():
         objective = make_objective(config)
         if isinstance(objective, SupervisedObjective):
             yield from _preview_examples(config, objective, ranges, validation)
