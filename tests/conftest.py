@@ -14,6 +14,33 @@ from nemo_rl.config.logger import TRACKERS
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 os.environ.pop("RAY_ADDRESS", None)
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # each has a core of its own
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# `pytest` runs the core, on real Ray, vLLM and Megatron. These are `extended`: the other outside parts, and the files
+# that start many more workers.
+_EXTENDED_MARKERS = ("sglang", "slurm", "trackers", "browser", "liger", "agents", "sandbox", "vision")
+_EXTENDED_FILES = {
+    "test_adapter_effect.py",
+    "test_async.py",
+    "test_cluster.py",
+    "test_custom.py",
+    "test_download.py",
+    "test_engine_contract.py",
+    "test_engine_urls.py",
+    "test_layouts.py",
+    "test_megatron.py",
+    "test_methods.py",
+    "test_model_options.py",
+    "test_multi_turn.py",
+    "test_pipeline.py",
+    "test_private_ray.py",
+    "test_recovery.py",
+    "test_vision.py",
+    "test_vision_engines.py",
+    "test_vision_runs.py",
+    "test_whole_models.py",
+}
 _OF_AGENTS = ("mcp", "reasoning_gym", "skyrl_gym")
 
 
@@ -47,6 +74,9 @@ def pytest_runtest_makereport(item, call):
 def pytest_itemcollected(item):
     if (marker := item.get_closest_marker("slow_except")) and not any(part in item.name for part in marker.args):
         item.add_marker(pytest.mark.slow)
+    is_extended = item.path.name in _EXTENDED_FILES or any(map(item.get_closest_marker, _EXTENDED_MARKERS))
+    if is_extended and item.path.parent.name == "functional":
+        item.add_marker(pytest.mark.extended)
 
 
 def pytest_runtest_setup(item):

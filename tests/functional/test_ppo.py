@@ -34,9 +34,9 @@ def test_ppo_learns_and_its_critic_follows_the_returns(stage, capsys, monkeypatc
 def test_the_critic_warms_up_alone_with_its_own_batches_and_rate(stage, tiny_model, monkeypatch):
     updates, original = [], Policy.train
 
-    def recording(self, batch, loss, rate):
-        updates.append((isinstance(loss, ValueLoss), len(batch), rate))
-        return original(self, batch, loss, rate)
+    def recording(self, batch, loss):
+        updates.append((isinstance(loss, ValueLoss), len(batch), self.learning_rate))
+        return original(self, batch, loss)
 
     monkeypatch.setattr(Policy, "train", recording)
     critic = "ppo.critic={global_batch_size: 6, num_epochs_per_step: 2, warmup_steps: 2, learning_rate: 0.5}"

@@ -20,6 +20,7 @@ from tests.support.runs import stage_overrides
 # What no tiny run reaches, by what it would need. The option must be read in the named file or folder.
 READ_ELSEWHERE = {
     "a Ray cluster": {"cluster.ray.*": "distributed", "cluster.network.*": "distributed"},
+    "a worker's fault": {"recovery.node_wait_seconds": "distributed/timeouts.py"},
     "an engine": {
         "generation.vllm_cfg.*": "models/generation/vllm",
         "generation.sglang_cfg.*": "models/generation/sglang",

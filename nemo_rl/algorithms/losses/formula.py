@@ -31,7 +31,9 @@ class Formula:
     @classmethod
     def of_user(cls, options: CustomLossConfig, section: str, inputs: Collection[str]) -> "Formula | None":
         """Return the user's function that a section names, if it names one."""
-        return cls.from_config(dict(options), section, {}, inputs) if options.name else None
+        if not options.name:
+            return None
+        return cls(Custom.read(options.name, f"{section}.name", options.kwargs, inputs))
 
     @property
     def custom(self) -> Custom | None:
