@@ -29,7 +29,8 @@ class ServerError(RunError):
 class Http:
     """A client for one server.
 
-    It follows no redirect and uses no proxy, so keys and weights go only to this address.
+    It follows no redirect and uses no proxy, so keys and weights go only to this address. That is why it is not the
+    client of `environments/remote.py`, which goes through the user's proxy, retries, and limits a reply's size.
     """
 
     def __init__(self, name: str, url: str, key: str | None, admin_key: str | None = None) -> None:
