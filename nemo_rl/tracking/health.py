@@ -158,7 +158,8 @@ class Health:
 
     def _truncation(self) -> Iterator[Symptom]:
         share = self._mean("truncated") or 0
-        if share > _TRUNCATED_SHARE:
+        # A policy that is learning to stop needs no help, so the latest step must be over the share too.
+        if share > _TRUNCATED_SHARE and self._rows[-1]["train/truncated"] > _TRUNCATED_SHARE:
             yield Symptom(
                 "Most responses are cut off",
                 f"{share:.0%} of the responses of the last {_WINDOW} steps had hit the token limit",
