@@ -27,7 +27,9 @@ def batch_of_pairs(batch: Batch, pairs: Iterable[tuple[int, int]]) -> Batch:
         pairs = batch_of_pairs(batch, [(0, 3), (5, 4)])
     """
     episode_of = {sample: samples for samples in batch.episodes() for sample in samples}
-    samples, groups, sides = [], [], []
+    samples: list[int] = []
+    groups: list[int] = []
+    sides: list[int] = []
     for group, pair in enumerate(pairs):
         indices = [int(index) for index in pair]
         if len(indices) != 2 or not all(index in episode_of for index in indices):

@@ -117,7 +117,8 @@ def is_balanced(text: str, marks: Marks, *, may_begin_closed: bool = False) -> b
     order = [opens for _, opens in sorted([(at, True) for at in openers] + [(at, False) for at in closers])]
     if may_begin_closed and order[:1] == [False]:
         order = order[1:]
-    return order == [True, False] * (len(order) // 2)
+    alternating = [True, False] * (len(order) // 2)  # each opener is followed by its closer
+    return order == alternating
 
 
 def _split_at(marks: Marks, text: str, *, is_open: bool) -> Split | None:

@@ -49,8 +49,6 @@ def run_facts(
     estimator: Estimator | None = None,
     loss: PolicyGradientLoss | None = None,
     update_size: int | None = None,
-    steps_per_epoch: int | None = None,
-    total_steps: int | None = None,
 ) -> RunFacts:
     """Gather the facts of a run from as much as is known of it.
 
@@ -75,8 +73,6 @@ def run_facts(
         estimator_reads=_options_of(estimator.formula) if estimator else None,
         loss_reads=_options_of(loss.surrogate) | _options_of(loss.chooser) if loss else None,
         update_size=update_size,
-        steps_per_epoch=steps_per_epoch,
-        total_steps=total_steps,
     )
 
 

@@ -244,8 +244,8 @@ def _without_masked(batch: Batch, loss: Loss) -> Batch:
 
 def _samples_that_run(batch: Batch, updates: list[list[int]], loss: Loss) -> list[int]:
     """Return the samples that have a weight in some update. The others need no old log-probs."""
-    running = set()
+    running: set[int] = set()
     for samples in updates:
         _, positions = weigh(batch.select(samples), loss)
-        running.update(torch.tensor(samples)[positions].tolist())
+        running.update(samples[position] for position in positions)
     return sorted(running)
