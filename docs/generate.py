@@ -8,7 +8,7 @@ from typing import Any
 from api_reference import api_page
 from pydantic.fields import FieldInfo
 
-from nemo_rl.compat.table import ABSENT, Row, load_table
+from nemo_rl.compat.table import ABSENT, KeyRule, load_table
 from nemo_rl.config.compose import SPELLINGS
 from nemo_rl.config.ignored import IGNORED_KEYS
 from nemo_rl.config.marks import ByContent, OnlyIn, conditions_of, reason_at
@@ -133,7 +133,7 @@ def _schema() -> str:
     )
 
 
-def _translation(row: Row) -> str:
+def _translation(row: KeyRule) -> str:
     targets = ", ".join(f"`{row.placed(target)}`" for target in row.to.split()) or "what happens here by default"
     choices = [f"`{json.dumps(value).strip(chr(34))}`" for value in row.values or () if not isinstance(value, bool)]
     notes = [row.note, f"takes {', '.join(choices)}" * bool(choices)]
@@ -141,7 +141,7 @@ def _translation(row: Row) -> str:
     return f"| `{row.key}` | {default} | {targets} | {'; '.join(filter(None, notes))} |"
 
 
-def _by_reason(rows: list[Row]) -> list[str]:
+def _by_reason(rows: list[KeyRule]) -> list[str]:
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         name = row.key.removeprefix(f"{row.prefix}.") + (

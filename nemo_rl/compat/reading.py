@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl.compat.launch import Launch, missing, read_launch, read_overrides
 from nemo_rl.compat.recipe import Missing, Recipe
-from nemo_rl.compat.table import ABSENT, TABLES, Table, load_table
+from nemo_rl.compat.table import ABSENT, TABLES, KeyTable, load_table
 from nemo_rl.compat.words import unknown_parts
 from nemo_rl.config.files import read_layers, read_text, read_yaml, refuse_explosions
 from nemo_rl.config.schema import flatten, nested
@@ -64,7 +64,7 @@ def read_recipe(path: Path, arguments: Sequence[str], variables: Mapping[str, st
     return Recipe(path, table, release, given, written, inherited)
 
 
-def _launch_keys(launch: Launch, config_names: list[str], table: Table) -> dict[str, Any]:
+def _launch_keys(launch: Launch, config_names: list[str], table: KeyTable) -> dict[str, Any]:
     """Return the entry point, its flags and any unknown Hydra configs as keys, so that they get verdicts too."""
     keys: dict[str, Any] = {}
     if launch.entry_point:
@@ -156,7 +156,7 @@ def _sections(key: str) -> list[str]:
 
 def _identify_library(
     path: Path, chosen: str | None, entry_point: str | None, values: dict[str, Any]
-) -> tuple[Table, str | None]:
+) -> tuple[KeyTable, str | None]:
     """Return the table and the release that `--from` has chosen, or else the table that fits the recipe best."""
     tables = [load_table(name) for name in TABLES]
     if chosen:
@@ -166,7 +166,7 @@ def _identify_library(
             raise UserError(f"--from: choose from {', '.join(choices)}, not {chosen!r}")
         return choices[chosen.lower()]
 
-    def fit(table: Table) -> tuple[bool, int]:
+    def fit(table: KeyTable) -> tuple[bool, int]:
         """Score a table, first by the entry point and then by the keys. An exact key counts more than a pattern."""
         knows_entry_point = bool(re.search(table.entry_points, entry_point or ""))
         rows = [table.row(table.spelled(key)) for key in values]
@@ -178,7 +178,7 @@ def _identify_library(
     return best, None
 
 
-def _resolve(values: dict[str, Any], table: Table, inherited: dict[str, Any]) -> dict[str, Any]:
+def _resolve(values: dict[str, Any], table: KeyTable, inherited: dict[str, Any]) -> dict[str, Any]:
     """Return the values with each `${...}` resolved. One that cannot be resolved becomes a `Missing`."""
     pending = {
         key

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.compat.table import ABSENT, Row, Table
+from nemo_rl.compat.table import ABSENT, KeyRule, KeyTable
 from nemo_rl.errors import UserError
 
 
@@ -45,7 +45,7 @@ class Recipe:
     """
 
     path: Path
-    table: Table
+    table: KeyTable
     release: str | None
     given: dict[str, Any]
     written: dict[str, str]
@@ -62,7 +62,7 @@ class View:
     recipe: Recipe
     algorithm: str = ""
     key: str = ""  # the key that is being translated
-    row: Row = field(default_factory=lambda: Row("", "translated"))
+    row: KeyRule = field(default_factory=lambda: KeyRule("", "translated"))
     read: set[str] = field(default_factory=set)
 
     def __getitem__(self, key: str) -> Any:

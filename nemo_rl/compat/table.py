@@ -32,7 +32,7 @@ _ROLES = {"policy": ("policy", "ALGO"), "critic": ("ppo.critic", "ppo.critic")}
 
 
 @dataclass(frozen=True)
-class Row:
+class KeyRule:
     """One key of another library, and what becomes of it.
 
     Attributes:
@@ -76,7 +76,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class KeyTable:
     """All that is known about one library's keys.
 
     Attributes:
@@ -94,7 +94,7 @@ class Table:
     title: str
     rules: ModuleType
     entry_points: str
-    rows: dict[str, Row]
+    rows: dict[str, KeyRule]
     spellings: dict[str, str] = field(default_factory=dict)
     releases: dict[str, dict[str, Any]] = field(default_factory=dict)
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -107,7 +107,7 @@ class Table:
         longest = max(matches, key=len)
         return self.spellings[longest] + key.removeprefix(longest)
 
-    def row(self, key: str) -> Row | None:
+    def row(self, key: str) -> KeyRule | None:
         """Return a key's own row, or else the most specific pattern that matches it."""
         return self.rows.get(key) or next((row for row in self._patterns if fnmatchcase(key, row.key)), None)
 
@@ -127,20 +127,20 @@ class Table:
         return "the key is unknown"
 
     @cached_property
-    def _patterns(self) -> list[Row]:
+    def _patterns(self) -> list[KeyRule]:
         """The rows with a `*` in their key, the most specific first."""
         patterns = [row for row in self.rows.values() if "*" in row.key]
         return sorted(patterns, key=lambda row: (row.key.endswith("*"), -len(row.key)))
 
 
 @cache
-def load_table(name: str) -> Table:
+def load_table(name: str) -> KeyTable:
     """Return the table of one of `TABLES`."""
     path = Path(__file__).parent / TABLES[name]
     content = dict(_read(path))
     rules = import_module(f"{__package__}.{path.parent.name}.rules")
 
-    rows: dict[str, Row] = {}
+    rows: dict[str, KeyRule] = {}
     for group in content.pop("groups"):
         for row in _rows(group, path):
             assert row.key not in rows or rows[row.key] == row, row.key
@@ -153,7 +153,7 @@ def load_table(name: str) -> Table:
                 spellings[old] = new.replace("*", old.rpartition(".")[2])  # `*` is the old key's last part
 
     configs = {config: values for names, values in content.pop("configs", {}).items() for config in names.split()}
-    return Table(name, rules=rules, configs=configs, rows=rows, spellings=spellings, **content)
+    return KeyTable(name, rules=rules, configs=configs, rows=rows, spellings=spellings, **content)
 
 
 @cache
@@ -161,14 +161,14 @@ def _read(path: Path) -> Any:
     return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
-def _rows(group: dict[str, Any], path: Path) -> Iterator[Row]:
+def _rows(group: dict[str, Any], path: Path) -> Iterator[KeyRule]:
     """Yield the rows of one group of a YAML table.
 
     A group may have:
         under: The prefixes of its keys, each with its role.
         when: A condition on all its keys.
         include: A group in another file, as FILE:NAME.
-        translated: Keys, each with a native key or with the fields of a `Row`.
+        translated: Keys, each with a native key or with the fields of a `KeyRule`.
         without_effect: Keys, listed under their reason.
         unsupported: Keys, listed under their reason. `KEY=VALUE` gives the value that leaves the feature off.
     """
@@ -183,7 +183,7 @@ def _rows(group: dict[str, Any], path: Path) -> Iterator[Row]:
                 conditions = [when for when in (group.get("when"), fields.get("when")) if when]
                 fields = fields | {"when": conditions}
                 for name in _expand_choices(names):
-                    yield Row(f"{prefix}.{name}".strip("."), kind, prefix, role, **fields)
+                    yield KeyRule(f"{prefix}.{name}".strip("."), kind, prefix, role, **fields)
 
 
 def _entries(group: dict[str, Any]) -> Iterator[tuple[str, Kind, dict[str, Any]]]:

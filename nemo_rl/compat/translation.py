@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic.fields import FieldInfo
 
 from nemo_rl.compat.recipe import Missing, NoEffect, Recipe, Unsupported, View
-from nemo_rl.compat.table import ABSENT, Kind, Row
+from nemo_rl.compat.table import ABSENT, KeyRule, Kind
 from nemo_rl.config.run import ALGORITHMS
 from nemo_rl.config.schema import options
 from nemo_rl.errors import UserError
@@ -95,7 +95,7 @@ def translate(recipe: Recipe, accepted: Sequence[str] = ()) -> Translation:
     return result
 
 
-def _rows_in_order(recipe: Recipe, given_rows: dict[str, Row | None]) -> dict[str, Row]:
+def _rows_in_order(recipe: Recipe, given_rows: dict[str, KeyRule | None]) -> dict[str, KeyRule]:
     """Return the rows to apply by key. A later one wins, so defaults come first, and then the recipe's own keys."""
     table = recipe.table
     rows = {}
@@ -150,7 +150,7 @@ def _reconcile(result: Translation) -> None:
             result.verdicts[result.sources[target][0]] = Verdict("unsupported", reason)
 
 
-def _apply(result: Translation, row: Row, view: View) -> None:
+def _apply(result: Translation, row: KeyRule, view: View) -> None:
     """Set the native values of a translated key. Raise `NoEffect` or `Unsupported` for any other."""
     _check_conditions(row.when, view)
     if row.kind == "without effect":
@@ -184,7 +184,7 @@ def _set_values(result: Translation, native: dict[str, Any], given: Any, view: V
     return tuple(values)
 
 
-def _translate_value(row: Row, value: Any, view: View) -> dict[str, Any]:
+def _translate_value(row: KeyRule, value: Any, view: View) -> dict[str, Any]:
     """Return the native keys and values for a recipe's value, by the row's rule, its `values` or its `to`."""
     if value == {} or (value in row.none and not isinstance(value, bool)):
         value = None
@@ -230,7 +230,7 @@ def _as_spelled(key: str, view: View) -> str:
     return view.recipe.written.get(full_key, full_key)
 
 
-def _native_key(target: str, row: Row, view: View) -> str:
+def _native_key(target: str, row: KeyRule, view: View) -> str:
     """Return a table's native key with ROLE, UPDATE, ALGO and ENGINE filled in."""
     target = re.sub("^ALGO", view.algorithm, row.placed(target))
     if target.startswith("ENGINE"):

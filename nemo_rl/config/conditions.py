@@ -12,7 +12,7 @@ WITHOUT_RAY = UnusedIf("the only worker runs in this process, without Ray", lamb
 TEXT_MODEL = UnusedIf("the model reads only text", lambda run: run.facts.is_vision_model is False)
 NO_VALIDATION = UnusedIf(
     "there is no validation data (data.val_dataset_name or data.val_fraction)",
-    lambda run: not run.config.data.validates,
+    lambda run: not run.config.data.has_validation,
 )
 NO_REWARD_MODEL = UnusedIf("no reward is a model", lambda run: not run.config.env.reward_model)
 NO_REFERENCE = UnusedIf("the run holds no separate reference model", lambda run: not run.facts.holds_a_reference)

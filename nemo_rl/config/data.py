@@ -145,7 +145,7 @@ class DataConfig(Section):
     tokenization: Annotated[TokenizationConfig, _SUPERVISED_ONLY] = TokenizationConfig()
 
     @property
-    def validates(self) -> bool:
+    def has_validation(self) -> bool:
         """Whether there is validation data."""
         return any(key is not None for key in (self.val_dataset_name, self.val_dataset_key, self.val_fraction))
 

@@ -18,7 +18,7 @@ _TAKEN = r"accuracy(_low|_high)?|exact_match|bleu|rouge[12L]?|count|reward(_\w+)
 _NO_ACCURACY = UnusedIf("accuracy is not among eval.metrics", lambda run: "accuracy" not in run.section.metrics)
 _DATA_NAMES_ROWS = UnusedIf(
     "the rows are the data section's validation data",
-    lambda run: run.config.data.validates and not run.section.dataset_name,
+    lambda run: run.config.data.has_validation and not run.section.dataset_name,
 )
 
 

@@ -74,7 +74,7 @@ class RunConfig(Section):
         return getattr(self, self.algorithm)
 
     @property
-    def samples(self) -> bool:
+    def generates(self) -> bool:
         """Whether the algorithm samples responses, as RL and evaluation do."""
         return hasattr(self.training, "env")
 

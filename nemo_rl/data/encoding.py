@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.chat.shims import Feature, features_of
 from nemo_rl.data.chat.turns import Unwritable, write_scored, write_turn
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.media import loses_media
-from nemo_rl.data.table import Table
 from nemo_rl.data.tally import Remark, Tally, filtered_out
 from nemo_rl.data.task import Chat, Example, Text, turn_weight
 from nemo_rl.data.template import Template, TemplateRefusal
@@ -61,7 +61,7 @@ class Encoder:
     target: Literal["all", "last", "score"]
     pad_token: int | None = None  # a classifier skips these at the end
 
-    def encode(self, examples: Table[Example], key: str) -> tuple[Table[Example], Table[list[Marked]]]:
+    def encode(self, examples: DiskList[Example], key: str) -> tuple[DiskList[Example], DiskList[list[Marked]]]:
         """Return the examples that can be trained on, and their sequences."""
         kept = array("q")
         tally = Tally()
@@ -77,8 +77,10 @@ class Encoder:
                     kept.append(index)
                     yield row.sequences
 
-        table = Table(usable())
-        if not self.config.tokenization.add_special_tokens and not any(isinstance(e.sides[0], Text) for e in examples):
+        table = DiskList(usable())
+        if not self.config.tokenization.add_special_tokens and not any(
+            isinstance(e.alternatives[0], Text) for e in examples
+        ):
             log.warning("data.tokenization.add_special_tokens has no effect on %s: its rows are chats.", key)
         tally.report(key, len(examples))
         return examples.select(kept), table
@@ -95,7 +97,7 @@ class Encoder:
 
     def _render(self, example: Example) -> _Rendered:
         row = _Rendered()
-        for number, side in enumerate(example.sides):
+        for number, side in enumerate(example.alternatives):
             try:
                 sequences = self._plain(side) if isinstance(side, Text) else self._chat(side, row)
             except UserError as error:
@@ -156,7 +158,7 @@ class Encoder:
         for number, own in enumerate(stretches):
             tokens.extend(own)
             trained += bytes([number % 2]) * len(own)
-        if isinstance(example.sides[side], Text) and self.config.tokenization.add_special_tokens:
+        if isinstance(example.alternatives[side], Text) and self.config.tokenization.add_special_tokens:
             opening = self.template.opening_tokens
             if tokens[: len(opening)].tolist() != opening:
                 tokens[:0] = array("i", opening)
@@ -184,10 +186,12 @@ class Encoder:
             sequences = self._truncated(sequences, longest, example)
         # Nothing predicts a sequence's first token.
         sequences = [s._replace(trained=b"\0" + s.trained[1:]) for s in sequences if any(s.trained[1:])]
-        if len({sequence.side for sequence in sequences}) < len(example.sides):
+        if len({sequence.side for sequence in sequences}) < len(example.alternatives):
             return _dropped(f"with nothing to train on within {limit}") if is_cut else Encoded([], [_NOTHING_TO_TRAIN])
-        by_side = {tuple(s.tokens.tobytes() for s in sequences if s.side == i) for i in range(len(example.sides))}
-        if len(by_side) < len(example.sides):
+        by_side = {
+            tuple(s.tokens.tobytes() for s in sequences if s.side == i) for i in range(len(example.alternatives))
+        }
+        if len(by_side) < len(example.alternatives):
             return _dropped(f"in which chosen and rejected are the same{' once truncated' if is_cut else ''}")
         return Encoded(sequences, remarks)
 
@@ -199,7 +203,7 @@ class Encoder:
         kept = []
         for sequence in sequences:
             # A pair loses as much from each side's left, so that their prompts stay the same.
-            length = longest if len(example.sides) > 1 else len(sequence.tokens)
+            length = longest if len(example.alternatives) > 1 else len(sequence.tokens)
             left = max(0, length - self.max_length) if self.config.tokenization.truncation_side == "left" else 0
             kept.append(self._cut(sequence, left))
             if loses_media(sequence.tokens, kept[-1].tokens):

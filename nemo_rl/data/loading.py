@@ -14,11 +14,11 @@ import numpy as np
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.objects import is_reference, readable
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.files import Row, extension_of
 from nemo_rl.data.held_out import QuestionHasher, Questions, choose_held_out, stable_hash, unseen_rows
 from nemo_rl.data.shapes import DroppedRow, Shapes
 from nemo_rl.data.sources import VALIDATION_SPLITS, Source, open_custom, open_source
-from nemo_rl.data.table import Table
 from nemo_rl.data.tally import Remark, Tally
 from nemo_rl.data.task import Example, Task
 from nemo_rl.data.template import Template
@@ -59,7 +59,7 @@ class Selection:
 class Rows(Generic[T]):
     """The rows that were read, with what is needed to mix them, hold some out and notice a change."""
 
-    table: Table[T]
+    table: DiskList[T]
     sources: np.ndarray  # the index of each row's source
     questions: Questions
     contents: np.ndarray  # a hash of each row
@@ -104,7 +104,7 @@ class Loader(Generic[T]):
             validation = train.select(np.flatnonzero(is_held))
             train = train.select(np.flatnonzero(~is_held))
         else:
-            validation = self.read_validation() if config.validates else train.select([])
+            validation = self.read_validation() if config.has_validation else train.select([])
         if config.dataset_weights:
             train = _mix(train, config.dataset_weights, self._seed)
         train = train.draw(config.dataset_cfg.max_samples, self._seed)
@@ -156,7 +156,7 @@ class Loader(Generic[T]):
                         raise UserError(f"data.{key} names {getattr(self._config, key)!r}, but {_UNUSED[key]}")
 
         try:
-            return Rows(Table(records()), np.asarray(sources), questions.finish(), np.asarray(contents))
+            return Rows(DiskList(records()), np.asarray(sources), questions.finish(), np.asarray(contents))
         except UserError as error:
             raise UserError(f"{selection.name_key}: {error}") from error
 

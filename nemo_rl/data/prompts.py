@@ -9,8 +9,8 @@ from functools import lru_cache
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.chat import probes
 from nemo_rl.data.chat.shims import Feature, features_of
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.media import loses_media
-from nemo_rl.data.table import Table
 from nemo_rl.data.tally import Remark, Tally, filtered_out
 from nemo_rl.data.task import Message, Task, Tool
 from nemo_rl.data.template import Template
@@ -42,7 +42,7 @@ class PromptRenderer:
         """Return a chat's tokens with the generation prompt, truncated as `data.overlong_prompts` says."""
         return self._render(json.dumps([messages, tools], default=str))
 
-    def fitting(self, tasks: Table[Task], key: str) -> Table[Task]:
+    def within_limit(self, tasks: DiskList[Task], key: str) -> DiskList[Task]:
         """Return the tasks whose prompts are, or can be cut to be, within the limit."""
         kept = []
         tally = Tally()
@@ -60,11 +60,11 @@ class PromptRenderer:
         tally.report(key, len(tasks))
         return tasks.select(kept)
 
-    def lengths(self, tasks: Table[Task]) -> list[int]:
+    def lengths(self, tasks: DiskList[Task]) -> list[int]:
         """Return the number of tokens in each prompt, after any cut."""
         return [min(length, self._limit) for length, _ in self._measured(tasks)]
 
-    def _measured(self, tasks: Table[Task]) -> Iterator[tuple[int, frozenset[Feature]]]:
+    def _measured(self, tasks: DiskList[Task]) -> Iterator[tuple[int, frozenset[Feature]]]:
         return tasks.map_chunks(self._measure, f"prompts 3 {self.template.fingerprint}", self._config)
 
     def _overlong(self, task: Task, length: int) -> Remark:

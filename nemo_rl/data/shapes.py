@@ -19,12 +19,12 @@ from nemo_rl.data.columns import (
     top_column,
     where,
 )
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.files import Row
 from nemo_rl.data.held_out import Question
 from nemo_rl.data.media_rows import media_columns, placed, with_markers
 from nemo_rl.data.messages import checked_text, to_messages, to_tools
 from nemo_rl.data.prompt_columns import CHAT_KEYS, PROMPT_KEYS, REPLY_KEYS, Prompt, PromptBuilder
-from nemo_rl.data.table import Table
 from nemo_rl.data.task import Chat, Example, Message, Task, Text
 from nemo_rl.data.unused_columns import UnusedColumns
 from nemo_rl.data.unwanted import ReplyLabels
@@ -76,7 +76,7 @@ class Shapes:
         for row in prepared:
             if self._prompts.choices(self._visible(row)):
                 # A source may be readable only once, so the rest of it waits on disk.
-                yield from Table(map(self._observe_answer, chain([row], prepared)))
+                yield from DiskList(map(self._observe_answer, chain([row], prepared)))
             else:
                 yield row
 
@@ -179,7 +179,7 @@ class Shapes:
 
     def question(self, row: Row, record: Task | Example) -> Question:
         """Return what a row asks, however it is read. Every algorithm then holds out the same rows."""
-        side = record.sides[0] if isinstance(record, Example) else Chat(record.messages)
+        side = record.alternatives[0] if isinstance(record, Example) else Chat(record.messages)
         if isinstance(side, Text):
             text = side.context or side.continuation
             return Question(text, [[text]])

@@ -114,7 +114,7 @@ class Example:
     `row`, `dataset` and `location` are as in a `Task`.
     """
 
-    sides: tuple[Chat | Text, ...]  # the demonstration alone, or the chosen and then the rejected
+    alternatives: tuple[Chat | Text, ...]  # the demonstration alone, or the chosen and then the rejected
     row: dict[str, Any] = field(default_factory=dict)
     dataset: str = ""
     location: str = ""
@@ -122,4 +122,4 @@ class Example:
     @property
     def content(self) -> Any:
         """All of the example that can affect a run, from which the data's fingerprint is computed."""
-        return [vars(side) for side in self.sides]
+        return [vars(side) for side in self.alternatives]

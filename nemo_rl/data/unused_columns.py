@@ -63,7 +63,7 @@ def _repeats(record: Task | Example, value: Any) -> bool:
         return False
     if isinstance(record, Task):
         return value == record.answer or any(holds(message["content"], value) for message in record.messages)
-    for side in record.sides:
+    for side in record.alternatives:
         texts = [side.context, side.continuation] if isinstance(side, Text) else [m["content"] for m in side.messages]
         if any(holds(text, value) for text in texts):
             return True

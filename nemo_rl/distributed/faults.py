@@ -63,7 +63,7 @@ class Retries:
         self._series: list[RunError] = []
         self._furthest = -1
 
-    def allow(self, fault: RunError, reached: int, remedy: str) -> None:
+    def count_fault(self, fault: RunError, reached: int, remedy: str) -> None:
         """Log the remedy for a fault at step `reached`.
 
         If there were too many faults in a row, raise the first instead.

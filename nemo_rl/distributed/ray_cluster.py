@@ -99,8 +99,8 @@ class RayCluster:
                 address = workers[first].host("open_rendezvous", on_one_node).result()
                 gather([w.host("join_rendezvous", address) for w in workers[first : first + size]])
         gather([w.host("build", worker, *args) for w in workers])
-        again = partial(self.start, role, worker, *args, collective=collective, replicas=replicas)
-        return WorkerGroup(workers, slots, again, [partial(worker.host, "measure") for worker in workers])
+        restart = partial(self.start, role, worker, *args, collective=collective, replicas=replicas)
+        return WorkerGroup(workers, slots, restart, [partial(worker.host, "measure") for worker in workers])
 
     @staticmethod
     def check(clusters: Sequence["RayCluster"], paths: Mapping[str, Path]) -> None:

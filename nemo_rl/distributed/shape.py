@@ -61,7 +61,7 @@ class ClusterShape:
         shape = cls(nodes, gpus or config.workers_per_node or 1, _device(gpus), address, config)
         return _checked(shape, "cluster", present)
 
-    def beside(self, config: DevicesConfig, key: str, gpus_taken: int) -> "ClusterShape":
+    def for_separate_role(self, config: DevicesConfig, key: str, gpus_taken: int) -> "ClusterShape":
         """Return the shape of a role that has devices of its own, in addition to this cluster's.
 
         `key` is its section.

@@ -52,7 +52,7 @@ class WorkerGroup:
     Attributes:
         workers: A handle on each worker.
         slots: Each worker's rank and device.
-        again: Starts a new group in the same slots. It is None for a worker in the driver's process.
+        restart: Starts a new group in the same slots. It is None for a worker in the driver's process.
         instruments: For each worker process, a function that calls a method of its `Instruments`.
     """
 
@@ -60,12 +60,12 @@ class WorkerGroup:
         self,
         workers: Sequence[Worker],
         slots: Sequence[Slot],
-        again: Callable[[], "WorkerGroup"] | None = None,
+        restart: Callable[[], "WorkerGroup"] | None = None,
         instruments: Sequence[Callable[..., Future[Any]]] = (),
     ) -> None:
         self.workers = list(workers)
         self.slots = list(slots)
-        self.again = again
+        self.restart = restart
         self.instruments = instruments
 
     def __len__(self) -> int:

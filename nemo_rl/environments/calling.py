@@ -20,7 +20,7 @@ T = TypeVar("T")
 Job = Coroutine[Any, Any, T]
 
 
-async def together(jobs: Iterable[Job[T]]) -> list[T]:
+async def gather_or_cancel(jobs: Iterable[Job[T]]) -> list[T]:
     """Run coroutines concurrently and return their results. Unlike `asyncio.gather`, an error cancels the rest."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:

@@ -9,7 +9,7 @@ from hashlib import sha256
 
 from nemo_rl.config.environment import EnvChoice, EnvConfig
 from nemo_rl.config.section import is_custom
-from nemo_rl.data.table import Table
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.task import Task
 from nemo_rl.environments.custom import CustomEnvironment
 from nemo_rl.environments.interface import Environment
@@ -104,11 +104,11 @@ class Environments:
         parts += [factory.schemas for factory in self._factories.values()]
         return sha256(repr(parts).encode()).hexdigest() if any(parts) else None
 
-    def prepare(self, tasks: Table[Task]) -> Table[Task]:
+    def prepare(self, tasks: DiskList[Task]) -> DiskList[Task]:
         """Return the tasks with their final prompts and tools. Raise UserError for a row that cannot be played."""
         if not self.is_interactive:
             return tasks
-        return Table(self._factories[self.choice(task)].prepare(task) for task in tasks)
+        return DiskList(self._factories[self.choice(task)].prepare(task) for task in tasks)
 
     def choice(self, task: Task) -> str:
         """Return the name of the task's entry in `mix`, which is empty if there is no mix."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from nemo_rl.data.task import Message, Task
-from nemo_rl.environments.calling import together
+from nemo_rl.environments.calling import gather_or_cancel
 from nemo_rl.environments.custom import checked_transition
 from nemo_rl.environments.interface import Environment, Transition
 from nemo_rl.environments.services import Services
@@ -78,7 +78,7 @@ class WithTools(_Wrapper):
             complaint = {"role": "tool", "content": f"Error: malformed call: {problem}"}
             transition = Transition(0.0, done=False, observations=[complaint])
         elif calls := message.get("tool_calls"):
-            results = await together(self._answer(index, call) for index, call in enumerate(calls))
+            results = await gather_or_cancel(self._answer(index, call) for index, call in enumerate(calls))
             transition = Transition(0.0, done=False, observations=results)
         else:
             transition = await self._inner.step(message)

@@ -10,7 +10,7 @@ from hashlib import sha256
 from statistics import mean
 
 from nemo_rl.config.environment import EnvConfig, RewardPartConfig, Scope
-from nemo_rl.data.table import Table
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.task import Task
 from nemo_rl.environments.interface import Exchange, Score
 from nemo_rl.environments.reward_model import RewardModel
@@ -79,7 +79,7 @@ class Rewards:
     def has_functions_of(self, scope: Scope) -> bool:
         return bool(self._functions(scope))
 
-    def check(self, *tables: Table[Task]) -> set[str]:
+    def check(self, *tables: DiskList[Task]) -> set[str]:
         """Raise UserError unless every row can be scored. Return the names of the metrics that trial calls gave."""
         metrics: set[str] = set()
         for part in self._parts:
@@ -147,7 +147,7 @@ class Rewards:
         others = [part for part in self._parts if isinstance(part.scorer, RewardModel) or part.scorer.scope != scope]
         return self._options.gives_rewards or any(self._applies(part, task) for part in others)
 
-    def _require_a_reward_for_each_row(self, tables: Sequence[Table[Task]]) -> None:
+    def _require_a_reward_for_each_row(self, tables: Sequence[DiskList[Task]]) -> None:
         if self._options.gives_rewards or not self._parts or not all(part.options.sources for part in self._parts):
             return
         known = [source for part in self._parts for source in part.options.sources]
@@ -172,9 +172,9 @@ class Rewards:
             return task
         return replace(task, row=task.row | {"data_source": self._data_source(task)})
 
-    def _rows_of(self, part: _Part, tasks: Table[Task]) -> Table[Task]:
+    def _rows_of(self, part: _Part, tasks: DiskList[Task]) -> DiskList[Task]:
         if self._options.data_source_key != "data_source":
-            tasks = Table(map(self._with_data_source, tasks))
+            tasks = DiskList(map(self._with_data_source, tasks))
         if not part.options.sources:
             return tasks
         return tasks.select([index for index, task in enumerate(tasks) if self._applies(part, task)])

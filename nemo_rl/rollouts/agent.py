@@ -22,7 +22,7 @@ from nemo_rl.proxy import loopback_without_a_proxy
 from nemo_rl.rollouts.dialogue import Prompt
 from nemo_rl.rollouts.endpoint.bodies import Body
 from nemo_rl.rollouts.endpoint.server import ALIAS, listen, serving, url_of
-from nemo_rl.rollouts.endpoint.service import Service, check_room
+from nemo_rl.rollouts.endpoint.service import CompletionService, check_room
 from nemo_rl.rollouts.episode_builder import EpisodeBuilder, LimitReached
 from nemo_rl.rollouts.reply import Constraint, Reply
 from nemo_rl.rollouts.runner import EpisodeRunner
@@ -35,7 +35,7 @@ def hosting_agents(runner: EpisodeRunner, model_name: str) -> Iterator[EpisodeRu
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    services: dict[str, Service] = {}
+    services: dict[str, CompletionService] = {}
     with (
         loopback_without_a_proxy(),  # or the agent's own client would send its requests to the user's proxy
         listen(EndpointConfig(port=0)) as listener,
@@ -50,14 +50,14 @@ class _AgentRunner(EpisodeRunner):
 
     url: str
     model_name: str
-    services: dict[str, Service]  # of the running episodes, by API key
+    services: dict[str, CompletionService]  # of the running episodes, by API key
 
     async def _run(self, builder: EpisodeBuilder, task: Task, clock: Clock) -> None:
         agent = self.environments.agent
         assert agent
         key = secrets.token_hex(16)
         session = _AgentSession(builder, clock)
-        self.services[key] = Service(self.stage, self.model_name, lambda: session)
+        self.services[key] = CompletionService(self.stage, self.model_name, lambda: session)
         inputs: dict[str, Any] = {"task": task, "base_url": self.url, "api_key": key, "model": ALIAS}
         try:
             async with clock.running():

@@ -106,7 +106,7 @@ class Dialogue:
         The message's `response` is the whole text. Pass `text` to parse only that part of the reply.
         """
         if text is None:
-            text = self._template.decode(reply.spoken)
+            text = self._template.decode(reply.without_stop_token)
         message = self._replies.read(text, self._prompt_end(prompt), prompt.tools, len(prompt.messages))
         return message | {"response": text}
 
@@ -122,8 +122,8 @@ class Dialogue:
             context = Context().extended(text, list(context.tokens))
         prefix = context.text
 
-        context = context.extended(message["response"], reply.spoken)
-        stop_tokens = reply.tokens[len(reply.spoken) :]
+        context = context.extended(message["response"], reply.without_stop_token)
+        stop_tokens = reply.tokens[len(reply.without_stop_token) :]
         if stop_tokens:
             context = context.extended(self._template.decode(stop_tokens), stop_tokens)
         elif not self._options.close_stopped_turns:

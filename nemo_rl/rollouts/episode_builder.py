@@ -116,7 +116,7 @@ class EpisodeBuilder:
         self._num_started += 1
         if index > len(self._replies):
             self.has_overlapped = True
-        sampling = replace(sampling, max_new_tokens=room, opening=sampling.opening if is_first else None)
+        sampling = replace(sampling, max_new_tokens=room, first_token=sampling.first_token if is_first else None)
         seed = self._seed if is_first else derive_seed(self._seed, "turn", index)
         sampler = ReplySampler(self._generate, self.stage.renderer.template, context, sampling, seed)
         reply = await sampler.sample(constraint)
@@ -163,7 +163,7 @@ class EpisodeBuilder:
                 "engine_retries": sum(reply.retries for reply in self._replies),
             },
             earlier=self.earlier,
-            explored=1 if self.sampling.opening else 0,
+            explored=1 if self.sampling.first_token else 0,
         )
         total = sum(self.turn_rewards, 0.0)
         return episode.rewarded(Score(total, self.metrics, self._token_rewards(), {ENVIRONMENT: total}))

@@ -55,7 +55,7 @@ class Reply:
     has_stop_token: bool = False
 
     @property
-    def spoken(self) -> list[int]:
+    def without_stop_token(self) -> list[int]:
         """The tokens without the stop token. A stop string stays."""
         return self.tokens[:-1] if self.has_stop_token else self.tokens
 
@@ -126,13 +126,13 @@ class ReplySampler:
             max_new_tokens=self._room,
             min_new_tokens=max(0, self._sampling.min_new_tokens - len(reply.tokens)),
             stop_strings=(*stop_strings, mark) if mark else stop_strings,
-            opening=None if reply.spans else self._sampling.opening,
+            first_token=None if reply.spans else self._sampling.first_token,
         )
         seed = derive_seed(self._seed, "span", len(reply.spans)) if reply.spans else self._seed
         context = self._prompt + tuple(reply.tokens)
         completion = await self._generate(context, sampling, seed)
         has_reached_mark = False
-        if mark and mark in self._template.decode(completion.spoken(sampling)):
+        if mark and mark in self._template.decode(completion.without_stop_token(sampling)):
             completion = self._cut_after(mark, completion)
             text = self._template.decode(completion.tokens)
             has_reached_mark = not any(stop in text for stop in stop_strings)

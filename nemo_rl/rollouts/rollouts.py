@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from nemo_rl.config.environment import Scope
 from nemo_rl.data.media import payloads, without_markers
 from nemo_rl.data.task import Message, Task
-from nemo_rl.environments.calling import together
+from nemo_rl.environments.calling import gather_or_cancel
 from nemo_rl.environments.interface import text_of
 from nemo_rl.environments.rewards import Rewards
 from nemo_rl.models.generation.interface import EngineLost, Sampling
@@ -70,10 +70,10 @@ class Rollouts:
             return (await score([played], "response"))[0]
 
         async def group(task: Task, index: int) -> list[Episode]:
-            return await score(await together(episode(task, index, i) for i in range(len(samplings))), "group")
+            return await score(await gather_or_cancel(episode(task, index, i) for i in range(len(samplings))), "group")
 
         async def everything() -> list[Episode]:
-            groups = await together(group(task, index) for index, task in enumerate(tasks))
+            groups = await gather_or_cancel(group(task, index) for index, task in enumerate(tasks))
             return await score([each for own in groups for each in own], "batch")
 
         if not self.generation.awake:  # it is new, or a reward model or a save has had its devices

@@ -126,7 +126,7 @@ def _read(config: RunConfig, template: Template) -> Rows[Task]:
         return loader.read(
             Selection(options.dataset_name, "eval.dataset_name", options.dataset_key, "eval.dataset_key", _SPLITS)
         )
-    if data.validates:
+    if data.has_validation:
         return loader.load()[1] if data.val_fraction else loader.read_validation()
     assert data.dataset_name
     split = options.dataset_key or (data.dataset_key if data.dataset_key != "train" else None)

@@ -6,11 +6,11 @@ from itertools import chain
 
 from nemo_rl.algorithms.objective import SupervisedObjective
 from nemo_rl.config.run import RunConfig
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.display import histogram, marked_text
 from nemo_rl.data.loading import Loader
 from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.shapes import Shapes
-from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
@@ -62,9 +62,9 @@ def _format_example(examples: Examples, index: int, template: Template) -> str:
     record = examples.records[index]
     sequences = examples.sequences[index]
     lines = [f"Row {index + 1} ({record.location})"]
-    for side in range(len(record.sides)):
+    for side in range(len(record.alternatives)):
         samples = [sequence for sequence in sequences if sequence.side == side]
-        name = ("Chosen", "Rejected")[side] + ", sample" if len(record.sides) > 1 else "Sample"
+        name = ("Chosen", "Rejected")[side] + ", sample" if len(record.alternatives) > 1 else "Sample"
         for number, sequence in enumerate(samples, 1):
             lines.append(f"--- {name} {number} of {len(samples)}: {_count(len(sequence.tokens), 'token')}")
             lines.append(marked_text(sequence, template))
@@ -81,7 +81,9 @@ def _preview_tasks(config: RunConfig, ranges: Sequence[range], validation: bool)
         else:
             training, held_out = Loader(config.data, config.data_seed, Shapes.task, model.template).load()
             read = {"Training": ("data.dataset_name", training), "Validation": ("the validation data", held_out)}
-        tables = {name: renderer.fitting(environments.prepare(rows.table), key) for name, (key, rows) in read.items()}
+        tables = {
+            name: renderer.within_limit(environments.prepare(rows.table), key) for name, (key, rows) in read.items()
+        }
     shown = list(tables.values())[-1 if validation else 0]
     for index in _positions(ranges, len(shown)):
         yield _format_task(shown, index, renderer)
@@ -92,7 +94,7 @@ def _preview_tasks(config: RunConfig, ranges: Sequence[range], validation: bool)
             yield f"Tokens in a prompt: {histogram(lengths)}\n"
 
 
-def _format_task(tasks: Table[Task], index: int, renderer: PromptRenderer) -> str:
+def _format_task(tasks: DiskList[Task], index: int, renderer: PromptRenderer) -> str:
     task = tasks[index]
     prompt = renderer.prompt(task.messages, task.tools)
     answer = "none" if task.answer is None else json.dumps(task.answer, ensure_ascii=False, default=str)

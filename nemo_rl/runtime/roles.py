@@ -21,7 +21,7 @@ from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.agent import hosting_agents
 from nemo_rl.rollouts.endpoint.server import Authenticator, authenticator, listen, serving, url_of
-from nemo_rl.rollouts.endpoint.service import RequestSession, Service
+from nemo_rl.rollouts.endpoint.service import CompletionService, RequestSession
 from nemo_rl.rollouts.episode_builder import RolloutContext
 from nemo_rl.rollouts.rollouts import Rollouts
 from nemo_rl.rollouts.runner import EpisodeRunner
@@ -67,7 +67,7 @@ def _public_endpoint(plan: RunPlan, sampling: SamplingPlan, stage: RolloutContex
     assert options.max_num_seqs
     # Visitors get at most half of an engine, so that they cannot starve training.
     seats = asyncio.Semaphore(max(1, min(options.max_num_seqs, options.replica_capacity) // 2))
-    service = Service(stage, plan.model_name, partial(RequestSession, stage, sampling.sampling, seats))
+    service = CompletionService(stage, plan.model_name, partial(RequestSession, stage, sampling.sampling, seats))
     return authenticator(service, options.endpoint.api_key)
 
 

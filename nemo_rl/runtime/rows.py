@@ -7,11 +7,11 @@ from typing import Any, Literal
 from nemo_rl.batch import Batch
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.objects import is_instance_of
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.in_memory import read_object
 from nemo_rl.data.loading import Shape, T
 from nemo_rl.data.shapes import DroppedRow, Shapes
-from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.plan.model import ModelPlan
@@ -39,7 +39,7 @@ class RowReader:
         require_all(len(examples), len(records), key)
         return examples.batch(range(len(examples)))
 
-    def tasks(self, prompts: Iterable[Any], key: str) -> Table[Task]:
+    def tasks(self, prompts: Iterable[Any], key: str) -> DiskList[Task]:
         """Read prompts to sample from. Each is a row, a user's message as text, or a list of messages."""
         if isinstance(prompts, str | Mapping):
             raise UserError(f"{key} takes a list of prompts. Put a single one in brackets.")
@@ -50,7 +50,7 @@ class RowReader:
                 raise UserError(f"{key} takes a list of prompts, and was given one chat. Put it in brackets.")
         return self._read(prompts, Shapes.task, key)
 
-    def _read(self, rows: Iterable[Mapping[str, Any]], shape: Shape[T], key: str) -> Table[T]:
+    def _read(self, rows: Iterable[Mapping[str, Any]], shape: Shape[T], key: str) -> DiskList[T]:
         located = list(read_object(rows, key))
         if not located:
             raise UserError(f"{key} was given no rows.")
@@ -61,7 +61,7 @@ class RowReader:
                 records.append(shape(shapes, row, ""))
             except DroppedRow as reason:
                 raise UserError(f"{row.location}: {reason}") from None
-        return Table(records)
+        return DiskList(records)
 
 
 def require_all(kept: int, given: int, key: str) -> None:

@@ -68,9 +68,9 @@ class Health:
         self._step = 0
         self.findings: dict[str, Finding] = {}
         for row in history:
-            self.note(row)
+            self.record(row)
 
-    def note(self, row: Mapping[str, Any]) -> list[Finding]:
+    def record(self, row: Mapping[str, Any]) -> list[Finding]:
         """Take the next line of `metrics.jsonl`, and return the findings to announce now."""
         step = row["step"]
         self._step = step
@@ -93,24 +93,24 @@ class Health:
             finding.count += 1
         return to_announce
 
-    def stands(self, finding: Finding) -> bool:
+    def is_active(self, finding: Finding) -> bool:
         """Return whether a finding is still active at the newest step."""
         return self._step - finding.last <= finding.symptom.lingers
 
-    def standing(self) -> list[str]:
+    def active_warnings(self) -> list[str]:
         """Return a warning for each finding that is still active, for the end of a run."""
         return [
             f"{finding.symptom.title} in {finding.count} of the steps, up to the end. {finding.symptom.advice}"
             for finding in self.findings.values()
-            if self.stands(finding)
+            if self.is_active(finding)
         ]
 
-    def passed(self) -> list[str]:
+    def resolved_warnings(self) -> list[str]:
         """Return a line for each finding that has been resolved, for the end of a run."""
         return [
             f"Resolved: {finding.symptom.title.lower()} in {finding.count} of the steps, last at step {finding.last}."
             for finding in self.findings.values()
-            if not self.stands(finding)
+            if not self.is_active(finding)
         ]
 
     def _symptoms(self) -> Iterator[Symptom]:

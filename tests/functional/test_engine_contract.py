@@ -21,7 +21,7 @@ from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.template import Template
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.virtual_cluster import open_clusters
-from nemo_rl.environments.calling import together
+from nemo_rl.environments.calling import gather_or_cancel
 from nemo_rl.environments.catalog import Environments
 from nemo_rl.models.generation.interface import Request, Sampling
 from nemo_rl.models.policy.interface import OptimizerSpec
@@ -122,7 +122,7 @@ def test_the_model_s_own_end_tokens_stop_nothing(generation, model):
 
 def test_an_opening_draws_the_first_token_alone_at_its_own_temperature(generation, model, request):
     prompts, hottest = PROMPTS[:1] * 12, 2.0 if "vllm by url" in request.node.name else 30.0
-    completions = generate(generation, prompts, Sampling(3, temperature=0, opening=(hottest, 3)))
+    completions = generate(generation, prompts, Sampling(3, temperature=0, first_token=(hottest, 3)))
     likeliest = model(torch.tensor(prompts[:1])).logits[0, -1].topk(3).indices.tolist()
     assert len(firsts := {completion.tokens[0] for completion in completions}) > 1 and firsts <= set(likeliest)
     for completion in completions:
@@ -309,7 +309,7 @@ def test_the_trainer_agrees_with_the_sampler_on_every_turn(generation, model, fo
     sampling = Sampling(24, SAMPLING.temperature, stop_tokens=frozenset({EOS}), stop_strings=tuple("0123456789+?="))
     with Environments.open(options, "env") as environments:
         plays = [EpisodeRunner(stage, environments).play(task("ab?"), sampling, "", 0, seed) for seed in range(6)]
-        episodes = generation.loop.run(together(plays))
+        episodes = generation.loop.run(gather_or_cancel(plays))
     assert max(len(episode.samples(0)) for episode in episodes) == samples
     assert max(len(episode.turns) for episode in episodes) == 3
     batch, layout = batch_from_episodes(episodes), layout_of("dtensor")

@@ -149,12 +149,12 @@ def test_a_spike_of_the_gradient_is_warned_of(stage, tmp_path, capsys):
 
 def test_a_warning_that_has_passed_no_longer_stands_and_is_news_when_it_returns():
     health, shares = Health("grpo", {}), [0.9] * 5 + [0.0] * 30 + [0.9] * 3
-    news = [step for step, share in enumerate(shares, 1) if health.note({"step": step, "train/truncated": share})]
+    news = [step for step, share in enumerate(shares, 1) if health.record({"step": step, "train/truncated": share})]
     assert news == [5, 38]
-    health.note({"step": 39, "train/truncated": -9})
-    assert health.passed() == ["Resolved: most responses are cut off in 2 of the steps, last at step 38."]
+    health.record({"step": 39, "train/truncated": -9})
+    assert health.resolved_warnings() == ["Resolved: most responses are cut off in 2 of the steps, last at step 38."]
 
 
 def test_a_policy_that_is_learning_to_stop_gets_no_warning():
     health, shares = Health("grpo", {}), [0.86, 0.78, 0.55, 0.34, 0.38, 0.23]  # as in the quick start
-    assert not any(health.note({"step": step, "train/truncated": share}) for step, share in enumerate(shares, 1))
+    assert not any(health.record({"step": step, "train/truncated": share}) for step, share in enumerate(shares, 1))

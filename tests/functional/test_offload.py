@@ -17,12 +17,12 @@ def test_parked_tensors_hold_no_memory_and_their_views_stay_valid():
     buffer = torch.arange(12.0)
     views = [buffer[:4], buffer[4:].view(2, 4)]
     cpu_offload = CpuOffload(lambda: views)
-    cpu_offload.park()
+    cpu_offload.offload()
     assert buffer.untyped_storage().nbytes() == 0
-    with cpu_offload.fetched():
+    with cpu_offload.on_device():
         views[1] += 1
     assert buffer.untyped_storage().nbytes() == 0
-    cpu_offload.fetch()
+    cpu_offload.reload()
     assert buffer.tolist() == [0, 1, 2, 3, *range(5, 13)]
 
 

@@ -234,6 +234,6 @@ def test_running_out_of_memory_names_the_phase_and_the_keys(stage, monkeypatch, 
 def test_faults_stop_a_run_only_while_it_gets_no_further():
     retries = Retries(2)
     for reached, cause in [(0, "a"), (0, "b"), (5, "c"), (3, "d")]:
-        retries.allow(RunError(cause), reached, "Again")
+        retries.count_fault(RunError(cause), reached, "Again")
     with pytest.raises(RunError, match=r"3 faults in a row.* The first: c$"):
-        retries.allow(RunError("e"), 5, "Again")
+        retries.count_fault(RunError("e"), 5, "Again")

@@ -13,7 +13,7 @@ import pytest
 from nemo_rl import UserError, load_config, train
 from nemo_rl.config.logger import TRACKERS
 from nemo_rl.tracking import trackers
-from nemo_rl.tracking.trackers.clients import Mlflow, Opening, Table
+from nemo_rl.tracking.trackers.clients import Mlflow, SampleTable, TrackerStart
 from tests.support import trackers as stored
 from tests.support.runs import read_rows, toy_overrides
 
@@ -112,9 +112,9 @@ def test_mlflow_takes_more_tables_than_its_tag_can_list(tmp_path, monkeypatch):
     options = {"tracking_uri": f"sqlite:///{tmp_path}/mlflow.db", "project": "sums", "tags": {}}
     run = None
     for steps in (range(140), range(139, 141)):
-        client = Mlflow(Opening(tmp_path, "run", run, options, {}))
+        client = Mlflow(TrackerStart(tmp_path, "run", run, options, {}))
         for step in steps:
-            client.log(step, {}, {"samples/validation": Table(["response", "reward"], [["four", step]])})
+            client.log(step, {}, {"samples/validation": SampleTable(["response", "reward"], [["four", step]])})
         client.close("finished")
         run = client.id
     for step in (41, 139, 140):

@@ -14,12 +14,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.environment import EnvConfig
 from nemo_rl.data.chat.replies import ReplyReader
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.prompts import PromptRenderer
-from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
 from nemo_rl.distributed.event_loop import EventLoop
-from nemo_rl.environments.calling import together
+from nemo_rl.environments.calling import gather_or_cancel
 from nemo_rl.environments.catalog import Environments
 from nemo_rl.models.generation.interface import Completion, Sampling
 from nemo_rl.rollouts.agent import hosting_agents
@@ -78,12 +78,12 @@ class Theatre:
         self.runner, self.actor, self.sampling = runner, actor, sampling
 
     def prepare(self, *tasks):
-        return list(self.runner.environments.prepare(Table(tasks)))
+        return list(self.runner.environments.prepare(DiskList(tasks)))
 
     def play_all(self, tasks, scripts):
         self.actor.lines = list(map(iter, scripts))
         plays = [self.runner.play(own, self.sampling, "", i, 0) for i, own in enumerate(self.prepare(*tasks))]
-        return self.actor.loop.run(together(plays))
+        return self.actor.loop.run(gather_or_cancel(plays))
 
     def play(self, *lines, on=None):
         return self.play_all([on or task()], [lines])[0]

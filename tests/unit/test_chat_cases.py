@@ -39,7 +39,9 @@ def case(name):
 def trained(template, file):
     """Each row's sequences, with what is trained in ⟦ ⟧, or the row's remarks if it is dropped."""
     examples = Loader(DataConfig(dataset_name=str(file)), 0, Shapes.demonstration).load()[0].table
-    results = [encoded(template, chat.messages, tools=chat.tools) for example in examples for chat in example.sides]
+    results = [
+        encoded(template, chat.messages, tools=chat.tools) for example in examples for chat in example.alternatives
+    ]
     return [bracketed(sequences) or remarks for sequences, remarks in results]
 
 

@@ -21,7 +21,7 @@ from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.template import Template
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.rollouts.endpoint import server
-from nemo_rl.rollouts.endpoint.service import RequestSession, Service
+from nemo_rl.rollouts.endpoint.service import CompletionService, RequestSession
 from nemo_rl.rollouts.episode_builder import RolloutContext
 from tests.support.engines import TOKENIZER, engines, publish
 from tests.support.models import EOS, VOCAB, load_plain, plain_logprobs
@@ -40,7 +40,7 @@ def served(generation, key=None, max_open=None, template=None, length=64):
         generation, PromptRenderer(template, length, DataConfig()), ReplyReader(template), length, VOCAB
     )
     admit = server.authenticator(
-        Service(stage, "m", partial(RequestSession, stage, sampling, asyncio.Semaphore(2))), key
+        CompletionService(stage, "m", partial(RequestSession, stage, sampling, asyncio.Semaphore(2))), key
     )
     with server.listen(EndpointConfig(port=0)) as listener, server.serving(listener, generation.loop, admit, max_open):
         yield server.url_of(listener)

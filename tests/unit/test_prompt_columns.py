@@ -77,11 +77,11 @@ def test_every_algorithm_gets_the_whole_prompt(read, row, prompt, answer):
     (task,) = read(row)
     assert (texts(task), task.answer, task.row) == (prompt, answer, row)
 
-    (chat,) = read(row, shape=Shapes.demonstration)[0].sides
+    (chat,) = read(row, shape=Shapes.demonstration)[0].alternatives
     assert texts(chat) == [*prompt, str(answer)]
     assert chat.turns == [len(prompt)]
 
-    chosen, rejected = read(row | {"chosen": "x", "rejected": "y"}, shape=Shapes.pair)[0].sides
+    chosen, rejected = read(row | {"chosen": "x", "rejected": "y"}, shape=Shapes.pair)[0].alternatives
     assert (texts(chosen), texts(rejected)) == ([*prompt, "x"], [*prompt, "y"])
 
 
@@ -117,7 +117,7 @@ def test_choices_in_any_form(read, columns):
     row = {"question": ROCK} | columns
     (task,) = read(row)
     assert (texts(task), task.answer) == ([LISTED], "B")
-    assert texts(read(row, shape=Shapes.demonstration)[0].sides[0]) == [LISTED, "B"]
+    assert texts(read(row, shape=Shapes.demonstration)[0].alternatives[0]) == [LISTED, "B"]
 
 
 @pytest.mark.parametrize(
@@ -262,7 +262,7 @@ WANTED = {"prompt": "2+2?", "completion": "4", "label": True, "mark": 1}
 )
 def test_a_reply_marked_as_bad_is_neither_trained_nor_paid(read, caplog, row, options):
     (example,) = read(row, WANTED, shape=Shapes.demonstration, **options)
-    assert texts(example.sides[0]) == ["2+2?", "4"]
+    assert texts(example.alternatives[0]) == ["2+2?", "4"]
     assert "Dropped 1 of 2 rows because the column" in caplog.text
     assert [task.answer for task in read(row, WANTED, **options)] == [None, "4"]
 
@@ -270,7 +270,7 @@ def test_a_reply_marked_as_bad_is_neither_trained_nor_paid(read, caplog, row, op
 def test_a_label_may_be_a_class_or_an_answer(read):
     def replies(*pairs, **options):
         rows = [{"prompt": f"q{i}", "response": reply, "label": label} for i, (reply, label) in enumerate(pairs)]
-        return [texts(example.sides[0])[-1] for example in read(*rows, shape=Shapes.demonstration, **options)]
+        return [texts(example.alternatives[0])[-1] for example in read(*rows, shape=Shapes.demonstration, **options)]
 
     assert replies(("no", 0), ("yes", 1), ("no", 0)) == ["no", "yes", "no"]
     assert replies(("a", 0), ("b", 1), ("c", 2)) == ["a", "b", "c"]
@@ -324,7 +324,7 @@ def test_a_history_may_hold_an_object_for_each_exchange(read, history):
 def test_indices_in_a_list_or_a_mask_become_letters(read, columns, answer):
     row = {"question": ROCK, "choices": [*CHOICES, "slate"], **columns}
     assert read(row)[0].answer == answer
-    assert texts(read(row, shape=Shapes.demonstration)[0].sides[0])[-1] == answer
+    assert texts(read(row, shape=Shapes.demonstration)[0].alternatives[0])[-1] == answer
 
 
 def test_a_label_of_minus_one_beside_choices_is_no_answer(read):
@@ -350,7 +350,7 @@ def test_other_labels_of_a_bad_reply(read, bad, good):
         with pytest.raises(UserError, match="may mark a reply"):
             read(*rows, shape=Shapes.demonstration)
         options = {"label_key": "label"}
-    assert [texts(row.sides[0]) for row in read(*rows, shape=Shapes.demonstration, **options)] == [["q", "4"]]
+    assert [texts(row.alternatives[0]) for row in read(*rows, shape=Shapes.demonstration, **options)] == [["q", "4"]]
 
 
 def test_a_phrase_in_a_templates_braces_is_text_unless_it_is_nearly_a_column(read):

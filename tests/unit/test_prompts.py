@@ -2,9 +2,9 @@ import pytest
 
 from nemo_rl import UserError
 from nemo_rl.config.data import DataConfig
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.order import RowOrder
 from nemo_rl.data.prompts import PromptRenderer
-from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
 from tests.support.models import BOS, tiny_tokenizer
@@ -30,15 +30,15 @@ def test_truncation_keeps_the_bos_and_the_assistant_s_cue(side, kept):
 
 
 def test_overlong_prompts_are_dropped_and_counted_or_refused(caplog):
-    tasks = Table([Task(user("hi")), Task(user("x" * 20), location="rows.jsonl, line 2")])
-    assert list(renderer(10).fitting(tasks, "data.dataset_name")) == [tasks[0]]
+    tasks = DiskList([Task(user("hi")), Task(user("x" * 20), location="rows.jsonl, line 2")])
+    assert list(renderer(10).within_limit(tasks, "data.dataset_name")) == [tasks[0]]
     assert "Dropped 1 of 2 rows whose prompt is longer than 10 tokens" in caplog.text
     with pytest.raises(UserError, match=r"rows\.jsonl, line 2: the prompt has 24 tokens"):
-        renderer(10, "error").fitting(tasks, "data.dataset_name")
+        renderer(10, "error").within_limit(tasks, "data.dataset_name")
     with pytest.raises(UserError, match=r"no row is left\. Dropped 2 of 2 rows whose prompt is longer than"):
-        renderer(5).fitting(tasks, "data.dataset_name")
+        renderer(5).within_limit(tasks, "data.dataset_name")
     with pytest.raises(UserError, match="no room"):
-        renderer(3, "left").fitting(tasks, "data.dataset_name")
+        renderer(3, "left").within_limit(tasks, "data.dataset_name")
 
 
 @pytest.mark.parametrize("drop_last", [False, True])

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from nemo_rl import UserError, load_config
-from nemo_rl.data.table import Table
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.task import Task
 from nemo_rl.environments.interface import Exchange, as_reply
 from nemo_rl.environments.rewards import Rewards
@@ -27,7 +27,7 @@ def opened(reward):
 
 
 def score(rewards, *pairs):
-    rewards.check(Table(task for task, _ in pairs))
+    rewards.check(DiskList(task for task, _ in pairs))
     assert not rewards.has_functions_of("response")
     exchanges = [Exchange(task, as_reply(text), list(text.encode())) for task, text in pairs]
     return asyncio.run(rewards.score(exchanges, "batch"))
@@ -48,7 +48,7 @@ def test_arguments_are_lists_in_the_form_of_the_row():
         scores = score(rewards, *pairs)
         assert [(each.value, each.metrics["reward/calls"]) for each in scores] == [(0, 3), (1, 3), (2, 3)]
     with opened(reward) as rewards, pytest.raises(UserError, match="asks for `level`, which line 1 lacks"):
-        rewards.check(Table([row(prompt="a")]))
+        rewards.check(DiskList([row(prompt="a")]))
 
 
 def test_none_adds_nothing_and_a_response_with_nothing_else_has_no_advantage():

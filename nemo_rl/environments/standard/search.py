@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from itertools import chain
 from typing import Any
 
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.sources import open_source
-from nemo_rl.data.table import Table
 from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.interface import Environment, Transition
 from nemo_rl.environments.services import Services
@@ -82,7 +82,7 @@ def _bm25_retriever(services: Services) -> Retriever:
     key = f"{services.key}.search.corpus"
     name = services.require(options.corpus, "search.corpus", "search, unless search.url is set")
     try:
-        documents = Table(_documents(name))
+        documents = DiskList(_documents(name))
     except UserError as error:
         raise UserError(f"{key}: {error}") from error
     if not documents:

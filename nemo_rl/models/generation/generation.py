@@ -95,11 +95,11 @@ class Generation:
 
     def replace(self) -> None:
         """Restart all replicas. That takes no longer than restarting one, and they share one channel for weights."""
-        assert self.workers.again
+        assert self.workers.restart
         self.workers.stop()
         self.colocation.claim(self)
         with explain_out_of_memory("starting the engines", self.spec.memory_advice):
-            workers = self.workers.again()
+            workers = self.workers.restart()
         self._earlier_busy_seconds = self.busy_seconds
         self.loop.run(_on_loop(self._attach, workers))
 

@@ -40,7 +40,7 @@ class Sampling:
     min_new_tokens: int = 0  # no stop token is sampled before this length
     stop_strings: tuple[str, ...] = ()  # `Generation` looks for these, so engines need no tokenizer
     # The temperature and top-k for the first token, which is then sampled by a request of its own.
-    opening: tuple[float, int] | None = None
+    first_token: tuple[float, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Completion:
     versions: list[int]  # the version of the weights that sampled each token
     retries: int = 0  # how often an engine error restarted it
 
-    def spoken(self, sampling: Sampling) -> list[int]:
+    def without_stop_token(self, sampling: Sampling) -> list[int]:
         """Return the tokens without a final stop token. A stop string is kept."""
         return self.tokens[:-1] if self.tokens[-1] in sampling.stop_tokens else self.tokens
 

@@ -39,10 +39,10 @@ class Response:
             sampling,
             max_new_tokens=sampling.max_new_tokens - done,
             min_new_tokens=max(0, min(sampling.min_new_tokens, sampling.max_new_tokens) - done),
-            opening=None,
+            first_token=None,
         )
-        if sampling.opening and not done:
-            temperature, top_k = sampling.opening
+        if sampling.first_token and not done:
+            temperature, top_k = sampling.first_token
             least = min(1, rest.min_new_tokens)
             rest = replace(rest, temperature=temperature, top_k=top_k, max_new_tokens=1, min_new_tokens=least)
         # With the original seed, the continuation would reuse the random numbers of the first tokens.
@@ -80,7 +80,7 @@ class Response:
         self._versions += array("i", [version]) * len(progress.tokens)
         end = self._stop_string_end(old_length)
         has_stopped = end or (progress.finished and self._tokens[-1] in self.sampling.stop_tokens)
-        is_after_opening = self.sampling.opening and len(self._tokens) == 1 < self.sampling.max_new_tokens
+        is_after_opening = self.sampling.first_token and len(self._tokens) == 1 < self.sampling.max_new_tokens
         if has_stopped or (progress.finished and not is_after_opening):
             reason: StopReason = "stop" if has_stopped else "length"
             tokens = self._tokens[:end]

@@ -23,13 +23,13 @@ class CpuOffload:
     def __init__(self, tensors: Callable[[], Iterable[Tensor]], *, keep_values: bool = True) -> None:
         self._tensors = tensors
         self._keep_values = keep_values
-        self._parked: dict[UntypedStorage, tuple[int, UntypedStorage | None]] = {}
+        self._offloaded: dict[UntypedStorage, tuple[int, UntypedStorage | None]] = {}
 
     @property
     def is_offloaded(self) -> bool:
-        return bool(self._parked)
+        return bool(self._offloaded)
 
-    def park(self) -> None:
+    def offload(self) -> None:
         """Free the tensors' device memory, after copying their values to the CPU."""
         for tensor in self._tensors():
             storage = local(tensor).untyped_storage()
@@ -41,29 +41,29 @@ class CpuOffload:
             if self._keep_values:
                 host = torch.empty(size, dtype=torch.uint8, pin_memory=storage.device.type == "cuda")
                 copy = host.untyped_storage().copy_(storage)
-            self._parked[storage] = size, copy
+            self._offloaded[storage] = size, copy
             storage.resize_(0)
 
-    def fetch(self) -> None:
+    def reload(self) -> None:
         """Bring the tensors back to their device, if they are offloaded."""
-        while self._parked:
-            storage, (size, copy) = self._parked.popitem()
+        while self._offloaded:
+            storage, (size, copy) = self._offloaded.popitem()
             storage.resize_(size)
             if copy is not None:
                 storage.copy_(copy)
 
     def readable(self, view: Tensor) -> Tensor:
         """Return a tensor with the view's values: the view itself, or its CPU copy while it is offloaded."""
-        _, copy = self._parked.get(view.untyped_storage(), (0, None))
+        _, copy = self._offloaded.get(view.untyped_storage(), (0, None))
         if copy is None:
             return view
         return torch.empty(0, dtype=view.dtype).set_(copy, view.storage_offset(), view.shape, view.stride())
 
     @contextmanager
-    def fetched(self) -> Iterator[None]:
+    def on_device(self) -> Iterator[None]:
         """Keep the tensors on their device within the block, and offload them again if they were offloaded before."""
-        were_parked = self.is_offloaded
-        self.fetch()
+        were_offloaded = self.is_offloaded
+        self.reload()
         yield
-        if were_parked:
-            self.park()
+        if were_offloaded:
+            self.offload()

@@ -132,7 +132,7 @@ class Part(NamedTuple):
     tensor: Tensor
     cut: Callable[[Tensor], list[Shard]]  # it, or a tensor like it, into shards of transformers' tensors
     trained: bool
-    leads: bool  # it is the first copy of these values among the ranks
+    is_first_copy: bool  # it is the first copy of these values among the ranks
 
 
 Objective = Callable[[Row, Outputs], Tensor]

@@ -37,7 +37,7 @@ class Optimizer:
                     self._state[master] = adamw.state[master] = moments | {"step": step}
         self.cpu_offload = CpuOffload(lambda: (state[moment] for state in self._state.values() for moment in MOMENTS))
         if offload:
-            self.cpu_offload.park()
+            self.cpu_offload.offload()
         self.updates = 0
         self._scales_loss = dtype == torch.float16  # small gradients underflow in fp16
         self.loss_scale = _INITIAL_LOSS_SCALE if self._scales_loss else 1.0
@@ -51,7 +51,7 @@ class Optimizer:
                 torch._foreach_mul_(gradients, factor)
             for group in self._groups:
                 group["lr"] = learning_rate
-            with self.cpu_offload.fetched():
+            with self.cpu_offload.on_device():
                 self._backend.step()
             self.updates += 1
             if self._scales_loss and self.updates % _UPDATES_PER_DOUBLING == 0:
@@ -92,7 +92,7 @@ class Optimizer:
 
     def _norm(self) -> float:
         """Return the global gradient norm. A value that several ranks hold is counted once."""
-        own = get_total_norm(_gradients([part for part in self._masters if part.leads]))
+        own = get_total_norm(_gradients([part for part in self._masters if part.is_first_copy]))
         square = own.to(self._slot.device, torch.float64).square()
         if self._slot.world_size > 1:
             dist.all_reduce(square)

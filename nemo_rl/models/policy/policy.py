@@ -235,11 +235,11 @@ class Policy:
         for output, other in others.items():
             other.colocation.claim(other)
             with explain_out_of_memory(f"computing the {other.role}'s distributions", other._advice.inference):
-                other._run("anchor", batch, shares, output, other is not self)
+                other._run("record_reference_states", batch, shares, output, other is not self)
         self.colocation.claim(self)
         yield
         if others:
-            self.workers.call("drop_anchors")
+            self.workers.call("drop_reference_states")
 
     def _plan(self, batch: Batch, only: Sequence[int] | None, whole_groups: bool) -> list[list[list[int]]]:
         if (rowless := batch["tokens"][batch["tokens"] >= self._vocab_size]).numel():

@@ -96,15 +96,15 @@ class Trainer:
 
         Only the last pipeline stage has outputs. With `adapted=False`, the trained LoRA adapter is turned off.
         """
-        self._weights_offload.fetch()
+        self._weights_offload.reload()
         with nullcontext() if adapted else adapters_off(self._backend.model):
             results = self._backend.infer(self._rows(micro_batches, needs), len(micro_batches))
         return [{name: output.cpu() for name, output in outputs.items()} for outputs in results]
 
     @torch.no_grad()
-    def anchor(self, micro_batches: Sequence[Batch], output: Output, adapted: bool) -> None:
+    def record_reference_states(self, micro_batches: Sequence[Batch], output: Output, adapted: bool) -> None:
         """Store this model's final hidden states, so that another trainer can compute the KL `output` from them."""
-        self._weights_offload.fetch()
+        self._weights_offload.reload()
         recorded = ReferenceStates()
         self._references[output] = recorded
         rows = (replace(row, record_into=recorded) for row in self._rows(micro_batches, frozenset()))
@@ -113,10 +113,10 @@ class Trainer:
 
     def train(self, micro_batches: Sequence[Batch], loss: Loss, learning_rate: float) -> Update:
         """Take one optimizer step on the micro-batches, whose column `weight` holds each token's weight in the loss."""
-        self._weights_offload.fetch()
-        self._gradient_buffers.fetch()
+        self._weights_offload.reload()
+        self._gradient_buffers.reload()
         if not self._spec.offload.optimizer:
-            self._optimizer.cpu_offload.fetch()
+            self._optimizer.cpu_offload.reload()
         scale = self._optimizer.loss_scale
         # In fp16, an overflow repeats the update with a lower loss scale.
         while True:
@@ -163,18 +163,18 @@ class Trainer:
 
     def take(self, weights: dict[str, Tensor]) -> None:
         """Copy full tensors that another model exported into this frozen model."""
-        self._weights_offload.fetch()
+        self._weights_offload.reload()
         own = (shard for shard in _shards(self._backend.parts) if shard.name in weights)
         fill(own, {name: LazyTensor.of(tensor) for name, tensor in weights.items()})
 
     def release(self) -> None:
         """Free the device memory that is not needed between calls, so that another model can use it."""
-        self._gradient_buffers.park()
+        self._gradient_buffers.offload()
         if self._spec.offload.parameters:
             self._index_shards()
-            self._weights_offload.park()
+            self._weights_offload.offload()
             if self._spec.optimizer:
-                self._optimizer.cpu_offload.park()
+                self._optimizer.cpu_offload.offload()
         self.empty_cache()
 
     def empty_cache(self) -> None:
@@ -185,8 +185,8 @@ class Trainer:
 
     def save(self, folder: Path, with_optimizer: bool, in_background: bool) -> None:
         """Write this rank's shards to a checkpoint folder. Under LoRA, only the adapter is written."""
-        parts = [part for part in self._saved_parts() if part.leads]
-        with self._fetched():
+        parts = [part for part in self._saved_parts() if part.is_first_copy]
+        with self._on_device():
             sample = self._on_rank_0({SAMPLE: self._base_sample} if self._lora else {})
             own = [shard for shard in _shards(parts) if not self._lora or shard.name in self._lora.shapes]
             contents = {folder / "weights": [*own, *sample]}
@@ -207,7 +207,7 @@ class Trainer:
         else:
             shapes = self._shapes
             weights = self._open_whole_model(folder, strict)
-        with self._fetched():
+        with self._on_device():
             fill((shard for shard in _shards(parts) if shard.name in weights), weights)
             self._backend.refresh()
             if with_optimizer and self._spec.optimizer:
@@ -235,11 +235,11 @@ class Trainer:
         return open_shards(folder / "weights", shapes, strict=strict) | zeros
 
     @contextmanager
-    def _fetched(self) -> Iterator[None]:
+    def _on_device(self) -> Iterator[None]:
         """Keep the weights and the optimizer's state on the device within the block."""
         with (
-            self._weights_offload.fetched(),
-            self._optimizer.cpu_offload.fetched() if self._spec.optimizer else nullcontext(),
+            self._weights_offload.on_device(),
+            self._optimizer.cpu_offload.on_device() if self._spec.optimizer else nullcontext(),
         ):
             yield
 
@@ -285,7 +285,7 @@ class Trainer:
         """
         if not self._weights_offload.is_offloaded:
             self._export_shards.clear()
-            for shard in _shards([part for part in self._backend.parts if part.leads]):
+            for shard in _shards([part for part in self._backend.parts if part.is_first_copy]):
                 self._export_shards[shard.name].append(shard)
 
     def _saved_parts(self) -> list[Part]:

@@ -37,8 +37,8 @@ class PolicyWorker:
         """Compute the checksums of this rank's share of a checkpoint's files."""
         return checksums(files)
 
-    def drop_anchors(self) -> None:
-        """Free the hidden states that `Trainer.anchor` stored."""
+    def drop_reference_states(self) -> None:
+        """Free the hidden states that `Trainer.record_reference_states` stored."""
         self._references.clear()
 
     def open_channel(self, make: Callable[[Slot], Channel], to: str = "generation") -> Address | None:
@@ -57,7 +57,7 @@ class PolicyWorker:
         (channel,) = self._channels.values()
         self._trainers[role].take(bucket.views(channel.receive(bucket, None)))
 
-    def hand_over(self, source: str, role: str, bucket: Bucket) -> None:
+    def copy_between_roles(self, source: str, role: str, bucket: Bucket) -> None:
         """Copy a bucket of weights from the role `source` to a frozen role on the same workers."""
         self._trainers[role].take(bucket.views(self._trainers[source].export(bucket)))
 

@@ -39,9 +39,9 @@ class WeightSync:
                 with explain_out_of_memory("sending weights to the engines", self._advice):
                     return self._send(version)
             except EngineLost as error:
-                if not self._generation.workers.again:
+                if not self._generation.workers.restart:
                     raise
-                self._retries.allow(error, version, "Replacing the engines")
+                self._retries.count_fault(error, version, "Replacing the engines")
             self._generation.replace()
             self._connect()
 

@@ -30,5 +30,5 @@ class ReferenceSync:
                     received = [worker.call("receive", reference.role, bucket) for worker in reference.workers.workers]
                     gather([*policy.send(bucket, reference.role), *received])
                 else:
-                    policy.workers.call("hand_over", policy.role, reference.role, bucket)
+                    policy.workers.call("copy_between_roles", policy.role, reference.role, bucket)
         policy.end_export()

@@ -106,7 +106,7 @@ def _attempted_name(written: str, opening: str, names: list[str]) -> str:
 
 def _text(body: Body, template: Template, reply: Reply, *, special_tokens: bool) -> str:
     """Return the reply's text. OpenAI leaves out the stop string, which ends in the last token."""
-    text = template.decode(reply.spoken, special_tokens=special_tokens)
+    text = template.decode(reply.without_stop_token, special_tokens=special_tokens)
     if reply.stop_reason == "length" or reply.has_stop_token:
         return text
     without_last_token = template.decode(reply.tokens[:-1], special_tokens=special_tokens)

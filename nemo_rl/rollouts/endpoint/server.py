@@ -19,14 +19,14 @@ from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.rollouts.endpoint.bodies import ChatBody, ModelRequest, TextBody
 from nemo_rl.rollouts.endpoint.responses import ResponsesBody, as_events, as_response
-from nemo_rl.rollouts.endpoint.service import Service, as_chunks
+from nemo_rl.rollouts.endpoint.service import CompletionService, as_chunks
 
 MAX_BODY_BYTES = 4 << 20
 MAX_OPEN_REQUESTS = 1024
 ALIAS = "policy"  # a name for the model that is the same in every run
 
 # Takes a request's API key and host, and returns the service that answers it, or None if the key is wrong.
-Authenticator = Callable[[str, str], Service | None]
+Authenticator = Callable[[str, str], CompletionService | None]
 _AnyBody = TypeVar("_AnyBody", bound=ModelRequest)
 
 
@@ -49,10 +49,10 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{host}:{port}/v1"
 
 
-def authenticator(service: Service, api_key: str | None) -> Authenticator:
+def authenticator(service: CompletionService, api_key: str | None) -> Authenticator:
     """Return an authenticator that asks for `api_key`. With no key, it accepts requests to a loopback address."""
 
-    def authenticate(key: str, host: str) -> Service | None:
+    def authenticate(key: str, host: str) -> CompletionService | None:
         if api_key:
             is_right = hmac.compare_digest(key.encode(errors="replace"), api_key.encode())
             return service if is_right else None
@@ -119,7 +119,7 @@ class _Server:
         finally:
             self._open_requests -= 1
 
-    def _service(self, request: web.Request) -> Service:
+    def _service(self, request: web.Request) -> CompletionService:
         """Return the service that answers this request, or refuse the request."""
         scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
         key = credentials if scheme == "Bearer" else ""
@@ -152,7 +152,7 @@ class _Server:
         return web.Response(text="".join(events), content_type="text/event-stream")
 
 
-async def _read_body(kind: type[_AnyBody], request: web.Request, service: Service) -> _AnyBody:
+async def _read_body(kind: type[_AnyBody], request: web.Request, service: CompletionService) -> _AnyBody:
     """Read and validate a request's body."""
     if request.content_type != "application/json":  # a web page can post any other type without asking
         raise web.HTTPUnsupportedMediaType(text="the Content-Type must be application/json")

@@ -10,7 +10,7 @@ from typing import Protocol
 from nemo_rl.config.environment import EpisodeConfig
 from nemo_rl.data.messages import checked_text
 from nemo_rl.data.prompts import rendering
-from nemo_rl.environments.calling import together
+from nemo_rl.environments.calling import gather_or_cancel
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import Completion, Sampling
 from nemo_rl.rollouts.dialogue import Context, Dialogue, Prompt
@@ -68,7 +68,7 @@ class RequestSession:
 
 
 @dataclass(frozen=True)
-class Service:
+class CompletionService:
     """Turns a request's body into OpenAI's response. `session` returns the session that samples for a request."""
 
     stage: RolloutContext
@@ -81,7 +81,7 @@ class Service:
         # A long prompt must not hold up the rollouts.
         prompts, constraint = await asyncio.to_thread(self._read, body, session)
         groups = [group for group in range(len(prompts)) for _ in range(body.n)]  # the prompt of each choice
-        replies = await together(
+        replies = await gather_or_cancel(
             session.sample(prompts[group], constraint, body, index, group) for index, group in enumerate(groups)
         )
         choices = [

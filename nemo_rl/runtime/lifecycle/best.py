@@ -37,13 +37,13 @@ class Best:
         # Two values can be compared only if they are of the same metric, on the same validation rows.
         self._basis = {"by": [self.metric, self._mode], "on": validation if self.metric.startswith("val/") else None}
         self._earlier_basis: dict[str, Any] = {}
-        if self._is_wanted and self.metric.startswith("val/") and not settings.validates:
+        if self._is_wanted and self.metric.startswith("val/") and not settings.has_validation:
             raise UserError(
                 f"checkpoint.save_best goes by {self.metric}, and there is no validation data. "
                 "Set data.val_dataset_name or data.val_fraction, or another checkpoint.best_metric."
             )
 
-    def note(self, step: int, metrics: Metrics) -> None:
+    def record(self, step: int, metrics: Metrics) -> None:
         """Make this step the best if its metric is better. Step 0, the initial model, never counts."""
         is_expected = "val/count" in metrics if self.metric.startswith("val/") else step > 0
         if not (self._is_wanted and is_expected):

@@ -120,10 +120,10 @@ class Saver:
                 path: checksum for model in models.values() for path, checksum in self._wait_for_shards(model).items()
             }
             self.latest = self._archive.store.commit(folder, step, state, checksums)
-        self._timings.note("save", time.monotonic() - self._began_at)  # it counts even if the export is cut off
+        self._timings.record("save", time.monotonic() - self._began_at)  # it counts even if the export is cut off
         self._archive.add(step, state["best"].get("step"))
         self.export_if_due(self.latest)
-        self._timings.note("save", time.monotonic() - self._began_at)
+        self._timings.record("save", time.monotonic() - self._began_at)
 
     def _wait_for_shards(self, model: Policy) -> Checksums:
         """Wait until a model's workers have written their files, and return the checksums."""

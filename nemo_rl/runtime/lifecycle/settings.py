@@ -22,7 +22,7 @@ class RunSettings:
     recovery: RecoveryConfig
     logger: LoggerConfig
     profile: ProfileConfig
-    validates: bool
+    has_validation: bool
     log_dir: Path
     save_dir: Path
     export_dir: Path

@@ -117,7 +117,7 @@ class Stepper:
         supervisor.begin()
         if lacks_last_validation:
             self._validate_late()
-        elif self._settings.validates and self._settings.training.val_at_start and not resumed:
+        elif self._settings.has_validation and self._settings.training.val_at_start and not resumed:
             supervisor.log(0, self._validate(0))
         self._begin_step()
 
@@ -186,7 +186,7 @@ class Stepper:
         step = self._done + 1
         self._note_whole_step()
         metrics |= self._meter.read(self._workload.workers, metrics)
-        supervisor.timings.note("step", metrics["time/step"])
+        supervisor.timings.record("step", metrics["time/step"])
         try:
             self._validate_and_log(step, metrics, is_last=is_last)
             if is_last or self._is_ended or self._is_save_requested or supervisor.is_save_due(step):
@@ -202,10 +202,10 @@ class Stepper:
         """Validate if that is due, and call the callbacks. The step is logged even if one of those fails."""
         self._is_validated = False
         try:
-            if self._settings.validates and (is_last or self._supervisor.validates_at(step)):
+            if self._settings.has_validation and (is_last or self._supervisor.validates_at(step)):
                 metrics |= self._validate(step)
             self._is_ended = self._call_back(step, metrics)
-            if self._settings.validates and self._is_ended and not self._is_validated:
+            if self._settings.has_validation and self._is_ended and not self._is_validated:
                 metrics |= self._validate(step)
         finally:
             self._supervisor.log(step, metrics)
@@ -230,7 +230,7 @@ class Stepper:
             self._end_step(is_last=True)
         else:
             self._warn_of_lost_metrics()
-            if self._whole and self._settings.validates and not self._is_validated:
+            if self._whole and self._settings.has_validation and not self._is_validated:
                 self._validate_late()
             self._save_whole_step()
         self._supervisor.saver.finish()
@@ -239,7 +239,7 @@ class Stepper:
         metrics = Metrics()
         with timed(metrics, "validation"):
             metrics |= self._workload.validate(step)
-        self._supervisor.timings.note("validation", metrics["time/validation"])
+        self._supervisor.timings.record("validation", metrics["time/validation"])
         self._is_validated = True
         return metrics
 

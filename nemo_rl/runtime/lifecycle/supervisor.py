@@ -89,7 +89,7 @@ class Supervisor:
             for folder, key in folders.items():
                 stack.enter_context(exclusive(folder, key))
             timings = Timings(settings, stop)
-            on_upload = partial(timings.note, "upload")
+            on_upload = partial(timings.record, "upload")
             archive = stack.enter_context(Archive.open(settings.save_dir, settings.checkpoint, on_upload))
             recorder = stack.enter_context(Recorder.open(settings, RunFolder(settings.log_dir), console))
             supervisor = cls(settings, console, stop, archive, timings, recorder, description, validation)
@@ -177,7 +177,7 @@ class Supervisor:
             except WorkerFault as fault:
                 if self.stop.reason:  # a scheduler may have signalled the workers too
                     break
-                retries.allow(fault, self._done, "Restarting the workers")
+                retries.count_fault(fault, self._done, "Restarting the workers")
                 timeouts = Timeouts.of(options, after_a_fault=True)
                 if not self._has_begun:  # the choice stands
                     continue
@@ -267,7 +267,7 @@ class Supervisor:
 
     def validates_at(self, step: int) -> bool:
         period = self.settings.training.val_period
-        return self.settings.validates and (step >= self.total_steps or bool(period and step % period == 0))
+        return self.settings.has_validation and (step >= self.total_steps or bool(period and step % period == 0))
 
     def is_save_due(self, step: int) -> bool:
         return self.saver.is_due(step) or step in (self.total_steps, self._best.step)
@@ -291,7 +291,9 @@ class Supervisor:
     def _limit_before(self, step: int) -> str | None:
         """Name the time limit that might come before this step is done and saved, if one might."""
         needed = self.timings.seconds_needed(
-            validates=self.validates_at(step), is_saving=self.saver.is_saving, uploads_left=self._archive.uploads_left
+            validates=self.validates_at(step),
+            is_saving=self.saver.is_saving,
+            uploads_left=self._archive.uploads_left,
         )
         return self.stop.limit_within(needed)
 
@@ -337,7 +339,7 @@ class Supervisor:
         """Take a step's metrics to the run folder, the trackers and the console."""
         self.recorder.record(step, metrics)
         self.console.step(step, self.total_steps, metrics)
-        self._best.note(step, metrics)
+        self._best.record(step, metrics)
 
     def save(
         self, step: int, state: dict[str, Any], models: Mapping[str, Policy], write_files: Callable[[Path], None]

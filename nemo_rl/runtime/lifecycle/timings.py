@@ -58,7 +58,7 @@ class Timings:
         else:
             self._stop.allow_requeue()
 
-    def note(self, phase: Phase, seconds: float) -> None:
+    def record(self, phase: Phase, seconds: float) -> None:
         """Record that a phase has ended after so many seconds."""
         with self._lock:
             self._measured[phase] = max(seconds, self._measured.get(phase, 0))

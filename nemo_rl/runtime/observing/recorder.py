@@ -52,7 +52,7 @@ class Recorder:
     def record(self, step: int, metrics: Metrics) -> None:
         """Log a step's metrics, and any new health warning."""
         assert self._health
-        for finding in self._health.note(self._folder.log(step, metrics)):
+        for finding in self._health.record(self._folder.log(step, metrics)):
             log.error("%s", finding.message)
         self._trackers.keep_running()
 
@@ -60,7 +60,7 @@ class Recorder:
         """Return the lines for the run's last message: the warnings that were resolved, and the report's path."""
         if not self._health:
             return []
-        lines = list(self._health.passed())
+        lines = list(self._health.resolved_warnings())
         if self._settings.logger.report:
             lines.append(f"Report: {self._folder.report}")
         return lines
@@ -69,7 +69,7 @@ class Recorder:
         self._trackers.hang_up(ending)
         if not self._health:
             return
-        for warning in self._health.standing():
+        for warning in self._health.active_warnings():
             log.error("%s", warning)
         if self._settings.logger.report:
             try:

@@ -41,7 +41,7 @@ def _download_inputs(config: RunConfig) -> Iterator[str]:
             _open_rows(config, key, name, tokenizer)
         yield f"{key}: {name} is ready."
     options = config.generation
-    if config.samples and options.backend == "sglang" and not (options.urls or options.sglang_cfg.python):
+    if config.generates and options.backend == "sglang" and not (options.urls or options.sglang_cfg.python):
         from nemo_rl.models.generation.sglang.environment import find_python
 
         yield f"generation.backend: {find_python()} is ready."

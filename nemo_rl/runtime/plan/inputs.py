@@ -30,7 +30,7 @@ class Inputs:
         validation_options = {
             key: value for key, value in options.items() if key.startswith("val_") and key not in _VALIDATION_SCHEDULE
         }
-        validation = _hash([validation_rows, validation_options]) if config.data.validates else ""
+        validation = _hash([validation_rows, validation_options]) if config.data.has_validation else ""
         return cls(contents | dict(_imported_code(config)), validation)
 
     def description(self, config: RunConfig, copies: ModelCopies) -> dict[str, Any]:

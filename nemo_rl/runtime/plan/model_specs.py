@@ -52,7 +52,7 @@ def recipes_for(config: RunConfig, policy: Recipe, pin: Callable[[str, str], str
             overrides=teacher.hf_config_overrides,
             processor_kwargs=policy.processor_kwargs,
         )
-    if config.samples and config.env.reward_model:
+    if config.generates and config.env.reward_model:
         key = f"{config.algorithm}.env.reward"
         recipes["reward"] = Recipe(pin(config.env.reward_model, key), key, head="scalar")
     return recipes

@@ -25,12 +25,12 @@ def place(config: RunConfig, policy: ClusterShape) -> Placement:
     shapes = {"policy": policy}
     for role, (key, devices) in _requested_devices(config).items():
         gpus_taken = sum(shape.gpus_per_node for shape in shapes.values())
-        shapes[role] = policy.beside(devices, key, gpus_taken)
+        shapes[role] = policy.for_separate_role(devices, key, gpus_taken)
     if urls := config.generation.urls:  # a worker talks to each server
         shapes["generation"] = replace(policy, num_nodes=1, workers_per_node=len(urls), device=torch.device("cpu"))
     elif config.max_staleness and policy.device.type == "cpu":  # processes on a CPU need not take turns
         shapes.setdefault("generation", policy)
-    if config.samples and engine_shape(shapes).gpus_per_node:
+    if config.generates and engine_shape(shapes).gpus_per_node:
         _check_gpu_memory_utilization(config)
     return shapes
 
@@ -75,7 +75,7 @@ def _check_gpu_memory_utilization(config: RunConfig) -> None:
 
 def _requested_devices(config: RunConfig) -> dict[str, tuple[str, DevicesConfig]]:
     """Return the config key and the `cluster` section of each role that asks for devices of its own."""
-    if not config.samples:
+    if not config.generates:
         return {}
     algorithm = config.algorithm
     roles = {"generation": ("generation.cluster", config.generation.cluster)}

@@ -78,7 +78,7 @@ def make_plan(config: RunConfig, models: ModelPlan | ModelConfigs) -> RunPlan:
         shapes = _place_on_any_machine(config, configs.with_gpus)
 
     engine = None
-    if config.samples:
+    if config.generates:
         require_below("generation.max_new_tokens", config.generation.max_new_tokens, length)
         engine = choose_engine(config, policy, length, shapes)
         policy = engine.recipe

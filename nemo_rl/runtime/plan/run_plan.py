@@ -70,7 +70,7 @@ class RunPlan:
             recovery=config.recovery,
             logger=config.logger,
             profile=config.profile,
-            validates=config.data.validates,
+            has_validation=config.data.has_validation,
             log_dir=config.log_dir,
             save_dir=config.save_dir,
             export_dir=config.export_dir,
@@ -188,11 +188,11 @@ class RunPlan:
         budget = role.budget
         length = self.sample_length
         samples = math.ceil(self.update_size / self.replicas(role))
-        together = self.group_size if self.config.algorithm in ("dpo", "rm") else 1
+        inseparable = self.group_size if self.config.algorithm in ("dpo", "rm") else 1
         if budget.unit == "samples":
-            return length * max(together, min(samples, budget.limit))
+            return length * max(inseparable, min(samples, budget.limit))
         limit = budget.limit if self.engine else budget.ample or budget.limit
-        return max(length * together, min(length * samples, limit))
+        return max(length * inseparable, min(length * samples, limit))
 
     def unshared_tokens(self, role: Role) -> int:
         """Return the most tokens of a micro-batch if each sample counts in full.
@@ -212,7 +212,7 @@ def _loads(config: RunConfig, shapes: Placement, engine: EngineSpec, held_out: i
     env = config.env
     replicas = max(1, shape.world_size // engine.workers_per_replica)
     # On a CPU memory is taken as needed, so the worst case of validation or of long chats would be a false alarm.
-    validates = bool(shape.gpus_per_node and held_out)
+    has_validation = bool(shape.gpus_per_node and held_out)
     is_multi_turn = bool(shape.gpus_per_node and (env.gives_rewards or env.tools or env.mix or env.user.url))
     new_tokens = config.generation.max_new_tokens
     prompt = config.data.max_prompt_length or engine.max_seq_len - (new_tokens or 1)
@@ -230,7 +230,7 @@ def _loads(config: RunConfig, shapes: Placement, engine: EngineSpec, held_out: i
     val = options.val_generation
     groups = options.prompts_per_round * (1 + config.max_staleness)
     loads = [load(groups, options.num_generations_per_prompt, new_tokens)]
-    if validates:
+    if has_validation:
         loads.append(load(held_out, val.num_generations_per_prompt, val.max_new_tokens or new_tokens))
     return loads
 
@@ -240,7 +240,7 @@ def _most_held_out(config: RunConfig, shapes: Placement) -> int:
     many = _MANY_ROWS * engine_shape(shapes).world_size
     if config.algorithm == "eval":
         return config.eval.max_samples or many
-    if not config.data.validates:
+    if not config.data.has_validation:
         return 0
     rows = config.data.val_max_samples or many
     return min(rows, (config.rl.val_batches or rows) * config.rl.num_prompts_per_step)

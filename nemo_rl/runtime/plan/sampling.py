@@ -9,8 +9,8 @@ from nemo_rl.config.policy import LoraConfig, Precision
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.section import is_custom
 from nemo_rl.data.chat.replies import ReplyReader
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.prompts import PromptRenderer
-from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.environments.catalog import Environments
@@ -49,9 +49,9 @@ class SamplingPlan:
     replies: ReplyReader
     environments: Environments
 
-    def playable(self, tasks: Table[Task], key: str) -> Table[Task]:
+    def playable(self, tasks: DiskList[Task], key: str) -> DiskList[Task]:
         """Prepare tasks for their environments, and apply the prompt length limit. `key` names them in messages."""
-        return self.renderer.fitting(self.environments.prepare(tasks), key)
+        return self.renderer.within_limit(self.environments.prepare(tasks), key)
 
     def example(self, task: Task) -> str:
         """Return a task's prompt as the model sees it, to show at the start of a run."""

@@ -42,7 +42,7 @@ def model_names(config: RunConfig) -> dict[str, str]:
         names["ppo.critic.model_name"] = config.ppo.critic.model_name
     if config.algorithm == "distill":
         names["distill.teacher.model_name"] = config.distill.teacher.model_name
-    if config.samples:
+    if config.generates:
         names[f"{config.algorithm}.env.reward"] = config.env.reward_model
     return {key: name for key, name in names.items() if name}
 
@@ -70,7 +70,7 @@ def _code_files(config: RunConfig) -> dict[str, str]:
         "data.sampler": config.data.sampler,
         "policy.backend": config.policy.backend,
     }
-    if config.samples:
+    if config.generates:
         for name, part in config.env.parts.items():
             key = f"{section}.env.rewards.{name}" if name else f"{section}.env.reward"
             references[key] = part.reward

@@ -162,7 +162,7 @@ def _stages(config: RunConfig, sampling: Sampling, objective: RLObjective) -> St
     options = config.rl
     exploring = sampling
     if options.fire.enabled:
-        exploring = replace(sampling, opening=(options.fire.temperature, options.fire.top_k))
+        exploring = replace(sampling, first_token=(options.fire.temperature, options.fire.top_k))
     key = f"{config.algorithm}.dynamic_sampling"
     return Stages(
         samplings=(exploring,) * options.num_generations_per_prompt,

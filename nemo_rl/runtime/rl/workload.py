@@ -8,8 +8,8 @@ from typing import Any
 from nemo_rl.algorithms.objective import RLObjective
 from nemo_rl.batch import Batch
 from nemo_rl.config.rl import PPOConfig, RLConfig
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.order import Order
-from nemo_rl.data.table import Table
 from nemo_rl.data.task import Task
 from nemo_rl.environments.rewards import Rewards
 from nemo_rl.metrics import Metrics, timed
@@ -48,9 +48,9 @@ class RLSetup:
     sampling: SamplingPlan
     rewards: Rewards
     stages: Stages
-    tasks: Table[Task]
+    tasks: DiskList[Task]
     order: Order
-    val_tasks: Table[Task]
+    val_tasks: DiskList[Task]
     val_sampling: Sampling
     trusts_the_sampler: bool  # that its log-probs are of the trainer's distribution
 

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from nemo_rl.batch import Batch, Sample
+from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.display import marked_text
 from nemo_rl.data.encoding import Marked
-from nemo_rl.data.table import Table
 from nemo_rl.data.task import Example
 from nemo_rl.data.template import Template
 from nemo_rl.tracking.text import abridged
@@ -24,8 +24,8 @@ from nemo_rl.tracking.text import abridged
 class Examples:
     """The rows of SFT, DPO or a reward model, with their tokens. A row may give several samples."""
 
-    records: Table[Example]
-    sequences: Table[list[Marked]]
+    records: DiskList[Example]
+    sequences: DiskList[list[Marked]]
     reference: dict[int, Tensor] = field(default_factory=dict)  # each row's log-probs, at its trained tokens
 
     def __len__(self) -> int:

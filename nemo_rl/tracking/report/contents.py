@@ -82,7 +82,7 @@ def _describe(folder: RunFolder, steps: Sequence[int] | None, num_runs: int) -> 
 def _findings(health: Health) -> list[Json]:
     return [
         {
-            "stands": health.stands(finding),
+            "stands": health.is_active(finding),
             "step": finding.step,
             "first": finding.first,
             "last": finding.last,

@@ -22,7 +22,7 @@ _MLFLOW_TABLES = "mlflow.loggedArtifacts"  # the tag by which MLflow knows a fil
 _MAX_MLFLOW_TABLES = 100  # a tag holds 8,000 characters
 
 
-class Opening(NamedTuple):
+class TrackerStart(NamedTuple):
     """What a client needs to start or resume a run in its tracker.
 
     Attributes:
@@ -51,7 +51,7 @@ class Opening(NamedTuple):
         return {key: self.options[key] or None for key in keys}
 
 
-class Table(NamedTuple):
+class SampleTable(NamedTuple):
     """Sample responses, one in each row."""
 
     columns: list[str]
@@ -64,13 +64,13 @@ class Client(Protocol):
     id: str  # the run's id in the tracker
     last_step: int | None = None  # the last step that the tracker's server has, if it can tell
 
-    def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None: ...
+    def log(self, step: int, scalars: Metrics, tables: dict[str, SampleTable]) -> None: ...
 
     def close(self, ending: Ending) -> None: ...
 
 
 class Wandb(Client):
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: TrackerStart) -> None:
         import wandb
 
         self._table = wandb.Table
@@ -86,7 +86,7 @@ class Wandb(Client):
         )
         self.last_step = None if self._run.offline else self._run.step - 1
 
-    def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
+    def log(self, step: int, scalars: Metrics, tables: dict[str, SampleTable]) -> None:
         converted = {key: self._table(columns=table.columns, data=table.rows) for key, table in tables.items()}
         self._run.log(scalars | converted, step=step, commit=True)
         # SIGTERM ends W&B's helper process, and only asking it for something notices that.
@@ -97,7 +97,7 @@ class Wandb(Client):
 
 
 class Tensorboard(Client):
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: TrackerStart) -> None:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self.id = opening.unique_name
@@ -106,7 +106,7 @@ class Tensorboard(Client):
         self._writer = EventFileWriter(folder if "://" in folder else str(Path(folder).expanduser()))
         self._config: str | None = yaml.safe_dump(opening.config, sort_keys=False, allow_unicode=True)
 
-    def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
+    def log(self, step: int, scalars: Metrics, tables: dict[str, SampleTable]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.plugins.text.summary_v2 import text_pb
 
@@ -126,7 +126,7 @@ class Tensorboard(Client):
 
 
 class Mlflow(Client):
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: TrackerStart) -> None:
         import mlflow
 
         self._mlflow = mlflow
@@ -140,13 +140,13 @@ class Mlflow(Client):
         if not opening.id:  # MLflow refuses to change a parameter
             mlflow.log_params({_mlflow_key(key): value for key, value in flatten(opening.config).items()})
 
-    def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
+    def log(self, step: int, scalars: Metrics, tables: dict[str, SampleTable]) -> None:
         # Tables go first. A step that fails is sent again, which replaces files but would repeat metrics.
         for key, table in tables.items():
             self._log_table(f"{key}/step_{step}.json", table)
         self._mlflow.log_metrics({_mlflow_key(key): value for key, value in scalars.items()}, step)
 
-    def _log_table(self, path: str, table: Table) -> None:
+    def _log_table(self, path: str, table: SampleTable) -> None:
         """Log a table as a file, and list it among the newest tables.
 
         MLflow's own `log_table` lists every table in one tag, and fails for good once that tag is full.
@@ -161,7 +161,7 @@ class Mlflow(Client):
 
 
 class Swanlab(Client):
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: TrackerStart) -> None:
         import swanlab
 
         self._swanlab = swanlab
@@ -180,10 +180,10 @@ class Swanlab(Client):
             settings=swanlab.Settings(probe=swanlab.Settings.Probe(git=False)),  # a remote's URL can hold a token
         )
 
-    def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
+    def log(self, step: int, scalars: Metrics, tables: dict[str, SampleTable]) -> None:
         texts = {}
         for key, table in tables.items():
-            texts[key] = [self._swanlab.Text(_as_text(Table(table.columns, [row]))) for row in table.rows]
+            texts[key] = [self._swanlab.Text(_as_text(SampleTable(table.columns, [row]))) for row in table.rows]
         self._swanlab.log(scalars | texts, step=step)
 
     def close(self, ending: Ending) -> None:
@@ -191,7 +191,7 @@ class Swanlab(Client):
 
 
 class Trackio(Client):
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: TrackerStart) -> None:
         import trackio
 
         self._table = trackio.Table
@@ -205,7 +205,7 @@ class Trackio(Client):
             embed=False,
         )
 
-    def log(self, step: int, scalars: Metrics, tables: dict[str, Table]) -> None:
+    def log(self, step: int, scalars: Metrics, tables: dict[str, SampleTable]) -> None:
         converted = {key: self._table(columns=table.columns, data=table.rows) for key, table in tables.items()}
         self._run.log(scalars | converted, step=step)
 
@@ -213,7 +213,7 @@ class Trackio(Client):
         self._run.finish()
 
 
-CLIENTS: dict[str, Callable[[Opening], Client]] = {
+CLIENTS: dict[str, Callable[[TrackerStart], Client]] = {
     "wandb": Wandb,
     "tensorboard": Tensorboard,
     "mlflow": Mlflow,
@@ -222,7 +222,7 @@ CLIENTS: dict[str, Callable[[Opening], Client]] = {
 }
 
 
-def _as_text(table: Table) -> str:
+def _as_text(table: SampleTable) -> str:
     """Return a table as lines of "column: value", with a blank line between its rows."""
     rows = ("\n".join(f"{name}: {cell}" for name, cell in zip(table.columns, row, strict=True)) for row in table.rows)
     return "\n\n".join(rows)

@@ -27,7 +27,7 @@ from nemo_rl.config.credentials import without_credentials
 from nemo_rl.config.masking import adopt_masks, mask, masked_output
 from nemo_rl.tracking.run_folder import RunFolder, replace_text
 from nemo_rl.tracking.text import abridged
-from nemo_rl.tracking.trackers.clients import CLIENTS, FAILURE, Ending, Opening, Table
+from nemo_rl.tracking.trackers.clients import CLIENTS, FAILURE, Ending, SampleTable, TrackerStart
 
 _POLL_SECONDS = 0.5
 _MAX_TEXT_CHARS = 20_000
@@ -66,7 +66,7 @@ def send(home: Path) -> None:
         if sent.get("destination") != destination:
             sent = {"destination": destination, "id": None, "step": -1}
         name = options.get("name") or folder.path.name
-        client = CLIENTS[tracker](Opening(home, name, sent["id"], options, settings["config"]))
+        client = CLIENTS[tracker](TrackerStart(home, name, sent["id"], options, settings["config"]))
         sent["id"] = client.id
         if client.last_step is not None:
             sent["step"] = client.last_step
@@ -117,7 +117,7 @@ def _follow(path: Path, ended: Future[Ending]) -> Iterator[dict[str, Any]]:
         time.sleep(_POLL_SECONDS)
 
 
-def _tables(folder: RunFolder, step: int, logger: dict[str, Any]) -> dict[str, Table]:
+def _tables(folder: RunFolder, step: int, logger: dict[str, Any]) -> dict[str, SampleTable]:
     """Return the step's sample responses: those of any validation, and of training every `sample_period` steps."""
     kinds = ["validation"]
     if step == 1 or step % logger["sample_period"] == 0:
@@ -127,7 +127,9 @@ def _tables(folder: RunFolder, step: int, logger: dict[str, Any]) -> dict[str, T
         rows = list(islice(folder.read_rows(kind, step), logger["num_samples"]))
         if rows:
             columns = [name for name in _COLUMNS if name in rows[0]]
-            tables[f"samples/{kind}"] = Table(columns, [[_cell(name, row[name]) for name in columns] for row in rows])
+            tables[f"samples/{kind}"] = SampleTable(
+                columns, [[_cell(name, row[name]) for name in columns] for row in rows]
+            )
     return tables
 
 

@@ -147,7 +147,7 @@ class DTensorBackend:
                 or (rank(mesh.tensor) > 0 and not is_split)
                 or (is_tied and not self.model.is_first)
             )
-            self.parts.append(Part(tensor, partial(_cut, own), trained=tensor.requires_grad, leads=not is_copy))
+            self.parts.append(Part(tensor, partial(_cut, own), trained=tensor.requires_grad, is_first_copy=not is_copy))
             if tensor.requires_grad and not is_split:
                 self._replicated.append(tensor)
             if tensor.requires_grad and is_tied:

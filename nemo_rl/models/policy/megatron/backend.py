@@ -66,7 +66,7 @@ class MegatronBackend:
             parameter.detach().zero_()  # no checkpoint sets the rows that pad the vocabulary
         # `_add_optimizer` adds the trained parts, which are the distributed optimizer's shards.
         self.parts = [
-            Part(parameter, partial(cut, own), trained=False, leads=self._is_first_copy(parameter, own))
+            Part(parameter, partial(cut, own), trained=False, is_first_copy=self._is_first_copy(parameter, own))
             for parameter, own in blocks.items()
             if not parameter.requires_grad
         ]

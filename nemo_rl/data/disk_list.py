@@ -26,7 +26,7 @@ _CHUNK_ROWS = 512
 _CHUNK_BYTES = 2 << 20
 
 
-class Table(Sequence[T], Generic[T]):
+class DiskList(Sequence[T], Generic[T]):
     """A read-only list whose records are pickled into a temporary file. Only their offsets are in memory."""
 
     def __init__(self, records: Iterable[T] = ()) -> None:
@@ -46,7 +46,7 @@ class Table(Sequence[T], Generic[T]):
             return self.select(np.arange(len(self))[index])
         return pickle.loads(self._read(index))
 
-    def select(self, indices: Sequence[int] | np.ndarray) -> "Table[T]":
+    def select(self, indices: Sequence[int] | np.ndarray) -> "DiskList[T]":
         """Return a table of the records at these indices. It shares this table's file."""
         chosen = np.asarray(indices, dtype=np.int64)
         selection = copy(self)
