@@ -13,7 +13,7 @@ from nemo_rl.models.recompute import saving_few_activations
 from tests.support.runs import untimed
 
 
-def test_parked_tensors_hold_no_memory_and_their_views_stay_valid():
+def test_offloaded_tensors_hold_no_memory_and_their_views_stay_valid():
     buffer = torch.arange(12.0)
     views = [buffer[:4], buffer[4:].view(2, 4)]
     cpu_offload = CpuOffload(lambda: views)
@@ -61,7 +61,7 @@ def test_offloaded_roles_and_the_engine_never_hold_memory_together(stage, tmp_pa
     def note_the_engine(_):
         held.update(("engine", weight.nbytes) for weight in engines[0]._engine._weights.values())
 
-    watch(CpuOffload, "fetch", note_an_export)
+    watch(CpuOffload, "reload", note_an_export)
     watch(Trainer, "__init__", trainers.append)
     watch(EngineWorker, "__init__", engines.append)
     for method in ("begin_load", "load", "advance"):
