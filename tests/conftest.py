@@ -134,6 +134,14 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def family_model(tmp_path_factory):
+    """A function from a listed family's `model_type` to the folder of a tiny checkpoint in its published form."""
+    from tests.support.family_cases import save_family
+
+    return functools.cache(lambda model_type: save_family(tmp_path_factory.mktemp(model_type), model_type))
+
+
+@pytest.fixture(scope="session")
 def tiny_vlm(tmp_path_factory):
     """A function from a family of vision-language models to a model's folder."""
     from tests.support.vision import save_tiny_vlm

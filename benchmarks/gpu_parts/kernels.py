@@ -17,10 +17,11 @@ from gpu_parts.job import Job
 from gpu_parts.stand_ins import cuda_stand_ins
 from gpu_parts.timing import seconds_per_call
 from gpu_parts.workload import model_config
-from nemo_rl.models.attention.prefix_tree import PrefixTree
-from nemo_rl.models.attention.tree import TreeAttention
-from nemo_rl.models.attention.varlen import has_flash_kernel
 from nemo_rl.models.huggingface import LogitTransform
+from nemo_rl.models.mixing.interface import AttentionRule, Visibility
+from nemo_rl.models.mixing.prefix_tree import PrefixTree
+from nemo_rl.models.mixing.tree import TreeMixer
+from nemo_rl.models.mixing.varlen import has_flash_kernel
 from nemo_rl.models.policy import vocabulary
 from nemo_rl.models.policy.dtensor.kernels import use_liger
 from nemo_rl.models.recompute import saving_few_activations
@@ -84,12 +85,12 @@ def _check_attention(job: Job, name: str, sequences: list[list[int]], window: in
     config, device = model_config(job), torch.device(job.device)
     size = config.hidden_size // config.num_attention_heads
     tree = PrefixTree.of([torch.tensor(sequence) for sequence in sequences])
-    attend = TreeAttention(tree, device)
+    mixer = TreeMixer(tree, device)
     branches = [(tree.paths[sequence].to(device), length) for sequence, length in tree.branches]
 
     def ours(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         with saving_few_activations(offload=False):
-            return [attend(0, query, key, value, size**-0.5, window)]
+            return [mixer.attend(0, query, key, value, AttentionRule(size**-0.5, Visibility(window)))]
 
     def plain(*states: Tensor) -> list[Tensor]:
         outputs = []

@@ -26,12 +26,10 @@ from transformers.models.auto import (
 )
 
 from nemo_rl.errors import UserError
+from nemo_rl.models.families import families_with, family_of, is_listed
 from nemo_rl.models.model_files import EMBEDDING, HEAD, adapter_tensors, has_own_head
 from nemo_rl.models.origin import loading, locate
 from nemo_rl.models.quantized import remove_quantization
-
-# Vision-language models whose features only take the place of tokens' embeddings, each with its image encoder.
-VISION_TOWERS = {"idefics3": "model.vision_model", "qwen2_vl": "model.visual", "qwen2_5_vl": "model.visual"}
 
 
 def load_model_config(name: str, key: str = "policy.model_name") -> Any:
@@ -50,10 +48,10 @@ def load_model_config(name: str, key: str = "policy.model_name") -> Any:
         return config
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
-        raise UserError(
-            f"{key}: {name} is a {config.model_type} model, not a causal language model"
-            + f", and none of {', '.join(VISION_TOWERS)}" * hasattr(config, "vision_config")
-        )
+        problem = f"{key}: {name} is a {config.model_type} model, not a causal language model"
+        if hasattr(config, "vision_config"):
+            problem += f", and none of {families_with(lambda family: family.image_encoder)}"
+        raise UserError(problem)
     return config
 
 
@@ -120,7 +118,7 @@ def load_generation_config(name: str, config: Any) -> Any:
 
 
 def is_vision_model(config: Any) -> bool:
-    return config.model_type in VISION_TOWERS
+    return family_of(config).image_encoder is not None
 
 
 def has_towers(config: Any) -> bool:
@@ -202,10 +200,13 @@ def decoder_layers(model: Any) -> list[nn.Module]:
 
 
 def can_pack(config: Any) -> bool:
-    """Whether tokens meet only in plain softmax attention, which we can replace. If not, packing is not exact."""
-    kind = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if is_vision_model(config) else MODEL_FOR_CAUSAL_LM_MAPPING)[
-        type(config)
-    ]
+    """Return whether a `TokenMixer` can compute all that passes between the model's tokens, so that packing is exact.
+
+    That holds for every listed family, and for any other model that has only plain softmax attention.
+    """
+    if is_listed(config):
+        return True
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     text = config.get_text_config()
     return (
         kind._supports_attention_backend
@@ -237,6 +238,6 @@ class LogitTransform:
             scale = self.cap
         return logits if scale == temperature else logits * (scale / temperature)
 
-    def slope(self, result: Tensor, temperature: float) -> Tensor | float:
-        """The derivative, where the call gave `result`."""
+    def derivative(self, result: Tensor, temperature: float) -> Tensor | float:
+        """Return the transform's derivative at the logits for which it gave `result`."""
         return self.scale / temperature * (1 - (result * (temperature / self.cap)).square() if self.cap else 1)

@@ -6,13 +6,14 @@ from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.policy import ModelConfig, PolicyConfig
 from nemo_rl.data.processing import Processor
 from nemo_rl.errors import UserError
-from nemo_rl.models.huggingface import VISION_TOWERS, is_vision_model
+from nemo_rl.models.families import family_of
+from nemo_rl.models.huggingface import is_vision_model
 
 
 def frozen_encoders(options: ModelConfig, model: Any) -> list[str]:
     """Patterns for their weights and layers. `model` is transformers' config."""
     is_frozen = isinstance(options, PolicyConfig) and options.freeze_vision_tower and is_vision_model(model)
-    return [f"{VISION_TOWERS[model.model_type]}.*"] if is_frozen else []
+    return [f"{family_of(model).image_encoder}.*"] if is_frozen else []
 
 
 def check_engine(backend: str, options: GenerationConfig, model: Any, processor: Processor | None) -> None:

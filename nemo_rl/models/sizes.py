@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl.models.huggingface import VISION_TOWERS, can_pack, is_classifier, is_vision_model, shapes_of
+from nemo_rl.models.families import family_of
+from nemo_rl.models.huggingface import can_pack, is_classifier, is_vision_model, shapes_of
 from nemo_rl.models.lora import Lora
 
 
@@ -46,7 +47,8 @@ class ModelSizes:
         experts_per_token = getattr(layer_config, "num_experts_per_tok", None) or 1
         layers = Counter[str]()
         sums = Counter[str]()
-        tower = VISION_TOWERS.get(model.config.model_type, ())
+        family = family_of(model.config)
+        tower = family.image_encoder or ()
         for name, shape in shapes.items():
             layer = next((part for part in name.split(".") if part.isdecimal()), None)
             if layer is None or name.startswith(tower):
@@ -83,7 +85,7 @@ class ModelSizes:
             outputs=1 if is_classifier(model.config) else text.vocab_size,
             key_heads=key_heads,
             routes=experts_per_token if sums["experts"] else 0,
-            is_plain=can_pack(model.config) and not is_vision_model(model.config),
+            is_plain=can_pack(model.config) and not family.recurrent_layer and not is_vision_model(model.config),
         )
 
     @property

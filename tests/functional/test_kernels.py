@@ -1,5 +1,9 @@
 """Attention, the reduction over the vocabulary, the draw of a token and the graphed step, against plain formulas."""
 
+import importlib.util
+import os
+import subprocess
+import sys
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from unittest.mock import patch
@@ -9,22 +13,42 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nemo_rl.models.attention.prefix_tree import PrefixTree
-from nemo_rl.models.attention.tree import TreeAttention
-from nemo_rl.models.attention.varlen import has_flash_kernel
 from nemo_rl.models.generation.builtin import engine
 from nemo_rl.models.generation.builtin.graph import can_be_graphed
 from nemo_rl.models.generation.builtin.sampler import sample
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.huggingface import LogitTransform
+from nemo_rl.models.mixing.fused_scan import FusedScan
+from nemo_rl.models.mixing.interface import AttentionRule, Recurrence, Visibility
+from nemo_rl.models.mixing.prefix_tree import PrefixTree
+from nemo_rl.models.mixing.scan import ChunkedScan
+from nemo_rl.models.mixing.tree import TreeMixer
+from nemo_rl.models.mixing.varlen import has_flash_kernel
 from nemo_rl.models.policy import vocabulary
 from nemo_rl.models.policy.vocabulary import Vocabulary, VocabularyReduction
 from nemo_rl.models.recompute import saving_few_activations
 from tests.support import cuda_on_cpu
 from tests.support.engines import CPU, GPU, PROMPTS, SAMPLING, assert_plain, engines, generate, publish
+from tests.support.family_cases import CONFIGS
 from tests.support.models import load_plain
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
+TREES = {  # a negative id is a patch of an image
+    "one token": [[5]],
+    "unrelated": [[5] * 300, [6] * 7],
+    "shared": [[5] * 200 + [6] * 150, [5] * 200 + [7], [5] * 90, [5] * 130 + [8] * 260, [9]],
+    "images": [[5] * 60 + [-1] * 120 + [5, 6], [5] * 60 + [-1] * 120 + [7, -2, -2, 7], [5] * 60 + [-2, -2, 7]],
+}
+ATTENTIONS = {  # what is visible, the cap, and whether there are sinks
+    "causal": (Visibility(), None, False),
+    "window of 1": (Visibility(window=1), None, False),
+    "window of 100": (Visibility(window=100), None, False),
+    "chunks": (Visibility(chunk=65), None, False),
+    "capped": (Visibility(window=100), 0.5, False),
+    "sinks": (Visibility(window=100), None, True),
+    "whole images": (Visibility(whole_images=True), None, False),
+    "whole images in a window": (Visibility(window=100, whole_images=True), None, False),
+}
 
 
 @pytest.mark.parametrize(
@@ -36,32 +60,108 @@ gpu, slow = pytest.mark.gpu, pytest.mark.slow
     ],
 )
 @pytest.mark.parametrize("size", [20, 128], ids=["odd head size", "usual head size"])
-@pytest.mark.parametrize("window", [0, 1, 100])
-@pytest.mark.parametrize(
-    "sequences",
-    [[[5]], [[5] * 300, [6] * 7], [[5] * 200 + [6] * 150, [5] * 200 + [7], [5] * 90, [5] * 130 + [8] * 260, [9]]],
-    ids=["one token", "unrelated", "shared"],
-)
-def test_attention_over_a_tree_is_one_masked_square(sequences, window, size, device, dtype, kernel, error):
+@pytest.mark.parametrize("kind", ATTENTIONS)
+@pytest.mark.parametrize("sequences", TREES.values(), ids=TREES)
+def test_attention_over_a_tree_is_one_masked_square(sequences, kind, size, device, dtype, kernel, error):
     torch.manual_seed(0)
     tree = PrefixTree.of([torch.tensor(tokens) for tokens in sequences])
-    count = len(tree.tokens)
+    count, positions, place = len(tree.tokens), tree.positions, torch.arange(len(tree.tokens))
     query, key, value, slope = (torch.randn(1, heads, count, size).half().double() for heads in (6, 2, 2, 6))
-    ages, place = tree.positions[:, None] - tree.positions, torch.arange(count)
-    seen = (place <= place[:, None]) & (place[:, None] <= tree.ends()) & (ages < (window or count))
-    exact = [tensor.requires_grad_() for tensor in (query, key, value)]
-    expected = torch.nn.functional.scaled_dot_product_attention(*exact, seen, scale=0.1, enable_gqa=True)
+    exact = [tensor.requires_grad_() for tensor in (query, key, value, torch.randn(6).half().double())]
+    (window, chunk, whole_images), cap, has_sinks = ATTENTIONS[kind]
+    seen = torch.zeros(count, count, dtype=torch.bool)
+    for path in tree.paths:
+        seen[path[:, None], path] = True
+    same_image = (tree.tokens[:, None] == tree.tokens) & (tree.tokens < 0) & whole_images
+    seen &= ((place <= place[:, None]) | same_image) & (positions[:, None] - positions < (window or count))
+    seen &= positions[:, None] // (chunk or count) == positions // (chunk or count)
+    scores = 0.1 * query @ key.repeat_interleave(3, 1).mT
+    scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(~seen, -torch.inf)
+    if has_sinks:
+        scores = torch.cat([scores, exact[3].view(1, 6, 1, 1).expand(1, 6, count, 1)], dim=-1)
+    expected = scores.softmax(-1)[..., :count] @ value.repeat_interleave(3, 1)
     expected.backward(slope)
 
     own = [tensor.detach().to(device, dtype).requires_grad_() for tensor in exact]
+    rule = AttentionRule(0.1, Visibility(window, chunk, whole_images), cap, own[3] if has_sinks else None)
     with kernel() as calls:
         with saving_few_activations(offload=False):
-            actual = TreeAttention(tree, device)(0, *own, 0.1, window).transpose(1, 2)
+            actual = TreeMixer(tree, device).attend(0, *own[:3], rule).transpose(1, 2)
         actual.backward(slope.to(actual))
-    assert calls in (None, [len(tree.branches)])
-    assert has_flash_kernel(*own) == (device == GPU and size == 128 and torch.cuda.get_device_capability() >= (8, 0))
+    assert calls is None or len(calls) == (0 if cap or same_image.any() else 1)
+    assert has_flash_kernel(*own[:3]) == (
+        device == GPU and size == 128 and torch.cuda.get_device_capability() >= (8, 0)
+    )
     for ours, theirs in [(actual, expected), *((a.grad, b.grad) for a, b in zip(own, exact, strict=True))]:
-        torch.testing.assert_close(ours.cpu().double(), theirs, rtol=error, atol=error)
+        if theirs is not None:
+            torch.testing.assert_close(ours.cpu().double(), theirs, rtol=error, atol=error)
+
+
+def token_by_token(recurrence, path):
+    """Return one sequence's outputs and its final state, from the definition."""
+    query, key, value, log_decay, strength = recurrence.tensors
+    query, key = (each.repeat_interleave(value.shape[1] // key.shape[1], 1) for each in (query, key))
+    state, outputs = value.new_zeros(value.shape[1], key.shape[2], value.shape[2]), []
+    for token in path:
+        state = state * log_decay[token].exp()[:, None, None]
+        known = torch.einsum("hk,hkv->hv", key[token], state) if recurrence.delta_rule else 0
+        state = state + torch.einsum("hk,hv,h->hkv", key[token], value[token] - known, strength[token])
+        outputs.append(torch.einsum("hk,hkv->hv", query[token], state))
+    return torch.stack(outputs), state
+
+
+def assert_scan_is_the_recurrence(scanner_class, sequences, delta_rule, device, dtype, error):
+    torch.manual_seed(0)
+    tree = PrefixTree.of([torch.tensor(tokens) for tokens in sequences])
+    count = len(tree.tokens)
+    query, key = torch.nn.functional.normalize(torch.randn(2, count, 1, 32), dim=-1)
+    inputs = [query, key, torch.randn(count, 2, 16), -0.05 * torch.rand(count, 2), torch.rand(count, 2)]
+    exact = [tensor.half().double().requires_grad_() for tensor in inputs]
+    outputs, states = zip(*(token_by_token(Recurrence(*exact, delta_rule), path) for path in tree.paths), strict=True)
+    expected = [torch.cat(outputs), torch.stack(states)]
+    slope = torch.randn_like(expected[0])
+    expected[0].backward(slope)
+
+    own = [tensor.detach().to(device, dtype).requires_grad_() for tensor in exact]
+    scanner = scanner_class(tree, device)
+    with saving_few_activations(offload=False):
+        outputs, states = scanner(Recurrence(*own, delta_rule))
+    actual = [outputs[torch.cat(tree.paths)], scanner.levels.of_sequences(states)]
+    actual[0].backward(slope.to(actual[0]))
+    for ours, theirs in zip([*actual, *(t.grad for t in own)], [*expected, *(t.grad for t in exact)], strict=True):
+        assert (ours.cpu() - theirs).norm() <= error * theirs.norm()
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=gpu)], ids=str)
+@pytest.mark.parametrize("delta_rule", [True, False], ids=["Gated DeltaNet", "Mamba 2"])
+@pytest.mark.parametrize("sequences", TREES.values(), ids=TREES)
+def test_a_branch_of_a_scan_starts_from_its_parents_state(sequences, delta_rule, device):
+    assert_scan_is_the_recurrence(ChunkedScan, sequences, delta_rule, device, torch.float32, 1e-5)
+
+
+@pytest.mark.parametrize("device", [pytest.param(CPU, id="interpreted", marks=slow), pytest.param(GPU, marks=gpu)])
+@pytest.mark.parametrize("delta_rule", [True, False], ids=["Gated DeltaNet", "Mamba 2"])
+def test_the_fused_scan_is_the_same_recurrence(delta_rule, device):
+    if not importlib.util.find_spec("fla"):
+        pytest.skip("fla-core is not installed")
+    sequences = [[5] * 70 + [6] * 9, [5] * 70 + [7], [5] * 30, [9] * 3]
+    if device == GPU:
+        assert_scan_is_the_recurrence(FusedScan, sequences, delta_rule, GPU, torch.float16, 1e-2)
+    else:  # Triton's interpreter has to be chosen before Triton is imported
+        call = f"k.assert_scan_is_the_recurrence(k.FusedScan, {sequences}, {delta_rule}, k.CPU, k.torch.float16, 1e-2)"
+        code = f"import tests.support.fla_on_cpu; from tests.functional import test_kernels as k; {call}"
+        subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+
+
+@pytest.mark.parametrize("width", [1, 4])
+@pytest.mark.parametrize("sequences", TREES.values(), ids=TREES)
+def test_a_convolution_over_a_tree_is_that_of_each_sequence(sequences, width):
+    tree = PrefixTree.of([torch.tensor(tokens) for tokens in sequences])
+    inputs, weight, bias = torch.randn(len(tree.tokens), 6), torch.randn(6, width), torch.randn(6)
+    actual = TreeMixer(tree, CPU).convolve(0, inputs, weight, bias)
+    for path in tree.paths:
+        expected = torch.nn.functional.conv1d(inputs[path].T, weight[:, None], bias, padding=width - 1, groups=6)
+        torch.testing.assert_close(actual[path], expected.T[: len(path)])
 
 
 @pytest.mark.parametrize(
@@ -141,16 +241,17 @@ def real_graphs():
 
 
 @pytest.mark.parametrize("device", [pytest.param(CPU, id="a stand-in"), pytest.param(GPU, id="gpu", marks=gpu)])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma3_text", "gpt2"])
-def test_a_graph_of_the_step_follows_rows_that_come_grow_and_go(tiny_model, monkeypatch, family, device):
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma3_text", "gpt2", "gemma2", "lfm2", "qwen3_5"])
+def test_a_graph_of_the_step_follows_rows_that_come_grow_and_go(tiny_model, family_model, monkeypatch, family, device):
+    folder = family_model(family) if family in CONFIGS else tiny_model(family)
     monkeypatch.setattr(engine, "can_be_graphed", lambda model, _: can_be_graphed(model, GPU))
     prompts = [PROMPTS[1]] * 6 + PROMPTS + [PROMPTS[0]] * 3
     sampling = replace(SAMPLING, max_new_tokens=40)
     with (
         cuda_on_cpu.cuda_graphs() if device == CPU else real_graphs() as graphs,
-        engines("builtin", tiny_model(family), device=device, max_num_seqs=7) as rig,
+        engines("builtin", folder, device=device, max_num_seqs=7) as rig,
     ):
-        model = publish(rig.generation, load_plain(tiny_model(family)))
+        model = publish(rig.generation, load_plain(folder))
         assert_plain(model, prompts, generate(rig.generation, prompts, sampling))
     assert sum(graph.replays for graph in graphs) > 2 * len(graphs) > 0
 

@@ -1,7 +1,6 @@
 """Stand-ins for FlashAttention's kernels and for CUDA graphs, so that the code around them runs on a CPU."""
 
 from contextlib import contextmanager
-from itertools import pairwise
 from unittest.mock import patch
 
 import torch
@@ -21,36 +20,43 @@ def flash_attention():
             assert starts.dtype == torch.int32 and starts[-1] == len(states) and starts.diff().max() <= longest
             assert states.dim() == 3 and states.stride(-1) == 1
         calls.append(len(starts_q) - 1)
-        return _attend(query, key, value, starts_q, starts_k, is_causal, **options), *torch.zeros(4, 1).clone()
+        scores = _scores(query, key, starts_q, starts_k, is_causal, **options)
+        output = scores.softmax(-1) @ _by_head(value, query)
+        return output.transpose(0, 1).contiguous(), scores.logsumexp(-1), *(torch.zeros(1) for _ in range(3))
 
     def backward(
         slope, query, key, value, out, lse, starts_q, starts_k, max_q, max_k, dropout, is_causal, *_, **options
     ):
-        with (
-            torch.enable_grad(),
-            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
-        ):
-            inputs = [states.detach().requires_grad_() for states in (query, key, value)]
-            return torch.autograd.grad(_attend(*inputs, starts_q, starts_k, is_causal, **options), inputs, slope)
+        """Like the kernel, it rebuilds the probabilities from `lse`, and the softmax's derivative from `out`."""
+        probs = (_scores(query, key, starts_q, starts_k, is_causal, **options) - lse[..., None]).exp()
+        slope, out = slope.transpose(0, 1), out.transpose(0, 1)
+        d_scores = options["scale"] * probs * (slope @ _by_head(value, query).mT - (slope * out).sum(-1, keepdim=True))
+        d_key, d_value = (
+            each.unflatten(0, (key.shape[1], -1)).sum(1)
+            for each in (d_scores.mT @ _by_head(query, query), probs.mT @ slope)
+        )
+        return tuple(each.transpose(0, 1) for each in (d_scores @ _by_head(key, query), d_key, d_value))
 
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
-        patch("nemo_rl.models.attention.tree.has_flash_kernel", return_value=True),
+        patch("nemo_rl.models.mixing.tree.has_flash_kernel", return_value=True),
     ):
         library.impl("_flash_attention_forward", forward, "CPU")
         library.impl("_flash_attention_backward", backward, "CPU")
         yield calls
 
 
-def _attend(query, key, value, starts_q, starts_k, is_causal, scale, window_size_left, window_size_right):
-    outputs, right = [], 0 if is_causal else window_size_right
-    for ours, theirs in zip(pairwise(starts_q.tolist()), pairwise(starts_k.tolist()), strict=True):
-        q, k, v = (s[slice(*span)].transpose(0, 1) for s, span in [(query, ours), (key, theirs), (value, theirs)])
-        ahead = torch.arange(k.shape[1]) - (torch.arange(q.shape[1])[:, None] + k.shape[1] - q.shape[1])
-        seen = ((ahead <= right) | (right < 0)) & ((-ahead <= window_size_left) | (window_size_left < 0))
-        output = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
-        outputs.append(output.transpose(0, 1))
-    return torch.cat(outputs)
+def _by_head(states, query):
+    return states.transpose(0, 1).repeat_interleave(query.shape[1] // states.shape[1], 0)
+
+
+def _scores(query, key, starts_q, starts_k, is_causal, scale, window_size_left, window_size_right):
+    masks, right = [], 0 if is_causal else window_size_right
+    for queries, keys in zip(starts_q.diff().tolist(), starts_k.diff().tolist(), strict=True):
+        ahead = torch.arange(keys) - (torch.arange(queries)[:, None] + keys - queries)
+        masks.append(((ahead <= right) | (right < 0)) & ((-ahead <= window_size_left) | (window_size_left < 0)))
+    scores = scale * _by_head(query, query) @ _by_head(key, query).mT
+    return scores.masked_fill(~torch.block_diag(*masks), -torch.inf)
 
 
 @contextmanager
@@ -83,6 +89,8 @@ class _Graph(TorchDispatchMode):
 
     def replay(self):
         self.replays += 1
+        if self.replays == 1:  # a real capture runs nothing, and this one has already had the first replay's effects
+            return
         for operation, args, kwargs, result in self.operations:
             for old, new in zip(tree_leaves(result), tree_leaves(operation(*args, **kwargs)), strict=True):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():

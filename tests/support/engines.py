@@ -22,6 +22,7 @@ from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import EngineSpec, Sampling
 from nemo_rl.models.generation.worker import EngineWorker
+from nemo_rl.models.huggingface import named_weights
 from nemo_rl.models.recipe import Recipe
 from tests.support import sglang_settings, vllm_settings
 from tests.support.models import EOS, plain_logprobs, tiny_tokenizer
@@ -91,7 +92,7 @@ def publish(generation, model, version=0, leave_out=None, adapter=None):
     """A plain model's weights, and any adapter's tensors, with no trainer."""
     weights = dict(adapter or {})
     if generation.needs_base:
-        weights |= {name: weight.detach() for name, weight in model.named_parameters() if name != leave_out}
+        weights |= {name: weight.detach() for name, weight in named_weights(model).items() if name != leave_out}
     generation.workers.call("open_channel", Direct)
     with generation.updating(version):
         for bucket in plan_buckets([Entry(name, tuple(w.shape), w.dtype) for name, w in weights.items()], 1 << 16):

@@ -106,7 +106,7 @@ def fake_gpu():
     with (
         patch.multiple(torch.cuda, **driver),
         patch.object(torch.Tensor, "backward", _backward),
-        patch("nemo_rl.models.attention.varlen.can_use_flash_attention", _flash_attention_fits),
+        patch("nemo_rl.models.mixing.varlen.can_use_flash_attention", _flash_attention_fits),
         gpu,
     ):
         yield gpu.operators

@@ -11,9 +11,9 @@ import yaml
 from nemo_rl import evaluate, load_config, train
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.distributed.gpu_memory import GpuMemory
-from nemo_rl.models.attention.prefix_tree import PrefixTree
 from nemo_rl.models.generation.builtin.engine import BuiltinEngine
 from nemo_rl.models.generation.vllm import settings as vllm
+from nemo_rl.models.mixing.prefix_tree import PrefixTree
 from nemo_rl.models.policy.planner import plan
 from nemo_rl.models.policy.trainer import Trainer
 from nemo_rl.runtime.plan.memory.choosing import choose

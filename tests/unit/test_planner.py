@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from nemo_rl.batch import Batch, Sample
-from nemo_rl.models.attention.prefix_tree import PrefixTree
 from nemo_rl.models.generation.builtin.sampler import sample
 from nemo_rl.models.generation.interface import Sampling
+from nemo_rl.models.mixing.prefix_tree import PrefixTree
 from nemo_rl.models.policy.planner import Budget, plan
 
 

@@ -7,17 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.models.adapted_linear import matrix_of
+from nemo_rl.models.families import family_of
 from nemo_rl.models.generation.interface import EngineSpec, Factors
 from nemo_rl.models.huggingface import blank_model
 from nemo_rl.models.precision import compute_dtype
-
-# The engines' own layers, and the layers of transformers that each is made of.
-_ATTENTION = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "o_proj": ("o_proj",)}
-_FUSED = _ATTENTION | {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-
-# Both engines silently ignore the factors of a layer that they do not expect, so only tested families are listed.
-# Both engines pass over the factors of a layer that they do not expect, so only tested families are listed.
-FAMILIES = {"llama": _FUSED, "mistral": _FUSED, "qwen2": _FUSED, "qwen3": _FUSED, "qwen3_moe": _ATTENTION}
 
 _RANKS = (16, 32, 64, 128, 256, 512)  # the ranks that their kernels support
 _LAYER = re.compile(r"model\.layers\.\d+\.(self_attn|mlp)\.(?P<kind>\w+)")
@@ -29,8 +22,9 @@ class NativeLora:
     def __init__(self, spec: EngineSpec, modules: list[str], rank: int) -> None:
         self.modules = modules  # by the engine's names
         self.rank = rank
-        self._kinds = [kind for module in modules for kind in _FUSED[module]]
-        model = blank_model(spec.recipe.config(), torch.float32, "meta")
+        config = spec.recipe.config()
+        self._kinds = [kind for module in modules for kind in family_of(config).fused_lora[module]]
+        model = blank_model(config, torch.float32, "meta")
         self._shapes = {
             name: matrix_of(layer).shape for name, layer in model.named_modules() if _kind_of(name) in self._kinds
         }
@@ -42,7 +36,7 @@ class NativeLora:
             return None
         if device.type == "cuda" and compute_dtype(spec.precision, device) == torch.float32:
             return None  # the kernels take 16 bits, and in 32 a merge loses nothing
-        fused = FAMILIES.get(spec.recipe.config().model_type, {})
+        fused = family_of(spec.recipe.config()).fused_lora
         kinds = {_kind_of(layer) for layer in spec.adapter_ranks}
         rank = next((rank for rank in _RANKS if rank >= max(spec.adapter_ranks.values())), None)
         if rank is None or not kinds <= {kind for parts in fused.values() for kind in parts}:

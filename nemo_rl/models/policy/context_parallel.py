@@ -1,142 +1,76 @@
-"""Context parallelism: Ulysses and ring attention over a packed row that is split among ranks.
+"""Context parallelism: token mixing over a packed row that is split among ranks.
 
 Tokens go to the ranks round-robin, which balances both the causal attention work and the trained tokens.
 """
 
 import math
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl.models.attention.prefix_tree import PrefixTree
-from nemo_rl.models.attention.tree import TreeAttention
+from nemo_rl.models.mixing.interface import AttentionRule, Recurrence
+from nemo_rl.models.mixing.prefix_tree import PrefixTree
+from nemo_rl.models.mixing.tree import TreeMixer
 from nemo_rl.models.policy.collectives import all_to_all
-
-_TILE_SCORES = {"cpu": 1 << 22, "cuda": 1 << 27}  # attention scores held at a time
-
-
-class Ulysses:
-    """Ulysses attention: an all-to-all turns this rank's tokens of all heads into all tokens of some heads."""
-
-    def __init__(self, tree: PrefixTree, device: torch.device, group: dist.ProcessGroup) -> None:
-        self._attend = TreeAttention(tree, device)
-        self._group = group
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        ranks = self._group.size()
-        copies = ranks // math.gcd(ranks, key.shape[1])
-        if copies > 1:  # the key-value heads do not divide among the ranks, so repeat them
-            key = key.repeat_interleave(copies, 1)
-            value = value.repeat_interleave(copies, 1)
-        query, key, value = (
-            all_to_all(states[0].unflatten(0, (ranks, -1)), self._group).permute(1, 2, 0, 3).flatten(1, 2)[None]
-            for states in (query, key, value)
-        )
-        output = self._attend(layer, query, key, value, scale, window)[0]
-        parts = all_to_all(output.unflatten(0, (-1, ranks)).transpose(0, 1), self._group)
-        return parts.transpose(0, 1).flatten(1, 2)[None]
+from nemo_rl.models.policy.ring_attention import Ring
 
 
-class Ring:
-    """Ring attention: keys and values pass from rank to rank, and the softmax is accumulated block by block."""
+class ContextParallelMixer:
+    """A `TokenMixer` for one rank's tokens of a packed row.
 
-    def __init__(self, tree: PrefixTree, device: torch.device, group: dist.ProcessGroup) -> None:
-        self._ends = tree.ends().to(device)
-        self._positions = tree.positions.to(device)
-        self._group = group
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        grouped = query[0].unflatten(0, (key.shape[1], -1))
-        output = _RingAttention.apply(grouped, torch.cat([key[0], value[0]], -1)[:, None], self, scale, window)
-        return output.flatten(0, 1).transpose(0, 1)[None]
-
-    def circulate(self, keys_and_values: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Yield (source rank, its keys and values) for every rank. The next block is received while one is in use."""
-        ranks = self._group.size()
-        for step in range(ranks):
-            is_last = step == ranks - 1
-            arriving, requests = (keys_and_values, []) if is_last else self.send_to_next(keys_and_values)
-            yield (self._group.rank() - step) % ranks, keys_and_values
-            keys_and_values = _wait_for(arriving, requests)
-
-    def send_to_next(self, tensor: Tensor) -> tuple[Tensor, list[dist.Work]]:
-        """Start sending to the next rank and receiving from the previous one. Return the buffer and the requests."""
-        group = self._group
-        arriving = torch.empty_like(tensor)
-        send = dist.P2POp(dist.isend, tensor, group=group, group_peer=(group.rank() + 1) % group.size())
-        receive = dist.P2POp(dist.irecv, arriving, group=group, group_peer=(group.rank() - 1) % group.size())
-        return arriving, dist.batch_isend_irecv([send, receive])
-
-    def tiles(self, query: Tensor, source: int, window: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Yield (a slice of our queries, the keys of rank `source` that any of them sees, the mask of hidden pairs)."""
-        every = torch.arange(len(self._ends), device=query.device)
-        ranks = self._group.size()
-        ours = every[self._group.rank() :: ranks]
-        theirs = every[source::ranks]
-        height = max(16, _TILE_SCORES[query.device.type] // query[..., 0].numel())
-        for start in range(0, len(ours), height):
-            queries = ours[start : start + height, None]
-            visible = (theirs <= queries) & (queries <= self._ends[theirs])
-            if window:
-                visible &= self._positions[queries] - self._positions[theirs] < window
-            keys = visible.any(0).nonzero()[:, 0]
-            if len(keys):
-                yield slice(start, start + height), keys, ~visible[:, keys]
-
-
-class _RingAttention(torch.autograd.Function):
-    """The two passes of ring attention. Scores are computed in fp32, and recomputed in the backward pass.
-
-    `query` is [key heads, queries per key head, tokens, size]. `own` is this rank's keys and values, concatenated.
+    As in Ulysses, an all-to-all turns this rank's tokens of all heads into all tokens of some heads. That serves a
+    recurrence's heads and a convolution's channels as it does attention. With `ring`, attention is ring attention.
     """
 
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, own: Tensor, ring: Ring, scale: float, window: int) -> Tensor:
-        sizes = [query.shape[-1], own.shape[-1] - query.shape[-1]]
-        output = query.new_zeros(*query.shape[:-1], sizes[1], dtype=torch.float32)
-        log_sum = torch.full_like(output[..., :1], torch.finfo(torch.float32).min)
-        for source, block in ring.circulate(own):
-            for rows, keys, hidden in ring.tiles(query, source, window):
-                key, value = block[:, :, keys].split(sizes, -1)
-                scores = _scores(query[:, :, rows], key, scale, hidden)
-                total = torch.logaddexp(log_sum[:, :, rows], scores.logsumexp(-1, keepdim=True))
-                output[:, :, rows] *= (log_sum[:, :, rows] - total).exp()
-                output[:, :, rows] += scores.sub_(total).exp_().to(value.dtype) @ value
-                log_sum[:, :, rows] = total
-        output = output.to(query.dtype)
-        ctx.save_for_backward(query, own, output, log_sum)
-        ctx.settings = ring, scale, window, sizes
-        return output
+    def __init__(self, tree: PrefixTree, device: torch.device, group: dist.ProcessGroup, *, ring: bool) -> None:
+        self._whole = TreeMixer(tree, device)
+        self._ring = Ring(tree, device, group) if ring else None
+        self._group = group
 
-    @staticmethod
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        query, own, output, log_sum = ctx.saved_tensors
-        ring, scale, window, sizes = ctx.settings
-        d_query, d_block = (torch.zeros(t.shape, dtype=torch.float32, device=t.device) for t in (query, own))
-        mean = (d_output.float() * output).sum(-1, keepdim=True)
-        for source, block in ring.circulate(own.contiguous()):
-            for rows, keys, hidden in ring.tiles(query, source, window):
-                key, value = block[:, :, keys].split(sizes, -1)
-                q = query[:, :, rows]
-                d_rows = d_output[:, :, rows]
-                probs = _scores(q, key, scale, hidden).sub_(log_sum[:, :, rows]).exp_()
-                d_scores = (probs * (d_rows @ value.mT - mean[:, :, rows])).mul_(scale).to(q.dtype)
-                d_query[:, :, rows] += d_scores @ key
-                both = torch.cat([d_scores.mT @ q, probs.to(q.dtype).mT @ d_rows], -1)
-                d_block.index_add_(2, keys, both.sum(1, keepdim=True, dtype=torch.float32))
-            # The gradient travels with its keys, and the last send returns it to their owner.
-            d_block = _wait_for(*ring.send_to_next(d_block))
-        return d_query, d_block, None, None, None
+    @property
+    def positions(self) -> Tensor:
+        return self._whole.positions[self._group.rank() :: self._group.size()]
 
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        if self._ring:
+            return self._ring.attend(query, key, value, rule)
+        query, key, value = (
+            self._own_heads(states[0].transpose(0, 1)).transpose(0, 1)[None] for states in (query, key, value)
+        )
+        if rule.sinks is not None:
+            rule = rule._replace(sinks=self._own_rows(rule.sinks))
+        return self._own_tokens(self._whole.attend(layer, query, key, value, rule)[0])[None]
 
-def _scores(query: Tensor, key: Tensor, scale: float, hidden: Tensor) -> Tensor:
-    return (query.float() * scale @ key.float().mT).masked_fill_(hidden, -torch.inf)
+    def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        channels = len(weight)
+        padding = -channels % self._group.size()
+        inputs = self._own_heads(F.pad(inputs, (0, padding)))
+        weight = self._own_rows(F.pad(weight, (0, 0, 0, padding)))
+        if bias is not None:
+            bias = self._own_rows(F.pad(bias, (0, padding)))
+        return self._own_tokens(self._whole.convolve(layer, inputs, weight, bias))[:, :channels]
 
+    def scan(self, layer: int, recurrence: Recurrence) -> Tensor:
+        query, key, value, log_decay, strength = map(self._own_heads, recurrence.tensors)
+        own = Recurrence(query, key, value, log_decay, strength, recurrence.delta_rule)
+        return self._own_tokens(self._whole.scan(layer, own))
 
-def _wait_for(tensor: Tensor, requests: list[dist.Work]) -> Tensor:
-    for request in requests:
-        request.wait()
-    return tensor
+    def _own_heads(self, tensor: Tensor) -> Tensor:
+        """Turn [this rank's tokens, all heads, ...] into [all tokens, this rank's heads, ...]."""
+        ranks = self._group.size()
+        copies = ranks // math.gcd(ranks, tensor.shape[1])
+        if copies > 1:  # key heads need not divide among the ranks, so repeat them
+            tensor = tensor.repeat_interleave(copies, 1)
+        by_source = all_to_all(tensor.unflatten(1, (ranks, -1)).transpose(0, 1), self._group)
+        return by_source.transpose(0, 1).flatten(0, 1)
+
+    def _own_tokens(self, tensor: Tensor) -> Tensor:
+        """Turn [all tokens, this rank's heads, ...] into [this rank's tokens, all heads, ...]."""
+        by_source = all_to_all(tensor.unflatten(0, (-1, self._group.size())).transpose(0, 1), self._group)
+        return by_source.transpose(0, 1).flatten(1, 2)
+
+    def _own_rows(self, parameter: Tensor) -> Tensor:
+        """Return the rows of a parameter that belong to this rank's heads."""
+        return parameter.chunk(self._group.size())[self._group.rank()]

@@ -13,8 +13,8 @@ from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig, Sizes
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
+from nemo_rl.models.families import families_with, family_of
 from nemo_rl.models.huggingface import is_vision_model, skeleton
-from nemo_rl.models.policy.dtensor.kernels import LIGER_FAMILIES
 from nemo_rl.models.policy.dtensor.stage import can_be_staged
 from nemo_rl.models.policy.dtensor.tensor_parallel import TensorParallelPlan
 from nemo_rl.models.policy.interface import ModelSpec
@@ -89,8 +89,8 @@ class _SizeChecker:
         return skeleton(self.config)
 
     @cached_property
-    def _supports_tensor_parallel(self) -> bool:
-        return self.layout.backend == "megatron" or TensorParallelPlan.of(self._model) is not None
+    def _tensor_plan(self) -> TensorParallelPlan | None:
+        return TensorParallelPlan.of(self._model)
 
     def problem(self, sizes: Sizes) -> str | None:
         """Return why these sizes do not work, or None if they do."""
@@ -107,7 +107,7 @@ class _SizeChecker:
         if pipeline > text.num_hidden_layers:
             return f"{text.num_hidden_layers} layers do not fill {pipeline} stages"
         if pipeline > 1 and layout.backend == "dtensor" and not can_be_staged(self._model):
-            return f"a {text.model_type} model cannot be cut into stages"
+            return f"this {family_of(self.config).name} model cannot be cut into stages"
         if not self.packed and (context > 1 or (tensor > 1 and layout.sequence_parallel)):
             return "context or sequence parallelism needs packed samples, and this model's samples cannot be packed"
         if tensor > 1 and (problem := self._tensor_problem(text, tensor)):
@@ -117,6 +117,12 @@ class _SizeChecker:
             return (
                 f"with Ulysses, unlike ring attention, the number of attention heads ({text.num_attention_heads}) "
                 f"must be a multiple of the tensor size x the context size ({tensor * context})"
+            )
+        recurrent = family_of(self.config).recurrent_layer
+        if recurrent and recurrent.heads and (heads := getattr(text, recurrent.heads)) % (tensor * context):
+            return (
+                f"the number of heads in the recurrent layers ({heads}) must be a multiple of "
+                f"the tensor size x the context size ({tensor * context})"
             )
         if expert > 1:
             experts = getattr(text, "num_experts", 1)
@@ -139,13 +145,21 @@ class _SizeChecker:
         return next(sizes for sizes in sorted(choices, key=distance) if not self.problem(sizes))
 
     def _tensor_problem(self, text: Any, ranks: int) -> str | None:
-        if not self._supports_tensor_parallel:
-            return f"the attention of a {text.model_type} model cannot be split by head"
-        counts = {"num_attention_heads": "attention heads", "num_key_value_heads": "key-value heads"}
+        family = family_of(self.config)
+        counts = {"num_attention_heads": "attention heads"}
+        if family.recurrent_layer and family.recurrent_layer.key_heads:
+            counts[family.recurrent_layer.key_heads] = "key heads in its recurrent layers"
         if self.layout.backend == "megatron":
+            counts["num_key_value_heads"] = "key-value heads"
             counts |= {"intermediate_size": "feed-forward units", "moe_intermediate_size": "units of an expert"}
             if hasattr(text, "num_experts") and self.layout.sequence_parallel is False:
                 return "Megatron's experts need sequence_parallel=true under tensor parallelism"
+        elif not self._tensor_plan:
+            return f"the attention of a {family.name} model cannot be split by head"
+        else:
+            for heads in self._tensor_plan.key_heads.values():
+                if heads % ranks and ranks % heads:
+                    return f"the model's {heads} key-value heads are neither a multiple nor a divisor of {ranks}"
         for name, things in counts.items():
             count = getattr(text, name, None)
             if count and count % ranks:
@@ -176,8 +190,9 @@ def _check_kernels(layout: DTensorConfig, config: Any, shape: ClusterShape, key:
     """Check `liger` and `compile`."""
     if layout.liger and layout.compile:
         raise UserError(f"{key}: liger and compile both replace the norms and feed-forward blocks, so set only one")
-    if layout.liger and config.model_type not in LIGER_FAMILIES:
-        raise UserError(f"{key}.liger: this is for {', '.join(LIGER_FAMILIES)} models, not {config.model_type}")
+    family = family_of(config)
+    if layout.liger and not family.liger:
+        raise UserError(f"{key}.liger: this is for {families_with(lambda each: each.liger)} models, not {family.name}")
     if layout.liger and not importlib.util.find_spec("liger_kernel"):
         raise UserError(f"{key}.liger: Liger is not installed. {how_to_install('liger')}")
     if layout.liger and shape.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from nemo_rl.batch import Batch
-from nemo_rl.models.attention.prefix_tree import walk
+from nemo_rl.models.mixing.prefix_tree import walk
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from torch import nn
 
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.errors import UserError
-from nemo_rl.models.attention.hook import use_our_attention
 from nemo_rl.models.huggingface import LogitTransform, is_classifier, skeleton, vocabulary_weights
+from nemo_rl.models.mixing.hook import use_token_mixer
 from nemo_rl.models.policy.dtensor.stage import PipelineStage
 from nemo_rl.models.policy.head import Head
 from nemo_rl.models.policy.row import RowMaker
@@ -29,7 +29,7 @@ def probe(recipe: Recipe) -> None:
     else:
         expected = model(input_ids=rows, use_cache=False)[0][:, :-1].log_softmax(-1).gather(2, rows[:, 1:, None])
     if recipe.packs():
-        use_our_attention(model)
+        use_token_mixer(model)
     batch = Batch.from_samples([Sample(row.tolist(), [False, True, True, True]) for row in rows])
     row = RowMaker(rows.device, recipe.packs())(batch, frozenset(["values" if is_scalar else "logprobs"]))
     head = Head(LogitTransform.of(model.config), 1.0, None if is_scalar else range(_SMALL))

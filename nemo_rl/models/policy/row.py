@@ -9,12 +9,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nemo_rl.batch import Batch
 from nemo_rl.config.parallel import Layout
-from nemo_rl.models.attention.hook import Attend
-from nemo_rl.models.attention.prefix_tree import PrefixTree
-from nemo_rl.models.attention.tree import TreeAttention
+from nemo_rl.models.mixing.interface import TokenMixer
+from nemo_rl.models.mixing.prefix_tree import PrefixTree
+from nemo_rl.models.mixing.tree import TreeMixer
 from nemo_rl.models.policy import collectives
 from nemo_rl.models.policy.collectives import Group
-from nemo_rl.models.policy.context_parallel import Ring, Ulysses
+from nemo_rl.models.policy.context_parallel import ContextParallelMixer
 from nemo_rl.models.policy.divergence import ReferenceStates
 from nemo_rl.models.recipe import Recipe
 
@@ -25,17 +25,16 @@ class Row:
 
     batch: Batch
     needs: frozenset[str]  # the names of the outputs to compute
-    tokens: Tensor  # [1, this rank's share of a prefix tree], or padded samples if `attend` is None
+    tokens: Tensor  # [1, this rank's share of a prefix tree], or padded samples if `mixer` is None
     positions: Tensor | None
-    attend: Attend | None
+    mixer: TokenMixer | None
     # These three have an entry for each trained token that this rank scores.
     states: Tensor  # the index of the hidden state that predicts it
     targets: Tensor  # its token id
     places: Tensor  # its index among all the trained tokens of the micro-batch
     paths: Sequence[Tensor] = ()  # for each sample, the indices of its tokens in the flattened row
-    references: dict[str, ReferenceStates] = field(
-        default_factory=dict
-    )  # the models to compute a KL from, by output name
+    # The models to compute a KL from, by output name.
+    references: dict[str, ReferenceStates] = field(default_factory=dict)
     record_into: ReferenceStates | None = None  # if set, the head stores its hidden states here and computes nothing
 
 
@@ -73,12 +72,12 @@ class RowMaker:
         if self.packed:
             tree = PrefixTree.of(inputs).padded(ranks * self.multiple)
             tokens, positions = (column[None, rank::ranks].to(self.device) for column in (tree.tokens, tree.positions))
-            attend = self._attention(tree)
+            mixer = self._mixer(tree)
             paths = tree.paths
         else:
             tokens = pad_sequence(inputs, batch_first=True)  # on the right, where a causal model does not look
             positions = None
-            attend = None
+            mixer = None
             paths = list(torch.arange(tokens.numel()).view_as(tokens))
         states = torch.cat([path[mask.nonzero()[:, 0] - shift] for path, mask in zip(paths, masks, strict=False)])
         places = (states % ranks == rank).nonzero()[:, 0]
@@ -87,15 +86,14 @@ class RowMaker:
             needs=needs,
             tokens=tokens.to(self.device),
             positions=positions,
-            attend=attend,
+            mixer=mixer,
             states=(states[places] // ranks).to(self.device),
             targets=batch["tokens"][batch["trained"]][places].to(self.device),
             places=places.to(self.device),
             paths=paths,
         )
 
-    def _attention(self, tree: PrefixTree) -> Attend:
+    def _mixer(self, tree: PrefixTree) -> TokenMixer:
         if self.context and self.context.size() > 1:
-            attention_class = Ring if self.ring else Ulysses
-            return attention_class(tree, self.device, self.context)
-        return TreeAttention(tree, self.device)
+            return ContextParallelMixer(tree, self.device, self.context, ring=self.ring)
+        return TreeMixer(tree, self.device)

@@ -158,7 +158,7 @@ def _logit_gradients(
     `own` is the extra one-hot term of a target's logit. It nearly cancels the rest, so they are added before rounding.
     """
     logits = transform(raw, temperature)
-    inner = transform.slope(logits, temperature)
+    inner = transform.derivative(logits, temperature)
     shifted = logits.sub_(coefficients.max_logit)
     factor = coefficients.offset
     if coefficients.gain is not None:

@@ -28,7 +28,7 @@ class Decoder(Protocol):
 
 
 class NativeDecoder:
-    """Decodes one row at a time with transformers' own cache. It is slow, but works for layers with recurrent state."""
+    """Decodes one row at a time with transformers' own cache. It is slow, but works for any kind of layer."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
         self._model = model

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.adapted_linear import add_frozen_adapter
-from nemo_rl.models.attention.hook import use_our_attention
 from nemo_rl.models.frozen_adapter import factor_names
 from nemo_rl.models.generation.builtin.blocked_linear import block_weights, unblock_weights
 from nemo_rl.models.generation.builtin.decoder import Decoder, NativeDecoder
@@ -19,6 +18,7 @@ from nemo_rl.models.generation.builtin.sampler import apply_penalties, sample
 from nemo_rl.models.generation.builtin.shared_decoder import SharedDecoder
 from nemo_rl.models.generation.interface import EngineSpec, Factors, Progress, Request, Sampling
 from nemo_rl.models.huggingface import LogitTransform, blank_model, can_pack, named_weights
+from nemo_rl.models.mixing.hook import use_token_mixer
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.vision import Vision
 
@@ -74,7 +74,7 @@ class BuiltinEngine:
         self._transform = LogitTransform.of(config)
         self._packed = can_pack(config)
         if self._packed:
-            use_our_attention(self._model)
+            use_token_mixer(self._model)
         processor = spec.recipe.processor()
         self._vision = Vision(self._model, processor) if processor else None
         self._use_cuda_graphs = spec.options.cuda_graphs and can_be_graphed(self._model, slot.device)

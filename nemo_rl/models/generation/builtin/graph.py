@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_rl.models.generation.builtin.shared_cache import StepShape
+from nemo_rl.models.generation.builtin.step_mixer import StepShape
 
 
 def can_be_graphed(model: Any, device: torch.device) -> bool:

@@ -12,12 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.data.media import Media
-from nemo_rl.models.attention.hook import hidden_states
-from nemo_rl.models.attention.prefix_tree import PrefixTree
-from nemo_rl.models.attention.tree import TreeAttention
+from nemo_rl.models.generation.builtin.caches import KeyValueCache, StateCache, StateName, padded
 from nemo_rl.models.generation.builtin.decoder import Prompt
 from nemo_rl.models.generation.builtin.graph import GraphedStep
-from nemo_rl.models.generation.builtin.shared_cache import Cache, StepAttention, StepShape, padded
+from nemo_rl.models.generation.builtin.prefill_mixer import PrefillMixer
+from nemo_rl.models.generation.builtin.step_mixer import Caches, StepMixer, StepShape
+from nemo_rl.models.mixing.hook import hidden_states
+from nemo_rl.models.mixing.prefix_tree import PrefixTree
 from nemo_rl.models.vision import Vision
 
 _PREFILL_TOKENS = 4096  # the most prompt tokens in one forward pass
@@ -30,6 +31,7 @@ class _Prefill:
     slot: int  # in the prompts' cache
     hidden: Tensor  # at the prompt's last token
     position: int  # The position of the next token. An image may take fewer positions than tokens.
+    states: dict[StateName, Tensor]  # of the recurrent layers, which each row copies and carries on
 
 
 @dataclass
@@ -40,14 +42,13 @@ class _Row:
 
 
 class SharedDecoder:
-    """A `Decoder` for models whose layers mix tokens only through plain attention."""
+    """A `Decoder` for models whose tokens a `TokenMixer` can mix."""
 
     def __init__(self, model: Any, device: torch.device, vision: Vision | None, graphed: bool) -> None:
         self._model = model
         self._vision = vision
         self._device = device
-        self._prompts = Cache()
-        self._responses = Cache()
+        self._caches = Caches(KeyValueCache(), KeyValueCache(), StateCache())
         self._rows: list[_Row] = []
         self._graph = GraphedStep(device) if graphed else None
         self._padded = partial(padded, graphed=graphed)
@@ -56,10 +57,12 @@ class SharedDecoder:
         known = {row.prompt: row.prefill for row in self._rows}
         taken = {prefill.slot for prefill in known.values()}
         free = (slot for slot in count() if slot not in taken)
-        sizes = self._prompts.sizes
+        sizes = self._caches.sizes
         for chunk in _chunks([prompt for prompt in dict.fromkeys(prompts) if prompt not in known]):
             known.update(zip(chunk, self._prefill(chunk, [next(free) for _ in chunk], media), strict=True))
-        if self._graph and self._prompts.sizes != sizes:  # the cache was reallocated
+        slots, _ = self._padded(len(self._rows) + len(prompts), 0)
+        self._caches.states.write(slots, len(self._rows), [known[prompt].states for prompt in prompts])
+        if self._graph and self._caches.sizes != sizes:  # a cache was reallocated
             self._graph.forget()
         self._rows += [_Row(prompt, known[prompt]) for prompt in prompts]
         return torch.stack([known[prompt].hidden for prompt in prompts])
@@ -85,36 +88,29 @@ class SharedDecoder:
 
     def keep(self, rows: Sequence[int]) -> None:
         self._rows = [self._rows[row] for row in rows]
-        self._responses.move({new: old for new, old in enumerate(rows) if new != old and self._rows[new].length})
+        moves = {new: old for new, old in enumerate(rows) if new != old}
+        self._caches.responses.move({new: old for new, old in moves.items() if self._rows[new].length})
+        self._caches.states.move(moves)
 
     def _step(self, shape: StepShape, columns: Tensor) -> Tensor:
         ids, slots, lanes, prompt_lengths, lengths, starts = columns
-        attend = StepAttention(self._prompts, self._responses, shape, slots, lanes, prompt_lengths, lengths)
-        return hidden_states(self._model, attend, input_ids=ids[None], position_ids=(starts + lengths)[None])
+        mixer = StepMixer(self._caches, shape, slots, lanes, prompt_lengths, lengths)
+        return hidden_states(self._model, mixer, input_ids=ids[None], position_ids=(starts + lengths)[None])
 
     def _prefill(self, prompts: list[Prompt], slots: list[int], media: Mapping[int, Media]) -> list[_Prefill]:
         """Compute some prompts as one prefix tree, and write their keys and values to these slots of the cache."""
         tree = PrefixTree.of([torch.tensor(prompt) for prompt in prompts])
-        attention = TreeAttention(tree, self._device)
-        lengths = torch.tensor([len(prompt) for prompt in prompts])
-        sources = torch.cat(tree.paths).to(self._device)
-        owners = torch.tensor(slots).repeat_interleave(lengths).to(self._device)
-        positions = tree.positions.to(self._device)
-        extent = self._padded(max(slots) + 1, int(lengths.max()))
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-            self._prompts.write(layer, extent, owners, positions[sources], key[:, :, sources], value[:, :, sources])
-            return attention(layer, query, key, value, scale, window)
-
-        inputs = {"input_ids": tree.tokens[None].to(self._device), "position_ids": positions[None]}
+        extent = self._padded(max(slots) + 1, max(map(len, prompts)))
+        mixer = PrefillMixer(tree, self._device, self._caches.prompts, extent, slots)
+        inputs = {"input_ids": tree.tokens[None].to(self._device), "position_ids": mixer.positions[None]}
         if self._vision:
             inputs = self._vision.inputs(inputs["input_ids"], inputs["position_ids"], tree.paths, media)
-        hidden = hidden_states(self._model, attend, **inputs)
+        hidden = hidden_states(self._model, mixer, **inputs)
         ends = [int(path[-1]) for path in tree.paths]
         next_positions = (inputs["position_ids"].flatten(0, -2)[0, ends] + 1).tolist()
         return [
-            _Prefill(slot, hidden[end].clone(), position)
-            for slot, end, position in zip(slots, ends, next_positions, strict=True)
+            _Prefill(slot, hidden[end].clone(), position, states)
+            for slot, end, position, states in zip(slots, ends, next_positions, mixer.states, strict=True)
         ]
 
 

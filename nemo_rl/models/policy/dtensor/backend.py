@@ -15,9 +15,9 @@ from nemo_rl.checkpoint.shards import Block, Shard, cut
 from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.adapted_linear import add_trained_adapter
-from nemo_rl.models.attention.hook import use_our_attention
 from nemo_rl.models.huggingface import LogitTransform, decoder_layers, is_classifier, named_weights
 from nemo_rl.models.lora import Lora, rows_of
+from nemo_rl.models.mixing.hook import use_token_mixer
 from nemo_rl.models.policy.adapters import TokenRowDeltas
 from nemo_rl.models.policy.collectives import Group, rank, size, span
 from nemo_rl.models.policy.cpu_offload import local
@@ -158,7 +158,7 @@ def _install_kernels(model: Any, spec: ModelSpec, packed: bool) -> None:
     """Choose the model's attention, fused kernels and gradient checkpointing."""
     assert isinstance(spec.layout, DTensorConfig)
     if packed:
-        use_our_attention(model)
+        use_token_mixer(model)
     elif spec.recipe.attention:
         model.set_attn_implementation(spec.recipe.attention)
     if spec.layout.liger:
@@ -192,7 +192,7 @@ def _head_parameters(model: Any) -> set[nn.Parameter]:
 
 def _blocks(name: str, tensor: Tensor, plan: TensorParallelPlan | None, group: Group) -> list[Block]:
     """Return the blocks of a full tensor that this tensor-parallel rank holds."""
-    split = plan.spans(name, tuple(tensor.shape), group) if plan and group else None
+    split = plan.spans(name, group) if plan and group else None
     return Block.along(name, tensor.shape, *split) if split else Block.whole(name, tensor.shape)
 
 

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from nemo_rl.models.huggingface import decoder_layers
 
-LIGER_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
-
 
 def compile_layers(model: Any) -> None:
     """Compile each decoder layer's norms and feed-forward block."""

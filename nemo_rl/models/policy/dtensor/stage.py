@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nemo_rl.errors import UserError
+from nemo_rl.models.families import is_listed
 from nemo_rl.models.huggingface import decoder_layers
 from nemo_rl.models.policy.collectives import Group, all_gather, size, span
 from nemo_rl.models.policy.head import Head
@@ -19,9 +20,9 @@ def can_be_staged(model: Any) -> bool:
 
     It must consist of an embedding, layers that pass on only hidden states, and a norm.
     """
-    plan = model.config.base_model_pp_plan
+    is_known = is_listed(model.config) or model.config.base_model_pp_plan
     body = model.base_model
-    if not plan or getattr(model.config, "num_kv_shared_layers", None):
+    if not is_known or getattr(model.config, "num_kv_shared_layers", None):
         return False
     holders = _children_with_parameters(body)
     return len(holders) == 3 and holders[0] is model.get_input_embeddings() and not body._parameters
@@ -57,6 +58,9 @@ class PipelineStage(nn.Module):
             self._keep_only(layers, all_layers)
         if not self.is_first or size(sequence_group) > 1:
             decoder_layers(model)[0].register_forward_pre_hook(self._replace_input)
+        if size(sequence_group) > 1:
+            for layer in decoder_layers(model):
+                layer.register_forward_pre_hook(self._split_other_inputs)
 
     def boundary(self, row: Row) -> tuple[int, ...]:
         """Return the shape of the hidden states that pass between stages."""
@@ -64,7 +68,7 @@ class PipelineStage(nn.Module):
 
     def forward(self, row: Row, received: Tensor | None = None) -> Outputs | Tensor:
         """Return the per-token outputs on the last stage, and the hidden states on any other."""
-        inputs: dict[str, Any] = {"position_ids": row.positions, "attend": row.attend} if row.attend else {}
+        inputs: dict[str, Any] = {"position_ids": row.positions, "token_mixer": row.mixer} if row.mixer else {}
         if self._vision:
             positions = row.positions
             if positions is None:
@@ -91,8 +95,16 @@ class PipelineStage(nn.Module):
         """Give the first layer the previous stage's output, or else this rank's share of the embedded sequence."""
         if self._received is not None:
             return self._received, *args[1:]
-        own = span(args[0].shape[1], self._sequence_group)
-        return args[0][:, own.start : own.stop], *args[1:]
+        return self._own_tokens(args[0]), *args[1:]
+
+    def _split_other_inputs(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Give a layer this rank's share of any embeddings of its own, which Gemma 4 passes after the hidden states."""
+        hidden, *others = args
+        return hidden, *(self._own_tokens(each) if _is_embedded_row(each) else each for each in others)
+
+    def _own_tokens(self, states: Tensor) -> Tensor:
+        own = span(states.shape[1], self._sequence_group)
+        return states[:, own.start : own.stop]
 
     def _keep_only(self, layers: range, all_layers: list[nn.Module]) -> None:
         """Replace the modules that belong to other stages with the identity."""
@@ -104,12 +116,23 @@ class PipelineStage(nn.Module):
         if not self.is_last:
             unneeded += [norm, model.get_submodule(self._head_name)]
         for module in unneeded:
-            model.set_submodule(_name_of(model, module), _Skipped())
+            model.set_submodule(_name_of(model, module), _Skipped(module))
 
 
 class _Skipped(nn.Module):
+    """Stands in for a module of another stage."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        # A model may ask each of its layers what kind it is.
+        vars(self).update({name: value for name, value in vars(module).items() if isinstance(value, str)})
+
     def forward(self, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return hidden
+
+
+def _is_embedded_row(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and argument.is_floating_point() and argument.dim() == 3
 
 
 def _children_with_parameters(module: nn.Module) -> list[nn.Module]:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from nemo_rl.checkpoint.shards import Block, size_of
 from nemo_rl.models.adapted_linear import add_product
+from nemo_rl.models.families.family import ModuleSource
 from nemo_rl.models.lora import Lora, rows_of
 from nemo_rl.models.policy.adapters import TokenRowDeltas
 from nemo_rl.models.policy.collectives import rank, span
-from nemo_rl.models.policy.megatron.families import ModuleSource
 from nemo_rl.models.policy.megatron.names import NameMap
 
 _KINDS = ("frozen_lora", "lora")

@@ -125,7 +125,7 @@ class MegatronBackend:
                 row.positions,
                 None,
                 decoder_input=self._embed(row.tokens) if self.model.pre_process else None,
-                packed_seq_params=RowParams(attend=row.attend, rotation=rotation),
+                packed_seq_params=RowParams(mixer=row.mixer, rotation=rotation),
                 output_processor=partial(self._score, row, outputs),
             )
             return hidden, lambda _, **kwargs: loss_func(row, outputs, **kwargs)

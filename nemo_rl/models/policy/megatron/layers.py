@@ -8,14 +8,15 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
-from nemo_rl.models.attention.hook import Attend, window_of
+from nemo_rl.models.mixing.hook import visibility_of
+from nemo_rl.models.mixing.interface import AttentionRule, TokenMixer
 
 
 @dataclass
 class RowParams(PackedSeqParams):
     """Carries our inputs in the one argument that Megatron passes down to attention, also when it recomputes."""
 
-    attend: Attend | None = None
+    mixer: TokenMixer | None = None
     rotation: tuple[Tensor, ...] = ()  # cosines and sines
 
 
@@ -25,7 +26,7 @@ class Attention(nn.Module):
     def __init__(self, model_config: Any, *, layer_number: int, **unused: Any) -> None:
         super().__init__()
         self._layer = layer_number - 1
-        self._window = window_of(model_config, self._layer) or 0
+        self._visibility = visibility_of(model_config, self._layer)
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: RowParams, **unused: Any
@@ -33,8 +34,9 @@ class Attention(nn.Module):
         """Map states of shape [tokens, 1, heads, size] to an output of shape [tokens, 1, heads x size]."""
         query, key, value = (states.permute(1, 2, 0, 3) for states in (query, key, value))
         query, key = apply_rotary_pos_emb(query, key, *packed_seq_params.rotation)
-        assert packed_seq_params.attend
-        output = packed_seq_params.attend(self._layer, query, key, value, key.shape[-1] ** -0.5, self._window)
+        assert packed_seq_params.mixer
+        rule = AttentionRule(key.shape[-1] ** -0.5, self._visibility)
+        output = packed_seq_params.mixer.attend(self._layer, query, key, value, rule)
         return output[0].flatten(1)[:, None]
 
 

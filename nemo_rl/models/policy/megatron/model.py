@@ -28,7 +28,7 @@ from torch import nn
 from nemo_rl.config.parallel import MegatronConfig, Sizes
 from nemo_rl.distributed.slot import subgroup_backend
 from nemo_rl.models.huggingface import is_classifier
-from nemo_rl.models.policy.megatron.families import architecture
+from nemo_rl.models.policy.megatron.architecture import architecture
 from nemo_rl.models.policy.megatron.layers import Attention, Norm
 
 _current_groups: dict[Sizes, ProcessGroupCollection] = {}

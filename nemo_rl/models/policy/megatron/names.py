@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from nemo_rl.checkpoint.shards import Block, Shard, box_at, cut
+from nemo_rl.models.families.family import ModuleSource
 from nemo_rl.models.policy.collectives import Group, rank, size, span
-from nemo_rl.models.policy.megatron.families import ENDS, FAMILIES, ModuleSource
+from nemo_rl.models.policy.megatron.architecture import ENDS, mapping_of
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
 # An expert is a module of its own, or under Transformer Engine a numbered weight.
@@ -29,7 +30,7 @@ class NameMap:
     def source(self, module: str) -> ModuleSource | None:
         """Return the transformers modules, by full name, that a Megatron module is made of."""
         if match := _LAYER.fullmatch(module):
-            source = FAMILIES[self.config.model_type].layer.get(match[2])
+            source = mapping_of(self.config).layer.get(match[2])
             layer = self.layers[int(match[1])]
             if source is None:
                 return None

@@ -11,8 +11,9 @@ import torch
 from nemo_rl.config.parallel import CHANGES_THE_RESULT, MegatronConfig
 from nemo_rl.errors import UserError
 from nemo_rl.extras import TRANSFORMER_ENGINE, how_to_install
+from nemo_rl.models.families import families_with, family_of
 from nemo_rl.models.policy.interface import ModelSpec
-from nemo_rl.models.policy.megatron.families import FAMILIES, architecture
+from nemo_rl.models.policy.megatron.architecture import architecture
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.recipe import Recipe
 
@@ -46,8 +47,10 @@ OPEN_SETTINGS = (
 def check_model(recipe: Recipe, config: Any, key: str) -> None:
     """Raise a `UserError` if Megatron cannot train this model."""
     instead = f"The DTensor backend trains it: set {key}.enabled=false."
-    if config.model_type not in FAMILIES:
-        raise UserError(f"{key}: Megatron trains {', '.join(FAMILIES)} models, not {config.model_type}. {instead}")
+    family = family_of(config)
+    if not family.megatron:
+        trained = families_with(lambda each: each.megatron)
+        raise UserError(f"{key}: Megatron trains {trained} models, not {family.name}. {instead}")
     if config.hidden_act != "silu" or getattr(config, "attention_bias", False) != getattr(config, "mlp_bias", False):
         raise UserError(
             f"{key}: Megatron needs the activation silu, and biases in both attention and the MLP or in neither. "

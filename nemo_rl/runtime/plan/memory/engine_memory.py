@@ -12,7 +12,7 @@ import torch
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.engines import EngineConfig
 from nemo_rl.distributed.gpu_memory import GpuMemory
-from nemo_rl.models.generation.builtin.shared_cache import padded
+from nemo_rl.models.generation.builtin.caches import padded
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.sizes import ModelSizes

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -17,6 +20,14 @@ def walk(sequences: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
         differing = np.flatnonzero(previous[:overlap] != sequence[:overlap])
         yield index, int(differing[0]) if len(differing) else overlap
         previous = sequence
+
+
+class Segment(NamedTuple):
+    """Consecutive tokens of a row, at none of which but the last a sequence ends or branches."""
+
+    start: int
+    stop: int
+    parent: int  # the index in the previous level of the segment that this one continues, or -1 in the first level
 
 
 @dataclass(frozen=True)
@@ -68,3 +79,35 @@ class PrefixTree:
         for sequence, _ in self.branches:
             ends[self.paths[sequence]] = self.paths[sequence][-1]
         return ends
+
+    def image_ends(self) -> Tensor:
+        """Return for each patch the index of the last patch of its image, and for any other token its own index.
+
+        An image's patches are a run of one negative token id, inside which no sequence ends or branches.
+        """
+        is_continued = (self.tokens[:-1] < 0) & (self.tokens[:-1] == self.tokens[1:])
+        last_tokens = F.pad(~is_continued, (0, 1), value=True).nonzero()[:, 0]
+        return last_tokens[torch.searchsorted(last_tokens, torch.arange(len(self.tokens)))]
+
+    def levels(self, longest: int | None = None) -> list[list[Segment]]:
+        """Cut the row into segments of at most `longest` tokens, and group them by their depth in the tree.
+
+        A recurrence can run all segments of a level at once, each from the state that its parent has left.
+        """
+        previous_token = {}  # for the first token of each branch
+        for sequence, length in self.branches:
+            path = self.paths[sequence]
+            previous_token[int(path[-length])] = int(path[-length - 1]) if len(path) > length else -1
+        last_tokens = [*previous_token.values(), *(int(path[-1]) for path in self.paths)]
+        cuts = sorted({*previous_token, *(token + 1 for token in last_tokens)})
+
+        levels: list[list[Segment]] = []
+        ending_at = {-1: (-1, -1)}  # the level and the index of the segment that ends at a token
+        for first, stop in pairwise(cuts):
+            for start, end in pairwise([*range(first, stop, longest or stop), stop]):
+                level, parent = ending_at[previous_token.get(start, start - 1)]
+                if level + 1 == len(levels):
+                    levels.append([])
+                ending_at[end - 1] = level + 1, len(levels[level + 1])
+                levels[level + 1].append(Segment(start, end, parent))
+        return levels

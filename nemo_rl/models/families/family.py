@@ -1,0 +1,77 @@
+"""What the library needs to know of a family of models, beyond what transformers says of it."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+RecurrentKind = Literal["gated_delta_net", "interleaved_gated_delta_net", "mamba2", "short_convolution"]
+
+
+class RecurrentLayer(NamedTuple):
+    """A module that mixes tokens without attention. `mixing/recurrent_layers.py` has a forward pass for each kind."""
+
+    class_name: str
+    kind: RecurrentKind
+    heads: str | None = None  # the setting in the model's config that counts its heads
+    key_heads: str | None = None  # and the one that counts its key heads
+
+
+class Split(NamedTuple):
+    """How tensor parallelism splits a tensor. A layer's bias is split with its outputs."""
+
+    dim: int
+    # If the dimension joins several projections: their sizes, given the block. Each is split by itself.
+    parts: Callable[[Any], Sequence[int]] | None = None
+    unit: int = 1  # so many neighbours stay together
+
+
+OUTPUTS = Split(0)
+INPUTS = Split(1)
+
+# A module whose output is a sum over the ranks, given as the splits of its layers and parameters by their names in it.
+# What is not named is computed by every rank.
+Block = Mapping[str, Split]
+
+
+class ModuleSource(NamedTuple):
+    """The transformers modules that one Megatron module is made of."""
+
+    modules: tuple[str, ...]
+    dim: int | None = None  # the dimension that tensor parallelism splits
+    by_key_head: bool = False  # whether the modules' rows are interleaved, one key head with its queries at a time
+
+
+class MegatronMapping(NamedTuple):
+    """How a family's config and weights map to Megatron's."""
+
+    layer: dict[str, ModuleSource]  # by the module's name within a Megatron layer
+    settings: Callable[[Any], dict[str, Any]]  # the Megatron settings that are particular to this family
+
+
+@dataclass(frozen=True)
+class Family:
+    """A family of models. Every field but the first two has the value of a plain transformer as its default.
+
+    Attributes:
+        name: The name in messages and in the docs.
+        model_types: The `model_type` of its checkpoints, and then those of any language models inside them.
+        recurrent_layer: The module that some of its layers have in place of attention.
+        blocks: How tensor parallelism splits its modules, by class name, where transformers' own plan does not say.
+        megatron: Its mapping to Megatron, if that backend can train it.
+        fused_lora: The layers to which vLLM and SGLang can apply an adapter themselves, by the engines' names, each
+            with the layers of transformers that it is made of. Both pass over the factors of any layer that they do
+            not expect, so only tested layers are listed.
+        liger: Whether Liger's kernels compute its norms and feed-forward blocks.
+        image_encoder: The path of its image encoder, if it can train on images.
+        whole_images: Given its language model's config, the kinds of layer in which a patch sees all of its image.
+    """
+
+    name: str
+    model_types: tuple[str, ...]
+    recurrent_layer: RecurrentLayer | None = None
+    blocks: Mapping[str, Block] = field(default_factory=dict)
+    megatron: MegatronMapping | None = None
+    fused_lora: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    liger: bool = False
+    image_encoder: str | None = None
+    whole_images: Callable[[Any], Collection[str]] = lambda config: ()

@@ -1,0 +1,16 @@
+"""The Gemma families."""
+
+from typing import Any
+
+from nemo_rl.models.families.family import Family
+
+
+def _gemma4_whole_images(config: Any) -> tuple[str, ...]:
+    return ("sliding_attention",) if config.use_bidirectional_attention == "vision" else ()
+
+
+FAMILIES = [
+    Family("Gemma 2", ("gemma2",)),
+    Family("Gemma 3", ("gemma3", "gemma3_text"), whole_images=lambda config: ("sliding_attention", "full_attention")),
+    Family("Gemma 4", ("gemma4", "gemma4_text"), whole_images=_gemma4_whole_images),
+]

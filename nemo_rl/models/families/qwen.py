@@ -1,0 +1,87 @@
+"""The Qwen families."""
+
+from typing import Any
+
+from nemo_rl.models.families.family import INPUTS, OUTPUTS, Family, MegatronMapping, ModuleSource, RecurrentLayer, Split
+from nemo_rl.models.families.llama import FUSED_ATTENTION, FUSED_LAYERS, MEGATRON_LAYER
+
+_QWEN3_LAYER = MEGATRON_LAYER | {
+    "self_attention.q_layernorm": ModuleSource(("self_attn.q_norm",)),
+    "self_attention.k_layernorm": ModuleSource(("self_attn.k_norm",)),
+}
+_QWEN3_MOE_LAYER = _QWEN3_LAYER | {
+    "mlp.router": ModuleSource(("mlp.gate",)),
+    "mlp.experts.linear_fc1": ModuleSource(("mlp.experts.gate_up_proj",), 0),
+    "mlp.experts.linear_fc2": ModuleSource(("mlp.experts.down_proj",), 1),
+}
+
+
+def _qwen3_moe_settings(config: Any) -> dict[str, Any]:
+    layers = range(config.num_hidden_layers)
+    return {
+        "qk_layernorm": True,
+        "num_moe_experts": config.num_experts,
+        "moe_ffn_hidden_size": config.moe_intermediate_size,
+        "moe_router_topk": config.num_experts_per_tok,
+        "moe_router_pre_softmax": not config.norm_topk_prob,
+        "moe_layer_freq": [
+            int(layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0)
+            for layer in layers
+        ],
+    }
+
+
+_QUERIES_KEYS_VALUES = Split(0, lambda block: [block.key_dim, block.key_dim, block.value_dim])
+_DELTA_RULE = {"conv1d": _QUERIES_KEYS_VALUES, "dt_bias": OUTPUTS, "A_log": OUTPUTS, "out_proj": INPUTS}
+_DELTA_NET = _DELTA_RULE | {
+    "in_proj_qkv": _QUERIES_KEYS_VALUES,
+    "in_proj_z": OUTPUTS,
+    "in_proj_b": OUTPUTS,
+    "in_proj_a": OUTPUTS,
+}
+_INTERLEAVED_DELTA_NET = _DELTA_RULE | {"in_proj_qkvz": OUTPUTS, "in_proj_ba": OUTPUTS}
+_HEADS = ("linear_num_value_heads", "linear_num_key_heads")
+
+FAMILIES = [
+    Family(
+        "Qwen2",
+        ("qwen2",),
+        megatron=MegatronMapping(MEGATRON_LAYER, lambda config: {"add_qkv_bias": True}),
+        fused_lora=FUSED_LAYERS,
+        liger=True,
+    ),
+    Family("Qwen2-VL", ("qwen2_vl", "qwen2_vl_text"), image_encoder="model.visual"),
+    Family("Qwen2.5-VL", ("qwen2_5_vl", "qwen2_5_vl_text"), image_encoder="model.visual"),
+    Family(
+        "Qwen3",
+        ("qwen3",),
+        megatron=MegatronMapping(_QWEN3_LAYER, lambda config: {"qk_layernorm": True}),
+        fused_lora=FUSED_LAYERS,
+        liger=True,
+    ),
+    Family(
+        "Qwen3-MoE",
+        ("qwen3_moe",),
+        megatron=MegatronMapping(_QWEN3_MOE_LAYER, _qwen3_moe_settings),
+        fused_lora=FUSED_ATTENTION,
+        liger=True,
+    ),
+    Family(
+        "Qwen3-Next",
+        ("qwen3_next",),
+        recurrent_layer=RecurrentLayer("Qwen3NextGatedDeltaNet", "interleaved_gated_delta_net", *_HEADS),
+        blocks={"Qwen3NextGatedDeltaNet": _INTERLEAVED_DELTA_NET},
+    ),
+    Family(
+        "Qwen3.5",
+        ("qwen3_5", "qwen3_5_text"),
+        recurrent_layer=RecurrentLayer("Qwen3_5GatedDeltaNet", "gated_delta_net", *_HEADS),
+        blocks={"Qwen3_5GatedDeltaNet": _DELTA_NET},
+    ),
+    Family(
+        "Qwen3.5-MoE",
+        ("qwen3_5_moe", "qwen3_5_moe_text"),
+        recurrent_layer=RecurrentLayer("Qwen3_5MoeGatedDeltaNet", "gated_delta_net", *_HEADS),
+        blocks={"Qwen3_5MoeGatedDeltaNet": _DELTA_NET},
+    ),
+]
