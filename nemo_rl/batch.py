@@ -28,11 +28,26 @@ class MissingColumn(KeyError):
         return str(self.args[0])
 
 
-def require_one_each(values: object, count: int, unit: str, what: str) -> None:
-    """Refuse all but a tensor of `count` values. Another shape might be broadcast or cut, and give a wrong result."""
-    if not (isinstance(values, Tensor) and values.shape == (count,)):
-        found = f"has the shape {list(values.shape)}" if isinstance(values, Tensor) else f"is a {type(values).__name__}"
-        raise UserError(f"{what} must be a tensor with a value for each of the {count} {unit}, and {found}.")
+def require_one_each(values: object, count: int, unit: str, what: str, hint: str = "") -> None:
+    """Raise a `UserError` unless `values` is a flat tensor of `count` values.
+
+    A tensor of another shape might be broadcast or cut later, and silently give a wrong result.
+
+    Args:
+        values: What to check.
+        count: The number of values that it must have.
+        unit: What there must be one value for, in the plural, such as `"tokens"`.
+        what: The subject of the error's sentence.
+        hint: A sentence of advice to add to the error.
+    """
+    if not isinstance(values, Tensor):
+        found = f"is a {type(values).__name__}"
+    elif values.shape != (count,):
+        found = f"has the shape {list(values.shape)}"
+    else:
+        return
+    message = f"{what} must be a tensor with a value for each of the {count} {unit}, and {found}."
+    raise UserError(f"{message} {hint}" if hint else message)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from nemo_rl.batch import require_one_each
 from nemo_rl.config.supervised import CustomLossConfig
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import Custom
@@ -65,13 +66,10 @@ class Formula:
         return {name if name == "loss" else f"terms/{name}": column for name, column in columns.items()}
 
     def _check_column(self, name: str, column: object, count: int, unit: str) -> None:
-        if isinstance(column, Tensor) and column.shape == (count,):
-            return
-        found = f"the shape {list(column.shape)}" if isinstance(column, Tensor) else type(column).__name__
-        hint = " `batch.spread` repeats a value for each response over its tokens." if unit == "tokens" else ""
-        raise self.fault(
-            f"must give `{name}` as a tensor with a value for each of the {count} {unit}, and gave {found}.{hint}"
-        )
+        """Check that a column from the user's function has one value for each token, pair or other `unit`."""
+        assert self.custom
+        hint = "`batch.spread` repeats a value for each response over its tokens." if unit == "tokens" else ""
+        require_one_each(column, count, unit, f"{self.custom.key}: `{name}` of {self.custom.code}", hint)
 
     def fault(self, what: str) -> UserError:
         """Return the error for a mistake in the user's function, with its key and its name."""
