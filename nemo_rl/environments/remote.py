@@ -10,18 +10,16 @@ from email.utils import parsedate_to_datetime
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-import aiohttp
-
 from nemo_rl.config.services import ChatServerConfig, RemoteConfig
 from nemo_rl.data.task import Message
 from nemo_rl.environments.calling import Background
 from nemo_rl.errors import ServiceError
+from nemo_rl.http_client import BadStatus, HttpClient, RequestFailed, read_body, redact
 from nemo_rl.proxy import proxy_for
 
 T = TypeVar("T")
 
-_FIRST_PAUSE = 0.5  # seconds, doubled each time
-_MAX_REPLY_BYTES = 64 << 20
+_FIRST_BACKOFF_SECONDS = 0.5  # it doubles with each retry
 
 
 class Transient(Exception):
@@ -29,7 +27,7 @@ class Transient(Exception):
 
 
 class Server:
-    """The retries, the limit on open calls and the pauses that all calls to one server share.
+    """Retries the calls to one server, limits how many are open, and pauses them all when the server asks for it.
 
     Errors name the server by its key in the config, because a URL can hold a secret.
     """
@@ -41,11 +39,11 @@ class Server:
         self._not_before = 0.0  # the time until which the server has asked for a pause
 
     def hold_off(self, retry_after: str | None) -> None:
-        """Obey a `Retry-After` header. Every call waits, and not only the one that got it."""
-        with suppress(TypeError, ValueError):
-            text = str(retry_after).strip()
-            until = time.time() + float(text) if text[:1].isdigit() else parsedate_to_datetime(text).timestamp()
-            self._not_before = max(self._not_before, until)
+        """Obey a `Retry-After` header. All calls wait, not only the one that got it."""
+        if retry_after is None:
+            return
+        with suppress(TypeError, ValueError):  # a malformed header leaves the usual backoff
+            self._not_before = max(self._not_before, _end_of_pause(retry_after.strip()))
 
     async def call(self, attempt: Callable[[], Awaitable[T]], more_seconds: float = 0) -> T:
         """Run `attempt` until it succeeds, or raise ServiceError. `more_seconds` extends each attempt's time limit."""
@@ -53,10 +51,10 @@ class Server:
         timeout = options.timeout + more_seconds
         for retries in range(options.max_retries + 1):
             if retries:
-                backoff = _FIRST_PAUSE * 2 ** (retries - 1) * random.uniform(0.5, 1)
+                backoff = _FIRST_BACKOFF_SECONDS * 2 ** (retries - 1) * random.uniform(0.5, 1)
                 await asyncio.sleep(min(options.max_wait, backoff))
             async with self._semaphore:
-                await self._wait_as_asked()
+                await self._wait_for_retry_after()
                 try:
                     return await asyncio.wait_for(attempt(), timeout)
                 except TimeoutError:
@@ -65,15 +63,18 @@ class Server:
                     problem = str(error)
         raise ServiceError(f"{self.key}: {problem}, in the last of {retries + 1} attempts")
 
-    async def _wait_as_asked(self) -> None:
+    async def _wait_for_retry_after(self) -> None:
+        """Sleep until the pause that the server asked for is over. Another call may extend it meanwhile."""
         while (wait := self._not_before - time.time()) > 0:
             if wait > self._options.max_wait:
-                raise ServiceError(f"{self.key}: the server asks for a pause of {wait:.0f} seconds (remote.max_wait)")
+                raise ServiceError(
+                    f"{self.key}: the server asks for a pause of {wait:.0f} seconds, which is more than remote.max_wait"
+                )
             await asyncio.sleep(wait)
 
 
 class Remote:
-    """The HTTP client that all of a run's environments share."""
+    """Makes the HTTP calls of all of a run's environments, through the user's proxy and with retries."""
 
     def __init__(self, options: RemoteConfig, background: Background) -> None:
         self._options = options
@@ -81,62 +82,65 @@ class Remote:
         self._servers: dict[str, Server] = {}
 
     @cached_property
-    def _session(self) -> aiohttp.ClientSession:
-        # aiohttp's own limits are off, because waiting in its queue would use up an attempt's time.
-        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
-        self._background.at_the_end(session.close)
-        return session
+    def _client(self) -> HttpClient:
+        client = HttpClient()
+        self._background.at_the_end(client.close)
+        return client
 
     async def post(
         self, key: str, url: str, body: Any, read: Callable[[Any], T], token: str | None = None, more_seconds: float = 0
     ) -> T:
-        """Post JSON, and return what `read` makes of the JSON reply. If `read` raises, the attempt has failed."""
+        """Post JSON, and return `read(reply)`.
+
+        Args:
+            key: The config key that holds the URL, for error messages.
+            url: Where to post.
+            body: What to send as JSON.
+            read: Extracts the result from the parsed reply. If it cannot, the request is retried.
+            token: The API key, if the server needs one.
+            more_seconds: Time to allow on top of `remote.timeout`, for a request that is known to be slow.
+        """
         server = self._servers.setdefault(key, Server(key, self._options))
         attempt = partial(self._attempt, server, url, body, read, token)
         return await self._background.wait_for(server.call(attempt, more_seconds))
 
     async def chat(self, key: str, options: ChatServerConfig, messages: list[Message], read: Callable[[str], T]) -> T:
-        """Ask a model through OpenAI's chat API, and return what `read` makes of its reply."""
+        """Ask a model through OpenAI's chat API, and return `read(text)` for the text of its reply."""
+
+        def read_reply(reply: Any) -> T:
+            return read(reply["choices"][0]["message"]["content"])
+
         url = f"{str(options.url).rstrip('/')}/chat/completions"
         body = options.request | {"model": options.model, "messages": messages}
-        return await self.post(
-            f"{key}.url", url, body, lambda reply: read(reply["choices"][0]["message"]["content"]), options.api_key
-        )
+        return await self.post(f"{key}.url", url, body, read_reply, token=options.api_key)
 
     async def _attempt(self, server: Server, url: str, body: Any, read: Callable[[Any], T], token: str | None) -> T:
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        proxy = proxy_for(url)  # aiohttp's `trust_env` would send loopback through it, and add passwords from ~/.netrc
+        """Post once. Raise `Transient` if a retry may succeed, and `ServiceError` if it cannot."""
+        proxy = proxy_for(url)
         if proxy and not proxy.startswith(("http://", "https://")):
             raise ServiceError(f"{server.key}: its proxy is not an HTTP proxy. Set one, or add the host to NO_PROXY.")
         try:
-            async with self._session.post(
-                url, json=body, headers=headers, proxy=proxy, allow_redirects=False
-            ) as response:
-                status = response.status
-                content = await _read_limited(response)
-        except aiohttp.ClientError as error:
+            async with self._client.request("POST", url, body, key=token, proxy=proxy) as response:
+                content = await read_body(response)
+        except RequestFailed as error:
             route = " through the proxy" if proxy else ""
-            raise Transient(f"the connection{route} failed ({type(error).__name__})") from None
-        if status == 200:
-            try:
-                return read(json.loads(content))
-            except (AttributeError, LookupError, TypeError, ValueError) as error:
-                raise Transient(f"the reply cannot be read ({type(error).__name__}: {error!s:.200})") from None
-        text = content.decode(errors="replace")
-        if token:
-            text = text.replace(token, "***")
-        problem = f"the server answered {status}: {text!r:.200}"
-        if status in (408, 429) or status >= 500:
-            server.hold_off(response.headers.get("Retry-After"))
-            raise Transient(problem)
-        raise ServiceError(f"{server.key}: {problem}")
+            # The details are left out, because they may quote a URL that holds a secret.
+            raise Transient(f"the request{route} failed ({error.summary})") from None
+        except BadStatus as error:
+            problem = f"the server answered {error.status}: {error.text!r:.200}"
+            if error.status in (408, 429) or error.status >= 500:
+                server.hold_off(error.retry_after)
+                raise Transient(problem) from None
+            raise ServiceError(f"{server.key}: {problem}") from None
+        try:
+            return read(json.loads(content))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            reason = redact(str(error), [token])
+            raise Transient(f"the reply cannot be read ({type(error).__name__}: {reason:.200})") from None
 
 
-async def _read_limited(response: aiohttp.ClientResponse) -> bytearray:
-    """Read a reply's body, unless it is too large."""
-    content = bytearray()
-    async for piece in response.content.iter_any():
-        content += piece
-        if len(content) > _MAX_REPLY_BYTES:
-            raise Transient(f"the reply is larger than {_MAX_REPLY_BYTES >> 20} MiB")
-    return content
+def _end_of_pause(retry_after: str) -> float:
+    """Return the time that a `Retry-After` header names, as a number of seconds from now or as a date."""
+    if retry_after[:1].isdigit():
+        return time.time() + float(retry_after)
+    return parsedate_to_datetime(retry_after).timestamp()

@@ -1,4 +1,4 @@
-"""Calls to servers, through the judge."""
+"""Calls to servers, mostly through the judge."""
 
 import os
 import threading
@@ -9,7 +9,8 @@ from unittest.mock import patch
 
 import pytest
 
-from nemo_rl import RunError, UserError, load_config
+from nemo_rl import RunError, UserError, http_client, load_config
+from nemo_rl.models.generation.remote.http import Http, ServerError
 from nemo_rl.proxy import proxy_for
 from nemo_rl.remote import fetch_file
 from tests.support.scripted import chat_reply, json_server, task, theatre
@@ -96,7 +97,7 @@ def test_a_retry_waits_as_long_as_the_server_asks():
     ("reply", "calls", "message"),
     [
         ((503, {}, "down"), 2, "answered 503.* last of 2 attempts"),
-        ((401, {}, "s3cret is wrong"), 1, r"answered 401: .*\*\*\* is wrong"),
+        ((401, {}, "s3cret is wrong"), 1, "answered 401: .*<hidden> is wrong"),
         ((307, {"Location": "/elsewhere"}, ""), 1, "answered 307"),
         ((429, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, ""), 1, "remote.max_wait"),
         (chat_reply("Score: 7"), 2, "not between 0 and 1"),
@@ -108,6 +109,30 @@ def test_a_judge_that_keeps_failing_stops_the_run_and_gives_no_reward(reply, cal
     with json_server(answer) as url, judged(url, max_retries=1) as play, pytest.raises(RunError, match=message):
         play.play("a")
     assert len(times) == 1 + calls
+
+
+def test_a_reply_past_the_size_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(http_client, "_MAX_BODY_BYTES", 1 << 20)
+    _, answer = after_the_trial(then=chat_reply("a" * (1 << 20) + "\nScore: 1"))
+    with json_server(answer) as url, judged(url, max_retries=0) as play, pytest.raises(RunError, match="than 1 MiB"):
+        play.play("a")
+
+
+def test_an_engine_server_is_reached_without_the_proxy(monkeypatch):
+    with json_server(lambda *_: "proxy") as proxy, json_server(lambda *_: "engine") as url:
+        monkeypatch.setenv("http_proxy", proxy)
+        monkeypatch.setenv("no_proxy", "")
+        assert Http("vLLM", url, None).command("/pause") == '"engine"'
+
+
+def test_an_engine_s_error_hides_both_keys_when_one_contains_the_other():
+    def refuse(path, body, headers):
+        return 403, {}, headers["Authorization"] + ", not s3cret"
+
+    with json_server(refuse) as url, pytest.raises(ServerError) as caught:
+        Http("SGLang", url, "s3cret", admin_key="s3cret-admin").command("/pause")
+    assert str(caught.value).endswith('/pause with 403: "Bearer <hidden>, not <hidden>"')
+    assert caught.value.status == 403
 
 
 def test_a_silent_server_is_refused_before_the_run():

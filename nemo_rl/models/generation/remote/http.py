@@ -1,4 +1,4 @@
-"""An HTTP client for one engine server. It runs on its own thread, so that streams are read between engine steps."""
+"""Calls to one engine server. They run on a thread of their own, so that streams are read between engine steps."""
 
 import json
 import weakref
@@ -10,12 +10,13 @@ import aiohttp
 
 from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.errors import RunError
+from nemo_rl.http_client import BadStatus, HttpClient, RequestFailed, read_body, redact
 
 T = TypeVar("T")
 
+_CONNECT_SECONDS = 30
 # The read timeout is long because a queued request sends nothing until those before it are done.
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=3600)
-_MAX_ERROR_CHARACTERS = 500
+_STREAM_TIMEOUT = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=3600)
 
 
 class ServerError(RunError):
@@ -27,77 +28,79 @@ class ServerError(RunError):
 
 
 class Http:
-    """A client for one server.
+    """A client for one vLLM or SGLang server. It never uses a proxy, so keys and weights go only to this address.
 
-    It follows no redirect and uses no proxy, so keys and weights go only to this address. That is why it is not the
-    client of `environments/remote.py`, which goes through the user's proxy, retries, and limits a reply's size.
+    Args:
+        name: What error messages call the server.
+        url: The server's address.
+        key: The API key, if the server needs one.
+        admin_key: The key for requests that change the server's state. It defaults to `key`.
     """
 
     def __init__(self, name: str, url: str, key: str | None, admin_key: str | None = None) -> None:
         self.name = f"{name} at {url}"
         self._url = url.rstrip("/")
-        self._keys = {False: key, True: admin_key or key}  # by whether the call needs admin rights
+        self._key = key
+        self._admin_key = admin_key or key
+        self._all_keys = (key, admin_key)
         self._loop = EventLoop(background=True)
-        self._session = self.wait(_new_session())
-        weakref.finalize(self, _close, self._loop, self._session)
+        # Both servers close a connection after 5 idle seconds, so drop ours sooner instead of reusing a closing one.
+        self._client = HttpClient(keepalive_seconds=1)
+        weakref.finalize(self, _close, self._loop, self._client)
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the client's thread, and return its result."""
         return self._loop.run(work)
 
     def get(self, path: str, seconds: float = 60) -> Any:
+        """GET a path, and wait for the reply."""
         return self.wait(self.call("GET", path, seconds=seconds))
 
     def command(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """POST a request that changes the server's state, with the admin key."""
+        """POST a request that changes the server's state, with the admin key, and wait for the reply."""
         return self.wait(self.call("POST", path, body or {}, admin=True))
 
     async def call(self, method: str, path: str, body: Any = None, admin: bool = False, seconds: float = 3600) -> Any:
-        async with self._open(method, path, body, admin, aiohttp.ClientTimeout(seconds, sock_connect=30)) as response:
-            text = await response.text(errors="replace")
-            return json.loads(text) if response.content_type == "application/json" else text
+        """Send a request and return the reply: parsed if it is JSON, and as text otherwise."""
+        key = self._admin_key if admin else self._key
+        timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
+        async with self._request(method, path, body, key, timeout) as response:
+            content = await read_body(response)
+            text = content.decode(errors="replace")
+            if response.content_type == "application/json":
+                return json.loads(text)
+            return text
 
     async def events(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
         """POST a request, and yield the JSON objects of its server-sent events."""
-        async with self._open("POST", path, body, False, _TIMEOUT) as response:
-            rest = b""
+        async with self._request("POST", path, body, self._key, _STREAM_TIMEOUT) as response:
+            unfinished_line = b""
             async for chunk in response.content.iter_any():  # aiohttp's line reader limits a line's length
-                *lines, rest = (rest + chunk).split(b"\n")
-                for event in (json.loads(line[5:]) for line in lines if line.startswith(b"data: {")):
+                *lines, unfinished_line = (unfinished_line + chunk).split(b"\n")
+                for line in lines:
+                    if not line.startswith(b"data: {"):
+                        continue
+                    event = json.loads(line.removeprefix(b"data: "))
                     if "error" in event:
-                        raise ServerError(f"{self.name} refused a request: {self._redact(str(event['error']))}", 400)
+                        reason = redact(str(event["error"]), self._all_keys)
+                        raise ServerError(f"{self.name} refused a request: {reason}", status=400)
                     yield event
 
     @asynccontextmanager
-    async def _open(
-        self, method: str, path: str, body: Any, admin: bool, timeout: aiohttp.ClientTimeout
+    async def _request(
+        self, method: str, path: str, body: Any, key: str | None, timeout: aiohttp.ClientTimeout
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        key = self._keys[admin]
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        """Yield a request's response. Any failure becomes a `ServerError` that names the server and the path."""
         try:
-            async with self._session.request(
-                method, self._url + path, json=body, headers=headers, timeout=timeout, allow_redirects=False
+            async with self._client.request(
+                method, self._url + path, body, key=key, proxy=None, timeout=timeout, other_keys=self._all_keys
             ) as response:
-                if response.status != 200:
-                    answer = self._redact(await response.text(errors="replace"))
-                    raise ServerError(f"{self.name} answered {path} with {response.status}: {answer}", response.status)
                 yield response
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            # Not chained, as aiohttp's errors carry the request's headers.
-            reason = self._redact(str(error) or type(error).__name__)
-            raise ServerError(f"{self.name} did not answer {path}: {reason}") from None
-
-    def _redact(self, text: str) -> str:
-        """Hide the API keys in a server's text, and shorten it for an error message."""
-        for key in filter(None, self._keys.values()):
-            text = text.replace(key, "<hidden>")
-        return text[:_MAX_ERROR_CHARACTERS]
+        except BadStatus as error:
+            raise ServerError(f"{self.name} answered {path} with {error.status}: {error.text}", error.status) from None
+        except RequestFailed as error:
+            raise ServerError(f"{self.name} did not answer {path}: {error.details}") from None
 
 
-async def _new_session() -> aiohttp.ClientSession:
-    # Both servers close a connection after 5 idle seconds, so drop ours sooner instead of reusing a closing one.
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1))
-
-
-def _close(loop: EventLoop, session: aiohttp.ClientSession) -> None:
-    loop.close_after(session.close())
+def _close(loop: EventLoop, client: HttpClient) -> None:
+    loop.close_after(client.close())
