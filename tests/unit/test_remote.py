@@ -4,6 +4,7 @@ import os
 import threading
 import time
 import traceback
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import chain, repeat
 from unittest.mock import patch
 
@@ -133,6 +134,33 @@ def test_an_engine_s_error_hides_both_keys_when_one_contains_the_other():
         Http("SGLang", url, "s3cret", admin_key="s3cret-admin").command("/pause")
     assert str(caught.value).endswith('/pause with 403: "Bearer <hidden>, not <hidden>"')
     assert caught.value.status == 403
+
+
+@pytest.mark.parametrize(
+    ("last_event", "message", "status"),
+    [(b'{"error": "bad s3cret"}', "refused a request: bad <hidden>", 400), (b"{broken", "did not answer", None)],
+)
+def test_an_engine_s_events_are_read_up_to_one_that_fails(last_event, message, status):
+    long_text = "a" * 300_000  # it arrives in several chunks
+    events = []
+
+    class Stream(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+            self.wfile.write(b': ping\n\ndata: {"text": "%s"}\n\ndata: %s\n\n' % (long_text.encode(), last_event))
+
+    async def read(engine):
+        async for event in engine.events("/generate", {}):
+            events.append(event)
+
+    with HTTPServer(("127.0.0.1", 0), Stream) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        engine = Http("vLLM", f"http://127.0.0.1:{server.server_port}", "s3cret")
+        with pytest.raises(ServerError, match=message) as caught:
+            engine.wait(read(engine))
+    assert events == [{"text": long_text}]
+    assert caught.value.status == status
 
 
 def test_a_silent_server_is_refused_before_the_run():
