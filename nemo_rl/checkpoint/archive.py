@@ -1,4 +1,4 @@
-"""A run's own checkpoints: on its disk and, if `checkpoint.save_dir` is a URL, there too."""
+"""A run's own checkpoints: on its disk and, if `checkpoint.save_dir` is a URL, in remote storage too."""
 
 import logging
 import time
@@ -14,44 +14,69 @@ from nemo_rl.errors import RunError, UserError
 
 log = logging.getLogger("nemo_rl")
 
+_ALL_FILES = ("",)  # as a list of prefixes, this matches every name
+
 
 class Archive:
-    """Keeps the newest checkpoints and the best. A thread uploads them, one at a time, while the run goes on."""
+    """Keeps a run's newest checkpoints and its best one, and uploads them on a thread while the run goes on.
+
+    Attributes:
+        store: The checkpoints on the disk.
+        mirror: The checkpoints in remote storage, if the run has any.
+        protected: Steps whose checkpoints are never removed.
+    """
 
     def __init__(
         self, folder: Path, options: CheckpointConfig, mirror: Mirror | None, on_upload: Callable[[float], None]
     ) -> None:
         self.store = CheckpointStore(folder)
         self.mirror = mirror
+        self.protected: frozenset[int] = frozenset()
         self._options = options
         self._on_upload = on_upload
-        self.protected: frozenset[int] = frozenset()  # steps that are never removed
         self._interrupted = Event()
-        self._changed = Condition()  # guards what follows
+        # The upload thread shares the fields below, and this condition guards them.
+        self._condition = Condition()
         self._best: int | None = None
-        self._keeping: set[int] = set()  # on the disk
-        self._waiting: set[int] = set()  # for their upload
+        self._kept_on_disk: set[int] = set()
+        self._upload_queue: set[int] = set()
         self._uploading: int | None = None
 
     @classmethod
     @contextmanager
     def open(cls, folder: Path, options: CheckpointConfig, on_upload: Callable[[float], None]) -> Iterator["Archive"]:
-        """Only Ctrl-C leaves the block before the uploads have ended. `on_upload` gets the seconds that each took."""
-        mirror = Mirror(url) if (url := options.url) else None
+        """Yield a run's archive, and keep other runs out of its remote storage until the block ends.
+
+        Leaving the block waits for the uploads, except after Ctrl-C. `on_upload` gets the seconds that each one took.
+        """
+        mirror = Mirror(options.url) if options.url else None
         with mirror.exclusive() if mirror else nullcontext():
             archive = cls(folder, options, mirror, on_upload)
-            with archive._waiting_at_the_end():
+            try:
                 yield archive
+            except (Exception, SystemExit):
+                archive.wait_for_uploads()
+                raise
+            else:
+                archive.wait_for_uploads()
+            finally:
+                archive._interrupted.set()  # stops an upload that Ctrl-C has left behind
 
     def holds(self, checkpoint: Checkpoint) -> bool:
+        """Return whether a checkpoint is in this run's folder, and not another run's."""
         return checkpoint.folder.resolve().parent == self.store.folder.resolve()
 
     def __contains__(self, step: object) -> bool:
-        return step in self.store.written() or bool(self.mirror and step in self.mirror.written())
+        if step in self.store.written():
+            return True
+        return self.mirror is not None and step in self.mirror.written()
 
     def steps(self) -> set[int]:
         """Return the steps that are on the disk or in remote storage."""
-        return {*self.store.written(), *(self.mirror.written() if self.mirror else ())}
+        steps = set(self.store.written())
+        if self.mirror:
+            steps.update(self.mirror.written())
+        return steps
 
     def fetch(self, step: int) -> Path:
         """Return a step's folder on the disk, after downloading it if the disk lacks it."""
@@ -60,48 +85,51 @@ class Archive:
         return self.store.path(step)
 
     def newest(self, check: Check) -> Checkpoint | None:
-        """Return the newest whole checkpoint, after downloading it if the disk lacks it."""
+        """Return the newest undamaged checkpoint, after downloading it if the disk lacks it."""
         local = self.store.newest(check=check)
         if not self.mirror:
             return local
         for step in reversed(self.mirror.written()):
-            if not local or local.step < step:
-                try:
-                    return self.mirror.download(step, self.store)
-                except DamagedCheckpoint as error:
-                    log.warning("%s. It is passed over.", error)
+            if local and local.step >= step:
+                break
+            try:
+                return self.mirror.download(step, self.store)
+            except DamagedCheckpoint as error:
+                log.warning("%s. Skipping this checkpoint.", error)
         return local
 
     def add(self, step: int, best: int | None) -> None:
-        """Take in a checkpoint that is now whole: remove older ones, and start its upload.
+        """Register a newly saved checkpoint: remove those that it replaces, and queue it for upload.
 
-        An older one that is being uploaded stays until that has ended. One that still waits for its turn does not,
-        so slow storage neither holds up training nor fills the disk.
+        An old checkpoint that is being uploaded stays until its upload ends. One that is only queued is dropped, so
+        slow storage neither holds up training nor fills the disk.
         """
         self.point_at(step, best)
-        with self._changed:
+        with self._condition:
             self._best = best
-            self._keeping = self._kept(self.store.written(), best)
-            self.store.keep_only({*self._keeping, self._uploading})
-            if self.mirror:
-                self._waiting = {each for each in self._keeping if each in self._waiting or each in (step, best)}
-                if self._uploading is None:
-                    self._uploading = self._next_upload()
-                    Thread(target=self._upload_waiting, args=[self.mirror], name="upload", daemon=True).start()
+            self._kept_on_disk = self._steps_to_keep(self.store.written(), best)
+            self.store.keep_only({*self._kept_on_disk, self._uploading})
+            if not self.mirror:
+                return
+            wanted = {*self._upload_queue, step, best}
+            self._upload_queue = self._kept_on_disk & wanted
+            if self._uploading is None:
+                self._uploading = self._pop_next_upload()
+                Thread(target=self._upload_queued, args=[self.mirror], name="upload", daemon=True).start()
 
     @property
     def uploads_left(self) -> int:
-        """The checkpoints that are being uploaded or wait for it."""
-        with self._changed:
-            return len({*self._waiting, self._uploading} - {None})
+        """The number of checkpoints that are being uploaded or are queued for it."""
+        with self._condition:
+            return len({*self._upload_queue, self._uploading} - {None})
 
     def wait_for_uploads(self) -> None:
-        """Wait until the thread has nothing left to upload. It logs its failures."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._uploading is None)
+        """Wait until the upload thread has nothing left to do. A failed upload is logged, not raised."""
+        with self._condition:
+            self._condition.wait_for(lambda: self._uploading is None)
 
     def finish_uploads(self, best: int | None) -> None:
-        """See to it that remote storage has the newest and the best, or raise why it cannot."""
+        """Make sure that remote storage has the newest and the best checkpoint, and raise if an upload fails."""
         if not self.mirror:
             return
         self.wait_for_uploads()
@@ -112,31 +140,20 @@ class Archive:
         self._prune_remote(self.mirror, best)
 
     def point_at(self, latest: int | None, best: int | None) -> None:
+        """Point the links `latest` and `best` at these steps. None removes a link."""
         self.store.link("latest", latest if self._options.save_latest else None)
         self.store.link("best", best if best in self.store.written() else None)
 
-    @contextmanager
-    def _waiting_at_the_end(self) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit):
-            self.wait_for_uploads()
-            raise
-        else:
-            self.wait_for_uploads()
-        finally:
-            self._interrupted.set()  # for an upload that Ctrl-C has left behind
-
-    def _next_upload(self) -> int | None:
-        """Take a step out of the queue. The best goes first, or a steady supply of newer ones would starve it."""
-        if not self._waiting or self._interrupted.is_set():
+    def _pop_next_upload(self) -> int | None:
+        """Take the best step out of the queue, or else the newest. Otherwise new steps could starve the best one."""
+        if not self._upload_queue or self._interrupted.is_set():
             return None
-        step = max(self._waiting, key=lambda each: (each == self._best, each))
-        self._waiting.remove(step)
+        step = self._best if self._best in self._upload_queue else max(self._upload_queue)
+        self._upload_queue.remove(step)
         return step
 
-    def _upload_waiting(self, mirror: Mirror) -> None:
-        """Empty the queue. Remote storage that fails costs nothing while the disk holds the checkpoint."""
+    def _upload_queued(self, mirror: Mirror) -> None:
+        """Upload checkpoints until the queue is empty. A failure is only logged, because the disk still has them."""
         step = self._uploading
         while step is not None:
             try:
@@ -144,27 +161,39 @@ class Archive:
                 self._prune_remote(mirror, self._best)
             except (RunError, UserError, OSError) as error:
                 if not self._interrupted.is_set():
-                    log.error("%s. It is in %s, and the next save tries again.", error, self.store.folder)
+                    log.error(
+                        "%s. The checkpoint is in %s, and the next save will try again.", error, self.store.folder
+                    )
             except Exception:  # the run waits for this thread, so it must go on
-                log.exception("The upload of step %d has failed.", step)
-            with self._changed:
-                if step not in self._keeping and not self._interrupted.is_set():
-                    self.store.remove(step)
-                step = self._uploading = self._next_upload()
-                self._changed.notify_all()
+                log.exception("Uploading the checkpoint of step %d failed.", step)
+            with self._condition:
+                if step not in self._kept_on_disk and not self._interrupted.is_set():
+                    self.store.remove(step)  # `add` spared it only for this upload
+                step = self._pop_next_upload()
+                self._uploading = step
+                self._condition.notify_all()
 
     def _upload(self, mirror: Mirror, step: int) -> None:
-        if step not in mirror.written():
-            began = time.monotonic()
-            checkpoint = Checkpoint.open(self.store.path(step), unread=("",))  # every name starts with ""
-            mirror.upload(checkpoint, self._interrupted)
-            self._on_upload(time.monotonic() - began)
+        """Upload a step's checkpoint, unless remote storage has it already."""
+        if step in mirror.written():
+            return
+        start = time.monotonic()
+        checkpoint = Checkpoint.open(self.store.path(step), unread=_ALL_FILES)
+        mirror.upload(checkpoint, self._interrupted)
+        self._on_upload(time.monotonic() - start)
 
     def _prune_remote(self, mirror: Mirror, best: int | None) -> None:
+        """Remove the remote checkpoints that are no longer needed."""
         remote = mirror.written()
-        if best in remote or best not in self.store.written():  # until the new best is there, the old one stays
-            mirror.keep_only(self._kept(remote, best))
+        if best not in remote and best in self.store.written():
+            return  # the previous best must stay until the new one has been uploaded
+        mirror.keep_only(self._steps_to_keep(remote, best))
 
-    def _kept(self, steps: list[int], best: int | None) -> set[int]:
-        newest = steps[-self._options.keep_last :] if self._options.keep_last else steps
-        return {*newest, *self.protected, *filter(None, [best])}
+    def _steps_to_keep(self, steps: list[int], best: int | None) -> set[int]:
+        """Return the last `checkpoint.keep_last` of these steps, the protected steps and the best step."""
+        keep_last = self._options.keep_last
+        kept = set(steps[-keep_last:] if keep_last else steps)
+        kept.update(self.protected)
+        if best:
+            kept.add(best)
+        return kept

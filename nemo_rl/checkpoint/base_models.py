@@ -1,6 +1,7 @@
-"""Where a run's copies of its first models lie, and how they come back from remote storage.
+"""Finding and downloading the copies of base models that a run keeps beside its checkpoints.
 
-A copy's name is a hash of its files, so one that is there already never needs to be sent again.
+A run copies a model that it will need again, such as the base under a LoRA adapter. `models/copies.py` makes the
+copies. Each is named by a hash of its files, so one that is already there never has to be transferred again.
 """
 
 import re
@@ -12,42 +13,51 @@ from typing import Any
 from nemo_rl.errors import UserError
 from nemo_rl.remote import download_folder, exists
 
-COPIES = "base_models"  # the folder, beside a run's checkpoints
-COPY_NOTE = "copy_of.json"  # in each copy. It is uploaded last, so a copy without it does not count
+COPIES = "base_models"  # the folder of copies, beside a run's checkpoints
+COPY_NOTE = "copy_of.json"  # a file in each copy. It is uploaded last, so a copy without it is incomplete
 
 
 def copies_needed(state: Mapping[str, Any], keys: Container[str] | None = None) -> list[str]:
-    """List the copies that a checkpoint with this state relies on: for the models of these keys, or else for all."""
-    models = [model for key, model in state.get("models", {}).items() if keys is None or key in keys]
-    names = {name for model in models for name in model.get("copies", ())}
+    """Return the names of the copies that a checkpoint's state refers to. `keys` limits them to some of its models."""
+    names = set()
+    for key, model in state.get("models", {}).items():
+        if keys is None or key in keys:
+            names.update(model.get("copies", ()))
+    # The names become paths, so nothing but a hash is accepted.
     return sorted(name for name in names if re.fullmatch(r"[0-9a-f]+", name))
 
 
 def download_copies(checkpoint_url: str, names: list[str], beside: Path) -> None:
-    """Put the copies that lie with a remote checkpoint beside its local folder, as they lie beside a run's own."""
+    """Download a remote checkpoint's copies of base models, and put them next to its local folder, `beside`."""
     for name in names:
         target = beside.parent / COPIES / name
-        if target.exists() or not (source := _remote_copy(checkpoint_url, name)):
+        if target.exists():
+            continue
+        source = _remote_copy(checkpoint_url, name)
+        if source is None:
             continue
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".partial_", dir=target.parent) as scratch:
-                download_folder(source, Path(scratch, name))
-                _move_unless_there(Path(scratch, name), target)
+                partial = Path(scratch, name)
+                download_folder(source, partial)
+                _move_unless_there(partial, target)
         except OSError as error:
             raise UserError(f"cannot download {source} to {target}: {error}") from error
 
 
 def _remote_copy(checkpoint_url: str, name: str) -> str | None:
-    """Return a copy's URL. A checkpoint that was copied there on its own has none, and relies on the original."""
+    """Return a copy's URL, or None if the checkpoint was uploaded without it and so needs the original model."""
+    # Drop the checkpoint's own folder from the URL, and the `replaced_*` folder above it if it was set aside.
     folder = re.sub(r"(/replaced_\w+)?/[^/]+$", "", checkpoint_url)
     url = f"{folder}/{COPIES}/{name}"
     return url if exists(f"{url}/{COPY_NOTE}") else None
 
 
 def _move_unless_there(source: Path, target: Path) -> None:
+    """Rename a folder. It is no error if another process has downloaded `target` in the meantime."""
     try:
         source.rename(target)
     except OSError:
-        if not target.exists():  # else another process has fetched it meanwhile
+        if not target.exists():
             raise

@@ -17,36 +17,40 @@ from nemo_rl.errors import UserError
 
 
 def describe(config: RunConfig, contents: dict[str, str]) -> dict[str, Any]:
-    """Return all that decides what a run learns, for its checkpoints. `contents` holds hashes of its inputs.
+    """Return everything that decides what a run learns, as a flat dict to store in its checkpoints.
 
-    A credential is only `<hidden>`. Any other value that `config.yaml` does not show is a `Digest`.
+    `contents` holds the hashes of the run's inputs. No secret is stored: a credential becomes `<hidden>`, and any other
+    value that `config.yaml` does not show becomes a `Digest`.
     """
-    algorithm = config.algorithm
-    others = set(ALGORITHMS) - {algorithm}
-    flat = flatten({name: value for name, value in config.as_compared().items() if name not in others})
-    options = {key: value for key, value in flat.items() if changes_the_result(key)}
+    other_algorithms = set(ALGORITHMS) - {config.algorithm}
+    sections = {name: value for name, value in config.as_compared().items() if name not in other_algorithms}
     shown = flatten(config.as_saved())
-    options = {key: _storable(key, value, shown) for key, value in options.items()}
-    return {"the algorithm": algorithm} | options | contents
+    description: dict[str, Any] = {"the algorithm": config.algorithm}
+    for key, value in flatten(sections).items():
+        if changes_the_result(key):
+            description[key] = _value_or_digest(key, value, shown)
+    return description | contents
 
 
 def refuse_changes(saved: dict[str, Any], current: dict[str, Any], checkpoint: str) -> None:
-    """Raise a `UserError` that lists how a checkpoint's description differs from this run's, if it does."""
-    keys = [key for key in saved | current if _is_compared(key, saved, current)]
-    changed = [key for key in keys if not _is_unchanged(key, saved, current)]
-    changes = [f"  {key}: {_change(saved.get(key), current.get(key), key)}" for key in changed]
+    """Compare two results of `describe`, a checkpoint's and this run's, and raise a `UserError` if they differ."""
+    changes = []
+    for key in saved | current:
+        if _is_compared(key, saved, current) and not _is_unchanged(key, saved, current):
+            changes.append(f"  {key}: {_describe_change(key, saved.get(key), current.get(key))}")
     if changes:
-        raise UserError(
-            "\n".join([f"this run differs from the one in {checkpoint}:", *changes])
-            + "\nSet checkpoint.allow_changes=true to resume anyway, checkpoint.resume=never to start afresh, "
+        advice = (
+            "Set checkpoint.allow_changes=true to resume anyway, checkpoint.resume=never to start afresh, "
             "or another name or logger.log_dir to keep the two apart."
         )
+        raise UserError("\n".join([f"this run differs from the one in {checkpoint}:", *changes, advice]))
 
 
 def _is_compared(key: str, saved: dict[str, Any], current: dict[str, Any]) -> bool:
-    """Whether a difference in this key counts as a change.
+    """Return whether a difference in this key counts as a change.
 
-    An option that the checkpoint's release did not have is no change, but a new argument to the reward is.
+    A key that only one side has is usually an option that the other side's release lacked, which is no change. It does
+    count in a section whose keys the user chooses, such as the arguments to a reward.
     """
     if key in saved and key in current:
         return True
@@ -55,7 +59,7 @@ def _is_compared(key: str, saved: dict[str, Any], current: dict[str, Any]) -> bo
     return bool(re.search("kwargs.|_overrides", key))
 
 
-def _storable(key: str, value: Any, shown: dict[str, Any]) -> Any:
+def _value_or_digest(key: str, value: Any, shown: dict[str, Any]) -> Any:
     """Return the value if the saved config shows it, and else its digest."""
     if value == HIDDEN:
         return value
@@ -67,19 +71,21 @@ def _storable(key: str, value: Any, shown: dict[str, Any]) -> Any:
 
 
 def _is_unchanged(key: str, saved: dict[str, Any], current: dict[str, Any]) -> bool:
+    """Return whether a key still has its saved value, as far as the checkpoint lets us tell."""
     before = saved.get(key)
     now = current.get(key)
     if isinstance(now, Digest):
         now = now.value
     if is_digest(before):
         return now == HIDDEN or is_digest_of(before, now)
-    # The first release hid a whole mapping for its name, so nothing is known of the keys in it.
+    # The first release hid a whole mapping if its name looked secret, so nothing is known of the keys in it.
     if any(key.startswith(f"{other}.") for other, value in saved.items() if value == HIDDEN):
         return True
     return _is_equal_where_known(before, now)
 
 
 def _is_equal_where_known(before: Any, now: Any) -> bool:
+    """Compare two values, and let `<hidden>` at any depth equal anything."""
     if HIDDEN in (before, now):
         return True
     if isinstance(before, list) and isinstance(now, list):
@@ -91,11 +97,12 @@ def _is_equal_where_known(before: Any, now: Any) -> bool:
     return before == now
 
 
-def _change(before: Any, now: Any, key: str) -> str:
-    """Word a change without showing a hidden value, of which an earlier release may have stored the old one."""
+def _describe_change(key: str, before: Any, now: Any) -> str:
+    """Return a change as `old -> new`, without showing a secret."""
     if is_digest(now):
         return f"{now['shown']} has another value than it had"
     if is_digest(before):
         return f"{before['shown']} -> {now!r}"
+    # An earlier release may have stored a secret in plain text.
     name = key.rpartition(".")[2] if "kwargs." in key else ""
     return f"{hide_secrets(before, name)!r} -> {now!r}"

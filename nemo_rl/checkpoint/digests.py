@@ -1,4 +1,4 @@
-"""What a checkpoint keeps of a hidden value, so that a resume can tell whether it has changed."""
+"""Hashes of secret config values, with which a resumed run can tell whether they have changed."""
 
 import hashlib
 import json
@@ -9,9 +9,9 @@ _FIELDS = {"shown", "salt", "scrypt"}
 
 
 class Digest(dict[str, str]):
-    """A salted, slow hash of a value, beside the form in which the value is shown.
+    """A salted, slow hash of a value, together with the text that `config.yaml` shows in its place.
 
-    As a dict it goes into a manifest. The value itself stays in memory, to be checked against a manifest's digest.
+    Only the dict is written to a manifest. The attribute `value` stays in memory, to be compared with a saved digest.
     """
 
     def __init__(self, value: Any, shown: str) -> None:
@@ -21,10 +21,12 @@ class Digest(dict[str, str]):
 
 
 def is_digest(saved: Any) -> TypeGuard[dict[str, str]]:
+    """Return whether a value is a `Digest`, or one that was read back from a manifest as a plain dict."""
     return isinstance(saved, dict) and saved.keys() == _FIELDS
 
 
 def is_digest_of(saved: dict[str, str], value: Any) -> bool:
+    """Return whether a saved digest was made from this value."""
     return _scrypt(value, saved["salt"]) == saved["scrypt"]
 
 

@@ -9,7 +9,7 @@ import xxhash
 
 Checksums = dict[Path, str]
 
-_READERS = 8
+_READER_THREADS = 8
 
 
 def checksum(path: Path) -> str:
@@ -30,7 +30,7 @@ def checksums(paths: Sequence[Path]) -> dict[Path, str | OSError]:
         except OSError as error:
             return error
 
-    with ThreadPoolExecutor(_READERS, "checksum") as threads:
+    with ThreadPoolExecutor(_READER_THREADS, "checksum") as threads:
         return dict(zip(paths, threads.map(read, paths), strict=True))
 
 

@@ -20,6 +20,7 @@ def box_at(start: Sequence[int], size: Sequence[int]) -> Box:
 
 
 def size_of(box: Box) -> tuple[int, ...]:
+    """Return a box's length in each dimension."""
     return tuple(span.stop - span.start for span in box)
 
 
@@ -31,7 +32,8 @@ def overlap(a: Box, b: Box) -> Box | None:
 
 def within(box: Box, outer: Box) -> Box:
     """Return `box` relative to `outer`, as an index into a tensor that holds only `outer`."""
-    return box_at([x.start - y.start for x, y in zip(box, outer, strict=True)], size_of(box))
+    start = [span.start - outer_span.start for span, outer_span in zip(box, outer, strict=True)]
+    return box_at(start, size_of(box))
 
 
 class Shard(NamedTuple):
@@ -44,9 +46,10 @@ class Shard(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Says that the region `local` of a rank's tensor is the region `box` of a full tensor with this name and shape.
+    """A mapping from the region `local` of a rank's tensor to the region `box` of a full tensor.
 
-    The full tensor may have more leading dimensions, as when experts are stacked.
+    `name` and `shape` are those of the full tensor, which may have more leading dimensions, as when experts are
+    stacked. A block describes only the layout. `cut` applies it to a tensor, which gives a `Shard`.
     """
 
     name: str
@@ -56,6 +59,7 @@ class Block(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
+        """Whether the block covers the full tensor."""
         return size_of(self.box) == self.shape
 
     @classmethod
@@ -92,7 +96,8 @@ def cut(blocks: Iterable[Block], tensor: Tensor, start: Sequence[int] | None = N
         inner = within(common, block.local)
         corner = [outer.start + span.start for outer, span in zip(block.box[extra_dims:], inner, strict=True)]
         box = block.box[:extra_dims] + box_at(corner, size_of(common))
-        view = tensor.detach()[(None,) * extra_dims + within(common, held)]
+        new_axes = (None,) * extra_dims  # so that the view has as many dimensions as the full tensor
+        view = tensor.detach()[new_axes + within(common, held)]
         shards.append(Shard(block.name, block.shape, box, view))
     return shards
 
@@ -106,6 +111,7 @@ class LazyTensor:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "LazyTensor":
+        """Wrap a tensor that is already in memory."""
         return cls(tuple(tensor.shape), tensor.detach().__getitem__)
 
     @classmethod
@@ -118,7 +124,8 @@ class LazyTensor:
                 common = overlap(place, box)
                 if common is None:
                     continue
-                values = piece.read(within(common, place)[len(box) - len(piece.shape) :])
+                missing_dims = len(box) - len(piece.shape)
+                values = piece.read(within(common, place)[missing_dims:])
                 if common == box:
                     return values.reshape(size_of(box))
                 if result is None:
@@ -134,7 +141,7 @@ class LazyTensor:
         return self.read(box_at([0] * len(self.shape), self.shape))
 
 
-Weights = dict[str, LazyTensor]
+Weights = dict[str, LazyTensor]  # a model's full tensors, by name
 
 
 @torch.no_grad()

@@ -1,4 +1,8 @@
-"""A folder of `step_N` checkpoints, each of which is whole or not there."""
+"""Checkpoints on disk, as `step_N` folders.
+
+A checkpoint is written under a temporary name and renamed once it is complete, so a kill never leaves half of one. Its
+manifest lists each file's size and checksum, so later damage is noticed too.
+"""
 
 import json
 import logging
@@ -21,41 +25,62 @@ log = logging.getLogger("nemo_rl")
 
 FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
-FOR_TRAINING = ("policy/optimizer/", "critic/", "reference")  # what is not needed to use the model
+# The prefixes of the files that only further training needs. Loading the model does not read them.
+FOR_TRAINING = ("policy/optimizer/", "critic/", "reference")
 
-Check = Callable[["Checkpoint"], None]  # raises DamagedCheckpoint
+# Called by `Checkpoint.open` in place of reading the shard files. It raises `DamagedCheckpoint` to reject a checkpoint.
+Check = Callable[["Checkpoint"], None]
 
 
 class DamagedCheckpoint(UserError):
-    pass
+    """A checkpoint lacks a file, or has one that has changed since it was written."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One saved step of a run.
+
+    Attributes:
+        folder: Where it is on the disk.
+        step: The step after which it was saved.
+        state: The run's state other than tensors, from the manifest.
+        files: The paths of its files relative to `folder`, without the manifest.
+        unverified: The expected checksums of the shard files that have not been read yet.
+    """
+
     folder: Path
     step: int
     state: dict[str, Any]
     files: tuple[str, ...]
-    unverified: dict[str, str] = field(default_factory=dict)  # the checksums of shard files that were not read
+    unverified: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def open(cls, folder: Path, unread: tuple[str, ...] = (), check: Check | None = None) -> "Checkpoint":
-        """Verify the size and the checksum of every file but those whose names start with one of `unread`.
+        """Read the checkpoint in a folder, and verify the size and the checksum of its files.
 
-        Shard files are nearly all of the bytes. If `check` is given, it is called in place of reading them, and
-        the caller must have them verified before it uses them.
+        Args:
+            folder: The checkpoint's own folder.
+            unread: Files whose names start with one of these prefixes are not verified, and may be missing.
+            check: If given, it is called in place of reading the shard files, which are nearly all of the bytes. The
+                caller must then have them verified before it uses them.
         """
         try:
             manifest = read_manifest(folder)
-            for name, size in manifest["files"].items():
-                if not name.startswith(unread) and (actual := (folder / name).stat().st_size) != size:
-                    raise ValueError(f"{name} should have {size} bytes, and has {actual}")
-            expected = {name: own for name, own in manifest["checksums"].items() if not name.startswith(unread)}
-            shards = {name: own for name, own in expected.items() if Path(name).match("rank_*.safetensors")}
-            checkpoint = cls(folder, manifest["step"], manifest["state"], tuple(manifest["files"]), shards)
+            _verify_sizes(folder, manifest["files"], unread)
+            shard_checksums = {}
+            other_checksums = {}
+            for name, checksum in manifest["checksums"].items():
+                if name.startswith(unread):
+                    continue
+                if Path(name).match("rank_*.safetensors"):
+                    shard_checksums[name] = checksum
+                else:
+                    other_checksums[name] = checksum
+            files = tuple(manifest["files"])
+            checkpoint = cls(folder, manifest["step"], manifest["state"], files, unverified=shard_checksums)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{folder} is not a whole checkpoint: {error}") from error
-        checkpoint._verify({name: own for name, own in expected.items() if name not in shards})
+        checkpoint._verify_checksums(other_checksums)
         if check:
             check(checkpoint)
             return checkpoint
@@ -67,34 +92,38 @@ class Checkpoint:
         return yaml.safe_load((self.folder / "config.yaml").read_bytes())
 
     def verify_shards(self, found: Mapping[Path, str | OSError] | None = None) -> None:
-        """Read the shard files that `open` has left, unless `found` has what others have read."""
-        self._verify(self.unverified, found)
+        """Verify the shard files that `open` did not read. Pass `found` if workers have computed their checksums."""
+        self._verify_checksums(self.unverified, found)
 
-    def _verify(self, expected: dict[str, str], found: Mapping[Path, str | OSError] | None = None) -> None:
+    def _verify_checksums(self, expected: dict[str, str], found: Mapping[Path, str | OSError] | None = None) -> None:
         paths = {name: self.folder.absolute() / name for name in expected}
         if found is None:
             found = checksums(list(paths.values()))
         for name, path in paths.items():
-            if found[path] != expected[name]:
-                changed = ValueError(f"{name} has changed since it was written: its checksum is wrong")
-                cause = error if isinstance(error := found[path], OSError) else changed
-                raise DamagedCheckpoint(f"{self.folder} is not a whole checkpoint: {cause}") from cause
+            actual = found[path]
+            if actual == expected[name]:
+                continue
+            cause = actual if isinstance(actual, OSError) else _wrong_checksum(name)
+            raise DamagedCheckpoint(f"{self.folder} is not a whole checkpoint: {cause}") from cause
 
 
 class CheckpointStore:
+    """A folder of checkpoints. To save one, write its files inside `staging`, and then call `commit`."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def path(self, step: int) -> Path:
+        """Return the folder of a step's checkpoint, which may not exist."""
         return self.folder / f"step_{step}"
 
     def steps(self) -> list[Path]:
-        """The `step_N` folders, oldest first, whole or not."""
+        """Return all `step_N` folders, oldest first, including damaged ones."""
         found = [path for path in self.folder.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name)]
         return sorted((path for path in found if path.is_dir()), key=step_of)
 
     def written(self) -> list[int]:
-        """The steps that have a manifest. Other folders of such a name are not ours."""
+        """Return the steps that have a manifest, oldest first. A `step_N` folder without one is not ours."""
         return [step_of(folder) for folder in self.steps() if (folder / MANIFEST).exists()]
 
     def newest(self, unread: tuple[str, ...] = (), check: Check | None = None) -> Checkpoint | None:
@@ -103,16 +132,19 @@ class CheckpointStore:
             try:
                 return Checkpoint.open(folder, unread, check)
             except DamagedCheckpoint as error:
-                log.warning("%s. It is passed over.", error)
+                log.warning("%s. Skipping this checkpoint.", error)
         return None
 
     @contextmanager
     def staging(self, step: int) -> Iterator[Path]:
-        """A folder to fill and commit. Its name is new, so that a lost worker which wakes up cannot write into it."""
+        """Yield a temporary folder for a checkpoint's files. It is deleted unless the block commits it.
+
+        Its name is new each time, so a worker that was given up for lost cannot wake up and write into it.
+        """
         for leftover in self.folder.glob(".partial*"):
             if re.fullmatch(r"\.partial(_[0-9a-f]{8})?", leftover.name):
                 shutil.rmtree(leftover, ignore_errors=True)
-        partial = self._unused_name()
+        partial = self._temporary_path()
         try:
             partial.mkdir(parents=True)
             yield partial
@@ -122,66 +154,88 @@ class CheckpointStore:
             shutil.rmtree(partial, ignore_errors=True)
 
     def commit(self, partial: Path, step: int, state: dict[str, Any], sealed: Checksums) -> Checkpoint:
-        """The folder gets its name only once it is on the disk. `sealed` has the files that workers have written."""
-        files = {path.absolute() for path in partial.rglob("*") if path.is_file()} | set(sealed)
-        named = {str(path.relative_to(partial.absolute())): path for path in sorted(files)}
+        """Write a staged checkpoint's manifest, flush everything to the disk, and rename the folder to `step_N`.
+
+        Args:
+            partial: The folder from `staging`.
+            step: The step that it holds.
+            state: The run's state, to be stored in the manifest as JSON.
+            sealed: The checksums of the files that workers have written and flushed. These are not read again.
+        """
+        paths = {path.absolute() for path in partial.rglob("*") if path.is_file()}
+        paths.update(sealed)
+        files = {str(path.relative_to(partial.absolute())): path for path in sorted(paths)}
         manifest = {
             "format_version": FORMAT_VERSION,
             "step": step,
             "state": state,
-            "files": {name: path.stat().st_size for name, path in named.items()},
-            "checksums": {name: sealed.get(path) or seal(path) for name, path in named.items()},
+            "files": {name: path.stat().st_size for name, path in files.items()},
+            "checksums": {name: sealed.get(path) or seal(path) for name, path in files.items()},
         }
-        text = json.dumps(manifest | {"checksum": _checksum_of(manifest)}, indent=1)
-        (partial / MANIFEST).write_text(text, encoding="utf-8")
-        for path in [partial / MANIFEST, *filter(Path.is_dir, partial.rglob("*")), partial]:
+        manifest["checksum"] = _checksum_of(manifest)
+        (partial / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        subfolders = [path for path in partial.rglob("*") if path.is_dir()]
+        for path in [partial / MANIFEST, *subfolders, partial]:
             flush(path)
         partial.rename(self.path(step))
         flush(self.folder)
-        return Checkpoint(self.path(step), step, state, tuple(named))
+        return Checkpoint(self.path(step), step, state, tuple(files))
 
     def keep_only(self, steps: Container[int | None]) -> None:
+        """Delete the checkpoints of all other steps."""
         for step in self.written():
             if step not in steps:
                 self.remove(step)
 
     def remove(self, step: int) -> None:
-        """Delete a checkpoint, but no file that someone has added to its folder. A kill leaves no half of one."""
+        """Delete a checkpoint, but no file that someone has added to its folder.
+
+        The folder is renamed, or its manifest is deleted, before anything else. So a kill cannot leave a partly deleted
+        folder that still counts as a checkpoint.
+        """
         folder = self.path(step)
-        if folder.is_symlink():  # no run makes one
+        if folder.is_symlink():  # runs make no such links, so this one is the user's
             return
         try:
-            own = {folder / name for name in (MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"])}
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            own_files = {folder / name for name in (MANIFEST, *manifest["files"])}
             present = {path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()}
-            if present <= own:
-                shutil.rmtree(folder.rename(self._unused_name()), ignore_errors=True)
+            if present <= own_files:
+                renamed = folder.rename(self._temporary_path())
+                shutil.rmtree(renamed, ignore_errors=True)
                 return
-            (folder / MANIFEST).unlink()  # first, so that what is left no longer counts
-            for path in own & present:
+            (folder / MANIFEST).unlink()
+            for path in own_files & present:
                 path.unlink(missing_ok=True)
             for path in sorted(folder.rglob("*"), reverse=True):
-                with suppress(OSError):  # a file, or a folder with one
+                with suppress(OSError):  # only empty folders go
                     path.rmdir()
         except (OSError, ValueError, KeyError, TypeError) as error:
             log.warning("Cannot remove %s: %s", folder, error)
 
     def link(self, name: str, step: int | None) -> None:
-        """Point `name` at a step, or at none. What has that name and is not such a link stays."""
+        """Point the symbolic link `name` at a step's folder, or remove the link if `step` is None.
+
+        If the user has put something else under that name, it is left alone.
+        """
         path = self.folder / name
-        new = self.folder / ".link"
-        if not (str(path.readlink()).startswith("step_") if path.is_symlink() else not path.exists()):
+        if path.is_symlink():
+            if not str(path.readlink()).startswith("step_"):
+                return
+        elif path.exists():
             return
         if step is None:
             path.unlink(missing_ok=True)
             return
+        new_link = self.folder / ".link"  # renaming it over the old link is atomic
         try:
-            new.unlink(missing_ok=True)
-            new.symlink_to(self.path(step).name)
-            new.replace(path)
+            new_link.unlink(missing_ok=True)
+            new_link.symlink_to(self.path(step).name)
+            new_link.replace(path)
         except OSError as error:  # some file systems have no links
             log.warning("Cannot link %s to step %d: %s", path, step, error.strerror)
 
-    def _unused_name(self) -> Path:
+    def _temporary_path(self) -> Path:
         return self.folder / f".partial_{uuid.uuid4().hex[:8]}"
 
 
@@ -189,27 +243,44 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     """Read a checkpoint's manifest, and verify its format version and its own checksum."""
     manifest = json.loads((folder / MANIFEST).read_bytes())
     version = manifest["format_version"]
-    written = manifest.pop("checksum", None)
-    # With this format's checksum, it is the version itself that is damaged.
-    if version > FORMAT_VERSION and written != _checksum_of(manifest | {"format_version": FORMAT_VERSION}):
-        raise UserError(f"{folder} was written by a newer release (format {version})")
-    if written != _checksum_of(manifest):
-        raise ValueError(f"{MANIFEST} has changed since it was written: its checksum is wrong")
+    stored_checksum = manifest.pop("checksum", None)
+    if version > FORMAT_VERSION:
+        # If the checksum fits once our version is put back, the version number is not newer but damaged.
+        as_our_version = manifest | {"format_version": FORMAT_VERSION}
+        if stored_checksum != _checksum_of(as_our_version):
+            raise UserError(f"{folder} was written by a newer release (format {version})")
+    if stored_checksum != _checksum_of(manifest):
+        raise _wrong_checksum(MANIFEST)
     return manifest
 
 
 def step_of(path: Path) -> int:
+    """Return the N of a `step_N` folder."""
     return int(path.name.removeprefix("step_"))
 
 
 def find_checkpoint(path: Path, unread: tuple[str, ...] = FOR_TRAINING, check: Check | None = None) -> Checkpoint:
-    """The checkpoint at `path`, or the newest in the checkpoint folder or run folder there."""
+    """Open the checkpoint at `path`, or the newest one if `path` is a folder of checkpoints or a run's folder."""
     if (path / MANIFEST).exists():
         return Checkpoint.open(path, unread, check)
     for folder in (path, path / "checkpoints"):
-        if checkpoint := CheckpointStore(folder).newest(unread, check):
+        checkpoint = CheckpointStore(folder).newest(unread, check)
+        if checkpoint:
             return checkpoint
     raise UserError(f"there is no checkpoint in {path}")
+
+
+def _verify_sizes(folder: Path, sizes: Mapping[str, int], unread: tuple[str, ...]) -> None:
+    for name, expected in sizes.items():
+        if name.startswith(unread):
+            continue
+        actual = (folder / name).stat().st_size
+        if actual != expected:
+            raise ValueError(f"{name} should have {expected} bytes, but has {actual}")
+
+
+def _wrong_checksum(name: str) -> ValueError:
+    return ValueError(f"{name} has changed since it was written: its checksum is wrong")
 
 
 def _checksum_of(manifest: dict[str, Any]) -> str:

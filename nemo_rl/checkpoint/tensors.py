@@ -33,22 +33,25 @@ class Files:
 
     def __init__(self) -> None:
         self._open: dict[Path, Any] = {}
-        self._mapped = 0
+        self._mapped_bytes = 0
 
     def list(self, path: Path) -> tuple[Weights, dict[str, str]]:
         """Return a file's tensors, without reading them, and its metadata."""
         with safe_open(path, "pt") as file:
-            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-            return {key: LazyTensor(shapes[key], partial(self._read, path, key)) for key in shapes}, file.metadata()
+            tensors = {}
+            for key in file.keys():  # noqa: SIM118
+                shape = tuple(file.get_slice(key).get_shape())
+                tensors[key] = LazyTensor(shape, read=partial(self._read, path, key))
+            return tensors, file.metadata()
 
     def _read(self, path: Path, key: str, box: Box) -> Tensor:
         if path not in self._open:
             self._open[path] = safe_open(path, "pt")
         tensor = self._open[path].get_tensor(key)
-        self._mapped += tensor.nbytes
-        if self._mapped > _MAPPED_BYTES:
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > _MAPPED_BYTES:
             self._open = {}
-            self._mapped = 0
+            self._mapped_bytes = 0
         return tensor[box]
 
 
@@ -58,10 +61,7 @@ def write_shards(contents: Mapping[Path, list[Shard]], rank: int, in_background:
     The shards may be changed as soon as this returns, because a background save first copies them to the CPU.
     """
     if in_background:
-        contents = {
-            folder: [shard._replace(tensor=shard.tensor.to("cpu", copy=True)) for shard in shards]
-            for folder, shards in contents.items()
-        }
+        contents = {folder: _copy_to_cpu(shards) for folder, shards in contents.items()}
 
     def write() -> Checksums:
         written = Checksums()
@@ -75,6 +75,10 @@ def write_shards(contents: Mapping[Path, list[Shard]], rank: int, in_background:
     if not in_background:
         writing.result()
     return writing
+
+
+def _copy_to_cpu(shards: Iterable[Shard]) -> list[Shard]:
+    return [shard._replace(tensor=shard.tensor.to("cpu", copy=True)) for shard in shards]
 
 
 def _save_shards(shards: Iterable[Shard], folder: Path, rank: int) -> Checksums:
@@ -113,15 +117,22 @@ def open_shards(folder: Path, expected: Mapping[str, Sequence[int]], *, strict: 
             if entry["shape"] == list(expected[name]):
                 pieces[name].append((box_at(entry["offsets"], tensor.shape), tensor))
             elif strict:
-                raise UserError(f"{folder} is of another model: its {name} has the shape {entry['shape']}")
-    counts = {name: sum(math.prod(size_of(box)) for box, _ in pieces[name]) for name in expected}
-    missing = [name for name, shape in expected.items() if counts[name] != math.prod(shape)]
+                raise UserError(f"{folder} belongs to another model: its {name} has the shape {entry['shape']}")
+    weights = {}
+    missing = []
+    for name, shape in expected.items():
+        saved_elements = sum(math.prod(size_of(box)) for box, _ in pieces[name])
+        if saved_elements == math.prod(shape):
+            weights[name] = LazyTensor.joined(shape, pieces[name])
+        else:
+            missing.append(name)
     if missing and strict:
-        raise UserError(f"{folder} is damaged or of another model: it lacks {', '.join(missing[:5])}")
-    return {name: LazyTensor.joined(shape, pieces[name]) for name, shape in expected.items() if name not in missing}
+        raise UserError(f"{folder} is damaged or belongs to another model: it lacks {', '.join(missing[:5])}")
+    return weights
 
 
 def _group_into_files(shards: Iterable[Shard]) -> Iterator[list[Shard]]:
+    """Yield the shards in groups of about one file's size."""
     group = []
     size = 0
     for shard in shards:

@@ -37,25 +37,29 @@ class Verifier:
             if workers is None:
                 checkpoint.verify_shards()
             elif checkpoint.unverified:
-                shares = _share_out([checkpoint.folder.absolute() / name for name in checkpoint.unverified], workers)
-                answers = workers.map("checksums", lambda rank: [shares[rank]])
-                checkpoint.verify_shards({path: found for answer in answers for path, found in answer.items()})
+                files = [checkpoint.folder.absolute() / name for name in checkpoint.unverified]
+                checkpoint.verify_shards(_checksums_on_workers(files, workers))
         except DamagedCheckpoint as error:
             self._damage[checkpoint.folder.resolve()] = str(error)
             raise
 
 
-def _share_out(files: list[Path], workers: WorkerGroup) -> list[list[Path]]:
-    """Return each rank's files. Dealing them out from the largest down gives the ranks about equal bytes."""
+def _checksums_on_workers(files: list[Path], workers: WorkerGroup) -> dict[Path, str | OSError]:
+    """Split the files among the ranks, and return each file's checksum or the error that reading it raised."""
+    # Dealing the files out from the largest down gives each rank about the same number of bytes.
     by_size = sorted(files, key=lambda file: file.stat().st_size if file.exists() else 0, reverse=True)
-    return [by_size[rank :: len(workers)] for rank in range(len(workers))]
+    files_of_rank = [by_size[rank :: len(workers)] for rank in range(len(workers))]
+    found: dict[Path, str | OSError] = {}
+    for rank_checksums in workers.map("checksums", lambda rank: [files_of_rank[rank]]):
+        found.update(rank_checksums)
+    return found
 
 
 class _DamagedModel(DamagedCheckpoint):
     """The workers have found damage in a checkpoint that was given as a model."""
 
 
-class _Models:
+class _ModelCheckpoints:
     """The checkpoints that one run or evaluation uses as models."""
 
     def __init__(self) -> None:
@@ -64,7 +68,7 @@ class _Models:
         self.verified: set[Path] = set()
 
 
-_models: ContextVar[_Models | None] = ContextVar("models", default=None)
+_models: ContextVar[_ModelCheckpoints | None] = ContextVar("models", default=None)
 
 
 def workers_verify_models(entry_point: Callable[P, T]) -> Callable[P, T]:
@@ -76,7 +80,7 @@ def workers_verify_models(entry_point: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(entry_point)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        models = _Models()
+        models = _ModelCheckpoints()
         token = _models.set(models)
         try:
             while True:
@@ -91,7 +95,7 @@ def workers_verify_models(entry_point: Callable[P, T]) -> Callable[P, T]:
 
 
 def check_model(checkpoint: Checkpoint) -> None:
-    """Leave the shards of a model's checkpoint to `verify_models`, or verify them now if no workers will start."""
+    """Queue a model's checkpoint for `verify_models`, or verify its shards now if no workers will start."""
     models = _models.get()
     if models is None:
         checkpoint.verify_shards()
@@ -102,7 +106,7 @@ def check_model(checkpoint: Checkpoint) -> None:
 
 
 def verify_models(workers: WorkerGroup | None) -> None:
-    """Verify the checkpoints that `check_model` has left, each once however many roles load it."""
+    """Verify the checkpoints that `check_model` has queued. Each is read once, however many roles load it."""
     models = _models.get()
     if models is None:
         return
