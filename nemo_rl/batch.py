@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nemo_rl.errors import UserError
 
+# The method that adds each optional column, for the error that a missing column gives.
 _ADDED_BY = {
     "advantages": "run.add_advantages",
     "returns": "run.add_advantages",
@@ -25,7 +26,7 @@ class MissingColumn(KeyError):
     """A batch was asked for a column that it does not have."""
 
     def __str__(self) -> str:
-        return str(self.args[0])
+        return str(self.args[0])  # `KeyError` would put the message in quotes
 
 
 def require_one_each(values: object, count: int, unit: str, what: str, hint: str = "") -> None:
@@ -112,37 +113,41 @@ class Batch:
 
         if any(sample.trained[0] for sample in samples):
             raise ValueError("a sample's first token has no context, so it cannot be trained")
+        column_names = dict.fromkeys(name for sample in samples for name in sample.columns)
         columns = {}
-        for name in dict.fromkeys(name for sample in samples for name in sample.columns):
+        for name in column_names:
             rows = [s.columns[name] if name in s.columns else np.zeros(len(s.tokens)) for s in samples]
             columns[name] = join(rows, torch.float32)
         columns["tokens"] = join([s.tokens for s in samples], torch.int64)
         columns["trained"] = join([s.trained for s in samples], torch.bool)
-        scalars = {
-            name: torch.tensor([s.scalars[name] for s in samples], dtype=torch.float64) for name in samples[0].scalars
-        }
+        scalars = {}
+        for name in samples[0].scalars:
+            scalars[name] = torch.tensor([s.scalars[name] for s in samples], dtype=torch.float64)
         scalars["group"] = torch.tensor([s.group for s in samples])
         scalars["episode"] = torch.tensor([s.episode for s in samples])
-        return cls(torch.tensor([len(s.tokens) for s in samples]), columns, scalars)
+        lengths = torch.tensor([len(s.tokens) for s in samples])
+        return cls(lengths, columns, scalars)
 
     def __len__(self) -> int:
         """Return the number of samples."""
         return len(self.lengths)
 
     def __getitem__(self, column: str) -> Tensor:
-        if column not in self.columns:
-            hint = f"`{_ADDED_BY[column]}` adds it" if column in _ADDED_BY else f"It has {', '.join(self.columns)}"
-            if column in self.scalars:
-                hint = f"There is one for each sample, in `batch.scalars[{column!r}]`"
-            raise MissingColumn(f"The batch has no column `{column}`. {hint}.")
-        return self.columns[column]
+        if column in self.columns:
+            return self.columns[column]
+        if column in self.scalars:
+            hint = f"There is one for each sample, in `batch.scalars[{column!r}]`"
+        elif column in _ADDED_BY:
+            hint = f"`{_ADDED_BY[column]}` adds it"
+        else:
+            hint = f"It has {', '.join(self.columns)}"
+        raise MissingColumn(f"The batch has no column `{column}`. {hint}.")
 
     def with_columns(self, **columns: Tensor) -> "Batch":
         """Return a batch with these per-token columns added or replaced."""
-        # Not the sum of the lengths, for which a GPU would have to be waited on.
-        tokens = len(self["tokens"])
+        num_tokens = len(self["tokens"])  # summing `lengths` instead would wait for the GPU
         for name, column in columns.items():
-            require_one_each(column, tokens, "tokens", f"The column `{name}`")
+            require_one_each(column, num_tokens, "tokens", f"The column `{name}`")
         return replace(self, columns=self.columns | columns)
 
     def with_scalars(self, **scalars: Tensor) -> "Batch":
@@ -165,13 +170,15 @@ class Batch:
 
     def sum_per_sample(self, per_token: Tensor) -> Tensor:
         """Sum a per-token tensor over each sample's tokens."""
-        owners = self.spread(torch.arange(len(self), device=per_token.device))
-        return per_token.new_zeros(len(self)).index_add(0, owners, per_token)
+        sample_of_token = self.spread(torch.arange(len(self), device=per_token.device))
+        return per_token.new_zeros(len(self)).index_add(0, sample_of_token, per_token)
 
     def sum_per_episode(self, per_token: Tensor) -> Tensor:
         """Sum a per-token tensor over each episode, and return for each sample the sum of its episode."""
-        episodes, owners = self.scalars["episode"].unique(return_inverse=True)
-        return per_token.new_zeros(len(episodes)).index_add(0, self.spread(owners), per_token)[owners]
+        episodes, episode_of_sample = self.scalars["episode"].unique(return_inverse=True)
+        episode_of_token = self.spread(episode_of_sample)
+        sums = per_token.new_zeros(len(episodes)).index_add(0, episode_of_token, per_token)
+        return sums[episode_of_sample]
 
     def mean_per_sample(self, per_token: Tensor) -> Tensor:
         """Average a per-token tensor over each sample's tokens. A sample without tokens gets 0."""
@@ -181,7 +188,8 @@ class Batch:
         """Return the indices of these samples' tokens in the columns."""
         chosen = torch.as_tensor(samples, dtype=torch.int64)
         lengths = self.lengths[chosen]
-        shifts = self._starts[chosen] - (lengths.cumsum(0) - lengths)
+        starts_in_result = lengths.cumsum(0) - lengths
+        shifts = self._starts[chosen] - starts_in_result
         return torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
 
     def select(self, samples: Sequence[int] | Tensor) -> "Batch":
@@ -190,7 +198,8 @@ class Batch:
         chosen = chosen.nonzero()[:, 0] if chosen.dtype == torch.bool else chosen.long()
         tokens = self.token_indices(chosen)
         columns = {name: column[tokens] for name, column in self.columns.items()}
-        return Batch(self.lengths[chosen], columns, {name: scalar[chosen] for name, scalar in self.scalars.items()})
+        scalars = {name: scalar[chosen] for name, scalar in self.scalars.items()}
+        return Batch(self.lengths[chosen], columns, scalars)
 
     def trained_only(self) -> "Batch":
         """Return the same samples without their untrained tokens, so that a loss needs no mask."""
@@ -201,7 +210,8 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         """Return the batch on another device."""
         columns = {name: column.to(device) for name, column in self.columns.items()}
-        return Batch(self.lengths.to(device), columns, {name: s.to(device) for name, s in self.scalars.items()})
+        scalars = {name: scalar.to(device) for name, scalar in self.scalars.items()}
+        return Batch(self.lengths.to(device), columns, scalars)
 
     def groups(self, samples: Sequence[int] | None = None) -> list[list[int]]:
         """Return the sample indices of each group, in order of first appearance. `samples` limits them to a subset."""
@@ -211,15 +221,17 @@ class Batch:
         """Return the sample indices of each episode, in order of first appearance."""
         return self._members("episode", None)
 
-    def _members(self, kind: str, samples: Sequence[int] | None) -> list[list[int]]:
+    def _members(self, scalar: str, samples: Sequence[int] | None) -> list[list[int]]:
+        """Group sample indices by their value of a scalar."""
         members: dict[int, list[int]] = {}
-        owners = self.scalars[kind].tolist()
+        ids = self.scalars[scalar].tolist()
         if samples is None:
             samples = range(len(self))
         for index in samples:
-            members.setdefault(owners[index], []).append(index)
+            members.setdefault(ids[index], []).append(index)
         return list(members.values())
 
     @cached_property
     def _starts(self) -> Tensor:
+        """The index of each sample's first token in the columns."""
         return self.lengths.cumsum(0) - self.lengths

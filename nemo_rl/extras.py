@@ -22,34 +22,37 @@ _GROUPS = {
 
 def requirements(extra: str) -> list[Requirement]:
     """Return the packages that an extra needs on this platform and Python. The extra `""` means the core packages."""
-
-    def applies(needed: Requirement, extra: str) -> bool:
-        return not needed.marker or needed.marker.evaluate({"extra": extra})
-
     if extra in _GROUPS:
-        return [each for each in map(Requirement, _GROUPS[extra]) if applies(each, "")]
-    declared = map(Requirement, metadata.requires("nemo-rl") or [])
-    needed = [each for each in declared if applies(each, extra)]
-    if extra:
-        return [each for each in needed if not applies(each, "")]
-    return needed
+        packages = [Requirement(text) for text in _GROUPS[extra]]
+        return [package for package in packages if _is_needed(package, extra="")]
+    declared = [Requirement(text) for text in metadata.requires("nemo-rl") or []]
+    needed = [package for package in declared if _is_needed(package, extra)]
+    if not extra:
+        return needed
+    # The core packages are needed with any extra, and are not part of it.
+    return [package for package in needed if not _is_needed(package, extra="")]
+
+
+def _is_needed(package: Requirement, extra: str) -> bool:
+    """Return whether installing this extra on this platform and Python installs the package."""
+    return not package.marker or package.marker.evaluate({"extra": extra})
 
 
 def how_to_install(extra: str) -> str:
     """Return a sentence for an error message that says how to install an extra."""
     if not requirements(extra):
         return "It is not made for this platform or this Python."
-    command, place = _installer(extra)
+    command, where = _install_command(extra)
     if extra != TRANSFORMER_ENGINE:
-        return f"Run `{shlex.join(command)}`{place}."
+        return f"Run `{shlex.join(command)}`{where}."
     # The CUDA toolkit lacks these headers, and torch's wheels have them.
     wheels = Path(sysconfig.get_path("purelib"), "nvidia")
     headers = shlex.quote(f"{wheels}/cudnn/include:{wheels}/nccl/include")
-    return f"With g++ and the CUDA 13 toolkit, run `CPATH={headers} {shlex.join(command)}`{place}."
+    return f"With g++ and the CUDA 13 toolkit, run `CPATH={headers} {shlex.join(command)}`{where}."
 
 
-def _installer(extra: str) -> tuple[list[str], str]:
-    """Return the command, and the words that say where to run it."""
+def _install_command(extra: str) -> tuple[list[str], str]:
+    """Return the command that installs an extra, and a phrase that says where or when to run it."""
     is_uv = "uv" in (metadata.distribution("nemo-rl").read_text("INSTALLER") or "")
     if is_uv and _PROJECT.is_file():
         command = ["uv", "sync", "--inexact"]

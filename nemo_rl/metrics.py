@@ -23,14 +23,16 @@ _COUNTS = (
 
 
 def combine(parts: Iterable[Mapping[str, float]]) -> Metrics:
-    """Return one value for each key, over the parts that have it: the sum of a count, and else the mean."""
+    """Merge several dicts of metrics. Counts are summed, and other metrics are averaged over the dicts with them."""
     values = defaultdict(list)
     for part in parts:
         for key, value in part.items():
             values[key].append(value)
-    return {
-        key: sum(column) if key.removeprefix("value_") in _COUNTS else fmean(column) for key, column in values.items()
-    }
+    combined = {}
+    for key, column in values.items():
+        is_count = key.removeprefix("value_") in _COUNTS  # the critic's metrics have this prefix
+        combined[key] = sum(column) if is_count else fmean(column)
+    return combined
 
 
 def prefixed(prefix: str, metrics: Mapping[str, float]) -> Metrics:

@@ -25,9 +25,10 @@ def proxy_for(url: str) -> str | None:
         return None
     address = _parse_address(host)
     if address:
-        networks = proxies.get("no", "").split(",")
-        is_excluded = any(_is_in_network(network, address) for network in networks)
-        if address.is_loopback or address.is_unspecified or is_excluded:
+        if address.is_loopback or address.is_unspecified:
+            return None
+        no_proxy_entries = proxies.get("no", "").split(",")
+        if any(_is_in_network(entry, address) for entry in no_proxy_entries):
             return None
     return proxy if "://" in proxy else f"http://{proxy}"
 

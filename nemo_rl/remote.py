@@ -50,11 +50,13 @@ def list_files(url: str) -> list[str]:
     # Hosts and credentials are not part of a path, so each URL is built from the one given.
     path_prefix = re.split(r"[*\[]", path)[0].rstrip("/")
     url_prefix = re.split(r"[*\[]", url)[0].rstrip("/")
-    return sorted(url_prefix + name.removeprefix(path_prefix) for name in found if ".." not in name.split("/"))
+    # A name with `..` could make a download land outside its folder.
+    safe_names = [name for name in found if ".." not in name.split("/")]
+    return sorted(url_prefix + name.removeprefix(path_prefix) for name in safe_names)
 
 
 def exists(url: str) -> bool:
-    """Whether a file is there. Storage that grants access to only some folders may refuse to say, which is a no."""
+    """Return whether a file exists. If the storage denies access to it, it counts as missing."""
     with _storage(url) as (storage, path):
         try:
             return storage.exists(path)
@@ -63,7 +65,7 @@ def exists(url: str) -> bool:
 
 
 def download_folder(url: str, folder: Path) -> None:
-    """Copy all that lies under `url` into `folder`."""
+    """Download every file under `url` into `folder`."""
 
     def download(file: str) -> None:
         target = folder / file.removeprefix(url).lstrip("/")
@@ -81,8 +83,9 @@ def fetch_file(url: str) -> Path:
 
 
 def fetch(url: str, files: list[str]) -> Path:
-    """Copy `files`, which lie under the folder `url`, to the cache, and return that folder's copy."""
-    folder = cache_folder("downloads") / hashlib.sha256(url.encode()).hexdigest()[:16] / PurePosixPath(url).name
+    """Download `files`, which are URLs under the folder `url`, to the cache, and return the local folder."""
+    url_hash = hashlib.sha256(url.encode()).hexdigest()[:16]
+    folder = cache_folder("downloads") / url_hash / PurePosixPath(url).name
 
     def update(file: str) -> None:
         _update_copy(file, folder / file.removeprefix(url).lstrip("/"))
@@ -108,9 +111,9 @@ def _update_copy(url: str, target: Path) -> None:
 
 
 def transfer_all(transfer: Callable[[str], None], files: Iterable[str]) -> None:
-    """Call `transfer` on several files at a time. After a failure no more are begun, and the first is raised.
+    """Call `transfer` on several files at a time. The first error stops new transfers, and is raised.
 
-    Python would not exit before a `ThreadPoolExecutor` had finished its files, so Ctrl-C would wait for the network.
+    This uses daemon threads, because Python waits at exit for a `ThreadPoolExecutor`, which would delay Ctrl-C.
     """
     waiting: SimpleQueue[str] = SimpleQueue()
     for file in dict.fromkeys(files):
@@ -126,16 +129,15 @@ def transfer_all(transfer: Callable[[str], None], files: Iterable[str]) -> None:
             except BaseException as error:
                 failures.append(error)
 
-    threads = [
-        Thread(target=work, name="transfer", daemon=True) for _ in range(min(_PARALLEL_TRANSFERS, waiting.qsize()))
-    ]
+    num_threads = min(_PARALLEL_TRANSFERS, waiting.qsize())
+    threads = [Thread(target=work, name="transfer", daemon=True) for _ in range(num_threads)]
     try:
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
     except BaseException as interrupt:
-        failures.append(interrupt)
+        failures.append(interrupt)  # so that the threads start no more files
         raise
     if failures:
         raise failures[0]
@@ -152,13 +154,13 @@ def _storage(url: str) -> Iterator[tuple[Any, str]]:
         if proxy:
             if not proxy.startswith(("http://", "https://")):
                 raise ValueError("its proxy is not an HTTP proxy. Set one, or add the host to NO_PROXY.")
-            options["proxy"] = proxy  # fsspec's client ignores the variables
+            options["proxy"] = proxy  # fsspec's client ignores HTTP_PROXY and HTTPS_PROXY
         yield fsspec.url_to_fs(url, **options)
     except Exception as error:  # each storage's client has errors of its own
         message = _describe_failure(error)
         if "proxy" in options:  # aiohttp's errors quote its URL, with the password
             message = re.sub(r"(?<=://)\S*@", "", message)
-            raise UserError(f"{url}: {message} (asked through the proxy)") from None
+            raise UserError(f"{url}: {message} (requested through the proxy)") from None
         raise UserError(f"{url}: {message}") from error
 
 

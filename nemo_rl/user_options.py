@@ -31,21 +31,29 @@ def call_by_name(
         wanted = [name for name in inputs if name not in bound_keywords(function)]
     else:
         wanted = [name for name in parameters(function) if name in inputs]
-    return function(**{name: inputs[name] for name in wanted} | dict(options or {}))
+    arguments = {name: inputs[name] for name in wanted}
+    arguments.update(options or {})
+    return function(**arguments)
 
 
 def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Return a function's parameters, without `*args`, `**kwargs` and those that `functools.partial` has bound."""
-    return {
-        name: parameter
-        for name, parameter in _signature(function).parameters.items()
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        and name not in bound_keywords(function)
-    }
+    bound = bound_keywords(function)
+    named = {}
+    for name, parameter in _signature(function).parameters.items():
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if not is_variadic and name not in bound:
+            named[name] = parameter
+    return named
+
+
+def bound_keywords(function: Callable[..., Any]) -> Collection[str]:
+    """Return the names of the parameters that `functools.partial` has given a value."""
+    return function.keywords.keys() if isinstance(function, partial) else ()
 
 
 def takes_any(function: Callable[..., Any]) -> bool:
-    """Whether a function has `**kwargs`."""
+    """Return whether a function has `**kwargs`."""
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in _signature(function).parameters.values())
 
 
@@ -53,8 +61,10 @@ def underlying(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return the plain function or class behind a partial, a bound method or a callable instance."""
     while isinstance(function, partial):
         function = function.func
+    is_function_or_class = inspect.isroutine(function) or isinstance(function, type)
     # A decorator such as `functools.cache` makes an object that has the signature of the function in it.
-    if not (inspect.isroutine(function) or isinstance(function, type) or hasattr(function, "__wrapped__")):
+    is_decorated = hasattr(function, "__wrapped__")
+    if not (is_function_or_class or is_decorated):
         function = function.__call__  # type: ignore[operator]
     return getattr(function, "__func__", function)
 
@@ -62,7 +72,7 @@ def underlying(function: Callable[..., Any]) -> Callable[..., Any]:
 def validated(function: Callable[..., Any], given: dict[str, Any], key: str, inputs: Collection[str]) -> dict[str, Any]:
     """Check the options that the config gives a function at `key`, and return them converted to their types.
 
-    `inputs` are the names for which the caller has values, so that they need no option.
+    `inputs` names the parameters that the library passes itself, which therefore need no option.
     """
     declared = parameters(function)
     options = {name: parameter for name, parameter in declared.items() if name not in inputs}
@@ -73,8 +83,8 @@ def validated(function: Callable[..., Any], given: dict[str, Any], key: str, inp
             raise UserError(f"{key}.{name}: unknown option; {advice}")
     for name, parameter in options.items():
         if parameter.default is parameter.empty and name not in given:
-            offer = f" What it can ask for without that: {', '.join(inputs)}." if inputs else ""
-            raise UserError(f"{key}.{name}: this parameter has no default, so it needs a value.{offer}")
+            hint = f" Only these parameters are passed automatically: {', '.join(inputs)}." if inputs else ""
+            raise UserError(f"{key}.{name}: this parameter has no default, so it needs a value.{hint}")
     return converted(function, given, key)
 
 
@@ -84,7 +94,8 @@ def converted(function: Callable[..., Any], given: dict[str, Any], key: str) -> 
     for name, parameter in parameters(function).items():
         if name in given and parameter.annotation is not parameter.empty:
             with suppress(NameError):  # a type that is imported only for type checkers
-                values[name] = _convert(given[name], _evaluate(parameter.annotation, function), f"{key}.{name}")
+                annotation = _evaluate(parameter.annotation, function)
+                values[name] = _convert(given[name], annotation, f"{key}.{name}")
     return values
 
 
@@ -98,22 +109,21 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
         ) from error
 
 
-def bound_keywords(function: Callable[..., Any]) -> Collection[str]:
-    """Return the names of the parameters that `functools.partial` has given a value."""
-    return function.keywords.keys() if isinstance(function, partial) else ()
-
-
 def _evaluate(annotation: Any, function: Callable[..., Any]) -> Any:
     """Return an annotation's type. Under `from __future__ import annotations`, the annotation is its source text."""
     if not isinstance(annotation, str):
         return annotation
     inner = inspect.unwrap(underlying(function))
     module = sys.modules.get(inner.__module__)
-    return eval(annotation, getattr(inner, "__globals__", None) or getattr(module, "__dict__", {}))
+    # A class has no `__globals__`, so its module's names are used.
+    namespace = getattr(inner, "__globals__", None) or getattr(module, "__dict__", {})
+    return eval(annotation, namespace)
 
 
 def _convert(value: Any, annotation: Any, key: str) -> Any:
-    from pydantic import ConfigDict, TypeAdapter, ValidationError  # here, as most reward processes never need it
+    """Convert a value to the annotated type, or raise a `UserError` that names its key."""
+    # This is imported late, because most reward processes never need it.
+    from pydantic import ConfigDict, TypeAdapter, ValidationError
 
     # The value goes into a tuple, because pydantic refuses these settings for a model or a dataclass at the top.
     settings = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
@@ -121,4 +131,6 @@ def _convert(value: Any, annotation: Any, key: str) -> Any:
         return TypeAdapter(tuple[annotation], config=settings).validate_python((value,))[0]
     except ValidationError as error:
         first = error.errors()[0]  # the message leaves out the value, which may be a secret
-        raise UserError(f"{'.'.join([key, *map(str, first['loc'][1:])])}: {first['msg']}") from None
+        inner_keys = [str(part) for part in first["loc"][1:]]  # the first part is the index in the tuple
+        full_key = ".".join([key, *inner_keys])
+        raise UserError(f"{full_key}: {first['msg']}") from None

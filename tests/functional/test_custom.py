@@ -117,7 +117,7 @@ def test_an_environment_a_sampler_a_reward_and_a_loss_that_asks_for_more(run, tm
             "grpo.loss.kwargs.reach: .* than 0",
         ),
         (f"grpo.loss={{name: {EXAMPLES}/loss.py:quadratic, kwargs: {{raech: 1}}}}", "raech: .* did you mean reach"),
-        ("grpo.loss.name=@misspelt", "ratios: .* can ask for without that: logprobs"),
+        ("grpo.loss.name=@misspelt", "ratios: .* passed automatically: logprobs"),
         ("grpo.loss.name=@reduced", r"a value for each of the \d+ tokens, and has the shape \[\]"),
         ("grpo.loss.name=@constant", "without a gradient"),
         ("grpo.loss.name=@absent", "no such function"),
