@@ -1,15 +1,17 @@
-"""Calls to servers, through the judge."""
+"""Calls to servers, mostly through the judge."""
 
 import os
 import threading
 import time
 import traceback
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import chain, repeat
 from unittest.mock import patch
 
 import pytest
 
-from nemo_rl import RunError, UserError, load_config
+from nemo_rl import RunError, UserError, http_client, load_config
+from nemo_rl.models.generation.remote.http import Http, ServerError
 from nemo_rl.proxy import proxy_for
 from nemo_rl.remote import fetch_file
 from tests.support.scripted import chat_reply, json_server, task, theatre
@@ -96,7 +98,7 @@ def test_a_retry_waits_as_long_as_the_server_asks():
     ("reply", "calls", "message"),
     [
         ((503, {}, "down"), 2, "answered 503.* last of 2 attempts"),
-        ((401, {}, "s3cret is wrong"), 1, r"answered 401: .*\*\*\* is wrong"),
+        ((401, {}, "s3cret is wrong"), 1, "answered 401: .*<hidden> is wrong"),
         ((307, {"Location": "/elsewhere"}, ""), 1, "answered 307"),
         ((429, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, ""), 1, "remote.max_wait"),
         (chat_reply("Score: 7"), 2, "not between 0 and 1"),
@@ -108,6 +110,57 @@ def test_a_judge_that_keeps_failing_stops_the_run_and_gives_no_reward(reply, cal
     with json_server(answer) as url, judged(url, max_retries=1) as play, pytest.raises(RunError, match=message):
         play.play("a")
     assert len(times) == 1 + calls
+
+
+def test_a_reply_past_the_size_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(http_client, "_MAX_BODY_BYTES", 1 << 20)
+    _, answer = after_the_trial(then=chat_reply("a" * (1 << 20) + "\nScore: 1"))
+    with json_server(answer) as url, judged(url, max_retries=0) as play, pytest.raises(RunError, match="than 1 MiB"):
+        play.play("a")
+
+
+def test_an_engine_server_is_reached_without_the_proxy(monkeypatch):
+    with json_server(lambda *_: "proxy") as proxy, json_server(lambda *_: "engine") as url:
+        monkeypatch.setenv("http_proxy", proxy)
+        monkeypatch.setenv("no_proxy", "")
+        assert Http("vLLM", url, None).command("/pause") == '"engine"'
+
+
+def test_an_engine_s_error_hides_both_keys_when_one_contains_the_other():
+    def refuse(path, body, headers):
+        return 403, {}, headers["Authorization"] + ", not s3cret"
+
+    with json_server(refuse) as url, pytest.raises(ServerError) as caught:
+        Http("SGLang", url, "s3cret", admin_key="s3cret-admin").command("/pause")
+    assert str(caught.value).endswith('/pause with 403: "Bearer <hidden>, not <hidden>"')
+    assert caught.value.status == 403
+
+
+@pytest.mark.parametrize(
+    ("last_event", "message", "status"),
+    [(b'{"error": "bad s3cret"}', "refused a request: bad <hidden>", 400), (b"{broken", "did not answer", None)],
+)
+def test_an_engine_s_events_are_read_up_to_one_that_fails(last_event, message, status):
+    long_text = "a" * 300_000  # it arrives in several chunks
+    events = []
+
+    class Stream(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+            self.wfile.write(b': ping\n\ndata: {"text": "%s"}\n\ndata: %s\n\n' % (long_text.encode(), last_event))
+
+    async def read(engine):
+        async for event in engine.events("/generate", {}):
+            events.append(event)
+
+    with HTTPServer(("127.0.0.1", 0), Stream) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        engine = Http("vLLM", f"http://127.0.0.1:{server.server_port}", "s3cret")
+        with pytest.raises(ServerError, match=message) as caught:
+            engine.wait(read(engine))
+    assert events == [{"text": long_text}]
+    assert caught.value.status == status
 
 
 def test_a_silent_server_is_refused_before_the_run():
