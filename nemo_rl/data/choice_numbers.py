@@ -10,7 +10,7 @@ from itertools import compress
 from typing import Any
 
 from nemo_rl.data.choices import Choices
-from nemo_rl.data.passages import holds
+from nemo_rl.data.passages import contains_text
 from nemo_rl.errors import UserError
 
 log = logging.getLogger("nemo_rl")
@@ -32,19 +32,28 @@ def whole_number(value: Any) -> int | None:
 
 
 def numbers_in(answer: Any) -> list[int]:
-    """Return the whole numbers of an answer that is one, or a list of them. Any other answer has none."""
-    items = answer if isinstance(answer, list) else [answer]
-    numbers = [number for item in items if (number := whole_number(item)) is not None]
-    return numbers if len(numbers) == len(items) else []
+    """Return the numbers of an answer that is a whole number or a list of them, and otherwise an empty list."""
+    numbers = []
+    for item in answer if isinstance(answer, list) else [answer]:
+        number = whole_number(item)
+        if number is None:
+            return []
+        numbers.append(number)
+    return numbers
 
 
 class ChoiceNumbers:
     """Learns from the rows of one source what their numbers mean, and then turns an index into its letter."""
 
     def __init__(self, configured: str | None, earlier: "ChoiceNumbers | None" = None) -> None:
-        """`configured` is `data.choice_answer`. `earlier` read the previous source, such as the training file."""
-        self._meaning = configured
-        self._likely_first_number = _FIRST_NUMBERS.get(earlier._meaning or "", 0) if earlier else 0
+        """Start with the meaning in `data.choice_answer`, if `configured` has one.
+
+        `earlier` has read the previous source, such as the training file. Its way of counting settles a doubt.
+        """
+        self._meaning: str | None = configured
+        self._likely_first_number = 0
+        if earlier and earlier._meaning == "index_from_1":
+            self._likely_first_number = 1
         self._ruled_out: dict[str, str] = {}  # for each meaning, the first answer that does not fit it
         self._has_answers_in_words = False
 
@@ -70,7 +79,7 @@ class ChoiceNumbers:
         if not numbers or self._meaning == "value":
             return answer
         if not choices.texts:
-            if all(holds(choices.render(), str(number)) for number in numbers):
+            if all(contains_text(choices.render(), str(number)) for number in numbers):
                 return answer
             raise UserError(
                 f"{where}: the answer {answer!r} may be an index, and it is not clear where each choice ends in "
@@ -91,12 +100,13 @@ class ChoiceNumbers:
         return ", ".join(choices.labels[number - _FIRST_NUMBERS[self._meaning]] for number in numbers)
 
     def _decide(self, where: str) -> str:
+        """Return the meaning that fits all the answers, or raise a `UserError` if none does or it is ambiguous."""
         possible = [meaning for meaning in _MEANINGS if meaning not in self._ruled_out]
         if len(possible) == 1:
             return possible[0]
         if not possible:
             reasons = "; ".join(f"{self._ruled_out[meaning]} is not {words}" for meaning, words in _MEANINGS.items())
-            raise UserError(f"the answers do not name their choices in one way: {reasons}. Mend the rows. {_ADVICE}")
+            raise UserError(f"the answers do not name their choices in one way: {reasons}. Fix those rows. {_ADVICE}")
         if "value" in possible:
             if self._has_answers_in_words:
                 return "value"
@@ -119,6 +129,7 @@ def _is_mask(numbers: list[int], choices: Choices) -> bool:
 
 
 def _fits(meaning: str, number: int, choices: Choices) -> bool:
+    """Whether a number, read with this meaning, names one of the choices."""
     if meaning in _FIRST_NUMBERS:
         return 0 <= number - _FIRST_NUMBERS[meaning] < len(choices.texts)
     quantities = (_QUANTITY.fullmatch(text.replace(",", "")) for text in choices.texts)

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import count, islice, product
+from itertools import count, islice, product, takewhile
 from string import ascii_uppercase
 from typing import Any
 
-from nemo_rl.data.columns import find, get, has_column, is_blank, parse_cell
+from nemo_rl.data.columns import find, first_value, get, has_column, is_blank, parse_cell
 from nemo_rl.data.files import Row
 
 CHOICE_KEYS = ("choices", "options", "question.choices", "answer_choices", "endings", "multiple_choice_targets")
@@ -42,11 +42,13 @@ _LABEL = re.compile(r"(?<![^\s,;])[(\[]?(?:([A-Za-z]) ?[)\].:．、]|(\d\d?)(?: 
 _PUNCTUATION = r")\]}>.:*=\"'．、）：\-"  # noqa: RUF001
 _AFTER_A_LABEL = rf" ?[{_PUNCTUATION}](?P<rest>[\s{_PUNCTUATION}]{{0,5}})"
 _NUMBER = re.compile(r"\s*-?\d+(?:\.\d+)?\s*")
-_MOST_LABELS = 1000  # that are looked at in ready-made text
+_MAX_LABELS = 1000  # ready-made text is searched for no more than this many
 
 
 @dataclass(frozen=True)
 class Choices:
+    """The choices of one multiple-choice question."""
+
     texts: list[str]
     labels: list[str]  # what the prompt calls each, such as A, B and C
     columns: tuple[str, ...]  # where the row has them
@@ -87,16 +89,17 @@ def find_choices(row: Row) -> Choices | None:
 
 
 def _from_cell(value: Any, key: str) -> Choices | None:
+    """Read the choices in one cell, which may be text, a dict or a list. Return None if it holds something else."""
     if isinstance(value, str):
         return _from_text(value.strip(), key)
     if isinstance(value, dict) and isinstance(texts := get(value, "text"), list):  # as in ARC
         labels = get(value, "label")
-        return _build(texts, labels if isinstance(labels, list) else [], (key,))
+        return _make_choices(texts, labels if isinstance(labels, list) else [], (key,))
     if isinstance(value, dict):
         filled = {_bare_label(str(label)): text for label, text in value.items() if not is_blank(text)}
         # Any other object holds settings, such as {"temperature": 0.7}.
         if all(len(label) == 1 or label.isdecimal() for label in filled):
-            return _build(list(filled.values()), list(filled), (key,))
+            return _make_choices(list(filled.values()), list(filled), (key,))
         return None
     if not isinstance(value, list):
         return None
@@ -104,8 +107,9 @@ def _from_cell(value: Any, key: str) -> Choices | None:
         if any("finish_reason" in item for item in value):  # a model's replies, as OpenAI's API returns them
             return None
         # Only the text and the label are read, because another field may say which choice is right.
-        texts = [_first_field(item, ("text", "value", "content")) for item in value]
-        return _build(texts, [_first_field(item, ("label", "key")) for item in value], (key,))
+        texts = [first_value(item, ("text", "value", "content")) for item in value]
+        labels = [first_value(item, ("label", "key")) for item in value]
+        return _make_choices(texts, labels, (key,))
     return _from_list(value, key)
 
 
@@ -122,13 +126,13 @@ def _from_list(items: list[Any], key: str) -> Choices | None:
     found = [match for item in items if isinstance(item, str) and (match := _LABEL.match(item.strip()))]
     labels = [match[1] or match[2] for match in found]
     if len(found) == len(items) and _are_in_order(labels):
-        return _build([match.string[match.end() :] for match in found], labels, (key,))
-    return _build(items, [], (key,))
+        return _make_choices([match.string[match.end() :] for match in found], labels, (key,))
+    return _make_choices(items, [], (key,))
 
 
 def _from_text(text: str, key: str) -> Choices | None:
     """Read ready-made text, such as `A) oak B) granite`, or a choice on each line."""
-    candidates = list(islice(_LABEL.finditer(text), _MOST_LABELS))
+    candidates = list(islice(_LABEL.finditer(text), _MAX_LABELS))
     for expected in (ascii_uppercase, ascii_uppercase.lower(), _numbers(1, 99)):
         found: list[re.Match[str]] = []
         for match in candidates:
@@ -140,9 +144,11 @@ def _from_text(text: str, key: str) -> Choices | None:
             first_number = 1 if expected[0] == "1" else None
             return Choices(texts, list(expected[: len(found)]), (key,), first_number, written=text)
     for separator in ("\n", "|"):
-        if separator in text and (separator == "\n" or "$" not in text):  # in LaTeX, a bar is an absolute value
+        if separator == "|" and "$" in text:  # in LaTeX, a bar is an absolute value
+            continue
+        if separator in text:
             parts = [part for part in text.split(separator) if part.strip()]
-            return _build(parts, [], (key,))
+            return _make_choices(parts, [], (key,))
     return Choices([], [], (key,), written=text)
 
 
@@ -153,7 +159,7 @@ def _from_columns(row: Row) -> Choices | None:
             continue
         if stem.startswith("answer") and _are_replies(row):
             continue
-        if choices := _build([row.values[name] for name in columns], labels, columns):
+        if choices := _make_choices([row.values[name] for name in columns], labels, columns):
             return choices
     return None
 
@@ -177,9 +183,13 @@ def _column_series(names: tuple[str, ...]) -> list[tuple[str, list[str], tuple[s
 
 def _leading_run(names: dict[str, str]) -> list[str]:
     """Return the labels from the first (A, 0 or 1) up to any gap, so that a column `Q` is no choice."""
-    expected = list(ascii_uppercase) if "A" in names else _numbers(0 if "0" in names else 1, len(names))
-    length = next((index for index, label in enumerate(expected) if label not in names), len(expected))
-    return expected[:length]
+    if "A" in names:
+        expected = list(ascii_uppercase)
+    elif "0" in names:
+        expected = _numbers(0, len(names))
+    else:
+        expected = _numbers(1, len(names))
+    return list(takewhile(lambda label: label in names, expected))
 
 
 def _are_choices(row: Row, columns: tuple[str, ...]) -> bool:
@@ -197,32 +207,38 @@ def _are_replies(row: Row) -> bool:
     return "chosen" in row.folded_names or not has_column(row, None, ("answer", "target", *RIGHT_CHOICE_KEYS))
 
 
-def _build(items: list[Any], labels: list[Any], columns: tuple[str, ...]) -> Choices | None:
-    """Make choices of these values. The row's own labels are kept if they are letters."""
-    own = [str(label).strip(" ().") for label in labels] if len(labels) == len(items) else []
-    if own and set(own) == set(_numbers(1, len(own))):
-        by_label = dict(zip(own, items, strict=True))
-        own = _numbers(1, len(own))
-        items = [by_label[label] for label in own]
+def _make_choices(items: list[Any], labels: list[Any], columns: tuple[str, ...]) -> Choices | None:
+    """Make choices of these values, or return None if they are too few or nested.
+
+    The row's own labels are kept if they are letters. Otherwise the choices are called A, B, C and so on.
+    """
+    row_labels = []
+    if len(labels) == len(items):
+        row_labels = [str(label).strip(" ().") for label in labels]
+    if row_labels and set(row_labels) == set(_numbers(1, len(row_labels))):  # put numbered choices in order
+        by_label = dict(zip(row_labels, items, strict=True))
+        row_labels = _numbers(1, len(row_labels))
+        items = [by_label[label] for label in row_labels]
+
     total = len(items)
     while total and is_blank(items[total - 1]):  # a table pads the rows that have fewer choices
         total -= 1
     items = items[:total]
-    own = own[:total]
+    row_labels = row_labels[:total]
     if total < 2 or any(isinstance(item, list | dict) for item in items):
         return None
+
     texts = ["" if is_blank(item) else str(item).strip() for item in items]
-    if len(set(own)) == total and all(len(label) == 1 and label.isalpha() for label in own):
-        return Choices(texts, own, columns)
-    first_number = int(own[0]) if own in (_numbers(0, total), _numbers(1, total)) else None
-    return Choices(texts, _letters(total), columns, first_number)
-
-
-def _first_field(item: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((get(item, key) for key in keys if not is_blank(get(item, key))), None)
+    are_letters = all(len(label) == 1 and label.isalpha() for label in row_labels)
+    if are_letters and len(set(row_labels)) == total:
+        return Choices(texts, row_labels, columns)
+    if row_labels in (_numbers(0, total), _numbers(1, total)):
+        return Choices(texts, _letters(total), columns, first_number=int(row_labels[0]))
+    return Choices(texts, _letters(total), columns)
 
 
 def _are_in_order(labels: list[str]) -> bool:
+    """Whether these labels are A, B, C and so on in either case, or count up from 0 or 1."""
     total = len(labels)
     return [label.upper() for label in labels] == _letters(total) or labels in (_numbers(0, total), _numbers(1, total))
 

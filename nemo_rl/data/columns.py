@@ -25,13 +25,14 @@ ANSWER_KEYS = (
 )
 _ABSENT = object()
 _LONGEST_LITERAL = 1 << 20  # characters; Python's parser needs a hundred times a text's size
+_NUMBER_WITH_COMMAS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")  # such as 1,250
 _NUMPY_ARRAY = re.compile(r"array\((\[[^\[\]]*+\]),\s*dtype=\w+\)")
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _SPACED_LIST = re.compile(rf"\[\s*+(?:(?:{_STRING}|-?[\d.]++)\s*+)++\]")
 
 
 def lookup(row: Row, dotted_key: str) -> Any:
-    """The value of a column that the user named. A dot reaches into a nested column."""
+    """Return the value of a column that the user named, or raise a `UserError`. A dot reaches into a nested column."""
     value = get(row.values, dotted_key)
     if value is _ABSENT:
         raise UserError(f"{row.location}: there is no column {dotted_key!r}. The row has {list(row.values)}.")
@@ -39,7 +40,10 @@ def lookup(row: Row, dotted_key: str) -> Any:
 
 
 def find(row: Row, key: str | None, usual_keys: Iterable[str]) -> tuple[str, Any]:
-    """The named column, or else the first usual one that has a value: its name, and its value or None."""
+    """Return the name and the value of the column `key`, or if that is None, of the first of `usual_keys` with a value.
+
+    A blank value is returned as None. A missing `key` is an error, whereas no usual key at all gives `("", None)`.
+    """
     if key is not None:
         value = lookup(row, key)
         return key, None if is_blank(value) else value
@@ -56,29 +60,36 @@ def has_column(row: Row, key: str | None, usual_keys: Iterable[str]) -> bool:
 
 
 def find_answer(row: Row, key: str | None) -> Any | None:
-    """The reference answer, or None if the row has none. A worked solution that ends in `#### 72` gives "72"."""
+    """Return the reference answer, or None if the row has none. A solution that ends in `#### 72` gives "72"."""
     _, answer = find(row, key, ANSWER_KEYS)
     if not isinstance(answer, str) or "####" not in answer:
         return answer
     final = answer.rpartition("####")[2].strip()
     if not final or "\n" in final:  # a Markdown heading
         return answer
-    return final.replace(",", "") if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", final) else final
+    if _NUMBER_WITH_COMMAS.fullmatch(final):
+        return final.replace(",", "")
+    return final
 
 
 def accepted_answers(row: Row) -> list[str]:
-    """The different texts in a column `answers`, any of which is right, as in SQuAD."""
+    """Return the distinct texts in a column `answers`, any of which is right, as in SQuAD."""
     value = parse_cell(find(row, None, ["answers"])[1])
     if isinstance(value, dict):
         value = get(value, "text")
     items = value if isinstance(value, list) else [value]
-    # Other objects than SQuAD's spans may be a forum's answers, of which some are wrong.
-    texts = [item.get("text") if isinstance(item, dict) and "answer_start" in item else item for item in items]
-    return list(dict.fromkeys(text for text in texts if isinstance(text, str) and not is_blank(text)))
+    texts = []
+    for item in items:
+        # Other objects than SQuAD's spans may be a forum's answers, of which some are wrong.
+        is_span = isinstance(item, dict) and "answer_start" in item
+        text = item.get("text") if is_span else item
+        if isinstance(text, str) and not is_blank(text):
+            texts.append(text)
+    return list(dict.fromkeys(texts))
 
 
 def parse_cell(value: Any) -> Any:
-    """The list or object that a table's cell spells out, as JSON, Python or NumPy write it. Other values stay."""
+    """Parse a cell that holds a list or a dict as JSON, Python or NumPy print it. Return any other value as it is."""
     if not isinstance(value, str):
         return value
     text = value.strip()
@@ -98,7 +109,7 @@ def parse_cell(value: Any) -> Any:
 
 
 def top_column(row: Row, key: str) -> str:
-    """The name, in lower case, of the column that a key is or reaches into."""
+    """Return the lower-case name of the top-level column that a key refers to: "extra" for `extra.answer`."""
     folded = key.strip().lower()
     return folded if folded in row.folded_names else folded.partition(".")[0]
 
@@ -109,7 +120,10 @@ def where(row: Row, key: str) -> str:
 
 
 def get(values: Any, key: str) -> Any:
-    """Return an object's value by its key, in any letter case. A missing value counts as blank."""
+    """Return a dict's value for a key in any letter case, in which a dot reaches into a nested dict.
+
+    If there is none, the result is a sentinel for which `is_blank` is true.
+    """
     if not isinstance(values, dict):
         return _ABSENT
     if key in values:
@@ -122,7 +136,17 @@ def get(values: Any, key: str) -> Any:
     return get(get(values, head), rest) if dot else _ABSENT
 
 
+def first_value(values: Any, keys: Iterable[str]) -> Any:
+    """Return a dict's first value under any of these keys that is not blank, or None."""
+    for key in keys:
+        value = get(values, key)
+        if not is_blank(value):
+            return value
+    return None
+
+
 def is_blank(value: Any) -> bool:
+    """Whether a cell is missing, None, NaN or only white space."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value is _ABSENT or (isinstance(value, float) and math.isnan(value))
@@ -130,6 +154,6 @@ def is_blank(value: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _likely_keys(names: tuple[str, ...], keys: tuple[str, ...]) -> list[str]:
-    """Those keys that are, or reach into, one of these columns. Most rows of a source have the same columns."""
+    """Return the keys that name, or reach into, one of these columns. Most rows have the same columns."""
     folded = {name.strip().lower() for name in names}
     return [key for key in keys if key.strip().lower() in folded or key.lower().partition(".")[0] in folded]

@@ -33,7 +33,8 @@ class DiskList(Sequence[T], Generic[T]):
         self._file = _ScratchFile()
         ends = array("q", [0])
         for record in records:
-            ends.append(ends[-1] + self._file.append(pickle.dumps(record)))
+            size = self._file.append(pickle.dumps(record))
+            ends.append(ends[-1] + size)
         self._file.flush()
         self._starts = np.asarray(ends)[:-1]
         self._sizes = np.diff(ends)
@@ -47,7 +48,7 @@ class DiskList(Sequence[T], Generic[T]):
         return pickle.loads(self._read(index))
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "DiskList[T]":
-        """Return a table of the records at these indices. It shares this table's file."""
+        """Return a list of the records at these indices. It shares this list's file."""
         chosen = np.asarray(indices, dtype=np.int64)
         selection = copy(self)
         selection._starts = self._starts[chosen]
@@ -62,15 +63,15 @@ class DiskList(Sequence[T], Generic[T]):
         """
         folder = Path(config.cache_dir).expanduser() if config.cache_dir else cache_folder("tokens")
 
-        def work(raw: list[bytes]) -> list[U]:
-            file = folder / hashlib.blake2b(b"".join([settings.encode(), *raw]), digest_size=20).hexdigest()
-            return _cached(file, lambda: function([pickle.loads(record) for record in raw]))
+        def process(chunk: list[bytes]) -> list[U]:
+            cache_key = hashlib.blake2b(b"".join([settings.encode(), *chunk]), digest_size=20).hexdigest()
+            return _cached(folder / cache_key, lambda: function([pickle.loads(record) for record in chunk]))
 
         workers = max(1, config.num_workers)
         with ThreadPoolExecutor(workers) as threads:
             running: deque[Future[list[U]]] = deque()
             for chunk in self._chunks():
-                running.append(threads.submit(work, chunk))
+                running.append(threads.submit(process, chunk))
                 if len(running) > workers:
                     yield from running.popleft().result()
             for future in running:
@@ -99,23 +100,24 @@ class _ScratchFile:
     """A temporary file that reports a full disk as a `UserError`."""
 
     def __init__(self) -> None:
-        self.stream = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the tables that read it)
+        self.stream = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the lists that read it)
         weakref.finalize(self, self.stream.raw.close)  # without a flush, which on a full disk would fail once more
 
     def append(self, data: bytes) -> int:
+        """Write at the end of the file, and return the number of bytes written."""
         try:
             return self.stream.write(data)
         except OSError as error:
-            raise _no_room(error) from error
+            raise _disk_full_error(error) from error
 
     def flush(self) -> None:
         try:
             self.stream.flush()
         except OSError as error:
-            raise _no_room(error) from error
+            raise _disk_full_error(error) from error
 
 
-def _no_room(error: OSError) -> UserError:
+def _disk_full_error(error: OSError) -> UserError:
     return UserError(
         f"cannot keep the rows in the temporary folder {tempfile.gettempdir()}: {error.strerror}. "
         "Make room there, or set TMPDIR to another folder."

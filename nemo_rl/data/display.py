@@ -1,5 +1,6 @@
 """Rows and their lengths as text for a terminal."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
@@ -26,15 +27,15 @@ def histogram(lengths: Sequence[int]) -> str:
     values = np.asarray(lengths)
     low = int(values.min())
     high = int(values.max())
-    width = -(-(high - low + 1) // _BINS)
+    width = math.ceil((high - low + 1) / _BINS)
     counts = np.bincount((values - low) // width)
     median, p95 = np.percentile(values, [50, 95], method="inverted_cdf")
     lines = [f"shortest {low}, median {median}, 95th percentile {p95}, longest {high}"]
-    digits = len(str(high))
+    length_digits = len(str(high))
+    count_digits = len(str(len(values)))
     for number, count in enumerate(counts.tolist()):
         first = low + number * width
-        bar = "█" * -(-count * _BAR_WIDTH // int(counts.max()))
-        lines.append(
-            f"  {first:>{digits}} to {min(first + width - 1, high):>{digits}}  {count:>{len(str(len(values)))}}  {bar}"
-        )
+        last = min(first + width - 1, high)
+        bar = "█" * math.ceil(count * _BAR_WIDTH / int(counts.max()))
+        lines.append(f"  {first:>{length_digits}} to {last:>{length_digits}}  {count:>{count_digits}}  {bar}")
     return "\n".join(line.rstrip() for line in lines)

@@ -1,4 +1,4 @@
-"""From examples to tokens, with those to train on marked."""
+"""Tokenising supervised examples, and marking the tokens to train on."""
 
 import logging
 from array import array
@@ -19,25 +19,29 @@ from nemo_rl.errors import UserError
 
 log = logging.getLogger("nemo_rl")
 
+_CACHE_VERSION = 3  # raise it when a change to the code changes an example's tokens
 _NOTHING_TO_TRAIN = Remark("Dropped {rows} with nothing to train on", drops=True)
-_WEIGHTED = Remark("Trained the weighted turns of {rows} in full: a weight only says whether a turn is", drops=False)
+_WEIGHTED = Remark("Trained the weighted turns of {rows} in full, because any weight above 0 counts as 1", drops=False)
 _HIDDEN_REASONING = Remark("The chat template hides the reasoning of {rows} from the reward model", drops=False)
-_CHARACTERS_A_TOKEN = 16  # far more than usual, so that a text of this many for each token is worth measuring
+_CHARACTERS_PER_TOKEN = 16  # far more than usual, so that a text of this many for each token is worth measuring
 
 
 class Marked(NamedTuple):
-    """One sequence. A side has several where the template rewrites earlier turns."""
+    """One sequence of tokens, with the mask of those that are trained.
 
-    side: int
+    A chat becomes several sequences if its template rewrites earlier turns, as by dropping their reasoning.
+    """
+
+    side: int  # the index in `Example.alternatives`: 0 for a demonstration or the chosen, and 1 for the rejected
     tokens: "array[int]"
-    trained: bytes
+    trained: bytes  # 1 for each token that is trained, and 0 for each other
 
 
 @dataclass
 class _Rendered:
     """A row as text."""
 
-    # Each sequence has its side, and its text in stretches that are by turns context and trained, context first.
+    # For each sequence, the index of its alternative and its text as segments: context, trained, context and so on.
     sequences: list[tuple[int, list[str]]] = field(default_factory=list)
     remarks: set[Remark] = field(default_factory=set)
     features: frozenset[Feature] = frozenset()
@@ -53,7 +57,16 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoder:
-    """`target` is the assistant's turns, the last of them, or the token at which a classifier reads its score."""
+    """Turns examples into sequences of tokens within the limit on length, and reports the rows that it drops or cuts.
+
+    Attributes:
+        template: The tokenizer with its chat template.
+        config: The `data` section.
+        max_length: The most tokens that a sequence may have.
+        target: What is trained: "all" of the assistant's turns, only the "last" of them, or for "score" the one token
+            at which a reward model reads its score.
+        pad_token: The token that a reward model skips at the end of a sequence.
+    """
 
     template: Template
     config: DataConfig
@@ -62,13 +75,14 @@ class Encoder:
     pad_token: int | None = None  # a classifier skips these at the end
 
     def encode(self, examples: DiskList[Example], key: str) -> tuple[DiskList[Example], DiskList[list[Marked]]]:
-        """Return the examples that can be trained on, and their sequences."""
+        """Return the examples that can be trained on, and their sequences. `key` names the data in messages."""
+        tokenization = self.config.tokenization
+        options = (tokenization, self.config.dataset_cfg.filter, self.max_length, self.target, self.pad_token)
+        settings = f"examples {_CACHE_VERSION} {self.template.fingerprint} {options!r}"
         kept = array("q")
         tally = Tally()
-        options = self.config.tokenization, self.config.dataset_cfg.filter, self.max_length, self.target, self.pad_token
 
         def usable() -> Iterator[list[Marked]]:
-            settings = f"examples 3 {self.template.fingerprint} {options!r}"
             for index, row in enumerate(examples.map_chunks(self.encode_chunk, settings, self.config)):
                 self.template.used_features |= row.features
                 for remark in row.remarks:
@@ -77,45 +91,68 @@ class Encoder:
                     kept.append(index)
                     yield row.sequences
 
-        table = DiskList(usable())
-        if not self.config.tokenization.add_special_tokens and not any(
-            isinstance(e.alternatives[0], Text) for e in examples
-        ):
-            log.warning("data.tokenization.add_special_tokens has no effect on %s: its rows are chats.", key)
+        sequences = DiskList(usable())
+        if not tokenization.add_special_tokens:
+            has_plain_text = any(isinstance(example.alternatives[0], Text) for example in examples)
+            if not has_plain_text:
+                log.warning("data.tokenization.add_special_tokens has no effect on %s: its rows are chats.", key)
         tally.report(key, len(examples))
-        return examples.select(kept), table
+        return examples.select(kept), sequences
 
     def encode_chunk(self, examples: list[Example]) -> list[Encoded]:
+        """Render and tokenise some examples. All their segments go to the tokenizer together, which is faster."""
         rows = [self._render(example) for example in examples]
-        in_place = [pair for row in rows for _, stretches in row.sequences for pair in pairwise(["", *stretches])]
-        tokens = iter(self.template.encode_in_place(in_place))
+        pairs: list[tuple[str, str]] = []  # each segment, after the one that precedes it
+        for row in rows:
+            for _, segments in row.sequences:
+                pairs += pairwise(["", *segments])
+        tokenized = iter(self.template.encode_in_place(pairs))
+
         encoded = []
         for example, row in zip(examples, rows, strict=True):
-            sequences = [self._mark(side, list(islice(tokens, len(own))), example) for side, own in row.sequences]
-            encoded.append(self._fit(sequences, sorted(row.remarks), example)._replace(features=row.features))
+            sequences = []
+            for alternative, segments in row.sequences:
+                segment_tokens = list(islice(tokenized, len(segments)))
+                sequences.append(self._mark(alternative, segment_tokens, example))
+            limited = self._apply_length_limits(sequences, sorted(row.remarks), example)
+            encoded.append(limited._replace(features=row.features))
         return encoded
 
     def _render(self, example: Example) -> _Rendered:
+        """Write an example as text. If the template cannot write it, the result has only the reason."""
         row = _Rendered()
-        for number, side in enumerate(example.alternatives):
+        for index, alternative in enumerate(example.alternatives):
             try:
-                sequences = self._plain(side) if isinstance(side, Text) else self._chat(side, row)
+                if isinstance(alternative, Text):
+                    sequences = self._render_text(alternative)
+                else:
+                    sequences = self._render_chat(alternative, row)
             except UserError as error:
                 raise UserError(f"{example.location}: {error}") from error
             except TemplateRefusal as error:
-                return _Rendered(remarks={Remark(f"Dropped {{rows}} that the chat template refuses: {error}", True)})
+                remark = Remark(f"Dropped {{rows}} that the chat template refuses: {error}", drops=True)
+                return _Rendered(remarks={remark})
             except Unwritable as error:
-                return _Rendered(remarks={Remark(f"Dropped {{rows}} because {error}", True)})
-            row.sequences += [(number, stretches) for stretches in sequences]
+                remark = Remark(f"Dropped {{rows}} because {error}", drops=True)
+                return _Rendered(remarks={remark})
+            row.sequences += [(index, segments) for segments in sequences]
         return row
 
-    def _plain(self, text: Text) -> list[list[str]]:
-        end = (self.template.tokenizer.eos_token or "") if self.config.tokenization.add_special_tokens else ""
-        stretches = [text.context, text.continuation + end]
-        return [["".join(stretches)] if self.target == "score" else stretches]
+    def _render_text(self, text: Text) -> list[list[str]]:
+        """Return the segments of a plain text's one sequence."""
+        continuation = text.continuation
+        if self.config.tokenization.add_special_tokens:
+            continuation += self.template.tokenizer.eos_token or ""
+        if self.target == "score":
+            return [[text.context + continuation]]
+        return [[text.context, continuation]]
 
-    def _chat(self, chat: Chat, row: _Rendered) -> list[list[str]]:
-        """Write each turn behind the very prompt that it would be sampled from. Turns that agree share a sequence."""
+    def _render_chat(self, chat: Chat, row: _Rendered) -> list[list[str]]:
+        """Return the segments of each of a chat's sequences, and add any remarks and features to `row`.
+
+        Each turn is written after the very prompt that it would be sampled from. It joins the previous sequence if that
+        prompt continues it, and otherwise starts a new one.
+        """
         messages = [self.template.structured(message, chat.tools) for message in chat.messages]
         row.features |= features_of(messages, chat.tools)
         if self.target == "score":
@@ -124,17 +161,17 @@ class Encoder:
                 row.remarks.add(_HIDDEN_REASONING)
             return [[scored.text]]
         sequences: list[list[str]] = []
-        so_far = None
+        previous_text = None
         turns = chat.turns[-1:] if self.target == "last" else chat.turns
         for index in turns:
             if index == 0:  # a greeting has no prompt
                 continue
             prompt, reply, omitted_roles = write_turn(self.template, messages[: index + 1], chat.tools)
-            if so_far is not None and prompt.startswith(so_far):
-                sequences[-1] += [prompt[len(so_far) :], reply]
+            if previous_text is not None and prompt.startswith(previous_text):
+                sequences[-1] += [prompt[len(previous_text) :], reply]
             else:
                 sequences.append([prompt, reply])
-            so_far = prompt + reply
+            previous_text = prompt + reply
             for role in omitted_roles:
                 row.remarks.add(Remark(f"The chat template leaves a {role} message out of {{rows}}", drops=False))
             if turn_weight(messages[index]) != 1:
@@ -150,61 +187,76 @@ class Encoder:
             return False
         bounds = self.config.dataset_cfg.filter
         limit = max(self.max_length, bounds.min_length, bounds.max_length or 0)
-        return len(prompt) > _CHARACTERS_A_TOKEN * limit and len(self.template.encode_after("", prompt)) > limit
+        return len(prompt) > _CHARACTERS_PER_TOKEN * limit and len(self.template.encode_after("", prompt)) > limit
 
-    def _mark(self, side: int, stretches: list["array[int]"], example: Example) -> Marked:
+    def _mark(self, alternative: int, segments: list["array[int]"], example: Example) -> Marked:
+        """Join the tokens of a sequence's segments, and mark those of every second one as trained."""
         tokens = array("i")
         trained = bytearray()
-        for number, own in enumerate(stretches):
-            tokens.extend(own)
-            trained += bytes([number % 2]) * len(own)
-        if isinstance(example.alternatives[side], Text) and self.config.tokenization.add_special_tokens:
+        for index, segment in enumerate(segments):
+            mask = b"\0" if index % 2 == 0 else b"\1"
+            tokens.extend(segment)
+            trained += mask * len(segment)
+        if isinstance(example.alternatives[alternative], Text) and self.config.tokenization.add_special_tokens:
             opening = self.template.opening_tokens
             if tokens[: len(opening)].tolist() != opening:
                 tokens[:0] = array("i", opening)
                 trained[:0] = bytes(len(opening))
-        if self.target == "score":
+        if self.target == "score":  # only the last token that is not padding
             while len(tokens) > 1 and tokens[-1] == self.pad_token:
                 tokens.pop()
             trained = bytearray(len(tokens) - 1) + b"\1"
-        return Marked(side, tokens, bytes(trained))
+        return Marked(alternative, tokens, bytes(trained))
 
-    def _fit(self, sequences: list[Marked], remarks: list[Remark], example: Example) -> Encoded:
-        """Apply the limits of length, and drop a row that then has nothing to learn from."""
+    def _apply_length_limits(self, sequences: list[Marked], remarks: list[Remark], example: Example) -> Encoded:
+        """Filter and truncate a row's sequences, and drop the row if it then has nothing to learn from."""
         if not sequences:
-            return Encoded([], [remark for remark in remarks if remark.drops] or [_NOTHING_TO_TRAIN])
+            reasons = [remark for remark in remarks if remark.drops]
+            return Encoded([], reasons or [_NOTHING_TO_TRAIN])
         longest = max(len(sequence.tokens) for sequence in sequences)
         if reason := filtered_out(self.config.dataset_cfg.filter, longest):
             return _dropped(f"that are {reason}")
+
         limit = f"{self.max_length} tokens ({self._limit_key})"
-        is_cut = longest > self.max_length
-        if is_cut:
-            side = self.config.tokenization.truncation_side
-            if side is None or (side, self.target) == ("right", "score"):
+        is_truncated = longest > self.max_length
+        if is_truncated:
+            truncation_side = self.config.tokenization.truncation_side
+            would_lose_score_token = truncation_side == "right" and self.target == "score"
+            if truncation_side is None or would_lose_score_token:
                 return _dropped(f"that are longer than {limit}")
-            remarks = [*remarks, Remark(f"Truncated {{rows}} on the {side} to {limit}", drops=False)]
+            remarks = [*remarks, Remark(f"Truncated {{rows}} on the {truncation_side} to {limit}", drops=False)]
             sequences = self._truncated(sequences, longest, example)
-        # Nothing predicts a sequence's first token.
-        sequences = [s._replace(trained=b"\0" + s.trained[1:]) for s in sequences if any(s.trained[1:])]
-        if len({sequence.side for sequence in sequences}) < len(example.alternatives):
-            return _dropped(f"with nothing to train on within {limit}") if is_cut else Encoded([], [_NOTHING_TO_TRAIN])
-        by_side = {
-            tuple(s.tokens.tobytes() for s in sequences if s.side == i) for i in range(len(example.alternatives))
-        }
-        if len(by_side) < len(example.alternatives):
-            return _dropped(f"in which chosen and rejected are the same{' once truncated' if is_cut else ''}")
-        return Encoded(sequences, remarks)
+
+        trainable = []
+        tokens_by_alternative: list[list[bytes]] = [[] for _ in example.alternatives]
+        for sequence in sequences:
+            # Nothing predicts a sequence's first token, so it is never trained.
+            if any(sequence.trained[1:]):
+                trainable.append(sequence._replace(trained=b"\0" + sequence.trained[1:]))
+                tokens_by_alternative[sequence.side].append(sequence.tokens.tobytes())
+        if not all(tokens_by_alternative):
+            if is_truncated:
+                return _dropped(f"with nothing to train on within {limit}")
+            return Encoded([], [_NOTHING_TO_TRAIN])
+        if len(tokens_by_alternative) == 2 and tokens_by_alternative[0] == tokens_by_alternative[1]:
+            if is_truncated:
+                return _dropped("in which chosen and rejected are the same once truncated")
+            return _dropped("in which chosen and rejected are the same")
+        return Encoded(trainable, remarks)
 
     @property
     def _limit_key(self) -> str:
         return "data.tokenization.max_length" if self.config.tokenization.max_length else "policy.max_seq_len"
 
     def _truncated(self, sequences: list[Marked], longest: int, example: Example) -> list[Marked]:
+        """Cut each of a row's sequences to `max_length`, on the side that `truncation_side` names."""
         kept = []
         for sequence in sequences:
-            # A pair loses as much from each side's left, so that their prompts stay the same.
-            length = longest if len(example.alternatives) > 1 else len(sequence.tokens)
-            left = max(0, length - self.max_length) if self.config.tokenization.truncation_side == "left" else 0
+            left = 0
+            if self.config.tokenization.truncation_side == "left":
+                # Chosen and rejected lose the same number of tokens, so that their prompts stay the same.
+                length = longest if len(example.alternatives) > 1 else len(sequence.tokens)
+                left = max(0, length - self.max_length)
             kept.append(self._cut(sequence, left))
             if loses_media(sequence.tokens, kept[-1].tokens):
                 raise UserError(
@@ -215,12 +267,15 @@ class Encoder:
         return kept
 
     def _cut(self, sequence: Marked, left: int) -> Marked:
-        start = int(left > 0 and sequence.tokens[0] == self.template.tokenizer.bos_token_id)  # which stays
-        rest = slice(start + left, left + self.max_length)
-        return Marked(
-            sequence.side, sequence.tokens[:start] + sequence.tokens[rest], bytes(start) + sequence.trained[rest]
-        )
+        """Remove `left` tokens from the start, after any BOS token, and then all beyond `max_length`."""
+        keeps_bos = left > 0 and sequence.tokens[0] == self.template.tokenizer.bos_token_id
+        num_bos = 1 if keeps_bos else 0
+        rest = slice(num_bos + left, left + self.max_length)
+        tokens = sequence.tokens[:num_bos] + sequence.tokens[rest]
+        trained = bytes(num_bos) + sequence.trained[rest]
+        return Marked(sequence.side, tokens, trained)
 
 
 def _dropped(which: str) -> Encoded:
+    """Return a dropped row. `which` completes the sentence "Dropped 3 of 10 rows ..."."""
     return Encoded([], [Remark(f"Dropped {{rows}} {which}", drops=True)])

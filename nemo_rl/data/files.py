@@ -36,6 +36,7 @@ class Row:
 
     @cached_property
     def folded_names(self) -> set[str]:
+        """The names of the columns, stripped and in lower case."""
         return {name.strip().lower() for name in self.values}
 
 

@@ -1,4 +1,4 @@
-"""Keeping the rows of one conversation together, on one side of the line between training and validation.
+"""Choosing validation rows so that no prompt or conversation is in both the training and the validation data.
 
 A row's turns are what the user and the tools said. Rows that begin with the same turns are of one conversation, as
 when it was saved after each reply. The exception is a stock opening, such as a greeting or few-shot examples, which
@@ -6,81 +6,17 @@ many conversations begin with: there the first turn after it tells them apart. A
 turn of another row is of that conversation too, as when only the last few turns were saved.
 """
 
-import hashlib
-import json
 import logging
-from array import array
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 
+from nemo_rl.data.questions import Questions, start_offsets
 from nemo_rl.errors import UserError
 from nemo_rl.seeds import derive_seed
 
 log = logging.getLogger("nemo_rl")
-
-_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
-
-
-def stable_hash(value: Any) -> int:
-    """Return 64 bits that are the same in every process and release."""
-    return int.from_bytes(hashlib.blake2b(_ENCODER.encode(value).encode(), digest_size=8).digest(), signed=True)
-
-
-class Question(NamedTuple):
-    """What a row asks, whichever algorithm reads it."""
-
-    whole: Any  # equal for rows with the same prompt
-    turns: list[list[Any]]  # at least one, each a message after any system message or picture that precedes it
-
-
-@dataclass(frozen=True)
-class Questions:
-    """Hashes of many rows' questions."""
-
-    prompts: np.ndarray  # for each row, of its whole question
-    turn_counts: np.ndarray  # for each row
-    prefixes: np.ndarray  # row after row: of its first turn, of its first two turns, and so on
-    turns: np.ndarray  # row after row: of each turn by itself
-
-    def select(self, rows: np.ndarray) -> "Questions":
-        counts = self.turn_counts[rows]
-        shifts = _starts(self.turn_counts)[rows] - _starts(counts)
-        positions = np.repeat(shifts, counts) + np.arange(counts.sum())
-        return Questions(self.prompts[rows], counts, self.prefixes[positions], self.turns[positions])
-
-    def followed_by(self, other: "Questions") -> "Questions":
-        return Questions(
-            np.concatenate([self.prompts, other.prompts]),
-            np.concatenate([self.turn_counts, other.turn_counts]),
-            np.concatenate([self.prefixes, other.prefixes]),
-            np.concatenate([self.turns, other.turns]),
-        )
-
-
-class QuestionHasher:
-    """Makes `Questions` of rows as they are read, without keeping their text."""
-
-    def __init__(self) -> None:
-        self._prompts = array("q")
-        self._turn_counts = array("q")
-        self._prefixes = array("q")
-        self._turns = array("q")
-
-    def add(self, question: Question) -> None:
-        self._prompts.append(stable_hash(question.whole))
-        self._turn_counts.append(len(question.turns))
-        prefix = 0
-        for turn in question.turns:
-            prefix = stable_hash([prefix, turn])
-            self._prefixes.append(prefix)
-            self._turns.append(stable_hash(turn[-1]))
-
-    def finish(self) -> Questions:
-        return Questions(*map(np.asarray, (self._prompts, self._turn_counts, self._prefixes, self._turns)))
 
 
 def choose_held_out(questions: Questions, fraction: float, seed: int) -> np.ndarray:
@@ -95,17 +31,21 @@ def choose_held_out(questions: Questions, fraction: float, seed: int) -> np.ndar
     # A row that is nothing but a stock opening lies inside training rows, so it is never held out.
     candidates = np.sort(keys[~is_only_opening])
     count = min(max(1, round(fraction * len(keys))), len(candidates))
-    is_held = (keys <= candidates[count - 1]) & ~is_only_opening
-    if (is_held | is_only_opening).all():
+    is_held_out = (keys <= candidates[count - 1]) & ~is_only_opening
+    if (is_held_out | is_only_opening).all():
         raise UserError(
             f"data.val_fraction: holding out {fraction:g} of {len(keys)} rows leaves none to train on. Rows with the "
             "same prompt, or from the same conversation, are held out together."
         )
-    return is_held
+    return is_held_out
 
 
 def unseen_rows(train: Questions, validation: Questions) -> np.ndarray:
-    """Return the validation rows that are not trained on. Content decides, which catches a copy or a wide glob."""
+    """Return the indices of the validation rows that share no prompt or conversation with the training rows.
+
+    Rows are compared by content, which catches a copied file or too wide a glob. If no row would be left, all are
+    kept, with a warning.
+    """
     if not len(validation.prompts):
         return np.arange(0)
     is_repeated = np.isin(validation.prompts, train.prompts)
@@ -114,7 +54,7 @@ def unseen_rows(train: Questions, validation: Questions) -> np.ndarray:
     train_ends, validation_ends = np.split(tree.ends, [len(train.prompts)])
     is_inside_a_row = np.isin(validation_ends, train_nodes) & ~tree.is_stock[validation_ends]
     is_train_end = np.isin(validation_nodes, train_ends) & ~tree.is_stock[validation_nodes]
-    continues_a_row = np.logical_or.reduceat(is_train_end, _starts(validation.turn_counts))
+    continues_a_row = np.logical_or.reduceat(is_train_end, start_offsets(validation.turn_counts))
     is_shared = (is_inside_a_row | continues_a_row) & ~is_repeated
     total = len(validation.prompts)
     if (is_repeated | is_shared).all():  # as when a run is meant to overfit, or all rows have one prompt
@@ -137,7 +77,7 @@ class _PrefixTree:
         self._questions = questions
         counts = questions.turn_counts
         distinct, self.nodes = np.unique(questions.prefixes, return_inverse=True)  # a node for each prefix
-        last_turns = _starts(counts) + counts - 1
+        last_turns = start_offsets(counts) + counts - 1
         self.ends = self.nodes[last_turns]  # the node at which each row ends
 
         is_continued = np.zeros(len(distinct), dtype=bool)
@@ -153,7 +93,7 @@ class _PrefixTree:
         """Return for each row a hash that names its conversation."""
         prompts = self._questions.prompts
         counts = self._questions.turn_counts
-        starts = _starts(counts)
+        starts = start_offsets(counts)
         stock_turns = np.add.reduceat(self.is_stock[self.nodes].astype(np.int64), starts)
         roots = self.nodes[starts + np.minimum(stock_turns, counts - 1)]  # each row's first turn of its own
 
@@ -165,7 +105,7 @@ class _PrefixTree:
 
 def _with_excerpts_joined(conversations: np.ndarray, questions: Questions) -> np.ndarray:
     """Give a row that begins in the middle of a conversation that conversation's hash."""
-    parents: dict[int, int] = {}
+    parents: dict[int, int] = {}  # a union-find forest of the conversations' hashes
 
     def root(conversation: int) -> int:
         while (parent := parents.get(conversation, conversation)) != conversation:
@@ -175,7 +115,7 @@ def _with_excerpts_joined(conversations: np.ndarray, questions: Questions) -> np
 
     for excerpt, whole in _excerpts(questions):
         first, second = sorted([root(int(conversations[excerpt])), root(int(conversations[whole]))])
-        parents[second] = first
+        parents[second] = first  # the smaller hash names the joined conversation
     if not parents:
         return conversations
     joined = np.array([root(conversation) for conversation in conversations.tolist()])
@@ -191,7 +131,7 @@ def _excerpts(questions: Questions) -> Iterator[tuple[int, int]]:
     The turn must follow the same turn wherever it occurs, which "Go on." and "Thanks!" do not.
     """
     turns = questions.turns
-    starts = _starts(questions.turn_counts)
+    starts = start_offsets(questions.turn_counts)
     is_opening = np.isin(turns, turns[starts])
     is_opening[starts] = False  # leaves the later turns that some row opens with
     positions = np.flatnonzero(is_opening)
@@ -214,7 +154,3 @@ def _most_branches(conversations: int) -> float:
     """
     generous = max(50, conversations / 100)
     return max(2, min(generous, conversations / 4))
-
-
-def _starts(counts: np.ndarray) -> np.ndarray:
-    return np.cumsum(counts) - counts

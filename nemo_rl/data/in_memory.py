@@ -27,6 +27,7 @@ def read_object(data: Any, name: str) -> Iterator[Row]:
 
 
 def _records(data: Any, name: str) -> Iterable[Any]:
+    """Return the rows of any supported object as dicts."""
     if is_instance_of(data, "pandas", "DataFrame"):
         return _frame_records(data, name)
     if is_instance_of(data, "datasets", "Dataset") and data.format["type"] == "custom":
@@ -37,6 +38,7 @@ def _records(data: Any, name: str) -> Iterable[Any]:
 
 
 def _frame_records(frame: Any, name: str) -> Iterator[dict[Any, Any]]:
+    """Yield a DataFrame's rows as dicts. A named index counts as a column."""
     if not frame.columns.is_unique:
         raise UserError(f"{name} has several columns named {frame.columns[frame.columns.duplicated()][0]!r}")
     if named_levels := [level for level in frame.index.names if level is not None and level not in frame.columns]:
@@ -49,6 +51,7 @@ def _frame_records(frame: Any, name: str) -> Iterator[dict[Any, Any]]:
 
 
 def _plain(value: Any, column: str, location: str, depth: int = 1) -> Any:
+    """Convert a cell to plain Python values, or refuse one that no data file could hold."""
     if depth > MAX_DEPTH:
         raise too_deep(location)
     if hasattr(value, "tolist"):  # an array, a tensor or one of NumPy's scalars

@@ -15,10 +15,12 @@ import numpy as np
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.objects import is_reference, readable
 from nemo_rl.data.disk_list import DiskList
-from nemo_rl.data.files import Row, extension_of
-from nemo_rl.data.held_out import QuestionHasher, Questions, choose_held_out, stable_hash, unseen_rows
+from nemo_rl.data.files import Row
+from nemo_rl.data.held_out import choose_held_out, unseen_rows
+from nemo_rl.data.questions import QuestionHasher, Questions, stable_hash
 from nemo_rl.data.shapes import DroppedRow, Shapes
-from nemo_rl.data.sources import VALIDATION_SPLITS, Source, open_custom, open_source
+from nemo_rl.data.sources import open_custom, open_source
+from nemo_rl.data.splits import VALIDATION_SPLITS, stem_of
 from nemo_rl.data.tally import Remark, Tally
 from nemo_rl.data.task import Example, Task
 from nemo_rl.data.template import Template
@@ -28,10 +30,10 @@ from nemo_rl.seeds import derive_seed
 log = logging.getLogger("nemo_rl")
 
 T = TypeVar("T", Task, Example)
-Shape = Callable[[Shapes, Row, str], T]  # a method of `Shapes`
+Shape = Callable[[Shapes, Row, str], T]  # `Shapes.task`, `Shapes.demonstration` or `Shapes.pair`
 
 # Why each option does nothing, when nothing has used it.
-_UNUSED = {
+_WHY_UNUSED = {
     "dataset_key": "the training data has no splits",
     "val_dataset_key": "the validation data has no splits",
     "subset": "no data set here has subsets",
@@ -49,9 +51,9 @@ class Selection:
     """Which sources to read and which split of them, with the config's keys for messages."""
 
     names: str | list[str]
-    name_key: str
-    split: str | list[str] | None  # one for all, or one each
-    split_key: str
+    name_key: str  # such as "data.dataset_name"
+    split: str | list[str] | None  # one for all the names, or one for each
+    split_key: str  # such as "data.dataset_key"
     usual_splits: Sequence[str] = VALIDATION_SPLITS
 
 
@@ -59,12 +61,13 @@ class Selection:
 class Rows(Generic[T]):
     """The rows that were read, with what is needed to mix them, hold some out and notice a change."""
 
-    table: DiskList[T]
+    table: DiskList[T]  # the tasks or the examples
     sources: np.ndarray  # the index of each row's source
     questions: Questions
     contents: np.ndarray  # a hash of each row
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Rows[T]":
+        """Return the rows at these indices, which may repeat."""
         chosen = np.asarray(indices, dtype=np.int64)
         return Rows(
             self.table.select(chosen), self.sources[chosen], self.questions.select(chosen), self.contents[chosen]
@@ -89,10 +92,10 @@ class Loader(Generic[T]):
     def __init__(self, config: DataConfig, seed: int, shape: Shape[T], template: Template | None = None) -> None:
         self._config = config
         self._seed = seed
-        self._shape: Shape[T] = shape
-        self._shapes = Shapes(config, is_vision_model=bool(template and template.processor))
-        self._tokenizer = template and template.tokenizer
-        self._used: set[str] = set()  # the options of splits and subsets that took effect
+        self._parse_row: Shape[T] = shape
+        self._parser = Shapes(config, is_vision_model=bool(template and template.processor))
+        self._tokenizer = template.tokenizer if template else None
+        self._used_options: set[str] = set()  # the options of splits and subsets that took effect
 
     def load(self) -> tuple[Rows[T], Rows[T]]:
         """Return the training rows and the validation rows, of which there may be none."""
@@ -100,9 +103,9 @@ class Loader(Generic[T]):
         assert config.dataset_name
         train = self.read(Selection(config.dataset_name, "data.dataset_name", config.dataset_key, "data.dataset_key"))
         if config.val_fraction:
-            is_held = choose_held_out(train.questions, config.val_fraction, self._seed)
-            validation = train.select(np.flatnonzero(is_held))
-            train = train.select(np.flatnonzero(~is_held))
+            is_held_out = choose_held_out(train.questions, config.val_fraction, self._seed)
+            validation = train.select(np.flatnonzero(is_held_out))
+            train = train.select(np.flatnonzero(~is_held_out))
         else:
             validation = self.read_validation() if config.has_validation else train.select([])
         if config.dataset_weights:
@@ -115,9 +118,16 @@ class Loader(Generic[T]):
         return train, validation
 
     def read_validation(self) -> Rows[T]:
+        """Read `data.val_dataset_name`, or else the validation split of `data.dataset_name`."""
         config = self._config
         key = "val_dataset_name" if config.val_dataset_name else "dataset_name"
-        return self.read(Selection(getattr(config, key), f"data.{key}", config.val_dataset_key, "data.val_dataset_key"))
+        selection = Selection(
+            names=getattr(config, key),
+            name_key=f"data.{key}",
+            split=config.val_dataset_key,
+            split_key="data.val_dataset_key",
+        )
+        return self.read(selection)
 
     def read(self, selection: Selection) -> Rows[T]:
         """Read the selected sources, one after the other."""
@@ -129,44 +139,56 @@ class Loader(Generic[T]):
         contents = array("q")
         questions = QuestionHasher()
 
-        def records() -> Iterator[T]:
-            for index, (name, label) in enumerate(zip(names, _labels(names), strict=True)):
-                rows = self._rows(name, selection, splits[index])
-                name = readable(name)
-                tally = Tally()
-                count = 0
-                for row in self._shapes.survey(rows):
-                    count += 1
-                    try:
-                        record = self._shape(self._shapes, row, label)
-                    except DroppedRow as reason:
-                        tally.add(Remark(f"Dropped {{rows}} because {reason}", drops=True), row.location)
-                        continue
+        def parse_all() -> Iterator[T]:
+            for index, (name, metric_name) in enumerate(zip(names, _metric_names(names), strict=True)):
+                rows = self._open(name, selection, splits[index])
+                for row, record in self._parse(rows, readable(name), metric_name):
                     sources.append(index)
-                    questions.add(self._shapes.question(row, record))
+                    questions.add(self._parser.question(row, record))
                     contents.append(stable_hash(record.content))
                     yield record
-                if not count:
-                    raise UserError(f"{name} is empty: it has no rows")
-                tally.report(name, count)
-                self._shapes.finish(name)
-            if self._shapes.is_vision_model:
-                for key in ("image_key", "video_key"):
-                    if getattr(self._config, key) and key not in self._shapes.used:
-                        raise UserError(f"data.{key} names {getattr(self._config, key)!r}, but {_UNUSED[key]}")
 
         try:
-            return Rows(DiskList(records()), np.asarray(sources), questions.finish(), np.asarray(contents))
+            records = DiskList(parse_all())
+            self._check_media_keys()
         except UserError as error:
             raise UserError(f"{selection.name_key}: {error}") from error
+        return Rows(records, np.asarray(sources), questions.finish(), np.asarray(contents))
+
+    def _parse(self, rows: Iterable[Row], name: str, metric_name: str) -> Iterator[tuple[Row, T]]:
+        """Yield each usable row of one source with its task or example, and then report the rows that were dropped."""
+        tally = Tally()
+        count = 0
+        for row in self._parser.survey(rows):
+            count += 1
+            try:
+                record = self._parse_row(self._parser, row, metric_name)
+            except DroppedRow as reason:
+                tally.add(Remark(f"Dropped {{rows}} because {reason}", drops=True), row.location)
+                continue
+            yield row, record
+        if not count:
+            raise UserError(f"{name} is empty: it has no rows")
+        tally.report(name, count)
+        self._parser.finish(name)
+
+    def _check_media_keys(self) -> None:
+        """Refuse `data.image_key` or `data.video_key` if no row has had anything in that column."""
+        if not self._parser.is_vision_model:
+            return
+        for key in ("image_key", "video_key"):
+            column = getattr(self._config, key)
+            if column and key not in self._parser.used_options:
+                raise UserError(f"data.{key} names {column!r}, but {_WHY_UNUSED[key]}")
 
     def _warn_of_unused_options(self) -> None:
+        """Warn of each `data` option that is set and has had no effect on any row."""
         config = self._config
-        used = self._used | self._shapes.used
-        for key, reason in _UNUSED.items():
+        used = self._used_options | self._parser.used_options
+        for key, reason in _WHY_UNUSED.items():
             if getattr(config, key) != DataConfig.model_fields[key].default and key not in used:
                 log.warning("data.%s has no effect: %s.", key, reason)
-        if missing := sorted(self._shapes.never_seen):
+        if missing := sorted(self._parser.unseen_ignored_columns):
             log.warning("data.ignore_columns names %s, which no row has.", ", ".join(missing))
         is_drawn = (
             config.dataset_cfg.max_samples or config.val_max_samples or config.val_fraction or config.dataset_weights
@@ -174,29 +196,34 @@ class Loader(Generic[T]):
         if config.dataset_cfg.seed is not None and not (is_drawn or config.sampler or config.shuffle):
             log.warning("data.dataset_cfg.seed has no effect: rows are neither drawn nor shuffled.")
 
-    def _rows(self, name: str, selection: Selection, split: str | None) -> Iterable[Row]:
+    def _open(self, name: str, selection: Selection, split: str | None) -> Iterable[Row]:
+        """Open one source, and return the rows of the split that was asked for, or else of the first usual one."""
         config = self._config
-        source: Source = (
-            open_custom(name, config, self._tokenizer) if config.dataset_class else open_source(name, config.subset)
-        )
+        if config.dataset_class:
+            source = open_custom(name, config, self._tokenizer)
+        else:
+            source = open_source(name, config.subset)
         name = readable(name)
         is_training = selection.split_key == "data.dataset_key"
         if is_training and source.training_refusal and (split == "train" or not source.splits):
             raise UserError(source.training_refusal)
+
         if not source.splits:
-            if (selection.name_key, selection.split_key) == ("data.dataset_name", "data.val_dataset_key"):
+            if selection.name_key == "data.dataset_name" and selection.split_key == "data.val_dataset_key":
                 raise UserError(
                     f"{name} has no splits, so data.val_dataset_key would validate on the training rows. Name a "
                     "validation file in data.val_dataset_name, or set data.val_dataset_key=null and data.val_fraction."
                 )
-            if split and not selection.split_key.startswith("data."):
+            if split and not selection.split_key.startswith("data."):  # `_warn_of_unused_options` covers `data`
                 log.warning("%s has no effect on %s, which has no splits.", selection.split_key, name)
             return source.rows
-        self._used.add(selection.split_key.removeprefix("data."))
+
+        self._used_options.add(selection.split_key.removeprefix("data."))
         if source.uses_subset:
-            self._used.add("subset")
-        usual = selection.usual_splits
-        split = split or next((known for known in usual if known in source.splits), usual[0])
+            self._used_options.add("subset")
+        if not split:
+            present = [usual for usual in selection.usual_splits if usual in source.splits]
+            split = present[0] if present else selection.usual_splits[0]
         if split not in source.splits:
             raise UserError(
                 f"{name} has no split {split!r}. Set {selection.split_key} to one of {list(source.splits)}."
@@ -204,23 +231,30 @@ class Loader(Generic[T]):
         return source.splits[split]
 
 
-def _labels(names: list[str]) -> list[str]:
-    """Return a short name for each source, for its metrics.
+def _metric_names(names: list[str]) -> list[str]:
+    """Return a short name for each source, under which its metrics are reported.
 
-    That is the last word of its name. Where two would be equal, the folder is added, and then the position.
+    That is the last part of its path. Where two would be equal, the folder is added, and then the position.
     """
-    words = []
-    for name in names:
-        if is_reference(name):
-            name = "data"
-        path = Path("_", name.removeprefix("generated:").strip("/.") or "_")
-        parts = path.with_name(path.name[: len(path.name) - len(extension_of(path.name))] or "_").parts
-        words.append([word for part in parts if (word := re.sub(r"[^\w.-]", "", part).strip("._-"))] or ["data"])
+    paths = [_path_parts(name) for name in names]
     for length in (1, 2):
-        labels = ["_".join(parts[-length:]) for parts in words]
-        if len(set(labels)) == len(labels):
-            return labels
-    return [f"{parts[-1]}_{number}" for number, parts in enumerate(words, 1)]
+        short_names = ["_".join(parts[-length:]) for parts in paths]
+        if len(set(short_names)) == len(short_names):
+            return short_names
+    return [f"{parts[-1]}_{number}" for number, parts in enumerate(paths, 1)]
+
+
+def _path_parts(name: str) -> list[str]:
+    """Split a source's name at its slashes, without the extension and the characters that no metric's name can have."""
+    if is_reference(name):
+        return ["data"]
+    path = Path(name.removeprefix("generated:").strip("/."))
+    words = []
+    for part in (*path.parent.parts, stem_of(path.name)):
+        word = re.sub(r"[^\w.-]", "", part).strip("._-")
+        if word:
+            words.append(word)
+    return words or ["data"]
 
 
 def _mix(rows: Rows[T], weights: list[float], seed: int) -> Rows[T]:

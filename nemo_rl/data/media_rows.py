@@ -55,7 +55,7 @@ def with_markers(row: Row, config: DataConfig) -> Row:
     return Row(others | media, row.location)
 
 
-def placed(messages: list[Message], row: Row, config: DataConfig) -> list[Message]:
+def place_markers(messages: list[Message], row: Row, config: DataConfig) -> list[Message]:
     """Return the messages with the row's markers in them.
 
     Each `<image>` and `<video>` takes the next marker of its kind. If there is no such placeholder, the markers go at
@@ -65,6 +65,7 @@ def placed(messages: list[Message], row: Row, config: DataConfig) -> list[Messag
     columns = media_columns(row, config)
     if any(markers_in(message["content"]) for message in messages if message["role"] == "assistant"):
         raise UserError(f"{row.location}: an assistant's message cannot hold an image or a video")
+    # The text of each message that may hold media, by its position in the chat.
     texts = {index: message["content"] for index, message in enumerate(messages) if roles[index] != "assistant"}
     for kind in reversed(_KINDS):  # each is put in front, so that images end up before videos
         markers = columns[kind][1] if kind in columns else []
@@ -85,5 +86,6 @@ def placed(messages: list[Message], row: Row, config: DataConfig) -> list[Messag
 
 
 def _fill_placeholders(texts: dict[int, str], placeholder: str, markers: list[str]) -> dict[int, str]:
+    """Replace each placeholder in the texts with the next of the markers."""
     remaining = iter(markers)
     return {index: re.sub(placeholder, lambda _: next(remaining), text) for index, text in texts.items()}

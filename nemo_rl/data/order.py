@@ -1,12 +1,12 @@
 """Which rows each step takes."""
 
 import math
+import operator
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from operator import index
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,7 +23,8 @@ class Order(Protocol):
     """Chooses the rows of each step, without end."""
 
     @property
-    def steps_per_epoch(self) -> int: ...
+    def steps_per_epoch(self) -> int:
+        """The number of steps in one pass over the rows."""
 
     def next_step(self) -> list[int]:
         """Return the numbers of the next step's rows."""
@@ -31,9 +32,11 @@ class Order(Protocol):
     def feed_back(self, rewards: list[float]) -> None:
         """Take each row's mean reward, for the oldest step that has had none. Later steps may have been drawn."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint needs to continue with the next step."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a state that `state_dict` has returned."""
 
 
 class RowOrder:
@@ -44,20 +47,20 @@ class RowOrder:
         self._per_step = per_step
         self._seed = seed
         self._shuffle = shuffle
-        self._usable = rows - rows % per_step if drop_last else rows
+        self._rows_per_epoch = rows - rows % per_step if drop_last else rows
         self._epoch = 0
         self._position = 0
         self._order = self._order_of_epoch()
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self._usable / self._per_step)
+        return math.ceil(self._rows_per_epoch / self._per_step)
 
     def next_step(self) -> list[int]:
-        if self._position >= self._usable:
+        if self._position >= self._rows_per_epoch:
             self.load_state_dict({"epoch": self._epoch + 1, "position": 0})
         start = self._position
-        self._position = min(start + self._per_step, self._usable)
+        self._position = min(start + self._per_step, self._rows_per_epoch)
         return self._order[start : self._position].tolist()
 
     def feed_back(self, rewards: list[float]) -> None:
@@ -110,10 +113,10 @@ class SamplerOrder:
     def next_step(self) -> list[int]:
         count = len(self._records)
         with self._calling_sampler("next"):
-            rows = self._take()
+            rows = self._take_step()
             if not rows:  # the epoch is over
                 self._indices = iter(self._sampler)
-                rows = self._take()
+                rows = self._take_step()
             if not rows or not all(0 <= row < count for row in rows):
                 raise UserError(f"it must give a step's row numbers, from 0 to {count - 1}, and gave {rows}")
         self._history.append([rows, None])
@@ -131,6 +134,7 @@ class SamplerOrder:
         return {"history": list(self._history)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Build a new sampler, and replay the saved steps and rewards in the order in which they happened."""
         self._history = []
         self._indices = iter(())
         self._steps_fed_back = 0
@@ -141,7 +145,8 @@ class SamplerOrder:
             self.next_step()
             self._history[-1][0] = rows  # the rows that were trained, in case the sampler has changed since
             if rewards is not None:
-                rewards_due[drawn[0] if drawn else step].append(rewards)  # older checkpoints were all synchronous
+                steps_drawn = drawn[0] if drawn else step  # checkpoints without this count were all synchronous
+                rewards_due[steps_drawn].append(rewards)
             for due in rewards_due.pop(step, ()):
                 self.feed_back(due)
 
@@ -151,8 +156,9 @@ class SamplerOrder:
         options = validated(sampler_class, self._config.sampler_kwargs, "data.sampler_kwargs", inputs)
         return call_by_name(sampler_class, inputs, options)
 
-    def _take(self) -> list[int]:
-        rows = list(map(index, islice(self._indices, self._per_step)))
+    def _take_step(self) -> list[int]:
+        """Return the sampler's next rows for one step, or an empty list if its epoch is over."""
+        rows = [operator.index(row) for row in islice(self._indices, self._per_step)]  # they may be tensors
         if self._config.drop_last and len(rows) < self._per_step:
             return []
         return rows
@@ -185,5 +191,7 @@ class _RowView(Sequence[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self._records)
 
-    def __getitem__(self, at: Any) -> Any:
-        return _RowView(self._records[at]) if isinstance(at, slice) else self._records[at].row
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _RowView(self._records[index])
+        return self._records[index].row

@@ -5,13 +5,13 @@ import re
 from string import whitespace
 from typing import Any
 
-from nemo_rl.data.columns import get, is_blank
+from nemo_rl.data.columns import first_value, get, is_blank
 
 _TEXT_FIELDS = ("text", "contexts", "sentences", "content", "contents", "paragraph_text", "passage_text")
 _POINTS_TO_ANSWER = re.compile(
     "answer|correct|expected|gold|label|relevan|select|solution|support|target|truth", re.IGNORECASE
 )
-_SHORT = 100  # characters; a longer text is not found inside another by chance
+_SHORT_TEXT_CHARACTERS = 100  # a longer text is not found inside another by chance
 _NO_SPACES = str.maketrans("", "", whitespace)
 
 
@@ -29,7 +29,7 @@ def passage_text(value: Any) -> str:
     if not isinstance(value, list):
         return ""
     if len(value) == 2 and isinstance(value[0], str) and isinstance(value[1], list):  # HotpotQA's [title, sentences]
-        return _titled(value[0], value[1])
+        return _with_title(value[0], value[1])
     if all(isinstance(item, int | float) for item in value):
         return str(value) if value else ""
     if _is_grid(value):
@@ -37,26 +37,27 @@ def passage_text(value: Any) -> str:
     return "\n\n".join(filter(None, map(passage_text, value)))
 
 
-def holds(text: str, part: str) -> bool:
-    """Whether a text already has this part, as whole words and whatever the spacing."""
+def contains_text(text: str, part: str) -> bool:
+    """Whether `part` occurs in `text` as whole words, however either is spaced."""
     words = part.split(maxsplit=1)
     if not words:
         return True
     if words[0] not in text or part.translate(_NO_SPACES) not in text.translate(_NO_SPACES):
         return False
-    if len(part) > _SHORT or part == text:
+    if len(part) > _SHORT_TEXT_CHARACTERS or part == text:
         return True
     pattern = r"\s+".join(map(re.escape, part.split()))
     return re.search(rf"(?:\b|(?=\W)){pattern}(?:\b|(?<=\W))", text, re.ASCII) is not None
 
 
 def _document_text(document: dict[str, Any]) -> str:
+    """Return a dict as text: its title and body, its table, or else its JSON if no field may reveal the answer."""
     title = get(document, "title")
-    body = next((get(document, key) for key in _TEXT_FIELDS if not is_blank(get(document, key))), None)
+    body = first_value(document, _TEXT_FIELDS)
     if isinstance(title, list) and isinstance(body, list) and len(title) == len(body):  # a list for each field
-        return "\n\n".join(map(_titled, title, body))
+        return "\n\n".join(map(_with_title, title, body))
     if isinstance(title, str) and body is not None:
-        return _titled(title, body)
+        return _with_title(title, body)
     if body is not None:
         return passage_text(body)
     header = get(document, "header")
@@ -77,10 +78,16 @@ def _is_grid(value: Any) -> bool:
 
 
 def _grid_text(rows: list[list[Any]]) -> str:
-    return "\n".join(" | ".join("" if is_blank(cell) else str(cell) for cell in row) for row in rows)
+    """Return a table as text, with a line for each row and a bar between cells."""
+    lines = []
+    for row in rows:
+        cells = ["" if is_blank(cell) else str(cell) for cell in row]
+        lines.append(" | ".join(cells))
+    return "\n".join(lines)
 
 
-def _titled(title: Any, body: Any) -> str:
+def _with_title(title: Any, body: Any) -> str:
+    """Return a title on a line of its own, and then a body that is a text or a list of sentences."""
     sentences = body if isinstance(body, list) else [body]
     text = " ".join(passage_text(sentence).strip() for sentence in sentences)
     return f"{passage_text(title)}\n{text}".strip()

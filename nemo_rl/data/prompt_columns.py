@@ -10,7 +10,7 @@ from nemo_rl.data.choices import RIGHT_CHOICE_KEYS, Choices, find_choices
 from nemo_rl.data.columns import ANSWER_KEYS, find, has_column, is_blank, lookup, parse_cell, top_column, where
 from nemo_rl.data.files import Row
 from nemo_rl.data.messages import checked_text, to_messages
-from nemo_rl.data.passages import holds, passage_text
+from nemo_rl.data.passages import contains_text, passage_text
 from nemo_rl.data.prompt_template import PromptTemplate
 from nemo_rl.data.task import Message
 from nemo_rl.errors import UserError
@@ -35,6 +35,8 @@ _REPLYING_FIELDS = ("assistant", "bot", "ai", "answer", *REPLY_KEYS)
 
 @dataclass
 class Prompt:
+    """A row's prompt, with a record of how it was put together."""
+
     messages: list[Message] = field(default_factory=list)  # with the other columns joined; empty if there is none
     written: list[Message] = field(default_factory=list)  # those of the prompt's own column, as they are there
     choices: Choices | None = None  # with the labels that the messages show
@@ -50,7 +52,7 @@ class PromptBuilder:
         self.template = PromptTemplate(config.prompt_template) if config.prompt_template else None
         # A column that the user gave another part never joins the prompt.
         named = (config.answer_key, config.response_key, config.chosen_key, config.rejected_key)
-        self._named = {key.lower() for key in named if key}
+        self._reserved_columns = {key.lower() for key in named if key}
 
     @property
     def is_all_template(self) -> bool:
@@ -94,7 +96,7 @@ class PromptBuilder:
     def choices(self, row: Row) -> Choices | None:
         """Return the row's choices, unless the user gave one of their columns another part."""
         choices = find_choices(row)
-        taken = self._named | {(self._prompt_key or "").lower()}
+        taken = self._reserved_columns | {(self._prompt_key or "").lower()}
         if choices and any(column.lower() in taken for column in choices.columns):
             return None
         return choices
@@ -112,6 +114,7 @@ class PromptBuilder:
         return None
 
     def _fill(self, row: Row, prompt: str) -> str:
+        """Return the prompt template with the prompt and the row's columns filled in."""
         assert self.template
         return self.template.fill(prompt, lambda column: self._column_text(row, column))
 
@@ -138,23 +141,26 @@ class PromptBuilder:
             text = json.dumps(value, ensure_ascii=False, default=str)
         return checked_text(text, where(row, column))
 
-    def _free_value(self, row: Row, key: str, prompt: Prompt) -> Any:
+    def _unclaimed_value(self, row: Row, key: str, prompt: Prompt) -> Any:
         """Return the value of a column that nothing else has taken, and otherwise None."""
-        if key not in row.folded_names or key in prompt.columns or key in self._named:
+        if key not in row.folded_names or key in prompt.columns or key in self._reserved_columns:
             return None
         return find(row, key, ())[1]
 
     def _join_history(self, prompt: Prompt, row: Row, is_alpaca: bool) -> None:
+        """Put the earlier turns of a column such as `history` before the prompt, unless it already quotes them."""
         question = prompt.messages[-1]
         for key in _HISTORY_KEYS:
-            value = parse_cell(self._free_value(row, key, prompt))
+            value = parse_cell(self._unclaimed_value(row, key, prompt))
             if not isinstance(value, list):
                 continue
-            if key == "context" and not (value and all(isinstance(item, dict) and "role" in item for item in value)):
+            are_messages = bool(value) and all(isinstance(item, dict) and "role" in item for item in value)
+            if key == "context" and not are_messages:
                 continue  # it holds passages
-            history = _without_own_turn(_history_messages(value, where(row, key)), question, row)
+            history = _history_messages(value, where(row, key))
+            history = _without_own_turn(history, question, row)
             prompt.columns.add(key)
-            is_quoted = all(holds(question["content"], message["content"]) for message in history)
+            is_quoted = all(contains_text(question["content"], message["content"]) for message in history)
             if is_alpaca or not is_quoted:
                 prompt.messages[:0] = history
                 prompt.history_length = len(history)
@@ -173,30 +179,31 @@ class PromptBuilder:
                 keys += _WRITING_KEYS
         passages: list[str] = []
         for name in keys:
-            passage = passage_text(self._free_value(row, name, prompt))
+            passage = passage_text(self._unclaimed_value(row, name, prompt))
             if not passage:
                 continue
             if name in (*_WRITING_KEYS, "paragraph", "table") and passage.strip() in self._replies(row):
                 continue  # it is what the prompt asks for
             prompt.columns.add(name)
-            if not any(holds(other, passage) for other in [text, *passages]):
+            if not any(contains_text(other, passage) for other in [text, *passages]):
                 passages.append(passage)
         return "\n\n".join([*passages, text])
 
     def _with_input(self, question: str, key: str, prompt: Prompt, row: Row) -> str:
+        """Return the question followed by the row's `input`, without saying anything twice. `key` is its column."""
         if key == "instruction":
             # Alpaca's and Dolly's formats define the prompt so, even where the instruction quotes its input.
             for name, as_text in (("input", _input_text), ("context", passage_text)):
-                if given := as_text(self._free_value(row, name, prompt)):
+                if given := as_text(self._unclaimed_value(row, name, prompt)):
                     prompt.columns.add(name)
                     return f"{question}\n\n{given}"
             return question
-        given = _input_text(self._free_value(row, "input", prompt))
+        given = _input_text(self._unclaimed_value(row, "input", prompt))
         if not given:
             return question
-        if holds(question, given):
+        if contains_text(question, given):
             text = question
-        elif not holds(given, question):
+        elif not contains_text(given, question):
             text = f"{question}\n\n{given}"
         elif any(given.rstrip().endswith(reply) for reply in self._replies(row)):
             return question  # the input is the whole example, written out with its reply
@@ -207,31 +214,33 @@ class PromptBuilder:
 
     def _replies(self, row: Row) -> list[str]:
         """Return the row's responses and answers as text."""
-        values = [find(row, None, [key])[1] for key in (*self._named, *REPLY_KEYS, *ANSWER_KEYS, "answers")]
+        values = [find(row, None, [key])[1] for key in (*self._reserved_columns, *REPLY_KEYS, *ANSWER_KEYS, "answers")]
         return [str(value).strip() for value in values if value is not None]
 
     def _join_choices(self, prompt: Prompt, choices: Choices, row: Row) -> None:
-        asking = [index for index, message in enumerate(prompt.messages) if message["role"] == "user"]
-        if not asking:
+        """Add the choices to the last user message, unless the prompt already shows them."""
+        user_positions = [index for index, message in enumerate(prompt.messages) if message["role"] == "user"]
+        if not user_positions:
             return
         # A conversation may have listed them in any turn. The turns of a history asked other questions.
         own_messages = prompt.messages[prompt.history_length :]
         text = "\n".join(message["content"] for message in own_messages if message["role"] != "assistant")
-        answer = find(row, None, (*self._named, *ANSWER_KEYS, *RIGHT_CHOICE_KEYS, *REPLY_KEYS))[1]
+        answer = find(row, None, (*self._reserved_columns, *ANSWER_KEYS, *RIGHT_CHOICE_KEYS, *REPLY_KEYS))[1]
         listed = choices.as_listed_in(text)
         # The answer B names no choice in a prompt that numbers them.
         if listed and not (answer in choices.labels and listed.labels[0].isdecimal()):
             prompt.choices = listed
             return
         is_in_words = answer in choices.texts and answer not in choices.labels and not answer.isdecimal()
-        if is_in_words and all(holds(text, choice) for choice in choices.texts):
+        if is_in_words and all(contains_text(text, choice) for choice in choices.texts):
             return  # the prompt names them all, and the answer needs no letter
-        question = prompt.messages[asking[-1]]
+        question = prompt.messages[user_positions[-1]]
         content = f"{question['content']}\n\n{checked_text(choices.render(), row.location)}"
-        prompt.messages[asking[-1]] = question | {"content": content}
+        prompt.messages[user_positions[-1]] = question | {"content": content}
 
 
 def _input_text(value: Any) -> str:
+    """Return a cell of the column `input` as text. A value that is not text is written as JSON."""
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(value, ensure_ascii=False, default=str)
@@ -267,7 +276,8 @@ def _history_messages(turns: list[Any], location: str) -> list[Message]:
         )
     messages = []
     for index, text in enumerate(texts):
-        messages += to_messages(text, "assistant" if index % 2 else "user", location)
+        role = "user" if index % 2 == 0 else "assistant"
+        messages += to_messages(text, role, location)
     return messages
 
 
@@ -275,5 +285,7 @@ def _without_own_turn(history: list[Message], question: Message, row: Row) -> li
     """Cut the row's own question, and its reply, from a history that was saved with them."""
     if history[-1:] == [question]:
         return history[:-1]
-    reply = {"role": "assistant", "content": find(row, None, (*REPLY_KEYS, *ANSWER_KEYS))[1]}
-    return history[:-2] if history[-2:] == [question, reply] else history
+    _, reply = find(row, None, (*REPLY_KEYS, *ANSWER_KEYS))
+    if history[-2:] == [question, {"role": "assistant", "content": reply}]:
+        return history[:-2]
+    return history

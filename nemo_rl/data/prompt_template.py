@@ -1,4 +1,4 @@
-"""`data.prompt_template`: text with places for a row's prompt and its other columns."""
+"""`data.prompt_template`: text with placeholders for a row's prompt and its other columns."""
 
 import re
 from collections.abc import Callable
@@ -21,10 +21,18 @@ _PIECE = re.compile(
 
 def escaped(text: str) -> str:
     """Return a template that writes this text, with none of its braces taken for a column."""
-    return _PIECE.sub(lambda match: f"{{{match[0]}}}" if match["column"] or match["escaped"] else match[0], text)
+
+    def escape(match: re.Match[str]) -> str:
+        if match["column"] or match["escaped"]:
+            return "{" + match[0] + "}"
+        return match[0]
+
+    return _PIECE.sub(escape, text)
 
 
-class _Place(NamedTuple):
+class _Placeholder(NamedTuple):
+    """A place in the template that is filled with a column's value or with the prompt."""
+
     column: str | None  # None is the prompt
 
 
@@ -32,7 +40,7 @@ class PromptTemplate:
     """Replaces `{prompt}` and `{column}`. All other braces are text, and `{{word}}` writes `{word}`."""
 
     def __init__(self, text: str) -> None:
-        self._pieces: list[str | _Place] = []
+        self._pieces: list[str | _Placeholder] = []
         position = 0
         for match in _PIECE.finditer(text):
             self._pieces.append(text[position : match.start()])
@@ -42,17 +50,17 @@ class PromptTemplate:
             elif match["escaped"]:
                 self._pieces.append("{" + match["escaped"] + "}")
             else:
-                self._pieces.append(_Place(match["column"]))
+                self._pieces.append(_Placeholder(match["column"]))
         self._pieces.append(text[position:])
 
-        places = [piece for piece in self._pieces if isinstance(piece, _Place)]
-        if not places:
+        placeholders = [piece for piece in self._pieces if isinstance(piece, _Placeholder)]
+        if not placeholders:
             raise UserError("data.prompt_template needs {prompt}, or a column's name in braces")
-        self.wraps_prompt = _Place(None) in places
-        self.columns = [place.column for place in places if place.column is not None]
+        self.wraps_prompt = _Placeholder(None) in placeholders
+        self.columns = [place.column for place in placeholders if place.column is not None]
 
     def fill(self, prompt: str, text_of: Callable[[str], str]) -> str:
-        """Return the text with its places filled. Braces in what is filled in stay as they are."""
+        """Return the text with its placeholders filled. Braces in what is filled in stay as they are."""
         parts = []
         for piece in self._pieces:
             if isinstance(piece, str):

@@ -16,6 +16,8 @@ from nemo_rl.data.task import Message, Task, Tool
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 
+_CACHE_VERSION = 3  # raise it when a change to the code changes a prompt's tokens
+
 
 @contextmanager
 def rendering(location: str) -> Iterator[None]:
@@ -46,13 +48,13 @@ class PromptRenderer:
         """Return the tasks whose prompts are, or can be cut to be, within the limit."""
         kept = []
         tally = Tally()
-        for index, (length, features) in enumerate(self._measured(tasks)):
+        for index, (length, features) in enumerate(self._lengths_and_features(tasks)):
             self.template.used_features |= features
             remark = None
             if reason := filtered_out(self._config.dataset_cfg.filter, length):
                 remark = Remark(f"Dropped {{rows}} that are {reason}", drops=True)
             elif length > self._limit:
-                remark = self._overlong(tasks[index], length)
+                remark = self._handle_overlong(tasks[index], length)
             if remark:
                 tally.add(remark, tasks[index].location)
             if not (remark and remark.drops):
@@ -62,12 +64,14 @@ class PromptRenderer:
 
     def lengths(self, tasks: DiskList[Task]) -> list[int]:
         """Return the number of tokens in each prompt, after any cut."""
-        return [min(length, self._limit) for length, _ in self._measured(tasks)]
+        return [min(length, self._limit) for length, _ in self._lengths_and_features(tasks)]
 
-    def _measured(self, tasks: DiskList[Task]) -> Iterator[tuple[int, frozenset[Feature]]]:
-        return tasks.map_chunks(self._measure, f"prompts 3 {self.template.fingerprint}", self._config)
+    def _lengths_and_features(self, tasks: DiskList[Task]) -> Iterator[tuple[int, frozenset[Feature]]]:
+        """Yield what `_measure` returns for each task, from the cache on disk where it can."""
+        settings = f"prompts {_CACHE_VERSION} {self.template.fingerprint}"
+        return tasks.map_chunks(self._measure, settings, self._config)
 
-    def _overlong(self, task: Task, length: int) -> Remark:
+    def _handle_overlong(self, task: Task, length: int) -> Remark:
         """Return what is done with a prompt that is over the limit, or refuse it."""
         action = self._config.overlong_prompts
         limit = f"{self._limit} tokens (data.max_prompt_length)"
@@ -91,9 +95,11 @@ class PromptRenderer:
                 messages = self._structured(task.messages, task.tools)
                 texts.append(("", self.template.render(messages, task.tools, generation_prompt=True)))
             features.append(features_of(messages, task.tools))
-        return list(zip(map(len, self.template.encode_in_place(texts)), features, strict=True))
+        lengths = [len(tokens) for tokens in self.template.encode_in_place(texts)]
+        return list(zip(lengths, features, strict=True))
 
     def _render_uncached(self, conversation: str) -> tuple[int, ...]:
+        """Return the tokens of a prompt. It comes as the JSON of its messages and tools, which the cache can hash."""
         messages, tools = json.loads(conversation)
         tokens = self._encode(messages, tools)
         if len(tokens) <= self._limit:
@@ -118,7 +124,13 @@ class PromptRenderer:
         room = self._limit - num_bos - num_closing
         if room < 1:
             raise UserError(f"data.max_prompt_length: {self._limit} tokens leave no room beside the chat template's")
-        head = {"left": 0, "middle": room // 2}.get(self._config.overlong_prompts, room)
+        # How many tokens are kept from the start, and how many from the end.
+        if self._config.overlong_prompts == "left":
+            head = 0
+        elif self._config.overlong_prompts == "middle":
+            head = room // 2
+        else:
+            head = room
         tail = room - head
         kept = tuple(tokens[: num_bos + head] + tokens[len(tokens) - num_closing - tail :])
         if loses_media(tokens, kept):
@@ -129,9 +141,11 @@ class PromptRenderer:
         return kept
 
     def _encode(self, messages: list[Message], tools: list[Tool] | None) -> "array[int]":
+        """Return all the tokens of a chat and its generation prompt."""
         messages = self._structured(messages, tools)
         self.template.used_features |= features_of(messages, tools)
-        return self.template.encode_in_place([("", self.template.render(messages, tools, generation_prompt=True))])[0]
+        text = self.template.render(messages, tools, generation_prompt=True)
+        return self.template.encode_in_place([("", text)])[0]
 
     def _structured(self, messages: list[Message], tools: list[Tool] | None) -> list[Message]:
         return [self.template.structured(message, tools) for message in messages]

@@ -1,4 +1,7 @@
-"""From a name in the config to rows: a file, a glob, a folder, a URL, a Hub id, a generator, an object or a reader."""
+"""Opening a data set by its name in the config.
+
+The name may be a file, a glob, a folder, a URL, a Hub id, a generated data set or a reference to a Python object.
+"""
 
 import glob
 import logging
@@ -113,6 +116,7 @@ def open_custom(name: str, config: DataConfig, tokenizer: Any) -> Source:
 
 
 def _open_object(reference: str) -> Source:
+    """Open a data set that was given as a Python object."""
     data = objects.resolve(reference).value
     name = objects.readable(reference)
     if isinstance(data, Mapping):  # a `DatasetDict`
@@ -128,10 +132,14 @@ def _open_file(path: Path) -> Source:
     names = [usual_name(sheet) for sheet in sheets]
     if len(set(names)) < len(names):
         names = sheets
-    return Source(splits=_Splits(zip(names, [read_file(path, sheet=sheet) for sheet in sheets], strict=True)))
+    splits = _Splits()
+    for name, sheet in zip(names, sheets, strict=True):
+        splits[name] = read_file(path, sheet=sheet)
+    return Source(splits=splits)
 
 
 def _open_url(url: str) -> Source:
+    """Open a remote file, glob or folder."""
     files = list_files(url)
     if files == [url]:
         return Source(_read_files(files))
@@ -141,6 +149,7 @@ def _open_url(url: str) -> Source:
 
 
 def _open_folder(folder: str, files: list[str]) -> Source:
+    """Open the data files of a local or remote folder, divided into the splits that their paths name."""
     paths = _data_files(folder, files)
     if not paths:
         raise UserError(f"{folder}: no file in this folder ends in one of {', '.join(EXTENSIONS)}")
@@ -240,6 +249,7 @@ def _path_within(folder: str, file: str) -> PurePosixPath:
 
 
 def _read_files(files: list[str], notice: str | None = None) -> Iterator[Row]:
+    """Yield the rows of local or remote files. The notice is logged only if these rows are really read."""
     if notice:
         log.warning("%s", notice)
     for file in files:
@@ -262,6 +272,7 @@ def _is_saved_dataset(folder: Path) -> bool:
 
 
 def _open_saved_dataset(folder: Path) -> Source:
+    """Open a folder that `save_to_disk` wrote."""
     import datasets
 
     try:
@@ -287,6 +298,7 @@ def _is_hub_copy(folder: Path) -> bool:
 
 
 def _open_with_datasets(name: str, subset: str | None) -> Source:
+    """Open a data set on the Hub, or a local copy of one, with `datasets.load_dataset`."""
     import datasets
 
     try:

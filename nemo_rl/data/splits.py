@@ -44,6 +44,7 @@ class SplitFiles:
 
     @property
     def held_out(self) -> list[str]:
+        """The files of every split but "train"."""
         return [file for split, files in self.splits.items() if split != "train" for file in files]
 
 
@@ -127,10 +128,12 @@ def usual_name(name: str) -> str:
 
 
 def stem_of(file_name: str) -> str:
+    """Return a data file's name without its extension, which may have two parts, as `.jsonl.gz` has."""
     return file_name[: len(file_name) - len(extension_of(file_name))]
 
 
 def _words(name: str) -> list[str]:
+    """Split a name into lower-case words, at punctuation, digits and changes of case."""
     for word, split in _CHINESE_WORDS.items():
         name = name.replace(word, f" {split} ")
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower()
@@ -139,6 +142,7 @@ def _words(name: str) -> list[str]:
 
 
 def _letters(name: str) -> str:
+    """Return a file's name as one run of lower-case letters, without its extension."""
     return "".join(_words(stem_of(name)))
 
 
@@ -153,6 +157,7 @@ def _is_train(name: str) -> bool:
 
 
 def _most_exact(splits: Sequence[str]) -> str:
+    """Return the last of a path's splits, passing over vague ones such as "eval" if there is another."""
     exact = [split for split in splits if split not in _VAGUE_SPLITS]
     return (exact or splits)[-1]
 

@@ -9,11 +9,11 @@ from nemo_rl.errors import UserError
 
 log = logging.getLogger("nemo_rl")
 
-_MOST_REMARKS = 10  # a template's error may quote the row, which would make a line for every row
+_MAX_REMARKS = 10  # a template's error may quote the row, which would make a line for every row
 
 
 def filtered_out(config: FilterConfig, length: int) -> str | None:
-    """Why the filter drops a row of this many tokens, if it does."""
+    """Return why `data.dataset_cfg.filter` drops a row of this many tokens, or None if it keeps it."""
     if length < config.min_length:
         return f"shorter than data.dataset_cfg.filter.min_length ({config.min_length} tokens)"
     if config.max_length and length > config.max_length:
@@ -41,7 +41,7 @@ class Tally:
 
     def add(self, remark: Remark, location: str) -> None:
         """Count the row at `location` under this remark."""
-        if remark not in self._counts and len(self._counts) >= _MOST_REMARKS:
+        if remark not in self._counts and len(self._counts) >= _MAX_REMARKS:
             remark = _OTHER_DROPS if remark.drops else _OTHER_CHANGES
         self._counts[remark] += 1
         self._first_locations.setdefault(remark, location)

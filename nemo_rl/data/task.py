@@ -12,7 +12,7 @@ Tool = dict[str, Any]  # a tool's JSON schema in OpenAI's form
 _WEIGHT_KEYS = frozenset(
     ["weight", "loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "train", "training", "trainable"]
 )
-_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_WEIGHT_OF_WORD = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
 def turn_weight(message: Message) -> float:
@@ -26,7 +26,7 @@ def turn_weight(message: Message) -> float:
         if word in ("", "nan"):  # as pandas saves a missing value
             continue
         try:
-            number = _TRUTH[word] if word in _TRUTH else float(word)
+            number = _WEIGHT_OF_WORD[word] if word in _WEIGHT_OF_WORD else float(word)
         except ValueError:
             raise ValueError(f"a message's `{key}` must be true, false or a number, not {value!r:.60}") from None
         if name == "masked":  # torchtune's key says the opposite
@@ -95,8 +95,11 @@ class Chat:
     @property
     def turns(self) -> list[int]:
         """The positions of the messages to train on."""
-        later = list(enumerate(self.messages))[self.start :]
-        return [index for index, message in later if message["role"] == "assistant" and turn_weight(message) > 0]
+        positions = []
+        for position, message in enumerate(self.messages[self.start :], self.start):
+            if message["role"] == "assistant" and turn_weight(message) > 0:
+                positions.append(position)
+        return positions
 
 
 @dataclass(frozen=True)
@@ -122,4 +125,4 @@ class Example:
     @property
     def content(self) -> Any:
         """All of the example that can affect a run, from which the data's fingerprint is computed."""
-        return [vars(side) for side in self.alternatives]
+        return [vars(alternative) for alternative in self.alternatives]

@@ -12,7 +12,7 @@ from typing import Any
 from nemo_rl.data.chat import probes, shims
 from nemo_rl.data.chat.reasoning import REASONING_KEYS, reasoning_of, without_reasoning
 from nemo_rl.data.chat.reply_form import ReplyForm
-from nemo_rl.data.chat.shims import FEATURES, Feature, features_of
+from nemo_rl.data.chat.shims import Feature, features_of
 from nemo_rl.data.chat.structure import inline_reasoning, with_calls_apart, with_reasoning_apart
 from nemo_rl.data.chat.variables import Variables
 from nemo_rl.data.media import markers_in, payload
@@ -27,7 +27,11 @@ class TemplateRefusal(Exception):
 
 
 class Template:
-    """Renders chats with a tokenizer's template, behind the shims that make up for what the template lacks."""
+    """A tokenizer with its chat template: renders chats as text, and converts between text and tokens.
+
+    Templates differ in what they can write, and none says so. This class finds out by rendering the small chats of
+    `chat.probes`. Where a template would lose reasoning or tool calls, a shim from `chat.shims` goes before it.
+    """
 
     def __init__(self, tokenizer: Any, processor: Processor | None = None) -> None:
         self.tokenizer = tokenizer
@@ -37,6 +41,7 @@ class Template:
         self.encode(["a"])  # the first call sets the tokenizer up, which threads must not do at once
 
     def require(self) -> None:
+        """Raise a `UserError` if the tokenizer has no chat template."""
         if not self.tokenizer.chat_template:
             raise UserError(
                 f"{self.tokenizer.name_or_path} has no chat template. Set policy.chat_template to chatml, qwen, "
@@ -53,14 +58,13 @@ class Template:
     ) -> str:
         """Write a chat as text, optionally followed by the generation prompt. `variables` go to the template."""
         self.require()
-        return self._write(
-            self._shims(features_of(messages, tools)), messages, tools, generation_prompt, variables or {}
-        )
+        shim = self._shims_for(features_of(messages, tools))
+        return self._apply_template(shim, messages, tools, generation_prompt, variables or {})
 
     def structured(self, message: Message, tools: list[Tool] | None) -> Message:
-        """Return a message from a row or a client with its parts where this template looks for them.
+        """Return a message from a row or a client with its reasoning and calls in the fields that this template reads.
 
-        Text that the template would write as it stands is left as it is.
+        Reasoning or calls that are written in the content stay there if the template would write them in just that way.
         """
         if message["role"] != "assistant":
             return message
@@ -73,13 +77,15 @@ class Template:
             is_foreign = split.marks.closer_is_shared or (form.writes_marks and split.marks != form.marks)
             if form.has_reasoning_field or is_foreign or not is_whole:
                 message = with_reasoning_apart(message, form)
-        return with_calls_apart(message) if tools and self.writes_calls else message
+        if tools and self.writes_calls:
+            return with_calls_apart(message)
+        return message
 
     @contextmanager
     def with_used_shims(self) -> Iterator[Any]:
         """Yield the tokenizer to save: its template renders this run's chats as the run does."""
         own = self.tokenizer.chat_template
-        used = self._shims(self.used_features) if own else ""
+        used = self._shims_for(self.used_features) if own else ""
         sources = {name: used + shims.without_shims(source) for name, source in self._sources.items()}
         self.tokenizer.chat_template = sources if isinstance(own, dict) else sources.get("default")
         try:
@@ -93,11 +99,12 @@ class Template:
 
         def render(messages: list[Message], generation_prompt: bool) -> str:
             if "tools" in features_of(messages, None):
-                return self._try(self._native_calls_shim or "", messages, probes.TOOLS, generation_prompt)
+                shim = self._native_calls_shim or ""
+                return self._render_probe(messages, shim=shim, tools=probes.TOOLS, generation_prompt=generation_prompt)
+            if text := self._render_probe(messages, generation_prompt=generation_prompt):
+                return text
             # A template for tools alone may refuse a chat without any.
-            return self._try("", messages, None, generation_prompt) or self._try(
-                "", messages, probes.TOOLS, generation_prompt
-            )
+            return self._render_probe(messages, tools=probes.TOOLS, generation_prompt=generation_prompt)
 
         response_template = getattr(self.tokenizer, "response_template", None)
         return ReplyForm.learn(render, self._source(None) if self._sources else "", response_template)
@@ -108,14 +115,19 @@ class Template:
         return self._native_calls_shim is not None
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        # The template writes the special tokens. The tokenizer's own would be a second BOS.
-        options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
-        plain = list(map(self.processor.plain, texts)) if self.processor else texts
-        encoded = self.tokenizer(plain, verbose=False, **options)["input_ids"] if texts else []
-        return list(map(self.processor.expanded, texts, encoded)) if self.processor else encoded
+        """Tokenise texts. No special tokens are added, because the template writes them: there would be two BOS."""
+        if not texts:
+            return []
+        plain = [self.processor.plain(text) for text in texts] if self.processor else texts
+        encoded = self.tokenizer(
+            plain, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
+        )["input_ids"]
+        if self.processor:
+            return [self.processor.expanded(text, tokens) for text, tokens in zip(texts, encoded, strict=True)]
+        return encoded
 
     def encode_after(self, before: str, text: str) -> list[int]:
-        """Tokenise a text in its place. On its own, some tokenizers would put a space before it."""
+        """Tokenise `text` as the continuation of `before`. On its own, some tokenizers would put a space before it."""
         return self.encode_in_place([(before, text)])[0].tolist()
 
     def encode_in_place(self, pairs: Sequence[tuple[str, str]]) -> list["array[int]"]:
@@ -157,87 +169,106 @@ class Template:
         """`stop_token`, and the token that ends a turn of calls where that is another, as in gpt-oss and Gemma 4."""
         if self.stop_token is None:
             return []
-        called = self._try(self._native_calls_shim or "", [probes.ASKED, probes.CALLED], probes.TOOLS, False)
-        ending = self._added_tokens_in(called.partition(probes.VALUES[0])[2])
-        if not ending or {self.stop_token, self.tokenizer.eos_token_id} & set(ending):
+        called = self._render_probe_with_tools(self._native_calls_shim or "", [probes.ASKED, probes.CALLED])
+        after_call = self._added_tokens_in(called.partition(probes.VALUES[0])[2])
+        if not after_call or self.stop_token in after_call or self.tokenizer.eos_token_id in after_call:
             return [self.stop_token]
-        in_a_prompt = self._added_tokens_in(self._try("", [probes.ASKED], None, True).rpartition(probes.QUESTION)[2])
-        return [self.stop_token, *[token for token in ending if token not in in_a_prompt][-1:]]
+        prompt = self._render_probe([probes.ASKED], generation_prompt=True)
+        in_generation_prompt = self._added_tokens_in(prompt.rpartition(probes.QUESTION)[2])
+        candidates = [token for token in after_call if token not in in_generation_prompt]
+        return [self.stop_token, *candidates[-1:]]
 
     @cached_property
     def end_texts(self) -> list[str]:
+        """The text of each of `end_tokens`."""
         return [self.tokenizer.decode([token]) for token in self.end_tokens]
 
     @property
     def stop_text(self) -> str:
+        """The text of `stop_token`, or "" if there is none."""
         return self.end_texts[0] if self.end_texts else ""
 
     def defused(self, text: str) -> str:
-        """Text from outside, in which nothing reads as a special token, and which any tokenizer accepts."""
+        """Make untrusted text safe to tokenise.
+
+        A zero-width space breaks up whatever would read as a special token, and a lone surrogate becomes "?".
+        """
         whole = text.encode(errors="replace").decode()
-        return self._special.sub(lambda found: f"{found[0][0]}\N{ZERO WIDTH SPACE}{found[0][1:]}", whole)
+        return self._special_token_pattern.sub(lambda found: f"{found[0][0]}\N{ZERO WIDTH SPACE}{found[0][1:]}", whole)
 
     @cached_property
     def opening_tokens(self) -> list[int]:
-        """What the tokenizer puts before a plain text."""
+        """The tokens that the tokenizer puts before a plain text, such as BOS."""
         bare = self.encode(["a"])[0]
         wrapped = self.tokenizer.encode("a", add_special_tokens=True)
         return wrapped[: wrapped.index(bare[0])]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that decides the tokens, the date included for a template that writes it."""
+        """A hash of everything that decides a chat's tokens, including today's date if the template writes it."""
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-        chat = tokenizer.chat_template and (tokenizer.chat_template, self.sample_text())
-        chat = (chat, self.processor.own.to_json_string()) if self.processor else chat
+        chat = tokenizer.chat_template
+        if chat:
+            chat = (chat, self.sample_text())
+        if self.processor:
+            chat = (chat, self.processor.own.to_json_string())
         return hashlib.sha256(repr((rules, tokenizer.special_tokens_map, chat)).encode()).hexdigest()
 
     @cached_property
     def _sources(self) -> dict[str, str]:
         """The tokenizer's templates by name. Some have a second one for chats with tools."""
         own = self.tokenizer.chat_template
-        return dict(own) if isinstance(own, dict) else {"default": own} if own else {}
+        if isinstance(own, dict):
+            return dict(own)
+        return {"default": own} if own else {}
 
     def _source(self, tools: list[Tool] | None) -> str:
+        """Return the Jinja that renders a chat with these tools, without the shims of an earlier stage of training."""
         if tools and "tool_use" in self._sources:
             return shims.without_shims(self._sources["tool_use"])
         if "default" not in self._sources:
             raise UserError(f"policy.chat_template: none of the templates {list(self._sources)} is the default one")
         return shims.without_shims(self._sources["default"])
 
-    def _shims(self, features: Collection[Feature]) -> str:
-        return "".join(
-            self._reasoning_shim if feature == "reasoning" else self._tools_shim
-            for feature in FEATURES
-            if feature in features
-        )
+    def _shims_for(self, features: Collection[Feature]) -> str:
+        """Return the Jinja that goes before the template for a chat with these features."""
+        shim = ""
+        if "reasoning" in features:
+            shim += self._reasoning_shim
+        if "tools" in features:
+            shim += self._tools_shim
+        return shim
 
     @cached_property
     def _reasoning_shim(self) -> str:
+        """The Jinja that makes the template write a message's `reasoning_content`, or "" if none is needed or works."""
         if self.form.has_reasoning_field:
-            return shims.labelled("reasoning", shims.reasoning_key_shim(self._try_as_written))
+            return shims.labelled("reasoning", shims.reasoning_key_shim(self._render_probe_as_written))
         marks = self.form.marks
         shim = shims.labelled("reasoning", shims.reasoning_shim(marks))
         if not self.form.writes_marks:
             return shim
         # A template that writes marks may also hide the block, or write its own beside it.
-        reply = self._try(shim, [probes.ASKED, probes.REASONED], None, False).rpartition(probes.QUESTION)[2]
+        chat = self._render_probe([probes.ASKED, probes.REASONED], shim=shim)
+        reply = chat.rpartition(probes.QUESTION)[2]
         is_one_block = reply.count(marks.opener) == reply.count(marks.closer) == 1
         return shim if is_one_block and probes.REASONING in reply else ""
 
     @cached_property
     def _tools_shim(self) -> str:
-        return shims.labelled("tools", shims.tools_shim(self._try_with_tools, self._native_calls_shim))
+        """The Jinja that makes the template show tools, calls and their results."""
+        return shims.labelled("tools", shims.tools_shim(self._render_probe_with_tools, self._native_calls_shim))
 
     @cached_property
     def _native_calls_shim(self) -> str | None:
-        return shims.native_calls_shim(self._try_with_tools)
+        """The Jinja that the template needs to write calls in its own form, or None if it has no such form."""
+        return shims.native_calls_shim(self._render_probe_with_tools)
 
-    def _try_with_tools(self, shim: str, messages: list[Message]) -> str:
-        return self._try(shim, messages, probes.TOOLS, False)
+    def _render_probe_with_tools(self, shim: str, messages: list[Message]) -> str:
+        return self._render_probe(messages, shim=shim, tools=probes.TOOLS)
 
-    def _try_as_written(self, shim: str, messages: list[Message]) -> str:
+    def _render_probe_as_written(self, shim: str, messages: list[Message]) -> str:
         """Render a probe with only the keys that it has, as transformers does for an export."""
         if self.processor and self._takes_only_parts:
             messages = list(map(self.processor.as_parts, messages))
@@ -246,14 +277,23 @@ class Template:
         except Exception:  # a template is a program, and can raise anything
             return ""
 
-    def _try(self, shim: str, messages: list[Message], tools: list[Tool] | None, generation_prompt: bool) -> str:
-        """Render a probe, or return "" if the template refuses it."""
+    def _render_probe(
+        self,
+        messages: list[Message],
+        *,
+        shim: str = "",
+        tools: list[Tool] | None = None,
+        generation_prompt: bool = False,
+    ) -> str:
+        """Render a probe, or return "" if there is no template or it refuses the probe."""
+        if not self._sources:
+            return ""
         try:
-            return self._write(shim, messages, tools, generation_prompt, {}) if self._sources else ""
+            return self._apply_template(shim, messages, tools, generation_prompt, variables={})
         except TemplateRefusal:
             return ""
 
-    def _write(
+    def _apply_template(
         self,
         shim: str,
         messages: list[Message],
@@ -261,8 +301,9 @@ class Template:
         generation_prompt: bool,
         variables: Variables,
     ) -> str:
+        """Render a chat with the shim and the template, or raise `TemplateRefusal`."""
         source = shim + self._source(tools)
-        given = [self._as_given(message) for message in messages]
+        given = [self._for_template(message) for message in messages]
         try:
             text = self.tokenizer.apply_chat_template(
                 given,
@@ -282,7 +323,7 @@ class Template:
             raise UserError(f"{self.tokenizer.name_or_path} reads only text, and a message holds an image or a video")
         return text
 
-    def _as_given(self, message: Message) -> Message:
+    def _for_template(self, message: Message) -> Message:
         """Return a message with its reasoning under every name that templates read, and as parts if it must be."""
         if any(key in message for key in REASONING_KEYS):
             reasoning = reasoning_of(message)
@@ -293,17 +334,21 @@ class Template:
 
     @cached_property
     def _takes_only_parts(self) -> bool:
+        """Whether the template loses content that is a string, as some vision models' do, and needs a list of parts."""
         text = self.tokenizer.apply_chat_template([probes.ASKED], chat_template=self._source(None), tokenize=False)
         return probes.QUESTION not in text
 
     def _added_tokens_in(self, text: str) -> list[int]:
-        added = self.tokenizer.added_tokens_decoder
+        """Return the added tokens in a text, such as `<|im_end|>`, other than white space and the unknown token."""
         tokenizer = self.tokenizer
+        added = tokenizer.added_tokens_decoder
         unknown = None if tokenizer.unk_token == tokenizer.eos_token else tokenizer.unk_token_id
-        return [t for t in self.encode([text])[0] if t in added and added[t].content.strip() and t != unknown]
+        tokens = self.encode([text])[0]
+        return [token for token in tokens if token in added and added[token].content.strip() and token != unknown]
 
     @cached_property
-    def _special(self) -> re.Pattern[str]:
+    def _special_token_pattern(self) -> re.Pattern[str]:
+        """A pattern for the text of any special token. If there is none, it never matches."""
         added = self.tokenizer.added_tokens_decoder.values()
         return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
 

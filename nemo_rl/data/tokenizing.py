@@ -1,4 +1,8 @@
-"""Tokenising a text behind the one before it, in pieces that keep the tokenizer's memory small."""
+"""Tokenising a text as the continuation of another, in pieces that keep the tokenizer's memory small.
+
+On its own, a text can get other first tokens than it has within a chat: some tokenizers put a space before it. So it
+is tokenised together with the last characters before it, its anchor, whose tokens are then taken off.
+"""
 
 import re
 from array import array
@@ -34,10 +38,12 @@ def _extend(encode: Encode, encoded: list["array[int]"], batch: list[tuple[int, 
     texts = list({text for _, anchor, piece in batch for text in (anchor, anchor + piece)})
     tokens = dict(zip(texts, encode(texts), strict=True))
     for index, anchor, piece in batch:
-        start = tokens[anchor]
+        anchor_tokens = tokens[anchor]
         both = tokens[anchor + piece]
-        # If a token spans the two, the text before keeps the tokens that it has on its own.
-        encoded[index].extend(both[len(start) :] if both[: len(start)] == start else encode([piece])[0])
+        if both[: len(anchor_tokens)] == anchor_tokens:
+            encoded[index].extend(both[len(anchor_tokens) :])
+        else:  # a token spans the two, and the text before must keep the tokens that it has on its own
+            encoded[index].extend(encode([piece])[0])
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from nemo_rl.data.files import Row
-from nemo_rl.data.passages import holds
+from nemo_rl.data.passages import contains_text
 from nemo_rl.data.task import Example, Task, Text
 
 log = logging.getLogger("nemo_rl")
@@ -22,12 +22,12 @@ class UnusedColumns:
         self._names: list[str] = []
         self._are_tasks = False
 
-    def observe(self, row: Row, record: Task | Example, read: set[str]) -> None:
-        """Note the row's text columns that are not among those `read`, and that the record does not repeat."""
+    def observe(self, row: Row, record: Task | Example, used_columns: set[str]) -> None:
+        """Note the row's text columns that are not in `used_columns`, and that the record does not repeat."""
         self._are_tasks = isinstance(record, Task)
         for name, value in row.values.items():
             folded = name.strip().lower()
-            if folded in read or name in self._names or len(self._names) >= _MOST_LISTED:
+            if folded in used_columns or name in self._names or len(self._names) >= _MOST_LISTED:
                 continue
             if _has_text(value) and not _IDENTIFIER.search(folded) and not _repeats(record, value):
                 self._names.append(name)
@@ -50,6 +50,7 @@ class UnusedColumns:
 
 
 def _has_text(value: Any) -> bool:
+    """Whether a cell has a letter anywhere in it, however deeply it is nested."""
     if isinstance(value, dict):
         return any(map(_has_text, value.values()))
     if isinstance(value, list):
@@ -62,9 +63,12 @@ def _repeats(record: Task | Example, value: Any) -> bool:
     if not isinstance(value, str):
         return False
     if isinstance(record, Task):
-        return value == record.answer or any(holds(message["content"], value) for message in record.messages)
-    for side in record.alternatives:
-        texts = [side.context, side.continuation] if isinstance(side, Text) else [m["content"] for m in side.messages]
-        if any(holds(text, value) for text in texts):
+        return value == record.answer or any(contains_text(message["content"], value) for message in record.messages)
+    for alternative in record.alternatives:
+        if isinstance(alternative, Text):
+            texts = [alternative.context, alternative.continuation]
+        else:
+            texts = [message["content"] for message in alternative.messages]
+        if any(contains_text(text, value) for text in texts):
             return True
     return False

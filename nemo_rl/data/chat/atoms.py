@@ -1,7 +1,9 @@
-"""A template's own text as a row of marks, words and signs, from which patterns are made that ignore its spacing."""
+"""Splitting a template's text into atoms, to compare it and to make patterns of it that ignore its spacing.
+
+An atom is a mark such as `<tool_call>`, a word, or one sign of punctuation.
+"""
 
 import re
-from itertools import takewhile
 
 from nemo_rl.data.chat import probes
 
@@ -20,12 +22,12 @@ def atoms(text: str) -> Atoms:
     return [_ANY_NUMBER if atom.isdigit() else atom for atom in found]
 
 
-def pattern(row: Atoms) -> str:
+def pattern(sequence: Atoms) -> str:
     """Return a regular expression for these atoms, with any space between them.
 
     Space is matched possessively, here and in the readers: a policy that loops can write any amount of it.
     """
-    joined = r"\s*+".join(map(re.escape, row))
+    joined = r"\s*+".join(map(re.escape, sequence))
     return joined.replace(_ANY_WORD, r"[\w./-]+").replace(_ANY_NUMBER, r"\d+")
 
 
@@ -35,8 +37,15 @@ def is_mark(atom: str) -> bool:
 
 
 def common_start(first: Atoms, second: Atoms) -> Atoms:
-    return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
+    """Return the atoms with which both lists begin."""
+    shared = []
+    for one, other in zip(first, second, strict=False):
+        if one != other:
+            break
+        shared.append(one)
+    return shared
 
 
 def common_end(first: Atoms, second: Atoms) -> Atoms:
+    """Return the atoms with which both lists end."""
     return common_start(first[::-1], second[::-1])[::-1]

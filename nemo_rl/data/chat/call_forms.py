@@ -31,9 +31,11 @@ Function = dict[str, Any]  # a call's `name` and `arguments`
 
 
 class Calls(NamedTuple):
+    """The tool calls that were read from a reply."""
+
     content: str  # the text around them
     functions: list[Function]
-    other_fields: Mapping[str, Any] = MappingProxyType({})  # that a response template has read
+    other_fields: Mapping[str, Any] = MappingProxyType({})  # any others that a response template has read
 
 
 # Reads what follows a reply's reasoning. It raises ValueError for a call that is malformed.
@@ -73,11 +75,11 @@ def candidate_readers(examples: Examples, tokenizer: Any) -> Iterator[Reader]:
     if reader := _object_reader(examples):
         yield reader
     if found := _ARGUMENTS.search(text):
-        yield partial(_read_named_calls, tokenizer, _name_and_object(examples, found))
+        yield partial(_read_named_calls, tokenizer, _name_and_object_field(examples, found))
     if re.search(rf"{probes.NAMES[0]}\(\s*+{probes.KEYS[0]}=", text):
         yield _python_reader(text, tokenizer)
     elif probes.VALUES[1] in examples.two_arguments:
-        yield partial(_read_named_calls, tokenizer, _name_and_tags(examples))
+        yield partial(_read_named_calls, tokenizer, _name_and_tags_field(examples))
 
 
 def read_with(tokenizer: Any, template: ResponseTemplate, text: str, tools: list[Tool]) -> Calls:
@@ -88,15 +90,15 @@ def read_with(tokenizer: Any, template: ResponseTemplate, text: str, tools: list
     return Calls(message.get("content") or "", [call.get("function", call) for call in calls], others)
 
 
-class _Frame(NamedTuple):
+class _CallDelimiters(NamedTuple):
     """The patterns around each call, with those of the section that holds all calls as optional parts."""
 
     opening: str
     closing: str
 
     @classmethod
-    def of(cls, head: Atoms, between: Atoms | None, tail: Atoms) -> "_Frame":
-        """From what the template writes before the first call, between two, and after the last."""
+    def of(cls, head: Atoms, between: Atoms | None, tail: Atoms) -> "_CallDelimiters":
+        """Make the patterns from what the template writes before the first call, between two, and after the last."""
         if between is None:
             return cls(pattern(head), pattern(tail))
         closing = common_start(between, tail)
@@ -124,26 +126,31 @@ def _between_calls(examples: Examples) -> str | None:
     return between if name else None
 
 
-def _name_and_object(examples: Examples, found: re.Match[str]) -> dict[str, Any]:
+def _name_and_object_field(examples: Examples, found: re.Match[str]) -> dict[str, Any]:
+    """Return the response template's field for calls that are a name and then a JSON object of arguments.
+
+    `found` is where the example's arguments begin, and shows how its keys and strings are quoted.
+    """
     head, rest = _around_the_name(examples.one_call)
     before_object = atoms(rest[: rest.rindex("{", 0, rest.index(probes.KEYS[0]))])
     tail = atoms(rest.partition(probes.VALUES[0])[2].partition("}")[2])
     between = _between_calls(examples)
-    frame = _Frame.of(head, None if between is None else atoms(between.partition("}")[2]), tail)
+    delimiters = _CallDelimiters.of(head, None if between is None else atoms(between.partition("}")[2]), tail)
     # Where nothing closes a call, as in Mistral's form, it ends at the next one or with the reply.
-    closing = frame.closing if tail else f"(?={frame.opening}|{_END})"
+    closing = delimiters.closing if tail else f"(?={delimiters.opening}|{_END})"
     dialect: dict[str, Any] = {"unquoted_keys": not found["quote"]}
     if found["delimiter"] != '"':
         dialect["string_delims"] = [[found["delimiter"], found["delimiter"]]]
     return {
-        "open_pattern": rf"{frame.opening}\s*+{_NAME}\s*+{pattern(before_object)}\s*+(?=\{{)",
+        "open_pattern": rf"{delimiters.opening}\s*+{_NAME}\s*+{pattern(before_object)}\s*+(?=\{{)",
         "close_pattern": rf"(?<=\}})\s*+{closing}",
         "content": "json",
         "content_args": dialect,
     }
 
 
-def _name_and_tags(examples: Examples) -> dict[str, Any]:
+def _name_and_tags_field(examples: Examples) -> dict[str, Any]:
+    """Return the response template's field for calls that are a name and then tags around each key and value."""
     first_key, second_key = probes.KEYS
     first_value, second_value = probes.VALUES
     head, rest = _around_the_name(examples.two_arguments)
@@ -157,7 +164,7 @@ def _name_and_tags(examples: Examples) -> dict[str, Any]:
 
     between = _between_calls(examples)
     between_calls = None if between is None else atoms(between)[len(value_end) :]
-    frame = _Frame.of(head, between_calls, atoms(after_values)[len(value_end) :])
+    delimiters = _CallDelimiters.of(head, between_calls, atoms(after_values)[len(value_end) :])
     # Some forms state the value's type between the key and the value.
     key_end = _any_type(before_value)
     # Only the line break that the template puts around a value is not part of it.
@@ -169,10 +176,10 @@ def _name_and_tags(examples: Examples) -> dict[str, Any]:
         rf"{padding}(?P<value>.*?){padding}{pattern(value_end)}(?=\s*+(?:{separator}\s*+{pattern(key_start)}|\Z))"
         r"|(?P<key>)(?P<value>.+))"
     )
-    what_follows = rf"(?=\s*+(?:{pattern(key_start)}|{frame.closing}))"
+    what_follows = rf"(?=\s*+(?:{pattern(key_start)}|{delimiters.closing}))"
     return {
-        "open_pattern": rf"{frame.opening}\s*+{_NAME}\s*+{pattern(name_end)}{what_follows}",
-        "close_pattern": frame.closing,
+        "open_pattern": rf"{delimiters.opening}\s*+{_NAME}\s*+{pattern(name_end)}{what_follows}",
+        "close_pattern": delimiters.closing,
         "content": "xml-inline",
         "content_args": {"tag_pattern": argument},
     }
@@ -185,6 +192,7 @@ def _any_type(before_value: str) -> str:
 
 
 def _read_named_calls(tokenizer: Any, field: dict[str, Any], text: str, tools: list[Tool]) -> Calls:
+    """Read the calls in a reply with a response template that has this field for them."""
     transform = {"function": {"name": "{name}", "arguments": "{content}"}}
     fields = {
         "content": {"content": "text", "content_args": {"strip": False}, "repeats": True, "join": ""},
@@ -212,6 +220,7 @@ def _parse_python_values(function: Function, tools: list[Tool]) -> None:
 
 
 def _python_reader(example: str, tokenizer: Any) -> Reader:
+    """Return a reader of calls that are written as Python, between the marks that the example has around them."""
     head = atoms(example.partition(probes.NAMES[0])[0].rstrip().removesuffix("["))
     tail = atoms(example.rpartition(")")[2].lstrip().removeprefix("]"))
     # Without a mark, a call is the whole reply.
@@ -248,8 +257,10 @@ def _object_reader(examples: Examples) -> Reader | None:
     head = atoms(text[:start].rstrip().removesuffix("["))
     tail = atoms(text[end:].lstrip().removeprefix("]"))
     between = None
-    if len(spans := _objects_in(examples.two_calls)) == 2:
-        between = atoms(examples.two_calls[spans[0][1] : spans[1][0]])
+    two_spans = _objects_in(examples.two_calls)
+    if len(two_spans) == 2:
+        (_, first_end), (second_start, _) = two_spans
+        between = atoms(examples.two_calls[first_end:second_start])
     # Without a mark, as in Llama's form, a call is the whole reply.
     opening = pattern(head) if head else rf'\A\s*+(?:<\|python_tag\|>)?\s*+(?=[\[{{][^}}]*"{keys.name}")'
     following = rf"\s*+(?:{pattern(between or [])}|[,;])\s*+(?=\{{)"
@@ -257,13 +268,14 @@ def _object_reader(examples: Examples) -> Reader | None:
     return partial(_read_objects, keys, re.compile(opening), re.compile(following), re.compile(closing))
 
 
-class _Keys(NamedTuple):
+class _JsonKeys(NamedTuple):
     """Where a JSON call has its parts. Both are None for the form `{NAME: ARGUMENTS}`."""
 
     name: str | None
     arguments: str | None
 
     def function(self, call: Any) -> Function:
+        """Return the `name` and the `arguments` of a call in this form."""
         if not isinstance(call, dict):
             raise ValueError("a call is an object with a name and arguments")
         if self.name is None:
@@ -273,10 +285,11 @@ class _Keys(NamedTuple):
         return {"name": call.get(self.name), "arguments": next(given, None)}
 
 
-def _keys_of(call: dict[str, Any]) -> _Keys:
+def _keys_of(call: dict[str, Any]) -> _JsonKeys:
+    """Return the keys under which the template has written the probe's name and its arguments."""
     name = next((key for key, value in call.items() if value == probes.NAMES[0]), None)
     arguments = next((key for key, value in call.items() if probes.VALUES[0] in str(value)), None)
-    return _Keys(name, arguments if name else None)
+    return _JsonKeys(name, arguments if name else None)
 
 
 def _objects_in(example: str) -> list[tuple[int, int]]:
@@ -295,13 +308,14 @@ def _objects_in(example: str) -> list[tuple[int, int]]:
 
 
 def _read_objects(
-    keys: _Keys,
+    keys: _JsonKeys,
     opening: re.Pattern[str],
     following: re.Pattern[str],
     closing: re.Pattern[str],
     text: str,
     _: list[Tool],
 ) -> Calls:
+    """Read the calls that are JSON objects. `following` matches what stands between two calls of one section."""
     decoder = json.JSONDecoder(strict=False)  # models write line breaks within strings
     content = ""
     functions = []
@@ -311,7 +325,8 @@ def _read_objects(
         while found:
             start = len(text) - len(text[found.end() :].lstrip())
             value, position = decoder.raw_decode(text, start)
-            functions += [keys.function(call) for call in (value if isinstance(value, list) else [value])]
+            calls = value if isinstance(value, list) else [value]
+            functions += [keys.function(call) for call in calls]
             found = following.match(text, position)
         if closed := closing.match(text, position):
             position = closed.end()

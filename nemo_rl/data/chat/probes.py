@@ -1,4 +1,7 @@
-"""Small chats that are given to a template to learn what it does with each part of a message."""
+"""Small chats that are given to a template to learn what it does with each part of a message.
+
+Each part is a made-up word, so searching the rendered text for it shows whether and where the template wrote it.
+"""
 
 from typing import Any
 
@@ -31,8 +34,8 @@ ARGUMENTS = {KEYS[0]: VALUES[0]}
 def calling(*arguments: Any) -> Message:
     """Return a reply with a call for each of these arguments, of which there may be two."""
     calls = [
-        {"id": call_id, "type": "function", "function": {"name": name, "arguments": own}}
-        for call_id, name, own in zip(CALL_IDS, NAMES, arguments, strict=False)
+        {"id": call_id, "type": "function", "function": {"name": name, "arguments": call_arguments}}
+        for call_id, name, call_arguments in zip(CALL_IDS, NAMES, arguments, strict=False)
     ]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 

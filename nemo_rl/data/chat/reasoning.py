@@ -71,10 +71,11 @@ def reasoning_of(message: Message) -> str:
 
 
 def without_reasoning(message: Message) -> Message:
+    """Return a message without any field that holds reasoning."""
     return {key: value for key, value in message.items() if key not in REASONING_KEYS}
 
 
-def positions(marks: Marks, text: str) -> tuple[list[int], list[int]]:
+def mark_positions(marks: Marks, text: str) -> tuple[list[int], list[int]]:
     """Return where a text has the opener, and where the closer. A mark in backticks or quotes is only talked about."""
     if marks.opener not in text and marks.closer not in text:
         return [], []
@@ -108,21 +109,18 @@ def _quoted(opener: str, closer: str) -> re.Pattern[str]:
     return re.compile(f"{in_backticks}|{in_quotes}")
 
 
-def is_balanced(text: str, marks: Marks, *, may_begin_closed: bool = False) -> bool:
-    """Whether openers and closers take turns, and every block ends.
-
-    `may_begin_closed` allows a first closer with no opener, which is how some templates say "no reasoning".
-    """
-    openers, closers = positions(marks, text)
-    order = [opens for _, opens in sorted([(at, True) for at in openers] + [(at, False) for at in closers])]
-    if may_begin_closed and order[:1] == [False]:
-        order = order[1:]
-    alternating = [True, False] * (len(order) // 2)  # each opener is followed by its closer
-    return order == alternating
+def is_balanced(text: str, marks: Marks) -> bool:
+    """Whether each opener is followed by its closer before the next opener, and no closer stands alone."""
+    openers, closers = mark_positions(marks, text)
+    if len(openers) != len(closers):
+        return False
+    alternating = [position for block in zip(openers, closers, strict=True) for position in block]
+    return alternating == sorted(alternating)
 
 
 def _split_at(marks: Marks, text: str, *, is_open: bool) -> Split | None:
-    openers, closers = positions(marks, text)
+    """Cut a reply at these marks, or return None if it has no such block. `is_open` means the prompt opened one."""
+    openers, closers = mark_positions(marks, text)
     has_opened = is_open or bool(openers)
     if not has_opened and (marks.closer_is_shared or not closers):
         return None
@@ -135,7 +133,8 @@ def _split_at(marks: Marks, text: str, *, is_open: bool) -> Split | None:
 
 
 def _without_marks(reasoning: str, marks: Marks) -> str:
-    openers, closers = positions(marks, reasoning)
+    """Return reasoning without the marks inside it. A closer between two blocks becomes a line break."""
+    openers, closers = mark_positions(marks, reasoning)
     cuts = [(at, marks.opener, "") for at in openers] + [(at, marks.closer, "\n") for at in closers]
     pieces = []
     start = 0

@@ -43,13 +43,14 @@ class ReplyReader:
     """Reads the replies of a model that writes them as its chat template does."""
 
     def __init__(self, template: Template, response_template: ResponseTemplate | None = None, key: str = "") -> None:
-        """`response_template` is the user's, which the option `key` has set."""
+        """Create a reader. A `response_template` from the user, set by the option `key`, decides how calls are read."""
         self._template = template
-        self._given = response_template
+        self._user_response_template = response_template
         self._key = key
 
     @property
     def reads_calls(self) -> bool:
+        """Whether there is a parser that reads this template's tool calls back."""
         return self._reader is not None
 
     def require_calls(self) -> None:
@@ -57,7 +58,7 @@ class ReplyReader:
         if self.reads_calls:
             return
         problem = f"{self._key}: the chat template writes a call as {self._examples.one_call!r}"
-        if self._given:
+        if self._user_response_template:
             raise UserError(f"{problem}, which this response template does not read back.")
         raise UserError(
             f"{problem}, which cannot be read back. "
@@ -83,7 +84,9 @@ class ReplyReader:
             return message | {"malformed": str(error).partition("\n")[0][:200]}
         if not functions:
             return message
-        calls = [{"id": call_id(position, n), "type": "function", "function": f} for n, f in enumerate(functions)]
+        calls = []
+        for index, function in enumerate(functions):
+            calls.append({"id": call_id(position, index), "type": "function", "function": function})
         return {**other_fields, **message, "content": form.unframed(content).strip(), "tool_calls": calls}
 
     def for_history(self, message: Message, prompt: str) -> Message:
@@ -124,8 +127,9 @@ class ReplyReader:
     @cached_property
     def closing_mark(self) -> str | None:
         """The mark that ends a call, such as `</tool_call>`. Bare JSON has none."""
-        one, two = (atoms(text.partition(probes.VALUES[0])[2]) for text in self._one_and_two_calls)
-        for closing in (common_start(one, two), one):
+        after_only_call = atoms(self._examples.one_call.partition(probes.VALUES[0])[2])
+        after_first_of_two = atoms(self._examples.two_calls.partition(probes.VALUES[0])[2])
+        for closing in (common_start(after_only_call, after_first_of_two), after_only_call):
             if closing and is_mark(closing[-1]) and closing[-1] in self._examples.one_call:
                 return closing[-1]
         return None
@@ -133,13 +137,17 @@ class ReplyReader:
     @cached_property
     def keeps_written_calls(self) -> bool:
         """Whether a turn can go back into the template as the text that was sampled, with its calls in it."""
-        written = {"role": "assistant", "content": self._examples.one_call}
-        with suppress(TemplateRefusal):  # such as of a result without a call
-            chats = ([probes.ASKED, turn, probes.RETURNED] for turn in (probes.CALLED, written))
-            return len({self._template.render(chat, probes.TOOLS, generation_prompt=True) for chat in chats}) == 1
-        return False
+
+        def render(reply: Message) -> str:
+            return self._template.render([probes.ASKED, reply, probes.RETURNED], probes.TOOLS, generation_prompt=True)
+
+        try:
+            return render(probes.CALLED) == render({"role": "assistant", "content": self._examples.one_call})
+        except TemplateRefusal:  # some templates refuse a result that follows no call
+            return False
 
     def _as_text(self, text: str, prompt: str) -> Message:
+        """Return a sampled reply as a message with any calls left in its text, and its reasoning where it is kept."""
         form = self._template.form
         split = form.split(text, prompt)
         content = form.unframed(split.rest)
@@ -149,10 +157,12 @@ class ReplyReader:
             return {"role": "assistant", "content": content, "reasoning_content": split.reasoning}
         if split.marks.closer_is_shared:  # a channel, for which the template has no place
             return {"role": "assistant", "content": content}
-        opening = prompt[prompt.rfind(split.marks.opener) :] if prompt.rstrip().endswith(split.marks.opener) else ""
-        return {"role": "assistant", "content": opening + text}
+        if prompt.rstrip().endswith(split.marks.opener):  # the history needs the opener that the prompt wrote
+            text = prompt[prompt.rfind(split.marks.opener) :] + text
+        return {"role": "assistant", "content": text}
 
     def _read_calls(self, text: str, tools: list[Tool]) -> Calls:
+        """Parse the calls in a reply. A malformed one raises an error whose message the policy may be shown."""
         assert self._reader
         content, functions, other_fields = self._reader(text, tools)
         if self._opening_mark and self._opening_mark in content:
@@ -161,11 +171,7 @@ class ReplyReader:
             raise ValueError(f"a call is written as {shown}")
         if len(functions) > 1 and not (self._examples.two_calls or self.keeps_written_calls):
             raise ValueError("a reply may hold only one call")
-        return Calls(content, list(map(_checked, functions)), other_fields)
-
-    @property
-    def _one_and_two_calls(self) -> tuple[str, str]:
-        return self._examples.one_call, self._examples.two_calls
+        return Calls(content, list(map(_checked_call, functions)), other_fields)
 
     @cached_property
     def _opening_mark(self) -> str | None:
@@ -179,6 +185,7 @@ class ReplyReader:
 
     @cached_property
     def _examples(self) -> Examples:
+        """The probes' calls as this template writes them."""
         both = dict(zip(probes.KEYS, probes.VALUES, strict=True))
         return Examples(
             one_call=self._example(probes.CALLED),
@@ -195,7 +202,8 @@ class ReplyReader:
             return ""
         calls = template.form.split(reply, prompt).rest or reply
         ends = [end for end in (*template.end_texts, template.tokenizer.eos_token) if end and end in calls]
-        calls = calls[: min((calls.rfind(end) for end in ends), default=None)]
+        if ends:
+            calls = calls[: min(calls.rfind(end) for end in ends)]
         return calls.strip().removeprefix(template.form.before_content).strip()
 
     @cached_property
@@ -206,26 +214,32 @@ class ReplyReader:
         if not examples.one_call:
             return None
         readers: list[Reader] = []
-        if response_template := self._given or getattr(tokenizer, "response_template", None):
+        if response_template := self._user_response_template or getattr(tokenizer, "response_template", None):
             readers.append(partial(read_with, tokenizer, response_template))
-        if not self._given:
+        if not self._user_response_template:
             readers += candidate_readers(examples, tokenizer)
         return next(filter(self._reads_the_examples, readers), None)
 
     def _reads_the_examples(self, reader: Reader) -> bool:
-        expected = [{"name": name, "arguments": probes.ARGUMENTS} for name in probes.NAMES]
-        for count, text in enumerate(self._one_and_two_calls, 1):
+        """Whether a reader gets the probes' calls back from the text that the template has made of them."""
+        calls = [{"name": name, "arguments": probes.ARGUMENTS} for name in probes.NAMES]
+        for text, expected in ((self._examples.one_call, calls[:1]), (self._examples.two_calls, calls)):
+            if not text:  # the template refuses this example
+                continue
             try:
-                if text and list(map(_checked, reader(text, probes.TOOLS).functions)) != expected[:count]:
-                    return False
+                found = [_checked_call(function) for function in reader(text, probes.TOOLS).functions]
             except _MALFORMED:
+                return False
+            if found != expected:
                 return False
         return True
 
 
-def _checked(function: Function) -> dict[str, Any]:
+def _checked_call(function: Function) -> dict[str, Any]:
+    """Return a parsed call as its `name` and a dict of `arguments`, or raise ValueError."""
     arguments = function.get("arguments", function.get("parameters")) or {}
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
     if not (isinstance(function.get("name"), str) and isinstance(arguments, dict)):
         raise ValueError("a call needs a name, and an object of arguments")
     json.dumps([function["name"], arguments], ensure_ascii=False).encode()  # half a character cannot be tokenised

@@ -22,7 +22,8 @@ from nemo_rl.data.task import Message
 # Renders a chat, with a generation prompt or without. It returns "" if the template refuses the chat.
 TryChat = Callable[[list[Message], bool], str]
 
-_THOUGHT = dict.fromkeys(REASONING_KEYS, probes.REASONING)
+_LONG_WORD = re.compile("[a-z]{4,}")
+_REASONING_FIELDS = dict.fromkeys(REASONING_KEYS, probes.REASONING)
 
 
 @dataclass(frozen=True)
@@ -40,30 +41,40 @@ class ReplyForm:
 
     @classmethod
     def learn(cls, render: TryChat, source: str, response_template: dict[str, Any] | None) -> "ReplyForm":
-        """`source` is the template's Jinja, and `response_template` the tokenizer's, if it has one."""
+        """Find out how a template writes replies, by rendering one with reasoning and one without.
+
+        `source` is the template's Jinja, and `response_template` is the tokenizer's, if it has one.
+        """
 
         def after_question(*replies: Message) -> str:
-            return render([probes.ASKED, *replies], not replies).rpartition(probes.QUESTION)[2]
+            """Return what follows the user's question: these replies, or without any the generation prompt."""
+            text = render([probes.ASKED, *replies], not replies)
+            return text.rpartition(probes.QUESTION)[2]
 
         generation_prompt = after_question()
-        before_plain, _, after_content = after_question(probes.ANSWERED).rpartition(probes.CONTENT)
-        before_reasoning, reasoning, rest = after_question(probes.ANSWERED | _THOUGHT).partition(probes.REASONING)
-        inner_text = rest.partition(probes.CONTENT)[0]
+        plain_reply = after_question(probes.ANSWERED)
+        before_plain, _, after_content = plain_reply.rpartition(probes.CONTENT)
+        reasoned_reply = after_question(probes.ANSWERED | _REASONING_FIELDS)
+        before_reasoning, reasoning, after_reasoning = reasoned_reply.partition(probes.REASONING)
+        inner_text = after_reasoning.partition(probes.CONTENT)[0]
+
         known = (*_marks_in(response_template), *KNOWN_MARKS)
-        headers = (generation_prompt, *(generation_prompt.partition(marks.opener)[0] for marks in known))
-        before_content = next((before_plain.removeprefix(h) for h in headers if before_plain.startswith(h)), "")
+        before_content = _without_generation_prompt(before_plain, generation_prompt, known)
         if reasoning:
             marks = _written_marks(generation_prompt, before_reasoning, inner_text, before_content, known)
+            has_reasoning_field = True
         else:
-            marks = next((m for m in known if (m.opener if m.closer_is_shared else m.closer) in source), THINK_TAGS)
+            marks = _marks_in_source(source, known)
+            has_reasoning_field = probes.REASONING in after_question(probes.CALLED | _REASONING_FIELDS)
         if not marks.closer_is_shared:
             before_content = before_content.rpartition(marks.closer)[2].replace(marks.opener, "")
+
+        without_reasoning = generation_prompt + before_plain
         return cls(
             marks=marks,
             known_marks=tuple(dict.fromkeys([marks, *known])),
-            has_reasoning_field=bool(reasoning) or probes.REASONING in after_question(probes.CALLED | _THOUGHT),
-            writes_marks=marks.opener in generation_prompt + before_plain
-            or marks.closer in generation_prompt + before_plain,
+            has_reasoning_field=has_reasoning_field,
+            writes_marks=marks.opener in without_reasoning or marks.closer in without_reasoning,
             may_begin_closed=not is_balanced(before_plain, marks) and marks.closer in before_plain,
             before_content=before_content.strip(),
             after_content=after_content,
@@ -78,20 +89,24 @@ class ReplyForm:
         """Return what follows the reasoning without the marks that the template itself puts around content."""
         if self.before_content and text.lstrip().startswith(self.before_content):
             text = text.lstrip().removeprefix(self.before_content)
-        endings = (self.after_content[:length] for length in range(len(self.after_content), 0, -1))
-        closing = next((ending for ending in endings if ending.rstrip().endswith(">") and text.endswith(ending)), "")
-        return without_channel_headers(text.removesuffix(closing))
+        # Sampling may have stopped after any of the marks that end a turn, so look for the longest run of them.
+        for length in range(len(self.after_content), 0, -1):
+            ending = self.after_content[:length]
+            if ending.rstrip().endswith(">") and text.endswith(ending):
+                text = text.removesuffix(ending)
+                break
+        return without_channel_headers(text)
 
     def opens_reasoning(self, prompt: str) -> bool:
         """Whether a generation prompt has opened the reasoning for the reply."""
         return prompt.rstrip().endswith(self.marks.opener)
 
-    def reasoning_cue(self, prompt: str) -> str:
+    def trailing_marks(self, prompt: str) -> str:
         """Return the reasoning marks that end a generation prompt: an opener, a closer, both or neither."""
         rest = prompt
         for mark in (self.marks.closer, self.marks.opener):
-            is_telling = mark == self.marks.opener or not self.marks.closer_is_shared
-            if is_telling and rest.rstrip().endswith(mark):
+            is_only_for_reasoning = mark == self.marks.opener or not self.marks.closer_is_shared
+            if is_only_for_reasoning and rest.rstrip().endswith(mark):
                 rest = rest.rstrip().removesuffix(mark)
         return prompt[len(rest) :]
 
@@ -101,6 +116,28 @@ class ReplyForm:
         closer = re.escape(self.marks.closer)
         found = re.match(rf"\s*(?:{opener}\s*{closer}|{opener}|{closer})\s*", reply)
         return reply[found.end() :] if found else reply
+
+
+def _without_generation_prompt(before_content: str, generation_prompt: str, known: tuple[Marks, ...]) -> str:
+    """Return what a template writes before a reply's content, less the generation prompt.
+
+    A reply without reasoning may lack the opener with which that prompt ends. If it fits neither way, this is "".
+    """
+    headers = [generation_prompt]
+    headers += [generation_prompt.partition(marks.opener)[0] for marks in known]
+    for header in headers:
+        if before_content.startswith(header):
+            return before_content.removeprefix(header)
+    return ""
+
+
+def _marks_in_source(source: str, known: tuple[Marks, ...]) -> Marks:
+    """Return the first known marks that a template's Jinja mentions, or else think tags."""
+    for marks in known:
+        distinctive = marks.opener if marks.closer_is_shared else marks.closer
+        if distinctive in source:
+            return marks
+    return THINK_TAGS
 
 
 def _written_marks(
@@ -128,14 +165,26 @@ def _written_marks(
 
 def _paired(opener: str, closer: str) -> Marks:
     """Return these as marks. A closer that is named after its opener, as `</reasoning>` is, ends nothing else."""
-    opening_words, closing_words = (set(re.findall("[a-z]{4,}", mark.lower())) for mark in (opener, closer))
+    opening_words = set(_LONG_WORD.findall(opener.lower()))
+    closing_words = set(_LONG_WORD.findall(closer.lower()))
     is_named_after = is_mark(opener) and is_mark(closer) and not opening_words.isdisjoint(closing_words)
     return Marks(opener, closer, closer_is_shared=not (is_named_after or "think" in closer.lower()))
 
 
 def _marks_in(response_template: dict[str, Any] | None) -> list[Marks]:
+    """Return the reasoning marks that a tokenizer's response template declares, other than those that are known."""
     fields = (response_template or {}).get("fields", {})
-    pairs = [(fields[key].get("open"), fields[key].get("close")) for key in REASONING_KEYS if key in fields]
-    stripped = [(a.strip(), b.strip()) for a, b in pairs if isinstance(a, str) and isinstance(b, str)]
     known_openers = {marks.opener for marks in KNOWN_MARKS}
-    return [_paired(opener, closer) for opener, closer in stripped if opener and closer and opener not in known_openers]
+    declared = []
+    for key in REASONING_KEYS:
+        if key not in fields:
+            continue
+        opener = fields[key].get("open")
+        closer = fields[key].get("close")
+        if not (isinstance(opener, str) and isinstance(closer, str)):
+            continue
+        opener = opener.strip()
+        closer = closer.strip()
+        if opener and closer and opener not in known_openers:
+            declared.append(_paired(opener, closer))
+    return declared

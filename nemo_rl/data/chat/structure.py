@@ -1,10 +1,10 @@
-"""Taking apart a reply that a data set wrote as one text, in another family's marks."""
+"""Moving the reasoning and the tool calls that a data set wrote inside a reply's text into fields of their own."""
 
 import json
 import re
 from typing import Any
 
-from nemo_rl.data.chat.reasoning import Split, positions, reasoning_of, without_reasoning
+from nemo_rl.data.chat.reasoning import Split, mark_positions, reasoning_of, without_reasoning
 from nemo_rl.data.chat.reply_form import ReplyForm
 from nemo_rl.data.task import Message
 
@@ -16,9 +16,10 @@ def inline_reasoning(content: str, form: ReplyForm) -> Split | None:
     split = form.split(content)
     if split.marks is None or not split.is_finished:
         return None
-    openers, closers = positions(split.marks, content)
+    openers, closers = mark_positions(split.marks, content)
     if openers:
-        return split if len(openers) == 1 and not content[: openers[0]].strip() else None
+        is_one_leading_block = len(openers) == 1 and not content[: openers[0]].strip()
+        return split if is_one_leading_block else None
     # Data that was sampled behind a prompt with the opener lacks it. A sentence that names the closer is no such block.
     before = content[: closers[-1]]
     after = content[closers[-1] + len(split.marks.closer) :]
@@ -32,7 +33,10 @@ def with_reasoning_apart(message: Message, form: ReplyForm) -> Message:
     if split is None:
         return message
     given = reasoning_of(message).strip()
-    reasoning = "\n\n".join(filter(None, dict.fromkeys([given, split.reasoning])))
+    if given and split.reasoning and given != split.reasoning:
+        reasoning = f"{given}\n\n{split.reasoning}"
+    else:
+        reasoning = given or split.reasoning
     apart = without_reasoning(message) | {"content": form.unframed(split.rest)}
     return apart | {"reasoning_content": reasoning} if reasoning else apart
 
@@ -50,6 +54,7 @@ def with_calls_apart(message: Message) -> Message:
 
 
 def _function_in(text: str) -> dict[str, Any] | None:
+    """Return the name and the arguments of a call that is written as JSON, or None if the text is no such call."""
     try:
         call = json.loads(text)
     except (ValueError, RecursionError):

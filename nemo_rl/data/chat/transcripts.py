@@ -16,7 +16,12 @@ def scored_text(template: Template, prompt: list[Message], transcript: list[Mess
 
     The policy wrote the replies, so they must neither forge a turn with a special token nor make the template fail.
     """
-    turns = [_defused(_parts(turn), template) if turn["role"] == "assistant" else turn for turn in transcript]
+    turns = []
+    for turn in transcript:
+        if turn["role"] == "assistant":
+            turns.append(_defused(_scored_fields(turn), template))
+        else:
+            turns.append(turn)
     with suppress(TemplateRefusal, Unwritable):
         for end, turn in enumerate(turns[:-1], 1):
             if "tool_calls" in turn:  # the template may have no form for these calls
@@ -25,11 +30,13 @@ def scored_text(template: Template, prompt: list[Message], transcript: list[Mess
     return template.render([*prompt, *_as_plain_text(turns)], tools)
 
 
-def _parts(reply: Message) -> Message:
+def _scored_fields(reply: Message) -> Message:
+    """Return only the fields of a sampled reply that a reward model should see."""
     return {key: reply[key] for key in ("role", "content", "reasoning_content", "tool_calls") if key in reply}
 
 
 def _defused(value: Any, template: Template) -> Any:
+    """Apply `Template.defused` to every string in a value, however deeply it is nested."""
     if isinstance(value, dict):
         return {template.defused(key): _defused(item, template) for key, item in value.items()}
     if isinstance(value, list):
@@ -42,8 +49,10 @@ def _as_plain_text(turns: list[Message]) -> list[Message]:
     plain: list[Message] = []
     for turn in turns:
         if turn["role"] == "assistant":
-            calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ())]
-            pieces = [without_control_marks(turn["content"]), *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+            pieces = [without_control_marks(turn["content"])]
+            for call in turn.get("tool_calls", ()):
+                function = json.dumps(call["function"], ensure_ascii=False)
+                pieces.append(f"<tool_call>\n{function}\n</tool_call>")
             content = "\n".join(pieces).strip() or EMPTY_REPLY
             reasoning = without_control_marks(reasoning_of(turn))
             plain.append({"role": "assistant", "content": content, "reasoning_content": reasoning})

@@ -13,6 +13,7 @@ _ARROW_FILE_MARK = b"ARROW1"
 
 
 def read_parquet(path: Path, name: str) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield each row of a Parquet file with its location, without loading the whole file."""
     import pyarrow.parquet
 
     try:
@@ -49,6 +50,7 @@ def _parquet_batches(file: Any) -> Iterator[Any]:
 
 
 def _rows(batches: Iterable[Any], name: str) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield the rows of Arrow's record batches as dicts, each with its location."""
     number = 1
     for batch in batches:
         for part in _parts(batch):
@@ -70,4 +72,5 @@ def _parts(batch: Any) -> Iterator[Any]:
 
 
 def _rows_at_a_time(rows: int, size: int) -> int:
+    """Return how many rows to decode at once from a row group of this many rows and bytes."""
     return max(1, min(_BATCH_ROWS, _BATCH_BYTES * rows // max(1, size)))

@@ -1,4 +1,4 @@
-"""The rows below a table's header, without what a spreadsheet has there that is no data."""
+"""The rows below a table's header, without the units, totals and repeated headers that spreadsheets often have."""
 
 import logging
 import re
@@ -34,6 +34,7 @@ def body_rows(header: list[str], records: Iterable[tuple[list[str], str]]) -> It
 
 
 def _named_cells(header: list[str], records: Iterable[tuple[list[str], str]]) -> Iterator[tuple[dict[str, str], str]]:
+    """Yield each record as a dict of its named columns, and warn once if a column without a name has text."""
     first_named = next((index for index, name in enumerate(header) if name), 0)
     # Those before the first name are an index, as pandas writes it.
     unnamed = [index for index, name in enumerate(header) if not name and index > first_named]
@@ -51,10 +52,12 @@ def _named_cells(header: list[str], records: Iterable[tuple[list[str], str]]) ->
 
 
 def _are_units(values: dict[str, str]) -> bool:
+    """Whether every filled cell of a row is a unit, such as (kg)."""
     return len(values) > 1 and all(_UNIT.fullmatch(cell) for cell in _filled(values))
 
 
 def _are_totals(values: dict[str, str]) -> bool:
+    """Whether a row is a word such as "Total" followed only by figures."""
     label, *figures = _filled(values)
     return bool(_TOTAL.fullmatch(label) and figures) and all(_FIGURE.fullmatch(cell) for cell in figures)
 

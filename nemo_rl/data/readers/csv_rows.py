@@ -112,6 +112,7 @@ def _find_layout(file: TextFile, usual_separator: str) -> _Layout | None:
 
 
 def _sample(lines: list[str], separator: str) -> list[Record]:
+    """Return the first records that are not empty, as this separator would cut them."""
     records: list[Record] = []
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     line = 1
@@ -158,6 +159,7 @@ class _Score:
 
 
 def _score(records: list[Record]) -> _Score:
+    """Weigh the evidence that the separator which cut these records is the file's."""
     first = records[0]
     width = usual_width(records)
     even = [record for record in records if len(record.cells) == width > 1]

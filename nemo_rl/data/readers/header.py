@@ -34,10 +34,12 @@ class Record:
 
     @property
     def filled(self) -> int:
+        """The number of cells that are not empty."""
         return len([cell for cell in self.cells if cell])
 
     @property
     def usual_names(self) -> int:
+        """The number of cells that are a usual name of a column, such as "question"."""
         return len(_USUAL_NAMES.intersection(cell.lower() for cell in self.cells))
 
     @property
@@ -148,6 +150,7 @@ def _is_below_title(header: Record, records: Sequence[Record]) -> bool:
 
 
 def _looks_like_names(record: Record) -> bool:
+    """Whether each cell could be a column's name: it is short, and not a number."""
     return all(len(cell) <= _MAX_NAME_CHARACTERS and not _NUMBER.fullmatch(cell) for cell in record.cells)
 
 

@@ -22,6 +22,7 @@ _PEEK_CHARACTERS = 2**16
 
 
 def read_json(path: Path, name: str) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield each row of a JSON or JSON Lines file with its location."""
     with open_text(path, name) as file:
         for value, location in _read_lines(file):
             check_object(value, location)
@@ -79,6 +80,7 @@ def _read_stream(stream: "_RecordingStream", may_be_list: bool) -> Iterator[tupl
 
 
 def _read_list(rows: Any, stream: "_RecordingStream") -> Iterator[tuple[Any, str]]:
+    """Yield the rows of a file that is one list, and refuse anything after its closing bracket."""
     file = stream.file
     stream.take_parsed(rows)  # the opening bracket
     try:

@@ -30,4 +30,5 @@ def check_object(value: Any, location: str) -> None:
 
 
 def too_deep(location: str) -> UserError:
+    """Return the error for a row that is nested too deeply."""
     return UserError(f"{location}: values are nested more than {MAX_DEPTH} levels deep")

@@ -30,6 +30,7 @@ class TextFile:
         return self._count(self._file.readline(characters or limits.MAX_ROW_BYTES + 1))
 
     def go_to_line(self, line: int) -> None:
+        """Go back to the start of the file, and skip to this line."""
         self._file.seek(0)
         self.line = 1
         while self.line < line:
@@ -40,6 +41,7 @@ class TextFile:
         return f"{self.name}, line {line}"
 
     def _count(self, text: str) -> str:
+        """Add a text that was just read to the counts, and return it. Refuse it if it was not UTF-8."""
         try:
             self.bytes_read += len(text) if text.isascii() else len(text.encode())
         except UnicodeEncodeError as error:

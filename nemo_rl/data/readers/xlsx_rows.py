@@ -23,7 +23,7 @@ _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
 
 def sheet_names(path: Path, name: str) -> list[str]:
     """Return the names of the sheets that are neither hidden nor empty."""
-    with _blamed(name), closing(_open(path, name, formulas=True)) as workbook:
+    with _as_user_error(name), closing(_open(path, name, formulas=True)) as workbook:
         visible = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
         return [sheet.title for sheet in visible if _sample(sheet, name)]
 
@@ -42,7 +42,7 @@ def read_xlsx(path: Path, name: str, sheet: str | None = None) -> Iterator[tuple
         sheet = sheets[0]
     # openpyxl gives either formulas or their results, and a formula without a result looks like an empty cell.
     with (
-        _blamed(name),
+        _as_user_error(name),
         closing(_open(path, name, formulas=False)) as results,
         closing(_open(path, name, formulas=True)) as formulas,
     ):
@@ -53,6 +53,7 @@ def read_xlsx(path: Path, name: str, sheet: str | None = None) -> Iterator[tuple
 def _read_sheet(
     results: Any, formulas: Any, place: str, awaits_calculation: bool
 ) -> Iterator[tuple[dict[str, str], str]]:
+    """Yield the rows of a sheet, which is open twice: once for its results and once for its formulas."""
     top = find_header(_sample(results, place) or _sample(formulas, place), place)
     width = len(top.cells)
     all_rows = zip(_rows(results, place, width), _rows(formulas, place, width), strict=True)
@@ -108,6 +109,7 @@ def _sample(sheet: Any, place: str) -> list[Record]:
 
 
 def _rows(sheet: Any, place: str, width: int | None = None) -> Iterator[tuple[int, Any]]:
+    """Yield the number and the cells of each row of a sheet."""
     sheet.reset_dimensions()  # some programs state too small a size, and rows would be lost
     for number, cells in enumerate(sheet.iter_rows(max_col=width), 1):
         if number > _MAX_SHEET_ROWS:
@@ -133,6 +135,7 @@ def _text(cell: Any) -> str:
 
 
 def _number_text(number: float, number_format: str) -> str:
+    """Return a number as the spreadsheet shows it."""
     if number_format.endswith("0%"):  # 25% is stored as 0.25
         return f"{number * 100:.15g}%"
     if isinstance(number, float):
@@ -143,6 +146,7 @@ def _number_text(number: float, number_format: str) -> str:
 
 
 def _open(path: Path, name: str, formulas: bool) -> Any:
+    """Open a workbook for its formulas or for their results, unless it unpacks to more than the limit."""
     import openpyxl
 
     with zipfile.ZipFile(path) as archive:
@@ -164,7 +168,8 @@ def _awaits_calculation(path: Path) -> bool:
 
 
 @contextmanager
-def _blamed(name: str) -> Iterator[None]:
+def _as_user_error(name: str) -> Iterator[None]:
+    """Turn any failure to read the workbook within the block into a `UserError` that names the file."""
     try:
         yield
     except (UserError, ImportError):

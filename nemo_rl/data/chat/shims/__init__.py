@@ -15,7 +15,6 @@ from nemo_rl.data.chat.reasoning import Marks, reasoning_of
 from nemo_rl.data.task import Message, Tool
 
 Feature = Literal["reasoning", "tools"]
-FEATURES: tuple[Feature, ...] = ("reasoning", "tools")  # in the order in which their shims run
 
 # Renders a chat behind a shim. It returns "" if the template refuses the chat.
 TryShim = Callable[[str, list[Message]], str]
@@ -40,29 +39,34 @@ def labelled(feature: Feature, shim: str) -> str:
 
 
 def without_shims(source: str) -> str:
+    """Return a template without the shims that an earlier stage of training put before it."""
     return _SHIM.sub("", source)
 
 
 def shimmed_features(source: str) -> Collection[Feature]:
+    """Return the features for which a template already has a shim."""
     return _SHIM.findall(source)
 
 
 def reasoning_shim(marks: Marks) -> str:
-    return _read("reasoning", before=marks.opener + marks.padding, after=marks.padding + marks.closer, gap=marks.gap)
+    """Return the shim that moves each message's reasoning into its content, between these marks."""
+    return _load_shim(
+        "reasoning", before=marks.opener + marks.padding, after=marks.padding + marks.closer, gap=marks.gap
+    )
 
 
 def reasoning_key_shim(render: TryShim) -> str:
     """Return what the template needs to find `reasoning_content`, if it reads reasoning under another name."""
     chat = [probes.ASKED, probes.REASONED]
-    shim = _read("reasoning_key")
+    shim = _load_shim("reasoning_key")
     return shim if render(shim, chat) != render("", chat) else ""
 
 
 def native_calls_shim(render: TryShim) -> str | None:
     """Return what the template needs to write calls and results in its own form, or None if it has no such form."""
     chat = [probes.ASKED, probes.CALLED, probes.RETURNED]
-    for arguments in ("", _read("json_arguments")):
-        for ids in ("", _read("call_ids", ids="named")):  # Kimi writes a call's id, which must hold its name
+    for arguments in ("", _load_shim("json_arguments")):
+        for ids in ("", _load_shim("call_ids", ids="named")):  # Kimi writes a call's id, which must hold its name
             shim = arguments + ids
             text = render(shim, chat)
             written = text.partition(probes.QUESTION)[2].partition(probes.RESULT)[0]
@@ -75,10 +79,10 @@ def native_calls_shim(render: TryShim) -> str | None:
 def tools_shim(render: TryShim, native_calls: str | None) -> str:
     """Return all that the template needs to show tools, calls and results."""
     if native_calls is None:
-        return _read("calls_as_text") + _read("tool_list", how_to_call=_HOW_TO_CALL)
+        return _load_shim("calls_as_text") + _load_shim("tool_list", how_to_call=_HOW_TO_CALL)
     if probes.DESCRIPTION in render(native_calls, [probes.ASKED]):
         return native_calls
-    return native_calls + _read("tool_list", how_to_call="")
+    return native_calls + _load_shim("tool_list", how_to_call="")
 
 
 def _names_the_call(render: TryShim, shim: str) -> bool:
@@ -87,20 +91,24 @@ def _names_the_call(render: TryShim, shim: str) -> bool:
 
 
 def _ids_shim(render: TryShim, shim: str) -> str:
+    """Return the shim that gives ids to calls and results, or "" if the template does not use ids."""
+
     def with_id(call_id: str | None) -> str:
         call = {key: value for key, value in probes.CALLED["tool_calls"][0].items() if key != "id"}
         result: Message = {"role": "tool", "content": probes.RESULT}
         if call_id:
-            call["id"] = result["tool_call_id"] = call_id
+            call["id"] = call_id
+            result["tool_call_id"] = call_id
             result["name"] = probes.NAMES[0]
         return render(shim, [probes.ASKED, probes.CALLED | {"tool_calls": [call]}, result])
 
     if with_id(None) == with_id(probes.CALL_IDS[0]):
         return ""
     long_id = "call_0123456789abcdef"
-    return _read("call_ids", ids="any" if with_id(long_id) else "nine characters")
+    return _load_shim("call_ids", ids="any" if with_id(long_id) else "nine characters")
 
 
-def _read(name: str, **settings: str) -> str:
+def _load_shim(name: str, **settings: str) -> str:
+    """Return one of this folder's Jinja files, after a line that sets each of its `shim_` variables."""
     lines = [f"{{%- set shim_{key} = {json.dumps(value, ensure_ascii=False)} %}}\n" for key, value in settings.items()]
     return "".join(lines) + (files(__name__) / f"{name}.jinja").read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Rows whose reply is marked as a bad one, as in the unpaired preferences of KTO."""
+"""Labels that mark a row's reply as good or bad, as in the unpaired preferences of KTO."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ class ReplyLabels:
 
     def __init__(self, label_key: str | None) -> None:
         self._label_key = label_key
-        self._doubted: dict[str, str] = {}  # each label that may mark a bad reply, with its first location
+        self._ambiguous_labels: dict[str, str] = {}  # each label that may mark a bad reply, with its first location
         self._has_other_classes = False
         self._reply_by_label: dict[str, Any] = {}
         self._labelled_rows = 0
@@ -61,16 +61,17 @@ class ReplyLabels:
         """Refuse labels that may mark bad replies, since those rows have been read as good ones."""
         are_classes = self._has_other_classes or len(self._reply_by_label) > 2
         replies_name_the_class = not self._replies_vary and self._labelled_rows > len(self._reply_by_label)
-        if self._doubted and not are_classes and not replies_name_the_class:
-            word, location = next(iter(self._doubted.items()))
+        if self._ambiguous_labels and not are_classes and not replies_name_the_class:
+            word, location = next(iter(self._ambiguous_labels.items()))
             raise UserError(
                 f"{location}: {word} may mark a reply that must not be learned, or be a class. Set "
                 "data.label_key=label to leave such replies out, or data.ignore_columns=[label] to keep them."
             )
 
     def _observe(self, word: str, reply: Any, location: str) -> None:
+        """Record a label that may be a verdict or a class, for `check` to decide."""
         self._labelled_rows += 1
         if not _POSSIBLE_VERDICTS[word]:
-            self._doubted.setdefault(word, location)
+            self._ambiguous_labels.setdefault(word, location)
         if self._reply_by_label.setdefault(word, reply) != reply:
             self._replies_vary = True
