@@ -25,11 +25,11 @@ def splits(name: str) -> dict[str, list[Row]]:
             test_pairs.setdefault(operands, (a, b))
         elif operands not in test_pairs:
             train_pairs.append((a, b))
-    rows = {}
+    rows: dict[str, list[Row]] = {}
     for split, pairs in (("train", train_pairs), ("test", list(test_pairs.values()))):
-        rows[split] = [
-            Row(_values(name, a, b), f"{name} ({split}), row {number}") for number, (a, b) in enumerate(pairs, 1)
-        ]
+        rows[split] = []
+        for number, (a, b) in enumerate(pairs, 1):
+            rows[split].append(Row(_values(name, a, b), f"{name} ({split}), row {number}"))
     return rows
 
 

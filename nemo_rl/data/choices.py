@@ -123,7 +123,10 @@ def _bare_label(name: str) -> str:
 
 def _from_list(items: list[Any], key: str) -> Choices | None:
     """Read a list of choices, each of which may begin with its label, as AQuA's `A)5` does."""
-    found = [match for item in items if isinstance(item, str) and (match := _LABEL.match(item.strip()))]
+    found = []
+    for item in items:
+        if isinstance(item, str) and (match := _LABEL.match(item.strip())):
+            found.append(match)
     labels = [match[1] or match[2] for match in found]
     if len(found) == len(items) and _are_in_order(labels):
         return _make_choices([match.string[match.end() :] for match in found], labels, (key,))

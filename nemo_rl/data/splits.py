@@ -75,7 +75,10 @@ def _sort_one_split(paths: dict[str, PurePosixPath], folder_name: str) -> SplitF
 
     A project's folder can also be called dev or training, so names that suggest several splits are unclear.
     """
-    named = {file: set(splits) for file, path in paths.items() if (splits := splits_in_path(path))}
+    named = {}  # the files whose paths mention a split, with those splits
+    for file, path in paths.items():
+        if mentioned := splits_in_path(path):
+            named[file] = set(mentioned)
     if splits_in_name(folder_name) != ["train"]:
         unclear = list(named)
     elif _is_train(folder_name) and not any("train" in splits for splits in named.values()):
@@ -175,6 +178,7 @@ def _held_out_twins(paths: dict[str, PurePosixPath]) -> set[str]:
     Such a pair is a pair of splits, whatever their folder is called and however their words are run together. Two
     folders can be such a pair too.
     """
+    # A group is a folder and a name with a star in place of its split. It says of each file whether it is "train".
     groups: dict[tuple[tuple[str, ...], str], dict[str, bool]] = defaultdict(dict)
     for file, path in paths.items():
         for depth, part in enumerate(path.parts):
@@ -182,5 +186,8 @@ def _held_out_twins(paths: dict[str, PurePosixPath]) -> set[str]:
             for match in _ANY_SPLIT.finditer(letters):
                 rest = f"{letters[: match.start()]}*{letters[match.end() :]}"
                 groups[path.parts[:depth], rest][file] = _SPLIT_OF[match[0]] == "train"
-    pairs = [group for group in groups.values() if any(group.values())]
-    return {file for group in pairs for file, is_train in group.items() if not is_train}
+    twins: set[str] = set()
+    for group in groups.values():
+        if any(group.values()):
+            twins.update(file for file, is_train in group.items() if not is_train)
+    return twins

@@ -22,12 +22,12 @@ def atoms(text: str) -> Atoms:
     return [_ANY_NUMBER if atom.isdigit() else atom for atom in found]
 
 
-def pattern(sequence: Atoms) -> str:
+def pattern(parts: Atoms) -> str:
     """Return a regular expression for these atoms, with any space between them.
 
     Space is matched possessively, here and in the readers: a policy that loops can write any amount of it.
     """
-    joined = r"\s*+".join(map(re.escape, sequence))
+    joined = r"\s*+".join(map(re.escape, parts))
     return joined.replace(_ANY_WORD, r"[\w./-]+").replace(_ANY_NUMBER, r"\d+")
 
 

@@ -132,10 +132,13 @@ def _name_and_object_field(examples: Examples, found: re.Match[str]) -> dict[str
     `found` is where the example's arguments begin, and shows how its keys and strings are quoted.
     """
     head, rest = _around_the_name(examples.one_call)
-    before_object = atoms(rest[: rest.rindex("{", 0, rest.index(probes.KEYS[0]))])
-    tail = atoms(rest.partition(probes.VALUES[0])[2].partition("}")[2])
+    object_start = rest.rindex("{", 0, rest.index(probes.KEYS[0]))
+    before_object = atoms(rest[:object_start])
+    after_value = rest.partition(probes.VALUES[0])[2]
+    tail = atoms(after_value.partition("}")[2])
     between = _between_calls(examples)
-    delimiters = _CallDelimiters.of(head, None if between is None else atoms(between.partition("}")[2]), tail)
+    between_calls = None if between is None else atoms(between.partition("}")[2])
+    delimiters = _CallDelimiters.of(head, between_calls, tail)
     # Where nothing closes a call, as in Mistral's form, it ends at the next one or with the reply.
     closing = delimiters.closing if tail else f"(?={delimiters.opening}|{_END})"
     dialect: dict[str, Any] = {"unquoted_keys": not found["quote"]}
@@ -153,6 +156,8 @@ def _name_and_tags_field(examples: Examples) -> dict[str, Any]:
     """Return the response template's field for calls that are a name and then tags around each key and value."""
     first_key, second_key = probes.KEYS
     first_value, second_value = probes.VALUES
+
+    # The example reads: head NAME name_end key_start KEY before_value VALUE value_end separator key_start KEY ...
     head, rest = _around_the_name(examples.two_arguments)
     before_key, _, rest = rest.partition(first_key)
     before_value, _, rest = rest.partition(first_value)
@@ -264,7 +269,10 @@ def _object_reader(examples: Examples) -> Reader | None:
     # Without a mark, as in Llama's form, a call is the whole reply.
     opening = pattern(head) if head else rf'\A\s*+(?:<\|python_tag\|>)?\s*+(?=[\[{{][^}}]*"{keys.name}")'
     following = rf"\s*+(?:{pattern(between or [])}|[,;])\s*+(?=\{{)"
-    closing = "".join(rf"(?:\s*+{pattern([atom])})?" for atom in tail if is_mark(atom) or len(tail) > 1)
+    closing = ""  # each part of it is optional, since the JSON itself shows where a call ends
+    for atom in tail:
+        if is_mark(atom) or len(tail) > 1:
+            closing += rf"(?:\s*+{pattern([atom])})?"
     return partial(_read_objects, keys, re.compile(opening), re.compile(following), re.compile(closing))
 
 

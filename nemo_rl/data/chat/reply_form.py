@@ -143,16 +143,17 @@ def _marks_in_source(source: str, known: tuple[Marks, ...]) -> Marks:
 def _written_marks(
     generation_prompt: str, before: str, inner: str, before_content: str, known: tuple[Marks, ...]
 ) -> Marks:
-    """Return the marks of a template that has written `before`, a reasoning, `inner` and a content."""
+    """Return the reasoning marks in a rendered reply, which is `before`, the reasoning, `inner` and the content."""
     for marks in known:
         if before.rstrip().endswith(marks.opener) and inner.lstrip().startswith(marks.closer):
             return marks
+    last_atom = "".join(atoms(before)[-1:])
     if before.startswith(generation_prompt) and before[len(generation_prompt) :].strip():
         opener = before[len(generation_prompt) :]
     elif (word := before.lower().rfind("think")) >= 0:  # the generation prompt has written it
         opener = before[max(0, before.rfind("<", 0, word)) :]
-    elif before.strip() == generation_prompt.strip() and is_mark(last := "".join(atoms(before)[-1:])):
-        opener = last
+    elif before.strip() == generation_prompt.strip() and is_mark(last_atom):
+        opener = last_atom
     else:
         opener = generation_prompt.removeprefix(before)
     closer = inner.strip()

@@ -166,7 +166,10 @@ class _ReplyWriter:
             return reply + (template.stop_text or template.tokenizer.eos_token or "")
         rest = reply[min(ends) :].strip()
         # A line break or a second end token belongs to the turn, unlike the header that some templates always add.
-        if not rest or (len(template.encode([rest])[0]) == 1 and not self.header.rstrip().endswith(rest)):
+        if not rest:
+            return reply
+        is_one_token = len(template.encode([rest])[0]) == 1
+        if is_one_token and not self.header.rstrip().endswith(rest):
             return reply
         return reply[: min(ends)]
 

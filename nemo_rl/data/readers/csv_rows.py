@@ -48,7 +48,9 @@ def _as_wide_as(
 ) -> Iterator[tuple[list[str], str]]:
     """Yield the records, and refuse one that lacks a column or has text beyond the last."""
     for cells, location in records:
-        if any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
+        has_extra_text = any(cell.strip() for cell in cells[len(header) :])
+        lacks_named_column = any(header[len(cells) :])
+        if has_extra_text or lacks_named_column:
             raise UserError(
                 f"{location}: {len(cells)} cells, and the header has {len(header)}: {header}. "
                 f"A cell with {separator!r} or a line break in it must be in double quotes."
@@ -99,7 +101,8 @@ def _find_layout(file: TextFile, usual_separator: str) -> _Layout | None:
         lines.append(line)
     separators = _SEPARATORS
     if lines and (stated := _SEPARATOR_LINE.fullmatch(lines[0])):
-        separators = usual_separator = stated[1]
+        separators = stated[1]
+        usual_separator = stated[1]
         lines[0] = "\n"
     samples = {separator: _sample(lines, separator) for separator in separators}
     if not all(samples.values()):  # it has nothing but separators

@@ -22,10 +22,13 @@ def check_object(value: Any, location: str) -> None:
         raise UserError(f'{location}: a row must be an object such as {{"question": "..."}}, not {value!r:.60}')
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        level = [child for child in children if isinstance(child, (dict, list))]
-        if not level:
+        next_level = []
+        for container in level:
+            children = container.values() if isinstance(container, dict) else container
+            next_level += [child for child in children if isinstance(child, (dict, list))]
+        if not next_level:
             return
+        level = next_level
     raise too_deep(location)
 
 
