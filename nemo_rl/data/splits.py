@@ -44,6 +44,7 @@ class SplitFiles:
 
     @property
     def held_out(self) -> list[str]:
+        """The files of every split but "train"."""
         return [file for split, files in self.splits.items() if split != "train" for file in files]
 
 
@@ -74,7 +75,10 @@ def _sort_one_split(paths: dict[str, PurePosixPath], folder_name: str) -> SplitF
 
     A project's folder can also be called dev or training, so names that suggest several splits are unclear.
     """
-    named = {file: set(splits) for file, path in paths.items() if (splits := splits_in_path(path))}
+    named = {}  # the files whose paths mention a split, with those splits
+    for file, path in paths.items():
+        if mentioned := splits_in_path(path):
+            named[file] = set(mentioned)
     if splits_in_name(folder_name) != ["train"]:
         unclear = list(named)
     elif _is_train(folder_name) and not any("train" in splits for splits in named.values()):
@@ -127,10 +131,12 @@ def usual_name(name: str) -> str:
 
 
 def stem_of(file_name: str) -> str:
+    """Return a data file's name without its extension, which may have two parts, as `.jsonl.gz` has."""
     return file_name[: len(file_name) - len(extension_of(file_name))]
 
 
 def _words(name: str) -> list[str]:
+    """Split a name into lower-case words, at punctuation, digits and changes of case."""
     for word, split in _CHINESE_WORDS.items():
         name = name.replace(word, f" {split} ")
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower()
@@ -139,6 +145,7 @@ def _words(name: str) -> list[str]:
 
 
 def _letters(name: str) -> str:
+    """Return a file's name as one run of lower-case letters, without its extension."""
     return "".join(_words(stem_of(name)))
 
 
@@ -153,6 +160,7 @@ def _is_train(name: str) -> bool:
 
 
 def _most_exact(splits: Sequence[str]) -> str:
+    """Return the last of a path's splits, passing over vague ones such as "eval" if there is another."""
     exact = [split for split in splits if split not in _VAGUE_SPLITS]
     return (exact or splits)[-1]
 
@@ -170,6 +178,7 @@ def _held_out_twins(paths: dict[str, PurePosixPath]) -> set[str]:
     Such a pair is a pair of splits, whatever their folder is called and however their words are run together. Two
     folders can be such a pair too.
     """
+    # A group is a folder and a name with a star in place of its split. It says of each file whether it is "train".
     groups: dict[tuple[tuple[str, ...], str], dict[str, bool]] = defaultdict(dict)
     for file, path in paths.items():
         for depth, part in enumerate(path.parts):
@@ -177,5 +186,8 @@ def _held_out_twins(paths: dict[str, PurePosixPath]) -> set[str]:
             for match in _ANY_SPLIT.finditer(letters):
                 rest = f"{letters[: match.start()]}*{letters[match.end() :]}"
                 groups[path.parts[:depth], rest][file] = _SPLIT_OF[match[0]] == "train"
-    pairs = [group for group in groups.values() if any(group.values())]
-    return {file for group in pairs for file, is_train in group.items() if not is_train}
+    twins: set[str] = set()
+    for group in groups.values():
+        if any(group.values()):
+            twins.update(file for file, is_train in group.items() if not is_train)
+    return twins
