@@ -151,7 +151,7 @@ class _Training:
             stack.callback(run._release)
             stack.enter_context(self.supervisor.stop.deferred())
             stack.enter_context(self.supervisor.on_workers(run.policy.workers))
-            with stepper.running():
+            with stepper.running(sync_ends_a_step=loop in _LOOPS.values()):
                 if self.supervisor.steps:  # or else it only lacked its last validation
                     loop(run)
 

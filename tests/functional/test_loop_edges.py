@@ -12,8 +12,9 @@ import torch
 
 import nemo_rl
 from nemo_rl import UserError, start, train
+from nemo_rl.models.weight_sync import WeightSync
 from tests.functional.test_loops import elsewhere, steps_of, transformers_logprobs
-from tests.support.runs import assert_same_run, stage_overrides
+from tests.support.runs import assert_same_run, read_rows, stage_overrides
 
 
 def supervised_step(run):
@@ -44,6 +45,53 @@ def test_a_sync_between_the_steps_is_no_step_and_a_closed_run_says_so(toy, tmp_p
         with pytest.raises(UserError, match="This run is closed"):
             call()
     assert (run.export(tmp_path / "out") / "model.safetensors").exists()
+
+
+def saved_steps(tmp_path):
+    return [folder.name for folder in (tmp_path / "run/checkpoints").glob("step_*")]
+
+
+def test_an_error_after_a_sync_in_mid_step_does_not_save_half_a_step(toy, tmp_path):
+    def two_updates_a_step(run):
+        for _ in run.steps():
+            grpo_step(run)
+            run.sync_weights()
+            run.sample()["misspelt"]
+            grpo_step(run)
+
+    with pytest.raises(KeyError):
+        train(toy(), loop=two_updates_a_step)
+    assert saved_steps(tmp_path) == []
+
+
+@pytest.mark.parametrize("loop", [None, partial(take_steps, step=grpo_step)], ids=["built-in", "without a sync"])
+def test_a_whole_step_is_saved_though_the_sync_at_its_end_fails(toy, tmp_path, monkeypatch, loop):
+    publish = WeightSync.publish
+    monkeypatch.setattr(WeightSync, "publish", lambda self, version: 1 / 0 if version else publish(self, version))
+    with pytest.raises(ZeroDivisionError):
+        train(toy(), loop=loop)
+    assert saved_steps(tmp_path) == ["step_1"]
+
+
+@pytest.mark.slow
+def test_generate_in_an_asynchronous_run_samples_from_the_newest_weights(toy, tmp_path):
+    errors = []
+
+    def loop(run):
+        for _ in run.steps():
+            grpo_step(run)  # the next step's prompts are now being sampled with the older weights
+            episodes = run.generate(["say 1", "say 2"], num_generations=3)
+            assert [episode.task.question for episode in episodes] == ["say 1"] * 3 + ["say 2"] * 3
+            batch = nemo_rl.batch_from_episodes(episodes)
+            gaps = run.policy.forward(batch, "logprobs")["logprobs"] - batch["sampler_logprobs"]
+            errors.append(float(gaps[batch["trained"]].abs().max()))
+
+    result = train(toy("grpo.max_staleness=1", "grpo.max_num_steps=3", "grpo.learning_rate=1e-2"), loop=loop)
+    assert errors == pytest.approx([0, 0, 0], abs=1e-4)
+    assert all(row["train/grad_norm"] > 0 for row in result.metrics[1:])
+    trained_on = [row for step in (1, 2, 3) for row in read_rows(result.log_dir / f"rollouts/step_{step}.jsonl")]
+    assert len(trained_on) == 7 * 4  # the data's seven prompts, and none of the loop's
+    assert max(row["staleness"] for row in trained_on) == 1
 
 
 def test_a_notebook_goes_on_after_errors_as_if_there_had_been_none(stage, tmp_path):

@@ -37,6 +37,7 @@ class Stepper:
 
     def __init__(self, workload: Workload, callbacks: Sequence[Callback]) -> None:
         self.state: dict[str, Any] = {}  # the loop's own
+        self.sync_ends_a_step = False  # whether `run.sync_weights()` is known to be the last thing in a step
         self._workload = workload
         self._supervisor = workload.supervisor
         self._settings = workload.supervisor.settings
@@ -59,11 +60,13 @@ class Stepper:
         workload.on_updated = self._note_updated
 
     @contextmanager
-    def running(self, *, by_hand: bool = False) -> Iterator[None]:
+    def running(self, *, by_hand: bool = False, sync_ends_a_step: bool = False) -> Iterator[None]:
         """Load the checkpoint to go on from before the block, and save the last step after it.
 
         A run that is driven `by_hand`, as in a notebook, may go on after a callback has ended its `for`.
+        `sync_ends_a_step` is true of the built-in loops. A user's loop may train again after a sync.
         """
+        self.sync_ends_a_step = sync_ends_a_step
         self._is_driven_by_hand = by_hand
         initial = self._workload.state_dict()
         try:
@@ -264,8 +267,7 @@ class Stepper:
         self._whole = _WholeStep(self._done + 1, state, StateSnapshot(self.state), self._updates())
 
     def _note_updated(self) -> None:
-        # Without an update there may be no step at all, and a loop's own state may still change before its step ends.
-        if self._has_updates and not self.state:
+        if self._has_updates:  # without an update there may be no step at all
             self._note_whole_step()
 
     def _save_whole_step(self) -> None:

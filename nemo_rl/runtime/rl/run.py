@@ -184,7 +184,7 @@ class RLRun(Run):
 
     def sync_weights(self) -> None:
         """Give the engines the policy's new weights. If a loop does not, the run does so before it samples again."""
-        self._workload.sync_weights()
+        self._workload.sync_weights(ends_step=self._stepper.sync_ends_a_step)
 
     def _with_chosen_tokens(
         self, batch: Batch, updates: list[list[int]], loss: PolicyGradientLoss, seed: int

@@ -116,7 +116,7 @@ class RLWorkload(Workload):
 
     def end_step(self) -> Metrics:
         if self._synced_step != self.step or self._engines_are_behind:
-            self.sync_weights()
+            self.sync_weights(ends_step=True)
         seconds, waited, busy = (now - before for now, before in zip(self._read_clocks(), self._clocks, strict=True))
         self.metrics.times["time/trainer_idle"] = waited
         self.metrics.times["time/engine_idle"] = max(0.0, seconds - busy)
@@ -140,12 +140,16 @@ class RLWorkload(Workload):
             if "rollout" in batch.scalars and len(advantages[first]):
                 self.advantages[int(batch.scalars["rollout"][first])] = float(advantages[first][0])
 
-    def sync_weights(self) -> None:
-        """End the step's updates: refresh the reference if that is due, and give the engines the policy's weights."""
+    def sync_weights(self, *, ends_step: bool) -> None:
+        """Refresh the reference if that is due, and give the engines the policy's weights.
+
+        With `ends_step`, the step has had all its updates, so it is saved even if the engines cannot take the weights.
+        """
         with timed(self.metrics.times, "sync"):
             if self._reference:
                 self._reference.refresh(self.step)
-            self.on_updated()
+            if ends_step:
+                self.on_updated()
             self._publish()
         self._synced_step = self.step
 
