@@ -18,7 +18,7 @@ from nemo_rl.runtime.evaluate import read_rows
 from nemo_rl.runtime.plan.first_models import first_models
 from nemo_rl.runtime.plan.model import plan_model
 from nemo_rl.runtime.plan.planning import make_objective
-from nemo_rl.runtime.plan.sampling import open_environments, plan_renderer
+from nemo_rl.runtime.plan.sampling import check_length_limits, open_environments, plan_renderer
 from nemo_rl.runtime.supervised.examples import Examples
 from nemo_rl.runtime.supervised.launch import prepare_examples
 from nemo_rl.tracking.console import Console
@@ -75,6 +75,7 @@ def _preview_tasks(config: RunConfig, ranges: Sequence[range], validation: bool)
     """Preview the prompts of RL or of an evaluation."""
     with open_environments(config) as environments:
         model = plan_model(config)
+        check_length_limits(config, model.max_seq_len)
         renderer = plan_renderer(config, model)
         if config.algorithm == "eval":
             read = {"Evaluation": ("the evaluation data", read_rows(config, model.template))}

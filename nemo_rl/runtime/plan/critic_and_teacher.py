@@ -15,9 +15,9 @@ from nemo_rl.runtime.plan.model_specs import Role, recipes_for
 from nemo_rl.runtime.plan.placement import Placement
 
 
-def checked_recipes(config: RunConfig, model: ModelPlan, policy: Recipe) -> dict[str, Recipe]:
+def checked_recipes(config: RunConfig, model: ModelPlan, policy: Recipe, *, with_reference: bool) -> dict[str, Recipe]:
     """Return each role's recipe, with the tokens that a critic or a teacher lacks added to it."""
-    recipes = recipes_for(config, policy, partial(pin_input, config))
+    recipes = recipes_for(config, policy, partial(pin_input, config), with_reference=with_reference)
     if critic := recipes.get("critic"):
         if config.ppo.critic.model_name:  # otherwise it starts from the policy, and has the same tokens
             recipes["critic"] = replace(critic, new_tokens=_missing_tokens(critic, model))

@@ -10,7 +10,7 @@ from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.recipe import Recipe
-from nemo_rl.runtime.plan.placement import Placement, holds_a_reference, offloads_by_default
+from nemo_rl.runtime.plan.placement import Placement, offloads_by_default
 from nemo_rl.runtime.plan.trainer import plan_budget, trained_spec
 from nemo_rl.seeds import derive_seed
 
@@ -25,10 +25,12 @@ class Role:
     budget: Budget
 
 
-def recipes_for(config: RunConfig, policy: Recipe, pin: Callable[[str, str], str]) -> dict[str, Recipe]:
+def recipes_for(
+    config: RunConfig, policy: Recipe, pin: Callable[[str, str], str], *, with_reference: bool
+) -> dict[str, Recipe]:
     """Return what each role's model is made from. `pin` takes a model's name and its key, and pins its version."""
     recipes = {"policy": policy}
-    if holds_a_reference(config):
+    if with_reference:
         recipes["reference"] = policy
     if config.algorithm == "ppo":
         critic = config.ppo.critic

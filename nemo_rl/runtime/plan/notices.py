@@ -14,7 +14,7 @@ from nemo_rl.distributed.slurm_job import Job
 from nemo_rl.distributed.virtual_cluster import is_in_process
 from nemo_rl.models.modalities import is_vision_model
 from nemo_rl.runtime.plan.model import ModelPlan
-from nemo_rl.runtime.plan.placement import Placement, holds_a_reference, needs_processes
+from nemo_rl.runtime.plan.placement import Placement, needs_processes
 from nemo_rl.runtime.plan.run_plan import RunPlan
 
 log = logging.getLogger("nemo_rl")
@@ -35,6 +35,7 @@ def facts_of(plan: RunPlan, model: ModelPlan) -> RunFacts:
         plan.shapes,
         is_vision_model=is_vision_model(model.config),
         engine=plan.engine.backend if plan.engine else None,
+        holds_a_reference=any(role.name == "reference" for role in plan.roles),
         estimator=objective.estimator if objective else None,
         loss=objective.loss if objective else None,
     )
@@ -46,6 +47,7 @@ def run_facts(
     *,
     is_vision_model: bool | None = None,
     engine: str | None = None,
+    holds_a_reference: bool = False,
     estimator: Estimator | None = None,
     loss: PolicyGradientLoss | None = None,
     update_size: int | None = None,
@@ -69,7 +71,7 @@ def run_facts(
         has_dashboard=not config.cluster.ray.dashboard_port or has_dashboard(),
         is_vision_model=is_vision_model,
         engine=engine,
-        holds_a_reference=holds_a_reference(config),
+        holds_a_reference=holds_a_reference,
         estimator_reads=_options_of(estimator.formula) if estimator else None,
         loss_reads=_options_of(loss.surrogate) | _options_of(loss.chooser) if loss else None,
         update_size=update_size,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from nemo_rl.algorithms.objective import RLObjective
+from nemo_rl.algorithms.objective import RLObjective, SupervisedObjective
 from nemo_rl.config.cluster import DevicesConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
@@ -51,11 +51,9 @@ def offloads_by_default(shapes: Placement, home: str, backend: str) -> bool:
     return shares_with_the_engine and backend != "builtin" and bool(shapes[home].gpus_per_node)
 
 
-def holds_a_reference(config: RunConfig) -> bool:
+def holds_a_reference(config: RunConfig, objective: RLObjective | SupervisedObjective | None) -> bool:
     """Whether the run has a second model as its reference. With LoRA, the policy with its adapter off can serve."""
-    if not isinstance(config.training, RLConfig):
-        return False
-    if not RLObjective.from_config(config.rl, config.algorithm, config.generation.max_new_tokens).needs_a_reference:
+    if not (isinstance(objective, RLObjective) and objective.needs_a_reference):
         return False
     return bool(config.rl.reference.refresh or not config.policy.lora.rank)
 
@@ -79,8 +77,11 @@ def _requested_devices(config: RunConfig) -> dict[str, tuple[str, DevicesConfig]
         return {}
     algorithm = config.algorithm
     roles = {"generation": ("generation.cluster", config.generation.cluster)}
-    if holds_a_reference(config):
-        roles["reference"] = f"{algorithm}.reference.cluster", config.rl.reference.cluster
+    if isinstance(config.training, RLConfig) and config.rl.reference.cluster.is_set:
+        # Devices are also placed before there is a plan, so this one case builds its own objective.
+        objective = RLObjective.from_config(config.rl, algorithm, config.generation.max_new_tokens)
+        if holds_a_reference(config, objective):
+            roles["reference"] = f"{algorithm}.reference.cluster", config.rl.reference.cluster
     if algorithm == "ppo":
         roles["critic"] = "ppo.critic.cluster", config.ppo.critic.cluster
     if algorithm == "distill":

@@ -18,10 +18,10 @@ from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.sizes import ModelSizes
 from nemo_rl.runtime.plan.critic_and_teacher import check_critic_and_teacher, checked_recipes
 from nemo_rl.runtime.plan.model import ModelPlan, head_of, max_seq_len
-from nemo_rl.runtime.plan.model_specs import model_specs, recipes_for
-from nemo_rl.runtime.plan.placement import Placement, engine_shape, place, policy_shape
+from nemo_rl.runtime.plan.model_specs import Role, model_specs, recipes_for
+from nemo_rl.runtime.plan.placement import Placement, engine_shape, holds_a_reference, place, policy_shape
 from nemo_rl.runtime.plan.run_plan import RunPlan
-from nemo_rl.runtime.plan.sampling import checked_engine, choose_engine, require_below
+from nemo_rl.runtime.plan.sampling import check_length_limits, checked_engine, choose_engine
 from nemo_rl.runtime.plan.steps import check_updates
 from nemo_rl.runtime.plan.trainer import plan_shape
 
@@ -53,6 +53,9 @@ class ModelConfigs:
             self._sizes[key] = ModelSizes.of(model, Lora(recipe, model) if recipe.lora.rank else None)
         return self._sizes[key]
 
+    def sizes_by_role(self, roles: dict[str, Role]) -> dict[str, ModelSizes]:
+        return {name: self.sizes(role.spec.recipe) for name, role in roles.items()}
+
 
 def make_plan(config: RunConfig, models: ModelPlan | ModelConfigs) -> RunPlan:
     """Settle a run's objective, models, devices and engine, and refuse what cannot work.
@@ -60,44 +63,53 @@ def make_plan(config: RunConfig, models: ModelPlan | ModelConfigs) -> RunPlan:
     A launch passes the policy from `plan_model`, and the plan is then also checked against the tokenizers, this
     machine and its packages. `nemo-rl plan` passes `ModelConfigs`, which needs none of those.
     """
-    objective = make_objective(config)
     if isinstance(models, ModelPlan):
-        if objective:
-            objective.try_out()
-        configs = ModelConfigs()
-        policy = models.recipe
-        length = models.max_seq_len
-        shapes = place(config, plan_shape(config, policy) if objective else policy_shape(config))
-    else:
-        configs = models
-        name = configs.pin(config.policy.model_name, "policy.model_name")
-        policy = Recipe(
-            name, head=head_of(config), lora=config.policy.lora, overrides=config.policy.hf_config_overrides
-        )
-        length = max_seq_len(config, policy.config().get_text_config())
-        shapes = _place_on_any_machine(config, configs.with_gpus)
+        return _plan_for_launch(config, models)
+    return _plan_from_configs(config, models)
+
+
+def _plan_for_launch(config: RunConfig, model: ModelPlan) -> RunPlan:
+    """Plan a run that is about to start on this machine."""
+    objective = make_objective(config)
+    if objective:
+        objective.try_out()
+    policy = model.recipe
+    shapes = place(config, plan_shape(config, policy) if objective else policy_shape(config))
 
     engine = None
     if config.generates:
-        require_below("generation.max_new_tokens", config.generation.max_new_tokens, length)
-        engine = choose_engine(config, policy, length, shapes)
-        policy = engine.recipe
-        if isinstance(models, ModelPlan):
-            engine = checked_engine(engine, models, shapes)
+        check_length_limits(config, model.max_seq_len)
+        engine = choose_engine(config, policy, model.max_seq_len, shapes)
+        engine = checked_engine(engine, model, shapes)
         check_replicas(engine, engine_shape(shapes).world_size)
+        policy = engine.recipe
 
-    if isinstance(models, ModelPlan):
-        recipes = checked_recipes(config, models, policy)
-    else:
-        recipes = recipes_for(config, policy, configs.pin)
+    recipes = checked_recipes(config, model, policy, with_reference=holds_a_reference(config, objective))
     roles = model_specs(config, shapes, recipes, engine.backend if engine else None)
-    sizes = {name: configs.sizes(role.spec.recipe) for name, role in roles.items()}
-    plan = RunPlan(config, objective, shapes, list(roles.values()), sizes, engine, length)
+    sizes = ModelConfigs().sizes_by_role(roles)
+    check_critic_and_teacher(config, model, roles, shapes)
+    return RunPlan(config, objective, shapes, list(roles.values()), sizes, engine, model.max_seq_len)
 
-    if isinstance(models, ModelPlan):
-        check_critic_and_teacher(config, models, roles, shapes)
-    else:
-        _check_arithmetic(plan)
+
+def _plan_from_configs(config: RunConfig, configs: ModelConfigs) -> RunPlan:
+    """Plan a run for any machine, without its tokenizers, its packages or its devices."""
+    objective = make_objective(config)
+    name = configs.pin(config.policy.model_name, "policy.model_name")
+    policy = Recipe(name, head=head_of(config), lora=config.policy.lora, overrides=config.policy.hf_config_overrides)
+    length = max_seq_len(config, policy.config().get_text_config())
+    shapes = _place_on_any_machine(config, configs.with_gpus)
+
+    engine = None
+    if config.generates:
+        check_length_limits(config, length)
+        engine = choose_engine(config, policy, length, shapes)
+        check_replicas(engine, engine_shape(shapes).world_size)
+        policy = engine.recipe
+
+    recipes = recipes_for(config, policy, configs.pin, with_reference=holds_a_reference(config, objective))
+    roles = model_specs(config, shapes, recipes, engine.backend if engine else None)
+    plan = RunPlan(config, objective, shapes, list(roles.values()), configs.sizes_by_role(roles), engine, length)
+    _check_arithmetic(plan)
     return plan
 
 

@@ -62,8 +62,6 @@ class SamplingPlan:
 def plan_renderer(config: RunConfig, model: ModelPlan) -> PromptRenderer:
     """Return the prompt renderer, with a length limit that leaves room for the response."""
     max_new_tokens = config.generation.max_new_tokens
-    require_below("generation.max_new_tokens", max_new_tokens, model.max_seq_len)
-    require_below("data.max_prompt_length", config.data.max_prompt_length, model.max_seq_len)
     max_prompt_length = config.data.max_prompt_length or model.max_seq_len - (max_new_tokens or 1)
     return PromptRenderer(model.template, max_prompt_length, config.data)
 
@@ -124,6 +122,12 @@ def _choose_backend(config: RunConfig, shape: ClusterShape) -> Literal["builtin"
     if backend == "vllm" or (backend == "auto" and shape.device.type == "cuda" and vllm.installed_version()):
         return "vllm"
     return "sglang" if backend == "sglang" else "builtin"
+
+
+def check_length_limits(config: RunConfig, max_seq_len: int) -> None:
+    """Check that the limits on the prompt and on the response each leave room for the other."""
+    require_below("generation.max_new_tokens", config.generation.max_new_tokens, max_seq_len)
+    require_below("data.max_prompt_length", config.data.max_prompt_length, max_seq_len)
 
 
 def require_below(key: str, limit: int | None, max_seq_len: int) -> None:
