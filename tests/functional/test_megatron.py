@@ -1,6 +1,7 @@
 """Megatron beyond the contract: a real model, its own settings, and whole runs through Ray."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.recipe import Recipe
+from tests.support import vllm_settings
 from tests.support.models import load_plain, plain_logprobs
 from tests.support.policies import (
     FULL_LOSS,
@@ -230,3 +232,27 @@ class TestOnTwoWorkers:
             results.append((policy.train(batch, FULL_LOSS, 0.0)["grad_norm"], policy.forward(batch, "logprobs")))
         assert results[1][0] != pytest.approx(results[0][0], rel=1e-3)
         torch.testing.assert_close(results[1][1], results[0][1], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+def test_a_user_s_loop_runs_on_megatron_with_vllm(tmp_path, tiny_model):
+    (tmp_path / "empty.yaml").write_text("{}")
+    options = [*stage_overrides("grpo", tmp_path, tiny_model()), "grpo.max_num_steps=3", "grpo.learning_rate=1e-2"]
+    vllm = ["generation.backend=vllm", f"generation.vllm_cfg={json.dumps(vllm_settings.OPTIONS)}"]
+    megatron = ["policy.megatron_cfg.enabled=true", f"plugins=[{MEGATRON_ON_CPU}]"]
+    script = EXAMPLES / "loops" / "expert_iteration.py"
+    command = [sys.executable, script, "--config", tmp_path / "empty.yaml", *options, *megatron, *vllm]
+    environment = os.environ | vllm_settings.ENVIRONMENT
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment)
+    output = result.stdout + result.stderr
+    assert result.returncode == 0, output
+    assert "(megatron" in output
+    assert "with the vllm engine" in output
+
+    first, *steps = read_rows(tmp_path / "grpo/metrics.jsonl")
+    assert [step["step"] for step in steps] == [1, 2, 3]
+    assert all(step["train/grad_norm"] > 0 for step in steps)
+    assert steps[-1]["train/accepted_so_far"] == sum(step["train/accepted"] for step in steps)
+    # Validation is greedy, so the reward can rise only if vLLM has received Megatron's weights.
+    assert steps[-1]["val/reward"] > first["val/reward"]

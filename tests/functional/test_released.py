@@ -30,3 +30,20 @@ def test_a_released_run_goes_on_as_that_release_would_have(archive, name, tmp_pa
     assert resumed.metrics[-1]["train/loss"] == expected
     from_run, from_export = (stage.metrics[0]["train/loss"] for stage in stages)
     assert from_run == pytest.approx(from_export, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "archive", sorted(Path(write.__file__).parent.glob("grpo/*.tar.gz")), ids=lambda path: path.name
+)
+def test_a_released_grpo_run_goes_on_as_that_release_would_have(archive, tmp_path, monkeypatch):
+    with tarfile.open(archive) as tar:
+        tar.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    taken = []
+    with using_hub({"our/base": tmp_path / "base"}, tmp_path):
+        config = load_config("grpo", None, [*write.GRPO, "logger.log_dir=grpo", "grpo.max_num_steps=3"])
+        resumed = train(config, callbacks=[lambda step, _: taken.append(step)])
+    assert taken == [3]
+    assert [row["step"] for row in resumed.metrics] == [1, 2, 3]
+    expected = json.loads(Path("expected.json").read_text())
+    assert {name: resumed.metrics[-1][name] for name in expected} == pytest.approx(expected, rel=1e-5)

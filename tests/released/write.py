@@ -2,9 +2,11 @@
 
     PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/format_N.tar.gz
     PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/local/format_N.tar.gz
+    PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/grpo/format_N.tar.gz
 
-The runs of the first start from the Hub, and those of the second from a local folder and from each other.
-Each run has two steps. `expected.json` has the loss that this release gives for a third.
+The runs of the first start from the Hub, and those of the second from a local folder and from each other. The third
+has one run of GRPO. Each run has two steps. `expected.json` has what this release gives for a third: the loss of SFT,
+and several metrics of GRPO.
 """
 
 import contextlib
@@ -20,7 +22,7 @@ from nemo_rl import load_config, train
 from tests.support.adapters import scaled_to, trained_adapter
 from tests.support.hub import using_hub
 from tests.support.models import load_plain, save_tiny_model
-from tests.support.runs import demonstrations, write_rows
+from tests.support.runs import REWARD, demonstrations, write_rows
 
 RUNS = {
     "lora": ["policy.model_name=our/base", "policy.lora.rank=2"],
@@ -28,8 +30,21 @@ RUNS = {
     "lora_from_an_adapter": ["policy.model_name=our/adapter", "policy.lora.rank=2"],
 }
 CHAIN = {"first": ["policy.model_name=base"], "second": ["policy.model_name=results/first", "policy.lora.rank=2"]}
-COMMON = ["data.dataset_name=rows.jsonl", "sft.global_batch_size=2", "sft.learning_rate=1e-2", "policy.precision=fp32"]
-COMMON += ["cluster.gpus_per_node=0", "logger.report=false", "logger.file=false"]
+PLAIN = ["policy.precision=fp32", "cluster.gpus_per_node=0", "logger.report=false", "logger.file=false"]
+COMMON = ["data.dataset_name=rows.jsonl", "sft.global_batch_size=2", "sft.learning_rate=1e-2", *PLAIN]
+GRPO = [
+    *PLAIN,
+    "policy.model_name=our/base",
+    "data.dataset_name=rows.jsonl",
+    "generation.max_new_tokens=6",
+    "grpo.num_prompts_per_step=2",
+    "grpo.num_generations_per_prompt=4",
+    "grpo.learning_rate=1e-2",
+    "grpo.kl_coeff=0.1",
+    "grpo.env.reward=reward.py:reward",
+    "grpo.env.num_workers=1",
+]
+GRPO_METRICS = ("train/reward", "train/loss", "train/kl", "train/grad_norm")
 
 
 def write_inputs():
@@ -62,6 +77,16 @@ def write_chain():
     Path("expected.json").write_text(json.dumps({"second": longer.metrics[-1]["train/loss"]}))
 
 
+def write_grpo():
+    shutil.rmtree("adapter")
+    Path("reward.py").write_text(REWARD)
+    train(load_config("grpo", None, [*GRPO, "logger.log_dir=grpo", "grpo.max_num_steps=2"]))
+    longer = train(load_config("grpo", None, [*GRPO, "logger.log_dir=longer", "grpo.max_num_steps=3"]))
+    shutil.rmtree("longer")
+    shutil.rmtree("__pycache__", ignore_errors=True)  # compiled files hold their source's path
+    Path("expected.json").write_text(json.dumps({name: longer.metrics[-1][name] for name in GRPO_METRICS}))
+
+
 def main(archive):
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         Path("runs").mkdir()
@@ -71,6 +96,8 @@ def main(archive):
             write_inputs()
             if archive.parent.name == "local":
                 write_chain()
+            elif archive.parent.name == "grpo":
+                write_grpo()
             else:
                 write_runs()
         with tarfile.open(archive, "w:gz") as tar:
