@@ -50,10 +50,11 @@ def add_trained_adapter(layer: Any, rank: int, scaling: float, dropout: float) -
     _add_factors(layer, "lora", rank)
     layer.lora_scaling = scaling
     layer.lora_dropout = nn.Dropout(dropout).eval()
-    layer._disable_adapters = False
+    layer._disable_adapters = False  # peft's name for the switch
 
 
 def _add_factors(layer: Any, name: str, rank: int) -> None:
+    """Add the modules `NAME_A` and `NAME_B` to a layer, and make its forward pass use them."""
     outputs, inputs = matrix_of(layer).shape
     layer.add_module(f"{name}_A", Factor(rank, inputs, layer.weight))
     layer.add_module(f"{name}_B", Factor(outputs, rank, layer.weight))

@@ -1,7 +1,7 @@
-"""A run's own copies of the models that it starts from, so that nothing done to the originals can lose the run.
+"""A run's own copies of the models that it starts from, so that changing or deleting the originals cannot break it.
 
-They are in `base_models` beside its checkpoints. Weights are hard links where the file system allows. A model on the
-Hub needs no copy, because its commit names it for good.
+The copies are in `base_models`, beside the run's checkpoints. Weights are hard links where the file system allows it.
+A model on the Hub needs no copy, because its commit identifies it for good.
 """
 
 import hashlib
@@ -14,53 +14,47 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from fnmatch import fnmatchcase
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nemo_rl.checkpoint.base_models import COPIES, COPY_NOTE
-from nemo_rl.checkpoint.store import FOR_TRAINING, MANIFEST, Checkpoint, read_manifest
+from nemo_rl.checkpoint.store import FOR_TRAINING, Checkpoint, read_manifest
 from nemo_rl.checkpoint.verification import check_model
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.models import hub
+from nemo_rl.models.fingerprint import WEIGHT_SUFFIXES, files_of, fingerprint_of
 from nemo_rl.models.names import Part, hidden, joined, parts_of, to_store
-from nemo_rl.models.origin import Origin, identity, loading, locate, pin, sampled_bytes
+from nemo_rl.models.origin import Origin, identity, loading, locate, pin
 from nemo_rl.models.recipe import Recipe
 
 log = logging.getLogger("nemo_rl")
-
-_WEIGHTS = (".safetensors", ".bin")
-# The small files that decide what a model reads and writes, unlike its licence or the log of its training.
-_SETTINGS = ("*config.json", "*.jinja", "chat_template.json", "*token*", "vocab.*", "merges.txt", "*.model")
-_BYTES_OF_A_TENSOR = 1024
 
 
 class Start(NamedTuple):
     """A model that a run began with, as its checkpoints record it."""
 
-    given: str  # a hash of the name in the config
-    name: str  # pinned
-    identity: str
+    given: str  # a hash of the name that the config gave
+    name: str  # the pinned name
+    identity: str  # see `origin.identity`
     copies: Sequence[str] = ()  # the folders in `base_models` that it needs, with those of its own bases
 
 
 class ModelCopies:
-    """Decides which model each name of a run stands for, and makes the copies."""
+    """Decides which model each of a run's model names stands for, and makes the run's copies of them.
+
+    Args:
+        save_dir: The run's checkpoint folder. If it is None, the models are chosen but not copied.
+        earlier: The models that the checkpoint to resume from began with, by their config keys.
+    """
 
     def __init__(self, save_dir: Path | None, earlier: Mapping[str, Start]) -> None:
-        """`earlier` has the models of the checkpoint that the run goes on from, by their keys.
-
-        Without a `save_dir`, it only chooses among them and makes no copies.
-        """
         self._folder = save_dir.absolute() / COPIES if save_dir else None
         self._earlier = earlier
-        self._sources: dict[Path, tuple[Origin, str]] = {}  # by the copy's folder, with the original's name
+        self._sources: dict[Path, tuple[Origin, str]] = {}  # each copy's folder -> its original, and that one's name
         self.starts: dict[str, Start] = {}
 
     @contextmanager
     def in_use(self) -> Iterator["ModelCopies"]:
-        """Within the block, `pin_model` answers for this run."""
+        """Make `pin_model` and `current_copies` use this object within the block."""
         token = _current.set(self)
         try:
             yield self
@@ -68,25 +62,30 @@ class ModelCopies:
             _current.reset(token)
 
     def pin(self, name: str, key: str) -> str:
-        """Return the pinned name of the model, with the place of this run's copy."""
-        if key not in self.starts:
-            chosen = self._choose(name, key)
-            if not self._folder or all(part.is_on_hub for part in parts_of(chosen)):
-                return chosen
-            with loading(key, name):
-                needed: set[str] = set()
-                pinned = self._with_copies(chosen, needed)
-                self.starts[key] = Start(hash_of(name), pinned, identity(chosen), sorted(needed))
-            if any(part.copy for part in parts_of(chosen)):  # the original may have gone, so planning needs the copy
-                self.make()
-        return self.starts[key].name
+        """Return the pinned name of the model at the config's `key`, including where this run keeps its copy."""
+        if key in self.starts:
+            return self.starts[key].name
+        chosen = self._choose(name, key)
+        if not self._folder or all(part.is_on_hub for part in parts_of(chosen)):
+            return chosen
+        with loading(key, name):
+            needed: set[str] = set()
+            pinned = self._with_copies(chosen, needed)
+            self.starts[key] = Start(given=hash_of(name), name=pinned, identity=identity(chosen), copies=sorted(needed))
+        if any(part.copy for part in parts_of(chosen)):  # the original may be gone, so planning needs the copy now
+            self.make()
+        return pinned
 
     def fingerprints(self) -> dict[str, str]:
         """Return a hash of each model's files, by its key."""
         return {key: fingerprint_of(start.name) for key, start in self.starts.items()}
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
-        return {key: start._replace(name=to_store(start.name))._asdict() for key, start in self.starts.items()}
+        """Return what a checkpoint records of each model, by its key."""
+        state = {}
+        for key, start in self.starts.items():
+            state[key] = start._asdict() | {"name": to_store(start.name)}
+        return state
 
     def make(self) -> None:
         """Make the copies that the run does not have yet."""
@@ -94,6 +93,11 @@ class ModelCopies:
             self._make(target)
 
     def _choose(self, name: str, key: str) -> str:
+        """Return the pinned name of the model to use.
+
+        A resumed run keeps the model that it began with, even if `name` has since been deleted or trained further.
+        If `name` now stands for a different model, that one is returned, so that resuming can report the change.
+        """
         earlier = self._earlier.get(key)
         if earlier is None or not _still_loads(earlier):
             return pin(name, key)
@@ -104,12 +108,12 @@ class ModelCopies:
                 raise
             log.warning("%s: %s is no longer there, so the run goes on with its own copy.", key, name)
         else:
-            if not _is_the_same_or_trained_on(name, current, earlier.name):
+            if not _is_same_model_or_run(name, current, earlier.name):
                 return current
             if identity(current) != earlier.identity:
                 log.warning("%s: %s has been trained on since. This run keeps %s.", key, name, earlier.identity)
         if checkpoint := locate(earlier.name).checkpoint:
-            with loading(key, name):
+            with loading(key, name):  # opening it checks that it is not damaged
                 Checkpoint.open(checkpoint, FOR_TRAINING, check_model)
         return earlier.name
 
@@ -118,21 +122,24 @@ class ModelCopies:
         return joined([self._with_copy(part, needed) for part in parts_of(pinned)])
 
     def _with_copy(self, part: Part, needed: set[str]) -> Part:
+        """Plan the copy of one model or adapter, and of the models that it was trained from. Nothing is written yet."""
         if part.is_on_hub or not self._folder:
             return part
         origin = locate(str(part))
         is_a_copy = (origin.folder / COPY_NOTE).exists() and origin.folder.parent.name == COPIES
-        target = self._folder / (origin.folder.name if is_a_copy else _folder_name(origin))
+        folder_name = origin.folder.name if is_a_copy else _folder_name(origin)
+        target = self._folder / folder_name
         self._sources[target] = origin, part.name
         needed.add(target.name)
         if origin.checkpoint:
-            # An adapter cannot do without its base, and loading it will say so. A whole model's export takes from its
-            # base the parts that were not trained.
+            # The checkpoint's own base is copied too: an adapter needs it, and a full model's export takes the
+            # untrained parts from it. If it is missing, that is reported when it is needed.
             with suppress(UserError):
                 self._with_copies(Recipe.load(origin.checkpoint / "policy").name, needed)
         return Part(part.name, target)
 
     def _make(self, target: Path) -> None:
+        """Write one copy, unless it exists. It is renamed into place, so it is either complete or absent."""
         origin, name = self._sources[target]
         if target.exists():
             return
@@ -142,35 +149,41 @@ class ModelCopies:
                 shutil.rmtree(leftover, ignore_errors=True)
             with tempfile.TemporaryDirectory(prefix=".partial_", dir=target.parent) as scratch:
                 partial = Path(scratch, "model")
-                copied = [_link_or_copy(origin.folder / file, partial / file) for file in _files_of(origin)]
+                copied_bytes = 0
+                for file in files_of(origin):
+                    copied_bytes += _link_or_copy(origin.folder / file, partial / file)
                 (partial / COPY_NOTE).write_text(json.dumps({"original": hidden(name)}), encoding="utf-8")
                 partial.rename(target)
         except OSError as error:
             raise RunError(f"cannot keep a copy of {name} in {target.parent}: {error}") from error
-        if size := sum(copied):
-            log.warning("Copied %s to %s (%.1f GiB), as its weights cannot be linked.", name, target, size / 2**30)
+        if copied_bytes:
+            gib = copied_bytes / 2**30
+            log.warning("Copied %s to %s (%.1f GiB), as its weights cannot be linked.", name, target, gib)
 
 
 _current: ContextVar[ModelCopies | None] = ContextVar("model_copies", default=None)
 
 
 def pin_model(name: str, key: str) -> str:
-    """Pin a model whose weights are read. In a training run, the name also says where the run keeps its copy."""
+    """Pin the name of a model whose weights will be read. In a training run, the result also names the run's copy."""
     copies = _current.get()
     return copies.pin(name, key) if copies else pin(name, key)
 
 
 def current_copies() -> ModelCopies:
+    """Return the copies of the training run in progress."""
     copies = _current.get()
-    assert copies, "a training run has them"
+    assert copies, "only a training run has copies of its models"
     return copies
 
 
 def hash_of(name: str) -> str:
+    """Return a short hash of a name, which can be stored even if the name holds a secret."""
     return hashlib.blake2b(name.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def _still_loads(start: Start) -> bool:
+    """Return whether the model that a run began with can still be found, and is unchanged."""
     with suppress(UserError, OSError, ValueError):
         for part in parts_of(start.name):
             locate(str(part))
@@ -178,79 +191,35 @@ def _still_loads(start: Start) -> bool:
     return False
 
 
-def _is_the_same_or_trained_on(given: str, current: str, earlier: str) -> bool:
-    """Whether a name still stands for the model that the run began with, or for the run that it is a step of."""
-    now = locate(current).checkpoint
-    then = locate(earlier).checkpoint
-    if not (now and then):
+def _is_same_model_or_run(given: str, current: str, earlier: str) -> bool:
+    """Return whether the name `given` stands for the model that the run began with, or for a later step of its run.
+
+    `current` is what the name pins to now, and `earlier` what it pinned to when the run began.
+    """
+    current_checkpoint = locate(current).checkpoint
+    earlier_checkpoint = locate(earlier).checkpoint
+    if not (current_checkpoint and earlier_checkpoint):
         return fingerprint_of(current) == fingerprint_of(earlier)
-    ours = read_manifest(now)
-    theirs = read_manifest(then)
-    names_a_step = re.fullmatch(r"step_\d+", Path(given).name)
-    return ours["state"]["run_id"] == theirs["state"]["run_id"] and (ours["step"] == theirs["step"] or not names_a_step)
-
-
-def _files_of(origin: Origin) -> list[str]:
-    """List the files that make up a model, without an optimizer's state or its weights in other formats."""
-    if origin.checkpoint:
-        listed = read_manifest(origin.checkpoint)["files"]
-        return [MANIFEST, *(name for name in listed if not name.startswith(FOR_TRAINING))]
-    weights = "*.safetensors" if any(origin.folder.glob("*.safetensors")) else "*_model*.bin"
-    patterns = (*hub.SMALL_FILES, "additional_chat_templates/*.jinja", weights)
-    found = {path for pattern in patterns for path in origin.folder.glob(pattern) if path.is_file()}
-    return sorted(str(path.relative_to(origin.folder)) for path in found if path.name != COPY_NOTE)
-
-
-def fingerprint_of(pinned: str) -> str:
-    """Hash what decides a model's outputs: its settings, samples of its weights, and the same of an adapter's base."""
-    digest = hashlib.blake2b(digest_size=8)
-    for part in parts_of(pinned):
-        if part.is_on_hub:
-            digest.update(part.name.encode())
-            continue
-        origin = locate(str(part))
-        names = [MANIFEST] if origin.checkpoint else _files_of(origin)
-        for name in names:
-            if name.endswith(_WEIGHTS):
-                digest.update(_hash_of_weights(origin.folder / name))
-            elif name == MANIFEST or any(fnmatchcase(name, pattern) for pattern in _SETTINGS):
-                digest.update((origin.folder / name).read_bytes())
-    return digest.hexdigest()
-
-
-def _hash_of_weights(path: Path) -> bytes:
-    stat = path.stat()
-    return _hash_of_version(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-
-
-@lru_cache(maxsize=1024)
-def _hash_of_version(path: Path, _version: tuple[int, ...]) -> bytes:
-    """Hash a piece of every tensor, since two models may differ in one as small as a head or a norm."""
-    digest = hashlib.blake2b(sampled_bytes(path))
-    if path.suffix != ".safetensors":
-        return digest.digest()
-    with path.open("rb", buffering=0) as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        with suppress(ValueError, KeyError, TypeError, AttributeError):  # loading it will say that it is damaged
-            header = json.loads(file.read(min(header_size, path.stat().st_size)))
-            header.pop("__metadata__", None)
-            for start, end in sorted(entry["data_offsets"] for entry in header.values()):
-                file.seek(8 + header_size + start)
-                digest.update(file.read(min(end - start, _BYTES_OF_A_TENSOR)))
-    return digest.digest()
+    current_manifest = read_manifest(current_checkpoint)
+    earlier_manifest = read_manifest(earlier_checkpoint)
+    if current_manifest["state"]["run_id"] != earlier_manifest["state"]["run_id"]:
+        return False
+    if re.fullmatch(r"step_\d+", Path(given).name):  # the user asked for that very step
+        return current_manifest["step"] == earlier_manifest["step"]
+    return True
 
 
 def _folder_name(origin: Origin) -> str:
-    """Name a copy so that a folder in which any file has changed gets a new one."""
-    stats = {name: (origin.folder / name).stat() for name in _files_of(origin)}
+    """Return the name of a copy's folder. It changes whenever any of the original's files does."""
+    stats = {name: (origin.folder / name).stat() for name in files_of(origin)}
     files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
     return hash_of(f"{files} {fingerprint_of(str(origin.folder))}")
 
 
 def _link_or_copy(source: Path, target: Path) -> int:
-    """Return the bytes of weights that had to be copied.
+    """Hard-link or copy one file, and return the number of bytes of weights that were copied.
 
-    Small files and pickled weights always are, because editors and `torch.save` rewrite a file in place.
+    Only safetensors files are linked. Editors and `torch.save` rewrite a file in place, which would change a link too.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.suffix == ".safetensors":
@@ -258,4 +227,4 @@ def _link_or_copy(source: Path, target: Path) -> int:
             os.link(source.resolve(), target)
             return 0
     shutil.copy2(source, target)
-    return target.stat().st_size if source.suffix in _WEIGHTS else 0
+    return target.stat().st_size if source.suffix in WEIGHT_SUFFIXES else 0

@@ -1,4 +1,4 @@
-"""From a checkpoint to a folder that transformers and vLLM load."""
+"""Exporting a checkpoint to a folder that transformers and vLLM load."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.weights import open_role
 from nemo_rl.remote import is_url
 
-FILE_BYTES = 1 << 30  # unless one layer is larger
+FILE_BYTES = 1 << 30  # the size limit of each file of weights, unless a single layer is larger
 
 
 @masked_errors()
@@ -28,11 +28,8 @@ def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32", *, 
     """
     if precision not in DTYPES:
         raise UserError(f"precision: choose from {', '.join(DTYPES)}, not {precision!r}")
-    name = str(checkpoint)
     out = Path(out).expanduser()
-    found = locate(pin(name, "export")).checkpoint if is_url(name) else find_checkpoint(Path(name).expanduser()).folder
-    if not found:
-        raise UserError(f"there is no checkpoint in {name}")
+    found = _find(str(checkpoint))
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder")
     source = found / "policy"
@@ -44,8 +41,20 @@ def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32", *, 
             weights, lora = open_role(source)
             if lora and adapter:
                 write_adapter(source, weights, lora, folder, final_folder=out, dtype=dtype, file_bytes=FILE_BYTES)
+            elif lora:
+                write_model(source, lora.freeze(weights), folder, dtype, FILE_BYTES)
             else:
-                write_model(source, lora.freeze(weights) if lora else weights, folder, dtype, FILE_BYTES)
+                write_model(source, weights, folder, dtype, FILE_BYTES)
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot write {out}: {error}") from error
     return out
+
+
+def _find(name: str) -> Path:
+    """Return the folder of the checkpoint that a path or a URL names. A remote one is downloaded."""
+    if not is_url(name):
+        return find_checkpoint(Path(name).expanduser()).folder
+    folder = locate(pin(name, "export")).checkpoint
+    if not folder:
+        raise UserError(f"there is no checkpoint in {name}")
+    return folder

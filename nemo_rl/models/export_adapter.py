@@ -11,8 +11,8 @@ import torch
 
 from nemo_rl.checkpoint.shards import Weights
 from nemo_rl.models import frozen_adapter
-from nemo_rl.models.copies import fingerprint_of
 from nemo_rl.models.export_model import save_tensors, write_model
+from nemo_rl.models.fingerprint import fingerprint_of
 from nemo_rl.models.huggingface import is_tied, load_model_config, vocabulary_weights
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.model_files import are_equal
@@ -30,63 +30,79 @@ def write_adapter(
 ) -> None:
     """Write the adapter of the checkpoint whose policy is in `source`. `folder` will be renamed to `final_folder`.
 
-    It is for the pretrained model on which the first LoRA stage began. Where peft has no such model to load, the last
-    stage's base is written into `base_model`.
+    The adapter applies to the pretrained model on which the first LoRA stage began. If peft could not load that
+    model, the last stage's base is written into the subfolder `base_model`, and the adapter applies to that.
     """
     # With a config.json, transformers would take the folder for a whole model.
     left_out = shutil.ignore_patterns(".*", "config.json")
     shutil.copytree(source / "huggingface", folder, ignore=left_out, dirs_exist_ok=True)
     recipe = lora.recipe
     config = recipe.config()
-    root = _pretrained_base(recipe)
-    if root and load_model_config(root, recipe.key).get_text_config().vocab_size > config.get_text_config().vocab_size:
-        root = None  # peft grows a base's embeddings to fit an adapter, but never cuts them
-    if root:
+    pretrained = _pretrained_base(recipe)
+    if pretrained and _vocab_size(load_model_config(pretrained, recipe.key)) > _vocab_size(config):
+        pretrained = None  # peft grows a base's embeddings to fit an adapter, but never shrinks them
+
+    if pretrained:
         towers = open_untrained(recipe.name, recipe.key).towers
         whole = WholeModel(config, with_towers=bool(towers))
         adapted = whole.join(lora.freeze(weights), towers if whole.has_towers else {})
-        options = _reference_to(root)
-        base_is_tied = is_tied(load_model_config(root, recipe.key))
+        options = _base_options(pretrained)
+        base_is_tied = is_tied(load_model_config(pretrained, recipe.key))
     else:
-        merged = frozen_adapter.merged(initial_weights(recipe), WholeModel(config, with_towers=False).trained)
-        whole = write_model(source, merged, folder / "base_model", dtype, file_bytes)
-        adapted = whole.join(lora.freeze(merged | {name: weights[name] for name in lora.shapes}), {})
+        base = frozen_adapter.merged(initial_weights(recipe), WholeModel(config, with_towers=False).trained)
+        whole = write_model(source, base, folder / "base_model", dtype, file_bytes)
+        trained = {name: weights[name] for name in lora.shapes}
+        adapted = whole.join(lora.freeze(base | trained), {})
         options = {"base_model_name_or_path": str(final_folder.resolve() / "base_model")}
         base_is_tied = is_tied(config)
 
+    # Beside the LoRA factors, the adapter holds whole tensors that replace the base's.
     replaced = {name for name in adapted if name.startswith("score.")}
     if lora.tokens:
         replaced.update(vocabulary_weights(whole.model))
-    if root and root != recipe.name:
-        replaced.update(_changed_weights(adapted, whole, root, recipe.key))
+    if pretrained and pretrained != recipe.name:
+        replaced.update(_changed_weights(adapted, whole, pretrained, recipe.key))
     if recipe.head == "scalar":
         options |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
     else:
         options["task_type"] = "CAUSAL_LM"
-        if base_is_tied and not is_tied(config):  # a module to save gets a weight of its own
+        if base_is_tied and not is_tied(config):  # peft unties the head if it is a module to save
             head = vocabulary_weights(whole.model)[1]
             options["modules_to_save"] = [head.removesuffix(".weight")]
             replaced.add(head)
 
-    scaling = lora.scaling
-    tensors = {}
-    ranks = {}
-    for layer, _ in whole.model.named_modules():
-        a, b = frozen_adapter.factor_names(layer)
-        if a in adapted:
-            ranks[layer] = adapted[a].shape[0]
-            tensors[f"{layer}.lora_A.weight"] = adapted[a].whole()
-            tensors[f"{layer}.lora_B.weight"] = adapted[b].whole() / scaling  # which peft applies again
-    for name in replaced:
-        layer, _, kind = name.rpartition(".")
-        tensors[f"{layer}.base_layer.{kind}" if layer in ranks else name] = adapted[name].whole()
-    tensors = {PREFIX + name: tensor.to(dtype) for name, tensor in tensors.items()}
-    save_tensors(tensors, folder / "adapter_model.safetensors")
+    ranks = _write_tensors(whole.model, adapted, replaced, lora.scaling, folder, dtype)
     lora.peft_config(**options, **_rank_options(ranks, lora)).save_pretrained(folder)
 
 
+def _vocab_size(config: Any) -> int:
+    return config.get_text_config().vocab_size
+
+
+def _write_tensors(
+    model: Any, weights: Weights, replaced: set[str], scaling: float, folder: Path, dtype: torch.dtype
+) -> dict[str, int]:
+    """Write the LoRA factors and the `replaced` weights under peft's names. Return each adapted layer's rank."""
+    tensors = {}
+    ranks = {}
+    for layer, _ in model.named_modules():
+        name_a, name_b = frozen_adapter.factor_names(layer)
+        if name_a in weights:
+            ranks[layer] = weights[name_a].shape[0]
+            tensors[f"{layer}.lora_A.weight"] = weights[name_a].whole()
+            # A frozen factor includes the scaling, which peft will apply again.
+            tensors[f"{layer}.lora_B.weight"] = weights[name_b].whole() / scaling
+    for name in replaced:
+        layer, _, parameter = name.rpartition(".")
+        peft_name = f"{layer}.base_layer.{parameter}" if layer in ranks else name
+        tensors[peft_name] = weights[name].whole()
+    tensors = {PREFIX + name: tensor.to(dtype) for name, tensor in tensors.items()}
+    save_tensors(tensors, folder / "adapter_model.safetensors")
+    return ranks
+
+
 def _pretrained_base(recipe: Recipe) -> str | None:
-    """Return the model below all the adapters, unless it is one that only this library can load."""
+    """Return the name of the model below all the adapters, or None if only this library can load it."""
     if recipe.overrides.keys() - {"attn_implementation"}:  # an adapter cannot change its base's config
         return None
     name = recipe.name
@@ -98,7 +114,7 @@ def _pretrained_base(recipe: Recipe) -> str | None:
     return None if is_url(name) else name
 
 
-def _reference_to(name: str) -> dict[str, Any]:
+def _base_options(name: str) -> dict[str, Any]:
     """Return the options by which peft finds a pretrained model."""
     origin = locate(name)
     if origin.on_hub:
@@ -114,16 +130,21 @@ def _reference_to(name: str) -> dict[str, Any]:
     return {"base_model_name_or_path": origin.files}
 
 
-def _changed_weights(adapted: Weights, whole: WholeModel, root: str, key: str) -> list[str]:
-    """Return the weights that earlier stages changed beyond their factors: new tokens' rows, a saved module, a bias."""
-    towers = open_untrained(root, key).towers
-    pretrained = WholeModel(load_model_config(root, key), with_towers=bool(towers))
-    before = pretrained.join(open_model(root, key), towers)
-    return [
-        name
-        for name in whole.model.state_dict()
-        if name in adapted and not (name in before and are_equal(adapted[name], before[name]))
-    ]
+def _changed_weights(adapted: Weights, whole: WholeModel, pretrained: str, key: str) -> list[str]:
+    """Return the names of the weights that differ from the pretrained model's, apart from LoRA factors.
+
+    An earlier stage may have added rows for new tokens, or trained a bias or a module to save.
+    """
+    towers = open_untrained(pretrained, key).towers
+    pretrained_model = WholeModel(load_model_config(pretrained, key), with_towers=bool(towers))
+    before = pretrained_model.join(open_model(pretrained, key), towers)
+    changed = []
+    for name in whole.model.state_dict():
+        if name not in adapted:
+            continue
+        if name not in before or not are_equal(adapted[name], before[name]):
+            changed.append(name)
+    return changed
 
 
 def _rank_options(ranks: dict[str, int], lora: Lora) -> dict[str, Any]:
@@ -132,13 +153,13 @@ def _rank_options(ranks: dict[str, int], lora: Lora) -> dict[str, Any]:
     def alpha(rank: int) -> float:
         return lora.options.alpha if rank == lora.options.rank else lora.scaling * rank
 
-    usual = Counter(ranks.values()).most_common(1)[0][0]
+    usual_rank, _ = Counter(ranks.values()).most_common(1)[0]
     # peft reads these keys as regular expressions that may match the end of a longer name.
-    others = {f"^{re.escape(layer)}": rank for layer, rank in ranks.items() if rank != usual}
+    other_ranks = {f"^{re.escape(layer)}": rank for layer, rank in ranks.items() if rank != usual_rank}
     return {
         "target_modules": sorted(ranks),
-        "r": usual,
-        "lora_alpha": alpha(usual),
-        "rank_pattern": others,
-        "alpha_pattern": {pattern: alpha(rank) for pattern, rank in others.items()},
+        "r": usual_rank,
+        "lora_alpha": alpha(usual_rank),
+        "rank_pattern": other_ranks,
+        "alpha_pattern": {pattern: alpha(rank) for pattern, rank in other_ranks.items()},
     }

@@ -26,22 +26,25 @@ from nemo_rl.models.huggingface import (
     skeleton,
 )
 from nemo_rl.models.model_files import EMBEDDING, HEAD
+from nemo_rl.models.new_tokens import with_new_tokens
 from nemo_rl.models.pretrained import Untrained
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.tokenizer import load_processor, load_tokenizer
 from nemo_rl.models.unused_tensors import mtp_layers, remove_mtp_layers
-from nemo_rl.models.weights import open_untrained, with_rows
+from nemo_rl.models.weights import open_untrained
 from nemo_rl.models.whole_model import WholeModel
 
 log = logging.getLogger("nemo_rl")
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_VOCABULARY_WEIGHT = re.compile(rf"\.({EMBEDDING}|{HEAD}|shared_head\.head)\.weight$")
 
 
 def write_model(source: Path, weights: Weights, folder: Path, dtype: torch.dtype, file_bytes: int) -> WholeModel:
     """Write `weights`, with any frozen adapter merged in, and the parts of the base that were not trained.
 
-    `source` is the policy's folder in a checkpoint, which has the config and the tokenizer. Returns what was written.
+    `source` is the policy's folder in a checkpoint, which has the config and the tokenizer. The result
+    describes the model that was written.
     """
     name = str(source / "huggingface")
     config = load_model_config(name)
@@ -54,21 +57,33 @@ def write_model(source: Path, weights: Weights, folder: Path, dtype: torch.dtype
     if untrained.files is None or is_classifier(config):
         remove_mtp_layers(config)
 
+    _write_tokenizer(name, config, untrained, folder)
+    _write_configs(name, config, whole.model, folder, dtype)
+    _write_weights(whole.model, frozen_adapter.merged(weights, whole.model), carried, folder, dtype, file_bytes)
+    return whole
+
+
+def _write_tokenizer(name: str, config: Any, untrained: Untrained, folder: Path) -> None:
+    """Write the run's tokenizer and chat template, and a multimodal model's processor."""
     tokenizer = load_tokenizer(name, "export")
     tokenizer.save_pretrained(folder)
     if processor := load_processor(name, "export", {}):
         processor.save(folder, tokenizer)
     elif untrained.files and config.sub_configs:
         _copy_processor(Path(untrained.files), folder)
-    config.architectures = [type(whole.model).__name__]
-    for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
-        if part is not None:
-            part.dtype = dtype
+
+
+def _write_configs(name: str, config: Any, model: Any, folder: Path, dtype: torch.dtype) -> None:
+    """Write `config.json` with the exported class and dtype, and `generation_config.json` if the model generates."""
+    config.architectures = [type(model).__name__]
+    config.dtype = dtype
+    for key in config.sub_configs:
+        sub_config = getattr(config, key, None)
+        if sub_config is not None:
+            sub_config.dtype = dtype
     config.save_pretrained(folder)
-    if whole.model.can_generate():
+    if model.can_generate():
         load_generation_config(name, config).save_pretrained(folder)
-    _write_weights(whole.model, frozen_adapter.merged(weights, whole.model), carried, folder, dtype, file_bytes)
-    return whole
 
 
 def _untrained_parts(recipe: Recipe, config: Any) -> Untrained:
@@ -90,6 +105,7 @@ def _untrained_parts(recipe: Recipe, config: Any) -> Untrained:
 
 
 def _check_towers(untrained: Untrained, whole: WholeModel) -> None:
+    """Refuse towers that do not fit the trained model, as when the base's folder has been overwritten."""
     _, expected = whole.split(shapes_of(whole.model))
     found = {name: tensor.shape for name, tensor in untrained.towers.items() if not frozen_adapter.is_factor(name)}
     if found != expected:
@@ -101,8 +117,8 @@ def _with_all_tokens(carried: Weights, config: Any) -> Weights:
     size = config.get_text_config().vocab_size
     result = dict(carried)
     for name, tensor in carried.items():
-        if re.search(rf"\.({EMBEDDING}|{HEAD}|shared_head\.head)\.weight$", name) and tensor.shape[0] < size:
-            result[name] = with_rows(tensor, tuple(range(tensor.shape[0], size)))
+        if _VOCABULARY_WEIGHT.search(name) and tensor.shape[0] < size:
+            result[name] = with_new_tokens(tensor, tuple(range(tensor.shape[0], size)))
     return result
 
 
@@ -118,7 +134,8 @@ def _copy_processor(base: Path, folder: Path) -> None:
 def _write_weights(
     model: Any, weights: Weights, carried: Weights, folder: Path, dtype: torch.dtype, file_bytes: int
 ) -> None:
-    groups = _in_files(weights | carried, file_bytes // dtype.itemsize)
+    """Write the weights as safetensors files, with an index if there are several."""
+    groups = _split_into_files(weights | carried, file_bytes // dtype.itemsize)
     index: dict[str, str] = {}
     total_size = 0
     for number, group in enumerate(groups, 1):
@@ -132,26 +149,32 @@ def _write_weights(
 
 
 def _write_file(model: Any, weights: Weights, path: Path, dtype: torch.dtype) -> dict[str, int]:
-    """Return the size of each tensor by its name in the file, where a model's experts, for one, are apart."""
-    own = named_weights(model)
+    """Write one file of weights, and return the size in bytes of each tensor by its name in the file.
+
+    Names in a file can differ from those in memory. For example, experts are stacked in memory and stored one by one.
+    """
+    model_weights = named_weights(model)
     tensors = {}
     carried = {}
     for name, weight in weights.items():
         tensor = weight.whole()
-        if name in own:
-            tensors[name] = tensor.to(dtype if isinstance(own[name], nn.Parameter) else own[name].dtype)
-        else:  # copied, because carried tensors may share their memory
+        if name not in model_weights:  # copied, because safetensors refuses tensors that share their memory
             carried[name] = tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+        elif isinstance(model_weights[name], nn.Parameter):
+            tensors[name] = tensor.to(dtype)
+        else:  # a buffer keeps its own dtype
+            tensors[name] = tensor.to(model_weights[name].dtype)
     tensors = revert_weight_conversion(model, tensors) | carried
     save_tensors(tensors, path)
     return {name: tensor.nbytes for name, tensor in tensors.items()}
 
 
-def _in_files(weights: Weights, values_per_file: int) -> list[Weights]:
+def _split_into_files(weights: Weights, values_per_file: int) -> list[Weights]:
     """Divide the weights into files. A layer stays in one, because transformers may join its tensors."""
     layers: dict[str, Weights] = defaultdict(dict)
     for name, weight in weights.items():
-        layers[re.sub(r"(\.\d+)\..*", r"\1", name)][name] = weight
+        layer_name = re.sub(r"(\.\d+)\..*", r"\1", name)  # model.layers.3.mlp.up_proj.weight -> model.layers.3
+        layers[layer_name][name] = weight
     groups: list[Weights] = []
     room = 0
     for layer in layers.values():
@@ -165,4 +188,5 @@ def _in_files(weights: Weights, values_per_file: int) -> list[Weights]:
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """Write a safetensors file with the metadata that transformers expects."""
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})

@@ -1,8 +1,8 @@
-"""The adapter that a model comes with, when its name is that of a peft adapter or of a checkpoint with LoRA.
+"""The frozen adapter: the LoRA factors of a model that is loaded from a peft adapter or from a LoRA checkpoint.
 
-Merging it would round most of it away in bf16. So it stays beside the weights, untrained, as each adapted layer's
-`LAYER.frozen_lora_A.weight` and `LAYER.frozen_lora_B.weight`, whose product is the change to the layer's matrix.
-Several adapters, one on top of another, are one of a higher rank. Only an export merges it.
+Merging them into bf16 weights would round most of their effect away. So they stay beside the weights, untrained, as
+`LAYER.frozen_lora_A.weight` and `LAYER.frozen_lora_B.weight`. The product `B @ A` is the change to the layer's matrix.
+Several adapters on top of one another are concatenated into one of a higher rank. Only an export merges the factors.
 """
 
 import json
@@ -23,6 +23,7 @@ _RANKS_FILE = "frozen_adapter.json"
 
 
 def factor_names(layer: str) -> tuple[str, str]:
+    """Return the names of a layer's frozen factors, A and B."""
     return f"{layer}.frozen_lora_A.weight", f"{layer}.frozen_lora_B.weight"
 
 
@@ -35,21 +36,22 @@ def factor_shapes(model: Any, ranks: Mapping[str, int]) -> dict[str, tuple[int, 
     shapes: dict[str, tuple[int, ...]] = {}
     for layer, rank in ranks.items():
         outputs, inputs = matrix_of(model.get_submodule(layer)).shape
-        a, b = factor_names(layer)
-        shapes[a] = (rank, inputs)
-        shapes[b] = (outputs, rank)
+        name_a, name_b = factor_names(layer)
+        shapes[name_a] = (rank, inputs)
+        shapes[name_b] = (outputs, rank)
     return shapes
 
 
 def extended(weights: Weights, layer: str, a: LazyTensor, b: LazyTensor) -> Weights:
-    """Return a layer's two factors once the product `b @ a` has been added to any that it has in `weights`."""
+    """Return a layer's two frozen factors, with `a` and `b` appended to any that it already has in `weights`."""
     name_a, name_b = factor_names(layer)
     if name_a not in weights:
         return {name_a: a, name_b: b}
-    return {name_a: _side_by_side(weights[name_a], a, 0), name_b: _side_by_side(weights[name_b], b, 1)}
+    return {name_a: _concatenated(weights[name_a], a, dim=0), name_b: _concatenated(weights[name_b], b, dim=1)}
 
 
-def _side_by_side(first: LazyTensor, second: LazyTensor, dim: int) -> LazyTensor:
+def _concatenated(first: LazyTensor, second: LazyTensor, dim: int) -> LazyTensor:
+    """Concatenate two lazy tensors along `dim`, in fp32."""
     shape = list(first.shape)
     shape[dim] += second.shape[dim]
     first_box = tuple(slice(0, length) for length in first.shape)
@@ -64,20 +66,22 @@ def _in_fp32(tensor: LazyTensor) -> LazyTensor:
 
 
 def merged(weights: Weights, model: Any) -> Weights:
-    """Return the weights of the plain model that computes the same. Those that change are in fp32."""
+    """Return the weights with the frozen adapter merged in. Those that it changes are in fp32."""
     plain = {}
     for name, weight in weights.items():
         layer = name.removesuffix(".weight")
-        a, b = factor_names(layer)
-        if a in weights:
+        name_a, name_b = factor_names(layer)
+        if name_a in weights:
             is_transposed = isinstance(model.get_submodule(layer), Conv1D)
-            plain[name] = LazyTensor(weight.shape, partial(_read_merged, weight, weights[a], weights[b], is_transposed))
+            read = partial(_read_merged, weight, weights[name_a], weights[name_b], is_transposed)
+            plain[name] = LazyTensor(weight.shape, read)
         elif not is_factor(name):
             plain[name] = weight
     return plain
 
 
 def _read_merged(weight: LazyTensor, a: LazyTensor, b: LazyTensor, is_transposed: bool, box: Box) -> Tensor:
+    """Read one box of `weight + b @ a`."""
     outputs, inputs = reversed(box) if is_transposed else box
     rank = slice(0, a.shape[0])
     change = b.read((outputs, rank)).float() @ a.read((rank, inputs)).float()
@@ -85,10 +89,11 @@ def _read_merged(weight: LazyTensor, a: LazyTensor, b: LazyTensor, is_transposed
 
 
 def save_ranks(ranks: Ranks, folder: Path) -> None:
-    """Note in a role's folder of a checkpoint that its weights include these factors."""
+    """Record, in a role's folder of a checkpoint, that its weights include frozen factors of these ranks."""
     (folder / _RANKS_FILE).write_text(json.dumps(ranks), encoding="utf-8")
 
 
 def saved_ranks(folder: Path) -> Ranks:
+    """Return the ranks that `save_ranks` recorded, which are none for a model without a frozen adapter."""
     path = folder / _RANKS_FILE
     return json.loads(path.read_bytes()) if path.exists() else {}

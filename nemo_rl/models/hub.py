@@ -31,7 +31,7 @@ log = logging.getLogger("nemo_rl")
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "adapter_model.safetensors")
 _IN_SUBFOLDERS = tuple(f"*/{pattern}" for pattern in SMALL_FILES if pattern != "*.jinja")
 
-_commits: dict[str, str] = {}  # by the name as it was given, with any branch or tag
+_commits: dict[str, str] = {}  # each name as it was given, with any branch or tag -> its commit
 
 
 def repository_of(name: str) -> str:
@@ -52,7 +52,7 @@ def pin(name: str) -> str:
             commit = _resolve(repository, revision or None)
         except RevisionResolutionError as error:
             raise UserError(f"there is no folder {name}, and the Hub cannot be asked for it: {error}") from error
-        if commit == revision:
+        if commit == revision:  # it is pinned already
             return name
         _commits[name] = commit
     return f"{repository}@{_commits[name]}"
@@ -76,7 +76,7 @@ def _resolve(repository: str, revision: str | None) -> str:
 
 @contextmanager
 def pinning(commits: Mapping[str, str]) -> Iterator[None]:
-    """Scope the pins to one run. Names in `commits` keep those commits, and the Hub is asked afresh about others."""
+    """Keep the pins of one run for the block. Names in `commits` keep those commits, and others are resolved anew."""
     _commits.clear()
     _commits.update(commits)
     _download.cache_clear()  # the cache on the disk may have been emptied since
@@ -92,7 +92,7 @@ def pinned_commits() -> dict[str, str]:
 
 
 def download_small_files(pinned: str) -> Path:
-    """Fetch all that describes the model, and return its folder."""
+    """Download the model's configs, tokenizer and templates, and return its folder."""
     return _download(pinned, SMALL_FILES, _IN_SUBFOLDERS)
 
 
@@ -110,6 +110,7 @@ def download_weights(pinned: str) -> None:
 
 @lru_cache
 def _download(pinned: str, patterns: tuple[str, ...], ignored: tuple[str, ...] = ()) -> Path:
+    """Download the files that match `patterns` and not `ignored`, and return the commit's folder in the cache."""
     repository, _, commit = pinned.partition("@")
     # One of a node's workers fetches what is missing, and the others then find it in the cache.
     with FileLock(Path(tempfile.gettempdir(), f"nemo_rl_{os.getuid()}_{commit}.lock")):

@@ -12,7 +12,6 @@ import tempfile
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from safetensors.torch import save_file
 from nemo_rl.config import objects
 from nemo_rl.config.objects import PythonObject
 from nemo_rl.errors import UserError
+from nemo_rl.models.loaded_peft import LoadedAdapter, split_off_adapter
 from nemo_rl.models.names import ON_BASE
 from nemo_rl.remote import cache_folder
 
@@ -45,23 +45,25 @@ def save_object(reference: str, key: str, find_files: FindFiles) -> str:
     given = objects.resolve(reference)
     if given.kind not in ("model", "tokenizer"):
         raise UserError(f"{objects.readable(reference)} is not a model or a tokenizer")
-    with tempfile.TemporaryDirectory(dir=_folder_of(given)) as scratch:
+    parent = _folder_of(given)
+    with tempfile.TemporaryDirectory(dir=parent) as scratch:
         partial = Path(scratch, "model")
         partial.mkdir()
         if given.kind == "tokenizer":
             _save_tokenizer(given.value, partial)
-            return str(_keep(partial, _folder_of(given) / _hash_files(partial)))
+            return str(_move_into_place(partial, parent / _hash_files(partial)))
 
-        model, adapter = _split_off_adapter(given.value)
+        model, adapter = split_off_adapter(given.value)
         _add_tokenizer(given, partial, key, find_files)
-        base = _save_model(model, partial, _folder_of(given))
+        base = _save_model(model, partial, parent)
         if adapter is None:
             return str(base)
-        return f"{_save_adapter(*adapter, Path(scratch, 'adapter'), _folder_of(given))}{ON_BASE}{base}"
+        adapter_folder = _save_adapter(adapter, Path(scratch, "adapter"), parent)
+        return f"{adapter_folder}{ON_BASE}{base}"
 
 
 def is_temporary(name: str) -> bool:
-    """Whether a path is one that `save_object` made, in this process or in an earlier one."""
+    """Return whether a path is one that `save_object` made, in this process or in an earlier one."""
     return f"/nemo_rl/{_CACHE_NAME}/" in name
 
 
@@ -93,17 +95,22 @@ def _remove_abandoned(parent: Path) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _keep(partial: Path, target: Path) -> Path:
+def _move_into_place(partial: Path, target: Path) -> Path:
+    """Rename `partial` to `target`, and return `target`. That is named by a hash, so one that exists is the same."""
     if not target.exists():
         partial.rename(target)
     return target
 
 
 def _save_model(model: Any, partial: Path, parent: Path) -> Path:
-    """Add the model to the tokenizer's files in `partial`, unless the very same has been saved before."""
+    """Add the model to the tokenizer's files in `partial`, and return its folder in `parent`.
+
+    The folder is named by a hash of its contents, so a model that has not changed is not written twice.
+    """
     weights_hash = _hash_tensors(model.state_dict())
     settings = [model.config.to_json_string(), str(getattr(model, "generation_config", None))]
-    target = parent / xxhash.xxh3_64_hexdigest(json.dumps([weights_hash, _hash_files(partial), settings]).encode())
+    contents = json.dumps([weights_hash, _hash_files(partial), settings])
+    target = parent / xxhash.xxh3_64_hexdigest(contents.encode())
     if target.exists():
         return target
     if generation := getattr(model, "generation_config", None):
@@ -115,77 +122,19 @@ def _save_model(model: Any, partial: Path, parent: Path) -> Path:
     # transformers overwrites this entry when it loads the model.
     config = json.loads((partial / "config.json").read_bytes()) | {"_name_or_path": f"weights {weights_hash}"}
     (partial / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
-    return _keep(partial, target)
+    return _move_into_place(partial, target)
 
 
-def _save_adapter(config: dict[str, Any], tensors: dict[str, torch.Tensor], partial: Path, parent: Path) -> Path:
+def _save_adapter(adapter: LoadedAdapter, partial: Path, parent: Path) -> Path:
+    """Write the adapter in peft's format, and return its folder in `parent`."""
     # The pinned name says where the base is. A temporary path here would make every process's adapter look different.
-    config = config | {"base_model_name_or_path": f"base of weights {_hash_tensors(tensors)}", "revision": None}
+    placeholder = f"base of weights {_hash_tensors(adapter.tensors)}"
+    config = adapter.config | {"base_model_name_or_path": placeholder, "revision": None}
     partial.mkdir()
     text = json.dumps(config, indent=2, sort_keys=True, default=sorted)  # peft keeps `target_modules` as a set
     (partial / "adapter_config.json").write_text(text, encoding="utf-8")
-    save_file(tensors, partial / "adapter_model.safetensors", metadata={"format": "pt"})
-    return _keep(partial, parent / xxhash.xxh3_64_hexdigest(text.encode()))
-
-
-def _split_off_adapter(given: Any) -> tuple[Any, tuple[dict[str, Any], dict[str, torch.Tensor]] | None]:
-    """Return a copy of the model without any peft layers, and the config and tensors of its adapter if it has one."""
-    model = given.get_base_model() if objects.is_instance_of(given, "peft", "PeftModel") else given
-    _require_standard(model)
-    # Saving changes a model's config, and the user's object must stay as it is. The copy shares all tensors.
-    shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-    plain = copy.deepcopy(model, shared)
-    if not getattr(given, "peft_config", None):
-        if any(objects.is_instance_of(layer, "peft", "BaseTunerLayer") for layer in model.modules()):
-            raise UserError("the model has peft's layers but not their config. Pass the PeftModel that wraps it.")
-        return plain, None
-
-    from peft import get_peft_model_state_dict  # here, because importing peft takes a second
-    from peft.tuners.tuners_utils import BaseTunerLayer
-    from peft.utils.other import AuxiliaryTrainingWrapper
-
-    name = _active_adapter([layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)])
-    config = given.peft_config[name].to_dict()
-    if "init_lora_weights" in config:  # PiSSA and its like have changed the base already, and must not do so again
-        config["init_lora_weights"] = True
-    prefix = "base_model.model." if given is model else ""
-    tensors = get_peft_model_state_dict(given, adapter_name=name, save_embedding_layers=False)
-    tensors = {prefix + key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
-
-    def remove_peft_layers(parent: torch.nn.Module) -> None:
-        for child_name, child in parent.named_children():
-            while isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
-                child = child.get_base_layer() if isinstance(child, BaseTunerLayer) else child.original_module
-            setattr(parent, child_name, child)
-            remove_peft_layers(child)
-
-    remove_peft_layers(plain)
-    vars(plain).pop("peft_config", None)
-    plain._hf_peft_config_loaded = False
-    return plain, (config, tensors)
-
-
-def _require_standard(model: Any) -> None:
-    """Refuse a model that its files would not describe."""
-    if not type(model).__module__.startswith("transformers."):
-        raise UserError(
-            f"{type(model).__name__} is not one of transformers' own classes. The run rebuilds the model from its "
-            "config and weights, so that class's code would not run."
-        )
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise UserError("some of the model's weights are not in memory. Load it without offloading, or give its name.")
-
-
-def _active_adapter(layers: list[Any]) -> str:
-    """Return the name of the one adapter that the model computes with."""
-    if not layers:
-        raise UserError("the peft model tunes a prompt, which a run cannot start from. Pass its base model.")
-    if any(layer.merged or layer.disable_adapters for layer in layers):
-        raise UserError("the peft model's adapter is merged or disabled. Pass model.merge_and_unload() or .unload().")
-    names = {name for layer in layers for name in layer.active_adapters}
-    if len(names) != 1:
-        raise UserError(f"the peft model has {len(names)} active adapters. Choose one with set_adapter, or merge them.")
-    return names.pop()
+    save_file(adapter.tensors, partial / "adapter_model.safetensors", metadata={"format": "pt"})
+    return _move_into_place(partial, parent / xxhash.xxh3_64_hexdigest(text.encode()))
 
 
 def _add_tokenizer(given: PythonObject, folder: Path, key: str, find_files: FindFiles) -> None:
@@ -200,8 +149,11 @@ def _add_tokenizer(given: PythonObject, folder: Path, key: str, find_files: Find
             _copy_files(candidates[0], _PROCESSOR_FILES, folder)
     # A critic and a teacher read the policy's tokens. A reward model has a vocabulary of its own.
     if given.tokenizer_name and not key.endswith(".reward"):
-        position = 0 if key == "policy.model_name" else len(candidates)
-        candidates.insert(position, find_files(given.tokenizer_name))
+        policy_tokenizer = find_files(given.tokenizer_name)
+        if key == "policy.model_name":
+            candidates.insert(0, policy_tokenizer)
+        else:
+            candidates.append(policy_tokenizer)
     for source in candidates:
         if any((source / name).exists() for name in ("tokenizer_config.json", "tokenizer.json")):
             _copy_files(source, _TOKENIZER_FILES + _PROCESSOR_FILES, folder)
@@ -212,14 +164,17 @@ def _add_tokenizer(given: PythonObject, folder: Path, key: str, find_files: Find
 
 
 def _copy_files(source: Path, patterns: tuple[str, ...], folder: Path) -> None:
-    for file in chain.from_iterable(map(source.glob, patterns)):
-        if file.is_file():
-            target = folder / file.relative_to(source)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, target)
+    """Copy the files in `source` that match any of the patterns to the same places in `folder`."""
+    for pattern in patterns:
+        for file in source.glob(pattern):
+            if file.is_file():
+                target = folder / file.relative_to(source)
+                target.parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, target)
 
 
 def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Save a tokenizer or a processor, without changing the user's object."""
     tokenizer = copy.deepcopy(tokenizer)
     text_tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor has one inside
     # A fast tokenizer remembers the padding and truncation of its last call, and would save them.
@@ -230,6 +185,7 @@ def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 
 def _hash_tensors(tensors: Mapping[str, torch.Tensor]) -> str:
+    """Hash the names, dtypes, shapes and all the values of some tensors."""
     digest = xxhash.xxh3_128()
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
@@ -238,6 +194,7 @@ def _hash_tensors(tensors: Mapping[str, torch.Tensor]) -> str:
 
 
 def _hash_files(folder: Path) -> str:
+    """Hash the names and contents of all the files in a folder."""
     digest = xxhash.xxh3_64()
     for file in sorted(folder.rglob("*")):
         if file.is_file():

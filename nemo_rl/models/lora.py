@@ -1,6 +1,7 @@
 """A LoRA adapter's tensors and their initial values, whichever backend runs it."""
 
 import math
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -19,14 +20,17 @@ from nemo_rl.models.huggingface import shapes_of, vocabulary_weights
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.seeds import derive_seed
 
-SAMPLE = "base_sample"
+SAMPLE = "base_sample"  # the name under which a checkpoint holds the result of `Lora.sample`
 
 
 class Lora:
-    """The tensors of a recipe's LoRA adapter.
+    """The tensors of a recipe's LoRA adapter. `model` is a skeleton of the model that it adapts.
 
-    `shapes` lists what is trained: `LAYER.lora_A.weight` and `LAYER.lora_B.weight`, a scalar head, and `MATRIX.rows`, a
-    change to the rows of `tokens` in the embedding and the head.
+    Attributes:
+        targets: The names of the adapted layers.
+        tokens: The tokens whose rows in the embedding and the head are trained too.
+        shapes: The shape of each trained tensor, by name. Those are `LAYER.lora_A.weight` and `LAYER.lora_B.weight`,
+            a scalar head if the model has one, and `MATRIX.rows`, which is the change to the rows of `tokens`.
     """
 
     def __init__(self, recipe: Recipe, model: Any) -> None:
@@ -36,81 +40,95 @@ class Lora:
         self.targets = _targets(model, recipe)
         self.tokens = tuple(sorted({*recipe.new_tokens, *recipe.unlearned_tokens}))
         self._transposed = {name for name in self.targets if isinstance(model.get_submodule(name), Conv1D)}
-        self._base = base = shapes_of(model)
-        self.shapes = {name: shape for name, shape in base.items() if name.startswith("score.")}
-        for name in self.targets:
-            if name in self._transposed:
-                inputs, outputs = base[f"{name}.weight"]
-            else:
-                outputs, inputs = base[f"{name}.weight"]
-            self.shapes[f"{name}.lora_A.weight"] = (recipe.lora.rank, inputs)
-            self.shapes[f"{name}.lora_B.weight"] = (outputs, recipe.lora.rank)
-        if self.tokens:
-            for name in vocabulary_weights(model):
-                if name.endswith(".weight"):
-                    self.shapes[rows_of(name)] = (len(self.tokens), base[name][1])
+        self._base_shapes = shapes_of(model)
+        self.shapes = self._trained_shapes(model)
 
     def peft_config(self, **more: Any) -> Any:
-        from peft import LoraConfig  # which takes a second to import
+        """Return peft's `LoraConfig` for this adapter. `more` has the rest of its arguments."""
+        from peft import LoraConfig  # here, because importing peft takes a second
 
         return LoraConfig(lora_dropout=self.options.dropout, fan_in_fan_out=bool(self._transposed), **more)
 
     def initial(self) -> Weights:
         """Return the adapter's initial weights, which are drawn when they are read."""
         return {
-            name: LazyTensor(shape, partial(self._draw, name))
+            name: LazyTensor(shape, partial(self._read_initial, name))
             for name, shape in self.shapes.items()
-            if name not in self._base
+            if name not in self._base_shapes
         }
 
     def sample(self, base: Weights) -> Tensor:
         """Return a few values from each of the base's weights, by which to notice that the base has been replaced."""
-        corners = [w.read(box_at([0] * len(w.shape), [min(2, n) for n in w.shape])) for w in base.values()]
-        return torch.cat([corner.flatten().float() for corner in corners])
+        corners = []
+        for weight in base.values():
+            size = [min(2, length) for length in weight.shape]
+            corner = weight.read(box_at([0] * len(size), size))
+            corners.append(corner.flatten().float())
+        return torch.cat(corners)
 
     def open(self, folder: Path, sample: Tensor, *, strict: bool = True) -> Weights:
-        """Open a saved adapter, and refuse it if it was trained on another base than `sample` comes from."""
+        """Open a saved adapter. It is refused if `sample`, from the base as it is now, differs from the saved one."""
         saved = open_shards(folder, self.shapes | {SAMPLE: tuple(sample.shape)}, strict=strict)
-        if SAMPLE in saved and not torch.allclose(saved.pop(SAMPLE).whole(), sample, rtol=0, atol=1e-6):
+        saved_sample = saved.pop(SAMPLE, None)
+        if saved_sample is not None and not torch.allclose(saved_sample.whole(), sample, rtol=0, atol=1e-6):
             raise UserError(f"the adapter in {folder} was trained on other weights than {self.recipe.label} has now")
         return saved
 
     def freeze(self, weights: Weights) -> Weights:
-        """Return the weights of the same model once this adapter has become part of its frozen adapter.
+        """Fold this adapter into the model's frozen adapter, and return the weights of the equivalent model.
 
-        `weights` has all of both adapters' tensors, and any of the base's.
+        `weights` must have all the tensors of both adapters, and may have any of the base's.
         """
         result = {}
         for name, weight in weights.items():
-            if name in self._base and rows_of(name) in self.shapes:
-                result[name] = LazyTensor(weight.shape, partial(self._with_rows, weights, name))
-            elif name in self._base or frozen_adapter.is_factor(name):
+            if name in self._base_shapes and rows_of(name) in self.shapes:
+                result[name] = LazyTensor(weight.shape, partial(self._read_with_trained_rows, weights, name))
+            elif name in self._base_shapes or frozen_adapter.is_factor(name):
                 result[name] = weight
         for layer in self.targets:
             a = weights[f"{layer}.lora_A.weight"]
             b = weights[f"{layer}.lora_B.weight"]
-            result |= frozen_adapter.extended(weights, layer, a, LazyTensor(b.shape, partial(self._scaled, b)))
+            scaled_b = LazyTensor(b.shape, partial(self._read_scaled, b))
+            result |= frozen_adapter.extended(weights, layer, a, scaled_b)
         return result
 
-    def _scaled(self, factor: LazyTensor, box: Box) -> Tensor:
+    def _trained_shapes(self, model: Any) -> dict[str, tuple[int, ...]]:
+        base = self._base_shapes
+        shapes = {name: shape for name, shape in base.items() if name.startswith("score.")}
+        for name in self.targets:
+            if name in self._transposed:
+                inputs, outputs = base[f"{name}.weight"]
+            else:
+                outputs, inputs = base[f"{name}.weight"]
+            shapes[f"{name}.lora_A.weight"] = (self.options.rank, inputs)
+            shapes[f"{name}.lora_B.weight"] = (outputs, self.options.rank)
+        if self.tokens:
+            for name in vocabulary_weights(model):
+                if name.endswith(".weight"):
+                    shapes[rows_of(name)] = (len(self.tokens), base[name][1])
+        return shapes
+
+    def _read_scaled(self, factor: LazyTensor, box: Box) -> Tensor:
         return factor.read(box).float() * self.scaling
 
-    def _with_rows(self, weights: Weights, name: str, box: Box) -> Tensor:
+    def _read_with_trained_rows(self, weights: Weights, name: str, box: Box) -> Tensor:
+        """Read one box of the embedding or the head, with the trained change to the rows of `tokens` added."""
         change = weights[rows_of(name)].read((slice(0, len(self.tokens)), box[1]))
         return add_rows(weights[name].read(box).float(), box[0].start, self.tokens, change)
 
-    def _draw(self, name: str, box: Box) -> Tensor:
+    def _read_initial(self, name: str, box: Box) -> Tensor:
         """Return a part of an initial tensor. It is drawn whole and from its own seed, so every layout starts alike."""
         tensor = torch.zeros(self.shapes[name])
-        method = self.options.init_method
-        layer, is_first_factor, _ = name.partition(".lora_A")
+        if ".lora_A" not in name:  # the others start at zero, so a new adapter changes nothing
+            return tensor[box]
+        layer = name.partition(".lora_A")[0]
         generator = torch.Generator().manual_seed(derive_seed(self.recipe.seed, "lora", layer))
-        if is_first_factor and method == "kaiming":
+        if self.options.init_method == "kaiming":
             nn.init.kaiming_uniform_(tensor, a=math.sqrt(5), generator=generator)
-        elif is_first_factor and method == "xavier":
+        elif self.options.init_method == "xavier":
             nn.init.xavier_normal_(tensor, generator=generator)
-        elif is_first_factor:
-            nn.init.normal_(tensor, std=1 / len(tensor), generator=generator)
+        else:
+            nn.init.normal_(tensor, std=1 / self.options.rank, generator=generator)
         return tensor[box]
 
 
@@ -127,23 +145,31 @@ def add_rows(weight: Tensor, first_token: int, tokens: tuple[int, ...], change: 
 
 
 def _targets(model: Any, recipe: Recipe) -> list[str]:
-    """Return the names of the layers to adapt. Every pattern must match a layer, which peft does not check."""
-    linear = linear_layers(model)
+    """Return the names of the layers to adapt."""
+    layers = list(linear_layers(model))
     section = f"{recipe.section}.lora"
+    included = _matching_layers(layers, recipe.lora.target_modules, f"{section}.target_modules")
+    excluded = _matching_layers(layers, recipe.lora.exclude_modules, f"{section}.exclude_modules")
+    targets = sorted(included - excluded)
+    if not targets:
+        raise UserError(f"{section}.exclude_modules leaves no layer to adapt")
+    return targets
 
-    def matching(option: str) -> set[str]:
-        patterns = getattr(recipe.lora, option) or []
-        found = set()
-        if isinstance(patterns, str):
-            patterns = patterns.split(",")
-        for pattern in patterns:
-            names = [n for n in linear if pattern == "all-linear" or fnmatchcase(f".{n}", f"*.{pattern.strip()}")]
-            if not names:
-                kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
-                raise UserError(f"{section}.{option}: {pattern!r} matches none of the body's linear layers: {kinds}")
-            found.update(names)
-        return found
 
-    if targets := sorted(matching("target_modules") - matching("exclude_modules")):
-        return targets
-    raise UserError(f"{section}.exclude_modules leaves no layer to adapt")
+def _matching_layers(layers: list[str], patterns: str | Sequence[str] | None, key: str) -> set[str]:
+    """Return the layers whose names end in one of the patterns. Each must match a layer, which peft does not check."""
+    if not patterns:
+        return set()
+    if isinstance(patterns, str):
+        patterns = patterns.split(",")
+    found = set()
+    for pattern in patterns:
+        if pattern == "all-linear":
+            matches = layers
+        else:
+            matches = [name for name in layers if fnmatchcase(f".{name}", f"*.{pattern.strip()}")]
+        if not matches:
+            kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+            raise UserError(f"{key}: {pattern!r} matches none of the body's linear layers: {kinds}")
+        found.update(matches)
+    return found

@@ -27,13 +27,15 @@ def weight_files(folder: str) -> list[Path]:
         if single.exists():
             return [single]
         if index.exists():
-            shards = [Path(folder, shard) for shard in sorted({*json.loads(index.read_bytes())["weight_map"].values()})]
+            weight_map = json.loads(index.read_bytes())["weight_map"]
+            shards = [Path(folder, shard) for shard in sorted(set(weight_map.values()))]
             if any(shard.exists() for shard in shards):
                 return shards
     return []
 
 
 def has_weights(folder: str) -> bool:
+    """Return whether all of a model's files of weights are in the folder."""
     paths = weight_files(folder)
     return bool(paths) and all(path.exists() for path in paths)
 
@@ -52,6 +54,7 @@ def read_tensors(paths: list[Path]) -> Weights:
 
 
 def adapter_tensors(folder: str) -> Weights:
+    """Open the tensors of the peft adapter in a folder."""
     for name in ("adapter_model.safetensors", "adapter_model.bin"):
         if Path(folder, name).exists():
             return read_tensors([Path(folder, name)])
@@ -59,11 +62,12 @@ def adapter_tensors(folder: str) -> Weights:
 
 
 def dtype_of(tensor: LazyTensor) -> torch.dtype:
+    """Return a lazy tensor's dtype, by reading one of its values."""
     return tensor.read(tuple(slice(0, 1) for _ in tensor.shape)).dtype
 
 
 def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
-    """Compare two tensors' values, a few rows at a time."""
+    """Return whether two tensors have the same values. Only a few rows are in memory at a time."""
     if first.shape != second.shape:
         return False
     if not first.shape:
@@ -80,11 +84,13 @@ def has_own_head(folder: str) -> bool:
     """Return whether the files hold a head that differs from their embedding."""
     if not has_weights(folder):
         return False
-    return _has_own_head(tuple((path, path.stat().st_mtime_ns) for path in weight_files(folder)))
+    versions = tuple((path, path.stat().st_mtime_ns) for path in weight_files(folder))
+    return _has_own_head(versions)
 
 
 @lru_cache
 def _has_own_head(versions: tuple[tuple[Path, int], ...]) -> bool:
+    """Compare the head with the embedding. `versions` has each file with its time, so a changed file is read again."""
     tensors = read_tensors([path for path, _ in versions])
     heads = [name for name in tensors if re.search(rf"(^|\.){HEAD}\.weight$", name)]
     embeddings = [name for name in tensors if re.search(rf"(^|\.){EMBEDDING}\.weight$", name)]

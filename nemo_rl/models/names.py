@@ -1,7 +1,9 @@
-"""The form of a pinned name, which means the same model on every worker and at any later time.
+"""The syntax of a pinned name, which means the same model on every worker and at any later time.
 
-It is a Hub id with its commit, a URL or an absolute path. `#copy=FOLDER` may follow, which is a run's own copy and is
-read in place of the original. After a peft adapter's name, `#base=` begins that of its base.
+A pinned name is a Hub id with its commit, a URL or an absolute path. If the run has its own copy, which is read in
+place of the original, `#copy=FOLDER` follows. A peft adapter's name is followed by `#base=` and the name of its base:
+
+    /models/my-adapter#copy=/results/run/checkpoints/base_models/3f2a#base=Qwen/Qwen3-4B@1cfa9a72
 """
 
 import json
@@ -18,18 +20,20 @@ from nemo_rl.remote import is_url
 ON_BASE = "#base="
 
 _COPY = "#copy="
-_LEVELS = 4  # from a role's folder up to the checkpoints' folder, by way of one that has been set aside
+# How far above a role's folder `base_models` may be. It is furthest from a checkpoint that has been set aside.
+_LEVELS = 4
 
 
 class Part(NamedTuple):
-    """One folder of files: a model, or an adapter without its base."""
+    """One part of a pinned name: a model, or an adapter without its base."""
 
     name: str
     copy: Path | None = None
 
     @property
     def is_on_hub(self) -> bool:
-        return not (self.copy or self.name.startswith(("/", "${")) or is_url(self.name))
+        is_path = self.name.startswith(("/", "${"))  # a stored path may begin with an environment variable
+        return not (self.copy or is_path or is_url(self.name))
 
     def __str__(self) -> str:
         return f"{self.name}{_COPY}{self.copy}" if self.copy else self.name
@@ -37,52 +41,72 @@ class Part(NamedTuple):
 
 def parts_of(pinned: str) -> list[Part]:
     """Return the model's own part, and then that of each base."""
-    pairs = (text.partition(_COPY) for text in pinned.split(ON_BASE))
-    return [Part(name, Path(copy) if copy else None) for name, _, copy in pairs]
+    parts = []
+    for text in pinned.split(ON_BASE):
+        name, _, copy = text.partition(_COPY)
+        parts.append(Part(name, Path(copy) if copy else None))
+    return parts
 
 
 def joined(parts: Sequence[Part]) -> str:
+    """Return the pinned name that has these parts. It is the inverse of `parts_of`."""
     return ON_BASE.join(map(str, parts))
 
 
 def without_copies(pinned: str) -> str:
-    """Return what a name is known by, wherever the run is."""
+    """Return a name without its copies and its secrets, so that it stays the same when the run is moved."""
     return joined([Part(hidden(part.name)) for part in parts_of(pinned)])
 
 
 def to_store(pinned: str) -> str:
-    """Return a name as files hold it. Where a copy stands for the model, its paths give away no hidden value."""
-    parts = [Part(hidden(name), Path(copy.name)) if copy else Part(name) for name, copy in parts_of(pinned)]
+    """Return a name in the form that is written to a checkpoint.
+
+    A part with a copy is loaded from that copy, so its own name can have its secrets masked. Of the copy, only the
+    folder's name is kept, and `relocated` finds it again.
+    """
+    parts = []
+    for part in parts_of(pinned):
+        if part.copy:
+            parts.append(Part(hidden(part.name), Path(part.copy.name)))
+        else:
+            parts.append(part)
     return joined(parts)
 
 
 def hidden(name: str) -> str:
+    """Return a path or a URL with its credentials removed and its secrets masked."""
     return mask(without_credentials(name))
 
 
 def relocated(pinned: str, near: Path) -> str:
-    """Return a name that was stored in the folder `near` as it is valid now, wherever the run has been moved."""
+    """Turn a name that was stored in the folder `near` into one that is valid now, even if the run has been moved."""
     return joined([_relocated(part, near.resolve()) for part in parts_of(pinned)])
 
 
 def _relocated(part: Part, near: Path) -> Part:
+    """Return one stored part with the folder that now holds its files, if any can be found."""
     stores = [parent / COPIES for parent in near.parents[:_LEVELS]]
     if part.copy:
-        copies = [store / part.copy.name for store in stores]
-    else:  # the name is from before the run had copies
-        notes = [note for store in stores for note in sorted(store.glob(f"*/{COPY_NOTE}"))]
-        copies = [note.parent for note in notes if json.loads(note.read_bytes())["original"] == hidden(part.name)]
+        for store in stores:
+            if (store / part.copy.name).is_dir():
+                return Part(part.name, store / part.copy.name)
+        return Part(with_variables(part.name))  # the checkpoint was taken out of its run, so it needs the original
+
+    # The name was stored before the run had copies, but the run may have made one since.
+    for store in stores:
+        for note in sorted(store.glob(f"*/{COPY_NOTE}")):
+            if json.loads(note.read_bytes())["original"] == hidden(part.name):
+                return Part(part.name, note.parent)
     path = Path(part.name)
-    if path.is_absolute() and not path.exists() and not part.copy:
+    if path.is_absolute() and not path.exists():
         # It may have moved together with the run, in a project's folder. An adapter checks that it has its own base.
-        copies += places_after_a_move(path, near)
-    copy = next((copy for copy in copies if copy.is_dir()), None)
-    if part.copy and not copy:  # the checkpoint was taken out of its run, so it needs the original
-        return Part(with_variables(part.name))
-    return Part(part.name, copy)
+        for folder in places_after_a_move(path, near):
+            if folder.is_dir():
+                return Part(part.name, folder)
+    return part
 
 
 def places_after_a_move(path: Path, near: Path) -> list[Path]:
-    """List where `path` may be now, if it was moved in one folder with what is now at `near`."""
+    """List where `path` may be now, if a folder that held both it and `near` has been moved or renamed."""
     tails = [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
     return [parent / tail for tail in tails for parent in near.parents]

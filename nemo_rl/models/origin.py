@@ -22,25 +22,34 @@ from nemo_rl.models.loaded import is_temporary, save_object
 from nemo_rl.models.names import ON_BASE, parts_of
 from nemo_rl.remote import fetch, is_url, list_files
 
-_SAMPLES = 64  # of each file of weights
+_SAMPLES = 64  # the number of pieces that are hashed of each file of weights
 _SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class Origin:
-    files: str  # a local folder, for transformers. Of a Hub model it has the weights only after `fetch_weights`
+    """Where a model's files are, and what kind of model they hold.
+
+    Attributes:
+        files: A local folder that transformers can read. A Hub model's has its weights only after `fetch_weights`.
+        checkpoint: The checkpoint's folder, if the model is a checkpoint of this library.
+        base: The name of the base model, if `files` holds a peft adapter.
+        on_hub: `ORG/MODEL@COMMIT`, if the model is from the Hub.
+    """
+
+    files: str
     checkpoint: Path | None = None
-    base: str | None = None  # where `files` is a peft adapter
-    on_hub: str | None = None  # ORG/MODEL@COMMIT
+    base: str | None = None
+    on_hub: str | None = None
 
     @property
     def architecture(self) -> str:
-        """Where the model's config is."""
+        """The folder with the model's `config.json`, which for an adapter is its base's."""
         return locate(self.base).architecture if self.base else self.files
 
     @property
     def folder(self) -> Path:
-        """Where all of the model's files are."""
+        """The folder that holds all of the model's files."""
         return self.checkpoint or Path(self.files)
 
     def has(self, file: str) -> bool:
@@ -63,7 +72,7 @@ def loading(key: str, name: str) -> Iterator[None]:
 
 
 def _naming_originals(message: str, pinned: str) -> str:
-    """Say which of the user's folders a message is about, where it names the run's copy."""
+    """Where a message names the run's copy of a model, add which of the user's folders that is a copy of."""
     for part in parts_of(pinned):
         note = f" ({part.copy} is the run's copy of {part.name}.)"
         if part.copy and str(part.copy) in message and note not in message:
@@ -80,12 +89,14 @@ def pin(name: str, key: str) -> str:
     with loading(key, name):
         if is_reference(name):
             return save_object(name, key, find_files=lambda other: Path(locate(pin(other, key)).files))
-        own = _pin_files(name)
-        base = locate(own).base
-        return f"{own}{ON_BASE}{pin(base, key)}" if base else own
+        pinned = _pin_files(name)
+        if base := locate(pinned).base:
+            return f"{pinned}{ON_BASE}{pin(base, key)}"
+        return pinned
 
 
 def _pin_files(name: str) -> str:
+    """Pin a URL, a path or a Hub id, without an adapter's base."""
     if is_url(name):
         _download.cache_clear()
         return newest_at(name)
@@ -95,13 +106,16 @@ def _pin_files(name: str) -> str:
             raise UserError(f"there is no folder {name}")
         return hub.pin(name)
     is_model = any((path / file).exists() for file in ("config.json", "adapter_config.json"))
-    is_ours = any(any(path.glob(pattern)) for pattern in (MANIFEST, "run.json", "step_*", "checkpoints"))
-    return str((find_checkpoint(path, check=check_model).folder if is_ours and not is_model else path).resolve())
+    is_run_or_checkpoint = any(any(path.glob(pattern)) for pattern in (MANIFEST, "run.json", "step_*", "checkpoints"))
+    if is_run_or_checkpoint and not is_model:
+        path = find_checkpoint(path, check=check_model).folder
+    return str(path.resolve())
 
 
 def locate(pinned: str) -> Origin:
-    """Find a model's files, and fetch those that describe it."""
-    name, copy = parts_of(pinned)[0]
+    """Find a model's files. Of a Hub model, only the configs and the tokenizer are downloaded."""
+    part = parts_of(pinned)[0]
+    name, copy = part
     pinned_base = pinned.partition(ON_BASE)[2]
     on_hub = None
     if copy and copy.is_dir():
@@ -110,7 +124,7 @@ def locate(pinned: str) -> Origin:
         folder = _download(name)
     elif Path(name).is_dir():
         folder = Path(name)
-    elif not parts_of(pinned)[0].is_on_hub:
+    elif not part.is_on_hub:
         raise UserError(f"there is no folder {name}")
     else:
         on_hub = hub.pin(name)
@@ -124,6 +138,7 @@ def locate(pinned: str) -> Origin:
 
 
 def _base_of_adapter(folder: Path) -> str:
+    """Return the name of the base model that a peft adapter's config gives."""
     options = json.loads((folder / "adapter_config.json").read_bytes())
     base = options.get("base_model_name_or_path")
     if not base:
@@ -141,14 +156,17 @@ def fetch_weights(origin: Origin) -> None:
 
 def unpinned(pinned: str) -> str:
     """Return a pinned name without its commit, its copy or its base."""
-    own = parts_of(pinned)[0]
-    if is_temporary(own.name):  # nothing may refer to that folder, which goes with the process
+    part = parts_of(pinned)[0]
+    if is_temporary(part.name):  # nothing may refer to that folder, which is deleted when the process ends
         return "<python model>"
-    return hub.repository_of(own.name) if own.is_on_hub else own.name
+    return hub.repository_of(part.name) if part.is_on_hub else part.name
 
 
 def identity(pinned: str) -> str:
-    """Tell a model from another that has taken its place. For a Hub model, a checkpoint holds the commit apart."""
+    """Return a short description of a model, which differs if another model has taken its place.
+
+    For a Hub model it is only the id, because a checkpoint records the commit separately.
+    """
     origin = locate(pinned)
     if origin.on_hub:
         return unpinned(pinned)
@@ -173,6 +191,7 @@ def sampled_bytes(path: Path) -> bytes:
 
 @lru_cache
 def _download(url: str) -> Path:
+    """Download a model or a checkpoint from a URL. A checkpoint comes with its bases, and without its optimizer."""
     unneeded = tuple(f"{url}/{prefix}" for prefix in FOR_TRAINING)
     folder = fetch(url, [file for file in list_files(url) if not file.startswith(unneeded)])
     if (folder / MANIFEST).exists():

@@ -20,7 +20,7 @@ def partial_folder(out: Path) -> Iterator[Path]:
     """
     out.parent.mkdir(parents=True, exist_ok=True)
     for other in out.parent.glob(f".*.{_MARK}"):
-        # It is being written, or it is another user's.
+        # The lock or the removal fails if the folder is still being written, or is another user's.
         with suppress(OSError), FileLock(_lock_of(other), timeout=0):
             _remove(other)
     folder = out.parent / f".{out.name}.{uuid.uuid4().hex[:12]}.{_MARK}"

@@ -1,4 +1,8 @@
-"""Reading an adapter in peft's format. That has many variants, so peft itself interprets it."""
+"""Reading an adapter in peft's format.
+
+Ordinary LoRA is read straight from its file. The format has many other variants, such as DoRA and modules to save, and
+for those peft itself loads the adapter and we compare the model before and after.
+"""
 
 import re
 import warnings
@@ -18,10 +22,11 @@ from nemo_rl.models.model_files import adapter_tensors, are_equal
 from nemo_rl.models.unused_tensors import some_of
 from nemo_rl.models.whole_model import WholeModel
 
-PREFIX = "base_model.model."  # of every tensor in an adapter's file
+PREFIX = "base_model.model."  # every tensor's name in an adapter's file begins with this
 
-_FIRST_FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA, change the base's weights
+_LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
+# The initialisations that leave the base's weights alone, unlike PiSSA and others.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 Factors = dict[str, tuple[LazyTensor, LazyTensor]]  # A, and B with the scaling in it, by the name of the layer
 
@@ -31,10 +36,10 @@ def adapted_model(folder: str, config: Any) -> WholeModel:
     whole = WholeModel(config)
     if not whole.has_towers:
         return whole
-    own_layers = {name for name, _ in whole.model.named_modules()} - {name for name, _ in whole.trained.named_modules()}
+    only_in_whole = dict(whole.model.named_modules()).keys() - dict(whole.trained.named_modules()).keys()
     for key in adapter_tensors(folder):
         parts = key.removeprefix(PREFIX).split(".")
-        if ".".join(parts[:2]) in own_layers:
+        if ".".join(parts[:2]) in only_in_whole:  # such as `model.language_model`
             return whole
     return WholeModel(config, with_towers=False)
 
@@ -44,7 +49,7 @@ def peft_ranks(folder: str, model: Any) -> Ranks:
     layers = linear_layers(model)
     ranks = {}
     for key, tensor in adapter_tensors(folder).items():
-        match = _FIRST_FACTOR.fullmatch(key)
+        match = _LORA_A.fullmatch(key)
         if match and match[1] in layers:
             ranks[match[1]] = tensor.shape[0]
     return ranks
@@ -65,31 +70,35 @@ def with_peft_adapter(folder: str, base: Weights, model: Any, *, untie: bool) ->
     return weights
 
 
-def _wrapped(folder: str, model: Any, *, on_meta: bool) -> Any:
-    """Give the model the adapter's layers, without their values."""
-    from peft import PeftConfig, PeftModel  # which takes a second to import
+def _wrap_with_peft(folder: str, model: Any, *, on_meta: bool) -> Any:
+    """Return a `PeftModel` that adds the adapter's layers to the model. Their values are not loaded."""
+    from peft import PeftConfig, PeftModel  # here, because importing peft takes a second
 
     options = PeftConfig.from_pretrained(folder)
     options.inference_mode = True
     if options.task_type == "SEQ_CLS":  # as peft's class for classifiers does
         options.modules_to_save = [*(options.modules_to_save or ()), "score"]
-    with warnings.catch_warnings(action="ignore"):  # of tied layers, which we see to
+    with warnings.catch_warnings(action="ignore"):  # peft warns of tied layers, which `_own_head` handles
         return PeftModel(model, options, low_cpu_mem_usage=on_meta)
 
 
 def _plain_factors(folder: str, model: Any) -> Factors | None:
-    """Return the factors if the adapter is nothing but ordinary LoRA on linear layers, which needs no base weights."""
+    """Return the factors if the adapter is only ordinary LoRA on linear layers, and otherwise None.
+
+    This reads none of the base's weights.
+    """
     from peft import PeftConfig
     from peft.tuners.lora import LoraLayer
 
     options = PeftConfig.from_pretrained(folder)
     tensors = adapter_tensors(folder)
     ranks = peft_ranks(folder, model)
-    if options.peft_type != "LORA" or options.init_lora_weights not in _PLAIN_STARTS or options.modules_to_save:
+    if options.peft_type != "LORA" or options.init_lora_weights not in _PLAIN_INITS or options.modules_to_save:
         return None
-    if tensors.keys() != {f"{PREFIX}{layer}.lora_{factor}.weight" for layer in ranks for factor in "AB"}:
+    factor_keys = {f"{PREFIX}{layer}.lora_{factor}.weight" for layer in ranks for factor in "AB"}
+    if tensors.keys() != factor_keys:
         return None
-    adapted = _wrapped(folder, skeleton(model.config, whole=True), on_meta=True).get_base_model()
+    adapted = _wrap_with_peft(folder, skeleton(model.config, whole=True), on_meta=True).get_base_model()
     layers = {name: layer for name, layer in adapted.named_modules() if isinstance(layer, LoraLayer)}
     if layers.keys() != ranks.keys() or options.task_type == "SEQ_CLS":
         return None
@@ -102,66 +111,78 @@ def _plain_factors(folder: str, model: Any) -> Factors | None:
             return None
         scaling = layer.scaling["default"]
         factors[name] = (
-            LazyTensor(a.shape, partial(_scaled, a, 1.0)),
-            LazyTensor(b.shape, partial(_scaled, b, scaling)),
+            LazyTensor(a.shape, partial(_read_scaled, a, 1.0)),
+            LazyTensor(b.shape, partial(_read_scaled, b, scaling)),
         )
     return factors
 
 
-def _scaled(factor: LazyTensor, scaling: float, box: Box) -> Tensor:
+def _read_scaled(factor: LazyTensor, scaling: float, box: Box) -> Tensor:
     return factor.read(box).float() * scaling
 
 
 @torch.no_grad()
-def _load_with_peft(folder: str, base: Weights, like: Any, untie: bool) -> tuple[Factors, Weights]:
+def _load_with_peft(folder: str, base: Weights, model_skeleton: Any, untie: bool) -> tuple[Factors, Weights]:
     """Return the adapter's factors, and the weights that it changes besides. This holds the whole model in fp32."""
-    from peft.tuners.lora import LoraLayer
-
-    model = blank_model(like.config, torch.float32, "cpu", whole=True)
-    before = frozen_adapter.merged(base, like)
+    model = blank_model(model_skeleton.config, torch.float32, "cpu", whole=True)
+    before = frozen_adapter.merged(base, model_skeleton)
     for name, tensor in named_weights(model).items():
         tensor.copy_(before[name].whole())
     head = model.get_output_embeddings()
     was_tied = head is not None and is_tied(model.config)
-    adapted = _wrapped(folder, model, on_meta=False)
+    adapted = _wrap_with_peft(folder, model, on_meta=False)
     _load_every_tensor(adapted, folder, type(model).__name__)
 
-    factors: Factors = {}
-    merged_anyway = {}
-    for name in peft_ranks(folder, like):
-        layer = model.get_submodule(name)
-        if not isinstance(layer, LoraLayer):
-            raise UserError(f"{folder} has LoRA factors for {name}, which is none of its target_modules")
-        a = layer.lora_A["default"].weight
-        b = layer.lora_B["default"].weight * layer.scaling["default"]
-        factors[name] = (LazyTensor.of(a), LazyTensor.of(b))
-        if layer.lora_variant:  # such as DoRA, whose change is more than the product
-            merged_anyway[name] = (a, b)
-        else:
-            layer.lora_B["default"].weight.zero_()
+    factors, variants = _take_factors(folder, model, peft_ranks(folder, model_skeleton))
     if was_tied:  # or merging a change into one of the two would change the other too
         head.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
     with warnings.catch_warnings(action="ignore"):
         model = adapted.merge_and_unload()
 
     after = model.state_dict()
-    if extra := list(after.keys() - like.state_dict().keys()):
+    if extra := list(after.keys() - model_skeleton.state_dict().keys()):
         raise UserError(f"the adapter in {folder} adds {some_of(extra)}, for which the model has no place")
-    for name, (a, b) in merged_anyway.items():
+    for name, (a, b) in variants.items():  # peft has merged these products, which the frozen adapter adds again
         matrix_of(model.get_submodule(name)).sub_(b @ a)
     changed = {}
-    for name in shapes_of(like):
-        if not are_equal(LazyTensor.of(after[name]), before[name]):
-            if frozen_adapter.factor_names(name.removesuffix(".weight"))[0] in base:  # these stay beside the weight
-                after[name] -= before[name].whole() - base[name].whole()
-            changed[name] = LazyTensor.of(after[name])
+    for name in shapes_of(model_skeleton):
+        if are_equal(LazyTensor.of(after[name]), before[name]):
+            continue
+        name_a, _ = frozen_adapter.factor_names(name.removesuffix(".weight"))
+        if name_a in base:  # the base's own frozen adapter was merged above, and must stay beside the weight
+            after[name] -= before[name].whole() - base[name].whole()
+        changed[name] = LazyTensor.of(after[name])
     if was_tied:
         changed |= _own_head(folder, model, untie)
     return factors, changed
 
 
-def _load_every_tensor(adapted: Any, folder: str, kind: str) -> None:
-    """peft skips tensors that fit nowhere, and leaves layers without any as they were made."""
+def _take_factors(folder: str, model: Any, ranks: Ranks) -> tuple[Factors, dict[str, tuple[Tensor, Tensor]]]:
+    """Return the LoRA factors of a model that peft has adapted, and separately those of its variant layers.
+
+    An ordinary layer's B is set to zero, so that peft's merge leaves its weight alone. A variant such as DoRA changes
+    the weight by more than the product, so it is merged, and the caller subtracts the product afterwards.
+    """
+    from peft.tuners.lora import LoraLayer
+
+    factors: Factors = {}
+    variants = {}
+    for name in ranks:
+        layer = model.get_submodule(name)
+        if not isinstance(layer, LoraLayer):
+            raise UserError(f"{folder} has LoRA factors for {name}, which is none of its target_modules")
+        a = layer.lora_A["default"].weight
+        b = layer.lora_B["default"].weight * layer.scaling["default"]
+        factors[name] = (LazyTensor.of(a), LazyTensor.of(b))
+        if layer.lora_variant:
+            variants[name] = (a, b)
+        else:
+            layer.lora_B["default"].weight.zero_()
+    return factors, variants
+
+
+def _load_every_tensor(adapted: Any, folder: str, class_name: str) -> None:
+    """Load the adapter's values, and refuse any that are missing or left over. peft itself would accept both."""
     try:
         with warnings.catch_warnings(action="ignore"):
             report = adapted.load_adapter(folder, "default", torch_device="cpu")
@@ -170,7 +191,7 @@ def _load_every_tensor(adapted: Any, folder: str, kind: str) -> None:
     if report.unexpected_keys:
         names = [key.removeprefix(PREFIX).replace(".default", "") for key in report.unexpected_keys]
         raise UserError(
-            f"the adapter in {folder} holds tensors that fit no layer of a {kind} with its adapter_config.json: "
+            f"the adapter in {folder} holds tensors that fit no layer of a {class_name} with its adapter_config.json: "
             f"{some_of(names)}"
         )
     if report.missing_keys:
@@ -179,7 +200,7 @@ def _load_every_tensor(adapted: Any, folder: str, kind: str) -> None:
 
 
 def _own_head(folder: str, model: Any, untie: bool) -> Weights:
-    """Return the head of a model that was tied, if it is to be a weight of its own."""
+    """Return the head of a formerly tied model if `untie` is set. Otherwise check that it equals the embedding."""
     head = model.get_output_embeddings()
     name = next(f"{path}.weight" for path, module in model.named_modules() if module is head)
     if untie:

@@ -1,7 +1,7 @@
 """The weights in a Hugging Face model's files, by the names that they have in memory.
 
-Every tensor in the files is used, carried along or known to be derived, and every weight of the model comes from the
-files. Anything else is refused.
+Every weight of the model must come from the files. Every tensor in the files must be a weight, be copied to exports
+as it is, or be a buffer that the model computes itself (see unused_tensors.py). Anything else is refused.
 """
 
 import logging
@@ -23,7 +23,8 @@ from nemo_rl.models.whole_model import WholeModel
 
 log = logging.getLogger("nemo_rl")
 
-# Conversions that only put a file's tensors side by side: experts stacked, and then gate joined to up.
+# The conversions of transformers that we can do lazily, because they only put tensors side by side: stacking the
+# experts, and stacking them and then joining each gate projection to its up projection.
 _STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
@@ -42,11 +43,11 @@ class _Match:
 
     found: Weights = field(default_factory=dict)  # by the model's names
     unused: Weights = field(default_factory=dict)  # by their names in the files
-    needs_transformers: bool = False  # for a conversion that we cannot do in parts
+    needs_transformers: bool = False  # whether some conversion cannot be done lazily
 
 
 def open_pretrained(files: str, config: Any) -> tuple[Weights, Untrained]:
-    """Return the weights that are trained, and the rest.
+    """Open a model's files, and return the weights that are trained and the parts that are not.
 
     Nothing is read yet, unless the files are in a form that only transformers can convert.
     """
@@ -57,17 +58,17 @@ def open_pretrained(files: str, config: Any) -> tuple[Weights, Untrained]:
         used = {key: tensor for key, tensor in stored.items() if key not in match.unused}
         weights = _loaded_by_transformers(whole.model, used, files)
     else:
-        weights = _checked(match.found, whole.model, files)
+        weights = _checked_weights(match.found, whole.model, files)
     trained, towers = whole.split(weights)
     return trained, Untrained(towers, carried, files)
 
 
 def untrained_parts(files: str, config: Any) -> Untrained:
-    """Return only what is not trained. Unless there are towers, that never takes loading the model."""
+    """Return the parts of a model that are not trained. Unless it has towers, this never loads the model."""
     whole, _, match = _open(files, config)
     if whole.has_towers:
         return open_pretrained(files, config)[1]
-    return Untrained({}, carried_tensors(match.unused, whole.model, files), files)
+    return Untrained(carried=carried_tensors(match.unused, whole.model, files), files=files)
 
 
 def _open(files: str, config: Any) -> tuple[WholeModel, Weights, _Match]:
@@ -85,8 +86,11 @@ def _open(files: str, config: Any) -> tuple[WholeModel, Weights, _Match]:
     return whole, stored, match
 
 
-def _checked(found: Weights, model: Any, files: str) -> Weights:
-    """Return each of the model's weights. A tied one may be stored under any of its names, or under several."""
+def _checked_weights(found: Weights, model: Any, files: str) -> Weights:
+    """Return each of the model's weights, and refuse any that is missing or has the wrong shape.
+
+    A tied weight may be stored under any of its names, or under several if their values agree.
+    """
     aliases = defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
         aliases[id(tensor)].append(name)
@@ -113,6 +117,7 @@ def _checked(found: Weights, model: Any, files: str) -> Weights:
 
 
 def _loaded_by_transformers(model: Any, stored: Weights, files: str) -> Weights:
+    """Have transformers convert the stored tensors. This holds the whole model in memory, in fp32."""
     loaded, report = type(model).from_pretrained(
         None,
         config=model.config,
@@ -123,15 +128,18 @@ def _loaded_by_transformers(model: Any, stored: Weights, files: str) -> Weights:
     )
     if report["missing_keys"]:
         raise UserError(f"{files} has no weights for {some_of(list(report['missing_keys']))}")
-    return _checked({name: LazyTensor.of(tensor) for name, tensor in named_weights(loaded).items()}, model, files)
+    found = {name: LazyTensor.of(tensor) for name, tensor in named_weights(loaded).items()}
+    return _checked_weights(found, model, files)
 
 
 def _match(model: Any, stored: Weights) -> _Match:
+    """Find the model's weight that each stored tensor belongs to, by transformers' own rules for renaming."""
     conversions = get_model_conversion_mapping(model)
     state = model.state_dict()
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     match = _Match()
+    # The tensors that are combined into one weight: by that weight's name, and then by the pattern that they match.
     stacks: dict[str, dict[str, list[LazyTensor]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
@@ -151,16 +159,24 @@ def _match(model: Any, stored: Weights) -> _Match:
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
         if steps not in _STACKING:
             match.needs_transformers = True
-        elif len({len(sources[pattern]) for pattern in converter.source_patterns}) == 1:
-            match.found[name] = _stacked([sources[pattern] for pattern in converter.source_patterns])
+            continue
+        projections = [sources[pattern] for pattern in converter.source_patterns]
+        num_experts = len(projections[0])
+        if all(len(experts) == num_experts for experts in projections):  # or else the weight is reported as missing
+            match.found[name] = _stacked(projections)
     return match
 
 
-def _stacked(kinds: list[list[LazyTensor]]) -> LazyTensor:
-    rows, *rest = size = kinds[0][0].shape
-    pieces = [
-        (box_at([expert, order * rows] + [0] * len(rest), [1, *size]), tensor)
-        for order, kind in enumerate(kinds)
-        for expert, tensor in enumerate(kind)
-    ]
-    return LazyTensor.joined([len(kinds[0]), len(kinds) * rows, *rest], pieces)
+def _stacked(projections: list[list[LazyTensor]]) -> LazyTensor:
+    """Join the experts' matrices into one tensor of shape [experts, projections * rows, columns].
+
+    `projections` has a list of the experts' matrices for each projection, such as the gate and then the up projection.
+    """
+    num_experts = len(projections[0])
+    rows, *rest = projections[0][0].shape
+    pieces = []
+    for position, experts in enumerate(projections):
+        for expert, tensor in enumerate(experts):
+            offsets = [expert, position * rows] + [0] * len(rest)
+            pieces.append((box_at(offsets, [1, rows, *rest]), tensor))
+    return LazyTensor.joined([num_experts, len(projections) * rows, *rest], pieces)

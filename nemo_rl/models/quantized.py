@@ -30,7 +30,7 @@ def quantization_of(config: Any) -> dict[str, Any]:
 def remove_quantization(config: Any) -> None:
     """Make a config describe the dequantised model, or refuse a method that `dequantized` cannot undo."""
     settings = quantization_of(config)
-    method = settings.get("quant_method", "bitsandbytes")  # whose oldest configs name no method
+    method = settings.get("quant_method", "bitsandbytes")  # the oldest configs of bitsandbytes name no method
     is_readable = method in _METHODS
     if method == "compressed-tensors":
         is_readable = settings.get("format") in _UNPACKED_FORMATS and not settings.get("transform_config")
@@ -52,35 +52,43 @@ def dequantized(stored: Weights, settings: dict[str, Any]) -> Weights:
     for name, tensor in stored.items():
         scale_names = [name + suffix for suffix in ("_scale_inv", "_scale") if name + suffix in stored]
         stem = name.removesuffix("_blocks")
-        if scale_names:
+        if scale_names:  # FP8 or 8-bit integers
             scales = tensors.pop(scale_names[0])
             blocks = _block_sizes(name, tensor.shape, scales.shape, settings)
             tensors[name] = LazyTensor(tensor.shape, partial(_read_scaled, tensor, scales, blocks))
-        elif stem != name and f"{stem}_scales" in stored:
-            experts, outputs, groups, pairs = tensors.pop(name).shape
-            read = partial(_read_mxfp4, tensor, tensors.pop(f"{stem}_scales"))
-            tensors[stem] = LazyTensor((experts, groups * pairs * 2, outputs), read)
+        elif name.endswith("_blocks") and f"{stem}_scales" in stored:  # MXFP4, which has two values in each byte
+            del tensors[name]
+            scales = tensors.pop(f"{stem}_scales")
+            experts, outputs, groups, bytes_per_group = tensor.shape
+            inputs = groups * bytes_per_group * 2
+            tensors[stem] = LazyTensor((experts, inputs, outputs), partial(_read_mxfp4, tensor, scales))
         elif name.endswith(("weight", "_proj")) and dtype_of(tensor).itemsize == 1:
             raise UserError(f"the model's files have no scales for the quantised {name}")
     return tensors
 
 
 def _block_sizes(name: str, shape: tuple[int, ...], grid: tuple[int, ...], settings: dict[str, Any]) -> list[int]:
-    """Return how many values share a scale along each dimension: a block, a row or the whole tensor."""
+    """Return how many values share a scale along each dimension. `grid` is the shape of the scales.
+
+    One scale may serve a block, a row or the whole tensor.
+    """
     grid = grid + (1,) * (len(shape) - len(grid))
     stated = [settings.get("weight_block_size")]
     for group in (settings.get("config_groups") or {}).values():
-        stated.append((group.get("weights") or {}).get("block_structure"))
+        weight_settings = group.get("weights") or {}
+        stated.append(weight_settings.get("block_structure"))
     # A stated size comes first, because the last block of a dimension may be cut short.
     candidates = [[1] * (len(shape) - 2) + list(sizes) for sizes in stated if sizes]
     candidates.append([max(1, length // count) for length, count in zip(shape, grid, strict=False)])
     for sizes in candidates:
-        if tuple(math.ceil(length / size) for length, size in zip(shape, sizes, strict=False)) == grid:
+        block_counts = tuple(math.ceil(length / size) for length, size in zip(shape, sizes, strict=False))
+        if block_counts == grid:
             return sizes
     raise UserError(f"the scales of {name} have the shape {list(grid)}, which does not fit its {list(shape)}")
 
 
 def _read_scaled(tensor: LazyTensor, scales: LazyTensor, blocks: list[int], box: Box) -> Tensor:
+    """Read one box of a quantised tensor, with each value multiplied by its block's scale."""
     factors = scales.whole()
     if factors.dtype == torch.uint8:  # MXFP8 stores only a biased exponent
         factors = (factors.float() - 127).exp2()
@@ -91,7 +99,10 @@ def _read_scaled(tensor: LazyTensor, scales: LazyTensor, blocks: list[int], box:
 
 
 def _read_mxfp4(blocks: LazyTensor, scales: LazyTensor, box: Box) -> Tensor:
-    """The files hold [experts, outputs, packed inputs], and the model [experts, inputs, outputs]."""
+    """Read one box of an MXFP4 tensor of experts.
+
+    The files hold [experts, outputs, packed inputs], and the model holds [experts, inputs, outputs].
+    """
     experts, inputs, outputs = box
     packed = blocks.read((experts, outputs, *box_at([0, 0], blocks.shape[2:])))
     exponents = scales.read((experts, outputs, slice(0, scales.shape[2])))

@@ -47,7 +47,8 @@ def _pack(offload: bool, tensor: Tensor) -> Recompute:
         host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
         host.copy_(tensor.detach(), non_blocking=True)
         return partial(host.to, tensor.device, non_blocking=True)
-    return tensor.detach().detach
+    detached = tensor.detach()  # holding the tensor itself would make a reference cycle with its node
+    return detached.detach
 
 
 def _recompute_output_of(node: Any) -> Recompute | None:
@@ -55,7 +56,9 @@ def _recompute_output_of(node: Any) -> Recompute | None:
 
     A node's backward runs after those of all nodes that use its output, so its saved inputs are still there for them.
     """
-    name = node and node.name()
+    if node is None:
+        return None
+    name = node.name()
     if name == "SiluBackward0":
         return lambda: F.silu(node._saved_self)
     # A product saves both factors only if both need a gradient.

@@ -27,6 +27,7 @@ _LOOKS_SPECIAL = re.compile(r"<\|[^\s<>|]+\|>")
 
 
 def load_tokenizer(name: str, key: str) -> Any:
+    """Load a model's tokenizer. An adapter that has none uses its base's. `key` is the config key, for errors."""
     with loading(key, name):
         origin = locate(name)
         if origin.base and not origin.has("tokenizer_config.json"):
@@ -38,7 +39,7 @@ def load_processor(name: str, key: str, settings: dict[str, Any]) -> Processor |
     """Load a vision-language model's processor with these settings. Any other model has none."""
     if not is_vision_model(load_model_config(name, key)):
         return None
-    if not all(map(find_spec, ("PIL", "torchvision", "av"))):
+    if not all(find_spec(package) for package in ("PIL", "torchvision", "av")):
         raise UserError(f"{key}: a vision-language model needs more packages. {how_to_install('vision')}")
     with loading(key, name):
         origin = locate(name)
@@ -47,7 +48,7 @@ def load_processor(name: str, key: str, settings: dict[str, Any]) -> Processor |
         processor = AutoProcessor.from_pretrained(origin.files, trust_remote_code=False, **settings)
     known = {*vars(processor), *processor.image_processor.to_dict()}
     if hasattr(processor, "video_processor"):
-        known |= {"min_pixels", "max_pixels"}  # Qwen's
+        known |= {"min_pixels", "max_pixels"}  # Qwen's processors take these, but do not keep them by these names
     if unknown := [setting for setting in settings if setting not in known]:
         raise UserError(f"policy.processor_kwargs.{unknown[0]}: the processor has no such setting")
     return Processor(processor)
@@ -63,8 +64,10 @@ def prepare_tokenizer(
         tokenizer = load_tokenizer(model, "policy.model_name")
     if processor and processor.own.chat_template and not config.tokenizer_name:  # the tokenizer's may know no images
         tokenizer.chat_template = processor.own.chat_template
-    wanted = _set_template(tokenizer, config.chat_template) if config.chat_template else []
-    _set_defaults(tokenizer, config.chat_template_kwargs)
+    wanted: Iterable[str] = []  # the special tokens that the vocabulary must have
+    if config.chat_template:
+        wanted = _set_template(tokenizer, config.chat_template)
+    _set_template_defaults(tokenizer, config.chat_template_kwargs)
     known = tokenizer.get_vocab()
     if config.special_tokens is not None:
         wanted = config.special_tokens
@@ -84,11 +87,13 @@ def tokens_without_rows(config: PolicyConfig, tokenizer: Any, rows: int) -> tupl
     special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
     named = {tokenizer.bos_token, tokenizer.eos_token, *(config.special_tokens or ())}
     template = str(tokenizer.chat_template or "")
-    return tuple(
-        index
-        for token, index in tokenizer.get_vocab().items()
-        if index >= rows and (index not in special or token in named or token in template)
-    )
+    needed = []
+    for token, index in tokenizer.get_vocab().items():
+        if index < rows:
+            continue
+        if index not in special or token in named or token in template:
+            needed.append(index)
+    return tuple(needed)
 
 
 def no_row_error(token: int, name: str, key: str) -> UserError:
@@ -107,12 +112,14 @@ def unlearned_tokens(config: PolicyConfig, template: Template, *configs: Any) ->
     has such tokens in its vocabulary, but has never seen them.
     """
     tokenizer = template.tokenizer
-    tokens = set(template.tokenizer.convert_tokens_to_ids(config.special_tokens or []))
+    tokens = set(tokenizer.convert_tokens_to_ids(config.special_tokens or []))
     if template.stop_token is not None and template.stop_token not in _end_tokens(configs):
         text = template.sample_text()
         added = tokenizer.added_tokens_decoder
-        written = {token for token in template.encode([text])[0] if token in added and added[token].content in text}
-        tokens |= written - {tokenizer.bos_token_id}
+        for token in template.encode([text])[0]:
+            is_written_by_template = token in added and added[token].content in text
+            if is_written_by_template and token != tokenizer.bos_token_id:
+                tokens.add(token)
     return tuple(sorted(tokens))
 
 
@@ -124,6 +131,7 @@ def stop_tokens(chosen: int | list[int] | None, template: Template, *configs: An
 
 
 def _end_tokens(sources: Iterable[Any]) -> list[int]:
+    """Return every `eos_token_id` of some tokenizers and configs."""
     tokens = []
     for source in sources:
         eos = getattr(source, "eos_token_id", None)
@@ -141,24 +149,26 @@ def _set_template(tokenizer: Any, name: str) -> list[str]:
         tokenizer.chat_template = name
     elif name in NAMED_TEMPLATES:
         opening = "{{ bos_token }}" if Template(tokenizer).opening_tokens else ""
-        tokenizer.chat_template = opening + (files("nemo_rl.data") / "templates" / f"{name}.jinja").read_text()
+        built_in = files("nemo_rl.data") / "templates" / f"{name}.jinja"
+        tokenizer.chat_template = opening + built_in.read_text()
     elif path.is_file() or path.suffix in (".jinja", ".j2", ".jinja2"):
         try:
-            tokenizer.chat_template = (fetch_file(name) if is_url(name) else path).read_text(encoding="utf-8-sig")
+            file = fetch_file(name) if is_url(name) else path
+            tokenizer.chat_template = file.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError, UserError) as error:
             raise UserError(f"{_TEMPLATE_KEY}: cannot read {name}: {error}") from error
     elif "/" not in name and not path.is_dir():
         raise UserError(f"{_TEMPLATE_KEY}: {name!r} is no file, no model, and none of {', '.join(NAMED_TEMPLATES)}")
-    else:
-        donor = load_tokenizer(pin(name, _TEMPLATE_KEY), _TEMPLATE_KEY)
-        Template(donor).require()
-        tokenizer.chat_template = donor.chat_template
+    else:  # the template of another model
+        other_tokenizer = load_tokenizer(pin(name, _TEMPLATE_KEY), _TEMPLATE_KEY)
+        Template(other_tokenizer).require()
+        tokenizer.chat_template = other_tokenizer.chat_template
         text = Template(tokenizer).sample_text()
-        return [token for token in donor.get_added_vocab() if token.strip() and token in text]
+        return [token for token in other_tokenizer.get_added_vocab() if token.strip() and token in text]
     return _LOOKS_SPECIAL.findall(Template(tokenizer).sample_text())
 
 
-def _set_defaults(tokenizer: Any, variables: dict[str, Any]) -> None:
+def _set_template_defaults(tokenizer: Any, variables: dict[str, Any]) -> None:
     """Write default values for variables into the chat template, so that an export renders as training did."""
     if not variables:
         return
@@ -167,5 +177,7 @@ def _set_defaults(tokenizer: Any, variables: dict[str, Any]) -> None:
     for name, value in variables.items():
         if not (name.isidentifier() and re.search(rf"\b{name}\b", template)):
             raise UserError(f"policy.chat_template_kwargs.{name}: the chat template does not use such a variable")
-        template = f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}{{{{ '' }}}}{template}"
+        default = f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
+        # Jinja drops a newline that follows a block tag. The empty expression protects the template's first one.
+        template = default + "{{ '' }}" + template
     tokenizer.chat_template = template

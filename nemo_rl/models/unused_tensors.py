@@ -20,16 +20,17 @@ _MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_lay
 
 
 def carried_tensors(unused: Weights, model: Any, files: str) -> Weights:
-    """Return those that an export copies. Derived ones are left out, and any that we do not know is refused."""
-    text = model.config.get_text_config()
+    """Return the unused tensors that an export copies from the base as they are.
+
+    Buffers that the model computes itself are dropped, and a tensor of any unknown kind is refused.
+    """
     declared = model._keys_to_ignore_on_load_unexpected or ()
     carried = {}
     unknown = []
     for name, tensor in unused.items():
         if _DERIVED.search(name):
             continue
-        layer = _LAYER_NUMBER.search(name)
-        is_mtp_layer = layer and 0 <= int(layer[1]) - text.num_hidden_layers < mtp_layers(model.config)
+        is_mtp_layer = _is_in_mtp_layer(name, model.config)
         is_replaced_head = is_classifier(model.config) and re.match(rf"{HEAD}\.", name)
         is_declared = any(re.search(pattern, name) for pattern in declared)
         if is_mtp_layer or is_replaced_head or is_declared or _CARRIED.search(name):
@@ -44,12 +45,22 @@ def carried_tensors(unused: Weights, model: Any, files: str) -> Weights:
     return carried
 
 
+def _is_in_mtp_layer(name: str, config: Any) -> bool:
+    """Return whether a tensor is in a multi-token-prediction layer that is numbered after the model's last layer."""
+    match = _LAYER_NUMBER.search(name)
+    if not match:
+        return False
+    first = config.get_text_config().num_hidden_layers
+    return first <= int(match[1]) < first + mtp_layers(config)
+
+
 def mtp_layers(config: Any) -> int:
     """Return the number of multi-token-prediction layers that a config announces."""
     return max(getattr(config.get_text_config(), name, None) or 0 for name in _MTP_COUNTS)
 
 
 def remove_mtp_layers(config: Any) -> None:
+    """Make a config announce no multi-token-prediction layers."""
     text = config.get_text_config()
     for name in _MTP_COUNTS:
         if getattr(text, name, None):

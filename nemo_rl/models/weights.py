@@ -1,17 +1,18 @@
-"""A role's weights, from any origin and with its head and new tokens. Each is read only where it is asked for."""
+"""Opening a model's weights, whether its name is that of a pretrained model, a peft adapter or a checkpoint.
+
+The weights are lazy tensors: each worker reads only the part that it asks for.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from nemo_rl.checkpoint.shards import Box, LazyTensor, Weights, box_at, size_of
+from nemo_rl.checkpoint.shards import LazyTensor, Weights
 from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
@@ -28,6 +29,7 @@ from nemo_rl.models.huggingface import (
 )
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.model_files import has_weights
+from nemo_rl.models.new_tokens import with_new_tokens
 from nemo_rl.models.origin import fetch_weights, loading, locate, unpinned
 from nemo_rl.models.peft_adapter import adapted_model, peft_ranks, with_peft_adapter
 from nemo_rl.models.pretrained import Untrained, open_pretrained, untrained_parts
@@ -35,15 +37,16 @@ from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.whole_model import WholeModel
 from nemo_rl.remote import is_url
 
-_ROWS_PER_READ = 4096
-
 
 def initial_weights(recipe: Recipe) -> Weights:
-    """Return the weights of the model that the recipe makes, with any frozen adapter and without the trained one."""
+    """Return the weights that a recipe's model starts with, including its head and the rows of its new tokens.
+
+    They include any frozen adapter, but not the adapter that is to be trained.
+    """
     weights = open_model(recipe.name, recipe.key)
     if recipe.head == "scalar":
         weights = _for_classifier(weights, recipe.name, recipe.key)
-    return _fitted(weights, skeleton(recipe.config()), recipe.new_tokens)
+    return _fit_to_model(weights, skeleton(recipe.config()), recipe.new_tokens)
 
 
 def open_model(name: str, key: str) -> Weights:
@@ -54,9 +57,11 @@ def open_model(name: str, key: str) -> Weights:
             weights, lora = open_role(origin.checkpoint / "policy")
             return lora.freeze(weights) if lora else weights
         if origin.base:
-            return _open_peft(name, key)[0]
+            weights, _ = _open_peft(name, key)
+            return weights
         fetch_weights(origin)
-        return open_pretrained(origin.files, load_model_config(name, key))[0]
+        weights, _ = open_pretrained(origin.files, load_model_config(name, key))
+        return weights
 
 
 def open_untrained(name: str, key: str, *, download: bool = True) -> Untrained:
@@ -72,8 +77,9 @@ def open_untrained(name: str, key: str, *, download: bool = True) -> Untrained:
             return open_untrained(Recipe.load(origin.checkpoint / "policy").name, key, download=download)
         if origin.base:
             untrained = open_untrained(origin.base, key, download=download)
-            if untrained.towers and has_towers(load_model_config(name, key)):  # which the adapter may change
-                return replace(untrained, towers=_open_peft(name, key)[1] or untrained.towers)
+            if untrained.towers and has_towers(load_model_config(name, key)):
+                _, adapted_towers = _open_peft(name, key)  # the adapter may change them
+                return replace(untrained, towers=adapted_towers or untrained.towers)
             return untrained
         if download:
             fetch_weights(origin)
@@ -94,13 +100,16 @@ def _open_peft(name: str, key: str) -> tuple[Weights, Weights]:
     if is_classifier(config):
         base = _for_classifier(base, origin.base, key)
     whole = adapted_model(origin.files, config)
-    known = base[vocabulary_weights(whole.trained)[0]].shape[0]
-    base = _fitted(base, whole.trained, tuple(range(known, config.get_text_config().vocab_size)))
-    towers = _towers(origin.base, key) if whole.has_towers else {}
-    return whole.split(with_peft_adapter(origin.files, whole.join(base, towers), whole.model, untie=untie))
+    embedding = vocabulary_weights(whole.trained)[0]
+    new_tokens = range(base[embedding].shape[0], config.get_text_config().vocab_size)
+    base = _fit_to_model(base, whole.trained, tuple(new_tokens))
+    towers = _required_towers(origin.base, key) if whole.has_towers else {}
+    adapted = with_peft_adapter(origin.files, whole.join(base, towers), whole.model, untie=untie)
+    return whole.split(adapted)
 
 
-def _towers(name: str, key: str) -> Weights:
+def _required_towers(name: str, key: str) -> Weights:
+    """Return a multimodal model's towers, and refuse files that lack them."""
     towers = open_untrained(name, key).towers
     if not towers:
         raise UserError(f"the files of {unpinned(name)} hold only the language model, and all of the model is needed")
@@ -108,16 +117,22 @@ def _towers(name: str, key: str) -> Weights:
 
 
 def _for_classifier(weights: Weights, name: str, key: str) -> Weights:
-    """The classifier of a multimodal model includes its towers, and so goes by the whole model's names."""
+    """Return a language model's weights as its classifier needs them.
+
+    The classifier of a multimodal model includes the towers, and so uses the whole model's names.
+    """
     config = load_model_config(name, key)
     if not has_towers(config):
         return weights
     whole = WholeModel(config)
-    return whole.join(weights, frozen_adapter.merged(_towers(name, key), whole.model))
+    return whole.join(weights, frozen_adapter.merged(_required_towers(name, key), whole.model))
 
 
 def open_role(folder: Path) -> tuple[Weights, Lora | None]:
-    """Open one role's folder in a checkpoint. With LoRA it holds only the adapter, and names its base."""
+    """Open one role's folder in a checkpoint, and return its weights and the LoRA adapter that it trained, if any.
+
+    With LoRA the folder holds only the adapter, and the other weights come from the base that it names.
+    """
     recipe = Recipe.load(folder)
     if not recipe.lora.rank:
         model = skeleton(load_model_config(f"{folder}/huggingface"))
@@ -127,7 +142,9 @@ def open_role(folder: Path) -> tuple[Weights, Lora | None]:
         base = initial_weights(recipe)
     model = skeleton(recipe.config())
     lora = Lora(recipe, model)
-    return base | lora.open(folder / "weights", lora.sample(frozen_adapter.merged(base, model))), lora
+    base_sample = lora.sample(frozen_adapter.merged(base, model))
+    adapter = lora.open(folder / "weights", base_sample)
+    return base | adapter, lora
 
 
 def frozen_ranks(name: str, key: str, *, is_scalar: bool = False) -> Ranks:
@@ -135,15 +152,18 @@ def frozen_ranks(name: str, key: str, *, is_scalar: bool = False) -> Ranks:
 
     With `is_scalar`, the layers have the names that they have in the model's classifier.
     """
-    if is_scalar and has_towers(config := load_model_config(name, key)):
-        return WholeModel(config).join(frozen_ranks(name, key), {})
+    if is_scalar:
+        config = load_model_config(name, key)
+        if has_towers(config):
+            return WholeModel(config).join(frozen_ranks(name, key), {})
     with loading(key, name):
         origin = locate(name)
         if origin.base:
             config = load_model_config(name, key)
             whole = adapted_model(origin.files, config)
-            own, _ = whole.split(peft_ranks(origin.files, whole.model))
-            return dict(Counter(frozen_ranks(origin.base, key, is_scalar=is_classifier(config))) + Counter(own))
+            own_ranks, _ = whole.split(peft_ranks(origin.files, whole.model))
+            base_ranks = frozen_ranks(origin.base, key, is_scalar=is_classifier(config))
+            return dict(Counter(base_ranks) + Counter(own_ranks))
         if not origin.checkpoint:
             return {}
         folder = origin.checkpoint / "policy"
@@ -158,7 +178,8 @@ def adapter_ranks(recipe: Recipe) -> Ranks:
     """Return the rank, on each layer, of the recipe's frozen and trained adapters together."""
     ranks = Counter(frozen_ranks(recipe.name, recipe.key, is_scalar=recipe.head == "scalar"))
     if recipe.lora.rank:
-        ranks.update(dict.fromkeys(Lora(recipe, skeleton(recipe.config())).targets, recipe.lora.rank))
+        for layer in Lora(recipe, skeleton(recipe.config())).targets:
+            ranks[layer] += recipe.lora.rank
     return dict(ranks)
 
 
@@ -178,6 +199,7 @@ def download_model(name: str, key: str) -> None:
 
 @contextmanager
 def _needing_the_base(folder: Path, recipe: Recipe) -> Iterator[None]:
+    """Add to an error that the model which failed to load is the base of the adapter in `folder`."""
     try:
         yield
     except UserError as error:
@@ -186,39 +208,19 @@ def _needing_the_base(folder: Path, recipe: Recipe) -> Iterator[None]:
         ) from error
 
 
-def _fitted(weights: Weights, model: Any, new_tokens: tuple[int, ...]) -> Weights:
+def _fit_to_model(weights: Weights, model: Any, new_tokens: tuple[int, ...]) -> Weights:
+    """Return exactly the model's weights and the frozen factors, with any new head and new tokens' rows added."""
     shapes = shapes_of(model)
-    if is_classifier(model.config):  # a new scalar head is of zeros: no seed, and a first loss that is known
-        weights = {
-            name: LazyTensor.of(torch.zeros(shapes[name])) for name in shapes if name.startswith("score.")
-        } | weights
-    if new_tokens:
-        weights = weights | {name: with_rows(weights[name], new_tokens) for name in vocabulary_weights(model)}
+    weights = dict(weights)
+    if is_classifier(model.config):
+        # A new scalar head starts at zero, so it needs no seed and the first loss is known.
+        for name, shape in shapes.items():
+            if name.startswith("score.") and name not in weights:
+                weights[name] = LazyTensor.of(torch.zeros(shape))
     for name in vocabulary_weights(model):
+        if new_tokens:
+            weights[name] = with_new_tokens(weights[name], new_tokens)
         if weights[name].shape[0] > shapes[name][0]:  # an adapter was made after the padding rows had been cut off
-            weights = weights | {name: LazyTensor(shapes[name], weights[name].read)}
-    return {name: weights[name] for name in [*shapes, *filter(frozen_adapter.is_factor, weights)]}
-
-
-def with_rows(old: LazyTensor, tokens: tuple[int, ...]) -> LazyTensor:
-    """New tokens start as the mean of the old ones, which barely changes what the model predicts."""
-    size, *width = old.shape
-    rows = sorted({*tokens, *range(size, max(tokens))})  # a tokenizer may have had tokens without a row
-
-    @cache
-    def mean() -> Tensor:
-        spans = [slice(start, min(start + _ROWS_PER_READ, rows[0])) for start in range(0, rows[0], _ROWS_PER_READ)]
-        sums = [old.read((span, *box_at([0] * len(width), width))).sum(0, dtype=torch.float64) for span in spans]
-        return (torch.stack(sums).sum(0) / rows[0]).float()
-
-    def read(box: Box) -> Tensor:
-        values = torch.empty(size_of(box))
-        first = box[0].start
-        stop = box[0].stop
-        if first < size:
-            values[: size - first] = old.read((slice(first, min(stop, size)), *box[1:]))
-        if inside := [row - first for row in rows if first <= row < stop]:
-            values[inside] = mean()[box[1:]]
-        return values
-
-    return LazyTensor((max(size, rows[-1] + 1), *width), read)
+            weights[name] = LazyTensor(shapes[name], weights[name].read)
+    factors = [name for name in weights if frozen_adapter.is_factor(name)]
+    return {name: weights[name] for name in [*shapes, *factors]}

@@ -15,13 +15,18 @@ T = TypeVar("T")
 
 
 class WholeModel:
-    """Translates between the two sets of names. `model` and `trained` are skeletons of the whole and of the part."""
+    """Translates between the whole model's names and those of the language model that is trained.
+
+    Attributes:
+        model: A skeleton of the whole model.
+        trained: A skeleton of the language model. Without towers, it is the same object as `model`.
+    """
 
     def __init__(self, config: Any, *, with_towers: bool = True) -> None:
         self.trained = skeleton(config)
         self.has_towers = with_towers and has_towers(config)
         self.model = skeleton(config, whole=True) if self.has_towers else self.trained
-        self._paths: dict[str, str] = {}  # of the trained model's body and head in the whole model
+        self._paths: dict[str, str] = {}  # where the trained model's body and head are in the whole model
         if self.has_towers:
             self._paths = {name: self._path_of(child) for name, child in self.trained.named_children()}
 
@@ -40,6 +45,7 @@ class WholeModel:
         return None
 
     def join(self, trained: Mapping[str, T], towers: Mapping[str, T]) -> dict[str, T]:
+        """Return the trained model's entries under the whole model's names, together with the towers' entries."""
         return {self.whole_name(name): value for name, value in trained.items()} | dict(towers)
 
     def split(self, whole: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
@@ -54,6 +60,7 @@ class WholeModel:
         return trained, towers
 
     def _path_of(self, child: Any) -> str:
+        """Return the name that the trained model's body or head has in the whole model."""
         is_head = child is self.trained.get_output_embeddings()
         for path, module in self.model.named_modules():
             if is_head and module is self.model.get_output_embeddings():
