@@ -47,6 +47,26 @@ def test_a_sync_between_the_steps_is_no_step_and_a_closed_run_says_so(toy, tmp_p
     assert (run.export(tmp_path / "out") / "model.safetensors").exists()
 
 
+def test_the_logged_learning_rate_is_the_mean_of_those_that_the_updates_used(stage):
+    def loop(run):
+        for step in run.steps():
+            batch = run.add_advantages(run.add_values(run.sample()), run.estimator)
+            for rate in (0.25, 0.5) if step == 1 else (None,):
+                run.policy.train(batch, run.loss, learning_rate=rate)
+                run.critic.train(batch, MeanValue(), learning_rate=rate)
+
+    class MeanValue(nemo_rl.Loss):
+        needs = frozenset({"values"})
+
+        def terms(self, batch, outputs):
+            return {"loss": outputs["values"]}
+
+    options = ["ppo.lr_schedule=constant", "ppo.value_learning_rate=2e-3", "ppo.critic.lr_schedule=constant"]
+    _, explicit, scheduled = train(stage("ppo", *options), loop=loop).metrics
+    assert (explicit["train/learning_rate"], explicit["train/value_learning_rate"]) == (0.375, 0.375)
+    assert (scheduled["train/learning_rate"], scheduled["train/value_learning_rate"]) == (1e-3, 2e-3)
+
+
 def saved_steps(tmp_path):
     return [folder.name for folder in (tmp_path / "run/checkpoints").glob("step_*")]
 

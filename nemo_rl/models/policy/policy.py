@@ -77,6 +77,7 @@ class Policy:
         self._bad_updates = 0
         self._compared: dict[Output, Policy] = {}
         self.learning_rate = 0.0  # a run sets it from its schedule before each step
+        self.used_learning_rates: list[float] = []  # of each update. A run empties it before each step
         self.flops = 0.0  # of all updates so far
         self.training_seconds = 0.0
         self.updates = 0  # that may have changed the weights
@@ -167,6 +168,7 @@ class Policy:
                 if is_unapplied and len(self.workers) == 1:
                     self.updates -= 1
                 raise
+        self.used_learning_rates.append(float(learning_rate))
         self.flops += sum(update.flops for update in updates)
         self.training_seconds += time.perf_counter() - start
 

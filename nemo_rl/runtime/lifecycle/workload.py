@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from nemo_rl.metrics import Metrics, combine, prefixed
@@ -77,10 +78,12 @@ class Workload(ABC):
             options.learning_rate, options, step, self._first_update
         )
         self._training_seconds = self.policy.training_seconds
+        for model in self.models.values():
+            model.used_learning_rates.clear()
 
     def end_step(self) -> Metrics:
         """Do what the loop has left undone, and return the step's metrics."""
-        if seconds := self.policy.training_seconds - self._training_seconds:
-            self.metrics.observed["learning_rate"] = self.policy.learning_rate
-            self.metrics.times.setdefault("time/train", seconds)
+        if self.policy.used_learning_rates:
+            self.metrics.observed["learning_rate"] = mean(self.policy.used_learning_rates)
+            self.metrics.times.setdefault("time/train", self.policy.training_seconds - self._training_seconds)
         return self.metrics.collect()

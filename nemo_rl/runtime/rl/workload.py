@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass
+from statistics import mean
 from typing import Any
 
 from nemo_rl.algorithms.objective import RLObjective
@@ -126,7 +127,8 @@ class RLWorkload(Workload):
             described = describe_samples(self.episodes, self.step, self.setup.options.env.has_a_reward)
             self.metrics.observed = described | self.metrics.observed
         if self.critic:
-            self.metrics.observed["value_learning_rate"] = self.critic.learning_rate
+            rates = self.critic.used_learning_rates or [self.critic.learning_rate]
+            self.metrics.observed["value_learning_rate"] = mean(rates)
         if self.policy.updates:
             self._warn_of_unused_parts()
         metrics = super().end_step()
