@@ -1,6 +1,6 @@
 """A worker's peak memory in each phase of a model's life, by layout, beside one transformers process. On the CPU.
 
-Megatron's rows need `--plugin tests.support.megatron_on_cpu`, with the project's folder on PYTHONPATH.
+Megatron's rows need `--plugin nemo_rl.cpu_kernels.megatron`, with the project's folder on PYTHONPATH.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The memory that a weight sync takes beyond the models, in buckets and with the whole model at once. On the CPU.
 
-vLLM's rows need `--vllm tests.support.vllm_settings`, with the project's folder on PYTHONPATH.
+vLLM's rows need `--vllm nemo_rl.cpu_kernels.vllm_settings`, with the project's folder on PYTHONPATH.
 """
 
 import argparse

@@ -27,7 +27,7 @@ def call_by_name(
     With `fill_kwargs`, a function that has `**kwargs` gets the other inputs too. An option, or a keyword that
     `functools.partial` has bound, wins over an input of the same name.
     """
-    if fill_kwargs and takes_any(function):
+    if fill_kwargs and has_var_kwargs(function):
         wanted = [name for name in inputs if name not in bound_keywords(function)]
     else:
         wanted = [name for name in parameters(function) if name in inputs]
@@ -52,7 +52,7 @@ def bound_keywords(function: Callable[..., Any]) -> Collection[str]:
     return function.keywords.keys() if isinstance(function, partial) else ()
 
 
-def takes_any(function: Callable[..., Any]) -> bool:
+def has_var_kwargs(function: Callable[..., Any]) -> bool:
     """Return whether a function has `**kwargs`."""
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in _signature(function).parameters.values())
 
@@ -77,7 +77,7 @@ def validated(function: Callable[..., Any], given: dict[str, Any], key: str, inp
     declared = parameters(function)
     options = {name: parameter for name, parameter in declared.items() if name not in inputs}
     for name in given:
-        if name not in declared and not takes_any(function):
+        if name not in declared and not has_var_kwargs(function):
             nearest = difflib.get_close_matches(name, options, n=1)
             advice = f"did you mean {nearest[0]}?" if nearest else f"the options are: {', '.join(options) or 'none'}."
             raise UserError(f"{key}.{name}: unknown option; {advice}")

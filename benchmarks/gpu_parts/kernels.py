@@ -24,7 +24,7 @@ from nemo_rl.models.mixing.tree import TreeMixer
 from nemo_rl.models.mixing.varlen import has_flash_kernel
 from nemo_rl.models.policy import vocabulary
 from nemo_rl.models.policy.dtensor.kernels import use_liger
-from nemo_rl.models.recompute import saving_few_activations
+from nemo_rl.models.recompute import recompute_activations
 
 Kernel = Callable[..., Sequence[Tensor]]
 
@@ -89,7 +89,7 @@ def _check_attention(job: Job, name: str, sequences: list[list[int]], window: in
     branches = [(tree.paths[sequence].to(device), length) for sequence, length in tree.branches]
 
     def ours(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        with saving_few_activations(offload=False):
+        with recompute_activations(offload=False):
             return [mixer.attend(0, query, key, value, AttentionRule(size**-0.5, Visibility(window)))]
 
     def plain(*states: Tensor) -> list[Tensor]:

@@ -24,7 +24,7 @@ class _StepsAreDone(BaseException):
 def sft(job: Job, megatron: bool = False) -> None:
     if job.rehearse and megatron:
         job.not_exercised("Megatron's CUDA calls and compiled functions, and NCCL. A plugin pointed it at the CPU")
-        import tests.support.megatron_on_cpu  # noqa: F401
+        import nemo_rl.cpu_kernels.megatron  # noqa: F401
     elif job.rehearse:
         job.not_exercised("any run's CUDA kernels, memory and MFU, here and in the other parts that train")
     workload = sft_workload(job)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from threading import Condition, Event, Thread
 
-from nemo_rl.checkpoint.mirror import Mirror
+from nemo_rl.checkpoint.mirror import RemoteStore
 from nemo_rl.checkpoint.store import Check, Checkpoint, CheckpointStore, DamagedCheckpoint
 from nemo_rl.config.checkpoint import CheckpointConfig
 from nemo_rl.errors import RunError, UserError
@@ -27,7 +27,7 @@ class Archive:
     """
 
     def __init__(
-        self, folder: Path, options: CheckpointConfig, mirror: Mirror | None, on_upload: Callable[[float], None]
+        self, folder: Path, options: CheckpointConfig, mirror: RemoteStore | None, on_upload: Callable[[float], None]
     ) -> None:
         self.store = CheckpointStore(folder)
         self.mirror = mirror
@@ -49,7 +49,7 @@ class Archive:
 
         Leaving the block waits for the uploads, except after Ctrl-C. `on_upload` gets the seconds that each one took.
         """
-        mirror = Mirror(options.url) if options.url else None
+        mirror = RemoteStore(options.url) if options.url else None
         with mirror.exclusive() if mirror else nullcontext():
             archive = cls(folder, options, mirror, on_upload)
             try:
@@ -104,7 +104,7 @@ class Archive:
         An old checkpoint that is being uploaded stays until its upload ends. One that is only queued is dropped, so
         slow storage neither holds up training nor fills the disk.
         """
-        self.point_at(step, best)
+        self.update_links(step, best)
         with self._condition:
             self._best = best
             self._kept_on_disk = self._steps_to_keep(self.store.written(), best)
@@ -139,7 +139,7 @@ class Archive:
                 self._upload(self.mirror, step)
         self._prune_remote(self.mirror, best)
 
-    def point_at(self, latest: int | None, best: int | None) -> None:
+    def update_links(self, latest: int | None, best: int | None) -> None:
         """Point the links `latest` and `best` at these steps. None removes a link."""
         self.store.link("latest", latest if self._options.save_latest else None)
         self.store.link("best", best if best in self.store.written() else None)
@@ -152,7 +152,7 @@ class Archive:
         self._upload_queue.remove(step)
         return step
 
-    def _upload_queued(self, mirror: Mirror) -> None:
+    def _upload_queued(self, mirror: RemoteStore) -> None:
         """Upload checkpoints until the queue is empty. A failure is only logged, because the disk still has them."""
         step = self._uploading
         while step is not None:
@@ -173,7 +173,7 @@ class Archive:
                 self._uploading = step
                 self._condition.notify_all()
 
-    def _upload(self, mirror: Mirror, step: int) -> None:
+    def _upload(self, mirror: RemoteStore, step: int) -> None:
         """Upload a step's checkpoint, unless remote storage has it already."""
         if step in mirror.written():
             return
@@ -182,7 +182,7 @@ class Archive:
         mirror.upload(checkpoint, self._interrupted)
         self._on_upload(time.monotonic() - start)
 
-    def _prune_remote(self, mirror: Mirror, best: int | None) -> None:
+    def _prune_remote(self, mirror: RemoteStore, best: int | None) -> None:
         """Remove the remote checkpoints that are no longer needed."""
         remote = mirror.written()
         if best not in remote and best in self.store.written():

@@ -41,7 +41,7 @@ def newest_at(url: str) -> str:
     return newest["folder"]
 
 
-class Mirror:
+class RemoteStore:
     """A folder of `step_N` checkpoints at a URL that fsspec can reach."""
 
     def __init__(self, url: str) -> None:

@@ -25,7 +25,7 @@ _FILE_BYTES = 1 << 30  # the size at which a rank starts a new file
 _MAPPED_BYTES = 32 << 20  # open files are closed after this much was read
 
 
-class Files:
+class SafetensorsReader:
     """Reads boxes from safetensors files.
 
     Mapped pages count as this process's memory, so no file stays open for long.
@@ -105,7 +105,7 @@ def _save_shards(shards: Iterable[Shard], folder: Path, rank: int) -> Checksums:
 
 def open_shards(folder: Path, expected: Mapping[str, Sequence[int]], *, strict: bool = True) -> Weights:
     """Open the saved tensors that have the expected names and shapes. Without `strict`, missing ones are left out."""
-    files = Files()
+    files = SafetensorsReader()
     pieces = defaultdict(list)
     for path in sorted(folder.glob("rank_*.safetensors")):
         tensors, header = files.list(path)

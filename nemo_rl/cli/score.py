@@ -50,18 +50,18 @@ def _read(args: argparse.Namespace) -> Iterator[tuple["Task", "Message"]]:
     """Yield each row of the file as a task and the reply to score."""
     from nemo_rl.config.data import DataConfig
     from nemo_rl.data.columns import lookup
-    from nemo_rl.data.files import Row, read_file
+    from nemo_rl.data.files import RawRow, read_file
     from nemo_rl.data.media_files import parts_as_text
-    from nemo_rl.data.shapes import Shapes, find_messages
+    from nemo_rl.data.parsing import RowParser, find_messages
     from nemo_rl.data.task import Task
     from nemo_rl.environments.interface import as_reply
 
-    shapes = Shapes(DataConfig(answer_key=args.answer_key), is_vision_model=False)
+    shapes = RowParser(DataConfig(answer_key=args.answer_key), is_vision_model=False)
     for row in shapes.survey(read_file(args.file)):
         response = lookup(row, args.response_key)
         if not isinstance(response, str):
             raise UserError(f"{row.location}: column {args.response_key!r} must be text, not {response!r:.60}.")
-        as_text = Row({name: parts_as_text(value) for name, value in row.values.items()}, row.location)
+        as_text = RawRow({name: parts_as_text(value) for name, value in row.values.items()}, row.location)
         answer = shapes.stated_answer(as_text)
         messages = find_messages(as_text, None) or []
         task = Task(messages, answer, row=row.values, dataset=args.file.stem, location=row.location)

@@ -6,7 +6,7 @@ from nemo_rl.config.data import DataConfig
 from nemo_rl.data.choice_numbers import ChoiceNumbers, numbers_in, whole_number
 from nemo_rl.data.choices import RIGHT_CHOICE_KEYS, Choices
 from nemo_rl.data.columns import ANSWER_KEYS, accepted_answers, find, find_answer, top_column, where
-from nemo_rl.data.files import Row
+from nemo_rl.data.files import RawRow
 from nemo_rl.data.messages import awaiting_reply, is_whole_chat, to_messages
 from nemo_rl.data.prompt_columns import CHAT_KEYS, REPLY_KEYS, Prompt
 from nemo_rl.data.prompt_template import PromptTemplate
@@ -46,13 +46,13 @@ class AnswerReader:
         """Raise a `UserError` if the data set's labels may have marked bad replies that were read as good ones."""
         self._labels.check()
 
-    def observe_choices(self, row: Row, choices: Choices | None) -> None:
+    def observe_choices(self, row: RawRow, choices: Choices | None) -> None:
         """Use a multiple-choice row as evidence of whether the answers count from 0, count from 1, or are values."""
         key, answer = self._right_choice(row)
         if choices and choices.texts and answer is not None:
             self._choice_numbers.observe(answer, choices, where(row, key))
 
-    def reference_answer(self, row: Row, prompt: Prompt) -> Any | None:
+    def reference_answer(self, row: RawRow, prompt: Prompt) -> Any | None:
         """Return the answer that a reward compares responses with, or None if the row has none.
 
         A row with no column of answers uses its own reply to the prompt, unless that is marked as a bad one.
@@ -66,7 +66,7 @@ class AnswerReader:
             self.use_as_target(row, prompt, key)
         return answer
 
-    def stated_answer(self, row: Row, prompt: Prompt) -> tuple[str, Any | None]:
+    def stated_answer(self, row: RawRow, prompt: Prompt) -> tuple[str, Any | None]:
         """Return the name of the column that holds the answer, and the answer or None."""
         key, value = find(row, self._config.answer_key, ANSWER_KEYS)
         if prompt.choices:
@@ -83,7 +83,7 @@ class AnswerReader:
             return key, None
         return "answers", accepted[0] if len(accepted) == 1 else accepted
 
-    def response(self, row: Row, prompt: Prompt) -> tuple[str, list[Message]]:
+    def response(self, row: RawRow, prompt: Prompt) -> tuple[str, list[Message]]:
         """Return the name of the column with the response to train on, and that response's messages."""
         named_key = self._config.response_key
         key, value = find(row, named_key, RESPONSE_KEYS)
@@ -97,11 +97,11 @@ class AnswerReader:
                 value = None
         return key, reply_messages(row, key, self._as_letter(row, key, value, prompt.choices))
 
-    def label_column(self, row: Row) -> str:
+    def label_column(self, row: RawRow) -> str:
         """Return the name of the column that may mark the row's reply as good or bad, or "" if there is none."""
         return self._labels.column(row)
 
-    def is_unwanted(self, row: Row, prompt: Prompt, reply_key: str, reply: str) -> bool:
+    def is_unwanted(self, row: RawRow, prompt: Prompt, reply_key: str, reply: str) -> bool:
         """Whether the row's label marks this reply, which is from the column `reply_key`, as a bad one."""
         column = self.label_column(row)
         if not column:
@@ -113,7 +113,7 @@ class AnswerReader:
         prompt.columns.add(top_column(row, column))
         return self._labels.is_unwanted(row, reply)
 
-    def use_as_target(self, row: Row, prompt: Prompt, key: str) -> None:
+    def use_as_target(self, row: RawRow, prompt: Prompt, key: str) -> None:
         """Record that a column holds the answer or the response, and refuse a prompt template that reveals it."""
         prompt.columns.add(top_column(row, key))
         if self._template is None:
@@ -128,7 +128,7 @@ class AnswerReader:
                 "data.answer_key, or for SFT in data.response_key."
             )
 
-    def _label_can_judge(self, row: Row, prompt: Prompt, reply_key: str) -> bool:
+    def _label_can_judge(self, row: RawRow, prompt: Prompt, reply_key: str) -> bool:
         """Whether a column named `label` can be a verdict on the reply in the column `reply_key`."""
         # The label may itself be the answer, or a part of the prompt.
         if "label" in (reply_key.lower(), (self._config.answer_key or "").lower()):
@@ -145,7 +145,7 @@ class AnswerReader:
             return isinstance(label, bool)
         return True
 
-    def _right_choice(self, row: Row) -> tuple[str, Any]:
+    def _right_choice(self, row: RawRow) -> tuple[str, Any]:
         """Return the name of the column that says which of the row's choices is right, and its value."""
         answer_key = self._config.answer_key
         response_key = self._config.response_key
@@ -162,7 +162,7 @@ class AnswerReader:
                 return key, value
         return "", None
 
-    def _as_letter(self, row: Row, key: str, value: Any, choices: Choices | None) -> Any:
+    def _as_letter(self, row: RawRow, key: str, value: Any, choices: Choices | None) -> Any:
         """Return the letter of the right choice if a column's value is its index, and otherwise the value."""
         if not choices:
             return value
@@ -174,7 +174,7 @@ class AnswerReader:
         return self._choice_numbers.resolve(value, choices, where(row, key))
 
 
-def reply_messages(row: Row, key: str, value: Any) -> list[Message]:
+def reply_messages(row: RawRow, key: str, value: Any) -> list[Message]:
     """Convert the value of the column `key` to messages. Text or a number becomes one message of the assistant."""
     if value is None:
         return []
@@ -183,7 +183,7 @@ def reply_messages(row: Row, key: str, value: Any) -> list[Message]:
     return to_messages(value, "assistant", where(row, key))
 
 
-def _own_reply(row: Row, prompt: Prompt) -> tuple[str, str | None]:
+def _own_reply(row: RawRow, prompt: Prompt) -> tuple[str, str | None]:
     """Return the name of the column with the row's own reply to this prompt, and that reply's text or None."""
     reply_key, value = find(row, None, REPLY_KEYS)
     reply = reply_messages(row, reply_key, value)

@@ -3,7 +3,7 @@
 from itertools import product
 from random import Random
 
-from nemo_rl.data.files import Row
+from nemo_rl.data.files import RawRow
 from nemo_rl.seeds import derive_seed
 
 NAME = "generated:arithmetic"
@@ -12,7 +12,7 @@ OPERANDS = range(10, 60)
 TEST_SIZE = 200
 
 
-def splits(name: str) -> dict[str, list[Row]]:
+def splits(name: str) -> dict[str, list[RawRow]]:
     """Return the train and test rows of one of `SETS`, which are the same in every run.
 
     If `a + b` is in the test split, neither it nor `b + a` is in the train split.
@@ -25,11 +25,11 @@ def splits(name: str) -> dict[str, list[Row]]:
             test_pairs.setdefault(operands, (a, b))
         elif operands not in test_pairs:
             train_pairs.append((a, b))
-    rows: dict[str, list[Row]] = {}
+    rows: dict[str, list[RawRow]] = {}
     for split, pairs in (("train", train_pairs), ("test", list(test_pairs.values()))):
         rows[split] = []
         for number, (a, b) in enumerate(pairs, 1):
-            rows[split].append(Row(_values(name, a, b), f"{name} ({split}), row {number}"))
+            rows[split].append(RawRow(_values(name, a, b), f"{name} ({split}), row {number}"))
     return rows
 
 

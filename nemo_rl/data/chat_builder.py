@@ -2,7 +2,7 @@
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.columns import find, top_column, where
-from nemo_rl.data.files import Row
+from nemo_rl.data.files import RawRow
 from nemo_rl.data.media_rows import media_columns, place_markers
 from nemo_rl.data.messages import to_messages, to_tools
 from nemo_rl.data.prompt_columns import Prompt, PromptBuilder
@@ -25,7 +25,7 @@ class ChatBuilder:
         self._is_vision_model = is_vision_model
         self._used_options = used_options
 
-    def build(self, row: Row, prompt: Prompt, *, context: list[Message], trained: list[Message]) -> Chat:
+    def build(self, row: RawRow, prompt: Prompt, *, context: list[Message], trained: list[Message]) -> Chat:
         """Return the chat of `context` followed by `trained`. Only the assistant's turns in the latter are trained.
 
         Each column that is read here is added to `prompt.columns`.
@@ -45,7 +45,7 @@ class ChatBuilder:
         prompt.columns.add(tools_key)
         return Chat(messages, start=len(system) + len(context), tools=to_tools(tools, where(row, tools_key)))
 
-    def _system_messages(self, row: Row, prompt: Prompt) -> list[Message]:
+    def _system_messages(self, row: RawRow, prompt: Prompt) -> list[Message]:
         """Return the system message from the row's own column, or else from `data.system_prompt`."""
         key, system = find(row, None, _SYSTEM_KEYS)
         prompt.columns.add(key)
@@ -56,7 +56,7 @@ class ChatBuilder:
             self._used_options.add("system_prompt")
         return to_messages(system, "system", where(row, key))
 
-    def _with_media(self, messages: list[Message], row: Row, prompt: Prompt) -> list[Message]:
+    def _with_media(self, messages: list[Message], row: RawRow, prompt: Prompt) -> list[Message]:
         """Put the row's images and videos into its messages, or refuse them if the model reads only text."""
         columns = media_columns(row, self._config)
         for kind, (name, _) in columns.items():

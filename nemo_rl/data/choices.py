@@ -9,7 +9,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from nemo_rl.data.columns import find, first_value, get, has_column, is_blank, parse_cell
-from nemo_rl.data.files import Row
+from nemo_rl.data.files import RawRow
 
 CHOICE_KEYS = ("choices", "options", "question.choices", "answer_choices", "endings", "multiple_choice_targets")
 # Columns that name the right choice. Elsewhere most of these names mean other things.
@@ -78,7 +78,7 @@ class Choices:
         return None
 
 
-def find_choices(row: Row) -> Choices | None:
+def find_choices(row: RawRow) -> Choices | None:
     """Return the row's choices, or None if it has none in a known form."""
     # ReClor's `answers` are choices, and another column says which is right. SQuAD's are all right.
     has_answers_to_choose = "answers" in row.folded_names and has_column(row, None, RIGHT_CHOICE_KEYS)
@@ -155,7 +155,7 @@ def _from_text(text: str, key: str) -> Choices | None:
     return Choices([], [], (key,), written=text)
 
 
-def _from_columns(row: Row) -> Choices | None:
+def _from_columns(row: RawRow) -> Choices | None:
     """Read choices that have a column each."""
     for stem, labels, columns in _column_series(tuple(row.values)):
         if not stem and not _are_choices(row, columns):
@@ -195,7 +195,7 @@ def _leading_run(names: dict[str, str]) -> list[str]:
     return list(takewhile(lambda label: label in names, expected))
 
 
-def _are_choices(row: Row, columns: tuple[str, ...]) -> bool:
+def _are_choices(row: RawRow, columns: tuple[str, ...]) -> bool:
     """Whether columns named by a bare letter are choices. They may as well be operands, as `a` and `b` often are."""
     answer = find(row, None, ("answer", "target", *RIGHT_CHOICE_KEYS))[1]
     if isinstance(answer, str) and answer.strip().lower() in [name.strip().lower() for name in columns]:
@@ -205,7 +205,7 @@ def _are_choices(row: Row, columns: tuple[str, ...]) -> bool:
     return len(columns) >= 4 or not any(_NUMBER.fullmatch(str(row.values[name])) for name in columns)
 
 
-def _are_replies(row: Row) -> bool:
+def _are_replies(row: RawRow) -> bool:
     """Whether columns such as `answer_a` and `answer_b` are replies that were compared, and not choices to show."""
     return "chosen" in row.folded_names or not has_column(row, None, ("answer", "target", *RIGHT_CHOICE_KEYS))
 

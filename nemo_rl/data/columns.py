@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from nemo_rl.data.files import Row
+from nemo_rl.data.files import RawRow
 from nemo_rl.errors import UserError
 
 # The first that has a value wins, so vague names and worked solutions come last.
@@ -31,7 +31,7 @@ _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _SPACED_LIST = re.compile(rf"\[\s*+(?:(?:{_STRING}|-?[\d.]++)\s*+)++\]")
 
 
-def lookup(row: Row, dotted_key: str) -> Any:
+def lookup(row: RawRow, dotted_key: str) -> Any:
     """Return the value of a column that the user named, or raise a `UserError`. A dot reaches into a nested column."""
     value = get(row.values, dotted_key)
     if value is _ABSENT:
@@ -39,7 +39,7 @@ def lookup(row: Row, dotted_key: str) -> Any:
     return value
 
 
-def find(row: Row, key: str | None, usual_keys: Iterable[str]) -> tuple[str, Any]:
+def find(row: RawRow, key: str | None, usual_keys: Iterable[str]) -> tuple[str, Any]:
     """Return the name and the value of the column `key`, or if that is None, of the first of `usual_keys` with a value.
 
     A blank value is returned as None. A missing `key` is an error, whereas no usual key at all gives `("", None)`.
@@ -53,13 +53,13 @@ def find(row: Row, key: str | None, usual_keys: Iterable[str]) -> tuple[str, Any
     return "", None
 
 
-def has_column(row: Row, key: str | None, usual_keys: Iterable[str]) -> bool:
+def has_column(row: RawRow, key: str | None, usual_keys: Iterable[str]) -> bool:
     """Whether the row has such a column, even a blank one."""
     keys = _likely_keys(tuple(row.values), (key,) if key else tuple(usual_keys))
     return any(get(row.values, name) is not _ABSENT for name in keys)
 
 
-def find_answer(row: Row, key: str | None) -> Any | None:
+def find_answer(row: RawRow, key: str | None) -> Any | None:
     """Return the reference answer, or None if the row has none. A solution that ends in `#### 72` gives "72"."""
     _, answer = find(row, key, ANSWER_KEYS)
     if not isinstance(answer, str) or "####" not in answer:
@@ -72,7 +72,7 @@ def find_answer(row: Row, key: str | None) -> Any | None:
     return final
 
 
-def accepted_answers(row: Row) -> list[str]:
+def accepted_answers(row: RawRow) -> list[str]:
     """Return the distinct texts in a column `answers`, any of which is right, as in SQuAD."""
     value = parse_cell(find(row, None, ["answers"])[1])
     if isinstance(value, dict):
@@ -108,13 +108,13 @@ def parse_cell(value: Any) -> Any:
     return value
 
 
-def top_column(row: Row, key: str) -> str:
+def top_column(row: RawRow, key: str) -> str:
     """Return the lower-case name of the top-level column that a key refers to: "extra" for `extra.answer`."""
     folded = key.strip().lower()
     return folded if folded in row.folded_names else folded.partition(".")[0]
 
 
-def where(row: Row, key: str) -> str:
+def where(row: RawRow, key: str) -> str:
     """Return a cell's location, for a message."""
     return f"{row.location}, column {key!r}"
 

@@ -6,14 +6,14 @@ from itertools import groupby
 
 import numpy as np
 
-from nemo_rl.data.encoding import Marked
+from nemo_rl.data.encoding import TokenSequence
 from nemo_rl.data.template import Template
 
 _BINS = 10
 _BAR_WIDTH = 40  # characters
 
 
-def marked_text(sequence: Marked, template: Template, shorten: Callable[[str], str] = str) -> str:
+def marked_text(sequence: TokenSequence, template: Template, shorten: Callable[[str], str] = str) -> str:
     """Return a sequence as the model sees it, with what is trained in ⟦ ⟧. `shorten` gets each stretch."""
     texts = []
     for is_trained, run in groupby(zip(sequence.tokens, sequence.trained, strict=True), lambda pair: pair[1]):

@@ -19,14 +19,14 @@ from nemo_rl.errors import UserError
 
 log = logging.getLogger("nemo_rl")
 
-_CACHE_VERSION = 3  # raise it when a change to the code changes an example's tokens
+_CACHE_VERSION = 4  # raise it when a change to the code changes an example's tokens
 _NOTHING_TO_TRAIN = Remark("Dropped {rows} with nothing to train on", drops=True)
 _WEIGHTED = Remark("Trained the weighted turns of {rows} in full, because any weight above 0 counts as 1", drops=False)
 _HIDDEN_REASONING = Remark("The chat template hides the reasoning of {rows} from the reward model", drops=False)
 _CHARACTERS_PER_TOKEN = 16  # far more than usual, so that a text of this many for each token is worth measuring
 
 
-class Marked(NamedTuple):
+class TokenSequence(NamedTuple):
     """One sequence of tokens, with the mask of those that are trained.
 
     A chat becomes several sequences if its template rewrites earlier turns, as by dropping their reasoning.
@@ -50,7 +50,7 @@ class _Rendered:
 class Encoded(NamedTuple):
     """A row as tokens."""
 
-    sequences: list[Marked]  # none if the row is dropped
+    sequences: list[TokenSequence]  # none if the row is dropped
     remarks: list[Remark]  # why, or what was changed
     features: frozenset[Feature] = frozenset()
 
@@ -74,7 +74,7 @@ class Encoder:
     target: Literal["all", "last", "score"]
     pad_token: int | None = None  # a classifier skips these at the end
 
-    def encode(self, examples: DiskList[Example], key: str) -> tuple[DiskList[Example], DiskList[list[Marked]]]:
+    def encode(self, examples: DiskList[Example], key: str) -> tuple[DiskList[Example], DiskList[list[TokenSequence]]]:
         """Return the examples that can be trained on, and their sequences. `key` names the data in messages."""
         tokenization = self.config.tokenization
         options = (tokenization, self.config.dataset_cfg.filter, self.max_length, self.target, self.pad_token)
@@ -82,7 +82,7 @@ class Encoder:
         kept = array("q")
         tally = Tally()
 
-        def usable() -> Iterator[list[Marked]]:
+        def usable() -> Iterator[list[TokenSequence]]:
             for index, row in enumerate(examples.map_chunks(self.encode_chunk, settings, self.config)):
                 self.template.used_features |= row.features
                 for remark in row.remarks:
@@ -189,7 +189,7 @@ class Encoder:
         limit = max(self.max_length, bounds.min_length, bounds.max_length or 0)
         return len(prompt) > _CHARACTERS_PER_TOKEN * limit and len(self.template.encode_after("", prompt)) > limit
 
-    def _mark(self, alternative: int, segments: list["array[int]"], example: Example) -> Marked:
+    def _mark(self, alternative: int, segments: list["array[int]"], example: Example) -> TokenSequence:
         """Join the tokens of a sequence's segments, and mark those of every second one as trained."""
         tokens = array("i")
         trained = bytearray()
@@ -206,9 +206,9 @@ class Encoder:
             while len(tokens) > 1 and tokens[-1] == self.pad_token:
                 tokens.pop()
             trained = bytearray(len(tokens) - 1) + b"\1"
-        return Marked(alternative, tokens, bytes(trained))
+        return TokenSequence(alternative, tokens, bytes(trained))
 
-    def _apply_length_limits(self, sequences: list[Marked], remarks: list[Remark], example: Example) -> Encoded:
+    def _apply_length_limits(self, sequences: list[TokenSequence], remarks: list[Remark], example: Example) -> Encoded:
         """Filter and truncate a row's sequences, and drop the row if it then has nothing to learn from."""
         if not sequences:
             reasons = [remark for remark in remarks if remark.drops]
@@ -248,7 +248,7 @@ class Encoder:
     def _limit_key(self) -> str:
         return "data.tokenization.max_length" if self.config.tokenization.max_length else "policy.max_seq_len"
 
-    def _truncated(self, sequences: list[Marked], longest: int, example: Example) -> list[Marked]:
+    def _truncated(self, sequences: list[TokenSequence], longest: int, example: Example) -> list[TokenSequence]:
         """Cut each of a row's sequences to `max_length`, on the side that `truncation_side` names."""
         kept = []
         for sequence in sequences:
@@ -266,14 +266,14 @@ class Encoder:
                 )
         return kept
 
-    def _cut(self, sequence: Marked, left: int) -> Marked:
+    def _cut(self, sequence: TokenSequence, left: int) -> TokenSequence:
         """Remove `left` tokens from the start, after any BOS token, and then all beyond `max_length`."""
         keeps_bos = left > 0 and sequence.tokens[0] == self.template.tokenizer.bos_token_id
         num_bos = 1 if keeps_bos else 0
         rest = slice(num_bos + left, left + self.max_length)
         tokens = sequence.tokens[:num_bos] + sequence.tokens[rest]
         trained = bytes(num_bos) + sequence.trained[rest]
-        return Marked(sequence.side, tokens, trained)
+        return TokenSequence(sequence.side, tokens, trained)
 
 
 def _dropped(which: str) -> Encoded:

@@ -28,7 +28,7 @@ _ENDINGS = (*EXTENSIONS, *(f"{extension}.gz" for extension in _TEXT_READERS))
 
 
 @dataclass(frozen=True)
-class Row:
+class RawRow:
     """The columns of one row as its file has them, and where to find it."""
 
     values: dict[str, Any]
@@ -45,7 +45,7 @@ def extension_of(name: str) -> str:
     return next((ending for ending in _ENDINGS if name.lower().endswith(ending)), "")
 
 
-def read_file(path: Path, name: str | None = None, sheet: str | None = None) -> Iterator[Row]:
+def read_file(path: Path, name: str | None = None, sheet: str | None = None) -> Iterator[RawRow]:
     """Yield at least one row, or raise a `UserError` that says where the file is wrong.
 
     `name` is what messages call the file, and `sheet` chooses among the sheets of a workbook.
@@ -61,7 +61,7 @@ def read_file(path: Path, name: str | None = None, sheet: str | None = None) -> 
     try:
         for values, location in reader(path, name):
             is_empty = False
-            yield Row(values, location)
+            yield RawRow(values, location)
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{name}: cannot be read: {getattr(error, 'strerror', None) or error}") from error
     if is_empty:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nemo_rl.config.objects import is_instance_of
-from nemo_rl.data.files import Row
+from nemo_rl.data.files import RawRow
 from nemo_rl.data.media_files import is_picture
 from nemo_rl.data.readers.limits import MAX_DEPTH, too_deep
 from nemo_rl.errors import UserError
@@ -17,13 +17,13 @@ from nemo_rl.errors import UserError
 _SCALARS = (str, int, float, bytes, decimal.Decimal, datetime.date, datetime.time, datetime.timedelta)
 
 
-def read_object(data: Any, name: str) -> Iterator[Row]:
+def read_object(data: Any, name: str) -> Iterator[RawRow]:
     """Yield the rows with the plain values that a file would give. `name` is what messages call the data."""
     for number, values in enumerate(_records(data, name), 1):
         location = f"{name}, row {number}"
         if not isinstance(values, Mapping):
             raise UserError(f"{location}: a row must be a dict, not a value of type {type(values).__name__}")
-        yield Row({str(column): _plain(value, str(column), location) for column, value in values.items()}, location)
+        yield RawRow({str(column): _plain(value, str(column), location) for column, value in values.items()}, location)
 
 
 def _records(data: Any, name: str) -> Iterable[Any]:

@@ -15,10 +15,10 @@ import numpy as np
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.objects import is_reference, readable
 from nemo_rl.data.disk_list import DiskList
-from nemo_rl.data.files import Row
+from nemo_rl.data.files import RawRow
 from nemo_rl.data.held_out import choose_held_out, unseen_rows
+from nemo_rl.data.parsing import DroppedRow, RowParser
 from nemo_rl.data.questions import QuestionHasher, Questions, stable_hash
-from nemo_rl.data.shapes import DroppedRow, Shapes
 from nemo_rl.data.sources import open_custom, open_source
 from nemo_rl.data.splits import VALIDATION_SPLITS, stem_of
 from nemo_rl.data.tally import Remark, Tally
@@ -30,7 +30,7 @@ from nemo_rl.seeds import derive_seed
 log = logging.getLogger("nemo_rl")
 
 T = TypeVar("T", Task, Example)
-Shape = Callable[[Shapes, Row, str], T]  # `Shapes.task`, `Shapes.demonstration` or `Shapes.pair`
+Shape = Callable[[RowParser, RawRow, str], T]  # `RowParser.task`, `RowParser.demonstration` or `RowParser.pair`
 
 # Why each option does nothing, when nothing has used it.
 _WHY_UNUSED = {
@@ -58,7 +58,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Rows(Generic[T]):
+class LoadedData(Generic[T]):
     """The rows that were read, with what is needed to mix them, hold some out and notice a change."""
 
     table: DiskList[T]  # the tasks or the examples
@@ -66,14 +66,14 @@ class Rows(Generic[T]):
     questions: Questions
     contents: np.ndarray  # a hash of each row
 
-    def select(self, indices: Sequence[int] | np.ndarray) -> "Rows[T]":
+    def select(self, indices: Sequence[int] | np.ndarray) -> "LoadedData[T]":
         """Return the rows at these indices, which may repeat."""
         chosen = np.asarray(indices, dtype=np.int64)
-        return Rows(
+        return LoadedData(
             self.table.select(chosen), self.sources[chosen], self.questions.select(chosen), self.contents[chosen]
         )
 
-    def draw(self, count: int | None, seed: int) -> "Rows[T]":
+    def draw(self, count: int | None, seed: int) -> "LoadedData[T]":
         """Return `count` rows, drawn at random and kept in their order. None takes all."""
         if count is None or count >= len(self.table):
             return self
@@ -93,11 +93,11 @@ class Loader(Generic[T]):
         self._config = config
         self._seed = seed
         self._parse_row: Shape[T] = shape
-        self._parser = Shapes(config, is_vision_model=bool(template and template.processor))
+        self._parser = RowParser(config, is_vision_model=bool(template and template.processor))
         self._tokenizer = template.tokenizer if template else None
         self._used_options: set[str] = set()  # the options of splits and subsets that took effect
 
-    def load(self) -> tuple[Rows[T], Rows[T]]:
+    def load(self) -> tuple[LoadedData[T], LoadedData[T]]:
         """Return the training rows and the validation rows, of which there may be none."""
         config = self._config
         assert config.dataset_name
@@ -117,7 +117,7 @@ class Loader(Generic[T]):
         self._warn_of_unused_options()
         return train, validation
 
-    def read_validation(self) -> Rows[T]:
+    def read_validation(self) -> LoadedData[T]:
         """Read `data.val_dataset_name`, or else the validation split of `data.dataset_name`."""
         config = self._config
         key = "val_dataset_name" if config.val_dataset_name else "dataset_name"
@@ -129,7 +129,7 @@ class Loader(Generic[T]):
         )
         return self.read(selection)
 
-    def read(self, selection: Selection) -> Rows[T]:
+    def read(self, selection: Selection) -> LoadedData[T]:
         """Read the selected sources, one after the other."""
         names = [selection.names] if isinstance(selection.names, str) else selection.names
         splits = selection.split if isinstance(selection.split, list) else [selection.split] * len(names)
@@ -153,9 +153,9 @@ class Loader(Generic[T]):
             self._check_media_keys()
         except UserError as error:
             raise UserError(f"{selection.name_key}: {error}") from error
-        return Rows(records, np.asarray(sources), questions.finish(), np.asarray(contents))
+        return LoadedData(records, np.asarray(sources), questions.finish(), np.asarray(contents))
 
-    def _parse(self, rows: Iterable[Row], name: str, metric_name: str) -> Iterator[tuple[Row, T]]:
+    def _parse(self, rows: Iterable[RawRow], name: str, metric_name: str) -> Iterator[tuple[RawRow, T]]:
         """Yield each usable row of one source with its task or example, and then report the rows that were dropped."""
         tally = Tally()
         count = 0
@@ -196,7 +196,7 @@ class Loader(Generic[T]):
         if config.dataset_cfg.seed is not None and not (is_drawn or config.sampler or config.shuffle):
             log.warning("data.dataset_cfg.seed has no effect: rows are neither drawn nor shuffled.")
 
-    def _open(self, name: str, selection: Selection, split: str | None) -> Iterable[Row]:
+    def _open(self, name: str, selection: Selection, split: str | None) -> Iterable[RawRow]:
         """Open one source, and return the rows of the split that was asked for, or else of the first usual one."""
         config = self._config
         if config.dataset_class:
@@ -257,7 +257,7 @@ def _path_parts(name: str) -> list[str]:
     return words or ["data"]
 
 
-def _mix(rows: Rows[T], weights: list[float], seed: int) -> Rows[T]:
+def _mix(rows: LoadedData[T], weights: list[float], seed: int) -> LoadedData[T]:
     """Repeat each source's rows by its weight. A weight of 2.5 takes all of them twice, and a random half again."""
     chosen = []
     for source, weight in enumerate(weights):

@@ -8,7 +8,7 @@ from typing import Any
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.columns import find, is_blank
-from nemo_rl.data.files import Row
+from nemo_rl.data.files import RawRow
 from nemo_rl.data.media import Kind, markers_in
 from nemo_rl.data.media_files import MediaReader
 from nemo_rl.data.task import Message
@@ -17,7 +17,7 @@ from nemo_rl.errors import UserError
 _KINDS: tuple[Kind, ...] = ("image", "video")
 
 
-def media_columns(row: Row, config: DataConfig) -> dict[Kind, tuple[str, list[Any]]]:
+def media_columns(row: RawRow, config: DataConfig) -> dict[Kind, tuple[str, list[Any]]]:
     """Return the name and the entries of the row's image column and video column, where they have entries.
 
     A row may be text only, even if the config names such a column.
@@ -36,7 +36,7 @@ def media_columns(row: Row, config: DataConfig) -> dict[Kind, tuple[str, list[An
     return found
 
 
-def with_markers(row: Row, config: DataConfig) -> Row:
+def with_markers(row: RawRow, config: DataConfig) -> RawRow:
     """Return the row with a marker in place of each image and video, so that it stays small.
 
     A relative path is looked for in the working folder, and then beside the row's file.
@@ -52,10 +52,10 @@ def with_markers(row: Row, config: DataConfig) -> Row:
         for name, value in row.values.items()
         if name.strip().lower() not in media_names
     }
-    return Row(others | media, row.location)
+    return RawRow(others | media, row.location)
 
 
-def place_markers(messages: list[Message], row: Row, config: DataConfig) -> list[Message]:
+def place_markers(messages: list[Message], row: RawRow, config: DataConfig) -> list[Message]:
     """Return the messages with the row's markers in them.
 
     Each `<image>` and `<video>` takes the next marker of its kind. If there is no such placeholder, the markers go at

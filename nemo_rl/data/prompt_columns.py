@@ -8,7 +8,7 @@ from typing import Any
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.choices import RIGHT_CHOICE_KEYS, Choices, find_choices
 from nemo_rl.data.columns import ANSWER_KEYS, find, has_column, is_blank, lookup, parse_cell, top_column, where
-from nemo_rl.data.files import Row
+from nemo_rl.data.files import RawRow
 from nemo_rl.data.messages import checked_text, to_messages
 from nemo_rl.data.passages import contains_text, passage_text
 from nemo_rl.data.prompt_template import PromptTemplate
@@ -59,7 +59,7 @@ class PromptBuilder:
         """Whether the template makes the prompt from columns alone, so that a row needs no prompt of its own."""
         return self.template is not None and not self.template.wraps_prompt
 
-    def build(self, row: Row, usual_keys: tuple[str, ...], *, for_template: bool = True) -> Prompt:
+    def build(self, row: RawRow, usual_keys: tuple[str, ...], *, for_template: bool = True) -> Prompt:
         """Return the row's prompt. With `for_template`, the columns that the template places are left to it."""
         choices = self.choices(row)
         prompt = Prompt(choices=choices)
@@ -93,7 +93,7 @@ class PromptBuilder:
             prompt.columns.update(top_column(row, column) for column in choices.columns)
         return prompt
 
-    def choices(self, row: Row) -> Choices | None:
+    def choices(self, row: RawRow) -> Choices | None:
         """Return the row's choices, unless the user gave one of their columns another part."""
         choices = find_choices(row)
         taken = self._reserved_columns | {(self._prompt_key or "").lower()}
@@ -101,7 +101,7 @@ class PromptBuilder:
             return None
         return choices
 
-    def wrap(self, messages: list[Message], row: Row, history_length: int) -> list[Message] | None:
+    def wrap(self, messages: list[Message], row: RawRow, history_length: int) -> list[Message] | None:
         """Return the messages with the template around the first user message, or None if it has no place there."""
         if self.template is None or not self.template.wraps_prompt:
             return None
@@ -113,12 +113,12 @@ class PromptBuilder:
                 return [*messages[:index], wrapped, *messages[index + 1 :]]
         return None
 
-    def _fill(self, row: Row, prompt: str) -> str:
+    def _fill(self, row: RawRow, prompt: str) -> str:
         """Return the prompt template with the prompt and the row's columns filled in."""
         assert self.template
         return self.template.fill(prompt, lambda column: self._column_text(row, column))
 
-    def _column_text(self, row: Row, column: str) -> str:
+    def _column_text(self, row: RawRow, column: str) -> str:
         """Return a column's value as the template writes it."""
         if not has_column(row, column, ()):
             if _is_words_in_braces(column, row):
@@ -141,13 +141,13 @@ class PromptBuilder:
             text = json.dumps(value, ensure_ascii=False, default=str)
         return checked_text(text, where(row, column))
 
-    def _unclaimed_value(self, row: Row, key: str, prompt: Prompt) -> Any:
+    def _unclaimed_value(self, row: RawRow, key: str, prompt: Prompt) -> Any:
         """Return the value of a column that nothing else has taken, and otherwise None."""
         if key not in row.folded_names or key in prompt.columns or key in self._reserved_columns:
             return None
         return find(row, key, ())[1]
 
-    def _join_history(self, prompt: Prompt, row: Row, is_alpaca: bool) -> None:
+    def _join_history(self, prompt: Prompt, row: RawRow, is_alpaca: bool) -> None:
         """Put the earlier turns of a column such as `history` before the prompt, unless it already quotes them."""
         question = prompt.messages[-1]
         for key in _HISTORY_KEYS:
@@ -166,7 +166,7 @@ class PromptBuilder:
                 prompt.history_length = len(history)
             return
 
-    def _with_passages(self, question: str, key: str, prompt: Prompt, row: Row) -> str:
+    def _with_passages(self, question: str, key: str, prompt: Prompt, row: RawRow) -> str:
         """Return the question after what it is about, and before its input."""
         text = self._with_input(question, key, prompt, row)
         keys = list(_PASSAGE_KEYS)
@@ -189,7 +189,7 @@ class PromptBuilder:
                 passages.append(passage)
         return "\n\n".join([*passages, text])
 
-    def _with_input(self, question: str, key: str, prompt: Prompt, row: Row) -> str:
+    def _with_input(self, question: str, key: str, prompt: Prompt, row: RawRow) -> str:
         """Return the question followed by the row's `input`, without saying anything twice. `key` is its column."""
         if key == "instruction":
             # Alpaca's and Dolly's formats define the prompt so, even where the instruction quotes its input.
@@ -212,12 +212,12 @@ class PromptBuilder:
         prompt.columns.add("input")
         return text
 
-    def _replies(self, row: Row) -> list[str]:
+    def _replies(self, row: RawRow) -> list[str]:
         """Return the row's responses and answers as text."""
         values = [find(row, None, [key])[1] for key in (*self._reserved_columns, *REPLY_KEYS, *ANSWER_KEYS, "answers")]
         return [str(value).strip() for value in values if value is not None]
 
-    def _join_choices(self, prompt: Prompt, choices: Choices, row: Row) -> None:
+    def _join_choices(self, prompt: Prompt, choices: Choices, row: RawRow) -> None:
         """Add the choices to the last user message, unless the prompt already shows them."""
         user_positions = [index for index, message in enumerate(prompt.messages) if message["role"] == "user"]
         if not user_positions:
@@ -246,7 +246,7 @@ def _input_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _is_words_in_braces(name: str, row: Row) -> bool:
+def _is_words_in_braces(name: str, row: RawRow) -> bool:
     """Whether what a template has in braces is a phrase, as in {your answer here}, and no misspelt column."""
     return " " in name and not get_close_matches(name.lower(), row.folded_names, cutoff=0.8)
 
@@ -255,7 +255,7 @@ def _as_pair(turn: Any) -> Any:
     """Return [prompt, response] for an object such as {"user": ..., "assistant": ...}. Anything else stays."""
     if not isinstance(turn, dict):
         return turn
-    fields = Row(turn, location="")
+    fields = RawRow(turn, location="")
     pair = [find(fields, None, _ASKING_FIELDS)[1], find(fields, None, _REPLYING_FIELDS)[1]]
     return turn if None in pair else pair
 
@@ -281,7 +281,7 @@ def _history_messages(turns: list[Any], location: str) -> list[Message]:
     return messages
 
 
-def _without_own_turn(history: list[Message], question: Message, row: Row) -> list[Message]:
+def _without_own_turn(history: list[Message], question: Message, row: RawRow) -> list[Message]:
     """Cut the row's own question, and its reply, from a history that was saved with them."""
     if history[-1:] == [question]:
         return history[:-1]

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 
 import yaml
 
-from nemo_rl.data.files import Row
+from nemo_rl.data.files import RawRow
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
 
@@ -25,7 +25,7 @@ def require() -> Any:
     return reasoning_gym
 
 
-def splits(name: str) -> dict[str, Iterator[Row]]:
+def splits(name: str) -> dict[str, Iterator[RawRow]]:
     """Return the train and test rows of a task.
 
     The first rows are the test split. A later row with one of their questions is left out of the train split.
@@ -39,11 +39,11 @@ def splits(name: str) -> dict[str, Iterator[Row]]:
     except (AssertionError, TypeError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"{name}: {error}") from error
 
-    def row(index: int) -> Row:
+    def row(index: int) -> RawRow:
         entry = json.loads(json.dumps(dataset[index], default=str))
-        return Row(entry | {"task_options": options}, f"{name}, row {index + 1}")
+        return RawRow(entry | {"task_options": options}, f"{name}, row {index + 1}")
 
-    def train() -> Iterator[Row]:
+    def train() -> Iterator[RawRow]:
         test_questions = {dataset[index]["question"] for index in range(TEST_SIZE)}
         for index in range(TEST_SIZE, len(dataset)):
             candidate = row(index)

@@ -4,7 +4,7 @@ from typing import Any
 
 from nemo_rl.data.choice_numbers import whole_number
 from nemo_rl.data.columns import find, where
-from nemo_rl.data.files import Row
+from nemo_rl.data.files import RawRow
 from nemo_rl.errors import UserError
 
 # Whether each label means a good reply.
@@ -36,11 +36,11 @@ class ReplyLabels:
         self._labelled_rows = 0
         self._replies_vary = False
 
-    def column(self, row: Row) -> str:
+    def column(self, row: RawRow) -> str:
         """Return the name of the row's column of labels, or ""."""
         return find(row, self._label_key, ("kto_tag", "label"))[0]
 
-    def is_unwanted(self, row: Row, reply: Any) -> bool:
+    def is_unwanted(self, row: RawRow, reply: Any) -> bool:
         """Whether the row marks this reply of its own as a bad one."""
         key, label = find(row, self._label_key, ("kto_tag", "label"))
         number = whole_number(label)

@@ -15,12 +15,19 @@ from typing import Any
 from nemo_rl.config import objects
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data import arithmetic, reasoning_gym
-from nemo_rl.data.files import EXTENSIONS, Row, extension_of, read_file
+from nemo_rl.data.files import EXTENSIONS, RawRow, extension_of, read_file
 from nemo_rl.data.in_memory import read_object
 from nemo_rl.data.readers.limits import check_object
 from nemo_rl.data.readers.xlsx_rows import sheet_names
-from nemo_rl.data.splits import VALIDATION_SPLITS as VALIDATION_SPLITS
-from nemo_rl.data.splits import SplitFiles, plainly_names_a_split, sort_into_splits, splits_in_path, stem_of, usual_name
+from nemo_rl.data.splits import (
+    VALIDATION_SPLITS,
+    SplitFiles,
+    plainly_names_a_split,
+    sort_into_splits,
+    splits_in_path,
+    stem_of,
+    usual_name,
+)
 from nemo_rl.errors import UserError
 from nemo_rl.remote import fetch_file, is_url, list_files
 from nemo_rl.user_code import UserCode
@@ -41,17 +48,17 @@ _MAX_LISTED = 8
 class Source:
     """The rows of a data set, as either `rows` or `splits`. Files are read as their rows are taken, and only once."""
 
-    rows: Iterable[Row] = ()
-    splits: Mapping[str, Iterable[Row]] = field(default_factory=dict)
+    rows: Iterable[RawRow] = ()
+    splits: Mapping[str, Iterable[RawRow]] = field(default_factory=dict)
     uses_subset: bool = False
     # Why it is not safe to train on `rows`, or on the split "train". They can still be validated on or searched.
     training_refusal: str | None = None
 
 
-class _Splits(dict[str, Iterable[Row]]):
+class _Splits(dict[str, Iterable[RawRow]]):
     """Splits by their usual names, which also answer to other spellings, such as "training" for "train"."""
 
-    def __missing__(self, name: str) -> Iterable[Row]:
+    def __missing__(self, name: str) -> Iterable[RawRow]:
         if name not in self:
             raise KeyError(name)
         return self[usual_name(name)]
@@ -100,7 +107,7 @@ def open_custom(name: str, config: DataConfig, tokenizer: Any) -> Source:
     code = UserCode.read(str(config.dataset_class), "data.dataset_class")
     offered = {"path": name, "data_files": [name], "tokenizer": tokenizer, "processor": None, "config": config}
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[RawRow]:
         with code.blamed("data.dataset_class"):
             reader = code.load()
             options = validated(reader, config.dataset_kwargs, "data.dataset_kwargs", offered)
@@ -110,7 +117,7 @@ def open_custom(name: str, config: DataConfig, tokenizer: Any) -> Source:
             for number, item in enumerate(items, 1):
                 location = f"{name}, row {number}"
                 check_object(item, location)
-                yield Row(item, location)
+                yield RawRow(item, location)
 
     return Source(rows())
 
@@ -248,7 +255,7 @@ def _path_within(folder: str, file: str) -> PurePosixPath:
     return PurePosixPath(file.removeprefix(folder.rstrip("/") + "/"))
 
 
-def _read_files(files: list[str], notice: str | None = None) -> Iterator[Row]:
+def _read_files(files: list[str], notice: str | None = None) -> Iterator[RawRow]:
     """Yield the rows of local or remote files. The notice is logged only if these rows are really read."""
     if notice:
         log.warning("%s", notice)
@@ -281,7 +288,7 @@ def _open_saved_dataset(folder: Path) -> Source:
     except Exception as error:  # its errors, Arrow's and the JSON parser's share no base class
         raise UserError(f"{folder}: cannot be loaded as a data set written by save_to_disk: {error}") from error
 
-    def rows(dataset: Any, name: str) -> Iterator[Row]:
+    def rows(dataset: Any, name: str) -> Iterator[RawRow]:
         files = [Path(file["filename"]).name for file in dataset.cache_files]
         log.warning("Reading %s from %s.", _listed(files), name)
         yield from _numbered(dataset, name)
@@ -314,6 +321,6 @@ def _open_with_datasets(name: str, subset: str | None) -> Source:
     return Source(splits=rows, uses_subset=subset is not None)
 
 
-def _numbered(dataset: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
+def _numbered(dataset: Iterable[dict[str, Any]], name: str) -> Iterator[RawRow]:
     for number, values in enumerate(dataset, 1):
-        yield Row(values, f"{name}, row {number}")
+        yield RawRow(values, f"{name}, row {number}")

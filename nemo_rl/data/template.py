@@ -188,7 +188,7 @@ class Template:
         """The text of `stop_token`, or "" if there is none."""
         return self.end_texts[0] if self.end_texts else ""
 
-    def defused(self, text: str) -> str:
+    def escape_special_tokens(self, text: str) -> str:
         """Make untrusted text safe to tokenise.
 
         A zero-width space breaks up whatever would read as a special token, and a lone surrogate becomes "?".

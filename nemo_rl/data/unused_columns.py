@@ -4,7 +4,7 @@ import logging
 import re
 from typing import Any
 
-from nemo_rl.data.files import Row
+from nemo_rl.data.files import RawRow
 from nemo_rl.data.passages import contains_text
 from nemo_rl.data.task import Example, Task, Text
 
@@ -22,7 +22,7 @@ class UnusedColumns:
         self._names: list[str] = []
         self._are_tasks = False
 
-    def observe(self, row: Row, record: Task | Example, used_columns: set[str]) -> None:
+    def observe(self, row: RawRow, record: Task | Example, used_columns: set[str]) -> None:
         """Note the row's text columns that are not in `used_columns`, and that the record does not repeat."""
         self._are_tasks = isinstance(record, Task)
         for name, value in row.values.items():

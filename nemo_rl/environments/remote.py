@@ -22,11 +22,11 @@ T = TypeVar("T")
 _FIRST_BACKOFF_SECONDS = 0.5  # it doubles with each retry
 
 
-class Transient(Exception):
+class RetryableError(Exception):
     """An attempt failed, and another may succeed."""
 
 
-class Server:
+class Retrier:
     """Retries the calls to one server, limits how many are open, and pauses them all when the server asks for it.
 
     Errors name the server by its key in the config, because a URL can hold a secret.
@@ -38,7 +38,7 @@ class Server:
         self._semaphore = asyncio.Semaphore(options.max_concurrent)
         self._not_before = 0.0  # the time until which the server has asked for a pause
 
-    def hold_off(self, retry_after: str | None) -> None:
+    def obey_retry_after(self, retry_after: str | None) -> None:
         """Obey a `Retry-After` header. All calls wait, not only the one that got it."""
         if retry_after is None:
             return
@@ -59,7 +59,7 @@ class Server:
                     return await asyncio.wait_for(attempt(), timeout)
                 except TimeoutError:
                     problem = f"no reply within {timeout:g} seconds (remote.timeout)"
-                except Transient as error:
+                except RetryableError as error:
                     problem = str(error)
         raise ServiceError(f"{self.key}: {problem}, in the last of {retries + 1} attempts")
 
@@ -73,13 +73,13 @@ class Server:
             await asyncio.sleep(wait)
 
 
-class Remote:
+class ServiceClient:
     """Makes the HTTP calls of all of a run's environments, through the user's proxy and with retries."""
 
     def __init__(self, options: RemoteConfig, background: Background) -> None:
         self._options = options
         self._background = background
-        self._servers: dict[str, Server] = {}
+        self._servers: dict[str, Retrier] = {}
 
     @cached_property
     def _client(self) -> HttpClient:
@@ -100,7 +100,7 @@ class Remote:
             token: The API key, if the server needs one.
             more_seconds: Time to allow on top of `remote.timeout`, for a request that is known to be slow.
         """
-        server = self._servers.setdefault(key, Server(key, self._options))
+        server = self._servers.setdefault(key, Retrier(key, self._options))
         attempt = partial(self._attempt, server, url, body, read, token)
         return await self._background.wait_for(server.call(attempt, more_seconds))
 
@@ -114,8 +114,8 @@ class Remote:
         body = options.request | {"model": options.model, "messages": messages}
         return await self.post(f"{key}.url", url, body, read_reply, token=options.api_key)
 
-    async def _attempt(self, server: Server, url: str, body: Any, read: Callable[[Any], T], token: str | None) -> T:
-        """Post once. Raise `Transient` if a retry may succeed, and `ServiceError` if it cannot."""
+    async def _attempt(self, server: Retrier, url: str, body: Any, read: Callable[[Any], T], token: str | None) -> T:
+        """Post once. Raise `RetryableError` if a retry may succeed, and `ServiceError` if it cannot."""
         proxy = proxy_for(url)
         if proxy and not proxy.startswith(("http://", "https://")):
             raise ServiceError(f"{server.key}: its proxy is not an HTTP proxy. Set one, or add the host to NO_PROXY.")
@@ -125,18 +125,18 @@ class Remote:
         except RequestFailed as error:
             route = " through the proxy" if proxy else ""
             # The details are left out, because they may quote a URL that holds a secret.
-            raise Transient(f"the request{route} failed ({error.summary})") from None
+            raise RetryableError(f"the request{route} failed ({error.summary})") from None
         except BadStatus as error:
             problem = f"the server answered {error.status}: {error.text!r:.200}"
             if error.status in (408, 429) or error.status >= 500:
-                server.hold_off(error.retry_after)
-                raise Transient(problem) from None
+                server.obey_retry_after(error.retry_after)
+                raise RetryableError(problem) from None
             raise ServiceError(f"{server.key}: {problem}") from None
         try:
             return read(json.loads(content))
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             reason = redact(str(error), [token])
-            raise Transient(f"the reply cannot be read ({type(error).__name__}: {reason:.200})") from None
+            raise RetryableError(f"the reply cannot be read ({type(error).__name__}: {reason:.200})") from None
 
 
 def _end_of_pause(retry_after: str) -> float:

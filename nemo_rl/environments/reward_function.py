@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from nemo_rl.config.objects import is_reference
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import UserCode, import_plugins
-from nemo_rl.user_options import call_by_name, converted, parameters, takes_any
+from nemo_rl.user_options import call_by_name, converted, has_var_kwargs, parameters
 
 
 class RewardFault(Exception):
@@ -92,7 +92,7 @@ def _serve(connection: Connection) -> None:
         options = converted(function, options, "reward_kwargs")
         declared = parameters(function)
         required = tuple(name for name, parameter in declared.items() if parameter.default is parameter.empty)
-        connection.send(Signature(tuple(declared), required, takes_any(function)))
+        connection.send(Signature(tuple(declared), required, has_var_kwargs(function)))
     except BaseException as error:
         connection.send(UserError(f"{reward} failed to load: {reward.describe(error)}"))
         return

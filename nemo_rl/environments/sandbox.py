@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from nemo_rl.config.services import SandboxConfig
 from nemo_rl.distributed.allocation import usable_cores
 from nemo_rl.environments.calling import Background
-from nemo_rl.environments.remote import Remote, Transient
+from nemo_rl.environments.remote import RetryableError, ServiceClient
 from nemo_rl.errors import ServiceError, UserError
 
 log = logging.getLogger("nemo_rl")
@@ -41,7 +41,7 @@ class Sandbox(Protocol):
         """Run Python code. A failure that is not the program's raises ServiceError."""
 
 
-def open_sandbox(options: SandboxConfig, key: str, remote: Remote, background: Background) -> Sandbox:
+def open_sandbox(options: SandboxConfig, key: str, remote: ServiceClient, background: Background) -> Sandbox:
     """Return the sandbox that the options at the config's `key` describe, after running a trial program in it."""
     choices = f"Set {key}.url to a SandboxFusion server, or {key}.backend=unprotected to run the code as yourself."
     if options.backend == "unprotected":
@@ -116,7 +116,7 @@ def _bubblewrap(scratch_bytes: int) -> list[str]:
 class _SandboxFusion:
     """Sends each program to a SandboxFusion server."""
 
-    def __init__(self, options: SandboxConfig, key: str, remote: Remote) -> None:
+    def __init__(self, options: SandboxConfig, key: str, remote: ServiceClient) -> None:
         self._options = options
         self._key = key
         self._remote = remote
@@ -132,7 +132,7 @@ class _SandboxFusion:
 
     def _read(self, reply: dict[str, Any]) -> Outcome:
         if reply["status"] == "SandboxError":
-            raise Transient(f"the sandbox failed: {reply.get('message')!r:.200}")
+            raise RetryableError(f"the sandbox failed: {reply.get('message')!r:.200}")
         run = reply["run_result"]
         limit = self._options.max_output_bytes
         stdout = run.get("stdout") or ""

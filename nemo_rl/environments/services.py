@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from nemo_rl.config.environment import EnvConfig, RewardConfig
 from nemo_rl.environments.calling import Background, Caller
-from nemo_rl.environments.remote import Remote
+from nemo_rl.environments.remote import ServiceClient
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.environments.sandbox import Sandbox, open_sandbox
 from nemo_rl.errors import UserError
@@ -30,9 +30,9 @@ class Services:
         self._shared: dict[Any, Any] = {}
 
     @cached_property
-    def remote(self) -> Remote:
+    def remote(self) -> ServiceClient:
         """The HTTP client."""
-        return Remote(self.options.remote, self.background)
+        return ServiceClient(self.options.remote, self.background)
 
     @cached_property
     def sandbox(self) -> Sandbox:

@@ -29,7 +29,7 @@ from nemo_rl.models.recipe import Recipe
 log = logging.getLogger("nemo_rl")
 
 
-class Start(NamedTuple):
+class InitialModel(NamedTuple):
     """A model that a run began with, as its checkpoints record it."""
 
     given: str  # a hash of the name that the config gave
@@ -46,11 +46,11 @@ class ModelCopies:
         earlier: The models that the checkpoint to resume from began with, by their config keys.
     """
 
-    def __init__(self, save_dir: Path | None, earlier: Mapping[str, Start]) -> None:
+    def __init__(self, save_dir: Path | None, earlier: Mapping[str, InitialModel]) -> None:
         self._folder = save_dir.absolute() / COPIES if save_dir else None
         self._earlier = earlier
         self._sources: dict[Path, tuple[Origin, str]] = {}  # each copy's folder -> its original, and that one's name
-        self.starts: dict[str, Start] = {}
+        self.starts: dict[str, InitialModel] = {}
 
     @contextmanager
     def in_use(self) -> Iterator["ModelCopies"]:
@@ -71,7 +71,9 @@ class ModelCopies:
         with loading(key, name):
             needed: set[str] = set()
             pinned = self._with_copies(chosen, needed)
-            self.starts[key] = Start(given=hash_of(name), name=pinned, identity=identity(chosen), copies=sorted(needed))
+            self.starts[key] = InitialModel(
+                given=hash_of(name), name=pinned, identity=identity(chosen), copies=sorted(needed)
+            )
         if any(part.copy for part in parts_of(chosen)):  # the original may be gone, so planning needs the copy now
             self.make()
         return pinned
@@ -182,7 +184,7 @@ def hash_of(name: str) -> str:
     return hashlib.blake2b(name.encode(errors="replace"), digest_size=8).hexdigest()
 
 
-def _still_loads(start: Start) -> bool:
+def _still_loads(start: InitialModel) -> bool:
     """Return whether the model that a run began with can still be found, and is unchanged."""
     with suppress(UserError, OSError, ValueError):
         for part in parts_of(start.name):

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from nemo_rl.checkpoint.shards import LazyTensor, Weights, box_at
-from nemo_rl.checkpoint.tensors import Files
+from nemo_rl.checkpoint.tensors import SafetensorsReader
 from nemo_rl.errors import UserError
 
 # The usual names of the two layers that have a row for each token.
@@ -42,7 +42,7 @@ def has_weights(folder: str) -> bool:
 
 def read_tensors(paths: list[Path]) -> Weights:
     """Open the files. A tensor's values are read only when they are asked for."""
-    reader = Files()
+    reader = SafetensorsReader()
     tensors: Weights = {}
     for path in paths:
         if path.suffix == ".safetensors":

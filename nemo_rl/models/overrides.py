@@ -16,7 +16,7 @@ _ALWAYS_OFF = re.compile("dropout|pdrop|router_aux_loss|router_jitter")
 _ATTENTION_IMPLEMENTATIONS = ("eager", "sdpa", "flash_attention_2")
 
 
-def overridden(config: Any, overrides: dict[str, Any], section: str) -> Any:
+def apply_overrides(config: Any, overrides: dict[str, Any], section: str) -> Any:
     """Return a model's config with `hf_config_overrides` applied and checked. The original is not changed."""
     if not overrides:
         return config

@@ -11,7 +11,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import can_pack, is_classifier, load_model_config, make_classifier
 from nemo_rl.models.names import relocated, to_store
 from nemo_rl.models.origin import loading, unpinned
-from nemo_rl.models.overrides import overridden
+from nemo_rl.models.overrides import apply_overrides
 from nemo_rl.models.tokenizer import load_processor
 
 _FILE = "recipe.json"
@@ -52,7 +52,7 @@ class Recipe:
 
     def config(self) -> Any:
         """The transformers config of the model that this makes."""
-        config = overridden(load_model_config(self.name, self.key), self.overrides, self.section)
+        config = apply_overrides(load_model_config(self.name, self.key), self.overrides, self.section)
         if is_classifier(config) and self.head == "tokens":
             raise UserError(f"{self.key}: {self.label} is a classifier or a reward model, which cannot write text")
         if is_classifier(config) and config.num_labels != 1:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 Recompute = Callable[[], Tensor]  # returns a saved tensor when the backward pass needs it
 
 
-def saving_few_activations(offload: bool) -> torch.autograd.graph.saved_tensors_hooks:
+def recompute_activations(offload: bool) -> torch.autograd.graph.saved_tensors_hooks:
     """Return a context in which autograd recomputes cheap activations.
 
     With `offload`, it keeps the others on the CPU.

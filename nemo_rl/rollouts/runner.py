@@ -129,7 +129,7 @@ class EpisodeRunner:
             text = without_markers(text)
         if len(MARKER.sub("", text)) > self.environments.options.max_observation_chars:
             text = self._truncate_observation(text)
-        return observation | {"content": template.defused(text)}
+        return observation | {"content": template.escape_special_tokens(text)}
 
     def _truncate_observation(self, text: str) -> str:
         """Cut an observation as `long_observations` says. Its images and videos are kept, and come first."""

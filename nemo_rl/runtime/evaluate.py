@@ -9,9 +9,9 @@ from nemo_rl.checkpoint.verification import workers_verify_models
 from nemo_rl.config.environment import RewardConfig
 from nemo_rl.config.masking import masked_errors
 from nemo_rl.config.run import RunConfig
-from nemo_rl.data.loading import Loader, Rows, Selection
-from nemo_rl.data.shapes import Shapes
-from nemo_rl.data.sources import VALIDATION_SPLITS
+from nemo_rl.data.loading import LoadedData, Loader, Selection
+from nemo_rl.data.parsing import RowParser
+from nemo_rl.data.splits import VALIDATION_SPLITS
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
 from nemo_rl.distributed.timeouts import Timeouts
@@ -108,7 +108,7 @@ def _open_custom_metrics(config: RunConfig, stack: ExitStack) -> dict[str, Rewar
     return pools
 
 
-def read_rows(config: RunConfig, template: Template) -> Rows[Task]:
+def read_rows(config: RunConfig, template: Template) -> LoadedData[Task]:
     """Return the rows to evaluate on."""
     return _read(config, template).draw(config.eval.max_samples, _seed(config))
 
@@ -117,11 +117,11 @@ def _seed(config: RunConfig) -> int:
     return config.seed if config.eval.seed is None else config.eval.seed
 
 
-def _read(config: RunConfig, template: Template) -> Rows[Task]:
+def _read(config: RunConfig, template: Template) -> LoadedData[Task]:
     """Read `eval.dataset_name`, or else the validation data, or else a held-out split of `data.dataset_name`."""
     data = config.data.model_copy(update={"val_max_samples": None})
     options = config.eval
-    loader = Loader(data, config.data_seed, Shapes.task, template)
+    loader = Loader(data, config.data_seed, RowParser.task, template)
     if options.dataset_name:
         return loader.read(
             Selection(options.dataset_name, "eval.dataset_name", options.dataset_key, "eval.dataset_key", _SPLITS)

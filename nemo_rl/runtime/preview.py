@@ -9,8 +9,8 @@ from nemo_rl.config.run import RunConfig
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.display import histogram, marked_text
 from nemo_rl.data.loading import Loader
+from nemo_rl.data.parsing import RowParser
 from nemo_rl.data.prompts import PromptRenderer
-from nemo_rl.data.shapes import Shapes
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
@@ -80,7 +80,7 @@ def _preview_tasks(config: RunConfig, ranges: Sequence[range], validation: bool)
         if config.algorithm == "eval":
             read = {"Evaluation": ("the evaluation data", read_rows(config, model.template))}
         else:
-            training, held_out = Loader(config.data, config.data_seed, Shapes.task, model.template).load()
+            training, held_out = Loader(config.data, config.data_seed, RowParser.task, model.template).load()
             read = {"Training": ("data.dataset_name", training), "Validation": ("the validation data", held_out)}
         tables = {
             name: renderer.within_limit(environments.prepare(rows.table), key) for name, (key, rows) in read.items()

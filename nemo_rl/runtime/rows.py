@@ -11,7 +11,7 @@ from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.in_memory import read_object
 from nemo_rl.data.loading import Shape, T
-from nemo_rl.data.shapes import DroppedRow, Shapes
+from nemo_rl.data.parsing import DroppedRow, RowParser
 from nemo_rl.data.task import Task
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.plan.model import ModelPlan
@@ -34,7 +34,7 @@ class RowReader:
     def batch(self, rows: Iterable[Mapping[str, Any]], *, pairs: bool) -> Batch:
         """Return the rows as a batch, in which each is a group."""
         key = "run.batch_from_rows"
-        records = self._read(rows, Shapes.pair if pairs else Shapes.demonstration, key)
+        records = self._read(rows, RowParser.pair if pairs else RowParser.demonstration, key)
         examples = Examples(*self.encoder().encode(records, key))
         require_all(len(examples), len(records), key)
         return examples.batch(range(len(examples)))
@@ -48,13 +48,13 @@ class RowReader:
             prompts = [own if isinstance(own, Mapping) else {column: own} for own in prompts]
             if prompts and all(own.keys() == {"role", "content"} for own in prompts):
                 raise UserError(f"{key} takes a list of prompts, and was given one chat. Put it in brackets.")
-        return self._read(prompts, Shapes.task, key)
+        return self._read(prompts, RowParser.task, key)
 
     def _read(self, rows: Iterable[Mapping[str, Any]], shape: Shape[T], key: str) -> DiskList[T]:
         located = list(read_object(rows, key))
         if not located:
             raise UserError(f"{key} was given no rows.")
-        shapes = Shapes(self.options, is_vision_model=bool(self.model.template.processor))
+        shapes = RowParser(self.options, is_vision_model=bool(self.model.template.processor))
         records = []
         for row in shapes.survey(located):
             try:

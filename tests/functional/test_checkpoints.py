@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from nemo_rl import Preempted, RunError, UserError, evaluate, export, train
 from nemo_rl.checkpoint import files, mirror, tensors
 from nemo_rl.checkpoint.archive import Archive
-from nemo_rl.checkpoint.mirror import Mirror
+from nemo_rl.checkpoint.mirror import RemoteStore
 from nemo_rl.distributed.faults import WorkerFault
 from nemo_rl.models.policy.trainer import Trainer
 from tests.support.runs import assert_same_run, untimed, weights_of
@@ -275,19 +275,19 @@ def bucket(tmp_path):
 def test_a_run_goes_on_from_remote_storage_on_another_machine(sft, unbroken, bucket, tmp_path, capsys):
     options, storage = f"checkpoint={{save_dir: '{bucket}', save_freq: 1}}", fsspec.filesystem("memory")
     shutil.rmtree(sft(options, "sft.max_num_steps=3").log_dir)
-    assert Mirror(bucket).written() == [2, 3]
+    assert RemoteStore(bucket).written() == [2, 3]
     name = f"{bucket}/step_3/policy/weights/rank_0.safetensors"
     storage.pipe_file(name, storage.cat_file(name)[:-4] + b"junk")
     result = sft(options, FOUR)
     assert f"{bucket}/step_3 is not a whole checkpoint" in capsys.readouterr().out
     assert untimed(result.metrics) == untimed(unbroken.metrics[3:])
-    assert Mirror(bucket).written() == [3, 4]
+    assert RemoteStore(bucket).written() == [3, 4]
     branch = sft(f"checkpoint.load_path={bucket}/step_3", FOUR, f"logger.log_dir={tmp_path}/branch")
     assert untimed(branch.metrics) == untimed(unbroken.metrics[4:])
     back = sft(options, FOUR, f"checkpoint.resume={bucket}/step_3")
-    assert (untimed(back.metrics), Mirror(bucket).written()) == (untimed(result.metrics), [3, 4])
+    assert (untimed(back.metrics), RemoteStore(bucket).written()) == (untimed(result.metrics), [3, 4])
     sft(options, "checkpoint.resume=never")
-    assert Mirror(bucket).written() == [1, 2]
+    assert RemoteStore(bucket).written() == [1, 2]
     assert len(storage.glob(f"{bucket}/replaced_*/step_4/checkpoint.json")) == 2
 
 
@@ -302,20 +302,20 @@ def test_remote_storage_that_fails_stops_no_training_and_is_caught_up_with(sft, 
     assert "cannot copy step 1" in capsys.readouterr().out
     blockers[1].unlink()
     sft(options)
-    assert Mirror(f"file://{tmp_path}/far").written() == [2]
+    assert RemoteStore(f"file://{tmp_path}/far").written() == [2]
 
 
 def test_the_best_reaches_remote_storage_late_and_comes_back_from_it(sft, tmp_path, monkeypatch):
-    url, upload = f"file://{tmp_path}/far", Mirror.upload
+    url, upload = f"file://{tmp_path}/far", RemoteStore.upload
     options = f"checkpoint={{save_dir: '{url}', save_best: true, best_mode: max, keep_last: 1}}"
 
     def failing_once(*_):
-        monkeypatch.setattr(Mirror, "upload", upload)
+        monkeypatch.setattr(RemoteStore, "upload", upload)
         raise RunError("the store is away")
 
-    monkeypatch.setattr(Mirror, "upload", failing_once)
+    monkeypatch.setattr(RemoteStore, "upload", failing_once)
     shutil.rmtree(sft(options).log_dir)
-    assert Mirror(url).written() == [1, 2]
+    assert RemoteStore(url).written() == [1, 2]
     assert (sft(options, FOUR).best / "checkpoint.json").read_text() == (
         tmp_path / "far/step_1/checkpoint.json"
     ).read_text()
@@ -335,7 +335,7 @@ def test_training_and_saving_go_on_during_an_upload_whose_checkpoint_is_spared(s
     monkeypatch.setattr(MemoryFileSystem, "put_file", slow)
     result = sft(FOUR, f"checkpoint={{save_dir: '{bucket}', save_freq: 1, keep_last: 1}}")
     assert on_disk == {"step_1", "step_4"}
-    assert (kept(result), Mirror(bucket).written()) == (["latest", "step_4"], [4])
+    assert (kept(result), RemoteStore(bucket).written()) == (["latest", "step_4"], [4])
     last_files = {name.partition("/")[0]: name for name in uploaded}
     assert list(last_files.values()) == ["step_1/checkpoint.json", "step_4/checkpoint.json"]
 
@@ -387,7 +387,7 @@ def test_a_schedulers_signal_does_not_cut_the_last_upload_off(sft, bucket, monke
         monkeypatch.setattr(Trainer, "train", asked_to_stop)
     with pytest.raises(Preempted):
         sft(f"checkpoint.save_dir={bucket}", f"sft.max_num_steps={steps}")
-    assert Mirror(bucket).written() == [1]
+    assert RemoteStore(bucket).written() == [1]
 
 
 def test_a_fault_in_the_last_save_starts_the_data_again_with_the_weights(sft, unbroken, monkeypatch):
@@ -403,7 +403,7 @@ def test_a_fault_in_the_last_save_starts_the_data_again_with_the_weights(sft, un
 
 def test_remote_storage_is_refused_while_another_run_lives_and_taken_once_it_has_died(sft, bucket, monkeypatch):
     monkeypatch.setattr(mirror, "BEAT_SECONDS", 0.2)
-    with Mirror(bucket).exclusive(), pytest.raises(UserError, match="another run is using memory://"):
+    with RemoteStore(bucket).exclusive(), pytest.raises(UserError, match="another run is using memory://"):
         sft(f"checkpoint.save_dir={bucket}")
     fsspec.filesystem("memory").pipe_file(f"{bucket}/.lease", b"of a run that was killed")
     assert len(sft(f"checkpoint.save_dir={bucket}").metrics) == 3

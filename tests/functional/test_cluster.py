@@ -12,6 +12,7 @@ import torch
 
 from nemo_rl import RunError, UserError
 from nemo_rl.config.cluster import ClusterConfig
+from nemo_rl.cpu_kernels import vllm_settings
 from nemo_rl.distributed import node_check
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.channels import Broadcast
@@ -20,7 +21,6 @@ from nemo_rl.distributed.network import loopback_interface
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.distributed.slot import Slot, keep_collectives_on_loopback
 from nemo_rl.distributed.virtual_cluster import open_clusters
-from tests.support import vllm_settings
 from tests.support.engines import PROMPTS, assert_plain, engines, generate, publish
 from tests.support.models import load_plain
 from tests.support.share import Share

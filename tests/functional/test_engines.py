@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from nemo_rl import train
+from nemo_rl.cpu_kernels import vllm_settings
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.generation.vllm import settings
-from tests.support import vllm_settings
 from tests.support.engines import PROMPTS, assert_plain, engines, generate, publish
 from tests.support.models import FAMILIES, load_plain, plain_logprobs
 

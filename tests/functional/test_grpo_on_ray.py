@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from nemo_rl import train
-from tests.support import vllm_settings
+from nemo_rl.cpu_kernels import vllm_settings
 from tests.support.runs import read_rows, start_command, toy_overrides, untimed, weights_of
 
 WITH_EVERY_TERM = ["grpo.kl_coeff=0.1", "grpo.entropy_coeff=0.01", "grpo.global_batch_size=6", "grpo.adam_eps=1e-3"]

@@ -18,7 +18,7 @@ import yaml
 import nemo_rl
 from nemo_rl import load_config
 from nemo_rl.config.run import ALGORITHMS
-from tests.support import vllm_settings
+from nemo_rl.cpu_kernels import vllm_settings
 from tests.support.manual import BLOCKS, PAGES, ROOT, Reader, save_guesser
 from tests.support.models import load_plain
 from tests.support.runs import demonstrations, pairs, read_rows, say, write_rows

@@ -26,7 +26,7 @@ from nemo_rl.models.mixing.tree import TreeMixer
 from nemo_rl.models.mixing.varlen import has_flash_kernel
 from nemo_rl.models.policy import vocabulary
 from nemo_rl.models.policy.vocabulary import Vocabulary, VocabularyReduction
-from nemo_rl.models.recompute import saving_few_activations
+from nemo_rl.models.recompute import recompute_activations
 from tests.support import cuda_on_cpu
 from tests.support.engines import CPU, GPU, PROMPTS, SAMPLING, assert_plain, engines, generate, publish
 from tests.support.family_cases import CONFIGS
@@ -85,7 +85,7 @@ def test_attention_over_a_tree_is_one_masked_square(sequences, kind, size, devic
     own = [tensor.detach().to(device, dtype).requires_grad_() for tensor in exact]
     rule = AttentionRule(0.1, Visibility(window, chunk, whole_images), cap, own[3] if has_sinks else None)
     with kernel() as calls:
-        with saving_few_activations(offload=False):
+        with recompute_activations(offload=False):
             actual = TreeMixer(tree, device).attend(0, *own[:3], rule).transpose(1, 2)
         actual.backward(slope.to(actual))
     assert calls is None or len(calls) == (0 if cap or same_image.any() else 1)
@@ -124,7 +124,7 @@ def assert_scan_is_the_recurrence(scanner_class, sequences, delta_rule, device, 
 
     own = [tensor.detach().to(device, dtype).requires_grad_() for tensor in exact]
     scanner = scanner_class(tree, device)
-    with saving_few_activations(offload=False):
+    with recompute_activations(offload=False):
         outputs, states = scanner(Recurrence(*own, delta_rule))
     actual = [outputs[torch.cat(tree.paths)], scanner.levels.of_sequences(states)]
     actual[0].backward(slope.to(actual[0]))

@@ -17,9 +17,9 @@ from nemo_rl import export, load_config, train
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.config.policy import LoraConfig
+from nemo_rl.cpu_kernels import vllm_settings
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.recipe import Recipe
-from tests.support import vllm_settings
 from tests.support.models import load_plain, plain_logprobs
 from tests.support.policies import (
     FULL_LOSS,

@@ -10,11 +10,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from nemo_rl import UserError, export, train
+from nemo_rl.cpu_kernels import vllm_settings
 from nemo_rl.distributed.virtual_cluster import InProcessCluster
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.recipe import Recipe
-from tests.support import vllm_settings
 from tests.support.models import load_plain
 from tests.support.policies import (
     CPU,

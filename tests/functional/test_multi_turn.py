@@ -6,7 +6,7 @@ import pytest
 
 from nemo_rl import RunError, UserError, evaluate, load_config, train
 from nemo_rl.data.loading import Loader
-from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.parsing import RowParser
 from nemo_rl.runtime.plan.sampling import open_environments
 from tests.support.runs import read_rows
 from tests.support.scripted import chat_reply, json_server
@@ -91,7 +91,7 @@ def test_each_example_s_rows_can_be_played(path, monkeypatch):
         monkeypatch.setenv("JUDGE_URL", url)
         config = load_config("grpo", path)
         with open_environments(config) as environments:
-            tasks = environments.prepare(Loader(config.data, 0, Shapes.task).load()[0].table)
+            tasks = environments.prepare(Loader(config.data, 0, RowParser.task).load()[0].table)
     assert len(tasks) >= config.grpo.num_prompts_per_step
 
 

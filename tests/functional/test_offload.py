@@ -9,7 +9,7 @@ from nemo_rl import train
 from nemo_rl.models.generation.worker import EngineWorker
 from nemo_rl.models.policy.cpu_offload import CpuOffload
 from nemo_rl.models.policy.trainer import Trainer
-from nemo_rl.models.recompute import saving_few_activations
+from nemo_rl.models.recompute import recompute_activations
 from tests.support.runs import untimed
 
 
@@ -29,7 +29,7 @@ def test_offloaded_tensors_hold_no_memory_and_their_views_stay_valid():
 def test_offloaded_activations_are_freed_before_the_backward_pass():
     layer, gradients, kept = torch.nn.Linear(4, 4), [], []
     for offload in (False, True):
-        with saving_few_activations(offload):
+        with recompute_activations(offload):
             hidden = layer(torch.ones(2, 4)).tanh()
             loss, storage = layer(hidden).sum(), weakref.ref(hidden.untyped_storage())
         del hidden

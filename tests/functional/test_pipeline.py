@@ -10,7 +10,7 @@ import torch
 
 from nemo_rl import evaluate, train
 from nemo_rl.cli import main
-from tests.support import vllm_settings
+from nemo_rl.cpu_kernels import vllm_settings
 from tests.support.models import load_plain
 from tests.support.runs import read_rows, stage_overrides, untimed, weights_of
 

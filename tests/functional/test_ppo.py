@@ -70,7 +70,9 @@ def test_a_reward_model_scores_with_its_own_tokenizer_and_template(stage, tmp_pa
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     for row in read_rows(result.log_dir / "rollouts/step_2.jsonl"):
         prompt = row["prompt"].removeprefix("<bos><user>").removesuffix("<eos><assistant>")
-        response = Template(tokenizer).defused(row["response"])  # the policy's special tokens are shown as text
+        response = Template(tokenizer).escape_special_tokens(
+            row["response"]
+        )  # the policy's special tokens are shown as text
         chat = tokenizer.apply_chat_template([say("user", prompt), say("assistant", response)], return_tensors="pt")
         assert row["reward"] == pytest.approx(model(**chat).logits.item(), rel=1e-3, abs=1e-6)
     assert "val/accuracy" not in result.metrics[-1]

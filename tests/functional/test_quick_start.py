@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import vllm_settings
+from nemo_rl.cpu_kernels import vllm_settings
 from tests.support.runs import read_rows
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

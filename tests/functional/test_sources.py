@@ -13,13 +13,13 @@ import pytest
 from nemo_rl import UserError, train
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.loading import Loader
-from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.parsing import RowParser
 from tests.support.runs import read_rows, untimed, write_rows
 
 
 def load(name, **options):
     parts = Loader(
-        DataConfig(dataset_name=name if isinstance(name, list) else str(name), **options), 0, Shapes.task
+        DataConfig(dataset_name=name if isinstance(name, list) else str(name), **options), 0, RowParser.task
     ).load()
     return [[task.messages[-1]["content"] for task in rows.table] for rows in parts]
 
@@ -166,7 +166,7 @@ def test_verl_s_and_skyrl_s_parquet_rows(tmp_path):
     for column in ("reward_model", "reward_spec"):
         row = {"data_source": "x", "prompt": [{"role": "user", "content": "q"}], column: {"ground_truth": "7"}}
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
-        (task,) = Loader(DataConfig(dataset_name=str(tmp_path / "a.parquet")), 0, Shapes.task).load()[0].table
+        (task,) = Loader(DataConfig(dataset_name=str(tmp_path / "a.parquet")), 0, RowParser.task).load()[0].table
         assert (task.messages, task.answer) == (row["prompt"], "7")
 
 

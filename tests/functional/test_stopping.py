@@ -9,7 +9,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from nemo_rl import Preempted, RunError, metrics, train
 from nemo_rl.checkpoint import archive
-from nemo_rl.checkpoint.mirror import Mirror
+from nemo_rl.checkpoint.mirror import RemoteStore
 from nemo_rl.cli import main
 from nemo_rl.distributed.faults import Retries
 from nemo_rl.models.generation.builtin.engine import BuiltinEngine
@@ -199,7 +199,7 @@ def test_the_upload_counts_towards_the_time_that_a_stop_needs(job, long_run, mon
         with pytest.raises(Preempted):
             train(config)
         assert job.now < job.end
-    assert Mirror(config.checkpoint.url).written() == [5, 10]
+    assert RemoteStore(config.checkpoint.url).written() == [5, 10]
 
 
 @pytest.mark.parametrize(("save_seconds", "saved"), [(600, ["step_1"]), (1100, [])])

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from nemo_rl.cpu_kernels import vllm_settings
 from nemo_rl.models.generation.interface import Sampling
-from tests.support import vllm_settings
 from tests.support.engines import CPU, GPU, engines, generate, publish
 from tests.support.vision import FAMILIES, chats, load_plain_vlm, our_tokens, plain_vlm_logprobs, template_of
 

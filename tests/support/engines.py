@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.cpu_kernels import vllm_settings
 from nemo_rl.distributed.buckets import Entry, plan_buckets
 from nemo_rl.distributed.channels import Direct
 from nemo_rl.distributed.colocation import Colocation
@@ -24,7 +25,7 @@ from nemo_rl.models.generation.interface import EngineSpec, Sampling
 from nemo_rl.models.generation.worker import EngineWorker
 from nemo_rl.models.huggingface import named_weights
 from nemo_rl.models.recipe import Recipe
-from tests.support import sglang_settings, vllm_settings
+from tests.support import sglang_settings
 from tests.support.models import EOS, plain_logprobs, tiny_tokenizer
 from tests.support.policies import MEGATRON_ON_CPU
 from tests.support.workers import OpenPolicyWorker

@@ -37,7 +37,7 @@ TEMPERATURE = 0.7
 FULL_LOSS = PolicyGradientLoss.from_config(GRPOConfig(kl_coeff=0.3, entropy_coeff=0.1))
 PLAIN_LOSS = PolicyGradientLoss.from_config(GRPOConfig())
 KEEPS_GRADIENT = OptimizerSpec(betas=(0.0, 0.999))  # its first moment is the last gradient
-MEGATRON_ON_CPU = "tests.support.megatron_on_cpu"
+MEGATRON_ON_CPU = "nemo_rl.cpu_kernels.megatron"
 
 
 class Site(NamedTuple):

@@ -11,8 +11,9 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from nemo_rl.cpu_kernels import vllm_settings
 from nemo_rl.models.generation.sglang.server import free_port
-from tests.support import sglang_settings, vllm_settings
+from tests.support import sglang_settings
 
 KEYS = {"SGLANG_API_KEY": "user-s3cret", "SGLANG_ADMIN_API_KEY": "admin-s3cret", "VLLM_API_KEY": "vllm-s3cret"}
 AS_DOCUMENTED = {

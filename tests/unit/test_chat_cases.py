@@ -12,7 +12,7 @@ from nemo_rl.data.chat.turns import write_turn
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.loading import Loader
 from nemo_rl.data.messages import to_messages
-from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.parsing import RowParser
 from nemo_rl.data.template import Template
 from tests.support.chats import (
     CASES,
@@ -38,7 +38,7 @@ def case(name):
 
 def trained(template, file):
     """Each row's sequences, with what is trained in ⟦ ⟧, or the row's remarks if it is dropped."""
-    examples = Loader(DataConfig(dataset_name=str(file)), 0, Shapes.demonstration).load()[0].table
+    examples = Loader(DataConfig(dataset_name=str(file)), 0, RowParser.demonstration).load()[0].table
     results = [
         encoded(template, chat.messages, tools=chat.tools) for example in examples for chat in example.alternatives
     ]
@@ -299,7 +299,7 @@ def test_a_huge_row_never_reaches_the_tokenizer_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(
         template, "encode", lambda texts: sizes.append(sum(map(len, texts))) or Template.encode(template, texts)
     )
-    examples = Loader(config, 0, Shapes.demonstration).load()[0].table
+    examples = Loader(config, 0, RowParser.demonstration).load()[0].table
     (sequence,) = Encoder(template, config, 256, "all").encode(examples, "k")[1][0]
     assert len(sequence.tokens) == 256 and max(sizes) < 25_000
 

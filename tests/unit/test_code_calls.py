@@ -7,7 +7,7 @@ import pytest
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.loading import Loader
-from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.parsing import RowParser
 from nemo_rl.environments.standard.code import Code
 
 
@@ -29,7 +29,7 @@ from nemo_rl.environments.standard.code import Code
 def test_the_prompt_names_the_function_and_not_its_result(tmp_path, row, calls):
     path = tmp_path / "rows.jsonl"
     path.write_text(json.dumps({"text": "Write a function that doubles a number."} | row))
-    (task,) = Loader(DataConfig(dataset_name=str(path)), 0, Shapes.task).load()[0].table
+    (task,) = Loader(DataConfig(dataset_name=str(path)), 0, RowParser.task).load()[0].table
     services = SimpleNamespace(sandbox=None, options=SimpleNamespace(code=None))
     prompt = Code(services).prepare(task).question
     assert prompt.startswith(row.get("prompt", "Write a function that doubles"))

@@ -8,10 +8,10 @@ import pyarrow.parquet
 import pytest
 
 from nemo_rl.data.columns import find_answer, lookup
-from nemo_rl.data.files import Row, read_file
+from nemo_rl.data.files import RawRow, read_file
+from nemo_rl.data.parsing import find_messages
 from nemo_rl.data.readers import arrow_rows, limits
 from nemo_rl.data.readers.limits import MAX_DEPTH
-from nemo_rl.data.shapes import find_messages
 from nemo_rl.errors import UserError
 
 # Arrow would merge the tools' keys, refuse the mixed answers, round the id and parse the date.
@@ -31,7 +31,7 @@ def read(tmp_path, name, content):
 
 
 def row(values):
-    return Row(values, "a.jsonl, line 3")
+    return RawRow(values, "a.jsonl, line 3")
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.JSONL", "a.ndjson", "a.json"])

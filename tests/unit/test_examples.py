@@ -10,7 +10,7 @@ from nemo_rl import UserError
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.loading import Loader
-from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.parsing import RowParser
 from nemo_rl.data.template import Template
 from tests.support.chats import byte_tokenizer
 from tests.support.models import TEMPLATE, tiny_tokenizer
@@ -27,7 +27,7 @@ FORGETS = TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.last else m.
 def marked(tmp_path):
     """A function from rows to their sequences as text, with what is trained in brackets."""
 
-    def encode(*rows, shape=Shapes.demonstration, target="all", tokenizer=None, limit=10**4, **options):
+    def encode(*rows, shape=RowParser.demonstration, target="all", tokenizer=None, limit=10**4, **options):
         tokenizer = tokenizer or tiny_tokenizer()
         config = DataConfig(dataset_name=str(write_rows(tmp_path / "a.jsonl", rows)), **options)
         table = Encoder(Template(tokenizer), config, limit, target).encode(
@@ -83,12 +83,12 @@ def test_a_demonstration_in_any_shape(marked, row, expected):
     ],
 )
 def test_a_pair_in_any_shape(marked, row):
-    assert marked(row, shape=Shapes.pair) == [ONE_TURN, ONE_TURN.replace("x", "y")]
+    assert marked(row, shape=RowParser.pair) == [ONE_TURN, ONE_TURN.replace("x", "y")]
 
 
 def test_what_a_pair_shares_is_not_trained(marked):
-    assert marked({"chosen": [Q, A, Q, B], "rejected": [Q, A, Q, A]}, shape=Shapes.pair)[0] == LAST_TURN
-    assert marked({"chosen": "it is so", "rejected": "it is sad"}, shape=Shapes.pair) == [
+    assert marked({"chosen": [Q, A, Q, B], "rejected": [Q, A, Q, A]}, shape=RowParser.pair)[0] == LAST_TURN
+    assert marked({"chosen": "it is so", "rejected": "it is sad"}, shape=RowParser.pair) == [
         "<bos>it is[ so<eos>]",
         "<bos>it is[ sad<eos>]",
     ]
@@ -97,7 +97,9 @@ def test_what_a_pair_shares_is_not_trained(marked):
 def test_named_columns_and_options(marked):
     assert marked({"a": "q", "b": {"c": "x"}, "output": "no"}, prompt_key="a", response_key="b.c") == [ONE_TURN]
     assert (
-        marked({"p": "q", "w": "x", "l": "y"}, shape=Shapes.pair, prompt_key="p", chosen_key="w", rejected_key="l")[0]
+        marked({"p": "q", "w": "x", "l": "y"}, shape=RowParser.pair, prompt_key="p", chosen_key="w", rejected_key="l")[
+            0
+        ]
         == ONE_TURN
     )
     assert marked({"body": "so", "prompt": "q"}, text_key="body", tokenization={"add_special_tokens": False}) == [
@@ -128,8 +130,8 @@ def test_reasoning_is_trained_although_the_template_hides_it(marked):
 def test_every_algorithm_holds_out_the_same_rows_and_a_task_s_answer_is_its_own_reply(tmp_path):
     rows = [{"prompt": f"q{i}", "messages": [say("user", f"q{i}"), A, Q, B]} for i in range(40)]
     config = DataConfig(dataset_name=str(write_rows(tmp_path / "a.jsonl", rows)), val_fraction=0.2)
-    examples = Loader(config, 0, Shapes.demonstration).load()[1].table
-    tasks = Loader(config.model_copy(update={"system_prompt": "s"}), 0, Shapes.task).load()[1].table
+    examples = Loader(config, 0, RowParser.demonstration).load()[1].table
+    tasks = Loader(config.model_copy(update={"system_prompt": "s"}), 0, RowParser.task).load()[1].table
     assert [example.location for example in examples] == [task.location for task in tasks]
     assert [task.answer for task in tasks] == ["x"] * 8
 
@@ -159,7 +161,7 @@ def test_long_rows_are_cut_or_dropped_and_counted(marked, caplog):
     assert marked(*rows, dataset_cfg={"filter": {"max_length": 7}}) == [ONE_TURN]
     assert len(marked(*rows, dataset_cfg={"filter": {"min_length": 8}})) == 2
     with pytest.raises(UserError, match="chosen and rejected are the same once truncated"):
-        marked({"prompt": "q", "chosen": "0001", "rejected": "0002"}, shape=Shapes.pair, limit=8)
+        marked({"prompt": "q", "chosen": "0001", "rejected": "0002"}, shape=RowParser.pair, limit=8)
 
 
 TOOL = {
@@ -220,7 +222,7 @@ def test_public_files_work_unedited(public_data, name, shapes):
     config, text = DataConfig(dataset_name=str(public_data / name)), (public_data / name).read_text()
     count = len(json.loads(text) if name.endswith(".json") else text.strip().split("\n"))
     for shape in shapes.split():
-        table = Loader(config, 0, getattr(Shapes, shape)).load()[0].table
+        table = Loader(config, 0, getattr(RowParser, shape)).load()[0].table
         if shape == "task":
             assert sum(task.answer is not None for task in table) == count
         else:

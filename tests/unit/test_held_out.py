@@ -6,7 +6,7 @@ import pytest
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.loading import Loader
-from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.parsing import RowParser
 from nemo_rl.errors import UserError
 
 
@@ -32,7 +32,7 @@ def split(tmp_path):
         (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
         return str(tmp_path / name)
 
-    def split(rows, shape=Shapes.demonstration, validation=None, seed=0):
+    def split(rows, shape=RowParser.demonstration, validation=None, seed=0):
         options = {"val_dataset_name": write("b.jsonl", validation)} if validation else {"val_fraction": 0.2}
         parts = Loader(DataConfig(dataset_name=write("a.jsonl", rows), **options), seed, shape).load()
         return [[record.row["id"] for record in part.table] for part in parts]
@@ -40,7 +40,7 @@ def split(tmp_path):
     return split
 
 
-@pytest.mark.parametrize("shape", [Shapes.demonstration, Shapes.task])
+@pytest.mark.parametrize("shape", [RowParser.demonstration, RowParser.task])
 @pytest.mark.parametrize("opening", [[], [{"role": "system", "content": "Be brief."}], exchanges("shot 1", "shot 2")])
 def test_a_conversation_saved_turn_by_turn_stays_together(split, opening, shape, caplog):
     train, held = split(turn_by_turn(opening), shape)
@@ -63,7 +63,7 @@ def test_pairs_cut_from_the_branches_of_one_conversation_stay_together(split):
         for number in range(20)
         for branch in range(3)
     ]
-    train, held = split(rows, Shapes.pair)
+    train, held = split(rows, RowParser.pair)
     assert len(held) == 12
     assert not set(train) & set(held)
 
@@ -90,7 +90,7 @@ def test_a_validation_file_that_shares_conversations_is_reported(split, caplog):
     assert "2 of 32 validation rows share a conversation with training rows" in warning
 
 
-@pytest.mark.parametrize("shape", [Shapes.demonstration, Shapes.task])
+@pytest.mark.parametrize("shape", [RowParser.demonstration, RowParser.task])
 def test_rows_with_only_the_last_turns_of_a_conversation_stay_together(split, shape):
     system = {"role": "system", "content": "Be brief."}
     rows = [

@@ -13,7 +13,7 @@ from nemo_rl import UserError
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.loading import Loader
 from nemo_rl.data.media import markers_in, payload, without_markers
-from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.parsing import RowParser
 from tests.support.runs import write_rows
 from tests.support.scripted import call, observations, theatre
 from tests.support.vision import picture, template_of
@@ -39,7 +39,7 @@ def read(tiny_vlm, tmp_path):
         path = write_rows(tmp_path / "rows.jsonl", [row]) if isinstance(row, dict) else row
         config = DataConfig(dataset_name=str(path), **options)
         return (
-            Loader(config, 0, Shapes.task, template_of(tiny_vlm("qwen2_5_vl")))
+            Loader(config, 0, RowParser.task, template_of(tiny_vlm("qwen2_5_vl")))
             .load()[0]
             .table[0]
             .messages[-1]["content"]

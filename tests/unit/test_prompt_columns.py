@@ -6,7 +6,7 @@ import pytest
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.loading import Loader
-from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.parsing import RowParser
 from nemo_rl.errors import UserError
 
 ROCK = "Which is a rock?"
@@ -20,7 +20,7 @@ def say(role, content):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(*rows, shape=Shapes.task, **options):
+    def read(*rows, shape=RowParser.task, **options):
         path = tmp_path / "rows.jsonl"
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return list(Loader(DataConfig(dataset_name=str(path), **options), 0, shape).load()[0].table)
@@ -77,11 +77,11 @@ def test_every_algorithm_gets_the_whole_prompt(read, row, prompt, answer):
     (task,) = read(row)
     assert (texts(task), task.answer, task.row) == (prompt, answer, row)
 
-    (chat,) = read(row, shape=Shapes.demonstration)[0].alternatives
+    (chat,) = read(row, shape=RowParser.demonstration)[0].alternatives
     assert texts(chat) == [*prompt, str(answer)]
     assert chat.turns == [len(prompt)]
 
-    chosen, rejected = read(row | {"chosen": "x", "rejected": "y"}, shape=Shapes.pair)[0].alternatives
+    chosen, rejected = read(row | {"chosen": "x", "rejected": "y"}, shape=RowParser.pair)[0].alternatives
     assert (texts(chosen), texts(rejected)) == ([*prompt, "x"], [*prompt, "y"])
 
 
@@ -117,7 +117,7 @@ def test_choices_in_any_form(read, columns):
     row = {"question": ROCK} | columns
     (task,) = read(row)
     assert (texts(task), task.answer) == ([LISTED], "B")
-    assert texts(read(row, shape=Shapes.demonstration)[0].alternatives[0]) == [LISTED, "B"]
+    assert texts(read(row, shape=RowParser.demonstration)[0].alternatives[0]) == [LISTED, "B"]
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_a_few_validation_rows_are_counted_as_the_training_rows_are(tmp_path, ca
     for name, rows in (("a.jsonl", numbered(["x", "y"], 2)), ("b.jsonl", numbered(["u", "v"], 1))):
         (tmp_path / name).write_text(json.dumps(rows[0]))
     config = DataConfig(dataset_name=str(tmp_path / "a.jsonl"), val_dataset_name=str(tmp_path / "b.jsonl"))
-    assert [rows.table[0].answer for rows in Loader(config, 0, Shapes.task).load()] == ["B", "A"]
+    assert [rows.table[0].answer for rows in Loader(config, 0, RowParser.task).load()] == ["B", "A"]
     (warning,) = caplog.messages
     assert "b.jsonl" in warning and "data.choice_answer" in warning
 
@@ -230,7 +230,7 @@ def test_mistakes_in_a_template_are_named(read):
     row = {"question": "Why?", "context": "Hills.", "answer": "Rain"}
     with pytest.raises(UserError, match=r"line 1: data.prompt_template names \{contxt\}.*'context'"):
         read(row, prompt_template="{contxt} {prompt}")
-    for shape in (Shapes.task, Shapes.demonstration):
+    for shape in (RowParser.task, RowParser.demonstration):
         with pytest.raises(UserError, match=r"would show the model.*write \{\{answer\}\}"):
             read(row, shape=shape, prompt_template="{prompt} End with 'Answer: {answer}'.")
     assert texts(read(row, prompt_template="Say {answer}.", answer_key="answer")[0]) == ["Hills.\n\nSay Rain."]
@@ -240,7 +240,7 @@ def test_unused_text_columns_are_listed(read, caplog):
     row = {"id": "a1", "year": "1999", "question": "Why?", "problem": "Why?", "context": "c", "answer": "x"}
     rows = [row | {"hint": "Look up."}, row | {"notes": ["Wet."], "system": "s"}]
     read(*rows)
-    read(*rows, shape=Shapes.demonstration, prompt_template="{prompt}!")
+    read(*rows, shape=RowParser.demonstration, prompt_template="{prompt}!")
     of_tasks, of_examples = caplog.messages
     assert "a reward or an environment can read them: hint, notes. data.prompt_template" in of_tasks
     assert "are not used: hint, notes." in of_examples
@@ -261,7 +261,7 @@ WANTED = {"prompt": "2+2?", "completion": "4", "label": True, "mark": 1}
     ],
 )
 def test_a_reply_marked_as_bad_is_neither_trained_nor_paid(read, caplog, row, options):
-    (example,) = read(row, WANTED, shape=Shapes.demonstration, **options)
+    (example,) = read(row, WANTED, shape=RowParser.demonstration, **options)
     assert texts(example.alternatives[0]) == ["2+2?", "4"]
     assert "Dropped 1 of 2 rows because the column" in caplog.text
     assert [task.answer for task in read(row, WANTED, **options)] == [None, "4"]
@@ -270,7 +270,7 @@ def test_a_reply_marked_as_bad_is_neither_trained_nor_paid(read, caplog, row, op
 def test_a_label_may_be_a_class_or_an_answer(read):
     def replies(*pairs, **options):
         rows = [{"prompt": f"q{i}", "response": reply, "label": label} for i, (reply, label) in enumerate(pairs)]
-        return [texts(example.alternatives[0])[-1] for example in read(*rows, shape=Shapes.demonstration, **options)]
+        return [texts(example.alternatives[0])[-1] for example in read(*rows, shape=RowParser.demonstration, **options)]
 
     assert replies(("no", 0), ("yes", 1), ("no", 0)) == ["no", "yes", "no"]
     assert replies(("a", 0), ("b", 1), ("c", 2)) == ["a", "b", "c"]
@@ -324,7 +324,7 @@ def test_a_history_may_hold_an_object_for_each_exchange(read, history):
 def test_indices_in_a_list_or_a_mask_become_letters(read, columns, answer):
     row = {"question": ROCK, "choices": [*CHOICES, "slate"], **columns}
     assert read(row)[0].answer == answer
-    assert texts(read(row, shape=Shapes.demonstration)[0].alternatives[0])[-1] == answer
+    assert texts(read(row, shape=RowParser.demonstration)[0].alternatives[0])[-1] == answer
 
 
 def test_a_label_of_minus_one_beside_choices_is_no_answer(read):
@@ -348,9 +348,9 @@ def test_other_labels_of_a_bad_reply(read, bad, good):
     options = {}
     if bad != "rejected":  # the others may be classes
         with pytest.raises(UserError, match="may mark a reply"):
-            read(*rows, shape=Shapes.demonstration)
+            read(*rows, shape=RowParser.demonstration)
         options = {"label_key": "label"}
-    assert [texts(row.alternatives[0]) for row in read(*rows, shape=Shapes.demonstration, **options)] == [["q", "4"]]
+    assert [texts(row.alternatives[0]) for row in read(*rows, shape=RowParser.demonstration, **options)] == [["q", "4"]]
 
 
 def test_a_phrase_in_a_templates_braces_is_text_unless_it_is_nearly_a_column(read):

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import pytest
 
 from nemo_rl import RunError, UserError, http_client, load_config
-from nemo_rl.models.generation.remote.http import Http, ServerError
+from nemo_rl.models.generation.remote.http import ServerClient, ServerError
 from nemo_rl.proxy import proxy_for
 from nemo_rl.remote import fetch_file
 from tests.support.scripted import chat_reply, json_server, task, theatre
@@ -123,7 +123,7 @@ def test_an_engine_server_is_reached_without_the_proxy(monkeypatch):
     with json_server(lambda *_: "proxy") as proxy, json_server(lambda *_: "engine") as url:
         monkeypatch.setenv("http_proxy", proxy)
         monkeypatch.setenv("no_proxy", "")
-        assert Http("vLLM", url, None).command("/pause") == '"engine"'
+        assert ServerClient("vLLM", url, None).command("/pause") == '"engine"'
 
 
 def test_an_engine_s_error_hides_both_keys_when_one_contains_the_other():
@@ -131,7 +131,7 @@ def test_an_engine_s_error_hides_both_keys_when_one_contains_the_other():
         return 403, {}, headers["Authorization"] + ", not s3cret"
 
     with json_server(refuse) as url, pytest.raises(ServerError) as caught:
-        Http("SGLang", url, "s3cret", admin_key="s3cret-admin").command("/pause")
+        ServerClient("SGLang", url, "s3cret", admin_key="s3cret-admin").command("/pause")
     assert str(caught.value).endswith('/pause with 403: "Bearer <hidden>, not <hidden>"')
     assert caught.value.status == 403
 
@@ -156,7 +156,7 @@ def test_an_engine_s_events_are_read_up_to_one_that_fails(last_event, message, s
 
     with HTTPServer(("127.0.0.1", 0), Stream) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
-        engine = Http("vLLM", f"http://127.0.0.1:{server.server_port}", "s3cret")
+        engine = ServerClient("vLLM", f"http://127.0.0.1:{server.server_port}", "s3cret")
         with pytest.raises(ServerError, match=message) as caught:
             engine.wait(read(engine))
     assert events == [{"text": long_text}]

@@ -11,7 +11,7 @@ import pytest
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.loading import Loader
-from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.parsing import RowParser
 from nemo_rl.errors import UserError
 
 
@@ -29,7 +29,7 @@ def write(name, *rows):
 
 def load_rows(name, seed=0, **options):
     config = DataConfig(dataset_name=name, **options)
-    return Loader(config, seed if config.dataset_cfg.seed is None else config.dataset_cfg.seed, Shapes.task).load()
+    return Loader(config, seed if config.dataset_cfg.seed is None else config.dataset_cfg.seed, RowParser.task).load()
 
 
 def load(name, seed=0, **options):
@@ -170,12 +170,12 @@ LOAD_EACH = """
 import json, sys
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.loading import Loader
-from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.parsing import RowParser
 from nemo_rl.errors import UserError
 
 for options in json.loads(sys.argv[1]):
     try:
-        loaded = Loader(DataConfig(**options), 0, Shapes.task).load()
+        loaded = Loader(DataConfig(**options), 0, RowParser.task).load()
         result = [[task.row["question"] for task in rows.table] for rows in loaded]
     except UserError as error:
         result = str(error)

@@ -38,10 +38,10 @@ def _scored_fields(reply: Message) -> Message:
 def _defused(value: Any, template: Template) -> Any:
     """Apply `Template.defused` to every string in a value, however deeply it is nested."""
     if isinstance(value, dict):
-        return {template.defused(key): _defused(item, template) for key, item in value.items()}
+        return {template.escape_special_tokens(key): _defused(item, template) for key, item in value.items()}
     if isinstance(value, list):
         return [_defused(item, template) for item in value]
-    return template.defused(value) if isinstance(value, str) else value
+    return template.escape_special_tokens(value) if isinstance(value, str) else value
 
 
 def _as_plain_text(turns: list[Message]) -> list[Message]:

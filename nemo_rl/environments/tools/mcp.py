@@ -13,7 +13,7 @@ from nemo_rl.config.data import MediaConfig
 from nemo_rl.config.tools import McpServerConfig
 from nemo_rl.data.media_files import MediaReader
 from nemo_rl.data.task import Task
-from nemo_rl.environments.remote import Server, Transient
+from nemo_rl.environments.remote import Retrier, RetryableError
 from nemo_rl.environments.services import Services
 from nemo_rl.environments.tools.tool import Json, Tool, ToolError
 from nemo_rl.errors import UserError
@@ -39,7 +39,7 @@ def from_mcp(options: McpServerConfig, services: Services, key: str) -> list[Too
         import mcp
     except ImportError:
         raise UserError(f"{key}: an MCP server needs its client. {how_to_install('mcp')}") from None
-    connection = _Connection(mcp, options, Server(key, services.options.remote))
+    connection = _Connection(mcp, options, Retrier(key, services.options.remote))
 
     async def run(name: str, arguments: Json, task: Task) -> str:
         result = await services.background.wait_for(connection.ask(lambda client: client.call_tool(name, arguments)))
@@ -72,7 +72,7 @@ async def _list_tools(client: Any) -> list[Any]:
 class _Connection:
     """The connection to one MCP server. It is opened by the first request, and again after it is lost."""
 
-    def __init__(self, mcp: Any, options: McpServerConfig, server: Server) -> None:
+    def __init__(self, mcp: Any, options: McpServerConfig, server: Retrier) -> None:
         self._mcp = mcp
         self._options = options
         self._server = server
@@ -92,7 +92,7 @@ class _Connection:
         holder = self._holder
         client = await asyncio.shield(self._client)
         if isinstance(client, BaseException):
-            raise Transient(f"the connection failed ({self._cause(client)})")
+            raise RetryableError(f"the connection failed ({self._cause(client)})")
         try:
             return await request(client)
         except exceptions.MCPError as error:
@@ -102,9 +102,9 @@ class _Connection:
             if is_lost and holder is self._holder and not holder.cancelling():
                 holder.cancel()
                 self._client = None
-            raise Transient(f"the server answered {error.message!r:.200}") from None
+            raise RetryableError(f"the server answered {error.message!r:.200}") from None
         except RuntimeError as error:  # such as a result that breaks the tool's own schema
-            raise Transient(repr(error)[:200]) from None
+            raise RetryableError(repr(error)[:200]) from None
 
     async def _hold(self, ready: asyncio.Future[Any]) -> None:
         """Keep the client open until this task is cancelled. The task that entered its context must also leave it."""
@@ -139,12 +139,12 @@ class _Connection:
                 request.headers.update(options.headers)
                 response = yield request
                 if response.status_code >= 400:
-                    server.hold_off(response.headers.get("Retry-After"))
+                    server.obey_retry_after(response.headers.get("Retry-After"))
 
         url = str(options.url)
         transport = httpx2.AsyncHTTPTransport(proxy=proxy_for(url))  # the client's own choice would proxy loopback
         async with (
-            httpx2.AsyncClient(auth=Headers(), transport=transport, timeout=None) as http,  # `Server` times each call
+            httpx2.AsyncClient(auth=Headers(), transport=transport, timeout=None) as http,  # `Retrier` times each call
             streamable_http_client(url, http_client=http) as streams,
         ):
             yield streams

@@ -16,7 +16,7 @@ from nemo_rl.environments.tools.standard import Interpreter, calculator
 from nemo_rl.environments.tools.tool import Tool, from_function
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import PACKAGE, UserCode
-from nemo_rl.user_options import parameters, takes_any, validated
+from nemo_rl.user_options import has_var_kwargs, parameters, validated
 
 
 def open_tools(name: str | FunctionToolConfig, services: Services, key: str) -> list[Tool]:
@@ -80,7 +80,7 @@ def _from_entry(entry: FunctionToolConfig, services: Services, key: str) -> Tool
 
     if entry.json_schema:
         declared = entry.json_schema.get("properties", {}).keys()
-        not_taken = set() if takes_any(function) else declared - tool.parameters["properties"].keys()
+        not_taken = set() if has_var_kwargs(function) else declared - tool.parameters["properties"].keys()
         not_declared = set(tool.parameters.get("required", ())) - declared
         if mismatched := [*not_taken, *not_declared]:
             raise UserError(f"{key}.parameters: `{mismatched[0]}` is in only one of this and {code}")

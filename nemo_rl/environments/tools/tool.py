@@ -16,7 +16,7 @@ from nemo_rl.data.task import Task
 from nemo_rl.environments.clock import Clock, OutOfTime
 from nemo_rl.environments.services import Services
 from nemo_rl.errors import RunError, ServiceError, UserError
-from nemo_rl.user_options import bound_keywords, parameters, takes_any, underlying
+from nemo_rl.user_options import bound_keywords, has_var_kwargs, parameters, underlying
 
 Json = dict[str, Any]
 
@@ -126,7 +126,7 @@ def _describe(
         note = {"description": notes[name]} if name in notes else {}
         # Under an alias, because pydantic keeps names such as `schema` and `json` for itself.
         fields[f"field_{name}"] = types.get(name, Any), Field(default, alias=name, **note)
-    settings = ConfigDict(extra="allow" if takes_any(function) else "forbid", coerce_numbers_to_str=True)
+    settings = ConfigDict(extra="allow" if has_var_kwargs(function) else "forbid", coerce_numbers_to_str=True)
     model = create_model(function.__name__, __config__=settings, **fields)
     schema = model.model_json_schema(schema_generator=_Untitled)
     schema = {key: value for key, value in schema.items() if key not in ("title", "additionalProperties")}

@@ -40,7 +40,7 @@ from nemo_rl.models.policy.interface import (
 from nemo_rl.models.policy.optimizer import Optimizer
 from nemo_rl.models.policy.row import Row
 from nemo_rl.models.precision import compute_dtype
-from nemo_rl.models.recompute import saving_few_activations
+from nemo_rl.models.recompute import recompute_activations
 from nemo_rl.models.sizes import ModelSizes
 from nemo_rl.models.weights import frozen_ranks, initial_weights
 from nemo_rl.seeds import derive_seed
@@ -273,7 +273,7 @@ class Trainer:
         # Ranks that hold the same activations need the same dropout mask, and so the same seed.
         copies = self._spec.layout.sizes.tensor // backend.make_row.multiple
         seed = derive_seed(self._spec.recipe.seed, "dropout", self._optimizer.updates, self._slot.rank // copies)
-        with lora_dropout_on(backend.model, device, seed), saving_few_activations(bool(self._spec.offload.activations)):
+        with lora_dropout_on(backend.model, device, seed), recompute_activations(bool(self._spec.offload.activations)):
             rows = self._rows(micro_batches, loss.needs)
             backend.accumulate(rows, len(micro_batches), objective, self._optimizer.loss_scale)
         return {name: float(total) for name, total in sums.items()}

@@ -311,7 +311,7 @@ class Supervisor:
         self._verifier = Verifier()  # what was damaged is out of the way, and its name will be used again
         if self._archive.mirror and not self._has_begun:
             self._archive.mirror.set_aside(after=kept)
-        self._archive.point_at(done if continues else None, self._best.step)
+        self._archive.update_links(done if continues else None, self._best.step)
         if self.settings.checkpoint.export_freq:
             exports = CheckpointStore(self.settings.export_dir).steps()
             set_aside([path for path in exports if step_of(path) > kept], self.settings.export_dir)

@@ -16,7 +16,7 @@ from nemo_rl.checkpoint.store import MANIFEST, CheckpointStore, read_manifest
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.slurm_job import is_requeued
 from nemo_rl.errors import UserError
-from nemo_rl.models.copies import ModelCopies, Start, hash_of
+from nemo_rl.models.copies import InitialModel, ModelCopies, hash_of
 from nemo_rl.models.hub import pinned_commits, pinning
 from nemo_rl.models.names import relocated
 from nemo_rl.models.recipe import Recipe
@@ -46,17 +46,17 @@ def first_models(config: RunConfig, *, only_looking: bool = False) -> Iterator[N
         yield
 
 
-def _starts(folder: Path, state: dict[str, Any]) -> dict[str, Start]:
+def _starts(folder: Path, state: dict[str, Any]) -> dict[str, InitialModel]:
     """Return the local models that a checkpoint's run began with, by their keys."""
     if "models" in state:
-        starts = {key: Start(**saved) for key, saved in state["models"].items()}
+        starts = {key: InitialModel(**saved) for key, saved in state["models"].items()}
         return {key: start._replace(name=relocated(start.name, folder / "policy")) for key, start in starts.items()}
     with suppress(OSError, KeyError):  # format 2 names only the policy's
         description = state["description"]
         name = Recipe.load(folder / "policy").name
         if name.startswith("/"):
             given = hash_of(description["policy.model_name"])
-            return {"policy.model_name": Start(given, name, description["the initial model"])}
+            return {"policy.model_name": InitialModel(given, name, description["the initial model"])}
     return {}
 
 

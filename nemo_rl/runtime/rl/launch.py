@@ -8,7 +8,7 @@ from dataclasses import replace
 from nemo_rl.algorithms.objective import RLObjective
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.loading import Loader
-from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.parsing import RowParser
 from nemo_rl.distributed.timeouts import Timeouts
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.origin import identity
@@ -50,7 +50,7 @@ class RLLaunch:
         sampling = plan_sampling(config, model, environments)
         val_sampling = _validation_sampling(config, sampling.sampling, model.max_seq_len)
 
-        rows, val_rows = Loader(config.data, config.data_seed, Shapes.task, model.template).load()
+        rows, val_rows = Loader(config.data, config.data_seed, RowParser.task, model.template).load()
         tasks = sampling.playable(rows.table, "data.dataset_name")
         val_tasks = sampling.playable(val_rows.table, "the validation data")
         val_tasks = val_tasks.select(validation_rows(config, len(val_tasks), options.num_prompts_per_step))

@@ -14,7 +14,7 @@ from torch import Tensor
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.display import marked_text
-from nemo_rl.data.encoding import Marked
+from nemo_rl.data.encoding import TokenSequence
 from nemo_rl.data.task import Example
 from nemo_rl.data.template import Template
 from nemo_rl.tracking.text import abridged
@@ -25,7 +25,7 @@ class Examples:
     """The rows of SFT, DPO or a reward model, with their tokens. A row may give several samples."""
 
     records: DiskList[Example]
-    sequences: DiskList[list[Marked]]
+    sequences: DiskList[list[TokenSequence]]
     reference: dict[int, Tensor] = field(default_factory=dict)  # each row's log-probs, at its trained tokens
 
     def __len__(self) -> int:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from nemo_rl.algorithms.objective import SupervisedObjective
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.loading import Loader
-from nemo_rl.data.shapes import Shapes
+from nemo_rl.data.parsing import RowParser
 from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.timeouts import Timeouts
 from nemo_rl.distributed.virtual_cluster import open_clusters
@@ -106,7 +106,7 @@ def prepare_examples(
     limit = config.data.tokenization.max_length
     if limit and limit > model.max_seq_len:
         raise UserError(f"data.tokenization.max_length ({limit}) is above policy.max_seq_len ({model.max_seq_len})")
-    shape = Shapes.pair if objective.reads_pairs else Shapes.demonstration
+    shape = RowParser.pair if objective.reads_pairs else RowParser.demonstration
     rows, val_rows = Loader(config.data, config.data_seed, shape, model.template).load()
     encoder = RowReader(config.data, model, objective.target).encoder()
     examples = Examples(*encoder.encode(rows.table, "data.dataset_name"))

@@ -27,7 +27,7 @@ class ServerError(RunError):
         self.status = status  # the HTTP status, or None if there was no answer
 
 
-class Http:
+class ServerClient:
     """A client for one vLLM or SGLang server. It never uses a proxy, so keys and weights go only to this address.
 
     Args:

@@ -7,12 +7,12 @@ import torch
 
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import EngineSpec
-from nemo_rl.models.generation.remote.http import Http, ServerError
+from nemo_rl.models.generation.remote.http import ServerClient, ServerError
 from nemo_rl.models.generation.remote.settings import KEY_VARIABLES
 
 
 @contextmanager
-def probing(spec: EngineSpec, http: Http, how_to_start: str) -> Iterator[None]:
+def probing(spec: EngineSpec, http: ServerClient, how_to_start: str) -> Iterator[None]:
     """Turn errors in the block into a `UserError` about this server.
 
     A `UserError` in the block should continue a sentence whose subject is the server, as in "needs --some-flag".

@@ -11,7 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.remote import sglang_tensors
-from nemo_rl.models.generation.remote.http import Http, ServerError
+from nemo_rl.models.generation.remote.http import ServerClient, ServerError
 from nemo_rl.models.generation.remote.probing import check_length, dtype_named, probing
 from nemo_rl.models.generation.remote.sglang_requests import Sampler
 from nemo_rl.models.generation.remote.streams import Streams
@@ -45,7 +45,9 @@ class Weights:
 class SglangClient(Streams):
     """An `Engine` that samples from an SGLang server, and updates its weights over HTTP."""
 
-    def __init__(self, spec: EngineSpec, http: Http, ranks: int, dtype: torch.dtype, has_adapter: bool = False) -> None:
+    def __init__(
+        self, spec: EngineSpec, http: ServerClient, ranks: int, dtype: torch.dtype, has_adapter: bool = False
+    ) -> None:
         super().__init__(http, Sampler(http, _ADAPTER if has_adapter else None))
         self.dtype = dtype
         self._holds_adapter = False
@@ -104,7 +106,7 @@ class SglangClient(Streams):
 
 def connect(spec: EngineSpec, url: str) -> SglangClient:
     """Check a running SGLang server against the run, and return its client."""
-    http = Http("SGLang", url, os.environ.get("SGLANG_API_KEY"), os.environ.get("SGLANG_ADMIN_API_KEY"))
+    http = ServerClient("SGLang", url, os.environ.get("SGLANG_API_KEY"), os.environ.get("SGLANG_ADMIN_API_KEY"))
     ours = spec.recipe.config().model_type
     with probing(spec, http, "sglang serve --admin-api-key KEY"):
         server = http.get("/server_info")

@@ -14,7 +14,7 @@ from typing import Any
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Request, Sampling
 from nemo_rl.models.generation.remote import sglang_logits
-from nemo_rl.models.generation.remote.http import Http, ServerError
+from nemo_rl.models.generation.remote.http import ServerClient, ServerError
 from nemo_rl.models.generation.remote.streams import Tokens
 
 
@@ -31,7 +31,7 @@ _PROCESSOR = json.dumps({"callable": pickle.dumps(_FromSource()).hex()})
 class Sampler:
     """Streams the tokens of a request from an SGLang server."""
 
-    def __init__(self, http: Http, adapter: str | None) -> None:
+    def __init__(self, http: ServerClient, adapter: str | None) -> None:
         self._http = http
         self._adapter = {"lora_path": adapter} if adapter else {}
         self._gate = _GreedyGate()

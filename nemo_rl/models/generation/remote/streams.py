@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Progress, Request
-from nemo_rl.models.generation.remote.http import Http
+from nemo_rl.models.generation.remote.http import ServerClient
 
 Tokens = AsyncGenerator[tuple[list[int], list[float]], None]  # yields new tokens and their log-probs
 
@@ -20,7 +20,7 @@ class Streams:
     `sample` asks the server for a request's tokens, and aborts the request when its generator is closed.
     """
 
-    def __init__(self, http: Http, sample: Callable[[Request], Tokens]) -> None:
+    def __init__(self, http: ServerClient, sample: Callable[[Request], Tokens]) -> None:
         self._http = http
         self._sample = sample
         self._unfinished: set[int] = set()

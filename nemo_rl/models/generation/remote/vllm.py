@@ -14,7 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.interface import EngineSpec, Request
-from nemo_rl.models.generation.remote.http import Http, ServerError
+from nemo_rl.models.generation.remote.http import ServerClient, ServerError
 from nemo_rl.models.generation.remote.probing import check_length, dtype_named, probing
 from nemo_rl.models.generation.remote.streams import Streams, Tokens
 from nemo_rl.models.huggingface import blank_model
@@ -27,7 +27,7 @@ _SAME_NAMES = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_
 class VllmClient(Streams):
     """An `Engine` that samples from a running vLLM server, and has it reload weights from files."""
 
-    def __init__(self, spec: EngineSpec, http: Http, dtype: torch.dtype) -> None:
+    def __init__(self, spec: EngineSpec, http: ServerClient, dtype: torch.dtype) -> None:
         super().__init__(http, partial(_sample, http))
         self.dtype = dtype
         self._blank = blank_model(spec.recipe.config(), torch.float32, "meta")
@@ -72,7 +72,7 @@ class VllmClient(Streams):
         """Do nothing, because no other model shares the devices of a server that we did not start."""
 
 
-async def _sample(http: Http, request: Request) -> Tokens:
+async def _sample(http: ServerClient, request: Request) -> Tokens:
     """Stream a request's tokens. vLLM aborts the request when the stream is closed."""
     sampling = request.sampling
     parameters = {name: getattr(sampling, name) for name in _SAME_NAMES} | {
@@ -95,7 +95,7 @@ async def _sample(http: Http, request: Request) -> Tokens:
 
 def connect(spec: EngineSpec, url: str) -> VllmClient:
     """Check a running vLLM server against the run, and return its client."""
-    http = Http("vLLM", url, os.environ.get("VLLM_API_KEY"))
+    http = ServerClient("vLLM", url, os.environ.get("VLLM_API_KEY"))
     with probing(spec, http, "VLLM_SERVER_DEV_MODE=1 vllm serve --logprobs-mode processed_logprobs"):
         http.get("/v1/models")  # this route tests the API key
         server = http.get("/server_info?config_format=json", seconds=300)["vllm_config"]

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 from nemo_rl.distributed.network import LOOPBACK
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.models.generation.remote.http import Http, ServerError
+from nemo_rl.models.generation.remote.http import ServerClient, ServerError
 from nemo_rl.models.generation.sglang import launch
 
 _START_SECONDS = 3600  # compiling kernels and capturing graphs can take much of this
@@ -38,7 +38,7 @@ class Server:
         self._key = secrets.token_urlsafe()
         self._port = free_port(LOOPBACK)
         self._show_log = show_log
-        self.http = Http("SGLang", f"http://{LOOPBACK}:{self._port}", self._key)
+        self.http = ServerClient("SGLang", f"http://{LOOPBACK}:{self._port}", self._key)
         self._log_tail: deque[str] = deque(maxlen=_KEPT_LINES)
         self._started: list[subprocess.Popen[str]] = []
         self.stop = weakref.finalize(self, _stop, self._started, self.folder)

@@ -1,4 +1,4 @@
-"""A plugin under which the real megatron-core runs on CPUs: `plugins=[tests.support.megatron_on_cpu]`.
+"""A plugin under which the real megatron-core runs on CPUs: `plugins=[nemo_rl.cpu_kernels.megatron]`.
 
 Megatron's modules get a `torch` on which CUDA means the CPU. Its arithmetic stays as it is, and so do its
 collectives, but for the gather of uneven parts, which NCCL has and gloo lacks.

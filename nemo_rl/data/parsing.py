@@ -14,7 +14,7 @@ from nemo_rl.data.answers import RESPONSE_KEYS, AnswerReader, reply_messages
 from nemo_rl.data.chat_builder import ChatBuilder
 from nemo_rl.data.columns import find, has_column, top_column, where
 from nemo_rl.data.disk_list import DiskList
-from nemo_rl.data.files import Row
+from nemo_rl.data.files import RawRow
 from nemo_rl.data.media_rows import media_columns, with_markers
 from nemo_rl.data.messages import awaiting_reply, checked_text, is_whole_chat
 from nemo_rl.data.prompt_columns import CHAT_KEYS, PROMPT_KEYS, Prompt, PromptBuilder
@@ -31,13 +31,13 @@ class DroppedRow(Exception):
     """A row in a known format that cannot be used. It is left out and counted, and the message says why."""
 
 
-def find_messages(row: Row, key: str | None) -> list[Message] | None:
+def find_messages(row: RawRow, key: str | None) -> list[Message] | None:
     """Return the prompt as a chat that awaits the assistant's reply, or None if the row has none."""
     prompt = PromptBuilder(DataConfig(prompt_key=key)).build(row, PROMPT_KEYS)
     return awaiting_reply(prompt.messages)
 
 
-class Shapes:
+class RowParser:
     """Parses rows with `task`, `demonstration` or `pair`.
 
     Each of the three raises `DroppedRow` for a row that is only empty or unwanted, and `UserError` for a row whose
@@ -45,7 +45,7 @@ class Shapes:
     and `finish` is called after the last.
 
     Example:
-        parser = Shapes(config, is_vision_model=False)
+        parser = RowParser(config, is_vision_model=False)
         tasks = [parser.task(row, "gsm8k") for row in parser.survey(rows)]
         parser.finish("gsm8k")
     """
@@ -61,7 +61,7 @@ class Shapes:
         self._chats = ChatBuilder(config, self._prompts, is_vision_model, self.used_options)
         self._unused_columns = UnusedColumns()
 
-    def survey(self, rows: Iterable[Row]) -> Iterator[Row]:
+    def survey(self, rows: Iterable[RawRow]) -> Iterator[RawRow]:
         """Start a data set, and yield its rows ready to be parsed.
 
         From the first multiple-choice row on, all rows are looked at before any is yielded, because together they
@@ -82,7 +82,7 @@ class Shapes:
         self._answers.finish_dataset()
         self._unused_columns.report(dataset_name)
 
-    def task(self, row: Row, dataset: str) -> Task:
+    def task(self, row: RawRow, dataset: str) -> Task:
         """Parse a prompt to sample from, and its answer if it has one."""
         visible = self._visible(row)
         # MBPP calls its prompt `text`, which in other rows is plain text.
@@ -99,7 +99,7 @@ class Shapes:
         self._unused_columns.observe(visible, task, prompt.columns)
         return task
 
-    def demonstration(self, row: Row, dataset: str) -> Example:
+    def demonstration(self, row: RawRow, dataset: str) -> Example:
         """Parse a conversation, a prompt with its response, or plain text."""
         config = self.config
         visible = self._visible(row)
@@ -124,7 +124,7 @@ class Shapes:
             "data.prompt_key alone to that of a conversation, or data.text_key to that of plain text",
         )
 
-    def pair(self, row: Row, dataset: str) -> Example:
+    def pair(self, row: RawRow, dataset: str) -> Example:
         """Parse a chosen and a rejected response to one prompt."""
         visible = self._visible(row)
         chosen, rejected, reply_columns = self._chosen_and_rejected(visible)
@@ -146,13 +146,13 @@ class Shapes:
             raise DroppedRow("chosen or rejected has no reply of its own")
         return self._example(chats, row, dataset, prompt.columns | reply_columns)
 
-    def stated_answer(self, row: Row) -> Any | None:
+    def stated_answer(self, row: RawRow) -> Any | None:
         """Return the answer in a row's own columns, also if it has no prompt. Its reply does not count as one."""
         visible = self._visible(row)
         _, answer = self._answers.stated_answer(visible, self._prompts.build(visible, PROMPT_KEYS))
         return answer
 
-    def question(self, row: Row, record: Task | Example) -> Question:
+    def question(self, row: RawRow, record: Task | Example) -> Question:
         """Return what a row asks, whichever way it was parsed, so that every algorithm holds out the same rows."""
         parsed = record.alternatives[0] if isinstance(record, Example) else Chat(record.messages)
         if isinstance(parsed, Text):
@@ -166,7 +166,7 @@ class Shapes:
             media = [markers for _, markers in media_columns(visible, self.config).values()]
         return Question.of_chat(messages, media)
 
-    def _with_media_markers(self, row: Row) -> Row:
+    def _with_media_markers(self, row: RawRow) -> RawRow:
         """Return the row with markers in place of its images and videos. A picture alone is a prompt too."""
         if not self.is_vision_model:
             return row
@@ -178,26 +178,26 @@ class Shapes:
         if placeholders and has_column(row, key, PROMPT_KEYS):
             _, prompt = find(row, key, PROMPT_KEYS)
             if prompt is None:
-                return Row(row.values | {key or "prompt": placeholders}, row.location)
+                return RawRow(row.values | {key or "prompt": placeholders}, row.location)
         return row
 
-    def _observe_choices(self, row: Row) -> Row:
+    def _observe_choices(self, row: RawRow) -> RawRow:
         visible = self._visible(row)
         self._answers.observe_choices(visible, self._prompts.choices(visible))
         return row
 
-    def _visible(self, row: Row) -> Row:
+    def _visible(self, row: RawRow) -> RawRow:
         """Return the row without `data.ignore_columns`. The model never sees those, though a reward can."""
         if not self._ignored_columns or self._ignored_columns.isdisjoint(row.folded_names):
             return row
         self.unseen_ignored_columns -= row.folded_names
         kept = {name: value for name, value in row.values.items() if name.strip().lower() not in self._ignored_columns}
-        return Row(kept, row.location)
+        return RawRow(kept, row.location)
 
-    def _has_prompt_column(self, row: Row) -> bool:
+    def _has_prompt_column(self, row: RawRow) -> bool:
         return self._prompts.is_all_template or has_column(row, self.config.prompt_key, PROMPT_KEYS)
 
-    def _demonstrated_chat(self, row: Row, prompt: Prompt) -> Chat | None:
+    def _demonstrated_chat(self, row: RawRow, prompt: Prompt) -> Chat | None:
         """Return the row as a chat with a reply to train on, or None if it lacks the prompt or the reply."""
         named_key = self.config.response_key
         messages = list(prompt.messages)
@@ -230,7 +230,7 @@ class Shapes:
         self._answers.use_as_target(row, prompt, reply_key)
         return chat
 
-    def _chosen_and_rejected(self, row: Row) -> tuple[list[Message], list[Message], set[str]]:
+    def _chosen_and_rejected(self, row: RawRow) -> tuple[list[Message], list[Message], set[str]]:
         """Return the messages of the chosen and of the rejected response, and the names of their columns."""
         config = self.config
         chosen_key, chosen_value = find(row, config.chosen_key, ["chosen"])
@@ -243,7 +243,7 @@ class Shapes:
             raise DroppedRow("the chosen or the rejected response is empty")
         return chosen, rejected, {top_column(row, chosen_key), top_column(row, rejected_key)}
 
-    def _plain_text_pair(self, row: Row, chosen: list[Message], rejected: list[Message]) -> tuple[Text, Text]:
+    def _plain_text_pair(self, row: RawRow, chosen: list[Message], rejected: list[Message]) -> tuple[Text, Text]:
         """Parse a pair that has no prompt as two plain texts, whose common beginning is the prompt."""
         if self._has_prompt_column(row):
             raise DroppedRow("the prompt is empty")
@@ -255,7 +255,7 @@ class Shapes:
         raise _unknown_format(row, "there is no prompt, and the two texts do not begin with one", _PAIR_ADVICE)
 
     def _example(
-        self, alternatives: tuple[Chat | Text, ...], row: Row, dataset: str, used_columns: set[str]
+        self, alternatives: tuple[Chat | Text, ...], row: RawRow, dataset: str, used_columns: set[str]
     ) -> Example:
         """Make an `Example` of a parsed row, and note which of the row's columns it leaves unused."""
         visible = self._visible(row)
@@ -285,5 +285,5 @@ def _common_beginning(first: str, second: str) -> str:
     return shared[:last_space].rstrip() or shared
 
 
-def _unknown_format(row: Row, problem: str, advice: str) -> UserError:
+def _unknown_format(row: RawRow, problem: str, advice: str) -> UserError:
     return UserError(f"{row.location}: {problem}. The row has {list(row.values)}; {advice}.")

@@ -5,7 +5,7 @@ OPTIONS = {
     "enforce_eager": True,
     "gpu_memory_utilization": 0.05,
     "engine_kwargs": {
-        "worker_cls": "tests.support.vllm_on_cpu.Worker",
+        "worker_cls": "nemo_rl.cpu_kernels.vllm.Worker",
         "compilation_config": {"custom_ops": ["none"]},
         "kv_cache_memory_bytes": 1 << 26,
         "block_size": 32,
