@@ -28,6 +28,7 @@ _EXTENDED_FILES = {
     "test_download.py",
     "test_engine_contract.py",
     "test_engine_urls.py",
+    "test_families.py",
     "test_layouts.py",
     "test_megatron.py",
     "test_methods.py",

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from nemo_rl.compat.model_family import check_family
     from nemo_rl.compat.reading import read_recipe
     from nemo_rl.compat.translation import translate
     from nemo_rl.compat.writing import config_text, refuse_problems, report
@@ -30,7 +31,8 @@ def run(args: argparse.Namespace) -> None:
     recipe = read_recipe(args.recipe.expanduser(), args.arguments, variables, args.library)
     accepted = [key.strip() for keys in args.accept for key in keys.split(",")]
     translation = translate(recipe, accepted)
-    print(printable(report(translation)), file=sys.stderr)
+    about_the_model = check_family(translation)
+    print(printable(f"{report(translation)}\n\n{about_the_model}"), file=sys.stderr)
     refuse_problems(translation)
     text = config_text(translation, args.output)
     if args.output:

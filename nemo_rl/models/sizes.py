@@ -5,8 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor, nn
+
 from nemo_rl.models.families import family_of
-from nemo_rl.models.huggingface import can_pack, is_classifier, is_vision_model, shapes_of
+from nemo_rl.models.huggingface import can_pack, decoder_layers, is_classifier, is_vision_model, shapes_of
 from nemo_rl.models.lora import Lora
 
 
@@ -31,6 +33,9 @@ class ModelSizes:
     outputs: int  # the vocabulary's size, or 1 for a scalar head
     key_heads: int
     routes: int  # the experts that a token passes through, or 0 in a dense model
+    attention_layers: int  # those that keep keys and values
+    states: int  # the numbers in all recurrent and convolution states of one sequence
+    recurrent_width: int  # the inputs of one recurrent layer for one token, or 0 if there is none
     is_plain: bool  # whether it reads only text, and mixes tokens only through plain attention
 
     @classmethod
@@ -66,6 +71,8 @@ class ModelSizes:
                 sums["norms"] += keys
             elif "norm" in name or ".ln_" in name:
                 sums["norms"] += count
+        recurrent = _recurrent_modules(model)
+        channels = sum(len(weight) for module in recurrent[:1] for weight in _convolution_weights(module))
         depth = max(1, len(layers))
         hidden = text.hidden_size
         attention = 2 * hidden * (queries + keys)
@@ -85,6 +92,9 @@ class ModelSizes:
             outputs=1 if is_classifier(model.config) else text.vocab_size,
             key_heads=key_heads,
             routes=experts_per_token if sums["experts"] else 0,
+            attention_layers=_count_attention_layers(model) if recurrent else depth,
+            states=sum(map(_state_size, recurrent)),
+            recurrent_width=channels,
             is_plain=can_pack(model.config) and not family.recurrent_layer and not is_vision_model(model.config),
         )
 
@@ -97,3 +107,25 @@ class ModelSizes:
     def head(self) -> int:
         """The number of parameters in the output layer."""
         return self.hidden * self.outputs
+
+
+def _recurrent_modules(model: Any) -> list[Any]:
+    recurrent = family_of(model.config).recurrent_layer
+    return [module for module in model.modules() if recurrent and type(module).__name__ == recurrent.class_name]
+
+
+def _count_attention_layers(model: Any) -> int:
+    children = (child for layer in decoder_layers(model) for child in layer.children())
+    return sum("Attention" in type(child).__name__ for child in children)
+
+
+def _convolution_weights(module: Any) -> list[Tensor]:
+    return [child.weight for child in module.children() if isinstance(child, nn.Conv1d)]
+
+
+def _state_size(module: Any) -> int:
+    """Count the numbers that one recurrent layer keeps for a sequence."""
+    total = sum(weight.numel() for weight in _convolution_weights(module))
+    if hasattr(module, "A_log"):  # it has a recurrence, whose state is a key's size x the width of all values
+        total += (getattr(module, "head_k_dim", None) or module.ssm_state_size) * module.out_proj.in_features
+    return total

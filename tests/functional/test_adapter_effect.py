@@ -196,7 +196,7 @@ def test_in_fp32_an_engine_samples_from_a_trained_adapter_on_a_frozen_one(
     earlier = scaled_to(trained_adapter(load_plain(plain), LESSON, r=2, target_modules=targets), 20)
     earlier.save_pretrained(tmp_path / "earlier")
     recipe = Recipe(str(tmp_path / "earlier"), lora=lora, unlearned_tokens=tokens)
-    layout = layout_of(trainer, tp=1 if family in ("gpt2", "qwen3_next") else 2)
+    layout = layout_of(trainer, tp=1 if family == "gpt2" else 2)
     with engines(backend, None, 2 if options else 1, trainers=True, recipe=recipe, **options) as rig:
         policy = make_policy(Site(rig.trainers(trainer), layout), recipe, optimizer=OptimizerSpec())
         sync = WeightSync(policy, rig.generation, 1 << 16)

@@ -179,10 +179,10 @@ def test_every_end_token_of_the_model_stops_and_the_length_limit_holds(toy, tmp_
     assert all(row["reward"] == 0 for row in rows)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "gpt2", "qwen2", "llama"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "mamba", "gpt2", "qwen2", "llama"])
 def test_an_export_of_an_unchanged_model_is_that_model(toy, tmp_path, tiny_model, family, capsys):
     result = train(toy(f"policy.model_name={tiny_model(family)}", "grpo.learning_rate=0", "grpo.max_num_steps=1"))
-    assert ("Packing would not be exact" in capsys.readouterr().out) == (family == "qwen3_next")
+    assert ("Packing would not be exact" in capsys.readouterr().out) == (family == "mamba")
     assert result.metrics[1]["train/logprob_error"] < 1e-5
     assert main(["export", str(result.log_dir), str(tmp_path / "out")]) == 0
     exported, original = load_plain(tmp_path / "out"), load_plain(tiny_model(family))

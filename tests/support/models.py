@@ -35,6 +35,7 @@ FAMILIES = {
     "qwen3_moe": _COMMON | _EXPERTS,
     "gemma3_text": _COMMON | _SLIDING | dict(final_logit_softcapping=2.0, query_pre_attn_scalar=16),
     "gpt2": dict(vocab_size=VOCAB, n_embd=64, n_layer=2, n_head=2, n_positions=128),  # with its default dropout
+    "mamba": dict(vocab_size=VOCAB, hidden_size=32, state_size=4, num_hidden_layers=2),  # which cannot be packed
     "qwen3_next": _COMMON
     | _EXPERTS
     | dict(

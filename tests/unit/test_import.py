@@ -390,3 +390,22 @@ def test_every_documented_native_config_loads(references):
     arguments = shlex.split(re.search(r"(?s)run_sft\.py(.*?)```", text)[1].replace("\\", ""))
     arguments[1] = str(Path(__file__).parents[2] / arguments[1])
     assert main(["config", "sft", *arguments]) == 0
+
+
+def test_a_recipe_is_checked_against_its_models_family(tiny_model, capsys):
+    megatron = ["--config-name=ppo_megatron_trainer", f"{ACTOR}.megatron.pipeline_model_parallel_size=2"]
+    llama, mamba = (f"actor_rollout_ref.model.path={tiny_model(family)}" for family in ("llama", "mamba"))
+    script = VERL.replace('"$@"', " ".join([*megatron, '"$@"']))
+    assert imported("run.sh", script, llama).policy.megatron_cfg.enabled
+    assert "of the family Llama" in capsys.readouterr().err
+
+    assert attempt("run.sh", script, mamba) == 2
+    error = capsys.readouterr().err
+    assert "Megatron does not train mamba models" in error
+    policy = imported("run.sh", script, mamba, re.search(r"--accept=\S+", error)[0]).policy
+    assert (policy.megatron_cfg.enabled, policy.dtensor_cfg.pipeline_parallel_size) == (False, 2)
+
+    Path("t5").mkdir()
+    Path("t5/config.json").write_text('{"model_type": "t5"}')
+    assert attempt("run.sh", script, "actor_rollout_ref.model.path=t5") == 2
+    assert "t5 model" in capsys.readouterr().err

@@ -3,6 +3,7 @@
 Its `simple_gla` is Mamba 2's recurrence. The package `mamba-ssm` has a kernel for that too, but must be compiled.
 """
 
+import warnings
 from functools import cache
 from importlib.util import find_spec
 from itertools import accumulate
@@ -13,6 +14,9 @@ from torch import Tensor
 from nemo_rl.models.mixing.interface import Recurrence
 from nemo_rl.models.mixing.prefix_tree import PrefixTree
 from nemo_rl.models.mixing.scan import TreeLevels
+
+# transformers imports the package wherever it is installed, also in processes that have no GPU and no use for it.
+warnings.filterwarnings("ignore", "Triton is not supported on current platform", module=r"fla\.")
 
 
 def has_fused_scan(recurrence: Recurrence) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.models.mixing.convolution import TreeConvolution
 from nemo_rl.models.mixing.fused_scan import FusedScan, has_fused_scan
@@ -43,8 +44,17 @@ class TreeMixer:
         return self._convolution(weight)(inputs, weight, bias)
 
     def scan(self, layer: int, recurrence: Recurrence) -> Tensor:
-        outputs, _ = self._scanner(recurrence)(recurrence)
-        return outputs
+        scanner = self._scanner(recurrence)
+        if isinstance(scanner, FusedScan) or not torch.is_grad_enabled():
+            return scanner(recurrence)[0]
+
+        def outputs(*tensors: Tensor) -> Tensor:
+            query, key, value, log_decay, strength = tensors
+            return scanner(Recurrence(query, key, value, log_decay, strength, delta_rule))[0]
+
+        # Its intermediate results would take more memory than all the rest of the layer, so they are computed again.
+        delta_rule = recurrence.delta_rule
+        return checkpoint(outputs, *recurrence.tensors, use_reentrant=False, preserve_rng_state=False)
 
     def _convolution(self, weight: Tensor) -> TreeConvolution:
         return self._plan(TreeConvolution, weight.shape[1])

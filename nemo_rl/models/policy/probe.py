@@ -1,13 +1,15 @@
 """Checking our forward pass against a model's own, on random weights, before any real weight is read."""
 
 import copy
+import logging
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.errors import UserError
+from nemo_rl.models.families import family_of
 from nemo_rl.models.huggingface import LogitTransform, is_classifier, skeleton, vocabulary_weights
 from nemo_rl.models.mixing.hook import use_token_mixer
 from nemo_rl.models.policy.dtensor.stage import PipelineStage
@@ -15,12 +17,34 @@ from nemo_rl.models.policy.head import Head
 from nemo_rl.models.policy.row import RowMaker
 from nemo_rl.models.recipe import Recipe
 
-_SMALL = 32  # the probe's vocabulary size and feed-forward width
+_SMALL = 32  # the probe's vocabulary size and feed-forward width, and the length to which Mamba pads
 
 
 @torch.no_grad()
 def probe(recipe: Recipe) -> None:
-    """Raise a `UserError` if our attention and head do not reproduce the outputs of this architecture."""
+    """Raise a `UserError` if our token mixing and head do not reproduce the outputs of this architecture."""
+    config = recipe.config()
+    refusal = f"{recipe.key}: {family_of(config).name} models are not supported"
+    # transformers would warn that its own forward pass lacks fast kernels, and only this check runs that pass.
+    kernels_log = logging.getLogger("transformers.integrations.hub_kernels")
+    was_disabled = kernels_log.disabled
+    kernels_log.disabled = True
+    try:
+        actual, expected = _outputs(recipe)
+    except UserError:
+        raise
+    except Exception as error:  # the model's own code may fail in any way
+        raise UserError(f"{refusal}: a trial with random weights failed ({type(error).__name__}: {error})") from error
+    finally:
+        kernels_log.disabled = was_disabled
+    difference = (actual - expected).norm()
+    tolerance = 1e-2 * (expected - expected.mean()).norm() + 1e-5
+    if not difference <= tolerance:  # written this way so that NaN fails too
+        raise UserError(f"{refusal}: the library's forward pass does not reproduce their outputs")
+
+
+def _outputs(recipe: Recipe) -> tuple[Tensor, Tensor]:
+    """Return our outputs and the model's own, for two short sequences that share a prefix."""
     model = _with_random_weights(recipe.config())
     rows = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 3]])
     is_scalar = is_classifier(model.config)
@@ -34,20 +58,14 @@ def probe(recipe: Recipe) -> None:
     row = RowMaker(rows.device, recipe.packs())(batch, frozenset(["values" if is_scalar else "logprobs"]))
     head = Head(LogitTransform.of(model.config), 1.0, None if is_scalar else range(_SMALL))
     (actual,) = PipelineStage(model, head)(row).values()
-    error = (actual - expected.flatten()).norm()
-    tolerance = 1e-2 * (expected - expected.mean()).norm() + 1e-5
-    if not error <= tolerance:  # written this way so that NaN fails too
-        raise UserError(
-            f"{recipe.key}: models of type {model.config.model_type} are not supported: "
-            "the library's forward pass does not reproduce their outputs"
-        )
+    return actual, expected.flatten()
 
 
 def _with_random_weights(config: Any) -> Any:
     """Build a shrunken model with random weights. They are views of one tensor, so they take little memory."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
-    for name in ("intermediate_size", "moe_intermediate_size"):
+    for name in ("intermediate_size", "intermediate_size_mlp", "moe_intermediate_size", "chunk_size"):
         if isinstance(getattr(text, name, None), int):
             setattr(text, name, _SMALL)
     model = skeleton(config)

@@ -13,6 +13,11 @@ ENDS = {
 }
 
 
+def is_on_megatron(config: Any) -> bool:
+    """Return whether the Megatron backend trains this model's family."""
+    return family_of(config).megatron is not None
+
+
 def mapping_of(config: Any) -> MegatronMapping:
     mapping = family_of(config).megatron
     assert mapping, "the plan refuses any other family"

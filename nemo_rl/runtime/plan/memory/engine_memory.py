@@ -73,7 +73,9 @@ class EngineMemory:
         model = self._model
         options = self._options
         workers = options.pipeline_parallel_size * min(options.tensor_parallel_size, model.key_heads or 1)
-        return 2 * self._width * model.layers * model.keys * tokens / workers
+        keys_and_values = 2 * self._width * model.attention_layers * model.keys * tokens / workers
+        sequences = math.ceil(tokens / self._spec.max_seq_len)
+        return keys_and_values + 4 * model.states * sequences / self._spec.workers_per_replica
 
     def sampling(self) -> dict[str, float]:
         """Return the parts of the engine's memory while it samples."""
@@ -119,7 +121,8 @@ class EngineMemory:
         prompts = padded(math.ceil(rows / load.group_size), load.prompt_length, graphed)
         responses = padded(rows, load.response_length, graphed)
         tokens = math.prod(prompts) + math.prod(responses)
-        cache = (4 + self._width) * model.layers * model.keys * tokens  # keys are kept in fp32
+        cache = (4 + self._width) * model.attention_layers * model.keys * tokens  # keys are kept in fp32
+        cache += 4 * model.states * (prompts[0] + responses[0])
         return {"engine weights": self._weights, "cache": cache, "logits": 3 * 4 * rows * model.outputs}
 
     @property
