@@ -229,7 +229,7 @@ class _ModelMemory:
         model = self._model
         layout = self.role.spec.layout
         norms = (4 + width) * model.norms * self._copies_between_blocks  # the input in fp32, and the output
-        attention = width * 2 * (model.queries + model.keys)  # the inputs and the output
+        attention: float = width * 2 * (model.queries + model.keys)  # the inputs and the output
         if model.recurrent_width:  # as measured, for each channel of such a layer
             attention += (4 + 5 * width) * model.recurrent_width * (1 - model.attention_layers / model.layers)
         # Megatron's fused activation also keeps the product, which is otherwise computed again.
