@@ -63,6 +63,7 @@ fsdp:
 verl_model:
   translated:
     path: ROLE.model_name
+    trust_remote_code: {to: policy.trust_remote_code, values: {true: true, false: {}}}
     override_config.*: {to: ROLE.hf_config_overrides.*, rule: model_setting}
     external_lib: {to: plugins, rule: plugins}
     enable_gradient_checkpointing: {to: ROLE.gradient_checkpointing, default: true}
@@ -82,7 +83,6 @@ verl_model:
     it chooses kernels or how weights are loaded: >-
       use_shm use_fused_kernels fused_kernel_options.* tiled_mlp.* torch_dtype lora.(merge|dtype|a2a_experimental)
     samples are always packed: use_remove_padding
-    models run on transformers' own code, and one that needs the code in its folder is refused: trust_remote_code
     it belongs to an unsupported feature: mtp.* lora.freeze_*
     it is empty: override_config
   unsupported:

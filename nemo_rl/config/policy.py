@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.conditions import TEXT_MODEL, TRAINING_ONLY
-from nemo_rl.config.marks import COMMON, SAME_RESULT, SameResult, UsualValue, unused_when
+from nemo_rl.config.marks import BY_CONTENT, COMMON, SAME_RESULT, SameResult, UsualValue, unused_when
 from nemo_rl.config.parallel import ON_CPUS, DTensorConfig, Layout, MegatronConfig, OffloadConfig, PolicyOffloadConfig
 from nemo_rl.config.section import CUSTOM_PATTERN, Arguments, Location, Section
 
@@ -103,6 +103,12 @@ class PolicyConfig(ModelConfig):
     """Variables for the template, such as `enable_thinking`. They become its defaults in checkpoints and exports."""
     special_tokens: list[str] | None = None
     """Tokens to add to the vocabulary and train. Null adds those that `chat_template` needs."""
+    trust_remote_code: Annotated[bool, SAME_RESULT] = False
+    """Run the code in the folder of a model or a tokenizer that transformers does not implement. This holds for all of
+    the run's models, on every worker."""
+    images: Annotated[bool | None, BY_CONTENT] = None
+    """Whether a multimodal model is held whole and takes images, or only its language model is trained. Null decides by
+    whether a row has an image or a video. Set it to true if they come only from tools, environments or the endpoint."""
     processor_kwargs: Annotated[Arguments, TEXT_MODEL] = Field(default_factory=dict)
     """Settings of a vision-language model's processor, such as `max_pixels`. Exports keep them."""
     freeze_vision_tower: Annotated[bool, TEXT_MODEL] = False

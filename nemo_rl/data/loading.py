@@ -4,8 +4,10 @@ import hashlib
 import logging
 import random
 import re
+import threading
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -19,7 +21,7 @@ from nemo_rl.data.files import RawRow
 from nemo_rl.data.held_out import choose_held_out, unseen_rows
 from nemo_rl.data.parsing import DroppedRow, RowParser
 from nemo_rl.data.questions import QuestionHasher, Questions, stable_hash
-from nemo_rl.data.sources import open_custom, open_source
+from nemo_rl.data.sources import can_be_read_twice, open_custom, open_source
 from nemo_rl.data.splits import VALIDATION_SPLITS, stem_of
 from nemo_rl.data.tally import Remark, Tally
 from nemo_rl.data.task import Example, Task
@@ -55,6 +57,25 @@ class Selection:
     split: str | list[str] | None  # one for all the names, or one for each
     split_key: str  # such as "data.dataset_key"
     usual_splits: Sequence[str] = VALIDATION_SPLITS
+
+    @classmethod
+    def training(cls, config: DataConfig) -> "Selection":
+        assert config.dataset_name
+        return cls(config.dataset_name, "data.dataset_name", config.dataset_key, "data.dataset_key")
+
+    @classmethod
+    def validation(cls, config: DataConfig) -> "Selection":
+        """Select `data.val_dataset_name`, or else the validation split of `data.dataset_name`."""
+        key = "val_dataset_name" if config.val_dataset_name else "dataset_name"
+        return cls(getattr(config, key), f"data.{key}", config.val_dataset_key, "data.val_dataset_key")
+
+    def sources(self) -> list[tuple[str, str | None]]:
+        """Return the name and the split of each source."""
+        names = [self.names] if isinstance(self.names, str) else self.names
+        splits = self.split if isinstance(self.split, list) else [self.split] * len(names)
+        if len(splits) != len(names):
+            raise UserError(f"{self.split_key}: give one split, or one for each of the {len(names)} sources")
+        return list(zip(names, splits, strict=True))
 
 
 @dataclass(frozen=True)
@@ -93,15 +114,18 @@ class Loader(Generic[T]):
         self._config = config
         self._seed = seed
         self._parse_row: Shape[T] = shape
-        self._parser = RowParser(config, is_vision_model=bool(template and template.processor))
+        self._parser = RowParser(
+            config,
+            is_vision_model=bool(template and template.processor),
+            why_no_images=template.why_no_images if template else None,
+        )
         self._tokenizer = template.tokenizer if template else None
         self._used_options: set[str] = set()  # the options of splits and subsets that took effect
 
     def load(self) -> tuple[LoadedData[T], LoadedData[T]]:
         """Return the training rows and the validation rows, of which there may be none."""
         config = self._config
-        assert config.dataset_name
-        train = self.read(Selection(config.dataset_name, "data.dataset_name", config.dataset_key, "data.dataset_key"))
+        train = self.read(Selection.training(config))
         if config.val_fraction:
             is_held_out = choose_held_out(train.questions, config.val_fraction, self._seed)
             validation = train.select(np.flatnonzero(is_held_out))
@@ -119,22 +143,22 @@ class Loader(Generic[T]):
 
     def read_validation(self) -> LoadedData[T]:
         """Read `data.val_dataset_name`, or else the validation split of `data.dataset_name`."""
-        config = self._config
-        key = "val_dataset_name" if config.val_dataset_name else "dataset_name"
-        selection = Selection(
-            names=getattr(config, key),
-            name_key=f"data.{key}",
-            split=config.val_dataset_key,
-            split_key="data.val_dataset_key",
-        )
-        return self.read(selection)
+        return self.read(Selection.validation(self._config))
+
+    def has_media(self, selection: Selection) -> bool:
+        """Look through the selected sources until a row has an image or a video.
+
+        A source that can be read only once is left alone. Whatever is wrong with one is reported when it is read.
+        """
+        with suppress(UserError), _without_log():
+            for name, split in selection.sources():
+                if can_be_read_twice(name) and any(map(self._parser.has_media, self._open(name, selection, split))):
+                    return True
+        return False
 
     def read(self, selection: Selection) -> LoadedData[T]:
         """Read the selected sources, one after the other."""
-        names = [selection.names] if isinstance(selection.names, str) else selection.names
-        splits = selection.split if isinstance(selection.split, list) else [selection.split] * len(names)
-        if len(splits) != len(names):
-            raise UserError(f"{selection.split_key}: give one split, or one for each of the {len(names)} sources")
+        names, splits = zip(*selection.sources(), strict=True)
         sources = array("q")
         contents = array("q")
         questions = QuestionHasher()
@@ -231,7 +255,22 @@ class Loader(Generic[T]):
         return source.splits[split]
 
 
-def _metric_names(names: list[str]) -> list[str]:
+@contextmanager
+def _without_log() -> Iterator[None]:
+    """Drop what this thread logs within the block."""
+    thread = threading.get_ident()
+
+    def is_of_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    log.addFilter(is_of_another_thread)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_of_another_thread)
+
+
+def _metric_names(names: Sequence[str]) -> list[str]:
     """Return a short name for each source, under which its metrics are reported.
 
     That is the last part of its path. Where two would be equal, the folder is added, and then the position.

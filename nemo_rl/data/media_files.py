@@ -54,6 +54,15 @@ def parts_as_text(value: Any, text_of: Callable[[Kind, Any], str] = lambda kind,
     return value
 
 
+def has_media_parts(value: Any) -> bool:
+    """Return whether a value is a message or a list of messages with a content part that is an image or a video."""
+    if isinstance(value, list):
+        return any(map(has_media_parts, value))
+    if not (isinstance(value, dict) and isinstance(value.get("content"), list)):
+        return False
+    return any(isinstance(part, dict) and str(part.get("type")) in _PART_KINDS for part in value["content"])
+
+
 @dataclass(frozen=True)
 class MediaReader:
     """Reads images and videos, checks them, and gives the markers that stand for them in a text.

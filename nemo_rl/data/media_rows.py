@@ -10,7 +10,7 @@ from nemo_rl.config.data import DataConfig
 from nemo_rl.data.columns import find, is_blank
 from nemo_rl.data.files import RawRow
 from nemo_rl.data.media import Kind, markers_in
-from nemo_rl.data.media_files import MediaReader
+from nemo_rl.data.media_files import MediaReader, has_media_parts
 from nemo_rl.data.task import Message
 from nemo_rl.errors import UserError
 
@@ -34,6 +34,11 @@ def media_columns(row: RawRow, config: DataConfig) -> dict[Kind, tuple[str, list
         if entries:
             found[kind] = (name, entries)
     return found
+
+
+def has_media(row: RawRow, config: DataConfig) -> bool:
+    """Return whether a row has an image or a video, in a column of its own or in a message."""
+    return bool(media_columns(row, config)) or any(map(has_media_parts, row.values.values()))
 
 
 def with_markers(row: RawRow, config: DataConfig) -> RawRow:

@@ -15,7 +15,7 @@ from nemo_rl.data.chat_builder import ChatBuilder
 from nemo_rl.data.columns import find, has_column, top_column, where
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.files import RawRow
-from nemo_rl.data.media_rows import media_columns, with_markers
+from nemo_rl.data.media_rows import has_media, media_columns, with_markers
 from nemo_rl.data.messages import awaiting_reply, checked_text, is_whole_chat
 from nemo_rl.data.prompt_columns import CHAT_KEYS, PROMPT_KEYS, Prompt, PromptBuilder
 from nemo_rl.data.questions import Question
@@ -50,9 +50,10 @@ class RowParser:
         parser.finish("gsm8k")
     """
 
-    def __init__(self, config: DataConfig, is_vision_model: bool) -> None:
+    def __init__(self, config: DataConfig, is_vision_model: bool, why_no_images: str | None = None) -> None:
         self.config = config
         self.is_vision_model = is_vision_model
+        self._why_no_images = why_no_images  # as in `Template`
         self.used_options: set[str] = set()  # the options of the `data` section that have taken effect
         self._ignored_columns = {name.strip().lower() for name in config.ignore_columns}
         self.unseen_ignored_columns = set(self._ignored_columns)  # those that no row has had so far
@@ -166,8 +167,17 @@ class RowParser:
             media = [markers for _, markers in media_columns(visible, self.config).values()]
         return Question.of_chat(messages, media)
 
+    def has_media(self, row: RawRow) -> bool:
+        """Return whether the model would be shown an image or a video for this row."""
+        return has_media(self._visible(row), self.config)
+
     def _with_media_markers(self, row: RawRow) -> RawRow:
         """Return the row with markers in place of its images and videos. A picture alone is a prompt too."""
+        if self._why_no_images and self.has_media(row):
+            raise UserError(
+                f"{row.location}: the row has an image or a video, and {self._why_no_images} "
+                "To do without a column of them, name it in data.ignore_columns."
+            )
         if not self.is_vision_model:
             return row
         row = with_markers(row, self.config)

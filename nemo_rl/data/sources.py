@@ -100,6 +100,15 @@ def open_source(name: str, subset: str | None = None) -> Source:
     raise UserError(f"{name}: no such file or folder (the working directory is {Path.cwd()})")
 
 
+def can_be_read_twice(name: str) -> bool:
+    """Return whether a data set still has its rows after they have been read, unlike a generator or a pipe."""
+    if not objects.is_reference(name):
+        return not Path(name).is_fifo()
+    data = objects.resolve(name).value
+    splits = data.values() if isinstance(data, Mapping) else [data]
+    return not any(isinstance(split, Iterator) for split in splits)
+
+
 def open_custom(name: str, config: DataConfig, tokenizer: Any) -> Source:
     """Return the rows that the user's class or function makes of a source."""
     if objects.is_reference(name):

@@ -31,11 +31,15 @@ class Template:
 
     Templates differ in what they can write, and none says so. This class finds out by rendering the small chats of
     `chat.probes`. Where a template would lose reasoning or tool calls, a shim from `chat.shims` goes before it.
+
+    A multimodal model has a `processor` in a run with images. In a run on text it has `why_no_images` instead, which
+    completes the error for an image.
     """
 
-    def __init__(self, tokenizer: Any, processor: Processor | None = None) -> None:
+    def __init__(self, tokenizer: Any, processor: Processor | None = None, why_no_images: str | None = None) -> None:
         self.tokenizer = tokenizer
         self.processor = processor
+        self.why_no_images = why_no_images
         # The features that this run's chats have had, and those that an earlier stage's had.
         self.used_features: set[Feature] = set(shims.shimmed_features("".join(self._sources.values())))
         self.encode(["a"])  # the first call sets the tokenizer up, which threads must not do at once
@@ -270,8 +274,8 @@ class Template:
 
     def _render_probe_as_written(self, shim: str, messages: list[Message]) -> str:
         """Render a probe with only the keys that it has, as transformers does for an export."""
-        if self.processor and self._takes_only_parts:
-            messages = list(map(self.processor.as_parts, messages))
+        if self._takes_only_parts:
+            messages = list(map(self._as_parts, messages))
         try:
             return self.tokenizer.apply_chat_template(messages, chat_template=shim + self._source(None), tokenize=False)
         except Exception:  # a template is a program, and can raise anything
@@ -319,6 +323,8 @@ class Template:
             raise TemplateRefusal(str(error)) from error
         if self.processor:
             return self.processor.with_markers(text)
+        if markers_in(text) and self.why_no_images:
+            raise UserError(f"a message holds an image or a video, and {self.why_no_images}")
         if markers_in(text):
             raise UserError(f"{self.tokenizer.name_or_path} reads only text, and a message holds an image or a video")
         return text
@@ -328,14 +334,25 @@ class Template:
         if any(key in message for key in REASONING_KEYS):
             reasoning = reasoning_of(message)
             message = without_reasoning(message) | dict.fromkeys(REASONING_KEYS if reasoning else (), reasoning)
-        if self.processor and (self._takes_only_parts or markers_in(message["content"])):
-            return self.processor.as_parts(message)
+        if self._takes_only_parts or (self.processor and markers_in(message["content"])):
+            return self._as_parts(message)
         return message
+
+    def _as_parts(self, message: Message) -> Message:
+        if self.processor:
+            return self.processor.as_parts(message)
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
 
     @cached_property
     def _takes_only_parts(self) -> bool:
         """Whether the template loses content that is a string, as some vision models' do, and needs a list of parts."""
-        text = self.tokenizer.apply_chat_template([probes.ASKED], chat_template=self._source(None), tokenize=False)
+        if not (self.processor or self.why_no_images):
+            return False
+        try:
+            source = self._source(None)
+            text = self.tokenizer.apply_chat_template([probes.ASKED], chat_template=source, tokenize=False)
+        except Exception:  # a template is a program, and can raise anything. Rendering a row will report it.
+            return False
         return probes.QUESTION not in text
 
     def _added_tokens_in(self, text: str) -> list[int]:

@@ -12,7 +12,8 @@ from nemo_rl.models.export_model import write_model
 from nemo_rl.models.origin import locate, pin
 from nemo_rl.models.partial_folder import partial_folder
 from nemo_rl.models.precision import DTYPES
-from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.recipe import Recipe, was_trusted
+from nemo_rl.models.remote_code import trusting
 from nemo_rl.models.weights import open_role
 from nemo_rl.remote import is_url
 
@@ -24,7 +25,7 @@ def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32", *, 
     """Write a checkpoint's model, tokenizer and chat template to `out`, which must be new or empty.
 
     LoRA is merged in, unless `adapter` asks for peft's format. The default is fp32 because rounding to bf16 can undo
-    the small updates of RL.
+    the small updates of RL. A model's own code runs if the checkpoint is a local one of a run that trusted it.
     """
     if precision not in DTYPES:
         raise UserError(f"precision: choose from {', '.join(DTYPES)}, not {precision!r}")
@@ -36,8 +37,9 @@ def export(checkpoint: str | Path, out: str | Path, precision: str = "fp32", *, 
     if adapter and not Recipe.load(source).lora.rank:
         raise UserError(f"{found} has no adapter: it was trained with policy.lora.rank=0")
     dtype = DTYPES[precision]
+    is_trusted = was_trusted(source) and not is_url(str(checkpoint))
     try:
-        with partial_folder(out) as folder:
+        with trusting(is_trusted), partial_folder(out) as folder:
             weights, lora = open_role(source)
             if lora and adapter:
                 write_adapter(source, weights, lora, folder, final_folder=out, dtype=dtype, file_bytes=FILE_BYTES)

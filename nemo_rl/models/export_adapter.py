@@ -13,14 +13,15 @@ from nemo_rl.checkpoint.shards import Weights
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.export_model import save_tensors, write_model
 from nemo_rl.models.fingerprint import fingerprint_of
-from nemo_rl.models.huggingface import is_tied, load_model_config, vocabulary_weights
+from nemo_rl.models.forms import in_form
+from nemo_rl.models.huggingface import has_towers, is_tied, load_model_config, vocabulary_weights
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.model_files import are_equal
 from nemo_rl.models.names import places_after_a_move
 from nemo_rl.models.origin import locate, unpinned
 from nemo_rl.models.peft_adapter import PREFIX
 from nemo_rl.models.recipe import Recipe
-from nemo_rl.models.weights import initial_weights, open_model, open_untrained
+from nemo_rl.models.weights import initial_weights, open_model, open_towers
 from nemo_rl.models.whole_model import WholeModel
 from nemo_rl.remote import is_url
 
@@ -41,11 +42,13 @@ def write_adapter(
     pretrained = _pretrained_base(recipe)
     if pretrained and _vocab_size(load_model_config(pretrained, recipe.key)) > _vocab_size(config):
         pretrained = None  # peft grows a base's embeddings to fit an adapter, but never shrinks them
+    if pretrained and load_model_config(pretrained, recipe.key).model_type != config.model_type:
+        pretrained = None  # this is the classifier of a multimodal model that has one only for its language model
 
     if pretrained:
-        towers = open_untrained(recipe.name, recipe.key).towers
+        towers = open_towers(recipe.name, recipe.key) if has_towers(config) else {}
         whole = WholeModel(config, with_towers=bool(towers))
-        adapted = whole.join(lora.freeze(weights), towers if whole.has_towers else {})
+        adapted = whole.join(lora.freeze(weights), towers)
         options = _base_options(pretrained)
         base_is_tied = is_tied(load_model_config(pretrained, recipe.key))
     else:
@@ -135,8 +138,8 @@ def _changed_weights(adapted: Weights, whole: WholeModel, pretrained: str, key: 
 
     An earlier stage may have added rows for new tokens, or trained a bias or a module to save.
     """
-    towers = open_untrained(pretrained, key).towers
-    pretrained_model = WholeModel(load_model_config(pretrained, key), with_towers=bool(towers))
+    towers = open_towers(pretrained, key)
+    pretrained_model = WholeModel(in_form(load_model_config(pretrained, key), "text"), with_towers=bool(towers))
     before = pretrained_model.join(open_model(pretrained, key), towers)
     changed = []
     for name in whole.model.state_dict():

@@ -5,38 +5,38 @@ import logging
 import math
 import re
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_rl.checkpoint.shards import Weights
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
+from nemo_rl.models.conversions import as_published
+from nemo_rl.models.forms import in_form, is_vision_model, language_config
 from nemo_rl.models.huggingface import (
     has_towers,
     is_classifier,
     load_generation_config,
-    load_model_config,
     named_weights,
     shapes_of,
     skeleton,
 )
 from nemo_rl.models.model_files import EMBEDDING, HEAD
 from nemo_rl.models.new_tokens import with_new_tokens
-from nemo_rl.models.pretrained import Untrained
-from nemo_rl.models.recipe import Recipe
-from nemo_rl.models.tokenizer import load_processor, load_tokenizer
+from nemo_rl.models.recipe import Recipe, processor_folder
+from nemo_rl.models.remote_code import copy_code, has_own_code
+from nemo_rl.models.tokenizer import PROCESSOR_FILES, load_processor, load_tokenizer
 from nemo_rl.models.unused_tensors import mtp_layers, remove_mtp_layers
-from nemo_rl.models.weights import open_untrained
+from nemo_rl.models.weights import open_carried, open_towers, saved_config
 from nemo_rl.models.whole_model import WholeModel
 
 log = logging.getLogger("nemo_rl")
 
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _VOCABULARY_WEIGHT = re.compile(rf"\.({EMBEDDING}|{HEAD}|shared_head\.head)\.weight$")
 
 
@@ -47,30 +47,33 @@ def write_model(source: Path, weights: Weights, folder: Path, dtype: torch.dtype
     describes the model that was written.
     """
     name = str(source / "huggingface")
-    config = load_model_config(name)
-    untrained = _untrained_parts(Recipe.load(source), config)
-    whole = WholeModel(config, with_towers=bool(untrained.towers))
-    if has_towers(config) and not whole.has_towers:
-        config = config.get_text_config()
-    weights = whole.join(weights, untrained.towers if whole.has_towers else {})
-    carried = {} if is_classifier(config) else _with_all_tokens(untrained.carried, config)
-    if untrained.files is None or is_classifier(config):
+    recipe = Recipe.load(source)
+    config = saved_config(source)
+    towers = _towers(recipe, config)
+    whole = WholeModel(config, with_towers=bool(towers))
+    if has_towers(config) and not towers:
+        config = language_config(config)
+    weights = whole.join(weights, towers)
+    stored = None if is_classifier(config) else _carried(recipe, config)
+    if stored is None:
         remove_mtp_layers(config)
+    carried = _with_all_tokens(stored or {}, config)
 
-    _write_tokenizer(name, config, untrained, folder)
+    _write_tokenizer(name, recipe, config, folder)
     _write_configs(name, config, whole.model, folder, dtype)
     _write_weights(whole.model, frozen_adapter.merged(weights, whole.model), carried, folder, dtype, file_bytes)
     return whole
 
 
-def _write_tokenizer(name: str, config: Any, untrained: Untrained, folder: Path) -> None:
+def _write_tokenizer(name: str, recipe: Recipe, config: Any, folder: Path) -> None:
     """Write the run's tokenizer and chat template, and a multimodal model's processor."""
     tokenizer = load_tokenizer(name, "export")
     tokenizer.save_pretrained(folder)
-    if processor := load_processor(name, "export", {}):
-        processor.save(folder, tokenizer)
-    elif untrained.files and config.sub_configs:
-        _copy_processor(Path(untrained.files), folder)
+    if is_vision_model(config):
+        load_processor(name, {}).save(folder, tokenizer)
+    elif config.sub_configs:
+        with suppress(UserError):  # the run could do without its base, which is gone
+            _copy_processor(Path(processor_folder(recipe.name)), folder)
 
 
 def _write_configs(name: str, config: Any, model: Any, folder: Path, dtype: torch.dtype) -> None:
@@ -81,35 +84,45 @@ def _write_configs(name: str, config: Any, model: Any, folder: Path, dtype: torc
         sub_config = getattr(config, key, None)
         if sub_config is not None:
             sub_config.dtype = dtype
-    config.save_pretrained(folder)
+    if has_own_code(config):
+        copy_code(name, folder)
+    else:  # the export is for transformers' own implementation, on which it was trained
+        vars(config).pop("auto_map", None)
+    in_form(config, None).save_pretrained(folder)
     if model.can_generate():
         load_generation_config(name, config).save_pretrained(folder)
 
 
-def _untrained_parts(recipe: Recipe, config: Any) -> Untrained:
-    """Return the base's parts that were not trained.
+def _towers(recipe: Recipe, config: Any) -> Weights:
+    """Return the towers that the run did not hold, from its base.
 
     A run that trained all weights can do without its base, so its export goes ahead if that is gone.
     """
-    expects_some = has_towers(config) or mtp_layers(config) > 0
-    may_have_some = expects_some or bool(config.sub_configs or skeleton(config)._keys_to_ignore_on_load_unexpected)
+    if not has_towers(config):
+        return {}
     try:
-        untrained = open_untrained(recipe.name, recipe.key, download=may_have_some)
-        if untrained.towers and has_towers(config):
-            _check_towers(untrained, WholeModel(config))
+        towers = open_towers(recipe.name, recipe.key)
+        whole = WholeModel(config)
+        _, expected = whole.split(shapes_of(whole.model))
+        found = {name: tensor.shape for name, tensor in towers.items() if not frozen_adapter.is_factor(name)}
+        if towers and found != expected:
+            raise UserError(f"{recipe.label} now holds another model")
     except UserError as error:
-        if expects_some:
-            log.warning("The export holds only the language model, since the other parts are in its base: %s", error)
-        return Untrained()
-    return untrained
+        log.warning("The export holds only the language model, since the other parts are in its base: %s", error)
+        return {}
+    return towers
 
 
-def _check_towers(untrained: Untrained, whole: WholeModel) -> None:
-    """Refuse towers that do not fit the trained model, as when the base's folder has been overwritten."""
-    _, expected = whole.split(shapes_of(whole.model))
-    found = {name: tensor.shape for name, tensor in untrained.towers.items() if not frozen_adapter.is_factor(name)}
-    if found != expected:
-        raise UserError(f"{untrained.files} now holds another model")
+def _carried(recipe: Recipe, config: Any) -> Weights | None:
+    """Return the base's tensors that transformers does not load, or None if the base is gone."""
+    has_mtp_layers = mtp_layers(config) > 0
+    may_have_some = has_mtp_layers or bool(config.sub_configs or skeleton(config)._keys_to_ignore_on_load_unexpected)
+    try:
+        return open_carried(recipe.name, recipe.key, download=may_have_some)
+    except UserError as error:
+        if has_mtp_layers:
+            log.warning("The export has no multi-token-prediction layers, since they are in its base: %s", error)
+        return None
 
 
 def _with_all_tokens(carried: Weights, config: Any) -> Weights:
@@ -124,7 +137,7 @@ def _with_all_tokens(carried: Weights, config: Any) -> Weights:
 
 def _copy_processor(base: Path, folder: Path) -> None:
     """Copy the settings for images and sound, without which vLLM does not load a multimodal model."""
-    for name in _PROCESSOR_FILES:
+    for name in PROCESSOR_FILES:
         if (base / name).exists():
             settings = json.loads((base / name).read_bytes())
             settings.pop("chat_template", None)  # the run's is in a file of its own
@@ -164,7 +177,7 @@ def _write_file(model: Any, weights: Weights, path: Path, dtype: torch.dtype) ->
             tensors[name] = tensor.to(dtype)
         else:  # a buffer keeps its own dtype
             tensors[name] = tensor.to(model_weights[name].dtype)
-    tensors = revert_weight_conversion(model, tensors) | carried
+    tensors = as_published(model, tensors) | carried
     save_tensors(tensors, path)
     return {name: tensor.nbytes for name, tensor in tensors.items()}
 

@@ -18,22 +18,22 @@ from transformers import (
     GenerationConfig,
 )
 from transformers.initialization import no_init_weights
-from transformers.models.auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
-    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-)
 
 from nemo_rl.errors import UserError
-from nemo_rl.models.families import families_with, family_of, is_listed
+from nemo_rl.models.auto_classes import class_for, is_classifier, is_decoder_only, text_auto_class
+from nemo_rl.models.families import is_listed
+from nemo_rl.models.forms import has_towers, is_multimodal, is_vision_model, language_config, trained_config
 from nemo_rl.models.model_files import EMBEDDING, HEAD, adapter_tensors, has_own_head
-from nemo_rl.models.origin import loading, locate
+from nemo_rl.models.origin import loading, locate, unpinned
 from nemo_rl.models.quantized import remove_quantization
+from nemo_rl.models.remote_code import config_needs_own_code, has_own_code, tokenizer_needs_own_code
 
 
 def load_model_config(name: str, key: str = "policy.model_name") -> Any:
-    """Return the config of the model as we hold it: dequantised, and tied only if its head is its embedding."""
+    """Return the config of the model as we hold it: dequantised, and tied only if its head is its embedding.
+
+    A multimodal model has its family's usual form, and `in_form` asks for another.
+    """
     with loading(key, name):
         origin = locate(name)
         if origin.base:
@@ -44,19 +44,38 @@ def load_model_config(name: str, key: str = "policy.model_name") -> Any:
             set_tied(config, False)
         elif is_tied(config) and has_towers(config):  # the whole model and its language model each read their own
             set_tied(config, True)
-    if is_vision_model(config):
-        return config
-    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
-        problem = f"{key}: {name} is a {config.model_type} model, not a causal language model"
-        if hasattr(config, "vision_config"):
-            problem += f", and none of {families_with(lambda family: family.image_encoder)}"
-        raise UserError(problem)
+        _check_is_a_language_model(config, unpinned(name))
     return config
 
 
+def _check_is_a_language_model(config: Any, name: str) -> None:
+    if is_vision_model(config) or has_towers(config):
+        return
+    # A model's own code may have a classifier and nothing else.
+    auto_class = text_auto_class(config) if has_own_code(config) else AutoModelForCausalLM
+    if class_for(config, auto_class) and is_decoder_only(config):
+        return
+    problem = f"{name} is a {config.model_type} model, not a causal language model"
+    if is_multimodal(config) and not config.is_encoder_decoder:
+        problem += f", and transformers has no causal class for the {config.get_text_config().model_type} model in it"
+    raise UserError(problem)
+
+
 def stored_config(files: str) -> Any:
-    return AutoConfig.from_pretrained(files, trust_remote_code=False)
+    """Return the config as a model's files have it."""
+    needs_own_code = config_needs_own_code(files)
+    try:
+        return AutoConfig.from_pretrained(files, trust_remote_code=needs_own_code)
+    except (OSError, ValueError):  # `loading` reports these
+        raise
+    except Exception as error:  # the checks of a config's fields, and a model's own code, raise other kinds
+        raise UserError(f"the config.json in {files} cannot be loaded: {error}") from error
+
+
+def stored_tokenizer(files: str) -> Any:
+    """Return the tokenizer in a model's files."""
+    # Mistral's folders also have a tokenizer in its own format, which knows no chat templates.
+    return AutoTokenizer.from_pretrained(files, trust_remote_code=tokenizer_needs_own_code(files), mistral_format=False)
 
 
 def is_tied(config: Any) -> bool:
@@ -87,7 +106,7 @@ def _with_adapter(config: Any, files: str) -> Any:
     if options.get("task_type") != "SEQ_CLS":
         return config
     if Path(files, "tokenizer_config.json").exists():  # the pad token decides which token is scored
-        text.pad_token_id = AutoTokenizer.from_pretrained(files, trust_remote_code=False).pad_token_id
+        text.pad_token_id = stored_tokenizer(files).pad_token_id
     return make_classifier(config)
 
 
@@ -117,48 +136,40 @@ def load_generation_config(name: str, config: Any) -> Any:
         )
 
 
-def is_vision_model(config: Any) -> bool:
-    return family_of(config).image_encoder is not None
-
-
-def has_towers(config: Any) -> bool:
-    """Return whether the model that we train is only the language model inside a multimodal one."""
-    kind = type(config)
-    if is_vision_model(config) or is_classifier(config):
-        return False
-    if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return False
-    return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind] is not MODEL_FOR_CAUSAL_LM_MAPPING[kind]
-
-
 def text_model(model: Any) -> Any:
-    return model.get_decoder() if is_vision_model(model.config) else model
+    """Return the part of a model that has its decoder layers, and no tower."""
+    return model.get_decoder() if is_multimodal(model.config) else model
 
 
-def is_classifier(config: Any) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+def text_body(model: Any) -> Any:
+    """Return the module that turns a model's tokens or input embeddings into its final hidden states."""
+    return text_model(model).base_model
 
 
 def make_classifier(config: Any) -> Any:
-    """Change a config to that of the same body with one score for a head."""
-    if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+    """Return the config of the same body with one score for a head. The given config may be changed.
+
+    If only a multimodal model's language model has a classifier, the result is that one's, without towers.
+    """
+    if has_towers(config) and not class_for(config, AutoModelForSequenceClassification):
+        config = language_config(config)
+    classifier = class_for(config, AutoModelForSequenceClassification)
+    if not classifier:
         raise UserError(f"transformers has no sequence classifier for {config.model_type} models")
     config.num_labels = 1
-    config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)].__name__]
+    config.architectures = [classifier.__name__]
     return config
-
-
-def model_class(config: Any) -> Any:
-    if is_vision_model(config):
-        return AutoModelForImageTextToText
-    return AutoModelForSequenceClassification if is_classifier(config) else AutoModelForCausalLM
 
 
 def blank_model(config: Any, dtype: torch.dtype, device: torch.device | str, *, whole: bool = False) -> Any:
     """The model with its weights unset. With `whole` it includes any towers that we do not train."""
-    auto_class = AutoModelForImageTextToText if whole and has_towers(config) else model_class(config)
+    if not whole:
+        config = trained_config(config)
+    auto_class = text_auto_class(config)
+    if is_multimodal(config) and not is_classifier(config):
+        auto_class = AutoModelForImageTextToText
     with torch.device(device), no_init_weights():
-        model = auto_class.from_config(copy.deepcopy(config), dtype=dtype)
+        model = auto_class.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=has_own_code(config))
     if model.base_model is model and hasattr(model, "model"):  # Llama 4's prefix names a module that it does not have
         model.base_model_prefix = "model"
     model.tie_weights()
@@ -171,8 +182,11 @@ def skeleton(config: Any, *, whole: bool = False) -> Any:
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(on_meta):
-        return blank_model(config, torch.float32, "cpu", whole=whole)
+    try:
+        with nn.modules.module.register_module_parameter_registration_hook(on_meta):
+            return blank_model(config, torch.float32, "cpu", whole=whole)
+    except Exception as error:  # a model's constructor can raise anything, as when it needs another package
+        raise UserError(f"a {config.model_type} model cannot be built from its config: {error}") from error
 
 
 def named_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -204,10 +218,10 @@ def can_pack(config: Any) -> bool:
 
     That holds for every listed family, and for any other model that has only plain softmax attention.
     """
-    if is_listed(config):
+    text = language_config(config).get_text_config()
+    if is_listed(text):
         return True
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    text = config.get_text_config()
+    kind = class_for(text, text_auto_class(text)) or class_for(config, text_auto_class(config))
     return (
         kind._supports_attention_backend
         and kind._supports_sdpa

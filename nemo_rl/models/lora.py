@@ -17,6 +17,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.adapted_linear import linear_layers
 from nemo_rl.models.huggingface import shapes_of, vocabulary_weights
+from nemo_rl.models.modalities import unused_towers
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.seeds import derive_seed
 
@@ -146,7 +147,8 @@ def add_rows(weight: Tensor, first_token: int, tokens: tuple[int, ...], change: 
 
 def _targets(model: Any, recipe: Recipe) -> list[str]:
     """Return the names of the layers to adapt."""
-    layers = list(linear_layers(model))
+    without_input = tuple(f"{path}." for path in unused_towers(model.config))
+    layers = [name for name in linear_layers(model) if not name.startswith(without_input)]
     section = f"{recipe.section}.lora"
     included = _matching_layers(layers, recipe.lora.target_modules, f"{section}.target_modules")
     excluded = _matching_layers(layers, recipe.lora.exclude_modules, f"{section}.exclude_modules")

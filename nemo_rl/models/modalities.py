@@ -6,14 +6,45 @@ from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.policy import ModelConfig, PolicyConfig
 from nemo_rl.data.processing import Processor
 from nemo_rl.errors import UserError
-from nemo_rl.models.families import family_of
-from nemo_rl.models.huggingface import is_vision_model
+from nemo_rl.models.families import families_with, family_of
+from nemo_rl.models.forms import is_multimodal, is_vision_model, takes_images
+from nemo_rl.models.huggingface import can_pack
 
 
 def frozen_encoders(options: ModelConfig, model: Any) -> list[str]:
     """Patterns for their weights and layers. `model` is transformers' config."""
     is_frozen = isinstance(options, PolicyConfig) and options.freeze_vision_tower and is_vision_model(model)
     return [f"{family_of(model).image_encoder}.*"] if is_frozen else []
+
+
+def unused_towers(model: Any) -> tuple[str, ...]:
+    """Return the paths of the modules that get no input in a run with images. They are not trained."""
+    has_audio = is_vision_model(model) and getattr(model, "audio_config", None)
+    return family_of(model).audio_modules if has_audio else ()
+
+
+def why_no_images(model: Any) -> str | None:
+    """Return what to tell a user whose image reaches a multimodal model in a run on text. None for any other model."""
+    if not is_multimodal(model) or is_vision_model(model):
+        return None
+    if takes_images(model):
+        return "this run trains the model on text alone. Set policy.images=true to give it images and videos."
+    families = families_with(lambda family: family.image_encoder)
+    return f"{family_of(model).name} models train on text alone. policy.images works with {families}."
+
+
+def check_attention(model: Any, implementation: str | None, section: str) -> None:
+    """Refuse images if the model would run without a `TokenMixer`, and needs one for them."""
+    if not is_vision_model(model):
+        return
+    text = model.get_text_config()
+    if not can_pack(model):
+        raise UserError(f"{section}.model_name: a {text.model_type} language model cannot be given images")
+    if implementation and family_of(model).whole_images(text):
+        raise UserError(
+            f"{section}.hf_config_overrides.attn_implementation: with images, {family_of(model).name} needs the "
+            "library's own attention, in which an image's patches all see each other. Remove this override."
+        )
 
 
 def check_engine(backend: str, options: GenerationConfig, model: Any, processor: Processor | None) -> None:

@@ -13,8 +13,10 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from nemo_rl.checkpoint.shards import LazyTensor, Weights, box_at
+from nemo_rl.checkpoint.shards import LazyTensor, Weights
 from nemo_rl.errors import UserError
+from nemo_rl.models.conversions import can_be_lazy, converted
+from nemo_rl.models.families import family_of
 from nemo_rl.models.huggingface import named_weights, shapes_of, stored_config
 from nemo_rl.models.model_files import are_equal, read_tensors, weight_files
 from nemo_rl.models.quantized import dequantized, quantization_of
@@ -22,19 +24,6 @@ from nemo_rl.models.unused_tensors import carried_tensors, some_of
 from nemo_rl.models.whole_model import WholeModel
 
 log = logging.getLogger("nemo_rl")
-
-# The conversions of transformers that we can do lazily, because they only put tensors side by side: stacking the
-# experts, and stacking them and then joining each gate projection to its up projection.
-_STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
-
-
-@dataclass(frozen=True)
-class Untrained:
-    """The parts of a model that training leaves alone, and that an export takes from the base."""
-
-    towers: Weights = field(default_factory=dict)  # by the whole model's names
-    carried: Weights = field(default_factory=dict)  # what transformers does not load, by its names in the files
-    files: str | None = None  # the folder that they are in
 
 
 @dataclass
@@ -46,29 +35,26 @@ class _Match:
     needs_transformers: bool = False  # whether some conversion cannot be done lazily
 
 
-def open_pretrained(files: str, config: Any) -> tuple[Weights, Untrained]:
-    """Open a model's files, and return the weights that are trained and the parts that are not.
+def open_pretrained(files: str, config: Any) -> tuple[Weights, Weights]:
+    """Open a model's files, and return the weights that are trained and those of any towers.
 
     Nothing is read yet, unless the files are in a form that only transformers can convert.
     """
     whole, stored, match = _open(files, config)
-    carried = carried_tensors(match.unused, whole.model, files)
+    carried_tensors(match.unused, whole.model, files)  # this refuses a tensor of an unknown kind
     if match.needs_transformers or weight_files(files)[0].suffix != ".safetensors":
         log.warning("The files of %s cannot be read in parts, so every worker loads the whole model.", files)
         used = {key: tensor for key, tensor in stored.items() if key not in match.unused}
         weights = _loaded_by_transformers(whole.model, used, files)
     else:
         weights = _checked_weights(match.found, whole.model, files)
-    trained, towers = whole.split(weights)
-    return trained, Untrained(towers, carried, files)
+    return whole.split(weights)
 
 
-def untrained_parts(files: str, config: Any) -> Untrained:
-    """Return the parts of a model that are not trained. Unless it has towers, this never loads the model."""
+def carried_by(files: str, config: Any) -> Weights:
+    """Return the tensors that transformers does not load and an export copies, by their names in the files."""
     whole, _, match = _open(files, config)
-    if whole.has_towers:
-        return open_pretrained(files, config)[1]
-    return Untrained(carried=carried_tensors(match.unused, whole.model, files), files=files)
+    return carried_tensors(match.unused, whole.model, files)
 
 
 def _open(files: str, config: Any) -> tuple[WholeModel, Weights, _Match]:
@@ -134,7 +120,7 @@ def _loaded_by_transformers(model: Any, stored: Weights, files: str) -> Weights:
 
 def _match(model: Any, stored: Weights) -> _Match:
     """Find the model's weight that each stored tensor belongs to, by transformers' own rules for renaming."""
-    conversions = get_model_conversion_mapping(model)
+    conversions = [*get_model_conversion_mapping(model), *family_of(model.config).file_conversions()]
     state = model.state_dict()
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
@@ -156,27 +142,11 @@ def _match(model: Any, stored: Weights) -> _Match:
             raise UserError(f"the model's files hold two different tensors for {name}, one of them as {key}")
     for name, sources in stacks.items():
         converter = next(each for each in converters if sources.keys() & each.source_patterns)
-        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
-        if steps not in _STACKING:
+        if not can_be_lazy(converter):
             match.needs_transformers = True
             continue
         projections = [sources[pattern] for pattern in converter.source_patterns]
         num_experts = len(projections[0])
         if all(len(experts) == num_experts for experts in projections):  # or else the weight is reported as missing
-            match.found[name] = _stacked(projections)
+            match.found[name] = converted(converter, projections, tuple(state[name].shape))
     return match
-
-
-def _stacked(projections: list[list[LazyTensor]]) -> LazyTensor:
-    """Join the experts' matrices into one tensor of shape [experts, projections * rows, columns].
-
-    `projections` has a list of the experts' matrices for each projection, such as the gate and then the up projection.
-    """
-    num_experts = len(projections[0])
-    rows, *rest = projections[0][0].shape
-    pieces = []
-    for position, experts in enumerate(projections):
-        for expert, tensor in enumerate(experts):
-            offsets = [expert, position * rows] + [0] * len(rest)
-            pieces.append((box_at(offsets, [1, rows, *rest]), tensor))
-    return LazyTensor.joined([num_experts, len(projections) * rows, *rest], pieces)

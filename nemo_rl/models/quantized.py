@@ -35,6 +35,9 @@ def remove_quantization(config: Any) -> None:
     if method == "compressed-tensors":
         is_readable = settings.get("format") in _UNPACKED_FORMATS and not settings.get("transform_config")
         method = f"{method} ({settings.get('format')})"
+    if method == "modelopt":  # as in Nemotron's FP8 checkpoints
+        is_readable = settings.get("quant_algo") == "FP8"
+        method = f"{method} ({settings.get('quant_algo')})"
     if settings and not is_readable:
         raise UserError(
             f"the model's quantization_config says {method}, and only FP8, MXFP4 and compressed-tensors' 8-bit "

@@ -8,11 +8,13 @@ from typing import Any, Literal
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.data.processing import Processor
 from nemo_rl.errors import UserError
+from nemo_rl.models.forms import Form, in_form, is_vision_model
 from nemo_rl.models.huggingface import can_pack, is_classifier, load_model_config, make_classifier
 from nemo_rl.models.names import relocated, to_store
-from nemo_rl.models.origin import loading, unpinned
+from nemo_rl.models.origin import loading, locate, unpinned
 from nemo_rl.models.overrides import apply_overrides
-from nemo_rl.models.tokenizer import load_processor
+from nemo_rl.models.remote_code import is_trusted, trusting
+from nemo_rl.models.tokenizer import PROCESSOR_FILES, load_processor, load_tokenizer
 
 _FILE = "recipe.json"
 
@@ -28,6 +30,8 @@ class Recipe:
     unlearned_tokens: tuple[int, ...] = ()  # whose rows an adapter trains, as it does those of new tokens
     overrides: dict[str, Any] = field(default_factory=dict)  # of the model's config
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    form: Form | None = None  # of a multimodal model; None is its family's usual one
+    trust_remote_code: bool = field(default_factory=is_trusted)
 
     @property
     def label(self) -> str:
@@ -40,7 +44,16 @@ class Recipe:
         return self.overrides.get("attn_implementation")
 
     def processor(self) -> Processor | None:
-        return load_processor(self.name, self.key, self.processor_kwargs)
+        """Load the model's processor, if it is given images."""
+        if not is_vision_model(self.config()):
+            return None
+        with trusting(self.trust_remote_code), loading(self.key, self.name):
+            return load_processor(processor_folder(self.name), self.processor_kwargs)
+
+    def tokenizer(self) -> Any:
+        """Load the model's own tokenizer, without what the run adds to it."""
+        with trusting(self.trust_remote_code):
+            return load_tokenizer(self.name, self.key)
 
     def packs(self) -> bool:
         """Whether samples run in one row, through our attention."""
@@ -52,7 +65,9 @@ class Recipe:
 
     def config(self) -> Any:
         """The transformers config of the model that this makes."""
-        config = apply_overrides(load_model_config(self.name, self.key), self.overrides, self.section)
+        with trusting(self.trust_remote_code):
+            config = in_form(load_model_config(self.name, self.key), self.form)
+        config = apply_overrides(config, self.overrides, self.section)
         if is_classifier(config) and self.head == "tokens":
             raise UserError(f"{self.key}: {self.label} is a classifier or a reward model, which cannot write text")
         if is_classifier(config) and config.num_labels != 1:
@@ -72,6 +87,22 @@ class Recipe:
 
     @classmethod
     def load(cls, folder: Path) -> "Recipe":
-        saved = json.loads((folder / _FILE).read_bytes())
+        """Read the recipe in a role's folder. A checkpoint cannot give its own code the permission to run."""
+        saved = {"form": "auto_class"} | json.loads((folder / _FILE).read_bytes()) | {"trust_remote_code": is_trusted()}
         tokens = {name: tuple(saved[name]) for name in ("new_tokens", "unlearned_tokens")}
         return cls(**saved | tokens | {"name": relocated(saved["name"], folder), "lora": LoraConfig(**saved["lora"])})
+
+
+def was_trusted(folder: Path) -> bool:
+    """Return whether the run that wrote a role's folder had `policy.trust_remote_code`."""
+    return json.loads((folder / _FILE).read_bytes()).get("trust_remote_code", False)
+
+
+def processor_folder(name: str) -> str:
+    """Return the folder with a multimodal model's processor. An adapter or a stage on text leaves it in its base."""
+    origin = locate(name)
+    if any(origin.has(file) for file in PROCESSOR_FILES):
+        return origin.files
+    if origin.checkpoint:
+        return processor_folder(Recipe.load(origin.checkpoint / "policy").name)
+    return processor_folder(origin.base) if origin.base else origin.files

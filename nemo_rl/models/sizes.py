@@ -48,7 +48,7 @@ class ModelSizes:
         layers = Counter[str]()
         sums = Counter[str]()
         family = family_of(model.config)
-        tower = family.image_encoder or ()
+        tower = (family.image_encoder, *family.audio_modules) if family.image_encoder else ()
         for name, shape in shapes.items():
             layer = next((part for part in name.split(".") if part.isdecimal()), None)
             if layer is None or name.startswith(tower):

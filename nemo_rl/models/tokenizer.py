@@ -1,5 +1,6 @@
 """The tokenizer, with the run's chat template and the tokens that it needs."""
 
+import json
 import logging
 import re
 from collections.abc import Iterable
@@ -8,20 +9,22 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoProcessor
 
 from nemo_rl.config.policy import PolicyConfig, is_jinja
 from nemo_rl.data.processing import Processor
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
-from nemo_rl.models.huggingface import is_vision_model, load_model_config
+from nemo_rl.models.huggingface import stored_tokenizer
 from nemo_rl.models.origin import loading, locate, pin
+from nemo_rl.models.remote_code import tokenizer_needs_own_code
 from nemo_rl.remote import fetch_file, is_url
 
 log = logging.getLogger("nemo_rl")
 
 NAMED_TEMPLATES = ("chatml", "qwen", "alpaca", "plain")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _TEMPLATE_KEY = "policy.chat_template"
 _LOOKS_SPECIAL = re.compile(r"<\|[^\s<>|]+\|>")
 
@@ -32,20 +35,16 @@ def load_tokenizer(name: str, key: str) -> Any:
         origin = locate(name)
         if origin.base and not origin.has("tokenizer_config.json"):
             return load_tokenizer(origin.base, key)
-        return AutoTokenizer.from_pretrained(origin.files, trust_remote_code=False)
+        return stored_tokenizer(origin.files)
 
 
-def load_processor(name: str, key: str, settings: dict[str, Any]) -> Processor | None:
-    """Load a vision-language model's processor with these settings. Any other model has none."""
-    if not is_vision_model(load_model_config(name, key)):
-        return None
+def load_processor(folder: str, settings: dict[str, Any]) -> Processor:
+    """Load a vision-language model's processor with these settings."""
     if not all(find_spec(package) for package in ("PIL", "torchvision", "av")):
-        raise UserError(f"{key}: a vision-language model needs more packages. {how_to_install('vision')}")
-    with loading(key, name):
-        origin = locate(name)
-        if origin.base and not origin.has("processor_config.json"):
-            return load_processor(origin.base, key, settings)
-        processor = AutoProcessor.from_pretrained(origin.files, trust_remote_code=False, **settings)
+        raise UserError(f"a vision-language model needs more packages. {how_to_install('vision')}")
+    processor = AutoProcessor.from_pretrained(
+        folder, trust_remote_code=tokenizer_needs_own_code(folder), mistral_format=False, **settings
+    )
     known = {*vars(processor), *processor.image_processor.to_dict()}
     if hasattr(processor, "video_processor"):
         known |= {"min_pixels", "max_pixels"}  # Qwen's processors take these, but do not keep them by these names
@@ -54,16 +53,13 @@ def load_processor(name: str, key: str, settings: dict[str, Any]) -> Processor |
     return Processor(processor)
 
 
-def prepare_tokenizer(
-    config: PolicyConfig, model: str, processor: Processor | None = None
-) -> tuple[Any, tuple[int, ...]]:
+def prepare_tokenizer(config: PolicyConfig, model: str) -> tuple[Any, tuple[int, ...]]:
     """Return the policy's tokenizer with the run's chat template, and the ids of the tokens that were added to it."""
     if config.tokenizer_name:
         tokenizer = load_tokenizer(pin(config.tokenizer_name, "policy.tokenizer_name"), "policy.tokenizer_name")
     else:
         tokenizer = load_tokenizer(model, "policy.model_name")
-    if processor and processor.own.chat_template and not config.tokenizer_name:  # the tokenizer's may know no images
-        tokenizer.chat_template = processor.own.chat_template
+        tokenizer.chat_template = _template_of_processor(model) or tokenizer.chat_template
     wanted: Iterable[str] = []  # the special tokens that the vocabulary must have
     if config.chat_template:
         wanted = _set_template(tokenizer, config.chat_template)
@@ -76,6 +72,17 @@ def prepare_tokenizer(
         tokenizer.add_tokens(new, special_tokens=True)
         log.warning("The vocabulary has new tokens, which the model has yet to learn: %s", " ".join(new))
     return tokenizer, tuple(tokenizer.convert_tokens_to_ids(new))
+
+
+def _template_of_processor(name: str) -> str | None:
+    """Return the template that a multimodal model keeps for its processor alone. The tokenizer's may know no images."""
+    origin = locate(name)
+    if origin.has("chat_template.jinja"):  # the tokenizer and the processor both read this one
+        return None
+    for file in ("chat_template.json", "processor_config.json"):
+        if origin.has(file) and (template := json.loads(Path(origin.files, file).read_bytes()).get("chat_template")):
+            return template
+    return _template_of_processor(origin.base) if origin.base else None
 
 
 def tokens_without_rows(config: PolicyConfig, tokenizer: Any, rows: int) -> tuple[int, ...]:
@@ -96,9 +103,9 @@ def tokens_without_rows(config: PolicyConfig, tokenizer: Any, rows: int) -> tupl
     return tuple(needed)
 
 
-def no_row_error(token: int, name: str, key: str) -> UserError:
-    """Return the error for a sample with a token that lies past the embedding of the model called `name`."""
-    text = load_tokenizer(name, key).convert_ids_to_tokens(token) or "unknown to its tokenizer"
+def no_row_error(token: int, tokenizer: Any, key: str) -> UserError:
+    """Return the error for a sample with a token that lies past the embedding of the model at `key`."""
+    text = tokenizer.convert_ids_to_tokens(token) or "unknown to its tokenizer"
     return UserError(
         f"{key}: the model's embedding has no row for token {token} ({text}), which a sample contains. "
         "Remove it from the data, or give the policy a row for it by naming it in policy.special_tokens."

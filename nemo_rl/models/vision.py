@@ -1,8 +1,8 @@
 """The input embeddings and positions of a vision-language model."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from nemo_rl.data.processing import Processor
 from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import text_model
 
-_TEXT_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "second_per_grid_ts")
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "second_per_grid_ts")
 KINDS = {"image": 1, "video": 2}  # as transformers numbers them
 
 
@@ -30,7 +30,7 @@ def positions_of(model: Any, kinds: Tensor, grids: Sequence[Mapping[str, Any]]) 
 
 
 class Vision:
-    """Builds the inputs of a vision-language model's body.
+    """Builds the inputs of the language model inside a vision-language model.
 
     Each image is encoded once, however many sequences hold it.
     """
@@ -44,32 +44,47 @@ class Vision:
 
     def inputs(
         self, tokens: Tensor, positions: Tensor, paths: Sequence[Tensor], media: Mapping[int, Media]
-    ) -> dict[str, Tensor]:
-        """Return `inputs_embeds` and `position_ids` for a row.
+    ) -> dict[str, Any]:
+        """Return `inputs_embeds` and `position_ids` for a row, and whatever else the family's language model takes.
 
         A negative token id stands for a patch of `media[id]`. Each path has a sequence's indices in the flattened
         tokens.
         """
         flat = tokens.flatten().cpu()
-        embeddings = self._model.get_input_embeddings()(tokens.clamp(min=0)).flatten(0, -2)
-        axes = positions.flatten().repeat(3, 1).cpu() if hasattr(self._model.base_model, "get_rope_index") else None
         with_media = [path for path in paths if (flat[path] < 0).any()]
-        for token in flat[flat < 0].unique().tolist():
-            features = self._run(media[token])
-            patches = torch.zeros_like(flat)
-            for path in (path for path in with_media if (flat[path] == token).any()):
-                self._check(flat[path].tolist(), token, media[token], len(features))
-                places = path[flat[path] == token]
-                patches[places] = torch.arange(len(places)) % len(features)  # a sequence may hold it several times
-            places = (flat == token).nonzero()[:, 0]
-            own = features[patches[places]].to(embeddings.dtype)
-            embeddings = embeddings.index_copy(0, places.to(embeddings.device), own)
-        if axes is not None:
+        embeddings = self._model.get_input_embeddings()(tokens.clamp(min=0))
+        inputs: dict[str, Any] = {"position_ids": positions}
+        if with_media:
+            features = self._features(flat, with_media, media).to(embeddings.dtype)
+            is_patch = tokens < 0
+            embeddings = embeddings.masked_scatter(is_patch[..., None], features[:, 0])
+            if features.shape[1] > 1:
+                inputs |= {"visual_pos_masks": is_patch, "deepstack_visual_embeds": features.unbind(1)[1:]}
+        if hasattr(self._model.base_model, "get_rope_index"):
+            axes = positions.flatten().repeat(3, 1).cpu()
             for path in with_media:
                 axes[:, path] = self._positions(flat[path], media)
-            positions = axes.view(3, *tokens.shape).to(tokens.device)
-        embeddings = embeddings + self._nothing()
-        return {"inputs_embeds": embeddings.view(*tokens.shape, -1), "position_ids": positions}
+            inputs["position_ids"] = axes.view(3, *tokens.shape).to(tokens.device)
+        text = text_model(self._model)
+        if getattr(text.config, "hidden_size_per_layer_input", 0):  # each layer looks the tokens up again
+            padded = tokens.masked_fill(tokens < 0, text.config.pad_token_id)
+            inputs["per_layer_inputs"] = text.get_per_layer_inputs(padded, None)
+        return inputs | {"inputs_embeds": embeddings + self._nothing()}
+
+    def _features(self, tokens: Tensor, paths: Sequence[Tensor], media: Mapping[int, Media]) -> Tensor:
+        """Return the features of each patch among the flattened tokens, in their order."""
+        encoded: list[Tensor] = []
+        sources = torch.zeros_like(tokens)  # for each patch, its row in all the encoded media
+        start = 0
+        for token in tokens[tokens < 0].unique().tolist():
+            features = self._run(media[token])
+            for path in (path for path in paths if (tokens[path] == token).any()):
+                self._check(tokens[path].tolist(), token, media[token], len(features))
+                places = path[tokens[path] == token]
+                sources[places] = start + torch.arange(len(places)) % len(features)  # it may be there several times
+            encoded.append(features)
+            start += len(features)
+        return torch.cat(encoded)[sources[tokens < 0]]
 
     def _check(self, sequence: list[int], token: int, media: Media, features: int) -> None:
         """Raise a `UserError` unless the processor, the model and the sequence agree on the media's tokens."""
@@ -86,19 +101,29 @@ class Vision:
             )
 
     def _encode(self, media: Media) -> Tensor:
+        """Return the media's features as [patches, levels, width].
+
+        The first level is the input embedding. Qwen3-VL has more, which it adds to its first layers' outputs.
+        """
         device = self._model.get_input_embeddings().weight.device
         pixels = {
             name: own.to(device) for name, own in self._processor.inputs(media).items() if name not in _TEXT_INPUTS
         }
         encode = getattr(self._model.base_model, f"get_{media.kind}_features")
-        return torch.cat([own.flatten(0, -2) for own in encode(**pixels, return_dict=True).pooler_output])
+        output = encode(**pixels, return_dict=True)
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return torch.stack([_as_matrix(level) for level in levels], dim=1)
 
     def _positions(self, sequence: Tensor, media: Mapping[int, Media]) -> Tensor:
         kinds = torch.zeros_like(sequence)
         grids = []
-        for token in (token for token, _ in groupby(sequence.tolist()) if token < 0):
-            kinds[sequence == token] = KINDS[media[token].kind]
-            grids.append(self._processor.grids(media[token]))
+        remaining: Counter[int] = Counter()  # text may come between the frames of a video
+        for token in sequence[sequence < 0].tolist():
+            if not remaining[token]:
+                remaining[token] = self._processor.tokens(token, media[token]).count(token)
+                kinds[sequence == token] = KINDS[media[token].kind]
+                grids.append(self._processor.grids(media[token]))
+            remaining[token] -= 1
         return positions_of(self._model, kinds, grids)
 
     def _nothing(self) -> Tensor | int:
@@ -111,3 +136,9 @@ class Vision:
         text = text_model(self._model)
         parts = (part for part in self._model.base_model.children() if part is not text)
         return sum(p.flatten()[:0].sum() for part in parts for p in part.parameters() if p.requires_grad)
+
+
+def _as_matrix(features: Tensor | Sequence[Tensor]) -> Tensor:
+    """Return an encoder's features as [patches, width]. Some encoders divide them by image, or by tile."""
+    parts = [features] if isinstance(features, Tensor) else features
+    return torch.cat([part.flatten(0, -2) for part in parts])

@@ -1,14 +1,14 @@
 """Opening a model's weights, whether its name is that of a pretrained model, a peft adapter or a checkpoint.
 
-The weights are lazy tensors: each worker reads only the part that it asks for.
+The weights are lazy tensors: each worker reads only the part that it asks for. A multimodal model is opened as its
+language model and its towers, whichever form it was saved in, so a stage can start from a stage of the other form.
 """
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +16,7 @@ from nemo_rl.checkpoint.shards import LazyTensor, Weights
 from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
+from nemo_rl.models.forms import in_form, is_held_whole
 from nemo_rl.models.frozen_adapter import Ranks
 from nemo_rl.models.huggingface import (
     has_towers,
@@ -32,10 +33,13 @@ from nemo_rl.models.model_files import has_weights
 from nemo_rl.models.new_tokens import with_new_tokens
 from nemo_rl.models.origin import fetch_weights, loading, locate, unpinned
 from nemo_rl.models.peft_adapter import adapted_model, peft_ranks, with_peft_adapter
-from nemo_rl.models.pretrained import Untrained, open_pretrained, untrained_parts
+from nemo_rl.models.pretrained import carried_by, open_pretrained
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.remote_code import trusting
 from nemo_rl.models.whole_model import WholeModel
 from nemo_rl.remote import is_url
+
+T = TypeVar("T")
 
 
 def initial_weights(recipe: Recipe) -> Weights:
@@ -43,49 +47,86 @@ def initial_weights(recipe: Recipe) -> Weights:
 
     They include any frozen adapter, but not the adapter that is to be trained.
     """
-    weights = open_model(recipe.name, recipe.key)
-    if recipe.head == "scalar":
-        weights = _for_classifier(weights, recipe.name, recipe.key)
-    return _fit_to_model(weights, skeleton(recipe.config()), recipe.new_tokens)
+    with trusting(recipe.trust_remote_code):
+        weights = open_model(recipe.name, recipe.key)
+        config = recipe.config()  # after the weights, which show whether a Hub model's head is tied
+        if is_held_whole(config) and has_towers(stored := _text_config(recipe.name, recipe.key)):
+            weights = WholeModel(stored).join(weights, _required_towers(recipe.name, recipe.key))
+    return _fit_to_model(weights, skeleton(config), recipe.new_tokens)
 
 
 def open_model(name: str, key: str) -> Weights:
-    """Return a model's weights. An adapter that it was trained with is among them, as a frozen adapter."""
+    """Return a model's weights, without any towers. An adapter that it was trained with is a frozen adapter in them."""
     with loading(key, name):
         origin = locate(name)
         if origin.checkpoint:
-            weights, lora = open_role(origin.checkpoint / "policy")
-            return lora.freeze(weights) if lora else weights
-        if origin.base:
+            weights, _ = _open_checkpoint(origin.checkpoint / "policy")
+        elif origin.base:
             weights, _ = _open_peft(name, key)
-            return weights
-        fetch_weights(origin)
-        weights, _ = open_pretrained(origin.files, load_model_config(name, key))
+        else:
+            fetch_weights(origin)
+            weights, _ = open_pretrained(origin.files, _text_config(name, key))
         return weights
 
 
-def open_untrained(name: str, key: str, *, download: bool = True) -> Untrained:
-    """Return the parts that no stage trained, from the pretrained model with which the chain of stages began.
+def open_towers(name: str, key: str) -> Weights:
+    """Return a multimodal model's towers, from the last stage that held them. Its files may have none."""
+    with loading(key, name):
+        if not has_towers(_text_config(name, key)):
+            return {}
+        origin = locate(name)
+        if origin.checkpoint:
+            folder = origin.checkpoint / "policy"
+            if is_held_whole(saved_config(folder)):
+                return _open_checkpoint(folder)[1]
+            return open_towers(Recipe.load(folder).name, key)
+        if origin.base:  # the adapter may change them
+            return _open_peft(name, key)[1] or open_towers(origin.base, key)
+        fetch_weights(origin)
+        return open_pretrained(origin.files, _text_config(name, key))[1]
 
-    Without `download`, it returns nothing where their files would have to be fetched.
+
+def open_carried(name: str, key: str, *, download: bool = True) -> Weights | None:
+    """Return the tensors that transformers does not load, from the model with which the chain of stages began.
+
+    Without `download`, it returns None where their files would have to be fetched.
     """
     with loading(key, name):
         if is_url(name) and not download:
-            return Untrained()
+            return None
         origin = locate(name)
         if origin.checkpoint:
-            return open_untrained(Recipe.load(origin.checkpoint / "policy").name, key, download=download)
+            return open_carried(Recipe.load(origin.checkpoint / "policy").name, key, download=download)
         if origin.base:
-            untrained = open_untrained(origin.base, key, download=download)
-            if untrained.towers and has_towers(load_model_config(name, key)):
-                _, adapted_towers = _open_peft(name, key)  # the adapter may change them
-                return replace(untrained, towers=adapted_towers or untrained.towers)
-            return untrained
+            return open_carried(origin.base, key, download=download)
         if download:
             fetch_weights(origin)
         elif not has_weights(origin.files):
-            return Untrained()
-        return untrained_parts(origin.files, load_model_config(name, key))
+            return None
+        return carried_by(origin.files, _text_config(name, key))
+
+
+def saved_config(folder: Path) -> Any:
+    """Return the config in the policy's folder of a checkpoint, in the form in which the run held the model."""
+    return in_form(load_model_config(f"{folder}/huggingface"), Recipe.load(folder).form)
+
+
+def _text_config(name: str, key: str) -> Any:
+    return in_form(load_model_config(name, key), "text")
+
+
+def _open_checkpoint(folder: Path) -> tuple[Weights, Weights]:
+    """Return the weights in the policy's folder of a checkpoint, and the towers if the run held them."""
+    weights, lora = open_role(folder)
+    return _split_saved(lora.freeze(weights) if lora else weights, folder)
+
+
+def _split_saved(entries: dict[str, T], folder: Path) -> tuple[dict[str, T], dict[str, T]]:
+    """Divide entries by a checkpoint's names into those of the language model and those of the towers."""
+    config = saved_config(folder)
+    if is_held_whole(config):
+        return WholeModel(in_form(config, "text")).split(entries)
+    return entries, {}
 
 
 def _open_peft(name: str, key: str) -> tuple[Weights, Weights]:
@@ -93,12 +134,10 @@ def _open_peft(name: str, key: str) -> tuple[Weights, Weights]:
     origin = locate(name)
     assert origin.base
     base = open_model(origin.base, key)
-    config = load_model_config(name, key)
+    config = _text_config(name, key)
     untie = is_tied(load_model_config(origin.base, key)) and not is_tied(config)
     if untie:  # peft puts the adapter on the model as it was
         set_tied(config, True)
-    if is_classifier(config):
-        base = _for_classifier(base, origin.base, key)
     whole = adapted_model(origin.files, config)
     embedding = vocabulary_weights(whole.trained)[0]
     new_tokens = range(base[embedding].shape[0], config.get_text_config().vocab_size)
@@ -110,22 +149,10 @@ def _open_peft(name: str, key: str) -> tuple[Weights, Weights]:
 
 def _required_towers(name: str, key: str) -> Weights:
     """Return a multimodal model's towers, and refuse files that lack them."""
-    towers = open_untrained(name, key).towers
+    towers = open_towers(name, key)
     if not towers:
         raise UserError(f"the files of {unpinned(name)} hold only the language model, and all of the model is needed")
     return towers
-
-
-def _for_classifier(weights: Weights, name: str, key: str) -> Weights:
-    """Return a language model's weights as its classifier needs them.
-
-    The classifier of a multimodal model includes the towers, and so uses the whole model's names.
-    """
-    config = load_model_config(name, key)
-    if not has_towers(config):
-        return weights
-    whole = WholeModel(config)
-    return whole.join(weights, frozen_adapter.merged(_required_towers(name, key), whole.model))
 
 
 def open_role(folder: Path) -> tuple[Weights, Lora | None]:
@@ -135,7 +162,7 @@ def open_role(folder: Path) -> tuple[Weights, Lora | None]:
     """
     recipe = Recipe.load(folder)
     if not recipe.lora.rank:
-        model = skeleton(load_model_config(f"{folder}/huggingface"))
+        model = skeleton(saved_config(folder))
         shapes = shapes_of(model) | frozen_adapter.factor_shapes(model, frozen_adapter.saved_ranks(folder))
         return open_shards(folder / "weights", shapes), None
     with _needing_the_base(folder, recipe):
@@ -147,36 +174,42 @@ def open_role(folder: Path) -> tuple[Weights, Lora | None]:
     return base | adapter, lora
 
 
-def frozen_ranks(name: str, key: str, *, is_scalar: bool = False) -> Ranks:
-    """Return the rank, on each layer, of the frozen adapter that `open_model` gives. This reads no weights.
+def frozen_ranks(recipe: Recipe) -> Ranks:
+    """Return the rank, on each layer, of the frozen adapter that `initial_weights` gives. This reads no weights."""
+    with trusting(recipe.trust_remote_code), loading(recipe.key, recipe.name):
+        ranks = _ranks_of(recipe.name, recipe.key, in_towers=False)
+        if not is_held_whole(recipe.config()):
+            return ranks
+        whole = WholeModel(_text_config(recipe.name, recipe.key))
+        return whole.join(ranks, _ranks_of(recipe.name, recipe.key, in_towers=True))
 
-    With `is_scalar`, the layers have the names that they have in the model's classifier.
-    """
-    if is_scalar:
-        config = load_model_config(name, key)
-        if has_towers(config):
-            return WholeModel(config).join(frozen_ranks(name, key), {})
-    with loading(key, name):
-        origin = locate(name)
-        if origin.base:
-            config = load_model_config(name, key)
-            whole = adapted_model(origin.files, config)
-            own_ranks, _ = whole.split(peft_ranks(origin.files, whole.model))
-            base_ranks = frozen_ranks(origin.base, key, is_scalar=is_classifier(config))
-            return dict(Counter(base_ranks) + Counter(own_ranks))
-        if not origin.checkpoint:
-            return {}
-        folder = origin.checkpoint / "policy"
-        recipe = Recipe.load(folder)
-        if not recipe.lora.rank:
-            return frozen_adapter.saved_ranks(folder)
+
+def _ranks_of(name: str, key: str, *, in_towers: bool) -> Ranks:
+    """Return the frozen adapter's ranks in what `open_model` gives, or else in what `open_towers` gives."""
+    origin = locate(name)
+    if origin.base:
+        whole = adapted_model(origin.files, _text_config(name, key))
+        language, towers = whole.split(peft_ranks(origin.files, whole.model))
+        own = towers if in_towers else language
+        return dict(Counter(_ranks_of(origin.base, key, in_towers=in_towers)) + Counter(own))
+    if not origin.checkpoint:
+        return {}
+    folder = origin.checkpoint / "policy"
+    recipe = Recipe.load(folder)
+    if in_towers and not is_held_whole(saved_config(folder)):
+        return _ranks_of(recipe.name, key, in_towers=True)
+    if recipe.lora.rank:
         with _needing_the_base(folder, recipe):
-            return adapter_ranks(recipe)
+            ranks = adapter_ranks(recipe)
+    else:
+        ranks = frozen_adapter.saved_ranks(folder)
+    language, towers = _split_saved(ranks, folder)
+    return towers if in_towers else language
 
 
 def adapter_ranks(recipe: Recipe) -> Ranks:
     """Return the rank, on each layer, of the recipe's frozen and trained adapters together."""
-    ranks = Counter(frozen_ranks(recipe.name, recipe.key, is_scalar=recipe.head == "scalar"))
+    ranks = Counter(frozen_ranks(recipe))
     if recipe.lora.rank:
         for layer in Lora(recipe, skeleton(recipe.config())).targets:
             ranks[layer] += recipe.lora.rank

@@ -1,4 +1,4 @@
-"""A multimodal model of which we train only the language model, as with Qwen3.5 or Llama 4.
+"""A multimodal model of which we train only the language model, as in any run without images (see forms.py).
 
 Its files, its exports and most of its peft adapters use the whole model's names (`model.language_model.layers.0`),
 while training uses those of the causal language model (`model.layers.0`). All the rest, such as a vision encoder and
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from nemo_rl.errors import UserError
-from nemo_rl.models.huggingface import has_towers, skeleton
+from nemo_rl.models.huggingface import has_towers, shapes_of, skeleton
 
 T = TypeVar("T")
 
@@ -28,7 +28,8 @@ class WholeModel:
         self.model = skeleton(config, whole=True) if self.has_towers else self.trained
         self._paths: dict[str, str] = {}  # where the trained model's body and head are in the whole model
         if self.has_towers:
-            self._paths = {name: self._path_of(child) for name, child in self.trained.named_children()}
+            self._paths = {name: self._path_of(name) for name, _ in self.trained.named_children()}
+            self._check_fit()
 
     def whole_name(self, name: str) -> str:
         """Return the whole model's name for a tensor or a layer of the trained model."""
@@ -59,12 +60,23 @@ class WholeModel:
                 towers[name] = value
         return trained, towers
 
-    def _path_of(self, child: Any) -> str:
+    def _path_of(self, name: str) -> str:
         """Return the name that the trained model's body or head has in the whole model."""
-        is_head = child is self.trained.get_output_embeddings()
-        for path, module in self.model.named_modules():
-            if is_head and module is self.model.get_output_embeddings():
-                return path
-            if not is_head and type(module) is type(child):
-                return path
-        raise UserError(f"cannot find the {type(child).__name__} inside a {type(self.model).__name__}")
+        child = self.trained.get_submodule(name)
+        if child is self.trained.get_output_embeddings():
+            counterpart = self.model.get_output_embeddings()
+        elif child is self.trained.base_model:
+            of_the_same_class = (module for module in self.model.modules() if type(module) is type(child))
+            counterpart = next(of_the_same_class, self.model.get_decoder())
+        else:  # a classifier's head
+            return name
+        return next((path for path, module in self.model.named_modules() if module is counterpart), name)
+
+    def _check_fit(self) -> None:
+        """Refuse a model whose language model has other weights inside it than it has alone."""
+        inside, _ = self.split(shapes_of(self.model))
+        if inside != shapes_of(self.trained):
+            raise UserError(
+                f"{self.model.config.model_type} models are not supported: the language model in them has other "
+                f"weights than a {type(self.trained).__name__}"
+            )

@@ -11,7 +11,7 @@ from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.catalog import Environments
 from nemo_rl.environments.clock import Clock, OutOfTime
 from nemo_rl.environments.interface import Environment, Exchange
-from nemo_rl.errors import NoSamples, ServiceError
+from nemo_rl.errors import NoSamples, ServiceError, UserError
 from nemo_rl.metrics import Metrics, prefixed
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.rollouts.episode import Ending, Episode
@@ -125,6 +125,8 @@ class EpisodeRunner:
         """Return an observation as the policy will see it: within its limit of length, with no special tokens."""
         template = self.stage.renderer.template
         text = observation["content"]
+        if template.why_no_images and markers_in(text):
+            raise UserError(f"a tool or an environment gave an image or a video, and {template.why_no_images}")
         if not template.processor:  # a text model is only told that there was an image or a video
             text = without_markers(text)
         if len(MARKER.sub("", text)) > self.environments.options.max_observation_chars:

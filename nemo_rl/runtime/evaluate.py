@@ -9,9 +9,8 @@ from nemo_rl.checkpoint.verification import workers_verify_models
 from nemo_rl.config.environment import RewardConfig
 from nemo_rl.config.masking import masked_errors
 from nemo_rl.config.run import RunConfig
-from nemo_rl.data.loading import LoadedData, Loader, Selection
+from nemo_rl.data.loading import LoadedData, Loader
 from nemo_rl.data.parsing import RowParser
-from nemo_rl.data.splits import VALIDATION_SPLITS
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
 from nemo_rl.distributed.timeouts import Timeouts
@@ -29,13 +28,12 @@ from nemo_rl.runtime.plan.model import plan_model
 from nemo_rl.runtime.plan.notices import facts_of, warn_of_unused_options
 from nemo_rl.runtime.plan.planning import make_plan
 from nemo_rl.runtime.plan.sampling import open_environments, open_rewards, plan_sampling
+from nemo_rl.runtime.plan.selections import evaluation_selection
 from nemo_rl.runtime.roles import open_roles
 from nemo_rl.tracking.console import Console
 from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
 
 log = logging.getLogger("nemo_rl")
-
-_SPLITS = sorted(VALIDATION_SPLITS, key=lambda split: split != "test")  # `test` first
 
 
 @masked_errors()
@@ -120,17 +118,9 @@ def _seed(config: RunConfig) -> int:
 def _read(config: RunConfig, template: Template) -> LoadedData[Task]:
     """Read `eval.dataset_name`, or else the validation data, or else a held-out split of `data.dataset_name`."""
     data = config.data.model_copy(update={"val_max_samples": None})
-    options = config.eval
     loader = Loader(data, config.data_seed, RowParser.task, template)
-    if options.dataset_name:
-        return loader.read(
-            Selection(options.dataset_name, "eval.dataset_name", options.dataset_key, "eval.dataset_key", _SPLITS)
-        )
-    if data.has_validation:
-        return loader.load()[1] if data.val_fraction else loader.read_validation()
-    assert data.dataset_name
-    split = options.dataset_key or (data.dataset_key if data.dataset_key != "train" else None)
-    return loader.read(Selection(data.dataset_name, "data.dataset_name", split, "eval.dataset_key", _SPLITS))
+    selection = evaluation_selection(config)
+    return loader.read(selection) if selection else loader.load()[1]
 
 
 def _take_folder(config: RunConfig, stack: ExitStack) -> RunFolder:

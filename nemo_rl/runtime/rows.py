@@ -54,7 +54,8 @@ class RowReader:
         located = list(read_object(rows, key))
         if not located:
             raise UserError(f"{key} was given no rows.")
-        shapes = RowParser(self.options, is_vision_model=bool(self.model.template.processor))
+        template = self.model.template
+        shapes = RowParser(self.options, is_vision_model=bool(template.processor), why_no_images=template.why_no_images)
         records = []
         for row in shapes.survey(located):
             try:

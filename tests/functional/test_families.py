@@ -72,9 +72,7 @@ def test_engine(family_model, family):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(
-    "family", [f for f in CONFIGS if f not in ("gemma3", "gemma4", "llama", "qwen2", "qwen3", "mistral")]
-)
+@pytest.mark.parametrize("family", [f for f in CONFIGS if f not in ("llama", "qwen2", "qwen3", "mistral")])
 def test_two(two, family_model, tmp_path, family, layout):
     folder = family_model(family)
     policy = make_policy(Site(two, layout_of("dtensor", **LAYOUTS[layout])), folder)

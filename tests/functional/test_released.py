@@ -10,10 +10,17 @@ from nemo_rl import export, load_config, train
 from tests.released import write
 from tests.support.hub import using_hub
 
+ARCHIVES = Path(write.__file__).parent
+RUNS = [
+    pytest.param(archive, name, options, id=f"{archive.relative_to(ARCHIVES)}-{name}")
+    for pattern, runs in [("*.tar.gz", write.RUNS), ("multimodal/*.tar.gz", write.MULTIMODAL_RUNS)]
+    for archive in sorted(ARCHIVES.glob(pattern))
+    for name, options in runs.items()
+]
 
-@pytest.mark.parametrize("name", write.RUNS)
-@pytest.mark.parametrize("archive", sorted(Path(write.__file__).parent.glob("*.tar.gz")), ids=lambda path: path.name)
-def test_a_released_run_goes_on_as_that_release_would_have(archive, name, tmp_path, monkeypatch):
+
+@pytest.mark.parametrize(("archive", "name", "own"), RUNS)
+def test_a_released_run_goes_on_as_that_release_would_have(archive, name, own, tmp_path, monkeypatch):
     with tarfile.open(archive) as tar:
         tar.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
@@ -25,7 +32,7 @@ def test_a_released_run_goes_on_as_that_release_would_have(archive, name, tmp_pa
             train(load_config("sft", None, [*options, f"policy.model_name={start}", f"logger.log_dir=from_{start}"]))
             for start in (name, "model")
         ]
-        resumed = train(load_config("sft", None, [*options, *write.RUNS[name], f"logger.log_dir={name}"]))
+        resumed = train(load_config("sft", None, [*options, *own, f"logger.log_dir={name}"]))
     assert [row["step"] for row in resumed.metrics] == [1, 2, 3]
     assert resumed.metrics[-1]["train/loss"] == expected
     from_run, from_export = (stage.metrics[0]["train/loss"] for stage in stages)

@@ -7,10 +7,19 @@ import torch
 
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.models.policy.planner import Budget
+from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.vision import Vision
 from tests.support.engines import engines, generate, publish
 from tests.support.policies import PLAIN_LOSS, TEMPERATURE, Site, layout_of, make_policy, saved, start_workers
-from tests.support.vision import FAMILIES, chats, load_plain_vlm, our_tokens, plain_vlm_logprobs, template_of
+from tests.support.vision import (
+    FAMILIES,
+    NEWER_FAMILIES,
+    chats,
+    load_plain_vlm,
+    our_tokens,
+    plain_vlm_logprobs,
+    template_of,
+)
 
 pytestmark = pytest.mark.vision
 SITES = [(1, "cpu"), (2, "cpu"), pytest.param((1, "cuda"), marks=pytest.mark.gpu)]
@@ -23,14 +32,14 @@ def site(request):
         yield Site(workers, layout_of("dtensor"))
 
 
-def batch_and_plain_result(folder, prompts, size=3):
+def batch_and_plain_result(folder, prompts, size=3, **settings):
     """Groups of random responses, with the gradient of their loss left in the plain model."""
-    plain, template, rng = load_plain_vlm(folder), template_of(folder), random.Random(0)
+    plain, template, rng = load_plain_vlm(folder), template_of(folder, **settings), random.Random(0)
     samples, logprobs, terms = [], [], []
     for group, messages in enumerate(prompts):
         for response in (rng.choices(range(256), k=rng.randint(1, 6)) for _ in range(size)):
             prompt, advantage = our_tokens(template, messages), rng.gauss(0, 1)
-            logprobs.append(own := plain_vlm_logprobs(plain, messages, response, TEMPERATURE))
+            logprobs.append(own := plain_vlm_logprobs(plain, messages, response, TEMPERATURE, **settings))
             terms.append(-advantage * (own - own.detach()).exp())
             columns = {
                 "advantages": [advantage] * len(prompt + response),
@@ -51,19 +60,30 @@ def assert_plain_result(policy, tmp_path, batch, logprobs, model):
 
 
 @pytest.mark.parametrize(("budget", "recomputes"), [(Budget(5000), False), (Budget(2, "samples"), True)], ids=str)
-@pytest.mark.parametrize("family", [*FAMILIES, "qwen2_vl"])
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen2_vl", *NEWER_FAMILIES])
 def test_log_probs_and_gradients_are_those_of_transformers(site, tiny_vlm, tmp_path, family, budget, recomputes):
     batch, logprobs, model = batch_and_plain_result(tiny_vlm(family), chats(family))
     assert all(weight.grad.any() for name, weight in model.named_parameters() if "patch_embed" in name)
-    policy = make_policy(site, tiny_vlm(family), budget, gradient_checkpointing=recomputes)
+    policy = make_policy(site, Recipe(tiny_vlm(family), form="images"), budget, gradient_checkpointing=recomputes)
     assert_plain_result(policy, tmp_path, batch, logprobs, model)
 
 
 @pytest.mark.parametrize("chosen", [(0, 4), (4,), (0,)], ids=["one of two", "no image", "one sample"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_vl", "gemma4"])
 def test_a_rank_without_an_image(site, tiny_vlm, tmp_path, family, chosen):
     result = batch_and_plain_result(tiny_vlm(family), [chats(family)[index] for index in chosen], size=1)
-    assert_plain_result(make_policy(site, tiny_vlm(family), Budget(1, "samples")), tmp_path, *result)
+    policy = make_policy(site, Recipe(tiny_vlm(family), form="images"), Budget(1, "samples"))
+    assert_plain_result(policy, tmp_path, *result)
+
+
+def test_each_crop_of_pan_and_scan_sees_only_itself_ahead(site, tiny_vlm, tmp_path):
+    folder, prompts = tiny_vlm("gemma3"), chats("gemma3")[:3]
+    settings = dict(do_pan_and_scan=True, pan_and_scan_min_crop_size=4)
+    result = batch_and_plain_result(folder, prompts, **settings)
+    patches = [token for token in our_tokens(template_of(folder, **settings), prompts[0]) if token < 0]
+    assert len(patches) == 3 * 16
+    policy = make_policy(site, Recipe(folder, processor_kwargs=settings, form="images"))
+    assert_plain_result(policy, tmp_path, *result)
 
 
 def test_a_group_s_image_is_encoded_once(tiny_vlm, monkeypatch):

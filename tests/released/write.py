@@ -3,9 +3,11 @@
     PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/format_N.tar.gz
     PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/local/format_N.tar.gz
     PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/grpo/format_N.tar.gz
+    PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/multimodal/format_N.tar.gz
 
 The runs of the first start from the Hub, and those of the second from a local folder and from each other. The third
-has one run of GRPO. Each run has two steps. `expected.json` has what this release gives for a third: the loss of SFT,
+has one run of GRPO, and the fourth has runs of Gemma 3 on text. Each run has two steps.
+`expected.json` has what this release gives for a third: the loss of SFT,
 and several metrics of GRPO.
 """
 
@@ -18,10 +20,12 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import transformers
+
 from nemo_rl import load_config, train
 from tests.support.adapters import scaled_to, trained_adapter
 from tests.support.hub import using_hub
-from tests.support.models import load_plain, save_tiny_model
+from tests.support.models import VOCAB, load_plain, save_tiny_model, tiny_tokenizer
 from tests.support.runs import REWARD, demonstrations, write_rows
 
 RUNS = {
@@ -29,6 +33,7 @@ RUNS = {
     "full_from_an_adapter": ["policy.model_name=our/adapter"],
     "lora_from_an_adapter": ["policy.model_name=our/adapter", "policy.lora.rank=2"],
 }
+MULTIMODAL_RUNS = {"full": ["policy.model_name=our/base"], "lora": RUNS["lora"]}
 CHAIN = {"first": ["policy.model_name=base"], "second": ["policy.model_name=results/first", "policy.lora.rank=2"]}
 PLAIN = ["policy.precision=fp32", "cluster.gpus_per_node=0", "logger.report=false", "logger.file=false"]
 COMMON = ["data.dataset_name=rows.jsonl", "sft.global_batch_size=2", "sft.learning_rate=1e-2", *PLAIN]
@@ -56,9 +61,21 @@ def write_inputs():
     write_rows(Path("rows.jsonl"), demonstrations(6))
 
 
-def write_runs():
+def write_multimodal_inputs():
+    text = dict(vocab_size=VOCAB, hidden_size=16, intermediate_size=16, num_hidden_layers=1, head_dim=4)
+    text |= dict(num_attention_heads=2, num_key_value_heads=1)
+    vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, patch_size=4)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision | dict(image_size=8), mm_tokens_per_image=4
+    )
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained("base")
+    tiny_tokenizer().save_pretrained("base")
+    write_rows(Path("rows.jsonl"), demonstrations(6))
+
+
+def write_runs(runs):
     expected = {}
-    for name, own in RUNS.items():
+    for name, own in runs.items():
         train(load_config("sft", None, [*COMMON, *own, f"logger.log_dir={name}", "sft.max_num_steps=2"]))
         longer = train(load_config("sft", None, [*COMMON, *own, "logger.log_dir=longer", "sft.max_num_steps=3"]))
         expected[name] = longer.metrics[-1]["train/loss"]
@@ -93,13 +110,16 @@ def main(archive):
         os.chdir("runs")
         repositories = {f"our/{name}": Path(name).absolute() for name in ("base", "adapter")}
         with using_hub(repositories, Path(scratch)):
-            write_inputs()
+            if archive.parent.name == "multimodal":
+                write_multimodal_inputs()
+            else:
+                write_inputs()
             if archive.parent.name == "local":
                 write_chain()
             elif archive.parent.name == "grpo":
                 write_grpo()
             else:
-                write_runs()
+                write_runs(MULTIMODAL_RUNS if archive.parent.name == "multimodal" else RUNS)
         with tarfile.open(archive, "w:gz") as tar:
             tar.add(".")
 

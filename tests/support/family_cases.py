@@ -4,9 +4,11 @@ Windows, chunks and caps are small enough to matter, and there are more heads th
 """
 
 import copy
+from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support.models import BOS, EOS, VOCAB, tiny_tokenizer
 
@@ -39,6 +41,10 @@ _MROPE = dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.5, mr
 _QWEN3_5 = _TEXT | _DELTA_NET | dict(rope_parameters=_MROPE | dict(mrope_interleaved=True))
 _QWEN_VISION = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=64, patch_size=2)
 _VISION = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=4)
+_QWEN3_VL = _TEXT | dict(rope_parameters=dict(rope_type="default", rope_theta=1e4, mrope_section=[6, 5, 5]))
+_DEEPSTACK = _QWEN_VISION | dict(depth=2, deepstack_visual_indexes=[0, 1], num_position_embeddings=16)
+_YARN = dict(rope_type="yarn", rope_theta=1e4, factor=16.0, original_max_position_embeddings=16)
+_MINISTRAL3 = _TEXT | dict(rope_parameters=_YARN | dict(llama_4_scaling_beta=0.5, mscale=1.0, mscale_all_dim=1.0))
 _LFM2 = _WITHOUT_HEAD_SIZE | dict(hidden_size=128, layer_types=["conv", "full_attention"], conv_bias=True)
 
 CONFIGS = {
@@ -51,9 +57,18 @@ CONFIGS = {
         | dict(image_size=8, vision_output_dim=16, projector_input_dim=16, projector_output_dim=16),
     ),
     "mistral": _TEXT | dict(sliding_window=5),
+    "ministral3": _MINISTRAL3,
+    "mistral3": dict(
+        text_config=_MINISTRAL3 | dict(model_type="ministral3"),
+        vision_config=_VISION | dict(model_type="pixtral", image_size=32),
+        image_token_index=VOCAB - 1,
+    ),
     "qwen2": _TEXT,
     "qwen3": _TEXT,
     "qwen3_moe": _TEXT | _EXPERTS,
+    "qwen3_vl": dict(text_config=_QWEN3_VL, vision_config=_DEEPSTACK, tie_word_embeddings=True),
+    # An expert's matrices are not square, since only their shape tells transformers that the files transpose them.
+    "qwen3_vl_moe": dict(text_config=_QWEN3_VL | _EXPERTS | dict(moe_intermediate_size=48), vision_config=_DEEPSTACK),
     "qwen3_next": _TEXT | _EXPERTS | _DELTA_NET | dict(shared_expert_intermediate_size=32),
     "qwen3_5": dict(text_config=_QWEN3_5, vision_config=_QWEN_VISION),
     "qwen3_5_moe": dict(
@@ -90,6 +105,19 @@ def family_config(model_type):
     return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(CONFIGS[model_type]))
 
 
+def _rewrite_as_published(folder, model_type):
+    """Undo what today's transformers writes otherwise than the published files have it."""
+    path = Path(folder, "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for name in list(tensors):
+        if model_type == "qwen3_vl_moe" and ".experts." in name:
+            tensors[name] = tensors[name].transpose(1, 2).contiguous()
+        if model_type == "gemma3" and name.startswith("vision_tower.") and ".vision_model." not in name:
+            tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
+    path.unlink()
+    save_file(tensors, path, {"format": "pt"})
+
+
 def save_family(folder, model_type):
     torch.manual_seed(0)
     config = family_config(model_type)
@@ -104,5 +132,6 @@ def save_family(folder, model_type):
         elif tensor.dim() == 1 or name.endswith("bias"):  # or a mix-up of norms or biases would go unnoticed
             tensor += 0.1 * torch.randn_like(tensor)
     model.save_pretrained(folder)
+    _rewrite_as_published(folder, model_type)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)

@@ -1,6 +1,7 @@
 """Tiny random models of real architectures, with a tokenizer of one token per character."""
 
 import string
+from pathlib import Path
 
 import torch
 import transformers
@@ -74,11 +75,28 @@ def save_tiny_model(folder, family="llama", seed=0, distinct=False, **changes):
     return str(folder)
 
 
+# For these, `AutoModelForCausalLM` gives the whole model or nothing.
+_WITHOUT_A_CAUSAL_CLASS = ("gemma3", "gemma4", "mistral3", "qwen3_vl", "qwen3_vl_moe")
+
+
 def load_plain(folder):
     """The model as transformers runs it, for an independent result."""
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False
-    ).eval()
+    options = dict(dtype=torch.float32, attn_implementation="eager", use_kernels=False)
+    config = transformers.AutoConfig.from_pretrained(folder) if Path(folder, "config.json").exists() else None
+    if getattr(config, "model_type", None) not in _WITHOUT_A_CAUSAL_CLASS:
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+    return _OnText(transformers.AutoModelForImageTextToText.from_pretrained(folder, **options).eval())
+
+
+class _OnText(torch.nn.Module):
+    """A whole multimodal model that is given only text, with its weights named as those of a causal language model."""
+
+    def __init__(self, whole):
+        super().__init__()
+        self.model = whole.get_decoder()
+        self.lm_head = whole.lm_head
+        self.config = whole.config.get_text_config()
+        self.forward = whole.forward
 
 
 @torch.no_grad()

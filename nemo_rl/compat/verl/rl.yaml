@@ -63,6 +63,7 @@ groups:
     shuffle: data.shuffle
     seed: data.dataset_cfg.seed
     tokenizer: policy.tokenizer_name
+    trust_remote_code: {to: policy.trust_remote_code, values: {true: true, false: {}}}
     chat_template: policy.chat_template
     apply_chat_template_kwargs.*: policy.chat_template_kwargs.*
     custom_cls.path: {to: data.dataset_class data.dataset_kwargs, rule: dataset_class}
@@ -75,7 +76,6 @@ groups:
     validation takes its rows at once, and their order changes no figure: val_batch_size validation_shuffle
     rewards and reward models always get the messages: return_(raw_input_ids|raw_chat|full_prompt)
     tools come from the keys under multi_turn: tool_config_path function_tool_path
-    tokenizers run on transformers' own code, and one that needs the code in its folder is refused: trust_remote_code
     the model's processor prepares images: image_patch_size return_multi_modal_inputs
     it is empty: apply_chat_template_kwargs mm_processor_kwargs
   unsupported:
@@ -251,6 +251,8 @@ groups:
     reward_model.(model_path|reward_format): {part: ALGO.env.reward}
     reward_model.model.external_lib: {to: plugins, rule: plugins, when: .reward_model.enable}
     reward_model.model.fsdp_config.param_offload: {to: policy.offload.reward_model, when: .reward_model.enable}
+    reward_model.model.trust_remote_code:
+      {to: policy.trust_remote_code, values: {true: true, false: {}}, when: .reward_model.enable}
     reward_model.enable_resource_pool: {part: ALGO.env.cluster}
     reward_model.nnodes: {to: ALGO.env.cluster.num_nodes, when: [.reward_model.enable, .reward_model.enable_resource_pool]}
     reward_model.n_gpus_per_node:
@@ -263,8 +265,6 @@ groups:
       reward_model.(strategy|rollout.*|megatron.*|micro_batch_size*|forward_max_token_len_per_gpu|use_dynamic_bsz)
       reward_model.(ulysses_sequence_parallel_size|max_length)
       reward_model.model.(use_shm|use_remove_padding|use_fused_kernels|fsdp_config.*)
-    models run on transformers' own code, and one that needs the code in its folder is refused: >-
-      reward_model.model.trust_remote_code
     it belongs to an unsupported feature: reward_manager.module.name
   unsupported:
     such a class imports verl; docs/from_verl.md shows its rewrite as a reward function: >-

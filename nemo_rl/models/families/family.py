@@ -46,6 +46,14 @@ class MegatronMapping(NamedTuple):
 
     layer: dict[str, ModuleSource]  # by the module's name within a Megatron layer
     settings: Callable[[Any], dict[str, Any]]  # the Megatron settings that are particular to this family
+    query_scale: Callable[[Any, Any], Any] | None = None  # given the config and the positions, each query's factor
+
+
+class LanguageModel(NamedTuple):
+    """The causal language model that computes the same on text as a multimodal model does."""
+
+    model_type: str
+    settings: Mapping[str, Any] = {}  # what its config must say, and the multimodal model's takes for granted
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,11 @@ class Family:
         liger: Whether Liger's kernels compute its norms and feed-forward blocks.
         image_encoder: The path of its image encoder, if it can train on images.
         whole_images: Given its language model's config, the kinds of layer in which a patch sees all of its image.
+        images_by_default: Whether it is held whole even if no row has an image.
+        audio_modules: The paths of the modules that only sound reaches, if its config has an `audio_config`.
+        language_model: What it is on text, if transformers has no causal class for its own language model.
+        stores_experts_transposed: Whether its files have its stacked experts as [experts, inputs, outputs].
+        file_conversions: Rules for reading the published files that transformers' own rules do not cover.
     """
 
     name: str
@@ -75,3 +88,8 @@ class Family:
     liger: bool = False
     image_encoder: str | None = None
     whole_images: Callable[[Any], Collection[str]] = lambda config: ()
+    images_by_default: bool = False
+    audio_modules: tuple[str, ...] = ()
+    language_model: LanguageModel | None = None
+    stores_experts_transposed: bool = False
+    file_conversions: Callable[[], list[Any]] = list

@@ -11,6 +11,17 @@ def _gemma4_whole_images(config: Any) -> tuple[str, ...]:
 
 FAMILIES = [
     Family("Gemma 2", ("gemma2",)),
-    Family("Gemma 3", ("gemma3", "gemma3_text"), whole_images=lambda config: ("sliding_attention", "full_attention")),
-    Family("Gemma 4", ("gemma4", "gemma4_text"), whole_images=_gemma4_whole_images),
+    Family(
+        "Gemma 3",
+        ("gemma3", "gemma3_text"),
+        image_encoder="model.vision_tower",
+        whole_images=lambda config: ("sliding_attention", "full_attention"),
+    ),
+    Family(
+        "Gemma 4",
+        ("gemma4", "gemma4_text"),
+        image_encoder="model.vision_tower",
+        whole_images=_gemma4_whole_images,
+        audio_modules=("model.audio_tower", "model.embed_audio"),
+    ),
 ]

@@ -1,5 +1,10 @@
 """Llama and the families that differ little from it. Others build on the tables here."""
 
+from typing import Any
+
+from torch import Tensor
+from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
+
 from nemo_rl.models.families.family import INPUTS, OUTPUTS, Family, MegatronMapping, ModuleSource, Split
 
 ATTENTION = {"q_proj": OUTPUTS, "k_proj": OUTPUTS, "v_proj": OUTPUTS, "o_proj": INPUTS}
@@ -24,6 +29,24 @@ _LLAMA4_EXPERTS = {
     "shared_expert.down_proj": INPUTS,
 }
 
+
+def _llama4_experts_one_by_one() -> list[WeightConverter]:
+    """Return the rules for Llama 4's FP8 files, in which each expert has linear layers of its own."""
+    return [
+        WeightConverter(
+            ["experts.*.gate_proj.weight", "experts.*.up_proj.weight"],
+            "experts.gate_up_proj",
+            [MergeModulelist(dim=0), Concatenate(dim=1), Transpose(1, 2)],
+        ),
+        WeightConverter("experts.*.down_proj.weight", "experts.down_proj", [MergeModulelist(dim=0), Transpose(1, 2)]),
+    ]
+
+
+def _ministral3_query_scale(config: Any, positions: Tensor) -> Tensor:
+    rope = config.rope_parameters
+    return 1 + rope["llama_4_scaling_beta"] * (positions // rope["original_max_position_embeddings"]).log1p()
+
+
 FAMILIES = [
     Family(
         "Llama",
@@ -32,7 +55,12 @@ FAMILIES = [
         fused_lora=FUSED_LAYERS,
         liger=True,
     ),
-    Family("Llama 4", ("llama4", "llama4_text"), blocks={"Llama4TextMoe": _LLAMA4_EXPERTS}),
+    Family(
+        "Llama 4",
+        ("llama4", "llama4_text"),
+        blocks={"Llama4TextMoe": _LLAMA4_EXPERTS},
+        file_conversions=_llama4_experts_one_by_one,
+    ),
     Family(
         "Mistral",
         ("mistral",),
@@ -40,5 +68,11 @@ FAMILIES = [
         fused_lora=FUSED_LAYERS,
         liger=True,
     ),
-    Family("SmolVLM", ("idefics3",), image_encoder="model.vision_model"),
+    Family(
+        "Ministral 3",
+        ("ministral3",),
+        megatron=MegatronMapping(MEGATRON_LAYER, lambda config: {}, _ministral3_query_scale),
+    ),
+    Family("Mistral 3", ("mistral3",), image_encoder="model.vision_tower"),  # around Mistral or Ministral 3
+    Family("SmolVLM", ("idefics3",), image_encoder="model.vision_model", images_by_default=True),
 ]

@@ -2,7 +2,16 @@
 
 from typing import Any
 
-from nemo_rl.models.families.family import INPUTS, OUTPUTS, Family, MegatronMapping, ModuleSource, RecurrentLayer, Split
+from nemo_rl.models.families.family import (
+    INPUTS,
+    OUTPUTS,
+    Family,
+    LanguageModel,
+    MegatronMapping,
+    ModuleSource,
+    RecurrentLayer,
+    Split,
+)
 from nemo_rl.models.families.llama import FUSED_ATTENTION, FUSED_LAYERS, MEGATRON_LAYER
 
 _QWEN3_LAYER = MEGATRON_LAYER | {
@@ -50,8 +59,20 @@ FAMILIES = [
         fused_lora=FUSED_LAYERS,
         liger=True,
     ),
-    Family("Qwen2-VL", ("qwen2_vl", "qwen2_vl_text"), image_encoder="model.visual"),
-    Family("Qwen2.5-VL", ("qwen2_5_vl", "qwen2_5_vl_text"), image_encoder="model.visual"),
+    Family(
+        "Qwen2-VL",
+        ("qwen2_vl", "qwen2_vl_text"),
+        image_encoder="model.visual",
+        images_by_default=True,
+        language_model=LanguageModel("qwen2"),
+    ),
+    Family(
+        "Qwen2.5-VL",
+        ("qwen2_5_vl", "qwen2_5_vl_text"),
+        image_encoder="model.visual",
+        images_by_default=True,
+        language_model=LanguageModel("qwen2"),
+    ),
     Family(
         "Qwen3",
         ("qwen3",),
@@ -67,6 +88,19 @@ FAMILIES = [
         liger=True,
     ),
     Family(
+        "Qwen3-VL",
+        ("qwen3_vl", "qwen3_vl_text"),
+        image_encoder="model.visual",
+        language_model=LanguageModel("qwen3"),
+    ),
+    Family(
+        "Qwen3-VL-MoE",
+        ("qwen3_vl_moe", "qwen3_vl_moe_text"),
+        image_encoder="model.visual",
+        language_model=LanguageModel("qwen3_moe", {"norm_topk_prob": True}),
+        stores_experts_transposed=True,
+    ),
+    Family(
         "Qwen3-Next",
         ("qwen3_next",),
         recurrent_layer=RecurrentLayer("Qwen3NextGatedDeltaNet", "interleaved_gated_delta_net", *_HEADS),
@@ -77,11 +111,13 @@ FAMILIES = [
         ("qwen3_5", "qwen3_5_text"),
         recurrent_layer=RecurrentLayer("Qwen3_5GatedDeltaNet", "gated_delta_net", *_HEADS),
         blocks={"Qwen3_5GatedDeltaNet": _DELTA_NET},
+        image_encoder="model.visual",
     ),
     Family(
         "Qwen3.5-MoE",
         ("qwen3_5_moe", "qwen3_5_moe_text"),
         recurrent_layer=RecurrentLayer("Qwen3_5MoeGatedDeltaNet", "gated_delta_net", *_HEADS),
         blocks={"Qwen3_5MoeGatedDeltaNet": _DELTA_NET},
+        image_encoder="model.visual",
     ),
 ]

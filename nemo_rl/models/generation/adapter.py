@@ -20,7 +20,7 @@ class ReceivedAdapter:
         self._model = skeleton(spec.recipe.config())
         self._lora = Lora(spec.recipe, self._model) if spec.recipe.lora.rank else None
         self._tensors: Weights = {}
-        self.names = set(frozen_adapter.factor_shapes(self._model, frozen_ranks(spec.recipe.name, spec.recipe.key)))
+        self.names = set(frozen_adapter.factor_shapes(self._model, frozen_ranks(spec.recipe)))
         if self._lora:
             self.names.update(self._lora.shapes)
 

@@ -53,7 +53,7 @@ class Generation:
         """
         highest = max(tokens, default=0)
         if highest >= self._vocab_size and not expendable:
-            raise no_row_error(highest, self.spec.recipe.name, self.spec.recipe.key)
+            raise no_row_error(highest, self.spec.recipe.tokenizer(), self.spec.recipe.key)
         # Keep these in locals, because replacing the workers replaces the attributes.
         replica_of = self._replica_of
         still_open = self._open

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from nemo_rl.models.families import family_of
-from nemo_rl.models.huggingface import decoder_layers, is_vision_model
+from nemo_rl.models.huggingface import decoder_layers, is_multimodal, text_body
 from nemo_rl.models.mixing.interface import AttentionRule, TokenMixer, Visibility
 from nemo_rl.models.mixing.recurrent_layers import FORWARD_PASSES
 
@@ -19,7 +19,7 @@ _NAME = "nemo_rl"
 def use_token_mixer(model: Any) -> None:
     """Change the model so that every later call must pass `token_mixer`, as `hidden_states` does."""
     AttentionInterface.register(_NAME, _attend)
-    model.set_attn_implementation({"text_config": _NAME} if is_vision_model(model.config) else _NAME)
+    model.set_attn_implementation({"text_config": _NAME} if is_multimodal(model.config) else _NAME)
     recurrent = family_of(model.config).recurrent_layer
     for layer in decoder_layers(model):
         for module in layer.children():
@@ -31,9 +31,9 @@ def use_token_mixer(model: Any) -> None:
                 vars(module).update(attn_temperature_tuning=False, scales_queries_by_position=True)
 
 
-def hidden_states(model: Any, mixer: TokenMixer, **inputs: Tensor) -> Tensor:
+def hidden_states(model: Any, mixer: TokenMixer, **inputs: Any) -> Tensor:
     """Return the final hidden states of one row of tokens."""
-    return model.base_model(**inputs, use_cache=False, token_mixer=mixer).last_hidden_state[0]
+    return text_body(model)(**inputs, use_cache=False, token_mixer=mixer).last_hidden_state[0]
 
 
 def visibility_of(config: Any, layer: int) -> Visibility:

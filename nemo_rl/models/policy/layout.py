@@ -14,7 +14,7 @@ from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
 from nemo_rl.models.families import families_with, family_of
-from nemo_rl.models.huggingface import is_vision_model, skeleton
+from nemo_rl.models.huggingface import is_vision_model, skeleton, trained_config
 from nemo_rl.models.policy.dtensor.stage import can_be_staged
 from nemo_rl.models.policy.dtensor.tensor_parallel import TensorParallelPlan
 from nemo_rl.models.policy.interface import ModelSpec
@@ -27,7 +27,7 @@ def check_layout(spec: ModelSpec, shape: ClusterShape, section: str) -> None:
     `section` is where the config sets it.
     """
     layout = spec.layout
-    config = spec.recipe.config()
+    config = trained_config(spec.recipe.config())
     key = f"{section}.{spec.layout.backend}_cfg"
     check_sizes(spec, shape.world_size, section)
     if isinstance(layout, MegatronConfig):
@@ -40,7 +40,7 @@ def check_sizes(spec: ModelSpec, workers: int, section: str) -> None:
     """Check the layout's sizes. Unlike `check_layout`, this needs no optional package to be installed."""
     layout = spec.layout
     recipe = spec.recipe
-    config = recipe.config()
+    config = trained_config(recipe.config())
     key = f"{section}.{layout.backend}_cfg"
     if isinstance(layout, MegatronConfig):
         megatron.check_model(recipe, config, key)

@@ -82,7 +82,7 @@ class Policy:
         self.training_seconds = 0.0
         self.updates = 0  # that may have changed the weights
         verify_models(workers)
-        self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key, is_scalar=spec.recipe.head == "scalar")
+        self._frozen_ranks = frozen_ranks(spec.recipe)
         download_model(spec.recipe.name, spec.recipe.key)  # once, for all the workers that share this cache
         colocation.claim(self)  # so that roles which offload never have to fit together
         self._advice = MemoryAdvice.of(role, budget)
@@ -245,7 +245,7 @@ class Policy:
 
     def _plan(self, batch: Batch, only: Sequence[int] | None, whole_groups: bool) -> list[list[list[int]]]:
         if (rowless := batch["tokens"][batch["tokens"] >= self._vocab_size]).numel():
-            raise no_row_error(int(rowless[0]), self.recipe.name, self.recipe.key)
+            raise no_row_error(int(rowless[0]), self.recipe.tokenizer(), self.recipe.key)
         return plan(batch, self._replicas, self._budget, only=only, packed=self._packed, whole_groups=whole_groups)
 
     def _run(self, method: str, batch: Batch, shares: list[list[list[int]]], *args: Any) -> list[Any]:

@@ -8,12 +8,21 @@ from torch import nn
 
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.errors import UserError
-from nemo_rl.models.huggingface import LogitTransform, is_classifier, skeleton, vocabulary_weights
+from nemo_rl.models.families import is_listed
+from nemo_rl.models.huggingface import (
+    LogitTransform,
+    has_towers,
+    is_classifier,
+    named_weights,
+    skeleton,
+    vocabulary_weights,
+)
 from nemo_rl.models.mixing.hook import use_token_mixer
 from nemo_rl.models.policy.dtensor.stage import PipelineStage
 from nemo_rl.models.policy.head import Head
 from nemo_rl.models.policy.row import RowMaker
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.whole_model import WholeModel
 
 _SMALL = 32  # the probe's vocabulary size and feed-forward width
 
@@ -21,6 +30,37 @@ _SMALL = 32  # the probe's vocabulary size and feed-forward width
 @torch.no_grad()
 def probe(recipe: Recipe) -> None:
     """Raise a `UserError` if our attention and head do not reproduce the outputs of this architecture."""
+    config = recipe.config()
+    try:
+        if has_towers(config) and not is_listed(config):
+            _check_language_model(config)
+        _compare(recipe)
+    except UserError as error:
+        raise UserError(f"{recipe.key}: {str(error).removeprefix(f'{recipe.key}: ')}") from error
+    except Exception as error:  # a model that needs other inputs, such as sound, can raise anything
+        raise UserError(
+            f"{recipe.key}: models of type {config.model_type} are not supported: on a row of tokens they raise "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+def _check_language_model(config: Any) -> None:
+    """Refuse a multimodal model that computes something else on text than its language model does alone."""
+    whole = _with_random_weights(config, whole=True)
+    names = WholeModel(whole.config)
+    weights, _ = names.split(named_weights(whole))
+    names.trained.get_input_embeddings().padding_idx = None
+    inputs = {"input_ids": torch.tensor([[5, 6, 7, 8]]), "use_cache": False}
+    expected = whole(**inputs).logits
+    actual = torch.func.functional_call(names.trained, weights, kwargs=inputs).logits
+    if not torch.allclose(actual, expected, rtol=1e-3, atol=1e-4):
+        raise UserError(
+            f"models of type {config.model_type} are not supported: their language model alone does not reproduce "
+            "their outputs on text"
+        )
+
+
+def _compare(recipe: Recipe) -> None:
     model = _with_random_weights(recipe.config())
     rows = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 3]])
     is_scalar = is_classifier(model.config)
@@ -43,14 +83,14 @@ def probe(recipe: Recipe) -> None:
         )
 
 
-def _with_random_weights(config: Any) -> Any:
+def _with_random_weights(config: Any, *, whole: bool = False) -> Any:
     """Build a shrunken model with random weights. They are views of one tensor, so they take little memory."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
-    for name in ("intermediate_size", "moe_intermediate_size"):
+    for name in ("intermediate_size", "moe_intermediate_size", "vocab_size_per_layer_input"):
         if isinstance(getattr(text, name, None), int):
             setattr(text, name, _SMALL)
-    model = skeleton(config)
+    model = skeleton(config, whole=whole)
     model.get_input_embeddings().padding_idx = None
     shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
     for name in vocabulary_weights(model):

@@ -69,7 +69,7 @@ class Trainer:
         self._model_sizes = ModelSizes.of(model, lora)
         # A few values of the base model are saved with an adapter, to recognise the base when it is loaded.
         self._base_sample = lora.sample(frozen_adapter.merged(weights, model)) if lora else torch.empty(0)
-        self._frozen_ranks = frozen_ranks(spec.recipe.name, spec.recipe.key, is_scalar=spec.recipe.head == "scalar")
+        self._frozen_ranks = frozen_ranks(spec.recipe)
         add_frozen_adapter(model, self._frozen_ranks)
         self._shapes = shapes_of(model) | (lora.shapes if lora else {})
         self._dtypes = {

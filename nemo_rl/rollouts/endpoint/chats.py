@@ -6,7 +6,7 @@ from typing import Any
 
 from nemo_rl.config.data import MediaConfig
 from nemo_rl.data.chat.variables import Variables, settable_variables
-from nemo_rl.data.media_files import MediaReader
+from nemo_rl.data.media_files import MediaReader, has_media_parts
 from nemo_rl.data.messages import checked_text, to_messages, to_tools
 from nemo_rl.data.task import Message, Tool
 from nemo_rl.data.template import Template, with_instruction
@@ -18,6 +18,8 @@ def read_messages(body: ChatBody, template: Template) -> list[Message]:
     """Return the request's chat, which asks for JSON if `response_format` does."""
     checked_text(json.dumps(body.messages, ensure_ascii=False), "messages")
     given = [_restore_reply(message) for message in body.messages]
+    if template.why_no_images and has_media_parts(given):
+        raise UserError(f"messages: a message holds an image or a video, and {template.why_no_images}")
     if template.processor:
         given = MediaReader(MediaConfig(), "messages", ()).with_markers(given)
     messages = _with_one_system_message(to_messages(given, "user", "messages"))

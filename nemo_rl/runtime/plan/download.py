@@ -9,6 +9,7 @@ from nemo_rl.config.run import RunConfig
 from nemo_rl.data.sources import open_custom, open_source
 from nemo_rl.errors import UserError
 from nemo_rl.models.copies import pin_model
+from nemo_rl.models.remote_code import trusting
 from nemo_rl.models.tokenizer import load_tokenizer
 from nemo_rl.models.weights import open_model
 from nemo_rl.remote import is_url
@@ -34,9 +35,10 @@ def _download_inputs(config: RunConfig) -> Iterator[str]:
             continue
         if key in models:
             pinned = pin_model(name, key)
-            open_model(pinned, key)
-            if key != "policy.model_name":  # `plan_model` has loaded the policy's, which may be another model's
-                load_tokenizer(pinned, key)
+            with trusting(config.policy.trust_remote_code):
+                open_model(pinned, key)
+                if key != "policy.model_name":  # `plan_model` has loaded the policy's, which may be another model's
+                    load_tokenizer(pinned, key)
         else:
             _open_rows(config, key, name, tokenizer)
         yield f"{key}: {name} is ready."

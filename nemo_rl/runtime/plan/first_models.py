@@ -6,7 +6,7 @@ manifest. If the checkpoint is in remote storage, it also downloads the run's co
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from nemo_rl.models.hub import pinned_commits, pinning
 from nemo_rl.models.names import relocated
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.remote import fetch_file, is_url
+from nemo_rl.runtime.plan.form import keeping_form
 
 _PREFIX = "the commit of "
 _UNREADABLE = (UserError, OSError, ValueError, KeyError, TypeError)
@@ -42,7 +43,7 @@ def first_models(config: RunConfig, *, only_looking: bool = False) -> Iterator[N
     description = state.get("description", {})
     commits = {key.removeprefix(_PREFIX): commit for key, commit in description.items() if key.startswith(_PREFIX)}
     copies = ModelCopies(None if only_looking else config.save_dir, _starts(folder, state))
-    with pinning(commits), copies.in_use():
+    with pinning(commits), copies.in_use(), keeping_form(folder, description) if resumed else nullcontext():
         yield
 
 

@@ -13,6 +13,7 @@ from nemo_rl.config.run import RunConfig
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 from nemo_rl.models.copies import pin_model
+from nemo_rl.models.forms import in_form
 from nemo_rl.models.huggingface import (
     can_pack,
     is_tied,
@@ -23,18 +24,19 @@ from nemo_rl.models.huggingface import (
     skeleton,
 )
 from nemo_rl.models.lora import Lora
-from nemo_rl.models.modalities import frozen_encoders
-from nemo_rl.models.origin import identity, unpinned
+from nemo_rl.models.modalities import check_attention, frozen_encoders, why_no_images
+from nemo_rl.models.origin import identity, loading, locate, unpinned
 from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.remote_code import copy_code, has_own_code, trusting
 from nemo_rl.models.tokenizer import (
-    load_processor,
     prepare_tokenizer,
     stop_tokens,
     tokens_without_rows,
     unlearned_tokens,
 )
 from nemo_rl.runtime.plan.first_models import describe_commits
+from nemo_rl.runtime.plan.form import FORM_KEY, choose_form
 from nemo_rl.user_code import UserCode
 
 log = logging.getLogger("nemo_rl")
@@ -58,7 +60,9 @@ class ModelPlan:
         # A Hub model's weights arrive after its config, and may have shown that its embeddings are not tied.
         if is_tied(self.config) and not is_tied(self.recipe.config()):
             set_tied(self.config, False)
-        self.config.save_pretrained(target)
+        in_form(self.config, None).save_pretrained(target)  # the recipe records the form
+        if has_own_code(self.config):
+            copy_code(locate(self.recipe.name).architecture, target)
         if self.recipe.head == "tokens":
             self.generation_config.save_pretrained(target)
         with self.template.with_used_shims() as tokenizer:
@@ -72,6 +76,7 @@ class ModelPlan:
         return {
             "the chat template's hash": sha256(str(self.template.tokenizer.chat_template).encode()).hexdigest(),
             "the initial model": identity(self.recipe.name),
+            FORM_KEY: str(self.recipe.form),
             "the sampler's hash": UserCode.read(sampler, "data.sampler").fingerprint if sampler else "none",
         } | describe_commits()
 
@@ -83,12 +88,18 @@ def head_of(config: RunConfig) -> Literal["tokens", "scalar"]:
 
 def plan_model(config: RunConfig) -> ModelPlan:
     """Read the policy's config and tokenizer, and check its recipe on a model without weights."""
+    with trusting(config.policy.trust_remote_code):
+        return _plan_model(config)
+
+
+def _plan_model(config: RunConfig) -> ModelPlan:
     policy = config.policy
     head = head_of(config)
     name = pin_input(config, policy.model_name, "policy.model_name")
     base_config = load_model_config(name)
-    processor = load_processor(name, "policy.model_name", policy.processor_kwargs)
-    tokenizer, new_tokens = prepare_tokenizer(policy, name, processor)
+    tokenizer, new_tokens = prepare_tokenizer(policy, name)
+    form = choose_form(config, base_config, tokenizer)
+    base_config = in_form(base_config, form)
     if not policy.tokenizer_name:  # another model's tokenizer that is too large is refused below
         without_embeddings = tokens_without_rows(policy, tokenizer, base_config.get_text_config().vocab_size)
         new_tokens = tuple(sorted({*new_tokens, *without_embeddings}))
@@ -102,13 +113,14 @@ def plan_model(config: RunConfig) -> ModelPlan:
         seed=config.seed,
         overrides=policy.hf_config_overrides,
         processor_kwargs=policy.processor_kwargs,
+        form=form,
     )
     model_config = check_recipe(replace(recipe, lora=LoraConfig()) if config.algorithm == "eval" else recipe)
     text_config = model_config.get_text_config()
     vocab_size = text_config.vocab_size
     base_generation = load_generation_config(name, model_config)
 
-    template = Template(tokenizer, processor)
+    template = Template(tokenizer, recipe.processor(), why_no_images(model_config))
     unlearned = unlearned_tokens(policy, template, base_generation, text_config)
     recipe = replace(recipe, unlearned_tokens=tuple(token for token in unlearned if token < vocab_size))
     if policy.tokenizer_name and len(tokenizer) > vocab_size:
@@ -141,7 +153,9 @@ def pin_input(config: RunConfig, name: str, key: str) -> str:
 def check_recipe(recipe: Recipe) -> Any:
     """Try the recipe on a model without weights, and return its config."""
     config = recipe.config()
-    model = skeleton(config)
+    with loading(recipe.key, recipe.name):
+        model = skeleton(config)
+    check_attention(config, recipe.attention, recipe.section)
     if recipe.head == "scalar" and not isinstance(getattr(model, "score", None), torch.nn.Linear):
         raise UserError(f"{recipe.key}: the classifier of {config.model_type} models is not one linear layer")
     if recipe.overrides:

@@ -44,6 +44,8 @@ def recipes_for(
             lora=critic.lora,
             seed=derive_seed(config.seed, "critic"),
             overrides=base.overrides | critic.hf_config_overrides,
+            processor_kwargs=policy.processor_kwargs,
+            form=policy.form,
         )
     if config.algorithm == "distill":
         teacher = config.distill.teacher
@@ -53,6 +55,7 @@ def recipes_for(
             key,
             overrides=teacher.hf_config_overrides,
             processor_kwargs=policy.processor_kwargs,
+            form=policy.form,
         )
     if config.generates and config.env.reward_model:
         key = f"{config.algorithm}.env.reward"

@@ -11,12 +11,14 @@ from nemo_rl.config.run import RunConfig
 from nemo_rl.config.supervised import DPOConfig, RMConfig, SFTConfig
 from nemo_rl.models.copies import pin_model
 from nemo_rl.models.generation.layout import check_replicas
-from nemo_rl.models.huggingface import skeleton
+from nemo_rl.models.huggingface import load_model_config, skeleton
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.policy.layout import check_sizes
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.remote_code import trusting
 from nemo_rl.models.sizes import ModelSizes
 from nemo_rl.runtime.plan.critic_and_teacher import check_critic_and_teacher, checked_recipes
+from nemo_rl.runtime.plan.form import choose_form
 from nemo_rl.runtime.plan.model import ModelPlan, head_of, max_seq_len
 from nemo_rl.runtime.plan.model_specs import Role, model_specs, recipes_for
 from nemo_rl.runtime.plan.placement import Placement, engine_shape, holds_a_reference, place, policy_shape
@@ -63,9 +65,10 @@ def make_plan(config: RunConfig, models: ModelPlan | ModelConfigs) -> RunPlan:
     A launch passes the policy from `plan_model`, and the plan is then also checked against the tokenizers, this
     machine and its packages. `nemo-rl plan` passes `ModelConfigs`, which needs none of those.
     """
-    if isinstance(models, ModelPlan):
-        return _plan_for_launch(config, models)
-    return _plan_from_configs(config, models)
+    with trusting(config.policy.trust_remote_code):
+        if isinstance(models, ModelPlan):
+            return _plan_for_launch(config, models)
+        return _plan_from_configs(config, models)
 
 
 def _plan_for_launch(config: RunConfig, model: ModelPlan) -> RunPlan:
@@ -95,7 +98,13 @@ def _plan_from_configs(config: RunConfig, configs: ModelConfigs) -> RunPlan:
     """Plan a run for any machine, without its tokenizers, its packages or its devices."""
     objective = make_objective(config)
     name = configs.pin(config.policy.model_name, "policy.model_name")
-    policy = Recipe(name, head=head_of(config), lora=config.policy.lora, overrides=config.policy.hf_config_overrides)
+    policy = Recipe(
+        name,
+        head=head_of(config),
+        lora=config.policy.lora,
+        overrides=config.policy.hf_config_overrides,
+        form=choose_form(config, load_model_config(name)),
+    )
     length = max_seq_len(config, policy.config().get_text_config())
     shapes = _place_on_any_machine(config, configs.with_gpus)
 

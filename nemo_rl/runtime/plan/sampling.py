@@ -1,6 +1,7 @@
 """Choosing the engine, the sampling settings and the rewards, for RL and evaluation alike."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -20,6 +21,7 @@ from nemo_rl.models.generation.interface import ENGINE_INPUTS, EngineSpec, Sampl
 from nemo_rl.models.generation.vllm import settings as vllm
 from nemo_rl.models.modalities import check_engine
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.models.remote_code import trusting
 from nemo_rl.runtime.plan.model import ModelPlan
 from nemo_rl.runtime.plan.placement import Placement, engine_shape
 from nemo_rl.tracking.text import abridged
@@ -28,12 +30,16 @@ from nemo_rl.user_code import Custom
 _PRECISIONS: dict[str, Precision] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
-def open_rewards(config: RunConfig) -> AbstractContextManager[Rewards]:
+@contextmanager
+def open_rewards(config: RunConfig) -> Iterator[Rewards]:
     """Start the run's rewards. An evaluation that does not ask for accuracy has none."""
     env = config.env
     if config.algorithm == "eval" and "accuracy" not in config.eval.metrics:
         env = env.model_copy(update={"reward": None, "rewards": {}})
-    return Rewards.open(env, f"{config.algorithm}.env", config.plugins)
+    with ExitStack() as stack:
+        with trusting(config.policy.trust_remote_code):  # for a reward model
+            rewards = stack.enter_context(Rewards.open(env, f"{config.algorithm}.env", config.plugins))
+        yield rewards
 
 
 def open_environments(config: RunConfig) -> AbstractContextManager[Environments]:

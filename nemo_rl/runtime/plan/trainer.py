@@ -10,7 +10,7 @@ from nemo_rl.config.training import UpdateConfig
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import shapes_of, skeleton
-from nemo_rl.models.modalities import frozen_encoders
+from nemo_rl.models.modalities import frozen_encoders, unused_towers
 from nemo_rl.models.policy.interface import BACKEND_INPUTS, ModelSpec, OptimizerSpec
 from nemo_rl.models.policy.layout import check_layout
 from nemo_rl.models.policy.planner import Budget
@@ -67,7 +67,9 @@ def _frozen_patterns(model: ModelConfig, recipe: Recipe) -> tuple[str, ...]:
     """Return the glob patterns of the weights that are not trained, after checking them against the model."""
     patterns = tuple(model.frozen)
     if not recipe.lora.rank:
-        patterns += tuple(frozen_encoders(model, recipe.config()))
+        config = recipe.config()
+        patterns += tuple(frozen_encoders(model, config))
+        patterns += tuple(f"{path}.*" for path in unused_towers(config))  # or weight decay would shrink them
     if not patterns:
         return ()
     key = f"{recipe.section}.frozen"

@@ -102,7 +102,10 @@ class SharedDecoder:
         tree = PrefixTree.of([torch.tensor(prompt) for prompt in prompts])
         extent = self._padded(max(slots) + 1, max(map(len, prompts)))
         mixer = PrefillMixer(tree, self._device, self._caches.prompts, extent, slots)
-        inputs = {"input_ids": tree.tokens[None].to(self._device), "position_ids": mixer.positions[None]}
+        inputs: dict[str, Any] = {
+            "input_ids": tree.tokens[None].to(self._device),
+            "position_ids": mixer.positions[None],
+        }
         if self._vision:
             inputs = self._vision.inputs(inputs["input_ids"], inputs["position_ids"], tree.paths, media)
         hidden = hidden_states(self._model, mixer, **inputs)

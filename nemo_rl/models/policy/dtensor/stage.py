@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from nemo_rl.errors import UserError
 from nemo_rl.models.families import is_listed
-from nemo_rl.models.huggingface import decoder_layers
+from nemo_rl.models.huggingface import decoder_layers, text_body
 from nemo_rl.models.policy.collectives import Group, all_gather, size, span
 from nemo_rl.models.policy.head import Head
 from nemo_rl.models.policy.interface import Outputs
@@ -84,7 +84,7 @@ class PipelineStage(nn.Module):
             # A model may scale its input embeddings, so pass a placeholder. A hook feeds `received` to the first layer.
             inputs["inputs_embeds"] = received.new_zeros(()).expand(*row.tokens.shape, self._width)
         self._received = received
-        hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state
+        hidden = text_body(self.model)(**inputs, use_cache=False).last_hidden_state
         self._received = None
         if not self.is_last:
             return hidden

@@ -10,6 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_
 
 from nemo_rl.models.mixing.hook import visibility_of
 from nemo_rl.models.mixing.interface import AttentionRule, TokenMixer
+from nemo_rl.models.policy.megatron.architecture import mapping_of
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Attention(nn.Module):
         super().__init__()
         self._layer = layer_number - 1
         self._visibility = visibility_of(model_config, self._layer)
+        self._model_config = model_config
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: RowParams, **unused: Any
@@ -35,6 +37,8 @@ class Attention(nn.Module):
         query, key, value = (states.permute(1, 2, 0, 3) for states in (query, key, value))
         query, key = apply_rotary_pos_emb(query, key, *packed_seq_params.rotation)
         assert packed_seq_params.mixer
+        if query_scale := mapping_of(self._model_config).query_scale:
+            query = query * query_scale(self._model_config, packed_seq_params.mixer.positions)[:, None].to(query.dtype)
         rule = AttentionRule(key.shape[-1] ** -0.5, self._visibility)
         output = packed_seq_params.mixer.attend(self._layer, query, key, value, rule)
         return output[0].flatten(1)[:, None]

@@ -12,6 +12,7 @@ from nemo_rl.config.parallel import CHANGES_THE_RESULT, MegatronConfig
 from nemo_rl.errors import UserError
 from nemo_rl.extras import TRANSFORMER_ENGINE, how_to_install
 from nemo_rl.models.families import families_with, family_of
+from nemo_rl.models.forms import is_vision_model
 from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.megatron.architecture import architecture
 from nemo_rl.models.precision import compute_dtype
@@ -48,6 +49,10 @@ def check_model(recipe: Recipe, config: Any, key: str) -> None:
     """Raise a `UserError` if Megatron cannot train this model."""
     instead = f"The DTensor backend trains it: set {key}.enabled=false."
     family = family_of(config)
+    if is_vision_model(config):
+        raise UserError(
+            f"{key}: Megatron trains a {family.name} model only on text, with policy.images=false. {instead}"
+        )
     if not family.megatron:
         trained = families_with(lambda each: each.megatron)
         raise UserError(f"{key}: Megatron trains {trained} models, not {family.name}. {instead}")

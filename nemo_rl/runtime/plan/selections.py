@@ -1,0 +1,35 @@
+"""Which data sets and splits a run reads."""
+
+from nemo_rl.config.run import RunConfig
+from nemo_rl.data.loading import Selection
+from nemo_rl.data.splits import VALIDATION_SPLITS
+
+_EVALUATION_SPLITS = sorted(VALIDATION_SPLITS, key=lambda split: split != "test")  # `test` first
+
+
+def evaluation_selection(config: RunConfig) -> Selection | None:
+    """Select `eval.dataset_name`, or else the validation data, or else a held-out split of `data.dataset_name`.
+
+    None stands for the rows that `data.val_fraction` holds out.
+    """
+    data = config.data
+    options = config.eval
+    if options.dataset_name:
+        return Selection(
+            options.dataset_name, "eval.dataset_name", options.dataset_key, "eval.dataset_key", _EVALUATION_SPLITS
+        )
+    if data.has_validation:
+        return None if data.val_fraction else Selection.validation(data)
+    assert data.dataset_name
+    split = options.dataset_key or (data.dataset_key if data.dataset_key != "train" else None)
+    return Selection(data.dataset_name, "data.dataset_name", split, "eval.dataset_key", _EVALUATION_SPLITS)
+
+
+def all_selections(config: RunConfig) -> list[Selection]:
+    """Return all the sources that the run reads."""
+    data = config.data
+    if config.algorithm == "eval":
+        return [evaluation_selection(config) or Selection.training(data)]
+    if data.has_validation and not data.val_fraction:
+        return [Selection.training(data), Selection.validation(data)]
+    return [Selection.training(data)]
