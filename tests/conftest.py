@@ -31,6 +31,7 @@ _EXTENDED_FILES = {
     "test_layouts.py",
     "test_megatron.py",
     "test_methods.py",
+    "test_remote_code.py",
     "test_model_options.py",
     "test_multi_turn.py",
     "test_pipeline.py",

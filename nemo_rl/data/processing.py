@@ -56,6 +56,12 @@ class Processor:
         patch = self.patches[media.kind]
         return [token if model_token == patch else model_token for model_token in model_tokens]
 
+    def placeholder_text(self, kind: str) -> str:
+        """Return all of the text that the processor replaces with an image's or a video's tokens."""
+        if kind == "video" and self._around_video:
+            return self._around_video.format(self.placeholders[kind])
+        return self.placeholders[kind]
+
     def grids(self, media: Media) -> dict[str, Any]:
         """Return the tensors that say how the media's patches lie in time and space, such as `image_grid_thw`."""
         return self._layout(media).grids

@@ -28,11 +28,12 @@ from nemo_rl.models.huggingface import (
 )
 from nemo_rl.models.model_files import EMBEDDING, HEAD
 from nemo_rl.models.new_tokens import with_new_tokens
+from nemo_rl.models.pretrained import FileDetails
 from nemo_rl.models.recipe import Recipe, processor_folder
 from nemo_rl.models.remote_code import copy_code, has_own_code
 from nemo_rl.models.tokenizer import PROCESSOR_FILES, load_processor, load_tokenizer
 from nemo_rl.models.unused_tensors import mtp_layers, remove_mtp_layers
-from nemo_rl.models.weights import open_carried, open_towers, saved_config
+from nemo_rl.models.weights import first_file_details, open_towers, saved_config
 from nemo_rl.models.whole_model import WholeModel
 
 log = logging.getLogger("nemo_rl")
@@ -54,14 +55,15 @@ def write_model(source: Path, weights: Weights, folder: Path, dtype: torch.dtype
     if has_towers(config) and not towers:
         config = language_config(config)
     weights = whole.join(weights, towers)
-    stored = None if is_classifier(config) else _carried(recipe, config)
-    if stored is None:
+    base = None if is_classifier(config) else _details_of_base(recipe, config)
+    if base is None:
         remove_mtp_layers(config)
-    carried = _with_all_tokens(stored or {}, config)
+        base = FileDetails()
+    weights = frozen_adapter.merged(weights, whole.model) | _with_all_tokens(base.carried, config)
 
     _write_tokenizer(name, recipe, config, folder)
     _write_configs(name, config, whole.model, folder, dtype)
-    _write_weights(whole.model, frozen_adapter.merged(weights, whole.model), carried, folder, dtype, file_bytes)
+    _write_weights(whole.model, weights, base.tower_names, folder, dtype, file_bytes)
     return whole
 
 
@@ -113,12 +115,12 @@ def _towers(recipe: Recipe, config: Any) -> Weights:
     return towers
 
 
-def _carried(recipe: Recipe, config: Any) -> Weights | None:
-    """Return the base's tensors that transformers does not load, or None if the base is gone."""
+def _details_of_base(recipe: Recipe, config: Any) -> FileDetails | None:
+    """Return what the export takes from the base's files, or None if the base is gone."""
     has_mtp_layers = mtp_layers(config) > 0
     may_have_some = has_mtp_layers or bool(config.sub_configs or skeleton(config)._keys_to_ignore_on_load_unexpected)
     try:
-        return open_carried(recipe.name, recipe.key, download=may_have_some)
+        return first_file_details(recipe.name, recipe.key, download=may_have_some)
     except UserError as error:
         if has_mtp_layers:
             log.warning("The export has no multi-token-prediction layers, since they are in its base: %s", error)
@@ -145,15 +147,15 @@ def _copy_processor(base: Path, folder: Path) -> None:
 
 
 def _write_weights(
-    model: Any, weights: Weights, carried: Weights, folder: Path, dtype: torch.dtype, file_bytes: int
+    model: Any, weights: Weights, file_names: dict[str, str], folder: Path, dtype: torch.dtype, file_bytes: int
 ) -> None:
     """Write the weights as safetensors files, with an index if there are several."""
-    groups = _split_into_files(weights | carried, file_bytes // dtype.itemsize)
+    groups = _split_into_files(weights, file_bytes // dtype.itemsize)
     index: dict[str, str] = {}
     total_size = 0
     for number, group in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else "model.safetensors"
-        sizes = _write_file(model, group, folder / file, dtype)
+        sizes = _write_file(model, group, file_names, folder / file, dtype)
         index |= dict.fromkeys(sizes, file)
         total_size += sum(sizes.values())
     if len(groups) > 1:
@@ -161,10 +163,13 @@ def _write_weights(
         (folder / "model.safetensors.index.json").write_text(json.dumps(content, indent=2))
 
 
-def _write_file(model: Any, weights: Weights, path: Path, dtype: torch.dtype) -> dict[str, int]:
+def _write_file(
+    model: Any, weights: Weights, file_names: dict[str, str], path: Path, dtype: torch.dtype
+) -> dict[str, int]:
     """Write one file of weights, and return the size in bytes of each tensor by its name in the file.
 
     Names in a file can differ from those in memory. For example, experts are stacked in memory and stored one by one.
+    `file_names` has those that are not left to transformers.
     """
     model_weights = named_weights(model)
     tensors = {}
@@ -177,7 +182,8 @@ def _write_file(model: Any, weights: Weights, path: Path, dtype: torch.dtype) ->
             tensors[name] = tensor.to(dtype)
         else:  # a buffer keeps its own dtype
             tensors[name] = tensor.to(model_weights[name].dtype)
-    tensors = as_published(model, tensors) | carried
+    named = {file_names[name]: tensors.pop(name) for name in list(tensors) if name in file_names}
+    tensors = as_published(model, tensors) | named | carried
     save_tensors(tensors, path)
     return {name: tensor.nbytes for name, tensor in tensors.items()}
 

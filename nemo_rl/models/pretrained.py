@@ -26,11 +26,21 @@ from nemo_rl.models.whole_model import WholeModel
 log = logging.getLogger("nemo_rl")
 
 
+@dataclass(frozen=True)
+class FileDetails:
+    """What an export takes from the files of its base, besides weights."""
+
+    carried: Weights = field(default_factory=dict)  # what transformers does not load, by its names in the files
+    # The towers' names in the files, by their names in memory. transformers would write some otherwise.
+    tower_names: dict[str, str] = field(default_factory=dict)
+
+
 @dataclass
 class _Match:
     """How the tensors in the files fit one model."""
 
     found: Weights = field(default_factory=dict)  # by the model's names
+    keys: dict[str, str] = field(default_factory=dict)  # the names in the files of those that are stored as they are
     unused: Weights = field(default_factory=dict)  # by their names in the files
     needs_transformers: bool = False  # whether some conversion cannot be done lazily
 
@@ -51,10 +61,11 @@ def open_pretrained(files: str, config: Any) -> tuple[Weights, Weights]:
     return whole.split(weights)
 
 
-def carried_by(files: str, config: Any) -> Weights:
-    """Return the tensors that transformers does not load and an export copies, by their names in the files."""
+def file_details(files: str, config: Any) -> FileDetails:
+    """Return what an export takes from a model's files. This never loads the model."""
     whole, _, match = _open(files, config)
-    return carried_tensors(match.unused, whole.model, files)
+    _, tower_names = whole.split(match.keys)
+    return FileDetails(carried_tensors(match.unused, whole.model, files), tower_names)
 
 
 def _open(files: str, config: Any) -> tuple[WholeModel, Weights, _Match]:
@@ -138,6 +149,7 @@ def _match(model: Any, stored: Weights) -> _Match:
             stacks[name][pattern].append(stored[key])
         elif name not in match.found:
             match.found[name] = stored[key]
+            match.keys[name] = key
         elif not are_equal(match.found[name], stored[key]):
             raise UserError(f"the model's files hold two different tensors for {name}, one of them as {key}")
     for name, sources in stacks.items():

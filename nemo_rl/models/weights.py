@@ -33,7 +33,7 @@ from nemo_rl.models.model_files import has_weights
 from nemo_rl.models.new_tokens import with_new_tokens
 from nemo_rl.models.origin import fetch_weights, loading, locate, unpinned
 from nemo_rl.models.peft_adapter import adapted_model, peft_ranks, with_peft_adapter
-from nemo_rl.models.pretrained import carried_by, open_pretrained
+from nemo_rl.models.pretrained import FileDetails, file_details, open_pretrained
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.remote_code import trusting
 from nemo_rl.models.whole_model import WholeModel
@@ -86,24 +86,24 @@ def open_towers(name: str, key: str) -> Weights:
         return open_pretrained(origin.files, _text_config(name, key))[1]
 
 
-def open_carried(name: str, key: str, *, download: bool = True) -> Weights | None:
-    """Return the tensors that transformers does not load, from the model with which the chain of stages began.
+def first_file_details(name: str, key: str, *, download: bool = True) -> FileDetails | None:
+    """Return what an export takes from the files of the pretrained model with which the chain of stages began.
 
-    Without `download`, it returns None where their files would have to be fetched.
+    Without `download`, it returns None where those files would have to be fetched.
     """
     with loading(key, name):
         if is_url(name) and not download:
             return None
         origin = locate(name)
         if origin.checkpoint:
-            return open_carried(Recipe.load(origin.checkpoint / "policy").name, key, download=download)
+            return first_file_details(Recipe.load(origin.checkpoint / "policy").name, key, download=download)
         if origin.base:
-            return open_carried(origin.base, key, download=download)
+            return first_file_details(origin.base, key, download=download)
         if download:
             fetch_weights(origin)
         elif not has_weights(origin.files):
             return None
-        return carried_by(origin.files, _text_config(name, key))
+        return file_details(origin.files, _text_config(name, key))
 
 
 def saved_config(folder: Path) -> Any:

@@ -150,6 +150,30 @@ def test_a_template_that_only_the_processor_has_is_used_on_text(configure, tiny_
     assert_first_loss_is_of(base, chat("a?"), train(configure("sft", base, TEXT)))
 
 
+CAMERA = """
+from PIL import Image
+
+from nemo_rl import Environment, Transition
+
+
+class Camera(Environment):
+    async def step(self, message):
+        picture = {"type": "image", "image": Image.new("RGB", (16, 16), "red")}
+        return Transition(reward=0, done=False, observations=[{"role": "user", "content": [picture]}])
+"""
+
+
+def test_an_environment_s_image_needs_the_option(configure, tiny_vlm, tmp_path):
+    (tmp_path / "camera.py").write_text(CAMERA)
+    options = [f"grpo.env.name={tmp_path}/camera.py:Camera", "grpo.env.max_turns=2"]
+    options += [f"generation.eos_token_id={list(range(200))}"]  # so that the random model ends its turn
+    with pytest.raises(UserError, match=r"an environment gave an image.*policy\.images=true"):
+        train(configure("grpo", tiny_vlm("gemma3"), TEXT, *options))
+    result = train(configure("grpo", tiny_vlm("gemma3"), TEXT, *options, "policy.images=true"))
+    assert result.metrics[-1]["train/logprob_error"] < 1e-4
+    assert list((result.log_dir / "media").iterdir())
+
+
 def test_a_resumed_run_keeps_its_form(configure, tiny_vlm):
     model = tiny_vlm("gemma3")
     train(configure("sft", model, TEXT, "policy.images=true"))

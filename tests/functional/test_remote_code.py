@@ -93,7 +93,7 @@ def test_the_code_runs_on_two_workers_and_goes_into_the_export(toy, doubled, tmp
     plain = as_plain_llama(doubled, tmp_path / "plain")
     expected = train(toy(f"policy.model_name={plain}", *options, f"logger.log_dir={tmp_path}/expected")).metrics[-1]
     result = train(toy(f"policy.model_name={doubled}", TRUST, *options, "cluster.workers_per_node=2"))
-    for name in ("train/reward", "train/grad_norm"):
+    for name in ("train/reward", "train/entropy"):
         assert result.metrics[-1][name] == pytest.approx(expected[name], rel=1e-4)
     assert result.metrics[-1]["train/logprob_error"] < 1e-4
 

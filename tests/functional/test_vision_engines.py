@@ -23,7 +23,10 @@ pytestmark = pytest.mark.vision
 ENGINES = [
     *(("builtin", family, CPU) for family in (*FAMILIES, *NEWER_FAMILIES)),
     pytest.param("vllm", "qwen2_5_vl", CPU, marks=pytest.mark.vllm),
-    pytest.param("vllm", "idefics3", CPU, marks=[pytest.mark.vllm, pytest.mark.slow]),
+    *(
+        pytest.param("vllm", family, CPU, marks=[pytest.mark.vllm, pytest.mark.slow])
+        for family in ("idefics3", "qwen3_vl", "gemma3", "mistral3")
+    ),
     *(
         pytest.param(backend, family, GPU, marks=pytest.mark.gpu)
         for backend in ("builtin", "vllm")

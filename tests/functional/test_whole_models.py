@@ -139,7 +139,7 @@ def test_a_run_whose_base_is_gone_exports_its_language_model(sft, tmp_path, monk
         raise UserError("there is no folder base")
 
     monkeypatch.setattr("nemo_rl.models.export_model.open_towers", gone)
-    monkeypatch.setattr("nemo_rl.models.export_model.open_carried", gone)
+    monkeypatch.setattr("nemo_rl.models.export_model.first_file_details", gone)
     out = export(result.log_dir, tmp_path / "out")
     assert "vision_config" not in config_of(out) and "only the language model" in caplog.text
     assert_same_logits(load_whole(out), load_whole(base))

@@ -145,6 +145,9 @@ def save_tiny_vlm(folder, family):
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for weight in model.parameters():  # or the images, and a mix-up of norms, would hardly matter
         weight.data += 0.05 * torch.randn_like(weight)
+    for name, weight in model.named_parameters():
+        if family == "gemma4" and "q_norm" in name:  # it has no other scale, and so sharp a softmax magnifies rounding
+            weight.data *= len(weight) ** -0.5
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)

@@ -87,9 +87,12 @@ def _with_random_weights(config: Any, *, whole: bool = False) -> Any:
     """Build a shrunken model with random weights. They are views of one tensor, so they take little memory."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
-    for name in ("intermediate_size", "moe_intermediate_size", "vocab_size_per_layer_input"):
+    for name in ("intermediate_size", "moe_intermediate_size"):
         if isinstance(getattr(text, name, None), int):
             setattr(text, name, _SMALL)
+    if getattr(text, "vocab_size_per_layer_input", 0):  # Gemma 4's embeddings for each layer are its largest weight
+        text.vocab_size_per_layer_input = _SMALL
+        text.pad_token_id = 0
     model = skeleton(config, whole=whole)
     model.get_input_embeddings().padding_idx = None
     shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}

@@ -1,7 +1,8 @@
 """Passing prompts with images or videos to vLLM."""
 
+from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,34 +14,56 @@ from nemo_rl.models.generation.interface import Request
 from nemo_rl.models.vision import KINDS, positions_of
 
 
-def engine_input(request: Request, processor: Processor, renderer: Any) -> Any:
-    """Convert a request into vLLM's input, which has one placeholder token for each image or video.
+class _Occurrence(NamedTuple):
+    media: Media
+    patches: list[int]  # their places in the prompt
 
-    vLLM expands the placeholders itself, so check that it arrives at the tokens that the trainer will see.
+
+def engine_input(request: Request, processor: Processor, renderer: Any) -> Any:
+    """Convert a request into vLLM's input.
+
+    vLLM insists on expanding each placeholder itself, and would add the text around an image a second time. So it is
+    given the placeholders alone, and what it makes of each is then moved to its place among the request's tokens.
     """
-    tokens = list(request.tokens)
     media = request.media
-    expected = [processor.patches[media[token].kind] if token < 0 else token for token in tokens]
-    items: dict[str, list[Media]] = {}
-    while (first := _first_media_token(tokens)) is not None:
-        item = media[tokens[first]]
-        expansion = processor.tokens(tokens[first], item)
-        start = first - expansion.index(tokens[first])
-        tokens[start : start + len(expansion)] = [processor.patches[item.kind]]
-        items.setdefault(item.kind, []).append(item)
+    tokens = [processor.patches[media[token].kind] if token < 0 else token for token in request.tokens]
+    occurrences = _occurrences(request, processor)
+    placeholders = "".join(processor.placeholder_text(each.media.kind) for each in occurrences)
+    by_kind: dict[str, list[_Occurrence]] = {}
+    for each in occurrences:
+        by_kind.setdefault(each.media.kind, []).append(each)
     prompt = {
-        "prompt_token_ids": tokens,
-        "multi_modal_data": {kind: list(map(_decoded, own)) for kind, own in items.items()},
-        "multi_modal_uuids": {kind: [each.digest for each in own] for kind, own in items.items()},
+        "prompt_token_ids": processor.own.tokenizer.encode(placeholders, add_special_tokens=False) or tokens,
+        "multi_modal_data": {kind: [_decoded(each.media) for each in own] for kind, own in by_kind.items()},
+        "multi_modal_uuids": {kind: [each.media.digest for each in own] for kind, own in by_kind.items()},
     }
     (rendered,) = renderer.render_cmpl([prompt])
-    if list(rendered["prompt_token_ids"]) != expected:
-        raise RunError("vLLM gives an image or a video other tokens than the model's processor does")
-    return rendered
+    expanded = list(rendered["prompt_token_ids"])
+    for kind, own in by_kind.items():
+        moved = []
+        for each, span in zip(own, rendered["mm_placeholders"][kind], strict=True):
+            theirs = expanded[span.offset : span.offset + span.length]
+            patches = [place for place, token in enumerate(theirs) if token == processor.patches[kind]]
+            offset = each.patches[0] - patches[0]
+            if [offset + place for place in patches] != each.patches:
+                raise RunError("vLLM gives an image or a video other tokens than the model's processor does")
+            moved.append(replace(span, offset=offset))
+        rendered["mm_placeholders"][kind] = moved
+    return rendered | {"prompt_token_ids": tokens}
 
 
-def _first_media_token(tokens: list[int]) -> int | None:
-    return next((index for index, token in enumerate(tokens) if token < 0), None)
+def _occurrences(request: Request, processor: Processor) -> list[_Occurrence]:
+    """Return the images and videos of a prompt in their order. One may be there several times."""
+    places = [place for place, token in enumerate(request.tokens) if token < 0]
+    occurrences = []
+    start = 0
+    while start < len(places):
+        token = request.tokens[places[start]]
+        media = request.media[token]
+        stop = start + processor.tokens(token, media).count(token)
+        occurrences.append(_Occurrence(media, places[start:stop]))
+        start = stop
+    return occurrences
 
 
 def use_transformers_positions(hf_model: Any, model: Any) -> None:
@@ -54,7 +77,8 @@ def _positions(hf_model: Any, input_tokens: list[int], mm_features: list[Any]) -
     kinds = torch.zeros(len(input_tokens), dtype=torch.long)
     grids: list[dict[str, Any]] = []
     for feature in sorted(mm_features, key=lambda feature: feature.mm_position.offset):
-        kinds[feature.mm_position.offset :][: feature.mm_position.length] = KINDS[feature.modality]
+        for first, last in feature.mm_position.extract_embeds_range():  # text may come between a video's frames
+            kinds[first : last + 1] = KINDS[feature.modality]
         grids.append({name: item.data[None] for name, item in feature.data.items() if "grid" in name})
     positions = positions_of(hf_model, kinds, grids)
     return positions, int(positions[0, -1]) + 1 - len(input_tokens)
