@@ -37,14 +37,18 @@ def converted(converter: WeightConverter, projections: list[list[LazyTensor]], s
 
 def as_published(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return some of a model's weights with the names and the layout that they have in its family's published files."""
-    tensors = revert_weight_conversion(model, weights)
-    if family_of(model.config).stores_experts_transposed:
+    family = family_of(model.config)
+    published = {}
+    for name, tensor in revert_weight_conversion(model, weights).items():
         # transformers reads both layouts and writes that of its memory, whereas vLLM reads only the published one.
-        for name, tensor in tensors.items():
-            if ".experts." in name and name in weights and tensor.shape == weights[name].shape:
-                is_square = tensor.shape[1] == tensor.shape[2]  # then transformers has not transposed it either
-                tensors[name] = tensor if is_square else tensor.transpose(1, 2)
-    return tensors
+        if family.stores_experts_transposed and ".experts." in name and tensor.shape == weights[name].shape:
+            is_square = tensor.shape[1] == tensor.shape[2]  # then transformers does not transpose it when it reads
+            tensor = tensor if is_square else tensor.transpose(1, 2)
+        for written, prefix in family.published_prefixes.items():
+            if name.startswith(written) and not name.startswith(prefix):
+                name = prefix + name.removeprefix(written)
+        published[name] = tensor
+    return published
 
 
 def _steps_of(converter: WeightConverter) -> tuple[list[tuple[str, int | None]], Transpose | None]:

@@ -1,4 +1,4 @@
-"""A multimodal checkpoint is held as its language model on text and whole with images, and stages go between the two."""
+"""A multimodal checkpoint is held as its language model on text and whole with images, in any chain of stages."""
 
 import json
 from pathlib import Path

@@ -78,7 +78,7 @@ def _qwen3():
 def _gemma3():
     named = dict(boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>")
     tokenizer = _tokenizer(["<end_of_turn>", "<start_of_turn>"], bos_token="<bos>", extra_special_tokens=named)
-    tokenizer.add_tokens(["\n\n", "\n\n\n", "\n\n\n\n"])  # as in the real vocabulary
+    tokenizer.add_tokens(["\n", "\n\n", "\n\n\n", "\n\n\n\n"])  # as in the real vocabulary
     images = transformers.Gemma3ImageProcessor(size={"height": 16, "width": 16})
     ids = dict(image_token_index=tokenizer.image_token_id, mm_tokens_per_image=16)  # more than its window
     return transformers.Gemma3Processor(images, tokenizer, image_seq_length=16), ids

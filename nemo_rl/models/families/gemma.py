@@ -16,6 +16,7 @@ FAMILIES = [
         ("gemma3", "gemma3_text"),
         image_encoder="model.vision_tower",
         whole_images=lambda config: ("sliding_attention", "full_attention"),
+        published_prefixes={"vision_tower.": "vision_tower.vision_model."},
     ),
     Family(
         "Gemma 4",
