@@ -121,8 +121,9 @@ def _newer(family):
     text = config["text_config"]
     text |= dict(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id)
     config["vision_config"]["patch_size"] = 4
-    if family != "mistral3":
-        text["max_position_embeddings"] = 512
+    text["max_position_embeddings"] = 512
+    if family == "mistral3":
+        text["rope_parameters"]["factor"] = 32.0
     if family == "gemma3":
         config["vision_config"] |= dict(image_size=16, vision_use_head=False)
     if family == "gemma4":
@@ -145,9 +146,10 @@ def save_tiny_vlm(folder, family):
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for weight in model.parameters():  # or the images, and a mix-up of norms, would hardly matter
         weight.data += 0.05 * torch.randn_like(weight)
-    for name, weight in model.named_parameters():
-        if family == "gemma4" and "q_norm" in name:  # it has no other scale, and so sharp a softmax magnifies rounding
-            weight.data *= len(weight) ** -0.5
+    if family == "gemma4":  # with gains of 1, transformers' own gradients in fp32 are 6e-6 away from those in fp64
+        for name, weight in model.get_decoder().named_parameters():
+            if re.search("(q_norm|post_.*norm).weight", name):
+                weight.data *= 0.2
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
