@@ -56,10 +56,12 @@ def has_towers(config: Any) -> bool:
     """Return whether the model that we train is only the language model inside a multimodal one."""
     if not is_multimodal(config) or is_vision_model(config):
         return False
-    if vars(config).get(_MARK) == "auto_class":
-        is_same_class = class_for(config, AutoModelForCausalLM) is class_for(config, AutoModelForImageTextToText)
-        if is_same_class or is_classifier(config):
-            return False
+    causal_class = class_for(config, AutoModelForCausalLM)
+    auto_class_has_towers = is_classifier(config) or causal_class is class_for(config, AutoModelForImageTextToText)
+    if causal_class and not auto_class_has_towers:  # transformers itself takes the language model out
+        return True
+    if auto_class_has_towers and vars(config).get(_MARK) == "auto_class":
+        return False
     language = language_config(config)
     has_a_class = class_for(language, text_auto_class(config)) is not None
     return has_a_class and is_decoder_only(language) and not config.is_encoder_decoder
@@ -72,7 +74,11 @@ def is_held_whole(config: Any) -> bool:
 
 def trained_config(config: Any) -> Any:
     """Return the config of the model that the backends build, which for the language model alone is its own."""
-    return language_config(config) if has_towers(config) else config
+    if not has_towers(config):
+        return config
+    language = language_config(config)
+    # transformers finds the language model of Mllama and Emu3 only by the whole model's config.
+    return language if class_for(language, text_auto_class(config)) else config
 
 
 def language_config(config: Any) -> Any:

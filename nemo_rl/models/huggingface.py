@@ -163,10 +163,10 @@ def make_classifier(config: Any) -> Any:
 
 def blank_model(config: Any, dtype: torch.dtype, device: torch.device | str, *, whole: bool = False) -> Any:
     """The model with its weights unset. With `whole` it includes any towers that we do not train."""
-    if not whole:
-        config = trained_config(config)
     auto_class = text_auto_class(config)
-    if is_multimodal(config) and not is_classifier(config):
+    if has_towers(config) and not whole:
+        config = trained_config(config)
+    elif is_multimodal(config) and not is_classifier(config):
         auto_class = AutoModelForImageTextToText
     with torch.device(device), no_init_weights():
         model = auto_class.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=has_own_code(config))

@@ -256,3 +256,11 @@ def test_a_user_s_loop_runs_on_megatron_with_vllm(tmp_path, tiny_model):
     assert steps[-1]["train/accepted_so_far"] == sum(step["train/accepted"] for step in steps)
     # Validation is greedy, so the reward can rise only if vLLM has received Megatron's weights.
     assert steps[-1]["val/reward"] > first["val/reward"]
+
+
+def test_multimodal_models_train_on_text(family_model, tmp_path):
+    with start_workers(1, "megatron") as workers:
+        for family in ("qwen3_vl", "qwen3_vl_moe", "mistral3"):
+            folder = family_model(family)
+            policy = make_policy(Site(workers, layout_of("megatron")), folder, role=family)
+            assert_plain_gradients(policy, tmp_path / family, load_plain(folder), make_samples(sizes=(4, 2, 3, 4, 4)), FULL_LOSS)

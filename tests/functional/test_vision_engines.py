@@ -25,7 +25,7 @@ ENGINES = [
     pytest.param("vllm", "qwen2_5_vl", CPU, marks=pytest.mark.vllm),
     *(
         pytest.param("vllm", family, CPU, marks=[pytest.mark.vllm, pytest.mark.slow])
-        for family in ("idefics3", "qwen3_vl", "gemma3", "mistral3")
+        for family in ("idefics3", "qwen3_vl", "mistral3")  # the CPU kernels lack Gemma's attention within an image
     ),
     *(
         pytest.param(backend, family, GPU, marks=pytest.mark.gpu)
