@@ -74,6 +74,8 @@ def test_engine(family_model, family):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", [f for f in CONFIGS if f not in ("llama", "qwen2", "qwen3", "mistral")])
 def test_two(two, family_model, tmp_path, family, layout):
+    if (family, layout) == ("gemma4", "pp"):
+        pytest.skip("the plan refuses stages, since its layers share keys and values")
     folder = family_model(family)
     policy = make_policy(Site(two, layout_of("dtensor", **LAYOUTS[layout])), folder)
     assert_plain_gradients(policy, tmp_path, load_plain(folder), branching_samples(), FULL_LOSS)

@@ -263,4 +263,6 @@ def test_multimodal_models_train_on_text(family_model, tmp_path):
         for family in ("qwen3_vl", "qwen3_vl_moe", "mistral3"):
             folder = family_model(family)
             policy = make_policy(Site(workers, layout_of("megatron")), folder, role=family)
-            assert_plain_gradients(policy, tmp_path / family, load_plain(folder), make_samples(sizes=(4, 2, 3, 4, 4)), FULL_LOSS)
+            assert_plain_gradients(
+                policy, tmp_path / family, load_plain(folder), make_samples(sizes=(4, 2, 3, 4, 4)), FULL_LOSS
+            )

@@ -4,6 +4,7 @@ Windows, chunks and caps are small enough to matter, and there are more heads th
 """
 
 import copy
+import re
 from pathlib import Path
 
 import torch
@@ -106,6 +107,13 @@ def family_config(model_type):
     return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(CONFIGS[model_type]))
 
 
+def lower_gains(gemma4):
+    """With gains of 1 in these norms, transformers' own gradients in fp32 are 6e-6 away from those in fp64."""
+    for name, weight in gemma4.get_decoder().named_parameters():
+        if re.search("(q_norm|post_.*norm).weight", name):
+            weight.data *= 0.2
+
+
 def _rewrite_as_published(folder, model_type):
     """Undo what today's transformers writes otherwise than the published files have it."""
     path = Path(folder, "model.safetensors")
@@ -132,6 +140,8 @@ def save_family(folder, model_type):
             tensor.normal_(std=0.5)
         elif tensor.dim() == 1 or name.endswith("bias"):  # or a mix-up of norms or biases would go unnoticed
             tensor += 0.1 * torch.randn_like(tensor)
+    if model_type == "gemma4":
+        lower_gains(model)
     model.save_pretrained(folder)
     _rewrite_as_published(folder, model_type)
     tiny_tokenizer().save_pretrained(folder)

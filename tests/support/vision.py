@@ -17,7 +17,7 @@ from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.template import Template
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.tokenizer import prepare_tokenizer
-from tests.support.family_cases import CONFIGS
+from tests.support.family_cases import CONFIGS, lower_gains
 
 FAMILIES = ("idefics3", "qwen2_5_vl")  # SmolVLM is of the first
 # These are held whole only in a run with images.
@@ -146,10 +146,8 @@ def save_tiny_vlm(folder, family):
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for weight in model.parameters():  # or the images, and a mix-up of norms, would hardly matter
         weight.data += 0.05 * torch.randn_like(weight)
-    if family == "gemma4":  # with gains of 1, transformers' own gradients in fp32 are 6e-6 away from those in fp64
-        for name, weight in model.get_decoder().named_parameters():
-            if re.search("(q_norm|post_.*norm).weight", name):
-                weight.data *= 0.2
+    if family == "gemma4":
+        lower_gains(model)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
