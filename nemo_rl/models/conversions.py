@@ -13,7 +13,11 @@ from nemo_rl.checkpoint.shards import Box, LazyTensor, box_at
 from nemo_rl.models.families import family_of
 
 # No stacking, stacking the experts, and stacking them and then joining each gate projection to its up projection.
-_STACKING = ([], [("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+_STACKING: tuple[list[tuple[str, int]], ...] = (
+    [],
+    [("MergeModulelist", 0)],
+    [("MergeModulelist", 0), ("Concatenate", 1)],
+)
 
 
 def can_be_lazy(converter: WeightConverter) -> bool:
