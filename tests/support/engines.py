@@ -59,6 +59,7 @@ def engines(
     *,
     trainers=False,
     background=False,
+    in_process=False,
     kind=EngineWorker,
     address=None,
     max_seq_len=128,
@@ -80,7 +81,7 @@ def engines(
     shapes = [shape, *[ClusterShape(1, 2, CPU)] * trainers]
     with (
         patch.dict(os.environ, shim.ENVIRONMENT if shim else {}),
-        open_clusters(*shapes, needs_processes=backend != "builtin") as clusters,
+        open_clusters(*shapes, needs_processes=backend != "builtin" and not in_process) as clusters,
         EventLoop(background=background) as loop,
     ):
         replicas = workers // spec.workers_per_replica

@@ -46,7 +46,7 @@ CONFIGS = {
     "llama4": dict(
         text_config=_TEXT
         | dict(intermediate_size_mlp=96, num_local_experts=2, interleave_moe_layer_step=2)
-        | dict(no_rope_layers=[1, 0], attention_chunk_size=16, floor_scale=4),
+        | dict(no_rope_layers=[1, 0], attention_chunk_size=32, floor_scale=4),
         vision_config=_VISION
         | dict(image_size=8, vision_output_dim=16, projector_input_dim=16, projector_output_dim=16),
     ),
@@ -75,12 +75,12 @@ CONFIGS = {
     | _ROUTED
     | dict(layers_block_type=["mamba", "moe", "attention", "mlp"], moe_shared_expert_intermediate_size=32)
     | dict(mamba_num_heads=4, mamba_head_dim=32, n_groups=2, ssm_state_size=16, chunk_size=16),
-    "lfm2": _LFM2 | dict(block_auto_adjust_ff_dim=False),
+    "lfm2": _LFM2 | dict(block_auto_adjust_ff_dim=False, block_dim=128, conv_dim=128),
     "lfm2_moe": _LFM2 | _EXPERTS | dict(num_dense_layers=1),
     "gpt_oss": _TEXT | _SLIDING | dict(num_local_experts=4, num_experts_per_tok=2, max_position_embeddings=131072),
     "deepseek_v3": _WITHOUT_HEAD_SIZE
     | _ROUTED
-    | dict(first_k_dense_replace=1, num_key_value_heads=4)
+    | dict(first_k_dense_replace=1, num_key_value_heads=4, scoring_func="sigmoid", topk_method="noaux_tc")
     | dict(q_lora_rank=16, kv_lora_rank=16, qk_rope_head_dim=32, qk_nope_head_dim=32, v_head_dim=32),
     "glm4_moe": _TEXT | _ROUTED | dict(first_k_dense_replace=1, use_qk_norm=True, attention_bias=True),
 }

@@ -61,6 +61,10 @@ class Family:
         fused_lora: The layers to which vLLM and SGLang can apply an adapter themselves, by the engines' names, each
             with the layers of transformers that it is made of. Both pass over the factors of any layer that they do
             not expect, so only tested layers are listed.
+        engine_settings: Given its language model's config, the settings that vLLM and SGLang read although
+            transformers does not, with the values that describe what transformers computes.
+        sglang_needs_whole_model: Whether SGLang can load its language model only as part of the multimodal one.
+        vllm_generation_settings: The settings of its config that vLLM reads from the generation config instead.
         liger: Whether Liger's kernels compute its norms and feed-forward blocks.
         image_encoder: The path of its image encoder, if it can train on images.
         whole_images: Given its language model's config, the kinds of layer in which a patch sees all of its image.
@@ -72,6 +76,9 @@ class Family:
     blocks: Mapping[str, Block] = field(default_factory=dict)
     megatron: MegatronMapping | None = None
     fused_lora: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    engine_settings: Callable[[Any], dict[str, Any]] = lambda config: {}
+    sglang_needs_whole_model: bool = False
+    vllm_generation_settings: tuple[str, ...] = ()
     liger: bool = False
     image_encoder: str | None = None
     whole_images: Callable[[Any], Collection[str]] = lambda config: ()

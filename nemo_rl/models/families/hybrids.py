@@ -40,6 +40,7 @@ FAMILIES = [
         ("lfm2",),
         recurrent_layer=RecurrentLayer("Lfm2ShortConv", "short_convolution"),
         blocks={"Lfm2ShortConv": _LFM2_CONVOLUTION, "Lfm2Attention": _LFM2_ATTENTION, "Lfm2MLP": _LFM2_MLP},
+        engine_settings=lambda config: {"block_dim": config.hidden_size, "conv_dim": config.hidden_size},
     ),
     Family(
         "LFM2-MoE",

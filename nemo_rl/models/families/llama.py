@@ -32,7 +32,13 @@ FAMILIES = [
         fused_lora=FUSED_LAYERS,
         liger=True,
     ),
-    Family("Llama 4", ("llama4", "llama4_text"), blocks={"Llama4TextMoe": _LLAMA4_EXPERTS}),
+    Family(
+        "Llama 4",
+        ("llama4", "llama4_text"),
+        blocks={"Llama4TextMoe": _LLAMA4_EXPERTS},
+        sglang_needs_whole_model=True,
+        vllm_generation_settings=("attn_temperature_tuning",),
+    ),
     Family(
         "Mistral",
         ("mistral",),

@@ -8,6 +8,11 @@ _LATENT_ATTENTION = {"q_proj": OUTPUTS, "q_b_proj": OUTPUTS, "kv_b_proj": OUTPUT
 
 FAMILIES = [
     Family("gpt-oss", ("gpt_oss",), blocks={"GptOssAttention": ATTENTION | {"sinks": OUTPUTS}}),
-    Family("DeepSeek-V3", ("deepseek_v3",), blocks={"DeepseekV3Attention": _LATENT_ATTENTION}),
+    Family(
+        "DeepSeek-V3",
+        ("deepseek_v3",),
+        blocks={"DeepseekV3Attention": _LATENT_ATTENTION},
+        engine_settings=lambda config: {"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+    ),
     Family("GLM-4 MoE", ("glm4_moe",)),
 ]

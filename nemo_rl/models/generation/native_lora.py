@@ -9,7 +9,7 @@ from torch import Tensor
 from nemo_rl.models.adapted_linear import matrix_of
 from nemo_rl.models.families import family_of
 from nemo_rl.models.generation.interface import EngineSpec, Factors
-from nemo_rl.models.huggingface import blank_model
+from nemo_rl.models.huggingface import blank_model, has_towers
 from nemo_rl.models.precision import compute_dtype
 
 _RANKS = (16, 32, 64, 128, 256, 512)  # the ranks that their kernels support
@@ -34,6 +34,8 @@ class NativeLora:
         """Return None if the policy has no adapter, or one that the engine's LoRA cannot apply."""
         if not spec.adapter_ranks:
             return None
+        if has_towers(spec.recipe.config()):
+            return None  # the engine's layers may have other names than the trainer's
         if device.type == "cuda" and compute_dtype(spec.precision, device) == torch.float32:
             return None  # the kernels take 16 bits, and in 32 a merge loses nothing
         fused = family_of(spec.recipe.config()).fused_lora

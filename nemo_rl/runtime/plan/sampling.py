@@ -17,6 +17,7 @@ from nemo_rl.environments.catalog import Environments
 from nemo_rl.environments.rewards import Rewards
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import ENGINE_INPUTS, EngineSpec, Sampling
+from nemo_rl.models.generation.vllm import registry as vllm_registry
 from nemo_rl.models.generation.vllm import settings as vllm
 from nemo_rl.models.modalities import check_engine
 from nemo_rl.models.recipe import Recipe
@@ -86,13 +87,29 @@ def plan_sampling(config: RunConfig, model: ModelPlan, environments: Environment
 
 def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: Placement) -> EngineSpec:
     """Choose the engine's backend and precision. Whether this machine has it is checked by `checked_engine`."""
-    backend = _choose_backend(config, engine_shape(shapes))
+    backend = _choose_backend(config, engine_shape(shapes), recipe)
     precision = config.policy.precision
     if backend != "builtin":
         precision = _PRECISIONS.get(getattr(config.generation, f"{backend}_cfg").dtype, precision)
     if config.algorithm == "eval":  # which trains no adapter
         recipe = replace(recipe, lora=LoraConfig())
-    return EngineSpec(backend, recipe, precision, max_seq_len, config.generation)
+    spec = EngineSpec(backend, recipe, precision, max_seq_len, config.generation)
+    _check_has_model(spec)
+    return spec
+
+
+def _check_has_model(spec: EngineSpec) -> None:
+    """Refuse an engine that lacks the policy's architecture, if it is on this machine to be asked."""
+    if spec.options.urls:  # the servers are running the model already
+        return
+    if spec.backend == "vllm":
+        vllm_registry.check(spec.recipe.config())
+    elif spec.backend == "sglang":
+        from nemo_rl.models.generation.sglang import environment, registry, settings
+
+        python = settings.given_python(spec) or environment.built_python()
+        if python and python.exists():
+            registry.check(spec.recipe.config(), python)
 
 
 def checked_engine(spec: EngineSpec, model: ModelPlan, shapes: Placement) -> EngineSpec:
@@ -117,9 +134,11 @@ def checked_engine(spec: EngineSpec, model: ModelPlan, shapes: Placement) -> Eng
     return spec
 
 
-def _choose_backend(config: RunConfig, shape: ClusterShape) -> Literal["builtin", "vllm", "sglang"]:
+def _choose_backend(config: RunConfig, shape: ClusterShape, recipe: Recipe) -> Literal["builtin", "vllm", "sglang"]:
     backend = config.generation.backend
-    if backend == "vllm" or (backend == "auto" and shape.device.type == "cuda" and vllm.installed_version()):
+    if backend == "auto" and shape.device.type == "cuda" and vllm.installed_version():
+        return "builtin" if vllm_registry.lacks(recipe.config()) else "vllm"
+    if backend == "vllm":
         return "vllm"
     return "sglang" if backend == "sglang" else "builtin"
 

@@ -6,16 +6,15 @@ from contextlib import suppress
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.models.generation.engine_model import EngineModel
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.remote import sglang_tensors
 from nemo_rl.models.generation.remote.http import ServerClient, ServerError
 from nemo_rl.models.generation.remote.probing import check_length, dtype_named, probing
 from nemo_rl.models.generation.remote.sglang_requests import Sampler
 from nemo_rl.models.generation.remote.streams import Streams
-from nemo_rl.models.huggingface import blank_model
 
 # The server arguments that must have these values. Any other changes what is sampled, or breaks weight updates.
 NEUTRAL = {
@@ -29,29 +28,22 @@ NEUTRAL = {
 _ADAPTER = "policy"  # its name on the server
 
 
-class Weights:
-    """Converts the trainer's weights into the payloads that SGLang takes."""
-
-    def __init__(self, spec: EngineSpec) -> None:
-        self._blank = blank_model(spec.recipe.config(), torch.float32, "meta")
-
-    def send(self, weights: dict[str, Tensor], deliver: Callable[[str], None]) -> None:
-        """Encode the weights in pieces, and call `deliver` with each."""
-        # SGLang expects the names in a checkpoint's files, where, for example, each expert is a separate tensor.
-        for piece in sglang_tensors.pieces(revert_weight_conversion(self._blank, weights)):
-            deliver(sglang_tensors.encode(piece))
+def send_weights(model: EngineModel, weights: dict[str, Tensor], deliver: Callable[[str], None]) -> None:
+    """Encode the trainer's weights in the pieces that SGLang takes, and call `deliver` with each."""
+    for piece in sglang_tensors.pieces(model.as_in_files(weights)):
+        deliver(sglang_tensors.encode(piece))
 
 
 class SglangClient(Streams):
     """An `Engine` that samples from an SGLang server, and updates its weights over HTTP."""
 
     def __init__(
-        self, spec: EngineSpec, http: ServerClient, ranks: int, dtype: torch.dtype, has_adapter: bool = False
+        self, model: EngineModel, http: ServerClient, ranks: int, dtype: torch.dtype, has_adapter: bool = False
     ) -> None:
         super().__init__(http, Sampler(http, _ADAPTER if has_adapter else None))
         self.dtype = dtype
         self._holds_adapter = False
-        self._weights = Weights(spec)
+        self._model = model
         self._ranks = ranks
 
     def begin_load(self) -> None:
@@ -66,7 +58,7 @@ class SglangClient(Streams):
             self._http.command("/begin_weight_update")
 
     def load(self, weights: dict[str, Tensor]) -> None:
-        self._weights.send(weights, lambda piece: self.update([piece] * self._ranks))
+        send_weights(self._model, weights, lambda piece: self.update([piece] * self._ranks))
 
     def update(self, pieces: list[str]) -> None:
         """Load the same tensors on every rank of the server. `pieces` has one payload for each rank."""
@@ -107,11 +99,12 @@ class SglangClient(Streams):
 def connect(spec: EngineSpec, url: str) -> SglangClient:
     """Check a running SGLang server against the run, and return its client."""
     http = ServerClient("SGLang", url, os.environ.get("SGLANG_API_KEY"), os.environ.get("SGLANG_ADMIN_API_KEY"))
-    ours = spec.recipe.config().model_type
+    config = spec.recipe.config()
+    ours = config.model_type
     with probing(spec, http, "sglang serve --admin-api-key KEY"):
         server = http.get("/server_info")
         model = http.get("/model_info")
-        if model["model_type"] != ours:
+        if model["model_type"] not in (ours, config.get_text_config().model_type):
             raise UserError(f"runs a {model['model_type']} model, and the policy is a {ours} model")
         check_length(spec, server["max_req_input_len"] + 1, "--context-length")
         for name, neutral in NEUTRAL.items():
@@ -122,7 +115,8 @@ def connect(spec: EngineSpec, url: str) -> SglangClient:
         # This call changes nothing. It only tests the admin key.
         http.command("/update_weight_version", {"new_version": model["weight_version"], "abort_all_requests": False})
         dtype = _dtype_of(server["dtype"], spec)
-    return SglangClient(spec, http, server["tp_size"] * server["pp_size"], dtype)
+    served = EngineModel(config, with_towers=model["model_type"] == ours)
+    return SglangClient(served, http, server["tp_size"] * server["pp_size"], dtype)
 
 
 def _dtype_of(argument: str, spec: EngineSpec) -> torch.dtype:

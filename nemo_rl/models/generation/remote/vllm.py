@@ -1,5 +1,6 @@
 """A vLLM server as an engine. Its HTTP API cannot carry tensors, so weights go through a folder that it can read."""
 
+import json
 import os
 import tempfile
 from contextlib import aclosing
@@ -10,14 +11,14 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.models.generation.engine_model import EngineModel
 from nemo_rl.models.generation.interface import EngineSpec, Request
 from nemo_rl.models.generation.remote.http import ServerClient, ServerError
 from nemo_rl.models.generation.remote.probing import check_length, dtype_named, probing
 from nemo_rl.models.generation.remote.streams import Streams, Tokens
-from nemo_rl.models.huggingface import blank_model
+from nemo_rl.models.generation.vllm.settings import generation_config_settings
 from nemo_rl.remote import cache_folder
 
 # The sampling settings that have the same name in vLLM.
@@ -30,7 +31,7 @@ class VllmClient(Streams):
     def __init__(self, spec: EngineSpec, http: ServerClient, dtype: torch.dtype) -> None:
         super().__init__(http, partial(_sample, http))
         self.dtype = dtype
-        self._blank = blank_model(spec.recipe.config(), torch.float32, "meta")
+        self._model = EngineModel(spec.recipe.config())
         self._shared = Path(os.environ.get("NRL_SHARED_DIR") or cache_folder("weights")).expanduser().absolute()
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._files = 0
@@ -46,8 +47,7 @@ class VllmClient(Streams):
 
     def load(self, weights: dict[str, Tensor]) -> None:
         assert self._folder
-        # vLLM expects the names in a checkpoint's files, where, for example, each expert is a separate tensor.
-        named = revert_weight_conversion(self._blank, weights)
+        named = self._model.as_in_files(weights)
         self._files += 1
         copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in named.items()}
         save_file(copies, Path(self._folder.name, f"part_{self._files}.safetensors"))
@@ -114,3 +114,6 @@ def _check_server(spec: EngineSpec, server: dict[str, Any]) -> None:
     for name in ("quantization", "logits_processors", "masked_token_ids"):
         if model[name]:
             raise UserError(f"must run without {name}, which changes what is sampled")
+    needed = generation_config_settings(spec.recipe.config())
+    if not needed.items() <= model["override_generation_config"].items():
+        raise UserError(f"needs --override-generation-config '{json.dumps(needed)}' to compute what the policy does")

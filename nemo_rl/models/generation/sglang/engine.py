@@ -1,6 +1,5 @@
 """One rank of an SGLang replica. Every rank runs a server process, and rank 0's server takes the calls for all."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +11,12 @@ from torch import Tensor
 
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError
+from nemo_rl.models.generation.engine_model import EngineModel
 from nemo_rl.models.generation.interface import EngineSpec, Factors, Progress, Request
-from nemo_rl.models.generation.remote.sglang import SglangClient, Weights
-from nemo_rl.models.generation.sglang import environment, settings
+from nemo_rl.models.generation.remote.sglang import SglangClient, send_weights
+from nemo_rl.models.generation.sglang import environment, registry, settings
 from nemo_rl.models.generation.sglang.server import Server, free_port
-from nemo_rl.models.huggingface import blank_model
+from nemo_rl.models.huggingface import set_tied
 from nemo_rl.models.precision import compute_dtype
 
 
@@ -28,13 +28,13 @@ class SglangEngine:
         self._slot = slot
         self._is_rank_0 = slot.rank == 0
         self._can_sleep = settings.can_sleep(spec, slot)
-        self._weights = Weights(spec)
+        self._model = registry.engine_model(spec.recipe.config())
         self._server = Server(show_log=not options.disable_log_stats)
         self._lora = settings.native_lora(spec, slot.device)
         self.applies_adapter = self._lora is not None
         self._is_updating = False
         dtype = compute_dtype(spec.precision, slot.device)
-        self._client = SglangClient(spec, self._server.http, slot.world_size, dtype, self.applies_adapter)
+        self._client = SglangClient(self._model, self._server.http, slot.world_size, dtype, self.applies_adapter)
         try:
             self._start(spec)
             self.sleep()
@@ -45,9 +45,12 @@ class SglangEngine:
     def _start(self, spec: EngineSpec) -> None:
         slot = self._slot
         folder = self._server.folder
-        given = spec.options.sglang_cfg.python
-        python = Path(shutil.which(Path(given).expanduser()) or given) if given else environment.find_python()
-        self._tied_copies = _save_config(spec, folder / "model")
+        python = settings.given_python(spec) or environment.find_python()
+        registry.check(spec.recipe.config(), python)  # a plan cannot, if the environment was not built yet
+        # SGLang's Llama cannot tie weights across stages, so the last stage gets a copy of the embedding.
+        untie = spec.options.sglang_cfg.pipeline_parallel_size > 1
+        self._tied_copies = self._model.tied_weights if untie else {}
+        _save_config(self._model, folder / "model", untie=untie)
         # On one machine the ranks meet in a file, as torch's TCP store listens on every interface.
         hosts, addresses = zip(*self._gather((slot.host, f"{slot.host}:{free_port(slot.host)}")), strict=True)
         file = self._gather(folder / "rendezvous")[0]
@@ -80,7 +83,7 @@ class SglangEngine:
                 if self._is_rank_0:
                     self._client.begin_load()
         copies = {copy: weights[name] for copy, name in self._tied_copies.items() if name in weights}
-        self._weights.send(weights | copies, self._deliver)
+        send_weights(self._model, weights | copies, self._deliver)
 
     def load_adapter(self, adapter: dict[str, Factors]) -> None:
         assert self._lora
@@ -152,18 +155,10 @@ class SglangEngine:
         return values
 
 
-def _save_config(spec: EngineSpec, folder: Path) -> dict[str, str]:
-    """Write the model's config for SGLang, with the run's overrides and without sampling settings or end tokens.
-
-    Return the tensors that SGLang needs in addition to the trainer's, each mapped to the tensor that it is a copy of.
-    """
-    model = blank_model(spec.recipe.config(), torch.float32, "meta")
-    config = model.config
-    config.architectures = [type(model).__name__]
+def _save_config(model: EngineModel, folder: Path, *, untie: bool) -> None:
+    """Write the model's config for SGLang, without end tokens."""
+    config = model.config()
     config.eos_token_id = config.get_text_config().eos_token_id = None
-    copies = {}
-    if spec.options.sglang_cfg.pipeline_parallel_size > 1:  # SGLang's Llama cannot tie weights across stages
-        copies = dict(model.all_tied_weights_keys)
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    if untie:
+        set_tied(config, False)
     config.save_pretrained(folder)
-    return copies

@@ -55,8 +55,14 @@ def find_python(requirement: str = REQUIREMENT) -> Path:
     return folder / "bin/python"
 
 
+def built_python() -> Path | None:
+    """Return the Python of the environment, if one has been built."""
+    python = _home(REQUIREMENT) / "current/bin/python"
+    return python if python.exists() else None
+
+
 def is_built() -> bool:
-    return (_home(REQUIREMENT) / "current/bin/python").exists()
+    return built_python() is not None
 
 
 def _home(requirement: str) -> Path:

@@ -31,6 +31,7 @@ _FIXED: dict[str, Any] = {
     "allow_auto_truncate": False,
     "speculative_algorithm": None,
     "quantization": None,
+    "disable_multimodal": True,  # or it would load the processor of a multimodal checkpoint that trains on text
     "dp_size": 1,
     "base_gpu_id": 0,
 }
@@ -85,6 +86,14 @@ def check(spec: EngineSpec, device: torch.device) -> None:
             f"{_SECTION}.max_num_batched_tokens: without chunked prefill, "
             f"it must be at least policy.max_seq_len ({spec.max_seq_len})"
         )
+
+
+def given_python(spec: EngineSpec) -> Path | None:
+    """Return the Python in which the user has installed SGLang, if the config names one."""
+    given = spec.options.sglang_cfg.python
+    if not given:
+        return None
+    return Path(shutil.which(Path(given).expanduser()) or given)
 
 
 def arguments(spec: EngineSpec, slot: Slot, model: Path) -> dict[str, Any]:

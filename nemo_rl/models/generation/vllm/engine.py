@@ -2,6 +2,7 @@
 
 import logging
 import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
@@ -9,18 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_rl.config.generation import HOTTEST_OF_VLLM
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.models.generation.engine_model import EngineModel
 from nemo_rl.models.generation.interface import EngineSpec, Factors, Progress, Request
 from nemo_rl.models.generation.vllm import settings
 from nemo_rl.models.generation.vllm.media import engine_input, use_transformers_positions
-from nemo_rl.models.huggingface import blank_model, is_tied, is_vision_model, stored_config
 from nemo_rl.models.origin import locate
 from nemo_rl.models.precision import compute_dtype
-from nemo_rl.models.quantized import quantization_of
 from nemo_rl.models.weights import download_model
 
 # vLLM reports a request's tokens this many at a time. Reporting hundreds of requests at every step would take about as
@@ -49,7 +48,7 @@ class VllmEngine:
         self._can_sleep = slot.device.type == "cuda"
         self._asleep = False
         self._processor = spec.recipe.processor()
-        self._blank = blank_model(spec.recipe.config(), dtype, "meta")
+        self._model = EngineModel(spec.recipe.config())
         self._dtype = dtype
         self._is_updating = False
         self._lora = settings.native_lora(spec, slot.device)
@@ -66,9 +65,12 @@ class VllmEngine:
             download_model(spec.recipe.name, spec.recipe.key)
         if self._can_sleep and torch.cuda.get_per_process_memory_fraction(slot.device) < 1:
             arguments["enable_extensible_kv_cache"] = False  # it would replace the worker's memory limit with its own
+        # A folder of its own also hides the other files from which vLLM would conclude that the model is quantised.
+        self._config_folder = tempfile.TemporaryDirectory(prefix="vllm_config_")
+        self._model.config().save_pretrained(self._config_folder.name)
         self._engine: Any = vllm.LLM(
             model=files,
-            hf_overrides=_config_overrides(self._blank.config, stored_config(files)),
+            hf_config_path=self._config_folder.name,
             dtype=str(dtype).removeprefix("torch."),
             enable_sleep_mode=self._can_sleep,
             weight_transfer_config=vllm.config.WeightTransferConfig(backend=transfer.NAME),
@@ -77,7 +79,8 @@ class VllmEngine:
         ).llm_engine
         # Otherwise `min_tokens` would also suppress the end tokens in the model's generation config.
         self._engine.input_processor.generation_config_fields = {}
-        self._engine.apply_model(partial(use_transformers_positions, self._blank))
+        if self._processor:
+            self._engine.apply_model(partial(use_transformers_positions, self._model.skeleton))
         self.sleep()
 
     def add(self, request: Request) -> None:
@@ -129,10 +132,7 @@ class VllmEngine:
         if not self._is_updating:
             self._engine.collective_rpc("start_weight_update")
             self._is_updating = True
-        # vLLM expects the names in a checkpoint's files, where, for example, each expert is a separate tensor.
-        self._engine.collective_rpc(
-            "update_weights", args=({"weights": revert_weight_conversion(self._blank, weights)},)
-        )
+        self._engine.collective_rpc("update_weights", args=({"weights": self._model.as_in_files(weights)},))
 
     def load_adapter(self, adapter: dict[str, Factors]) -> None:
         from nemo_rl.models.generation.vllm.lora import replace_adapter
@@ -180,21 +180,6 @@ class VllmEngine:
 
 def _is_not_noise(starts: tuple[str, ...], record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith(starts)
-
-
-def _config_overrides(config: Any, original: Any) -> dict[str, Any]:
-    """Return the `hf_overrides` that turn the config in the files that vLLM reads into the policy's config."""
-    ours = config.get_text_config().to_dict()
-    theirs = original.get_text_config().to_dict()
-    changed = [name for name in theirs if ours.get(name) != theirs[name] and name != "dtype"]
-    changes = {name: ours.get(name) for name in ["vocab_size", *changed]}
-    if is_vision_model(config):
-        changes = {"text_config": changes}
-    if is_tied(original) and not is_tied(config):
-        changes["tie_word_embeddings"] = False
-    if quantization_of(original):  # the trainer sends dequantised weights
-        changes["quantization_config"] = None
-    return changes
 
 
 def _progress(output: Any) -> Progress:

@@ -9,9 +9,10 @@ import torch
 from nemo_rl.config.engines import VllmConfig
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
+from nemo_rl.models.families import family_of
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.native_lora import NativeLora
-from nemo_rl.models.huggingface import is_vision_model, stored_config
+from nemo_rl.models.huggingface import has_towers, is_vision_model, stored_config
 from nemo_rl.models.origin import locate
 from nemo_rl.models.quantized import quantization_of
 
@@ -43,8 +44,15 @@ _FIXED: dict[str, Any] = {
     "skip_tokenizer_init": True,
     "quantization": None,
     "data_parallel_size": 1,
+    "config_format": "hf",  # Mistral's folders also describe the model in a format whose weights have other names
 }
-_SET_BY_ENGINE = ("distributed_executor_backend", "enable_sleep_mode", "weight_transfer_config", "hf_overrides")
+_SET_BY_ENGINE = (
+    "distributed_executor_backend",
+    "enable_sleep_mode",
+    "weight_transfer_config",
+    "hf_config_path",
+    "language_model_only",
+)
 _LORA_ARGUMENTS = ("enable_lora", "max_lora_rank", "lora_target_modules", "lora_dtype", "fully_sharded_loras")
 
 # Arguments that one of our keys sets.
@@ -57,6 +65,7 @@ _SAME_NAME = (
 )
 _SET_BY_KEY = {name: f"generation.vllm_cfg.{name}" for name in (*_SAME_NAME, "dtype", "max_model_len")} | {
     "model": "policy.model_name",
+    "hf_overrides": "policy.hf_config_overrides",
     "max_num_seqs": "generation.max_num_seqs",
     "mm_processor_kwargs": "policy.processor_kwargs",
 }
@@ -85,7 +94,12 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
     ours = options.model_dump(include={*_SAME_NAME, *_OPTIONAL}, exclude_none=True)
     ours |= {"max_model_len": options.max_model_len or spec.max_seq_len, "max_num_seqs": spec.options.max_num_seqs}
     given = _FIXED | ours | options.engine_kwargs | _layout_arguments(options)
-    if is_vision_model(spec.recipe.config()):  # its processor needs the tokenizer
+    config = spec.recipe.config()
+    if has_towers(config):
+        given["language_model_only"] = True  # it then builds no tower and loads no processor
+    if model_settings := generation_config_settings(config):
+        given["override_generation_config"] = given.get("override_generation_config", {}) | model_settings
+    if is_vision_model(config):  # its processor needs the tokenizer
         given |= {"skip_tokenizer_init": False, "mm_processor_kwargs": spec.recipe.processor_kwargs}
         given["mm_device_do_normalize"] = False  # it would follow the model's files instead of those settings
     compilation = given.get("compilation_config", {})
@@ -93,6 +107,12 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
         passes = {"fuse_allreduce_rms": False} | compilation.get("pass_config", {})  # it uses FlashInfer's all-reduce
         given["compilation_config"] = compilation | {"pass_config": passes}
     return given
+
+
+def generation_config_settings(config: Any) -> dict[str, Any]:
+    """Return the settings of a model that vLLM ignores in its config, and reads from its generation config."""
+    text = config.get_text_config()
+    return {name: getattr(text, name) for name in family_of(config).vllm_generation_settings}
 
 
 def native_lora(spec: EngineSpec, device: torch.device) -> NativeLora | None:

@@ -1,0 +1,95 @@
+"""Attention over vLLM's paged cache, with windows, soft caps and sinks, and the decoding step of latent attention.
+
+Chunked attention needs nothing here, because vLLM presents each chunk to the kernel as a sequence of its own.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import _cpu_ops
+
+
+def install() -> None:
+    """Put these kernels in place of vLLM's."""
+    _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    _cpu_ops.cpu_attn_reshape_and_cache = write_cache
+    _cpu_ops.cpu_attention_with_kv_cache = attend
+    _cpu_ops.mla_decode_kvcache_cpu = attend_to_latents
+
+
+def write_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, isa: str, **_: Any
+) -> None:
+    """Store the new tokens' keys and values in caches of shape [blocks, heads, block size, head size]."""
+    is_real = slot_mapping >= 0  # padding has no slot
+    slots = slot_mapping[is_real]
+    block_size = key_cache.shape[2]
+    for cache, new in ((key_cache, key), (value_cache, value)):
+        cache[slots // block_size, :, slots % block_size] = new[: len(is_real)][is_real]
+
+
+def attend(
+    *,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    output: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    causal: bool,
+    alibi_slopes: Tensor | None,
+    sliding_window: int,
+    block_table: Tensor,
+    softcap: float,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> None:
+    """Write the attention of each sequence's new tokens to `output`. `s_aux` has a sink's score for each head."""
+    if not causal:
+        raise NotImplementedError("the CPU kernels for vLLM compute only causal attention")
+    heads_per_key = query.shape[1] // key_cache.shape[1]
+    for row, length in enumerate(seq_lens.tolist()):
+        start, end = query_start_loc[row : row + 2].tolist()
+        keys = _read_cache(key_cache, block_table[row], length).repeat_interleave(heads_per_key, dim=0)
+        values = _read_cache(value_cache, block_table[row], length).repeat_interleave(heads_per_key, dim=0)
+        distance = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
+        visible = distance >= 0
+        if sliding_window > 0:
+            visible &= distance < sliding_window
+        # vLLM frees the blocks that have left a window, so they may hold anything, even NaN.
+        is_read = visible.any(dim=0)
+        keys, values = keys[:, is_read], values[:, is_read]
+        distance, visible = distance[:, is_read], visible[:, is_read]
+
+        scores = scale * torch.einsum("qhd,hkd->hqk", query[start:end].float(), keys)
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        if alibi_slopes is not None:
+            scores = scores - alibi_slopes[:, None, None] * distance
+        scores = scores.masked_fill(~visible, -math.inf)
+        log_total = scores.logsumexp(dim=-1, keepdim=True)
+        if s_aux is not None:
+            log_total = torch.logaddexp(log_total, s_aux.float()[:, None, None])
+        output[start:end] = torch.einsum("hqk,hkd->qhd", (scores - log_total).exp(), values)
+
+
+def attend_to_latents(
+    output: Tensor, query: Tensor, cache: Tensor, scale: float, block_table: Tensor, seq_lens: Tensor
+) -> None:
+    """Write one decoding step of latent attention to `output`.
+
+    The cache is [blocks, block size, latent size + RoPE size]. A whole entry is a key, and its latent part the value.
+    """
+    for row, length in enumerate(seq_lens.tolist()):
+        keys = _read_cache(cache[:, None], block_table[row], length)[0]
+        weights = (scale * query[row].float() @ keys.T).softmax(dim=-1)
+        output[row] = weights @ keys[:, : output.shape[-1]]
+
+
+def _read_cache(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
+    """Return one sequence's entries in fp32, as [heads, length, head size]."""
+    used = blocks[: math.ceil(length / cache.shape[2])].long()
+    return cache[used].transpose(0, 1).flatten(1, 2)[:, :length].float()
