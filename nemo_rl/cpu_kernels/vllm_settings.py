@@ -4,6 +4,13 @@ from typing import Any
 
 ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
+BLOCK_SIZE = 32  # the tokens in a block of vLLM's cache
+
+# The limits on a shrunken model. The kernels take heads, experts and states of any size, but vLLM's own code needs
+# these settings of the language model's config to be multiples of these numbers. It also needs a hybrid to keep at
+# least one recurrent layer.
+MULTIPLES = {"attention_chunk_size": BLOCK_SIZE}
+
 # The options of `generation.vllm_cfg`.
 OPTIONS: dict[str, Any] = {
     "enforce_eager": True,
@@ -12,7 +19,7 @@ OPTIONS: dict[str, Any] = {
         "worker_cls": "nemo_rl.cpu_kernels.vllm.Worker",
         "compilation_config": {"custom_ops": ["none"]},
         "kv_cache_memory_bytes": 1 << 26,
-        "block_size": 32,
+        "block_size": BLOCK_SIZE,
         # Only latent attention reads this. On a processor with AMX it would otherwise take other kernels.
         "attention_backend": "CPU_MLA",
     },

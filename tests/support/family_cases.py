@@ -85,6 +85,11 @@ CONFIGS = {
     "glm4_moe": _TEXT | _ROUTED | dict(first_k_dense_replace=1, use_qk_norm=True, attention_bias=True),
 }
 
+# How the tests show that each engine runs a family, by its `model_type`. "samples" means that the real engine samples
+# on a CPU, and matches transformers after an update. None means that no test runs the family on that engine.
+ON_VLLM = dict.fromkeys(CONFIGS, "samples")
+ON_SGLANG = dict.fromkeys(CONFIGS) | dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"], "samples")
+
 
 def family_config(model_type):
     return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(CONFIGS[model_type]))

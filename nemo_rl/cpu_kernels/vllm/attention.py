@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import _cpu_ops
+from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
 
 
 def install() -> None:
@@ -17,6 +20,8 @@ def install() -> None:
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache
     _cpu_ops.cpu_attention_with_kv_cache = attend
     _cpu_ops.mla_decode_kvcache_cpu = attend_to_latents
+    for backend in (CPUAttentionBackend, MLACommonBackend, CPUMLABackend):
+        backend.get_supported_head_sizes = staticmethod(list)  # to vLLM, an empty list means every size
 
 
 def write_cache(

@@ -12,17 +12,21 @@ from torch import Tensor
 from vllm import _cpu_ops
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.layers.mamba.ops import ssd_combined
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d, gdn_attention
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
+from vllm.v1.worker import mamba_utils
 
 
 def install() -> None:
     """Put these kernels in place of vLLM's."""
     torch.ops._C.causal_conv1d_update_cpu_vec = convolution_step
-    torch.ops._C.mamba_chunk_scan_fwd_cpu = mamba_scan
+    ssd_combined._mamba_chunk_scan_combined_fwd = mamba_scan
     torch.ops._C.selective_state_update_cpu = mamba_step
     gdn_attention.cpu_gdn_attention_core = gated_delta_net
     del _cpu_ops.causal_conv1d_weight_pack  # without it, vLLM leaves a convolution's weights as they are
+    # Triton's interpreter runs the kernels that copy states. It would run a copy's 16 tiles one after another.
+    mamba_utils._TEMPORAL_TILES = 1
 
 
 def convolution_step(
@@ -50,25 +54,46 @@ def convolution_step(
 
 
 def mamba_scan(
-    out: Tensor,
-    states: Tensor,
     x: Tensor,
     dt: Tensor,
     a: Tensor,
     b: Tensor,
     c: Tensor,
-    d: Tensor | None,
+    chunk_size: int,
+    out: Tensor,
+    *,
+    D: Tensor | None,
     z: Tensor | None,
-    boundaries: Tensor,
-) -> None:
-    """Run Mamba 2 over each sequence from its row of `states`, and leave its last state there.
+    dt_bias: Tensor,
+    dt_softplus: bool,
+    dt_limit: tuple[float, float],
+    initial_states: Tensor | None,
+    return_intermediate_states: bool,
+    seq_idx: Tensor,
+    cu_chunk_seqlens: Tensor,
+    last_chunk_indices: Tensor,
+    state_dtype: torch.dtype,
+    **_: Any,
+) -> Tensor:
+    """Run Mamba 2 over prompts, and return the last state of each, or for the prefix cache that of each chunk.
 
-    `x` is [tokens, heads, head size]. `dt`, `a` and `d` have one number for each head.
+    `x` is [tokens, heads, head size]. `dt`, `a` and `D` have one number for each head, and `seq_idx` has each chunk's
+    sequence.
     """
-    for row, (start, end) in enumerate(pairwise(boundaries.tolist())):
+    dt = _step_sizes(dt, dt_bias, dt_softplus).clamp(*dt_limit)
+    states = torch.zeros(len(last_chunk_indices), *x.shape[1:], b.shape[-1], dtype=torch.float32)
+    if initial_states is not None:
+        states.copy_(initial_states)
+    after_chunks = []
+    for row, (start, end) in zip(seq_idx.tolist(), pairwise(cu_chunk_seqlens.tolist()), strict=True):
         for t in range(start, end):
             out[t] = _advance_mamba(states[row], x[t], dt[t, :, None], a[:, None, None], b[t], c[t])
-    _add_skip_and_gate(out, x, None if d is None else d.view(x.shape[1], -1), z)
+        if return_intermediate_states:
+            after_chunks.append(states[row].clone())
+    _add_skip_and_gate(out, x, None if D is None else D.view(x.shape[1], -1), z)
+    if return_intermediate_states:
+        return torch.stack(after_chunks).to(state_dtype)
+    return states.to(state_dtype)
 
 
 def mamba_step(
@@ -89,11 +114,7 @@ def mamba_step(
     *_: Any,
 ) -> None:
     """Run Mamba 2 on one new token of each sequence. Here `dt`, `a` and `d` come expanded over a head's channels."""
-    dt = dt.float()
-    if dt_bias is not None:
-        dt = dt + dt_bias
-    if dt_softplus:
-        dt = F.softplus(dt)
+    dt = _step_sizes(dt, dt_bias, dt_softplus)
     if write_slots is None:
         write_slots = read_slots
     for row, (read, write) in enumerate(
@@ -104,6 +125,13 @@ def mamba_step(
             out[row] = _advance_mamba(state, x[row], dt[row], a, b[row], c[row])
             states[write] = state
     _add_skip_and_gate(out, x, d, z)
+
+
+def _step_sizes(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
+    dt = dt.float()
+    if bias is not None:
+        dt = dt + bias
+    return F.softplus(dt) if softplus else dt
 
 
 def _advance_mamba(state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:

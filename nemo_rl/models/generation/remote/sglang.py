@@ -101,10 +101,11 @@ def connect(spec: EngineSpec, url: str) -> SglangClient:
     http = ServerClient("SGLang", url, os.environ.get("SGLANG_API_KEY"), os.environ.get("SGLANG_ADMIN_API_KEY"))
     config = spec.recipe.config()
     ours = config.model_type
+    language_model = EngineModel(config, with_towers=False)
     with probing(spec, http, "sglang serve --admin-api-key KEY"):
         server = http.get("/server_info")
         model = http.get("/model_info")
-        if model["model_type"] not in (ours, config.get_text_config().model_type):
+        if model["model_type"] not in (ours, language_model.skeleton.config.model_type):
             raise UserError(f"runs a {model['model_type']} model, and the policy is a {ours} model")
         check_length(spec, server["max_req_input_len"] + 1, "--context-length")
         for name, neutral in NEUTRAL.items():
@@ -115,7 +116,7 @@ def connect(spec: EngineSpec, url: str) -> SglangClient:
         # This call changes nothing. It only tests the admin key.
         http.command("/update_weight_version", {"new_version": model["weight_version"], "abort_all_requests": False})
         dtype = _dtype_of(server["dtype"], spec)
-    served = EngineModel(config, with_towers=model["model_type"] == ours)
+    served = EngineModel(config) if model["model_type"] == ours else language_model
     return SglangClient(served, http, server["tp_size"] * server["pp_size"], dtype)
 
 

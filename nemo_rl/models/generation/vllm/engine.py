@@ -51,6 +51,7 @@ class VllmEngine:
         self._model = EngineModel(spec.recipe.config())
         self._dtype = dtype
         self._is_updating = False
+        self._step_failed = False
         self._lora = settings.native_lora(spec, slot.device)
         self.applies_adapter = self._lora is not None
         self._lora_request = lora.REQUEST if self._lora else None
@@ -84,6 +85,9 @@ class VllmEngine:
         self.sleep()
 
     def add(self, request: Request) -> None:
+        if self._step_failed:
+            # vLLM enters a block in its prefix cache when it schedules it, so some entries were never computed.
+            self._clear_prefix_cache()
         sampling = request.sampling
         params = self._vllm.SamplingParams(
             max_tokens=sampling.max_new_tokens,
@@ -121,7 +125,12 @@ class VllmEngine:
     def step(self) -> dict[int, Progress]:
         if not self._engine.has_unfinished_requests():
             return {}
-        return {int(out.request_id): _progress(out.outputs[0]) for out in self._engine.step()}
+        try:
+            outputs = self._engine.step()
+        except Exception:
+            self._step_failed = True
+            raise
+        return {int(out.request_id): _progress(out.outputs[0]) for out in outputs}
 
     def begin_load(self) -> None:
         self._drain()
@@ -148,8 +157,7 @@ class VllmEngine:
         if self._asleep:
             self._engine.wake_up()
             self._asleep = False
-        if not self._engine.reset_prefix_cache(reset_running_requests=True):
-            raise RunError("vLLM did not clear its prefix cache after the weight update")
+        self._clear_prefix_cache()
         if self._processor:
             self._engine.reset_encoder_cache()
         self._engine.set_weight_version(str(version))
@@ -163,6 +171,12 @@ class VllmEngine:
             # Level 1 moves the weights to the CPU. Level 2 drops them, as new ones come before the next request.
             self._engine.sleep(level=1 if self._keeps_base else 2)
             self._asleep = True
+
+    def _clear_prefix_cache(self) -> None:
+        """Forget every cached prefix, with its keys, its values and a hybrid's recurrent states."""
+        if not self._engine.reset_prefix_cache(reset_running_requests=True):
+            raise RunError("vLLM did not clear its prefix cache")
+        self._step_failed = False
 
     def _finish_update(self) -> None:
         if self._is_updating:
