@@ -27,7 +27,7 @@ def _import_vllm():
     from vllm import LLM  # noqa: F401
     from vllm.model_executor.models import registry
 
-    import nemo_rl.cpu_kernels.vllm
+    import nemo_rl.cpu_kernels.vllm  # noqa: F401
     import tests.support.family_checks  # noqa: F401
 
     # vLLM inspects a model's class in a new process, which imports everything again, only to keep CUDA uninitialised.

@@ -24,7 +24,6 @@ class EngineModel:
 
     def __init__(self, config: Any, *, with_towers: bool = True) -> None:
         self._whole = WholeModel(config, with_towers=with_towers)
-        self._family = family_of(config)
         self.skeleton = self._whole.model
 
     @property
@@ -50,7 +49,7 @@ class EngineModel:
         config = copy.deepcopy(self.skeleton.config)
         config.architectures = [self.architecture]
         text = config.get_text_config()
-        text.update(self._family.engine_settings(text))
+        text.update(family_of(text).engine_settings(text))
         return config
 
     def as_in_files(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from nemo_rl.extras import how_to_install
 from nemo_rl.models.families import family_of
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.native_lora import NativeLora
-from nemo_rl.models.huggingface import has_towers, is_vision_model, stored_config
+from nemo_rl.models.huggingface import is_vision_model, stored_config
 from nemo_rl.models.origin import locate
 from nemo_rl.models.quantized import quantization_of
 
@@ -95,8 +95,8 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
     ours |= {"max_model_len": options.max_model_len or spec.max_seq_len, "max_num_seqs": spec.options.max_num_seqs}
     given = _FIXED | ours | options.engine_kwargs | _layout_arguments(options)
     config = spec.recipe.config()
-    if has_towers(config):
-        given["language_model_only"] = True  # it then builds no tower and loads no processor
+    # For a multimodal checkpoint that trains on text, vLLM then builds no tower and loads no processor.
+    given["language_model_only"] = not is_vision_model(config)
     if model_settings := generation_config_settings(config):
         given["override_generation_config"] = given.get("override_generation_config", {}) | model_settings
     if is_vision_model(config):  # its processor needs the tokenizer
