@@ -17,6 +17,7 @@ from nemo_rl.checkpoint.shards import Weights
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.conversions import as_published
+from nemo_rl.models.families import add_engine_settings
 from nemo_rl.models.forms import in_form, is_vision_model, language_config
 from nemo_rl.models.huggingface import (
     has_towers,
@@ -81,6 +82,7 @@ def _write_tokenizer(name: str, recipe: Recipe, config: Any, folder: Path) -> No
 def _write_configs(name: str, config: Any, model: Any, folder: Path, dtype: torch.dtype) -> None:
     """Write `config.json` with the exported class and dtype, and `generation_config.json` if the model generates."""
     config.architectures = [type(model).__name__]
+    add_engine_settings(config)
     config.dtype = dtype
     for key in config.sub_configs:
         sub_config = getattr(config, key, None)

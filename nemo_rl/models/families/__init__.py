@@ -21,6 +21,12 @@ def is_listed(config: Any) -> bool:
     return config.model_type in _BY_MODEL_TYPE
 
 
+def add_engine_settings(config: Any) -> None:
+    """Add to a config what vLLM and SGLang need in order to compute the same as transformers does."""
+    text = config.get_text_config()
+    text.update(family_of(text).engine_settings(text))
+
+
 def families_with(feature: Callable[[Family], Any]) -> str:
     """List the families that have a feature, for a message."""
     return ", ".join(family.name for family in FAMILIES if feature(family))

@@ -47,6 +47,13 @@ def _ministral3_query_scale(config: Any, positions: Tensor) -> Tensor:
     return 1 + rope["llama_4_scaling_beta"] * (positions // rope["original_max_position_embeddings"]).log1p()
 
 
+def _ministral3_engine_settings(config: Any) -> dict[str, Any]:
+    """Return the settings of the queries' scale where vLLM and SGLang look for them, which is not in the RoPE's."""
+    rope = config.rope_parameters
+    length = {"original_max_position_embeddings": rope["original_max_position_embeddings"]}
+    return length | {"llama_4_scaling": length | {"beta": rope["llama_4_scaling_beta"]}}
+
+
 FAMILIES = [
     Family(
         "Llama",
@@ -74,6 +81,7 @@ FAMILIES = [
         "Ministral 3",
         ("ministral3",),
         megatron=MegatronMapping(MEGATRON_LAYER, lambda config: {}, _ministral3_query_scale),
+        engine_settings=_ministral3_engine_settings,
     ),
     Family("Mistral 3", ("mistral3",), image_encoder="model.vision_tower"),  # around Mistral or Ministral 3
     Family("SmolVLM", ("idefics3",), image_encoder="model.vision_model", images_by_default=True),

@@ -99,6 +99,7 @@ FAMILIES = [
         image_encoder="model.visual",
         language_model=LanguageModel("qwen3_moe", {"norm_topk_prob": True}),
         stores_experts_transposed=True,
+        engine_settings=lambda config: {"norm_topk_prob": True},
     ),
     Family(
         "Qwen3-Next",

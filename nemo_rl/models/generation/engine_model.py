@@ -4,9 +4,9 @@ import copy
 from typing import Any
 
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
-from nemo_rl.models.families import family_of
+from nemo_rl.models.conversions import as_published
+from nemo_rl.models.families import add_engine_settings
 from nemo_rl.models.whole_model import WholeModel
 
 
@@ -48,10 +48,9 @@ class EngineModel:
         """
         config = copy.deepcopy(self.skeleton.config)
         config.architectures = [self.architecture]
-        text = config.get_text_config()
-        text.update(family_of(text).engine_settings(text))
+        add_engine_settings(config)
         return config
 
     def as_in_files(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return some of the policy's weights as a checkpoint holds them, such as with a tensor for each expert."""
-        return revert_weight_conversion(self.skeleton, self._whole.join(weights, {}))
+        return as_published(self.skeleton, self._whole.join(weights, {}))

@@ -17,7 +17,9 @@ from nemo_rl.models.generation.remote.sglang import SglangClient, send_weights
 from nemo_rl.models.generation.sglang import environment, registry, settings
 from nemo_rl.models.generation.sglang.server import Server, free_port
 from nemo_rl.models.huggingface import set_tied
+from nemo_rl.models.origin import locate
 from nemo_rl.models.precision import compute_dtype
+from nemo_rl.models.remote_code import copy_code, has_own_code
 
 
 class SglangEngine:
@@ -51,6 +53,8 @@ class SglangEngine:
         untie = spec.options.sglang_cfg.pipeline_parallel_size > 1
         self._tied_copies = self._model.tied_weights if untie else {}
         _save_config(self._model, folder / "model", untie=untie)
+        if has_own_code(spec.recipe.config()):
+            copy_code(locate(spec.recipe.name).architecture, folder / "model")
         # On one machine the ranks meet in a file, as torch's TCP store listens on every interface.
         hosts, addresses = zip(*self._gather((slot.host, f"{slot.host}:{free_port(slot.host)}")), strict=True)
         file = self._gather(folder / "rendezvous")[0]

@@ -14,6 +14,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.native_lora import NativeLora
 from nemo_rl.models.precision import compute_dtype
+from nemo_rl.models.remote_code import has_own_code
 
 _SECTION = "generation.sglang_cfg"
 _CONTEXT_MARGIN = 5  # SGLang's context must be this many tokens longer than the longest sample
@@ -127,6 +128,8 @@ def arguments(spec: EngineSpec, slot: Slot, model: Path) -> dict[str, Any]:
         "nnodes": slot.world_size,
         "node_rank": slot.rank,
     }
+    if has_own_code(spec.recipe.config()):  # the config has loaded, so `policy.trust_remote_code` allows it
+        ours["trust_remote_code"] = True
     if lora := native_lora(spec, slot.device):
         ours |= {
             "enable_lora": True,

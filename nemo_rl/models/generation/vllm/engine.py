@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from nemo_rl.models.generation.vllm import settings
 from nemo_rl.models.generation.vllm.media import engine_input, use_transformers_positions
 from nemo_rl.models.origin import locate
 from nemo_rl.models.precision import compute_dtype
+from nemo_rl.models.remote_code import copy_code, has_own_code
 from nemo_rl.models.weights import download_model
 
 # vLLM reports a request's tokens this many at a time. Reporting hundreds of requests at every step would take about as
@@ -69,6 +71,8 @@ class VllmEngine:
         # A folder of its own also hides the other files from which vLLM would conclude that the model is quantised.
         self._config_folder = tempfile.TemporaryDirectory(prefix="vllm_config_")
         self._model.config().save_pretrained(self._config_folder.name)
+        if has_own_code(spec.recipe.config()):
+            copy_code(files, Path(self._config_folder.name))
         self._engine: Any = vllm.LLM(
             model=files,
             hf_config_path=self._config_folder.name,

@@ -15,6 +15,7 @@ from nemo_rl.models.generation.native_lora import NativeLora
 from nemo_rl.models.huggingface import is_vision_model, stored_config
 from nemo_rl.models.origin import locate
 from nemo_rl.models.quantized import quantization_of
+from nemo_rl.models.remote_code import has_own_code
 
 log = logging.getLogger("nemo_rl")
 
@@ -97,6 +98,8 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
     config = spec.recipe.config()
     # For a multimodal checkpoint that trains on text, vLLM then builds no tower and loads no processor.
     given["language_model_only"] = not is_vision_model(config)
+    if has_own_code(config):  # the config has loaded, so `policy.trust_remote_code` allows it
+        given["trust_remote_code"] = True
     if model_settings := generation_config_settings(config):
         given["override_generation_config"] = given.get("override_generation_config", {}) | model_settings
     if is_vision_model(config):  # its processor needs the tokenizer

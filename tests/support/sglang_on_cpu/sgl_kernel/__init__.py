@@ -15,7 +15,20 @@ import torch
 os.environ["SGLANG_NCCL_SO_PATH"] = os.devnull  # finding the one that torch brings, it would use it on a CPU
 # Importing its hundreds of other models takes a third of a start.
 _MODELS = {path.stem for path in Path(find_spec("sglang").origin).parent.glob("srt/models/*.py")}
-_TESTED = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt2"}
+_TESTED = {
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "gpt2",
+    "gemma3_causal",
+    "ministral3",
+    "gemma4_causal",
+    "mllama4",
+    "gpt_oss",
+    "qwen3_5_text",
+}
 os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(_MODELS - _TESTED)
 
 
