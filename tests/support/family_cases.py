@@ -88,7 +88,7 @@ CONFIGS = {
 # How the tests show that each engine runs a family, by its `model_type`. "samples" means that the real engine samples
 # on a CPU, and matches transformers after an update. None means that no test runs the family on that engine.
 ON_VLLM = dict.fromkeys(CONFIGS, "samples")
-ON_SGLANG = dict.fromkeys(CONFIGS) | dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], "samples")
+ON_SGLANG = dict.fromkeys(CONFIGS) | dict.fromkeys(["llama", "qwen3", "qwen3_moe"], "samples")
 
 
 def family_config(model_type):

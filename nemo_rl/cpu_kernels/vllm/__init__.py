@@ -20,6 +20,8 @@ attention.install()
 experts.install()
 recurrent.install()
 sampling.install()
-torch.ops._C.gelu_new = lambda out, x: out.copy_(F.gelu(x, approximate="tanh"))
-torch.ops._C.init_cpu_memory_env = lambda nodes: None
+vars(torch.ops._C).update(
+    gelu_new=lambda out, x: out.copy_(F.gelu(x, approximate="tanh")),
+    init_cpu_memory_env=lambda nodes: None,
+)
 layer_utils.check_cpu_sgl_kernel = lambda *_: False  # so that linear layers use PyTorch's product

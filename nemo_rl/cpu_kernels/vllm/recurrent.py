@@ -20,9 +20,8 @@ from vllm.v1.worker import mamba_utils
 
 def install() -> None:
     """Put these kernels in place of vLLM's."""
-    torch.ops._C.causal_conv1d_update_cpu_vec = convolution_step
+    vars(torch.ops._C).update(causal_conv1d_update_cpu_vec=convolution_step, selective_state_update_cpu=mamba_step)
     ssd_combined._mamba_chunk_scan_combined_fwd = mamba_scan
-    torch.ops._C.selective_state_update_cpu = mamba_step
     gdn_attention.cpu_gdn_attention_core = gated_delta_net
     del _cpu_ops.causal_conv1d_weight_pack  # without it, vLLM leaves a convolution's weights as they are
     # Triton's interpreter runs the kernels that copy states. It would run a copy's 16 tiles one after another.

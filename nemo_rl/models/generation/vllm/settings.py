@@ -93,7 +93,7 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
     options = spec.options.vllm_cfg
     ours = options.model_dump(include={*_SAME_NAME, *_OPTIONAL}, exclude_none=True)
     ours |= {"max_model_len": options.max_model_len or spec.max_seq_len, "max_num_seqs": spec.options.max_num_seqs}
-    given = _FIXED | ours | options.engine_kwargs | _layout_arguments(options)
+    given: dict[str, Any] = _FIXED | ours | options.engine_kwargs | _layout_arguments(options)
     config = spec.recipe.config()
     # For a multimodal checkpoint that trains on text, vLLM then builds no tower and loads no processor.
     given["language_model_only"] = not is_vision_model(config)
