@@ -102,10 +102,11 @@ def test_a_retry_uses_no_prefix_of_the_step_that_failed(in_a_fork, family_model)
 
 
 def test_a_running_server_takes_a_multimodal_checkpoints_names(family_model, monkeypatch, tmp_path):
-    folder = family_model("qwen3_5")
+    folder = family_model("llama4")
     monkeypatch.setenv("VLLM_API_KEY", servers.KEYS["VLLM_API_KEY"])
     monkeypatch.setenv("NRL_SHARED_DIR", str(tmp_path))
     flags = [*servers.AS_DOCUMENTED["vllm"], "--language-model-only", "--max-num-seqs", "8"]
+    flags += ["--override-generation-config", '{"attn_temperature_tuning": true}']
     model = family_checks.plain_policy(Recipe(folder))
     with servers.running("vllm", folder, flags) as url, engines("vllm", folder, urls=[url]) as rig:
         for version in (1, 2):
