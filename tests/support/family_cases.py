@@ -104,7 +104,9 @@ CONFIGS = {
 # How the tests show that each engine runs a family, by its `model_type`. "samples" means that the real engine samples
 # on a CPU, and matches transformers after an update. None means that no test runs the family on that engine.
 ON_VLLM = dict.fromkeys(CONFIGS, "samples")
-ON_SGLANG = dict.fromkeys(CONFIGS) | dict.fromkeys(["llama", "qwen3", "qwen3_moe"], "samples")
+ON_SGLANG = dict.fromkeys(CONFIGS) | dict.fromkeys(
+    ["llama", "mistral3", "qwen3", "qwen3_moe", "qwen3_vl", "gemma3"], "samples"
+)
 
 
 def family_config(model_type):
