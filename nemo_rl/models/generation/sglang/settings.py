@@ -14,6 +14,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.native_lora import NativeLora
 from nemo_rl.models.precision import compute_dtype
+from nemo_rl.models.remote_code import has_own_code
 
 _SECTION = "generation.sglang_cfg"
 _CONTEXT_MARGIN = 5  # SGLang's context must be this many tokens longer than the longest sample
@@ -31,6 +32,7 @@ _FIXED: dict[str, Any] = {
     "allow_auto_truncate": False,
     "speculative_algorithm": None,
     "quantization": None,
+    "disable_multimodal": True,  # or it would load the processor of a multimodal checkpoint that trains on text
     "dp_size": 1,
     "base_gpu_id": 0,
 }
@@ -87,6 +89,14 @@ def check(spec: EngineSpec, device: torch.device) -> None:
         )
 
 
+def given_python(spec: EngineSpec) -> Path | None:
+    """Return the Python in which the user has installed SGLang, if the config names one."""
+    given = spec.options.sglang_cfg.python
+    if not given:
+        return None
+    return Path(shutil.which(Path(given).expanduser()) or given)
+
+
 def arguments(spec: EngineSpec, slot: Slot, model: Path) -> dict[str, Any]:
     """Return SGLang's `ServerArgs`. A worker sees only one GPU, so each rank runs as a separate SGLang node."""
     options = spec.options.sglang_cfg
@@ -118,6 +128,8 @@ def arguments(spec: EngineSpec, slot: Slot, model: Path) -> dict[str, Any]:
         "nnodes": slot.world_size,
         "node_rank": slot.rank,
     }
+    if has_own_code(spec.recipe.config()):  # the config has loaded, so `policy.trust_remote_code` allows it
+        ours["trust_remote_code"] = True
     if lora := native_lora(spec, slot.device):
         ours |= {
             "enable_lora": True,

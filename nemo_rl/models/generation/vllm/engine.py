@@ -2,25 +2,26 @@
 
 import logging
 import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_rl.config.generation import HOTTEST_OF_VLLM
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.models.generation.engine_model import EngineModel
 from nemo_rl.models.generation.interface import EngineSpec, Factors, Progress, Request
 from nemo_rl.models.generation.vllm import settings
 from nemo_rl.models.generation.vllm.media import engine_input, use_transformers_positions
-from nemo_rl.models.huggingface import blank_model, is_tied, is_vision_model, stored_config
 from nemo_rl.models.origin import locate
 from nemo_rl.models.precision import compute_dtype
-from nemo_rl.models.quantized import quantization_of
+from nemo_rl.models.remote_code import copy_code, has_own_code
 from nemo_rl.models.weights import download_model
 
 # vLLM reports a request's tokens this many at a time. Reporting hundreds of requests at every step would take about as
@@ -49,9 +50,10 @@ class VllmEngine:
         self._can_sleep = slot.device.type == "cuda"
         self._asleep = False
         self._processor = spec.recipe.processor()
-        self._blank = blank_model(spec.recipe.config(), dtype, "meta")
+        self._model = EngineModel(spec.recipe.config())
         self._dtype = dtype
         self._is_updating = False
+        self._step_failed = False
         self._lora = settings.native_lora(spec, slot.device)
         self.applies_adapter = self._lora is not None
         self._lora_request = lora.REQUEST if self._lora else None
@@ -66,9 +68,14 @@ class VllmEngine:
             download_model(spec.recipe.name, spec.recipe.key)
         if self._can_sleep and torch.cuda.get_per_process_memory_fraction(slot.device) < 1:
             arguments["enable_extensible_kv_cache"] = False  # it would replace the worker's memory limit with its own
+        # A folder of its own also hides the other files from which vLLM would conclude that the model is quantised.
+        self._config_folder = tempfile.TemporaryDirectory(prefix="vllm_config_")
+        self._model.config().save_pretrained(self._config_folder.name)
+        if has_own_code(spec.recipe.config()):
+            copy_code(files, Path(self._config_folder.name))
         self._engine: Any = vllm.LLM(
             model=files,
-            hf_overrides=_config_overrides(self._blank.config, stored_config(files)),
+            hf_config_path=self._config_folder.name,
             dtype=str(dtype).removeprefix("torch."),
             enable_sleep_mode=self._can_sleep,
             weight_transfer_config=vllm.config.WeightTransferConfig(backend=transfer.NAME),
@@ -77,10 +84,14 @@ class VllmEngine:
         ).llm_engine
         # Otherwise `min_tokens` would also suppress the end tokens in the model's generation config.
         self._engine.input_processor.generation_config_fields = {}
-        self._engine.apply_model(partial(use_transformers_positions, self._blank))
+        if self._processor:
+            self._engine.apply_model(partial(use_transformers_positions, self._model.skeleton))
         self.sleep()
 
     def add(self, request: Request) -> None:
+        if self._step_failed:
+            # vLLM enters a block in its prefix cache when it schedules it, so some entries were never computed.
+            self._clear_prefix_cache()
         sampling = request.sampling
         params = self._vllm.SamplingParams(
             max_tokens=sampling.max_new_tokens,
@@ -118,7 +129,12 @@ class VllmEngine:
     def step(self) -> dict[int, Progress]:
         if not self._engine.has_unfinished_requests():
             return {}
-        return {int(out.request_id): _progress(out.outputs[0]) for out in self._engine.step()}
+        try:
+            outputs = self._engine.step()
+        except Exception:
+            self._step_failed = True
+            raise
+        return {int(out.request_id): _progress(out.outputs[0]) for out in outputs}
 
     def begin_load(self) -> None:
         self._drain()
@@ -129,10 +145,7 @@ class VllmEngine:
         if not self._is_updating:
             self._engine.collective_rpc("start_weight_update")
             self._is_updating = True
-        # vLLM expects the names in a checkpoint's files, where, for example, each expert is a separate tensor.
-        self._engine.collective_rpc(
-            "update_weights", args=({"weights": revert_weight_conversion(self._blank, weights)},)
-        )
+        self._engine.collective_rpc("update_weights", args=({"weights": self._model.as_in_files(weights)},))
 
     def load_adapter(self, adapter: dict[str, Factors]) -> None:
         from nemo_rl.models.generation.vllm.lora import replace_adapter
@@ -148,8 +161,7 @@ class VllmEngine:
         if self._asleep:
             self._engine.wake_up()
             self._asleep = False
-        if not self._engine.reset_prefix_cache(reset_running_requests=True):
-            raise RunError("vLLM did not clear its prefix cache after the weight update")
+        self._clear_prefix_cache()
         if self._processor:
             self._engine.reset_encoder_cache()
         self._engine.set_weight_version(str(version))
@@ -163,6 +175,12 @@ class VllmEngine:
             # Level 1 moves the weights to the CPU. Level 2 drops them, as new ones come before the next request.
             self._engine.sleep(level=1 if self._keeps_base else 2)
             self._asleep = True
+
+    def _clear_prefix_cache(self) -> None:
+        """Forget every cached prefix, with its keys, its values and a hybrid's recurrent states."""
+        if not self._engine.reset_prefix_cache(reset_running_requests=True):
+            raise RunError("vLLM did not clear its prefix cache")
+        self._step_failed = False
 
     def _finish_update(self) -> None:
         if self._is_updating:
@@ -180,21 +198,6 @@ class VllmEngine:
 
 def _is_not_noise(starts: tuple[str, ...], record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith(starts)
-
-
-def _config_overrides(config: Any, original: Any) -> dict[str, Any]:
-    """Return the `hf_overrides` that turn the config in the files that vLLM reads into the policy's config."""
-    ours = config.get_text_config().to_dict()
-    theirs = original.get_text_config().to_dict()
-    changed = [name for name in theirs if ours.get(name) != theirs[name] and name != "dtype"]
-    changes = {name: ours.get(name) for name in ["vocab_size", *changed]}
-    if is_vision_model(config):
-        changes = {"text_config": changes}
-    if is_tied(original) and not is_tied(config):
-        changes["tie_word_embeddings"] = False
-    if quantization_of(original):  # the trainer sends dequantised weights
-        changes["quantization_config"] = None
-    return changes
 
 
 def _progress(output: Any) -> Progress:
