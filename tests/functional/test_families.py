@@ -51,7 +51,7 @@ def branching_samples():
 
 
 def test_every_family_has_a_case_and_the_docs_show_them():
-    assert {family.model_types[0] for family in FAMILIES} == set(CONFIGS)
+    assert {family.model_types[0] for family in FAMILIES if not family.images_by_default} == set(CONFIGS)
     page = runpy.run_path(DOCS / "family_table.py")["families_page"]()
     assert page == (DOCS / "families.md").read_text(encoding="utf-8"), "run: python docs/family_table.py"
 

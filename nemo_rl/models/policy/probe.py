@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.errors import UserError
 from nemo_rl.models.families import is_listed
-from nemo_rl.models.huggingface import LogitTransform, has_towers, named_weights, is_classifier, skeleton, vocabulary_weights
+from nemo_rl.models.huggingface import (
+    LogitTransform,
+    has_towers,
+    is_classifier,
+    named_weights,
+    skeleton,
+    vocabulary_weights,
+)
 from nemo_rl.models.mixing.hook import use_token_mixer
 from nemo_rl.models.policy.dtensor.stage import PipelineStage
 from nemo_rl.models.policy.head import Head

@@ -66,7 +66,9 @@ class EngineMemory:
         longest = self._spec.max_seq_len
         if self._spec.backend == "vllm":
             longest = self._spec.options.vllm_cfg.max_model_len or longest
-        return self.overhead + self.cache_for(longest)
+        # vLLM also wants room for the recurrent states of as many sequences as may run at once.
+        more_sequences = self._max_num_seqs - 1 if self._spec.backend == "vllm" else 0
+        return self.overhead + self.cache_for(longest) + self._states(more_sequences)
 
     def cache_for(self, tokens: float) -> float:
         """Return the cache that vLLM or SGLang needs. Workers that outnumber the key heads hold copies of them."""
@@ -74,8 +76,11 @@ class EngineMemory:
         options = self._options
         workers = options.pipeline_parallel_size * min(options.tensor_parallel_size, model.key_heads or 1)
         keys_and_values = 2 * self._width * model.attention_layers * model.keys * tokens / workers
-        sequences = math.ceil(tokens / self._spec.max_seq_len)
-        return keys_and_values + 4 * model.states * sequences / self._spec.workers_per_replica
+        return keys_and_values + self._states(math.ceil(tokens / self._spec.max_seq_len))
+
+    def _states(self, sequences: int) -> float:
+        """Return what the recurrent layers' states of so many sequences take, in fp32."""
+        return 4 * self._model.states * sequences / self._spec.workers_per_replica
 
     def sampling(self) -> dict[str, float]:
         """Return the parts of the engine's memory while it samples."""
@@ -122,7 +127,7 @@ class EngineMemory:
         responses = padded(rows, load.response_length, graphed)
         tokens = math.prod(prompts) + math.prod(responses)
         cache = (4 + self._width) * model.attention_layers * model.keys * tokens  # keys are kept in fp32
-        cache += 4 * model.states * (prompts[0] + responses[0])
+        cache += self._states(prompts[0] + responses[0])
         return {"engine weights": self._weights, "cache": cache, "logits": 3 * 4 * rows * model.outputs}
 
     @property
