@@ -21,6 +21,10 @@ _ADDED_BY = {
     "chosen": "run.minibatches",
 }
 
+# The columns that replay an engine's choices. They keep their own integer types.
+ROUTES = "routes"
+NUM_KEPT = "num_kept"
+
 
 class MissingColumn(KeyError):
     """A batch was asked for a column that it does not have."""
@@ -63,6 +67,7 @@ class Sample:
         episode: An id shared by the samples of one episode. A multi-turn episode may need several samples.
         columns: Named values with one entry per token. In a batch, a sample that lacks a column gets zeros.
         scalars: Named values for the whole sample, such as its reward. All samples of a batch need the same names.
+        kept_tokens: As in a `Batch`.
 
     Example:
         >>> Sample(tokens=[5, 6, 7], trained=[False, True, True], scalars={"reward": 1.0}).tokens
@@ -75,6 +80,7 @@ class Sample:
     episode: int = 0
     columns: dict[str, Sequence[float] | np.ndarray] = field(default_factory=dict)
     scalars: dict[str, float] = field(default_factory=dict)
+    kept_tokens: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,11 @@ class Batch:
         columns: Tensors with one value per token, read as `batch[name]`. They include `tokens` and `trained`.
         scalars: Tensors with one value per sample. They include `group` and `episode`.
         media: The images and videos that negative token ids stand for. It is set only on the way to a backend.
+        kept_tokens: The tokens that `top_p`, `top_k` or `min_p` left the sampler to choose from, end to end. The
+            column `num_kept` says how many belong to each token, and is 0 where nothing was cut off.
+
+    The column `routes` has the experts that the sampler sent each token to, as a matrix of [layers with experts,
+    experts per token]. An entry is an expert's index plus 1, or 0 where the trainer chooses for itself.
 
     Example:
         >>> batch = Batch.from_samples([Sample([5, 6, 7], [False, True, True]), Sample([5, 8], [False, True])])
@@ -103,6 +114,7 @@ class Batch:
     columns: dict[str, Tensor]
     scalars: dict[str, Tensor]
     media: dict[int, Any] = field(default_factory=dict)
+    kept_tokens: Tensor | None = None
 
     @classmethod
     def from_samples(cls, samples: Sequence[Sample]) -> "Batch":
@@ -116,8 +128,15 @@ class Batch:
         column_names = dict.fromkeys(name for sample in samples for name in sample.columns)
         columns = {}
         for name in column_names:
-            rows = [s.columns[name] if name in s.columns else np.zeros(len(s.tokens)) for s in samples]
-            columns[name] = join(rows, torch.float32)
+            like = np.asarray(next(s.columns[name] for s in samples if name in s.columns))
+            rows = [
+                s.columns[name] if name in s.columns else np.zeros((len(s.tokens), *like.shape[1:]), like.dtype)
+                for s in samples
+            ]
+            if name in (ROUTES, NUM_KEPT):
+                columns[name] = torch.from_numpy(np.concatenate(rows))
+            else:
+                columns[name] = join(rows, torch.float32)
         columns["tokens"] = join([s.tokens for s in samples], torch.int64)
         columns["trained"] = join([s.trained for s in samples], torch.bool)
         scalars = {}
@@ -126,7 +145,8 @@ class Batch:
         scalars["group"] = torch.tensor([s.group for s in samples])
         scalars["episode"] = torch.tensor([s.episode for s in samples])
         lengths = torch.tensor([len(s.tokens) for s in samples])
-        return cls(lengths, columns, scalars)
+        kept = [s.kept_tokens for s in samples if s.kept_tokens is not None]
+        return cls(lengths, columns, scalars, kept_tokens=join(kept, torch.int32) if kept else None)
 
     def __len__(self) -> int:
         """Return the number of samples."""
@@ -158,7 +178,8 @@ class Batch:
 
     def without(self, column: str) -> "Batch":
         """Return a batch without this column."""
-        return replace(self, columns={name: values for name, values in self.columns.items() if name != column})
+        columns = {name: values for name, values in self.columns.items() if name != column}
+        return replace(self, columns=columns, kept_tokens=self.kept_tokens if NUM_KEPT in columns else None)
 
     def split(self, column: str) -> tuple[Tensor, ...]:
         """Return a column as one tensor per sample."""
@@ -187,10 +208,13 @@ class Batch:
     def token_indices(self, samples: Sequence[int] | Tensor) -> Tensor:
         """Return the indices of these samples' tokens in the columns."""
         chosen = torch.as_tensor(samples, dtype=torch.int64)
-        lengths = self.lengths[chosen]
-        starts_in_result = lengths.cumsum(0) - lengths
-        shifts = self._starts[chosen] - starts_in_result
-        return torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
+        return ragged_indices(self._starts[chosen], self.lengths[chosen])
+
+    def kept_tokens_of(self, tokens: Tensor) -> Tensor | None:
+        """Return the part of `kept_tokens` that belongs to the tokens with these indices in the columns."""
+        if self.kept_tokens is None:
+            return None
+        return self.kept_tokens[ragged_indices(self._kept_starts[tokens], self[NUM_KEPT][tokens].long())]
 
     def select(self, samples: Sequence[int] | Tensor) -> "Batch":
         """Return a batch of the samples with these indices, in this order, or of those that booleans mark."""
@@ -199,19 +223,23 @@ class Batch:
         tokens = self.token_indices(chosen)
         columns = {name: column[tokens] for name, column in self.columns.items()}
         scalars = {name: scalar[chosen] for name, scalar in self.scalars.items()}
-        return Batch(self.lengths[chosen], columns, scalars)
+        return Batch(self.lengths[chosen], columns, scalars, kept_tokens=self.kept_tokens_of(tokens))
 
     def trained_only(self) -> "Batch":
-        """Return the same samples without their untrained tokens, so that a loss needs no mask."""
+        """Return the same samples without their untrained tokens, so that a loss needs no mask.
+
+        They cannot run through a model any more, so the sampler's routes and kept tokens are left out too.
+        """
         trained = self["trained"]
-        columns = {name: column[trained] for name, column in self.columns.items()}
+        columns = {name: column[trained] for name, column in self.columns.items() if name not in (ROUTES, NUM_KEPT)}
         return Batch(self.sum_per_sample(trained.long()), columns, self.scalars)
 
     def to(self, device: torch.device) -> "Batch":
         """Return the batch on another device."""
         columns = {name: column.to(device) for name, column in self.columns.items()}
         scalars = {name: scalar.to(device) for name, scalar in self.scalars.items()}
-        return Batch(self.lengths.to(device), columns, scalars)
+        kept_tokens = None if self.kept_tokens is None else self.kept_tokens.to(device)
+        return Batch(self.lengths.to(device), columns, scalars, kept_tokens=kept_tokens)
 
     def groups(self, samples: Sequence[int] | None = None) -> list[list[int]]:
         """Return the sample indices of each group, in order of first appearance. `samples` limits them to a subset."""
@@ -235,3 +263,14 @@ class Batch:
     def _starts(self) -> Tensor:
         """The index of each sample's first token in the columns."""
         return self.lengths.cumsum(0) - self.lengths
+
+    @cached_property
+    def _kept_starts(self) -> Tensor:
+        """For each token, the index of its first entry in `kept_tokens`."""
+        return self[NUM_KEPT].cumsum(0) - self[NUM_KEPT]
+
+
+def ragged_indices(starts: Tensor, lengths: Tensor) -> Tensor:
+    """Return the indices of these ranges, end to end."""
+    starts_in_result = lengths.cumsum(0) - lengths
+    return torch.arange(int(lengths.sum())) + (starts - starts_in_result).repeat_interleave(lengths)

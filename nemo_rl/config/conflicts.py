@@ -72,16 +72,16 @@ def _with_generation(options: RLConfig, section: str, generation: GenerationConf
     loss, buffer, limit = options.loss, options.shaping.overlong_buffer, generation.max_new_tokens
     if not generation.temperature:
         yield "generation.temperature: RL learns from the differences of samples, so it must be above 0"
-    if options.corrects_for_the_sampler and generation.reshaping:
+    if options.corrects_for_the_sampler and generation.unreplayed:
         yield (
             f"{section}.importance_sampling compares the sampler's log-probs with the trainer's, and with "
-            f"{generation.reshaping[0]} they are of another distribution. Leave that at its default, or set "
+            f"{generation.unreplayed[0]} they are of another distribution. Leave that at its default, or set "
             f"{section}.importance_sampling.level=none."
         )
-    if loss.anchor == "sampler" and generation.reshaping:
+    if loss.anchor == "sampler" and generation.unreplayed:
         yield (
             f"{section}.loss.anchor=sampler compares the sampler's log-probs with the trainer's, and with "
-            f"{generation.reshaping[0]} they are of another distribution. Leave one of the two at its default."
+            f"{generation.unreplayed[0]} they are of another distribution. Leave one of the two at its default."
         )
     if loss.aggregation == "constant" and not (loss.normalizer or limit):
         yield (

@@ -32,6 +32,7 @@ class RunFacts:
     job_cluster: "ClusterConfig | None" = None  # the options with which a Slurm job started that cluster
     has_dashboard: bool = True  # whether Ray's dashboard is installed
     is_vision_model: bool | None = None
+    has_experts: bool | None = None
     engine: str | None = None  # `generation.backend`, with `auto` resolved
     holds_a_reference: bool = False  # whether the reference model has weights of its own
     estimator_reads: frozenset[str] | None = None  # names of the options that the advantage estimator takes

@@ -11,11 +11,11 @@ from nemo_rl.config.engines import USUAL_GPU_SHARE, SglangConfig, VllmConfig
 from nemo_rl.config.marks import COMMON, SAME_RESULT, UnusedIf, UsualValue, unused_when
 from nemo_rl.config.section import Arguments, Location, Section, is_custom, named_or_custom
 
-# With any of these options, the engine samples from another distribution than the one that the trainer computes.
+# These options cut off a part of the vocabulary. The trainer does the same, if the engine reports what was left.
+CUT_OFFS = ("top_p", "top_k", "min_p")
+# With any of these options, the engine samples from another distribution than the model's own.
 RESHAPING = (
-    "top_p",
-    "top_k",
-    "min_p",
+    *CUT_OFFS,
     "repetition_penalty",
     "presence_penalty",
     "frequency_penalty",
@@ -120,8 +120,23 @@ class GenerationConfig(Section):
         return int((self.sync_bucket_mib or _USUAL_BUCKET_MIB) * 2**20)
 
     @property
-    def reshaping(self) -> list[str]:
+    def has_a_trace(self) -> bool:
+        """Whether the engine can report the experts that it chose and the tokens that a cut-off left."""
+        return self.backend in ("auto", "builtin", "vllm") and not self.urls
+
+    @property
+    def replays_cut_offs(self) -> bool:
+        return self.has_a_trace and any(f"generation.{key}" in self.reshaping for key in CUT_OFFS)
+
+    @property
+    def unreplayed(self) -> list[str]:
         """The keys that are set and make the sampler's distribution differ from the trainer's."""
+        replayed = [f"generation.{key}" for key in CUT_OFFS] if self.has_a_trace else []
+        return [key for key in self.reshaping if key not in replayed]
+
+    @property
+    def reshaping(self) -> list[str]:
+        """The keys that are set and make the sampler's distribution differ from the model's own."""
         return [f"generation.{key}" for key in RESHAPING if getattr(self, key) != type(self).model_fields[key].default]
 
     def with_usual_values(self) -> Self:

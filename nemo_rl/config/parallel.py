@@ -108,7 +108,7 @@ class DTensorConfig(Layout):
     """Options of the default training backend, which uses PyTorch's FSDP and DTensor."""
 
     backend = "dtensor"
-    size_keys = ("tensor_parallel_size", "context_parallel_size", "pipeline_parallel_size")
+    size_keys = ("tensor_parallel_size", "context_parallel_size", "pipeline_parallel_size", "expert_parallel_size")
 
     enabled: bool | None = None
     """Train the transformers model with plain PyTorch. Null does so unless Megatron is enabled."""
@@ -116,6 +116,8 @@ class DTensorConfig(Layout):
     """The number of workers that split each layer's attention heads and hidden units, and the vocabulary."""
     pipeline_parallel_size: Annotated[PositiveInt, _OTHER_BACKEND] = 1
     """The number of pipeline stages that split the layers."""
+    expert_parallel_size: Annotated[PositiveInt, _OTHER_BACKEND] = 1
+    """The number of data-parallel and context-parallel ranks that split the experts."""
     fsdp_size: Annotated[PositiveInt | None, _OTHER_BACKEND] = None
     """The number of data-parallel and context-parallel ranks that shard one copy of the weights. Further ranks hold
     further copies. Null shards over all."""

@@ -58,8 +58,12 @@ _BOTH_BOUNDS_SET = UnusedIf(
     lambda run: run.section.loss.clip_low and run.section.loss.clip_high,
 )
 _LOGPROBS_NOT_COMPARABLE = UnusedIf(
-    "top_p, top_k or the like changes the sampler's distribution, so train/logprob_error is not logged",
-    lambda run: run.config.generation.reshaping,
+    "a penalty or the like changes the sampler's distribution, so train/logprob_error is not logged",
+    lambda run: run.config.generation.unreplayed,
+)
+_NO_EXPERTS = UnusedIf("the model has no experts", lambda run: run.facts.has_experts is False)
+_NO_TRACE = UnusedIf(
+    "this engine does not report its choices of experts", lambda run: not run.config.generation.has_a_trace
 )
 _ADVANTAGES_ARE_ZERO = UnusedIf(
     "there is no reward, so every advantage is 0 before the teacher's term is added",
@@ -104,6 +108,8 @@ class RLConfig(TrainingConfig):
     max_staleness: NonNegativeInt = 0
     """How many steps the weights that sampled a token may lag behind the trainer's. Above 0, training is asynchronous:
     the engines sample for later steps while the policy trains."""
+    router_replay: Annotated[bool, _NO_EXPERTS, _NO_TRACE] = True
+    """In a mixture of experts, the trainer sends each token to the experts that the sampler sent it to."""
     max_logprob_error: Annotated[PositiveFloat, _LOGPROBS_NOT_COMPARABLE, SAME_RESULT] = 0.1
     """The run warns when the sampler's and the trainer's log-probs differ by more than this, on average."""
     advantage: Annotated[AdvantageConfig, _ADVANTAGES_ARE_ZERO] = AdvantageConfig()

@@ -7,10 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from nemo_rl.batch import Batch, Sample
+from nemo_rl.batch import NUM_KEPT, ROUTES, Batch, Sample
 from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.interface import Score
 from nemo_rl.metrics import Metrics, combine
+from nemo_rl.models.generation.trace import Trace
 
 # Why an episode ended: by itself ("stop"), or at its limit of tokens, turns, seconds or the length of an observation.
 Ending = Literal["stop", "length", "turns", "time", "observation"]
@@ -27,6 +28,8 @@ class Turn(NamedTuple):
         begins_a_sample: Whether it starts a new training sample, rather than continuing the previous turn's.
         begins_a_reply: Whether it is the first turn of its reply.
         forced: The number of tokens at the end of `context` that were forced, and count as part of the reply.
+        trace: The engine's choices. Its routes are those of the tokens that were newly fed to the model: all of the
+            turn's but the last, and before them the previous turn's last if this one continues its sample.
     """
 
     context: Sequence[int]
@@ -34,6 +37,7 @@ class Turn(NamedTuple):
     begins_a_sample: bool = True
     begins_a_reply: bool = True
     forced: int = 0
+    trace: Trace = Trace()
 
 
 @dataclass(frozen=True)
@@ -144,12 +148,36 @@ class Episode:
         if "greedy_reward" in self.metrics:
             scalars["greedy_reward"] = self.metrics["greedy_reward"]
 
-        starts = [sum(sizes[: 2 * index]) for index, turn in enumerate(self.turns) if turn.begins_a_sample]
+        turns_of_samples = [index for index, turn in enumerate(self.turns) if turn.begins_a_sample]
         samples = []
-        for start, end in pairwise([*starts, len(tokens)]):
-            sliced: dict[str, Any] = {name: column[start:end] for name, column in columns.items()}
-            samples.append(Sample(tokens[start:end], is_sampled[start:end], self.group, episode, sliced, scalars))
+        for first, stop in pairwise([*turns_of_samples, len(self.turns)]):
+            own = slice(sum(sizes[: 2 * first]), sum(sizes[: 2 * stop]))
+            traced, kept_tokens = _trace_columns(self.turns[first:stop])
+            sliced: dict[str, Any] = {name: column[own] for name, column in columns.items()} | traced
+            samples.append(Sample(tokens[own], is_sampled[own], self.group, episode, sliced, scalars, kept_tokens))
         return samples
+
+
+def _trace_columns(turns: Sequence[Turn]) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+    """Return the columns that replay the engine's choices in one sample's turns, and the sample's kept tokens."""
+    columns = {}
+    routes = [turn.trace.routes for turn in turns if turn.trace.routes is not None]
+    if routes:
+        unknown = np.zeros_like(routes[0], shape=(1, *routes[0].shape[1:]))
+        pieces = []
+        for turn in turns:
+            fed = len(turn.context) + turn.length - int(turn.begins_a_sample)
+            pieces.append(unknown.repeat(fed, axis=0) if turn.trace.routes is None else turn.trace.routes)
+        columns[ROUTES] = np.concatenate([*pieces, unknown])  # the last token is never fed to the model
+    kept = [turn.trace.kept_tokens for turn in turns if turn.trace.kept_tokens is not None]
+    if not kept:
+        return columns, None
+    counts = []
+    for turn in turns:
+        counts.append(np.zeros(len(turn.context), np.int32))
+        counts.append(np.zeros(turn.length, np.int32) if turn.trace.num_kept is None else turn.trace.num_kept)
+    columns[NUM_KEPT] = np.concatenate(counts)
+    return columns, np.concatenate(kept)
 
 
 def _scatter(values: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -198,11 +198,24 @@ class EpisodeBuilder:
 
     def _turn(self, span: Span, *, begins_a_reply: bool) -> Turn:
         """Return a span as a turn. It continues the current sample if its context begins with all of that sample."""
-        turn = Turn(span.context, len(span.completion.tokens), begins_a_reply=begins_a_reply, forced=span.forced)
+        known = self._continued_length(span, begins_a_reply=begins_a_reply)
+        length = len(span.completion.tokens)
+        trace = span.completion.trace
+        # Earlier turns keep the routes under which they were sampled.
+        routes = trace.routes_between(max(0, known - 1), len(span.context) + length - 1)
+        return Turn(
+            context=span.context[known:],
+            length=length,
+            begins_a_sample=not known,
+            begins_a_reply=begins_a_reply,
+            forced=span.forced,
+            trace=replace(trace, routes=routes),
+        )
+
+    def _continued_length(self, span: Span, *, begins_a_reply: bool) -> int:
+        """Return the length so far of the sample that a span continues, or 0 if it begins a new one."""
         if self._last_span is None or (self.options.sample_per_turn and begins_a_reply):
-            return turn
+            return 0
         last_context, last_tokens = self._last_span
         sample = (*last_context, *last_tokens.tolist())
-        if span.context[: len(sample)] != sample:
-            return turn
-        return turn._replace(context=span.context[len(sample) :], begins_a_sample=False)
+        return len(sample) if span.context[: len(sample)] == sample else 0

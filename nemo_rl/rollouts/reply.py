@@ -149,5 +149,10 @@ class ReplySampler:
         tokens = completion.tokens
         end = bisect_left(range(len(tokens)), True, key=lambda length: mark in self._template.decode(tokens[:length]))
         return Completion(
-            tokens[:end], completion.logprobs[:end], "stop", completion.versions[:end], completion.retries
+            tokens[:end],
+            completion.logprobs[:end],
+            "stop",
+            completion.versions[:end],
+            completion.retries,
+            completion.trace.of_first(end),
         )

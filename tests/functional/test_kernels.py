@@ -219,7 +219,7 @@ def test_a_token_is_drawn_by_inverting_the_distribution_function(size):
     probabilities = logits.double().softmax(0)
     likely = (probabilities > 1e-5).nonzero()[:, 0]
     middles = (probabilities.cumsum(0) - probabilities / 2)[likely].tolist()
-    tokens, logprobs = sample(logits.expand(len(likely) + 2, -1), Sampling(1), [*middles, 0.0, 1 - 2**-53])
+    tokens, logprobs, _ = sample(logits.expand(len(likely) + 2, -1), Sampling(1), [*middles, 0.0, 1 - 2**-53])
     assert tokens == [*likely.tolist(), *probabilities.nonzero()[[0, -1], 0].tolist()]
     assert logprobs == pytest.approx(probabilities[tokens].log().tolist(), abs=1e-5)
 

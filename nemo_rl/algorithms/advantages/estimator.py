@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nemo_rl.algorithms.advantages import formulas
 from nemo_rl.algorithms.losses.formula import Formula
-from nemo_rl.batch import Batch
+from nemo_rl.batch import ROUTES, Batch
 from nemo_rl.config.objective import ESTIMATORS, AdvantageConfig
 
 _FORMULAS = {name: getattr(formulas, estimator.function) for name, estimator in ESTIMATORS.items()}
@@ -68,7 +68,7 @@ def _episodes(batch: Batch) -> tuple[Batch, Tensor]:
     firsts = [samples[0] for samples in members.values()]
     episodes = Batch(
         torch.stack([counts[samples].sum() for samples in members.values()]),
-        {name: column[places] for name, column in batch.columns.items()},
+        {name: column[places] for name, column in batch.without(ROUTES).columns.items()},
         {name: scalar[firsts] for name, scalar in batch.scalars.items()},
     )
     # What no token has earned falls on the last.

@@ -1,15 +1,17 @@
 """The `Engine` protocol, and the values that pass between rollouts and engines. They hold tokens, never text."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.data.media import Media
 from nemo_rl.errors import RunError
+from nemo_rl.models.generation.trace import Trace
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.weights import adapter_ranks
 from nemo_rl.user_code import Custom
@@ -41,6 +43,12 @@ class Sampling:
     stop_strings: tuple[str, ...] = ()  # `Generation` looks for these, so engines need no tokenizer
     # The temperature and top-k for the first token, which is then sampled by a request of its own.
     first_token: tuple[float, int] | None = None
+    traced: bool = False  # whether the response is for training, and so needs its `Trace`
+
+    @property
+    def cuts_off(self) -> bool:
+        """Whether tokens are drawn from only a part of the vocabulary."""
+        return bool(self.temperature) and (self.top_p < 1 or bool(self.top_k) or self.min_p > 0)
 
 
 @dataclass(frozen=True)
@@ -64,10 +72,22 @@ class Progress(NamedTuple):
     # Under the distribution that was really sampled from. For greedy sampling, under that at temperature 1.
     logprobs: list[float]
     finished: bool
+    # With `EngineSpec.reports_kept`, a traced request that cuts off: for each token, the tokens it was drawn from.
+    kept: Sequence[np.ndarray] = ()
+    # With `EngineSpec.reports_routes`, a traced request: the experts of each token that has been fed to the model since
+    # the last progress, the prompt's first, as [tokens, layers with experts, experts per token].
+    routes: np.ndarray | None = None
 
     def followed_by(self, later: "Progress") -> "Progress":
         """Append later progress of the same request."""
-        return Progress(self.tokens + later.tokens, self.logprobs + later.logprobs, later.finished)
+        routes = [each for each in (self.routes, later.routes) if each is not None]
+        return Progress(
+            tokens=self.tokens + later.tokens,
+            logprobs=self.logprobs + later.logprobs,
+            finished=later.finished,
+            kept=(*self.kept, *later.kept),
+            routes=np.concatenate(routes) if routes else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -79,6 +99,7 @@ class Completion:
     stop_reason: StopReason
     versions: list[int]  # the version of the weights that sampled each token
     retries: int = 0  # how often an engine error restarted it
+    trace: Trace = field(default_factory=Trace)
 
     def without_stop_token(self, sampling: Sampling) -> list[int]:
         """Return the tokens without a final stop token. A stop string is kept."""
@@ -95,10 +116,11 @@ class EngineSpec:
     max_seq_len: int
     options: GenerationConfig
     custom: Custom | None = None  # the user's engine class, which is placed like the built-in engine
+    reports_routes: bool = False  # whether the trainer replays the choices of experts
+    reports_kept: bool = False  # whether it replays `top_p`, `top_k` and `min_p`
 
     def __post_init__(self) -> None:
         # Fill in the options that the memory planner left null, so that an engine never sees a null.
-        # An engine never sees a null that the memory planner has not filled.
         object.__setattr__(self, "options", self.options.with_usual_values())
 
     @property

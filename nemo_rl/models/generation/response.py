@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from nemo_rl.data.media import payloads
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Completion, Progress, Request, Sampling, StopReason
+from nemo_rl.models.generation.trace import TraceBuilder
 from nemo_rl.seeds import derive_seed
 
 Decode = Callable[[Sequence[int]], str]
@@ -45,6 +46,8 @@ class Response:
             temperature, top_k = sampling.first_token
             least = min(1, rest.min_new_tokens)
             rest = replace(rest, temperature=temperature, top_k=top_k, max_new_tokens=1, min_new_tokens=least)
+            rest = replace(rest, traced=False)  # the trainer scores this token under its own distribution
+        self._trace.begin_request()
         # With the original seed, the continuation would reuse the random numbers of the first tokens.
         seed = derive_seed(self.seed, done) if done else self.seed
         return Request(key, (*self.prompt, *self._tokens), rest, seed, payloads(self.prompt))
@@ -67,6 +70,7 @@ class Response:
         self._tokens = array("i")
         self._logprobs = array("d")
         self._versions = array("i")
+        self._trace = TraceBuilder()
 
     def fail(self, error: Exception) -> None:
         if not self.result.done():
@@ -78,6 +82,7 @@ class Response:
         self._tokens.fromlist(progress.tokens)
         self._logprobs.fromlist(progress.logprobs)
         self._versions += array("i", [version]) * len(progress.tokens)
+        self._trace.extend(old_length, progress.kept, progress.routes)
         end = self._stop_string_end(old_length)
         has_stopped = end or (progress.finished and self._tokens[-1] in self.sampling.stop_tokens)
         is_after_opening = self.sampling.first_token and len(self._tokens) == 1 < self.sampling.max_new_tokens
@@ -86,8 +91,9 @@ class Response:
             tokens = self._tokens[:end]
             logprobs = self._logprobs[:end]
             versions = self._versions[:end]
+            trace = self._trace.build().of_first(len(tokens))
             self.result.set_result(
-                Completion(tokens.tolist(), logprobs.tolist(), reason, versions.tolist(), self.retries)
+                Completion(tokens.tolist(), logprobs.tolist(), reason, versions.tolist(), self.retries, trace)
             )
 
     def _stop_string_end(self, old_length: int) -> int | None:

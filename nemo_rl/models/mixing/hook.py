@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from nemo_rl.models.experts.routing import Routing
 from nemo_rl.models.families import family_of
 from nemo_rl.models.huggingface import decoder_layers, is_vision_model
 from nemo_rl.models.mixing.interface import AttentionRule, TokenMixer, Visibility
@@ -31,8 +32,10 @@ def use_token_mixer(model: Any) -> None:
                 vars(module).update(attn_temperature_tuning=False, scales_queries_by_position=True)
 
 
-def hidden_states(model: Any, mixer: TokenMixer, **inputs: Tensor) -> Tensor:
+def hidden_states(model: Any, mixer: TokenMixer, routing: Routing | None = None, **inputs: Any) -> Tensor:
     """Return the final hidden states of one row of tokens."""
+    if routing:
+        inputs["routing"] = routing
     return model.base_model(**inputs, use_cache=False, token_mixer=mixer).last_hidden_state[0]
 
 

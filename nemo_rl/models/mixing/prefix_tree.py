@@ -45,14 +45,15 @@ class PrefixTree:
     branches: list[tuple[int, int]]  # (sequence, length), in the row's order
 
     @classmethod
-    def of(cls, sequences: Sequence[Tensor]) -> "PrefixTree":
+    def of(cls, sequences: Sequence[Tensor], keys: Sequence[Tensor] | None = None) -> "PrefixTree":
+        """Pack these sequences. With `keys`, they share only as much as their keys do."""
         paths = [torch.empty(0, dtype=torch.int64)] * len(sequences)
         path = paths[0]
         size = 0
         tokens = []
         positions = []
         branches = []
-        for index, shared in walk([sequence.numpy() for sequence in sequences]):
+        for index, shared in walk([sequence.numpy() for sequence in keys or sequences]):
             length = len(sequences[index]) - shared
             paths[index] = path = torch.cat([path[:shared], torch.arange(size, size + length)])
             size += length

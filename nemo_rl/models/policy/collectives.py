@@ -54,6 +54,12 @@ def all_to_all(parts: Tensor, group: Group) -> Tensor:
     return _differentiable(parts, group, _all_to_all, _all_to_all)
 
 
+def exchange_rows(rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
+    """Send the next `sent[r]` rows to each rank r, and return the `received[r]` rows from each, in their order."""
+    forward_op = partial(_exchange_rows, sent, received)
+    return _differentiable(rows, group, forward_op, partial(_exchange_rows, received, sent))
+
+
 def _differentiable(
     tensor: Tensor, group: Group, forward_op: Callable[..., Tensor], backward_op: Callable[..., Tensor]
 ) -> Tensor:
@@ -97,4 +103,10 @@ def _reduce_scatter(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
 def _all_to_all(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     result = torch.empty_like(tensor)
     dist.all_to_all_single(result, tensor, group=group)
+    return result
+
+
+def _exchange_rows(sent: list[int], received: list[int], rows: Tensor, group: dist.ProcessGroup) -> Tensor:
+    result = rows.new_empty(sum(received), *rows.shape[1:])
+    dist.all_to_all_single(result, rows, received, sent, group=group)
     return result

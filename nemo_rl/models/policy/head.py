@@ -47,7 +47,8 @@ class Head:
         if row.record_into:
             row.record_into.keep(states, projection)
             return {}
-        vocabulary = Vocabulary(self.transform, self.temperature, "entropy" in row.needs, self.tensor)
+        kept = row.kept._replace(tokens=row.kept.tokens - self.tokens.start) if row.kept else None
+        vocabulary = Vocabulary(self.transform, self.temperature, "entropy" in row.needs, self.tensor, kept)
         targets = row.targets - self.tokens.start
         both = VocabularyReduction.apply(states, projection.weight, projection.bias, targets, vocabulary)
         outputs = {name: out for name, out in zip(("logprobs", "entropy"), both, strict=True) if name in row.needs}

@@ -124,6 +124,7 @@ class Update:
     sums: dict[str, float]  # of the other terms times the column `share`, over this rank's tokens
     grad_norm: float
     flops: float = 0.0  # of the whole replica
+    rerouted: float | None = None  # the share of the replayed routes, on all ranks, that the routers would not choose
 
 
 class Part(NamedTuple):

@@ -13,6 +13,7 @@ from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig, Sizes
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
+from nemo_rl.models.experts.stacked import stacked_experts
 from nemo_rl.models.families import families_with, family_of
 from nemo_rl.models.huggingface import is_vision_model, skeleton
 from nemo_rl.models.policy.dtensor.stage import can_be_staged
@@ -125,9 +126,11 @@ class _SizeChecker:
                 f"the tensor size x the context size ({tensor * context})"
             )
         if expert > 1:
-            experts = getattr(text, "num_experts", 1)
-            if experts % expert:
-                return f"{experts} experts do not divide by {expert}" if experts > 1 else "the model has no experts"
+            counts = {len(experts.down_proj) for experts in stacked_experts(self._model).values()}
+            if not counts:
+                return "the model has no experts that can be split"
+            if uneven := [count for count in counts if count % expert]:
+                return f"{uneven[0]} experts do not divide by {expert}"
         data_ranks = self.workers // (tensor * pipeline)
         if data_ranks % expert:
             return f"the {data_ranks} replicas and context ranks do not divide by {expert} for the experts"

@@ -10,6 +10,7 @@ import numpy as np
 
 from nemo_rl.batch import Batch
 from nemo_rl.models.mixing.prefix_tree import walk
+from nemo_rl.models.policy.sharing import sharing_keys
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def plan(
     samples = list(range(len(batch)) if only is None else only)
     if not packed and budget.unit == "tokens":  # rows are padded to the longest
         budget = Budget(max(1, budget.limit // int(batch.lengths[samples].max())), "samples")
-    sequences = [tokens.numpy() for tokens in batch.split("tokens")]
+    sequences = [keys.numpy() for keys in sharing_keys(batch)]
     largest_piece = Budget(len(batch), "samples") if whole_groups else budget
     pieces = [piece for group in batch.groups(samples) for piece in _split_group(group, sequences, largest_piece)]
     # Halve the largest piece until every rank has work.

@@ -14,7 +14,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from nemo_rl.batch import Batch
+from nemo_rl.batch import NUM_KEPT, ROUTES, Batch
 from nemo_rl.checkpoint.files import Checksums
 from nemo_rl.checkpoint.verification import verify_models
 from nemo_rl.data.media import payloads
@@ -116,6 +116,7 @@ class Policy:
         """
         if not needs or not set(needs) <= set(get_args(Output)):
             raise UserError(f"Policy.forward: name its outputs, of {', '.join(get_args(Output))}. It got {needs}.")
+        batch = self._with_own_choices(batch, adapted)
         shares = self._plan(batch, only, whole_groups)
         what = f"computing the {self.role}'s {' and '.join(needs)}"
         with self._turn(batch, shares, needs), explain_out_of_memory(what, self._advice.inference):
@@ -152,7 +153,7 @@ class Policy:
         # Each token's share in the logged means. With no weights, the one sample that runs has it all.
         share = weights if weights.any() else batch["trained"] & batch.spread(torch.arange(len(batch)) == samples[0])
         total = float(share.numpy().sum(dtype="float64")) or 1
-        batch = batch.with_columns(weight=weights, share=share)
+        batch = self._with_own_choices(batch).with_columns(weight=weights, share=share)
         shares = self._plan(batch, samples, loss.whole_groups)
         with (
             self._turn(batch, shares, loss.needs),
@@ -173,7 +174,12 @@ class Policy:
         self.training_seconds += time.perf_counter() - start
 
         applied = self._count(updates[0].grad_norm)
-        return {name: sum(update.sums[name] for update in updates) / total for name in updates[0].sums} | {
+        means = {name: sum(update.sums[name] for update in updates) / total for name in updates[0].sums}
+        if updates[0].rerouted is not None:
+            means["rerouted"] = updates[0].rerouted
+        elif ROUTES in batch.columns and self.updates == 1:
+            log.warning("The trainer cannot replay the sampler's choices of experts in this model's routers.")
+        return means | {
             "loss": sum(update.loss for update in updates),
             "grad_norm": updates[0].grad_norm,
             "skipped_samples": len(batch) - len(samples),
@@ -230,6 +236,18 @@ class Policy:
     def release(self) -> None:
         self.workers.call("run", self.role, "release")
 
+    def _with_own_choices(self, batch: Batch, adapted: bool = True) -> Batch:
+        """Drop those of the sampler's choices that do not hold for this model.
+
+        Only the policy sampled, so only it follows the routes. The reference also scores within the kept tokens, so
+        that it equals the policy until that has been trained. A teacher judges by its whole distribution.
+        """
+        if not (self.role == "policy" and adapted):
+            batch = batch.without(ROUTES)
+        if self.role not in ("policy", "reference"):
+            batch = batch.without(NUM_KEPT)
+        return batch
+
     @contextmanager
     def _turn(self, batch: Batch, shares: list[list[list[int]]], needs: Collection[Output]) -> Iterator[None]:
         """Claim the devices, after the models that this one is compared with have run the same micro-batches."""
@@ -237,7 +255,8 @@ class Policy:
         for output, other in others.items():
             other.colocation.claim(other)
             with explain_out_of_memory(f"computing the {other.role}'s distributions", other._advice.inference):
-                other._run("record_reference_states", batch, shares, output, other is not self)
+                own = other._with_own_choices(batch, other is not self)
+                other._run("record_reference_states", own, shares, output, other is not self)
         self.colocation.claim(self)
         yield
         if others:

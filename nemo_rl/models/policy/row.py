@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nemo_rl.batch import Batch
+from nemo_rl.batch import NUM_KEPT, ROUTES, Batch
 from nemo_rl.config.parallel import Layout
+from nemo_rl.models.experts.routing import RouteReplay
 from nemo_rl.models.mixing.interface import TokenMixer
 from nemo_rl.models.mixing.prefix_tree import PrefixTree
 from nemo_rl.models.mixing.tree import TreeMixer
@@ -16,6 +17,8 @@ from nemo_rl.models.policy import collectives
 from nemo_rl.models.policy.collectives import Group
 from nemo_rl.models.policy.context_parallel import ContextParallelMixer
 from nemo_rl.models.policy.divergence import ReferenceStates
+from nemo_rl.models.policy.sharing import sharing_keys
+from nemo_rl.models.policy.vocabulary import KeptTokens
 from nemo_rl.models.recipe import Recipe
 
 
@@ -36,6 +39,8 @@ class Row:
     # The models to compute a KL from, by output name.
     references: dict[str, ReferenceStates] = field(default_factory=dict)
     record_into: ReferenceStates | None = None  # if set, the head stores its hidden states here and computes nothing
+    routing: RouteReplay | None = None  # the sampler's choices of experts
+    kept: KeptTokens | None = None  # the tokens that the sampler chose each target from
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,10 @@ class RowMaker:
     context: Group = None
     ring: bool = False
     multiple: int = 1  # under sequence parallelism, the number of ranks that split this rank's tokens again
+    tensor_rank: int = 0
 
     @classmethod
-    def of(cls, layout: Layout, recipe: Recipe, device: torch.device, context: Group) -> "RowMaker":
+    def of(cls, layout: Layout, recipe: Recipe, device: torch.device, context: Group, tensor: Group) -> "RowMaker":
         packed = recipe.packs()
         sizes = layout.sizes
         method = layout.context_parallel_method
@@ -57,7 +63,9 @@ class RowMaker:
             heads = recipe.config().get_text_config().num_attention_heads
             method = "ring" if heads % (sizes.tensor * sizes.context) else "ulysses"
         splits_sequence = packed and layout.sequence_parallel is not False
-        return cls(device, packed, context, method == "ring", sizes.tensor if splits_sequence else 1)
+        return cls(
+            device, packed, context, method == "ring", sizes.tensor if splits_sequence else 1, collectives.rank(tensor)
+        )
 
     def __call__(self, batch: Batch, needs: frozenset[str]) -> Row:
         # An empty micro-batch still runs a token, to keep the ranks' collectives in step.
@@ -70,7 +78,8 @@ class RowMaker:
         rank = collectives.rank(self.context)
         ranks = collectives.size(self.context)
         if self.packed:
-            tree = PrefixTree.of(inputs).padded(ranks * self.multiple)
+            keys = [own[: len(tokens)] for own, tokens in zip(sharing_keys(batch), inputs, strict=False)]
+            tree = PrefixTree.of(inputs, keys).padded(ranks * self.multiple)
             tokens, positions = (column[None, rank::ranks].to(self.device) for column in (tree.tokens, tree.positions))
             mixer = self._mixer(tree)
             paths = tree.paths
@@ -91,7 +100,28 @@ class RowMaker:
             targets=batch["tokens"][batch["trained"]][places].to(self.device),
             places=places.to(self.device),
             paths=paths,
+            routing=self._routing(batch, paths, tokens.numel()),
+            kept=self._kept(batch, batch["trained"].nonzero()[places, 0]),
         )
+
+    def _routing(self, batch: Batch, paths: Sequence[Tensor], own_tokens: int) -> RouteReplay | None:
+        """Lay the samples' routes out like this rank's tokens. Padding has none."""
+        if ROUTES not in batch.columns:
+            return None
+        ranks = collectives.size(self.context)
+        routes = batch[ROUTES].new_zeros(own_tokens * ranks, *batch[ROUTES].shape[1:])
+        for path, own in zip(paths, batch.split(ROUTES), strict=False):
+            routes[path[: len(own)]] = own[: len(path)]
+        return RouteReplay(routes[collectives.rank(self.context) :: ranks].to(self.device), self.tensor_rank)
+
+    def _kept(self, batch: Batch, targets: Tensor) -> KeptTokens | None:
+        """`targets` has the indices in the batch's columns of the tokens that this rank scores."""
+        tokens = batch.kept_tokens_of(targets)
+        if tokens is None:
+            return None
+        counts = batch[NUM_KEPT][targets].long()
+        rows = torch.repeat_interleave(counts)
+        return KeptTokens(rows.to(self.device), tokens.to(self.device), (counts > 0).to(self.device))
 
     def _mixer(self, tree: PrefixTree) -> TokenMixer:
         if self.context and self.context.size() > 1:

@@ -133,7 +133,8 @@ class Trainer:
         if not math.isfinite(grad_norm):  # no loss scale helped, so the scale was not the cause
             self._optimizer.loss_scale = scale
         flops = sums.pop("flops", 0.0) * self._spec.layout.sizes.context
-        return Update(sums.pop("loss", 0.0), sums, grad_norm, flops)
+        rerouted = sums.pop("rerouted", None)
+        return Update(sums.pop("loss", 0.0), sums, grad_norm, flops, rerouted)
 
     def begin_export(self, with_base: bool) -> list[Entry]:
         """Return the tensors of a weight sync: the adapters' first and then, if `with_base`, the model's own."""
@@ -253,7 +254,7 @@ class Trainer:
         return (replace(self._backend.make_row(micro, needs), references=references) for micro in micro_batches)
 
     def _accumulate(self, micro_batches: Sequence[Batch], loss: Loss) -> dict[str, float]:
-        """Accumulate the loss's gradient, and return this rank's weighted sum of each term, and its FLOPs."""
+        """Accumulate the loss's gradient, and return this rank's weighted sum of each term, its FLOPs and `rerouted`."""
         device = self._slot.device
         backend = self._backend
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=device))
@@ -270,12 +271,25 @@ class Trainer:
             sums["flops"] += training_flops(self._model_sizes, row)
             return terms["loss"].sum()
 
+        route_counts: list[Tensor] = []
+
+        def note_routing(row: Row) -> Row:
+            if row.routing:
+                route_counts.append(row.routing.counts)
+            return row
+
         # Ranks that hold the same activations need the same dropout mask, and so the same seed.
         copies = self._spec.layout.sizes.tensor // backend.make_row.multiple
         seed = derive_seed(self._spec.recipe.seed, "dropout", self._optimizer.updates, self._slot.rank // copies)
         with lora_dropout_on(backend.model, device, seed), recompute_activations(bool(self._spec.offload.activations)):
-            rows = self._rows(micro_batches, loss.needs)
+            rows = map(note_routing, self._rows(micro_batches, loss.needs))
             backend.accumulate(rows, len(micro_batches), objective, self._optimizer.loss_scale)
+        if route_counts:  # every stage has layers of its own, and only the last one reports
+            counts = torch.stack(route_counts).sum(0)
+            if self._slot.world_size > 1:
+                dist.all_reduce(counts)
+            if counts[1]:
+                sums["rerouted"] = counts[0] / counts[1]
         return {name: float(total) for name, total in sums.items()}
 
     def _index_shards(self) -> None:

@@ -17,6 +17,22 @@ from nemo_rl.models.policy.collectives import Group, all_gather, sum_parts
 BLOCK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28}  # logits held at a time; on a CPU they fit in its cache
 FUSED_FROM = {"cuda": 1 << 24}  # the block size from which compiling pays off; a CPU never compiles
 _ALIGNMENT = 512  # a block's width is a multiple of this
+_EXCLUDED_LOGIT = -1e20  # finite, so that a block without a kept token still has statistics
+
+
+class KeptTokens(NamedTuple):
+    """The part of the vocabulary that each target was sampled from, as pairs of a target's index and a token."""
+
+    rows: Tensor
+    tokens: Tensor
+    is_cut: Tensor  # for each target. One without pairs has the whole vocabulary.
+
+    def excluded(self, block: slice) -> Tensor:
+        """Return which of a block's logits lie outside their row's part."""
+        width = block.stop - block.start
+        columns = (self.tokens - block.start).clamp(-1, width) + 1  # those of other blocks go to two spare columns
+        excluded = self.is_cut[:, None].repeat(1, width + 2)
+        return excluded.index_put_((self.rows, columns), excluded.new_zeros(()))[:, 1:-1]
 
 
 class Vocabulary(NamedTuple):
@@ -26,6 +42,10 @@ class Vocabulary(NamedTuple):
     temperature: float
     with_entropy: bool
     group: Group  # the tensor-parallel ranks, which each hold some rows of the head
+    kept: KeptTokens | None = None  # if set, the softmax is over these tokens alone
+
+    def excluded(self, block: slice) -> Tensor | None:
+        return self.kept.excluded(block) if self.kept else None
 
 
 class VocabularyReduction(torch.autograd.Function):
@@ -36,14 +56,14 @@ class VocabularyReduction(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, vocabulary: Vocabulary
     ) -> tuple[Tensor, Tensor]:
         ctx.vocabulary = vocabulary
-        transform, temperature, with_entropy, group = vocabulary
+        transform, temperature, with_entropy, group, _ = vocabulary
         chosen = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
         sums: list[Tensor] = []
         for block in _blocks(hidden, weight):
             raw = _project(hidden, weight, bias, block)
             columns, is_inside = _target_columns(targets, block)
             chosen += transform(raw.gather(1, columns), temperature) * is_inside
-            block_sums = _softmax_statistics(raw, transform, temperature, with_entropy)
+            block_sums = _softmax_statistics(raw, transform, temperature, with_entropy, vocabulary.excluded(block))
             sums = [_merge_statistics(torch.stack([*sums, block_sums]))]
         max_logit, total, moment = _merge_statistics(all_gather(torch.stack(sums), group))
         log_total = total.log()
@@ -54,7 +74,7 @@ class VocabularyReduction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, max_logit, log_total, entropy = ctx.saved_tensors
-        transform, temperature, with_entropy, _ = ctx.vocabulary
+        transform, temperature, with_entropy, *_ = ctx.vocabulary
         d_logprobs = d_logprobs[:, None]
         d_entropy = d_entropy[:, None]
         share = -(-log_total).exp()
@@ -77,6 +97,8 @@ class VocabularyReduction(torch.autograd.Function):
                 raw.gather(1, columns), transform, temperature, coefficients, d_logprobs * is_inside
             )
             d_raw = _logit_gradients(raw, transform, temperature, coefficients).scatter_(1, columns, at_targets)
+            if (excluded := ctx.vocabulary.excluded(block)) is not None:
+                d_raw.masked_fill_(excluded, 0)
             d_hidden += d_raw @ weight[block]
             if d_weight is not None:
                 torch.mm(d_raw.T, hidden, out=d_weight[block])
@@ -119,9 +141,13 @@ def _compiled_if_large(function: Callable[..., Tensor]) -> Callable[..., Tensor]
 
 
 @_compiled_if_large
-def _softmax_statistics(raw: Tensor, transform: LogitTransform, temperature: float, with_entropy: bool) -> Tensor:
+def _softmax_statistics(
+    raw: Tensor, transform: LogitTransform, temperature: float, with_entropy: bool, excluded: Tensor | None
+) -> Tensor:
     """Return for each token its largest logit, Σ exp(x) and Σ x exp(x), where x is a logit minus the largest."""
     logits = transform(raw, temperature)
+    if excluded is not None:
+        logits = logits.masked_fill_(excluded, _EXCLUDED_LOGIT)
     max_logit = logits.amax(1, keepdim=True)
     shifted = logits.sub_(max_logit)
     exponentials = shifted.exp() if with_entropy else shifted.exp_()

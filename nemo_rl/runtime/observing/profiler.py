@@ -86,6 +86,8 @@ class Profiler:
         """Save a profiled step's batch, with `profile.batches`."""
         if self._options.batches and step in self._options.steps:
             tensors = {"lengths": batch.lengths} | batch.columns | batch.scalars
+            if batch.kept_tokens is not None:
+                tensors["kept_tokens"] = batch.kept_tokens
             with _warn_on_failure("The batch"):
                 copies = {name: tensor.clone() for name, tensor in tensors.items()}
                 (self._step_folder(step) / "batch.safetensors").write_bytes(save(copies))

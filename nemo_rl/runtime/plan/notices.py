@@ -34,6 +34,7 @@ def facts_of(plan: RunPlan, model: ModelPlan) -> RunFacts:
         plan.config,
         plan.shapes,
         is_vision_model=is_vision_model(model.config),
+        has_experts=plan.sizes_by_role["policy"].routes > 0,
         engine=plan.engine.backend if plan.engine else None,
         holds_a_reference=any(role.name == "reference" for role in plan.roles),
         estimator=objective.estimator if objective else None,
@@ -46,6 +47,7 @@ def run_facts(
     shapes: Placement,
     *,
     is_vision_model: bool | None = None,
+    has_experts: bool | None = None,
     engine: str | None = None,
     holds_a_reference: bool = False,
     estimator: Estimator | None = None,
@@ -70,6 +72,7 @@ def run_facts(
         # Looking for the dashboard imports Ray, which a run in one process does without.
         has_dashboard=not config.cluster.ray.dashboard_port or has_dashboard(),
         is_vision_model=is_vision_model,
+        has_experts=has_experts,
         engine=engine,
         holds_a_reference=holds_a_reference,
         estimator_reads=_options_of(estimator.formula) if estimator else None,

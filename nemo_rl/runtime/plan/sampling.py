@@ -16,8 +16,10 @@ from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.environments.catalog import Environments
 from nemo_rl.environments.rewards import Rewards
 from nemo_rl.errors import UserError
+from nemo_rl.models.experts.routing import layers_with_experts
 from nemo_rl.models.generation.interface import ENGINE_INPUTS, EngineSpec, Sampling
 from nemo_rl.models.generation.vllm import settings as vllm
+from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.modalities import check_engine
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.runtime.plan.model import ModelPlan
@@ -76,6 +78,7 @@ def plan_sampling(config: RunConfig, model: ModelPlan, environments: Environment
         stop_tokens=frozenset([*eos_tokens, *options.stop_token_ids]),
         stop_strings=tuple(options.stop_strings),
         **options.model_dump(include={"temperature", *RESHAPING}),
+        traced=config.algorithm != "eval",
     )
     key = f"{config.algorithm}.env.response_template"
     replies = ReplyReader(model.template, environments.options.response_template, key)
@@ -92,7 +95,17 @@ def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: P
         precision = _PRECISIONS.get(getattr(config.generation, f"{backend}_cfg").dtype, precision)
     if config.algorithm == "eval":  # which trains no adapter
         recipe = replace(recipe, lora=LoraConfig())
-    return EngineSpec(backend, recipe, precision, max_seq_len, config.generation)
+        return EngineSpec(backend, recipe, precision, max_seq_len, config.generation)
+    replays_routes = config.rl.router_replay and config.generation.has_a_trace
+    return EngineSpec(
+        backend,
+        recipe,
+        precision,
+        max_seq_len,
+        config.generation,
+        reports_routes=replays_routes and bool(layers_with_experts(skeleton(recipe.config()))),
+        reports_kept=config.generation.replays_cut_offs,
+    )
 
 
 def checked_engine(spec: EngineSpec, model: ModelPlan, shapes: Placement) -> EngineSpec:

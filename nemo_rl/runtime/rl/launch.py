@@ -69,7 +69,7 @@ class RLLaunch:
             order=plan_order(config, tasks, options.prompts_per_round, size_key),
             val_tasks=val_tasks,
             val_sampling=val_sampling,
-            trusts_the_sampler=not config.generation.reshaping,
+            trusts_the_sampler=not config.generation.unreplayed,
         )
 
         contents = {"the training data's hash": rows.fingerprint, "the reward's hash": rewards.fingerprint}
@@ -136,7 +136,7 @@ class RLLaunch:
             total_steps=total_steps,
         )
         warn_of_unused_options(config, facts)
-        if keys := ", ".join(config.generation.reshaping):
+        if keys := ", ".join(config.generation.unreplayed):
             log.warning("train/logprob_error is not logged: with %s the sampler's distribution is another.", keys)
         if options.dynamic_sampling.mode != "none" and not options.max_num_steps:
             log.warning(
@@ -155,6 +155,7 @@ def _validation_sampling(config: RunConfig, training: Sampling, max_seq_len: int
         temperature=options.temperature,
         top_p=options.top_p,
         top_k=options.top_k,
+        traced=False,
     )
 
 
@@ -166,7 +167,7 @@ def _stages(config: RunConfig, sampling: Sampling, objective: RLObjective) -> St
     key = f"{config.algorithm}.dynamic_sampling"
     return Stages(
         samplings=(exploring,) * options.num_generations_per_prompt,
-        greedy=replace(sampling, temperature=0.0) if objective.needs_greedy_rewards else None,
+        greedy=replace(sampling, temperature=0.0, traced=False) if objective.needs_greedy_rewards else None,
         shaping=Shaping(options.shaping, sampling.max_new_tokens),
         choosing=DynamicSampling(options.dynamic_sampling, options.num_prompts_per_step, key),
     )

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
@@ -25,6 +26,9 @@ class Decoder(Protocol):
 
     def keep(self, rows: Sequence[int]) -> None:
         """Keep only these rows, in this order."""
+
+    def newest_routes(self) -> list[np.ndarray | None]:
+        """Return for each row the experts of its prompt if it was just admitted, and else those of its last token."""
 
 
 class NativeDecoder:
@@ -48,6 +52,9 @@ class NativeDecoder:
 
     def keep(self, rows: Sequence[int]) -> None:
         self._caches = [self._caches[row] for row in rows]
+
+    def newest_routes(self) -> list[np.ndarray | None]:
+        return [None] * len(self._caches)
 
     def _feed(self, tokens: Sequence[int], cache: Any) -> Tensor:
         row = torch.tensor([tokens], device=self._device)

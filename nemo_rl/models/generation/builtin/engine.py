@@ -5,11 +5,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from random import Random
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.adapted_linear import add_frozen_adapter
+from nemo_rl.models.experts.routing import use_routing
+from nemo_rl.models.experts.stacked import use_grouped_experts
 from nemo_rl.models.frozen_adapter import factor_names
 from nemo_rl.models.generation.builtin.blocked_linear import block_weights, unblock_weights
 from nemo_rl.models.generation.builtin.decoder import Decoder, NativeDecoder
@@ -36,11 +39,11 @@ class _Sequence:
         """The sampling settings without the lengths. Sequences with equal keys are sampled in one call."""
         return replace(self.request.sampling, max_new_tokens=0, min_new_tokens=0)
 
-    def append(self, token: int, logprob: float) -> Progress:
+    def append(self, token: int, logprob: float, kept: list[np.ndarray], routes: np.ndarray | None) -> Progress:
         self.tokens.append(token)
         sampling = self.request.sampling
         finished = token in sampling.stop_tokens or len(self.tokens) == sampling.max_new_tokens
-        return Progress([token], [logprob], finished)
+        return Progress([token], [logprob], finished, kept, routes if sampling.traced else None)
 
 
 class BuiltinEngine:
@@ -72,6 +75,10 @@ class BuiltinEngine:
         self._keeps_base = spec.has_a_fixed_base
         self._base_on_cpu: dict[str, Tensor] = {}  # the frozen base of a LoRA run, to restore after a sleep
         self._transform = LogitTransform.of(config)
+        self._reports_kept = spec.reports_kept
+        self._reports_routes = spec.reports_routes
+        use_grouped_experts(self._model)
+        use_routing(self._model)
         self._packed = can_pack(config)
         if self._packed:
             use_token_mixer(self._model)
@@ -119,13 +126,16 @@ class BuiltinEngine:
         for index, (row, row_logits) in enumerate(zip(self._running, logits, strict=True)):
             apply_penalties(row_logits, row.request, row.tokens)
             batches.setdefault(row.batch_key, []).append(index)
+        routes = self._decoder.newest_routes()
         new_tokens = {}
         for sampling, indices in batches.items():
             rows = [self._running[index] for index in indices]
             batch_logits = logits if len(batches) == 1 else logits[indices]
-            drawn = sample(batch_logits, sampling, [row.random.random() for row in rows])
-            for row, token, logprob in zip(rows, *drawn, strict=True):
-                new_tokens[row.request.id] = row.append(token, logprob)
+            with_kept = self._reports_kept and sampling.traced and sampling.cuts_off
+            drawn = sample(batch_logits, sampling, [row.random.random() for row in rows], with_kept)
+            for place, (index, row) in enumerate(zip(indices, rows, strict=True)):
+                kept = drawn.kept[place : place + 1]
+                new_tokens[row.request.id] = row.append(drawn.tokens[place], drawn.logprobs[place], kept, routes[index])
         return new_tokens
 
     def _remove(self, ids: set[int]) -> None:
@@ -141,7 +151,13 @@ class BuiltinEngine:
     def _clear(self) -> None:
         self._running = []
         if self._packed:
-            self._decoder: Decoder = SharedDecoder(self._model, self._device, self._vision, self._use_cuda_graphs)
+            self._decoder: Decoder = SharedDecoder(
+                self._model,
+                self._device,
+                self._vision,
+                graphed=self._use_cuda_graphs,
+                records_routes=self._reports_routes,
+            )
         else:
             self._decoder = NativeDecoder(self._model, self._device)
 

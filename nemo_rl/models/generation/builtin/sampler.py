@@ -1,7 +1,9 @@
 """Sampling tokens from logits: penalties, temperature, min-p, top-k and top-p."""
 
 import math
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,22 +27,35 @@ def apply_penalties(logits: Tensor, request: Request, response: list[int]) -> No
         logits[[token for token in sampling.stop_tokens if token < len(logits)]] = -torch.inf
 
 
-def sample(logits: Tensor, sampling: Sampling, uniforms: list[float]) -> tuple[list[int], list[float]]:
-    """Return a token and its log-prob for each row of logits.
+class Draws(NamedTuple):
+    """What was drawn for each row of logits."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    kept: list[np.ndarray]  # the tokens that each was drawn from, if those were asked for
+
+
+def sample(logits: Tensor, sampling: Sampling, uniforms: list[float], with_kept: bool = False) -> Draws:
+    """Draw a token from each row of logits.
 
     A row's only randomness is its own number in `uniforms`, from [0, 1). So the rest of the batch cannot change its
     token.
     """
+    kept = []
     if sampling.temperature == 0:
         logprobs, tokens = logits.log_softmax(-1).max(-1, keepdim=True)
     else:
         scaled = logits if sampling.temperature == 1 else logits / sampling.temperature
-        probabilities = _truncate(scaled, sampling).softmax(-1)
+        truncated = _truncate(scaled, sampling)
+        if with_kept:
+            rows, columns = truncated.isfinite().nonzero().cpu().numpy().T
+            kept = np.split(columns.astype(np.int32), np.searchsorted(rows, range(1, len(logits))))
+        probabilities = truncated.softmax(-1)
         tokens = _draw(probabilities, torch.tensor(uniforms, dtype=torch.float64, device=logits.device)[:, None])
         logprobs = probabilities.gather(1, tokens).log()
     if not logprobs.isfinite().all():
         raise FloatingPointError("the model's logits are not finite")
-    return tokens[:, 0].tolist(), logprobs[:, 0].tolist()
+    return Draws(tokens[:, 0].tolist(), logprobs[:, 0].tolist(), kept)
 
 
 def _draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:

@@ -7,11 +7,13 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.data.media import Media
+from nemo_rl.models.experts.routing import RouteRecorder
 from nemo_rl.models.generation.builtin.caches import KeyValueCache, StateCache, StateName, padded
 from nemo_rl.models.generation.builtin.decoder import Prompt
 from nemo_rl.models.generation.builtin.graph import GraphedStep
@@ -32,19 +34,24 @@ class _Prefill:
     hidden: Tensor  # at the prompt's last token
     position: int  # The position of the next token. An image may take fewer positions than tokens.
     states: dict[StateName, Tensor]  # of the recurrent layers, which each row copies and carries on
+    routes: np.ndarray | None  # the experts of each of its tokens
 
 
 @dataclass
 class _Row:
     prompt: Prompt
     prefill: _Prefill
+    newest_routes: np.ndarray | None
     length: int = 0  # in the responses' cache
 
 
 class SharedDecoder:
     """A `Decoder` for models whose tokens a `TokenMixer` can mix."""
 
-    def __init__(self, model: Any, device: torch.device, vision: Vision | None, graphed: bool) -> None:
+    def __init__(
+        self, model: Any, device: torch.device, vision: Vision | None, *, graphed: bool, records_routes: bool
+    ) -> None:
+        self._records_routes = records_routes
         self._model = model
         self._vision = vision
         self._device = device
@@ -64,7 +71,7 @@ class SharedDecoder:
         self._caches.states.write(slots, len(self._rows), [known[prompt].states for prompt in prompts])
         if self._graph and self._caches.sizes != sizes:  # a cache was reallocated
             self._graph.forget()
-        self._rows += [_Row(prompt, known[prompt]) for prompt in prompts]
+        self._rows += [_Row(prompt, known[prompt], known[prompt].routes) for prompt in prompts]
         return torch.stack([known[prompt].hidden for prompt in prompts])
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
@@ -84,7 +91,18 @@ class SharedDecoder:
         columns = F.pad(torch.tensor(table).T, (0, shape.responses[0] - len(table)))
         if self._graph:
             return self._graph(self._step, shape, columns)[: len(table)]
-        return self._step(shape, columns.to(self._device))[: len(table)]
+        recorder = self._new_recorder()
+        hidden = self._step(shape, columns.to(self._device), recorder)
+        if recorder and (routes := recorder.routes()) is not None:
+            for row, own in zip(self._rows, routes.numpy(), strict=False):
+                row.newest_routes = own[None]
+        return hidden[: len(table)]
+
+    def newest_routes(self) -> list[np.ndarray | None]:
+        return [row.newest_routes for row in self._rows]
+
+    def _new_recorder(self) -> RouteRecorder | None:
+        return RouteRecorder() if self._records_routes else None
 
     def keep(self, rows: Sequence[int]) -> None:
         self._rows = [self._rows[row] for row in rows]
@@ -92,10 +110,10 @@ class SharedDecoder:
         self._caches.responses.move({new: old for new, old in moves.items() if self._rows[new].length})
         self._caches.states.move(moves)
 
-    def _step(self, shape: StepShape, columns: Tensor) -> Tensor:
+    def _step(self, shape: StepShape, columns: Tensor, recorder: RouteRecorder | None = None) -> Tensor:
         ids, slots, lanes, prompt_lengths, lengths, starts = columns
         mixer = StepMixer(self._caches, shape, slots, lanes, prompt_lengths, lengths)
-        return hidden_states(self._model, mixer, input_ids=ids[None], position_ids=(starts + lengths)[None])
+        return hidden_states(self._model, mixer, recorder, input_ids=ids[None], position_ids=(starts + lengths)[None])
 
     def _prefill(self, prompts: list[Prompt], slots: list[int], media: Mapping[int, Media]) -> list[_Prefill]:
         """Compute some prompts as one prefix tree, and write their keys and values to these slots of the cache."""
@@ -105,12 +123,16 @@ class SharedDecoder:
         inputs = {"input_ids": tree.tokens[None].to(self._device), "position_ids": mixer.positions[None]}
         if self._vision:
             inputs = self._vision.inputs(inputs["input_ids"], inputs["position_ids"], tree.paths, media)
-        hidden = hidden_states(self._model, mixer, **inputs)
+        recorder = self._new_recorder()
+        hidden = hidden_states(self._model, mixer, recorder, **inputs)
+        routes = recorder.routes() if recorder else None
         ends = [int(path[-1]) for path in tree.paths]
         next_positions = (inputs["position_ids"].flatten(0, -2)[0, ends] + 1).tolist()
         return [
-            _Prefill(slot, hidden[end].clone(), position, states)
-            for slot, end, position, states in zip(slots, ends, next_positions, mixer.states, strict=True)
+            _Prefill(slot, hidden[end].clone(), position, states, None if routes is None else routes[path].numpy())
+            for slot, end, position, states, path in zip(
+                slots, ends, next_positions, mixer.states, tree.paths, strict=True
+            )
         ]
 
 

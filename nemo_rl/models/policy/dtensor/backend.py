@@ -1,5 +1,6 @@
-"""A transformers model over FSDP2, with tensor, context and pipeline parallelism."""
+"""A transformers model over FSDP2, with tensor, context, pipeline and expert parallelism."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -15,12 +16,15 @@ from nemo_rl.checkpoint.shards import Block, Shard, cut
 from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.adapted_linear import add_trained_adapter
+from nemo_rl.models.experts.routing import use_routing
+from nemo_rl.models.experts.stacked import stacked_experts, use_grouped_experts
 from nemo_rl.models.huggingface import LogitTransform, decoder_layers, is_classifier, named_weights
 from nemo_rl.models.lora import Lora, rows_of
 from nemo_rl.models.mixing.hook import use_token_mixer
 from nemo_rl.models.policy.adapters import TokenRowDeltas
 from nemo_rl.models.policy.collectives import Group, rank, size, span
 from nemo_rl.models.policy.cpu_offload import local
+from nemo_rl.models.policy.dtensor.expert_parallel import dispatch
 from nemo_rl.models.policy.dtensor.kernels import compile_layers, use_liger
 from nemo_rl.models.policy.dtensor.masters import MasterWeights
 from nemo_rl.models.policy.dtensor.mesh import Mesh
@@ -58,7 +62,7 @@ class DTensorBackend:
         self._mesh = mesh = Mesh.of(layout, slot)
         dtype = compute_dtype(spec.precision, slot.device)
         text = model.config.get_text_config()
-        self.make_row = RowMaker.of(layout, spec.recipe, slot.device, mesh.context)
+        self.make_row = RowMaker.of(layout, spec.recipe, slot.device, mesh.context, mesh.tensor)
         plan = TensorParallelPlan.of(model) if size(mesh.tensor) > 1 else None
         tokens = span(model.get_input_embeddings().num_embeddings, mesh.tensor)
 
@@ -70,10 +74,16 @@ class DTensorBackend:
         for parameter in model.parameters():
             parameter.requires_grad_(spec.trains(names[parameter], lora.shapes if lora else None))
         blocks = {tensor: _blocks(name, tensor, plan, mesh.tensor) for tensor, name in names.items()}
+        self._split_by_tensor_ranks = {own[0].name for own in blocks.values() if not own[0].is_whole}
+        for experts in stacked_experts(model).values():
+            for tensor in (each for each in experts.parameters() if each.dim() > 1):
+                blocks[tensor] = _of_own_experts(blocks[tensor], span(len(tensor), mesh.expert))
         by_path = {path: blocks[tensor] for path, tensor in model.state_dict(keep_vars=True).items()}
         self._tied = {names[t] for t in model.get_input_embeddings().parameters() if t in _head_parameters(model)}
 
         # Turn the model into this rank's pipeline stage.
+        use_grouped_experts(model, partial(dispatch, mesh.expert) if mesh.expert else None, size(mesh.tensor))
+        use_routing(model)
         _install_kernels(model, spec, self.make_row.packed)
         sequence_parallel = self.make_row.multiple > 1
         if plan and mesh.tensor:
@@ -89,14 +99,18 @@ class DTensorBackend:
             return [extent.stop for extent in blocks[parameter][-1].local]
 
         # Allocate and shard the weights.
-        self._masters = MasterWeights(stage, local_shape, dtype, slot.device, mesh.fsdp, layout)
+        self._masters = MasterWeights(stage, local_shape, dtype, slot.device, mesh, layout)
         self._pipeline = Pipeline(stage, mesh.pipeline, dtype, slot.device)
         self._list_parts({tensor: by_path[path] for path, tensor in self._masters.tensors.items()})
         self.optimizers: list[torch.optim.Optimizer] = []
         if adam := spec.optimizer:
-            group = {"params": [part.tensor for part in self.parts if part.trained]}
+            # AdamW updates a group's tensors in one call, for which they must all be on the same mesh.
+            by_mesh = defaultdict(list)
+            for part in (part for part in self.parts if part.trained):
+                by_mesh[getattr(part.tensor, "device_mesh", None)].append(part.tensor)
+            groups = [{"params": tensors} for tensors in list(by_mesh.values()) or [[]]]
             settings: dict[str, Any] = {"betas": adam.betas, "eps": adam.eps, "weight_decay": adam.weight_decay}
-            self.optimizers.append(torch.optim.AdamW([group], fused=True, **settings))
+            self.optimizers.append(torch.optim.AdamW(groups, fused=True, **settings))
 
     def infer(self, rows: Iterator[Row], count: int) -> list[Outputs]:
         """Run the forward pass, and return each row's outputs on the last pipeline stage."""
@@ -138,10 +152,12 @@ class DTensorBackend:
         self._replicated: list[Tensor] = []  # on every tensor-parallel rank
         self._tied_across_stages: list[Tensor] = []  # on the first and the last pipeline stage
         for tensor, own in blocks.items():
-            is_split = size(mesh.tensor) > 1 and not own[0].is_whole
+            is_split = own[0].name in self._split_by_tensor_ranks
             is_tied = own[0].name in self._tied and size(mesh.pipeline) > 1
             # A DTensor is sharded along the mesh's last dimension, and replicated along the others.
-            replica_coordinate = coordinate[:-1] if isinstance(tensor, DTensor) else coordinate
+            replica_coordinate = coordinate
+            if isinstance(tensor, DTensor):
+                replica_coordinate = list(tensor.device_mesh.get_coordinate() or [])[:-1]
             is_copy = (
                 any(replica_coordinate)
                 or (rank(mesh.tensor) > 0 and not is_split)
@@ -194,6 +210,14 @@ def _blocks(name: str, tensor: Tensor, plan: TensorParallelPlan | None, group: G
     """Return the blocks of a full tensor that this tensor-parallel rank holds."""
     split = plan.spans(name, group) if plan and group else None
     return Block.along(name, tensor.shape, *split) if split else Block.whole(name, tensor.shape)
+
+
+def _of_own_experts(blocks: list[Block], own: range) -> list[Block]:
+    """Limit the blocks of a tensor of stacked experts to the experts that this rank holds."""
+    return [
+        block._replace(box=(slice(own.start, own.stop), *block.box[1:]), local=(slice(0, len(own)), *block.local[1:]))
+        for block in blocks
+    ]
 
 
 def _cut(blocks: list[Block], tensor: Tensor) -> list[Shard]:

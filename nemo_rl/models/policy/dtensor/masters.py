@@ -9,7 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from nemo_rl.config.parallel import DTensorConfig
+from nemo_rl.models.experts.stacked import stacked_experts
 from nemo_rl.models.huggingface import decoder_layers, named_weights
+from nemo_rl.models.policy.dtensor.mesh import Mesh
 from nemo_rl.models.policy.dtensor.stage import PipelineStage
 
 _PIECE = 1 << 20  # elements that are added at a time on a CPU
@@ -27,24 +29,27 @@ class MasterWeights:
         shape_of: Callable[[Tensor], list[int]],
         dtype: torch.dtype,
         device: torch.device,
-        mesh: DeviceMesh | None,
+        mesh: Mesh,
         layout: DTensorConfig,
     ) -> None:
         self._copies: list[tuple[Tensor, Tensor]] = []
         placed: set[Tensor] = set()
-        # one at a time, so that only one is ever unsharded
+        # Layers are placed one at a time, so that only one is ever unsharded.
         for module in [*reversed(decoder_layers(stage.model)), stage]:
             for parameter in (p for p in module.parameters() if p not in placed):
                 storage_dtype = torch.float32 if parameter.requires_grad else dtype  # a frozen weight needs no master
                 empty = torch.empty(shape_of(parameter), dtype=storage_dtype, device=device)
                 torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
-            if mesh:
-                _shard(module, dtype, mesh, layout)
+            if mesh.expert_fsdp and module is not stage:
+                for experts in stacked_experts(module).values():
+                    _shard(experts, dtype, mesh.expert_fsdp, layout, reshard=bool(layout.reshard_after_forward))
+            if mesh.fsdp:
+                _shard(module, dtype, mesh.fsdp, layout, reshard=layout.reshard_after_forward)
             placed.update(module.parameters())
-        if not mesh:
+        if not mesh.fsdp:
             stage.to(device)  # the buffers
         self.tensors = named_weights(stage.model)
-        if not mesh and dtype != torch.float32:
+        if not mesh.fsdp and dtype != torch.float32:
             self._cast_once(dtype)
 
     @torch.no_grad()
@@ -78,14 +83,14 @@ def _move_gradient(master: Tensor, copy: Tensor) -> None:
         total += piece
 
 
-def _shard(module: nn.Module, dtype: torch.dtype, mesh: DeviceMesh, layout: DTensorConfig) -> None:
+def _shard(module: nn.Module, dtype: torch.dtype, mesh: DeviceMesh, layout: DTensorConfig, reshard: bool | int) -> None:
     is_gpu = mesh.device_type == "cuda"
     fully_shard(
         module,
         mesh=mesh,
         mp_policy=MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         offload_policy=CPUOffloadPolicy(pin_memory=is_gpu) if layout.cpu_offload else OffloadPolicy(),
-        reshard_after_forward=layout.reshard_after_forward,
+        reshard_after_forward=reshard,
     )
     assert isinstance(module, FSDPModule)
     # The loss's weights already hold the normaliser, so the ranks' gradients are summed.

@@ -69,6 +69,8 @@ class PipelineStage(nn.Module):
     def forward(self, row: Row, received: Tensor | None = None) -> Outputs | Tensor:
         """Return the per-token outputs on the last stage, and the hidden states on any other."""
         inputs: dict[str, Any] = {"position_ids": row.positions, "token_mixer": row.mixer} if row.mixer else {}
+        if row.routing:
+            inputs["routing"] = row.routing
         if self._vision:
             positions = row.positions
             if positions is None:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from nemo_rl.models.experts.stacked import is_stacked_experts
 from nemo_rl.models.families import family_of
 from nemo_rl.models.families.family import INPUTS, OUTPUTS, Block, Split
 from nemo_rl.models.huggingface import decoder_layers, vocabulary_weights
@@ -87,8 +88,6 @@ class TensorParallelPlan:
         for block in map(model.get_submodule, self.blocks):
             if sequence_parallel:
                 block.register_forward_pre_hook(partial(_gather_inputs, group), with_kwargs=True)
-            if hasattr(block, "down_proj_bias"):
-                block.register_forward_hook(partial(_share_experts_biases, group))
             block.register_forward_hook(partial(_sum_output, group, sequence_parallel))
         # Every rank adds the whole bias before the sum, so leave only its share in each output.
         for layer in map(model.get_submodule, self.biased):
@@ -144,7 +143,7 @@ def _block_in_transformers_plan(model: Any, name: str) -> Block | None:
 
 def _experts_block(module: Any) -> Block | None:
     """Return the splits of a module of stacked experts. Each rank holds a share of every expert's units."""
-    if not _is_stacked_experts(module):
+    if not is_stacked_experts(module):
         return None
     outputs, inputs = (2, 1) if module.is_transposed else (1, 2)
     units = module.down_proj.shape[inputs]
@@ -160,26 +159,14 @@ def _experts_block(module: Any) -> Block | None:
     return None if has_others else block
 
 
-def _is_stacked_experts(module: nn.Module) -> bool:
-    """transformers marks such a module with its layout, and calls it with hidden states, experts and their weights."""
-    return hasattr(module, "is_concatenated") and hasattr(module, "down_proj")
-
-
 def _gather_inputs(group: dist.ProcessGroup, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     """Under sequence parallelism, give a block all ranks' tokens."""
     gather = partial(all_gather, group=group, dim=-2)
-    if _is_stacked_experts(block):
+    if is_stacked_experts(block):
         return tuple(map(gather, args)), {name: gather(tensor) for name, tensor in kwargs.items()}
     if args:
         return (gather(args[0]), *args[1:]), kwargs
     return args, kwargs | {"hidden_states": gather(kwargs["hidden_states"])}
-
-
-def _share_experts_biases(group: dist.ProcessGroup, experts: Any, args: Any, output: Tensor) -> Tensor:
-    """Every rank adds the experts' whole output biases before the sum, so leave only its share."""
-    _, chosen, weights = args
-    added = (weights[:, None] @ experts.down_proj_bias[chosen]).squeeze(1)
-    return output - added * (1 - 1 / size(group))
 
 
 def _keep_own_head(group: dist.ProcessGroup, heads: int, layer: nn.Module, args: Any, output: Tensor) -> Tensor:

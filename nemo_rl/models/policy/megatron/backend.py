@@ -45,7 +45,7 @@ class MegatronBackend:
         settings = transformer_config(config, layout, self._dtype, slot.device, recompute=spec.gradient_checkpointing)
         layers = layout.stages(config.num_hidden_layers)[groups.pp.rank()]
         self.model = model = build_model(config, settings, layers, groups).to(slot.device)
-        self.make_row = RowMaker.of(layout, spec.recipe, slot.device, groups.cp)
+        self.make_row = RowMaker.of(layout, spec.recipe, slot.device, groups.cp, groups.tp)
         self._rotary = original.base_model.rotary_emb.to(slot.device)
         self._padding = original.get_input_embeddings().padding_idx
         own = span(model.vocab_size, groups.tp)

@@ -1,0 +1,119 @@
+"""The forward pass of a layer's stacked experts, in place of transformers' own.
+
+transformers stores all experts of a layer in one module, with one tensor of [experts, ...] for each projection. It
+calls that module with the tokens, the experts that the router has chosen for each, and their weights.
+"""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_ALIGNMENT = 8  # CUDA's grouped product needs rows of a multiple of 16 bytes
+
+
+class RowsByExpert(NamedTuple):
+    """Hidden states that are sorted by the expert that they go to."""
+
+    rows: Tensor
+    counts: Tensor  # for each expert
+
+
+class Dispatch(Protocol):
+    def __call__(self, inputs: RowsByExpert, run_own: Callable[[RowsByExpert], Tensor]) -> Tensor:
+        """Return an output for each row, wherever its expert is. `run_own` runs the experts of this rank."""
+
+
+def is_stacked_experts(module: nn.Module) -> bool:
+    """Return whether this is such a module. transformers marks one with the layout of its tensors."""
+    return hasattr(module, "is_concatenated") and hasattr(module, "down_proj")
+
+
+def stacked_experts(model: nn.Module) -> dict[str, Any]:
+    """Return the model's modules of stacked experts, by name."""
+    return {name: module for name, module in model.named_modules() if is_stacked_experts(module)}
+
+
+def use_grouped_experts(model: nn.Module, dispatch: Dispatch | None = None, tensor_ranks: int = 1) -> None:
+    """Make the model's stacked experts run as grouped matrix products.
+
+    Args:
+        model: A transformers model whose experts still have their full shapes.
+        dispatch: Under expert parallelism, what takes each row to the rank of its expert and its output back.
+        tensor_ranks: The number of tensor-parallel ranks whose outputs will be summed.
+    """
+    for experts in stacked_experts(model).values():
+        run_own = partial(_run_experts, experts, tensor_ranks)
+        run = partial(dispatch, run_own=run_own) if dispatch else run_own
+        experts.forward = partial(_forward, len(experts.down_proj), run)
+
+
+def _forward(num_experts: int, run: Callable[[RowsByExpert], Tensor], *args: Tensor, **kwargs: Tensor) -> Tensor:
+    hidden, chosen, weights = *args, *kwargs.values()  # models give these three different names
+    tokens, per_token = chosen.shape
+    chosen = chosen.flatten()
+    order = chosen.argsort(stable=True)
+    counts = chosen.new_zeros(num_experts).index_add_(0, chosen, torch.ones_like(chosen))
+    outputs = run(RowsByExpert(hidden.index_select(0, order // per_token), counts))
+    by_token = outputs.index_select(0, order.argsort()).view(tokens, per_token, outputs.shape[1])
+    return (by_token * weights[..., None]).sum(1).to(hidden.dtype)
+
+
+def _run_experts(experts: Any, tensor_ranks: int, inputs: RowsByExpert) -> Tensor:
+    """Return each row's output from its expert, which must be one of those that this rank holds."""
+    groups = ExpertGroups(inputs.counts, len(inputs.rows))
+    if experts.has_gate:
+        units = experts._apply_gate(_project(experts, "gate_up_proj", groups, inputs.rows))
+    else:
+        units = experts.act_fn(_project(experts, "up_proj", groups, inputs.rows))
+    outputs = _project(experts, "down_proj", groups, units, bias_share=1 / tensor_ranks)
+    if getattr(experts, "has_post_expert_norm", False):
+        outputs = experts.post_expert_norm(outputs)
+    return outputs
+
+
+def _project(experts: Any, name: str, groups: "ExpertGroups", rows: Tensor, bias_share: float = 1.0) -> Tensor:
+    weight = getattr(experts, name)
+    outputs = groups.product(rows, weight, is_transposed=experts.is_transposed)
+    if experts.has_bias:
+        # In fp32, so that the gradient adds up all of an expert's rows before it is rounded.
+        biases = getattr(experts, f"{name}_bias").float().index_select(0, groups.expert_of_row)
+        outputs = outputs.add(biases, alpha=bias_share).to(outputs.dtype)
+    return outputs
+
+
+class ExpertGroups:
+    """Multiplies rows that are sorted by expert, each with its own expert's matrix."""
+
+    def __init__(self, counts: Tensor, total: int) -> None:
+        self._counts = counts
+        self._total = total
+
+    @cached_property
+    def expert_of_row(self) -> Tensor:
+        return torch.repeat_interleave(self._counts, output_size=self._total)
+
+    @cached_property
+    def _host_counts(self) -> list[int]:
+        return self._counts.tolist()
+
+    def product(self, rows: Tensor, weight: Tensor, *, is_transposed: bool = False) -> Tensor:
+        """`weight` is [experts, outputs, inputs], or with `is_transposed` [experts, inputs, outputs]."""
+        if has_grouped_kernel(rows, weight):
+            ends = self._counts.cumsum(0, dtype=torch.int32)
+            return F.grouped_mm(rows, weight if is_transposed else weight.mT, offs=ends)
+        pairs = zip(rows.split(self._host_counts), weight.unbind(), strict=True)
+        # The first expert runs even without rows. That gives all of `weight` a gradient, which FSDP needs on each rank.
+        used = [(own, matrix) for index, (own, matrix) in enumerate(pairs) if len(own) or index == 0]
+        return torch.cat([own @ (matrix if is_transposed else matrix.T) for own, matrix in used])
+
+
+def has_grouped_kernel(rows: Tensor, weight: Tensor) -> bool:
+    """Return whether CUDA's grouped matrix product takes these. It needs bf16, and an Ampere or later GPU."""
+    is_aligned = all(length % _ALIGNMENT == 0 for length in weight.shape[1:])
+    if not (rows.is_cuda and rows.dtype == torch.bfloat16 and len(rows) and is_aligned):
+        return False
+    return torch.cuda.get_device_capability(rows.device) >= (8, 0)

@@ -1,0 +1,102 @@
+"""Expert parallelism on DTensor, with each of the other axes, against one plain transformers process."""
+
+import pytest
+import torch
+
+from nemo_rl.batch import Batch
+from nemo_rl.distributed.virtual_cluster import InProcessCluster
+from nemo_rl.models.policy.interface import OptimizerSpec
+from nemo_rl.models.policy.planner import Budget
+from nemo_rl.models.policy.worker import PolicyWorker
+from tests.support.models import load_plain
+from tests.support.policies import (
+    CPU,
+    FULL_LOSS,
+    Site,
+    assert_plain_gradients,
+    exported,
+    layout_of,
+    make_policy,
+    make_samples,
+    start_workers,
+)
+
+FAMILIES = ["qwen3_moe", "qwen3_5_moe", "gpt_oss", "deepseek_v3", "glm4_moe", "nemotron_h", "lfm2_moe"]
+LAYOUTS = {
+    2: {"ep2": {}, "cp2 ep2": {"cp": 2}, "ep2 replicated": {"fsdp_size": 1}, "ep2 offloaded": {"cpu_offload": True}},
+    4: {"dp2 ep2": {}, "tp2 ep2": {"tp": 2}, "pp2 ep2": {"pp": 2}, "hybrid ep2": {"fsdp_size": 2}, "ep4": {"ep": 4}},
+}
+ADAMW = OptimizerSpec(eps=1e-3, weight_decay=0.1, max_grad_norm=0.5)
+
+
+def layouts():
+    for device in ("cpu", "cuda"):
+        for count, own in LAYOUTS.items():
+            marks = [pytest.mark.gpu] * (device == "cuda") + [pytest.mark.slow] * (count == 4)
+            yield pytest.param((count, device, own), id=f"{count} workers on {device}", marks=marks)
+
+
+@pytest.fixture(scope="module", params=list(layouts()))
+def sites(request):
+    count, device, own = request.param
+    with start_workers(count, "dtensor", device) as workers:
+        yield {name: Site(workers, layout_of("dtensor", **{"ep": 2} | options)) for name, options in own.items()}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gradients_are_transformers_also_when_a_rank_has_no_sample(sites, family_model, tmp_path, family):
+    folder, samples = family_model(family), make_samples()
+    for name, site in sites.items():
+        policy = make_policy(site, folder, Budget(24), gradient_checkpointing=name.startswith("cp"))
+        assert_plain_gradients(policy, tmp_path / name, load_plain(folder), samples, FULL_LOSS)
+        assert_plain_gradients(policy, tmp_path / f"{name} idle", load_plain(folder), samples[:1], FULL_LOSS)
+
+
+def test_a_rank_whose_experts_get_no_token(sites, family_model, tmp_path):
+    model = load_plain(family_model("gpt_oss"))
+    for layer in model.model.layers:
+        layer.mlp.router.bias.data[2:] = -100
+    model.save_pretrained(tmp_path / "model")
+    for name, site in sites.items():
+        policy = make_policy(site, str(tmp_path / "model"))
+        assert_plain_gradients(policy, tmp_path / name, model, make_samples(), FULL_LOSS)
+    gradient = model.model.layers[0].mlp.experts.down_proj.grad
+    assert gradient[:2].any() and not gradient[2:].any()
+
+
+def test_a_checkpoint_is_free_of_the_layout_and_a_rank_holds_its_share(sites, family_model, tmp_path):
+    folder, batches = family_model("gpt_oss"), [Batch.from_samples(make_samples(seed)) for seed in (1, 2, 3)]
+    alone = Site(InProcessCluster(CPU).start("policy", PolicyWorker), layout_of("dtensor"))
+    unbroken = make_policy(alone, folder, optimizer=ADAMW)
+    unbroken.train(batches[0], FULL_LOSS, 1e-2)
+    unbroken.save(tmp_path / "first")
+    for batch in batches[1:]:
+        unbroken.train(batch, FULL_LOSS, 1e-2)
+    expected = exported(unbroken)
+    for name, site in sites.items():
+        here = make_policy(site, folder, Budget(24), ADAMW)
+        here.load(tmp_path / "first")
+        here.train(batches[1], FULL_LOSS, 1e-2)
+        here.save(tmp_path / name)
+        back = make_policy(alone, folder, optimizer=ADAMW)
+        back.load(tmp_path / name)
+        torch.testing.assert_close(exported(here), exported(back), rtol=0, atol=0, check_device=False)
+        back.train(batches[2], FULL_LOSS, 1e-2)
+        torch.testing.assert_close(exported(back), expected, rtol=1e-4, atol=2e-6)
+        for weights in site.workers.call("weights"):
+            held = [len(weight) for key, weight in weights.items() if key.endswith("experts.down_proj")]
+            assert held and max(held) <= 4 // site.layout.sizes.expert
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_the_grouped_product_is_the_loop_over_experts(family_model, monkeypatch, family):
+    results = []
+    for has_kernel in (True, False):
+        if not has_kernel:
+            monkeypatch.setattr("nemo_rl.models.experts.stacked.has_grouped_kernel", lambda *_: False)
+        with start_workers(1, "dtensor", "cuda") as workers:
+            policy = make_policy(Site(workers, layout_of("dtensor")), family_model(family), precision="bf16")
+            metrics = policy.train(Batch.from_samples(make_samples()), FULL_LOSS, 0.0)
+        results.append((metrics["loss"], metrics["grad_norm"]))
+    assert results[0] == pytest.approx(results[1], rel=2e-2)
