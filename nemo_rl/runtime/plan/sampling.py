@@ -17,9 +17,11 @@ from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.environments.catalog import Environments
 from nemo_rl.environments.rewards import Rewards
 from nemo_rl.errors import UserError
+from nemo_rl.models.experts.routing import layers_with_experts
 from nemo_rl.models.generation.interface import ENGINE_INPUTS, EngineSpec, Sampling
 from nemo_rl.models.generation.vllm import registry as vllm_registry
 from nemo_rl.models.generation.vllm import settings as vllm
+from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.modalities import check_engine
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.remote_code import trusting
@@ -83,6 +85,7 @@ def plan_sampling(config: RunConfig, model: ModelPlan, environments: Environment
         stop_tokens=frozenset([*eos_tokens, *options.stop_token_ids]),
         stop_strings=tuple(options.stop_strings),
         **options.model_dump(include={"temperature", *RESHAPING}),
+        traced=config.algorithm != "eval",
     )
     key = f"{config.algorithm}.env.response_template"
     replies = ReplyReader(model.template, environments.options.response_template, key)
@@ -101,7 +104,11 @@ def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: P
         recipe = replace(recipe, lora=LoraConfig())
     spec = EngineSpec(backend, recipe, precision, max_seq_len, config.generation)
     _check_has_model(spec)
-    return spec
+    if config.algorithm == "eval":
+        return spec
+    has_experts = bool(layers_with_experts(skeleton(recipe.config())))
+    reports_routes = has_experts and config.rl.router_replay and config.generation.has_a_trace
+    return replace(spec, reports_routes=reports_routes, reports_kept=config.generation.replays_cut_offs)
 
 
 def _check_has_model(spec: EngineSpec) -> None:
