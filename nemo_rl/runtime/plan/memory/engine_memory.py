@@ -126,7 +126,7 @@ class EngineMemory:
         prompts = padded(math.ceil(rows / load.group_size), load.prompt_length, graphed)
         responses = padded(rows, load.response_length, graphed)
         tokens = math.prod(prompts) + math.prod(responses)
-        cache = (4 + self._width) * model.attention_layers * model.keys * tokens  # keys are kept in fp32
+        cache: float = (4 + self._width) * model.attention_layers * model.keys * tokens  # keys are kept in fp32
         cache += self._states(prompts[0] + responses[0])
         return {"engine weights": self._weights, "cache": cache, "logits": 3 * 4 * rows * model.outputs}
 
