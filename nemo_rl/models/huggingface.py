@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -27,6 +29,8 @@ from nemo_rl.models.model_files import EMBEDDING, HEAD, adapter_tensors, has_own
 from nemo_rl.models.origin import loading, locate, unpinned
 from nemo_rl.models.quantized import remove_quantization
 from nemo_rl.models.remote_code import config_needs_own_code, has_own_code, tokenizer_needs_own_code
+
+_LARGE_STACK = 1 << 20  # numbers in a tensor of three dimensions; no buffer of that form has so many
 
 
 def load_model_config(name: str, key: str = "policy.model_name") -> Any:
@@ -183,10 +187,26 @@ def skeleton(config: Any, *, whole: bool = False) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     try:
-        with nn.modules.module.register_module_parameter_registration_hook(on_meta):
+        with nn.modules.module.register_module_parameter_registration_hook(on_meta), _StacksOnMeta():
             return blank_model(config, torch.float32, "cpu", whole=whole)
     except Exception as error:  # a model's constructor can raise anything, as when it needs another package
         raise UserError(f"a {config.model_type} model cannot be built from its config: {error}") from error
+
+
+class _StacksOnMeta(TorchFunctionMode):
+    """Creates a layer's stacked experts on the meta device.
+
+    Any other parameter is allocated for a moment before it moves there. A stack can be larger than the host's memory,
+    and some models fill it with zeros.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros) and args:
+            shape = args[0] if isinstance(args[0], tuple | list) else args
+            if len(shape) == 3 and shape[0] > 1 and math.prod(shape) > _LARGE_STACK:
+                kwargs = kwargs | {"device": "meta"}
+        return func(*args, **kwargs)
 
 
 def named_weights(model: nn.Module) -> dict[str, Tensor]:

@@ -49,10 +49,10 @@ class ModelSizes:
         key_heads = getattr(layer_config, "num_key_value_heads", None) or heads
         queries = heads * size
         keys = key_heads * size
-        experts_per_token = getattr(layer_config, "num_experts_per_tok", None) or 1
+        family = family_of(model.config)
+        experts_per_token = getattr(layer_config, family.experts_per_token, None) or 1
         layers = Counter[str]()
         sums = Counter[str]()
-        family = family_of(model.config)
         tower = (family.image_encoder, *family.audio_modules) if family.image_encoder else ()
         for name, shape in shapes.items():
             layer = next((part for part in name.split(".") if part.isdecimal()), None)

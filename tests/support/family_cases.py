@@ -134,9 +134,9 @@ def _rewrite_as_published(folder, model_type):
     save_file(tensors, path, {"format": "pt"})
 
 
-def save_family(folder, model_type):
+def save_family(folder, model_type, config=None):
     torch.manual_seed(0)
-    config = family_config(model_type)
+    config = config or family_config(model_type)
     has_towers = hasattr(config, "vision_config")
     auto_class = transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
     model = auto_class.from_config(config)

@@ -77,7 +77,7 @@ def save_tiny_model(folder, family="llama", seed=0, distinct=False, **changes):
 
 
 # For these, `AutoModelForCausalLM` gives the whole model or nothing.
-_WITHOUT_A_CAUSAL_CLASS = ("gemma3", "gemma4", "mistral3", "qwen3_vl", "qwen3_vl_moe")
+_WITHOUT_A_CAUSAL_CLASS = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_vl", "qwen3_vl_moe")
 
 
 def load_plain(folder):

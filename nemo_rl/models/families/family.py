@@ -65,6 +65,7 @@ class Family:
         model_types: The `model_type` of its checkpoints, and then those of any language models inside them.
         recurrent_layer: The module that some of its layers have in place of attention.
         blocks: How tensor parallelism splits its modules, by class name, where transformers' own plan does not say.
+        experts_per_token: The setting in its config that counts the experts that a token passes through.
         megatron: Its mapping to Megatron, if that backend can train it.
         fused_lora: The layers to which vLLM and SGLang can apply an adapter themselves, by the engines' names, each
             with the layers of transformers that it is made of. Both pass over the factors of any layer that they do
@@ -88,6 +89,7 @@ class Family:
     model_types: tuple[str, ...]
     recurrent_layer: RecurrentLayer | None = None
     blocks: Mapping[str, Block] = field(default_factory=dict)
+    experts_per_token: str = "num_experts_per_tok"
     megatron: MegatronMapping | None = None
     fused_lora: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     engine_settings: Callable[[Any], dict[str, Any]] = lambda config: {}

@@ -21,6 +21,7 @@ FAMILIES = [
     Family(
         "Gemma 4",
         ("gemma4", "gemma4_text"),
+        experts_per_token="top_k_experts",
         image_encoder="model.vision_tower",
         whole_images=_gemma4_whole_images,
         audio_modules=("model.audio_tower", "model.embed_audio"),

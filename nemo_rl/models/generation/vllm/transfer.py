@@ -27,12 +27,21 @@ class InProcessTransfer(WeightTransferEngine):
         """There is no channel to open."""
 
     def start_weight_update(self) -> None:
-        names = {name for name, _ in self.model.named_parameters()}
+        names = self._used_parameters()
         start_reload(self.model)
         # Leave out the parameters that vLLM derives from others, such as MLA's. A layerwise reload has just removed
         # them.
         left = {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
         self._missing = _without_lora(names & getattr(self.model, "_ckpt_param_names", left))
+
+    def _used_parameters(self) -> set[str]:
+        """Return the parameters' names, without those of any image or audio layers that a run on text still builds."""
+        parameters = dict(self.model.named_parameters())
+        multimodal = self.model_config.multimodal_config
+        if not (multimodal and multimodal.language_model_only):
+            return set(parameters)
+        of_language_model = set(self.model.get_language_model().parameters())
+        return {name for name, each in parameters.items() if each in of_language_model or "lm_head" in name}
 
     def update_weights(self, update_info: dict[str, dict[str, Tensor]]) -> None:
         # The inherited method also synchronises the accelerator. Our copies block anyway, and a CPU has none.
