@@ -33,6 +33,11 @@ def why_no_images(model: Any) -> str | None:
     return f"{family_of(model).name} models train on text alone. policy.images works with {families}."
 
 
+def sees_whole_images(model: Any) -> bool:
+    """Return whether the model is given images, and in some layers lets a patch see the later patches of its image."""
+    return is_vision_model(model) and bool(family_of(model).whole_images(model.get_text_config()))
+
+
 def check_attention(model: Any, implementation: str | None, section: str) -> None:
     """Refuse images if the model would run without a `TokenMixer`, and needs one for them."""
     if not is_vision_model(model):
@@ -40,7 +45,7 @@ def check_attention(model: Any, implementation: str | None, section: str) -> Non
     text = model.get_text_config()
     if not can_pack(model):
         raise UserError(f"{section}.model_name: a {text.model_type} language model cannot be given images")
-    if implementation and family_of(model).whole_images(text):
+    if implementation and sees_whole_images(model):
         raise UserError(
             f"{section}.hf_config_overrides.attn_implementation: with images, {family_of(model).name} needs the "
             "library's own attention, in which an image's patches all see each other. Remove this override."
@@ -54,6 +59,13 @@ def check_engine(backend: str, options: GenerationConfig, model: Any, processor:
     if options.urls or backend == "sglang":
         key = "generation.urls" if options.urls else "generation.backend"
         raise UserError(f"{key}: a vision-language model samples on the built-in engine, or on a vLLM of its own")
+    text = model.get_text_config()
+    if backend == "vllm" and getattr(text, "hidden_size_per_layer_input", 0) and text.pad_token_id != 0:
+        raise UserError(
+            "generation.backend: an image's patches get the per-layer embeddings of the pad token "
+            f"({text.pad_token_id}), and in vLLM those of token 0. Set policy.hf_config_overrides.pad_token_id=0, as "
+            "in the published models, or generation.backend=builtin."
+        )
     tile = getattr(processor.own.image_processor, "max_image_size", None)
     if backend == "vllm" and tile and tile["longest_edge"] != (own := model.vision_config.image_size):
         raise UserError(

@@ -9,10 +9,16 @@ import torch
 import transformers
 
 from nemo_rl import UserError, export, train
+from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.models.generation.engine_model import EngineModel
+from nemo_rl.models.generation.interface import EngineSpec
+from nemo_rl.models.generation.vllm import settings as vllm_settings
 from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
+from tests.support import family_checks
 from tests.support.families import change_config, config_of, load_whole, tensors_of
 from tests.support.family_cases import CONFIGS
+from tests.support.forked_vllm import forking
 from tests.support.hub import using_hub
 from tests.support.models import save_tiny_model, tiny_tokenizer
 
@@ -31,9 +37,18 @@ class DoubledConfig(LlamaConfig):
     model_type = "doubled"
 """,
     "modeling_doubled.py": """
-from transformers import LlamaForCausalLM
+from transformers import LlamaForCausalLM, LlamaModel
 
 from .configuration_doubled import DoubledConfig
+
+
+class DoubledModel(LlamaModel):
+    config_class = DoubledConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.layers:
+            layer.mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
 
 
 class DoubledForCausalLM(LlamaForCausalLM):
@@ -41,8 +56,7 @@ class DoubledForCausalLM(LlamaForCausalLM):
 
     def __init__(self, config):
         super().__init__(config)
-        for layer in self.model.layers:
-            layer.mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
+        self.model = DoubledModel(config)
 """,
     "tokenization_doubled.py": """
 from transformers import PreTrainedTokenizerFast
@@ -101,6 +115,28 @@ def test_the_code_runs_on_two_workers_and_goes_into_the_export(toy, doubled, tmp
     assert type(transformers.AutoTokenizer.from_pretrained(out, trust_remote_code=True)).__name__ == "DoubledTokenizer"
     model = transformers.AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
     assert type(model).__name__ == "DoubledForCausalLM"
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+def test_vllm_runs_the_code(doubled):
+    change_config(doubled, auto_map=AUTO_MAP | {"AutoModel": "modeling_doubled.DoubledModel"})
+    with forking() as in_a_fork:
+        in_a_fork(family_checks.check_updates, Recipe(str(doubled), trust_remote_code=True))
+
+
+def test_an_engine_cannot_run_code_that_has_no_base_model(doubled):
+    recipe = Recipe(str(doubled), trust_remote_code=True)
+    assert not EngineModel(recipe.config()).runs_on_generic_code
+    change_config(doubled, auto_map=AUTO_MAP | {"AutoModel": "modeling_doubled.DoubledModel"})
+    assert EngineModel(recipe.config()).runs_on_generic_code
+
+
+@pytest.mark.parametrize("options", [{"trust_remote_code": True}, {"engine_kwargs": {"trust_remote_code": True}}])
+def test_vllms_own_option_lets_no_code_run(doubled, options):
+    change_config(doubled, model_type="llama")
+    spec = EngineSpec("vllm", Recipe(str(doubled)), "fp32", 128, GenerationConfig(backend="vllm", vllm_cfg=options))
+    assert vllm_settings.arguments(spec)["trust_remote_code"] is False
 
 
 def test_a_hub_model_s_checkpoint_needs_the_permission_again(stage, doubled, tmp_path):

@@ -129,6 +129,7 @@ def _newer(family):
     if family == "gemma4":
         text |= dict(vocab_size_per_layer_input=len(tokenizer), use_bidirectional_attention="vision")
         config["vision_config"] |= dict(pooling_kernel_size=2, position_embedding_size=64, use_clipped_linears=True)
+        config["vision_config"]["default_output_length"] = 70  # the published files have it, and only vLLM reads it
     return processor, transformers.AutoConfig.for_model(family, **config)
 
 

@@ -74,7 +74,7 @@ def test_what_an_engine_cannot_do_is_refused_before_it_starts(toy, options, mess
 def test_every_option_of_vllm_reaches_it(toy):
     own = {"enable_prefix_caching": False, "enable_chunked_prefill": True, "max_num_batched_tokens": 64, "seed": 3}
     own |= {"gpu_memory_utilization": 0.3, "enforce_eager": True, "load_format": "auto", "download_dir": "there"}
-    own |= {"max_model_len": 200, "trust_remote_code": False, "disable_log_stats": False}
+    own |= {"max_model_len": 200, "disable_log_stats": False}
     options = [f"{CFG}.{name}={value}" for name, value in own.items()]
     spec = engine_of(toy(*VLLM, *options, f"{CFG}.dtype=float16", f"{CFG}.engine_kwargs.block_size=32"))
     assert (own | {"block_size": 32}).items() <= settings.arguments(spec).items()

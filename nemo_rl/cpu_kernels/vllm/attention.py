@@ -1,17 +1,30 @@
-"""Attention over vLLM's paged cache, with windows, soft caps and sinks, and the decoding step of latent attention.
+"""Attention over vLLM's paged cache, with windows, soft caps, sinks and images, and latent attention's decoding step.
 
 Chunked attention needs nothing here, because vLLM presents each chunk to the kernel as a sequence of its own.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from vllm import _cpu_ops
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
-from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.attention.backends.cpu_attn import (
+    CPUAttentionBackend,
+    CPUAttentionBackendImpl,
+    CPUAttentionMetadataBuilder,
+)
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
+
+
+class ImageSpans(NamedTuple):
+    """The spans of tokens that all see each other, as an image's patches do in Gemma 3 and 4."""
+
+    by_row: dict[int, list[tuple[int, int]]]  # the first and the last position of each
+    within_window: bool  # whether a sliding window hides earlier tokens even of the same span
 
 
 def install() -> None:
@@ -22,6 +35,33 @@ def install() -> None:
     _cpu_ops.mla_decode_kvcache_cpu = attend_to_latents
     for backend in (CPUAttentionBackend, MLACommonBackend, CPUMLABackend):
         backend.get_supported_head_sizes = staticmethod(list)  # to vLLM, an empty list means every size
+    # vLLM's CPU backend drops the images' spans. These wrappers carry them to the kernel, as its GPU backends do.
+    CPUAttentionMetadataBuilder.build = _keeping_image_spans(CPUAttentionMetadataBuilder.build)  # type: ignore[method-assign]
+    CPUAttentionBackendImpl.forward = _passing_image_spans(CPUAttentionBackendImpl.forward)  # type: ignore[method-assign]
+
+
+def _keeping_image_spans(build: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(build)
+    def with_spans(builder: Any, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+        metadata = build(builder, common_prefix_len, common_attn_metadata, fast_build)
+        # Gemma 4 clears the attribute of this name for its layers of full attention.
+        metadata.mm_prefix_range = common_attn_metadata.mm_req_doc_ranges
+        return metadata
+
+    return with_spans
+
+
+def _passing_image_spans(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(forward)
+    def with_spans(
+        impl: Any, layer: Any, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, metadata: Any, **kwargs: Any
+    ) -> Tensor:
+        if metadata is not None:  # vLLM hands `scheduler_metadata` to the kernel without reading it
+            spans = metadata.mm_prefix_range or {}
+            metadata.scheduler_metadata = ImageSpans(spans, layer.mm_prefix_clamp_sliding_window)
+        return forward(impl, layer, query, key, value, cache, metadata, **kwargs)
+
+    return with_spans
 
 
 def write_cache(
@@ -49,6 +89,7 @@ def attend(
     sliding_window: int,
     block_table: Tensor,
     softcap: float,
+    scheduler_metadata: ImageSpans,
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> None:
@@ -61,9 +102,13 @@ def attend(
         keys = _read_cache(key_cache, block_table[row], length).repeat_interleave(heads_per_key, dim=0)
         values = _read_cache(value_cache, block_table[row], length).repeat_interleave(heads_per_key, dim=0)
         distance = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
-        visible = distance >= 0
-        if sliding_window > 0:
-            visible &= distance < sliding_window
+        in_window = distance < (sliding_window if sliding_window > 0 else length)
+        visible = (distance >= 0) & in_window
+        for first, last in scheduler_metadata.by_row.get(row, ()):
+            in_image = (torch.arange(length) >= first) & (torch.arange(length) <= last)
+            visible |= in_image[length - (end - start) :, None] & in_image
+        if scheduler_metadata.within_window:
+            visible &= in_window
         # vLLM frees the blocks that have left a window, so they may hold anything, even NaN.
         is_read = visible.any(dim=0)
         keys, values = keys[:, is_read], values[:, is_read]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nemo_rl.models.conversions import as_published
 from nemo_rl.models.families import add_engine_settings
+from nemo_rl.models.remote_code import has_own_code
 from nemo_rl.models.whole_model import WholeModel
 
 
@@ -34,6 +35,9 @@ class EngineModel:
     @property
     def runs_on_generic_code(self) -> bool:
         """Whether an engine that lacks the architecture can run transformers' code for it, with its own attention."""
+        config = self.skeleton.config
+        if has_own_code(config) and "AutoModel" not in config.auto_map:  # the class that the engines build
+            return False
         return self.skeleton.is_backend_compatible() and not self.skeleton._is_stateful
 
     @property

@@ -18,7 +18,7 @@ from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.generation.engine_model import EngineModel
 from nemo_rl.models.generation.interface import EngineSpec, Factors, Progress, Request
 from nemo_rl.models.generation.vllm import settings
-from nemo_rl.models.generation.vllm.media import engine_input, use_transformers_positions
+from nemo_rl.models.generation.vllm.media import engine_input, keep_windows_within_images, use_transformers_positions
 from nemo_rl.models.origin import locate
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.remote_code import copy_code, has_own_code
@@ -86,6 +86,7 @@ class VllmEngine:
         self._engine.input_processor.generation_config_fields = {}
         if self._processor:
             self._engine.apply_model(partial(use_transformers_positions, self._model.skeleton))
+            self._engine.apply_model(keep_windows_within_images)
         self.sleep()
 
     def add(self, request: Request) -> None:

@@ -72,6 +72,18 @@ def use_transformers_positions(hf_model: Any, model: Any) -> None:
         model.get_mrope_input_positions = partial(_positions, hf_model)
 
 
+def keep_windows_within_images(model: Any) -> None:
+    """Make vLLM's model treat an image that is longer than its sliding window as transformers does.
+
+    A patch then sees all later patches of its image, and the earlier ones that are in the window. Without this flag,
+    which only Gemma 4 sets itself, vLLM attends causally within such an image.
+    """
+    model.mm_prefix_clamp_sliding_window = True
+    for layer in model.modules():
+        if hasattr(layer, "mm_prefix_clamp_sliding_window") and getattr(layer, "sliding_window", None):
+            layer.mm_prefix_clamp_sliding_window = True
+
+
 def _positions(hf_model: Any, input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
     """Return the prompt's positions, and the offset between a response token's index and its position."""
     kinds = torch.zeros(len(input_tokens), dtype=torch.long)

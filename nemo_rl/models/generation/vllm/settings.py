@@ -13,6 +13,7 @@ from nemo_rl.models.families import family_of
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.generation.native_lora import NativeLora
 from nemo_rl.models.huggingface import is_vision_model, stored_config
+from nemo_rl.models.modalities import sees_whole_images
 from nemo_rl.models.origin import locate
 from nemo_rl.models.quantized import quantization_of
 from nemo_rl.models.remote_code import has_own_code
@@ -77,7 +78,6 @@ _OPTIONAL = (
     "max_num_batched_tokens",
     "download_dir",
     "seed",
-    "trust_remote_code",
     "disable_log_stats",
 )
 
@@ -98,13 +98,16 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
     config = spec.recipe.config()
     # For a multimodal checkpoint that trains on text, vLLM then builds no tower and loads no processor.
     given["language_model_only"] = not is_vision_model(config)
-    if has_own_code(config):  # the config has loaded, so `policy.trust_remote_code` allows it
-        given["trust_remote_code"] = True
+    # Such a config has loaded only if `policy.trust_remote_code` allows it. For any other, vLLM would run a folder's
+    # code where the trainer runs transformers' own.
+    given["trust_remote_code"] = has_own_code(config)
     if model_settings := generation_config_settings(config):
         given["override_generation_config"] = given.get("override_generation_config", {}) | model_settings
     if is_vision_model(config):  # its processor needs the tokenizer
         given |= {"skip_tokenizer_init": False, "mm_processor_kwargs": spec.recipe.processor_kwargs}
         given["mm_device_do_normalize"] = False  # it would follow the model's files instead of those settings
+    if sees_whole_images(config):  # so an image must be computed in one pass, which vLLM ensures only on a GPU
+        given["disable_chunked_mm_input"] = True
     compilation = given.get("compilation_config", {})
     if options.tensor_parallel_size > 1 and isinstance(compilation, dict):
         passes = {"fuse_allreduce_rms": False} | compilation.get("pass_config", {})  # it uses FlashInfer's all-reduce
@@ -144,6 +147,13 @@ def check(spec: EngineSpec, device: torch.device) -> None:
         raise UserError(f"generation.backend: vLLM is not installed. {how_to_install('vllm')}")
     if device.type == "cpu" and "cpu" not in version and "worker_cls" not in options.engine_kwargs:
         raise UserError("generation.backend: this build of vLLM needs a GPU. On a CPU, set generation.backend=builtin.")
+    if device.type == "cpu" and "worker_cls" not in options.engine_kwargs and sees_whole_images(spec.recipe.config()):
+        raise UserError(
+            "generation.backend: in this model an image's patches all see each other, and vLLM's CPU build computes "
+            "only causal attention. Set generation.backend=builtin."
+        )
+    if "trust_remote_code" in options.engine_kwargs:
+        log.warning("%s.engine_kwargs.trust_remote_code has no effect: policy.trust_remote_code decides.", section)
     for name, value in options.engine_kwargs.items():
         if (
             name in _SET_BY_KEY
