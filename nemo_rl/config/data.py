@@ -88,6 +88,8 @@ class DataConfig(Section):
     `val_dataset_key`."""
     val_max_samples: Annotated[PositiveInt | None, TRAINING_ONLY, NO_VALIDATION, SAME_RESULT] = None
     """Validate on this many rows, drawn at random. Null uses all. An evaluation has `eval.max_samples` for this."""
+    read_limit: PositiveInt | None = None
+    """Read only the first this many rows of each source, which is quick for a trial on a large one. Null reads all."""
     subset: str | None = None
     """The configuration of a Hub data set that has several, such as `main` for GSM8K."""
     dataset_class: Annotated[str | None, BY_CONTENT] = None

@@ -7,6 +7,7 @@ import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -141,7 +142,7 @@ class Loader(Generic[T]):
 
         def parse_all() -> Iterator[T]:
             for index, (name, metric_name) in enumerate(zip(names, _metric_names(names), strict=True)):
-                rows = self._open(name, selection, splits[index])
+                rows = islice(self._open(name, selection, splits[index]), self._config.read_limit)
                 for row, record in self._parse(rows, readable(name), metric_name):
                     sources.append(index)
                     questions.add(self._parser.question(row, record))

@@ -97,12 +97,20 @@ class Rewards:
         scorer = self._part(name).scorer
         return isinstance(scorer, RewardPool) and scorer.reads_the_answer
 
-    def refuses_nonsense(self, name: str, task: Task, verdict_keys: Sequence[str]) -> bool:
-        """Whether the function of this name gives 0 or less to a response that cannot be right."""
+    def applies(self, name: str, task: Task) -> bool:
+        """Whether the reward of this name scores the task."""
+        return self._applies(self._part(name), task)
+
+    def try_out(self, name: str, task: Task, response: str) -> Score:
+        """Return the unweighted score that the function of this name gives to a response that no policy wrote."""
         scorer = self._part(name).scorer
         assert isinstance(scorer, RewardPool)
+        return scorer.try_out(self._with_data_source(task), response)
+
+    def refuses_nonsense(self, name: str, task: Task, verdict_keys: Sequence[str]) -> bool:
+        """Whether the function of this name gives 0 or less to a response that cannot be right."""
         try:
-            score = scorer.try_out(self._with_data_source(task), "I do not know.")
+            score = self.try_out(name, task, "I do not know.")
         except UserError:
             return False
         stated = (score.metrics[f"reward/{key}"] for key in verdict_keys if f"reward/{key}" in score.metrics)

@@ -27,8 +27,8 @@ from nemo_rl.errors import UserError
 
 log = logging.getLogger("nemo_rl")
 
-# Configs, tokenizers and templates. An adapter is among them, because its tensors' shapes change the model's config.
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "adapter_model.safetensors")
+CONFIG_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")  # with tokenizers and templates
+SMALL_FILES = (*CONFIG_FILES, "adapter_model.safetensors")  # whose tensors' shapes change the model's config
 _IN_SUBFOLDERS = tuple(f"*/{pattern}" for pattern in SMALL_FILES if pattern != "*.jinja")
 
 _commits: dict[str, str] = {}  # each name as it was given, with any branch or tag -> its commit
@@ -94,6 +94,11 @@ def pinned_commits() -> dict[str, str]:
 def download_small_files(pinned: str) -> Path:
     """Download the model's configs, tokenizer and templates, and return its folder."""
     return _download(pinned, SMALL_FILES, _IN_SUBFOLDERS)
+
+
+def download_configs(pinned: str) -> Path:
+    """Like `download_small_files`, but without even an adapter's weights."""
+    return _download(pinned, CONFIG_FILES, _IN_SUBFOLDERS)
 
 
 def download_weights(pinned: str) -> None:

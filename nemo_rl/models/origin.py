@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from safetensors import SafetensorError
 from transformers.utils import logging as transformers_logging
@@ -129,6 +129,22 @@ def locate(pinned: str) -> Origin:
     else:
         on_hub = hub.pin(name)
         folder = hub.download_small_files(on_hub)
+    return _origin_in(folder, on_hub, pinned_base)
+
+
+def locate_configs(name: str) -> Origin:
+    """Find the configs and the tokenizer of a model whose name is not pinned, and download no weights of any kind."""
+    pinned = _pin_files(name)
+    if is_url(pinned):
+        files = [file for file in list_files(pinned) if any(map(PurePosixPath(file).match, hub.CONFIG_FILES))]
+        return _origin_in(fetch(pinned, files))
+    if Path(pinned).is_absolute():
+        return _origin_in(Path(pinned))
+    return _origin_in(hub.download_configs(pinned), on_hub=pinned)
+
+
+def _origin_in(folder: Path, on_hub: str | None = None, pinned_base: str = "") -> Origin:
+    """Tell from its files whether a folder holds a checkpoint, a whole model or an adapter."""
     if not on_hub and (folder / MANIFEST).exists():
         return Origin(f"{folder}/policy/huggingface", checkpoint=folder)
     has_a_whole_model = not on_hub and any(folder.glob("model*.safetensors"))

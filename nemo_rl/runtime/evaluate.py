@@ -19,6 +19,7 @@ from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, timed
 from nemo_rl.models.hub import pinning
+from nemo_rl.rollouts.episode import Episode
 from nemo_rl.runtime.arguments import check_config
 from nemo_rl.runtime.evaluation.accuracy import verdicts
 from nemo_rl.runtime.evaluation.scoring import Scoring
@@ -38,8 +39,6 @@ log = logging.getLogger("nemo_rl")
 _SPLITS = sorted(VALIDATION_SPLITS, key=lambda split: split != "test")  # `test` first
 
 
-@masked_errors()
-@workers_verify_models
 def evaluate(config: RunConfig) -> dict[str, float]:
     """Sample responses to held-out prompts, save and score them, and return the metrics.
 
@@ -49,6 +48,14 @@ def evaluate(config: RunConfig) -> dict[str, float]:
     Example:
         accuracy = nemo_rl.evaluate(config)["val/accuracy"]
     """
+    metrics, _ = evaluate_episodes(config)
+    return metrics
+
+
+@masked_errors()
+@workers_verify_models
+def evaluate_episodes(config: RunConfig) -> tuple[dict[str, float], list[Episode]]:
+    """Run an evaluation, and return its metrics and its episodes."""
     check_config(config, "evaluate")
     prepare_machine(config)
     options = config.eval
@@ -94,7 +101,7 @@ def evaluate(config: RunConfig) -> dict[str, float]:
             )
         recorder.record(0, figures | times)
         console.say(f"{_table(figures)}\nAnswers: {folder.path / 'validation' / 'step_0.jsonl'}")
-    return figures | times
+    return figures | times, episodes
 
 
 def _open_custom_metrics(config: RunConfig, stack: ExitStack) -> dict[str, RewardPool]:

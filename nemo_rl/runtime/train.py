@@ -39,7 +39,7 @@ log = logging.getLogger("nemo_rl")
 
 Loop = Callable[[Any], object]  # it takes the kind of `Run` that its algorithm has
 
-_LOOPS: dict[str, Loop] = {"sft": sft, "dpo": dpo, "rm": rm, "grpo": grpo, "ppo": ppo, "distill": distill}
+LOOPS: dict[str, Loop] = {"sft": sft, "dpo": dpo, "rm": rm, "grpo": grpo, "ppo": ppo, "distill": distill}
 _open_folders: set[Path] = set()  # of the runs that `start` has returned, until they are closed
 
 
@@ -68,7 +68,7 @@ def train(config: RunConfig, *, loop: Loop | None = None, callbacks: Sequence[Ca
         supervisor = training.supervisor
         if supervisor.has_work():
             training.launch.announce(supervisor)
-            supervisor.with_restarts(partial(training.attempt, loop or _LOOPS[config.algorithm]))
+            supervisor.with_restarts(partial(training.attempt, loop or LOOPS[config.algorithm]))
         if not supervisor.saver.latest:
             raise UserError("The loop returned without taking a step. Write it as `for step in run.steps(): ...`.")
         return training.finish()
@@ -151,7 +151,7 @@ class _Training:
             stack.callback(run._release)
             stack.enter_context(self.supervisor.stop.deferred())
             stack.enter_context(self.supervisor.on_workers(run.policy.workers))
-            with stepper.running(sync_ends_a_step=loop in _LOOPS.values()):
+            with stepper.running(sync_ends_a_step=loop in LOOPS.values()):
                 if self.supervisor.steps:  # or else it only lacked its last validation
                     loop(run)
 

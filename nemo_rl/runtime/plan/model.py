@@ -130,12 +130,17 @@ def plan_model(config: RunConfig) -> ModelPlan:
 def pin_input(config: RunConfig, name: str, key: str) -> str:
     """Pin a model's name to one version of its files, and refuse a model that this run would overwrite."""
     pinned = pin_model(name, key)
-    if config.algorithm == "eval":
-        return pinned
-    outputs = [config.log_dir / "model", config.save_dir]
-    if any(Path(unpinned(pinned)).is_relative_to(folder.resolve()) for folder in outputs):
-        raise UserError(f"{key}: {name} is where this run writes. Give this run another name or logger.log_dir.")
+    refuse_own_output(config, Path(unpinned(pinned)), name, key)
     return pinned
+
+
+def refuse_own_output(config: RunConfig, model: Path, name: str, key: str) -> None:
+    """Refuse a model whose folder this run would overwrite."""
+    if config.algorithm == "eval":
+        return
+    outputs = [config.log_dir / "model", config.save_dir]
+    if any(model.is_relative_to(folder.resolve()) for folder in outputs):
+        raise UserError(f"{key}: {name} is where this run writes. Give this run another name or logger.log_dir.")
 
 
 def check_recipe(recipe: Recipe) -> Any:
