@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import torch
 
+from nemo_rl.config.logger import is_debugging
 from nemo_rl.config.run import RunConfig
 from nemo_rl.cpu_kernels import vllm_settings
 from nemo_rl.distributed.gpu_check import gpu_problem
@@ -147,7 +148,9 @@ def _variables(config: RunConfig, on_gpus: bool) -> dict[str, str]:
     if on_gpus:
         return {"TRITON_F32_DEFAULT": "ieee"}  # Triton's products would round fp32 to TF32
     if config.generates and config.generation.backend == "vllm":
-        return vllm_settings.ENVIRONMENT
+        # vLLM has much to warn of on a CPU, and none of it is about the job.
+        quiet = {} if is_debugging() else {"VLLM_LOGGING_LEVEL": "ERROR", "PYTHONWARNINGS": "ignore"}
+        return vllm_settings.ENVIRONMENT | quiet
     return {}
 
 
