@@ -39,7 +39,9 @@ def rehearse(recipe: Path, folder: Path, overrides: list[str]) -> str:
         time.sleep(SAMPLE_SECONDS)
     seconds = time.perf_counter() - start
     result = "failed" if process.returncode else "passed"
-    return f"| `{recipe.name}` | {result} | {seconds:.0f} | {sum(cpu_seconds.values()):.0f} | {peak_bytes / 2**30:.1f} |"
+    return (
+        f"| `{recipe.name}` | {result} | {seconds:.0f} | {sum(cpu_seconds.values()):.0f} | {peak_bytes / 2**30:.1f} |"
+    )
 
 
 def main() -> None:

@@ -32,6 +32,7 @@ NOT_FOLLOWED = {
     "chats.md": "has no command; test_chat_cases.py follows it",
     "files.md": "has no command; test_sources.py, test_tables.py and test_data_files.py follow it",
     "math.md": "names a test and a benchmark",
+    "rehearsal.md": "names models on the Hub; test_rehearse.py runs its recipes on stand-ins",
     "sglang.md": "needs a GPU or a running server; test_sglang.py and test_engine_urls.py stand in for those",
     "slurm.md": "needs nodes of GPUs; test_slurm.py runs its script",
     "tracking.md": "needs an account or Nsight, but for the report; test_trackers.py runs the clients",
@@ -106,7 +107,7 @@ def test_every_training_command_is_a_valid_config(clone):
         if block.file:
             Path(block.file).write_text(block.text)
     names = "|".join(ALGORITHMS)
-    pattern = rf"(?m)(?:nemo-rl (?:plan |config |download )?({names})\b|examples/run_(({names})\w*)\.py)(.*)"
+    pattern = rf"(?m)(?:nemo-rl (?:plan |config |download |rehearse )?({names})\b|examples/run_(({names})\w*)\.py)(.*)"
     commands = [found for block in BLOCKS for found in re.findall(pattern, block.text.replace("\\\n", ""))]
     assert len(commands) > 50
     for named, script, of_script, rest in commands:

@@ -131,7 +131,9 @@ def _require_distinct_prompts(tasks: DiskList[Task], renderer: PromptRenderer) -
     prompts = {renderer.prompt(task.messages, task.tools) for task in tasks}
     if len(questions) > 1 and len(prompts) == 1:
         text = renderer.template.decode(prompts.pop())
-        raise UserError(f"policy.chat_template: it writes the same prompt for {len(questions)} questions: {text!r:.200}")
+        raise UserError(
+            f"policy.chat_template: it writes the same prompt for {len(questions)} questions: {text!r:.200}"
+        )
 
 
 def _limit_that_leaves_enough(training: list[int], validation: list[int]) -> int:

@@ -73,8 +73,12 @@ def _rehearse(
                 rehearse_training(small, loop or LOOPS[config.algorithm], models, checklist, label)
         shutil.rmtree(folder, ignore_errors=True)
         if job.plan.shapes["policy"].gpus_per_node and not on_gpus:
-            checklist.add_gap("The GPUs: their kernels, NCCL, CUDA graphs and offloading. `nemo-rl doctor` checks a node.")
-    checklist.add_gap("The real weights, half precision, several nodes, and memory, which `nemo-rl plan --gpu` predicts.")
+            checklist.add_gap(
+                "The GPUs: their kernels, NCCL, CUDA graphs and offloading. `nemo-rl doctor` checks a node."
+            )
+    checklist.add_gap(
+        "The real weights, half precision, several nodes, and memory, which `nemo-rl plan --gpu` predicts."
+    )
 
 
 def _check_real_job(config: RunConfig, scratch: Path, checklist: Checklist) -> tuple[Job, Rows]:

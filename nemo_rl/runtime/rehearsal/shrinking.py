@@ -36,7 +36,13 @@ _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts")
 
 # The ways in which a config tells its layers apart, besides a list with an entry for each.
-_LAYER_NUMBERS = ("mlp_only_layers", "moe_layers", "full_attn_idxs", "fullatt_block_indexes", "deepstack_visual_indexes")
+_LAYER_NUMBERS = (
+    "mlp_only_layers",
+    "moe_layers",
+    "full_attn_idxs",
+    "fullatt_block_indexes",
+    "deepstack_visual_indexes",
+)
 _FIRST_LAYERS = ("first_k_dense_replace", "num_dense_layers", "max_window_layers")
 _LAST_LAYERS = ("num_kv_shared_layers",)
 _LAYER_PERIODS = ("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq")
@@ -128,7 +134,9 @@ def _shrink_layers(settings: _Settings, count: int) -> None:
         settings.change(name, sum(layer < (settings[name] or 0) for layer in kept))
     for name in _LAST_LAYERS:
         settings.change(name, sum(layer >= count - (settings[name] or 0) for layer in kept))
-    settings.change("per_layer_config", {new: dict(overrides[layer]) for new, layer in enumerate(kept) if layer in overrides})
+    settings.change(
+        "per_layer_config", {new: dict(overrides[layer]) for new, layer in enumerate(kept) if layer in overrides}
+    )
     settings.change("num_hidden_layers", len(kept))
     settings.change("depth", len(kept))
 

@@ -110,7 +110,9 @@ def _fit_options_to_models(changes: Changes, job: Job, models: dict[str, SmallMo
         changes.set({f"{recipe.section}.hf_config_overrides": attention})
         if role.spec.optimizer:
             small = models.get(recipe.key, models["policy.model_name"])
-            _train_the_same_kinds_of_weight(changes, role, skeleton(Recipe(str(small.folder), head=recipe.head).config()))
+            _train_the_same_kinds_of_weight(
+                changes, role, skeleton(Recipe(str(small.folder), head=recipe.head).config())
+            )
 
 
 def _train_the_same_kinds_of_weight(changes: Changes, role: Role, small: Any) -> None:
@@ -257,7 +259,9 @@ def _shrink_rl_step(changes: Changes, job: Job) -> None:
     if real.reference.refresh:
         changes.set({f"{section}.reference.refresh": 1})
     if section == "ppo":
-        _shrink_updates(changes, "ppo.critic", "ppo.critic", update_size(job.config.ppo.critic.global_batch_size), tokens)
+        _shrink_updates(
+            changes, "ppo.critic", "ppo.critic", update_size(job.config.ppo.critic.global_batch_size), tokens
+        )
         changes.set({"ppo.value_learning_rate": _LEARNING_RATE})
         changes.at_most("ppo.critic.num_epochs_per_step", 2)
         changes.at_most("ppo.critic.warmup_steps", 1)

@@ -164,7 +164,9 @@ class _Checks:
         start = self._folder(LOOP_STEPS - 1)
         for part in ("weights", *MOMENTS):
             difference = f"the policy's {part} are not those of the checkpoint that it resumed from,"
-            compare_tensors(self._read(loaded, "policy", part), self._read(start / "policy", "policy", part), difference)
+            compare_tensors(
+                self._read(loaded, "policy", part), self._read(start / "policy", "policy", part), difference
+            )
         if not self._has_the_same_samples(unbroken_samples):
             self.checklist.add_gap("The step after a resume: the job's samples or rewards are not the same each time.")
             return "the resumed run has the checkpoint's weights and optimizer, and takes a step."
