@@ -14,11 +14,12 @@ from nemo_rl import export, train
 from nemo_rl.cli import main
 from tests.support.family_cases import CONFIGS
 from tests.support.gpu_recipes import RECIPES, algorithm_of, write_stand_ins
-from tests.support.models import tiny_tokenizer
+from tests.support.models import TEMPLATE, tiny_tokenizer
 from tests.support.runs import stage_overrides, write_rows
 from tests.support.vision import picture
 
 REWARD = "def reward(response, answer):\n    return float(response.endswith(str(answer)))\n"
+WITHOUT_QUESTIONS = TEMPLATE.replace("m.content", "m.content if m.role == 'assistant' else ''")
 
 # Each is a plugin. They change classes for good, so the rehearsals that use them run in a process of their own.
 WRONG_NAME = """
@@ -133,7 +134,7 @@ def test_a_cluster_job_passes_and_touches_nothing_of_its_own(rehearse, llama_8b,
     [
         ("sft", ["cluster.gpus_per_node=3", "policy.dtensor_cfg.tensor_parallel_size=3"], "plan: policy.dtensor_cfg"),
         ("sft", ["policy.chat_template=\"{{ raise_exception('no chats') }}\""], "no chats"),
-        ("grpo", ['policy.chat_template="{{ bos_token }}<assistant>"'], "the same prompt for 7 questions"),
+        ("grpo", [f'policy.chat_template="{WITHOUT_QUESTIONS}"'], "the same prompt for 7 questions"),
         ("grpo", ["data.max_prompt_length=3", "data.overlong_prompts=error"], "data.max_prompt_length is 3"),
     ],
 )

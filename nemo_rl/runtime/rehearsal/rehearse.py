@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,6 +15,7 @@ from nemo_rl.config.run import RunConfig
 from nemo_rl.cpu_kernels import vllm_settings
 from nemo_rl.distributed.gpu_check import gpu_problem
 from nemo_rl.distributed.slurm_job import FOLDER_VARIABLE
+from nemo_rl.models.families import family_of
 from nemo_rl.runtime.rehearsal.changes import with_options
 from nemo_rl.runtime.rehearsal.checklist import Abandoned, Checklist
 from nemo_rl.runtime.rehearsal.evaluation import rehearse_evaluation
@@ -39,7 +40,7 @@ def rehearse(config: RunConfig, loop: Loop | None, say: Callable[[str], None]) -
         try:
             _rehearse(config, loop, Path(scratch).resolve(), checklist, say)
         except Abandoned:
-            checklist.add_gap(f"All that comes after the check that failed ({checklist.failed[-1].check}).")
+            _note_what_was_skipped(checklist)
     return checklist
 
 
@@ -57,28 +58,32 @@ def _rehearse(
     for gap in gaps:
         checklist.add_gap(gap)
 
+    # All runs are on one kind of device, because Megatron's plugin for CPUs changes this process for good.
+    on_gpus = all(_fits_the_gpus(job, layout) for layout in layouts)
     for number, layout in enumerate(layouts, 1):
-        on_gpus = _fits_the_gpus(job, layout)
         workers = sum(layout.workers.values())
         say(f"Run {number} of {len(layouts)}, on {workers} x {'cuda' if on_gpus else 'cpu'}: {layout}")
         label = f" (run {number})" if len(layouts) > 1 else ""
         folder = scratch / f"run_{number}"
         with checklist.required("models"):
             small = small_job(job, rows, models, layout, folder=folder / "run", on_gpus=on_gpus, checklist=checklist)
-        # A failure in one layout says nothing of the others.
-        with suppress(Abandoned), patch.dict(os.environ, _variables(small, on_gpus)):
-            if config.algorithm == "eval":
-                rehearse_evaluation(small, models["policy.model_name"], checklist, label)
-            else:
-                rehearse_training(small, loop or LOOPS[config.algorithm], models, checklist, label)
+        try:
+            with patch.dict(os.environ, _variables(small, on_gpus)):
+                if config.algorithm == "eval":
+                    rehearse_evaluation(small, models["policy.model_name"], checklist, label)
+                else:
+                    rehearse_training(small, loop or LOOPS[config.algorithm], models, checklist, label)
+        except Abandoned:  # a failure in one layout says nothing of the others
+            _note_what_was_skipped(checklist)
         shutil.rmtree(folder, ignore_errors=True)
-        if job.plan.shapes["policy"].gpus_per_node and not on_gpus:
-            checklist.add_gap(
-                "The GPUs: their kernels, NCCL, CUDA graphs and offloading. `nemo-rl doctor` checks a node."
-            )
-    checklist.add_gap(
-        "The real weights, half precision, several nodes, and memory, which `nemo-rl plan --gpu` predicts."
-    )
+
+    if job.plan.shapes["policy"].gpus_per_node and not on_gpus:
+        checklist.add_gap("The GPUs: their kernels, NCCL, CUDA graphs and offloading. `nemo-rl doctor` checks a node.")
+    checklist.add_gap("The real weights, half precision, several nodes, and memory (see `nemo-rl plan --gpu`).")
+
+
+def _note_what_was_skipped(checklist: Checklist) -> None:
+    checklist.add_gap(f"The checks that follow `{checklist.failed[-1].check}`, which failed.")
 
 
 def _check_real_job(config: RunConfig, scratch: Path, checklist: Checklist) -> tuple[Job, Rows]:
@@ -136,7 +141,7 @@ def _ending(job: Job) -> Ending | None:
     tokens = [token for token in tokens if token not in model.recipe.new_tokens]
     if not tokens:
         return None
-    token = model.template.stop_token if model.template.stop_token in tokens else tokens[0]
+    token = next((token for token in tokens if token == model.template.stop_token), tokens[0])
     return Ending(token, job.config.generation.temperature or 1.0)
 
 
@@ -144,13 +149,16 @@ def _fits_the_gpus(job: Job, layout: SmallLayout) -> bool:
     """Return whether the job is for GPUs, and this machine has a working one for each of the layout's workers."""
     if not job.plan.shapes["policy"].gpus_per_node:
         return False
+    engine = job.plan.engine
+    if engine and engine.backend == "vllm" and family_of(job.model.config).recurrent_layer:
+        return False  # some of vLLM's GPU kernels for recurrences take only half precision
     return sum(layout.workers.values()) <= torch.cuda.device_count() and not gpu_problem()
 
 
 def _variables(config: RunConfig, on_gpus: bool) -> dict[str, str]:
     """Return the environment variables of a shrunken run, which its workers inherit."""
     if on_gpus:
-        return {"TRITON_F32_DEFAULT": "ieee"}  # Triton's products would round fp32 to TF32
+        return {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}  # or Triton and cuDNN would round to TF32
     if config.generates and config.generation.backend == "vllm":
         # vLLM has much to warn of on a CPU, and none of it is about the job.
         quiet = {} if is_debugging() else {"VLLM_LOGGING_LEVEL": "ERROR", "PYTHONWARNINGS": "ignore"}

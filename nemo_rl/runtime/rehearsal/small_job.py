@@ -12,6 +12,7 @@ from nemo_rl.config.recovery import RecoveryConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.section import is_custom
 from nemo_rl.cpu_kernels import vllm_settings
+from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import shapes_of, skeleton
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.recipe import Recipe
@@ -22,6 +23,7 @@ from nemo_rl.runtime.rehearsal.job import Job, Rows
 from nemo_rl.runtime.rehearsal.layouts import SmallLayout
 from nemo_rl.runtime.rehearsal.random_model import SmallModel
 from nemo_rl.runtime.rehearsal.weightless import with_models
+from nemo_rl.tracking.trackers import require_clients
 
 LOOP_STEPS = 2  # of the job's own loop. One more follows, in which the rehearsal takes its measurements
 
@@ -89,6 +91,10 @@ def _keep_to_itself(changes: Changes, folder: Path) -> None:
     changes.give_up("profile", ProfileConfig(), "no profile was taken")
     for name in config.logger.trackers:
         changes.checklist.add_gap(f"logger.{name}: no tracker was started.")
+    try:
+        require_clients(config.logger)
+    except UserError as error:  # like a missing engine, it may be installed where the job runs
+        changes.checklist.add_gap(str(error))
     if real.url:
         changes.checklist.add_gap("checkpoint.save_dir: nothing was uploaded to it.")
     if real.load_path or real.resume not in ("auto", "never"):
