@@ -8,6 +8,7 @@ process for good, so only rehearsals and tests do.
 import contextlib
 import importlib
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -101,7 +102,8 @@ def _replace(owner: object, **attributes: Any) -> None:
 
 def _install() -> None:
     # Megatron compiles some functions as it is imported, and each new length of a row would compile them again.
-    with patch.object(torch, "compile", lambda function, **kwargs: function):
+    with patch.object(torch, "compile", lambda function, **kwargs: function), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(Transformer Engine|Apex).* not installed")  # a CPU has no use for them
         for name in _USED:
             importlib.import_module(f"megatron.core.{name}")
     torch_on_cpu = _torch_on_cpu()

@@ -54,7 +54,9 @@ def write_small_model(
     model = random_model(config, seed)
     if ending:
         _let_responses_end(model, ending)
-    model.to(real.dtype or torch.float32).save_pretrained(folder)
+    for weight in model.parameters():  # buffers keep their own dtypes
+        weight.data = weight.data.to(real.dtype or torch.float32)
+    model.save_pretrained(folder)
     small_config = (folder / "config.json").read_bytes()
     (folder / "generation_config.json").unlink(missing_ok=True)
     copy_configs(Path(recipe.name), folder)

@@ -159,11 +159,11 @@ def _variables(config: RunConfig, on_gpus: bool) -> dict[str, str]:
     """Return the environment variables of a shrunken run, which its workers inherit."""
     if on_gpus:
         return {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}  # or Triton and cuDNN would round to TF32
+    # vLLM and Megatron have much to warn of on a CPU, and none of it is about the job.
+    variables = {} if is_debugging() else {"VLLM_LOGGING_LEVEL": "ERROR", "PYTHONWARNINGS": "ignore"}
     if config.generates and config.generation.backend == "vllm":
-        # vLLM has much to warn of on a CPU, and none of it is about the job.
-        quiet = {} if is_debugging() else {"VLLM_LOGGING_LEVEL": "ERROR", "PYTHONWARNINGS": "ignore"}
-        return vllm_settings.ENVIRONMENT | quiet
-    return {}
+        variables |= vllm_settings.ENVIRONMENT
+    return variables
 
 
 @contextmanager
