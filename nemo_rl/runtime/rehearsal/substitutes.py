@@ -31,7 +31,7 @@ def with_substitutes(config: RunConfig, checklist: Checklist) -> RunConfig:
     for key, model in trained_models(config).items():
         if model.megatron_cfg.enabled:
             _substitute_megatron(changes, key, model)
-        elif not find_spec("liger_kernel"):
+        elif model.dtensor_cfg.liger and not find_spec("liger_kernel"):
             changes.give_up(f"{key}.dtensor_cfg.liger", False, f"Liger is not installed. {_advice('liger')}")
     return changes.config
 
