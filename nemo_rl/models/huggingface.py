@@ -40,12 +40,20 @@ def load_model_config(name: str, key: str = "policy.model_name") -> Any:
             return _with_adapter(load_model_config(origin.base, key), origin.files)
         config = stored_config(origin.files)
         remove_quantization(config)
+        _unbound_time_step(config.get_text_config())
         if is_tied(config) and has_own_head(origin.files):  # transformers, too, believes the tensors
             set_tied(config, False)
         elif is_tied(config) and has_towers(config):  # the whole model and its language model each read their own
             set_tied(config, True)
         _check_is_a_language_model(config, unpinned(name))
     return config
+
+
+def _unbound_time_step(config: Any) -> None:
+    """JSON has no infinity, so some Mamba configs give 1e308 as the limit, at which torch's `clamp` overflows."""
+    limits = getattr(config, "time_step_limit", None)
+    if limits and limits[1] > torch.finfo(torch.float32).max:
+        config.time_step_limit = (limits[0], torch.inf)
 
 
 def _check_is_a_language_model(config: Any, name: str) -> None:

@@ -15,7 +15,7 @@ from nemo_rl.models.families import FAMILIES
 from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
 from tests.support.engines import PROMPTS, SAMPLING, assert_plain, engines, generate, publish
-from tests.support.family_cases import CONFIGS
+from tests.support.family_cases import CONFIGS, family_config
 from tests.support.family_layouts import LAYOUTS, accepted_layouts
 from tests.support.models import VOCAB, load_plain
 from tests.support.policies import (
@@ -107,6 +107,14 @@ def test_bf16_is_as_close_to_fp32_as_in_transformers(family_model, family):
         assert 0 < policy.train(batch, FULL_LOSS, 0.0)["grad_norm"] < math.inf
     # The median, because either may send a token to another expert.
     assert 0 < (ours - exact).abs().median() < 1.5 * (theirs - exact).abs().median()
+
+
+def test_a_time_step_limit_that_stands_for_infinity(tmp_path):
+    config = family_config("nemotron_h")
+    config.time_step_limit = (0.0, 1e308)
+    config.save_pretrained(tmp_path)
+    probe(Recipe(str(tmp_path)))
+    assert Recipe(str(tmp_path)).config().time_step_limit[1] == math.inf
 
 
 @pytest.fixture(scope="module")
