@@ -15,13 +15,14 @@ _INTRODUCTION = """# Model families
 
 <!-- docs/family_table.py writes this page. -->
 
-Every family here trains on the DTensor backend with FSDP, in full or with LoRA, and samples on the built-in engine. Both
-pack samples and compute a shared prompt once, whatever kinds of layer the model has. [Other models](models.md#supported-models)
-may work too.
+Every family here trains on the DTensor backend with FSDP, in full or with LoRA, and samples on the built-in engine.
+Both pack samples and compute a shared prompt once, whatever kinds of layer the model has. [Other
+models](models.md#supported-models) may work too.
 
-A "yes" means that the tests run a tiny random checkpoint of the family, in its published form, on a CPU in fp32. Under a
-layout, the loss and the gradients on two workers equal those of plain transformers. On an engine, the log-probs match to
-1e-4 after an update. A "no" is refused before any weights load. "Untested" is allowed if the engine has the family.
+A "yes" means that the tests run a tiny random checkpoint of the family, in its published form, on a CPU in fp32.
+Under a layout, the loss and the gradients on two workers equal those of plain transformers. On an engine, the
+log-probs match to 1e-4 after an update. A "no" is refused before any weights load. "Untested" is allowed if the
+engine has the family.
 
 The layouts are for runs on text. A run [with images](vision.md) uses FSDP alone.
 """
@@ -30,12 +31,12 @@ Gemma 4 has pipeline stages only in the sizes that have neither per-layer embedd
 
 ## Recurrent layers
 
-Each branch of a shared prompt starts from the recurrent and convolution states at the prompt's end. The recurrence runs in
-fp32 as plain matrix products. In half precision on a GPU, it uses the kernels of flash-linear-attention if the extra `fla` is
-installed. Those also serve Mamba 2, so `mamba-ssm` is not needed.
+Each branch of a shared prompt starts from the recurrent and convolution states at the prompt's end. The recurrence
+runs in fp32 as plain matrix products. In half precision on a GPU, it uses the kernels of flash-linear-attention if
+the extra `fla` is installed. Those also serve Mamba 2, so `mamba-ssm` is not needed.
 
-FlashAttention cannot cap scores, or let an image's patches see each other. So on a GPU, Gemma 2, and Gemma 3 and 4 on rows with
-images, use slower attention from plain matrix products.
+FlashAttention cannot cap scores, or let an image's patches see each other. So on a GPU, Gemma 2, and Gemma 3 and 4 on
+rows with images, use slower attention from plain matrix products.
 
 ## Adding a family
 

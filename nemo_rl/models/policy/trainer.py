@@ -254,7 +254,7 @@ class Trainer:
         return (replace(self._backend.make_row(micro, needs), references=references) for micro in micro_batches)
 
     def _accumulate(self, micro_batches: Sequence[Batch], loss: Loss) -> dict[str, float]:
-        """Accumulate the loss's gradient, and return this rank's weighted sum of each term, its FLOPs and `rerouted`."""
+        """Accumulate the loss's gradient, and return this rank's sum of each term, its FLOPs and `rerouted`."""
         device = self._slot.device
         backend = self._backend
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=device))

@@ -169,6 +169,11 @@ class _ModelMemory:
         if layout.cpu_offload and self._device.type == "cuda":
             return {"weights": 0, "gradients": 0, "optimizer": 0}
         shards = layout.fsdp_size or peers
+        # FSDP shards a rank's own experts over fewer ranks. Count them as that many more parameters.
+        scale = 1 + (math.gcd(shards, sizes.expert) - 1) * experts / parameters
+        frozen *= scale
+        if trained == parameters:
+            trained *= scale
         half_precision_copy = width if peers == 1 and width < 4 else 0
         weights = (width * frozen + (4 + half_precision_copy) * trained) / shards
         return {"weights": weights, "gradients": 4 * trained / shards, "optimizer": 8 * trained / shards}
@@ -274,6 +279,8 @@ class _ModelMemory:
             return 0
         if self.plan.replicas(self.role) * layout.sizes.context == 1 and not layout.cpu_offload:
             return 0
-        layers = 2 * model.largest_layer if layout.reshard_after_forward is True else model.body / layout.sizes.pipeline
-        gradients = (width + 4) * (model.ends + model.largest_layer) if with_gradients else 0
+        own_share = 1 - model.experts / model.body * (1 - 1 / layout.sizes.expert)  # other ranks' experts stay there
+        layer = own_share * model.largest_layer
+        layers = 2 * layer if layout.reshard_after_forward is True else own_share * model.body / layout.sizes.pipeline
+        gradients = (width + 4) * (model.ends + layer) if with_gradients else 0
         return (width * (model.ends + layers) + gradients) / layout.sizes.tensor
