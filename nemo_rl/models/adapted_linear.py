@@ -5,8 +5,6 @@ adapter is merged, and to the layer's output in peft. So here the change goes in
 accumulator, and the sum is rounded once.
 """
 
-from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,16 +13,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 
-class Factor(nn.Module):
-    """Holds one of an adapter's two matrices under the name that peft gives it."""
-
-    def __init__(self, rows: int, columns: int, like: Tensor) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(like.new_empty(rows, columns), requires_grad=False)
-
-
 def linear_layers(model: Any) -> dict[str, Any]:
-    """Return the layers that an adapter can change: the linear layers of the model's body, by name."""
+    """Return the linear layers that an adapter can change, which are those of the model's body, by name."""
     body = set(model.base_model.modules())
     layers = {}
     for name, layer in model.named_modules():
@@ -37,28 +27,6 @@ def linear_layers(model: Any) -> dict[str, Any]:
 def matrix_of(layer: Any) -> Tensor:
     """Return the layer's weight as [outputs, inputs]. GPT-2's layers store its transpose."""
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-
-
-def add_frozen_adapter(model: Any, ranks: Mapping[str, int]) -> None:
-    """Give the named layers the factors `frozen_lora_A` and `frozen_lora_B`, with their values unset."""
-    for name, rank in ranks.items():
-        _add_factors(model.get_submodule(name), "frozen_lora", rank)
-
-
-def add_trained_adapter(layer: Any, rank: int, scaling: float, dropout: float) -> None:
-    """Give a layer the factors `lora_A` and `lora_B`, with their values unset."""
-    _add_factors(layer, "lora", rank)
-    layer.lora_scaling = scaling
-    layer.lora_dropout = nn.Dropout(dropout).eval()
-    layer._disable_adapters = False  # peft's name for the switch
-
-
-def _add_factors(layer: Any, name: str, rank: int) -> None:
-    """Add the modules `NAME_A` and `NAME_B` to a layer, and make its forward pass use them."""
-    outputs, inputs = matrix_of(layer).shape
-    layer.add_module(f"{name}_A", Factor(rank, inputs, layer.weight))
-    layer.add_module(f"{name}_B", Factor(outputs, rank, layer.weight))
-    layer.forward = partial(adapted_forward, layer)
 
 
 def adapted_forward(layer: Any, inputs: Tensor) -> Tensor:

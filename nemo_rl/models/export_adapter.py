@@ -11,6 +11,7 @@ import torch
 
 from nemo_rl.checkpoint.shards import Weights
 from nemo_rl.models import frozen_adapter
+from nemo_rl.models.adapted_layers import BaseWeight, is_expert_layer
 from nemo_rl.models.export_model import save_tensors, write_model
 from nemo_rl.models.fingerprint import fingerprint_of
 from nemo_rl.models.forms import in_form
@@ -20,6 +21,7 @@ from nemo_rl.models.model_files import are_equal
 from nemo_rl.models.names import places_after_a_move
 from nemo_rl.models.origin import locate, unpinned
 from nemo_rl.models.peft_adapter import PREFIX
+from nemo_rl.models.peft_experts import peft_paths, to_peft
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.weights import initial_weights, open_model, open_towers
 from nemo_rl.models.whole_model import WholeModel
@@ -75,7 +77,7 @@ def write_adapter(
             replaced.add(head)
 
     ranks = _write_tensors(whole.model, adapted, replaced, lora.scaling, folder, dtype)
-    lora.peft_config(**options, **_rank_options(ranks, lora)).save_pretrained(folder)
+    _write_config(whole.model, ranks, lora, options, folder)
 
 
 def _vocab_size(config: Any) -> int:
@@ -86,19 +88,20 @@ def _write_tensors(
     model: Any, weights: Weights, replaced: set[str], scaling: float, folder: Path, dtype: torch.dtype
 ) -> dict[str, int]:
     """Write the LoRA factors and the `replaced` weights under peft's names. Return each adapted layer's rank."""
-    tensors = {}
     ranks = {}
-    for layer, _ in model.named_modules():
-        name_a, name_b = frozen_adapter.factor_names(layer)
-        if name_a in weights:
-            ranks[layer] = weights[name_a].shape[0]
-            tensors[f"{layer}.lora_A.weight"] = weights[name_a].whole()
-            # A frozen factor includes the scaling, which peft will apply again.
-            tensors[f"{layer}.lora_B.weight"] = weights[name_b].whole() / scaling
+    tensors = {}
+    paths = peft_paths(model, frozen_adapter.layers_in(weights))
+    for layer, path in paths.items():
+        a, b = (weights[name].whole() for name in frozen_adapter.factor_names(layer))
+        ranks[layer] = a.shape[-2]
+        if is_expert_layer(model, layer):
+            a, b = to_peft(a, b)
+        tensors[f"{path}.lora_A.weight"] = a
+        tensors[f"{path}.lora_B.weight"] = b / scaling  # a frozen factor includes it, and peft will apply it again
+    wrappers = Counter(BaseWeight.of(model, layer).name.rpartition(".")[0] for layer in ranks)
     for name in replaced:
-        layer, _, parameter = name.rpartition(".")
-        peft_name = f"{layer}.base_layer.{parameter}" if layer in ranks else name
-        tensors[peft_name] = weights[name].whole()
+        module, _, parameter = name.rpartition(".")
+        tensors[f"{module}{'.base_layer' * wrappers[module]}.{parameter}"] = weights[name].whole()
     tensors = {PREFIX + name: tensor.to(dtype) for name, tensor in tensors.items()}
     save_tensors(tensors, folder / "adapter_model.safetensors")
     return ranks
@@ -150,6 +153,23 @@ def _changed_weights(adapted: Weights, whole: WholeModel, pretrained: str, key: 
     return changed
 
 
+def _write_config(model: Any, ranks: dict[str, int], lora: Lora, options: dict[str, Any], folder: Path) -> None:
+    """Write `adapter_config.json`. peft adapts a linear layer as a module, and experts' projections as parameters."""
+    from peft import LoraConfig  # here, because importing peft takes a second
+
+    modules = {layer: rank for layer, rank in ranks.items() if not is_expert_layer(model, layer)}
+    parameters = {BaseWeight.of(model, layer).name: rank for layer, rank in ranks.items() if layer not in modules}
+    config = LoraConfig(
+        target_modules=sorted(modules),
+        target_parameters=sorted(parameters) or None,
+        lora_dropout=0.0 if parameters else lora.options.dropout,  # peft refuses dropout on a parameter
+        fan_in_fan_out=any(BaseWeight.of(model, layer).is_transposed for layer in modules),
+        **_rank_options(modules | parameters, lora),
+        **options,
+    )
+    config.save_pretrained(folder)
+
+
 def _rank_options(ranks: dict[str, int], lora: Lora) -> dict[str, Any]:
     """Return the options that give each layer its rank, and all layers the last stage's scaling."""
 
@@ -160,7 +180,6 @@ def _rank_options(ranks: dict[str, int], lora: Lora) -> dict[str, Any]:
     # peft reads these keys as regular expressions that may match the end of a longer name.
     other_ranks = {f"^{re.escape(layer)}": rank for layer, rank in ranks.items() if rank != usual_rank}
     return {
-        "target_modules": sorted(ranks),
         "r": usual_rank,
         "lora_alpha": alpha(usual_rank),
         "rank_pattern": other_ranks,

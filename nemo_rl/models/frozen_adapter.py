@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from nemo_rl.checkpoint.shards import Box, LazyTensor, Weights
-from nemo_rl.models.adapted_linear import matrix_of
+from nemo_rl.models.adapted_layers import BaseWeight
 
 Ranks = dict[str, int]  # by the name of the layer
 
@@ -35,10 +34,7 @@ def factor_shapes(model: Any, ranks: Mapping[str, int]) -> dict[str, tuple[int, 
     """Return the shapes of both factors of each layer, given the layers' ranks."""
     shapes: dict[str, tuple[int, ...]] = {}
     for layer, rank in ranks.items():
-        outputs, inputs = matrix_of(model.get_submodule(layer)).shape
-        name_a, name_b = factor_names(layer)
-        shapes[name_a] = (rank, inputs)
-        shapes[name_b] = (outputs, rank)
+        shapes.update(zip(factor_names(layer), BaseWeight.of(model, layer).factor_shapes(rank), strict=True))
     return shapes
 
 
@@ -47,7 +43,7 @@ def extended(weights: Weights, layer: str, a: LazyTensor, b: LazyTensor) -> Weig
     name_a, name_b = factor_names(layer)
     if name_a not in weights:
         return {name_a: a, name_b: b}
-    return {name_a: _concatenated(weights[name_a], a, dim=0), name_b: _concatenated(weights[name_b], b, dim=1)}
+    return {name_a: _concatenated(weights[name_a], a, dim=-2), name_b: _concatenated(weights[name_b], b, dim=-1)}
 
 
 def _concatenated(first: LazyTensor, second: LazyTensor, dim: int) -> LazyTensor:
@@ -67,25 +63,32 @@ def _in_fp32(tensor: LazyTensor) -> LazyTensor:
 
 def merged(weights: Weights, model: Any) -> Weights:
     """Return the weights with the frozen adapter merged in. Those that it changes are in fp32."""
-    plain = {}
-    for name, weight in weights.items():
-        layer = name.removesuffix(".weight")
-        name_a, name_b = factor_names(layer)
-        if name_a in weights:
-            is_transposed = isinstance(model.get_submodule(layer), Conv1D)
-            read = partial(_read_merged, weight, weights[name_a], weights[name_b], is_transposed)
-            plain[name] = LazyTensor(weight.shape, read)
-        elif not is_factor(name):
-            plain[name] = weight
+    plain = {name: weight for name, weight in weights.items() if not is_factor(name)}
+    for layer in layers_in(weights):
+        base = BaseWeight.of(model, layer)
+        if base.name in plain:
+            name_a, name_b = factor_names(layer)
+            plain[base.name] = plus_product(plain[base.name], weights[name_a], weights[name_b], base.is_transposed)
     return plain
 
 
+def layers_in(weights: Weights) -> list[str]:
+    """Return the layers that have frozen factors among these weights."""
+    suffix, _ = factor_names("")
+    return [name.removesuffix(suffix) for name in weights if name.endswith(suffix)]
+
+
+def plus_product(weight: LazyTensor, a: LazyTensor, b: LazyTensor, is_transposed: bool = False) -> LazyTensor:
+    """Return `weight + b @ a` in fp32, for one matrix or for a stack of them."""
+    return LazyTensor(weight.shape, partial(_read_merged, weight, a, b, is_transposed))
+
+
 def _read_merged(weight: LazyTensor, a: LazyTensor, b: LazyTensor, is_transposed: bool, box: Box) -> Tensor:
-    """Read one box of `weight + b @ a`."""
-    outputs, inputs = reversed(box) if is_transposed else box
-    rank = slice(0, a.shape[0])
-    change = b.read((outputs, rank)).float() @ a.read((rank, inputs)).float()
-    return weight.read(box) + (change.T if is_transposed else change)
+    *experts, rows, columns = box
+    outputs, inputs = (columns, rows) if is_transposed else (rows, columns)
+    rank = slice(0, a.shape[-2])
+    change = b.read((*experts, outputs, rank)).float() @ a.read((*experts, rank, inputs)).float()
+    return weight.read(box) + (change.mT if is_transposed else change)
 
 
 def save_ranks(ranks: Ranks, folder: Path) -> None:

@@ -1,23 +1,20 @@
 """A LoRA adapter's tensors and their initial values, whichever backend runs it."""
 
 import math
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from nemo_rl.checkpoint.shards import Box, LazyTensor, Weights, box_at
 from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
-from nemo_rl.models.adapted_linear import linear_layers
+from nemo_rl.models.adapted_layers import BaseWeight, is_expert_layer
 from nemo_rl.models.huggingface import shapes_of, vocabulary_weights
-from nemo_rl.models.modalities import unused_towers
+from nemo_rl.models.lora_targets import find_targets
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.seeds import derive_seed
 
@@ -28,7 +25,8 @@ class Lora:
     """The tensors of a recipe's LoRA adapter. `model` is a skeleton of the model that it adapts.
 
     Attributes:
-        targets: The names of the adapted layers.
+        targets: The names of the adapted layers, as `adapted_layers.py` describes them.
+        expert_targets: Those of them that are projections of stacked experts.
         tokens: The tokens whose rows in the embedding and the head are trained too.
         shapes: The shape of each trained tensor, by name. Those are `LAYER.lora_A.weight` and `LAYER.lora_B.weight`,
             a scalar head if the model has one, and `MATRIX.rows`, which is the change to the rows of `tokens`.
@@ -38,17 +36,11 @@ class Lora:
         self.recipe = recipe
         self.options = recipe.lora
         self.scaling = recipe.lora.alpha / recipe.lora.rank
-        self.targets = _targets(model, recipe)
+        self.targets = find_targets(model, recipe)
+        self.expert_targets = [layer for layer in self.targets if is_expert_layer(model, layer)]
         self.tokens = tuple(sorted({*recipe.new_tokens, *recipe.unlearned_tokens}))
-        self._transposed = {name for name in self.targets if isinstance(model.get_submodule(name), Conv1D)}
         self._base_shapes = shapes_of(model)
         self.shapes = self._trained_shapes(model)
-
-    def peft_config(self, **more: Any) -> Any:
-        """Return peft's `LoraConfig` for this adapter. `more` has the rest of its arguments."""
-        from peft import LoraConfig  # here, because importing peft takes a second
-
-        return LoraConfig(lora_dropout=self.options.dropout, fan_in_fan_out=bool(self._transposed), **more)
 
     def initial(self) -> Weights:
         """Return the adapter's initial weights, which are drawn when they are read."""
@@ -96,13 +88,10 @@ class Lora:
     def _trained_shapes(self, model: Any) -> dict[str, tuple[int, ...]]:
         base = self._base_shapes
         shapes = {name: shape for name, shape in base.items() if name.startswith("score.")}
-        for name in self.targets:
-            if name in self._transposed:
-                inputs, outputs = base[f"{name}.weight"]
-            else:
-                outputs, inputs = base[f"{name}.weight"]
-            shapes[f"{name}.lora_A.weight"] = (self.options.rank, inputs)
-            shapes[f"{name}.lora_B.weight"] = (outputs, self.options.rank)
+        for layer in self.targets:
+            shape_a, shape_b = BaseWeight.of(model, layer).factor_shapes(self.options.rank)
+            shapes[f"{layer}.lora_A.weight"] = shape_a
+            shapes[f"{layer}.lora_B.weight"] = shape_b
         if self.tokens:
             for name in vocabulary_weights(model):
                 if name.endswith(".weight"):
@@ -118,19 +107,28 @@ class Lora:
         return add_rows(weights[name].read(box).float(), box[0].start, self.tokens, change)
 
     def _read_initial(self, name: str, box: Box) -> Tensor:
-        """Return a part of an initial tensor. It is drawn whole and from its own seed, so every layout starts alike."""
-        tensor = torch.zeros(self.shapes[name])
+        """Return a part of an initial tensor. Each matrix is drawn from its own seed, so every layout starts alike."""
+        part = torch.zeros([extent.stop - extent.start for extent in box])
         if ".lora_A" not in name:  # the others start at zero, so a new adapter changes nothing
-            return tensor[box]
+            return part
         layer = name.partition(".lora_A")[0]
-        generator = torch.Generator().manual_seed(derive_seed(self.recipe.seed, "lora", layer))
+        shape = self.shapes[name]
+        if layer not in self.expert_targets:
+            return self._draw_a(shape, derive_seed(self.recipe.seed, "lora", layer))[box]
+        for matrix, expert in zip(part, range(box[0].start, box[0].stop), strict=True):
+            matrix.copy_(self._draw_a(shape[1:], derive_seed(self.recipe.seed, "lora", layer, expert))[box[1:]])
+        return part
+
+    def _draw_a(self, shape: tuple[int, ...], seed: int) -> Tensor:
+        tensor = torch.empty(shape)
+        generator = torch.Generator().manual_seed(seed)
         if self.options.init_method == "kaiming":
             nn.init.kaiming_uniform_(tensor, a=math.sqrt(5), generator=generator)
         elif self.options.init_method == "xavier":
             nn.init.xavier_normal_(tensor, generator=generator)
         else:
             nn.init.normal_(tensor, std=1 / self.options.rank, generator=generator)
-        return tensor[box]
+        return tensor
 
 
 def rows_of(matrix: str) -> str:
@@ -143,35 +141,3 @@ def add_rows(weight: Tensor, first_token: int, tokens: tuple[int, ...], change: 
     rows = torch.tensor(tokens, device=weight.device) - first_token
     inside = (rows >= 0) & (rows < len(weight))
     return weight.index_add(0, rows[inside], change[inside].to(weight.dtype))
-
-
-def _targets(model: Any, recipe: Recipe) -> list[str]:
-    """Return the names of the layers to adapt."""
-    without_input = tuple(f"{path}." for path in unused_towers(model.config))
-    layers = [name for name in linear_layers(model) if not name.startswith(without_input)]
-    section = f"{recipe.section}.lora"
-    included = _matching_layers(layers, recipe.lora.target_modules, f"{section}.target_modules")
-    excluded = _matching_layers(layers, recipe.lora.exclude_modules, f"{section}.exclude_modules")
-    targets = sorted(included - excluded)
-    if not targets:
-        raise UserError(f"{section}.exclude_modules leaves no layer to adapt")
-    return targets
-
-
-def _matching_layers(layers: list[str], patterns: str | Sequence[str] | None, key: str) -> set[str]:
-    """Return the layers whose names end in one of the patterns. Each must match a layer, which peft does not check."""
-    if not patterns:
-        return set()
-    if isinstance(patterns, str):
-        patterns = patterns.split(",")
-    found = set()
-    for pattern in patterns:
-        if pattern == "all-linear":
-            matches = layers
-        else:
-            matches = [name for name in layers if fnmatchcase(f".{name}", f"*.{pattern.strip()}")]
-        if not matches:
-            kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
-            raise UserError(f"{key}: {pattern!r} matches none of the body's linear layers: {kinds}")
-        found.update(matches)
-    return found

@@ -31,6 +31,7 @@ class Recipe:
     overrides: dict[str, Any] = field(default_factory=dict)  # of the model's config
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     form: Form | None = None  # of a multimodal model; None is its family's usual one
+    lora_reaches_experts: bool = True  # false for an adapter whose checkpoints were begun without them
     trust_remote_code: bool = field(default_factory=is_trusted)
 
     @property
@@ -88,7 +89,8 @@ class Recipe:
     @classmethod
     def load(cls, folder: Path) -> "Recipe":
         """Read the recipe in a role's folder. A checkpoint cannot give its own code the permission to run."""
-        saved = {"form": "auto_class"} | json.loads((folder / _FILE).read_bytes()) | {"trust_remote_code": is_trusted()}
+        if_absent = {"form": "auto_class", "lora_reaches_experts": False}
+        saved = if_absent | json.loads((folder / _FILE).read_bytes()) | {"trust_remote_code": is_trusted()}
         tokens = {name: tuple(saved[name]) for name in ("new_tokens", "unlearned_tokens")}
         return cls(**saved | tokens | {"name": relocated(saved["name"], folder), "lora": LoraConfig(**saved["lora"])})
 

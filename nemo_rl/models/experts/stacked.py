@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_ALIGNMENT = 8  # CUDA's grouped product needs rows of a multiple of 16 bytes
+ALIGNMENT = 8  # CUDA's grouped product needs rows of a multiple of 16 bytes
+ADAPTER_SUFFIX = "_adapter"  # the child module `down_proj_adapter` holds the LoRA factors of `down_proj`
 
 
 class RowsByExpert(NamedTuple):
@@ -35,6 +36,11 @@ def is_stacked_experts(module: nn.Module) -> bool:
 def stacked_experts(model: nn.Module) -> dict[str, Any]:
     """Return the model's modules of stacked experts, by name."""
     return {name: module for name, module in model.named_modules() if is_stacked_experts(module)}
+
+
+def projection_names(experts: Any) -> tuple[str, str]:
+    """Return the names of the two weights of a module of stacked experts, in the order in which they are applied."""
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
 def use_grouped_experts(model: nn.Module, dispatch: Dispatch | None = None, tensor_ranks: int = 1) -> None:
@@ -65,11 +71,11 @@ def _forward(num_experts: int, run: Callable[[RowsByExpert], Tensor], *args: Ten
 def _run_experts(experts: Any, tensor_ranks: int, inputs: RowsByExpert) -> Tensor:
     """Return each row's output from its expert, which must be one of those that this rank holds."""
     groups = ExpertGroups(inputs.counts, len(inputs.rows))
-    if experts.has_gate:
-        units = experts._apply_gate(_project(experts, "gate_up_proj", groups, inputs.rows))
-    else:
-        units = experts.act_fn(_project(experts, "up_proj", groups, inputs.rows))
-    outputs = _project(experts, "down_proj", groups, units, bias_share=1 / tensor_ranks)
+    up, down = projection_names(experts)
+    activation = experts._apply_gate if experts.has_gate else experts.act_fn
+    dtype = inputs.rows.dtype  # an adapted projection gives fp32
+    units = activation(_project(experts, up, groups, inputs.rows)).to(dtype)
+    outputs = _project(experts, down, groups, units, bias_share=1 / tensor_ranks)
     if getattr(experts, "has_post_expert_norm", False):
         outputs = experts.post_expert_norm(outputs)
     return outputs
@@ -78,6 +84,8 @@ def _run_experts(experts: Any, tensor_ranks: int, inputs: RowsByExpert) -> Tenso
 def _project(experts: Any, name: str, groups: "ExpertGroups", rows: Tensor, bias_share: float = 1.0) -> Tensor:
     weight = getattr(experts, name)
     outputs = groups.product(rows, weight, is_transposed=experts.is_transposed)
+    if adapter := getattr(experts, name + ADAPTER_SUFFIX, None):
+        outputs = adapter(groups, rows, outputs)
     if experts.has_bias:
         # In fp32, so that the gradient adds up all of an expert's rows before it is rounded.
         biases = getattr(experts, f"{name}_bias").float().index_select(0, groups.expert_of_row)
@@ -113,7 +121,7 @@ class ExpertGroups:
 
 def has_grouped_kernel(rows: Tensor, weight: Tensor) -> bool:
     """Return whether CUDA's grouped matrix product takes these. It needs bf16, and an Ampere or later GPU."""
-    is_aligned = all(length % _ALIGNMENT == 0 for length in weight.shape[1:])
+    is_aligned = all(length % ALIGNMENT == 0 for length in weight.shape[1:])
     if not (rows.is_cuda and rows.dtype == torch.bfloat16 and len(rows) and is_aligned):
         return False
     return torch.cuda.get_device_capability(rows.device) >= (8, 0)

@@ -19,7 +19,7 @@ from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
-from nemo_rl.models.adapted_linear import add_frozen_adapter
+from nemo_rl.models.adapted_layers import add_frozen_adapter
 from nemo_rl.models.huggingface import named_weights, shapes_of, skeleton
 from nemo_rl.models.lora import SAMPLE, Lora
 from nemo_rl.models.policy.adapters import adapters_off, lora_dropout_on

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.distributed.slot import Slot
-from nemo_rl.models.adapted_linear import add_frozen_adapter
+from nemo_rl.models.adapted_layers import add_frozen_adapter
 from nemo_rl.models.experts.routing import use_routing
 from nemo_rl.models.experts.stacked import use_grouped_experts
 from nemo_rl.models.frozen_adapter import factor_names

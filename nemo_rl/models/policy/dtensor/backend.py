@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from nemo_rl.checkpoint.shards import Block, Shard, cut
 from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.distributed.slot import Slot
-from nemo_rl.models.adapted_linear import add_trained_adapter
+from nemo_rl.models.adapted_layers import add_trained_adapter
 from nemo_rl.models.experts.routing import use_routing
 from nemo_rl.models.experts.stacked import stacked_experts, use_grouped_experts
 from nemo_rl.models.huggingface import LogitTransform, decoder_layers, is_classifier, named_weights
@@ -189,7 +189,7 @@ def _install_kernels(model: Any, spec: ModelSpec, packed: bool) -> None:
 def _add_adapter(model: Any, lora: Lora, first_token: int) -> dict[Tensor, str]:
     """Add the trained adapter, and return every tensor's name in a checkpoint."""
     for layer in lora.targets:
-        add_trained_adapter(model.get_submodule(layer), lora.options.rank, lora.scaling, lora.options.dropout)
+        add_trained_adapter(model, layer, lora.options.rank, lora.scaling, lora.options.dropout)
     names = {tensor: name for name, tensor in named_weights(model).items()}
     embeddings = []
     if lora.tokens:
