@@ -33,7 +33,8 @@ class LoraConfig(Section):
     dropout: float = Field(0.0, ge=0, lt=1)
     """Dropout on the adapter's input. It makes the result depend on the layout."""
     target_modules: str | list[str] = Field("all-linear", min_length=1)
-    """The linear layers to adapt, by the end of their names (`q_proj`) or by a pattern (`*.layers.0.*`)."""
+    """The linear layers and experts to adapt, by the end of their names (`q_proj`, `experts`, `experts.down_proj`) or
+    by a pattern (`*.layers.0.*`)."""
     exclude_modules: str | list[str] | None = None
     """Layers to leave out of `target_modules`, named in the same ways."""
     init_method: Literal["kaiming", "xavier", "normal"] = "kaiming"

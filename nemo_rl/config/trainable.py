@@ -34,7 +34,10 @@ def _lora_options(model: Any, trained: list[str], key: str) -> dict[str, Any]:
         if not is_lora or not rest.endswith(".weight"):
             raise _not_plain_lora(key, f"trains {name}")
         adapter = rest.removesuffix(".weight")
-        layer = layers[path] = model.get_submodule(path)
+        layer = model.get_submodule(path)
+        if getattr(layer, "num_experts", 1) > 1:  # one of the nested wrappers around stacked experts
+            path = f"{path.replace('.base_layer', '')}.{layer.parameter_name}"
+        layers[path] = layer
         dropout = getattr(layer.lora_dropout[adapter], "p", 0.0)
         settings.add((layer.r[adapter], layer.scaling[adapter], dropout))
     if len(settings) > 1:
@@ -43,7 +46,9 @@ def _lora_options(model: Any, trained: list[str], key: str) -> dict[str, Any]:
 
     short_names = {path.rpartition(".")[2] for path in layers}
     selected = {path for path, _ in model.named_modules() if path.rpartition(".")[2] in short_names}
-    targets = short_names if selected == layers.keys() else layers.keys()
+    # A short name such as `down_proj` would also name any stacked experts.
+    has_experts = any(name.endswith("_proj") for name, _ in model.named_parameters())
+    targets = short_names if selected == layers.keys() and not has_experts else layers.keys()
     return {"rank": rank, "alpha": scaling * rank, "dropout": dropout, "target_modules": sorted(targets)}
 
 

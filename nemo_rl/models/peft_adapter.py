@@ -15,10 +15,13 @@ from torch import Tensor, nn
 from nemo_rl.checkpoint.shards import Box, LazyTensor, Weights
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
+from nemo_rl.models.adapted_layers import BaseWeight
 from nemo_rl.models.adapted_linear import linear_layers, matrix_of
+from nemo_rl.models.experts.stacked import stacked_experts
 from nemo_rl.models.frozen_adapter import Ranks
-from nemo_rl.models.huggingface import blank_model, is_tied, named_weights, shapes_of, skeleton
+from nemo_rl.models.huggingface import blank_model, is_tied, named_weights, shapes_of, skeleton, vocabulary_weights
 from nemo_rl.models.model_files import adapter_tensors, are_equal
+from nemo_rl.models.peft_experts import Wrapper, expert_wrappers, from_peft, parameter_wrappers
 from nemo_rl.models.unused_tensors import some_of
 from nemo_rl.models.whole_model import WholeModel
 
@@ -45,7 +48,17 @@ def adapted_model(folder: str, config: Any) -> WholeModel:
 
 
 def peft_ranks(folder: str, model: Any) -> Ranks:
-    """Return the rank of the adapter's LoRA factors on each of the model's linear layers that has them."""
+    """Return the rank of the adapter's LoRA factors on each linear layer and projection of experts that has them."""
+    ranks = _linear_ranks(folder, model)
+    names_of_experts = {path.rpartition(".")[2] for path in stacked_experts(model)}
+    if any(".lora_A." in key and names_of_experts.intersection(key.split(".")) for key in adapter_tensors(folder)):
+        # The file does not say which projection a factor belongs to.
+        for layer, wrapper in expert_wrappers(_adapted_skeleton(folder, model), model).items():
+            ranks[layer] = wrapper.module.r["default"]
+    return ranks
+
+
+def _linear_ranks(folder: str, model: Any) -> Ranks:
     layers = linear_layers(model)
     ranks = {}
     for key, tensor in adapter_tensors(folder).items():
@@ -61,10 +74,8 @@ def with_peft_adapter(folder: str, base: Weights, model: Any, *, untie: bool) ->
     `model` is a skeleton of the model that the adapter was made on. With `untie`, the result has a head of its own.
     """
     weights = dict(base)
-    factors = _plain_factors(folder, model)
-    if factors is None:
-        factors, changed = _load_with_peft(folder, base, model, untie)
-        weights |= changed
+    factors, changed = _read_plain_lora(folder, base, model) or _load_with_peft(folder, base, model, untie)
+    weights |= changed
     for layer, (a, b) in factors.items():
         weights |= frozen_adapter.extended(weights, layer, a, b)
     return weights
@@ -76,45 +87,61 @@ def _wrap_with_peft(folder: str, model: Any, *, on_meta: bool) -> Any:
 
     options = PeftConfig.from_pretrained(folder)
     options.inference_mode = True
+    if on_meta:  # the other initialisations read the base's values
+        options.init_lora_weights = True
     if options.task_type == "SEQ_CLS":  # as peft's class for classifiers does
         options.modules_to_save = [*(options.modules_to_save or ()), "score"]
     with warnings.catch_warnings(action="ignore"):  # peft warns of tied layers, which `_own_head` handles
         return PeftModel(model, options, low_cpu_mem_usage=on_meta)
 
 
-def _plain_factors(folder: str, model: Any) -> Factors | None:
-    """Return the factors if the adapter is only ordinary LoRA on linear layers, and otherwise None.
+def _adapted_skeleton(folder: str, model: Any) -> Any:
+    """Return a new skeleton of the model, with the layers that peft adds for the adapter."""
+    return _wrap_with_peft(folder, skeleton(model.config, whole=True), on_meta=True).get_base_model()
 
-    This reads none of the base's weights.
+
+def _read_plain_lora(folder: str, base: Weights, model: Any) -> tuple[Factors, Weights] | None:
+    """Return the factors and the other changed weights if the adapter is only ordinary LoRA, and otherwise None.
+
+    A matrix that cannot keep factors beside it, such as a router's, has them merged in when it is read. This reads
+    none of the base's weights.
     """
     from peft import PeftConfig
     from peft.tuners.lora import LoraLayer
 
     options = PeftConfig.from_pretrained(folder)
     tensors = adapter_tensors(folder)
-    ranks = peft_ranks(folder, model)
     if options.peft_type != "LORA" or options.init_lora_weights not in _PLAIN_INITS or options.modules_to_save:
         return None
-    factor_keys = {f"{PREFIX}{layer}.lora_{factor}.weight" for layer in ranks for factor in "AB"}
-    if tensors.keys() != factor_keys:
+    if options.task_type == "SEQ_CLS" or not all(key.endswith((".lora_A.weight", ".lora_B.weight")) for key in tensors):
         return None
-    adapted = _wrap_with_peft(folder, skeleton(model.config, whole=True), on_meta=True).get_base_model()
-    layers = {name: layer for name, layer in adapted.named_modules() if isinstance(layer, LoraLayer)}
-    if layers.keys() != ranks.keys() or options.task_type == "SEQ_CLS":
+    adapted = _adapted_skeleton(folder, model)
+    layers = {path: layer for path, layer in adapted.named_modules() if isinstance(layer, LoraLayer)}
+    if tensors.keys() != {f"{PREFIX}{path}.lora_{factor}.weight" for path in layers for factor in "AB"}:
         return None
-    factors = {}
-    for name, layer in layers.items():
-        a = tensors[f"{PREFIX}{name}.lora_A.weight"]
-        b = tensors[f"{PREFIX}{name}.lora_B.weight"]
-        expected = (layer.lora_A["default"].weight.shape, layer.lora_B["default"].weight.shape)
-        if layer.lora_variant or (a.shape, b.shape) != expected:
+
+    stored = {}
+    for path, layer in layers.items():
+        a = tensors[f"{PREFIX}{path}.lora_A.weight"]
+        b = tensors[f"{PREFIX}{path}.lora_B.weight"]
+        if layer.lora_variant or "default" not in layer.lora_A:
             return None
-        scaling = layer.scaling["default"]
-        factors[name] = (
+        if (a.shape, b.shape) != (layer.lora_A["default"].weight.shape, layer.lora_B["default"].weight.shape):
+            return None
+        stored[path] = (
             LazyTensor(a.shape, partial(_read_scaled, a, 1.0)),
-            LazyTensor(b.shape, partial(_read_scaled, b, scaling)),
+            LazyTensor(b.shape, partial(_read_scaled, b, layer.scaling["default"])),
         )
-    return factors
+
+    factors = {layer: stored.pop(layer) for layer in _linear_ranks(folder, model)}
+    for layer, (path, module) in expert_wrappers(adapted, model).items():
+        factors[layer] = from_peft(*stored.pop(path), module.num_experts)
+    changed = {}
+    may_be_tied = vocabulary_weights(model)
+    for name, (path, _) in parameter_wrappers(adapted).items():
+        if path in stored and name not in may_be_tied and len(base[name].shape) == 2:
+            changed[name] = frozen_adapter.plus_product(base[name], *stored.pop(path))
+    return None if stored else (factors, changed)
 
 
 def _read_scaled(factor: LazyTensor, scaling: float, box: Box) -> Tensor:
@@ -133,7 +160,9 @@ def _load_with_peft(folder: str, base: Weights, model_skeleton: Any, untie: bool
     adapted = _wrap_with_peft(folder, model, on_meta=False)
     _load_every_tensor(adapted, folder, type(model).__name__)
 
-    factors, variants = _take_factors(folder, model, peft_ranks(folder, model_skeleton))
+    factors, variants = _take_factors(folder, model, _linear_ranks(folder, model_skeleton))
+    for layer, wrapper in expert_wrappers(model, model_skeleton).items():
+        factors[layer] = _take_expert_factors(wrapper)
     if was_tied:  # or merging a change into one of the two would change the other too
         head.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
     with warnings.catch_warnings(action="ignore"):
@@ -145,11 +174,11 @@ def _load_with_peft(folder: str, base: Weights, model_skeleton: Any, untie: bool
     for name, (a, b) in variants.items():  # peft has merged these products, which the frozen adapter adds again
         matrix_of(model.get_submodule(name)).sub_(b @ a)
     changed = {}
+    adapted_in_base = {BaseWeight.of(model_skeleton, layer).name for layer in frozen_adapter.layers_in(base)}
     for name in shapes_of(model_skeleton):
         if are_equal(LazyTensor.of(after[name]), before[name]):
             continue
-        name_a, _ = frozen_adapter.factor_names(name.removesuffix(".weight"))
-        if name_a in base:  # the base's own frozen adapter was merged above, and must stay beside the weight
+        if name in adapted_in_base:  # the base's own frozen adapter was merged above, and must stay beside the weight
             after[name] -= before[name].whole() - base[name].whole()
         changed[name] = LazyTensor.of(after[name])
     if was_tied:
@@ -179,6 +208,15 @@ def _take_factors(folder: str, model: Any, ranks: Ranks) -> tuple[Factors, dict[
         else:
             layer.lora_B["default"].weight.zero_()
     return factors, variants
+
+
+def _take_expert_factors(wrapper: Wrapper) -> tuple[LazyTensor, LazyTensor]:
+    """Return the factors of one projection of experts, and set its B to zero, so that peft's merge leaves it alone."""
+    layer = wrapper.module
+    a = layer.lora_A["default"].weight
+    b = layer.lora_B["default"].weight * layer.scaling["default"]
+    layer.lora_B["default"].weight.zero_()
+    return from_peft(LazyTensor.of(a), LazyTensor.of(b), layer.num_experts)
 
 
 def _load_every_tensor(adapted: Any, folder: str, class_name: str) -> None:

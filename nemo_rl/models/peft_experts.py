@@ -5,13 +5,38 @@ It wraps the experts' module once for each adapted projection, and folds the exp
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from nemo_rl.checkpoint.shards import Box, LazyTensor
-from nemo_rl.models.adapted_layers import is_expert_layer
+from nemo_rl.models.adapted_layers import expert_layers, is_expert_layer
 from nemo_rl.models.experts.stacked import ADAPTER_SUFFIX
+
+
+class Wrapper(NamedTuple):
+    """One of peft's LoRA layers, and its name in the adapted model."""
+
+    path: str
+    module: Any
+
+
+def parameter_wrappers(adapted: Any) -> dict[str, Wrapper]:
+    """Return the wrappers that peft has put into a model for its `target_parameters`, by each parameter's name."""
+    from peft.tuners.lora import ParamWrapper  # here, because importing peft takes a second
+
+    return {
+        f"{path.replace('.base_layer', '')}.{module.parameter_name}": Wrapper(path, module)
+        for path, module in adapted.named_modules()
+        if isinstance(module, ParamWrapper)
+    }
+
+
+def expert_wrappers(adapted: Any, model: Any) -> dict[str, Wrapper]:
+    """Return those of them that are on stacked experts, by our name for the layer. `model` is without peft's layers."""
+    layers = set(expert_layers(model))
+    wrappers = {name + ADAPTER_SUFFIX: wrapper for name, wrapper in parameter_wrappers(adapted).items()}
+    return {layer: wrapper for layer, wrapper in wrappers.items() if layer in layers}
 
 
 def peft_paths(model: Any, layers: list[str]) -> dict[str, str]:

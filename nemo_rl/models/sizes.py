@@ -23,6 +23,8 @@ class ModelSizes:
     largest_layer: int
     ends: int  # outside the decoder layers: the embedding, the head and any vision tower
     adapter: int  # in the LoRA adapter
+    expert_adapter: int  # of those, on routed experts
+    active_adapter: int  # of the adapter's, those that one token passes through
     # The shape of the model:
     layers: int
     hidden: int
@@ -76,13 +78,19 @@ class ModelSizes:
         depth = max(1, len(layers))
         hidden = text.hidden_size
         attention = 2 * hidden * (queries + keys)
+        adapter = sum(map(math.prod, lora.shapes.values())) if lora else 0
+        expert_factors = [shape for shape in lora.shapes.values() if len(shape) == 3] if lora else []
+        expert_adapter = sum(map(math.prod, expert_factors))
+        per_expert = sum(math.prod(shape[1:]) for shape in expert_factors)
         return cls(
             body=layers.total(),
             experts=sums["experts"],
             active=sums["active"],
             largest_layer=max(layers.values(), default=0),
             ends=sum(map(math.prod, shapes.values())) - layers.total(),
-            adapter=sum(map(math.prod, lora.shapes.values())) if lora else 0,
+            adapter=adapter,
+            expert_adapter=expert_adapter,
+            active_adapter=adapter - expert_adapter + per_expert * experts_per_token,
             layers=depth,
             hidden=hidden,
             queries=queries,

@@ -181,7 +181,7 @@ FULL, TP2, PP2 = LoraConfig(), {"tensor_parallel_size": 2}, {"pipeline_parallel_
                 case(backend, "qwen2", TP2, native=backend == "vllm"),
                 case(backend, "mistral", lora=SOME, tokens=(8,)),
                 case(backend, "qwen3", lora=FULL),
-                case(backend, "qwen3_moe"),
+                case(backend, "qwen3_moe", native=False),  # only its attention is
                 case(backend, "gpt2", native=False),
             ]
         ),

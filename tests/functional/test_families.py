@@ -136,7 +136,7 @@ def test_two_workers_have_transformers_gradients(two_workers, family_model, tmp_
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next", "lfm2", "deepseek_v3", "gemma3"])
 def test_an_adapter_is_split_with_its_layers(two_workers, family_model, tmp_path, family):
     folder, samples = family_model(family), branching_samples()
-    recipe = Recipe(folder, lora=LoraConfig(rank=4, alpha=8))
+    recipe = Recipe(folder, lora=LoraConfig(rank=4, alpha=8), lora_reaches_experts=False)
     policy = make_policy(Site(two_workers, LAYOUTS["tensor"]), recipe)
     policy.train(Batch.from_samples(samples), FULL_LOSS, 1e-2)  # after which neither factor is 0
 

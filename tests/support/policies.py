@@ -130,8 +130,9 @@ def exported(policy):
     buckets = plan_buckets(policy.begin_export(), 1 << 16)
     weights = {name: t.cpu() for bucket in buckets for name, t in bucket.views(gather(policy.send(bucket))[0]).items()}
     policy.end_export()
-    adapter = ReceivedAdapter(EngineSpec("builtin", policy.recipe, "fp32", 128, GenerationConfig()))
-    return adapter.merged_into(adapter.keep_own(weights), torch.float32)
+    spec = EngineSpec("builtin", policy.recipe, "fp32", 128, GenerationConfig())
+    adapter = ReceivedAdapter(spec)
+    return adapter.merged_into(adapter.keep_own(weights), torch.float32, spec.adapter_ranks)
 
 
 def assert_plain_gradients(policy, folder, model, samples, loss, rtol=1e-4, atol=1e-6):

@@ -1,10 +1,13 @@
 """Receiving the policy's LoRA adapter in a weight sync, and applying or merging it for an engine."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
-from nemo_rl.checkpoint.shards import LazyTensor, Weights
+from nemo_rl.checkpoint.shards import LazyTensor, Weights, box_at
 from nemo_rl.models import frozen_adapter
+from nemo_rl.models.adapted_layers import BaseWeight
 from nemo_rl.models.generation.interface import EngineSpec, Factors
 from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.lora import Lora
@@ -16,7 +19,6 @@ class ReceivedAdapter:
     """Collects the tensors of the trained and the frozen adapter, which a sync sends before all others."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        self._layers = list(spec.adapter_ranks)
         self._model = skeleton(spec.recipe.config())
         self._lora = Lora(spec.recipe, self._model) if spec.recipe.lora.rank else None
         self._tensors: Weights = {}
@@ -32,24 +34,24 @@ class ReceivedAdapter:
     def clear(self) -> None:
         self._tensors = {}
 
-    def factors(self) -> dict[str, Factors]:
-        """Return one pair of factors for each adapted layer, which combines the trained and the frozen adapter."""
+    def factors(self, layers: Iterable[str]) -> dict[str, Factors]:
+        """Return one pair of factors for each of these layers, which combines the trained and the frozen adapter."""
         weights = self._together_with({})
-        pairs = {layer: frozen_adapter.factor_names(layer) for layer in self._layers}
+        pairs = {layer: frozen_adapter.factor_names(layer) for layer in layers}
         return {layer: Factors(weights[a].whole(), weights[b].whole()) for layer, (a, b) in pairs.items()}
 
-    def with_new_rows(self, base: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return these weights with the adapter's changes to the embeddings of new tokens."""
-        weights = self._together_with(base)
-        return {name: weights[name].whole().to(tensor.dtype) for name, tensor in base.items()}
+    def merged_into(self, base: dict[str, Tensor], dtype: torch.dtype, layers: Iterable[str]) -> dict[str, Tensor]:
+        """Return these weights with the factors of `layers` merged in, for an engine that computes in `dtype`.
 
-    def merged_into(self, base: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-        """Return these weights with the adapter merged in, for an engine that computes in `dtype`."""
-        weights = frozen_adapter.merged(self._together_with(base), self._model)
+        The embeddings also get the adapter's changes to the rows of new tokens.
+        """
+        weights = self._together_with(base)
+        merged = frozen_adapter.merged(weights, self._model)
+        to_merge = {BaseWeight.of(self._model, layer).name for layer in layers}
         result = {}
         for name, tensor in base.items():
-            if name.removesuffix(".weight") in self._layers:
-                result[name] = round_stochastically(weights[name].whole(), dtype, derive_seed(0, "merge", name))
+            if name in to_merge:
+                result[name] = _rounded(name, merged[name], dtype, tensor.device)
             else:
                 result[name] = weights[name].whole().to(tensor.dtype)
         return result
@@ -57,6 +59,17 @@ class ReceivedAdapter:
     def _together_with(self, base: dict[str, Tensor]) -> Weights:
         weights = self._tensors | {name: LazyTensor.of(tensor) for name, tensor in base.items()}
         return self._lora.freeze(weights) if self._lora else weights
+
+
+def _rounded(name: str, weight: LazyTensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Round a merged weight. Experts go one at a time, because rounding makes several copies in fp32."""
+    if len(weight.shape) == 2:
+        return round_stochastically(weight.whole(), dtype, derive_seed(0, "merge", name))
+    result = torch.empty(weight.shape, dtype=dtype, device=device)
+    for expert in range(len(result)):
+        box = box_at([expert, 0, 0], [1, *weight.shape[1:]])
+        result[box] = round_stochastically(weight.read(box), dtype, derive_seed(0, "merge", name, expert))
+    return result
 
 
 def round_stochastically(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:

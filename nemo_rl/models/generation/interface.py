@@ -11,7 +11,9 @@ from torch import Tensor
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.data.media import Media
 from nemo_rl.errors import RunError
+from nemo_rl.models.adapted_layers import expert_layers
 from nemo_rl.models.generation.trace import Trace
+from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.weights import adapter_ranks
 from nemo_rl.user_code import Custom
@@ -134,6 +136,13 @@ class EngineSpec:
         """The rank of the policy's adapter on each layer that has one."""
         return adapter_ranks(self.recipe)
 
+    @cached_property
+    def adapted_experts(self) -> frozenset[str]:
+        """Those of the adapted layers that are projections of stacked experts."""
+        if not self.adapter_ranks:
+            return frozenset()
+        return frozenset(expert_layers(skeleton(self.recipe.config()))).intersection(self.adapter_ranks)
+
     @property
     def has_a_fixed_base(self) -> bool:
         """Whether training changes nothing but the adapter's factors."""
@@ -186,7 +195,7 @@ class Engine(Protocol):
 
 
 class Factors(NamedTuple):
-    """The LoRA factors of one layer, which add `b @ a` to its weight."""
+    """The LoRA factors of one layer, which add `b @ a` to its weight. Those of stacked experts are stacked too."""
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank], already multiplied by LoRA's scaling
@@ -196,6 +205,9 @@ class LoraEngine(Engine, Protocol):
     """An engine that can apply a LoRA adapter itself. Any other engine gets weights with the adapter merged in.
 
     If `spec.has_a_fixed_base`, `load` is called only in the first sync, and `sleep` must keep those weights.
+
+    It is given the factors of stacked experts only if it has `adapts_experts = True`. Otherwise those are merged into
+    the experts' weights, and `load` is called in every sync.
     """
 
     applies_adapter: bool  # whether it can apply this run's adapter

@@ -31,16 +31,20 @@ class NativeLora:
 
     @classmethod
     def of(cls, spec: EngineSpec, device: torch.device) -> "NativeLora | None":
-        """Return None if the policy has no adapter, or one that the engine's LoRA cannot apply."""
-        if not spec.adapter_ranks:
+        """Return None if the policy has no adapter, or one that the engine's LoRA cannot apply.
+
+        The experts' part of an adapter does not count, because it is merged into their weights.
+        """
+        ranks = {layer: rank for layer, rank in spec.adapter_ranks.items() if layer not in spec.adapted_experts}
+        if not ranks:
             return None
         if has_towers(spec.recipe.config()):
             return None  # the engine's layers may have other names than the trainer's
         if device.type == "cuda" and compute_dtype(spec.precision, device) == torch.float32:
             return None  # the kernels take 16 bits, and in 32 a merge loses nothing
         fused = family_of(spec.recipe.config()).fused_lora
-        kinds = {_kind_of(layer) for layer in spec.adapter_ranks}
-        rank = next((rank for rank in _RANKS if rank >= max(spec.adapter_ranks.values())), None)
+        kinds = {_kind_of(layer) for layer in ranks}
+        rank = next((rank for rank in _RANKS if rank >= max(ranks.values())), None)
         if rank is None or not kinds <= {kind for parts in fused.values() for kind in parts}:
             return None
         return cls(spec, [module for module, parts in fused.items() if kinds.intersection(parts)], rank)

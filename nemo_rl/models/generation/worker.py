@@ -42,6 +42,7 @@ class EngineWorker:
         self._channel: Channel = Direct(slot)
         self._adapter = ReceivedAdapter(spec) if spec.adapter_ranks else None
         self._applies_adapter: bool = getattr(self._engine, "applies_adapter", False)
+        self._merged_layers = _layers_to_merge(spec, self._engine)
         self._dtype = getattr(self._engine, "dtype", compute_dtype(spec.precision, slot.device))
         self._base_names = set(named_weights(blank_model(spec.recipe.config(), torch.float32, "meta")))
         self._missing: set[str] = set()  # the tensors that the current sync has yet to deliver
@@ -102,10 +103,7 @@ class EngineWorker:
             if not weights:
                 return
             self._check_received(self._adapter.names)
-            if self._applies_adapter:
-                weights = self._adapter.with_new_rows(weights)
-            else:
-                weights = self._adapter.merged_into(weights, self._dtype)
+            weights = self._adapter.merged_into(weights, self._dtype, self._merged_layers)
         self._engine.load(weights)
 
     def finish_load(self, version: int) -> bool:
@@ -113,13 +111,14 @@ class EngineWorker:
         self._check_received(self._missing)
         if self._adapter:
             if self._applies_adapter:
-                cast(LoraEngine, self._engine).load_adapter(self._adapter.factors())
+                layers = [layer for layer in self._spec.adapter_ranks if layer not in self._merged_layers]
+                cast(LoraEngine, self._engine).load_adapter(self._adapter.factors(layers))
             self._adapter.clear()
         if self._slot.device.type == "cuda":
             torch.cuda.empty_cache()  # the buckets' memory is needed for the engine's cache
         self._engine.finish_load(version)
         self._version = version
-        return self._applies_adapter and self._spec.has_a_fixed_base
+        return self._spec.has_a_fixed_base and not self._merged_layers
 
     def sleep(self) -> None:
         """Drop all requests and free the engine's memory, unless it is asleep already."""
@@ -147,6 +146,15 @@ class EngineWorker:
         shared = torch.tensor(int(answer))
         dist.broadcast(shared, src=0)
         return bool(shared)
+
+
+def _layers_to_merge(spec: EngineSpec, engine: Engine) -> frozenset[str]:
+    """Return the adapted layers whose factors the engine cannot apply itself."""
+    if not getattr(engine, "applies_adapter", False):
+        return frozenset(spec.adapter_ranks)
+    if not getattr(engine, "adapts_experts", False):
+        return spec.adapted_experts
+    return frozenset()
 
 
 def _build_engine(spec: EngineSpec, slot: Slot) -> Engine:

@@ -17,5 +17,6 @@ def training_flops(model: ModelSizes, row: Row) -> Tensor | float:
         tokens = row.positions.numel()
         pairs = (row.positions + 1).sum()
     per_weight = 4 if model.adapter else 6  # two forward, two backward, and two for a trained weight's own gradient
-    products = per_weight * (model.active * tokens + model.head * len(row.targets)) + 6 * model.adapter * tokens
+    products = per_weight * (model.active * tokens + model.head * len(row.targets))
+    products += 6 * model.active_adapter * tokens
     return products + 12 * model.layers * model.queries * pairs.double()

@@ -222,15 +222,15 @@ class Trainer:
     def _open_whole_model(self, folder: Path, strict: bool) -> Weights:
         """Open the weights of a checkpoint that is not a LoRA adapter.
 
-        If it was saved without a frozen adapter, its weights are already the whole model, so our frozen adapter becomes
-        0.
+        Where it was saved without frozen factors, its weights include their change, so our frozen factors become 0.
         """
         saved_ranks = frozen_adapter.saved_ranks(folder)
-        if saved_ranks and saved_ranks != self._frozen_ranks:
+        if not saved_ranks.items() <= self._frozen_ranks.items():
             raise UserError(
                 f"{self._spec.recipe.key}: the run in {folder.parent} began with another adapter than this model has"
             )
-        unsaved = [name for name in self._shapes if frozen_adapter.is_factor(name) and not saved_ranks]
+        merged_layers = [layer for layer in self._frozen_ranks if layer not in saved_ranks]
+        unsaved = [name for layer in merged_layers for name in frozen_adapter.factor_names(layer)]
         zeros = {name: LazyTensor.of(torch.zeros(self._shapes[name])) for name in unsaved}
         shapes = {name: shape for name, shape in self._shapes.items() if name not in zeros}
         return open_shards(folder / "weights", shapes, strict=strict) | zeros

@@ -21,7 +21,7 @@ from nemo_rl.models.hub import pinned_commits, pinning
 from nemo_rl.models.names import relocated
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.remote import fetch_file, is_url
-from nemo_rl.runtime.plan.form import keeping_form
+from nemo_rl.runtime.plan.resumed import resuming
 
 _PREFIX = "the commit of "
 _UNREADABLE = (UserError, OSError, ValueError, KeyError, TypeError)
@@ -43,7 +43,7 @@ def first_models(config: RunConfig, *, only_looking: bool = False) -> Iterator[N
     description = state.get("description", {})
     commits = {key.removeprefix(_PREFIX): commit for key, commit in description.items() if key.startswith(_PREFIX)}
     copies = ModelCopies(None if only_looking else config.save_dir, _starts(folder, state))
-    with pinning(commits), copies.in_use(), keeping_form(folder, description) if resumed else nullcontext():
+    with pinning(commits), copies.in_use(), resuming(folder, description) if resumed else nullcontext():
         yield
 
 

@@ -1,8 +1,5 @@
 """Choosing whether a run holds a multimodal model whole, or only its language model (see `models/forms.py`)."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from nemo_rl.config.run import RunConfig
@@ -12,21 +9,10 @@ from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 from nemo_rl.models.families import families_with, family_of
 from nemo_rl.models.forms import Form, in_form, is_vision_model, takes_images
+from nemo_rl.runtime.plan.resumed import resumed
 from nemo_rl.runtime.plan.selections import all_selections
 
 FORM_KEY = "the model's form"  # in a run's description
-
-_resumed: list[tuple[Path, Form]] = []
-
-
-@contextmanager
-def keeping_form(checkpoint: Path, description: dict[str, Any]) -> Iterator[None]:
-    """Within the block, `choose_form` keeps the form of the checkpoint with this description."""
-    _resumed.append((checkpoint, description.get(FORM_KEY, "auto_class")))
-    try:
-        yield
-    finally:
-        _resumed.pop()
 
 
 def choose_form(config: RunConfig, model: Any, tokenizer: Any = None) -> Form:
@@ -42,8 +28,9 @@ def choose_form(config: RunConfig, model: Any, tokenizer: Any = None) -> Form:
             f"policy.images: this {family_of(model).name} model takes no images. The multimodal models of these "
             f"families do: {families}."
         )
-    if _resumed:
-        checkpoint, form = _resumed[-1]
+    if earlier := resumed():
+        checkpoint, description = earlier
+        form: Form = description.get(FORM_KEY, "auto_class")
         had_images = is_vision_model(in_form(model, form))
         if wants_images not in (None, had_images):
             raise UserError(

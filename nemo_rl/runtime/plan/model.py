@@ -37,6 +37,7 @@ from nemo_rl.models.tokenizer import (
 )
 from nemo_rl.runtime.plan.first_models import describe_commits
 from nemo_rl.runtime.plan.form import FORM_KEY, choose_form
+from nemo_rl.runtime.plan.resumed import EXPERTS_KEY, lora_reaches_experts
 from nemo_rl.user_code import UserCode
 
 log = logging.getLogger("nemo_rl")
@@ -77,6 +78,7 @@ class ModelPlan:
             "the chat template's hash": sha256(str(self.template.tokenizer.chat_template).encode()).hexdigest(),
             "the initial model": identity(self.recipe.name),
             FORM_KEY: str(self.recipe.form),
+            EXPERTS_KEY: str(self.recipe.lora_reaches_experts),
             "the sampler's hash": UserCode.read(sampler, "data.sampler").fingerprint if sampler else "none",
         } | describe_commits()
 
@@ -114,6 +116,7 @@ def _plan_model(config: RunConfig) -> ModelPlan:
         overrides=policy.hf_config_overrides,
         processor_kwargs=policy.processor_kwargs,
         form=form,
+        lora_reaches_experts=lora_reaches_experts(),
     )
     model_config = check_recipe(replace(recipe, lora=LoraConfig()) if config.algorithm == "eval" else recipe)
     text_config = model_config.get_text_config()

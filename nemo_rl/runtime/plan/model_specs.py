@@ -42,6 +42,7 @@ def recipes_for(
             head="scalar",
             new_tokens=base.new_tokens,
             lora=critic.lora,
+            lora_reaches_experts=policy.lora_reaches_experts,
             seed=derive_seed(config.seed, "critic"),
             overrides=base.overrides | critic.hf_config_overrides,
             processor_kwargs=policy.processor_kwargs,

@@ -22,6 +22,7 @@ from nemo_rl.runtime.plan.form import choose_form
 from nemo_rl.runtime.plan.model import ModelPlan, head_of, max_seq_len
 from nemo_rl.runtime.plan.model_specs import Role, model_specs, recipes_for
 from nemo_rl.runtime.plan.placement import Placement, engine_shape, holds_a_reference, place, policy_shape
+from nemo_rl.runtime.plan.resumed import lora_reaches_experts
 from nemo_rl.runtime.plan.run_plan import RunPlan
 from nemo_rl.runtime.plan.sampling import check_length_limits, checked_engine, choose_engine
 from nemo_rl.runtime.plan.steps import check_updates
@@ -104,6 +105,7 @@ def _plan_from_configs(config: RunConfig, configs: ModelConfigs) -> RunPlan:
         lora=config.policy.lora,
         overrides=config.policy.hf_config_overrides,
         form=choose_form(config, load_model_config(name)),
+        lora_reaches_experts=lora_reaches_experts(),
     )
     length = max_seq_len(config, policy.config().get_text_config())
     shapes = _place_on_any_machine(config, configs.with_gpus)

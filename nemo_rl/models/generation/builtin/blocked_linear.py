@@ -24,9 +24,11 @@ def block_weights(model: nn.Module) -> None:
 def unblock_weights(model: nn.Module) -> None:
     """Drop the prepacked weights, and restore the layers' usual forward pass."""
     for module in model.modules():
+        if type(module) is not nn.Linear:
+            continue
         if hasattr(module, "frozen_lora_A"):
-            module.forward = partial(adapted_forward, module)
-        elif type(module) is nn.Linear:
+            module.forward = partial(adapted_forward, module)  # type: ignore[method-assign]
+        else:
             vars(module).pop("forward", None)
 
 

@@ -63,6 +63,7 @@ class BuiltinEngine:
     """
 
     applies_adapter = True
+    adapts_experts = True
 
     def __init__(self, spec: EngineSpec, slot: Slot) -> None:
         config = spec.recipe.config()

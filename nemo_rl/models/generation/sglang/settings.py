@@ -137,7 +137,7 @@ def arguments(spec: EngineSpec, slot: Slot, model: Path) -> dict[str, Any]:
             "lora_target_modules": lora.modules,
             "max_device_loras": 1,
             "lora_backend": "csgmv" if slot.device.type == "cuda" else "torch_native",
-            "enable_weights_cpu_backup": spec.has_a_fixed_base and can_sleep(spec, slot),
+            "enable_weights_cpu_backup": spec.has_a_fixed_base and not spec.adapted_experts and can_sleep(spec, slot),
         }
     return defaults | options.engine_kwargs | ours | _FIXED
 

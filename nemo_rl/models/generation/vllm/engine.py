@@ -57,7 +57,7 @@ class VllmEngine:
         self._lora = settings.native_lora(spec, slot.device)
         self.applies_adapter = self._lora is not None
         self._lora_request = lora.REQUEST if self._lora else None
-        self._has_a_fixed_base = self.applies_adapter and spec.has_a_fixed_base
+        self._has_a_fixed_base = self.applies_adapter and spec.has_a_fixed_base and not spec.adapted_experts
         self._keeps_base = False  # True once a sync has delivered the base
         arguments = {"stream_interval": _STREAM_INTERVAL} | settings.arguments(spec)
         if self._lora:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from nemo_rl.models.experts.stacked import is_stacked_experts
+from nemo_rl.models.experts.stacked import ADAPTER_SUFFIX, is_stacked_experts, projection_names
 from nemo_rl.models.families import family_of
 from nemo_rl.models.families.family import INPUTS, OUTPUTS, Block, Split
 from nemo_rl.models.huggingface import decoder_layers, vocabulary_weights
@@ -47,6 +47,7 @@ class TensorParallelPlan:
     biased: list[str] = field(default_factory=list)  # row-parallel layers whose bias every rank would add
     # The number of heads of each key and value projection. With more ranks than heads, a projection is not split.
     key_heads: dict[str, int] = field(default_factory=dict)
+    expert_adapters: set[str] = field(default_factory=set)  # the modules that would hold stacked experts' LoRA factors
 
     @classmethod
     def of(cls, model: Any) -> "TensorParallelPlan | None":
@@ -72,9 +73,11 @@ class TensorParallelPlan:
         if name not in self.splits or self.key_heads.get(name.rpartition(".")[0], size(group)) < size(group):
             return None
         dim, parts, unit = self.splits[name]
-        # LoRA's B is split with a layer's outputs (dimension 0), and its A with the inputs (dimension 1).
-        if factor and factor["letter"] != "BA"[dim]:
-            return None
+        if factor:
+            # LoRA's B is split with a layer's outputs, and its A with the inputs.
+            outputs = 1 if factor["layer"] in self.expert_adapters else 0
+            if factor["letter"] != ("B" if dim == outputs else "A"):
+                return None
         ranges = []
         offset = 0
         for length in parts:
@@ -114,6 +117,15 @@ class TensorParallelPlan:
             self.splits[f"{name}.{path}"] = _TensorSplit(dim, sizes, unit)
             if owner in ("k_proj", "v_proj") and hasattr(module, "head_dim"):
                 self.key_heads[f"{name}.{owner}"] = len(parameter) // module.head_dim
+        if is_stacked_experts(module):
+            self._add_expert_adapters(module, name)
+
+    def _add_expert_adapters(self, experts: Any, name: str) -> None:
+        """Give each projection's adapter the split of its weight, seen as [experts, outputs, inputs]."""
+        for projection, dim in zip(projection_names(experts), (1, 2), strict=True):
+            adapter = f"{name}.{projection}{ADAPTER_SUFFIX}"
+            self.expert_adapters.add(adapter)
+            self.splits[f"{adapter}.weight"] = self.splits[f"{name}.{projection}"]._replace(dim=dim)
 
 
 def _find_blocks(model: Any, name: str) -> Iterator[tuple[str, Block]]:
@@ -153,9 +165,10 @@ def _experts_block(module: Any) -> Block | None:
         first = Split(outputs, lambda _: [units, units])
     else:  # each unit's gate is next to it
         first = Split(outputs, unit=2)
-    name = "gate_up_proj" if module.has_gate else "up_proj"
+    name, _ = projection_names(module)
     block = {name: first, f"{name}_bias": first._replace(dim=1), "down_proj": Split(inputs)}
-    has_others = any(path not in (*block, "down_proj_bias") for path, _ in module.named_parameters())
+    own = [path for path, _ in module.named_parameters() if not _LORA_FACTOR.fullmatch(path)]
+    has_others = any(path not in (*block, "down_proj_bias") for path in own)
     return None if has_others else block
 
 

@@ -117,7 +117,8 @@ class EngineMemory:
         if self._model.adapter:
             # The bucket that brought the adapter stays until the end, and any that it is merged into is copied.
             copies += 2
-        return copies * min(largest, width * self._model.weights)
+        # The experts' factors fill many buckets. They stay too, in fp32.
+        return copies * min(largest, width * self._model.weights) + 4 * self._model.expert_adapter
 
     def _builtin(self, load: Load) -> dict[str, float]:
         model = self._model

@@ -144,34 +144,35 @@ class _ModelMemory:
         # Count this rank's parameters, in the largest pipeline stage. The "ends" are the embedding and the head.
         layer_share = max(map(len, layout.stages(model.layers))) / model.layers
         ends = model.ends if sizes.pipeline == 1 else max(model.head, model.ends - model.head)
-        experts = layer_share * model.experts / (sizes.tensor * sizes.expert)
-        parameters = (layer_share * (model.body - model.experts) + ends) / sizes.tensor + experts
+        others = (layer_share * (model.body - model.experts) + ends) / sizes.tensor
+        share_of_experts = layer_share / (sizes.tensor * sizes.expert)
+        # An expert has fewer peers to be sharded over, so it counts as many times more before the division by `shards`.
+        shards = (layout.fsdp_size or peers) if isinstance(layout, DTensorConfig) else peers
+        fewer_shards = math.gcd(shards, sizes.expert) if isinstance(layout, DTensorConfig) else sizes.expert
+        frozen, frozen_experts = others, share_of_experts * model.experts
         if not spec.optimizer:
-            trained = 0.0
-            frozen = parameters
+            trained, trained_experts = 0.0, 0.0
         elif model.adapter:
-            trained = layer_share * model.adapter / sizes.tensor
-            frozen = parameters
+            trained = layer_share * (model.adapter - model.expert_adapter) / sizes.tensor
+            trained_experts = share_of_experts * model.expert_adapter
         else:
-            trained = parameters
-            frozen = 0.0
+            trained, trained_experts = frozen, frozen_experts
+            frozen, frozen_experts = 0.0, 0.0
+        trained_shard = (trained + fewer_shards * trained_experts) / shards
 
         if not isinstance(layout, DTensorConfig):  # Megatron shards only the optimizer, with the master weights
-            to_shard = trained
-            if trained == parameters:  # an expert's state is sharded over fewer ranks
-                to_shard += (sizes.expert - 1) * experts
             optimizer_bytes = 12 if width < 4 else 8  # two moments, and in half precision a master weight
             return {
-                "weights": width * (frozen + trained),
-                "gradients": 4 * trained,
-                "optimizer": optimizer_bytes * (to_shard / peers),
+                "weights": width * (frozen + frozen_experts + trained + trained_experts),
+                "gradients": 4 * (trained + trained_experts),
+                "optimizer": optimizer_bytes * trained_shard,
             }
         if layout.cpu_offload and self._device.type == "cuda":
             return {"weights": 0, "gradients": 0, "optimizer": 0}
-        shards = layout.fsdp_size or peers
+        frozen_shard = (frozen + fewer_shards * frozen_experts) / shards
         half_precision_copy = width if peers == 1 and width < 4 else 0
-        weights = (width * frozen + (4 + half_precision_copy) * trained) / shards
-        return {"weights": weights, "gradients": 4 * trained / shards, "optimizer": 8 * trained / shards}
+        weights = width * frozen_shard + (4 + half_precision_copy) * trained_shard
+        return {"weights": weights, "gradients": 4 * trained_shard, "optimizer": 8 * trained_shard}
 
     def _transient(self) -> dict[str, float]:
         """Return the bytes of what exists only while a micro-batch runs."""
@@ -235,6 +236,8 @@ class _ModelMemory:
         # Megatron's fused activation also keeps the product, which is otherwise computed again.
         feed_forward = width * (3 if layout.backend == "megatron" else 2) * model.feed_forward
         feed_forward += width * 2 * model.routes * model.hidden  # each expert's copy of its input, and its output
+        if model.expert_adapter:  # adapted projections give fp32
+            feed_forward += (4 - width) * (2 * model.feed_forward + model.routes * model.hidden)
         if layout.sizes.expert > 1:  # the router may favour one rank's experts
             feed_forward *= 1.5
         return norms + attention + feed_forward
