@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from nemo_rl.checkpoint.shards import Weights
+from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.adapted_layers import BaseWeight, is_expert_layer
 from nemo_rl.models.export_model import save_tensors, write_model
+from nemo_rl.models.families import family_of
 from nemo_rl.models.fingerprint import fingerprint_of
 from nemo_rl.models.forms import in_form
 from nemo_rl.models.huggingface import has_towers, is_tied, load_model_config, vocabulary_weights
@@ -76,12 +78,25 @@ def write_adapter(
             options["modules_to_save"] = [head.removesuffix(".weight")]
             replaced.add(head)
 
+    adapted, merged_names = _merge_what_peft_refuses(adapted, whole.model)
+    replaced.update(merged_names)
     ranks = _write_tensors(whole.model, adapted, replaced, lora.scaling, folder, dtype)
     _write_config(whole.model, ranks, lora, options, folder)
 
 
 def _vocab_size(config: Any) -> int:
     return config.get_text_config().vocab_size
+
+
+def _merge_what_peft_refuses(weights: Weights, model: Any) -> tuple[Weights, list[str]]:
+    """Merge the factors of the layers that peft cannot adapt. Return all weights, and the names of the merged ones."""
+    refused = family_of(model.config).refused_by_peft
+    layers = [layer for layer in frozen_adapter.layers_in(weights) if layer.rpartition(".")[2] in refused]
+    names = [BaseWeight.of(model, layer).name for layer in layers]
+    factors = {name for layer in layers for name in frozen_adapter.factor_names(layer)}
+    merged = frozen_adapter.merged(weights, model)
+    others = {name: weight for name, weight in weights.items() if name not in factors}
+    return others | {name: merged[name] for name in names}, names
 
 
 def _write_tensors(
@@ -176,6 +191,8 @@ def _rank_options(ranks: dict[str, int], lora: Lora) -> dict[str, Any]:
     def alpha(rank: int) -> float:
         return lora.options.alpha if rank == lora.options.rank else lora.scaling * rank
 
+    if not ranks:
+        raise UserError("peft refuses LoRA on all the layers that this run adapted. Export it without --adapter.")
     usual_rank, _ = Counter(ranks.values()).most_common(1)[0]
     # peft reads these keys as regular expressions that may match the end of a longer name.
     other_ranks = {f"^{re.escape(layer)}": rank for layer, rank in ranks.items() if rank != usual_rank}

@@ -15,6 +15,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models import peft_adapter
 from nemo_rl.models.adapted_layers import add_frozen_adapter
 from nemo_rl.models.experts.stacked import stacked_experts, use_grouped_experts
+from nemo_rl.models.families import family_of
 from nemo_rl.models.frozen_adapter import factor_shapes, is_factor, merged
 from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.lora import Lora
@@ -88,7 +89,8 @@ def peft_twin(folder, lora, factors):
 
 
 def assert_peft_gradients(site, folder, out):
-    recipe, samples = Recipe(folder, lora=LORA), make_samples()
+    recipe, samples = Recipe(folder), make_samples()
+    recipe = Recipe(folder, lora=LORA.without(list(family_of(recipe.config()).refused_by_peft)))
     lora, batch = lora_of(recipe), Batch.from_samples(samples)
     policy = make_policy(site, recipe, Budget(24))
     before = policy.forward(batch, "logprobs")

@@ -13,7 +13,11 @@ from tests.support.hub import using_hub
 ARCHIVES = Path(write.__file__).parent
 RUNS = [
     pytest.param(archive, name, options, id=f"{archive.relative_to(ARCHIVES)}-{name}")
-    for pattern, runs in [("*.tar.gz", write.RUNS), ("multimodal/*.tar.gz", write.MULTIMODAL_RUNS)]
+    for pattern, runs in [
+        ("*.tar.gz", write.RUNS),
+        ("experts/*.tar.gz", write.RUNS),
+        ("multimodal/*.tar.gz", write.MULTIMODAL_RUNS),
+    ]
     for archive in sorted(ARCHIVES.glob(pattern))
     for name, options in runs.items()
 ]

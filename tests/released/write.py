@@ -4,9 +4,10 @@
     PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/local/format_N.tar.gz
     PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/grpo/format_N.tar.gz
     PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/multimodal/format_N.tar.gz
+    PYTHONPATH=RELEASE:. python -P tests/released/write.py tests/released/experts/format_N.tar.gz
 
 The runs of the first start from the Hub, and those of the second from a local folder and from each other. The third
-has one run of GRPO, and the fourth has runs of Gemma 3 on text. Each run has two steps.
+has one run of GRPO, the fourth has runs of Gemma 3 on text, and the fifth of Qwen3-MoE. Each run has two steps.
 `expected.json` has what this release gives for a third: the loss of SFT,
 and several metrics of GRPO.
 """
@@ -20,6 +21,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import peft
 import transformers
 
 from nemo_rl import load_config, train
@@ -73,6 +75,17 @@ def write_multimodal_inputs():
     write_rows(Path("rows.jsonl"), demonstrations(6))
 
 
+def write_expert_inputs():
+    sizes = dict(hidden_size=16, moe_intermediate_size=8, num_hidden_layers=1, head_dim=4)
+    base = load_plain(save_tiny_model("base", "qwen3_moe", **sizes))
+    options = peft.LoraConfig(r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+    adapter = peft.get_peft_model(base, options)  # on the experts and the router too
+    adapter.peft_config["default"].base_model_name_or_path = "our/base"
+    adapter.save_pretrained("adapter", save_embedding_layers=False)
+    Path("adapter/README.md").unlink()
+    write_rows(Path("rows.jsonl"), demonstrations(6))
+
+
 def write_runs(runs):
     expected = {}
     for name, own in runs.items():
@@ -112,6 +125,8 @@ def main(archive):
         with using_hub(repositories, Path(scratch)):
             if archive.parent.name == "multimodal":
                 write_multimodal_inputs()
+            elif archive.parent.name == "experts":
+                write_expert_inputs()
             else:
                 write_inputs()
             if archive.parent.name == "local":

@@ -80,6 +80,7 @@ class Family:
         audio_modules: The paths of the modules that only sound reaches, if its config has an `audio_config`.
         language_model: What it is on text, if transformers has no causal class for its own language model.
         stores_experts_transposed: Whether its files have its stacked experts as [experts, inputs, outputs].
+        refused_by_peft: The linear layers on which peft refuses LoRA, so that an exported adapter holds them whole.
         published_prefixes: The beginnings of names that transformers writes, each with what its published files have.
         file_conversions: Rules for reading the published files that transformers' own rules do not cover.
     """
@@ -100,5 +101,6 @@ class Family:
     audio_modules: tuple[str, ...] = ()
     language_model: LanguageModel | None = None
     stores_experts_transposed: bool = False
+    refused_by_peft: tuple[str, ...] = ()
     published_prefixes: Mapping[str, str] = field(default_factory=dict)
     file_conversions: Callable[[], list[Any]] = list

@@ -34,6 +34,7 @@ FAMILIES = [
         ("nemotron_h",),
         recurrent_layer=RecurrentLayer("NemotronHMamba2Mixer", "mamba2", "mamba_num_heads", "n_groups"),
         blocks={"NemotronHMamba2Mixer": _MAMBA, "NemotronHMLP": {"up_proj": OUTPUTS, "down_proj": INPUTS}},
+        refused_by_peft=("out_proj",),
     ),
     Family(
         "LFM2",
