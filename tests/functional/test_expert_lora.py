@@ -126,13 +126,14 @@ def test_gradients_are_pefts_on_two_workers(two_workers, family_model, tmp_path,
 
 
 @slow
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_frozen_adapter_is_split_and_every_layout_starts_alike(two_workers, family_model, tmp_path, layout):
+@pytest.mark.parametrize(("layout", "precision"), [*((layout, "fp32") for layout in LAYOUTS), ("ep2", "bf16")])
+def test_every_layout_starts_alike_on_a_frozen_adapter(two_workers, family_model, tmp_path, layout, precision):
     random_adapter(family_model("gpt_oss")).save_pretrained(tmp_path)
     recipe, batch = Recipe(str(tmp_path), lora=LORA), Batch.from_samples(make_samples())
     sites = alone(), Site(two_workers, layout_of("dtensor", **LAYOUTS[layout]))
-    one, two = (make_policy(site, recipe).train(batch, FULL_LOSS, 0.0) for site in sites)
-    assert (two["loss"], two["grad_norm"]) == pytest.approx((one["loss"], one["grad_norm"]), rel=1e-4)
+    one, two = (make_policy(site, recipe, precision=precision).train(batch, FULL_LOSS, 0.0) for site in sites)
+    tolerance = 1e-4 if precision == "fp32" else 2e-2
+    assert (two["loss"], two["grad_norm"]) == pytest.approx((one["loss"], one["grad_norm"]), rel=tolerance)
 
 
 def test_dropout_applies_in_training_only(family_model):

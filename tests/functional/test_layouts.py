@@ -269,7 +269,7 @@ def test_a_rank_holds_only_its_share_and_recomputes_if_asked(site, model_of):
 
 def test_an_adapter_is_peft_s(site, model_of, tmp_path):
     folder, samples = model_of("untied"), make_samples()
-    options = LoraConfig(rank=4, alpha=8, exclude_modules=["k_proj"])
+    options = LoraConfig(rank=4, alpha=8, exclude_modules=["k_proj", *["experts"] * (site.layout.sizes.expert > 1)])
     policy = make_policy(
         site, Recipe(folder, lora=options), Budget(24), replace(ADAMW, betas=(0.0, 0.9)), gradient_checkpointing=True
     )
