@@ -146,9 +146,6 @@ class _ModelMemory:
         ends = model.ends if sizes.pipeline == 1 else max(model.head, model.ends - model.head)
         others = (layer_share * (model.body - model.experts) + ends) / sizes.tensor
         share_of_experts = layer_share / (sizes.tensor * sizes.expert)
-        # An expert has fewer peers to be sharded over, so it counts as many times more before the division by `shards`.
-        shards = (layout.fsdp_size or peers) if isinstance(layout, DTensorConfig) else peers
-        fewer_shards = math.gcd(shards, sizes.expert) if isinstance(layout, DTensorConfig) else sizes.expert
         frozen, frozen_experts = others, share_of_experts * model.experts
         if not spec.optimizer:
             trained, trained_experts = 0.0, 0.0
@@ -158,7 +155,11 @@ class _ModelMemory:
         else:
             trained, trained_experts = frozen, frozen_experts
             frozen, frozen_experts = 0.0, 0.0
-        trained_shard = (trained + fewer_shards * trained_experts) / shards
+
+        # Expert parallelism has used some of the peers already, so the experts are sharded over fewer.
+        shards = (layout.fsdp_size or peers) if isinstance(layout, DTensorConfig) else peers
+        expert_shards = shards // math.gcd(shards, sizes.expert)
+        trained_shard = trained / shards + trained_experts / expert_shards
 
         if not isinstance(layout, DTensorConfig):  # Megatron shards only the optimizer, with the master weights
             optimizer_bytes = 12 if width < 4 else 8  # two moments, and in half precision a master weight
@@ -169,7 +170,7 @@ class _ModelMemory:
             }
         if layout.cpu_offload and self._device.type == "cuda":
             return {"weights": 0, "gradients": 0, "optimizer": 0}
-        frozen_shard = (frozen + fewer_shards * frozen_experts) / shards
+        frozen_shard = frozen / shards + frozen_experts / expert_shards
         half_precision_copy = width if peers == 1 and width < 4 else 0
         weights = width * frozen_shard + (4 + half_precision_copy) * trained_shard
         return {"weights": weights, "gradients": 4 * trained_shard, "optimizer": 8 * trained_shard}
