@@ -15,7 +15,7 @@ from nemo_rl.models.families import FAMILIES
 from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.recipe import Recipe
 from tests.support.engines import PROMPTS, SAMPLING, assert_plain, engines, generate, publish
-from tests.support.family_cases import CONFIGS
+from tests.support.family_cases import CONFIGS, family_config
 from tests.support.family_layouts import LAYOUTS, accepted_layouts
 from tests.support.models import VOCAB, load_plain
 from tests.support.policies import (
@@ -109,6 +109,14 @@ def test_bf16_is_as_close_to_fp32_as_in_transformers(family_model, family):
     assert 0 < (ours - exact).abs().median() < 1.5 * (theirs - exact).abs().median()
 
 
+def test_a_time_step_limit_that_stands_for_infinity(tmp_path):
+    config = family_config("nemotron_h")
+    config.time_step_limit = (0.0, 1e308)
+    config.save_pretrained(tmp_path)
+    probe(Recipe(str(tmp_path)))
+    assert Recipe(str(tmp_path)).config().time_step_limit[1] == math.inf
+
+
 @pytest.fixture(scope="module")
 def two_workers(request):
     with start_workers(2, request.param) as workers:
@@ -136,7 +144,7 @@ def test_two_workers_have_transformers_gradients(two_workers, family_model, tmp_
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next", "lfm2", "deepseek_v3", "gemma3"])
 def test_an_adapter_is_split_with_its_layers(two_workers, family_model, tmp_path, family):
     folder, samples = family_model(family), branching_samples()
-    recipe = Recipe(folder, lora=LoraConfig(rank=4, alpha=8))
+    recipe = Recipe(folder, lora=LoraConfig(rank=4, alpha=8), lora_reaches_experts=False)
     policy = make_policy(Site(two_workers, LAYOUTS["tensor"]), recipe)
     policy.train(Batch.from_samples(samples), FULL_LOSS, 1e-2)  # after which neither factor is 0
 

@@ -37,6 +37,7 @@ from nemo_rl.models.tokenizer import (
 )
 from nemo_rl.runtime.plan.first_models import describe_commits
 from nemo_rl.runtime.plan.form import FORM_KEY, choose_form
+from nemo_rl.runtime.plan.resumed import EXPERTS_KEY, lora_reaches_experts
 from nemo_rl.user_code import UserCode
 
 log = logging.getLogger("nemo_rl")
@@ -77,6 +78,7 @@ class ModelPlan:
             "the chat template's hash": sha256(str(self.template.tokenizer.chat_template).encode()).hexdigest(),
             "the initial model": identity(self.recipe.name),
             FORM_KEY: str(self.recipe.form),
+            EXPERTS_KEY: str(self.recipe.lora_reaches_experts),
             "the sampler's hash": UserCode.read(sampler, "data.sampler").fingerprint if sampler else "none",
         } | describe_commits()
 
@@ -114,6 +116,7 @@ def _plan_model(config: RunConfig) -> ModelPlan:
         overrides=policy.hf_config_overrides,
         processor_kwargs=policy.processor_kwargs,
         form=form,
+        lora_reaches_experts=lora_reaches_experts(),
     )
     model_config = check_recipe(replace(recipe, lora=LoraConfig()) if config.algorithm == "eval" else recipe)
     text_config = model_config.get_text_config()
@@ -142,12 +145,17 @@ def _plan_model(config: RunConfig) -> ModelPlan:
 def pin_input(config: RunConfig, name: str, key: str) -> str:
     """Pin a model's name to one version of its files, and refuse a model that this run would overwrite."""
     pinned = pin_model(name, key)
-    if config.algorithm == "eval":
-        return pinned
-    outputs = [config.log_dir / "model", config.save_dir]
-    if any(Path(unpinned(pinned)).is_relative_to(folder.resolve()) for folder in outputs):
-        raise UserError(f"{key}: {name} is where this run writes. Give this run another name or logger.log_dir.")
+    refuse_own_output(config, Path(unpinned(pinned)), name, key)
     return pinned
+
+
+def refuse_own_output(config: RunConfig, model: Path, name: str, key: str) -> None:
+    """Refuse a model whose folder this run would overwrite."""
+    if config.algorithm == "eval":
+        return
+    outputs = [config.log_dir / "model", config.save_dir]
+    if any(model.is_relative_to(folder.resolve()) for folder in outputs):
+        raise UserError(f"{key}: {name} is where this run writes. Give this run another name or logger.log_dir.")
 
 
 def check_recipe(recipe: Recipe) -> Any:
