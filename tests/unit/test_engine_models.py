@@ -50,6 +50,14 @@ def test_a_model_that_vllm_lacks_is_refused_and_never_chosen(stage, rwkv, monkey
         backend_of(stage("grpo", *on_a_gpu, "generation.backend=vllm"))
 
 
+@pytest.mark.parametrize(("model_type", "is_lacking"), [("olmo2", False), ("bamba", True)])
+def test_only_plain_attention_runs_on_generic_code(monkeypatch, model_type, is_lacking):
+    monkeypatch.setattr(registry, "installed_version", lambda: "0.35.0")
+    monkeypatch.setattr(registry, "_architectures", frozenset)
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=VOCAB, num_hidden_layers=1)
+    assert registry.lacks(config) is is_lacking
+
+
 @pytest.mark.vllm
 @pytest.mark.slow
 def test_the_installed_vllm_is_asked_what_it_has():

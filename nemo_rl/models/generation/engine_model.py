@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from nemo_rl.models.conversions import as_published
-from nemo_rl.models.families import add_engine_settings
+from nemo_rl.models.families import add_engine_settings, family_of
+from nemo_rl.models.huggingface import can_pack
 from nemo_rl.models.remote_code import has_own_code
 from nemo_rl.models.whole_model import WholeModel
 
@@ -38,7 +39,8 @@ class EngineModel:
         config = self.skeleton.config
         if has_own_code(config) and "AutoModel" not in config.auto_map:  # the class that the engines build
             return False
-        return self.skeleton.is_backend_compatible() and not self.skeleton._is_stateful
+        has_only_attention = can_pack(config) and not family_of(config.get_text_config()).recurrent_layer
+        return self.skeleton.is_backend_compatible() and has_only_attention
 
     @property
     def tied_weights(self) -> dict[str, str]:
