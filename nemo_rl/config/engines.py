@@ -4,13 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from nemo_rl.config.marks import UnusedIf, UsualValue
+from nemo_rl.config.marks import UsualValue
 from nemo_rl.config.section import Arguments, Section
 
 # What a null `gpu_memory_utilization` means on a GPU of unknown size.
 USUAL_GPU_SHARE = 0.5
-
-_POLICY_DECIDES = UnusedIf("it is set, since policy.trust_remote_code decides for vLLM too", lambda run: True)
 
 
 class EngineConfig(Section):
@@ -69,8 +67,8 @@ class VllmConfig(EngineConfig):
     seed: int | None = None
     """The seed of vLLM's own random generators. Each sample has a separate seed, which derives from the run's
     `seed`."""
-    trust_remote_code: Annotated[bool | None, _POLICY_DECIDES] = None
-    """Accepted for configs that have it. vLLM runs a model's own code exactly when the trainer does."""
+    trust_remote_code: bool | None = None
+    """Ignored. It is accepted so that configs for NVIDIA's NeMo RL load."""
     disable_log_stats: bool | None = None
     """Set it to false to have vLLM log its throughput and cache usage."""
 

@@ -9,6 +9,7 @@ IGNORED_KEYS = {
     "generation.early_stopping": "no engine does beam search",
     "generation.length_penalty": "no engine does beam search",
     "generation.pad_token_id": "no engine pads",
+    "generation.vllm_cfg.trust_remote_code": "policy.trust_remote_code decides for vLLM too",
     "policy.megatron_cfg.optimizer.type": "the optimizer is always AdamW",
     "ppo.critic.megatron_cfg.optimizer.type": "the optimizer is always AdamW",
 }

@@ -60,7 +60,8 @@ def check_engine(backend: str, options: GenerationConfig, model: Any, processor:
         key = "generation.urls" if options.urls else "generation.backend"
         raise UserError(f"{key}: a vision-language model samples on the built-in engine, or on a vLLM of its own")
     text = model.get_text_config()
-    if backend == "vllm" and getattr(text, "hidden_size_per_layer_input", 0) and text.pad_token_id != 0:
+    has_per_layer_embeddings = bool(getattr(text, "hidden_size_per_layer_input", 0))
+    if backend == "vllm" and has_per_layer_embeddings and text.pad_token_id != 0:
         raise UserError(
             "generation.backend: an image's patches get the per-layer embeddings of the pad token "
             f"({text.pad_token_id}), and in vLLM those of token 0. Set policy.hf_config_overrides.pad_token_id=0, as "

@@ -36,8 +36,8 @@ def install() -> None:
     for backend in (CPUAttentionBackend, MLACommonBackend, CPUMLABackend):
         backend.get_supported_head_sizes = staticmethod(list)  # to vLLM, an empty list means every size
     # vLLM's CPU backend drops the images' spans. These wrappers carry them to the kernel, as its GPU backends do.
-    CPUAttentionMetadataBuilder.build = _keeping_image_spans(CPUAttentionMetadataBuilder.build)  # type: ignore[method-assign]
-    CPUAttentionBackendImpl.forward = _passing_image_spans(CPUAttentionBackendImpl.forward)  # type: ignore[method-assign]
+    CPUAttentionMetadataBuilder.build = _keeping_image_spans(CPUAttentionMetadataBuilder.build)
+    CPUAttentionBackendImpl.forward = _passing_image_spans(CPUAttentionBackendImpl.forward)
 
 
 def _keeping_image_spans(build: Callable[..., Any]) -> Callable[..., Any]:
