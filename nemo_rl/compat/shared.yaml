@@ -136,6 +136,8 @@ verl_fsdp:
 
 verl_megatron:
   translated:
+    router_replay.mode:
+      {to: ALGO.router_replay, values: {R2: true, R3: true, disabled: {}}, note: "always the sampler's routes, as in R3"}
     param_offload: ROLE.offload.parameters
     optimizer_offload: ROLE.offload.optimizer
     dtype: {to: policy.precision, rule: precision}
@@ -146,10 +148,10 @@ verl_megatron:
     weights are read from the Hugging Face model: >-
       use_dist_checkpointing dist_checkpointing_* dist_ckpt_* distrib_optim_* (use|vanilla)_mbridge
     all seeds derive from `seed`: seed
-    it belongs to an unsupported feature: qat.* router_replay.*
+    it belongs to an unsupported feature: qat.*
+    routes travel with their samples: router_replay.*
   unsupported:
     training is in bf16, fp16 or fp32: qat.enable
-    the trainer routes tokens itself: router_replay.mode=disabled
     use override_transformer_config: override_mcore_model_config*
 
 verl_checkpoint:
@@ -206,6 +208,8 @@ skyrl_model:
     megatron_config.moe_router_load_balancing_type:
       {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_router_load_balancing_type, none: [none]}
     megatron_config.moe_aux_loss_coeff: {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_aux_loss_coeff, none: [0]}
+    megatron_config.moe_enable_routing_replay:
+      {to: ALGO.router_replay, values: {true: true, false: {}}, note: it is on unless you turn it off here}
     megatron_config.freeze_moe_router: {to: ROLE.frozen, rule: routers}
   without_effect:
     it tunes kernels, memory or messages: >-
@@ -222,7 +226,6 @@ skyrl_model:
       model.fake_int4_qat.* megatron_config.(fp8_*|num_layers_at_*|te_precision_config_file|mtp_loss_*)
   unsupported:
     training is in bf16, fp16 or fp32: model.fake_int4_qat.enabled megatron_config.fp8
-    the trainer routes tokens itself: megatron_config.moe_enable_routing_replay
     multi-token prediction is not trained: megatron_config.mtp_num_layers
     merge the adapter with `nemo-rl export`, or name its folder as the model: model.lora.init_adapter_path
     only plain LoRA is offered, on the layers in target_modules: >-

@@ -21,12 +21,8 @@ _EVALUATION_KEYS = {
     **{f"eval.val_generation.{name}": f"generation.{name}" for name in ("temperature", "top_p", "top_k")},
 }
 # The sampling options that change the sampler's distribution, with the values that leave it as it is.
-_NEUTRAL_SAMPLING = {
-    "generation.top_p": 1,
-    "generation.top_k": None,
-    "generation.min_p": 0,
-    "generation.repetition_penalty": 1,
-}
+_NEUTRAL_PENALTIES = {"generation.repetition_penalty": 1}
+_NEUTRAL_CUT_OFFS = {"generation.top_p": 1, "generation.top_k": None, "generation.min_p": 0}
 # What a rule raises when the recipe's value has the wrong type.
 _WRONG_TYPE = (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
 _TRAINING_ONLY = (
@@ -143,7 +139,10 @@ def _reconcile(result: Translation) -> None:
     uses_sampler_logprobs = any(setting in ("sampler", "token", "sequence") for setting in settings)
     if not uses_sampler_logprobs:
         return
-    for target, neutral in _NEUTRAL_SAMPLING.items():
+    unreplayed: dict[str, Any] = dict(_NEUTRAL_PENALTIES)
+    if values.get("generation.backend") == "sglang" or values.get("generation.urls"):  # they report no kept tokens
+        unreplayed |= _NEUTRAL_CUT_OFFS
+    for target, neutral in unreplayed.items():
         if values.get(target, neutral) != neutral:
             del values[target]
             reason = "the loss compares the sampler's log-probs with the trainer's, which are of the whole distribution"

@@ -72,6 +72,17 @@ class VllmConfig(EngineConfig):
     disable_log_stats: bool | None = None
     """Set it to false to have vLLM log its throughput and cache usage."""
 
+    @property
+    def verifies_adaptively(self) -> bool:
+        """Whether speculative decoding verifies a varying number of tokens."""
+        speculation = self.engine_kwargs.get("speculative_config")
+        return isinstance(speculation, dict) and bool(speculation.get("enable_adaptive_verification"))
+
+    @property
+    def can_return_masks(self) -> bool:
+        """Whether vLLM can report the tokens that a cut-off left."""
+        return not (self.verifies_adaptively or self.engine_kwargs.get("logits_processors"))
+
     @model_validator(mode="after")
     def _experts_span_a_stage(self) -> Self:
         if self.expert_parallel_size not in (1, self.tensor_parallel_size):

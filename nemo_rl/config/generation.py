@@ -126,12 +126,15 @@ class GenerationConfig(Section):
 
     @property
     def replays_cut_offs(self) -> bool:
+        """Whether a cut-off is set, and the engine reports the tokens that it leaves."""
+        if self.backend != "builtin" and not self.vllm_cfg.can_return_masks:
+            return False
         return self.has_a_trace and any(f"generation.{key}" in self.reshaping for key in CUT_OFFS)
 
     @property
     def unreplayed(self) -> list[str]:
         """The keys that are set and make the sampler's distribution differ from the trainer's."""
-        replayed = [f"generation.{key}" for key in CUT_OFFS] if self.has_a_trace else []
+        replayed = [f"generation.{key}" for key in CUT_OFFS] if self.replays_cut_offs else []
         return [key for key in self.reshaping if key not in replayed]
 
     @property

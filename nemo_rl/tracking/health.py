@@ -4,7 +4,7 @@ The terminal and the HTML report show the same findings.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean, median
@@ -31,6 +31,15 @@ class Symptom(NamedTuple):
     advice: str
     size: float = 1.0  # how bad it is; it is announced again when this has doubled
     lingers: int = 0  # the number of steps for which it stays active after it was last seen
+    is_new: bool = False  # whether it has something new to say, and so is announced in any case
+
+
+class Diagnosis(NamedTuple):
+    """The likely cause of the gap between the sampler and the trainer, as experiments at one step have found it."""
+
+    step: int
+    cause: str
+    explanation: str  # the evidence, and what to do
 
 
 @dataclass
@@ -59,22 +68,30 @@ class Finding:
 class Health:
     """Watches a run's metrics step by step, and keeps a finding for each kind of problem that they show."""
 
-    def __init__(self, algorithm: str, config: Mapping[str, Any], history: Iterable[Mapping[str, Any]] = ()) -> None:
+    def __init__(
+        self,
+        algorithm: str,
+        config: Mapping[str, Any],
+        history: Iterable[Mapping[str, Any]] = (),
+        diagnoses: Sequence[Diagnosis] = (),
+    ) -> None:
         """`config` is the contents of `config.yaml`, perhaps of an earlier release. `history` is the earlier steps."""
         self._algorithm = algorithm
         self._options = config.get(algorithm, {})
         self._rows: deque[Mapping[str, Any]] = deque(maxlen=_SPIKE_WINDOW + 1)
         self._first_entropy: float | None = None
         self._step = 0
+        self._diagnosis: Diagnosis | None = None  # the newest
         self.findings: dict[str, Finding] = {}
         for row in history:
-            self.record(row)
+            self.record(row, diagnoses)
 
-    def record(self, row: Mapping[str, Any]) -> list[Finding]:
-        """Take the next line of `metrics.jsonl`, and return the findings to announce now."""
+    def record(self, row: Mapping[str, Any], diagnoses: Sequence[Diagnosis] = ()) -> list[Finding]:
+        """Take the next line of `metrics.jsonl` and the run's diagnoses, and return the findings to announce now."""
         step = row["step"]
         self._step = step
         self._rows.append(row)
+        self._diagnosis = next((each for each in reversed(diagnoses) if each.step <= step), None)
         to_announce = []
         for symptom in self._symptoms():
             finding = self.findings.get(symptom.title)
@@ -85,7 +102,7 @@ class Health:
                 continue
             has_returned = step - finding.last > _QUIET_STEPS
             has_doubled = symptom.size > 2 * finding.symptom.size
-            if has_returned or has_doubled:
+            if has_returned or has_doubled or symptom.is_new:
                 finding.symptom = symptom
                 finding.step = step
                 to_announce.append(finding)
@@ -193,11 +210,16 @@ class Health:
         )
         if self._options.get("max_staleness"):
             causes = f"the samples are too stale (lower {self._algorithm}.max_staleness), {causes}"
+        advice = f"Either {causes}."
+        diagnosis = self._diagnosis
+        if diagnosis:
+            advice = f"The likely cause, found at step {diagnosis.step}, is {diagnosis.cause}. {diagnosis.explanation}"
         yield Symptom(
             "The sampler and the trainer disagree",
             f"their log-probs differ by {gap:.3g} a token, and {self._algorithm}.max_logprob_error is {limit:g}",
-            f"The run learns from another model's samples. Either {causes}.",
+            f"The run learns from another model's samples. {advice}",
             size=gap,
+            is_new=diagnosis is not None and diagnosis.step == self._step,
         )
 
     def _gradient_spike(self) -> Iterator[Symptom]:

@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 from nemo_rl.config.logger import TRACKERS
 from nemo_rl.config.masking import mask_record
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.tracking.health import Diagnosis
 
 log = logging.getLogger("nemo_rl")
 
@@ -35,6 +36,7 @@ class RunFolder:
         self.profile = path / "profile"
         self.media = path / "media"
         self._config = path / "config.yaml"
+        self._diagnoses = path / "diagnoses.jsonl"
         self._marker = path / "run.json"
 
     def owner(self) -> dict[str, Any]:
@@ -69,7 +71,7 @@ class RunFolder:
     def records(self) -> list[Path]:
         """What an earlier run has written here."""
         paths = [self._config, self.metrics, *(self.path / kind for kind in KINDS), self.media, self.model]
-        return [path for path in [*paths, self.report, self.profile] if path.exists()]
+        return [path for path in [*paths, self._diagnoses, self.report, self.profile] if path.exists()]
 
     def trackers(self) -> list[Path]:
         """Their folders. Without its own, a tracker starts another run and gets every step."""
@@ -87,6 +89,8 @@ class RunFolder:
         replace_text(self._marker, _line(marker))
         replace_text(self._config, config)
         replace_text(self.metrics, "".join(_line(row) for row in self.history() if row["step"] <= step))
+        if self._diagnoses.exists():
+            self._write_diagnoses(diagnosis for diagnosis in self.diagnoses() if diagnosis.step <= step)
         for kind in KINDS:
             for later in (own for own in self.steps_of(kind) if own > step):
                 self.rows_at(kind, later).unlink()
@@ -116,6 +120,16 @@ class RunFolder:
 
     def history(self) -> list[dict[str, Any]]:
         return list(_read(self.metrics))
+
+    def diagnoses(self) -> list[Diagnosis]:
+        """Return what the run has found out about the gap between its sampler and its trainer, oldest first."""
+        return [Diagnosis(**row) for row in _read(self._diagnoses)]
+
+    def add_diagnosis(self, diagnosis: Diagnosis) -> None:
+        self._write_diagnoses([*self.diagnoses(), diagnosis])
+
+    def _write_diagnoses(self, diagnoses: Iterable[Diagnosis]) -> None:
+        replace_text(self._diagnoses, "".join(_line(diagnosis._asdict()) for diagnosis in diagnoses))
 
     def steps_of(self, kind: str) -> list[int]:
         names = (re.fullmatch(r"step_(0|[1-9][0-9]*)", path.stem) for path in (self.path / kind).glob("step_*.jsonl"))

@@ -23,10 +23,15 @@ from tests.support.policies import (
     saved,
     start_workers,
 )
-from tests.support.replay import LikelihoodWithEntropy, save_model_whose_routing_flips
+from tests.support.replay import (
+    ASYNCHRONOUS_TURNS,
+    CUT_OFFS,
+    LikelihoodWithEntropy,
+    assert_replayed_exactly,
+    save_model_whose_routing_flips,
+)
 
 LAYOUTS = {"dp2": {}, "tp2": {"tp": 2}, "cp2": {"cp": 2}, "pp2": {"pp": 2}, "ep2": {"ep": 2}}
-CUT_OFFS = ("generation.top_p=0.8", "generation.top_k=40")
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +135,12 @@ def test_a_run_with_a_cut_off_has_no_log_prob_gap(toy, options):
     steps = [row for row in result.metrics if "train/loss" in row]
     assert max(row["train/logprob_error"] for row in steps) < 1e-5
     assert steps[0].get("train/kl", 0) < 1e-8
+
+
+@pytest.mark.slow
+def test_both_are_replayed_in_an_asynchronous_run_of_several_turns(toy, family_model):
+    config = toy(f"policy.model_name={family_model('glm4_moe')}", *ASYNCHRONOUS_TURNS)
+    assert_replayed_exactly(nemo_rl.train(config).metrics)
 
 
 def test_in_bf16_replay_lowers_the_gap_to_that_of_a_dense_model(toy, tmp_path, tiny_model):

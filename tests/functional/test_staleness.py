@@ -42,8 +42,8 @@ def test_the_weight_is_a_constant_on_the_policy_term_alone(options, weights):
 
 def test_a_correction_needs_the_sampler_s_whole_distribution(toy):
     with pytest.raises(UserError, match=r"generation\.top_p .*importance_sampling\.level=none"):
-        toy("grpo.max_staleness=1", "generation.top_p=0.9")
-    assert toy("grpo.max_staleness=1", "generation.top_p=0.9", "grpo.importance_sampling.level=none")
+        toy("grpo.max_staleness=1", "generation.top_p=0.9", "generation.backend=sglang")
+    assert toy("grpo.max_staleness=1", "generation.top_p=0.9")
 
 
 def test_an_engine_with_other_weights_sets_off_the_alarm(toy, capsys, monkeypatch):

@@ -65,6 +65,7 @@ def engines(
     max_seq_len=128,
     processor_kwargs=None,
     recipe=None,
+    reports=False,
     **options,
 ):
     """`options` are those of `generation`, or else of the backend's own section. At an `address`, workers are nodes."""
@@ -76,7 +77,7 @@ def engines(
         options[f"{backend}_cfg"] = (shim.OPTIONS if shim else {}) | own
     options = GenerationConfig(**{"backend": backend, "max_num_seqs": 5} | options)  # rows have to be refilled
     recipe = recipe or Recipe(folder, processor_kwargs=processor_kwargs or {})
-    spec = EngineSpec(backend, recipe, precision, max_seq_len, options)
+    spec = EngineSpec(backend, recipe, precision, max_seq_len, options, reports_routes=reports, reports_kept=reports)
     shape = ClusterShape(workers, 1, device, address) if address else ClusterShape(1, workers, device)
     shapes = [shape, *[ClusterShape(1, 2, CPU)] * trainers]
     with (

@@ -21,6 +21,8 @@ groups:
     policy.tokenizer.chat_template_kwargs.*: policy.chat_template_kwargs.*
     policy.max_total_sequence_length: policy.max_seq_len
     policy.precision: {to: policy.precision, rule: precision}
+    policy.router_replay.enabled:
+      {to: ALGO.router_replay, values: {true: true, false: {}}, note: it is on unless you turn it off here}
     teacher.model_name: distill.teacher.model_name
     teacher.hf_config_overrides.*: {to: distill.teacher.hf_config_overrides.*, rule: model_setting}
     value_loss_fn.cliprange: ppo.value_clip_ratio
@@ -37,7 +39,6 @@ groups:
     set max_staleness, or env.agent for an agent of your own: token_capture.enabled async_rl.sampler.name
     no draft model is trained: policy.draft.enabled
     training is in bf16, fp16 or fp32: (policy|teacher|policy.generation).quant_cfg teacher.megatron_cfg.fp8_cfg.enabled
-    the trainer routes tokens itself: policy.router_replay.enabled
     it is no file here: defaults.*
 
 - under: (sft|dpo|rm|grpo|ppo|distillation)

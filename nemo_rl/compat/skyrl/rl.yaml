@@ -268,8 +268,8 @@ groups:
     it tunes kernels, memory or messages: >-
       vllm_v1_disable_multiproc use_expandable_segments enable_ray_prometheus_stats speculative_config* enable_pd
       num_prefill (prefill|decode|router)_init_kwargs* engine_init_kwargs.mm_attention_backend
-    it belongs to an unsupported feature: >-
-      fp8_weight_sync_exclude_modules enable_return_(routed_experts|sample_support_set)
+    it belongs to an unsupported feature: fp8_weight_sync_exclude_modules
+    the engine returns whatever the trainer replays: enable_return_(routed_experts|sample_support_set)
   unsupported:
     the engine computes in bf16, fp16 or fp32: fp8_weight_sync_mode serialized_weight_sync_mode
     name each server in generation.urls: external_proxy_url

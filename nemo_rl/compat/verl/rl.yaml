@@ -141,15 +141,17 @@ groups:
     kl_loss_coef: {to: ALGO.kl_coeff, default: 0.001, when: .use_kl_loss}
     kl_loss_type: {to: ALGO.kl_estimator, rule: kl_estimator, when: .use_kl_loss}
     tis_imp_ratio_cap: {to: ALGO.importance_sampling.level ALGO.importance_sampling.max, rule: token_cap}
+    router_replay.mode:
+      {to: ALGO.router_replay, values: {R2: true, R3: true, disabled: {}}, note: "always the sampler's routes, as in R3"}
     use_rollout_log_probs: {to: ALGO.loss.anchor, values: {true: sampler, false: {}}}
     profiler.ranks: {to: profile.ranks, none: [[]], when: "!.profiler.all_ranks"}
     profiler.all_ranks: {to: profile.ranks, values: {true: {profile.ranks: null}, false: {}}}
   without_effect:
     it adds a figure to the logs: calculate_entropy calculate_sum_pi_squared
-    it belongs to an unsupported feature: qat.* router_replay.* policy_loss.dro_beta
+    it belongs to an unsupported feature: qat.* policy_loss.dro_beta
+    routes travel with their samples: router_replay.*
   unsupported:
     training is in bf16, fp16 or fp32: qat.enable
-    the trainer routes tokens itself: router_replay.mode=disabled
 
 - under: critic
   translated:
@@ -187,6 +189,8 @@ groups:
     top_k: {to: generation.top_k, none: [-1, 0], when: "!trainer.val_only"}
     repetition_penalty: generation.repetition_penalty
     ignore_eos: generation.ignore_eos
+    enable_rollout_routing_replay:
+      {to: ALGO.router_replay, values: {true: true, false: {}}, note: it is on unless you turn it off here}
     use_fire_sampling: ALGO.fire.enabled
     seed: seed
     (prompt_length|response_length|max_response_length): {to: generation.max_new_tokens, rule: own_length}
@@ -228,7 +232,6 @@ groups:
     training needs samples: do_sample=true
     no response is dropped for being slow: over_sample_rate
     the engine computes in bf16, fp16 or fp32: quantization
-    the trainer routes tokens itself: enable_rollout_routing_replay
     set rollout.n: multi_turn.num_repeat_rollouts
     such a class imports verl; docs/from_verl.md shows its rewrite as env.user.function: >-
       interactions multi_turn.interaction_config_path

@@ -5,6 +5,7 @@ Each function takes the arguments of the kernel that it replaces, in the same or
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.triton_utils.dispatcher import register_kernels
@@ -19,6 +20,7 @@ def install() -> None:
         "gumbel._temperature_kernel": apply_temperature,
         "logprob._topk_log_softmax_kernel": logprobs,
         "logprob._ranks_kernel": ranks,
+        "output._compact_sampling_mask_kernel": sampling_masks,
     }
     register_kernels({f"vllm.v1.worker.gpu.sample.{name}": kernel for name, kernel in kernels.items()})
     topk_topp_sampler.HAS_TRITON = False
@@ -64,3 +66,17 @@ def logprobs(out: Tensor, logits: Tensor, _stride: int, tokens: Tensor, *_: Any,
 def ranks(out: Tensor, logits: Tensor, _stride: int, tokens: Tensor, *_: Any, **__: Any) -> None:
     """Write the rank of each row's token, which is 1 for the most likely."""
     out.copy_((logits >= logits.gather(1, tokens.long().view(-1, 1))).sum(1))
+
+
+def sampling_masks(logits: Tensor, *arguments: Any, ROWS_PER_REQUEST: int, **_: Any) -> None:
+    """Write the tokens that each row was drawn from: their number, as many as fit, and a bit for every token."""
+    first_rows, num_sampled, tokens, _stride, bits, _bits_stride, counts = arguments[2:9]
+    counts.zero_()
+    for request, count in enumerate(num_sampled.tolist()):
+        for slot in range(count):
+            row = request * ROWS_PER_REQUEST + slot
+            is_kept = logits[first_rows[request] + slot].isfinite()
+            kept = is_kept.nonzero()[: tokens.shape[1], 0]
+            tokens[row, : len(kept)] = kept
+            bits[row] = torch.from_numpy(np.packbits(is_kept.numpy(), bitorder="little"))
+            counts[row] = is_kept.sum()

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.distributed.faults import WorkerFault, explain_out_of_memory, is_out_of_memory, out_of_memory
@@ -15,6 +17,7 @@ from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Completion, EngineLost, EngineSpec, Sampling
 from nemo_rl.models.generation.replica import Replica
 from nemo_rl.models.generation.response import Decode, Response
+from nemo_rl.models.generation.weight_check import WeightDifferences
 from nemo_rl.models.tokenizer import no_row_error
 
 
@@ -83,6 +86,20 @@ class Generation:
         self.awake = True
         for replica in self._replicas:
             self.loop.run(replica.resume(version))
+
+    def begin_weight_check(self) -> None:
+        """Pause until the next sync, and have it compare the policy's weights with those that the engines hold now."""
+        self._pause()
+        if any(self._call("begin_weight_check")):
+            self.needs_base = True
+
+    def weight_differences(self) -> WeightDifferences:
+        """Return what that sync has found, on the worker where the most tensors differed."""
+        return max(self._call("weight_differences"), key=lambda differences: len(differences.names))
+
+    def dtype(self) -> torch.dtype:
+        """Return the type that the engines compute in."""
+        return self._call("dtype")[0]
 
     def release(self) -> None:
         """Put the engines to sleep, if `generation.offload` is on, so that another model can use their memory."""

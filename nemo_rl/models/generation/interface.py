@@ -44,6 +44,7 @@ class Sampling:
     # The temperature and top-k for the first token, which is then sampled by a request of its own.
     first_token: tuple[float, int] | None = None
     traced: bool = False  # whether the response is for training, and so needs its `Trace`
+    asks_for_routes: bool = False  # whether to report routes even if the run does not replay them, where that is free
 
     @property
     def cuts_off(self) -> bool:
@@ -69,7 +70,8 @@ class Progress(NamedTuple):
     """The new tokens of a request. A request finishes only with a stop token or at `max_new_tokens`."""
 
     tokens: list[int]
-    # Under the distribution that was really sampled from. For greedy sampling, under that at temperature 1.
+    # Under the distribution that was really sampled from. For greedy sampling, under that at temperature 1, except that
+    # vLLM reports 0 with `EngineSpec.reports_kept`.
     logprobs: list[float]
     finished: bool
     # With `EngineSpec.reports_kept`, a traced request that cuts off: for each token, the tokens it was drawn from.
@@ -161,6 +163,9 @@ class Engine(Protocol):
 
     A replica's ranks form a process group and get the same calls, and only rank 0's results are read. Every request has
     finished or been aborted before `begin_load` and `sleep`.
+
+    To have its weights checked when its log-probs are not the trainer's, an engine may also have `weights()`, which
+    returns its full tensors by their names in transformers, or else `weight_checksums()`, by names of its own.
     """
 
     def add(self, request: Request) -> None:
@@ -195,7 +200,8 @@ class Factors(NamedTuple):
 class LoraEngine(Engine, Protocol):
     """An engine that can apply a LoRA adapter itself. Any other engine gets weights with the adapter merged in.
 
-    If `spec.has_a_fixed_base`, `load` is called only in the first sync, and `sleep` must keep those weights.
+    If `spec.has_a_fixed_base`, `load` is called only in the first sync and in a check of the weights, and `sleep` must
+    keep those weights.
     """
 
     applies_adapter: bool  # whether it can apply this run's adapter

@@ -15,6 +15,7 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.adapter import ReceivedAdapter
 from nemo_rl.models.generation.interface import Engine, EngineSpec, LoraEngine, Progress, Request
+from nemo_rl.models.generation.weight_check import WeightCheck, WeightDifferences
 from nemo_rl.models.huggingface import blank_model, is_tied, named_weights
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.weights import download_model
@@ -47,6 +48,8 @@ class EngineWorker:
         self._missing: set[str] = set()  # the tensors that the current sync has yet to deliver
         self._open: set[int] = set()  # the ids of unfinished requests
         self._version: int | None = None  # of the weights, or None without a complete set
+        self._check: WeightCheck | None = None  # which the next sync completes
+        self._differences = WeightDifferences([], 0)
 
     def open_channel(self, make: Callable[[Slot], Channel]) -> None:
         """Open this rank's end of the weight-sync channel."""
@@ -106,6 +109,8 @@ class EngineWorker:
                 weights = self._adapter.with_new_rows(weights)
             else:
                 weights = self._adapter.merged_into(weights, self._dtype)
+        if self._check:
+            self._check.note_sent(weights)
         self._engine.load(weights)
 
     def finish_load(self, version: int) -> bool:
@@ -119,7 +124,23 @@ class EngineWorker:
             torch.cuda.empty_cache()  # the buckets' memory is needed for the engine's cache
         self._engine.finish_load(version)
         self._version = version
+        if self._check:
+            self._differences = self._check.finish()
+            self._check = None
         return self._applies_adapter and self._spec.has_a_fixed_base
+
+    def begin_weight_check(self) -> bool:
+        """Have the next sync compare its tensors with those that the engine holds now. Return whether it can."""
+        self._check = WeightCheck(self._engine)
+        return self._check.is_possible
+
+    def weight_differences(self) -> WeightDifferences:
+        """Return the result of the last check."""
+        return self._differences
+
+    def dtype(self) -> torch.dtype:
+        """Return the type that the engine computes in."""
+        return self._dtype
 
     def sleep(self) -> None:
         """Drop all requests and free the engine's memory, unless it is asleep already."""

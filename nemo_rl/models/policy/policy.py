@@ -68,6 +68,7 @@ class Policy:
         self.workers = workers
         self.role = role
         self.recipe = spec.recipe
+        self.precision = spec.precision
         self._budget = budget
         self.colocation = colocation
         self._packed = spec.recipe.packs()

@@ -46,13 +46,14 @@ class Recorder:
 
     def begin(self) -> None:
         """Start the health checks and the trackers. The folder must hold this run's records up to its first step."""
-        self._health = Health(self._settings.algorithm, self._settings.values, self._folder.history())
+        folder = self._folder
+        self._health = Health(self._settings.algorithm, self._settings.values, folder.history(), folder.diagnoses())
         self._trackers.keep_running()
 
     def record(self, step: int, metrics: Metrics) -> None:
         """Log a step's metrics, and any new health warning."""
         assert self._health
-        for finding in self._health.record(self._folder.log(step, metrics)):
+        for finding in self._health.record(self._folder.log(step, metrics), self._folder.diagnoses()):
             log.error("%s", finding.message)
         self._trackers.keep_running()
 

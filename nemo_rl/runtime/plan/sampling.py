@@ -107,8 +107,17 @@ def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: P
     if config.algorithm == "eval":
         return spec
     has_experts = bool(layers_with_experts(skeleton(recipe.config())))
-    reports_routes = has_experts and config.rl.router_replay and config.generation.has_a_trace
+    reports_routes = has_experts and config.rl.router_replay and not why_no_routes(spec, shapes)
     return replace(spec, reports_routes=reports_routes, reports_kept=config.generation.replays_cut_offs)
+
+
+def why_no_routes(spec: EngineSpec, shapes: Placement) -> str | None:
+    """Return why the engine cannot report its choices of experts, or None if it can."""
+    if not spec.options.has_a_trace:
+        return "only the built-in engine and a vLLM that the run starts report them"
+    if spec.backend == "vllm":
+        return vllm.why_no_routes(spec, engine_shape(shapes).device)
+    return None
 
 
 def _check_has_model(spec: EngineSpec) -> None:

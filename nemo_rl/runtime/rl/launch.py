@@ -24,7 +24,7 @@ from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.model import plan_model
 from nemo_rl.runtime.plan.notices import facts_of, warn_of_unused_options
 from nemo_rl.runtime.plan.planning import make_plan
-from nemo_rl.runtime.plan.sampling import open_environments, open_rewards, plan_sampling, require_below
+from nemo_rl.runtime.plan.sampling import open_environments, open_rewards, plan_sampling, require_below, why_no_routes
 from nemo_rl.runtime.plan.steps import check_updates, plan_order, update_size, validation_rows
 from nemo_rl.runtime.plan.trainer import describe_workers
 from nemo_rl.runtime.rl.run import PPORun, RLRun
@@ -136,6 +136,9 @@ class RLLaunch:
             total_steps=total_steps,
         )
         warn_of_unused_options(config, facts)
+        assert self.plan.engine
+        if facts.has_experts and options.router_replay and (why := why_no_routes(self.plan.engine, self.plan.shapes)):
+            log.warning("The sampler's choices of experts are not replayed: %s.", why)
         if keys := ", ".join(config.generation.unreplayed):
             log.warning("train/logprob_error is not logged: with %s the sampler's distribution is another.", keys)
         if options.dynamic_sampling.mode != "none" and not options.max_num_steps:

@@ -24,6 +24,7 @@ from nemo_rl.runtime.lifecycle.workload import Workload
 from nemo_rl.runtime.observing.processes import Workers
 from nemo_rl.runtime.plan.model import ModelPlan
 from nemo_rl.runtime.plan.sampling import SamplingPlan
+from nemo_rl.runtime.rl.diagnosis import GapDiagnosis
 from nemo_rl.runtime.rl.reference import Reference
 from nemo_rl.runtime.rl.samples import describe_samples, rollout_rows
 from nemo_rl.runtime.rl.validation import teacher_gaps, validation_metrics
@@ -75,6 +76,13 @@ class RLWorkload(Workload):
             self.policy.compare("teacher_kl", self.teacher)
         self.rollouts = roles.rollouts(self.policy, setup.rewards, supervisor.settings.seed, supervisor.steps.start - 1)
         self.buffer = self._new_buffer()
+        self._diagnosis = GapDiagnosis(
+            self.rollouts,
+            self.policy,
+            setup.sampling.sampling,
+            algorithm=supervisor.settings.algorithm,
+            limit=setup.options.max_logprob_error,
+        )
         self.episodes: list[Episode] = []  # that this step has sampled
         self.advantages: dict[int, float] = {}  # of those episodes, by their positions
         self._published_updates = 0  # that the engines' weights have had
@@ -133,6 +141,9 @@ class RLWorkload(Workload):
             self._warn_of_unused_parts()
         metrics = super().end_step()
         metrics.pop("train/value_skipped_samples", None)  # the critic's loss skips none
+        gap = metrics.get("train/logprob_error")
+        if gap is not None and (diagnosis := self._diagnosis.examine(self.step, gap, self.episodes)):
+            self.supervisor.folder.add_diagnosis(diagnosis)
         return metrics
 
     def note_advantages(self, batch: Batch) -> None:

@@ -67,7 +67,7 @@ def _describe(folder: RunFolder, steps: Sequence[int] | None, num_runs: int) -> 
     algorithm = folder.owner()["algorithm"]
     config = folder.config()
     history = folder.history()
-    health = Health(algorithm, _without_expressions(config), history)
+    health = Health(algorithm, _without_expressions(config), history, folder.diagnoses())
     files = [(kind, step) for kind in KINDS for step in folder.steps_of(kind) if not steps or step in steps]
     return {
         "algorithm": algorithm,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.adapted_linear import add_frozen_adapter
-from nemo_rl.models.experts.routing import use_routing
+from nemo_rl.models.experts.routing import layers_with_experts, use_routing
 from nemo_rl.models.experts.stacked import use_grouped_experts
 from nemo_rl.models.frozen_adapter import factor_names
 from nemo_rl.models.generation.builtin.blocked_linear import block_weights, unblock_weights
@@ -43,7 +43,7 @@ class _Sequence:
         self.tokens.append(token)
         sampling = self.request.sampling
         finished = token in sampling.stop_tokens or len(self.tokens) == sampling.max_new_tokens
-        return Progress([token], [logprob], finished, kept, routes if sampling.traced else None)
+        return Progress([token], [logprob], finished, kept, routes)
 
 
 class BuiltinEngine:
@@ -77,6 +77,7 @@ class BuiltinEngine:
         self._transform = LogitTransform.of(config)
         self._reports_kept = spec.reports_kept
         self._reports_routes = spec.reports_routes
+        self._has_experts = bool(layers_with_experts(self._model))
         use_grouped_experts(self._model)
         use_routing(self._model)
         self._packed = can_pack(config)
@@ -133,9 +134,11 @@ class BuiltinEngine:
             batch_logits = logits if len(batches) == 1 else logits[indices]
             with_kept = self._reports_kept and sampling.traced and sampling.cuts_off
             drawn = sample(batch_logits, sampling, [row.random.random() for row in rows], with_kept)
+            with_routes = (self._reports_routes and sampling.traced) or sampling.asks_for_routes
             for place, (index, row) in enumerate(zip(indices, rows, strict=True)):
                 kept = drawn.kept[place : place + 1]
-                new_tokens[row.request.id] = row.append(drawn.tokens[place], drawn.logprobs[place], kept, routes[index])
+                own_routes = routes[index] if with_routes else None
+                new_tokens[row.request.id] = row.append(drawn.tokens[place], drawn.logprobs[place], kept, own_routes)
         return new_tokens
 
     def _remove(self, ids: set[int]) -> None:
@@ -156,7 +159,7 @@ class BuiltinEngine:
                 self._device,
                 self._vision,
                 graphed=self._use_cuda_graphs,
-                records_routes=self._reports_routes,
+                records_routes=self._has_experts,  # any request may ask for them
             )
         else:
             self._decoder = NativeDecoder(self._model, self._device)
@@ -187,6 +190,10 @@ class BuiltinEngine:
     def finish_load(self, version: int) -> None:
         """Get ready to sample with the new weights."""
         block_weights(self._model)
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return the tensors that it samples with, by their names in transformers."""
+        return dict(self._weights)
 
     def sleep(self) -> None:
         """Drop all requests, and free the weights and the cache."""

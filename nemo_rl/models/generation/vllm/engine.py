@@ -15,10 +15,13 @@ from torch import Tensor
 from nemo_rl.config.generation import HOTTEST_OF_VLLM
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.models.experts.routing import layers_with_experts
 from nemo_rl.models.generation.engine_model import EngineModel
 from nemo_rl.models.generation.interface import EngineSpec, Factors, Progress, Request
 from nemo_rl.models.generation.vllm import settings
 from nemo_rl.models.generation.vllm.media import engine_input, use_transformers_positions
+from nemo_rl.models.generation.vllm.trace import RequestTrace, temperature_and_top_k
+from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.origin import locate
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.remote_code import copy_code, has_own_code
@@ -54,6 +57,9 @@ class VllmEngine:
         self._dtype = dtype
         self._is_updating = False
         self._step_failed = False
+        self._reports_kept = spec.reports_kept
+        self._routed_layers = list(layers_with_experts(skeleton(spec.recipe.config()))) if spec.reports_routes else []
+        self._traces: dict[int, RequestTrace] = {}  # of the unfinished requests
         self._lora = settings.native_lora(spec, slot.device)
         self.applies_adapter = self._lora is not None
         self._lora_request = lora.REQUEST if self._lora else None
@@ -93,11 +99,15 @@ class VllmEngine:
             # vLLM enters a block in its prefix cache when it schedules it, so some entries were never computed.
             self._clear_prefix_cache()
         sampling = request.sampling
+        temperature = sampling.temperature
+        top_k = sampling.top_k or 0
+        if self._reports_kept:
+            temperature, top_k = temperature_and_top_k(sampling, self._engine.model_config.get_vocab_size())
         params = self._vllm.SamplingParams(
             max_tokens=sampling.max_new_tokens,
-            temperature=min(sampling.temperature, HOTTEST_OF_VLLM),
+            temperature=min(temperature, HOTTEST_OF_VLLM),
             top_p=sampling.top_p,
-            top_k=sampling.top_k or 0,
+            top_k=top_k,
             min_p=sampling.min_p,
             repetition_penalty=sampling.repetition_penalty,
             presence_penalty=sampling.presence_penalty,
@@ -119,12 +129,18 @@ class VllmEngine:
         else:
             prompt = self._vllm.inputs.tokens_input(list(request.tokens))
         self._engine.add_request(str(request.id), prompt, params, lora_request=self._lora_request)
+        self._traces[request.id] = RequestTrace(
+            self._engine.output_processor.request_states[str(request.id)],
+            routed_layers=self._routed_layers if sampling.traced else [],
+            with_kept=self._reports_kept and sampling.traced and sampling.cuts_off,
+        )
 
     def abort(self, ids: set[int]) -> dict[int, Progress]:
         states = self._engine.output_processor.request_states
         held_back = {key: _held_back(states[str(key)]) for key in ids if str(key) in states}
         self._engine.abort_request([str(key) for key in ids])
-        return {key: progress for key, progress in held_back.items() if progress.tokens}
+        traces = {key: self._traces.pop(key) for key in ids if key in self._traces}
+        return {key: traces[key].added_to(progress) for key, progress in held_back.items() if progress.tokens}
 
     def step(self) -> dict[int, Progress]:
         if not self._engine.has_unfinished_requests():
@@ -134,7 +150,13 @@ class VllmEngine:
         except Exception:
             self._step_failed = True
             raise
-        return {int(out.request_id): _progress(out.outputs[0]) for out in outputs}
+        new_tokens = {}
+        for output in outputs:
+            key = int(output.request_id)
+            new_tokens[key] = self._traces[key].added_to(_progress(output.outputs[0]))
+            if new_tokens[key].finished:
+                del self._traces[key]
+        return new_tokens
 
     def begin_load(self) -> None:
         self._drain()
@@ -168,6 +190,11 @@ class VllmEngine:
         confirmed = self._engine.get_weight_version()
         if confirmed != str(version):
             raise RunError(f"vLLM has the weights of version {confirmed}, and was sent those of {version}")
+
+    def weight_checksums(self) -> dict[str, str]:
+        """Return a checksum of each of this rank's parameters, by vLLM's names."""
+        checksums = self._engine.model_executor.driver_worker.compute_weight_checksums()
+        return {name.rpartition(":")[2]: checksum for name, checksum in checksums.items()}  # without the ranks
 
     def sleep(self) -> None:
         if self._can_sleep:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch.distributed as dist
-from vllm.distributed.parallel_state import get_pp_group, get_world_group
+from vllm.distributed.parallel_state import get_pp_group, get_tp_group, get_world_group
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 _MODEL_STEP_METHODS = ("execute_model", "sample_tokens")
@@ -42,10 +42,20 @@ class LockstepExecutor(UniProcExecutor):
         if local_result.done():
             local_result.result()  # raise an error now, without waiting for the other ranks
         if method in _MODEL_STEP_METHODS:
-            answer = _Deferred(partial(_from_the_last_stage, local_result))
+            answer = _Deferred(partial(self._step_result, local_result))
         else:
             answer = local_result if single_value else _Deferred(partial(_from_all_ranks, local_result))
         return answer if non_block else answer.result()
+
+    def _step_result(self, local_result: Future[Any]) -> Any:
+        """Return the last stage's result. Every rank's scheduler needs the routes, which only the first one keeps."""
+        stages = get_pp_group()
+        result = stages.broadcast_object(local_result.result(), src=stages.world_size - 1)
+        if result is not None and self.vllm_config.aux_output_config.enabled:
+            routes = [result.aux_output_connector_output]
+            dist.broadcast_object_list(routes, group=get_tp_group().cpu_group, group_src=0)
+            result.aux_output_connector_output = routes[0]
+        return result
 
 
 class _Deferred(Future[Any]):
@@ -59,11 +69,6 @@ class _Deferred(Future[Any]):
         if not self.done():
             self.set_result(self._fetch())
         return super().result()
-
-
-def _from_the_last_stage(local_result: Future[Any]) -> Any:
-    stages = get_pp_group()
-    return stages.broadcast_object(local_result.result(), src=stages.world_size - 1)
 
 
 def _from_all_ranks(local_result: Future[Any]) -> list[Any]:

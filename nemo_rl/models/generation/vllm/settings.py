@@ -53,6 +53,8 @@ _SET_BY_ENGINE = (
     "weight_transfer_config",
     "hf_config_path",
     "language_model_only",
+    "enable_return_routed_experts",
+    "return_sampling_mask",
 )
 _LORA_ARGUMENTS = ("enable_lora", "max_lora_rank", "lora_target_modules", "lora_dtype", "fully_sharded_loras")
 
@@ -98,6 +100,8 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
     config = spec.recipe.config()
     # For a multimodal checkpoint that trains on text, vLLM then builds no tower and loads no processor.
     given["language_model_only"] = not is_vision_model(config)
+    given["enable_return_routed_experts"] = spec.reports_routes
+    given["return_sampling_mask"] = spec.reports_kept
     if has_own_code(config):  # the config has loaded, so `policy.trust_remote_code` allows it
         given["trust_remote_code"] = True
     if model_settings := generation_config_settings(config):
@@ -116,6 +120,24 @@ def generation_config_settings(config: Any) -> dict[str, Any]:
     """Return the settings of a model that vLLM ignores in its config, and reads from its generation config."""
     text = config.get_text_config()
     return {name: getattr(text, name) for name in family_of(config).vllm_generation_settings}
+
+
+def why_no_routes(spec: EngineSpec, device: torch.device) -> str | None:
+    """Return why vLLM would refuse to report its choices of experts, or None if it would not."""
+    options = spec.options.vllm_cfg
+    given = options.engine_kwargs
+    if options.pipeline_parallel_size > 1:
+        return "vLLM reports no routes with generation.vllm_cfg.pipeline_parallel_size above 1"
+    if False in (options.enable_prefix_caching, given.get("enable_prefix_caching")):
+        return "vLLM reports no routes with generation.vllm_cfg.enable_prefix_caching=false"
+    for name in ("decode_context_parallel_size", "prefill_context_parallel_size"):
+        if given.get(name, 1) > 1:
+            return f"vLLM reports no routes with generation.vllm_cfg.engine_kwargs.{name} above 1"
+    if options.verifies_adaptively:
+        return "vLLM reports no routes with adaptive verification in speculative decoding"
+    if device.type == "cpu" and getattr(spec.recipe.config().get_text_config(), "kv_lora_rank", None):
+        return "vLLM needs its prefix cache to report routes, and has none for latent attention on a CPU"
+    return None
 
 
 def native_lora(spec: EngineSpec, device: torch.device) -> NativeLora | None:
