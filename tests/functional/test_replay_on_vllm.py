@@ -10,6 +10,7 @@ from nemo_rl.models.recipe import Recipe
 from nemo_rl.runtime.plan.model import plan_model
 from nemo_rl.runtime.plan.planning import make_plan
 from nemo_rl.runtime.plan.sampling import why_no_routes
+from nemo_rl.tracking.run_folder import RunFolder
 from tests.support import trace_checks
 from tests.support.engines import engines
 from tests.support.forked_vllm import forking
@@ -27,7 +28,7 @@ def in_a_fork():
         yield call
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "gpt_oss", "qwen3_5_moe"])  # a dense layer, windows, recurrences
+@pytest.mark.parametrize("family", ["glm4_moe", "gpt_oss", "qwen3_5_moe", "llama4", "nemotron_h", "lfm2_moe"])
 def test_traces_are_those_of_plain_transformers(in_a_fork, family_model, family):
     in_a_fork(trace_checks.check_traces, Recipe(family_model(family)))
 
@@ -51,6 +52,14 @@ def test_in_bf16_replay_lowers_the_gap_to_that_of_a_dense_model(in_a_fork, tmp_p
     with_own_routes = gap("own routes", folder, "grpo.router_replay=false")
     print(replayed, of_dense, with_own_routes)
     assert replayed < 1.5 * of_dense and with_own_routes > 3 * replayed
+
+
+def test_a_lora_run_replays_routes_and_is_examined(in_a_fork, tmp_path, family_model):
+    overrides = [*toy_overrides(tmp_path, family_model("qwen3_moe")), *VLLM, "data.val_dataset_name=null"]
+    overrides += ["policy.lora.rank=8", "grpo.max_logprob_error=1e-9", "generation.min_p=0.5"]
+    last = in_a_fork(trace_checks.train_in_this_process, overrides)[-1]
+    assert last["train/logprob_error"] < 1e-4 and last["train/rerouted"] == 0
+    assert RunFolder(tmp_path / "run").diagnoses()[0].cause == "rounding"
 
 
 def test_both_are_replayed_in_an_asynchronous_run_of_several_turns(toy, family_model, monkeypatch):
