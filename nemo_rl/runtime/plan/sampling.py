@@ -107,7 +107,7 @@ def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: P
     if config.algorithm == "eval":
         return spec
     has_experts = bool(layers_with_experts(skeleton(recipe.config())))
-    reports_routes = has_experts and config.rl.router_replay and not why_no_routes(spec, shapes)
+    reports_routes = config.rl.router_replay and has_experts and not why_no_routes(spec, shapes)
     return replace(spec, reports_routes=reports_routes, reports_kept=config.generation.replays_cut_offs)
 
 
