@@ -1,4 +1,4 @@
-"""Expert parallelism on DTensor, with each of the other axes, against one plain transformers process."""
+"""Expert parallelism on both backends, with each of the other axes, against one plain transformers process."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from nemo_rl.distributed.virtual_cluster import InProcessCluster
 from nemo_rl.models.policy.interface import OptimizerSpec
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.worker import PolicyWorker
+from tests.support.family_layouts import accepted_layouts
 from tests.support.models import load_plain
 from tests.support.policies import (
     CPU,
@@ -23,28 +24,49 @@ from tests.support.policies import (
 
 FAMILIES = ["qwen3_moe", "qwen3_5_moe", "gpt_oss", "deepseek_v3", "glm4_moe", "nemotron_h", "lfm2_moe"]
 LAYOUTS = {
-    2: {"ep2": {}, "cp2 ep2": {"cp": 2}, "ep2 replicated": {"fsdp_size": 1}, "ep2 offloaded": {"cpu_offload": True}},
-    4: {"dp2 ep2": {}, "tp2 ep2": {"tp": 2}, "pp2 ep2": {"pp": 2}, "hybrid ep2": {"fsdp_size": 2}, "ep4": {"ep": 4}},
+    ("dtensor", 2): {
+        "ep2": {},
+        "cp2 ep2": {"cp": 2},
+        "ep2 replicated": {"fsdp_size": 1},
+        "ep2 offloaded": {"cpu_offload": True},
+    },
+    ("dtensor", 4): {
+        "dp2 ep2": {},
+        "tp2 ep2": {"tp": 2},
+        "pp2 ep2": {"pp": 2},
+        "hybrid ep2": {"fsdp_size": 2},
+        "ep4": {"ep": 4},
+    },
+    ("megatron", 2): {"ep2": {}, "cp2 ep2": {"cp": 2}},
+    ("megatron", 4): {"dp2 ep2": {}, "tp2 ep2": {"tp": 2}, "pp2 ep2": {"pp": 2}},
 }
 ADAMW = OptimizerSpec(eps=1e-3, weight_decay=0.1, max_grad_norm=0.5)
 
 
 def layouts():
     for device in ("cpu", "cuda"):
-        for count, own in LAYOUTS.items():
-            marks = [pytest.mark.gpu] * (device == "cuda") + [pytest.mark.slow] * (count == 4)
-            yield pytest.param((count, device, own), id=f"{count} workers on {device}", marks=marks)
+        for backend, count in LAYOUTS:
+            marks = [pytest.mark.gpu] * (device == "cuda") + [pytest.mark.megatron] * (backend == "megatron")
+            marks += [pytest.mark.slow] * (count == 4 or backend == "megatron")
+            yield pytest.param((count, backend, device), id=f"{count} {backend} workers on {device}", marks=marks)
 
 
 @pytest.fixture(scope="module", params=list(layouts()))
 def sites(request):
-    count, device, own = request.param
-    with start_workers(count, "dtensor", device) as workers:
-        yield {name: Site(workers, layout_of("dtensor", **{"ep": 2} | options)) for name, options in own.items()}
+    count, backend, device = request.param
+    with start_workers(count, backend, device) as workers:
+        own = LAYOUTS[backend, count]
+        yield {name: Site(workers, layout_of(backend, **{"ep": 2} | options)) for name, options in own.items()}
+
+
+def is_megatron(sites):
+    return all(site.layout.backend == "megatron" for site in sites.values())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_are_transformers_also_when_a_rank_has_no_sample(sites, family_model, tmp_path, family):
+    if is_megatron(sites) and "megatron" not in accepted_layouts(family):
+        pytest.skip("Megatron refuses this family")
     folder, samples = family_model(family), make_samples()
     for name, site in sites.items():
         policy = make_policy(site, folder, Budget(24), gradient_checkpointing=name.startswith("cp"))
@@ -64,8 +86,11 @@ def test_a_rank_whose_experts_get_no_token(sites, family_model, tmp_path):
     assert gradient[:2].any() and not gradient[2:].any()
 
 
-def test_a_checkpoint_is_free_of_the_layout_and_a_rank_holds_its_share(sites, family_model, tmp_path):
-    folder, batches = family_model("gpt_oss"), [Batch.from_samples(make_samples(seed)) for seed in (1, 2, 3)]
+@pytest.mark.parametrize(
+    "family", ["gpt_oss", *(pytest.param(name, marks=pytest.mark.slow) for name in ("deepseek_v3", "qwen3_5_moe"))]
+)
+def test_a_checkpoint_is_free_of_the_layout_and_a_rank_holds_its_share(sites, family_model, tmp_path, family):
+    folder, batches = family_model(family), [Batch.from_samples(make_samples(seed)) for seed in (1, 2, 3)]
     alone = Site(InProcessCluster(CPU).start("policy", PolicyWorker), layout_of("dtensor"))
     unbroken = make_policy(alone, folder, optimizer=ADAMW)
     unbroken.train(batches[0], FULL_LOSS, 1e-2)
@@ -83,9 +108,10 @@ def test_a_checkpoint_is_free_of_the_layout_and_a_rank_holds_its_share(sites, fa
         torch.testing.assert_close(exported(here), exported(back), rtol=0, atol=0, check_device=False)
         back.train(batches[2], FULL_LOSS, 1e-2)
         torch.testing.assert_close(exported(back), expected, rtol=1e-4, atol=2e-6)
+        total = sum(weight.numel() for key, weight in expected.items() if ".experts." in key)
         for weights in site.workers.call("weights"):
-            held = [len(weight) for key, weight in weights.items() if key.endswith("experts.down_proj")]
-            assert held and max(held) <= 4 // site.layout.sizes.expert
+            held = sum(weight.numel() for key, weight in weights.items() if ".experts." in key)
+            assert 0 < held <= total / site.layout.sizes.expert
 
 
 @pytest.mark.gpu

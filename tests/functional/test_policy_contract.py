@@ -9,7 +9,7 @@ import torch
 from nemo_rl import RunError
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.models.policy.interface import OptimizerSpec
-from nemo_rl.models.policy.megatron import families
+from nemo_rl.models.policy.megatron.architecture import is_on_megatron
 from nemo_rl.models.policy.planner import Budget
 from tests.support.models import FAMILIES, load_plain
 from tests.support.policies import (
@@ -55,9 +55,10 @@ def site(request):
 @pytest.fixture
 def tiny_model(tiny_model, site):
     def build(family="llama", **changes):
-        if site.layout.backend == "megatron" and family not in families.FAMILIES:
+        folder = tiny_model(family, **changes)
+        if site.layout.backend == "megatron" and not is_on_megatron(Recipe(folder).config()):
             pytest.skip("Megatron refuses this family")
-        return tiny_model(family, **changes)
+        return folder
 
     return build
 

@@ -29,10 +29,10 @@ LAYOUTS = {"dp2": {}, "tp2": {"tp": 2}, "cp2": {"cp": 2}, "pp2": {"pp": 2}, "ep2
 CUT_OFFS = ("generation.top_p=0.8", "generation.top_k=40")
 
 
-@pytest.fixture(scope="module")
-def workers():
-    with start_workers(2, "dtensor") as group:
-        yield group
+@pytest.fixture(scope="module", params=["dtensor", pytest.param("megatron", marks=pytest.mark.megatron)])
+def site(request):
+    with start_workers(2, request.param) as workers:
+        yield Site(workers, layout_of(request.param))
 
 
 def with_random_routes(samples, layers):
@@ -71,16 +71,31 @@ def routed_by_hand(model, samples):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("family", "layers"), [("qwen3_moe", 2), ("gpt_oss", 2), ("deepseek_v3", 1)])
-def test_replayed_routes_give_the_gradients_of_those_routes(workers, family_model, tmp_path, family, layers, layout):
+def test_replayed_routes_give_the_gradients_of_those_routes(site, family_model, tmp_path, family, layers, layout):
     folder, samples = family_model(family), with_random_routes(make_samples(), layers)
     model = load_plain(folder)
     differences = routed_by_hand(model, samples)
-    site = Site(workers, layout_of("dtensor", **LAYOUTS[layout]))
+    site = site._replace(layout=layout_of(site.layout.backend, **LAYOUTS[layout]))
     policy = make_policy(site, folder, Budget(40), gradient_checkpointing=True)
     metrics = assert_plain_gradients(policy, tmp_path, model, samples, FULL_LOSS)
     assert all(weight.grad.any() for name, weight in model.named_parameters() if "gate.w" in name or "router" in name)
     # Here a shared prompt counts for each of its samples, and there once.
     assert metrics["rerouted"] == pytest.approx(torch.cat(differences).float().mean().item(), abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"recompute_granularity": "selective", "recompute_modules": ["moe"]}, {"moe_router_fusion": True}],
+    ids=["only the experts are recomputed", "a fused router"],
+)
+def test_megatron_s_settings_do_not_bypass_the_replay(site, family_model, tmp_path, settings):
+    if site.layout.backend != "megatron":
+        pytest.skip("these are Megatron's settings")
+    folder, samples = family_model("qwen3_moe"), with_random_routes(make_samples(), layers=2)
+    model = load_plain(folder)
+    routed_by_hand(model, samples)
+    site = site._replace(layout=layout_of("megatron", transformer_config_kwargs=settings))
+    assert_plain_gradients(make_policy(site, folder, Budget(40)), tmp_path, model, samples, FULL_LOSS)
 
 
 def test_samples_share_a_prompt_only_as_far_as_its_routes_agree():
@@ -91,7 +106,7 @@ def test_samples_share_a_prompt_only_as_far_as_its_routes_agree():
 
 
 @pytest.mark.parametrize("layout", ["dp2", "tp2", "cp2"])
-def test_the_gradient_under_a_cut_off_is_that_of_the_renormalised_distribution(workers, tiny_model, tmp_path, layout):
+def test_the_gradient_under_a_cut_off_is_that_of_the_renormalised_distribution(site, tiny_model, tmp_path, layout):
     folder, rng = tiny_model(vocab_size=20 * VOCAB), random.Random(0)
     model, samples, terms = load_plain(folder), [], []
     for sample in make_samples():
@@ -109,7 +124,7 @@ def test_the_gradient_under_a_cut_off_is_that_of_the_renormalised_distribution(w
     expected = torch.stack(terms).mean()
     expected.backward()
 
-    policy = make_policy(Site(workers, layout_of("dtensor", **LAYOUTS[layout])), folder, Budget(24))
+    policy = make_policy(Site(site.workers, layout_of(site.layout.backend, **LAYOUTS[layout])), folder, Budget(24))
     metrics = policy.train(Batch.from_samples(samples), LikelihoodWithEntropy(), 0.0)
     assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-4)
     gradients = {name: weight.grad for name, weight in model.named_parameters()}

@@ -110,8 +110,8 @@ ON_SGLANG = dict.fromkeys(CONFIGS) | dict.fromkeys(
 )
 
 
-def family_config(model_type):
-    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(CONFIGS[model_type]))
+def family_config(model_type, **changes):
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(CONFIGS[model_type] | changes))
 
 
 def lower_gains(gemma4):
@@ -134,9 +134,9 @@ def _rewrite_as_published(folder, model_type):
     save_file(tensors, path, {"format": "pt"})
 
 
-def save_family(folder, model_type):
+def save_family(folder, model_type, **changes):
     torch.manual_seed(0)
-    config = family_config(model_type)
+    config = family_config(model_type, **changes)
     has_towers = hasattr(config, "vision_config")
     auto_class = transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
     model = auto_class.from_config(config)

@@ -52,7 +52,7 @@ def use_grouped_experts(model: nn.Module, dispatch: Dispatch | None = None, tens
         tensor_ranks: The number of tensor-parallel ranks whose outputs will be summed.
     """
     for experts in stacked_experts(model).values():
-        run_own = partial(_run_experts, experts, tensor_ranks)
+        run_own = partial(run_experts, experts, tensor_ranks)
         run = partial(dispatch, run_own=run_own) if dispatch else run_own
         experts.forward = partial(_forward, len(experts.down_proj), run)
 
@@ -68,7 +68,7 @@ def _forward(num_experts: int, run: Callable[[RowsByExpert], Tensor], *args: Ten
     return (by_token * weights[..., None]).sum(1).to(hidden.dtype)
 
 
-def _run_experts(experts: Any, tensor_ranks: int, inputs: RowsByExpert) -> Tensor:
+def run_experts(experts: Any, tensor_ranks: int, inputs: RowsByExpert) -> Tensor:
     """Return each row's output from its expert, which must be one of those that this rank holds."""
     groups = ExpertGroups(inputs.counts, len(inputs.rows))
     up, down = projection_names(experts)

@@ -34,11 +34,14 @@ Block = Mapping[str, Split]
 
 
 class ModuleSource(NamedTuple):
-    """The transformers modules that one Megatron module is made of."""
+    """The transformers modules that one Megatron module is made of, or the tensor that one of its tensors is."""
 
     modules: tuple[str, ...]
     dim: int | None = None  # the dimension that tensor parallelism splits
     by_key_head: bool = False  # whether the modules' rows are interleaved, one key head with its queries at a time
+    has_gates: bool = False  # whether each head's queries in the first module are followed by the gates of its output
+    # If the first module joins several projections: their sizes, given the config. Each is split by itself.
+    parts: Callable[[Any], Sequence[int]] | None = None
 
 
 class MegatronMapping(NamedTuple):
@@ -47,6 +50,7 @@ class MegatronMapping(NamedTuple):
     layer: dict[str, ModuleSource]  # by the module's name within a Megatron layer
     settings: Callable[[Any], dict[str, Any]]  # the Megatron settings that are particular to this family
     query_scale: Callable[[Any, Any], Any] | None = None  # given the config and the positions, each query's factor
+    has_latent_attention: bool = False
 
 
 class LanguageModel(NamedTuple):

@@ -21,6 +21,17 @@ MEGATRON_LAYER = {
     "mlp.linear_fc2": ModuleSource(("mlp.down_proj",), 1),
 }
 
+MEGATRON_HEAD_NORMS = {
+    "self_attention.q_layernorm": ModuleSource(("self_attn.q_norm",)),
+    "self_attention.k_layernorm": ModuleSource(("self_attn.k_norm",)),
+}
+MEGATRON_EXPERTS = {
+    "mlp.router": ModuleSource(("mlp.gate",)),
+    "mlp.experts": ModuleSource(("mlp.experts",)),
+    "mlp.experts.linear_fc1": ModuleSource(("mlp.experts.gate_up_proj",), 0),
+    "mlp.experts.linear_fc2": ModuleSource(("mlp.experts.down_proj",), 1),
+}
+
 _LLAMA4_EXPERTS = {
     "experts.gate_up_proj": Split(2, lambda block: [block.experts.expert_dim] * 2),
     "experts.down_proj": Split(1),
@@ -28,6 +39,14 @@ _LLAMA4_EXPERTS = {
     "shared_expert.up_proj": OUTPUTS,
     "shared_expert.down_proj": INPUTS,
 }
+
+
+def megatron_shared_experts(path: str) -> dict[str, ModuleSource]:
+    """Return the table's entries for the shared experts, which transformers has at `path` in a layer."""
+    return {
+        "mlp.shared_experts.linear_fc1": ModuleSource((f"{path}.gate_proj", f"{path}.up_proj"), 0),
+        "mlp.shared_experts.linear_fc2": ModuleSource((f"{path}.down_proj",), 1),
+    }
 
 
 def _llama4_experts_one_by_one() -> list[WeightConverter]:

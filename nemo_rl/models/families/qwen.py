@@ -12,17 +12,51 @@ from nemo_rl.models.families.family import (
     RecurrentLayer,
     Split,
 )
-from nemo_rl.models.families.llama import FUSED_ATTENTION, FUSED_LAYERS, MEGATRON_LAYER
+from nemo_rl.models.families.llama import (
+    FUSED_ATTENTION,
+    FUSED_LAYERS,
+    MEGATRON_EXPERTS,
+    MEGATRON_HEAD_NORMS,
+    MEGATRON_LAYER,
+    megatron_shared_experts,
+)
 
-_QWEN3_LAYER = MEGATRON_LAYER | {
-    "self_attention.q_layernorm": ModuleSource(("self_attn.q_norm",)),
-    "self_attention.k_layernorm": ModuleSource(("self_attn.k_norm",)),
+
+def _delta_net_channels(config: Any) -> list[int]:
+    """Return the widths of the queries, keys and values, which one projection and one convolution cover."""
+    key_width = config.linear_num_key_heads * config.linear_key_head_dim
+    return [key_width, key_width, config.linear_num_value_heads * config.linear_value_head_dim]
+
+
+_QWEN3_LAYER = MEGATRON_LAYER | MEGATRON_HEAD_NORMS
+_QWEN3_MOE_LAYER = _QWEN3_LAYER | MEGATRON_EXPERTS
+_DELTA_NET_INPUTS = tuple(f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a"))
+_QWEN3_5_LAYER = _QWEN3_LAYER | {
+    "self_attention.linear_qkv": MEGATRON_LAYER["self_attention.linear_qkv"]._replace(has_gates=True),
+    "self_attention.in_proj": ModuleSource(_DELTA_NET_INPUTS, 0, parts=_delta_net_channels),
+    "self_attention.conv1d": ModuleSource(("linear_attn.conv1d",), 0, parts=_delta_net_channels),
+    "self_attention.dt_bias": ModuleSource(("linear_attn.dt_bias",), 0),
+    "self_attention.A_log": ModuleSource(("linear_attn.A_log",), 0),
+    "self_attention.norm": ModuleSource(("linear_attn.norm",)),
+    "self_attention.out_proj": ModuleSource(("linear_attn.out_proj",), 1),
 }
-_QWEN3_MOE_LAYER = _QWEN3_LAYER | {
-    "mlp.router": ModuleSource(("mlp.gate",)),
-    "mlp.experts.linear_fc1": ModuleSource(("mlp.experts.gate_up_proj",), 0),
-    "mlp.experts.linear_fc2": ModuleSource(("mlp.experts.down_proj",), 1),
+_QWEN3_5_MOE_LAYER = {
+    **_QWEN3_5_LAYER,
+    **MEGATRON_EXPERTS,
+    **megatron_shared_experts("mlp.shared_expert"),
+    "mlp.shared_experts.gate": ModuleSource(("mlp.shared_expert_gate",)),
 }
+_QWEN3_5_SETTINGS = {"qk_layernorm": True, "attention_output_gate": True, "layernorm_zero_centered_gamma": True}
+
+
+def _qwen3_5_moe_settings(config: Any) -> dict[str, Any]:
+    return _QWEN3_5_SETTINGS | {
+        "num_moe_experts": config.num_experts,
+        "moe_ffn_hidden_size": config.moe_intermediate_size,
+        "moe_router_topk": config.num_experts_per_tok,
+        "moe_shared_expert_intermediate_size": config.shared_expert_intermediate_size,
+        "moe_layer_freq": [1] * config.num_hidden_layers,
+    }
 
 
 def _qwen3_moe_settings(config: Any) -> dict[str, Any]:
@@ -55,7 +89,7 @@ FAMILIES = [
     Family(
         "Qwen2",
         ("qwen2",),
-        megatron=MegatronMapping(MEGATRON_LAYER, lambda config: {"add_qkv_bias": True}),
+        megatron=MegatronMapping(MEGATRON_LAYER, lambda config: {}),
         fused_lora=FUSED_LAYERS,
         liger=True,
     ),
@@ -112,6 +146,7 @@ FAMILIES = [
         ("qwen3_5", "qwen3_5_text"),
         recurrent_layer=RecurrentLayer("Qwen3_5GatedDeltaNet", "gated_delta_net", *_HEADS),
         blocks={"Qwen3_5GatedDeltaNet": _DELTA_NET},
+        megatron=MegatronMapping(_QWEN3_5_LAYER, lambda config: _QWEN3_5_SETTINGS),
         image_encoder="model.visual",
     ),
     Family(
@@ -119,6 +154,7 @@ FAMILIES = [
         ("qwen3_5_moe", "qwen3_5_moe_text"),
         recurrent_layer=RecurrentLayer("Qwen3_5MoeGatedDeltaNet", "gated_delta_net", *_HEADS),
         blocks={"Qwen3_5MoeGatedDeltaNet": _DELTA_NET},
+        megatron=MegatronMapping(_QWEN3_5_MOE_LAYER, _qwen3_5_moe_settings),
         image_encoder="model.visual",
     ),
 ]

@@ -19,9 +19,9 @@ from nemo_rl.models.mixing.interface import Recurrence, TokenMixer
 def gated_delta_net(layer: Any, mixer: TokenMixer, hidden: Tensor) -> Tensor:
     """Gated DeltaNet as in Qwen3.5, which has a projection for each of its inputs."""
     gate = layer.in_proj_z(hidden)
-    return _gated_delta_rule(
-        layer, mixer, layer.in_proj_qkv(hidden), gate, layer.in_proj_b(hidden), layer.in_proj_a(hidden)
-    )
+    joined = layer.in_proj_qkv(hidden)
+    outputs = gated_delta_rule(layer, mixer, joined, gate, layer.in_proj_b(hidden), layer.in_proj_a(hidden))
+    return layer.out_proj(outputs)
 
 
 def interleaved_gated_delta_net(layer: Any, mixer: TokenMixer, hidden: Tensor) -> Tensor:
@@ -32,13 +32,13 @@ def interleaved_gated_delta_net(layer: Any, mixer: TokenMixer, hidden: Tensor) -
     query, key, value, gate = (part.flatten(1) for part in by_key_head.split(sizes, dim=2))
     strength, time_step = layer.in_proj_ba(hidden).unflatten(1, (-1, 2, heads_per_key)).unbind(2)
     joined = torch.cat([query, key, value], dim=1)
-    return _gated_delta_rule(layer, mixer, joined, gate, strength.flatten(1), time_step.flatten(1))
+    return layer.out_proj(gated_delta_rule(layer, mixer, joined, gate, strength.flatten(1), time_step.flatten(1)))
 
 
-def _gated_delta_rule(
+def gated_delta_rule(
     layer: Any, mixer: TokenMixer, joined: Tensor, gate: Tensor, strength: Tensor, time_step: Tensor
 ) -> Tensor:
-    """The part of Gated DeltaNet that follows its input projections. `joined` has the queries, keys and values."""
+    """Compute Gated DeltaNet between its input and output projections. `joined` has the queries, keys and values."""
     joined = ACT2FN[layer.activation](_convolve(layer.conv1d, mixer, layer.layer_idx, joined))
     value_width = gate.shape[1]
     key_width = (joined.shape[1] - value_width) // 2
@@ -52,7 +52,7 @@ def _gated_delta_rule(
         delta_rule=True,
     )
     outputs = mixer.scan(layer.layer_idx, recurrence)
-    return layer.out_proj(layer.norm(outputs, gate.view_as(outputs)).flatten(1))
+    return layer.norm(outputs, gate.view_as(outputs)).flatten(1)
 
 
 def mamba2(layer: Any, mixer: TokenMixer, hidden: Tensor) -> Tensor:

@@ -37,6 +37,17 @@ def check_layout(spec: ModelSpec, shape: ClusterShape, section: str) -> None:
         _check_kernels(layout, config, shape, key)
 
 
+def layout_fits(spec: ModelSpec, shape: ClusterShape) -> bool:
+    """Return whether a layout that has been checked for another model also fits this one's family and sizes."""
+    try:
+        check_sizes(spec, shape.world_size, "policy")
+        if isinstance(spec.layout, DTensorConfig):
+            _check_kernels(spec.layout, trained_config(spec.recipe.config()), shape, "policy")
+    except UserError:
+        return False
+    return True
+
+
 def check_sizes(spec: ModelSpec, workers: int, section: str) -> None:
     """Check the layout's sizes. Unlike `check_layout`, this needs no optional package to be installed."""
     layout = spec.layout
@@ -155,7 +166,8 @@ class _SizeChecker:
         if self.layout.backend == "megatron":
             counts["num_key_value_heads"] = "key-value heads"
             counts |= {"intermediate_size": "feed-forward units", "moe_intermediate_size": "units of an expert"}
-            if hasattr(text, "num_experts") and self.layout.sequence_parallel is False:
+            counts["shared_expert_intermediate_size"] = "units of the shared expert"
+            if stacked_experts(self._model) and self.layout.sequence_parallel is False:
                 return "Megatron's experts need sequence_parallel=true under tensor parallelism"
         elif not self._tensor_plan:
             return f"the attention of a {family.name} model cannot be split by head"

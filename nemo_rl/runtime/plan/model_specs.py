@@ -8,6 +8,7 @@ from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.models.policy.interface import ModelSpec
+from nemo_rl.models.policy.layout import layout_fits
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.runtime.plan.placement import Placement, offloads_by_default
@@ -71,6 +72,8 @@ def model_specs(
     for name, recipe in recipes.items():
         home = name if name in shapes else "policy"
         spec = _spec(config, name, recipe, has_own_devices=home != "policy")
+        if name == "reward" and not layout_fits(spec, shapes[home]):
+            spec = replace(spec, layout=DTensorConfig())
         if spec.offload.parameters is None:
             is_offloaded = offloads_by_default(shapes, home, engine) if engine else False
             spec = replace(spec, offload=spec.offload.model_copy(update={"parameters": is_offloaded}))
@@ -101,7 +104,7 @@ def _layout(config: RunConfig, role: str, has_own_devices: bool) -> Layout:
     if role == "critic" and (has_own_devices or not config.ppo.critic.layout.is_default):
         return config.ppo.critic.layout
     is_exact_teacher = role == "teacher" and config.distill.teacher.estimator == "full"
-    follows_the_policy = role in ("policy", "reference", "critic") or is_exact_teacher
+    follows_the_policy = role in ("policy", "reference", "critic", "reward") or is_exact_teacher
     if follows_the_policy and not has_own_devices and config.algorithm != "eval":
         return config.policy.layout
     return DTensorConfig()

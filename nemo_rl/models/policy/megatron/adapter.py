@@ -1,7 +1,6 @@
 """LoRA on Megatron's layers. As in peft, each matrix that a layer fuses has its own pair of factors."""
 
 from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel as parallel
 from torch import Tensor, nn
 
-from nemo_rl.checkpoint.shards import Block, size_of
+from nemo_rl.checkpoint.shards import Block
 from nemo_rl.models.adapted_linear import add_product
 from nemo_rl.models.families.family import ModuleSource
 from nemo_rl.models.lora import Lora, rows_of
@@ -61,9 +60,8 @@ class _Adapter(nn.Module):
         is_sequence_parallel: bool,
     ) -> None:
         super().__init__()
-        self._dim = source.dim or 0  # 0 if the ranks split the outputs, and 1 if they split the inputs
+        self._dim = source.dim  # 0 if the ranks split the outputs, 1 if they split the inputs, and None if neither
         self._group = names.tensor
-        self._interleaved_groups = names.groups(source)
         self._sequence_parallel = is_sequence_parallel
         self._scaling = lora.scaling if lora else 1.0
         self._disable_adapters = False
@@ -71,18 +69,24 @@ class _Adapter(nn.Module):
         self.factors = nn.ParameterDict()
         self.blocks: dict[Tensor, list[Block]] = {}
         self._widths = []
+        pieces = list(names.fused_rows(source)) if self._dim == 0 else []
         for index, module in enumerate(source.modules):
-            outputs = shapes[f"{module}.weight"][0]
-            self._widths.append(outputs if self._dim else len(span(outputs, self._group)))
-            for kind, letter in product(_KINDS, "AB"):
-                name = f"{module}.{kind}_{letter}.weight"
-                if name in shapes:
-                    self.factors[f"{kind}_{letter}{index}"] = self._make_factor(letter, name, shapes[name], like)
+            outputs, inputs = shapes[f"{module}.weight"]
+            own_inputs = [span(inputs, self._group if self._dim == 1 else None)]
+            own_outputs = [rows for owner, rows in pieces if owner == index] or [range(outputs)]
+            self._widths.append(sum(map(len, own_outputs)))
+            for kind in _KINDS:
+                if f"{module}.{kind}_A.weight" not in shapes:
+                    continue
+                for letter, dim, spans in (("A", 1, own_inputs), ("B", 0, own_outputs)):
+                    name = f"{module}.{kind}_{letter}.weight"
+                    own = Block.along(name, shapes[name], dim, spans)
+                    self.factors[f"{kind}_{letter}{index}"] = self._make_factor(own, dim == self._dim, like)
+        # For each piece of the fused matrix, in order, the index of its module and its number of rows.
+        self._pieces = [(index, len(rows)) for index, rows in pieces] or [(0, self._widths[0])]
 
-    def _make_factor(self, letter: str, name: str, shape: tuple[int, ...], like: Tensor) -> nn.Parameter:
-        is_split = letter == "BA"[self._dim]  # B is split with the outputs, and A with the inputs
-        own = Block.along(name, shape, self._dim, [span(shape[self._dim], self._group if is_split else None)])
-        factor = nn.Parameter(like.new_zeros(size_of(own[0].local)))
+    def _make_factor(self, own: list[Block], is_split: bool, like: Tensor) -> nn.Parameter:
+        factor = nn.Parameter(like.new_zeros([span.stop for span in own[-1].local]))
         # A factor that every rank holds whole may see only this rank's share of the inputs or of the tokens.
         has_partial_gradient = not is_split and (self._dim == 1 or self._sequence_parallel)
         vars(factor)["sum_gradients_across_tp_domain"] = has_partial_gradient
@@ -97,11 +101,19 @@ class _Adapter(nn.Module):
             rows.new_zeros(len(rows), width) if change is None else change
             for change, width in zip(changes, self._widths, strict=True)
         ]
-        change = torch.cat([part.unflatten(-1, (self._interleaved_groups, -1)) for part in parts], -1).flatten(-2)
+        change = self._fuse(parts)
         output = self._reduce(add_product(change, rows, layer.weight).unflatten(0, (-1, hidden.shape[1])))
         if layer.bias is not None and layer.bias.numel():  # Transformer Engine's layers have an empty one
             output = output + layer.bias
         return output, None
+
+    def _fuse(self, parts: list[Tensor]) -> Tensor:
+        """Arrange the columns of the modules' changes as the fused matrix has its rows."""
+        pieces = [
+            iter(part.split([length for owner, length in self._pieces if owner == index], dim=1))
+            for index, part in enumerate(parts)
+        ]
+        return torch.cat([next(pieces[owner]) for owner, _ in self._pieces], dim=1)
 
     def _change(self, index: int, hidden: Tensor) -> Tensor | None:
         """Return what the adapters add to the output of one of the fused matrices, if anything."""
@@ -116,7 +128,7 @@ class _Adapter(nn.Module):
 
     def _gather(self, hidden: Tensor) -> Tensor:
         """Communicate as Megatron does before a matrix whose outputs are split."""
-        if self._dim == 1:
+        if self._dim != 0:
             return hidden
         if self._sequence_parallel:
             return parallel.gather_from_sequence_parallel_region(hidden, group=self._group)
@@ -124,7 +136,7 @@ class _Adapter(nn.Module):
 
     def _reduce(self, output: Tensor) -> Tensor:
         """Communicate as Megatron does after a matrix whose inputs are split."""
-        if self._dim == 0:
+        if self._dim != 1:
             return output
         if self._sequence_parallel:
             return parallel.reduce_scatter_to_sequence_parallel_region(output, group=self._group)

@@ -24,12 +24,17 @@ def mapping_of(config: Any) -> MegatronMapping:
     return mapping
 
 
+def needs_stacked_experts(original: Any) -> bool:
+    """Return whether transformers' module of experts has more than Megatron's can hold: biases, or an adapter."""
+    return {name for name, _ in original.named_parameters()} != {"gate_up_proj", "down_proj"}
+
+
 def architecture(config: Any) -> dict[str, Any]:
     """Translate a transformers config into Megatron's settings. RoPE is left out, because we use transformers' own."""
     return {
         "num_layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
-        "ffn_hidden_size": config.intermediate_size,
+        "ffn_hidden_size": getattr(config, "intermediate_size", None) or config.moe_intermediate_size,
         "num_attention_heads": config.num_attention_heads,
         "num_query_groups": config.num_key_value_heads,
         "kv_channels": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,

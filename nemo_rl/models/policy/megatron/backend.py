@@ -16,12 +16,14 @@ from nemo_rl.checkpoint.shards import Block, cut
 from nemo_rl.config.parallel import MegatronConfig
 from nemo_rl.distributed.slot import Slot, ensure_process_group
 from nemo_rl.errors import UserError
+from nemo_rl.models.adapted_layers import add_trained_adapter
 from nemo_rl.models.huggingface import LogitTransform, is_classifier, shapes_of
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.policy.collectives import span
 from nemo_rl.models.policy.head import Head
 from nemo_rl.models.policy.interface import ModelSpec, Objective, OptimizerSpec, Outputs, Part
 from nemo_rl.models.policy.megatron.adapter import adapt
+from nemo_rl.models.policy.megatron.experts import stacked_blocks
 from nemo_rl.models.policy.megatron.layers import RowParams
 from nemo_rl.models.policy.megatron.model import build_model, form_groups, transformer_config
 from nemo_rl.models.policy.megatron.names import NameMap, cut_flat
@@ -44,7 +46,10 @@ class MegatronBackend:
         self._dtype = compute_dtype(spec.precision, slot.device)
         settings = transformer_config(config, layout, self._dtype, slot.device, recompute=spec.gradient_checkpointing)
         layers = layout.stages(config.num_hidden_layers)[groups.pp.rank()]
-        self.model = model = build_model(config, settings, layers, groups).to(slot.device)
+        if lora:  # the experts are built with their adapters, and `adapt` adds those of the linear layers
+            for layer in lora.expert_targets:
+                add_trained_adapter(original, layer, lora.options.rank, lora.scaling, lora.options.dropout)
+        self.model = model = build_model(original, settings, layers, groups).to(slot.device)
         self.make_row = RowMaker.of(layout, spec.recipe, slot.device, groups.cp, groups.tp)
         self._rotary = original.base_model.rotary_emb.to(slot.device)
         self._padding = original.get_input_embeddings().padding_idx
@@ -53,7 +58,12 @@ class MegatronBackend:
         self._head = Head(LogitTransform.of(config), spec.temperature, tokens, groups.tp, groups.cp)
 
         names = NameMap(config, shapes_of(original), layers, groups.tp, groups.ep)
-        blocks = {parameter: names.blocks(name, parameter) for name, parameter in model.named_parameters()}
+        blocks = stacked_blocks(model, names)
+        blocks |= {
+            parameter: names.blocks(name, parameter)
+            for name, parameter in model.named_parameters()
+            if parameter not in blocks
+        }
         blocks |= adapt(model, lora, names)
         for parameter, own_blocks in blocks.items():
             trains = {spec.trains(block.name, lora.shapes if lora else None) for block in own_blocks}
@@ -64,6 +74,7 @@ class MegatronBackend:
                 )
             parameter.requires_grad_(trains.pop())
             parameter.detach().zero_()  # no checkpoint sets the rows that pad the vocabulary
+        blocks |= {buffer: names.blocks(name, buffer) for name, buffer in model.named_buffers() if names.source(name)}
         # `_add_optimizer` adds the trained parts, which are the distributed optimizer's shards.
         self.parts = [
             Part(parameter, partial(cut, own), trained=False, is_first_copy=self._is_first_copy(parameter, own))
@@ -125,7 +136,7 @@ class MegatronBackend:
                 row.positions,
                 None,
                 decoder_input=self._embed(row.tokens) if self.model.pre_process else None,
-                packed_seq_params=RowParams(mixer=row.mixer, rotation=rotation),
+                packed_seq_params=RowParams(mixer=row.mixer, rotation=rotation, routing=row.routing),
                 output_processor=partial(self._score, row, outputs),
             )
             return hidden, lambda _, **kwargs: loss_func(row, outputs, **kwargs)
@@ -203,4 +214,5 @@ class MegatronBackend:
         replicas = groups.expt_dp if ".experts." in block.name else groups.dp_cp
         is_tied_copy = getattr(parameter, "shared_embedding", False) and not self.model.pre_process
         is_first = parameter.requires_grad or replicas.rank() == 0  # the optimizer shards what is trained
-        return is_first and (groups.tp.rank() == 0 or not block.is_whole) and not is_tied_copy
+        is_replicated = block.is_whole or getattr(parameter, "sum_gradients_across_tp_domain", False)
+        return is_first and (groups.tp.rank() == 0 or not is_replicated) and not is_tied_copy

@@ -12,24 +12,17 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.extensions import transformer_engine as te
-from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import ModuleSpec, TransformerConfig
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
-from megatron.core.transformer.enums import AttnMaskType
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, SequentialMLP, TEGroupedMLP
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import nn
 
 from nemo_rl.config.parallel import MegatronConfig, Sizes
 from nemo_rl.distributed.slot import subgroup_backend
-from nemo_rl.models.huggingface import is_classifier
+from nemo_rl.models.huggingface import decoder_layers, is_classifier
 from nemo_rl.models.policy.megatron.architecture import architecture
-from nemo_rl.models.policy.megatron.layers import Attention, Norm
+from nemo_rl.models.policy.megatron.layer_spec import layer_kit, layer_spec
 
 _current_groups: dict[Sizes, ProcessGroupCollection] = {}
 
@@ -101,14 +94,15 @@ def transformer_config(
     return TransformerConfig(**architecture(config) | settings | user_settings)
 
 
-def build_model(config: Any, settings: TransformerConfig, layers: range, groups: ProcessGroupCollection) -> GPTModel:
-    """Build this rank's layers of the model, with their weights unset."""
-    use_te = settings.transformer_impl == "transformer_engine"
+def build_model(original: Any, settings: TransformerConfig, layers: range, groups: ProcessGroupCollection) -> GPTModel:
+    """Build this rank's layers of the transformers model `original`, with their weights unset."""
+    config = original.config
     is_scalar = is_classifier(config)
-    specs = [_layer(config, settings, use_te, index) for index in layers]
+    original_layers = decoder_layers(original)
+    specs = [layer_spec(config, settings, original_layers[index], index) for index in layers]
     model = GPTModel(
         settings,
-        TransformerBlockSubmodules(specs, layer_norm=te.TENorm if use_te else Norm),
+        TransformerBlockSubmodules(specs, layer_norm=layer_kit(settings).norm),
         vocab_size=math.ceil(config.vocab_size / groups.tp.size()) * groups.tp.size(),
         max_sequence_length=config.max_position_embeddings,
         pre_process=layers.start == 0,
@@ -126,42 +120,3 @@ def build_model(config: Any, settings: TransformerConfig, layers: range, groups:
 def uses_transformer_engine(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether to use Transformer Engine. It is not used in fp32, because it would multiply in TF32."""
     return te.HAVE_TE and device.type == "cuda" and dtype != torch.float32
-
-
-def _layer(config: Any, settings: TransformerConfig, use_te: bool, index: int) -> ModuleSpec:
-    """Return the spec of one decoder layer.
-
-    Norms are not fused into the linear layers, because LoRA needs their output.
-    """
-    norm = Norm
-    column = tensor_parallel.ColumnParallelLinear
-    row = tensor_parallel.RowParallelLinear
-    if use_te:
-        norm = te.TENorm
-        column = te.TEColumnParallelLinear
-        row = te.TERowParallelLinear
-    linear = MLPSubmodules(linear_fc1=column, linear_fc2=row)
-    mlp = partial(MLP.as_mlp_submodule, submodules=linear)
-    if settings.num_moe_experts and settings.moe_layer_freq[index]:
-        experts = partial(SequentialMLP, submodules=linear)
-        if use_te and settings.moe_grouped_gemm:
-            grouped = GroupedMLPSubmodules(te.TEColumnParallelGroupedLinear, te.TERowParallelGroupedLinear)
-            experts = partial(TEGroupedMLP, submodules=grouped)
-        mlp = partial(MoELayer, submodules=MoESubmodules(experts=experts))
-    head_norm = norm if settings.qk_layernorm else None
-    attention = SelfAttentionSubmodules(
-        linear_qkv=column,
-        core_attention=partial(Attention, config),
-        linear_proj=row,
-        q_layernorm=head_norm,
-        k_layernorm=head_norm,
-    )
-    parts = TransformerLayerSubmodules(
-        input_layernorm=norm,
-        self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
-        self_attn_bda=get_bias_dropout_add,
-        pre_mlp_layernorm=norm,
-        mlp=mlp,
-        mlp_bda=get_bias_dropout_add,
-    )
-    return ModuleSpec(TransformerLayer, submodules=parts)

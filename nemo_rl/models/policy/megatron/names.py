@@ -1,6 +1,8 @@
 """Mapping Megatron's fused and split tensors to the tensors of the transformers model."""
 
+import math
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from nemo_rl.checkpoint.shards import Block, Shard, box_at, cut
 from nemo_rl.models.families.family import ModuleSource
-from nemo_rl.models.policy.collectives import Group, rank, size, span
+from nemo_rl.models.policy.collectives import Group, rank, span
 from nemo_rl.models.policy.megatron.architecture import ENDS, mapping_of
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
@@ -40,39 +42,57 @@ class NameMap:
         return ENDS.get(module)
 
     def blocks(self, name: str, tensor: Tensor) -> list[Block]:
-        """Return the blocks of transformers tensors that a Megatron parameter holds."""
+        """Return the blocks of transformers tensors that a Megatron parameter or buffer holds."""
         module, _, kind = _EXPERT.sub("", name).rpartition(".")
-        source = self.source(module)
-        assert source, f"{name} is not in the table of its family"
+        if source := self.source(name):  # the table has the tensor itself
+            names = list(source.modules)
+        else:
+            source = self.source(module)
+            assert source, f"{name} is not in the table of its family"
+            names = [f"{each}.{kind}" for each in source.modules]
         if expert := _EXPERT.search(name):
             return self._expert(source, int(expert[1] or expert[2]))
-        names = [f"{each}.{kind}" for each in source.modules]
         first = names[0]
-        shape = self.shapes[names[0]]
+        shape = self.shapes[first]
         if source.dim is None or source.dim >= len(shape):  # the bias of a layer that is split by its inputs
             return Block.whole(first, shape)
-        if len(names) == 1:  # the vocabulary may be padded at its end
+        if len(names) == 1 and not source.parts:  # the vocabulary may be padded at its end
             start = rank(self.tensor) * tensor.shape[source.dim]
             stop = min(start + tensor.shape[source.dim], shape[source.dim])
             return Block.along(first, shape, source.dim, [range(start, stop)])
-        # A fused matrix, such as QKV or gate and up: the modules' rows follow each other, once in each group.
         blocks = []
         filled = 0
-        groups = self.groups(source)
-        for group in range(groups):
-            for each in names:
-                own = span(self.shapes[each][0], self.tensor)
-                part = [len(own) // groups, *shape[1:]]
-                other_starts = [0] * len(shape[1:])
-                box = [own.start + group * part[0], *other_starts]
-                local = [filled, *other_starts]
-                blocks.append(Block(each, self.shapes[each], box_at(box, part), box_at(local, part)))
-                filled += part[0]
+        for index, rows in self.fused_rows(source):
+            (block,) = Block.along(names[index], self.shapes[names[index]], 0, [rows])
+            blocks.append(block._replace(local=(slice(filled, filled + len(rows)), *block.local[1:])))
+            filled += len(rows)
         return blocks
 
-    def groups(self, source: ModuleSource) -> int:
-        """Return how many times the modules' rows alternate in this rank's fused matrix."""
-        return self.config.num_key_value_heads // size(self.tensor) if source.by_key_head else 1
+    def fused_rows(self, source: ModuleSource) -> Iterator[tuple[int, range]]:
+        """Yield the pieces of this rank's fused matrix, such as QKV, in their order.
+
+        Each is the index of one of the source's modules, and a range of that module's rows.
+        """
+        lengths = [self.shapes[f"{module}.weight"][0] for module in source.modules]
+        if source.by_key_head:
+            yield from self._rows_by_key_head(source, lengths)
+            return
+        for index, length in enumerate(lengths):
+            parts = source.parts(self.config) if source.parts and index == 0 else [length]
+            for rows in own_spans(parts, self.tensor):
+                yield index, rows
+
+    def _rows_by_key_head(self, source: ModuleSource, lengths: list[int]) -> Iterator[tuple[int, range]]:
+        key_heads = self.config.num_key_value_heads
+        head_size = lengths[-1] // key_heads
+        for key_head in span(key_heads, self.tensor):
+            for index, length in enumerate(lengths):
+                rows = range(key_head * length // key_heads, (key_head + 1) * length // key_heads)
+                if index == 0 and source.has_gates:  # Megatron has a group's queries first, and then their gates
+                    for start in [*rows[:: 2 * head_size], *rows[head_size :: 2 * head_size]]:
+                        yield index, range(start, start + head_size)
+                else:
+                    yield index, rows
 
     def _expert(self, source: ModuleSource, index: int) -> list[Block]:
         """Return the blocks of this rank's expert number `index` in transformers' stacked expert tensor."""
@@ -80,25 +100,40 @@ class NameMap:
         dim = source.dim or 0
         experts, *shape = whole = self.shapes[name]
         count = 1 if dim else 2  # gate and up are concatenated along the outputs
-        length = shape[dim] // count
-        own = span(length, self.tensor)
-        spans = [range(own.start + half * length, own.stop + half * length) for half in range(count)]
+        spans = own_spans([shape[dim] // count] * count, self.tensor)
         expert = box_at([span(experts, self.expert)[index]], [1])
         return [block._replace(shape=whole, box=expert + block.box) for block in Block.along(name, shape, dim, spans)]
 
 
-def cut_flat(blocks: list[Block], shape: tuple[int, ...], start: int, flat: Tensor) -> list[Shard]:
-    """Return the shards in a range of a flattened parameter, which is what the distributed optimizer holds.
+def own_spans(parts: Sequence[int], group: Group) -> list[range]:
+    """Return this rank's ranges of a dimension that joins parts of these sizes, each of which is split by itself."""
+    spans = []
+    start = 0
+    for length in parts:
+        own = span(length, group)
+        spans.append(range(start + own.start, start + own.stop))
+        start += length
+    return spans
 
-    In a matrix, such a range has up to three rectangles: the end of a row, whole rows, and the start of a row.
+
+def cut_flat(blocks: list[Block], shape: tuple[int, ...], start: int, flat: Tensor) -> list[Shard]:
+    """Return the shards in a range of a flattened parameter, which is what the distributed optimizer holds."""
+    return [shard for corner, box in _boxes(shape, start, flat) for shard in cut(blocks, box, corner)]
+
+
+def _boxes(shape: tuple[int, ...], start: int, flat: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    """Yield the corner and a view of each box in a range of a flattened tensor.
+
+    In a matrix there are up to three: the end of a row, whole rows, and the start of a row.
     """
-    if len(shape) == 1:
-        return cut(blocks, flat, [start])
-    width = shape[1]
+    width = math.prod(shape[1:])
     stop = start + len(flat)
     edges = sorted({start, min(stop, start + -start % width), max(start, stop - stop % width), stop})
-    shards = []
     for first, end in pairwise(edges):
-        rectangle = flat[first - start : end - start].view(-1, min(width, end - first))
-        shards += cut(blocks, rectangle, divmod(first, width))
-    return shards
+        piece = flat[first - start : end - start]
+        row, within_row = divmod(first, width)
+        if len(piece) >= width:
+            yield (row, *[0] * len(shape[1:])), piece.view(-1, *shape[1:])
+        else:
+            for corner, box in _boxes(shape[1:], within_row, piece):
+                yield (row, *corner), box[None]

@@ -11,10 +11,12 @@ import torch
 from nemo_rl.config.parallel import CHANGES_THE_RESULT, MegatronConfig
 from nemo_rl.errors import UserError
 from nemo_rl.extras import TRANSFORMER_ENGINE, how_to_install
+from nemo_rl.models.experts.stacked import stacked_experts
 from nemo_rl.models.families import families_with, family_of
 from nemo_rl.models.forms import is_vision_model
+from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.policy.interface import ModelSpec
-from nemo_rl.models.policy.megatron.architecture import architecture
+from nemo_rl.models.policy.megatron.architecture import needs_stacked_experts
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.recipe import Recipe
 
@@ -56,11 +58,8 @@ def check_model(recipe: Recipe, config: Any, key: str) -> None:
     if not family.megatron:
         trained = families_with(lambda each: each.megatron)
         raise UserError(f"{key}: Megatron trains {trained} models, not {family.name}. {instead}")
-    if config.hidden_act != "silu" or getattr(config, "attention_bias", False) != getattr(config, "mlp_bias", False):
-        raise UserError(
-            f"{key}: Megatron needs the activation silu, and biases in both attention and the MLP or in neither. "
-            f"This {config.model_type} model differs. {instead}"
-        )
+    if config.hidden_act != "silu":
+        raise UserError(f"{key}: Megatron needs the activation silu, and this model has {config.hidden_act}. {instead}")
     if recipe.attention:
         raise UserError(
             f"{recipe.section}.hf_config_overrides.attn_implementation: Megatron cannot use transformers' "
@@ -82,7 +81,8 @@ def check_settings(spec: ModelSpec, config: Any, device: torch.device, key: str)
         raise UserError(f"{key}.enabled: Megatron Core is not installed. {how_to_install('megatron')}")
     if device.type == "cpu" and not _is_emulated():
         raise UserError(f"{key}.enabled: Megatron Core needs GPUs. The DTensor backend gives the same result on a CPU.")
-    if architecture(config).get("num_moe_experts") and (reason := _why_no_transformer_engine(spec, device)):
+    has_megatron_experts = not all(map(needs_stacked_experts, stacked_experts(skeleton(config)).values()))
+    if has_megatron_experts and (reason := _why_no_transformer_engine(spec, device)):
         log.warning("%s: the experts will run one at a time, which is much slower, because %s", key, reason)
     if not layout.transformer_config_kwargs:
         return
@@ -154,6 +154,7 @@ def _why_unused(name: str, settings: Any) -> str | None:
     # Each entry has the prefixes of some settings, the condition for them to apply, and the reason if it fails.
     needs: list[tuple[str | tuple[str, ...], Any, str]] = [
         ("moe_", settings.num_moe_experts, "the model has no experts"),
+        ("moe_router_fusion", settings.moe_router_score_function == "softmax", "the router scores with a sigmoid"),
         ("moe_router_load_balancing_type", settings.moe_aux_loss_coeff, "moe_aux_loss_coeff is 0"),
         ("moe_token_drop_policy", settings.moe_expert_capacity_factor, "moe_expert_capacity_factor is not set"),
         ("moe_flex_", settings.moe_token_dispatcher_type == "flex", "moe_token_dispatcher_type is not flex"),
