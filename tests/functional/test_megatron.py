@@ -33,6 +33,7 @@ from tests.support.policies import (
     make_samples,
     start_workers,
 )
+from tests.support.routes import routed_by_hand, with_random_routes
 from tests.support.runs import read_rows, stage_overrides, start_command, untimed, weights_of
 
 pytestmark = pytest.mark.megatron
@@ -99,6 +100,29 @@ def test_a_run_moves_from_dtensor_to_megatron_and_back(tmp_path, tiny_model, alg
     output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, output
     assert_same_run(on_dtensor(4).log_dir, on_dtensor(4, f"logger.log_dir={tmp_path}/alone"))
+
+
+@pytest.mark.slow
+def test_rl_with_replay_and_a_reward_model_gives_one_plain_worker_s_result(tmp_path, tiny_model, family_model):
+    scorer = tmp_path / "scorer"
+    torch.manual_seed(0)
+    transformers.AutoModelForSequenceClassification.from_pretrained(tiny_model("qwen3"), num_labels=1).save_pretrained(
+        scorer
+    )
+    transformers.AutoTokenizer.from_pretrained(tiny_model("qwen3")).save_pretrained(scorer)
+    options = [*stage_overrides("grpo", tmp_path, family_model("deepseek_v3")), f"grpo.env.reward=model:{scorer}"]
+    options += [
+        "grpo.max_num_steps=2",
+        "grpo.adam_eps=1e-3",
+        "data.val_dataset_key=null",
+        "checkpoint.export_final=false",
+    ]
+    process = start_command("grpo", *options, *MEGATRON, TP2)
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == 0, output
+    alone = train(load_config("grpo", None, [*options, f"logger.log_dir={tmp_path}/alone"]))
+    assert alone.metrics[-1]["train/grad_norm"] > 0 and "train/rerouted" in alone.metrics[-1]
+    assert_same_run(tmp_path / "grpo", alone)
 
 
 def test_its_settings_are_checked_before_a_worker_starts(tmp_path, tiny_model):
@@ -209,6 +233,24 @@ class TestOnTwoWorkers:
         assert ("NoneType" in workers.call("watched")[0]) == (
             "recompute_granularity" in settings
         )  # a pass without a graph
+
+    @pytest.mark.parametrize(
+        ("family", "layers", "axis", "settings"),
+        [
+            ("deepseek_v3", 1, "tp", {"recompute_granularity": "selective", "recompute_modules": ["moe", "layernorm"]}),
+            # Without Transformer Engine, a router that took the fused kernel would fail.
+            ("gpt_oss", 2, "pp", {"moe_router_fusion": True}),
+        ],
+        ids=["recomputed experts", "a fused router"],
+    )
+    def test_its_own_settings_do_not_bypass_replay(
+        self, workers, family_model, tmp_path, family, layers, axis, settings
+    ):
+        folder, samples = family_model(family), with_random_routes(make_samples(), layers)
+        model = load_plain(folder)
+        routed_by_hand(model, samples)
+        site = Site(workers, layout_of("megatron", **{axis: 2}, transformer_config_kwargs=settings))
+        assert_plain_gradients(make_policy(site, folder, Budget(40)), tmp_path, model, samples, FULL_LOSS)
 
     @pytest.mark.parametrize("rank", [0, 4], ids=["hidden_dropout", "lora"])
     def test_dropout_leaves_the_copies_of_a_weight_equal(self, workers, tiny_model, rank):

@@ -11,6 +11,7 @@ from nemo_rl.batch import Batch, Sample
 from nemo_rl.models.policy.interface import OptimizerSpec
 from nemo_rl.models.policy.megatron.architecture import is_on_megatron
 from nemo_rl.models.policy.planner import Budget
+from nemo_rl.models.recipe import Recipe
 from tests.support.models import FAMILIES, load_plain
 from tests.support.policies import (
     FULL_LOSS,

@@ -24,49 +24,18 @@ from tests.support.policies import (
     start_workers,
 )
 from tests.support.replay import LikelihoodWithEntropy, save_model_whose_routing_flips
+from tests.support.routes import routed_by_hand, with_random_routes
 
 LAYOUTS = {"dp2": {}, "tp2": {"tp": 2}, "cp2": {"cp": 2}, "pp2": {"pp": 2}, "ep2": {"ep": 2}}
 CUT_OFFS = ("generation.top_p=0.8", "generation.top_k=40")
 
 
-@pytest.fixture(scope="module", params=["dtensor", pytest.param("megatron", marks=pytest.mark.megatron)])
+@pytest.fixture(
+    scope="module", params=["dtensor", pytest.param("megatron", marks=[pytest.mark.megatron, pytest.mark.slow])]
+)
 def site(request):
     with start_workers(2, request.param) as workers:
         yield Site(workers, layout_of(request.param))
-
-
-def with_random_routes(samples, layers):
-    """A prefix has the same routes in every sample, but for the prompt of the first."""
-
-    def routes(index, sample):
-        seeds = [str((sample.tokens[: place + 1], index == 0)) for place in range(len(sample.tokens))]
-        draws = map(random.Random, seeds)
-        return np.array([[each.sample(range(1, 5), 2) for _ in range(layers)] for each in draws], np.uint8)
-
-    return [replace(s, columns=s.columns | {"routes": routes(index, s)}) for index, s in enumerate(samples)]
-
-
-def routed_by_hand(model, samples):
-    """Make plain transformers follow the samples' routes, with each family's own formula for the weights."""
-    routes = torch.nn.utils.rnn.pad_sequence([torch.tensor(s.columns["routes"]) for s in samples], batch_first=True)
-    is_run = routes[..., 0, 0].flatten() > 0
-    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
-    differences = []
-
-    def follow(router, inputs, outputs):
-        logits, _, own = outputs
-        chosen = (routes.flatten(0, 1)[:, routers.index(router)].long() - 1).clamp(min=0)
-        differences.append((own.sort().values != chosen.sort().values).any(1)[is_run])
-        if model.config.model_type == "deepseek_v3":
-            weights = logits.sigmoid().gather(1, chosen)
-            return logits, weights / weights.sum(1, keepdim=True) * model.config.routed_scaling_factor, chosen
-        if model.config.model_type == "gpt_oss":
-            return logits, logits.gather(1, chosen).softmax(1), chosen
-        return logits, logits.softmax(1).gather(1, chosen), chosen
-
-    for router in routers:
-        router.register_forward_hook(follow)
-    return differences
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -81,21 +50,6 @@ def test_replayed_routes_give_the_gradients_of_those_routes(site, family_model, 
     assert all(weight.grad.any() for name, weight in model.named_parameters() if "gate.w" in name or "router" in name)
     # Here a shared prompt counts for each of its samples, and there once.
     assert metrics["rerouted"] == pytest.approx(torch.cat(differences).float().mean().item(), abs=0.1)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [{"recompute_granularity": "selective", "recompute_modules": ["moe"]}, {"moe_router_fusion": True}],
-    ids=["only the experts are recomputed", "a fused router"],
-)
-def test_megatron_s_settings_do_not_bypass_the_replay(site, family_model, tmp_path, settings):
-    if site.layout.backend != "megatron":
-        pytest.skip("these are Megatron's settings")
-    folder, samples = family_model("qwen3_moe"), with_random_routes(make_samples(), layers=2)
-    model = load_plain(folder)
-    routed_by_hand(model, samples)
-    site = site._replace(layout=layout_of("megatron", transformer_config_kwargs=settings))
-    assert_plain_gradients(make_policy(site, folder, Budget(40)), tmp_path, model, samples, FULL_LOSS)
 
 
 def test_samples_share_a_prompt_only_as_far_as_its_routes_agree():

@@ -3,8 +3,11 @@
 import pytest
 
 from nemo_rl import UserError, train
+from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.models.recipe import Recipe
 from nemo_rl.runtime.lifecycle.schedule import learning_rate
+from nemo_rl.runtime.plan.model_specs import model_specs
 from nemo_rl.runtime.plan.notices import run_facts, warn_of_unused_options
 
 D, M = "policy.dtensor_cfg", "policy.megatron_cfg"
@@ -81,6 +84,26 @@ def test_a_critic_has_the_policy_s_layout_unless_that_does_not_fit(stage, tiny_m
         train(stage("ppo", *options))
     with pytest.raises(UserError, match=r"ppo\.critic\.dtensor_cfg\.pipeline_parallel_size=1"):
         train(stage("ppo", *options, "ppo.critic.dtensor_cfg.pipeline_parallel_size=2"))
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "follows"),
+    [
+        ("qwen3", [ON, f"{M}.tensor_model_parallel_size=2"], True),
+        ("qwen3", [f"{D}.pipeline_parallel_size=2"], True),
+        ("gpt2", [ON], False),
+        ("qwen3", [ON, f"{M}.expert_model_parallel_size=2"], False),
+        ("gpt2", [f"{D}.liger=true"], False),
+    ],
+)
+def test_a_reward_model_has_the_policy_s_layout_if_that_fits(stage, tiny_model, family, options, follows):
+    config = stage("grpo", "cluster.workers_per_node=2", *options)
+    shape = ClusterShape.from_config(config.cluster)
+    recipes = {"reward": Recipe(tiny_model(family), "grpo.env.reward", head="scalar")}
+    layout = model_specs(config, {"policy": shape}, recipes, None)["reward"].spec.layout
+    assert layout == (config.policy.layout if follows else DTensorConfig())
+    on_its_own = model_specs(config, {"policy": shape, "reward": shape}, recipes, None)["reward"].spec.layout
+    assert on_its_own == DTensorConfig()
 
 
 @pytest.mark.parametrize(

@@ -261,7 +261,7 @@ groups:
     the length penalty is always logged: reward_kwargs.overlong_buffer_cfg.log
     rewards are always computed while others are sampled: reward_model.(launch_reward_fn_async|use_reward_loop)
     a reward model reads the messages through its own tokenizer and template: reward_model.model.input_tokenizer
-    a reward model runs on FSDP2 with the policy's budget: >-
+    a reward model has the policy's budget, and its layout if that fits: >-
       reward_model.(strategy|rollout.*|megatron.*|micro_batch_size*|forward_max_token_len_per_gpu|use_dynamic_bsz)
       reward_model.(ulysses_sequence_parallel_size|max_length)
       reward_model.model.(use_shm|use_remove_padding|use_fused_kernels|fsdp_config.*)

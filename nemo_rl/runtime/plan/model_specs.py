@@ -100,6 +100,7 @@ def _layout(config: RunConfig, role: str, has_own_devices: bool) -> Layout:
     """Return a role's parallel layout.
 
     A model that need not follow the policy gets plain FSDP over all its workers, which fits any family and size.
+    `model_specs` also gives that to a reward model that the policy's layout does not fit.
     """
     if role == "critic" and (has_own_devices or not config.ppo.critic.layout.is_default):
         return config.ppo.critic.layout

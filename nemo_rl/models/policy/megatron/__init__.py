@@ -1,1 +1,1 @@
-"""Models trained with Megatron Core. Only `families` and `settings` can be imported without it."""
+"""Models trained with Megatron Core. Only `architecture` and `settings` can be imported without it."""

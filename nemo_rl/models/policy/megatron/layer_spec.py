@@ -16,11 +16,14 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import nn
 
+from nemo_rl.models.families import family_of
 from nemo_rl.models.policy.megatron.architecture import mapping_of, needs_stacked_experts
 from nemo_rl.models.policy.megatron.experts import SharedExperts, StackedExperts
 from nemo_rl.models.policy.megatron.layers import LayerKit, Norm, has_bias
 from nemo_rl.models.policy.megatron.mixing import Attention, GatedDeltaNet, LatentAttention
 from nemo_rl.models.policy.megatron.router import Router
+
+_RECURRENT_LAYERS = {"gated_delta_net": GatedDeltaNet}
 
 
 def layer_kit(settings: TransformerConfig) -> LayerKit:
@@ -47,8 +50,10 @@ def layer_spec(config: Any, settings: TransformerConfig, original: Any, index: i
 
 
 def _token_mixing(config: Any, settings: TransformerConfig, kit: LayerKit, layer: Any) -> ModuleSpec:
-    if hasattr(layer, "linear_attn"):
-        return ModuleSpec(GatedDeltaNet, {"original": layer.linear_attn, "kit": kit})
+    recurrent = family_of(config).recurrent_layer
+    for module in layer.children():
+        if recurrent and type(module).__name__ == recurrent.class_name:
+            return ModuleSpec(_RECURRENT_LAYERS[recurrent.kind], {"original": module, "kit": kit})
     original = layer.self_attn
     if mapping_of(config).has_latent_attention:
         return ModuleSpec(LatentAttention, {"original": original, "kit": kit})

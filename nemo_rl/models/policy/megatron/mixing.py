@@ -50,7 +50,7 @@ class Attention(nn.Module):
 class LatentAttention(nn.Module):
     """DeepSeek's multi-head latent attention, on Megatron's parallel linear layers.
 
-    Megatron's `MLASelfAttention` rotates each token by its place in the row, which in a prefix tree is not its position.
+    Megatron's `MLASelfAttention` applies its own RoPE by a token's place in the row, which need not be its position.
     """
 
     def __init__(self, original: Any, kit: LayerKit, *, config: Any, pg_collection: Any, **unused: Any) -> None:

@@ -15,6 +15,7 @@ from nemo_rl.models.experts.stacked import stacked_experts
 from nemo_rl.models.families import families_with, family_of
 from nemo_rl.models.forms import is_vision_model
 from nemo_rl.models.huggingface import skeleton
+from nemo_rl.models.lora import Lora
 from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.megatron.architecture import needs_stacked_experts
 from nemo_rl.models.precision import compute_dtype
@@ -81,7 +82,7 @@ def check_settings(spec: ModelSpec, config: Any, device: torch.device, key: str)
         raise UserError(f"{key}.enabled: Megatron Core is not installed. {how_to_install('megatron')}")
     if device.type == "cpu" and not _is_emulated():
         raise UserError(f"{key}.enabled: Megatron Core needs GPUs. The DTensor backend gives the same result on a CPU.")
-    has_megatron_experts = not all(map(needs_stacked_experts, stacked_experts(skeleton(config)).values()))
+    has_megatron_experts = _has_megatron_experts(spec.recipe, config)
     if has_megatron_experts and (reason := _why_no_transformer_engine(spec, device)):
         log.warning("%s: the experts will run one at a time, which is much slower, because %s", key, reason)
     if not layout.transformer_config_kwargs:
@@ -98,10 +99,19 @@ def check_settings(spec: ModelSpec, config: Any, device: torch.device, key: str)
     if spec.gradient_checkpointing and settings.recompute_granularity != "full":
         log.warning("%s.gradient_checkpointing has no effect: %s overrides it.", spec.recipe.section, kwargs_key)
     for name, value in layout.transformer_config_kwargs.items():
-        if reason := _why_unused(name, settings):
+        if reason := _why_unused(name, settings, has_megatron_experts):
             log.warning("%s.%s has no effect: %s.", kwargs_key, name, reason)
         elif name in CHANGES_THE_RESULT and value:
             log.warning("With %s.%s, the result depends on the layout.", kwargs_key, name)
+
+
+def _has_megatron_experts(recipe: Recipe, config: Any) -> bool:
+    """Return whether any layer will run Megatron's own experts, and not transformers' stacked ones."""
+    model = skeleton(config)
+    adapted = Lora(recipe, model).expert_targets if recipe.lora.rank else []
+    with_adapters = {layer.rpartition(".")[0] for layer in adapted}
+    others = [experts for path, experts in stacked_experts(model).items() if path not in with_adapters]
+    return not all(map(needs_stacked_experts, others))
 
 
 def _why_no_transformer_engine(spec: ModelSpec, device: torch.device) -> str | None:
@@ -147,13 +157,14 @@ def _unmet_needs(layout: MegatronConfig, use_te: bool) -> Iterator[tuple[str, st
         yield name, "flex needs DeepEP"
 
 
-def _why_unused(name: str, settings: Any) -> str | None:
+def _why_unused(name: str, settings: Any, has_megatron_experts: bool) -> str | None:
     """Return why a Megatron setting has no effect in this run, or None if it has one."""
     is_full = settings.recompute_granularity == "full"
     has_stages = settings.pipeline_model_parallel_size > 1
     # Each entry has the prefixes of some settings, the condition for them to apply, and the reason if it fails.
     needs: list[tuple[str | tuple[str, ...], Any, str]] = [
         ("moe_", settings.num_moe_experts, "the model has no experts"),
+        ("moe_grouped_gemm", has_megatron_experts, "experts with biases or an adapter use torch's grouped product"),
         ("moe_router_fusion", settings.moe_router_score_function == "softmax", "the router scores with a sigmoid"),
         ("moe_router_load_balancing_type", settings.moe_aux_loss_coeff, "moe_aux_loss_coeff is 0"),
         ("moe_token_drop_policy", settings.moe_expert_capacity_factor, "moe_expert_capacity_factor is not set"),
