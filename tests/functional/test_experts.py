@@ -109,9 +109,11 @@ def test_a_checkpoint_is_free_of_the_layout_and_a_rank_holds_its_share(sites, fa
         back.train(batches[2], FULL_LOSS, 1e-2)
         torch.testing.assert_close(exported(back), expected, rtol=1e-4, atol=2e-6)
         total = sum(weight.numel() for key, weight in expected.items() if ".experts." in key)
-        for weights in site.workers.call("weights"):
-            held = sum(weight.numel() for key, weight in weights.items() if ".experts." in key)
-            assert 0 < held <= total / site.layout.sizes.expert
+        held = [
+            sum(weight.numel() for key, weight in weights.items() if ".experts." in key)
+            for weights in site.workers.call("weights")
+        ]
+        assert 0 < max(held) <= total / site.layout.sizes.expert  # a stage may have only dense layers
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Variants of the families, and adapters, on Megatron's layers, against one plain transformers process."""
 
+import peft
 import pytest
 import torch
 
@@ -109,3 +110,19 @@ def test_an_adapter_s_gradients_follow_from_those_of_the_merged_model(workers, f
     torch.autograd.backward(list(changes.values()), [plain.get_parameter(name).grad for name in changes])
     expected = {f"exp_avg.{name}": factor.grad for name, factor in factors.items()}
     torch.testing.assert_close(gradients, expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(("family", "options"), [("deepseek_v3", {"tp": 2}), ("gpt_oss", {"ep": 2})], ids=str)
+def test_a_model_trains_under_a_frozen_adapter_on_its_experts(workers, family_model, tmp_path, family, options):
+    base = load_plain(family_model(family))
+    stacked = [name for name, weight in base.named_parameters() if weight.dim() == 3]
+    linear = [name for name, layer in base.model.named_modules(prefix="model") if type(layer) is torch.nn.Linear]
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(
+        r=2, lora_alpha=1, init_lora_weights=False, target_modules=linear, target_parameters=stacked
+    )
+    adapter = peft.get_peft_model(base, settings)
+    adapter.save_pretrained(tmp_path / "adapter")
+    policy = make_policy(Site(workers, layout_of("megatron", **options)), str(tmp_path / "adapter"))
+    merged = adapter.merge_and_unload().requires_grad_()
+    assert_plain_gradients(policy, tmp_path / "saved", merged, make_samples(), FULL_LOSS)
