@@ -30,57 +30,26 @@ from tests.support.replay import (
     assert_replayed_exactly,
     save_model_whose_routing_flips,
 )
+from tests.support.routes import routed_by_hand, with_random_routes
 
 LAYOUTS = {"dp2": {}, "tp2": {"tp": 2}, "cp2": {"cp": 2}, "pp2": {"pp": 2}, "ep2": {"ep": 2}}
 
 
-@pytest.fixture(scope="module")
-def workers():
-    with start_workers(2, "dtensor") as group:
-        yield group
-
-
-def with_random_routes(samples, layers):
-    """A prefix has the same routes in every sample, but for the prompt of the first."""
-
-    def routes(index, sample):
-        seeds = [str((sample.tokens[: place + 1], index == 0)) for place in range(len(sample.tokens))]
-        draws = map(random.Random, seeds)
-        return np.array([[each.sample(range(1, 5), 2) for _ in range(layers)] for each in draws], np.uint8)
-
-    return [replace(s, columns=s.columns | {"routes": routes(index, s)}) for index, s in enumerate(samples)]
-
-
-def routed_by_hand(model, samples):
-    """Make plain transformers follow the samples' routes, with each family's own formula for the weights."""
-    routes = torch.nn.utils.rnn.pad_sequence([torch.tensor(s.columns["routes"]) for s in samples], batch_first=True)
-    is_run = routes[..., 0, 0].flatten() > 0
-    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
-    differences = []
-
-    def follow(router, inputs, outputs):
-        logits, _, own = outputs
-        chosen = (routes.flatten(0, 1)[:, routers.index(router)].long() - 1).clamp(min=0)
-        differences.append((own.sort().values != chosen.sort().values).any(1)[is_run])
-        if model.config.model_type == "deepseek_v3":
-            weights = logits.sigmoid().gather(1, chosen)
-            return logits, weights / weights.sum(1, keepdim=True) * model.config.routed_scaling_factor, chosen
-        if model.config.model_type == "gpt_oss":
-            return logits, logits.gather(1, chosen).softmax(1), chosen
-        return logits, logits.softmax(1).gather(1, chosen), chosen
-
-    for router in routers:
-        router.register_forward_hook(follow)
-    return differences
+@pytest.fixture(
+    scope="module", params=["dtensor", pytest.param("megatron", marks=[pytest.mark.megatron, pytest.mark.slow])]
+)
+def site(request):
+    with start_workers(2, request.param) as workers:
+        yield Site(workers, layout_of(request.param))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("family", "layers"), [("qwen3_moe", 2), ("gpt_oss", 2), ("deepseek_v3", 1)])
-def test_replayed_routes_give_the_gradients_of_those_routes(workers, family_model, tmp_path, family, layers, layout):
+def test_replayed_routes_give_the_gradients_of_those_routes(site, family_model, tmp_path, family, layers, layout):
     folder, samples = family_model(family), with_random_routes(make_samples(), layers)
     model = load_plain(folder)
     differences = routed_by_hand(model, samples)
-    site = Site(workers, layout_of("dtensor", **LAYOUTS[layout]))
+    site = site._replace(layout=layout_of(site.layout.backend, **LAYOUTS[layout]))
     policy = make_policy(site, folder, Budget(40), gradient_checkpointing=True)
     metrics = assert_plain_gradients(policy, tmp_path, model, samples, FULL_LOSS)
     assert all(weight.grad.any() for name, weight in model.named_parameters() if "gate.w" in name or "router" in name)
@@ -96,7 +65,7 @@ def test_samples_share_a_prompt_only_as_far_as_its_routes_agree():
 
 
 @pytest.mark.parametrize("layout", ["dp2", "tp2", "cp2"])
-def test_the_gradient_under_a_cut_off_is_that_of_the_renormalised_distribution(workers, tiny_model, tmp_path, layout):
+def test_the_gradient_under_a_cut_off_is_that_of_the_renormalised_distribution(site, tiny_model, tmp_path, layout):
     folder, rng = tiny_model(vocab_size=20 * VOCAB), random.Random(0)
     model, samples, terms = load_plain(folder), [], []
     for sample in make_samples():
@@ -114,7 +83,7 @@ def test_the_gradient_under_a_cut_off_is_that_of_the_renormalised_distribution(w
     expected = torch.stack(terms).mean()
     expected.backward()
 
-    policy = make_policy(Site(workers, layout_of("dtensor", **LAYOUTS[layout])), folder, Budget(24))
+    policy = make_policy(Site(site.workers, layout_of(site.layout.backend, **LAYOUTS[layout])), folder, Budget(24))
     metrics = policy.train(Batch.from_samples(samples), LikelihoodWithEntropy(), 0.0)
     assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-4)
     gradients = {name: weight.grad for name, weight in model.named_parameters()}

@@ -56,7 +56,6 @@ READ_BY_NAME = {
     "generation.model_name": "config/compose.py",
     "policy.megatron_cfg.*_size": "config/parallel.py",
     "grpo.*.kwargs": "algorithms",
-    "grpo.max_logprob_error": "tracking/health.py",
 }
 
 USER_CODE = """

@@ -67,8 +67,8 @@ def test_padding_counts_where_rows_cannot_be_packed():
 
 def test_the_sampler_reports_the_distribution_that_it_samples():
     logits = torch.tensor([[2.0, 0.0]])
-    assert sample(logits, Sampling(1, temperature=0.5), [0.5]) == ([0], [pytest.approx(-0.0181, abs=1e-4)])
-    assert sample(logits, Sampling(1, temperature=0.5, top_p=0.9), [1 - 1e-16]) == ([0], [0])
+    assert sample(logits, Sampling(1, temperature=0.5), [0.5])[:2] == ([0], [pytest.approx(-0.0181, abs=1e-4)])
+    assert sample(logits, Sampling(1, temperature=0.5, top_p=0.9), [1 - 1e-16])[:2] == ([0], [0])
     shares = torch.tensor([0.1, 0.0, 0.6, 0.3])
-    tokens, _ = sample(shares.log().expand(1000, 4), Sampling(1), [(i + 0.5) / 1000 for i in range(1000)])
+    tokens, *_ = sample(shares.log().expand(1000, 4), Sampling(1), [(i + 0.5) / 1000 for i in range(1000)])
     assert torch.tensor(tokens).bincount().tolist() == [100, 0, 600, 300]
