@@ -168,7 +168,10 @@ class Batch:
         num_tokens = len(self["tokens"])  # summing `lengths` instead would wait for the GPU
         for name, column in columns.items():
             require_one_each(column, num_tokens, "tokens", f"The column `{name}`")
-        return replace(self, columns=self.columns | columns)
+        batch = self
+        if "tokens" in columns and not torch.equal(columns["tokens"], self["tokens"]):
+            batch = self.without(ROUTES).without(NUM_KEPT)  # the sampler made those choices for other tokens
+        return replace(batch, columns=batch.columns | columns)
 
     def with_scalars(self, **scalars: Tensor) -> "Batch":
         """Return a batch with these per-sample values added or replaced."""

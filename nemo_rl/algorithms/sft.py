@@ -28,6 +28,11 @@ def sft(run: "SupervisedRun") -> None:
 class NegativeLogLikelihood(Loss):
     """The loss of SFT: the mean of `-logprobs` over all trained tokens of an update."""
 
+    @property
+    def replays_cut_offs(self) -> bool:
+        """False: fine-tuning on samples raises their likelihood among all tokens, however they were drawn."""
+        return False
+
     def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         return {"loss": -outputs["logprobs"]}
 

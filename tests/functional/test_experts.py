@@ -4,10 +4,14 @@ import pytest
 import torch
 
 from nemo_rl.batch import Batch
+from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.distributed.virtual_cluster import InProcessCluster
+from nemo_rl.errors import UserError
 from nemo_rl.models.policy.interface import OptimizerSpec
 from nemo_rl.models.policy.planner import Budget
+from nemo_rl.models.policy.probe import probe
 from nemo_rl.models.policy.worker import PolicyWorker
+from nemo_rl.models.recipe import Recipe
 from tests.support.family_layouts import accepted_layouts
 from tests.support.models import load_plain
 from tests.support.policies import (
@@ -72,6 +76,24 @@ def test_gradients_are_transformers_also_when_a_rank_has_no_sample(sites, family
         policy = make_policy(site, folder, Budget(24), gradient_checkpointing=name.startswith("cp"))
         assert_plain_gradients(policy, tmp_path / name, load_plain(folder), samples, FULL_LOSS)
         assert_plain_gradients(policy, tmp_path / f"{name} idle", load_plain(folder), samples[:1], FULL_LOSS)
+
+
+@pytest.mark.slow
+def test_a_norm_after_each_expert_is_applied_and_trained(sites, tiny_model, tmp_path):
+    sizes = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, shared_intermediate_size=32)
+    folder = tiny_model("ergo", distinct=True, head_dim=16, **sizes)
+    probe(Recipe(folder))
+    for name, site in sites.items():
+        if not isinstance(site.layout, DTensorConfig):
+            pytest.skip("Megatron does not take this family")
+        policy = make_policy(site, folder, Budget(24))
+        assert_plain_gradients(policy, tmp_path / name, load_plain(folder), make_samples(), FULL_LOSS)
+
+
+def test_the_probe_refuses_experts_that_we_compute_otherwise(family_model, monkeypatch):
+    monkeypatch.setattr("nemo_rl.models.experts.stacked.run_experts", lambda experts, ranks, inputs: inputs.rows)
+    with pytest.raises(UserError, match="does not reproduce their outputs"):
+        probe(Recipe(family_model("qwen3_moe")))
 
 
 def test_a_rank_whose_experts_get_no_token(sites, family_model, tmp_path):

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import nemo_rl
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, Sample
+from nemo_rl.models.experts.routing import RouteReplay, use_routing
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.sharing import sharing_keys
 from tests.support.models import VOCAB, load_plain
@@ -55,6 +56,52 @@ def test_replayed_routes_give_the_gradients_of_those_routes(site, family_model, 
     assert all(weight.grad.any() for name, weight in model.named_parameters() if "gate.w" in name or "router" in name)
     # Here a shared prompt counts for each of its samples, and there once.
     assert metrics["rerouted"] == pytest.approx(torch.cat(differences).float().mean().item(), abs=0.1)
+
+
+def test_an_expert_outside_the_routers_own_groups_keeps_its_weight(tiny_model):
+    experts = dict(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, first_k_dense_replace=0)
+    groups = dict(topk_method="group_limited_greedy", n_group=2, topk_group=1)
+    limited = load_plain(tiny_model("deepseek_v2", num_key_value_heads=4, **experts, **groups))
+    use_routing(limited)
+    weights = []
+    limited.model.layers[0].mlp.gate.register_forward_hook(lambda _, inputs, outputs: weights.extend(outputs[:2]))
+    one_of_each_group = torch.tensor([1, 3]).expand(3, 2, 2)
+    limited(torch.tensor([[5, 6, 7]]), routing=RouteReplay(one_of_each_group))
+    logits, replayed = weights
+    torch.testing.assert_close(replayed, logits.softmax(1)[:, [0, 2]] * limited.config.routed_scaling_factor)
+
+
+def test_the_exact_kl_compares_the_same_tokens_when_routes_split_a_prompt(site, family_model):
+    folder, samples = family_model("qwen3_moe"), with_random_routes(make_samples(), layers=2)
+    site = site._replace(layout=layout_of(site.layout.backend, cp=2))
+    policy = make_policy(site, folder)
+    policy.compare("kl", make_policy(site, folder, optimizer=None, role="reference"))
+    batch = Batch.from_samples(samples)
+
+    routed = load_plain(folder)
+    routed_by_hand(routed, samples)
+    tokens = torch.nn.utils.rnn.pad_sequence(batch.split("tokens"), batch_first=True)
+    trained = torch.nn.utils.rnn.pad_sequence(batch.split("trained"), batch_first=True)
+    logits = [model(tokens).logits[:, :-1][trained[:, 1:]] / TEMPERATURE for model in (routed, load_plain(folder))]
+    expected = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=each) for each in logits))
+    torch.testing.assert_close(policy.forward(batch, "kl")["kl"][batch["trained"]], expected, rtol=1e-4, atol=2e-6)
+
+
+def test_fine_tuning_on_samples_ignores_their_cut_off(site, tiny_model):
+    policy, loss = make_policy(site, tiny_model()), nemo_rl.NegativeLogLikelihood()
+    columns = {"num_kept": np.array([0, 1], np.int32)}
+    batch = Batch.from_samples([Sample([5, 6], [False, True], columns=columns, kept_tokens=np.array([6]))])
+    expected = -(load_plain(tiny_model())(torch.tensor([[5]])).logits[0, 0] / TEMPERATURE).log_softmax(0)[6].item()
+    assert policy.evaluate(batch, loss)["loss"] == pytest.approx(expected, rel=1e-4)
+    assert policy.train(batch, loss, 0.0)["loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_samplers_choices_do_not_outlive_its_tokens():
+    columns = {"routes": np.ones((2, 1, 1), np.uint8), "num_kept": np.array([0, 2], np.int32)}
+    batch = Batch.from_samples([Sample([5, 6], [False, True], columns=columns, kept_tokens=np.array([6, 7]))])
+    assert batch.with_columns(tokens=torch.tensor([5, 6])).kept_tokens.tolist() == [6, 7]
+    edited = batch.with_columns(tokens=torch.tensor([5, 9]))
+    assert edited.kept_tokens is None and set(edited.columns) == {"tokens", "trained"}
 
 
 def test_samples_share_a_prompt_only_as_far_as_its_routes_agree():

@@ -105,6 +105,7 @@ class _TopKHook(TorchFunctionMode):
         self._layer = layer
         self._num_experts = num_experts
         self._routing: Routing | None = None
+        self._unmasked: dict[Tensor, Tensor] = {}  # the scores before a `masked_fill`, by its result
 
     def run_layer(self, forward: Callable[..., Any], *args: Any, routing: Routing | None = None, **kwargs: Any) -> Any:
         # It comes as an argument, so that gradient checkpointing gives the same one to its second pass.
@@ -113,6 +114,7 @@ class _TopKHook(TorchFunctionMode):
             return forward(*args, **kwargs)
         finally:
             self._routing = None
+            self._unmasked.clear()
 
     def run_router(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._routing is None:
@@ -122,6 +124,8 @@ class _TopKHook(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
+        if func in (torch.masked_fill, Tensor.masked_fill):
+            self._unmasked[result] = args[0]
         if func not in (torch.topk, Tensor.topk) or self._routing is None:
             return result
         scores = args[0]
@@ -129,4 +133,6 @@ class _TopKHook(TorchFunctionMode):
             return result
         chosen = self._routing.choose(self._layer, result.indices)
         self._routing = None  # a router chooses once
+        # DeepSeek-V2 zeroes the scores outside the groups that it prefers, and a replayed expert may be among those.
+        scores = self._unmasked.get(scores, scores)
         return torch.return_types.topk((scores.gather(1, chosen), chosen))

@@ -4,6 +4,7 @@ transformers stores all experts of a layer in one module, with one tensor of [ex
 calls that module with the tokens, the experts that the router has chosen for each, and their weights.
 """
 
+import copy
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
@@ -11,9 +12,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 ALIGNMENT = 8  # CUDA's grouped product needs rows of a multiple of 16 bytes
 ADAPTER_SUFFIX = "_adapter"  # the child module `down_proj_adapter` holds the LoRA factors of `down_proj`
+_IMPLEMENTATION = "nemo_rl"  # our name among transformers' implementations of experts
 
 
 class RowsByExpert(NamedTuple):
@@ -43,6 +46,12 @@ def projection_names(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
+def output_norms(experts: nn.Module) -> list[nn.Module]:
+    """Return the children with weights that apply to the experts' outputs. Expert parallelism does not split these."""
+    children = (child for name, child in experts.named_children() if not name.endswith(ADAPTER_SUFFIX))
+    return [child for child in children if list(child.parameters())]
+
+
 def use_grouped_experts(model: nn.Module, dispatch: Dispatch | None = None, tensor_ranks: int = 1) -> None:
     """Make the model's stacked experts run as grouped matrix products.
 
@@ -51,19 +60,25 @@ def use_grouped_experts(model: nn.Module, dispatch: Dispatch | None = None, tens
         dispatch: Under expert parallelism, what takes each row to the rank of its expert and its output back.
         tensor_ranks: The number of tensor-parallel ranks whose outputs will be summed.
     """
+    # Replacing `forward` itself would lose what a subclass does around it, such as a norm for each expert.
+    ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _forward)
     for experts in stacked_experts(model).values():
         run_own = partial(run_experts, experts, tensor_ranks)
-        run = partial(dispatch, run_own=run_own) if dispatch else run_own
-        experts.forward = partial(_forward, len(experts.down_proj), run)
+        experts.run_rows = partial(dispatch, run_own=run_own) if dispatch else run_own
+        experts.num_experts_of_all_ranks = len(experts.down_proj)
+        experts.config = copy.copy(experts.config)  # other models may share it
+        experts.config._experts_implementation_internal = _IMPLEMENTATION
 
 
-def _forward(num_experts: int, run: Callable[[RowsByExpert], Tensor], *args: Tensor, **kwargs: Tensor) -> Tensor:
+def _forward(experts: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     hidden, chosen, weights = *args, *kwargs.values()  # models give these three different names
     tokens, per_token = chosen.shape
     chosen = chosen.flatten()
     order = chosen.argsort(stable=True)
-    counts = chosen.new_zeros(num_experts).index_add_(0, chosen, torch.ones_like(chosen))
-    outputs = run(RowsByExpert(hidden.index_select(0, order // per_token), counts))
+    counts = chosen.new_zeros(experts.num_experts_of_all_ranks).index_add_(0, chosen, torch.ones_like(chosen))
+    outputs = experts.run_rows(RowsByExpert(hidden.index_select(0, order // per_token), counts))
+    if getattr(experts, "has_post_expert_norm", False):
+        outputs = experts.post_expert_norm(outputs)
     by_token = outputs.index_select(0, order.argsort()).view(tokens, per_token, outputs.shape[1])
     return (by_token * weights[..., None]).sum(1).to(hidden.dtype)
 
@@ -75,10 +90,7 @@ def run_experts(experts: Any, tensor_ranks: int, inputs: RowsByExpert) -> Tensor
     activation = experts._apply_gate if experts.has_gate else experts.act_fn
     dtype = inputs.rows.dtype  # an adapted projection gives fp32
     units = activation(_project(experts, up, groups, inputs.rows)).to(dtype)
-    outputs = _project(experts, down, groups, units, bias_share=1 / tensor_ranks)
-    if getattr(experts, "has_post_expert_norm", False):
-        outputs = experts.post_expert_norm(outputs)
-    return outputs
+    return _project(experts, down, groups, units, bias_share=1 / tensor_ranks)
 
 
 def _project(experts: Any, name: str, groups: "ExpertGroups", rows: Tensor, bias_share: float = 1.0) -> Tensor:

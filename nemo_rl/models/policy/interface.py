@@ -52,6 +52,11 @@ class Loss(ABC):
         """Whether `terms` compares a group's samples, which must then be in one micro-batch."""
         return False
 
+    @property
+    def replays_cut_offs(self) -> bool:
+        """Whether the outputs are renormalised over the tokens that `top_p`, `top_k` or `min_p` left the sampler."""
+        return True
+
     def weights(self, batch: Batch) -> Tensor:
         """Return each token's weight. A sample whose weights are all 0 is not run.
 

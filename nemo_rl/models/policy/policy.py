@@ -150,6 +150,8 @@ class Policy:
                 raise UserError(f"Policy.train sets the column `{name}` itself. Give yours another name.")
         if learning_rate is None:
             learning_rate = self.learning_rate
+        if not loss.replays_cut_offs:
+            batch = batch.without(NUM_KEPT)
         weights, samples = weigh(batch, loss)
         # Each token's share in the logged means. With no weights, the one sample that runs has it all.
         share = weights if weights.any() else batch["trained"] & batch.spread(torch.arange(len(batch)) == samples[0])
@@ -189,6 +191,8 @@ class Policy:
 
     def evaluate(self, batch: Batch, loss: Loss) -> dict[str, float]:
         """Return the loss and the means of its terms as `train` would, without changing the model."""
+        if not loss.replays_cut_offs:
+            batch = batch.without(NUM_KEPT)
         outputs = self.forward(batch, *loss.needs, whole_groups=loss.whole_groups)
         trained = batch.trained_only()
         terms = checked_terms(loss, trained, {name: output[batch["trained"]] for name, output in outputs.items()})
@@ -256,8 +260,7 @@ class Policy:
         for output, other in others.items():
             other.colocation.claim(other)
             with explain_out_of_memory(f"computing the {other.role}'s distributions", other._advice.inference):
-                own = other._with_own_choices(batch, other is not self)
-                other._run("record_reference_states", own, shares, output, other is not self)
+                other._run("record_reference_states", batch, shares, output, other is not self)
         self.colocation.claim(self)
         yield
         if others:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.errors import UserError
+from nemo_rl.models.experts.stacked import use_grouped_experts
 from nemo_rl.models.families import is_listed
 from nemo_rl.models.huggingface import (
     LogitTransform,
@@ -30,7 +31,7 @@ _SMALL = 32  # the probe's vocabulary size and feed-forward width, and the lengt
 
 @torch.no_grad()
 def probe(recipe: Recipe) -> None:
-    """Raise a `UserError` if our token mixing and head do not reproduce the outputs of this architecture."""
+    """Raise a `UserError` if our token mixing, experts and head do not reproduce the outputs of this architecture."""
     config = recipe.config()
     refusal = f"{recipe.key}: models of type {config.model_type} are not supported"
     # transformers would warn that its own forward pass lacks fast kernels, and only this check runs that pass.
@@ -78,6 +79,7 @@ def _outputs(recipe: Recipe) -> tuple[Tensor, Tensor]:
         expected = model.score(model.base_model(input_ids=rows, use_cache=False)[0])[:, :-1]
     else:
         expected = model(input_ids=rows, use_cache=False)[0][:, :-1].log_softmax(-1).gather(2, rows[:, 1:, None])
+    use_grouped_experts(model)
     if recipe.packs():
         use_token_mixer(model)
     batch = Batch.from_samples([Sample(row.tolist(), [False, True, True, True]) for row in rows])

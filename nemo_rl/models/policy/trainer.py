@@ -107,7 +107,9 @@ class Trainer:
         self._weights_offload.reload()
         recorded = ReferenceStates()
         self._references[output] = recorded
-        rows = (replace(row, record_into=recorded) for row in self._rows(micro_batches, frozenset()))
+        # The routes are not followed, but they stay in the batch. They decide which tokens are shared, and so which
+        # context-parallel rank has each state, and that must be the same as in the other trainer.
+        rows = (replace(row, record_into=recorded, routing=None) for row in self._rows(micro_batches, frozenset()))
         with nullcontext() if adapted else adapters_off(self._backend.model):
             self._backend.infer(rows, len(micro_batches))
 

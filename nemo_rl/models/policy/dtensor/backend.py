@@ -17,7 +17,7 @@ from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.adapted_layers import add_trained_adapter
 from nemo_rl.models.experts.routing import use_routing
-from nemo_rl.models.experts.stacked import stacked_experts, use_grouped_experts
+from nemo_rl.models.experts.stacked import output_norms, stacked_experts, use_grouped_experts
 from nemo_rl.models.huggingface import LogitTransform, decoder_layers, is_classifier, named_weights
 from nemo_rl.models.lora import Lora, rows_of
 from nemo_rl.models.mixing.hook import use_token_mixer
@@ -76,7 +76,8 @@ class DTensorBackend:
         blocks = {tensor: _blocks(name, tensor, plan, mesh.tensor) for tensor, name in names.items()}
         self._split_by_tensor_ranks = {own[0].name for own in blocks.values() if not own[0].is_whole}
         for experts in stacked_experts(model).values():
-            for tensor in (each for each in experts.parameters() if each.dim() > 1):
+            unsplit = {tensor for norm in output_norms(experts) for tensor in norm.parameters()}
+            for tensor in (each for each in experts.parameters() if each not in unsplit):
                 blocks[tensor] = _of_own_experts(blocks[tensor], span(len(tensor), mesh.expert))
         by_path = {path: blocks[tensor] for path, tensor in model.state_dict(keep_vars=True).items()}
         self._tied = {names[t] for t in model.get_input_embeddings().parameters() if t in _head_parameters(model)}

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from nemo_rl.config.parallel import DTensorConfig
-from nemo_rl.models.experts.stacked import stacked_experts
+from nemo_rl.models.experts.stacked import output_norms, stacked_experts
 from nemo_rl.models.huggingface import decoder_layers, named_weights
 from nemo_rl.models.policy.dtensor.mesh import Mesh
 from nemo_rl.models.policy.dtensor.stage import PipelineStage
@@ -40,8 +40,10 @@ class MasterWeights:
                 storage_dtype = torch.float32 if parameter.requires_grad else dtype  # a frozen weight needs no master
                 empty = torch.empty(shape_of(parameter), dtype=storage_dtype, device=device)
                 torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
-            if mesh.expert_fsdp and module is not stage:
+            if mesh.fsdp and mesh.expert_fsdp and module is not stage:
                 for experts in stacked_experts(module).values():
+                    for norm in output_norms(experts):  # its gradient must be summed over the expert ranks too
+                        _shard(norm, dtype, mesh.fsdp, layout, reshard=layout.reshard_after_forward)
                     _shard(experts, dtype, mesh.expert_fsdp, layout, reshard=bool(layout.reshard_after_forward))
             if mesh.fsdp:
                 _shard(module, dtype, mesh.fsdp, layout, reshard=layout.reshard_after_forward)
