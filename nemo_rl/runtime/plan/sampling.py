@@ -21,7 +21,7 @@ from nemo_rl.models.experts.routing import layers_with_experts
 from nemo_rl.models.generation.interface import ENGINE_INPUTS, EngineSpec, Sampling
 from nemo_rl.models.generation.vllm import registry as vllm_registry
 from nemo_rl.models.generation.vllm import settings as vllm
-from nemo_rl.models.huggingface import skeleton
+from nemo_rl.models.huggingface import can_pack, skeleton
 from nemo_rl.models.modalities import check_engine
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.remote_code import trusting
@@ -117,6 +117,8 @@ def why_no_routes(spec: EngineSpec, shapes: Placement) -> str | None:
         return "only the built-in engine and a vLLM that the run starts report them"
     if spec.backend == "vllm":
         return vllm.why_no_routes(spec, engine_shape(shapes).device)
+    if not can_pack(spec.recipe.config()):
+        return "the built-in engine reports them only for a model that can be packed"
     return None
 
 
