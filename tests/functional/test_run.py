@@ -152,8 +152,8 @@ def test_weights_that_are_cut_off_are_named(toy, tmp_path, tiny_model):
         train(toy(f"policy.model_name={folder}"))
 
 
-def test_top_p_leaves_the_ratio_at_1_and_raises_no_false_alarm(toy):
-    step = train(toy("generation.top_p=0.5", "generation.temperature=0.5")).metrics[-1]
+def test_a_penalty_leaves_the_ratio_at_1_and_raises_no_false_alarm(toy):
+    step = train(toy("generation.repetition_penalty=1.5", "generation.temperature=0.5")).metrics[-1]
     assert step["train/ratio"] == 1
     assert "train/logprob_error" not in step
 
