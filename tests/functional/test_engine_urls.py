@@ -67,7 +67,7 @@ def test_it_samples_from_each_set_of_weights_by_our_settings_alone(server, tiny_
         samples = finish(engine, PROMPTS * 2, SAMPLING)
         assert_plain(model, PROMPTS * 2, samples)
         assert any(set(sample.tokens[:-1]) & set(THEIR_END_TOKENS) for sample in samples)
-        for tokens, _, _ in samples:
+        for tokens, *_ in samples:
             assert not SAMPLING.stop_tokens & set(tokens[:-1])
             assert tokens[-1] in SAMPLING.stop_tokens or len(tokens) == SAMPLING.max_new_tokens
 

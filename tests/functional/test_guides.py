@@ -37,7 +37,9 @@ NOT_FOLLOWED = {
     "slurm.md": "needs nodes of GPUs; test_slurm.py runs its script",
     "tracking.md": "needs an account or Nsight, but for the report; test_trackers.py runs the clients",
     "from_verl.md": "test_imported_runs.py runs its code",
-    **dict.fromkeys(["from_nemo_rl.md", "from_skyrl.md", "options.md", "api.md", "runs.md"], "a reference"),
+    **dict.fromkeys(
+        ["from_nemo_rl.md", "from_skyrl.md", "options.md", "api.md", "runs.md", "families.md"], "a reference"
+    ),
     **dict.fromkeys(["architecture.md", "contributing.md", "hardware.md", "performance.md"], "about the project"),
     "troubleshooting.md": "has no example",
 }

@@ -40,8 +40,7 @@ AS_PUBLISHED = {
 def kinds_of_layer(config):
     """Each kind of layer, as the names of its weights and the way in which it attends."""
     text = config.get_text_config()
-    with torch.device("meta"):
-        layers = decoder_layers(transformers.AutoModelForCausalLM.from_config(text))
+    layers = decoder_layers(skeleton(config))
     attention = getattr(text, "layer_types", None) or [None] * len(layers)
     return {(tuple(shapes_of(layer)), kind) for layer, kind in zip(layers, attention, strict=True)}
 
