@@ -1,6 +1,7 @@
 """What only a GPU can show of placement and weight sync, and a check on the CPU of the calls that it takes."""
 
 import re
+from types import SimpleNamespace
 from unittest.mock import create_autospec
 
 import pytest
@@ -96,14 +97,14 @@ def test_nccl_s_group_takes_what_gloo_s_does():
 
 @pytest.mark.vllm
 @pytest.mark.parametrize(("has_a_fixed_base", "later_level"), [(False, 2), (True, 1)], ids=["full", "lora"])
-def test_sleeping_and_waking_fit_vllm_s_signatures_and_wake_the_cache_last(monkeypatch, has_a_fixed_base, later_level):
+def test_sleeping_and_waking_fit_vllm_s_signatures_and_wake_the_cache_last(has_a_fixed_base, later_level):
     from vllm.v1.engine.llm_engine import LLMEngine
 
     engine, inner = VllmEngine.__new__(VllmEngine), create_autospec(LLMEngine, instance=True)
     inner.get_weight_version.return_value = "3"
-    vars(engine).update(_engine=inner, _can_sleep=True, _processor=None, _drain=lambda: None, _blank=None)
+    as_they_are = SimpleNamespace(as_in_files=lambda weights: weights)
+    vars(engine).update(_engine=inner, _can_sleep=True, _processor=None, _drain=lambda: None, _model=as_they_are)
     vars(engine).update(_is_updating=False, _keeps_base=False, _has_a_fixed_base=has_a_fixed_base)
-    monkeypatch.setattr("nemo_rl.models.generation.vllm.engine.revert_weight_conversion", lambda _, weights: weights)
     engine.sleep()
     engine.begin_load()
     engine.load({})

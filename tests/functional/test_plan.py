@@ -104,7 +104,10 @@ def test_what_it_proposes_fits_and_keeps_the_updates(plan, arguments, titles):
     [
         (["sft", "--gpu=H7"], "--gpu: give one of"),
         (["sft", "--gpu=H100", "cluster.gpus_per_node=0"], "this run has no GPU"),
-        (["sft", "cluster.gpus_per_node=3", "policy.dtensor_cfg.tensor_parallel_size=3"], "heads do not divide by 3"),
+        (
+            ["sft", "cluster.gpus_per_node=3", "policy.dtensor_cfg.tensor_parallel_size=3"],
+            "neither a multiple nor a divisor of 3",
+        ),
         (["grpo", "grpo={micro_batch_size: 1, gradient_accumulation_steps: 7}"], "global_batch_size (7) must divide"),
     ],
 )
