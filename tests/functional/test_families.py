@@ -1,8 +1,10 @@
 """Each listed family, packed and with shared prompts, against plain transformers."""
 
+import functools
 import math
 import random
 import runpy
+from contextlib import ExitStack
 from pathlib import Path
 
 import peft
@@ -118,34 +120,40 @@ def test_a_time_step_limit_that_stands_for_infinity(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def two_workers(request):
-    with start_workers(2, request.param) as workers:
+def two_workers():
+    """A function from a backend to its two workers. Starting them takes longer than many cases, so they stay."""
+    with ExitStack() as stack:
+
+        @functools.lru_cache(maxsize=1)
+        def workers(backend):
+            stack.close()
+            return stack.enter_context(start_workers(2, backend))
+
         yield workers
 
 
 def cases_on_two_workers():
-    for name, layout in LAYOUTS.items():
+    for name in LAYOUTS:
         for family in CONFIGS:
             is_quick = family in EACH_KIND and name in ("tensor", "context", "ring")
             marks = [pytest.mark.slow] * (not is_quick) + [pytest.mark.megatron] * (name == "megatron")
-            yield pytest.param(layout.backend, name, family, id=f"{family} {name}", marks=marks)
+            yield pytest.param(name, family, id=f"{family} {name}", marks=marks)
 
 
-@pytest.mark.parametrize(("two_workers", "layout", "family"), list(cases_on_two_workers()), indirect=["two_workers"])
+@pytest.mark.parametrize(("layout", "family"), list(cases_on_two_workers()))
 def test_two_workers_have_transformers_gradients(two_workers, family_model, tmp_path, layout, family):
     if layout not in accepted_layouts(family):
         pytest.skip("a launch refuses it, and the docs say so")
     folder = family_model(family)
-    policy = make_policy(Site(two_workers, LAYOUTS[layout]), folder)
+    policy = make_policy(Site(two_workers(LAYOUTS[layout].backend), LAYOUTS[layout]), folder)
     assert_plain_gradients(policy, tmp_path, load_plain(folder), branching_samples(), FULL_LOSS)
 
 
-@pytest.mark.parametrize("two_workers", ["dtensor"], indirect=True)
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next", "lfm2", "deepseek_v3", "gemma3"])
 def test_an_adapter_is_split_with_its_layers(two_workers, family_model, tmp_path, family):
     folder, samples = family_model(family), branching_samples()
     recipe = Recipe(folder, lora=LoraConfig(rank=4, alpha=8), lora_reaches_experts=False)
-    policy = make_policy(Site(two_workers, LAYOUTS["tensor"]), recipe)
+    policy = make_policy(Site(two_workers("dtensor"), LAYOUTS["tensor"]), recipe)
     policy.train(Batch.from_samples(samples), FULL_LOSS, 1e-2)  # after which neither factor is 0
 
     model = load_plain(folder)
