@@ -32,7 +32,7 @@ LAYOUTS = [(1, 1), (1, 2), (1, 4), (4, 1), (4, 4)]  # (fsdp_size, expert_paralle
 
 
 def ours(model: str, layout: DTensorConfig) -> list[int]:
-    """Return the fullest worker's peak in loading, in an update and in a weight sync."""
+    """Return the fullest worker's peak in loading, in an update and in a weight sync, and that of its sender."""
     trained = [False] + [True] * (TOKENS - 1)
     samples = [Sample(torch.randint(VOCABULARY, [TOKENS]).tolist(), trained, group) for group in range(WORKERS)]
     spec = ModelSpec(Recipe(model), "fp32", optimizer=OptimizerSpec(), layout=layout)
@@ -47,7 +47,8 @@ def ours(model: str, layout: DTensorConfig) -> list[int]:
         for bucket in plan_buckets(policy.begin_export(), BUCKET_BYTES):
             gather(policy.send(bucket))
         policy.end_export()
-        peaks.append(max(workers.call("peak")))
+        of_sender, *of_others = workers.call("peak")
+        peaks += [max(of_others), of_sender]
     return peaks
 
 
@@ -63,8 +64,12 @@ def main() -> None:
         config = transformers.Qwen3MoeConfig(vocab_size=VOCABULARY, **SHAPE, **EXPERTS)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(model)
         (peak,), _ = run_alone("experts.py", f"--model={model}")
-        print("| `fsdp_size` | `expert_parallel_size` | Load | Update | Sync |", "|---|" + "--:|" * 4, sep="\n")
-        print(f"| transformers, one process | | | {peak / 2**30:.2f} | |", flush=True)
+        print(
+            "| `fsdp_size` | `expert_parallel_size` | Load | Update | Sync | Sync, on rank 0 |",
+            "|---|" + "--:|" * 5,
+            sep="\n",
+        )
+        print(f"| transformers, one process | | | {peak / 2**30:.2f} | | |", flush=True)
         for shards, expert_ranks in LAYOUTS:
             peaks = ours(model, DTensorConfig(fsdp_size=shards, expert_parallel_size=expert_ranks))
             print(f"| {shards} | {expert_ranks} | {' | '.join(f'{peak / 2**30:.2f}' for peak in peaks)} |", flush=True)
