@@ -86,6 +86,8 @@ def test_a_norm_after_each_expert_is_applied_and_trained(sites, tiny_model, tmp_
     for name, site in sites.items():
         if not isinstance(site.layout, DTensorConfig):
             pytest.skip("Megatron does not take this family")
+        if site.layout.sizes.tensor > 1:  # a launch refuses it, because this attention cannot be split by head
+            continue
         policy = make_policy(site, folder, Budget(24))
         assert_plain_gradients(policy, tmp_path / name, load_plain(folder), make_samples(), FULL_LOSS)
 
