@@ -57,13 +57,15 @@ class TraceBuilder:
         `first_token` is the index in the response of the progress's first token.
         """
         if kept:  # nothing was cut off for any earlier token that came without them
-            self._num_kept.extend([0] * (first_token - len(self._num_kept)))
+            uncut_tokens = first_token - len(self._num_kept)
+            self._num_kept.extend([0] * uncut_tokens)
         for tokens in kept:
             self._num_kept.append(len(tokens))
             self._kept_tokens.frombytes(tokens.astype(np.int32).tobytes())
         if routes is None:
             return
-        new = routes[self._num_routed - self._next_position :] if self._num_routed > self._next_position else routes
+        already_known = self._num_routed - self._next_position
+        new = routes[already_known:]
         self._next_position += len(routes)
         self._num_routed += len(new)
         self._routes.append(new)
