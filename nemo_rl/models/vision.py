@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from nemo_rl.data.media import Media
 from nemo_rl.data.processing import Processor
 from nemo_rl.errors import UserError
 from nemo_rl.models.huggingface import text_model
+from nemo_rl.upload import upload
 
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "second_per_grid_ts")
 KINDS = {"image": 1, "video": 2}  # as transformers numbers them
@@ -29,6 +30,20 @@ def positions_of(model: Any, kinds: Tensor, grids: Sequence[Mapping[str, Any]]) 
     return model.base_model.get_rope_index(kinds[None], mm_token_type_ids=kinds[None], **given)[0][:, 0]
 
 
+class _Stretch(NamedTuple):
+    """The part of a sequence that is in a row."""
+
+    path: Tensor  # its indices in the flattened row
+    sequence: Tensor
+    part: slice
+
+    @classmethod
+    def of(cls, path: Tensor, sequence: Tensor, positions: Tensor) -> "_Stretch":
+        start = int(positions.flatten()[int(path[0])])
+        length = min(len(path), len(sequence) - start)  # the rest is padding
+        return cls(path[:length], sequence, slice(start, start + length))
+
+
 class Vision:
     """Builds the inputs of the language model inside a vision-language model.
 
@@ -43,45 +58,57 @@ class Vision:
             self._run = partial(checkpoint, self._encode, use_reentrant=False)
 
     def inputs(
-        self, tokens: Tensor, positions: Tensor, paths: Sequence[Tensor], media: Mapping[int, Media]
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        paths: Sequence[Tensor],
+        sequences: Sequence[Tensor],
+        media: Mapping[int, Media],
     ) -> dict[str, Any]:
         """Return `inputs_embeds` and `position_ids` for a row, and whatever else the family's language model takes.
 
-        A negative token id stands for a patch of `media[id]`. Each path has a sequence's indices in the flattened
-        tokens.
+        A negative token id stands for a patch of `media[id]`. Each path has the indices in the flattened row of a run
+        of its sequence's tokens, and `positions` says which those are.
         """
-        flat = tokens.flatten().cpu()
-        with_media = [path for path in paths if (flat[path] < 0).any()]
         embeddings = self._model.get_input_embeddings()(tokens.clamp(min=0))
         inputs: dict[str, Any] = {"position_ids": positions}
-        if with_media:
+        with_media = [
+            _Stretch.of(path, sequence, positions)
+            for path, sequence in zip(paths, sequences, strict=False)
+            if (sequence < 0).any()
+        ]
+        flat = tokens.flatten().cpu() if with_media else None
+        if flat is not None and (flat < 0).any():
             features = self._features(flat, with_media, media).to(embeddings.dtype)
             is_patch = tokens < 0
             embeddings = embeddings.masked_scatter(is_patch[..., None], features[:, 0])
             if features.shape[1] > 1:
                 inputs |= {"visual_pos_masks": is_patch, "deepstack_visual_embeds": features.unbind(1)[1:]}
         if hasattr(self._model.base_model, "get_rope_index"):
-            axes = positions.flatten().repeat(3, 1).cpu()
-            for path in with_media:
-                axes[:, path] = self._positions(flat[path], media)
-            inputs["position_ids"] = axes.view(3, *tokens.shape).to(tokens.device)
+            axes = positions.flatten().repeat(3, 1)
+            for path, sequence, part in with_media:
+                own = self._positions(sequence, media)[:, part]
+                axes[:, upload(path, axes.device)] = upload(own, axes.device)
+            inputs["position_ids"] = axes.view(3, *tokens.shape)
         text = text_model(self._model)
         if getattr(text.config, "hidden_size_per_layer_input", 0):  # each layer looks the tokens up again
             padded = tokens.masked_fill(tokens < 0, text.config.pad_token_id)
             inputs["per_layer_inputs"] = text.get_per_layer_inputs(padded, None)
         return inputs | {"inputs_embeds": embeddings + self._nothing()}
 
-    def _features(self, tokens: Tensor, paths: Sequence[Tensor], media: Mapping[int, Media]) -> Tensor:
+    def _features(self, tokens: Tensor, stretches: Sequence[_Stretch], media: Mapping[int, Media]) -> Tensor:
         """Return the features of each patch among the flattened tokens, in their order."""
         encoded: list[Tensor] = []
         sources = torch.zeros_like(tokens)  # for each patch, its row in all the encoded media
         start = 0
         for token in tokens[tokens < 0].unique().tolist():
             features = self._run(media[token])
-            for path in (path for path in paths if (tokens[path] == token).any()):
-                self._check(tokens[path].tolist(), token, media[token], len(features))
-                places = path[tokens[path] == token]
-                sources[places] = start + torch.arange(len(places)) % len(features)  # it may be there several times
+            for path, sequence, part in stretches:
+                is_patch = sequence == token
+                if is_patch[part].any():
+                    self._check(sequence.tolist(), token, media[token], len(features))
+                    patches = (is_patch.cumsum(0) - 1) % len(features)  # it may be there several times
+                    sources[path[is_patch[part]]] = start + patches[part][is_patch[part]]
             encoded.append(features)
             start += len(features)
         return torch.cat(encoded)[sources[tokens < 0]]

@@ -14,6 +14,7 @@ from torch import Tensor
 from nemo_rl.models.mixing.interface import Recurrence
 from nemo_rl.models.mixing.prefix_tree import PrefixTree
 from nemo_rl.models.mixing.scan import TreeLevels
+from nemo_rl.upload import upload
 
 # transformers imports the package wherever it is installed, also in processes that have no GPU and no use for it.
 warnings.filterwarnings("ignore", "Triton is not supported on current platform", module=r"fla\.")
@@ -35,14 +36,14 @@ class FusedScan:
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self.levels = TreeLevels(tree, None, device)
         tokens = torch.cat([torch.arange(start, stop) for level in self.levels.segments for start, stop, _ in level])
-        self._tokens = tokens.to(device)  # in the order of the levels
-        self._places = tokens.argsort().to(device)
+        self._tokens = upload(tokens, device)  # in the order of the levels
+        self._places = upload(tokens.argsort(), device)
         lengths = [[stop - start for start, stop, _ in level] for level in self.levels.segments]
         self._tokens_per_level = [sum(each) for each in lengths]
         host_starts = [torch.tensor([0, *accumulate(each)]) for each in lengths]
-        self._starts = [{"cu_seqlens": each.to(device), "cu_seqlens_cpu": each} for each in host_starts]
+        self._starts = [{"cu_seqlens": upload(each, device), "cu_seqlens_cpu": each} for each in host_starts]
 
-    def __call__(self, recurrence: Recurrence) -> tuple[Tensor, list[Tensor]]:
+    def __call__(self, recurrence: Recurrence, earlier: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
         """Return the outputs, and each level's final states as [segments, heads, key size, value size]."""
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
         from fla.ops.simple_gla import chunk_simple_gla
@@ -72,7 +73,7 @@ class FusedScan:
                 **{name: pieces[level] for name, pieces in by_level.items()},
                 **starts,
                 scale=1.0,
-                initial_state=self.levels.initial_states(states),
+                initial_state=self.levels.initial_states(states, earlier),
                 output_final_state=True,
             )
             outputs.append(output[0])

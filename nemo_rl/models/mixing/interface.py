@@ -1,9 +1,12 @@
 """The three ways in which a model's tokens affect each other, and the protocol for computing them."""
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+# What a layer knows of earlier tokens, with the index of that layer.
+StateName = tuple[int, Literal["keys", "values", "convolution", "recurrence"]]
 
 
 class Visibility(NamedTuple):
@@ -87,3 +90,22 @@ class TokenMixer(Protocol):
 
     def scan(self, layer: int, recurrence: Recurrence) -> Tensor:
         """Run a recurrence, and return its outputs in the shape and dtype of its values."""
+
+
+class Past(Protocol):
+    """What an earlier pass has computed of a row's sequences, which is their known tokens in a `PrefixTree`.
+
+    It may also keep what this pass computes. Keys and values are [tokens, heads, size]. The states of a convolution or
+    a recurrence have an entry for each of the tree's sequences.
+    """
+
+    keeps: bool  # whether `keep` is called
+
+    def with_known_tokens(self, name: StateName, own: Tensor) -> Tensor:
+        """Return the keys or values of the whole tree, given those of the row."""
+
+    def initial_states(self, name: StateName) -> Tensor | None:
+        """Return the states after the known tokens, or None if no sequence has any."""
+
+    def keep(self, name: StateName, states: Tensor, output: Tensor) -> Tensor:
+        """Keep the row's keys or values, or the states after its sequences. Return the layer's `output`."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nemo_rl.models.mixing.interface import Recurrence
 from nemo_rl.models.mixing.prefix_tree import PrefixTree, Segment
+from nemo_rl.upload import upload
 
 # Longer chunks take more arithmetic and padding, and shorter ones more kernel launches.
 _CHUNK_TOKENS = {"cpu": 32, "cuda": 64}
@@ -21,6 +22,7 @@ class TreeLevels:
     def __init__(self, tree: PrefixTree, longest: int | None, device: torch.device) -> None:
         self.segments = tree.levels(longest)
         self._parents = [_parent_indices(self.segments, level, device) for level in range(len(self.segments))]
+        self._roots = upload(torch.tensor(tree.roots()), device)
         ending_at = {
             segment.stop - 1: (level, index)
             for level, segments in enumerate(self.segments)
@@ -28,10 +30,13 @@ class TreeLevels:
         }
         self._last_segments = [ending_at[int(path[-1])] for path in tree.paths]
 
-    def initial_states(self, states: list[Tensor]) -> Tensor | None:
-        """Return the states that the next level starts from, given the final states of each level so far."""
+    def initial_states(self, states: list[Tensor], earlier: Tensor | None) -> Tensor | None:
+        """Return the states that the next level starts from, given the final states of each level so far.
+
+        `earlier` has each sequence's state after its known tokens.
+        """
         if not states:
-            return None
+            return None if earlier is None else earlier.index_select(0, self._roots)
         parents = self._parents[len(states)]
         return states[-1] if parents is None else states[-1].index_select(0, parents)
 
@@ -45,7 +50,7 @@ def _parent_indices(levels: list[list[Segment]], level: int, device: torch.devic
     parents = [segment.parent for segment in levels[level]]
     if level == 0 or parents == list(range(len(levels[level - 1]))):
         return None
-    return torch.tensor(parents, device=device)
+    return upload(torch.tensor(parents), device)
 
 
 class ChunkedScan:
@@ -57,14 +62,14 @@ class ChunkedScan:
         starts, stops, _ = torch.tensor([segment for level in self.levels.segments for segment in level]).T
         tokens = starts[:, None] + torch.arange(self._size)
         is_real = tokens < stops[:, None]
-        self._tokens = torch.where(is_real, tokens, starts[:, None]).flatten().to(device)  # of each cell of a chunk
-        self._is_real = is_real[:, None, None].to(device)
-        self._cells = is_real.flatten().nonzero()[:, 0][tokens[is_real].argsort()].to(device)  # of each token
+        self._tokens = upload(torch.where(is_real, tokens, starts[:, None]).flatten(), device)  # of each chunk's cells
+        self._is_real = upload(is_real[:, None, None], device)
+        self._cells = upload(is_real.flatten().nonzero()[:, 0][tokens[is_real].argsort()], device)  # of each token
         self._chunks_per_level = [len(level) for level in self.levels.segments]
         self._identity = torch.eye(self._size, device=device)
         self._is_later = torch.ones_like(self._identity, dtype=torch.bool).triu(1)
 
-    def __call__(self, recurrence: Recurrence) -> tuple[Tensor, list[Tensor]]:
+    def __call__(self, recurrence: Recurrence, earlier: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
         """Return the outputs, and each level's final states as [segments, heads, key size, value size]."""
         key_heads = recurrence.key.shape[1]
         query, key, value, log_decay, strength = (self._in_chunks(each, key_heads) for each in recurrence.tensors)
@@ -90,7 +95,7 @@ class ChunkedScan:
             each.split(self._chunks_per_level) for each in (query, key, value, writes, attention, from_start, to_end)
         )
         for query, key, value, writes, attention, from_start, to_end in zip(*by_level, strict=True):
-            state = self.levels.initial_states(states)
+            state = self.levels.initial_states(states, earlier)
             if state is not None:
                 state = state.unflatten(1, (key_heads, -1))
             if state is not None and recurrence.delta_rule:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nemo_rl.models.mixing.interface import AttentionRule, Visibility
 from nemo_rl.models.mixing.prefix_tree import PrefixTree
+from nemo_rl.upload import upload
 
 # On a CPU a tile's scores should fit in the cache. On a GPU a tile should be worth a kernel launch.
 _TILE_QUERIES = {"cpu": 128, "cuda": 512}
@@ -27,30 +28,32 @@ class Tile(NamedTuple):
 
 def cut_into_tiles(tree: PrefixTree, visibility: Visibility, device: torch.device) -> list[Tile]:
     """Split a tree's queries into tiles."""
-    ends = tree.ends()
-    indices = torch.arange(len(tree.tokens))
-    last_keys = tree.image_ends() if visibility.whole_images else indices
-    first_positions = visibility.first_position(tree.positions)
+    whole = tree.whole
+    ends = whole.ends()
+    last_keys = whole.image_ends() if visibility.whole_images else torch.arange(len(whole.tokens))
+    first_positions = visibility.first_position(whole.positions)
+    height = _TILE_QUERIES[device.type]
     tiles = []
-    for queries in indices.split(_TILE_QUERIES[device.type]):
-        start = int(queries[0])
-        stop = int(queries[-1]) + 1
-        keys = (ends[: last_keys[stop - 1] + 1] >= start).nonzero()[:, 0]
-        keys = keys[tree.positions[keys] >= first_positions[queries].min()]
+    for index, queries in enumerate(tree.places.split(height)):
+        first = int(queries[0])
+        last = int(queries[-1])
+        keys = (ends[: last_keys[last] + 1] >= first).nonzero()[:, 0]
+        keys = keys[whole.positions[keys] >= first_positions[queries].min()]
         # The first keys are visible to every query of the tile, and so need no mask.
         is_local = first_positions[queries].any()
-        common = 0 if is_local else int(((keys < start) & (ends[keys] >= stop - 1)).sum())
+        common = 0 if is_local else int(((keys < first) & (ends[keys] >= last)).sum())
         rest = keys[common:]
         visible = (rest <= last_keys[queries, None]) & (queries[:, None] <= ends[rest])
-        visible &= tree.positions[rest] >= first_positions[queries, None]
+        visible &= whole.positions[rest] >= first_positions[queries, None]
         padding = 0, -len(keys) % _KEY_MULTIPLE
         bias = torch.where(F.pad(visible, padding), 0.0, -torch.inf)[:, None]
-        tiles.append(Tile(slice(start, stop), F.pad(keys, padding, value=start).to(device), bias.to(device)))
+        rows = slice(index * height, index * height + len(queries))
+        tiles.append(Tile(rows, upload(F.pad(keys, padding, value=first), device), upload(bias, device)))
     return tiles
 
 
 def tiled_attention(query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule, tiles: list[Tile]) -> Tensor:
-    """Attend over tiles. All tensors are [tokens, heads, size]."""
+    """Attend over tiles. All tensors are [tokens, heads, size], and the keys and values include the known tokens."""
     return _TiledAttention.apply(query, key, value, rule.sinks, rule._replace(sinks=None), tiles)
 
 

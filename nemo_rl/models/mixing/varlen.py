@@ -11,6 +11,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from nemo_rl.models.mixing.interface import AttentionRule
 from nemo_rl.models.mixing.prefix_tree import PrefixTree
 from nemo_rl.models.recompute import recomputed_by
+from nemo_rl.upload import upload
 
 
 def has_flash_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -34,15 +35,16 @@ class VarlenAttention:
         keys = []
         query_lengths = []
         for sequence, length in tree.branches:
-            path = tree.paths[sequence]
+            path = tree.whole.paths[sequence]
             shared = len(path) - length
             step = chunk or len(path)
             for start in range(shared - shared % step, len(path), step):
                 keys.append(path[start : start + step])
                 query_lengths.append(len(keys[-1]) - max(0, shared - start))
         lengths = (query_lengths, [len(each) for each in keys])
-        self._paths = torch.cat(keys).to(device)
-        self._starts = [torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device) for each in lengths]
+        self._paths = upload(torch.cat(keys), device)
+        self._is_shared = not torch.equal(torch.cat(keys), torch.arange(len(tree.whole.tokens)))
+        self._starts = [upload(torch.tensor([0, *accumulate(each)], dtype=torch.int32), device) for each in lengths]
         self._longest = [max(2, *each) for each in lengths]  # at 1, the kernel takes a code path for decoding
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
@@ -71,7 +73,7 @@ class VarlenAttention:
 
         The backward pass gathers them again, so the copies are not kept.
         """
-        if len(self._paths) == len(states):  # nothing is shared
+        if not self._is_shared:
             return states
         copies = states.float().index_select(0, self._paths).to(states.dtype)  # so that their gradients add up in fp32
         return recomputed_by(copies, partial(states.detach().index_select, 0, self._paths))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl.models.mixing.interface import AttentionRule, Recurrence
+from nemo_rl.models.mixing.interface import AttentionRule, Past, Recurrence
 from nemo_rl.models.mixing.prefix_tree import PrefixTree
 from nemo_rl.models.mixing.tree import TreeMixer
 from nemo_rl.models.policy.collectives import all_to_all
@@ -21,11 +21,14 @@ class ContextParallelMixer:
     """A `TokenMixer` for one rank's tokens of a packed row.
 
     As in Ulysses, an all-to-all turns this rank's tokens of all heads into all tokens of some heads. That serves a
-    recurrence's heads and a convolution's channels as it does attention. With `ring`, attention is ring attention.
+    recurrence's heads and a convolution's channels as it does attention. With `ring`, attention is ring attention,
+    which knows no earlier pass.
     """
 
-    def __init__(self, tree: PrefixTree, device: torch.device, group: dist.ProcessGroup, *, ring: bool) -> None:
-        self._whole = TreeMixer(tree, device)
+    def __init__(
+        self, tree: PrefixTree, device: torch.device, past: Past, group: dist.ProcessGroup, *, ring: bool
+    ) -> None:
+        self._whole = TreeMixer(tree, device, past)
         self._ring = Ring(tree, device, group) if ring else None
         self._group = group
 

@@ -14,7 +14,7 @@ from nemo_rl.checkpoint.shards import Shard
 from nemo_rl.config.parallel import DTensorConfig, Layout, OffloadConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models.frozen_adapter import is_factor
-from nemo_rl.models.policy.row import Row, RowMaker
+from nemo_rl.models.policy.row import Row, RowMaker, uses_ring_attention
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.user_code import Custom
 
@@ -115,6 +115,15 @@ class ModelSpec:
     backend: Custom | None = None  # in place of the layout's own
     frozen: tuple[str, ...] = ()  # patterns for the names of weights
 
+    @property
+    def keeps_prefixes(self) -> bool:
+        """Whether a prefix can run once for several micro-batches.
+
+        That takes a backend of ours that finishes one micro-batch before it starts the next, which a pipeline does not.
+        """
+        is_sequential = self.backend is None and self.layout.sizes.pipeline == 1
+        return is_sequential and not uses_ring_attention(self.layout, self.recipe)
+
     def trains(self, name: str, lora: Container[str] | None) -> bool:
         """`lora` has the names of an adapter's weights."""
         is_frozen = is_factor(name) or any(fnmatchcase(name, pattern) for pattern in self.frozen)
@@ -171,3 +180,14 @@ class Backend(Protocol):
 
     def gradient_buffers(self) -> list[Tensor]:
         """Memory whose contents do not matter between updates."""
+
+
+class PrefixBackend(Backend, Protocol):
+    """A backend that can run a prefix once for several micro-batches.
+
+    The prefixes' passes run whenever it asks `rows` for the next one. So it must have finished the row before, and it
+    must exhaust `rows` before it reduces the gradients.
+    """
+
+    def hidden_states(self, row: Row) -> Tensor:
+        """Run the layers on a row, and return their output."""

@@ -3,30 +3,22 @@
 import heapq
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from nemo_rl.batch import Batch
-from nemo_rl.models.mixing.prefix_tree import walk
-from nemo_rl.models.policy.sharing import sharing_keys
+from nemo_rl.models.policy.passes import MicroBatch, Piece, PrefixPlanner, in_rounds
+from nemo_rl.models.policy.sharing import Sharing
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The size limit of one micro-batch."""
+    """The size limit of one micro-batch, which includes any prefix that is kept for it."""
 
     limit: int
     unit: Literal["tokens", "samples"] = "tokens"
     ample: int | None = None  # a size beyond which packing more groups together is no faster
-
-
-class _Piece(NamedTuple):
-    """Samples that run together, and their number of tokens with shared prefixes counted once."""
-
-    samples: list[int]
-    tokens: int
+    overhead: int = 0  # what one more micro-batch costs in time, as a number of tokens
 
 
 def plan(
@@ -37,60 +29,119 @@ def plan(
     only: Iterable[int] | None = None,
     packed: bool = True,
     whole_groups: bool = False,
-) -> list[list[list[int]]]:
-    """Return the sample indices of each micro-batch of each rank.
+    keeps_prefixes: bool = True,
+) -> list[list[MicroBatch]]:
+    """Return the micro-batches of each rank.
 
-    All ranks get the same number of micro-batches, of about equal cost. A group stays together so that its prompt is
-    computed once, unless it exceeds the budget or a rank would be idle. With `whole_groups` it stays together even
-    then. `only` limits the plan to some of the samples.
+    All ranks get the same number, of about equal cost. A group stays in one micro-batch unless it exceeds the budget or
+    a rank would be idle, and with `whole_groups` even then. With `keeps_prefixes`, what several micro-batches begin
+    with becomes a micro-batch of its own, and so is computed once. `only` limits the plan to some of the samples.
     """
     samples = list(range(len(batch)) if only is None else only)
     if not packed and budget.unit == "tokens":  # rows are padded to the longest
         budget = Budget(max(1, budget.limit // int(batch.lengths[samples].max())), "samples")
-    sequences = [keys.numpy() for keys in sharing_keys(batch)]
+    sharing = Sharing(batch)
     largest_piece = Budget(len(batch), "samples") if whole_groups else budget
-    pieces = [piece for group in batch.groups(samples) for piece in _split_group(group, sequences, largest_piece)]
-    # Halve the largest piece until every rank has work.
-    while len(pieces) < min(ranks, len(samples)) and not whole_groups:
-        largest = max(pieces, key=lambda piece: (len(piece.samples) > 1, piece.tokens))
-        pieces.remove(largest)
-        pieces += _split_group(largest.samples, sequences, Budget(math.ceil(len(largest.samples) / 2), "samples"))
+    groups = [_split_group(group, sharing, largest_piece) for group in batch.groups(samples)]
+    if not whole_groups:
+        _halve_until(min(ranks, len(samples)), groups, sharing)
+    budget = replace(budget, limit=budget.ample or budget.limit)
+    if not (keeps_prefixes and packed):
+        return _by_rank(in_rounds(_deal([piece for group in groups for piece in group], ranks, budget, 0)))
 
-    # Find a number of rounds (micro-batches per rank) into which the pieces fit.
-    budget = Budget(budget.ample or budget.limit, budget.unit)
-    rounds = math.ceil(sum(_size(piece, budget) for piece in pieces) / (budget.limit * ranks))
-    while (bins := _pack_into_bins(pieces, rounds * ranks, budget)) is None:
-        rounds += 1 + rounds // 32
-    # Ranks wait for each other in every round, so a round is made of bins of about the same cost.
-    bins.sort(key=lambda piece: -piece.tokens)
-    used = math.ceil(sum(bool(piece.samples) for piece in bins) / ranks) * ranks
-    return [[piece.samples for piece in bins[rank:used:ranks]] for rank in range(ranks)]
+    # The more pieces a prefix serves, the less is computed, but the harder it is to give all ranks equal work.
+    prefixes = PrefixPlanner(groups, sharing, budget.overhead)
+    plans = []
+    for most in _halvings(max(map(len, groups)), ranks):
+        shares = _deal(prefixes.under_prefixes(most), ranks, budget, prefixes.common)
+        plans.append(in_rounds(prefixes.under_the_common_prefix(shares)))
+    return _by_rank(min(plans, key=lambda rounds: _duration(rounds, budget.overhead)))
 
 
-def _size(piece: _Piece, budget: Budget) -> int:
+def _size(piece: Piece, budget: Budget) -> int:
     return piece.tokens if budget.unit == "tokens" else len(piece.samples)
 
 
-def _split_group(group: list[int], sequences: list[np.ndarray], budget: Budget) -> list[_Piece]:
+def _split_group(group: list[int], sharing: Sharing, budget: Budget) -> list[Piece]:
     """Split a group into pieces within the budget, keeping together the samples that share the most."""
-    pieces: list[_Piece] = []
-    for index, shared in walk([sequences[sample] for sample in group]):
-        sample = group[index]
-        length = len(sequences[group[index]])
-        grown = _Piece([*pieces[-1].samples, sample], pieces[-1].tokens + length - shared) if pieces else None
+    pieces: list[Piece] = []
+    for sample, length, shared in sharing.walk(group):
+        grown = Piece([*pieces[-1].samples, sample], pieces[-1].tokens + length - shared) if pieces else None
         if grown and _size(grown, budget) <= budget.limit:
             pieces[-1] = grown
         else:
-            pieces.append(_Piece([sample], length))
+            pieces.append(Piece([sample], length))
     return pieces
 
 
-def _pack_into_bins(pieces: list[_Piece], count: int, budget: Budget) -> list[_Piece] | None:
-    """Put each piece, largest first, into the emptiest of `count` bins. Return None if a bin overflows."""
-    heap = [(0, 0, index, list[int]()) for index in range(count)]
-    for piece in sorted(pieces, key=lambda piece: (-_size(piece, budget), -piece.tokens)):
+def _halve_until(count: int, groups: list[list[Piece]], sharing: Sharing) -> None:
+    """Halve the largest piece, in place, until there are `count` pieces."""
+    largest = [(-piece.tokens, index, piece) for index, group in enumerate(groups) for piece in group]
+    missing = count - len(largest)
+    heapq.heapify(largest)
+    while missing > 0:
+        _, index, piece = heapq.heappop(largest)
+        if len(piece.samples) == 1:
+            continue
+        halves = _split_group(piece.samples, sharing, Budget(math.ceil(len(piece.samples) / 2), "samples"))
+        place = groups[index].index(piece)
+        groups[index][place : place + 1] = halves
+        for half in halves:
+            heapq.heappush(largest, (-half.tokens, index, half))
+        missing -= 1
+
+
+def _halvings(pieces: int, ranks: int) -> list[int]:
+    """Return the numbers of pieces under one prefix that are worth trying. One rank has no work to balance."""
+    counts = [pieces]
+    while counts[-1] > 1 and ranks > 1:
+        counts.append(math.ceil(counts[-1] / 2))
+    return counts
+
+
+def _deal(pieces: list[Piece], ranks: int, budget: Budget, common: int) -> list[list[Piece]]:
+    """Pack the pieces and deal them out. Ranks wait for each other, so they get similar ones at the same time.
+
+    All pieces begin with the same `common` tokens.
+    """
+    prefixes = sorted((piece for piece in pieces if piece.branches), key=lambda piece: piece.work, reverse=True)
+    bins = _pack([piece for piece in pieces if not piece.branches], ranks, budget, common)
+    # A rank that is left without a prefix runs bins while the others run their branches.
+    while len(prefixes) % ranks:
+        count = len(prefixes[-(len(prefixes) % ranks)].branches)
+        prefixes.append(Piece([], 0, tuple(bins[:count]) or (Piece([], 0),)))
+        del bins[:count]
+    return [(prefixes + bins)[rank::ranks] for rank in range(ranks)]
+
+
+def _pack(pieces: list[Piece], ranks: int, budget: Budget, common: int) -> list[Piece]:
+    """Pack pieces into the fewest rounds of bins, with one bin for each rank. Return the bins, the largest first."""
+    if not pieces:
+        return []
+    pieces = sorted(pieces, key=lambda piece: (-_size(piece, budget), -piece.tokens))
+    # A piece that exceeds the limit takes one bin, however large it is.
+    rounds = math.ceil(sum(min(_size(piece, budget), budget.limit) for piece in pieces) / (budget.limit * ranks))
+    while (bins := _pack_into_bins(pieces, rounds * ranks, budget, common)) is None:
+        rounds += 1 + rounds // 32
+    return sorted((piece for piece in bins if piece.samples), key=lambda piece: -piece.tokens)
+
+
+def _pack_into_bins(pieces: list[Piece], count: int, budget: Budget, common: int) -> list[Piece] | None:
+    """Put each piece in turn into the emptiest of `count` bins. Return None if a bin overflows."""
+    heap = [(0, common, index, list[int]()) for index in range(count)]
+    for piece in pieces:
         size, tokens, index, samples = heap[0]
-        if samples and size + _size(piece, budget) > budget.limit:
+        size += _size(piece, budget)
+        if samples and size > budget.limit:
             return None
-        heapq.heapreplace(heap, (size + _size(piece, budget), tokens + piece.tokens, index, samples + piece.samples))
-    return [_Piece(samples, tokens) for _, tokens, _, samples in sorted(heap)]
+        heapq.heapreplace(heap, (size, tokens + piece.tokens - common, index, samples + piece.samples))
+    return [Piece(samples, tokens) for _, tokens, _, samples in sorted(heap)]
+
+
+def _duration(rounds: list[list[MicroBatch]], overhead: int) -> int:
+    """Estimate the time that the rounds take, as a number of tokens."""
+    return sum(overhead + max(micro.tokens for micro in micro_batches) for micro_batches in rounds)
+
+
+def _by_rank(rounds: list[list[MicroBatch]]) -> list[list[MicroBatch]]:
+    return [list(share) for share in zip(*rounds, strict=True)]

@@ -35,6 +35,7 @@ from nemo_rl.models.policy.interface import (
     checked_terms,
     checked_weights,
 )
+from nemo_rl.models.policy.passes import MicroBatch, Span
 from nemo_rl.models.policy.planner import Budget, plan
 from nemo_rl.models.tokenizer import no_row_error
 from nemo_rl.models.weights import download_model, frozen_ranks
@@ -72,6 +73,7 @@ class Policy:
         self._budget = budget
         self.colocation = colocation
         self._packed = spec.recipe.packs()
+        self._keeps_prefixes = spec.keeps_prefixes
         self._vocab_size = spec.recipe.config().get_text_config().vocab_size
         self._sizes = spec.layout.sizes
         self._replicas = len(workers) // self._sizes.per_replica
@@ -122,7 +124,7 @@ class Policy:
         what = f"computing the {self.role}'s {' and '.join(needs)}"
         with self._turn(batch, shares, needs), explain_out_of_memory(what, self._advice.inference):
             results = self._run("forward", batch, shares, frozenset(needs), adapted)
-        order = batch.token_indices([index for share in shares for micro in share for index in micro])
+        order = batch.token_indices([index for share in shares for micro in share for index in micro.scored])
         order = order[batch["trained"][order]]
         flat = {name: torch.cat([outputs[name] for share in results for outputs in share]) for name in needs}
         return {name: torch.zeros(len(batch["tokens"])).index_put((order,), flat[name]) for name in needs}
@@ -254,7 +256,7 @@ class Policy:
         return batch
 
     @contextmanager
-    def _turn(self, batch: Batch, shares: list[list[list[int]]], needs: Collection[Output]) -> Iterator[None]:
+    def _turn(self, batch: Batch, shares: list[list[MicroBatch]], needs: Collection[Output]) -> Iterator[None]:
         """Claim the devices, after the models that this one is compared with have run the same micro-batches."""
         others = {output: other for output, other in self._compared.items() if output in needs}
         for output, other in others.items():
@@ -266,18 +268,26 @@ class Policy:
         if others:
             self.workers.call("drop_reference_states")
 
-    def _plan(self, batch: Batch, only: Sequence[int] | None, whole_groups: bool) -> list[list[list[int]]]:
+    def _plan(self, batch: Batch, only: Sequence[int] | None, whole_groups: bool) -> list[list[MicroBatch]]:
         if (rowless := batch["tokens"][batch["tokens"] >= self._vocab_size]).numel():
             raise no_row_error(int(rowless[0]), self.recipe.tokenizer(), self.recipe.key)
-        return plan(batch, self._replicas, self._budget, only=only, packed=self._packed, whole_groups=whole_groups)
+        return plan(
+            batch,
+            self._replicas,
+            self._budget,
+            only=only,
+            packed=self._packed,
+            whole_groups=whole_groups,
+            keeps_prefixes=self._keeps_prefixes,
+        )
 
-    def _run(self, method: str, batch: Batch, shares: list[list[list[int]]], *args: Any) -> list[Any]:
+    def _run(self, method: str, batch: Batch, shares: list[list[MicroBatch]], *args: Any) -> list[Any]:
         """Call the workers, and return each replica's result. Ranks go by stage, replica, context and tensor."""
         width = self._sizes.tensor * self._sizes.context
 
         @lru_cache(maxsize=1)  # so that the driver never holds a second copy of the whole batch
-        def micro_batches(replica: int) -> list[Batch]:
-            return [_with_media(batch.select(micro)) for micro in shares[replica]]
+        def micro_batches(replica: int) -> list[tuple[Batch, Span]]:
+            return [(_with_media(batch.select(micro.samples)), micro.span) for micro in shares[replica]]
 
         results = self.workers.map(
             "run", lambda rank: (self.role, method, micro_batches(rank // width % self._replicas), *args)

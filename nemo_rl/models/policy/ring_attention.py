@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nemo_rl.models.mixing.interface import AttentionRule, Visibility
 from nemo_rl.models.mixing.prefix_tree import PrefixTree
+from nemo_rl.upload import upload
 
 _TILE_SCORES = {"cpu": 1 << 22, "cuda": 1 << 27}  # attention scores held at a time
 
@@ -17,8 +18,8 @@ class Ring:
     """Ring attention: keys and values pass from rank to rank, and the softmax is accumulated block by block."""
 
     def __init__(self, tree: PrefixTree, device: torch.device, group: dist.ProcessGroup) -> None:
-        self._ends = tree.ends().to(device)
-        self._positions = tree.positions.to(device)
+        self._ends = upload(tree.ends(), device)
+        self._positions = upload(tree.positions, device)
         self._group = group
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:

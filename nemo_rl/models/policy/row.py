@@ -17,9 +17,12 @@ from nemo_rl.models.policy import collectives
 from nemo_rl.models.policy.collectives import Group
 from nemo_rl.models.policy.context_parallel import ContextParallelMixer
 from nemo_rl.models.policy.divergence import ReferenceStates
+from nemo_rl.models.policy.kept_prefix import KeptPrefix
+from nemo_rl.models.policy.passes import WHOLE, Span
 from nemo_rl.models.policy.sharing import sharing_keys
 from nemo_rl.models.policy.vocabulary import KeptTokens
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.upload import upload
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Row:
     targets: Tensor  # its token id
     places: Tensor  # its index among all the trained tokens of the micro-batch
     paths: Sequence[Tensor] = ()  # for each sample, the indices of its tokens in the flattened row
+    span: Span = WHOLE
+    prefix: KeptPrefix | None = None  # if the row is a prefix, what it keeps
     # The models to compute a KL from, by output name.
     references: dict[str, ReferenceStates] = field(default_factory=dict)
     record_into: ReferenceStates | None = None  # if set, the head stores its hidden states here and computes nothing
@@ -57,62 +62,71 @@ class RowMaker:
     @classmethod
     def of(cls, layout: Layout, recipe: Recipe, device: torch.device, context: Group, tensor: Group) -> "RowMaker":
         packed = recipe.packs()
-        sizes = layout.sizes
-        method = layout.context_parallel_method
-        if method == "auto" and sizes.context > 1:
-            heads = recipe.config().get_text_config().num_attention_heads
-            method = "ring" if heads % (sizes.tensor * sizes.context) else "ulysses"
-        splits_sequence = packed and layout.sequence_parallel is not False
-        return cls(
-            device, packed, context, method == "ring", sizes.tensor if splits_sequence else 1, collectives.rank(tensor)
-        )
+        ranks = layout.sizes.tensor if packed and layout.sequence_parallel is not False else 1
+        return cls(device, packed, context, uses_ring_attention(layout, recipe), ranks, collectives.rank(tensor))
 
-    def __call__(self, batch: Batch, needs: frozenset[str]) -> Row:
-        # An empty micro-batch still runs a token, to keep the ranks' collectives in step.
-        sequences: Sequence[Tensor] = batch.split("tokens") if len(batch) else [torch.zeros(1, dtype=torch.int64)]
-        masks: Sequence[Tensor] = batch.split("trained") if len(batch) else [torch.zeros(1, dtype=torch.bool)]
+    def __call__(
+        self, batch: Batch, needs: frozenset[str], span: Span = WHOLE, earlier: Sequence[KeptPrefix] = ()
+    ) -> Row:
+        """Build the row for a span of the samples. `earlier` has the prefixes that the span continues."""
         # The shift by one: token t is scored from the state at t - 1, so a sequence's last token is never run.
         # A reward model's scores are the exception, because they are read at the token itself.
         shift = 0 if "scores" in needs else 1
-        inputs = [tokens[: max(1, len(tokens) - shift)] for tokens in sequences]
+        if len(batch):
+            inputs = [tokens[: span.stop or max(1, len(tokens) - shift)] for tokens in batch.split("tokens")]
+            start = span.start
+        else:  # an empty micro-batch still runs a token, to keep the ranks' collectives in step
+            inputs = [torch.zeros(1, dtype=torch.int64)]
+            start = 0
         rank = collectives.rank(self.context)
         ranks = collectives.size(self.context)
         if self.packed:
             keys = [own[: len(tokens)] for own, tokens in zip(sharing_keys(batch), inputs, strict=False)]
-            tree = PrefixTree.of(inputs, keys).padded(ranks * self.multiple)
-            tokens, positions = (column[None, rank::ranks].to(self.device) for column in (tree.tokens, tree.positions))
-            mixer = self._mixer(tree)
+            tree = PrefixTree.of(inputs, keys, [start] * len(inputs)).padded(ranks * self.multiple)
+            tokens = tree.tokens[None, rank::ranks]
+            positions = upload(tree.positions[None, rank::ranks], self.device)
+            kept_length = span.stop - span.start if span.stop else 0
+            past = KeptPrefix(earlier if start else [], kept_length, len(tree.paths))
+            mixer = self._mixer(tree, past)
             paths = tree.paths
         else:
             tokens = pad_sequence(inputs, batch_first=True)  # on the right, where a causal model does not look
             positions = None
+            past = None
             mixer = None
             paths = list(torch.arange(tokens.numel()).view_as(tokens))
-        states = torch.cat([path[mask.nonzero()[:, 0] - shift] for path, mask in zip(paths, masks, strict=False)])
-        places = (states % ranks == rank).nonzero()[:, 0]
+
+        is_scored = torch.zeros_like(batch["trained"]) if span.is_prefix else batch["trained"]
+        masks = is_scored.split(batch.lengths.tolist())
+        states = [path[mask.nonzero()[:, 0] - shift - start] for path, mask in zip(paths, masks, strict=False)]
+        all_states = torch.cat([torch.zeros(0, dtype=torch.int64), *states])
+        places = (all_states % ranks == rank).nonzero()[:, 0]
+        targets = is_scored.nonzero()[places, 0]
         return Row(
             batch=batch,
             needs=needs,
-            tokens=tokens.to(self.device),
+            tokens=upload(tokens, self.device),
             positions=positions,
             mixer=mixer,
-            states=(states[places] // ranks).to(self.device),
-            targets=batch["tokens"][batch["trained"]][places].to(self.device),
-            places=places.to(self.device),
+            states=upload(all_states[places] // ranks, self.device),
+            targets=upload(batch["tokens"][targets], self.device),
+            places=upload(places, self.device),
             paths=paths,
-            routing=self._routing(batch, paths, tokens.numel()),
-            kept=self._kept(batch, batch["trained"].nonzero()[places, 0]),
+            span=span,
+            prefix=past if span.is_prefix else None,
+            routing=self._routing(batch, paths, start, tokens.numel()),
+            kept=self._kept(batch, targets),
         )
 
-    def _routing(self, batch: Batch, paths: Sequence[Tensor], own_tokens: int) -> RouteReplay | None:
+    def _routing(self, batch: Batch, paths: Sequence[Tensor], start: int, own_tokens: int) -> RouteReplay | None:
         """Lay the samples' routes out like this rank's tokens. Padding has none."""
         if ROUTES not in batch.columns:
             return None
         ranks = collectives.size(self.context)
         routes = batch[ROUTES].new_zeros(own_tokens * ranks, *batch[ROUTES].shape[1:])
         for path, own in zip(paths, batch.split(ROUTES), strict=False):
-            routes[path[: len(own)]] = own[: len(path)]
-        return RouteReplay(routes[collectives.rank(self.context) :: ranks].to(self.device), self.tensor_rank)
+            routes[path[: len(own) - start]] = own[start : start + len(path)]
+        return RouteReplay(upload(routes[collectives.rank(self.context) :: ranks], self.device), self.tensor_rank)
 
     def _kept(self, batch: Batch, targets: Tensor) -> KeptTokens | None:
         """`targets` has the indices in the batch's columns of the tokens that this rank scores."""
@@ -121,9 +135,19 @@ class RowMaker:
             return None
         counts = batch[NUM_KEPT][targets].long()
         rows = torch.repeat_interleave(counts)
-        return KeptTokens(rows.to(self.device), tokens.to(self.device), (counts > 0).to(self.device))
+        return KeptTokens(*(upload(each, self.device) for each in (rows, tokens, counts > 0)))
 
-    def _mixer(self, tree: PrefixTree) -> TokenMixer:
+    def _mixer(self, tree: PrefixTree, past: KeptPrefix) -> TokenMixer:
         if self.context and self.context.size() > 1:
-            return ContextParallelMixer(tree, self.device, self.context, ring=self.ring)
-        return TreeMixer(tree, self.device)
+            return ContextParallelMixer(tree, self.device, past, self.context, ring=self.ring)
+        return TreeMixer(tree, self.device, past)
+
+
+def uses_ring_attention(layout: Layout, recipe: Recipe) -> bool:
+    """Return whether context parallelism uses ring attention. By default it does where the heads do not divide."""
+    sizes = layout.sizes
+    if sizes.context == 1:
+        return False
+    if layout.context_parallel_method == "auto":
+        return recipe.config().get_text_config().num_attention_heads % (sizes.tensor * sizes.context) != 0
+    return layout.context_parallel_method == "ring"

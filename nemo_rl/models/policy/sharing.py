@@ -1,10 +1,44 @@
 """Which tokens of a batch may be computed once for several samples."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from nemo_rl.batch import ROUTES, Batch
+from nemo_rl.models.mixing.prefix_tree import before_the_image, shared_length, walk
+
+
+class Sharing:
+    """Tells what the samples of a batch have in common."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._keys = [keys.numpy() for keys in sharing_keys(batch)]
+        self._tokens = batch.split("tokens")
+        self._trained = [mask.numpy() for mask in batch.split("trained")]
+
+    def walk(self, samples: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+        """Yield (sample, its length, the tokens that it shares with the one before), in depth-first order."""
+        for index, shared in walk([self._keys[sample] for sample in samples]):
+            yield samples[index], len(self._keys[samples[index]]), shared
+
+    def common_prefix(self, samples: Sequence[int]) -> int:
+        """Return the length of the longest prefix of all these samples that can be computed before them.
+
+        It leaves each sample the tokens that predict its trained ones, and at least one token to run.
+        """
+        prefix = self._keys[samples[0]]
+        for sample in samples:
+            keys = self._keys[sample]
+            length = min(shared_length(prefix, keys), len(keys) - 2)
+            trained = np.flatnonzero(self._trained[sample][: length + 1])
+            if len(trained):
+                length = int(trained[0]) - 1
+            if length <= 0:
+                return 0
+            prefix = prefix[:length]
+        return before_the_image(self._tokens[samples[0]].numpy(), len(prefix))
 
 
 def sharing_keys(batch: Batch) -> tuple[Tensor, ...]:

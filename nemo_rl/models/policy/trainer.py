@@ -2,16 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from nemo_rl.batch import Batch
 from nemo_rl.checkpoint.files import Checksums
 from nemo_rl.checkpoint.shards import Block, LazyTensor, Shard, Weights, cut, fill
 from nemo_rl.checkpoint.tensors import open_shards, write_shards
@@ -39,6 +39,7 @@ from nemo_rl.models.policy.interface import (
 )
 from nemo_rl.models.policy.optimizer import Optimizer
 from nemo_rl.models.policy.row import Row
+from nemo_rl.models.policy.row_stream import MicroBatches, RowStream
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.recompute import recompute_activations
 from nemo_rl.models.sizes import ModelSizes
@@ -91,29 +92,32 @@ class Trainer:
             self._optimizer = Optimizer(backend, spec.optimizer, dtype, slot, bool(spec.offload.optimizer))
 
     @torch.no_grad()
-    def forward(self, micro_batches: Sequence[Batch], needs: frozenset[Output], adapted: bool) -> list[Outputs]:
+    def forward(self, micro_batches: MicroBatches, needs: frozenset[Output], adapted: bool) -> list[Outputs]:
         """Run without gradients, and return each micro-batch's outputs at its trained tokens.
 
         Only the last pipeline stage has outputs. With `adapted=False`, the trained LoRA adapter is turned off.
         """
         self._weights_offload.reload()
         with nullcontext() if adapted else adapters_off(self._backend.model):
-            results = self._backend.infer(self._rows(micro_batches, needs), len(micro_batches))
+            rows = self._rows(micro_batches, needs)
+            results = self._backend.infer(iter(rows), len(rows))
         return [{name: output.cpu() for name, output in outputs.items()} for outputs in results]
 
     @torch.no_grad()
-    def record_reference_states(self, micro_batches: Sequence[Batch], output: Output, adapted: bool) -> None:
+    def record_reference_states(self, micro_batches: MicroBatches, output: Output, adapted: bool) -> None:
         """Store this model's final hidden states, so that another trainer can compute the KL `output` from them."""
         self._weights_offload.reload()
         recorded = ReferenceStates()
         self._references[output] = recorded
         # The routes are not followed, but they stay in the batch. They decide which tokens are shared, and so which
         # context-parallel rank has each state, and that must be the same as in the other trainer.
-        rows = (replace(row, record_into=recorded, routing=None) for row in self._rows(micro_batches, frozenset()))
+        rows = RowStream(
+            self._backend, micro_batches, frozenset(), partial(replace, record_into=recorded, routing=None)
+        )
         with nullcontext() if adapted else adapters_off(self._backend.model):
-            self._backend.infer(rows, len(micro_batches))
+            self._backend.infer(iter(rows), len(rows))
 
-    def train(self, micro_batches: Sequence[Batch], loss: Loss, learning_rate: float) -> Update:
+    def train(self, micro_batches: MicroBatches, loss: Loss, learning_rate: float) -> Update:
         """Take one optimizer step on the micro-batches, whose column `weight` holds each token's weight in the loss."""
         self._weights_offload.reload()
         self._gradient_buffers.reload()
@@ -249,13 +253,20 @@ class Trainer:
     def _moments(self, parts: Sequence[Part]) -> list[Shard]:
         return [shard for part in parts if part.trained for shard in self._optimizer.moments(part)]
 
-    def _rows(self, micro_batches: Sequence[Batch], needs: frozenset[Output]) -> Iterator[Row]:
+    def _rows(
+        self, micro_batches: MicroBatches, needs: frozenset[Output], observe: Callable[[Row], None] = lambda row: None
+    ) -> RowStream:
         references: dict[str, ReferenceStates] = {
             name: self._references[name].rewind() for name in self._references if name in needs
         }
-        return (replace(self._backend.make_row(micro, needs), references=references) for micro in micro_batches)
 
-    def _accumulate(self, micro_batches: Sequence[Batch], loss: Loss) -> dict[str, float]:
+        def prepare(row: Row) -> Row:
+            observe(row)
+            return replace(row, references=references)
+
+        return RowStream(self._backend, micro_batches, needs, prepare)
+
+    def _accumulate(self, micro_batches: MicroBatches, loss: Loss) -> dict[str, float]:
         """Accumulate the loss's gradient, and return this rank's sum of each term, its FLOPs and `rerouted`."""
         device = self._slot.device
         backend = self._backend
@@ -270,22 +281,21 @@ class Trainer:
                 if name != "loss":  # the other terms are logged as weighted means
                     values = values * trained["share"].double()
                 sums[name] += values.sum(dtype=torch.float64)
-            sums["flops"] += training_flops(self._model_sizes, row)
             return terms["loss"].sum()
 
         route_counts: list[Tensor] = []
 
-        def note_routing(row: Row) -> Row:
+        def count(row: Row) -> None:
+            sums["flops"] += training_flops(self._model_sizes, row)
             if row.routing:
                 route_counts.append(row.routing.counts)
-            return row
 
         # Ranks that hold the same activations need the same dropout mask, and so the same seed.
         copies = self._spec.layout.sizes.tensor // backend.make_row.multiple
         seed = derive_seed(self._spec.recipe.seed, "dropout", self._optimizer.updates, self._slot.rank // copies)
         with lora_dropout_on(backend.model, device, seed), recompute_activations(bool(self._spec.offload.activations)):
-            rows = map(note_routing, self._rows(micro_batches, loss.needs))
-            backend.accumulate(rows, len(micro_batches), objective, self._optimizer.loss_scale)
+            rows = self._rows(micro_batches, loss.needs, count)
+            backend.accumulate(iter(rows), len(rows), objective, self._optimizer.loss_scale)
         if route_counts:  # every stage has layers of its own, and only the last one reports
             counts = torch.stack(route_counts).sum(0)
             if self._slot.world_size > 1:

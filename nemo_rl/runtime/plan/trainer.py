@@ -20,7 +20,8 @@ from nemo_rl.user_code import Custom
 
 log = logging.getLogger("nemo_rl")
 
-_DEFAULT_BUDGET = {"cpu": Budget(2048, ample=1024), "cuda": Budget(8192)}
+# A pass over the weights takes a CPU as long as some 32 tokens do. A GPU is idle while it waits for kernels to launch.
+_DEFAULT_BUDGET = {"cpu": Budget(2048, ample=1024, overhead=32), "cuda": Budget(8192, overhead=512)}
 
 
 def plan_shape(config: RunConfig, recipe: Recipe) -> ClusterShape:
@@ -44,11 +45,12 @@ def describe_workers(config: RunConfig, shape: ClusterShape) -> str:
 
 def plan_budget(model: ModelConfig, samples: int | None, shape: ClusterShape) -> Budget:
     """Return the limit on a micro-batch: `samples` if that is given, and otherwise a number of tokens."""
+    default = _DEFAULT_BUDGET[shape.device.type]
     if samples:
-        return Budget(samples, "samples")
+        return Budget(samples, "samples", overhead=default.overhead)
     if model.max_tokens_per_micro_batch:
-        return Budget(model.max_tokens_per_micro_batch)
-    return _DEFAULT_BUDGET[shape.device.type]
+        return Budget(model.max_tokens_per_micro_batch, overhead=default.overhead)
+    return default
 
 
 def trained_spec(frozen: ModelSpec, model: ModelConfig, updates: UpdateConfig) -> ModelSpec:

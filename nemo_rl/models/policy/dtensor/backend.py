@@ -126,6 +126,10 @@ class DTensorBackend:
         _sum_gradients(self._replicated, self._mesh.tensor)
         _sum_gradients(self._tied_across_stages, self._mesh.ends)
 
+    def hidden_states(self, row: Row) -> Tensor:
+        """Run the layers on a prefix, and return their output."""
+        return self.model(row)
+
     def step(self) -> None:
         """Apply the gradients."""
         self.optimizers[0].step()

@@ -67,7 +67,7 @@ class PipelineStage(nn.Module):
         return len(row.tokens), row.tokens.shape[1] // size(self._sequence_group), self._width
 
     def forward(self, row: Row, received: Tensor | None = None) -> Outputs | Tensor:
-        """Return the per-token outputs on the last stage, and the hidden states on any other."""
+        """Return the per-token outputs on the last stage, and the hidden states on any other or for a prefix."""
         inputs: dict[str, Any] = {"position_ids": row.positions, "token_mixer": row.mixer} if row.mixer else {}
         if row.routing:
             inputs["routing"] = row.routing
@@ -75,7 +75,7 @@ class PipelineStage(nn.Module):
             positions = row.positions
             if positions is None:
                 positions = torch.arange(row.tokens.shape[1]).to(row.tokens).expand_as(row.tokens)
-            inputs |= self._vision.inputs(row.tokens, positions, row.paths, row.batch.media)
+            inputs |= self._vision.inputs(row.tokens, positions, row.paths, row.batch.split("tokens"), row.batch.media)
         elif row.batch.media:
             raise UserError(
                 f"a {self.model.config.model_type} model reads only text, and a prompt holds an image or a video"
@@ -88,7 +88,7 @@ class PipelineStage(nn.Module):
         self._received = received
         hidden = text_body(self.model)(**inputs, use_cache=False).last_hidden_state
         self._received = None
-        if not self.is_last:
+        if row.prefix or not self.is_last:
             return hidden
         layer = self.model.get_submodule(self._head_name)
         return self._head(row, all_gather(hidden, self._sequence_group, 1).flatten(0, 1), layer.weight, layer.bias)

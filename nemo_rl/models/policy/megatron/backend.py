@@ -98,12 +98,16 @@ class MegatronBackend:
     def accumulate(self, rows: Iterator[Row], count: int, objective: Objective, scale: float) -> None:
         self._set_training(True)
         self._wrapped.zero_grad_buffer()
+        self.model.config.finalize_model_grads_func = partial(self._finalize, rows)
         self.model.config.grad_scale_func = lambda loss: loss * scale
         # Megatron averages over micro-batches and replicas, and the loss's weights already hold the normaliser.
         num_averaged = count * self._groups.dp.size()
         self._run(rows, count, lambda row, outputs: (objective(row, outputs) * num_averaged, {}), forward_only=False)
         for optimizer in self._distributed_optimizers:
             optimizer.prepare_grads()
+
+    def hidden_states(self, row: Row) -> Tensor:
+        return self._forward(self._wrapped, row, lambda hidden_states, **unused: hidden_states)
 
     def step(self) -> None:
         self._optimizer.step_with_ready_grads()
@@ -130,15 +134,7 @@ class MegatronBackend:
         def forward(rows: Iterator[Row], model: Any) -> tuple[Any, Callable[..., Any]]:
             row = next(rows)
             outputs = Outputs()
-            rotation = self._rotary(row.tokens.new_empty(0, dtype=self._dtype), row.positions)
-            hidden = model(
-                row.tokens,
-                row.positions,
-                None,
-                decoder_input=self._embed(row.tokens) if self.model.pre_process else None,
-                packed_seq_params=RowParams(mixer=row.mixer, rotation=rotation, routing=row.routing),
-                output_processor=partial(self._score, row, outputs),
-            )
+            hidden = self._forward(model, row, partial(self._score, row, outputs))
             return hidden, lambda _, **kwargs: loss_func(row, outputs, **kwargs)
 
         return get_forward_backward_func()(
@@ -149,6 +145,17 @@ class MegatronBackend:
             seq_length=0,  # the stages exchange their shapes
             micro_batch_size=1,
             **mode,
+        )
+
+    def _forward(self, model: Any, row: Row, output_processor: Callable[..., Tensor]) -> Tensor:
+        rotation = self._rotary(row.tokens.new_empty(0, dtype=self._dtype), row.positions)
+        return model(
+            row.tokens,
+            row.positions,
+            None,
+            decoder_input=self._embed(row.tokens) if self.model.pre_process else None,
+            packed_seq_params=RowParams(mixer=row.mixer, rotation=rotation, routing=row.routing),
+            output_processor=output_processor,
         )
 
     def _embed(self, tokens: Tensor) -> Tensor:
@@ -174,7 +181,6 @@ class MegatronBackend:
     def _add_optimizer(self, adam: OptimizerSpec, blocks: dict[Tensor, list[Block]]) -> None:
         ddp = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self._wrapped = DistributedDataParallel(self.model.config, ddp, self.model)
-        self.model.config.finalize_model_grads_func = self._finalize
         settings = OptimizerConfig(
             lr=0.0,
             adam_beta1=adam.betas[0],
@@ -197,11 +203,12 @@ class MegatronBackend:
                 cutter = partial(cut_flat, blocks[parameter], tuple(parameter.shape), start)
                 self.parts.append(Part(master, cutter, True, self._is_first_copy(parameter, blocks[parameter])))
 
-    def _finalize(self, chunks: list[Any], *args: Any, **kwargs: Any) -> None:
+    def _finalize(self, rows: Iterator[Row], chunks: list[Any], *args: Any, **kwargs: Any) -> None:
         """Finalise the gradients.
 
         Megatron sums those of tied embeddings, but not those of an adapter's deltas on them.
         """
+        next(rows, None)  # the last prefixes run backward when the rows end
         for name, parameter in self.model.named_parameters():
             if name.endswith(".change") and parameter.shared_embedding:
                 dist.all_reduce(parameter.main_grad, group=self._groups.embd)

@@ -112,7 +112,7 @@ def _role_with(role: Role, values: Values) -> Role:
         gradient_checkpointing=values.get(keys.checkpointing, spec.gradient_checkpointing),
     )
     if role.budget.unit == "tokens" and keys.micro_batch in values:
-        return replace(role, spec=spec, budget=Budget(values[keys.micro_batch]))
+        return replace(role, spec=spec, budget=Budget(values[keys.micro_batch], overhead=role.budget.overhead))
     return replace(role, spec=spec)
 
 
