@@ -23,7 +23,7 @@ from nemo_rl.models.mixing.prefix_tree import PrefixTree
 from nemo_rl.models.mixing.tree import TreeMixer
 from nemo_rl.models.mixing.varlen import has_flash_kernel
 from nemo_rl.models.policy import vocabulary
-from nemo_rl.models.policy.dtensor.kernels import use_liger
+from nemo_rl.models.policy.dtensor.liger import use_liger
 from nemo_rl.models.recompute import recompute_activations
 
 Kernel = Callable[..., Sequence[Tensor]]

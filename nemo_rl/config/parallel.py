@@ -92,7 +92,10 @@ class Layout(Section):
 
     @property
     def is_default(self) -> bool:
-        return self.model_dump() == type(self)().model_dump()
+        given = self.model_dump()
+        if given.get("compile") is False:  # recipes of other libraries say so for every model
+            given["compile"] = None
+        return given == type(self)().model_dump()
 
     def stages(self, layers: int) -> list[range]:
         """Return the layers of each pipeline stage."""
@@ -126,8 +129,8 @@ class DTensorConfig(Layout):
     that many ranks."""
     cpu_offload: Annotated[bool, _OTHER_BACKEND, ON_CPUS] = False
     """Keep weights, gradients and optimizer on the CPU throughout, and bring one layer at a time to the GPU."""
-    compile: Annotated[bool, _OTHER_BACKEND] = False
-    """Run norms and feed-forward blocks through `torch.compile`."""
+    compile: Annotated[bool | None, _OTHER_BACKEND] = None
+    """Compile the fused norms, RoPE and gated activations. Null does so in a run that is long enough to repay it."""
     liger: Annotated[bool, _OTHER_BACKEND] = False
     """Run RMS norms and SwiGLU on Liger's kernels, from the `liger` extra."""
 

@@ -1,7 +1,7 @@
 """Saving activation memory by recomputing cheap elementwise operations in the backward pass.
 
-Nearly half of what a transformer layer saves for its backward pass is an elementwise product or a SiLU of tensors that
-are saved anyway. Recomputing those needs no matrix product, so they are never kept.
+Nearly half of what a transformer layer saves for its backward pass is a norm, an elementwise product or a SiLU of
+tensors that are saved anyway. Recomputing those needs no matrix product, so they are never kept.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Recompute = Callable[[], Tensor]  # returns a saved tensor when the backward pass needs it
+
+_RESHAPES = ("ViewBackward0", "SqueezeBackward1")
 
 
 def recompute_activations(offload: bool) -> torch.autograd.graph.saved_tensors_hooks:
@@ -35,7 +37,7 @@ def _pack(offload: bool, tensor: Tensor) -> Recompute:
         return vars(tensor)["recompute"]
     shape = tensor.shape
     node = tensor.grad_fn
-    if node is not None and node.name() == "ViewBackward0":  # a linear layer flattens its input
+    while node is not None and node.name() in _RESHAPES:  # a linear layer flattens its input
         node = node.next_functions[0][0]
     recompute = _recompute_output_of(node)
     if recompute:
@@ -58,6 +60,8 @@ def _recompute_output_of(node: Any) -> Recompute | None:
     """
     if node is None:
         return None
+    if hasattr(node, "recompute"):  # one of the fused operations
+        return lambda: node.recompute(*node.saved_tensors)
     name = node.name()
     if name == "SiluBackward0":
         return lambda: F.silu(node._saved_self)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nemo_rl.models.families import family_of
+from nemo_rl.models.families import family_of, is_listed
 from nemo_rl.models.huggingface import can_pack, decoder_layers, is_classifier, is_vision_model, shapes_of
 from nemo_rl.models.lora import Lora
 
@@ -39,6 +39,7 @@ class ModelSizes:
     states: int  # the numbers in all recurrent and convolution states of one sequence
     recurrent_width: int  # the inputs of one recurrent layer for one token, or 0 if there is none
     is_plain: bool  # whether it reads only text, and mixes tokens only through plain attention
+    has_fused_norms: bool  # on the DTensor backend
 
     @classmethod
     def of(cls, model: Any, lora: Lora | None) -> "ModelSizes":
@@ -53,26 +54,7 @@ class ModelSizes:
         keys = key_heads * size
         family = family_of(model.config)
         experts_per_token = getattr(layer_config, family.experts_per_token, None) or 1
-        layers = Counter[str]()
-        sums = Counter[str]()
-        tower = (family.image_encoder, *family.audio_modules) if family.image_encoder else ()
-        for name, shape in shapes.items():
-            layer = next((part for part in name.split(".") if part.isdecimal()), None)
-            if layer is None or name.startswith(tower):
-                continue
-            count = math.prod(shape)
-            layers[layer] += count
-            if ".experts." in name and len(shape) == 3:  # the stacked matrices of routed experts
-                sums["experts"] += count
-                sums["active"] += count // shape[0] * experts_per_token
-            elif len(shape) > 1:
-                sums["active"] += count
-            if "q_norm" in name:  # it is applied to every head
-                sums["norms"] += queries
-            elif "k_norm" in name:
-                sums["norms"] += keys
-            elif "norm" in name or ".ln_" in name:
-                sums["norms"] += count
+        layers, sums = _count_weights(model, experts_per_token, queries, keys)
         recurrent = _recurrent_modules(model)
         channels = sum(len(weight) for module in recurrent[:1] for weight in _convolution_weights(module))
         depth = max(1, len(layers))
@@ -104,6 +86,7 @@ class ModelSizes:
             states=sum(map(_state_size, recurrent)),
             recurrent_width=channels,
             is_plain=can_pack(model.config) and not family.recurrent_layer and not is_vision_model(model.config),
+            has_fused_norms=is_listed(text),
         )
 
     @property
@@ -115,6 +98,32 @@ class ModelSizes:
     def head(self) -> int:
         """The number of parameters in the output layer."""
         return self.hidden * self.outputs
+
+
+def _count_weights(model: Any, experts_per_token: int, queries: int, keys: int) -> tuple[Counter[str], Counter[str]]:
+    """Return the parameters of each decoder layer, and the sums over all layers of `experts`, `active` and `norms`."""
+    family = family_of(model.config)
+    tower = (family.image_encoder, *family.audio_modules) if family.image_encoder else ()
+    layers = Counter[str]()
+    sums = Counter[str]()
+    for name, shape in shapes_of(model).items():
+        layer = next((part for part in name.split(".") if part.isdecimal()), None)
+        if layer is None or name.startswith(tower):
+            continue
+        count = math.prod(shape)
+        layers[layer] += count
+        if ".experts." in name and len(shape) == 3:  # the stacked matrices of routed experts
+            sums["experts"] += count
+            sums["active"] += count // shape[0] * experts_per_token
+        elif len(shape) > 1:
+            sums["active"] += count
+        if "q_norm" in name:  # it is applied to every head
+            sums["norms"] += queries
+        elif "k_norm" in name:
+            sums["norms"] += keys
+        elif "norm" in name or ".ln_" in name:
+            sums["norms"] += count
+    return layers, sums
 
 
 def _recurrent_modules(model: Any) -> list[Any]:

@@ -60,6 +60,13 @@ def rl_step(folder, rank=0, precision="bf16", trains=True):
             loop.wait(response)
 
 
+def update(folder, budget):
+    """Train. With small micro-batches, the prompts are kept between them."""
+    model = ModelSpec(Recipe(folder), "bf16", optimizer=OptimizerSpec(max_grad_norm=0.5))
+    policy = Policy(InProcessCluster(GPU).start("policy", PolicyWorker), "policy", model, budget, Colocation())
+    policy.train(Batch.from_samples(make_samples(sizes=(3, 2))), FULL_LOSS, 1e-3)
+
+
 def with_targets_left_on_the_cpu(folder):
     make_row = RowMaker.__call__
 
@@ -82,6 +89,7 @@ def with_a_graph_that_copies_from_the_cpu(folder):
 
 
 RUNS = {"all weights": rl_step, "lora": partial(rl_step, rank=2), "fp32": partial(rl_step, precision="fp32")}
+UPDATES = {"whole": partial(update, budget=Budget(1000)), "in pieces": partial(update, budget=Budget(1, "samples"))}
 FAULTS = {
     with_targets_left_on_the_cpu: r"(?s)vocabulary\.py.*two (different )?devices",
     with_a_graph_that_copies_from_the_cpu: r"(?s)graph\.py.*a CUDA graph cannot capture it",
@@ -105,6 +113,13 @@ def test_every_tensor_is_on_the_right_device(outcomes, run):
     assert expected <= set(outcomes[run]["operators"])
 
 
+def test_no_micro_batch_waits_for_the_gpu(outcomes):
+    whole, in_pieces = (outcomes[name] for name in UPDATES)
+    assert not in_pieces["error"], in_pieces["error"]
+    assert in_pieces["operators"]["aten.embedding"] > 5 * whole["operators"]["aten.embedding"]
+    assert in_pieces["operators"]["waits"] == whole["operators"]["waits"]
+
+
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
 def test_a_tensor_on_the_wrong_device_is_found(outcomes, fault):
     assert re.search(FAULTS[fault], outcomes[fault.__name__]["error"])
@@ -117,9 +132,9 @@ def attempt(run, folder):
             run(folder)
         except Exception:
             error = traceback.format_exc()
-    return {"error": error, "operators": list(operators)}
+    return {"error": error, "operators": dict(operators)}
 
 
 if __name__ == "__main__":
-    runs = RUNS | {fault.__name__: fault for fault in FAULTS}
+    runs = RUNS | UPDATES | {fault.__name__: fault for fault in FAULTS}
     print(json.dumps({name: attempt(run, sys.argv[1]) for name, run in runs.items()}))

@@ -44,6 +44,8 @@ class FakeGpu(FakeTensorMode):
 
         self.operators[str(func.overloadpacket)] += 1
         self._check(func, args, tensors, target)
+        if _waits_for_the_gpu(func, args, kwargs, tensors):
+            self.operators["waits"] += 1
         if func is aten._local_scalar_dense.default:
             return torch.ones((), dtype=args[0].dtype).item()
         if func is aten.copy_.default and args[0].is_cpu:
@@ -77,6 +79,19 @@ class FakeGpu(FakeTensorMode):
             converter.describer.lookup_storage.clear()
 
 
+def _waits_for_the_gpu(func, args, kwargs, tensors):
+    """Reading a value or a size waits, and so does every copy between devices that does not ask not to."""
+    if func in (aten._local_scalar_dense.default, aten.nonzero.default):
+        return True
+    if func is aten.copy_.default:
+        return args[0].device != args[1].device and not (args[2:] or [kwargs.get("non_blocking")])[0]
+    if func is aten._to_copy.default:
+        return torch.device(kwargs.get("device") or args[0].device) != args[0].device and not kwargs.get("non_blocking")
+    return func.overloadpacket in (aten.index, aten.index_put, aten.index_put_) and any(
+        tensor.is_cpu and tensor.dim() for tensor in tensors
+    )
+
+
 @contextmanager
 def fake_gpu():
     """Let the block use `cuda:0`, and yield the count of the operators that run there."""
@@ -106,6 +121,7 @@ def fake_gpu():
     with (
         patch.multiple(torch.cuda, **driver),
         patch.object(torch.Tensor, "backward", _backward),
+        patch.object(torch.Tensor, "pin_memory", torch.Tensor.clone),
         patch("nemo_rl.models.mixing.varlen.can_use_flash_attention", _flash_attention_fits),
         gpu,
     ):

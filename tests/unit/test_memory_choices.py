@@ -145,7 +145,7 @@ def test_the_copies_of_keys_are_counted_for_the_worst_micro_batch(planned):
     samples = [Sample([group] * 511 + [n], trained, group, group) for group in range(32) for n in range(16)]
     batch = Batch.from_samples(samples)
     (micro_batches,) = plan(batch, 1, role.budget)
-    trees = [PrefixTree.of(batch.select(micro).split("tokens")) for micro in micro_batches]
+    trees = [PrefixTree.of(batch.select(micro.samples).split("tokens")) for micro in micro_batches]
     copied = max(sum(len(tree.paths[sequence]) for sequence, _ in tree.branches) for tree in trees)
     assert copied > 10 * role.budget.limit
     assert copied <= run_plan.unshared_tokens(role) < 1.5 * copied

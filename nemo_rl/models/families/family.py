@@ -16,6 +16,24 @@ class RecurrentLayer(NamedTuple):
     key_heads: str | None = None  # and the one that counts its key heads
 
 
+class PlainAttention(NamedTuple):
+    """An attention module that `fused/layers.py` can compute: `q_proj`, `k_proj`, `v_proj`, RoPE and a projection.
+
+    The strings are names of its attributes.
+    """
+
+    output: str = "o_proj"
+    query_norm: str = "q_norm"  # if it has one, and then it has `key_norm` too
+    key_norm: str = "k_norm"
+    cap: str | None = None
+    sinks: str | None = None
+    has_output_gate: bool = False
+    repeats_angles: bool = True  # whether its cosines and sines are given for both channels of each pair
+
+
+PLAIN_ATTENTION = PlainAttention()
+
+
 class Split(NamedTuple):
     """How tensor parallelism splits a tensor. A layer's bias is split with its outputs."""
 
@@ -68,6 +86,9 @@ class Family:
         name: The name in messages and in the docs.
         model_types: The `model_type` of its checkpoints, and then those of any language models inside them.
         recurrent_layer: The module that some of its layers have in place of attention.
+        attention: What its attention module consists of, or None if only transformers' code can compute it.
+        feed_forward: The gate, up and down projections of its feed-forward blocks.
+        norm_offset: What its RMS norms add to their weights.
         blocks: How tensor parallelism splits its modules, by class name, where transformers' own plan does not say.
         experts_per_token: The setting in its config that counts the experts that a token passes through.
         megatron: Its mapping to Megatron, if that backend can train it.
@@ -93,6 +114,9 @@ class Family:
     name: str
     model_types: tuple[str, ...]
     recurrent_layer: RecurrentLayer | None = None
+    attention: PlainAttention | None = PLAIN_ATTENTION
+    feed_forward: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    norm_offset: float = 0.0
     blocks: Mapping[str, Block] = field(default_factory=dict)
     experts_per_token: str = "num_experts_per_tok"
     megatron: MegatronMapping | None = None

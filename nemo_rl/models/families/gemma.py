@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nemo_rl.models.families.family import Family
+from nemo_rl.models.families.family import Family, PlainAttention
 
 
 def _gemma4_whole_images(config: Any) -> tuple[str, ...]:
@@ -10,10 +10,11 @@ def _gemma4_whole_images(config: Any) -> tuple[str, ...]:
 
 
 FAMILIES = [
-    Family("Gemma 2", ("gemma2",)),
+    Family("Gemma 2", ("gemma2",), attention=PlainAttention(cap="attn_logit_softcapping"), norm_offset=1.0),
     Family(
         "Gemma 3",
         ("gemma3", "gemma3_text"),
+        norm_offset=1.0,
         image_encoder="model.vision_tower",
         whole_images=lambda config: ("sliding_attention", "full_attention"),
         published_prefixes={"vision_tower.": "vision_tower.vision_model."},
@@ -21,6 +22,7 @@ FAMILIES = [
     Family(
         "Gemma 4",
         ("gemma4", "gemma4_text"),
+        attention=None,
         experts_per_token="top_k_experts",
         image_encoder="model.vision_tower",
         whole_images=_gemma4_whole_images,

@@ -84,6 +84,7 @@ FAMILIES = [
     Family(
         "Llama 4",
         ("llama4", "llama4_text"),
+        attention=None,
         blocks={"Llama4TextMoe": _LLAMA4_EXPERTS},
         sglang_needs_whole_model=True,
         vllm_generation_settings=("attn_temperature_tuning",),
@@ -99,6 +100,7 @@ FAMILIES = [
     Family(
         "Ministral 3",
         ("ministral3",),
+        attention=None,
         megatron=MegatronMapping(MEGATRON_LAYER, lambda config: {}, _ministral3_query_scale),
         engine_settings=_ministral3_engine_settings,
     ),

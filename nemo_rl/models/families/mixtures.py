@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nemo_rl.models.families.family import INPUTS, OUTPUTS, Family, MegatronMapping, ModuleSource
+from nemo_rl.models.families.family import INPUTS, OUTPUTS, Family, MegatronMapping, ModuleSource, PlainAttention
 from nemo_rl.models.families.llama import (
     ATTENTION,
     MEGATRON_EXPERTS,
@@ -70,12 +70,14 @@ FAMILIES = [
     Family(
         "gpt-oss",
         ("gpt_oss",),
+        attention=PlainAttention(sinks="sinks", repeats_angles=False),
         blocks={"GptOssAttention": ATTENTION | {"sinks": OUTPUTS}},
         megatron=MegatronMapping(_GPT_OSS_LAYER, _gpt_oss_settings),
     ),
     Family(
         "DeepSeek-V3",
         ("deepseek_v3",),
+        attention=None,
         blocks={"DeepseekV3Attention": _LATENT_ATTENTION},
         megatron=MegatronMapping(_DEEPSEEK_LAYER, _sigmoid_routed_settings, has_latent_attention=True),
         engine_settings=lambda config: {"scoring_func": "sigmoid", "topk_method": "noaux_tc"},

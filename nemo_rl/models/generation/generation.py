@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from statistics import fmean
 from typing import Any
 
@@ -86,6 +86,15 @@ class Generation:
         self.awake = True
         for replica in self._replicas:
             self.loop.run(replica.resume(version))
+
+    def clear_caches(self) -> None:
+        """Have the built-in engines forget earlier prompts.
+
+        What a validation has cached would change the rounding of the next step's samples, and a resumed run lacks it.
+        """
+        if self.spec.backend == "builtin" and self.awake:
+            with suppress(EngineLost):  # the next request meets this failure again
+                self._call("clear_cache")
 
     def begin_weight_check(self) -> None:
         """Pause until the next sync, and have it compare the policy's weights with those that the engines hold now."""

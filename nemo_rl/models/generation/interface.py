@@ -122,6 +122,8 @@ class EngineSpec:
     custom: Custom | None = None  # the user's engine class, which is placed like the built-in engine
     reports_routes: bool = False  # whether the trainer replays the choices of experts
     reports_kept: bool = False  # whether it replays `top_p`, `top_k` and `min_p`
+    has_later_turns: bool = True  # whether a prompt may continue a response, which is then worth caching
+    compiled: bool = False  # whether the built-in engine's fused layers are compiled
 
     def __post_init__(self) -> None:
         # Fill in the options that the memory planner left null, so that an engine never sees a null.

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from nemo_rl.distributed.buckets import Bucket
 from nemo_rl.distributed.channels import Channel, Direct
@@ -19,6 +20,9 @@ from nemo_rl.models.generation.weight_check import WeightCheck, WeightDifference
 from nemo_rl.models.huggingface import blank_model, is_tied, named_weights
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.weights import download_model
+
+if TYPE_CHECKING:
+    from nemo_rl.models.generation.builtin.engine import BuiltinEngine
 
 # One call of `advance` samples for this long. New requests, results and weights have to wait for it to end.
 _SECONDS_PER_CALL = 0.1
@@ -46,6 +50,7 @@ class EngineWorker:
         self._merged_layers = _layers_to_merge(spec, self._engine)
         self._dtype = getattr(self._engine, "dtype", compute_dtype(spec.precision, slot.device))
         self._base_names = set(named_weights(blank_model(spec.recipe.config(), torch.float32, "meta")))
+        self._is_borrowing = False
         self._missing: set[str] = set()  # the tensors that the current sync has yet to deliver
         self._open: set[int] = set()  # the ids of unfinished requests
         self._version: int | None = None  # of the weights, or None without a complete set
@@ -96,7 +101,14 @@ class EngineWorker:
 
     def load(self, bucket: Bucket, ticket: object) -> None:
         """Receive one bucket, and pass its tensors to the engine."""
-        weights = bucket.views(self._channel.receive(bucket, ticket))
+        self._pass_on(bucket.views(self._channel.receive(bucket, ticket)), self._engine.load)
+
+    def borrow(self, weights: dict[str, Tensor]) -> None:
+        """Give the built-in engine the own tensors of the trainer in this process."""
+        self._is_borrowing = True
+        self._pass_on(weights, cast("BuiltinEngine", self._engine).borrow)
+
+    def _pass_on(self, weights: dict[str, Tensor], load: Callable[[dict[str, Tensor]], None]) -> None:
         unknown = weights.keys() - self._missing
         if unknown:
             raise RunError(f"the weight sync sent tensors that the engine does not need: {', '.join(sorted(unknown))}")
@@ -109,7 +121,7 @@ class EngineWorker:
             weights = self._adapter.merged_into(weights, self._dtype, self._merged_layers)
         if self._check:
             self._check.note_sent(weights)
-        self._engine.load(weights)
+        load(weights)
 
     def finish_load(self, version: int) -> bool:
         """End a weight sync. Return whether the engine keeps its base, so that the next sync needs only the adapter."""
@@ -126,7 +138,12 @@ class EngineWorker:
         if self._check:
             self._differences = self._check.finish()
             self._check = None
-        return self._spec.has_a_fixed_base and not self._merged_layers
+        return self._spec.has_a_fixed_base and not self._merged_layers and not self._is_borrowing
+
+    def clear_cache(self) -> None:
+        """Have an engine that can do so forget what it has computed."""
+        if clear := getattr(self._engine, "clear_cache", None):
+            clear()
 
     def begin_weight_check(self) -> bool:
         """Have the next sync compare its tensors with those that the engine holds now. Return whether it can."""

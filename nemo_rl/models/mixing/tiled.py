@@ -3,6 +3,8 @@
 Each tile of queries is multiplied only with the keys that at least one of its queries sees.
 """
 
+import math
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -32,9 +34,10 @@ def cut_into_tiles(tree: PrefixTree, visibility: Visibility, device: torch.devic
     ends = whole.ends()
     last_keys = whole.image_ends() if visibility.whole_images else torch.arange(len(whole.tokens))
     first_positions = visibility.first_position(whole.positions)
-    height = _TILE_QUERIES[device.type]
+    places = tree.places
     tiles = []
-    for index, queries in enumerate(tree.places.split(height)):
+    for rows in _tile_queries(tree, _TILE_QUERIES[device.type]):
+        queries = places[rows]
         first = int(queries[0])
         last = int(queries[-1])
         keys = (ends[: last_keys[last] + 1] >= first).nonzero()[:, 0]
@@ -47,9 +50,19 @@ def cut_into_tiles(tree: PrefixTree, visibility: Visibility, device: torch.devic
         visible &= whole.positions[rest] >= first_positions[queries, None]
         padding = 0, -len(keys) % _KEY_MULTIPLE
         bias = torch.where(F.pad(visible, padding), 0.0, -torch.inf)[:, None]
-        rows = slice(index * height, index * height + len(queries))
         tiles.append(Tile(rows, upload(F.pad(keys, padding, value=first), device), upload(bias, device)))
     return tiles
+
+
+def _tile_queries(tree: PrefixTree, most: int) -> list[slice]:
+    """Cut the row where its branches end, if that leaves no tile small. A tile over two needs the keys of both."""
+    cuts = [0]
+    for end in accumulate(length for _, length in tree.branches):
+        start = cuts[-1]
+        if end - start >= most // 3 or end == len(tree.tokens):
+            count = math.ceil((end - start) / most)
+            cuts += [start + (end - start) * (index + 1) // count for index in range(count)]
+    return [slice(start, stop) for start, stop in pairwise(cuts)]
 
 
 def tiled_attention(query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule, tiles: list[Tile]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -26,6 +27,7 @@ class Head:
     tokens: range | None  # this rank's share of the vocabulary, or None for a scalar head
     tensor: Group = None
     context: Group = None
+    saves_memory: bool = False  # whether the backward pass computes all logits again, as under gradient checkpointing
 
     def __call__(self, row: Row, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Outputs:
         states = hidden.index_select(0, row.states)
@@ -48,7 +50,10 @@ class Head:
             row.record_into.keep(states, projection)
             return {}
         kept = row.kept._replace(tokens=row.kept.tokens - self.tokens.start) if row.kept else None
-        vocabulary = Vocabulary(self.transform, self.temperature, "entropy" in row.needs, self.tensor, kept)
+        keeps_logits = torch.is_grad_enabled() and not self.saves_memory
+        vocabulary = Vocabulary(
+            self.transform, self.temperature, "entropy" in row.needs, self.tensor, kept, keeps_logits
+        )
         targets = row.targets - self.tokens.start
         both = VocabularyReduction.apply(states, projection.weight, projection.bias, targets, vocabulary)
         outputs = {name: out for name, out in zip(("logprobs", "entropy"), both, strict=True) if name in row.needs}

@@ -68,6 +68,7 @@ class Policy:
     ) -> None:
         self.workers = workers
         self.role = role
+        self.spec = spec
         self.recipe = spec.recipe
         self.precision = spec.precision
         self._budget = budget
@@ -214,6 +215,10 @@ class Policy:
     def send(self, bucket: Bucket, to: str = "generation") -> list[Future[Any]]:
         """Send a bucket of weights, and return each rank's ticket. Some channels give it only on receipt."""
         return [worker.call("send", self.role, bucket, to) for worker in self.workers.workers]
+
+    def lend(self, entries: list[Entry]) -> dict[str, Tensor]:
+        """Return the own tensors of the one worker in this process. They change as it trains."""
+        return self.workers.call("run", self.role, "lend", entries)[0]
 
     def end_export(self) -> None:
         self.workers.call("end_export", self.role)

@@ -80,6 +80,7 @@ class Trainer:
 
         backend = _build_backend(spec, slot, model, lora)
         self._backend = backend
+        self._model = model
         fill(_shards(backend.parts), weights | (lora.initial() if lora else {}))
         backend.refresh()
 
@@ -148,7 +149,9 @@ class Trainer:
         trained = self._lora.shapes if self._lora else {}
         names = [name for name in self._shapes if name in trained or frozen_adapter.is_factor(name)]
         if with_base:
-            names = list(dict.fromkeys([*names, *self._shapes]))
+            # With the biases last, weights that the built-in engine joins are next to each other in their bucket.
+            base = sorted(self._shapes, key=lambda name: name.endswith(".bias"))
+            names = list(dict.fromkeys([*names, *base]))
         return [Entry(name, tuple(self._shapes[name]), self._dtypes.get(name, torch.float32)) for name in names]
 
     @torch.no_grad()
@@ -167,6 +170,18 @@ class Trainer:
         if is_split:
             dist.all_reduce(buffer)
         return buffer
+
+    def lend(self, entries: list[Entry]) -> dict[str, Tensor]:
+        """Return the weights that the forward pass uses, and a copy only of what it has in another form."""
+        own = named_weights(self._model)
+        tensors = {}
+        for entry in entries:
+            if entry.name in own and own[entry.name].dtype == entry.dtype:
+                tensors[entry.name] = own[entry.name].detach()
+            else:
+                bucket = Bucket((entry,))
+                tensors |= bucket.views(self.export(bucket))
+        return tensors
 
     def take(self, weights: dict[str, Tensor]) -> None:
         """Copy full tensors that another model exported into this frozen model."""

@@ -15,6 +15,7 @@ from nemo_rl.models.huggingface import LogitTransform
 from nemo_rl.models.policy.collectives import Group, all_gather, sum_parts
 
 BLOCK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28}  # logits held at a time; on a CPU they fit in its cache
+KEPT_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 29}  # the most that the backward pass does not compute again
 FUSED_FROM = {"cuda": 1 << 24}  # the block size from which compiling pays off; a CPU never compiles
 _ALIGNMENT = 512  # a block's width is a multiple of this
 _EXCLUDED_LOGIT = -1e20  # finite, so that a block without a kept token still has statistics
@@ -43,26 +44,32 @@ class Vocabulary(NamedTuple):
     with_entropy: bool
     group: Group  # the tensor-parallel ranks, which each hold some rows of the head
     kept: KeptTokens | None = None  # if set, the softmax is over these tokens alone
+    keeps_logits: bool = False  # whether up to `KEPT_LOGITS` of them wait for the backward pass
 
     def excluded(self, block: slice) -> Tensor | None:
         return self.kept.excluded(block) if self.kept else None
 
 
 class VocabularyReduction(torch.autograd.Function):
-    """Computes (log-probs of the targets, entropies). The backward pass recomputes each block's logits."""
+    """Computes (log-probs of the targets, entropies). The backward pass recomputes the logits that were not kept."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, vocabulary: Vocabulary
     ) -> tuple[Tensor, Tensor]:
         ctx.vocabulary = vocabulary
-        transform, temperature, with_entropy, group, _ = vocabulary
+        transform, temperature, with_entropy, group, *_ = vocabulary
+        room = KEPT_LOGITS[hidden.device.type] if vocabulary.keeps_logits else 0
+        ctx.logits = {}
         chosen = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
         sums: list[Tensor] = []
         for block in _blocks(hidden, weight):
             raw = _project(hidden, weight, bias, block)
             columns, is_inside = _target_columns(targets, block)
             chosen += transform(raw.gather(1, columns), temperature) * is_inside
+            if raw.numel() < room:
+                room -= raw.numel()
+                ctx.logits[block.start] = raw.clone() if raw.dtype == torch.float32 else raw  # fp32 changes in place
             block_sums = _softmax_statistics(raw, transform, temperature, with_entropy, vocabulary.excluded(block))
             sums = [_merge_statistics(torch.stack([*sums, block_sums]))]
         max_logit, total, moment = _merge_statistics(all_gather(torch.stack(sums), group))
@@ -91,7 +98,7 @@ class VocabularyReduction(torch.autograd.Function):
             for tensor, is_trained in zip((weight, bias), ctx.needs_input_grad[1:], strict=False)
         )
         for block in _blocks(hidden, weight):
-            raw = _project(hidden, weight, bias, block)
+            raw = ctx.logits.pop(block.start) if block.start in ctx.logits else _project(hidden, weight, bias, block)
             columns, is_inside = _target_columns(targets, block)
             at_targets = _logit_gradients(
                 raw.gather(1, columns), transform, temperature, coefficients, d_logprobs * is_inside

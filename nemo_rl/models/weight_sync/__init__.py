@@ -4,21 +4,35 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.distributed.allocation import LARGEST_KEPT
 from nemo_rl.distributed.buckets import Bucket, plan_buckets
 from nemo_rl.distributed.channels import CudaIpc, Direct
 from nemo_rl.distributed.faults import Retries, explain_out_of_memory
 from nemo_rl.distributed.worker_group import gather
 from nemo_rl.models.generation.generation import Generation
-from nemo_rl.models.generation.interface import EngineLost
+from nemo_rl.models.generation.interface import EngineLost, EngineSpec
+from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync.broadcast import open_broadcast
+
+
+def can_lend(policy: ModelSpec, engine: EngineSpec) -> bool:
+    """Return whether an engine in the trainer's process can sample from the trainer's own weights.
+
+    The trainer must hold them whole, as transformers does, and keep them on its device.
+    """
+    layout = policy.layout
+    is_whole = isinstance(layout, DTensorConfig) and not layout.cpu_offload and policy.backend is None
+    is_builtin = engine.backend == "builtin" and engine.custom is None
+    return is_whole and is_builtin and not policy.offload.parameters
 
 
 class WeightSync:
     """Sends the policy's weights to the engines, one bucket at a time.
 
     Each of the policy's ranks gathers the bucket's full tensors, so neither side needs to know the other's layout.
+    The built-in engine in the trainer's process gets no copies, but the trainer's own tensors.
     """
 
     def __init__(self, policy: Policy, generation: Generation, bucket_bytes: int, max_restarts: int = 0) -> None:
@@ -59,6 +73,7 @@ class WeightSync:
         self._shares_device = not slot.remote or (
             slot.device.type == "cuda" and policy.colocation is generation.colocation
         )
+        self._lends = not slot.remote and can_lend(policy.spec, generation.spec)
         # In one process, more buckets cost nothing, and malloc reuses the memory of small ones.
         if not slot.remote and slot.device.type == "cpu":
             self._bucket_bytes = min(self._bucket_bytes, LARGEST_KEPT // 2)
@@ -69,10 +84,13 @@ class WeightSync:
             open_broadcast(trainers, engines)
 
     def _send(self, version: int) -> None:
-        buckets = plan_buckets(self._policy.begin_export(self._generation.needs_base), self._bucket_bytes)
+        entries = self._policy.begin_export(self._generation.needs_base)
         with self._generation.updating(version):
-            for bucket in buckets:
-                self._send_bucket(bucket)
+            if self._lends:
+                self._generation.workers.call("borrow", self._policy.lend(entries))
+            else:
+                for bucket in plan_buckets(entries, self._bucket_bytes):
+                    self._send_bucket(bucket)
             self._policy.end_export()  # before the engines take the memory for their caches
 
     def _send_bucket(self, bucket: Bucket) -> None:

@@ -206,21 +206,26 @@ class RunPlan:
         return max(tokens, min(tokens * self.group_size, samples * self.sample_length))
 
 
+def is_multi_turn(config: RunConfig) -> bool:
+    """Return whether an episode may have more than one turn."""
+    env = config.env
+    return bool(env.gives_rewards or env.tools or env.mix or env.user.url)
+
+
 def _loads(config: RunConfig, shapes: Placement, engine: EngineSpec, held_out: int) -> list[Load]:
     """Return the load on one engine replica in a step, followed by that in validation."""
     shape = engine_shape(shapes)
-    env = config.env
     replicas = max(1, shape.world_size // engine.workers_per_replica)
     # On a CPU memory is taken as needed, so the worst case of validation or of long chats would be a false alarm.
     has_validation = bool(shape.gpus_per_node and held_out)
-    is_multi_turn = bool(shape.gpus_per_node and (env.gives_rewards or env.tools or env.mix or env.user.url))
+    has_long_chats = bool(shape.gpus_per_node) and is_multi_turn(config)
     new_tokens = config.generation.max_new_tokens
     prompt = config.data.max_prompt_length or engine.max_seq_len - (new_tokens or 1)
 
     def load(groups: int, group_size: int, limit: int | None) -> Load:
         sequences = math.ceil(groups / replicas) * group_size
         response = limit or engine.max_seq_len
-        if is_multi_turn:  # each episode has a context of its own, which may grow to the limit
+        if has_long_chats:  # each episode has a context of its own, which may grow to the limit
             return Load(sequences, 1, engine.max_seq_len, response)
         return Load(sequences, group_size, prompt, response)
 

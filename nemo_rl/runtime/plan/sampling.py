@@ -27,6 +27,7 @@ from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.remote_code import trusting
 from nemo_rl.runtime.plan.model import ModelPlan
 from nemo_rl.runtime.plan.placement import Placement, engine_shape
+from nemo_rl.runtime.plan.run_plan import is_multi_turn
 from nemo_rl.tracking.text import abridged
 from nemo_rl.user_code import Custom
 
@@ -102,7 +103,8 @@ def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: P
         precision = _PRECISIONS.get(getattr(config.generation, f"{backend}_cfg").dtype, precision)
     if config.algorithm == "eval":  # which trains no adapter
         recipe = replace(recipe, lora=LoraConfig())
-    spec = EngineSpec(backend, recipe, precision, max_seq_len, config.generation)
+    has_later_turns = is_multi_turn(config) or config.serves
+    spec = EngineSpec(backend, recipe, precision, max_seq_len, config.generation, has_later_turns=has_later_turns)
     _check_has_model(spec)
     if config.algorithm == "eval":
         return spec

@@ -19,6 +19,7 @@ from nemo_rl.runtime.lifecycle.result import RunResult
 from nemo_rl.runtime.lifecycle.stepper import Callback, Stepper
 from nemo_rl.runtime.lifecycle.supervisor import Supervisor
 from nemo_rl.runtime.observing.profiler import check_profile
+from nemo_rl.runtime.plan.compiling import with_compiled_layers
 from nemo_rl.runtime.plan.inputs import Inputs
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.model import plan_model
@@ -34,6 +35,8 @@ from nemo_rl.runtime.roles import open_roles
 from nemo_rl.runtime.rows import RowReader
 
 log = logging.getLogger("nemo_rl")
+
+_USUAL_RESPONSE = 512  # tokens, where the limit is higher
 
 
 class RLLaunch:
@@ -88,6 +91,8 @@ class RLLaunch:
         self._update_size = update_size(self._config, self._config.rl.samples_per_step, workers, supervisor.resumed)
         supervisor.schedule(self._setup.order.steps_per_epoch, self._update_size)
         plan = replace(self.plan, known_update_size=self._update_size, known_held_out=len(self._setup.val_tasks))
+        samples = supervisor.total_steps * self._config.rl.samples_per_step
+        plan = with_compiled_layers(plan, samples * min(plan.loads[0].response_length, _USUAL_RESPONSE))
         self._planner = MemoryPlanner(plan, supervisor.console.say)
 
     def announce(self, supervisor: Supervisor) -> None:

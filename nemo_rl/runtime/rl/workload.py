@@ -120,6 +120,8 @@ class RLWorkload(Workload):
         self.advantages = {}
         self._clocks = self._read_clocks()
         options = self.setup.options
+        if not options.max_staleness:
+            self.rollouts.generation.clear_caches()
         if self.critic and isinstance(options, PPOConfig):
             self.critic.learning_rate = self.supervisor.learning_rate(options.value_learning_rate, options.critic, step)
 

@@ -1,13 +1,48 @@
 """What the built-in engine keeps of each sequence: its keys and values, and its recurrent layers' states."""
 
-from typing import Literal
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_rl.models.mixing.interface import StateName
+
 Extent = tuple[int, int]  # (slots, tokens)
-StateName = tuple[int, Literal["convolution", "recurrence"]]  # with the index of its layer
+
+_LEAST_CACHED_TOKENS = 8192
+_LEAST_CACHED_SEQUENCES = 16
+_SHORT_TAIL = 128
+
+
+class CacheLimits(NamedTuple):
+    """How much the decoder may keep. The memory planner counts with the same numbers."""
+
+    rows: int
+    has_later_turns: bool  # whether a prompt may continue a response
+
+    def cached_tokens(self, decoding_tokens: int) -> int:
+        """Return the size of the prefix cache, given that of the caches which decoding reads."""
+        return max(_LEAST_CACHED_TOKENS, decoding_tokens if self.has_later_turns else 0)
+
+    def cached_sequences(self, *, is_recurrent: bool) -> int:
+        """Return how many sequences the prefix cache holds. Each has its own recurrent states, which are large."""
+        if not is_recurrent:
+            return 16 * (_LEAST_CACHED_SEQUENCES + self.rows)
+        return _LEAST_CACHED_SEQUENCES + (2 * self.rows if self.has_later_turns else 0)
+
+    def longest_tail(self, prompt_length: int) -> int:
+        """Return how many of a prompt's tokens a row may have for itself, after those that it shares."""
+        return prompt_length // 2 if self.has_later_turns else min(_SHORT_TAIL, prompt_length // 2)
+
+
+def key_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Return the type that cached keys have.
+
+    Attention scores can be far too large for half precision to tell apart. Only CUDA has a product of half-precision
+    factors with a result in fp32.
+    """
+    return dtype if device.type == "cuda" else torch.float32
 
 
 def padded(slots: int, tokens: int, graphed: bool) -> Extent:
@@ -23,10 +58,7 @@ def _round_up(count: int, least_step: int, digits: int) -> int:
 
 
 class KeyValueCache:
-    """Each layer's keys and values as [slots, heads, tokens, size], grown on demand.
-
-    Keys are kept in fp32: attention scores can be far too large for half precision to tell apart.
-    """
+    """Each layer's keys and values as [slots, heads, tokens, size], grown on demand."""
 
     def __init__(self) -> None:
         self._layers: dict[int, list[Tensor]] = {}
@@ -35,13 +67,18 @@ class KeyValueCache:
     def sizes(self) -> list[torch.Size]:
         return [keys.shape for keys, _ in self._layers.values()]
 
+    @property
+    def tokens(self) -> int:
+        """The number of tokens that it has room for."""
+        return max((slots * tokens for slots, _, tokens, _ in self.sizes), default=0)
+
     def write(self, layer: int, extent: Extent, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> None:
-        """Store token i of [1, heads, tokens, size] at (slots[i], positions[i]), which lie within `extent`."""
-        key = key.float()
+        """Store token i of [tokens, heads, size] at (slots[i], positions[i]), which lie within `extent`."""
+        key = key.to(key_dtype(key.dtype, key.device))
         if layer not in self._layers:
-            self._layers[layer] = [new.new_zeros(0, new.shape[1], 0, new.shape[3]) for new in (key, value)]
+            self._layers[layer] = [new.new_zeros(0, new.shape[1], 0, new.shape[2]) for new in (key, value)]
         for store, new in zip(self.read(layer, extent), (key, value), strict=True):
-            store[slots, :, positions] = new[0].transpose(0, 1)
+            store[slots, :, positions] = new
 
     def read(self, layer: int, extent: Extent) -> list[Tensor]:
         """Return views of a layer's keys and values, after growing the cache to `extent` if it is smaller."""
@@ -70,12 +107,16 @@ class StateCache:
     def sizes(self) -> list[torch.Size]:
         return [store.shape for store in self._states.values()]
 
-    def write(self, slots: int, first_slot: int, rows: list[dict[StateName, Tensor]]) -> None:
-        """Make room for `slots` rows, and store the states of these from `first_slot` on."""
-        for name, state in rows[0].items():
+    def write(self, slots: int, slot: int, states: dict[StateName, Tensor]) -> None:
+        """Make room for `slots` rows, and store the states of one."""
+        for name, state in states.items():
             if name not in self._states:
                 self._states[name] = state.new_zeros(0, *state.shape)
-            torch.stack([row[name] for row in rows], out=self.read(name, slots)[first_slot : first_slot + len(rows)])
+            self.read(name, slots)[slot] = state
+
+    def copy_of(self, slot: int) -> dict[StateName, Tensor]:
+        """Return a copy of one row's states."""
+        return {name: store[slot].clone() for name, store in self._states.items()}
 
     def read(self, name: StateName, slots: int) -> Tensor:
         """Return a view of the first `slots` rows' states, after growing the cache if it is smaller."""

@@ -12,7 +12,7 @@ from transformers import DynamicCache
 
 from nemo_rl.data.media import Media
 
-Prompt = tuple[int, ...]
+Prompt = Sequence[int]
 
 
 class Decoder(Protocol):
@@ -42,6 +42,7 @@ class NativeDecoder:
         self._cache_argument = next(name for name in ("cache", "cache_params", "past_key_values") if name in parameters)
 
     def admit(self, prompts: Sequence[Prompt], media: Mapping[int, Media]) -> Tensor:
+        prompts = [tuple(map(int, prompt)) for prompt in prompts]
         caches = {prompt: DynamicCache(config=self._model.config) for prompt in prompts}
         hidden = {prompt: self._feed(prompt, cache) for prompt, cache in caches.items()}
         self._caches += [copy.deepcopy(caches[prompt]) for prompt in prompts]

@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from random import Random
 
 import numpy as np
@@ -14,7 +14,9 @@ from nemo_rl.models.adapted_layers import add_frozen_adapter
 from nemo_rl.models.experts.routing import layers_with_experts, use_routing
 from nemo_rl.models.experts.stacked import use_grouped_experts
 from nemo_rl.models.frozen_adapter import factor_names
-from nemo_rl.models.generation.builtin.blocked_linear import block_weights, unblock_weights
+from nemo_rl.models.fused.layers import use_fused_layers
+from nemo_rl.models.fused.linear import is_plain, plain_forward
+from nemo_rl.models.generation.builtin.caches import CacheLimits
 from nemo_rl.models.generation.builtin.decoder import Decoder, NativeDecoder
 from nemo_rl.models.generation.builtin.graph import can_be_graphed
 from nemo_rl.models.generation.builtin.sampler import apply_penalties, sample
@@ -49,7 +51,8 @@ class _Sequence:
 class BuiltinEngine:
     """A sampling engine in plain PyTorch, for a CPU or one GPU. It implements `Engine` and `LoraEngine`.
 
-    It computes and stores a shared prompt once. It starts without weights, and gets them in the first weight sync.
+    It computes what prompts begin with only once, be that a system prompt or an episode's earlier turns. It starts
+    without weights, and gets them in the first weight sync.
 
     Args:
         spec: The model and the generation options.
@@ -84,6 +87,13 @@ class BuiltinEngine:
         self._packed = can_pack(config)
         if self._packed:
             use_token_mixer(self._model)
+        # A CPU's decoding step has so few numbers that calling a compiled kernel takes longer than it saves.
+        use_fused_layers(
+            self._model, compiled=spec.compiled and slot.device.type == "cuda", with_attention=self._packed
+        )
+        for layer in filter(is_plain, self._model.modules()):
+            layer.forward = partial(plain_forward, layer)
+        self._limits = CacheLimits(self._capacity, spec.has_later_turns)
         processor = spec.recipe.processor()
         self._vision = Vision(self._model, processor) if processor else None
         self._use_cuda_graphs = spec.options.cuda_graphs and can_be_graphed(self._model, slot.device)
@@ -104,6 +114,14 @@ class BuiltinEngine:
     @torch.inference_mode()
     def step(self) -> dict[int, Progress]:
         """Sample one token for each running request, start waiting ones if there is room, and return the new tokens."""
+        try:
+            return self._step()
+        except BaseException:  # the caches may be half written. The driver sends its requests again.
+            self._waiting.clear()
+            self._clear()
+            raise
+
+    def _step(self) -> dict[int, Progress]:
         hidden = []
         if self._running:
             hidden.append(self._decoder.advance([row.tokens[-1] for row in self._running]))
@@ -145,8 +163,6 @@ class BuiltinEngine:
     def _remove(self, ids: set[int]) -> None:
         """Drop these sequences. The last ones fill the gaps, so that few cache entries have to move."""
         staying = [index for index, row in enumerate(self._running) if row.request.id not in ids]
-        if not staying:
-            return self._clear()
         last = iter(reversed(staying))
         order = [next(last) if self._running[index].request.id in ids else index for index in range(len(staying))]
         self._decoder.keep(order)
@@ -159,11 +175,17 @@ class BuiltinEngine:
                 self._model,
                 self._device,
                 self._vision,
+                self._limits,
                 graphed=self._use_cuda_graphs,
                 records_routes=self._has_experts,  # any request may ask for them
             )
         else:
             self._decoder = NativeDecoder(self._model, self._device)
+
+    def clear_cache(self) -> None:
+        """Forget what earlier requests have computed, unless some are still running."""
+        if not self._running:
+            self._clear()
 
     def begin_load(self) -> None:
         """Drop all requests and prepare for new weights. A LoRA run's base comes back from the CPU if it was asleep."""
@@ -182,6 +204,11 @@ class BuiltinEngine:
             if self._keeps_base:
                 self._base_on_cpu[name] = self._weights[name].data.cpu()
 
+    def borrow(self, weights: dict[str, Tensor]) -> None:
+        """Take some of the trainer's own tensors. They cost no memory, so no copy is kept for after a sleep."""
+        self._keeps_base = False
+        self.load(weights)
+
     def load_adapter(self, adapter: dict[str, Factors]) -> None:
         """Replace the LoRA factors of each layer."""
         for layer, factors in adapter.items():
@@ -189,8 +216,7 @@ class BuiltinEngine:
                 self._weights[name].data = factor.to(self._weights[name], copy=True)
 
     def finish_load(self, version: int) -> None:
-        """Get ready to sample with the new weights."""
-        block_weights(self._model)
+        """Do nothing: `begin_load` has dropped all that the old weights had computed."""
 
     def weights(self) -> dict[str, Tensor]:
         """Return the tensors that it samples with, by their names in transformers."""
@@ -200,7 +226,6 @@ class BuiltinEngine:
         """Drop all requests, and free the weights and the cache."""
         self._waiting.clear()
         self._clear()
-        unblock_weights(self._model)
         for weight in self._weights.values():
             weight.data = weight.new_empty(0)
         if self._device.type == "cuda":

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.models.generation.builtin.step_mixer import StepShape
+from nemo_rl.upload import upload
 
 
 def can_be_graphed(model: Any, device: torch.device) -> bool:
@@ -42,7 +43,7 @@ class GraphedStep:
     def __call__(self, step: Callable[[StepShape, Tensor], Tensor], shape: StepShape, table: Tensor) -> Tensor:
         """Run `step` on the inputs in `table`. The next call overwrites the result."""
         if shape != self._shape:
-            self._table = table.to(self._device)
+            self._table = upload(table, self._device)
             self._shape = shape
             self._graph = None
             return step(shape, self._table)

@@ -1,5 +1,6 @@
 """The token mixing of one decoding step, over the built-in engine's caches."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,8 +15,8 @@ from nemo_rl.models.mixing.tiled import softmax_with_sinks
 class Caches(NamedTuple):
     """All that a decoder keeps between steps."""
 
-    prompts: KeyValueCache  # with a slot for each distinct prompt
-    responses: KeyValueCache  # with a slot for each row
+    prompts: KeyValueCache  # with a slot for each prompt that rows share
+    responses: KeyValueCache  # with a slot for each row, which has all its tokens after the shared ones
     states: StateCache  # with a slot for each row
 
     @property
@@ -66,16 +67,18 @@ class StepMixer:
         self._grids: dict[int, tuple[Tensor, Tensor]] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        self._responses.write(layer, self._shape.responses, self._rows, self._lengths, key, value)
+        self._responses.write(
+            layer, self._shape.responses, self._rows, self._lengths, key[0].transpose(0, 1), value[0].transpose(0, 1)
+        )
         prompt_keys, prompt_values = self._prompts.read(layer, self._shape.prompts)
         keys, values = self._responses.read(layer, self._shape.responses)
-        query = query.transpose(1, 2).reshape(*keys.shape[:2], -1, keys.shape[3]).float()  # grouped by key head
-        scores = torch.cat([self._times_prompt(query, prompt_keys.mT), query @ keys.mT], dim=-1)
+        query = query.transpose(1, 2).reshape(*keys.shape[:2], -1, keys.shape[3]).to(keys.dtype)  # grouped by key head
+        scores = torch.cat([self._times_prompt(_scores, query, prompt_keys), _scores(query, keys)], dim=-1)
         scores = rule.capped(scores.mul_(rule.scale)).add_(self._bias(rule.visibility))
         sinks = None if rule.sinks is None else rule.sinks.float().view(keys.shape[1], -1, 1)
         weights = softmax_with_sinks(scores, sinks)[0].to(values.dtype)
         on_prompt, on_response = weights.split([prompt_keys.shape[2], keys.shape[2]], dim=-1)
-        return (self._times_prompt(on_prompt, prompt_values) + on_response @ values).flatten(1, 2)[None]
+        return (self._times_prompt(torch.matmul, on_prompt, prompt_values) + on_response @ values).flatten(1, 2)[None]
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         earlier = self._states.read((layer, "convolution"), len(inputs))
@@ -97,11 +100,11 @@ class StepMixer:
             self._biases[visibility] = bias[:, None, None]
         return self._biases[visibility]
 
-    def _times_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:
+    def _times_prompt(self, product: Callable[[Tensor, Tensor], Tensor], rows: Tensor, matrices: Tensor) -> Tensor:
         """Multiply each row of [rows, key heads, queries per key head, size] by the matrix of its own prompt."""
         places, rows_in_grid = self._grid_indices(rows.shape[1])
         grid = rows.flatten(0, 1).index_select(0, rows_in_grid).view(*matrices.shape[:2], -1, rows.shape[3])
-        products = (grid @ matrices).view(len(rows_in_grid), -1)
+        products = product(grid, matrices).view(len(rows_in_grid), -1)
         return products.index_select(0, places).view(*rows.shape[:3], -1)
 
     def _grid_indices(self, heads: int) -> tuple[Tensor, Tensor]:
@@ -122,3 +125,11 @@ class StepMixer:
             )
             self._grids[heads] = places, rows_in_grid
         return self._grids[heads]
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """Multiply [slots, key heads, queries, size] by [slots, key heads, keys, size], with a result in fp32."""
+    if keys.dtype == torch.float32:
+        return queries @ keys.mT
+    scores = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
+    return scores.unflatten(0, keys.shape[:2])

@@ -18,6 +18,7 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.adapted_layers import add_trained_adapter
 from nemo_rl.models.experts.routing import use_routing
 from nemo_rl.models.experts.stacked import output_norms, stacked_experts, use_grouped_experts
+from nemo_rl.models.fused.layers import join_weights, use_fused_layers
 from nemo_rl.models.huggingface import LogitTransform, decoder_layers, is_classifier, named_weights
 from nemo_rl.models.lora import Lora, rows_of
 from nemo_rl.models.mixing.hook import use_token_mixer
@@ -25,7 +26,7 @@ from nemo_rl.models.policy.adapters import TokenRowDeltas
 from nemo_rl.models.policy.collectives import Group, rank, size, span
 from nemo_rl.models.policy.cpu_offload import local
 from nemo_rl.models.policy.dtensor.expert_parallel import dispatch
-from nemo_rl.models.policy.dtensor.kernels import compile_layers, use_liger
+from nemo_rl.models.policy.dtensor.liger import use_liger
 from nemo_rl.models.policy.dtensor.masters import MasterWeights
 from nemo_rl.models.policy.dtensor.mesh import Mesh
 from nemo_rl.models.policy.dtensor.pipeline import Pipeline
@@ -90,7 +91,14 @@ class DTensorBackend:
         if plan and mesh.tensor:
             plan.install(model, mesh.tensor, sequence_parallel)
         head_tokens = None if is_classifier(model.config) else tokens
-        head = Head(LogitTransform.of(model.config), spec.temperature, head_tokens, mesh.tensor, mesh.context)
+        head = Head(
+            LogitTransform.of(model.config),
+            spec.temperature,
+            head_tokens,
+            mesh.tensor,
+            mesh.context,
+            spec.gradient_checkpointing,
+        )
         layers = layout.stages(text.num_hidden_layers)[rank(mesh.pipeline)] if size(mesh.pipeline) > 1 else None
         processor = spec.recipe.processor()
         vision = Vision(model, processor, recompute=spec.gradient_checkpointing) if processor else None
@@ -101,6 +109,8 @@ class DTensorBackend:
 
         # Allocate and shard the weights.
         self._masters = MasterWeights(stage, local_shape, dtype, slot.device, mesh, layout)
+        if not mesh.fsdp:  # which gathers each weight into a buffer of its own
+            join_weights(model)
         self._pipeline = Pipeline(stage, mesh.pipeline, dtype, slot.device)
         self._list_parts({tensor: by_path[path] for path, tensor in self._masters.tensors.items()})
         self.optimizers: list[torch.optim.Optimizer] = []
@@ -182,10 +192,9 @@ def _install_kernels(model: Any, spec: ModelSpec, packed: bool) -> None:
         use_token_mixer(model)
     elif spec.recipe.attention:
         model.set_attn_implementation(spec.recipe.attention)
+    use_fused_layers(model, compiled=bool(spec.layout.compile), with_attention=packed)
     if spec.layout.liger:
         use_liger(model)
-    if spec.layout.compile:
-        compile_layers(model)
     if spec.gradient_checkpointing:  # transformers' own switch needs train mode, which turns dropout on
         for layer in decoder_layers(model):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

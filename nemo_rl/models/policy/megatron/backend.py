@@ -55,7 +55,9 @@ class MegatronBackend:
         self._padding = original.get_input_embeddings().padding_idx
         own = span(model.vocab_size, groups.tp)
         tokens = None if is_classifier(config) else range(own.start, min(own.stop, config.vocab_size))
-        self._head = Head(LogitTransform.of(config), spec.temperature, tokens, groups.tp, groups.cp)
+        self._head = Head(
+            LogitTransform.of(config), spec.temperature, tokens, groups.tp, groups.cp, spec.gradient_checkpointing
+        )
 
         names = NameMap(config, shapes_of(original), layers, groups.tp, groups.ep)
         blocks = stacked_blocks(model, names)

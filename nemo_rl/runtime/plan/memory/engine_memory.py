@@ -12,10 +12,11 @@ import torch
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.engines import EngineConfig
 from nemo_rl.distributed.gpu_memory import GpuMemory
-from nemo_rl.models.generation.builtin.caches import padded
+from nemo_rl.models.generation.builtin.caches import CacheLimits, padded
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.sizes import ModelSizes
+from nemo_rl.models.weight_sync import can_lend
 from nemo_rl.runtime.plan.run_plan import Load, RunPlan
 
 _GRAPHS = 1 * GIB  # CUDA graphs and the kernels' buffers
@@ -106,7 +107,13 @@ class EngineMemory:
             parts = self.asleep() | {"engine weights": self._weights}
         else:
             parts = self.sampling()
+        if self._borrows_weights:  # an adapter's factors are copied in fp32, and once more to be scaled
+            return parts | {"buckets": 2 * 4 * self._model.adapter}
         return parts | {"buckets": self._buckets}
+
+    @property
+    def _borrows_weights(self) -> bool:
+        return self.plan.is_in_process and can_lend(self.plan.roles[0].spec, self._spec)
 
     @property
     def _buckets(self) -> float:
@@ -124,15 +131,24 @@ class EngineMemory:
         model = self._model
         rows = min(self._max_num_seqs, load.sequences)
         graphed = self._spec.options.cuda_graphs and self._device.type == "cuda"
+        limits = CacheLimits(self._max_num_seqs, self._spec.has_later_turns)
+        longest_tail = min(self._spec.max_seq_len, limits.longest_tail(load.prompt_length) + load.response_length)
         prompts = padded(math.ceil(rows / load.group_size), load.prompt_length, graphed)
-        responses = padded(rows, load.response_length, graphed)
-        tokens = math.prod(prompts) + math.prod(responses)
-        cache: float = (4 + self._width) * model.attention_layers * model.keys * tokens  # keys are kept in fp32
-        cache += self._states(prompts[0] + responses[0])
+        responses = padded(rows, longest_tail, graphed)
+        decoding_tokens = math.prod(prompts) + math.prod(responses)
+        # The prefix cache grows only as it is filled. Whatever its limit, it holds the prompt that is being computed.
+        cached_tokens = max(min(limits.cached_tokens(decoding_tokens), load.tokens), load.prompt_length)
+        cached_sequences = min(limits.cached_sequences(is_recurrent=True), 2 * load.sequences)
+        key_width = self._width if self._device.type == "cuda" else 4
+        per_channel = (key_width + self._width) * decoding_tokens + 2 * self._width * cached_tokens
+        cache: float = per_channel * model.attention_layers * model.keys
+        cache += self._states(responses[0] + cached_sequences)
         return {"engine weights": self._weights, "cache": cache, "logits": 3 * 4 * rows * model.outputs}
 
     @property
     def _weights(self) -> float:
+        if self._borrows_weights:
+            return self._width * self._model.adapter
         return self._width * (self._model.weights + self._model.adapter) / self._spec.workers_per_replica
 
     @property

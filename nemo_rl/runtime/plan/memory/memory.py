@@ -11,7 +11,7 @@ from nemo_rl.config.cluster import GIB
 from nemo_rl.config.parallel import DTensorConfig, MegatronConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.distributed.allocation import usable_memory
-from nemo_rl.models.policy.vocabulary import BLOCK_LOGITS, block_width
+from nemo_rl.models.policy.vocabulary import BLOCK_LOGITS, KEPT_LOGITS, block_width
 from nemo_rl.models.sizes import ModelSizes
 from nemo_rl.runtime.plan.memory.engine_memory import EngineMemory, number_bytes
 from nemo_rl.runtime.plan.model_specs import Role
@@ -191,6 +191,7 @@ class _ModelMemory:
             holes += 0.5
         return {
             "activations": activations,
+            "kept prompt": self._kept_prompt(width),
             "key copies": self._key_copies(width),
             "logits": self._logits(tokens, width, trains_the_head),
             "gathered weights": gathered,
@@ -212,6 +213,17 @@ class _ModelMemory:
         # The first stage holds as many micro-batches as there are stages, so stages do not divide this.
         return tokens * (self._model.layers * kept + 2 * layer) / spec.layout.sizes.tensor
 
+    def _kept_prompt(self, width: int) -> float:
+        """Return the bytes of the keys and values that a prompt keeps for later micro-batches, with their gradients."""
+        spec = self.role.spec
+        plan = self.plan
+        tokens = plan.micro_batch_tokens(self.role)
+        if not (plan.engine and spec.keeps_prefixes) or tokens >= plan.group_size * plan.sample_length:
+            return 0
+        per_number = width + 4 if spec.optimizer else width
+        numbers = 2 * self._model.attention_layers * self._model.keys * min(tokens, plan.loads[0].prompt_length)
+        return per_number * numbers / (spec.layout.sizes.tensor * spec.layout.sizes.context)
+
     def _logits(self, tokens: float, width: int, trains_the_head: bool) -> float:
         """Return the bytes that log-probs take. Logits exist for one block of the vocabulary at a time."""
         spec = self.role.spec
@@ -220,6 +232,8 @@ class _ModelMemory:
         logits = tokens * min(outputs, block_width(math.ceil(tokens), self._device))
         fp32_copies = 3 if spec.optimizer else 2
         total = (width + 4 * fp32_copies) * logits
+        if spec.optimizer and not spec.gradient_checkpointing:
+            total += width * min(tokens * outputs, KEPT_LOGITS[self._device.type])
         if trains_the_head:
             total += 2 * width * head
         if self._computes_exact_kl:  # whole rows of both models' logits, and a copy of the other's head
@@ -230,7 +244,10 @@ class _ModelMemory:
         """Return the bytes that one layer keeps of one token for the backward pass, on all tensor-parallel ranks."""
         model = self._model
         layout = self.role.spec.layout
-        norms = (4 + width) * model.norms * self._copies_between_blocks  # the input in fp32, and the output
+        per_norm = 4 + width  # the input in fp32, and the output
+        if model.has_fused_norms and layout.backend == "dtensor":
+            per_norm = 2 * width if self._device.type == "cuda" else width  # only torch's own kernel keeps the output
+        norms = per_norm * model.norms * self._copies_between_blocks
         attention: float = width * 2 * (model.queries + model.keys)  # the inputs and the output
         if model.recurrent_width:  # as measured, for each channel of such a layer
             attention += (4 + 5 * width) * model.recurrent_width * (1 - model.attention_layers / model.layers)

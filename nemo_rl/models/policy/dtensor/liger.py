@@ -1,19 +1,9 @@
-"""Optional faster kernels for norms and feed-forward blocks, from `torch.compile` or Liger."""
+"""Liger's kernels for norms and feed-forward blocks, in place of our own fused layers."""
 
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
-
-from nemo_rl.models.huggingface import decoder_layers
-
-
-def compile_layers(model: Any) -> None:
-    """Compile each decoder layer's norms and feed-forward block."""
-    for module in (child for layer in decoder_layers(model) for child in layer.children()):
-        if type(module).__name__.endswith(("Norm", "MLP")):
-            module.forward = torch.compile(module.forward, dynamic=True)
 
 
 def use_liger(model: Any) -> None:
