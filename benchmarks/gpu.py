@@ -18,16 +18,21 @@ from gpu_parts.runner import Part, run_parts
 
 ROOT = Path(__file__).resolve().parents[1]
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+COMPILED = {"name": "compiled", "overrides": ["policy.dtensor_cfg.compile=true"]}
 
 PARTS = [
     Part("machine", "gpu_parts.machine:describe", 45),
     Part("attention", "gpu_parts.kernels:attention", 40),
     Part("logprobs", "gpu_parts.kernels:logprobs", 90),
+    Part("fused", "gpu_parts.kernels:fused", 60),
     Part("sft", "gpu_parts.our_steps:sft", 120),
     Part("grpo", "gpu_parts.our_steps:grpo", 90),
     Part("sft-trl", "gpu_parts.trl_steps:sft", 75, {"weights": "bf16"}),
     Part("grpo-trl", "gpu_parts.trl_steps:grpo", 110, {"weights": "bf16"}),
     Part("graphs", "gpu_parts.graphs:decode", 60),
+    Part("sft-compiled", "gpu_parts.our_steps:sft_variant", 90, COMPILED),
+    Part("long-group", "gpu_parts.our_steps:long_group", 90),
+    Part("turns", "gpu_parts.graphs:turns", 45),
     Part("ipc", "gpu_parts.ipc:transfer", 40),
     Part("ipc-expandable", "gpu_parts.ipc:transfer", 40, env=EXPANDABLE),
     Part("megatron", "gpu_parts.our_steps:sft", 110, {"megatron": True}),

@@ -35,17 +35,19 @@ class Recorder(TrainerCallback):
         self.steps.append(Step(time.perf_counter() - self.start, self.tokens))
 
 
-def run(workload: Workload, steps: int, precision: str) -> list[Step]:
+def run(workload: Workload, steps: int, precision: str, compiled: bool) -> list[Step]:
     """Run steps of TRL's GRPOTrainer."""
     recorder = Recorder()
+    micro_batch = workload.micro_batch_size or MICRO_BATCH[workload.name]
     with tempfile.TemporaryDirectory() as output_dir:
         config = GRPOConfig(
             **trl_settings.training(steps, LEARNING_RATE, precision, output_dir),
             **trl_settings.GRPO_ON_A_CPU[precision],
             use_cpu=True,
+            torch_compile=compiled,
             num_generations=workload.responses_per_prompt,
-            per_device_train_batch_size=MICRO_BATCH[workload.name],
-            gradient_accumulation_steps=workload.responses_per_step // MICRO_BATCH[workload.name],
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=workload.responses_per_step // micro_batch,
             max_completion_length=workload.max_new_tokens,
             shuffle_dataset=False,
         )

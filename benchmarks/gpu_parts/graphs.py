@@ -61,12 +61,35 @@ def decode(job: Job) -> None:
         job.report(f"{len(requests)} responses {'with' if cuda_graphs else 'without'} graphs", figures, ok)
 
 
+def turns(job: Job) -> None:
+    """Run episodes of six turns after one long system prompt, each of which continues from the engine's cache."""
+    rng, plain = random.Random(0), load_plain_model(job)
+    words = range(len(SPECIAL), model_config(job).vocab_size)
+    episodes, system_length, turn_length = (3, 20, 4) if job.rehearse else (64, 2000, 32)
+    system = rng.choices(words, k=system_length)
+    prompts = [system + rng.choices(words, k=turn_length) for _ in range(episodes)]
+    with cuda_stand_ins(job), _open_engine(job, cuda_graphs=True) as generation:
+        start = now(job)
+        for _ in range(6):
+            requests = [(prompt, turn_length) for prompt in prompts]
+            completions = generation.loop.run(_sample(generation, requests))
+            prompts = [
+                [*prompt, *completion.tokens, *rng.choices(words, k=turn_length)]
+                for prompt, completion in zip(prompts, completions, strict=True)
+            ]
+        seconds = now(job) - start
+    error = max(_error(plain, prompt, each) for (prompt, _), each in zip(requests[:4], completions, strict=False))
+    retries = sum(completion.retries for completion in completions)
+    figures = {"seconds": seconds, "retries": retries, "log-prob error in the last turn": error}
+    job.report(f"{episodes} episodes of 6 turns", figures, error < MOST_ERROR and not retries)
+
+
 @contextmanager
 def _open_engine(job: Job, cuda_graphs: bool) -> Iterator[Generation]:
     """Start the built-in engine in this process, and give it the model's weights as a run does."""
     cluster, colocation = InProcessCluster(torch.device(job.device)), Colocation()
     recipe, options = Recipe(model_folders(job)[0]), GenerationConfig(cuda_graphs=cuda_graphs)
-    spec = EngineSpec("builtin", recipe, "bf16", 1024, options)
+    spec = EngineSpec("builtin", recipe, "bf16", 4096, options)
     with EventLoop() as loop:
         generation = Generation(cluster.start("generation", EngineWorker, spec), spec, str, colocation, loop)
         trainers = cluster.start("policy", PolicyWorker)

@@ -17,6 +17,7 @@ from gpu_parts.job import Job
 from gpu_parts.stand_ins import cuda_stand_ins
 from gpu_parts.timing import seconds_per_call
 from gpu_parts.workload import model_config
+from nemo_rl.models.fused.layers import use_fused_layers
 from nemo_rl.models.huggingface import LogitTransform
 from nemo_rl.models.mixing.interface import AttentionRule, Visibility
 from nemo_rl.models.mixing.prefix_tree import PrefixTree
@@ -129,7 +130,7 @@ def logprobs(job: Job) -> None:
     for tokens, temperature, with_entropy in cases:
         hidden = torch.randn(tokens, config.hidden_size, device=job.device)
         targets = torch.randint(config.vocab_size, (tokens,), device=job.device)
-        settings = vocabulary.Vocabulary(LogitTransform(), temperature, with_entropy, None)
+        settings = vocabulary.Vocabulary(LogitTransform(), temperature, with_entropy, None, keeps_logits=True)
         name = f"{'log-probs and entropies' if with_entropy else 'log-probs'} of {tokens} tokens"
         ours, plain = partial(_our_logprobs, targets, settings), partial(_plain_logprobs, targets, settings)
         compare(job, name, ours, plain, [hidden.bfloat16(), weight.bfloat16()])
@@ -148,6 +149,19 @@ def _plain_logprobs(targets: Tensor, settings: vocabulary.Vocabulary, hidden: Te
     return [chosen, -(every.exp() * every).sum(-1)] if settings.with_entropy else [chosen]
 
 
+def fused(job: Job) -> None:
+    """Check the fused norm and feed-forward block against transformers' own, as they are and compiled."""
+    if job.rehearse:
+        job.not_exercised("torch's fused norm, and Inductor. Dynamo traced the same functions, which then ran eagerly")
+        torch.compiler.set_stance(force_backend="aot_eager")
+    tokens = 4 if job.rehearse else 8192
+    for compiled in (False, True):
+        install = partial(use_fused_layers, compiled=compiled, with_attention=False)
+        _check_modules(job, install, torch.bfloat16, tokens, ", compiled" if compiled else "")
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    job.report("the fused layers are compiled", {"graphs": graphs}, ok=graphs > 0)
+
+
 def liger(job: Job) -> None:
     """Check Liger's norm and feed-forward block, as nemo_rl installs them, against transformers' own."""
     dtype, tokens = torch.bfloat16, 8192
@@ -156,18 +170,23 @@ def liger(job: Job) -> None:
         import tests.support.liger_on_cpu  # noqa: F401
 
         dtype, tokens = torch.float32, 4
+    _check_modules(job, use_liger, dtype, tokens, "")
+
+
+def _check_modules(job: Job, install: Callable[..., None], dtype: torch.dtype, tokens: int, remark: str) -> None:
     torch.manual_seed(0)
     config = model_config(job, num_hidden_layers=1, vocab_size=8)
     plain_model = AutoModelForCausalLM.from_config(config)
     our_model = copy.deepcopy(plain_model)
-    use_liger(our_model)
+    install(our_model)
 
     hidden = torch.randn(1, tokens, config.hidden_size, dtype=dtype, device=job.device)
     for name in ("input_layernorm", "mlp"):
-        ours, plain = (model.get_submodule(f"model.layers.0.{name}") for model in (our_model, plain_model))
+        modules = [model.get_submodule(f"model.layers.0.{name}") for model in (our_model, plain_model)]
         # With noise, since a norm's weights start as ones.
-        weights = [(weight + 0.02 * torch.randn_like(weight)).detach().to(hidden) for weight in plain.parameters()]
-        compare(job, name, partial(_call_with_weights, ours), partial(_call_with_weights, plain), [hidden, *weights])
+        weights = [(each + 0.02 * torch.randn_like(each)).detach().to(hidden) for each in modules[1].parameters()]
+        ours, plain = (partial(_call_with_weights, module) for module in modules)
+        compare(job, name + remark, ours, plain, [hidden, *weights])
 
 
 def _call_with_weights(module: torch.nn.Module, hidden: Tensor, *weights: Tensor) -> list[Tensor]:

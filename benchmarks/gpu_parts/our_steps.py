@@ -1,16 +1,18 @@
 """SFT and GRPO steps of nemo_rl, as a user runs them."""
 
 import json
+import math
 from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
 
+import torch
 import workloads
 
 from gpu_parts.job import Job
 from gpu_parts.stand_ins import cuda_stand_ins
-from gpu_parts.steps import check_first_sft_step, report_steps
-from gpu_parts.workload import Workload, grpo_workload, make_rows, model_folders, sft_workload
+from gpu_parts.steps import GRAD_NORM_TOLERANCE, check_first_sft_step, report_steps
+from gpu_parts.workload import Workload, grpo_workload, long_group_workload, make_rows, model_folders, sft_workload
 from nemo_rl import load_config, train
 from nemo_rl.runtime.lifecycle.saving import Saver
 
@@ -36,8 +38,31 @@ def sft(job: Job, megatron: bool = False) -> None:
     check_first_sft_step(job, steps[0]["train/loss"], steps[0]["train/grad_norm"])
 
 
-def grpo(job: Job) -> None:
-    workload = grpo_workload(job)
+def sft_variant(job: Job, name: str, overrides: list[str], is_exact: bool = True) -> None:
+    """Run the SFT steps with other options. Unless they change the model, the first step must be the same."""
+    if job.rehearse:
+        torch.compiler.set_stance(force_backend="aot_eager")
+    workload = sft_workload(job)
+    steps = _train(job, workload, [f"sft.global_batch_size={workload.rows_per_step}", *overrides])
+    report_steps(job, workload, f"nemo_rl, {name}", _column(steps, "time/step"), _column(steps, "train/tokens"))
+    if is_exact:
+        check_first_sft_step(job, steps[0]["train/loss"], steps[0]["train/grad_norm"])
+
+
+def long_group(job: Job) -> None:
+    """Take the same GRPO steps with one response in each micro-batch, and with a whole group."""
+    workload = long_group_workload(job)
+    norms = []
+    for size in (1, workload.responses):
+        steps = _grpo_steps(job, workload, [f"grpo.micro_batch_size={size}"], f"{job.part}-{size}")
+        figures = {key: steps[-1][key] for key in ("time/step", "time/train", "train/logprob_error")}
+        job.report(f"micro-batches of {size}", figures, figures["train/logprob_error"] < MOST_LOGPROB_ERROR)
+        norms.append(steps[0]["train/grad_norm"])
+    ok = math.isclose(*norms, rel_tol=GRAD_NORM_TOLERANCE)
+    job.report("the first step's gradient norm", {"with a kept prompt": norms[0], "whole": norms[1]}, ok)
+
+
+def _grpo_steps(job: Job, workload: Workload, more: list[str], name: str) -> list[dict[str, Any]]:
     overrides = [
         "generation.backend=builtin",
         f"generation.max_new_tokens={workload.new_tokens}",
@@ -45,7 +70,12 @@ def grpo(job: Job) -> None:
         f"grpo.num_generations_per_prompt={workload.responses}",
         f"grpo.env.reward={workloads.__file__}:hash_reward",
     ]
-    steps = _train(job, workload, overrides)
+    return _train(job, workload, [*overrides, *more, f"logger.log_dir={job.scratch / name}"])
+
+
+def grpo(job: Job) -> None:
+    workload = grpo_workload(job)
+    steps = _grpo_steps(job, workload, [], job.part)
     report_steps(job, workload, "nemo_rl", _column(steps, "time/step"), _column(steps, "train/trained_tokens"))
     _report_last_step(job, steps)
     errors = _column(steps, "train/logprob_error")

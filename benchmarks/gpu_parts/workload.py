@@ -61,6 +61,13 @@ def grpo_workload(job: Job) -> Workload:
     return Workload("grpo", steps=3, rows_per_step=16, prompt_words=(64, 192), responses=8, new_tokens=256)
 
 
+def long_group_workload(job: Job) -> Workload:
+    """Long prompts, for micro-batches of one response each."""
+    if job.rehearse:
+        return Workload("grpo", steps=2, rows_per_step=2, prompt_words=(60, 70), responses=2, new_tokens=6)
+    return Workload("grpo", steps=2, rows_per_step=4, prompt_words=(3000, 4000), responses=8, new_tokens=256)
+
+
 def model_config(job: Job, **changes: int) -> Qwen2Config:
     sizes = (TINY if job.rehearse else QWEN_1_5B) | changes
     return Qwen2Config(**sizes, tie_word_embeddings=True, bos_token_id=None, eos_token_id=0, pad_token_id=1)
