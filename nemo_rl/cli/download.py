@@ -1,10 +1,13 @@
-"""Fetch the models, data and engine that a run needs, so that it can run with HF_HUB_OFFLINE=1."""
+"""Fetch the models, data and engine that a run needs, and tokenise its rows, so that it starts quickly and offline."""
 
 import argparse
 
 from nemo_rl.cli import config as config_command
 
-add_arguments = config_command.add_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    config_command.add_arguments(parser)
+    parser.add_argument("--no-tokenize", action="store_true", help="only fetch, and leave the rows to the run")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -14,5 +17,5 @@ def run(args: argparse.Namespace) -> None:
     config = load_config(args.algorithm, args.config, args.overrides)
     from nemo_rl.runtime.plan.download import download
 
-    for line in download(config):
+    for line in download(config, tokenize=not args.no_tokenize):
         print(line, flush=True)

@@ -137,7 +137,7 @@ class DataConfig(Section):
     num_workers: Annotated[NonNegativeInt, SAME_RESULT] = 2
     """How many chunks of rows are tokenised at once. The tokenizer spreads each chunk over all cores."""
     cache_dir: Annotated[str | None, SAME_RESULT] = None
-    """The folder where tokenised rows are cached. Null is `assets/nemo_rl` in the Hugging Face cache."""
+    """Where parsed and tokenised rows are cached. Null is `assets/nemo_rl/rows` in the Hugging Face cache."""
     prefetch_factor: Annotated[PositiveInt | None, SAME_RESULT] = None
     """Ignored. It is accepted so that configs for NVIDIA's NeMo RL load."""
     pin_memory: Annotated[bool, SAME_RESULT] = False

@@ -1,6 +1,5 @@
 """Rows on disk, so that memory does not grow with a data set's text."""
 
-import hashlib
 import os
 import pickle
 import tempfile
@@ -11,13 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
+import xxhash
 
-from nemo_rl.config.data import DataConfig
 from nemo_rl.errors import UserError
-from nemo_rl.remote import cache_folder
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -26,18 +24,45 @@ _CHUNK_ROWS = 512
 _CHUNK_BYTES = 2 << 20
 
 
-class DiskList(Sequence[T], Generic[T]):
-    """A read-only list whose records are pickled into a temporary file. Only their offsets are in memory."""
+class RecordFile(Protocol):
+    """A file with the pickled records of a `DiskList`."""
 
-    def __init__(self, records: Iterable[T] = ()) -> None:
-        self._file = _ScratchFile()
-        ends = array("q", [0])
+    def read(self, start: int, size: int) -> bytes:
+        """Return the record that has these bytes of the file."""
+
+
+class DiskList(Sequence[T], Generic[T]):
+    """A read-only list whose records are pickled into a temporary file, or the cache's. Only offsets are in memory.
+
+    Attributes:
+        digest: Lists with the same digest have the same records.
+        cache_folder: Where passes over this list are cached, if it holds a run's data. Lists made from it inherit that.
+    """
+
+    def __init__(self, records: Iterable[T] = (), cache_folder: Path | None = None) -> None:
+        file = _ScratchFile()
+        digest = xxhash.xxh3_128()
+        offsets = array("q", [0])
         for record in records:
-            size = self._file.append(pickle.dumps(record))
-            ends.append(ends[-1] + size)
-        self._file.flush()
-        self._starts = np.asarray(ends)[:-1]
-        self._sizes = np.diff(ends)
+            pickled = pickle.dumps(record)
+            digest.update(pickled)
+            offsets.append(offsets[-1] + file.append(pickled))
+        file.flush()
+        self._attach(file, np.asarray(offsets), digest.hexdigest(), cache_folder)
+
+    @classmethod
+    def in_file(cls, file: RecordFile, offsets: np.ndarray, digest: str, cache_folder: Path) -> "DiskList[T]":
+        """Return a list of records that are in a file already. `offsets` has the start of each, and then their end."""
+        records = cls.__new__(cls)
+        records._attach(file, offsets, digest, cache_folder)
+        return records
+
+    def _attach(self, file: RecordFile, offsets: np.ndarray, digest: str, cache_folder: Path | None) -> None:
+        self._file = file
+        self._starts = offsets[:-1]
+        self._ends = offsets[1:]
+        self.digest = digest
+        self.cache_folder = cache_folder
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -49,25 +74,26 @@ class DiskList(Sequence[T], Generic[T]):
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "DiskList[T]":
         """Return a list of the records at these indices. It shares this list's file."""
-        chosen = np.asarray(indices, dtype=np.int64)
+        chosen = np.ascontiguousarray(indices, dtype=np.int64)
+        if np.array_equal(chosen, np.arange(len(self))):  # usual, and then the cached passes over this list serve both
+            return self
         selection = copy(self)
         selection._starts = self._starts[chosen]
-        selection._sizes = self._sizes[chosen]
+        selection._ends = self._ends[chosen]
+        selection.digest = xxhash.xxh3_128(self.digest.encode() + chosen.tobytes()).hexdigest()
         return selection
 
-    def map_chunks(self, function: Callable[[list[T]], list[U]], settings: str, config: DataConfig) -> Iterator[U]:
-        """Apply a function to chunks of records in several threads, and yield its results in order.
+    def map(self, function: Callable[[T], U]) -> "DiskList[U]":
+        """Return a list of the function's result for each record."""
+        return DiskList(map(function, self), self.cache_folder)
 
-        The results are cached on disk. `settings` must describe all else that the function depends on. A chunk's
-        cache key is its content, so an edited file never gets stale tokens.
-        """
-        folder = Path(config.cache_dir).expanduser() if config.cache_dir else cache_folder("tokens")
+    def map_chunks(self, function: Callable[[list[T]], list[U]], workers: int) -> Iterator[U]:
+        """Apply a function to chunks of records in several threads, and yield its results in order."""
 
         def process(chunk: list[bytes]) -> list[U]:
-            cache_key = hashlib.blake2b(b"".join([settings.encode(), *chunk]), digest_size=20).hexdigest()
-            return _cached(folder / cache_key, lambda: function([pickle.loads(record) for record in chunk]))
+            return function([pickle.loads(record) for record in chunk])
 
-        workers = max(1, config.num_workers)
+        workers = max(1, workers)
         with ThreadPoolExecutor(workers) as threads:
             running: deque[Future[list[U]]] = deque()
             for chunk in self._chunks():
@@ -77,15 +103,19 @@ class DiskList(Sequence[T], Generic[T]):
             for future in running:
                 yield from future.result()
 
+    def pickled_records(self) -> Iterator[bytes]:
+        """Yield each record as it is stored."""
+        return map(self._read, range(len(self)))
+
     def _read(self, index: int) -> bytes:
-        return os.pread(self._file.stream.fileno(), self._sizes[index], self._starts[index])
+        start = self._starts[index]
+        return self._file.read(start, self._ends[index] - start)
 
     def _chunks(self) -> Iterator[list[bytes]]:
         """Yield the pickled records in chunks of a bounded count and size."""
         chunk: list[bytes] = []
         size = 0
-        for index in range(len(self)):
-            record = self._read(index)
+        for record in self.pickled_records():
             chunk.append(record)
             size += len(record)
             if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_BYTES:
@@ -116,25 +146,12 @@ class _ScratchFile:
         except OSError as error:
             raise _disk_full_error(error) from error
 
+    def read(self, start: int, size: int) -> bytes:
+        return os.pread(self.stream.fileno(), size, start)
+
 
 def _disk_full_error(error: OSError) -> UserError:
     return UserError(
         f"cannot keep the rows in the temporary folder {tempfile.gettempdir()}: {error.strerror}. "
         "Make room there, or set TMPDIR to another folder."
     )
-
-
-def _cached(file: Path, compute: Callable[[], U]) -> U:
-    """Return the result that `file` holds, or compute it and write it there atomically."""
-    try:
-        return pickle.loads(file.read_bytes())
-    except (OSError, EOFError, pickle.UnpicklingError):  # not there, or cut off by a crash
-        result = compute()
-    try:
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
-            pickle.dump(result, partial)
-        Path(partial.name).replace(file)
-    except OSError as error:
-        raise UserError(f"data.cache_dir: cannot write to {file.parent}: {error.strerror}") from error
-    return result

@@ -1,5 +1,6 @@
 """Tokenising supervised examples, and marking the tokens to train on."""
 
+import hashlib
 import logging
 from array import array
 from collections.abc import Iterator
@@ -7,7 +8,10 @@ from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from nemo_rl.config.data import DataConfig
+from nemo_rl.data.cache import cached
 from nemo_rl.data.chat.shims import Feature, features_of
 from nemo_rl.data.chat.turns import Unwritable, write_scored, write_turn
 from nemo_rl.data.disk_list import DiskList
@@ -19,7 +23,6 @@ from nemo_rl.errors import UserError
 
 log = logging.getLogger("nemo_rl")
 
-_CACHE_VERSION = 4  # raise it when a change to the code changes an example's tokens
 _NOTHING_TO_TRAIN = Remark("Dropped {rows} with nothing to train on", drops=True)
 _WEIGHTED = Remark("Trained the weighted turns of {rows} in full, because any weight above 0 counts as 1", drops=False)
 _HIDDEN_REASONING = Remark("The chat template hides the reasoning of {rows} from the reward model", drops=False)
@@ -76,28 +79,40 @@ class Encoder:
 
     def encode(self, examples: DiskList[Example], key: str) -> tuple[DiskList[Example], DiskList[list[TokenSequence]]]:
         """Return the examples that can be trained on, and their sequences. `key` names the data in messages."""
-        tokenization = self.config.tokenization
-        options = (tokenization, self.config.dataset_cfg.filter, self.max_length, self.target, self.pad_token)
-        settings = f"examples {_CACHE_VERSION} {self.template.fingerprint} {options!r}"
+        settings = [
+            self.template.fingerprint,
+            self.config.tokenization.model_dump(exclude={"padding_side"}),
+            self.config.dataset_cfg.filter.model_dump(),
+            [self.max_length, self.target, self.pad_token, key],
+        ]
+        kept, sequences, features = cached(examples, "tokens", settings, lambda: self._encode_all(examples, key))
+        self.template.used_features |= features
+        return examples.select(kept), sequences
+
+    def _encode_all(
+        self, examples: DiskList[Example], key: str
+    ) -> tuple[np.ndarray, DiskList[list[TokenSequence]], set[Feature]]:
+        """Return the indices of the examples that are kept, their sequences, and the features that any example uses."""
         kept = array("q")
+        features: set[Feature] = set()
         tally = Tally()
 
         def usable() -> Iterator[list[TokenSequence]]:
-            for index, row in enumerate(examples.map_chunks(self.encode_chunk, settings, self.config)):
-                self.template.used_features |= row.features
+            for index, row in enumerate(examples.map_chunks(self.encode_chunk, self.config.num_workers)):
+                features.update(row.features)
                 for remark in row.remarks:
                     tally.add(remark, examples[index].location)
                 if row.sequences:
                     kept.append(index)
                     yield row.sequences
 
-        sequences = DiskList(usable())
-        if not tokenization.add_special_tokens:
+        sequences = DiskList(usable(), examples.cache_folder)
+        if not self.config.tokenization.add_special_tokens:
             has_plain_text = any(isinstance(example.alternatives[0], Text) for example in examples)
             if not has_plain_text:
                 log.warning("data.tokenization.add_special_tokens has no effect on %s: its rows are chats.", key)
         tally.report(key, len(examples))
-        return examples.select(kept), sequences
+        return np.asarray(kept), sequences, features
 
     def encode_chunk(self, examples: list[Example]) -> list[Encoded]:
         """Render and tokenise some examples. All their segments go to the tokenizer together, which is faster."""
@@ -274,6 +289,18 @@ class Encoder:
         tokens = sequence.tokens[:num_bos] + sequence.tokens[rest]
         trained = bytes(num_bos) + sequence.trained[rest]
         return TokenSequence(sequence.side, tokens, trained)
+
+
+def fingerprint_of_tokens(rows: DiskList[list[TokenSequence]]) -> str:
+    """Return a hash of all tokens, and of which are trained. It is the same in every release."""
+
+    def compute() -> str:
+        digest = hashlib.blake2b(digest_size=16)
+        for row in rows:
+            digest.update(b"".join(tokens.tobytes() + trained for _, tokens, trained in row))
+        return digest.hexdigest()
+
+    return cached(rows, "fingerprint", [], compute)
 
 
 def _dropped(which: str) -> Encoded:

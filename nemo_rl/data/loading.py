@@ -9,15 +9,17 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.objects import is_reference, readable
+from nemo_rl.data.cache import cached, cached_in, folder_of
 from nemo_rl.data.disk_list import DiskList
+from nemo_rl.data.file_rows import DatasetRows, FileRows
 from nemo_rl.data.files import RawRow
 from nemo_rl.data.held_out import choose_held_out, unseen_rows
 from nemo_rl.data.parsing import DroppedRow, RowParser
@@ -46,6 +48,17 @@ _WHY_UNUSED = {
     "prompt_template": "no row has a user's message",
     "choice_answer": "no row has choices and a number as its answer",
     "label_key": "no reply of a row is used",
+}
+# The options that choose among the parsed rows.
+_CHOOSING = {"val_fraction", "val_max_samples", "dataset_weights"}
+# The options that cannot change what a source's rows are parsed into. Any other is part of the key in the cache.
+_NOT_PARSING = {
+    # These decide which rows there are, and the key has the rows themselves.
+    *("dataset_name", "dataset_key", "val_dataset_name", "val_dataset_key", "dataset_class", "dataset_kwargs"),
+    *_CHOOSING,
+    *("dataset_cfg", "tokenization", "max_prompt_length", "overlong_prompts"),
+    *("shuffle", "sampler", "sampler_kwargs", "drop_last"),
+    *("num_workers", "cache_dir", "prefetch_factor", "pin_memory"),
 }
 
 
@@ -91,21 +104,28 @@ class LoadedData(Generic[T]):
     def select(self, indices: Sequence[int] | np.ndarray) -> "LoadedData[T]":
         """Return the rows at these indices, which may repeat."""
         chosen = np.asarray(indices, dtype=np.int64)
-        return LoadedData(
-            self.table.select(chosen), self.sources[chosen], self.questions.select(chosen), self.contents[chosen]
-        )
+        table = self.table.select(chosen)
+        if table is self.table:
+            return self
+        return LoadedData(table, self.sources[chosen], self.questions.select(chosen), self.contents[chosen])
 
     def draw(self, count: int | None, seed: int) -> "LoadedData[T]":
         """Return `count` rows, drawn at random and kept in their order. None takes all."""
-        if count is None or count >= len(self.table):
-            return self
-        generator = random.Random(derive_seed(seed, "max_samples"))
-        return self.select(sorted(generator.sample(range(len(self.table)), count)))
+        return self.select(_draw(np.arange(len(self.table)), count, seed))
 
     @property
     def fingerprint(self) -> str:
         """A hash of the rows' content and order. Moving or renaming their files leaves it the same."""
         return hashlib.blake2b(self.contents.astype("<i8").tobytes(), digest_size=16).hexdigest()
+
+
+@dataclass(frozen=True)
+class _OpenSource:
+    """One source of a selection, ready to be parsed."""
+
+    name: str  # for messages
+    metric_name: str
+    rows: Iterable[RawRow]
 
 
 class Loader(Generic[T]):
@@ -115,36 +135,32 @@ class Loader(Generic[T]):
         self._config = config
         self._seed = seed
         self._parse_row: Shape[T] = shape
-        self._parser = RowParser(
-            config,
-            is_vision_model=bool(template and template.processor),
-            why_no_images=template.why_no_images if template else None,
-        )
+        self._why_no_images = template.why_no_images if template else None
+        self._is_vision_model = bool(template and template.processor)
+        self._parser = self._new_parser()
         self._tokenizer = template.tokenizer if template else None
+        self._cache_folder = folder_of(config)
         self._used_options: set[str] = set()  # the options of splits and subsets that took effect
 
     def load(self) -> tuple[LoadedData[T], LoadedData[T]]:
         """Return the training rows and the validation rows, of which there may be none."""
         config = self._config
-        train = self.read(Selection.training(config))
-        if config.val_fraction:
-            is_held_out = choose_held_out(train.questions, config.val_fraction, self._seed)
-            validation = train.select(np.flatnonzero(is_held_out))
-            train = train.select(np.flatnonzero(~is_held_out))
+        if config.has_validation and not config.val_fraction:
+            train, validation = self._read_all(Selection.training(config), Selection.validation(config))
         else:
-            validation = self.read_validation() if config.has_validation else train.select([])
-        if config.dataset_weights:
-            train = _mix(train, config.dataset_weights, self._seed)
-        train = train.draw(config.dataset_cfg.max_samples, self._seed)
-        if not config.val_fraction:
-            validation = validation.select(unseen_rows(train.questions, validation.questions))
-        validation = validation.draw(config.val_max_samples, self._seed)
+            train = self.read(Selection.training(config))
+            validation = train if config.val_fraction else train.select([])
+        settings = [
+            validation.table.digest,
+            self._parsing_settings(),  # which decide each row's question
+            np.bincount(train.sources).tolist(),
+            config.model_dump(mode="json", include=_CHOOSING),
+            config.dataset_cfg.max_samples,
+            self._seed,
+        ]
+        train_rows, validation_rows = cached(train.table, "split", settings, lambda: self._choose(train, validation))
         self._warn_of_unused_options()
-        return train, validation
-
-    def read_validation(self) -> LoadedData[T]:
-        """Read `data.val_dataset_name`, or else the validation split of `data.dataset_name`."""
-        return self.read(Selection.validation(self._config))
+        return train.select(train_rows), validation.select(validation_rows)
 
     def has_media(self, selection: Selection) -> bool:
         """Look through the selected sources until a row has an image or a video.
@@ -153,32 +169,112 @@ class Loader(Generic[T]):
         """
         with suppress(UserError), _without_log():
             for name, split in selection.sources():
-                if can_be_read_twice(name) and any(map(self._parser.has_media, self._open(name, selection, split))):
+                if can_be_read_twice(name) and self._any_has_media(self._open(name, selection, split)):
                     return True
         return False
 
     def read(self, selection: Selection) -> LoadedData[T]:
         """Read the selected sources, one after the other."""
+        (rows,) = self._read_all(selection)
+        return rows
+
+    def _new_parser(self) -> RowParser:
+        return RowParser(self._config, is_vision_model=self._is_vision_model, why_no_images=self._why_no_images)
+
+    def _parsing_settings(self) -> Any:
+        """Return all that decides what a row is parsed into."""
+        options = self._config.model_dump(mode="json", exclude=_NOT_PARSING)
+        return [self._parse_row.__qualname__, options, self._is_vision_model, self._why_no_images]
+
+    def _any_has_media(self, rows: Iterable[RawRow]) -> bool:
+        def search() -> bool:
+            return any(map(self._parser.has_media, rows))
+
+        if not self._is_known_by_its_files(rows):
+            return search()
+        return cached_in(self._cache_folder, "media", lambda: [_contents(rows), self._parsing_settings()], search)
+
+    def _choose(self, train: LoadedData[T], validation: LoadedData[T]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the indices of the rows to train on, and those of the rows to validate on."""
+        config = self._config
+        train_rows = np.arange(len(train.table))
+        if config.val_fraction:
+            is_held_out = choose_held_out(train.questions, config.val_fraction, self._seed)
+            validation_rows = np.flatnonzero(is_held_out)
+            train_rows = np.flatnonzero(~is_held_out)
+        if config.dataset_weights:
+            train_rows = _mix(train_rows, train.sources[train_rows], config.dataset_weights, self._seed)
+        train_rows = _draw(train_rows, config.dataset_cfg.max_samples, self._seed)
+        if not config.val_fraction:
+            validation_rows = unseen_rows(train.questions.select(train_rows), validation.questions)
+        return train_rows, _draw(validation_rows, config.val_max_samples, self._seed)
+
+    def _read_all(self, *selections: Selection) -> list[LoadedData[T]]:
+        """Return the rows of each selection.
+
+        They are cached together, because the training rows can settle how a validation row's answer is read.
+        """
+        opened = [self._open_all(selection) for selection in selections]
+
+        def parse() -> tuple[list[LoadedData[T]], set[str], set[str]]:
+            parts = list(map(self._parse_all, selections, opened))
+            return parts, self._parser.used_options, self._parser.unseen_ignored_columns
+
+        if self._is_vision_model:  # its rows name other files, whose pixels have to be read into this process
+            return parse()[0]
+
+        def inputs() -> Any:
+            contents = [[[own.name, own.metric_name, _contents(own.rows)] for own in sources] for sources in opened]
+            return [contents, self._parsing_settings()]
+
+        parts, used_options, unseen_columns = cached_in(self._cache_folder, "rows", inputs, parse)
+        self._parser.used_options |= used_options
+        self._parser.unseen_ignored_columns &= unseen_columns
+        return parts
+
+    def _open_all(self, selection: Selection) -> list[_OpenSource]:
         names, splits = zip(*selection.sources(), strict=True)
+        sources = []
+        with _blaming(selection):
+            for name, split, metric_name in zip(names, splits, _metric_names(names), strict=True):
+                rows = self._open(name, selection, split)
+                if not (self._is_vision_model or self._is_known_by_its_files(rows)):
+                    rows = self._take_rows(rows)
+                sources.append(_OpenSource(readable(name), metric_name, rows))
+        return sources
+
+    def _is_known_by_its_files(self, rows: Iterable[RawRow]) -> bool:
+        """Whether to hash a source's files in place of its rows. A trial on a few rows must not read all the files."""
+        return isinstance(rows, FileRows | DatasetRows) and not self._config.read_limit and rows.is_only_files()
+
+    def _take_rows(self, rows: Iterable[RawRow]) -> DiskList[RawRow]:
+        """Take the rows of a source that only they can identify. The user's reader, for one, may read anything."""
+        remaining = islice(rows, self._config.read_limit)
+        first = list(islice(remaining, 1))
+        parser = self._new_parser()
+        if first and not parser.has_choices(first[0]):  # refuse the wrong kind of rows before reading all the others
+            with suppress(DroppedRow), _without_log():
+                self._parse_row(parser, next(parser.survey(first)), "")
+        return DiskList(chain(first, remaining))
+
+    def _parse_all(self, selection: Selection, opened: list[_OpenSource]) -> LoadedData[T]:
         sources = array("q")
         contents = array("q")
         questions = QuestionHasher()
 
-        def parse_all() -> Iterator[T]:
-            for index, (name, metric_name) in enumerate(zip(names, _metric_names(names), strict=True)):
-                rows = islice(self._open(name, selection, splits[index]), self._config.read_limit)
-                for row, record in self._parse(rows, readable(name), metric_name):
+        def records() -> Iterator[T]:
+            for index, source in enumerate(opened):
+                rows = islice(source.rows, self._config.read_limit)
+                for row, record in self._parse(rows, source.name, source.metric_name):
                     sources.append(index)
                     questions.add(self._parser.question(row, record))
                     contents.append(stable_hash(record.content))
                     yield record
 
-        try:
-            records = DiskList(parse_all())
+        with _blaming(selection):
+            table = DiskList(records(), self._cache_folder)
             self._check_media_keys()
-        except UserError as error:
-            raise UserError(f"{selection.name_key}: {error}") from error
-        return LoadedData(records, np.asarray(sources), questions.finish(), np.asarray(contents))
+        return LoadedData(table, np.asarray(sources), questions.finish(), np.asarray(contents))
 
     def _parse(self, rows: Iterable[RawRow], name: str, metric_name: str) -> Iterator[tuple[RawRow, T]]:
         """Yield each usable row of one source with its task or example, and then report the rows that were dropped."""
@@ -256,6 +352,23 @@ class Loader(Generic[T]):
         return source.splits[split]
 
 
+def _contents(rows: Iterable[RawRow]) -> Any:
+    """Return what identifies a source's rows in the cache."""
+    if isinstance(rows, DiskList):
+        return rows.digest
+    assert isinstance(rows, FileRows | DatasetRows)
+    return rows.contents()
+
+
+@contextmanager
+def _blaming(selection: Selection) -> Iterator[None]:
+    """Put the key of the selection's sources before the message of an error in the block."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{selection.name_key}: {error}") from error
+
+
 @contextmanager
 def _without_log() -> Iterator[None]:
     """Drop what this thread logs within the block."""
@@ -297,14 +410,22 @@ def _path_parts(name: str) -> list[str]:
     return words or ["data"]
 
 
-def _mix(rows: LoadedData[T], weights: list[float], seed: int) -> LoadedData[T]:
+def _draw(rows: np.ndarray, count: int | None, seed: int) -> np.ndarray:
+    """Return `count` of these indices, drawn at random and kept in their order. None takes all."""
+    if count is None or count >= len(rows):
+        return rows
+    generator = random.Random(derive_seed(seed, "max_samples"))
+    return rows[sorted(generator.sample(range(len(rows)), count))]
+
+
+def _mix(rows: np.ndarray, sources: np.ndarray, weights: list[float], seed: int) -> np.ndarray:
     """Repeat each source's rows by its weight. A weight of 2.5 takes all of them twice, and a random half again."""
     chosen = []
     for source, weight in enumerate(weights):
-        indices = np.flatnonzero(rows.sources == source).tolist()
+        indices = rows[sources == source].tolist()
         if not indices:
             continue
         repeats, remainder = divmod(max(1, round(weight * len(indices))), len(indices))
         generator = random.Random(derive_seed(seed, "mix", source))
         chosen += indices * repeats + sorted(generator.sample(indices, remainder))
-    return rows.select(chosen)
+    return np.array(chosen, dtype=np.int64)

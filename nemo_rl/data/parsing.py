@@ -72,7 +72,7 @@ class RowParser:
         self._unused_columns = UnusedColumns()
         remaining = map(self._with_media_markers, rows)
         for row in remaining:
-            if self._prompts.choices(self._visible(row)):
+            if self.has_choices(row):
                 # A data set may be readable only once, so the rest of it waits on disk.
                 yield from DiskList(map(self._observe_choices, chain([row], remaining)))
             else:
@@ -166,6 +166,10 @@ class RowParser:
         if self.is_vision_model:
             media = [markers for _, markers in media_columns(visible, self.config).values()]
         return Question.of_chat(messages, media)
+
+    def has_choices(self, row: RawRow) -> bool:
+        """Return whether this is a multiple-choice row, whose answer only its whole data set explains."""
+        return bool(self._prompts.choices(self._visible(row)))
 
     def has_media(self, row: RawRow) -> bool:
         """Return whether the model would be shown an image or a video for this row."""

@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
+import numpy as np
+
 from nemo_rl.config.data import DataConfig
+from nemo_rl.data.cache import cached
 from nemo_rl.data.chat import probes
 from nemo_rl.data.chat.shims import Feature, features_of
 from nemo_rl.data.disk_list import DiskList
@@ -15,8 +18,6 @@ from nemo_rl.data.tally import Remark, Tally, filtered_out
 from nemo_rl.data.task import Message, Task, Tool
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
-
-_CACHE_VERSION = 3  # raise it when a change to the code changes a prompt's tokens
 
 
 @contextmanager
@@ -46,10 +47,35 @@ class PromptRenderer:
 
     def within_limit(self, tasks: DiskList[Task], key: str) -> DiskList[Task]:
         """Return the tasks whose prompts are, or can be cut to be, within the limit."""
-        kept = []
+        lengths = self._whole_lengths(tasks)
+        bounds = self._config.dataset_cfg.filter.model_dump()
+        settings = [self.template.fingerprint, self._limit, self._config.overlong_prompts, bounds, key]
+        return tasks.select(cached(tasks, "limits", settings, lambda: self._apply_limits(tasks, lengths, key)))
+
+    def lengths(self, tasks: DiskList[Task]) -> list[int]:
+        """Return the number of tokens in each prompt, after any cut."""
+        return np.minimum(self._whole_lengths(tasks), self._limit).tolist()
+
+    def _whole_lengths(self, tasks: DiskList[Task]) -> np.ndarray:
+        """Return the number of tokens in each prompt, before any cut."""
+
+        def measure_all() -> tuple[np.ndarray, set[Feature]]:
+            lengths = array("q")
+            features: set[Feature] = set()
+            for length, own_features in tasks.map_chunks(self._measure, self._config.num_workers):
+                lengths.append(length)
+                features |= own_features
+            return np.asarray(lengths), features
+
+        lengths, features = cached(tasks, "lengths", [self.template.fingerprint], measure_all)
+        self.template.used_features |= features
+        return lengths
+
+    def _apply_limits(self, tasks: DiskList[Task], lengths: np.ndarray, key: str) -> np.ndarray:
+        """Return the indices of the tasks that are kept, and report those that are dropped or cut."""
+        kept = array("q")
         tally = Tally()
-        for index, (length, features) in enumerate(self._lengths_and_features(tasks)):
-            self.template.used_features |= features
+        for index, length in enumerate(map(int, lengths)):
             remark = None
             if reason := filtered_out(self._config.dataset_cfg.filter, length):
                 remark = Remark(f"Dropped {{rows}} that are {reason}", drops=True)
@@ -60,16 +86,7 @@ class PromptRenderer:
             if not (remark and remark.drops):
                 kept.append(index)
         tally.report(key, len(tasks))
-        return tasks.select(kept)
-
-    def lengths(self, tasks: DiskList[Task]) -> list[int]:
-        """Return the number of tokens in each prompt, after any cut."""
-        return [min(length, self._limit) for length, _ in self._lengths_and_features(tasks)]
-
-    def _lengths_and_features(self, tasks: DiskList[Task]) -> Iterator[tuple[int, frozenset[Feature]]]:
-        """Yield what `_measure` returns for each task, from the cache on disk where it can."""
-        settings = f"prompts {_CACHE_VERSION} {self.template.fingerprint}"
-        return tasks.map_chunks(self._measure, settings, self._config)
+        return np.asarray(kept)
 
     def _handle_overlong(self, task: Task, length: int) -> Remark:
         """Return what is done with a prompt that is over the limit, or refuse it."""

@@ -4,7 +4,6 @@ The name may be a file, a glob, a folder, a URL, a Hub id, a generated data set 
 """
 
 import glob
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +14,8 @@ from typing import Any
 from nemo_rl.config import objects
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data import arithmetic, reasoning_gym
-from nemo_rl.data.files import EXTENSIONS, RawRow, extension_of, read_file
+from nemo_rl.data.file_rows import DatasetRows, FileRows
+from nemo_rl.data.files import EXTENSIONS, RawRow, extension_of
 from nemo_rl.data.in_memory import read_object
 from nemo_rl.data.readers.limits import check_object
 from nemo_rl.data.readers.xlsx_rows import sheet_names
@@ -29,11 +29,9 @@ from nemo_rl.data.splits import (
     usual_name,
 )
 from nemo_rl.errors import UserError
-from nemo_rl.remote import fetch_file, is_url, list_files
+from nemo_rl.remote import is_url, list_files
 from nemo_rl.user_code import UserCode
 from nemo_rl.user_options import call_by_name, validated
-
-log = logging.getLogger("nemo_rl")
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (*EXTENSIONS, ".txt", ".xls", ".gz", ".zst", ".zip")
@@ -46,7 +44,7 @@ _MAX_LISTED = 8
 
 @dataclass(frozen=True)
 class Source:
-    """The rows of a data set, as either `rows` or `splits`. Files are read as their rows are taken, and only once."""
+    """The rows of a data set, as either `rows` or `splits`. Files are read as their rows are taken."""
 
     rows: Iterable[RawRow] = ()
     splits: Mapping[str, Iterable[RawRow]] = field(default_factory=dict)
@@ -144,13 +142,13 @@ def _open_file(path: Path) -> Source:
     """Open a local file. The sheets of a workbook that has several are its splits."""
     sheets = sheet_names(path, str(path)) if extension_of(path.name) == ".xlsx" else []
     if len(sheets) < 2:
-        return Source(read_file(path, sheet=sheets[0] if sheets else None))
+        return Source(FileRows([str(path)], sheet=sheets[0] if sheets else None))
     names = [usual_name(sheet) for sheet in sheets]
     if len(set(names)) < len(names):
         names = sheets
     splits = _Splits()
     for name, sheet in zip(names, sheets, strict=True):
-        splits[name] = read_file(path, sheet=sheet)
+        splits[name] = FileRows([str(path)], sheet=sheet)
     return Source(splits=splits)
 
 
@@ -158,7 +156,7 @@ def _open_url(url: str) -> Source:
     """Open a remote file, glob or folder."""
     files = list_files(url)
     if files == [url]:
-        return Source(_read_files(files))
+        return Source(FileRows(files))
     if glob.has_magic(url):
         return _open_glob(url, files)
     return _open_folder(url, files)
@@ -173,7 +171,7 @@ def _open_folder(folder: str, files: list[str]) -> Source:
     refusal = _why_not_to_train(folder, found, paths)
     if not found.splits:
         notice = f"Reading {_listed(paths.values())} from {folder}."
-        return Source(_read_files(list(paths), notice), training_refusal=refusal)
+        return Source(FileRows(list(paths), notice), training_refusal=refusal)
     groups = dict(found.splits)
     others = found.unnamed + found.unclear
     for file in others:
@@ -187,7 +185,7 @@ def _open_folder(folder: str, files: list[str]) -> Source:
             notice += (
                 f" No split is clear from the paths of {_listed(paths[file] for file in others)}, which are not read."
             )
-        splits[split] = _read_files(members, notice)
+        splits[split] = FileRows(members, notice)
     return Source(splits=splits, training_refusal=refusal)
 
 
@@ -243,7 +241,7 @@ def _open_glob(pattern: str, files: list[str]) -> Source:
             "Narrow the pattern, or list the files to train on."
         )
     notice = f"Reading {_listed(files)} for {pattern}."
-    return Source(_read_files(files, notice), training_refusal=refusal)
+    return Source(FileRows(files, notice), training_refusal=refusal)
 
 
 def _data_files(folder: str, files: list[str]) -> dict[str, PurePosixPath]:
@@ -262,14 +260,6 @@ def _data_files(folder: str, files: list[str]) -> dict[str, PurePosixPath]:
 
 def _path_within(folder: str, file: str) -> PurePosixPath:
     return PurePosixPath(file.removeprefix(folder.rstrip("/") + "/"))
-
-
-def _read_files(files: list[str], notice: str | None = None) -> Iterator[RawRow]:
-    """Yield the rows of local or remote files. The notice is logged only if these rows are really read."""
-    if notice:
-        log.warning("%s", notice)
-    for file in files:
-        yield from read_file(fetch_file(file) if is_url(file) else Path(file), file)
 
 
 def _listed(paths: Iterable[str | PurePosixPath]) -> str:
@@ -297,10 +287,9 @@ def _open_saved_dataset(folder: Path) -> Source:
     except Exception as error:  # its errors, Arrow's and the JSON parser's share no base class
         raise UserError(f"{folder}: cannot be loaded as a data set written by save_to_disk: {error}") from error
 
-    def rows(dataset: Any, name: str) -> Iterator[RawRow]:
+    def rows(dataset: Any, name: str) -> DatasetRows:
         files = [Path(file["filename"]).name for file in dataset.cache_files]
-        log.warning("Reading %s from %s.", _listed(files), name)
-        yield from _numbered(dataset, name)
+        return DatasetRows(dataset, name, notice=f"Reading {_listed(files)} from {name}.")
 
     if isinstance(saved, datasets.DatasetDict):
         return Source(splits={str(split): rows(dataset, str(folder / split)) for split, dataset in saved.items()})
@@ -326,10 +315,5 @@ def _open_with_datasets(name: str, subset: str | None) -> Source:
             raise UserError(f"{name}: set data.subset to one of its configurations. {error}") from error
         what = "cannot be loaded" if Path(name).exists() else "not a local path, and loading it from the Hub failed"
         raise UserError(f"{name}: {what}: {error.__cause__ or error}") from error
-    rows = {str(split): _numbered(dataset, f"{name} ({split})") for split, dataset in splits.items()}
+    rows = {str(split): DatasetRows(dataset, f"{name} ({split})") for split, dataset in splits.items()}
     return Source(splits=rows, uses_subset=subset is not None)
-
-
-def _numbered(dataset: Iterable[dict[str, Any]], name: str) -> Iterator[RawRow]:
-    for number, values in enumerate(dataset, 1):
-        yield RawRow(values, f"{name}, row {number}")

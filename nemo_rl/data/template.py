@@ -7,8 +7,10 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
+from nemo_rl.checkpoint.files import checksum
 from nemo_rl.data.chat import probes, shims
 from nemo_rl.data.chat.reasoning import REASONING_KEYS, reasoning_of, without_reasoning
 from nemo_rl.data.chat.reply_form import ReplyForm
@@ -20,6 +22,7 @@ from nemo_rl.data.processing import Processor
 from nemo_rl.data.task import Message, Tool
 from nemo_rl.data.tokenizing import encode_in_place
 from nemo_rl.errors import UserError
+from nemo_rl.user_code import fingerprint_of
 
 
 class TemplateRefusal(Exception):
@@ -211,13 +214,33 @@ class Template:
     def fingerprint(self) -> str:
         """A hash of everything that decides a chat's tokens, including today's date if the template writes it."""
         tokenizer = self.tokenizer
-        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-        chat = tokenizer.chat_template
-        if chat:
-            chat = (chat, self.sample_text())
+        parts = [
+            fingerprint_of(type(tokenizer)),  # which may be the model's own code
+            self._tokenizer_rules(),
+            tokenizer.special_tokens_map,
+            tokenizer.split_special_tokens,
+            getattr(tokenizer, "response_template", None),
+            tokenizer.chat_template,
+            self.why_no_images,
+        ]
+        if tokenizer.chat_template:  # a template may write the date only with a system message, or only with tools
+            chat = [{"role": "system", "content": probes.DESCRIPTION}, probes.ASKED]
+            parts.append(self.sample_text())
+            parts += [self._render_probe(chat, tools=tools, generation_prompt=True) for tools in (None, probes.TOOLS)]
         if self.processor:
-            chat = (chat, self.processor.own.to_json_string())
-        return hashlib.sha256(repr((rules, tokenizer.special_tokens_map, chat)).encode()).hexdigest()
+            parts.append(self.processor.own.to_json_string())
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def _tokenizer_rules(self) -> Any:
+        """Return what decides how the tokenizer splits a text."""
+        tokenizer = self.tokenizer
+        if tokenizer.is_fast:
+            return tokenizer.backend_tokenizer.to_str()
+        # One that is written in Python has its merges or scores in files, and its flags among its arguments.
+        arguments = tokenizer.init_kwargs
+        paths = [Path(arguments[name]) for name in tokenizer.vocab_files_names if arguments.get(name)]
+        flags = {name: value for name, value in arguments.items() if isinstance(value, bool | dict)}
+        return sorted(tokenizer.get_vocab().items()), [checksum(path) for path in paths if path.is_file()], flags
 
     @cached_property
     def _sources(self) -> dict[str, str]:

@@ -2,9 +2,13 @@
 
 import re
 import time
+from array import array
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from nemo_rl.data.cache import cached
 from nemo_rl.data.task import Task
 from nemo_rl.errors import UserError
 
@@ -13,24 +17,47 @@ _QUICK_CALL_SECONDS = 0.02  # a slower reward may be a service, where each call 
 _SECONDS = 5.0  # for all answers of a known form together
 
 
-def try_each_answer(tasks: Sequence[Task], try_out: Callable[[Task], object]) -> None:
-    """Try every form of answer in any row, and then every other answer if the reward is quick enough.
+class DistinctAnswers(NamedTuple):
+    """The rows whose answer no earlier row has. The first row is not among them."""
 
-    The first task has been tried already.
-    """
-    forms = {_form(tasks[0].answer)}
-    answers = {hash(repr(tasks[0].answer))}
-    calls, seconds = 0, 0.0
-    for task in tasks:
-        form, answer = _form(task.answer), hash(repr(task.answer))
-        is_quick = seconds < _SECONDS and seconds <= _QUICK_CALL_SECONDS * calls
-        is_new_form = form not in forms and (len(forms) < _MOST_FORMS or not isinstance(task.answer, str))
-        if is_new_form or (is_quick and answer not in answers):
-            start = time.perf_counter()
-            try_out(task)
-            calls, seconds = calls + 1, seconds + time.perf_counter() - start
-            forms.add(form)
+    rows: np.ndarray
+    has_new_form: np.ndarray  # for each of those rows
+
+
+def distinct_answers(tasks: Sequence[Task]) -> DistinctAnswers:
+    """Find the rows that are worth a trial."""
+
+    def search() -> DistinctAnswers:
+        forms = {_form(tasks[0].answer)}
+        answers = {hash(repr(tasks[0].answer))}
+        rows = array("q")
+        has_new_form = array("b")
+        for index, task in enumerate(tasks):
+            answer = hash(repr(task.answer))
+            if answer in answers:
+                continue
             answers.add(answer)
+            form = _form(task.answer)
+            is_new_form = form not in forms and (len(forms) < _MOST_FORMS or not isinstance(task.answer, str))
+            forms.add(form)
+            rows.append(index)
+            has_new_form.append(is_new_form)
+        return DistinctAnswers(np.asarray(rows), np.asarray(has_new_form))
+
+    return cached(tasks, "answers", [], search)
+
+
+def try_each_answer(tasks: Sequence[Task], answers: DistinctAnswers, try_out: Callable[[Task], object]) -> None:
+    """Try every form of answer in any row, and then every other answer if the reward is quick enough."""
+    calls = 0
+    seconds = 0.0
+    for index, has_new_form in zip(answers.rows, answers.has_new_form, strict=True):
+        is_quick = seconds < _SECONDS and seconds <= _QUICK_CALL_SECONDS * calls
+        if has_new_form or is_quick:
+            start = time.perf_counter()
+            try_out(tasks[index])
+            calls += 1
+            seconds += time.perf_counter() - start
 
 
 def require_readable_answer(task: Task) -> None:

@@ -9,6 +9,7 @@ from hashlib import sha256
 
 from nemo_rl.config.environment import EnvChoice, EnvConfig
 from nemo_rl.config.section import is_custom
+from nemo_rl.data.cache import cached
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.task import Task
 from nemo_rl.environments.custom import CustomEnvironment
@@ -38,6 +39,8 @@ STANDARD: dict[str, Callable[[Services], Environment]] = {
     "skyrl_gym": SkyRLGym,
     "reasoning_gym": ReasoningGym,
 }
+# These prepare a task from its row alone. The others also read a database, or start a service for it.
+_PREPARED_FROM_THE_ROW = ("single_turn", "math", "code", "search", "search_code", "judge")
 AGENT_INPUTS = ("task", "base_url", "api_key", "model")
 
 
@@ -58,6 +61,9 @@ class _Factory:
         if twice := [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]:
             raise UserError(f"{key}.tools: two tools are named `{twice[0]}`")
         self.schemas = [tool.schema for tool in tools]
+        self.can_be_cached = choice.name in _PREPARED_FROM_THE_ROW
+        if isinstance(self._prototype, CustomEnvironment):  # the user's `prepare` may read or set up anything
+            self.can_be_cached = not self._prototype.has_own_prepare
 
     def tools_of(self, environment: Environment) -> list[Tool]:
         """Return an environment's own tools, and then those that the config adds."""
@@ -108,7 +114,15 @@ class Environments:
         """Return the tasks with their final prompts and tools. Raise UserError for a row that cannot be played."""
         if not self.is_interactive:
             return tasks
-        return DiskList(self._factories[self.choice(task)].prepare(task) for task in tasks)
+
+        def prepare_all() -> DiskList[Task]:
+            return tasks.map(lambda task: self._factories[self.choice(task)].prepare(task))
+
+        if not all(factory.can_be_cached for factory in self._factories.values()):
+            return prepare_all()
+        options = self.options
+        choices = {name: [choice.name, repr(self._factories[name].schemas)] for name, choice in options.choices.items()}
+        return cached(tasks, "environments", [options.column, choices, options.judge.prompt], prepare_all)
 
     def choice(self, task: Task) -> str:
         """Return the name of the task's entry in `mix`, which is empty if there is no mix."""

@@ -31,6 +31,11 @@ class CustomEnvironment(Environment):
         methods = [value for base in type(self._inner).__mro__ for value in vars(base).values()]
         self.tools = [tool.__get__(self._inner) if tool in methods else tool for tool in self._declared_tools]
 
+    @property
+    def has_own_prepare(self) -> bool:
+        """Whether the user's class does anything to its tasks before the run."""
+        return getattr(self._inner.prepare, "__func__", None) is not Environment.prepare
+
     def prepare(self, task: Task) -> Task:
         with self._custom.code.blamed(f"{self._custom.key}, on {task.location}"):
             prepared = self._inner.prepare(task)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from nemo_rl.batch import Batch, Sample
+from nemo_rl.data.cache import cached
 from nemo_rl.data.chat.transcripts import scored_text
 from nemo_rl.data.prompts import rendering
 from nemo_rl.data.task import Task
@@ -42,10 +43,18 @@ class RewardModel:
         self.fingerprint = f"{hidden(unpinned(self.recipe.name))} ({identity(self.recipe.name)})"
 
     def check(self, tasks: Sequence[Task]) -> list[Score]:
-        """Raise UserError unless its template can render every task. The model is not loaded yet, so the score is 0."""
-        for task in tasks:
-            self._text(Exchange(task, as_reply("")))
+        """Check the rows, and return a trial's score. The model is not loaded yet, so that is 0."""
+        self.check_rows(tasks)
         return [Score(0.0, {})]
+
+    def check_rows(self, tasks: Sequence[Task]) -> None:
+        """Raise UserError unless its template can render every task."""
+
+        def render_all() -> None:
+            for task in tasks:
+                self._text(Exchange(task, as_reply("")))
+
+        cached(tasks, "reward-model", [self._template.fingerprint], render_all)
 
     def score(self, model: Policy, exchanges: Sequence[Exchange]) -> list[Score]:
         """Score the exchanges with `model`, which holds this reward model's weights."""

@@ -21,8 +21,15 @@ from typing import Self
 import numpy as np
 
 from nemo_rl.config.environment import RewardConfig, Scope
+from nemo_rl.config.hiding import hide_secrets
+from nemo_rl.data.cache import cached
 from nemo_rl.data.task import Message, Task
-from nemo_rl.environments.answer_trials import require_readable_answer, try_each_answer
+from nemo_rl.environments.answer_trials import (
+    DistinctAnswers,
+    distinct_answers,
+    require_readable_answer,
+    try_each_answer,
+)
 from nemo_rl.environments.interface import Exchange, Score, as_reply
 from nemo_rl.environments.rate_limit import RateLimit
 from nemo_rl.environments.reward_arguments import RewardArguments
@@ -84,12 +91,7 @@ class RewardPool:
 
         Return the score of a trial on the first task.
         """
-        if self._arguments.is_trl:
-            self._columns |= {name: None for task in tasks for name in trl_columns(task)}
-        for task in tasks:
-            self._arguments.call_for([Exchange(task, as_reply(""), ids=())], self._columns)
-            if not self._reward.code and "answer" not in self._config.reward_kwargs:
-                require_readable_answer(task)
+        answers = self.check_rows(tasks)
         if not len(tasks):
             return []
         trial = self.try_out(tasks[0])
@@ -98,9 +100,33 @@ class RewardPool:
                 f"{self._reward} ran out of time on a trial response. "
                 f"Is reward_timeout={self._config.reward_timeout:g} enough?"
             )
-        elif self._reward.code and self.reads_the_answer:
-            try_each_answer(tasks, self.try_out)
+        elif self._reward.code and answers:
+            code = [self.fingerprint, repr(self._reward.code.neighbours())]
+            settings = [code, repr(hide_secrets(self._config.reward_kwargs)), self.scope, list(self._columns)]
+            cached(tasks, "trials", settings, lambda: try_each_answer(tasks, answers, self.try_out))
         return [trial]
+
+    def check_rows(self, tasks: Sequence[Task]) -> DistinctAnswers | None:
+        """Do the part of `check` that does not call the function, and return the answers to try it on, if any."""
+        arguments = self._arguments
+        is_math = not self._reward.code
+
+        def find_columns() -> dict[str, None]:
+            return {name: None for task in tasks for name in trl_columns(task)}
+
+        def check_arguments() -> None:
+            for task in tasks:
+                arguments.call_for([Exchange(task, as_reply(""), ids=())], self._columns)
+                if is_math and "answer" not in self._config.reward_kwargs:
+                    require_readable_answer(task)
+
+        if arguments.is_trl:
+            self._columns |= cached(tasks, "columns", [], find_columns)
+        given = [list(self._config.reward_kwargs), list(self._columns)]
+        cached(tasks, "arguments", [is_math, arguments.signature, self._config.reward_scope, given], check_arguments)
+        if len(tasks) and self.reads_the_answer and not is_math:
+            return distinct_answers(tasks)
+        return None
 
     def try_out(self, task: Task, response: str | None = None) -> Score:
         """Score a response that no policy wrote: by default, the task's own answer."""

@@ -6,10 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from hashlib import sha256
 from statistics import mean
 
+import numpy as np
+
 from nemo_rl.config.environment import EnvConfig, RewardPartConfig, Scope
+from nemo_rl.data.cache import cached
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.task import Task
 from nemo_rl.environments.interface import Exchange, Score
@@ -92,6 +96,13 @@ class Rewards:
         self._require_a_reward_for_each_row(tables)
         return metrics
 
+    def check_rows(self, *tables: DiskList[Task]) -> None:
+        """Do the part of `check` that goes through all rows, and so fill the cache. No reward is called."""
+        for part in self._parts:
+            for tasks in tables:
+                part.scorer.check_rows(self._rows_of(part, tasks))
+        self._require_a_reward_for_each_row(tables)
+
     def reads_the_answer(self, name: str) -> bool:
         """Whether the reward of this name is given the row's answer."""
         scorer = self._part(name).scorer
@@ -159,13 +170,17 @@ class Rewards:
         if self._options.gives_rewards or not self._parts or not all(part.options.sources for part in self._parts):
             return
         known = [source for part in self._parts for source in part.options.sources]
-        for tasks in tables:
+
+        def check(tasks: DiskList[Task]) -> None:
             for task in tasks:
                 if self._data_source(task) not in known:
                     raise UserError(
                         f"{self._key}.rewards: none is for {task.location}, whose {self._options.data_source_key} is "
                         f"{self._data_source(task)!r}. They are for: {', '.join(known)}."
                     )
+
+        for tasks in tables:
+            cached(tasks, "known-sources", [self._options.data_source_key, known], partial(check, tasks))
 
     def _data_source(self, task: Task) -> str:
         source = task.row.get(self._options.data_source_key)
@@ -181,11 +196,18 @@ class Rewards:
         return replace(task, row=task.row | {"data_source": self._data_source(task)})
 
     def _rows_of(self, part: _Part, tasks: DiskList[Task]) -> DiskList[Task]:
-        if self._options.data_source_key != "data_source":
-            tasks = DiskList(map(self._with_data_source, tasks))
+        """Return the tasks that a reward scores, as it is given them."""
+        column = self._options.data_source_key
+        given = tasks
+        if column != "data_source":
+            given = cached(tasks, "data-sources", [column], lambda: tasks.map(self._with_data_source))
         if not part.options.sources:
-            return tasks
-        return tasks.select([index for index, task in enumerate(tasks) if self._applies(part, task)])
+            return given
+
+        def find_rows() -> np.ndarray:
+            return np.flatnonzero(np.fromiter((self._applies(part, task) for task in tasks), dtype=bool))
+
+        return given.select(cached(tasks, "scored-rows", [column, part.options.sources], find_rows))
 
     def _exchanges_of(self, part: _Part, exchanges: Sequence[Exchange]) -> dict[int, Exchange]:
         return {index: exchange for index, exchange in enumerate(exchanges) if self._applies(part, exchange.task)}

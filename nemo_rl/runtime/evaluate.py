@@ -113,6 +113,14 @@ def _open_custom_metrics(config: RunConfig, stack: ExitStack) -> dict[str, Rewar
     return pools
 
 
+def read_prompts(config: RunConfig, template: Template) -> dict[str, LoadedData[Task]]:
+    """Return the rows of an evaluation, or the training and the validation rows of RL, by their names in messages."""
+    if config.algorithm == "eval":
+        return {"the evaluation data": read_rows(config, template)}
+    training, validation = Loader(config.data, config.data_seed, RowParser.task, template).load()
+    return {"data.dataset_name": training, "the validation data": validation}
+
+
 def read_rows(config: RunConfig, template: Template) -> LoadedData[Task]:
     """Return the rows to evaluate on."""
     return _read(config, template).draw(config.eval.max_samples, _seed(config))

@@ -8,13 +8,11 @@ from nemo_rl.algorithms.objective import SupervisedObjective
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.display import histogram, marked_text
-from nemo_rl.data.loading import Loader
-from nemo_rl.data.parsing import RowParser
 from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
-from nemo_rl.runtime.evaluate import read_rows
+from nemo_rl.runtime.evaluate import read_prompts
 from nemo_rl.runtime.plan.first_models import first_models
 from nemo_rl.runtime.plan.model import plan_model
 from nemo_rl.runtime.plan.planning import make_objective
@@ -77,13 +75,10 @@ def _preview_tasks(config: RunConfig, ranges: Sequence[range], validation: bool)
         model = plan_model(config)
         check_length_limits(config, model.max_seq_len)
         renderer = plan_renderer(config, model)
-        if config.algorithm == "eval":
-            read = {"Evaluation": ("the evaluation data", read_rows(config, model.template))}
-        else:
-            training, held_out = Loader(config.data, config.data_seed, RowParser.task, model.template).load()
-            read = {"Training": ("data.dataset_name", training), "Validation": ("the validation data", held_out)}
+        titles = ["Evaluation"] if config.algorithm == "eval" else ["Training", "Validation"]
         tables = {
-            name: renderer.within_limit(environments.prepare(rows.table), key) for name, (key, rows) in read.items()
+            title: renderer.within_limit(environments.prepare(rows.table), key)
+            for title, (key, rows) in zip(titles, read_prompts(config, model.template).items(), strict=True)
         }
     shown = list(tables.values())[-1 if validation else 0]
     for index in _positions(ranges, len(shown)):

@@ -440,7 +440,7 @@ def test_whatever_is_done_to_a_chain_of_runs_each_still_exports_the_same_weights
 def test_a_full_temporary_folder_is_named(project, monkeypatch):
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").open("w+b"))  # noqa: SIM115
     with pytest.raises(UserError, match=r"temporary folder .*: No space left on device.*TMPDIR"):
-        run("sft", 1)
+        run("sft", 1, "data.cache_dir=empty_cache")
 
 
 def test_a_validation_row_that_is_trained_on_does_not_count(project):

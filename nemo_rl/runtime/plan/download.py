@@ -1,33 +1,45 @@
 """`nemo-rl download`: filling the caches ahead of a run, by opening each input as the run would."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from huggingface_hub import constants
 
+from nemo_rl.algorithms.objective import SupervisedObjective
 from nemo_rl.config.run import RunConfig
+from nemo_rl.data.cache import folder_of
 from nemo_rl.data.sources import open_custom, open_source
-from nemo_rl.errors import UserError
+from nemo_rl.errors import ServiceError, UserError
 from nemo_rl.models.copies import pin_model
 from nemo_rl.models.remote_code import trusting
 from nemo_rl.models.tokenizer import load_tokenizer
 from nemo_rl.models.weights import open_model
 from nemo_rl.remote import is_url
+from nemo_rl.runtime.evaluate import read_prompts
 from nemo_rl.runtime.plan.first_models import first_models
-from nemo_rl.runtime.plan.model import plan_model
+from nemo_rl.runtime.plan.model import ModelPlan, plan_model
+from nemo_rl.runtime.plan.planning import make_objective
+from nemo_rl.runtime.plan.sampling import check_length_limits, open_environments, open_rewards, plan_renderer
 from nemo_rl.runtime.plan.shared_paths import data_names, model_names
+from nemo_rl.runtime.supervised.launch import prepare_examples
+from nemo_rl.tracking.console import Console
 from nemo_rl.user_code import import_plugins
 
 
-def download(config: RunConfig) -> Iterator[str]:
-    """Yield a line for each input as it arrives. It needs none of the run's devices."""
+def download(config: RunConfig, *, tokenize: bool = True) -> Iterator[str]:
+    """Yield a line for each input as it arrives. It needs none of the run's devices, and loads no weights."""
     import_plugins(config.plugins)
     with first_models(config, only_looking=True):  # a run that resumes needs the commits that it began with
-        yield from _download_inputs(config)
+        model = plan_model(config)
+        yield from _download_inputs(config, model.template.tokenizer)
+        if tokenize:
+            with Console(config.logger).open():
+                yield _tokenize(config, model)
+    yield f"Run with HF_HUB_OFFLINE=1, on nodes that see {constants.HF_HOME} (HF_HOME)."
 
 
-def _download_inputs(config: RunConfig) -> Iterator[str]:
-    tokenizer = plan_model(config).template.tokenizer
+def _download_inputs(config: RunConfig, tokenizer: Any) -> Iterator[str]:
     models = model_names(config)
     for key, name in (models | data_names(config)).items():
         if is_url(name):
@@ -47,7 +59,38 @@ def _download_inputs(config: RunConfig) -> Iterator[str]:
         from nemo_rl.models.generation.sglang.environment import find_python
 
         yield f"generation.backend: {find_python()} is ready."
-    yield f"Run with HF_HUB_OFFLINE=1, on nodes that see {constants.HF_HOME} (HF_HOME)."
+
+
+def _tokenize(config: RunConfig, model: ModelPlan) -> str:
+    """Make a launch's passes over the rows, so that it finds their results in the cache. Return the line to show."""
+    if any(map(is_url, data_names(config).values())):
+        return "The rows are not tokenised ahead, because some are at a URL."
+    objective = make_objective(config)
+    if isinstance(objective, SupervisedObjective):
+        training, validation, _ = prepare_examples(config, model, objective)
+        _ = training.fingerprint, validation.fingerprint  # a launch asks for these, and they too are cached
+        return _ready(config, len(training) + len(validation))
+
+    check_length_limits(config, model.max_seq_len)
+    rows = read_prompts(config, model.template)
+    with ExitStack() as stack:
+        # These may need a server, a sandbox or a package that only the nodes have.
+        try:
+            environments = stack.enter_context(open_environments(config))
+        except (UserError, ServiceError) as error:
+            return f"The rows are read but not tokenised, because the environment does not start here: {error}"
+        renderer = plan_renderer(config, model)
+        tables = [renderer.within_limit(environments.prepare(own.table), key) for key, own in rows.items()]
+        ready = _ready(config, sum(map(len, tables)))
+        try:
+            stack.enter_context(open_rewards(config)).check_rows(*tables)
+        except UserError as error:
+            return f"{ready} The run will check them against its rewards, which fails here: {error}"
+    return ready
+
+
+def _ready(config: RunConfig, rows: int) -> str:
+    return f"{rows:,} rows are tokenised and cached in {folder_of(config.data)} (data.cache_dir)."
 
 
 def _open_rows(config: RunConfig, key: str, name: str, tokenizer: Any) -> None:

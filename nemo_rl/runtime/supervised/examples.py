@@ -1,6 +1,5 @@
 """Tokenised rows as batches, with the initial model's log-probs where the loss compares with them."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +13,7 @@ from torch import Tensor
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.display import marked_text
-from nemo_rl.data.encoding import TokenSequence
+from nemo_rl.data.encoding import TokenSequence, fingerprint_of_tokens
 from nemo_rl.data.task import Example
 from nemo_rl.data.template import Template
 from nemo_rl.tracking.text import abridged
@@ -37,10 +36,7 @@ class Examples:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of all tokens, and of which are trained."""
-        digest = hashlib.blake2b(digest_size=16)
-        for row in self.sequences:
-            digest.update(b"".join(tokens.tobytes() + trained for _, tokens, trained in row))
-        return digest.hexdigest()
+        return fingerprint_of_tokens(self.sequences)
 
     def batch(self, rows: Sequence[int]) -> Batch:
         """Return these rows as a batch, with `reference_logprobs` if the run has computed them."""
