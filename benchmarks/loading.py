@@ -5,6 +5,7 @@ import json
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ def write_rows(path: Path, kind: str, count: int) -> None:
 def prepare(path: Path, algorithm: str) -> dict[str, float]:
     """Time all that a launch does with its rows, until it has those of its first step."""
     from nemo_rl import load_config
+    from nemo_rl.data.disk_list import DiskList
     from nemo_rl.runtime.evaluate import read_prompts
     from nemo_rl.runtime.plan.model import plan_model
     from nemo_rl.runtime.plan.planning import make_objective
@@ -55,26 +57,24 @@ def prepare(path: Path, algorithm: str) -> dict[str, float]:
 
     data = {"dataset_name": str(path), "cache_dir": f"{path}.cache", "val_fraction": VAL_FRACTION}
     config = load_config(algorithm, overrides={"policy.model_name": MODEL, "data": data})
-    model = plan_model(config)
-    start = time.perf_counter()
-    cpu_start = time.process_time()
-    if config.generates:
-        with open_rewards(config) as rewards:
+    with ExitStack() as stack:
+        if config.generates:
+            rewards = stack.enter_context(open_rewards(config))
+            rewards.check_rows(DiskList())  # waits for the reward's process, which takes as long for any rows
+        model = plan_model(config)
+        start = time.perf_counter()
+        if config.generates:
             renderer = plan_renderer(config, model)
             rows = read_prompts(config, model.template)
             records, held_out = (renderer.within_limit(own.table, key) for key, own in rows.items())
             rewards.check(records, held_out)
-        list(records.select(plan_order(config, records, ROWS_PER_STEP, "").next_step()))
-    else:
-        examples, held_out, _ = prepare_examples(config, model, make_objective(config))
-        records = examples.records
-        _ = held_out.fingerprint
-        examples.batch(plan_order(config, records, ROWS_PER_STEP, "").next_step())
-    return {
-        "seconds": time.perf_counter() - start,
-        "cpu_seconds": time.process_time() - cpu_start,
-        "rows": len(records) + len(held_out),
-    }
+            list(records.select(plan_order(config, records, ROWS_PER_STEP, "").next_step()))
+        else:
+            examples, held_out, _ = prepare_examples(config, model, make_objective(config))
+            records = examples.records
+            _ = held_out.fingerprint
+            examples.batch(plan_order(config, records, ROWS_PER_STEP, "").next_step())
+        return {"seconds": time.perf_counter() - start, "rows": len(records) + len(held_out)}
 
 
 def measure(kind: str, count: int) -> str:

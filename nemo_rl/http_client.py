@@ -4,17 +4,19 @@ It follows no redirect, and uses a proxy only if the caller names one, so a key 
 caller sends them. Retries are in `environments/remote.py`, and streaming is in `models/generation/remote/http.py`.
 """
 
+from __future__ import annotations
+
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from typing import Any
-
-import aiohttp
+from typing import TYPE_CHECKING, Any
 
 from nemo_rl.config.credentials import HIDDEN
 
+if TYPE_CHECKING:  # most runs call no server, so it is imported at the first request
+    import aiohttp
+
 _MAX_BODY_BYTES = 64 << 20
 _MAX_ERROR_CHARACTERS = 500
-_NO_TIMEOUT = aiohttp.ClientTimeout()
 
 
 class BadStatus(Exception):
@@ -59,7 +61,7 @@ class HttpClient:
         *,
         key: str | None,
         proxy: str | None,
-        timeout: aiohttp.ClientTimeout = _NO_TIMEOUT,
+        timeout: aiohttp.ClientTimeout | None = None,
         other_keys: Iterable[str | None] = (),
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send a request, and yield its response for the block to read.
@@ -77,6 +79,10 @@ class HttpClient:
             BadStatus: The status is not 200.
             RequestFailed: The request failed, or the block could not read or parse the response.
         """
+        import aiohttp
+
+        if timeout is None:
+            timeout = aiohttp.ClientTimeout()
         keys = [key, *other_keys]
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
@@ -99,6 +105,8 @@ class HttpClient:
 
     def _open_session(self) -> aiohttp.ClientSession:
         """Return the session. The first request creates it, because aiohttp needs a running event loop for that."""
+        import aiohttp
+
         if self._session is None:
             # Connections are not limited, because waiting in aiohttp's queue would use up a request's time.
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=self._keepalive_seconds)

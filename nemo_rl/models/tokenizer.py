@@ -64,9 +64,9 @@ def prepare_tokenizer(config: PolicyConfig, model: str) -> tuple[Any, tuple[int,
     if config.chat_template:
         wanted = _set_template(tokenizer, config.chat_template)
     _set_template_defaults(tokenizer, config.chat_template_kwargs)
-    known = tokenizer.get_vocab()
     if config.special_tokens is not None:
         wanted = config.special_tokens
+    known = tokenizer.get_vocab() if wanted else {}  # a large vocabulary takes a while to copy
     new = [token for token in dict.fromkeys(wanted) if token not in known]
     if new:
         tokenizer.add_tokens(new, special_tokens=True)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.distributed.colocation import Colocation
@@ -19,15 +20,15 @@ from nemo_rl.models.generation.worker import EngineWorker
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.weight_sync import WeightSync
-from nemo_rl.rollouts.agent import hosting_agents
-from nemo_rl.rollouts.endpoint.server import Authenticator, authenticator, listen, serving, url_of
-from nemo_rl.rollouts.endpoint.service import CompletionService, RequestSession
 from nemo_rl.rollouts.episode_builder import RolloutContext
 from nemo_rl.rollouts.rollouts import Rollouts
 from nemo_rl.rollouts.runner import EpisodeRunner
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.run_plan import RunPlan
 from nemo_rl.runtime.plan.sampling import SamplingPlan
+
+if TYPE_CHECKING:
+    from nemo_rl.rollouts.endpoint.server import Authenticator
 
 log = logging.getLogger("nemo_rl")
 
@@ -39,7 +40,11 @@ def open_roles(
     """Reserve the plan's devices, and start the engines and the empty workers that the models are then loaded on."""
     plan = planner.plan
     with ExitStack() as stack:
-        listener = stack.enter_context(listen(plan.endpoint)) if plan.endpoint else None
+        listener = None
+        if plan.endpoint:  # the web server is imported only by the runs that serve
+            from nemo_rl.rollouts.endpoint.server import listen, serving, url_of
+
+            listener = stack.enter_context(listen(plan.endpoint))
         clusters = stack.enter_context(
             open_clusters(
                 *plan.shapes.values(),
@@ -54,6 +59,8 @@ def open_roles(
         loop = stack.enter_context(EventLoop(background=plan.samples_while_training))
         roles = Roles(plan, sampling, homes, loop)
         if sampling.environments.agent:
+            from nemo_rl.rollouts.agent import hosting_agents
+
             roles.runner = stack.enter_context(hosting_agents(roles.runner, plan.model_name))
         if listener:
             stack.enter_context(serving(listener, loop, _public_endpoint(plan, sampling, roles.runner.stage)))
@@ -61,7 +68,10 @@ def open_roles(
         yield roles
 
 
-def _public_endpoint(plan: RunPlan, sampling: SamplingPlan, stage: RolloutContext) -> Authenticator:
+def _public_endpoint(plan: RunPlan, sampling: SamplingPlan, stage: RolloutContext) -> "Authenticator":
+    from nemo_rl.rollouts.endpoint.server import authenticator
+    from nemo_rl.rollouts.endpoint.service import CompletionService, RequestSession
+
     assert plan.engine
     options = plan.engine.options
     assert options.max_num_seqs

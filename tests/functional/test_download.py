@@ -39,6 +39,7 @@ def test_a_run_needs_no_hub_after_a_download(tmp_path, tiny_model, stage):
         output = run("download", "grpo", *options, "cluster.num_nodes=64", "cluster.gpus_per_node=8", env=env)
     assert "grpo.env.reward: our/judge is ready." in output
     assert not (tmp_path / "run").exists()
+    assert "11 rows are tokenised and cached" in output
     run("grpo", *options, env=env | {"HF_HUB_OFFLINE": "1"})
     assert [row["step"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [0, 1, 2]
 

@@ -205,7 +205,7 @@ def _type(command):
     if re.match(r"\(?echo ", command):
         subprocess.run(["bash", "-ec", command], check=True)
         return
-    launcher = re.match(r"(pip install uv && )?(uv run (--all-extras |--extra \S+ )*)?", command)[0]
+    launcher = re.match(r"(pip install uv && )?(uv run (--all-extras |--extra \S+ |--with \S+ )*)?", command)[0]
     assert set(re.findall(r"--extra (\S+)", launcher)) <= set(EXTRAS), command
     program, *arguments = shlex.split(command.removeprefix(launcher), comments=True)
     if program == "nemo-rl":

@@ -1,4 +1,4 @@
-# An agent of your own. It needs the package openai.
+# An agent of your own. It needs the package openai, which `uv run --with openai` adds.
 # yaml-language-server: $schema=../../../nemo_rl/config/schema.json
 defaults: base.yaml
 name: agent

@@ -48,7 +48,12 @@ class Split(NamedTuple):
 
 def split_reasoning(text: str, prompt: str = "", known: Sequence[Marks] = KNOWN_MARKS) -> Split:
     """Cut a sampled reply after its last reasoning block, which the prompt may have opened."""
-    splits = [_split_at(marks, text, is_open=prompt.rstrip().endswith(marks.opener)) for marks in known]
+    prompt = prompt.rstrip()
+    splits = [
+        _split_at(marks, text, is_open=prompt.endswith(marks.opener))
+        for marks in known
+        if marks.opener in text or marks.closer in text or prompt.endswith(marks.opener)  # most replies have none
+    ]
     found = [split for split in splits if split is not None]
     return min(found, key=lambda split: len(split.rest), default=Split("", text))
 

@@ -44,6 +44,8 @@ def examine() -> Iterator[Check]:
     yield gpu
     yield _on_a_gpu(_triton(), gpu)
     for extra in metadata.metadata("nemo-rl").get_all("Provides-Extra", []):
+        if extra == "dev":  # no run needs it
+            continue
         check = _packages(extra, extra)
         yield _on_a_gpu(check, gpu) if extra in _NEEDS_A_GPU else check
     yield _on_a_gpu(_transformer_engine(gpu), gpu)
