@@ -33,7 +33,7 @@ class FileRows:
 
     def contents(self) -> Any:
         """Return all that decides the rows and their messages."""
-        return [self._files, self._notice, self._sheet, _hashes(self._local_paths())]
+        return [self._files, self._notice, self._sheet, hashes_of(self._local_paths())]
 
     def _local_paths(self) -> list[Path]:
         return [self._local_path(file) for file in self._files]
@@ -67,9 +67,9 @@ class DatasetRows:
     def contents(self) -> Any:
         """Return all that decides the rows and their messages."""
         paths = [Path(file["filename"]) for file in self._dataset.cache_files]
-        return [self._name, self._notice, repr(self._dataset.features), _hashes(paths)]
+        return [self._name, self._notice, repr(self._dataset.features), hashes_of(paths)]
 
 
-def _hashes(paths: list[Path]) -> list[str]:
+def hashes_of(paths: list[Path]) -> list[str]:
     """Return a hash of each file's bytes. A file that cannot be read gives its error, which its reader will report."""
     return [str(checksum) for checksum in checksums(paths).values()]

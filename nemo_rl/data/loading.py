@@ -8,7 +8,7 @@ import threading
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -251,11 +251,16 @@ class Loader(Generic[T]):
         """Take the rows of a source that only they can identify. The user's reader, for one, may read anything."""
         remaining = islice(rows, self._config.read_limit)
         first = list(islice(remaining, 1))
-        parser = self._new_parser()
-        if first and not parser.has_choices(first[0]):  # refuse the wrong kind of rows before reading all the others
-            with suppress(DroppedRow), _without_log():
-                self._parse_row(parser, next(parser.survey(first)), "")
+        for row in first:
+            self._try_parsing(replace(row))  # a copy, because what parsing notes on a row would change its digest
         return DiskList(chain(first, remaining))
+
+    def _try_parsing(self, row: RawRow) -> None:
+        """Refuse a source's first row if it is of the wrong kind, so that the error does not wait for the rest."""
+        parser = self._new_parser()
+        if not parser.has_choices(row):
+            with suppress(DroppedRow), _without_log():
+                self._parse_row(parser, next(parser.survey([row])), "")
 
     def _parse_all(self, selection: Selection, opened: list[_OpenSource]) -> LoadedData[T]:
         sources = array("q")

@@ -4,6 +4,7 @@ The name may be a file, a glob, a folder, a URL, a Hub id, a generated data set 
 """
 
 import glob
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +15,7 @@ from typing import Any
 from nemo_rl.config import objects
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data import arithmetic, reasoning_gym
-from nemo_rl.data.file_rows import DatasetRows, FileRows
+from nemo_rl.data.file_rows import DatasetRows, FileRows, hashes_of
 from nemo_rl.data.files import EXTENSIONS, RawRow, extension_of
 from nemo_rl.data.in_memory import read_object
 from nemo_rl.data.readers.limits import check_object
@@ -29,7 +30,7 @@ from nemo_rl.data.splits import (
     usual_name,
 )
 from nemo_rl.errors import UserError
-from nemo_rl.remote import is_url, list_files
+from nemo_rl.remote import cache_folder, is_url, list_files
 from nemo_rl.user_code import UserCode
 from nemo_rl.user_options import call_by_name, validated
 
@@ -307,7 +308,8 @@ def _open_with_datasets(name: str, subset: str | None) -> Source:
     import datasets
 
     try:
-        splits = datasets.load_dataset(name, subset)
+        cache_dir = _arrow_folder(name, subset) if Path(name).is_dir() else None
+        splits = datasets.load_dataset(name, subset, cache_dir=cache_dir)
     except Exception as error:  # the library, the Hub client and the network share no base class
         if subset is not None and "['default']" in str(error):  # it has no subsets; another source in the run may
             return _open_with_datasets(name, None)
@@ -317,3 +319,12 @@ def _open_with_datasets(name: str, subset: str | None) -> Source:
         raise UserError(f"{name}: {what}: {error.__cause__ or error}") from error
     rows = {str(split): DatasetRows(dataset, f"{name} ({split})") for split, dataset in splits.items()}
     return Source(splits=rows, uses_subset=subset is not None)
+
+
+def _arrow_folder(folder: str, subset: str | None) -> str:
+    """Return where `datasets` is to keep its conversion of a local copy. On its own, it tells files by their times."""
+    import datasets
+
+    splits = datasets.load_dataset_builder(folder, subset).config.data_files
+    hashes = hashes_of([Path(file) for files in splits.values() for file in files])
+    return str(cache_folder("datasets") / hashlib.sha256(repr(hashes).encode()).hexdigest()[:32])

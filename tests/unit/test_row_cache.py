@@ -2,6 +2,8 @@
 
 import logging
 import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -93,13 +95,19 @@ def test_warnings_that_were_turned_off_are_not_lost(caplog):
     assert "Dropped 1 of 3" in caplog.text
 
 
-def test_a_file_with_the_same_size_and_time_is_read_again():
-    file = write_rows(Path("rows.jsonl"), [{"prompt": "q", "response": "old"}])
+@pytest.mark.parametrize("name", ["copy/rows.jsonl", "copy"])
+def test_a_file_with_the_same_size_and_time_is_read_again(name, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    Path("copy").mkdir()
+    Path("copy/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: rows.jsonl\n---\n")
+    file = write_rows(Path("copy/rows.jsonl"), [{"prompt": "q", "response": "old"}])
     before = file.stat()
-    load()
+    load(name)
     file.write_text(file.read_text().replace("old", "new"))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert replies(load()[0]) == ["new"]
+    assert replies(load(name)[0]) == ["new"]
+    with no_passes():
+        load(name)
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_stored():
@@ -193,6 +201,17 @@ def test_the_users_reader_always_runs_and_its_rows_are_parsed_once():
         load("unused", dataset_class="reader.py:read")
         with patch.object(Loader, "_parse_all", side_effect=AssertionError):
             assert replies(load("unused", dataset_class="reader.py:read")[0]) == [reply]
+
+
+def test_another_process_finds_the_same_entries():
+    program = (
+        "from nemo_rl.data.loading import DataConfig, Loader, RowParser\n"
+        "config = DataConfig(dataset_name='generated:arithmetic-replies', read_limit=9, cache_dir='own')\n"
+        "Loader(config, 0, RowParser.demonstration).load()\n"
+    )
+    for seed in ("1", "2"):  # sets have another order in each
+        subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": seed}, check=True)
+    assert sorted(file.name.split("-")[0] for file in Path("own").iterdir()) == ["rows", "split"]
 
 
 def test_a_readers_first_row_is_refused_before_the_rest_is_read():
