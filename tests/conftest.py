@@ -45,6 +45,13 @@ _EXTENDED_FILES = {
     "test_vision_runs.py",
     "test_whole_models.py",
 }
+_MODULE_OF_EXTRA = {
+    "vllm": "vllm",
+    "megatron": "megatron",
+    "liger": "liger_kernel",
+    "vision": "av",
+    "bitsandbytes": "bitsandbytes",
+}
 _OF_AGENTS = ("mcp", "reasoning_gym", "skyrl_gym")
 
 
@@ -84,7 +91,7 @@ def pytest_itemcollected(item):
 
 
 def pytest_runtest_setup(item):
-    for extra, module in [("vllm", "vllm"), ("megatron", "megatron"), ("liger", "liger_kernel"), ("vision", "av")]:
+    for extra, module in _MODULE_OF_EXTRA.items():
         if item.get_closest_marker(extra) and not importlib.util.find_spec(module):
             _missing(f"{module} is not installed: uv sync --all-extras")
     if item.get_closest_marker("sglang") and sys.platform != "linux":

@@ -39,6 +39,9 @@ class LoraConfig(Section):
     """Layers to leave out of `target_modules`, named in the same ways."""
     init_method: Literal["kaiming", "xavier", "normal"] = "kaiming"
     """How LoRA's A matrix is initialised. The B matrix starts at 0."""
+    load_in_4bit: bool = False
+    """QLoRA: quantise the frozen linear layers to NF4, with the `bitsandbytes` extra. A model that is in 4 bits already
+    keeps its own codes, with or without this."""
 
     def without(self, layers: list[str]) -> Self:
         """Return a copy that also excludes these layers."""

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from nemo_rl.models.adapted_linear import adapted_forward
 from nemo_rl.models.experts.adapter import ExpertAdapter
 from nemo_rl.models.experts.stacked import ADAPTER_SUFFIX, is_stacked_experts, projection_names, stacked_experts
+from nemo_rl.models.four_bit.linear import FourBitLinear
 
 
 class Factor(nn.Module):
@@ -38,7 +39,10 @@ class BaseWeight(NamedTuple):
             is_transposed = model.get_submodule(layer.rpartition(".")[0]).is_transposed
         else:
             name = f"{layer}.weight"
-            is_transposed = isinstance(model.get_submodule(layer), Conv1D)
+            module = model.get_submodule(layer)
+            if isinstance(module, FourBitLinear):
+                return cls(name, (module.out_features, module.in_features), module.is_transposed)
+            is_transposed = isinstance(module, Conv1D)
         weight = model.get_parameter(name)
         return cls(name, tuple(weight.mT.shape if is_transposed else weight.shape), is_transposed)
 
@@ -87,5 +91,5 @@ def _add_factors(model: Any, layer: str, name: str, rank: int) -> Any:
         module.forward = partial(adapted_forward, module)
     base = BaseWeight.of(model, layer)
     for letter, shape in zip("AB", base.factor_shapes(rank), strict=True):
-        module.add_module(f"{name}_{letter}", Factor(shape, like=model.get_parameter(base.name)))
+        module.add_module(f"{name}_{letter}", Factor(shape, like=model.get_input_embeddings().weight))
     return module

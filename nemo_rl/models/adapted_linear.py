@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from nemo_rl.models.four_bit.linear import FourBitLinear
+
 
 def linear_layers(model: Any) -> dict[str, Any]:
     """Return the linear layers that an adapter can change, which are those of the model's body, by name."""
@@ -33,7 +35,9 @@ def adapted_forward(layer: Any, inputs: Tensor) -> Tensor:
     """Compute a linear layer's output with its adapters."""
     rows = inputs.reshape(-1, inputs.shape[-1])
     change = adapter_output(layer, rows)
-    if type(layer).forward in (nn.Linear.forward, Conv1D.forward):
+    if isinstance(layer, FourBitLinear):
+        output = layer.add_output(change, rows)
+    elif type(layer).forward in (nn.Linear.forward, Conv1D.forward):
         output = add_product(change, rows, matrix_of(layer))
         if layer.bias is not None:
             output = output + layer.bias

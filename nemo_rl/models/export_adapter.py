@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
-from nemo_rl.checkpoint.shards import Weights
+from nemo_rl.checkpoint.shards import LazyTensor, Weights
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.adapted_layers import BaseWeight, is_expert_layer
@@ -17,6 +19,8 @@ from nemo_rl.models.export_model import save_tensors, write_model
 from nemo_rl.models.families import family_of
 from nemo_rl.models.fingerprint import fingerprint_of
 from nemo_rl.models.forms import in_form
+from nemo_rl.models.four_bit.settings import note_quantized_base
+from nemo_rl.models.four_bit.tensors import FourBitTensor
 from nemo_rl.models.huggingface import has_towers, is_tied, load_model_config, vocabulary_weights
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.model_files import are_equal
@@ -49,10 +53,19 @@ def write_adapter(
     if pretrained and load_model_config(pretrained, recipe.key).model_type != config.model_type:
         pretrained = None  # this is the classifier of a multimodal model that has one only for its language model
 
+    changed: list[str] = []
     if pretrained:
         towers = open_towers(recipe.name, recipe.key) if has_towers(config) else {}
         whole = WholeModel(config, with_towers=bool(towers))
         adapted = whole.join(lora.freeze(weights), towers)
+        if pretrained != recipe.name:
+            changed = _changed_weights(adapted, whole, pretrained, recipe.key)
+        _, merged_names = _merge_what_peft_refuses(adapted, whole.model)
+        if any(isinstance(adapted[name], FourBitTensor) for name in [*changed, *merged_names]):
+            pretrained = None  # peft cannot put a whole weight into a 4-bit layer
+
+    if pretrained:
+        _note_quantization(adapted, whole.model, folder)
         options = _base_options(pretrained)
         base_is_tied = is_tied(load_model_config(pretrained, recipe.key))
     else:
@@ -67,8 +80,8 @@ def write_adapter(
     replaced = {name for name in adapted if name.startswith("score.")}
     if lora.tokens:
         replaced.update(vocabulary_weights(whole.model))
-    if pretrained and pretrained != recipe.name:
-        replaced.update(_changed_weights(adapted, whole, pretrained, recipe.key))
+    if pretrained:
+        replaced.update(changed)
     if recipe.head == "scalar":
         options |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
     else:
@@ -82,6 +95,19 @@ def write_adapter(
     replaced.update(merged_names)
     ranks = _write_tensors(whole.model, adapted, replaced, lora.scaling, folder, dtype)
     _write_config(whole.model, ranks, lora, options, folder)
+
+
+def _note_quantization(weights: Weights, model: Any, folder: Path) -> None:
+    """Write how to quantise the pretrained model, if a stage did so while it loaded."""
+    quantized = {name for name, weight in weights.items() if _before_quantizing(weight) is not weight}
+    if quantized:
+        layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)]
+        note_quantized_base(folder, [layer for layer in layers if f"{layer}.weight" not in quantized])
+
+
+def _before_quantizing(weight: LazyTensor) -> LazyTensor:
+    """Return the weight that a stage quantised to get this one, or else this one."""
+    return weight.source if isinstance(weight, FourBitTensor) and weight.source else weight
 
 
 def _vocab_size(config: Any) -> int:
@@ -163,7 +189,7 @@ def _changed_weights(adapted: Weights, whole: WholeModel, pretrained: str, key: 
     for name in whole.model.state_dict():
         if name not in adapted:
             continue
-        if name not in before or not are_equal(adapted[name], before[name]):
+        if name not in before or not are_equal(_before_quantizing(adapted[name]), before[name]):
             changed.append(name)
     return changed
 

@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.pytorch_utils import Conv1D
 
 from nemo_rl.checkpoint.shards import LazyTensor, Weights
 from nemo_rl.errors import UserError
 from nemo_rl.models.conversions import can_be_lazy, converted
 from nemo_rl.models.families import family_of
+from nemo_rl.models.four_bit.tensors import FourBitTensor
 from nemo_rl.models.huggingface import named_weights, shapes_of, stored_config
 from nemo_rl.models.model_files import are_equal, read_tensors, weight_files
 from nemo_rl.models.quantized import dequantized, quantization_of
@@ -52,12 +54,14 @@ def open_pretrained(files: str, config: Any) -> tuple[Weights, Weights]:
     """
     whole, stored, match = _open(files, config)
     carried_tensors(match.unused, whole.model, files)  # this refuses a tensor of an unknown kind
+    four_bit = _four_bit_weights(match.found, whole.model)
     if match.needs_transformers or weight_files(files)[0].suffix != ".safetensors":
         log.warning("The files of %s cannot be read in parts, so every worker loads the whole model.", files)
         used = {key: tensor for key, tensor in stored.items() if key not in match.unused}
-        weights = _loaded_by_transformers(whole.model, used, files)
+        used |= {match.keys[name]: tensor for name, tensor in four_bit.items() if name in match.keys}
+        weights = _loaded_by_transformers(whole.model, used, files) | four_bit
     else:
-        weights = _checked_weights(match.found, whole.model, files)
+        weights = _checked_weights(match.found | four_bit, whole.model, files)
     return whole.split(weights)
 
 
@@ -81,6 +85,16 @@ def _open(files: str, config: Any) -> tuple[WholeModel, Weights, _Match]:
         if len(text_match.unused) <= len(match.unused):  # the files hold the language model alone
             return WholeModel(config, with_towers=False), stored, text_match
     return whole, stored, match
+
+
+def _four_bit_weights(found: Weights, model: Any) -> Weights:
+    """Return the weights that are stored in 4 bits. The files have those as [outputs, inputs], also for GPT-2."""
+    weights: Weights = {}
+    for name, tensor in found.items():
+        if isinstance(tensor, FourBitTensor):
+            is_transposed = isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D)
+            weights[name] = tensor.transposed() if is_transposed else tensor
+    return weights
 
 
 def _checked_weights(found: Weights, model: Any, files: str) -> Weights:

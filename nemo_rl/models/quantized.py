@@ -11,6 +11,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from nemo_rl.checkpoint.shards import Box, LazyTensor, Weights, box_at
 from nemo_rl.errors import UserError
+from nemo_rl.models.four_bit.files import is_four_bit, with_four_bit_tensors
 from nemo_rl.models.model_files import dtype_of
 
 _METHODS = ("fp8", "fbgemm_fp8", "mxfp4")
@@ -31,7 +32,7 @@ def remove_quantization(config: Any) -> None:
     """Make a config describe the dequantised model, or refuse a method that `dequantized` cannot undo."""
     settings = quantization_of(config)
     method = settings.get("quant_method", "bitsandbytes")  # the oldest configs of bitsandbytes name no method
-    is_readable = method in _METHODS
+    is_readable = method in _METHODS or is_four_bit(settings)
     if method == "compressed-tensors":
         is_readable = settings.get("format") in _UNPACKED_FORMATS and not settings.get("transform_config")
         method = f"{method} ({settings.get('format')})"
@@ -40,8 +41,8 @@ def remove_quantization(config: Any) -> None:
         method = f"{method} ({settings.get('quant_algo')})"
     if settings and not is_readable:
         raise UserError(
-            f"the model's quantization_config says {method}, and only FP8, MXFP4 and compressed-tensors' 8-bit "
-            "weights can be read. Name the unquantised model that it was made from."
+            f"the model's quantization_config says {method}, and only FP8, MXFP4, bitsandbytes' 4-bit weights and "
+            "compressed-tensors' 8-bit weights can be read. Name the unquantised model that it was made from."
         )
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
@@ -51,6 +52,8 @@ def dequantized(stored: Weights, settings: dict[str, Any]) -> Weights:
     """Replace each quantised tensor and its scales by one tensor in fp32."""
     if not settings:
         return stored
+    if is_four_bit(settings):
+        return _with_scales_for_all(with_four_bit_tensors(stored))
     tensors = {name: tensor for name, tensor in stored.items() if not _ACTIVATION_SCALE.search(name)}
     for name, tensor in stored.items():
         scale_names = [name + suffix for suffix in ("_scale_inv", "_scale") if name + suffix in stored]
@@ -67,6 +70,14 @@ def dequantized(stored: Weights, settings: dict[str, Any]) -> Weights:
             tensors[stem] = LazyTensor((experts, inputs, outputs), partial(_read_mxfp4, tensor, scales))
         elif name.endswith(("weight", "_proj")) and dtype_of(tensor).itemsize == 1:
             raise UserError(f"the model's files have no scales for the quantised {name}")
+    return tensors
+
+
+def _with_scales_for_all(tensors: Weights) -> Weights:
+    """Refuse 4-bit codes that came without the state that describes them."""
+    for name, tensor in tensors.items():
+        if name.endswith(".weight") and tensor.shape[1:] == (1,) and dtype_of(tensor) == torch.uint8:
+            raise UserError(f"the model's files have no quant_state for the quantised {name}")
     return tensors
 
 

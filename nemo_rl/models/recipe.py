@@ -33,6 +33,17 @@ class Recipe:
     form: Form | None = None  # of a multimodal model; None is its family's usual one
     lora_reaches_experts: bool = True  # false for an adapter whose checkpoints were begun without them
     trust_remote_code: bool = field(default_factory=is_trusted)
+    keeps_4bit: bool = False  # whether weights that are in 4 bits already stay so in memory
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether the model is quantised as it loads, unless it is in 4 bits already."""
+        return bool(self.lora.rank) and self.lora.load_in_4bit
+
+    @property
+    def holds_4bit(self) -> bool:
+        """Whether the trainer and the built-in engine hold the model's linear layers in 4 bits."""
+        return self.quantizes or self.keeps_4bit
 
     @property
     def label(self) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,8 @@ class ModelSizes:
     adapter: int  # in the LoRA adapter
     expert_adapter: int  # of those, on routed experts
     active_adapter: int  # of the adapter's, those that one token passes through
+    four_bit: int  # of the body's, those that are held in 4 bits
+    largest_four_bit: int  # in one matrix, which is dequantised for each of its products
     # The shape of the model:
     layers: int
     hidden: int
@@ -41,7 +44,7 @@ class ModelSizes:
     is_plain: bool  # whether it reads only text, and mixes tokens only through plain attention
 
     @classmethod
-    def of(cls, model: Any, lora: Lora | None) -> "ModelSizes":
+    def of(cls, model: Any, lora: Lora | None, four_bit_layers: Sequence[Any] = ()) -> "ModelSizes":
         """Measure a transformers model, which may be on the meta device."""
         text = model.config.get_text_config()
         shapes = shapes_of(model)
@@ -82,6 +85,7 @@ class ModelSizes:
         expert_factors = [shape for shape in lora.shapes.values() if len(shape) == 3] if lora else []
         expert_adapter = sum(map(math.prod, expert_factors))
         per_expert = sum(math.prod(shape[1:]) for shape in expert_factors)
+        four_bit = [layer.weight.numel() for layer in four_bit_layers]
         return cls(
             body=layers.total(),
             experts=sums["experts"],
@@ -91,6 +95,8 @@ class ModelSizes:
             adapter=adapter,
             expert_adapter=expert_adapter,
             active_adapter=adapter - expert_adapter + per_expert * experts_per_token,
+            four_bit=sum(four_bit),
+            largest_four_bit=max(four_bit, default=0),
             layers=depth,
             hidden=hidden,
             queries=queries,

@@ -17,6 +17,8 @@ from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.forms import in_form, is_held_whole
+from nemo_rl.models.four_bit.layers import Formats, formats_in, in_four_bits
+from nemo_rl.models.four_bit.settings import has_quantized_base
 from nemo_rl.models.frozen_adapter import Ranks
 from nemo_rl.models.huggingface import (
     has_towers,
@@ -45,14 +47,24 @@ T = TypeVar("T")
 def initial_weights(recipe: Recipe) -> Weights:
     """Return the weights that a recipe's model starts with, including its head and the rows of its new tokens.
 
-    They include any frozen adapter, but not the adapter that is to be trained.
+    They include any frozen adapter, but not the adapter that is to be trained. Under QLoRA they are quantised, so
+    whatever reads them gets the base that is trained on.
     """
     with trusting(recipe.trust_remote_code):
         weights = open_model(recipe.name, recipe.key)
         config = recipe.config()  # after the weights, which show whether a Hub model's head is tied
         if is_held_whole(config) and has_towers(stored := _text_config(recipe.name, recipe.key)):
             weights = WholeModel(stored).join(weights, _required_towers(recipe.name, recipe.key))
-    return _fit_to_model(weights, skeleton(config), recipe.new_tokens)
+    model = skeleton(config)
+    weights = _fit_to_model(weights, model, recipe.new_tokens)
+    return in_four_bits(weights, model) if recipe.quantizes else weights
+
+
+def four_bit_formats(recipe: Recipe) -> Formats:
+    """Return the format of each layer that a recipe's model holds in 4 bits."""
+    if not recipe.holds_4bit:
+        return {}
+    return formats_in(initial_weights(recipe), skeleton(recipe.config()))
 
 
 def open_model(name: str, key: str) -> Weights:
@@ -142,6 +154,8 @@ def _open_peft(name: str, key: str) -> tuple[Weights, Weights]:
     embedding = vocabulary_weights(whole.trained)[0]
     new_tokens = range(base[embedding].shape[0], config.get_text_config().vocab_size)
     base = _fit_to_model(base, whole.trained, tuple(new_tokens))
+    if has_quantized_base(origin.files):
+        base = in_four_bits(base, whole.trained)
     towers = _required_towers(origin.base, key) if whole.has_towers else {}
     adapted = with_peft_adapter(origin.files, whole.join(base, towers), whole.model, untie=untie)
     return whole.split(adapted)

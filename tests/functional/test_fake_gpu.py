@@ -11,6 +11,7 @@ import sys
 import traceback
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from unittest.mock import patch
 
 import pytest
@@ -40,10 +41,10 @@ SHORT = Sampling(2, temperature=0.7, top_k=9, top_p=0.9, min_p=0.01, repetition_
 LONG = Sampling(4, temperature=0.0, stop_tokens=frozenset({20}), min_new_tokens=1)
 
 
-def rl_step(folder, rank=0, precision="bf16", trains=True):
+def rl_step(folder, rank=0, precision="bf16", trains=True, **lora):
     """Compute log-probs, train, send the weights and sample, with the trainer and the engine on one GPU."""
     cluster, colocation = InProcessCluster(GPU), Colocation()
-    recipe = Recipe(folder, lora=LoraConfig(rank=rank))
+    recipe = Recipe(folder, lora=LoraConfig(rank=rank, **lora))
     engine = EngineSpec("builtin", recipe, precision, 128, GenerationConfig())
     model = ModelSpec(recipe, precision, optimizer=OptimizerSpec(max_grad_norm=0.5))
     with EventLoop() as loop:
@@ -82,6 +83,8 @@ def with_a_graph_that_copies_from_the_cpu(folder):
 
 
 RUNS = {"all weights": rl_step, "lora": partial(rl_step, rank=2), "fp32": partial(rl_step, precision="fp32")}
+if find_spec("bitsandbytes"):
+    RUNS["qlora"] = partial(rl_step, rank=2, load_in_4bit=True)
 FAULTS = {
     with_targets_left_on_the_cpu: r"(?s)vocabulary\.py.*two (different )?devices",
     with_a_graph_that_copies_from_the_cpu: r"(?s)graph\.py.*a CUDA graph cannot capture it",

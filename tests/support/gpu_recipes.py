@@ -29,6 +29,7 @@ def _sizes(layers, width, feed_forward, heads, key_heads, **more):
 
 
 _QWEN2_5 = _sizes(28, 1536, 8960, 12, 2, tie_word_embeddings=True)
+_QWEN2_5_7B = _sizes(28, 3584, 18944, 28, 4, vocab_size=152064)
 _QWEN3_MOE = _sizes(48, 2048, 6144, 32, 4, head_dim=128, num_experts=128, norm_topk_prob=True)
 _LLAMA3_ROPE = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 _LLAMA_70B = _sizes(80, 8192, 28672, 64, 8, vocab_size=128256, max_position_embeddings=131072) | dict(
@@ -45,6 +46,7 @@ _GPT_OSS = dict(num_hidden_layers=24, num_local_experts=32, quantization_config=
 MODELS = {
     "Qwen/Qwen2.5-1.5B": ("qwen2", _QWEN2_5, "qwen2_5", None, "<|endoftext|>"),
     "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", _QWEN2_5, "qwen2_5", None, "<|im_end|>"),
+    "Qwen/Qwen2.5-7B-Instruct": ("qwen2", _QWEN2_5_7B, "qwen2_5", None, "<|im_end|>"),
     "Qwen/Qwen3-8B": ("qwen3", _sizes(36, 4096, 12288, 32, 8), "qwen3", None, "<|im_end|>"),
     "Qwen/Qwen3-30B-A3B-Base": ("qwen3_moe", _QWEN3_MOE, "qwen3", None, "<|endoftext|>"),
     "Qwen/Qwen3.5-9B": ("qwen3_5", _QWEN3_5, "qwen3_5_think", None, "<|im_end|>"),

@@ -112,7 +112,7 @@ def test_each_algorithm_has_common_keys_of_its_own(algorithm, key):
         ("policy.model", "policy.model_name"),
         ("grpo.batch_size", "grpo.micro_batch_size or grpo.global_batch_size"),
         ("grpo.optimizer", None),
-        ("policy.load_in_4bit", None),
+        ("policy.load_in_4bit", "policy.lora.load_in_4bit"),
         ("generation.num_beams", None),
         ("checkpoint.push_to_hub", None),
         ("grpo.enabled", None),

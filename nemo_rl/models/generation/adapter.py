@@ -52,8 +52,10 @@ class ReceivedAdapter:
         for name, tensor in base.items():
             if name in to_merge:
                 result[name] = _rounded(name, merged[name], dtype, tensor.device)
-            else:
+            elif name in weights:
                 result[name] = weights[name].whole().to(tensor.dtype)
+            else:  # the codes or scales of a 4-bit layer
+                result[name] = tensor
         return result
 
     def _together_with(self, base: dict[str, Tensor]) -> Weights:

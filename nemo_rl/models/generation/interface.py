@@ -12,10 +12,11 @@ from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.data.media import Media
 from nemo_rl.errors import RunError
 from nemo_rl.models.adapted_layers import expert_layers
+from nemo_rl.models.four_bit.layers import Formats
 from nemo_rl.models.generation.trace import Trace
 from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.recipe import Recipe
-from nemo_rl.models.weights import adapter_ranks
+from nemo_rl.models.weights import adapter_ranks, four_bit_formats
 from nemo_rl.user_code import Custom
 
 StopReason = Literal["stop", "length"]
@@ -144,6 +145,11 @@ class EngineSpec:
         if not self.adapter_ranks:
             return frozenset()
         return frozenset(expert_layers(skeleton(self.recipe.config()))).intersection(self.adapter_ranks)
+
+    @cached_property
+    def four_bit_formats(self) -> Formats:
+        """The format of each layer that the trainer holds in 4 bits. This opens the model's files."""
+        return four_bit_formats(self.recipe)
 
     @property
     def has_a_fixed_base(self) -> bool:

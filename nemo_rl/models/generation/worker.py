@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from nemo_rl.distributed.buckets import Bucket
 from nemo_rl.distributed.channels import Channel, Direct
@@ -14,9 +15,10 @@ from nemo_rl.distributed.cuda_allocator import disable_expandable_segments
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.adapter import ReceivedAdapter
+from nemo_rl.models.generation.four_bit_base import ReceivedBase
 from nemo_rl.models.generation.interface import Engine, EngineSpec, LoraEngine, Progress, Request
 from nemo_rl.models.generation.weight_check import WeightCheck, WeightDifferences
-from nemo_rl.models.huggingface import blank_model, is_tied, named_weights
+from nemo_rl.models.huggingface import is_tied
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.weights import download_model
 
@@ -45,7 +47,7 @@ class EngineWorker:
         self._applies_adapter: bool = getattr(self._engine, "applies_adapter", False)
         self._merged_layers = _layers_to_merge(spec, self._engine)
         self._dtype = getattr(self._engine, "dtype", compute_dtype(spec.precision, slot.device))
-        self._base_names = set(named_weights(blank_model(spec.recipe.config(), torch.float32, "meta")))
+        self._base = ReceivedBase(spec, self._dtype)
         self._missing: set[str] = set()  # the tensors that the current sync has yet to deliver
         self._open: set[int] = set()  # the ids of unfinished requests
         self._version: int | None = None  # of the weights, or None without a complete set
@@ -89,7 +91,7 @@ class EngineWorker:
         """Start a weight sync. Without `with_base`, it carries only the adapter."""
         self._abort(set(self._open))
         self._version = None
-        self._missing = set(self._base_names) if with_base else set()
+        self._missing = set(self._base.names) if with_base else set()
         if self._adapter:
             self._missing |= self._adapter.names
         self._engine.begin_load()
@@ -106,6 +108,14 @@ class EngineWorker:
             if not weights:
                 return
             self._check_received(self._adapter.names)
+        if getattr(self._engine, "holds_4bit", False):
+            self._load_base(weights)
+        else:
+            for dequantized in self._base.dequantized(weights):
+                self._load_base(dequantized)
+
+    def _load_base(self, weights: dict[str, Tensor]) -> None:
+        if self._adapter:
             weights = self._adapter.merged_into(weights, self._dtype, self._merged_layers)
         if self._check:
             self._check.note_sent(weights)

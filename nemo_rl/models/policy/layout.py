@@ -15,6 +15,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
 from nemo_rl.models.experts.stacked import stacked_experts
 from nemo_rl.models.families import families_with, family_of
+from nemo_rl.models.four_bit.layers import quantizable_layers
 from nemo_rl.models.huggingface import is_vision_model, skeleton, trained_config
 from nemo_rl.models.policy.dtensor.stage import can_be_staged
 from nemo_rl.models.policy.dtensor.tensor_parallel import TensorParallelPlan
@@ -54,6 +55,8 @@ def check_sizes(spec: ModelSpec, workers: int, section: str) -> None:
     recipe = spec.recipe
     config = trained_config(recipe.config())
     key = f"{section}.{layout.backend}_cfg"
+    if recipe.quantizes and (reason := why_no_four_bits(spec, section)):
+        raise UserError(f"{recipe.section}.lora.load_in_4bit: {reason}")
     if isinstance(layout, MegatronConfig):
         megatron.check_model(recipe, config, key)
     checker = _SizeChecker(layout, config, recipe.packs(), workers)
@@ -74,6 +77,24 @@ def check_sizes(spec: ModelSpec, workers: int, section: str) -> None:
         raise UserError(f"{key}.layers_per_stage must share {layers} layers among {len(even)} stage(s), as in {even}")
     if isinstance(layout, DTensorConfig):
         _check_shards(layout, workers, key)
+
+
+def why_no_four_bits(spec: ModelSpec, section: str) -> str | None:
+    """Return why this model cannot be held in 4 bits in this layout, or None if it can."""
+    layout = spec.layout
+    key = f"{section}.{layout.backend}_cfg"
+    if not isinstance(layout, DTensorConfig):
+        return f"Megatron has no 4-bit layers. Set {key}.enabled=false."
+    if layout.sizes.tensor > 1:
+        return f"4-bit layers cannot be split. Set {key}.tensor_parallel_size=1, and use pipeline stages instead."
+    if layout.cpu_offload:
+        return f"FSDP does not offload 4-bit layers. Set {key}.cpu_offload=false."
+    model = skeleton(spec.recipe.config())
+    if stacked_experts(model):
+        return "bitsandbytes cannot quantise stacked experts, which are most of this model's weights."
+    if not quantizable_layers(model):
+        return f"the decoder of a {model.config.model_type} model has no plain linear layers to quantise."
+    return None
 
 
 def _overrides_for(layout: Layout, sizes: Sizes, workers: int) -> Iterator[str]:

@@ -20,6 +20,7 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.adapted_layers import add_frozen_adapter
+from nemo_rl.models.four_bit.layers import codes_and_scales, formats_in, use_four_bit_layers
 from nemo_rl.models.huggingface import named_weights, shapes_of, skeleton
 from nemo_rl.models.lora import SAMPLE, Lora
 from nemo_rl.models.policy.adapters import adapters_off, lora_dropout_on
@@ -69,6 +70,9 @@ class Trainer:
         self._model_sizes = ModelSizes.of(model, lora)
         # A few values of the base model are saved with an adapter, to recognise the base when it is loaded.
         self._base_sample = lora.sample(frozen_adapter.merged(weights, model)) if lora else torch.empty(0)
+        if spec.recipe.holds_4bit:
+            use_four_bit_layers(model, formats_in(weights, model), dtype)
+            weights |= codes_and_scales(weights)
         self._frozen_ranks = frozen_ranks(spec.recipe)
         add_frozen_adapter(model, self._frozen_ranks)
         self._shapes = shapes_of(model) | (lora.shapes if lora else {})

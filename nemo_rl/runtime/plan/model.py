@@ -14,6 +14,8 @@ from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 from nemo_rl.models.copies import pin_model
 from nemo_rl.models.forms import in_form
+from nemo_rl.models.four_bit.settings import starts_in_four_bits
+from nemo_rl.models.four_bit.tensors import require_bitsandbytes
 from nemo_rl.models.huggingface import (
     can_pack,
     is_tied,
@@ -170,6 +172,9 @@ def check_recipe(recipe: Recipe) -> Any:
         _check_overrides(recipe, model)
     if recipe.lora.rank:
         Lora(recipe, model)
+    if recipe.quantizes or starts_in_four_bits(recipe):
+        with loading(f"{recipe.section}.lora.load_in_4bit" if recipe.quantizes else recipe.key, recipe.name):
+            require_bitsandbytes()
     probe(recipe)
     if recipe.lora.rank and recipe.lora.dropout:
         log.warning("With %s.lora.dropout, the result depends on the layout.", recipe.section)

@@ -11,6 +11,7 @@ from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.layout import layout_fits
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.recipe import Recipe
+from nemo_rl.runtime.plan.four_bit import keeping_four_bits
 from nemo_rl.runtime.plan.placement import Placement, offloads_by_default
 from nemo_rl.runtime.plan.trainer import plan_budget, trained_spec
 from nemo_rl.seeds import derive_seed
@@ -75,6 +76,7 @@ def model_specs(
         spec = _spec(config, name, recipe, has_own_devices=home != "policy")
         if name == "reward" and not layout_fits(spec, shapes[home]):
             spec = replace(spec, layout=DTensorConfig())
+        spec = keeping_four_bits(name, spec, is_evaluation=config.algorithm == "eval")
         if spec.offload.parameters is None:
             is_offloaded = offloads_by_default(shapes, home, engine) if engine else False
             spec = replace(spec, offload=spec.offload.model_copy(update={"parameters": is_offloaded}))

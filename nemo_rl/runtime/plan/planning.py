@@ -1,7 +1,7 @@
 """The one function that turns a config into a plan, for training, evaluation and `nemo-rl plan` alike."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
@@ -10,6 +10,7 @@ from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.supervised import DPOConfig, RMConfig, SFTConfig
 from nemo_rl.models.copies import pin_model
+from nemo_rl.models.four_bit.settings import expected_layers
 from nemo_rl.models.generation.layout import check_replicas
 from nemo_rl.models.huggingface import load_model_config, skeleton
 from nemo_rl.models.lora import Lora
@@ -53,7 +54,8 @@ class ModelConfigs:
         key = json.dumps(asdict(recipe), default=repr)
         if key not in self._sizes:
             model = skeleton(recipe.config())
-            self._sizes[key] = ModelSizes.of(model, Lora(recipe, model) if recipe.lora.rank else None)
+            lora = Lora(recipe, model) if recipe.lora.rank else None
+            self._sizes[key] = ModelSizes.of(model, lora, expected_layers(recipe, model))
         return self._sizes[key]
 
     def sizes_by_role(self, roles: dict[str, Role]) -> dict[str, ModelSizes]:
@@ -90,6 +92,7 @@ def _plan_for_launch(config: RunConfig, model: ModelPlan) -> RunPlan:
 
     recipes = checked_recipes(config, model, policy, with_reference=holds_a_reference(config, objective))
     roles = model_specs(config, shapes, recipes, engine.backend if engine else None)
+    engine = replace(engine, recipe=roles["policy"].spec.recipe) if engine else None
     sizes = ModelConfigs().sizes_by_role(roles)
     check_critic_and_teacher(config, model, roles, shapes)
     return RunPlan(config, objective, shapes, list(roles.values()), sizes, engine, model.max_seq_len)
@@ -119,6 +122,7 @@ def _plan_from_configs(config: RunConfig, configs: ModelConfigs) -> RunPlan:
 
     recipes = recipes_for(config, policy, configs.pin, with_reference=holds_a_reference(config, objective))
     roles = model_specs(config, shapes, recipes, engine.backend if engine else None)
+    engine = replace(engine, recipe=roles["policy"].spec.recipe) if engine else None
     plan = RunPlan(config, objective, shapes, list(roles.values()), configs.sizes_by_role(roles), engine, length)
     _check_arithmetic(plan)
     return plan

@@ -1,5 +1,8 @@
 """The rehearsal of an evaluation in one layout."""
 
+from dataclasses import replace
+
+from nemo_rl.config.policy import LoraConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.rollouts.episode import Episode, batch_from_episodes
@@ -15,7 +18,7 @@ def rehearse_evaluation(config: RunConfig, policy: SmallModel, checklist: Checkl
     """Run the shrunken evaluation and check it. `label` follows the name of each check."""
     with checklist.required(f"evaluation{label}"):
         _, episodes = evaluate_episodes(config)
-        recipe = plan_model(config).recipe
+        recipe = replace(plan_model(config).recipe, lora=LoraConfig())  # which an evaluation ignores
     checklist.add_pass(f"evaluation{label}", f"{len(episodes)} responses were sampled, saved and scored.")
     checklist.verify(f"engine{label}", _check_engine, config, policy, recipe, episodes)
 

@@ -14,6 +14,9 @@ from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.data.media import Media, payload
 from nemo_rl.data.processing import Processor, frames_of
 from nemo_rl.models import frozen_adapter
+from nemo_rl.models.adapted_linear import matrix_of
+from nemo_rl.models.four_bit.layers import quantizable_layers
+from nemo_rl.models.four_bit.settings import starts_in_four_bits
 from nemo_rl.models.huggingface import blank_model, named_weights, shapes_of, skeleton, vocabulary_weights
 from nemo_rl.models.lora import Lora, rows_of
 from nemo_rl.models.policy.interface import Loss, Outputs
@@ -22,6 +25,7 @@ from nemo_rl.models.unused_tensors import some_of
 from nemo_rl.models.vision import KINDS
 from nemo_rl.models.weights import initial_weights
 from nemo_rl.runtime.rehearsal.checklist import Mismatch
+from nemo_rl.runtime.rehearsal.quantizing import as_four_bits
 
 
 class PlainModel:
@@ -50,6 +54,11 @@ class PlainModel:
     def before_training(cls, folder: Path, recipe: Recipe, temperature: float) -> "PlainModel":
         """Load the folder that a recipe starts from. Only the rows of any new tokens are taken from our own loader."""
         plain = cls.from_folder(folder, recipe, temperature)
+        if recipe.quantizes and not starts_in_four_bits(recipe):
+            for layer in quantizable_layers(plain._model).values():
+                matrix = matrix_of(layer).detach()
+                _, rounded = as_four_bits(matrix, {"bnb_4bit_quant_type": "nf4"})
+                matrix.copy_(rounded)
         if not recipe.new_tokens:
             return plain
         model = plain._model

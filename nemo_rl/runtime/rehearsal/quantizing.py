@@ -1,4 +1,4 @@
-"""Rewriting a shrunken model's weights in FP8 or MXFP4, as a quantised checkpoint is published."""
+"""Rewriting a shrunken model's weights in FP8, MXFP4 or 4 bits, as a quantised checkpoint is published."""
 
 import json
 import re
@@ -12,8 +12,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from nemo_rl.models.export_model import save_tensors
+from nemo_rl.models.four_bit.files import is_four_bit
+from nemo_rl.models.four_bit.tensors import require_bitsandbytes
 
-_FP8_WEIGHT = re.compile(r"\.layers\.\d+\..*_proj\w*\.weight$")
+_PROJECTION = re.compile(r"\.layers\.\d+\..*_proj\w*\.weight$")
 _FP8_LARGEST = 448.0
 _MXFP4_WEIGHT = re.compile(r"\.experts\.(gate_up|down)_proj$")
 _MXFP4_GROUP = 32  # values that share an exponent
@@ -24,7 +26,7 @@ def can_quantize(settings: dict[str, Any], text_config: Any) -> bool:
     """Return whether `quantize` can write files for this `quantization_config`."""
     if settings["quant_method"] == "mxfp4":
         return text_config.hidden_size % _MXFP4_GROUP == 0
-    return bool(settings["quant_method"] == "fp8")
+    return settings["quant_method"] == "fp8" or is_four_bit(settings)
 
 
 def quantize(folder: Path, settings: dict[str, Any], unquantized: Path) -> None:
@@ -34,7 +36,10 @@ def quantize(folder: Path, settings: dict[str, Any], unquantized: Path) -> None:
     for name, weight in load_file(folder / "model.safetensors").items():
         if settings["quant_method"] == "mxfp4" and _MXFP4_WEIGHT.search(name):
             stored[f"{name}_blocks"], stored[f"{name}_scales"], rounded[name] = _as_mxfp4(weight.float())
-        elif settings["quant_method"] == "fp8" and _FP8_WEIGHT.search(name) and weight.dim() == 2:
+        elif is_four_bit(settings) and _PROJECTION.search(name) and weight.dim() == 2:
+            parts, rounded[name] = as_four_bits(weight.float(), settings)
+            stored |= {name + suffix: part for suffix, part in parts.items()}
+        elif settings["quant_method"] == "fp8" and _PROJECTION.search(name) and weight.dim() == 2:
             block = settings.get("weight_block_size") or weight.shape
             stored[name], stored[f"{name}_scale_inv"], rounded[name] = _as_fp8(weight.float(), *block)
         else:
@@ -46,6 +51,20 @@ def quantize(folder: Path, settings: dict[str, Any], unquantized: Path) -> None:
     save_tensors(stored, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_bytes())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}), encoding="utf-8")
+
+
+def as_four_bits(matrix: Tensor, settings: dict[str, Any]) -> tuple[dict[str, Tensor], Tensor]:
+    """Return the tensors that bitsandbytes saves for a matrix, by the ends of their names, and its rounded values."""
+    require_bitsandbytes()
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    codes, state = quantize_4bit(
+        matrix.contiguous(),
+        quant_type=settings.get("bnb_4bit_quant_type", "fp4"),
+        compress_statistics=settings.get("bnb_4bit_use_double_quant", False),
+    )
+    parts = {f".{name}": tensor for name, tensor in state.as_dict(packed=True).items()}
+    return parts | {"": codes}, dequantize_4bit(codes, state)
 
 
 def _as_fp8(weight: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -13,6 +13,7 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.adapted_layers import add_frozen_adapter
 from nemo_rl.models.experts.routing import layers_with_experts, use_routing
 from nemo_rl.models.experts.stacked import use_grouped_experts
+from nemo_rl.models.four_bit.layers import blank_four_bit_model
 from nemo_rl.models.frozen_adapter import factor_names
 from nemo_rl.models.generation.builtin.blocked_linear import block_weights, unblock_weights
 from nemo_rl.models.generation.builtin.decoder import Decoder, NativeDecoder
@@ -70,7 +71,12 @@ class BuiltinEngine:
         self._device = slot.device
         assert spec.options.max_num_seqs
         self._capacity = spec.options.max_num_seqs
-        self._model = blank_model(config, compute_dtype(spec.precision, slot.device), slot.device)
+        dtype = compute_dtype(spec.precision, slot.device)
+        self.holds_4bit = self.applies_adapter and bool(spec.four_bit_formats)  # nothing can be merged into codes
+        if self.holds_4bit:
+            self._model = blank_four_bit_model(config, spec.four_bit_formats, dtype, slot.device)
+        else:
+            self._model = blank_model(config, dtype, slot.device)
         add_frozen_adapter(self._model, spec.adapter_ranks)
         self._weights = named_weights(self._model)
         self._keeps_base = spec.has_a_fixed_base

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 
 from nemo_rl.config.parallel import DTensorConfig
 from nemo_rl.models.experts.stacked import output_norms, stacked_experts
+from nemo_rl.models.four_bit.layers import allocate_codes
 from nemo_rl.models.huggingface import decoder_layers, named_weights
 from nemo_rl.models.policy.dtensor.mesh import Mesh
 from nemo_rl.models.policy.dtensor.stage import PipelineStage
@@ -40,6 +41,7 @@ class MasterWeights:
                 storage_dtype = torch.float32 if parameter.requires_grad else dtype  # a frozen weight needs no master
                 empty = torch.empty(shape_of(parameter), dtype=storage_dtype, device=device)
                 torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
+            allocate_codes(module, device)
             if mesh.fsdp and mesh.expert_fsdp and module is not stage:
                 for experts in stacked_experts(module).values():
                     for norm in output_norms(experts):  # its gradient must be summed over the expert ranks too

@@ -11,7 +11,10 @@ import torch
 
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.engines import EngineConfig
+from nemo_rl.config.parallel import DTensorConfig
+from nemo_rl.config.section import is_custom
 from nemo_rl.distributed.gpu_memory import GpuMemory
+from nemo_rl.models.four_bit.tensors import NF4
 from nemo_rl.models.generation.builtin.caches import padded
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.precision import compute_dtype
@@ -19,6 +22,7 @@ from nemo_rl.models.sizes import ModelSizes
 from nemo_rl.runtime.plan.run_plan import Load, RunPlan
 
 _GRAPHS = 1 * GIB  # CUDA graphs and the kernels' buffers
+_PREFILL_TOKENS = 4096  # in one pass of the built-in engine, unless a single prompt is longer
 _LOGIT_COPIES = 6  # in fp32, while vLLM or SGLang scales, sorts and samples them and takes their log-probs
 # SGLang's own estimate of its activations and graphs, which its share does not cover.
 _SGLANG_BYTES_PER_TOKEN = 1.5 * 2**20
@@ -106,7 +110,7 @@ class EngineMemory:
             parts = self.asleep() | {"engine weights": self._weights}
         else:
             parts = self.sampling()
-        return parts | {"buckets": self._buckets}
+        return parts | {"buckets": self._buckets, "dequantised weights": self._dequantized}
 
     @property
     def _buckets(self) -> float:
@@ -127,13 +131,47 @@ class EngineMemory:
         prompts = padded(math.ceil(rows / load.group_size), load.prompt_length, graphed)
         responses = padded(rows, load.response_length, graphed)
         tokens = math.prod(prompts) + math.prod(responses)
-        cache: float = (4 + self._width) * model.attention_layers * model.keys * tokens  # keys are kept in fp32
+        cache: float = 2 * self._width * model.attention_layers * model.keys * tokens
         cache += self._states(prompts[0] + responses[0])
-        return {"engine weights": self._weights, "cache": cache, "logits": 3 * 4 * rows * model.outputs}
+        return {
+            "engine weights": self._weights,
+            "cache": cache,
+            "activations": self._prefill(math.prod(prompts), load.prompt_length),
+            "logits": 3 * 4 * rows * model.outputs,
+            "dequantised weights": self._dequantized,
+        }
+
+    def _prefill(self, tokens: int, longest: int) -> float:
+        """Return what one layer takes while the built-in engine computes prompts with so many tokens in all."""
+        model = self._model
+        in_one_pass = min(tokens, max(_PREFILL_TOKENS, longest))
+        return self._width * in_one_pass * ((4 + model.routes) * model.hidden + 3 * model.feed_forward)
 
     @property
     def _weights(self) -> float:
-        return self._width * (self._model.weights + self._model.adapter) / self._spec.workers_per_replica
+        """The weights that the engine adds to the device. Only the built-in engine holds any in 4 bits."""
+        model = self._model
+        if self._uses_the_trainers_weights:
+            return self._width * model.adapter
+        is_builtin = self._spec.backend == "builtin" and not is_custom(self._spec.options.backend)
+        four_bit = model.four_bit if is_builtin else 0
+        total = self._width * (model.weights - four_bit + model.adapter) + NF4.bytes_per_value * four_bit
+        return total / self._spec.workers_per_replica
+
+    @property
+    def _uses_the_trainers_weights(self) -> bool:
+        """Whether the engine is the built-in one, and samples with weights that are counted as the trainer's."""
+        if self._spec.backend != "builtin" or is_custom(self._spec.options.backend) or not self.plan.is_in_process:
+            return False
+        policy = self.plan.role("policy").spec
+        if not isinstance(policy.layout, DTensorConfig) or policy.layout.cpu_offload:
+            return False
+        return not (policy.offload.parameters and self._device.type == "cuda")
+
+    @property
+    def _dequantized(self) -> float:
+        """The one 4-bit matrix that exists in the compute dtype at a time."""
+        return self._width * self._model.largest_four_bit
 
     @property
     def _logits(self) -> float:

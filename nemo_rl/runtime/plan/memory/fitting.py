@@ -109,6 +109,18 @@ def with_lora(plan: RunPlan) -> Iterator[Overrides]:
     yield from on_the_same_devices(plan)
 
 
+def with_qlora(plan: RunPlan) -> Iterator[Overrides]:
+    """Yield a 4-bit base for each trained model, and then the remedies on the same devices."""
+    for role in plan.roles:
+        recipe = role.spec.recipe
+        if role.spec.optimizer and not recipe.quantizes:
+            rank = {} if recipe.lora.rank else {f"{_section(role)}.lora.rank": 16}
+            yield rank | {f"{_section(role)}.lora.load_in_4bit": "true"}
+    yield from on_the_same_devices(plan)
+    if plan.engine and plan.roles[0].spec.recipe.quantizes:  # the other engines hold the base in 16 bits
+        yield {"generation.backend": "builtin"}
+
+
 def _for_the_engines(plan: RunPlan) -> Iterator[Overrides]:
     if not (engine := plan.engine):
         return

@@ -11,6 +11,7 @@ from nemo_rl.config.cluster import GIB
 from nemo_rl.config.parallel import DTensorConfig, MegatronConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.distributed.allocation import usable_memory
+from nemo_rl.models.four_bit.tensors import NF4
 from nemo_rl.models.policy.vocabulary import BLOCK_LOGITS, block_width
 from nemo_rl.models.sizes import ModelSizes
 from nemo_rl.runtime.plan.memory.engine_memory import EngineMemory, number_bytes
@@ -144,7 +145,7 @@ class _ModelMemory:
         # Count this rank's parameters, in the largest pipeline stage. The "ends" are the embedding and the head.
         layer_share = max(map(len, layout.stages(model.layers))) / model.layers
         ends = model.ends if sizes.pipeline == 1 else max(model.head, model.ends - model.head)
-        others = (layer_share * (model.body - model.experts) + ends) / sizes.tensor
+        others = (layer_share * (model.body - model.experts - model.four_bit) + ends) / sizes.tensor
         share_of_experts = layer_share / (sizes.tensor * sizes.expert)
         frozen, frozen_experts = others, share_of_experts * model.experts
         if not spec.optimizer:
@@ -173,6 +174,7 @@ class _ModelMemory:
         frozen_shard = frozen / shards + frozen_experts / expert_shards
         half_precision_copy = width if peers == 1 and width < 4 else 0
         weights = width * frozen_shard + (4 + half_precision_copy) * trained_shard
+        weights += NF4.bytes_per_value * layer_share * model.four_bit  # which FSDP does not shard
         return {"weights": weights, "gradients": 4 * trained_shard, "optimizer": 8 * trained_shard}
 
     def _transient(self) -> dict[str, float]:
@@ -194,6 +196,7 @@ class _ModelMemory:
             "key copies": self._key_copies(width),
             "logits": self._logits(tokens, width, trains_the_head),
             "gathered weights": gathered,
+            "dequantised weights": width * self._model.largest_four_bit,
             "fragmentation": activations * holes,
         }
 
@@ -281,5 +284,6 @@ class _ModelMemory:
         own_share = 1 - model.experts / model.body * (1 - 1 / layout.sizes.expert)  # other ranks' experts stay there
         layer = own_share * model.largest_layer
         layers = 2 * layer if layout.reshard_after_forward is True else own_share * model.body / layout.sizes.pipeline
+        layers *= 1 - model.four_bit / model.body  # 4-bit layers are whole on every rank already
         gradients = (width + 4) * (model.ends + layer) if with_gradients else 0
         return (width * (model.ends + layers) + gradients) / layout.sizes.tensor

@@ -60,7 +60,9 @@ def judge(plan_with: Callable[[fitting.Overrides], RunPlan]) -> Iterator[str]:
     lora = fitting.propose(plan_with, fitting.with_lora)
     yield from _proposal("With more GPUs it fits, and learns the same:", more_gpus)
     yield from _proposal("With LoRA it fits these devices:", lora)
-    if not (more_gpus or lora):
+    qlora = None if lora else fitting.propose(plan_with, fitting.with_qlora)
+    yield from _proposal("With QLoRA it fits these devices:", qlora)
+    if not (more_gpus or lora or qlora):
         yield "No overrides were found that fit. Lower policy.max_seq_len, or take a smaller model or larger devices."
 
 
@@ -96,6 +98,8 @@ def _role(plan: RunPlan, role: Role) -> str:
     else:
         training = "trained"
     facts = [f"{_weights(model.weights)} weights", training, layout.backend, _count(plan.replicas(role), "replica")]
+    if model.four_bit:
+        facts.insert(1, f"{_weights(model.four_bit)} of them in 4 bits")
     facts += [f"{name} {size}" for name, size in layout.sizes._asdict().items() if size > 1]
     if role.spec.offload.parameters:
         facts.append("offloaded between its turns")

@@ -1,0 +1,1 @@
+"""Frozen weights in bitsandbytes' 4-bit formats, for QLoRA."""
