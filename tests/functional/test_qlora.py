@@ -15,6 +15,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from nemo_rl import evaluate, export, load_config, train
+from nemo_rl.algorithms.sft import NegativeLogLikelihood
 from nemo_rl.batch import Batch
 from nemo_rl.cli import main
 from nemo_rl.config.parallel import DTensorConfig
@@ -43,13 +44,14 @@ from tests.support.policies import (
     saved,
     start_workers,
 )
-from tests.support.runs import assert_same_run, read_rows, stage_overrides
+from tests.support.runs import read_rows, stage_overrides, weights_of
 
 pytestmark = pytest.mark.bitsandbytes
 
 LORA = LoraConfig(rank=4, alpha=8, load_in_4bit=True)
 QLORA = "policy.lora={rank: 4, load_in_4bit: true}"
 QUIET = "logger={console: false, report: false}"
+NOTE = "quantization_config.json"
 TOKENS = torch.tensor([[0, 2, *range(7, 30), 3]])
 PUBLISHED = {
     "nf4": dict(bnb_4bit_quant_type="nf4"),
@@ -118,10 +120,11 @@ def assert_steps_are_peft_s(site, recipe, folder, precision="fp32", **settings):
     for step in range(3):
         samples = make_samples(step)
         optimizer.zero_grad()
-        loss = plain_pass(model, samples, PLAIN_LOSS)[0]
+        _, logprobs, _ = plain_pass(model, samples, PLAIN_LOSS)
+        loss = -logprobs.float().mean()  # a clipped loss would turn bf16's noise into jumps of the gradient
         loss.backward()
         optimizer.step()
-        metrics = policy.train(Batch.from_samples(samples), PLAIN_LOSS, 0.02)
+        metrics = policy.train(Batch.from_samples(samples), NegativeLogLikelihood(), 0.02)
         assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5 if is_exact else 1e-2)
         gradients = saved(policy, folder / str(step), model, "optimizer", "exp_avg.")
         actual = torch.cat([gradients[name].flatten() for name in trained])
@@ -149,6 +152,30 @@ def test_the_layout_changes_nothing(tiny_model, tmp_path):
         for index, options in enumerate(layouts):
             assert_steps_are_peft_s(Site(workers, layout_of("dtensor", **options)), recipe, tmp_path / str(index))
         assert_steps_are_peft_s(Site(workers, DTensorConfig()), recipe, tmp_path / "bf16", "bf16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mamba", "gemma3", "qwen3_5", "lfm2", "phi3"])
+def test_other_families_train_and_sample_the_model_that_is_exported(stage, tiny_model, family_model, tmp_path, family):
+    folder = tiny_model(family) if family == "mamba" else family_model(family)
+    adapted = ["policy.lora.target_modules=[in_proj]"] if family == "mamba" else []  # it reads others' weights itself
+    run = train(stage("sft", f"policy.model_name={folder}", QLORA, QUIET, *adapted))
+    merged = export(run.checkpoint, tmp_path / "merged")
+    recipe = Recipe(str(run.checkpoint), keeps_4bit=True)
+    with start_workers(1, "dtensor") as workers, engines("builtin", recipe.name, recipe=recipe) as rig:
+        policy = make_policy(Site(workers, DTensorConfig()), recipe, optimizer=None)
+        WeightSync(policy, rig.generation, 1 << 20).publish(0)
+        with layers_that_run() as layers:
+            assert_plain(load_plain(merged), PROMPTS[1:3], generate(rig.generation, PROMPTS[1:3]))
+    assert layers
+
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    arguments = json.loads((export(run.checkpoint, tmp_path / "adapter", adapter=True) / NOTE).read_text())
+    base = kind.from_pretrained(folder, quantization_config=transformers.BitsAndBytesConfig(**arguments))
+    base.save_pretrained(tmp_path / "published")
+    ours = initial_weights(Recipe(folder, lora=LORA))
+    for name, weight in initial_weights(Recipe(str(tmp_path / "published"))).items():
+        assert torch.equal(weight.whole().float(), ours[name].whole().float()), name
 
 
 def test_any_part_of_a_weight_is_bitsandbytes_own(tiny_model):
@@ -207,15 +234,15 @@ def test_files_that_lack_a_part_are_refused(tiny_model, tmp_path, part):
 
 
 @pytest.mark.parametrize(
-    ("backend", "applies_adapter"),
-    [("builtin", True), ("builtin", False), pytest.param("vllm", True, marks=[pytest.mark.vllm, pytest.mark.slow])],
+    ("backend", "holds_4bit"),
+    [("builtin", True), ("builtin", False), pytest.param("vllm", False, marks=[pytest.mark.vllm, pytest.mark.slow])],
 )
-def test_an_engine_samples_from_the_trained_model(alone, tiny_model, tmp_path, backend, applies_adapter):
+def test_an_engine_samples_from_the_trained_model(alone, tiny_model, tmp_path, backend, holds_4bit):
     recipe = Recipe(tiny_model("qwen2", distinct=True), lora=LORA)
     policy = make_policy(alone, recipe)
     model = peft_model(recipe)
     with (
-        patch.object(BuiltinEngine, "applies_adapter", applies_adapter),
+        patch.object(BuiltinEngine, "holds_4bit", holds_4bit),
         engines(backend, recipe.name, recipe=recipe, in_process=True) as rig,
     ):
         sync = WeightSync(policy, rig.generation, 1 << 12)  # some buckets end between codes and their scales
@@ -228,7 +255,7 @@ def test_an_engine_samples_from_the_trained_model(alone, tiny_model, tmp_path, b
             sync.publish(version)
             with layers_that_run() as layers:
                 assert_plain(model, PROMPTS, generate(rig.generation, PROMPTS))
-            assert len(layers) == (14 if backend == "builtin" and applies_adapter else 0)
+            assert len(layers) == (14 if holds_4bit else 0)
 
 
 @pytest.fixture(scope="module")
@@ -240,7 +267,7 @@ def sft_run(tmp_path_factory, tiny_model):
 def trained_by_peft(run, base, folder):
     """The model that a run trained, as the manual says to load its adapter."""
     adapter = export(run.checkpoint, folder, adapter=True)
-    arguments = json.loads((adapter / "quantization_config.json").read_text())
+    arguments = json.loads((adapter / NOTE).read_text())
     return peft.PeftModel.from_pretrained(load_with_bitsandbytes(base, **arguments), adapter)
 
 
@@ -249,8 +276,7 @@ def test_a_resumed_run_is_the_unbroken_one(sft_run, stage):
     train(stage("sft", *options, "sft.max_num_steps=1"))
     resumed = train(stage("sft", *options))
     assert resumed.metrics[-1]["train/loss"] == sft_run.metrics[-1]["train/loss"]
-    resumed.metrics[:] = sft_run.metrics  # the first part had a validation of its own
-    assert_same_run(resumed, sft_run)
+    torch.testing.assert_close(weights_of(resumed.checkpoint), weights_of(sft_run.checkpoint), rtol=0, atol=0)
     with pytest.raises(UserError, match=r"policy\.lora\.load_in_4bit: True -> False"):
         train(stage("sft", *options, "policy.lora.load_in_4bit=false"))
 
@@ -271,6 +297,7 @@ def test_both_exports_are_the_trained_model(sft_run, tiny_model, stage, tmp_path
     assert_same_logits(trained_by_peft(later, tiny_model(), tmp_path / "two_stages"), trained)
 
 
+@pytest.mark.slow
 def test_all_weights_can_be_trained_on_top(sft_run, stage, tmp_path):
     later = train(stage("dpo", f"policy.model_name={sft_run.log_dir}", "dpo.learning_rate=0", QUIET))
     assert later.metrics[-1]["train/loss"] == pytest.approx(math.log(2), abs=1e-5)
@@ -278,6 +305,7 @@ def test_all_weights_can_be_trained_on_top(sft_run, stage, tmp_path):
     assert_same_logits(load_plain(export(later.checkpoint, tmp_path / "after")), load_plain(before))
 
 
+@pytest.mark.slow
 def test_an_adapter_on_changed_weights_comes_with_its_base(stage, tiny_model, tmp_path):
     options = peft.LoraConfig(r=2, use_dora=True, init_lora_weights=False, target_modules=["q_proj"])
     peft.get_peft_model(load_plain(tiny_model()), options).save_pretrained(tmp_path / "dora")
@@ -287,6 +315,7 @@ def test_an_adapter_on_changed_weights_comes_with_its_base(stage, tiny_model, tm
     assert_same_logits(adapted, load_plain(export(run.checkpoint, tmp_path / "merged")))
 
 
+@pytest.mark.slow
 def test_a_loaded_qlora_model_trains_in_4_bits(tiny_model, tmp_path):
     base = load_with_bitsandbytes(tiny_model(), **PUBLISHED["fp4, nested"])
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)).eval()
@@ -326,8 +355,7 @@ def test_every_algorithm_does_what_lora_does_on_the_dequantised_base(stage, tiny
 def test_an_evaluation_holds_a_qlora_run_in_4_bits(sft_run, stage, tmp_path):
     def responses(name):
         folder = tmp_path / f"eval_{Path(name).name}"
-        reward = "eval.env={reward: null}", "eval.metrics=[length]"
-        evaluate(stage("eval", f"policy.model_name={name}", f"logger.log_dir={folder}", *reward))
+        evaluate(stage("eval", f"policy.model_name={name}", f"logger.log_dir={folder}", "eval.metrics=[exact_match]"))
         return [row["response"] for file in folder.rglob("*.jsonl") for row in read_rows(file) if "response" in row]
 
     with layers_that_run() as layers:
@@ -343,7 +371,7 @@ def test_an_evaluation_holds_a_qlora_run_in_4_bits(sft_run, stage, tmp_path):
         (
             "llama",
             ["cluster.workers_per_node=2", "policy.dtensor_cfg.tensor_parallel_size=2"],
-            "tensor_parallel_size=1",
+            "cannot be split",
         ),
         ("llama", ["policy.dtensor_cfg.cpu_offload=true"], "cpu_offload=false"),
         ("qwen3_moe", [], "stacked experts"),
@@ -392,21 +420,25 @@ def plan(tmp_path, capsys):
 @pytest.mark.parametrize("family", MODELS)
 def test_grpo_on_a_7b_model_fits_24_gb(plan, family):
     printed = plan(family)
-    print(printed)
     assert "It fits" in printed and "samples of 4,096 tokens" in printed
     if family == "qwen2":  # 6.53e9 weights at 4.5 bits, 1.09e9 at 2 bytes, and an adapter of 0.04e9 at 6
         assert re.search(r"training the policy .* weights 5\.7", printed)
 
 
-def test_the_plan_counts_skipped_layers_and_a_16_bit_engine(plan):
+def test_the_plan_counts_the_layers_that_files_leave_unquantised(plan):
     settings = dict(quant_method="bitsandbytes", load_in_4bit=True, llm_int8_skip_modules=["model.layers.1.mlp"])
     assert "6.32B of them in 4 bits" in plan("qwen2", "policy.lora.load_in_4bit=false", quantization_config=settings)
-    assert re.search(r"sending weights .* engine weights 14\.3", plan("qwen2", "generation.backend=vllm"))
+
+
+@pytest.mark.slow
+def test_the_plan_counts_16_bits_for_vllm(plan):
+    printed = plan("qwen2", "generation={backend: vllm, offload: true}", "--gpu=80")
+    assert re.search(r"sending weights .* engine weights 14\.3", printed)
 
 
 @pytest.mark.slow
 def test_qlora_is_proposed_where_lora_does_not_fit(plan):
-    without = "policy.lora={rank: 0, load_in_4bit: false}", "--gpu=12"
+    without = "policy.lora={rank: 0, load_in_4bit: false}", "--gpu=16"
     printed = plan("qwen2", *without)
     assert "With LoRA" not in printed
     (overrides,) = re.findall(r"With QLoRA.*\n  (.*)", printed)

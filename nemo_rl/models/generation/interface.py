@@ -220,6 +220,9 @@ class LoraEngine(Engine, Protocol):
 
     It is given the factors of stacked experts only if it has `adapts_experts = True`. Otherwise those are merged into
     the experts' weights, and `load` is called in every sync.
+
+    With `holds_4bit = True`, it is given the codes and scales of the layers in `spec.four_bit_formats`. Any other
+    engine gets their dequantised weights.
     """
 
     applies_adapter: bool  # whether it can apply this run's adapter

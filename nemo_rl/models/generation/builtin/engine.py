@@ -65,6 +65,7 @@ class BuiltinEngine:
 
     applies_adapter = True
     adapts_experts = True
+    holds_4bit = True
 
     def __init__(self, spec: EngineSpec, slot: Slot) -> None:
         config = spec.recipe.config()
@@ -72,8 +73,7 @@ class BuiltinEngine:
         assert spec.options.max_num_seqs
         self._capacity = spec.options.max_num_seqs
         dtype = compute_dtype(spec.precision, slot.device)
-        self.holds_4bit = self.applies_adapter and bool(spec.four_bit_formats)  # nothing can be merged into codes
-        if self.holds_4bit:
+        if self.holds_4bit and spec.four_bit_formats:
             self._model = blank_four_bit_model(config, spec.four_bit_formats, dtype, slot.device)
         else:
             self._model = blank_model(config, dtype, slot.device)
