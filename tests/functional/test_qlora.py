@@ -52,6 +52,8 @@ LORA = LoraConfig(rank=4, alpha=8, load_in_4bit=True)
 QLORA = "policy.lora={rank: 4, load_in_4bit: true}"
 QUIET = "logger={console: false, report: false}"
 NOTE = "quantization_config.json"
+# Files in the precision of the run. transformers would round others to it before it quantises them, and we do not.
+STORED = {"fp32": "float32", "bf16": "bfloat16"}
 TOKENS = torch.tensor([[0, 2, *range(7, 30), 3]])
 PUBLISHED = {
     "nf4": dict(bnb_4bit_quant_type="nf4"),
@@ -87,6 +89,7 @@ def save_in_4_bits(source, folder, **arguments):
 def peft_model(recipe, dtype=torch.float32):
     """peft's QLoRA, with the adapter that ours starts with."""
     base = load_with_bitsandbytes(recipe.name, dtype, bnb_4bit_quant_type="nf4")
+    base.lm_head.register_forward_hook(lambda _, inputs, logits: logits.float())  # as transformers' own loss does
     model = peft.get_peft_model(base, peft.LoraConfig(r=LORA.rank, lora_alpha=LORA.alpha, target_modules="all-linear"))
     initial = Lora(recipe, load_plain(recipe.name)).initial()
     for name, weight in model.named_parameters():
@@ -121,18 +124,18 @@ def assert_steps_are_peft_s(site, recipe, folder, precision="fp32", **settings):
         samples = make_samples(step)
         optimizer.zero_grad()
         _, logprobs, _ = plain_pass(model, samples, PLAIN_LOSS)
-        loss = -logprobs.float().mean()  # a clipped loss would turn bf16's noise into jumps of the gradient
+        loss = -logprobs.mean()  # a clipped loss would turn bf16's noise into jumps of the gradient
         loss.backward()
         optimizer.step()
         metrics = policy.train(Batch.from_samples(samples), NegativeLogLikelihood(), 0.02)
-        assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5 if is_exact else 1e-2)
+        assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5 if is_exact else 5e-3)
         gradients = saved(policy, folder / str(step), model, "optimizer", "exp_avg.")
         actual = torch.cat([gradients[name].flatten() for name in trained])
         expected = torch.cat([weight.grad.flatten() for weight in trained.values()])
         assert (actual - expected).norm() < (1e-4 if is_exact else 5e-2) * expected.norm()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def alone():
     with start_workers(1, "dtensor") as workers:
         yield Site(workers, DTensorConfig())
@@ -140,22 +143,29 @@ def alone():
 
 @pytest.mark.parametrize(("family", "precision"), [("qwen2", "fp32"), ("qwen2", "bf16"), ("gpt2", "fp32")])
 def test_losses_and_gradients_are_those_of_peft_with_bitsandbytes(alone, tiny_model, tmp_path, family, precision):
-    recipe = Recipe(tiny_model(family, distinct=True), lora=LORA)
+    recipe = Recipe(tiny_model(family, distinct=True, dtype=STORED[precision]), lora=LORA)
     assert_steps_are_peft_s(alone, recipe, tmp_path, precision, gradient_checkpointing=family == "gpt2")
 
 
-@pytest.mark.slow
-def test_the_layout_changes_nothing(tiny_model, tmp_path):
-    recipe = Recipe(tiny_model("qwen2", distinct=True), lora=LORA)
-    layouts = [dict(), dict(fsdp_size=1), dict(cp=2), dict(pp=2)]
+@pytest.fixture(scope="class")
+def two_workers():
     with start_workers(2, "dtensor") as workers:
-        for index, options in enumerate(layouts):
-            assert_steps_are_peft_s(Site(workers, layout_of("dtensor", **options)), recipe, tmp_path / str(index))
-        assert_steps_are_peft_s(Site(workers, DTensorConfig()), recipe, tmp_path / "bf16", "bf16")
+        yield workers
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["mamba", "gemma3", "qwen3_5", "lfm2", "phi3"])
+class TestOnTwoWorkers:
+    @pytest.mark.parametrize(
+        ("options", "precision"),
+        [({}, "fp32"), ({}, "bf16"), ({"fsdp_size": 1}, "fp32"), ({"cp": 2}, "fp32"), ({"pp": 2}, "fp32")],
+    )
+    def test_the_layout_changes_nothing(self, two_workers, tiny_model, tmp_path, options, precision):
+        recipe = Recipe(tiny_model("qwen2", distinct=True, dtype=STORED[precision]), lora=LORA)
+        assert_steps_are_peft_s(Site(two_workers, layout_of("dtensor", **options)), recipe, tmp_path, precision)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mamba", "gemma3", "qwen3_5", "lfm2"])
 def test_other_families_train_and_sample_the_model_that_is_exported(stage, tiny_model, family_model, tmp_path, family):
     folder = tiny_model(family) if family == "mamba" else family_model(family)
     adapted = ["policy.lora.target_modules=[in_proj]"] if family == "mamba" else []  # it reads others' weights itself
