@@ -153,9 +153,10 @@ def test_the_copies_of_keys_are_counted_for_the_worst_micro_batch(planned):
     assert training.parts["key copies"] > copied * 2 * 256 * 2
 
 
-def test_on_a_cpu_the_engine_keeps_its_base_while_an_adapter_trains(planned):
-    def held(rank):
+def test_on_a_cpu_an_engine_in_another_process_keeps_its_base_while_an_adapter_trains(planned):
+    def held(rank, workers=2):
         on_cpu = ["cluster.gpus_per_node=0", "generation.backend=builtin", "policy.precision=bf16"]
+        on_cpu.append(f"cluster.workers_per_node={workers}")
         run_plan = planned(79, *on_cpu, f"policy.lora.rank={rank}")
         assert run_plan.chosen == {}
         return next(phase for phase in phases(run_plan) if phase.name == "training the policy").parts.get(
@@ -163,6 +164,7 @@ def test_on_a_cpu_the_engine_keeps_its_base_while_an_adapter_trains(planned):
         )
 
     assert held(0) is None and held(1) == pytest.approx(ENGINE_WEIGHTS, rel=0.01)
+    assert held(1, workers=1) < 0.01 * ENGINE_WEIGHTS  # only the adapter: the base is the trainer's
 
 
 class Loading(BaseException):
