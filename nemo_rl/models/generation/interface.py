@@ -12,10 +12,11 @@ from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.data.media import Media
 from nemo_rl.errors import RunError
 from nemo_rl.models.adapted_layers import expert_layers
+from nemo_rl.models.four_bit.layers import Formats
 from nemo_rl.models.generation.trace import Trace
 from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.recipe import Recipe
-from nemo_rl.models.weights import adapter_ranks
+from nemo_rl.models.weights import adapter_ranks, four_bit_formats
 from nemo_rl.user_code import Custom
 
 StopReason = Literal["stop", "length"]
@@ -147,6 +148,11 @@ class EngineSpec:
             return frozenset()
         return frozenset(expert_layers(skeleton(self.recipe.config()))).intersection(self.adapter_ranks)
 
+    @cached_property
+    def four_bit_formats(self) -> Formats:
+        """The format of each layer that the trainer holds in 4 bits. This opens the model's files."""
+        return four_bit_formats(self.recipe)
+
     @property
     def has_a_fixed_base(self) -> bool:
         """Whether training changes nothing but the adapter's factors."""
@@ -216,6 +222,9 @@ class LoraEngine(Engine, Protocol):
 
     It is given the factors of stacked experts only if it has `adapts_experts = True`. Otherwise those are merged into
     the experts' weights, and `load` is called in every sync.
+
+    With `holds_4bit = True`, it is given the codes and scales of the layers in `spec.four_bit_formats`. Any other
+    engine gets their dequantised weights.
     """
 
     applies_adapter: bool  # whether it can apply this run's adapter

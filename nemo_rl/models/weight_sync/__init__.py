@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from nemo_rl.config.parallel import DTensorConfig
+from nemo_rl.config.section import is_custom
 from nemo_rl.distributed.allocation import LARGEST_KEPT
 from nemo_rl.distributed.buckets import Bucket, plan_buckets
 from nemo_rl.distributed.channels import CudaIpc, Direct
@@ -24,7 +25,7 @@ def can_lend(policy: ModelSpec, engine: EngineSpec) -> bool:
     """
     layout = policy.layout
     is_whole = isinstance(layout, DTensorConfig) and not layout.cpu_offload and policy.backend is None
-    is_builtin = engine.backend == "builtin" and engine.custom is None
+    is_builtin = engine.backend == "builtin" and not (engine.custom or is_custom(engine.options.backend))
     return is_whole and is_builtin and not policy.offload.parameters
 
 

@@ -18,6 +18,8 @@ from nemo_rl.data.task import Example
 from nemo_rl.data.template import Template
 from nemo_rl.tracking.text import abridged
 
+_MEASURED_ROWS = 64
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -37,6 +39,12 @@ class Examples:
     def fingerprint(self) -> str:
         """A hash of all tokens, and of which are trained."""
         return fingerprint_of_tokens(self.sequences)
+
+    @property
+    def usual_length(self) -> float:
+        """The mean number of tokens in a row, estimated from a few evenly spaced ones."""
+        rows = range(0, len(self), 1 + len(self) // _MEASURED_ROWS)
+        return sum(len(sequence.tokens) for row in rows for sequence in self.sequences[row]) / len(rows)
 
     def batch(self, rows: Sequence[int]) -> Batch:
         """Return these rows as a batch, with `reference_logprobs` if the run has computed them."""

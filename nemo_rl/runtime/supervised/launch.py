@@ -18,6 +18,7 @@ from nemo_rl.runtime.lifecycle.result import RunResult
 from nemo_rl.runtime.lifecycle.stepper import Callback, Stepper
 from nemo_rl.runtime.lifecycle.supervisor import Supervisor
 from nemo_rl.runtime.observing.profiler import check_profile
+from nemo_rl.runtime.plan.compiling import with_compiled_layers
 from nemo_rl.runtime.plan.inputs import Inputs
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.model import ModelPlan, plan_model
@@ -58,7 +59,9 @@ class SupervisedLaunch:
             update_size=size,
         )
         supervisor.schedule(self._setup.order.steps_per_epoch, size)
-        self._planner = MemoryPlanner(replace(self.plan, known_update_size=size), supervisor.console.say)
+        tokens = supervisor.total_steps * size * self._examples.usual_length
+        plan = with_compiled_layers(replace(self.plan, known_update_size=size), tokens)
+        self._planner = MemoryPlanner(plan, supervisor.console.say)
 
     def announce(self, supervisor: Supervisor) -> None:
         """Make the last checks, and say what is about to be trained."""

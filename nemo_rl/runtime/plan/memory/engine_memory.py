@@ -11,8 +11,11 @@ import torch
 
 from nemo_rl.config.cluster import GIB
 from nemo_rl.config.engines import EngineConfig
+from nemo_rl.config.section import is_custom
 from nemo_rl.distributed.gpu_memory import GpuMemory
+from nemo_rl.models.four_bit.tensors import NF4
 from nemo_rl.models.generation.builtin.caches import CacheLimits, padded
+from nemo_rl.models.generation.builtin.prefill import PREFILL_TOKENS
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.sizes import ModelSizes
@@ -109,7 +112,7 @@ class EngineMemory:
             parts = self.sampling()
         if self._borrows_weights:  # an adapter's factors are copied in fp32, and once more to be scaled
             return parts | {"buckets": 2 * 4 * self._model.adapter}
-        return parts | {"buckets": self._buckets}
+        return parts | {"buckets": self._buckets, "dequantised weights": self._dequantized}
 
     @property
     def _borrows_weights(self) -> bool:
@@ -143,13 +146,35 @@ class EngineMemory:
         per_channel = (key_width + self._width) * decoding_tokens + 2 * self._width * cached_tokens
         cache: float = per_channel * model.attention_layers * model.keys
         cache += self._states(responses[0] + cached_sequences)
-        return {"engine weights": self._weights, "cache": cache, "logits": 3 * 4 * rows * model.outputs}
+        return {
+            "engine weights": self._weights,
+            "cache": cache,
+            "activations": self._prefill(math.prod(prompts), load.prompt_length),
+            "logits": 3 * 4 * rows * model.outputs,
+            "dequantised weights": self._dequantized,
+        }
+
+    def _prefill(self, tokens: int, longest: int) -> float:
+        """Return what one layer takes while the built-in engine computes prompts with so many tokens in all."""
+        model = self._model
+        in_one_pass = min(tokens, max(PREFILL_TOKENS, longest))
+        return self._width * in_one_pass * ((4 + model.routes) * model.hidden + 3 * model.feed_forward)
 
     @property
     def _weights(self) -> float:
+        """The weights that the engine adds to the device. Only the built-in engine holds any in 4 bits."""
+        model = self._model
         if self._borrows_weights:
-            return self._width * self._model.adapter
-        return self._width * (self._model.weights + self._model.adapter) / self._spec.workers_per_replica
+            return self._width * model.adapter
+        is_builtin = self._spec.backend == "builtin" and not is_custom(self._spec.options.backend)
+        four_bit = model.four_bit if is_builtin else 0
+        total = self._width * (model.weights - four_bit + model.adapter) + NF4.bytes_per_value * four_bit
+        return total / self._spec.workers_per_replica
+
+    @property
+    def _dequantized(self) -> float:
+        """The one 4-bit matrix that exists in the compute dtype at a time."""
+        return self._width * self._model.largest_four_bit
 
     @property
     def _logits(self) -> float:
