@@ -55,7 +55,7 @@ class SafetensorsReader:
         return tensor[box]
 
 
-def write_shards(contents: Mapping[Path, list[Shard]], rank: int, in_background: bool) -> Future[Checksums]:
+def write_shards(contents: Mapping[Path, Iterable[Shard]], rank: int, in_background: bool) -> Future[Checksums]:
     """Write this rank's shards into each folder, and return a future of the files' checksums.
 
     The shards may be changed as soon as this returns, because a background save first copies them to the CPU.

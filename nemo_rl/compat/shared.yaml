@@ -30,7 +30,7 @@ megatron_optimizer:
   translated:
     optimizer_cpu_offload: ROLE.offload.optimizer
   without_effect:
-    it tunes how AdamW's state is stored or moved, which is in fp32 here: >-
+    it tunes how the optimizer's state is stored or moved, which follows the precision here: >-
       optimizer_offload_fraction overlap_cpu_optimizer_d2h_h2d use_precision_aware_optimizer use_distributed_optimizer
       (main_grads|main_params|exp_avg|exp_avg_sq|params)_dtype
 
@@ -108,14 +108,24 @@ verl_optimizer:
     min_lr: {to: UPDATE.min_lr_ratio, rule: share_of_the_rate, none: [0]}
     num_cycles: UPDATE.lr_cycles
     (total_training_steps|lr_decay_steps): {to: UPDATE.lr_total_steps, none: [-1]}
-    (optimizer|name): {to: "", values: {AdamW: {}, adamw: {}, adam: {}}}
+    (optimizer|name):
+      to: UPDATE.optimizer
+      values: {AdamW: {}, adamw: {}, adam: {}, AdamW8bit: adamw_8bit, PagedAdamW8bit: adamw_8bit, muon: muon, dist_muon: muon}
+    muon_momentum: {to: UPDATE.muon_momentum, when: &muon {.optimizer: [muon, dist_muon]}}
+    muon_nesterov: {to: UPDATE.muon_nesterov, default: false, when: *muon}
+    muon_extra_scale_factor: {to: UPDATE.muon_scale, default: 1.0, rule: muon_scale, when: *muon}
+    muon_match_adamw_update_rms: {part: UPDATE.muon_scale}
   without_effect:
     it chooses an implementation of AdamW: optimizer_impl use_checkpoint_opt_param_scheduler
     steps count from 1 here, so that none has a rate of 0: zero_indexed_step
-    it belongs to an unsupported feature: muon_* lr_wsd_* use_layer_wise_distributed_optimizer
+    it belongs to an unsupported feature: lr_wsd_*
+    each matrix is orthogonalised whole, wherever its shards are: >-
+      muon_(tp_mode|fp32_matmul_prec) use_layer_wise_distributed_optimizer
     it is empty: override_optimizer_config
   unsupported:
     the weight decay is constant: weight_decay_incr_style=constant
+    Muon has torch's iteration and scale here, with AdamW beside it: >-
+      muon_num_ns_steps=5 muon_scale_mode=spectral muon_coefficient_type=quintic muon_split_qkv=true muon_scalar_optimizer=adam
 
 verl_fsdp:
   translated:

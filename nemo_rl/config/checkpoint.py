@@ -34,7 +34,7 @@ class CheckpointConfig(Section):
     """Whether the lowest or the highest value is best. Null is `min` if the metric's name has `loss` in it or ends in
     `_kl`, and `max` otherwise."""
     save_optimizer: bool = True
-    """Save AdamW's state, which is two thirds of a checkpoint. Without it, a resumed run starts AdamW afresh."""
+    """Save the optimizer's state, which is up to two thirds of a checkpoint. Without it, a resume starts it afresh."""
     save_scheduler: bool = True
     """Save the position in the learning rate schedule. Without it, a resumed run starts the schedule afresh."""
     time_limit_minutes: PositiveFloat | None = None
@@ -46,7 +46,7 @@ class CheckpointConfig(Section):
     load_path: Location | None = None
     """Another run's checkpoint to start from, as long as this run has none of its own."""
     load_optimizer: bool = True
-    """False starts AdamW afresh. This applies once: checkpoints that the run writes later are loaded in full."""
+    """False starts the optimizer afresh. This applies once: the run's later checkpoints are loaded in full."""
     load_scheduler: bool = True
     """False starts the learning rate schedule afresh over the remaining steps. This too applies once."""
     strict: bool = True

@@ -10,6 +10,6 @@ IGNORED_KEYS = {
     "generation.length_penalty": "no engine does beam search",
     "generation.pad_token_id": "no engine pads",
     "generation.vllm_cfg.trust_remote_code": "policy.trust_remote_code decides for vLLM too",
-    "policy.megatron_cfg.optimizer.type": "the optimizer is always AdamW",
-    "ppo.critic.megatron_cfg.optimizer.type": "the optimizer is always AdamW",
+    "policy.megatron_cfg.optimizer.type": "`optimizer` in the algorithm's section chooses the optimizer",
+    "ppo.critic.megatron_cfg.optimizer.type": "ppo.critic.optimizer chooses the optimizer",
 }

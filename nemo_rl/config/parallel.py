@@ -176,10 +176,10 @@ class OffloadConfig(Section):
     """What a trained model keeps in CPU memory, to leave room on its GPUs."""
 
     parameters: Annotated[bool | None, SAMPLING_ONLY, _OWN_DEVICES, _FSDP_OFFLOADS] = None
-    """Keep the weights and AdamW's state in CPU memory while another role uses the GPUs. Null lets the memory planner
-    decide."""
+    """Keep the weights and the optimizer's state in CPU memory while another role uses the GPUs. Null lets the memory
+    planner decide."""
     optimizer: Annotated[bool | None, TRAINING_ONLY, _FSDP_OFFLOADS, UsualValue(False)] = None
-    """Keep AdamW's state in CPU memory except during the optimizer step. Null lets the memory planner decide."""
+    """Keep the optimizer's state in CPU memory except during its step. Null lets the memory planner decide."""
     activations: Annotated[bool | None, TRAINING_ONLY, UsualValue(False)] = None
     """Keep the activations that the backward pass needs in CPU memory. Null lets the memory planner decide."""
 

@@ -117,6 +117,6 @@ class PolicyConfig(ModelConfig):
     max_seq_len: Annotated[int | None, COMMON] = Field(None, ge=2)
     """The maximum number of tokens in a prompt plus its response. Null uses the model's limit, up to 4096."""
     precision: Precision = "auto"
-    """The data type to compute in. `auto` is the fastest on the device. Trained weights and optimizer state are always
+    """The data type to compute in. `auto` is the fastest on the device. Trained weights always keep the precision of
     fp32. `mixed_precision` (true or false), here or in the algorithm's section, is another spelling."""
     offload: Annotated[PolicyOffloadConfig, ON_CPUS, SAME_RESULT] = PolicyOffloadConfig()

@@ -9,8 +9,10 @@ from nemo_rl.config.marks import BY_CONTENT, COMMON, SAME_RESULT, UnusedIf, unus
 from nemo_rl.config.section import Section
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
+OptimizerName = Literal["adamw", "adamw_8bit", "muon"]
 
 
+_NOT_MUON = unused_unless("optimizer", "muon")
 _NO_WARMUP = UnusedIf("there is no warm-up", lambda run: not (run.section.warmup_steps or run.section.warmup_ratio))
 _SCHEDULE_HAS_NO_LENGTH = UnusedIf(
     "{section}.lr_schedule is constant and there is no warmup_ratio",
@@ -21,12 +23,22 @@ _SCHEDULE_HAS_NO_LENGTH = UnusedIf(
 class UpdateConfig(Section):
     """The optimizer, the learning rate schedule and the batch sizes of one model."""
 
+    optimizer: OptimizerName = "adamw"
+    """The optimizer of the matrices of linear layers and experts, or of their LoRA factors. `adamw_8bit` keeps its
+    moments in 8 bits, and needs the `bitsandbytes` extra. Embeddings, the head, norms and biases always take AdamW."""
     weight_decay: NonNegativeFloat = 0.01
-    """AdamW's weight decay, on every trained parameter."""
+    """The decoupled weight decay, on every trained parameter."""
     adam_betas: tuple[Decay, Decay] = (0.9, 0.999)
     """AdamW's beta1 and beta2."""
     adam_eps: PositiveFloat = 1e-8
     """AdamW's epsilon."""
+    muon_momentum: Annotated[Decay, _NOT_MUON] = 0.95
+    """The decay of Muon's momentum."""
+    muon_nesterov: Annotated[bool, _NOT_MUON] = True
+    """Whether Muon's momentum is Nesterov's."""
+    muon_scale: Annotated[PositiveFloat, _NOT_MUON] = 0.2
+    """The root mean square of Muon's update, as a multiple of the learning rate. 0.2 is about that of AdamW's, so its
+    learning rate carries over."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Clip the gradient to this norm. Null does not clip."""
     warmup_steps: NonNegativeInt = 0

@@ -59,8 +59,8 @@ def test_it_gives_roles_batches_and_memory_for_a_cluster_that_is_not_here(plan):
     assert "4 GPUs\n    engine: vllm, 2 replicas of 2 workers" in printed
     assert "64 prompts x 4 responses = 256 samples\n  2 updates of 128 samples" in printed
     assert "8 samples of an update for each of 16 replicas, in at most 4 micro-batches of 8,192 tokens" in printed
-    # 8.03e9 weights over 16 GPUs, at 4, 4 and 8 bytes.
-    assert re.search("training the policy .* weights 1.9, gradients 1.9, optimizer 3.7", printed)
+    # 8.03e9 weights over 16 GPUs, at 4 bytes each for the weight, its gradient and its two moments.
+    assert re.search("training the policy .* weights 1.9, gradients 1.9, optimizer 1.9", printed)
     assert "It fits" in printed
 
 

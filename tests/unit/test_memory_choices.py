@@ -86,7 +86,7 @@ def test_a_small_gpu_saves_memory_and_gives_the_engine_the_rest(planned):
 
 def test_the_engine_leaves_room_for_models_that_stay_and_for_other_programs(planned):
     stay = "policy.offload={parameters: false, reference: false}"
-    models = (2 + 4 + 8 + 2) * 1.54e9 / GIB  # the policy's weights, masters and moments, and the reference
+    models = (2 + 2 + 4 + 2) * 1.54e9 / GIB  # the policy's weights, remainders and moments, and the reference
     assert 0.4 * 79 < planned(79, stay).chosen[SHARE] * 79 < 79 - models - 10
     assert planned(79, stay, used=20).chosen[SHARE] * 79 < 79 - models - 10 - 20
     assert planned(79, "cluster.resources.gpu_memory_fraction=0.45").chosen[SHARE] < 0.45

@@ -111,7 +111,7 @@ def test_each_algorithm_has_common_keys_of_its_own(algorithm, key):
         ("grpo.env.rewards.a.colour", None),
         ("policy.model", "policy.model_name"),
         ("grpo.batch_size", "grpo.micro_batch_size or grpo.global_batch_size"),
-        ("grpo.optimizer", None),
+        ("grpo.optimiser", "grpo.optimizer"),
         ("policy.load_in_4bit", None),
         ("generation.num_beams", None),
         ("checkpoint.push_to_hub", None),

@@ -163,7 +163,7 @@ groups:
 - under: {policy: policy, value: critic}
   when: "!.megatron_cfg.enabled"
   translated:
-    optimizer.name: {to: "", rule: optimizer}
+    optimizer.name: {to: UPDATE.optimizer, rule: optimizer}
     optimizer.kwargs.lr: UPDATE.learning_rate
     optimizer.kwargs.weight_decay: UPDATE.weight_decay
     optimizer.kwargs.betas: UPDATE.adam_betas
@@ -177,7 +177,7 @@ groups:
     dtensor_cfg.automodel_kwargs.use_liger_kernel: ROLE.dtensor_cfg.liger
     dtensor_cfg.automodel_kwargs.freeze_config.freeze_vision_tower: policy.freeze_vision_tower
   without_effect:
-    it tunes how AdamW's state is stored or moved, which is in fp32 here: >-
+    it tunes how the optimizer's state is stored or moved, which follows the precision here: >-
       optimizer.kwargs.(foreach|fused|master_weights|store_param_remainders|exp_avg_dtype|exp_avg_sq_dtype)
     the layout never changes the result, and this part of it is chosen here: >-
       dtensor_cfg.(sequence_parallel|custom_parallel_plan|expert_parallel_size|dp_replicate_size|moe_parallelizer.*)
@@ -209,7 +209,11 @@ groups:
     moe_aux_loss_coeff: {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_aux_loss_coeff, none: [0]}
     model_overrides.*: ROLE.megatron_cfg.transformer_config_kwargs.*
     checkpoint.async_save: checkpoint.save_in_background
-    optimizer.optimizer: {to: "", values: {adam: {}}}
+    optimizer.optimizer: {to: UPDATE.optimizer, values: {adam: {}, muon: muon, dist_muon: muon}}
+    optimizer.muon_momentum: {to: UPDATE.muon_momentum, when: &muon {.optimizer.optimizer: [muon, dist_muon]}}
+    optimizer.muon_nesterov: {to: UPDATE.muon_nesterov, default: false, when: *muon}
+    optimizer.muon_use_nesterov: {to: UPDATE.muon_nesterov, when: *muon}
+    optimizer.muon_extra_scale_factor: {to: UPDATE.muon_scale, default: 1.0, when: *muon}
     optimizer.lr: UPDATE.learning_rate
     optimizer.weight_decay: UPDATE.weight_decay
     optimizer.adam_beta1: {to: UPDATE.adam_betas, rule: megatron_betas}
@@ -227,13 +231,16 @@ groups:
       moe_(router_dtype|per_layer_logging|enable_deepep|token_dispatcher_type|shared_expert_overlap|grouped_gemm)
       distributed_data_parallel_config.* distributed_timeout_minutes
     weights are read from the Hugging Face model: force_reconvert_from_hf converter_type checkpoint.*
-    it tunes how AdamW's state is stored or moved, which is in fp32 here: >-
+    it tunes how the optimizer's state is stored or moved, which follows the precision here: >-
       optimizer.(bf16|fp16|params_dtype|sgd_momentum|use_distributed_optimizer|use_precision_aware_optimizer)
       optimizer.(optimizer_offload_fraction|overlap_cpu_optimizer_d2h_h2d)
+    each matrix is orthogonalised whole, wherever its shards are: optimizer.muon_(tp_mode|fp32_matmul_prec)
     no model whose router has a bias runs on Megatron here: moe_router_bias_update_rate
     it belongs to an unsupported feature: mtp_* fp8_cfg.* scheduler.end_weight_decay
   unsupported:
     multi-token prediction is not trained: mtp_num_layers
+    Muon has torch's iteration and scale here, with AdamW beside it: >-
+      optimizer.muon_num_ns_steps=5 optimizer.muon_scale_mode=spectral optimizer.muon_split_qkv=true
     training is in bf16, fp16 or fp32: fp8_cfg.enabled
     the weight decay is constant: scheduler.weight_decay_incr_style=constant
 

@@ -163,8 +163,10 @@ def own_devices(are_shared: bool, view: View) -> Values:
 
 
 def optimizer(name: str, view: View) -> Values:
+    if name.endswith("AdamW8bit"):
+        return {"UPDATE.optimizer": "adamw_8bit"}
     if not name.endswith(("AdamW", "FusedAdam")):
-        raise Unsupported("the optimizer is AdamW")
+        raise Unsupported("the optimizer is AdamW, in 32 or 8 bits, or Megatron's Muon")
     return {}
 
 

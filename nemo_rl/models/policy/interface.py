@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -12,9 +13,11 @@ from torch import Tensor, nn
 from nemo_rl.batch import Batch, require_one_each
 from nemo_rl.checkpoint.shards import Shard
 from nemo_rl.config.parallel import DTensorConfig, Layout, OffloadConfig
+from nemo_rl.config.training import OptimizerName
 from nemo_rl.errors import UserError
 from nemo_rl.models.frozen_adapter import is_factor
 from nemo_rl.models.policy.row import Row, RowMaker
+from nemo_rl.models.policy.split_master import SplitMaster
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.user_code import Custom
 
@@ -93,12 +96,16 @@ def checked_weights(loss: Loss, batch: Batch) -> Tensor:
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """AdamW and clipping. The learning rate comes with each update."""
+    """The optimizer and clipping. The learning rate comes with each update."""
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0
     max_grad_norm: float | None = None
+    name: OptimizerName = "adamw"
+    muon_momentum: float = 0.95
+    muon_nesterov: bool = True
+    muon_scale: float = 0.2
 
 
 @dataclass(frozen=True)
@@ -133,12 +140,56 @@ class Update:
 
 
 class Part(NamedTuple):
-    """One of a rank's tensors. A trained one is in fp32, and is what the optimizer updates."""
+    """One of a rank's tensors. A trained one is what the optimizer updates, and is in fp32 unless it is `split`."""
 
     tensor: Tensor
     cut: Callable[[Tensor], list[Shard]]  # it, or a tensor like it, into shards of transformers' tensors
     trained: bool
     is_first_copy: bool  # it is the first copy of these values among the ranks
+    split: SplitMaster | None = None  # the rest of the master weights, if `tensor` is the model's own bf16 parameter
+
+    @property
+    def master(self) -> Tensor | SplitMaster:
+        """What holds the fp32 gradient, as its `grad`."""
+        return self.split or self.tensor
+
+
+class OptimizerState(Protocol):
+    """What an update rule keeps between steps."""
+
+    def tensors(self) -> list[Tensor]:
+        """Return the memory that it takes, which may be offloaded between steps."""
+
+    def shards(self) -> Iterator[Shard]:
+        """Yield the shards that this rank writes to a checkpoint."""
+
+    def load(self, folder: Path, weights: set[str]) -> None:
+        """Load the state of the named weights from a checkpoint of any layout."""
+
+
+class UpdateRule(Protocol):
+    """A rule such as AdamW, over some of a rank's trained parts."""
+
+    @property
+    def state(self) -> OptimizerState: ...
+
+    def apply(self, learning_rate: float, step: int) -> None:
+        """Change the parts by their gradients, which may be overwritten. Steps count from 1."""
+
+
+@dataclass
+class Updater:
+    """A rank's update rules, with the settings of the next update, which `Optimizer` fills in."""
+
+    rules: list[UpdateRule]
+    learning_rate: float = 0.0
+    step: int = 1
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        """Change all trained parts by their gradients. All ranks must call it together."""
+        for rule in self.rules:
+            rule.apply(self.learning_rate, self.step)
 
 
 Objective = Callable[[Row, Outputs], Tensor]
@@ -152,7 +203,7 @@ class Backend(Protocol):
 
     make_row: RowMaker
     parts: list[Part]
-    optimizers: list[torch.optim.Optimizer]  # AdamW over the trained parts
+    updater: Updater  # from `build_updater`
 
     @property
     def model(self) -> nn.Module: ...
@@ -164,7 +215,7 @@ class Backend(Protocol):
         """Leave in the trained parts `scale` times the gradient of the objective, summed over all ranks' rows."""
 
     def step(self) -> None:
-        """Run the optimizers, and refresh."""
+        """Call `updater.apply`, and refresh."""
 
     def refresh(self) -> None:
         """Carry a change of the parts into the weights that run."""

@@ -1,7 +1,8 @@
-"""The optimizer step for any backend: gradient clipping, fp16 loss scaling and AdamW's state."""
+"""The optimizer step for any backend: gradient clipping, fp16 loss scaling and the state to save."""
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -9,33 +10,25 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from nemo_rl.checkpoint.shards import Shard
+from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.policy.cpu_offload import CpuOffload, local
 from nemo_rl.models.policy.interface import Backend, OptimizerSpec, Part
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 _INITIAL_LOSS_SCALE = 2.0**16
 _UPDATES_PER_DOUBLING = 200
 
 
 class Optimizer:
-    """Wraps a backend's AdamW optimizers. It never applies a gradient that is not finite."""
+    """Wraps a backend's update rules. It never applies a gradient that is not finite."""
 
     def __init__(self, backend: Backend, spec: OptimizerSpec, dtype: torch.dtype, slot: Slot, offload: bool) -> None:
         self._backend = backend
         self._slot = slot
         self._masters = [part for part in backend.parts if part.trained]
         self._max_grad_norm = spec.max_grad_norm or math.inf
-        self._groups = [group for adamw in backend.optimizers for group in adamw.param_groups]
-        self._state: dict[Tensor, dict[str, Tensor]] = {}
-        # AdamW creates its state at the first step. Create it now, so that a checkpoint can be loaded into it.
-        for adamw in backend.optimizers:
-            for group in adamw.param_groups:
-                for master in group["params"]:
-                    step = torch.zeros((), device=master.device if group.get("fused") else "cpu")
-                    moments = {moment: torch.zeros_like(master) for moment in MOMENTS}
-                    self._state[master] = adamw.state[master] = moments | {"step": step}
-        self.cpu_offload = CpuOffload(lambda: (state[moment] for state in self._state.values() for moment in MOMENTS))
+        self._states = [rule.state for rule in backend.updater.rules]
+        self.cpu_offload = CpuOffload(self._tensors)
         if offload:
             self.cpu_offload.offload()
         self.updates = 0
@@ -49,8 +42,8 @@ class Optimizer:
             factor = min(1.0, self._max_grad_norm / (norm + 1e-6)) / self.loss_scale
             if factor != 1 and (gradients := _gradients(self._masters)):
                 torch._foreach_mul_(gradients, factor)
-            for group in self._groups:
-                group["lr"] = learning_rate
+            self._backend.updater.learning_rate = learning_rate
+            self._backend.updater.step = self.updates + 1
             with self.cpu_offload.on_device():
                 self._backend.step()
             self.updates += 1
@@ -61,7 +54,7 @@ class Optimizer:
 
     def clear_gradients(self) -> None:
         for part in self._masters:
-            part.tensor.grad = None
+            part.master.grad = None
 
     def lower_loss_scale(self) -> bool:
         """Lower the loss scale after a gradient that was not finite. Return False if it is already 1."""
@@ -70,11 +63,17 @@ class Optimizer:
         self.loss_scale /= 4 if self.loss_scale >= 4 else 2
         return True
 
-    def moments(self, part: Part) -> Iterator[Shard]:
-        """Yield this rank's shards of AdamW's moments for a part, under their names in a checkpoint."""
-        for moment in MOMENTS:
-            for shard in part.cut(self._state[part.tensor][moment]):
-                yield shard._replace(name=f"{moment}.{shard.name}")
+    def shards(self) -> Iterator[Shard]:
+        """Yield the shards of the update rules' state that this rank writes to a checkpoint."""
+        for state in self._states:
+            yield from state.shards()
+
+    def load(self, folder: Path, weights: set[str]) -> None:
+        """Load the counters, and the state of the named weights, from a checkpoint's folder for the optimizer."""
+        for state in self._states:
+            state.load(folder, weights)
+        counters = open_shards(folder, {name: tuple(counter.shape) for name, counter in self.counters().items()})
+        self.set_counters(**{name: counter.whole() for name, counter in counters.items()})
 
     def counters(self) -> dict[str, Tensor]:
         """Return the scalar state that a checkpoint stores."""
@@ -85,10 +84,11 @@ class Optimizer:
         self.updates = int(updates)
         if self._scales_loss:
             self.loss_scale = float(loss_scale)
-        for state in self._state.values():
-            state["step"].fill_(self.updates)
-        for group in self._groups:  # Transformer Engine's and Apex's AdamW keep the step here
-            group["step"] = self.updates
+
+    def _tensors(self) -> list[Tensor]:
+        """Return the memory that only the step needs: the rules' state and the remainders of split masters."""
+        remainders = [part.split.remainder for part in self._masters if part.split]
+        return remainders + [tensor for state in self._states for tensor in state.tensors()]
 
     def _norm(self) -> float:
         """Return the global gradient norm. A value that several ranks hold is counted once."""
@@ -100,4 +100,4 @@ class Optimizer:
 
 
 def _gradients(parts: list[Part]) -> list[Tensor]:
-    return [local(part.tensor.grad) for part in parts if part.tensor.grad is not None]
+    return [local(part.master.grad) for part in parts if part.master.grad is not None]

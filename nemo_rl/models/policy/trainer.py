@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -38,6 +39,7 @@ from nemo_rl.models.policy.interface import (
     checked_terms,
 )
 from nemo_rl.models.policy.optimizer import Optimizer
+from nemo_rl.models.policy.parts import fill_parts, saved_shards
 from nemo_rl.models.policy.row import Row
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.recompute import recompute_activations
@@ -79,7 +81,7 @@ class Trainer:
 
         backend = _build_backend(spec, slot, model, lora)
         self._backend = backend
-        fill(_shards(backend.parts), weights | (lora.initial() if lora else {}))
+        fill_parts(backend.parts, weights | (lora.initial() if lora else {}))
         backend.refresh()
 
         self._weights_offload = CpuOffload(
@@ -191,10 +193,11 @@ class Trainer:
         parts = [part for part in self._saved_parts() if part.is_first_copy]
         with self._on_device():
             sample = self._on_rank_0({SAMPLE: self._base_sample} if self._lora else {})
-            own = [shard for shard in _shards(parts) if not self._lora or shard.name in self._lora.shapes]
-            contents = {folder / "weights": [*own, *sample]}
+            own = (shard for shard in saved_shards(parts) if not self._lora or shard.name in self._lora.shapes)
+            contents = {folder / "weights": chain(own, sample)}
             if with_optimizer and self._spec.optimizer:
-                contents[folder / "optimizer"] = [*self._moments(parts), *self._on_rank_0(self._optimizer.counters())]
+                counters = self._on_rank_0(self._optimizer.counters())
+                contents[folder / "optimizer"] = chain(self._optimizer.shards(), counters)
             self._writing = write_shards(contents, self._slot.rank, in_background)
 
     def saved(self) -> Checksums | None:
@@ -211,14 +214,10 @@ class Trainer:
             shapes = self._shapes
             weights = self._open_whole_model(folder, strict)
         with self._on_device():
-            fill((shard for shard in _shards(parts) if shard.name in weights), weights)
+            fill_parts(parts, weights, missing_ok=True)
             self._backend.refresh()
             if with_optimizer and self._spec.optimizer:
-                moments = [shard for shard in self._moments(parts) if shard.name.partition(".")[2] in weights]
-                counters = {name: tuple(counter.shape) for name, counter in self._optimizer.counters().items()}
-                state = open_shards(folder / "optimizer", {shard.name: shard.shape for shard in moments} | counters)
-                fill(moments, state)
-                self._optimizer.set_counters(**{name: state[name].whole() for name in counters})
+                self._optimizer.load(folder / "optimizer", set(weights))
         return [name for name in shapes if name not in weights]
 
     def _open_whole_model(self, folder: Path, strict: bool) -> Weights:
@@ -245,9 +244,6 @@ class Trainer:
             self._optimizer.cpu_offload.on_device() if self._spec.optimizer else nullcontext(),
         ):
             yield
-
-    def _moments(self, parts: Sequence[Part]) -> list[Shard]:
-        return [shard for part in parts if part.trained for shard in self._optimizer.moments(part)]
 
     def _rows(self, micro_batches: Sequence[Batch], needs: frozenset[Output]) -> Iterator[Row]:
         references: dict[str, ReferenceStates] = {

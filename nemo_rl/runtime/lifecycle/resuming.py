@@ -34,10 +34,13 @@ class Start:
         return self.checkpoint.step if self.checkpoint else 0
 
     @classmethod
-    def at(cls, checkpoint: Checkpoint, archive: Archive, options: CheckpointConfig) -> "Start":
+    def at(
+        cls, checkpoint: Checkpoint, archive: Archive, options: CheckpointConfig, description: dict[str, Any]
+    ) -> "Start":
         """Return the start at a checkpoint, without the parts that the options say not to load.
 
         A part is left out only once. If every requeue left it out again, the result would depend on the scheduler.
+        `description` is this run's.
         """
         is_own = archive.holds(checkpoint)
         state = checkpoint.state
@@ -45,6 +48,11 @@ class Start:
         if is_own:
             left_out -= set(state.get("not_loaded", ()))
         with_optimizer = "optimizer" not in left_out and any("/optimizer/" in name for name in checkpoint.files)
+        for key, saved in _saved_optimizers(checkpoint).items():
+            # AdamW's moments carry over between its two precisions, but say nothing of Muon's momentum.
+            if with_optimizer and (saved == "muon") != (description[key] == "muon"):
+                log.warning("%s is %s, which cannot use the checkpoint's state of %s.", key, description[key], saved)
+                with_optimizer = False
         with_schedule = "scheduler" not in left_out and "schedule_start" in state
         for part, is_loaded in [("optimizer's state", with_optimizer), ("learning rate's schedule", with_schedule)]:
             if not is_loaded:
@@ -74,8 +82,8 @@ def find_start(options: CheckpointConfig, archive: Archive, description: dict[st
             "as policy.model_name, and give this run another name or logger.log_dir."
         )
     if not options.allow_changes:
-        refuse_changes(found.state["description"], description, str(found.folder))
-    return Start.at(found, archive, options)
+        refuse_changes(found.state["description"] | _saved_optimizers(found), description, str(found.folder))
+    return Start.at(found, archive, options, description)
 
 
 def protected_steps(start: Start, archive: Archive, options: CheckpointConfig, best: int | None) -> frozenset[int]:
@@ -98,6 +106,16 @@ def protected_steps(start: Start, archive: Archive, options: CheckpointConfig, b
             if read_manifest(archive.store.path(step))["state"]["run_id"] != state["run_id"]:
                 protected.add(step)
     return frozenset(earlier & protected)
+
+
+def _saved_optimizers(checkpoint: Checkpoint) -> dict[str, str]:
+    """Return the optimizer of each model that a checkpoint trained, by key. One that does not say is of AdamW."""
+    description = checkpoint.state["description"]
+    algorithm = description["the algorithm"]
+    keys = [f"{algorithm}.optimizer"]
+    if algorithm == "ppo":
+        keys.append("ppo.critic.optimizer")
+    return {key: description.get(key, "adamw") for key in keys}
 
 
 def _choose(options: CheckpointConfig, archive: Archive, check: Check) -> Checkpoint | None:

@@ -235,7 +235,7 @@ class Supervisor:
             self._id = self.resumed.state["run_id"] if self.resumed else uuid.uuid4().hex
             self._done = self._start.step
         elif newest := self._archive.store.newest(check=check):
-            self._go_on_from(Start.at(newest, self._archive, self.settings.checkpoint))
+            self._go_on_from(Start.at(newest, self._archive, self.settings.checkpoint, self._description))
         elif self._first.checkpoint and not self._first.is_own:
             check(self._first.checkpoint)
             self._go_on_from(self._first)

@@ -1,5 +1,6 @@
 """How a model is trained: its workers, its micro-batches, its optimizer and which of its weights."""
 
+import importlib.util
 import logging
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -9,6 +10,7 @@ from nemo_rl.config.run import RunConfig
 from nemo_rl.config.training import UpdateConfig
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
+from nemo_rl.extras import how_to_install
 from nemo_rl.models.huggingface import shapes_of, skeleton
 from nemo_rl.models.modalities import frozen_encoders, unused_towers
 from nemo_rl.models.policy.interface import BACKEND_INPUTS, ModelSpec, OptimizerSpec
@@ -28,6 +30,7 @@ def plan_shape(config: RunConfig, recipe: Recipe) -> ClusterShape:
     shape = policy_shape(config)
     policy = config.policy
     _custom_backend(policy, "policy")
+    _check_optimizers(config)
     spec = ModelSpec(recipe, policy.precision, layout=policy.layout)
     check_layout(replace(spec, gradient_checkpointing=bool(policy.gradient_checkpointing)), shape, "policy")
     return shape
@@ -55,12 +58,35 @@ def trained_spec(frozen: ModelSpec, model: ModelConfig, updates: UpdateConfig) -
     """Turn a frozen model's spec into a trained model's, by adding the optimizer and the training options."""
     return replace(
         frozen,
-        optimizer=OptimizerSpec(updates.adam_betas, updates.adam_eps, updates.weight_decay, updates.max_grad_norm),
+        optimizer=_optimizer_spec(updates),
         gradient_checkpointing=bool(model.gradient_checkpointing),
         offload=model.offload,
         backend=_custom_backend(model, frozen.recipe.section),
         frozen=_frozen_patterns(model, frozen.recipe),
     )
+
+
+def _optimizer_spec(updates: UpdateConfig) -> OptimizerSpec:
+    return OptimizerSpec(
+        name=updates.optimizer,
+        betas=updates.adam_betas,
+        eps=updates.adam_eps,
+        weight_decay=updates.weight_decay,
+        max_grad_norm=updates.max_grad_norm,
+        muon_momentum=updates.muon_momentum,
+        muon_nesterov=updates.muon_nesterov,
+        muon_scale=updates.muon_scale,
+    )
+
+
+def _check_optimizers(config: RunConfig) -> None:
+    """Raise a `UserError` if a model's optimizer needs a package that is missing."""
+    sections: dict[str, UpdateConfig] = {config.algorithm: config.training}
+    if config.algorithm == "ppo":
+        sections["ppo.critic"] = config.ppo.critic
+    for section, updates in sections.items():
+        if updates.optimizer == "adamw_8bit" and not importlib.util.find_spec("bitsandbytes"):
+            raise UserError(f"{section}.optimizer: adamw_8bit needs bitsandbytes. {how_to_install('bitsandbytes')}")
 
 
 def _frozen_patterns(model: ModelConfig, recipe: Recipe) -> tuple[str, ...]:

@@ -234,6 +234,7 @@ def _shrink_updates(changes: Changes, section: str, model_section: str, size: in
     """Give a model updates of `size` samples, in several micro-batches of the kind that the job has."""
     changes.set({f"{section}.global_batch_size": size})
     changes.at_most(f"{section}.micro_batch_size", 1)
+    changes.give_up(f"{section}.optimizer", "adamw", "AdamW ran in its place, because its state shows the gradient")
     changes.set({f"{model_section}.max_tokens_per_micro_batch": tokens})
 
 

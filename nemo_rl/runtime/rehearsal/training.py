@@ -13,7 +13,7 @@ from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.training import UpdateConfig
 from nemo_rl.data.template import Template
-from nemo_rl.models.policy.optimizer import MOMENTS
+from nemo_rl.models.policy.update_rules.adamw import MOMENTS
 from nemo_rl.models.tokenizer import load_tokenizer
 from nemo_rl.runtime.rehearsal.changes import with_options
 from nemo_rl.runtime.rehearsal.checklist import Checklist, Mismatch

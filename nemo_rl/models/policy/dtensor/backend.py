@@ -1,11 +1,9 @@
 """A transformers model over FSDP2, with tensor, context, pipeline and expert parallelism."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -34,6 +32,7 @@ from nemo_rl.models.policy.dtensor.tensor_parallel import TensorParallelPlan
 from nemo_rl.models.policy.head import Head
 from nemo_rl.models.policy.interface import ModelSpec, Objective, Outputs, Part
 from nemo_rl.models.policy.row import Row, RowMaker
+from nemo_rl.models.policy.update_rules.choice import build_updater, hidden_matrices, splits_masters
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.vision import Vision
 
@@ -67,6 +66,7 @@ class DTensorBackend:
         tokens = span(model.get_input_embeddings().num_embeddings, mesh.tensor)
 
         # Record where this rank's tensors lie in the checkpoint's, while they still have their full shapes.
+        matrices = hidden_matrices(spec, model, lora)
         if lora:
             names = _add_adapter(model, lora, tokens.start)
         else:
@@ -100,18 +100,11 @@ class DTensorBackend:
             return [extent.stop for extent in blocks[parameter][-1].local]
 
         # Allocate and shard the weights.
-        self._masters = MasterWeights(stage, local_shape, dtype, slot.device, mesh, layout)
+        split_masters = splits_masters(dtype, is_adapter=lora is not None)
+        self._masters = MasterWeights(stage, local_shape, dtype, slot.device, mesh, layout, split_masters)
         self._pipeline = Pipeline(stage, mesh.pipeline, dtype, slot.device)
         self._list_parts({tensor: by_path[path] for path, tensor in self._masters.tensors.items()})
-        self.optimizers: list[torch.optim.Optimizer] = []
-        if adam := spec.optimizer:
-            # AdamW updates a group's tensors in one call, for which they must all be on the same mesh.
-            by_mesh = defaultdict(list)
-            for part in (part for part in self.parts if part.trained):
-                by_mesh[getattr(part.tensor, "device_mesh", None)].append(part.tensor)
-            groups = [{"params": tensors} for tensors in list(by_mesh.values()) or [[]]]
-            settings: dict[str, Any] = {"betas": adam.betas, "eps": adam.eps, "weight_decay": adam.weight_decay}
-            self.optimizers.append(torch.optim.AdamW(groups, fused=True, **settings))
+        self.updater = build_updater(spec, slot, self.parts, matrices)
 
     def infer(self, rows: Iterator[Row], count: int) -> list[Outputs]:
         """Run the forward pass, and return each row's outputs on the last pipeline stage."""
@@ -128,7 +121,7 @@ class DTensorBackend:
 
     def step(self) -> None:
         """Apply the gradients."""
-        self.optimizers[0].step()
+        self.updater.apply()
         self.refresh()
 
     def refresh(self) -> None:
@@ -150,8 +143,8 @@ class DTensorBackend:
         mesh = self._mesh
         coordinate = list(mesh.fsdp.get_coordinate() or []) if mesh.fsdp else []
         self.parts: list[Part] = []
-        self._replicated: list[Tensor] = []  # on every tensor-parallel rank
-        self._tied_across_stages: list[Tensor] = []  # on the first and the last pipeline stage
+        self._replicated: list[Part] = []  # on every tensor-parallel rank
+        self._tied_across_stages: list[Part] = []  # on the first and the last pipeline stage
         for tensor, own in blocks.items():
             is_split = own[0].name in self._split_by_tensor_ranks
             is_tied = own[0].name in self._tied and size(mesh.pipeline) > 1
@@ -164,11 +157,15 @@ class DTensorBackend:
                 or (rank(mesh.tensor) > 0 and not is_split)
                 or (is_tied and not self.model.is_first)
             )
-            self.parts.append(Part(tensor, partial(_cut, own), trained=tensor.requires_grad, is_first_copy=not is_copy))
+            split = self._masters.splits.get(tensor)
+            part = Part(
+                tensor, partial(_cut, own), trained=tensor.requires_grad, is_first_copy=not is_copy, split=split
+            )
+            self.parts.append(part)
             if tensor.requires_grad and not is_split:
-                self._replicated.append(tensor)
+                self._replicated.append(part)
             if tensor.requires_grad and is_tied:
-                self._tied_across_stages.append(tensor)
+                self._tied_across_stages.append(part)
 
 
 def _install_kernels(model: Any, spec: ModelSpec, packed: bool) -> None:
@@ -227,9 +224,9 @@ def _cut(blocks: list[Block], tensor: Tensor) -> list[Shard]:
     return cut(blocks, local(tensor), start)
 
 
-def _sum_gradients(tensors: list[Tensor], group: Group) -> None:
+def _sum_gradients(parts: list[Part], group: Group) -> None:
     if size(group) == 1:
         return
-    for tensor in tensors:
-        if tensor.grad is not None:
-            dist.all_reduce(local(tensor.grad), group=group)
+    for part in parts:
+        if part.master.grad is not None:
+            dist.all_reduce(local(part.master.grad), group=group)

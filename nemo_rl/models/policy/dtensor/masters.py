@@ -13,6 +13,7 @@ from nemo_rl.models.experts.stacked import output_norms, stacked_experts
 from nemo_rl.models.huggingface import decoder_layers, named_weights
 from nemo_rl.models.policy.dtensor.mesh import Mesh
 from nemo_rl.models.policy.dtensor.stage import PipelineStage
+from nemo_rl.models.policy.split_master import SplitMaster
 
 _PIECE = 1 << 20  # elements that are added at a time on a CPU
 
@@ -20,7 +21,8 @@ _PIECE = 1 << 20  # elements that are added at a time on a CPU
 class MasterWeights:
     """Allocates a stage's parameters, and shards them with FSDP if there is a mesh.
 
-    `tensors` holds what the optimizer updates and a checkpoint stores, by name in the stage's model.
+    `tensors` holds what the optimizer updates and a checkpoint stores, by name in the stage's model. With
+    `split_masters` and without FSDP, those are the model's own bf16 parameters, and `splits` has the rest of each.
     """
 
     def __init__(
@@ -31,13 +33,17 @@ class MasterWeights:
         device: torch.device,
         mesh: Mesh,
         layout: DTensorConfig,
+        split_masters: bool,
     ) -> None:
+        self.splits: dict[Tensor, SplitMaster] = {}
+        is_split = split_masters and not mesh.fsdp
         self._copies: list[tuple[Tensor, Tensor]] = []
         placed: set[Tensor] = set()
         # Layers are placed one at a time, so that only one is ever unsharded.
         for module in [*reversed(decoder_layers(stage.model)), stage]:
             for parameter in (p for p in module.parameters() if p not in placed):
-                storage_dtype = torch.float32 if parameter.requires_grad else dtype  # a frozen weight needs no master
+                is_master = parameter.requires_grad and not is_split  # a frozen weight needs no master
+                storage_dtype = torch.float32 if is_master else dtype
                 empty = torch.empty(shape_of(parameter), dtype=storage_dtype, device=device)
                 torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
             if mesh.fsdp and mesh.expert_fsdp and module is not stage:
@@ -51,7 +57,9 @@ class MasterWeights:
         if not mesh.fsdp:
             stage.to(device)  # the buffers
         self.tensors = named_weights(stage.model)
-        if not mesh.fsdp and dtype != torch.float32:
+        if is_split:
+            self._add_remainders()
+        elif not mesh.fsdp and dtype != torch.float32:
             self._cast_once(dtype)
 
     @torch.no_grad()
@@ -59,6 +67,14 @@ class MasterWeights:
         """Copy the master weights into their copies in the compute dtype."""
         for copy, master in self._copies:
             copy.copy_(master)
+
+    def _add_remainders(self) -> None:
+        """Set up bf16 without FSDP and without copies: each parameter is half of its master."""
+        for weight in self.tensors.values():
+            if weight.requires_grad:
+                master = SplitMaster(torch.zeros_like(weight, dtype=torch.int16))
+                weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+                self.splits[weight] = master
 
     def _cast_once(self, dtype: torch.dtype) -> None:
         """Set up mixed precision without FSDP: compute with copies in `dtype`, and accumulate gradients in fp32."""
@@ -70,7 +86,7 @@ class MasterWeights:
                 self._copies.append((copy, master))
 
 
-def _move_gradient(master: Tensor, copy: Tensor) -> None:
+def _move_gradient(master: Tensor | SplitMaster, copy: Tensor) -> None:
     """Add the low-precision copy's gradient to its master's, and free it."""
     gradient = copy.grad
     copy.grad = None

@@ -21,13 +21,14 @@ from nemo_rl.models.huggingface import LogitTransform, is_classifier, shapes_of
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.policy.collectives import span
 from nemo_rl.models.policy.head import Head
-from nemo_rl.models.policy.interface import ModelSpec, Objective, OptimizerSpec, Outputs, Part
+from nemo_rl.models.policy.interface import ModelSpec, Objective, Outputs, Part
 from nemo_rl.models.policy.megatron.adapter import adapt
 from nemo_rl.models.policy.megatron.experts import stacked_blocks
 from nemo_rl.models.policy.megatron.layers import RowParams
 from nemo_rl.models.policy.megatron.model import build_model, form_groups, transformer_config
 from nemo_rl.models.policy.megatron.names import NameMap, cut_flat
 from nemo_rl.models.policy.row import Row, RowMaker
+from nemo_rl.models.policy.update_rules.choice import build_updater, hidden_matrices
 from nemo_rl.models.precision import compute_dtype
 
 
@@ -46,6 +47,7 @@ class MegatronBackend:
         self._dtype = compute_dtype(spec.precision, slot.device)
         settings = transformer_config(config, layout, self._dtype, slot.device, recompute=spec.gradient_checkpointing)
         layers = layout.stages(config.num_hidden_layers)[groups.pp.rank()]
+        matrices = hidden_matrices(spec, original, lora)
         if lora:  # the experts are built with their adapters, and `adapt` adds those of the linear layers
             for layer in lora.expert_targets:
                 add_trained_adapter(original, layer, lora.options.rank, lora.scaling, lora.options.dropout)
@@ -81,11 +83,11 @@ class MegatronBackend:
             for parameter, own in blocks.items()
             if not parameter.requires_grad
         ]
-        self.optimizers: list[torch.optim.Optimizer] = []
         self._wrapped = model  # in DDP, if the model is trained
         self._distributed_optimizers: list[Any] = []
         if spec.optimizer:
-            self._add_optimizer(spec.optimizer, blocks)
+            self._add_optimizer(blocks)
+        self.updater = build_updater(spec, slot, self.parts, matrices)
 
     def infer(self, rows: Iterator[Row], count: int) -> list[Outputs]:
         self._set_training(False)
@@ -106,7 +108,8 @@ class MegatronBackend:
             optimizer.prepare_grads()
 
     def step(self) -> None:
-        self._optimizer.step_with_ready_grads()
+        self.updater.apply()
+        self.refresh()
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -171,25 +174,17 @@ class MegatronBackend:
         outputs |= self._head(row, join(hidden_states, group=self._groups.tp)[:, 0], weight, None)
         return hidden_states
 
-    def _add_optimizer(self, adam: OptimizerSpec, blocks: dict[Tensor, list[Block]]) -> None:
+    def _add_optimizer(self, blocks: dict[Tensor, list[Block]]) -> None:
+        """Have Megatron's distributed optimizer shard the master weights and their gradients.
+
+        Its own AdamW never steps, and so has no state. `updater` changes the shards, as on any backend.
+        """
         ddp = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self._wrapped = DistributedDataParallel(self.model.config, ddp, self.model)
         self.model.config.finalize_model_grads_func = self._finalize
-        settings = OptimizerConfig(
-            lr=0.0,
-            adam_beta1=adam.betas[0],
-            adam_beta2=adam.betas[1],
-            adam_eps=adam.eps,
-            weight_decay=adam.weight_decay,
-            params_dtype=self._dtype,
-            use_distributed_optimizer=True,
-        )
-        # Passing no overrides would make Megatron exempt norms and biases from weight decay.
-        self._optimizer = get_megatron_optimizer(settings, [self._wrapped], {}, use_gloo_process_groups=False)
-        self._distributed_optimizers = [
-            each for each in self._optimizer.chained_optimizers if not each.is_stub_optimizer
-        ]
-        self.optimizers = [each.optimizer for each in self._distributed_optimizers]
+        settings = OptimizerConfig(lr=0.0, params_dtype=self._dtype, use_distributed_optimizer=True)
+        chained = get_megatron_optimizer(settings, [self._wrapped], {}, use_gloo_process_groups=False)
+        self._distributed_optimizers = [each for each in chained.chained_optimizers if not each.is_stub_optimizer]
         for each in self._distributed_optimizers:
             for parameter in each.model_param_gbuf_map:
                 master = each._get_main_param_and_optimizer_states(parameter)["param"]

@@ -109,6 +109,15 @@ def with_lora(plan: RunPlan) -> Iterator[Overrides]:
     yield from on_the_same_devices(plan)
 
 
+def with_lean_optimizer(plan: RunPlan) -> Iterator[Overrides]:
+    """Yield the remedies on the same devices, and only then 8-bit moments for each model that is trained by AdamW."""
+    yield from on_the_same_devices(plan)
+    for role in plan.roles:
+        if role.spec.optimizer and role.spec.optimizer.name == "adamw":
+            section = "ppo.critic" if role.name == "critic" else plan.config.algorithm
+            yield {f"{section}.optimizer": "adamw_8bit"}
+
+
 def _for_the_engines(plan: RunPlan) -> Iterator[Overrides]:
     if not (engine := plan.engine):
         return

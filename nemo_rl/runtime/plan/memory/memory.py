@@ -14,6 +14,7 @@ from nemo_rl.distributed.allocation import usable_memory
 from nemo_rl.models.policy.vocabulary import BLOCK_LOGITS, block_width
 from nemo_rl.models.sizes import ModelSizes
 from nemo_rl.runtime.plan.memory.engine_memory import EngineMemory, number_bytes
+from nemo_rl.runtime.plan.memory.trained_bytes import TrainedBytes, trained_bytes
 from nemo_rl.runtime.plan.model_specs import Role
 from nemo_rl.runtime.plan.run_plan import RunPlan
 
@@ -133,7 +134,7 @@ class _ModelMemory:
         return bool(self.role.spec.offload.optimizer) and self._device.type == "cuda"
 
     def state(self) -> dict[str, float]:
-        """Return the bytes of the weights, the gradients and AdamW's state."""
+        """Return the bytes of the weights, the gradients and the optimizer's state."""
         spec = self.role.spec
         model = self._model
         layout = spec.layout
@@ -160,20 +161,22 @@ class _ModelMemory:
         shards = (layout.fsdp_size or peers) if isinstance(layout, DTensorConfig) else peers
         expert_shards = shards // math.gcd(shards, sizes.expert)
         trained_shard = trained / shards + trained_experts / expert_shards
+        each = TrainedBytes(0, 0)
+        if trained_shard:
+            in_matrices = 1.0 if model.adapter else 1 - ends / (sizes.tensor * shards * trained_shard)
+            each = trained_bytes(spec, self._device, in_matrices=in_matrices, has_peers=peers > 1)
 
         if not isinstance(layout, DTensorConfig):  # Megatron shards only the optimizer, with the master weights
-            optimizer_bytes = 12 if width < 4 else 8  # two moments, and in half precision a master weight
             return {
                 "weights": width * (frozen + frozen_experts + trained + trained_experts),
                 "gradients": 4 * (trained + trained_experts),
-                "optimizer": optimizer_bytes * trained_shard,
+                "optimizer": each.optimizer * trained_shard,
             }
         if layout.cpu_offload and self._device.type == "cuda":
             return {"weights": 0, "gradients": 0, "optimizer": 0}
         frozen_shard = frozen / shards + frozen_experts / expert_shards
-        half_precision_copy = width if peers == 1 and width < 4 else 0
-        weights = width * frozen_shard + (4 + half_precision_copy) * trained_shard
-        return {"weights": weights, "gradients": 4 * trained_shard, "optimizer": 8 * trained_shard}
+        weights = width * frozen_shard + each.weights * trained_shard
+        return {"weights": weights, "gradients": 4 * trained_shard, "optimizer": each.optimizer * trained_shard}
 
     def _transient(self) -> dict[str, float]:
         """Return the bytes of what exists only while a micro-batch runs."""

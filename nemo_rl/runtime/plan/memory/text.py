@@ -60,7 +60,9 @@ def judge(plan_with: Callable[[fitting.Overrides], RunPlan]) -> Iterator[str]:
     lora = fitting.propose(plan_with, fitting.with_lora)
     yield from _proposal("With more GPUs it fits, and learns the same:", more_gpus)
     yield from _proposal("With LoRA it fits these devices:", lora)
-    if not (more_gpus or lora):
+    lean = fitting.propose(plan_with, fitting.with_lean_optimizer)
+    yield from _proposal("With the optimizer's moments in 8 bits it fits these devices:", lean)
+    if not (more_gpus or lora or lean):
         yield "No overrides were found that fit. Lower policy.max_seq_len, or take a smaller model or larger devices."
 
 
