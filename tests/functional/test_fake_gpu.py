@@ -40,12 +40,12 @@ SHORT = Sampling(2, temperature=0.7, top_k=9, top_p=0.9, min_p=0.01, repetition_
 LONG = Sampling(4, temperature=0.0, stop_tokens=frozenset({20}), min_new_tokens=1)
 
 
-def rl_step(folder, rank=0, precision="bf16", trains=True):
+def rl_step(folder, rank=0, precision="bf16", trains=True, optimizer="adamw"):
     """Compute log-probs, train, send the weights and sample, with the trainer and the engine on one GPU."""
     cluster, colocation = InProcessCluster(GPU), Colocation()
     recipe = Recipe(folder, lora=LoraConfig(rank=rank))
     engine = EngineSpec("builtin", recipe, precision, 128, GenerationConfig())
-    model = ModelSpec(recipe, precision, optimizer=OptimizerSpec(max_grad_norm=0.5))
+    model = ModelSpec(recipe, precision, optimizer=OptimizerSpec(max_grad_norm=0.5, name=optimizer))
     with EventLoop() as loop:
         engines = cluster.start("generation", EngineWorker, engine)
         generation = Generation(engines, engine, TOKENIZER.decode, colocation, loop)
@@ -82,6 +82,7 @@ def with_a_graph_that_copies_from_the_cpu(folder):
 
 
 RUNS = {"all weights": rl_step, "lora": partial(rl_step, rank=2), "fp32": partial(rl_step, precision="fp32")}
+RUNS |= {name: partial(rl_step, optimizer=name) for name in ("adamw_8bit", "muon")}
 FAULTS = {
     with_targets_left_on_the_cpu: r"(?s)vocabulary\.py.*two (different )?devices",
     with_a_graph_that_copies_from_the_cpu: r"(?s)graph\.py.*a CUDA graph cannot capture it",

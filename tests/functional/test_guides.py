@@ -200,6 +200,13 @@ def test_batch_sizes_and_schedules(guide):
     assert run.column("train/learning_rate") == pytest.approx([5e-5 / 4, 5e-5 / 2])
 
 
+@follows("optimizers.md")
+def test_optimizers(guide):
+    muon, lean = guide.follow()
+    assert learns(muon) and learns(lean)
+    assert muon.column("train/loss")[1] != lean.column("train/loss")[1]
+
+
 @follows("evaluation.md")
 def test_evaluation(guide, guesser):
     link("results/sft", guesser)

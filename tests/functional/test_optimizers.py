@@ -232,7 +232,9 @@ def test_bf16_changes_the_weights_about_as_fp32_does(site, tiny_model, tmp_path,
             policy.train(Batch.from_samples(samples), FULL_LOSS, 1e-5)  # far below what bf16 can hold
         weights = saved(policy, tmp_path / precision, model, "weights")
         changes.append(torch.cat([(weights[key] - start).flatten() for key, start in model.named_parameters()]))
-    assert (changes[1] - changes[0]).norm() < 0.1 * changes[0].norm()
+    # Orthogonalising magnifies a gradient's weakest directions, which are mostly rounding in bf16.
+    tolerance = 0.25 if name == "muon" else 0.1
+    assert (changes[1] - changes[0]).norm() < tolerance * changes[0].norm()
 
 
 def test_fp32_state_loads_into_bf16_with_every_bit_of_the_weights(tiny_model, tmp_path):

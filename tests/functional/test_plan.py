@@ -99,6 +99,14 @@ def test_what_it_proposes_fits_and_keeps_the_updates(plan, arguments, titles):
         assert re.findall("update of .*", after)[0] == re.findall("update of .*", printed)[0]
 
 
+def test_8_bit_moments_are_proposed_last_and_only_if_nothing_exact_fits(plan):
+    alone = ["sft", "cluster.gpus_per_node=1", "policy.max_seq_len=512"]
+    assert "8bit" not in plan(*alone, "--gpu=105", "policy.offload.optimizer=false")
+    *_, title, overrides = plan(*alone, "--gpu=88").splitlines()
+    assert "moments in 8 bits" in title and "sft.optimizer=adamw_8bit" in overrides
+    assert "It fits" in plan(*alone, "--gpu=88", *overrides.split())
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -84,6 +84,19 @@ def imported(name, text, *arguments):
             f"data.image_key=scan {ACTOR}.freeze_vision_tower=True",
             "data.image_key=scan policy.freeze_vision_tower=true",
         ),
+        ("verl", f"{ACTOR}.optim.optimizer=AdamW8bit", "grpo.optimizer=adamw_8bit grpo.muon_scale=0.2"),
+        ("verl", f"{ACTOR}.optim.optimizer=muon", "grpo.optimizer=muon grpo.muon_scale=1 grpo.muon_nesterov=false"),
+        (
+            "verl",
+            f"{ACTOR}.optim.optimizer=muon {ACTOR}.optim.muon_match_adamw_update_rms=True {ACTOR}.optim.betas=[0.6,0.9]",
+            "grpo.muon_scale=0.5",
+        ),
+        ("nemo", "policy.optimizer.name=torchao.optim.AdamW8bit", "grpo.optimizer=adamw_8bit"),
+        (
+            "nemo",
+            "policy.megatron_cfg={enabled:true,optimizer:{optimizer:dist_muon,muon_use_nesterov:true}}",
+            "grpo.optimizer=muon grpo.muon_scale=1 grpo.muon_nesterov=true",
+        ),
         ("verl", f"{ACTOR}.ppo_micro_batch_size=32", "grpo.micro_batch_size=4"),
         (
             "verl",

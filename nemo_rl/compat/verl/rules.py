@@ -1,5 +1,6 @@
 """The rules for verl's keys whose meaning differs from ours. `compat/rules.py` says what a rule is."""
 
+import math
 import re
 from typing import Any
 
@@ -163,6 +164,14 @@ def betas(value: float, view: View) -> list[float]:
     first = view[".beta1"]
     second = view[".beta2"]
     return [0.9 if first is None else first, 0.999 if second is None else second]
+
+
+def muon_scale(factor: float, view: View) -> float:
+    """Translate the factor on Muon's update, which verl can derive from AdamW's beta1."""
+    if not view[".muon_match_adamw_update_rms"]:
+        return factor
+    beta1 = (view[".betas"] or [0.9])[0]
+    return math.sqrt((1 - beta1) / (1 + beta1))
 
 
 def share_of_the_rate(rate: float, view: View) -> float:

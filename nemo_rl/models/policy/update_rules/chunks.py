@@ -14,9 +14,9 @@ from nemo_rl.models.policy.cpu_offload import local
 from nemo_rl.models.policy.interface import Part
 from nemo_rl.models.policy.split_master import concatenated, copy_out, join, split
 
-# On a CPU a chunk stays in the cache between the passes over it. On a GPU it is large enough to hide the launches.
-_VALUES_PER_CPU_THREAD = 1 << 17
-_VALUES_ON_A_GPU = 1 << 23
+# A chunk is large enough to hide the cost of calling each operator, and on a CPU small enough to stay in the cache.
+_VALUES_PER_CPU_THREAD = 1 << 19
+_MOST_VALUES = 1 << 23
 _LOW_BITS = 0xFFFF  # those that fp32 has and bf16 lacks
 _GOLDEN_STRIDE = 40503  # 2**16 over the golden ratio. It is odd, so its multiples reach all 2**16 values
 
@@ -46,7 +46,9 @@ def chunks(parts: Sequence[Part]) -> Iterator[list[Piece]]:
         if part.master.grad is None:
             continue
         values = local(part.tensor)
-        limit = _VALUES_PER_CPU_THREAD * torch.get_num_threads() if values.is_cpu else _VALUES_ON_A_GPU
+        limit = _MOST_VALUES
+        if values.is_cpu:
+            limit = min(limit, _VALUES_PER_CPU_THREAD * torch.get_num_threads())
         for start in range(0, values.numel(), limit):
             stop = min(start + limit, values.numel())
             if size + stop - start > limit:

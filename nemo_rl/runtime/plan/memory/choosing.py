@@ -34,7 +34,7 @@ _TRANSIENT_FACTOR = 1.25
 _NUM_SEQS = (4, 8, 16, 32, 64, 128, 256, 512, 1024)  # up to vLLM's own default on the largest GPUs
 _FEW_SAMPLES = 16  # with a smaller cache than for these, sampling loses more time than any speed-up gains
 _USUAL_PROGRESS = 0.25  # a running response has about half its final length, which is about half the limit
-# Moving AdamW's state to the GPU and back at 20 GB/s takes as long as recomputing this many tokens at 400 TFLOP/s,
+# Moving AdamW's moments to the GPU and back at 20 GB/s takes as long as recomputing this many tokens at 400 TFLOP/s,
 # if samples have half their full length.
 _TOKENS_PER_TRANSFER = 320_000
 _SLACK = 0.5 * GIB  # above the least share that the engine is thought to start with
