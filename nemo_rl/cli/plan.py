@@ -40,7 +40,11 @@ def _show_plan(args: argparse.Namespace, gpu_bytes: float | None) -> None:
     from nemo_rl.runtime.plan.run_plan import RunPlan
 
     models = ModelConfigs(with_gpus=bool(gpu_bytes))
-    gpu = GpuMemory(total=gpu_bytes, free=gpu_bytes) if gpu_bytes else measure_gpu(torch.device("cuda", 0))
+    if gpu_bytes:
+        known = identify(args.gpu)
+        gpu: GpuMemory | None = GpuMemory(total=gpu_bytes, free=gpu_bytes, has_bf16=not known or known.has_bf16)
+    else:
+        gpu = measure_gpu(torch.device("cuda", 0))
 
     def plan_with(more: Mapping[str, object]) -> RunPlan:
         overrides = [*args.overrides, *(f"{key}={value}" for key, value in more.items())]

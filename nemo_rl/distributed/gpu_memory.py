@@ -14,6 +14,7 @@ class GpuMemory(NamedTuple):
 
     total: float
     free: float  # what other programs have left
+    has_bf16: bool = True  # if not, `auto` means fp16, in which a trained model takes more
 
 
 def measure_gpu(device: torch.device) -> GpuMemory | None:
@@ -24,9 +25,10 @@ def measure_gpu(device: torch.device) -> GpuMemory | None:
     torch.cuda.empty_cache()
     try:
         free, total = torch.cuda.mem_get_info(device)
+        compute_capability = torch.cuda.get_device_capability(device)
     except RuntimeError:  # loading the model fails next, with the better message
         return None
-    return GpuMemory(total, free)
+    return GpuMemory(total, free, has_bf16=compute_capability >= (8, 0))
 
 
 def measure_cluster(cluster: VirtualCluster) -> GpuMemory | None:
@@ -40,7 +42,7 @@ def measure_cluster(cluster: VirtualCluster) -> GpuMemory | None:
         return None
     total = min(gpu.total for gpu in gpus)
     used = max(gpu.total - gpu.free for gpu in gpus)
-    return GpuMemory(total, max(0, total - used))
+    return GpuMemory(total, max(0, total - used), has_bf16=all(gpu.has_bf16 for gpu in gpus))
 
 
 class _Probe:

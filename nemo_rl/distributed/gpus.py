@@ -7,6 +7,7 @@ from typing import NamedTuple
 class Gpu(NamedTuple):
     gib: float  # the memory that CUDA makes available
     tflops: float  # dense bf16, or fp16 on those that lack it
+    has_bf16: bool = True
 
 
 GPUS = {
@@ -23,7 +24,7 @@ GPUS = {
     "A10": Gpu(22, 125),
     "RTX-4090": Gpu(23, 165),
     "RTX-3090": Gpu(23, 71),
-    "T4": Gpu(14.5, 65),
+    "T4": Gpu(14.5, 65, has_bf16=False),
 }
 
 

@@ -58,10 +58,12 @@ def test_a_driver_without_a_gpu_learns_the_memory_of_the_clusters(address, tmp_p
     (driver := tmp_path / "nvidia_driver.py").write_text(
         "import os, torch\n"
         "torch.cuda.is_available = lambda: True\n"
+        "torch.cuda.get_device_capability = lambda device: [(9, 0), (7, 5)][int(os.environ['CUDA_VISIBLE_DEVICES'])]\n"
         "torch.cuda.mem_get_info = lambda device: [(70, 80), (39, 40)][int(os.environ['CUDA_VISIBLE_DEVICES'])]\n"
     )
     with open_clusters(ClusterShape(1, 2, GPU, address), plugins=[str(driver)]) as (cluster,):
-        assert measure_cluster(cluster) == (40, 30)  # the smaller one, and the 10 that are in use on the other
+        # The smaller and older one, and the 10 that are in use on the other.
+        assert measure_cluster(cluster) == (40, 30, False)
         assert len(cluster.start("next", Probe).call("where")) == 2
 
 

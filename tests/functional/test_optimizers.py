@@ -260,7 +260,7 @@ def test_a_resume_with_another_optimizer_says_so(stage, caplog):
     with pytest.raises(UserError, match=r"sft\.optimizer: 'adamw' -> 'muon'"):
         train(stage("sft", *muon))
     train(stage("sft", *muon, "checkpoint.allow_changes=true"))
-    assert "sft.optimizer is muon, which cannot use the checkpoint's state of adamw" in caplog.text
+    assert "sft.optimizer has changed, and neither of Muon and AdamW can use the other's state" in caplog.text
     assert "The optimizer's state starts afresh after step 1" in caplog.text
 
 

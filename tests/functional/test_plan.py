@@ -99,6 +99,11 @@ def test_what_it_proposes_fits_and_keeps_the_updates(plan, arguments, titles):
         assert re.findall("update of .*", after)[0] == re.findall("update of .*", printed)[0]
 
 
+def test_a_gpu_without_bf16_needs_a_whole_master_weight(plan):
+    assert "weights 15.0, gradients 29.9" in plan("sft", "--gpu=L4")  # 8.03e9 weights, at 2 and 4 bytes
+    assert "weights 44.9, gradients 29.9" in plan("sft", "--gpu=T4")
+
+
 def test_8_bit_moments_are_proposed_last_and_only_if_nothing_exact_fits(plan):
     alone = ["sft", "cluster.gpus_per_node=1", "policy.max_seq_len=512"]
     assert "8bit" not in plan(*alone, "--gpu=105", "policy.offload.optimizer=false")

@@ -88,7 +88,8 @@ def imported(name, text, *arguments):
         ("verl", f"{ACTOR}.optim.optimizer=muon", "grpo.optimizer=muon grpo.muon_scale=1 grpo.muon_nesterov=false"),
         (
             "verl",
-            f"{ACTOR}.optim.optimizer=muon {ACTOR}.optim.muon_match_adamw_update_rms=True {ACTOR}.optim.betas=[0.6,0.9]",
+            f"{ACTOR}.optim.optimizer=muon {ACTOR}.optim.muon_match_adamw_update_rms=True "
+            f"{ACTOR}.optim.betas=[0.6,0.9]",
             "grpo.muon_scale=0.5",
         ),
         ("nemo", "policy.optimizer.name=torchao.optim.AdamW8bit", "grpo.optimizer=adamw_8bit"),

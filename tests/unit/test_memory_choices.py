@@ -85,10 +85,10 @@ def test_a_small_gpu_saves_memory_and_gives_the_engine_the_rest(planned):
 
 
 def test_the_engine_leaves_room_for_models_that_stay_and_for_other_programs(planned):
-    stay = "policy.offload={parameters: false, reference: false}"
+    stay = "policy.offload={parameters: false, reference: false}", "generation.offload=true"
     models = (2 + 2 + 4 + 2) * 1.54e9 / GIB  # the policy's weights, remainders and moments, and the reference
-    assert 0.4 * 79 < planned(79, stay).chosen[SHARE] * 79 < 79 - models - 10
-    assert planned(79, stay, used=20).chosen[SHARE] * 79 < 79 - models - 10 - 20
+    assert 0.4 * 79 < planned(79, *stay).chosen[SHARE] * 79 < 79 - models - 10
+    assert planned(79, *stay, used=20).chosen[SHARE] * 79 < 79 - models - 10 - 20
     assert planned(79, "cluster.resources.gpu_memory_fraction=0.45").chosen[SHARE] < 0.45
     assert planned(79, "generation.cluster.gpus_per_node=1").chosen[SHARE] > 0.75
 
@@ -181,6 +181,7 @@ def test_a_launch_prints_its_choices_and_starts_its_workers_with_them(stage, mon
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (70 * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(BuiltinEngine, "__init__", lambda self, spec, slot: specs.update(engine=spec))
     monkeypatch.setattr(Trainer, "__init__", load_a_model)
     config = stage(algorithm, "cluster.gpus_per_node=1", "generation.backend=builtin")

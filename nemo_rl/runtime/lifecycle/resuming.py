@@ -10,6 +10,7 @@ from typing import Any
 
 from nemo_rl.checkpoint.archive import Archive
 from nemo_rl.checkpoint.changes import refuse_changes
+from nemo_rl.checkpoint.digests import is_digest, is_digest_of
 from nemo_rl.checkpoint.mirror import newest_at
 from nemo_rl.checkpoint.store import Check, Checkpoint, find_checkpoint, read_manifest
 from nemo_rl.config.checkpoint import CheckpointConfig
@@ -50,8 +51,8 @@ class Start:
         with_optimizer = "optimizer" not in left_out and any("/optimizer/" in name for name in checkpoint.files)
         for key, saved in _saved_optimizers(checkpoint).items():
             # AdamW's moments carry over between its two precisions, but say nothing of Muon's momentum.
-            if with_optimizer and (saved == "muon") != (description[key] == "muon"):
-                log.warning("%s is %s, which cannot use the checkpoint's state of %s.", key, description[key], saved)
+            if with_optimizer and _is_muon(saved) != _is_muon(description[key]):
+                log.warning("%s has changed, and neither of Muon and AdamW can use the other's state.", key)
                 with_optimizer = False
         with_schedule = "scheduler" not in left_out and "schedule_start" in state
         for part, is_loaded in [("optimizer's state", with_optimizer), ("learning rate's schedule", with_schedule)]:
@@ -108,7 +109,7 @@ def protected_steps(start: Start, archive: Archive, options: CheckpointConfig, b
     return frozenset(earlier & protected)
 
 
-def _saved_optimizers(checkpoint: Checkpoint) -> dict[str, str]:
+def _saved_optimizers(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the optimizer of each model that a checkpoint trained, by key. One that does not say is of AdamW."""
     description = checkpoint.state["description"]
     algorithm = description["the algorithm"]
@@ -116,6 +117,11 @@ def _saved_optimizers(checkpoint: Checkpoint) -> dict[str, str]:
     if algorithm == "ppo":
         keys.append("ppo.critic.optimizer")
     return {key: description.get(key, "adamw") for key in keys}
+
+
+def _is_muon(optimizer: Any) -> bool:
+    """Return whether a description's optimizer is Muon. One that an environment variable gave is there as a digest."""
+    return is_digest_of(optimizer, "muon") if is_digest(optimizer) else optimizer == "muon"
 
 
 def _choose(options: CheckpointConfig, archive: Archive, check: Check) -> Checkpoint | None:

@@ -12,6 +12,7 @@ from nemo_rl.config.parallel import DTensorConfig, MegatronConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.distributed.allocation import usable_memory
 from nemo_rl.models.policy.vocabulary import BLOCK_LOGITS, block_width
+from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.sizes import ModelSizes
 from nemo_rl.runtime.plan.memory.engine_memory import EngineMemory, number_bytes
 from nemo_rl.runtime.plan.memory.trained_bytes import TrainedBytes, trained_bytes
@@ -112,6 +113,14 @@ class _ModelMemory:
     def _device(self) -> torch.device:
         return self.plan.shapes[self.role.home].device
 
+    @property
+    def _dtype(self) -> torch.dtype:
+        """What the model computes in. Its GPU may be another machine's, so this machine cannot be asked."""
+        if self.role.spec.precision != "auto" or self._device.type != "cuda":
+            return compute_dtype(self.role.spec.precision, self._device)
+        gpu = self.plan.gpus.get(self.role.home)
+        return torch.float16 if gpu and not gpu.has_bf16 else torch.bfloat16
+
     def while_waiting(self) -> float:
         """Return what stays on the device while another role runs."""
         if self.role.spec.offload.parameters and self._device.type == "cuda":
@@ -164,7 +173,7 @@ class _ModelMemory:
         each = TrainedBytes(0, 0)
         if trained_shard:
             in_matrices = 1.0 if model.adapter else 1 - ends / (sizes.tensor * shards * trained_shard)
-            each = trained_bytes(spec, self._device, in_matrices=in_matrices, has_peers=peers > 1)
+            each = trained_bytes(spec, self._dtype, in_matrices=in_matrices, has_peers=peers > 1)
 
         if not isinstance(layout, DTensorConfig):  # Megatron shards only the optimizer, with the master weights
             return {

@@ -6,7 +6,6 @@ import torch
 
 from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.update_rules.choice import moment_dtype, splits_masters
-from nemo_rl.models.precision import compute_dtype
 
 _QUANTIZED_MOMENT = 1 + 4 / 256  # a code, and an fp32 scale for each block
 
@@ -18,17 +17,16 @@ class TrainedBytes(NamedTuple):
     optimizer: float
 
 
-def trained_bytes(spec: ModelSpec, device: torch.device, *, in_matrices: float, has_peers: bool) -> TrainedBytes:
+def trained_bytes(spec: ModelSpec, dtype: torch.dtype, *, in_matrices: float, has_peers: bool) -> TrainedBytes:
     """Return the mean bytes of a trained value in a rank's shard.
 
     Args:
         spec: A trained model.
-        device: The kind of device that it runs on.
+        dtype: What it computes in.
         in_matrices: The share of the values that are in hidden matrices. The others take plain AdamW.
         has_peers: Whether other ranks hold the same part of the model, and so share out its values.
     """
     assert spec.optimizer
-    dtype = compute_dtype(spec.precision, device)
     is_adapter = bool(spec.recipe.lora.rank)
     moment = moment_dtype(dtype, is_adapter=is_adapter).itemsize
     of_a_matrix = {"adamw": 2 * moment, "adamw_8bit": 2 * _QUANTIZED_MOMENT, "muon": moment}[spec.optimizer.name]
