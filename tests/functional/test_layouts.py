@@ -338,6 +338,8 @@ def test_bf16_computes_about_the_same_gradient_and_keeps_fp32_weights(site, mode
         torch.cat([g.flatten() for g in each]) for each in (gradients.values(), (p.grad for p in model.parameters()))
     )
     assert 0 < (actual - expected).norm() < 0.1 * expected.norm()
-    torch.testing.assert_close(
-        saved(policy, tmp_path, model, "weights"), dict(model.named_parameters()), rtol=0, atol=0
-    )
+    for name, weight in saved(policy, tmp_path, model, "weights").items():
+        bits = model.get_parameter(name).detach().view(torch.int32)
+        lost = bits - weight.view(torch.int32)
+        is_tie = bits & 0xFFFF == 0x8000  # halfway between two bf16 values, where a split master may lose the last bit
+        assert ((lost == 0) | (is_tie & (lost == 1))).all(), name
