@@ -19,6 +19,13 @@ from gpu_parts.runner import Part, run_parts
 ROOT = Path(__file__).resolve().parents[1]
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 COMPILED = {"name": "compiled", "overrides": ["policy.dtensor_cfg.compile=true"]}
+QLORA = {
+    "name": "QLoRA",
+    "overrides": ["policy.lora.rank=16", "policy.lora.load_in_4bit=true"],
+    "needs": "bitsandbytes",
+}
+ADAMW_8BIT = {"name": "8-bit AdamW", "overrides": ["sft.optimizer=adamw_8bit"], "needs": "bitsandbytes"}
+MUON = {"name": "Muon", "overrides": ["sft.optimizer=muon"]}
 
 PARTS = [
     Part("machine", "gpu_parts.machine:describe", 45),
@@ -38,6 +45,9 @@ PARTS = [
     Part("megatron", "gpu_parts.our_steps:sft", 110, {"megatron": True}),
     Part("liger", "gpu_parts.kernels:liger", 45),
     Part("tests", "gpu_parts.gpu_tests:run", 120, as_time_allows=True),
+    Part("sft-qlora", "gpu_parts.our_steps:sft_variant", 120, QLORA, as_time_allows=True),
+    Part("sft-8bit", "gpu_parts.our_steps:sft_variant", 75, ADAMW_8BIT, as_time_allows=True),
+    Part("sft-muon", "gpu_parts.our_steps:sft_variant", 75, MUON, as_time_allows=True),
     Part("sft-trl-fp32", "gpu_parts.trl_steps:sft", 75, {"weights": "fp32"}, as_time_allows=True),
     Part("grpo-trl-fp32", "gpu_parts.trl_steps:grpo", 110, {"weights": "fp32"}, as_time_allows=True),
 ]

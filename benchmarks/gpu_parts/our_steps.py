@@ -1,5 +1,6 @@
 """SFT and GRPO steps of nemo_rl, as a user runs them."""
 
+import importlib
 import json
 import math
 from contextlib import suppress
@@ -38,14 +39,16 @@ def sft(job: Job, megatron: bool = False) -> None:
     check_first_sft_step(job, steps[0]["train/loss"], steps[0]["train/grad_norm"])
 
 
-def sft_variant(job: Job, name: str, overrides: list[str], is_exact: bool = True) -> None:
+def sft_variant(job: Job, name: str, overrides: list[str], needs: str | None = None) -> None:
     """Run the SFT steps with other options. Unless they change the model, the first step must be the same."""
+    if needs:
+        importlib.import_module(needs)  # a missing package skips the part
     if job.rehearse:
         torch.compiler.set_stance(force_backend="aot_eager")
     workload = sft_workload(job)
     steps = _train(job, workload, [f"sft.global_batch_size={workload.rows_per_step}", *overrides])
     report_steps(job, workload, f"nemo_rl, {name}", _column(steps, "time/step"), _column(steps, "train/tokens"))
-    if is_exact:
+    if "policy.lora.load_in_4bit=true" not in overrides:
         check_first_sft_step(job, steps[0]["train/loss"], steps[0]["train/grad_norm"])
 
 

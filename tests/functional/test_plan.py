@@ -59,8 +59,8 @@ def test_it_gives_roles_batches_and_memory_for_a_cluster_that_is_not_here(plan):
     assert "4 GPUs\n    engine: vllm, 2 replicas of 2 workers" in printed
     assert "64 prompts x 4 responses = 256 samples\n  2 updates of 128 samples" in printed
     assert "8 samples of an update for each of 16 replicas, in at most 4 micro-batches of 8,192 tokens" in printed
-    # 8.03e9 weights over 16 GPUs, at 4, 4 and 8 bytes.
-    assert re.search("training the policy .* weights 1.9, gradients 1.9, optimizer 3.7", printed)
+    # 8.03e9 weights over 16 GPUs, at 4 bytes each for the weight, its gradient and its two moments.
+    assert re.search("training the policy .* weights 1.9, gradients 1.9, optimizer 1.9", printed)
     assert "It fits" in printed
 
 
@@ -97,6 +97,19 @@ def test_what_it_proposes_fits_and_keeps_the_updates(plan, arguments, titles):
         after = plan(*arguments, *overrides.split())
         assert "It fits" in after
         assert re.findall("update of .*", after)[0] == re.findall("update of .*", printed)[0]
+
+
+def test_a_gpu_without_bf16_needs_a_whole_master_weight(plan):
+    assert "weights 15.0, gradients 29.9" in plan("sft", "--gpu=L4")  # 8.03e9 weights, at 2 and 4 bytes
+    assert "weights 44.9, gradients 29.9" in plan("sft", "--gpu=T4")
+
+
+def test_8_bit_moments_are_proposed_last_and_only_if_nothing_exact_fits(plan):
+    alone = ["sft", "cluster.gpus_per_node=1", "policy.max_seq_len=512"]
+    assert "8bit" not in plan(*alone, "--gpu=105", "policy.offload.optimizer=false")
+    *_, title, overrides = plan(*alone, "--gpu=88").splitlines()
+    assert "moments in 8 bits" in title and "sft.optimizer=adamw_8bit" in overrides
+    assert "It fits" in plan(*alone, "--gpu=88", *overrides.split())
 
 
 @pytest.mark.parametrize(

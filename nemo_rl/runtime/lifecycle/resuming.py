@@ -10,6 +10,7 @@ from typing import Any
 
 from nemo_rl.checkpoint.archive import Archive
 from nemo_rl.checkpoint.changes import refuse_changes
+from nemo_rl.checkpoint.digests import is_digest, is_digest_of
 from nemo_rl.checkpoint.mirror import newest_at
 from nemo_rl.checkpoint.store import Check, Checkpoint, find_checkpoint, read_manifest
 from nemo_rl.config.checkpoint import CheckpointConfig
@@ -34,10 +35,13 @@ class Start:
         return self.checkpoint.step if self.checkpoint else 0
 
     @classmethod
-    def at(cls, checkpoint: Checkpoint, archive: Archive, options: CheckpointConfig) -> "Start":
+    def at(
+        cls, checkpoint: Checkpoint, archive: Archive, options: CheckpointConfig, description: dict[str, Any]
+    ) -> "Start":
         """Return the start at a checkpoint, without the parts that the options say not to load.
 
         A part is left out only once. If every requeue left it out again, the result would depend on the scheduler.
+        `description` is this run's.
         """
         is_own = archive.holds(checkpoint)
         state = checkpoint.state
@@ -45,6 +49,11 @@ class Start:
         if is_own:
             left_out -= set(state.get("not_loaded", ()))
         with_optimizer = "optimizer" not in left_out and any("/optimizer/" in name for name in checkpoint.files)
+        for key, saved in _saved_optimizers(checkpoint).items():
+            # AdamW's moments carry over between its two precisions, but say nothing of Muon's momentum.
+            if with_optimizer and _is_muon(saved) != _is_muon(description[key]):
+                log.warning("%s has changed, and neither of Muon and AdamW can use the other's state.", key)
+                with_optimizer = False
         with_schedule = "scheduler" not in left_out and "schedule_start" in state
         for part, is_loaded in [("optimizer's state", with_optimizer), ("learning rate's schedule", with_schedule)]:
             if not is_loaded:
@@ -74,8 +83,8 @@ def find_start(options: CheckpointConfig, archive: Archive, description: dict[st
             "as policy.model_name, and give this run another name or logger.log_dir."
         )
     if not options.allow_changes:
-        refuse_changes(found.state["description"], description, str(found.folder))
-    return Start.at(found, archive, options)
+        refuse_changes(found.state["description"] | _saved_optimizers(found), description, str(found.folder))
+    return Start.at(found, archive, options, description)
 
 
 def protected_steps(start: Start, archive: Archive, options: CheckpointConfig, best: int | None) -> frozenset[int]:
@@ -98,6 +107,21 @@ def protected_steps(start: Start, archive: Archive, options: CheckpointConfig, b
             if read_manifest(archive.store.path(step))["state"]["run_id"] != state["run_id"]:
                 protected.add(step)
     return frozenset(earlier & protected)
+
+
+def _saved_optimizers(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the optimizer of each model that a checkpoint trained, by key. One that does not say is of AdamW."""
+    description = checkpoint.state["description"]
+    algorithm = description["the algorithm"]
+    keys = [f"{algorithm}.optimizer"]
+    if algorithm == "ppo":
+        keys.append("ppo.critic.optimizer")
+    return {key: description.get(key, "adamw") for key in keys}
+
+
+def _is_muon(optimizer: Any) -> bool:
+    """Return whether a description's optimizer is Muon. One that an environment variable gave is there as a digest."""
+    return is_digest_of(optimizer, "muon") if is_digest(optimizer) else optimizer == "muon"
 
 
 def _choose(options: CheckpointConfig, archive: Archive, check: Check) -> Checkpoint | None:
