@@ -9,6 +9,8 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+
 from nemo_rl.data.chat import probes, shims
 from nemo_rl.data.chat.reasoning import REASONING_KEYS, reasoning_of, without_reasoning
 from nemo_rl.data.chat.reply_form import ReplyForm
@@ -140,15 +142,18 @@ class Template:
 
     def decode(self, tokens: Sequence[int], *, special_tokens: bool = True) -> str:
         """Return the text of these tokens. An image's patches are shown as one token."""
-        if self.processor:
+        ids = np.asarray(tokens, np.int32)
+        if self.processor and (ids < 0).any():
             shown = []
             for token, run in groupby(tokens):
                 if token < 0:
                     shown.append(self.processor.patches[payload(token).kind])
                 else:
                     shown.extend(run)
-            tokens = shown
-        return self.tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
+            ids = np.asarray(shown)
+        # transformers checks each item of a list in Python, which takes longer than decoding it. A tokenizer that is
+        # not fast may be a model's own code, which expects a list.
+        return self.tokenizer.decode(ids if self.tokenizer.is_fast else ids.tolist(), skip_special_tokens=not special_tokens)
 
     def sample_text(self) -> str:
         """Return a short chat as the template writes it."""

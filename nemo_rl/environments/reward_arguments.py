@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nemo_rl.config.environment import RewardConfig, Scope
 from nemo_rl.data.media import without_markers
 from nemo_rl.data.task import Task
@@ -47,7 +49,7 @@ class RewardArguments:
         self._check_options()
         rows = []
         for exchange in exchanges:
-            offered = dict.fromkeys(columns) | trl_arguments(exchange) if self.is_trl else self._offered(exchange)
+            offered = self._offered_to_trl(exchange, columns) if self.is_trl else self._offered(exchange)
             rows.append(self._wanted(offered, exchange.task))
         if self.scope == "response":
             return Call(rows[0], size=None, is_trl=False)
@@ -77,6 +79,12 @@ class RewardArguments:
             if (self.signature.takes_kwargs or name in self.signature.names) and name not in given_otherwise
         }
 
+    def _offered_to_trl(self, exchange: Exchange, columns: Collection[str]) -> dict[str, Any]:
+        """Return all that a function of TRL's kind can ask for about one response."""
+        if not (self.signature.takes_kwargs or "completion_ids" in self.signature.names):
+            exchange = exchange._replace(ids=None)  # a list of them is large
+        return dict.fromkeys(columns) | trl_arguments(exchange)
+
     def _offered(self, exchange: Exchange) -> dict[str, Any]:
         """Return all that a function can ask for about one response."""
         task = exchange.task
@@ -97,7 +105,7 @@ class RewardArguments:
         if "transcript" in names or (takes_lists and "transcripts" in names):
             offered["transcript"] = exchange.transcript
         if exchange.ids is not None and "response_ids" in names:
-            offered["response_ids"] = list(map(int, exchange.ids))
+            offered["response_ids"] = np.asarray(exchange.ids).tolist()
         if exchange.ids is not None and "response_tokens" in names:
             offered["response_tokens"] = [exchange.spell(int(token)) for token in exchange.ids]
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from nemo_rl.config.environment import Scope
 from nemo_rl.data.media import without_markers
 from nemo_rl.data.task import Message, Task
@@ -37,7 +39,7 @@ def trl_arguments(exchange: Exchange) -> dict[str, Any]:
         arguments["prompts"] = without_markers(prompt) if isinstance(prompt, str) else task.question
         arguments["completions"] = without_markers(exchange.text)
     if exchange.ids is not None:
-        arguments["completion_ids"] = list(map(int, exchange.ids))
+        arguments["completion_ids"] = np.asarray(exchange.ids).tolist()
     return arguments
 
 

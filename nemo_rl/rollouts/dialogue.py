@@ -1,7 +1,10 @@
 """From a growing chat to each turn's tokens, without tokenising again what the policy has sampled."""
 
 import json
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -27,13 +30,13 @@ class Context:
     """
 
     text: str = ""
-    tokens: tuple[int, ...] = ()
+    tokens: "array[int]" = field(default_factory=partial(array, "i"))
     boundaries: tuple[tuple[int, int], ...] = ()
 
-    def extended(self, text: str, tokens: list[int]) -> "Context":
+    def extended(self, text: str, tokens: Sequence[int]) -> "Context":
         """Return this context followed by a text and its tokens, with a boundary at the new end."""
         boundary = len(self.text) + len(text), len(self.tokens) + len(tokens)
-        return Context(self.text + text, (*self.tokens, *tokens), (*self.boundaries, boundary))
+        return Context(self.text + text, self.tokens + array("i", tokens), (*self.boundaries, boundary))
 
     def common_prefix(self, text: str) -> "Context":
         """Return the longest part of this context that ends at a boundary and that `text` begins with."""
@@ -88,7 +91,7 @@ class Dialogue:
 
         Its text is left empty, and is rendered only if a second turn needs it.
         """
-        return Prompt(messages, tools, Context("", self._renderer.prompt(messages, tools)))
+        return Prompt(messages, tools, Context("", array("i", self._renderer.prompt(messages, tools))))
 
     def prompt(self, messages: list[Message], tools: list[Tool] | None, variables: Variables | None = None) -> Prompt:
         """Return the prompt for the next reply. Only the text that the engine has not yet seen is tokenised."""
@@ -106,7 +109,9 @@ class Dialogue:
         The message's `response` is the whole text. Pass `text` to parse only that part of the reply.
         """
         if text is None:
-            text = self._template.decode(reply.without_stop_token)
+            if reply.text is None:
+                reply.text = self._template.decode(reply.without_stop_token)
+            text = reply.text
         message = self._replies.read(text, self._prompt_end(prompt), prompt.tools, len(prompt.messages))
         return message | {"response": text}
 
@@ -119,7 +124,7 @@ class Dialogue:
         context = prompt.context
         if not context.boundaries:  # it comes from `opening`, and has no text yet
             text = self._render(prompt.messages, prompt.tools, prompt.variables)
-            context = Context().extended(text, list(context.tokens))
+            context = Context().extended(text, context.tokens)
         prefix = context.text
 
         context = context.extended(message["response"], reply.without_stop_token)
@@ -145,10 +150,10 @@ class Dialogue:
         turns = (self._turn_at(position, message) for position, message in enumerate(messages))
         return [turn.message if turn else message for turn, message in zip(turns, messages, strict=True)]
 
-    def tokenize_whole_chat(self, prompt: Prompt) -> tuple[int, ...]:
+    def tokenize_whole_chat(self, prompt: Prompt) -> "array[int]":
         """Return the tokens of the whole chat, rendered and tokenised in one piece."""
         text = self._render(prompt.messages, prompt.tools, prompt.variables)
-        return tuple(self._template.encode([text])[0])
+        return array("i", self._template.encode([text])[0])
 
     def _prompt_end(self, prompt: Prompt) -> str:
         return self._template.decode(prompt.context.tokens[-_PROMPT_END_TOKENS:])

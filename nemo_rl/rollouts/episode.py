@@ -95,9 +95,9 @@ class Episode:
         return self.message["content"]
 
     @property
-    def prompt(self) -> Sequence[int]:
+    def prompt(self) -> tuple[int, ...]:
         """The tokens that the engine saw before the first reply."""
-        return self.turns[0].context
+        return tuple(self.turns[0].context)
 
     @property
     def reply_lengths(self) -> list[int]:
@@ -200,4 +200,4 @@ def batch_from_episodes(episodes: Sequence[Episode]) -> Batch:
         solved = [episode for episode in episodes if episode.reward > 0]
         batch = batch_from_episodes(solved)
     """
-    return Batch.from_samples([sample for index, episode in enumerate(episodes) for sample in episode.samples(index)])
+    return Batch.from_samples(sample for index, episode in enumerate(episodes) for sample in episode.samples(index))

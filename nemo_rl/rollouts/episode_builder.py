@@ -1,6 +1,7 @@
 """Building an episode reply by reply, within its limits."""
 
 import logging
+from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -88,7 +89,7 @@ class EpisodeBuilder:
         self._seed = seed
         self._routing_key = routing_key
         self._replies: list[_SampledReply] = []
-        self._last_span: tuple[Sequence[int], np.ndarray] | None = None  # its context and its sampled tokens
+        self._last_sample: array[int] | None = None  # the newest span's context and sampled tokens
         self._num_started = 0
 
     def __len__(self) -> int:
@@ -136,7 +137,7 @@ class EpisodeBuilder:
         pairs = enumerate(zip(context, retokenized, strict=False))
         start = next((index for index, (ours, theirs) in pairs if ours != theirs), len(retokenized))
 
-        def excerpt(tokens: tuple[int, ...]) -> list[str]:
+        def excerpt(tokens: Sequence[int]) -> list[str]:
             return [self.stage.renderer.template.decode([token]) for token in tokens[start : start + 6]]
 
         self.stage.warn_once(
@@ -177,7 +178,7 @@ class EpisodeBuilder:
         rewards[ends[: len(self.turn_rewards)] - 1] = self.turn_rewards
         return rewards
 
-    async def _generate(self, context: tuple[int, ...], sampling: Sampling, seed: int) -> Completion:
+    async def _generate(self, context: Sequence[int], sampling: Sampling, seed: int) -> Completion:
         return await self.stage.generation.generate(context, sampling, seed, self._routing_key)
 
     def _add_reply(self, reply: Reply) -> None:
@@ -189,7 +190,7 @@ class EpisodeBuilder:
             turns.append(self._turn(span, begins_a_reply=not turns))
             tokens.append(np.array(span.completion.tokens, np.int32))
             logprobs.append(np.array(span.completion.logprobs, np.float32))
-            self._last_span = span.context, tokens[-1]
+            self._last_sample = span.context + array("i", span.completion.tokens)
         retries = sum(span.completion.retries for span in reply.spans)
         self._replies.append(
             _SampledReply(turns, np.concatenate(tokens), np.concatenate(logprobs), reply.version, retries)
@@ -214,8 +215,7 @@ class EpisodeBuilder:
 
     def _continued_length(self, span: Span, *, begins_a_reply: bool) -> int:
         """Return the length so far of the sample that a span continues, or 0 if it begins a new one."""
-        if self._last_span is None or (self.options.sample_per_turn and begins_a_reply):
+        sample = self._last_sample
+        if sample is None or (self.options.sample_per_turn and begins_a_reply):
             return 0
-        last_context, last_tokens = self._last_span
-        sample = (*last_context, *last_tokens.tolist())
         return len(sample) if span.context[: len(sample)] == sample else 0

@@ -4,16 +4,19 @@ The engines cannot follow a grammar. So a reply that must be a tool call has the
 the policy samples the rest. Forced tokens are context, like the prompt: they have no log-prob and are never trained.
 """
 
+import math
+from array import array
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from nemo_rl.data.template import Template
 from nemo_rl.models.generation.interface import Completion, Sampling, StopReason
 from nemo_rl.seeds import derive_seed
 
-Generate = Callable[[tuple[int, ...], Sampling, int], Awaitable[Completion]]  # takes a context and a seed
+Generate = Callable[[Sequence[int], Sampling, int], Awaitable[Completion]]  # takes a context and a seed
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Constraint:
     start: tuple[int, ...] = ()
     after_reasoning: tuple[int, ...] = ()
     end_mark: str | None = None
-    is_complete: Callable[[list[int]], bool] = lambda tokens: True
+    is_complete: Callable[[Sequence[int]], bool] = lambda tokens: True
 
 
 UNCONSTRAINED = Constraint()
@@ -39,7 +42,7 @@ UNCONSTRAINED = Constraint()
 class Span(NamedTuple):
     """The tokens that were sampled in one request to the engine, and all that the engine saw before them."""
 
-    context: tuple[int, ...]
+    context: "array[int]"
     completion: Completion
     forced: int  # tokens at the end of the context that were forced since the span before
 
@@ -48,14 +51,20 @@ class Span(NamedTuple):
 class Reply:
     """One turn of the policy. `tokens` are what a client reads, and `spans` are what can be trained."""
 
-    tokens: list[int] = field(default_factory=list)  # forced and sampled, with the stop token
-    logprobs: list[float | None] = field(default_factory=list)  # None for a forced token
+    tokens: "array[int]" = field(default_factory=partial(array, "i"))  # forced and sampled, with the stop token
+    raw_logprobs: "array[float]" = field(default_factory=partial(array, "d"))  # NaN for a forced token
     spans: list[Span] = field(default_factory=list)
     stop_reason: StopReason = "stop"
     has_stop_token: bool = False
+    text: str | None = None  # without the stop token, once a `Dialogue` has decoded it
 
     @property
-    def without_stop_token(self) -> list[int]:
+    def logprobs(self) -> list[float | None]:
+        """The log-prob of each token, or None for one that was forced."""
+        return [None if math.isnan(logprob) else logprob for logprob in self.raw_logprobs]
+
+    @property
+    def without_stop_token(self) -> "array[int]":
         """The tokens without the stop token. A stop string stays."""
         return self.tokens[:-1] if self.has_stop_token else self.tokens
 
@@ -69,7 +78,7 @@ class ReplySampler:
     """Samples one reply. Forced tokens count towards `max_new_tokens`, which must exceed the constraint's `start`."""
 
     def __init__(
-        self, generate: Generate, template: Template, prompt: tuple[int, ...], sampling: Sampling, seed: int
+        self, generate: Generate, template: Template, prompt: "array[int]", sampling: Sampling, seed: int
     ) -> None:
         self._generate = generate
         self._template = template
@@ -98,8 +107,8 @@ class ReplySampler:
         return self._sampling.max_new_tokens - len(self._reply.tokens)
 
     def _force(self, tokens: Sequence[int]) -> None:
-        self._reply.tokens += tokens
-        self._reply.logprobs += [None] * len(tokens)
+        self._reply.tokens.extend(tokens)
+        self._reply.raw_logprobs.extend([math.nan] * len(tokens))
         self._newly_forced += len(tokens)
 
     async def _reason(self, opening: tuple[int, ...]) -> None:
@@ -110,7 +119,7 @@ class ReplySampler:
         has_closed = await self._sample_until(marks.closer, stop_strings=())
         if reply.has_stop_token:  # it stays in its span, since it was sampled, and the reply goes on without it
             reply.tokens.pop()
-            reply.logprobs.pop()
+            reply.raw_logprobs.pop()
             reply.has_stop_token = False
         closing = [] if has_closed else self._template.encode_after("\n", marks.padding + marks.closer)
         if len(closing) + len(opening) >= self._room:
@@ -129,7 +138,7 @@ class ReplySampler:
             first_token=None if reply.spans else self._sampling.first_token,
         )
         seed = derive_seed(self._seed, "span", len(reply.spans)) if reply.spans else self._seed
-        context = self._prompt + tuple(reply.tokens)
+        context = self._prompt + reply.tokens
         completion = await self._generate(context, sampling, seed)
         has_reached_mark = False
         if mark and mark in self._template.decode(completion.without_stop_token(sampling)):
@@ -138,8 +147,8 @@ class ReplySampler:
             has_reached_mark = not any(stop in text for stop in stop_strings)
         reply.spans.append(Span(context, completion, self._newly_forced))
         self._newly_forced = 0
-        reply.tokens += completion.tokens
-        reply.logprobs += completion.logprobs
+        reply.tokens.extend(completion.tokens)
+        reply.raw_logprobs.extend(completion.logprobs)
         reply.stop_reason = completion.stop_reason
         reply.has_stop_token = completion.tokens[-1] in sampling.stop_tokens
         return has_reached_mark

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from nemo_rl.config.environment import Scope
@@ -42,6 +42,7 @@ class Rollouts:
         self._seed = seed
         self.rewards, self._judge = rewards, judge
         self._version = version
+        self._prompt_text = lru_cache(maxsize=1)(runner.stage.renderer.template.decode)  # a group has one prompt
         self.waited_seconds = 0.0  # for which the trainer has waited for episodes
 
     def publish(self, version: int) -> None:
@@ -114,7 +115,7 @@ class Rollouts:
         media = payloads(token for context in contexts for token in context).values()
         return {
             "group": episode.group,
-            "prompt": self._runner.stage.renderer.template.decode(episode.prompt),
+            "prompt": self._prompt_text(episode.prompt),
             "response": episode.response,
             "answer": episode.task.answer,
             "reward": episode.reward,

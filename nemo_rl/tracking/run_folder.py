@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import yaml
@@ -25,6 +26,9 @@ log = logging.getLogger("nemo_rl")
 
 FORMAT_VERSION = 1
 KINDS = ("rollouts", "validation")
+_BUFFER_BYTES = 1 << 20
+
+_thumbnails_lock = Lock()  # validation may meet the same image as the rollouts that are written in the background
 
 
 class RunFolder:
@@ -94,6 +98,8 @@ class RunFolder:
         for kind in KINDS:
             for later in (own for own in self.steps_of(kind) if own > step):
                 self.rows_at(kind, later).unlink()
+            for unfinished in (self.path / kind).glob(".step_*.jsonl.partial"):  # left by a run that was killed
+                unfinished.unlink()
 
     def has_validated(self, run_id: str, step: int, validation: str) -> bool:
         """Whether this run's records have that step's figures for these rows and options."""
@@ -148,17 +154,37 @@ class RunFolder:
         return {"step": step} | finite
 
     def write_rows(self, kind: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
-        with _writing(path := self.rows_at(kind, step)):
+        """Write a step's rows, one at a time. The file gets its name only when it is whole."""
+        path = self.rows_at(kind, step)
+        partial = _partial(path)
+        self.announce_rows(kind, step)
+        with _writing(path):
+            try:
+                with partial.open("w", encoding="utf-8", buffering=_BUFFER_BYTES) as file:
+                    file.writelines(_line(mask_record(self._with_files(row))) for row in rows)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def announce_rows(self, kind: str, step: int) -> None:
+        """Make `rows_are_coming` true, in any process, until `write_rows` has ended."""
+        path = self.rows_at(kind, step)
+        with _writing(path):
             path.parent.mkdir(exist_ok=True)
-            path.write_text("".join(_line(mask_record(self._with_files(row))) for row in rows), encoding="utf-8")
+            _partial(path).touch()
+
+    def rows_are_coming(self, kind: str, step: int) -> bool:
+        """Whether a step's rows are still being written."""
+        return _partial(self.rows_at(kind, step)).exists()
 
     def _with_files(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
         """A row names the thumbnails of its `media`, each of which is written once."""
         files = {self.media / f"{media.digest}.jpg": media for media in row.get("media", ())}
-        for path in (path for path in files if not path.exists()):
-            self.media.mkdir(exist_ok=True)
-            path.with_suffix(".partial").write_bytes(files[path].thumbnail)
-            path.with_suffix(".partial").replace(path)
+        with _thumbnails_lock:
+            for path in (path for path in files if not path.exists()):
+                self.media.mkdir(exist_ok=True)
+                path.with_suffix(".partial").write_bytes(files[path].thumbnail)
+                path.with_suffix(".partial").replace(path)
         return {**row, "media": [path.name for path in files]} if files else row
 
     def rows_at(self, kind: str, step: int) -> Path:
@@ -195,10 +221,15 @@ def set_aside(paths: list[Path], parent: Path, *, copy: bool = False) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     """Write so that a kill leaves the old text or the new."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = _partial(path)
     with _writing(path):
         partial.write_text(text, encoding="utf-8", errors="replace")
         partial.replace(path)
+
+
+def _partial(path: Path) -> Path:
+    """Return the name that a file has until it is whole."""
+    return path.with_name(f".{path.name}.partial")
 
 
 def _without_validation(row: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nemo_rl.algorithms.advantages import formulas
 from nemo_rl.algorithms.losses.formula import Formula
-from nemo_rl.batch import ROUTES, Batch
+from nemo_rl.batch import Batch
 from nemo_rl.config.objective import ESTIMATORS, AdvantageConfig
 
 _FORMULAS = {name: getattr(formulas, estimator.function) for name, estimator in ESTIMATORS.items()}
@@ -40,44 +40,58 @@ class Estimator:
 
     def __call__(self, batch: Batch) -> Batch:
         """Add the column `advantages`, and with a critic's `values` also `returns`."""
-        episodes, places = _episodes(batch)
-        values = episodes["values"].double() if "values" in batch.columns else None
+        trained = batch.trained_only()
+        members = _samples_of_episodes(trained)
+        # So an episode of several samples counts once, and a tool's output takes no time in a discounted sum.
+        episodes = _with_rewards(trained.concatenate(members))
+        samples = [sample for own in members for sample in own]
+        columns = self._estimate(episodes)
+        return batch.with_columns(**{name: batch.from_trained(values, samples) for name, values in columns.items()})
+
+    def _estimate(self, episodes: Batch) -> dict[str, Tensor]:
+        """Return the new columns for a batch that has a row of trained tokens for each episode."""
+        values = episodes["values"].double() if "values" in episodes.columns else None
         inputs = {"batch": episodes, "values": values, "greedy_rewards": episodes.scalars.get("greedy_reward")}
-        columns = self.formula.columns("advantages", len(places), inputs)
+        columns = self.formula.columns("advantages", episodes.num_tokens, inputs)
         advantages = columns["advantages"].double()
         if self.formula.custom and not advantages.isfinite().all():
             raise self.formula.fault("gave advantages that are not finite.")
-        results = {} if values is None else {"returns": columns.get("returns", values + advantages)}
-        results["advantages"] = (_whitened(advantages) if self.whiten else advantages).clamp(self.low, self.high)
-        blank = torch.zeros(len(batch["tokens"]))
-        return batch.with_columns(**{name: blank.index_put((places,), own.float()) for name, own in results.items()})
+        results = {} if values is None else {"returns": columns.get("returns", values + advantages).float()}
+        if self.whiten:
+            advantages = _whitened(advantages)
+        results["advantages"] = advantages.float().clamp_(self.low, self.high)
+        return results
 
 
-def _episodes(batch: Batch) -> tuple[Batch, Tensor]:
-    """Return a row of trained tokens for each episode, and where those are in the batch's columns.
-
-    So an episode of several samples counts once, and a tool's output takes no time in a discounted sum.
-    """
-    counts = batch.sum_per_sample(batch["trained"].long())
+def _samples_of_episodes(trained: Batch) -> list[list[int]]:
+    """Return the samples of each episode, without those that have no tokens."""
     members: dict[int, list[int]] = {}
-    for sample, (episode, count) in enumerate(zip(batch.scalars["episode"].tolist(), counts.tolist(), strict=True)):
+    for sample, (episode, count) in enumerate(
+        zip(trained.scalars["episode"].tolist(), trained.lengths.tolist(), strict=True)
+    ):
         if count:
             members.setdefault(episode, []).append(sample)
-    places = batch.token_indices([sample for samples in members.values() for sample in samples])
-    places = places[batch["trained"][places]]
-    firsts = [samples[0] for samples in members.values()]
-    episodes = Batch(
-        torch.stack([counts[samples].sum() for samples in members.values()]),
-        {name: column[places] for name, column in batch.without(ROUTES).columns.items()},
-        {name: scalar[firsts] for name, scalar in batch.scalars.items()},
-    )
-    # What no token has earned falls on the last.
-    earned = episodes.columns.get("token_rewards", torch.zeros(len(places))).double()
-    rest = episodes.scalars["reward"] - episodes.sum_per_sample(earned)
-    return episodes.with_columns(rewards=earned.index_add(0, episodes.lengths.cumsum(0) - 1, rest)), places
+    return list(members.values())
+
+
+def _with_rewards(episodes: Batch) -> Batch:
+    """Add the column `rewards`. What no token has earned falls on an episode's last."""
+    totals = episodes.scalars["reward"]
+    if "token_rewards" in episodes.columns:
+        earned = episodes["token_rewards"].double()
+        rest = totals - episodes.sum_per_sample(earned)
+        return episodes.with_columns(rewards=earned.index_add(0, episodes.lengths.cumsum(0) - 1, rest))
+
+    # Most estimators read only the totals, so this column is not built until one asks for it.
+    def rewards_of(episode: int) -> Tensor:
+        rewards = torch.zeros(int(episodes.lengths[episode]), dtype=torch.float64)
+        rewards[-1] += totals[episode]
+        return rewards
+
+    return episodes.with_lazy_column("rewards", rewards_of, torch.float64)
 
 
 def _whitened(values: Tensor) -> Tensor:
     if values.max() == values.min():  # exactly 0, not rounding noise over a tiny deviation
         return torch.zeros_like(values)
-    return (values - values.mean()) / (values.var() + 1e-8).sqrt()
+    return (values - values.mean()).div_((values.var() + 1e-8).sqrt())

@@ -93,8 +93,10 @@ class PolicyGradientLoss(Loss):
         if self.penalties or self.teacher_coeff or self.surrogate.custom:
             return weights
         # A sample with no advantage has no gradient. It stays in the normaliser, and need not run.
-        has_gradient = (batch["advantages"] != 0) | batch.columns.get("chosen", False)
-        return weights * batch.spread(batch.sum_per_sample(has_gradient.long()) > 0)
+        has_gradient = batch.has_nonzero("advantages")
+        if "chosen" in batch.columns:
+            has_gradient |= batch.has_nonzero("chosen")
+        return weights.masked_fill_(batch.spread(~has_gradient), 0)
 
     def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         inputs = self._inputs(batch, outputs)

@@ -61,6 +61,8 @@ def reasoning_and_content(text: str) -> tuple[str, str]:
 
 def without_channel_headers(text: str) -> str:
     """Return the text of a reply's channels, with a blank line between two."""
+    if "<|channel|>" not in text:  # this is a hundred times as fast as the pattern
+        return text
     return "\n\n".join(filter(None, _CHANNEL_HEADER.split(text)))
 
 

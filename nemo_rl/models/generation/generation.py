@@ -1,12 +1,14 @@
 """The driver's client for the engines, with one awaitable call per response."""
 
 import asyncio
+from array import array
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 
 from nemo_rl.distributed.colocation import Colocation
@@ -15,7 +17,7 @@ from nemo_rl.distributed.faults import WorkerFault, explain_out_of_memory, is_ou
 from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Completion, EngineLost, EngineSpec, Sampling
-from nemo_rl.models.generation.replica import Replica
+from nemo_rl.models.generation.replica import Replica, seconds_per_call
 from nemo_rl.models.generation.response import Decode, Response
 from nemo_rl.models.generation.weight_check import WeightDifferences
 from nemo_rl.models.tokenizer import no_row_error
@@ -54,7 +56,8 @@ class Generation:
         All requests of one `group` go to the same replica, the least loaded one, so that their prompt is computed once.
         An `expendable` request is one that the run does not wait for, and whose failure does not stop the run.
         """
-        highest = max(tokens, default=0)
+        prompt = array("i", tokens)
+        highest = int(np.max(prompt, initial=0))
         if highest >= self._vocab_size and not expendable:
             raise no_row_error(highest, self.spec.recipe.tokenizer(), self.spec.recipe.key)
         # Keep these in locals, because replacing the workers replaces the attributes.
@@ -63,7 +66,7 @@ class Generation:
         if group not in replica_of:
             replica_of[group] = min(self._replicas, key=lambda replica: replica.load)
         result = asyncio.get_running_loop().create_future()
-        replica_of[group].submit(Response(tuple(tokens), sampling, seed, self._decode, result, expendable))
+        replica_of[group].submit(Response(prompt, sampling, seed, self._decode, result, expendable))
         still_open[group] += 1
         try:
             return await result
@@ -125,7 +128,8 @@ class Generation:
         size = self.spec.workers_per_replica
         capacity = self.spec.options.replica_capacity
         groups = [workers.workers[first : first + size] for first in range(0, len(workers), size)]
-        self._replicas = [Replica(ranks, capacity, self._on_replica_failure) for ranks in groups]
+        seconds = seconds_per_call(len(groups))
+        self._replicas = [Replica(ranks, capacity, seconds, self._on_replica_failure) for ranks in groups]
         self._replica_of: dict[Hashable, Replica] = {}
         self._open: Counter[Hashable] = Counter()
         self._failure: RunError | None = None

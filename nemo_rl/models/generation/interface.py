@@ -58,11 +58,12 @@ class Sampling:
 class Request:
     """A request for one response, or for the rest of one.
 
-    Ids are never reused. An engine computes equal prompts once.
+    Ids are never reused. An engine computes equal prompts once. `tokens` travel to the engine's worker as an array, and
+    the engine gets them as a tuple.
     """
 
     id: int
-    tokens: tuple[int, ...]
+    tokens: Sequence[int]
     sampling: Sampling
     seed: int
     media: Mapping[int, Media] = field(default_factory=dict)  # what its negative token ids stand for
@@ -96,16 +97,16 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Completion:
-    """A finished response."""
+    """A finished response. Its sequences are `array`s, since a step may have a hundred million tokens."""
 
-    tokens: list[int]  # including the stop token
-    logprobs: list[float]
+    tokens: Sequence[int]  # including the stop token
+    logprobs: Sequence[float]
     stop_reason: StopReason
-    versions: list[int]  # the version of the weights that sampled each token
+    versions: Sequence[int]  # the version of the weights that sampled each token
     retries: int = 0  # how often an engine error restarted it
     trace: Trace = field(default_factory=Trace)
 
-    def without_stop_token(self, sampling: Sampling) -> list[int]:
+    def without_stop_token(self, sampling: Sampling) -> Sequence[int]:
         """Return the tokens without a final stop token. A stop string is kept."""
         return self.tokens[:-1] if self.tokens[-1] in sampling.stop_tokens else self.tokens
 

@@ -11,12 +11,24 @@ from typing import Any
 from nemo_rl.distributed.faults import WorkerLost
 from nemo_rl.distributed.worker_group import Worker
 from nemo_rl.errors import RunError
-from nemo_rl.models.generation.interface import Progress, Request
+from nemo_rl.models.generation.interface import Request
+from nemo_rl.models.generation.report import Report
 from nemo_rl.models.generation.response import Response
 
 log = logging.getLogger("nemo_rl")
 
 ATTEMPTS = 3  # failures in a row before the replica gives up
+
+_LEAST_SECONDS_PER_CALL = 0.1
+_MOST_CALLS_PER_SECOND = 1000  # to all replicas together
+
+
+def seconds_per_call(num_replicas: int) -> float:
+    """Return for how long a replica samples in one call. New requests, results and weights wait for the call to end.
+
+    An engine idles between two calls, so in a large cluster they last longer, or the driver could not keep up.
+    """
+    return max(_LEAST_SECONDS_PER_CALL, num_replicas / _MOST_CALLS_PER_SECOND)
 
 
 class Replica:
@@ -26,8 +38,14 @@ class Replica:
     synchronous run repeatable.
     """
 
-    def __init__(self, ranks: Sequence[Worker], capacity: int, give_up: Callable[[Exception, int], None]) -> None:
-        """`give_up` is called with an error that a retry cannot fix, and the number of failures in a row."""
+    def __init__(
+        self, ranks: Sequence[Worker], capacity: int, seconds: float, give_up: Callable[[Exception, int], None]
+    ) -> None:
+        """Each call samples for `seconds`.
+
+        `give_up` is called with an error that a retry cannot fix, and the number of failures in a row.
+        """
+        self._seconds = seconds
         self._ranks = ranks
         self._capacity = capacity
         self._give_up = give_up
@@ -69,7 +87,7 @@ class Replica:
         if self._task:
             await self._task
         if self._running and version is not None:
-            # An engine reports a stop token at once, but may buffer other tokens. Dropping the buffered ones would bias
+            # A worker reports a finished response at once, but holds the others' tokens back. Dropping those would bias
             # responses towards ending, so fetch them.
             try:
                 self._extend(await self._call("interrupt"), version)
@@ -100,8 +118,8 @@ class Replica:
             await asyncio.sleep(0)  # an in-process engine never yields to the event loop
             self._drop_finished()
 
-    async def _advance(self) -> dict[int, Progress]:
-        """Send new and abandoned requests to the engine, let it sample briefly, and return the new tokens."""
+    async def _advance(self) -> dict[int, Report]:
+        """Send new and abandoned requests to the engine, let it sample briefly, and return its reports."""
         requests: list[Request] = []
         while self._queue and len(self._running) < self._capacity:
             response = self._queue.popleft()
@@ -112,22 +130,24 @@ class Replica:
             self._running[request.id] = response
         abandoned = self._abandoned
         self._abandoned = set()
-        return await self._call("advance", requests, abandoned)
+        return await self._call("advance", requests, abandoned, self._seconds)
 
-    async def _call(self, method: str, *args: Any) -> dict[int, Progress]:
+    async def _call(self, method: str, *args: Any) -> dict[int, Report]:
         """Call a method on every rank, and return rank 0's result."""
         calls = [asyncio.wrap_future(rank.call(method, *args)) for rank in self._ranks]
+        if len(calls) == 1:  # gathering would double the cost of a call
+            return await calls[0]
         return (await asyncio.gather(*calls))[0]
 
-    def _extend(self, new_tokens: dict[int, Progress], version: int) -> None:
-        for key, progress in new_tokens.items():
+    def _extend(self, new_tokens: dict[int, Report], version: int) -> None:
+        for key, report in new_tokens.items():
             response = self._running.get(key)
             if not response or response.result.done():
                 continue
-            response.extend(progress, version)
+            response.extend(report, version)
             if response.result.done():
                 self._consecutive_failures = 0
-            elif progress.finished:  # only the request for its first token has finished
+            elif report.finished:  # only the request for its first token has finished
                 self._queue.appendleft(self._running.pop(key))
 
     def _drop_finished(self) -> None:

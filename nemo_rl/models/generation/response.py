@@ -5,9 +5,12 @@ from asyncio import Future
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from nemo_rl.data.media import payloads
 from nemo_rl.errors import RunError
-from nemo_rl.models.generation.interface import Completion, Progress, Request, Sampling, StopReason
+from nemo_rl.models.generation.interface import Completion, Request, Sampling, StopReason
+from nemo_rl.models.generation.report import Report
 from nemo_rl.models.generation.trace import TraceBuilder
 from nemo_rl.seeds import derive_seed
 
@@ -20,7 +23,7 @@ _MAX_RESTARTS = 3
 class Response:
     """The tokens of one response so far, and the future that gets its `Completion`."""
 
-    prompt: tuple[int, ...]
+    prompt: "array[int]"
     sampling: Sampling
     seed: int
     decode: Decode
@@ -50,7 +53,8 @@ class Response:
         self._trace.begin_request()
         # With the original seed, the continuation would reuse the random numbers of the first tokens.
         seed = derive_seed(self.seed, done) if done else self.seed
-        return Request(key, (*self.prompt, *self._tokens), rest, seed, payloads(self.prompt))
+        prompt = np.asarray(self.prompt)
+        return Request(key, self.prompt + self._tokens, rest, seed, payloads(prompt[prompt < 0].tolist()))
 
     def interrupt(self) -> None:
         """Prepare to continue in a new request.
@@ -76,25 +80,24 @@ class Response:
         if not self.result.done():
             self.result.set_exception(error)
 
-    def extend(self, progress: Progress, version: int) -> None:
+    def extend(self, report: Report, version: int) -> None:
         """Append new tokens, and set the result if they end the response."""
         old_length = len(self._tokens)
-        self._tokens.fromlist(progress.tokens)
-        self._logprobs.fromlist(progress.logprobs)
-        self._versions += array("i", [version]) * len(progress.tokens)
-        self._trace.extend(old_length, progress.kept, progress.routes)
+        self._tokens += report.tokens
+        self._logprobs += report.logprobs
+        self._versions += array("i", [version]) * len(report.tokens)
+        self._trace.extend(old_length, report.num_kept, report.kept_tokens, report.routes)
         end = self._stop_string_end(old_length)
-        has_stopped = end or (progress.finished and self._tokens[-1] in self.sampling.stop_tokens)
+        has_stopped = end or (report.finished and self._tokens[-1] in self.sampling.stop_tokens)
         is_after_opening = self.sampling.first_token and len(self._tokens) == 1 < self.sampling.max_new_tokens
-        if has_stopped or (progress.finished and not is_after_opening):
+        if has_stopped or (report.finished and not is_after_opening):
             reason: StopReason = "stop" if has_stopped else "length"
-            tokens = self._tokens[:end]
-            logprobs = self._logprobs[:end]
-            versions = self._versions[:end]
-            trace = self._trace.build().of_first(len(tokens))
-            self.result.set_result(
-                Completion(tokens.tolist(), logprobs.tolist(), reason, versions.tolist(), self.retries, trace)
-            )
+            if end:
+                del self._tokens[end:], self._logprobs[end:], self._versions[end:]
+            trace = self._trace.build().of_first(len(self._tokens))
+            completion = Completion(self._tokens, self._logprobs, reason, self._versions, self.retries, trace)
+            self.restart()  # the arrays are the completion's now
+            self.result.set_result(completion)
 
     def _stop_string_end(self, old_length: int) -> int | None:
         """Return the response's length at the first new token that completes a stop string, or None if none does."""

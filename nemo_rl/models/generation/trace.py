@@ -51,19 +51,21 @@ class TraceBuilder:
         """Note that routes will be reported from the prompt's first token again."""
         self._next_position = 0
 
-    def extend(self, first_token: int, kept: Sequence[np.ndarray], routes: np.ndarray | None) -> None:
-        """Add what a `Progress` reports. A position keeps its first routes, under which the next token was sampled.
+    def extend(
+        self, first_token: int, num_kept: "array[int]", kept_tokens: "array[int]", routes: Sequence[np.ndarray]
+    ) -> None:
+        """Add the parts of a `Report`. A position keeps its first routes, under which the next token was sampled.
 
-        `first_token` is the index in the response of the progress's first token.
+        `first_token` is the index in the response of the report's first token.
         """
-        if kept:  # nothing was cut off for any earlier token that came without them
+        if num_kept:  # nothing was cut off for any earlier token that came without them
             uncut_tokens = first_token - len(self._num_kept)
-            self._num_kept.extend([0] * uncut_tokens)
-        for tokens in kept:
-            self._num_kept.append(len(tokens))
-            self._kept_tokens.frombytes(tokens.astype(np.int32).tobytes())
-        if routes is None:
-            return
+            self._num_kept += array("i", [0]) * uncut_tokens + num_kept
+            self._kept_tokens += kept_tokens
+        for piece in routes:
+            self._add_routes(piece)
+
+    def _add_routes(self, routes: np.ndarray) -> None:
         already_known = self._num_routed - self._next_position
         new = routes[already_known:]
         self._next_position += len(routes)

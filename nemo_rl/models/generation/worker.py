@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import cast
 
@@ -15,13 +16,12 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.adapter import ReceivedAdapter
 from nemo_rl.models.generation.interface import Engine, EngineSpec, LoraEngine, Progress, Request
+from nemo_rl.models.generation.report import Report
 from nemo_rl.models.generation.weight_check import WeightCheck, WeightDifferences
 from nemo_rl.models.huggingface import blank_model, is_tied, named_weights
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.weights import download_model
 
-# One call of `advance` samples for this long. New requests, results and weights have to wait for it to end.
-_SECONDS_PER_CALL = 0.1
 _BUILTIN_STEPS_PER_CALL = 16
 
 
@@ -48,6 +48,8 @@ class EngineWorker:
         self._base_names = set(named_weights(blank_model(spec.recipe.config(), torch.float32, "meta")))
         self._missing: set[str] = set()  # the tensors that the current sync has yet to deliver
         self._open: set[int] = set()  # the ids of unfinished requests
+        self._unreported: dict[int, Report] = {}  # by request id
+        self._watched: set[int] = set()  # the requests in whose text the driver looks for stop strings
         self._version: int | None = None  # of the weights, or None without a complete set
         self._check: WeightCheck | None = None  # which the next sync completes
         self._differences = WeightDifferences([], 0)
@@ -56,38 +58,45 @@ class EngineWorker:
         """Open this rank's end of the weight-sync channel."""
         self._channel = make(self._slot)
 
-    def advance(self, requests: Sequence[Request], abandoned: set[int]) -> dict[int, Progress]:
-        """Abort the abandoned requests, add the new ones, sample briefly, and return the new tokens."""
+    def advance(self, requests: Sequence[Request], abandoned: set[int], seconds: float) -> dict[int, Report]:
+        """Abort the abandoned requests, add the new ones, sample for about `seconds`, and return what is to report.
+
+        A request's tokens are held back until it has finished, unless it has stop strings. The driver would otherwise
+        handle every response of the cluster once for each few tokens.
+        """
         if self._version is None:
             raise RunError("the engine was asked to sample before it had a whole set of weights")
-        self._abort(abandoned & self._open)
+        self._abort(abandoned)
         for request in requests:
             self._open.add(request.id)
-            self._engine.add(request)
-        new_tokens: dict[int, Progress] = {}
-        deadline = time.monotonic() + _SECONDS_PER_CALL
+            self._unreported[request.id] = Report()
+            if request.sampling.stop_strings:
+                self._watched.add(request.id)
+            self._engine.add(replace(request, tokens=tuple(request.tokens)))
+        advanced: dict[int, Report] = {}
+        deadline = time.monotonic() + seconds
         for steps in count(1):
             was_open = len(self._open)
-            for key, new in self._engine.step().items():
-                new_tokens[key] = new_tokens[key].followed_by(new) if key in new_tokens else new
-                if new.finished:
-                    self._open.discard(key)
+            advanced |= self._note(self._engine.step())
             # Count steps instead of seconds, so that its batches are the same in every run.
             if self._spec.backend == "builtin":
                 if steps == _BUILTIN_STEPS_PER_CALL or len(self._open) < was_open:
                     break
             elif self._as_rank_0_decides(not self._open or time.monotonic() >= deadline):
                 break
-        return new_tokens if self._slot.rank == 0 else {}
+        due = {key: report.pack() for key, report in advanced.items() if report.finished or key in self._watched}
+        self._unreported |= {key: Report() for key in due}
+        self._forget({key for key, report in due.items() if report.finished})
+        return due if self._slot.rank == 0 else {}
 
-    def interrupt(self) -> dict[int, Progress]:
-        """Drop every request, and return the tokens that the engine had not reported yet."""
-        unreported = self._abort(set(self._open))
-        return unreported if self._slot.rank == 0 else {}
+    def interrupt(self) -> dict[int, Report]:
+        """Drop every request, and return the tokens that were not reported yet."""
+        unreported = self._abort(set(self._unreported))
+        return {key: report.pack() for key, report in unreported.items()} if self._slot.rank == 0 else {}
 
     def begin_load(self, with_base: bool) -> None:
         """Start a weight sync. Without `with_base`, it carries only the adapter."""
-        self._abort(set(self._open))
+        self._abort(set(self._unreported))
         self._version = None
         self._missing = set(self._base_names) if with_base else set()
         if self._adapter:
@@ -144,7 +153,7 @@ class EngineWorker:
     def sleep(self) -> None:
         """Drop all requests and free the engine's memory, unless it is asleep already."""
         if self._version is not None:
-            self._abort(set(self._open))
+            self._abort(set(self._unreported))
             self._version = None
             self._engine.sleep()
 
@@ -153,12 +162,29 @@ class EngineWorker:
         if missed:
             raise RunError(f"the weight sync missed {', '.join(sorted(missed))}")
 
-    def _abort(self, ids: set[int]) -> dict[int, Progress]:
-        if not ids:
-            return {}
-        unreported = self._engine.abort(ids)
-        self._open -= ids
-        return unreported or {}
+    def _note(self, new_tokens: dict[int, Progress]) -> dict[int, Report]:
+        """Add an engine's progress to the requests' reports, and return those reports."""
+        reports = {}
+        for key, progress in new_tokens.items():
+            if key not in self._unreported:  # an engine may still have had tokens of a request that was aborted
+                continue
+            reports[key] = self._unreported[key]
+            reports[key].add(progress)
+            if progress.finished:
+                self._open.discard(key)
+        return reports
+
+    def _abort(self, ids: set[int]) -> dict[int, Report]:
+        """Drop these requests, some of which may have ended, and return their tokens that were not reported."""
+        if running := ids & self._open:
+            self._note(self._engine.abort(running) or {})
+            self._open -= ids
+        return self._forget(ids)
+
+    def _forget(self, ids: set[int]) -> dict[int, Report]:
+        """Stop collecting the tokens of these requests, and return what has been collected."""
+        self._watched -= ids
+        return {key: self._unreported.pop(key) for key in sorted(ids) if key in self._unreported}
 
     def _as_rank_0_decides(self, answer: bool) -> bool:
         """Return rank 0's answer on every rank. The ranks must take the same steps, but their clocks differ."""

@@ -62,7 +62,7 @@ class Loss(ABC):
 
         This sees the whole update before it is split over workers, so the split cannot change the result.
         """
-        return torch.ones(len(batch["tokens"])) / len(batch["tokens"])
+        return torch.ones(batch.num_tokens).div_(batch.num_tokens)
 
     @abstractmethod
     def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
@@ -80,14 +80,14 @@ def checked_terms(loss: Loss, batch: Batch, outputs: Outputs) -> dict[str, Tenso
     if not (isinstance(terms, dict) and "loss" in terms):
         raise UserError(f"{method} must return a dict that has `loss`.")
     for name, term in terms.items():
-        require_one_each(term, len(batch["tokens"]), "trained tokens", f"`{name}` of {method}")
+        require_one_each(term, batch.num_tokens, "trained tokens", f"`{name}` of {method}")
     return terms
 
 
 def checked_weights(loss: Loss, batch: Batch) -> Tensor:
     """Call `loss.weights`, which must give a value for each token."""
     weights = loss.weights(batch)
-    require_one_each(weights, len(batch["tokens"]), "trained tokens", f"The result of {type(loss).__name__}.weights")
+    require_one_each(weights, batch.num_tokens, "trained tokens", f"The result of {type(loss).__name__}.weights")
     return weights
 
 

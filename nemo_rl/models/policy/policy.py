@@ -11,6 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,14 +47,16 @@ MAX_BAD_UPDATES = 3  # in a row
 
 def weigh(batch: Batch, loss: Loss) -> tuple[Tensor, list[int]]:
     """Return the column of loss weights for one update, and the samples that have to run."""
-    trained_weights = checked_weights(loss, batch.trained_only()).float()
-    weights = torch.zeros(len(batch["tokens"])).masked_scatter(batch["trained"], trained_weights)
+    weights = batch.from_trained(checked_weights(loss, batch.trained_only()).float())
+    has_weight = batch.with_columns(weight=weights).has_nonzero("weight")
     # With nothing to learn from, one sample still runs: AdamW steps on its zero gradient, and the metrics go on.
-    return weights, batch.sum_per_sample(weights.abs()).nonzero()[:, 0].tolist() or [0]
+    return weights, has_weight.nonzero()[:, 0].tolist() or [0]
 
 
-def _with_media(batch: Batch) -> Batch:
-    return replace(batch, media=payloads(batch["tokens"][batch["tokens"] < 0].unique().tolist()))
+def _for_a_worker(batch: Batch) -> Batch:
+    """Return a micro-batch with its columns joined, and with the media that its tokens stand for."""
+    tokens = batch["tokens"].numpy()
+    return replace(batch, columns=dict(batch.columns), media=payloads(np.unique(tokens[tokens < 0]).tolist()))
 
 
 class Policy:
@@ -122,10 +125,10 @@ class Policy:
         what = f"computing the {self.role}'s {' and '.join(needs)}"
         with self._turn(batch, shares, needs), explain_out_of_memory(what, self._advice.inference):
             results = self._run("forward", batch, shares, frozenset(needs), adapted)
-        order = batch.token_indices([index for share in shares for micro in share for index in micro])
-        order = order[batch["trained"][order]]
+        order = [index for share in shares for micro in share for index in micro]
         flat = {name: torch.cat([outputs[name] for share in results for outputs in share]) for name in needs}
-        return {name: torch.zeros(len(batch["tokens"])).index_put((order,), flat[name]) for name in needs}
+        del results
+        return {name: batch.from_trained(flat[name], order) for name in needs}
 
     def train(self, batch: Batch, loss: Loss, learning_rate: float | None = None) -> dict[str, float]:
         """Take one optimizer step on the whole batch, and return the loss, the means of its terms and `grad_norm`.
@@ -267,8 +270,11 @@ class Policy:
             self.workers.call("drop_reference_states")
 
     def _plan(self, batch: Batch, only: Sequence[int] | None, whole_groups: bool) -> list[list[list[int]]]:
-        if (rowless := batch["tokens"][batch["tokens"] >= self._vocab_size]).numel():
-            raise no_row_error(int(rowless[0]), self.recipe.tokenizer(), self.recipe.key)
+        for row in batch.rows("tokens"):
+            tokens = row.numpy()
+            if tokens.max(initial=0) >= self._vocab_size:
+                rowless = int(tokens[tokens >= self._vocab_size][0])
+                raise no_row_error(rowless, self.recipe.tokenizer(), self.recipe.key)
         return plan(batch, self._replicas, self._budget, only=only, packed=self._packed, whole_groups=whole_groups)
 
     def _run(self, method: str, batch: Batch, shares: list[list[list[int]]], *args: Any) -> list[Any]:
@@ -277,7 +283,7 @@ class Policy:
 
         @lru_cache(maxsize=1)  # so that the driver never holds a second copy of the whole batch
         def micro_batches(replica: int) -> list[Batch]:
-            return [_with_media(batch.select(micro)) for micro in shares[replica]]
+            return [_for_a_worker(batch.select(micro)) for micro in shares[replica]]
 
         results = self.workers.map(
             "run", lambda rank: (self.role, method, micro_batches(rank // width % self._replicas), *args)

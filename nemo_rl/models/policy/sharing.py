@@ -14,7 +14,7 @@ def sharing_keys(batch: Batch) -> tuple[Tensor, ...]:
     prompt in two ways, sharing it would make the result depend on which samples run together.
     """
     if ROUTES not in batch.columns:
-        return batch.split("tokens")
+        return tuple(batch.rows("tokens"))
     tokens = batch["tokens"].numpy()
     routes = batch[ROUTES].numpy()
     # A random number for each layer and expert. They are summed, as the order of a token's experts does not matter.

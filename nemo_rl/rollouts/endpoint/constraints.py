@@ -1,5 +1,6 @@
 """How `tool_choice`, `parallel_tool_calls` and `response_format` constrain a reply."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
@@ -27,7 +28,7 @@ def constraint_for(body: ChatBody, prompt: Prompt, stage: RolloutContext) -> Con
     if not body.allows_one_call:
         return constraint
 
-    def has_ended_a_call(tokens: list[int]) -> bool:
+    def has_ended_a_call(tokens: Sequence[int]) -> bool:
         """Return whether the closing mark has ended a call. It also occurs in reasoning, and within arguments."""
         text = template.decode(tokens)
         if not template.form.split(text, prompt.context.text).is_finished:

@@ -3,7 +3,8 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -60,7 +61,7 @@ class RequestSession:
         seed = derive_seed(self._seed if body.seed is None else body.seed, index)
         check_room(constraint, sampling.max_new_tokens)
 
-        async def generate(context: tuple[int, ...], sampling: Sampling, seed: int) -> Completion:
+        async def generate(context: Sequence[int], sampling: Sampling, seed: int) -> Completion:
             return await stage.generation.generate(context, sampling, seed, (self._seed, group), expendable=True)
 
         async with self._seats:
@@ -126,7 +127,7 @@ class CompletionService:
         prompts = [self._encode(prompt) if isinstance(prompt, str) else prompt for prompt in body.prompts]
         if not all(prompt and max(prompt) < self.stage.vocabulary for prompt in prompts):
             raise UserError(f"prompt: it needs at least one token, and only tokens below {self.stage.vocabulary}")
-        return [Prompt([], None, Context("", tuple(prompt))) for prompt in prompts]
+        return [Prompt([], None, Context("", array("i", prompt))) for prompt in prompts]
 
     def _encode(self, text: str) -> list[int]:
         template = self.stage.renderer.template
@@ -141,7 +142,7 @@ class CompletionService:
         else:
             choice = chat_choice(body, template, session.dialogue, prompt, constraint, reply)
         if body.return_token_ids:
-            choice |= {"prompt_token_ids": prompt.context.tokens, "token_ids": reply.tokens}
+            choice |= {"prompt_token_ids": prompt.context.tokens.tolist(), "token_ids": reply.tokens.tolist()}
         return choice
 
 

@@ -37,7 +37,8 @@ class StateSnapshot:
             self._tensors[key] = value.detach().to("cpu", copy=True).contiguous()
             return ["tensor", key]
         if kind is Batch:
-            return ["batch", self._encode((value.lengths, value.columns, value.scalars, {}, value.kept_tokens), name)]
+            fields = (value.lengths, dict(value.columns), value.scalars, {}, value.kept_tokens)
+            return ["batch", self._encode(fields, name)]
         if kind is dict:
             items = [
                 [self._encode(key, f"a key of {name}"), self._encode(value[key], f"{name}[{key!r}]")] for key in value

@@ -126,7 +126,10 @@ class Stepper:
 
     def _unless_replaced(self, iterator: Iterator[int]) -> Iterator[int]:
         """Raise where an outer `for` would otherwise end early without a word."""
-        yield from iterator
+        try:
+            yield from iterator
+        finally:  # what follows the `for` may read the rollouts
+            self._supervisor.rollout_writer.wait()
         if self._iterator() is not iterator:
             raise UserError(
                 "run.steps was called again while this `for` over the steps was not over. A run has one at a time. "
@@ -214,6 +217,8 @@ class Stepper:
             self._supervisor.log(step, metrics)
 
     def _call_back(self, step: int, metrics: Metrics) -> bool:
+        if self._callbacks:  # they may read the step's rollouts
+            self._supervisor.rollout_writer.wait()
         # A list, so that each is called whatever the others say.
         answers = [callback(step, dict(metrics)) for callback in self._callbacks]
         return any(answers)
@@ -237,6 +242,7 @@ class Stepper:
                 self._validate_late()
             self._save_whole_step()
         self._supervisor.saver.finish()
+        self._supervisor.rollout_writer.finish()
 
     def _validate(self, step: int) -> Metrics:
         metrics = Metrics()

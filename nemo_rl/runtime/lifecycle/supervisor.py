@@ -31,6 +31,7 @@ from nemo_rl.runtime.lifecycle.timings import Timings
 from nemo_rl.runtime.observing.profiler import Profiler
 from nemo_rl.runtime.observing.recorder import Recorder
 from nemo_rl.tracking.console import Console
+from nemo_rl.tracking.rollout_writer import RolloutWriter
 from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
 
 log = logging.getLogger("nemo_rl")
@@ -60,6 +61,7 @@ class Supervisor:
         self.timings = timings
         self.recorder = recorder
         self.folder = RunFolder(settings.log_dir)
+        self.rollout_writer = RolloutWriter(self.folder)
         self.profiler = Profiler(settings.profile, self.folder)
         self.saver = Saver(settings, archive, timings)
         self.total_steps = 0
@@ -93,6 +95,7 @@ class Supervisor:
             archive = stack.enter_context(Archive.open(settings.save_dir, settings.checkpoint, on_upload))
             recorder = stack.enter_context(Recorder.open(settings, RunFolder(settings.log_dir), console))
             supervisor = cls(settings, console, stop, archive, timings, recorder, description, validation)
+            stack.enter_context(supervisor.rollout_writer)  # it ends first, since the report shows its rows
             yield supervisor
         if supervisor._last_words:
             console.say(supervisor._last_words)
@@ -299,6 +302,7 @@ class Supervisor:
 
     def begin(self) -> None:
         """Once nothing can refuse the run any more, move an earlier run's files out of the way."""
+        self.rollout_writer.finish()  # after a restart, it may still be at a step that is about to be done again
         done = self._start.step
         continues = self._start.is_own
         kept = done if continues else 0  # the last step whose files are this run's
@@ -354,4 +358,9 @@ class Supervisor:
             "protected": sorted(self._archive.protected),
             "samples_per_replica": samples_per_replica(self.settings.training.model_dump()),
         }
-        self.saver.save(step, state | self._start.state_dict(self.settings.checkpoint) | own, models, write_files)
+
+        def write_rest(folder: Path) -> None:
+            write_files(folder)
+            self.rollout_writer.wait()  # a run that resumes from here will not write this step's rollouts again
+
+        self.saver.save(step, state | self._start.state_dict(self.settings.checkpoint) | own, models, write_rest)

@@ -85,7 +85,7 @@ class Profiler:
     def dump(self, step: int, batch: Batch) -> None:
         """Save a profiled step's batch, with `profile.batches`."""
         if self._options.batches and step in self._options.steps:
-            tensors = {"lengths": batch.lengths} | batch.columns | batch.scalars
+            tensors = {"lengths": batch.lengths, **batch.columns, **batch.scalars}
             if batch.kept_tokens is not None:
                 tensors["kept_tokens"] = batch.kept_tokens
             with _warn_on_failure("The batch"):

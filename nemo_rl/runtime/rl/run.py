@@ -236,6 +236,8 @@ class PPORun(RLRun):
 
 def _without_masked(batch: Batch, loss: Loss) -> Batch:
     is_masked = batch.scalars["masked"] != 0
+    if not is_masked.any():
+        return batch
     if isinstance(loss, PairLoss):  # a pair's other response would be compared with nothing
         pairs = batch.scalars["group"]
         return batch.select(~torch.isin(pairs, pairs[is_masked]))

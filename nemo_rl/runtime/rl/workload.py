@@ -131,7 +131,7 @@ class RLWorkload(Workload):
         self.metrics.times["time/engine_idle"] = max(0.0, seconds - busy)
         if self.episodes:
             rows = rollout_rows(self.rollouts, self.episodes, self.advantages, self.step)
-            self.supervisor.folder.write_rows("rollouts", self.step, rows)
+            self.supervisor.rollout_writer.write(self.step, rows)
             described = describe_samples(self.episodes, self.step, self.setup.options.env.has_a_reward)
             self.metrics.observed = described | self.metrics.observed
         if self.critic:
@@ -148,10 +148,13 @@ class RLWorkload(Workload):
 
     def note_advantages(self, batch: Batch) -> None:
         """Keep the advantage of each sampled episode's first token, for the run folder."""
-        advantages = batch.trained_only().split("advantages")
-        for first, *_ in batch.episodes():
-            if "rollout" in batch.scalars and len(advantages[first]):
-                self.advantages[int(batch.scalars["rollout"][first])] = float(advantages[first][0])
+        if "rollout" not in batch.scalars:
+            return
+        advantages = batch.trained_only().rows("advantages")
+        firsts = {first for first, *_ in batch.episodes()}
+        for sample, (position, own) in enumerate(zip(batch.scalars["rollout"].tolist(), advantages, strict=True)):
+            if sample in firsts and len(own):
+                self.advantages[int(position)] = float(own[0])
 
     def sync_weights(self, *, ends_step: bool) -> None:
         """Refresh the reference if that is due, and give the engines the policy's weights.

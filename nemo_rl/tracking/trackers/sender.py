@@ -77,7 +77,7 @@ def send(home: Path) -> None:
             if step <= sent["step"]:  # no tracker lets a step be taken back
                 continue
             scalars = {key: value for key, value in row.items() if value is not None}
-            client.log(step, scalars, _tables(folder, step, logger))
+            client.log(step, scalars, _tables(folder, step, logger, ended))
             sent["step"] = step
             replace_text(sent_file, json.dumps(sent))
         client.close(ended.result())
@@ -117,13 +117,15 @@ def _follow(path: Path, ended: Future[Ending]) -> Iterator[dict[str, Any]]:
         time.sleep(_POLL_SECONDS)
 
 
-def _tables(folder: RunFolder, step: int, logger: dict[str, Any]) -> dict[str, SampleTable]:
+def _tables(folder: RunFolder, step: int, logger: dict[str, Any], ended: Future[Ending]) -> dict[str, SampleTable]:
     """Return the step's sample responses: those of any validation, and of training every `sample_period` steps."""
     kinds = ["validation"]
     if step == 1 or step % logger["sample_period"] == 0:
         kinds.append("rollouts")
     tables = {}
     for kind in kinds:
+        while folder.rows_are_coming(kind, step) and not ended.done():
+            time.sleep(_POLL_SECONDS)
         rows = list(islice(folder.read_rows(kind, step), logger["num_samples"]))
         if rows:
             columns = [name for name in _COLUMNS if name in rows[0]]

@@ -85,7 +85,7 @@ async def _sample(http: ServerClient, request: Request) -> Tokens:
         "logprobs": 0,
         "detokenize": False,
     }
-    body = {"token_ids": request.tokens, "sampling_params": parameters, "stream": True}
+    body = {"token_ids": list(request.tokens), "sampling_params": parameters, "stream": True}
     async with aclosing(http.events("/inference/v1/generate", body)) as events:
         async for event in events:
             for choice in event["choices"]:

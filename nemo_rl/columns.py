@@ -1,0 +1,81 @@
+"""The columns of a `Batch`, which are joined into flat tensors only when somebody reads them.
+
+A step of a large run has a hundred million tokens. The driver shuffles its samples, drops their untrained tokens and
+hands them out in micro-batches, and it would need several copies of the step if each of those copied every column.
+"""
+
+from collections import UserDict
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Rows = Callable[[int], Tensor]  # returns the values of the sample with this index
+
+
+def spans_of(lengths: Sequence[int]) -> list[slice]:
+    """Return where each of several sequences lies when they are stored end to end."""
+    return [slice(start, stop) for start, stop in pairwise([0, *accumulate(lengths)])]
+
+
+class LazyColumn:
+    """A column that is held sample by sample, until it is first read as a whole.
+
+    Args:
+        rows: Returns a sample's values. They may have a smaller type than the column.
+        spans: Where each sample lies in the column.
+        like: A tensor with the column's type, and with its shape after the first dimension.
+    """
+
+    def __init__(self, rows: Rows, spans: Sequence[slice], like: Tensor) -> None:
+        self.like = like.new_empty((0, *like.shape[1:]))
+        self._spans = spans
+        self._values: Rows | Tensor = rows
+
+    def __len__(self) -> int:
+        return self._spans[-1].stop if self._spans else 0
+
+    def row(self, sample: int) -> Tensor:
+        """Return one sample's values."""
+        if isinstance(self._values, Tensor):
+            return self._values[self._spans[sample]]
+        return self._values(sample)
+
+    def joined(self) -> Tensor:
+        """Return the whole column. From then on it takes the place of the rows."""
+        if not isinstance(self._values, Tensor):
+            column = self.like.new_empty((len(self), *self.like.shape[1:]))
+            for sample, span in enumerate(self._spans):
+                column[span] = self._values(sample)
+            self._values = column
+        return self._values
+
+
+class Columns(UserDict[str, Any]):
+    """A dict of flat tensors by name. Its `data` may hold a `LazyColumn` in the place of a tensor."""
+
+    def __getitem__(self, name: str) -> Tensor:
+        column = self.data[name]
+        return column.joined() if isinstance(column, LazyColumn) else column
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    @property
+    def are_lazy(self) -> bool:
+        """Whether any of them is a `LazyColumn`."""
+        return any(isinstance(column, LazyColumn) for column in self.data.values())
+
+    def like(self, name: str) -> Tensor:
+        """Return a tensor of a column's type and of its shape after the first dimension, without joining it."""
+        column = self.data[name]
+        return column.like if isinstance(column, LazyColumn) else column
+
+    def rows(self, name: str, spans: Sequence[slice]) -> Rows:
+        """Return a function that reads one sample's values, without joining the column."""
+        column = self.data[name]
+        if isinstance(column, LazyColumn):
+            return column.row
+        return lambda sample: column[spans[sample]]
