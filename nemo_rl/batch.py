@@ -253,18 +253,19 @@ class Batch:
         chosen = chosen.nonzero()[:, 0] if chosen.dtype == torch.bool else chosen.long()
         indices = chosen.tolist()
         lengths = self.lengths[chosen]
-
-        def chosen_rows(rows: Rows) -> Rows:
-            return [rows(sample) for sample in indices].__getitem__
-
-        columns = self._lazy_columns(self.columns, chosen_rows, lengths)
+        spans = spans_of(lengths.tolist())
+        is_small = bool(spans) and spans[-1].stop < _SMALL_SELECTION * self.num_tokens
+        columns = Columns()
+        for name in self.columns:
+            rows = list(map(self._columns.rows(name, self._spans), indices))
+            like = self._columns.like(name)
+            columns[name] = torch.cat(rows).to(like.dtype) if is_small else LazyColumn(rows.__getitem__, spans, like)
         scalars = {name: scalar[chosen] for name, scalar in self.scalars.items()}
         kept_tokens = None
         if self.kept_tokens is not None:
             pieces = [self.kept_tokens[self._kept_spans[sample]] for sample in indices]
             kept_tokens = torch.cat(pieces) if pieces else self.kept_tokens.new_empty(0)
-        is_small = int(lengths.sum()) < _SMALL_SELECTION * self.num_tokens
-        return Batch(lengths, dict(columns) if is_small else columns, scalars, kept_tokens=kept_tokens)
+        return Batch(lengths, columns, scalars, kept_tokens=kept_tokens)
 
     def trained_only(self) -> "Batch":
         """Return the same samples without their untrained tokens, so that a loss needs no mask.

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nemo_rl.data.byte_table import ByteTable
 from nemo_rl.data.chat import probes, shims
 from nemo_rl.data.chat.reasoning import REASONING_KEYS, reasoning_of, without_reasoning
 from nemo_rl.data.chat.reply_form import ReplyForm
@@ -22,6 +23,8 @@ from nemo_rl.data.processing import Processor
 from nemo_rl.data.task import Message, Tool
 from nemo_rl.data.tokenizing import encode_in_place
 from nemo_rl.errors import UserError
+
+_LONG_TEXT_TOKENS = 512  # a run whose texts are all shorter does not repay the making of a `ByteTable`
 
 
 class TemplateRefusal(Exception):
@@ -151,6 +154,8 @@ class Template:
                 else:
                     shown.extend(run)
             ids = np.asarray(shown)
+        if special_tokens and len(ids) >= _LONG_TEXT_TOKENS and self._byte_table:
+            return self._byte_table.decode(ids)
         # transformers checks each item of a list in Python, which takes longer than decoding it. A tokenizer that is
         # not fast may be a model's own code, which expects a list.
         return self.tokenizer.decode(ids if self.tokenizer.is_fast else ids.tolist(), skip_special_tokens=not special_tokens)
@@ -223,6 +228,10 @@ class Template:
         if self.processor:
             chat = (chat, self.processor.own.to_json_string())
         return hashlib.sha256(repr((rules, tokenizer.special_tokens_map, chat)).encode()).hexdigest()
+
+    @cached_property
+    def _byte_table(self) -> ByteTable | None:
+        return ByteTable.of(self.tokenizer)
 
     @cached_property
     def _sources(self) -> dict[str, str]:

@@ -20,7 +20,7 @@ log = logging.getLogger("nemo_rl")
 ATTEMPTS = 3  # failures in a row before the replica gives up
 
 _LEAST_SECONDS_PER_CALL = 0.1
-_MOST_CALLS_PER_SECOND = 1000  # to all replicas together
+_MOST_CALLS_PER_SECOND = 500  # to all replicas together
 
 
 def seconds_per_call(num_replicas: int) -> float:
