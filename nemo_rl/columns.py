@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-import torch
 from torch import Tensor
 
 Rows = Callable[[int], Tensor]  # returns the values of the sample with this index

@@ -106,7 +106,7 @@ def _noting_replays() -> Iterator[list[int]]:
 
 @torch.no_grad()
 def _error(plain: Any, prompt: list[int], completion: Completion) -> float:
-    tokens = torch.tensor(prompt + completion.tokens, device=plain.device)
+    tokens = torch.tensor([*prompt, *completion.tokens], device=plain.device)
     logits = plain(tokens[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
     expected = logits.log_softmax(-1).gather(1, tokens[len(prompt) :, None])[:, 0]
     return float((expected.cpu() - torch.tensor(completion.logprobs)).abs().mean())

@@ -158,7 +158,9 @@ class Template:
             return self._byte_table.decode(ids)
         # transformers checks each item of a list in Python, which takes longer than decoding it. A tokenizer that is
         # not fast may be a model's own code, which expects a list.
-        return self.tokenizer.decode(ids if self.tokenizer.is_fast else ids.tolist(), skip_special_tokens=not special_tokens)
+        return self.tokenizer.decode(
+            ids if self.tokenizer.is_fast else ids.tolist(), skip_special_tokens=not special_tokens
+        )
 
     def sample_text(self) -> str:
         """Return a short chat as the template writes it."""

@@ -231,24 +231,22 @@ def test_a_response_in_flight_goes_on_with_new_weights(generation, model, tiny_m
 
 
 def test_an_interruption_returns_the_tokens_that_waited_for_a_report(generation, model):
-    if generation.spec.backend != "vllm" or generation.spec.options.urls:
-        pytest.skip("only a vLLM of our own holds tokens back")
-    workers, reported, held_back = generation.workers, {}, {}
-    for key in range(10**6, 10**6 + 20):  # a call may happen to end at a report
-        reported = workers.call("advance", [Request(key, tuple(PROMPTS[1]), Sampling(120), key)], set())[0]
-        while key not in reported:
-            reported = workers.call("advance", [], set())[0]
-        for new in workers.call("advance", [], set())[0].values():
-            reported[key] = reported[key].followed_by(new)
-        if held_back := workers.call("interrupt")[0]:
-            break
-    assert_plain(model, PROMPTS[1:2], [reported[key].followed_by(held_back[key])], temperature=1.0)
+    if generation.spec.backend == "sglang" or generation.spec.options.urls:
+        pytest.skip("a server may have answered nothing yet")
+    workers = generation.workers
+    key = 10**6
+    assert workers.call("advance", [Request(key, tuple(PROMPTS[1]), Sampling(120), key)], set(), 0.0)[0] == {}
+    for _ in range(3):
+        assert workers.call("advance", [], set(), 0.0)[0] == {}
+    held_back = workers.call("interrupt")[0][key]
+    assert len(held_back.tokens) > 1  # vLLM reports only the first by itself
+    assert_plain(model, PROMPTS[1:2], [held_back], temperature=1.0)
 
 
 def test_it_wakes_with_new_weights_and_not_without(generation, model):
     generation.release()
     with pytest.raises(RunError, match="before it had a whole set of weights"):
-        generation.workers.call("advance", [], set())
+        generation.workers.call("advance", [], set(), 0.1)
     begun = begin(generation, PROMPTS)
     generation.loop.run(asyncio.sleep(0.2))
     assert not begun.done()
@@ -324,4 +322,4 @@ def test_a_sync_that_misses_a_tensor_names_it(generation, model):
     with pytest.raises(RunError, match=r"missed model\.layers\.1\.self_attn\.k_proj\.weight"):
         publish(generation, model, leave_out="model.layers.1.self_attn.k_proj.weight")
     with pytest.raises(RunError, match="before it had a whole set of weights"):
-        generation.workers.call("advance", [], set())
+        generation.workers.call("advance", [], set(), 0.1)

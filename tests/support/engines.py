@@ -6,6 +6,7 @@ import importlib
 import os
 from collections.abc import Callable
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -109,9 +110,14 @@ def publish(generation, model, version=0, leave_out=None, adapter=None):
 def begin(generation, prompts, sampling=SAMPLING, first_seed=0):
     async def everything():
         calls = (generation.generate(prompt, sampling, first_seed + i, i) for i, prompt in enumerate(prompts))
-        return await asyncio.gather(*calls)
+        return list(map(_with_lists, await asyncio.gather(*calls)))
 
     return generation.loop.start(everything())
+
+
+def _with_lists(completion):
+    """A completion's arrays as lists, which can be compared with others and added to a prompt."""
+    return replace(completion, **{name: list(getattr(completion, name)) for name in ("tokens", "logprobs", "versions")})
 
 
 def generate(generation, *arguments, **options):
@@ -120,5 +126,5 @@ def generate(generation, *arguments, **options):
 
 def assert_plain(model, prompts, completions, temperature=SAMPLING.temperature):
     for prompt, completion in zip(prompts, completions, strict=True):
-        expected = plain_logprobs(model, prompt, completion.tokens, temperature)
-        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=0, atol=1e-4)
+        expected = plain_logprobs(model, prompt, list(completion.tokens), temperature)
+        torch.testing.assert_close(torch.tensor(list(completion.logprobs)), expected, rtol=0, atol=1e-4)

@@ -10,6 +10,7 @@ import nemo_rl
 from nemo_rl.models.experts.routing import RouteRecorder, use_routing
 from nemo_rl.models.generation.builtin.sampler import sample
 from nemo_rl.models.generation.interface import Request, Sampling
+from nemo_rl.models.generation.report import Report
 from nemo_rl.models.generation.trace import TraceBuilder
 from tests.support.engines import PROMPTS, assert_plain, engines, generate, publish
 from tests.support.family_checks import OpenVllmWorker, plain_policy, updated
@@ -79,10 +80,12 @@ def check_unusual_requests(recipe):
 
         request = Request(1000, tuple(prompt), replace(TRACED, max_new_tokens=30), seed=0)
         first, held_back = generation.workers.call("interrupted_after", 7, request)[0]
-        progress = first.followed_by(held_back)
+        report = Report()
+        report.add(first)
+        report.add(held_back)
         builder = TraceBuilder()
-        builder.extend(0, progress.kept, progress.routes)
-        assert_plain_trace(model, prompt, progress.tokens, builder.build(), TRACED)
+        builder.extend(0, report.num_kept, report.kept_tokens, report.routes)
+        assert_plain_trace(model, prompt, report.tokens, builder.build(), TRACED)
 
         for expected in ([], ["model.norm.weight"]):
             generation.begin_weight_check()

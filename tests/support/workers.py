@@ -92,10 +92,10 @@ class WatchedEngineWorker(EngineWorker):
         super().__init__(slot, spec)
         self.requests, self.most_open = [], 0
 
-    def advance(self, requests, abandoned):
+    def advance(self, requests, abandoned, seconds):
         self.requests += requests
         self.most_open = max(self.most_open, len(self._open - abandoned) + len(requests))
-        return super().advance(requests, abandoned)
+        return super().advance(requests, abandoned, seconds)
 
 
 class Gauged:

@@ -1,6 +1,7 @@
 """The client between rollouts and engines: routing, the cap, interruptions and retries."""
 
 import asyncio
+from array import array
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +14,9 @@ from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.distributed.worker_group import LocalWorker, WorkerGroup
 from nemo_rl.models.generation.generation import Generation
-from nemo_rl.models.generation.interface import EngineSpec, Progress, Sampling
+from nemo_rl.models.generation.interface import EngineSpec, Progress, Request, Sampling
+from nemo_rl.models.generation.replica import seconds_per_call
+from nemo_rl.models.generation.report import Report
 from nemo_rl.models.generation.response import Response
 from nemo_rl.models.recipe import Recipe
 from tests.support.engines import CPU, PROMPTS, SAMPLING, TOKENIZER, assert_plain, engines, generate, publish
@@ -56,11 +59,13 @@ def test_an_engine_s_error_is_retried_and_counted_and_a_lasting_one_stops_the_ru
 def response_after(pieces, **options):
     """A response to which the engine has given these pieces of text, one at a time."""
     loop = asyncio.new_event_loop()
-    response = Response((5,), Sampling(20, **options), 7, TOKENIZER.decode, loop.create_future())
+    response = Response(array("i", [5]), Sampling(20, **options), 7, TOKENIZER.decode, loop.create_future())
     loop.close()
     for piece in pieces:
         tokens = TOKENIZER.encode(piece, add_special_tokens=False)
-        response.extend(Progress(tokens, [0.0] * len(tokens), False), 0)
+        report = Report()
+        report.add(Progress(tokens, [0.0] * len(tokens), False))
+        response.extend(report, 0)
     return response
 
 
@@ -75,7 +80,7 @@ def response_after(pieces, **options):
     ],
 )
 def test_stop_strings(pieces, options, text):
-    assert TOKENIZER.decode(response_after(pieces, **options).result.result().tokens) == text
+    assert TOKENIZER.decode(list(response_after(pieces, **options).result.result().tokens)) == text
 
 
 def test_the_rest_of_a_response_has_the_rest_of_its_limits_and_new_random_numbers():
@@ -88,10 +93,33 @@ def test_a_penalised_response_starts_over_and_an_expendable_one_gives_up():
     response = response_after(["123"], frequency_penalty=1)  # which no engine applies to a prompt
     for _ in range(5):
         response.interrupt()
-    assert (response.request(0).tokens, response.request(0).seed, response.result.done()) == ((5,), 7, False)
+    assert (list(response.request(0).tokens), response.request(0).seed, response.result.done()) == ([5], 7, False)
     response.expendable = True
     response.interrupt()
     assert isinstance(response.result.exception(), RunError)
+
+
+def test_a_worker_holds_tokens_back_unless_the_driver_looks_for_stop_strings(tiny_model):
+    prompt = array("i", PROMPTS[0])
+    samplings = [Sampling(40), Sampling(40, stop_strings=("xyz",)), Sampling(20), Sampling(40)]
+    with engines("builtin", tiny_model()) as (generation, _):
+        model = publish(generation, load_plain(tiny_model()))
+        requests = [Request(key, prompt, sampling, seed=key) for key, sampling in enumerate(samplings)]
+        (first,) = generation.workers.call("advance", requests, set(), 0.1)
+        (second,) = generation.workers.call("advance", [], {3}, 0.1)
+        (rest,) = generation.workers.call("interrupt")
+        assert generation.workers.call("interrupt") == [{}]
+
+    def lengths(reports):
+        return {key: len(report.tokens) for key, report in reports.items()}
+
+    assert (lengths(first), lengths(second), lengths(rest)) == ({1: 16}, {1: 4, 2: 20}, {0: 20, 1: 0})
+    assert_plain(model, PROMPTS[:1] * 2, [second[2], rest[0]], temperature=1.0)
+
+
+def test_the_driver_gets_no_more_calls_a_second_in_a_larger_cluster():
+    assert seconds_per_call(1) == seconds_per_call(8)
+    assert 256 / seconds_per_call(256) == pytest.approx(4096 / seconds_per_call(4096))
 
 
 def test_an_expendable_request_that_breaks_the_engine_fails_alone(tiny_model):
