@@ -316,7 +316,7 @@ class Batch:
     def with_lazy_column(self, name: str, rows: Rows, dtype: torch.dtype) -> "Batch":
         """Return a batch with a column that is computed only if it is read. `rows(i)` returns sample i's values."""
         column = LazyColumn(rows, self._spans, torch.empty(0, dtype=dtype))
-        return replace(self, columns=self._columns.data | {name: column})
+        return replace(self, columns=Columns(self._columns.data | {name: column}))
 
     def to(self, device: torch.device) -> "Batch":
         """Return the batch on another device."""

@@ -4,7 +4,6 @@ import json
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -30,7 +29,7 @@ class Context:
     """
 
     text: str = ""
-    tokens: "array[int]" = field(default_factory=partial(array, "i"))
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
     boundaries: tuple[tuple[int, int], ...] = ()
 
     def extended(self, text: str, tokens: Sequence[int]) -> "Context":

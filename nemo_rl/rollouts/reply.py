@@ -9,7 +9,6 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import NamedTuple
 
 from nemo_rl.data.template import Template
@@ -51,8 +50,8 @@ class Span(NamedTuple):
 class Reply:
     """One turn of the policy. `tokens` are what a client reads, and `spans` are what can be trained."""
 
-    tokens: "array[int]" = field(default_factory=partial(array, "i"))  # forced and sampled, with the stop token
-    raw_logprobs: "array[float]" = field(default_factory=partial(array, "d"))  # NaN for a forced token
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))  # forced and sampled, with the stop token
+    raw_logprobs: "array[float]" = field(default_factory=lambda: array("d"))  # NaN for a forced token
     spans: list[Span] = field(default_factory=list)
     stop_reason: StopReason = "stop"
     has_stop_token: bool = False

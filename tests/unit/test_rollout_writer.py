@@ -1,13 +1,13 @@
 """Rollouts are written in the background, and none is lost."""
 
 import errno
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from threading import Event, Timer
+from threading import Event
 
 import pytest
 
 from nemo_rl import RunError, train
-from nemo_rl.algorithms.grpo import grpo
 from nemo_rl.tracking.rollout_writer import RolloutWriter
 from nemo_rl.tracking.run_folder import RunFolder
 from nemo_rl.tracking.trackers.sender import _tables
@@ -45,9 +45,7 @@ def slow_disk(monkeypatch):
     write_rows = RunFolder.write_rows
 
     def slowly(self, *arguments):
-        gate = Event()
-        Timer(0.5, gate.set).start()
-        gate.wait()
+        time.sleep(0.5)
         write_rows(self, *arguments)
 
     monkeypatch.setattr(RunFolder, "write_rows", slowly)
@@ -87,6 +85,6 @@ def test_a_failed_write_ends_the_run_with_its_last_step_saved(toy, monkeypatch, 
     monkeypatch.setattr(RunFolder, "write_rows", failing)
     config = toy("data.val_dataset_name=null")
     with pytest.raises(RunError, match=f"cannot write .*step_{failing_step}.jsonl: No space left"):
-        train(config, loop=grpo)
+        train(config)
     assert [path.name for path in (config.log_dir / "rollouts").iterdir()] == [f"step_{3 - failing_step}.jsonl"]
     assert (config.log_dir / "checkpoints/step_2").exists()

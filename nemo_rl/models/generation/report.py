@@ -2,7 +2,6 @@
 
 from array import array
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
@@ -22,11 +21,11 @@ class Report:
         routes: The `routes` of each progress that had any.
     """
 
-    tokens: "array[int]" = field(default_factory=partial(array, "i"))
-    logprobs: "array[float]" = field(default_factory=partial(array, "d"))
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("d"))
     finished: bool = False
-    num_kept: "array[int]" = field(default_factory=partial(array, "i"))
-    kept_tokens: "array[int]" = field(default_factory=partial(array, "i"))
+    num_kept: "array[int]" = field(default_factory=lambda: array("i"))
+    kept_tokens: "array[int]" = field(default_factory=lambda: array("i"))
     routes: list[np.ndarray] = field(default_factory=list)
 
     def add(self, progress: Progress) -> None:

@@ -37,7 +37,7 @@ class StateSnapshot:
             self._tensors[key] = value.detach().to("cpu", copy=True).contiguous()
             return ["tensor", key]
         if kind is Batch:
-            fields = (value.lengths, dict(value.columns), value.scalars, {}, value.kept_tokens)
+            fields: tuple[Any, ...] = (value.lengths, dict(value.columns), value.scalars, {}, value.kept_tokens)
             return ["batch", self._encode(fields, name)]
         if kind is dict:
             items = [

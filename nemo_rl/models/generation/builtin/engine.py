@@ -111,7 +111,7 @@ class BuiltinEngine:
         admitted = [self._waiting.popleft() for _ in range(min(len(self._waiting), room))]
         if admitted:
             media = {token: item for request in admitted for token, item in request.media.items()}
-            hidden.append(self._decoder.admit([request.tokens for request in admitted], media))
+            hidden.append(self._decoder.admit([tuple(request.tokens) for request in admitted], media))
             self._running += [_Sequence(request, Random(request.seed)) for request in admitted]
         if not hidden:
             return {}

@@ -69,7 +69,7 @@ class Streams:
         # A server would compute each of several equal prompts that arrive together. So the others wait until the first
         # has a token, and its prompt is in the prefix cache.
         prefilled = asyncio.Event()
-        first = self._prefilling.setdefault(request.tokens, prefilled)
+        first = self._prefilling.setdefault(tuple(request.tokens), prefilled)
         try:
             if first is not prefilled:
                 await first.wait()
@@ -79,7 +79,7 @@ class Streams:
         finally:
             if first is prefilled:
                 prefilled.set()
-                del self._prefilling[request.tokens]
+                del self._prefilling[tuple(request.tokens)]
 
     async def _read(self, request: Request, prefilled: asyncio.Event) -> None:
         sampling = request.sampling
