@@ -297,7 +297,7 @@ class Batch:
             column[self._spans[sample]][places[sample].picker] = own
         return column
 
-    def concatenate(self, members: Sequence[Sequence[int]]) -> "Batch":
+    def merge_samples(self, members: Sequence[Sequence[int]]) -> "Batch":
         """Return a batch with one sample for each list of samples, which has their tokens and the first's scalars.
 
         It cannot run through a model, so the sampler's routes and kept tokens are left out.

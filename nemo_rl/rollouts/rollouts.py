@@ -17,6 +17,7 @@ from nemo_rl.models.generation.interface import EngineLost, Sampling
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.garbage import fewer_collections
 from nemo_rl.rollouts.runner import EpisodeRunner
 from nemo_rl.rollouts.timeouts import with_timeouts_last
 from nemo_rl.seeds import derive_seed
@@ -27,6 +28,7 @@ class PendingRound(NamedTuple):
 
     episodes: Future[list[Episode]]
     again: Callable[[], "PendingRound"]
+    size: int  # the number of episodes
 
 
 class Rollouts:
@@ -80,7 +82,7 @@ class Rollouts:
         if not self.generation.awake:  # it is new, or a reward model or a save has had its devices
             self.publish(self._version)
         again = partial(self.begin, tasks, samplings, occasion, scored=scored)
-        return PendingRound(self.generation.loop.start(everything()), again)
+        return PendingRound(self.generation.loop.start(everything()), again, size=len(tasks) * len(samplings))
 
     def finish(self, pending: PendingRound) -> list[Episode]:
         """Wait for a round, and have the reward model score it."""
@@ -103,7 +105,8 @@ class Rollouts:
         if not (self.generation.awake or pending.episodes.done()):
             self.publish(self._version)
         try:
-            return self.generation.loop.wait(pending.episodes)
+            with fewer_collections(pending.size):
+                return self.generation.loop.wait(pending.episodes)
         except EngineLost:
             pass  # outside this clause, a later error is not chained to it
         episodes = self._outlasting_engines(pending.again())

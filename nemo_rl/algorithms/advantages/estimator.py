@@ -43,7 +43,7 @@ class Estimator:
         trained = batch.trained_only()
         members = _samples_of_episodes(trained)
         # So an episode of several samples counts once, and a tool's output takes no time in a discounted sum.
-        episodes = _with_rewards(trained.concatenate(members))
+        episodes = _with_rewards(trained.merge_samples(members))
         samples = [sample for own in members for sample in own]
         columns = self._estimate(episodes)
         return batch.with_columns(**{name: batch.from_trained(values, samples) for name, values in columns.items()})
