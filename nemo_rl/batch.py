@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl.columns import Columns, LazyColumn, Rows, spans_of
+from nemo_rl.columns import Columns, LazyColumn, Rows, new_zeros, spans_of
 from nemo_rl.errors import UserError
 
 # The method that adds each optional column, for the error that a missing column gives.
@@ -214,7 +214,7 @@ class Batch:
         if not (_is_plain(per_sample) and per_sample.shape == self.lengths.shape):
             return per_sample.repeat_interleave(self.lengths)
         # Torch would first build an index of eight bytes a token.
-        per_token = per_sample.new_empty(int(self.lengths.sum()))
+        per_token = new_zeros(per_sample, int(self.lengths.sum()))
         for span, value in zip(self._spans, per_sample.tolist(), strict=True):
             per_token[span] = value
         return per_token
@@ -292,7 +292,7 @@ class Batch:
         """
         chosen = list(range(len(self)) if samples is None else samples)
         places = self._trained_places
-        column = values.new_zeros(self.num_tokens)
+        column = new_zeros(values, self.num_tokens)
         for sample, own in zip(chosen, values.split([places[sample].size for sample in chosen]), strict=True):
             column[self._spans[sample]][places[sample].picker] = own
         return column

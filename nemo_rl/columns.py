@@ -9,9 +9,22 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 Rows = Callable[[int], Tensor]  # returns the values of the sample with this index
+
+_HUGE_BYTES = 1 << 22
+
+
+def new_zeros(values: Tensor, count: int) -> Tensor:
+    """Return a flat tensor of `count` zeros with the type and the device of `values`."""
+    size = count * values.element_size()
+    if not values.is_cpu or size < _HUGE_BYTES:
+        return values.new_zeros(count)
+    # NumPy asks Linux for huge pages and torch does not. Touching small pages takes longer than filling them.
+    return torch.from_numpy(np.zeros(size, np.uint8)).view(values.dtype)
 
 
 def spans_of(lengths: Sequence[int]) -> list[slice]:

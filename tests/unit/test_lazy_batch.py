@@ -74,6 +74,13 @@ def test_sums_and_spreads_are_the_same_with_and_without_a_gradient():
     assert torch.equal(batch.spread(rewards), batch.spread(rewards.clone().requires_grad_()))
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.bool])
+def test_a_long_batch_spreads_any_type(dtype):
+    lengths = torch.tensor([2**22, 0, 3])
+    values = torch.tensor([1, 5, 0], dtype=dtype)
+    torch.testing.assert_close(Batch(lengths, {}, {}).spread(values), values.repeat_interleave(lengths), rtol=0, atol=0)
+
+
 def test_a_pickled_batch_is_the_same_and_can_be_written_to():
     batch = make_batch().select(range(20))
     batch = batch.with_columns(half=batch["sampler_logprobs"].bfloat16())
