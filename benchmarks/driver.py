@@ -188,7 +188,7 @@ def measure(ranks: int, folder: Path) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", nargs="+", type=int, default=[128, 256, 1024], help="multiples of 8")
+    parser.add_argument("--ranks", nargs="+", type=int, default=[1024], help="multiples of 8")
     parser.add_argument("--here", action="store_true", help="measure the first size in this process, as JSON")
     args = parser.parse_args()
     if args.here:
