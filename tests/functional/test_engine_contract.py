@@ -236,7 +236,7 @@ def test_an_interruption_returns_the_tokens_that_waited_for_a_report(generation,
     workers = generation.workers
     key = 10**6
     assert workers.call("advance", [Request(key, tuple(PROMPTS[1]), Sampling(120), key)], set(), 0.0)[0] == {}
-    for _ in range(3):
+    for _ in range(6):
         assert workers.call("advance", [], set(), 0.0)[0] == {}
     held_back = workers.call("interrupt")[0][key]
     assert len(held_back.tokens) > 1  # vLLM reports only the first by itself
