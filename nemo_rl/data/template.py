@@ -10,7 +10,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nemo_rl.checkpoint.files import checksum
+from nemo_rl.data.byte_table import ByteTable
 from nemo_rl.data.chat import probes, shims
 from nemo_rl.data.chat.reasoning import REASONING_KEYS, reasoning_of, without_reasoning
 from nemo_rl.data.chat.reply_form import ReplyForm
@@ -23,6 +26,8 @@ from nemo_rl.data.task import Message, Tool
 from nemo_rl.data.tokenizing import encode_in_place
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import fingerprint_of
+
+_LONG_TEXT_TOKENS = 512  # a run whose texts are all shorter does not repay the making of a `ByteTable`
 
 
 class TemplateRefusal(Exception):
@@ -143,15 +148,22 @@ class Template:
 
     def decode(self, tokens: Sequence[int], *, special_tokens: bool = True) -> str:
         """Return the text of these tokens. An image's patches are shown as one token."""
-        if self.processor:
+        ids = np.asarray(tokens, np.int32)
+        if self.processor and (ids < 0).any():
             shown = []
             for token, run in groupby(tokens):
                 if token < 0:
                     shown.append(self.processor.patches[payload(token).kind])
                 else:
                     shown.extend(run)
-            tokens = shown
-        return self.tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
+            ids = np.asarray(shown)
+        if special_tokens and len(ids) >= _LONG_TEXT_TOKENS and self._byte_table:
+            return self._byte_table.decode(ids)
+        # transformers checks each item of a list in Python, which takes longer than decoding it. A tokenizer that is
+        # not fast may be a model's own code, which expects a list.
+        return self.tokenizer.decode(
+            ids if self.tokenizer.is_fast else ids.tolist(), skip_special_tokens=not special_tokens
+        )
 
     def sample_text(self) -> str:
         """Return a short chat as the template writes it."""
@@ -241,6 +253,10 @@ class Template:
         paths = [Path(arguments[name]) for name in tokenizer.vocab_files_names if arguments.get(name)]
         flags = {name: value for name, value in arguments.items() if isinstance(value, bool | dict)}
         return sorted(tokenizer.get_vocab().items()), [checksum(path) for path in paths if path.is_file()], flags
+
+    @cached_property
+    def _byte_table(self) -> ByteTable | None:
+        return ByteTable.of(self.tokenizer)
 
     @cached_property
     def _sources(self) -> dict[str, str]:

@@ -1,12 +1,14 @@
 """The driver's client for the engines, with one awaitable call per response."""
 
 import asyncio
-from collections import Counter
+from array import array
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 
 from nemo_rl.distributed.colocation import Colocation
@@ -15,10 +17,12 @@ from nemo_rl.distributed.faults import WorkerFault, explain_out_of_memory, is_ou
 from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Completion, EngineLost, EngineSpec, Sampling
-from nemo_rl.models.generation.replica import Replica
+from nemo_rl.models.generation.replica import Replica, seconds_per_call
 from nemo_rl.models.generation.response import Decode, Response
 from nemo_rl.models.generation.weight_check import WeightDifferences
 from nemo_rl.models.tokenizer import no_row_error
+
+_REMEMBERED_GROUPS = 1 << 16
 
 
 class Generation:
@@ -52,22 +56,29 @@ class Generation:
         """Sample one response to the prompt `tokens`.
 
         All requests of one `group` go to the same replica, the least loaded one, so that their prompt is computed once.
+        Until the weights change, so do its later turns, which go ahead of other requests while their context is cached.
         An `expendable` request is one that the run does not wait for, and whose failure does not stop the run.
         """
-        highest = max(tokens, default=0)
+        prompt = array("i", tokens)
+        highest = int(np.max(prompt, initial=0))
         if highest >= self._vocab_size and not expendable:
             raise no_row_error(highest, self.spec.recipe.tokenizer(), self.spec.recipe.key)
         # Keep these in locals, because replacing the workers replaces the attributes.
         replica_of = self._replica_of
         still_open = self._open
+        answered = self._answered
         if group not in replica_of:
-            replica_of[group] = min(self._replicas, key=lambda replica: replica.load)
+            replica_of[group] = answered.get(group) or min(self._replicas, key=lambda replica: replica.load)
         result = asyncio.get_running_loop().create_future()
-        replica_of[group].submit(Response(tuple(tokens), sampling, seed, self._decode, result, expendable))
+        response = Response(prompt, sampling, seed, self._decode, result, expendable)
+        replica_of[group].submit(response, goes_first=group in answered and not expendable)
         still_open[group] += 1
         try:
             return await result
         finally:
+            answered[group] = replica_of[group]
+            if len(answered) > _REMEMBERED_GROUPS:
+                answered.popitem(last=False)
             still_open[group] -= 1
             if not still_open[group]:
                 del still_open[group], replica_of[group]
@@ -83,6 +94,7 @@ class Generation:
         self._call("begin_load", self.needs_base)
         yield
         self.needs_base = not all(self._call("finish_load", version))
+        self._answered = OrderedDict()
         self.awake = True
         for replica in self._replicas:
             self.loop.run(replica.resume(version))
@@ -92,6 +104,7 @@ class Generation:
 
         What a validation has cached would change the rounding of the next step's samples, and a resumed run lacks it.
         """
+        self._answered = OrderedDict()
         if self.spec.backend == "builtin" and self.awake:
             with suppress(EngineLost):  # the next request meets this failure again
                 self._call("clear_cache")
@@ -134,9 +147,11 @@ class Generation:
         size = self.spec.workers_per_replica
         capacity = self.spec.options.replica_capacity
         groups = [workers.workers[first : first + size] for first in range(0, len(workers), size)]
-        self._replicas = [Replica(ranks, capacity, self._on_replica_failure) for ranks in groups]
+        seconds = seconds_per_call(len(groups))
+        self._replicas = [Replica(ranks, capacity, seconds, self._on_replica_failure) for ranks in groups]
         self._replica_of: dict[Hashable, Replica] = {}
         self._open: Counter[Hashable] = Counter()
+        self._answered: OrderedDict[Hashable, Replica] = OrderedDict()  # the groups with a finished response
         self._failure: RunError | None = None
         self.workers = workers
         self.awake = False

@@ -15,8 +15,8 @@ class Sharing:
 
     def __init__(self, batch: Batch) -> None:
         self._keys = [keys.numpy() for keys in sharing_keys(batch)]
-        self._tokens = batch.split("tokens")
-        self._trained = [mask.numpy() for mask in batch.split("trained")]
+        self._tokens = list(batch.rows("tokens"))
+        self._trained = [mask.numpy() for mask in batch.rows("trained")]
 
     def walk(self, samples: Sequence[int]) -> Iterator[tuple[int, int, int]]:
         """Yield (sample, its length, the tokens that it shares with the one before), in depth-first order."""
@@ -48,7 +48,7 @@ def sharing_keys(batch: Batch) -> tuple[Tensor, ...]:
     prompt in two ways, sharing it would make the result depend on which samples run together.
     """
     if ROUTES not in batch.columns:
-        return batch.split("tokens")
+        return tuple(batch.rows("tokens"))
     tokens = batch["tokens"].numpy()
     routes = batch[ROUTES].numpy()
     # A random number for each layer and expert. They are summed, as the order of a token's experts does not matter.
