@@ -17,6 +17,7 @@ from nemo_rl.models.huggingface import shapes_of, vocabulary_weights
 from nemo_rl.models.lora_targets import find_targets
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.seeds import derive_seed
+from nemo_rl.upload import upload
 
 SAMPLE = "base_sample"  # the name under which a checkpoint holds the result of `Lora.sample`
 
@@ -138,6 +139,7 @@ def rows_of(matrix: str) -> str:
 
 def add_rows(weight: Tensor, first_token: int, tokens: tuple[int, ...], change: Tensor) -> Tensor:
     """Add `change` to the rows of `tokens`. `weight` is the part of a matrix that begins at `first_token`."""
-    rows = torch.tensor(tokens, device=weight.device) - first_token
-    inside = (rows >= 0) & (rows < len(weight))
-    return weight.index_add(0, rows[inside], change[inside].to(weight.dtype))
+    rows = torch.tensor(tokens) - first_token
+    inside = ((rows >= 0) & (rows < len(weight))).nonzero()[:, 0]
+    own_change = change.index_select(0, upload(inside, change.device))
+    return weight.index_add(0, upload(rows[inside], weight.device), own_change.to(weight.dtype))

@@ -31,6 +31,11 @@ def recomputed_by(tensor: Tensor, recompute: Recompute) -> Tensor:
     return tensor
 
 
+def rebuilder(tensor: Tensor) -> Recompute:
+    """Return a function that gives the tensor again, and that keeps its memory only if nothing can recompute it."""
+    return vars(tensor).get("recompute") or tensor.detach().detach
+
+
 def _pack(offload: bool, tensor: Tensor) -> Recompute:
     """Return the function that autograd stores in place of a saved tensor."""
     if "recompute" in vars(tensor):

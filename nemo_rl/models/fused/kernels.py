@@ -97,12 +97,13 @@ class _Compiled:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._compiled = torch.compile(function, dynamic=False)
-        config = torch._dynamo.config
-        config.recompile_limit = max(config.recompile_limit, _MOST_VARIANTS)
 
     def __call__(self, *arguments: Any) -> Any:
         if _Compiled.has_failed or len(arguments[0]) < 2:  # torch would compile these sizes by themselves
             return self._function(*arguments)
+        config = torch._dynamo.config
+        if config.recompile_limit < _MOST_VARIANTS:  # each thread has its own, and CUDA's backward pass has a thread
+            config.recompile_limit = _MOST_VARIANTS
         # A view or a tensor with a gradient would be a variant of its own.
         detached = [each.detach() if isinstance(each, Tensor) else each for each in arguments]
         for each in detached:

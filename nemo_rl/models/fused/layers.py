@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, get_args
 
+import torch
 from torch import Tensor, nn
 
 from nemo_rl.models.families import family_of, is_listed
@@ -113,6 +114,8 @@ def _attention(
     if len(projected) == 1:
         projected = projected[0].split([layer.weight.shape[0] for layer in layers], dim=-1)
     query, key, value = (states.unflatten(1, (-1, module.head_dim)) for states in projected)
+    if torch.is_grad_enabled():  # attention saves it, and a view would keep the joined product's queries and keys too
+        value = value.contiguous()
     gate = None
     if form.has_output_gate:  # each head's queries are followed by its gates
         query, gate = query.unflatten(1, (-1, 2)).unbind(2)

@@ -1,6 +1,5 @@
 """Attention over a prefix tree in one call of torch's variable-length FlashAttention."""
 
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
 from nemo_rl.models.mixing.interface import AttentionRule
 from nemo_rl.models.mixing.prefix_tree import PrefixTree
-from nemo_rl.models.recompute import recomputed_by
+from nemo_rl.models.recompute import rebuilder, recomputed_by
 from nemo_rl.upload import upload
 
 
@@ -76,7 +75,8 @@ class VarlenAttention:
         if not self._is_shared:
             return states
         copies = states.float().index_select(0, self._paths).to(states.dtype)  # so that their gradients add up in fp32
-        return recomputed_by(copies, partial(states.detach().index_select, 0, self._paths))
+        original = rebuilder(states)
+        return recomputed_by(copies, lambda: original().index_select(0, self._paths))
 
 
 class _FlashWithSinks(torch.autograd.Function):

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from nemo_rl.models.huggingface import LogitTransform
 from nemo_rl.models.policy.collectives import Group, rank, size, sum_parts
 from nemo_rl.models.policy.vocabulary import BLOCK_LOGITS
+from nemo_rl.upload import upload
 
 
 class Projection(NamedTuple):
@@ -38,7 +39,8 @@ class ReferenceStates:
 
     def keep(self, states: Tensor, projection: Projection) -> None:
         """Store the hidden states of the next micro-batch."""
-        self._states.append(states.cpu())
+        # Only a later copy on the same stream reads them, so the CPU need not wait for this one.
+        self._states.append(states.to("cpu", non_blocking=True))
         if self._projection is None:  # a copy, because FSDP and offloading free the weight's memory
             self._projection = projection._replace(
                 weight=projection.weight.clone(), bias=None if projection.bias is None else projection.bias.clone()
@@ -52,7 +54,7 @@ class ReferenceStates:
     def divergence(self, states: Tensor, ours: Projection, group: Group) -> Tensor:
         """Return KL(ours || the stored model's) at each hidden state of the next micro-batch."""
         theirs = self._projection
-        their_states = next(self._unread).to(states.device)
+        their_states = upload(next(self._unread), states.device)
         assert theirs
         height = max(128, BLOCK_LOGITS[states.device.type] // len(ours.weight))
         starts = range(0, max(1, len(states)), height)  # even with no tokens, the weight needs a gradient

@@ -1,12 +1,14 @@
 """What a prefix's forward pass keeps for the micro-batches that continue it, and the way back for their gradients."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nemo_rl.models.mixing.interface import StateName
+from nemo_rl.models.recompute import recomputed_by
 
 
 class KeptPrefix:
@@ -28,7 +30,9 @@ class KeptPrefix:
     def with_known_tokens(self, name: StateName, own: Tensor) -> Tensor:
         if not self._earlier:
             return own
-        return torch.cat([*(prefix._kept[name] for prefix in self._earlier), own])
+        parts = [*(prefix._kept[name] for prefix in self._earlier), own]
+        # Were the result saved for the backward pass, each prefix would hold a copy of all those before it.
+        return recomputed_by(torch.cat(parts), partial(torch.cat, [part.detach() for part in parts]))
 
     def initial_states(self, name: StateName) -> Tensor | None:
         if not self._earlier:

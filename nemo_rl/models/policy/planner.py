@@ -111,7 +111,8 @@ def _deal(pieces: list[Piece], ranks: int, budget: Budget, common: int) -> list[
         count = len(prefixes[-(len(prefixes) % ranks)].branches)
         prefixes.append(Piece([], 0, tuple(bins[:count]) or (Piece([], 0),)))
         del bins[:count]
-    return [(prefixes + bins)[rank::ranks] for rank in range(ranks)]
+    in_order = prefixes + bins
+    return [in_order[rank::ranks] for rank in range(ranks)]
 
 
 def _pack(pieces: list[Piece], ranks: int, budget: Budget, common: int) -> list[Piece]:

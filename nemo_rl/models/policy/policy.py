@@ -121,7 +121,7 @@ class Policy:
         if not needs or not set(needs) <= set(get_args(Output)):
             raise UserError(f"Policy.forward: name its outputs, of {', '.join(get_args(Output))}. It got {needs}.")
         batch = self._with_own_choices(batch, adapted)
-        shares = self._plan(batch, only, whole_groups)
+        shares = self._plan(batch, only, whole_groups, needs)
         what = f"computing the {self.role}'s {' and '.join(needs)}"
         with self._turn(batch, shares, needs), explain_out_of_memory(what, self._advice.inference):
             results = self._run("forward", batch, shares, frozenset(needs), adapted)
@@ -160,7 +160,7 @@ class Policy:
         share = weights if weights.any() else batch["trained"] & batch.spread(torch.arange(len(batch)) == samples[0])
         total = float(share.numpy().sum(dtype="float64")) or 1
         batch = self._with_own_choices(batch).with_columns(weight=weights, share=share)
-        shares = self._plan(batch, samples, loss.whole_groups)
+        shares = self._plan(batch, samples, loss.whole_groups, loss.needs)
         with (
             self._turn(batch, shares, loss.needs),
             explain_out_of_memory(f"training the {self.role}", self._advice.training),
@@ -273,9 +273,13 @@ class Policy:
         if others:
             self.workers.call("drop_reference_states")
 
-    def _plan(self, batch: Batch, only: Sequence[int] | None, whole_groups: bool) -> list[list[MicroBatch]]:
+    def _plan(
+        self, batch: Batch, only: Sequence[int] | None, whole_groups: bool, needs: Collection[Output] = ()
+    ) -> list[list[MicroBatch]]:
         if (rowless := batch["tokens"][batch["tokens"] >= self._vocab_size]).numel():
             raise no_row_error(int(rowless[0]), self.recipe.tokenizer(), self.recipe.key)
+        # A model that this one is compared with runs the same micro-batches.
+        models = [self, *(other for output, other in self._compared.items() if output in needs)]
         return plan(
             batch,
             self._replicas,
@@ -283,7 +287,7 @@ class Policy:
             only=only,
             packed=self._packed,
             whole_groups=whole_groups,
-            keeps_prefixes=self._keeps_prefixes,
+            keeps_prefixes=all(model._keeps_prefixes for model in models),
         )
 
     def _run(self, method: str, batch: Batch, shares: list[list[MicroBatch]], *args: Any) -> list[Any]:

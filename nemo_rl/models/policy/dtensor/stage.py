@@ -74,7 +74,7 @@ class PipelineStage(nn.Module):
         if self._vision:
             positions = row.positions
             if positions is None:
-                positions = torch.arange(row.tokens.shape[1]).to(row.tokens).expand_as(row.tokens)
+                positions = torch.arange(row.tokens.shape[1], device=row.tokens.device).expand_as(row.tokens)
             inputs |= self._vision.inputs(row.tokens, positions, row.paths, row.batch.split("tokens"), row.batch.media)
         elif row.batch.media:
             raise UserError(
@@ -88,7 +88,9 @@ class PipelineStage(nn.Module):
         self._received = received
         hidden = text_body(self.model)(**inputs, use_cache=False).last_hidden_state
         self._received = None
-        if row.prefix or not self.is_last:
+        if row.prefix:
+            return hidden.clone()  # a fused norm returns a view, of which FSDP would warn
+        if not self.is_last:
             return hidden
         layer = self.model.get_submodule(self._head_name)
         return self._head(row, all_gather(hidden, self._sequence_group, 1).flatten(0, 1), layer.weight, layer.bias)
