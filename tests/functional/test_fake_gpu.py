@@ -15,9 +15,11 @@ from unittest.mock import patch
 
 import pytest
 
+from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
 from nemo_rl.batch import Batch
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.policy import LoraConfig
+from nemo_rl.config.rl import GRPOConfig
 from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.distributed.virtual_cluster import InProcessCluster
@@ -61,10 +63,14 @@ def rl_step(folder, rank=0, precision="bf16", trains=True):
 
 
 def update(folder, budget):
-    """Train. With small micro-batches, the prompts are kept between them."""
-    model = ModelSpec(Recipe(folder), "bf16", optimizer=OptimizerSpec(max_grad_norm=0.5))
-    policy = Policy(InProcessCluster(GPU).start("policy", PolicyWorker), "policy", model, budget, Colocation())
-    policy.train(Batch.from_samples(make_samples(sizes=(3, 2))), FULL_LOSS, 1e-3)
+    """Train all weights, and then an adapter with an exact KL. Small micro-batches keep the prompts between them."""
+    exact_kl = PolicyGradientLoss.from_config(GRPOConfig(kl_coeff=0.1, kl_estimator="full"))
+    adapted = Recipe(folder, lora=LoraConfig(rank=2), unlearned_tokens=(2, 3))
+    for recipe, loss in [(Recipe(folder), FULL_LOSS), (adapted, exact_kl)]:
+        model = ModelSpec(recipe, "bf16", optimizer=OptimizerSpec(max_grad_norm=0.5))
+        policy = Policy(InProcessCluster(GPU).start("policy", PolicyWorker), "policy", model, budget, Colocation())
+        policy.compare("kl", policy)
+        policy.train(Batch.from_samples(make_samples(sizes=(3, 2))), loss, 1e-3)
 
 
 def with_targets_left_on_the_cpu(folder):

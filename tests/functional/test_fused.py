@@ -1,6 +1,7 @@
 """The fused layers against the formulas of transformers, and the work that they save."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 import pytest
@@ -15,6 +16,7 @@ from nemo_rl.models.fused.kernels import kernels
 from nemo_rl.models.fused.linear import linear
 from nemo_rl.models.fused.operations import gated, rms_norm, rotate
 from nemo_rl.models.recompute import recompute_activations
+from tests.support.counting import saved_activations
 from tests.support.policies import FULL_LOSS, Site, layout_of, make_policy, make_samples, start_workers
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -95,3 +97,35 @@ def test_a_layer_takes_four_products_with_its_weights(tiny_model, precision):
                 policy.train(Batch.from_samples(make_samples()), FULL_LOSS, 0.0)
             counts.append(products.count)
     assert counts[1] - counts[0] == 3 * 4  # forward, and two in the backward pass
+
+
+def test_a_joined_product_keeps_no_more_for_the_backward_pass_than_separate_ones(tiny_model):
+    peaks = []
+    with start_workers(1, "dtensor") as workers:
+        for is_joined in (False, True):
+            policy = make_policy(Site(workers, layout_of("dtensor")), tiny_model())
+            with (
+                patch("nemo_rl.models.fused.linear._are_adjacent", return_value=is_joined),
+                saved_activations() as sizes,
+            ):
+                policy.train(Batch.from_samples(make_samples()), FULL_LOSS, 0.0)
+            peaks.append(max(sizes))
+    assert peaks[1] <= peaks[0]
+
+
+def test_any_thread_may_compile_more_variants_than_torch_allows_by_default():
+    graphs = []
+
+    def note(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def double(rows):
+        return 2 * rows
+
+    compile_ = torch.compile
+    with patch.object(torch, "compile", lambda function, **options: compile_(function, backend=note, **options)):
+        compiled = fused_kernels._Compiled(double)
+    with ThreadPoolExecutor(1) as thread:
+        list(thread.map(compiled, [torch.ones(3, width) for width in range(2, 12)]))
+    assert len(graphs) == 10

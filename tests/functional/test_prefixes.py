@@ -2,18 +2,22 @@
 
 import math
 import random
+from dataclasses import replace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
-from nemo_rl.batch import Batch, Sample
+from nemo_rl.batch import ROUTES, Batch, Sample
 from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.config.parallel import OffloadConfig
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.distributed.virtual_cluster import InProcessCluster
-from nemo_rl.models.generation.builtin import caches, prefill
+from nemo_rl.models.generation.builtin import caches, prefill, shared_decoder
+from nemo_rl.models.generation.builtin.prefix_cache import CachedSequence, PrefixCache
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import EngineSpec, Sampling
 from nemo_rl.models.generation.worker import EngineWorker
@@ -25,8 +29,8 @@ from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.weight_sync import WeightSync
 from tests.support import cuda_on_cpu
-from tests.support.counting import distinct_tokens, embedded_tokens
-from tests.support.engines import CPU, PROMPTS, TOKENIZER, assert_plain, engines, generate, publish
+from tests.support.counting import distinct_tokens, embedded_tokens, saved_activations
+from tests.support.engines import CPU, GPU, PROMPTS, TOKENIZER, assert_plain, engines, generate, publish
 from tests.support.models import VOCAB, load_plain
 from tests.support.policies import (
     FULL_LOSS,
@@ -193,7 +197,7 @@ def test_a_cache_that_keeps_dropping_sequences_gives_the_same_log_probs(family_m
             assert not any(completion.retries for completion in completions)
             assert_plain(model, prompts, completions)
             known += [prompt + each.tokens for prompt, each in zip(prompts, completions, strict=True)]
-            cache = rig.generation.workers.workers[0]._instance._engine._decoder._prefixes
+            cache = decoder_of(rig.generation)._prefixes
             assert cache._users.sum() == sum(len(sequence.cells) for sequence in cache._sequences.values())
 
 
@@ -226,3 +230,133 @@ def test_the_engine_in_the_trainer_s_process_samples_from_its_very_weights(tiny_
             expected = policy.forward(sampled, "logprobs")["logprobs"][sampled["trained"]]
             actual = torch.tensor([logprob for each in completions for logprob in each.logprobs])
             torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 if precision == "fp32" else 0.05)
+
+
+def test_a_teacher_that_cannot_keep_a_prefix_gives_the_same_divergence(alone, tiny_model):
+    batch, divergences = Batch.from_samples(nested_samples()), []
+    for attention in (None, "eager"):  # with transformers' own attention, rows are padded
+        policy = make_policy(alone, tiny_model(), ONE_SAMPLE)
+        recipe = Recipe(tiny_model("qwen2"), overrides={"attn_implementation": attention} if attention else {})
+        policy.compare("teacher_kl", make_policy(alone, recipe, optimizer=None, role="teacher"))
+        divergences.append(policy.forward(batch, "teacher_kl")["teacher_kl"])
+    assert divergences[0][batch["trained"]].all()
+    torch.testing.assert_close(*divergences)
+
+
+def test_prefixes_within_each_other_hold_no_copies_of_their_keys(alone, tiny_model):
+    rng, history, samples = random.Random(0), [], []
+    for _ in range(12):
+        history += text(rng, 8)
+        samples.append(scored(rng, history, [2, 3], 0))
+    peaks = []
+    for budget in (Budget(1000), ONE_SAMPLE):
+        policy = make_policy(alone, tiny_model(), budget)
+        with saved_activations() as sizes:
+            policy.train(Batch.from_samples(samples), FULL_LOSS, 0.0)
+        peaks.append(max(sizes))
+    assert peaks[1] < peaks[0]
+
+
+def decoder_of(generation):
+    return generation.workers.workers[0]._instance._engine._decoder
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_responses_share_a_prompt_that_the_cache_had_dropped(tiny_model, family):
+    rng, model = random.Random(0), load_plain(folder := tiny_model(family))
+    prompts = [prompt for prompt in (text(rng, 50), text(rng, 50)) for _ in range(4)]
+    with (
+        patch.object(caches, "_LEAST_CACHED_TOKENS", 50),
+        patch.object(prefill, "PREFILL_TOKENS", 50),
+        engines("builtin", folder, max_num_seqs=8) as rig,
+    ):
+        publish(rig.generation, model)
+        with embedded_tokens() as counts:
+            turns = [(*turn[:2], list(turn[2])) for turn in play(rig.generation, model, prompts, 2, rng)]
+        assert len(decoder_of(rig.generation)._prefixes._users) < 6 * 50
+    for prompts, completions, _ in turns:
+        assert_plain(model, prompts, completions)
+    assert sum(counts) <= 1.05 * distinct_tokens(turns[-1][2])
+
+
+def test_a_system_prompt_does_not_widen_the_products_of_unrelated_prompts(tiny_model):
+    rng, model = random.Random(0), load_plain(folder := tiny_model())
+    system = text(rng, 20)
+    prompts = [*([*system, 6 + index] for index in range(8)), text(rng, 9), text(rng, 9)]
+    with patch.object(shared_decoder, "_MOST_ROWS_IN_A_SLOT", 3), engines("builtin", folder, max_num_seqs=10) as rig:
+        publish(rig.generation, model)
+        with patch.object(shared_decoder, "StepMixer", wraps=shared_decoder.StepMixer) as mixer:
+            assert_plain(model, prompts, generate(rig.generation, prompts))
+    assert {call.args[1].lanes for call in mixer.call_args_list} <= {1, 2, 3}
+
+
+def assert_the_same_updates(site, recipe, batch, **settings):
+    """With kept prefixes and with whole samples. It takes two, as the first gives an adapter's A no gradient."""
+    results = []
+    for budget in (ONE_SAMPLE, Budget(1000)):
+        policy, metrics = make_policy(site, recipe, budget, **settings), []
+        for _ in range(2):
+            metrics.append(policy.train(batch, FULL_LOSS, 0.001))
+            policy.release()
+        results.append(torch.tensor([[each["loss"], each["grad_norm"]] for each in metrics]))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.extended)])
+def test_kept_prefixes_with_offloading_frozen_weights_adapters_and_replayed_routes(tiny_model, ranks):
+    batch = Batch.from_samples([*nested_samples(), *make_samples(sizes=(1, 1, 2))])
+    dense, experts = Recipe(tiny_model("qwen2")), Recipe(tiny_model("qwen3_moe"))
+    some_layers = LoraConfig(rank=2, target_modules=["v_proj", "layers.1.mlp.down_proj"])
+    first_experts = batch["tokens"][:, None, None].expand(-1, 2, 1) % 3
+    routes = (first_experts + torch.tensor([1, 2])).to(torch.int16)
+    routes[27] = torch.tensor([1, 4])  # the first sample's prompt is routed otherwise from here on
+    routed = replace(batch, columns=dict(batch.columns) | {ROUTES: routes})
+    with start_workers(ranks, "dtensor") as workers:
+        site = Site(workers, layout_of("dtensor"))
+        assert_the_same_updates(site, dense, batch, offload=OffloadConfig(activations=True, parameters=True))
+        assert_the_same_updates(site, dense, batch, frozen=("*embed_tokens*", "*layers.0.*", "*k_proj*", "*up_proj*"))
+        for recomputes in (False, True):
+            assert_the_same_updates(site, replace(dense, lora=some_layers), batch, gradient_checkpointing=recomputes)
+            site_of_experts = Site(workers, layout_of("dtensor", ep=ranks))
+            assert_the_same_updates(site_of_experts, experts, routed, gradient_checkpointing=recomputes)
+
+
+def test_a_scalar_head_reads_kept_prefixes(alone, tiny_model):
+    batch = Batch.from_samples(nested_samples())
+    recipe = Recipe(tiny_model(), head="scalar")
+    for output in ("scores", "values"):
+        results = [make_policy(alone, recipe, budget).forward(batch, output) for budget in (ONE_SAMPLE, Budget(1000))]
+        assert results[0][output][batch["trained"]].all()
+        torch.testing.assert_close(*results)
+
+
+def test_cuda_graphs_follow_the_caches_through_the_turns(tiny_model):
+    rng, model = random.Random(0), load_plain(folder := tiny_model())
+    system = text(rng, 50)
+    prompts = [*(system + text(rng, length) for length in (1, 2, 9, 30)), text(rng, 3), text(rng, 70)]
+    with (
+        cuda_on_cpu.cuda_graphs() as graphs,
+        patch("nemo_rl.models.generation.builtin.engine.can_be_graphed", return_value=True),
+        engines("builtin", folder) as rig,
+    ):
+        publish(rig.generation, model)
+        turns = [turn[:2] for turn in play(rig.generation, model, prompts, 3, rng)]
+    assert len(graphs) > 1
+    for prompts, completions in turns:
+        assert_plain(model, prompts, completions)
+
+
+def test_responses_share_no_cells_that_other_experts_have_computed():
+    cache, tokens, routes = PrefixCache(100, 10), np.arange(6), np.zeros((6, 2, 2), dtype=np.int16)
+    cache.add(CachedSequence(tokens, cache.allocate(6), {}, routes))
+    others = routes.copy()
+    others[3, 1, 0] = 1
+    assert len(cache.cells_of_the_start(tokens[:5], routes[:5])) == 5
+    assert len(cache.cells_of_the_start(tokens, others)) == 3
+
+
+def test_a_gpu_before_ampere_keeps_bf16_keys_in_fp32():
+    """Its `bmm` refuses bf16 factors with a result in fp32."""
+    with patch.object(torch.cuda, "is_bf16_supported", lambda including_emulation: False):
+        assert caches.key_dtype(torch.bfloat16, GPU) == torch.float32
+        assert caches.key_dtype(torch.float16, GPU) == torch.float16

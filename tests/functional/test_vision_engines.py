@@ -8,6 +8,7 @@ import torch
 from nemo_rl import UserError
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.cpu_kernels import vllm_settings
+from nemo_rl.models.generation.builtin import prefill
 from nemo_rl.models.generation.interface import EngineSpec, Sampling
 from nemo_rl.models.generation.vllm import settings
 from nemo_rl.models.modalities import check_engine
@@ -16,9 +17,11 @@ from tests.support.engines import CPU, GPU, engines, generate, publish
 from tests.support.vision import (
     FAMILIES,
     NEWER_FAMILIES,
+    chat,
     chats,
     load_plain_vlm,
     our_tokens,
+    picture,
     plain_vlm_logprobs,
     template_of,
 )
@@ -84,3 +87,26 @@ def test_vllm_is_refused_if_it_would_give_patches_another_tokens_embeddings(tiny
     check_engine("vllm", GenerationConfig(), replace(recipe, overrides={"pad_token_id": 0}).config(), processor)
     with pytest.raises(UserError, match="per-layer embeddings of the pad token"):
         check_engine("vllm", GenerationConfig(), recipe.config(), processor)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "idefics3", "qwen3_5"])
+@pytest.mark.slow_except("qwen2_5_vl")
+def test_the_prefix_cache_continues_behind_images_and_videos(tiny_vlm, family, monkeypatch):
+    monkeypatch.setattr(prefill, "_LEAST_FOR_A_STATE", 1)
+    plain, template = load_plain_vlm(folder := tiny_vlm(family)), template_of(folder)
+    first, second, video = picture(0), picture(1, 16, 32), [picture(seed, 16, 24) for seed in range(2, 8)]
+    parts = [(first, "a?"), (first, "b?"), (first, "b", second), (first, "b", first), (first, "b", second, "c")]
+    if family.startswith("qwen"):
+        parts += [(first, video, "a"), (first, video, "b"), (first, video[:4], "b")]
+    vocab_size = plain[0].config.get_text_config().vocab_size
+    special = frozenset(token for token in template.tokenizer.added_tokens_decoder if token < vocab_size)
+    sampling = Sampling(3, temperature=0.7, stop_tokens=special)
+    with engines("builtin", folder, max_seq_len=512, recipe=Recipe(folder, form="images")) as rig:
+        publish(rig.generation, plain[0])
+        for messages in (chat(*own) for own in parts):
+            prompt, written = our_tokens(template, messages), []
+            for _ in range(2):  # the second request continues the first response
+                (completion,) = generate(rig.generation, [prompt + written], sampling)
+                expected = plain_vlm_logprobs(plain, messages, [*written, *completion.tokens], 0.7)[len(written) :]
+                torch.testing.assert_close(torch.tensor(completion.logprobs), expected.detach(), rtol=0, atol=1e-4)
+                written = [token for token in completion.tokens if token not in special]

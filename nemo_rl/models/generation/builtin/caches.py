@@ -40,9 +40,13 @@ def key_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """Return the type that cached keys have.
 
     Attention scores can be far too large for half precision to tell apart. Only CUDA has a product of half-precision
-    factors with a result in fp32.
+    factors with a result in fp32, and for bf16 only from Ampere on.
     """
-    return dtype if device.type == "cuda" else torch.float32
+    if device.type != "cuda":
+        return torch.float32
+    if dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float32
+    return dtype
 
 
 def padded(slots: int, tokens: int, graphed: bool) -> Extent:

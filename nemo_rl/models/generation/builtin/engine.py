@@ -1,6 +1,8 @@
 """The built-in engine, with continuous batching: a finished sequence makes room for the next request."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from random import Random
@@ -109,14 +111,21 @@ class BuiltinEngine:
     def abort(self, ids: set[int]) -> None:
         """Drop these requests, whether they are waiting or running."""
         self._waiting = deque(request for request in self._waiting if request.id not in ids)
-        self._remove(ids)
+        with self._cleared_on_error():
+            self._remove(ids)
 
     @torch.inference_mode()
     def step(self) -> dict[int, Progress]:
         """Sample one token for each running request, start waiting ones if there is room, and return the new tokens."""
-        try:
+        with self._cleared_on_error():
             return self._step()
-        except BaseException:  # the caches may be half written. The driver sends its requests again.
+
+    @contextmanager
+    def _cleared_on_error(self) -> Iterator[None]:
+        """Drop all requests if the block fails, as the caches may be half written. The driver sends them again."""
+        try:
+            yield
+        except BaseException:
             self._waiting.clear()
             self._clear()
             raise

@@ -81,6 +81,14 @@ class PrefixCache:
             length = shared_length(self._sequences[self._sorted[place - 1]].tokens, prompt[:length]) if place else 0
         return Match()
 
+    def cells_of_the_start(self, tokens: np.ndarray, routes: np.ndarray | None) -> np.ndarray:
+        """Return the cells that have the first of these tokens already, and were computed with the same experts."""
+        sequence, length = self.longest_shared(tokens)
+        if length and sequence and sequence.routes is not None and routes is not None:
+            per_token = routes[0].size
+            length = shared_length(sequence.routes[:length].ravel(), routes.ravel()) // per_token
+        return Match(sequence, length).cells
+
     def hold(self, cells: np.ndarray) -> None:
         """Keep these cells, which are in use already, until they are released."""
         self._users[cells] += 1

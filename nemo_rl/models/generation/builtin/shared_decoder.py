@@ -30,6 +30,9 @@ from nemo_rl.models.mixing.prefix_tree import shared_length
 from nemo_rl.models.vision import Vision
 from nemo_rl.upload import upload
 
+# Of different prompts. A step multiplies every slot by as many queries as the fullest one has.
+_MOST_ROWS_IN_A_SLOT = 32
+
 
 @dataclass
 class _Row:
@@ -78,14 +81,14 @@ class SharedDecoder:
         sizes = self._caches.sizes
         first_row = len(self._rows)
         num_rows, _ = self._padded(first_row + len(prompts), 0)
-        in_use = {row.slot for row in self._rows}
+        rows_per_slot = Counter(row.slot for row in self._rows)
         rows: dict[int, _Row] = {}
         hidden: dict[int, Tensor | None] = {}
         for computed in self._prefill([arrays[group[0]] for group in groups], media, self._prefixes):
             slots = _Copies()
             tails = _Copies()
             for group, sequence in computed:
-                slot, shared = self._slot_for(sequence, len(groups[group]), in_use, slots)
+                slot, shared = self._slot_for(sequence, len(groups[group]), rows_per_slot, slots)
                 for index in groups[group]:
                     routes = [] if sequence.routes is None else [sequence.routes]
                     tail = len(sequence.tokens) - shared
@@ -141,19 +144,25 @@ class SharedDecoder:
         mixer = StepMixer(self._caches, shape, slots, lanes, shared_lengths, tail_lengths)
         return hidden_states(self._model, mixer, recorder, input_ids=ids[None], position_ids=positions[None])
 
-    def _slot_for(self, prompt: CachedSequence, rows: int, in_use: set[int], to_fill: "_Copies") -> tuple[int, int]:
+    def _slot_for(
+        self, prompt: CachedSequence, rows: int, rows_per_slot: Counter[int], to_fill: "_Copies"
+    ) -> tuple[int, int]:
         """Return the slot for a prompt's rows, and how many of its tokens are there. `to_fill` gets a new slot."""
-        lengths = {slot: shared_length(tokens, prompt.tokens) for slot, tokens in self._slots.items()}
+        lengths = {}
+        for slot, tokens in self._slots.items():
+            length = shared_length(tokens, prompt.tokens)
+            if length == len(prompt.tokens) or rows_per_slot[slot] + rows <= _MOST_ROWS_IN_A_SLOT:
+                lengths[slot] = length
         slot = max(lengths, key=lengths.__getitem__, default=0)
         shared = lengths.get(slot, 0)
         tail = len(prompt.tokens) - shared
         # Each step would read the tail once for each row, and a slot of their own once.
         if rows * tail > shared or tail > self._limits.longest_tail(len(prompt.tokens)):
-            slot = next(slot for slot in count() if slot not in in_use)
+            slot = next(slot for slot in count() if not rows_per_slot[slot])
             shared = len(prompt.tokens)
             self._slots[slot] = prompt.tokens
             to_fill.add(slot, 0, prompt.cells)
-        in_use.add(slot)
+        rows_per_slot[slot] += rows
         return slot, shared
 
     def _fill(self, cache: KeyValueCache, copies: "_Copies") -> None:
@@ -173,21 +182,20 @@ class SharedDecoder:
         prefixes.most_tokens = self._limits.cached_tokens(self._caches.prompts.tokens + self._caches.responses.tokens)
         from_slots = _Copies()
         from_tails = _Copies()
-        sequences = []
+        held = []
         for index in (index for index in finished if self._rows[index].fed):
             row = self._rows[index]
             tokens = np.concatenate([row.prompt, row.fed])
-            # The prompt's cells stay its own, so that the routes of the whole sequence are those that it ran with.
-            prompt = prefixes.get(row.prompt)
-            is_cached = prompt is not None and (prompt.routes is None or prompt.routes is row.routes[0])
-            known = prompt.cells if prompt and is_cached else np.empty(0, dtype=np.int64)
+            routes = np.concatenate(row.routes) if row.routes else None
+            known = prefixes.cells_of_the_start(tokens, routes)
             prefixes.hold(known)
             cells = np.concatenate([known, prefixes.allocate(len(tokens) - len(known))])
             first_in_tail = max(len(known), row.shared)
             from_slots.add(row.slot, len(known), cells[len(known) : row.shared])
             from_tails.add(index, first_in_tail - row.shared, cells[first_in_tail:])
-            routes = np.concatenate(row.routes) if row.routes else None
-            sequences.append(CachedSequence(tokens, cells, self._caches.states.copy_of(index), routes))
+            # It is added before its cells are written, so that the next rows can share them.
+            prefixes.add(CachedSequence(tokens, cells, self._caches.states.copy_of(index), routes))
+            held.append(cells)
         for cache, copies in [(self._caches.prompts, from_slots), (self._caches.responses, from_tails)]:
             if copies:
                 slots, positions, targets = copies.on(self._device)
@@ -195,9 +203,8 @@ class SharedDecoder:
                     keys, values = cache.read(layer, copies.extent)
                     prefixes.write((layer, "keys"), targets, keys[slots, :, positions])
                     prefixes.write((layer, "values"), targets, values[slots, :, positions])
-        for sequence in sequences:
-            prefixes.add(sequence)
-            prefixes.release(sequence.cells)
+        for cells in held:
+            prefixes.release(cells)
 
 
 class _Copies:
