@@ -8,6 +8,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from nemo_rl.batch import ROUTES, Batch, Sample
 from nemo_rl.config.generation import GenerationConfig
@@ -321,9 +322,10 @@ def test_kept_prefixes_with_offloading_frozen_weights_adapters_and_replayed_rout
             assert_the_same_updates(site_of_experts, experts, routed, gradient_checkpointing=recomputes)
 
 
-def test_a_scalar_head_reads_kept_prefixes(alone, tiny_model):
+def test_a_scalar_head_reads_kept_prefixes(alone, tiny_model, tmp_path):
     batch = Batch.from_samples(nested_samples())
-    recipe = Recipe(tiny_model(), head="scalar")
+    AutoModelForSequenceClassification.from_pretrained(tiny_model(), num_labels=1).save_pretrained(tmp_path)
+    recipe = Recipe(str(tmp_path), head="scalar")
     for output in ("scores", "values"):
         results = [make_policy(alone, recipe, budget).forward(batch, output) for budget in (ONE_SAMPLE, Budget(1000))]
         assert results[0][output][batch["trained"]].all()

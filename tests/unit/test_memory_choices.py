@@ -154,15 +154,27 @@ def test_the_copies_of_keys_are_counted_for_the_worst_micro_batch(planned):
 
 
 def test_on_a_cpu_the_engine_keeps_its_base_while_an_adapter_trains(planned):
-    def held(rank):
+    def held(rank, *overrides):
         on_cpu = ["cluster.gpus_per_node=0", "generation.backend=builtin", "policy.precision=bf16"]
-        run_plan = planned(79, *on_cpu, f"policy.lora.rank={rank}")
+        run_plan = planned(79, *on_cpu, f"policy.lora.rank={rank}", *overrides)
         assert run_plan.chosen == {}
         return next(phase for phase in phases(run_plan) if phase.name == "training the policy").parts.get(
             "engine weights"
         )
 
-    assert held(0) is None and held(1) == pytest.approx(ENGINE_WEIGHTS, rel=0.01)
+    assert held(0) is None and held(1, "cluster.workers_per_node=2") == pytest.approx(ENGINE_WEIGHTS, rel=0.01)
+    assert held(1) < 0.01 * ENGINE_WEIGHTS  # in the trainer's process, it borrows the base
+
+
+def test_an_engine_cannot_borrow_embeddings_whose_rows_an_adapter_trains(planned):
+    run_plan = planned(79, "generation.backend=builtin", "policy.precision=bf16", "policy.lora.rank=1")
+    recipe = replace(run_plan.engine.recipe, unlearned_tokens=(3,))
+    with_rows = replace(run_plan, engine=replace(run_plan.engine, recipe=recipe))
+    before, after = (
+        next(phase.parts["engine weights"] for phase in phases(each) if "cache" in phase.parts)
+        for each in (run_plan, with_rows)
+    )
+    assert after - before == 2 * run_plan.sizes_by_role["policy"].ends
 
 
 class Loading(BaseException):

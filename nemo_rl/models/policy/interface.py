@@ -119,11 +119,10 @@ class ModelSpec:
     def keeps_prefixes(self) -> bool:
         """Whether a prefix can run once for several micro-batches.
 
-        That takes a backend of ours that finishes one micro-batch before it starts the next, which a pipeline does not,
-        and packed rows.
+        That takes a backend of ours that finishes one micro-batch before it starts the next, which a pipeline does not.
         """
         is_sequential = self.backend is None and self.layout.sizes.pipeline == 1
-        return is_sequential and self.recipe.packs() and not uses_ring_attention(self.layout, self.recipe)
+        return is_sequential and not uses_ring_attention(self.layout, self.recipe)
 
     def trains(self, name: str, lora: Container[str] | None) -> bool:
         """`lora` has the names of an adapter's weights."""

@@ -74,7 +74,7 @@ class Policy:
         self._budget = budget
         self.colocation = colocation
         self._packed = spec.recipe.packs()
-        self._keeps_prefixes = spec.keeps_prefixes
+        self._keeps_prefixes = spec.keeps_prefixes and self._packed
         self._vocab_size = spec.recipe.config().get_text_config().vocab_size
         self._sizes = spec.layout.sizes
         self._replicas = len(workers) // self._sizes.per_replica

@@ -108,12 +108,23 @@ class EngineMemory:
         else:
             parts = self.sampling()
         if self._borrows_weights:  # an adapter's factors are copied in fp32, and once more to be scaled
-            return parts | {"buckets": 2 * 4 * self._model.adapter}
+            copies = 2 * 4 * self._model.adapter
+            if self._changed_embeddings:  # they are exported, and each gets its changed rows in fp32
+                copies += self._width * self._changed_embeddings + 2 * 4 * self._model.head
+            return parts | {"buckets": copies}
         return parts | {"buckets": self._buckets}
 
     @property
     def _borrows_weights(self) -> bool:
         return self.plan.is_in_process and can_lend(self.plan.roles[0].spec, self._spec)
+
+    @property
+    def _changed_embeddings(self) -> int:
+        """The numbers in the embedding and the head, if an adapter trains some of their rows. Those cannot be lent."""
+        recipe = self._spec.recipe
+        if recipe.lora.rank and (recipe.new_tokens or recipe.unlearned_tokens):
+            return self._model.ends
+        return 0
 
     @property
     def _buckets(self) -> float:
@@ -148,7 +159,7 @@ class EngineMemory:
     @property
     def _weights(self) -> float:
         if self._borrows_weights:
-            return self._width * self._model.adapter
+            return self._width * (self._model.adapter + self._changed_embeddings)
         return self._width * (self._model.weights + self._model.adapter) / self._spec.workers_per_replica
 
     @property
