@@ -132,8 +132,8 @@ def _attention(
         rule = rule._replace(cap=getattr(module, form.cap))
     if form.sinks:
         rule = rule._replace(sinks=getattr(module, form.sinks))
-    by_head = (states.transpose(0, 1)[None] for states in (query, key, value))
-    output = token_mixer.attend(module.layer_idx, *by_head, rule).flatten(2)  # type: ignore[call-arg]
+    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
+    output = token_mixer.attend(module.layer_idx, query, key, value, rule).flatten(2)
     if gate is not None:
         output = output * gate.flatten(1).sigmoid()
     return getattr(module, form.output)(output), None

@@ -25,7 +25,7 @@ class KeptPrefix:
         self._length = length
         self._sequences = sequences
         self._kept: dict[StateName, Tensor] = {}
-        self.keeps = length > 0
+        self.keeps: bool = length > 0
 
     def with_known_tokens(self, name: StateName, own: Tensor) -> Tensor:
         if not self._earlier:
@@ -47,7 +47,7 @@ class KeptPrefix:
             # Megatron's checkpointing runs its first pass without gradients.
             needs_gradient = states.requires_grad or not torch.is_grad_enabled()
             kept = states.detach().clone().requires_grad_(needs_gradient)
-            kept.grad_dtype = torch.float32  # type: ignore[attr-defined]
+            kept.grad_dtype = torch.float32  # so that many branches add up without rounding
             self._kept[name] = kept
         return _AddBranchGradients.apply(output, states, [self._kept[name]])
 
