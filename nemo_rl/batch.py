@@ -213,7 +213,7 @@ class Batch:
     def spread(self, per_sample: Tensor) -> Tensor:
         """Repeat each sample's value over its tokens."""
         if not (_is_plain(per_sample) and per_sample.shape == self.lengths.shape):
-            return per_sample.repeat_interleave(self.lengths)
+            return per_sample.repeat_interleave(self.lengths, output_size=self.num_tokens)
         # Torch would first build an index of eight bytes a token.
         per_token = new_zeros(per_sample, int(self.lengths.sum()))
         for span, value in zip(self._spans, per_sample.tolist(), strict=True):
@@ -226,8 +226,14 @@ class Batch:
 
     def sum_per_episode(self, per_token: Tensor) -> Tensor:
         """Sum a per-token tensor over each episode, and return for each sample the sum of its episode."""
-        episodes, episode_of_sample = self.scalars["episode"].unique(return_inverse=True)
-        return self._sum_by(episode_of_sample, len(episodes), per_token)[episode_of_sample]
+        count, episode_of_sample = self.numbered("episode")
+        return self._sum_by(episode_of_sample, count, per_token)[episode_of_sample]
+
+    def numbered(self, scalar: str) -> tuple[int, Tensor]:
+        """Return how many values a scalar such as `group` has, and for each sample the rank of its own among them."""
+        device = self.scalars[scalar].device
+        values, ranks = self._ids_on_cpu.get(scalar, self.scalars[scalar]).unique(return_inverse=True)
+        return len(values), upload(ranks, device)
 
     def has_nonzero(self, column: str) -> Tensor:
         """Return for each sample whether any of its values in a column is not 0."""
@@ -324,7 +330,9 @@ class Batch:
         columns = {name: upload(column, device) for name, column in self.columns.items()}
         scalars = {name: upload(scalar, device) for name, scalar in self.scalars.items()}
         kept_tokens = None if self.kept_tokens is None else upload(self.kept_tokens, device)
-        return Batch(upload(self.lengths, device), columns, scalars, kept_tokens=kept_tokens)
+        moved = Batch(upload(self.lengths, device), columns, scalars, kept_tokens=kept_tokens)
+        moved._ids_on_cpu.update({name: ids for name, ids in self.scalars.items() if ids.is_cpu})
+        return moved
 
     def groups(self, samples: Sequence[int] | None = None) -> list[list[int]]:
         """Return the sample indices of each group, in order of first appearance. `samples` limits them to a subset."""
@@ -366,7 +374,7 @@ class Batch:
         """Add each sample's values to the one of `count` sums that `owners` names for it."""
         sums = per_token.new_zeros(count)
         if not _is_plain(per_token):
-            return sums.index_add(0, owners.repeat_interleave(self.lengths), per_token)
+            return sums.index_add(0, owners.repeat_interleave(self.lengths, output_size=self.num_tokens), per_token)
         # The same additions in the same order, without an index of eight bytes a token for the whole batch.
         for owner, row in zip(owners, per_token.split(self.lengths.tolist()), strict=True):
             sums.index_add_(0, owner.expand(len(row)), row)
@@ -375,6 +383,11 @@ class Batch:
     @property
     def _columns(self) -> Columns:
         return cast(Columns, self.columns)
+
+    @cached_property
+    def _ids_on_cpu(self) -> dict[str, Tensor]:
+        """The scalars as they were before `to`, so that counting their values need not wait for the GPU."""
+        return {}
 
     @cached_property
     def _spans(self) -> list[slice]:

@@ -1,9 +1,9 @@
 """SFT and GRPO steps of nemo_rl, as a user runs them."""
 
-import importlib
 import json
 import math
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
@@ -41,8 +41,8 @@ def sft(job: Job, megatron: bool = False) -> None:
 
 def sft_variant(job: Job, name: str, overrides: list[str], needs: str | None = None) -> None:
     """Run the SFT steps with other options. Unless they change the model, the first step must be the same."""
-    if needs:
-        importlib.import_module(needs)  # a missing package skips the part
+    if needs and not find_spec(needs):
+        return job.not_exercised(f"{name}, because {needs} is not installed")
     if job.rehearse:
         torch.compiler.set_stance(force_backend="aot_eager")
     workload = sft_workload(job)

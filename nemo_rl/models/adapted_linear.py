@@ -7,12 +7,12 @@ accumulator, and the sum is rounded once.
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from nemo_rl.models.four_bit.linear import FourBitLinear
+from nemo_rl.models.fused.linear import add_product
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
@@ -57,10 +57,3 @@ def adapter_output(layer: Any, rows: Tensor) -> Tensor | None:
         low_rank = F.linear(layer.lora_dropout(rows), layer.lora_A.weight) * layer.lora_scaling
         change = add_product(change, low_rank, layer.lora_B.weight)
     return change
-
-
-def add_product(change: Tensor | None, rows: Tensor, matrix: Tensor) -> Tensor:
-    """Return `change + rows @ matrix.T`, rounded once."""
-    if change is None:
-        return F.linear(rows, matrix)
-    return torch.addmm(change, rows, matrix.T)

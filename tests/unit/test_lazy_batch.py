@@ -109,4 +109,4 @@ def test_a_grpo_step_joins_no_column_of_the_whole_batch(monkeypatch):
     minibatch = batch.select(range(len(batch) - 1, -1, -1))
     _, samples = weigh(minibatch, PolicyGradientLoss.from_config(GRPOConfig()))
     shares = plan(minibatch, 8, Budget(12), only=samples)
-    assert sum(len(minibatch.select(micro)) for share in shares for micro in share if micro) == 16
+    assert sum(len(minibatch.select(micro.scored)) for share in shares for micro in share if micro.scored) == 16

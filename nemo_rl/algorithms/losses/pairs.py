@@ -56,8 +56,7 @@ class Pairs:
     def __init__(self, batch: Batch) -> None:
         if "side" not in batch.scalars:
             raise UserError("A pair loss needs a batch of pairs. Make one with `nemo_rl.batch_of_pairs`.")
-        groups, pair_of_sample = batch.scalars["group"].unique(return_inverse=True)
-        self.count = len(groups)
+        self.count, pair_of_sample = batch.numbered("group")
         self._pair_of_token = batch.spread(pair_of_sample)
         self._response_of_token = self._pair_of_token + self.count * batch.spread(batch.scalars["side"].long())
         self.lengths = self.sum(torch.ones_like(self._pair_of_token))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, get_args
 
+import torch
 from torch import Tensor, nn
 
 from nemo_rl.models.families import family_of, is_listed
@@ -113,6 +114,8 @@ def _attention(
     if len(projected) == 1:
         projected = projected[0].split([layer.weight.shape[0] for layer in layers], dim=-1)
     query, key, value = (states.unflatten(1, (-1, module.head_dim)) for states in projected)
+    if torch.is_grad_enabled():  # attention saves it, and a view would keep the joined product's queries and keys too
+        value = value.contiguous()
     gate = None
     if form.has_output_gate:  # each head's queries are followed by its gates
         query, gate = query.unflatten(1, (-1, 2)).unbind(2)
@@ -129,8 +132,8 @@ def _attention(
         rule = rule._replace(cap=getattr(module, form.cap))
     if form.sinks:
         rule = rule._replace(sinks=getattr(module, form.sinks))
-    by_head = (states.transpose(0, 1)[None] for states in (query, key, value))
-    output = token_mixer.attend(module.layer_idx, *by_head, rule).flatten(2)  # type: ignore[call-arg]
+    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
+    output = token_mixer.attend(module.layer_idx, query, key, value, rule).flatten(2)
     if gate is not None:
         output = output * gate.flatten(1).sigmoid()
     return getattr(module, form.output)(output), None

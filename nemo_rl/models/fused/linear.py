@@ -17,15 +17,34 @@ def linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor
     """Return `F.linear(inputs, matrix, bias)`."""
     if not _is_a_cpu_decoding_step(inputs):
         return F.linear(inputs, matrix, bias)
-    # A BLAS repacks a product's second factor in every call, which with few rows costs as much as the arithmetic. So
-    # the weights are the first factor here, and need no prepacked copy.
     rows = inputs.reshape(-1, inputs.shape[-1])
+    addend = None if bias is None else bias.expand(len(rows), -1)
+    return _product_of_few_rows(addend, rows, matrix).view(*inputs.shape[:-1], -1)
+
+
+def add_product(addend: Tensor | None, rows: Tensor, matrix: Tensor) -> Tensor:
+    """Return `addend + rows @ matrix.T`, rounded once."""
+    if _is_a_cpu_decoding_step(rows) and matrix.is_contiguous():
+        return _product_of_few_rows(addend, rows, matrix)
+    if addend is None:
+        return F.linear(rows, matrix)
+    return torch.addmm(addend, rows, matrix.T)
+
+
+def _product_of_few_rows(addend: Tensor | None, rows: Tensor, matrix: Tensor) -> Tensor:
+    """Compute the transposed product, with the weights as its first factor.
+
+    A BLAS repacks the second factor in every call, which with few rows costs as much as the arithmetic.
+    """
     count = len(rows)
-    if count > _ROW_MULTIPLE and count % _ROW_MULTIPLE:
-        rows = F.pad(rows, (0, 0, 0, -count % _ROW_MULTIPLE))
-    columns = torch.ops.mkldnn._linear_pointwise.default(matrix, rows.contiguous(), None, "none", [], "")
-    output = columns.T[:count].contiguous().view(*inputs.shape[:-1], -1)
-    return output if bias is None else output.add_(bias)
+    padding = -count % _ROW_MULTIPLE if count > _ROW_MULTIPLE else 0
+    rows = F.pad(rows, (0, 0, 0, padding)) if padding else rows.contiguous()
+    product = torch.ops.mkldnn._linear_pointwise
+    if addend is None:
+        columns = product.default(matrix, rows, None, "none", [], "")
+    else:
+        columns = product.binary(matrix, F.pad(addend.T, (0, padding)).contiguous(), rows, None, "add")
+    return columns.T[:count].contiguous()
 
 
 def plain_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:

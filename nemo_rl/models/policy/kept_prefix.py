@@ -1,12 +1,14 @@
 """What a prefix's forward pass keeps for the micro-batches that continue it, and the way back for their gradients."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nemo_rl.models.mixing.interface import StateName
+from nemo_rl.models.recompute import recomputed_by
 
 
 class KeptPrefix:
@@ -23,12 +25,14 @@ class KeptPrefix:
         self._length = length
         self._sequences = sequences
         self._kept: dict[StateName, Tensor] = {}
-        self.keeps = length > 0
+        self.keeps: bool = length > 0
 
     def with_known_tokens(self, name: StateName, own: Tensor) -> Tensor:
         if not self._earlier:
             return own
-        return torch.cat([*(prefix._kept[name] for prefix in self._earlier), own])
+        parts = [*(prefix._kept[name] for prefix in self._earlier), own]
+        # Were the result saved for the backward pass, each prefix would hold a copy of all those before it.
+        return recomputed_by(torch.cat(parts), partial(torch.cat, [part.detach() for part in parts]))
 
     def initial_states(self, name: StateName) -> Tensor | None:
         if not self._earlier:
@@ -43,7 +47,7 @@ class KeptPrefix:
             # Megatron's checkpointing runs its first pass without gradients.
             needs_gradient = states.requires_grad or not torch.is_grad_enabled()
             kept = states.detach().clone().requires_grad_(needs_gradient)
-            kept.grad_dtype = torch.float32  # type: ignore[attr-defined]
+            kept.grad_dtype = torch.float32  # so that many branches add up without rounding
             self._kept[name] = kept
         return _AddBranchGradients.apply(output, states, [self._kept[name]])
 

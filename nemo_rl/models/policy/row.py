@@ -146,8 +146,9 @@ class RowMaker:
 def uses_ring_attention(layout: Layout, recipe: Recipe) -> bool:
     """Return whether context parallelism uses ring attention. By default it does where the heads do not divide."""
     sizes = layout.sizes
+    method = layout.context_parallel_method
     if sizes.context == 1:
         return False
-    if layout.context_parallel_method == "auto":
+    if method == "auto":
         return recipe.config().get_text_config().num_attention_heads % (sizes.tensor * sizes.context) != 0
-    return layout.context_parallel_method == "ring"
+    return method == "ring"

@@ -21,6 +21,9 @@ class Decoder(Protocol):
     def admit(self, prompts: Sequence[Prompt], media: Mapping[int, Media]) -> Tensor:
         """Prefill the prompts, append a row for each, and return the hidden states that predict their first tokens."""
 
+    def continues_a_response(self, prompt: Prompt) -> bool:
+        """Return whether a prompt begins with a finished row's tokens, which are still cached."""
+
     def advance(self, tokens: Sequence[int]) -> Tensor:
         """Feed each row one token, and return the hidden states that predict the next ones."""
 
@@ -47,6 +50,9 @@ class NativeDecoder:
         hidden = {prompt: self._feed(prompt, cache) for prompt, cache in caches.items()}
         self._caches += [copy.deepcopy(caches[prompt]) for prompt in prompts]
         return torch.stack([hidden[prompt] for prompt in prompts])
+
+    def continues_a_response(self, prompt: Prompt) -> bool:
+        return False
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
         return torch.stack([self._feed([token], cache) for token, cache in zip(tokens, self._caches, strict=True)])

@@ -1,6 +1,8 @@
 """The built-in engine, with continuous batching: a finished sequence makes room for the next request."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from random import Random
@@ -108,21 +110,34 @@ class BuiltinEngine:
         self.sleep()
 
     def add(self, request: Request) -> None:
-        """Queue a request. It starts in the first step that has room for it."""
-        self._waiting.append(request)
+        """Queue a request. It starts in the first step that has room for it.
+
+        An episode's later turn goes first. Otherwise more episodes would begin than the cache has room for.
+        """
+        if self._decoder.continues_a_response(request.tokens):
+            self._waiting.appendleft(request)
+        else:
+            self._waiting.append(request)
 
     @torch.inference_mode()
     def abort(self, ids: set[int]) -> None:
         """Drop these requests, whether they are waiting or running."""
         self._waiting = deque(request for request in self._waiting if request.id not in ids)
-        self._remove(ids)
+        with self._cleared_on_error():
+            self._remove(ids)
 
     @torch.inference_mode()
     def step(self) -> dict[int, Progress]:
         """Sample one token for each running request, start waiting ones if there is room, and return the new tokens."""
-        try:
+        with self._cleared_on_error():
             return self._step()
-        except BaseException:  # the caches may be half written. The driver sends its requests again.
+
+    @contextmanager
+    def _cleared_on_error(self) -> Iterator[None]:
+        """Drop all requests if the block fails, as the caches may be half written. The driver sends them again."""
+        try:
+            yield
+        except BaseException:
             self._waiting.clear()
             self._clear()
             raise

@@ -9,8 +9,8 @@ from megatron.core import tensor_parallel as parallel
 from torch import Tensor, nn
 
 from nemo_rl.checkpoint.shards import Block
-from nemo_rl.models.adapted_linear import add_product
 from nemo_rl.models.families.family import ModuleSource
+from nemo_rl.models.fused.linear import add_product
 from nemo_rl.models.lora import Lora, rows_of
 from nemo_rl.models.policy.adapters import TokenRowDeltas
 from nemo_rl.models.policy.collectives import rank, span
