@@ -19,6 +19,7 @@ from gpu_parts.timing import seconds_per_call
 from gpu_parts.workload import model_config
 from nemo_rl.models.fused.layers import use_fused_layers
 from nemo_rl.models.huggingface import LogitTransform
+from nemo_rl.models.mixing.hook import attend_by_head
 from nemo_rl.models.mixing.interface import AttentionRule, Visibility
 from nemo_rl.models.mixing.prefix_tree import PrefixTree
 from nemo_rl.models.mixing.tree import TreeMixer
@@ -91,7 +92,7 @@ def _check_attention(job: Job, name: str, sequences: list[list[int]], window: in
 
     def ours(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         with recompute_activations(offload=False):
-            return [mixer.attend(0, query, key, value, AttentionRule(size**-0.5, Visibility(window)))]
+            return [attend_by_head(mixer, 0, query, key, value, AttentionRule(size**-0.5, Visibility(window)))[None]]
 
     def plain(*states: Tensor) -> list[Tensor]:
         outputs = []
@@ -110,7 +111,9 @@ def _check_attention(job: Job, name: str, sequences: list[list[int]], window: in
         for heads in (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
     ]
     if not job.rehearse:
-        job.report("FlashAttention is chosen", {}, ok=has_flash_kernel(*inputs))
+        job.report(
+            "FlashAttention is chosen", {}, ok=has_flash_kernel(*(states[0].transpose(0, 1) for states in inputs))
+        )
     # cuDNN's attention would build a plan for each sequence's length, which takes longer than all the rest.
     torch.backends.cuda.enable_cudnn_sdp(False)
     compare(job, f"{name}, {len(tree.tokens)} tokens", ours, plain, inputs)

@@ -19,6 +19,7 @@ from nemo_rl.models.generation.builtin.sampler import sample
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.huggingface import LogitTransform
 from nemo_rl.models.mixing.fused_scan import FusedScan
+from nemo_rl.models.mixing.hook import attend_by_head
 from nemo_rl.models.mixing.interface import AttentionRule, Recurrence, Visibility
 from nemo_rl.models.mixing.prefix_tree import PrefixTree
 from nemo_rl.models.mixing.scan import ChunkedScan
@@ -86,10 +87,10 @@ def test_attention_over_a_tree_is_one_masked_square(sequences, kind, size, devic
     rule = AttentionRule(0.1, Visibility(window, chunk, whole_images), cap, own[3] if has_sinks else None)
     with kernel() as calls:
         with recompute_activations(offload=False):
-            actual = TreeMixer(tree, device).attend(0, *own[:3], rule).transpose(1, 2)
+            actual = attend_by_head(TreeMixer(tree, device), 0, *own[:3], rule).transpose(0, 1)[None]
         actual.backward(slope.to(actual))
     assert calls is None or len(calls) == (0 if cap or same_image.any() else 1)
-    assert has_flash_kernel(*own[:3]) == (
+    assert has_flash_kernel(*(states[0].transpose(0, 1) for states in own[:3])) == (
         device == GPU and size == 128 and torch.cuda.get_device_capability() >= (8, 0)
     )
     for ours, theirs in [(actual, expected), *((a.grad, b.grad) for a, b in zip(own, exact, strict=True))]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
@@ -111,7 +112,7 @@ def test_the_tables_that_trackers_get(tmp_path):
     folder = RunFolder(tmp_path)
     for step in (2, 3):
         folder.write_rows("rollouts", step, [{"response": "a", "reward": 1.0}] * 5)
-    tables = [sender._tables(folder, step, {"num_samples": 4, "sample_period": 3}) for step in (2, 3)]
+    tables = [sender._tables(folder, step, {"num_samples": 4, "sample_period": 3}, Future()) for step in (2, 3)]
     assert [[len(table.rows) for table in own.values()] for own in tables] == [[], [4]]
 
 

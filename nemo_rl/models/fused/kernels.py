@@ -22,7 +22,7 @@ _MOST_VARIANTS = 32  # of a kernel: one for each width and layout in memory, in 
 def norm(inputs: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Return the RMS norm of each row, and the reciprocal of its RMS. The arithmetic is in fp32."""
     length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
-    scale = length.square_().div_(inputs.shape[-1]).add_(eps).rsqrt_()
+    scale = torch.addcmul(torch.full_like(length, eps), length, length, value=1 / inputs.shape[-1]).rsqrt_()
     return normalised(inputs, gain, scale), scale
 
 
@@ -43,9 +43,9 @@ def norm_gradients(d_output: Tensor, inputs: Tensor, gain: Tensor, scale: Tensor
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply RoPE to [tokens, heads, size]. It turns channel i with channel i + n, for angles of [tokens, 1, n]."""
     half = cos.shape[-1]
-    first, second, unrotated = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
+    first, second, unrotated = heads.split_with_sizes([half, half, heads.shape[-1] - 2 * half], dim=-1)
     turned = [(first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)]
-    return torch.cat([*turned, unrotated], dim=-1)
+    return torch.cat([*turned, unrotated] if unrotated.numel() else turned, dim=-1)
 
 
 def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:

@@ -111,9 +111,10 @@ def _attention(
     """Attend over one row of [1, tokens, width]. Like transformers' module, it also returns attention weights: None."""
     layers = [getattr(module, name) for name in _QUERY_KEY_VALUE]
     projected = project(hidden_states.squeeze(0), layers)
-    if len(projected) == 1:
-        projected = projected[0].split([layer.weight.shape[0] for layer in layers], dim=-1)
-    query, key, value = (states.unflatten(1, (-1, module.head_dim)) for states in projected)
+    heads = [states.view(len(states), -1, module.head_dim) for states in projected]
+    if len(heads) == 1:
+        heads = heads[0].split_with_sizes([layer.weight.shape[0] // module.head_dim for layer in layers], dim=1)
+    query, key, value = heads
     if torch.is_grad_enabled():  # attention saves it, and a view would keep the joined product's queries and keys too
         value = value.contiguous()
     gate = None
@@ -123,8 +124,7 @@ def _attention(
         query = getattr(module, form.query_norm)(query)
         key = getattr(module, form.key_norm)(key)
 
-    angles = position_embeddings[0].shape[-1] // (2 if form.repeats_angles else 1)
-    cos, sin = (each[0, :, None, :angles] for each in position_embeddings)
+    cos, sin = _angles(*position_embeddings, repeated=form.repeats_angles)
     query = rotate(query, cos, sin, kernels)
     key = rotate(key, cos, sin, kernels)
 
@@ -132,8 +132,15 @@ def _attention(
         rule = rule._replace(cap=getattr(module, form.cap))
     if form.sinks:
         rule = rule._replace(sinks=getattr(module, form.sinks))
-    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
-    output = token_mixer.attend(module.layer_idx, query, key, value, rule).flatten(2)
+    output = token_mixer.attend(module.layer_idx, query, key, value, rule).flatten(1)
     if gate is not None:
         output = output * gate.flatten(1).sigmoid()
-    return getattr(module, form.output)(output), None
+    return getattr(module, form.output)(output).unsqueeze(0), None
+
+
+def _angles(cos: Tensor, sin: Tensor, *, repeated: bool) -> tuple[Tensor, Tensor]:
+    """Return RoPE's cosines and sines as `rotate` takes them. They are kept on `cos`, which the next layers get too."""
+    if "angles" not in vars(cos):
+        count = cos.shape[-1] // 2 if repeated else cos.shape[-1]
+        vars(cos)["angles"] = tuple(each[0, :, None, :count].clone() for each in (cos, sin))
+    return vars(cos)["angles"]

@@ -1,7 +1,6 @@
 """The matrix products of linear layers: several joined into one, and the fastest kernel for a decoding step."""
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -9,22 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_FEW_ROWS = 64
-_ROW_MULTIPLE = 8  # the numbers in a vector register
+_FAST_ROW_COUNTS = (1, 2, 4, 8, 16, 32, 48, 64)  # between these, MKL's kernel takes up to twice as long
 
 
 def linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `F.linear(inputs, matrix, bias)`."""
     if not _is_a_cpu_decoding_step(inputs):
         return F.linear(inputs, matrix, bias)
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    addend = None if bias is None else bias.expand(len(rows), -1)
-    return _product_of_few_rows(addend, rows, matrix).view(*inputs.shape[:-1], -1)
+    rows = inputs.flatten(0, -2)
+    output = _product_of_few_rows(None if bias is None else bias.expand(len(rows), -1), rows, matrix)
+    return output if rows is inputs else output.view(*inputs.shape[:-1], -1)
 
 
 def add_product(addend: Tensor | None, rows: Tensor, matrix: Tensor) -> Tensor:
     """Return `addend + rows @ matrix.T`, rounded once."""
-    if _is_a_cpu_decoding_step(rows) and matrix.is_contiguous():
+    if _is_a_cpu_decoding_step(rows):
         return _product_of_few_rows(addend, rows, matrix)
     if addend is None:
         return F.linear(rows, matrix)
@@ -37,14 +35,17 @@ def _product_of_few_rows(addend: Tensor | None, rows: Tensor, matrix: Tensor) ->
     A BLAS repacks the second factor in every call, which with few rows costs as much as the arithmetic.
     """
     count = len(rows)
-    padding = -count % _ROW_MULTIPLE if count > _ROW_MULTIPLE else 0
-    rows = F.pad(rows, (0, 0, 0, padding)) if padding else rows.contiguous()
-    product = torch.ops.mkldnn._linear_pointwise
-    if addend is None:
-        columns = product.default(matrix, rows, None, "none", [], "")
-    else:
-        columns = product.binary(matrix, F.pad(addend.T, (0, padding)).contiguous(), rows, None, "add")
-    return columns.T[:count].contiguous()
+    padding = fast_row_count(count) - count
+    if padding:
+        padded = None if addend is None else F.pad(addend, (0, 0, 0, padding))
+        return _product_of_few_rows(padded, F.pad(rows, (0, 0, 0, padding)), matrix)[:count]
+    columns = torch.mm(matrix, rows.t()) if addend is None else torch.addmm(addend.t(), matrix, rows.t())
+    return columns.t().contiguous()
+
+
+def fast_row_count(count: int) -> int:
+    """Return the number of rows that a CPU's decoding step should be padded to."""
+    return next((fast for fast in _FAST_ROW_COUNTS if fast >= count), count)
 
 
 def plain_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
@@ -111,12 +112,5 @@ class _JoinWeights(torch.autograd.Function):
 
 
 def _is_a_cpu_decoding_step(inputs: Tensor) -> bool:
-    is_few = 0 < inputs.numel() <= _FEW_ROWS * inputs.shape[-1]
-    return is_few and inputs.is_cpu and torch.is_inference_mode_enabled() and inputs.dtype in _onednn_dtypes()
-
-
-@cache
-def _onednn_dtypes() -> set[torch.dtype]:
-    if not torch.backends.mkldnn.is_available() or torch.cpu.get_capabilities()["architecture"] != "x86_64":
-        return set()
-    return {torch.float32, torch.bfloat16} if torch.ops.mkldnn._is_mkldnn_bf16_supported() else {torch.float32}
+    is_few = inputs.dim() > 1 and 0 < inputs.numel() <= _FAST_ROW_COUNTS[-1] * inputs.shape[-1]
+    return is_few and inputs.is_cpu and torch.is_inference_mode_enabled()

@@ -17,6 +17,8 @@ def rms_norm(inputs: Tensor, weight: Tensor, offset: float, eps: float, kernels:
     if inputs.is_cuda and not offset and not kernels.are_compiled:  # torch has a fused kernel there
         return F.rms_norm(inputs, weight.shape, weight, eps)
     gain = weight.float() + offset if offset else weight
+    if not (torch.is_grad_enabled() or kernels.are_compiled):
+        return kernels.norm(inputs, gain, eps)[0]
     rows = inputs.reshape(-1, inputs.shape[-1])
     output = _Norm.apply(rows, gain, eps, kernels) if torch.is_grad_enabled() else kernels.norm(rows, gain, eps)[0]
     return output.view(inputs.shape)

@@ -65,7 +65,15 @@ def _attend(
         cap=kwargs.get("softcap"),
         sinks=kwargs.get("s_aux"),
     )
-    return token_mixer.attend(module.layer_idx, query, key, value, rule), None
+    return attend_by_head(token_mixer, module.layer_idx, query, key, value, rule)[None], None
+
+
+def attend_by_head(
+    mixer: TokenMixer, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule
+) -> Tensor:
+    """Attend with states in transformers' shape of [1, heads, tokens, size]. The output is [tokens, heads, size]."""
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    return mixer.attend(layer, query, key, value, rule)
 
 
 def _handing_over_the_mixer(layer_forward: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -83,7 +83,7 @@ class TokenMixer(Protocol):
         """Each token's index in its own sequence."""
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        """Map states of shape [1, heads, tokens, size] to an output of shape [1, tokens, heads, size]."""
+        """Attend. The states and the output are [tokens, heads, size]."""
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Apply a causal depthwise convolution, with a weight of [channels, width], to inputs of [tokens, channels]."""

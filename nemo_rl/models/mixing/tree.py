@@ -41,8 +41,8 @@ class TreeMixer:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         looks_ahead = rule.visibility.whole_images and self._has_images
         is_flash = has_flash_kernel(query, key, value) and not rule.cap and not looks_ahead
-        query, own_key, own_value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-        key, value = own_key, own_value
+        own_key = key
+        own_value = value
         if self._past:
             key = self._past.with_known_tokens((layer, "keys"), own_key)
             value = self._past.with_known_tokens((layer, "values"), own_value)
@@ -53,7 +53,7 @@ class TreeMixer:
         if self._keeper:
             output = self._keeper.keep((layer, "keys"), own_key, output)
             output = self._keeper.keep((layer, "values"), own_value, output)
-        return output[None]
+        return output
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         name: StateName = layer, "convolution"

@@ -14,13 +14,15 @@ from nemo_rl.upload import upload
 
 
 def has_flash_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Return whether FlashAttention takes these [1, heads, tokens, size] states.
+    """Return whether FlashAttention takes these [tokens, heads, size] states.
 
     It needs an Ampere or later GPU, half precision and a common head size.
     """
+    if not query.is_cuda or query.shape[-1] % 8:
+        return False
     grouped = query.shape[1] != key.shape[1]
-    is_aligned = query.is_cuda and query.shape[-1] % 8 == 0
-    return is_aligned and can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, grouped))
+    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
+    return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, grouped))
 
 
 class VarlenAttention:

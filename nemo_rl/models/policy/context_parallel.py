@@ -39,12 +39,10 @@ class ContextParallelMixer:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         if self._ring:
             return self._ring.attend(query, key, value, rule)
-        query, key, value = (
-            self._own_heads(states[0].transpose(0, 1)).transpose(0, 1)[None] for states in (query, key, value)
-        )
+        query, key, value = map(self._own_heads, (query, key, value))
         if rule.sinks is not None:
             rule = rule._replace(sinks=self._own_rows(rule.sinks))
-        return self._own_tokens(self._whole.attend(layer, query, key, value, rule)[0])[None]
+        return self._own_tokens(self._whole.attend(layer, query, key, value, rule))
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         channels = len(weight)

@@ -23,11 +23,11 @@ class Ring:
         self._group = group
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        """Map this rank's states of shape [1, heads, tokens, size] to an output of shape [1, tokens, heads, size]."""
-        grouped = query[0].unflatten(0, (key.shape[1], -1))
-        own = torch.cat([key[0], value[0]], -1)[:, None]
+        """Attend with this rank's states. They and the output are [tokens, heads, size]."""
+        grouped = query.transpose(0, 1).unflatten(0, (key.shape[1], -1))
+        own = torch.cat([key.transpose(0, 1), value.transpose(0, 1)], -1)[:, None]
         output = _RingAttention.apply(grouped, own, rule.sinks, self, rule._replace(sinks=None))
-        return output.flatten(0, 1).transpose(0, 1)[None]
+        return output.flatten(0, 1).transpose(0, 1)
 
     def circulate(self, keys_and_values: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Yield (source rank, its keys and values) for every rank. The next block is received while one is in use."""

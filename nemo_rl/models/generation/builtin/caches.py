@@ -56,6 +56,11 @@ def padded(slots: int, tokens: int, graphed: bool) -> Extent:
     return slots, _round_up(tokens, least_step=8, digits=4)
 
 
+def allocated(tokens: int) -> int:
+    """Return the length that a cache grows to. Growing copies it, so the steps are as large as for a CUDA graph."""
+    return padded(1, tokens, graphed=True)[1]
+
+
 def _round_up(count: int, least_step: int, digits: int) -> int:
     """Round up to `digits` significant binary digits, and to a multiple of `least_step`."""
     return count + -count % max(least_step, 1 << max(0, count.bit_length() - digits))
@@ -66,6 +71,7 @@ class KeyValueCache:
 
     def __init__(self) -> None:
         self._layers: dict[int, list[Tensor]] = {}
+        self._matrices: dict[int, tuple[Extent, Tensor, Tensor]] = {}  # what `matrices` last gave for each layer
 
     @property
     def sizes(self) -> list[torch.Size]:
@@ -78,20 +84,38 @@ class KeyValueCache:
 
     def write(self, layer: int, extent: Extent, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> None:
         """Store token i of [tokens, heads, size] at (slots[i], positions[i]), which lie within `extent`."""
-        key = key.to(key_dtype(key.dtype, key.device))
+        for store, new in zip(self.stores(layer, extent, key, value), (key, value), strict=True):
+            store[slots, :, positions] = new.to(store.dtype)
+
+    def stores(self, layer: int, extent: Extent, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Return a layer's whole keys and values, with room for `extent` tokens like these."""
         if layer not in self._layers:
-            self._layers[layer] = [new.new_zeros(0, new.shape[1], 0, new.shape[2]) for new in (key, value)]
-        for store, new in zip(self.read(layer, extent), (key, value), strict=True):
-            store[slots, :, positions] = new
+            dtypes = key_dtype(key.dtype, key.device), value.dtype
+            self._layers[layer] = [
+                new.new_zeros(0, new.shape[1], 0, new.shape[2], dtype=dtype)
+                for new, dtype in zip((key, value), dtypes, strict=True)
+            ]
+        return self._grown(layer, extent)
 
     def read(self, layer: int, extent: Extent) -> list[Tensor]:
         """Return views of a layer's keys and values, after growing the cache to `extent` if it is smaller."""
+        return [store[: extent[0], :, : extent[1]] for store in self._grown(layer, extent)]
+
+    def matrices(self, layer: int, extent: Extent) -> tuple[Tensor, Tensor]:
+        """Return the keys as [slots x heads, size, tokens], and the values as [slots x heads, tokens, size]."""
+        if layer not in self._matrices or self._matrices[layer][0] != extent:
+            keys, values = (store.view(-1, *store.shape[2:]) for store in self.read(layer, extent))
+            self._matrices[layer] = extent, keys.mT, values
+        return self._matrices[layer][1:]
+
+    def _grown(self, layer: int, extent: Extent) -> list[Tensor]:
         stores = self._layers[layer]
-        more_slots = extent[0] - stores[0].shape[0]
-        more_tokens = extent[1] - stores[0].shape[2]
-        if more_slots > 0 or more_tokens > 0:
-            stores[:] = (F.pad(store, (0, 0, 0, max(0, more_tokens), 0, 0, 0, max(0, more_slots))) for store in stores)
-        return [store[: extent[0], :, : extent[1]] for store in stores]
+        slots, _, tokens, _ = stores[0].shape
+        if extent[0] > slots or extent[1] > tokens:
+            self._matrices.pop(layer, None)
+            padding = (0, 0, 0, max(0, allocated(extent[1]) - tokens), 0, 0, 0, max(0, extent[0] - slots))
+            stores[:] = (F.pad(store, padding) for store in stores)
+        return stores
 
     def move(self, sources: dict[int, int]) -> None:
         """Copy slots. `sources` maps each target slot to its source."""

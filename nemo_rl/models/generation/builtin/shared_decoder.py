@@ -19,6 +19,7 @@ from torch import Tensor
 from nemo_rl.data.media import Media
 from nemo_rl.models.experts.routing import RouteRecorder
 from nemo_rl.models.families import family_of
+from nemo_rl.models.fused.linear import fast_row_count
 from nemo_rl.models.generation.builtin.caches import CacheLimits, KeyValueCache, StateCache, padded
 from nemo_rl.models.generation.builtin.decoder import Prompt
 from nemo_rl.models.generation.builtin.graph import GraphedStep
@@ -117,9 +118,10 @@ class SharedDecoder:
             row.tail += 1
             row.position += 1
         _, last_slot, last_lane, longest_shared, longest_tail, _ = map(max, zip(*table, strict=True))
+        rows = fast_row_count(len(table)) if self._device.type == "cpu" else len(table)
         shape = StepShape(
             prompts=self._padded(last_slot + 1, longest_shared),
-            responses=self._padded(len(table), longest_tail + 1),
+            responses=self._padded(rows, longest_tail + 1),
             lanes=self._padded(last_lane + 1, 0)[0],
         )
         columns = F.pad(torch.tensor(table).T, (0, shape.responses[0] - len(table)))

@@ -63,22 +63,32 @@ class StepMixer:
         prompt_positions = torch.where(in_prompt < prompt_lengths[:, None], in_prompt, -1)
         response_positions = torch.where(in_response <= lengths[:, None], prompt_lengths[:, None] + in_response, -1)
         self._key_positions = torch.cat([prompt_positions, response_positions], dim=1)
-        self._biases: dict[Visibility, Tensor] = {}
+        self._biases: dict[tuple[Visibility, int], Tensor] = {}
+        self._cells: dict[tuple[int, int], Tensor] = {}
         self._grids: dict[int, tuple[Tensor, Tensor]] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        self._responses.write(
-            layer, self._shape.responses, self._rows, self._lengths, key[0].transpose(0, 1), value[0].transpose(0, 1)
-        )
-        prompt_keys, prompt_values = self._prompts.read(layer, self._shape.prompts)
-        keys, values = self._responses.read(layer, self._shape.responses)
-        query = query.transpose(1, 2).reshape(*keys.shape[:2], -1, keys.shape[3]).to(keys.dtype)  # grouped by key head
+        rows, key_heads, size = key.shape
+        stores = self._responses.stores(layer, self._shape.responses, key, value)
+        cells = self._newest_cells(key_heads, stores[0].shape[2])
+        for store, new in zip(stores, (key, value), strict=True):
+            store.view(-1, store.shape[3]).index_copy_(0, cells, new.flatten(0, 1).to(store.dtype))
+        prompt_keys, prompt_values = self._prompts.matrices(layer, self._shape.prompts)
+        keys, values = self._responses.matrices(layer, self._shape.responses)
+
+        # From here on, the first dimension has each key head of each row, and the second has its queries.
+        query = query.reshape(rows * key_heads, -1, size).to(keys.dtype)
         scores = torch.cat([self._times_prompt(_scores, query, prompt_keys), _scores(query, keys)], dim=-1)
-        scores = rule.capped(scores.mul_(rule.scale)).add_(self._bias(rule.visibility))
-        sinks = None if rule.sinks is None else rule.sinks.float().view(keys.shape[1], -1, 1)
+        bias = self._bias(rule.visibility, key_heads)
+        if rule.cap:
+            scores = rule.capped(scores.mul_(rule.scale)).add_(bias)
+        else:
+            scores = torch.add(bias, scores, alpha=rule.scale)
+        sinks = None if rule.sinks is None else rule.sinks.float().view(key_heads, -1, 1).repeat(rows, 1, 1)
         weights = softmax_with_sinks(scores, sinks)[0].to(values.dtype)
-        on_prompt, on_response = weights.split([prompt_keys.shape[2], keys.shape[2]], dim=-1)
-        return (self._times_prompt(torch.matmul, on_prompt, prompt_values) + on_response @ values).flatten(1, 2)[None]
+        on_prompt, on_response = weights.split_with_sizes([prompt_keys.shape[2], keys.shape[2]], dim=-1)
+        output = self._times_prompt(torch.bmm, on_prompt, prompt_values).add_(torch.bmm(on_response, values))
+        return output.view(rows, -1, values.shape[2])
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         earlier = self._states.read((layer, "convolution"), len(inputs))
@@ -92,20 +102,26 @@ class StepMixer:
     def scan(self, layer: int, recurrence: Recurrence) -> Tensor:
         return recurrent_step(recurrence, self._states.read((layer, "recurrence"), len(recurrence.value)))
 
-    def _bias(self, visibility: Visibility) -> Tensor:
+    def _newest_cells(self, heads: int, capacity: int) -> Tensor:
+        """Return where each row's new token goes for each key head, in a flattened cache of `capacity` tokens."""
+        if (heads, capacity) not in self._cells:
+            first_cells = capacity * torch.arange(len(self._rows) * heads, device=self._rows.device)
+            self._cells[heads, capacity] = (first_cells.view(-1, heads) + self._lengths[:, None]).flatten()
+        return self._cells[heads, capacity]
+
+    def _bias(self, visibility: Visibility, heads: int) -> Tensor:
         """Return the additive mask, which hides empty cache entries and those too early to be seen."""
-        if visibility not in self._biases:
+        if (visibility, heads) not in self._biases:
             unseen = self._key_positions < visibility.first_position(self.positions)[:, None]
             bias = torch.zeros_like(unseen, dtype=torch.float32).masked_fill_(unseen, -torch.inf)
-            self._biases[visibility] = bias[:, None, None]
-        return self._biases[visibility]
+            self._biases[visibility, heads] = bias[:, None, None].expand(-1, heads, -1, -1).flatten(0, 1)
+        return self._biases[visibility, heads]
 
     def _times_prompt(self, product: Callable[[Tensor, Tensor], Tensor], rows: Tensor, matrices: Tensor) -> Tensor:
-        """Multiply each row of [rows, key heads, queries per key head, size] by the matrix of its own prompt."""
-        places, rows_in_grid = self._grid_indices(rows.shape[1])
-        grid = rows.flatten(0, 1).index_select(0, rows_in_grid).view(*matrices.shape[:2], -1, rows.shape[3])
-        products = product(grid, matrices).view(len(rows_in_grid), -1)
-        return products.index_select(0, places).view(*rows.shape[:3], -1)
+        """Multiply each matrix of [rows x key heads, queries, size] by that of its own prompt and key head."""
+        places, rows_in_grid = self._grid_indices(len(rows) // len(self._rows))
+        grid = rows.index_select(0, rows_in_grid).view(len(matrices), -1, rows.shape[2])
+        return product(grid, matrices).view(len(rows_in_grid), rows.shape[1], -1).index_select(0, places)
 
     def _grid_indices(self, heads: int) -> tuple[Tensor, Tensor]:
         """Return each (row, key head)'s index in a grid of [slots, key heads, lanes], and the inverse mapping.
@@ -128,8 +144,7 @@ class StepMixer:
 
 
 def _scores(queries: Tensor, keys: Tensor) -> Tensor:
-    """Multiply [slots, key heads, queries, size] by [slots, key heads, keys, size], with a result in fp32."""
+    """Multiply two stacks of matrices, with a result in fp32."""
     if keys.dtype == torch.float32:
-        return queries @ keys.mT
-    scores = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
-    return scores.unflatten(0, keys.shape[:2])
+        return torch.bmm(queries, keys)
+    return torch.bmm(queries, keys, out_dtype=torch.float32)

@@ -11,7 +11,7 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from nemo_rl.models.mixing.hook import visibility_of
+from nemo_rl.models.mixing.hook import attend_by_head, visibility_of
 from nemo_rl.models.mixing.interface import AttentionRule
 from nemo_rl.models.mixing.recurrent_layers import gated_delta_rule
 from nemo_rl.models.policy.megatron.architecture import mapping_of
@@ -44,7 +44,7 @@ class Attention(nn.Module):
         if query_scale := mapping_of(self._model_config).query_scale:
             query = query * query_scale(self._model_config, mixer.positions)[:, None].to(query.dtype)
         rule = AttentionRule(self._scale, self._visibility, sinks=self.sinks)
-        return mixer.attend(self._layer, query, key, value, rule)[0].flatten(1)[:, None]
+        return attend_by_head(mixer, self._layer, query, key, value, rule).flatten(1)[:, None]
 
 
 class LatentAttention(nn.Module):
@@ -98,8 +98,8 @@ class LatentAttention(nn.Module):
         query = torch.cat([plain_query, rotated_query], dim=-1)
         key = torch.cat([plain_key, shared_key.expand_as(rotated_query)], dim=-1)
         assert packed_seq_params.mixer
-        output = packed_seq_params.mixer.attend(self._layer, query, key, value, self._rule)
-        return self.linear_proj(output[0].flatten(1)[:, None])
+        output = attend_by_head(packed_seq_params.mixer, self._layer, query, key, value, self._rule)
+        return self.linear_proj(output.flatten(1)[:, None])
 
     def _queries(self, hidden: Tensor) -> Tensor:
         if not self._has_latent_query:

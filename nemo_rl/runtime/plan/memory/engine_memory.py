@@ -14,7 +14,8 @@ from nemo_rl.config.engines import EngineConfig
 from nemo_rl.config.section import is_custom
 from nemo_rl.distributed.gpu_memory import GpuMemory
 from nemo_rl.models.four_bit.tensors import NF4
-from nemo_rl.models.generation.builtin.caches import CacheLimits, padded
+from nemo_rl.models.fused.linear import fast_row_count
+from nemo_rl.models.generation.builtin.caches import CacheLimits, allocated, padded
 from nemo_rl.models.generation.builtin.prefill import PREFILL_TOKENS
 from nemo_rl.models.generation.interface import EngineSpec
 from nemo_rl.models.precision import compute_dtype
@@ -147,8 +148,10 @@ class EngineMemory:
         graphed = self._spec.options.cuda_graphs and self._device.type == "cuda"
         limits = CacheLimits(self._max_num_seqs, self._spec.has_later_turns)
         longest_tail = min(self._spec.max_seq_len, limits.longest_tail(load.prompt_length) + load.response_length)
-        prompts = padded(math.ceil(rows / load.group_size), load.prompt_length, graphed)
-        responses = padded(rows, longest_tail, graphed)
+        prompts = padded(math.ceil(rows / load.group_size), allocated(load.prompt_length), graphed)
+        responses = padded(
+            fast_row_count(rows) if self._device.type == "cpu" else rows, allocated(longest_tail), graphed
+        )
         decoding_tokens = math.prod(prompts) + math.prod(responses)
         # The prefix cache grows only as it is filled. Whatever its limit, it holds the prompt that is being computed.
         cached_tokens = max(min(limits.cached_tokens(decoding_tokens), load.tokens), load.prompt_length)
