@@ -435,8 +435,15 @@ def test_grpo_on_a_7b_model_fits_24_gb(plan, family):
         assert re.search(r"training the policy .* weights 5\.7", printed)
 
 
-def test_the_plan_counts_the_layers_that_files_leave_unquantised(plan):
-    settings = dict(quant_method="bitsandbytes", load_in_4bit=True, llm_int8_skip_modules=["model.layers.1.mlp"])
+@pytest.mark.parametrize(
+    "skipped",
+    [
+        ["model.layers.1.mlp"],
+        ["lm_head", "language_model.model.layers.1.mlp", "vision_tower.vision_model.encoder.layers.2.mlp"],
+    ],
+)
+def test_the_plan_counts_the_layers_that_files_leave_unquantised(plan, skipped):
+    settings = dict(quant_method="bitsandbytes", load_in_4bit=True, llm_int8_skip_modules=skipped)
     assert "6.32B of them in 4 bits" in plan("qwen2", "policy.lora.load_in_4bit=false", quantization_config=settings)
 
 

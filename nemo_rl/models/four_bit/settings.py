@@ -19,6 +19,8 @@ from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.remote_code import trusting
 
 _FILE = "quantization_config.json"
+# Which of these hold the language model depends on a multimodal model's form, and on transformers' release.
+_WRAPPERS = ("model", "language_model", "text_model")
 _ARGUMENTS = {"load_in_4bit": True, "bnb_4bit_quant_type": NF4.quant_type, "bnb_4bit_use_double_quant": False}
 
 
@@ -48,11 +50,20 @@ def expected_layers(recipe: Recipe, model: Any) -> list[Any]:
     """Return the layers that a run will hold in 4 bits, as far as configs tell. The run itself goes by the files."""
     if not recipe.holds_4bit:
         return []
-    skipped = (_stored_settings(recipe) or {}).get("llm_int8_skip_modules") or []
-    # What comes before the layer's number depends on the form of a multimodal model, and on transformers' release.
-    endings = [f".{name[max(0, name.find('layers.')) :]}." for name in skipped]
-    layers = quantizable_layers(model)
-    return [layer for name, layer in layers.items() if not any(ending in f".{name}." for ending in endings)]
+    settings = _stored_settings(recipe) or {}
+    skipped = [_plain_path(name) for name in settings.get("llm_int8_skip_modules") or []]
+    layers = []
+    for name, layer in quantizable_layers(model).items():
+        path = _plain_path(name)
+        if not any(module in path for module in skipped):
+            layers.append(layer)
+    return layers
+
+
+def _plain_path(module: str) -> str:
+    """Return a module's name without any wrappers, and with a dot at each end so that only whole parts match."""
+    parts = [part for part in module.split(".") if part not in _WRAPPERS]
+    return ".".join(["", *parts, ""])
 
 
 def _stored_settings(recipe: Recipe) -> dict[str, Any] | None:
