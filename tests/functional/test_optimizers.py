@@ -1,13 +1,14 @@
 """Each optimizer against its library's own on a plain transformers model, and its checkpoints, in several layouts."""
 
 import sys
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 from bitsandbytes.optim import AdamW8bit
 
-from nemo_rl import UserError, train
+from nemo_rl import DTensorBackend, UserError, load_config, train
 from nemo_rl.batch import Batch
 from nemo_rl.config.parallel import OffloadConfig
 from nemo_rl.config.policy import LoraConfig
@@ -34,6 +35,7 @@ from tests.support.policies import (
     saved,
     start_workers,
 )
+from tests.support.runs import stage_overrides
 
 RATE = 1e-2
 NAMES = ["adamw", "adamw_8bit", "muon"]
@@ -219,6 +221,19 @@ def test_the_state_moves_to_another_layout(site, folder, tmp_path, before, after
         assert (weight - expected[key]).norm() < tolerance * (expected[key] - start[key]).norm(), key
 
 
+@pytest.mark.slow
+def test_one_worker_s_moments_are_quantised_into_every_layout(site, folder, tmp_path):
+    model = load_plain(folder)
+    first = make_policy(alone(), folder, optimizer=spec_of("adamw"))
+    first.train(batch(1), FULL_LOSS, RATE)
+    first.save(tmp_path / "first")
+    second = make_policy(site, folder, optimizer=spec_of("adamw_8bit"))
+    second.load(tmp_path / "first")
+    expected = saved(first, tmp_path / "exact", model, "optimizer", "exp_avg.")
+    for key, moment in saved(second, tmp_path / "quantised", model, "optimizer", "exp_avg.").items():
+        assert (moment - expected[key]).norm() <= 0.03 * expected[key].norm(), key
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_bf16_changes_the_weights_about_as_fp32_does(site, tiny_model, tmp_path, name):
     samples = [replace(s, columns=s.columns | {"advantages": [0.0] * len(s.tokens)}) for s in make_samples()]
@@ -252,6 +267,54 @@ def test_fp32_state_loads_into_bf16_with_every_bit_of_the_weights(tiny_model, tm
         torch.testing.assert_close(
             {key: value.bfloat16() for key, value in moments[0].items()}, moments[1], rtol=0, atol=0
         )
+
+
+def test_moments_are_quantised_one_weight_at_a_time_as_they_load(tiny_model, tmp_path, monkeypatch):
+    """A run turns to 8 bits because it has no room for the moments in more."""
+    make_policy(alone(), tiny_model(), optimizer=spec_of("adamw")).save(tmp_path)
+    policy = make_policy(alone(), tiny_model(), optimizer=spec_of("adamw_8bit"))
+    zeros_like = torch.zeros_like
+    made = []
+    alive = []
+
+    def counted(*arguments, **options):
+        alive.append(sum(reference() is not None for reference in made))
+        tensor = zeros_like(*arguments, **options)
+        made.append(weakref.ref(tensor))
+        return tensor
+
+    monkeypatch.setattr(torch, "zeros_like", counted)
+    policy.load(tmp_path)
+    assert len(made) == 2 * 14 and max(alive) <= 1
+
+
+def with_backend(backend, folder, model):
+    overrides = dict(each.split("=", 1) for each in stage_overrides("sft", folder, model) if not each.startswith("sft"))
+    own = {"policy.backend": backend, "policy.precision": "bf16", "sft.max_num_steps": 1, "cluster.gpus_per_node": 0}
+    return load_config("sft", None, overrides | own)
+
+
+def test_a_user_s_backend_finds_weights_and_gradients_in_fp32(tiny_model, tmp_path):
+    dtypes = set()
+
+    class Watching(DTensorBackend):
+        def step(self):
+            for part in self.parts:
+                dtypes.update([part.tensor.dtype, part.tensor.grad.dtype])
+            super().step()
+
+    train(with_backend(Watching, tmp_path, tiny_model()))
+    assert dtypes == {torch.float32}
+
+
+def test_a_backend_s_own_optimizers_are_not_ignored(tiny_model, tmp_path):
+    class OwnAdamW(DTensorBackend):
+        def __init__(self, spec, slot, model, lora):
+            super().__init__(spec, slot, model, lora)
+            self.optimizers = [torch.optim.AdamW(part.tensor for part in self.parts)]
+
+    with pytest.raises(UserError, match=r"policy\.backend: OwnAdamW must have an `updater`"):
+        train(with_backend(OwnAdamW, tmp_path, tiny_model()))
 
 
 def test_a_resume_with_another_optimizer_says_so(stage, caplog):

@@ -54,6 +54,23 @@ def test_with_fp32_moments_it_is_torch_s_adamw_bit_for_bit_across_chunks(monkeyp
             assert torch.equal(part.tensor, weight)
 
 
+@pytest.mark.parametrize("size", [1.0, 1e-12])
+def test_the_rows_of_rare_tokens_change_as_in_fp32(size):
+    """Between two gradients a second moment only decays, by less than half a step of bf16 each time."""
+    torch.manual_seed(0)
+    expected = torch.zeros(512)
+    part = split_part(expected)
+    ours = AdamW([part], SPEC, torch.bfloat16)
+    theirs = torch.optim.AdamW([expected], 1e-6, weight_decay=0.01, fused=True)
+    for step in range(1, 1501):
+        part.master.grad = expected.grad = torch.where(torch.rand(512) < 0.003, size * torch.randn(512), 0)
+        ours.apply(1e-6, step)
+        theirs.step()
+    assert (masters(part) - expected).norm() < 0.01 * expected.norm()
+    second_moments = ours.state["exp_avg_sq"][part.tensor].float()
+    torch.testing.assert_close(second_moments, theirs.state[expected]["exp_avg_sq"], rtol=0.05, atol=0)
+
+
 @pytest.mark.parametrize("noise", [0.0, 3.0])
 def test_updates_of_1e_6_on_weights_near_1_add_up_as_in_fp32(noise):
     """The gradients shrink tenfold midway. A second moment that is rounded to the nearest bf16 would not follow."""

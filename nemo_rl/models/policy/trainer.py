@@ -356,7 +356,13 @@ def _shards(parts: Sequence[Part]) -> Iterator[Shard]:
 
 def _build_backend(spec: ModelSpec, slot: Slot, model: nn.Module, lora: Lora | None) -> Backend:
     if spec.backend:
-        return spec.backend(spec=spec, slot=slot, model=model, lora=lora)
+        backend = spec.backend(spec=spec, slot=slot, model=model, lora=lora)
+        if hasattr(backend, "optimizers") or not hasattr(backend, "updater"):
+            raise UserError(
+                f"{spec.recipe.section}.backend: {type(backend).__name__} must have an `updater` from `build_updater`, "
+                "and no `optimizers`. Only the updater gets the learning rate, and only its state is saved."
+            )
+        return backend
     if spec.layout.backend == "megatron":
         from nemo_rl.models.policy.megatron.backend import MegatronBackend
 

@@ -108,7 +108,7 @@ class DTensorBackend:
             return [extent.stop for extent in blocks[parameter][-1].local]
 
         # Allocate and shard the weights.
-        split_masters = splits_masters(dtype, is_adapter=lora is not None)
+        split_masters = splits_masters(spec, dtype)
         self._masters = MasterWeights(stage, local_shape, dtype, slot.device, mesh, layout, split_masters)
         if not mesh.fsdp:  # which gathers each weight into a buffer of its own
             join_weights(model)

@@ -20,7 +20,7 @@ from nemo_rl.models.policy.cpu_offload import local
 from nemo_rl.models.policy.interface import OptimizerSpec, Part
 from nemo_rl.models.policy.update_rules.adamw import MOMENTS
 from nemo_rl.models.policy.update_rules.chunks import Piece, chunks, masters_of
-from nemo_rl.models.policy.update_rules.moments import load_moments, moment_shards
+from nemo_rl.models.policy.update_rules.moments import moment_shards, open_moments
 
 _BLOCK = 256  # values that share a scale. The kernel fixes it
 
@@ -95,12 +95,17 @@ class QuantizedMoments:
                 fill(stored[part.tensor], saved)
             else:
                 others.append(part)
-        for name in MOMENTS:  # one moment of all parts takes the room of their gradients, which do not exist now
-            values = [torch.zeros_like(part.tensor, dtype=torch.float32) for part in others]
-            pairs = list(zip(others, values, strict=True))
-            load_moments(folder, [shard for pair in pairs for shard in moment_shards(name, *pair)], weights)
-            for part, moment in pairs:
-                self._moments[part.tensor][name].store(local(moment).view(-1))
+        for name in MOMENTS:
+            self._quantize_saved(folder, name, others, weights)
+
+    def _quantize_saved(self, folder: Path, name: str, parts: Sequence[Part], weights: set[str]) -> None:
+        """Load one moment from its unquantised form. Only one part of it is in fp32 at a time."""
+        shards = [shard for part in parts for shard in moment_shards(name, part, part.tensor)]
+        saved = open_moments(folder, shards, weights)
+        for part in parts:
+            values = torch.zeros_like(part.tensor, dtype=torch.float32)
+            fill((shard for shard in moment_shards(name, part, values) if shard.name in saved), saved)
+            self._moments[part.tensor][name].store(local(values).view(-1))
 
     def _as_stored(self, part: Part) -> list[Shard]:
         """Return a part's codes and scales, under names that say which values of which weights the part holds."""

@@ -23,12 +23,13 @@ def moment_dtype(dtype: torch.dtype, *, is_adapter: bool) -> torch.dtype:
     return torch.bfloat16
 
 
-def splits_masters(dtype: torch.dtype, *, is_adapter: bool) -> bool:
+def splits_masters(spec: ModelSpec, dtype: torch.dtype) -> bool:
     """Return whether master weights that are not sharded are stored as a `SplitMaster`.
 
-    An adapter's are not, because the engines are sent its factors in fp32.
+    An adapter's are not, because the engines are sent its factors in fp32. Neither are those of a user's backend,
+    which may read and change a part's `tensor` and its `grad` as in any other precision and layout.
     """
-    return dtype == torch.bfloat16 and not is_adapter
+    return dtype == torch.bfloat16 and not spec.recipe.lora.rank and spec.backend is None
 
 
 def hidden_matrices(spec: ModelSpec, model: Any, lora: Lora | None) -> dict[str, tuple[int, ...]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nemo_rl.checkpoint.shards import Shard, fill
+from nemo_rl.checkpoint.shards import Shard, Weights, fill
 from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.models.policy.interface import Part
 
@@ -36,7 +36,9 @@ class Moments:
 
     def load(self, folder: Path, weights: set[str]) -> None:
         """Load the moments of the named weights."""
-        load_moments(folder, list(self._shards(self._parts)), weights)
+        shards = list(self._shards(self._parts))
+        saved = open_moments(folder, shards, weights)
+        fill((shard for shard in shards if shard.name in saved), saved)
 
     def _shards(self, parts: Sequence[Part]) -> Iterator[Shard]:
         for name, moments in self._tensors.items():
@@ -49,7 +51,7 @@ def moment_shards(name: str, part: Part, moment: Tensor) -> list[Shard]:
     return [shard._replace(name=f"{name}.{shard.name}") for shard in part.cut(moment)]
 
 
-def load_moments(folder: Path, shards: list[Shard], weights: set[str]) -> None:
-    """Fill those of the shards from `moment_shards` that belong to the named weights."""
+def open_moments(folder: Path, shards: list[Shard], weights: set[str]) -> Weights:
+    """Open the saved moments for those of the shards from `moment_shards` that belong to the named weights."""
     wanted = [shard for shard in shards if shard.name.partition(".")[2] in weights]
-    fill(wanted, open_shards(folder, {shard.name: shard.shape for shard in wanted}))
+    return open_shards(folder, {shard.name: shard.shape for shard in wanted})

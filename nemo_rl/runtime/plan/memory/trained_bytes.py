@@ -37,6 +37,6 @@ def trained_bytes(spec: ModelSpec, dtype: torch.dtype, *, in_matrices: float, ha
     uses_fsdp = has_peers or getattr(spec.layout, "cpu_offload", False)
     if uses_fsdp or dtype == torch.float32:
         return TrainedBytes(4, moments)
-    if splits_masters(dtype, is_adapter=is_adapter):  # the remainders are offloaded with the optimizer
+    if splits_masters(spec, dtype):  # the remainders are offloaded with the optimizer
         return TrainedBytes(2, moments + 2)
     return TrainedBytes(4 + 2, moments)
