@@ -255,11 +255,43 @@ def test_an_interrupted_writer_leaves_nothing_and_a_killed_ones_file_is_removed(
     with patch.object(entry, "_Index", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         load()
     assert not list(cache.iterdir())
-    for name, age in [("killed.partial", 3600), ("writing.partial", 0)]:
+    killed, writing = (f"rows-{'0' * 32}.entry.{word}.partial" for word in ("killed", "writing"))
+    for name, age in [(killed, 3600), (writing, 0), ("the-users-own.partial", 3600)]:
         (cache / name).touch()
         os.utime(cache / name, (time.time() - age,) * 2)
     load()
-    assert [file.name for file in cache.glob("*.partial")] == ["writing.partial"]
+    assert sorted(file.name for file in cache.glob("*.partial")) == [writing, "the-users-own.partial"]
+
+
+def test_only_entries_that_nobody_has_read_for_a_month_are_removed(cache, monkeypatch):
+    rows = DiskList([1], cache)
+    for name in ("unused", "launched", "running"):
+        cached(rows, name, [], lambda: DiskList([2]))
+    running = cached(rows, "running", [], pytest.fail)
+    (cache / f"download-{'0' * 32}").touch()
+    for file in cache.iterdir():
+        os.utime(file, (time.time() - 31 * 24 * 3600,) * 2)
+    cached(rows, "launched", [], pytest.fail)
+    monkeypatch.setattr(entry, "_MARKING_SECONDS", -1)
+    assert running[0] == 2
+    cached(rows, "new", [], list)
+    assert sorted(file.name.split("-")[0] for file in cache.iterdir()) == ["download", "launched", "new", "running"]
+
+
+@pytest.mark.parametrize("problem", ["belongs to another user", "other users can write"])
+def test_an_entry_that_another_user_may_have_written_is_not_loaded(cache, caplog, monkeypatch, problem):
+    rows = DiskList([1], cache)
+    cached(rows, "word", [], lambda: "theirs")
+    (file,) = cache.iterdir()
+    if "write" in problem:
+        file.chmod(0o666)
+    elif os.geteuid() == 0:
+        os.chown(file, 1234, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: file.stat().st_uid + 1)
+    with patch("pickle.loads", side_effect=AssertionError):
+        assert cached(rows, "word", [], lambda: "ours") == "ours"
+    assert problem in caplog.text
 
 
 def test_writers_at_the_same_time_agree_and_rows_outlive_the_cache(cache):

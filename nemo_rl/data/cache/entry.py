@@ -12,6 +12,7 @@ import io
 import mmap
 import os
 import pickle
+import stat
 import struct
 import tempfile
 import time
@@ -24,14 +25,18 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import xxhash
 
+from nemo_rl.data.cache import cleaning
 from nemo_rl.data.cache.hidden_values import HiddenValues
 from nemo_rl.data.disk_list import DiskList
 
 _TRAILER = struct.Struct("<Q16s")
 _ALIGNMENT = 64  # of an array within the file
 _BLOCK_BYTES = 1 << 20
-_PARTIAL = ".partial"
-_ABANDONED_SECONDS = 600  # a writer only copies finished results, so it never pauses for this long
+_MARKING_SECONDS = 3600  # how often a run renews the time of a file that it is reading
+
+
+class UntrustedEntry(Exception):
+    """Another user may have written an entry. Loading its pickles would run any code that they put there."""
 
 
 class _Index(NamedTuple):
@@ -41,10 +46,17 @@ class _Index(NamedTuple):
 
 
 def read_entry(file: Path, key: bytes) -> Any | None:
-    """Return what `write_entry` has stored, or None. A file that cannot be used is removed, to be written again."""
+    """Return what `write_entry` has stored, or None. A file that is damaged is removed, to be written again.
+
+    Raises:
+        UntrustedEntry: The file is another user's, or others can write to it. It is left alone.
+    """
     try:
         opened = _OpenEntry(file)
+        _require_trusted(os.fstat(opened.descriptor))
         index = opened.checked_index(key)
+    except PermissionError as error:
+        raise UntrustedEntry("it belongs to another user") from error
     except OSError:  # usually, there is no such file
         return None
     if index:
@@ -53,6 +65,7 @@ def read_entry(file: Path, key: bytes) -> Any | None:
         with suppress(OSError):
             file.unlink()
         return None
+    opened.mark_as_used()
     mapped = memoryview(mmap.mmap(opened.descriptor, 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ))
     arrays = [mapped[start : start + size] for start, size in index.arrays]
     return _Unpickler(opened.hidden.restore(index.pickled), arrays, opened, file.parent).load()
@@ -61,8 +74,8 @@ def read_entry(file: Path, key: bytes) -> Any | None:
 def write_entry(file: Path, key: bytes, result: Any) -> None:
     """Store a result. The file gets its name only when it is whole, so any number of processes may write at once."""
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # only its owner should be able to plant a pickle
-    _remove_abandoned_files(file.parent)
-    descriptor, name = tempfile.mkstemp(suffix=_PARTIAL, dir=file.parent)
+    cleaning.remove_unused_files(file.parent)
+    descriptor, name = tempfile.mkstemp(prefix=f"{file.name}.", suffix=".partial", dir=file.parent)
     partial = Path(name)
     try:
         with os.fdopen(descriptor, "wb", buffering=_BLOCK_BYTES) as stream:
@@ -74,12 +87,11 @@ def write_entry(file: Path, key: bytes, result: Any) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _remove_abandoned_files(folder: Path) -> None:
-    """Remove the unfinished files of writers that were killed."""
-    for partial in folder.glob(f"*{_PARTIAL}"):
-        with suppress(OSError):  # its writer, or another process like this one, was quicker
-            if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
-                partial.unlink()
+def _require_trusted(status: os.stat_result) -> None:
+    if status.st_uid not in (os.geteuid(), 0):
+        raise UntrustedEntry("it belongs to another user")
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise UntrustedEntry("other users can write to it")
 
 
 class _Writer:
@@ -132,6 +144,13 @@ class _OpenEntry:
         self.descriptor = os.open(file, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
         self.hidden: HiddenValues | None = None
+        self._marked_at = 0.0
+
+    def mark_as_used(self) -> None:
+        """Keep other launches from removing the file, which on a network file system would take it from this one."""
+        self._marked_at = time.time()
+        with suppress(OSError):  # a cache that is read-only loses no files
+            os.utime(self.descriptor)
 
     def checked_index(self, key: bytes) -> _Index | None:
         """Return the index, or None if any byte of the file is not as it was written for this key."""
@@ -150,6 +169,8 @@ class _OpenEntry:
     def read(self, start: int, size: int) -> bytes:
         """Return one pickled record."""
         assert self.hidden
+        if time.time() - self._marked_at > _MARKING_SECONDS:
+            self.mark_as_used()
         return self.hidden.restore(os.pread(self.descriptor, size, start))
 
 

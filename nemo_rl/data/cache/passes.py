@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nemo_rl.config.data import DataConfig
-from nemo_rl.data.cache.entry import read_entry, write_entry
+from nemo_rl.data.cache.entry import UntrustedEntry, read_entry, write_entry
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.remote import cache_folder
 from nemo_rl.user_code.installed import OUR_FOLDER
@@ -64,8 +64,13 @@ def cached_in(folder: Path, name: str, inputs: Callable[[], Any], compute: Calla
     """
     key = _key(name, inputs())
     # The key also hides the secrets in the file, so the file's name must not give it away.
-    file = folder / f"{name}-{hashlib.sha256(key).hexdigest()[:32]}"
-    if stored := read_entry(file, key):
+    file = folder / f"{name}-{hashlib.sha256(key).hexdigest()[:32]}.entry"
+    try:
+        stored = read_entry(file, key)
+    except UntrustedEntry as error:
+        _warn_once(f"not loading what is cached in {folder}, because {error}. Set it to a folder of your own.")
+        return compute()
+    if stored:
         result, messages = stored
         for level, message in messages:
             log.log(level, "%s", message)
@@ -77,7 +82,7 @@ def cached_in(folder: Path, name: str, inputs: Callable[[], Any], compute: Calla
         try:
             write_entry(file, key, (result, messages))
         except OSError as error:  # the run has its rows, and a cluster's nodes may well have a cache that is read-only
-            _warn_once(folder, error.strerror)
+            _warn_once(f"cannot write to {folder}: {error.strerror}. The next launch will prepare the rows again.")
     return result
 
 
@@ -125,5 +130,5 @@ def _recording_log() -> Iterator[list[tuple[int, str]]]:
 
 
 @cache
-def _warn_once(folder: Path, reason: str) -> None:
-    log.warning("data.cache_dir: cannot write to %s: %s. The next launch will prepare the rows again.", folder, reason)
+def _warn_once(problem: str) -> None:
+    log.warning("data.cache_dir: %s", problem)
