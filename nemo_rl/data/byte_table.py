@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from tokenizers.decoders import ByteLevel
+from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 # A byte-level vocabulary writes each byte as one character: a visible one as itself, the others from U+0100 on.
@@ -30,8 +31,14 @@ class ByteTable:
         for method in ("decode", "_decode"):
             if getattr(type(tokenizer), method, None) is not getattr(PreTrainedTokenizerFast, method):
                 return None
-        if tokenizer.clean_up_tokenization_spaces or not isinstance(tokenizer.backend_tokenizer.decoder, ByteLevel):
+        backend = tokenizer.backend_tokenizer
+        if not isinstance(backend.decoder, ByteLevel):
             return None
+        # Llama 3 asks for spaces to be cleaned up, and transformers ignores that for BPE unless it is told otherwise.
+        if tokenizer.clean_up_tokenization_spaces:
+            is_forced = tokenizer.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
+            if is_forced or not isinstance(backend.model, BPE):
+                return None
         return cls(tokenizer)
 
     def decode(self, tokens: np.ndarray) -> str:

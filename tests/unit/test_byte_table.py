@@ -23,12 +23,23 @@ def test_broken_characters_added_tokens_and_unknown_ids_decode_as_the_tokenizer_
         assert template.decode(tokens, special_tokens=False) == tokenizer.decode(tokens, skip_special_tokens=True)
 
 
+def test_a_tokenizer_whose_clean_up_is_ignored_has_a_table_as_llama_3s_does():
+    backend = byte_template().tokenizer.backend_tokenizer
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=True)
+    tokens = tokenizer.encode("it 's so . do n't !")
+    assert ByteTable.of(tokenizer).decode(np.array(tokens)) == tokenizer.decode(tokens)
+
+
 def test_a_tokenizer_that_does_more_has_no_table():
     class Shouting(transformers.PreTrainedTokenizerFast):
         def _decode(self, *args, **options):
             return super()._decode(*args, **options).upper()
 
     backend = byte_template().tokenizer.backend_tokenizer
-    cleaning = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=True)
+    cleaning = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        clean_up_tokenization_spaces=True,
+        clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output=True,
+    )
     for tokenizer in (Shouting(tokenizer_object=backend), cleaning, tiny_tokenizer()):
         assert ByteTable.of(tokenizer) is None
