@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl.columns import Columns, LazyColumn, Rows, new_zeros, spans_of
+from nemo_rl.columns import Columns, LazyColumn, Rows, new_zeros, shared_views, spans_of
 from nemo_rl.errors import UserError
 from nemo_rl.upload import upload
 
@@ -93,8 +93,8 @@ class Batch:
     """Samples stored end to end in flat tensors, without padding.
 
     Entry t of a column describes token t. For example, a log-prob at t is that of token t given the tokens before it,
-    so you never shift by one. A batch is immutable: its methods return new batches, which may share its memory, so do
-    not change a column in place.
+    so you never shift by one. A batch is immutable: its methods return new batches, which may share its memory. So do
+    not change a column in place: a batch that still shares it then raises an error when it is read.
 
     Attributes:
         lengths: The number of tokens in each sample.
@@ -206,7 +206,7 @@ class Batch:
         return self[column].split(self.lengths.tolist())
 
     def rows(self, column: str) -> Iterator[Tensor]:
-        """Yield each sample's values of a column. Unlike `split` it needs no memory, and token ids may be int32."""
+        """Yield each sample's values of a column. Unlike `split` it copies nothing, and token ids may be int32."""
         self._require(column)
         return map(self._columns.rows(column, self._spans), range(len(self)))
 
@@ -266,7 +266,10 @@ class Batch:
         for name in self.columns:
             rows = list(map(self._columns.rows(name, self._spans), indices))
             like = self._columns.like(name)
-            columns[name] = torch.cat(rows).to(like.dtype) if is_small else LazyColumn(rows.__getitem__, spans, like)
+            if is_small:
+                columns[name] = torch.cat(rows).to(like.dtype)
+            else:
+                columns[name] = LazyColumn(shared_views(name, rows), spans, like)
         scalars = {name: scalar[chosen] for name, scalar in self.scalars.items()}
         kept_tokens = None
         if self.kept_tokens is not None:
@@ -284,7 +287,7 @@ class Batch:
             trained = self["trained"]
             columns = {name: self[name][trained] for name in names}
             return Batch(self.sum_per_sample(trained.long()), columns, self.scalars)
-        places = self._trained_places
+        places = self._trained_places()
 
         def trained_rows(rows: Rows) -> Rows:
             return lambda sample: rows(sample)[places[sample].picker]
@@ -298,7 +301,7 @@ class Batch:
         With `samples`, the values are those of only these samples, in this order.
         """
         chosen = list(range(len(self)) if samples is None else samples)
-        places = self._trained_places
+        places = self._trained_places()
         column = new_zeros(values, self.num_tokens)
         for sample, own in zip(chosen, values.split([places[sample].size for sample in chosen]), strict=True):
             column[self._spans[sample]][places[sample].picker] = own
@@ -368,7 +371,14 @@ class Batch:
         """Return the columns of a new batch with these lengths. `derive` turns a column's rows into the new rows."""
         own = self._columns
         spans = spans_of(lengths.tolist())
-        return Columns({name: LazyColumn(derive(own.rows(name, self._spans)), spans, own.like(name)) for name in names})
+        columns = Columns()
+        for name in names:
+            columns[name] = LazyColumn(derive(own.shared_rows(name, self._spans)), spans, own.like(name))
+        return columns
+
+    def _trained_places(self) -> list["_Places"]:
+        """Return where the trained tokens lie in each sample. This is not cached, as a loop may edit the mask."""
+        return [_Places.of(mask) for mask in self.rows("trained")]
 
     def _sum_by(self, owners: Tensor, count: int, per_token: Tensor) -> Tensor:
         """Add each sample's values to the one of `count` sums that `owners` names for it."""
@@ -400,11 +410,6 @@ class Batch:
         return spans_of([int(row.sum()) for row in self.rows(NUM_KEPT)])
 
     @cached_property
-    def _trained_places(self) -> list["_Places"]:
-        """Where the trained tokens lie in each sample."""
-        return [_Places.of(mask) for mask in self.rows("trained")]
-
-    @cached_property
     def _starts(self) -> Tensor:
         """The index of each sample's first token in the columns."""
         return self.lengths.cumsum(0) - self.lengths
@@ -428,7 +433,7 @@ class _Places(NamedTuple):
         size = int(np.count_nonzero(marks))
         first = int(marks.argmax()) if size else 0
         run = slice(first, first + size)
-        return cls(run if marks[run].all() else mask, size)
+        return cls(run if marks[run].all() else mask.clone(), size)
 
 
 def _compact_rows(sample: Sample) -> dict[str, Tensor]:

@@ -2,6 +2,9 @@
 
 A step of a large run has a hundred million tokens. The driver shuffles its samples, drops their untrained tokens and
 hands them out in micro-batches, and it would need several copies of the step if each of those copied every column.
+
+So a batch may read its values from the batch that it was made from. If those have been changed in place meanwhile,
+that is an error, which torch's count of such changes reveals.
 """
 
 from collections import UserDict
@@ -12,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from nemo_rl.errors import UserError
 
 Rows = Callable[[int], Tensor]  # returns the values of the sample with this index
 
@@ -32,6 +37,19 @@ def spans_of(lengths: Sequence[int]) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise([0, *accumulate(lengths)])]
 
 
+def count_changes(tensor: Tensor) -> int:
+    """Return how often a tensor, or any view of its memory, has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _require_unchanged(name: str, changes: int) -> None:
+    if changes:
+        raise UserError(
+            f"The column `{name}` was changed in place, and a batch that was made from it earlier shares its memory. "
+            f"Use `batch = batch.with_columns({name}=...)` with a new tensor instead."
+        )
+
+
 class LazyColumn:
     """A column that is held sample by sample, until it is first read as a whole.
 
@@ -45,6 +63,14 @@ class LazyColumn:
         self.like = like.new_empty((0, *like.shape[1:]))
         self._spans = spans
         self._values: Rows | Tensor = rows
+        self._changes_by_joining = 0
+
+    @property
+    def changes(self) -> int:
+        """How often the whole column has been changed in place since it was joined."""
+        if isinstance(self._values, Tensor):
+            return count_changes(self._values) - self._changes_by_joining
+        return 0
 
     def __len__(self) -> int:
         return self._spans[-1].stop if self._spans else 0
@@ -61,6 +87,7 @@ class LazyColumn:
             column = self.like.new_empty((len(self), *self.like.shape[1:]))
             for sample, span in enumerate(self._spans):
                 column[span] = self._values(sample)
+            self._changes_by_joining = count_changes(column)
             self._values = column
         return self._values
 
@@ -91,3 +118,30 @@ class Columns(UserDict[str, Any]):
         if isinstance(column, LazyColumn):
             return column.row
         return lambda sample: column[spans[sample]]
+
+    def shared_rows(self, name: str, spans: Sequence[slice]) -> Rows:
+        """Return `rows` for another batch to keep. They refuse to be read once the column has been changed in place."""
+        column = self.data[name]
+        rows = self.rows(name, spans)
+
+        def changes() -> int:
+            return column.changes if isinstance(column, LazyColumn) else count_changes(column)
+
+        before = changes()
+
+        def read(sample: int) -> Tensor:
+            _require_unchanged(name, changes() - before)
+            return rows(sample)
+
+        return read
+
+
+def shared_views(name: str, views: list[Tensor]) -> Rows:
+    """Return rows that are views of a column. They refuse to be read once it has been changed in place."""
+    before = list(map(count_changes, views))
+
+    def read(sample: int) -> Tensor:
+        _require_unchanged(name, count_changes(views[sample]) - before[sample])
+        return views[sample]
+
+    return read

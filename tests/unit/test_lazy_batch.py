@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from nemo_rl.algorithms.advantages.estimator import Estimator
+from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
+from nemo_rl.algorithms.sft import NegativeLogLikelihood
 from nemo_rl.batch import Batch, Sample
-from nemo_rl.columns import LazyColumn
+from nemo_rl.columns import LazyColumn, spans_of
 from nemo_rl.config.objective import AdvantageConfig
 from nemo_rl.config.rl import GRPOConfig
 from nemo_rl.errors import UserError
@@ -103,9 +105,52 @@ def test_a_column_of_the_wrong_length_is_refused():
         Batch.from_samples([Sample([5, 6, 7], [False, True, True], columns={"bonus": [1.0]})])
 
 
-def test_a_grpo_step_joins_no_column_of_the_whole_batch(monkeypatch):
+@pytest.mark.parametrize("derive", [Batch.trained_only, lambda batch: batch.select(range(20))])
+@pytest.mark.parametrize("name", ["sampler_logprobs", "bonus"])
+@pytest.mark.parametrize("is_read_first", [False, True])
+def test_a_change_in_place_never_silently_reaches_an_earlier_batch(derive, name, is_read_first):
+    def make():
+        batch = make_batch()
+        return batch.with_columns(bonus=torch.ones(batch.num_tokens))
+
+    batch = make()
+    if is_read_first:
+        batch[name]
+    earlier = derive(batch)
+    batch[name].zero_()
+    try:
+        assert torch.equal(earlier[name], derive(make())[name])
+    except UserError as error:
+        assert f"`{name}` was changed in place" in str(error)
+    assert not derive(batch)[name].any()
+
+
+def test_a_mask_that_is_changed_in_place_decides_the_next_weights():
+    batch = make_batch()
+    weigh(batch, NegativeLogLikelihood())
+    batch["trained"][batch["tokens"] < 25] = False
+    weights, _ = weigh(batch, NegativeLogLikelihood())
+    assert torch.equal(weights != 0, batch["trained"])
+
+
+def test_an_estimator_may_change_the_total_rewards_before_it_reads_their_column():
+    def estimate(batch):
+        batch.scalars["reward"].zero_()
+        return batch["rewards"]
+
+    batch = replace(Estimator.from_config(AdvantageConfig()), formula=Formula(estimate))(make_batch())
+    expected = batch.scalars["reward"] * batch.has_nonzero("trained")
+    torch.testing.assert_close(batch.sum_per_sample(batch["advantages"]), expected.float())
+
+
+@pytest.mark.parametrize("has_routes", [False, True])
+def test_a_grpo_step_joins_no_column_of_the_whole_batch(monkeypatch, has_routes):
     monkeypatch.setattr(LazyColumn, "joined", lambda _: pytest.fail("a column was joined"))
-    batch = Estimator.from_config(AdvantageConfig())(make_batch())
+    batch = make_batch()
+    if has_routes:
+        routes = [torch.ones(length, 3, 2, dtype=torch.uint8) for length in batch.lengths.tolist()]
+        batch.columns["routes"] = LazyColumn(routes.__getitem__, spans_of(batch.lengths.tolist()), routes[0])
+    batch = Estimator.from_config(AdvantageConfig())(batch)
     minibatch = batch.select(range(len(batch) - 1, -1, -1))
     _, samples = weigh(minibatch, PolicyGradientLoss.from_config(GRPOConfig()))
     shares = plan(minibatch, 8, Budget(12), only=samples)

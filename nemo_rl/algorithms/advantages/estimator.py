@@ -76,7 +76,7 @@ def _samples_of_episodes(trained: Batch) -> list[list[int]]:
 
 def _with_rewards(episodes: Batch) -> Batch:
     """Add the column `rewards`. What no token has earned falls on an episode's last."""
-    totals = episodes.scalars["reward"]
+    totals = episodes.scalars["reward"].clone()  # a user's estimator may change the scalar before it reads the column
     if "token_rewards" in episodes.columns:
         earned = episodes["token_rewards"].double()
         rest = totals - episodes.sum_per_sample(earned)

@@ -49,15 +49,24 @@ def sharing_keys(batch: Batch) -> tuple[Tensor, ...]:
     """
     if ROUTES not in batch.columns:
         return tuple(batch.rows("tokens"))
-    tokens = batch["tokens"].numpy()
-    routes = batch[ROUTES].numpy()
+    routes = [own.numpy() for own in batch.rows(ROUTES)]
+    if not routes:
+        return ()
     # A random number for each layer and expert. They are summed, as the order of a token's experts does not matter.
-    numbers = np.random.default_rng(0).integers(1 << 62, size=(routes.shape[1], int(routes.max(initial=0)) + 1))
-    keys = tokens.copy()
+    highest = max(int(own.max(initial=0)) for own in routes)
+    numbers = np.random.default_rng(0).integers(1 << 62, size=(routes[0].shape[1], highest + 1))
+    samples = zip(batch.rows("tokens"), routes, strict=True)
+    return tuple(_keys_with_routes(tokens.numpy(), own, numbers) for tokens, own in samples)
+
+
+def _keys_with_routes(tokens: np.ndarray, routes: np.ndarray, numbers: np.ndarray) -> Tensor:
+    """Return one sample's keys: each token's id plus the `numbers` of its experts."""
+    keys = tokens.astype(np.int64)
     for layer, of_layer in enumerate(numbers):
         keys += of_layer[routes[:, layer]].sum(1)
     is_patch = tokens < 0
     if is_patch.any():  # an image is shared as a whole or not at all
-        starts = np.flatnonzero(~(is_patch & (tokens == np.roll(tokens, 1))))
+        continues_an_image = is_patch & (np.diff(tokens, prepend=0) == 0)
+        starts = np.flatnonzero(~continues_an_image)
         keys = np.repeat(np.add.reduceat(keys, starts), np.diff(starts, append=len(keys)))
-    return torch.from_numpy(keys).split(batch.lengths.tolist())
+    return torch.from_numpy(keys)
