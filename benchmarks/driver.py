@@ -1,4 +1,4 @@
-"""The driver's time and memory for one GRPO step, as the cluster and the batch grow together.
+"""The driver's time and memory for a GRPO step, as the cluster and the batch grow together.
 
 The loop, the tokenizer, the reward's processes, the planner and the logs are the real ones. The workers are mocks that
 answer at once, in the form and as often as real ones would. Their arguments are pickled and their answers unpickled.
@@ -19,6 +19,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from pydoc_data.topics import topics
+from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
@@ -38,11 +39,13 @@ from nemo_rl.models.generation.interface import Request
 from nemo_rl.models.generation.report import Report
 from nemo_rl.models.policy import policy
 from nemo_rl.models.policy.interface import Update
+from nemo_rl.models.policy.passes import Span
 from nemo_rl.tracking.run_folder import RunFolder
 from tests.support.models import SPECIAL, TEMPLATE, save_tiny_model
 
 SAMPLES_PER_RANK = 16
 GROUP = 8
+STEPS = 2  # the second has to find room beside what is left of the first
 PROMPT = 1000
 RESPONSE = 7000
 TOKENS_PER_SECOND = 50  # of one response, which decides how many calls it takes to sample it
@@ -101,9 +104,10 @@ class MockWorker:
         tokens = array("i", self._text[start : start + RESPONSE].tobytes())
         return Report(tokens, array("d", (-self._dice.random(RESPONSE)).tobytes()), finished=True)
 
-    def _forward(self, micro_batches: list[nemo_rl.Batch]) -> bytes:
+    def _forward(self, micro_batches: list[tuple[nemo_rl.Batch, Span]]) -> bytes:
         with counted_as("mocks"):
-            return pickle.dumps([{"logprobs": -torch.ones(int(micro["trained"].sum()))} for micro in micro_batches])
+            scored = [micro for micro, span in micro_batches if not span.is_prefix]
+            return pickle.dumps([{"logprobs": -torch.ones(int(micro["trained"].sum()))} for micro in scored])
 
 
 class MockCluster:
@@ -149,6 +153,7 @@ def make_config(ranks: int, folder: Path, tokenizer: Any, text: np.ndarray) -> n
         f"data.dataset_name={folder}/rows.jsonl",
         f"grpo.env.reward={folder}/reward.py:reward",
         f"grpo.num_prompts_per_step={prompts}",
+        f"grpo.max_num_steps={STEPS}",
         f"grpo.num_generations_per_prompt={GROUP}",
         "grpo.kl_coeff=0.01",  # so that the step has a pass for log-probs
         f"generation.max_new_tokens={RESPONSE}",
@@ -158,7 +163,7 @@ def make_config(ranks: int, folder: Path, tokenizer: Any, text: np.ndarray) -> n
 
 
 def measure(ranks: int, folder: Path) -> dict[str, float]:
-    """Run one step, and return its seconds, its tokens and the growth of the process's memory."""
+    """Return the mean seconds of a step, its tokens, and how far the process's memory has grown at its peak."""
     tokenizer, text = make_model(folder / "model")
     found: dict[str, float] = {}
 
@@ -171,7 +176,7 @@ def measure(ranks: int, folder: Path) -> dict[str, float]:
         # The CPU time is that of all threads. The loop ends only when its rollouts and its checkpoint are written.
         start = time.process_time()
         grpo(run)
-        found["cpu"] = time.process_time() - start - seconds["mocks"]
+        found["cpu"] = (time.process_time() - start - seconds["mocks"]) / STEPS
         found["bytes"] += resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     with (
@@ -179,10 +184,12 @@ def measure(ranks: int, folder: Path) -> dict[str, float]:
         patch.object(policy, "plan", counted("planning", policy.plan)),
         patch.object(RunFolder, "write_rows", counted("writing", RunFolder.write_rows)),
     ):
-        row = nemo_rl.train(make_config(ranks, folder, tokenizer, text), loop=loop).metrics[-1]
+        rows = nemo_rl.train(make_config(ranks, folder, tokenizer, text), loop=loop).metrics[-STEPS:]
+    row = rows[-1]
     assert (row["train/response_length"], row["train/skipped_samples"]) == (RESPONSE, 0)
-    assert sum(1 for _ in RunFolder(folder / "run").read_rows("rollouts", 1)) == ranks * SAMPLES_PER_RANK
-    times = {"step": row["time/step"], "rollouts": row["time/rollouts"], **seconds}
+    assert sum(1 for _ in RunFolder(folder / "run").read_rows("rollouts", STEPS)) == ranks * SAMPLES_PER_RANK
+    times = {name: fmean(own[f"time/{name}"] for own in rows) for name in ("step", "rollouts")}
+    times |= {name: total / STEPS for name, total in seconds.items()}
     return found | times | {"tokens": row["train/tokens"]}
 
 

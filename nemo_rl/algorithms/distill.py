@@ -16,11 +16,13 @@ if TYPE_CHECKING:
 def distill(run: "RLRun") -> None:
     """Train the student towards the teacher. The run logs, validates and saves between the steps."""
     for _ in run.steps():
-        student_samples = run.sample()
+        batch = run.sample()
         # The teacher scores the student's tokens.
-        batch = run.add_logprobs(student_samples, run.loss)
+        batch = run.add_logprobs(batch, run.loss)
         # Without a reward these are all 0, and only the teacher's term is left.
         batch = run.add_advantages(batch, run.estimator)
         for minibatch in run.minibatches(batch, run.loss):
             run.log(run.policy.train(minibatch, run.loss))
         run.sync_weights()
+        # Otherwise they would stay in memory beside the next step's.
+        del batch, minibatch

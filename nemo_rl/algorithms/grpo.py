@@ -29,3 +29,5 @@ def grpo(run: "RLRun") -> None:
             run.log(run.policy.train(minibatch, run.loss))
         # The engines get the new weights, for the next step's samples.
         run.sync_weights()
+        # Otherwise they would stay in memory beside the next step's.
+        del batch, minibatch

@@ -42,6 +42,8 @@ def ppo(run: "PPORun") -> None:
             for minibatch in run.minibatches(batch, run.loss):
                 run.log(run.policy.train(minibatch, run.loss))
         run.sync_weights()
+        # Otherwise they would stay in memory beside the next step's.
+        del batch, minibatch
 
 
 @dataclass(frozen=True)

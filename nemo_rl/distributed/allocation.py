@@ -60,5 +60,11 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def return_freed_memory() -> None:
+    """Have glibc give the kernel its free pages. It keeps those of small blocks, which a large block cannot use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _slurm(name: str) -> int:
     return int(os.environ.get(f"SLURM_{name}") or 0)

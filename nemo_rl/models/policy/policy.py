@@ -19,6 +19,7 @@ from nemo_rl.batch import NUM_KEPT, ROUTES, Batch
 from nemo_rl.checkpoint.files import Checksums
 from nemo_rl.checkpoint.verification import verify_models
 from nemo_rl.data.media import payloads
+from nemo_rl.distributed.allocation import LARGEST_KEPT, return_freed_memory
 from nemo_rl.distributed.buckets import Bucket, Entry
 from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.faults import explain_out_of_memory
@@ -131,6 +132,8 @@ class Policy:
         order = [index for share in shares for micro in share for index in micro.scored]
         flat = {name: torch.cat([outputs[name] for share in results for outputs in share]) for name in needs}
         del results
+        if sum(values.nbytes for values in flat.values()) > LARGEST_KEPT:
+            return_freed_memory()
         return {name: batch.from_trained(flat[name], order) for name in needs}
 
     def train(self, batch: Batch, loss: Loss, learning_rate: float | None = None) -> dict[str, float]:
