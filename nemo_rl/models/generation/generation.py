@@ -33,6 +33,7 @@ class Generation:
     """
 
     needs_base: bool  # whether the next sync must carry more than the adapter
+    _answered: OrderedDict[Hashable, Replica]  # the groups with a finished response, and the replica of each
 
     def __init__(
         self, workers: WorkerGroup, spec: EngineSpec, decode: Decode, colocation: Colocation, loop: EventLoop
@@ -151,7 +152,7 @@ class Generation:
         self._replicas = [Replica(ranks, capacity, seconds, self._on_replica_failure) for ranks in groups]
         self._replica_of: dict[Hashable, Replica] = {}
         self._open: Counter[Hashable] = Counter()
-        self._answered: OrderedDict[Hashable, Replica] = OrderedDict()  # the groups with a finished response
+        self._answered = OrderedDict()
         self._failure: RunError | None = None
         self.workers = workers
         self.awake = False

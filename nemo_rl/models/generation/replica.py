@@ -65,7 +65,7 @@ class Replica:
         return len(self._queue) + len(self._running)
 
     def submit(self, response: Response, *, goes_first: bool = False) -> None:
-        """Queue a response for sampling."""
+        """Queue a response for sampling. Of those that go first, the newest leads, as its context is still cached."""
         if self._fatal_error:
             response.fail(self._fatal_error)
             return
