@@ -1,6 +1,6 @@
 """Compare SFT and DPO in nemo_rl with TRL's trainers on the CPU, and print a Markdown table.
 
-TRL runs in several settings, and its fastest is the baseline. Keep the machine otherwise idle.
+TRL runs in the fastest of its settings that we tried, or in all of them. Keep the machine otherwise idle.
 """
 
 import argparse
@@ -27,6 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--algorithms", nargs="+", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
     parser.add_argument("--precision", choices=PRECISIONS, help="for both sides (default: the faster on this CPU)")
+    parser.add_argument("--all-settings", action="store_true", help="also run TRL in those that were slower")
     args = parser.parse_args()
     precision = args.precision or faster_precision()
     lines = [
@@ -37,7 +38,7 @@ def main() -> None:
         options = f"--algorithm={algorithm}", f"--precision={precision}"
         results = {
             f"trl, {setting}": run_alone("supervised_side.py", *options, f"--trl={setting}")
-            for setting in TRL_SETTINGS[algorithm]
+            for setting in list(TRL_SETTINGS[algorithm])[: None if args.all_settings else 1]
         }
         fastest = min(result["seconds"] for result, _ in results.values())
         results["nemo_rl"] = run_alone("supervised_side.py", *options)

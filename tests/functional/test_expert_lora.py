@@ -250,7 +250,7 @@ def test_an_engine_samples_from_the_adapted_experts(family_model, tmp_path, back
         sync = WeightSync(policy, rig.generation, 1 << 16)
         sync.publish(0)
         assert_plain(earlier, PROMPTS, generate(rig.generation, PROMPTS, SAMPLING))
-        assert rig.generation.needs_base == (backend != "builtin")
+        assert rig.generation.needs_base  # vLLM's is merged, and the built-in engine borrows the trainer's for free
         policy.train(Batch.from_samples(make_samples()), FULL_LOSS, 1e-2)
         sync.publish(1)
         completions = generate(rig.generation, PROMPTS, SAMPLING)

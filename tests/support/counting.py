@@ -7,18 +7,22 @@ from unittest.mock import patch
 from torch import nn
 
 from nemo_rl.models import recompute
+from nemo_rl.models.generation.builtin import shared_decoder
 
 
 @contextmanager
 def embedded_tokens():
-    """Yield a list that gets the number of tokens of each forward pass."""
+    """Yield a list that gets the number of tokens of each forward pass, in which no rows are padding."""
     counts = []
 
     def count(module, inputs):
         if isinstance(module, nn.Embedding):
             counts.append(inputs[0].numel())
 
-    with nn.modules.module.register_module_forward_pre_hook(count):
+    with (
+        nn.modules.module.register_module_forward_pre_hook(count),
+        patch.object(shared_decoder, "fast_row_count", lambda rows: rows),
+    ):
         yield counts
 
 

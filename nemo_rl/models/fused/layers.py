@@ -54,11 +54,12 @@ def join_weights(model: Any) -> None:
 
 
 def _modules(model: Any) -> Iterator[Any]:
-    """Yield the modules of the language model, unless its code is not transformers' own."""
-    if is_listed(model.config.get_text_config()):
-        yield from (
-            each for each in text_body(model).modules() if type(each).__module__.startswith("transformers.models")
-        )
+    """Yield those modules of the language model whose code is transformers' own, and which no plugin has patched."""
+    if not is_listed(model.config.get_text_config()):
+        return
+    for module in text_body(model).modules():
+        if all(code.__module__.startswith("transformers.") for code in (type(module), type(module).forward)):
+            yield module
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -113,7 +114,8 @@ def _attention(
     projected = project(hidden_states.squeeze(0), layers)
     heads = [states.view(len(states), -1, module.head_dim) for states in projected]
     if len(heads) == 1:
-        heads = heads[0].split_with_sizes([layer.weight.shape[0] // module.head_dim for layer in layers], dim=1)
+        counts = [layer.weight.shape[0] // module.head_dim for layer in layers]
+        heads = list(heads[0].split_with_sizes(counts, dim=1))
     query, key, value = heads
     if torch.is_grad_enabled():  # attention saves it, and a view would keep the joined product's queries and keys too
         value = value.contiguous()
