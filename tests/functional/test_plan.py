@@ -70,7 +70,8 @@ def test_the_cache_of_a_graphed_engine_is_rounded_up(plan):
         printed = plan("grpo", "--gpu=H100", "generation.backend=builtin", "policy.max_seq_len=600", *sizes, *more)
         return float(re.search(r"cache ([\d.]+)", printed)[1])
 
-    assert cache() > 1.5 * cache("generation.cuda_graphs=false")
+    # A graph pads 130 rows to 192. The tokens grow in the same steps with it and without.
+    assert cache() == pytest.approx(192 / 130 * cache("generation.cuda_graphs=false"), rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -221,7 +221,7 @@ def test_after_a_save_was_cut_off_the_job_saves_at_once_or_is_given_up(job, long
         (Trainer, "__init__", r"loading the policy\. .*policy\.offload\.parameters"),
         (Trainer, "forward", r"computing the critic's values\. Lower ppo\.critic\.max_tokens_per_micro_batch \(now"),
         (Trainer, "train", r"training the critic\. .*ppo\.critic\.gradient_checkpointing"),
-        (Trainer, "export", r"sending weights to the engines\. Lower generation\.sync_bucket_mib"),
+        (Trainer, "lend", r"sending weights to the engines\. Lower generation\.sync_bucket_mib"),
         (BuiltinEngine, "step", r"sampling\. Lower generation\.max_num_seqs"),
     ],
 )
