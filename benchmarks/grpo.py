@@ -90,8 +90,9 @@ def table_rows(workload: str, results: dict[Side, Result], precision: str) -> li
     rows = []
     for side, result in results.items():
         seconds = [step.seconds for step in result.steps]
+        turns = mean(step.turns for step in result.steps)
         cells = [
-            f"`{workload}`",
+            f"`{workload}`, {turns:.1f} turns" if turns > 1 else f"`{workload}`",
             side.name,
             f"{result.seconds:.1f} ({min(seconds):.1f} to {max(seconds):.1f})",
             f"{result.response_tokens:.0f}",

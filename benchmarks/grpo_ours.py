@@ -48,9 +48,8 @@ def run(workload: Workload, steps: int, precision: str, compiled: bool) -> list[
 
     for record in records:
         assert record["train/skipped_samples"] == 0, f"step {record['step']} skipped samples that TRL would train on"
-        assert record.get("train/turns", 1) > 0.9 * workload.turns, f"step {record['step']} had too few turns"
     return [
-        Step(record["time/step"], round(record["train/trained_tokens"]), **own)
+        Step(record["time/step"], round(record["train/trained_tokens"]), record.get("train/turns", 1), **own)
         for record, own in zip(records, counts, strict=True)
     ]
 

@@ -68,6 +68,7 @@ WORKLOADS = {
 class Step:
     seconds: float
     response_tokens: int
+    turns: float = 1  # the mean of the episodes. One ends early if a turn runs into the limit on tokens
     # Only nemo_rl's side counts these. A token is distinct if no earlier sample of the step begins alike up to it.
     distinct_tokens: int = 0
     sampling_tokens: int = 0  # that the layers ran on
