@@ -15,6 +15,7 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.distributed.worker_group import LocalWorker, WorkerGroup
 from nemo_rl.models.generation.generation import Generation
 from nemo_rl.models.generation.interface import EngineSpec, Progress, Request, Sampling
+from nemo_rl.models.generation.remote import sglang_requests
 from nemo_rl.models.generation.replica import seconds_per_call
 from nemo_rl.models.generation.report import Report
 from nemo_rl.models.generation.response import Response
@@ -135,3 +136,9 @@ def test_an_expendable_request_that_breaks_the_engine_fails_alone(tiny_model):
         results = generation.loop.run(both())
     assert_plain(model, PROMPTS, results[::2])
     assert all(isinstance(result, RunError) for result in results[1::2])
+
+
+@pytest.mark.parametrize(("options", "is_sent"), [({"traced": True}, False), ({"traced": True, "top_p": 0.9}, True)])
+def test_sglang_gets_the_slow_logits_processor_only_if_it_changes_the_sampling(options, is_sent):
+    request = Request(id=0, tokens=array("i", [5]), sampling=Sampling(4, **options), seed=0)
+    assert ("custom_logit_processor" in sglang_requests._body(request, [])) == is_sent
