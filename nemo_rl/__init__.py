@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nemo_rl.algorithms.advantages.estimator import Estimator
     from nemo_rl.algorithms.dpo import DPOLoss
+    from nemo_rl.algorithms.kto import KTOLoss, with_mismatches
     from nemo_rl.algorithms.losses.pairs import PairLoss, Pairs, batch_of_pairs
     from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
+    from nemo_rl.algorithms.losses.reference_free import ORPOLoss, SimPOLoss
     from nemo_rl.algorithms.ppo import ValueLoss
     from nemo_rl.algorithms.rm import BradleyTerryLoss
-    from nemo_rl.algorithms.sft import NegativeLogLikelihood
+    from nemo_rl.algorithms.sft import DistillationLoss, NegativeLogLikelihood
     from nemo_rl.batch import Batch, Sample
     from nemo_rl.cli import main
     from nemo_rl.config.load import load_config
@@ -45,11 +47,14 @@ __all__ = [
     "BuiltinEngine",
     "DPOLoss",
     "DTensorBackend",
+    "DistillationLoss",
     "Environment",
     "Episode",
     "Estimator",
+    "KTOLoss",
     "Loss",
     "NegativeLogLikelihood",
+    "ORPOLoss",
     "PPORun",
     "PairLoss",
     "Pairs",
@@ -63,6 +68,7 @@ __all__ = [
     "RunResult",
     "Sample",
     "ServiceError",
+    "SimPOLoss",
     "SupervisedRun",
     "Task",
     "Transition",
@@ -76,6 +82,7 @@ __all__ = [
     "main",
     "start",
     "train",
+    "with_mismatches",
 ]
 
 _HOMES = {
@@ -84,11 +91,14 @@ _HOMES = {
     "BuiltinEngine": "models.generation.builtin.engine",
     "DPOLoss": "algorithms.dpo",
     "DTensorBackend": "models.policy.dtensor.backend",
+    "DistillationLoss": "algorithms.sft",
     "Environment": "environments.interface",
     "Episode": "rollouts.episode",
     "Estimator": "algorithms.advantages.estimator",
+    "KTOLoss": "algorithms.kto",
     "Loss": "models.policy.interface",
     "NegativeLogLikelihood": "algorithms.sft",
+    "ORPOLoss": "algorithms.losses.reference_free",
     "PPORun": "runtime.rl.run",
     "PairLoss": "algorithms.losses.pairs",
     "Pairs": "algorithms.losses.pairs",
@@ -102,6 +112,7 @@ _HOMES = {
     "RunResult": "runtime.lifecycle.result",
     "Sample": "batch",
     "ServiceError": "errors",
+    "SimPOLoss": "algorithms.losses.reference_free",
     "SupervisedRun": "runtime.supervised.run",
     "Task": "data.task",
     "Transition": "environments.interface",
@@ -115,6 +126,7 @@ _HOMES = {
     "main": "cli",
     "start": "runtime.train",
     "train": "runtime.train",
+    "with_mismatches": "algorithms.kto",
 }
 
 

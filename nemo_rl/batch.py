@@ -60,6 +60,13 @@ def require_one_each(values: object, count: int, unit: str, what: str, hint: str
     raise UserError(f"{message} {hint}" if hint else message)
 
 
+class Hint(NamedTuple):
+    """How a sample begins, and the tokens that a teacher with a hint reads in their place."""
+
+    original: tuple[int, ...]
+    replacement: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Sample:
     """One token sequence, such as a prompt and its response.
@@ -73,6 +80,7 @@ class Sample:
         columns: Named values with one entry per token. In a batch, a sample that lacks a column gets zeros.
         scalars: Named values for the whole sample, such as its reward. All samples of a batch need the same names.
         kept_tokens: As in a `Batch`.
+        hint: What a teacher with a hint reads in place of the first tokens.
 
     Example:
         >>> Sample(tokens=[5, 6, 7], trained=[False, True, True], scalars={"reward": 1.0}).tokens
@@ -86,6 +94,7 @@ class Sample:
     columns: dict[str, Sequence[float] | np.ndarray] = field(default_factory=dict)
     scalars: dict[str, float] = field(default_factory=dict)
     kept_tokens: np.ndarray | None = None
+    hint: Hint | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +112,7 @@ class Batch:
         media: The images and videos that negative token ids stand for. It is set only on the way to a backend.
         kept_tokens: The tokens that `top_p`, `top_k` or `min_p` left the sampler to choose from, end to end. The
             column `num_kept` says how many belong to each token, and is 0 where nothing was cut off.
+        hints: Each sample's `hint`, if they all have one.
 
     The column `routes` has the experts that the sampler sent each token to, as a matrix of [layers with experts,
     experts per token]. An entry is an expert's index plus 1, or 0 where the trainer chooses for itself.
@@ -121,6 +131,7 @@ class Batch:
     scalars: dict[str, Tensor]
     media: dict[int, Any] = field(default_factory=dict)
     kept_tokens: Tensor | None = None
+    hints: Sequence[Hint] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Columns):
@@ -137,11 +148,11 @@ class Batch:
             if sample.trained[0]:
                 raise ValueError("a sample's first token has no context, so it cannot be trained")
             rows.append(_compact_rows(sample))
-            values.append((sample.scalars, sample.group, sample.episode))
+            values.append((sample.scalars, sample.group, sample.episode, sample.hint))
             if sample.kept_tokens is not None:
                 kept.append(torch.as_tensor(sample.kept_tokens, dtype=torch.int32))
 
-        own_scalars, groups, episodes = zip(*values, strict=True)
+        own_scalars, groups, episodes, hints = zip(*values, strict=True)
         scalars = {}
         for name in own_scalars[0]:
             scalars[name] = torch.tensor([own[name] for own in own_scalars], dtype=torch.float64)
@@ -160,7 +171,8 @@ class Batch:
             # Routes take one byte in some samples and two in others.
             dtype = torch.int64 if name == "tokens" else reduce(torch.promote_types, {row.dtype for row in column})
             columns[name] = LazyColumn(column.__getitem__, spans, like.to(dtype))
-        return cls(torch.tensor(lengths), columns, scalars, kept_tokens=torch.cat(kept) if kept else None)
+        kept_tokens = torch.cat(kept) if kept else None
+        return cls(torch.tensor(lengths), columns, scalars, {}, kept_tokens, None if None in hints else hints)
 
     def __len__(self) -> int:
         """Return the number of samples."""
@@ -170,7 +182,8 @@ class Batch:
         # A tensor takes ten times as long to pickle as an array, and a step may have thousands of micro-batches.
         columns = {name: _as_array(column) for name, column in self.columns.items()}
         scalars = {name: _as_array(scalar) for name, scalar in self.scalars.items()}
-        return _unpickled, (_as_array(self.lengths), columns, scalars, self.media, _as_array(self.kept_tokens))
+        kept_tokens = _as_array(self.kept_tokens)
+        return _unpickled, (_as_array(self.lengths), columns, scalars, self.media, kept_tokens, self.hints)
 
     @property
     def num_tokens(self) -> int:
@@ -275,7 +288,8 @@ class Batch:
         if self.kept_tokens is not None:
             pieces = [self.kept_tokens[self._kept_spans[sample]] for sample in indices]
             kept_tokens = torch.cat(pieces) if pieces else self.kept_tokens.new_empty(0)
-        return Batch(lengths, columns, scalars, kept_tokens=kept_tokens)
+        hints = None if self.hints is None else [self.hints[sample] for sample in indices]
+        return Batch(lengths, columns, scalars, kept_tokens=kept_tokens, hints=hints)
 
     def trained_only(self) -> "Batch":
         """Return the same samples without their untrained tokens, so that a loss needs no mask.
@@ -470,11 +484,11 @@ def _as_tensor(values: Any) -> Any:
 
 
 def _unpickled(
-    lengths: Any, columns: dict[str, Any], scalars: dict[str, Any], media: dict[int, Any], kept_tokens: Any
+    lengths: Any, columns: dict[str, Any], scalars: dict[str, Any], media: dict[int, Any], kept_tokens: Any, hints: Any
 ) -> Batch:
     columns = {name: _as_tensor(column) for name, column in columns.items()}
     scalars = {name: _as_tensor(scalar) for name, scalar in scalars.items()}
-    return Batch(_as_tensor(lengths), columns, scalars, media, _as_tensor(kept_tokens))
+    return Batch(_as_tensor(lengths), columns, scalars, media, _as_tensor(kept_tokens), hints)
 
 
 def ragged_indices(starts: Tensor, lengths: Tensor) -> Tensor:

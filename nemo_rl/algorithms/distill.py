@@ -1,10 +1,12 @@
 """On-policy distillation (Agarwal et al. 2024): the student samples, and a teacher scores each of its tokens.
 
-It is GRPO with the KL divergence from the teacher as one more term, so it needs no reward. The term is one of these,
+It is GRPO with the divergence from the teacher as one more term, so it needs no reward. The term is one of these,
 as `distill.teacher.estimator` says (see losses/policy_gradient.py):
 
     k1:    each token's advantage -= coeff * (log student(token) - log teacher(token))
-    full:  each token's loss += coeff * KL(student || teacher), over the vocabulary
+    full:  each token's loss += coeff * divergence(student, teacher), over the vocabulary or its likeliest tokens
+
+The divergences are in models/policy/divergence.py. Distillation on a fixed data set is `DistillationLoss` in sft.py.
 """
 
 from typing import TYPE_CHECKING

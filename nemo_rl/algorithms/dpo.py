@@ -2,16 +2,17 @@
 
 reward(response) = beta * (log policy(response) - log reference(response))
 loss             = the mean over the pairs of -log sigmoid(reward(chosen) - reward(rejected))
+
+SimPO and ORPO run this same loop, with the losses in losses/reference_free.py.
 """
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.algorithms.losses.formula import Formula
-from nemo_rl.algorithms.losses.pairs import PairLoss, Pairs, comparison
+from nemo_rl.algorithms.losses.pairs import PairLoss, Pairs, comparison, logistic_loss
 from nemo_rl.algorithms.losses.penalties import k3
 from nemo_rl.batch import Batch
 from nemo_rl.models.policy.interface import Outputs
@@ -33,7 +34,7 @@ INPUTS = (
 def dpo(run: "SupervisedRun") -> None:
     """Train the policy on preference pairs. The run logs, validates and saves between the steps."""
     for _ in run.steps():
-        # The batch comes with the column `reference_logprobs`, which the run computed before the first update.
+        # If the loss reads `reference_logprobs`, the batch has them: the run computed them before the first update.
         pairs = run.next_batch()
         run.log(run.policy.train(pairs, run.loss))
 
@@ -90,7 +91,7 @@ class DPOLoss(PairLoss):
     def _preference_loss(self, margin: Tensor) -> Tensor:
         if self.preference_loss == "ipo":  # Azar et al. 2023
             return ((margin - 0.5) / self.beta).square()
-        return -(1 - self.label_smoothing) * F.logsigmoid(margin) - self.label_smoothing * F.logsigmoid(-margin)
+        return logistic_loss(margin, self.label_smoothing)
 
     def _custom_terms(self, formula: Formula, pairs: Pairs, logprobs: Tensor, reference: Tensor) -> dict[str, Tensor]:
         per_response = pairs.mean if self._averages_logprobs else pairs.sum

@@ -1,18 +1,20 @@
 """The estimator and the loss that a config describes. The plan builds them once, before any model loads."""
 
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
-from nemo_rl.algorithms import dpo, rm, sft
+from nemo_rl.algorithms import dpo, kto, rm, sft
 from nemo_rl.algorithms.advantages.estimator import Estimator
 from nemo_rl.algorithms.kl_reward import KLReward
 from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
+from nemo_rl.algorithms.losses.reference_free import ORPOLoss, SimPOLoss
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.rl import PPOConfig, RLConfig
-from nemo_rl.config.supervised import DPOConfig, RMConfig, SFTConfig
+from nemo_rl.config.section import Section
+from nemo_rl.config.supervised import DPOConfig, KTOConfig, RMConfig, SFTConfig
 from nemo_rl.models.policy.interface import Loss
 
 
@@ -70,25 +72,30 @@ class RLObjective:
 
 @dataclass(frozen=True)
 class SupervisedObjective:
-    """What SFT, DPO or a reward model reads in a row, and its loss."""
+    """What SFT, DPO, KTO or a reward model reads in a row, and its loss."""
 
     loss: Loss
     custom: Formula | None  # the user's function within the loss
-    reads_pairs: bool
+    reads: Literal["demonstrations", "pairs", "labelled responses"]
     target: Literal["all", "last", "score"]  # the assistant's turns, the last of them, or a classifier's score
 
     @classmethod
-    def from_config(cls, options: SFTConfig | DPOConfig | RMConfig) -> "SupervisedObjective":
+    def from_config(cls, options: SFTConfig | DPOConfig | KTOConfig | RMConfig) -> "SupervisedObjective":
         if isinstance(options, SFTConfig):
             custom = Formula.of_user(options.loss, "sft.loss", sft.INPUTS)
             loss = sft.CustomTokenLoss(custom) if custom else sft.NegativeLogLikelihood()
-            return cls(loss, custom, reads_pairs=False, target=options.train_on)
+            if options.teacher.is_set:
+                loss = _with_options(sft.DistillationLoss, options.teacher)
+            return cls(loss, custom, reads="demonstrations", target=options.train_on)
         if isinstance(options, DPOConfig):
+            if reference_free := {"simpo": SimPOLoss, "orpo": ORPOLoss}.get(options.preference_loss):
+                return cls(_with_options(reference_free, options), None, reads="pairs", target="all")
             custom = Formula.of_user(options.loss, "dpo.loss", dpo.INPUTS)
-            values = {own.name: getattr(options, own.name) for own in fields(dpo.DPOLoss) if own.name != "custom"}
-            return cls(dpo.DPOLoss(**values, custom=custom), custom, reads_pairs=True, target="all")
+            return cls(_with_options(dpo.DPOLoss, options, custom=custom), custom, reads="pairs", target="all")
+        if isinstance(options, KTOConfig):
+            return cls(_with_options(kto.KTOLoss, options), None, reads="labelled responses", target="all")
         custom = Formula.of_user(options.loss, "rm.loss", rm.INPUTS)
-        return cls(rm.BradleyTerryLoss(options.center_coeff, custom), custom, reads_pairs=True, target="score")
+        return cls(rm.BradleyTerryLoss(options.center_coeff, custom), custom, reads="pairs", target="score")
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -98,10 +105,16 @@ class SupervisedObjective:
     def try_out(self) -> None:
         """Run the user's own loss on a made-up batch, so that its mistakes show before a model loads."""
         if self.custom:
-            batch = _made_up_batch(["reference_logprobs"], group_size=2 if self.reads_pairs else 1)
+            batch = _made_up_batch(["reference_logprobs"], group_size=2 if self.reads == "pairs" else 1)
             _try_loss(
                 self.loss, self.custom, batch, "the model's scores" if self.target == "score" else "its log-probs"
             )
+
+
+def _with_options(kind: Any, options: Section, **others: Any) -> Loss:
+    """Build a loss from the options that have the names of its fields."""
+    names = [field.name for field in fields(kind) if field.name not in others]
+    return kind(**{name: getattr(options, name) for name in names}, **others)
 
 
 def _fingerprints(**formulas: Formula | None) -> dict[str, str]:

@@ -1,10 +1,12 @@
 """Supervised fine-tuning: raise the likelihood of the assistant's turns, or of plain text.
 
 loss = the mean over the trained tokens of -log policy(token | the tokens before it)
+
+With `sft.teacher`, the same loop distils: the loss is the divergence from the teacher at those tokens.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
@@ -35,6 +37,24 @@ class NegativeLogLikelihood(Loss):
 
     def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         return {"loss": -outputs["logprobs"]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillationLoss(Loss):
+    """The mean over all trained tokens of the divergence from the teacher, which the config's `teacher` describes.
+
+    The arguments are keys of `sft.teacher`, such as `DistillationLoss(coeff=0.5, sft_loss_weight=0.5)`.
+    """
+
+    coeff: float = 1.0
+    sft_loss_weight: float = 0.0
+    needs: ClassVar[frozenset[Output]] = frozenset({"logprobs", "teacher_kl"})
+    replays_cut_offs: ClassVar[bool] = False
+
+    def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+        sft_loss = -outputs["logprobs"]
+        loss = self.coeff * outputs["teacher_kl"] + self.sft_loss_weight * sft_loss
+        return {"loss": loss, "teacher_kl": outputs["teacher_kl"], "sft_loss": sft_loss}
 
 
 @dataclass(frozen=True)

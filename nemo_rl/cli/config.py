@@ -13,7 +13,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("algorithm", help="sft, dpo, rm, grpo, ppo, distill or eval")
+    parser.add_argument("algorithm", help="sft, dpo, kto, rm, grpo, ppo, distill or eval")
     add_config_arguments(parser)
 
 

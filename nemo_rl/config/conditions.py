@@ -2,7 +2,7 @@
 
 from nemo_rl.config.marks import OnlyIn, UnusedIf
 
-SUPERVISED_ALGORITHMS = ("sft", "dpo", "rm")
+SUPERVISED_ALGORITHMS = ("sft", "dpo", "kto", "rm")
 RL_ALGORITHMS = ("grpo", "ppo", "distill")
 
 SAMPLING_ONLY = OnlyIn((*RL_ALGORITHMS, "eval"), "the algorithm samples no responses")
@@ -15,4 +15,5 @@ NO_VALIDATION = UnusedIf(
     lambda run: not run.config.data.has_validation,
 )
 NO_REWARD_MODEL = UnusedIf("no reward is a model", lambda run: not run.config.env.reward_model)
+NO_TEACHER = UnusedIf("the run has no teacher", lambda run: not run.config.teacher)
 NO_REFERENCE = UnusedIf("the run holds no separate reference model", lambda run: not run.facts.holds_a_reference)

@@ -1,11 +1,14 @@
-"""Options of an RL run that cannot go together, each with its reason."""
+"""Options of an RL or distillation run that cannot go together, each with its reason."""
 
 from collections.abc import Iterator
 
+from nemo_rl.config.data import DataConfig
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.objective import GROUP_ESTIMATORS
+from nemo_rl.config.parallel import Layout
 from nemo_rl.config.rl import DistillConfig, PPOConfig, RLConfig
 from nemo_rl.config.section import is_custom
+from nemo_rl.config.teacher import TeacherConfig
 
 
 def conflicts(options: RLConfig, section: str, generation: GenerationConfig) -> Iterator[str]:
@@ -18,6 +21,22 @@ def conflicts(options: RLConfig, section: str, generation: GenerationConfig) -> 
         yield from _with_the_teacher(options)
     elif not options.env.has_a_reward:
         yield f"{section}.env.reward: {section} learns from a reward, so it needs one"
+
+
+def hint_conflicts(teacher: TeacherConfig, section: str, data: DataConfig, layout: Layout) -> Iterator[str]:
+    """Yield a message for each option that keeps a teacher from reading its hint."""
+    if not teacher.hint:
+        return
+    key = f"{section}.teacher.hint"
+    if teacher.is_exact and layout.sizes.context > 1:
+        yield (
+            f"{key}: with context parallelism, the hint would put the teacher's tokens on other workers than the "
+            "student's, and an exact divergence needs both on one. Set context_parallel_size=1."
+        )
+    if section == "sft" and data.tokenization.truncation_side == "left":
+        yield f"{key} goes into the whole prompt, so set data.tokenization.truncation_side to right or null"
+    if section == "distill" and data.overlong_prompts not in ("drop", "error"):
+        yield f"{key} goes into the whole prompt, so set data.overlong_prompts to drop or error"
 
 
 def _in_advantages(options: RLConfig, section: str) -> Iterator[str]:
@@ -111,9 +130,9 @@ def _with_generation(options: RLConfig, section: str, generation: GenerationConf
 
 def _with_the_teacher(options: DistillConfig) -> Iterator[str]:
     teacher = options.teacher
-    if not teacher.model_name:
-        yield "distill.teacher.model_name: this key is required"
-    if teacher.estimator == "full" and teacher.cluster.is_set:
+    if not teacher.is_set:
+        yield "distill.teacher.model_name: this key is required, unless the model teaches itself (teacher.hint)"
+    if teacher.is_exact and teacher.cluster.is_set:
         yield (
             "distill.teacher.cluster: the full KL compares whole distributions, which are too large to send, so the "
             "teacher must share the policy's devices"

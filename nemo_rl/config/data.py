@@ -100,16 +100,17 @@ class DataConfig(Section):
     """The column with the prompt or conversation, if it has an unusual name. A dot reaches into a nested column."""
     answer_key: Annotated[str | None, SAMPLING_ONLY] = None
     """The column with the correct answer, for a reward or a metric."""
-    response_key: Annotated[str | None, only_in("sft")] = None
+    response_key: Annotated[str | None, only_in("sft", "kto")] = None
     """The column with the response."""
     text_key: Annotated[str | None, only_in("sft")] = None
     """The column with plain text."""
-    chosen_key: Annotated[str | None, only_in("dpo", "rm")] = None
+    chosen_key: Annotated[str | None, only_in("dpo", "kto", "rm")] = None
     """The column with the preferred response of a pair."""
-    rejected_key: Annotated[str | None, only_in("dpo", "rm")] = None
+    rejected_key: Annotated[str | None, only_in("dpo", "kto", "rm")] = None
     """The column with the rejected response of a pair."""
     label_key: str | None = None
-    """The column that marks a bad reply with false or 0, as in KTO data. SFT drops such rows. Null uses `label`."""
+    """The column that marks a bad reply with false or 0. KTO learns from such rows, and SFT drops them. Null uses
+    `label`."""
     choice_answer: Literal["index_from_0", "index_from_1", "value"] | None = None
     """What a number means as the answer to a multiple-choice question. Null uses the meaning that fits all rows."""
     ignore_columns: list[str] = Field(default_factory=list)

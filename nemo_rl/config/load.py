@@ -28,7 +28,7 @@ def load_config(
     """Read a YAML file, apply the overrides, and check every key and type.
 
     Args:
-        algorithm: `sft`, `dpo`, `rm`, `grpo`, `ppo`, `distill` or `eval`.
+        algorithm: `sft`, `dpo`, `kto`, `rm`, `grpo`, `ppo`, `distill` or `eval`.
         path: A YAML file. Without one, the overrides apply to the defaults.
         overrides: A dict of dotted keys or nested sections, or a list of `key=value` texts as on the command line.
             In a dict, a key that takes `PATH.py:NAME`, a data set, a model or a tokenizer also takes the object.

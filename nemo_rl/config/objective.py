@@ -59,7 +59,7 @@ def has_no_rewards(run: Context) -> bool:
 def _only_teacher_kl(run: Context) -> bool:
     if not has_no_rewards(run):
         return False
-    return run.config.distill.teacher.estimator == "full" and not is_custom(run.config.rl.loss.name)
+    return run.config.distill.teacher.is_exact and not is_custom(run.config.rl.loss.name)
 
 
 def _ratio_is_always_one(run: Context) -> bool:

@@ -25,7 +25,7 @@ _CODE_KEYS = re.compile(
     r"|(policy|generation|ppo\.critic|distill\.teacher)\.backend"
 )
 _DATA_KEYS = re.compile(r"(data\.(val_)?dataset_name|eval\.dataset_name)(\.\d+)?|\w+\.env\.search\.corpus")
-_MODEL_KEYS = re.compile(r"(policy|generation|ppo\.critic|distill\.teacher)\.model_name")
+_MODEL_KEYS = re.compile(r"(policy|generation|ppo\.critic|(distill|sft)\.teacher)\.model_name")
 _TOKENIZER_KEY = "policy.tokenizer_name"
 _MAX_DEPTH = 50
 

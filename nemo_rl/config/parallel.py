@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, PositiveInt, field_validator
 
-from nemo_rl.config.conditions import NO_REFERENCE, NO_REWARD_MODEL, SAMPLING_ONLY, TRAINING_ONLY
+from nemo_rl.config.conditions import NO_TEACHER, NO_REFERENCE, NO_REWARD_MODEL, SAMPLING_ONLY, TRAINING_ONLY
 from nemo_rl.config.marks import Context, SameResult, UnusedIf, UsualValue, only_in, unused_when
 from nemo_rl.config.section import Arguments, Section
 
@@ -196,5 +196,5 @@ class PolicyOffloadConfig(OffloadConfig):
     """Keep the reference model's weights in CPU memory while it is not in use. Null lets the memory planner decide."""
     reward_model: Annotated[bool | None, SAMPLING_ONLY, NO_REWARD_MODEL, _OWN_REWARD_DEVICES] = None
     """Keep a reward model's weights in CPU memory while it is not in use. Null lets the memory planner decide."""
-    teacher: Annotated[bool | None, only_in("distill"), _OWN_TEACHER_DEVICES] = None
+    teacher: Annotated[bool | None, only_in("distill", "sft"), NO_TEACHER, _OWN_TEACHER_DEVICES] = None
     """Keep the teacher's weights in CPU memory while it is not in use. Null lets the memory planner decide."""

@@ -22,9 +22,10 @@ from nemo_rl.config.objective import (
     has_no_rewards,
     leaves_out,
 )
-from nemo_rl.config.policy import ConfigOverrides, ModelConfig
+from nemo_rl.config.policy import ModelConfig
 from nemo_rl.config.rollouts import DynamicSamplingConfig, FireConfig, ShapingConfig
 from nemo_rl.config.section import Location, Section, is_custom
+from nemo_rl.config.teacher import OnPolicyTeacherConfig
 from nemo_rl.config.training import TrainingConfig, UpdateConfig
 
 
@@ -205,22 +206,6 @@ class PPOConfig(RLConfig):
         return self
 
 
-class TeacherConfig(Section):
-    """The model that the policy learns to imitate in distillation."""
-
-    model_name: Annotated[Location | None, COMMON] = Field(None, min_length=1)
-    """The teacher model, which is required. It is named in the same ways as `policy.model_name`, and needs the policy's
-    vocabulary."""
-    coeff: PositiveFloat = 1.0
-    """The weight of the KL divergence from the teacher, relative to the advantages of any reward."""
-    estimator: Literal["k1", "full"] = "k1"
-    """`k1` subtracts the sampled token's log-ratio to the teacher from its advantage. `full` adds the exact KL
-    divergence to the loss."""
-    hf_config_overrides: ConfigOverrides = Field(default_factory=dict)
-    """Changes to the teacher's `config.json`."""
-    cluster: Annotated[DevicesConfig, SAME_RESULT] = DevicesConfig()
-
-
 class OnPolicyValidationConfig(ValidationSamplingConfig):
     """How distillation samples in validation."""
 
@@ -234,6 +219,6 @@ class DistillConfig(RLConfig):
 
     num_generations_per_prompt: Annotated[PositiveInt, COMMON] = 4
     """The number of responses to each prompt."""
-    teacher: TeacherConfig = TeacherConfig()
+    teacher: OnPolicyTeacherConfig = OnPolicyTeacherConfig()
     env: OptionalRewardEnvConfig = OptionalRewardEnvConfig()
     val_generation: Annotated[OnPolicyValidationConfig, NO_VALIDATION, SAME_RESULT] = OnPolicyValidationConfig()

@@ -11,7 +11,7 @@ from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 from nemo_rl.config.checkpoint import CheckpointConfig
 from nemo_rl.config.cluster import ClusterConfig
 from nemo_rl.config.conditions import TRAINING_ONLY, WITHOUT_RAY
-from nemo_rl.config.conflicts import conflicts
+from nemo_rl.config.conflicts import conflicts, hint_conflicts
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.environment import EnvConfig
 from nemo_rl.config.evaluation import EvalConfig
@@ -26,10 +26,11 @@ from nemo_rl.config.profile import ProfileConfig
 from nemo_rl.config.recovery import RecoveryConfig
 from nemo_rl.config.rl import DistillConfig, GRPOConfig, PPOConfig, RLConfig
 from nemo_rl.config.section import Section
-from nemo_rl.config.supervised import DPOConfig, RMConfig, SFTConfig
+from nemo_rl.config.supervised import DPOConfig, KTOConfig, RMConfig, SFTConfig
+from nemo_rl.config.teacher import TeacherConfig
 from nemo_rl.config.training import TrainingConfig
 
-ALGORITHMS = ("sft", "dpo", "rm", "grpo", "ppo", "distill", "eval")
+ALGORITHMS = ("sft", "dpo", "kto", "rm", "grpo", "ppo", "distill", "eval")
 
 
 class RunConfig(Section):
@@ -47,6 +48,7 @@ class RunConfig(Section):
     generation: GenerationConfig = GenerationConfig()
     sft: Annotated[SFTConfig, only_in("sft")] = SFTConfig()
     dpo: Annotated[DPOConfig, only_in("dpo")] = DPOConfig()
+    kto: Annotated[KTOConfig, only_in("kto")] = KTOConfig()
     rm: Annotated[RMConfig, only_in("rm")] = RMConfig()
     grpo: Annotated[GRPOConfig, only_in("grpo")] = GRPOConfig()
     ppo: Annotated[PPOConfig, only_in("ppo")] = PPOConfig()
@@ -82,6 +84,12 @@ class RunConfig(Section):
     def env(self) -> EnvConfig:
         """Of an algorithm that samples."""
         return getattr(self, self.algorithm).env
+
+    @property
+    def teacher(self) -> TeacherConfig | None:
+        """The teacher's options, if the run distils."""
+        teacher = getattr(self.training, "teacher", None)
+        return teacher if teacher and teacher.is_set else None
 
     @property
     def max_staleness(self) -> int:
@@ -160,5 +168,7 @@ class RunConfig(Section):
                 f"set {algorithm}.micro_batch_size or policy.max_tokens_per_micro_batch, and the other to null"
             )
         if isinstance(self.training, RLConfig) and (found := list(conflicts(self.rl, algorithm, self.generation))):
+            raise ValueError("\n".join(found))
+        if self.teacher and (found := list(hint_conflicts(self.teacher, algorithm, self.data, self.policy.layout))):
             raise ValueError("\n".join(found))
         return self

@@ -113,6 +113,13 @@ class AnswerReader:
         prompt.columns.add(top_column(row, column))
         return self._labels.is_unwanted(row, reply)
 
+    def is_good(self, row: RawRow, prompt: Prompt) -> bool:
+        """Return whether the row's label marks its reply as a good one. The row must have such a label."""
+        is_good = self._labels.verdict(row)
+        self._used_options.add("label_key")
+        prompt.columns.add(top_column(row, self.label_column(row)))
+        return is_good
+
     def use_as_target(self, row: RawRow, prompt: Prompt, key: str) -> None:
         """Record that a column holds the answer or the response, and refuse a prompt template that reveals it."""
         prompt.columns.add(top_column(row, key))

@@ -35,7 +35,7 @@ class TokenSequence(NamedTuple):
     A chat becomes several sequences if its template rewrites earlier turns, as by dropping their reasoning.
     """
 
-    side: int  # the index in `Example.alternatives`: 0 for a demonstration or the chosen, and 1 for the rejected
+    side: int  # 0 for a demonstration or a chosen response, and 1 for a rejected one
     tokens: "array[int]"
     trained: bytes  # 1 for each token that is trained, and 0 for each other
 
@@ -257,6 +257,8 @@ class Encoder:
             if is_truncated:
                 return _dropped("in which chosen and rejected are the same once truncated")
             return _dropped("in which chosen and rejected are the same")
+        if example.is_rejected:
+            trainable = [sequence._replace(side=1) for sequence in trainable]
         return Encoded(trainable, remarks)
 
     @property

@@ -35,7 +35,7 @@ from nemo_rl.seeds import derive_seed
 log = logging.getLogger("nemo_rl")
 
 T = TypeVar("T", Task, Example)
-Shape = Callable[[RowParser, RawRow, str], T]  # `RowParser.task`, `RowParser.demonstration` or `RowParser.pair`
+Shape = Callable[[RowParser, RawRow, str], T]  # a method of `RowParser`, such as `task` or `pair`
 
 # Why each option does nothing, when nothing has used it.
 _WHY_UNUSED = {
@@ -131,8 +131,9 @@ class _OpenSource:
 class Loader(Generic[T]):
     """Reads the data sets of a run, and turns each row into a task or an example with `shape`."""
 
-    def __init__(self, config: DataConfig, seed: int, shape: Shape[T], template: Template | None = None) -> None:
+    def __init__(self, config: DataConfig, seed: int, shape: Shape[T], template: Template | None = None, hint_columns: Sequence[str] = ()) -> None:
         self._config = config
+        self._hint_columns = list(hint_columns)
         self._seed = seed
         self._parse_row: Shape[T] = shape
         self._why_no_images = template.why_no_images if template else None
@@ -179,12 +180,12 @@ class Loader(Generic[T]):
         return rows
 
     def _new_parser(self) -> RowParser:
-        return RowParser(self._config, is_vision_model=self._is_vision_model, why_no_images=self._why_no_images)
+        return RowParser(self._config, self._is_vision_model, self._why_no_images, self._hint_columns)
 
     def _parsing_settings(self) -> Any:
         """Return all that decides what a row is parsed into."""
         options = self._config.model_dump(mode="json", exclude=_NOT_PARSING)
-        return [self._parse_row.__qualname__, options, self._is_vision_model, self._why_no_images]
+        return [self._parse_row.__qualname__, options, self._is_vision_model, self._why_no_images, self._hint_columns]
 
     def _any_has_media(self, rows: Iterable[RawRow]) -> bool:
         def search() -> bool:

@@ -1,10 +1,11 @@
-"""Parsing a row, in any of the usual formats, as a task (RL), a demonstration (SFT) or a preference pair (DPO).
+"""Parsing a row, in any of the usual formats, as a task (RL), a demonstration (SFT) or preferences (DPO and KTO).
 
 The parts of a row are found elsewhere: the prompt in `prompt_columns`, the answer or the response in `answers`, and
 the system message, the media and the tools in `chat_builder`. This module decides how they fit together.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 from os.path import commonprefix
 from typing import Any
@@ -24,6 +25,7 @@ from nemo_rl.data.unused_columns import UnusedColumns
 from nemo_rl.errors import UserError
 
 _CHAT_FIRST_KEYS = (*CHAT_KEYS, *PROMPT_KEYS)
+_LABEL_ADVICE = "set data.prompt_key, data.response_key and data.label_key to their columns"
 _PAIR_ADVICE = "set data.prompt_key, data.chosen_key and data.rejected_key to a pair's columns"
 
 
@@ -38,9 +40,9 @@ def find_messages(row: RawRow, key: str | None) -> list[Message] | None:
 
 
 class RowParser:
-    """Parses rows with `task`, `demonstration` or `pair`.
+    """Parses rows with `task`, `demonstration`, `pair` or `labelled`.
 
-    Each of the three raises `DroppedRow` for a row that is only empty or unwanted, and `UserError` for a row whose
+    Each of those raises `DroppedRow` for a row that is only empty or unwanted, and `UserError` for a row whose
     format is not known. Some things can be told only from a whole data set, so its rows pass through `survey` first,
     and `finish` is called after the last.
 
@@ -50,10 +52,11 @@ class RowParser:
         parser.finish("gsm8k")
     """
 
-    def __init__(self, config: DataConfig, is_vision_model: bool, why_no_images: str | None = None) -> None:
+    def __init__(self, config: DataConfig, is_vision_model: bool, why_no_images: str | None = None, hint_columns: Iterable[str] = ()) -> None:
         self.config = config
         self.is_vision_model = is_vision_model
         self._why_no_images = why_no_images  # as in `Template`
+        self._hint_columns = list(hint_columns)  # which a teacher reads
         self.used_options: set[str] = set()  # the options of the `data` section that have taken effect
         self._ignored_columns = {name.strip().lower() for name in config.ignore_columns}
         self.unseen_ignored_columns = set(self._ignored_columns)  # those that no row has had so far
@@ -106,7 +109,11 @@ class RowParser:
         visible = self._visible(row)
         if not config.text_key:
             prompt = self._prompts.build(visible, _CHAT_FIRST_KEYS)
-            if chat := self._demonstrated_chat(visible, prompt):
+            chat, reply_key = self._chat_with_reply(visible, prompt)
+            if chat:
+                if self._answers.is_unwanted(visible, prompt, reply_key, chat.messages[-1]["content"]):
+                    raise DroppedRow(f"the column {self._answers.label_column(visible)!r} marks the reply as a bad one")
+                self._answers.use_as_target(visible, prompt, reply_key)
                 return self._example((chat,), row, dataset, prompt.columns)
             has_reply_column = has_column(visible, config.response_key, (*CHAT_KEYS, *RESPONSE_KEYS, "answers"))
             if has_reply_column and self._has_prompt_column(visible):
@@ -146,6 +153,26 @@ class RowParser:
         if not all(chat.turns for chat in chats):
             raise DroppedRow("chosen or rejected has no reply of its own")
         return self._example(chats, row, dataset, prompt.columns | reply_columns)
+
+    def labelled(self, row: RawRow, dataset: str) -> Example:
+        """Parse a response with a label that says whether it is good. A pair counts as a good and a bad one."""
+        config = self.config
+        visible = self._visible(row)
+        if has_column(visible, config.chosen_key, ["chosen"]) and has_column(visible, config.rejected_key, ["rejected"]):
+            return self.pair(row, dataset)
+        prompt = self._prompts.build(visible, _CHAT_FIRST_KEYS)
+        chat, reply_key = self._chat_with_reply(visible, prompt)
+        has_reply_column = has_column(visible, config.response_key, (*CHAT_KEYS, *RESPONSE_KEYS))
+        if not chat and has_reply_column and self._has_prompt_column(visible):
+            raise DroppedRow("the prompt or the response is empty")
+        if not chat:
+            raise _unknown_format(visible, "there is no response with a label", _LABEL_ADVICE)
+        is_good = self._answers.is_good(visible, prompt)
+        if reply_key and reply_key.lower() == self._answers.label_column(visible).lower():
+            raise _unknown_format(visible, "there is a label, and no response", _LABEL_ADVICE)
+        self._answers.use_as_target(visible, prompt, reply_key)
+        chat = replace(chat, start=max(chat.start, _last_question(chat)))  # a label is that of the last reply
+        return replace(self._example((chat,), row, dataset, prompt.columns), is_rejected=not is_good)
 
     def stated_answer(self, row: RawRow) -> Any | None:
         """Return the answer in a row's own columns, also if it has no prompt. Its reply does not count as one."""
@@ -211,8 +238,11 @@ class RowParser:
     def _has_prompt_column(self, row: RawRow) -> bool:
         return self._prompts.is_all_template or has_column(row, self.config.prompt_key, PROMPT_KEYS)
 
-    def _demonstrated_chat(self, row: RawRow, prompt: Prompt) -> Chat | None:
-        """Return the row as a chat with a reply to train on, or None if it lacks the prompt or the reply."""
+    def _chat_with_reply(self, row: RawRow, prompt: Prompt) -> tuple[Chat | None, str]:
+        """Return the row as a chat with a reply to train on, and the reply's column if it has one of its own.
+
+        The chat is None if the row lacks the prompt or the reply.
+        """
         named_key = self.config.response_key
         messages = list(prompt.messages)
         reply_key = ""
@@ -224,25 +254,19 @@ class RowParser:
             messages = reply
             reply = []
         if not messages:
-            return None
+            return None, reply_key
 
         if reply:
             while _ends_with_reply(messages):  # the response's column replaces the conversation's last reply
                 messages.pop()
             chat = self._chats.build(row, prompt, context=messages, trained=reply)
         elif named_key and not _ends_with_reply(messages):
-            return None
+            return None, reply_key
         else:
             chat = self._chats.build(row, prompt, context=[], trained=messages)
             if prompt.history_length:  # the replies of a history are only context
-                return None
-        if not chat.turns:
-            return None
-
-        if self._answers.is_unwanted(row, prompt, reply_key, chat.messages[-1]["content"]):
-            raise DroppedRow(f"the column {self._answers.label_column(row)!r} marks the reply as a bad one")
-        self._answers.use_as_target(row, prompt, reply_key)
-        return chat
+                return None, reply_key
+        return chat if chat.turns else None, reply_key
 
     def _chosen_and_rejected(self, row: RawRow) -> tuple[list[Message], list[Message], set[str]]:
         """Return the messages of the chosen and of the rejected response, and the names of their columns."""
@@ -276,12 +300,19 @@ class RowParser:
         if isinstance(alternatives[0], Text) and self.is_vision_model and media_columns(visible, self.config):
             raise UserError(f"{row.location}: plain text cannot hold an image or a video; give the row a prompt")
         example = Example(alternatives, row.values, dataset, row.location)
-        self._unused_columns.observe(visible, example, used_columns)
+        hinted = {top_column(visible, column) for column in self._hint_columns}
+        self._unused_columns.observe(visible, example, used_columns | hinted)
         return example
 
 
 def _ends_with_reply(messages: list[Message]) -> bool:
     return bool(messages) and messages[-1]["role"] == "assistant"
+
+
+def _last_question(chat: Chat) -> int:
+    """Return the position of the last user message that a trained turn follows, or 0."""
+    earlier = chat.messages[: chat.turns[-1]]
+    return max((position for position, message in enumerate(earlier) if message["role"] == "user"), default=0)
 
 
 def _first_difference(chosen: list[Message], rejected: list[Message]) -> int:

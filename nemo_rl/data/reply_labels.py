@@ -40,17 +40,27 @@ class ReplyLabels:
         """Return the name of the row's column of labels, or ""."""
         return find(row, self._label_key, ("kto_tag", "label"))[0]
 
+    def verdict(self, row: RawRow) -> bool:
+        """Return whether the row marks its reply as a good one, in data where a label can mean nothing else."""
+        key, label = find(row, self._label_key, ("kto_tag", "label"))
+        if label is None:
+            raise UserError(
+                f"{row.location}: no label says whether the reply is good or bad. The row has {list(row.values)}; "
+                "data.label_key names the column of labels."
+            )
+        verdict = (_VERDICTS | _POSSIBLE_VERDICTS).get(_word(label))
+        if verdict is None:
+            raise UserError(f"{where(row, key)}: a reply's label must be true, false, 1 or 0, not {label!r:.60}")
+        return verdict
+
     def is_unwanted(self, row: RawRow, reply: Any) -> bool:
         """Whether the row marks this reply of its own as a bad one."""
         key, label = find(row, self._label_key, ("kto_tag", "label"))
-        number = whole_number(label)
-        word = str(label if number is None else number).strip().lower()
+        word = _word(label)
         if word in _VERDICTS:
             return not _VERDICTS[word]
         if self._label_key or key == "kto_tag":
-            if word not in _POSSIBLE_VERDICTS:
-                raise UserError(f"{where(row, key)}: a reply's label must be true, false, 1 or 0, not {label!r:.60}")
-            return not _POSSIBLE_VERDICTS[word]
+            return not self.verdict(row)
         if word in _POSSIBLE_VERDICTS:
             self._observe(word, reply, where(row, key))
         elif label is not None:
@@ -75,3 +85,8 @@ class ReplyLabels:
             self._ambiguous_labels.setdefault(word, location)
         if self._reply_by_label.setdefault(word, reply) != reply:
             self._replies_vary = True
+
+
+def _word(label: Any) -> str:
+    number = whole_number(label)
+    return str(label if number is None else number).strip().lower()

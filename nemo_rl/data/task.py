@@ -112,7 +112,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Example:
-    """One row of a supervised data set: a demonstration, or a pair of a chosen and a rejected response.
+    """One row of a supervised data set: a demonstration, a pair of a chosen and a rejected response, or one of those.
 
     `row`, `dataset` and `location` are as in a `Task`.
     """
@@ -121,8 +121,10 @@ class Example:
     row: dict[str, Any] = field(default_factory=dict)
     dataset: str = ""
     location: str = ""
+    is_rejected: bool = False  # of a lone response that is marked as a bad one
 
     @property
     def content(self) -> Any:
         """All of the example that can affect a run, from which the data's fingerprint is computed."""
-        return [vars(alternative) for alternative in self.alternatives]
+        alternatives = [vars(alternative) for alternative in self.alternatives]
+        return ["rejected", *alternatives] if self.is_rejected else alternatives

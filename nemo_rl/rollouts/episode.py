@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from nemo_rl.batch import NUM_KEPT, ROUTES, Batch, Sample
+from nemo_rl.batch import NUM_KEPT, ROUTES, Batch, Hint, Sample
 from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.interface import Score
 from nemo_rl.metrics import Metrics, combine
@@ -62,6 +62,7 @@ class Episode:
         explored: The number of first tokens that were drawn from another distribution on purpose.
         masked: Whether it is left out of the policy's loss.
         parts: The value of each of the rewards by name, as in a `Score`.
+        hint: How its prompt differs for a teacher that has a hint.
 
     Example:
         best = max(episodes, key=lambda episode: episode.reward)
@@ -83,6 +84,7 @@ class Episode:
     explored: int = 0
     masked: bool = False
     parts: dict[str, float | None] = field(default_factory=dict)
+    hint: Hint | None = None
 
     @property
     def response(self) -> str:
@@ -154,7 +156,7 @@ class Episode:
             own = slice(sum(sizes[: 2 * first]), sum(sizes[: 2 * stop]))
             traced, kept_tokens = _trace_columns(self.turns[first:stop])
             sliced: dict[str, Any] = {name: column[own] for name, column in columns.items()} | traced
-            samples.append(Sample(tokens[own], is_sampled[own], self.group, episode, sliced, scalars, kept_tokens))
+            samples.append(Sample(tokens[own], is_sampled[own], self.group, episode, sliced, scalars, kept_tokens, self.hint))
         return samples
 
 

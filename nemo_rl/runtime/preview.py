@@ -37,7 +37,7 @@ def preview(config: RunConfig, ranges: Sequence[range], *, validation: bool = Fa
 def _preview_examples(
     config: RunConfig, objective: SupervisedObjective, ranges: Sequence[range], validation: bool
 ) -> Iterator[str]:
-    """Preview the rows of SFT, DPO or a reward model."""
+    """Preview the rows of SFT, DPO, KTO or a reward model."""
     model = plan_model(config)
     training, held_out, _ = prepare_examples(config, model, objective)
     shown = held_out if validation else training
@@ -53,6 +53,9 @@ def _preview_examples(
         if lengths:
             counts = f"{_count(len(examples), 'row')} in {_count(len(lengths), 'sample')}"
             yield f"{name}: {counts}, with {sum(lengths):,} tokens, of which the loss covers {trained:,}."
+            if examples.mismatch_length:
+                sides = [side for row in examples.sequences for side in {sequence.side for sequence in row}]
+                yield f"Responses: {sides.count(0):,} good and {sides.count(1):,} bad."
             yield f"Tokens in a sample: {histogram(lengths)}\n"
 
 
@@ -60,9 +63,10 @@ def _format_example(examples: Examples, index: int, template: Template) -> str:
     record = examples.records[index]
     sequences = examples.sequences[index]
     lines = [f"Row {index + 1} ({record.location})"]
-    for side in range(len(record.alternatives)):
+    for side in dict.fromkeys(sequence.side for sequence in sequences):
         samples = [sequence for sequence in sequences if sequence.side == side]
-        name = ("Chosen", "Rejected")[side] + ", sample" if len(record.alternatives) > 1 else "Sample"
+        kind = examples.name_of_side(index, side)
+        name = f"{kind}, sample" if kind else "Sample"
         for number, sequence in enumerate(samples, 1):
             lines.append(f"--- {name} {number} of {len(samples)}: {_count(len(sequence.tokens), 'token')}")
             lines.append(marked_text(sequence, template))

@@ -9,6 +9,7 @@ from nemo_rl.config.data import DataConfig
 from nemo_rl.config.objects import is_instance_of
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.encoding import Encoder
+from nemo_rl.data.hints import HintWriter
 from nemo_rl.data.in_memory import read_object
 from nemo_rl.data.loading import Shape, T
 from nemo_rl.data.parsing import DroppedRow, RowParser
@@ -25,6 +26,7 @@ class RowReader:
     options: DataConfig
     model: ModelPlan
     target: Literal["all", "last", "score"] = "all"
+    hints: HintWriter | None = None
 
     def encoder(self) -> Encoder:
         limit = self.options.tokenization.max_length or self.model.max_seq_len
@@ -35,7 +37,7 @@ class RowReader:
         """Return the rows as a batch, in which each is a group."""
         key = "run.batch_from_rows"
         records = self._read(rows, RowParser.pair if pairs else RowParser.demonstration, key)
-        examples = Examples(*self.encoder().encode(records, key))
+        examples = Examples(*self.encoder().encode(records, key), hints=self.hints)
         require_all(len(examples), len(records), key)
         return examples.batch(range(len(examples)))
 

@@ -21,7 +21,7 @@ class Run:
     """A run whose workers are up, with the weights of its newest checkpoint if it has one.
 
     `nemo_rl.train(config, loop=f)` passes one to `f`, and `nemo_rl.start(config)` returns one. It is an `RLRun` for
-    GRPO and distillation, a `PPORun` for PPO, and a `SupervisedRun` for SFT, DPO and reward models.
+    GRPO and distillation, a `PPORun` for PPO, and a `SupervisedRun` for SFT, DPO, KTO and reward models.
     """
 
     def __init__(self, workload: Workload, stepper: Stepper, reader: RowReader) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 from nemo_rl.algorithms.distill import distill
 from nemo_rl.algorithms.dpo import dpo
 from nemo_rl.algorithms.grpo import grpo
+from nemo_rl.algorithms.kto import kto
 from nemo_rl.algorithms.ppo import ppo
 from nemo_rl.algorithms.rm import rm
 from nemo_rl.algorithms.sft import sft
@@ -39,7 +40,7 @@ log = logging.getLogger("nemo_rl")
 
 Loop = Callable[[Any], object]  # it takes the kind of `Run` that its algorithm has
 
-LOOPS: dict[str, Loop] = {"sft": sft, "dpo": dpo, "rm": rm, "grpo": grpo, "ppo": ppo, "distill": distill}
+LOOPS: dict[str, Loop] = {"sft": sft, "dpo": dpo, "kto": kto, "rm": rm, "grpo": grpo, "ppo": ppo, "distill": distill}
 _open_folders: set[Path] = set()  # of the runs that `start` has returned, until they are closed
 
 

@@ -1,11 +1,17 @@
 """Distillation's first gradient against plain transformers, and whole runs."""
 
+import re
+
 import pytest
 import torch
+import transformers
 
-from nemo_rl import UserError, train
+from nemo_rl import UserError, start, train
+from nemo_rl.models.policy.divergence import Divergence
 from nemo_rl.models.policy.policy import Policy
+from tests.support.divergences import plain_divergence
 from tests.support.models import VOCAB, load_plain, save_tiny_model
+from tests.support.runs import demonstrations, say, write_rows
 
 
 @pytest.fixture
@@ -65,3 +71,108 @@ def test_a_teacher_needs_the_student_s_tokens(distill, tmp_path):
         distill[0](f"distill.teacher.model_name={other}")
     with pytest.raises(UserError, match="never seen the policy's <think>"):
         distill[0]("policy.special_tokens=['<think>']")
+
+
+HINT = "'{prompt} It is {answer}, {{truly}}.'"
+
+
+def logits_of(model, tokenizer, question, response):
+    """Return transformers' logits for a response's tokens, behind a user's message."""
+    prompt = tokenizer.apply_chat_template([say("user", question)], add_generation_prompt=True)["input_ids"]
+    return model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+
+
+def gradient_norm(loss, model):
+    loss.backward()
+    return torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()]).item()
+
+
+@pytest.mark.parametrize("options", ["estimator: k1", "divergence: js", "divergence: forward_kl, top_k: 4"])
+def test_a_model_teaches_itself_with_a_hint(stage, tiny_model, options):
+    folder = tiny_model(initializer_range=0.2)
+    teacher = f"distill.teacher={{hint: {HINT}, {options}}}"
+    config = stage("distill", f"policy.model_name={folder}", teacher, "distill={env: {reward: null}, micro_batch_size: 2}")
+    with start(config) as run:
+        for _ in run.steps(1):
+            batch = run.add_advantages(run.add_logprobs(run.sample(), run.loss), run.estimator)
+            run.state["batch"] = batch
+            metrics = run.policy.train(batch.select(range(len(batch))[::-1]), run.loss)
+            episodes = run.episodes
+    assert run.history[0]["val/teacher_kl"] > 0.01
+
+    student, frozen = load_plain(folder), load_plain(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ours, theirs = [], []
+    for episode in episodes:
+        question, response = episode.task.question, episode.tokens.tolist()
+        ours.append(logits_of(student, tokenizer, question, response))
+        theirs.append(logits_of(frozen, tokenizer, f"{question} It is {episode.task.answer}, {{truly}}.", response))
+    ours, theirs = torch.cat(ours), torch.cat(theirs).detach()
+    if options == "estimator: k1":
+        sampled = torch.tensor([token for episode in episodes for token in episode.tokens.tolist()])
+        own, taught = (torch.distributions.Categorical(logits=each).log_prob(sampled) for each in (ours, theirs))
+        gaps = (own - taught).detach()
+        loss = (gaps * own).mean()
+    else:
+        gaps = plain_divergence(Divergence.from_config(config.teacher), ours, theirs)
+        loss = gaps.mean()
+    assert metrics["teacher_kl"] == pytest.approx(gaps.mean().item(), rel=1e-4)
+    assert metrics["grad_norm"] == pytest.approx(gradient_norm(loss, student), rel=1e-4)
+
+    with start(config) as resumed:
+        assert list(resumed.state["batch"].hints) == list(batch.hints)
+
+
+@pytest.mark.parametrize("hint", ["null", HINT])
+def test_sft_learns_a_teacher_s_distributions(stage, tiny_model, tmp_path, hint, capsys):
+    folder = tiny_model("qwen3", hidden_size=48, initializer_range=0.2)
+    rows = [row | {"answer": f"about {index}"} for index, row in enumerate(demonstrations(4))]
+    file = write_rows(tmp_path / "rows.jsonl", rows)
+    options = f"model_name: {folder}, hint: {hint}, temperature: 2, coeff: 0.7, sft_loss_weight: 0.3"
+    config = stage("sft", f"sft.teacher={{{options}}}", f"data={{dataset_name: {file}, val_dataset_name: null}}")
+    with start(config) as run:
+        for _ in run.steps(1):
+            batch = run.batch_from_rows(rows)
+            metrics = run.policy.train(run.next_batch(), run.loss)
+    assert ("are not used: answer" in "".join(capsys.readouterr())) == (hint == "null")
+
+    student, teacher = load_plain(tiny_model()), load_plain(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model())
+    ours, theirs = [], []
+    for row, response in zip(rows, batch.trained_only().split("tokens"), strict=True):
+        question = row["prompt"] if hint == "null" else f"{row['prompt']} It is {row['answer']}, {{truly}}."
+        ours.append(logits_of(student, tokenizer, row["prompt"], response.tolist()))
+        theirs.append(logits_of(teacher, tokenizer, question, response.tolist()))
+    ours, theirs = torch.cat(ours), torch.cat(theirs).detach()
+    soft = torch.nn.functional.kl_div((ours / 2).log_softmax(-1), (theirs / 2).softmax(-1), reduction="batchmean")
+    loss = 0.7 * soft + 0.3 * torch.nn.functional.cross_entropy(ours, batch.trained_only()["tokens"])
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert metrics["grad_norm"] == pytest.approx(gradient_norm(loss, student), rel=1e-4)
+
+
+def test_sft_with_a_teacher_learns_in_bf16_and_resumes(stage, tiny_model, tmp_path):
+    teacher = f"sft.teacher={{model_name: {tiny_model(initializer_range=0.2)}, divergence: js, top_k: 8}}"
+    options = [teacher, "policy.precision=bf16", "sft={learning_rate: 1e-2, max_num_steps: 10}"]
+    whole = train(stage("sft", *options))
+    assert whole.metrics[-1]["val/teacher_kl"] < 0.7 * whole.metrics[0]["val/teacher_kl"]
+    options.append(f"logger.log_dir={tmp_path}/broken")
+    train(stage("sft", *options), callbacks=[lambda step, metrics: step == 4])
+    resumed = train(stage("sft", *options))
+    assert resumed.metrics[-1]["val/teacher_kl"] == whole.metrics[-1]["val/teacher_kl"]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options", "message"),
+    [
+        ("distill", ["distill.teacher.hint=Think."], "hint needs {prompt}"),
+        ("distill", ["distill.teacher.hint='{prompt} {proof}'"], "train.jsonl, line 1 has no such column"),
+        ("distill", [f"distill.teacher.hint='{{prompt}}{' long' * 999}'"], "the teacher's context has"),
+        ("distill", [f"distill.teacher.hint={HINT}", "data.overlong_prompts=left"], "into the whole prompt"),
+        ("distill", [f"distill.teacher={{hint: {HINT}, top_k: 3, estimator: k1}}"], "top_k needs estimator=full"),
+        ("sft", [f"sft.teacher.hint={HINT}", "policy.dtensor_cfg.context_parallel_size=2"], "context parallelism"),
+        ("sft", [f"sft.teacher.hint={HINT}"], "sft_train.jsonl, line 1 has no such column"),
+    ],
+)
+def test_a_hint_that_cannot_be_given_is_refused(stage, algorithm, options, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        train(stage(algorithm, *options))

@@ -21,7 +21,7 @@ from nemo_rl.config.run import ALGORITHMS
 from nemo_rl.cpu_kernels import vllm_settings
 from tests.support.manual import BLOCKS, PAGES, ROOT, Reader, save_guesser
 from tests.support.models import load_plain
-from tests.support.runs import demonstrations, pairs, read_rows, say, write_rows
+from tests.support.runs import demonstrations, labelled, pairs, read_rows, say, write_rows
 
 # Pages and sections that no test here follows. Their commands and YAML are still validated.
 NOT_FOLLOWED = {
@@ -150,11 +150,14 @@ def test_the_quick_start_and_the_chain_of_stages(guide):
 
 
 @follows("supervised.md")
-def test_sft_dpo_and_reward_models(guide):
-    runs = guide.follow()
+def test_sft_preferences_and_reward_models(guide):
+    write_rows(Path("labelled.jsonl"), labelled(40))
+    *runs, simpo, orpo, kto = guide.follow()
     assert [run.config.algorithm for run in runs] == ["sft", "dpo", "rm"] * 2
     assert all(learns(run) and math.isfinite(run.steps[-1]["val/loss"]) for run in runs)
     assert [run.column("train/loss")[0] for run in runs if run.config.algorithm != "sft"] == [LN_2] * 4
+    assert learns(simpo) and learns(orpo) and learns(kto)
+    assert kto.column("train/loss")[0] == pytest.approx(0.5, abs=1e-5)
 
 
 @follows("rl.md")
@@ -182,16 +185,22 @@ def test_asynchronous_training(guide):
 
 
 @follows("methods.md")
-def test_a_recipe_and_distillation(guide, guesser):
+def test_a_recipe(guide):
+    (dapo,) = guide.follow()
+    assert learns(dapo) and min(dapo.column("train/sampling_rounds")) > 1
+
+
+@follows("distillation.md")
+def test_distillation(guide, guesser):
     teacher = load_plain(guesser)
     teacher.model.norm.weight.data /= 2
     for name in ("TEACHER", "HuggingFaceTB/SmolLM2-360M-Instruct"):
         teacher.save_pretrained(shutil.copytree(guesser, name))
     link("STUDENT", guesser)
     write_rows(Path("prompts.jsonl"), [{"prompt": row["question"]} for row in PROBLEMS])
-    dapo, *students = guide.follow()
-    assert learns(dapo) and min(dapo.column("train/sampling_rounds")) > 1
-    assert [learns(run) and min(run.column("train/teacher_kl")) > 0 for run in students] == [True, True]
+    *students, hinted = guide.follow()
+    assert [learns(run) and min(run.column("train/teacher_kl")) > 0 for run in students] == [True] * 3
+    assert hinted.config.teacher.hint.startswith("{prompt} ") and len(hinted.column("train/teacher_kl")) == 2
 
 
 @follows("training.md")

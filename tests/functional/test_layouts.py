@@ -10,16 +10,19 @@ import transformers
 
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
 from nemo_rl.algorithms.rm import BradleyTerryLoss
+from nemo_rl.algorithms.sft import DistillationLoss
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.parallel import OffloadConfig
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.config.rl import GRPOConfig
 from nemo_rl.distributed.virtual_cluster import InProcessCluster
+from nemo_rl.models.policy.divergence import Divergence
 from nemo_rl.models.policy.interface import OptimizerSpec
 from nemo_rl.models.policy.planner import Budget
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.weight_sync.reference import ReferenceSync
+from tests.support.divergences import plain_divergence
 from tests.support.models import VOCAB, load_plain
 from tests.support.policies import (
     CPU,
@@ -244,6 +247,27 @@ def test_the_exact_kl_from_a_reference_until_it_is_refreshed(site, model_of, tmp
 
     ReferenceSync(policy, reference, 1 << 16).copy()
     assert policy.forward(batch, "kl")["kl"].abs().max() < 1e-6 < expected.min()
+
+
+@pytest.mark.parametrize("form", ["js of the top tokens", pytest.param("renormalised", marks=pytest.mark.slow)])
+def test_a_divergence_from_a_teacher_and_its_gradient(site, model_of, tmp_path, form):
+    divergence = {
+        "js of the top tokens": Divergence("js", js_beta=0.3, top_k=5, other_tokens="bucket"),
+        "renormalised": Divergence("mixed_kl", top_k=2, top_k_of="student"),
+    }[form]
+    folders, samples = [model_of("tied"), model_of("untied")], make_samples()
+    policy = make_policy(site, folders[0], Budget(24))
+    policy.compare("teacher_kl", make_policy(site, folders[1], optimizer=None, role="teacher"), divergence)
+    metrics = policy.train(Batch.from_samples(samples), DistillationLoss(), 0.0)
+
+    models = list(map(load_plain, folders))
+    logits = [[m(torch.tensor([s.tokens])).logits[0, :-1][s.trained[1:]] for s in samples] for m in models]
+    expected = plain_divergence(divergence, *(torch.cat(each) / TEMPERATURE for each in logits)).mean()
+    expected.backward()
+    assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-4)
+    gradients = {name: weight.grad for name, weight in models[0].named_parameters()}
+    actual = saved(policy, tmp_path, models[0], "optimizer", "exp_avg.")
+    torch.testing.assert_close(actual, gradients, rtol=1e-4, atol=2e-6)
 
 
 def test_a_rank_holds_only_its_share_and_recomputes_if_asked(site, model_of):

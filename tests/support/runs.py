@@ -61,6 +61,15 @@ def pairs(count, start=0):
     return [{"prompt": f"say {i}?", "chosen": str(7**i)[:5], "rejected": "nopqrst"[: 1 + i % 6]} for i in rows]
 
 
+def labelled(count, start=0):
+    """Digits are good and letters are bad, and two in three are good."""
+    rows = enumerate(pairs(count, start))
+    return [
+        {"prompt": row["prompt"], "completion": row["chosen" if i % 3 else "rejected"], "label": bool(i % 3)}
+        for i, row in rows
+    ]
+
+
 def stage_overrides(algorithm, folder, model):
     if algorithm in ("grpo", "ppo", "distill"):
         overrides = [
@@ -68,7 +77,7 @@ def stage_overrides(algorithm, folder, model):
             for override in toy_overrides(folder, model)
         ]
         return [*overrides, f"logger.log_dir={folder}/{algorithm}"]
-    rows = pairs if algorithm in ("dpo", "rm") else demonstrations
+    rows = {"dpo": pairs, "rm": pairs, "kto": labelled}.get(algorithm, demonstrations)
     val = write_rows(folder / f"{algorithm}_val.jsonl", rows(5, start=20))
     common = [f"policy.model_name={model}", "policy.precision=fp32", "cluster.gpus_per_node=0"]
     common += [f"logger.log_dir={folder}/{algorithm}"]

@@ -123,7 +123,11 @@ def run_everything(folder, model):
     ]
     run("sft", *sft)
     run("sft", *sft, "sft.max_num_steps=2", "seed=1", "checkpoint.allow_changes=true")  # resumes
+    run("sft", f"sft.teacher={{model_name: {model}, hint: '{{prompt}}!'}}", f"logger.log_dir={folder}/taught")
     run("dpo")
+    for loss in ("simpo", "orpo"):
+        run("dpo", f"dpo.preference_loss={loss}", f"logger.log_dir={folder}/{loss}")
+    run("kto")
     run("rm", f"rm.loss.name={own}:margin", f"logger.log_dir={folder}/own_loss")
     reward = f"model:{run('rm').checkpoint}"  # which, unlike a function, needs no process
     run(

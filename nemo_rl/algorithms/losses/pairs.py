@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.batch import Batch
@@ -85,6 +86,11 @@ class PairLoss(Loss):
         """The weights of a pair's tokens add up to one pair's share of the mean."""
         pairs = Pairs(batch)
         return pairs.spread(1 / (pairs.count * pairs.lengths.sum(0))).float()
+
+
+def logistic_loss(margin: Tensor, label_smoothing: float) -> Tensor:
+    """Return -log sigmoid(margin), for labels of which the fraction `label_smoothing` is taken to be wrong."""
+    return -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
 
 
 def comparison(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:

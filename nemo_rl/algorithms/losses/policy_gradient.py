@@ -57,7 +57,7 @@ class PolicyGradientLoss(Loss):
         penalties = [penalty for penalty in penalties if penalty.coeff]
         teacher_coeff = 0.0
         if isinstance(options, DistillConfig):
-            if options.teacher.estimator == "full":
+            if options.teacher.is_exact:
                 penalties.append(ExactPenalty(options.teacher.coeff, "teacher_kl"))
             else:
                 teacher_coeff = options.teacher.coeff

@@ -1,81 +1,90 @@
-"""The exact KL divergence from another model on the same ranks, computed without holding either's full logits."""
+"""Exact divergences between two models' next-token distributions, whose logits may be split over tensor ranks."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import math
+from dataclasses import dataclass, fields
+from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from nemo_rl.models.huggingface import LogitTransform
-from nemo_rl.models.policy.collectives import Group, rank, size, sum_parts
-from nemo_rl.models.policy.vocabulary import BLOCK_LOGITS
-from nemo_rl.upload import upload
+from nemo_rl.config.teacher import TeacherConfig
+from nemo_rl.models.policy.collectives import Group, all_gather, size, sum_parts
 
-
-class Projection(NamedTuple):
-    """A model's output layer: it maps hidden states to the logits of this rank's share of the vocabulary."""
-
-    weight: Tensor
-    bias: Tensor | None
-    transform: LogitTransform
-    temperature: float
-
-    def __call__(self, states: Tensor) -> Tensor:
-        return self.transform(F.linear(states, self.weight, self.bias), self.temperature)
+_EXCLUDED_LOGIT = -1e20  # finite, so that a rank without any of the compared tokens gives no NaN
 
 
-class ReferenceStates:
-    """The final hidden states of a reference or teacher model on some micro-batches, with its output layer.
+@dataclass(frozen=True)
+class Divergence:
+    """How the student is compared with a teacher or a reference. The fields are the options of `TeacherConfig`."""
 
-    They define its next-token distributions, and are far smaller than its logits.
-    """
+    divergence: Literal["reverse_kl", "forward_kl", "mixed_kl", "js"] = "reverse_kl"
+    forward_weight: float = 0.5
+    js_beta: float = 0.5
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_k_of: Literal["teacher", "student"] = "teacher"
+    other_tokens: Literal["renormalize", "bucket", "drop"] = "renormalize"
 
-    def __init__(self) -> None:
-        self._states: list[Tensor] = []
-        self._unread: Iterator[Tensor] = iter(())
-        self._projection: Projection | None = None
+    @classmethod
+    def from_config(cls, options: TeacherConfig) -> "Divergence":
+        return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
 
-    def keep(self, states: Tensor, projection: Projection) -> None:
-        """Store the hidden states of the next micro-batch."""
-        # Only a later copy on the same stream reads them, so the CPU need not wait for this one.
-        self._states.append(states.to("cpu", non_blocking=True))
-        if self._projection is None:  # a copy, because FSDP and offloading free the weight's memory
-            self._projection = projection._replace(
-                weight=projection.weight.clone(), bias=None if projection.bias is None else projection.bias.clone()
-            )
+    def __call__(self, student: Tensor, teacher: Tensor, group: Group = None) -> Tensor:
+        """Return the divergence at each position, from logits of [positions, this rank's share of the vocabulary]."""
+        if self.temperature != 1:
+            student = student / self.temperature
+            teacher = teacher / self.temperature
+        if self.top_k:
+            own = self._of_the_top_tokens(student, teacher, self.top_k, group)
+        else:
+            own = self._terms(_log_softmax(student, group), _log_softmax(teacher, group)).sum(-1)
+        return sum_parts(own, group)
 
-    def rewind(self) -> "ReferenceStates":
-        """Go back to the first micro-batch. In fp16, an update may run again with a lower loss scale."""
-        self._unread = iter(self._states)
-        return self
+    def _terms(self, student: Tensor, teacher: Tensor) -> Tensor:
+        """Return each token's term of the divergence, from its two log-probs."""
+        if self.divergence == "reverse_kl":
+            return _kl(student, teacher)
+        if self.divergence == "forward_kl":
+            return _kl(teacher, student)
+        if self.divergence == "mixed_kl":
+            return self.forward_weight * _kl(teacher, student) + (1 - self.forward_weight) * _kl(student, teacher)
+        beta = self.js_beta
+        mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
+        return beta * _kl(teacher, mixture) + (1 - beta) * _kl(student, mixture)
 
-    def divergence(self, states: Tensor, ours: Projection, group: Group) -> Tensor:
-        """Return KL(ours || the stored model's) at each hidden state of the next micro-batch."""
-        theirs = self._projection
-        their_states = upload(next(self._unread), states.device)
-        assert theirs
-        height = max(128, BLOCK_LOGITS[states.device.type] // len(ours.weight))
-        starts = range(0, max(1, len(states)), height)  # even with no tokens, the weight needs a gradient
-        parts = []
-        for start in starts:
-            rows = slice(start, start + height)
-            parts.append(checkpoint(_local_kl, states[rows], ours, their_states[rows], theirs, use_reentrant=False))
-        own = torch.cat(parts, dim=1)
-        # Each rank fills its own slot and leaves zeros in the others, so the sum gathers them.
-        slots = F.pad(own[None], (0, 0, 0, 0, rank(group), size(group) - 1 - rank(group)))
-        within, our_sums, their_sums = sum_parts(slots, group).unbind(1)
-        # The chain rule of KL: the divergence within each vocabulary shard, plus that between the shards' masses.
-        our_shares = our_sums.log_softmax(0)
-        their_shares = their_sums.log_softmax(0)
-        return (our_shares.exp() * (within + our_shares - their_shares)).sum(0)
+    def _of_the_top_tokens(self, student: Tensor, teacher: Tensor, count: int, group: Group) -> Tensor:
+        """Return this rank's part of the divergence over the likeliest tokens."""
+        is_top = _is_among_the_largest(teacher if self.top_k_of == "teacher" else student.detach(), count, group)
+        if self.other_tokens == "renormalize":
+            student = student.where(is_top, _EXCLUDED_LOGIT)
+            teacher = teacher.where(is_top, _EXCLUDED_LOGIT)
+        student = _log_softmax(student, group)
+        teacher = _log_softmax(teacher, group)
+        own = self._terms(student, teacher).where(is_top, 0).sum(-1)
+        if self.other_tokens == "bucket":
+            rests = [_logsumexp(each.masked_fill(is_top, _EXCLUDED_LOGIT), group) for each in (student, teacher)]
+            own = own + self._terms(*rests)[:, 0] / size(group)  # every rank has this term
+        return own
 
 
-def _local_kl(states: Tensor, ours: Projection, their_states: Tensor, theirs: Projection) -> Tensor:
-    """Return the KL divergence within this rank's vocabulary shard, and both models' log-sum-exp over that shard."""
-    logits = ours(states)
-    their_logits = theirs(their_states)[:, : logits.shape[1]]  # a larger model may pad its vocabulary further
-    logprobs = logits.log_softmax(-1)
-    within = (logprobs.exp() * (logprobs - their_logits.log_softmax(-1))).sum(-1)
-    return torch.stack([within, logits.logsumexp(-1), their_logits.logsumexp(-1)])
+REVERSE_KL = Divergence()
+
+
+def _kl(first: Tensor, second: Tensor) -> Tensor:
+    return first.exp() * (first - second)
+
+
+def _log_softmax(logits: Tensor, group: Group) -> Tensor:
+    return logits - _logsumexp(logits, group)
+
+
+def _logsumexp(logits: Tensor, group: Group) -> Tensor:
+    """Reduce over the whole vocabulary, to [positions, 1]."""
+    return all_gather(logits.logsumexp(-1, keepdim=True), group, dim=1).logsumexp(-1, keepdim=True)
+
+
+def _is_among_the_largest(logits: Tensor, count: int, group: Group) -> Tensor:
+    """Mark the `count` largest logits of the whole vocabulary. All that tie with the last count too, on any rank."""
+    own = logits.topk(min(count, logits.shape[1])).values
+    own = torch.nn.functional.pad(own, (0, count - own.shape[1]), value=-torch.inf)
+    return logits >= all_gather(own, group, dim=1).topk(count).values[:, -1:]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,9 @@ from nemo_rl.models.policy.split_master import SplitMaster
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.user_code import Custom
 
+if TYPE_CHECKING:
+    from nemo_rl.models.policy.policy import Policy
+
 # A scalar head's value at a token is that of the state before it, and its score that of the state after it.
 # The last two are exact divergences from another model, which `Policy.compare` names.
 Output = Literal["logprobs", "entropy", "values", "scores", "kl", "teacher_kl"]
@@ -31,8 +34,8 @@ class Loss(ABC):
     """What `Policy.train` minimises: the sum over an update's trained tokens of weight x term.
 
     A subclass defines `terms`. By default it gets the policy's log-probs, and the loss is the mean over the tokens.
-    The methods see trained tokens only, so there is no mask to forget. A loss is sent to the workers with each update,
-    so it cannot keep state.
+    `weights` and `terms` see trained tokens only, so there is no mask to forget. A loss is sent to the workers with
+    each update, so it cannot keep state.
 
     Example:
         class WeightedLikelihood(Loss):
@@ -59,6 +62,13 @@ class Loss(ABC):
     def replays_cut_offs(self) -> bool:
         """Whether the outputs are renormalised over the tokens that `top_p`, `top_k` or `min_p` left the sampler."""
         return True
+
+    def prepare(self, batch: Batch, policy: "Policy") -> Batch:
+        """Return the batch that `weights` and `terms` get. This sees the whole update first, with all its tokens.
+
+        Add here as scalars whatever `terms` must know of the update as a whole. `policy` is the model to be trained.
+        """
+        return batch
 
     def weights(self, batch: Batch) -> Tensor:
         """Return each token's weight. A sample whose weights are all 0 is not run.
@@ -121,6 +131,7 @@ class ModelSpec:
     offload: OffloadConfig = field(default_factory=OffloadConfig)
     backend: Custom | None = None  # in place of the layout's own
     frozen: tuple[str, ...] = ()  # patterns for the names of weights
+    reads_hints: bool = False  # of a teacher: it reads each sample with its hint applied
 
     @property
     def keeps_prefixes(self) -> bool:

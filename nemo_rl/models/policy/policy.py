@@ -27,6 +27,8 @@ from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.frozen_adapter import save_ranks
 from nemo_rl.models.policy.advice import MemoryAdvice
+from nemo_rl.models.policy.divergence import REVERSE_KL, Divergence
+from nemo_rl.models.policy.hinted import with_hints_applied
 from nemo_rl.models.policy.interface import (
     NOT_APPLIED,
     Loss,
@@ -58,7 +60,8 @@ def weigh(batch: Batch, loss: Loss) -> tuple[Tensor, list[int]]:
 def _for_a_worker(batch: Batch) -> Batch:
     """Return a micro-batch with its columns joined, and with the media that its tokens stand for."""
     tokens = batch["tokens"].numpy()
-    return replace(batch, columns=dict(batch.columns), media=payloads(np.unique(tokens[tokens < 0]).tolist()))
+    media = payloads(np.unique(tokens[tokens < 0]).tolist())
+    return replace(batch, columns=dict(batch.columns), media=media, hints=None)
 
 
 class Policy:
@@ -83,7 +86,7 @@ class Policy:
         self._sizes = spec.layout.sizes
         self._replicas = len(workers) // self._sizes.per_replica
         self._bad_updates = 0
-        self._compared: dict[Output, Policy] = {}
+        self._compared: dict[Output, tuple[Policy, Divergence]] = {}
         self.learning_rate = 0.0  # a run sets it from its schedule before each step
         self.used_learning_rates: list[float] = []  # of each update. A run empties it before each step
         self.flops = 0.0  # of all updates so far
@@ -97,10 +100,12 @@ class Policy:
         with explain_out_of_memory(f"loading the {role}", self._advice.loading):
             workers.call("create", role, spec)
 
-    def compare(self, output: Output, other: "Policy") -> None:
-        """Define an output as the exact KL divergence from a model in the same layout on the same workers. If that is
-        this one, its adapter is off."""
-        self._compared[output] = other
+    def compare(self, output: Output, other: "Policy", divergence: Divergence = REVERSE_KL) -> None:
+        """Define an output as an exact divergence from a model in the same layout on the same workers.
+
+        If that model is this one, its adapter is off.
+        """
+        self._compared[output] = other, divergence
 
     def forward(
         self,
@@ -124,11 +129,11 @@ class Policy:
         """
         if not needs or not set(needs) <= set(get_args(Output)):
             raise UserError(f"Policy.forward: name its outputs, of {', '.join(get_args(Output))}. It got {needs}.")
-        batch = self._with_own_choices(batch, adapted)
-        shares = self._plan(batch, only, whole_groups, needs)
+        read = self._as_read(self._with_own_choices(batch, adapted))
+        shares = self._plan(read, only, whole_groups, needs)
         what = f"computing the {self.role}'s {' and '.join(needs)}"
-        with self._turn(batch, shares, needs), explain_out_of_memory(what, self._advice.inference):
-            results = self._run("forward", batch, shares, frozenset(needs), adapted)
+        with self._turn(read, shares, needs), explain_out_of_memory(what, self._advice.inference):
+            results = self._run("forward", read, shares, frozenset(needs), adapted)
         order = [index for share in shares for micro in share for index in micro.scored]
         flat = {name: torch.cat([outputs[name] for share in results for outputs in share]) for name in needs}
         del results
@@ -161,6 +166,7 @@ class Policy:
             learning_rate = self.learning_rate
         if not loss.replays_cut_offs:
             batch = batch.without(NUM_KEPT)
+        batch = loss.prepare(batch, self)
         weights, samples = weigh(batch, loss)
         # Each token's share in the logged means. With no weights, the one sample that runs has it all.
         share = weights if weights.any() else batch["trained"] & batch.spread(torch.arange(len(batch)) == samples[0])
@@ -202,6 +208,7 @@ class Policy:
         """Return the loss and the means of its terms as `train` would, without changing the model."""
         if not loss.replays_cut_offs:
             batch = batch.without(NUM_KEPT)
+        batch = loss.prepare(batch, self)
         outputs = self.forward(batch, *loss.needs, whole_groups=loss.whole_groups)
         trained = batch.trained_only()
         terms = checked_terms(loss, trained, {name: output[batch["trained"]] for name, output in outputs.items()})
@@ -266,14 +273,24 @@ class Policy:
             batch = batch.without(NUM_KEPT)
         return batch
 
+    def _as_read(self, batch: Batch) -> Batch:
+        return with_hints_applied(batch) if self.spec.reads_hints else batch
+
+    def _compared_for(self, needs: Collection[Output]) -> dict[Output, tuple["Policy", Divergence]]:
+        """Return the other model and the divergence of each exact comparison among these outputs."""
+        for output in ("kl", "teacher_kl"):
+            if output in needs and output not in self._compared:
+                raise UserError(f"The output `{output}` compares with a model that this run's config does not have.")
+        return {output: compared for output, compared in self._compared.items() if output in needs}
+
     @contextmanager
     def _turn(self, batch: Batch, shares: list[list[MicroBatch]], needs: Collection[Output]) -> Iterator[None]:
         """Claim the devices, after the models that this one is compared with have run the same micro-batches."""
-        others = {output: other for output, other in self._compared.items() if output in needs}
-        for output, other in others.items():
+        others = self._compared_for(needs)
+        for output, (other, divergence) in others.items():
             other.colocation.claim(other)
             with explain_out_of_memory(f"computing the {other.role}'s distributions", other._advice.inference):
-                other._run("record_reference_states", batch, shares, output, other is not self)
+                other._run("record_reference_states", other._as_read(batch), shares, output, divergence, other is not self)
         self.colocation.claim(self)
         yield
         if others:
@@ -287,8 +304,9 @@ class Policy:
             if tokens.max(initial=0) >= self._vocab_size:
                 rowless = int(tokens[tokens >= self._vocab_size][0])
                 raise no_row_error(rowless, self.recipe.tokenizer(), self.recipe.key)
-        # A model that this one is compared with runs the same micro-batches.
-        models = [self, *(other for output, other in self._compared.items() if output in needs)]
+        # A model that this one is compared with runs the same micro-batches, and a hint would move its prefixes' ends.
+        others = [other for other, _ in self._compared_for(needs).values()]
+        others_keep_prefixes = all(other._keeps_prefixes and not other.spec.reads_hints for other in others)
         return plan(
             batch,
             self._replicas,
@@ -296,7 +314,7 @@ class Policy:
             only=only,
             packed=self._packed,
             whole_groups=whole_groups,
-            keeps_prefixes=all(model._keeps_prefixes for model in models),
+            keeps_prefixes=self._keeps_prefixes and others_keep_prefixes,
         )
 
     def _run(self, method: str, batch: Batch, shares: list[list[MicroBatch]], *args: Any) -> list[Any]:

@@ -26,7 +26,7 @@ from nemo_rl.models.huggingface import named_weights, shapes_of, skeleton
 from nemo_rl.models.lora import SAMPLE, Lora
 from nemo_rl.models.policy.adapters import adapters_off, lora_dropout_on
 from nemo_rl.models.policy.cpu_offload import CpuOffload
-from nemo_rl.models.policy.divergence import ReferenceStates
+from nemo_rl.models.policy.divergence import Divergence
 from nemo_rl.models.policy.flops import training_flops
 from nemo_rl.models.policy.interface import (
     NOT_APPLIED,
@@ -41,6 +41,7 @@ from nemo_rl.models.policy.interface import (
 )
 from nemo_rl.models.policy.optimizer import Optimizer
 from nemo_rl.models.policy.parts import fill_parts, saved_shards
+from nemo_rl.models.policy.reference_states import ReferenceStates
 from nemo_rl.models.policy.row import Row
 from nemo_rl.models.policy.row_stream import MicroBatches, RowStream
 from nemo_rl.models.precision import compute_dtype
@@ -111,10 +112,10 @@ class Trainer:
         return [{name: output.cpu() for name, output in outputs.items()} for outputs in results]
 
     @torch.no_grad()
-    def record_reference_states(self, micro_batches: MicroBatches, output: Output, adapted: bool) -> None:
-        """Store this model's final hidden states, so that another trainer can compute the KL `output` from them."""
+    def record_reference_states(self, micro_batches: MicroBatches, output: Output, divergence: Divergence, adapted: bool) -> None:
+        """Store this model's final hidden states, from which another trainer computes the divergence `output`."""
         self._weights_offload.reload()
-        recorded = ReferenceStates()
+        recorded = ReferenceStates(divergence)
         self._references[output] = recorded
         # The routes are not followed, but they stay in the batch. They decide which tokens are shared, and so which
         # context-parallel rank has each state, and that must be the same as in the other trainer.

@@ -38,6 +38,8 @@ class StateSnapshot:
             return ["tensor", key]
         if kind is Batch:
             fields: tuple[Any, ...] = (value.lengths, dict(value.columns), value.scalars, {}, value.kept_tokens)
+            if value.hints:
+                fields += (list(map(tuple, value.hints)),)
             return ["batch", self._encode(fields, name)]
         if kind is dict:
             items = [

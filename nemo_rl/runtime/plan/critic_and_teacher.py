@@ -22,8 +22,9 @@ def checked_recipes(config: RunConfig, model: ModelPlan, policy: Recipe, *, with
         if config.ppo.critic.model_name:  # otherwise it starts from the policy, and has the same tokens
             recipes["critic"] = replace(critic, new_tokens=_missing_tokens(critic, model))
         _check_context(recipes["critic"], model)
-    if teacher := recipes.get("teacher"):
-        recipes["teacher"] = _padded_teacher(teacher, model)
+    if config.teacher:
+        if config.teacher.model_name:  # otherwise it is the policy's initial model
+            recipes["teacher"] = _padded_teacher(recipes["teacher"], model)
         _check_context(recipes["teacher"], model)
     return recipes
 
@@ -32,7 +33,7 @@ def check_critic_and_teacher(config: RunConfig, model: ModelPlan, roles: dict[st
     """Refuse a layout that does not fit the critic, or a teacher whose whole distribution is needed."""
     if critic := roles.get("critic"):
         _check_critic_layout(config, critic.spec, shapes[critic.home])
-    if "teacher" in roles and config.distill.teacher.estimator == "full":
+    if config.teacher and config.teacher.is_exact:
         _check_exact_teacher(roles["teacher"].spec, model, shapes["policy"])
 
 
@@ -79,7 +80,7 @@ def _check_critic_layout(config: RunConfig, spec: ModelSpec, shape: ClusterShape
 
 def _check_exact_teacher(spec: ModelSpec, policy: ModelPlan, shape: ClusterShape) -> None:
     """Check that the teacher's logits are split over the workers as the policy's are, which the full KL needs."""
-    advice = "distill.teacher.estimator=k1 needs no common layout."
+    advice = "`nemo-rl distill` with distill.teacher.estimator=k1 needs no common layout."
     _check_borrowed_layout(spec, shape, advice)
     policy_size = policy.config.get_text_config().vocab_size
     teacher_size = spec.recipe.config().get_text_config().vocab_size

@@ -50,16 +50,12 @@ def recipes_for(
             processor_kwargs=policy.processor_kwargs,
             form=policy.form,
         )
-    if config.algorithm == "distill":
-        teacher = config.distill.teacher
-        key = "distill.teacher.model_name"
-        recipes["teacher"] = Recipe(
-            pin(str(teacher.model_name), key),
-            key,
-            overrides=teacher.hf_config_overrides,
-            processor_kwargs=policy.processor_kwargs,
-            form=policy.form,
-        )
+    if teacher := config.teacher:
+        key = f"{config.algorithm}.teacher.model_name"
+        initial = policy  # which teaches itself, with a hint
+        if teacher.model_name:
+            initial = Recipe(pin(teacher.model_name, key), processor_kwargs=policy.processor_kwargs, form=policy.form)
+        recipes["teacher"] = replace(initial, key=key, overrides=initial.overrides | teacher.hf_config_overrides)
     if config.generates and config.env.reward_model:
         key = f"{config.algorithm}.env.reward"
         recipes["reward"] = Recipe(pin(config.env.reward_model, key), key, head="scalar")
@@ -96,7 +92,8 @@ def _spec(config: RunConfig, role: str, recipe: Recipe, has_own_devices: bool) -
     if role == "critic":
         return trained_spec(frozen, critic, critic)
     is_offloaded = getattr(policy.offload, "reward_model" if role == "reward" else role)
-    return replace(frozen, offload=OffloadConfig(parameters=is_offloaded))
+    reads_hints = bool(role == "teacher" and config.teacher and config.teacher.hint)
+    return replace(frozen, offload=OffloadConfig(parameters=is_offloaded), reads_hints=reads_hints)
 
 
 def _layout(config: RunConfig, role: str, has_own_devices: bool) -> Layout:
@@ -107,7 +104,7 @@ def _layout(config: RunConfig, role: str, has_own_devices: bool) -> Layout:
     """
     if role == "critic" and (has_own_devices or not config.ppo.critic.layout.is_default):
         return config.ppo.critic.layout
-    is_exact_teacher = role == "teacher" and config.distill.teacher.estimator == "full"
+    is_exact_teacher = role == "teacher" and config.teacher is not None and config.teacher.is_exact
     follows_the_policy = role in ("policy", "reference", "critic", "reward") or is_exact_teacher
     if follows_the_policy and not has_own_devices and config.algorithm != "eval":
         return config.policy.layout

@@ -8,7 +8,7 @@ import torch
 from nemo_rl.algorithms.objective import RLObjective, SupervisedObjective
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
-from nemo_rl.config.supervised import DPOConfig, RMConfig, SFTConfig
+from nemo_rl.config.supervised import DPOConfig, KTOConfig, RMConfig, SFTConfig
 from nemo_rl.models.copies import pin_model
 from nemo_rl.models.four_bit.settings import expected_layers
 from nemo_rl.models.generation.layout import check_replicas
@@ -133,7 +133,7 @@ def make_objective(config: RunConfig) -> RLObjective | SupervisedObjective | Non
     options = config.training
     if isinstance(options, RLConfig):
         return RLObjective.from_config(options, config.algorithm, config.generation.max_new_tokens)
-    if isinstance(options, SFTConfig | DPOConfig | RMConfig):
+    if isinstance(options, SFTConfig | DPOConfig | KTOConfig | RMConfig):
         return SupervisedObjective.from_config(options)
     return None
 

@@ -124,7 +124,7 @@ class RunPlan:
             return self.config.eval.num_tests_per_prompt
         if self.engine:
             return self.config.rl.num_generations_per_prompt
-        return 1 if self.config.algorithm == "sft" else 2
+        return 2 if self.config.algorithm in ("dpo", "rm") else 1
 
     @property
     def groups(self) -> int:

@@ -40,8 +40,8 @@ def model_names(config: RunConfig) -> dict[str, str]:
     names: dict[str, str | None] = {"policy.model_name": config.policy.model_name}
     if config.algorithm == "ppo":
         names["ppo.critic.model_name"] = config.ppo.critic.model_name
-    if config.algorithm == "distill":
-        names["distill.teacher.model_name"] = config.distill.teacher.model_name
+    if config.teacher:
+        names[f"{config.algorithm}.teacher.model_name"] = config.teacher.model_name
     if config.generates:
         names[f"{config.algorithm}.env.reward"] = config.env.reward_model
     return {key: name for key, name in names.items() if name}

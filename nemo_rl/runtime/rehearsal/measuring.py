@@ -9,6 +9,7 @@ from torch import Tensor
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.run import RunConfig
 from nemo_rl.metrics import Metrics
+from nemo_rl.models.policy.hinted import with_hints_applied
 from nemo_rl.models.policy.interface import Output, Outputs
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.recipe import Recipe
@@ -42,14 +43,14 @@ class Measurements:
     Attributes:
         initial: Random tokens, with the policy's `logprobs` before any update. A reward model has none.
         probes: The update of each trained model in the last step, by its role.
-        teacher: The teacher's recipe, if there is one.
+        teacher: If there is one, its recipe, and the samples that it read with its `logprobs`.
         synced: Responses that were sampled after that update, with `sampler_logprobs` and the trainer's `logprobs`.
         metrics: The rows of `metrics.jsonl`.
     """
 
     initial: Batch | None = None
     probes: dict[str, Probe] = field(default_factory=dict)
-    teacher: Recipe | None = None
+    teacher: tuple[Recipe, Batch] | None = None
     synced: Batch | None = None
     metrics: list[Metrics] = field(default_factory=list)
 
@@ -91,6 +92,10 @@ def _probe_step(run: Run, measured: Measurements) -> None:
     assert isinstance(run, RLRun | SupervisedRun)
     batch = run.sample() if isinstance(run, RLRun) else run.next_batch()
     batch = run.add_logprobs(batch, run.loss)
+    if teacher := run._workload.teacher:
+        read = with_hints_applied(batch) if teacher.spec.reads_hints else batch
+        logprobs = teacher.forward(batch, "logprobs")["logprobs"][batch["trained"]]
+        measured.teacher = teacher.recipe, read.with_columns(logprobs=read.from_trained(logprobs))
     factors = torch.randn(len(batch["tokens"]), generator=torch.Generator().manual_seed(0))
     batch = batch.with_columns(factor=factors)
 
@@ -99,8 +104,6 @@ def _probe_step(run: Run, measured: Measurements) -> None:
     if isinstance(run, PPORun):
         measured.probes["critic"] = _probe(run.critic, batch, frozenset({"values"}))
     if isinstance(run, RLRun):
-        teacher = run._workload.teacher
-        measured.teacher = teacher.recipe if teacher else None
         measured.synced = _sample_again(run)
 
 

@@ -112,14 +112,14 @@ class _Checks:
         return f"its log-probs are within {error:.0e} of the {model} model's in transformers."
 
     def teacher(self) -> str | None:
-        recipe = self.measured.teacher
-        batch = self.measured.probes["policy"].batch
-        if recipe is None or "teacher_logprobs" not in batch.columns:
+        if self.measured.teacher is None:
             return None
-        plain = PlainModel.before_training(self.models[recipe.key].unquantized, recipe, self._temperature)
+        recipe, batch = self.measured.teacher
+        small = self.models.get(recipe.key, self.models["policy.model_name"])  # which may teach itself
+        plain = PlainModel.before_training(small.unquantized, recipe, self._temperature)
         expected = plain.outputs(batch, ["logprobs"])["logprobs"]
         difference = "the teacher's log-probs differ from transformers'"
-        error = self._compare(batch.trained_only()["teacher_logprobs"], expected, difference)
+        error = self._compare(batch.trained_only()["logprobs"], expected, difference)
         return f"its log-probs are within {error:.0e} of transformers'."
 
     def weight_sync(self) -> str | None:

@@ -20,6 +20,7 @@ from nemo_rl.runtime.lifecycle.stepper import Callback, Stepper
 from nemo_rl.runtime.lifecycle.supervisor import Supervisor
 from nemo_rl.runtime.observing.profiler import check_profile
 from nemo_rl.runtime.plan.compiling import with_compiled_layers
+from nemo_rl.runtime.plan.hints import check_hints_of_tasks, plan_hints
 from nemo_rl.runtime.plan.inputs import Inputs
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.model import plan_model
@@ -57,6 +58,9 @@ class RLLaunch:
         tasks = sampling.playable(rows.table, "data.dataset_name")
         val_tasks = sampling.playable(val_rows.table, "the validation data")
         val_tasks = val_tasks.select(validation_rows(config, len(val_tasks), options.num_prompts_per_step))
+        if hints := plan_hints(config, model):
+            check_hints_of_tasks(hints, self.plan, tasks, sampling.renderer)
+            check_hints_of_tasks(hints, self.plan, val_tasks, sampling.renderer)
         stages = _stages(config, sampling.sampling, objective)
         stages.choosing.check(rewards.check(tasks, val_tasks))
         is_resampled = options.prompts_per_round != options.num_prompts_per_step
@@ -73,6 +77,7 @@ class RLLaunch:
             val_tasks=val_tasks,
             val_sampling=val_sampling,
             trusts_the_sampler=not config.generation.unreplayed,
+            hints=hints,
         )
 
         contents = {"the training data's hash": rows.fingerprint, "the reward's hash": rewards.fingerprint}
@@ -123,7 +128,7 @@ class RLLaunch:
             workload = RLWorkload(supervisor, self._setup, roles, self._update_size)
             stepper = Stepper(workload, callbacks)
             kind = PPORun if workload.critic else RLRun
-            yield kind(workload, stepper, RowReader(self._config.data, self._setup.model)), stepper
+            yield kind(workload, stepper, RowReader(self._config.data, self._setup.model, hints=self._setup.hints)), stepper
 
     def last_words(self, result: RunResult) -> list[str]:
         """Return the lines that this kind of run adds to the summary."""

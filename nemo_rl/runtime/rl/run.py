@@ -69,6 +69,7 @@ class RLRun(Run):
         with timed(workload.metrics.times, "rollouts"):
             episodes, metrics = workload.buffer.take(workload.step)
         workload.metrics.observed |= metrics
+        episodes = workload.with_hints(episodes)
         batch = batch_from_episodes(episodes)
         batch = batch.with_scalars(rollout=batch.scalars["episode"] + len(workload.episodes))
         workload.episodes += episodes
@@ -117,7 +118,8 @@ class RLRun(Run):
         occasion = f"generate {workload.step} {next(self._generate_calls[1])}"
         workload.update_engines()
         with timed(workload.metrics.times, "rollouts"):
-            return workload.rollouts.play(tasks, sampling, num_generations, occasion, scored=scored)
+            episodes = workload.rollouts.play(tasks, sampling, num_generations, occasion, scored=scored)
+        return workload.with_hints(episodes)
 
     def add_logprobs(self, batch: Batch, loss: Loss) -> Batch:
         """Add the columns `reference_logprobs` and `teacher_logprobs`, each only if the loss compares with that model.
@@ -129,7 +131,7 @@ class RLRun(Run):
                 batch = batch.with_columns(reference_logprobs=self._workload.reference.logprobs(batch))
             if "teacher" in loss.compares_with:
                 if not (teacher := self._workload.teacher):
-                    raise UserError("The loss compares with a teacher, and only a config for `distill` has one.")
+                    raise UserError("The loss compares with a teacher, and this config has none.")
                 batch = batch.with_columns(teacher_logprobs=teacher.forward(batch, "logprobs")["logprobs"])
         return batch
 

@@ -2,19 +2,21 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mean
 from typing import Any
 
 from nemo_rl.algorithms.objective import RLObjective
 from nemo_rl.batch import Batch
-from nemo_rl.config.rl import PPOConfig, RLConfig
+from nemo_rl.config.rl import DistillConfig, PPOConfig, RLConfig
 from nemo_rl.data.disk_list import DiskList
+from nemo_rl.data.hints import HintWriter
 from nemo_rl.data.order import Order
 from nemo_rl.data.task import Task
 from nemo_rl.environments.rewards import Rewards
 from nemo_rl.metrics import Metrics, timed
 from nemo_rl.models.generation.interface import Sampling
+from nemo_rl.models.policy.divergence import Divergence
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync.reference import ReferenceSync
 from nemo_rl.rollouts.buffer import Buffer, Stages
@@ -55,6 +57,7 @@ class RLSetup:
     val_tasks: DiskList[Task]
     val_sampling: Sampling
     trusts_the_sampler: bool  # that its log-probs are of the trainer's distribution
+    hints: HintWriter | None  # of the teacher
 
     @property
     def refresh_period(self) -> int | None:
@@ -72,8 +75,8 @@ class RLWorkload(Workload):
         self._reference = self._start_reference(setup.refresh_period) if setup.objective.needs_a_reference else None
         self.critic = roles.start("critic") if "critic" in roles else None
         self.teacher = roles.start("teacher") if "teacher" in roles else None
-        if self.teacher:
-            self.policy.compare("teacher_kl", self.teacher)
+        if self.teacher and isinstance(setup.options, DistillConfig):
+            self.policy.compare("teacher_kl", self.teacher, Divergence.from_config(setup.options.teacher))
         self.rollouts = roles.rollouts(self.policy, setup.rewards, supervisor.settings.seed, supervisor.steps.start - 1)
         self.buffer = self._new_buffer()
         self._diagnosis = GapDiagnosis(
@@ -148,6 +151,15 @@ class RLWorkload(Workload):
             self.supervisor.folder.add_diagnosis(diagnosis)
         return metrics
 
+    def with_hints(self, episodes: list[Episode]) -> list[Episode]:
+        """Give the episodes the teacher's hints, if it has any. A loop's own prompts may lack the columns for one."""
+        writer = self.setup.hints
+        if not writer:
+            return episodes
+        tasks = {id(episode.task): episode.task for episode in episodes}
+        hints = {key: writer(task) for key, task in tasks.items() if writer.has_columns(task)}
+        return [replace(episode, hint=hints.get(id(episode.task))) for episode in episodes]
+
     def note_advantages(self, batch: Batch) -> None:
         """Keep the advantage of each sampled episode's first token, for the run folder."""
         if "rollout" not in batch.scalars:
@@ -183,7 +195,7 @@ class RLWorkload(Workload):
         # The seeds are the same at every step, so that only the policy differs.
         episodes = self.rollouts.play(setup.val_tasks, setup.val_sampling, group_size, "validation")
         self.supervisor.folder.write_rows("validation", step, map(self.rollouts.record, episodes))
-        gaps = teacher_gaps(episodes, self.policy, self.teacher) if self.teacher else None
+        gaps = teacher_gaps(self.with_hints(episodes), self.policy, self.teacher) if self.teacher else None
         return validation_metrics(episodes, group_size, setup.rewards, setup.options.env, gaps)
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The runtime of SFT, DPO and reward models. `run.py` has the methods that their loops call."""
+"""The runtime of SFT, DPO, KTO and reward models. `run.py` has the methods that their loops call."""

@@ -1,7 +1,7 @@
 """Tokenised rows as batches, with the initial model's log-probs where the loss compares with them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,10 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from nemo_rl.batch import Batch, Sample
+from nemo_rl.algorithms.kto import with_mismatches
+from nemo_rl.batch import Batch, Hint, Sample
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.display import marked_text
 from nemo_rl.data.encoding import TokenSequence, fingerprint_of_tokens
+from nemo_rl.data.hints import HintWriter
 from nemo_rl.data.task import Example
 from nemo_rl.data.template import Template
 from nemo_rl.tracking.text import abridged
@@ -23,17 +25,19 @@ _MEASURED_ROWS = 64
 
 @dataclass(frozen=True)
 class Examples:
-    """The rows of SFT, DPO or a reward model, with their tokens. A row may give several samples."""
+    """The rows of SFT, DPO, KTO or a reward model, with their tokens. A row may give several samples."""
 
     records: DiskList[Example]
     sequences: DiskList[list[TokenSequence]]
-    reference: dict[int, Tensor] = field(default_factory=dict)  # each row's log-probs, at its trained tokens
+    hints: HintWriter | None = None  # of a teacher
+    mismatch_length: int | None = None  # if set, a batch has KTO's mismatched samples too, of at most so many tokens
+    reference: dict[int, Tensor] = field(default_factory=dict)  # the log-probs of trained tokens, by `_group_keys`
 
     def __len__(self) -> int:
         return len(self.records)
 
     def select(self, rows: Sequence[int]) -> "Examples":
-        return Examples(self.records.select(rows), self.sequences.select(rows))
+        return replace(self, records=self.records.select(rows), sequences=self.sequences.select(rows), reference={})
 
     @cached_property
     def fingerprint(self) -> str:
@@ -51,7 +55,7 @@ class Examples:
         batch = self._bare_batch(rows)
         if not self.reference:
             return batch
-        logprobs = torch.cat([self.reference[row] for row in rows])
+        logprobs = torch.cat([self.reference[key] for key in self._group_keys(rows)])
         column = torch.zeros(len(batch["tokens"])).masked_scatter(batch["trained"], logprobs)
         return batch.with_columns(reference_logprobs=column)
 
@@ -62,10 +66,15 @@ class Examples:
         called.
         """
         for step in steps:
-            if rows := [row for row in dict.fromkeys(step) if row not in self.reference]:
-                batch = self._bare_batch(rows)
-                counts = batch.spread(batch.scalars["group"])[batch["trained"]].bincount().tolist()
-                self.reference.update(zip(rows, logprobs(batch)[batch["trained"]].split(counts), strict=True))
+            missing: dict[int, int] = {}  # the first group with each key
+            for group, key in enumerate(self._group_keys(step)):
+                if key not in self.reference:
+                    missing.setdefault(key, group)
+            if missing:
+                batch = self._bare_batch(step)
+                batch = batch.select(torch.isin(batch.scalars["group"], torch.tensor(list(missing.values()))))
+                counts = batch.spread(batch.numbered("group")[1])[batch["trained"]].bincount().tolist()
+                self.reference.update(zip(missing, logprobs(batch)[batch["trained"]].split(counts), strict=True))
 
     def save_reference(self, file: Path, contents: str) -> None:
         """Save the reference's log-probs. `contents` is a hash of the rows and the model."""
@@ -85,17 +94,39 @@ class Examples:
         lines = [f"A row ({self.records[0].location}), with what is trained in ⟦ ⟧:"]
         last_of_side = {sequence.side: sequence for sequence in self.sequences[0]}
         for side, sequence in last_of_side.items():
-            if len(last_of_side) > 1:
-                lines.append(("Chosen:", "Rejected:")[side])
+            if name := self.name_of_side(0, side):
+                lines.append(f"{name}:")
             lines.append(marked_text(sequence, template, abridged))
         if len(self.sequences[0]) > len(last_of_side):
             lines.append("Its earlier turns are trained in samples of their own, which `nemo-rl data` shows.")
         return "\n".join(lines) + "\n"
 
+    def name_of_side(self, row: int, side: int) -> str:
+        """Return what to call a row's samples of this side. A demonstration needs no name."""
+        if self.mismatch_length:
+            return ("Good", "Bad")[side]
+        return ("Chosen", "Rejected")[side] if len(self.records[row].alternatives) > 1 else ""
+
+    def _group_keys(self, rows: Sequence[int]) -> list[int]:
+        """Return a number for each group in the batch of these rows, which is the same in any other batch."""
+        if not self.mismatch_length or len(rows) == 1:
+            return list(rows)
+        # The prompt of one row, with the responses of the row before it.
+        return [*rows, *(len(self) * (1 + row) + rows[index - 1] for index, row in enumerate(rows))]
+
     def _bare_batch(self, rows: Sequence[int]) -> Batch:
-        samples = [
-            Sample(np.array(tokens), np.array(memoryview(trained), dtype=bool), group, group, scalars={"side": side})
-            for group, row in enumerate(rows)
-            for side, tokens, trained in self.sequences[row]
-        ]
-        return Batch.from_samples(samples)
+        samples = []
+        for group, row in enumerate(rows):
+            hint = self._hint(row)
+            for side, tokens, trained in self.sequences[row]:
+                mask = np.array(memoryview(trained), dtype=bool)
+                episode = 2 * group + side if self.mismatch_length else group
+                samples.append(Sample(np.array(tokens), mask, group, episode, scalars={"side": side}, hint=hint))
+        batch = Batch.from_samples(samples)
+        return with_mismatches(batch, self.mismatch_length) if self.mismatch_length else batch
+
+    def _hint(self, row: int) -> Hint | None:
+        """Return a row's hint. A loop's own rows may lack the columns for one."""
+        if self.hints and self.hints.has_columns(self.records[row]):
+            return self.hints(self.records[row])
+        return None

@@ -12,6 +12,8 @@ from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.timeouts import Timeouts
 from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.errors import UserError
+from nemo_rl.models.origin import identity
+from nemo_rl.models.policy.divergence import Divergence
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.runtime.lifecycle.result import RunResult
@@ -19,6 +21,7 @@ from nemo_rl.runtime.lifecycle.stepper import Callback, Stepper
 from nemo_rl.runtime.lifecycle.supervisor import Supervisor
 from nemo_rl.runtime.observing.profiler import check_profile
 from nemo_rl.runtime.plan.compiling import with_compiled_layers
+from nemo_rl.runtime.plan.hints import check_hints, plan_hints
 from nemo_rl.runtime.plan.inputs import Inputs
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.model import ModelPlan, plan_model
@@ -32,6 +35,8 @@ from nemo_rl.runtime.supervised.examples import Examples
 from nemo_rl.runtime.supervised.run import SupervisedRun
 from nemo_rl.runtime.supervised.workload import SupervisedSetup, SupervisedWorkload
 
+_SHAPES = {"demonstrations": RowParser.demonstration, "pairs": RowParser.pair, "labelled responses": RowParser.labelled}
+
 
 class SupervisedLaunch:
     def __init__(self, config: RunConfig) -> None:
@@ -42,7 +47,13 @@ class SupervisedLaunch:
         assert isinstance(self.plan.objective, SupervisedObjective)
         self._objective = self.plan.objective
         self._examples, self._val_examples, fingerprint = prepare_examples(config, self._model, self._objective)
+        for examples in (self._examples, self._val_examples):
+            if examples.hints:
+                longest = (max(len(sequence.tokens) for sequence in row) for row in examples.sequences)
+                check_hints(examples.hints, self.plan, examples.records, longest)
         contents = {"the training data's hash": fingerprint} | self._objective.fingerprints
+        if config.teacher:
+            contents["the initial teacher"] = identity(self.plan.role("teacher").spec.recipe.name)
         self.inputs = Inputs.of(config, contents | self._model.contents(config), self._val_examples.fingerprint)
 
     def schedule(self, supervisor: Supervisor) -> None:
@@ -57,6 +68,7 @@ class SupervisedLaunch:
             val_examples=self._val_examples.select(validation_rows(config, len(self._val_examples), size)),
             order=plan_order(config, self._examples.records, size, "global_batch_size"),
             update_size=size,
+            divergence=Divergence.from_config(config.teacher) if config.teacher else None,
         )
         supervisor.schedule(self._setup.order.steps_per_epoch, size)
         tokens = supervisor.total_steps * size * self._examples.usual_length
@@ -83,10 +95,10 @@ class SupervisedLaunch:
         shape = self.plan.shapes["policy"]
         paths = self.plan.shared_paths(supervisor.resumed)
         with open_clusters(shape, plugins=self._config.plugins, timeouts=timeouts, paths=paths) as (cluster,):
-            (role,) = self._planner.settle({"policy": cluster}).roles
+            roles = {role.name: role for role in self._planner.settle({"policy": cluster}).roles}
             workers = cluster.start("policy", PolicyWorker, collective=True)
-            roles = {"policy": role}
-            roles |= model_specs(self._config, self.plan.shapes, {"reference": role.spec.recipe}, engine=None)
+            initial = roles["policy"].spec.recipe
+            roles |= model_specs(self._config, self.plan.shapes, {"reference": initial}, engine=None)
             colocation = Colocation()
 
             def start_model(name: str) -> Policy:
@@ -94,7 +106,7 @@ class SupervisedLaunch:
 
             workload = SupervisedWorkload(supervisor, self._setup, start_model)
             stepper = Stepper(workload, callbacks)
-            reader = RowReader(self._config.data, self._model, self._objective.target)
+            reader = RowReader(self._config.data, self._model, self._objective.target, self._examples.hints)
             yield SupervisedRun(workload, stepper, reader), stepper
 
     def last_words(self, result: RunResult) -> list[str]:
@@ -109,9 +121,11 @@ def prepare_examples(
     limit = config.data.tokenization.max_length
     if limit and limit > model.max_seq_len:
         raise UserError(f"data.tokenization.max_length ({limit}) is above policy.max_seq_len ({model.max_seq_len})")
-    shape = RowParser.pair if objective.reads_pairs else RowParser.demonstration
-    rows, val_rows = Loader(config.data, config.data_seed, shape, model.template).load()
+    hints = plan_hints(config, model)
+    shape = _SHAPES[objective.reads]
+    rows, val_rows = Loader(config.data, config.data_seed, shape, model.template, hints.columns if hints else ()).load()
     encoder = RowReader(config.data, model, objective.target).encoder()
-    examples = Examples(*encoder.encode(rows.table, "data.dataset_name"))
-    val_examples = Examples(*encoder.encode(val_rows.table, "the validation data"))
+    mismatch_length = encoder.max_length if objective.reads == "labelled responses" else None
+    examples = Examples(*encoder.encode(rows.table, "data.dataset_name"), hints, mismatch_length)
+    val_examples = Examples(*encoder.encode(val_rows.table, "the validation data"), hints, mismatch_length)
     return examples, val_examples, rows.fingerprint

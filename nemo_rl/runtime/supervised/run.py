@@ -1,4 +1,4 @@
-"""The methods with which a loop for SFT, DPO or a reward model is written."""
+"""The methods with which a loop for SFT, DPO, KTO or a reward model is written."""
 
 from nemo_rl.batch import Batch
 from nemo_rl.config.training import TrainingConfig
@@ -10,7 +10,7 @@ from nemo_rl.runtime.supervised.workload import SupervisedWorkload
 
 
 class SupervisedRun(Run):
-    """A run of SFT, DPO or a reward model, which trains on the rows of its data."""
+    """A run of SFT, DPO, KTO or a reward model, which trains on the rows of its data."""
 
     _workload: SupervisedWorkload
 
@@ -27,9 +27,9 @@ class SupervisedRun(Run):
     def next_batch(self) -> Batch:
         """Return the next `global_batch_size` rows of the data. Each row is a group of the batch.
 
-        In DPO and reward models a row is a pair. If `run.loss` compares with the reference, the batch has the column
-        `reference_logprobs`. Those are computed as the run starts, for one batch in each step. Further batches get
-        theirs as in `add_logprobs`.
+        In DPO and reward models a row is a pair. In KTO the batch is one from `with_mismatches`. If `run.loss` compares
+        with the reference, the batch has the column `reference_logprobs`. Those are computed as the run starts, for one
+        batch in each step. Further batches get theirs as in `add_logprobs`.
         """
         workload = self._workload
         examples = workload.setup.examples
@@ -39,20 +39,25 @@ class SupervisedRun(Run):
                 examples.add_reference([rows], workload.reference_logprobs)
             batch = examples.batch(rows)
         self._supervisor.profiler.dump(workload.step, batch)
+        own = batch.select(batch.scalars["mismatched"] == 0) if examples.mismatch_length else batch
         observed = workload.metrics.observed
-        observed["tokens"] = observed.get("tokens", 0) + len(batch["tokens"])
-        observed["trained_tokens"] = observed.get("trained_tokens", 0) + int(batch["trained"].sum())
+        observed["tokens"] = observed.get("tokens", 0) + own.num_tokens
+        observed["trained_tokens"] = observed.get("trained_tokens", 0) + int(own["trained"].sum())
         return batch
 
     def add_logprobs(self, batch: Batch, loss: Loss) -> Batch:
-        """Add the column `reference_logprobs`, if the loss compares with the reference and the batch lacks it.
+        """Add the columns `reference_logprobs` and `teacher_logprobs`, each only if the loss compares with that model.
 
-        The reference is the model that the run began with. It is loaded when it is first needed. With LoRA it is the
-        policy with its adapter off.
+        The reference is the model that the run began with. It is loaded when a batch first lacks its column. With LoRA
+        it is the policy with its adapter off.
         """
+        workload = self._workload
         if "teacher" in loss.compares_with:
-            raise UserError("The loss compares with a teacher, and only a config for `distill` has one.")
+            if not workload.teacher:
+                raise UserError("The loss compares with a teacher, and this config has none.")
+            with timed(workload.metrics.times, "logprobs"):
+                batch = batch.with_columns(teacher_logprobs=workload.teacher.forward(batch, "logprobs")["logprobs"])
         if "reference" not in loss.compares_with or "reference_logprobs" in batch.columns:
             return batch
-        with timed(self._workload.metrics.times, "logprobs"):
-            return batch.with_columns(reference_logprobs=self._workload.reference_logprobs(batch, loss.whole_groups))
+        with timed(workload.metrics.times, "logprobs"):
+            return batch.with_columns(reference_logprobs=workload.reference_logprobs(batch, loss.whole_groups))

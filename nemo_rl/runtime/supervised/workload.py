@@ -12,6 +12,7 @@ from nemo_rl.data.order import Order
 from nemo_rl.metrics import Metrics, by_dataset, timed
 from nemo_rl.models.names import without_copies
 from nemo_rl.models.origin import identity
+from nemo_rl.models.policy.divergence import Divergence
 from nemo_rl.models.policy.interface import Loss
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.runtime.lifecycle.supervisor import Supervisor
@@ -34,15 +35,20 @@ class SupervisedSetup:
     val_examples: Examples
     order: Order
     update_size: int  # in rows
+    divergence: Divergence | None  # from the teacher, if there is one
 
 
 class SupervisedWorkload(Workload):
     def __init__(self, supervisor: Supervisor, setup: SupervisedSetup, start_model: Callable[[str], Policy]) -> None:
-        """`start_model` loads the model of a role, `policy` or `reference`."""
+        """`start_model` loads the model of a role, `policy`, `reference` or `teacher`."""
         super().__init__(supervisor, setup.model, start_model("policy"))
         self.setup = setup
         self._start_model = start_model
         self._reference: Policy | None = None
+        self.teacher: Policy | None = None
+        if setup.divergence:
+            self.teacher = start_model("teacher")
+            self.policy.compare("teacher_kl", self.teacher, setup.divergence)
         self._start_times = Metrics()  # which are logged with the first step
         if "reference" in setup.loss.compares_with:
             self._compute_reference()

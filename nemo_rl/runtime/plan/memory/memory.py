@@ -12,7 +12,8 @@ from nemo_rl.config.parallel import DTensorConfig, MegatronConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.distributed.allocation import usable_memory
 from nemo_rl.models.four_bit.tensors import NF4
-from nemo_rl.models.policy.vocabulary import BLOCK_LOGITS, KEPT_LOGITS, block_width
+from nemo_rl.models.policy.reference_states import BLOCK_HEIGHT
+from nemo_rl.models.policy.vocabulary import KEPT_LOGITS, block_width
 from nemo_rl.models.precision import compute_dtype
 from nemo_rl.models.sizes import ModelSizes
 from nemo_rl.runtime.plan.memory.engine_memory import EngineMemory, number_bytes
@@ -251,8 +252,8 @@ class _ModelMemory:
             total += width * min(tokens * outputs, KEPT_LOGITS[self._device.type])
         if trains_the_head:
             total += 2 * width * head
-        if self._computes_exact_kl:  # whole rows of both models' logits, and a copy of the other's head
-            total += 4 * 4 * min(tokens * outputs, BLOCK_LOGITS[self._device.type]) + width * head
+        if self._computes_exact_kl:  # a block's terms and gradients in fp32, and a copy of the other model's head
+            total += 4 * 12 * min(tokens, BLOCK_HEIGHT[self._device.type]) * outputs + width * head
         return total
 
     def _layer_activations(self, width: int) -> float:
@@ -284,9 +285,9 @@ class _ModelMemory:
     @property
     def _computes_exact_kl(self) -> bool:
         config = self.plan.config
-        if self.role.name != "policy" or not isinstance(config.training, RLConfig):
-            return False
-        return config.rl.has_exact_kl or (config.algorithm == "distill" and config.distill.teacher.estimator == "full")
+        with_the_reference = isinstance(config.training, RLConfig) and config.rl.has_exact_kl
+        with_the_teacher = config.teacher is not None and config.teacher.is_exact
+        return self.role.name == "policy" and (with_the_reference or with_the_teacher)
 
     def _key_copies(self, width: int) -> float:
         """Return the bytes of the keys and values that variable-length attention copies.

@@ -1,0 +1,105 @@
+"""A teacher's hint: the prompt as the teacher reads it, with more in the user's message than the student sees."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from nemo_rl.batch import Hint
+from nemo_rl.data.cache import cached
+from nemo_rl.data.columns import has_column, is_blank, lookup, where
+from nemo_rl.data.disk_list import DiskList
+from nemo_rl.data.files import RawRow
+from nemo_rl.data.messages import checked_text
+from nemo_rl.data.prompt_template import PromptTemplate
+from nemo_rl.data.prompts import rendering
+from nemo_rl.data.task import Example, Message, Task, Text, Tool
+from nemo_rl.data.template import Template
+from nemo_rl.errors import UserError
+
+
+class HintWriter:
+    """Puts `teacher.hint` around the last user message before a row's first trained turn.
+
+    Args:
+        text: The option's value, with `{prompt}` and the names of columns.
+        key: The option's key, for messages.
+        template: The policy's tokenizer and chat template.
+        last_turn_only: Whether only the last turn of a demonstration is trained.
+    """
+
+    def __init__(self, text: str, key: str, template: Template, *, last_turn_only: bool = False) -> None:
+        self._text = text
+        self._pieces = PromptTemplate(text)
+        self.columns = self._pieces.columns
+        self._key = key
+        self._template = template
+        self._last_turn_only = last_turn_only
+
+    def has_columns(self, record: Task | Example) -> bool:
+        """Return whether a row has every column that the hint names."""
+        row = RawRow(record.row, record.location)
+        return all(has_column(row, column, ()) for column in self.columns)
+
+    def __call__(self, record: Task | Example) -> Hint:
+        """Return how the beginning of the row's samples differs for the teacher."""
+        row = RawRow(record.row, record.location)
+        messages, tools = self._prompt_of(record)
+        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        if not users:
+            raise UserError(f"{self._key}: {row.location} has no user message to put the hint in.")
+        asked = messages[users[-1]]
+        content = self._pieces.fill(asked["content"], lambda column: self._column_text(row, column))
+        hinted = [*messages[: users[-1]], {**asked, "content": content}, *messages[users[-1] + 1 :]]
+        with rendering(row.location):
+            original = self._encode(messages, tools)
+            replacement = self._encode(hinted, tools)
+        # What both end with is left alone, because a template may write the generation prompt otherwise in a later turn.
+        while original and replacement and original[-1] == replacement[-1]:
+            original.pop()
+            replacement.pop()
+        return Hint(tuple(original), tuple(replacement))
+
+    def check(self, records: DiskList[Any], longest: Iterable[int], context: int | None, advice: str) -> None:
+        """Write every row's hint, and refuse one with which its longest sample would exceed the teacher's context."""
+
+        def measure() -> np.ndarray:
+            hints = map(self, records)
+            return np.array([len(hint.replacement) - len(hint.original) for hint in hints], dtype=np.int64)
+
+        growths = cached(records, "hints", [self._template.fingerprint, self._text, self._last_turn_only], measure)
+        if not context:
+            return
+        for index, (growth, length) in enumerate(zip(growths.tolist(), longest, strict=True)):
+            if length + growth > context:
+                raise UserError(
+                    f"{self._key}: {records[index].location} can reach {length + growth} tokens with its hint, and "
+                    f"the teacher's context has {context}. {advice}"
+                )
+
+    def _prompt_of(self, record: Task | Example) -> tuple[list[Message], list[Tool] | None]:
+        if isinstance(record, Task):
+            return record.messages, record.tools
+        chat = record.alternatives[0]
+        if isinstance(chat, Text):
+            return [], None
+        turns = [turn for turn in chat.turns if turn > 0]  # a greeting is not trained
+        return chat.messages[: turns[-1 if self._last_turn_only else 0]], chat.tools
+
+    def _column_text(self, row: RawRow, column: str) -> str:
+        if not has_column(row, column, ()):
+            raise UserError(
+                f"{self._key} names {{{column}}}, and {row.location} has no such column. It has {list(row.values)}. "
+                f"To keep the braces as text, write {{{{{column}}}}}."
+            )
+        value = lookup(row, column)
+        if is_blank(value):
+            raise UserError(f"{self._key}: {where(row, column)} is empty, so the teacher would have no hint.")
+        text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
+        return checked_text(text, where(row, column))
+
+    def _encode(self, messages: list[Message], tools: list[Tool] | None) -> list[int]:
+        template = self._template
+        structured = [template.structured(message, tools) for message in messages]
+        return list(template.encode_after("", template.render(structured, tools, generation_prompt=True)))
