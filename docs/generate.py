@@ -159,7 +159,7 @@ def _keys(name: str) -> str:
     table = load_table(name)
     rows: Any = {
         kind: [row for row in table.rows.values() if row.kind == kind]
-        for kind in ("translated", "without effect", "unsupported")
+        for kind in ("translated", "without effect", "replaced", "unsupported")
     }
     lines = [
         "",
@@ -172,6 +172,8 @@ def _keys(name: str) -> str:
     ]
     lines += map(_translation, sorted(rows["translated"], key=lambda row: row.key))
     lines += ["", "### Without effect on the result", "", *_by_reason(rows["without effect"])]
+    if rows["replaced"]:
+        lines += ["", "### Replaced by an exact path", "", *_by_reason(rows["replaced"])]
     lines += ["", "### Unsupported", "", "These pass while they are off.", "", *_by_reason(rows["unsupported"])]
     lines += ["", "### Other spellings", "", "| A key that begins | Is read as |", "|---|---|"]
     return "\n".join([*lines, *(f"| `{old}` | `{new}` |" for old, new in table.spellings.items()), ""])

@@ -41,7 +41,10 @@ def read_recipe(path: Path, arguments: Sequence[str], variables: Mapping[str, st
     override_arguments = [word for word in arguments if "=" in word]
     try:
         launch = _find_launch(path, script_arguments, variables)
-        values, config_names = _read_config_files(path, launch)
+        layers, config_names = _read_config_files(path, launch)
+        values: dict[str, Any] = {}
+        for layer in layers:
+            _merge(values, layer)
         for overrides in (launch.overrides, read_overrides(override_arguments, "ARG")):
             for key, value in overrides.items():
                 _merge(values, flatten({key: value}))
@@ -61,7 +64,9 @@ def read_recipe(path: Path, arguments: Sequence[str], variables: Mapping[str, st
     nulls_first = sorted(resolved, key=lambda key: resolved[key] is not None)
     written = {table.spelled(key): key for key in nulls_first}
     given = {table.spelled(key): value for key, value in resolved.items() if written[table.spelled(key)] == key}
-    return Recipe(path, table, release, given, written, inherited)
+    base = layers[0] if layers and table.spells_out_defaults else {}
+    own_defaults = {table.spelled(key): value for key, value in base.items()}
+    return Recipe(path, table, release, given, written, inherited, own_defaults)
 
 
 def _launch_keys(launch: Launch, config_names: list[str], table: KeyTable) -> dict[str, Any]:
@@ -91,8 +96,8 @@ def _names_a_file(flag: str) -> bool:
     return flag in ("--config", "--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd")
 
 
-def _read_config_files(path: Path, launch: Launch) -> tuple[dict[str, Any], list[str]]:
-    """Return the values of the config file that a launch names, merged over those of its `defaults:`.
+def _read_config_files(path: Path, launch: Launch) -> tuple[list[dict[str, Any]], list[str]]:
+    """Return the values of each file in the `defaults:` chain of the config that a launch names, and last its own.
 
     Also return the names of the Hydra configs that have no file here, such as the library's own.
     """
@@ -127,11 +132,8 @@ def _read_config_files(path: Path, launch: Launch) -> tuple[dict[str, Any], list
     elif name := flags.get("--config-name") or flags.get("-cn"):
         config_folders = [value for flag, value in flags.items() if flag not in ("--config-name", "-cn")]
         file = find(name, [root / folder for root in roots for folder in config_folders or ["config"]])
-    values: dict[str, Any] = {}
-    if file:
-        for _, layer in read_layers(file, locate):
-            _merge(values, flatten(OmegaConf.to_container(layer)))  # type: ignore[arg-type]
-    return values, config_names
+    layers: list[Any] = [OmegaConf.to_container(layer) for _, layer in read_layers(file, locate)] if file else []
+    return list(map(flatten, layers)), config_names
 
 
 def _merge(values: dict[str, Any], layer: dict[str, Any]) -> None:

@@ -27,6 +27,17 @@ class Unsupported(Exception):
         self.instead = instead or {}
 
 
+class Replaced(Exception):
+    """Raised by a rule for a speed feature, such as FP8, in whose place an exact path runs here.
+
+    The reason says which, and `instead` has its native values.
+    """
+
+    def __init__(self, reason: str, instead: dict[str, Any] | None = None) -> None:
+        super().__init__(reason)
+        self.instead = instead or {}
+
+
 class NoEffect(Exception):
     """Raised by a rule, with the reason, for a key that does not affect the result."""
 
@@ -42,6 +53,7 @@ class Recipe:
         given: Its values, by the key that the newest release uses.
         written: For each of those keys, how the recipe spells it.
         inherited: The defaults that replace the table's, from its release or the Hydra configs that it names.
+        own_defaults: The library's defaults as its own files give them, also for keys that the table does not know.
     """
 
     path: Path
@@ -50,6 +62,7 @@ class Recipe:
     given: dict[str, Any]
     written: dict[str, str]
     inherited: dict[str, Any]
+    own_defaults: dict[str, Any]
 
 
 @dataclass

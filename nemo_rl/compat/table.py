@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import yaml
 
-Kind = Literal["translated", "without effect", "unsupported"]
+Kind = Literal["translated", "without effect", "replaced", "unsupported"]
 
 TABLES = {
     "verl": "verl/rl.yaml",
@@ -37,12 +37,12 @@ class KeyRule:
 
     Attributes:
         key: The key. A `*` in it matches any text.
-        kind: Whether it is translated, without effect or unsupported.
+        kind: Whether it is translated, without effect, replaced by an exact path, or unsupported.
         prefix: The section of the keys that `when` and the rule name with a leading dot.
         role: Whose option it is: "policy" or "critic".
         note: The reason for its kind, or how its meaning differs here.
         to: The native keys that it sets, separated by spaces.
-        default: The library's default. For an unsupported key, the value that leaves the feature off.
+        default: The library's default. For a replaced or unsupported key, the value that leaves the feature off.
         when: When it has an effect: a key that must be on, `!key` for off, `{key: [values]}`, or a list of those.
         values: For each of its values, the native value, or a dict of native keys and values.
         none: Its values that mean null.
@@ -88,6 +88,8 @@ class KeyTable:
         spellings: For an old key or the start of one, the present form.
         releases: For each older release, the defaults that were different in it.
         configs: The library's own Hydra configs, and the defaults that each changes.
+        features: For a pattern of keys, the condition under which their feature is on, in the form of a row's `when`.
+        spells_out_defaults: Whether the first file of a recipe's `defaults:` chain holds the library's own defaults.
     """
 
     name: str
@@ -98,6 +100,8 @@ class KeyTable:
     spellings: dict[str, str] = field(default_factory=dict)
     releases: dict[str, dict[str, Any]] = field(default_factory=dict)
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    features: dict[str, Any] = field(default_factory=dict)
+    spells_out_defaults: bool = False
 
     def spelled(self, key: str) -> str:
         """Return a key as the newest release spells it. The longest matching old spelling decides."""
@@ -153,7 +157,13 @@ def load_table(name: str) -> KeyTable:
                 spellings[old] = new.replace("*", old.rpartition(".")[2])  # `*` is the old key's last part
 
     configs = {config: values for names, values in content.pop("configs", {}).items() for config in names.split()}
-    return KeyTable(name, rules=rules, configs=configs, rows=rows, spellings=spellings, **content)
+    features = {
+        keys: when
+        for patterns, when in content.pop("features", {}).items()
+        for pattern in patterns.split()
+        for keys in _expand_choices(pattern)
+    }
+    return KeyTable(name, rules=rules, configs=configs, features=features, rows=rows, spellings=spellings, **content)
 
 
 @cache
@@ -170,6 +180,7 @@ def _rows(group: dict[str, Any], path: Path) -> Iterator[KeyRule]:
         include: A group in another file, as FILE:NAME.
         translated: Keys, each with a native key or with the fields of a `KeyRule`.
         without_effect: Keys, listed under their reason.
+        replaced: Keys of speed features that are not exact, listed under what runs here instead. As for `unsupported`.
         unsupported: Keys, listed under their reason. `KEY=VALUE` gives the value that leaves the feature off.
     """
     if "include" in group:
@@ -196,10 +207,12 @@ def _entries(group: dict[str, Any]) -> Iterator[tuple[str, Kind, dict[str, Any]]
     for reason, names in group.get("without_effect", {}).items():
         for name in names.split():
             yield name, "without effect", {"note": reason}
-    for reason, names in group.get("unsupported", {}).items():
-        for entry in names.split():
-            name, equals, value = entry.partition("=")
-            yield name, "unsupported", {"note": reason, "default": yaml.safe_load(value) if equals else ABSENT}
+    refused: tuple[Kind, ...] = ("replaced", "unsupported")
+    for kind in refused:
+        for reason, names in group.get(kind, {}).items():
+            for entry in names.split():
+                name, equals, value = entry.partition("=")
+                yield name, kind, {"note": reason, "default": yaml.safe_load(value) if equals else ABSENT}
 
 
 def _expand_choices(pattern: str) -> list[str]:

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from pydantic.fields import FieldInfo
 
-from nemo_rl.compat.recipe import Missing, NoEffect, Recipe, Unsupported, View
+from nemo_rl.compat.recipe import Missing, NoEffect, Recipe, Replaced, Unsupported, View
 from nemo_rl.compat.table import ABSENT, KeyRule, Kind
 from nemo_rl.config.run import ALGORITHMS
 from nemo_rl.config.schema import options
@@ -25,6 +26,7 @@ _NEUTRAL_PENALTIES = {"generation.repetition_penalty": 1}
 _NEUTRAL_CUT_OFFS = {"generation.top_p": 1, "generation.top_k": None, "generation.min_p": 0}
 # What a rule raises when the recipe's value has the wrong type.
 _WRONG_TYPE = (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
+_SWITCHES = ("enabled", "enable")  # the keys that turn their section on
 _TRAINING_ONLY = (
     r"checkpoint|policy\.(lora|offload|gradient_|dtensor_cfg|megatron_cfg)|data\.(shuffle|drop_last|dataset_cfg)"
 )
@@ -85,7 +87,7 @@ def translate(recipe: Recipe, accepted: Sequence[str] = ()) -> Translation:
             result.verdicts[key] = Verdict("without effect", "the options that would use it are off")
     for key, given_row in given_rows.items():
         if given_row is None:
-            result.verdicts[key] = _verdict_without_a_row(recipe, key)
+            result.verdicts[key] = _verdict_without_a_row(key, view)
     _drop_unused(result)
     _reconcile(result)
     return result
@@ -114,6 +116,9 @@ def _translate_key(result: Translation, view: View) -> None:
         result.missing.setdefault(cause, str(error))
     except NoEffect as error:
         result.verdicts[key] = Verdict("without effect", str(error))
+    except Replaced as error:
+        _set_values(result, error.instead, None, view)
+        result.verdicts[key] = Verdict("replaced", str(error))
     except Unsupported as error:
         _set_values(result, error.instead, None, view)
         result.verdicts[key] = Verdict("unsupported", str(error))
@@ -150,8 +155,10 @@ def _reconcile(result: Translation) -> None:
 
 
 def _apply(result: Translation, row: KeyRule, view: View) -> None:
-    """Set the native values of a translated key. Raise `NoEffect` or `Unsupported` for any other."""
+    """Set the native values of a translated key. Raise `NoEffect`, `Replaced` or `Unsupported` for any other."""
     _check_conditions(row.when, view)
+    if row.kind in ("replaced", "unsupported"):
+        _check_feature(view.key, view)
     if row.kind == "without effect":
         raise NoEffect(row.note)
     if row.part:
@@ -159,10 +166,10 @@ def _apply(result: Translation, row: KeyRule, view: View) -> None:
         result.verdicts[view.key] = Verdict("translated", row.note, tuple(targets))
         return
     value = view[view.key]
-    if row.kind == "unsupported":
+    if row.kind in ("replaced", "unsupported"):
         if value in (None, {}, [], row.default) or (row.default is ABSENT and not value):
             raise NoEffect("its value asks for nothing")
-        raise Unsupported(row.note)
+        raise Replaced(row.note) if row.kind == "replaced" else Unsupported(row.note)
     native = _translate_value(row, value, view)
     result.verdicts[view.key] = Verdict("translated", row.note, _set_values(result, native, value, view))
 
@@ -224,6 +231,18 @@ def _check_conditions(conditions: Any, view: View) -> None:
                 raise NoEffect(f"{_as_spelled(key, view)} is {shown}")
 
 
+def _check_feature(key: str, view: View) -> None:
+    """Raise `NoEffect` if a key belongs to a feature that is off, by the table or by the switch of a section above."""
+    recipe = view.recipe
+    _check_conditions([when for keys, when in recipe.table.features.items() if fnmatchcase(key, keys)], view)
+    parts = key.split(".")
+    for depth in range(1, len(parts)):
+        for name in _SWITCHES:
+            switch = ".".join([*parts[:depth], name])
+            if switch != key and recipe.given.get(switch, view.default(switch)) is False:
+                raise NoEffect(f"{_as_spelled(switch, view)} is False")
+
+
 def _as_spelled(key: str, view: View) -> str:
     full_key = view.full(key)
     return view.recipe.written.get(full_key, full_key)
@@ -243,9 +262,20 @@ def _is_empty(recipe: Recipe, key: str) -> bool:
     return recipe.given[key] in (None, {}) and key not in rows and any(other.startswith(f"{key}.") for other in rows)
 
 
-def _verdict_without_a_row(recipe: Recipe, key: str) -> Verdict:
+def _verdict_without_a_row(key: str, view: View) -> Verdict:
+    """Judge a key that the table does not know, such as one of a later release."""
+    recipe = view.recipe
     if _is_empty(recipe, key):
         return Verdict("without effect", "it is empty")
+    try:
+        _check_feature(key, view)
+    except NoEffect as error:
+        return Verdict("without effect", str(error))
+    # A key that the recipe itself turns off may be of something that is on by default, there and here.
+    value = recipe.given[key]
+    is_off = value is None or value is False or value in ({}, [])
+    if is_off and key in recipe.own_defaults and recipe.own_defaults[key] == value:
+        return Verdict("without effect", "the key is unknown, and off by the library's default")
     return Verdict("unsupported", recipe.table.unknown(key))
 
 

@@ -27,6 +27,7 @@ def report(translation: Translation) -> str:
     translated = []
     from_defaults = []
     without_effect = []
+    replaced = []
     unsupported = []
     for key in sorted(translation.verdicts, key=translation.spelling):
         verdict = translation.verdicts[key]
@@ -34,6 +35,8 @@ def report(translation: Translation) -> str:
         if verdict.kind == "unsupported":
             suffix = " (accepted)" if translation.is_accepted(key) else ""
             unsupported.append(f"{name}: {verdict.note}{suffix}")
+        elif verdict.kind == "replaced":
+            replaced.append(f"{name}: {verdict.note}")
         elif key in recipe.given and verdict.kind == "translated":
             translated.append(f"{name} -> {_describe_targets(verdict, values)}")
         elif key in recipe.given:
@@ -47,6 +50,7 @@ def report(translation: Translation) -> str:
         "Translated": translated,
         f"Written out from the defaults of {_title(translation)}": from_defaults,
         "Without effect on the result here": without_effect,
+        "Replaced by an exact path": replaced,
         "Unsupported": unsupported,
     }
     paragraphs = [f"{recipe.path} is a recipe of {_title(translation)} for {translation.algorithm}."]
@@ -83,13 +87,12 @@ def config_text(translation: Translation, output: Path | None) -> str:
         validate(translation.algorithm, nested(values))
     except UserError as error:
         raise UserError("\n".join(_with_recipe_keys(line, translation) for line in str(error).splitlines())) from None
-    accepted = [
-        translation.spelling(key) for key, verdict in translation.verdicts.items() if verdict.kind == "unsupported"
-    ]
+    verdicts = {translation.spelling(key): verdict.kind for key, verdict in translation.verdicts.items()}
     comments = [
         f"nemo-rl {translation.algorithm} --config {shlex.quote(str(output or 'THIS_FILE'))}",
         f"Imported from {translation.recipe.path.name}, a recipe of {_title(translation)}.",
-        *(f"Left out as unsupported: {name}" for name in accepted),
+        *(f"Replaced by an exact path: {name}" for name, kind in verdicts.items() if kind == "replaced"),
+        *(f"Left out as unsupported: {name}" for name, kind in verdicts.items() if kind == "unsupported"),
     ]
     body = yaml.dump(
         nested(_as_written(values, translation)), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=118

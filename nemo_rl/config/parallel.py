@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, PositiveInt, field_validator
 
-from nemo_rl.config.conditions import NO_TEACHER, NO_REFERENCE, NO_REWARD_MODEL, SAMPLING_ONLY, TRAINING_ONLY
+from nemo_rl.config.conditions import NO_REFERENCE, NO_REWARD_MODEL, NO_TEACHER, SAMPLING_ONLY, TRAINING_ONLY
 from nemo_rl.config.marks import Context, SameResult, UnusedIf, UsualValue, only_in, unused_when
 from nemo_rl.config.section import Arguments, Section
 

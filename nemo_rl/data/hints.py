@@ -55,7 +55,7 @@ class HintWriter:
         with rendering(row.location):
             original = self._encode(messages, tools)
             replacement = self._encode(hinted, tools)
-        # What both end with is left alone, because a template may write the generation prompt otherwise in a later turn.
+        # What both end with is left alone: a later turn may have the generation prompt written otherwise.
         while original and replacement and original[-1] == replacement[-1]:
             original.pop()
             replacement.pop()

@@ -131,7 +131,14 @@ class _OpenSource:
 class Loader(Generic[T]):
     """Reads the data sets of a run, and turns each row into a task or an example with `shape`."""
 
-    def __init__(self, config: DataConfig, seed: int, shape: Shape[T], template: Template | None = None, hint_columns: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        seed: int,
+        shape: Shape[T],
+        template: Template | None = None,
+        hint_columns: Sequence[str] = (),
+    ) -> None:
         self._config = config
         self._hint_columns = list(hint_columns)
         self._seed = seed

@@ -52,7 +52,13 @@ class RowParser:
         parser.finish("gsm8k")
     """
 
-    def __init__(self, config: DataConfig, is_vision_model: bool, why_no_images: str | None = None, hint_columns: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        is_vision_model: bool,
+        why_no_images: str | None = None,
+        hint_columns: Iterable[str] = (),
+    ) -> None:
         self.config = config
         self.is_vision_model = is_vision_model
         self._why_no_images = why_no_images  # as in `Template`
@@ -158,7 +164,9 @@ class RowParser:
         """Parse a response with a label that says whether it is good. A pair counts as a good and a bad one."""
         config = self.config
         visible = self._visible(row)
-        if has_column(visible, config.chosen_key, ["chosen"]) and has_column(visible, config.rejected_key, ["rejected"]):
+        if has_column(visible, config.chosen_key, ["chosen"]) and has_column(
+            visible, config.rejected_key, ["rejected"]
+        ):
             return self.pair(row, dataset)
         prompt = self._prompts.build(visible, _CHAT_FIRST_KEYS)
         chat, reply_key = self._chat_with_reply(visible, prompt)

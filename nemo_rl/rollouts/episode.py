@@ -156,7 +156,9 @@ class Episode:
             own = slice(sum(sizes[: 2 * first]), sum(sizes[: 2 * stop]))
             traced, kept_tokens = _trace_columns(self.turns[first:stop])
             sliced: dict[str, Any] = {name: column[own] for name, column in columns.items()} | traced
-            samples.append(Sample(tokens[own], is_sampled[own], self.group, episode, sliced, scalars, kept_tokens, self.hint))
+            samples.append(
+                Sample(tokens[own], is_sampled[own], self.group, episode, sliced, scalars, kept_tokens, self.hint)
+            )
         return samples
 
 

@@ -91,7 +91,9 @@ def gradient_norm(loss, model):
 def test_a_model_teaches_itself_with_a_hint(stage, tiny_model, options):
     folder = tiny_model(initializer_range=0.2)
     teacher = f"distill.teacher={{hint: {HINT}, {options}}}"
-    config = stage("distill", f"policy.model_name={folder}", teacher, "distill={env: {reward: null}, micro_batch_size: 2}")
+    config = stage(
+        "distill", f"policy.model_name={folder}", teacher, "distill={env: {reward: null}, micro_batch_size: 2}"
+    )
     with start(config) as run:
         for _ in run.steps(1):
             batch = run.add_advantages(run.add_logprobs(run.sample(), run.loss), run.estimator)

@@ -1,6 +1,7 @@
 # NVIDIA's NeMo RL. ../table.py describes the form. Its recipes spell out their defaults, through `defaults:`.
 title: NVIDIA's NeMo RL
 entry_points: run_(grpo|ppo|sft|dpo|rm|distillation|eval)
+spells_out_defaults: true
 
 spellings:
   policy.automodel_cfg: policy.dtensor_cfg

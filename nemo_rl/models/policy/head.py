@@ -8,8 +8,8 @@ from torch import Tensor
 
 from nemo_rl.models.huggingface import LogitTransform
 from nemo_rl.models.policy.collectives import Group, size, sum_parts
-from nemo_rl.models.policy.reference_states import Projection
 from nemo_rl.models.policy.interface import Outputs
+from nemo_rl.models.policy.reference_states import Projection
 from nemo_rl.models.policy.row import Row
 from nemo_rl.models.policy.vocabulary import Vocabulary, VocabularyReduction
 

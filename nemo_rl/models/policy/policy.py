@@ -290,7 +290,9 @@ class Policy:
         for output, (other, divergence) in others.items():
             other.colocation.claim(other)
             with explain_out_of_memory(f"computing the {other.role}'s distributions", other._advice.inference):
-                other._run("record_reference_states", other._as_read(batch), shares, output, divergence, other is not self)
+                other._run(
+                    "record_reference_states", other._as_read(batch), shares, output, divergence, other is not self
+                )
         self.colocation.claim(self)
         yield
         if others:

@@ -16,9 +16,9 @@ from nemo_rl.models.mixing.tree import TreeMixer
 from nemo_rl.models.policy import collectives
 from nemo_rl.models.policy.collectives import Group
 from nemo_rl.models.policy.context_parallel import ContextParallelMixer
-from nemo_rl.models.policy.reference_states import ReferenceStates
 from nemo_rl.models.policy.kept_prefix import KeptPrefix
 from nemo_rl.models.policy.passes import WHOLE, Span
+from nemo_rl.models.policy.reference_states import ReferenceStates
 from nemo_rl.models.policy.sharing import sharing_keys
 from nemo_rl.models.policy.vocabulary import KeptTokens
 from nemo_rl.models.recipe import Recipe

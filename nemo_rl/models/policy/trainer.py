@@ -112,7 +112,9 @@ class Trainer:
         return [{name: output.cpu() for name, output in outputs.items()} for outputs in results]
 
     @torch.no_grad()
-    def record_reference_states(self, micro_batches: MicroBatches, output: Output, divergence: Divergence, adapted: bool) -> None:
+    def record_reference_states(
+        self, micro_batches: MicroBatches, output: Output, divergence: Divergence, adapted: bool
+    ) -> None:
         """Store this model's final hidden states, from which another trainer computes the divergence `output`."""
         self._weights_offload.reload()
         recorded = ReferenceStates(divergence)

@@ -10,8 +10,8 @@ from nemo_rl.checkpoint.files import checksums
 from nemo_rl.distributed.buckets import Bucket
 from nemo_rl.distributed.channels import Channel
 from nemo_rl.distributed.slot import Address, Slot
-from nemo_rl.models.policy.reference_states import ReferenceStates
 from nemo_rl.models.policy.interface import ModelSpec
+from nemo_rl.models.policy.reference_states import ReferenceStates
 from nemo_rl.models.policy.trainer import Trainer
 
 
