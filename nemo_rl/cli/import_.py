@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from nemo_rl.compat.checking import check_launch
     from nemo_rl.compat.model_family import check_family
     from nemo_rl.compat.reading import read_recipe
     from nemo_rl.compat.translation import translate
@@ -32,15 +33,26 @@ def run(args: argparse.Namespace) -> None:
     accepted = [key.strip() for keys in args.accept for key in keys.split(",")]
     translation = translate(recipe, accepted)
     about_the_model = check_family(translation)
-    print(printable(f"{report(translation)}\n\n{about_the_model}"), file=sys.stderr)
+    print(printable("\n\n".join(filter(None, [report(translation), about_the_model]))), file=sys.stderr)
     refuse_problems(translation)
+    unchecked = check_launch(translation)
     text = config_text(translation, args.output)
     if args.output:
         _write(args.output.expanduser(), text, args.recipe, args.force)
-        command = text.splitlines()[0].removeprefix("# ")  # the config's first line is a comment that holds it
-        print(printable(f"\nWrote {args.output}. Run it with:\n  {command}"), file=sys.stderr)
     else:
         sys.stdout.buffer.write(text.encode())
+    command = text.splitlines()[0].removeprefix("# ")  # the config's first line is a comment that holds it
+    print(printable(_closing_words(args.output, command, unchecked)), file=sys.stderr)
+
+
+def _closing_words(output: Path | None, command: str, unchecked: str | None) -> str:
+    """Say what to do next. `unchecked` is the reason if only a part of the plan was checked."""
+    wrote = f"Wrote {output}." if output else "Save the config."
+    if not unchecked:
+        return f"\n{wrote} Run it with:\n  {command}"
+    plan = command.replace("nemo-rl", "nemo-rl plan", 1)
+    advice = f"Its plan is only partly checked: {unchecked}. Check the rest, and then start it:"
+    return f"\n{wrote} {advice}\n  {plan}\n  {command}"
 
 
 def _parse_variables(entries: list[str]) -> dict[str, str]:

@@ -6,6 +6,6 @@ An import has three steps:
 `words.py`, which follow the script without running it.
 2. `translation.py` gives each key a verdict and native values. It follows the library's YAML table (`table.py`),
 which names a function in a `rules.py` wherever a key needs more than a new name. `model_family.py` then
-checks the result against the model.
-3. `writing.py` writes the report and the config.
+fits the result to the model.
+3. `checking.py` checks it as a launch would, and `writing.py` writes the report and the config.
 """

@@ -1,26 +1,27 @@
-"""Checking a translated recipe against its model's family, where that takes no download."""
+"""Fitting a translated recipe to its model's family, where that takes no download."""
 
+import json
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
 from nemo_rl.compat.translation import Translation, Verdict
-from nemo_rl.config.parallel import DTensorConfig, MegatronConfig
+from nemo_rl.config.parallel import CHANGES_THE_RESULT, DTensorConfig, MegatronConfig
 
-_MEGATRON = "policy.megatron_cfg"
+_ROLES = ("policy", "ppo.critic")
 
 
-def check_family(translation: Translation) -> str:
-    """Refuse a model that cannot be trained, and mark a backend that lacks its family as unsupported.
+def check_family(translation: Translation) -> str | None:
+    """Refuse a model that cannot be trained, and put DTensor in Megatron's place where that lacks the family.
 
     Returns:
-        A sentence on the model for the report.
+        A sentence on the model for the report, if its config is on this machine.
     """
     name = translation.values.get("policy.model_name")
-    folder = _folder_with_config(name) if isinstance(name, str) else None
+    folder = local_folder(name) if isinstance(name, str) else None
     if folder is None:
-        return "The model's config is not on this machine, so its family was not checked. `nemo-rl plan` checks it."
+        return None
 
     from nemo_rl.models.families import family_of  # only now, because these import torch
     from nemo_rl.models.huggingface import load_model_config
@@ -28,31 +29,58 @@ def check_family(translation: Translation) -> str:
 
     config = load_model_config(str(folder))
     family = family_of(config).name
-    if translation.values.get(f"{_MEGATRON}.enabled") and not is_on_megatron(config):
-        reason = f"Megatron does not train {family} models here. Without it, the DTensor backend gives the same result"
-        translation.verdicts[translation.sources[f"{_MEGATRON}.enabled"][0]] = Verdict("unsupported", reason)
-        _move_to_dtensor(translation)
+    for role in _ROLES:
+        is_of_the_family = role == "policy" or not translation.values.get(f"{role}.model_name")
+        if is_of_the_family and translation.values.get(f"{role}.megatron_cfg.enabled") and not is_on_megatron(config):
+            _move_to_dtensor(translation, role, f"Megatron does not train {family} models here")
     return f"The model is of the family {family}."
 
 
-def _folder_with_config(name: str) -> Path | None:
-    """Return the model's own folder, or its folder in the Hub's cache."""
+def local_folder(name: str) -> Path | None:
+    """Return the folder on this machine, its own or in the Hub's cache, from which alone a model's config loads."""
     folder = Path(name).expanduser()
-    if (folder / "config.json").is_file():
-        return folder
+    if not (folder / "config.json").is_file():
+        repository, _, revision = name.partition("@")
+        try:
+            cached = try_to_load_from_cache(repository, "config.json", revision=revision or None)
+        except HFValidationError:  # a path on another machine
+            return None
+        if not isinstance(cached, str):
+            return None
+        folder = Path(cached).parent
+    is_an_adapter = (folder / "adapter_config.json").exists()  # whose base may be on the Hub
+    return None if is_an_adapter or _needs_own_code(folder) else folder.absolute()
+
+
+def _needs_own_code(folder: Path) -> bool:
+    from transformers import CONFIG_MAPPING
+
     try:
-        cached = try_to_load_from_cache(name, "config.json")
-    except HFValidationError:  # a path on another machine
-        return None
-    return Path(cached).parent if isinstance(cached, str) else None
+        settings = json.loads((folder / "config.json").read_bytes())
+        return "auto_map" in settings and settings.get("model_type") not in CONFIG_MAPPING
+    except (AttributeError, OSError, TypeError, ValueError):  # loading it will say what is wrong
+        return False
 
 
-def _move_to_dtensor(translation: Translation) -> None:
-    """Replace Megatron's options by the same parallel sizes on the DTensor backend."""
-    new_names = dict(zip(MegatronConfig.size_keys, DTensorConfig.size_keys, strict=False))
-    translation.values.pop("policy.dtensor_cfg.enabled", None)
-    for key in [key for key in translation.values if key.startswith(f"{_MEGATRON}.")]:
+def _move_to_dtensor(translation: Translation, role: str, reason: str) -> None:
+    """Replace a role's Megatron options by the same parallel sizes on the DTensor backend."""
+    section = f"{role}.megatron_cfg"
+    note = f"{reason}, so DTensor does, with the same parallel sizes"
+    translation.verdicts[translation.sources[f"{section}.enabled"][0]] = Verdict("replaced", note)
+    new_names = dict(zip(MegatronConfig.size_keys, DTensorConfig.size_keys, strict=True))
+    translation.values.pop(f"{role}.dtensor_cfg.enabled", None)
+    for key in [key for key in translation.values if key.startswith(f"{section}.")]:
         value = translation.values.pop(key)
-        if new_name := new_names.get(key.removeprefix(f"{_MEGATRON}.")):
-            translation.values[f"policy.dtensor_cfg.{new_name}"] = value
-            translation.sources[f"policy.dtensor_cfg.{new_name}"] = translation.sources[key]
+        name = key.rpartition(".")[2]
+        source = translation.sources[key][0]
+        if name in new_names:
+            new_key = f"{role}.dtensor_cfg.{new_names[name]}"
+            translation.values[new_key] = value
+            translation.sources[new_key] = translation.sources[key]
+            verdict = translation.verdicts[source]
+            targets = tuple(new_key if target == key else target for target in verdict.targets)
+            translation.verdicts[source] = verdict._replace(targets=targets)
+        elif name in CHANGES_THE_RESULT and value:
+            translation.verdicts[source] = Verdict("unsupported", f"{reason}, and only Megatron has this")
+        elif name != "enabled":
+            translation.verdicts[source] = Verdict("without effect", "the backend is not Megatron")

@@ -14,7 +14,6 @@ from nemo_rl.config.credentials import Secrecy, secrecy_of
 from nemo_rl.config.expressions import escaped
 from nemo_rl.config.files import read_text
 from nemo_rl.config.hiding import hide_secrets_around_expressions, was_hidden
-from nemo_rl.config.load import validate
 from nemo_rl.config.masking import add_mask, is_distinctive, masks
 from nemo_rl.config.schema import nested
 from nemo_rl.errors import UserError
@@ -74,19 +73,20 @@ def refuse_problems(translation: Translation) -> None:
         raise UserError("\n".join(problems))
 
 
-def config_text(translation: Translation, output: Path | None) -> str:
-    """Return the native config as YAML, after validating it. Its first line is the command that runs it."""
+def changed_values(translation: Translation) -> dict[str, Any]:
+    """Return the native values that differ from our defaults, in the order of the options."""
     values = {
         key: value
         for key, value in translation.values.items()
         if _differs_from_default(key, value, translation.algorithm)
     }
     order = list(FIELDS)
-    values = dict(sorted(values.items(), key=lambda pair: order.index(_option_of(pair[0]) or order[-1])))
-    try:
-        validate(translation.algorithm, nested(values))
-    except UserError as error:
-        raise UserError("\n".join(_with_recipe_keys(line, translation) for line in str(error).splitlines())) from None
+    return dict(sorted(values.items(), key=lambda pair: order.index(_option_of(pair[0]) or order[-1])))
+
+
+def config_text(translation: Translation, output: Path | None) -> str:
+    """Return the native config as YAML. Its first line is the command that runs it."""
+    values = changed_values(translation)
     verdicts = {translation.spelling(key): verdict.kind for key, verdict in translation.verdicts.items()}
     comments = [
         f"nemo-rl {translation.algorithm} --config {shlex.quote(str(output or 'THIS_FILE'))}",
@@ -156,7 +156,7 @@ def _option_of(key: str) -> str | None:
     return next((option for option in FIELDS if f"{key}.".startswith(f"{option}.")), None)
 
 
-def _with_recipe_keys(line: str, translation: Translation) -> str:
+def with_recipe_keys(line: str, translation: Translation) -> str:
     """Add to a line of a native error the recipe's keys that are behind it."""
     words = set(re.findall(r"[\w.]*\w", line))
     subject = line.partition(":")[0]  # the key or the section that the error is about
@@ -164,6 +164,9 @@ def _with_recipe_keys(line: str, translation: Translation) -> str:
     for key in translation.values:
         if key in words or (key.startswith(subject) and key.rpartition(".")[2] in words):
             names.append(translation.spelling(translation.sources[key][0]))
+    if not names:  # an error about a whole section
+        keys = [key for key in changed_values(translation) if key.startswith(f"{subject}.")]
+        names = [translation.spelling(translation.sources[key][0]) for key in keys]
     if not names:  # the recipe has not set it, so name the first key that would
         rows = translation.recipe.table.rows.values()
         names = [row.key for row in rows if subject in map(row.placed, row.to.split())][:1]

@@ -17,7 +17,7 @@ from tests.support.runs import read_rows, say, write_rows
 RECIPES = sorted((Path(__file__).parents[2] / "examples/configs").glob("*_[0-9]*B*.yaml"))
 
 
-def _sizes(layers, width, feed_forward, heads, key_heads, **more):
+def sizes(layers, width, feed_forward, heads, key_heads, **more):
     return dict(
         num_hidden_layers=layers,
         hidden_size=width,
@@ -28,15 +28,15 @@ def _sizes(layers, width, feed_forward, heads, key_heads, **more):
     )
 
 
-_QWEN2_5 = _sizes(28, 1536, 8960, 12, 2, tie_word_embeddings=True)
-_QWEN2_5_7B = _sizes(28, 3584, 18944, 28, 4, vocab_size=152064)
-_QWEN3_MOE = _sizes(48, 2048, 6144, 32, 4, head_dim=128, num_experts=128, norm_topk_prob=True)
-_LLAMA3_ROPE = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
-_LLAMA_70B = _sizes(80, 8192, 28672, 64, 8, vocab_size=128256, max_position_embeddings=131072) | dict(
-    rope_parameters=_LLAMA3_ROPE | dict(original_max_position_embeddings=8192)
+_QWEN2_5 = sizes(28, 1536, 8960, 12, 2, tie_word_embeddings=True)
+_QWEN2_5_7B = sizes(28, 3584, 18944, 28, 4, vocab_size=152064)
+_QWEN3_MOE = sizes(48, 2048, 6144, 32, 4, head_dim=128, num_experts=128, norm_topk_prob=True)
+LLAMA3_ROPE = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+_LLAMA_70B = sizes(80, 8192, 28672, 64, 8, vocab_size=128256, max_position_embeddings=131072) | dict(
+    rope_parameters=LLAMA3_ROPE | dict(original_max_position_embeddings=8192)
 )
 _QWEN3_5_ROPE = dict(rope_type="default", rope_theta=1e7, partial_rotary_factor=0.25)
-_QWEN3_5 = dict(
+QWEN3_5 = dict(
     text_config=dict(rope_parameters=_QWEN3_5_ROPE | dict(mrope_section=[11, 11, 10], mrope_interleaved=True)),
     vision_config=dict(out_hidden_size=4096),
 )
@@ -47,9 +47,9 @@ MODELS = {
     "Qwen/Qwen2.5-1.5B": ("qwen2", _QWEN2_5, "qwen2_5", None, "<|endoftext|>"),
     "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", _QWEN2_5, "qwen2_5", None, "<|im_end|>"),
     "Qwen/Qwen2.5-7B-Instruct": ("qwen2", _QWEN2_5_7B, "qwen2_5", None, "<|im_end|>"),
-    "Qwen/Qwen3-8B": ("qwen3", _sizes(36, 4096, 12288, 32, 8), "qwen3", None, "<|im_end|>"),
+    "Qwen/Qwen3-8B": ("qwen3", sizes(36, 4096, 12288, 32, 8), "qwen3", None, "<|im_end|>"),
     "Qwen/Qwen3-30B-A3B-Base": ("qwen3_moe", _QWEN3_MOE, "qwen3", None, "<|endoftext|>"),
-    "Qwen/Qwen3.5-9B": ("qwen3_5", _QWEN3_5, "qwen3_5_think", None, "<|im_end|>"),
+    "Qwen/Qwen3.5-9B": ("qwen3_5", QWEN3_5, "qwen3_5_think", None, "<|im_end|>"),
     "meta-llama/Llama-3.1-70B": ("llama", _LLAMA_70B, "llama3_1", "<|begin_of_text|>", "<|end_of_text|>"),
     "meta-llama/Llama-3.1-70B-Instruct": ("llama", _LLAMA_70B, "llama3_1", "<|begin_of_text|>", "<|eot_id|>"),
     "openai/gpt-oss-20b": ("gpt_oss", _GPT_OSS, "gptoss", "<|startoftext|>", "<|return|>"),
@@ -79,23 +79,29 @@ def write_stand_ins(folder, public_data, recipes=RECIPES):
     """Write the data sets, and the models that these recipes name, under their ids in `folder`."""
     problems = read_rows(public_data / "gsm8k/train.jsonl")
     _write_data(folder, public_data, problems)
+    learned = learn_tokens(problems)
+    named = "\n".join(recipe.read_text() for recipe in recipes)
+    for name in MODELS:
+        if f": {name}\n" in named:
+            write_model(folder / name, learned, public_data, *MODELS[name])
+
+
+def learn_tokens(problems):
+    """Return the vocabulary and the merges of a tokenizer that is trained on GSM8K's rows."""
     learned = Tokenizer(models.BPE())
     learned.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=8000, initial_alphabet=alphabet, show_progress=False)
     learned.train_from_iterator((row["question"] + row["answer"] for row in problems), trainer)
-    named = "\n".join(recipe.read_text() for recipe in recipes)
-    for name in MODELS:
-        if f": {name}\n" in named:
-            _write_model(folder / name, json.loads(learned.to_str())["model"], public_data, *MODELS[name])
+    return json.loads(learned.to_str())["model"]
 
 
-def _write_model(folder, learned, public_data, model_type, changes, template_name, bos, eos):
+def write_model(folder, learned, public_data, model_type, changes, template_name, bos, eos):
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(changes))
     text = config.get_text_config()
     template = (public_data / f"templates/{template_name}.jinja").read_text()
 
-    vocab = learned["vocab"]
+    vocab = dict(learned["vocab"])
     vocab |= {f"Ġword{index}": index for index in range(len(vocab), text.vocab_size - _PADDING_ROWS)}
     backend = Tokenizer(models.BPE(vocab, [tuple(merge) for merge in learned["merges"]]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

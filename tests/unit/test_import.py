@@ -154,7 +154,8 @@ def imported(name, text, *arguments):
         ),
         (
             "skyrl",
-            "generator.inference_engine.tensor_parallel_size=2 generator.gpu_memory_utilization=0.7",
+            "generator.inference_engine.tensor_parallel_size=2 generator.gpu_memory_utilization=0.7 "
+            "trainer.placement.policy_num_gpus_per_node=2",
             "generation.vllm_cfg.tensor_parallel_size=2 generation.vllm_cfg.gpu_memory_utilization=0.7",
         ),
         ("skyrl", "trainer.policy.optimizer_config.num_warmup_steps=40", "grpo.warmup_steps=10"),
@@ -419,15 +420,14 @@ def test_every_documented_native_config_loads(references):
 def test_a_recipe_is_checked_against_its_models_family(tiny_model, capsys):
     megatron = ["--config-name=ppo_megatron_trainer", f"{ACTOR}.megatron.pipeline_model_parallel_size=2"]
     llama, mamba = (f"actor_rollout_ref.model.path={tiny_model(family)}" for family in ("llama", "mamba"))
-    script = VERL.replace('"$@"', " ".join([*megatron, '"$@"']))
+    lengths = ["data.max_prompt_length=32", "data.max_response_length=32"]
+    script = VERL.replace('"$@"', " ".join([*megatron, *lengths, '"$@"']))
     assert imported("run.sh", script, llama).policy.megatron_cfg.enabled
     assert "of the family Llama" in capsys.readouterr().err
 
-    assert attempt("run.sh", script, mamba) == 2
-    error = capsys.readouterr().err
-    assert "Megatron does not train mamba models" in error
-    policy = imported("run.sh", script, mamba, re.search(r"--accept=\S+", error)[0]).policy
-    assert (policy.megatron_cfg.enabled, policy.dtensor_cfg.pipeline_parallel_size) == (False, 2)
+    one_stage = f"{ACTOR}.megatron.pipeline_model_parallel_size=1"
+    assert not imported("run.sh", script, mamba, one_stage).policy.megatron_cfg.enabled
+    assert "Megatron does not train mamba models" in capsys.readouterr().err.partition("Replaced by an exact path")[2]
 
     Path("t5").mkdir()
     Path("t5/config.json").write_text('{"model_type": "t5"}')

@@ -1,5 +1,6 @@
 """Checking the parallel sizes of vLLM and SGLang replicas against the model and the cluster."""
 
+from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models.generation.interface import EngineSpec
 
@@ -29,9 +30,15 @@ def check_replicas(spec: EngineSpec, workers: int) -> None:
             f"{section}.expert_parallel_size: it must divide the model's number of experts, "
             f"and the model has {experts or 'none'}"
         )
-    if workers % spec.workers_per_replica:
-        key = "generation.cluster" if spec.options.cluster.is_set else "cluster"
+    check_replica_workers(spec.options, spec.backend, workers)
+
+
+def check_replica_workers(options: GenerationConfig, backend: str, workers: int) -> None:
+    """Raise a `UserError` if the workers do not make whole replicas of `vllm` or `sglang`."""
+    per_replica = getattr(options, f"{backend}_cfg").workers_per_replica
+    if workers % per_replica:
+        key = "generation.cluster" if options.cluster.is_set else "cluster"
         raise UserError(
-            f"{section}: a replica takes {spec.workers_per_replica} workers (tensor_parallel_size x "
+            f"generation.{backend}_cfg: a replica takes {per_replica} workers (tensor_parallel_size x "
             f"pipeline_parallel_size), which does not divide the {workers} of {key}"
         )

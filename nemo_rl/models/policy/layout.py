@@ -64,17 +64,25 @@ def check_sizes(spec: ModelSpec, workers: int, section: str) -> None:
     if problem:
         advice = " ".join(f"{key}.{change}" for change in _overrides_for(layout, checker.nearest(), workers))
         raise UserError(f"{key}: {problem}. The nearest layout that works on {workers} worker(s): {advice}")
-    replicas = workers // layout.sizes.per_replica
+    check_division(layout, workers, key)
     layers = config.get_text_config().num_hidden_layers
+    given = layout.layers_per_stage
+    if given and (len(given) != layout.sizes.pipeline or sum(given) != layers):
+        even = [len(stage) for stage in layout.model_copy(update={"layers_per_stage": None}).stages(layers)]
+        raise UserError(f"{key}.layers_per_stage must share {layers} layers among {len(even)} stage(s), as in {even}")
+
+
+def check_division(layout: Layout, workers: int, key: str) -> None:
+    """Check that the layout's sizes divide the workers, which needs no model."""
+    if problem := _replica_problem(layout.sizes, workers) or _expert_problem(layout.sizes, workers):
+        given = [f"{name}={size}" for name, size in zip(layout.size_keys, layout.sizes, strict=True) if size > 1]
+        raise UserError(f"{key}: with {', '.join(given)}, {problem}")
+    replicas = workers // layout.sizes.per_replica
     if layout.data_parallel_size not in (None, replicas):
         raise UserError(
             f"{key}.data_parallel_size is {layout.data_parallel_size}, but the cluster has {workers} workers, "
             f"which make {replicas} replica(s). Set it to {replicas} or null."
         )
-    given = layout.layers_per_stage
-    if given and (len(given) != layout.sizes.pipeline or sum(given) != layers):
-        even = [len(stage) for stage in layout.model_copy(update={"layers_per_stage": None}).stages(layers)]
-        raise UserError(f"{key}.layers_per_stage must share {layers} layers among {len(even)} stage(s), as in {even}")
     if isinstance(layout, DTensorConfig):
         _check_shards(layout, workers, key)
 
@@ -130,11 +138,8 @@ class _SizeChecker:
         text = self.config.get_text_config()
         layout = self.layout
         tensor, context, pipeline, expert = sizes
-        if self.workers % sizes.per_replica:
-            return (
-                f"a replica takes {sizes.per_replica} workers (tensor x context x pipeline), "
-                f"which does not divide the {self.workers} available"
-            )
+        if problem := _replica_problem(sizes, self.workers):
+            return problem
         if is_vision_model(self.config) and sizes.per_replica > 1:
             return "a vision-language model is sharded by FSDP alone, without tensor, context or pipeline parallelism"
         if pipeline > text.num_hidden_layers:
@@ -163,10 +168,7 @@ class _SizeChecker:
                 return "the model has no experts that can be split"
             if uneven := [count for count in counts if count % expert]:
                 return f"{uneven[0]} experts do not divide by {expert}"
-        data_ranks = self.workers // (tensor * pipeline)
-        if data_ranks % expert:
-            return f"the {data_ranks} replicas and context ranks do not divide by {expert} for the experts"
-        return None
+        return _expert_problem(sizes, self.workers)
 
     def nearest(self) -> Sizes:
         """Return the working sizes that are closest in ratio to those asked for. Ties go to the larger replica."""
@@ -201,6 +203,22 @@ class _SizeChecker:
             if count and count % ranks:
                 return f"the model's {count} {things} do not divide by {ranks}"
         return None
+
+
+def _replica_problem(sizes: Sizes, workers: int) -> str | None:
+    if workers % sizes.per_replica:
+        return (
+            f"a replica takes {sizes.per_replica} workers (tensor x context x pipeline), "
+            f"which does not divide the {workers} available"
+        )
+    return None
+
+
+def _expert_problem(sizes: Sizes, workers: int) -> str | None:
+    data_ranks = workers // (sizes.tensor * sizes.pipeline)
+    if data_ranks % sizes.expert:
+        return f"the {data_ranks} replicas and context ranks do not divide by {sizes.expert} for the experts"
+    return None
 
 
 def _check_shards(layout: DTensorConfig, workers: int, key: str) -> None:

@@ -66,15 +66,20 @@ def _check_context(recipe: Recipe, policy: ModelPlan) -> None:
         raise UserError(f"{recipe.key}: its context has {context} tokens, so set policy.max_seq_len to at most that")
 
 
-def _check_critic_layout(config: RunConfig, spec: ModelSpec, shape: ClusterShape) -> None:
+def check_shared_megatron(config: RunConfig) -> None:
+    """Refuse a critic and a policy that share devices and Megatron's process groups, and differ in their sizes."""
     critic = config.ppo.critic.layout
     policy = config.policy.layout
     is_colocated = not config.ppo.critic.cluster.is_set
-    if is_colocated and critic.is_default:
-        _check_borrowed_layout(spec, shape, "Set one under ppo.critic.")
-        return
     if is_colocated and critic.backend == policy.backend == "megatron" and critic.sizes != policy.sizes:
         raise UserError("ppo.critic.megatron_cfg: other sizes than the policy's need devices in ppo.critic.cluster")
+
+
+def _check_critic_layout(config: RunConfig, spec: ModelSpec, shape: ClusterShape) -> None:
+    if config.ppo.critic.layout.is_default and not config.ppo.critic.cluster.is_set:
+        _check_borrowed_layout(spec, shape, "Set one under ppo.critic.")
+        return
+    check_shared_megatron(config)
     check_layout(spec, shape, "ppo.critic")
 
 

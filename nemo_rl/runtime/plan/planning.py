@@ -111,7 +111,7 @@ def _plan_from_configs(config: RunConfig, configs: ModelConfigs) -> RunPlan:
         lora_reaches_experts=lora_reaches_experts(),
     )
     length = max_seq_len(config, policy.config().get_text_config())
-    shapes = _place_on_any_machine(config, configs.with_gpus)
+    shapes = place_on_any_machine(config, configs.with_gpus)
 
     engine = None
     if config.generates:
@@ -138,7 +138,7 @@ def make_objective(config: RunConfig) -> RLObjective | SupervisedObjective | Non
     return None
 
 
-def _place_on_any_machine(config: RunConfig, with_gpus: bool) -> Placement:
+def place_on_any_machine(config: RunConfig, with_gpus: bool) -> Placement:
     """Place the roles as the config asks, even if this machine does not have so many devices."""
     cluster = config.cluster
     changes: dict[str, object] = {"ray": cluster.ray.model_copy(update={"address": _ELSEWHERE})}

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from nemo_rl.config.engines import SglangConfig
 from nemo_rl.distributed.network import loopback_interface
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import UserError
@@ -65,6 +66,14 @@ _NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "SGLANG
 _ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
+def check_arguments(options: SglangConfig) -> None:
+    """Refuse an entry of `engine_kwargs` that the library or another key sets."""
+    for name in options.engine_kwargs:
+        if name in RESERVED:
+            advice = f"set {_SET_BY_KEY[name]} instead" if name in _SET_BY_KEY else "the library sets this itself"
+            raise UserError(f"{_SECTION}.engine_kwargs.{name}: {advice}")
+
+
 def check(spec: EngineSpec, device: torch.device) -> None:
     """Raise a `UserError` if SGLang cannot run here with these options."""
     options = spec.options.sglang_cfg
@@ -77,10 +86,9 @@ def check(spec: EngineSpec, device: torch.device) -> None:
             "generation.backend: the published SGLang needs a GPU. On a CPU, set generation.backend=builtin, "
             f"or name a CPU build of SGLang in {_SECTION}.python."
         )
-    for name, value in options.engine_kwargs.items():
-        if name in RESERVED or (name == "device" and value != device.type):
-            advice = f"set {_SET_BY_KEY[name]} instead" if name in _SET_BY_KEY else "the library sets this itself"
-            raise UserError(f"{_SECTION}.engine_kwargs.{name}: {advice}")
+    check_arguments(options)
+    if options.engine_kwargs.get("device", device.type) != device.type:
+        raise UserError(f"{_SECTION}.engine_kwargs.device: the library sets this itself")
     budget = options.max_num_batched_tokens or spec.max_seq_len
     if options.enable_chunked_prefill is False and budget < spec.max_seq_len:
         raise UserError(

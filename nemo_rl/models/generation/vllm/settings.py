@@ -160,6 +160,21 @@ def _layout_arguments(options: VllmConfig) -> dict[str, bool]:
     return {"enable_expert_parallel": options.expert_parallel_size > 1, "disable_custom_all_reduce": True}
 
 
+def check_arguments(options: VllmConfig) -> None:
+    """Refuse an entry of `engine_kwargs` that the library or another key sets."""
+    section = "generation.vllm_cfg"
+    for name, value in options.engine_kwargs.items():
+        if (
+            name in _SET_BY_KEY
+            or name in _FIXED
+            or name in (*_SET_BY_ENGINE, *_LORA_ARGUMENTS, *_layout_arguments(options))
+        ):
+            advice = f"set {_SET_BY_KEY[name]} instead" if name in _SET_BY_KEY else "the library sets this itself"
+            raise UserError(f"{section}.engine_kwargs.{name}: {advice}")
+        if name in _OPTIONAL and getattr(options, name) not in (None, value):
+            raise UserError(f"{section}.engine_kwargs.{name} and {section}.{name} are one option, and differ")
+
+
 def check(spec: EngineSpec, device: torch.device) -> None:
     """Raise a `UserError` if vLLM cannot run here with these options."""
     options = spec.options.vllm_cfg
@@ -176,16 +191,7 @@ def check(spec: EngineSpec, device: torch.device) -> None:
         )
     if "trust_remote_code" in options.engine_kwargs:
         log.warning("%s.engine_kwargs.trust_remote_code has no effect: policy.trust_remote_code decides.", section)
-    for name, value in options.engine_kwargs.items():
-        if (
-            name in _SET_BY_KEY
-            or name in _FIXED
-            or name in (*_SET_BY_ENGINE, *_LORA_ARGUMENTS, *_layout_arguments(options))
-        ):
-            advice = f"set {_SET_BY_KEY[name]} instead" if name in _SET_BY_KEY else "the library sets this itself"
-            raise UserError(f"{section}.engine_kwargs.{name}: {advice}")
-        if name in _OPTIONAL and getattr(options, name) not in (None, value):
-            raise UserError(f"{section}.engine_kwargs.{name} and {section}.{name} are one option, and differ")
+    check_arguments(options)
     if 0 < spec.options.temperature < 0.01:
         log.warning("generation.temperature: vLLM samples at 0.01 instead, its lowest temperature above 0.")
     if options.max_model_len and options.max_model_len < spec.max_seq_len:

@@ -68,16 +68,21 @@ def check_model(recipe: Recipe, config: Any, key: str) -> None:
         )
 
 
+def check_names(layout: MegatronConfig, key: str) -> None:
+    """Refuse an entry of `transformer_config_kwargs` that a user may not set."""
+    for name in layout.transformer_config_kwargs:
+        if name not in OPEN_SETTINGS:
+            nearest = difflib.get_close_matches(name, OPEN_SETTINGS, 1, 0.8)
+            hint = f"did you mean {nearest[0]}?" if nearest else f"these can be: {', '.join(OPEN_SETTINGS)}"
+            raise UserError(f"{key}.transformer_config_kwargs.{name}: this cannot be set; {hint}")
+
+
 def check_settings(spec: ModelSpec, config: Any, device: torch.device, key: str) -> None:
     """Check the installation and `transformer_config_kwargs`, and warn about slow or unused settings."""
     layout = spec.layout
     kwargs_key = f"{key}.transformer_config_kwargs"
     assert isinstance(layout, MegatronConfig)
-    for name in layout.transformer_config_kwargs:
-        if name not in OPEN_SETTINGS:
-            nearest = difflib.get_close_matches(name, OPEN_SETTINGS, 1, 0.8)
-            hint = f"did you mean {nearest[0]}?" if nearest else f"these can be: {', '.join(OPEN_SETTINGS)}"
-            raise UserError(f"{kwargs_key}.{name}: this cannot be set; {hint}")
+    check_names(layout, key)
     if not importlib.util.find_spec("megatron"):
         raise UserError(f"{key}.enabled: Megatron Core is not installed. {how_to_install('megatron')}")
     if device.type == "cpu" and not _is_emulated():
