@@ -38,7 +38,7 @@ LIBRARIES = {
 }
 HAS_AN_ALGORITHM = re.compile(r"(?m)^(defaults|grpo|ppo|sft|dpo|rm|distillation|eval):")
 ONLY_HELPS = re.compile(r"(^|_)(serve|servers?|prepare|prefetch|setup|cleanup|retrieval)(_|$)")
-READS_IMAGES = re.compile(r"geo3k|data\.image_key=")
+READS_IMAGES = re.compile(r"geo3k")  # the data set of the recipes with images whose names do not say so
 NOT_CUDA_TEXT = re.compile(
     r"(?<![a-z])(npu|ascend|amd|rocm|a?vlm|omni|audio|mmau|video|visgym|geo3k|geometry3k|minicpm_o|glm4_1v)(?![a-z])"
     r"|vl[_-]"

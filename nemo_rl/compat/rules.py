@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.compat.recipe import NoEffect, Unsupported, View
+from nemo_rl.compat.recipe import NoEffect, Replaced, Unsupported, View
 from nemo_rl.config.files import read_text
 from nemo_rl.config.logger import TRACKERS
 
@@ -70,13 +70,16 @@ def experts(size: int, view: View) -> Any:
     """Translate expert parallelism. Here the experts are split among one replica's tensor-parallel workers."""
     if size is True or size > 1:
         for key in (".tensor_model_parallel_size", ".tensor_parallel_size", ".vllm_cfg.tensor_parallel_size"):
+            if view[key] and size > view[key]:
+                reason = f"each replica holds all the experts, split among its {view[key]} tensor-parallel workers"
+                raise Replaced(reason, {view.row.to: view[key]})
             if view[key]:
                 return view[key]
     return 1
 
 
 def routers(are_frozen: bool, view: View) -> list[str]:
-    return ["*.mlp.gate.weight"] if are_frozen else []
+    return ["*.gate.weight", "*.router.weight"] if are_frozen else []
 
 
 def layers(names: str | list[str], view: View) -> Any:

@@ -89,6 +89,7 @@ class KeyTable:
         releases: For each older release, the defaults that were different in it.
         configs: The library's own Hydra configs, and the defaults that each changes.
         features: For a pattern of keys, the condition under which their feature is on, in the form of a row's `when`.
+            With `[]` it is always on, even in a section that has `enabled: false`.
         spells_out_defaults: Whether the first file of a recipe's `defaults:` chain holds the library's own defaults.
     """
 
@@ -123,12 +124,15 @@ class KeyTable:
         """Return what to tell the user about a key that has no row."""
         if key.startswith(SOURCED):
             return "the script reads variables from this file, which is not here"
+        if nearest := self.nearest(key):
+            return f"the key is unknown; did you mean {nearest}?"
+        return "the key is unknown"
+
+    def nearest(self, key: str) -> str | None:
+        """Return the known key that an unknown one may be a misspelling of."""
         # difflib is slow, so it only gets the keys that start alike and are about as long.
         candidates = [other for other in self.rows if other[:4] == key[:4] and abs(len(other) - len(key)) < 4]
-        nearest = difflib.get_close_matches(key, candidates, n=1, cutoff=0.92)
-        if nearest:
-            return f"the key is unknown; did you mean {nearest[0]}?"
-        return "the key is unknown"
+        return next(iter(difflib.get_close_matches(key, candidates, n=1, cutoff=0.92)), None)
 
     @cached_property
     def _patterns(self) -> list[KeyRule]:

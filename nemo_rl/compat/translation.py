@@ -260,7 +260,10 @@ def _check_conditions(conditions: Any, view: View) -> None:
 def _check_feature(key: str, view: View) -> None:
     """Raise `NoEffect` if a key belongs to a feature that is off, by the table or by the switch of a section above."""
     recipe = view.recipe
-    _check_conditions([when for keys, when in recipe.table.features.items() if fnmatchcase(key, keys)], view)
+    conditions = [when for keys, when in recipe.table.features.items() if fnmatchcase(key, keys)]
+    _check_conditions(conditions, view)
+    if [] in conditions:
+        return
     parts = key.split(".")
     for depth in range(1, len(parts)):
         for name in _SWITCHES:
@@ -297,10 +300,13 @@ def _verdict_without_a_row(key: str, view: View) -> Verdict:
         _check_feature(key, view)
     except NoEffect as error:
         return Verdict("without effect", str(error))
+    except Missing:  # the switch's own key asks for its value
+        pass
     # A key that the recipe itself turns off may be of something that is on by default, there and here.
     value = recipe.given[key]
-    is_off = value is None or value is False or value in ({}, [])
-    if is_off and key in recipe.own_defaults and recipe.own_defaults[key] == value:
+    is_off = value is None or value is False or value in ({}, [], "none")
+    is_the_default = key in recipe.own_defaults and recipe.own_defaults[key] == value
+    if is_off and is_the_default and not recipe.table.nearest(key):  # a slip of the pen is never passed over
         return Verdict("without effect", "the key is unknown, and off by the library's default")
     return Verdict("unsupported", recipe.table.unknown(key))
 

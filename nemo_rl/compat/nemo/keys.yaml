@@ -12,6 +12,10 @@ spellings:
   tokenizer.: policy.tokenizer.
   ppo.async_ppo: ppo.async_grpo
 
+features:
+  checkpointing.pretrained_checkpoint.* policy.generation.colocated.*: []
+  env.nemo_gym.*: env.should_use_nemo_gym
+
 groups:
 - translated:
     entry_point: {to: "", rule: entry_point}
@@ -20,26 +24,36 @@ groups:
     policy.tokenizer.name: {to: policy.tokenizer_name, rule: tokenizer}
     policy.tokenizer.chat_template: {to: policy.chat_template, rule: chat_template, values: {null: plain}}
     policy.tokenizer.chat_template_kwargs.*: policy.chat_template_kwargs.*
-    policy.max_total_sequence_length: policy.max_seq_len
+    policy.max_total_sequence_length: {to: policy.max_seq_len, rule: sample_length, note: in RL it is the engine's limit}
     policy.precision: {to: policy.precision, rule: precision}
     policy.router_replay.enabled:
       {to: ALGO.router_replay, values: {true: true, false: {}}, note: it is on unless you turn it off here}
     teacher.model_name: distill.teacher.model_name
     teacher.hf_config_overrides.*: {to: distill.teacher.hf_config_overrides.*, rule: model_setting}
-    value_loss_fn.cliprange: ppo.value_clip_ratio
+    value_loss_fn.cliprange: {to: ppo.value_clip_ratio, none: [0]}
+    async_rl.sampler.name: {to: ALGO.max_staleness, rule: staleness, note: in_order or weight_fifo}
+    async_rl.sampler.max_(lookahead|staleness)_versions: {part: ALGO.max_staleness, default: 1}
   without_effect:
     it concerns ports, placement or how data moves between processes: >-
       cluster.(master_port_range_*|segment_size) data_plane.* rollout_checkpointing.* rollout_recovery.*
     it chooses an implementation of the tokenizer: policy.tokenizer.(use_fastokens|is_tokenizer_processor)
     the teacher has the policy's tokenizer, layout and budget, and is not trained: teacher.*
     the critic reads the policy's tokens, in its precision: value.(tokenizer.*|max_total_sequence_length|precision)
-    it belongs to an unsupported feature: reward_penalties.token_ids* token_capture.* async_rl.* policy.(draft.*|quant_*)
-    it is empty: on_policy_distillation
+    it belongs to an unsupported feature: >-
+      reward_penalties.token_ids* token_capture.* policy.(draft.*|quant_*) on_policy_distillation*
+    it sizes queues, or says how failures are retried: >-
+      async_rl.(diagnostics|generation_fleet_health.*|generation_router.*|rollout_failure.*|stall_watchdog.*)
+      async_rl.(max_buffered_rollouts|max_inflight_prompts|min_groups_for_streaming_train|recompute_kv_cache_*)
+    quantised files are always read as full weights: policy.dequantize_base_checkpoint
+  replaced:
+    the policy samples alone, and no draft model is trained beside it: policy.draft.enabled
+    the teacher computes in the policy's precision: teacher.megatron_cfg.fp8_cfg.enabled
   unsupported:
     write the penalty as one of env.rewards: reward_penalties.penalize_*
-    set max_staleness, or env.agent for an agent of your own: token_capture.enabled async_rl.sampler.name
-    no draft model is trained: policy.draft.enabled
-    training is in bf16, fp16 or fp32: (policy|teacher|policy.generation).quant_cfg teacher.megatron_cfg.fp8_cfg.enabled
+    set env.agent for an agent of your own: token_capture.enabled
+    training does not simulate a quantised model: (policy|teacher|policy.generation).quant_cfg policy.generation.real_quant
+    a run has one teacher, with the policy's vocabulary: teachers on_policy_distillation.enabled
+    convert it to a Hugging Face model, and name that in policy.model_name: checkpointing.pretrained_checkpoint.*
     it is no file here: defaults.*
 
 - under: (sft|dpo|rm|grpo|ppo|distillation)
@@ -67,7 +81,7 @@ groups:
     dpo.preference_loss_weight: dpo.preference_loss_weight
     dpo.sft_loss_weight: dpo.sft_loss_weight
     dpo.preference_loss: {to: dpo.preference_loss, values: {dpo: dpo, ipo: ipo}}
-    distillation.topk_logits_k: {to: distill.teacher.estimator, rule: exact, note: the whole vocabulary is used}
+    distillation.topk_logits_k: distill.teacher.top_k
     ppo.ppo_epochs: {to: ppo.num_epochs_per_step ppo.critic.num_epochs_per_step, rule: both}
     ppo.critic_ppo_epochs: ppo.critic.num_epochs_per_step
     ppo.policy_training_start_step: ppo.critic_warmup
@@ -86,9 +100,9 @@ groups:
     max_rollout_turns: {to: ALGO.env.max_turns, none: [1]}
     max_val_samples: {to: data.val_max_samples, none: [0], rule: validation_rows}
     val_num_generations_per_prompt: {part: ALGO.val_generation.num_generations_per_prompt}
-    adv_estimator.name: {to: ALGO.advantage.name, rule: estimator, note: "grpo, gae or reinforce_plus_plus"}
-    adv_estimator.minus_baseline: {part: ALGO.advantage.name}
-    (|adv_estimator.)normalize_rewards: {to: ALGO.advantage.normalize, when: &grpo {.adv_estimator.name: [null, grpo]}}
+    adv_estimator.name: {to: ALGO.advantage.name, rule: estimator, note: "grpo, gdpo, gae or reinforce_plus_plus"}
+    adv_estimator.(minus_baseline|reward_weights): {part: ALGO.advantage.name}
+    (|adv_estimator.)normalize_rewards: {to: ALGO.advantage.normalize, when: &grpo {.adv_estimator.name: [null, grpo, gdpo]}}
     (|adv_estimator.)use_leave_one_out_baseline: {to: ALGO.advantage.leave_one_out, when: *grpo}
     adv_estimator.gae_gamma: {to: ALGO.advantage.gamma, when: &gae {.adv_estimator.name: [gae]}}
     adv_estimator.gae_lambda: {to: ALGO.advantage.lam ALGO.advantage.return_lam, rule: lambdas, when: *gae}
@@ -105,6 +119,7 @@ groups:
     reward_shaping.(overlong_buffer_penalty|stop_properly_penalty_coef): {part: ALGO.shaping.overlong_penalty}
     reward_scaling.enabled: {to: ALGO.shaping.scale ALGO.shaping.shift, rule: scaling}
     reward_scaling.(source|target)_(min|max): {part: ALGO.shaping.scale}
+    seq_logprob_error_threshold: {to: ALGO.rejection.max_error ALGO.rejection.drops, rule: logprob_error}
     async_grpo.enabled: {part: ALGO.max_staleness}
     async_grpo.max_trajectory_age_steps: {to: ALGO.max_staleness, when: .async_grpo.enabled}
   without_effect:
@@ -114,35 +129,35 @@ groups:
     it belongs to an unsupported feature: stop_at_validation_threshold
   unsupported:
     a run ends after its steps: stop_at_validation_metric
-    set importance_sampling.mode=mask: seq_logprob_error_threshold
     write the penalty as one of env.rewards: (invalid_tool_call|malformed_thinking)_advantage
 
 - under: loss_fn
   translated:
     reference_policy_kl_penalty:
-      {to: ALGO.kl_coeff ALGO.kl_estimator, rule: kl, note: "its k3 has k2's gradient, which is our k3+"}
+      {to: ALGO.kl_coeff ALGO.kl_estimator, rule: kl, when: {ALGO: [grpo, ppo]}}
     (reference_policy_kl_type|use_kl_in_reward): {part: ALGO.kl_estimator}
+    use_on_policy_kl_approximation: {part: ALGO.kl_weighting}
+    kl_output_clamp_value: {part: ALGO.kl_clip, default: 10}
+    kl_input_clamp_value:
+      {to: "", rule: kl_clamp, when: .reference_policy_kl_penalty, note: "at least 20, at which the exponent is always clamped"}
     token_level_loss: {to: ALGO.loss.name ALGO.loss.aggregation, rule: loss}
     (sequence_level_importance_ratios|use_cispo|disable_ppo_ratio|force_on_policy_ratio): {part: ALGO.loss.name}
     ratio_clip_(min|max|c): {part: ALGO.loss.clip_low ALGO.loss.clip_high}
     use_importance_sampling_correction: {to: ALGO.importance_sampling.level, rule: importance}
     truncated_importance_sampling_(type|ratio|ratio_min): {part: ALGO.importance_sampling.max}
-    kl_type: {to: distill.teacher.estimator, values: {reverse: full}}
-    use_on_policy_kl_approximation:
-      {to: ALGO.kl_coeff, rule: plain_kl, when: .reference_policy_kl_penalty, note: it must be false}
-    (kl_input_clamp_value|kl_output_clamp_value):
-      {to: ALGO.kl_coeff, rule: kl_clamp, when: .reference_policy_kl_penalty, note: they are 20 and 10 here}
+    kl_type: {to: distill.teacher.divergence distill.teacher.estimator, default: mixed, rule: divergence, when: {ALGO: [distill]}}
+    mixed_kl_weight: {to: distill.teacher.forward_weight, when: {.kl_type: [mixed]}}
   without_effect:
     it tunes kernels or adds to the logs: metrics_level enable_torch_compile
-    it belongs to an unsupported feature: mixed_kl_weight
-    the divergence is over the whole vocabulary: zero_outside_topk
   unsupported:
+    both models' softmaxes are over the same tokens here; see distill.teacher.other_tokens: zero_outside_topk
     write the term in a loss of your own: positive_example_nll_weight seq_logprob_error_in_loss
 
 - under: {policy: policy, value: critic}
   translated:
     model_name: ROLE.model_name
     hf_config_overrides.*: {to: ROLE.hf_config_overrides.*, rule: model_setting}
+    hf_config_overrides.rope_scaling.factor: {to: ROLE.hf_config_overrides, rule: scaled_context, note: the context grows by it}
     train_global_batch_size: {to: UPDATE.global_batch_size, rule: update_size, note: samples or pairs}
     train_micro_batch_size: {to: UPDATE.micro_batch_size, when: ["!.sequence_packing.enabled", "!.dynamic_batching.enabled"]}
     (sequence_packing|dynamic_batching).enabled: {part: ROLE.max_tokens_per_micro_batch}
@@ -175,19 +190,22 @@ groups:
     dtensor_cfg.activation_checkpointing: ROLE.gradient_checkpointing
     dtensor_cfg.tensor_parallel_size: ROLE.dtensor_cfg.tensor_parallel_size
     dtensor_cfg.context_parallel_size: ROLE.dtensor_cfg.context_parallel_size
+    dtensor_cfg.expert_parallel_size: ROLE.dtensor_cfg.expert_parallel_size
+    dtensor_cfg.dp_replicate_size: {to: ROLE.dtensor_cfg.fsdp_size, rule: replicas}
     dtensor_cfg.automodel_kwargs.use_liger_kernel: ROLE.dtensor_cfg.liger
     dtensor_cfg.automodel_kwargs.freeze_config.freeze_vision_tower: policy.freeze_vision_tower
   without_effect:
     it tunes how the optimizer's state is stored or moved, which follows the precision here: >-
       optimizer.kwargs.(foreach|fused|master_weights|store_param_remainders|exp_avg_dtype|exp_avg_sq_dtype)
     the layout never changes the result, and this part of it is chosen here: >-
-      dtensor_cfg.(sequence_parallel|custom_parallel_plan|expert_parallel_size|dp_replicate_size|moe_parallelizer.*)
+      dtensor_cfg.(sequence_parallel|custom_parallel_plan|moe_parallelizer.*)
     it tunes kernels, memory or messages: >-
       dtensor_cfg.(_v2|env_vars*|clear_cache_every_n_steps|distributed_timeout_minutes|hybridep_*|defer_fsdp_grad_sync)
-      dtensor_cfg.automodel_kwargs.(backend.*|use_sdpa_patching|force_hf)
+      dtensor_cfg.automodel_kwargs.(backend.*|use_sdpa_patching|force_hf|attn_implementation)
     checkpoints have one format for both backends: dtensor_cfg.checkpoint.*
     sound is not read: dtensor_cfg.automodel_kwargs.freeze_config.freeze_audio_tower
   unsupported:
+    a router chooses its own experts: dtensor_cfg.automodel_kwargs.backend.fake_balanced_gate
     name the weights in policy.frozen: dtensor_cfg.automodel_kwargs.freeze_config.(freeze_modules|freeze_language_model)
 
 - under: {policy.dtensor_cfg.lora_cfg: policy, policy.megatron_cfg.peft: policy, value.dtensor_cfg.lora_cfg: critic, value.megatron_cfg.peft: critic}
@@ -204,10 +222,14 @@ groups:
   translated:
     activation_checkpointing: ROLE.gradient_checkpointing
     fine_grained_activation_offloading: ROLE.offload.activations
-    freeze_moe_router: {to: ROLE.frozen, rule: routers}
-    moe_router_load_balancing_type:
-      {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_router_load_balancing_type, none: [none]}
-    moe_aux_loss_coeff: {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_aux_loss_coeff, none: [0]}
+    freeze_moe_router: {to: ROLE.frozen, rule: frozen_routers}
+    moe_router_load_balancing_type: {to: "", rule: balancing, none: [none], note: with moe_aux_loss_coeff}
+    moe_aux_loss_coeff: {part: ROLE.megatron_cfg.transformer_config_kwargs}
+    moe_router_bias_update_rate: {to: "", rule: router_bias, note: it must be 0 if the model's routers have a bias}
+    mtp_num_layers: {to: "", rule: extra_heads, note: the heads must be detached or have no loss}
+    mtp_detach_heads: {part: "", default: false}
+    mtp_loss_scaling_factor: {part: "", default: 0.1}
+    freeze_config.freeze_vision_model: policy.freeze_vision_tower
     model_overrides.*: ROLE.megatron_cfg.transformer_config_kwargs.*
     checkpoint.async_save: checkpoint.save_in_background
     optimizer.optimizer: {to: UPDATE.optimizer, values: {adam: {}, muon: muon, dist_muon: muon}}
@@ -230,26 +252,30 @@ groups:
       *_fusion use_fused_* fused_linear_* empty_unused_memory_level recompute_* offload_modules pipeline_dtype env_vars*
       defer_fp32_logits fp32_lm_head flash_attention_version attention_backend use_gloo_process_groups
       moe_(router_dtype|per_layer_logging|enable_deepep|token_dispatcher_type|shared_expert_overlap|grouped_gemm)
-      distributed_data_parallel_config.* distributed_timeout_minutes
+      distributed_data_parallel_config.* distributed_timeout_minutes cuda_graph_* moe_flex_dispatcher_backend *hybridep_*
+      inference_* transformer_impl moe_pad_experts_for_cuda_graph_inference
+    NeMo RL does not read it: >-
+      calculate_per_token_loss cp_normalize do_not_average_loss scale_loss_by_dp_cp_size moe_router_enable_expert_bias
+      scheduler.override_opt_param_scheduler
+    a run on text holds no image encoder: freeze_config.freeze_vision_projection
     weights are read from the Hugging Face model: force_reconvert_from_hf converter_type checkpoint.*
     it tunes how the optimizer's state is stored or moved, which follows the precision here: >-
       optimizer.(bf16|fp16|params_dtype|sgd_momentum|use_distributed_optimizer|use_precision_aware_optimizer)
       optimizer.(optimizer_offload_fraction|overlap_cpu_optimizer_d2h_h2d)
     each matrix is orthogonalised whole, wherever its shards are: optimizer.muon_(tp_mode|fp32_matmul_prec)
-    no model whose router has a bias runs on Megatron here: moe_router_bias_update_rate
-    it belongs to an unsupported feature: mtp_* fp8_cfg.* scheduler.end_weight_decay
+    it belongs to a feature that is off or replaced: mtp_* fp8_cfg.* scheduler.end_weight_decay
+  replaced:
+    training is in bf16, fp16 or fp32: fp8_cfg.enabled
   unsupported:
-    multi-token prediction is not trained: mtp_num_layers
+    name the weights in policy.frozen: freeze_config.freeze_language_model
     Muon has torch's iteration and scale here, with AdamW beside it: >-
       optimizer.muon_num_ns_steps=5 optimizer.muon_scale_mode=spectral optimizer.muon_split_qkv=true
-    training is in bf16, fp16 or fp32: fp8_cfg.enabled
     the weight decay is constant: scheduler.weight_decay_incr_style=constant
 
-- {include: "../shared.yaml:engine", under: policy.generation.(vllm_cfg|vllm_kwargs), when: &samples {ALGO: [grpo, ppo, distill, eval]}}
 - under: policy.generation
-  when: *samples
+  when: &samples {ALGO: [grpo, ppo, distill, eval]}
   translated:
-    backend: {to: generation.backend, values: {vllm: auto, megatron: auto, hf: builtin, sglang: sglang}, note: auto is vLLM on GPUs}
+    backend: {to: generation.backend, rule: backend, note: "vllm is auto, which is vLLM on GPUs"}
     max_new_tokens: {to: generation.max_new_tokens, rule: response_length}
     temperature: {to: generation.temperature, rule: temperature, note: validation samples alike unless val_temperature is set}
     top_p: generation.top_p
@@ -257,21 +283,62 @@ groups:
     val_(temperature|top_p|top_k): {part: ALGO.val_generation}
     stop_token_ids: generation.eos_token_id
     stop_strings: generation.stop_strings
-    vllm_cfg.precision: {to: ENGINE.dtype, values: {bfloat16: auto, float16: float16, float32: float32}}
-    vllm_cfg.tensor_parallel_size: ENGINE.tensor_parallel_size
-    vllm_cfg.pipeline_parallel_size: ENGINE.pipeline_parallel_size
-    vllm_cfg.(expert_parallel_size|enable_expert_parallel): {to: ENGINE.expert_parallel_size, rule: experts}
-    vllm_kwargs.*: ENGINE.engine_kwargs.*
     colocated.enabled: {to: generation.cluster, rule: own_devices, note: they are taken from the cluster's}
     colocated.resources.(gpus_per_node|num_nodes): {part: generation.cluster}
   without_effect:
     it concerns ports, placement or how data moves between processes: >-
-      port_range_* refit_* vllm_cfg.(*_refit_*|refit_*|expose_http_server|sleep_level) num_prompts_per_step
-    it tunes an engine that is not used here: mcore_generation_config.* sglang_cfg.*
-    it tunes kernels or adds to the logs: vllm_cfg.(use_tqdm|use_deep_gemm|*vllm_metrics_logger*|env_vars*|fp32_lm_head)
-    it belongs to an unsupported feature: real_quant_* vllm_cfg.num_(first|last)_layers_in_bf16
-  unsupported:
-    the engine computes in bf16, fp16 or fp32: vllm_cfg.kv_cache_dtype=auto
+      port_range_* refit_* num_prompts_per_step use_async_rollouts
+    it tunes an engine that is not used here: mcore_generation_config.* dynamo_cfg.* trtllm_cfg.* trtllm_kwargs.*
+    it belongs to an unsupported feature: real_quant_*
+
+- include: "../shared.yaml:engine"
+  under: policy.generation.(vllm_cfg|vllm_kwargs)
+  when: &vllm [*samples, {policy.generation.backend: [null, vllm, hf, megatron, trtllm, dynamo]}]
+- under: policy.generation
+  when: *vllm
+  translated:
+    vllm_cfg.precision: {to: ENGINE.dtype, rule: engine_precision}
+    vllm_cfg.tensor_parallel_size: ENGINE.tensor_parallel_size
+    vllm_cfg.pipeline_parallel_size: ENGINE.pipeline_parallel_size
+    vllm_cfg.expert_parallel_size: {to: ENGINE.expert_parallel_size, rule: experts}
+    vllm_kwargs.*: ENGINE.engine_kwargs.*
+  without_effect:
+    it concerns ports, placement or how data moves between processes: vllm_cfg.(*_refit_*|refit_*|expose_http_server|sleep_level)
+    it tunes kernels or adds to the logs: >-
+      vllm_cfg.(use_tqdm|use_deep_gemm|*vllm_metrics_logger*|env_vars*|fp32_lm_head)
+      vllm_kwargs.(attention_backend|attention_config.*|moe_backend|mamba_cache_mode)
+    NeMo RL does not read it: vllm_cfg.enable_expert_parallel
+    the engine gets and returns tokens: vllm_cfg.(http_server_serving_chat_kwargs*|reasoning_parser_plugin) vllm_kwargs.tokenizer
+    nothing that is cached outlives its weights: vllm_cfg.reset_encoder_cache_after_weight_update
+    it belongs to a feature that is off or replaced: >-
+      vllm_cfg.(num_first_layers_in_bf16|num_last_layers_in_bf16|is_mx|quantization_ignored_layer_kws|pow2_*)
+      vllm_kwargs.speculative_config.*
+  replaced:
+    the engine computes in the trainer's precision: vllm_cfg.kv_cache_dtype=auto
+    the policy samples alone, with no draft: vllm_kwargs.speculative_config.num_speculative_tokens
+
+- under: policy.generation.trtllm_cfg
+  when: [*samples, {policy.generation.backend: [trtllm]}]
+  translated:
+    tensor_parallel_size: ENGINE.tensor_parallel_size
+    gpu_memory_utilization: ENGINE.gpu_memory_utilization
+    max_batch_size: generation.max_num_seqs
+
+- under: policy.generation.sglang_cfg
+  when: [*samples, {policy.generation.backend: [sglang]}]
+  translated:
+    dtype: {to: ENGINE.dtype, rule: engine_precision}
+    tp_size: ENGINE.tensor_parallel_size
+    pp_size: ENGINE.pipeline_parallel_size
+    ep_size: ENGINE.expert_parallel_size
+    mem_fraction_static: ENGINE.gpu_memory_utilization
+    max_running_requests: generation.max_num_seqs
+    disable_cuda_graph: ENGINE.enforce_eager
+    context_length: {part: policy.max_seq_len}
+  without_effect:
+    the engine is set up for training here: >-
+      model_path dp_size allow_auto_truncate skip_server_warmup disable_piecewise_cuda_graph sglang_(server|router)_config.*
+    all seeds derive from `seed`: random_seed
 
 - translated:
     data.max_input_seq_length: {to: data.max_prompt_length data.tokenization.truncation_side, rule: input_length, note: longer rows are dropped}
@@ -287,18 +354,25 @@ groups:
     data.(train_data_path|val_data_path|train_split|val_split|validation.dataset_name|test_size): {part: data}
     data.(|train.|default.|validation.)processor:
       {to: "", values: {math_hf_data_processor: {}, math_data_processor: {}, sft_processor: {}, preference_preprocessor: {}}}
-    data.(|train.|default.|validation.)env_name: {to: "", values: {math: {}}}
-    env.math.math_verify_impl: {to: ALGO.env.reward, rule: reward, when: {ALGO: [grpo, ppo, eval]}}
-    env.math.num_workers: {to: ALGO.env.num_workers, when: {ALGO: [grpo, ppo, eval]}}
+    data.(|train.|default.|validation.)env_name: {to: ALGO.env.reward, rule: environment, when: &scores {ALGO: [grpo, ppo, eval]}}
+    env.reward_model.model_name: {part: ALGO.env.reward}
+    env.math.math_verify_impl: {to: ALGO.env.reward, rule: reward, when: *scores}
+    env.math.num_workers: {to: ALGO.env.num_workers, when: *scores}
   without_effect:
     a reply is trained after the template's cue: data.add_generation_prompt
     rows are read and tokenised before the first step: data.num_workers
     longer rows are dropped: data.filter_overlong_prompts
     the file's format is told by its name: data.file_format
-    it is not read: env.math.enable
-    it belongs to an unsupported feature: env.nemo_gym.* env.should_log_nemo_gym_responses
+    NeMo RL does not read it: env.math.enable env.dapo.num_workers
+    the reward model takes turns on the policy's devices, in its layout and precision: >-
+      env.reward_model.(processor|tokenizer.name|precision|batch_size|max_model_len|offload_*|resources.*|max_grad_norm)
+      env.reward_model.(dtensor_cfg|reward_model_cfg|dynamic_batching|sequence_packing).*
+    each reward has processes of its own: env.(math_multi_reward|code_jaccard).num_workers
+    there is no other: env.math_multi_reward.math_verify_impl
+    it belongs to an unsupported feature: env.nemo_gym.* env.should_log_nemo_gym_responses data.(num_prompts_per|custom)_dataloader
   unsupported:
     set data.dataset_weights: data.use_multiple_dataloader
+    name the reward model's files in model_name: env.reward_model.checkpoint_path
     write the reward as a function: env.math.verifier_type=math
     write the environment as env.name or env.agent: env.should_use_nemo_gym
 

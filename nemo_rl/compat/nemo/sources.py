@@ -20,7 +20,6 @@ class KnownDataset(NamedTuple):
         subset: Its subset on the Hub.
         held_out: The share that is held out for validation unless the recipe says otherwise. With None, none ever is.
         validation: The validation set that comes with it in the flat layout.
-        repeat: How often each row is listed.
         reader: The function in `rows.py` that reads it.
     """
 
@@ -29,11 +28,9 @@ class KnownDataset(NamedTuple):
     subset: str | None = None
     held_out: float | None = None
     validation: str | None = None
-    repeat: int = 1
     reader: str | None = None
 
 
-_AIME = KnownDataset("HuggingFaceH4/aime_2024", repeat=16)
 _LOCAL = KnownDataset(None, held_out=0)
 KNOWN = {
     "openmathinstruct-2": KnownDataset("nvidia/OpenMathInstruct-2", "train_1M", held_out=0.05),
@@ -41,9 +38,10 @@ KNOWN = {
     "deepscaler": KnownDataset("agentica-org/DeepScaleR-Preview-Dataset", validation="aime2024"),
     "dapomath17k": KnownDataset("BytedTsinghua-SIA/DAPO-Math-17k", validation="dapomathaime2024"),
     "dapomathaime2024": KnownDataset("BytedTsinghua-SIA/AIME-2024"),
-    "aime2024": _AIME,
+    "aime2024": KnownDataset("HuggingFaceH4/aime_2024"),
     "aime2026": KnownDataset("MathArena/aime_2026"),
     "gsm8k": KnownDataset("openai/gsm8k", subset="main"),
+    "math": KnownDataset("https://openaipublic.blob.core.windows.net/simple-evals/math_test.csv"),
     "math500": KnownDataset("HuggingFaceH4/MATH-500", "test"),
     "tulu3_sft_mixture": KnownDataset("allenai/tulu-3-sft-mixture", held_out=0.05),
     "tulu3preference": KnownDataset("allenai/llama-3.1-tulu-3-8b-preference-mixture"),
@@ -74,6 +72,9 @@ class _Source:
         self._side = side  # "train" or "validation"
         self._values = values or {}
         name = str(self["dataset_name"])
+        if view.algorithm == "eval" and name.lower() not in KNOWN and self["problem_key"]:  # a file of problems
+            self._values = self._values | {"data_path": name, "split": None}
+            name = "responsedataset"
         if name.lower() not in KNOWN:
             raise Unsupported(f"the data set {name!r} is unknown here. Accept this key, and set data.dataset_name.")
         self.known = KNOWN[name.lower()]
@@ -81,6 +82,13 @@ class _Source:
         self.name = self.known.name or self["data_path"]
         if self.known.name and self.known.reader:
             self.name = f"{self.name}:{self.split}"
+
+    @property
+    def names_a_split(self) -> bool:
+        """Whether its split goes into a native key. A reader gets it with the name, and a file at a URL has none."""
+        if self.known.reader or "://" in str(self.name):
+            return False
+        return bool(self.known.name or self["split"])
 
     def __getitem__(self, name: str) -> Any:
         if name in self._values:
@@ -116,6 +124,8 @@ def _flat_sources(view: View) -> tuple[list[_Source], list[_Source]]:
     if not train.known.validation:
         return [train], []
     values: Values = {"dataset_name": train.known.validation}
+    if train.known.validation == "aime2024":
+        values["repeat"] = 16
     if train.known.reader:
         values["split"] = "validation"
     return [train], [_Source(view, "validation", values)]
@@ -143,7 +153,16 @@ def has_validation(view: View) -> bool:
 def repeats(view: View) -> int:
     """Return how often each validation row is listed."""
     validation = _sources(view)[1] if has_validation(view) else []
-    return max([1, *(source["repeat"] or source.known.repeat for source in validation)])
+    return max([1, *(source["repeat"] or 1 for source in validation)])
+
+
+def environments(view: View) -> set[str]:
+    """Return the names of the environments that score the recipe's data sets."""
+    try:
+        train, validation = _sources(view)
+    except Unsupported:  # the data set's own key gets that verdict
+        return set()
+    return {source["env_name"] or "math" for source in train + validation}
 
 
 def data(name: Any, view: View) -> Values:
@@ -159,9 +178,13 @@ def data(name: Any, view: View) -> Values:
     values["data.dataset_class"] = first.known.reader and f"{_ROWS}:{first.known.reader}"
     values["data.dataset_cfg.max_samples"] = first["max_samples"]
     share = _held_out(first)
+    if any(_held_out(source) != share for source in train):
+        raise Unsupported("the same share of each data set is held out here. Set split_validation_size=0.")
     if share and section == "data":
         if validation:
             raise Unsupported("rows are held out or come from data.validation, not both. Set split_validation_size=0.")
+        if share >= 1:
+            raise Unsupported("give split_validation_size as a share of the rows, and not as their number")
         values |= {"data.val_fraction": share, "data.dataset_cfg.seed": None if first["seed"] == 42 else first["seed"]}
     prompts = {(source["prompt_file"], source["system_prompt_file"]) for source in train + validation}
     if len(prompts) > 1:
@@ -169,7 +192,7 @@ def data(name: Any, view: View) -> Values:
     template, system = (_read_prompt_file(file, view) for file in prompts.pop())
     if template:
         values["data.prompt_template"] = _prompt_template(template)
-    if system:
+    if system and view.algorithm not in ("sft", "dpo", "rm"):  # whose processors do not read it
         values["data.system_prompt"] = system
     return values
 
@@ -185,7 +208,7 @@ def _names(sources: list[_Source], start: str) -> Values:
     names = [source.name for source in sources]
     splits = [source.split for source in sources]
     values: Values = {f"{start}name": names[0] if len(names) == 1 else names or None}
-    if any(not source.known.reader and (source.known.name or source["split"]) for source in sources):
+    if any(source.names_a_split for source in sources):
         values[f"{start}key"] = splits[0] if len(set(splits)) == 1 else splits
     return values
 
