@@ -1,5 +1,6 @@
 """The estimator and the loss that a config describes. The plan builds them once, before any model loads."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.rl import PPOConfig, RLConfig
 from nemo_rl.config.section import Section
 from nemo_rl.config.supervised import DPOConfig, KTOConfig, RMConfig, SFTConfig
+from nemo_rl.errors import UserError
 from nemo_rl.models.policy.interface import Loss
 
 
@@ -27,15 +29,18 @@ class RLObjective:
     kl_reward: KLReward | None  # lowers the rewards first
     has_a_critic: bool
     first_update: int  # the step from which the policy is trained
+    inner_parts: tuple[str, ...] = ()  # those of the estimator's rewards that only a reward's result can name
 
     @classmethod
     def from_config(cls, options: RLConfig, algorithm: str, max_new_tokens: int | None) -> "RLObjective":
+        advantage = options.advantage.model_copy(update={"parts": options.reward_parts})
         objective = cls(
-            estimator=Estimator.from_config(options.advantage, algorithm),
+            estimator=Estimator.from_config(advantage, algorithm),
             loss=PolicyGradientLoss.from_config(options, algorithm, max_new_tokens),
             kl_reward=KLReward.from_config(options.kl_reward),
             has_a_critic=isinstance(options, PPOConfig),
             first_update=options.critic_warmup + 1 if isinstance(options, PPOConfig) else 1,
+            inner_parts=tuple(name for name in options.reward_parts if name not in options.env.rewards),
         )
         estimator = objective.estimator.formula
         scores_groups = any(part.reward_scope != "response" for part in options.env.parts.values())
@@ -56,6 +61,15 @@ class RLObjective:
         """Return the hashes of the user's own functions, which a checkpoint must agree with."""
         return _fingerprints(estimator=self.estimator.formula, loss=self.loss.surrogate)
 
+    def require_reward_parts(self, metrics: Collection[str]) -> None:
+        """Refuse a part in `advantage.parts` that is not among the metrics which the rewards gave."""
+        given = sorted(name.removeprefix("reward/") for name in metrics if name.startswith("reward/"))
+        for name in self.inner_parts:
+            if name not in given:
+                raise UserError(
+                    f"advantage.parts: the reward has no part {name!r}. It has: {', '.join(given) or 'none'}."
+                )
+
     def try_out(self) -> None:
         """Run the user's own functions on a made-up step, so that their mistakes show before a model loads."""
         estimator = self.estimator.formula
@@ -66,7 +80,11 @@ class RLObjective:
             columns.append("reference_logprobs")
         if self.has_a_critic:
             columns.append("values")
-        batch = self.estimator(_made_up_batch(columns, group_size=4))
+        if self.estimator.reads_squared_probs:
+            columns += ["old_logprobs", "squared_probs"]
+        batch = _made_up_batch(columns, group_size=4)
+        parts = {f"reward/{name}": batch.scalars["reward"] for name in self.estimator.reward_parts}
+        batch = self.estimator(batch.with_scalars(rejected=torch.zeros(len(batch)), **parts))
         _try_loss(self.loss, self.loss.surrogate, batch, "`logprobs`, `ratio` or `entropy`")
 
 

@@ -50,6 +50,13 @@ def _in_advantages(options: RLConfig, section: str) -> Iterator[str]:
             f"{section}.advantage.name: remax scores one greedy response on its own, which a reward of whole groups or "
             "batches (reward_scope) cannot do"
         )
+    if name == "gdpo" and not options.reward_parts:
+        yield f"{section}.advantage.parts: gdpo compares several rewards, so name them here or in {section}.env.rewards"
+    if name == "gdpo" and (options.kl_reward.coeff or options.shaping.changes_rewards):
+        yield (
+            f"{section}.advantage.name: gdpo reads the parts of the reward, and {section}.shaping and "
+            f"{section}.kl_reward change only their sum"
+        )
 
 
 def _in_groups(options: RLConfig, section: str) -> Iterator[str]:
@@ -80,6 +87,12 @@ def _in_groups(options: RLConfig, section: str) -> Iterator[str]:
 def _in_kl(options: RLConfig, section: str) -> Iterator[str]:
     if options.kl_reward.target and options.kl_reward.horizon < options.samples_per_step:
         yield f"{section}.kl_reward.horizon must be at least a step's {options.samples_per_step} samples"
+    is_plain = options.kl_estimator != "full" and not options.kl_estimator.endswith("+")
+    if options.kl_coeff and options.kl_weighting != "none" and not is_plain:
+        yield (
+            f"{section}.kl_weighting: kl_estimator={options.kl_estimator} already has the divergence's gradient, "
+            "so use k1, k2, k3 or abs"
+        )
     if options.has_exact_kl and options.reference.cluster.is_set:
         yield (
             f"{section}.reference.cluster: the full KL compares whole distributions, which are too large to send, "
@@ -97,11 +110,17 @@ def _with_generation(options: RLConfig, section: str, generation: GenerationConf
             f"{generation.unreplayed[0]} they are of another distribution. Leave that at its default, or set "
             f"{section}.importance_sampling.level=none."
         )
-    if loss.anchor == "sampler" and generation.unreplayed:
-        yield (
-            f"{section}.loss.anchor=sampler compares the sampler's log-probs with the trainer's, and with "
-            f"{generation.unreplayed[0]} they are of another distribution. Leave one of the two at its default."
-        )
+    comparing = {
+        "loss.anchor=sampler": loss.anchor == "sampler",
+        "kl_weighting=sampler": options.kl_weighting == "sampler" and options.kl_coeff > 0,
+        "rejection": options.rejection.is_on,
+    }
+    for key, is_on in comparing.items():
+        if is_on and generation.unreplayed:
+            yield (
+                f"{section}.{key} compares the sampler's log-probs with the trainer's, and with "
+                f"{generation.unreplayed[0]} they are of another distribution. Leave one of the two at its default."
+            )
     if loss.aggregation == "constant" and not (loss.normalizer or limit):
         yield (
             f"{section}.loss.aggregation: constant divides by {section}.loss.normalizer "

@@ -22,6 +22,10 @@ ESTIMATORS = {
     "reinforce++_baseline": BuiltInEstimator("group_baseline", compares_responses=True, whitens=True),
     "opo": BuiltInEstimator("opo", compares_responses=True),
     "gpg": BuiltInEstimator("gpg", compares_responses=True),
+    "gdpo": BuiltInEstimator("gdpo", compares_responses=True, whitens=True),
+    "maxrl": BuiltInEstimator("maxrl", compares_responses=True),
+    "pass_at_k": BuiltInEstimator("pass_at_k", compares_responses=True),
+    "otb": BuiltInEstimator("optimal_token_baseline", compares_responses=True),
     "reinforce++": BuiltInEstimator("reinforce", whitens=True),
     "remax": BuiltInEstimator("remax"),
     "gae": BuiltInEstimator("gae", whitens=True),
@@ -38,11 +42,17 @@ LOSSES = {
     "clip_cov": "token_mean",
     "kl_cov": "token_mean",
     "dppo": "token_mean",
+    "gmpo": "sequence_mean",
+    "dro": "token_mean",
+    "masked_ratio": "token_mean",
+    "unclipped": "token_mean",
     "policy_gradient": "token_mean",
 }
 
+_DIFFER_BY_THE_RATIO = ("dual_clip", "cispo", "kl_cov", "dppo", "dro", "masked_ratio", "unclipped")
+
 EstimatorName = Annotated[str, named_or_custom(list(ESTIMATORS))]
-Aggregation = Literal["auto", "token_mean", "sequence_mean", "sequence_sum", "constant", "prompt_mean"]
+Aggregation = Literal["auto", "token_mean", "token_sum", "sequence_mean", "sequence_sum", "constant", "prompt_mean"]
 KLEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k2+", "k3+", "abs+", "full"]
 
 
@@ -62,10 +72,13 @@ def _only_teacher_kl(run: Context) -> bool:
     return run.config.distill.teacher.is_exact and not is_custom(run.config.rl.loss.name)
 
 
-def _ratio_is_always_one(run: Context) -> bool:
+def _is_one_update(run: Context) -> bool:
     options = run.config.rl
-    is_one_update = run.facts.update_size == options.samples_per_step and options.num_epochs_per_step == 1
-    return is_one_update and options.loss.anchor == "old"
+    return run.facts.update_size == options.samples_per_step and options.num_epochs_per_step == 1
+
+
+def _ratio_is_always_one(run: Context) -> bool:
+    return _is_one_update(run) and run.config.rl.loss.anchor == "old"
 
 
 def leaves_out(reads: frozenset[str] | None, name: str) -> bool:
@@ -74,6 +87,7 @@ def leaves_out(reads: frozenset[str] | None, name: str) -> bool:
 
 
 ONLY_TEACHER_KL = UnusedIf("there is no reward, so the full KL to the teacher is the whole loss", _only_teacher_kl)
+ONE_UPDATE = UnusedIf("there is one update per step, so the old policy is the current one", _is_one_update)
 RATIO_IS_ONE = UnusedIf(
     "there is one update per step, so the ratio is always 1 (a smaller global_batch_size gives several)",
     _ratio_is_always_one,
@@ -81,19 +95,17 @@ RATIO_IS_ONE = UnusedIf(
 _NOT_THIS_ESTIMATOR = UnusedIf(
     "the estimator in {section}.name does not take it", lambda run: leaves_out(run.facts.estimator_reads, run.name)
 )
+_NOT_WHITENED = UnusedIf("the advantages are not whitened", lambda run: not run.section.whitens)
 _NOT_THIS_LOSS = UnusedIf(
     "the loss in {section}.name does not take it", lambda run: leaves_out(run.facts.loss_reads, run.name)
 )
 _SAME_AS_PPO_CLIP = UnusedIf(
-    "there is one update per step and the loss is dual_clip, cispo, kl_cov or dppo, which then all equal ppo_clip",
-    lambda run: _ratio_is_always_one(run) and run.section.name in ("dual_clip", "cispo", "kl_cov", "dppo"),
+    "there is one update per step, and at a ratio of 1 this loss is the same as ppo_clip",
+    lambda run: _ratio_is_always_one(run) and run.section.name in _DIFFER_BY_THE_RATIO,
 )
 _KL_COV_IS_ZERO = UnusedIf(
     "there is one update per step and the loss is kl_cov, whose penalty is then always 0",
     lambda run: _ratio_is_always_one(run) and run.section.name == "kl_cov",
-)
-_NO_CORRECTION = UnusedIf(
-    "importance sampling is off ({section}.level)", lambda run: not run.config.rl.corrects_for_the_sampler
 )
 
 
@@ -108,9 +120,13 @@ class AdvantageConfig(Section):
     kwargs: Annotated[Arguments, _NOT_THIS_ESTIMATOR] = Field(default_factory=dict)
     """Keyword arguments for your own estimator."""
     normalize: Annotated[bool, _NOT_THIS_ESTIMATOR] = True
-    """In `grpo`, divide by the standard deviation of the group's rewards. False gives Dr. GRPO."""
+    """In `grpo`, `gdpo` and `pass_at_k`, divide by the standard deviation of the group's rewards. False gives
+    Dr. GRPO."""
     leave_one_out: Annotated[bool, _NOT_THIS_ESTIMATOR] = False
-    """In `grpo`, take the mean and the standard deviation over the group's other responses only."""
+    """In `grpo` and `gdpo`, take the mean and the standard deviation over the group's other responses only."""
+    parts: Annotated[dict[str, float], _NOT_THIS_ESTIMATOR] = Field(default_factory=dict)
+    """The rewards that `gdpo` compares one by one, with their weights. Each is the NAME of a reward that is logged as
+    `reward/NAME`. Empty takes those of `env.rewards`."""
     gamma: Annotated[float, _NOT_THIS_ESTIMATOR] = Field(1.0, ge=0, le=1)
     """The discount factor from one token to the next, in `gae` and `reinforce++`."""
     lam: Annotated[float, _NOT_THIS_ESTIMATOR] = Field(1.0, ge=0, le=1)
@@ -120,11 +136,20 @@ class AdvantageConfig(Section):
     return_lam: Annotated[float | None, _NOT_THIS_ESTIMATOR] = Field(None, ge=0, le=1)
     """A separate lambda for the returns that the critic learns. Null uses the lambda of the advantages."""
     whiten: bool | None = None
-    """Standardise the advantages over all tokens of a step. Null does so in `gae` and both forms of `reinforce++`."""
+    """Standardise the advantages over all tokens of a step. Null does so in `gae`, `gdpo` and both forms of
+    `reinforce++`."""
+    whiten_over: Annotated[Literal["tokens", "episodes"], _NOT_WHITENED] = "tokens"
+    """What counts once in that mean and deviation: each token, or each episode's mean advantage."""
     min: float | None = Field(None, lt=0)
     """Clip advantages from below at this value, after whitening."""
     max: PositiveFloat | None = None
     """Clip advantages from above at this value, after whitening."""
+
+    @property
+    def whitens(self) -> bool:
+        if self.whiten is None:
+            return self.name in ESTIMATORS and ESTIMATORS[self.name].whitens
+        return self.whiten
 
     @model_validator(mode="after")
     def _has_one_lambda(self) -> Self:
@@ -161,8 +186,8 @@ class PolicyLossConfig(Section):
     kwargs: Annotated[Arguments, _NOT_THIS_LOSS, ONLY_TEACHER_KL] = Field(default_factory=dict)
     """Keyword arguments for your own loss."""
     aggregation: Aggregation = "auto"
-    """How the per-token losses are reduced to one number. `auto` is `sequence_mean` in `gspo` and `sapo`, and
-    `token_mean` otherwise."""
+    """How the per-token losses are reduced to one number. `auto` is `sequence_mean` in `gspo`, `gmpo` and `sapo`,
+    and `token_mean` otherwise."""
     normalizer: Annotated[PositiveFloat | None, unused_unless("aggregation", "constant")] = None
     """The length that the `constant` aggregation divides each response's sum by. Null uses
     `generation.max_new_tokens`."""
@@ -176,11 +201,15 @@ class PolicyLossConfig(Section):
     dual_clip_ratio: Annotated[float, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = Field(3.0, gt=1)
     """In `dual_clip`, the ratio past which a token with a negative advantage has no gradient."""
     min_ratio: Annotated[float, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = Field(0.0, ge=0, le=1)
-    """The lower bound of the importance weight in `cispo`."""
+    """The lower bound of the importance weight in `cispo` and `masked_ratio`."""
     max_ratio: Annotated[float, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = Field(5.0, ge=1)
-    """The upper bound of the importance weight in `cispo`."""
+    """The upper bound of the importance weight in `cispo` and `masked_ratio`."""
     divergence: Annotated[Literal["tv", "kl"], _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = "tv"
     """What `clip_low` and `clip_high` bound in `dppo`: the change in a token's probability, or its binary KL."""
+    ratio_cap: Annotated[float | None, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = Field(None, gt=1)
+    """In `dppo`, the most that a token's ratio can weight its gradient by. Null sets no limit."""
+    dro_beta: Annotated[PositiveFloat, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = 0.05
+    """The weight of `dro`'s penalty on the squared log-ratio."""
     tau_pos: Annotated[PositiveFloat, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = 1.0
     """The steepness of `sapo`'s gate where the advantage is positive."""
     tau_neg: Annotated[PositiveFloat, _NOT_THIS_LOSS, ONLY_TEACHER_KL, RATIO_IS_ONE] = 1.05
@@ -199,20 +228,6 @@ class PolicyLossConfig(Section):
         if self.cov_min >= self.cov_max:
             raise ValueError(f"cov_min ({self.cov_min:g}) must be below cov_max ({self.cov_max:g})")
         return self
-
-
-class ImportanceSamplingConfig(Section):
-    """The correction for a sampler whose probabilities differ from the trainer's."""
-
-    level: Literal["auto", "token", "sequence", "none"] = "auto"
-    """Weight the policy loss by the ratio of the trainer's probability to the sampler's, for each token or for the
-    whole response. `auto` is `token` if `max_staleness` is above 0 and `loss.anchor` is `old`, and `none` otherwise."""
-    mode: Annotated[Literal["clip", "mask"], _NO_CORRECTION] = "clip"
-    """A weight outside the bounds becomes the bound (`clip`) or 0 (`mask`)."""
-    max: Annotated[float, _NO_CORRECTION] = Field(2.0, ge=1)
-    """The upper bound of the importance weights."""
-    min: Annotated[float, _NO_CORRECTION] = Field(0.0, ge=0, le=1)
-    """The lower bound of the importance weights."""
 
 
 class KLRewardConfig(Section):

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from nemo_rl.config.cluster import DevicesConfig
 from nemo_rl.config.conditions import NO_REFERENCE, NO_VALIDATION
+from nemo_rl.config.correction import ImportanceSamplingConfig, RejectionConfig
 from nemo_rl.config.environment import EnvConfig, OptionalRewardEnvConfig
 from nemo_rl.config.generation import ValidationSamplingConfig
 from nemo_rl.config.marks import COMMON, SAME_RESULT, Context, OnlyIn, UnusedIf, unused_when
@@ -14,7 +15,6 @@ from nemo_rl.config.objective import (
     RATIO_IS_ONE,
     AdvantageConfig,
     CriticAdvantageConfig,
-    ImportanceSamplingConfig,
     KLEstimator,
     KLRewardConfig,
     PolicyLossConfig,
@@ -100,6 +100,11 @@ class RLConfig(TrainingConfig):
     """The weight in the loss of the KL divergence from the reference model, which is the initial model."""
     kl_estimator: Annotated[KLEstimator, unused_when("kl_coeff", 0)] = "k3"
     """How that KL divergence is estimated. A form with `+` has the gradient of k2, and `full` is exact."""
+    kl_weighting: Annotated[Literal["none", "current", "old", "sampler"], unused_when("kl_coeff", 0)] = "none"
+    """Multiply a token's KL estimate by its probability over a constant one: the `current` policy's, the `old` one's
+    or the `sampler`'s. The ratio has a gradient, so the term's gradient is then the divergence's in expectation."""
+    kl_clip: Annotated[PositiveFloat | Literal["auto"] | None, unused_when("kl_coeff", 0)] = "auto"
+    """The largest size of a token's KL term, after any weighting. `auto` is 10 for `k3`, and no limit otherwise."""
     entropy_coeff: NonNegativeFloat = 0.0
     """The weight of the entropy bonus."""
     value_learning_rate: Annotated[NonNegativeFloat, _PPO_ONLY] = 1e-5
@@ -117,6 +122,7 @@ class RLConfig(TrainingConfig):
     resampling: ResamplingConfig = ResamplingConfig()
     loss: PolicyLossConfig = PolicyLossConfig()
     importance_sampling: Annotated[ImportanceSamplingConfig, ONLY_TEACHER_KL] = ImportanceSamplingConfig()
+    rejection: RejectionConfig = RejectionConfig()
     kl_reward: Annotated[KLRewardConfig, unused_when("kl_reward.coeff", 0)] = KLRewardConfig()
     shaping: ShapingConfig = ShapingConfig()
     dynamic_sampling: Annotated[DynamicSamplingConfig, unused_when("dynamic_sampling.mode", "none")] = (
@@ -137,6 +143,13 @@ class RLConfig(TrainingConfig):
         if self.importance_sampling.level == "auto":
             return self.max_staleness > 0 and self.loss.anchor == "old"
         return self.importance_sampling.level != "none"
+
+    @property
+    def reward_parts(self) -> dict[str, float]:
+        """The weight of each reward that the estimator compares on its own, by its name."""
+        if self.advantage.name != "gdpo":
+            return {}
+        return self.advantage.parts or {name: part.weight for name, part in self.env.rewards.items()}
 
     @property
     def prompts_per_round(self) -> int:

@@ -33,6 +33,11 @@ class ShapingConfig(Section):
     mask_equal_groups: bool = False
     """Leave groups whose rewards are all equal out of the policy's loss, its normaliser and its KL term."""
 
+    @property
+    def changes_rewards(self) -> bool:
+        """Whether any option is set that changes a reward. Masking does not."""
+        return self.model_copy(update={"mask_truncated": False, "mask_equal_groups": False}) != ShapingConfig()
+
     @model_validator(mode="after")
     def _has_a_range(self) -> Self:
         if self.min is not None and self.max is not None and self.min >= self.max:

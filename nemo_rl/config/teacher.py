@@ -69,6 +69,8 @@ class OnPolicyTeacherConfig(TeacherConfig):
     estimator: Literal["k1", "full"] = "k1"
     """`k1` subtracts the sampled token's log-ratio to the teacher from its advantage. `full` adds the exact divergence
     to the loss, and is the default if you set `divergence`, `top_k` or `temperature`."""
+    clip: PositiveFloat | None = None
+    """The largest size of a token's log-ratio to the teacher, or of its exact divergence. Null sets no limit."""
     cluster: Annotated[DevicesConfig, SAME_RESULT] = DevicesConfig()
 
     @property

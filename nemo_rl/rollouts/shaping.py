@@ -16,8 +16,7 @@ class Shaping:
     @property
     def changes_rewards(self) -> bool:
         """Whether any option is set that changes a reward. Masking does not."""
-        without_masking = self.options.model_copy(update={"mask_truncated": False, "mask_equal_groups": False})
-        return without_masking != ShapingConfig()
+        return self.options.changes_rewards
 
     def __call__(self, group: Group) -> Group:
         """Return the group with its rewards shaped."""

@@ -160,6 +160,32 @@ def test_fire_draws_only_the_first_token_hot_and_raises_no_alarm(run, updates, t
     assert result.metrics[0]["train/logprob_error"] < 1e-2
 
 
+def test_gdpo_compares_each_part_of_the_reward_and_refuses_one_that_it_lacks(run):
+    options = ["grpo.env.reward=@odd_prompts", "grpo.max_num_steps=1", "grpo.advantage={name: gdpo, whiten: false}"]
+    with pytest.raises(UserError, match=r"advantage\.parts: the reward has no part 'often'\. It has: always, never"):
+        run(*options, "grpo.advantage.parts={often: 1}")
+    for group in groups_of(run(*options, "grpo.advantage.parts={always: 2, never: 5}")):
+        scores = [sum(map(ord, row["response"])) % 97 / 97 for row in group]
+        expected = [2 * (score - fmean(scores)) / (stdev(scores) + 1e-6) for score in scores]
+        assert [row["advantage"] for row in group] == pytest.approx(expected, abs=1e-4)
+
+
+def test_otb_gets_the_sum_of_squared_probabilities(run, updates, tiny_model):
+    run("grpo.advantage.name=otb", "grpo.max_num_steps=1", "generation.temperature=0.1", "grpo.env.reward=@digits")
+    sample = updates[0].select([0])
+    logits = load_plain(tiny_model())(sample["tokens"][None, :-1]).logits[0]
+    expected = (logits / 0.1).softmax(-1).square().sum(-1)[sample["trained"][1:]]
+    torch.testing.assert_close(sample["squared_probs"][sample["trained"]], expected, rtol=1e-3, atol=0)
+
+
+def test_later_updates_reject_what_has_moved_and_weights_are_normalised_over_the_step(run, updates):
+    options = ["grpo.max_num_steps=1", "grpo.num_epochs_per_step=2", "grpo.learning_rate=0.1"]
+    options += ["grpo.env.reward=@odd_prompts", "grpo.importance_sampling={level: token, normalize: true}"]
+    result = run(*options, "grpo.rejection={geometric_ratio: [0.9999, 1.0001], numerator: current, drops: batch}")
+    assert result.metrics[0]["train/rejected"] == pytest.approx(0.5)  # none in the first update, and all in the second
+    assert float(updates[0].trained_only()["importance_weight"].mean()) == pytest.approx(1)
+
+
 def test_weighted_rewards_of_each_scope_for_their_own_rows(run, tmp_path):
     rows = [{"prompt": f"say {i}", "answer": i, "data_source": "ab"[i % 2]} for i in range(3)]
     parts = {

@@ -137,6 +137,7 @@ def run_everything(folder, model):
         f"grpo={{advantage: {{name: '{own}:estimator'}}, loss: {{name: '{own}:loss'}}}}",
         "grpo={shaping: {overlong_buffer: 2}, dynamic_sampling: {mode: replace}, fire: {enabled: true}}",
         "grpo={importance_sampling: {level: token}, resampling: {method: pow}}",
+        "grpo={rejection: {max_error: 9}, advantage: {whiten: true}}",
     )
     critic = "ppo={max_num_steps: 2, critic: {lr_schedule: cosine, warmup_ratio: 0.5}}"
     run("ppo", f"ppo.env.reward={reward}", "ppo.kl_reward={coeff: 0.1, target: 1}", critic)

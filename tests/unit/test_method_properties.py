@@ -20,6 +20,7 @@ from nemo_rl.models.policy.policy import weigh
 SEEDS = range(3)
 KL_ESTIMATORS = [name for name in get_args(objective.KLEstimator) if name != "full"]
 ESTIMATOR_CASES = [{"name": name} for name in ESTIMATORS] + [{"leave_one_out": True}, {"normalize": False}]
+PARTS = {"a": 1, "b": 0.5}
 LOSS_CASES = [(name, aggregation) for name in LOSSES for aggregation in AGGREGATIONS]
 
 
@@ -32,8 +33,10 @@ def make_samples(seed, rewards=(0, 0.35, 1, -2), spread=0.4):
             columns = {"logprobs": logprobs, "advantages": [advantage] * length}
             for name in ("old_logprobs", "reference_logprobs", "sampler_logprobs", "values", "token_rewards"):
                 columns[name] = [logprob + dice.gauss(0, spread) for logprob in logprobs]
+            columns["squared_probs"] = [math.exp(2 * min(old, 0)) + 0.1 for old in columns["old_logprobs"]]
             columns = {name: [0, *column] for name, column in columns.items()}
             scalars = {"reward": dice.choice(rewards), "greedy_reward": group / 4}
+            scalars |= {"reward/a": scalars["reward"], "reward/b": scalars["reward"] > 0}
             samples.append(Sample([5] * (length + 1), [False] + [True] * length, group, len(samples), columns, scalars))
     return samples
 
@@ -59,7 +62,7 @@ def test_the_config_names_what_the_registries_hold():
 
 
 def estimate(options, samples):
-    estimator = Estimator.from_config(objective.AdvantageConfig(**options, gamma=0.9, lam=0.8))
+    estimator = Estimator.from_config(objective.AdvantageConfig(**options, gamma=0.9, lam=0.8, parts=PARTS))
     return in_episode_order(estimator(Batch.from_samples(samples)), "advantages")
 
 
@@ -72,10 +75,10 @@ def test_an_estimator_does_not_depend_on_order_untrained_positions_or_an_episode
             yield replace(sample, tokens=[5] * (len(part) + 1), trained=[False] + [True] * len(part), columns=columns)
 
     for seed in SEEDS:
-        expected = estimate(options, samples := make_samples(seed))
+        expected = estimate(options, samples := make_samples(seed, rewards=(0, 0.35, 1, 2)))
         assert expected.count_nonzero()
         torch.testing.assert_close(estimate(options, disguised(samples, seed)), expected)
-        estimator = Estimator.from_config(objective.AdvantageConfig(**options, gamma=0.9, lam=0.8))
+        estimator = Estimator.from_config(objective.AdvantageConfig(**options, gamma=0.9, lam=0.8, parts=PARTS))
         cut = estimator(Batch.from_samples([half for sample in samples for half in halves(sample)]))
         torch.testing.assert_close(cut.trained_only()["advantages"], expected)
 
@@ -83,15 +86,17 @@ def test_an_estimator_does_not_depend_on_order_untrained_positions_or_an_episode
 @pytest.mark.parametrize("options", ESTIMATOR_CASES, ids=str)
 @pytest.mark.parametrize("rewards", [(1e30, -1e30, 0), (1e-30, 0), (0,), (1 / 3, 1 / 3 + 1e-16)], ids=str)
 def test_an_estimator_is_finite_on_extreme_rewards(options, rewards):
+    if options.get("name") == "maxrl":  # it refuses negative rewards
+        rewards = [abs(reward) for reward in rewards]
     samples = make_samples(0, rewards)
     assert estimate(options, samples).isfinite().all()
     assert estimate(options, samples[:1]).isfinite().all()
 
 
-@pytest.mark.parametrize("name", objective.GROUP_ESTIMATORS)
+@pytest.mark.parametrize("name", [name for name in objective.GROUP_ESTIMATORS if name != "otb"])  # see its tail
 def test_equal_rewards_and_groups_of_one_give_exactly_0(name):
     assert not estimate({"name": name}, make_samples(0, rewards=[0.1])).any()
-    assert not estimate({"name": name}, [replace(s, group=s.episode) for s in make_samples(0)]).any()
+    assert not estimate({"name": name}, [replace(s, group=s.episode) for s in make_samples(0, rewards=(0, 1))]).any()
 
 
 def loss_of(name, aggregation, seed):

@@ -23,20 +23,29 @@ class Estimator:
         formula: The function that compares the episodes, such as GRPO's standard score within a group.
         whiten: Give the advantages a mean of 0 and a deviation of 1 over the batch's tokens.
         low, high: The bounds that they are then clipped to.
+        whiten_over: What counts once in that mean and deviation: `tokens` or `episodes`.
     """
 
     formula: Formula
     whiten: bool = False
     low: float = -math.inf
     high: float = math.inf
+    whiten_over: str = "tokens"
 
     @classmethod
     def from_config(cls, options: AdvantageConfig, algorithm: str = "grpo") -> "Estimator":
         formula = Formula.from_config(dict(options), f"{algorithm}.advantage", _FORMULAS, INPUTS)
-        whiten = options.whiten
-        if whiten is None:
-            whiten = options.name in ESTIMATORS and ESTIMATORS[options.name].whitens
-        return cls(formula, whiten, options.min or -math.inf, options.max or math.inf)
+        return cls(formula, options.whitens, options.min or -math.inf, options.max or math.inf, options.whiten_over)
+
+    @property
+    def reward_parts(self) -> list[str]:
+        """The names of the rewards that the formula reads, each as the scalar `reward/NAME`."""
+        return list(self.formula.options.get("parts", ())) if "parts" in self.formula.reads else []
+
+    @property
+    def reads_squared_probs(self) -> bool:
+        """Whether the formula needs the policy's outputs as the columns `old_logprobs` and `squared_probs`."""
+        return not self.formula.custom and "squared_probs" in self.formula.reads
 
     def __call__(self, batch: Batch) -> Batch:
         """Add the column `advantages`, and with a critic's `values` also `returns`."""
@@ -52,13 +61,16 @@ class Estimator:
         """Return the new columns for a batch that has a row of trained tokens for each episode."""
         values = episodes["values"].double() if "values" in episodes.columns else None
         inputs = {"batch": episodes, "values": values, "greedy_rewards": episodes.scalars.get("greedy_reward")}
+        if self.reads_squared_probs:
+            inputs["squared_probs"] = episodes["squared_probs"]
         columns = self.formula.columns("advantages", episodes.num_tokens, inputs)
         advantages = columns["advantages"].double()
         if self.formula.custom and not advantages.isfinite().all():
             raise self.formula.fault("gave advantages that are not finite.")
         results = {} if values is None else {"returns": columns.get("returns", values + advantages).float()}
         if self.whiten:
-            advantages = _whitened(advantages)
+            counted = episodes.mean_per_sample(advantages) if self.whiten_over == "episodes" else advantages
+            advantages = _whitened(advantages, counted)
         results["advantages"] = advantages.float().clamp_(self.low, self.high)
         return results
 
@@ -91,7 +103,8 @@ def _with_rewards(episodes: Batch) -> Batch:
     return episodes.with_lazy_column("rewards", rewards_of, torch.float64)
 
 
-def _whitened(values: Tensor) -> Tensor:
-    if values.max() == values.min():  # exactly 0, not rounding noise over a tiny deviation
-        return torch.zeros_like(values)
-    return (values - values.mean()).div_((values.var() + 1e-8).sqrt())
+def _whitened(values: Tensor, counted: Tensor) -> Tensor:
+    """Standardise values by the mean and the deviation of those that are `counted`."""
+    if counted.max() == counted.min():  # no rounding noise over a tiny deviation
+        return values - counted[0]
+    return (values - counted.mean()).div_((counted.var() + 1e-8).sqrt())

@@ -7,8 +7,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from nemo_rl.batch import Batch
+from nemo_rl.errors import UserError
 
 _EPSILON = 1e-6
 
@@ -44,6 +46,59 @@ def opo(batch: Batch) -> Tensor:
 def gpg(batch: Batch) -> Tensor:
     """The centred reward, scaled up for the episodes that scored 0 (Chu et al. 2025)."""
     return group_baseline(batch) * len(batch) / batch.scalars["reward"].count_nonzero().clamp(min=1)
+
+
+def gdpo(batch: Batch, parts: dict[str, float], normalize: bool, leave_one_out: bool) -> Tensor:
+    """The weighted sum of each reward's own standard score, so that none drowns another (arXiv:2601.05242)."""
+    advantages = torch.zeros(batch.num_tokens, dtype=torch.float64)
+    for name, weight in parts.items():
+        if f"reward/{name}" not in batch.scalars:
+            raise UserError(f"gdpo needs the scalar `reward/{name}`, which a batch from `run.sample()` has.")
+        advantages += weight * grpo(
+            batch.with_scalars(reward=batch.scalars[f"reward/{name}"]), normalize, leave_one_out
+        )
+    return advantages
+
+
+def maxrl(batch: Batch) -> Tensor:
+    """The centred reward over the group's mean, which gives a rare success the most weight (MaxRL)."""
+    if (batch.scalars["reward"] < 0).any():
+        raise UserError(
+            "advantage.name: maxrl divides by a group's mean reward, so no reward may be below 0. "
+            "Set shaping.min=0, or shaping.shift."
+        )
+    return _within_groups(batch, lambda rewards, _: (rewards - rewards.mean()) / (rewards.mean() + _EPSILON))
+
+
+def pass_at_k(batch: Batch, normalize: bool) -> Tensor:
+    """What a response adds to its group's best reward, which is 0 for all but the best (Tang et al. 2025)."""
+
+    def lead(rewards: Tensor, _: Tensor) -> Tensor:
+        leads = (rewards - rewards.topk(2).values[1]).clamp(min=0)
+        return leads / (rewards.std() + _EPSILON) if normalize else leads
+
+    return _within_groups(batch, lead)
+
+
+def optimal_token_baseline(batch: Batch, squared_probs: Tensor) -> Tensor:
+    """The return less the group's mean return at that position, weighted by each response's gradient noise so far.
+
+    `squared_probs` is the sum of p² over the vocabulary. Where only one response is left, there is no baseline.
+    """
+    # The squared norm of the gradient of a token's log-prob with respect to the logits.
+    noise = (1 - 2 * batch["old_logprobs"].double().exp() + squared_probs).clamp(min=0)
+    lengths = batch.lengths.tolist()
+    noises = noise.split(lengths)
+    advantages = reinforce(batch, gamma=1)
+    returns = advantages.split(lengths)  # views, through which the baselines are subtracted
+    for group in batch.groups():
+        weights = pad_sequence([noises[episode].cumsum(0) for episode in group])
+        baselines = (pad_sequence([returns[episode] for episode in group]) * weights).sum(1) / (weights.sum(1) + 1e-8)
+        second_longest = sorted([0, *(lengths[episode] for episode in group)])[-2]
+        baselines[second_longest:] = 0
+        for episode in group:
+            returns[episode].sub_(baselines[: lengths[episode]])
+    return advantages
 
 
 def reinforce(batch: Batch, gamma: float) -> Tensor:

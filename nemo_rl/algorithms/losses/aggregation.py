@@ -12,6 +12,10 @@ def token_mean(batch: Batch) -> Tensor:
     return torch.ones(batch.num_tokens).div_(batch.num_tokens)
 
 
+def token_sum(batch: Batch) -> Tensor:
+    return torch.ones(batch.num_tokens)
+
+
 def sequence_mean(batch: Batch) -> Tensor:
     return sequence_sum(batch).div_(batch.spread(_tokens_with_the_same(batch, "episode").float()))
 
@@ -38,5 +42,6 @@ def _tokens_with_the_same(batch: Batch, scalar: str) -> Tensor:
 
 
 AGGREGATIONS: dict[str, Callable[..., Tensor]] = {
-    function.__name__: function for function in (token_mean, sequence_mean, sequence_sum, constant, prompt_mean)
+    function.__name__: function
+    for function in (token_mean, token_sum, sequence_mean, sequence_sum, constant, prompt_mean)
 }

@@ -1,7 +1,7 @@
 """The loss of the RL algorithms: a surrogate, corrected for the sampler, plus penalties, under one aggregation."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -10,12 +10,17 @@ from nemo_rl.algorithms.losses import surrogates
 from nemo_rl.algorithms.losses.aggregation import AGGREGATIONS, token_mean
 from nemo_rl.algorithms.losses.covariance import CHOOSERS
 from nemo_rl.algorithms.losses.formula import Formula
-from nemo_rl.algorithms.losses.importance import TruncatedImportance, sampler_gap, token_ratio
-from nemo_rl.algorithms.losses.penalties import ExactPenalty, Penalty, SampledKL, k3, kl_penalty
+from nemo_rl.algorithms.losses.importance import TruncatedImportance, logprobs_of, sampler_gap, token_ratio
+from nemo_rl.algorithms.losses.penalties import ExactPenalty, Penalty, SampledKL, clipped, k3, kl_penalty
+from nemo_rl.algorithms.losses.rejection import rejected
 from nemo_rl.batch import Batch
+from nemo_rl.config.correction import RejectionConfig
 from nemo_rl.config.objective import LOSSES
 from nemo_rl.config.rl import DistillConfig, RLConfig
 from nemo_rl.models.policy.interface import Loss, Output, Outputs
+
+if TYPE_CHECKING:
+    from nemo_rl.models.policy.policy import Policy
 
 SURROGATES = {name: getattr(surrogates, name) for name in LOSSES}
 INPUTS = ("logprobs", "old_logprobs", "ratio", "advantages", "entropy", "reference_logprobs", "batch")
@@ -37,6 +42,8 @@ class PolicyGradientLoss(Loss):
     chooser: Formula | None = None  # picks the tokens that a covariance surrogate singles out
     teacher_coeff: float = 0.0  # each token's advantage loses this times its log-ratio to the teacher
     anchors_at_the_sampler: bool = False  # the ratio is to the sampler's log-probs, not to the trainer's old ones
+    teacher_clip: float | None = None  # the largest size of that log-ratio to the teacher
+    rejection: RejectionConfig | None = None  # of the tokens on which the sampler and the trainer disagree
 
     @classmethod
     def from_config(
@@ -51,14 +58,16 @@ class PolicyGradientLoss(Loss):
             aggregation = LOSSES.get(name, "token_mean")
 
         penalties = [
-            kl_penalty(options.kl_coeff, options.kl_estimator),
+            kl_penalty(options.kl_coeff, options.kl_estimator, options.kl_clip, options.kl_weighting),
             ExactPenalty(-options.entropy_coeff, "entropy"),
         ]
         penalties = [penalty for penalty in penalties if penalty.coeff]
         teacher_coeff = 0.0
+        teacher_clip = None
         if isinstance(options, DistillConfig):
+            teacher_clip = options.teacher.clip
             if options.teacher.is_exact:
-                penalties.append(ExactPenalty(options.teacher.coeff, "teacher_kl"))
+                penalties.append(ExactPenalty(options.teacher.coeff, "teacher_kl", teacher_clip))
             else:
                 teacher_coeff = options.teacher.coeff
 
@@ -70,6 +79,8 @@ class PolicyGradientLoss(Loss):
             chooser=Formula(CHOOSERS[name], arguments) if name in CHOOSERS else None,
             teacher_coeff=teacher_coeff,
             anchors_at_the_sampler=options.loss.anchor == "sampler",
+            teacher_clip=teacher_clip,
+            rejection=options.rejection if options.rejection.is_on else None,
         )
 
     @property
@@ -88,9 +99,33 @@ class PolicyGradientLoss(Loss):
             models.add("teacher")
         return frozenset(models)
 
+    def with_importance(self, batch: Batch, logprobs: Tensor) -> Batch:
+        """Add the importance weights as columns, for a batch of whole samples whose current `logprobs` are known."""
+        assert self.correction
+        columns = self.correction(batch.trained_only(), logprobs[batch["trained"]])
+        return batch.with_columns(**{name: batch.from_trained(values) for name, values in columns.items()})
+
+    def prepare(self, batch: Batch, policy: "Policy") -> Batch:
+        """Settle what a micro-batch cannot: normalised importance weights, and the tokens that leave the batch."""
+        if not self._sees_whole_updates:
+            return batch
+        reads_current = any(part and part.numerator == "current" for part in (self.correction, self.rejection))
+        if reads_current or "old_logprobs" not in batch.columns:
+            logprobs = policy.forward(batch, "logprobs")["logprobs"]
+        else:
+            logprobs = batch["old_logprobs"]
+        if self.correction and "importance_weight" not in batch.columns:
+            batch = self.with_importance(batch, logprobs)
+        if not (self.rejection and self.rejection.drops == "batch"):
+            return batch
+        is_rejected = self._rejected(batch.trained_only(), logprobs[batch["trained"]])
+        batch = batch.with_scalars(rejected=is_rejected.double().mean().expand(len(batch)).clone())
+        return batch.with_columns(trained=batch.from_trained(~is_rejected))
+
     def weights(self, batch: Batch) -> Tensor:
         weights = self.aggregation(batch=batch)
-        if self.penalties or self.teacher_coeff or self.surrogate.custom:
+        has_other_terms = self.penalties or self.teacher_coeff or self.surrogate.function is surrogates.dro
+        if has_other_terms or self.surrogate.custom or self._sees_whole_updates:
             return weights
         # A sample with no advantage has no gradient. It stays in the normaliser, and need not run.
         has_gradient = batch.has_nonzero("advantages")
@@ -100,15 +135,30 @@ class PolicyGradientLoss(Loss):
 
     def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         inputs = self._inputs(batch, outputs)
-        old_logprobs = _old_logprobs(batch, outputs)
-        terms = {"ratio": inputs["ratio"], "update_kl": k3(old_logprobs - outputs["logprobs"].detach())}
+        logprobs = outputs["logprobs"].detach()
+        old_logprobs = logprobs_of("old", batch, logprobs)
+        terms = {"ratio": inputs["ratio"], "update_kl": k3(old_logprobs - logprobs)}
         terms |= self.surrogate.terms(len(old_logprobs), inputs)
         if self.correction:
-            terms |= self.correction(batch, old_logprobs)
+            if "importance_weight" in batch.columns:
+                terms |= {name: batch[name] for name in ("importance_weight", "importance_truncated")}
+            else:
+                terms |= self.correction(batch, logprobs)
             terms["loss"] = terms["loss"] * terms["importance_weight"]
+
+        drops = self.rejection.drops if self.rejection else None
+        if drops == "batch":  # `prepare` has taken them out, and noted their share
+            terms["rejected"] = batch.spread(batch.scalars["rejected"].float())
+        elif drops:
+            terms["rejected"] = self._rejected(batch, logprobs)
+        if drops == "policy_loss":
+            terms["loss"] = terms["loss"].masked_fill(terms["rejected"], 0)
         for penalty in self.penalties:
             terms[penalty.name] = penalty(batch, outputs)
             terms["loss"] = terms["loss"] + penalty.coeff * terms[penalty.name]
+        if drops == "loss":
+            terms["loss"] = terms["loss"].masked_fill(terms["rejected"], 0)
+
         if self.teacher_coeff:
             terms["teacher_kl"] = old_logprobs - batch["teacher_logprobs"]
         if "sampler_logprobs" in batch.columns:
@@ -126,14 +176,24 @@ class PolicyGradientLoss(Loss):
         chosen = places[self.chooser(**self._inputs(tokens, {"logprobs": logprobs[places]}), seed=seed)]
         return minibatch.with_columns(chosen=torch.zeros_like(minibatch["trained"]).index_fill(0, chosen, True))
 
+    @property
+    def _sees_whole_updates(self) -> bool:
+        """Whether a token's weight depends on the log-probs of other samples, even of those without an advantage."""
+        normalizes = self.correction is not None and self.correction.normalizes
+        return normalizes or (self.rejection is not None and self.rejection.drops == "batch")
+
+    def _rejected(self, batch: Batch, logprobs: Tensor) -> Tensor:
+        assert self.rejection
+        gap = sampler_gap(batch, logprobs_of(self.rejection.numerator, batch, logprobs))
+        return rejected(batch, gap, self.rejection)
+
     def _inputs(self, batch: Batch, outputs: Outputs) -> dict[str, Any]:
         """Return all that a surrogate can ask for by name."""
         advantages = batch["advantages"]
-        old_logprobs = _old_logprobs(batch, outputs)
         if self.teacher_coeff:
-            advantages = advantages - self.teacher_coeff * (old_logprobs - batch["teacher_logprobs"])
-        if self.anchors_at_the_sampler:
-            old_logprobs = old_logprobs - sampler_gap(batch, old_logprobs)
+            gap = logprobs_of("old", batch, outputs["logprobs"]) - batch["teacher_logprobs"]
+            advantages = advantages - self.teacher_coeff * clipped(gap, self.teacher_clip)
+        old_logprobs = logprobs_of("sampler" if self.anchors_at_the_sampler else "old", batch, outputs["logprobs"])
         return {
             **outputs,
             "old_logprobs": old_logprobs,
@@ -142,8 +202,3 @@ class PolicyGradientLoss(Loss):
             "reference_logprobs": batch.columns.get("reference_logprobs"),
             "batch": batch,
         }
-
-
-def _old_logprobs(batch: Batch, outputs: Outputs) -> Tensor:
-    """Where a batch gets one update, the policy before the update is this very pass."""
-    return batch.columns.get("old_logprobs", outputs["logprobs"].detach())

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nemo_rl.algorithms.losses.importance import MAX_EXPONENT
 from nemo_rl.batch import Batch
 
 Terms = dict[str, Tensor]
@@ -69,10 +70,39 @@ def dppo(
     clip_low: float,
     clip_high: float,
     divergence: str,
+    ratio_cap: float | None = None,
 ) -> Terms:
     """A token's gradient stops once its probability has moved too far, whatever its ratio (arXiv:2602.04879)."""
     new, old = logprobs.detach().exp(), old_logprobs.exp()
     binary_kl = old * (old_logprobs - logprobs.detach()) + (1 - old) * ((1 - old + 1e-8) / (1 - new + 1e-8)).log()
     distance = binary_kl if divergence == "kl" else (new - old).abs()
     beyond = ((new - old) * advantages > 0) & (distance > torch.where(advantages > 0, clip_high, clip_low))
+    if ratio_cap:  # a constant factor, so a capped token keeps a gradient
+        ratio = ratio * (ratio_cap / ratio.detach()).clamp(max=1)
     return {"loss": -advantages * ratio * ~beyond, "clip_fraction": beyond}
+
+
+def gmpo(
+    batch: Batch, logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> Terms:
+    """The geometric mean of a response's ratios, each clipped on its own and in log space (Zhao et al. 2025)."""
+    log_ratios = logprobs - old_logprobs
+    kept = torch.where(advantages > 0, log_ratios.clamp(max=clip_high), log_ratios.clamp(min=-clip_low))
+    mean_ratio = batch.spread(batch.mean_per_sample(kept)).clamp(max=MAX_EXPONENT).exp()
+    return {"loss": -advantages * mean_ratio, "clip_fraction": kept != log_ratios}
+
+
+def dro(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, dro_beta: float) -> Tensor:
+    """Direct reward optimisation: REINFORCE, with a squared penalty for leaving the old policy."""
+    return -advantages * logprobs + dro_beta / 2 * (logprobs - old_logprobs).square()
+
+
+def unclipped(ratio: Tensor, advantages: Tensor) -> Tensor:
+    """The importance-weighted policy gradient."""
+    return -advantages * ratio
+
+
+def masked_ratio(ratio: Tensor, advantages: Tensor, min_ratio: float, max_ratio: float) -> Terms:
+    """A token whose ratio is out of bounds has no gradient, whatever the sign of its advantage."""
+    outside = (ratio <= min_ratio) | (ratio >= max_ratio)
+    return {"loss": -advantages * ratio * ~outside, "clip_fraction": outside}

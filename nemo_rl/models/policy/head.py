@@ -57,6 +57,10 @@ class Head:
         targets = row.targets - self.tokens.start
         both = VocabularyReduction.apply(states, projection.weight, projection.bias, targets, vocabulary)
         outputs = {name: out for name, out in zip(("logprobs", "entropy"), both, strict=True) if name in row.needs}
+        if "squared_probs" in row.needs:  # at half the temperature, a token's probability is p² / Σ p²
+            colder = vocabulary._replace(temperature=self.temperature / 2, with_entropy=False)
+            squared, _ = VocabularyReduction.apply(states, projection.weight, projection.bias, targets, colder)
+            outputs["squared_probs"] = (2 * both[0] - squared).exp()
         return outputs | {
             name: each.divergence(states, projection, self.tensor) for name, each in row.references.items()
         }

@@ -25,8 +25,9 @@ if TYPE_CHECKING:
     from nemo_rl.models.policy.policy import Policy
 
 # A scalar head's value at a token is that of the state before it, and its score that of the state after it.
-# The last two are exact divergences from another model, which `Policy.compare` names.
-Output = Literal["logprobs", "entropy", "values", "scores", "kl", "teacher_kl"]
+# `squared_probs` is the sum of p² over the vocabulary. The last two are exact divergences from another model, which
+# `Policy.compare` names.
+Output = Literal["logprobs", "entropy", "squared_probs", "values", "scores", "kl", "teacher_kl"]
 Outputs = dict[str, Tensor]
 
 

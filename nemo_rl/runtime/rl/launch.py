@@ -62,7 +62,10 @@ class RLLaunch:
             check_hints_of_tasks(hints, self.plan, tasks, sampling.renderer)
             check_hints_of_tasks(hints, self.plan, val_tasks, sampling.renderer)
         stages = _stages(config, sampling.sampling, objective)
-        stages.choosing.check(rewards.check(tasks, val_tasks))
+        trial_metrics = rewards.check(tasks, val_tasks)
+        stages.choosing.check(trial_metrics)
+        if not options.env.gives_rewards:  # an environment's parts show only when it is played
+            objective.require_reward_parts(trial_metrics)
         is_resampled = options.prompts_per_round != options.num_prompts_per_step
         size_key = "dynamic_sampling.prompts_per_round" if is_resampled else "num_prompts_per_step"
         self._setup = RLSetup(

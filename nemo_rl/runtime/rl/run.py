@@ -72,6 +72,7 @@ class RLRun(Run):
         episodes = workload.with_hints(episodes)
         batch = batch_from_episodes(episodes)
         batch = batch.with_scalars(rollout=batch.scalars["episode"] + len(workload.episodes))
+        batch = self._with_reward_parts(batch, episodes)
         workload.episodes += episodes
         return batch if self._setup.trusts_the_sampler else batch.without("sampler_logprobs")
 
@@ -151,6 +152,10 @@ class RLRun(Run):
                     batch = batch.with_columns(reference_logprobs=workload.reference.logprobs(batch))
                 batch, metrics = kl_reward.penalize(batch, self.policy.forward(batch, *kl_reward.needs))
             self.log(metrics)
+        if estimator.reads_squared_probs:
+            with timed(workload.metrics.times, "logprobs"):
+                outputs = self.policy.forward(batch, "logprobs", "squared_probs")
+            batch = batch.with_columns(old_logprobs=outputs["logprobs"], squared_probs=outputs["squared_probs"])
         batch = estimator(batch)
         workload.note_advantages(batch)
         self._supervisor.profiler.dump(workload.step, batch)
@@ -181,6 +186,7 @@ class RLRun(Run):
             if len(updates) > 1 and "old_logprobs" not in batch.columns:
                 outputs = self.policy.forward(batch, "logprobs", only=_samples_that_run(batch, updates, loss))
                 batch = batch.with_columns(old_logprobs=outputs["logprobs"])
+            batch = _with_weights_of_the_step(batch, loss)
             for samples in updates:
                 yield batch.select(samples)
 
@@ -194,10 +200,23 @@ class RLRun(Run):
         """Yield the minibatches of a covariance loss, which picks tokens by the policy as it is before each update."""
         if "old_logprobs" not in batch.columns:
             batch = batch.with_columns(old_logprobs=self.policy.forward(batch, "logprobs")["logprobs"])
+        batch = _with_weights_of_the_step(batch, loss)
         for index, samples in enumerate(updates):
             minibatch = batch.select(samples)
             logprobs = self.policy.forward(minibatch, "logprobs")["logprobs"] if index else minibatch["old_logprobs"]
             yield loss.with_chosen(minibatch, logprobs, derive_seed(seed, index))
+
+    def _with_reward_parts(self, batch: Batch, episodes: list[Episode]) -> Batch:
+        """Add a scalar for each reward that the estimator reads. It is 0 where that reward gave no score."""
+        if not self.estimator.reward_parts:
+            return batch
+        if not any(episode.has_timed_out for episode in episodes):
+            self._setup.objective.require_reward_parts({name for episode in episodes for name in episode.metrics})
+        for name in self.estimator.reward_parts:
+            scores = [episode.metrics.get(f"reward/{name}", 0.0) for episode in episodes]
+            per_sample = torch.tensor(scores, dtype=torch.float64)[batch.scalars["episode"]]
+            batch = batch.with_scalars(**{f"reward/{name}": per_sample})
+        return batch
 
     def _seed_for(self, purpose: str) -> int:
         return derive_seed(self._supervisor.settings.seed, purpose, self._workload.step)
@@ -244,6 +263,15 @@ def _without_masked(batch: Batch, loss: Loss) -> Batch:
         pairs = batch.scalars["group"]
         return batch.select(~torch.isin(pairs, pairs[is_masked]))
     return batch.with_columns(trained=batch["trained"] & batch.spread(~is_masked))
+
+
+def _with_weights_of_the_step(batch: Batch, loss: Loss) -> Batch:
+    """Normalise the old policy's importance weights over all of a step's updates, if the loss asks for that."""
+    if not (isinstance(loss, PolicyGradientLoss) and loss.correction and "old_logprobs" in batch.columns):
+        return batch
+    if loss.correction.normalizes and loss.correction.numerator == "old":
+        return loss.with_importance(batch, batch["old_logprobs"])
+    return batch
 
 
 def _samples_that_run(batch: Batch, updates: list[list[int]], loss: Loss) -> list[int]:

@@ -36,7 +36,17 @@ log = logging.getLogger("nemo_rl")
 
 # The options that act only through one of the run's methods.
 _OPTIONS_OF = {
-    "run.loss": ("loss", "clip_ratio", "kl_coeff", "kl_estimator", "entropy_coeff", "importance_sampling"),
+    "run.loss": (
+        "loss",
+        "clip_ratio",
+        "kl_coeff",
+        "kl_estimator",
+        "kl_weighting",
+        "kl_clip",
+        "entropy_coeff",
+        "importance_sampling",
+        "rejection",
+    ),
     "run.add_advantages": ("advantage", "kl_reward", "resampling"),
     "run.minibatches": ("global_batch_size", "gradient_accumulation_steps", "num_epochs_per_step", "shuffle_updates"),
 }
