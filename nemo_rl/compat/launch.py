@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 from omegaconf import OmegaConf
@@ -11,12 +11,19 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl.compat.recipe import Missing
 from nemo_rl.compat.table import SOURCED
-from nemo_rl.compat.words import after_unknowns, is_unset_variable, unknown_parts
+from nemo_rl.compat.words import after_unknowns, is_unset_variable, unknown, unknown_parts
 from nemo_rl.errors import UserError
+
+if TYPE_CHECKING:
+    from nemo_rl.compat.shell import Command
 
 OVERRIDE = re.compile(r"[+~]{0,2}[\w-]+(\.[\w@-]+)+=")
 _ANY_KEY = re.compile(r"([+~]{0,2})([\w.@/-]+)(?:=(.*))?", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_MAX_REQUIRED_ARGUMENTS = 6
+_AN_ARGUMENT = ", an argument of the script"
+# Programs that prepare a backend, and then run the module that their first argument names.
+_WRAPPERS = ("verl_mlite.launch",)
 _KEYWORDS = {"null": None, "none": None, "": None, "true": True, "false": False}
 
 
@@ -37,24 +44,35 @@ def read_launch(path: Path, text: str, arguments: Sequence[str], variables: Mapp
         text = "python -m - \\\n" + "".join(f"{re.sub(r' #.*', '', line)} \\\n" for line in lines)
     script = Script(path, arguments, variables).read(text)
 
+    # A script that prints its usage and exits lacks arguments. As unknown values, they are asked for by their keys.
+    padded = list(arguments)
+    while script.exit_line and len(padded) < _MAX_REQUIRED_ARGUMENTS and not _launches(script.commands):
+        padded.append(unknown(f"${len(padded) + 1}{_AN_ARGUMENT}"))
+        attempt = Script(path, padded, variables).read(text)
+        if _launches(attempt.commands):
+            script = attempt
+
     for command in script.commands:
         if OVERRIDE.match(command.words[0]):
             key = command.words[0].partition("=")[0]
             raise UserError(
                 f"{path}, line {command.line}: {key} is part of no command. Does the line before lack a `\\`?"
             )
-    launches = {tuple(command.words): command for command in script.commands if _starts_training(command.words)}
+    launches = _launches(script.commands)
+    for command in script.commands:
+        if not launches and unknown_parts(command.words[0]) and any(map(OVERRIDE.match, command.words)):
+            raise missing(command.words[0], f"{path}, line {command.line}: the command")
     if not launches and script.exit_line:
         raise UserError(f"{path} exits on line {script.exit_line}, before it launches. Give its arguments after it.")
     if not launches:
         raise UserError(f"{path} launches no training: it has no `python -m MODULE key=value ...`")
     if len(launches) > 1:
-        numbers = ", ".join(dict.fromkeys(str(command.line) for command in launches.values()))
+        numbers = ", ".join(dict.fromkeys(str(command.line) for command in launches))
         raise UserError(
             f"{path} may launch {len(launches)} runs (line {numbers}). Keep one, or choose with --set NAME=VALUE."
         )
 
-    (command,) = launches.values()
+    (command,) = launches
     launch = _parse_command(command.words, f"{path}, line {command.line}", has_all_variables=not script.missing_files)
     return launch._replace(overrides=launch.overrides | {SOURCED + name: True for name in script.missing_files})
 
@@ -94,10 +112,15 @@ def missing(text: str, subject: str) -> Missing:
     return Missing(f"{subject} needs {origin}, and nothing is run. {advice}")
 
 
+def _launches(commands: "list[Command]") -> "list[Command]":
+    """Return the commands that start training, each once."""
+    return list({tuple(command.words): command for command in commands if _starts_training(command.words)}.values())
+
+
 def _entry_point_index(words: list[str]) -> int | None:
     """Return the position of the module or file that Python runs, if the command has one."""
     for index, word in enumerate(words):
-        is_module = index > 0 and words[index - 1] == "-m"
+        is_module = index > 0 and words[index - 1] in ("-m", *_WRAPPERS) and word not in _WRAPPERS
         if (is_module or word.endswith(".py")) and "=" not in word and not word.startswith("--"):
             return index
     return None
@@ -117,7 +140,12 @@ def _parse_command(words: list[str], where: str, has_all_variables: bool) -> Lau
     """Split a command into its entry point, its flags and its overrides. torchrun's sizes count as overrides."""
     index = _entry_point_index(words) or 0
     sizes = re.findall(r"--(nnodes|nproc.per.node)[= ](\S+)", " ".join(words[:index]))
-    overrides = [f"torchrun.{name.replace('-', '_')}={value}" for name, value in sizes]
+    overrides = []
+    for name, value in sizes:
+        is_left_to_the_caller = any(origin.endswith(_AN_ARGUMENT) for origin, _ in unknown_parts(value))
+        if name != "nnodes" and is_left_to_the_caller:
+            value = "gpu"  # torchrun's own word for one process on each of the machine's GPUs
+        overrides.append(f"torchrun.{name.replace('-', '_')}={value}")
     flags: dict[str, str] = {}
     arguments = iter(words[index + 1 :])
     for word in arguments:

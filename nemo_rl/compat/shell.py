@@ -1,10 +1,10 @@
 """The commands that a shell script would run, found by reading it. None of them is run."""
 
-import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
+from nemo_rl.compat.shell_commands import evaluate_test, output_of, probes_for_an_npu
 from nemo_rl.compat.words import HIDE_BRACKETS, Variables, after_unknowns, line_of, source, unknown, unknown_parts
 from nemo_rl.config.files import read_text
 from nemo_rl.errors import UserError
@@ -21,14 +22,7 @@ _MAX_STATEMENTS = 20_000
 _SETS_UP_TOOLS = re.compile(r"activate|conda|bashrc|profile|set_?env|setvars")
 # A variable that arithmetic changes, as in `n += 2` or `++n`.
 _CHANGED = re.compile(r"([A-Za-z_]\w*)\s*(?:\+\+|--|[-+*/%]?=(?!=))|(?:\+\+|--)([A-Za-z_]\w*)")
-_COMPARISONS = {
-    "-eq": operator.eq,
-    "-ne": operator.ne,
-    "-lt": operator.lt,
-    "-le": operator.le,
-    "-gt": operator.gt,
-    "-ge": operator.ge,
-}
+_REDIRECTS_OUTPUT = re.compile(r"(1|&)?>")
 
 Outcome = bool | str  # whether a command succeeds, or else the marks of the unknown values that this depends on
 
@@ -63,13 +57,15 @@ class Script:
 
     def __init__(self, path: Path, arguments: Sequence[str], fixed: Mapping[str, str]) -> None:
         builtin = {"0": str(path), "BASH_SOURCE": str(path), "PWD": str(Path.cwd())}
-        self._variables = Variables({**os.environ, **builtin}, fixed)
+        self._variables = Variables({**os.environ, **builtin}, fixed, self._substitute)
         self._variables.assign("@", list(arguments))
         self._path = path
         self._num_statements = 0
         self._functions: dict[str, Node] = {}
         self._unknown_condition = ""  # the marks of what decides whether the current statement runs, if that is unknown
         self._shadowed: dict[str, list[str] | None] = {}  # the values that the current function's locals hide
+        self._printed: list[str | None] | None = None  # the lines of a `$(...)` so far. None stands for an unknown one
+        self._now = datetime.now().astimezone()
         self.commands: list[Command] = []
         self.missing_files: list[str] = []
         self.exit_line: int | None = None
@@ -85,7 +81,8 @@ class Script:
         return self
 
     def _parse(self, text: str) -> Node:
-        # The parser stumbles over comments in backticks, and over a list as a variable's default.
+        # The parser stumbles over comments in backticks, and over a list or `$(((a + b) * c))` as a variable's default.
+        text = re.sub(r"(\$\{\w+:?[-=]\$\(\()\(", r"\1 (", text)
         text = re.sub(r"`#[^`\n]*`", "", text)
         text = re.sub(r"(\$\{\w+:?[-=])(\[[^{}$]*\])", lambda match: match[1] + match[2].translate(HIDE_BRACKETS), text)
         root = Parser(Language(tree_sitter_bash.language())).parse(f"{text}\n".encode()).root_node
@@ -118,6 +115,23 @@ class Script:
         self._run_all(nodes)
         self._unknown_condition = outer
         return condition
+
+    def _substitute(self, node: Node) -> str | None:
+        """Return what the commands of a `$(...)` print, or None if any of them cannot be followed."""
+        outer = (self._printed, self._unknown_condition, self.commands)
+        printed: list[str | None] = []
+        self._printed, self._unknown_condition, self.commands = printed, "", []
+        try:
+            with self._variables.in_subshell(), suppress(_Jump):
+                self._run_all(node.named_children)
+            is_known = None not in printed and not self.commands
+        finally:
+            self._printed, self._unknown_condition, self.commands = outer
+        return "\n".join(map(str, printed)).rstrip("\n") if is_known else None
+
+    def _print(self, line: str | None) -> None:
+        if self._printed is not None:
+            self._printed.append(None if self._unknown_condition else line)
 
     def _variable_assignment(self, node: Node) -> Outcome:
         name, sign, *given = node.children
@@ -164,7 +178,22 @@ class Script:
         return True
 
     def _redirected_statement(self, node: Node) -> Outcome:
-        return self._run_all(node.children_by_field_name("body"))
+        body = node.children_by_field_name("body")
+        known = len(self._printed or ())
+        outcome = self._run_all(body)
+        redirects = [source(child) for child in node.children if child not in body]
+        if self._printed and self._printed[known:] and any(map(_REDIRECTS_OUTPUT.match, redirects)):
+            # After `a && b`, the parser does not say which of the commands is redirected.
+            self._printed[known:] = [] if body[0].type == "command" else [None]
+        return outcome
+
+    def _pipeline(self, node: Node) -> Outcome:
+        self._print(None)
+        return self._run_all(node.named_children)
+
+    def _file_redirect(self, node: Node) -> Outcome:
+        self._print(None)  # as in `$(< FILE)`
+        return True
 
     def _subshell(self, node: Node) -> Outcome:
         with self._variables.in_subshell(), suppress(_Jump):
@@ -192,7 +221,8 @@ class Script:
             runs_second = outcome if sign.type == "&&" else not outcome
             return self._run(second) if runs_second else outcome
         # In `cd DIR && python ...` the first command is taken to succeed, unless that would end the script.
-        if sign.type == "&&" and second.type == "command" and source(second).split()[0] != "exit":
+        is_a_step = sign.type == "&&" and second.type == "command" and source(second).split()[0] != "exit"
+        if is_a_step and self._printed is None:
             return self._run(second)
         return self._run_conditionally(outcome, [second])
 
@@ -262,7 +292,7 @@ class Script:
             return [self._variables.operand(part)]
 
         words = [word for child in node.named_children for word in operands(child)]
-        outcome = _marks("".join(words)) or _evaluate_test(words)
+        outcome = _marks("".join(words)) or evaluate_test(words)
         return unknown(f"the test on line {line_of(node)}") if outcome is None else outcome
 
     def _command(self, node: Node) -> Outcome:
@@ -286,6 +316,8 @@ class Script:
         line = line_of(node)
         if name in ("exit", "return", "break", "continue") and not self._unknown_condition:
             raise _Jump(name, line)
+        if probes_for_an_npu([name, *arguments]):
+            return False
         if name in self._functions:
             outer = self._shadowed
             self._shadowed = {}
@@ -295,7 +327,7 @@ class Script:
         elif name in ("source", ".") and arguments:
             self._source(arguments[0], arguments[1:])
         elif name in ("bash", "sh") and arguments and (file := self._find_file(arguments[0])):
-            self._run_in_new_shell(read_text(file), arguments[1:])
+            self._run_in_new_shell(read_text(file), arguments[1:], file)
         elif {"bash", "sh"} & {name, *arguments} and arguments[-2:-1] in (["-c"], ["-lc"]):
             self._run_in_new_shell(arguments[-1], [])
         elif not self._run_builtin(name, arguments, node):
@@ -325,21 +357,44 @@ class Script:
                 self._make_unknown(filter(str.isidentifier, names), node)
             case ["printf", "-v", variable, *_]:
                 self._make_unknown([variable], node)
+            case ["echo" | "printf", *_]:
+                has_options = name == "printf" or any(re.fullmatch("-[neE]+", word) for word in arguments[:1])
+                self._print(None if has_options else " ".join(arguments))
+            case [":" | "true" | "false", *_]:
+                pass
             case _:
-                return name in (":", "true", "false", "echo", "printf")
+                return self._printed is not None and self._run_in_substitution(name, arguments)
         return True
+
+    def _run_in_substitution(self, name: str, arguments: list[str]) -> bool:
+        """Follow a command that finds a path or the time, and return whether it is one that we know."""
+        folder = self._variables.values.get("PWD", [""])[0]
+        if self._unknown_condition or not folder or unknown_parts("".join([folder, *arguments])):
+            return False
+        match [name, *(word for word in arguments if word != "--")]:
+            case ["cd", path] if os.path.isdir(Path(folder, path)):  # noqa: PTH112 (Path raises for a long name)
+                self._variables.assign("PWD", [os.path.normpath(Path(folder, path))])
+                return True
+        line = output_of([name, *arguments], folder, self._now)
+        self._print(line)
+        return line is not None
 
     def _source(self, name: str, arguments: list[str]) -> None:
         shown = after_unknowns(name).rpartition("/")[2]
         if _SETS_UP_TOOLS.search(shown):
             return
         if file := self._find_file(name):
+            outer = {"BASH_SOURCE": self._variables.values.get("BASH_SOURCE")}
+            self._variables.assign("BASH_SOURCE", [str(file)])
             self._call(self._parse(read_text(file)), arguments or self._variables.values["@"])
+            self._variables.restore(outer)
         elif not self._unknown_condition:
             self.missing_files.append(shown)
 
-    def _run_in_new_shell(self, text: str, arguments: list[str]) -> None:
+    def _run_in_new_shell(self, text: str, arguments: list[str], file: Path | None = None) -> None:
         with self._variables.in_subshell(only_exported=True), suppress(_Jump):
+            if file:
+                self._variables.restore({"0": [str(file)], "BASH_SOURCE": [str(file)]})
             self._call(self._parse(text), arguments)
 
     def _call(self, body: Node, arguments: list[str]) -> None:
@@ -355,7 +410,7 @@ class Script:
 
     def _find_file(self, name: str) -> Path | None:
         """Return a file that the script names, from the working folder or from beside the script."""
-        if unknown_parts(name):  # most often `$(dirname "$0")`
+        if unknown_parts(name):  # most often the root of the checkout
             name = after_unknowns(name).lstrip("/")
         return next(filter(os.path.isfile, (Path(name), self._path.parent / name)), None)
 
@@ -377,28 +432,3 @@ def _marks(text: str) -> str:
 
 def _negated(outcome: Outcome) -> Outcome:
     return not outcome if isinstance(outcome, bool) else outcome
-
-
-def _evaluate_test(words: list[str]) -> bool | None:
-    """Return the outcome of `[ ... ]` or `[[ ... ]]`, or None for a test that is not understood."""
-    for signs, combine in ((("||", "-o"), any), (("&&", "-a"), all)):
-        if at := next((index for index, word in enumerate(words) if word in signs), None):
-            sides = [_evaluate_test(words[:at]), _evaluate_test(words[at + 1 :])]
-            return None if None in sides else combine(sides)
-    match words:
-        case ["!", *rest]:
-            outcome = _evaluate_test(rest)
-            return None if outcome is None else not outcome
-        case [text] | ["-n", text]:
-            return bool(text)
-        case ["-z", text]:
-            return not text
-        case ["-e" | "-f" | "-d", name]:
-            return os.path.exists(name)  # noqa: PTH110 (Path raises for a long name)
-        case [text, "=" | "==" | "!=" as sign, pattern]:
-            matches = fnmatchcase(text, pattern)
-            return not matches if sign == "!=" else matches
-        case [left, sign, right] if sign in _COMPARISONS:
-            with suppress(ValueError):
-                return bool(_COMPARISONS[sign](int(left), int(right)))
-    return None

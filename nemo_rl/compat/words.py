@@ -1,6 +1,6 @@
 """Shell variables, and what a shell's words expand to.
 
-Nothing is run, so some values cannot be known, such as `$(date)`. Such a value is a mark inside the string (see
+Nothing is run, so some values cannot be known, such as `$(nproc)`. Such a value is a mark inside the string (see
 `unknown`). The mark passes through every expansion, and is an error only if a key that matters ends up with it.
 """
 
@@ -59,7 +59,7 @@ def unknown_parts(text: str) -> list[tuple[str, str]]:
 
 
 def after_unknowns(text: str) -> str:
-    """Return what follows the last unknown value in a text, such as `/train.py` of `$(dirname $0)/train.py`."""
+    """Return what follows the last unknown value in a text, such as `/train.py` of `$ROOT/train.py`."""
     return text.rpartition("\3")[2]
 
 
@@ -84,8 +84,14 @@ class Variables:
     for `set -a`.
     """
 
-    def __init__(self, inherited: Mapping[str, str], fixed: Mapping[str, str]) -> None:
-        """`inherited` is the environment. The script's own assignments cannot change a variable in `fixed`."""
+    def __init__(
+        self, inherited: Mapping[str, str], fixed: Mapping[str, str], substitute: Callable[[Node], str | None]
+    ) -> None:
+        """`inherited` is the environment. The script's own assignments cannot change a variable in `fixed`.
+
+        `substitute` returns what the commands of a `$(...)` print, or None if that is unknown.
+        """
+        self._substitute = substitute
         self.values = {name: [value] for name, value in {**inherited, **fixed}.items()}
         self.exported = set(self.values)
         self._fixed = fixed
@@ -134,11 +140,17 @@ class Variables:
 
     def operand(self, node: Node) -> str:
         """Expand an operand of a test. There a variable that is not set is empty rather than unknown."""
-        self._is_testing = True
-        try:
+        with self._testing(True):
             return self.text(node)
+
+    @contextmanager
+    def _testing(self, is_testing: bool) -> Iterator[None]:
+        outer = self._is_testing
+        self._is_testing = is_testing
+        try:
+            yield
         finally:
-            self._is_testing = False
+            self._is_testing = outer
 
     def calculate(self, node: Node) -> str:
         """Return the value of an arithmetic expression such as `$((a * 2))`, or the marks of what it depends on."""
@@ -165,9 +177,14 @@ class Variables:
             return self._expand_range(node, node.start_byte, node.end_byte, splits=splits, quoted=quoted)
         if node.type == "arithmetic_expansion" or source(node).lstrip().startswith("$(("):
             return self.calculate(node)
-        if node.type.endswith("substitution"):
-            return self.values["PWD"][0] if source(node) in ("$(pwd)", "`pwd`") else _unknown_at(node)
-        value = self._parameter(node, quoted)
+        if node.type == "process_substitution":
+            return _unknown_at(node)
+        if node.type == "command_substitution":
+            with self._testing(False):
+                printed = self._substitute(node)
+            value = _unknown_at(node) if printed is None else printed
+        else:
+            value = self._parameter(node, quoted)
         if len(value) > MAX_CHARACTERS:
             raise UserError(f"{source(node):.40} is over {MAX_CHARACTERS} characters, which is too long for a recipe")
         return re.sub(r"\s+", FIELD, value) if splits else value

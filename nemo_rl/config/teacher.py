@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NegativeFloat, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.cluster import DevicesConfig
 from nemo_rl.config.marks import COMMON, SAME_RESULT, unused_unless, unused_when
@@ -39,6 +39,10 @@ class TeacherConfig(Section):
     other_tokens: Annotated[Literal["renormalize", "bucket", "drop"], unused_when("top_k", None)] = "renormalize"
     """The tokens outside `top_k` are left out of both softmaxes (`renormalize`), count together as one more token
     (`bucket`), or only lose their terms of the sum (`drop`)."""
+    min_logprob: Annotated[NegativeFloat | None, unused_when("top_k", None)] = None
+    """Raise both models' log-probs of the `top_k` tokens to at least this, so that no rare token dominates."""
+    min_divergence: Annotated[float | None, unused_unless("other_tokens", "drop")] = None
+    """Raise a token's divergence to at least this. With `drop`, the sum can be negative."""
     hf_config_overrides: ConfigOverrides = Field(default_factory=dict)
     """Changes to the teacher's `config.json`."""
 

@@ -24,6 +24,8 @@ class Divergence:
     top_k: int | None = None
     top_k_of: Literal["teacher", "student"] = "teacher"
     other_tokens: Literal["renormalize", "bucket", "drop"] = "renormalize"
+    min_logprob: float | None = None
+    min_divergence: float | None = None
 
     @classmethod
     def from_config(cls, options: TeacherConfig) -> "Divergence":
@@ -38,7 +40,10 @@ class Divergence:
             own = self._of_the_top_tokens(student, teacher, self.top_k, group)
         else:
             own = self._terms(_log_softmax(student, group), _log_softmax(teacher, group)).sum(-1)
-        return sum_parts(own, group)
+        total = sum_parts(own, group)
+        if self.top_k and self.other_tokens == "drop" and self.min_divergence is not None:
+            return total.clamp(min=self.min_divergence)
+        return total
 
     def _terms(self, student: Tensor, teacher: Tensor) -> Tensor:
         """Return each token's term of the divergence, from its two log-probs."""
@@ -60,7 +65,8 @@ class Divergence:
             teacher = teacher.where(is_top, _EXCLUDED_LOGIT)
         student = _log_softmax(student, group)
         teacher = _log_softmax(teacher, group)
-        own = self._terms(student, teacher).where(is_top, 0).sum(-1)
+        floor = self.min_logprob or -math.inf
+        own = self._terms(student.clamp(min=floor), teacher.clamp(min=floor)).where(is_top, 0).sum(-1)
         if self.other_tokens == "bucket":
             rests = [_logsumexp(each.masked_fill(is_top, _EXCLUDED_LOGIT), group) for each in (student, teacher)]
             own = own + self._terms(*rests)[:, 0] / size(group)  # every rank has this term
