@@ -17,7 +17,12 @@ from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import SCHEMA_FILE, options
 
 DOCS = Path(__file__).parent
-PAGES = {"from_verl.md": ["verl", "verl-sft"], "from_skyrl.md": ["skyrl", "skyrl-sft"], "from_nemo_rl.md": ["nemo-rl"]}
+PAGES = {
+    "from_verl.md": ["verl", "verl-sft"],
+    "from_skyrl.md": ["skyrl", "skyrl-sft"],
+    "from_nemo_rl.md": ["nemo-rl"],
+    "from_trl.md": ["trl"],
+}
 MARK = "<!-- docs/generate.py writes the rest of this page. -->\n"
 _OPTIONS_INTRODUCTION = """# Options
 

@@ -95,7 +95,7 @@ class SupervisedObjective:
     loss: Loss
     custom: Formula | None  # the user's function within the loss
     reads: Literal["demonstrations", "pairs", "labelled responses"]
-    target: Literal["all", "last", "score"]  # the assistant's turns, the last of them, or a classifier's score
+    target: Literal["all", "last", "every_token", "score"]  # as in `sft.train_on`, or a classifier's score
 
     @classmethod
     def from_config(cls, options: SFTConfig | DPOConfig | KTOConfig | RMConfig) -> "SupervisedObjective":

@@ -1,4 +1,4 @@
-"""Turn a verl or SkyRL launch script, or a NeMo RL recipe, into a native config. Nothing in it is run."""
+"""Turn a launch script or a config of verl, SkyRL, TRL or NeMo RL into a native config. Nothing in it is run."""
 
 import argparse
 import sys
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, metavar="FILE", help="where to write the config, in place of standard output")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="the value of one of the script's variables")
     add("--accept", action="append", default=[], metavar="KEY[,KEY]", help="go without these unsupported keys")
-    add("--from", dest="library", help="verl, verl-sft, skyrl, skyrl-0.4, skyrl-0.3 or nemo-rl; the keys usually tell")
+    add("--from", dest="library", help="the library, with a trainer or a version: verl-0.9, skyrl-0.3, trl-dpo")
     add("--force", action="store_true", help="replace FILE if it exists")
 
 

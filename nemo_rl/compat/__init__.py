@@ -1,9 +1,10 @@
-"""Importing recipes of verl, SkyRL and NVIDIA's NeMo RL as native configs. No other package knows their keys.
+"""Importing recipes of verl, SkyRL, TRL and NVIDIA's NeMo RL as native configs. No other package knows their keys.
 
 An import has three steps:
 
 1. `reading.py` finds the recipe's library and its keys. For a shell script it uses `launch.py`, `shell.py` and
-`words.py`, which follow the script without running it.
+`words.py`, which follow the script without running it. `identity.py` settles the library and its release, from the
+keys and from any copy of the library that `installation.py` finds.
 2. `translation.py` gives each key a verdict and native values. It follows the library's YAML table (`table.py`),
 which names a function in a `rules.py` wherever a key needs more than a new name. `model_family.py` then
 checks the result against the model.

@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl.compat.recipe import Missing
 from nemo_rl.compat.table import SOURCED
+from nemo_rl.compat.trl import command as trl_command
 from nemo_rl.compat.words import after_unknowns, is_unset_variable, unknown_parts
 from nemo_rl.errors import UserError
 
@@ -105,6 +106,8 @@ def _entry_point_index(words: list[str]) -> int | None:
 
 def _starts_training(words: list[str]) -> bool:
     """Return whether a command runs a known trainer, or any Python program with dotted overrides."""
+    if trl_command.find_entry_point(words) is not None:
+        return True
     index = _entry_point_index(words)
     if index is None:
         return False
@@ -115,6 +118,9 @@ def _starts_training(words: list[str]) -> bool:
 
 def _parse_command(words: list[str], where: str, has_all_variables: bool) -> Launch:
     """Split a command into its entry point, its flags and its overrides. torchrun's sizes count as overrides."""
+    if (index := trl_command.find_entry_point(words)) is not None:
+        program, config, settings = trl_command.parse_command(words, index, where)
+        return Launch(after_unknowns(program), {"--config": config} if config else {}, read_overrides(settings, where))
     index = _entry_point_index(words) or 0
     sizes = re.findall(r"--(nnodes|nproc.per.node)[= ](\S+)", " ".join(words[:index]))
     overrides = [f"torchrun.{name.replace('-', '_')}={value}" for name, value in sizes]

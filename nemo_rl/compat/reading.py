@@ -1,4 +1,4 @@
-"""Reading a recipe: which library it is for, and its keys with every `${...}` resolved."""
+"""Reading a recipe: its keys with every `${...}` resolved, and the defaults of its library's release."""
 
 import operator
 import re
@@ -10,15 +10,18 @@ from typing import Any
 from omegaconf import ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from nemo_rl.compat.identity import Identity, identify
 from nemo_rl.compat.launch import Launch, missing, read_launch, read_overrides
 from nemo_rl.compat.recipe import Missing, Recipe
-from nemo_rl.compat.table import ABSENT, TABLES, KeyTable, load_table
+from nemo_rl.compat.table import ABSENT, KeyTable
+from nemo_rl.compat.translation import translate
 from nemo_rl.compat.words import unknown_parts
 from nemo_rl.config.files import read_layers, read_text, read_yaml, refuse_explosions
 from nemo_rl.config.schema import flatten, nested
 from nemo_rl.errors import UserError
 
 _YAML_SUFFIXES = (".yaml", ".yml", ".json")
+_MOST_KEYS_SHOWN = 5
 _RESOLVERS: dict[str, Any] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -35,7 +38,7 @@ def read_recipe(path: Path, arguments: Sequence[str], variables: Mapping[str, st
         path: The recipe's file.
         arguments: The script's own arguments, and any `key=value` overrides, which win over the recipe.
         variables: Values for the script's variables, which win over its own assignments.
-        library: The library, or None to tell it from the keys.
+        library: The value of `--from`, or None to tell the library from the keys and its version from an installation.
     """
     script_arguments = [word for word in arguments if "=" not in word]
     override_arguments = [word for word in arguments if "=" in word]
@@ -48,25 +51,60 @@ def read_recipe(path: Path, arguments: Sequence[str], variables: Mapping[str, st
         for overrides in (launch.overrides, read_overrides(override_arguments, "ARG")):
             for key, value in overrides.items():
                 _merge(values, flatten({key: value}))
-        table, release = _identify_library(path, library, launch.entry_point, values)
-        values = _launch_keys(launch, config_names, table) | values
-        release = release or table.rule("release")(values)
-        inherited = dict(table.releases.get(release or "", {}))
-        for name in config_names:
-            inherited |= table.configs.get(name, {})
-        resolved = _resolve(values, table, inherited)
+        entry_point = {"entry_point": launch.entry_point} if launch.entry_point else {}
+        recipes = {}
+        for identity in identify(path, library, entry_point | values):
+            launch_keys = _launch_keys(launch, config_names, identity.table)
+            recipes[identity.choice] = _recipe(path, identity, launch_keys | values, layers, config_names)
     except OmegaConfBaseException as error:
         raise UserError(f"{path}: {error.full_key}: {str(error).splitlines()[0]}") from error
     except RecursionError:
         raise UserError(f"{path} is nested too deeply") from None
+    _require_one_meaning(path, recipes)
+    return list(recipes.values())[-1]
+
+
+def _recipe(
+    path: Path, identity: Identity, values: dict[str, Any], layers: list[dict[str, Any]], config_names: list[str]
+) -> Recipe:
+    """Return the recipe under one reading of its library and release."""
+    table = identity.table
+    inherited, own_defaults = identity.defaults(values)
+    for name in config_names:
+        inherited |= table.configs.get(name, {})
+    if layers and table.spells_out_defaults:
+        own_defaults = {table.spelled(key): value for key, value in layers[0].items()}
+    resolved = _resolve(values, table, inherited)
 
     # If the recipe has several spellings of one key, the last that is not null wins.
     nulls_first = sorted(resolved, key=lambda key: resolved[key] is not None)
     written = {table.spelled(key): key for key in nulls_first}
     given = {table.spelled(key): value for key, value in resolved.items() if written[table.spelled(key)] == key}
-    base = layers[0] if layers and table.spells_out_defaults else {}
-    own_defaults = {table.spelled(key): value for key, value in base.items()}
-    return Recipe(path, table, release, given, written, inherited, own_defaults)
+    return Recipe(
+        path, table, identity.release, given, written, inherited, own_defaults, identity.version, identity.origin
+    )
+
+
+def _require_one_meaning(path: Path, recipes: dict[str, Recipe]) -> None:
+    """Ask for `--from` unless all readings of a recipe give the same config. `recipes` has each under its `--from`."""
+    if len(recipes) == 1:
+        return
+    outcomes = {choice: _outcome(recipe) for choice, recipe in recipes.items()}
+    keys = {key for outcome in outcomes.values() for key in outcome}
+    differing = sorted(key for key in keys if len({repr(outcome.get(key)) for outcome in outcomes.values()}) > 1)
+    if differing:
+        shown = ", ".join(differing[:_MOST_KEYS_SHOWN]) + (" and more" if len(differing) > _MOST_KEYS_SHOWN else "")
+        raise UserError(
+            f"{path} does not show which release it is for, and that decides {shown}. Import it from within the "
+            f"library's checkout, or add --from with one of {', '.join(recipes)}."
+        )
+
+
+def _outcome(recipe: Recipe) -> dict[str, Any]:
+    """Return a recipe's native values, with its unsupported keys."""
+    translation = translate(recipe)
+    refused = {key: "unsupported" for key, verdict in translation.verdicts.items() if verdict.kind == "unsupported"}
+    return translation.values | refused
 
 
 def _launch_keys(launch: Launch, config_names: list[str], table: KeyTable) -> dict[str, Any]:
@@ -154,30 +192,6 @@ def _merge(values: dict[str, Any], layer: dict[str, Any]) -> None:
 def _sections(key: str) -> list[str]:
     """Return the sections that a key lies in: `a.b.c` gives `a` and `a.b`."""
     return [key[:index] for index, character in enumerate(key) if character == "."]
-
-
-def _identify_library(
-    path: Path, chosen: str | None, entry_point: str | None, values: dict[str, Any]
-) -> tuple[KeyTable, str | None]:
-    """Return the table and the release that `--from` has chosen, or else the table that fits the recipe best."""
-    tables = [load_table(name) for name in TABLES]
-    if chosen:
-        choices = {table.name: (table, "newest") for table in tables}
-        choices |= {f"{table.name}-{release}": (table, release) for table in tables for release in table.releases}
-        if chosen.lower() not in choices:
-            raise UserError(f"--from: choose from {', '.join(choices)}, not {chosen!r}")
-        return choices[chosen.lower()]
-
-    def fit(table: KeyTable) -> tuple[bool, int]:
-        """Score a table, first by the entry point and then by the keys. An exact key counts more than a pattern."""
-        knows_entry_point = bool(re.search(table.entry_points, entry_point or ""))
-        rows = [table.row(table.spelled(key)) for key in values]
-        return knows_entry_point, sum(1 if "*" in row.key else 3 for row in rows if row)
-
-    best = max(tables, key=fit)
-    if fit(best) == (False, 0):
-        raise UserError(f"{path} has no key of verl, SkyRL or NeMo RL")
-    return best, None
 
 
 def _resolve(values: dict[str, Any], table: KeyTable, inherited: dict[str, Any]) -> dict[str, Any]:

@@ -28,9 +28,9 @@ _MEGATRON_LAYERS = {
 }
 
 
-def release(values: Values) -> str | None:
-    """Return the release that a recipe's keys suggest. A library with several releases has a rule of its own."""
-    return None
+def own_defaults(package: Path, table_name: str, trainer: str | None) -> Values:
+    """Return the defaults that the source of a library's package gives. Each library has its own way to them."""
+    return {}
 
 
 def listed(value: Any, view: View) -> list[Any]:

@@ -195,17 +195,17 @@ verl_trainer:
 skyrl_model:
   translated:
     model.lora.rank: ROLE.lora.rank
-    model.lora.alpha: ROLE.lora.alpha
+    model.lora.alpha: {to: ROLE.lora.alpha, default: 16}
     model.lora.dropout: ROLE.lora.dropout
     model.lora.target_modules: {to: ROLE.lora.target_modules, rule: layers}
     model.lora.exclude_modules: {to: ROLE.lora.exclude_modules, rule: layers}
     model.lora.init_method:
       {to: ROLE.lora.init_method, values: {kaiming: kaiming, xavier: xavier, normal: normal}, when: .model.lora.rank}
-    optimizer_config.adam_betas: UPDATE.adam_betas
-    optimizer_config.weight_decay: UPDATE.weight_decay
-    optimizer_config.max_grad_norm: {to: UPDATE.max_grad_norm, rule: gradient_clip}
+    optimizer_config.adam_betas: {to: UPDATE.adam_betas, default: [0.9, 0.999]}
+    optimizer_config.weight_decay: {to: UPDATE.weight_decay, default: 0.01}
+    optimizer_config.max_grad_norm: {to: UPDATE.max_grad_norm, default: 1.0, rule: gradient_clip}
     optimizer_config.num_warmup_steps: {to: UPDATE.warmup_steps, rule: warmup, note: "in RL, from updates to steps"}
-    optimizer_config.scheduler: {to: UPDATE.lr_schedule, rule: schedule}
+    optimizer_config.scheduler: {to: UPDATE.lr_schedule, default: constant_with_warmup, rule: schedule}
     fsdp_config.cpu_offload: ROLE.dtensor_cfg.cpu_offload
     fsdp_config.sharding_strategy:
       to: ROLE.dtensor_cfg.reshard_after_forward ROLE.dtensor_cfg.fsdp_size
@@ -233,10 +233,13 @@ skyrl_model:
     adapters reach the engines directly: model.lora.(lora_sync_path|sync_mode|max_loras|max_cpu_loras|max_lora_rank)
     the profile section records traces: (torch_profiler_config|megatron_config.torch_profiler_config).*
     it belongs to an unsupported feature: >-
-      model.fake_int4_qat.* megatron_config.(fp8_*|num_layers_at_*|te_precision_config_file|mtp_loss_*)
+      model.fake_int4_qat.*
+    it belongs to a replaced feature: megatron_config.(fp8_*|num_layers_at_*|te_precision_config_file|mtp_loss_*)
+  replaced:
+    training is in bf16: megatron_config.fp8
+    the draft heads, whose loss never reaches the policy, are not trained: megatron_config.mtp_num_layers
   unsupported:
-    training is in bf16, fp16 or fp32: model.fake_int4_qat.enabled megatron_config.fp8
-    multi-token prediction is not trained: megatron_config.mtp_num_layers
+    no weight is trained to withstand its rounding to 4 bits: model.fake_int4_qat.enabled
     merge the adapter with `nemo-rl export`, or name its folder as the model: model.lora.init_adapter_path
     only plain LoRA is offered, on the layers in target_modules: >-
       model.lora.(train_attn|train_mlp|share_expert_adapters)=true megatron_config.lora_config.lora_type=lora

@@ -24,6 +24,7 @@ TABLES = {
     "skyrl": "skyrl/rl.yaml",
     "skyrl-sft": "skyrl/sft.yaml",
     "nemo-rl": "nemo/keys.yaml",
+    "trl": "trl/keys.yaml",
 }
 SOURCED = "source:"  # the prefix of the key that stands for a sourced file which is missing
 ABSENT: Any = object()  # a row has no default, which is not the same as a default of null
@@ -86,7 +87,14 @@ class KeyTable:
         entry_points: A regular expression for the module or file that its scripts launch.
         rows: Its rows by key.
         spellings: For an old key or the start of one, the present form.
-        releases: For each older release, the defaults that were different in it.
+        packages: The Python packages that the library has been, each with the prefix of its releases' names.
+        trainers: If the library has several trainers that share its keys, the defaults of each.
+        releases: Its older releases, the oldest first. Each stands for the versions since the one before, and may have:
+            defaults: Those that differ from the next release's.
+            trainers: The same, for single trainers.
+            unless: For a key, the defaults that hold unless the recipe turns that key on.
+            lacks: Patterns of `key` or `key=value` that came only after it.
+            last_with: Patterns that no later release takes.
         configs: The library's own Hydra configs, and the defaults that each changes.
         features: For a pattern of keys, the condition under which their feature is on, in the form of a row's `when`.
         spells_out_defaults: Whether the first file of a recipe's `defaults:` chain holds the library's own defaults.
@@ -98,10 +106,17 @@ class KeyTable:
     entry_points: str
     rows: dict[str, KeyRule]
     spellings: dict[str, str] = field(default_factory=dict)
+    packages: dict[str, str] = field(default_factory=dict)
+    trainers: dict[str, dict[str, Any]] = field(default_factory=dict)
     releases: dict[str, dict[str, Any]] = field(default_factory=dict)
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
     features: dict[str, Any] = field(default_factory=dict)
     spells_out_defaults: bool = False
+
+    @property
+    def newest_release(self) -> str:
+        """The release whose defaults the rows have, which ends the title."""
+        return self.title.rpartition(" ")[2]
 
     def spelled(self, key: str) -> str:
         """Return a key as the newest release spells it. The longest matching old spelling decides."""

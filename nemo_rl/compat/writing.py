@@ -54,6 +54,8 @@ def report(translation: Translation) -> str:
         "Unsupported": unsupported,
     }
     paragraphs = [f"{recipe.path} is a recipe of {_title(translation)} for {translation.algorithm}."]
+    if recipe.version_origin:
+        paragraphs[0] += f" That version is from {recipe.version_origin}, and --from chooses another."
     for title, lines in sections.items():
         if lines:
             paragraphs.append(f"{title} ({len(lines)}):\n" + "\n".join(f"  {line}" for line in lines))
@@ -125,11 +127,11 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 
 
 def _title(translation: Translation) -> str:
-    """Return the name of the recipe's library, with the number of its release."""
+    """Return the name of the recipe's library, with its version if that is known."""
     recipe = translation.recipe
-    if recipe.release in recipe.table.releases:
-        return re.sub(r"[\d.]+$", recipe.release, recipe.table.title)
-    return recipe.table.title
+    if recipe.version:
+        return re.sub(r"[\d.]+$", recipe.version, recipe.table.title)
+    return re.sub(r" [\d.]+$", "", recipe.table.title)  # every release that has its keys gives this translation
 
 
 def _describe_targets(verdict: Verdict, values: dict[str, Any]) -> str:

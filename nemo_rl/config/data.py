@@ -115,6 +115,9 @@ class DataConfig(Section):
     """What a number means as the answer to a multiple-choice question. Null uses the meaning that fits all rows."""
     ignore_columns: list[str] = Field(default_factory=list)
     """Columns that are not read, such as a `context` that the model must not see. Rewards still get them."""
+    require_messages: bool = False
+    """Stop at a row whose prompt is text, rather than make it a user's message. A config that is imported from TRL sets
+    this, because TRL gives such a prompt no chat template."""
     image_key: str | None = None
     """The column with a row's images. Null uses `images` or `image`."""
     video_key: str | None = None

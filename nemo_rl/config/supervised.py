@@ -36,14 +36,17 @@ class SFTConfig(TrainingConfig):
     learning_rate: Annotated[NonNegativeFloat, COMMON] = 1e-4
     """The peak learning rate."""
     loss: CustomLossConfig = CustomLossConfig()
-    train_on: Literal["all", "last"] = "all"
-    """Which assistant turns of a conversation are trained."""
+    train_on: Literal["all", "last", "every_token"] = "all"
+    """Which assistant turns of a conversation are trained. `every_token` trains what the user and the system wrote too,
+    as TRL does by default. A prompt with a response of its own is never trained."""
     teacher: Annotated[FixedDataTeacherConfig, NO_TEACHER] = FixedDataTeacherConfig()
 
     @model_validator(mode="after")
     def _is_one_objective(self) -> Self:
         if self.loss.name and self.teacher.is_set:
             raise ValueError("loss.name and teacher each take the place of SFT's loss, so set only one of them")
+        if self.train_on == "every_token" and self.teacher.hint:
+            raise ValueError("teacher.hint changes the user's message, so train_on=every_token cannot train it")
         return self
 
 

@@ -66,15 +66,15 @@ class Encoder:
         template: The tokenizer with its chat template.
         config: The `data` section.
         max_length: The most tokens that a sequence may have.
-        target: What is trained: "all" of the assistant's turns, only the "last" of them, or for "score" the one token
-            at which a reward model reads its score.
+        target: What is trained: "all" of the assistant's turns, only the "last" of them, "every_token" of a
+            conversation, or for "score" the one token at which a reward model reads its score.
         pad_token: The token that a reward model skips at the end of a sequence.
     """
 
     template: Template
     config: DataConfig
     max_length: int
-    target: Literal["all", "last", "score"]
+    target: Literal["all", "last", "every_token", "score"]
     pad_token: int | None = None  # a classifier skips these at the end
 
     def encode(self, examples: DiskList[Example], key: str) -> tuple[DiskList[Example], DiskList[list[TokenSequence]]]:
@@ -175,6 +175,8 @@ class Encoder:
             if scored.hides_reasoning:
                 row.remarks.add(_HIDDEN_REASONING)
             return [[scored.text]]
+        if self.target == "every_token" and chat.start == 0:  # a prompt with a response of its own starts later
+            return [["", write_scored(self.template, messages, chat.tools).text]]
         sequences: list[list[str]] = []
         previous_text = None
         turns = chat.turns[-1:] if self.target == "last" else chat.turns

@@ -103,6 +103,7 @@ class RowParser:
             if self._has_prompt_column(visible):
                 raise DroppedRow("the prompt is empty")
             raise _unknown_format(visible, "there is no prompt", "data.prompt_key says which column holds it")
+        self._check_form(visible, prompt)
         answer = self._answers.reference_answer(visible, prompt)
         chat = self._chats.build(visible, prompt, context=messages, trained=[])
         task = Task(chat.messages, answer, row.values, dataset=dataset, location=row.location, tools=chat.tools)
@@ -150,6 +151,7 @@ class RowParser:
             replies = (chosen[shared:], rejected[shared:])
         else:
             prompt = self._prompts.build(visible, PROMPT_KEYS)
+            self._check_form(visible, prompt)
             context = awaiting_reply(prompt.messages) or []
             replies = (chosen, rejected)
             if not context:
@@ -246,6 +248,14 @@ class RowParser:
     def _has_prompt_column(self, row: RawRow) -> bool:
         return self._prompts.is_all_template or has_column(row, self.config.prompt_key, PROMPT_KEYS)
 
+    def _check_form(self, row: RawRow, prompt: Prompt) -> None:
+        """Refuse a prompt that is text, if `data.require_messages` is set."""
+        if prompt.is_text and self.config.require_messages:
+            raise UserError(
+                f"{row.location}: the prompt is text, and data.require_messages is set. Set it to false to make the "
+                "text a user's message, and add policy.chat_template=plain to keep it bare, as TRL does."
+            )
+
     def _chat_with_reply(self, row: RawRow, prompt: Prompt) -> tuple[Chat | None, str]:
         """Return the row as a chat with a reply to train on, and the reply's column if it has one of its own.
 
@@ -265,6 +275,7 @@ class RowParser:
             return None, reply_key
 
         if reply:
+            self._check_form(row, prompt)
             while _ends_with_reply(messages):  # the response's column replaces the conversation's last reply
                 messages.pop()
             chat = self._chats.build(row, prompt, context=messages, trained=reply)

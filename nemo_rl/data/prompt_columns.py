@@ -42,6 +42,7 @@ class Prompt:
     choices: Choices | None = None  # with the labels that the messages show
     columns: set[str] = field(default_factory=set)  # the columns that were read, in lower case
     history_length: int = 0  # how many of the messages come from a column of earlier turns
+    is_text: bool = False  # whether its column holds text, and not messages
 
 
 class PromptBuilder:
@@ -82,8 +83,8 @@ class PromptBuilder:
         prompt.messages = list(prompt.written)
 
         # A list of messages is a finished conversation, and only text is a part that other columns complete.
-        is_text = prompt.written == [{"role": "user", "content": value}]
-        if is_text:
+        prompt.is_text = prompt.written == [{"role": "user", "content": value}]
+        if prompt.is_text:
             self._join_history(prompt, row, is_alpaca=key.lower() == "instruction")
             text = self._with_passages(value, key.lower(), prompt, row)
             prompt.messages[-1] = {"role": "user", "content": checked_text(text, row.location)}

@@ -25,7 +25,7 @@ class RowReader:
 
     options: DataConfig
     model: ModelPlan
-    target: Literal["all", "last", "score"] = "all"
+    target: Literal["all", "last", "every_token", "score"] = "all"
     hints: HintWriter | None = None
 
     def encoder(self) -> Encoder:

@@ -1,6 +1,7 @@
 # SkyRL's RL trainers. ../table.py describes the form.
 title: SkyRL 0.5
-entry_points: skyrl.*main_(?!sft)|^examples\.
+entry_points: (skyrl.*|^examples\..*)main_(?!sft)
+packages: {skyrl: "", skyrl_train: train-}
 
 spellings:
   generator.num_inference_engines: generator.inference_engine.num_engines
@@ -24,31 +25,39 @@ spellings:
   : generator.inference_engine.*
 
 releases:
-  "0.4": &before_dppo
-    trainer.algorithm.policy_loss_type: regular
-    trainer.algorithm.loss_reduction: token_mean
-    trainer.algorithm.grpo_norm_by_std: true
+  train-0.3:
+    defaults:
+      trainer.placement.policy_num_gpus_per_node: 4
+      trainer.placement.critic_num_gpus_per_node: 4
+      trainer.placement.ref_num_gpus_per_node: 4
+      generator.inference_engine.tensor_parallel_size: 4
+    lacks: "*.off_policy_correction.*"
+    last_with: "*.use_abs_kl *.use_kl_estimator_k3 trainer.strategy=deepspeed"
+  train-0.4:
+    lacks: entry_point=skyrl.train.* entry_point=examples.train[._]*
+    last_with: entry_point=skyrl_train.*
+  "0.1": {lacks: "*.loss_reduction=token_mean_legacy *.loss_reduction=prompt_mean *.remove_microbatch_padding"}
+  "0.2": {lacks: "*.loss_reduction=prompt_mean *.remove_microbatch_padding"}
   "0.3":
-    <<: *before_dppo
-    trainer.algorithm.cispo.cispo_eps_clip_low: 0
-    trainer.algorithm.cispo.cispo_eps_clip_high: 5
-    trainer.placement.policy_num_gpus_per_node: 4
-    trainer.placement.critic_num_gpus_per_node: 4
-    trainer.placement.ref_num_gpus_per_node: 4
-    generator.inference_engine.tensor_parallel_size: 4
+    defaults: {trainer.algorithm.cispo.cispo_eps_clip_low: 0, trainer.algorithm.cispo.cispo_eps_clip_high: 5}
+  "0.4":
+    defaults:
+      trainer.algorithm.policy_loss_type: regular
+      trainer.algorithm.loss_reduction: token_mean
+      trainer.algorithm.grpo_norm_by_std: true
 
 configs: {ppo_base_config: {}, train: {}, eval: {}, policy: {}, ref: {}, default: {}}
 
 groups:
 - translated:
-    entry_point: {to: ALGO.max_staleness, rule: entry_point, note: "main_base, or the DAPO or an asynchronous example"}
-    data.train_data: data.dataset_name
-    data.val_data: {to: data.val_dataset_name, none: [[]]}
+    entry_point: {to: ALGO.max_staleness, rule: entry_point, note: "main_base, main_generate, or the DAPO, distillation or an asynchronous example"}
+    data.train_data: {to: data.dataset_name, when: &trains {ALGO: [grpo, ppo, distill]}}
+    data.val_data: {to: data.val_dataset_name eval.dataset_name, none: [[]], rule: val_data}
     data.drop_last: {to: data.drop_last, default: true}
     environment.env_class: {to: ALGO.env.name ALGO.env.skyrl_gym.id, default: gsm8k, rule: environment}
     environment.skyrl_gym.max_env_workers: {to: ALGO.env.max_threads, none: [0]}
     environment.skyrl_gym.llm_as_a_judge.(model|base_url): {part: ALGO.env.judge}
-    environment.skyrl_gym.*: ALGO.env.skyrl_gym.configs.*
+    environment.skyrl_gym.*: {to: ALGO.env.skyrl_gym.configs.*, when: {ALGO: [grpo, ppo, eval]}}
   without_effect:
     rows are read and tokenised before the first step: data.(num_workers|prefetch_factor|pin_memory|dataloader.*)
     it concerns Hydra, Ray or how data moves between processes: hydra.*
@@ -62,8 +71,9 @@ groups:
       {to: policy.megatron_cfg.enabled, values: {fsdp: false, fsdp2: false, deepspeed: false, megatron: true}}
     policy.model.path: {to: policy.model_name, default: Qwen/Qwen2.5-1.5B-Instruct}
     critic.model.path: ppo.critic.model_name
-    ref.model.path: {to: policy.model_name, rule: same_model, note: it must be the policy's}
-    policy.optimizer_config.lr: ALGO.learning_rate
+    ref.model.path:
+      {to: distill.teacher.model_name, rule: reference_model, note: "it must be the policy's, except in distillation"}
+    policy.optimizer_config.lr: {to: ALGO.learning_rate, default: 1.0e-6}
     critic.optimizer_config.lr: {to: ppo.value_learning_rate, default: 5.0e-6}
     epochs: {to: ALGO.max_num_epochs, default: 1}
     train_batch_size: {to: ALGO.num_prompts_per_step, default: 1024, note: prompts}
@@ -87,8 +97,8 @@ groups:
     resume_path: {to: checkpoint.load_path, when: {.resume_mode: [from_path]}, note: it must be a checkpoint of this library}
     dump_data_batch: {to: profile.batches, note: for the steps in profile.steps}
     num_logger_eval_samples: {to: logger.num_samples, none: [-1]}
-    placement.policy_num_nodes: cluster.num_nodes
-    placement.policy_num_gpus_per_node: {to: cluster.gpus_per_node, default: 1}
+    placement.policy_num_nodes: {to: cluster.num_nodes, when: *trains}
+    placement.policy_num_gpus_per_node: {to: cluster.gpus_per_node, default: 1, when: *trains}
     placement.colocate_all: {to: generation.cluster, default: true, rule: own_devices}
     placement.colocate_policy_ref: {part: ALGO.reference.cluster, default: true}
     placement.critic_num_nodes: {to: ppo.critic.cluster.num_nodes, when: "!.placement.colocate_all"}
@@ -116,9 +126,11 @@ groups:
       recompute_old_logprobs_per_minibatch fully_async.clear_kv_cache_on_weight_sync
     recovery.hang_seconds limits each call: step_timeout_s weight_sync_timeout_s
     the engines sample as far ahead as the staleness allows: fully_async.num_parallel_generation_workers
-    it belongs to an unsupported feature: mtp.* fully_async.simulate_*
+    it belongs to an unsupported feature: fully_async.simulate_*
+    it belongs to a replaced feature: mtp.*
+  replaced:
+    "the policy samples every token itself; the draft heads, whose loss never reaches the policy, are not trained": mtp.enabled
   unsupported:
-    multi-token prediction is not trained: mtp.enabled
     it does not train: fully_async.simulate_training
     set dynamic_sampling: fully_async.sample_full_batch
 
@@ -134,25 +146,32 @@ groups:
     advantage_estimator:
       to: ALGO.advantage.name
       default: grpo
-      values: {grpo: grpo, gae: gae, rloo: rloo, reinforce++: reinforce++}
+      values: {grpo: grpo, gae: gae, rloo: rloo, reinforce++: reinforce++, maxrl: maxrl}
+      when: {ALGO: [grpo, ppo]}
       note: gae is run by `nemo-rl ppo`
     grpo_norm_by_std: {to: ALGO.advantage.normalize, default: false, when: {.advantage_estimator: [grpo]}}
-    advantage_batch_normalize: {to: ALGO.advantage.whiten, values: {true: true, false: {}}}
-    gamma: {to: ALGO.advantage.gamma, when: {.advantage_estimator: [gae, reinforce++]}}
-    lambd: {to: ALGO.advantage.lam, when: {.advantage_estimator: [gae]}}
+    advantage_batch_normalize: {to: ALGO.advantage.whiten, default: false, values: {true: true, false: {}}}
+    gamma: {to: ALGO.advantage.gamma, default: 1.0, when: {.advantage_estimator: [gae, reinforce++]}}
+    lambd: {to: ALGO.advantage.lam, default: 1.0, when: {.advantage_estimator: [gae]}}
     value_clip: {to: ppo.value_clip_ratio, default: 0.2}
     policy_loss_type:
       to: ALGO.loss.name
       default: dppo
       values:
         {regular: ppo_clip, dual_clip: dual_clip, gspo: gspo, cispo: cispo, sapo: sapo, clip_cov: clip_cov,
-         kl_cov: kl_cov, reinforce: policy_gradient, dppo: {ALGO.loss.name: dppo, ALGO.loss.anchor: sampler}}
+         kl_cov: kl_cov, reinforce: policy_gradient, importance_sampling: unclipped,
+         dppo: {ALGO.loss.name: dppo, ALGO.loss.anchor: sampler},
+         rollout_is: {ALGO.loss.name: masked_ratio, ALGO.loss.anchor: sampler}}
     loss_reduction: {to: ALGO.loss.aggregation, default: prompt_mean, rule: aggregation, note: over the whole update}
     max_seq_len: {part: ALGO.loss.normalizer}
-    eps_clip: {to: ALGO.clip_ratio, when: &clips {.policy_loss_type: [regular, dual_clip, gspo, clip_cov]}}
-    eps_clip_low: {to: ALGO.loss.clip_low, when: *clips}
-    eps_clip_high: {to: ALGO.loss.clip_high, when: *clips}
-    clip_ratio_c: {to: ALGO.loss.dual_clip_ratio, when: {.policy_loss_type: [dual_clip]}}
+    eps_clip: {to: ALGO.clip_ratio, when: {.policy_loss_type: [regular, dual_clip, gspo, clip_cov]}}
+    eps_clip_low:
+      to: ALGO.loss.clip_low ALGO.loss.min_ratio
+      default: 0.2
+      rule: lower_clip
+      when: &bounds {.policy_loss_type: [regular, dual_clip, gspo, clip_cov, rollout_is]}
+    eps_clip_high: {to: ALGO.loss.clip_high ALGO.loss.max_ratio, default: 0.2, rule: upper_clip, when: *bounds}
+    clip_ratio_c: {to: ALGO.loss.dual_clip_ratio, default: 3.0, when: {.policy_loss_type: [dual_clip]}}
     sapo.tau_pos: {to: ALGO.loss.tau_pos, when: {.policy_loss_type: [sapo]}}
     sapo.tau_neg: {to: ALGO.loss.tau_neg, when: {.policy_loss_type: [sapo]}}
     cispo.cispo_eps_clip_low:
@@ -177,13 +196,6 @@ groups:
     kl_ctrl.horizon: {to: ALGO.kl_reward.horizon, when: [.use_kl_in_reward, .kl_ctrl.type: [adaptive]]}
     use_entropy_loss: {part: ALGO.entropy_coeff, default: false}
     entropy_loss_coef: {to: ALGO.entropy_coeff, default: 0.01, when: .use_entropy_loss}
-    use_tis: {to: ALGO.importance_sampling.level, values: {true: token, false: {}}}
-    tis_imp_ratio_cap: {to: ALGO.importance_sampling.max, default: -1, rule: cap, when: .use_tis}
-    off_policy_correction.tis_ratio_type: {to: ALGO.importance_sampling.level, values: {token: token, sequence: sequence}}
-    off_policy_correction.token_tis_ratio_clip_high:
-      {to: ALGO.importance_sampling.max, when: {.off_policy_correction.tis_ratio_type: [token]}}
-    off_policy_correction.sequence_tis_ratio_clip_high:
-      {to: ALGO.importance_sampling.max, default: 5.0, when: {.off_policy_correction.tis_ratio_type: [sequence]}}
     dynamic_sampling.type: {to: ALGO.dynamic_sampling.mode, values: {filter: filter, replace: replace}}
     dynamic_sampling.max_sample_batches: {to: ALGO.dynamic_sampling.max_rounds, rule: rounds, when: .dynamic_sampling.type}
     dynamic_sampling.min_replace_ratio: {to: ALGO.dynamic_sampling.min_replace_ratio, when: {.dynamic_sampling.type: [replace]}}
@@ -193,12 +205,27 @@ groups:
     temperature: {to: generation.temperature, rule: same_temperature, note: it must be the sampler's}
   without_effect:
     it names a tensor in a checkpoint: value_head_prefix
-    it belongs to an unsupported feature: off_policy_correction.(geo|product)_mask_*
   unsupported:
-    importance_sampling has two levels, each clipped or masked: >-
-      off_policy_correction.(sequence_mask_metric|outlier_token_is_threshold_*|token_mask_is_threshold_*)
     the trainer's distribution is over the whole vocabulary: enable_sample_support_replay enable_score_centering
     only equal rewards count as equal: zero_variance_filter_tol=1.0e-6
+
+- under: trainer.algorithm
+  when: {.policy_loss_type: [regular, dual_clip, gspo, sapo, cispo, dppo, rollout_is, reinforce]}  # the others ignore these
+  translated:
+    off_policy_correction.tis_ratio_type: {to: ALGO.importance_sampling.level, values: {token: token, sequence: sequence}, when: "!.use_tis"}
+    off_policy_correction.token_tis_ratio_clip_high:
+      {to: ALGO.importance_sampling.max, default: 2.0, when: ["!.use_tis", .off_policy_correction.tis_ratio_type: [token]]}
+    off_policy_correction.sequence_tis_ratio_clip_high:
+      {to: ALGO.importance_sampling.max, default: 5.0, when: ["!.use_tis", .off_policy_correction.tis_ratio_type: [sequence]]}
+    use_tis: {to: ALGO.importance_sampling.level, values: {true: token, false: {}}}
+    tis_imp_ratio_cap: {to: ALGO.importance_sampling.max, default: -1, rule: cap, when: .use_tis}
+    off_policy_correction.sequence_mask_metric: {to: ALGO.rejection.geometric_ratio ALGO.rejection.sequence_ratio, rule: sequence_mask}
+    off_policy_correction.geo_mask_low: {part: ALGO.rejection.geometric_ratio, default: 0.99}
+    off_policy_correction.geo_mask_high: {part: ALGO.rejection.geometric_ratio, default: 1.01}
+    off_policy_correction.product_mask_low: {part: ALGO.rejection.sequence_ratio, default: 0.5}
+    off_policy_correction.product_mask_high: {part: ALGO.rejection.sequence_ratio, default: 2.0}
+    off_policy_correction.outlier_token_is_threshold_(low|high): {to: ALGO.rejection.every_token_ratio, rule: outlier_mask}
+    off_policy_correction.token_mask_is_threshold_(low|high): {to: ALGO.rejection.token_ratio, rule: token_mask}
 
 - under: generator
   translated:
@@ -209,17 +236,19 @@ groups:
     use_conversation_multi_turn: {to: ALGO.env.turn_format, default: true, rule: turn_format}
     step_wise_trajectories: ALGO.env.sample_per_turn
     append_eos_token_after_stop_str_in_multi_turn: ALGO.env.close_stopped_turns
-    zero_reward_on_non_stop: ALGO.shaping.zero_truncated
-    apply_overlong_filtering: ALGO.shaping.mask_truncated
+    zero_reward_on_non_stop: {to: ALGO.shaping.zero_truncated, default: false}
+    apply_overlong_filtering: {to: ALGO.shaping.mask_truncated, default: false}
     chat_template.source: {part: policy.chat_template, default: name}
     chat_template.name_or_path: {to: policy.chat_template, rule: chat_template}
     chat_template_kwargs.*: policy.chat_template_kwargs.*
     sampling_params.max_generate_length: {to: generation.max_new_tokens, default: 1024}
-    sampling_params.temperature: {to: generation.temperature, default: 1.0}
-    sampling_params.top_p: generation.top_p
-    sampling_params.top_k: {to: generation.top_k, none: [-1, 0]}
+    sampling_params.temperature: {to: generation.temperature, default: 1.0, when: *trains}
+    sampling_params.top_p: {to: generation.top_p, default: 1.0, when: *trains}
+    sampling_params.top_k: {to: generation.top_k, default: -1, none: [-1, 0], when: *trains}
     sampling_params.min_p: {to: generation.min_p, default: 0.0}
-    sampling_params.repetition_penalty: {to: generation.repetition_penalty, default: 1.0}
+    sampling_params.repetition_penalty:
+      {to: generation.repetition_penalty, default: 1.0, rule: repetition_penalty, note: only skyrl-train reads it}
+    sampling_params.additional_kwargs.repetition_penalty: generation.repetition_penalty
     sampling_params(|.additional_kwargs).frequency_penalty: generation.frequency_penalty
     sampling_params(|.additional_kwargs).presence_penalty: generation.presence_penalty
     sampling_params(|.additional_kwargs).(min_new_tokens|min_tokens): generation.min_new_tokens
@@ -233,7 +262,7 @@ groups:
       default: null
       always: true
       rule: val_temperature
-      note: "since 0.4, any key of eval_sampling_params makes its default 1, and the length's 1024"
+      note: "except in skyrl-train, any key of eval_sampling_params makes its default 1, and the length's 1024"
     eval_sampling_params.top_p: ALGO.val_generation.top_p
     eval_sampling_params.top_k: {to: ALGO.val_generation.top_k, none: [-1, 0]}
     eval_sampling_params.(stop|min_p|repetition_penalty|additional_kwargs.*):
@@ -261,15 +290,20 @@ groups:
     enable_http_endpoint: generation.endpoint.enabled
     http_endpoint_host: {to: generation.endpoint.host, when: .enable_http_endpoint}
     http_endpoint_port: {to: generation.endpoint.port, when: .enable_http_endpoint}
+    external_proxy_url: {to: generation.urls, rule: proxy, when: "!.run_engines_locally", note: requests go to the servers directly}
+    engine_init_kwargs.chat_template: {to: policy.chat_template, rule: served_template}
     engine_init_kwargs.*: ENGINE.engine_kwargs.*
   without_effect:
     weights go by CUDA IPC or NCCL on GPUs, and by gloo on CPUs: >-
       weight_sync_backend override_existing_update_group delta_weight_sync* offload_kv_for_weight_sync
     it tunes kernels, memory or messages: >-
-      vllm_v1_disable_multiproc use_expandable_segments enable_ray_prometheus_stats speculative_config* enable_pd
-      num_prefill (prefill|decode|router)_init_kwargs* engine_init_kwargs.mm_attention_backend
-    it belongs to an unsupported feature: fp8_weight_sync_exclude_modules
+      vllm_v1_disable_multiproc use_expandable_segments enable_ray_prometheus_stats router_init_kwargs*
+      engine_init_kwargs.(mm_attention_backend|enable_log_requests)
+    it belongs to a replaced feature: >-
+      fp8_weight_sync_exclude_modules num_prefill (prefill|decode)_init_kwargs* engine_init_kwargs.kv_transfer_config*
     the engine returns whatever the trainer replays: enable_return_(routed_experts|sample_support_set)
-  unsupported:
-    the engine computes in bf16, fp16 or fp32: fp8_weight_sync_mode serialized_weight_sync_mode
-    name each server in generation.urls: external_proxy_url
+  replaced:
+    the engine computes in the trainer's precision: >-
+      fp8_weight_sync_mode serialized_weight_sync_mode engine_init_kwargs.quantization engine_init_kwargs.kv_cache_dtype=auto
+    the policy samples every token itself: (|engine_init_kwargs.)speculative_config*
+    each engine both reads prompts and samples: enable_pd

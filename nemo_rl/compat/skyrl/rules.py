@@ -2,35 +2,45 @@
 
 import math
 import re
+from pathlib import Path
 from typing import Any
 
 from nemo_rl.compat.recipe import NoEffect, Unsupported, View
 from nemo_rl.compat.rules import UNCAPPED, Values, length_penalty, listed, require_program
+from nemo_rl.compat.source_defaults import dataclass_defaults, yaml_defaults
 
 _ALGORITHM = "trainer.algorithm"
 _ENGINE = "generator.inference_engine"
-_PROGRAMS = r"(\Wmain_base|dapo\Wmain_dapo(_fully_async)?|async\Wmain_(fully_)?async|main_llm_judge)(\.py)?$"
+# The programs that do only what their keys and this file say.
+_PROGRAMS = (
+    r"(\Wmain_(base|generate|sft|llm_judge|on_policy_distill|sft_with_callbacks)|\Wsft_trainer"
+    r"|dapo\Wmain_dapo(_fully_async)?|async\Wmain_(fully_)?async)(\.py)?$"
+)
+_NO_UPPER_BOUND = 1e30
 _AGGREGATIONS = {"token_mean": "token_mean", "sequence_mean": "sequence_mean", "prompt_mean": "prompt_mean"}
 _SEARCH = {"search_url": "http://127.0.0.1:8000/retrieve", "topk": 3, "timeout": 30, "log_requests": False}
 
 
-def release(values: Values) -> str | None:
-    """Return the older release that a recipe is for, or None for the newest.
+def own_defaults(package: Path, table_name: str, trainer: str | None) -> Values:
+    """Return the defaults in SkyRL's source: its dataclasses, or the Hydra config of skyrl-train."""
+    if package.name == "skyrl_train":
+        return yaml_defaults(package / "config" / "ppo_base_config.yaml")
+    files = [package / "train" / "config" / name for name in ("config.py", "sft_config.py")]
+    return dataclass_defaults(files, "SFTConfig" if table_name == "skyrl-sft" else "SkyRLTrainConfig")
 
-    Since 0.4 the package is `skyrl`, and the engine's keys have a section of their own. A recipe with both signs is
-    taken for the newest release, one with a single sign for 0.4, and one with neither for 0.3.
-    """
-    signs = [any(key.startswith(f"{_ENGINE}.") for key in values)]
-    if "entry_point" in values:
-        signs.append(bool(re.search(r"^skyrl\.|examples[./]train[./]", values["entry_point"])))
-    if all(signs):
-        return None
-    return "0.4" if any(signs) else "0.3"
+
+def _is_skyrl_train(view: View) -> bool:
+    return (view.recipe.release or "").startswith("train-")
 
 
 def algorithm(view: View) -> str:
     if view.recipe.table.name == "skyrl-sft":
         return "sft"
+    program = view["entry_point"] or ""
+    if "main_generate" in program:
+        return "eval"
+    if "main_on_policy_distill" in program:
+        return "distill"
     return "ppo" if view[f"{_ALGORITHM}.advantage_estimator"] == "gae" else "grpo"
 
 
@@ -40,7 +50,15 @@ def engine(view: View) -> str:
 
 def entry_point(module: str, view: View) -> Values:
     require_program(module, _PROGRAMS)
+    if view.algorithm == "distill":
+        is_plain = view[f"{_ALGORITHM}.advantage_estimator"] == "no_op" and view[f"{_ALGORITHM}.use_kl_in_reward"]
+        if not is_plain or view[f"{_ALGORITHM}.use_kl_loss"] or view[f"{_ALGORITHM}.advantage_batch_normalize"]:
+            raise Unsupported("distillation needs no_op and use_kl_in_reward, and no KL loss or normalisation")
     return {"ALGO.max_staleness": 1} if "main_async" in module else {}
+
+
+def val_data(files: str | list[str], view: View) -> Values:
+    return {"eval.dataset_name" if view.algorithm == "eval" else "data.val_dataset_name": files}
 
 
 def staleness(steps: int, view: View) -> int:
@@ -79,10 +97,10 @@ def lengths(prompt: int, view: View) -> Values:
 def _resets_validation_defaults(view: View) -> bool:
     """Return whether validation falls back to the general defaults of sampling.
 
-    Since 0.4 that happens as soon as a recipe sets one of validation's sampling options.
+    In the package `skyrl` that happens as soon as a recipe sets one of validation's sampling options.
     """
     given = view.recipe.given
-    return view.recipe.release != "0.3" and any(given[key] is not None for key in given if "eval_sampling" in key)
+    return not _is_skyrl_train(view) and any(given[key] is not None for key in given if "eval_sampling" in key)
 
 
 def _val_length(view: View) -> int | None:
@@ -91,8 +109,10 @@ def _val_length(view: View) -> int | None:
     )
 
 
-def val_length(tokens: int | None, view: View) -> int | None:
+def val_length(tokens: int | None, view: View) -> Values | int | None:
     length = _val_length(view)
+    if view.algorithm == "eval":
+        return {"generation.max_new_tokens": length or view[".sampling_params.max_generate_length"]}
     return None if length == view[".sampling_params.max_generate_length"] else length
 
 
@@ -120,7 +140,15 @@ def same_temperature(temperature: float, view: View) -> Values:
     return {}
 
 
-def same_model(name: str, view: View) -> Values:
+def repetition_penalty(penalty: float, view: View) -> float:
+    if not _is_skyrl_train(view):
+        raise NoEffect("SkyRL does not pass it to the engine, except under additional_kwargs")
+    return penalty
+
+
+def reference_model(name: str, view: View) -> Values:
+    if view.algorithm == "distill":
+        return {"distill.teacher.model_name": name}
     if name != view[".policy.model.path"]:
         raise Unsupported("the reference is the initial policy")
     return {}
@@ -128,12 +156,13 @@ def same_model(name: str, view: View) -> Values:
 
 def own_devices(are_shared: bool, view: View) -> Values:
     """Give the engines GPUs of their own, on nodes of up to 8, unless they share the trainer's or run elsewhere."""
-    if are_shared or not view[f"{_ENGINE}.run_engines_locally"]:
+    if (are_shared and view.algorithm != "eval") or not view[f"{_ENGINE}.run_engines_locally"]:
         return {}
     keys = ("num_engines", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
     gpus = math.prod(view[f"{_ENGINE}.{key}"] for key in keys)
     per_node = math.gcd(gpus, 8) if gpus > 8 else gpus
-    return {"generation.cluster.num_nodes": gpus // per_node, "generation.cluster.gpus_per_node": per_node}
+    section = "cluster" if view.algorithm == "eval" else "generation.cluster"
+    return {f"{section}.num_nodes": gpus // per_node, f"{section}.gpus_per_node": per_node}
 
 
 def urls(servers: list[str], view: View) -> Values:
@@ -141,16 +170,31 @@ def urls(servers: list[str], view: View) -> Values:
     return {"generation.urls": addresses, "generation.backend": engine(view)}
 
 
+def proxy(url: str, view: View) -> Values:
+    if not view[".external_server_urls"]:
+        raise Unsupported("weights are sent to each server, so name them in external_server_urls")
+    return {}
+
+
+def served_template(file: str, view: View) -> str:
+    if re.search(_PROGRAMS, view["entry_point"] or ".main_base"):
+        raise NoEffect("SkyRL's own generator renders the chats, and sends the engine tokens")
+    return str(view.find(file) or file)
+
+
 def mebibytes(gibibytes: float, view: View) -> float:
     return gibibytes * 1024
 
 
 def aggregation(name: str, view: View) -> Any:
+    is_old = _is_skyrl_train(view) or view.recipe.release == "0.1"  # it reduced each micro-batch by itself
+    if is_old and view[".policy_loss_type"] == "importance_sampling":
+        return "token_sum"
     if name == "seq_mean_token_sum_norm":
         context = view["generator.max_input_length"] or view["trainer.max_prompt_length"]
         length = view[".max_seq_len"] or context + view["generator.sampling_params.max_generate_length"]
         return {"ALGO.loss.aggregation": "constant", "ALGO.loss.normalizer": length}
-    if name == "token_mean_legacy":  # the mean of the micro-batches' means
+    if name == "token_mean_legacy" or (name == "token_mean" and is_old):  # the mean of the micro-batches' means
         return "sequence_mean" if (view["trainer.micro_train_batch_size_per_gpu"] or 1) == 1 else "token_mean"
     if name not in _AGGREGATIONS:
         raise Unsupported(f"{name!r} is none of {', '.join(_AGGREGATIONS)} and seq_mean_token_sum_norm")
@@ -159,6 +203,8 @@ def aggregation(name: str, view: View) -> Any:
 
 def kl(coefficient: float, view: View) -> Values:
     """Translate the KL coefficient, which SkyRL uses for the loss, the reward, both or neither."""
+    if view.algorithm == "distill":
+        raise NoEffect("the example's reward is the whole log-ratio to the teacher")
     in_loss = view[".use_kl_loss"]
     in_reward = view[".use_kl_in_reward"]
     if not (in_loss or in_reward):
@@ -185,6 +231,48 @@ def above_one(distance: float, view: View) -> float:
     return 1 + distance
 
 
+def lower_clip(distance: float, view: View) -> Values:
+    if view[".policy_loss_type"] == "rollout_is":
+        return {"ALGO.loss.min_ratio": below_one(distance, view)}
+    return _clip("ALGO.loss.clip_low", distance, view)
+
+
+def upper_clip(distance: float, view: View) -> Values:
+    if view[".policy_loss_type"] == "rollout_is":
+        return {"ALGO.loss.max_ratio": above_one(distance, view)}
+    return _clip("ALGO.loss.clip_high", distance, view)
+
+
+def _clip(target: str, distance: float, view: View) -> Values:
+    """Set one side of the clip, unless the recipe leaves it to `clip_ratio`."""
+    is_implied = not view.has(view.key) and (view.has(".eps_clip") or distance == 0.2)
+    return {} if is_implied else {target: distance}
+
+
+def sequence_mask(metric: str, view: View) -> Values:
+    if metric not in ("geometric", "product"):
+        raise Unsupported(f"{metric!r} is neither geometric nor product")
+    name, target = ("geo", "geometric_ratio") if metric == "geometric" else ("product", "sequence_ratio")
+    return {f"ALGO.rejection.{target}": [view[f".off_policy_correction.{name}_mask_{end}"] for end in ("low", "high")]}
+
+
+def _thresholds(view: View) -> list[Any]:
+    """Return the values of the key that is being translated and of its partner, the lower first."""
+    stem = view.key.rpartition("_")[0]
+    return [view[f"{stem}_low"], view[f"{stem}_high"]]
+
+
+def outlier_mask(threshold: float, view: View) -> list[float]:
+    low, high = _thresholds(view)
+    return [low or 0, _NO_UPPER_BOUND if high is None else high]
+
+
+def token_mask(threshold: float, view: View) -> list[float]:
+    if None in _thresholds(view):
+        raise NoEffect("SkyRL masks tokens only if both thresholds are set")
+    return _thresholds(view)
+
+
 def cap(limit: float, view: View) -> float:
     return limit if limit > 0 else UNCAPPED
 
@@ -198,6 +286,8 @@ def overlong(buffer: int, view: View) -> Values:
 
 def environment(name: str, view: View) -> Values:
     """Translate `env_class`. The judge becomes our own, and any other runs in skyrl-gym."""
+    if view.algorithm == "distill":
+        raise NoEffect("the example trains on no reward, and validation reports the divergence from the teacher")
     if name == "llm_as_a_judge":
         model = view[f"environment.skyrl_gym.{name}.model"]
         url = view[f"environment.skyrl_gym.{name}.base_url"]
@@ -240,6 +330,13 @@ def export_path(folder: str, view: View) -> str:
     return folder
 
 
+def train_sets(names: str | list[str], view: View) -> Any:
+    if len(listed(names, view)) > 1 and view["sampler"] == "random":
+        reason = "SkyRL gives each data set a fixed share of a batch, and data.dataset_weights counts passes over each"
+        raise Unsupported(reason, instead={"data.dataset_name": names})
+    return names
+
+
 def split(names: str | list[str], view: View) -> Values:
     """Translate the name of a split, which may take its first rows as in `train[:100]`."""
     key, limit = view.row.to.split()
@@ -248,3 +345,9 @@ def split(names: str | list[str], view: View) -> Values:
     if any("[" in name for name in listed(names, view)):
         raise Unsupported("a split is taken whole, or as NAME[:COUNT]")
     return {key: names}
+
+
+def val_split(names: str | list[str], view: View) -> Values:
+    if not (view["eval_dataset_name"] or view["eval_datasets"]):
+        raise NoEffect("there is no validation data")
+    return split(names, view)

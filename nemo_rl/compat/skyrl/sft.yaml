@@ -1,21 +1,22 @@
 # SkyRL's SFT trainer. ../table.py describes the form.
 title: SkyRL's SFT 0.5
-entry_points: skyrl.*(main_sft|sft_trainer)
+entry_points: (skyrl|^examples\.).*(main_sft|sft_trainer)
+packages: {skyrl: ""}
 
 spellings: {optimizer: optimizer_config, megatron: megatron_config}
 
 groups:
 - translated:
-    entry_point: {to: "", values: {skyrl.train.main_sft: {}, skyrl.train.sft_trainer: {}}}
+    entry_point: {to: "", rule: entry_point, note: "main_sft, or the example whose callback logs the perplexity"}
     strategy: {to: policy.megatron_cfg.enabled, default: megatron, values: {fsdp: false, fsdp2: false, megatron: true}}
     model.path: {to: policy.model_name, default: Qwen/Qwen3-0.6B}
     optimizer_config.lr: {to: sft.learning_rate, default: 1.0e-6}
     placement.num_nodes: cluster.num_nodes
     placement.num_gpus_per_node: {to: cluster.gpus_per_node, default: 4}
-    (dataset_name|train_datasets): data.dataset_name
+    (dataset_name|train_datasets): {to: data.dataset_name, rule: train_sets}
     (eval_dataset_name|eval_datasets): data.val_dataset_name
-    (dataset_split|train_dataset_splits): {to: data.dataset_key data.dataset_cfg.max_samples, rule: split}
-    (eval_dataset_split|eval_dataset_splits): {to: data.val_dataset_key data.val_max_samples, rule: split}
+    (dataset_split|train_dataset_splits): {to: data.dataset_key data.read_limit, rule: split}
+    (eval_dataset_split|eval_dataset_splits): {to: data.val_dataset_key data.val_max_samples, rule: val_split}
     messages_key: {to: data.prompt_key, none: [messages]}
     max_length: policy.max_seq_len
     batch_size: {to: sft.global_batch_size, default: 4}
@@ -24,7 +25,7 @@ groups:
     eval_before_train: {to: sft.val_at_start, default: false}
     train_on_what:
       {to: sft.train_on, default: last_assistant_message, values: {last_assistant_message: last, all_assistant_messages: all}}
-    sampler: {to: data.shuffle, values: {random: true, sequential: false}}
+    sampler: {to: data.shuffle, default: random, values: {random: true, sequential: false}}
     resume_from: {to: checkpoint.load_path, none: [latest], note: it must be a checkpoint of this library}
   without_effect:
     rows are read and tokenised before the first step: >-

@@ -1,6 +1,17 @@
 # verl's RL trainers. ../table.py describes the form.
 title: verl 0.9
 entry_points: verl\.(trainer\.main_|experimental)|(^|recipe[./])dapo[./]main_dapo
+packages: {verl: ""}
+
+releases:
+  "0.3":
+    defaults: {actor_rollout_ref.actor.entropy_coeff: 0.001}
+    unless: {actor_rollout_ref.actor.use_kl_loss: {algorithm.use_kl_in_reward: true}}
+    lacks: >-
+      *.use_kl_in_reward *.clip_ratio_* *.loss_agg_mode *.policy_loss.* *.norm_adv_by_std_in_grpo *.rollout.mode
+      *.multi_turn.* *.lora* *.use_fused_kernels *.rollout_correction.* *.strategy=fsdp2 trainer.log_val_generations
+      reward.* model_engine
+    last_with: trainer.val_generations_to_log_to_wandb trainer.remove_previous_ckpt_in_save *.fsdp_config.grad_offload
 
 spellings:
   custom_reward_function: reward.custom_reward_function
@@ -135,7 +146,7 @@ groups:
     policy_loss.ppo_kl_coef: {to: ALGO.loss.cov_kl_coeff, when: {.policy_loss.loss_mode: [kl_cov]}}
     loss_agg_mode: {to: ALGO.loss.aggregation, default: token-mean, rule: aggregation, note: over the whole update}
     loss_scale_factor: {to: ALGO.loss.normalizer, when: {.loss_agg_mode: [seq-mean-token-sum-norm]}}
-    entropy_coeff: ALGO.entropy_coeff
+    entropy_coeff: {to: ALGO.entropy_coeff, default: 0}
     freeze_vision_tower: policy.freeze_vision_tower
     use_kl_loss: {part: ALGO.kl_coeff, default: false}
     kl_loss_coef: {to: ALGO.kl_coeff, default: 0.001, when: .use_kl_loss}

@@ -2,6 +2,8 @@
 
 import math
 import re
+from pathlib import Path
+from nemo_rl.compat.source_defaults import yaml_defaults
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -39,6 +41,15 @@ _AGGREGATIONS = {
     "seq-mean-token-sum": "sequence_sum",
     "seq-mean-token-sum-norm": "constant",
 }
+
+
+def own_defaults(package: Path, table_name: str, trainer: str | None) -> Values:
+    """Return the defaults of verl's RL trainers, from the files in which it writes them all out."""
+    if table_name != "verl":
+        return {}
+    folder = package / "trainer" / "config"
+    of_fsdp = yaml_defaults(folder / "_generated_ppo_trainer.yaml") or yaml_defaults(folder / "ppo_trainer.yaml")
+    return yaml_defaults(folder / "_generated_ppo_megatron_trainer.yaml") | of_fsdp
 
 
 def algorithm(view: View) -> str:
@@ -183,6 +194,8 @@ def loss(name: str, view: View) -> Values:
     if name not in _LOSSES:
         raise Unsupported(f"{name!r} is none of {', '.join(_LOSSES)}", loss("vanilla", view))
     values: Values = {"ALGO.loss.name": _LOSSES[name]}
+    if view.recipe.release == "0.3" and view.full(".clip_ratio_c") not in view.recipe.own_defaults:  # no dual clip yet
+        values["ALGO.loss.name"] = "ppo_clip"
     if name in ("vanilla", "gspo", "cispo", "clip_cov"):
         low = _clip_distance("low", view)
         high = _clip_distance("high", view)

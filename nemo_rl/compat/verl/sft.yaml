@@ -1,6 +1,7 @@
 # verl's SFT trainers. ../table.py describes the form.
 title: verl's SFT 0.9
 entry_points: verl\.trainer\.(fsdp_)?sft_trainer
+packages: {verl: ""}
 
 spellings:
   model.partial_pretrain: model.path

@@ -1,0 +1,1 @@
+"""The keys of TRL's configs and commands."""
