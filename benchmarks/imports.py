@@ -38,12 +38,15 @@ LIBRARIES = {
 }
 HAS_AN_ALGORITHM = re.compile(r"(?m)^(defaults|grpo|ppo|sft|dpo|rm|distillation|eval):")
 ONLY_HELPS = re.compile(r"(^|_)(serve|servers?|prepare|prefetch|setup|cleanup|retrieval)(_|$)")
-READS_IMAGES = re.compile(r"geo3k")  # the data set of the recipes with images whose names do not say so
+READS_IMAGES = re.compile(r"/geo3k|\bdata\.image_key=")
 NOT_CUDA_TEXT = re.compile(
     r"(?<![a-z])(npu|ascend|amd|rocm|a?vlm|omni|audio|mmau|video|visgym|geo3k|geometry3k|minicpm_o|glm4_1v)(?![a-z])"
     r"|vl[_-]"
 )
-ASKS_FOR_A_PATH = re.compile(r"((?:\S*[._])?(?:paths?|files?|dir|data|datasets|model_name|dataset_name)) needs ")
+ASKS_FOR_A_PATH = re.compile(
+    r"((?:\S*[._])?(?:paths?|files?|dir|data|datasets|model_name|dataset_name))"
+    r"(?: needs |: .* Give it with )"
+)
 NAMES_A_MODEL = re.compile(r'(?m)^  (\S+) -> .*?\b[\w.]+\.(?:model_name|tokenizer_name)="([^"]+)"')
 REHEARSED = 10
 

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from nemo_rl.compat.checking import check_launch
+    from nemo_rl.compat.layouts import fit_layouts
     from nemo_rl.compat.model_family import check_family
     from nemo_rl.compat.reading import read_recipe
     from nemo_rl.compat.translation import translate
@@ -32,6 +33,7 @@ def run(args: argparse.Namespace) -> None:
     recipe = read_recipe(args.recipe.expanduser(), args.arguments, variables, args.library)
     accepted = [key.strip() for keys in args.accept for key in keys.split(",")]
     translation = translate(recipe, accepted)
+    fit_layouts(translation)
     about_the_model = check_family(translation)
     print(printable("\n\n".join(filter(None, [report(translation), about_the_model]))), file=sys.stderr)
     refuse_problems(translation)

@@ -149,10 +149,13 @@ def load_table(name: str) -> KeyTable:
     rules = import_module(f"{__package__}.{path.parent.name}.rules")
 
     rows: dict[str, KeyRule] = {}
+    included = set()  # the keys for which a later group may have a row of the library's own
     for group in content.pop("groups"):
         for row in _rows(group, path):
-            assert row.key not in rows or rows[row.key] == row, row.key
+            assert row.key in included or rows.get(row.key, row) == row, row.key
             rows[row.key] = row
+            if "include" in group:
+                included.add(row.key)
 
     spellings = {}
     for patterns, new in content.pop("spellings").items():

@@ -1,18 +1,15 @@
 """Translating a recipe: a verdict on each of its keys, and the native values that they become."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from itertools import product
 from typing import Any, NamedTuple
 
 from pydantic.fields import FieldInfo
 
 from nemo_rl.compat.recipe import Missing, NoEffect, Recipe, Replaced, Unsupported, View
 from nemo_rl.compat.table import ABSENT, KeyRule, Kind
-from nemo_rl.config.parallel import DTensorConfig, MegatronConfig
 from nemo_rl.config.run import ALGORITHMS
 from nemo_rl.config.schema import options
 from nemo_rl.errors import UserError
@@ -93,7 +90,6 @@ def translate(recipe: Recipe, accepted: Sequence[str] = ()) -> Translation:
             result.verdicts[key] = _verdict_without_a_row(key, view)
     _drop_unused(result)
     _reconcile(result)
-    _fit_experts(result)
     return result
 
 
@@ -156,28 +152,6 @@ def _reconcile(result: Translation) -> None:
             del values[target]
             reason = "the loss compares the sampler's log-probs with the trainer's, which are of the whole distribution"
             result.verdicts[result.sources[target][0]] = Verdict("unsupported", reason)
-
-
-def _fit_experts(result: Translation) -> None:
-    """Restate an expert-parallel size that also spans the tensor-parallel ranks, as it may in the other libraries.
-
-    Here those ranks split each expert's units instead, so with the smaller size a worker holds no more than there.
-    """
-    values = result.values
-    for role, layout in product(("policy", "ppo.critic"), (DTensorConfig, MegatronConfig)):
-        keys = [f"{role}.{layout.backend}_cfg.{name}" for name in layout.size_keys]
-        cluster = f"{role}.cluster" if values.get(f"{role}.cluster.gpus_per_node") else "cluster"
-        numbers = [values.get(key) or 1 for key in (*keys, f"{cluster}.num_nodes", f"{cluster}.gpus_per_node")]
-        if not all(isinstance(number, int) and number > 0 for number in numbers):  # validation will name it
-            continue
-        tensor, _, pipeline, expert, nodes, gpus = numbers
-        data_ranks, left_over = divmod(nodes * gpus, tensor * pipeline)
-        if left_over or data_ranks % expert == 0 or (data_ranks * tensor) % expert:
-            continue
-        values[keys[-1]] = math.gcd(expert, data_ranks)
-        source = result.sources[keys[-1]][0]
-        note = f"the {tensor} tensor-parallel workers split each expert too, so a worker's share is no larger"
-        result.verdicts[source] = result.verdicts[source]._replace(note=note)
 
 
 def _apply(result: Translation, row: KeyRule, view: View) -> None:

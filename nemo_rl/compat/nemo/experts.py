@@ -1,4 +1,4 @@
-"""The rules for Megatron's settings of an expert router, which NeMo RL's recipes have whatever their model is."""
+"""The rules for the settings of an expert router, which NeMo RL's recipes have whatever their model is."""
 
 import re
 
@@ -17,6 +17,11 @@ def frozen_routers(are_frozen: bool, view: View) -> list[str]:
     return routers(are_frozen, view)
 
 
+def replay(is_on: bool, view: View) -> bool:
+    _require_experts(view)
+    return is_on
+
+
 def balancing(kind: str, view: View) -> Values:
     """Translate the router's auxiliary loss, whose weight NeMo RL takes from the model unless the recipe has one."""
     _require_experts(view)
@@ -24,7 +29,9 @@ def balancing(kind: str, view: View) -> Values:
         raise Unsupported("its weight comes from the model there. Give that as megatron_cfg.moe_aux_loss_coeff")
     settings = "ROLE.megatron_cfg.transformer_config_kwargs"
     weight = view[".moe_aux_loss_coeff"]
-    return {f"{settings}.moe_router_load_balancing_type": kind, f"{settings}.moe_aux_loss_coeff": weight} if weight else {}
+    return (
+        {f"{settings}.moe_router_load_balancing_type": kind, f"{settings}.moe_aux_loss_coeff": weight} if weight else {}
+    )
 
 
 def router_bias(rate: float, view: View) -> Values:
@@ -45,7 +52,7 @@ def _require_experts(view: View) -> None:
         is_dense = not re.search(r'experts": *[1-9]', config)
     else:
         name = _published_name(view)
-        is_split = (view[".expert_model_parallel_size"] or 1) > 1
+        is_split = (view[f"{_role(view)}.megatron_cfg.expert_model_parallel_size"] or 1) > 1
         is_dense = bool(_WITHOUT_ROUTER_BIAS.search(name)) and not (_WITH_EXPERTS.search(name) or is_split)
     if is_dense:
         raise NoEffect("the model has no experts")
@@ -63,4 +70,9 @@ def _published_name(view: View) -> str:
 
 
 def _model_name(view: View) -> str:
-    return str(view[f"{view.prefix.partition('.')[0]}.model_name"])
+    return str(view[f"{_role(view)}.model_name"])
+
+
+def _role(view: View) -> str:
+    """Return `policy` or `value`, whichever the key belongs to."""
+    return view.key.partition(".")[0]

@@ -27,7 +27,7 @@ groups:
     policy.max_total_sequence_length: {to: policy.max_seq_len, rule: sample_length, note: in RL it is the engine's limit}
     policy.precision: {to: policy.precision, rule: precision}
     policy.router_replay.enabled:
-      {to: ALGO.router_replay, values: {true: true, false: {}}, note: it is on unless you turn it off here}
+      {to: ALGO.router_replay, default: false, rule: replay, when: {ALGO: [grpo, ppo, distill]}}
     teacher.model_name: distill.teacher.model_name
     teacher.hf_config_overrides.*: {to: distill.teacher.hf_config_overrides.*, rule: model_setting}
     value_loss_fn.cliprange: {to: ppo.value_clip_ratio, none: [0]}
@@ -39,7 +39,7 @@ groups:
     it chooses an implementation of the tokenizer: policy.tokenizer.(use_fastokens|is_tokenizer_processor)
     the teacher has the policy's tokenizer, layout and budget, and is not trained: teacher.*
     the critic reads the policy's tokens, in its precision: value.(tokenizer.*|max_total_sequence_length|precision)
-    it belongs to an unsupported feature: >-
+    it belongs to a feature that is off or replaced: >-
       reward_penalties.token_ids* token_capture.* policy.(draft.*|quant_*) on_policy_distillation*
     it sizes queues, or says how failures are retried: >-
       async_rl.(diagnostics|generation_fleet_health.*|generation_router.*|rollout_failure.*|stall_watchdog.*)
@@ -155,7 +155,7 @@ groups:
 
 - under: {policy: policy, value: critic}
   translated:
-    model_name: ROLE.model_name
+    model_name: {to: ROLE.model_name, rule: model}
     hf_config_overrides.*: {to: ROLE.hf_config_overrides.*, rule: model_setting}
     hf_config_overrides.rope_scaling.factor: {to: ROLE.hf_config_overrides, rule: scaled_context, note: the context grows by it}
     train_global_batch_size: {to: UPDATE.global_batch_size, rule: update_size, note: samples or pairs}
@@ -256,7 +256,8 @@ groups:
       inference_* transformer_impl moe_pad_experts_for_cuda_graph_inference
     NeMo RL does not read it: >-
       calculate_per_token_loss cp_normalize do_not_average_loss scale_loss_by_dp_cp_size moe_router_enable_expert_bias
-      scheduler.override_opt_param_scheduler
+      scheduler.override_opt_param_scheduler track_moe_metrics
+    NeMo RL sets it to the run's length: train_iters
     a run on text holds no image encoder: freeze_config.freeze_vision_projection
     weights are read from the Hugging Face model: force_reconvert_from_hf converter_type checkpoint.*
     it tunes how the optimizer's state is stored or moved, which follows the precision here: >-
@@ -283,6 +284,7 @@ groups:
     val_(temperature|top_p|top_k): {part: ALGO.val_generation}
     stop_token_ids: generation.eos_token_id
     stop_strings: generation.stop_strings
+    mcore_generation_config.max_model_len: {part: policy.max_seq_len}
     colocated.enabled: {to: generation.cluster, rule: own_devices, note: they are taken from the cluster's}
     colocated.resources.(gpus_per_node|num_nodes): {part: generation.cluster}
   without_effect:
@@ -297,6 +299,7 @@ groups:
 - under: policy.generation
   when: *vllm
   translated:
+    vllm_cfg.max_model_len: {part: policy.max_seq_len}
     vllm_cfg.precision: {to: ENGINE.dtype, rule: engine_precision}
     vllm_cfg.tensor_parallel_size: ENGINE.tensor_parallel_size
     vllm_cfg.pipeline_parallel_size: ENGINE.pipeline_parallel_size
@@ -323,6 +326,7 @@ groups:
     tensor_parallel_size: ENGINE.tensor_parallel_size
     gpu_memory_utilization: ENGINE.gpu_memory_utilization
     max_batch_size: generation.max_num_seqs
+    max_model_len: {part: policy.max_seq_len}
 
 - under: policy.generation.sglang_cfg
   when: [*samples, {policy.generation.backend: [sglang]}]

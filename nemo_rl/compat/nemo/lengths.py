@@ -43,7 +43,6 @@ def response_length(tokens: int, view: View) -> int | None:
     return min(tokens, max_seq_len(view) - 1) if is_needed or tokens < max_seq_len(view) else None
 
 
-
 def scaled_context(factor: float, view: View) -> Values:
     """Translate RoPE's scaling factor, and lengthen the model's context by it, which a launch compares with."""
     values = {"ROLE.hf_config_overrides.rope_scaling.factor": factor}

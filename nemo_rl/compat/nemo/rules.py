@@ -7,8 +7,9 @@ The table finds its rules by name in this module, which therefore imports those 
 
 import math
 import re
+from pathlib import Path
 
-from nemo_rl.compat.nemo.experts import balancing, frozen_routers, router_bias
+from nemo_rl.compat.nemo.experts import balancing, frozen_routers, replay, router_bias
 from nemo_rl.compat.nemo.lengths import input_length, response_length, sample_length, scaled_context
 from nemo_rl.compat.nemo.objective import (
     divergence,
@@ -26,7 +27,7 @@ from nemo_rl.compat.nemo.objective import (
 )
 from nemo_rl.compat.nemo.optimizer import megatron_betas, megatron_schedule, optimizer, torch_schedule, value_scale
 from nemo_rl.compat.nemo.sources import data, has_validation, repeats
-from nemo_rl.compat.recipe import NoEffect, Replaced, Unsupported, View
+from nemo_rl.compat.recipe import Missing, NoEffect, Replaced, Unsupported, View
 from nemo_rl.compat.rules import Values, layers, require_program
 from nemo_rl.errors import UserError
 
@@ -88,6 +89,13 @@ def validation_rows(count: int, view: View) -> int | None:
 
 
 # The model and its text
+
+
+def model(name: str, view: View) -> str:
+    """Ask for the model if the recipe has only a placeholder, or a sentence on where to get it."""
+    if re.search(r"\s|^/path/to/", name) and not Path(name).expanduser().exists():
+        raise Missing(f"{view.key} needs a model in place of {name!r:.120}. Give it with {view.key}=VALUE.")
+    return name
 
 
 def tokenizer(name: str, view: View) -> str | None:
@@ -163,7 +171,12 @@ def replicas(count: int, view: View) -> int | None:
     if count == 1:
         return None
     workers = _trainers_share(view)
-    return workers["cluster.num_nodes"] * workers["cluster.gpus_per_node"] // view[".dtensor_cfg.tensor_parallel_size"] // count
+    return (
+        workers["cluster.num_nodes"]
+        * workers["cluster.gpus_per_node"]
+        // view[".dtensor_cfg.tensor_parallel_size"]
+        // count
+    )
 
 
 def backend(name: str, view: View) -> str:
@@ -182,7 +195,11 @@ def engine_precision(name: str, view: View) -> str:
 
 def staleness(sampler: str, view: View) -> int:
     """Translate the single controller's choice of groups for a step into a bound on their age."""
-    bound = view["async_rl.sampler.max_lookahead_versions" if sampler == "in_order" else "async_rl.sampler.max_staleness_versions"]
+    bound = view[
+        "async_rl.sampler.max_lookahead_versions"
+        if sampler == "in_order"
+        else "async_rl.sampler.max_staleness_versions"
+    ]
     if sampler in ("in_order", "weight_fifo"):
         return bound
     instead = {"ALGO.max_staleness": bound}

@@ -44,6 +44,7 @@ KNOWN = {
     "math": KnownDataset("https://openaipublic.blob.core.windows.net/simple-evals/math_test.csv"),
     "math500": KnownDataset("HuggingFaceH4/MATH-500", "test"),
     "tulu3_sft_mixture": KnownDataset("allenai/tulu-3-sft-mixture", held_out=0.05),
+    "nemotron-cascade-2-sft-math": KnownDataset("nvidia/Nemotron-Cascade-2-SFT-Data", subset="math", held_out=0.05),
     "tulu3preference": KnownDataset("allenai/llama-3.1-tulu-3-8b-preference-mixture"),
     "squad": KnownDataset("rajpurkar/squad", validation="squad", reader="squad"),
     "helpsteer3": KnownDataset("nvidia/HelpSteer3", validation="helpsteer3", reader="helpsteer3"),
