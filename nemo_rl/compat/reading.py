@@ -48,9 +48,12 @@ def read_recipe(path: Path, arguments: Sequence[str], variables: Mapping[str, st
         values: dict[str, Any] = {}
         for layer in layers:
             _merge(values, layer)
-        for overrides in (launch.overrides, read_overrides(override_arguments, "ARG")):
-            for key, value in overrides.items():
-                _merge(values, flatten({key: value}))
+        overrides = [*launch.overrides.items(), *read_overrides(override_arguments, "ARG").items()]
+        sections = {key.partition(".")[0] for key, _ in overrides if "." in key}
+        for key, value in overrides:
+            if key in sections and isinstance(value, str):  # `engine=megatron` beside `engine.dtype=...`
+                key = f"{key}@{key}"  # Hydra's long form for the choice of a config, which the section cannot replace
+            _merge(values, flatten({key: value}))
         entry_point = {"entry_point": launch.entry_point} if launch.entry_point else {}
         recipes = {}
         for identity in identify(path, library, entry_point | values):
@@ -70,7 +73,7 @@ def _recipe(
     """Return the recipe under one reading of its library and release."""
     table = identity.table
     inherited, own_defaults = identity.defaults(values)
-    for name in config_names:
+    for name in [*table.rule("implied_configs")(values), *config_names]:
         inherited |= table.configs.get(name, {})
     if layers and table.spells_out_defaults:
         own_defaults = {table.spelled(key): value for key, value in layers[0].items()}

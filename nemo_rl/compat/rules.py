@@ -33,6 +33,11 @@ def own_defaults(package: Path, table_name: str, trainer: str | None) -> Values:
     return {}
 
 
+def implied_configs(values: Values) -> list[str]:
+    """Return the library's own configs that a recipe loads without naming them in `defaults:`."""
+    return []
+
+
 def listed(value: Any, view: View) -> list[Any]:
     return value if isinstance(value, list) else [value]
 

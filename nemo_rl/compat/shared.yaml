@@ -79,14 +79,15 @@ verl_model:
     lora.alpha: {to: ROLE.lora.alpha, default: 32, when: .lora.rank}
     lora.dropout: {to: ROLE.lora.dropout, when: .lora.rank}
     lora.lora_A_init_method: {to: ROLE.lora.init_method, default: xavier, when: .lora.rank}
+    mtp.enable: {to: "", rule: drafts, note: "replaced, unless its loss reaches the policy"}
   without_effect:
     it chooses kernels or how weights are loaded: >-
       use_shm use_fused_kernels fused_kernel_options.* tiled_mlp.* torch_dtype lora.(merge|dtype|a2a_experimental)
     samples are always packed: use_remove_padding
-    it belongs to an unsupported feature: mtp.* lora.freeze_*
+    it belongs to an unsupported feature: lora.freeze_*
+    it belongs to the draft heads: mtp.*
     it is empty: override_config
   unsupported:
-    multi-token prediction is not trained: mtp.enable
     merge the adapter with `nemo-rl export`, or name its folder as the model: lora_adapter_path lora.adapter_path
     the config is the model's own, with hf_config_overrides: hf_config_path
     only plain LoRA is offered: lora.type=lora lora.lora_B_init_method=zero lora.dropout_position=pre
@@ -99,31 +100,37 @@ verl_optimizer:
     (beta1|beta2): {to: UPDATE.adam_betas, rule: betas}
     (eps|override_optimizer_config.eps|override_optimizer_config.adam_eps): UPDATE.adam_eps
     clip_grad: {to: UPDATE.max_grad_norm, rule: gradient_clip}
-    lr_warmup_steps: {to: UPDATE.warmup_steps, none: [-1], note: "the first step's rate is not 0 here"}
+    lr_warmup_steps: {to: UPDATE.warmup_steps, none: [-1], rule: warmup_steps, note: "the first step's rate is not 0 here"}
     lr_warmup_steps_ratio: {to: UPDATE.warmup_ratio, when: {.lr_warmup_steps: [null, -1, 0]}}
-    lr_warmup_init: {to: UPDATE.warmup_start_ratio, rule: share_of_the_rate}
+    (lr_warmup_init|lr_start): {to: UPDATE.warmup_start_ratio, rule: share_of_the_rate}
+    init_lr_ratio: UPDATE.warmup_start_ratio
     (lr_scheduler_type|lr_scheduler|lr_decay_style|warmup_style):
       {to: UPDATE.lr_schedule, rule: schedule}
     min_lr_ratio: UPDATE.min_lr_ratio
-    min_lr: {to: UPDATE.min_lr_ratio, rule: share_of_the_rate, none: [0]}
+    (min_lr|lr_min): {to: UPDATE.min_lr_ratio, rule: share_of_the_rate, none: [0]}
     num_cycles: UPDATE.lr_cycles
-    (total_training_steps|lr_decay_steps): {to: UPDATE.lr_total_steps, none: [-1]}
+    (total_training_steps|lr_decay_steps): {to: UPDATE.lr_total_steps, none: [-1], rule: scheduler_steps}
     (optimizer|name):
       to: UPDATE.optimizer
-      values: {AdamW: {}, adamw: {}, adam: {}, AdamW8bit: adamw_8bit, PagedAdamW8bit: adamw_8bit, muon: muon, dist_muon: muon}
+      values:
+        {AdamW: {}, adamw: {}, adam: {}, FusedAdam: {}, AdamW8bit: adamw_8bit, PagedAdamW8bit: adamw_8bit, muon: muon, dist_muon: muon}
     muon_momentum: {to: UPDATE.muon_momentum, when: &muon {.optimizer: [muon, dist_muon]}}
     muon_nesterov: {to: UPDATE.muon_nesterov, default: false, when: *muon}
     muon_extra_scale_factor: {to: UPDATE.muon_scale, default: 1.0, rule: muon_scale, when: *muon}
     muon_match_adamw_update_rms: {part: UPDATE.muon_scale}
   without_effect:
-    it chooses an implementation of AdamW: optimizer_impl use_checkpoint_opt_param_scheduler
+    it chooses an implementation of AdamW: >-
+      optimizer_impl use_checkpoint_opt_param_scheduler master_weights store_param_remainders master_weight_dtype
+      override_optimizer_config.offload_fraction
     steps count from 1 here, so that none has a rate of 0: zero_indexed_step
     it belongs to an unsupported feature: lr_wsd_*
     each matrix is orthogonalised whole, wherever its shards are: >-
       muon_(tp_mode|fp32_matmul_prec) use_layer_wise_distributed_optimizer
     it is empty: override_optimizer_config
   unsupported:
-    the weight decay is constant: weight_decay_incr_style=constant
+    the weight decay is constant and decoupled: >-
+      (weight_decay|wd)_incr_style=constant override_optimizer_config.decoupled_weight_decay=true
+    set lr_total_steps: lr_decay_ratio=1
     Muon has torch's iteration and scale here, with AdamW beside it: >-
       muon_num_ns_steps=5 muon_scale_mode=spectral muon_coefficient_type=quintic muon_split_qkv=true muon_scalar_optimizer=adam
 
@@ -136,7 +143,7 @@ verl_fsdp:
     (dtype|mixed_precision.param_dtype): {to: policy.precision, rule: precision}
   without_effect:
     it tunes kernels, memory or messages: >-
-      entropy_* use_torch_compile use_no_sync_for_gradient_accumulation pad_to_length* turbo_config.* grad_offload
+      entropy_* use_torch_compile use_no_sync_for_gradient_accumulation pad_to_length* grad_offload
       strategy forward_only full_determinism mixed_precision.*
     trained weights are always held in fp32: model_dtype
     all seeds derive from `seed`: seed
@@ -163,6 +170,55 @@ verl_megatron:
   unsupported:
     training is in bf16, fp16 or fp32: qat.enable
     use override_transformer_config: override_mcore_model_config*
+
+verl_transformer_config:
+  translated:
+    moe_aux_loss_coeff: {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_aux_loss_coeff, rule: router_loss}
+
+verl_veomni:
+  translated:
+    fsdp_size: {to: ROLE.dtensor_cfg.fsdp_size, none: [-1]}
+    ulysses_parallel_size: {to: ROLE.dtensor_cfg.context_parallel_size, none: [1]}
+    expert_parallel_size: ROLE.dtensor_cfg.expert_parallel_size
+    enable_full_shard: ROLE.dtensor_cfg.reshard_after_forward
+    enable_fsdp_offload: ROLE.dtensor_cfg.cpu_offload
+    param_offload: ROLE.offload.parameters
+    optimizer_offload: ROLE.offload.optimizer
+    mixed_precision: {to: policy.precision, values: {true: {}, false: bf16}}
+    router_replay.mode:
+      {to: ALGO.router_replay, values: {R2: true, R3: true, disabled: {}}, note: "always the sampler's routes, as in R3"}
+  without_effect:
+    it tunes kernels, memory or messages: >-
+      *_implementation entropy_* pad_to_length* use_torch_compile forward_prefetch forward_only full_determinism strategy
+      init_device ckpt_manager enable_reentrant force_use_huggingface activation_gpu_limit basic_modules
+    all seeds derive from `seed`: seed
+  unsupported:
+    verl's checkpoints cannot be read: load_checkpoint_path
+
+verl_turbo:
+  translated:
+    distributed.fully_shard_parallel_size: ROLE.dtensor_cfg.fsdp_size
+    distributed.tensor_parallel_size: ROLE.dtensor_cfg.tensor_parallel_size
+    distributed.expert_parallel_size: ROLE.dtensor_cfg.expert_parallel_size
+    distributed.ulysses_parallel_size: {to: ROLE.dtensor_cfg.context_parallel_size, none: [1]}
+    distributed.fsdp_plan.param_dtype: {to: policy.precision, rule: precision}
+    memory.recompute: {to: ROLE.gradient_checkpointing, values: {true: true, false: {}}}
+  without_effect:
+    it says how FSDP Turbo splits a model's modules, which the model's family says here: >-
+      distributed.(fsdp|ep|cp|tp)_plan.* distributed.expert_fully_shard_parallel_size memory.* module_patches
+
+verl_lite:  # Megatron Lite
+  translated:
+    tp: ROLE.megatron_cfg.tensor_model_parallel_size
+    pp: ROLE.megatron_cfg.pipeline_model_parallel_size
+    cp: ROLE.megatron_cfg.context_parallel_size
+    ep: ROLE.megatron_cfg.expert_model_parallel_size
+    param_offload: ROLE.offload.parameters
+    optimizer_offload: ROLE.offload.optimizer
+    router_aux_loss_coef: {part: ROLE.megatron_cfg.enabled, note: it must be 0}
+  without_effect:
+    the layout never changes the result, and this part of it is chosen here: etp vpp
+    it tunes kernels, memory or messages: grad_offload attention_backend_override impl_cfg.(use_thd|optimizer|recompute)
 
 verl_checkpoint:
   translated:

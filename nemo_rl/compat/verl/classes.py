@@ -1,10 +1,11 @@
-"""Adapters that call data sets, samplers and tools written for verl in the way that verl calls them.
+"""Adapters that call data sets, samplers, rewards and tools written for verl in the way that verl calls them.
 
 The user's classes must not import verl itself.
 """
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -93,6 +94,25 @@ def tool(cls: str, config: dict[str, Any], schema: dict[str, Any]) -> Callable[.
         return getattr(response, "text", response)
 
     return call
+
+
+async def with_experiment_name(
+    data_source: str,
+    solution_str: str,
+    ground_truth: Any,
+    extra_info: dict[str, Any],
+    function: str,
+    experiment_name: str,
+) -> Any:
+    """Call a reward function as verl's `gdpo` manager does, with the run's name in its `extra_info`."""
+    inputs = {"data_source": data_source, "solution_str": solution_str, "ground_truth": ground_truth}
+    inputs["extra_info"] = extra_info | {"experiment_name": experiment_name}
+    return await _awaited(call_by_name(_reward_function(function), inputs, fill_kwargs=True))
+
+
+@cache
+def _reward_function(reference: str) -> Callable[..., Any]:
+    return UserCode.read(reference, "env.reward_kwargs.function").load()
 
 
 class Gsm8kTool:

@@ -32,25 +32,32 @@ spellings:
   actor_rollout_ref.critic: critic
   actor_rollout_ref.rollout.tools: actor_rollout_ref.rollout.multi_turn.tool_config_path
   actor_rollout_ref.rollout.multi_turn.max_turns: actor_rollout_ref.rollout.multi_turn.max_assistant_turns
+  actor_rollout_ref.actor.policy_loss.(tau_pos|tau_neg): actor_rollout_ref.actor.*
+  actor_rollout_ref.actor.model_engine: model_engine
   algorithm.policy_loss_fn: actor_rollout_ref.actor.policy_loss.loss_mode
 
 configs:
-  ppo_trainer _generated_ppo_trainer dapo_trainer one_step_off_ppo_trainer: {}
-  ppo_megatron_trainer dapo_megatron_trainer one_step_off_ppo_megatron_trainer megatron: {model_engine: megatron}
+  ppo_trainer _generated_ppo_trainer dapo_trainer: {}
+  ppo_megatron_trainer dapo_megatron_trainer megatron: {model_engine: megatron}
+  one_step_off_ppo_trainer fully_async_ppo_trainer: {algorithm.rollout_correction.bypass_mode: true}
+  one_step_off_ppo_megatron_trainer fully_async_ppo_megatron_trainer:
+    {model_engine: megatron, algorithm.rollout_correction.bypass_mode: true}
+  veomni:
+    {model_engine: veomni, actor_rollout_ref.actor.optim.lr_scheduler_type: cosine, critic.optim.lr_scheduler_type: cosine}
   dp hf_model rollout legacy_data reward legacy_reward_impl rollout_correction distillation transfer_queue: {}
 
 groups:
 - translated:
-    entry_point: {to: ALGO.max_staleness, rule: entry_point, note: the main program of verl or of its DAPO recipe}
+    entry_point: {to: ALGO.max_staleness, rule: entry_point, note: "verl's main, DAPO or asynchronous trainers"}
     model_engine: {to: policy.megatron_cfg.enabled ppo.critic.megatron_cfg.enabled, rule: backend}
+    actor@actor_rollout_ref.actor: {to: policy.megatron_cfg.enabled, rule: lite_backend, note: Megatron Lite}
   without_effect:
     it concerns Hydra, Ray or how data moves between processes: >-
       hydra.* *_target_ transfer_queue.* ray_kwargs.ray_init.runtime_env* actor_rollout_ref.nccl_timeout
-      critic.nccl_timeout
+      critic.nccl_timeout trainer.worker_env.*
     Ray is sized to the cores that the job has: ray_kwargs.ray_init.num_cpus
-    it belongs to an unsupported feature: distillation.* skip.*
+    it belongs to an unsupported feature: skip.*
   unsupported:
-    write it for `nemo-rl distill`: distillation.enabled
     rollouts are always sampled: skip.*.enable
     it is no file here, and none of verl's own configs: defaults.*
 
@@ -103,11 +110,24 @@ groups:
 - {include: "../shared.yaml:verl_megatron", under: {actor_rollout_ref.actor.megatron: policy, critic.megatron: critic}}
 - include: ../shared.yaml:transformer_config
   under: {actor_rollout_ref.actor.megatron.override_transformer_config: policy, critic.megatron.override_transformer_config: critic}
+- include: ../shared.yaml:verl_transformer_config
+  under: {actor_rollout_ref.actor.megatron.override_transformer_config: policy, critic.megatron.override_transformer_config: critic}
+- include: ../shared.yaml:verl_veomni
+  under: {actor_rollout_ref.actor.veomni: policy, critic.veomni: critic}
+  when: {model_engine: [veomni]}
+- include: ../shared.yaml:verl_turbo
+  under: actor_rollout_ref.actor.fsdp_config.turbo_config
+  when: {actor_rollout_ref.actor.strategy: [fsdp_turbo]}
+- include: ../shared.yaml:verl_turbo
+  under: {critic.fsdp.turbo_config: critic}
+  when: {critic.strategy: [fsdp_turbo]}
+- {include: "../shared.yaml:verl_lite", under: actor_rollout_ref.actor.engine}
 - {include: "../shared.yaml:verl_checkpoint", under: actor_rollout_ref.actor.checkpoint}
 
 - under: {actor_rollout_ref.actor: policy, critic: critic}
   translated:
-    strategy: {to: ROLE.megatron_cfg.enabled, values: {fsdp: false, fsdp2: false, megatron: true}}
+    strategy:
+      {to: ROLE.megatron_cfg.enabled, values: {fsdp: false, fsdp2: false, fsdp_turbo: false, veomni: false, megatron: true}}
     ppo_mini_batch_size: {to: UPDATE.global_batch_size, default: 256, rule: samples, note: "prompts, times rollout.n"}
     ppo_micro_batch_size_per_gpu: {to: UPDATE.micro_batch_size, rule: micro_batch}
     ppo_micro_batch_size: {to: UPDATE.micro_batch_size, rule: micro_batch, note: shared out among the replicas}
@@ -119,7 +139,7 @@ groups:
   without_effect:
     it follows rollout.n: rollout_n
     all seeds derive from `seed`: data_loader_seed
-    it belongs to a backend that `strategy` refuses: (torchtitan|veomni).*
+    it belongs to a backend that `strategy` refuses: torchtitan.*
     it tunes kernels, memory or messages: >-
       use_torch_compile use_fused_kernels entropy_from_logits_* entropy_checkpointing pad_to_length use_prefix_grouper
       use_remove_padding load_weight
@@ -136,7 +156,11 @@ groups:
     clip_ratio: {to: ALGO.clip_ratio, rule: clip_ratio, note: only where clip_ratio_low or clip_ratio_high is null}
     clip_ratio_low: {part: ALGO.loss.clip_low ALGO.clip_ratio ALGO.loss.min_ratio, default: 0.2}
     clip_ratio_high: {part: ALGO.loss.clip_high ALGO.clip_ratio ALGO.loss.max_ratio, default: 0.2}
-    clip_ratio_c: {to: ALGO.loss.dual_clip_ratio, when: {.policy_loss.loss_mode: [vanilla]}}
+    clip_ratio_c:
+      to: ALGO.loss.dual_clip_ratio ALGO.loss.ratio_cap
+      rule: ratio_bound
+      when: {.policy_loss.loss_mode: [vanilla, bypass_mode, dppo_tv, dppo_kl]}
+    policy_loss.dro_beta: {to: ALGO.loss.dro_beta, when: {.policy_loss.loss_mode: [dro]}}
     tau_pos: {to: ALGO.loss.tau_pos, when: {.policy_loss.loss_mode: [sapo]}}
     tau_neg: {to: ALGO.loss.tau_neg, when: {.policy_loss.loss_mode: [sapo]}}
     policy_loss.clip_cov_ratio: {to: ALGO.loss.cov_fraction, when: {.policy_loss.loss_mode: [clip_cov]}}
@@ -154,12 +178,12 @@ groups:
     tis_imp_ratio_cap: {to: ALGO.importance_sampling.level ALGO.importance_sampling.max, rule: token_cap}
     router_replay.mode:
       {to: ALGO.router_replay, values: {R2: true, R3: true, disabled: {}}, note: "always the sampler's routes, as in R3"}
-    use_rollout_log_probs: {to: ALGO.loss.anchor, values: {true: sampler, false: {}}}
     profiler.ranks: {to: profile.ranks, none: [[]], when: "!.profiler.all_ranks"}
     profiler.all_ranks: {to: profile.ranks, values: {true: {profile.ranks: null}, false: {}}}
   without_effect:
-    it adds a figure to the logs: calculate_entropy calculate_sum_pi_squared
-    it belongs to an unsupported feature: qat.* policy_loss.dro_beta
+    it is computed where it is needed: calculate_entropy calculate_sum_pi_squared
+    in verl too, algorithm.rollout_correction.bypass_mode alone decides it: use_rollout_log_probs
+    it belongs to an unsupported feature: qat.*
     routes travel with their samples: router_replay.*
   unsupported:
     training is in bf16, fp16 or fp32: qat.enable
@@ -231,18 +255,20 @@ groups:
   without_effect:
     requests are always served as they come: mode scheduling_policy router_config_path agent.num_workers
     there are as many replicas as the engines' GPUs allow: data_parallel_size disaggregation.*
+    a replica's tensor-parallel workers share out the experts, or split each: moe_tensor_parallel_size
     it tunes kernels, memory or messages: >-
       cudagraph_capture_sizes layered_summon multi_stage_wake_up checkpoint_engine.* full_determinism limit_images
-      standalone_gpu_memory_utilization engine_kwargs.trtllm*
+      standalone_gpu_memory_utilization engine_kwargs.trtllm* enable_sleep_mode
     in verl too, the temperature alone decides it: val_kwargs.do_sample
     the sampler's log-probs are always kept: calculate_log_probs
     it adds to the logs, and rollouts are in the run folder here: trace.* prometheus.* moe_load_balance_metrics_interval
     the form of a call is read from the chat template: multi_turn.format
-    it belongs to an unsupported feature: quantization_config_file mtp* qat*
+    it belongs to a feature with a key of its own: quantization_config_file mtp* qat*
+  replaced:
+    the engine computes in bf16, fp16 or fp32: quantization
   unsupported:
     training needs samples: do_sample=true
     no response is dropped for being slow: over_sample_rate
-    the engine computes in bf16, fp16 or fp32: quantization
     set rollout.n: multi_turn.num_repeat_rollouts
     such a class imports verl; docs/from_verl.md shows its rewrite as env.user.function: >-
       interactions multi_turn.interaction_config_path
@@ -291,11 +317,14 @@ groups:
       default: gae
       values:
         {gae: gae, grpo: grpo, grpo_vectorized: grpo, rloo: rloo, rloo_vectorized: rloo, remax: remax, opo: opo,
-         gpg: gpg, reinforce_plus_plus: reinforce++, reinforce_plus_plus_baseline: reinforce++_baseline}
+         gpg: gpg, reinforce_plus_plus: reinforce++, reinforce_plus_plus_baseline: reinforce++_baseline,
+         gdpo: gdpo, grpo_passk: pass_at_k, optimal_token_baseline: otb, tir_optimal_token_baseline: otb}
       note: gae is run by `nemo-rl ppo`
     gamma: {to: ALGO.advantage.gamma, when: {.adv_estimator: [gae, reinforce_plus_plus]}}
     lam: {to: ALGO.advantage.lam, when: {.adv_estimator: [gae]}}
-    norm_adv_by_std_in_grpo: {to: ALGO.advantage.normalize, when: {.adv_estimator: [grpo, grpo_vectorized]}}
+    norm_adv_by_std_in_grpo: {to: ALGO.advantage.normalize, when: {.adv_estimator: [grpo, grpo_vectorized, grpo_passk, gdpo]}}
+    gdpo_reward_keys: {to: ALGO.advantage.parts, rule: reward_parts, when: {.adv_estimator: [gdpo]}}
+    gdpo_reward_weights: {part: ALGO.advantage.parts}
     use_kl_in_reward: {part: ALGO.kl_reward.coeff, default: false}
     kl_ctrl.kl_coef: {to: ALGO.kl_reward.coeff, default: 0.001, when: .use_kl_in_reward}
     kl_penalty: {to: ALGO.kl_reward.estimator, rule: kl_estimator, when: .use_kl_in_reward}
@@ -313,23 +342,31 @@ groups:
       rule: rounds
       when: .filter_groups.enable
       note: "no limit is 1000; a step then trains on what it has found"
-    rollout_correction.rollout_is:
-      {to: ALGO.importance_sampling.level, values: {token: token, sequence: sequence}, when: "!.rollout_correction.bypass_mode"}
-    rollout_correction.rollout_is_threshold:
-      {to: ALGO.importance_sampling.max, rule: importance_bounds, when: .rollout_correction.rollout_is}
     rollout_correction.bypass_mode: {to: ALGO.loss.anchor, values: {true: sampler, false: {}}}
   without_effect:
     it tunes kernels, memory or messages: filter_groups.max_inflight_gen_batches
-    it belongs to an unsupported feature: rollout_correction.rollout_rs_threshold*
+
+- under: (algorithm|actor_rollout_ref.actor.policy_loss).rollout_correction
+  translated:
+    rollout_is: {to: ALGO.importance_sampling.level, rule: importance_weights}
+    rollout_is_threshold: {part: ALGO.importance_sampling.max, default: 2.0}
+    rollout_is_batch_normalize: {part: ALGO.importance_sampling.normalize}
+    rollout_rs: {to: ALGO.rejection, rule: rejection, note: "verl bounds the inverse of our ratio"}
+    rollout_rs_threshold: {part: ALGO.rejection}
   unsupported:
-    importance_sampling has two levels, each clipped or masked: >-
-      rollout_correction.(rollout_rs|rollout_is_batch_normalize|rollout_token_veto_threshold)
-      rollout_correction.loss_type=ppo_clip
+    set ALGO.rejection.every_token_ratio: rollout_token_veto_threshold
+    write both bounds in rollout_rs_threshold: rollout_rs_threshold_lower
+- translated:
+    actor_rollout_ref.actor.policy_loss.rollout_correction.loss_type: {part: ALGO.loss.name}
+  without_effect:
+    in verl too, it counts only under the actor's policy_loss.rollout_correction: algorithm.rollout_correction.loss_type
+    in verl too, it counts only under `algorithm`: actor_rollout_ref.actor.policy_loss.rollout_correction.bypass_mode
 
 - under: trainer
   translated:
     total_epochs: {to: ALGO.max_num_epochs, default: 30}
     n_gpus_per_node: {to: cluster.gpus_per_node, default: 8, when: {.device: [null, cuda]}}
+    use_v1: {part: ALGO.rejection.drops, default: true}
     val_before_train: ALGO.val_at_start
     val_only: {part: eval, note: the run is `nemo-rl eval`}
     critic_warmup: {to: ppo.critic_warmup, rule: warm_critic, note: verl names the policy's first step}
@@ -338,7 +375,7 @@ groups:
   without_effect:
     the critic is saved with the policy: max_critic_ckpt_to_keep
     rollouts and validation's responses are always written to the run folder: rollout_data_dir validation_data_dir
-    it concerns Hydra, Ray or how data moves between processes: ray_wait_register_center_timeout use_v1 use_legacy_worker_impl
+    it concerns Hydra, Ray or how data moves between processes: ray_wait_register_center_timeout use_legacy_worker_impl
     a signal or checkpoint.time_limit_minutes saves and stops a run: esi_redundant_time
     it belongs to an unsupported feature: v1.*
   unsupported:
@@ -356,5 +393,43 @@ groups:
     "`profile` records all roles into the run folder, and nsys takes its options on its own command line": >-
       global_profiler.* (actor_rollout_ref|critic|reward.reward_model).profiler.* trainer.npu_profile.*
       actor_rollout_ref.(actor|ref|rollout).profiler.* trainer.(controller|worker)_nsight_options.*
+    verl does not read it: rollout.n
+
+- translated:
+    async_training.staleness_threshold: {to: ALGO.max_staleness, default: 0.1, rule: staleness, note: rounded down}
+    async_training.trigger_parameter_sync_step:
+      {to: ALGO.num_prompts_per_step, default: 4, rule: sync_period, note: a step here lasts from one sync to the next}
+    async_training.require_batches: {part: ALGO.num_prompts_per_step, default: 1}
+    async_training.partial_rollout: {part: ALGO.max_staleness, default: true}
+    rollout.total_rollout_steps: {to: ALGO.max_num_steps, default: 100, rule: run_length, note: prompts}
+  without_effect:
+    the engines keep their own GPUs, sample all of a step's prompts at once, and validate: >-
+      async_training.(use_trainer_do_validate|use_dynamic_resource_scheduling|dynamic_schedule_*)
+      async_training.concurrent_samples_per_replica
+
+# These come last, because without the task's rewards they replace the actor's loss.
+- under: distillation
+  translated:
+    enabled: {part: distill, default: false, note: the run is `nemo-rl distill`}
+- under: distillation
+  when: {ALGO: [distill]}
+  translated:
+    teacher_models.teacher_model.model_path: distill.teacher.model_name
+    nnodes: {to: distill.teacher.cluster.num_nodes distill.teacher.cluster.gpus_per_node, none: [0], rule: teacher_devices}
+    n_gpus_per_node: {part: distill.teacher.cluster.gpus_per_node, default: 8}
+    distillation_loss.loss_mode: {to: distill.teacher.estimator, default: k3, rule: teacher_loss}
+    distillation_loss.use_policy_gradient: {part: distill.teacher.estimator, default: false}
+    distillation_loss.use_task_rewards: {part: distill.env.reward, default: true}
+    distillation_loss.distillation_loss_coef: {part: distill.teacher.coeff, default: 1.0}
+    distillation_loss.topk: {part: distill.teacher.top_k, default: 32}
+    distillation_loss.loss_max_clamp: {part: distill.teacher.clip}
+    distillation_loss.log_prob_min_clamp: {part: distill.teacher.min_logprob}
+    distillation_loss.(clip_ratio_low|clip_ratio_high): {part: distill.clip_ratio, default: 0.2}
+  without_effect:
+    the teacher is scored by the trainer's code, with the policy's layout and budget: >-
+      teacher_models.*.inference.* teacher_models.*.num_replicas distillation_loss.(use_chunked_topk|chunked_topk_chunk_size)
+    there is one teacher: teacher_key teacher_models.teacher_model.key
+    in verl too, clip_ratio_low and clip_ratio_high take its place: distillation_loss.clip_ratio
   unsupported:
-    set max_staleness and generation.cluster: async_training.* rollout.(n|total_rollout_steps)
+    verl has no other either: distillation_loss.policy_loss_mode=vanilla
+    one teacher scores all rows here: teacher_models.*

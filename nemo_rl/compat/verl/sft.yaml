@@ -4,6 +4,9 @@ entry_points: verl\.trainer\.(fsdp_)?sft_trainer
 packages: {verl: ""}
 
 spellings:
+  engine@engine: engine
+  optim@optim: optim
+  model@model: model
   model.partial_pretrain: model.path
   model.fsdp_config: engine
   data.multiturn.messages_key: data.messages_key
@@ -13,14 +16,20 @@ spellings:
   use_remove_padding: model.use_remove_padding
   trainer.checkpoint: checkpoint
 
-configs: {sft_trainer_engine: {optim.lr: 1.0e-3}, sft_trainer: {}, hf_model: {}, fsdp: {}, profiler: {}}
+configs:
+  sft_trainer_engine sft_trainer hf_model fsdp profiler: {}
+  veomni: {optim.lr_scheduler_type: cosine}
+  automodel: {optim.lr: 1.0e-5, optim.lr_scheduler_type: cosine, optim.init_lr_ratio: 0.1, optim.min_lr_ratio: 0.01}
 
 groups:
 - translated:
     entry_point: {to: sft.learning_rate, rule: sft_entry_point, default: verl.trainer.sft_trainer}
-    (engine|optim|model.strategy): {to: policy.megatron_cfg.enabled, values: {fsdp: false, fsdp2: false, megatron: true}}
+    (engine|model.strategy): {to: policy.megatron_cfg.enabled, rule: sft_backend}
+    optim: {to: "", values: {fsdp: {}, megatron: {}, veomni: {}, automodel: {}}, note: it chooses the defaults under it}
     torchrun.nnodes: cluster.num_nodes
-    (torchrun.nproc_per_node|trainer.n_gpus_per_node): cluster.gpus_per_node
+    trainer.n_gpus_per_node: cluster.gpus_per_node
+    torchrun.nproc_per_node:
+      {to: cluster.gpus_per_node, none: [gpu, auto], note: "all GPUs, if the script leaves it to an argument that is not given"}
     model.tokenizer_path: policy.tokenizer_name
     model.custom_chat_template: policy.chat_template
     engine.cpu_offload: policy.dtensor_cfg.cpu_offload
@@ -70,8 +79,23 @@ groups:
 - {include: "../shared.yaml:verl_fsdp", under: engine}
 - {include: "../shared.yaml:megatron_sizes", under: engine}
 - {include: "../shared.yaml:transformer_config", under: engine.override_transformer_config}
+- {include: "../shared.yaml:verl_transformer_config", under: engine.override_transformer_config}
+- {include: "../shared.yaml:verl_lite", under: engine}
 - {include: "../shared.yaml:verl_checkpoint", under: checkpoint}
 - {include: "../shared.yaml:verl_trainer", under: trainer}
 - under: engine
+  translated:  # of the Automodel and VeOmni engines
+    tp_size: policy.dtensor_cfg.tensor_parallel_size
+    pp_size: policy.dtensor_cfg.pipeline_parallel_size
+    (cp_size|ulysses_parallel_size): {to: policy.dtensor_cfg.context_parallel_size, none: [1]}
+    (ep_size|expert_parallel_size): policy.dtensor_cfg.expert_parallel_size
+    activation_checkpointing: policy.gradient_checkpointing
+  replaced:
+    training is in bf16, fp16 or fp32: enable_fp8
+  unsupported:
+    the router chooses the experts: backend_config.(fake_balanced_gate|fake_gate_noise)
   without_effect:
+    it tunes kernels, memory or messages: >-
+      use_remove_padding use_megatron_fsdp use_distributed_optimizer override_ddp_config* distributed_strategy
+      *_implementation backend_config.* defer_fsdp_grad_sync enable_compile
     weights are read from the Hugging Face model: use_dist_checkpointing dist_checkpointing_* (use|vanilla)_mbridge

@@ -1,0 +1,152 @@
+"""Which of verl's trainers a recipe runs, on which backend and devices, and what it saves."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.compat.recipe import NoEffect, Replaced, Unsupported, View
+from nemo_rl.compat.rules import Values, require_program
+from nemo_rl.compat.source_defaults import yaml_defaults
+
+ACTOR = "actor_rollout_ref.actor"
+ROLLOUT = "actor_rollout_ref.rollout"
+
+_ONE_STEP_OFF = r"one_step_off_policy[./]main_ppo"
+_FULLY_ASYNC = r"fully_async_policy[./]fully_async_main"
+_MAIN = r"trainer[./]main_ppo(_sync|_v0)?(\.py)?$|dapo[./](src[./])?main_dapo"
+_ON_MEGATRON = {"dp": False, "veomni": False, "megatron": True}
+
+
+def own_defaults(package: Path, table_name: str, trainer: str | None) -> Values:
+    """Return the defaults of verl's RL trainers, from the files in which it writes them all out."""
+    if table_name != "verl":
+        return {}
+    folder = package / "trainer" / "config"
+    of_fsdp = yaml_defaults(folder / "_generated_ppo_trainer.yaml") or yaml_defaults(folder / "ppo_trainer.yaml")
+    return yaml_defaults(folder / "_generated_ppo_megatron_trainer.yaml") | of_fsdp
+
+
+def implied_configs(values: Values) -> list[str]:
+    """Return the Hydra configs that the entry point and the choice of an engine or an optimizer load."""
+    names = [values.get(key) for key in ("model_engine", "optim", "optim@optim")]
+    for pattern, name in ((_ONE_STEP_OFF, "one_step_off_ppo_trainer"), (_FULLY_ASYNC, "fully_async_ppo_trainer")):
+        if re.search(pattern, str(values.get("entry_point"))):
+            names.append(name)
+    return [name for name in names if isinstance(name, str)]
+
+
+def algorithm(view: View) -> str:
+    if view.recipe.table.name == "verl-sft":
+        return "sft"
+    if view["trainer.val_only"]:
+        return "eval"
+    if view["distillation.enabled"]:
+        return "distill"
+    return "ppo" if view["algorithm.adv_estimator"] == "gae" else "grpo"
+
+
+def engine(view: View) -> str:
+    return "sglang" if view[f"{ROLLOUT}.name"] == "sglang" else "vllm"
+
+
+def is_fully_async(view: View) -> bool:
+    return bool(re.search(_FULLY_ASYNC, view.recipe.given.get("entry_point", "")))
+
+
+def is_v1(view: View) -> bool:
+    """Return whether the recipe runs on verl's V1 trainer, which only the main program has."""
+    own = view.recipe.own_defaults
+    if own and "trainer.use_v1" not in own:
+        return False
+    module = view.recipe.given.get("entry_point", "trainer.main_ppo")
+    return bool(re.search(r"trainer[./]main_ppo(_sync)?(\.py)?$", module) and view["trainer.use_v1"])
+
+
+def entry_point(module: str, view: View) -> Values:
+    if re.search(_ONE_STEP_OFF, module):
+        return {"ALGO.max_staleness": 1} | own_devices(False, view)
+    if is_fully_async(view):
+        return own_devices(False, view)
+    require_program(module, _MAIN)
+    return {}
+
+
+def backend(name: str, view: View) -> Values:
+    if name not in _ON_MEGATRON:
+        raise Unsupported(f"{name!r} is none of {', '.join(_ON_MEGATRON)}")
+    return {f"{role}.megatron_cfg.enabled": _ON_MEGATRON[name] for role in ("policy", "ppo.critic")}
+
+
+def lite_backend(name: str, view: View) -> Values:
+    """Translate the choice of Megatron Lite, whose routers have an auxiliary loss unless the recipe turns it off."""
+    if name not in ("mlite", "mlite_actor"):
+        raise Unsupported(f"{name!r} is no backend that is known here")
+    key = "engine.router_aux_loss_coef" if view.algorithm == "sft" else f"{ACTOR}.engine.router_aux_loss_coef"
+    values: Values = {"policy.megatron_cfg.enabled": True}
+    if view[key] != 0:
+        raise Unsupported(f"Megatron Lite adds the model's auxiliary router loss, unless {key}=0", values)
+    return values
+
+
+def sft_backend(name: str, view: View) -> Any:
+    if name in ("fsdp", "fsdp2", "veomni", "automodel", "megatron"):
+        return name == "megatron"
+    return lite_backend(name, view)
+
+
+def drafts(is_on: bool, view: View) -> Values:
+    """Judge multi-token prediction. Its heads only draft tokens, unless their loss reaches the rest of the model."""
+    if not is_on:
+        raise NoEffect("its value asks for nothing")
+    if view[".mtp.enable_train"] and not view[".mtp.detach_encoder"]:
+        raise Unsupported("without mtp.detach_encoder its loss trains the policy, and no such loss is added here")
+    raise Replaced(
+        "every token is sampled from the policy. The draft heads, whose loss never reaches it, are not trained"
+    )
+
+
+def own_devices(are_shared: bool, view: View) -> Values:
+    """Give the engines GPUs of their own, unless they share the trainer's."""
+    if are_shared:
+        return {}
+    nodes = view["rollout.nnodes"] or view[f"{ROLLOUT}.nnodes"]
+    gpus = view["rollout.n_gpus_per_node"] or view[f"{ROLLOUT}.n_gpus_per_node"]
+    return {"generation.cluster.num_nodes": nodes or 1, "generation.cluster.gpus_per_node": gpus or 8}
+
+
+def period(steps: int | str, view: View) -> Any:
+    if steps == "after_each_epoch":
+        raise Unsupported("give the period in steps")
+    return steps
+
+
+def saved(contents: list[str], view: View) -> Values:
+    values: Values = {
+        "checkpoint.save_optimizer": "optimizer" in contents,
+        "checkpoint.save_scheduler": "extra" in contents,
+    }
+    if "hf_model" in contents and (steps := view["trainer.save_freq"] or 0) > 0:
+        values["checkpoint.export_freq"] = steps
+    return values | {"checkpoint.export_final": "hf_model" in contents}
+
+
+def loaded(contents: list[str], view: View) -> Values:
+    return {"checkpoint.load_optimizer": "optimizer" in contents, "checkpoint.load_scheduler": "extra" in contents}
+
+
+def sft_entry_point(module: str, view: View) -> Values:
+    """Write out the defaults of the SFT trainer that is launched. verl has two, and their defaults differ."""
+    require_program(module, view.recipe.table.entry_points)
+    if "fsdp_" not in module:
+        return {"sft.learning_rate": view.default("optim.lr") or 1e-3}
+    return {
+        "sft.learning_rate": 1e-5,
+        "sft.adam_betas": [0.9, 0.95],
+        "sft.warmup_ratio": 0.1,
+        "sft.lr_schedule": "cosine",
+    }
+
+
+def sft_column(name: str, view: View) -> Values:
+    side = view.key.removeprefix("data.").removesuffix("_key")
+    return {f"data.{side}_key": ".".join([name, *(view[f".{side}_dict_keys"] or ())])}
