@@ -127,6 +127,8 @@ def _possible_releases(identity: Identity, path: Path, version: str | None, valu
             release = possible[0]  # a checkout keeps its number until the next release
         if release in possible:  # or else the recipe was not written for this copy
             return [identity._replace(release=release, version=version, origin=found.origin, source=found.folder)]
+    if len(possible) == 1:
+        return [identity._replace(release=possible[0], version=possible[0])]
     return [identity._replace(release=release) for release in possible]
 
 
