@@ -5,12 +5,13 @@ import os
 
 import pytest
 import transformers
+from datasets import Dataset
 
 from nemo_rl import train
 from tests.support.runs import demonstrations, labelled, pairs, say, write_rows
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-ROWS = 6  # all in every step, so that their order matters only to KTO, which TRL does not shuffle for
+ROWS = 6  # all in every step, so that their order matters only to KTO's mismatched samples
 
 
 def as_chats(rows):
@@ -23,8 +24,6 @@ def as_chats(rows):
 
 
 def trl_losses(kind, model, rows, folder, **options):
-    from datasets import Dataset
-
     trl = importlib.import_module(f"trl.experimental.{kind.lower()}" if kind in ("CPO", "ORPO") else "trl")
     config = getattr(trl, f"{kind}Config")(
         **dict(output_dir=folder, use_cpu=True, bf16=False, report_to="none", save_strategy="no", logging_steps=1),
@@ -73,7 +72,8 @@ def test_five_steps_give_trl_s_losses(stage, tmp_path, tiny_model, algorithm, ro
         classifier = transformers.AutoModelForSequenceClassification.from_pretrained(model, num_labels=1)
         classifier.save_pretrained(model := str(tmp_path / "model"))
     ours = [*ours, f"global_batch_size={ROWS}", "max_num_steps=5", "weight_decay=0", "adam_eps=1e-6"]
-    data = f"data={{dataset_name: {write_rows(tmp_path / 'rows.jsonl', rows)}, shuffle: false}}"
+    in_trl_s_order = Dataset.from_list(rows).shuffle(seed=42).to_list()
+    data = f"data={{dataset_name: {write_rows(tmp_path / 'rows.jsonl', in_trl_s_order)}, shuffle: false}}"
     result = train(stage(algorithm, f"policy.model_name={model}", data, *(f"{algorithm}.{option}" for option in ours)))
     losses = [row["train/loss"] for row in result.metrics[1:]]
     assert losses == pytest.approx(trl_losses(kind, model, rows, tmp_path / "trl", **theirs), abs=1e-4)

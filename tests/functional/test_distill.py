@@ -152,8 +152,9 @@ def test_sft_learns_a_teacher_s_distributions(stage, tiny_model, tmp_path, hint,
     assert metrics["grad_norm"] == pytest.approx(gradient_norm(loss, student), rel=1e-4)
 
 
-def test_sft_with_a_teacher_learns_in_bf16_and_resumes(stage, tiny_model, tmp_path):
-    teacher = f"sft.teacher={{model_name: {tiny_model(initializer_range=0.2)}, divergence: js, top_k: 8}}"
+def test_sft_with_a_teacher_learns_in_bf16_and_resumes(stage, tmp_path):
+    trained = train(stage("sft", "sft={max_num_steps: 12, learning_rate: 1e-2}", f"logger.log_dir={tmp_path}/teacher"))
+    teacher = f"sft.teacher={{model_name: {trained.log_dir}, divergence: js, top_k: 8}}"
     options = [teacher, "policy.precision=bf16", "sft={learning_rate: 1e-2, max_num_steps: 10}"]
     whole = train(stage("sft", *options))
     assert whole.metrics[-1]["val/teacher_kl"] < 0.7 * whole.metrics[0]["val/teacher_kl"]

@@ -63,7 +63,7 @@ def test_a_changed_label_is_another_run(stage, tmp_path):
 def test_kto_learns_and_resumes_over_epochs(stage, tmp_path, precision):
     options = [f"policy.precision={precision}", "kto={max_num_steps: 8, learning_rate: 3e-3, val_period: 4}"]
     whole = train(stage("kto", *options))
-    assert whole.metrics[0]["val/loss"] == pytest.approx(0.5)
+    assert [whole.metrics[0][f"val/{name}"] for name in ("loss", "accuracy")] == pytest.approx([0.5, 0.5])
     assert whole.metrics[-1]["val/loss"] < 0.45
     options.append(f"logger.log_dir={tmp_path}/broken")
     train(stage("kto", *options), callbacks=[lambda step, metrics: step == 4])

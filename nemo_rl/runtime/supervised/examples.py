@@ -66,15 +66,18 @@ class Examples:
         called.
         """
         for step in steps:
-            missing: dict[int, int] = {}  # the first group with each key
-            for group, key in enumerate(self._group_keys(step)):
-                if key not in self.reference:
-                    missing.setdefault(key, group)
-            if missing:
-                batch = self._bare_batch(step)
-                batch = batch.select(torch.isin(batch.scalars["group"], torch.tensor(list(missing.values()))))
-                counts = batch.spread(batch.numbered("group")[1])[batch["trained"]].bincount().tolist()
-                self.reference.update(zip(missing, logprobs(batch)[batch["trained"]].split(counts), strict=True))
+            groups = list(enumerate(self._group_keys(step)))
+            # Mismatched samples run apart from the others, as they do in training, so that both round alike.
+            for part in (groups[: len(step)], groups[len(step) :]):
+                missing: dict[int, int] = {}  # the first group with each key
+                for group, key in part:
+                    if key not in self.reference:
+                        missing.setdefault(key, group)
+                if missing:
+                    batch = self._bare_batch(step)
+                    batch = batch.select(torch.isin(batch.scalars["group"], torch.tensor(list(missing.values()))))
+                    counts = batch.spread(batch.numbered("group")[1])[batch["trained"]].bincount().tolist()
+                    self.reference.update(zip(missing, logprobs(batch)[batch["trained"]].split(counts), strict=True))
 
     def save_reference(self, file: Path, contents: str) -> None:
         """Save the reference's log-probs. `contents` is a hash of the rows and the model."""
