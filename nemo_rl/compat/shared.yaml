@@ -96,8 +96,8 @@ verl_optimizer:
   translated:
     lr: UPDATE.learning_rate
     weight_decay: UPDATE.weight_decay
-    betas: UPDATE.adam_betas
-    (beta1|beta2): {to: UPDATE.adam_betas, rule: betas}
+    betas: {to: UPDATE.adam_betas, rule: beta_pair}
+    (|override_optimizer_config.adam_)beta(1|2): {to: UPDATE.adam_betas, rule: betas}
     (eps|override_optimizer_config.eps|override_optimizer_config.adam_eps): UPDATE.adam_eps
     clip_grad: {to: UPDATE.max_grad_norm, rule: gradient_clip}
     lr_warmup_steps: {to: UPDATE.warmup_steps, none: [-1], rule: warmup_steps, note: "the first step's rate is not 0 here"}
@@ -174,6 +174,13 @@ verl_megatron:
 verl_transformer_config:
   translated:
     moe_aux_loss_coeff: {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_aux_loss_coeff, rule: router_loss}
+  without_effect:
+    the model's own config decides it: moe_router_enable_expert_bias
+    it tunes kernels, memory or messages: use_fused_* use_triton_gdn cp_partition_mode sequence_packing_scheduler max_seqlen_per_dp_cp_rank
+    it belongs to the indexer's loss: dsa_indexer_use_sparse_loss
+  unsupported:
+    a router's bias stays as it was loaded: moe_router_bias_update_rate
+    no loss trains an attention's indexer: dsa_indexer_loss_coeff
 
 verl_veomni:
   translated:
@@ -184,13 +191,13 @@ verl_veomni:
     enable_fsdp_offload: ROLE.dtensor_cfg.cpu_offload
     param_offload: ROLE.offload.parameters
     optimizer_offload: ROLE.offload.optimizer
-    mixed_precision: {to: policy.precision, values: {true: {}, false: bf16}}
     router_replay.mode:
       {to: ALGO.router_replay, values: {R2: true, R3: true, disabled: {}}, note: "always the sampler's routes, as in R3"}
   without_effect:
     it tunes kernels, memory or messages: >-
       *_implementation entropy_* pad_to_length* use_torch_compile forward_prefetch forward_only full_determinism strategy
       init_device ckpt_manager enable_reentrant force_use_huggingface activation_gpu_limit basic_modules
+    trained weights are always held in fp32: mixed_precision
     all seeds derive from `seed`: seed
   unsupported:
     verl's checkpoints cannot be read: load_checkpoint_path

@@ -82,7 +82,7 @@ class Script:
 
     def _parse(self, text: str) -> Node:
         # The parser stumbles over comments in backticks, and over a list or `$(((a + b) * c))` as a variable's default.
-        text = re.sub(r"(\$\{\w+:?[-=]\$\(\()\(", r"\1 (", text)
+        text = re.sub(r"(\$\{\w+:?[-=])\$\(\(((?:[^\n{}]|\$\{\w+\})*?)\)\)\}", r'\1"$((\2))"}', text)
         text = re.sub(r"`#[^`\n]*`", "", text)
         text = re.sub(r"(\$\{\w+:?[-=])(\[[^{}$]*\])", lambda match: match[1] + match[2].translate(HIDE_BRACKETS), text)
         root = Parser(Language(tree_sitter_bash.language())).parse(f"{text}\n".encode()).root_node

@@ -121,7 +121,7 @@ def _with_generation(options: RLConfig, section: str, generation: GenerationConf
                 f"{section}.{key} compares the sampler's log-probs with the trainer's, and with "
                 f"{generation.unreplayed[0]} they are of another distribution. Leave one of the two at its default."
             )
-    if loss.aggregation == "constant" and not (loss.normalizer or limit):
+    if loss.divides_by_a_constant and not (loss.normalizer or limit):
         yield (
             f"{section}.loss.aggregation: constant divides by {section}.loss.normalizer "
             "or generation.max_new_tokens, so set one of them"

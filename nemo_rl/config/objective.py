@@ -81,6 +81,11 @@ def _ratio_is_always_one(run: Context) -> bool:
     return _is_one_update(run) and run.config.rl.loss.anchor == "old"
 
 
+def _has_no_penalty(run: Context) -> bool:
+    has_an_exact_teacher = run.config.algorithm == "distill" and run.config.distill.teacher.is_exact
+    return not (run.config.rl.kl_coeff or run.config.rl.entropy_coeff or has_an_exact_teacher)
+
+
 def leaves_out(reads: frozenset[str] | None, name: str) -> bool:
     """Return whether a formula is known not to take the option of this name."""
     return reads is not None and name not in reads
@@ -96,6 +101,8 @@ _NOT_THIS_ESTIMATOR = UnusedIf(
     "the estimator in {section}.name does not take it", lambda run: leaves_out(run.facts.estimator_reads, run.name)
 )
 _NOT_WHITENED = UnusedIf("the advantages are not whitened", lambda run: not run.section.whitens)
+_NO_PENALTY = UnusedIf("the loss has no KL or entropy term", _has_no_penalty)
+_NO_CONSTANT = UnusedIf("{section}.aggregation is not constant", lambda run: not run.section.divides_by_a_constant)
 _NOT_THIS_LOSS = UnusedIf(
     "the loss in {section}.name does not take it", lambda run: leaves_out(run.facts.loss_reads, run.name)
 )
@@ -188,7 +195,9 @@ class PolicyLossConfig(Section):
     aggregation: Aggregation = "auto"
     """How the per-token losses are reduced to one number. `auto` is `sequence_mean` in `gspo`, `gmpo` and `sapo`,
     and `token_mean` otherwise."""
-    normalizer: Annotated[PositiveFloat | None, unused_unless("aggregation", "constant")] = None
+    penalty_aggregation: Annotated[Aggregation, _NO_PENALTY] = "auto"
+    """How the KL and entropy terms and an exact divergence from a teacher are reduced. `auto` follows `aggregation`."""
+    normalizer: Annotated[PositiveFloat | None, _NO_CONSTANT] = None
     """The length that the `constant` aggregation divides each response's sum by. Null uses
     `generation.max_new_tokens`."""
     anchor: Annotated[Literal["old", "sampler"], unused_when("name", "policy_gradient"), ONLY_TEACHER_KL] = "old"
@@ -222,6 +231,10 @@ class PolicyLossConfig(Section):
     """`clip_cov` selects among the tokens whose covariance is below this."""
     cov_kl_coeff: Annotated[PositiveFloat, _NOT_THIS_LOSS, ONLY_TEACHER_KL, _KL_COV_IS_ZERO] = 0.1
     """The weight of `kl_cov`'s penalty."""
+
+    @property
+    def divides_by_a_constant(self) -> bool:
+        return "constant" in (self.aggregation, self.penalty_aggregation)
 
     @model_validator(mode="after")
     def _has_a_range(self) -> Self:

@@ -180,7 +180,11 @@ def test_otb_gets_the_sum_of_squared_probabilities(run, updates, tiny_model):
 
 def test_later_updates_reject_what_has_moved_and_weights_are_normalised_over_the_step(run, updates):
     options = ["grpo.max_num_steps=1", "grpo.num_epochs_per_step=2", "grpo.learning_rate=0.1"]
-    options += ["grpo.env.reward=@odd_prompts", "grpo.importance_sampling={level: token, normalize: true}"]
+    options += [
+        "grpo.env.reward=@odd_prompts",
+        "data.shuffle=false",
+        "grpo.importance_sampling={level: token, normalize: true}",
+    ]
     result = run(*options, "grpo.rejection={geometric_ratio: [0.9999, 1.0001], numerator: current, drops: batch}")
     assert result.metrics[0]["train/rejected"] == pytest.approx(0.5)  # none in the first update, and all in the second
     assert float(updates[0].trained_only()["importance_weight"].mean()) == pytest.approx(1)

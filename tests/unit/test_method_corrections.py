@@ -117,6 +117,12 @@ def test_a_weighted_k3_has_the_gradient_of_the_divergence(weighting, weights):
     assert found == pytest.approx([(weight * log_ratio - 1) / 6 for weight in weights], rel=1e-5)
 
 
+def test_the_kl_term_can_have_an_aggregation_of_its_own():
+    loss = {"name": "policy_gradient", "aggregation": "sequence_mean", "penalty_aggregation": "token_mean"}
+    expected = [0.5 / 6 - 1 / (3 * len(ratios)) for ratios in RATIOS for _ in ratios]
+    assert gradient(loss=loss, kl_coeff=0.5, kl_estimator="k1") == pytest.approx(expected)
+
+
 def test_a_clipped_kl_term_has_no_gradient():
     assert gradient(kl_coeff=1, kl_clip=0.1) == pytest.approx([-1 / 6] * 6)
 

@@ -44,6 +44,7 @@ class PolicyGradientLoss(Loss):
     anchors_at_the_sampler: bool = False  # the ratio is to the sampler's log-probs, not to the trainer's old ones
     teacher_clip: float | None = None  # the largest size of that log-ratio to the teacher
     rejection: RejectionConfig | None = None  # of the tokens on which the sampler and the trainer disagree
+    penalty_aggregation: Formula | None = None  # if it is not `aggregation`
 
     @classmethod
     def from_config(
@@ -71,6 +72,10 @@ class PolicyGradientLoss(Loss):
             else:
                 teacher_coeff = options.teacher.coeff
 
+        penalty_aggregation = None
+        if options.loss.penalty_aggregation not in ("auto", aggregation):
+            penalty_aggregation = Formula(AGGREGATIONS[options.loss.penalty_aggregation], arguments)
+
         return cls(
             surrogate=Formula.from_config(arguments, f"{algorithm}.loss", SURROGATES, INPUTS),
             aggregation=Formula(AGGREGATIONS[aggregation], arguments),
@@ -81,6 +86,7 @@ class PolicyGradientLoss(Loss):
             anchors_at_the_sampler=options.loss.anchor == "sampler",
             teacher_clip=teacher_clip,
             rejection=options.rejection if options.rejection.is_on else None,
+            penalty_aggregation=penalty_aggregation,
         )
 
     @property
@@ -106,9 +112,17 @@ class PolicyGradientLoss(Loss):
         return batch.with_columns(**{name: batch.from_trained(values) for name, values in columns.items()})
 
     def prepare(self, batch: Batch, policy: "Policy") -> Batch:
-        """Settle what a micro-batch cannot: normalised importance weights, and the tokens that leave the batch."""
-        if not self._sees_whole_updates:
-            return batch
+        """Add what a micro-batch cannot know, because it depends on the whole update."""
+        if self._sees_whole_updates:
+            batch = self._corrected(batch, policy)
+        if self.penalty_aggregation:
+            trained = batch.trained_only()
+            scale = self.penalty_aggregation(batch=trained) / self.aggregation(batch=trained)
+            batch = batch.with_columns(penalty_scale=batch.from_trained(scale))
+        return batch
+
+    def _corrected(self, batch: Batch, policy: "Policy") -> Batch:
+        """Add normalised importance weights, and take out the tokens that leave the batch."""
         reads_current = any(part and part.numerator == "current" for part in (self.correction, self.rejection))
         if reads_current or "old_logprobs" not in batch.columns:
             logprobs = policy.forward(batch, "logprobs")["logprobs"]
@@ -155,7 +169,7 @@ class PolicyGradientLoss(Loss):
             terms["loss"] = terms["loss"].masked_fill(terms["rejected"], 0)
         for penalty in self.penalties:
             terms[penalty.name] = penalty(batch, outputs)
-            terms["loss"] = terms["loss"] + penalty.coeff * terms[penalty.name]
+            terms["loss"] = terms["loss"] + penalty.coeff * batch.columns.get("penalty_scale", 1) * terms[penalty.name]
         if drops == "loss":
             terms["loss"] = terms["loss"].masked_fill(terms["rejected"], 0)
 

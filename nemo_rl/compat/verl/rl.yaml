@@ -37,11 +37,10 @@ spellings:
   algorithm.policy_loss_fn: actor_rollout_ref.actor.policy_loss.loss_mode
 
 configs:
-  ppo_trainer _generated_ppo_trainer dapo_trainer: {}
-  ppo_megatron_trainer dapo_megatron_trainer megatron: {model_engine: megatron}
-  one_step_off_ppo_trainer fully_async_ppo_trainer: {algorithm.rollout_correction.bypass_mode: true}
-  one_step_off_ppo_megatron_trainer fully_async_ppo_megatron_trainer:
-    {model_engine: megatron, algorithm.rollout_correction.bypass_mode: true}
+  ppo_trainer _generated_ppo_trainer dapo_trainer one_step_off_ppo_trainer fully_async_ppo_trainer: {}
+  ppo_megatron_trainer dapo_megatron_trainer one_step_off_ppo_megatron_trainer fully_async_ppo_megatron_trainer megatron:
+    {model_engine: megatron}
+  asynchronous: {algorithm.rollout_correction.bypass_mode: true}  # what both experimental trainers' configs share
   veomni:
     {model_engine: veomni, actor_rollout_ref.actor.optim.lr_scheduler_type: cosine, critic.optim.lr_scheduler_type: cosine}
   dp hf_model rollout legacy_data reward legacy_reward_impl rollout_correction distillation transfer_queue: {}
@@ -168,7 +167,8 @@ groups:
     policy_loss.clip_cov_ub: {to: ALGO.loss.cov_max, when: {.policy_loss.loss_mode: [clip_cov]}}
     policy_loss.kl_cov_ratio: {to: ALGO.loss.cov_fraction, when: {.policy_loss.loss_mode: [kl_cov]}}
     policy_loss.ppo_kl_coef: {to: ALGO.loss.cov_kl_coeff, when: {.policy_loss.loss_mode: [kl_cov]}}
-    loss_agg_mode: {to: ALGO.loss.aggregation, default: token-mean, rule: aggregation, note: over the whole update}
+    loss_agg_mode:
+      {to: ALGO.loss.aggregation ALGO.loss.penalty_aggregation, default: token-mean, rule: aggregation, note: over the whole update}
     loss_scale_factor: {to: ALGO.loss.normalizer, when: {.loss_agg_mode: [seq-mean-token-sum-norm]}}
     entropy_coeff: {to: ALGO.entropy_coeff, default: 0}
     freeze_vision_tower: policy.freeze_vision_tower
@@ -259,13 +259,14 @@ groups:
     it tunes kernels, memory or messages: >-
       cudagraph_capture_sizes layered_summon multi_stage_wake_up checkpoint_engine.* full_determinism limit_images
       standalone_gpu_memory_utilization engine_kwargs.trtllm* enable_sleep_mode
+    policy.max_seq_len bounds a prompt and its response: engine_kwargs.vllm.max_model_len engine_kwargs.sglang.context_length
     in verl too, the temperature alone decides it: val_kwargs.do_sample
     the sampler's log-probs are always kept: calculate_log_probs
     it adds to the logs, and rollouts are in the run folder here: trace.* prometheus.* moe_load_balance_metrics_interval
     the form of a call is read from the chat template: multi_turn.format
     it belongs to a feature with a key of its own: quantization_config_file mtp* qat*
   replaced:
-    the engine computes in bf16, fp16 or fp32: quantization
+    the engine computes in bf16, fp16 or fp32: quantization engine_kwargs.(vllm|sglang).kv_cache_dtype=auto
   unsupported:
     training needs samples: do_sample=true
     no response is dropped for being slow: over_sample_rate
@@ -315,11 +316,12 @@ groups:
     adv_estimator:
       to: ALGO.advantage.name
       default: gae
+      rule: estimator
       values:
         {gae: gae, grpo: grpo, grpo_vectorized: grpo, rloo: rloo, rloo_vectorized: rloo, remax: remax, opo: opo,
          gpg: gpg, reinforce_plus_plus: reinforce++, reinforce_plus_plus_baseline: reinforce++_baseline,
          gdpo: gdpo, grpo_passk: pass_at_k, optimal_token_baseline: otb, tir_optimal_token_baseline: otb}
-      note: gae is run by `nemo-rl ppo`
+      note: gae is run by `nemo-rl ppo`; with rollout.n=1, grpo and rloo take the reward as it is
     gamma: {to: ALGO.advantage.gamma, when: {.adv_estimator: [gae, reinforce_plus_plus]}}
     lam: {to: ALGO.advantage.lam, when: {.adv_estimator: [gae]}}
     norm_adv_by_std_in_grpo: {to: ALGO.advantage.normalize, when: {.adv_estimator: [grpo, grpo_vectorized, grpo_passk, gdpo]}}
@@ -414,7 +416,7 @@ groups:
 - under: distillation
   when: {ALGO: [distill]}
   translated:
-    teacher_models.teacher_model.model_path: distill.teacher.model_name
+    teacher_models.*.model_path: {to: distill.teacher.model_name, rule: teacher}
     nnodes: {to: distill.teacher.cluster.num_nodes distill.teacher.cluster.gpus_per_node, none: [0], rule: teacher_devices}
     n_gpus_per_node: {part: distill.teacher.cluster.gpus_per_node, default: 8}
     distillation_loss.loss_mode: {to: distill.teacher.estimator, default: k3, rule: teacher_loss}
@@ -428,8 +430,7 @@ groups:
   without_effect:
     the teacher is scored by the trainer's code, with the policy's layout and budget: >-
       teacher_models.*.inference.* teacher_models.*.num_replicas distillation_loss.(use_chunked_topk|chunked_topk_chunk_size)
-    there is one teacher: teacher_key teacher_models.teacher_model.key
+    there is one teacher: teacher_key teacher_models.*.key
     in verl too, clip_ratio_low and clip_ratio_high take its place: distillation_loss.clip_ratio
   unsupported:
     verl has no other either: distillation_loss.policy_loss_mode=vanilla
-    one teacher scores all rows here: teacher_models.*

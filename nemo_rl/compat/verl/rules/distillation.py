@@ -55,6 +55,17 @@ def _top_k_kl(view: View) -> Values:
     return {f"distill.teacher.{name}": value for name, value in options.items()}
 
 
+def teacher(name: str, view: View) -> str:
+    """Translate a named teacher. verl sends all rows to a lone one, whatever its `key`."""
+    teachers = view.under("distillation.teacher_models")
+    names = {key.partition(".")[0] for key in teachers} - {"teacher_model"}
+    if len(names) > 1:
+        raise Unsupported("one teacher scores all rows here")
+    if names and view.key.endswith(".teacher_model.model_path"):
+        raise NoEffect("a named teacher takes its place")
+    return name
+
+
 def teacher_devices(nodes: int, view: View) -> Values:
     if view[f"{_LOSS}.loss_mode"] == _TOP_K:
         raise NoEffect("for an exact divergence, the teacher shares the policy's devices")

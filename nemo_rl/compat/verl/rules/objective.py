@@ -1,7 +1,10 @@
 """The policy loss, its aggregation, the KL terms and the estimators."""
 
-from nemo_rl.compat.recipe import NoEffect, Unsupported, View
+import re
+
+from nemo_rl.compat.recipe import Missing, NoEffect, Unsupported, View
 from nemo_rl.compat.rules import Values, cispo_bounds, ppo_bounds
+from nemo_rl.compat.verl.rules.programs import ACTOR, GSPO_IS_FIXED, ROLLOUT
 
 _KL = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 _LOSSES = {
@@ -65,15 +68,43 @@ def clip_ratio(ratio: float, view: View) -> Values:
     return {}
 
 
-def aggregation(name: str, view: View) -> str:
-    loss = view[".policy_loss.loss_mode"]
-    if loss in ("sapo", "geo_mean"):  # verl always takes their sequence mean, and reads this key for the other terms
-        if name != "seq-mean-token-mean" and (view[".use_kl_loss"] or view[".entropy_coeff"]):
-            raise Unsupported(f"the KL and entropy terms have the aggregation of {loss} here, the sequence mean")
-        return "auto"
+def aggregation(name: str, view: View) -> Values:
     if name not in _AGGREGATIONS:
         raise Unsupported(f"{name!r} is none of {', '.join(_AGGREGATIONS)}")
-    return "auto" if name == "token-mean" and loss != "gspo" else _AGGREGATIONS[name]
+    native = _AGGREGATIONS[name]
+    if native != "sequence_mean" and takes_the_sequence_mean(view):
+        if not (view[".use_kl_loss"] or view[".entropy_coeff"]):
+            raise NoEffect("in this verl too, the loss always takes the sequence mean")
+        return {"ALGO.loss.penalty_aggregation": native}
+    is_usual = native == "token_mean" and view[".policy_loss.loss_mode"] != "gspo"
+    return {"ALGO.loss.aggregation": "auto" if is_usual else native}
+
+
+def takes_the_sequence_mean(view: View) -> bool:
+    """Return whether the policy loss ignores `loss_agg_mode`, which then aggregates only the KL and entropy terms."""
+    loss = view[f"{ACTOR}.policy_loss.loss_mode"]
+    if loss != "gspo":
+        return loss in ("sapo", "geo_mean")
+    if GSPO_IS_FIXED in view.recipe.own_defaults:
+        return bool(view.recipe.own_defaults[GSPO_IS_FIXED])
+    version = [int(part) for part in re.findall(r"\d+", view.recipe.version or "")[:3]]
+    if version in ([], [0, 9]):
+        raise Missing(
+            f"{ACTOR}.loss_agg_mode: gspo follows it since verl 0.9.1, and took the sequence mean before. Import from "
+            "within verl's checkout, or add --from verl-0.9.0 or --from verl-0.9.1."
+        )
+    return version < [0, 9, 1]
+
+
+def estimator(name: str, view: View) -> Values:
+    assert view.row.values
+    if name not in view.row.values:
+        raise Unsupported(f"{name!r} is none of {', '.join(view.row.values)}")
+    is_alone = view[f"{ROLLOUT}.n"] == 1 and view.algorithm == "grpo"
+    if is_alone and name in ("grpo", "rloo") and not view[".use_kl_in_reward"]:
+        # verl has no baseline for a group of one, so the advantage is the reward.
+        return {"ALGO.advantage.name": "reinforce++", "ALGO.advantage.whiten": False}
+    return {"ALGO.advantage.name": view.row.values[name]}
 
 
 def kl_estimator(name: str, view: View) -> str:

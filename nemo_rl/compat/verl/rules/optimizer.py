@@ -5,11 +5,18 @@ import math
 from nemo_rl.compat.recipe import NoEffect, View
 from nemo_rl.compat.rules import Values, gradient_clip
 from nemo_rl.compat.verl.rules.batches import batches_per_sync
+from nemo_rl.compat.verl.rules.programs import training_engine
+
+
+def beta_pair(pair: list[float], view: View) -> list[float]:
+    if training_engine(view) == "megatron":
+        raise NoEffect("in verl too: Megatron gets only override_optimizer_config.adam_beta1 and adam_beta2")
+    return pair
 
 
 def betas(value: float, view: View) -> list[float]:
-    first = view[".beta1"]
-    second = view[".beta2"]
+    first = view[view.key[:-1] + "1"]
+    second = view[view.key[:-1] + "2"]
     return [0.9 if first is None else first, 0.999 if second is None else second]
 
 
@@ -39,7 +46,7 @@ def scheduler_steps(count: int, view: View) -> int:
 
 
 def warmup_steps(count: int, view: View) -> int:
-    if "veomni" in (view.recipe.given.get("model_engine"), view.recipe.given.get("engine")):
+    if training_engine(view) == "veomni":
         raise NoEffect("VeOmni reads only lr_warmup_steps_ratio")
     return scheduler_steps(count, view)
 

@@ -7,9 +7,11 @@ from typing import Any
 from nemo_rl.compat.recipe import NoEffect, Replaced, Unsupported, View
 from nemo_rl.compat.rules import Values, require_program
 from nemo_rl.compat.source_defaults import yaml_defaults
+from nemo_rl.config.files import read_text
 
 ACTOR = "actor_rollout_ref.actor"
 ROLLOUT = "actor_rollout_ref.rollout"
+GSPO_IS_FIXED = "gspo ignores loss_agg_mode"  # an entry of `own_defaults` that is no key, but read from the code
 
 _ONE_STEP_OFF = r"one_step_off_policy[./]main_ppo"
 _FULLY_ASYNC = r"fully_async_policy[./]fully_async_main"
@@ -23,15 +25,21 @@ def own_defaults(package: Path, table_name: str, trainer: str | None) -> Values:
         return {}
     folder = package / "trainer" / "config"
     of_fsdp = yaml_defaults(folder / "_generated_ppo_trainer.yaml") or yaml_defaults(folder / "ppo_trainer.yaml")
-    return yaml_defaults(folder / "_generated_ppo_megatron_trainer.yaml") | of_fsdp
+    defaults = yaml_defaults(folder / "_generated_ppo_megatron_trainer.yaml") | of_fsdp
+    # Checkouts that differ in this have the same version number.
+    losses = package / "trainer" / "ppo" / "core_algos.py"
+    if losses.is_file() and (
+        gspo := re.search(r"(?ms)^def compute_policy_loss_gspo\(.*?(?=^[@d]|\Z)", read_text(losses))
+    ):
+        defaults[GSPO_IS_FIXED] = 'loss_agg_mode="seq-mean-token-mean"' in gspo[0]
+    return defaults
 
 
 def implied_configs(values: Values) -> list[str]:
     """Return the Hydra configs that the entry point and the choice of an engine or an optimizer load."""
     names = [values.get(key) for key in ("model_engine", "optim", "optim@optim")]
-    for pattern, name in ((_ONE_STEP_OFF, "one_step_off_ppo_trainer"), (_FULLY_ASYNC, "fully_async_ppo_trainer")):
-        if re.search(pattern, str(values.get("entry_point"))):
-            names.append(name)
+    if re.search(f"experimental[./]{_ONE_STEP_OFF}|{_FULLY_ASYNC}", str(values.get("entry_point"))):
+        names.append("asynchronous")
     return [name for name in names if isinstance(name, str)]
 
 
@@ -51,6 +59,12 @@ def engine(view: View) -> str:
 
 def is_fully_async(view: View) -> bool:
     return bool(re.search(_FULLY_ASYNC, view.recipe.given.get("entry_point", "")))
+
+
+def training_engine(view: View) -> str | None:
+    """Return the name of the recipe's choice among verl's engines, such as `megatron` or `veomni`."""
+    key = "engine" if view.algorithm == "sft" else "model_engine"
+    return view.recipe.given.get(key, view.default(key))
 
 
 def is_v1(view: View) -> bool:
