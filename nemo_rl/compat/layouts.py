@@ -1,4 +1,4 @@
-"""Restating the parallel layouts that other libraries allow and this one does not. A layout never changes the result."""
+"""Restating the parallel layouts that only other libraries allow. A layout never changes the result."""
 
 import math
 from itertools import product

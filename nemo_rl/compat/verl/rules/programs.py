@@ -80,7 +80,7 @@ def entry_point(module: str, view: View) -> Values:
     if re.search(_ONE_STEP_OFF, module):
         return {"ALGO.max_staleness": 1} | own_devices(False, view)
     if is_fully_async(view):
-        return own_devices(False, view)
+        return {} if view.has("actor_rollout_ref.hybrid_engine") else own_devices(False, view)
     require_program(module, _MAIN)
     return {}
 
@@ -152,7 +152,7 @@ def sft_entry_point(module: str, view: View) -> Values:
     """Write out the defaults of the SFT trainer that is launched. verl has two, and their defaults differ."""
     require_program(module, view.recipe.table.entry_points)
     if "fsdp_" not in module:
-        return {"sft.learning_rate": view.default("optim.lr") or 1e-3}
+        return {} if view.has("optim.lr") else {"sft.learning_rate": view.default("optim.lr") or 1e-3}
     return {
         "sft.learning_rate": 1e-5,
         "sft.adam_betas": [0.9, 0.95],
