@@ -132,6 +132,12 @@ def public_data():
     return Path(os.environ["NEMO_RL_TEST_DATA"])
 
 
+@pytest.fixture(scope="session", autouse=True)
+def pinned_libraries(tmp_path_factory):
+    """Above every test's folder, so that the recipes which tests write are for known releases."""
+    (tmp_path_factory.getbasetemp() / "requirements.txt").write_text("verl==0.9.0\nskyrl==0.5.0\nskyrl-train==0.3.0\n")
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A function from a family and changes to its config to a model's folder."""

@@ -179,7 +179,7 @@ def _parse_value(key: str, text: str) -> Any:
     if text[0] not in "[{" or text.startswith(("{{", "{%")):
         return text
     try:  # unlike YAML, Hydra needs no space after a colon
-        spaced = re.sub(r"""([{,]\s*["']?[\w.-]+["']?):(?![\s/])""", r"\1: ", text) if text[0] == "{" else text
+        spaced = re.sub(r"""([{,]\s*["']?[\w.-]+["']?):(?![\s/])""", r"\1: ", text) if "{" in text else text
         return OmegaConf.to_container(OmegaConf.create(spaced))
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError):
         raise UserError(f"{key}: its value is not a valid list or dictionary") from None

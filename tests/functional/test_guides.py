@@ -36,6 +36,7 @@ NOT_FOLLOWED = {
     "sglang.md": "needs a GPU or a running server; test_sglang.py and test_engine_urls.py stand in for those",
     "slurm.md": "needs nodes of GPUs; test_slurm.py runs its script",
     "tracking.md": "needs an account or Nsight, but for the report; test_trackers.py runs the clients",
+    "from_trl.md": "test_imported_from_trl.py runs its config",
     "from_verl.md": "test_imported_runs.py runs its code",
     **dict.fromkeys(
         ["from_nemo_rl.md", "from_skyrl.md", "options.md", "api.md", "runs.md", "families.md"], "a reference"

@@ -115,3 +115,12 @@ def test_grpo_runs_with_trls_rewards_and_the_users(tiny_model):
     metrics = train(imported(write_config("grpo", tiny_model(), rows, **options, **rewards))).metrics[-1]
     assert metrics["reward/think_format_reward"] == metrics["reward/accuracy_reward"] == 0
     assert metrics["train/reward"] == pytest.approx(0.5 * metrics["reward/size"]) != 0
+
+
+def test_the_manuals_config_runs(tiny_model):
+    page = (Path(__file__).parents[2] / "docs" / "from_trl.md").read_text(encoding="utf-8")
+    write_rows(Path("chats.jsonl"), CHATS)
+    config = write("sft.yaml", page.split("```")[1].removeprefix("yaml"))
+    result = train(imported(config, f"model_name_or_path={tiny_model()}", "--from", "trl-1.20"))
+    assert result.metrics[-1]["step"] == 2
+    assert Path("results/from-trl/model/config.json").is_file()

@@ -335,7 +335,7 @@ def test_what_a_script_reads_from_the_environment_is_written_as_its_variable(cap
             f"--accept={ROLLOUT}.top_p",
         ),
         ([f"{ACTOR}.use_kl_loss=no"], "must be true or false"),
-        (["--from", "trl"], "choose from verl"),
+        (["--from", "axolotl"], "choose from verl"),
     ],
 )
 def test_a_mistake_is_named(arguments, message, capsys):

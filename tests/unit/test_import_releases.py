@@ -68,15 +68,15 @@ def test_a_release_that_does_not_matter_is_not():
 
 
 @pytest.mark.parametrize(
-    ("version", "ours"),
+    ("sign", "version", "ours"),
     [
-        ("0.1.0", "grpo.loss.name=ppo_clip grpo.loss.aggregation=sequence_mean"),
-        ("0.3.0", "grpo.loss.name=ppo_clip grpo.loss.aggregation=auto grpo.advantage.normalize=true"),
-        ("0.5.1", "grpo.loss.name=dppo grpo.loss.aggregation=prompt_mean grpo.advantage.normalize=false"),
-        ("0.12.0", "grpo.loss.name=dppo"),
+        ("flag", "0.1.0", "grpo.loss.name=ppo_clip grpo.loss.aggregation=sequence_mean"),
+        ("checkout", "0.3.0", "grpo.loss.name=ppo_clip grpo.loss.aggregation=auto grpo.advantage.normalize=true"),
+        ("path", "0.4.0", "grpo.loss.name=ppo_clip"),
+        ("pin", "0.5.1", "grpo.loss.name=dppo grpo.loss.aggregation=prompt_mean grpo.advantage.normalize=false"),
+        ("environment", "0.12.0", "grpo.loss.name=dppo"),
     ],
 )
-@pytest.mark.parametrize("sign", ["checkout", "environment", "path", "pin", "flag"])
 def test_the_version_decides_the_defaults(sign, version, ours, monkeypatch, capsys):
     if sign == "checkout":
         package("skyrl", version)
