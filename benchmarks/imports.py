@@ -44,7 +44,7 @@ NOT_CUDA_TEXT = re.compile(
     r"|vl[_-]"
 )
 ASKS_FOR_A_PATH = re.compile(
-    r"((?:\S*[._])?(?:paths?|files?|dir|data|datasets|model_name|dataset_name))"
+    r"((?:\S*[._])?(?:paths?|urls?|files?|dir|data|datasets|model_name|dataset_name))"
     r"(?: needs |: .* Give it with )"
 )
 NAMES_A_MODEL = re.compile(r'(?m)^  (\S+) -> .*?\b[\w.]+\.(?:model_name|tokenizer_name)="([^"]+)"')

@@ -321,7 +321,7 @@ skyrl_run:
     hf_save_interval: {to: checkpoint.export_freq, none: [-1, 0]}
     export_path: {to: checkpoint.export_dir, rule: export_path}
     max_tokens_per_microbatch: {to: policy.max_tokens_per_micro_batch, none: [-1]}
-    micro_train_batch_size_per_gpu: {to: ALGO.micro_batch_size, when: {.max_tokens_per_microbatch: [null, -1]}}
+    micro_train_batch_size_per_gpu: {to: ALGO.micro_batch_size, rule: micro_batch, when: {.max_tokens_per_microbatch: [null, -1]}}
   without_effect:
     samples are always packed: use_sample_packing remove_microbatch_padding use_sequence_packing
     it tunes kernels, memory or messages: logprobs_chunk_size vocab_entropy_chunk_* fused_lm_head_logprob*

@@ -23,6 +23,10 @@ _SETS_UP_TOOLS = re.compile(r"activate|conda|bashrc|profile|set_?env|setvars")
 # A variable that arithmetic changes, as in `n += 2` or `++n`.
 _CHANGED = re.compile(r"([A-Za-z_]\w*)\s*(?:\+\+|--|[-+*/%]?=(?!=))|(?:\+\+|--)([A-Za-z_]\w*)")
 _REDIRECTS_OUTPUT = re.compile(r"(1|&)?>")
+_BRACKETS_IN_A_DEFAULT = (
+    r"(\$\{\w+:?[-=])(\[(?:[^{}$]|\$\w)*\])",
+    r"(\$\{\w+:?[-=]\$\(\()((?:[^{}$\n]|\$\w|\$\{\w+\})*)(?=\)\)\})",
+)
 
 Outcome = bool | str  # whether a command succeeds, or else the marks of the unknown values that this depends on
 
@@ -81,10 +85,10 @@ class Script:
         return self
 
     def _parse(self, text: str) -> Node:
-        # The parser stumbles over comments in backticks, and over a list or `$(((a + b) * c))` as a variable's default.
-        text = re.sub(r"(\$\{\w+:?[-=]\$\(\()\(", r"\1 (", text)
+        # The parser stumbles over comments in backticks, and over a list or `$((a * (b + c)))` as a variable's default.
         text = re.sub(r"`#[^`\n]*`", "", text)
-        text = re.sub(r"(\$\{\w+:?[-=])(\[[^{}$]*\])", lambda match: match[1] + match[2].translate(HIDE_BRACKETS), text)
+        for pattern in _BRACKETS_IN_A_DEFAULT:
+            text = re.sub(pattern, lambda match: match[1] + match[2].translate(HIDE_BRACKETS), text)
         root = Parser(Language(tree_sitter_bash.language())).parse(f"{text}\n".encode()).root_node
         if root.has_error:
             node = root

@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # tree-sitter is loaded only for a script
 
 MAX_CHARACTERS = 1 << 16  # in one value
 FIELD = "\0"  # separates the words that one expansion gives
-HIDE_BRACKETS = str.maketrans("[]", "\ue000\ue001")  # from the parser, which stumbles over some
+HIDE_BRACKETS = str.maketrans("[]()", "\ue000\ue001\ue002\ue003")  # from the parser, which stumbles over some
 _RESTORE_BRACKETS = {hidden: shown for shown, hidden in HIDE_BRACKETS.items()}
 _UNKNOWN = re.compile("\1([0-9a-f]*)\2([0-9a-f]*)\3")  # in hex, which no splitting or quoting can damage
 _EXPANSIONS = ("simple_expansion", "expansion", "arithmetic_expansion", "command_substitution", "process_substitution")

@@ -75,7 +75,8 @@ class DataConfig(Section):
     dataset_name: Annotated[Sources | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = None
     """The training data: a Hub id, a path, a glob, a URL, a generated set, or a list of them. Training requires it."""
     dataset_key: Annotated[str | list[str], _EVAL_NAMES_ROWS] = "train"
-    """The split to train on, if the source has splits. For several sources, give a list with one split for each."""
+    """The split to train on, if the source has splits. `train[:100]` and `train[-50:]` take some of its rows. For
+    several sources, give a list with one split for each."""
     dataset_weights: Annotated[list[PositiveFloat] | None, TRAINING_ONLY] = None
     """For each source, how often an epoch uses its rows: 2 is twice, and 0.5 is a random half."""
     val_dataset_name: Annotated[Sources | None, _EVAL_NAMES_ROWS, SAME_RESULT] = None

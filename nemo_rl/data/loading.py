@@ -37,6 +37,7 @@ log = logging.getLogger("nemo_rl")
 T = TypeVar("T", Task, Example)
 Shape = Callable[[RowParser, RawRow, str], T]  # a method of `RowParser`, such as `task` or `pair`
 
+_SLICED_SPLIT = re.compile(r"(.+)\[(-?\d{1,18})?:(-?\d{1,18})?\]")
 # Why each option does nothing, when nothing has used it.
 _WHY_UNUSED = {
     "dataset_key": "the training data has no splits",
@@ -331,6 +332,21 @@ class Loader(Generic[T]):
             log.warning("data.dataset_cfg.seed has no effect: rows are neither drawn nor shuffled.")
 
     def _open(self, name: str, selection: Selection, split: str | None) -> Iterable[RawRow]:
+        """Open one source, and return the rows that a split names. It may end in a slice, as `train[:100]` does."""
+        sliced = _SLICED_SPLIT.fullmatch(split or "")
+        if not sliced:
+            return self._open_split(name, selection, split)
+        rows = self._open_split(name, selection, sliced[1], is_sliced=True)
+        self._used_options.add(selection.split_key.removeprefix("data."))
+        start, stop = (int(bound) if bound else None for bound in sliced.groups()[1:])
+        if min(start or 0, stop or 0) < 0:  # counted from the end
+            rows = DiskList(rows)
+            start, stop, _ = slice(start, stop).indices(len(rows))
+        return islice(rows, start, stop)
+
+    def _open_split(
+        self, name: str, selection: Selection, split: str | None, *, is_sliced: bool = False
+    ) -> Iterable[RawRow]:
         """Open one source, and return the rows of the split that was asked for, or else of the first usual one."""
         config = self._config
         if config.dataset_class:
@@ -343,6 +359,8 @@ class Loader(Generic[T]):
             raise UserError(source.training_refusal)
 
         if not source.splits:
+            if is_sliced:
+                return source.rows
             if selection.name_key == "data.dataset_name" and selection.split_key == "data.val_dataset_key":
                 raise UserError(
                     f"{name} has no splits, so data.val_dataset_key would validate on the training rows. Name a "

@@ -72,7 +72,7 @@ def write_config(trainer, model, rows, **options):
     config = {
         **dict(model_name_or_path=str(model), dataset_name="rows", output_dir="out", use_cpu=True, bf16=False),
         **dict(max_steps=5, per_device_train_batch_size=3, gradient_accumulation_steps=2, learning_rate=1e-3),
-        **dict(adam_epsilon=1e-6, logging_steps=1, max_length=256),
+        **dict(adam_epsilon=1e-6, logging_steps=1, max_length=128),
     }
     return write(f"{trainer}.yaml", yaml.safe_dump(config | options))
 
@@ -113,14 +113,14 @@ def test_grpo_runs_with_trls_rewards_and_the_users(tiny_model):
     options = dict(max_steps=1, num_processes=1, num_generations=3, max_completion_length=8)
     rewards = dict(reward_funcs=["accuracy_reward", "think_format_reward", "mine.size"], reward_weights=[1, 1, 0.5])
     metrics = train(imported(write_config("grpo", tiny_model(), rows, **options, **rewards))).metrics[-1]
-    assert metrics["reward/think_format_reward"] == metrics["reward/accuracy_reward"] == 0
-    assert metrics["train/reward"] == pytest.approx(0.5 * metrics["reward/size"]) != 0
+    assert metrics["train/reward/think_format_reward"] == metrics["train/reward/accuracy_reward"] == 0
+    assert metrics["train/reward"] == pytest.approx(0.5 * metrics["train/reward/size"]) != 0
 
 
 def test_the_manuals_config_runs(tiny_model):
     page = (Path(__file__).parents[2] / "docs" / "from_trl.md").read_text(encoding="utf-8")
     write_rows(Path("chats.jsonl"), CHATS)
     config = write("sft.yaml", page.split("```")[1].removeprefix("yaml"))
-    result = train(imported(config, f"model_name_or_path={tiny_model()}", "--from", "trl-1.20"))
+    result = train(imported(config, f"model_name_or_path={tiny_model()}", "max_length=128", "--from", "trl-1.20"))
     assert result.metrics[-1]["step"] == 2
     assert Path("results/from-trl/model/config.json").is_file()

@@ -35,6 +35,15 @@ def test_each_source_can_have_its_own_split_and_stray_files_are_named(tmp_path, 
     assert "extra.jsonl, which are not read" in caplog.text
 
 
+@pytest.mark.parametrize("source", ["", "train.jsonl"], ids=["folder", "file"])
+def test_a_slice_takes_some_of_a_splits_rows(tmp_path, source, caplog):
+    write_rows(tmp_path / "train.jsonl", questions(*"abcdef"))
+    rows = load(tmp_path / source, dataset_key="train[:3]", val_dataset_key="train[-2:]")
+    assert rows == [["a", "b", "c"], ["e", "f"]]
+    assert load(tmp_path / source, dataset_key="train[2:-1]")[0] == ["c", "d", "e"]
+    assert not caplog.messages
+
+
 def folder_of(folder, *names):
     """Write a file for each name, whose one question is that name."""
     for name in names:

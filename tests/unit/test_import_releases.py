@@ -180,8 +180,20 @@ def test_skyrls_meanings(theirs, ours):
     assert_options(imported(write("run.sh", SKYRL), *theirs.split(), "--from", "skyrl-0.3"), ours)
 
 
+def test_brackets_in_a_variables_default():
+    defaults = """N=3 ROOT=/d
+    : "${SIZE:=$(( 64 * (N + 1) ))}"
+    FILES="${FILES:-['$ROOT/v']}"
+    """
+    script = write("run.sh", f'{defaults}{SKYRL} trainer.train_batch_size=$SIZE data.val_data="$FILES"')
+    assert_options(imported(script, "--from=skyrl-0.3"), "grpo.num_prompts_per_step=256 data.val_dataset_name=[/d/v]")
+
+
 def test_skyrls_sft_takes_the_first_rows_and_mixes_by_shares(capsys):
     script = write("run.sh", 'python -m skyrl.train.main_sft strategy=fsdp "$@"')
-    assert_options(imported(script, "dataset_name=d", "dataset_split=train[:100]"), "data.read_limit=100")
+    assert_options(
+        imported(script, "dataset_name=d", "dataset_split=train[:100]"),
+        "data.dataset_key=train[:100] data.dataset_cfg.max_samples=null",
+    )
     assert attempt(script, "train_datasets=[a,b]") == 2
     assert "--accept=train_datasets" in capsys.readouterr().err

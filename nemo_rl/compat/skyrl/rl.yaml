@@ -117,6 +117,7 @@ groups:
     the reference has the policy's layout and config: >-
       ref.(sequence_parallel_size|fsdp_config.*|megatron_config.*|deepspeed_config*|model_config_kwargs)
       ref.(language_model_only|model.lora.*|model.fake_int4_qat.*)
+    rewards come from the environment, so no reward model is placed: placement.reward_num_(nodes|gpus_per_node)
     validation takes its rows at once: eval_batch_size
     logs, rollouts and validation's responses are always written to the run folder: >-
       dump_eval_results log_path print_example_interval log_example_interval num_logger_train_samples
@@ -298,7 +299,7 @@ groups:
       weight_sync_backend override_existing_update_group delta_weight_sync* offload_kv_for_weight_sync
     it tunes kernels, memory or messages: >-
       vllm_v1_disable_multiproc use_expandable_segments enable_ray_prometheus_stats router_init_kwargs*
-      engine_init_kwargs.(mm_attention_backend|enable_log_requests)
+      engine_init_kwargs.(mm_attention_backend|enable_log_requests|disable_custom_all_reduce)
     it belongs to a replaced feature: >-
       fp8_weight_sync_exclude_modules num_prefill (prefill|decode)_init_kwargs* engine_init_kwargs.kv_transfer_config*
     the engine returns whatever the trainer replays: enable_return_(routed_experts|sample_support_set)

@@ -75,6 +75,13 @@ def samples(prompts: int, view: View) -> Values:
     return {"ALGO.global_batch_size": size, "ALGO.shuffle_updates": prompts == view[".train_batch_size"]}
 
 
+def micro_batch(size: int, view: View) -> int:
+    """Translate the samples in a forward pass. SkyRL's last may be smaller, and ours must divide an update."""
+    if view.algorithm == "sft":
+        return math.gcd(size, view["batch_size"])
+    return math.gcd(size, view["trainer.policy_mini_batch_size"] * view["generator.n_samples_per_prompt"])
+
+
 def warmup(updates: int, view: View) -> int:
     """Translate the warm-up, which SkyRL counts in updates and we count in steps."""
     if view.algorithm == "sft":
@@ -338,13 +345,10 @@ def train_sets(names: str | list[str], view: View) -> Any:
 
 
 def split(names: str | list[str], view: View) -> Values:
-    """Translate the name of a split, which may take its first rows as in `train[:100]`."""
-    key, limit = view.row.to.split()
-    if first := re.fullmatch(r"(\w+)\[:(\d+)\]", ",".join(listed(names, view))):
-        return {key: first[1], limit: int(first[2])}
-    if any("[" in name for name in listed(names, view)):
-        raise Unsupported("a split is taken whole, or as NAME[:COUNT]")
-    return {key: names}
+    """Translate the name of a split, which may take some of its rows as in `train[:100]`."""
+    if any("%" in name or "+" in name for name in listed(names, view)):
+        raise Unsupported("a split is taken whole, or by the numbers of its rows")
+    return {view.row.to: names}
 
 
 def val_split(names: str | list[str], view: View) -> Values:

@@ -15,8 +15,8 @@ groups:
     placement.num_gpus_per_node: {to: cluster.gpus_per_node, default: 4}
     (dataset_name|train_datasets): {to: data.dataset_name, rule: train_sets}
     (eval_dataset_name|eval_datasets): data.val_dataset_name
-    (dataset_split|train_dataset_splits): {to: data.dataset_key data.read_limit, rule: split}
-    (eval_dataset_split|eval_dataset_splits): {to: data.val_dataset_key data.val_max_samples, rule: val_split}
+    (dataset_split|train_dataset_splits): {to: data.dataset_key, rule: split}
+    (eval_dataset_split|eval_dataset_splits): {to: data.val_dataset_key, rule: val_split}
     messages_key: {to: data.prompt_key, none: [messages]}
     max_length: policy.max_seq_len
     batch_size: {to: sft.global_batch_size, default: 4}

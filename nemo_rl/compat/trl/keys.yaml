@@ -291,7 +291,7 @@ groups:
     generation_kwargs.(min_tokens|min_new_tokens): generation.min_new_tokens
     generation_kwargs.(stop|stop_strings): {to: generation.stop_strings, rule: listed}
     use_vllm: {part: ALGO.importance_sampling.level, default: false, note: vLLM samples on GPUs if it is installed}
-    vllm_tensor_parallel_size: {to: generation.vllm_cfg.tensor_parallel_size, when: use_vllm}
+    vllm_tensor_parallel_size: {to: generation.vllm_cfg.tensor_parallel_size, default: 1, when: use_vllm}
     vllm_max_model_length: {part: policy.max_seq_len}
   without_effect:
     the engines start on the trainer's GPUs, and the memory planner sizes them: >-

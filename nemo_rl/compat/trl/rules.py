@@ -192,8 +192,8 @@ def mixture(entries: list[Values], view: View) -> Values:
         "data.dataset_name": [source for source, _ in sources],
         "data.dataset_key": [entry.get("split") or "train" for _, entry in sources],
     }
-    if any("[" in split or "+" in split for split in values["data.dataset_key"]):
-        raise Unsupported("a split is taken whole")
+    if any("%" in split or "+" in split for split in values["data.dataset_key"]):
+        raise Unsupported("a split is taken whole, or by the numbers of its rows")
     subsets = {entry.get("name") or entry.get("config") or "default" for entry in entries}
     columns = {frozenset(entry.get("columns") or ()) for entry in entries}
     if len(subsets) > 1 or len(columns) > 1:
