@@ -13,7 +13,7 @@ _ROLES = ("policy", "ppo.critic")
 
 
 def check_family(translation: Translation) -> str | None:
-    """Refuse a model that cannot be trained, and put DTensor in Megatron's place where that lacks the family.
+    """Refuse a model that cannot be trained, and put DTensor in Megatron's place where that cannot train it.
 
     Returns:
         A sentence on the model for the report, if its config is on this machine.
@@ -29,10 +29,17 @@ def check_family(translation: Translation) -> str | None:
 
     config = load_model_config(str(folder))
     family = family_of(config).name
+    key_heads = getattr(config.get_text_config(), "num_key_value_heads", None)
     for role in _ROLES:
-        is_of_the_family = role == "policy" or not translation.values.get(f"{role}.model_name")
-        if is_of_the_family and translation.values.get(f"{role}.megatron_cfg.enabled") and not is_on_megatron(config):
+        is_this_model = role == "policy" or not translation.values.get(f"{role}.model_name")
+        if not (is_this_model and translation.values.get(f"{role}.megatron_cfg.enabled")):
+            continue
+        tensor_size = translation.values.get(f"{role}.megatron_cfg.tensor_model_parallel_size")
+        if not is_on_megatron(config):
             _move_to_dtensor(translation, role, f"Megatron does not train {family} models here")
+        elif key_heads and isinstance(tensor_size, int) and tensor_size > key_heads:
+            reason = f"Megatron does not split {key_heads} key-value heads among {tensor_size} workers here"
+            _move_to_dtensor(translation, role, reason)
     return f"The model is of the family {family}."
 
 

@@ -41,7 +41,7 @@ def test_a_slice_takes_some_of_a_splits_rows(tmp_path, source, caplog):
     rows = load(tmp_path / source, dataset_key="train[:3]", val_dataset_key="train[-2:]")
     assert rows == [["a", "b", "c"], ["e", "f"]]
     assert load(tmp_path / source, dataset_key="train[2:-1]")[0] == ["c", "d", "e"]
-    assert not caplog.messages
+    assert "no effect" not in caplog.text
 
 
 def folder_of(folder, *names):

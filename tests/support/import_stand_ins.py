@@ -98,6 +98,7 @@ MODELS = {
     ),
     "gemma31b": _gemma3(26, 1152, 6912, 4, 1),
     "gemma327b": _gemma3(62, 5376, 21504, 32, 16, head_dim=128),
+    "gemma4e2b": ("gemma4_text", {}, "gemma3", "<bos>", "<end_of_turn>"),
     "gptoss20b": gpu_recipes.MODELS["openai/gpt-oss-20b"],
     "moonlight": _deepseek(**_MOONLIGHT, max_position_embeddings=8192),
     "deepseekv3|dsv3": _deepseek(**_LONG),
