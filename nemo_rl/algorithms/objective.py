@@ -83,7 +83,7 @@ class SupervisedObjective:
     def from_config(cls, options: SFTConfig | DPOConfig | KTOConfig | RMConfig) -> "SupervisedObjective":
         if isinstance(options, SFTConfig):
             custom = Formula.of_user(options.loss, "sft.loss", sft.INPUTS)
-            loss = sft.CustomTokenLoss(custom) if custom else sft.NegativeLogLikelihood()
+            loss: Loss = sft.CustomTokenLoss(custom) if custom else sft.NegativeLogLikelihood()
             if options.teacher.is_set:
                 loss = _with_options(sft.DistillationLoss, options.teacher)
             return cls(loss, custom, reads="demonstrations", target=options.train_on)

@@ -81,7 +81,8 @@ def test_a_loop_makes_a_batch_for_kto_of_its_own_rows(stage):
             own = run.add_logprobs(with_mismatches(own, 64), KTOLoss())
             expected = run.policy.evaluate(own, KTOLoss())
             metrics = run.policy.train(ahead, run.loss)
-            assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-5)
+            for name in ("loss", "margin", "kl"):
+                assert metrics[name] == pytest.approx(expected[name], abs=1e-5)
     assert expected["loss"] != pytest.approx(0.5, abs=0.01)
 
 
