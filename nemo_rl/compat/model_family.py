@@ -1,15 +1,20 @@
 """Fitting a translated recipe to its model's family, where that takes no download."""
 
 import json
+import re
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
 from nemo_rl.compat.translation import Translation, Verdict
+from nemo_rl.config.files import read_text
 from nemo_rl.config.parallel import CHANGES_THE_RESULT, DTensorConfig, MegatronConfig
 
 _ROLES = ("policy", "ppo.critic")
+_DENSE_HUB_ID = re.compile(
+    r"(?=.*(llama|qwen|gemma|mistral-nemo|smollm))(?!.*(a\d+b|moe|next|llama-?4))\w[\w.-]*/[\w.-]+", re.IGNORECASE
+)
 
 
 def check_family(translation: Translation) -> str | None:
@@ -41,6 +46,13 @@ def check_family(translation: Translation) -> str | None:
             reason = f"Megatron does not split {key_heads} key-value heads among {tensor_size} workers here"
             _move_to_dtensor(translation, role, reason)
     return f"The model is of the family {family}."
+
+
+def is_known_to_be_dense(name: str) -> bool:
+    """Return whether a model has no experts, by its config if that is here, or else by its Hub id."""
+    if folder := local_folder(name):
+        return not re.search(r'experts": *[1-9]', read_text(folder / "config.json"))
+    return bool(_DENSE_HUB_ID.fullmatch(name))  # a path may be called anything
 
 
 def local_folder(name: str) -> Path | None:

@@ -1,5 +1,7 @@
 """Each form of a teacher's divergence, against torch's distributions and against TRL's."""
 
+import math
+
 import pytest
 import torch
 
@@ -44,6 +46,13 @@ def test_the_top_tokens_as_in_trl_s_self_distillation(logits, name, others):
     options = {"distillation_topk": 3, "distillation_alpha": BETAS[name], "distillation_add_tail": others == "bucket"}
     form = Divergence(name, js_beta=0.3, top_k=3, top_k_of="student", other_tokens=others)
     assert_same(form(*logits), compute_topk_self_distillation_loss(*logits, **options), logits[0])
+
+
+def test_the_floors_of_the_log_probs_and_of_the_sum():
+    student = torch.tensor([[0.001, 0.5, 0.499], [0.6, 0.39, 0.01]]).log()
+    teacher = torch.tensor([[0.5, 0.3, 0.2]] * 2).log()
+    form = Divergence("forward_kl", top_k=2, other_tokens="drop", min_logprob=math.log(0.01), min_divergence=0)
+    assert form(student, teacher).tolist() == pytest.approx([0.5 * math.log(50) + 0.3 * math.log(0.6), 0])
 
 
 def test_dropped_tokens_stay_in_the_softmax():

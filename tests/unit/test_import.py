@@ -76,7 +76,7 @@ def imported(name, text, *arguments):
         ("verl", f"{ACTOR}.policy_loss.loss_mode=cispo", "grpo.loss.min_ratio=0.8 grpo.loss.max_ratio=1.2"),
         (
             "verl",
-            f"{ACTOR}.policy_loss.loss_mode=gspo {ACTOR}.loss_agg_mode=token-mean",
+            f"{ACTOR}.policy_loss.loss_mode=gspo {ACTOR}.loss_agg_mode=token-mean --from=verl-0.9.1",
             "grpo.loss.aggregation=token_mean",
         ),
         (
@@ -319,11 +319,11 @@ def test_what_a_script_reads_from_the_environment_is_written_as_its_variable(cap
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([f"{ROLLOUT}.n=1"], f"needs at least 2 (from {ROLLOUT}.n)"),
+        ([f"{ROLLOUT}.n=1", "algorithm.adv_estimator=opo"], f"needs at least 2 (from {ROLLOUT}.n)"),
         ([f"{ROLLOUT}.n=many"], f"{ROLLOUT}.n"),
         ([f"{ACTOR}.optim.lr=fast"], f"(from {ACTOR}.optim.lr)"),
         (["data.max_prompt_length=[1]"], "data.max_prompt_length"),
-        (["algorithm.adv_estimator=gdpo"], "'gdpo' is none of gae, grpo"),
+        (["algorithm.adv_estimator=mine"], "'mine' is none of gae, grpo"),
         (["actor_rollout_ref.model.override_config.attention_dropout=0.1"], "dropout"),
         (["custom_reward_function.path=theirs.py"], "theirs.py imports verl.utils; docs/from_verl.md#rewards"),
         (["data.sampler={class_path:theirs.py,class_name:S}"], "docs/from_verl.md#samplers"),

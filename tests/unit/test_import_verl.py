@@ -105,6 +105,8 @@ def with_verdict(translation, kind):
             f"{ACTOR}.megatron.override_transformer_config.moe_aux_loss_coeff=0.01",
             "grpo.adam_betas=[0.9,0.999] policy.megatron_cfg.transformer_config_kwargs={}",
         ),
+        ("main", "", "grpo.router_replay=false"),
+        ("main", f"model_engine=megatron {ACTOR}.megatron.router_replay.mode=R2", "grpo.router_replay=true"),
         ("one step", "", "grpo.max_staleness=1 grpo.loss.anchor=sampler"),
         (
             "async",

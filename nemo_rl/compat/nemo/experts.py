@@ -2,14 +2,13 @@
 
 import re
 
-from nemo_rl.compat.model_family import local_folder
+from nemo_rl.compat.model_family import is_known_to_be_dense, local_folder
 from nemo_rl.compat.recipe import NoEffect, Unsupported, View
 from nemo_rl.compat.rules import Values, routers
 from nemo_rl.config.files import read_text
 
 # What a published model's name tells, for a model whose config is not on this machine.
 _WITHOUT_ROUTER_BIAS = re.compile(r"llama|qwen|gemma|gpt-oss|mistral-nemo|smollm", re.IGNORECASE)
-_WITH_EXPERTS = re.compile(r"a\d+b|moe|next|gpt-oss|llama-?4", re.IGNORECASE)
 
 
 def frozen_routers(are_frozen: bool, view: View) -> list[str]:
@@ -48,13 +47,8 @@ def router_bias(rate: float, view: View) -> Values:
 
 def _require_experts(view: View) -> None:
     """Raise `NoEffect` if the model is known to have no experts."""
-    if config := _config_text(view):
-        is_dense = not re.search(r'experts": *[1-9]', config)
-    else:
-        name = _published_name(view)
-        is_split = (view[f"{_role(view)}.megatron_cfg.expert_model_parallel_size"] or 1) > 1
-        is_dense = bool(_WITHOUT_ROUTER_BIAS.search(name)) and not (_WITH_EXPERTS.search(name) or is_split)
-    if is_dense:
+    is_split = (view[f"{_role(view)}.megatron_cfg.expert_model_parallel_size"] or 1) > 1
+    if not is_split and is_known_to_be_dense(_model_name(view)):
         raise NoEffect("the model has no experts")
 
 

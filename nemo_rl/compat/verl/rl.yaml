@@ -225,7 +225,7 @@ groups:
     repetition_penalty: generation.repetition_penalty
     ignore_eos: generation.ignore_eos
     enable_rollout_routing_replay:
-      {to: ALGO.router_replay, values: {true: true, false: {}}, note: it is on unless you turn it off here}
+      {to: ALGO.router_replay, default: false, rule: replay, note: also on with a router_replay.mode}
     use_fire_sampling: ALGO.fire.enabled
     seed: seed
     (prompt_length|response_length|max_response_length): {to: generation.max_new_tokens, rule: own_length}

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.compat.model_family import is_known_to_be_dense
 from nemo_rl.compat.recipe import NoEffect, Replaced, Unsupported, View
 from nemo_rl.compat.rules import Values, require_program
 from nemo_rl.compat.source_defaults import yaml_defaults
@@ -106,6 +107,14 @@ def sft_backend(name: str, view: View) -> Any:
     if name in ("fsdp", "fsdp2", "veomni", "automodel", "megatron"):
         return name == "megatron"
     return lite_backend(name, view)
+
+
+def replay(is_on: bool, view: View) -> bool:
+    """Translate the replay of the sampler's choices of experts, which is off by default in verl and on here."""
+    if is_known_to_be_dense(str(view["actor_rollout_ref.model.path"])):
+        raise NoEffect("the model has no experts")
+    modes = [view[f"{ACTOR}.{section}router_replay.mode"] for section in ("", "megatron.", "veomni.")]
+    return is_on or "R2" in modes or "R3" in modes
 
 
 def drafts(is_on: bool, view: View) -> Values:
