@@ -76,8 +76,8 @@ def imported(name, text, *arguments):
         ("verl", f"{ACTOR}.policy_loss.loss_mode=cispo", "grpo.loss.min_ratio=0.8 grpo.loss.max_ratio=1.2"),
         (
             "verl",
-            f"{ACTOR}.policy_loss.loss_mode=gspo {ACTOR}.loss_agg_mode=token-mean --from=verl-0.9.1",
-            "grpo.loss.aggregation=token_mean",
+            f"{ACTOR}.policy_loss.loss_mode=gspo {ACTOR}.loss_agg_mode=seq-mean-token-mean",
+            "grpo.loss.name=gspo grpo.loss.aggregation=sequence_mean",
         ),
         (
             "verl",
@@ -253,16 +253,16 @@ def test_every_form_of_a_recipe_gives_the_same_config():
 
 
 def test_each_key_gets_a_verdict_and_an_unsupported_one_must_be_accepted(capsys):
-    more = [f"{ACTOR}.fsdp_config.forward_prefetch=True", f"{ROLLOUT}.quantization=fp8", f"{ACTOR}.optim.lr_=1"]
-    assert attempt("run.sh", VERL, *more, "--accept", f"{ROLLOUT}.quantization") == 2
+    more = [f"{ACTOR}.fsdp_config.forward_prefetch=True", f"{ROLLOUT}.over_sample_rate=0.1", f"{ACTOR}.optim.lr_=1"]
+    assert attempt("run.sh", VERL, *more, "--accept", f"{ROLLOUT}.over_sample_rate") == 2
     said = capsys.readouterr().err
     assert not Path("my config.yaml").exists()
     assert f"{ACTOR}.ppo_mini_batch_size -> grpo.global_batch_size=64" in said
     assert "forward_prefetch: it tunes FSDP1" in said.partition("Without effect")[2]
     assert f"the key is unknown; did you mean {ACTOR}.optim.lr?" in said.partition("Unsupported")[2]
     assert said.rstrip().endswith(f"--accept={ACTOR}.optim.lr_")
-    imported("run.sh", VERL, *more, f"--accept={ROLLOUT}.quantization,{ACTOR}.optim.lr_")
-    assert f"# Left out as unsupported: {ROLLOUT}.quantization" in Path("my config.yaml").read_text()
+    imported("run.sh", VERL, *more, f"--accept={ROLLOUT}.over_sample_rate,{ACTOR}.optim.lr_")
+    assert f"# Left out as unsupported: {ROLLOUT}.over_sample_rate" in Path("my config.yaml").read_text()
 
 
 def test_a_command_substitution_is_not_run_and_its_value_is_asked_for(capsys):

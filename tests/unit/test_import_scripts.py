@@ -67,7 +67,7 @@ def test_a_date_is_today_s():
 def test_a_script_s_required_arguments_are_asked_for_by_their_keys():
     text = '[ $# -lt 2 ] && exit 1\nn=$1; out=$2; shift 2\ntorchrun --nproc_per_node=$n -m m a.dir=$out c.d=1 "$@"'
     overrides = read_launch(Path("run.sh"), text, [], {}).overrides
-    assert str(overrides.pop("a.dir")).endswith("Give it with --set out=VALUE or a.dir=VALUE.")
+    assert str(overrides.pop("a.dir")).endswith("$2, an argument of the script. Give it with a.dir=VALUE.")
     assert overrides == {"torchrun.nproc_per_node": "gpu", "c.d": 1}
     assert read_launch(Path("run.sh"), text, ["4"], {}).overrides["torchrun.nproc_per_node"] == 4
 
