@@ -292,7 +292,7 @@ skyrl_model:
       megatron_config.lora_config.sequence_parallel_input_regather
     the model's own config decides it: megatron_config.moe_router_(score_function|enable_expert_bias) language_model_only
     checkpoints have one format for both backends: >-
-      megatron_config.(hf_export_config.*|dist_ckpt_*|async_dist_ckpt_save|async_save_*)
+      megatron_config.(hf_export_config.*|dist_ckpt_*|async_dist_ckpt_*|async_save_*)
     adapters reach the engines directly: model.lora.(lora_sync_path|sync_mode|max_loras|max_cpu_loras|max_lora_rank)
     the profile section records traces: (torch_profiler_config|megatron_config.torch_profiler_config).*
     it belongs to an unsupported feature: >-

@@ -22,6 +22,7 @@ spellings:
     generator.(weight_sync_backend|weight_transfer_threshold_cuda_ipc_GB|override_existing_update_group)
     generator.(enable_http_endpoint|http_endpoint_host|http_endpoint_port|enable_lora|fully_sharded_loras)
     generator.(vllm_v1_disable_multiproc|served_model_name|enable_ray_prometheus_stats)
+    generator.(external_proxy_url|external_server_urls)
   : generator.inference_engine.*
 
 releases:
@@ -190,8 +191,9 @@ groups:
     dppo.delta_high: {to: ALGO.loss.clip_high, when: {.policy_loss_type: [dppo]}}
     use_kl_loss: {part: ALGO.kl_coeff, default: true}
     use_kl_in_reward: {part: ALGO.kl_reward.coeff, default: false}
-    kl_loss_coef: {to: ALGO.kl_coeff ALGO.kl_reward.coeff, default: 0.001, rule: kl, note: aggregated as the loss is}
-    (kl_estimator_type|use_abs_kl|use_kl_estimator_k3): {part: ALGO.kl_estimator ALGO.kl_reward.estimator}
+    kl_loss_coef: {to: ALGO.kl_coeff ALGO.kl_reward.coeff, default: 0.001, rule: kl, note: averaged within each response}
+    kl_estimator_type: {part: ALGO.kl_estimator ALGO.kl_reward.estimator, default: k3}
+    (use_abs_kl|use_kl_estimator_k3): {part: ALGO.kl_estimator ALGO.kl_reward.estimator}
     kl_ctrl.type: {to: ALGO.kl_reward.target, default: fixed, values: {fixed: {}, adaptive: {}}, when: .use_kl_in_reward}
     kl_ctrl.kl_target: {to: ALGO.kl_reward.target, default: 0.1, when: [.use_kl_in_reward, .kl_ctrl.type: [adaptive]]}
     kl_ctrl.horizon: {to: ALGO.kl_reward.horizon, when: [.use_kl_in_reward, .kl_ctrl.type: [adaptive]]}

@@ -225,6 +225,7 @@ def kl(coefficient: float, view: View) -> Values:
     values: Values = {}
     if in_loss:
         values |= {"ALGO.kl_coeff": coefficient, "ALGO.kl_estimator": estimator}
+        values["ALGO.loss.penalty_aggregation"] = "sequence_mean"
     if in_reward:
         values |= {"ALGO.kl_reward.coeff": coefficient, "ALGO.kl_reward.estimator": estimator}
     return values

@@ -29,7 +29,10 @@ trainers:
   distillation: {learning_rate: 1.0e-6, beta: 1.0, max_completion_length: 512, shuffle_dataset: true}
 
 releases:
-  "0.15": {trainers: {grpo: {loss_type: grpo}}, lacks: scale_rewards num_iterations}
+  "0.15":
+    defaults: {ref_model_mixup_alpha: 0.9, ref_model_sync_steps: 64}
+    trainers: {grpo: {loss_type: grpo}}
+    lacks: scale_rewards num_iterations
   "0.17": {trainers: {grpo: {temperature: 0.9, top_k: 50}}, last_with: vllm_device, lacks: vllm_mode steps_per_generation}
   "0.18": {defaults: {bf16: false}, trainers: {grpo: {beta: 0.04}}, lacks: assistant_only_loss chat_template_path}
   "0.19": {last_with: max_seq_length}
