@@ -13,7 +13,7 @@ from verl import DataProto
 from verl.trainer.config import AlgoConfig
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.ray_trainer import apply_kl_penalty
-from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_weights
+from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_weights, compute_rollout_rejection_mask
 from verl.workers.config import ActorConfig, PolicyLossConfig
 from verl.workers.reward_manager.dapo import DAPORewardManager
 
@@ -25,7 +25,14 @@ def with_gradient(compute: Callable[[Tensor], Tensor], step: Step) -> list[Tenso
     return [value.detach(), torch.autograd.grad(value.sum(), at)[0][step["mask"]]]
 
 
-def advantages(step: Step, name: str, gamma: float = 1, lam: float = 1, normalize: bool = True) -> list[Tensor]:
+def advantages(
+    step: Step,
+    name: str,
+    gamma: float = 1,
+    lam: float = 1,
+    normalize: bool = True,
+    parts: dict[str, float] | None = None,
+) -> list[Tensor]:
     arguments: dict[str, Any] = {"token_level_rewards": step["rewards"].clone(), "response_mask": step["mask"].float()}
     if name == "gae":
         arguments |= {"values": step["values"], "gamma": gamma, "lam": lam}
@@ -34,23 +41,46 @@ def advantages(step: Step, name: str, gamma: float = 1, lam: float = 1, normaliz
     else:
         arguments |= {"index": step["groups"].numpy(), "reward_baselines": step["greedy"]}
         arguments["config"] = AlgoConfig(gamma=gamma)
+    if parts:
+        arguments["config"] = AlgoConfig(gdpo_reward_keys=list(parts), gdpo_reward_weights=list(parts.values()))
+        arguments["non_tensor_batch"] = {part: step[part].numpy() for part in parts}
+        attended = torch.arange(step["mask"].shape[1] + 1) <= step["lengths"][:, None]
+        arguments["batch"] = {"prompts": attended[:, :1], "attention_mask": attended}
+    if name.endswith("optimal_token_baseline"):
+        arguments |= {"old_log_probs": step["old_logprobs"], "sum_pi_squared": step["squared_probs"]}
     results = core_algos.get_adv_estimator_fn(name)(**arguments)
     return [each[step["mask"]] for each in results[: 1 + (name == "gae")]]
 
 
 def policy_loss(
-    step: Step, name: str, mode: str = "token-mean", config: dict[str, Any] | None = None, level: str | None = None
+    step: Step,
+    name: str,
+    mode: str = "token-mean",
+    config: dict[str, Any] | None = None,
+    level: str | None = None,
+    normalize: bool = False,
 ) -> list[Tensor]:
     step = {key: own.double() if own.is_floating_point() else own for key, own in step.items()}  # for an exact sum
     options, mask = dict(config or {}), step["mask"].float()
     options["policy_loss"] = PolicyLossConfig(**options.get("policy_loss", {}))
     actor = ActorConfig(strategy="fsdp", rollout_n=1, use_dynamic_bsz=True, **options)
     gap = step["old_logprobs"] - step["sampler_logprobs"]
-    weights = compute_rollout_correction_weights(gap, mask, level, 2.0)[0] if level else None
+    weights = compute_rollout_correction_weights(gap, mask, level, 2.0, normalize)[0] if level else None
+    if name == "geo_mean":
+        step["advantages"] = step["advantages"][:, :1].expand_as(mask)
     loss = core_algos.get_policy_loss_fn(name)
     return with_gradient(
         lambda now: loss(step["old_logprobs"], now, step["advantages"], mask, mode, actor, weights)[0], step
     )
+
+
+def policy_gradient(step: Step, **arguments: Any) -> list[Tensor]:
+    return policy_loss(step, **arguments)[1:]
+
+
+def rejection(step: Step, criteria: str, thresholds: str) -> list[Tensor]:
+    gap = step["old_logprobs"] - step["sampler_logprobs"]
+    return [compute_rollout_rejection_mask(gap, step["mask"].float(), criteria, thresholds)[0][step["mask"]]]
 
 
 def value_loss(step: Step, mode: str) -> list[Tensor]:

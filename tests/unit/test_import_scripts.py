@@ -26,6 +26,11 @@ SCRIPTS = [
     "x=1; f() { local x=2; y=$x$z; }; z=3 f; (x=4; exit); show $x $y ${z:-none}",
     "export a=1; b=2; export -f show; c=3 bash -c 'show $a ${b:-none} $c; a=5'",
     'set -- a b; eval "v=$2"; for i in 1 2 3; do [ $i = 1 ] && continue; v+=$i; break; done; show $v $1',
+    'a=3; b=${b:-$(((a + 1) * 2))}; c="${c:-$((${a} * (a - 1)))}"; show $b "$c"',
+    'R=$(cd -- "$(dirname /usr/bin/env)/.." >/dev/null 2>&1 && pwd); show $R $(basename a/b.sh .sh) $(dirname a) `pwd`',
+    'f() { echo "$1" x; echo y >/dev/null; }; v=$(f a); w=$([ "$v" = b ] && echo c || echo d); show "$v" $v $w $(true)',
+    "D=${D:-$(python3 -c 'import torch_npu' 2>/dev/null && echo npu || echo gpu)}; show $D",
+    'if command -v npu-smi >/dev/null; then v=npu; else v=gpu; fi; show $v "$(echo "$(echo a)b")"',
     'show "a $1  b" "$1$2 ${1}" "x\ny $2"',
 ]
 
@@ -53,6 +58,20 @@ def test_the_launch_is_found(text, tmp_path):
     assert read_launch(tmp_path / "run.sh", text, [], {}) == ("pkg.main", {}, {"a.b": 1, "c.d": "x"})
 
 
+def test_a_date_is_today_s():
+    before = subprocess.check_output(["date", "+run_%Y%m%d"], text=True).strip()
+    name = read_launch(Path("run.sh"), "python -m m a.b=run_$(date +%Y%m%d)", [], {}).overrides["a.b"]
+    assert name in (before, subprocess.check_output(["date", "+run_%Y%m%d"], text=True).strip())
+
+
+def test_a_script_s_required_arguments_are_asked_for_by_their_keys():
+    text = '[ $# -lt 2 ] && exit 1\nn=$1; out=$2; shift 2\ntorchrun --nproc_per_node=$n -m m a.dir=$out c.d=1 "$@"'
+    overrides = read_launch(Path("run.sh"), text, [], {}).overrides
+    assert str(overrides.pop("a.dir")).endswith("Give it with --set out=VALUE or a.dir=VALUE.")
+    assert overrides == {"torchrun.nproc_per_node": "gpu", "c.d": 1}
+    assert read_launch(Path("run.sh"), text, ["4"], {}).overrides["torchrun.nproc_per_node"] == 4
+
+
 def test_values_are_read_as_hydra_does():
     texts = ["1e-6", "1_000", "007", "True", "null", "off", "a#b", "'1'", "[a,'b c',2]", "{a:1,b:{c:http://x}}", "1.5B"]
     expected = [
@@ -75,18 +94,24 @@ def test_values_are_read_as_hydra_does():
     ("text", "message"),
     [
         ("echo hello", "launches no training"),
-        ("[ $# -lt 1 ] && exit 1\npython -m m a.b=1", "exits on line 1"),
+        ('[ -z "$NOPE" ] && exit 1\npython -m m a.b=1', "exits on line 1"),
         ("for lr in 1 2; do python -m m a.b=$lr; done", "may launch 2 runs"),
         ("python -m m a.b=1\n  c.d=2", r"line 2: c\.d is part of no command"),
         ('python -m m a.b=1\nx="', "line 2: this cannot be read"),
         ("python -m m a.b=1 $(cat more)", r"an argument needs `\$\(cat more\)`"),
         ("source gone.sh\npython -m m a.b=1 $MORE", "--set MORE=VALUE"),
         ("n=1; (( n += 2 )); python -m m a.b=1 $n", "the assignment on line 1"),
+        ("python -m m a.b=1 $(echo c.d=1 | tr 1 2)", "an argument needs"),
+        ("python -m m a.b=1 $(nproc && echo c.d=1)", "an argument needs"),
+        ("python -m m a.b=1 $(<more)", "an argument needs"),
+        ("python -m m a.b=1 $(date -d yesterday +%F)", "an argument needs"),
+        ("$LAUNCH a.b=1", "the command needs .LAUNCH"),
+        ("f() { echo $(f); }; f", "calls itself"),
         ("f() { f; }; f", "calls itself"),
         ("a=xx\n" + "a=$a$a\n" * 60, "too long"),
         ("n='1 2 3 4 5 6 7 8 9'\n" + "for i in $n; do " * 9 + "x=1" + "; done" * 9, "too many"),
     ],
-    ids=range(11),
+    ids=range(17),
 )
 def test_a_script_that_cannot_be_followed_says_why(text, message):
     with pytest.raises(UserError, match=message):
