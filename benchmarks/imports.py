@@ -10,6 +10,7 @@ hardware, or for images, video or sound. It counts as importing if `nemo-rl impo
 
 import argparse
 import io
+import os
 import re
 import subprocess
 import sys
@@ -132,15 +133,22 @@ def rehearse(recipe: Path, outcome: Outcome, folder: Path) -> str:
     from tests.support.import_stand_ins import NoStandIn, write_model, write_rows_for
 
     config = folder / "config.yaml"
-    try:
-        models = [f"{key}={write_model(name, recipe, folder)}" for key, name in NAMES_A_MODEL.findall(outcome.report)]
-    except NoStandIn as error:
-        return f"not run: {error}"
-    if error := import_recipe(recipe, config, models).error:  # with its model, the whole plan is checked
-        return f"failed to import: {error}"
+    stand_ins: dict[str, Path] = {}
+    # A tokenizer or a critic that is the policy's own shows in the report only once the policy has another.
+    while others := {key: name for key, name in NAMES_A_MODEL.findall(outcome.report) if key not in stand_ins}:
+        try:
+            stand_ins |= {key: write_model(name, recipe, folder) for key, name in others.items()}
+        except NoStandIn as error:
+            return f"not run: {error}"
+        outcome = import_recipe(recipe, config, [f"{key}={path}" for key, path in stand_ins.items()])
+    if outcome.error:  # with its models, the whole plan is checked
+        return f"failed to import: {outcome.error}"
     data = write_rows_for(load_config(algorithm_of(config), config), folder)
     words = [Path(sys.executable).with_name("nemo-rl"), "rehearse", algorithm_of(config), "--config", config, *data]
-    done = subprocess.run(words, stdin=subprocess.DEVNULL, stdout=sys.stderr, stderr=subprocess.PIPE, text=True)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(
+        words, env=offline, stdin=subprocess.DEVNULL, stdout=sys.stderr, stderr=subprocess.PIPE, text=True
+    )
     print(done.stderr, file=sys.stderr)
     return f"failed: {' '.join(done.stderr.rpartition('error: ')[2].split()):.300}" if done.returncode else "passed"
 

@@ -110,12 +110,17 @@ MODELS = {
 
 def write_model(name: str, recipe: Path, folder: Path) -> Path:
     """Write the stand-in for a model. If its name says nothing, as a made-up path does, the recipe's own name may."""
+    if Path(name).parent == folder:  # the recipe has taken it from another key, which names a stand-in already
+        return Path(name)
     for text in (name, recipe.name) if name.startswith("/mine/") else (name,):
         plain = re.sub(r"[^a-z\d]", "", text.lower())
         for number, (pattern, model) in enumerate(MODELS.items()):
-            if re.search(pattern, plain):
-                gpu_recipes.write_model(folder / f"model_{number}", _learned_tokens(), PUBLIC_DATA, *model)
-                return folder / f"model_{number}"
+            if not re.search(pattern, plain):
+                continue
+            stand_in = folder / f"model_{number}"
+            if not stand_in.exists():
+                gpu_recipes.write_model(stand_in, _learned_tokens(), PUBLIC_DATA, *model)
+            return stand_in
     raise NoStandIn(f"there is no stand-in for {name}")
 
 
@@ -155,5 +160,6 @@ def _problems() -> list[dict[str, str]]:
     return read_rows(PUBLIC_DATA / "gsm8k/train.jsonl")
 
 
+@cache
 def _learned_tokens() -> dict[str, Any]:
     return gpu_recipes.learn_tokens(_problems())
