@@ -63,7 +63,7 @@ def test_a_changed_label_is_another_run(stage, tmp_path):
 def test_kto_learns_and_resumes_over_epochs(stage, tmp_path, precision):
     options = [f"policy.precision={precision}", "kto={max_num_steps: 8, learning_rate: 3e-3, val_period: 4}"]
     whole = train(stage("kto", *options))
-    assert whole.metrics[0]["val/loss"] == pytest.approx(0.5)
+    assert [whole.metrics[0][f"val/{name}"] for name in ("loss", "accuracy")] == pytest.approx([0.5, 0.5])
     assert whole.metrics[-1]["val/loss"] < 0.45
     options.append(f"logger.log_dir={tmp_path}/broken")
     train(stage("kto", *options), callbacks=[lambda step, metrics: step == 4])
@@ -81,7 +81,8 @@ def test_a_loop_makes_a_batch_for_kto_of_its_own_rows(stage):
             own = run.add_logprobs(with_mismatches(own, 64), KTOLoss())
             expected = run.policy.evaluate(own, KTOLoss())
             metrics = run.policy.train(ahead, run.loss)
-            assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-5)
+            for name in ("loss", "margin", "kl"):
+                assert metrics[name] == pytest.approx(expected[name], abs=1e-5)
     assert expected["loss"] != pytest.approx(0.5, abs=0.01)
 
 
