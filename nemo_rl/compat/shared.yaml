@@ -282,7 +282,7 @@ skyrl_model:
       {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_router_load_balancing_type, none: [none]}
     megatron_config.moe_aux_loss_coeff: {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_aux_loss_coeff, none: [0]}
     megatron_config.moe_enable_routing_replay:
-      {to: ALGO.router_replay, values: {true: true, false: {}}, note: it is on unless you turn it off here}
+      {to: ALGO.router_replay, default: false}
     megatron_config.freeze_moe_router: {to: ROLE.frozen, rule: routers}
   without_effect:
     it tunes kernels, memory or messages: >-

@@ -163,11 +163,16 @@ class Variables:
             return str(_evaluate(ast.parse(" ".join(text.split()), mode="eval").body))
         return _unknown_at(node)
 
+    def _first(self, name: str) -> str:
+        return (self.values.get(name) or [_unset(name)])[0]
+
     def _number(self, name: str) -> str:
         return f"({self.values[name][0]})" if self.values.get(name) else _unset(name)
 
     def _expand(self, node: Node, splits: bool, quoted: bool = False) -> str:
         """Expand one node. With `splits`, `FIELD` replaces the white space in an unquoted expansion."""
+        if node.type == "raw_string" and quoted:  # as in "${A:-'$B'}", where single quotes are only text
+            return re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda match: self._first(match[1] or match[2]), source(node))
         if node.type in ("raw_string", "ansi_c_string"):
             return source(node) if quoted else source(node).removeprefix("$")[1:-1]
         if node.type == "string":

@@ -71,7 +71,11 @@ def test_a_release_that_does_not_matter_is_not():
     ("sign", "version", "ours"),
     [
         ("flag", "0.1.0", "grpo.loss.name=ppo_clip grpo.loss.aggregation=sequence_mean"),
-        ("checkout", "0.3.0", "grpo.loss.name=ppo_clip grpo.loss.aggregation=auto grpo.loss.penalty_aggregation=sequence_mean"),
+        (
+            "checkout",
+            "0.3.0",
+            "grpo.loss.name=ppo_clip grpo.loss.aggregation=auto grpo.loss.penalty_aggregation=sequence_mean",
+        ),
         ("path", "0.4.0", "grpo.loss.name=ppo_clip grpo.advantage.normalize=true"),
         ("pin", "0.5.1", "grpo.loss.name=dppo grpo.loss.aggregation=prompt_mean grpo.advantage.normalize=false"),
         ("environment", "0.12.0", "grpo.loss.name=dppo"),

@@ -275,6 +275,8 @@ def batch(per_device: int, view: View) -> Values:
     if view["trainer"] not in _SAMPLING and launcher.processes(view) is None:  # ours then grows with the GPUs too
         return values | {"ALGO.gradient_accumulation_steps": accumulation}
     size = _samples_per_pass(view) * accumulation
+    if view["trainer"] in _SAMPLING:
+        values["ALGO.router_replay"] = False
     if view["trainer"] == "distillation":
         return values | {
             "ALGO.num_prompts_per_step": size,
