@@ -31,6 +31,7 @@ SCRIPTS = [
     'f() { echo "$1" x; echo y >/dev/null; }; v=$(f a); w=$([ "$v" = b ] && echo c || echo d); show "$v" $v $w $(true)',
     "D=${D:-$(python3 -c 'import torch_npu' 2>/dev/null && echo npu || echo gpu)}; show $D",
     'if command -v npu-smi >/dev/null; then v=npu; else v=gpu; fi; show $v "$(echo "$(echo a)b")"',
+    "R=/d; F=\"${F:-['$R/v']}\"; G=${G:-'$R'}; show \"$F\" $G",
     'show "a $1  b" "$1$2 ${1}" "x\ny $2"',
 ]
 

@@ -183,6 +183,7 @@ def test_speed_features_are_replaced():
 
 
 def test_gspo_s_aggregation_depends_on_the_release():
+    Path(".git").mkdir()  # so that no pin above this folder gives the release
     gspo = f"{ACTOR}.policy_loss.loss_mode=gspo"
     assert translated("main", gspo).values["grpo.loss.aggregation"] == "token_mean"
     assert "grpo.loss.aggregation" not in translated("main", gspo, "verl-0.9.0").values
