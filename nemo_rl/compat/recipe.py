@@ -52,7 +52,7 @@ class Recipe:
         release: The library's release, if it is one of the table's older ones.
         given: Its values, by the key that the newest release uses.
         written: For each of those keys, how the recipe spells it.
-        inherited: The defaults that replace the table's, from its trainer, its release or the Hydra configs that it names.
+        inherited: The defaults that replace the table's, from its trainer, its release or its Hydra configs.
         own_defaults: The library's defaults as its own files give them, also for keys that the table does not know.
         version: The library's version, where `--from` or an installation gives it.
         version_origin: Where an installation's version was read.

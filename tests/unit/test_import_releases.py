@@ -169,12 +169,12 @@ def test_a_config_of_trl_is_not_taken_for_skyrls():
             "generation.vllm_cfg.engine_kwargs={}",
         ),
         (
-            f"entry_point=examples.train.main_on_policy_distill trainer.ref.model.path=big {ALGORITHM}.use_kl_loss=false "
-            f"{ALGORITHM}.advantage_estimator=no_op {ALGORITHM}.use_kl_in_reward=true",
+            "entry_point=examples.train.main_on_policy_distill trainer.ref.model.path=big "
+            f"{ALGORITHM}.advantage_estimator=no_op {ALGORITHM}.use_kl_in_reward=true {ALGORITHM}.use_kl_loss=false",
             "distill.teacher.model_name=big distill.kl_reward.coeff=0 distill.env.name=single_turn",
         ),
         (
-            "entry_point=skyrl.train.entrypoints.main_generate data.val_data=v generator.sampling_params.temperature=0.5",
+            "entry_point=skyrl.train.main_generate data.val_data=v generator.sampling_params.temperature=0.5",
             "eval.dataset_name=v generation.temperature=0 generation.max_new_tokens=1024",
         ),
     ],

@@ -26,7 +26,7 @@ def find_entry_point(words: list[str]) -> int | None:
         previous = words[index - 1] if index else ""
         if previous.rpartition("/")[2] == "trl" and re.fullmatch(_TRAINERS, word):
             return index
-        if word.endswith(".py") and not word.startswith("-") or (previous == "-m" and word not in _LAUNCHERS):
+        if (word.endswith(".py") and not word.startswith("-")) or (previous == "-m" and word not in _LAUNCHERS):
             flags = {flag.partition("=")[0] for flag in words[index:]}
             is_a_trainer = re.search(rf"(^|[/.])({_TRAINERS})(\.py)?$", word)
             trains = flags & {"--learning_rate", "--per_device_train_batch_size", "--dataset_name", "--config"}
