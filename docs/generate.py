@@ -125,12 +125,17 @@ def _schema() -> str:
             node = schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
         usual = usual.format(algorithm="ALGO").replace("grpo.", "ALGO.")
         node["properties"].setdefault(name, {"description": f"Another spelling of `{usual}`."})
-    return (
-        json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema, separators=(",", ":")).replace(
-            '"description"', '\n"description"'
-        )
-        + "\n"
-    )
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | _with_sorted_enums(schema)
+    return json.dumps(schema, separators=(",", ":")).replace('"description"', '\n"description"') + "\n"
+
+
+def _with_sorted_enums(node: Any) -> Any:
+    """`typing` caches `Literal[...] | None` whatever the order of its values, so that order is the first importer's."""
+    if isinstance(node, list):
+        return list(map(_with_sorted_enums, node))
+    if not isinstance(node, dict):
+        return node
+    return {key: sorted(own, key=str) if key == "enum" else _with_sorted_enums(own) for key, own in node.items()}
 
 
 def _translation(row: KeyRule) -> str:

@@ -7,6 +7,7 @@ loss             = the mean over the responses of   desirable_weight * sigmoid(z
 """
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -81,7 +82,8 @@ def with_mismatches(batch: Batch, max_length: int) -> Batch:
     """Return a batch for `KTOLoss`: these samples, and after them each group's prompt with another group's responses.
 
     A group gets the responses of the one before it, and the first those of the last. The new samples have the scalar
-    `mismatched`, and a group of their own for each prompt. A batch of one group gets none.
+    `mismatched`, and a group of their own for each prompt. A batch of one group gets none. Other columns and
+    scalars are not kept. Call it on the samples of one update, so in an RL loop on each of `run.minibatches`.
 
     Args:
         batch: Samples with the scalar `side`, which is 0 for a good response and 1 for a bad one.
@@ -90,6 +92,8 @@ def with_mismatches(batch: Batch, max_length: int) -> Batch:
     Example:
         batch = run.add_logprobs(with_mismatches(batch, 1024), loss)
     """
+    if "side" not in batch.scalars:
+        raise UserError("with_mismatches needs the scalar `side`: 0 for a good response, and 1 for a bad one.")
     tokens = [row.numpy() for row in batch.rows("tokens")]
     trained = [row.numpy() for row in batch.rows("trained")]
     starts = [int(mask.argmax()) for mask in trained]
@@ -109,9 +113,11 @@ def with_mismatches(batch: Batch, max_length: int) -> Batch:
         prompt = tokens[first][: starts[first]].tolist()
         # A response of several samples is stood for by its last.
         for other in {samples[other].episode: other for other in groups[index - 1]}.values():
-            response = slice(starts[other], starts[other] + max(1, max_length - len(prompt)))
-            joined = prompt + tokens[other][response].tolist()
-            mask = [False] * len(prompt) + trained[other][response].tolist()
+            # It ends before any image, as in a tool's result, because the cut must not go through one.
+            text = takewhile(lambda token: token >= 0, tokens[other][starts[other] :].tolist())
+            response = list(text)[: max(1, max_length - len(prompt))]
+            mask = [False] * len(prompt) + trained[other][starts[other] :][: len(response)].tolist()
             scalars = {"side": sides[other], "mismatched": 1}
-            samples.append(Sample(joined, mask, len(groups) + index, episodes + len(samples), scalars=scalars))
+            group = len(groups) + index
+            samples.append(Sample(prompt + response, mask, group, episodes + len(samples), scalars=scalars))
     return Batch.from_samples(samples)

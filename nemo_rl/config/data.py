@@ -42,7 +42,7 @@ class DatasetConfig(Section):
 
 
 class TokenizationConfig(Section):
-    """How the rows of SFT, DPO and reward models become tokens."""
+    """How the rows of SFT, DPO, KTO and reward models become tokens."""
 
     add_special_tokens: bool = True
     """Put the tokenizer's start and end tokens around plain text. A chat gets those of its template."""

@@ -167,6 +167,9 @@ class RunConfig(Section):
             raise ValueError(
                 f"set {algorithm}.micro_batch_size or policy.max_tokens_per_micro_batch, and the other to null"
             )
+        data = self.data
+        if algorithm == "kto" and (data.chosen_key or data.rejected_key) and (data.response_key or data.label_key):
+            raise ValueError("data: name a pair's columns (chosen_key, rejected_key), or response_key and label_key")
         if isinstance(self.training, RLConfig) and (found := list(conflicts(self.rl, algorithm, self.generation))):
             raise ValueError("\n".join(found))
         if self.teacher and (found := list(hint_conflicts(self.teacher, algorithm, self.data, self.policy.layout))):

@@ -104,8 +104,6 @@ class KTOConfig(TrainingConfig):
     def _can_learn(self) -> Self:
         if not (self.desirable_weight or self.undesirable_weight):
             raise ValueError("desirable_weight and undesirable_weight are both 0, so there is nothing to learn")
-        if self.global_batch_size == 1:
-            raise ValueError("global_batch_size must be at least 2: KTO puts each prompt before another row's response")
         return self
 
 

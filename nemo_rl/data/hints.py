@@ -1,5 +1,6 @@
 """A teacher's hint: the prompt as the teacher reads it, with more in the user's message than the student sees."""
 
+import hashlib
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,7 @@ from nemo_rl.batch import Hint
 from nemo_rl.data.cache import cached
 from nemo_rl.data.columns import has_column, is_blank, lookup, where
 from nemo_rl.data.disk_list import DiskList
+from nemo_rl.data.encoding import TokenSequence
 from nemo_rl.data.files import RawRow
 from nemo_rl.data.messages import checked_text
 from nemo_rl.data.prompt_template import PromptTemplate
@@ -44,6 +46,17 @@ class HintWriter:
 
     def __call__(self, record: Task | Example) -> Hint:
         """Return how the beginning of the row's samples differs for the teacher."""
+        replacement = self.teacher_prompt(record)
+        with rendering(record.location):
+            original = self._encode(*self._prompt_of(record))
+        # What both end with is left alone: a later turn may have the generation prompt written otherwise.
+        while original and replacement and original[-1] == replacement[-1]:
+            original.pop()
+            replacement.pop()
+        return Hint(tuple(original), tuple(replacement))
+
+    def teacher_prompt(self, record: Task | Example) -> list[int]:
+        """Return the tokens that the teacher reads before the row's first trained turn."""
         row = RawRow(record.row, record.location)
         messages, tools = self._prompt_of(record)
         users = [index for index, message in enumerate(messages) if message["role"] == "user"]
@@ -53,13 +66,19 @@ class HintWriter:
         content = self._pieces.fill(asked["content"], lambda column: self._column_text(row, column))
         hinted = [*messages[: users[-1]], {**asked, "content": content}, *messages[users[-1] + 1 :]]
         with rendering(row.location):
-            original = self._encode(messages, tools)
-            replacement = self._encode(hinted, tools)
-        # What both end with is left alone: a later turn may have the generation prompt written otherwise.
-        while original and replacement and original[-1] == replacement[-1]:
-            original.pop()
-            replacement.pop()
-        return Hint(tuple(original), tuple(replacement))
+            return self._encode(hinted, tools)
+
+    def fingerprint(self, records: DiskList[Any]) -> str:
+        """Return a hash of the rows' values in the columns that the hint names."""
+
+        def compute() -> str:
+            digest = hashlib.blake2b(digest_size=16)
+            for record in records:
+                row = RawRow(record.row, record.location)
+                digest.update(json.dumps([self._column_text(row, column) for column in self.columns]).encode())
+            return digest.hexdigest()
+
+        return cached(records, "hinted columns", self.columns, compute)
 
     def check(self, records: DiskList[Any], longest: Iterable[int], context: int | None, advice: str) -> None:
         """Write every row's hint, and refuse one with which its longest sample would exceed the teacher's context."""
@@ -68,7 +87,7 @@ class HintWriter:
             hints = map(self, records)
             return np.array([len(hint.replacement) - len(hint.original) for hint in hints], dtype=np.int64)
 
-        growths = cached(records, "hints", [self._template.fingerprint, self._text, self._last_turn_only], measure)
+        growths = cached(records, "hints", self._settings, measure)
         if not context:
             return
         for index, (growth, length) in enumerate(zip(growths.tolist(), longest, strict=True)):
@@ -77,6 +96,28 @@ class HintWriter:
                     f"{self._key}: {records[index].location} can reach {length + growth} tokens with its hint, and "
                     f"the teacher's context has {context}. {advice}"
                 )
+
+    def check_later_turns(self, records: DiskList[Example], sequences: DiskList[list[TokenSequence]]) -> None:
+        """Refuse a chat whose beginning the template writes anew for a later turn, so that the hint has no place."""
+
+        def first_rewritten() -> int:
+            for index, row in enumerate(sequences):
+                original = self(records[index]).original if len(row) > 1 else ()
+                if any(tuple(sequence.tokens[: len(original)]) != original for sequence in row):
+                    return index
+            return -1
+
+        index = cached(records, "hinted turns", [*self._settings, sequences.digest], first_rewritten)
+        if index >= 0:
+            raise UserError(
+                f"{self._key}: in {records[index].location}, the chat template writes the hinted message otherwise "
+                "once later turns follow it. Set sft.train_on=last, or choose another policy.chat_template."
+            )
+
+    @property
+    def _settings(self) -> list[Any]:
+        """All that decides a row's hint."""
+        return [self._template.fingerprint, self._text, self._last_turn_only]
 
     def _prompt_of(self, record: Task | Example) -> tuple[list[Message], list[Tool] | None]:
         if isinstance(record, Task):

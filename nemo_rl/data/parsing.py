@@ -18,7 +18,7 @@ from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.files import RawRow
 from nemo_rl.data.media_rows import has_media, media_columns, with_markers
 from nemo_rl.data.messages import awaiting_reply, checked_text, is_whole_chat
-from nemo_rl.data.prompt_columns import CHAT_KEYS, PROMPT_KEYS, Prompt, PromptBuilder
+from nemo_rl.data.prompt_columns import CHAT_KEYS, PROMPT_KEYS, REPLY_KEYS, Prompt, PromptBuilder
 from nemo_rl.data.questions import Question
 from nemo_rl.data.task import Chat, Example, Message, Task, Text
 from nemo_rl.data.unused_columns import UnusedColumns
@@ -164,9 +164,7 @@ class RowParser:
         """Parse a response with a label that says whether it is good. A pair counts as a good and a bad one."""
         config = self.config
         visible = self._visible(row)
-        if has_column(visible, config.chosen_key, ["chosen"]) and has_column(
-            visible, config.rejected_key, ["rejected"]
-        ):
+        if self._is_pair(visible):
             return self.pair(row, dataset)
         prompt = self._prompts.build(visible, _CHAT_FIRST_KEYS)
         chat, reply_key = self._chat_with_reply(visible, prompt)
@@ -243,6 +241,20 @@ class RowParser:
         kept = {name: value for name, value in row.values.items() if name.strip().lower() not in self._ignored_columns}
         return RawRow(kept, row.location)
 
+    def _is_pair(self, row: RawRow) -> bool:
+        """Whether a row of KTO's data is a pair. In a table of both kinds, every row has the columns of both."""
+        config = self.config
+        if config.chosen_key or config.rejected_key:
+            return True
+        if config.response_key or config.label_key:
+            return False
+        if not all(has_column(row, None, [key]) for key in ("chosen", "rejected")):
+            return False
+        if not self._answers.label_column(row):
+            return True
+        reply_key, _ = find(row, None, REPLY_KEYS)
+        return reply_key == "chosen" and find(row, None, ["rejected"])[1] is not None
+
     def _has_prompt_column(self, row: RawRow) -> bool:
         return self._prompts.is_all_template or has_column(row, self.config.prompt_key, PROMPT_KEYS)
 
@@ -274,7 +286,7 @@ class RowParser:
             chat = self._chats.build(row, prompt, context=[], trained=messages)
             if prompt.history_length:  # the replies of a history are only context
                 return None, reply_key
-        return chat if chat.turns else None, reply_key
+        return (chat if chat.turns else None), reply_key
 
     def _chosen_and_rejected(self, row: RawRow) -> tuple[list[Message], list[Message], set[str]]:
         """Return the messages of the chosen and of the rejected response, and the names of their columns."""

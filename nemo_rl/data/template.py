@@ -5,6 +5,7 @@ import re
 from array import array
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -27,6 +28,7 @@ from nemo_rl.data.tokenizing import encode_in_place
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import fingerprint_of
 
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"']*)\1\s*\)""")
 _LONG_TEXT_TOKENS = 512  # a run whose texts are all shorter does not repay the making of a `ByteTable`
 
 
@@ -50,6 +52,7 @@ class Template:
         self.why_no_images = why_no_images
         # The features that this run's chats have had, and those that an earlier stage's had.
         self.used_features: set[Feature] = set(shims.shimmed_features("".join(self._sources.values())))
+        self._held_date: datetime | None = None
         self.encode(["a"])  # the first call sets the tokenizer up, which threads must not do at once
 
     def require(self) -> None:
@@ -59,6 +62,10 @@ class Template:
                 f"{self.tokenizer.name_or_path} has no chat template. Set policy.chat_template to chatml, qwen, "
                 "alpaca or plain, to a Jinja file, or to a model that has one."
             )
+
+    def hold_the_date(self) -> None:
+        """Have a template that writes today's date, as Llama 3.2's and gpt-oss's do, keep it after midnight."""
+        self._held_date = datetime.now().astimezone()
 
     def render(
         self,
@@ -346,6 +353,8 @@ class Template:
     ) -> str:
         """Render a chat with the shim and the template, or raise `TemplateRefusal`."""
         source = shim + self._source(tools)
+        if date := self._held_date:  # transformers hands a template no function of ours, so the calls are replaced
+            source = _TODAY.sub(lambda call: repr(date.strftime(call["format"])), source)
         given = [self._for_template(message) for message in messages]
         try:
             text = self.tokenizer.apply_chat_template(

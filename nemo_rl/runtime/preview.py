@@ -4,16 +4,19 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
+from nemo_rl.algorithms.losses.reference_free import ORPOLoss
 from nemo_rl.algorithms.objective import SupervisedObjective
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.display import histogram, marked_text
+from nemo_rl.data.hints import HintWriter
 from nemo_rl.data.prompts import PromptRenderer
-from nemo_rl.data.task import Task
+from nemo_rl.data.task import Example, Task
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.evaluate import read_prompts
 from nemo_rl.runtime.plan.first_models import first_models
+from nemo_rl.runtime.plan.hints import plan_hints
 from nemo_rl.runtime.plan.model import plan_model
 from nemo_rl.runtime.plan.planning import make_objective
 from nemo_rl.runtime.plan.sampling import check_length_limits, open_environments, plan_renderer
@@ -43,7 +46,11 @@ def _preview_examples(
     shown = held_out if validation else training
     for index in _positions(ranges, len(shown)):
         yield _format_example(shown, index, model.template)
+        if shown.hints:
+            yield _format_hint(shown.hints, shown.records[index], model.template)
     yield "⟦ ⟧ marks the token that is scored.\n" if objective.target == "score" else "⟦ ⟧ marks what is trained.\n"
+    if isinstance(objective.loss, ORPOLoss) and objective.loss.orpo_prompt_loss:
+        yield "ORPO's SFT term also covers the chosen sample's prompt (dpo.orpo_prompt_loss).\n"
     for name, examples in {"Training": training, "Validation": held_out}.items():
         lengths = []
         trained = 0
@@ -54,8 +61,7 @@ def _preview_examples(
             counts = f"{_count(len(examples), 'row')} in {_count(len(lengths), 'sample')}"
             yield f"{name}: {counts}, with {sum(lengths):,} tokens, of which the loss covers {trained:,}."
             if examples.mismatch_length:
-                sides = [side for row in examples.sequences for side in {sequence.side for sequence in row}]
-                yield f"Responses: {sides.count(0):,} good and {sides.count(1):,} bad."
+                yield examples.count_verdicts()
             yield f"Tokens in a sample: {histogram(lengths)}\n"
 
 
@@ -85,8 +91,11 @@ def _preview_tasks(config: RunConfig, ranges: Sequence[range], validation: bool)
             for title, (key, rows) in zip(titles, read_prompts(config, model.template).items(), strict=True)
         }
     shown = list(tables.values())[-1 if validation else 0]
+    hints = plan_hints(config, model)
     for index in _positions(ranges, len(shown)):
         yield _format_task(shown, index, renderer)
+        if hints:
+            yield _format_hint(hints, shown[index], model.template)
     for name, tasks in tables.items():
         if lengths := renderer.lengths(tasks):
             answered = sum(task.answer is not None for task in tasks)
@@ -102,6 +111,11 @@ def _format_task(tasks: DiskList[Task], index: int, renderer: PromptRenderer) ->
         f"Row {index + 1} ({task.location})\n--- Prompt: {_count(len(prompt), 'token')}\n"
         f"{renderer.template.decode(prompt)}⟦the sampled response⟧\n--- Answer: {answer}\n"
     )
+
+
+def _format_hint(hints: HintWriter, record: Task | Example, template: Template) -> str:
+    prompt = hints.teacher_prompt(record)
+    return f"--- The teacher's prompt: {_count(len(prompt), 'token')}\n{template.decode(prompt)}\n"
 
 
 def _positions(ranges: Sequence[range], count: int) -> Iterator[int]:

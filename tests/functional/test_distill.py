@@ -1,17 +1,20 @@
 """Distillation's first gradient against plain transformers, and whole runs."""
 
 import re
+from datetime import datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-from nemo_rl import UserError, start, train
+from nemo_rl import UserError, load_config, main, start, train
 from nemo_rl.models.policy.divergence import Divergence
 from nemo_rl.models.policy.policy import Policy
 from tests.support.divergences import plain_divergence
-from tests.support.models import VOCAB, load_plain, save_tiny_model
-from tests.support.runs import demonstrations, say, write_rows
+from tests.support.models import TEMPLATE, VOCAB, load_plain, save_tiny_model
+from tests.support.runs import demonstrations, say, stage_overrides, write_rows
+from tests.support.vision import picture
 
 
 @pytest.fixture
@@ -179,3 +182,83 @@ def test_sft_with_a_teacher_learns_in_bf16_and_resumes(stage, tmp_path):
 def test_a_hint_that_cannot_be_given_is_refused(stage, algorithm, options, message):
     with pytest.raises(UserError, match=re.escape(message)):
         train(stage(algorithm, *options))
+
+
+@pytest.fixture
+def hinted(tmp_path):
+    """A function from rows, and perhaps a chat template, to the overrides of one step of SFT with a hint."""
+
+    def overrides(rows, template=TEMPLATE):
+        file = write_rows(tmp_path / "rows.jsonl", rows)
+        (tmp_path / "chat.jinja").write_text(template)
+        data = f"data={{dataset_name: {file}, val_dataset_name: null}}"
+        return [f"sft.teacher.hint={HINT}", "sft.max_num_steps=1", data, f"policy.chat_template={tmp_path}/chat.jinja"]
+
+    return overrides
+
+
+def with_answers(answer):
+    return [row | {"answer": answer} for row in demonstrations(4)]
+
+
+def test_a_changed_column_of_a_hint_is_another_run(stage, hinted):
+    train(stage("sft", *hinted(with_answers("this"))))
+    with pytest.raises(UserError, match="the hash of the hint's columns"):
+        train(stage("sft", *hinted(with_answers("that"))))
+
+
+def test_a_hint_outlasts_midnight(stage, hinted, monkeypatch):
+    dated = "{{ strftime_now('%d') }}" + TEMPLATE
+    with start(stage("sft", *hinted(with_answers("this"), dated), "policy.lora.rank=2")) as run:
+        tomorrow = datetime.now().astimezone() + timedelta(days=1)
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: tomorrow))
+        for _ in run.steps():
+            metrics = run.policy.train(run.next_batch(), run.loss)
+    assert metrics["teacher_kl"] > 0
+
+
+def test_a_template_that_rewrites_the_hinted_message_is_refused_at_once(stage, hinted):
+    chat = [say("user", "a"), say("assistant", "b"), say("user", "c"), say("assistant", "d")]
+    counting = "{{ messages | selectattr('role', 'eq', 'user') | list | length }}" + TEMPLATE
+    with pytest.raises(UserError, match="line 1, the chat template writes the hinted message otherwise"):
+        train(stage("sft", *hinted([{"messages": chat, "answer": "this"}], counting)))
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "distill"])
+def test_the_data_command_shows_what_the_teacher_reads(tmp_path, tiny_model, hinted, algorithm, capsys):
+    own = hinted(with_answers("this")) if algorithm == "sft" else [f"distill.teacher.hint={HINT}"]
+    assert main(["data", algorithm, *stage_overrides(algorithm, tmp_path, tiny_model()), *own]) == 0
+    student, _, teacher = capsys.readouterr().out.partition("The teacher's prompt")
+    assert "truly" in teacher
+    assert "truly" not in student
+
+
+def test_a_model_s_own_teacher_is_the_model_that_its_stage_began_with(stage, tmp_path):
+    """With a hint that adds nothing they agree at first, also behind an adapter and in 4 bits."""
+    earlier = train(stage("sft", "policy.lora.rank=2", "sft.learning_rate=1e-2", f"logger.log_dir={tmp_path}/earlier"))
+    options = [f"policy.model_name={earlier.log_dir}", "policy.lora={rank: 4, load_in_4bit: true}"]
+    result = train(stage("sft", *options, "sft={learning_rate: 1e-2, teacher: {hint: '{prompt}', sft_loss_weight: 1}}"))
+    assert abs(result.metrics[0]["val/teacher_kl"]) < 1e-6 < 1e-4 < result.metrics[-1]["val/teacher_kl"]
+
+
+def test_a_loaded_model_teaches_as_its_folder_does(tmp_path, tiny_model):
+    folder = tiny_model("qwen3")
+    overrides = dict(override.split("=", 1) for override in stage_overrides("sft", tmp_path, tiny_model()))
+    losses = []
+    for name, teacher in {"folder": folder, "object": load_plain(folder)}.items():
+        own = {"sft.teacher.model_name": teacher, "sft.max_num_steps": 1, "logger.log_dir": str(tmp_path / name)}
+        losses.append(train(load_config("sft", None, overrides | own)).metrics[-1]["train/loss"])
+    assert losses[0] == losses[1] > 0
+
+
+@pytest.mark.slow
+def test_hints_and_kto_take_images(stage, tiny_vlm, tmp_path):
+    for index in range(4):
+        picture(index).save(tmp_path / f"{index}.png")
+    rows = [{"prompt": f"<image>{i}?", "images": [f"{i}.png"], "response": str(i), "label": i > 0} for i in range(4)]
+    data = f"data={{dataset_name: {write_rows(tmp_path / 'images.jsonl', rows)}, val_dataset_name: null}}"
+    options = [f"policy.model_name={tiny_vlm('qwen2_5_vl')}", data]
+    hinted = train(stage("sft", *options, "sft.teacher.hint='say {response}. {prompt}'"))
+    assert hinted.metrics[0]["train/teacher_kl"] > 1e-5
+    first, *_, last = train(stage("kto", *options, "kto={learning_rate: 1e-2, max_num_steps: 3}")).metrics
+    assert last["train/loss"] < first["train/loss"] == pytest.approx(0.5, abs=1e-5)

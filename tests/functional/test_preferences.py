@@ -2,11 +2,12 @@
 
 import json
 import re
+from itertools import pairwise
 
 import pytest
 import torch
 
-from nemo_rl import KTOLoss, UserError, start, train, with_mismatches
+from nemo_rl import Batch, KTOLoss, Policy, Sample, UserError, start, train, with_mismatches
 from tests.support.models import load_plain
 from tests.support.runs import assert_same_run, labelled, pairs, say, write_rows
 
@@ -26,13 +27,17 @@ def test_each_form_of_a_labelled_row(stage, tmp_path):
         {"prompt": "p", "completion": "good", "label": "TRUE"},
         {"instruction": "q", "output": "bad", "kto_tag": 0},
         {"messages": chat, "label": False},
-        {"prompt": "r", "chosen": "yes", "rejected": "no"},
+        {"prompt": "s", "completion": "own", "label": False, "chosen": None, "rejected": None},
+        {"prompt": "t", "completion": "unpaired", "label": False, "chosen": "other", "rejected": "unpaired"},
+        {"prompt": "r", "chosen": "yes", "rejected": "no", "completion": None, "label": None},
     ]
     file = write_rows(tmp_path / "rows.jsonl", rows)
-    batch, texts = first_batch(stage("kto", f"data={{dataset_name: {file}, shuffle: false}}"))
-    own = [("good", 0), ("bad", 1), ("last", 1), ("yes", 0), ("no", 1)]
-    assert list(zip(map(str.strip, texts), batch.scalars["side"].tolist(), strict=True)) == own + own[3:] + own[:3]
-    assert batch.scalars["mismatched"].tolist() == [0] * 5 + [1] * 5
+    batch, texts = first_batch(
+        stage("kto", f"data={{dataset_name: {file}, shuffle: false}}", "kto.global_batch_size=6")
+    )
+    own = [("good", 0), ("bad", 1), ("last", 1), ("own", 1), ("unpaired", 1), ("yes", 0), ("no", 1)]
+    assert list(zip(map(str.strip, texts), batch.scalars["side"].tolist(), strict=True)) == own + own[5:] + own[:5]
+    assert batch.scalars["mismatched"].tolist() == [0] * 7 + [1] * 7
 
 
 @pytest.mark.parametrize(
@@ -47,6 +52,61 @@ def test_a_row_without_a_verdict_is_refused(stage, tmp_path, row, message):
     file = write_rows(tmp_path / "rows.jsonl", [*labelled(2), row])
     with pytest.raises(UserError, match=re.escape(message)):
         train(stage("kto", f"data.dataset_name={file}"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["data.chosen_key=beter"], "there is no column 'beter'"),
+        (["data.chosen_key=completion", "data.label_key=label"], "name a pair's columns"),
+        (["kto={global_batch_size: null, micro_batch_size: 1, gradient_accumulation_steps: 1}"], "at least 2"),
+    ],
+)
+def test_options_that_kto_cannot_follow_are_refused(stage, options, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        train(stage("kto", *options))
+
+
+def test_validation_weighs_each_response_alike(stage, tmp_path):
+    """At first every response's loss is half its weight, whatever z's samples are."""
+    files = [write_rows(tmp_path / "pairs.jsonl", pairs(2, 30)), write_rows(tmp_path / "bad.jsonl", labelled(1, 40))]
+    options = [f"data.val_dataset_name=[{files[0]}, {files[1]}]", "kto={undesirable_weight: 3, max_num_steps: 1}"]
+    assert train(stage("kto", *options)).metrics[0]["val/loss"] == pytest.approx(0.5 * (2 * 1 + 3 * 3) / 5)
+
+
+def test_validation_seldom_mismatches_a_prompt_with_its_own_response(stage, tmp_path, monkeypatch):
+    rows = [
+        {"prompt": row["prompt"], "completion": row[side], "label": side == "chosen"}
+        for row in pairs(16, start=30)
+        for side in ("chosen", "rejected")
+    ]
+    seen = []
+    monkeypatch.setattr(Policy, "evaluate", lambda self, batch, loss: seen.append(batch) or {"loss": 0.5})
+    train(stage("kto", f"data.val_dataset_name={write_rows(tmp_path / 'val.jsonl', rows)}", "kto.max_num_steps=1"))
+    samples = zip(seen[0].split("tokens"), seen[0].split("trained"), strict=True)
+    prompts = [tokens[~trained].tolist() for tokens, trained in samples][:32]
+    assert sum(first == second for first, second in pairwise(prompts)) <= 4  # of 16 in the file's order
+
+
+def test_kto_in_an_rl_loop_leaves_masked_responses_out(stage):
+    loss = KTOLoss(undesirable_weight=3)
+    with start(stage("grpo", "policy.lora.rank=2")) as run:
+        for _ in run.steps(1):
+            batch = run.sample()
+            is_masked = torch.arange(len(batch)) % 2 == 0
+            batch = batch.with_scalars(side=(~is_masked).long(), masked=is_masked.double())
+            with pytest.raises(UserError, match="on each minibatch"):
+                next(run.minibatches(with_mismatches(batch, 64), loss))
+            (update,) = run.minibatches(batch, loss)
+            metrics = run.policy.train(run.add_logprobs(with_mismatches(update, 64), loss), loss)
+    assert metrics["loss"] == pytest.approx(1.5, abs=1e-5)
+
+
+def test_a_mismatched_sample_is_never_cut_inside_an_image():
+    with_a_tool = Sample([1, 2, 3, -7, -7, -7, 4], [False, True, False, False, False, False, True], scalars={"side": 0})
+    plain = Sample([5, 5, 5, 6], [False, False, False, True], group=1, episode=1, scalars={"side": 1})
+    batch = with_mismatches(Batch.from_samples([with_a_tool, plain]), 7)
+    assert [tokens.tolist() for tokens in batch.split("tokens")[2:]] == [[1, 6], [5, 5, 5, 2, 3]]
 
 
 def test_a_changed_label_is_another_run(stage, tmp_path):
@@ -117,3 +177,14 @@ def test_published_pairs_as_a_table_of_labelled_rows(stage, public_data, tmp_pat
         found.append((texts[:6], batch.scalars["side"].tolist()[:6]))
     assert found[0] == found[1]
     assert found[0][1] == [0, 1] * 3
+
+
+def test_a_loss_that_prepares_no_batch_is_told_so(stage):
+    class Forgetful(KTOLoss):
+        def prepare(self, batch, policy):
+            super().prepare(batch, policy)
+
+    with start(stage("kto")) as run, pytest.raises(UserError, match=r"Forgetful\.prepare must return a batch"):
+        run.policy.evaluate(
+            run.batch_from_rows(pairs(2), pairs=True).with_scalars(mismatched=torch.zeros(4)), Forgetful()
+        )

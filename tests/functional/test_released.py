@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nemo_rl import export, load_config, train
+from nemo_rl import UserError, export, load_config, train
 from tests.released import write
 from tests.support.hub import using_hub
 
@@ -58,3 +58,13 @@ def test_a_released_grpo_run_goes_on_as_that_release_would_have(archive, tmp_pat
     assert [row["step"] for row in resumed.metrics] == [1, 2, 3]
     expected = json.loads(Path("expected.json").read_text())
     assert {name: resumed.metrics[-1][name] for name in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_teacher_is_a_change_to_a_run_from_before_sft_had_one(tmp_path, monkeypatch):
+    with tarfile.open(ARCHIVES / "format_2.tar.gz") as tar:
+        tar.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    options = [*write.COMMON, *write.RUNS["lora"], "logger.log_dir=lora", "sft.teacher.model_name=our/base"]
+    with using_hub({"our/base": tmp_path / "base"}, tmp_path), pytest.raises(UserError) as refusal:
+        train(load_config("sft", None, [*options, "sft.max_num_steps=3"]))
+    assert str(refusal.value).splitlines()[1:-1] == ["  sft.teacher.model_name: None -> 'our/base'"]

@@ -10,7 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from nemo_rl.config.data import DataConfig
 from nemo_rl.data.chat.turns import write_turn
+from nemo_rl.data.encoding import Encoder
+from nemo_rl.data.hints import HintWriter
+from nemo_rl.data.messages import to_messages
+from nemo_rl.data.task import Chat, Example
 from tests.support.chats import CASES, TOOLS, calling, encoded, shipped_with_trl, template_of
 from tests.support.runs import say
 from tests.support.scripted import task, theatre
@@ -173,3 +178,20 @@ def test_an_episode_of_two_turns_reads_each_reply_and_trains_what_was_sampled(na
         edges = [0, *(at for at in range(1, len(sample.tokens)) if sample.trained[at] != sample.trained[at - 1]), None]
         sequences.append([(play.text(sample.tokens[a:b]), sample.trained[a]) for a, b in pairwise(edges)])
     check_rules(name, sequences, replies)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "llama3_2", "gemma3", "mistral_medium_3_5"])
+@pytest.mark.parametrize("chat", ["reasoning", "tools"])
+def test_a_hint_changes_the_first_question_of_each_sample_and_nothing_else(name, chat):
+    if name not in SOURCES:
+        pytest.skip("NEMO_RL_TEST_DATA has no published templates")
+    template = template_of(SOURCES[name])
+    messages = to_messages(CHATS[chat], "user", "the row")
+    example = Example((Chat(messages, tools=TOOLS if chat == "tools" else None),), {"solution": "HINT1"})
+    (row,) = Encoder(template, DataConfig(), 10**6, "all").encode_chunk([example])
+    original, replacement = HintWriter("{prompt} {solution}", "hint", template)(example)
+    assert row.sequences
+    for _, tokens, trained in row.sequences:
+        assert not any(trained[: len(original)])
+        hinted = template.decode([*replacement, *tokens[len(original) :]])
+        assert hinted == template.decode(tokens).replace("ASK1", "ASK1 HINT1")

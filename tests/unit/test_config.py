@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -142,6 +143,12 @@ def test_the_generated_files_are_current(monkeypatch):
     contents = runpy.run_path(ROOT / "docs/generate.py")["contents"]()
     stale = [path.name for path, text in contents.items() if path.read_text(encoding="utf-8") != text]
     assert not stale, "run: python docs/generate.py"
+
+
+def test_the_schema_does_not_depend_on_which_package_first_wrote_a_literal():
+    enums = re.findall(r'"enum":(\[.*?\])', SCHEMA_FILE.read_text(encoding="utf-8"))
+    assert '["left","right"]' in enums
+    assert all(values == sorted(values, key=str) for values in map(json.loads, enums))
 
 
 def test_the_examples_name_the_schema_and_it_refuses_what_the_loader_does():

@@ -164,9 +164,7 @@ class Policy:
                 raise UserError(f"Policy.train sets the column `{name}` itself. Give yours another name.")
         if learning_rate is None:
             learning_rate = self.learning_rate
-        if not loss.replays_cut_offs:
-            batch = batch.without(NUM_KEPT)
-        batch = loss.prepare(batch, self)
+        batch = self._prepared(batch, loss)
         weights, samples = weigh(batch, loss)
         # Each token's share in the logged means. With no weights, the one sample that runs has it all.
         share = weights if weights.any() else batch["trained"] & batch.spread(torch.arange(len(batch)) == samples[0])
@@ -206,9 +204,7 @@ class Policy:
 
     def evaluate(self, batch: Batch, loss: Loss) -> dict[str, float]:
         """Return the loss and the means of its terms as `train` would, without changing the model."""
-        if not loss.replays_cut_offs:
-            batch = batch.without(NUM_KEPT)
-        batch = loss.prepare(batch, self)
+        batch = self._prepared(batch, loss)
         outputs = self.forward(batch, *loss.needs, whole_groups=loss.whole_groups)
         trained = batch.trained_only()
         terms = checked_terms(loss, trained, {name: output[batch["trained"]] for name, output in outputs.items()})
@@ -260,6 +256,13 @@ class Policy:
 
     def release(self) -> None:
         self.workers.call("run", self.role, "release")
+
+    def _prepared(self, batch: Batch, loss: Loss) -> Batch:
+        """Return an update's batch as the loss wants it."""
+        prepared = loss.prepare(batch if loss.replays_cut_offs else batch.without(NUM_KEPT), self)
+        if not (isinstance(prepared, Batch) and len(prepared)):
+            raise UserError(f"{type(loss).__name__}.prepare must return a batch with at least one sample.")
+        return prepared
 
     def _with_own_choices(self, batch: Batch, adapted: bool = True) -> Batch:
         """Drop those of the sampler's choices that do not hold for this model.

@@ -14,6 +14,7 @@ from nemo_rl.checkpoint.digests import is_digest, is_digest_of
 from nemo_rl.checkpoint.mirror import newest_at
 from nemo_rl.checkpoint.store import Check, Checkpoint, find_checkpoint, read_manifest
 from nemo_rl.config.checkpoint import CheckpointConfig
+from nemo_rl.config.schema import options as all_options
 from nemo_rl.distributed.slurm_job import is_requeued
 from nemo_rl.errors import UserError
 from nemo_rl.remote import fetch, is_url, list_files
@@ -83,8 +84,15 @@ def find_start(options: CheckpointConfig, archive: Archive, description: dict[st
             "as policy.model_name, and give this run another name or logger.log_dir."
         )
     if not options.allow_changes:
-        refuse_changes(found.state["description"] | _saved_optimizers(found), description, str(found.folder))
+        saved = _default_teacher(description) | found.state["description"] | _saved_optimizers(found)
+        refuse_changes(saved, description, str(found.folder))
     return Start.at(found, archive, options, description)
+
+
+def _default_teacher(description: dict[str, Any]) -> dict[str, Any]:
+    """Return the defaults of the teacher's options. A checkpoint from before one of them existed was trained so."""
+    fields = {key: field for key, field in all_options() if ".teacher." in key and key in description}
+    return {key: field.get_default(call_default_factory=True) for key, field in fields.items()}
 
 
 def protected_steps(start: Start, archive: Archive, options: CheckpointConfig, best: int | None) -> frozenset[int]:

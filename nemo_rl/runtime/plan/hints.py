@@ -1,13 +1,11 @@
 """The writer of a teacher's hints, and the check that every row's hint can be written and fits the teacher."""
 
-from collections.abc import Iterable
-from typing import Any
-
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.disk_list import DiskList
+from nemo_rl.data.encoding import TokenSequence
 from nemo_rl.data.hints import HintWriter
 from nemo_rl.data.prompts import PromptRenderer
-from nemo_rl.data.task import Task
+from nemo_rl.data.task import Example, Task
 from nemo_rl.runtime.plan.model import ModelPlan
 from nemo_rl.runtime.plan.run_plan import RunPlan, is_multi_turn
 
@@ -18,14 +16,17 @@ def plan_hints(config: RunConfig, model: ModelPlan) -> HintWriter | None:
         return None
     last_turn_only = config.algorithm == "sft" and config.sft.train_on == "last"
     key = f"{config.algorithm}.teacher.hint"
+    model.template.hold_the_date()  # a hint is written later than its sample, and must begin as that does
     return HintWriter(config.teacher.hint, key, model.template, last_turn_only=last_turn_only)
 
 
-def check_hints(hints: HintWriter, plan: RunPlan, records: DiskList[Any], longest: Iterable[int]) -> None:
-    """Refuse rows whose hints cannot be written. `longest` has the most tokens that each row's samples can have."""
-    context = getattr(plan.role("teacher").spec.recipe.config().get_text_config(), "max_position_embeddings", None)
-    limit = "generation.max_new_tokens or policy.max_seq_len" if plan.engine else "policy.max_seq_len"
-    hints.check(records, longest, context, f"Shorten the hint, or lower {limit}.")
+def check_hints_of_examples(
+    hints: HintWriter, plan: RunPlan, records: DiskList[Example], sequences: DiskList[list[TokenSequence]]
+) -> None:
+    """Refuse demonstrations whose hints cannot be written, or make them too long for the teacher."""
+    longest = (max(len(sequence.tokens) for sequence in row) for row in sequences)
+    hints.check(records, longest, _teacher_context(plan), "Shorten the hint, or lower policy.max_seq_len.")
+    hints.check_later_turns(records, sequences)
 
 
 def check_hints_of_tasks(hints: HintWriter, plan: RunPlan, tasks: DiskList[Task], renderer: PromptRenderer) -> None:
@@ -34,4 +35,10 @@ def check_hints_of_tasks(hints: HintWriter, plan: RunPlan, tasks: DiskList[Task]
     room = plan.max_seq_len
     if config.generation.max_new_tokens and not is_multi_turn(config):
         room = max(config.generation.max_new_tokens, config.rl.val_generation.max_new_tokens or 0)
-    check_hints(hints, plan, tasks, (min(plan.max_seq_len, length + room) for length in renderer.lengths(tasks)))
+    longest = (min(plan.max_seq_len, length + room) for length in renderer.lengths(tasks))
+    advice = "Shorten the hint, or lower generation.max_new_tokens or policy.max_seq_len."
+    hints.check(tasks, longest, _teacher_context(plan), advice)
+
+
+def _teacher_context(plan: RunPlan) -> int | None:
+    return getattr(plan.role("teacher").spec.recipe.config().get_text_config(), "max_position_embeddings", None)

@@ -155,5 +155,5 @@ def _check_arithmetic(plan: RunPlan) -> None:
     """Check that the sizes divide. A launch does so with its layouts, and once it knows the size of an update."""
     for role in plan.roles:
         check_sizes(role.spec, plan.shapes[role.home].world_size, "ppo.critic" if role.name == "critic" else "policy")
-    if isinstance(plan.objective, RLObjective):
+    if plan.objective:
         check_updates(plan.config, plan.update_size)

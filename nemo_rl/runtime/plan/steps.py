@@ -35,8 +35,10 @@ def validation_rows(config: RunConfig, rows: int, per_step: int) -> list[int]:
 
 
 def check_updates(config: RunConfig, size: int) -> None:
-    """Refuse an update size that does not divide the samples of an RL step."""
-    if (samples := config.rl.samples_per_step) % size:
+    """Refuse an update size that does not divide the samples of an RL step, or that is too small for KTO."""
+    if config.algorithm == "kto" and size < 2:
+        raise UserError("kto.global_batch_size must be at least 2: KTO puts each prompt before another row's response")
+    if config.generates and (samples := config.rl.samples_per_step) % size:
         raise UserError(f"{config.algorithm}.global_batch_size ({size}) must divide a step's {samples} samples")
 
 

@@ -12,6 +12,7 @@ from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.task import Task
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.evaluate import read_rows
+from nemo_rl.runtime.plan.hints import check_hints_of_examples, check_hints_of_tasks, plan_hints
 from nemo_rl.runtime.plan.model import ModelPlan, plan_model
 from nemo_rl.runtime.plan.planning import ModelConfigs, make_plan
 from nemo_rl.runtime.plan.run_plan import RunPlan
@@ -85,6 +86,9 @@ def read_data(job: Job) -> Rows:
 
 def _read_examples(job: Job, objective: SupervisedObjective) -> Rows:
     training, validation, _ = prepare_examples(job.config, job.model, objective)
+    if training.hints:
+        for examples in (training, validation):
+            check_hints_of_examples(training.hints, job.plan, examples.records, examples.sequences)
     is_truncated = job.config.data.tokenization.truncation_side == "right" and objective.target != "score"
 
     def tokens_needed(row: list[TokenSequence]) -> int:
@@ -118,6 +122,9 @@ def _read_tasks(job: Job) -> Rows:
             tasks = sampling.playable(training.table, "data.dataset_name")
             val_tasks = sampling.playable(validation.table, "the validation data")
     _require_distinct_prompts(tasks, sampling.renderer)
+    if hints := plan_hints(config, job.model):
+        for own in (tasks, val_tasks):
+            check_hints_of_tasks(hints, job.plan, own, sampling.renderer)
     lengths = sampling.renderer.lengths(tasks)
     val_lengths = sampling.renderer.lengths(val_tasks)
     longest = max(lengths + val_lengths)

@@ -128,10 +128,8 @@ class RLLaunch:
             workload = RLWorkload(supervisor, self._setup, roles, self._update_size)
             stepper = Stepper(workload, callbacks)
             kind = PPORun if workload.critic else RLRun
-            yield (
-                kind(workload, stepper, RowReader(self._config.data, self._setup.model, hints=self._setup.hints)),
-                stepper,
-            )
+            reader = RowReader(self._config.data, self._setup.model, hints=self._setup.hints)
+            yield kind(workload, stepper, reader), stepper
 
     def last_words(self, result: RunResult) -> list[str]:
         """Return the lines that this kind of run adds to the summary."""

@@ -9,6 +9,7 @@ import torch
 
 from nemo_rl.algorithms.advantages.estimator import Estimator
 from nemo_rl.algorithms.advantages.resampling import resampled
+from nemo_rl.algorithms.kto import KTOLoss
 from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.algorithms.losses.pairs import PairLoss
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
@@ -162,6 +163,8 @@ class RLRun(Run):
         If there are several updates, each minibatch has the policy's log-probs from before the first one, as the
         column `old_logprobs`. Episodes that reward shaping has masked are not trained, nor are pairs that have one.
         """
+        if "mismatched" in batch.scalars:
+            raise UserError("run.minibatches would part KTO's samples. Call `with_mismatches` on each minibatch.")
         self._workload.unused_parts.discard("run.minibatches")
         with timed(self._workload.metrics.times, "train"):
             if "masked" in batch.scalars:
@@ -243,6 +246,8 @@ def _without_masked(batch: Batch, loss: Loss) -> Batch:
     if isinstance(loss, PairLoss):  # a pair's other response would be compared with nothing
         pairs = batch.scalars["group"]
         return batch.select(~torch.isin(pairs, pairs[is_masked]))
+    if isinstance(loss, KTOLoss):  # a response without tokens would still count in its mean
+        return batch.select(~is_masked)
     return batch.with_columns(trained=batch["trained"] & batch.spread(~is_masked))
 
 

@@ -104,6 +104,15 @@ class Examples:
             lines.append("Its earlier turns are trained in samples of their own, which `nemo-rl data` shows.")
         return "\n".join(lines) + "\n"
 
+    def sides(self, rows: Iterable[int]) -> list[int]:
+        """Return the side of each response in these rows."""
+        return [side for row in rows for side in {sequence.side for sequence in self.sequences[row]}]
+
+    def count_verdicts(self) -> str:
+        """Return how many of KTO's responses are good and how many are bad, as a line to show."""
+        sides = self.sides(range(len(self)))
+        return f"Responses: {sides.count(0):,} good and {sides.count(1):,} bad."
+
     def name_of_side(self, row: int, side: int) -> str:
         """Return what to call a row's samples of this side. A demonstration needs no name."""
         if self.mismatch_length:

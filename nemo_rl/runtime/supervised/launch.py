@@ -21,14 +21,14 @@ from nemo_rl.runtime.lifecycle.stepper import Callback, Stepper
 from nemo_rl.runtime.lifecycle.supervisor import Supervisor
 from nemo_rl.runtime.observing.profiler import check_profile
 from nemo_rl.runtime.plan.compiling import with_compiled_layers
-from nemo_rl.runtime.plan.hints import check_hints, plan_hints
+from nemo_rl.runtime.plan.hints import check_hints_of_examples, plan_hints
 from nemo_rl.runtime.plan.inputs import Inputs
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from nemo_rl.runtime.plan.model import ModelPlan, plan_model
 from nemo_rl.runtime.plan.model_specs import model_specs
 from nemo_rl.runtime.plan.notices import facts_of, warn_of_unused_options
 from nemo_rl.runtime.plan.planning import make_plan
-from nemo_rl.runtime.plan.steps import DEFAULT_BATCH_SIZE, plan_order, update_size, validation_rows
+from nemo_rl.runtime.plan.steps import DEFAULT_BATCH_SIZE, check_updates, plan_order, update_size, validation_rows
 from nemo_rl.runtime.plan.trainer import describe_workers
 from nemo_rl.runtime.rows import RowReader
 from nemo_rl.runtime.supervised.examples import Examples
@@ -47,14 +47,16 @@ class SupervisedLaunch:
         assert isinstance(self.plan.objective, SupervisedObjective)
         self._objective = self.plan.objective
         self._examples, self._val_examples, fingerprint = prepare_examples(config, self._model, self._objective)
-        for examples in (self._examples, self._val_examples):
-            if examples.hints:
-                longest = (max(len(sequence.tokens) for sequence in row) for row in examples.sequences)
-                check_hints(examples.hints, self.plan, examples.records, longest)
         contents = {"the training data's hash": fingerprint} | self._objective.fingerprints
+        val_fingerprint = self._val_examples.fingerprint
         if config.teacher:
             contents["the initial teacher"] = identity(self.plan.role("teacher").spec.recipe.name)
-        self.inputs = Inputs.of(config, contents | self._model.contents(config), self._val_examples.fingerprint)
+        if hints := self._examples.hints:
+            for examples in (self._examples, self._val_examples):
+                check_hints_of_examples(hints, self.plan, examples.records, examples.sequences)
+            contents["the hash of the hint's columns"] = hints.fingerprint(self._examples.records)
+            val_fingerprint += hints.fingerprint(self._val_examples.records)
+        self.inputs = Inputs.of(config, contents | self._model.contents(config), val_fingerprint)
 
     def schedule(self, supervisor: Supervisor) -> None:
         """Settle the size of an update and the number of steps, now that the checkpoint to resume from is known."""
@@ -80,6 +82,7 @@ class SupervisedLaunch:
         config = self._config
         setup = self._setup
         shape = self.plan.shapes["policy"]
+        check_updates(config, setup.update_size)
         check_profile(config.profile, [shape], supervisor.steps)
         warn_of_unused_options(config, facts_of(self.plan, self._model))
         supervisor.console.say(
@@ -87,6 +90,8 @@ class SupervisedLaunch:
             f"Training {self.plan.model_name} on {describe_workers(config, shape)}: "
             f"{len(setup.examples)} rows, {len(setup.val_examples)} held out, {setup.update_size} in each step"
         )
+        if setup.examples.mismatch_length:
+            supervisor.console.say(setup.examples.count_verdicts())
 
     @contextmanager
     def start_workers(

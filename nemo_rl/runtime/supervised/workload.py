@@ -1,5 +1,6 @@
 """The model and the rows of a supervised run."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,8 +86,8 @@ class SupervisedWorkload(Workload):
         parts = []
         for rows in self._validation_batches():
             batch = examples.batch(rows)
-            # The loss is a mean over pairs or over tokens, and the batches are weighted to match.
-            weight = len(rows) if loss.whole_groups else int(batch["trained"].sum())
+            # The loss is a mean over responses or over tokens, and the batches are weighted to match.
+            weight = len(examples.sides(rows)) if loss.whole_groups else int(batch["trained"].sum())
             parts.append((rows, weight, self.policy.evaluate(batch, loss)))
 
         def mean(some: list[tuple[list[int], int, Metrics]]) -> Metrics:
@@ -140,11 +141,16 @@ class SupervisedWorkload(Workload):
     def _describe_reference(self, examples: Examples) -> str:
         """Name the rows and the model that saved log-probs must be of."""
         name = self.model.recipe.name
-        return f"{examples.fingerprint} by {without_copies(name)} ({identity(name)}) in {self.setup.precision}"
+        cut = f" cut at {examples.mismatch_length}" if examples.mismatch_length else ""
+        return f"{examples.fingerprint}{cut} by {without_copies(name)} ({identity(name)}) in {self.setup.precision}"
 
     def _validation_batches(self) -> list[list[int]]:
         """Divide the held-out rows into batches, each of one data set."""
         rows: dict[str, list[int]] = {}
         for index, record in enumerate(self.setup.val_examples.records):
             rows.setdefault(record.dataset, []).append(index)
+        if self.setup.val_examples.mismatch_length:
+            # In a file, a prompt's responses often follow each other, and would then be no mismatch for it.
+            for own in rows.values():
+                random.Random(0).shuffle(own)
         return [own[i : i + _VALIDATION_ROWS] for own in rows.values() for i in range(0, len(own), _VALIDATION_ROWS)]
