@@ -65,7 +65,8 @@ def refuse_problems(translation: Translation) -> None:
     problems = list(translation.missing.values())
     if names := [translation.spelling(key) for key in unsupported if not translation.is_accepted(key)]:
         problems.append(f"unsupported: {', '.join(names)}. To go without, add --accept={shlex.quote(','.join(names))}")
-    known = {name for key in unsupported for name in (key, translation.spelling(key))}
+    replaced = [key for key, verdict in translation.verdicts.items() if verdict.kind == "replaced"]
+    known = {name for key in unsupported + replaced for name in (key, translation.spelling(key))}
     needless = [name for name in translation.accepted if name not in known]
     if needless and not problems:
         problems.append(f"--accept: {needless[0]} is no unsupported key of this recipe")

@@ -414,7 +414,8 @@ def test_files_overrides_and_python(guide, capsys):
 def test_importing(guide, guesser, capsys):
     launch = "python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo data.train_files=train.jsonl "
     launch += "data.train_batch_size=4 actor_rollout_ref.actor.ppo_mini_batch_size=2 actor_rollout_ref.rollout.n=3 "
-    launch += "actor_rollout_ref.model.path=Qwen/Qwen2-7B-Instruct "
+    launch += "actor_rollout_ref.model.path=Qwen/Qwen2-7B-Instruct data.max_prompt_length=40 "
+    launch += "actor_rollout_ref.rollout.tensor_model_parallel_size=1 data.max_response_length=8 "
     Path("run_qwen2-7b.sh").write_text(launch)
     Path("run.sh").write_text(launch + "trainer.experiment_name=on-${DEVICE:-cpu}")
     Path("run_sft.sh").write_text(launch + "trainer.n_gpus_per_node=$1 trainer.default_local_dir=$2")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,8 +12,11 @@ import pytest
 
 from nemo_rl import load_config, train
 from nemo_rl.cli import main
+from nemo_rl.compat.nemo import rewards as nemo_rewards
 from nemo_rl.compat.nemo import rows as nemo_rows
 from nemo_rl.compat.verl.scorers import by_data_source
+from nemo_rl.models.huggingface import shapes_of, skeleton
+from tests.support.family_cases import family_config
 from tests.support.runs import read_rows, write_rows
 from tests.support.scripted import call, observations, task, theatre
 
@@ -124,6 +128,108 @@ def test_a_gsm8k_recipe_trains(run, name, text, row):
     assert result.metrics[-1]["val/count"] == 4 and "train/kl" in result.metrics[-1]
     rollouts = read_rows(result.log_dir / "rollouts/step_1.jsonl")
     assert len(rollouts) == 4 and all(f"{int(own['answer']) - 1} + 1?" in own["prompt"] for own in rollouts)
+
+
+def test_nemo_rls_gdpo_recipe_trains_on_its_three_rewards(run):
+    write_parquet(lambda question, answer: {"question": question, "answer": answer})
+    result = run("nemo.yaml", NEMO, "data.default.env_name=math_multi_reward", "grpo.adv_estimator.name=gdpo")
+    assert {f"train/reward/{part}" for part in ("correctness", "format", "integer")} <= set(result.metrics[-1])
+
+
+@pytest.fixture
+def import_for(tmp_path, monkeypatch, capsys):
+    """Import the NeMo RL recipe for a model, and return the status and what was said."""
+    monkeypatch.chdir(tmp_path)
+    Path("nemo.yaml").write_text(NEMO)
+
+    def import_for(model, *arguments):
+        sizes = ["cluster.gpus_per_node=8", "policy.max_total_sequence_length=128"]
+        status = main(
+            ["import", "nemo.yaml", f"policy.model_name={model}", *sizes, *arguments, "-o", "o.yaml", "--force"]
+        )
+        return status, capsys.readouterr().err
+
+    return import_for
+
+
+@pytest.mark.parametrize(
+    ("family", "argument", "refusal"),
+    [
+        ("llama", "policy.dtensor_cfg.tensor_parallel_size=2", None),
+        ("llama", "policy.megatron_cfg={enabled:true,tensor_model_parallel_size:4}", None),  # it has 2 key heads
+        ("nemotron_h", "policy.megatron_cfg={enabled:true,expert_model_parallel_size:4}", None),
+        ("llama", "policy.dtensor_cfg.expert_parallel_size=2", "the model has no experts"),
+        ("llama", "policy.generation.vllm_cfg.tensor_parallel_size=8", "cannot share 4 query and 2 key heads"),
+        ("llama", "policy.max_total_sequence_length=512", "the model's context has 256 tokens"),
+    ],
+)
+def test_a_config_is_said_to_run_only_if_a_plan_accepts_it(import_for, family, argument, refusal, capsys):
+    status, said = import_for("model", argument)
+    assert (status, "Run it with" in said) == (0, False)
+    assert "nemo-rl plan grpo --config o.yaml" in said
+
+    family_config(family).save_pretrained("model")
+    if refusal:
+        assert main(["plan", "grpo", "--config", "o.yaml"]) == 2
+        assert refusal in capsys.readouterr().err
+    status, said = import_for("model", argument)
+    if refusal:
+        assert status == 2 and refusal in said and f"(from {argument.partition('=')[0]}" in said
+    else:
+        assert status == 0 and "Run it with" in said
+        assert main(["plan", "grpo", "--config", "o.yaml"]) == 0
+
+
+def test_a_model_in_the_hubs_cache_is_planned_without_asking_the_hub(import_for, tmp_path, monkeypatch):
+    repository = tmp_path / "cache/models--some--model"
+    family_config("llama").save_pretrained(repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.HfApi.resolve_revision", lambda *_, **__: pytest.fail("the Hub was asked"))
+    assert "Run it with" in import_for("some/model")[1]
+    assert load_config("grpo", "o.yaml").policy.model_name == "some/model"
+
+
+def test_a_models_own_code_is_not_run_by_the_import(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("own").mkdir()
+    Path("own/config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}))
+    Path("own/code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    Path("run.sh").write_text(VERL)
+    assert main(["import", "run.sh", "actor_rollout_ref.model={path:own,trust_remote_code:true}", "-o", "o.yaml"]) == 0
+    assert "only partly checked" in capsys.readouterr().err
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "router"),
+    [("qwen3_moe", "mlp.gate.weight"), ("gpt_oss", "mlp.router.weight"), ("nemotron_h", "mixer.gate.weight")],
+)
+def test_frozen_routers_are_those_of_the_family(import_for, family, router):
+    config = family_config(family)
+    config.save_pretrained("model")
+    assert import_for("model", "policy.megatron_cfg={enabled:true,freeze_moe_router:true}")[0] == 0
+    patterns = load_config("grpo", "o.yaml").policy.frozen
+    frozen = [name for name in shapes_of(skeleton(config)) if any(fnmatchcase(name, own) for own in patterns)]
+    assert {name.split(".", 3)[3] for name in frozen} == {router}
+
+
+@pytest.mark.parametrize(
+    ("response", "dapo", "correctness", "integer", "form"),
+    [
+        ("<think>a\nb</think>\n<answer> 34 </answer>", 0, 1, 1, 1),
+        ("<think>a</think><answer>34.0</answer>", 0, 0, 0, 0),
+        ("<think><answer>34</answer></think>\n<answer>35</answer>", 0, 0, 1, 0),
+        (r"so \boxed{34}", 0, 0, 0, 0),
+        (r"Answer: $\boxed{34}$", 1, 0, 0, 0),
+    ],
+)
+def test_nemo_rls_rewards(response, dapo, correctness, integer, form):
+    assert nemo_rewards.dapo_reward(response, 34) == dapo
+    assert nemo_rewards.correctness_reward(response, 34) == correctness
+    assert nemo_rewards.integer_reward(response) == integer
+    assert nemo_rewards.format_reward(response) == form
 
 
 def test_verls_classes_and_reward_file_work_unchanged(run):

@@ -37,6 +37,7 @@ data:
   train: {dataset_name: OpenMathInstruct-2}
 """
 FILES = {"verl": ("run.sh", VERL), "skyrl": ("run.sh", SKYRL), "nemo": ("recipe.yaml", NEMO)}
+MEGATRON = "policy.megatron_cfg"
 SCHEDULERS = "torch.optim.lr_scheduler"
 
 
@@ -175,7 +176,7 @@ def imported(name, text, *arguments):
             "grpo.env.turn_format=continued grpo.env.max_input_length=4000 policy.max_seq_len=5024",
         ),
         ("skyrl", f"{ALGORITHM}.advantage_estimator=gae", "ppo.value_clip_ratio=0.2 ppo.value_learning_rate=5.0e-6"),
-        ("nemo", "", "policy.max_tokens_per_micro_batch=1024 grpo.global_batch_size=16 grpo.kl_estimator=k3+"),
+        ("nemo", "", "policy.max_tokens_per_micro_batch=1024 grpo.global_batch_size=16 grpo.kl_weighting=current"),
         ("nemo", "", "grpo.val_generation.temperature=0.7 data.val_fraction=0.05 generation.max_new_tokens=null"),
         (
             "nemo",
@@ -199,6 +200,78 @@ def imported(name, text, *arguments):
             "cluster.num_nodes=4 cluster.gpus_per_node=8 "
             "policy.generation.colocated={enabled:false,resources:{num_nodes:1}}",
             "cluster.num_nodes=3 generation.cluster.gpus_per_node=8",
+        ),
+        (
+            "nemo",
+            "loss_fn={use_on_policy_kl_approximation:true,reference_policy_kl_type:k2}",
+            "grpo.kl_weighting=sampler grpo.kl_estimator=k2 grpo.kl_clip=10",
+        ),
+        ("nemo", "loss_fn.use_kl_in_reward=true", "grpo.kl_coeff=0 grpo.kl_reward.coeff=0"),
+        (
+            "nemo",
+            "loss_fn={force_on_policy_ratio:true,sequence_level_importance_ratios:true,token_level_loss:false}",
+            "grpo.loss.name=policy_gradient grpo.loss.aggregation=sequence_mean",
+        ),
+        (
+            "nemo",
+            "loss_fn={use_importance_sampling_correction:true,truncated_importance_sampling_type:seq-mask-tis,"
+            "truncated_importance_sampling_ratio:1.1,truncated_importance_sampling_ratio_min:0.9}",
+            "grpo.importance_sampling.min=0 grpo.importance_sampling.max=485165195",
+        ),
+        ("nemo", "grpo.seq_logprob_error_threshold=2", "grpo.rejection.max_error=2 grpo.rejection.drops=batch"),
+        (
+            "nemo",
+            "distillation={topk_logits_k:64,max_num_epochs:-1} teacher.model_name=t loss_fn.mixed_kl_weight=0.25",
+            "distill.teacher.divergence=mixed_kl distill.teacher.forward_weight=0.25 distill.teacher.top_k=64 "
+            "distill.teacher.other_tokens=renormalize distill.max_num_epochs=null",
+        ),
+        (
+            "nemo",
+            f"ppo.ppo_epochs=4 'policy.scheduler={{name: {SCHEDULERS}.LinearLR, kwargs: {{total_iters: 40}}}}'",
+            "ppo.warmup_steps=10",
+        ),
+        ("nemo", "policy.generation.vllm_cfg.max_model_len=256", "policy.max_seq_len=256"),
+        (
+            "nemo",
+            "cluster.gpus_per_node=4 policy.generation={backend:sglang,sglang_cfg:{tp_size:4},"
+            "vllm_cfg:{tensor_parallel_size:2,gpu_memory_utilization:0.3}}",
+            "generation.sglang_cfg.tensor_parallel_size=4 generation.sglang_cfg.gpu_memory_utilization=null",
+        ),
+        (
+            "nemo",
+            "cluster.gpus_per_node=8 policy.dtensor_cfg={expert_parallel_size:4,dp_replicate_size:2}",
+            "policy.dtensor_cfg.expert_parallel_size=4 policy.dtensor_cfg.fsdp_size=4 grpo.router_replay=false",
+        ),
+        (
+            "nemo",
+            f"cluster.gpus_per_node=8 {MEGATRON}={{enabled:true,tensor_model_parallel_size:4,"
+            "expert_model_parallel_size:8}",
+            f"{MEGATRON}.tensor_model_parallel_size=4 {MEGATRON}.expert_model_parallel_size=2",
+        ),
+        (
+            "nemo",
+            f"ppo.seed=1 cluster.gpus_per_node=4 {MEGATRON}={{enabled:true,context_parallel_size:2}} "
+            "value.megatron_cfg={enabled:true,tensor_model_parallel_size:4}",
+            "ppo.critic.megatron_cfg.context_parallel_size=2 ppo.critic.megatron_cfg.tensor_model_parallel_size=1",
+        ),
+        (
+            "nemo",
+            f"policy.model_name=Qwen/Qwen3-8B {MEGATRON}={{enabled:true,freeze_moe_router:true,"
+            "moe_router_load_balancing_type:aux_loss,moe_router_bias_update_rate:0.001}",
+            f"policy.frozen=[] {MEGATRON}.transformer_config_kwargs={{}}",
+        ),
+        (
+            "nemo",
+            "policy.hf_config_overrides.rope_scaling={factor:4,original_max_position_embeddings:128}",
+            "policy.hf_config_overrides={max_position_embeddings:\t512,"
+            "rope_scaling:\t{factor:\t4,original_max_position_embeddings:\t128}}",
+        ),
+        ("nemo", "async_rl.sampler={name:in_order,max_lookahead_versions:3}", "grpo.max_staleness=3"),
+        ("nemo", "data.default.env_name=reward_model env.reward_model.model_name=r", "grpo.env.reward=model:r"),
+        (
+            "nemo",
+            "data.default.env_name=math_multi_reward grpo.adv_estimator={name:gdpo,reward_weights:[3,2,1]}",
+            "grpo.advantage.parts={correctness:\t3,format:\t2,integer:\t1} grpo.advantage.whiten_over=episodes",
         ),
     ],
     ids=lambda text: text[-30:],
@@ -263,6 +336,91 @@ def test_each_key_gets_a_verdict_and_an_unsupported_one_must_be_accepted(capsys)
     assert said.rstrip().endswith(f"--accept={ACTOR}.optim.lr_")
     imported("run.sh", VERL, *more, f"--accept={ROLLOUT}.quantization,{ACTOR}.optim.lr_")
     assert f"# Left out as unsupported: {ROLLOUT}.quantization" in Path("my config.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("key", "more"),
+    [
+        (f"{MEGATRON}.fp8_cfg.enabled=true", ""),
+        (f"{MEGATRON}.mtp_num_layers=2", f"{MEGATRON}.mtp_detach_heads=true"),
+        ("policy.draft.enabled=true", "policy.draft.loss_weight=1"),
+        ("policy.generation.backend=trtllm", ""),
+        ("policy.generation.vllm_cfg.precision=fp8", "policy.generation.vllm_cfg.is_mx=true"),
+        ("policy.generation.vllm_cfg.expert_parallel_size=8", "policy.generation.vllm_cfg.tensor_parallel_size=1"),
+        ("policy.generation.vllm_kwargs.speculative_config.num_speculative_tokens=3", ""),
+    ],
+    ids=range(7),
+)
+def test_a_speed_feature_is_replaced_and_leaves_the_experiment_as_it_is(key, more, capsys):
+    name = key.partition("=")[0]
+    expected = imported("recipe.yaml", NEMO, f"{MEGATRON}.enabled=true")
+    assert "Replaced" not in capsys.readouterr().err
+    assert imported("recipe.yaml", NEMO, f"{MEGATRON}.enabled=true", key, *more.split(), f"--accept={name}") == expected
+    assert f"Replaced by an exact path (1):\n  {name}: " in capsys.readouterr().err
+    assert f"# Replaced by an exact path: {name}\n" in Path("my config.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("base", "own", "passes"),
+    [
+        ("later: {speed: false, kind: none, list: [], limit: null}", "", True),
+        ("later: {speed: false}", "later: {speed: true}", False),
+        ("later: {speed: true}", "later: {speed: false}", False),  # it may be of something that is on here
+        ("later: {speed: 0}", "", False),
+        ("later: {enabled: false, size: 4}", "later: {deeper: {size: 8}}", True),
+        ("later: {enabled: false, size: 4}", "later: {enabled: true}", False),
+        ("env: {nemo_gym: {config_paths: [a]}}", "policy: {megatron_cfg: {enabled: false, later: 3}}", True),
+        ("checkpointing: {enabled: false}", "checkpointing: {pretrained_checkpoint: {path: p}}", False),
+        ("", "policy: {generation: {colocated: {enabled: false, later: 1}}}", False),
+        ("checkpointing: {save_optimiser: false}", "", False),
+    ],
+    ids=range(10),
+)
+def test_an_unknown_key_passes_only_if_its_feature_is_off(base, own, passes, capsys):
+    Path("base.yaml").write_text(NEMO + base)
+    assert attempt("recipe.yaml", f"defaults: base.yaml\n{own}") == (0 if passes else 2)
+    assert ("error: unsupported: " in capsys.readouterr().err) != passes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("policy.quant_cfg=NVFP4", "--accept=policy.quant_cfg"),
+        (f"{MEGATRON}={{enabled:true,mtp_num_layers:1}}", f"--accept={MEGATRON}.mtp_num_layers"),
+        (f"{MEGATRON}={{enabled:true,moe_router_bias_update_rate:0.1}}", "never changes a router's bias"),
+        (
+            f"policy.model_name=Qwen/Qwen3-30B-A3B {MEGATRON}={{enabled:true,moe_router_load_balancing_type:aux_loss}}",
+            "moe_aux_loss_coeff",
+        ),
+        ("async_rl.sampler.name=windowed", "--accept=async_rl.sampler.name"),
+        ("data.train.env_name=code_jaccard", "--accept=data.train.env_name"),
+        ("loss_fn.use_kl_in_reward=true grpo.adv_estimator.name=reinforce_plus_plus", "use_kl_in_reward"),
+        ("policy.model_name=/path/to/model", "Give it with policy.model_name=VALUE"),
+        ("policy.train_global_batch_size=12", "must divide the 32 samples of a step"),
+        (
+            "cluster.gpus_per_node=4 policy.dtensor_cfg.tensor_parallel_size=3",
+            "(from policy.dtensor_cfg.tensor_parallel_size)",
+        ),
+        (
+            "cluster.gpus_per_node=4 policy.dtensor_cfg.expert_parallel_size=8",
+            "(from policy.dtensor_cfg.expert_parallel_size)",
+        ),
+        (
+            "cluster.gpus_per_node=4 policy.generation.vllm_cfg.tensor_parallel_size=8",
+            "does not divide the 4 of cluster",
+        ),
+        ("policy.generation.vllm_kwargs.quantization=awq", "(from policy.generation.vllm_kwargs.quantization)"),
+        (
+            f"{MEGATRON}={{enabled:true,model_overrides:{{num_layers:2}}}}",
+            f"(from {MEGATRON}.model_overrides.num_layers)",
+        ),
+    ],
+    ids=range(14),
+)
+def test_another_experiment_or_a_config_that_a_launch_refuses_is_not_written(arguments, message, capsys):
+    assert attempt("recipe.yaml", NEMO, *arguments.split()) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("my config.yaml").exists()
 
 
 def test_a_command_substitution_is_not_run_and_its_value_is_asked_for(capsys):

@@ -170,13 +170,8 @@ def replicas(count: int, view: View) -> int | None:
     """Translate the number of copies of the weights into the number of ranks that shard each."""
     if count == 1:
         return None
-    workers = _trainers_share(view)
-    return (
-        workers["cluster.num_nodes"]
-        * workers["cluster.gpus_per_node"]
-        // view[".dtensor_cfg.tensor_parallel_size"]
-        // count
-    )
+    workers = math.prod(_trainers_share(view).values())
+    return workers // (view[".dtensor_cfg.tensor_parallel_size"] or 1) // count
 
 
 def backend(name: str, view: View) -> str:
@@ -219,7 +214,7 @@ def _engines_share(view: View) -> dict[str, int]:
     own = "policy.generation.colocated.resources"
     return {
         "cluster.num_nodes": view[f"{own}.num_nodes"] or 1,
-        "cluster.gpus_per_node": view[f"{own}.gpus_per_node"] or view["cluster.gpus_per_node"],
+        "cluster.gpus_per_node": view[f"{own}.gpus_per_node"] or view["cluster.gpus_per_node"] or 1,
     }
 
 

@@ -12,21 +12,17 @@ from nemo_rl.runtime.plan.critic_and_teacher import check_shared_megatron
 from nemo_rl.runtime.plan.placement import engine_shape
 from nemo_rl.runtime.plan.planning import place_on_any_machine
 from nemo_rl.runtime.plan.sampling import check_length_limits, require_below
-from nemo_rl.runtime.plan.steps import check_updates
 
 
 def check_options(config: RunConfig) -> None:
-    """Check the limits on length, the size of an update, and the settings that go to Megatron or to an engine."""
+    """Check the limits on length, and the settings that go to Megatron or to an engine."""
     options = config.training
     max_seq_len = config.policy.max_seq_len
     if config.generates and max_seq_len:
         check_length_limits(config, max_seq_len)
-    if isinstance(options, RLConfig):
-        if options.global_batch_size:
-            check_updates(config, options.global_batch_size)
-        if max_seq_len:
-            key = f"{config.algorithm}.val_generation.max_new_tokens"
-            require_below(key, options.val_generation.max_new_tokens, max_seq_len)
+    if isinstance(options, RLConfig) and max_seq_len:
+        key = f"{config.algorithm}.val_generation.max_new_tokens"
+        require_below(key, options.val_generation.max_new_tokens, max_seq_len)
 
     for section, layout in _trained_layouts(config).items():
         if isinstance(layout, MegatronConfig):
