@@ -22,8 +22,10 @@ from nemo_rl.algorithms.advantages.resampling import resampling_weights
 from nemo_rl.algorithms.kl_reward import KLReward
 from nemo_rl.algorithms.losses.penalties import estimate_kl
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
+from nemo_rl.algorithms.losses.rejection import rejected
 from nemo_rl.algorithms.ppo import ValueLoss
 from nemo_rl.batch import Batch, Sample
+from nemo_rl.config.correction import RejectionConfig
 from nemo_rl.config.objective import AdvantageConfig, KLRewardConfig, ResamplingConfig
 from nemo_rl.config.rl import GRPOConfig
 from nemo_rl.config.rollouts import ShapingConfig
@@ -36,6 +38,7 @@ Step = dict[str, Tensor]  # padded, as verl takes it
 
 AGGREGATIONS = {
     "token_mean": "token-mean",
+    "token_sum": "token-sum",
     "sequence_mean": "seq-mean-token-mean",
     "sequence_sum": "seq-mean-token-sum",
     "constant": "seq-mean-token-sum-norm",
@@ -50,6 +53,17 @@ LOSSES = {  # our options, verl's name, and its options
     "clip_cov": (CLIP | {"cov_fraction": 1}, "clip_cov", THEIR_CLIP | {"policy_loss": {"clip_cov_ratio": 1}}),
     "kl_cov": ({"cov_fraction": 0.1}, "kl_cov", {"policy_loss": {"kl_cov_ratio": 0.1}}),
     "policy_gradient": ({}, "gpg", {}),
+    "dro": ({"dro_beta": 0.3}, "dro", {"policy_loss": {"dro_beta": 0.3}}),
+    "gmpo": (CLIP, "geo_mean", THEIR_CLIP),
+}
+REJECTIONS = {  # verl's criteria, its thresholds, and our options
+    "token_k1": ("0.4_2", {"token_ratio": [0.5, 2.5]}),
+    "seq_sum_k1": ("0.1_2", {"sequence_ratio": [0.5, 10]}),
+    "seq_mean_k1": ("0.8_1.1", {"geometric_ratio": [1 / 1.1, 1.25]}),
+    "token_k2,seq_mean_k3": ("0.5,0.3", {"max_kl": {"token_k2": 0.5, "mean_k3": 0.3}}),
+    "token_k3,seq_sum_k2": ("0.5,3", {"max_kl": {"token_k3": 0.5, "sum_k2": 3}}),
+    "seq_max_k2,seq_sum_k3": ("1,3", {"max_kl": {"max_k2": 1, "sum_k3": 3}}),
+    "seq_max_k3,seq_mean_k2": ("1,0.3", {"max_kl": {"max_k3": 1, "mean_k2": 0.3}}),
 }
 ESTIMATORS = {
     "gae": ({"name": "gae", "gamma": 0.9, "lam": 0.8}, "gae"),
@@ -61,6 +75,9 @@ ESTIMATORS = {
     "remax": ({"name": "remax"}, "remax"),
     "opo": ({"name": "opo"}, "opo"),
     "gpg": ({"name": "gpg"}, "gpg"),
+    "pass_at_k": ({"name": "pass_at_k"}, "grpo_passk"),
+    "gdpo": ({"name": "gdpo", "parts": {"first": 1.0, "second": 0.5}}, "gdpo"),
+    "otb": ({"name": "otb"}, "tir_optimal_token_baseline"),
 }
 
 
@@ -79,11 +96,19 @@ def cases() -> Iterator[Case]:
     yield Case("a group of one", advantages, {}, {"name": "grpo"}, (1, 4), "verl keeps its raw reward, and we give 0")
     for (name, (options, theirs, config)), (aggregation, mode) in product(LOSSES.items(), AGGREGATIONS.items()):
         ours = {"loss": options | {"name": name, "aggregation": aggregation}}
-        if name != "sapo" or aggregation == "sequence_mean":  # the only one that verl's has
+        if name not in ("sapo", "gmpo") or aggregation == "sequence_mean":  # the only one that verl's have
             yield Case(f"loss {name}", policy_loss, ours, {"name": theirs, "mode": mode, "config": config})
-    for level in ("token", "sequence"):
-        ours = {"loss": {"name": "dual_clip"}, "importance_sampling": {"level": level}}
-        yield Case("importance sampling", policy_loss, ours, {"name": "vanilla", "level": level})
+    for divergence in ("tv", "kl"):
+        ours = {"loss": CLIP | {"name": "dppo", "divergence": divergence, "ratio_cap": 1.5}}
+        theirs = {"name": f"dppo_{divergence}", "config": THEIR_CLIP | {"clip_ratio_c": 1.5}}
+        yield Case("loss dppo, its gradient", policy_gradient, ours, theirs)
+    for level, normalize in product(("token", "sequence"), (False, True)):
+        ours = {"loss": {"name": "dual_clip"}, "importance_sampling": {"level": level, "normalize": normalize}}
+        yield Case(
+            "importance sampling", policy_loss, ours, {"name": "vanilla", "level": level, "normalize": normalize}
+        )
+    for criteria, (thresholds, options) in REJECTIONS.items():
+        yield Case("rejection sampling", rejection, options, {"criteria": criteria, "thresholds": thresholds})
     some = {"name": "clip_cov", "config": {"policy_loss": {"clip_cov_ratio": 0.02}}}
     reason = "each draws from the same tokens with a generator of its own"
     yield Case(
@@ -112,7 +137,10 @@ def make_step(seed: int, group_sizes: tuple[int, ...]) -> Step:
     step["logprobs"] = -3 * torch.rand(count, WIDTH)
     for name in ("old_logprobs", "reference_logprobs", "sampler_logprobs"):
         step[name] = step["logprobs"] + 0.5 * torch.randn(count, WIDTH)
-    return step | {name: 2 * torch.randn(count, WIDTH) for name in ("advantages", "values", "returns")}
+    step |= {name: 2 * torch.randn(count, WIDTH) for name in ("advantages", "values", "returns")}
+    step |= {"first": torch.rand(count), "second": torch.randint(0, 2, (count,)).float()}  # two parts of a reward
+    step["old_logprobs"] = step["old_logprobs"].clamp(max=-0.01)  # as some formulas read 1 - p
+    return step | {"squared_probs": (2 * step["old_logprobs"]).exp() + 0.1 * torch.rand(count, WIDTH)}
 
 
 def batch_from_episodes(step: Step) -> Batch:
@@ -122,6 +150,7 @@ def batch_from_episodes(step: Step) -> Batch:
 
     def sample(row: int) -> Sample:
         scalars = {"reward": float(step["rewards"][row].double().sum()), "greedy_reward": float(step["greedy"][row])}
+        scalars |= {f"reward/{name}": float(step[name][row]) for name in ("first", "second")}
         columns = {name: own[row].numpy() for name, own in padded.items()}
         return Sample([0] * (WIDTH + 1), mask[row].numpy(), int(step["groups"][row]), row, columns, scalars)
 
@@ -139,10 +168,22 @@ def advantages(step: Step, **options: Any) -> list[Tensor]:
 
 
 def policy_loss(step: Step, **options: Any) -> list[Tensor]:
+    if options["loss"]["name"] == "gmpo":  # verl's is for one advantage in each response
+        step = step | {"advantages": step["advantages"][:, :1].expand(-1, WIDTH)}
     loss, batch = PolicyGradientLoss.from_config(GRPOConfig(**options), max_new_tokens=WIDTH), batch_from_episodes(step)
     batch = (loss.with_chosen(batch, batch["logprobs"], 0) if loss.chooser else batch).trained_only()
     weights = loss.weights(batch).double()  # the terms can all but cancel, which leaves an fp32 sum's rounding
     return with_gradient(lambda now: loss.terms(batch, {"logprobs": now})["loss"].double() @ weights, batch["logprobs"])
+
+
+def policy_gradient(step: Step, **options: Any) -> list[Tensor]:
+    """For a loss that verl writes with another value."""
+    return policy_loss(step, **options)[1:]
+
+
+def rejection(step: Step, **options: Any) -> list[Tensor]:
+    batch = batch_from_episodes(step).trained_only()
+    return [~rejected(batch, batch["old_logprobs"] - batch["sampler_logprobs"], RejectionConfig(**options))]
 
 
 def value_loss(step: Step, aggregation: str) -> list[Tensor]:

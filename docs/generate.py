@@ -17,7 +17,12 @@ from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import SCHEMA_FILE, options
 
 DOCS = Path(__file__).parent
-PAGES = {"from_verl.md": ["verl", "verl-sft"], "from_skyrl.md": ["skyrl", "skyrl-sft"], "from_nemo_rl.md": ["nemo-rl"]}
+PAGES = {
+    "from_verl.md": ["verl", "verl-sft"],
+    "from_skyrl.md": ["skyrl", "skyrl-sft"],
+    "from_nemo_rl.md": ["nemo-rl"],
+    "from_trl.md": ["trl"],
+}
 MARK = "<!-- docs/generate.py writes the rest of this page. -->\n"
 _OPTIONS_INTRODUCTION = """# Options
 
@@ -125,12 +130,17 @@ def _schema() -> str:
             node = schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
         usual = usual.format(algorithm="ALGO").replace("grpo.", "ALGO.")
         node["properties"].setdefault(name, {"description": f"Another spelling of `{usual}`."})
-    return (
-        json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema, separators=(",", ":")).replace(
-            '"description"', '\n"description"'
-        )
-        + "\n"
-    )
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | _with_sorted_enums(schema)
+    return json.dumps(schema, separators=(",", ":")).replace('"description"', '\n"description"') + "\n"
+
+
+def _with_sorted_enums(node: Any) -> Any:
+    """`typing` caches `Literal[...] | None` whatever the order of its values, so that order is the first importer's."""
+    if isinstance(node, list):
+        return list(map(_with_sorted_enums, node))
+    if not isinstance(node, dict):
+        return node
+    return {key: sorted(own, key=str) if key == "enum" else _with_sorted_enums(own) for key, own in node.items()}
 
 
 def _translation(row: KeyRule) -> str:
@@ -159,7 +169,7 @@ def _keys(name: str) -> str:
     table = load_table(name)
     rows: Any = {
         kind: [row for row in table.rows.values() if row.kind == kind]
-        for kind in ("translated", "without effect", "unsupported")
+        for kind in ("translated", "without effect", "replaced", "unsupported")
     }
     lines = [
         "",
@@ -172,6 +182,8 @@ def _keys(name: str) -> str:
     ]
     lines += map(_translation, sorted(rows["translated"], key=lambda row: row.key))
     lines += ["", "### Without effect on the result", "", *_by_reason(rows["without effect"])]
+    if rows["replaced"]:
+        lines += ["", "### Replaced by an exact path", "", *_by_reason(rows["replaced"])]
     lines += ["", "### Unsupported", "", "These pass while they are off.", "", *_by_reason(rows["unsupported"])]
     lines += ["", "### Other spellings", "", "| A key that begins | Is read as |", "|---|---|"]
     return "\n".join([*lines, *(f"| `{old}` | `{new}` |" for old, new in table.spellings.items()), ""])

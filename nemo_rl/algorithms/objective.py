@@ -1,18 +1,22 @@
 """The estimator and the loss that a config describes. The plan builds them once, before any model loads."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
-from nemo_rl.algorithms import dpo, rm, sft
+from nemo_rl.algorithms import dpo, kto, rm, sft
 from nemo_rl.algorithms.advantages.estimator import Estimator
 from nemo_rl.algorithms.kl_reward import KLReward
 from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
+from nemo_rl.algorithms.losses.reference_free import ORPOLoss, SimPOLoss
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.rl import PPOConfig, RLConfig
-from nemo_rl.config.supervised import DPOConfig, RMConfig, SFTConfig
+from nemo_rl.config.section import Section
+from nemo_rl.config.supervised import DPOConfig, KTOConfig, RMConfig, SFTConfig
+from nemo_rl.errors import UserError
 from nemo_rl.models.policy.interface import Loss
 
 
@@ -25,15 +29,18 @@ class RLObjective:
     kl_reward: KLReward | None  # lowers the rewards first
     has_a_critic: bool
     first_update: int  # the step from which the policy is trained
+    inner_parts: tuple[str, ...] = ()  # those of the estimator's rewards that only a reward's result can name
 
     @classmethod
     def from_config(cls, options: RLConfig, algorithm: str, max_new_tokens: int | None) -> "RLObjective":
+        advantage = options.advantage.model_copy(update={"parts": options.reward_parts})
         objective = cls(
-            estimator=Estimator.from_config(options.advantage, algorithm),
+            estimator=Estimator.from_config(advantage, algorithm),
             loss=PolicyGradientLoss.from_config(options, algorithm, max_new_tokens),
             kl_reward=KLReward.from_config(options.kl_reward),
             has_a_critic=isinstance(options, PPOConfig),
             first_update=options.critic_warmup + 1 if isinstance(options, PPOConfig) else 1,
+            inner_parts=tuple(name for name in options.reward_parts if name not in options.env.rewards),
         )
         estimator = objective.estimator.formula
         scores_groups = any(part.reward_scope != "response" for part in options.env.parts.values())
@@ -54,6 +61,15 @@ class RLObjective:
         """Return the hashes of the user's own functions, which a checkpoint must agree with."""
         return _fingerprints(estimator=self.estimator.formula, loss=self.loss.surrogate)
 
+    def require_reward_parts(self, metrics: Collection[str]) -> None:
+        """Refuse a part in `advantage.parts` that is not among the metrics which the rewards gave."""
+        given = sorted(name.removeprefix("reward/") for name in metrics if name.startswith("reward/"))
+        for name in self.inner_parts:
+            if name not in given:
+                raise UserError(
+                    f"advantage.parts: the reward has no part {name!r}. It has: {', '.join(given) or 'none'}."
+                )
+
     def try_out(self) -> None:
         """Run the user's own functions on a made-up step, so that their mistakes show before a model loads."""
         estimator = self.estimator.formula
@@ -64,31 +80,40 @@ class RLObjective:
             columns.append("reference_logprobs")
         if self.has_a_critic:
             columns.append("values")
-        batch = self.estimator(_made_up_batch(columns, group_size=4))
+        if self.estimator.reads_squared_probs:
+            columns += ["old_logprobs", "squared_probs"]
+        batch = _made_up_batch(columns, group_size=4)
+        parts = {f"reward/{name}": batch.scalars["reward"] for name in self.estimator.reward_parts}
+        batch = self.estimator(batch.with_scalars(rejected=torch.zeros(len(batch)), **parts))
         _try_loss(self.loss, self.loss.surrogate, batch, "`logprobs`, `ratio` or `entropy`")
 
 
 @dataclass(frozen=True)
 class SupervisedObjective:
-    """What SFT, DPO or a reward model reads in a row, and its loss."""
+    """What SFT, DPO, KTO or a reward model reads in a row, and its loss."""
 
     loss: Loss
     custom: Formula | None  # the user's function within the loss
-    reads_pairs: bool
-    target: Literal["all", "last", "score"]  # the assistant's turns, the last of them, or a classifier's score
+    reads: Literal["demonstrations", "pairs", "labelled responses"]
+    target: Literal["all", "last", "every_token", "score"]  # as in `sft.train_on`, or a classifier's score
 
     @classmethod
-    def from_config(cls, options: SFTConfig | DPOConfig | RMConfig) -> "SupervisedObjective":
+    def from_config(cls, options: SFTConfig | DPOConfig | KTOConfig | RMConfig) -> "SupervisedObjective":
         if isinstance(options, SFTConfig):
             custom = Formula.of_user(options.loss, "sft.loss", sft.INPUTS)
-            loss = sft.CustomTokenLoss(custom) if custom else sft.NegativeLogLikelihood()
-            return cls(loss, custom, reads_pairs=False, target=options.train_on)
+            loss: Loss = sft.CustomTokenLoss(custom) if custom else sft.NegativeLogLikelihood()
+            if options.teacher.is_set:
+                loss = _with_options(sft.DistillationLoss, options.teacher)
+            return cls(loss, custom, reads="demonstrations", target=options.train_on)
         if isinstance(options, DPOConfig):
+            if reference_free := {"simpo": SimPOLoss, "orpo": ORPOLoss}.get(options.preference_loss):
+                return cls(_with_options(reference_free, options), None, reads="pairs", target="all")
             custom = Formula.of_user(options.loss, "dpo.loss", dpo.INPUTS)
-            values = {own.name: getattr(options, own.name) for own in fields(dpo.DPOLoss) if own.name != "custom"}
-            return cls(dpo.DPOLoss(**values, custom=custom), custom, reads_pairs=True, target="all")
+            return cls(_with_options(dpo.DPOLoss, options, custom=custom), custom, reads="pairs", target="all")
+        if isinstance(options, KTOConfig):
+            return cls(_with_options(kto.KTOLoss, options), None, reads="labelled responses", target="all")
         custom = Formula.of_user(options.loss, "rm.loss", rm.INPUTS)
-        return cls(rm.BradleyTerryLoss(options.center_coeff, custom), custom, reads_pairs=True, target="score")
+        return cls(rm.BradleyTerryLoss(options.center_coeff, custom), custom, reads="pairs", target="score")
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -98,10 +123,16 @@ class SupervisedObjective:
     def try_out(self) -> None:
         """Run the user's own loss on a made-up batch, so that its mistakes show before a model loads."""
         if self.custom:
-            batch = _made_up_batch(["reference_logprobs"], group_size=2 if self.reads_pairs else 1)
+            batch = _made_up_batch(["reference_logprobs"], group_size=2 if self.reads == "pairs" else 1)
             _try_loss(
                 self.loss, self.custom, batch, "the model's scores" if self.target == "score" else "its log-probs"
             )
+
+
+def _with_options(kind: Any, options: Section, **others: Any) -> Loss:
+    """Build a loss from the options that have the names of its fields."""
+    names = [field.name for field in fields(kind) if field.name not in others]
+    return kind(**{name: getattr(options, name) for name in names}, **others)
 
 
 def _fingerprints(**formulas: Formula | None) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Turn a verl or SkyRL launch script, or a NeMo RL recipe, into a native config. Nothing in it is run."""
+"""Turn a launch script or a config of verl, SkyRL, TRL or NeMo RL into a native config. Nothing in it is run."""
 
 import argparse
 import sys
@@ -17,11 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, metavar="FILE", help="where to write the config, in place of standard output")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="the value of one of the script's variables")
     add("--accept", action="append", default=[], metavar="KEY[,KEY]", help="go without these unsupported keys")
-    add("--from", dest="library", help="verl, verl-sft, skyrl, skyrl-0.4, skyrl-0.3 or nemo-rl; the keys usually tell")
+    add("--from", dest="library", help="the library, with a trainer or a version: verl-0.9, skyrl-0.3, trl-dpo")
     add("--force", action="store_true", help="replace FILE if it exists")
 
 
 def run(args: argparse.Namespace) -> None:
+    from nemo_rl.compat.checking import check_launch
+    from nemo_rl.compat.layouts import fit_layouts
     from nemo_rl.compat.model_family import check_family
     from nemo_rl.compat.reading import read_recipe
     from nemo_rl.compat.translation import translate
@@ -31,16 +33,28 @@ def run(args: argparse.Namespace) -> None:
     recipe = read_recipe(args.recipe.expanduser(), args.arguments, variables, args.library)
     accepted = [key.strip() for keys in args.accept for key in keys.split(",")]
     translation = translate(recipe, accepted)
+    fit_layouts(translation)
     about_the_model = check_family(translation)
-    print(printable(f"{report(translation)}\n\n{about_the_model}"), file=sys.stderr)
+    print(printable("\n\n".join(filter(None, [report(translation), about_the_model]))), file=sys.stderr)
     refuse_problems(translation)
+    unchecked = check_launch(translation)
     text = config_text(translation, args.output)
     if args.output:
         _write(args.output.expanduser(), text, args.recipe, args.force)
-        command = text.splitlines()[0].removeprefix("# ")  # the config's first line is a comment that holds it
-        print(printable(f"\nWrote {args.output}. Run it with:\n  {command}"), file=sys.stderr)
     else:
         sys.stdout.buffer.write(text.encode())
+    command = text.splitlines()[0].removeprefix("# ")  # the config's first line is a comment that holds it
+    print(printable(_closing_words(args.output, command, unchecked)), file=sys.stderr)
+
+
+def _closing_words(output: Path | None, command: str, unchecked: str | None) -> str:
+    """Say what to do next. `unchecked` is the reason if only a part of the plan was checked."""
+    wrote = f"Wrote {output}." if output else "Save the config."
+    if not unchecked:
+        return f"\n{wrote} Run it with:\n  {command}"
+    plan = command.replace("nemo-rl", "nemo-rl plan", 1)
+    advice = f"Its plan is only partly checked: {unchecked}. Check the rest, and then start it:"
+    return f"\n{wrote} {advice}\n  {plan}\n  {command}"
 
 
 def _parse_variables(entries: list[str]) -> dict[str, str]:

@@ -79,14 +79,15 @@ verl_model:
     lora.alpha: {to: ROLE.lora.alpha, default: 32, when: .lora.rank}
     lora.dropout: {to: ROLE.lora.dropout, when: .lora.rank}
     lora.lora_A_init_method: {to: ROLE.lora.init_method, default: xavier, when: .lora.rank}
+    mtp.enable: {to: "", rule: drafts, note: "replaced, unless its loss reaches the policy"}
   without_effect:
     it chooses kernels or how weights are loaded: >-
       use_shm use_fused_kernels fused_kernel_options.* tiled_mlp.* torch_dtype lora.(merge|dtype|a2a_experimental)
     samples are always packed: use_remove_padding
-    it belongs to an unsupported feature: mtp.* lora.freeze_*
+    it belongs to an unsupported feature: lora.freeze_*
+    it belongs to the draft heads: mtp.*
     it is empty: override_config
   unsupported:
-    multi-token prediction is not trained: mtp.enable
     merge the adapter with `nemo-rl export`, or name its folder as the model: lora_adapter_path lora.adapter_path
     the config is the model's own, with hf_config_overrides: hf_config_path
     only plain LoRA is offered: lora.type=lora lora.lora_B_init_method=zero lora.dropout_position=pre
@@ -95,35 +96,41 @@ verl_optimizer:
   translated:
     lr: UPDATE.learning_rate
     weight_decay: UPDATE.weight_decay
-    betas: UPDATE.adam_betas
-    (beta1|beta2): {to: UPDATE.adam_betas, rule: betas}
+    betas: {to: UPDATE.adam_betas, rule: beta_pair}
+    (|override_optimizer_config.adam_)beta(1|2): {to: UPDATE.adam_betas, rule: betas}
     (eps|override_optimizer_config.eps|override_optimizer_config.adam_eps): UPDATE.adam_eps
     clip_grad: {to: UPDATE.max_grad_norm, rule: gradient_clip}
-    lr_warmup_steps: {to: UPDATE.warmup_steps, none: [-1], note: "the first step's rate is not 0 here"}
+    lr_warmup_steps: {to: UPDATE.warmup_steps, none: [-1], rule: warmup_steps, note: "the first step's rate is not 0 here"}
     lr_warmup_steps_ratio: {to: UPDATE.warmup_ratio, when: {.lr_warmup_steps: [null, -1, 0]}}
-    lr_warmup_init: {to: UPDATE.warmup_start_ratio, rule: share_of_the_rate}
+    (lr_warmup_init|lr_start): {to: UPDATE.warmup_start_ratio, rule: share_of_the_rate}
+    init_lr_ratio: UPDATE.warmup_start_ratio
     (lr_scheduler_type|lr_scheduler|lr_decay_style|warmup_style):
       {to: UPDATE.lr_schedule, rule: schedule}
     min_lr_ratio: UPDATE.min_lr_ratio
-    min_lr: {to: UPDATE.min_lr_ratio, rule: share_of_the_rate, none: [0]}
+    (min_lr|lr_min): {to: UPDATE.min_lr_ratio, rule: share_of_the_rate, none: [0]}
     num_cycles: UPDATE.lr_cycles
-    (total_training_steps|lr_decay_steps): {to: UPDATE.lr_total_steps, none: [-1]}
+    (total_training_steps|lr_decay_steps): {to: UPDATE.lr_total_steps, none: [-1], rule: scheduler_steps}
     (optimizer|name):
       to: UPDATE.optimizer
-      values: {AdamW: {}, adamw: {}, adam: {}, AdamW8bit: adamw_8bit, PagedAdamW8bit: adamw_8bit, muon: muon, dist_muon: muon}
+      values:
+        {AdamW: {}, adamw: {}, adam: {}, FusedAdam: {}, AdamW8bit: adamw_8bit, PagedAdamW8bit: adamw_8bit, muon: muon, dist_muon: muon}
     muon_momentum: {to: UPDATE.muon_momentum, when: &muon {.optimizer: [muon, dist_muon]}}
     muon_nesterov: {to: UPDATE.muon_nesterov, default: false, when: *muon}
     muon_extra_scale_factor: {to: UPDATE.muon_scale, default: 1.0, rule: muon_scale, when: *muon}
     muon_match_adamw_update_rms: {part: UPDATE.muon_scale}
   without_effect:
-    it chooses an implementation of AdamW: optimizer_impl use_checkpoint_opt_param_scheduler
+    it chooses an implementation of AdamW: >-
+      optimizer_impl use_checkpoint_opt_param_scheduler master_weights store_param_remainders master_weight_dtype
+      override_optimizer_config.offload_fraction
     steps count from 1 here, so that none has a rate of 0: zero_indexed_step
     it belongs to an unsupported feature: lr_wsd_*
     each matrix is orthogonalised whole, wherever its shards are: >-
       muon_(tp_mode|fp32_matmul_prec) use_layer_wise_distributed_optimizer
     it is empty: override_optimizer_config
   unsupported:
-    the weight decay is constant: weight_decay_incr_style=constant
+    the weight decay is constant and decoupled: >-
+      (weight_decay|wd)_incr_style=constant override_optimizer_config.decoupled_weight_decay=true
+    set lr_total_steps: lr_decay_ratio=1
     Muon has torch's iteration and scale here, with AdamW beside it: >-
       muon_num_ns_steps=5 muon_scale_mode=spectral muon_coefficient_type=quintic muon_split_qkv=true muon_scalar_optimizer=adam
 
@@ -136,7 +143,7 @@ verl_fsdp:
     (dtype|mixed_precision.param_dtype): {to: policy.precision, rule: precision}
   without_effect:
     it tunes kernels, memory or messages: >-
-      entropy_* use_torch_compile use_no_sync_for_gradient_accumulation pad_to_length* turbo_config.* grad_offload
+      entropy_* use_torch_compile use_no_sync_for_gradient_accumulation pad_to_length* grad_offload
       strategy forward_only full_determinism mixed_precision.*
     trained weights are always held in fp32: model_dtype
     all seeds derive from `seed`: seed
@@ -163,6 +170,62 @@ verl_megatron:
   unsupported:
     training is in bf16, fp16 or fp32: qat.enable
     use override_transformer_config: override_mcore_model_config*
+
+verl_transformer_config:
+  translated:
+    moe_aux_loss_coeff: {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_aux_loss_coeff, rule: router_loss}
+  without_effect:
+    the model's own config decides it: moe_router_enable_expert_bias
+    it tunes kernels, memory or messages: use_fused_* use_triton_gdn cp_partition_mode sequence_packing_scheduler max_seqlen_per_dp_cp_rank
+    it belongs to the indexer's loss: dsa_indexer_use_sparse_loss
+  unsupported:
+    a router's bias stays as it was loaded: moe_router_bias_update_rate
+    no loss trains an attention's indexer: dsa_indexer_loss_coeff
+
+verl_veomni:
+  translated:
+    fsdp_size: {to: ROLE.dtensor_cfg.fsdp_size, none: [-1]}
+    ulysses_parallel_size: {to: ROLE.dtensor_cfg.context_parallel_size, none: [1]}
+    expert_parallel_size: ROLE.dtensor_cfg.expert_parallel_size
+    enable_full_shard: ROLE.dtensor_cfg.reshard_after_forward
+    enable_fsdp_offload: ROLE.dtensor_cfg.cpu_offload
+    param_offload: ROLE.offload.parameters
+    optimizer_offload: ROLE.offload.optimizer
+    router_replay.mode:
+      {to: ALGO.router_replay, values: {R2: true, R3: true, disabled: {}}, note: "always the sampler's routes, as in R3"}
+  without_effect:
+    it tunes kernels, memory or messages: >-
+      *_implementation entropy_* pad_to_length* use_torch_compile forward_prefetch forward_only full_determinism strategy
+      init_device ckpt_manager enable_reentrant force_use_huggingface activation_gpu_limit basic_modules
+    trained weights are always held in fp32: mixed_precision
+    all seeds derive from `seed`: seed
+  unsupported:
+    verl's checkpoints cannot be read: load_checkpoint_path
+
+verl_turbo:
+  translated:
+    distributed.fully_shard_parallel_size: ROLE.dtensor_cfg.fsdp_size
+    distributed.tensor_parallel_size: ROLE.dtensor_cfg.tensor_parallel_size
+    distributed.expert_parallel_size: ROLE.dtensor_cfg.expert_parallel_size
+    distributed.ulysses_parallel_size: {to: ROLE.dtensor_cfg.context_parallel_size, none: [1]}
+    distributed.fsdp_plan.param_dtype: {to: policy.precision, rule: precision}
+    memory.recompute: {to: ROLE.gradient_checkpointing, values: {true: true, false: {}}}
+  without_effect:
+    it says how FSDP Turbo splits a model's modules, which the model's family says here: >-
+      distributed.(fsdp|ep|cp|tp)_plan.* distributed.expert_fully_shard_parallel_size memory.* module_patches
+
+verl_lite:  # Megatron Lite
+  translated:
+    tp: ROLE.megatron_cfg.tensor_model_parallel_size
+    pp: ROLE.megatron_cfg.pipeline_model_parallel_size
+    cp: ROLE.megatron_cfg.context_parallel_size
+    ep: ROLE.megatron_cfg.expert_model_parallel_size
+    param_offload: ROLE.offload.parameters
+    optimizer_offload: ROLE.offload.optimizer
+    router_aux_loss_coef: {part: ROLE.megatron_cfg.enabled, note: it must be 0}
+  without_effect:
+    the layout never changes the result, and this part of it is chosen here: etp vpp
+    it tunes kernels, memory or messages: grad_offload attention_backend_override impl_cfg.(use_thd|optimizer|recompute)
 
 verl_checkpoint:
   translated:
@@ -195,17 +258,17 @@ verl_trainer:
 skyrl_model:
   translated:
     model.lora.rank: ROLE.lora.rank
-    model.lora.alpha: ROLE.lora.alpha
+    model.lora.alpha: {to: ROLE.lora.alpha, default: 16}
     model.lora.dropout: ROLE.lora.dropout
     model.lora.target_modules: {to: ROLE.lora.target_modules, rule: layers}
     model.lora.exclude_modules: {to: ROLE.lora.exclude_modules, rule: layers}
     model.lora.init_method:
       {to: ROLE.lora.init_method, values: {kaiming: kaiming, xavier: xavier, normal: normal}, when: .model.lora.rank}
-    optimizer_config.adam_betas: UPDATE.adam_betas
-    optimizer_config.weight_decay: UPDATE.weight_decay
-    optimizer_config.max_grad_norm: {to: UPDATE.max_grad_norm, rule: gradient_clip}
+    optimizer_config.adam_betas: {to: UPDATE.adam_betas, default: [0.9, 0.999]}
+    optimizer_config.weight_decay: {to: UPDATE.weight_decay, default: 0.01}
+    optimizer_config.max_grad_norm: {to: UPDATE.max_grad_norm, default: 1.0, rule: gradient_clip}
     optimizer_config.num_warmup_steps: {to: UPDATE.warmup_steps, rule: warmup, note: "in RL, from updates to steps"}
-    optimizer_config.scheduler: {to: UPDATE.lr_schedule, rule: schedule}
+    optimizer_config.scheduler: {to: UPDATE.lr_schedule, default: constant_with_warmup, rule: schedule}
     fsdp_config.cpu_offload: ROLE.dtensor_cfg.cpu_offload
     fsdp_config.sharding_strategy:
       to: ROLE.dtensor_cfg.reshard_after_forward ROLE.dtensor_cfg.fsdp_size
@@ -219,7 +282,7 @@ skyrl_model:
       {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_router_load_balancing_type, none: [none]}
     megatron_config.moe_aux_loss_coeff: {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_aux_loss_coeff, none: [0]}
     megatron_config.moe_enable_routing_replay:
-      {to: ALGO.router_replay, values: {true: true, false: {}}, note: it is on unless you turn it off here}
+      {to: ALGO.router_replay, default: false}
     megatron_config.freeze_moe_router: {to: ROLE.frozen, rule: routers}
   without_effect:
     it tunes kernels, memory or messages: >-
@@ -229,14 +292,17 @@ skyrl_model:
       megatron_config.lora_config.sequence_parallel_input_regather
     the model's own config decides it: megatron_config.moe_router_(score_function|enable_expert_bias) language_model_only
     checkpoints have one format for both backends: >-
-      megatron_config.(hf_export_config.*|dist_ckpt_*|async_dist_ckpt_save|async_save_*)
+      megatron_config.(hf_export_config.*|dist_ckpt_*|async_dist_ckpt_*|async_save_*)
     adapters reach the engines directly: model.lora.(lora_sync_path|sync_mode|max_loras|max_cpu_loras|max_lora_rank)
     the profile section records traces: (torch_profiler_config|megatron_config.torch_profiler_config).*
     it belongs to an unsupported feature: >-
-      model.fake_int4_qat.* megatron_config.(fp8_*|num_layers_at_*|te_precision_config_file|mtp_loss_*)
+      model.fake_int4_qat.*
+    it belongs to a replaced feature: megatron_config.(fp8_*|num_layers_at_*|te_precision_config_file|mtp_loss_*)
+  replaced:
+    training is in bf16: megatron_config.fp8
+    the draft heads, whose loss never reaches the policy, are not trained: megatron_config.mtp_num_layers
   unsupported:
-    training is in bf16, fp16 or fp32: model.fake_int4_qat.enabled megatron_config.fp8
-    multi-token prediction is not trained: megatron_config.mtp_num_layers
+    no weight is trained to withstand its rounding to 4 bits: model.fake_int4_qat.enabled
     merge the adapter with `nemo-rl export`, or name its folder as the model: model.lora.init_adapter_path
     only plain LoRA is offered, on the layers in target_modules: >-
       model.lora.(train_attn|train_mlp|share_expert_adapters)=true megatron_config.lora_config.lora_type=lora
@@ -262,7 +328,7 @@ skyrl_run:
     hf_save_interval: {to: checkpoint.export_freq, none: [-1, 0]}
     export_path: {to: checkpoint.export_dir, rule: export_path}
     max_tokens_per_microbatch: {to: policy.max_tokens_per_micro_batch, none: [-1]}
-    micro_train_batch_size_per_gpu: {to: ALGO.micro_batch_size, when: {.max_tokens_per_microbatch: [null, -1]}}
+    micro_train_batch_size_per_gpu: {to: ALGO.micro_batch_size, rule: micro_batch, when: {.max_tokens_per_microbatch: [null, -1]}}
   without_effect:
     samples are always packed: use_sample_packing remove_microbatch_padding use_sequence_packing
     it tunes kernels, memory or messages: logprobs_chunk_size vocab_entropy_chunk_* fused_lm_head_logprob*

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import yaml
 
-Kind = Literal["translated", "without effect", "unsupported"]
+Kind = Literal["translated", "without effect", "replaced", "unsupported"]
 
 TABLES = {
     "verl": "verl/rl.yaml",
@@ -24,6 +24,7 @@ TABLES = {
     "skyrl": "skyrl/rl.yaml",
     "skyrl-sft": "skyrl/sft.yaml",
     "nemo-rl": "nemo/keys.yaml",
+    "trl": "trl/keys.yaml",
 }
 SOURCED = "source:"  # the prefix of the key that stands for a sourced file which is missing
 ABSENT: Any = object()  # a row has no default, which is not the same as a default of null
@@ -37,12 +38,12 @@ class KeyRule:
 
     Attributes:
         key: The key. A `*` in it matches any text.
-        kind: Whether it is translated, without effect or unsupported.
+        kind: Whether it is translated, without effect, replaced by an exact path, or unsupported.
         prefix: The section of the keys that `when` and the rule name with a leading dot.
         role: Whose option it is: "policy" or "critic".
         note: The reason for its kind, or how its meaning differs here.
         to: The native keys that it sets, separated by spaces.
-        default: The library's default. For an unsupported key, the value that leaves the feature off.
+        default: The library's default. For a replaced or unsupported key, the value that leaves the feature off.
         when: When it has an effect: a key that must be on, `!key` for off, `{key: [values]}`, or a list of those.
         values: For each of its values, the native value, or a dict of native keys and values.
         none: Its values that mean null.
@@ -86,8 +87,18 @@ class KeyTable:
         entry_points: A regular expression for the module or file that its scripts launch.
         rows: Its rows by key.
         spellings: For an old key or the start of one, the present form.
-        releases: For each older release, the defaults that were different in it.
+        packages: The Python packages that the library has been, each with the prefix of its releases' names.
+        trainers: If the library has several trainers that share its keys, the defaults of each.
+        releases: Its older releases, the oldest first. Each stands for the versions since the one before, and may have:
+            defaults: Those that differ from the next release's.
+            trainers: The same, for single trainers.
+            unless: For a key, the defaults that hold unless the recipe turns that key on.
+            lacks: Patterns of `key` or `key=value` that came only after it.
+            last_with: Patterns that no later release takes.
         configs: The library's own Hydra configs, and the defaults that each changes.
+        features: For a pattern of keys, the condition under which their feature is on, in the form of a row's `when`.
+            With `[]` it is always on, even in a section that has `enabled: false`.
+        spells_out_defaults: Whether the first file of a recipe's `defaults:` chain holds the library's own defaults.
     """
 
     name: str
@@ -96,8 +107,17 @@ class KeyTable:
     entry_points: str
     rows: dict[str, KeyRule]
     spellings: dict[str, str] = field(default_factory=dict)
+    packages: dict[str, str] = field(default_factory=dict)
+    trainers: dict[str, dict[str, Any]] = field(default_factory=dict)
     releases: dict[str, dict[str, Any]] = field(default_factory=dict)
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    features: dict[str, Any] = field(default_factory=dict)
+    spells_out_defaults: bool = False
+
+    @property
+    def newest_release(self) -> str:
+        """The release whose defaults the rows have, which ends the title."""
+        return self.title.rpartition(" ")[2]
 
     def spelled(self, key: str) -> str:
         """Return a key as the newest release spells it. The longest matching old spelling decides."""
@@ -119,12 +139,15 @@ class KeyTable:
         """Return what to tell the user about a key that has no row."""
         if key.startswith(SOURCED):
             return "the script reads variables from this file, which is not here"
+        if nearest := self.nearest(key):
+            return f"the key is unknown; did you mean {nearest}?"
+        return "the key is unknown"
+
+    def nearest(self, key: str) -> str | None:
+        """Return the known key that an unknown one may be a misspelling of."""
         # difflib is slow, so it only gets the keys that start alike and are about as long.
         candidates = [other for other in self.rows if other[:4] == key[:4] and abs(len(other) - len(key)) < 4]
-        nearest = difflib.get_close_matches(key, candidates, n=1, cutoff=0.92)
-        if nearest:
-            return f"the key is unknown; did you mean {nearest[0]}?"
-        return "the key is unknown"
+        return next(iter(difflib.get_close_matches(key, candidates, n=1, cutoff=0.92)), None)
 
     @cached_property
     def _patterns(self) -> list[KeyRule]:
@@ -141,10 +164,13 @@ def load_table(name: str) -> KeyTable:
     rules = import_module(f"{__package__}.{path.parent.name}.rules")
 
     rows: dict[str, KeyRule] = {}
+    included = set()  # the keys for which a later group may have a row of the library's own
     for group in content.pop("groups"):
         for row in _rows(group, path):
-            assert row.key not in rows or rows[row.key] == row, row.key
+            assert row.key in included or rows.get(row.key, row) == row, row.key
             rows[row.key] = row
+            if "include" in group:
+                included.add(row.key)
 
     spellings = {}
     for patterns, new in content.pop("spellings").items():
@@ -153,7 +179,13 @@ def load_table(name: str) -> KeyTable:
                 spellings[old] = new.replace("*", old.rpartition(".")[2])  # `*` is the old key's last part
 
     configs = {config: values for names, values in content.pop("configs", {}).items() for config in names.split()}
-    return KeyTable(name, rules=rules, configs=configs, rows=rows, spellings=spellings, **content)
+    features = {
+        keys: when
+        for patterns, when in content.pop("features", {}).items()
+        for pattern in patterns.split()
+        for keys in _expand_choices(pattern)
+    }
+    return KeyTable(name, rules=rules, configs=configs, features=features, rows=rows, spellings=spellings, **content)
 
 
 @cache
@@ -170,6 +202,7 @@ def _rows(group: dict[str, Any], path: Path) -> Iterator[KeyRule]:
         include: A group in another file, as FILE:NAME.
         translated: Keys, each with a native key or with the fields of a `KeyRule`.
         without_effect: Keys, listed under their reason.
+        replaced: Keys of speed features that are not exact, listed under what runs here instead. As for `unsupported`.
         unsupported: Keys, listed under their reason. `KEY=VALUE` gives the value that leaves the feature off.
     """
     if "include" in group:
@@ -196,10 +229,12 @@ def _entries(group: dict[str, Any]) -> Iterator[tuple[str, Kind, dict[str, Any]]
     for reason, names in group.get("without_effect", {}).items():
         for name in names.split():
             yield name, "without effect", {"note": reason}
-    for reason, names in group.get("unsupported", {}).items():
-        for entry in names.split():
-            name, equals, value = entry.partition("=")
-            yield name, "unsupported", {"note": reason, "default": yaml.safe_load(value) if equals else ABSENT}
+    refused: tuple[Kind, ...] = ("replaced", "unsupported")
+    for kind in refused:
+        for reason, names in group.get(kind, {}).items():
+            for entry in names.split():
+                name, equals, value = entry.partition("=")
+                yield name, kind, {"note": reason, "default": yaml.safe_load(value) if equals else ABSENT}
 
 
 def _expand_choices(pattern: str) -> list[str]:

@@ -14,7 +14,6 @@ from nemo_rl.config.credentials import Secrecy, secrecy_of
 from nemo_rl.config.expressions import escaped
 from nemo_rl.config.files import read_text
 from nemo_rl.config.hiding import hide_secrets_around_expressions, was_hidden
-from nemo_rl.config.load import validate
 from nemo_rl.config.masking import add_mask, is_distinctive, masks
 from nemo_rl.config.schema import nested
 from nemo_rl.errors import UserError
@@ -27,6 +26,7 @@ def report(translation: Translation) -> str:
     translated = []
     from_defaults = []
     without_effect = []
+    replaced = []
     unsupported = []
     for key in sorted(translation.verdicts, key=translation.spelling):
         verdict = translation.verdicts[key]
@@ -34,6 +34,8 @@ def report(translation: Translation) -> str:
         if verdict.kind == "unsupported":
             suffix = " (accepted)" if translation.is_accepted(key) else ""
             unsupported.append(f"{name}: {verdict.note}{suffix}")
+        elif verdict.kind == "replaced":
+            replaced.append(f"{name}: {verdict.note}")
         elif key in recipe.given and verdict.kind == "translated":
             translated.append(f"{name} -> {_describe_targets(verdict, values)}")
         elif key in recipe.given:
@@ -47,9 +49,12 @@ def report(translation: Translation) -> str:
         "Translated": translated,
         f"Written out from the defaults of {_title(translation)}": from_defaults,
         "Without effect on the result here": without_effect,
+        "Replaced by an exact path": replaced,
         "Unsupported": unsupported,
     }
     paragraphs = [f"{recipe.path} is a recipe of {_title(translation)} for {translation.algorithm}."]
+    if recipe.version_origin:
+        paragraphs[0] += f" That version is from {recipe.version_origin}, and --from chooses another."
     for title, lines in sections.items():
         if lines:
             paragraphs.append(f"{title} ({len(lines)}):\n" + "\n".join(f"  {line}" for line in lines))
@@ -62,7 +67,8 @@ def refuse_problems(translation: Translation) -> None:
     problems = list(translation.missing.values())
     if names := [translation.spelling(key) for key in unsupported if not translation.is_accepted(key)]:
         problems.append(f"unsupported: {', '.join(names)}. To go without, add --accept={shlex.quote(','.join(names))}")
-    known = {name for key in unsupported for name in (key, translation.spelling(key))}
+    replaced = [key for key, verdict in translation.verdicts.items() if verdict.kind == "replaced"]
+    known = {name for key in unsupported + replaced for name in (key, translation.spelling(key))}
     needless = [name for name in translation.accepted if name not in known]
     if needless and not problems:
         problems.append(f"--accept: {needless[0]} is no unsupported key of this recipe")
@@ -70,26 +76,26 @@ def refuse_problems(translation: Translation) -> None:
         raise UserError("\n".join(problems))
 
 
-def config_text(translation: Translation, output: Path | None) -> str:
-    """Return the native config as YAML, after validating it. Its first line is the command that runs it."""
+def changed_values(translation: Translation) -> dict[str, Any]:
+    """Return the native values that differ from our defaults, in the order of the options."""
     values = {
         key: value
         for key, value in translation.values.items()
         if _differs_from_default(key, value, translation.algorithm)
     }
     order = list(FIELDS)
-    values = dict(sorted(values.items(), key=lambda pair: order.index(_option_of(pair[0]) or order[-1])))
-    try:
-        validate(translation.algorithm, nested(values))
-    except UserError as error:
-        raise UserError("\n".join(_with_recipe_keys(line, translation) for line in str(error).splitlines())) from None
-    accepted = [
-        translation.spelling(key) for key, verdict in translation.verdicts.items() if verdict.kind == "unsupported"
-    ]
+    return dict(sorted(values.items(), key=lambda pair: order.index(_option_of(pair[0]) or order[-1])))
+
+
+def config_text(translation: Translation, output: Path | None) -> str:
+    """Return the native config as YAML. Its first line is the command that runs it."""
+    values = changed_values(translation)
+    verdicts = {translation.spelling(key): verdict.kind for key, verdict in translation.verdicts.items()}
     comments = [
         f"nemo-rl {translation.algorithm} --config {shlex.quote(str(output or 'THIS_FILE'))}",
         f"Imported from {translation.recipe.path.name}, a recipe of {_title(translation)}.",
-        *(f"Left out as unsupported: {name}" for name in accepted),
+        *(f"Replaced by an exact path: {name}" for name, kind in verdicts.items() if kind == "replaced"),
+        *(f"Left out as unsupported: {name}" for name, kind in verdicts.items() if kind == "unsupported"),
     ]
     body = yaml.dump(
         nested(_as_written(values, translation)), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=118
@@ -122,11 +128,11 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 
 
 def _title(translation: Translation) -> str:
-    """Return the name of the recipe's library, with the number of its release."""
+    """Return the name of the recipe's library, with its version if that is known."""
     recipe = translation.recipe
-    if recipe.release in recipe.table.releases:
-        return re.sub(r"[\d.]+$", recipe.release, recipe.table.title)
-    return recipe.table.title
+    if recipe.version:
+        return re.sub(r"[\d.]+$", recipe.version, recipe.table.title)
+    return re.sub(r" [\d.]+$", "", recipe.table.title)  # every release that has its keys gives this translation
 
 
 def _describe_targets(verdict: Verdict, values: dict[str, Any]) -> str:
@@ -153,7 +159,7 @@ def _option_of(key: str) -> str | None:
     return next((option for option in FIELDS if f"{key}.".startswith(f"{option}.")), None)
 
 
-def _with_recipe_keys(line: str, translation: Translation) -> str:
+def with_recipe_keys(line: str, translation: Translation) -> str:
     """Add to a line of a native error the recipe's keys that are behind it."""
     words = set(re.findall(r"[\w.]*\w", line))
     subject = line.partition(":")[0]  # the key or the section that the error is about
@@ -161,6 +167,9 @@ def _with_recipe_keys(line: str, translation: Translation) -> str:
     for key in translation.values:
         if key in words or (key.startswith(subject) and key.rpartition(".")[2] in words):
             names.append(translation.spelling(translation.sources[key][0]))
+    if not names:  # an error about a whole section
+        keys = [key for key in changed_values(translation) if key.startswith(f"{subject}.")]
+        names = [translation.spelling(translation.sources[key][0]) for key in keys]
     if not names:  # the recipe has not set it, so name the first key that would
         rows = translation.recipe.table.rows.values()
         names = [row.key for row in rows if subject in map(row.placed, row.to.split())][:1]

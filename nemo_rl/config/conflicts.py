@@ -1,11 +1,14 @@
-"""Options of an RL run that cannot go together, each with its reason."""
+"""Options of an RL or distillation run that cannot go together, each with its reason."""
 
 from collections.abc import Iterator
 
+from nemo_rl.config.data import DataConfig
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.objective import GROUP_ESTIMATORS
+from nemo_rl.config.parallel import Layout
 from nemo_rl.config.rl import DistillConfig, PPOConfig, RLConfig
 from nemo_rl.config.section import is_custom
+from nemo_rl.config.teacher import TeacherConfig
 
 
 def conflicts(options: RLConfig, section: str, generation: GenerationConfig) -> Iterator[str]:
@@ -20,6 +23,22 @@ def conflicts(options: RLConfig, section: str, generation: GenerationConfig) -> 
         yield f"{section}.env.reward: {section} learns from a reward, so it needs one"
 
 
+def hint_conflicts(teacher: TeacherConfig, section: str, data: DataConfig, layout: Layout) -> Iterator[str]:
+    """Yield a message for each option that keeps a teacher from reading its hint."""
+    if not teacher.hint:
+        return
+    key = f"{section}.teacher.hint"
+    if teacher.is_exact and layout.sizes.context > 1:
+        yield (
+            f"{key}: with context parallelism, the hint would put the teacher's tokens on other workers than the "
+            "student's, and an exact divergence needs both on one. Set context_parallel_size=1."
+        )
+    if section == "sft" and data.tokenization.truncation_side == "left":
+        yield f"{key} goes into the whole prompt, so set data.tokenization.truncation_side to right or null"
+    if section == "distill" and data.overlong_prompts not in ("drop", "error"):
+        yield f"{key} goes into the whole prompt, so set data.overlong_prompts to drop or error"
+
+
 def _in_advantages(options: RLConfig, section: str) -> Iterator[str]:
     name, has_critic = options.advantage.name, isinstance(options, PPOConfig)
     if name == "gae" and not has_critic:
@@ -30,6 +49,13 @@ def _in_advantages(options: RLConfig, section: str) -> Iterator[str]:
         yield (
             f"{section}.advantage.name: remax scores one greedy response on its own, which a reward of whole groups or "
             "batches (reward_scope) cannot do"
+        )
+    if name == "gdpo" and not options.reward_parts:
+        yield f"{section}.advantage.parts: gdpo compares several rewards, so name them here or in {section}.env.rewards"
+    if name == "gdpo" and (options.kl_reward.coeff or options.shaping.changes_rewards):
+        yield (
+            f"{section}.advantage.name: gdpo reads the parts of the reward, and {section}.shaping and "
+            f"{section}.kl_reward change only their sum"
         )
 
 
@@ -61,6 +87,12 @@ def _in_groups(options: RLConfig, section: str) -> Iterator[str]:
 def _in_kl(options: RLConfig, section: str) -> Iterator[str]:
     if options.kl_reward.target and options.kl_reward.horizon < options.samples_per_step:
         yield f"{section}.kl_reward.horizon must be at least a step's {options.samples_per_step} samples"
+    is_plain = options.kl_estimator != "full" and not options.kl_estimator.endswith("+")
+    if options.kl_coeff and options.kl_weighting != "none" and not is_plain:
+        yield (
+            f"{section}.kl_weighting: kl_estimator={options.kl_estimator} already has the divergence's gradient, "
+            "so use k1, k2, k3 or abs"
+        )
     if options.has_exact_kl and options.reference.cluster.is_set:
         yield (
             f"{section}.reference.cluster: the full KL compares whole distributions, which are too large to send, "
@@ -78,12 +110,18 @@ def _with_generation(options: RLConfig, section: str, generation: GenerationConf
             f"{generation.unreplayed[0]} they are of another distribution. Leave that at its default, or set "
             f"{section}.importance_sampling.level=none."
         )
-    if loss.anchor == "sampler" and generation.unreplayed:
-        yield (
-            f"{section}.loss.anchor=sampler compares the sampler's log-probs with the trainer's, and with "
-            f"{generation.unreplayed[0]} they are of another distribution. Leave one of the two at its default."
-        )
-    if loss.aggregation == "constant" and not (loss.normalizer or limit):
+    comparing = {
+        "loss.anchor=sampler": loss.anchor == "sampler",
+        "kl_weighting=sampler": options.kl_weighting == "sampler" and options.kl_coeff > 0,
+        "rejection": options.rejection.is_on,
+    }
+    for key, is_on in comparing.items():
+        if is_on and generation.unreplayed:
+            yield (
+                f"{section}.{key} compares the sampler's log-probs with the trainer's, and with "
+                f"{generation.unreplayed[0]} they are of another distribution. Leave one of the two at its default."
+            )
+    if loss.divides_by_a_constant and not (loss.normalizer or limit):
         yield (
             f"{section}.loss.aggregation: constant divides by {section}.loss.normalizer "
             "or generation.max_new_tokens, so set one of them"
@@ -111,9 +149,9 @@ def _with_generation(options: RLConfig, section: str, generation: GenerationConf
 
 def _with_the_teacher(options: DistillConfig) -> Iterator[str]:
     teacher = options.teacher
-    if not teacher.model_name:
-        yield "distill.teacher.model_name: this key is required"
-    if teacher.estimator == "full" and teacher.cluster.is_set:
+    if not teacher.is_set:
+        yield "distill.teacher.model_name: this key is required, unless the model teaches itself (teacher.hint)"
+    if teacher.is_exact and teacher.cluster.is_set:
         yield (
             "distill.teacher.cluster: the full KL compares whole distributions, which are too large to send, so the "
             "teacher must share the policy's devices"

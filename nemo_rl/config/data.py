@@ -42,7 +42,7 @@ class DatasetConfig(Section):
 
 
 class TokenizationConfig(Section):
-    """How the rows of SFT, DPO and reward models become tokens."""
+    """How the rows of SFT, DPO, KTO and reward models become tokens."""
 
     add_special_tokens: bool = True
     """Put the tokenizer's start and end tokens around plain text. A chat gets those of its template."""
@@ -75,7 +75,8 @@ class DataConfig(Section):
     dataset_name: Annotated[Sources | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = None
     """The training data: a Hub id, a path, a glob, a URL, a generated set, or a list of them. Training requires it."""
     dataset_key: Annotated[str | list[str], _EVAL_NAMES_ROWS] = "train"
-    """The split to train on, if the source has splits. For several sources, give a list with one split for each."""
+    """The split to train on, if the source has splits. `train[:100]` and `train[-50:]` take some of its rows. For
+    several sources, give a list with one split for each."""
     dataset_weights: Annotated[list[PositiveFloat] | None, TRAINING_ONLY] = None
     """For each source, how often an epoch uses its rows: 2 is twice, and 0.5 is a random half."""
     val_dataset_name: Annotated[Sources | None, _EVAL_NAMES_ROWS, SAME_RESULT] = None
@@ -100,20 +101,24 @@ class DataConfig(Section):
     """The column with the prompt or conversation, if it has an unusual name. A dot reaches into a nested column."""
     answer_key: Annotated[str | None, SAMPLING_ONLY] = None
     """The column with the correct answer, for a reward or a metric."""
-    response_key: Annotated[str | None, only_in("sft")] = None
+    response_key: Annotated[str | None, only_in("sft", "kto")] = None
     """The column with the response."""
     text_key: Annotated[str | None, only_in("sft")] = None
     """The column with plain text."""
-    chosen_key: Annotated[str | None, only_in("dpo", "rm")] = None
+    chosen_key: Annotated[str | None, only_in("dpo", "kto", "rm")] = None
     """The column with the preferred response of a pair."""
-    rejected_key: Annotated[str | None, only_in("dpo", "rm")] = None
+    rejected_key: Annotated[str | None, only_in("dpo", "kto", "rm")] = None
     """The column with the rejected response of a pair."""
     label_key: str | None = None
-    """The column that marks a bad reply with false or 0, as in KTO data. SFT drops such rows. Null uses `label`."""
+    """The column that marks a bad reply with false or 0. KTO learns from such rows, and SFT drops them. Null uses
+    `label`."""
     choice_answer: Literal["index_from_0", "index_from_1", "value"] | None = None
     """What a number means as the answer to a multiple-choice question. Null uses the meaning that fits all rows."""
     ignore_columns: list[str] = Field(default_factory=list)
     """Columns that are not read, such as a `context` that the model must not see. Rewards still get them."""
+    require_messages: bool = False
+    """Stop at a row whose prompt is text, rather than make it a user's message. A config that is imported from TRL sets
+    this, because TRL gives such a prompt no chat template."""
     image_key: str | None = None
     """The column with a row's images. Null uses `images` or `image`."""
     video_key: str | None = None

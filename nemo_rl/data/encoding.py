@@ -35,7 +35,7 @@ class TokenSequence(NamedTuple):
     A chat becomes several sequences if its template rewrites earlier turns, as by dropping their reasoning.
     """
 
-    side: int  # the index in `Example.alternatives`: 0 for a demonstration or the chosen, and 1 for the rejected
+    side: int  # 0 for a demonstration or a chosen response, and 1 for a rejected one
     tokens: "array[int]"
     trained: bytes  # 1 for each token that is trained, and 0 for each other
 
@@ -66,15 +66,15 @@ class Encoder:
         template: The tokenizer with its chat template.
         config: The `data` section.
         max_length: The most tokens that a sequence may have.
-        target: What is trained: "all" of the assistant's turns, only the "last" of them, or for "score" the one token
-            at which a reward model reads its score.
+        target: What is trained: "all" of the assistant's turns, only the "last" of them, "every_token" of a
+            conversation, or for "score" the one token at which a reward model reads its score.
         pad_token: The token that a reward model skips at the end of a sequence.
     """
 
     template: Template
     config: DataConfig
     max_length: int
-    target: Literal["all", "last", "score"]
+    target: Literal["all", "last", "every_token", "score"]
     pad_token: int | None = None  # a classifier skips these at the end
 
     def encode(self, examples: DiskList[Example], key: str) -> tuple[DiskList[Example], DiskList[list[TokenSequence]]]:
@@ -175,6 +175,8 @@ class Encoder:
             if scored.hides_reasoning:
                 row.remarks.add(_HIDDEN_REASONING)
             return [[scored.text]]
+        if self.target == "every_token" and chat.start == 0:  # a prompt with a response of its own starts later
+            return [["", write_scored(self.template, messages, chat.tools).text]]
         sequences: list[list[str]] = []
         previous_text = None
         turns = chat.turns[-1:] if self.target == "last" else chat.turns
@@ -257,6 +259,8 @@ class Encoder:
             if is_truncated:
                 return _dropped("in which chosen and rejected are the same once truncated")
             return _dropped("in which chosen and rejected are the same")
+        if example.is_rejected:
+            trainable = [sequence._replace(side=1) for sequence in trainable]
         return Encoded(trainable, remarks)
 
     @property

@@ -37,6 +37,7 @@ data:
   train: {dataset_name: OpenMathInstruct-2}
 """
 FILES = {"verl": ("run.sh", VERL), "skyrl": ("run.sh", SKYRL), "nemo": ("recipe.yaml", NEMO)}
+MEGATRON = "policy.megatron_cfg"
 SCHEDULERS = "torch.optim.lr_scheduler"
 
 
@@ -76,8 +77,8 @@ def imported(name, text, *arguments):
         ("verl", f"{ACTOR}.policy_loss.loss_mode=cispo", "grpo.loss.min_ratio=0.8 grpo.loss.max_ratio=1.2"),
         (
             "verl",
-            f"{ACTOR}.policy_loss.loss_mode=gspo {ACTOR}.loss_agg_mode=token-mean",
-            "grpo.loss.aggregation=token_mean",
+            f"{ACTOR}.policy_loss.loss_mode=gspo {ACTOR}.loss_agg_mode=seq-mean-token-mean",
+            "grpo.loss.name=gspo grpo.loss.aggregation=sequence_mean",
         ),
         (
             "verl",
@@ -154,7 +155,8 @@ def imported(name, text, *arguments):
         ),
         (
             "skyrl",
-            "generator.inference_engine.tensor_parallel_size=2 generator.gpu_memory_utilization=0.7",
+            "generator.inference_engine.tensor_parallel_size=2 generator.gpu_memory_utilization=0.7 "
+            "trainer.placement.policy_num_gpus_per_node=2",
             "generation.vllm_cfg.tensor_parallel_size=2 generation.vllm_cfg.gpu_memory_utilization=0.7",
         ),
         ("skyrl", "trainer.policy.optimizer_config.num_warmup_steps=40", "grpo.warmup_steps=10"),
@@ -174,7 +176,7 @@ def imported(name, text, *arguments):
             "grpo.env.turn_format=continued grpo.env.max_input_length=4000 policy.max_seq_len=5024",
         ),
         ("skyrl", f"{ALGORITHM}.advantage_estimator=gae", "ppo.value_clip_ratio=0.2 ppo.value_learning_rate=5.0e-6"),
-        ("nemo", "", "policy.max_tokens_per_micro_batch=1024 grpo.global_batch_size=16 grpo.kl_estimator=k3+"),
+        ("nemo", "", "policy.max_tokens_per_micro_batch=1024 grpo.global_batch_size=16 grpo.kl_weighting=current"),
         ("nemo", "", "grpo.val_generation.temperature=0.7 data.val_fraction=0.05 generation.max_new_tokens=null"),
         (
             "nemo",
@@ -198,6 +200,78 @@ def imported(name, text, *arguments):
             "cluster.num_nodes=4 cluster.gpus_per_node=8 "
             "policy.generation.colocated={enabled:false,resources:{num_nodes:1}}",
             "cluster.num_nodes=3 generation.cluster.gpus_per_node=8",
+        ),
+        (
+            "nemo",
+            "loss_fn={use_on_policy_kl_approximation:true,reference_policy_kl_type:k2}",
+            "grpo.kl_weighting=sampler grpo.kl_estimator=k2 grpo.kl_clip=10",
+        ),
+        ("nemo", "loss_fn.use_kl_in_reward=true", "grpo.kl_coeff=0 grpo.kl_reward.coeff=0"),
+        (
+            "nemo",
+            "loss_fn={force_on_policy_ratio:true,sequence_level_importance_ratios:true,token_level_loss:false}",
+            "grpo.loss.name=policy_gradient grpo.loss.aggregation=sequence_mean",
+        ),
+        (
+            "nemo",
+            "loss_fn={use_importance_sampling_correction:true,truncated_importance_sampling_type:seq-mask-tis,"
+            "truncated_importance_sampling_ratio:1.1,truncated_importance_sampling_ratio_min:0.9}",
+            "grpo.importance_sampling.min=0 grpo.importance_sampling.max=485165195",
+        ),
+        ("nemo", "grpo.seq_logprob_error_threshold=2", "grpo.rejection.max_error=2 grpo.rejection.drops=batch"),
+        (
+            "nemo",
+            "distillation={topk_logits_k:64,max_num_epochs:-1} teacher.model_name=t loss_fn.mixed_kl_weight=0.25",
+            "distill.teacher.divergence=mixed_kl distill.teacher.forward_weight=0.25 distill.teacher.top_k=64 "
+            "distill.teacher.other_tokens=renormalize distill.max_num_epochs=null",
+        ),
+        (
+            "nemo",
+            f"ppo.ppo_epochs=4 'policy.scheduler={{name: {SCHEDULERS}.LinearLR, kwargs: {{total_iters: 40}}}}'",
+            "ppo.warmup_steps=10",
+        ),
+        ("nemo", "policy.generation.vllm_cfg.max_model_len=256", "policy.max_seq_len=256"),
+        (
+            "nemo",
+            "cluster.gpus_per_node=4 policy.generation={backend:sglang,sglang_cfg:{tp_size:4},"
+            "vllm_cfg:{tensor_parallel_size:2,gpu_memory_utilization:0.3}}",
+            "generation.sglang_cfg.tensor_parallel_size=4 generation.sglang_cfg.gpu_memory_utilization=null",
+        ),
+        (
+            "nemo",
+            "cluster.gpus_per_node=8 policy.dtensor_cfg={expert_parallel_size:4,dp_replicate_size:2}",
+            "policy.dtensor_cfg.expert_parallel_size=4 policy.dtensor_cfg.fsdp_size=4 grpo.router_replay=false",
+        ),
+        (
+            "nemo",
+            f"cluster.gpus_per_node=8 {MEGATRON}={{enabled:true,tensor_model_parallel_size:4,"
+            "expert_model_parallel_size:8}",
+            f"{MEGATRON}.tensor_model_parallel_size=4 {MEGATRON}.expert_model_parallel_size=2",
+        ),
+        (
+            "nemo",
+            f"ppo.seed=1 cluster.gpus_per_node=4 {MEGATRON}={{enabled:true,context_parallel_size:2}} "
+            "value.megatron_cfg={enabled:true,tensor_model_parallel_size:4}",
+            "ppo.critic.megatron_cfg.context_parallel_size=2 ppo.critic.megatron_cfg.tensor_model_parallel_size=1",
+        ),
+        (
+            "nemo",
+            f"policy.model_name=Qwen/Qwen3-8B {MEGATRON}={{enabled:true,freeze_moe_router:true,"
+            "moe_router_load_balancing_type:aux_loss,moe_router_bias_update_rate:0.001}",
+            f"policy.frozen=[] {MEGATRON}.transformer_config_kwargs={{}}",
+        ),
+        (
+            "nemo",
+            "policy.hf_config_overrides.rope_scaling={factor:4,original_max_position_embeddings:128}",
+            "policy.hf_config_overrides={max_position_embeddings:\t512,"
+            "rope_scaling:\t{factor:\t4,original_max_position_embeddings:\t128}}",
+        ),
+        ("nemo", "async_rl.sampler={name:in_order,max_lookahead_versions:3}", "grpo.max_staleness=3"),
+        ("nemo", "data.default.env_name=reward_model env.reward_model.model_name=r", "grpo.env.reward=model:r"),
+        (
+            "nemo",
+            "data.default.env_name=math_multi_reward grpo.adv_estimator={name:gdpo,reward_weights:[3,2,1]}",
+            "grpo.advantage.parts={correctness:\t3,format:\t2,integer:\t1} grpo.advantage.whiten_over=episodes",
         ),
     ],
     ids=lambda text: text[-30:],
@@ -252,16 +326,101 @@ def test_every_form_of_a_recipe_gives_the_same_config():
 
 
 def test_each_key_gets_a_verdict_and_an_unsupported_one_must_be_accepted(capsys):
-    more = [f"{ACTOR}.fsdp_config.forward_prefetch=True", f"{ROLLOUT}.quantization=fp8", f"{ACTOR}.optim.lr_=1"]
-    assert attempt("run.sh", VERL, *more, "--accept", f"{ROLLOUT}.quantization") == 2
+    more = [f"{ACTOR}.fsdp_config.forward_prefetch=True", f"{ROLLOUT}.over_sample_rate=0.1", f"{ACTOR}.optim.lr_=1"]
+    assert attempt("run.sh", VERL, *more, "--accept", f"{ROLLOUT}.over_sample_rate") == 2
     said = capsys.readouterr().err
     assert not Path("my config.yaml").exists()
     assert f"{ACTOR}.ppo_mini_batch_size -> grpo.global_batch_size=64" in said
     assert "forward_prefetch: it tunes FSDP1" in said.partition("Without effect")[2]
     assert f"the key is unknown; did you mean {ACTOR}.optim.lr?" in said.partition("Unsupported")[2]
     assert said.rstrip().endswith(f"--accept={ACTOR}.optim.lr_")
-    imported("run.sh", VERL, *more, f"--accept={ROLLOUT}.quantization,{ACTOR}.optim.lr_")
-    assert f"# Left out as unsupported: {ROLLOUT}.quantization" in Path("my config.yaml").read_text()
+    imported("run.sh", VERL, *more, f"--accept={ROLLOUT}.over_sample_rate,{ACTOR}.optim.lr_")
+    assert f"# Left out as unsupported: {ROLLOUT}.over_sample_rate" in Path("my config.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("key", "more"),
+    [
+        (f"{MEGATRON}.fp8_cfg.enabled=true", ""),
+        (f"{MEGATRON}.mtp_num_layers=2", f"{MEGATRON}.mtp_detach_heads=true"),
+        ("policy.draft.enabled=true", "policy.draft.loss_weight=1"),
+        ("policy.generation.backend=trtllm", ""),
+        ("policy.generation.vllm_cfg.precision=fp8", "policy.generation.vllm_cfg.is_mx=true"),
+        ("policy.generation.vllm_cfg.expert_parallel_size=8", "policy.generation.vllm_cfg.tensor_parallel_size=1"),
+        ("policy.generation.vllm_kwargs.speculative_config.num_speculative_tokens=3", ""),
+    ],
+    ids=range(7),
+)
+def test_a_speed_feature_is_replaced_and_leaves_the_experiment_as_it_is(key, more, capsys):
+    name = key.partition("=")[0]
+    expected = imported("recipe.yaml", NEMO, f"{MEGATRON}.enabled=true")
+    assert "Replaced" not in capsys.readouterr().err
+    assert imported("recipe.yaml", NEMO, f"{MEGATRON}.enabled=true", key, *more.split(), f"--accept={name}") == expected
+    assert f"Replaced by an exact path (1):\n  {name}: " in capsys.readouterr().err
+    assert f"# Replaced by an exact path: {name}\n" in Path("my config.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("base", "own", "passes"),
+    [
+        ("later: {speed: false, kind: none, list: [], limit: null}", "", True),
+        ("later: {speed: false}", "later: {speed: true}", False),
+        ("later: {speed: true}", "later: {speed: false}", False),  # it may be of something that is on here
+        ("later: {speed: 0}", "", False),
+        ("later: {enabled: false, size: 4}", "later: {deeper: {size: 8}}", True),
+        ("later: {enabled: false, size: 4}", "later: {enabled: true}", False),
+        ("env: {nemo_gym: {config_paths: [a]}}", "policy: {megatron_cfg: {enabled: false, later: 3}}", True),
+        ("checkpointing: {enabled: false}", "checkpointing: {pretrained_checkpoint: {path: p}}", False),
+        ("", "policy: {generation: {colocated: {enabled: false, later: 1}}}", False),
+        ("checkpointing: {save_optimiser: false}", "", False),
+    ],
+    ids=range(10),
+)
+def test_an_unknown_key_passes_only_if_its_feature_is_off(base, own, passes, capsys):
+    Path("base.yaml").write_text(NEMO + base)
+    assert attempt("recipe.yaml", f"defaults: base.yaml\n{own}") == (0 if passes else 2)
+    assert ("error: unsupported: " in capsys.readouterr().err) != passes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("policy.quant_cfg=NVFP4", "--accept=policy.quant_cfg"),
+        (f"{MEGATRON}={{enabled:true,mtp_num_layers:1}}", f"--accept={MEGATRON}.mtp_num_layers"),
+        (f"{MEGATRON}={{enabled:true,moe_router_bias_update_rate:0.1}}", "never changes a router's bias"),
+        (
+            f"policy.model_name=Qwen/Qwen3-30B-A3B {MEGATRON}={{enabled:true,moe_router_load_balancing_type:aux_loss}}",
+            "moe_aux_loss_coeff",
+        ),
+        ("async_rl.sampler.name=windowed", "--accept=async_rl.sampler.name"),
+        ("data.train.env_name=code_jaccard", "--accept=data.train.env_name"),
+        ("loss_fn.use_kl_in_reward=true grpo.adv_estimator.name=reinforce_plus_plus", "use_kl_in_reward"),
+        ("policy.model_name=/path/to/model", "Give it with policy.model_name=VALUE"),
+        ("policy.train_global_batch_size=12", "must divide the 32 samples of a step"),
+        (
+            "cluster.gpus_per_node=4 policy.dtensor_cfg.tensor_parallel_size=3",
+            "(from policy.dtensor_cfg.tensor_parallel_size)",
+        ),
+        (
+            "cluster.gpus_per_node=4 policy.dtensor_cfg.expert_parallel_size=8",
+            "(from policy.dtensor_cfg.expert_parallel_size)",
+        ),
+        (
+            "cluster.gpus_per_node=4 policy.generation.vllm_cfg.tensor_parallel_size=8",
+            "does not divide the 4 of cluster",
+        ),
+        ("policy.generation.vllm_kwargs.quantization=awq", "(from policy.generation.vllm_kwargs.quantization)"),
+        (
+            f"{MEGATRON}={{enabled:true,model_overrides:{{num_layers:2}}}}",
+            f"(from {MEGATRON}.model_overrides.num_layers)",
+        ),
+    ],
+    ids=range(14),
+)
+def test_another_experiment_or_a_config_that_a_launch_refuses_is_not_written(arguments, message, capsys):
+    assert attempt("recipe.yaml", NEMO, *arguments.split()) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("my config.yaml").exists()
 
 
 def test_a_command_substitution_is_not_run_and_its_value_is_asked_for(capsys):
@@ -318,11 +477,11 @@ def test_what_a_script_reads_from_the_environment_is_written_as_its_variable(cap
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([f"{ROLLOUT}.n=1"], f"needs at least 2 (from {ROLLOUT}.n)"),
+        ([f"{ROLLOUT}.n=1", "algorithm.adv_estimator=opo"], f"needs at least 2 (from {ROLLOUT}.n)"),
         ([f"{ROLLOUT}.n=many"], f"{ROLLOUT}.n"),
         ([f"{ACTOR}.optim.lr=fast"], f"(from {ACTOR}.optim.lr)"),
         (["data.max_prompt_length=[1]"], "data.max_prompt_length"),
-        (["algorithm.adv_estimator=gdpo"], "'gdpo' is none of gae, grpo"),
+        (["algorithm.adv_estimator=mine"], "'mine' is none of gae, grpo"),
         (["actor_rollout_ref.model.override_config.attention_dropout=0.1"], "dropout"),
         (["custom_reward_function.path=theirs.py"], "theirs.py imports verl.utils; docs/from_verl.md#rewards"),
         (["data.sampler={class_path:theirs.py,class_name:S}"], "docs/from_verl.md#samplers"),
@@ -334,7 +493,7 @@ def test_what_a_script_reads_from_the_environment_is_written_as_its_variable(cap
             f"--accept={ROLLOUT}.top_p",
         ),
         ([f"{ACTOR}.use_kl_loss=no"], "must be true or false"),
-        (["--from", "trl"], "choose from verl"),
+        (["--from", "axolotl"], "choose from verl"),
     ],
 )
 def test_a_mistake_is_named(arguments, message, capsys):
@@ -419,15 +578,14 @@ def test_every_documented_native_config_loads(references):
 def test_a_recipe_is_checked_against_its_models_family(tiny_model, capsys):
     megatron = ["--config-name=ppo_megatron_trainer", f"{ACTOR}.megatron.pipeline_model_parallel_size=2"]
     llama, mamba = (f"actor_rollout_ref.model.path={tiny_model(family)}" for family in ("llama", "mamba"))
-    script = VERL.replace('"$@"', " ".join([*megatron, '"$@"']))
+    lengths = ["data.max_prompt_length=32", "data.max_response_length=32"]
+    script = VERL.replace('"$@"', " ".join([*megatron, *lengths, '"$@"']))
     assert imported("run.sh", script, llama).policy.megatron_cfg.enabled
     assert "of the family Llama" in capsys.readouterr().err
 
-    assert attempt("run.sh", script, mamba) == 2
-    error = capsys.readouterr().err
-    assert "Megatron does not train mamba models" in error
-    policy = imported("run.sh", script, mamba, re.search(r"--accept=\S+", error)[0]).policy
-    assert (policy.megatron_cfg.enabled, policy.dtensor_cfg.pipeline_parallel_size) == (False, 2)
+    one_stage = f"{ACTOR}.megatron.pipeline_model_parallel_size=1"
+    assert not imported("run.sh", script, mamba, one_stage).policy.megatron_cfg.enabled
+    assert "Megatron does not train mamba models" in capsys.readouterr().err.partition("Replaced by an exact path")[2]
 
     Path("t5").mkdir()
     Path("t5/config.json").write_text('{"model_type": "t5"}')

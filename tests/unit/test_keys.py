@@ -123,7 +123,11 @@ def run_everything(folder, model):
     ]
     run("sft", *sft)
     run("sft", *sft, "sft.max_num_steps=2", "seed=1", "checkpoint.allow_changes=true")  # resumes
+    run("sft", f"sft.teacher={{model_name: {model}, hint: '{{prompt}}!'}}", f"logger.log_dir={folder}/taught")
     run("dpo")
+    for loss in ("simpo", "orpo"):
+        run("dpo", f"dpo.preference_loss={loss}", f"logger.log_dir={folder}/{loss}")
+    run("kto")
     run("rm", f"rm.loss.name={own}:margin", f"logger.log_dir={folder}/own_loss")
     reward = f"model:{run('rm').checkpoint}"  # which, unlike a function, needs no process
     run(
@@ -133,6 +137,7 @@ def run_everything(folder, model):
         f"grpo={{advantage: {{name: '{own}:estimator'}}, loss: {{name: '{own}:loss'}}}}",
         "grpo={shaping: {overlong_buffer: 2}, dynamic_sampling: {mode: replace}, fire: {enabled: true}}",
         "grpo={importance_sampling: {level: token}, resampling: {method: pow}}",
+        "grpo={rejection: {max_error: 9}, advantage: {whiten: true}}",
     )
     critic = "ppo={max_num_steps: 2, critic: {lr_schedule: cosine, warmup_ratio: 0.5}}"
     run("ppo", f"ppo.env.reward={reward}", "ppo.kl_reward={coeff: 0.1, target: 1}", critic)

@@ -8,7 +8,7 @@ import torch
 from nemo_rl.algorithms.objective import RLObjective, SupervisedObjective
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
-from nemo_rl.config.supervised import DPOConfig, RMConfig, SFTConfig
+from nemo_rl.config.supervised import DPOConfig, KTOConfig, RMConfig, SFTConfig
 from nemo_rl.models.copies import pin_model
 from nemo_rl.models.four_bit.settings import expected_layers
 from nemo_rl.models.generation.layout import check_replicas
@@ -111,7 +111,7 @@ def _plan_from_configs(config: RunConfig, configs: ModelConfigs) -> RunPlan:
         lora_reaches_experts=lora_reaches_experts(),
     )
     length = max_seq_len(config, policy.config().get_text_config())
-    shapes = _place_on_any_machine(config, configs.with_gpus)
+    shapes = place_on_any_machine(config, configs.with_gpus)
 
     engine = None
     if config.generates:
@@ -133,12 +133,12 @@ def make_objective(config: RunConfig) -> RLObjective | SupervisedObjective | Non
     options = config.training
     if isinstance(options, RLConfig):
         return RLObjective.from_config(options, config.algorithm, config.generation.max_new_tokens)
-    if isinstance(options, SFTConfig | DPOConfig | RMConfig):
+    if isinstance(options, SFTConfig | DPOConfig | KTOConfig | RMConfig):
         return SupervisedObjective.from_config(options)
     return None
 
 
-def _place_on_any_machine(config: RunConfig, with_gpus: bool) -> Placement:
+def place_on_any_machine(config: RunConfig, with_gpus: bool) -> Placement:
     """Place the roles as the config asks, even if this machine does not have so many devices."""
     cluster = config.cluster
     changes: dict[str, object] = {"ray": cluster.ray.model_copy(update={"address": _ELSEWHERE})}
@@ -155,5 +155,5 @@ def _check_arithmetic(plan: RunPlan) -> None:
     """Check that the sizes divide. A launch does so with its layouts, and once it knows the size of an update."""
     for role in plan.roles:
         check_sizes(role.spec, plan.shapes[role.home].world_size, "ppo.critic" if role.name == "critic" else "policy")
-    if isinstance(plan.objective, RLObjective):
+    if plan.objective:
         check_updates(plan.config, plan.update_size)

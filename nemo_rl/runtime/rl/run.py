@@ -9,6 +9,7 @@ import torch
 
 from nemo_rl.algorithms.advantages.estimator import Estimator
 from nemo_rl.algorithms.advantages.resampling import resampled
+from nemo_rl.algorithms.kto import KTOLoss
 from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.algorithms.losses.pairs import PairLoss
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
@@ -69,8 +70,10 @@ class RLRun(Run):
         with timed(workload.metrics.times, "rollouts"):
             episodes, metrics = workload.buffer.take(workload.step)
         workload.metrics.observed |= metrics
+        episodes = workload.with_hints(episodes)
         batch = batch_from_episodes(episodes)
         batch = batch.with_scalars(rollout=batch.scalars["episode"] + len(workload.episodes))
+        batch = self._with_reward_parts(batch, episodes)
         workload.episodes += episodes
         return batch if self._setup.trusts_the_sampler else batch.without("sampler_logprobs")
 
@@ -117,7 +120,8 @@ class RLRun(Run):
         occasion = f"generate {workload.step} {next(self._generate_calls[1])}"
         workload.update_engines()
         with timed(workload.metrics.times, "rollouts"):
-            return workload.rollouts.play(tasks, sampling, num_generations, occasion, scored=scored)
+            episodes = workload.rollouts.play(tasks, sampling, num_generations, occasion, scored=scored)
+        return workload.with_hints(episodes)
 
     def add_logprobs(self, batch: Batch, loss: Loss) -> Batch:
         """Add the columns `reference_logprobs` and `teacher_logprobs`, each only if the loss compares with that model.
@@ -129,7 +133,7 @@ class RLRun(Run):
                 batch = batch.with_columns(reference_logprobs=self._workload.reference.logprobs(batch))
             if "teacher" in loss.compares_with:
                 if not (teacher := self._workload.teacher):
-                    raise UserError("The loss compares with a teacher, and only a config for `distill` has one.")
+                    raise UserError("The loss compares with a teacher, and this config has none.")
                 batch = batch.with_columns(teacher_logprobs=teacher.forward(batch, "logprobs")["logprobs"])
         return batch
 
@@ -149,6 +153,10 @@ class RLRun(Run):
                     batch = batch.with_columns(reference_logprobs=workload.reference.logprobs(batch))
                 batch, metrics = kl_reward.penalize(batch, self.policy.forward(batch, *kl_reward.needs))
             self.log(metrics)
+        if estimator.reads_squared_probs:
+            with timed(workload.metrics.times, "logprobs"):
+                outputs = self.policy.forward(batch, "logprobs", "squared_probs")
+            batch = batch.with_columns(old_logprobs=outputs["logprobs"], squared_probs=outputs["squared_probs"])
         batch = estimator(batch)
         workload.note_advantages(batch)
         self._supervisor.profiler.dump(workload.step, batch)
@@ -160,6 +168,8 @@ class RLRun(Run):
         If there are several updates, each minibatch has the policy's log-probs from before the first one, as the
         column `old_logprobs`. Episodes that reward shaping has masked are not trained, nor are pairs that have one.
         """
+        if "mismatched" in batch.scalars:
+            raise UserError("run.minibatches would part KTO's samples. Call `with_mismatches` on each minibatch.")
         self._workload.unused_parts.discard("run.minibatches")
         with timed(self._workload.metrics.times, "train"):
             if "masked" in batch.scalars:
@@ -179,6 +189,7 @@ class RLRun(Run):
             if len(updates) > 1 and "old_logprobs" not in batch.columns:
                 outputs = self.policy.forward(batch, "logprobs", only=_samples_that_run(batch, updates, loss))
                 batch = batch.with_columns(old_logprobs=outputs["logprobs"])
+            batch = _with_weights_of_the_step(batch, loss)
             for samples in updates:
                 yield batch.select(samples)
 
@@ -192,10 +203,23 @@ class RLRun(Run):
         """Yield the minibatches of a covariance loss, which picks tokens by the policy as it is before each update."""
         if "old_logprobs" not in batch.columns:
             batch = batch.with_columns(old_logprobs=self.policy.forward(batch, "logprobs")["logprobs"])
+        batch = _with_weights_of_the_step(batch, loss)
         for index, samples in enumerate(updates):
             minibatch = batch.select(samples)
             logprobs = self.policy.forward(minibatch, "logprobs")["logprobs"] if index else minibatch["old_logprobs"]
             yield loss.with_chosen(minibatch, logprobs, derive_seed(seed, index))
+
+    def _with_reward_parts(self, batch: Batch, episodes: list[Episode]) -> Batch:
+        """Add a scalar for each reward that the estimator reads. It is 0 where that reward gave no score."""
+        if not self.estimator.reward_parts:
+            return batch
+        if not any(episode.has_timed_out for episode in episodes):
+            self._setup.objective.require_reward_parts({name for episode in episodes for name in episode.metrics})
+        for name in self.estimator.reward_parts:
+            scores = [episode.metrics.get(f"reward/{name}", 0.0) for episode in episodes]
+            per_sample = torch.tensor(scores, dtype=torch.float64)[batch.scalars["episode"]]
+            batch = batch.with_scalars(**{f"reward/{name}": per_sample})
+        return batch
 
     def _seed_for(self, purpose: str) -> int:
         return derive_seed(self._supervisor.settings.seed, purpose, self._workload.step)
@@ -241,7 +265,18 @@ def _without_masked(batch: Batch, loss: Loss) -> Batch:
     if isinstance(loss, PairLoss):  # a pair's other response would be compared with nothing
         pairs = batch.scalars["group"]
         return batch.select(~torch.isin(pairs, pairs[is_masked]))
+    if isinstance(loss, KTOLoss):  # a response without tokens would still count in its mean
+        return batch.select(~is_masked)
     return batch.with_columns(trained=batch["trained"] & batch.spread(~is_masked))
+
+
+def _with_weights_of_the_step(batch: Batch, loss: Loss) -> Batch:
+    """Normalise the old policy's importance weights over all of a step's updates, if the loss asks for that."""
+    if not (isinstance(loss, PolicyGradientLoss) and loss.correction and "old_logprobs" in batch.columns):
+        return batch
+    if loss.correction.normalizes and loss.correction.numerator == "old":
+        return loss.with_importance(batch, batch["old_logprobs"])
+    return batch
 
 
 def _samples_that_run(batch: Batch, updates: list[list[int]], loss: Loss) -> list[int]:

@@ -1,5 +1,6 @@
 """The model and the rows of a supervised run."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from nemo_rl.data.order import Order
 from nemo_rl.metrics import Metrics, by_dataset, timed
 from nemo_rl.models.names import without_copies
 from nemo_rl.models.origin import identity
+from nemo_rl.models.policy.divergence import Divergence
 from nemo_rl.models.policy.interface import Loss
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.runtime.lifecycle.supervisor import Supervisor
@@ -34,15 +36,20 @@ class SupervisedSetup:
     val_examples: Examples
     order: Order
     update_size: int  # in rows
+    divergence: Divergence | None  # from the teacher, if there is one
 
 
 class SupervisedWorkload(Workload):
     def __init__(self, supervisor: Supervisor, setup: SupervisedSetup, start_model: Callable[[str], Policy]) -> None:
-        """`start_model` loads the model of a role, `policy` or `reference`."""
+        """`start_model` loads the model of a role, `policy`, `reference` or `teacher`."""
         super().__init__(supervisor, setup.model, start_model("policy"))
         self.setup = setup
         self._start_model = start_model
         self._reference: Policy | None = None
+        self.teacher: Policy | None = None
+        if setup.divergence:
+            self.teacher = start_model("teacher")
+            self.policy.compare("teacher_kl", self.teacher, setup.divergence)
         self._start_times = Metrics()  # which are logged with the first step
         if "reference" in setup.loss.compares_with:
             self._compute_reference()
@@ -79,8 +86,8 @@ class SupervisedWorkload(Workload):
         parts = []
         for rows in self._validation_batches():
             batch = examples.batch(rows)
-            # The loss is a mean over pairs or over tokens, and the batches are weighted to match.
-            weight = len(rows) if loss.whole_groups else int(batch["trained"].sum())
+            # The loss is a mean over responses or over tokens, and the batches are weighted to match.
+            weight = len(examples.sides(rows)) if loss.whole_groups else int(batch["trained"].sum())
             parts.append((rows, weight, self.policy.evaluate(batch, loss)))
 
         def mean(some: list[tuple[list[int], int, Metrics]]) -> Metrics:
@@ -134,11 +141,16 @@ class SupervisedWorkload(Workload):
     def _describe_reference(self, examples: Examples) -> str:
         """Name the rows and the model that saved log-probs must be of."""
         name = self.model.recipe.name
-        return f"{examples.fingerprint} by {without_copies(name)} ({identity(name)}) in {self.setup.precision}"
+        cut = f" cut at {examples.mismatch_length}" if examples.mismatch_length else ""
+        return f"{examples.fingerprint}{cut} by {without_copies(name)} ({identity(name)}) in {self.setup.precision}"
 
     def _validation_batches(self) -> list[list[int]]:
         """Divide the held-out rows into batches, each of one data set."""
         rows: dict[str, list[int]] = {}
         for index, record in enumerate(self.setup.val_examples.records):
             rows.setdefault(record.dataset, []).append(index)
+        if self.setup.val_examples.mismatch_length:
+            # In a file, a prompt's responses often follow each other, and would then be no mismatch for it.
+            for own in rows.values():
+                random.Random(0).shuffle(own)
         return [own[i : i + _VALIDATION_ROWS] for own in rows.values() for i in range(0, len(own), _VALIDATION_ROWS)]
