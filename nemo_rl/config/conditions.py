@@ -6,7 +6,7 @@ SUPERVISED_ALGORITHMS = ("sft", "dpo", "kto", "rm")
 RL_ALGORITHMS = ("grpo", "ppo", "distill")
 
 SAMPLING_ONLY = OnlyIn((*RL_ALGORITHMS, "eval"), "the algorithm samples no responses")
-TRAINING_ONLY = OnlyIn((*SUPERVISED_ALGORITHMS, *RL_ALGORITHMS), "the run is an evaluation")
+TRAINING_ONLY = OnlyIn((*SUPERVISED_ALGORITHMS, *RL_ALGORITHMS), "the command trains nothing")
 
 WITHOUT_RAY = UnusedIf("the only worker runs in this process, without Ray", lambda run: run.facts.in_process)
 TEXT_MODEL = UnusedIf("the model reads only text", lambda run: run.facts.is_vision_model is False)

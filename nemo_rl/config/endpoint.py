@@ -17,10 +17,10 @@ def is_loopback(host: str) -> bool:
 
 
 class EndpointConfig(Section):
-    """An OpenAI-compatible server for the policy that is being trained."""
+    """An OpenAI-compatible server for the policy, while it trains or under `nemo-rl serve`."""
 
     enabled: bool = False
-    """Serve the policy through an OpenAI-compatible API while it trains."""
+    """Serve the policy through an OpenAI-compatible API while it trains. `nemo-rl serve` turns this on."""
     host: str = Field("127.0.0.1", min_length=1)
     """The address to listen on, on the machine that runs the command. Any address other than loopback needs
     `api_key`."""

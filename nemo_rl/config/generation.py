@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.cluster import DevicesConfig
-from nemo_rl.config.conditions import SAMPLING_ONLY, TRAINING_ONLY
+from nemo_rl.config.conditions import SAMPLING_ONLY
 from nemo_rl.config.endpoint import EndpointConfig
 from nemo_rl.config.engines import USUAL_GPU_SHARE, SglangConfig, VllmConfig
 from nemo_rl.config.marks import COMMON, SAME_RESULT, UnusedIf, UsualValue, unused_when
@@ -37,6 +37,10 @@ _NOT_BUILT_IN_ON_GPU = UnusedIf(
 )
 _BUILT_IN_BACKEND = UnusedIf("the engine is not your own", lambda run: not is_custom(run.section.backend))
 _OWN_DEVICES = UnusedIf("the engines have devices of their own", lambda run: "generation" in run.facts.workers)
+_NOTHING_TO_SERVE = UnusedIf(
+    "the command neither trains nor is serve",
+    lambda run: run.config.algorithm == "eval" and run.config.command != "serve",
+)
 _ANOTHER_MODEL = UnusedIf(
     "it is not policy.model_name, which the engines always sample from",
     lambda run: run.section.model_name != run.config.policy.model_name,
@@ -107,7 +111,7 @@ class GenerationConfig(Section):
     vllm_cfg: Annotated[VllmConfig, SAMPLING_ONLY, _NOT_VLLM, SAME_RESULT] = VllmConfig()
     sglang_cfg: Annotated[SglangConfig, SAMPLING_ONLY, _NOT_SGLANG, SAME_RESULT] = SglangConfig()
     endpoint: Annotated[
-        EndpointConfig, SAMPLING_ONLY, TRAINING_ONLY, unused_when("endpoint.enabled", False), SAME_RESULT
+        EndpointConfig, SAMPLING_ONLY, _NOTHING_TO_SERVE, unused_when("endpoint.enabled", False), SAME_RESULT
     ] = EndpointConfig()
 
     @property

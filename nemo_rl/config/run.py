@@ -31,6 +31,7 @@ from nemo_rl.config.teacher import TeacherConfig
 from nemo_rl.config.training import TrainingConfig
 
 ALGORITHMS = ("sft", "dpo", "kto", "rm", "grpo", "ppo", "distill", "eval")
+SERVING_COMMANDS = ("chat", "serve")  # which are planned as an evaluation without rows
 
 
 class RunConfig(Section):
@@ -58,13 +59,23 @@ class RunConfig(Section):
     profile: Annotated[ProfileConfig, TRAINING_ONLY, unused_when("profile.steps", []), SAME_RESULT] = ProfileConfig()
     checkpoint: Annotated[CheckpointConfig, TRAINING_ONLY, SAME_RESULT] = CheckpointConfig()
     recovery: Annotated[RecoveryConfig, WITHOUT_RAY, SAME_RESULT] = RecoveryConfig()
-    _algorithm: str = PrivateAttr()
+    _command: str = PrivateAttr()
     _expressions: Expressions = PrivateAttr(default_factory=dict)  # which are saved in place of their values
     _objects: list[PythonObject] = PrivateAttr(default_factory=list)  # which the references in the fields stand for
 
     @property
     def algorithm(self) -> str:
-        return self._algorithm
+        return "eval" if self.only_answers else self._command
+
+    @property
+    def command(self) -> str:
+        """The algorithm, or `chat` or `serve`."""
+        return self._command
+
+    @property
+    def only_answers(self) -> bool:
+        """Whether the model only answers requests, under `chat` or `serve`."""
+        return self._command in SERVING_COMMANDS
 
     @property
     def training(self) -> TrainingConfig:
@@ -152,7 +163,9 @@ class RunConfig(Section):
     def _fits_the_algorithm(self, info: ValidationInfo) -> Self:
         if not info.context:
             raise ValueError("make a RunConfig with load_config, which names the algorithm")
-        self._algorithm = algorithm = info.context
+        self._command = algorithm = info.context
+        if self.only_answers:
+            return self
         if algorithm == "eval":
             if not (self.eval.dataset_name or self.data.val_dataset_name or self.data.dataset_name):
                 raise ValueError("eval.dataset_name: this key is required")

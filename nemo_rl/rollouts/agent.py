@@ -24,7 +24,7 @@ from nemo_rl.rollouts.endpoint.bodies import Body
 from nemo_rl.rollouts.endpoint.server import ALIAS, listen, serving, url_of
 from nemo_rl.rollouts.endpoint.service import CompletionService, check_room
 from nemo_rl.rollouts.episode_builder import EpisodeBuilder, LimitReached
-from nemo_rl.rollouts.reply import Constraint, Reply
+from nemo_rl.rollouts.reply import Constraint, Reply, ReplyListener
 from nemo_rl.rollouts.runner import EpisodeRunner
 
 
@@ -101,7 +101,10 @@ class _AgentSession:
         self.fault: Exception | None = None  # why a request got no reply, kept since the agent may swallow the error
         self._prompt_length: int | None = None  # the number of messages in the first request
 
-    async def sample(self, prompt: Prompt, constraint: Constraint, body: Body, index: int, group: int) -> Reply:
+    async def sample(
+        self, prompt: Prompt, constraint: Constraint, body: Body, index: int, group: int, listener: ReplyListener | None
+    ) -> Reply:
+        """Sample a turn. `listener` is never called, since a turn is sampled again if the engine fails."""
         builder = self._builder
         limit = self.sampling.max_new_tokens
         if body.limit:

@@ -57,10 +57,9 @@ class Reply:
     has_stop_token: bool = False
     text: str | None = None  # without the stop token, once a `Dialogue` has decoded it
 
-    @property
-    def logprobs(self) -> list[float | None]:
-        """The log-prob of each token, or None for one that was forced."""
-        return [None if math.isnan(logprob) else logprob for logprob in self.raw_logprobs]
+    def logprobs(self, start: int = 0) -> list[float | None]:
+        """Return the log-prob of each token from `start` on, or None for one that was forced."""
+        return [None if math.isnan(logprob) else logprob for logprob in self.raw_logprobs[start:]]
 
     @property
     def without_stop_token(self) -> "array[int]":
@@ -71,6 +70,9 @@ class Reply:
     def version(self) -> int:
         """The version of the weights that began the reply."""
         return self.spans[0].completion.versions[0]
+
+
+ReplyListener = Callable[[Reply], None]  # gets an unfinished reply whenever it has grown
 
 
 class ReplySampler:
@@ -86,6 +88,7 @@ class ReplySampler:
         self._seed = seed
         self._reply = Reply()
         self._newly_forced = 0
+        self._mark: str | None = None  # that ends the span which is being sampled
 
     async def sample(self, constraint: Constraint) -> Reply:
         """Sample the reply, in as many spans as the constraint needs."""
@@ -99,6 +102,18 @@ class ReplySampler:
             if not self._room:
                 self._reply.stop_reason = "length"
         return self._reply
+
+    def so_far(self, unfinished: Completion) -> Reply | None:
+        """Return the reply with the span that is being sampled, or None if some of that span will be cut off."""
+        if self._mark and self._sampling.min_new_tokens and self._mark in self._template.decode(unfinished.tokens):
+            return None
+        reply = self._reply
+        return Reply(
+            tokens=reply.tokens + array("i", unfinished.tokens),
+            raw_logprobs=reply.raw_logprobs + array("d", unfinished.logprobs),
+            spans=[*reply.spans, Span(self._prompt + reply.tokens, unfinished, self._newly_forced)],
+            stop_reason="length",
+        )
 
     @property
     def _room(self) -> int:
@@ -129,6 +144,7 @@ class ReplySampler:
     async def _sample_until(self, mark: str | None, stop_strings: tuple[str, ...]) -> bool:
         """Sample one span, and return whether it was the mark that ended it."""
         reply = self._reply
+        self._mark = mark
         sampling = replace(
             self._sampling,
             max_new_tokens=self._room,

@@ -126,6 +126,9 @@ class Roles:
     def rollouts(self, policy: Policy, rewards: Rewards, seed: int, version: int = 0) -> Rollouts:
         """Connect the engines to the policy, whose weights are those of step `version`, and to the rewards."""
         reward_model = self.start("reward") if rewards.has_a_model else None
+        return Rollouts(self.runner, self.weight_sync(policy), seed, rewards, reward_model, version)
+
+    def weight_sync(self, policy: Policy) -> WeightSync:
+        """Return what gives the engines the policy's weights."""
         bucket_bytes = self.generation.spec.options.sync_bucket_bytes
-        sync = WeightSync(policy, self.generation, bucket_bytes, self._plan.max_restarts)
-        return Rollouts(self.runner, sync, seed, rewards, reward_model, version)
+        return WeightSync(policy, self.generation, bucket_bytes, self._plan.max_restarts)

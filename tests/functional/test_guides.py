@@ -33,6 +33,7 @@ NOT_FOLLOWED = {
     "files.md": "has no command; test_sources.py, test_tables.py and test_data_files.py follow it",
     "math.md": "names a test and a benchmark",
     "rehearsal.md": "names models on the Hub; test_rehearse.py runs its recipes on stand-ins",
+    "serving.md": "its commands wait for a user; test_serving.py runs them",
     "sglang.md": "needs a GPU or a running server; test_sglang.py and test_engine_urls.py stand in for those",
     "slurm.md": "needs nodes of GPUs; test_slurm.py runs its script",
     "tracking.md": "needs an account or Nsight, but for the report; test_trackers.py runs the clients",

@@ -1,11 +1,9 @@
 """The OpenAI-compatible endpoint, through the official client."""
 
-import asyncio
 import base64
 import http.client
 import json
 import socket
-from contextlib import contextmanager
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -14,36 +12,15 @@ import pytest
 import torch
 
 from nemo_rl import UserError, load_config, train
-from nemo_rl.config.data import DataConfig
-from nemo_rl.config.endpoint import EndpointConfig
-from nemo_rl.data.chat.replies import ReplyReader
-from nemo_rl.data.prompts import PromptRenderer
-from nemo_rl.data.template import Template
-from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.rollouts.endpoint import server
-from nemo_rl.rollouts.endpoint.service import CompletionService, RequestSession
-from nemo_rl.rollouts.episode_builder import RolloutContext
 from tests.support.engines import TOKENIZER, engines, publish
-from tests.support.models import EOS, VOCAB, load_plain, plain_logprobs
+from tests.support.models import VOCAB, load_plain, plain_logprobs
 from tests.support.scripted import byte_template
+from tests.support.serving import served
 from tests.support.vision import chat, load_plain_vlm, picture, plain_vlm_logprobs, template_of
 
 CHAT = [{"role": "system", "content": "be"}, {"role": "user", "content": [{"type": "text", "text": "1+1?"}]}]
 CHAT_TOKENS = TOKENIZER.encode("<bos><system>be<eos><user>1+1?<eos><assistant>", add_special_tokens=False)
-
-
-@contextmanager
-def served(generation, key=None, max_open=None, template=None, length=64):
-    sampling = Sampling(6, 0.7, stop_tokens=frozenset({EOS}))
-    template = template or Template(TOKENIZER)
-    stage = RolloutContext(
-        generation, PromptRenderer(template, length, DataConfig()), ReplyReader(template), length, VOCAB
-    )
-    admit = server.authenticator(
-        CompletionService(stage, "m", partial(RequestSession, stage, sampling, asyncio.Semaphore(2))), key
-    )
-    with server.listen(EndpointConfig(port=0)) as listener, server.serving(listener, generation.loop, admit, max_open):
-        yield server.url_of(listener)
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +69,12 @@ def test_a_chat_is_sampled_from_the_policy_as_in_training(client, model):
             logprobs, plain_logprobs(model, CHAT_TOKENS, choice.token_ids, 0.7), rtol=0, atol=1e-4
         )
     *chunks, last = client.chat.completions.create(**ask, stream=True, stream_options={"include_usage": True})
-    assert [chunk.choices[0].delta.content for chunk in chunks] == [c.message.content for c in reply.choices]
+    pieces = [chunk.choices[0] for chunk in chunks]
+    for choice in reply.choices:
+        own = [piece for piece in pieces if piece.index == choice.index]
+        assert "".join(piece.delta.content or "" for piece in own) == choice.message.content
+        assert [piece.token_ids for piece in own] == [[token] for token in choice.token_ids]
+        assert own[0].prompt_token_ids == CHAT_TOKENS
     assert last.usage == reply.usage
 
 

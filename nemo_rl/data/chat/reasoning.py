@@ -34,7 +34,14 @@ KNOWN_MARKS = (
     Marks("<|START_THINKING|>", "<|END_THINKING|>"),  # Command
 )
 # In gpt-oss's format, each part of a reply after the reasoning begins with such a header.
-_CHANNEL_HEADER = re.compile(r"(?:<\|end\|>)?(?:<\|start\|>assistant)?<\|channel\|>(?:final|commentary)<\|message\|>")
+CHANNEL_HEADERS = tuple(
+    f"{end}{start}<|channel|>{channel}<|message|>"
+    for end in ("<|end|>", "")
+    for start in ("<|start|>assistant", "")
+    for channel in ("final", "commentary")
+)
+_CHANNEL_HEADER = re.compile("|".join(map(re.escape, CHANNEL_HEADERS)))
+LONGEST_QUOTED_BLOCK = 80  # characters between the marks of a block that is only talked about
 
 
 class Split(NamedTuple):
@@ -110,7 +117,7 @@ def _quoted(opener: str, closer: str) -> re.Pattern[str]:
     The first quote must open and the second close. Many templates put nothing around the closer, so it can also stand
     between reasoning that ends with a quote or a code fence, and content that begins with one.
     """
-    named = rf"(?:{opener}[^\n`]{{0,80}}?{closer}|{opener}|{closer})"
+    named = rf"(?:{opener}[^\n`]{{0,{LONGEST_QUOTED_BLOCK}}}?{closer}|{opener}|{closer})"
     in_backticks = rf"""(?<![A-Za-z0-9_`"')\]}}%])`{named}`(?!`)"""
     in_quotes = rf"""(?<![^\s(\[{{=,*/\\])(?P<quote>["']){named}\\?(?P=quote)(?!\w)"""
     return re.compile(f"{in_backticks}|{in_quotes}")

@@ -125,6 +125,15 @@ class ReplyReader:
         return replies
 
     @cached_property
+    def call_marks(self) -> tuple[str, ...]:
+        """The texts with which a call may begin, such as `<tool_call>`. Bare JSON and a Python list have none."""
+        head = atoms(self._examples.one_call.partition(probes.NAMES[0])[0])
+        if not head or head[0] in ("{", "["):
+            return ()
+        first = self._opening_mark if self._opening_mark and self._opening_mark.startswith(head[0]) else head[0]
+        return tuple(filter(None, [first, self._opening_mark, *filter(is_mark, head)]))
+
+    @cached_property
     def closing_mark(self) -> str | None:
         """The mark that ends a call, such as `</tool_call>`. Bare JSON has none."""
         after_only_call = atoms(self._examples.one_call.partition(probes.VALUES[0])[2])

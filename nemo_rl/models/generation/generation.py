@@ -18,7 +18,7 @@ from nemo_rl.distributed.worker_group import WorkerGroup
 from nemo_rl.errors import RunError
 from nemo_rl.models.generation.interface import Completion, EngineLost, EngineSpec, Sampling
 from nemo_rl.models.generation.replica import Replica, seconds_per_call
-from nemo_rl.models.generation.response import Decode, Response
+from nemo_rl.models.generation.response import Decode, Listener, Response
 from nemo_rl.models.generation.weight_check import WeightDifferences
 from nemo_rl.models.tokenizer import no_row_error
 
@@ -52,13 +52,21 @@ class Generation:
         return self._earlier_busy_seconds + fmean(replica.busy_seconds for replica in self._replicas)
 
     async def generate(
-        self, tokens: Sequence[int], sampling: Sampling, seed: int, group: Hashable, *, expendable: bool = False
+        self,
+        tokens: Sequence[int],
+        sampling: Sampling,
+        seed: int,
+        group: Hashable,
+        *,
+        expendable: bool = False,
+        listener: Listener | None = None,
     ) -> Completion:
         """Sample one response to the prompt `tokens`.
 
         All requests of one `group` go to the same replica, the least loaded one, so that their prompt is computed once.
         Until the weights change, so do its later turns, which go ahead of other requests while their context is cached.
         An `expendable` request is one that the run does not wait for, and whose failure does not stop the run.
+        `listener` is called whenever the unfinished response has grown, which with `sampling.streamed` is at once.
         """
         prompt = array("i", tokens)
         highest = int(np.max(prompt, initial=0))
@@ -71,7 +79,7 @@ class Generation:
         if group not in replica_of:
             replica_of[group] = answered.get(group) or min(self._replicas, key=lambda replica: replica.load)
         result = asyncio.get_running_loop().create_future()
-        response = Response(prompt, sampling, seed, self._decode, result, expendable)
+        response = Response(prompt, sampling, seed, self._decode, result, expendable, listener)
         replica_of[group].submit(response, goes_first=group in answered and not expendable)
         still_open[group] += 1
         try:

@@ -48,6 +48,7 @@ class Sampling:
     first_token: tuple[float, int] | None = None
     traced: bool = False  # whether the response is for training, and so needs its `Trace`
     asks_for_routes: bool = False  # whether to report routes even if the run does not replay them, where that is free
+    streamed: bool = False  # whether someone waits for each token, so that none may be held back
 
     @property
     def cuts_off(self) -> bool:

@@ -53,6 +53,7 @@ class Replica:
         self._queue: deque[Response] = deque()
         self._running: dict[int, Response] = {}
         self._abandoned: set[int] = set()  # requests to abort in the next call to the engine
+        self._owes_an_abort = False  # whether that call is due even if there is nothing to sample
         self._request_ids = itertools.count()
         self._version: int | None = None  # of the weights, or None while paused
         self._task: asyncio.Task[None] | None = None
@@ -111,7 +112,7 @@ class Replica:
             self._task = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
-        while (version := self._version) is not None and self.load:
+        while (version := self._version) is not None and (self.load or self._owes_an_abort):
             start = time.perf_counter()
             try:
                 self._extend(await self._advance(), version)
@@ -133,6 +134,7 @@ class Replica:
             self._running[request.id] = response
         abandoned = self._abandoned
         self._abandoned = set()
+        self._owes_an_abort = False
         return await self._call("advance", requests, abandoned, self._seconds)
 
     async def _call(self, method: str, *args: Any) -> dict[int, Report]:
@@ -156,8 +158,10 @@ class Replica:
     def _drop_finished(self) -> None:
         """Abandon the requests that ended by a stop string or a cancellation, which the engine cannot see."""
         for key in [key for key, response in self._running.items() if response.result.done()]:
-            del self._running[key]
+            response = self._running.pop(key)
             self._abandoned.add(key)
+            if response.expendable:  # no other request may follow it, and a server would sample on until one does
+                self._owes_an_abort = True
 
     def _requeue_running(self) -> None:
         self._queue.extendleft(reversed(self._running.values()))

@@ -15,6 +15,8 @@ from nemo_rl.models.generation.trace import TraceBuilder
 from nemo_rl.seeds import derive_seed
 
 Decode = Callable[[Sequence[int]], str]
+# Gets an unfinished response, as if it had been cut off there. It must copy what it keeps, since the arrays grow on.
+Listener = Callable[[Completion], None]
 
 _MAX_RESTARTS = 3
 
@@ -29,6 +31,7 @@ class Response:
     decode: Decode
     result: Future[Completion]
     expendable: bool = False  # the run does not wait for it, and its failure does not stop the run
+    listener: Listener | None = None
     retries: int = 0
     _restarts: int = 0
 
@@ -98,6 +101,8 @@ class Response:
             completion = Completion(self._tokens, self._logprobs, reason, self._versions, self.retries, trace)
             self.restart()  # the arrays are the completion's now
             self.result.set_result(completion)
+        elif self.listener and report.tokens:
+            self.listener(Completion(self._tokens, self._logprobs, "length", self._versions))
 
     def _stop_string_end(self, old_length: int) -> int | None:
         """Return the response's length at the first new token that completes a stop string, or None if none does."""

@@ -55,7 +55,8 @@ class EngineWorker:
         self._missing: set[str] = set()  # the tensors that the current sync has yet to deliver
         self._open: set[int] = set()  # the ids of unfinished requests
         self._unreported: dict[int, Report] = {}  # by request id
-        self._watched: set[int] = set()  # the requests in whose text the driver looks for stop strings
+        self._watched: set[int] = set()  # the requests whose tokens the driver reads as they come
+        self._streamed: set[int] = set()  # those of them for whose every token someone waits
         self._version: int | None = None  # of the weights, or None without a complete set
         self._check: WeightCheck | None = None  # which the next sync completes
         self._differences = WeightDifferences([], 0)
@@ -67,8 +68,8 @@ class EngineWorker:
     def advance(self, requests: Sequence[Request], abandoned: set[int], seconds: float) -> dict[int, Report]:
         """Abort the abandoned requests, add the new ones, sample for about `seconds`, and return what is to report.
 
-        A request's tokens are held back until it has finished, unless it has stop strings. The driver would otherwise
-        handle every response of the cluster once for each few tokens.
+        A request's tokens are held back until it has finished, unless it has stop strings or is streamed. The driver
+        would otherwise handle every response of the cluster once for each few tokens.
         """
         if self._version is None:
             raise RunError("the engine was asked to sample before it had a whole set of weights")
@@ -76,8 +77,10 @@ class EngineWorker:
         for request in requests:
             self._open.add(request.id)
             self._unreported[request.id] = Report()
-            if request.sampling.stop_strings:
+            if request.sampling.stop_strings or request.sampling.streamed:
                 self._watched.add(request.id)
+            if request.sampling.streamed:
+                self._streamed.add(request.id)
             self._engine.add(replace(request, tokens=tuple(request.tokens)))
         advanced: dict[int, Report] = {}
         deadline = time.monotonic() + seconds
@@ -87,6 +90,8 @@ class EngineWorker:
             # Count steps instead of seconds, so that its batches are the same in every run.
             if self._spec.backend == "builtin":
                 if steps == _BUILTIN_STEPS_PER_CALL or len(self._open) < was_open:
+                    break
+                if not self._streamed.isdisjoint(advanced):
                     break
             elif self._as_rank_0_decides(not self._open or time.monotonic() >= deadline):
                 break
@@ -210,6 +215,7 @@ class EngineWorker:
     def _forget(self, ids: set[int]) -> dict[int, Report]:
         """Stop collecting the tokens of these requests, and return what has been collected."""
         self._watched -= ids
+        self._streamed -= ids
         return {key: self._unreported.pop(key) for key in sorted(ids) if key in self._unreported}
 
     def _as_rank_0_decides(self, answer: bool) -> bool:

@@ -17,6 +17,10 @@ _Tokens = Annotated[list[NonNegativeInt], Field(min_length=1)]
 _SAMPLING_FIELDS = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
+class ContextFull(UserError):
+    """Raised when a prompt leaves too little of the model's context for its reply."""
+
+
 class Fields(BaseModel):
     """A JSON object in a request, which is validated strictly."""
 
@@ -94,7 +98,7 @@ class Body(ModelRequest):
         `room` is the number of tokens that the model's context has left after the prompt.
         """
         if max(self.limit or 1, self.min_tokens or 0) > room:
-            raise UserError(f"the prompt leaves room for {max(room, 0)} tokens in the model's context")
+            raise ContextFull(f"the prompt leaves room for {max(room, 0)} tokens in the model's context")
         if self.limit and (self.min_tokens or 0) > self.limit:
             raise UserError("min_tokens: it cannot exceed max_tokens")
         changes = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
@@ -191,6 +195,11 @@ class ChatBody(Body):
     def limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
+    @property
+    def wants_tokens(self) -> bool:
+        """Whether the client asks about each token, and not only for the text."""
+        return self.logprobs or self.return_token_ids
+
 
 class TextBody(Body):
     """The body of a request to `/v1/completions`."""
@@ -199,6 +208,11 @@ class TextBody(Body):
     logprobs: Literal[0] | None = None  # the count of alternatives to each token
     echo: Literal[False] = False
     best_of: Literal[1] = 1
+
+    @property
+    def wants_tokens(self) -> bool:
+        """Whether the client asks about each token, and not only for the text."""
+        return self.logprobs is not None or self.return_token_ids
 
     @property
     def prompts(self) -> list[Any]:

@@ -18,11 +18,7 @@ Json = dict[str, Any]
 
 def text_choice(body: TextBody, template: Template, reply: Reply) -> Json:
     """Return a reply as a choice of a text completion."""
-    text = _text(body, template, reply, special_tokens=False)
-    logprobs = None
-    if body.logprobs is not None:
-        logprobs = {"tokens": [template.decode([token]) for token in reply.tokens], "token_logprobs": reply.logprobs}
-    return {"finish_reason": reply.stop_reason, "text": text, "logprobs": logprobs}
+    return {"finish_reason": reply.stop_reason, "text": _text(body, template, reply, special_tokens=False)}
 
 
 def chat_choice(
@@ -39,19 +35,30 @@ def chat_choice(
     else:
         text = _text(body, template, reply, special_tokens=True)
         served = _openai_fields(dialogue.message(replace(prompt, tools=None), reply, text))
+        if prompt.tools:  # as beside a call: a stream must send the start before it is known whether one follows
+            served["content"] = served["content"].lstrip()
         sent_back = served
     # Many clients do not send the reasoning back.
     dialogue.remember(prompt, reply, sent_back, without_reasoning(sent_back))
+    return {"finish_reason": "tool_calls" if "tool_calls" in served else reply.stop_reason, "message": served}
 
-    logprobs = None
-    if body.logprobs:
+
+def token_fields(body: ChatBody | TextBody, template: Template, reply: Reply, start: int = 0) -> Json:
+    """Return a choice's `logprobs` and `token_ids` for the tokens from `start` on, if the request asks for them."""
+    tokens = reply.tokens[start:]
+    fields: Json = {"logprobs": None}
+    if isinstance(body, ChatBody) and body.logprobs:
         entries: list[Json] = [
             {"token": template.decode([token]), "logprob": logprob, "bytes": None, "top_logprobs": []}
-            for token, logprob in zip(reply.tokens, reply.logprobs, strict=True)
+            for token, logprob in zip(tokens, reply.logprobs(start), strict=True)
         ]
-        logprobs = {"content": entries}
-    finish_reason = "tool_calls" if "tool_calls" in served else reply.stop_reason
-    return {"finish_reason": finish_reason, "message": served, "logprobs": logprobs}
+        fields["logprobs"] = {"content": entries}
+    elif isinstance(body, TextBody) and body.logprobs is not None:
+        texts = [template.decode([token]) for token in tokens]
+        fields["logprobs"] = {"tokens": texts, "token_logprobs": reply.logprobs(start)}
+    if body.return_token_ids:
+        fields["token_ids"] = tokens.tolist()
+    return fields
 
 
 def _openai_fields(message: Message) -> Message:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
+from itertools import count
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
@@ -51,6 +52,7 @@ class ResponsesBody(ModelRequest):
             "response_format": _nested(self.text.format, "json_schema"),
             "max_tokens": self.max_output_tokens,
             "reasoning_effort": self.reasoning.effort,
+            "stream_options": {"include_usage": True},
         }
         return ChatBody.model_validate(chat)
 
@@ -111,17 +113,112 @@ def _as_content(content: Any) -> Any:
 def as_response(completion: Json, body: ResponsesBody) -> Json:
     """Return a chat completion in the form of a response."""
     (choice,) = completion["choices"]
-    usage = completion["usage"]
-    is_cut_off = choice["finish_reason"] == "length"
+    message = choice["message"]
+    items = []
+    if reasoning := message.get("reasoning_content"):
+        items.append(_text_item("reasoning_content", reasoning))
+    if message["content"] or "tool_calls" not in message:
+        items.append(_text_item("content", message["content"]))
+    items += map(_call_item, message.get("tool_calls", ()))
+    return _finished(_begun(completion, body), items, choice["finish_reason"], completion["usage"])
+
+
+class ResponseEvents:
+    """Turns the chunks of a chat completion into the events of a response."""
+
+    def __init__(self, body: ResponsesBody) -> None:
+        self._body = body
+        self._response: Json = {}
+        self._numbers = count()
+        self._items: list[Json] = []  # those that are done
+        self._field: str | None = None  # of the chat's message, whose text fills the item that is open
+        self._item: Json = {}
+        self._pieces: list[str] = []
+        self._finish_reason = ""
+
+    def of(self, chunk: Json) -> list[Json]:
+        """Return the events for the next chunk."""
+        return [event | {"sequence_number": next(self._numbers)} for event in self._events(chunk)]
+
+    def _events(self, chunk: Json) -> Iterator[Json]:
+        if not self._response:
+            self._response = _begun(chunk, self._body)
+            yield {"type": "response.created", "response": self._response}
+        if "usage" in chunk:  # the last chunk
+            response = _finished(self._response, self._items, self._finish_reason, chunk["usage"])
+            yield {"type": f"response.{response['status']}", "response": response}
+            return
+        (choice,) = chunk["choices"]
+        delta = choice["delta"]
+        for field in ("reasoning_content", "content"):
+            if delta.get(field):
+                yield from self._add_text(field, delta[field])
+        if choice["finish_reason"]:
+            self._finish_reason = choice["finish_reason"]
+            if self._field != "content" and "tool_calls" not in delta:  # a reply without calls has a message
+                yield from self._add_text("content", "")
+            yield from self._close_text()
+            for call in delta.get("tool_calls", ()):
+                yield from self._add_call(_call_item(call))
+
+    def _add_text(self, field: str, text: str) -> Iterator[Json]:
+        if field != self._field:
+            yield from self._close_text()
+            self._field = field
+            self._item = _text_item(field, "")
+            yield self._event("output_item.added", item=self._item | {"content": [], "status": "in_progress"})
+            yield self._part_event("content_part.added", part=self._item["content"][0])
+        self._pieces.append(text)
+        yield self._part_event(f"{self._item['content'][0]['type']}.delta", delta=text, logprobs=[])
+
+    def _close_text(self) -> Iterator[Json]:
+        if not self._field:
+            return
+        part = self._item["content"][0] | {"text": "".join(self._pieces)}
+        yield self._part_event(f"{part['type']}.done", text=part["text"], logprobs=[])
+        yield self._part_event("content_part.done", part=part)
+        item = self._item | {"content": [part]}
+        yield self._event("output_item.done", item=item)
+        self._items.append(item)
+        self._field = None
+        self._pieces = []
+
+    def _add_call(self, item: Json) -> Iterator[Json]:
+        yield self._event("output_item.added", item=item | {"arguments": "", "status": "in_progress"})
+        yield self._event("function_call_arguments.delta", delta=item["arguments"], item_id=item["id"])
+        yield self._event("function_call_arguments.done", arguments=item["arguments"], item_id=item["id"])
+        yield self._event("output_item.done", item=item)
+        self._items.append(item)
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        """Return an event of the newest item."""
+        return {"type": f"response.{kind}", "output_index": len(self._items), **fields}
+
+    def _part_event(self, kind: str, **fields: Any) -> Json:
+        return self._event(kind, item_id=self._item["id"], content_index=0, **fields)
+
+
+def _begun(completion: Json, body: ResponsesBody) -> Json:
+    """Return a response that has no output yet. `completion` is a chat completion, or a chunk of one."""
     return body.model_dump(include={"instructions", "metadata", "parallel_tool_calls", "tool_choice", "tools"}) | {
         "id": _new_id("resp"),
         "object": "response",
         "created_at": completion["created"],
         "model": completion["model"],
         "system_fingerprint": completion["system_fingerprint"],
+        "status": "in_progress",
+        "incomplete_details": None,
+        "output": [],
+        "usage": None,
+    }
+
+
+def _finished(response: Json, items: list[Json], finish_reason: str, usage: Json) -> Json:
+    is_cut_off = finish_reason == "length"
+    return response | {
         "status": "incomplete" if is_cut_off else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
-        "output": list(_as_items(choice["message"])),
+        "output": items,
         "usage": {
             "input_tokens": usage["prompt_tokens"],
             "output_tokens": usage["completion_tokens"],
@@ -133,50 +230,19 @@ def as_response(completion: Json, body: ResponsesBody) -> Json:
     }
 
 
-def _as_items(message: Message) -> Iterator[Json]:
-    if reasoning := message.get("reasoning_content"):
-        content = [{"type": "reasoning_text", "text": reasoning}]
-        yield {"type": "reasoning", "id": _new_id("rs"), "summary": [], "content": content}
-    if message["content"] or "tool_calls" not in message:
-        content = [{"type": "output_text", "text": message["content"], "annotations": []}]
-        yield {"type": "message", "id": _new_id("msg"), "status": "completed", "role": "assistant", "content": content}
-    for call in message.get("tool_calls", ()):
-        yield {
-            "type": "function_call",
-            "id": _new_id("fc"),
-            "status": "completed",
-            "call_id": call["id"],
-            **call["function"],
-        }
+def _text_item(field: str, text: str) -> Json:
+    """Return the item for a chat message's `reasoning_content` or `content`."""
+    if field == "reasoning_content":
+        content: list[Json] = [{"type": "reasoning_text", "text": text}]
+        return {"type": "reasoning", "id": _new_id("rs"), "summary": [], "content": content}
+    content = [{"type": "output_text", "text": text, "annotations": []}]
+    return {"type": "message", "id": _new_id("msg"), "status": "completed", "role": "assistant", "content": content}
+
+
+def _call_item(call: Json) -> Json:
+    item = {"type": "function_call", "id": _new_id("fc"), "status": "completed", "call_id": call["id"]}
+    return item | call["function"]
 
 
 def _new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
-
-
-def as_events(response: Json) -> list[Json]:
-    """Return a finished response in the form of a stream."""
-    begun: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-    events: list[Json] = [{"type": "response.created", "response": begun}]
-    for index, item in enumerate(response["output"]):
-        events += [event | {"output_index": index} for event in _item_events(item)]
-    events.append({"type": f"response.{response['status']}", "response": response})
-    return [event | {"sequence_number": number} for number, event in enumerate(events)]
-
-
-def _item_events(item: Json) -> Iterator[Json]:
-    """Yield an item as it is added empty, filled by one delta, and done."""
-    where = {"item_id": item["id"]}
-    if item["type"] == "function_call":
-        yield {"type": "response.output_item.added", "item": item | {"arguments": "", "status": "in_progress"}}
-        yield {"type": "response.function_call_arguments.delta", "delta": item["arguments"], **where}
-        yield {"type": "response.function_call_arguments.done", "arguments": item["arguments"], **where}
-    else:
-        (part,) = item["content"]
-        where["content_index"] = 0
-        yield {"type": "response.output_item.added", "item": item | {"content": [], "status": "in_progress"}}
-        yield {"type": "response.content_part.added", "part": part | {"text": ""}, **where}
-        yield {"type": f"response.{part['type']}.delta", "delta": part["text"], "logprobs": [], **where}
-        yield {"type": f"response.{part['type']}.done", "text": part["text"], "logprobs": [], **where}
-        yield {"type": "response.content_part.done", "part": part, **where}
-    yield {"type": "response.output_item.done", "item": item}

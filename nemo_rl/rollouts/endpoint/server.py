@@ -4,8 +4,8 @@ import hmac
 import json
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -18,12 +18,15 @@ from nemo_rl.config.endpoint import EndpointConfig, is_loopback
 from nemo_rl.distributed.event_loop import EventLoop
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.rollouts.endpoint.bodies import ChatBody, ModelRequest, TextBody
-from nemo_rl.rollouts.endpoint.responses import ResponsesBody, as_events, as_response
-from nemo_rl.rollouts.endpoint.service import CompletionService, as_chunks
+from nemo_rl.rollouts.endpoint.choices import Json
+from nemo_rl.rollouts.endpoint.responses import ResponseEvents, ResponsesBody, as_response
+from nemo_rl.rollouts.endpoint.service import CompletionService
 
 MAX_BODY_BYTES = 4 << 20
 MAX_OPEN_REQUESTS = 1024
 ALIAS = "policy"  # a name for the model that is the same in every run
+# An engine's own message is for the run's log.
+_ENGINE_FAILED = "the engine failed, or new weights kept interrupting a response with a penalty"
 
 # Takes a request's API key and host, and returns the service that answers it, or None if the key is wrong.
 Authenticator = Callable[[str, str], CompletionService | None]
@@ -114,8 +117,8 @@ class _Server:
             return _error_response(400, "; ".join(map(_describe_error, error.errors(include_input=False)[:5])))
         except UserError as error:
             return _error_response(400, str(error))
-        except RunError:  # an engine's own message is for the run's log
-            return _error_response(503, "the engine failed, or new weights kept interrupting a response with a penalty")
+        except RunError:
+            return _error_response(503, _ENGINE_FAILED)
         finally:
             self._open_requests -= 1
 
@@ -133,23 +136,49 @@ class _Server:
         names = [self._service(request).model_name, ALIAS]
         return web.json_response({"object": "list", "data": [{"id": name} | about for name in names]})
 
-    async def _complete(self, kind: type[ChatBody | TextBody], request: web.Request) -> web.Response:
+    async def _complete(self, kind: type[ChatBody | TextBody], request: web.Request) -> web.StreamResponse:
         service = self._service(request)
         body = await _read_body(kind, request, service)
-        reply = await service.reply(body)
         if not body.stream:
-            return web.json_response(reply)
-        events = [*map(json.dumps, as_chunks(reply, body)), "[DONE]"]
-        return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
+            return web.json_response(await service.reply(body))
+        return await _send_stream(request, service.stream(body), _as_data, ending="data: [DONE]\n\n")
 
-    async def _respond(self, request: web.Request) -> web.Response:
+    async def _respond(self, request: web.Request) -> web.StreamResponse:
         service = self._service(request)
         body = await _read_body(ResponsesBody, request, service)
-        response = as_response(await service.reply(body.as_chat()), body)
         if not body.stream:
-            return web.json_response(response)
-        events = [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in as_events(response)]
-        return web.Response(text="".join(events), content_type="text/event-stream")
+            return web.json_response(as_response(await service.reply(body.as_chat()), body))
+        events = ResponseEvents(body)
+
+        def as_events(chunk: Json) -> str:
+            return "".join(f"event: {event['type']}\n{_as_data(event)}" for event in events.of(chunk))
+
+        return await _send_stream(request, service.stream(body.as_chat()), as_events)
+
+
+async def _send_stream(
+    request: web.Request, chunks: AsyncGenerator[Json, None], as_text: Callable[[Json], str], ending: str = ""
+) -> web.StreamResponse:
+    """Send each chunk as it comes, as server-sent events."""
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+    async with aclosing(chunks):
+        first = await anext(chunks)  # until there is one, an error can still be the response's status
+        with suppress(ConnectionResetError):  # the client has left
+            await response.prepare(request)
+            await response.write(as_text(first).encode())
+            try:
+                async for chunk in chunks:
+                    await response.write(as_text(chunk).encode())
+            except UserError as error:
+                ending = _as_data(_error(400, str(error)))
+            except RunError:
+                ending = _as_data(_error(503, _ENGINE_FAILED))
+            await response.write_eof(ending.encode())
+    return response
+
+
+def _as_data(event: Json) -> str:
+    return f"data: {json.dumps(event)}\n\n"
 
 
 async def _read_body(kind: type[_AnyBody], request: web.Request, service: CompletionService) -> _AnyBody:
@@ -178,5 +207,9 @@ def _describe_error(error: ErrorDetails) -> str:
 
 
 def _error_response(status: int, message: str) -> web.Response:
+    return web.json_response(_error(status, message), status=status)
+
+
+def _error(status: int, message: str) -> Json:
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    return web.json_response({"error": {"message": message, "type": kind, "param": None, "code": None}}, status=status)
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}

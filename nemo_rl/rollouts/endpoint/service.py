@@ -4,8 +4,10 @@ import asyncio
 import secrets
 import time
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 from nemo_rl.config.environment import EpisodeConfig
@@ -17,10 +19,12 @@ from nemo_rl.models.generation.interface import Completion, Sampling
 from nemo_rl.rollouts.dialogue import Context, Dialogue, Prompt
 from nemo_rl.rollouts.endpoint.bodies import MAX_CHOICES, Body, ChatBody, TextBody
 from nemo_rl.rollouts.endpoint.chats import read_messages, read_tools, read_variables
-from nemo_rl.rollouts.endpoint.choices import Json, chat_choice, text_choice
+from nemo_rl.rollouts.endpoint.choices import Json, chat_choice, text_choice, token_fields
 from nemo_rl.rollouts.endpoint.constraints import constraint_for
+from nemo_rl.rollouts.endpoint.drafts import ChatDraft, TextDraft
+from nemo_rl.rollouts.endpoint.streams import ChoiceStream, updates_of
 from nemo_rl.rollouts.episode_builder import RolloutContext
-from nemo_rl.rollouts.reply import UNCONSTRAINED, Constraint, Reply, ReplySampler
+from nemo_rl.rollouts.reply import UNCONSTRAINED, Constraint, Reply, ReplyListener, ReplySampler
 from nemo_rl.seeds import derive_seed
 
 
@@ -30,8 +34,13 @@ class Session(Protocol):
     dialogue: Dialogue
     sampling: Sampling
 
-    async def sample(self, prompt: Prompt, constraint: Constraint, body: Body, index: int, group: int) -> Reply:
-        """Sample the choice `index` of a request, for its prompt `group`."""
+    async def sample(
+        self, prompt: Prompt, constraint: Constraint, body: Body, index: int, group: int, listener: ReplyListener | None
+    ) -> Reply:
+        """Sample the choice `index` of a request, for its prompt `group`.
+
+        `listener` gets the reply while it grows, unless the reply might yet be discarded and sampled again.
+        """
 
 
 def check_room(constraint: Constraint, max_tokens: int) -> None:
@@ -44,28 +53,44 @@ def check_room(constraint: Constraint, max_tokens: int) -> None:
 
 
 class RequestSession:
-    """The session of a single request from outside the run. Its replies are not trained on."""
+    """The session of a request from outside the run, or of a terminal's chat. Its replies are not trained on."""
 
-    def __init__(self, stage: RolloutContext, sampling: Sampling, seats: asyncio.Semaphore) -> None:
+    def __init__(
+        self, stage: RolloutContext, sampling: Sampling, seats: asyncio.Semaphore, *, weights_change: bool = True
+    ) -> None:
         """`seats` limits the requests' samples in the engines, which must keep room for the run's own."""
         self._stage = stage
         self._seats = seats
+        self._weights_change = weights_change
         self._seed = secrets.randbits(63)
         self.sampling = sampling
         self.dialogue = Dialogue(stage.renderer, stage.replies, EpisodeConfig())
 
-    async def sample(self, prompt: Prompt, constraint: Constraint, body: Body, index: int, group: int) -> Reply:
+    async def sample(
+        self, prompt: Prompt, constraint: Constraint, body: Body, index: int, group: int, listener: ReplyListener | None
+    ) -> Reply:
         stage = self._stage
         tokens = prompt.context.tokens
         sampling = body.sampling(self.sampling, stage.max_seq_len - len(tokens), stage.vocabulary)
         seed = derive_seed(self._seed if body.seed is None else body.seed, index)
         check_room(constraint, sampling.max_new_tokens)
+        may_start_over = self._weights_change and bool(sampling.presence_penalty or sampling.frequency_penalty)
+        is_followed = listener is not None and not may_start_over
+        if is_followed:
+            sampling = replace(sampling, streamed=True)
+
+        def pass_on(unfinished: Completion) -> None:
+            if listener and (reply := sampler.so_far(unfinished)):
+                listener(reply)
 
         async def generate(context: Sequence[int], sampling: Sampling, seed: int) -> Completion:
-            return await stage.generation.generate(context, sampling, seed, (self._seed, group), expendable=True)
+            return await stage.generation.generate(
+                context, sampling, seed, (self._seed, group), expendable=True, listener=pass_on if is_followed else None
+            )
 
+        sampler = ReplySampler(generate, stage.renderer.template, tokens, sampling, seed)
         async with self._seats:
-            return await ReplySampler(generate, stage.renderer.template, tokens, sampling, seed).sample(constraint)
+            return await sampler.sample(constraint)
 
 
 @dataclass(frozen=True)
@@ -81,30 +106,54 @@ class CompletionService:
         session = self.session()
         # A long prompt must not hold up the rollouts.
         prompts, constraint = await asyncio.to_thread(self._read, body, session)
-        groups = [group for group in range(len(prompts)) for _ in range(body.n)]  # the prompt of each choice
+        groups = _groups(body, prompts)
         replies = await gather_or_cancel(
-            session.sample(prompts[group], constraint, body, index, group) for index, group in enumerate(groups)
+            session.sample(prompts[group], constraint, body, index, group, None) for index, group in enumerate(groups)
         )
-        choices = [
-            {"index": index} | self._choice(body, session, prompts[group], constraint, reply)
-            for index, (group, reply) in enumerate(zip(groups, replies, strict=True))
+        choices = []
+        for index, (group, reply) in enumerate(zip(groups, replies, strict=True)):
+            choice = {"index": index} | self._choice(body, session, prompts[group], constraint, reply)
+            if body.return_token_ids:
+                choice["prompt_token_ids"] = prompts[group].context.tokens.tolist()
+            choices.append(choice | token_fields(body, self.stage.renderer.template, reply))
+        head = self._head(body, chat_kind="chat.completion")
+        return head | _fingerprint(replies) | {"choices": choices, "usage": _usage(prompts, replies)}
+
+    async def stream(self, body: ChatBody | TextBody) -> AsyncGenerator[Json, None]:
+        """Yield the answer to a request as chunks, while it is sampled. Closing the generator stops the sampling."""
+        session = self.session()
+        prompts, constraint = await asyncio.to_thread(self._read, body, session)
+        groups = _groups(body, prompts)
+        samplers = [
+            partial(session.sample, prompts[group], constraint, body, index, group)
+            for index, group in enumerate(groups)
         ]
-        prompt_tokens = sum(len(prompt.context.tokens) for prompt in prompts)
-        completion_tokens = sum(len(reply.tokens) for reply in replies)
+        streams = [self._choice_stream(body, session, prompts[group]) for group in groups]
+        head = self._head(body, chat_kind="chat.completion.chunk")
+        replies = []
+        async with aclosing(updates_of(samplers)) as updates:
+            async for index, reply, is_finished in updates:
+                piece: Json | None
+                if is_finished:
+                    replies.append(reply)
+                    choice = self._choice(body, session, prompts[groups[index]], constraint, reply)
+                    piece = streams[index].finish(reply, choice)
+                else:
+                    piece = streams[index].advance(reply)
+                if piece:
+                    yield head | _fingerprint([reply]) | {"choices": [{"index": index} | piece]}
+        if body.stream_options.get("include_usage"):
+            yield head | _fingerprint(replies) | {"choices": [], "usage": _usage(prompts, replies)}
+
+    def _head(self, body: ChatBody | TextBody, *, chat_kind: str) -> Json:
+        """Return the fields that name a completion."""
         is_chat = isinstance(body, ChatBody)
         id_prefix = "chatcmpl" if is_chat else "cmpl"
         return {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
-            "object": "chat.completion" if is_chat else "text_completion",
+            "object": chat_kind if is_chat else "text_completion",
             "created": int(time.time()),
             "model": self.model_name,
-            "system_fingerprint": f"step_{min(reply.version for reply in replies)}",
-            "choices": choices,
-            "usage": {
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": completion_tokens,
-                "total_tokens": prompt_tokens + completion_tokens,
-            },
         }
 
     def _read(self, body: ChatBody | TextBody, session: Session) -> tuple[list[Prompt], Constraint]:
@@ -138,30 +187,30 @@ class CompletionService:
     ) -> Json:
         template = self.stage.renderer.template
         if isinstance(body, TextBody):
-            choice = text_choice(body, template, reply)
-        else:
-            choice = chat_choice(body, template, session.dialogue, prompt, constraint, reply)
-        if body.return_token_ids:
-            choice |= {"prompt_token_ids": prompt.context.tokens.tolist(), "token_ids": reply.tokens.tolist()}
-        return choice
+            return text_choice(body, template, reply)
+        return chat_choice(body, template, session.dialogue, prompt, constraint, reply)
+
+    def _choice_stream(self, body: ChatBody | TextBody, session: Session, prompt: Prompt) -> ChoiceStream:
+        template = self.stage.renderer.template
+        if isinstance(body, TextBody):
+            return ChoiceStream(body, template, prompt, TextDraft(body, template))
+        return ChoiceStream(body, template, prompt, ChatDraft(body, self.stage, session.dialogue, prompt))
 
 
-def as_chunks(reply: Json, body: Body) -> Iterator[Json]:
-    """Yield a finished completion as the chunks of a stream."""
-    head = {name: value for name, value in reply.items() if name not in ("choices", "usage")}
-    if isinstance(body, ChatBody):
-        head["object"] = "chat.completion.chunk"
-    for choice in reply["choices"]:
-        piece = dict(choice)
-        if message := piece.pop("message", None):
-            piece["delta"] = _as_delta(message)
-        yield head | {"choices": [piece]}
-    if body.stream_options.get("include_usage"):
-        yield head | {"choices": [], "usage": reply["usage"]}
+def _groups(body: Body, prompts: list[Prompt]) -> list[int]:
+    """Return the index of each choice's prompt."""
+    return [group for group in range(len(prompts)) for _ in range(body.n)]
 
 
-def _as_delta(message: Json) -> Json:
-    """Number a message's calls, by which a stream's clients put them together."""
-    if "tool_calls" not in message:
-        return message
-    return message | {"tool_calls": [call | {"index": index} for index, call in enumerate(message["tool_calls"])]}
+def _fingerprint(replies: list[Reply]) -> Json:
+    return {"system_fingerprint": f"step_{min(reply.version for reply in replies)}"}
+
+
+def _usage(prompts: list[Prompt], replies: list[Reply]) -> Json:
+    prompt_tokens = sum(len(prompt.context.tokens) for prompt in prompts)
+    completion_tokens = sum(len(reply.tokens) for reply in replies)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }

@@ -42,7 +42,7 @@ class Stop:
         """
         stop = cls(minutes)
         try:
-            with _handling(stop._stop_now, *STOP_SIGNALS):
+            with handling(stop._stop_now, *STOP_SIGNALS):
                 yield stop
         except SystemExit as ending:
             if ending.code == signal.SIGTERM:  # from the handler that `ray.init` puts in place of ours
@@ -52,7 +52,7 @@ class Stop:
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """Within the block a signal only sets `reason`, so that the step can be finished and saved."""
-        with _handling(self._stop_after_the_step, *STOP_SIGNALS, signal.SIGINT):
+        with handling(self._stop_after_the_step, *STOP_SIGNALS, signal.SIGINT):
             yield
 
     def forget_ctrl_c(self) -> None:
@@ -108,7 +108,7 @@ def _is_within(seconds_left: float, seconds: float) -> bool:
 
 
 @contextmanager
-def _handling(handler: Callable[[signal.Signals], None], *signals: signal.Signals) -> Iterator[None]:
+def handling(handler: Callable[[signal.Signals], None], *signals: signal.Signals) -> Iterator[None]:
     """Handle these signals within the block. One that the parent process told us to ignore stays ignored."""
     previous = {}
     if threading.current_thread() is threading.main_thread():  # no other thread may set a handler

@@ -103,7 +103,7 @@ def choose_engine(config: RunConfig, recipe: Recipe, max_seq_len: int, shapes: P
         precision = _PRECISIONS.get(getattr(config.generation, f"{backend}_cfg").dtype, precision)
     if config.algorithm == "eval":  # which trains no adapter
         recipe = replace(recipe, lora=LoraConfig())
-    has_later_turns = is_multi_turn(config) or config.serves
+    has_later_turns = is_multi_turn(config) or config.serves or config.only_answers
     spec = EngineSpec(backend, recipe, precision, max_seq_len, config.generation, has_later_turns=has_later_turns)
     _check_has_model(spec)
     if config.algorithm == "eval":

@@ -28,6 +28,8 @@ def evaluation_selection(config: RunConfig) -> Selection | None:
 def all_selections(config: RunConfig) -> list[Selection]:
     """Return all the sources that the run reads."""
     data = config.data
+    if config.only_answers:
+        return []
     if config.algorithm == "eval":
         return [evaluation_selection(config) or Selection.training(data)]
     if data.has_validation and not data.val_fraction:

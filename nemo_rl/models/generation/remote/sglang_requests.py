@@ -134,7 +134,7 @@ def _body(request: Request, generated: list[int]) -> dict[str, Any]:
     }
     plain = Sampling(sampling.max_new_tokens, sampling.temperature, stop_tokens=sampling.stop_tokens)
     # Our logits processor slows SGLang down, so send it only if a penalty or truncation is set.
-    if replace(sampling, stop_strings=()) != plain:
+    if replace(sampling, stop_strings=(), streamed=False) != plain:
         ours = {"stop_tokens": sorted(sampling.stop_tokens), "prompt_length": len(request.tokens)}
         parameters["custom_params"] = asdict(sampling) | ours
         body["custom_logit_processor"] = _PROCESSOR

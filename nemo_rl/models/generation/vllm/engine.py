@@ -130,8 +130,11 @@ class VllmEngine:
         else:
             prompt = self._vllm.inputs.tokens_input(list(request.tokens))
         self._engine.add_request(str(request.id), prompt, params, lora_request=self._lora_request)
+        state = self._engine.output_processor.request_states[str(request.id)]
+        if sampling.streamed:  # `SamplingParams.stream_interval` can only raise the engine's
+            state.stream_interval = 1
         self._traces[request.id] = RequestTrace(
-            self._engine.output_processor.request_states[str(request.id)],
+            state,
             routed_layers=self._routed_layers if sampling.traced else [],
             with_kept=self._reports_kept and sampling.traced and sampling.cuts_off,
         )
