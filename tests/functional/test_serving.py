@@ -20,6 +20,7 @@ import transformers
 
 from nemo_rl import export, train
 from nemo_rl.cli import main
+from nemo_rl.config.serving import load_serving_config
 from nemo_rl.models.generation.builtin.engine import BuiltinEngine
 from tests.support import serving
 from tests.support.manual import BLOCKS
@@ -108,6 +109,11 @@ def test_control_characters_are_shown_as_text_and_a_seed_repeats_a_chat(chat, fo
     first, again, other = (chat("a\n/reset\na\n", folder, *options, f"seed={seed}")[1] for seed in (1, 1, 2))
     assert first == again != other and first[0] != first[1]
     assert "\\x1b" in "".join(first) and "\x1b" not in "".join(first)
+
+
+@pytest.mark.parametrize("command", ["chat", "serve"])
+def test_replies_are_sampled_by_default_unlike_an_evaluation_s(command):
+    assert load_serving_config(command, "model").generation.temperature == 1
 
 
 def test_a_full_context_is_named(chat, folder):

@@ -217,6 +217,7 @@ def assert_adds_up(whole, pieces):
 
 
 HARMONY = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>"
+MUSE_CLOSER = "<|eom|><|start|>assistant to=user<|message|>"
 WITH_TOOLS = {"tools": TOOLS}
 # The template, the model's words and the request; the reasoning, the content before the last chunk, and that in it.
 CASES = {
@@ -232,6 +233,7 @@ CASES = {
     "a quoted mark": ("qwen3", "Say `</think>` at the very end.", {}, "", "Say `</think>` at the very end.", ""),
     "a quoted block": ("qwen3", 'As "<think>a</think>".', {}, "", 'As "', '<think>a</think>".'),
     "channels": ("gptoss", f"{HARMONY}final<|message|>Yes.", {}, "Hm.", "Yes.", ""),
+    "marks that overlap": ("muse_spark", f"to=self<|message|>Hm.{MUSE_CLOSER}Yes.", {}, "Hm.", "Yes.", ""),
     "a call in a channel": ("gptoss", f"{HARMONY}commentary to=functions.f<|message|>{{}}", WITH_TOOLS, "Hm.", "", ""),
     "calls": ("qwen2_5", f"\nSure.\n{call('f', a=1)}\n{call('f')}", WITH_TOOLS, "", "Sure.", ""),
     "a call that is thought of": ("qwen3", f"<think>{call('f')}</think>No.", WITH_TOOLS, call("f"), "No.", ""),
@@ -253,6 +255,15 @@ def test_text_leaves_as_soon_as_it_is_certain(reciter, case):
     assert ("tool_calls" in whole["message"]) == (
         case in ("a call in a channel", "calls", "a bare call", "a forced call")
     )
+
+
+def test_reasoning_that_runs_past_its_end_before_min_tokens_is_not_sent(reciter):
+    model = reciter("qwen3_5_think")
+    fields = WITH_TOOLS | {"tool_choice": "required", "min_tokens": 12, "return_token_ids": True}
+    whole, pieces = model.both("a</think>lost<|im_end|></function>\n</tool_call>", **fields)
+    assert_adds_up(whole, pieces)
+    assert [token for piece in pieces for token in piece["token_ids"]] == whole["token_ids"]
+    assert "lost" not in model.template.decode(whole["token_ids"])
 
 
 def test_a_late_mark_sends_the_start_of_the_content_again_as_reasoning(reciter):

@@ -91,7 +91,9 @@ class ChatDraft:
     def read(self, reply: Reply) -> Message:
         """Return the `reasoning_content` and the `content` that are certain."""
         text = _without_a_beginning_of(self._body.stops, self._decoder.text(reply.tokens))
-        text = self._without_a_quoted_mark(_without_a_beginning_of(self._marks, text))
+        for _ in range(2):  # the end of one mark may begin another, and the first cut then leaves a part of it
+            text = _without_a_beginning_of(self._marks, text)
+        text = self._without_a_quoted_mark(text)
         message = self._dialogue.message(self._prompt, reply, text)
         content = message["content"]
         if self._body.must_call or content.isspace():  # the space may be that before the reasoning

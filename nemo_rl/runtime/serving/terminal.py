@@ -8,7 +8,7 @@ import sys
 from contextlib import redirect_stdout, suppress
 from typing import TextIO
 
-from nemo_rl.errors import UserError
+from nemo_rl.errors import RunError, UserError
 from nemo_rl.rollouts.endpoint.bodies import ContextFull
 from nemo_rl.runtime.serving.conversation import Conversation
 from nemo_rl.tracking.text import printable
@@ -38,16 +38,20 @@ class Terminal:
             with suppress(ImportError):
                 import readline  # noqa: F401 (it gives `input` line editing and a history)
             self._tell("Type a message, or /help.")
-        while (text := self._read()) is not None and text.strip() not in ("/quit", "/exit"):
+        while True:
             try:
+                text = self._read()
+                if text is None or text.strip() in ("/quit", "/exit"):
+                    return
                 if _COMMAND.fullmatch(text.strip()):
                     self._obey(text.strip())
                 elif text.strip():
                     self._answer(text)
-            except UserError as error:
+            except (UserError, RunError, KeyboardInterrupt) as error:
                 if not self._is_interactive:  # the later lines were written for a chat that has this one
                     raise
-                self._tell(f"error: {error}")
+                is_ctrl_c = isinstance(error, KeyboardInterrupt)
+                self._tell("\nCtrl-D or /quit leaves the chat." if is_ctrl_c else f"error: {error}")
 
     def _read(self) -> str | None:
         """Return the next message or command, or None at the end of the input."""
@@ -59,11 +63,6 @@ class Terminal:
                 if self._is_interactive:
                     self._tell("")
                 return "\n".join(lines) if lines else None
-            except KeyboardInterrupt:
-                if not self._is_interactive:
-                    raise
-                self._tell("\nCtrl-D or /quit leaves the chat.")
-                return ""
             except UnicodeDecodeError as error:
                 raise UserError(f"the input is not text in {error.encoding}") from error
             lines.append(line.removesuffix("\\"))
