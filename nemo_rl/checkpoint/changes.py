@@ -56,7 +56,7 @@ def _is_compared(key: str, saved: dict[str, Any], current: dict[str, Any]) -> bo
         return True
     if key not in saved and re.search(r"\.max_calls_per_minute$|\.(cluster|offload)\.", key):
         return False  # format 2 did not store an argument of such a name
-    return bool(re.search("kwargs.|_overrides.", key))
+    return bool(re.search("kwargs.|_overrides", key))
 
 
 def _value_or_digest(key: str, value: Any, shown: dict[str, Any]) -> Any:
