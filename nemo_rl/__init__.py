@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from nemo_rl.models.policy.dtensor.backend import DTensorBackend
     from nemo_rl.models.policy.interface import Loss
     from nemo_rl.models.policy.policy import Policy
+    from nemo_rl.models.publishing.push import push_to_hub
     from nemo_rl.rollouts.episode import Episode, batch_from_episodes
     from nemo_rl.runtime.evaluate import evaluate
     from nemo_rl.runtime.lifecycle.result import RunResult
@@ -80,6 +81,7 @@ __all__ = [
     "export",
     "load_config",
     "main",
+    "push_to_hub",
     "start",
     "train",
     "with_mismatches",
@@ -124,6 +126,7 @@ _HOMES = {
     "export": "models.export",
     "load_config": "config.load",
     "main": "cli",
+    "push_to_hub": "models.publishing.push",
     "start": "runtime.train",
     "train": "runtime.train",
     "with_mismatches": "algorithms.kto",

@@ -7,13 +7,17 @@ import re
 from typing import Any
 
 from nemo_rl.checkpoint.digests import Digest, is_digest, is_digest_of
+from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.config.credentials import HIDDEN, without_credentials
 from nemo_rl.config.expressions import escaped
-from nemo_rl.config.hiding import hide_secrets
+from nemo_rl.config.hiding import hide_secrets, hide_secrets_around_expressions
+from nemo_rl.config.masking import mask
 from nemo_rl.config.meaning import changes_the_result
 from nemo_rl.config.run import ALGORITHMS, RunConfig
-from nemo_rl.config.schema import flatten
+from nemo_rl.config.schema import flatten, options
 from nemo_rl.errors import UserError
+
+_ABOUT_RESUMING = ("checkpoint.resume", "checkpoint.load_path", "checkpoint.allow_changes")
 
 
 def describe(config: RunConfig, contents: dict[str, str]) -> dict[str, Any]:
@@ -34,16 +38,53 @@ def describe(config: RunConfig, contents: dict[str, str]) -> dict[str, Any]:
 
 def refuse_changes(saved: dict[str, Any], current: dict[str, Any], checkpoint: str) -> None:
     """Compare two results of `describe`, a checkpoint's and this run's, and raise a `UserError` if they differ."""
-    changes = []
-    for key in saved | current:
-        if _is_compared(key, saved, current) and not _is_unchanged(key, saved, current):
-            changes.append(f"  {key}: {_describe_change(key, saved.get(key), current.get(key))}")
+    changes = [f"  {key}: {change}" for key, change in _changes(saved, current).items()]
     if changes:
         advice = (
             "Set checkpoint.allow_changes=true to resume anyway, checkpoint.resume=never to start afresh, "
             "or another name or logger.log_dir to keep the two apart."
         )
         raise UserError("\n".join([f"this run differs from the one in {checkpoint}:", *changes, advice]))
+
+
+def all_changes(checkpoint: Checkpoint, description: dict[str, Any], shown: dict[str, Any]) -> dict[str, str]:
+    """Return how a run differs from its checkpoint, also in the options that are free to change. No secret is shown.
+
+    `description` is the run's result of `describe`, and `shown` its config as it is saved.
+    """
+    saved = checkpoint.state["description"]
+    before = flatten(checkpoint.options())
+    now = flatten(shown)
+    mappings = tuple(f"{key}." for key, _ in options())  # the keys in these are the user's, and may come and go
+    changes = {}
+    for key in before | now:
+        if key in _ABOUT_RESUMING or (key in saved and key in description):
+            continue
+        if (key in before and key in now) or key.startswith(mappings):
+            old, new = _as_shown_now(key, before.get(key), now.get(key)), now.get(key)
+            if not _is_equal_where_known(old, new):
+                changes[key] = f"{old!r} -> {new!r}"
+    changes = _changes(saved, description) | changes
+    return {key: mask(change) for key, change in changes.items()}
+
+
+def _as_shown_now(key: str, before: Any, now: Any) -> Any:
+    """Return an option's earlier value without the secrets that an earlier release may have stored in plain text."""
+    if "${" in str(now) and "${" not in str(before):  # that release stored what the expression gave
+        return HIDDEN
+    if before == now:
+        return before
+    name = "" if key in dict(options()) else key.rpartition(".")[2]
+    return hide_secrets_around_expressions(before, name)
+
+
+def _changes(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, str]:
+    """Compare two results of `describe`, and return each change as text, by its key."""
+    changes = {}
+    for key in saved | current:
+        if _is_compared(key, saved, current) and not _is_unchanged(key, saved, current):
+            changes[key] = _describe_change(key, saved.get(key), current.get(key))
+    return changes
 
 
 def _is_compared(key: str, saved: dict[str, Any], current: dict[str, Any]) -> bool:

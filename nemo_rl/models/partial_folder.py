@@ -13,22 +13,29 @@ _MARK = "nemo-rl-partial"
 
 @contextmanager
 def partial_folder(out: Path) -> Iterator[Path]:
-    """Yield an empty folder, which becomes `out` if the block ends normally.
+    """Yield an empty folder, which becomes `out` if the block ends normally."""
+    with scratch_folder(out.parent, out.name) as folder:
+        yield folder
+        folder.replace(out)
 
-    The writer holds a lock, which the system releases if it is killed. So a partial folder whose lock is free is
-    abandoned, and is removed by the next export beside it.
+
+@contextmanager
+def scratch_folder(parent: Path, name: str) -> Iterator[Path]:
+    """Yield an empty hidden folder in `parent`, and remove it after the block.
+
+    The writer holds a lock, which the system releases if it is killed. So a folder whose lock is free is abandoned,
+    and is removed by the next export beside it.
     """
-    out.parent.mkdir(parents=True, exist_ok=True)
-    for other in out.parent.glob(f".*.{_MARK}"):
+    parent.mkdir(parents=True, exist_ok=True)
+    for other in parent.glob(f".*.{_MARK}"):
         # The lock or the removal fails if the folder is still being written, or is another user's.
         with suppress(OSError), FileLock(_lock_of(other), timeout=0):
             _remove(other)
-    folder = out.parent / f".{out.name}.{uuid.uuid4().hex[:12]}.{_MARK}"
+    folder = parent / f".{name}.{uuid.uuid4().hex[:12]}.{_MARK}"
     with FileLock(_lock_of(folder)):  # before the folder exists, so that no other export finds it unlocked
         try:
             folder.mkdir()
             yield folder
-            folder.replace(out)
         finally:
             _remove(folder)
 

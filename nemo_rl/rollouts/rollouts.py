@@ -18,6 +18,7 @@ from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.garbage import fewer_collections
+from nemo_rl.rollouts.reward_parts import RewardParts
 from nemo_rl.rollouts.runner import EpisodeRunner
 from nemo_rl.rollouts.timeouts import with_timeouts_last
 from nemo_rl.seeds import derive_seed
@@ -43,6 +44,7 @@ class Rollouts:
         self._sync = sync
         self._seed = seed
         self.rewards, self._judge = rewards, judge
+        self._reward_parts = RewardParts(runner.environments.options)
         self._version = version
         self._prompt_text = lru_cache(maxsize=1)(runner.stage.renderer.template.decode)  # a group has one prompt
         self.waited_seconds = 0.0  # for which the trainer has waited for episodes
@@ -122,6 +124,7 @@ class Rollouts:
             "response": episode.response,
             "answer": episode.task.answer,
             "reward": episode.reward,
+            **self._reward_parts.columns(episode),
             "stop_reason": episode.stop_reason,
             **({"timed_out": True} if episode.has_timed_out else {}),
             **({"transcript": self._transcript(episode)} if episode.earlier else {}),

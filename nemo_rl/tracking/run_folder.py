@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import yaml
 from filelock import FileLock, Timeout
@@ -24,11 +24,26 @@ from nemo_rl.tracking.health import Diagnosis
 
 log = logging.getLogger("nemo_rl")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KINDS = ("rollouts", "validation")
 _BUFFER_BYTES = 1 << 20
 
 _thumbnails_lock = Lock()  # validation may meet the same image as the rollouts that are written in the background
+
+
+class Resume(NamedTuple):
+    """A place at which a run went on from a checkpoint.
+
+    Attributes:
+        step: The checkpoint's step.
+        reason: "resume" by the user's command, "rewind" to a checkpoint that was not the newest, a restart after a
+            "fault", or a "load" of another run's checkpoint.
+        changes: How each option or input differs from the checkpoint's, as text without secrets.
+    """
+
+    step: int
+    reason: Literal["resume", "rewind", "fault", "load"]
+    changes: dict[str, str]
 
 
 class RunFolder:
@@ -41,6 +56,7 @@ class RunFolder:
         self.media = path / "media"
         self._config = path / "config.yaml"
         self._diagnoses = path / "diagnoses.jsonl"
+        self._resumes = path / "resumes.jsonl"
         self._marker = path / "run.json"
 
     def owner(self) -> dict[str, Any]:
@@ -54,6 +70,15 @@ class RunFolder:
         if marker.get("format_version", 0) > FORMAT_VERSION:
             raise UserError(f"logger.log_dir: {self.path} was written by a newer release")
         return marker
+
+    def has_begun(self) -> bool:
+        """Whether a run has written its first records here."""
+        return self.metrics.is_file() and bool(self.owner())
+
+    def stamps(self) -> list[tuple[int, int, int] | None]:
+        """Return a value that is quick to get, and differs once a run has changed the records that a report shows."""
+        paths = [self._marker, self._config, self.metrics, self._diagnoses, self._resumes]
+        return [_stamp(path) for path in [*paths, *(self.path / kind for kind in KINDS)]]
 
     def require_free_or_ours(self) -> None:
         """Raise UserError if a run here would overwrite or move files that no run has written."""
@@ -75,13 +100,15 @@ class RunFolder:
     def records(self) -> list[Path]:
         """What an earlier run has written here."""
         paths = [self._config, self.metrics, *(self.path / kind for kind in KINDS), self.media, self.model]
-        return [path for path in [*paths, self._diagnoses, self.report, self.profile] if path.exists()]
+        return [path for path in [*paths, self._diagnoses, self._resumes, self.report, self.profile] if path.exists()]
 
     def trackers(self) -> list[Path]:
         """Their folders. Without its own, a tracker starts another run and gets every step."""
         return [self.path / name for name in TRACKERS if (self.path / name / ".lock").exists()]
 
-    def begin(self, run_id: str, algorithm: str, config: str, step: int, validation: str = "") -> None:
+    def begin(
+        self, run_id: str, algorithm: str, config: str, step: int, validation: str = "", total_steps: int | None = None
+    ) -> None:
         """Make ready to go on after `step`. What was logged past it is about to be done again.
 
         `validation` is a hash of the rows and options that the figures under `val/` will come from, if any will.
@@ -90,11 +117,13 @@ class RunFolder:
             self._set_aside_other_validation(validation)
             validation = validation or self.owner().get("validation", "")
         marker = {"format_version": FORMAT_VERSION, "run_id": run_id, "algorithm": algorithm, "validation": validation}
-        replace_text(self._marker, _line(marker))
+        replace_text(self._marker, _line(marker | {"total_steps": total_steps}))
         replace_text(self._config, config)
         replace_text(self.metrics, "".join(_line(row) for row in self.history() if row["step"] <= step))
         if self._diagnoses.exists():
             self._write_diagnoses(diagnosis for diagnosis in self.diagnoses() if diagnosis.step <= step)
+        if self._resumes.exists():
+            self._write_resumes(resume for resume in self.resumes() if resume.step < step)
         for kind in KINDS:
             for later in (own for own in self.steps_of(kind) if own > step):
                 self.rows_at(kind, later).unlink()
@@ -136,6 +165,16 @@ class RunFolder:
 
     def _write_diagnoses(self, diagnoses: Iterable[Diagnosis]) -> None:
         replace_text(self._diagnoses, "".join(_line(diagnosis._asdict()) for diagnosis in diagnoses))
+
+    def resumes(self) -> list[Resume]:
+        """Return where the steps in this folder went on from a checkpoint. Format 1 did not record that."""
+        return [Resume(**row) for row in _read(self._resumes)]
+
+    def add_resume(self, resume: Resume) -> None:
+        self._write_resumes([*self.resumes(), resume])
+
+    def _write_resumes(self, resumes: Iterable[Resume]) -> None:
+        replace_text(self._resumes, "".join(_line(resume._asdict()) for resume in resumes))
 
     def steps_of(self, kind: str) -> list[int]:
         names = (re.fullmatch(r"step_(0|[1-9][0-9]*)", path.stem) for path in (self.path / kind).glob("step_*.jsonl"))
@@ -230,6 +269,14 @@ def replace_text(path: Path, text: str) -> None:
 def _partial(path: Path) -> Path:
     """Return the name that a file has until it is whole."""
     return path.with_name(f".{path.name}.partial")
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
 def _without_validation(row: dict[str, Any]) -> dict[str, Any]:

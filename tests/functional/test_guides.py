@@ -19,6 +19,7 @@ import nemo_rl
 from nemo_rl import load_config
 from nemo_rl.config.run import ALGORITHMS
 from nemo_rl.cpu_kernels import vllm_settings
+from tests.support.hub import logged_in_hub
 from tests.support.manual import BLOCKS, PAGES, ROOT, Reader, save_guesser
 from tests.support.models import load_plain
 from tests.support.runs import demonstrations, labelled, pairs, read_rows, say, write_rows
@@ -36,6 +37,7 @@ NOT_FOLLOWED = {
     "sglang.md": "needs a GPU or a running server; test_sglang.py and test_engine_urls.py stand in for those",
     "slurm.md": "needs nodes of GPUs; test_slurm.py runs its script",
     "tracking.md": "needs an account or Nsight, but for the report; test_trackers.py runs the clients",
+    "tracking.md#watching-a-run": "serves until it is stopped; test_live_report.py runs the command",
     "from_verl.md": "test_imported_runs.py runs its code",
     **dict.fromkeys(
         ["from_nemo_rl.md", "from_skyrl.md", "options.md", "api.md", "runs.md", "families.md"], "a reference"
@@ -458,6 +460,15 @@ def test_the_report(guide):
         shutil.copytree(run.folder, f"results/{name}")
     guide.follow()
     assert Path("both.html").stat().st_size > (run.folder / "report.html").stat().st_size
+
+
+@follows("publishing.md")
+def test_publishing(guide, tmp_path):
+    guide.run(f"nemo-rl sft name=my-run policy.model_name={SMOL} data.dataset_name=chats.jsonl policy.lora.rank=2")
+    with logged_in_hub(tmp_path) as hub:
+        guide.follow(swaps={"my-name/": "me/"})
+    assert (hub.repositories.keys(), hub.private) == ({"me/my-model", "me/my-adapter"}, {"me/my-model"})
+    assert Path("my-adapter/README.md").read_text() == (hub.repositories["me/my-adapter"] / "README.md").read_text()
 
 
 @pytest.mark.slow

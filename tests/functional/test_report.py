@@ -1,46 +1,36 @@
 """The report, in a real browser."""
 
 import json
-import shutil
+import tarfile
+from pathlib import Path
 
 import pytest
 import yaml
 
-from nemo_rl import RunError, train
+from nemo_rl import RunError, load_config, train
 from nemo_rl.cli import main
 from nemo_rl.models.policy.trainer import Trainer
+from tests.released import write
+from tests.support.browser import HOSTILE, browser_page, drag_across, drawn_chart, open_browser, x_range
+from tests.support.hub import using_hub
 from tests.support.long_run import write_long_run
 from tests.support.runs import read_rows, write_rows
 from tests.support.vision import picture
 
 pytestmark = pytest.mark.browser
 
-HOSTILE = "</script><img src=x onerror=\"document.title='hit'\"><script>document.title='hit'</script><!-- $runs \u2028"
-
 
 @pytest.fixture(scope="module")
 def browser():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with open_browser() as browser:
+        yield browser
 
 
 @pytest.fixture
 def visit(browser):
-    """A function that opens a file. The page must raise no error, and ask for nothing else."""
-    page, trouble = browser.new_context(offline=True, viewport={"width": 1400, "height": 900}).new_page(), []
-    page.on("pageerror", trouble.append)
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("request", lambda request: request.is_navigation_request() or trouble.append(request.url))
-
-    def open_file(path):
-        page.goto(path.as_uri())
-        return page
-
-    yield open_file
-    page.context.close()
-    assert trouble == []
+    """A function that opens a file."""
+    with browser_page(browser) as page:
+        yield lambda path: page.goto(path.as_uri()) and page
 
 
 def rewards_shown(page):
@@ -50,8 +40,7 @@ def rewards_shown(page):
 def test_a_run_leaves_a_report_of_its_curves_warnings_and_rollouts(toy, visit):
     result = train(toy("grpo.max_num_steps=5"))
     page, rows = visit(result.log_dir / "report.html"), read_rows(result.log_dir / "rollouts/step_2.jsonl")
-    chart = page.locator(".chart[data-key='train/reward']")
-    chart.locator("canvas").wait_for()
+    chart = drawn_chart(page, "train/reward")
     drawn = chart.evaluate("card => card.plot.data[1]")
     assert drawn == pytest.approx([row["train/reward"] for row in result.metrics[1:]], rel=1e-4)
     assert "Most responses are cut off" in page.inner_text(".finding.stands")
@@ -67,6 +56,76 @@ def test_a_run_leaves_a_report_of_its_curves_warnings_and_rollouts(toy, visit):
     assert page.locator(".group").count() == 1
     page.fill("#metric", "GRAD_NORM")
     assert page.locator(".chart:visible").count() == 1
+
+
+def test_validation_and_the_parts_of_the_reward_come_first_and_resumes_are_marked(toy, tmp_path, visit):
+    (tmp_path / "length.py").write_text("def reward(response):\n    return {'score': len(response), 'half': 0.5}\n")
+    rewards = {"digits": {"reward": f"{tmp_path}/reward.py:reward"}, "size": {"reward": f"{tmp_path}/length.py:reward"}}
+    rewards = {name: reward | {"num_workers": 1} for name, reward in rewards.items()}
+    options = ["grpo.env.reward=null", "grpo.env.num_workers=4", f"grpo.env.rewards={json.dumps(rewards)}"]
+    options += ["grpo.env.rewards.size.weight=-0.25", "grpo.shaping.overlong_buffer=2", "grpo.shaping.scale=2"]
+    train(toy(*options))
+    result = train(toy(*options, "grpo.max_num_steps=4", "grpo.learning_rate=2e-3", "checkpoint.allow_changes=true"))
+
+    for kind, scale in [("rollouts", 2), ("validation", 1)]:
+        for row in read_rows(result.log_dir / kind / "step_4.jsonl"):
+            parts = row["reward_parts"]
+            assert parts["digits"] == pytest.approx(sum(map(str.isdigit, row["response"])) / 6)
+            assert parts["size"] == -0.25 * len(row["response"])
+            assert parts.get("<shaping>", 0) == pytest.approx((scale - 1) * (parts["digits"] + parts["size"]), abs=1e-9)
+            assert sum(parts.values()) == pytest.approx(row["reward"])
+
+    page = visit(result.log_dir / "report.html")
+    charted = page.locator(".chart h4").all_inner_texts()
+    first = ["val/reward", "val/reward/digits", "train/reward", "train/reward/digits", "train/reward/size"]
+    assert [key for key in charted if key != "val/reward/size"][:5] == first  # greedy responses may have one length
+    logged = {key for row in result.metrics for key in row} - {"step"}
+    values = {key: [row[key] for row in result.metrics if key in row] for key in logged}
+    constant = {key for key, own in values.items() if len(own) > 1 and len(set(own)) == 1}
+    assert (
+        {"train/reward/size/half", "val/count"} <= constant == set(page.locator("#constants code").all_text_contents())
+    )
+    assert set(charted) == logged - constant
+    assert page.locator("#constants code").first.is_hidden()
+    page.fill("#metric", "val/count")
+    assert page.inner_text("#constants p").split() == ["val/count", "5"]
+    page.fill("#metric", "")
+
+    changes = ["grpo.learning_rate 0.001 → 0.002", "grpo.max_num_steps 2 → 4"]
+    assert page.locator("#resumes li").all_inner_texts() == changes
+    chart = drawn_chart(page, "train/reward")
+    mark, area = chart.locator(".resume.changed").bounding_box(), chart.locator(".u-over").bounding_box()
+    assert mark["x"] + mark["width"] / 2 == pytest.approx(area["x"] + area["width"] * 2 / 4, abs=1)
+    drag_across(chart, 0.6, 0.9)
+    page.wait_for_selector(".chart[data-key='val/reward'] .resume", state="detached")
+    assert x_range(drawn_chart(page, "val/reward")) == pytest.approx([2.4, 3.6], abs=0.05)
+    chart.locator(".u-over").dblclick()
+    chart.locator(".resume").wait_for()
+
+    best = max(read_rows(result.log_dir / "rollouts/step_4.jsonl")[:4], key=lambda row: row["reward"])
+    shown = page.locator(".response").first.locator(".parts tr:not(.muted) td:last-child").all_inner_texts()
+    assert list(map(float, shown)) == pytest.approx(list(best["reward_parts"].values()), abs=1e-3)
+    assert f"size {len(best['response'])} \u00d7 -0.25" in page.inner_text(".response .parts")
+
+
+def test_a_released_run_folder_opens_and_its_resume_is_marked_with_what_the_user_changed(tmp_path, monkeypatch, visit):
+    with tarfile.open(Path(write.__file__).parent / "grpo/format_2.tar.gz") as tar:
+        tar.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    folder = tmp_path / "grpo"
+    assert json.loads((folder / "run.json").read_text())["format_version"] == 1
+    assert main(["report", "grpo"]) == 0
+    page = visit(folder / "report.html")
+    assert "2 steps" in page.inner_text(".run")
+    assert page.locator(".response").count() > 0 and page.locator("#resumes").is_hidden()
+
+    with using_hub({"our/base": tmp_path / "base"}, tmp_path):
+        train(load_config("grpo", None, [*write.GRPO, "logger.log_dir=grpo", "grpo.max_num_steps=3"]))
+    assert json.loads((folder / "run.json").read_text())["format_version"] == 2
+    assert main(["report", "grpo"]) == 0
+    changes = visit(folder / "report.html").locator("#resumes li").all_inner_texts()
+    # The others are the memory options, whose defaults now leave them to the planner.
+    assert [change for change in changes if not change.endswith("→ None")] == ["grpo.max_num_steps 2 → 3"]
 
 
 @pytest.mark.vision
@@ -85,16 +144,19 @@ def test_runs_overlay_with_their_differences_and_all_text_stays_text(tmp_path, v
     first, second = write_long_run(tmp_path / "a", 8), write_long_run(tmp_path / "<img src=x>", 20)
     (second / "config.yaml").write_text(yaml.safe_dump({"policy": {"model_name": HOSTILE}, "seed": 1}))
     hostile = dict.fromkeys(["prompt", "answer", "group", "stop_reason"], HOSTILE)
-    write_rows(first / "rollouts/step_8.jsonl", [hostile | {"response": HOSTILE + "\ud83d", "reward": 1}])
+    parts = {"reward_parts": {HOSTILE: 1}, f"reward/{HOSTILE}/{HOSTILE}": 2}
+    write_rows(first / "rollouts/step_8.jsonl", [hostile | {"response": HOSTILE + "\ud83d", "reward": 1} | parts])
+    write_rows(first / "resumes.jsonl", [{"step": 4, "reason": HOSTILE, "changes": {HOSTILE: HOSTILE}}])
     with (second / "metrics.jsonl").open("a") as file:
-        file.write(json.dumps({"step": 21, HOSTILE: 1}) + "\n")
+        file.write(json.dumps({"step": 21, HOSTILE: 1, f"train/{HOSTILE}": 1}) + "\n")
+        file.write(json.dumps({"step": 22, HOSTILE: 1}) + "\n")
     assert main(["report", str(first), str(second), "-o", str(tmp_path / "both.html")]) == 0
     page = visit(tmp_path / "both.html")
     assert page.locator(".response pre").first.text_content().startswith(HOSTILE)
+    assert all(HOSTILE in page.text_content(part) for part in (".parts", "#resumes", "#constants", "#charts"))
     assert (page.title(), page.locator("img").count()) == ("a, <img src=x>", 0)
-    assert page.locator(".differences td:first-child").all_inner_texts() == ["policy.model_name"]
-    chart = page.locator(".chart[data-key='train/reward']")
-    chart.locator("canvas").wait_for()
+    assert page.locator("#differences td:first-child").all_inner_texts() == ["policy.model_name"]
+    chart = drawn_chart(page, "train/reward")
     assert chart.evaluate("card => [2, 4].map(i => card.plot.data[i].filter(y => y != null).length)") == [8, 20]
 
 
@@ -106,7 +168,7 @@ def test_a_run_that_was_killed_mid_line_or_has_logged_nothing_gives_a_report(tmp
     assert "2 steps" in visit(folder / "report.html").inner_text(".run")
     (folder / "metrics.jsonl").write_text("")
     assert main(["report", str(folder)]) == 0
-    assert "No step has been logged" in visit(folder / "report.html").inner_text("#charts")
+    assert "No step has been logged" in visit(folder / "report.html").inner_text("#curves")
 
 
 def test_a_run_that_fails_leaves_a_report(stage, monkeypatch, visit):

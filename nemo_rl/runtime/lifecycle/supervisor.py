@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.checkpoint.archive import Archive
-from nemo_rl.checkpoint.changes import refuse_changes
+from nemo_rl.checkpoint.changes import all_changes, refuse_changes
 from nemo_rl.checkpoint.store import Checkpoint, CheckpointStore, DamagedCheckpoint, step_of
 from nemo_rl.checkpoint.verification import Verifier, verify_models
 from nemo_rl.config.training import UpdateConfig
@@ -32,7 +32,7 @@ from nemo_rl.runtime.observing.profiler import Profiler
 from nemo_rl.runtime.observing.recorder import Recorder
 from nemo_rl.tracking.console import Console
 from nemo_rl.tracking.rollout_writer import RolloutWriter
-from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
+from nemo_rl.tracking.run_folder import Resume, RunFolder, exclusive, set_aside
 
 log = logging.getLogger("nemo_rl")
 
@@ -329,7 +329,10 @@ class Supervisor:
         if self.steps and self.folder.model.exists():  # it is of a step that is about to be passed
             set_aside([self.folder.model], self.folder.path)
         last_kept = done if self.resumed else -1
-        self.folder.begin(self._id, self.settings.algorithm, self.settings.yaml, last_kept, self._validation)
+        settings = self.settings
+        self.folder.begin(self._id, settings.algorithm, settings.yaml, last_kept, self._validation, self.total_steps)
+        if self.resumed and self.steps:
+            self._record_resume(self.resumed, goes_back=bool(later) and settings.checkpoint.resume != "auto")
         self.recorder.begin()
         if not self._has_begun:
             self.timings.begin()
@@ -338,6 +341,17 @@ class Supervisor:
             self.console.say(f"Resuming from {self.resumed.folder}")
             self.saver.export_if_due(self.resumed)
         self.console.begin(done, self.total_steps)
+
+    def _record_resume(self, checkpoint: Checkpoint, *, goes_back: bool) -> None:
+        """Note in the run folder that the run goes on from this checkpoint, and what differs from it."""
+        resume = Resume(checkpoint.step, "resume", all_changes(checkpoint, self._description, self.settings.shown))
+        if self._has_begun:
+            resume = resume._replace(reason="fault")
+        elif not self._start.is_own:
+            resume = resume._replace(reason="load")
+        elif goes_back:
+            resume = resume._replace(reason="rewind")
+        self.folder.add_resume(resume)
 
     def log(self, step: int, metrics: Metrics) -> None:
         """Take a step's metrics to the run folder, the trackers and the console."""

@@ -50,7 +50,6 @@ def rollout_rows(
         if index in advantages:
             row["advantage"] = advantages[index]
         row["staleness"] = _staleness(episode, step)
-        row |= {key: value for key, value in episode.metrics.items() if key.startswith("reward/")}
         if episode.masked:
             row["masked"] = True
         yield row

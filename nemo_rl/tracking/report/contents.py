@@ -15,7 +15,7 @@ from nemo_rl.config.masking import mask
 from nemo_rl.config.schema import flatten
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.health import Health
-from nemo_rl.tracking.run_folder import KINDS, RunFolder
+from nemo_rl.tracking.run_folder import KINDS, Resume, RunFolder
 from nemo_rl.tracking.text import abridged
 
 Json = dict[str, Any]
@@ -25,6 +25,7 @@ _MAX_POINTS = 700_000
 _MAX_ROLLOUT_BYTES = 10_000_000
 _MAX_SAMPLED_STEPS = 200  # that share those bytes when not all rollouts fit
 _MAX_TEXT_CHARS = 40_000
+_MAX_CHANGE_CHARS = 300
 _MAX_PICTURES = 16  # of a group
 
 
@@ -33,18 +34,31 @@ def encode(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str).replace("<", "\\u003c")
 
 
-def describe_runs(paths: Sequence[Path], steps: Sequence[int] | None) -> list[Json]:
-    """Return what the report's page shows of each of these run folders."""
-    folders = [RunFolder(path) for path in dict.fromkeys(path.resolve() for path in paths)]
+def run_folders(paths: Sequence[Path]) -> list[RunFolder]:
+    """Return the folders at these paths, each once."""
+    return [RunFolder(path) for path in dict.fromkeys(path.resolve() for path in paths)]
+
+
+def require_runs(folders: Sequence[RunFolder], steps: Sequence[int] | None) -> None:
+    """Raise UserError unless each folder holds a run, and each of the steps has rollouts in one of them."""
     for folder in folders:
-        if not (folder.metrics.is_file() and folder.owner()):
+        if not folder.has_begun():
             raise UserError(f"{folder.path} is not a run folder: it has no metrics.jsonl and run.json")
     recorded = {step for folder in folders for kind in KINDS for step in folder.steps_of(kind)}
     missing = set(steps or ()) - recorded
     if missing:
         raise UserError(f"--steps: there are no rollouts of step {min(missing)}")
+
+
+def describe_runs(folders: Sequence[RunFolder], steps: Sequence[int] | None = None) -> list[Json]:
+    """Return what the report's page shows of each of these run folders."""
     common = os.path.commonpath([folder.path.parent for folder in folders])
     return [{"name": _name(folder, common)} | _describe(folder, steps, len(folders)) for folder in folders]
+
+
+def describe_step(folder: RunFolder, kind: str, step: int) -> Json:
+    """Return the groups of one step's rollouts or validation, and whether that is all of them."""
+    return _groups(folder, [(kind, step)], _MAX_ROLLOUT_BYTES)
 
 
 def _name(folder: RunFolder, common: str) -> str:
@@ -63,20 +77,31 @@ def _without_expressions(tree: Json) -> Json:
 
 
 def _describe(folder: RunFolder, steps: Sequence[int] | None, num_runs: int) -> Json:
-    """Return one run's config, findings, times, curves and rollouts."""
-    algorithm = folder.owner()["algorithm"]
-    config = folder.config()
-    history = folder.history()
-    health = Health(algorithm, _without_expressions(config), history, folder.diagnoses())
-    files = [(kind, step) for kind in KINDS for step in folder.steps_of(kind) if not steps or step in steps]
+    """Return one run's config, findings, resumes, times, curves and rollouts. All are empty until it has begun."""
+    owner = folder.owner() if folder.has_begun() else {}
+    algorithm = owner.get("algorithm", "")
+    config = folder.config() if owner else {}
+    history = folder.history() if owner else []
+    health = Health(algorithm, _without_expressions(config), history, folder.diagnoses() if owner else [])
+    files = [(kind, step) for kind in KINDS for step in folder.steps_of(kind) if owner and (not steps or step in steps)]
     return {
         "algorithm": algorithm,
+        "total_steps": owner.get("total_steps"),
+        "logged_at": folder.metrics.stat().st_mtime if history else None,
         "config": {key: json.dumps(value, ensure_ascii=False, default=str) for key, value in flatten(config).items()},
         "findings": _findings(health),
+        "resumes": [_resume(resume) for resume in folder.resumes()] if owner else [],
         "seconds": _total_seconds(history),
+        "constants": _constants(history),
+        "recorded": {kind: [step for _, step in own] for kind, own in groupby(files, lambda file: file[0])},
         **_curves(history, _MAX_POINTS // num_runs),
         **_groups(folder, files, _MAX_ROLLOUT_BYTES // num_runs),
     }
+
+
+def _resume(resume: Resume) -> Json:
+    changes = [[key, abridged(change, _MAX_CHANGE_CHARS)] for key, change in resume.changes.items()]
+    return resume._asdict() | {"changes": changes}
 
 
 def _findings(health: Health) -> list[Json]:
@@ -101,6 +126,20 @@ def _total_seconds(history: list[Json]) -> dict[str, float]:
             if key.startswith("time/") and value:
                 totals[key.removeprefix("time/")] += value
     return totals
+
+
+def _constants(history: list[Json]) -> dict[str, float]:
+    """Return the metrics that have only ever had one value. A curve cannot tell, as its points are rounded means."""
+    first: Json = {}
+    changed = set()
+    for row in history:
+        changed.update(key for key, value in row.items() if first.setdefault(key, value) != value)
+    return {key: value for key, value in first.items() if key not in changed and _number(value) is not None}
+
+
+def _number(value: Any) -> float | None:
+    """Return a number to five digits, or None for all that is not a finite number."""
+    return float(f"{value:.5g}") if isinstance(value, int | float) and math.isfinite(value) else None
 
 
 def _curves(history: list[Json], max_points: int) -> Json:
@@ -181,22 +220,30 @@ def _pictures(rows: list[Json], folder: RunFolder) -> Json:
 
 def _group(rows: list[Json], folder: RunFolder) -> Json:
     """Return a group's prompt, answer, responses and pictures."""
+    group = {"prompt": _text(rows[0].get("prompt")), "answer": _text(rows[0].get("answer"))}
+    return group | {"responses": [_response(row) for row in rows]} | _pictures(rows, folder)
 
-    def text(value: Any) -> str | None:
-        return None if value is None else abridged(str(value), _MAX_TEXT_CHARS)
 
-    def number(value: float | None) -> float | None:
-        return float(f"{value:.5g}") if value is not None and math.isfinite(value) else None
-
-    def response_text(row: Json) -> str | None:
-        messages = [f"[{message['role']}] {message['content']}" for message in row.get("transcript", ())]
-        return text("\n\n".join(messages) or row.get("response"))
-
+def _response(row: Json) -> Json:
+    messages = [f"[{message['role']}] {message['content']}" for message in row.get("transcript", ())]
     return {
-        "prompt": text(rows[0].get("prompt")),
-        "answer": text(rows[0].get("answer")),
-        "responses": [
-            [response_text(row), number(row.get("reward")), number(row.get("advantage")), row.get("stop_reason")]
-            for row in rows
-        ],
-    } | _pictures(rows, folder)
+        "text": _text("\n\n".join(messages) or row.get("response")),
+        "reward": _number(row.get("reward")),
+        "advantage": _number(row.get("advantage")),
+        "stop": row.get("stop_reason"),
+    } | _reward_parts(row)
+
+
+def _reward_parts(row: Json) -> Json:
+    """Return the `parts` of a reward, each as its name, its term and its unweighted score, and any other `scores`."""
+    scores = {key.removeprefix("reward/"): _number(value) for key, value in row.items() if key.startswith("reward/")}
+    terms = row.get("reward_parts")
+    parts = []
+    if isinstance(terms, dict):
+        parts = [[name, _number(term), scores.pop(name, None)] for name, term in terms.items()]
+    found = {"parts": parts, "scores": list(scores.items())}
+    return {name: items for name, items in found.items() if items}
+
+
+def _text(value: Any) -> str | None:
+    return None if value is None else abridged(str(value), _MAX_TEXT_CHARS)

@@ -33,3 +33,17 @@ function duration(seconds) {
 }
 
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+
+/** Give a node these children, and leave alone those that it has already, which keeps their selection and focus. */
+function arrange(node, children) {
+  for (const child of [...node.children]) if (!children.includes(child)) child.remove();
+  children.forEach((child, index) => {
+    if (node.children[index] !== child) node.insertBefore(child, node.children[index] ?? null);
+  });
+}
+
+/** Like `arrange` for nodes that were just built. Each takes the place of the old one only if it looks different. */
+function redraw(node, children) {
+  const isAlike = (child, index) => node.children[index]?.isEqualNode(child);
+  arrange(node, children.map((child, index) => (isAlike(child, index) ? node.children[index] : child)));
+}

@@ -3,6 +3,7 @@
 const HEADLINES = {
   "val/accuracy": "Held-out accuracy",
   "val/loss": "Held-out loss",
+  "val/reward": "Held-out reward",
   "train/reward": "Reward",
   "train/entropy": "Entropy",
   "train/response_length": "Response length",
@@ -15,6 +16,7 @@ const OUTSIDE_A_STEP = ["reference", "validation", "save"];
 
 function tile(run, key, label) {
   const values = (run.curves[key] ?? []).filter((value) => value != null);
+  if (key === "val/reward" && String(run.curves[key]) === String(run.curves["val/accuracy"])) return null; // of 0 or 1
   const start = values.length > 1 && !key.startsWith("perf/") && element("span.muted", `from ${figure(values[0])}`);
   return values.length > 0 && element("div.card", element("span.muted", label), element("b", figure(values.at(-1))), start);
 }
@@ -37,9 +39,15 @@ function phasesOf(run) {
 
 const totalOf = (run) => phasesOf(run).reduce((sum, [, seconds]) => sum + seconds, 0);
 
+function progressOf(run) {
+  const done = run.steps.at(-1) ?? 0;
+  return run.total_steps > done ? `step ${done.toLocaleString("en")} of ${run.total_steps.toLocaleString("en")}` : count(done, "step");
+}
+
 function overview(run, index) {
+  if (!run.algorithm) return element("div.run", element("h1", dot(index), run.name), element("p.muted", "This run has not begun yet."));
   const model = JSON.parse(run.config["policy.model_name"] ?? "null");
-  const facts = [run.algorithm.toUpperCase(), model, count(run.steps.at(-1) ?? 0, "step"), duration(totalOf(run))];
+  const facts = [run.algorithm.toUpperCase(), model, progressOf(run), duration(totalOf(run))];
   if (run.stride > 1) facts.push(`a point is the mean of ${run.stride} steps`);
   if (!run.findings.length) facts.push("no warnings");
   return element(
@@ -73,19 +81,23 @@ function configTable(runs, keys) {
 function showConfigs(runs) {
   const keys = [...new Set(runs.flatMap((run) => Object.keys(run.config)))];
   const differing = keys.filter((key) => runs.some((run) => run.config[key] !== runs[0].config[key]));
-  if (runs.length > 1) {
-    const table = differing.length ? configTable(runs, differing) : element("p.muted", "None.");
-    byId("config").append(element("div.card.differences", element("h4", "Differences"), table));
-  }
-  byId("config").append(element("details.card", element("summary", "Every option"), configTable(runs, keys)));
+  const differences = differing.length ? configTable(runs, differing) : element("p.muted", "None.");
+  byId("differences").hidden = runs.length === 1;
+  redraw(byId("differences").lastChild, [differences]);
+  redraw(byId("options").lastChild, [configTable(runs, keys)]);
 }
 
 {
-  const runs = JSON.parse(byId("runs").textContent);
-  document.title = runs.map((run) => run.name).join(", ");
-  byId("overview").append(...runs.map(overview));
-  byId("time").append(...runs.map(phaseCard));
-  showCurves(runs);
-  showRollouts(runs);
-  showConfigs(runs);
+  const included = JSON.parse(byId("runs").textContent); // null on a live page
+  const curves = new Curves(), rollouts = new Rollouts(included ? null : loadStep);
+  function show(runs) {
+    document.title = runs.map((run) => run.name).join(", ");
+    redraw(byId("overview"), runs.map(overview));
+    redraw(byId("phases"), runs.map(phaseCard));
+    curves.show(runs);
+    showConfigs(runs);
+    return rollouts.show(runs);
+  }
+  if (included) show(included);
+  else follow(show);
 }

@@ -1,0 +1,1 @@
+"""Publishing a run's model on the Hugging Face Hub."""
