@@ -36,6 +36,7 @@ def run(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("private")
     base = shutil.copytree(tiny_model(), folder / "my-base")
     planted = {"cache_dir": f"{folder}/cache", "api_key": "planted-credential", "notes": {"from": [f"{folder}/a"]}}
+    planted["vocab_path"] = "/planted"
     for name in ("config.json", "tokenizer_config.json", "generation_config.json"):
         (base / name).write_text(json.dumps(json.loads((base / name).read_text()) | planted))
     return train(load_config("sft", None, [*stage_overrides("sft", folder, base), "policy.lora.rank=2"]))
@@ -116,7 +117,10 @@ def test_no_file_names_a_local_base_or_keeps_its_private_settings(hub, run, tmp_
         assert_nothing_private(hub, name, tmp_path)
         assert_is_the_trained_model(follow_the_card(hub, name, BASE=base), run.checkpoint, tmp_path)
         assert card_of(hub, name).data.base_model is None and "`my-base`" in card_of(hub, name).text
-    assert "config.json lacks cache_dir" in caplog.text and "base is a local folder" in caplog.text
+    assert (
+        "config.json lacks api_key, cache_dir, from, vocab_path" in caplog.text
+        and "base is a local folder" in caplog.text
+    )
     assert_is_the_trained_model(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "kept"), run.log_dir, tmp_path)
 
 
@@ -254,7 +258,8 @@ def test_the_cards_code_loads_other_kinds_of_model(hub, stage, family_model, tmp
     result = train(stage("sft", "policy.model_name=our/other", "policy.lora.rank=2", "sft.learning_rate=0.01", option))
     for name, adapter in [("me/merged", False), ("me/adapter", True)]:
         push_to_hub(result.log_dir, name, adapter=adapter)
-        assert_is_the_trained_model(follow_the_card(hub, name), result.checkpoint, tmp_path)
+        model = follow_the_card(hub, name).train()  # or bitsandbytes takes a kernel in bf16, on some CPUs
+        assert_is_the_trained_model(model, result.checkpoint, tmp_path)
         assert_nothing_private(hub, name, tmp_path)
 
 

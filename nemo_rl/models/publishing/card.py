@@ -221,6 +221,8 @@ def _figures(stage: Stage) -> Figures:
         rows = [row for row in history if row.get(key) is not None]
         if rows:
             figures[key] = {row["step"]: row[key] for row in (rows[0], rows[-1])}
+    if "val/reward" in figures and figures["val/reward"] == figures.get("val/accuracy"):  # a reward of 0 or 1
+        del figures["val/reward"]
     return figures
 
 
@@ -234,7 +236,9 @@ def _figure_table(figures: Figures) -> str:
         rows.append([name, cells[0] if len(cells) > 1 else "", cells[-1]])
     table = _table(["Figure", "First", "Last"], rows)
     if counts := figures.get("val/count"):
-        table += f"\n\nHeld-out rows: {counts[max(counts)]:,.0f}. Step 0 is before this training."
+        table += f"\n\nHeld-out rows: {counts[max(counts)]:,.0f}."
+        if 0 in counts:
+            table += " Step 0 is before this training."
     return table
 
 

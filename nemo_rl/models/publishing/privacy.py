@@ -117,7 +117,8 @@ def _is_private(key: str, value: Any) -> bool:
     if not isinstance(value, str) or not value:
         return False
     is_credential = secrecy_of(key) is Secrecy.CREDENTIAL or without_credentials(value) != value
-    return is_credential or _LOCAL_PATH.fullmatch(value) is not None
+    is_named_a_path = key.endswith(("path", "dir", "file", "folder")) and value.startswith(("/", "~"))
+    return is_credential or is_named_a_path or _LOCAL_PATH.fullmatch(value) is not None
 
 
 def _private_options(stage: Stage) -> Iterator[tuple[str, str]]:

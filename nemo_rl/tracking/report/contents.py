@@ -131,7 +131,7 @@ def _total_seconds(history: list[Json]) -> dict[str, float]:
 def _constants(history: list[Json]) -> dict[str, float]:
     """Return the metrics that have only ever had one value. A curve cannot tell, as its points are rounded means."""
     first: Json = {}
-    changed = set()
+    changed: set[str] = set()
     for row in history:
         changed.update(key for key, value in row.items() if first.setdefault(key, value) != value)
     return {key: value for key, value in first.items() if key not in changed and _number(value) is not None}

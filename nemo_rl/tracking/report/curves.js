@@ -69,6 +69,9 @@ function isConstant(key, runs) {
   return !NEVER_FOLDED.includes(key) && having.every((run) => key in run.constants) && having.some(isRepeated);
 }
 
+/** A reward of 0 or 1 says nothing that the accuracy does not. */
+const repeatsAccuracy = (key, run) => key === "val/reward" && String(run.curves[key]) === String(run.curves["val/accuracy"]);
+
 /** The section of the curves. What the reader has set, such as the zoom, outlasts `show`. */
 class Curves {
   runs = [];
@@ -119,7 +122,8 @@ class Curves {
     const all = [...new Set(this.runs.flatMap((run) => Object.keys(run.curves)))];
     const wanted = byId("metric").value.trim().toLowerCase(), isRL = all.includes("train/response_length");
     const place = (key) => ORDER.findIndex((pattern) => pattern.test(key));
-    const keys = all.filter((key) => key.toLowerCase().includes(wanted)).sort((a, b) => place(a) - place(b));
+    const isWanted = (key) => (wanted ? key.toLowerCase().includes(wanted) : !this.runs.every((run) => repeatsAccuracy(key, run)));
+    const keys = all.filter(isWanted).sort((a, b) => place(a) - place(b));
     const constants = keys.filter((key) => isConstant(key, this.runs));
     const charted = keys.filter((key) => !constants.includes(key));
 

@@ -16,7 +16,7 @@ const OUTSIDE_A_STEP = ["reference", "validation", "save"];
 
 function tile(run, key, label) {
   const values = (run.curves[key] ?? []).filter((value) => value != null);
-  if (key === "val/reward" && String(run.curves[key]) === String(run.curves["val/accuracy"])) return null; // of 0 or 1
+  if (repeatsAccuracy(key, run)) return null;
   const start = values.length > 1 && !key.startsWith("perf/") && element("span.muted", `from ${figure(values[0])}`);
   return values.length > 0 && element("div.card", element("span.muted", label), element("b", figure(values.at(-1))), start);
 }
