@@ -6,6 +6,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import fsspec
 import peft
 import pytest
 import torch
@@ -146,6 +147,25 @@ def test_a_chain_of_local_runs_is_told_stage_by_stage_without_its_paths_and_secr
         assert "| Reward | `judge` (custom) |" in card.text and "`sft_train.jsonl` (local)" in card.text
         assert card.data.base_model == (None if adapter else "our/model")
         assert f"| {first.metrics[-1]['val/loss']:.4g} at step 2 |" in card.text
+
+
+def test_a_run_of_python_objects_and_remote_files_is_pushed_from_its_url(hub, tiny_model, tmp_path):
+    with fsspec.open("memory://planted-bucket/held_out.jsonl", "w") as file:
+        file.write(json.dumps(demonstrations(1, start=20)[0]))
+    url = f"memory://{tmp_path.name}"
+    options = {
+        "policy": {"model_name": load_plain(tiny_model()), "tokenizer_name": tiny_model(), "precision": "fp32"},
+        "data": {"dataset_name": demonstrations(4), "val_dataset_name": "memory://planted-bucket/held_out.jsonl"},
+        "cluster.gpus_per_node": 0,
+        "checkpoint.save_dir": url,
+        "logger.log_dir": str(tmp_path / "run"),
+    }
+    result = train(load_config("sft", None, options))
+    push_to_hub(url, "me/model")
+    assert_is_the_trained_model(follow_the_card(hub, "me/model"), result.checkpoint, tmp_path)
+    assert_nothing_private(hub, "me/model", tmp_path, "memory:")
+    for part in ("not on the Hub with SFT", "rows given in Python", "`held_out.jsonl` (remote)", "Held-out loss"):
+        assert part in card_of(hub, "me/model").text
 
 
 def test_figures_of_steps_that_were_done_again_are_not_given_for_the_earlier_weights(hub, stage, tmp_path):
