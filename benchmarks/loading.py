@@ -48,7 +48,7 @@ def prepare(path: Path, algorithm: str) -> dict[str, float]:
     """Time all that a launch does with its rows, until it has those of its first step."""
     from nemo_rl import load_config
     from nemo_rl.data.disk_list import DiskList
-    from nemo_rl.runtime.evaluate import read_prompts
+    from nemo_rl.runtime.evaluation.inputs import read_prompts
     from nemo_rl.runtime.plan.model import plan_model
     from nemo_rl.runtime.plan.planning import make_objective
     from nemo_rl.runtime.plan.sampling import open_rewards, plan_renderer

@@ -9,7 +9,18 @@ from typing import Any
 import nemo_rl
 
 SECTIONS = {
-    "Running": ["load_config", "RunConfig", "train", "start", "evaluate", "export", "main", "RunResult"],
+    "Running": [
+        "load_config",
+        "RunConfig",
+        "train",
+        "start",
+        "evaluate",
+        "compare",
+        "generate",
+        "export",
+        "main",
+        "RunResult",
+    ],
     "Runs": ["Run", "RLRun", "PPORun", "SupervisedRun", "Policy"],
     "Batches": ["Batch", "Sample", "Episode", "batch_from_episodes", "batch_of_pairs"],
     "Losses and estimators": [

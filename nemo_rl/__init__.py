@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from nemo_rl.models.policy.policy import Policy
     from nemo_rl.rollouts.episode import Episode, batch_from_episodes
     from nemo_rl.runtime.evaluate import evaluate
+    from nemo_rl.runtime.evaluation.comparison import compare
+    from nemo_rl.runtime.generate import generate
     from nemo_rl.runtime.lifecycle.result import RunResult
     from nemo_rl.runtime.rl.run import PPORun, RLRun
     from nemo_rl.runtime.run import Run
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
 
 # Or huggingface_hub asks the Hub about coding agents, from each worker. It reads this when it is first imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# Or `datasets` and `evaluate` report each use of a loader, even on a local file.
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 # In a notebook, tqdm says this as transformers imports it. Our own progress bar needs no widgets.
 warnings.filterwarnings("ignore", "IProgress not found")
 
@@ -76,8 +80,10 @@ __all__ = [
     "ValueLoss",
     "batch_from_episodes",
     "batch_of_pairs",
+    "compare",
     "evaluate",
     "export",
+    "generate",
     "load_config",
     "main",
     "start",
@@ -120,8 +126,10 @@ _HOMES = {
     "ValueLoss": "algorithms.ppo",
     "batch_from_episodes": "rollouts.episode",
     "batch_of_pairs": "algorithms.losses.pairs",
+    "compare": "runtime.evaluation.comparison",
     "evaluate": "runtime.evaluate",
     "export": "models.export",
+    "generate": "runtime.generate",
     "load_config": "config.load",
     "main": "cli",
     "start": "runtime.train",

@@ -30,9 +30,13 @@ def combine(parts: Iterable[Mapping[str, float]]) -> Metrics:
             values[key].append(value)
     combined = {}
     for key, column in values.items():
-        is_count = key.removeprefix("value_") in _COUNTS  # the critic's metrics have this prefix
-        combined[key] = sum(column) if is_count else fmean(column)
+        combined[key] = sum(column) if is_count(key) else fmean(column)
     return combined
+
+
+def is_count(key: str) -> bool:
+    """Whether a metric counts events."""
+    return key.removeprefix("value_") in _COUNTS  # the critic's metrics have this prefix
 
 
 def prefixed(prefix: str, metrics: Mapping[str, float]) -> Metrics:
@@ -45,13 +49,18 @@ def by_dataset(items: Sequence[T], datasets: Sequence[str], figures: Callable[[l
 
     `datasets` names each item's data set, and `figures` computes the metrics of a list of items.
     """
-    metrics = prefixed("val", figures(list(items)))
-    names = dict.fromkeys(datasets)
-    if len(names) > 1:
-        for name in names:
-            subset = [item for item, dataset in zip(items, datasets, strict=True) if dataset == name]
-            metrics |= prefixed(f"val/{name}", figures(subset))
+    metrics = Metrics()
+    for prefix, indices in subsets(datasets).items():
+        metrics |= prefixed(prefix, figures([items[index] for index in indices]))
     return metrics
+
+
+def subsets(datasets: Sequence[str]) -> dict[str, list[int]]:
+    """Return the indices of all items under `val` and, if there are several data sets, of each under `val/NAME`."""
+    members = defaultdict(list)
+    for index, name in enumerate(datasets):
+        members[f"val/{name}"].append(index)
+    return {"val": list(range(len(datasets)))} | (members if len(members) > 1 else {})
 
 
 @contextmanager

@@ -51,6 +51,7 @@ _MODULE_OF_EXTRA = {
     "liger": "liger_kernel",
     "vision": "av",
     "bitsandbytes": "bitsandbytes",
+    "lm_eval": "lm_eval",
 }
 _OF_AGENTS = ("mcp", "reasoning_gym", "skyrl_gym")
 

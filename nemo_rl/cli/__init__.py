@@ -11,7 +11,21 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
-from nemo_rl.cli import algorithm, config, data, doctor, download, export, import_, plan, rehearse, report, score
+from nemo_rl.cli import (
+    algorithm,
+    compare,
+    config,
+    data,
+    doctor,
+    download,
+    export,
+    generate,
+    import_,
+    plan,
+    rehearse,
+    report,
+    score,
+)
 from nemo_rl.config.masking import mask, masked_output
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.tracking.text import printable
@@ -19,6 +33,7 @@ from nemo_rl.tracking.text import printable
 COMMANDS = dict.fromkeys(algorithm.SUMMARIES, algorithm)
 COMMANDS |= {"config": config, "data": data, "download": download, "score": score, "export": export}
 COMMANDS |= {"plan": plan, "rehearse": rehearse, "report": report, "doctor": doctor, "import": import_}
+COMMANDS |= {"generate": generate, "compare": compare}
 
 
 def main(argv: Sequence[str] | None = None, *, loop: Callable[[Any], object] | None = None) -> int:

@@ -20,7 +20,7 @@ SUMMARIES = {
     "grpo": "Train a model on a reward with GRPO, or another method that needs no critic.",
     "ppo": "Train a model on a reward with PPO.",
     "distill": "Train a model to sample as a teacher would, alone or beside a reward.",
-    "eval": "Score a model, an export or a checkpoint on held-out prompts.",
+    "eval": "Score a model, an export or a checkpoint on held-out rows or on lm-eval's tasks.",
 }
 
 

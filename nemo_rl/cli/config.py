@@ -13,7 +13,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("algorithm", help="sft, dpo, kto, rm, grpo, ppo, distill or eval")
+    parser.add_argument("algorithm", help="sft, dpo, kto, rm, grpo, ppo, distill, eval or generate")
     add_config_arguments(parser)
 
 

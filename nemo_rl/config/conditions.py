@@ -5,8 +5,21 @@ from nemo_rl.config.marks import OnlyIn, UnusedIf
 SUPERVISED_ALGORITHMS = ("sft", "dpo", "kto", "rm")
 RL_ALGORITHMS = ("grpo", "ppo", "distill")
 
-SAMPLING_ONLY = OnlyIn((*RL_ALGORITHMS, "eval"), "the algorithm samples no responses")
+_SAMPLING_ALGORITHMS = (*RL_ALGORITHMS, "eval")
+_NO_SAMPLING = "the algorithm samples no responses"
+
+SAMPLING_ONLY = OnlyIn(_SAMPLING_ALGORITHMS, _NO_SAMPLING, lambda parts: parts.responses or parts.lm_eval)
+NOT_SUPERVISED = OnlyIn(_SAMPLING_ALGORITHMS, _NO_SAMPLING)
 TRAINING_ONLY = OnlyIn((*SUPERVISED_ALGORITHMS, *RL_ALGORITHMS), "the run is an evaluation")
+
+ONLY_GENERATES = UnusedIf("the command is `generate`", lambda run: run.config.only_generates)
+NO_ROWS = UnusedIf(
+    "only lm-eval's tasks are evaluated", lambda run: run.config.algorithm == "eval" and not run.config.eval_parts.rows
+)
+NO_PROMPTS = UnusedIf(
+    "only a loss or lm-eval's tasks are evaluated",
+    lambda run: run.config.algorithm == "eval" and not run.config.eval_parts.responses,
+)
 
 WITHOUT_RAY = UnusedIf("the only worker runs in this process, without Ray", lambda run: run.facts.in_process)
 TEXT_MODEL = UnusedIf("the model reads only text", lambda run: run.facts.is_vision_model is False)

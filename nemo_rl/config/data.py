@@ -5,7 +5,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from nemo_rl.config.conditions import NO_VALIDATION, SAMPLING_ONLY, SUPERVISED_ALGORITHMS, TEXT_MODEL, TRAINING_ONLY
+from nemo_rl.config.conditions import (
+    NO_PROMPTS,
+    NO_VALIDATION,
+    SAMPLING_ONLY,
+    SUPERVISED_ALGORITHMS,
+    TEXT_MODEL,
+    TRAINING_ONLY,
+)
 from nemo_rl.config.marks import BY_CONTENT, COMMON, SAME_RESULT, OnlyIn, UnusedIf, only_in, unused_when
 from nemo_rl.config.section import Arguments, Location, Section
 
@@ -13,7 +20,17 @@ Sources = Annotated[Location | list[Location], Field(min_length=1)]
 
 
 _SUPERVISED_ONLY = OnlyIn(
-    SUPERVISED_ALGORITHMS, "the algorithm samples responses, so data.max_prompt_length limits its prompts"
+    SUPERVISED_ALGORITHMS,
+    "the algorithm samples responses, so data.max_prompt_length limits its prompts",
+    lambda parts: parts.loss,
+)
+_READS_RESPONSES = OnlyIn(
+    ("sft", "kto"), "the algorithm is not sft or kto, or an evaluation of the loss", lambda parts: parts.loss
+)
+_READS_TEXT = OnlyIn(("sft",), "the algorithm is not sft, or an evaluation of the loss", lambda parts: parts.loss)
+_GENERATES_FOR_TRAINING = UnusedIf(
+    "`generate` answers the rows of data.dataset_name",
+    lambda run: run.config.only_generates and run.section.dataset_name,
 )
 _EVAL_NAMES_ROWS = UnusedIf(
     "the run is an evaluation of eval.dataset_name",
@@ -78,10 +95,10 @@ class DataConfig(Section):
     """The split to train on, if the source has splits. For several sources, give a list with one split for each."""
     dataset_weights: Annotated[list[PositiveFloat] | None, TRAINING_ONLY] = None
     """For each source, how often an epoch uses its rows: 2 is twice, and 0.5 is a random half."""
-    val_dataset_name: Annotated[Sources | None, _EVAL_NAMES_ROWS, SAME_RESULT] = None
+    val_dataset_name: Annotated[Sources | None, _EVAL_NAMES_ROWS, _GENERATES_FOR_TRAINING, SAME_RESULT] = None
     """The validation data, in the same forms as `dataset_name`. Null uses `dataset_name` if `val_dataset_key` is set.
     Otherwise there is no validation."""
-    val_dataset_key: Annotated[str | list[str] | None, _EVAL_NAMES_ROWS, SAME_RESULT] = None
+    val_dataset_key: Annotated[str | list[str] | None, _EVAL_NAMES_ROWS, _GENERATES_FOR_TRAINING, SAME_RESULT] = None
     """The split to validate on. Null uses the first that exists of `validation`, `valid`, `val`, `dev` and `test`."""
     val_fraction: Annotated[float | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = Field(None, gt=0, lt=1)
     """Hold out this fraction of the training rows for validation. Set it instead of `val_dataset_name` and
@@ -98,11 +115,11 @@ class DataConfig(Section):
     """Keyword arguments for `dataset_class`."""
     prompt_key: str | None = None
     """The column with the prompt or conversation, if it has an unusual name. A dot reaches into a nested column."""
-    answer_key: Annotated[str | None, SAMPLING_ONLY] = None
+    answer_key: Annotated[str | None, SAMPLING_ONLY, NO_PROMPTS] = None
     """The column with the correct answer, for a reward or a metric."""
-    response_key: Annotated[str | None, only_in("sft", "kto")] = None
+    response_key: Annotated[str | None, _READS_RESPONSES] = None
     """The column with the response."""
-    text_key: Annotated[str | None, only_in("sft")] = None
+    text_key: Annotated[str | None, _READS_TEXT] = None
     """The column with plain text."""
     chosen_key: Annotated[str | None, only_in("dpo", "kto", "rm")] = None
     """The column with the preferred response of a pair."""
@@ -123,9 +140,9 @@ class DataConfig(Section):
     """A system message for rows that have none."""
     prompt_template: str | None = None
     """A template for each row's first user message. `{prompt}` stands for the message, and `{NAME}` for any column."""
-    max_prompt_length: Annotated[PositiveInt | None, SAMPLING_ONLY] = None
+    max_prompt_length: Annotated[PositiveInt | None, SAMPLING_ONLY, NO_PROMPTS] = None
     """The maximum number of tokens in a prompt. Null is `policy.max_seq_len` minus `generation.max_new_tokens`."""
-    overlong_prompts: Annotated[Literal["drop", "error", "left", "right", "middle"], SAMPLING_ONLY] = "drop"
+    overlong_prompts: Annotated[Literal["drop", "error", "left", "right", "middle"], SAMPLING_ONLY, NO_PROMPTS] = "drop"
     """What to do with a longer prompt: drop it, stop with an error, or cut tokens from its left, right or middle."""
     shuffle: Annotated[bool, TRAINING_ONLY, _HAS_SAMPLER] = True
     """Shuffle the rows at the start of each epoch."""

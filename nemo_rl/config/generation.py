@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.cluster import DevicesConfig
-from nemo_rl.config.conditions import SAMPLING_ONLY, TRAINING_ONLY
+from nemo_rl.config.conditions import NO_PROMPTS, NOT_SUPERVISED, SAMPLING_ONLY, TRAINING_ONLY
 from nemo_rl.config.endpoint import EndpointConfig
 from nemo_rl.config.engines import USUAL_GPU_SHARE, SglangConfig, VllmConfig
 from nemo_rl.config.marks import COMMON, SAME_RESULT, UnusedIf, UsualValue, unused_when
@@ -51,34 +51,36 @@ class GenerationConfig(Section):
     installed, and `builtin` otherwise."""
     backend_kwargs: Annotated[Arguments, SAMPLING_ONLY, _BUILT_IN_BACKEND] = Field(default_factory=dict)
     """Keyword arguments for your own engine."""
-    model_name: Annotated[Location | None, SAMPLING_ONLY, _ANOTHER_MODEL, SAME_RESULT] = None
+    model_name: Annotated[Location | None, NOT_SUPERVISED, _ANOTHER_MODEL, SAME_RESULT] = None
     """In `eval`, another spelling of `policy.model_name`. In training, the engines always sample from the policy."""
-    temperature: Annotated[NonNegativeFloat, SAMPLING_ONLY, COMMON] = 1.0
+    temperature: Annotated[NonNegativeFloat, SAMPLING_ONLY, NO_PROMPTS, COMMON] = 1.0
     """The sampling temperature. Training divides the logits by it too. In `eval`, 0 is greedy decoding."""
-    top_p: Annotated[float, SAMPLING_ONLY, _GREEDY] = Field(1.0, gt=0, le=1)
+    top_p: Annotated[float, SAMPLING_ONLY, NO_PROMPTS, _GREEDY] = Field(1.0, gt=0, le=1)
     """Sample from the smallest set of tokens whose probabilities add up to this."""
-    top_k: Annotated[PositiveInt | None, SAMPLING_ONLY, _GREEDY] = None
+    top_k: Annotated[PositiveInt | None, SAMPLING_ONLY, NO_PROMPTS, _GREEDY] = None
     """Sample from this many of the likeliest tokens. Null uses all."""
-    min_p: Annotated[float, SAMPLING_ONLY, _GREEDY] = Field(0.0, ge=0, le=1)
+    min_p: Annotated[float, SAMPLING_ONLY, NO_PROMPTS, _GREEDY] = Field(0.0, ge=0, le=1)
     """Sample from the tokens whose probability is at least this fraction of the likeliest token's."""
-    repetition_penalty: Annotated[PositiveFloat, SAMPLING_ONLY] = 1.0
+    repetition_penalty: Annotated[PositiveFloat, SAMPLING_ONLY, NO_PROMPTS] = 1.0
     """Penalise tokens that are in the prompt or the response: positive logits are divided by this, and negative ones
     multiplied."""
-    presence_penalty: Annotated[float, SAMPLING_ONLY] = Field(0.0, ge=-2, le=2)
+    presence_penalty: Annotated[float, SAMPLING_ONLY, NO_PROMPTS] = Field(0.0, ge=-2, le=2)
     """Subtract this from the logit of each token that is already in the response."""
-    frequency_penalty: Annotated[float, SAMPLING_ONLY] = Field(0.0, ge=-2, le=2)
+    frequency_penalty: Annotated[float, SAMPLING_ONLY, NO_PROMPTS] = Field(0.0, ge=-2, le=2)
     """Subtract this from a token's logit for each time that it is already in the response."""
-    max_new_tokens: Annotated[PositiveInt | None, SAMPLING_ONLY, COMMON] = None
+    max_new_tokens: Annotated[PositiveInt | None, SAMPLING_ONLY, NO_PROMPTS, COMMON] = None
     """The maximum number of tokens in a response. Null is whatever the prompt leaves of `policy.max_seq_len`."""
-    min_new_tokens: Annotated[NonNegativeInt, SAMPLING_ONLY] = 0
+    min_new_tokens: Annotated[NonNegativeInt, SAMPLING_ONLY, NO_PROMPTS] = 0
     """The number of tokens that a response must have before anything can stop it."""
     eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None
     """The tokens that end a response. Null uses every end token of the model and its tokenizer."""
-    ignore_eos: Annotated[bool, SAMPLING_ONLY] = False
+    ignore_eos: Annotated[bool, SAMPLING_ONLY, NO_PROMPTS] = False
     """Keep sampling after an end token."""
-    stop_token_ids: Annotated[list[NonNegativeInt], SAMPLING_ONLY] = Field(default_factory=list)
+    stop_token_ids: Annotated[list[NonNegativeInt], SAMPLING_ONLY, NO_PROMPTS] = Field(default_factory=list)
     """Further tokens that end a response."""
-    stop_strings: Annotated[list[Annotated[str, Field(min_length=1)]], SAMPLING_ONLY] = Field(default_factory=list)
+    stop_strings: Annotated[list[Annotated[str, Field(min_length=1)]], SAMPLING_ONLY, NO_PROMPTS] = Field(
+        default_factory=list
+    )
     """A response ends with the token that completes one of these texts."""
     length_penalty: Annotated[float, SAME_RESULT] = 1.0
     """Ignored. It is accepted so that configs for NVIDIA's NeMo RL load."""

@@ -28,7 +28,7 @@ def load_config(
     """Read a YAML file, apply the overrides, and check every key and type.
 
     Args:
-        algorithm: `sft`, `dpo`, `kto`, `rm`, `grpo`, `ppo`, `distill` or `eval`.
+        algorithm: `sft`, `dpo`, `kto`, `rm`, `grpo`, `ppo`, `distill`, `eval` or `generate`.
         path: A YAML file. Without one, the overrides apply to the defaults.
         overrides: A dict of dotted keys or nested sections, or a list of `key=value` texts as on the command line.
             In a dict, a key that takes `PATH.py:NAME`, a data set, a model or a tokenizer also takes the object.
@@ -42,6 +42,9 @@ def load_config(
     """
     _check_arguments(algorithm, path, overrides)
     file = Path(path).expanduser() if path else None
+    only_generates = algorithm == "generate"
+    if only_generates:  # which has the keys of `eval`
+        algorithm = "eval"
     try:
         if isinstance(overrides, Mapping):
             # `_given` keeps the objects alive until the config does.
@@ -56,7 +59,9 @@ def load_config(
             tree[name]["env"] = with_named_rewards(tree[name]["env"], f"{name}.env")
     objects = referenced_objects(tree)
     _train_what_loaded_models_mark(tree, algorithm)
-    config = validate(algorithm, tree, expressions)
+    if only_generates:
+        _drop_the_default_reward(tree)
+    config = validate("generate" if only_generates else algorithm, tree, expressions)
     for given in objects:
         if given.kind == "model":
             given.tokenizer_name = config.policy.tokenizer_name
@@ -67,7 +72,7 @@ def load_config(
 def _check_arguments(algorithm: Any, path: Any, overrides: Any) -> None:
     if not isinstance(algorithm, str):
         raise UserError(f"load_config: the first argument is the algorithm's name, one of {', '.join(ALGORITHMS)}")
-    if algorithm not in ALGORITHMS:
+    if algorithm not in (*ALGORITHMS, "generate"):
         raise UserError(f"unknown algorithm {algorithm!r}; choose from {', '.join(ALGORITHMS)}")
     if not isinstance(path, str | os.PathLike | None):
         raise UserError(
@@ -80,6 +85,13 @@ def _check_arguments(algorithm: Any, path: Any, overrides: Any) -> None:
             "load_config: overrides is a dict such as {'grpo.learning_rate': 1e-6}, "
             "or a list of texts such as ['grpo.learning_rate=1e-6']."
         )
+
+
+def _drop_the_default_reward(tree: dict[str, Any]) -> None:
+    """Have `generate` score its responses only with a reward that the user names."""
+    section = tree.setdefault("eval", {})
+    if isinstance(section, dict) and isinstance(section.setdefault("env", {}), dict):
+        section["env"].setdefault("reward", None)
 
 
 def _train_what_loaded_models_mark(tree: dict[str, Any], algorithm: str) -> None:
@@ -99,11 +111,12 @@ def validate(algorithm: str, tree: dict[str, Any], expressions: Expressions | No
     try:
         config = RunConfig.model_validate({"policy": {}} | tree, context=algorithm)  # so that a missing key is named
     except ValidationError as error:
-        problems = [_explain(each, algorithm, expressions) for each in error.errors()]
+        section = "eval" if algorithm == "generate" else algorithm
+        problems = [_explain(each, section, expressions) for each in error.errors()]
         raise UserError(mask("\n".join(dict.fromkeys(problems)))) from None
     config.protect_secrets(expressions)
     chosen = config.generation.model_fields_set
-    if algorithm == "eval" and config.eval.num_tests_per_prompt == 1 and "temperature" not in chosen:
+    if config.algorithm == "eval" and config.eval.num_tests_per_prompt == 1 and "temperature" not in chosen:
         return config.model_copy(update={"generation": config.generation.model_copy(update={"temperature": 0.0})})
     return config
 

@@ -19,6 +19,7 @@ from pydantic.fields import FieldInfo
 from nemo_rl.config.facts import RunFacts
 
 if TYPE_CHECKING:
+    from nemo_rl.config.evaluation import EvalParts
     from nemo_rl.config.policy import ModelConfig
     from nemo_rl.config.run import RunConfig
 
@@ -64,12 +65,15 @@ class UnusedIf:
 
 @dataclass(frozen=True)
 class OnlyIn:
-    """Marks an option that only some algorithms read."""
+    """Marks an option that only some algorithms read. For an evaluation, `eval_reads` decides if it is given."""
 
     algorithms: tuple[str, ...]
     reason: str
+    eval_reads: Callable[["EvalParts"], bool] | None = None
 
     def holds(self, run: Context) -> bool:
+        if self.eval_reads and run.config.algorithm == "eval":
+            return not self.eval_reads(run.config.eval_parts)
         return run.config.algorithm not in self.algorithms
 
 

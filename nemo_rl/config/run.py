@@ -10,11 +10,11 @@ from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
 from nemo_rl.config.checkpoint import CheckpointConfig
 from nemo_rl.config.cluster import ClusterConfig
-from nemo_rl.config.conditions import TRAINING_ONLY, WITHOUT_RAY
+from nemo_rl.config.conditions import NO_ROWS, TRAINING_ONLY, WITHOUT_RAY
 from nemo_rl.config.conflicts import conflicts, hint_conflicts
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.environment import EnvConfig
-from nemo_rl.config.evaluation import EvalConfig
+from nemo_rl.config.evaluation import EvalConfig, EvalParts
 from nemo_rl.config.expressions import Expressions
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.hiding import as_compared, as_saved, protect
@@ -44,7 +44,7 @@ class RunConfig(Section):
     """Modules, or `.py` files, that the driver, every worker and every reward process import first."""
     cluster: Annotated[ClusterConfig, SAME_RESULT] = ClusterConfig()
     policy: PolicyConfig
-    data: DataConfig = DataConfig()
+    data: Annotated[DataConfig, NO_ROWS] = DataConfig()
     generation: GenerationConfig = GenerationConfig()
     sft: Annotated[SFTConfig, only_in("sft")] = SFTConfig()
     dpo: Annotated[DPOConfig, only_in("dpo")] = DPOConfig()
@@ -59,12 +59,25 @@ class RunConfig(Section):
     checkpoint: Annotated[CheckpointConfig, TRAINING_ONLY, SAME_RESULT] = CheckpointConfig()
     recovery: Annotated[RecoveryConfig, WITHOUT_RAY, SAME_RESULT] = RecoveryConfig()
     _algorithm: str = PrivateAttr()
+    _only_generates: bool = PrivateAttr(False)
     _expressions: Expressions = PrivateAttr(default_factory=dict)  # which are saved in place of their values
     _objects: list[PythonObject] = PrivateAttr(default_factory=list)  # which the references in the fields stand for
 
     @property
     def algorithm(self) -> str:
         return self._algorithm
+
+    @property
+    def only_generates(self) -> bool:
+        """Whether this is the config of `generate`, which is an evaluation without metrics and without a folder."""
+        return self._only_generates
+
+    @property
+    def eval_parts(self) -> EvalParts:
+        """What the run does, if it is an evaluation."""
+        if self.only_generates:
+            return EvalParts(responses=True, rewards=True, loss=False, lm_eval=False)
+        return self.eval.parts
 
     @property
     def training(self) -> TrainingConfig:
@@ -152,11 +165,13 @@ class RunConfig(Section):
     def _fits_the_algorithm(self, info: ValidationInfo) -> Self:
         if not info.context:
             raise ValueError("make a RunConfig with load_config, which names the algorithm")
-        self._algorithm = algorithm = info.context
+        self._only_generates = info.context == "generate"
+        self._algorithm = algorithm = "eval" if self._only_generates else info.context
         if algorithm == "eval":
-            if not (self.eval.dataset_name or self.data.val_dataset_name or self.data.dataset_name):
-                raise ValueError("eval.dataset_name: this key is required")
-            if "accuracy" in self.eval.metrics and not self.eval.env.has_a_reward:
+            has_data = self.eval.dataset_name or self.data.val_dataset_name or self.data.dataset_name
+            if self.eval_parts.rows and not has_data:
+                raise ValueError(f"{'data' if self._only_generates else 'eval'}.dataset_name: this key is required")
+            if self.eval_parts.rewards and not (self.eval.env.has_a_reward or self._only_generates):
                 raise ValueError("eval.env.reward: accuracy is by a reward, so it needs one")
             return self
         if not self.data.dataset_name:

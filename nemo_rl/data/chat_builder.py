@@ -3,14 +3,21 @@
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.columns import find, top_column, where
 from nemo_rl.data.files import RawRow
+from nemo_rl.data.media import markers_in
 from nemo_rl.data.media_rows import media_columns, place_markers
 from nemo_rl.data.messages import to_messages, to_tools
 from nemo_rl.data.prompt_columns import Prompt, PromptBuilder
-from nemo_rl.data.task import Chat, Message
+from nemo_rl.data.task import Chat, Message, Tool
 from nemo_rl.errors import UserError
 
 _SYSTEM_KEYS = ("system", "system_prompt")
 _TOOL_KEYS = ("tools", "functions")
+
+
+def offered_tools(row: RawRow) -> tuple[str, list[Tool] | None]:
+    """Return the name of the row's column of tools, and those tools."""
+    key, tools = find(row, None, _TOOL_KEYS)
+    return key, to_tools(tools, where(row, key))
 
 
 class ChatBuilder:
@@ -36,14 +43,24 @@ class ChatBuilder:
             messages = wrapped
         if wrapped or (self._prompts.is_all_template and prompt.messages):
             self._used_options.add("prompt_template")
+        return self._finish(row, prompt, messages, len(context), with_media=True)
 
+    def complete(self, row: RawRow, prompt: Prompt, messages: list[Message]) -> Chat:
+        """Return a chat that the prompt template has been applied to already. It may hold its own images."""
+        has_own_media = any(markers_in(message["content"]) for message in messages)
+        return self._finish(row, prompt, messages, 0, with_media=not has_own_media)
+
+    def _finish(self, row: RawRow, prompt: Prompt, messages: list[Message], start: int, *, with_media: bool) -> Chat:
+        """Add the system message, the row's images and videos, and its tools. `start` is as in a `Chat`."""
         has_system_message = any(message["role"] == "system" for message in messages)
         system = [] if has_system_message else self._system_messages(row, prompt)
-        messages = self._with_media([*system, *messages], row, prompt)
+        messages = [*system, *messages]
+        if with_media:
+            messages = self._with_media(messages, row, prompt)
 
-        tools_key, tools = find(row, None, _TOOL_KEYS)
+        tools_key, tools = offered_tools(row)
         prompt.columns.add(tools_key)
-        return Chat(messages, start=len(system) + len(context), tools=to_tools(tools, where(row, tools_key)))
+        return Chat(messages, start=len(system) + start, tools=tools)
 
     def _system_messages(self, row: RawRow, prompt: Prompt) -> list[Message]:
         """Return the system message from the row's own column, or else from `data.system_prompt`."""

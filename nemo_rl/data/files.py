@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ class RawRow:
 
     values: dict[str, Any]
     location: str  # such as "train.jsonl, line 3"
+    written: dict[str, Any] | None = field(default=None, repr=False)  # before markers replaced its images and videos
 
     @cached_property
     def folded_names(self) -> set[str]:

@@ -41,13 +41,17 @@ def has_media(row: RawRow, config: DataConfig) -> bool:
     return bool(media_columns(row, config)) or any(map(has_media_parts, row.values.values()))
 
 
+def folder_of(row: RawRow) -> Path:
+    """Return the folder of the row's file."""
+    return Path(row.location.rpartition(", ")[0]).parent
+
+
 def with_markers(row: RawRow, config: DataConfig) -> RawRow:
     """Return the row with a marker in place of each image and video, so that it stays small.
 
     A relative path is looked for in the working folder, and then beside the row's file.
     """
-    row_file = Path(row.location.rpartition(", ")[0])
-    reader = MediaReader(config.media, row.location, folders=(Path(), row_file.parent))
+    reader = MediaReader(config.media, row.location, folders=(Path(), folder_of(row)))
     media = {}
     for kind, (name, entries) in media_columns(row, config).items():
         media[name] = [reader.marker(kind, entry) for entry in entries]
@@ -57,7 +61,7 @@ def with_markers(row: RawRow, config: DataConfig) -> RawRow:
         for name, value in row.values.items()
         if name.strip().lower() not in media_names
     }
-    return RawRow(others | media, row.location)
+    return RawRow(others | media, row.location, written=row.values)
 
 
 def place_markers(messages: list[Message], row: RawRow, config: DataConfig) -> list[Message]:

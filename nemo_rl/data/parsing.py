@@ -13,13 +13,14 @@ from typing import Any
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.answers import RESPONSE_KEYS, AnswerReader, reply_messages
 from nemo_rl.data.chat_builder import ChatBuilder
-from nemo_rl.data.columns import find, has_column, top_column, where
+from nemo_rl.data.columns import find, has_column, is_blank, top_column, where
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.files import RawRow
 from nemo_rl.data.media_rows import has_media, media_columns, with_markers
 from nemo_rl.data.messages import awaiting_reply, checked_text, is_whole_chat
 from nemo_rl.data.prompt_columns import CHAT_KEYS, PROMPT_KEYS, Prompt, PromptBuilder
 from nemo_rl.data.questions import Question
+from nemo_rl.data.sampled_chat import SAMPLED_CHAT, read_sampled_chat
 from nemo_rl.data.task import Chat, Example, Message, Task, Text
 from nemo_rl.data.unused_columns import UnusedColumns
 from nemo_rl.errors import UserError
@@ -114,8 +115,7 @@ class RowParser:
         config = self.config
         visible = self._visible(row)
         if not config.text_key:
-            prompt = self._prompts.build(visible, _CHAT_FIRST_KEYS)
-            chat, reply_key = self._chat_with_reply(visible, prompt)
+            prompt, chat, reply_key = self._prompt_and_reply(visible)
             if chat:
                 if self._answers.is_unwanted(visible, prompt, reply_key, chat.messages[-1]["content"]):
                     raise DroppedRow(f"the column {self._answers.label_column(visible)!r} marks the reply as a bad one")
@@ -168,8 +168,7 @@ class RowParser:
             visible, config.rejected_key, ["rejected"]
         ):
             return self.pair(row, dataset)
-        prompt = self._prompts.build(visible, _CHAT_FIRST_KEYS)
-        chat, reply_key = self._chat_with_reply(visible, prompt)
+        prompt, chat, reply_key = self._prompt_and_reply(visible)
         has_reply_column = has_column(visible, config.response_key, (*CHAT_KEYS, *RESPONSE_KEYS))
         if not chat and has_reply_column and self._has_prompt_column(visible):
             raise DroppedRow("the prompt or the response is empty")
@@ -227,7 +226,7 @@ class RowParser:
         if placeholders and has_column(row, key, PROMPT_KEYS):
             _, prompt = find(row, key, PROMPT_KEYS)
             if prompt is None:
-                return RawRow(row.values | {key or "prompt": placeholders}, row.location)
+                return replace(row, values=row.values | {key or "prompt": placeholders})
         return row
 
     def _observe_choices(self, row: RawRow) -> RawRow:
@@ -245,6 +244,17 @@ class RowParser:
 
     def _has_prompt_column(self, row: RawRow) -> bool:
         return self._prompts.is_all_template or has_column(row, self.config.prompt_key, PROMPT_KEYS)
+
+    def _prompt_and_reply(self, row: RawRow) -> tuple[Prompt, Chat | None, str]:
+        """Return the row's prompt, and then what `_chat_with_reply` does."""
+        if is_blank(row.values.get(SAMPLED_CHAT)) or self.config.response_key not in (None, "response"):
+            prompt = self._prompts.build(row, _CHAT_FIRST_KEYS)
+            return prompt, *self._chat_with_reply(row, prompt)
+        prompt = Prompt(choices=self._prompts.choices(row), columns={SAMPLED_CHAT, "stop_reason"})
+        messages = read_sampled_chat(row)
+        if messages is None:
+            raise DroppedRow("the response is empty")
+        return prompt, self._chats.complete(row, prompt, messages), "response"
 
     def _chat_with_reply(self, row: RawRow, prompt: Prompt) -> tuple[Chat | None, str]:
         """Return the row as a chat with a reply to train on, and the reply's column if it has one of its own.

@@ -35,7 +35,6 @@ class PromptRenderer:
     """Applies the chat template to prompts, tokenises them, and keeps them within `max_prompt_length`."""
 
     def __init__(self, template: Template, max_prompt_length: int, config: DataConfig) -> None:
-        template.require()
         self.template = template
         self._limit = max_prompt_length
         self._config = config

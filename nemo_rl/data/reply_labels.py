@@ -87,6 +87,11 @@ class ReplyLabels:
             self._replies_vary = True
 
 
+def is_verdict(label: Any) -> bool:
+    """Whether a `label` can only be a verdict on a reply, and not a class."""
+    return _word(label) in _VERDICTS
+
+
 def _word(label: Any) -> str:
     number = whole_number(label)
     return str(label if number is None else number).strip().lower()

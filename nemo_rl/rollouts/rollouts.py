@@ -1,8 +1,10 @@
 """Groups of episodes, sampled with the newest weights."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -13,7 +15,7 @@ from nemo_rl.data.task import Message, Task
 from nemo_rl.environments.calling import gather_or_cancel
 from nemo_rl.environments.interface import text_of
 from nemo_rl.environments.rewards import Rewards
-from nemo_rl.models.generation.interface import EngineLost, Sampling
+from nemo_rl.models.generation.interface import Completion, EngineLost, Sampling
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.episode import Episode
@@ -29,6 +31,11 @@ class PendingRound(NamedTuple):
     episodes: Future[list[Episode]]
     again: Callable[[], "PendingRound"]
     size: int  # the number of episodes
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it has ended with the loss of an engine."""
+        return self.episodes.done() and isinstance(self.episodes.exception(), EngineLost)
 
 
 class Rollouts:
@@ -59,8 +66,47 @@ class Rollouts:
         pending = self.begin(tasks, [sampling] * group_size, occasion, scored=scored)
         return self.finish(pending) if scored else self._outlasting_engines(pending)
 
+    def stream(
+        self, tasks: Sequence[Task], sampling: Sampling, group_size: int, occasion: str, ahead: int
+    ) -> Iterator[Episode]:
+        """Yield the episodes that `play` would return, each as soon as it and all before it are done.
+
+        Only about `ahead` episodes are under way or waiting for their turn at any time.
+        """
+        window = max(1, ahead // group_size)
+        size = 1 if self._judge is None else window  # a reward model takes turns with the engines
+        pending: deque[PendingRound] = deque()
+        for start in range(0, len(tasks), size):
+            some = [tasks[index] for index in range(start, min(start + size, len(tasks)))]
+            pending.append(self.begin(some, [sampling] * group_size, occasion, first_group=start))
+            if len(pending) * size >= window:
+                yield from self._finish_first(pending)
+        while pending:
+            yield from self._finish_first(pending)
+
+    def complete(self, prompts: Sequence[tuple[Sequence[int], Sampling]], occasion: str) -> list[Completion]:
+        """Continue some tokens, each with its own sampling. There is no chat, environment or reward."""
+
+        async def everything() -> list[Completion]:
+            return await gather_or_cancel(
+                self.generation.generate(tokens, sampling, derive_seed(self._seed, occasion, index), (occasion, index))
+                for index, (tokens, sampling) in enumerate(prompts)
+            )
+
+        while True:
+            if not self.generation.awake:  # this also replaces lost engines, or gives up on them
+                self.publish(self._version)
+            with suppress(EngineLost), fewer_collections(len(prompts)):
+                return self.generation.loop.run(everything())
+
     def begin(
-        self, tasks: Sequence[Task], samplings: Sequence[Sampling], occasion: str, *, scored: bool = True
+        self,
+        tasks: Sequence[Task],
+        samplings: Sequence[Sampling],
+        occasion: str,
+        *,
+        scored: bool = True,
+        first_group: int = 0,
     ) -> PendingRound:
         """Start an episode of each task with each sampling. Rewards are computed while others are still sampled."""
 
@@ -76,12 +122,12 @@ class Rollouts:
             return await score(await gather_or_cancel(episode(task, index, i) for i in range(len(samplings))), "group")
 
         async def everything() -> list[Episode]:
-            groups = await gather_or_cancel(group(task, index) for index, task in enumerate(tasks))
+            groups = await gather_or_cancel(group(task, index) for index, task in enumerate(tasks, first_group))
             return await score([each for own in groups for each in own], "batch")
 
         if not self.generation.awake:  # it is new, or a reward model or a save has had its devices
             self.publish(self._version)
-        again = partial(self.begin, tasks, samplings, occasion, scored=scored)
+        again = partial(self.begin, tasks, samplings, occasion, scored=scored, first_group=first_group)
         return PendingRound(self.generation.loop.start(everything()), again, size=len(tasks) * len(samplings))
 
     def finish(self, pending: PendingRound) -> list[Episode]:
@@ -93,6 +139,14 @@ class Rollouts:
             scores = self.rewards.judge(self._judge, list(map(self._runner.exchange, episodes)))
             episodes = list(map(Episode.rewarded, episodes, scores))
         return with_timeouts_last(episodes)
+
+    def _finish_first(self, pending: deque[PendingRound]) -> list[Episode]:
+        """Finish the oldest round. Those that lost their engine start again together, and not one after another."""
+        if pending[0].is_lost:
+            for _ in range(len(pending)):
+                oldest = pending.popleft()
+                pending.append(oldest.again() if oldest.is_lost else oldest)
+        return self.finish(pending.popleft())
 
     async def _scored(self, episodes: list[Episode], scope: Scope) -> list[Episode]:
         if not self.rewards.has_functions_of(scope):

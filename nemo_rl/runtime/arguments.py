@@ -8,14 +8,19 @@ from nemo_rl.config.objects import name_of
 from nemo_rl.config.run import RunConfig
 from nemo_rl.errors import UserError
 
+_ENTRY_POINTS = {"eval": "evaluate", "generate": "generate"}  # of the configs that do not train
+
 
 def check_config(config: object, entry_point: str) -> None:
     if not isinstance(config, RunConfig):
         raise UserError(f"nemo_rl.{entry_point} takes what nemo_rl.load_config returns, not a {type(config).__name__}.")
-    if config.algorithm == "eval" and entry_point != "evaluate":
-        raise UserError("this config was loaded for eval: pass it to nemo_rl.evaluate")
-    if config.algorithm != "eval" and entry_point == "evaluate":
-        raise UserError(f"this config was loaded for {config.algorithm}: load it for eval")
+    loaded_for = "generate" if config.only_generates else config.algorithm
+    own_entry_point = _ENTRY_POINTS.get(loaded_for)
+    if own_entry_point and entry_point != own_entry_point:
+        raise UserError(f"this config was loaded for {loaded_for}: pass it to nemo_rl.{own_entry_point}")
+    for algorithm, name in _ENTRY_POINTS.items():
+        if entry_point == name and loaded_for != algorithm:
+            raise UserError(f"this config was loaded for {loaded_for}: load it for {algorithm}")
 
 
 def check_loop(loop: object) -> None:

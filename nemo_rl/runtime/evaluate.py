@@ -1,44 +1,52 @@
-"""Evaluation: sample responses to held-out prompts, save every one, and score them."""
+"""Evaluation: a model's responses to held-out prompts, its loss on held-out rows, and lm-eval's benchmarks."""
 
-import logging
 import uuid
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from nemo_rl.checkpoint.verification import workers_verify_models
 from nemo_rl.config.environment import RewardConfig
 from nemo_rl.config.masking import masked_errors
 from nemo_rl.config.run import RunConfig
-from nemo_rl.data.loading import LoadedData, Loader
-from nemo_rl.data.parsing import RowParser
-from nemo_rl.data.task import Task
-from nemo_rl.data.template import Template
+from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.timeouts import Timeouts
+from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.environments.reward_pool import RewardPool
+from nemo_rl.environments.rewards import Rewards
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, timed
 from nemo_rl.models.hub import pinning
+from nemo_rl.models.policy.policy import Policy
+from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.rollouts import Rollouts
 from nemo_rl.runtime.arguments import check_config
-from nemo_rl.runtime.evaluation.accuracy import verdicts
+from nemo_rl.runtime.evaluation.inputs import name_of_rows, read_replies, read_rows, seed_of
+from nemo_rl.runtime.evaluation.lm_eval_tasks import Benchmarks
+from nemo_rl.runtime.evaluation.loss import measure_loss
+from nemo_rl.runtime.evaluation.responses import Prompts, Responses
+from nemo_rl.runtime.evaluation.results import Results
 from nemo_rl.runtime.evaluation.scoring import Scoring
 from nemo_rl.runtime.observing.recorder import Recorder
 from nemo_rl.runtime.plan.machine import prepare_machine
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
-from nemo_rl.runtime.plan.model import plan_model
+from nemo_rl.runtime.plan.model import ModelPlan, longest_context, plan_model
 from nemo_rl.runtime.plan.notices import facts_of, warn_of_unused_options
 from nemo_rl.runtime.plan.planning import make_plan
-from nemo_rl.runtime.plan.sampling import open_environments, open_rewards, plan_sampling
-from nemo_rl.runtime.plan.selections import evaluation_selection
+from nemo_rl.runtime.plan.run_plan import RunPlan
+from nemo_rl.runtime.plan.sampling import SamplingPlan, open_environments, open_rewards, plan_sampling
 from nemo_rl.runtime.roles import open_roles
 from nemo_rl.tracking.console import Console
-from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside
+from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside, write_lines
 
-log = logging.getLogger("nemo_rl")
+if TYPE_CHECKING:
+    from nemo_rl.runtime.evaluation.lm_eval_model import Limits
 
 
 def evaluate(config: RunConfig) -> dict[str, float]:
-    """Sample responses to held-out prompts, save and score them, and return the metrics.
+    """Measure a model on held-out rows or on lm-eval's tasks, save the results, and return the figures.
 
     Args:
         config: What `load_config("eval", ...)` returned. `policy.model_name` is a model, an export or a checkpoint.
@@ -56,50 +64,119 @@ def evaluate_episodes(config: RunConfig) -> tuple[dict[str, float], list[Episode
     """Run an evaluation, and return its metrics and its episodes."""
     check_config(config, "evaluate")
     prepare_machine(config)
-    options = config.eval
-    times = Metrics()
-    seed = _seed(config)
     with ExitStack() as stack:
         stack.enter_context(pinning({}))
         console = stack.enter_context(Console(config.logger).open())
-        rewards = stack.enter_context(open_rewards(config))
-        scoring = Scoring(options, _open_custom_metrics(config, stack))
-        model = plan_model(config)
-        plan = make_plan(config, model)
-        assert plan.engine
-        sampling = plan_sampling(config, model, stack.enter_context(open_environments(config)))
-        rows = read_rows(config, model.template)
-        tasks = sampling.playable(rows.table, "the evaluation data")
-        rewards.check(tasks)
-        scoring.check(tasks)
+        evaluation = _Evaluation(config, stack, console)
         folder = _take_folder(config, stack)
-        recorder = stack.enter_context(Recorder.open(plan.settings, folder, console))
-        warn_of_unused_options(config, facts_of(plan, model))
-        console.say(f"{sampling.example(tasks[0])}\nEvaluating {plan.model_name} on {len(tasks)} prompts")
+        recorder = stack.enter_context(Recorder.open(evaluation.plan.settings, folder, console))
+        evaluation.announce()
+        return evaluation.run(folder, recorder)
 
-        planner = MemoryPlanner(replace(plan, known_held_out=len(tasks)), console.say)
-        with open_roles(planner, sampling, Timeouts.of(config.recovery)) as roles:
-            rollouts = roles.rollouts(roles.start("policy"), rewards, seed)
-            with timed(times, "validation"):
-                episodes = rollouts.play(tasks, sampling.sampling, options.num_tests_per_prompt, "validation")
+
+class _Evaluation:
+    """The parts of an evaluation that its config asks for."""
+
+    def __init__(self, config: RunConfig, stack: ExitStack, console: Console) -> None:
+        """Read and check all inputs. `stack` keeps the reward processes and the environments open."""
+        self._config = config
+        self._console = console
+        parts = config.eval_parts
+        self._rewards: Rewards = stack.enter_context(open_rewards(config))
+        scoring = Scoring(config.eval, _open_custom_metrics(config, stack) if parts.responses else {})
+        self._model = model = plan_model(config)
+        self.plan: RunPlan = make_plan(config, model)
+        self._sampling: SamplingPlan = plan_sampling(config, model, stack.enter_context(open_environments(config)))
+
+        self._responses = None
+        if parts.responses:
+            rows = read_rows(config, model.template).table
+            prompts = Prompts.prepare(rows, name_of_rows(config), self._sampling, self._rewards)
+            scoring.check(prompts.tasks)
+            self._responses = Responses(prompts, self._sampling, scoring)
+        self._replies = read_replies(config, model) if parts.loss else None
+        self._benchmarks = Benchmarks(config.eval.lm_eval) if parts.lm_eval else None
+        if self._benchmarks:
+            if config.eval.lm_eval.apply_chat_template:
+                model.template.require()
+            for name, given in self._benchmarks.generation_kwargs.items():
+                _lm_eval_limits(config, model).sampling(given, model, f"eval.lm_eval.tasks: {name}")
+
+    def announce(self) -> None:
+        """Say what is about to be evaluated."""
+        warn_of_unused_options(self._config, facts_of(self.plan, self._model))
+        say = self._console.say
+        name = self.plan.model_name
+        if self._responses:
+            tasks = self._responses.prompts.tasks
+            say(f"{self._sampling.example(tasks[0])}\nEvaluating {name} on {len(tasks)} prompts")
+        if self._replies:
+            say(self._replies.show(self._model.template))
+            say(f"Evaluating the loss of {name} on {len(self._replies)} rows")
+        if self._benchmarks:
+            say(f"Evaluating {name} on {self._benchmarks.documents} documents of lm-eval's tasks")
+
+    def run(self, folder: RunFolder, recorder: Recorder) -> tuple[Metrics, list[Episode]]:
+        """Measure, save and print the results. Return the figures and the episodes."""
+        times = Metrics()
+        episodes: list[Episode] = []
+        of_the_loss = Results()
+        with self._open_models() as (policy, rollouts), timed(times, "validation"):
+            # The user's prompts come last, so that nothing can fail between sampling and saving their responses.
+            if self._replies:
+                of_the_loss = measure_loss(self._replies, policy, self._console)
+            if self._benchmarks:
+                from nemo_rl.runtime.evaluation.lm_eval_model import LmEvalModel
+
+                limits = _lm_eval_limits(self._config, self._model)
+                of_lm_eval = self._benchmarks.run(LmEvalModel(self._model, limits, policy, rollouts, self._console))
+            if self._responses and rollouts:
+                episodes = self._responses.sample(rollouts)
 
         set_aside([*folder.records(), *folder.trackers()], folder.path)
-        folder.begin(uuid.uuid4().hex, "eval", config.to_yaml(), 0)
+        folder.begin(uuid.uuid4().hex, "eval", self._config.to_yaml(), 0)
         recorder.begin()
-        unscored = {} if "accuracy" in options.metrics else {"reward": None}
-        answers = [rollouts.record(episode) | {"dataset": episode.task.dataset} | unscored for episode in episodes]
-        folder.write_rows("validation", 0, answers)  # before scoring too, in case a metric fails
-        scores = scoring.per_response(episodes)
-        scored_answers = [answer | {"metrics": metrics} for answer, metrics in zip(answers, scores, strict=True)]
-        folder.write_rows("validation", 0, scored_answers)
-        figures = scoring.overall(episodes, scores, verdicts(episodes, rewards, options.env))
-        if "accuracy" in options.metrics and "val/accuracy" not in figures:
-            log.warning(
-                "There is no accuracy, because no single reward says of every response if it is right or wrong."
-            )
-        recorder.record(0, figures | times)
-        console.say(f"{_table(figures)}\nAnswers: {folder.path / 'validation' / 'step_0.jsonl'}")
-    return figures | times, episodes
+        results = Results()
+        files = []
+        if self._responses and rollouts:
+            results = self._responses.score(episodes, rollouts, folder)
+            files.append(f"Answers: {folder.rows_at('validation', 0)}")
+        results.add(of_the_loss.figures, *of_the_loss.scores)
+        if self._benchmarks:
+            benchmarked = self._benchmarks.score(of_lm_eval, folder.lm_eval)
+            results.add(benchmarked.figures, *benchmarked.scores)
+            files.append(f"lm-eval's samples: {folder.lm_eval}")
+        write_lines(folder.scores, (scores.to_json() for scores in results.scores))
+        recorder.record(0, results.figures | times)
+        self._console.say("\n".join([_table(results.figures), *files, f"Folder: {folder.path}"]))
+        return results.figures | times, episodes
+
+    @contextmanager
+    def _open_models(self) -> Iterator[tuple[Policy, Rollouts | None]]:
+        """Load the policy, and start the engines if anything is to be sampled."""
+        config = self._config
+        timeouts = Timeouts.of(config.recovery)
+        prompts = len(self._responses.prompts.tasks) if self._responses else 0
+        documents = self._benchmarks.documents if self._benchmarks else 0
+        plan = replace(self.plan, known_held_out=max(prompts, documents, len(self._replies or ())))
+        if self._responses or (self._benchmarks and self._benchmarks.generation_kwargs):
+            with open_roles(MemoryPlanner(plan, self._console.say), self._sampling, timeouts) as roles:
+                policy = roles.start("policy")
+                yield policy, roles.rollouts(policy, self._rewards, seed_of(config))
+            return
+        shape = plan.shapes["policy"]
+        plan = replace(plan, engine=None, shapes={"policy": shape}, roles=plan.roles[:1])
+        with open_clusters(shape, plugins=plan.plugins, timeouts=timeouts, paths=plan.shared_paths(None)) as (cluster,):
+            role = MemoryPlanner(plan, self._console.say).settle({"policy": cluster}).role("policy")
+            workers = cluster.start("policy", PolicyWorker, collective=True)
+            yield Policy(workers, role.name, role.spec, role.budget, Colocation()), None
+
+
+def _lm_eval_limits(config: RunConfig, model: ModelPlan) -> "Limits":
+    from nemo_rl.runtime.evaluation.lm_eval_model import Limits
+
+    scored = config.policy.max_seq_len or longest_context(model.config.get_text_config()) or model.max_seq_len
+    return Limits(scored=scored, sampled=model.max_seq_len)
 
 
 def _open_custom_metrics(config: RunConfig, stack: ExitStack) -> dict[str, RewardPool]:
@@ -113,31 +190,6 @@ def _open_custom_metrics(config: RunConfig, stack: ExitStack) -> dict[str, Rewar
     return pools
 
 
-def read_prompts(config: RunConfig, template: Template) -> dict[str, LoadedData[Task]]:
-    """Return the rows of an evaluation, or the training and the validation rows of RL, by their names in messages."""
-    if config.algorithm == "eval":
-        return {"the evaluation data": read_rows(config, template)}
-    training, validation = Loader(config.data, config.data_seed, RowParser.task, template).load()
-    return {"data.dataset_name": training, "the validation data": validation}
-
-
-def read_rows(config: RunConfig, template: Template) -> LoadedData[Task]:
-    """Return the rows to evaluate on."""
-    return _read(config, template).draw(config.eval.max_samples, _seed(config))
-
-
-def _seed(config: RunConfig) -> int:
-    return config.seed if config.eval.seed is None else config.eval.seed
-
-
-def _read(config: RunConfig, template: Template) -> LoadedData[Task]:
-    """Read `eval.dataset_name`, or else the validation data, or else a held-out split of `data.dataset_name`."""
-    data = config.data.model_copy(update={"val_max_samples": None})
-    loader = Loader(data, config.data_seed, RowParser.task, template)
-    selection = evaluation_selection(config)
-    return loader.read(selection) if selection else loader.load()[1]
-
-
 def _take_folder(config: RunConfig, stack: ExitStack) -> RunFolder:
     """Lock the evaluation's folder, and refuse one that holds a training run."""
     folder = RunFolder(config.log_dir)
@@ -146,10 +198,6 @@ def _take_folder(config: RunConfig, stack: ExitStack) -> RunFolder:
             f"logger.log_dir: {folder.path} holds a run of {owner}. Give the evaluation another folder or name."
         )
     stack.enter_context(exclusive(folder.path, "logger.log_dir"))
-    if config.eval.num_tests_per_prompt > 1 and not config.generation.temperature:
-        log.warning(
-            "At generation.temperature=0, a prompt's %d responses are all alike.", config.eval.num_tests_per_prompt
-        )
     return folder
 
 
@@ -159,10 +207,12 @@ def _table(figures: Metrics) -> str:
     lines = [""]
     for key, value in figures.items():
         counts_failures = key.endswith(("_timeouts", "_retries", "_truncations", "/timed_out"))
-        if (counts_failures and not value) or key.endswith(("accuracy_low", "accuracy_high")):
+        if (counts_failures and not value) or key.endswith(("accuracy_low", "accuracy_high", "_stderr")):
             continue
         line = f"{key.removeprefix('val/'):<{width}}  {value:.6g}"
         if f"{key}_low" in figures and f"{key}_high" in figures:
             line += f"  (95%: {figures[f'{key}_low']:.4g} to {figures[f'{key}_high']:.4g})"
+        if f"{key}_stderr" in figures:
+            line += f"  (standard error {figures[f'{key}_stderr']:.2g})"
         lines.append(line)
     return "\n".join(lines)

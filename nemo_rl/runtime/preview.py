@@ -12,7 +12,7 @@ from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.task import Task
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
-from nemo_rl.runtime.evaluate import read_prompts
+from nemo_rl.runtime.evaluation.inputs import read_prompts, read_replies
 from nemo_rl.runtime.plan.first_models import first_models
 from nemo_rl.runtime.plan.model import plan_model
 from nemo_rl.runtime.plan.planning import make_objective
@@ -29,22 +29,30 @@ def preview(config: RunConfig, ranges: Sequence[range], *, validation: bool = Fa
     with first_models(config, only_looking=True), Console(config.logger).open():
         objective = make_objective(config)
         if isinstance(objective, SupervisedObjective):
-            yield from _preview_examples(config, objective, ranges, validation)
-        else:
+            model = plan_model(config)
+            training, held_out, _ = prepare_examples(config, model, objective)
+            tables = {"Training": training, "Validation": held_out}
+            marked = "the token that is scored" if objective.target == "score" else "what is trained"
+            yield from _preview_examples(tables, model.template, marked, ranges, validation)
+        elif config.algorithm != "eval" or config.eval_parts.responses:
             yield from _preview_tasks(config, ranges, validation)
+        elif config.eval_parts.loss:
+            model = plan_model(config)
+            tables = {"Evaluation": read_replies(config, model)}
+            yield from _preview_examples(tables, model.template, "what is scored", ranges, validation)
+        else:
+            raise UserError("eval.lm_eval.tasks: lm-eval writes its own prompts, so there are no rows to show.")
 
 
 def _preview_examples(
-    config: RunConfig, objective: SupervisedObjective, ranges: Sequence[range], validation: bool
+    tables: dict[str, Examples], template: Template, marked: str, ranges: Sequence[range], validation: bool
 ) -> Iterator[str]:
-    """Preview the rows of SFT, DPO, KTO or a reward model."""
-    model = plan_model(config)
-    training, held_out, _ = prepare_examples(config, model, objective)
-    shown = held_out if validation else training
+    """Preview the rows of SFT, DPO, KTO, a reward model or an evaluation's loss. `marked` says what is in brackets."""
+    shown = list(tables.values())[-1 if validation else 0]
     for index in _positions(ranges, len(shown)):
-        yield _format_example(shown, index, model.template)
-    yield "⟦ ⟧ marks the token that is scored.\n" if objective.target == "score" else "⟦ ⟧ marks what is trained.\n"
-    for name, examples in {"Training": training, "Validation": held_out}.items():
+        yield _format_example(shown, index, template)
+    yield f"⟦ ⟧ marks {marked}.\n"
+    for name, examples in tables.items():
         lengths = []
         trained = 0
         for sequence in chain.from_iterable(examples.sequences):

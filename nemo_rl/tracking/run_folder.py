@@ -24,7 +24,7 @@ from nemo_rl.tracking.health import Diagnosis
 
 log = logging.getLogger("nemo_rl")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in 1, an evaluation's rows had the rendered prompt as `prompt`, and no columns of their own
 KINDS = ("rollouts", "validation")
 _BUFFER_BYTES = 1 << 20
 
@@ -39,6 +39,8 @@ class RunFolder:
         self.report = path / "report.html"
         self.profile = path / "profile"
         self.media = path / "media"
+        self.scores = path / "scores.jsonl"
+        self.lm_eval = path / "lm_eval.jsonl"
         self._config = path / "config.yaml"
         self._diagnoses = path / "diagnoses.jsonl"
         self._marker = path / "run.json"
@@ -75,7 +77,8 @@ class RunFolder:
     def records(self) -> list[Path]:
         """What an earlier run has written here."""
         paths = [self._config, self.metrics, *(self.path / kind for kind in KINDS), self.media, self.model]
-        return [path for path in [*paths, self._diagnoses, self.report, self.profile] if path.exists()]
+        paths += [self._diagnoses, self.report, self.profile, self.scores, self.lm_eval]
+        return [path for path in paths if path.exists()]
 
     def trackers(self) -> list[Path]:
         """Their folders. Without its own, a tracker starts another run and gets every step."""
@@ -142,7 +145,14 @@ class RunFolder:
         return sorted(int(name[1]) for name in names if name)
 
     def read_rows(self, kind: str, step: int) -> Iterator[dict[str, Any]]:
-        return _read(self.rows_at(kind, step))
+        """Yield a step's rows, each with the `prompt` that the model saw and the `answer` that the reward got."""
+        for row in _read(self.rows_at(kind, step)):
+            if "rendered_prompt" in row:  # in an evaluation, those two names belong to the data's own columns
+                row |= {"prompt": row["rendered_prompt"], "answer": row.get("parsed_answer", row["answer"])}
+            yield row
+
+    def read_scores(self) -> Iterator[dict[str, Any]]:
+        return _read(self.scores)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
         """Return the row as it is written."""
@@ -155,16 +165,8 @@ class RunFolder:
 
     def write_rows(self, kind: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         """Write a step's rows, one at a time. The file gets its name only when it is whole."""
-        path = self.rows_at(kind, step)
-        partial = _partial(path)
         self.announce_rows(kind, step)
-        with _writing(path):
-            try:
-                with partial.open("w", encoding="utf-8", buffering=_BUFFER_BYTES) as file:
-                    file.writelines(_line(mask_record(self._with_files(row))) for row in rows)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+        write_lines(self.rows_at(kind, step), (mask_record(self._with_files(row)) for row in rows))
 
     def announce_rows(self, kind: str, step: int) -> None:
         """Make `rows_are_coming` true, in any process, until `write_rows` has ended."""
@@ -217,6 +219,18 @@ def set_aside(paths: list[Path], parent: Path, *, copy: bool = False) -> None:
         else:
             shutil.copy(path, attic)
     log.warning("Earlier files (%s) are now in %s.", ", ".join(path.name for path in paths), attic)
+
+
+def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Write each row as a line of JSON. The file gets its name only when it is whole."""
+    partial = _partial(path)
+    with _writing(path):
+        try:
+            with partial.open("w", encoding="utf-8", buffering=_BUFFER_BYTES) as file:
+                file.writelines(map(_line, rows))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def replace_text(path: Path, text: str) -> None:

@@ -1,16 +1,23 @@
 import asyncio
+import math
+import re
+import shutil
+from pathlib import Path
+from statistics import fmean
 
+import numpy as np
 import pytest
 import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
-from nemo_rl import UserError, evaluate, train
+from nemo_rl import UserError, compare, evaluate, main, train
 from nemo_rl.config.environment import RewardConfig
 from nemo_rl.environments.math_reward import voting
 from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.environments.text_match import bleu, matches, rouge
-from nemo_rl.runtime.evaluation.statistics import confidence_interval, majority_vote, pass_at
-from tests.support.runs import read_rows, write_rows
+from nemo_rl.runtime.evaluation.statistics import confidence_interval, majority_vote, pass_at, t_quantile
+from tests.support.models import load_plain, plain_logprobs, tiny_tokenizer
+from tests.support.runs import demonstrations, read_rows, write_rows
 
 
 def test_the_interval_is_wilson_s_and_repeats_of_a_prompt_do_not_narrow_it():
@@ -118,7 +125,7 @@ def test_rows_are_drawn_from_the_test_split_by_the_seed(stage, tmp_path):
     def prompts(seed):
         options = ["eval.dataset_name=generated:arithmetic", "eval.metrics=[exact_match]", "eval.max_samples=3"]
         assert evaluate(stage("eval", *options, f"eval.seed={seed}"))["val/count"] == 3
-        return [row["prompt"] for row in read_rows(tmp_path / "eval/validation/step_0.jsonl")]
+        return [row["question"] for row in read_rows(tmp_path / "eval/validation/step_0.jsonl")]
 
     assert prompts(1) == prompts(1) != prompts(2)
 
@@ -134,3 +141,102 @@ def test_mistakes_are_named(stage, tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             evaluate(stage("eval", *options))
+
+
+def _plain_losses(folder, texts):
+    """Each row's summed loss and its number of tokens, from transformers. A text is a context and its reply."""
+    model, tokenizer = load_plain(folder), tiny_tokenizer()
+    pairs = [[tokenizer.encode(part, add_special_tokens=False) for part in text] for text in texts]
+    return np.array([[-plain_logprobs(model, *pair).sum(), len(pair[1])] for pair in pairs])
+
+
+def _chat_texts(rows):
+    return [(f"<bos><user>{row['prompt']}<eos><assistant>", f"{row['response']}<eos>") for row in rows]
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-3)])
+def test_the_loss_and_the_perplexity_are_those_of_transformers(precision, tolerance, stage, tiny_model, tmp_path):
+    chats = write_rows(tmp_path / "chats.jsonl", demonstrations(6))
+    texts = write_rows(tmp_path / "texts.jsonl", [{"text": "a plain text"}, {"text": "12"}])
+    options = [f"eval.dataset_name=[{chats},{texts}]", "eval.metrics=[loss]", f"policy.precision={precision}"]
+    figures = evaluate(stage("eval", *options, "data.tokenization.max_length=64"))
+
+    plain = [("<bos>", "a plain text<eos>"), ("<bos>", "12<eos>")]
+    losses = _plain_losses(tiny_model(), [*_chat_texts(demonstrations(6)), *plain])
+    for prefix, rows in {"val": losses, "val/chats": losses[:6], "val/texts": losses[6:]}.items():
+        total, tokens = rows.sum(0)
+        assert figures[f"{prefix}/loss"] == pytest.approx(total / tokens, rel=tolerance)
+        assert figures[f"{prefix}/perplexity"] == pytest.approx(math.exp(figures[f"{prefix}/loss"]))
+        assert (figures[f"{prefix}/loss_tokens"], figures[f"{prefix}/count"]) == (tokens, len(rows))
+    log = (tmp_path / "eval/training.log").read_text()
+    assert re.findall(r"(\S+) has no effect", log) == ["generation.max_new_tokens"]
+
+
+def test_a_loss_needs_no_chat_template_and_no_engine(stage, tiny_model, tmp_path, capsys):
+    base = shutil.copytree(tiny_model(), tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
+    (tmp_path / "engine.py").write_text(
+        "class Engine:\n    def __init__(self, spec, slot):\n        raise SystemExit\n"
+    )
+    texts = write_rows(tmp_path / "texts.jsonl", [{"body": "12"}])
+    options = [f"policy.model_name={base}", f"eval.dataset_name={texts}", "eval.metrics=[loss]", "data.text_key=body"]
+    figures = evaluate(stage("eval", *options, f"generation.backend={tmp_path}/engine.py:Engine"))
+    assert figures["val/loss_tokens"] == 3
+    capsys.readouterr()
+    assert main(["data", "eval", *options]) == 0 and "⟦12<eos>⟧" in capsys.readouterr().out
+    assert main(["download", "eval", *options]) == 0 and main(["plan", "eval", *options]) == 0
+    with pytest.raises(UserError, match="has no chat template"):
+        evaluate(stage("eval", f"policy.model_name={base}", "eval.metrics=[exact_match]"))
+
+
+def test_student_s_t_is_that_of_the_tables():
+    expected = {1: 12.706205, 2: 4.302653, 5: 2.570582, 30: 2.042272, 1000: 1.962339, 10**7: 1.959964}
+    assert {degrees: t_quantile(degrees) for degrees in expected} == pytest.approx(expected, rel=1e-6)
+
+
+def test_two_runs_are_compared_prompt_by_prompt(stage, tiny_model, tmp_path, capsys):
+    (tmp_path / "odd.py").write_text("def odd(response):\n    return len(response) % 2\n")
+    rows = demonstrations(11)
+    models = {"a": tiny_model(), "b": tiny_model(seed=1)}
+    options = [f"eval.env={{reward: '{tmp_path}/odd.py:odd', num_workers: 1}}", "eval.metrics=[accuracy,loss,bleu]"]
+    shares = {}
+    for (name, model), order, size in zip(models.items(), (rows, rows[::-1]), (4, 2), strict=True):
+        own = [f"eval.dataset_name={write_rows(tmp_path / 'rows.jsonl', order)}", f"eval.num_tests_per_prompt={size}"]
+        evaluate(stage("eval", *options, *own, f"policy.model_name={model}", f"logger.log_dir={tmp_path}/{name}"))
+        saved = read_rows(tmp_path / name / "validation/step_0.jsonl")
+        shares[name] = np.array([fmean(s["reward"] for s in saved if s["prompt"] == row["prompt"]) for row in rows])
+    differences = compare(tmp_path / "a", tmp_path / "b")
+
+    t = 2.228139  # for 10 degrees of freedom
+    gaps = shares["b"] - shares["a"]
+    radius = t * gaps.std(ddof=1) / math.sqrt(11)
+    assert differences["val/accuracy"].interval == pytest.approx((gaps.mean() - radius, gaps.mean() + radius))
+    (first, tokens), (second, _) = (_plain_losses(model, _chat_texts(rows)).T for model in models.values())
+    gap = (second - first).sum() / tokens.sum()
+    radius = t * (second - first - gap * tokens).std(ddof=1) / math.sqrt(11) / tokens.mean()  # of a ratio's estimate
+    assert differences["val/loss"].interval == pytest.approx((gap - radius, gap + radius), abs=1e-5)
+
+    # The jackknife leaves out one row at a time, and agrees with the delta method to first order.
+    without = [np.exp((own.sum() - own) / (tokens.sum() - tokens)) for own in (first, second)]
+    low, high = differences["val/perplexity"].interval
+    assert (high - low) / 2 == pytest.approx(t * math.sqrt(10) * (without[1] - without[0]).std(), rel=0.05)
+    assert differences["val/bleu"].interval is None and "val/pass@4" not in differences
+    assert compare(tmp_path / "a", tmp_path / "a")["val/accuracy"][2:] == (0, None, 11, "no row differs")
+
+    capsys.readouterr()
+    assert main(["compare", f"{tmp_path}/a", f"{tmp_path}/b"]) == 0
+    assert re.search(rf"(?m)^accuracy .* {re.escape(f'{gaps.mean():+.4g}')} +11  \S+ to ", capsys.readouterr().out)
+
+    write_rows(tmp_path / "rows.jsonl", demonstrations(11, start=1))
+    evaluate(stage("eval", f"eval.dataset_name={tmp_path}/rows.jsonl", "eval.metrics=[loss]"))
+    for other, message in [(tmp_path / "eval", "other rows .* share 10"), (tmp_path, "not the folder of an eval")]:
+        with pytest.raises(UserError, match=message):
+            compare(tmp_path / "a", other)
+
+
+def test_an_evaluation_of_the_first_format_still_opens(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "released/eval", tmp_path / "old")
+    (row, *_) = read_rows(tmp_path / "old/validation/step_0.jsonl")
+    assert main(["report", f"{tmp_path}/old"]) == 0
+    assert row["prompt"].replace("<", "\\u003c") in (tmp_path / "old/report.html").read_text()
+    with pytest.raises(UserError, match="earlier release"):
+        compare(tmp_path / "old", tmp_path / "old")

@@ -48,6 +48,7 @@ READ_ELSEWHERE = {
         "grpo.env.tool_timeout": "environments/tools",
         "grpo.env.max_calls_per_turn": "environments",
     },
+    "lm-eval": {"eval.lm_eval.*": "runtime/evaluation"},
     "images and videos": {"data.media.*": "data"},
 }
 # These are looked up by their names, in a config that is being loaded or has been dumped, so no read of a field shows.

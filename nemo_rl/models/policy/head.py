@@ -52,11 +52,18 @@ class Head:
         kept = row.kept._replace(tokens=row.kept.tokens - self.tokens.start) if row.kept else None
         keeps_logits = torch.is_grad_enabled() and not self.saves_memory
         vocabulary = Vocabulary(
-            self.transform, self.temperature, "entropy" in row.needs, self.tensor, kept, keeps_logits
+            self.transform,
+            self.temperature,
+            with_entropy="entropy" in row.needs,
+            group=self.tensor,
+            kept=kept,
+            keeps_logits=keeps_logits,
+            with_greedy="is_greedy" in row.needs,
         )
         targets = row.targets - self.tokens.start
-        both = VocabularyReduction.apply(states, projection.weight, projection.bias, targets, vocabulary)
-        outputs = {name: out for name, out in zip(("logprobs", "entropy"), both, strict=True) if name in row.needs}
+        results = VocabularyReduction.apply(states, projection.weight, projection.bias, targets, vocabulary)
+        named = zip(("logprobs", "entropy", "is_greedy"), results, strict=False)
+        outputs = {name: result for name, result in named if name in row.needs}
         return outputs | {
             name: each.divergence(states, projection, self.tensor) for name, each in row.references.items()
         }

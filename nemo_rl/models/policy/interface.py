@@ -24,9 +24,10 @@ from nemo_rl.user_code import Custom
 if TYPE_CHECKING:
     from nemo_rl.models.policy.policy import Policy
 
+# `is_greedy` is 1 where no token is likelier than the sample's, and 0 elsewhere.
 # A scalar head's value at a token is that of the state before it, and its score that of the state after it.
 # The last two are exact divergences from another model, which `Policy.compare` names.
-Output = Literal["logprobs", "entropy", "values", "scores", "kl", "teacher_kl"]
+Output = Literal["logprobs", "entropy", "is_greedy", "values", "scores", "kl", "teacher_kl"]
 Outputs = dict[str, Tensor]
 
 

@@ -119,7 +119,7 @@ class Policy:
 
         Args:
             batch: The samples.
-            needs: `logprobs` or `entropy`, or of a model with a scalar head `values` or `scores`.
+            needs: `logprobs`, `entropy` or `is_greedy`, or of a model with a scalar head `values` or `scores`.
             only: The samples to run, if not all. The others' outputs are 0.
             adapted: False turns a LoRA adapter off.
             whole_groups: Keep each group in one micro-batch, as a pair loss does in training.

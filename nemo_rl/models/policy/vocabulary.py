@@ -18,6 +18,7 @@ BLOCK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28}  # logits held at a time; on a 
 KEPT_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 29}  # the most that the backward pass does not compute again
 FUSED_FROM = {"cuda": 1 << 24}  # the block size from which compiling pays off; a CPU never compiles
 _ALIGNMENT = 512  # a block's width is a multiple of this
+_ROUNDING = 1e-5  # by which compiled and plain code may differ on one logit
 _EXCLUDED_LOGIT = -1e20  # finite, so that a block without a kept token still has statistics
 
 
@@ -45,6 +46,7 @@ class Vocabulary(NamedTuple):
     group: Group  # the tensor-parallel ranks, which each hold some rows of the head
     kept: KeptTokens | None = None  # if set, the softmax is over these tokens alone
     keeps_logits: bool = False  # whether up to `KEPT_LOGITS` of them wait for the backward pass
+    with_greedy: bool = False  # whether a third result says if each target has the largest logit
 
     def excluded(self, block: slice) -> Tensor | None:
         return self.kept.excluded(block) if self.kept else None
@@ -56,7 +58,7 @@ class VocabularyReduction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, vocabulary: Vocabulary
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         ctx.vocabulary = vocabulary
         transform, temperature, with_entropy, group, *_ = vocabulary
         room = KEPT_LOGITS[hidden.device.type] if vocabulary.keeps_logits else 0
@@ -76,10 +78,14 @@ class VocabularyReduction(torch.autograd.Function):
         log_total = total.log()
         entropy = log_total - moment / total
         ctx.save_for_backward(hidden, weight, bias, targets, max_logit, log_total, entropy)
-        return (sum_parts(chosen, group) - max_logit - log_total)[:, 0], entropy[:, 0]
+        gap = sum_parts(chosen, group) - max_logit
+        results = (gap - log_total)[:, 0], entropy[:, 0]
+        if vocabulary.with_greedy:
+            return *results, (gap[:, 0] > -_ROUNDING).float()
+        return results
 
     @staticmethod
-    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor, *d_greedy: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, max_logit, log_total, entropy = ctx.saved_tensors
         transform, temperature, with_entropy, *_ = ctx.vocabulary
         d_logprobs = d_logprobs[:, None]

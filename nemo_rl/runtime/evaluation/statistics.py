@@ -1,9 +1,11 @@
-"""Statistics over the right and wrong responses to each prompt: a confidence interval, pass@k and majority@N."""
+"""The statistics of an evaluation: confidence intervals, pass@k and majority@N."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import NormalDist, fmean, pvariance
+
+import numpy as np
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -22,6 +24,21 @@ def confidence_interval(shares: Sequence[float], responses: int) -> tuple[float,
     radius = _Z * math.sqrt(mean * (1 - mean) / trials + _Z**2 / (4 * trials**2))
     scale = 1 + _Z**2 / trials
     return max(0.0, (center - radius) / scale), min(1.0, (center + radius) / scale)
+
+
+def t_quantile(degrees: int) -> float:
+    """Return the 97.5th percentile of Student's t with so many degrees of freedom."""
+    # With t = sqrt(degrees) tan(angle), the density of the angle is proportional to cos(angle) ** (degrees - 1).
+    angles = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(degrees)), 20_001)
+    density = np.cos(angles) ** (degrees - 1)
+    mass = np.cumsum(density[:-1] + density[1:])
+    return math.sqrt(degrees) * math.tan(np.interp(0.95, mass / mass[-1], angles[1:]))
+
+
+def standard_error(influences: np.ndarray) -> float:
+    """Return the standard error of a figure, from each row's influence on it. Those add up to 0."""
+    count = len(influences)
+    return math.sqrt(float(np.square(influences).sum()) * count / (count - 1))
 
 
 def pass_at(k: int, right: Sequence[bool]) -> float:

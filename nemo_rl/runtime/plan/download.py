@@ -16,7 +16,8 @@ from nemo_rl.models.remote_code import trusting
 from nemo_rl.models.tokenizer import load_tokenizer
 from nemo_rl.models.weights import open_model
 from nemo_rl.remote import is_url
-from nemo_rl.runtime.evaluate import read_prompts
+from nemo_rl.runtime.evaluation.inputs import read_prompts, read_replies
+from nemo_rl.runtime.evaluation.lm_eval_tasks import Benchmarks
 from nemo_rl.runtime.plan.first_models import first_models
 from nemo_rl.runtime.plan.model import ModelPlan, plan_model
 from nemo_rl.runtime.plan.planning import make_objective
@@ -33,7 +34,10 @@ def download(config: RunConfig, *, tokenize: bool = True) -> Iterator[str]:
     with first_models(config, only_looking=True):  # a run that resumes needs the commits that it began with
         model = plan_model(config)
         yield from _download_inputs(config, model.template.tokenizer)
-        if tokenize:
+        if config.algorithm == "eval" and config.eval_parts.lm_eval:
+            Benchmarks(config.eval.lm_eval)
+            yield "eval.lm_eval.tasks: their data sets are ready."
+        if tokenize and (config.algorithm != "eval" or config.eval_parts.rows):
             with Console(config.logger).open():
                 yield _tokenize(config, model)
     yield f"Run with HF_HUB_OFFLINE=1, on nodes that see {constants.HF_HOME} (HF_HOME)."
@@ -70,6 +74,8 @@ def _tokenize(config: RunConfig, model: ModelPlan) -> str:
         training, validation, _ = prepare_examples(config, model, objective)
         _ = training.fingerprint, validation.fingerprint  # a launch asks for these, and they too are cached
         return _ready(config, len(training) + len(validation))
+    if config.algorithm == "eval" and not config.eval_parts.responses:
+        return _ready(config, len(read_replies(config, model)))
 
     check_length_limits(config, model.max_seq_len)
     rows = read_prompts(config, model.template)

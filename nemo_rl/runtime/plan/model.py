@@ -204,18 +204,25 @@ def _check_overrides(recipe: Recipe, model: Any) -> None:
         log.warning("With %s.attn_implementation, rows are padded and prompts are not shared in training.", key)
 
 
+def longest_context(text_config: Any) -> int | None:
+    """Return the most tokens that `policy.max_seq_len` may be for this model, or None if it has no limit."""
+    context = getattr(text_config, "max_position_embeddings", None)
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # past this length it changes the frequencies of the whole forward pass
+        return rope.get("original_max_position_embeddings", context)
+    return context
+
+
 def max_seq_len(config: RunConfig, text_config: Any) -> int:
     """Return `policy.max_seq_len` or its default, and refuse a value that the model's context does not allow."""
     context = getattr(text_config, "max_position_embeddings", None)
     chosen = config.policy.max_seq_len
     if context and chosen and chosen > context:
         raise UserError(f"policy.max_seq_len is {chosen}, but the model's context has {context} tokens")
-    rope = getattr(text_config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # past this length it changes the frequencies of the whole forward pass
-        context = rope.get("original_max_position_embeddings", context)
-        if context and chosen and chosen > context:
-            raise UserError(
-                f"policy.max_seq_len is {chosen}. Past {context} tokens this model's LongRoPE would make a sample's "
-                "log-probs depend on its neighbours."
-            )
+    context = longest_context(text_config)
+    if context and chosen and chosen > context:
+        raise UserError(
+            f"policy.max_seq_len is {chosen}. Past {context} tokens this model's LongRoPE would make a sample's "
+            "log-probs depend on its neighbours."
+        )
     return chosen or min(context or _DEFAULT_MAX_SEQ_LEN, _DEFAULT_MAX_SEQ_LEN)

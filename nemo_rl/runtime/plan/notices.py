@@ -25,6 +25,10 @@ def warn_of_unused_options(config: RunConfig, facts: RunFacts) -> None:
     _warn_of_unused_devices(facts)
     for key, reason in unused_options(config, facts):
         log.warning("%s has no effect: %s.", key, reason)
+    if config.algorithm == "eval" and config.eval.num_tests_per_prompt > 1 and not config.generation.temperature:
+        log.warning(
+            "At generation.temperature=0, a prompt's %d responses are all alike.", config.eval.num_tests_per_prompt
+        )
 
 
 def facts_of(plan: RunPlan, model: ModelPlan) -> RunFacts:

@@ -38,7 +38,7 @@ _PRECISIONS: dict[str, Precision] = {"bfloat16": "bf16", "float16": "fp16", "flo
 def open_rewards(config: RunConfig) -> Iterator[Rewards]:
     """Start the run's rewards. An evaluation that does not ask for accuracy has none."""
     env = config.env
-    if config.algorithm == "eval" and "accuracy" not in config.eval.metrics:
+    if config.algorithm == "eval" and not config.eval_parts.rewards:
         env = env.model_copy(update={"reward": None, "rewards": {}})
     with ExitStack() as stack:
         with trusting(config.policy.trust_remote_code):  # for a reward model
@@ -71,6 +71,8 @@ class SamplingPlan:
 
 def plan_renderer(config: RunConfig, model: ModelPlan) -> PromptRenderer:
     """Return the prompt renderer, with a length limit that leaves room for the response."""
+    if config.algorithm != "eval" or config.eval_parts.responses:  # lm-eval's prompts need no chat template
+        model.template.require()
     max_new_tokens = config.generation.max_new_tokens
     max_prompt_length = config.data.max_prompt_length or model.max_seq_len - (max_new_tokens or 1)
     return PromptRenderer(model.template, max_prompt_length, config.data)

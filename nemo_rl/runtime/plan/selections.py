@@ -10,7 +10,8 @@ _EVALUATION_SPLITS = sorted(VALIDATION_SPLITS, key=lambda split: split != "test"
 def evaluation_selection(config: RunConfig) -> Selection | None:
     """Select `eval.dataset_name`, or else the validation data, or else a held-out split of `data.dataset_name`.
 
-    None stands for the rows that `data.val_fraction` holds out.
+    `generate` makes rows to train on, so it prefers the training rows of `data.dataset_name` to any held-out ones.
+    None stands for one side of the division that `data.val_fraction` makes.
     """
     data = config.data
     options = config.eval
@@ -18,8 +19,14 @@ def evaluation_selection(config: RunConfig) -> Selection | None:
         return Selection(
             options.dataset_name, "eval.dataset_name", options.dataset_key, "eval.dataset_key", _EVALUATION_SPLITS
         )
+    if config.only_generates and data.dataset_name and options.dataset_key:
+        return Selection(data.dataset_name, "data.dataset_name", options.dataset_key, "eval.dataset_key")
+    if data.val_fraction:
+        return None
+    if config.only_generates and data.dataset_name:
+        return Selection.training(data)
     if data.has_validation:
-        return None if data.val_fraction else Selection.validation(data)
+        return Selection.validation(data)
     assert data.dataset_name
     split = options.dataset_key or (data.dataset_key if data.dataset_key != "train" else None)
     return Selection(data.dataset_name, "data.dataset_name", split, "eval.dataset_key", _EVALUATION_SPLITS)
@@ -29,7 +36,7 @@ def all_selections(config: RunConfig) -> list[Selection]:
     """Return all the sources that the run reads."""
     data = config.data
     if config.algorithm == "eval":
-        return [evaluation_selection(config) or Selection.training(data)]
+        return [evaluation_selection(config) or Selection.training(data)] if config.eval_parts.rows else []
     if data.has_validation and not data.val_fraction:
         return [Selection.training(data), Selection.validation(data)]
     return [Selection.training(data)]

@@ -49,7 +49,7 @@ def model_names(config: RunConfig) -> dict[str, str]:
 
 def data_names(config: RunConfig) -> dict[str, str]:
     """Return the names of the data sets that the run reads, by their config keys."""
-    if config.algorithm == "eval" and config.eval.dataset_name:
+    if config.algorithm == "eval" and (config.eval.dataset_name or not config.eval_parts.rows):
         return _by_key("eval.dataset_name", config.eval.dataset_name)
     training = _by_key("data.dataset_name", config.data.dataset_name)
     validation = _by_key("data.val_dataset_name", config.data.val_dataset_name)

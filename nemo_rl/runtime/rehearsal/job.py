@@ -11,7 +11,7 @@ from nemo_rl.data.parsing import RowParser
 from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.task import Task
 from nemo_rl.errors import UserError
-from nemo_rl.runtime.evaluate import read_rows
+from nemo_rl.runtime.evaluation.inputs import read_rows
 from nemo_rl.runtime.plan.model import ModelPlan, plan_model
 from nemo_rl.runtime.plan.planning import ModelConfigs, make_plan
 from nemo_rl.runtime.plan.run_plan import RunPlan
@@ -55,6 +55,8 @@ class Rows:
 
 def plan_job(config: RunConfig, checklist: Checklist) -> Job:
     """Plan the job as `nemo-rl plan` does, and then make a launch's further checks. Its models must be weightless."""
+    if config.algorithm == "eval" and (config.only_generates or not config.eval_parts.responses):
+        raise UserError("Only an evaluation that samples and scores responses to your rows can be rehearsed.")
     # A job that does not say how many GPUs it has takes those of its nodes, even if this machine has none.
     on_its_cluster = make_plan(config, ModelConfigs(with_gpus=True)).shapes["policy"].options
     config = with_options(with_substitutes(config, checklist), {"cluster": on_its_cluster} | _fewer_rows(config))

@@ -203,6 +203,8 @@ def _shrink_engine(changes: Changes, job: Job, on_gpus: bool) -> None:
 def _shrink_evaluation(changes: Changes) -> None:
     config = changes.config
     changes.at_most("eval.num_tests_per_prompt", 2)
+    changes.give_up("eval.lm_eval.tasks", [], "they were not run")
+    changes.give_up("eval.metrics", [name for name in config.eval.metrics if name != "loss"], "no loss was measured")
     changes.set(
         {
             "eval.pass_k": None,

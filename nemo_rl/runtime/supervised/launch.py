@@ -114,13 +114,18 @@ class SupervisedLaunch:
         return []
 
 
+def check_row_length(config: RunConfig, model: ModelPlan) -> None:
+    """Refuse a limit on a row's tokens that is above the model's."""
+    limit = config.data.tokenization.max_length
+    if limit and limit > model.max_seq_len:
+        raise UserError(f"data.tokenization.max_length ({limit}) is above policy.max_seq_len ({model.max_seq_len})")
+
+
 def prepare_examples(
     config: RunConfig, model: ModelPlan, objective: SupervisedObjective
 ) -> tuple[Examples, Examples, str]:
     """Return the training examples, the validation examples, and a hash of the training rows."""
-    limit = config.data.tokenization.max_length
-    if limit and limit > model.max_seq_len:
-        raise UserError(f"data.tokenization.max_length ({limit}) is above policy.max_seq_len ({model.max_seq_len})")
+    check_row_length(config, model)
     hints = plan_hints(config, model)
     shape = _SHAPES[objective.reads]
     rows, val_rows = Loader(config.data, config.data_seed, shape, model.template, hints.columns if hints else ()).load()

@@ -77,7 +77,8 @@ def _phases_at(plan: RunPlan, home: str) -> Iterator[Phase]:
         yield Phase(home, "sending weights", memory.receiving(was_asleep=sleeps) | waiting_models() | runtime)
         waiting_engine = memory.asleep() if sleeps else memory.sampling()
     for model in models:
-        if plan.config.algorithm == "eval" and model.role.name == "policy":
+        parts = plan.config.eval_parts
+        if plan.config.algorithm == "eval" and model.role.name == "policy" and not (parts.loss or parts.lm_eval):
             name = "loading the policy"
             own = model.state()
         else:
