@@ -116,7 +116,10 @@ def validate(algorithm: str, tree: dict[str, Any], expressions: Expressions | No
         raise UserError(mask("\n".join(dict.fromkeys(problems)))) from None
     config.protect_secrets(expressions)
     chosen = config.generation.model_fields_set
-    if config.algorithm == "eval" and config.eval.num_tests_per_prompt == 1 and "temperature" not in chosen:
+    is_sampled_once = (
+        config.algorithm == "eval" and config.eval_parts.responses and config.eval.num_tests_per_prompt == 1
+    )
+    if is_sampled_once and "temperature" not in chosen:
         return config.model_copy(update={"generation": config.generation.model_copy(update={"temperature": 0.0})})
     return config
 

@@ -3,7 +3,6 @@
 from nemo_rl.config.data import DataConfig
 from nemo_rl.data.columns import find, top_column, where
 from nemo_rl.data.files import RawRow
-from nemo_rl.data.media import markers_in
 from nemo_rl.data.media_rows import media_columns, place_markers
 from nemo_rl.data.messages import to_messages, to_tools
 from nemo_rl.data.prompt_columns import Prompt, PromptBuilder
@@ -18,6 +17,12 @@ def offered_tools(row: RawRow) -> tuple[str, list[Tool] | None]:
     """Return the name of the row's column of tools, and those tools."""
     key, tools = find(row, None, _TOOL_KEYS)
     return key, to_tools(tools, where(row, key))
+
+
+def _read_tools(row: RawRow, prompt: Prompt) -> list[Tool] | None:
+    key, tools = offered_tools(row)
+    prompt.columns.add(key)
+    return tools
 
 
 class ChatBuilder:
@@ -43,27 +48,26 @@ class ChatBuilder:
             messages = wrapped
         if wrapped or (self._prompts.is_all_template and prompt.messages):
             self._used_options.add("prompt_template")
-        return self._finish(row, prompt, messages, len(context), with_media=True)
+
+        system = self._system_messages(messages, row, prompt)
+        messages = self._with_media([*system, *messages], row, prompt)
+        return Chat(messages, start=len(system) + len(context), tools=_read_tools(row, prompt))
 
     def complete(self, row: RawRow, prompt: Prompt, messages: list[Message]) -> Chat:
-        """Return a chat that the prompt template has been applied to already. It may hold its own images."""
-        has_own_media = any(markers_in(message["content"]) for message in messages)
-        return self._finish(row, prompt, messages, 0, with_media=not has_own_media)
+        """Return a chat that was sampled, with the row's tools, and the images that it has placeholders for.
 
-    def _finish(self, row: RawRow, prompt: Prompt, messages: list[Message], start: int, *, with_media: bool) -> Chat:
-        """Add the system message, the row's images and videos, and its tools. `start` is as in a `Chat`."""
-        has_system_message = any(message["role"] == "system" for message in messages)
-        system = [] if has_system_message else self._system_messages(row, prompt)
-        messages = [*system, *messages]
-        if with_media:
+        It has been through the prompt template, and has the row's own system message if the model saw that.
+        """
+        messages = [*self._system_messages(messages, RawRow({}, row.location), prompt), *messages]
+        asked = "".join(message["content"] for message in messages if message["role"] != "assistant")
+        if "<image>" in asked or "<video>" in asked:
             messages = self._with_media(messages, row, prompt)
+        return Chat(messages, tools=_read_tools(row, prompt))
 
-        tools_key, tools = offered_tools(row)
-        prompt.columns.add(tools_key)
-        return Chat(messages, start=len(system) + start, tools=tools)
-
-    def _system_messages(self, row: RawRow, prompt: Prompt) -> list[Message]:
-        """Return the system message from the row's own column, or else from `data.system_prompt`."""
+    def _system_messages(self, messages: list[Message], row: RawRow, prompt: Prompt) -> list[Message]:
+        """Return the system message that these lack, from the row's own column or else from `data.system_prompt`."""
+        if any(message["role"] == "system" for message in messages):
+            return []
         key, system = find(row, None, _SYSTEM_KEYS)
         prompt.columns.add(key)
         if system is None:

@@ -2,6 +2,7 @@ import asyncio
 import math
 import re
 import shutil
+import tarfile
 from pathlib import Path
 from statistics import fmean
 
@@ -234,7 +235,10 @@ def test_two_runs_are_compared_prompt_by_prompt(stage, tiny_model, tmp_path, cap
 
 
 def test_an_evaluation_of_the_first_format_still_opens(tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "released/eval", tmp_path / "old")
+    """The first release wrote this folder, for two rows with a `question` and an `answer`."""
+    with tarfile.open(Path(__file__).parents[1] / "released/eval/format_1.tar.gz") as tar:
+        tar.extractall(tmp_path, filter="data")
+    (tmp_path / "eval").rename(tmp_path / "old")
     (row, *_) = read_rows(tmp_path / "old/validation/step_0.jsonl")
     assert main(["report", f"{tmp_path}/old"]) == 0
     assert row["prompt"].replace("<", "\\u003c") in (tmp_path / "old/report.html").read_text()

@@ -156,6 +156,13 @@ def test_the_options_of_the_prompt_need_not_be_repeated_and_may_be(keys, stage, 
         assert trained(stage("sft", f"data.dataset_name={file}", "data.val_dataset_name=null", *repeated)) == expected
 
 
+def test_columns_that_the_model_did_not_see_are_not_trained_on(keys, stage, tmp_path):
+    hidden = {"context": "a", "system": "b", "tools": [{"name": "c"}]}
+    file = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "c?"} | hidden])
+    (row,) = rows_of(keys(file, "data.ignore_columns=[context,system,tools]"))
+    assert trained(stage("sft", f"data.dataset_name={write_rows(file, [row])}")) == [(ASKED, f"{row['response']}<eos>")]
+
+
 def test_any_cell_becomes_strict_json(keys, tmp_path):
     cells = {
         "prompt": "c?",

@@ -28,6 +28,7 @@ NOT_FOLLOWED = {
     "clusters.md#roles-with-gpus-of-their-own": "needs three nodes of GPUs",
     "endpoint.md#access-and-limits": "would listen beyond loopback",
     "engines.md#replicas": "needs 8 GPUs",
+    "evaluation.md#lm-evals-benchmarks": "needs data sets on the Hub; test_lm_eval.py runs local tasks",
     "methods.md#against-verl": "a benchmark, which installs verl",
     "chats.md": "has no command; test_chat_cases.py follows it",
     "files.md": "has no command; test_sources.py, test_tables.py and test_data_files.py follow it",
@@ -221,12 +222,32 @@ def test_evaluation(guide, guesser):
     link("results/sft", guesser)
     write_rows(Path("aime24.jsonl"), PROBLEMS[:12])
     write_rows(Path("amc23.jsonl"), PROBLEMS[12:])
-    example, both = guide.follow()
+    example, both, loss = guide.follow()
+    assert loss.metrics[0]["val/perplexity"] > 1
     assert {"val/pass@4", "val/majority@4"} <= example.metrics[0].keys()
     assert [both.metrics[0][f"val/{name}/count"] for name in ("aime24", "amc23")] == [12, 8]
     assert both.metrics[0]["val/pass@16"] > both.metrics[0]["val/accuracy"] > 0
     custom = guide.run("nemo-rl eval --config custom-metrics.yaml name=custom data.dataset_name=amc23.jsonl").metrics[0]
     assert {"val/bleu", "val/loose_match", "val/mentions"} <= custom.keys() and custom["val/brevity"] == 1
+
+
+@follows("evaluation.md#comparing-two-runs")
+def test_comparing(guide, guesser, capsys):
+    for name in ("sft", "grpo"):
+        link(f"results/{name}", guesser)
+    write_rows(Path("test.jsonl"), PROBLEMS)
+    guide.follow(QUICK.replace("grpo", "eval"))
+    assert re.search("accuracy .* no row differs", capsys.readouterr().out)
+
+
+@follows("generating.md")
+def test_generating(guide, guesser):
+    link("results/sft", guesser)
+    write_rows(Path("prompts.jsonl"), [{"prompt": "Which?"}])
+    write_rows(Path("problems.jsonl"), PROBLEMS)
+    *_, again, _ = guide.follow()
+    assert len(read_rows(Path("responses.jsonl"))) == 1 and learns(again)
+    assert {row["response"] == str(row["answer"]) for row in read_rows(Path("good.jsonl"))} == {True}
 
 
 @follows("data.md")

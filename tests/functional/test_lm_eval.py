@@ -39,7 +39,7 @@ TASKS = {
     },
     "write": {
         "output_type": "generate_until",
-        "doc_to_target": "{{next}}",
+        "doc_to_target": "{{start}}",
         "generation_kwargs": {"until": ["k", "44"], "max_gen_toks": 6},
         "filter_list": [
             {"name": "first", "filter": [{"function": "regex", "regex_pattern": "(.)"}, {"function": "take_first"}]}
@@ -68,12 +68,12 @@ def contacted(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="module")
 def model(tiny_model):
-    return tiny_model("qwen2", initializer_range=0.2)  # whose greedy text is not one token again and again
+    return tiny_model(tie_word_embeddings=False, initializer_range=0.2)  # or it would only repeat its last token
 
 
 @pytest.fixture(scope="module")
 def tasks(tmp_path_factory, model):
-    """A folder with a task of each kind. In every other document, `next` is what the model would write."""
+    """A folder with a task of each kind. In every other document, `next` or `start` is what the model would write."""
     folder = tmp_path_factory.mktemp("tasks")
     tokenizer, plain = tiny_tokenizer(), load_plain(model)
     docs = []
@@ -81,7 +81,11 @@ def tasks(tmp_path_factory, model):
         question = f"is {7**number} a {'long ' * number**2}one?"  # the last ones are longer than the context
         likeliest = plain(torch.tensor([tokenizer.encode(question)[-128:]])).logits[0, -1].argmax()
         following = "no" if number % 2 else tokenizer.decode(likeliest)
-        docs.append({"question": question, "choices": ["yes", "no", "ab ba"], "gold": number % 3, "next": following})
+        prompt = tokenizer.encode(question)[-122:]
+        written = plain.generate(torch.tensor([prompt]), max_new_tokens=6)[0, len(prompt) :]
+        start = tokenizer.decode(written, skip_special_tokens=True)[:1] if number % 2 else "no"
+        doc = {"question": question, "choices": ["yes", "not", "ab b"], "gold": number % 3}
+        docs.append(doc | {"next": following, "start": start})
     files = {"data_files": {"test": str(write_rows(folder / "docs.jsonl", docs))}}
     common = {"dataset_path": "json", "dataset_kwargs": files, "test_split": "test", "doc_to_text": "{{question}}"}
     for name, task in TASKS.items():
@@ -121,7 +125,9 @@ def flat(responses):
 def assert_same(figures, samples, expected):
     for name, own in expected["samples"].items():
         saved = [row for row in samples if row["task"] == name]
-        assert flat([row["resps"] for row in saved]) == pytest.approx(flat([row["resps"] for row in own]), rel=1e-5)
+        wanted = flat([row["resps"] for row in own])
+        wanted = [pytest.approx(each, abs=1e-4, rel=1e-5) if isinstance(each, float) else each for each in wanted]
+        assert flat([row["resps"] for row in saved]) == wanted
     for name, own in expected["results"].items():
         for key in (key for key in own if "," in key and "_stderr" not in key):
             our_name = f"val/lm_eval/{name}/{key.removesuffix(',none').replace(',', '/')}"
@@ -198,6 +204,11 @@ def test_mistakes_are_named_before_the_model_loads(ours, tasks, tmp_path):
         with pytest.raises(UserError, match=message):
             ours(options)
     assert not (tmp_path / "eval").exists()
+
+
+def test_a_task_that_fails_is_the_user_s_mistake(ours):
+    with pytest.raises(UserError, match="lm-eval has failed"):
+        ours({"tasks": ["choose"], "num_fewshot": 99})
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
@@ -109,6 +110,8 @@ class Run:
         return [row[key] for row in self.steps]
 
     def check(self):
+        if self.config.only_generates:  # which leaves no folder
+            return
         assert not re.search("(?<!vllm_cfg) has no effect", self.log), self.log  # on a CPU, `auto` is not vLLM
         if self.config.algorithm == "eval":
             assert self.metrics[0]["val/count"] > 0
@@ -184,7 +187,7 @@ def _swapped(text, swaps):
 def _small(config, steps):
     name, data, section = config.algorithm, config.data, getattr(config, config.algorithm)
     env = getattr(section, "env", None)
-    trains, samples = name != "eval", env is not None
+    trains, samples = name != "eval", env is not None and (name != "eval" or config.eval_parts.responses)
     calls_a_reward = samples and env.reward and "model:" not in env.reward and "accuracy" in config.eval.metrics
     wanted = {
         "policy.precision=fp32": True,
@@ -208,7 +211,10 @@ def _type(command):
     launcher = re.match(r"(pip install uv && )?(uv run (--all-extras |--extra \S+ |--with \S+ )*)?", command)[0]
     assert set(re.findall(r"--extra (\S+)", launcher)) <= set(EXTRAS), command
     program, *arguments = shlex.split(command.removeprefix(launcher), comments=True)
-    if program == "nemo-rl":
+    if program == "nemo-rl" and arguments[-2:-1] == [">"]:
+        with Path(arguments[-1]).open("w") as file, redirect_stdout(file):
+            assert main(arguments[:-2]) == 0, command
+    elif program == "nemo-rl":
         assert main(arguments) == 0, command
     elif program != "pytest":  # which is running
         try:

@@ -11,6 +11,7 @@ from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.files import RawRow
 from nemo_rl.data.parsing import RowParser
 from nemo_rl.runtime.evaluation.response_rows import generated_row
+from tests.support.chats import shipped_with_trl, template_of
 from tests.support.scripted import byte_template, call, theatre
 
 PARSER = RowParser(DataConfig(), is_vision_model=False)
@@ -28,16 +29,16 @@ def trained(row, template):
     return template.decode(tokens)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "gptoss"])
+@pytest.mark.parametrize("name", ["qwen3_5_think", "gemma4", "gptoss"])
 @pytest.mark.parametrize("calls", [False, True])
 def test_a_reply_is_trained_as_it_was_sampled_and_in_another_family_s_form(name, calls):
-    template = byte_template(name)
+    template = template_of(shipped_with_trl(name))
     reply = (probes.CALLED if calls else probes.ANSWERED) | {"reasoning_content": "Let me see."}
     written = write_turn(template, [probes.ASKED, reply], probes.TOOLS).reply
     line = written
-    for end in template.end_texts:
+    for end in [*template.end_texts, template.tokenizer.eos_token]:
         line = line.rstrip().removesuffix(end)
-    with theatre(name) as stage:
+    with theatre(template) as stage:
         _, row = saved(stage, template, {"prompt": probes.QUESTION, "tools": probes.TOOLS, "output": "old"}, line)
     assert row["response"] == line and trained(row, template) == written
     other = byte_template("qwen3")

@@ -5,6 +5,7 @@ import logging
 import math
 import random
 import re
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -70,16 +71,22 @@ class Benchmarks:
         options = self._options
         random.setstate(self._random_states[0])
         np.random.set_state(self._random_states[1])
-        return evaluate(
-            lm=model,
-            task_dict=self._loaded,
-            limit=options.limit,
-            bootstrap_iters=0,  # it would fork this process for each core, and the errors follow from the scores
-            system_instruction=options.system_instruction,
-            apply_chat_template=options.apply_chat_template,
-            fewshot_as_multiturn=True,
-            confirm_run_unsafe_code=options.confirm_run_unsafe_code,
-        )
+        try:
+            return evaluate(
+                lm=model,
+                task_dict=self._loaded,
+                limit=options.limit,
+                bootstrap_iters=0,  # it would fork this process for each core, and the errors follow from the scores
+                system_instruction=options.system_instruction,
+                apply_chat_template=options.apply_chat_template,
+                fewshot_as_multiturn=True,
+                confirm_run_unsafe_code=options.confirm_run_unsafe_code,
+            )
+        except Exception as error:  # a task is a program, and can raise anything
+            modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+            if type(model).__module__ in modules:
+                raise
+            raise UserError(f"{_KEY}: lm-eval has failed on a task: {type(error).__name__}: {error}") from error
 
     def score(self, found: dict[str, Any], file: Path) -> Results:
         """Save each document's requests, responses and metrics, and return the figures of the tasks and the groups."""

@@ -53,9 +53,9 @@ def evaluated_row(episode: Episode, task: Task, template: Template, record: Row)
 def _row(episode: Episode, task: Task, template: Template, added: Row, reserved: Collection[str]) -> Row:
     """Join the row's own columns and the added ones, and add the sampled chat if SFT needs it."""
     taken = {*_OF_A_RESPONSE, *reserved, *added}
-    if episode.task.tools and not _has_these_tools(task.row, episode.task):
+    if not _has_these_tools(task.row, episode.task):
         added = added | {"tools": episode.task.tools}
-        taken.add("tools")
+        taken |= {"tools", "functions"}
     row = _renamed(own_columns(task), taken) | added
 
     with_markers = RawRow(_renamed(as_json(task.row), taken) | added, task.location)
