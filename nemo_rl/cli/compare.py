@@ -36,8 +36,8 @@ def _cells(figure: "Difference") -> list[str]:
         low, high = figure.interval
         interval = f"{low:+.4g} to {high:+.4g}" + ("" if low <= 0 <= high else " *")
     return [
-        f"{figure.first:.4g}",
-        f"{figure.second:.4g}",
+        f"{figure.first:.5g}",
+        f"{figure.second:.5g}",
         f"{figure.difference:+.4g}",
         str(figure.rows or ""),
         interval,

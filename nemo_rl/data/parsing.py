@@ -250,7 +250,7 @@ class RowParser:
         if is_blank(row.values.get(SAMPLED_CHAT)) or self.config.response_key not in (None, "response"):
             prompt = self._prompts.build(row, _CHAT_FIRST_KEYS)
             return prompt, *self._chat_with_reply(row, prompt)
-        prompt = Prompt(choices=self._prompts.choices(row), columns={SAMPLED_CHAT, "stop_reason"})
+        prompt = Prompt(choices=self._prompts.choices(row), columns={SAMPLED_CHAT})
         messages = read_sampled_chat(row)
         if messages is None:
             raise DroppedRow("the response is empty")

@@ -11,7 +11,7 @@ from nemo_rl.data.task import Example, Task, Text
 log = logging.getLogger("nemo_rl")
 
 _MOST_LISTED = 30
-_IDENTIFIER = re.compile(r"(?:^|[_ -])(?:id|ids|idx|uid|uuid|url|hash)$")
+_IDENTIFIER = re.compile(r"(?:^|[_ -])(?:id|ids|idx|uid|uuid|url|hash|stop_reason)$")
 _LETTER = re.compile(r"[^\W\d_]")
 
 

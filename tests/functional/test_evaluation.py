@@ -215,11 +215,9 @@ def test_two_runs_are_compared_prompt_by_prompt(stage, tiny_model, tmp_path, cap
     gap = (second - first).sum() / tokens.sum()
     radius = t * (second - first - gap * tokens).std(ddof=1) / math.sqrt(11) / tokens.mean()  # of a ratio's estimate
     assert differences["val/loss"].interval == pytest.approx((gap - radius, gap + radius), abs=1e-5)
-
-    # The jackknife leaves out one row at a time, and agrees with the delta method to first order.
-    without = [np.exp((own.sum() - own) / (tokens.sum() - tokens)) for own in (first, second)]
-    low, high = differences["val/perplexity"].interval
-    assert (high - low) / 2 == pytest.approx(t * math.sqrt(10) * (without[1] - without[0]).std(), rel=0.05)
+    before = math.exp(first.sum() / tokens.sum())
+    bounds = [before * math.exp(bound) - before for bound in (gap - radius, gap + radius)]
+    assert differences["val/perplexity"].interval == pytest.approx(bounds, abs=1e-3)
     assert differences["val/bleu"].interval is None and "val/pass@4" not in differences
     assert compare(tmp_path / "a", tmp_path / "a")["val/accuracy"][2:] == (0, None, 11, "no row differs")
 

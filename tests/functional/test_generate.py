@@ -32,6 +32,20 @@ class Engine(nemo_rl.BuiltinEngine):
         os.write(1, b"a request\\n")
         super().add(request)
 """
+DYING_ENGINE = """
+import os
+import nemo_rl
+
+class Engine(nemo_rl.BuiltinEngine):
+    requests = 0
+
+    def add(self, request):
+        self.requests += 1
+        if self.requests == 8 and not os.path.exists("{marker}"):
+            open("{marker}", "w").close()
+            os._exit(1)
+        super().add(request)
+"""
 
 
 @pytest.fixture
@@ -86,6 +100,27 @@ def test_it_samples_and_scores_as_eval_does(keys, tmp_path):
     assert rows == [{key: row[key] for key in rows[0]} for row in saved]
     assert [row["id"] for row in rows] == sorted(list(range(5)) * 3) and len({row["response"] for row in rows}) > 10
     assert all(row["reward"] == len(row["response"]) for row in rows)
+
+
+def test_a_reward_model_takes_turns_with_the_engine(keys, stage, tmp_path):
+    reward = f"eval.env.reward=model:{train(stage('rm', 'rm.max_num_steps=1')).log_dir}"
+    options = keys(write_rows(tmp_path / "prompts.jsonl", PROMPTS), reward)
+    rows = rows_of([*options, "generation={max_num_seqs: 1, max_requests_in_flight: 1}"])  # four rows at a time
+    evaluate(load_config("eval", None, [*options, f"logger.log_dir={tmp_path}/eval"]))
+    expected = [row["reward"] for row in read_rows(tmp_path / "eval/validation/step_0.jsonl")]
+    assert [row["reward"] for row in rows] == pytest.approx(expected, abs=1e-5) and len(set(expected)) == 5
+
+
+@pytest.mark.slow
+def test_no_row_is_lost_or_repeated_when_an_engine_dies(keys, tmp_path):
+    (tmp_path / "engine.py").write_text(DYING_ENGINE.format(marker=tmp_path / "has_died"))
+    options = keys(write_rows(tmp_path / "prompts.jsonl", [{"prompt": str(number)} for number in range(40)]))
+    engines = [
+        f"generation.backend={tmp_path}/engine.py:Engine",
+        "generation.max_num_seqs=1",
+        "cluster.workers_per_node=2",
+    ]
+    assert rows_of([*options, *engines]) == rows_of(options) and (tmp_path / "has_died").exists()
 
 
 def test_a_closed_pipe_ends_it_long_before_the_last_prompt(keys, tmp_path):

@@ -112,11 +112,15 @@ def _difference(name: str, one: _Evaluation, other: _Evaluation) -> Difference:
         return plain._replace(remark="not finite")
     if rows < 2:
         return plain._replace(remark="too few rows")
+    # A perplexity is compared by its logarithm, which is a loss, so that the intervals of the two agree.
+    ours, theirs = (terms._replace(is_exponential=False) for terms in (ours, theirs))
     error = standard_error((theirs.influences() - ours.influences())[is_counted])
-    if error <= _ROUNDING * max(abs(first), abs(second)):  # an interval of no width would claim certainty
+    if error <= _ROUNDING * max(abs(ours.value), abs(theirs.value)):  # an interval of no width would claim certainty
         return plain._replace(remark="all rows differ alike" if plain.difference else "no row differs")
-    radius = t_quantile(rows - 1) * error
-    return plain._replace(interval=(plain.difference - radius, plain.difference + radius))
+    bounds = theirs.value - ours.value + t_quantile(rows - 1) * error * np.array([-1, 1])
+    if one.scores[name].metrics[name].is_exponential:
+        bounds = first * np.expm1(bounds)
+    return plain._replace(interval=(float(bounds[0]), float(bounds[1])))
 
 
 def _by_id(scores: RowScores, name: str) -> Terms:
