@@ -62,7 +62,8 @@ class Benchmarks:
     @property
     def documents(self) -> int:
         """The number of documents in all tasks."""
-        return sum(min(len(task.eval_docs), self._options.limit or math.inf) for task in self.tasks.values())
+        sizes = [len(task.eval_docs) for task in self.tasks.values()]
+        return sum(min(size, self._options.limit or size) for size in sizes)
 
     def run(self, model: Any) -> dict[str, Any]:
         """Have a model of lm-eval's answer the tasks, and return lm-eval's results."""
@@ -130,7 +131,7 @@ def _load(options: LmEvalConfig) -> dict[str, Any]:
     manager = TaskManager(include_path=folder, include_defaults=False)
     if _needs_built_in_tasks(options.tasks, manager):  # listing them reads over ten thousand files
         manager = TaskManager(include_path=folder)
-    names = []
+    names: list[str] = []
     for name in options.tasks:
         matches = [name] if Path(name).expanduser().is_file() else manager.match_tasks([name])
         if not matches:
