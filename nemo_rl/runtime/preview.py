@@ -4,16 +4,19 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
+from nemo_rl.algorithms.losses.reference_free import ORPOLoss
 from nemo_rl.algorithms.objective import SupervisedObjective
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.display import histogram, marked_text
+from nemo_rl.data.hints import HintWriter
 from nemo_rl.data.prompts import PromptRenderer
-from nemo_rl.data.task import Task
+from nemo_rl.data.task import Example, Task
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.evaluation.inputs import read_prompts, read_replies
 from nemo_rl.runtime.plan.first_models import first_models
+from nemo_rl.runtime.plan.hints import plan_hints
 from nemo_rl.runtime.plan.model import plan_model
 from nemo_rl.runtime.plan.planning import make_objective
 from nemo_rl.runtime.plan.sampling import check_length_limits, open_environments, plan_renderer
@@ -32,26 +35,35 @@ def preview(config: RunConfig, ranges: Sequence[range], *, validation: bool = Fa
             model = plan_model(config)
             training, held_out, _ = prepare_examples(config, model, objective)
             tables = {"Training": training, "Validation": held_out}
-            marked = "the token that is scored" if objective.target == "score" else "what is trained"
-            yield from _preview_examples(tables, model.template, marked, ranges, validation)
+            yield from _preview_examples(tables, model.template, _legend(objective), ranges, validation)
         elif config.algorithm != "eval" or config.eval_parts.responses:
             yield from _preview_tasks(config, ranges, validation)
         elif config.eval_parts.loss:
             model = plan_model(config)
             tables = {"Evaluation": read_replies(config, model)}
-            yield from _preview_examples(tables, model.template, "what is scored", ranges, validation)
+            yield from _preview_examples(tables, model.template, ["⟦ ⟧ marks what is scored.\n"], ranges, validation)
         else:
             raise UserError("eval.lm_eval.tasks: lm-eval writes its own prompts, so there are no rows to show.")
 
 
+def _legend(objective: SupervisedObjective) -> list[str]:
+    """Return the lines that say which tokens a loss covers."""
+    lines = ["⟦ ⟧ marks the token that is scored.\n" if objective.target == "score" else "⟦ ⟧ marks what is trained.\n"]
+    if isinstance(objective.loss, ORPOLoss) and objective.loss.orpo_prompt_loss:
+        lines.append("ORPO's SFT term also covers the chosen sample's prompt (dpo.orpo_prompt_loss).\n")
+    return lines
+
+
 def _preview_examples(
-    tables: dict[str, Examples], template: Template, marked: str, ranges: Sequence[range], validation: bool
+    tables: dict[str, Examples], template: Template, legend: list[str], ranges: Sequence[range], validation: bool
 ) -> Iterator[str]:
-    """Preview the rows of SFT, DPO, KTO, a reward model or an evaluation's loss. `marked` says what is in brackets."""
+    """Preview the rows of SFT, DPO, KTO, a reward model or an evaluation's loss. `legend` follows the rows."""
     shown = list(tables.values())[-1 if validation else 0]
     for index in _positions(ranges, len(shown)):
         yield _format_example(shown, index, template)
-    yield f"⟦ ⟧ marks {marked}.\n"
+        if shown.hints:
+            yield _format_hint(shown.hints, shown.records[index], template)
+    yield from legend
     for name, examples in tables.items():
         lengths = []
         trained = 0
@@ -62,8 +74,7 @@ def _preview_examples(
             counts = f"{_count(len(examples), 'row')} in {_count(len(lengths), 'sample')}"
             yield f"{name}: {counts}, with {sum(lengths):,} tokens, of which the loss covers {trained:,}."
             if examples.mismatch_length:
-                sides = [side for row in examples.sequences for side in {sequence.side for sequence in row}]
-                yield f"Responses: {sides.count(0):,} good and {sides.count(1):,} bad."
+                yield examples.count_verdicts()
             yield f"Tokens in a sample: {histogram(lengths)}\n"
 
 
@@ -93,8 +104,11 @@ def _preview_tasks(config: RunConfig, ranges: Sequence[range], validation: bool)
             for title, (key, rows) in zip(titles, read_prompts(config, model.template).items(), strict=True)
         }
     shown = list(tables.values())[-1 if validation else 0]
+    hints = plan_hints(config, model)
     for index in _positions(ranges, len(shown)):
         yield _format_task(shown, index, renderer)
+        if hints:
+            yield _format_hint(hints, shown[index], model.template)
     for name, tasks in tables.items():
         if lengths := renderer.lengths(tasks):
             answered = sum(task.answer is not None for task in tasks)
@@ -110,6 +124,11 @@ def _format_task(tasks: DiskList[Task], index: int, renderer: PromptRenderer) ->
         f"Row {index + 1} ({task.location})\n--- Prompt: {_count(len(prompt), 'token')}\n"
         f"{renderer.template.decode(prompt)}⟦the sampled response⟧\n--- Answer: {answer}\n"
     )
+
+
+def _format_hint(hints: HintWriter, record: Task | Example, template: Template) -> str:
+    prompt = hints.teacher_prompt(record)
+    return f"--- The teacher's prompt: {_count(len(prompt), 'token')}\n{template.decode(prompt)}\n"
 
 
 def _positions(ranges: Sequence[range], count: int) -> Iterator[int]:
