@@ -14,11 +14,13 @@ from typing import Any
 from nemo_rl.cli import (
     algorithm,
     chat,
+    compare,
     config,
     data,
     doctor,
     download,
     export,
+    generate,
     import_,
     plan,
     rehearse,
@@ -33,7 +35,7 @@ from nemo_rl.tracking.text import printable
 COMMANDS = dict.fromkeys(algorithm.SUMMARIES, algorithm)
 COMMANDS |= {"config": config, "data": data, "download": download, "score": score, "export": export}
 COMMANDS |= {"plan": plan, "rehearse": rehearse, "report": report, "doctor": doctor, "import": import_}
-COMMANDS |= {"chat": chat, "serve": serve}
+COMMANDS |= {"generate": generate, "compare": compare, "chat": chat, "serve": serve}
 
 
 def main(argv: Sequence[str] | None = None, *, loop: Callable[[Any], object] | None = None) -> int:

@@ -14,7 +14,7 @@ from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.task import Example, Task
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
-from nemo_rl.runtime.evaluate import read_prompts
+from nemo_rl.runtime.evaluation.inputs import read_prompts, read_replies
 from nemo_rl.runtime.plan.first_models import first_models
 from nemo_rl.runtime.plan.hints import plan_hints
 from nemo_rl.runtime.plan.model import plan_model
@@ -32,26 +32,39 @@ def preview(config: RunConfig, ranges: Sequence[range], *, validation: bool = Fa
     with first_models(config, only_looking=True), Console(config.logger).open():
         objective = make_objective(config)
         if isinstance(objective, SupervisedObjective):
-            yield from _preview_examples(config, objective, ranges, validation)
-        else:
+            model = plan_model(config)
+            training, held_out, _ = prepare_examples(config, model, objective)
+            tables = {"Training": training, "Validation": held_out}
+            yield from _preview_examples(tables, model.template, _legend(objective), ranges, validation)
+        elif config.algorithm != "eval" or config.eval_parts.responses:
             yield from _preview_tasks(config, ranges, validation)
+        elif config.eval_parts.loss:
+            model = plan_model(config)
+            tables = {"Evaluation": read_replies(config, model)}
+            yield from _preview_examples(tables, model.template, ["⟦ ⟧ marks what is scored.\n"], ranges, validation)
+        else:
+            raise UserError("eval.lm_eval.tasks: lm-eval writes its own prompts, so there are no rows to show.")
+
+
+def _legend(objective: SupervisedObjective) -> list[str]:
+    """Return the lines that say which tokens a loss covers."""
+    lines = ["⟦ ⟧ marks the token that is scored.\n" if objective.target == "score" else "⟦ ⟧ marks what is trained.\n"]
+    if isinstance(objective.loss, ORPOLoss) and objective.loss.orpo_prompt_loss:
+        lines.append("ORPO's SFT term also covers the chosen sample's prompt (dpo.orpo_prompt_loss).\n")
+    return lines
 
 
 def _preview_examples(
-    config: RunConfig, objective: SupervisedObjective, ranges: Sequence[range], validation: bool
+    tables: dict[str, Examples], template: Template, legend: list[str], ranges: Sequence[range], validation: bool
 ) -> Iterator[str]:
-    """Preview the rows of SFT, DPO, KTO or a reward model."""
-    model = plan_model(config)
-    training, held_out, _ = prepare_examples(config, model, objective)
-    shown = held_out if validation else training
+    """Preview the rows of SFT, DPO, KTO, a reward model or an evaluation's loss. `legend` follows the rows."""
+    shown = list(tables.values())[-1 if validation else 0]
     for index in _positions(ranges, len(shown)):
-        yield _format_example(shown, index, model.template)
+        yield _format_example(shown, index, template)
         if shown.hints:
-            yield _format_hint(shown.hints, shown.records[index], model.template)
-    yield "⟦ ⟧ marks the token that is scored.\n" if objective.target == "score" else "⟦ ⟧ marks what is trained.\n"
-    if isinstance(objective.loss, ORPOLoss) and objective.loss.orpo_prompt_loss:
-        yield "ORPO's SFT term also covers the chosen sample's prompt (dpo.orpo_prompt_loss).\n"
-    for name, examples in {"Training": training, "Validation": held_out}.items():
+            yield _format_hint(shown.hints, shown.records[index], template)
+    yield from legend
+    for name, examples in tables.items():
         lengths = []
         trained = 0
         for sequence in chain.from_iterable(examples.sequences):

@@ -52,15 +52,22 @@ class Head:
         kept = row.kept._replace(tokens=row.kept.tokens - self.tokens.start) if row.kept else None
         keeps_logits = torch.is_grad_enabled() and not self.saves_memory
         vocabulary = Vocabulary(
-            self.transform, self.temperature, "entropy" in row.needs, self.tensor, kept, keeps_logits
+            self.transform,
+            self.temperature,
+            with_entropy="entropy" in row.needs,
+            group=self.tensor,
+            kept=kept,
+            keeps_logits=keeps_logits,
+            with_greedy="is_greedy" in row.needs,
         )
         targets = row.targets - self.tokens.start
-        both = VocabularyReduction.apply(states, projection.weight, projection.bias, targets, vocabulary)
-        outputs = {name: out for name, out in zip(("logprobs", "entropy"), both, strict=True) if name in row.needs}
+        results = VocabularyReduction.apply(states, projection.weight, projection.bias, targets, vocabulary)
+        named = zip(("logprobs", "entropy", "is_greedy"), results, strict=False)
+        outputs = {name: result for name, result in named if name in row.needs}
         if "squared_probs" in row.needs:  # at half the temperature, a token's probability is p² / Σ p²
-            colder = vocabulary._replace(temperature=self.temperature / 2, with_entropy=False)
-            squared, _ = VocabularyReduction.apply(states, projection.weight, projection.bias, targets, colder)
-            outputs["squared_probs"] = (2 * both[0] - squared).exp()
+            colder = vocabulary._replace(temperature=self.temperature / 2, with_entropy=False, with_greedy=False)
+            squared, *_ = VocabularyReduction.apply(states, projection.weight, projection.bias, targets, colder)
+            outputs["squared_probs"] = (2 * results[0] - squared).exp()
         return outputs | {
             name: each.divergence(states, projection, self.tensor) for name, each in row.references.items()
         }
