@@ -98,6 +98,20 @@ class HttpClient:
             # The error is not chained, because aiohttp's errors carry the request's headers.
             raise RequestFailed(type(error).__name__, redact(str(error), keys)) from None
 
+    async def websocket(self, url: str, *, key: str | None, proxy: str | None) -> aiohttp.ClientWebSocketResponse:
+        """Open a WebSocket, which the caller must close. Raise `RequestFailed` if that is not possible."""
+        import aiohttp
+
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        try:
+            return await self._open_session().ws_connect(
+                url, headers=headers, proxy=proxy, max_msg_size=_MAX_BODY_BYTES
+            )
+        except aiohttp.WSServerHandshakeError as error:
+            raise RequestFailed(f"status {error.status}") from None
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise RequestFailed(type(error).__name__, redact(str(error), [key])) from None
+
     async def close(self) -> None:
         """Close all connections."""
         if self._session is not None:

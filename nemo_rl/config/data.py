@@ -9,6 +9,8 @@ from nemo_rl.config.conditions import NO_VALIDATION, SAMPLING_ONLY, SUPERVISED_A
 from nemo_rl.config.marks import BY_CONTENT, COMMON, SAME_RESULT, OnlyIn, UnusedIf, only_in, unused_when
 from nemo_rl.config.section import Arguments, Location, Section
 
+ENVIRONMENT_TASKS = "generated:environment"  # the name of the data set that an environment brings with it
+
 Sources = Annotated[Location | list[Location], Field(min_length=1)]
 
 
@@ -73,7 +75,8 @@ class DataConfig(Section):
     """Where the rows come from, which columns to read, and the order of training."""
 
     dataset_name: Annotated[Sources | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = None
-    """The training data: a Hub id, a path, a glob, a URL, a generated set, or a list of them. Training requires it."""
+    """The training data: a Hub id, a path, a glob, a URL, a generated set, or a list of them. Training requires it,
+    unless the environment is `openenv` or `verifiers`, whose own tasks are `generated:environment`."""
     dataset_key: Annotated[str | list[str], _EVAL_NAMES_ROWS] = "train"
     """The split to train on, if the source has splits. For several sources, give a list with one split for each."""
     dataset_weights: Annotated[list[PositiveFloat] | None, TRAINING_ONLY] = None

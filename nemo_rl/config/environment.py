@@ -12,17 +12,20 @@ from nemo_rl.config.section import Arguments, Location, Section, is_custom, name
 from nemo_rl.config.services import (
     CodeConfig,
     JudgeConfig,
+    OpenEnvConfig,
     RemoteConfig,
     SandboxConfig,
     SearchConfig,
     SkyRLGymConfig,
     SqlConfig,
     UserConfig,
+    VerifiersConfig,
 )
 from nemo_rl.config.tools import FunctionToolConfig
 
 Scope = Literal["response", "group", "batch"]
-ENVIRONMENTS = ("single_turn", "math", "code", "sql", "search", "search_code", "judge", "skyrl_gym", "reasoning_gym")
+ENVIRONMENTS: tuple[str, ...] = ("single_turn", "math", "code", "sql", "search", "search_code", "judge")
+ENVIRONMENTS += ("skyrl_gym", "reasoning_gym", "openenv", "verifiers")
 
 
 def _only_for(*environments: str) -> UnusedIf:
@@ -51,10 +54,10 @@ _BUILT_IN_ENVIRONMENT = UnusedIf(
     lambda run: not (is_custom(run.section.name) or run.section.agent),
 )
 _ONE_TURN = UnusedIf("an episode has only one turn", lambda run: not run.section.is_multi_turn)
-_AGENT = UnusedIf("an agent writes the observations", lambda run: run.section.agent)
+_AGENT = UnusedIf("an agent writes the observations", lambda run: run.section.has_an_agent)
 _NO_TOOLS = UnusedIf("the environment has no tools", lambda run: not run.section.may_have_tools)
 _NO_TOOLS_OR_AGENT = UnusedIf(
-    "there are no tools and no agent", lambda run: not (run.section.may_have_tools or run.section.agent)
+    "there are no tools and no agent", lambda run: not (run.section.may_have_tools or run.section.has_an_agent)
 )
 _NO_CODE = UnusedIf("nothing runs code that the model wrote", lambda run: not run.section.runs_code)
 _NO_SERVER = UnusedIf("no server is called", lambda run: not run.section.calls_a_server)
@@ -113,7 +116,8 @@ class EnvChoice(Section):
 
     name: Annotated[str, named_or_custom(ENVIRONMENTS)] = "single_turn"
     """The environment: `single_turn`, which leaves the scoring to `reward`; `math`, `code`, `sql`, `search`,
-    `search_code`, `judge`, `skyrl_gym` or `reasoning_gym`; or your own class as `PATH.py:NAME`."""
+    `search_code`, `judge`, `skyrl_gym`, `reasoning_gym`, `openenv` or `verifiers`; or your own class as
+    `PATH.py:NAME`."""
     kwargs: Annotated[Arguments, _BUILT_IN_ENVIRONMENT] = Field(default_factory=dict)
     """Keyword arguments for your own environment or agent."""
     tools: list[Location | FunctionToolConfig] = Field(default_factory=list)
@@ -187,6 +191,8 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
     search: Annotated[SearchConfig, _only_for("search", "search_code")] = SearchConfig()
     judge: Annotated[JudgeConfig, _only_for("judge")] = JudgeConfig()
     skyrl_gym: Annotated[SkyRLGymConfig, _only_for("skyrl_gym")] = SkyRLGymConfig()
+    openenv: Annotated[OpenEnvConfig, _only_for("openenv")] = OpenEnvConfig()
+    verifiers: Annotated[VerifiersConfig, _only_for("verifiers")] = VerifiersConfig()
     rewards: dict[str, RewardPartConfig] = Field(default_factory=dict)
     """Several rewards by name, instead of `reward`. Each takes the keys from `reward` to `max_calls_per_minute`, a
     `weight` in the sum (default 1), and a `data_source` or a list of them, to score only those rows."""
@@ -220,6 +226,11 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
     def has_a_reward(self) -> bool:
         return bool(self.parts) or self.gives_rewards
 
+    @property
+    def has_an_agent(self) -> bool:
+        """Whether another program conducts the chat, and calls the policy through the endpoint."""
+        return bool(self.agent) or self.name == "verifiers"
+
     def uses(self, *environments: str) -> bool:
         """Return whether any row is played in one of these environments."""
         return any(choice.name in environments for choice in self.choices.values())
@@ -234,18 +245,19 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
     def may_have_tools(self) -> bool:
         """Whether tools are listed or an environment brings its own, as one of the user's might."""
         has_custom_environment = any(is_custom(choice.name) for choice in self.choices.values())
-        return bool(self.listed_tools) or has_custom_environment or self.uses("sql", "search", "search_code")
+        return bool(self.listed_tools) or has_custom_environment or self.uses("sql", "search", "search_code", "openenv")
 
     @property
     def is_multi_turn(self) -> bool:
         """Whether anything can answer the policy, so that it takes another turn."""
-        has_a_partner = bool(self.agent or self.on_turn or self.user.url or self.user.function)
+        has_a_partner = bool(self.has_an_agent or self.on_turn or self.user.url or self.user.function)
         return has_a_partner or self.may_have_tools or self.uses("skyrl_gym")
 
     @property
     def runs_code(self) -> bool:
         """Whether anything that the model writes is run in the sandbox."""
-        return "python" in self.listed_tools or self.uses("code", "search_code", "reasoning_gym", "skyrl_gym")
+        environments = ("code", "search_code", "reasoning_gym", "skyrl_gym", "verifiers")
+        return "python" in self.listed_tools or self.uses(*environments)
 
     @property
     def calls_a_server(self) -> bool:
@@ -255,7 +267,7 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
                 return True
         if self.runs_code and self.sandbox.url:
             return True
-        return bool(self.user.url or self.search.url) or self.uses("judge")
+        return bool(self.user.url or self.search.url) or self.uses("judge", "openenv")
 
     @model_validator(mode="before")
     @classmethod
@@ -279,6 +291,8 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
                 raise ValueError(f"with mix, each of its entries has its own {key}")
         scores_every_row = self.parts or self.on_turn or self.user.function
         for value, choice in self.mix.items():
+            if choice.name == "verifiers":
+                raise ValueError(f"mix.{value}: verifiers conducts the whole chat itself, so it cannot be mixed")
             if choice.kwargs and not is_custom(choice.name):
                 raise ValueError(f"mix.{value}.kwargs: only an environment of your own takes these")
             if choice.name == "single_turn" and self.gives_rewards and not scores_every_row:
@@ -288,7 +302,7 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
     @model_validator(mode="after")
     def _check_turns(self) -> Self:
         replaced_by_an_agent = {
-            "name": self.name != "single_turn",
+            "name": self.agent and self.name != "single_turn",
             "tools": self.tools,
             "mix": self.mix,
             "on_turn": self.on_turn,
@@ -296,10 +310,21 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
             "turn_format=continued": self.turn_format == "continued",
         }
         for key, is_set in replaced_by_an_agent.items():
-            if self.agent and is_set:
-                raise ValueError(f"an agent conducts the whole chat itself, so it cannot go with {key}")
+            if self.has_an_agent and is_set:
+                conductor = "an agent" if self.agent else "verifiers"
+                raise ValueError(f"{conductor} conducts the whole chat itself, so it cannot go with {key}")
+        if self.uses("openenv") and (self.user.url or self.user.function):
+            raise ValueError("an OpenEnv server ends its episodes itself, so it cannot go with user")
         if self.check_tokens and self.turn_format == "continued":
             raise ValueError("check_tokens: with turn_format=continued there is no chat to compare the tokens with")
+        return self
+
+    @model_validator(mode="after")
+    def _names_its_environment(self) -> Self:
+        if self.uses("openenv") and not self.openenv.url:
+            raise ValueError("the environment openenv needs openenv.url")
+        if self.uses("verifiers") and not self.verifiers.id:
+            raise ValueError("the environment verifiers needs verifiers.id")
         return self
 
     @model_validator(mode="after")

@@ -12,7 +12,7 @@ from nemo_rl.config.checkpoint import CheckpointConfig
 from nemo_rl.config.cluster import ClusterConfig
 from nemo_rl.config.conditions import TRAINING_ONLY, WITHOUT_RAY
 from nemo_rl.config.conflicts import conflicts, hint_conflicts
-from nemo_rl.config.data import DataConfig
+from nemo_rl.config.data import ENVIRONMENT_TASKS, DataConfig
 from nemo_rl.config.environment import EnvConfig
 from nemo_rl.config.evaluation import EvalConfig
 from nemo_rl.config.expressions import Expressions
@@ -147,6 +147,35 @@ class RunConfig(Section):
 
     def __repr_args__(self) -> Iterable[tuple[str, Any]]:
         return self.as_saved().items()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_the_environment_s_tasks(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, dict):
+            return given
+        data = given.get("data", {})
+        match given.get(info.context):
+            case {"env": {"name": "openenv" | "verifiers"}} as section if isinstance(data, dict):
+                if not (data.get("dataset_name") or section.get("dataset_name")):
+                    return given | {"data": data | {"dataset_name": ENVIRONMENT_TASKS}}
+        return given
+
+    @model_validator(mode="after")
+    def _leaves_verifiers_its_prompts(self, info: ValidationInfo) -> Self:
+        env = getattr(getattr(self, info.context or "", None), "env", None)
+        if not (env and env.name == "verifiers"):
+            return self
+        changes_prompts = {
+            "system_prompt": self.data.system_prompt,
+            "prompt_template": self.data.prompt_template,
+            "prompt_key": self.data.prompt_key,
+            "answer_key": self.data.answer_key,
+            "overlong_prompts": self.data.overlong_prompts not in ("drop", "error"),
+        }
+        for key, is_set in changes_prompts.items():
+            if is_set:
+                raise ValueError(f"data.{key}: a verifiers environment has its own prompts and answers")
+        return self
 
     @model_validator(mode="after")
     def _fits_the_algorithm(self, info: ValidationInfo) -> Self:

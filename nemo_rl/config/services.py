@@ -25,14 +25,15 @@ class RemoteConfig(Section):
     """Timeouts and retries for the servers that environments call."""
 
     timeout: PositiveFloat = 60.0
-    """Seconds for one attempt at a call to a judge, a simulated user, a retriever, SandboxFusion or an MCP server."""
+    """Seconds for one attempt at a call to a judge, a simulated user, a retriever, SandboxFusion, or an MCP or OpenEnv
+    server."""
     max_retries: NonNegativeInt = 5
     """How many times a call is retried after a timeout, a lost connection, or the status 408, 429 or 5xx."""
     max_wait: PositiveFloat = 120.0
     """The longest pause between attempts, in seconds. A server whose `Retry-After` asks for more is not called
     again."""
     max_concurrent: PositiveInt = 32
-    """The maximum number of open calls to each server."""
+    """The maximum number of open calls to each server, and of sessions on an OpenEnv server."""
 
 
 class SandboxConfig(Section):
@@ -153,3 +154,43 @@ class SkyRLGymConfig(Section):
     """The skyrl-gym environment of rows that have no `env_class`."""
     configs: Arguments = Field(default_factory=dict)
     """Each environment's `env_config`, under its id."""
+
+
+class OpenEnvConfig(Section):
+    """Options of the `openenv` environment."""
+
+    url: Annotated[Url | None, SAME_RESULT] = None
+    """The URL of a running OpenEnv server, such as `http://127.0.0.1:8000`."""
+    api_key: Annotated[Secret | None, SAME_RESULT] = Field(None, repr=False)
+    """A bearer token for the server. `${oc.env:NAME}` reads it from the environment. It is never saved."""
+    reset: Arguments = Field(default_factory=dict)
+    """Arguments for the server's `reset`. A row's own `seed` and `reset` columns take precedence."""
+    observation_keys: list[str] | None = Field(None, min_length=1)
+    """The fields of an observation that the policy sees. A dot reaches into a nested one. Null shows all that are not
+    empty, and `metadata` only if there is no other."""
+    step_errors: Literal["failure", "policy"] = "failure"
+    """Whose fault it is when the server's `step` raises an exception or a tool times out. A `failure` is played again
+    and never scored. Choose `policy` for a server that raises on an illegal move."""
+
+
+class VerifiersConfig(Section):
+    """Options of the `verifiers` environment."""
+
+    id: str | None = Field(None, min_length=1)
+    """The id of an installed verifiers environment, or the path of its `.py` file or its folder."""
+    args: Arguments = Field(default_factory=dict)
+    """The arguments of its `load_environment`. For a task set, this is what verifiers' own config has under `env`,
+    such as `taskset.split`."""
+    packages: list[Location] = Field(default_factory=list)
+    """What to install beside verifiers in the Python environment that the run builds: requirements, wheels or
+    folders."""
+    python: Annotated[str | None, SAME_RESULT] = None
+    """A Python that already has verifiers and the environment. Null builds one."""
+    max_concurrent: Annotated[PositiveInt, SAME_RESULT] = 256
+    """The maximum number of episodes that verifiers plays at a time."""
+
+    @model_validator(mode="after")
+    def _has_one_python(self) -> Self:
+        if self.python and self.packages:
+            raise ValueError("set python or packages, not both: nothing is installed into a Python of your own")
+        return self

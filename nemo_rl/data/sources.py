@@ -7,13 +7,14 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from nemo_rl.config import objects
-from nemo_rl.config.data import DataConfig
+from nemo_rl.config.data import ENVIRONMENT_TASKS, DataConfig
 from nemo_rl.data import arithmetic, reasoning_gym
 from nemo_rl.data.file_rows import DatasetRows, FileRows, hashes_of
 from nemo_rl.data.files import EXTENSIONS, RawRow, extension_of
@@ -66,6 +67,19 @@ class _Splits(dict[str, Iterable[RawRow]]):
         return super().__contains__(name) or super().__contains__(usual_name(str(name)))
 
 
+_environment_tasks: list[Callable[[], Source]] = []  # of the environments that are open, the newest last
+
+
+@contextmanager
+def as_environment_tasks(open_tasks: Callable[[], Source]) -> Iterator[None]:
+    """Have the name `generated:environment` stand for an environment's own tasks during the block."""
+    _environment_tasks.append(open_tasks)
+    try:
+        yield
+    finally:
+        _environment_tasks.remove(open_tasks)
+
+
 def open_source(name: str, subset: str | None = None) -> Source:
     """Find the data set that `name` stands for. `subset` chooses among the configurations of one from the Hub."""
     if objects.is_reference(name):
@@ -74,6 +88,10 @@ def open_source(name: str, subset: str | None = None) -> Source:
         return Source(splits=arithmetic.splits(name))
     if name.startswith(reasoning_gym.PREFIX):
         return Source(splits=reasoning_gym.splits(name))
+    if name == ENVIRONMENT_TASKS:
+        if not _environment_tasks:
+            raise UserError(f"{name}: only the environments openenv and verifiers have tasks of their own")
+        return _environment_tasks[-1]()
     if name.startswith("generated:"):
         raise UserError(
             f"{name}: the generated data sets are {', '.join(arithmetic.SETS)} and {reasoning_gym.PREFIX}TASK"

@@ -11,10 +11,13 @@ from nemo_rl.config.environment import EnvChoice, EnvConfig
 from nemo_rl.config.section import is_custom
 from nemo_rl.data.cache import cached
 from nemo_rl.data.disk_list import DiskList
+from nemo_rl.data.sources import as_environment_tasks
 from nemo_rl.data.task import Task
 from nemo_rl.environments.custom import CustomEnvironment
 from nemo_rl.environments.interface import Environment
 from nemo_rl.environments.layers import TURN_INPUTS, WithCallback, WithTools, WithUser
+from nemo_rl.environments.openenv.environment import OpenEnv
+from nemo_rl.environments.openenv.server import Server
 from nemo_rl.environments.services import Services
 from nemo_rl.environments.standard.code import Code
 from nemo_rl.environments.standard.judge import Judged
@@ -25,6 +28,7 @@ from nemo_rl.environments.standard.skyrl_gym import SkyRLGym
 from nemo_rl.environments.standard.sql import Sql
 from nemo_rl.environments.tools.sources import open_tools
 from nemo_rl.environments.tools.tool import Tool, from_function
+from nemo_rl.environments.verifiers.agent import VerifiersAgent, VerifiersTasks
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import Custom
 
@@ -38,6 +42,8 @@ STANDARD: dict[str, Callable[[Services], Environment]] = {
     "judge": Judged,
     "skyrl_gym": SkyRLGym,
     "reasoning_gym": ReasoningGym,
+    "openenv": OpenEnv,
+    "verifiers": VerifiersTasks,
 }
 # These prepare a task from its row alone. The others also read a database, or start a service for it.
 _PREPARED_FROM_THE_ROW = ("single_turn", "math", "code", "search", "search_code", "judge")
@@ -61,6 +67,10 @@ class _Factory:
         if twice := [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]:
             raise UserError(f"{key}.tools: two tools are named `{twice[0]}`")
         self.schemas = [tool.schema for tool in tools]
+        if isinstance(self._prototype, OpenEnv) and self._prototype.server_tools:
+            if tools:
+                raise UserError(f"{key}.tools: this OpenEnv server has tools of its own, and answers every call")
+            self.schemas = self._prototype.server_tools
         self.can_be_cached = choice.name in _PREPARED_FROM_THE_ROW
         if isinstance(self._prototype, CustomEnvironment):  # the user's `prepare` may read or set up anything
             self.can_be_cached = not self._prototype.has_own_prepare
@@ -81,7 +91,9 @@ class Environments:
         self.services = services
         self.options = options = services.options
         self.key = key = services.key
-        self.agent = self._custom(options.agent, "agent", options.kwargs, AGENT_INPUTS)
+        self.agent: Custom | VerifiersAgent | None = self._custom(options.agent, "agent", options.kwargs, AGENT_INPUTS)
+        if options.name == "verifiers":
+            self.agent = services.shared(VerifiersAgent)
         self._user = self._custom(options.user.function, "user.function", options.user.kwargs, TURN_INPUTS)
         self._on_turn = self._custom(options.on_turn, "on_turn", {}, TURN_INPUTS)
         if options.user.url:
@@ -101,13 +113,21 @@ class Environments:
     def open(cls, options: EnvConfig, key: str, plugins: Sequence[str] = ()) -> Iterator["Environments"]:
         """Start all that the `env` section at the config's `key` needs. Raise UserError if something is missing."""
         with ExitStack() as stack:
-            yield cls(Services(options, key, plugins, stack))
+            services = Services(options, key, plugins, stack)
+            environments = cls(services)
+            if options.name == "openenv":
+                stack.enter_context(as_environment_tasks(services.shared(Server).tasks))
+            elif options.name == "verifiers":
+                stack.enter_context(as_environment_tasks(services.shared(VerifiersAgent).tasks))
+            yield environments
 
     @property
     def fingerprint(self) -> str | None:
         """A hash of the user's code and of the tools' schemas, by which a resumed run notices a change."""
         parts: list[object] = [code.fingerprint for code in self.services.code]
         parts += [factory.schemas for factory in self._factories.values()]
+        if isinstance(self.agent, VerifiersAgent):
+            parts.append(self.agent.fingerprint)
         return sha256(repr(parts).encode()).hexdigest() if any(parts) else None
 
     def prepare(self, tasks: DiskList[Task]) -> DiskList[Task]:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from nemo_rl.config.services import ChatServerConfig, RemoteConfig
 from nemo_rl.data.task import Message
@@ -17,6 +17,9 @@ from nemo_rl.errors import ServiceError
 from nemo_rl.http_client import BadStatus, HttpClient, RequestFailed, read_body, redact
 from nemo_rl.proxy import proxy_for
 
+if TYPE_CHECKING:
+    from aiohttp import ClientWebSocketResponse
+
 T = TypeVar("T")
 
 _FIRST_BACKOFF_SECONDS = 0.5  # it doubles with each retry
@@ -24,6 +27,10 @@ _FIRST_BACKOFF_SECONDS = 0.5  # it doubles with each retry
 
 class RetryableError(Exception):
     """An attempt failed, and another may succeed."""
+
+
+class NoSuchRoute(ServiceError):
+    """The server does not have, or does not implement, what a URL asks for."""
 
 
 class Retrier:
@@ -101,8 +108,21 @@ class ServiceClient:
             more_seconds: Time to allow on top of `remote.timeout`, for a request that is known to be slow.
         """
         server = self._servers.setdefault(key, Retrier(key, self._options))
-        attempt = partial(self._attempt, server, url, body, read, token)
+        attempt = partial(self._attempt, server, "POST", url, body, read, token)
         return await self._background.wait_for(server.call(attempt, more_seconds))
+
+    async def get(self, key: str, url: str, read: Callable[[Any], T], token: str | None = None) -> T:
+        """Get JSON, and return `read(reply)`. The arguments are those of `post`."""
+        server = self._servers.setdefault(key, Retrier(key, self._options))
+        attempt = partial(self._attempt, server, "GET", url, None, read, token)
+        return await self._background.wait_for(server.call(attempt))
+
+    async def websocket(self, key: str, url: str, token: str | None = None) -> "ClientWebSocketResponse":
+        """Try once to open a WebSocket, on the background loop. Raise `RetryableError` if that fails."""
+        try:
+            return await self._client.websocket(url, key=token, proxy=_http_proxy_for(url, key))
+        except RequestFailed as error:
+            raise RetryableError(f"the WebSocket did not open ({error.summary})") from None
 
     async def chat(self, key: str, options: ChatServerConfig, messages: list[Message], read: Callable[[str], T]) -> T:
         """Ask a model through OpenAI's chat API, and return `read(text)` for the text of its reply."""
@@ -114,13 +134,13 @@ class ServiceClient:
         body = options.request | {"model": options.model, "messages": messages}
         return await self.post(f"{key}.url", url, body, read_reply, token=options.api_key)
 
-    async def _attempt(self, server: Retrier, url: str, body: Any, read: Callable[[Any], T], token: str | None) -> T:
-        """Post once. Raise `RetryableError` if a retry may succeed, and `ServiceError` if it cannot."""
-        proxy = proxy_for(url)
-        if proxy and not proxy.startswith(("http://", "https://")):
-            raise ServiceError(f"{server.key}: its proxy is not an HTTP proxy. Set one, or add the host to NO_PROXY.")
+    async def _attempt(
+        self, server: Retrier, method: str, url: str, body: Any, read: Callable[[Any], T], token: str | None
+    ) -> T:
+        """Ask once. Raise `RetryableError` if a retry may succeed, and `ServiceError` if it cannot."""
+        proxy = _http_proxy_for(url, server.key)
         try:
-            async with self._client.request("POST", url, body, key=token, proxy=proxy) as response:
+            async with self._client.request(method, url, body, key=token, proxy=proxy) as response:
                 content = await read_body(response)
         except RequestFailed as error:
             route = " through the proxy" if proxy else ""
@@ -128,6 +148,8 @@ class ServiceClient:
             raise RetryableError(f"the request{route} failed ({error.summary})") from None
         except BadStatus as error:
             problem = f"the server answered {error.status}: {error.text!r:.200}"
+            if error.status in (404, 501):
+                raise NoSuchRoute(f"{server.key}: {problem}") from None
             if error.status in (408, 429) or error.status >= 500:
                 server.obey_retry_after(error.retry_after)
                 raise RetryableError(problem) from None
@@ -137,6 +159,14 @@ class ServiceClient:
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             reason = redact(str(error), [token])
             raise RetryableError(f"the reply cannot be read ({type(error).__name__}: {reason:.200})") from None
+
+
+def _http_proxy_for(url: str, key: str) -> str | None:
+    """Return the user's proxy for a URL, if there is one, and refuse a kind that the client cannot use."""
+    proxy = proxy_for(url)
+    if proxy and not proxy.startswith(("http://", "https://")):
+        raise ServiceError(f"{key}: its proxy is not an HTTP proxy. Set one, or add the host to NO_PROXY.")
+    return proxy
 
 
 def _end_of_pause(retry_after: str) -> float:

@@ -1,4 +1,4 @@
-"""Episodes that the user's own agent runs.
+"""Episodes that an agent runs: the user's own, or a verifiers environment.
 
 The agent calls the policy through an OpenAI-compatible endpoint. Each episode has an API key of its own, by which
 the endpoint adds every request to the right episode.
@@ -14,8 +14,9 @@ from typing import Any
 
 from nemo_rl.config.endpoint import EndpointConfig
 from nemo_rl.data.task import Task
-from nemo_rl.environments.clock import Clock
+from nemo_rl.environments.clock import Clock, OutOfTime
 from nemo_rl.environments.reward_function import read_result
+from nemo_rl.environments.verifiers.agent import VerifiersAgent
 from nemo_rl.errors import ServiceError, UserError
 from nemo_rl.metrics import prefixed
 from nemo_rl.proxy import loopback_without_a_proxy
@@ -26,6 +27,7 @@ from nemo_rl.rollouts.endpoint.service import CompletionService, check_room
 from nemo_rl.rollouts.episode_builder import EpisodeBuilder, LimitReached
 from nemo_rl.rollouts.reply import Constraint, Reply
 from nemo_rl.rollouts.runner import EpisodeRunner
+from nemo_rl.user_code import Custom
 
 
 @contextmanager
@@ -60,10 +62,10 @@ class _AgentRunner(EpisodeRunner):
         self.services[key] = CompletionService(self.stage, self.model_name, lambda: session)
         inputs: dict[str, Any] = {"task": task, "base_url": self.url, "api_key": key, "model": ALIAS}
         try:
-            async with clock.running():
-                result = await self.environments.services.caller.call_custom(agent, task.location, apart=True, **inputs)
-        except UserError as error:
-            raise session.fault or ServiceError(str(error)) from error
+            if isinstance(agent, VerifiersAgent):
+                result = await self._ask_verifiers(agent, inputs, session, clock)
+            else:
+                result = await self._ask_custom(agent, inputs, session, clock)
         finally:
             del self.services[key]
         if session.fault and not isinstance(session.fault, LimitReached):
@@ -73,6 +75,29 @@ class _AgentRunner(EpisodeRunner):
         if isinstance(session.fault, LimitReached):
             builder.ending = session.fault.ending
         _record_rewards(builder, result, f"{agent.key}, on {task.location}")
+
+    async def _ask_custom(self, agent: Custom, inputs: dict[str, Any], session: "_AgentSession", clock: Clock) -> Any:
+        """Return the result of the user's function. It may let a limit end it, and then gives no reward."""
+        caller = self.environments.services.caller
+        try:
+            async with clock.running():
+                return await caller.call_custom(agent, inputs["task"].location, apart=True, **inputs)
+        except UserError as error:
+            raise session.fault or ServiceError(str(error)) from error
+
+    async def _ask_verifiers(
+        self, agent: VerifiersAgent, inputs: dict[str, Any], session: "_AgentSession", clock: Clock
+    ) -> Any:
+        """Return verifiers' result. It also scores an episode that reached a limit, so one with no score has failed."""
+        try:
+            async with clock.running():
+                return await agent.play(**inputs)
+        except OutOfTime:
+            raise ServiceError(f"{agent.key}: no score within {self.environments.key}.max_seconds") from None
+        except ServiceError as error:
+            if session.fault and not isinstance(session.fault, LimitReached):
+                raise session.fault from error
+            raise
 
 
 def _record_rewards(builder: EpisodeBuilder, result: Any, where: str) -> None:

@@ -121,6 +121,11 @@ class Episode:
         """Whether one of its rewards ran out of time."""
         return bool(self.metrics.get("reward_timeouts") or self.metrics.get("env/verifier_timeouts"))
 
+    @property
+    def ranks_last(self) -> bool:
+        """Whether it got no proper score through the policy's fault: a reward timed out, or an action was malformed."""
+        return self.has_timed_out or bool(self.metrics.get("env/forfeited"))
+
     def rewarded(self, score: Score) -> "Episode":
         """Return a copy with this score added to its reward, and the score's metrics to its metrics."""
         total = Score(self.reward, {}, self.token_rewards) + replace(score, metrics={})

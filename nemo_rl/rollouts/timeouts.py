@@ -1,4 +1,4 @@
-"""Responses on which a reward ran out of time."""
+"""Responses on which a reward ran out of time, or with which the policy forfeited its episode."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,16 +9,17 @@ from nemo_rl.rollouts.episode import Episode
 
 
 def with_timeouts_last(episodes: Sequence[Episode]) -> list[Episode]:
-    """Lower the reward of each timed-out episode to the lowest that any other has.
+    """Lower the reward of each timed-out or forfeited episode to the lowest that any other has.
 
-    The missing score counts as 0, which among negative rewards would teach the policy to make the reward slow.
+    The missing score counts as 0, which among negative rewards would teach the policy to make the reward slow, or
+    to give up.
     """
-    lowest = min((episode.reward for episode in episodes if not episode.has_timed_out), default=None)
+    lowest = min((episode.reward for episode in episodes if not episode.ranks_last), default=None)
     if lowest is None:
         return list(episodes)
     return [
         replace(episode, reward=lowest, metrics=episode.metrics | {"reward": lowest})
-        if episode.has_timed_out and episode.reward > lowest
+        if episode.ranks_last and episode.reward > lowest
         else episode
         for episode in episodes
     ]

@@ -82,9 +82,13 @@ def test_a_resume_notices_another_environment_and_idle_keys_get_notices(toy, tmp
         train(toy(env))
 
 
+# test_openenv.py and test_verifiers.py train on the other two.
+EXAMPLES = [path for path in ROOT.glob("examples/configs/agents/*.yaml") if path.stem not in ("openenv", "verifiers")]
+
+
 @pytest.mark.agents
 @pytest.mark.sandbox
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/configs/agents/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(EXAMPLES), ids=lambda path: path.stem)
 def test_each_example_s_rows_can_be_played(path, monkeypatch):
     monkeypatch.chdir(ROOT)
     with json_server(lambda *_: chat_reply("Score: 1")) as url:

@@ -106,7 +106,7 @@ def test_the_environment_is_built_once_and_rebuilt_once_on_request(index):
 @sglang
 def test_a_build_that_was_cut_short_is_not_used(index):
     die_before_installing = (
-        "run = e.subprocess.run; e.subprocess.run = lambda *a, **k: (run(*a, **k), __import__('os')._exit(9))"
+        "import subprocess as s; run = s.run; s.run = lambda *a, **k: (run(*a, **k), __import__('os')._exit(9))"
     )
     with worker(die_before_installing) as killed:
         assert killed.wait() == 9

@@ -43,6 +43,8 @@ READ_ELSEWHERE = {
         "grpo.env.sql.*": "environments/standard/sql.py",
         "grpo.env.search.*": "environments/standard/search.py",
         "grpo.env.skyrl_gym.*": "environments/standard/skyrl_gym.py",
+        "grpo.env.openenv.*": "environments/openenv",
+        "grpo.env.verifiers.*": "environments/verifiers",
     },
     "a policy that calls tools": {
         "grpo.env.tool_timeout": "environments/tools",

@@ -7,6 +7,7 @@ from typing import Any
 from huggingface_hub import constants
 
 from nemo_rl.algorithms.objective import SupervisedObjective
+from nemo_rl.config.data import ENVIRONMENT_TASKS
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.cache import folder_of
 from nemo_rl.data.sources import open_custom, open_source
@@ -45,6 +46,8 @@ def _download_inputs(config: RunConfig, tokenizer: Any) -> Iterator[str]:
         if is_url(name):
             yield f"{key}: {name} is a URL, which the run reads itself. If its nodes cannot, copy it to a folder."
             continue
+        if name == ENVIRONMENT_TASKS:
+            continue
         if key in models:
             pinned = pin_model(name, key)
             with trusting(config.policy.trust_remote_code):
@@ -54,6 +57,9 @@ def _download_inputs(config: RunConfig, tokenizer: Any) -> Iterator[str]:
         else:
             _open_rows(config, key, name, tokenizer)
         yield f"{key}: {name} is ready."
+    if config.generates and config.env.name == "verifiers":
+        with open_environments(config):  # this builds its Python, and has it load its data
+            yield f"{config.algorithm}.env.verifiers.id: {config.env.verifiers.id} is ready."
     options = config.generation
     if config.generates and options.backend == "sglang" and not (options.urls or options.sglang_cfg.python):
         from nemo_rl.models.generation.sglang.environment import find_python
@@ -65,6 +71,8 @@ def _tokenize(config: RunConfig, model: ModelPlan) -> str:
     """Make a launch's passes over the rows, so that it finds their results in the cache. Return the line to show."""
     if any(map(is_url, data_names(config).values())):
         return "The rows are not tokenised ahead, because some are at a URL."
+    if ENVIRONMENT_TASKS in data_names(config).values():
+        return "The rows are not tokenised ahead, because the environment makes them."
     objective = make_objective(config)
     if isinstance(objective, SupervisedObjective):
         training, validation, _ = prepare_examples(config, model, objective)

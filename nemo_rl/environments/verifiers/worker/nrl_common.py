@@ -1,0 +1,53 @@
+"""What the players of verifiers' two forms share. The prefix keeps these modules apart from an environment's own."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Json = dict[str, Any]
+
+NO_ADDRESS = "unset:"  # how a client's address begins if the user has given it none
+LIMIT_REACHED = "the episode has reached its limit of"  # the endpoint's words
+ONLY_ONE_ROLE = "Every reply of the policy would be trained with the one reward."
+
+
+class Refusal(Exception):
+    """The environment cannot be run as it is configured. The message follows the key of the `verifiers` section."""
+
+
+class Failure(Exception):
+    """An episode has no score, and the policy is not to blame."""
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error, the one that caused it, and so on."""
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def describe(error: BaseException) -> str:
+    """Return an error with its causes, since verifiers raises many without a message of their own."""
+    if isinstance(error, Failure):
+        return str(error)[:1000]
+    return ", from ".join(f"{type(each).__name__}: {each}".removesuffix(": ") for each in causes(error))[:1000]
+
+
+def as_row(messages: list[Mapping[str, Any]], answer: Any, content: Any) -> Json:
+    """Return the text of a task's prompt and answer, which the run shows and measures, and a hash of its `content`."""
+    prompt = [{"role": message["role"], "content": _text(message.get("content"))} for message in messages]
+    digest = hashlib.sha256(json.dumps(content, sort_keys=True, default=_type_name).encode()).hexdigest()[:16]
+    is_plain = isinstance(answer, str | int | float) and answer != ""
+    return {"prompt": prompt, "answer": answer if is_plain else None, "content": digest}
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content)
+    return content or ""
+
+
+def _type_name(value: Any) -> str:
+    """Stand in for an object, whose `repr` may hold its address."""
+    return type(value).__name__
