@@ -148,7 +148,7 @@ class ServiceClient:
             raise RetryableError(f"the request{route} failed ({error.summary})") from None
         except BadStatus as error:
             problem = f"the server answered {error.status}: {error.text!r:.200}"
-            if error.status in (404, 501):
+            if method == "GET" and error.status in (404, 501):
                 raise NoSuchRoute(f"{server.key}: {problem}") from None
             if error.status in (408, 429) or error.status >= 500:
                 server.obey_retry_after(error.retry_after)

@@ -28,6 +28,8 @@ NOT_FOLLOWED = {
     "clusters.md#roles-with-gpus-of-their-own": "needs three nodes of GPUs",
     "endpoint.md#access-and-limits": "would listen beyond loopback",
     "engines.md#replicas": "needs 8 GPUs",
+    "environments.md#openenv": "needs a server; test_openenv.py trains on the example's",
+    "environments.md#verifiers": "builds a Python environment; test_verifiers.py trains on its config",
     "methods.md#against-verl": "a benchmark, which installs verl",
     "chats.md": "has no command; test_chat_cases.py follows it",
     "files.md": "has no command; test_sources.py, test_tables.py and test_data_files.py follow it",

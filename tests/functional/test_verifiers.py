@@ -91,7 +91,8 @@ def parts(episode, *names):
 
 class TestTheClassicForm:
     @pytest.fixture(scope="class")
-    def play(self):
+    @classmethod
+    def play(cls):
         with playing(CLASSIC, {"weight": 2.0}, max_turns=3) as play:
             yield play
 
@@ -139,7 +140,8 @@ class TestTheClassicForm:
 
 class TestATaskSet:
     @pytest.fixture(scope="class")
-    def play(self):
+    @classmethod
+    def play(cls):
         with playing(LOCKERS, max_turns=4) as play:
             yield play
 
@@ -184,7 +186,7 @@ class TestATaskSet:
         assert [texts[3], texts[5]] == observations(episode)
 
 
-@pytest.mark.slow_except("bash")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "args", "message"),
     [

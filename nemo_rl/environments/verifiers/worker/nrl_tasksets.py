@@ -101,9 +101,7 @@ class TasksetPlayer:
             raise Refusal(f".args.{name}.runtime.type: the environment asks for {role.runtime.type}. Set it to agree.")
         harness = role.harness
         if harness is None and loaders.default_harness_id(self._settings["id"]) == "bash":
-            self.notices.append(
-                f"`{name}` has only the task's tools. args.{name}.harness.id=bash adds a shell."
-            )
+            self.notices.append(f"`{name}` has only the task's tools. args.{name}.harness.id=bash adds a shell.")
             harness = changes["harness"] = loaders.harness_config_type("null")(id="null")
         if harness and harness.id == "null" and isinstance(changes.get("runtime", role.runtime), SubprocessConfig):
             changes["harness"] = harness.model_copy(update={"id": "nrl_chat"})
