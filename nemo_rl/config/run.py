@@ -155,8 +155,8 @@ class RunConfig(Section):
             return given
         data = given.get("data", {})
         match given.get(info.context):
-            case {"env": {"name": "openenv" | "verifiers"}} as section if isinstance(data, dict):
-                if not (data.get("dataset_name") or section.get("dataset_name")):
+            case {"env": {"name": "openenv" | "verifiers"}} if isinstance(data, dict):
+                if not (data.get("dataset_name") or given[info.context].get("dataset_name")):
                     return given | {"data": data | {"dataset_name": ENVIRONMENT_TASKS}}
         return given
 

@@ -14,7 +14,7 @@ def with_timeouts_last(episodes: Sequence[Episode]) -> list[Episode]:
     The missing score counts as 0, which among negative rewards would teach the policy to make the reward slow, or
     to give up.
     """
-    lowest = min((episode.reward for episode in episodes if not episode.ranks_last), default=None)
+    lowest = min((episode.reward for episode in episodes if not episode.has_timed_out), default=None)
     if lowest is None:
         return list(episodes)
     return [

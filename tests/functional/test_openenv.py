@@ -107,9 +107,11 @@ def test_a_malformed_action_ends_the_episode_and_never_beats_an_answer(host):
     malformed = ["I give up.", move("far"), move(1, "up"), move(13), '{"steps": 1}', move(1)[:-1] + ', "metadata": {}}']
     with playing(f"{host}/walk", max_episode_retries=0) as play:
         episodes = play.play_all([task(seed=0)] * 7, [[move(0), move(1)], *([line] for line in malformed)])
+        late = play.play(move(0), "I give up.", on=task(seed=0))
     assert [episode.metrics["env/forfeited"] for episode in episodes] == [0] + [1] * 6
     assert [episode.reward for episode in episodes] == [-3] + [0] * 6
     assert {episode.reward for episode in with_timeouts_last(episodes)} == {-3}
+    assert [episode.reward for episode in with_timeouts_last([episodes[1], late])] == [-1.5, -1.5]
 
 
 def test_a_failure_of_the_server_is_played_again_and_never_scored(host):

@@ -82,7 +82,6 @@ class Worker:
                 number = request["number"]
                 if request["method"] != "cancel":
                     self._running[number] = asyncio.create_task(self._answer(player, request))
-                    self._running[number].add_done_callback(lambda _, number=number: self._running.pop(number))
                 elif number in self._running:
                     self._running[number].cancel()
             for task in self._running.values():
@@ -97,6 +96,8 @@ class Worker:
             self._reply(number, refusal=str(refusal))
         except Exception as error:
             self._reply(number, failure=describe(error))
+        finally:
+            del self._running[number]
 
     def _reply(self, number: int, **outcome: Any) -> None:
         self._replies.write(json.dumps({"number": number, **outcome}, default=str) + "\n")
