@@ -4,7 +4,9 @@ import math
 from itertools import product
 
 from nemo_rl.compat.translation import Translation, Verdict
-from nemo_rl.config.parallel import DTensorConfig, MegatronConfig
+from nemo_rl.config.parallel import DTensorConfig, Layout, MegatronConfig
+
+_LAYOUTS: tuple[type[Layout], ...] = (DTensorConfig, MegatronConfig)
 
 
 def fit_layouts(result: Translation) -> None:
@@ -35,7 +37,7 @@ def _fit_experts(result: Translation) -> None:
     Here those ranks split each expert's units instead, so with the smaller size a worker holds no more than there.
     """
     values = result.values
-    for role, layout in product(("policy", "ppo.critic"), (DTensorConfig, MegatronConfig)):
+    for role, layout in product(("policy", "ppo.critic"), _LAYOUTS):
         keys = [f"{role}.{layout.backend}_cfg.{name}" for name in layout.size_keys]
         cluster = f"{role}.cluster" if values.get(f"{role}.cluster.gpus_per_node") else "cluster"
         numbers = [values.get(key) or 1 for key in (*keys, f"{cluster}.num_nodes", f"{cluster}.gpus_per_node")]
