@@ -15,7 +15,7 @@ from nemo_rl.config.masking import mask
 from nemo_rl.config.objects import kind_of, resolve
 from nemo_rl.config.overrides import read_overrides, referenced_objects
 from nemo_rl.config.reward_lists import with_named_rewards
-from nemo_rl.config.run import ALGORITHMS, RunConfig
+from nemo_rl.config.run import ALGORITHMS, RunConfig, section_of
 from nemo_rl.config.schema import flatten, options
 from nemo_rl.config.suggestions import similar_keys
 from nemo_rl.config.trainable import with_trainable_parts
@@ -111,8 +111,7 @@ def validate(algorithm: str, tree: dict[str, Any], expressions: Expressions | No
     try:
         config = RunConfig.model_validate({"policy": {}} | tree, context=algorithm)  # so that a missing key is named
     except ValidationError as error:
-        section = "eval" if algorithm == "generate" else algorithm
-        problems = [_explain(each, section, expressions) for each in error.errors()]
+        problems = [_explain(each, section_of(algorithm), expressions) for each in error.errors()]
         raise UserError(mask("\n".join(dict.fromkeys(problems)))) from None
     config.protect_secrets(expressions)
     chosen = config.generation.model_fields_set

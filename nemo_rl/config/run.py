@@ -34,6 +34,11 @@ ALGORITHMS = ("sft", "dpo", "kto", "rm", "grpo", "ppo", "distill", "eval")
 SERVING_COMMANDS = ("chat", "serve")  # which are planned as an evaluation without rows
 
 
+def section_of(command: str | None) -> str:
+    """Return the name of the section that holds a command's own keys."""
+    return "eval" if command == "generate" else command or ""
+
+
 class RunConfig(Section):
     """Everything that describes a run. Make one with `load_config`."""
 
@@ -177,15 +182,16 @@ class RunConfig(Section):
         if not isinstance(given, dict):
             return given
         data = given.get("data", {})
-        match given.get(info.context):
+        section = given.get(section_of(info.context))
+        match section:
             case {"env": {"name": "openenv" | "verifiers"}} if isinstance(data, dict):
-                if not (data.get("dataset_name") or given[info.context].get("dataset_name")):
+                if not (data.get("dataset_name") or section.get("dataset_name")):
                     return given | {"data": data | {"dataset_name": ENVIRONMENT_TASKS}}
         return given
 
     @model_validator(mode="after")
     def _leaves_verifiers_its_prompts(self, info: ValidationInfo) -> Self:
-        env = getattr(getattr(self, info.context or "", None), "env", None)
+        env = getattr(getattr(self, section_of(info.context), None), "env", None)
         if not (env and env.name == "verifiers"):
             return self
         changes_prompts = {

@@ -160,3 +160,12 @@ def test_the_examples_name_the_schema_and_it_refuses_what_the_loader_does():
     validator.validate({"sft": {"learning_rate": "1e-4", "mixed_precision": "true"}, "seed": "${x}", "logger": None})
     for wrong in [{"grpo": {"lerning_rate": 1}}, {"policy": {"precision": "fp8"}}, {"seed": "many"}, {"extra": 1}]:
         assert not validator.is_valid(wrong), wrong
+
+
+@pytest.mark.parametrize("command", ["eval", "generate"])
+def test_an_environment_s_own_tasks_are_the_default_rows(command):
+    base = ["policy.model_name=m", "eval.env.name=verifiers", "eval.env.verifiers.id=sums"]
+    assert load_config(command, overrides=base).data.dataset_name == "generated:environment"
+    assert load_config(command, overrides=[*base, "eval.dataset_name=rows.jsonl"]).data.dataset_name is None
+    with pytest.raises(UserError, match=r"data\.system_prompt: a verifiers environment has its own prompts"):
+        load_config(command, overrides=[*base, "data.system_prompt=Hi"])
