@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nemo_rl.config.endpoint import EndpointConfig
-from nemo_rl.data.task import Task
+from nemo_rl.data.task import Chat, Task
 from nemo_rl.environments.clock import Clock, OutOfTime
 from nemo_rl.environments.reward_function import read_result
 from nemo_rl.environments.verifiers.agent import VerifiersAgent
@@ -154,5 +154,6 @@ class _AgentSession:
             raise
         if self._prompt_length is None:
             self._prompt_length = len(prompt.messages)
+        builder.agent_prompt = Chat(prompt.messages[: self._prompt_length], tools=prompt.tools)
         builder.earlier = self.dialogue.as_sampled(prompt.messages)[self._prompt_length :]
         return reply

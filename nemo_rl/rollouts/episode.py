@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from nemo_rl.batch import NUM_KEPT, ROUTES, Batch, Hint, Sample
-from nemo_rl.data.task import Message, Task
+from nemo_rl.data.task import Chat, Message, Task
 from nemo_rl.environments.interface import Score
 from nemo_rl.metrics import Metrics, combine
 from nemo_rl.models.generation.trace import Trace
@@ -63,6 +63,7 @@ class Episode:
         masked: Whether it is left out of the policy's loss.
         parts: The value of each of the rewards by name, as in a `Score`.
         hint: How its prompt differs for a teacher that has a hint.
+        agent_prompt: If an agent played it, the tools of its last request and that request's messages before `earlier`.
 
     Example:
         best = max(episodes, key=lambda episode: episode.reward)
@@ -85,6 +86,7 @@ class Episode:
     masked: bool = False
     parts: dict[str, float | None] = field(default_factory=dict)
     hint: Hint | None = None
+    agent_prompt: Chat | None = None
 
     @property
     def response(self) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from nemo_rl.config.environment import EpisodeConfig
 from nemo_rl.data.chat.replies import ReplyReader
 from nemo_rl.data.prompts import PromptRenderer
-from nemo_rl.data.task import Message, Task
+from nemo_rl.data.task import Chat, Message, Task
 from nemo_rl.environments.interface import ENVIRONMENT, Score
 from nemo_rl.metrics import Metrics
 from nemo_rl.models.generation.generation import Generation
@@ -80,6 +80,7 @@ class EpisodeBuilder:
         self.sampling = sampling
         self.dialogue = Dialogue(stage.renderer, stage.replies, options)
         self.opening: list[Message] | None = None  # the first chat, if the environment has changed the task's prompt
+        self.agent_prompt: Chat | None = None  # as in `Episode`
         self.earlier: list[Message] = []  # the messages between the prompt and the newest reply
         self.message: Message = {}  # the newest reply
         self.metrics = Metrics()
@@ -164,6 +165,7 @@ class EpisodeBuilder:
                 "engine_retries": sum(reply.retries for reply in self._replies),
             },
             earlier=self.earlier,
+            agent_prompt=self.agent_prompt,
             explored=1 if self.sampling.first_token else 0,
         )
         total = sum(self.turn_rewards, 0.0)

@@ -1,6 +1,7 @@
 """Reasoning and tool calls survive the way from an episode, through a saved row, to SFT."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,7 @@ from nemo_rl.data.chat.turns import write_turn
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.files import RawRow
 from nemo_rl.data.parsing import RowParser
-from nemo_rl.runtime.evaluation.response_rows import generated_row
+from nemo_rl.runtime.evaluation.response_rows import evaluated_row, generated_row
 from tests.support.chats import shipped_with_trl, template_of
 from tests.support.scripted import byte_template, call, theatre
 
@@ -52,3 +53,48 @@ def test_all_the_policy_s_turns_are_trained_and_no_result_of_a_tool():
         episode, row = saved(stage, template, {"question": "6 * 7?", "answer": "old"}, *lines)
     assert row["tools"] == episode.task.tools and row["sampled_chat"][-1]["content"] == "42"
     assert trained(row, template).split() == "<|im_end|> ".join([*lines, ""]).split()
+
+
+AGENT = """
+import openai
+
+TOOLS = [{"type": "function", "function": {"name": "double", "description": "", "parameters": {"type": "object"}}}]
+
+def agent(task, base_url, api_key, model):
+    ask = openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions.create
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"Quick: {task.question}"}]
+    reply = ask(model=model, messages=chat, tools=TOOLS).choices[0].message
+    if task.row["goes_on"]:
+        later = [("user", "Example?"), ("assistant", "Written by the agent."), ("user", "Now you.")]
+        chat += [reply, *({"role": role, "content": text} for role, text in later)]
+        ask(model=model, messages=chat, tools=TOOLS)
+    return 1
+"""
+
+
+@pytest.mark.parametrize("lines", [["One."], ["One.", "Two."]])
+def test_an_agent_s_row_has_the_chat_that_the_policy_saw(lines, tmp_path):
+    template = byte_template()
+    (tmp_path / "agent.py").write_text(AGENT)
+    with theatre(agent=f"{tmp_path}/agent.py:agent") as stage:
+        _, row = saved(stage, template, {"prompt": "Count.", "goes_on": len(lines) > 1}, *lines)
+    (chat,) = PARSER.demonstration(RawRow(row, "a row"), "").alternatives
+    assert template.render(chat.messages[:-1], tools=chat.tools, generation_prompt=True) == stage.actor.seen[-1]
+    assert trained(row, template).split() == [f"{line}<|im_end|>" for line in lines]
+
+
+def test_a_row_says_nothing_of_an_older_score_and_marks_a_missing_one():
+    template = byte_template()
+    older = {"reward": 1, "reward_parts": {"a": 1}, "reward/a": 1, "timed_out": True, "forfeited": True}
+    task = PARSER.task(RawRow({"prompt": "Go.", "response": "old"} | older, "a row"), "")
+    with theatre() as stage:
+        episode = stage.play("new", on=task)
+    record = {"prompt": "Go.", "response": "new", "answer": None}
+    for row in (
+        generated_row(episode, task, template, with_reward=False),
+        evaluated_row(episode, task, template, record),
+    ):
+        assert older.keys().isdisjoint(row) and {name: row[f"row_{name}"] for name in older} == older
+    for metric, column in {"reward_timeouts": "timed_out", "env/forfeited": "forfeited"}.items():
+        row = generated_row(replace(episode, metrics={metric: 1}), task, template, with_reward=True)
+        assert row[column] is True

@@ -1,6 +1,7 @@
 """A response as a row that SFT can train on: the data's own columns, and `response`."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from nemo_rl.config.data import DataConfig
@@ -25,7 +26,8 @@ Row = dict[str, Any]
 # A column of one of these names would seem to describe the new response.
 _OF_A_RESPONSE = ("response", "stop_reason", SAMPLED_CHAT)
 # The run folder's readers look for these, though not every row has them.
-_OF_A_RECORD = ("transcript", "media", "timed_out", "advantage", "staleness", "parsed_answer", "metrics")
+_OF_A_RECORD = ("transcript", "media", "advantage", "staleness", "parsed_answer", "metrics")
+_OF_A_SCORE = ("reward", "reward_parts", "timed_out", "forfeited")  # and each `reward/NAME`
 _DEFAULTS = DataConfig()
 
 
@@ -35,7 +37,7 @@ def generated_row(episode: Episode, task: Task, template: Template, *, with_rewa
     if with_reward:
         added["reward"] = as_json(episode.reward)
     is_of_an_older_response = "response" in task.row
-    return _row(episode, task, template, added, reserved=["reward"] if is_of_an_older_response else [])
+    return _row(episode, task, template, added, reserved=_score_columns(task) if is_of_an_older_response else [])
 
 
 def evaluated_row(episode: Episode, task: Task, template: Template, record: Row) -> Row:
@@ -47,11 +49,21 @@ def evaluated_row(episode: Episode, task: Task, template: Template, record: Row)
         added["answer"] = answer
     elif as_json(task.row["answer"]) != answer:
         added["parsed_answer"] = answer
-    return _row(episode, task, template, added, reserved=_OF_A_RECORD)
+    return _row(episode, task, template, added, reserved=[*_OF_A_RECORD, *_score_columns(task)])
+
+
+def _score_columns(task: Task) -> list[str]:
+    """Return the row's own columns that would seem to say how the new response was scored."""
+    return [name for name in task.row if name in _OF_A_SCORE or name.startswith("reward/")]
 
 
 def _row(episode: Episode, task: Task, template: Template, added: Row, reserved: Collection[str]) -> Row:
     """Join the row's own columns and the added ones, and add the sampled chat if SFT needs it."""
+    if episode.ranks_last:  # its reward is no score, and a filter must be able to tell
+        added = added | {"timed_out" if episode.has_timed_out else "forfeited": True}
+    if asked := episode.agent_prompt:  # an agent may have sent anything in place of the task's prompt
+        messages = list(map(mask_record, asked.messages))
+        episode = replace(episode, task=replace(episode.task, messages=messages, tools=asked.tools))
     taken = {*_OF_A_RESPONSE, *reserved, *added}
     if not _has_these_tools(task.row, episode.task):
         added = added | {"tools": episode.task.tools}
@@ -95,7 +107,10 @@ def _context(episode: Episode) -> list[Message]:
     for message in episode.task.messages:
         context.append(message | {"weight": 0} if message["role"] == "assistant" else message)
     for message in episode.earlier:
-        context.append(mask_record({key: value for key, value in message.items() if key != "response"}))
+        saved = {key: value for key, value in message.items() if key != "response"}
+        if message["role"] == "assistant" and "response" not in message:  # an agent or an environment wrote it
+            saved["weight"] = 0
+        context.append(mask_record(saved))
     return context
 
 
