@@ -11,7 +11,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from nemo_rl import evaluate, load_config, train
+from nemo_rl import evaluate, generate, load_config, train
 from nemo_rl.data.sources import open_source
 from nemo_rl.data.task import Task
 from nemo_rl.errors import NoSamples, UserError
@@ -157,9 +157,20 @@ def test_tool_calls_are_the_server_s_steps(host):
     seen = observations(episode)
     assert seen[0] == str(code) and [text[:6] for text in seen[1:]] == ["Error:"] * 2
     assert (episode.metrics["env/tool_calls"], episode.metrics["env/tool_errors"]) == (4, 2)
-    assert [(each.reward, each.metrics["env/forfeited"]) for each in (no_call, broken)] == [(0, 0), (0, 1)]
+    assert [(each.reward, each.metrics["env/forfeited"]) for each in (no_call, broken)] == [(0, 1), (0, 1)]
     with pytest.raises(UserError, match=r"env\.tools: this OpenEnv server has tools of its own"):
         playing(f"{host}/safe", tools=["calculator"]).__enter__()
+
+
+def test_ceasing_to_call_never_beats_steps_that_cost(host):
+    costly = task("Open the safe.", seed=5, reset={"step_reward": -3})
+    solving = [call("peek"), call("unlock", code=random.Random(5).randrange(1000, 9999))]
+    with playing(f"{host}/safe") as play:
+        episodes = play.play_all([costly] * 3, [solving, ["I cannot."], [call("peek"), "I cannot."]])
+        paid = play.play(call("peek"), "That is all.", on=task("Open the safe.", seed=5))
+    assert [episode.reward for episode in with_timeouts_last([*episodes, paid])] == [-1, -3, -3, 0.25]
+    with playing(f"{host}/safe", reward="math") as play:  # which scores the final answer
+        assert not play.play("It is 7.", on=costly).ranks_last
 
 
 def test_a_server_that_lists_its_tasks_gives_its_splits(host):
@@ -207,3 +218,14 @@ def test_training_and_evaluation_need_no_data_file(host, tmp_path):
     assert evaluate(load_config("eval", overrides=[*common, *own]))["val/count"] == 6
     for seed, row in enumerate(read_rows(tmp_path / "eval/validation/step_0.jsonl")):
         assert row["reward"] == direct(host, "guess", {"seed": seed}, [{"number": int(row["response"])}])[0][0]
+
+
+def test_generate_saves_the_server_s_own_prompt(host, tmp_path):
+    keys = [f"policy.model_name={save_guesser(tmp_path / 'model')}", "cluster.gpus_per_node=0", "data.read_limit=2"]
+    keys += [
+        "generation.max_new_tokens=4",
+        f"eval.env={{name: openenv, openenv: {{url: '{host}/guess'}}, max_turns: 1}}",
+    ]
+    rows = list(generate(load_config("generate", overrides=keys)))
+    assert [row["seed"] for row in rows] == [200, 201]
+    assert all("Guess my number" in row["sampled_chat"][-1]["content"] for row in rows)

@@ -30,6 +30,7 @@ class OpenEnv(Environment):
         self.server_tools = self._server.tools
         self._first_openings: list[str] = []  # of the first two rows that were prepared
         self._reward = 0.0  # of the current turn
+        self._earned = 0.0  # in the whole episode
         self._metrics = {"forfeited": 0.0}
         if self.server_tools:
             self._metrics |= {"tool_calls": 0.0, "tool_errors": 0.0}
@@ -71,6 +72,8 @@ class OpenEnv(Environment):
         calls = message.get("tool_calls", [])
         if message.get("malformed") or len(calls) > self._services.options.max_calls_per_turn:
             raise MalformedAction
+        if not (calls or self._may_stop):
+            raise MalformedAction
         results = []
         for call in calls:
             name = call["function"]["name"]
@@ -84,6 +87,15 @@ class OpenEnv(Environment):
             content = tool_result_text(result["observation"], self._options.observation_keys)
             results.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": content})
         return results
+
+    @property
+    def _may_stop(self) -> bool:
+        """Whether a reply without a call is a final answer. Otherwise it only escapes the cost of further steps.
+
+        Many servers never end an episode. They pay for a call, or leave the answer to a reward of the run's.
+        """
+        options = self._services.options
+        return self._earned > 0 or bool(options.parts or options.on_turn)
 
     def _check_tool_error(self, name: str, error: object) -> None:
         """Count an error that the policy is told of, and raise one that is the server's own."""
@@ -111,6 +123,7 @@ class OpenEnv(Environment):
         if not (isinstance(reward, int | float) and math.isfinite(reward)):
             raise ServiceError(f"{self._server.key}.url: the reward {reward!r:.60} is not a finite number")
         self._reward += reward
+        self._earned += reward
         return result
 
     def _text(self, observation: Json) -> str:

@@ -111,6 +111,7 @@ class Safe(Stateless, MCPEnvironment):
     def __init__(self):
         tools = FastMCP("safe")
         self.is_open = False
+        self.step_reward = None  # the tools are listed before any reset
 
         @tools.tool
         def peek() -> int:
@@ -125,7 +126,8 @@ class Safe(Stateless, MCPEnvironment):
 
         super().__init__(tools)
 
-    def reset(self, seed=None, **_):
+    def reset(self, seed=None, step_reward=0.25, **_):
+        self.step_reward = step_reward
         self.code = random.Random(seed).randrange(1000, 9999)
         return Observation()
 
@@ -134,7 +136,7 @@ class Safe(Stateless, MCPEnvironment):
 
     async def step_async(self, action, **_):
         observation = await super().step_async(action)
-        return observation.model_copy(update={"reward": 2 if self.is_open else 0.25, "done": self.is_open})
+        return observation.model_copy(update={"reward": 2 if self.is_open else self.step_reward, "done": self.is_open})
 
 
 app = FastAPI()
