@@ -11,10 +11,19 @@ from typing import Any
 import httpx
 import openai
 import verifiers as vf
-from nrl_common import LIMIT_REACHED, NO_ADDRESS, ONLY_ONE_ROLE, Failure, Json, Refusal, as_row, causes, describe
+from nrl_common import (
+    LIMIT_REACHED,
+    NO_ADDRESS,
+    ONLY_ONE_ROLE,
+    Failure,
+    Json,
+    Refusal,
+    as_row,
+    describe,
+    is_of_a_service,
+)
 from verifiers.clients import OpenAIChatCompletionsClient
 
-_OF_A_SERVICE = (openai.APIError, httpx.HTTPError, ConnectionError, TimeoutError, vf.InfraError)
 _OF_THE_POLICY = (vf.EmptyModelResponseError, vf.ToolError)
 
 _reward_errors: ContextVar[list[BaseException]] = ContextVar("reward_errors")  # of the current episode
@@ -81,9 +90,9 @@ class ClassicPlayer:
             self._datasets[split][index], policy, endpoint["model"], dict(self._env.sampling_args)
         )
         error = state.get("error")
-        if error and (_is_of_a_service(error) or not isinstance(error, _OF_THE_POLICY)):
+        if error and (is_of_a_service(error) or not isinstance(error, _OF_THE_POLICY)):
             raise Failure(describe(error))
-        for reward_error in filter(_is_of_a_service, errors):
+        for reward_error in filter(is_of_a_service, errors):
             raise Failure(f"a reward function raised {describe(reward_error)}")
         # verifiers drops an empty reply from its trajectory.
         if policy.replies > len(state["trajectory"]) + isinstance(error, vf.EmptyModelResponseError):
@@ -112,7 +121,3 @@ def _check_rubric(rubric: Any) -> None:
     judge = getattr(rubric, "judge_client", None)
     if str(getattr(judge, "base_url", "")).startswith(NO_ADDRESS):
         raise Refusal(".id: its judge has no address. Give it one in `args`, or set the variable OPENAI_BASE_URL.")
-
-
-def _is_of_a_service(error: BaseException) -> bool:
-    return any(isinstance(cause, _OF_A_SERVICE) for cause in causes(error))

@@ -10,6 +10,21 @@ Json = dict[str, Any]
 NO_ADDRESS = "unset:"  # how a client's address begins if the user has given it none
 LIMIT_REACHED = "the episode has reached its limit of"  # the endpoint's words
 ONLY_ONE_ROLE = "Every reply of the policy would be trained with the one reward."
+# The errors of the usual clients, by package and class, since an environment need not have these installed.
+_SERVICE_ERRORS = {
+    ("builtins", "ConnectionError"),
+    ("builtins", "TimeoutError"),
+    ("socket", "gaierror"),
+    ("http", "HTTPException"),
+    ("urllib", "URLError"),
+    ("urllib3", "HTTPError"),
+    ("requests", "RequestException"),
+    ("httpx", "HTTPError"),
+    ("aiohttp", "ClientError"),
+    ("openai", "APIError"),
+    ("anthropic", "APIError"),
+    ("verifiers", "InfraError"),
+}
 
 
 class Refusal(Exception):
@@ -25,6 +40,12 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
         error = error.__cause__
+
+
+def is_of_a_service(error: BaseException) -> bool:
+    """Whether an error is that of a connection or an API, or was caused by one."""
+    classes = (kind for cause in causes(error) for kind in type(cause).__mro__)
+    return any((kind.__module__.partition(".")[0], kind.__name__) in _SERVICE_ERRORS for kind in classes)
 
 
 def describe(error: BaseException) -> str:

@@ -1,0 +1,36 @@
+"""Which errors of a verifiers rubric are a service's, and so never a reward of 0."""
+
+from urllib.error import HTTPError
+
+import aiohttp
+import httpx
+import openai
+import pytest
+import requests
+
+from nemo_rl.environments.verifiers.worker.nrl_common import is_of_a_service
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        requests.ConnectionError(),
+        requests.HTTPError(),
+        HTTPError("", 503, "", None, None),
+        aiohttp.ServerDisconnectedError(),
+        httpx.ReadTimeout(""),
+        openai.APIConnectionError(request=httpx.Request("GET", "/")),
+        ConnectionResetError(),
+        TimeoutError(),
+    ],
+    ids=lambda error: f"{type(error).__module__}.{type(error).__name__}",
+)
+def test_the_errors_of_the_usual_clients_are_a_service_s(error):
+    wrapped = RuntimeError("the judge has failed")
+    wrapped.__cause__ = error
+    assert is_of_a_service(error) and is_of_a_service(wrapped)
+
+
+@pytest.mark.parametrize("error", [ValueError(), KeyError(), FileNotFoundError()], ids=repr)
+def test_an_error_that_a_reply_can_cause_is_not(error):
+    assert not is_of_a_service(error)
