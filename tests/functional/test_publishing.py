@@ -85,6 +85,20 @@ def test_a_model_is_pushed_privately_with_its_base_data_method_and_figures(hub, 
         assert part in card.text
 
 
+def test_the_card_tells_self_distillation_from_sft_and_gives_kto_s_weights(hub, stage, tmp_path):
+    first = train(stage("sft", "sft.teacher.hint='{prompt} planted'"))
+    second = train(stage("kto", f"policy.model_name={first.log_dir}", "kto.undesirable_weight=2"))
+    push_to_hub(second.log_dir, "me/model")
+    assert_nothing_private(hub, "me/model", tmp_path)
+    for part in (
+        "with distillation on fixed data, then KTO",
+        "| Teacher | the model that the run began with, with a hint |",
+        "| `sft.teacher.divergence` | `forward_kl` |",
+        "| `kto.undesirable_weight` | 2 |",
+    ):
+        assert part in card_of(hub, "me/model").text
+
+
 def test_an_adapter_on_a_base_from_the_hub_loads_by_its_name(hub, stage, tmp_path):
     own = ["policy.model_name=our/model", "policy.lora.rank=2", "checkpoint.save_freq=1", "policy.chat_template=chatml"]
     result = train(stage("sft", *own))

@@ -41,7 +41,10 @@ _OPTIONS = (
     "kl_coeff",
     "entropy_coeff",
     "beta",
+    "desirable_weight",
+    "undesirable_weight",
 )
+_TEACHER_OPTIONS = ("teacher.divergence", "teacher.top_k", "teacher.sft_loss_weight")
 _HELD_OUT = ("accuracy", "loss", "reward", "margin", "teacher_kl")
 
 Figures = dict[str, dict[int, float]]  # by a metric's key, its first and its last value by their steps
@@ -183,13 +186,16 @@ def _settings(stage: Stage, on_hub: set[str]) -> Iterator[list[str]]:
         yield ["Reward", " + ".join(rewards)]
     if options.get(f"{section}.env.name", "single_turn") != "single_turn":
         yield ["Environment", _value(options[f"{section}.env.name"])]
-    if teacher := options.get(f"{section}.teacher.model_name"):
-        yield ["Teacher", _given_model_name(teacher)]
+    if stage.has_a_teacher:
+        teacher = options.get(f"{section}.teacher.model_name")
+        name = _given_model_name(teacher) if teacher else "the model that the run began with"
+        yield ["Teacher", f"{name}, with a hint" if options.get(f"{section}.teacher.hint") else name]
     if lora := stage.recipe.lora.rank:
         in_four_bits = ", on a base in 4 bits" if stage.recipe.holds_4bit else ""
         yield ["LoRA", f"rank {lora}, alpha {_value(stage.recipe.lora.alpha)}{in_four_bits}"]
     sampling = ["generation.temperature", "generation.max_new_tokens"] if f"{section}.env.name" in options else []
-    for key in [*(f"{section}.{name}" for name in _OPTIONS), *sampling, "policy.precision", "seed"]:
+    names = _OPTIONS + _TEACHER_OPTIONS if stage.has_a_teacher else _OPTIONS
+    for key in [*(f"{section}.{name}" for name in names), *sampling, "policy.precision", "seed"]:
         if options.get(key) or (key == "seed" and key in options):
             yield [f"`{key}`", _value(options[key])]
 

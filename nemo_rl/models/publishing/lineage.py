@@ -57,7 +57,13 @@ class Stage:
         loss = self.options.get(f"{name}.preference_loss")
         if loss in ("ipo", "simpo", "orpo"):
             name = loss
+        if name == "sft" and self.has_a_teacher:
+            return "distillation on fixed data"
         return _METHODS.get(name, name.upper())
+
+    @property
+    def has_a_teacher(self) -> bool:
+        return any(self.options.get(f"{self.algorithm}.teacher.{key}") for key in ("model_name", "hint"))
 
     def history(self) -> list[dict[str, Any]]:
         """Return the run's metrics up to this step. There are none if they may be of steps that were done again."""
