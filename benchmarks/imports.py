@@ -20,6 +20,7 @@ from contextlib import chdir, redirect_stderr
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
+from unittest.mock import patch
 
 from nemo_rl import load_config
 from nemo_rl.cli import main as command
@@ -81,7 +82,9 @@ def import_recipe(recipe: Path, output: Path, overrides: Sequence[str] = ()) -> 
             status = command(["import", str(recipe), *paths, *overrides, "-o", str(output), "--force"])
         report, _, error = f"\n{said.getvalue()}".partition("\nerror: ")
         if not status:
-            load_config(algorithm_of(output), output)
+            keys = re.findall(r"\$\{oc\.env:(\w+_API_KEY)", output.read_text(encoding="utf-8"))
+            with patch.dict(os.environ, dict.fromkeys(keys, "made-up")):  # such as a judge's, which the user sets
+                load_config(algorithm_of(output), output)
             return Outcome("", report, paths)
         asked = [match[1] for line in error.splitlines() if (match := ASKS_FOR_A_PATH.match(line))]
         new = [f"{key}=/mine/{key}" for key in asked if f"{key}=/mine/{key}" not in paths]
