@@ -15,6 +15,9 @@ _ROLES = ("policy", "ppo.critic")
 _DENSE_HUB_ID = re.compile(
     r"(?=.*(llama|qwen|gemma|mistral-nemo|smollm))(?!.*(a\d+b|moe|next|llama-?4))\w[\w.-]*/[\w.-]+", re.IGNORECASE
 )
+_WITH_A_MOVING_BIAS = re.compile(
+    r"(?!.*(llama|qwen)).*(deepseek-?(v3|r1)|moonlight|kimi-k2|nemotron.*a\d+b)", re.IGNORECASE
+)
 
 
 def check_family(translation: Translation) -> str | None:
@@ -53,6 +56,21 @@ def is_known_to_be_dense(name: str) -> bool:
     if folder := local_folder(name):
         return not re.search(r'experts": *[1-9]', read_text(folder / "config.json"))
     return bool(_DENSE_HUB_ID.fullmatch(name))  # a path may be called anything
+
+
+def is_known_to_have_a_router_loss(name: str) -> bool:
+    """Return whether a model's config weights an auxiliary router loss, or else its name shows that it does."""
+    if folder := local_folder(name):
+        return bool(re.search(r'"router_aux_loss_coef": *[0.]*[1-9]', read_text(folder / "config.json")))
+    return bool(re.search(r"qwen.*(a\d+b|moe)|mixtral|gpt-oss|olmoe", Path(name).name, re.IGNORECASE))
+
+
+def is_known_to_have_a_moving_bias(name: str) -> bool:
+    """Return whether Megatron moves the bias of a model's routers by default, by its config or else by its name."""
+    if folder := local_folder(name):
+        family = re.search(r'"model_type": *"(deepseek_v3|kimi_k2|nemotron_h)', read_text(folder / "config.json"))
+        return bool(family) and not is_known_to_be_dense(name)
+    return bool(_WITH_A_MOVING_BIAS.match(Path(name).name))
 
 
 def local_folder(name: str) -> Path | None:

@@ -59,6 +59,13 @@ def folder(tmp_path, monkeypatch):
             "grpo.kl_coeff=0.04 generation.temperature=0.9 generation.top_k=50 generation.max_new_tokens=256 "
             "data.max_prompt_length=512 data.overlong_prompts=left grpo.kl_weighting=none",
         ),
+        (
+            "grpo-1.20",
+            f"{RL} loss_type=luspo entropy_coef=0.01",
+            "grpo.loss.aggregation=sequence_sum grpo.loss.penalty_aggregation=token_mean grpo.entropy_coeff=0.01",
+        ),
+        ("sft-1.20", "model_name_or_path=openai/gpt-oss-20b router_aux_loss_coef=0", "algorithm=sft"),
+        ("sft-1.6", "model_name_or_path=openai/gpt-oss-20b", "algorithm=sft"),
         ("rloo-1.20", RL, "grpo.advantage.name=rloo grpo.loss.aggregation=sequence_sum grpo.kl_reward.coeff=0.05"),
         (
             "distillation-1.20",
@@ -79,6 +86,9 @@ def test_meanings(choice, theirs, ours):
         ("1.20", "beta=0.1 max_length=9", "one of trl-dpo, trl-kto, trl-orpo, trl-cpo."),
         ("sft-1.20", "packing=true", "--accept=packing"),
         ("sft-1.20", "num_train_epochs=1.5", "--accept=num_train_epochs"),
+        ("sft-1.20", "model_name_or_path=openai/gpt-oss-20b", "--accept=router_aux_loss_coef"),
+        ("dpo-1.20", "router_aux_loss_coef=0.1", "--accept=router_aux_loss_coef"),
+        ("grpo-1.20", f"{RL} loss_type=dr_grpo beta=0.1 entropy_coef=0.01", "--accept=entropy_coef"),
         ("dpo-0.28", "", "--accept=max_prompt_length"),
         ("cpo-1.20", "", "--accept=loss_type"),
         ("grpo-1.20", "reward_funcs=[accuracy_reward]", "num_processes=VALUE"),

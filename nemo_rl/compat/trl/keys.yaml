@@ -80,6 +80,7 @@ groups:
     eos_token: {to: "", rule: end_token}
     (gradient_checkpointing|activation_checkpointing): policy.gradient_checkpointing
     activation_offloading: {to: policy.offload.activations, values: {true: true, false: {}}}
+    router_aux_loss_coef: {to: "", default: null, always: true, rule: router_loss, note: it must be 0 for a mixture of experts}
     use_peft: {part: policy.lora.rank, default: false}
   without_effect:
     it tunes kernels, memory or messages: >-
@@ -89,7 +90,6 @@ groups:
     validation computes as training does: (bf16|fp16)_full_eval
   unsupported:
     frozen weights are held in 16 or 4 bits: load_in_8bit
-    the router's auxiliary loss is off: router_aux_loss_coef
     no noise is added to the embeddings: neftune_noise_alpha
     only causal language models are trained: is_encoder_decoder
 
@@ -336,7 +336,7 @@ groups:
       values:
         {sum_then_normalize: grpo, normalize_then_sum: {ALGO.advantage.name: gdpo, ALGO.advantage.whiten_over: episodes}}
     use_bias_correction_kl: {to: ALGO.kl_weighting, default: true, values: {true: old, false: none}, when: beta}
-    entropy_coef: {to: ALGO.entropy_coeff, default: 0.0}
+    entropy_coef: {to: ALGO.entropy_coeff ALGO.loss.penalty_aggregation, default: 0.0, rule: entropy}
     vllm_importance_sampling_correction: {part: ALGO.importance_sampling.level, default: true}
     vllm_importance_sampling_mode:
       to: ALGO.importance_sampling.level ALGO.importance_sampling.mode

@@ -7,6 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.compat.model_family import is_known_to_have_a_router_loss
 from nemo_rl.compat.recipe import Missing, NoEffect, Replaced, Unsupported, View
 from nemo_rl.compat.rules import (
     UNCAPPED,
@@ -426,6 +427,33 @@ def beta(value: float, view: View) -> Values:
     if value in (0, 1):
         return values | {"distill.teacher.divergence": "reverse_kl" if value else "forward_kl"}
     return values | {"distill.teacher.divergence": "js", "distill.teacher.js_beta": value}
+
+
+def entropy(weight: float, view: View) -> Values:
+    """Translate the entropy bonus, which is the mean over a micro-batch's tokens whatever loss_type is."""
+    values: Values = {"ALGO.entropy_coeff": weight}
+    if not weight:
+        return values
+    if not view["beta"]:
+        is_alone = view["per_device_train_batch_size"] == 1
+        return values | {"ALGO.loss.penalty_aggregation": "sequence_mean" if is_alone else "token_mean"}
+    if view["loss_type"] in ("dr_grpo", "luspo"):
+        raise Unsupported("TRL averages the entropy and sums this loss's KL term, and here the two are reduced alike")
+    return values
+
+
+def router_loss(weight: float | None, view: View) -> Values:
+    """Judge a router's auxiliary loss, which TRL adds to a mixture of experts by default since 1.7."""
+    if weight == 0:
+        raise NoEffect("its value asks for nothing")
+    if view.has(view.key):
+        raise Unsupported("the router's auxiliary loss is off")
+    first_version = {"sft": [1, 7], "grpo": [1, 7], "rloo": [1, 7], "dpo": [1, 8], "kto": [1, 8]}.get(view["trainer"])
+    version = [int(part) for part in re.findall(r"\d+", view.recipe.version or view.recipe.release or "")[:2]]
+    is_added = first_version and (not version or version >= first_version)
+    if is_added and is_known_to_have_a_router_loss(str(view["model_name_or_path"])):
+        raise Unsupported("TRL adds this model's auxiliary router loss by default, and here it is off")
+    raise NoEffect("TRL adds no such loss to this model")
 
 
 def label_smoothing(share: float, view: View) -> float:
