@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.compat.model_family import is_known_to_have_a_moving_bias
 from nemo_rl.compat.recipe import NoEffect, Replaced, Unsupported, View
 from nemo_rl.config.files import read_text
 from nemo_rl.config.logger import TRACKERS
@@ -85,6 +86,18 @@ def experts(size: int, view: View) -> Any:
 
 def routers(are_frozen: bool, view: View) -> list[str]:
     return ["*.gate.weight", "*.router.weight"] if are_frozen else []
+
+
+def bias_rate(rate: float, view: View) -> Values:
+    """Judge the rate at which Megatron moves a router's bias. It does so by default, in a model that has one."""
+    if not rate:
+        raise NoEffect("its value asks for nothing")
+    if view.has(view.key):
+        raise Unsupported("a router's bias stays as it was loaded")
+    model = view.recipe.table.rules.megatron_model(view) if view.row.role == "policy" else None
+    if model and is_known_to_have_a_moving_bias(str(model)):
+        raise Unsupported("by default Megatron moves the bias of this model's routers, and here it stays as loaded")
+    raise NoEffect("no router is known to have a bias that Megatron moves")
 
 
 def layers(names: str | list[str], view: View) -> Any:

@@ -3,6 +3,7 @@
 transformer_config:  # Megatron's own settings
   translated:
     recompute_granularity: {to: ROLE.gradient_checkpointing, values: {full: true, selective: true}}
+    moe_router_bias_update_rate: {to: "", default: 0.001, rule: bias_rate, note: it must be 0 if the model's routers have a bias}
     "*": ROLE.megatron_cfg.transformer_config_kwargs.*
   without_effect:
     it tunes kernels, memory or messages: >-
@@ -179,7 +180,6 @@ verl_transformer_config:
     it tunes kernels, memory or messages: use_fused_* use_triton_gdn cp_partition_mode sequence_packing_scheduler max_seqlen_per_dp_cp_rank
     it belongs to the indexer's loss: dsa_indexer_use_sparse_loss
   unsupported:
-    a router's bias stays as it was loaded: moe_router_bias_update_rate
     no loss trains an attention's indexer: dsa_indexer_loss_coeff
 
 verl_veomni:

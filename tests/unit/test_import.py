@@ -151,7 +151,7 @@ def imported(name, text, *arguments):
         (
             "skyrl",
             "",
-            "grpo.global_batch_size=1280 grpo.kl_coeff=0.001 grpo.loss.name=ppo_clip cluster.gpus_per_node=4",
+            "grpo.global_batch_size=1280 grpo.kl_coeff=0 grpo.loss.name=ppo_clip cluster.gpus_per_node=4",
         ),
         (
             "skyrl",

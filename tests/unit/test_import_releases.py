@@ -57,12 +57,12 @@ def test_a_release_that_matters_is_asked_for(capsys):
     script = write("run.sh", SKYRL)
     assert attempt(script) == attempt(script, "--from", "skyrl") == 2
     error = capsys.readouterr().err
-    assert "grpo.loss.name" in error and "skyrl-0.1, skyrl-0.2, skyrl-0.3, skyrl-0.4, skyrl-0.5." in error
+    assert "grpo.kl_coeff" in error and "skyrl-0.1, skyrl-0.2, skyrl-0.3, skyrl-0.4, skyrl-0.5." in error
     assert not Path("imported.yaml").exists()
 
 
 def test_a_release_that_does_not_matter_is_not():
-    stated = ["policy_loss_type=gspo", "loss_reduction=sequence_mean", "grpo_norm_by_std=true"]
+    stated = ["policy_loss_type=gspo", "loss_reduction=sequence_mean", "grpo_norm_by_std=true", "use_kl_loss=false"]
     config = imported(write("run.sh", SKYRL), *(f"{ALGORITHM}.{setting}" for setting in stated))
     assert_options(config, "grpo.loss.name=gspo grpo.loss.aggregation=sequence_mean")
 
@@ -70,7 +70,8 @@ def test_a_release_that_does_not_matter_is_not():
 @pytest.mark.parametrize(
     ("sign", "version", "ours"),
     [
-        ("flag", "0.1.0", "grpo.loss.name=ppo_clip grpo.loss.aggregation=sequence_mean"),
+        ("flag", "0.1.0", "grpo.loss.name=ppo_clip grpo.loss.aggregation=sequence_mean grpo.kl_coeff=0"),
+        ("flag", "0.2.0", "grpo.kl_coeff=0.001"),
         (
             "checkout",
             "0.3.0",
@@ -163,6 +164,11 @@ def test_a_config_of_trl_is_not_taken_for_skyrls():
             f"{ALGORITHM}.policy_loss_type=kl_cov {CORRECTION}.tis_ratio_type=token",
             "grpo.corrects_for_the_sampler=false",
         ),
+        (
+            f"{ALGORITHM}.use_entropy_loss=true {ALGORITHM}.use_kl_loss=false "
+            f"{ALGORITHM}.loss_reduction=seq_mean_token_sum_norm trainer.micro_train_batch_size_per_gpu=4",
+            "grpo.entropy_coeff=0.01 grpo.loss.aggregation=constant grpo.loss.penalty_aggregation=token_mean",
+        ),
         ("generator.sampling_params.repetition_penalty=1.1", "generation.repetition_penalty=1"),
         (
             "trainer.mtp.enabled=true generator.inference_engine.engine_init_kwargs.quantization=fp8",
@@ -201,3 +207,12 @@ def test_skyrls_sft_takes_the_first_rows_and_mixes_by_shares(capsys):
     )
     assert attempt(script, "train_datasets=[a,b]") == 2
     assert "--accept=train_datasets" in capsys.readouterr().err
+
+
+def test_a_bias_that_megatron_moves_by_default_must_be_accepted(capsys):
+    script = write("run.sh", f"{SKYRL} trainer.policy.model.path=moonshotai/Moonlight-16B-A3B")
+    key = "trainer.policy.megatron_config.transformer_config_kwargs.moe_router_bias_update_rate"
+    assert attempt(script, "--from=skyrl-0.3") == 0
+    assert attempt(script, "trainer.strategy=megatron", "--from=skyrl-0.3") == 2
+    assert f"--accept={key}" in capsys.readouterr().err
+    assert attempt(script, "trainer.strategy=megatron", "--from=skyrl-0.3", f"--accept={key}") == 0

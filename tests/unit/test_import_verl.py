@@ -197,3 +197,39 @@ def test_the_gdpo_manager_tells_a_reward_the_run_s_name():
     options = nested(translated("main", theirs).values)["grpo"]["env"]["reward_kwargs"]
     result = asyncio.run(with_experiment_name("source", "text", "truth", {"row": 1}, **options))
     assert result == ["text", {"row": 1, "experiment_name": "x"}]
+
+
+@pytest.mark.parametrize(
+    ("command", "more", "library", "filters"),
+    [
+        ("main", "", "verl-0.9.1", True),
+        ("main", "trainer.use_v1=False", "verl-0.9.1", False),
+        ("main", "", "verl-0.7", False),
+        ("one step", "", "verl-0.9.1", False),
+        ("async", "", "verl-0.9.1", False),
+    ],
+)
+def test_groups_are_filtered_only_where_verl_filters_them(command, more, library, filters):
+    keys = "algorithm.filter_groups.enable=True algorithm.filter_groups.metric=acc data.gen_batch_size=128"
+    values = translated(command, f"{keys} {more}", library).values
+    assert any("dynamic_sampling" in key for key in values) == filters
+
+
+@pytest.mark.parametrize(
+    ("command", "overrides", "is_refused"),
+    [
+        ("main", "model_engine=megatron actor_rollout_ref.model.path=moonshotai/Moonlight-16B-A3B", True),
+        ("main", "actor_rollout_ref.model.path=moonshotai/Moonlight-16B-A3B", False),
+        ("main", "model_engine=megatron actor_rollout_ref.model.path=deepseek-ai/DeepSeek-R1-Distill-Qwen-7B", False),
+        ("sft", "engine=megatron model.path=/models/DeepSeek-V3", True),
+        (
+            "sft",
+            "engine=megatron model.path=/models/DeepSeek-V3 "
+            "+engine.override_transformer_config.moe_router_bias_update_rate=0",
+            False,
+        ),
+    ],
+)
+def test_a_bias_that_megatron_moves_by_default_is_refused(command, overrides, is_refused):
+    refused = with_verdict(translated(command, overrides), "unsupported")
+    assert any(key.endswith("moe_router_bias_update_rate") for key in refused) == is_refused

@@ -198,7 +198,7 @@ groups:
     kl_ctrl.kl_target: {to: ALGO.kl_reward.target, default: 0.1, when: [.use_kl_in_reward, .kl_ctrl.type: [adaptive]]}
     kl_ctrl.horizon: {to: ALGO.kl_reward.horizon, when: [.use_kl_in_reward, .kl_ctrl.type: [adaptive]]}
     use_entropy_loss: {part: ALGO.entropy_coeff, default: false}
-    entropy_loss_coef: {to: ALGO.entropy_coeff, default: 0.01, when: .use_entropy_loss}
+    entropy_loss_coef: {to: ALGO.entropy_coeff, default: 0.01, rule: entropy, when: .use_entropy_loss}
     dynamic_sampling.type: {to: ALGO.dynamic_sampling.mode, values: {filter: filter, replace: replace}}
     dynamic_sampling.max_sample_batches: {to: ALGO.dynamic_sampling.max_rounds, rule: rounds, when: .dynamic_sampling.type}
     dynamic_sampling.min_replace_ratio: {to: ALGO.dynamic_sampling.min_replace_ratio, when: {.dynamic_sampling.type: [replace]}}

@@ -33,6 +33,10 @@ def _is_skyrl_train(view: View) -> bool:
     return (view.recipe.release or "").startswith("train-")
 
 
+def _is_before_0_2(view: View) -> bool:
+    return _is_skyrl_train(view) or view.recipe.release == "0.1"
+
+
 def algorithm(view: View) -> str:
     if view.recipe.table.name == "skyrl-sft":
         return "sft"
@@ -46,6 +50,14 @@ def algorithm(view: View) -> str:
 
 def engine(view: View) -> str:
     return "sglang" if view[f"{_ENGINE}.backend"] == "sglang" else "vllm"
+
+
+def megatron_model(view: View) -> str | None:
+    """Return the policy's model if Megatron trains it."""
+    is_sft = view.algorithm == "sft"
+    if view.algorithm == "eval" or view["strategy" if is_sft else "trainer.strategy"] != "megatron":
+        return None
+    return view["model.path" if is_sft else "trainer.policy.model.path"]
 
 
 def entry_point(module: str, view: View) -> Values:
@@ -194,7 +206,7 @@ def mebibytes(gibibytes: float, view: View) -> float:
 
 
 def aggregation(name: str, view: View) -> Any:
-    is_old = _is_skyrl_train(view) or view.recipe.release == "0.1"  # it reduced each micro-batch by itself
+    is_old = _is_before_0_2(view)  # it reduced each micro-batch by itself
     if is_old and view[".policy_loss_type"] == "importance_sampling":
         return "token_sum"
     if name == "seq_mean_token_sum_norm":
@@ -208,13 +220,30 @@ def aggregation(name: str, view: View) -> Any:
     return "auto" if name == "token_mean" and view[".policy_loss_type"] not in ("gspo", "sapo") else name
 
 
+def _learns_from_the_kl_loss(view: View) -> bool:
+    """Return whether the KL term of the loss is on and has a gradient. It used to be computed without one."""
+    return bool(view[".use_kl_loss"]) and not _is_before_0_2(view)
+
+
+def entropy(coefficient: float, view: View) -> Values:
+    """Translate the entropy bonus, which is the mean over a micro-batch's tokens whatever `loss_reduction` is."""
+    values: Values = {"ALGO.entropy_coeff": coefficient}
+    if coefficient and not _learns_from_the_kl_loss(view):  # or else it is averaged as the KL term is
+        has_token_budget = (view["trainer.max_tokens_per_microbatch"] or 0) > 0
+        is_alone = (view["trainer.micro_train_batch_size_per_gpu"] or 1) == 1 and not has_token_budget
+        values["ALGO.loss.penalty_aggregation"] = "sequence_mean" if is_alone else "token_mean"
+    return values
+
+
 def kl(coefficient: float, view: View) -> Values:
     """Translate the KL coefficient, which SkyRL uses for the loss, the reward, both or neither."""
     if view.algorithm == "distill":
         raise NoEffect("the example's reward is the whole log-ratio to the teacher")
-    in_loss = view[".use_kl_loss"]
+    in_loss = _learns_from_the_kl_loss(view)
     in_reward = view[".use_kl_in_reward"]
     if not (in_loss or in_reward):
+        if view[".use_kl_loss"]:
+            raise NoEffect("in this SkyRL too: until 0.2 the KL loss had no gradient")
         raise NoEffect("use_kl_loss and use_kl_in_reward are off")
     if view[".use_abs_kl"]:
         estimator = "abs"

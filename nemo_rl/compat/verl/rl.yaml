@@ -67,7 +67,7 @@ groups:
     train_max_samples: {to: data.dataset_cfg.max_samples, none: [-1]}
     val_max_samples: {to: data.val_max_samples, none: [-1]}
     train_batch_size: {to: ALGO.num_prompts_per_step data.drop_last, default: 1024, rule: prompts, note: prompts}
-    gen_batch_size: {to: ALGO.dynamic_sampling.prompts_per_round, when: algorithm.filter_groups.enable}
+    gen_batch_size: {to: ALGO.dynamic_sampling.prompts_per_round, rule: filter_round_size, when: algorithm.filter_groups.enable}
     prompt_key: {to: data.prompt_key data.answer_key, default: prompt, rule: columns}
     reward_fn_key: ALGO.env.data_source_key
     max_prompt_length: {to: data.max_prompt_length policy.max_seq_len, default: 512, rule: prompt_length}
@@ -336,12 +336,12 @@ groups:
     use_pf_ppo: {part: ALGO.resampling.method, default: false}
     pf_ppo.reweight_method: {to: ALGO.resampling.method, default: pow, when: [.use_pf_ppo, .adv_estimator: [gae]]}
     pf_ppo.weight_pow: {to: ALGO.resampling.power, when: [.use_pf_ppo, .adv_estimator: [gae]]}
-    filter_groups.enable: {to: ALGO.dynamic_sampling.mode, default: false, values: {true: filter, false: none}}
+    filter_groups.enable: {to: ALGO.dynamic_sampling.mode, default: false, rule: filter_mode}
     filter_groups.metric: {to: ALGO.dynamic_sampling.metric, rule: filter_metric, when: .filter_groups.enable}
     filter_groups.max_num_gen_batches:
       to: ALGO.dynamic_sampling.max_rounds
       default: 0
-      rule: rounds
+      rule: filter_rounds
       when: .filter_groups.enable
       note: "no limit is 1000; a step then trains on what it has found"
     rollout_correction.bypass_mode: {to: ALGO.loss.anchor, values: {true: sampler, false: {}}}

@@ -1,10 +1,8 @@
 """The policy loss, its aggregation, the KL terms and the estimators."""
 
-import re
-
 from nemo_rl.compat.recipe import Missing, NoEffect, Unsupported, View
-from nemo_rl.compat.rules import Values, cispo_bounds, ppo_bounds
-from nemo_rl.compat.verl.rules.programs import ACTOR, GSPO_IS_FIXED, ROLLOUT
+from nemo_rl.compat.rules import Values, cispo_bounds, ppo_bounds, rounds
+from nemo_rl.compat.verl.rules.programs import ACTOR, GSPO_IS_FIXED, ROLLOUT, require_filtering, version_numbers
 
 _KL = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 _LOSSES = {
@@ -87,7 +85,7 @@ def takes_the_sequence_mean(view: View) -> bool:
         return loss in ("sapo", "geo_mean")
     if GSPO_IS_FIXED in view.recipe.own_defaults:
         return bool(view.recipe.own_defaults[GSPO_IS_FIXED])
-    version = [int(part) for part in re.findall(r"\d+", view.recipe.version or "")[:3]]
+    version = version_numbers(view)
     if version in ([], [0, 9]):
         raise Missing(
             f"{ACTOR}.loss_agg_mode: gspo follows it since verl 0.9.1, and took the sequence mean before. Import from "
@@ -115,7 +113,25 @@ def kl_estimator(name: str, view: View) -> str:
     return estimator
 
 
+def filter_mode(is_on: bool, view: View) -> str:
+    if not is_on:
+        return "none"
+    require_filtering(view)
+    return "filter"
+
+
+def filter_round_size(prompts: int, view: View) -> int:
+    require_filtering(view)
+    return prompts
+
+
+def filter_rounds(count: int, view: View) -> int:
+    require_filtering(view)
+    return rounds(count, view)
+
+
 def filter_metric(name: str, view: View) -> str:
+    require_filtering(view)
     if name == "seq_final_reward" and (
         view[".use_kl_in_reward"] or view["reward.reward_kwargs.overlong_buffer_cfg.enable"]
     ):

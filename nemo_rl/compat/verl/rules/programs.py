@@ -68,13 +68,34 @@ def training_engine(view: View) -> str | None:
     return view.recipe.given.get(key, view.default(key))
 
 
+def megatron_model(view: View) -> str | None:
+    """Return the policy's model if Megatron trains it."""
+    if view.algorithm == "eval" or "megatron" not in (training_engine(view), view[f"{ACTOR}.strategy"]):
+        return None
+    return view["model.path" if view.algorithm == "sft" else "actor_rollout_ref.model.path"]
+
+
+def version_numbers(view: View) -> list[int]:
+    """Return verl's version as up to three numbers, or as none if it is not known."""
+    return [int(part) for part in re.findall(r"\d+", view.recipe.version or "")[:3]]
+
+
 def is_v1(view: View) -> bool:
     """Return whether the recipe runs on verl's V1 trainer, which only the main program has."""
     own = view.recipe.own_defaults
     if own and "trainer.use_v1" not in own:
         return False
+    if not own and [] < version_numbers(view) < [0, 9]:
+        return False
     module = view.recipe.given.get("entry_point", "trainer.main_ppo")
     return bool(re.search(r"trainer[./]main_ppo(_sync)?(\.py)?$", module) and view["trainer.use_v1"])
+
+
+def require_filtering(view: View) -> None:
+    """Raise `NoEffect` in those of verl's programs that take `filter_groups` and never read it."""
+    module = view.recipe.given.get("entry_point", "")
+    if re.search(rf"{_ONE_STEP_OFF}|{_FULLY_ASYNC}|trainer[./]main_ppo", module) and not is_v1(view):
+        raise NoEffect("in verl too: only its V1 trainer and its DAPO recipe filter groups")
 
 
 def entry_point(module: str, view: View) -> Values:
