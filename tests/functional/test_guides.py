@@ -133,8 +133,9 @@ def test_every_yaml_block_and_example_is_a_valid_config(clone):
         shutil.copy("my.yaml", name)
     files = sorted(Path("examples/configs").rglob("*.yaml"))
     for index, block in enumerate(BLOCKS):
-        # The tools' file is run below, and a RayJob's entry point is among the commands.
-        if block.language == "yaml" and not (keys := yaml.safe_load(block.text).keys()) & {"mcpServers", "apiVersion"}:
+        # The tools' file is run below, a RayJob's entry point is among the commands, and TRL's config is imported.
+        others = {"mcpServers", "apiVersion", "model_name_or_path"}
+        if block.language == "yaml" and not (keys := yaml.safe_load(block.text).keys()) & others:
             files.append(Path(f"{block.address}-{index}.yaml"))
             files[-1].write_text("defaults: my.yaml\n" * ("defaults" not in keys) + block.text)
     assert len(files) > 40
@@ -444,7 +445,7 @@ def test_importing(guide, guesser, capsys):
     launch += "actor_rollout_ref.model.path=Qwen/Qwen2-7B-Instruct "
     launch += "actor_rollout_ref.rollout.tensor_model_parallel_size=1 "
     Path("run_qwen2-7b.sh").write_text(launch)
-    Path("run.sh").write_text(launch + "trainer.experiment_name=on-${DEVICE:-cpu}")
+    Path("run.sh").write_text(launch + "trainer.experiment_name=on-${NNODES:-1}-nodes")
     Path("run_sft.sh").write_text(launch + "trainer.n_gpus_per_node=$1 trainer.default_local_dir=$2")
     link("Qwen/Qwen2-7B-Instruct", guesser)
     truths = [{"data_source": "openai/gsm8k", "reward_model": {"ground_truth": str(row["answer"])}} for row in PROBLEMS]
@@ -452,7 +453,7 @@ def test_importing(guide, guesser, capsys):
     (run,) = guide.follow()
     assert len(run.rollouts) == 2 * 4 * 3
     printed = capsys.readouterr().out
-    assert all(words in printed for words in ("on-gpu", "first", "save_dir: checkpoints"))
+    assert all(words in printed for words in ("on-2-nodes", "first", "save_dir: checkpoints"))
 
 
 @follows("checkpoints.md")

@@ -27,8 +27,9 @@ LEFT_OUT = {
     "data": "dataset_key val_dataset_key subset dataset_class sampler response_key text_key chosen_key rejected_key "
     "label_key image_key video_key",
     "generation": "backend model_name urls",
-    "grpo": "advantage loss",
-    "grpo.env": "name kwargs tools column mix agent on_turn user.url user.function rewards reward_kwargs search.corpus",
+    "grpo": "advantage loss rejection.max_kl",
+    "grpo.env": "name kwargs tools column mix agent on_turn user.url user.function rewards reward_kwargs search.corpus "
+    "verifiers.python",
     "checkpoint": "resume load_path",
 }
 # What a model is made of has to be stored for it to load.
@@ -51,6 +52,7 @@ def planted(tmp_path, tiny_model, monkeypatch):
     rows = [{f"{MARK}-question": f"{i} + {i}?", f"{MARK}-answer": i, f"{MARK}-ignored": i} for i in range(4)]
     write_rows(tmp_path / f"{MARK}-train.jsonl", rows[:2])
     write_rows(tmp_path / f"{MARK}-val.jsonl", rows[2:])
+    services = ("sandbox", "search", "judge", "openenv")
     working = {
         "plugins": f"{MARK}_plugin.py",
         "policy.model_name": f"{MARK}-model",
@@ -63,7 +65,7 @@ def planted(tmp_path, tiny_model, monkeypatch):
         "grpo.env.reward": f"{MARK}_reward.py:reward",
         "policy.chat_template": f"{MARK}-template.jinja",
         "data.prompt_template": f"{MARK}preamble {{prompt}}",
-        **{f"grpo.env.{name}.url": f"http://127.0.0.1/{MARK}-{name}" for name in ("sandbox", "search", "judge")},
+        **{f"grpo.env.{name}.url": f"http://127.0.0.1/{MARK}-{name}" for name in services},
         "logger.format": f"{MARK}-format %(message)s",
     }
     left_out = tuple(f"{section}.{name}." for section, names in LEFT_OUT.items() for name in names.split())
