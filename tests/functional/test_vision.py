@@ -32,9 +32,10 @@ def site(request):
         yield Site(workers, layout_of("dtensor"))
 
 
-def batch_and_plain_result(folder, prompts, size=3, **settings):
+def batch_and_plain_result(folder, prompts, size=3, dtype=torch.float32, **settings):
     """Groups of random responses, with the gradient of their loss left in the plain model."""
     plain, template, rng = load_plain_vlm(folder), template_of(folder, **settings), random.Random(0)
+    plain[0].to(dtype)
     samples, logprobs, terms = [], [], []
     for group, messages in enumerate(prompts):
         for response in (rng.choices(range(256), k=rng.randint(1, 6)) for _ in range(size)):
@@ -51,12 +52,19 @@ def batch_and_plain_result(folder, prompts, size=3, **settings):
     return Batch.from_samples(samples), torch.cat(logprobs).detach(), plain[0]
 
 
-def assert_plain_result(policy, tmp_path, batch, logprobs, model):
+def gradients_of(model):
+    return {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in model.named_parameters()}
+
+
+def assert_plain_result(policy, tmp_path, batch, logprobs, model, in_fp64=None):
+    """With the model `in_fp64`, a gradient that transformers itself rounds by over 5e-7 may be off by twice as much."""
     actual = policy.forward(batch, "logprobs")["logprobs"][batch["trained"]]
     torch.testing.assert_close(actual, logprobs, rtol=1e-4, atol=1e-6)
     policy.train(batch, PLAIN_LOSS, 0.0)
-    expected = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in model.named_parameters()}
-    torch.testing.assert_close(saved(policy, tmp_path, model, "optimizer", "exp_avg."), expected, rtol=1e-4, atol=1e-6)
+    ours, theirs = saved(policy, tmp_path, model, "optimizer", "exp_avg."), gradients_of(model)
+    for name, exact in gradients_of(in_fp64 or model).items():
+        their_rounding = float((theirs[name] - exact).abs().max())
+        torch.testing.assert_close(ours[name], exact.float(), rtol=1e-4, atol=max(1e-6, 2 * their_rounding), msg=name)
 
 
 @pytest.mark.parametrize(("budget", "recomputes"), [(Budget(5000), False), (Budget(2, "samples"), True)], ids=str)
@@ -71,9 +79,12 @@ def test_log_probs_and_gradients_are_those_of_transformers(site, tiny_vlm, tmp_p
 @pytest.mark.parametrize("chosen", [(0, 4), (4,), (0,)], ids=["one of two", "no image", "one sample"])
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3_vl", "gemma4"])
 def test_a_rank_without_an_image(site, tiny_vlm, tmp_path, family, chosen):
-    result = batch_and_plain_result(tiny_vlm(family), [chats(family)[index] for index in chosen], size=1)
+    prompts = [chats(family)[index] for index in chosen]
+    result = batch_and_plain_result(tiny_vlm(family), prompts, size=1)
+    # A mean over so few tokens has gradients above 1, which fp32 cannot give to 1e-6.
+    *_, in_fp64 = batch_and_plain_result(tiny_vlm(family), prompts, size=1, dtype=torch.float64)
     policy = make_policy(site, Recipe(tiny_vlm(family), form="images"), Budget(1, "samples"))
-    assert_plain_result(policy, tmp_path, *result)
+    assert_plain_result(policy, tmp_path, *result, in_fp64)
 
 
 def test_each_crop_of_pan_and_scan_sees_only_itself_ahead(site, tiny_vlm, tmp_path):

@@ -134,9 +134,13 @@ class PolicyGradientLoss(Loss):
             return batch
         is_rejected = self._rejected(batch.trained_only(), logprobs[batch["trained"]])
         batch = batch.with_scalars(rejected=is_rejected.double().mean().expand(len(batch)).clone())
+        if is_rejected.all():  # they stay, without weights, or no token would be left to log that share
+            return batch
         return batch.with_columns(trained=batch.from_trained(~is_rejected))
 
     def weights(self, batch: Batch) -> Tensor:
+        if "rejected" in batch.scalars and (batch.scalars["rejected"] == 1).all():
+            return torch.zeros(batch.num_tokens)
         weights = self.aggregation(batch=batch)
         has_other_terms = self.penalties or self.teacher_coeff or self.surrogate.function is surrogates.dro
         if has_other_terms or self.surrogate.custom or self._sees_whole_updates:
