@@ -182,7 +182,7 @@ class RunConfig(Section):
         if not isinstance(given, dict):
             return given
         data = given.get("data", {})
-        section = given.get(section_of(info.context))
+        section: Any = given.get(section_of(info.context))
         match section:
             case {"env": {"name": "openenv" | "verifiers"}} if isinstance(data, dict):
                 if not (data.get("dataset_name") or section.get("dataset_name")):
