@@ -16,26 +16,26 @@ class Missing(UserError):
     """
 
 
-class Unsupported(Exception):
+class _NotAsAsked(Exception):
+    """A reason why a key cannot run as the recipe has it, with the native values that take its place."""
+
+    def __init__(self, reason: str, instead: dict[str, Any] | None = None) -> None:
+        super().__init__(reason)
+        self.instead = instead or {}
+
+
+class Unsupported(_NotAsAsked):
     """Raised by a rule for a value that has no equivalent here.
 
     `instead` has the native values to use if the user accepts going without the key.
     """
 
-    def __init__(self, reason: str, instead: dict[str, Any] | None = None) -> None:
-        super().__init__(reason)
-        self.instead = instead or {}
 
-
-class Replaced(Exception):
+class Replaced(_NotAsAsked):
     """Raised by a rule for a speed feature, such as FP8, in whose place an exact path runs here.
 
     The reason says which, and `instead` has its native values.
     """
-
-    def __init__(self, reason: str, instead: dict[str, Any] | None = None) -> None:
-        super().__init__(reason)
-        self.instead = instead or {}
 
 
 class NoEffect(Exception):

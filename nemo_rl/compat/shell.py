@@ -121,7 +121,9 @@ class Script:
         """Return what the commands of a `$(...)` print, or None if any of them cannot be followed."""
         outer = (self._printed, self._unknown_condition, self.commands)
         printed: list[str | None] = []
-        self._printed, self._unknown_condition, self.commands = printed, "", []
+        self._printed = printed
+        self._unknown_condition = ""
+        self.commands = []
         try:
             with self._variables.in_subshell(), suppress(_Jump):
                 self._run_all(node.named_children)

@@ -55,7 +55,9 @@ def possible_trainers(path: Path, values: Values, table: KeyTable) -> list[str]:
     votes = Counter(dict.fromkeys(table.trainers, 0))
     for key in values:
         row = table.row(table.spelled(key))
-        for condition in row.when if row else ():
+        if not row:
+            continue
+        for condition in row.when:
             if isinstance(condition, dict):
                 votes.update(condition.get("trainer", ()))
     votes.update(_TRAINERS_OF_LOSSES.get(str(values.get("loss_type")), ()))

@@ -58,7 +58,9 @@ def micro_batch(count: int, view: View) -> int:
     if _role_value("use_dynamic_bsz", view):
         raise NoEffect("use_dynamic_bsz is on")
     if not view.key.endswith("per_gpu"):
-        count = max(1, count // (view["trainer.n_gpus_per_node"] * (view["trainer.nnodes"] or 1)))
+        nodes = view["trainer.nnodes"] or 1
+        gpus = nodes * view["trainer.n_gpus_per_node"]
+        count = max(1, count // gpus)
     update = samples(0, view)
     # Ours must divide the update. A smaller micro-batch gives the same result.
     return next(size for size in range(min(count, update), 0, -1) if update % size == 0)
