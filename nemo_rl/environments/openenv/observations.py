@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-Json = dict[str, Any]
+from nemo_rl.environments.openenv.actions import Json
 
 
 def observation_text(observation: Json, keys: Sequence[str] | None) -> str:

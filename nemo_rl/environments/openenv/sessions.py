@@ -7,8 +7,9 @@ import asyncio
 import json
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from nemo_rl.environments.openenv.actions import Json
 from nemo_rl.environments.remote import Retrier, RetryableError
 from nemo_rl.environments.services import Services
 from nemo_rl.errors import ServiceError
@@ -16,8 +17,6 @@ from nemo_rl.http_client import redact
 
 if TYPE_CHECKING:
     from aiohttp import ClientWebSocketResponse
-
-Json = dict[str, Any]
 
 _POLL_SECONDS = 0.5  # between two attempts at a server that other clients share
 _CLOSE_SECONDS = 10.0
