@@ -20,7 +20,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each has a core of its own
 # `pytest` runs the core, on real Ray, vLLM and Megatron. These are `extended`: the other outside parts, and the files
 # that start many more workers.
 _EXTENDED_MARKERS = ("sglang", "slurm", "trackers", "browser", "liger", "agents", "sandbox", "vision")
-_EXTENDED_MARKERS += ("openenv", "verifiers")
+_EXTENDED_MARKERS += ("openenv", "verifiers", "nemo_gym")
 _EXTENDED_FILES = {
     "test_adapter_effect.py",
     "test_async.py",

@@ -83,7 +83,7 @@ class RLObjective:
         if self.estimator.reads_squared_probs:
             columns += ["old_logprobs", "squared_probs"]
         batch = _made_up_batch(columns, group_size=4)
-        parts = {f"reward/{name}": batch.scalars["reward"] for name in self.estimator.reward_parts}
+        parts = {f"reward/{name}": batch.scalars["reward"] for name in self.estimator.reward_parts or ["any"]}
         batch = self.estimator(batch.with_scalars(rejected=torch.zeros(len(batch)), **parts))
         _try_loss(self.loss, self.loss.surrogate, batch, "`logprobs`, `ratio` or `entropy`")
 

@@ -17,6 +17,7 @@ from nemo_rl.config.marks import BY_CONTENT, COMMON, SAME_RESULT, OnlyIn, Unused
 from nemo_rl.config.section import Arguments, Location, Section
 
 ENVIRONMENT_TASKS = "generated:environment"  # the name of the data set that an environment brings with it
+GYM_REQUEST = "responses_create_params"  # the column in which a row of NeMo Gym has its prompt and its tools
 
 Sources = Annotated[Location | list[Location], Field(min_length=1)]
 

@@ -12,6 +12,7 @@ from nemo_rl.config.section import Arguments, Location, Section, is_custom, name
 from nemo_rl.config.services import (
     CodeConfig,
     JudgeConfig,
+    NemoGymConfig,
     OpenEnvConfig,
     RemoteConfig,
     SandboxConfig,
@@ -25,7 +26,8 @@ from nemo_rl.config.tools import FunctionToolConfig
 
 Scope = Literal["response", "group", "batch"]
 ENVIRONMENTS: tuple[str, ...] = ("single_turn", "math", "code", "sql", "search", "search_code", "judge")
-ENVIRONMENTS += ("skyrl_gym", "reasoning_gym", "openenv", "verifiers")
+HARNESSES = ("verifiers", "nemo_gym")  # which conduct an episode's whole chat, as an agent does
+ENVIRONMENTS += ("skyrl_gym", "reasoning_gym", "openenv", *HARNESSES)
 
 
 def _only_for(*environments: str) -> UnusedIf:
@@ -116,7 +118,7 @@ class EnvChoice(Section):
 
     name: Annotated[str, named_or_custom(ENVIRONMENTS)] = "single_turn"
     """The environment: `single_turn`, which leaves the scoring to `reward`; `math`, `code`, `sql`, `search`,
-    `search_code`, `judge`, `skyrl_gym`, `reasoning_gym`, `openenv` or `verifiers`; or your own class as
+    `search_code`, `judge`, `skyrl_gym`, `reasoning_gym`, `openenv`, `verifiers` or `nemo_gym`; or your own class as
     `PATH.py:NAME`."""
     kwargs: Annotated[Arguments, _BUILT_IN_ENVIRONMENT] = Field(default_factory=dict)
     """Keyword arguments for your own environment or agent."""
@@ -193,6 +195,7 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
     skyrl_gym: Annotated[SkyRLGymConfig, _only_for("skyrl_gym")] = SkyRLGymConfig()
     openenv: Annotated[OpenEnvConfig, _only_for("openenv")] = OpenEnvConfig()
     verifiers: Annotated[VerifiersConfig, _only_for("verifiers")] = VerifiersConfig()
+    nemo_gym: Annotated[NemoGymConfig, _only_for("nemo_gym")] = NemoGymConfig()
     rewards: dict[str, RewardPartConfig] = Field(default_factory=dict)
     """Several rewards by name, instead of `reward`. Each takes the keys from `reward` to `max_calls_per_minute`, a
     `weight` in the sum (default 1), and a `data_source` or a list of them, to score only those rows."""
@@ -229,7 +232,7 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
     @property
     def has_an_agent(self) -> bool:
         """Whether another program conducts the chat, and calls the policy through the endpoint."""
-        return bool(self.agent) or self.name == "verifiers"
+        return bool(self.agent) or self.name in HARNESSES
 
     def uses(self, *environments: str) -> bool:
         """Return whether any row is played in one of these environments."""
@@ -291,8 +294,8 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
                 raise ValueError(f"with mix, each of its entries has its own {key}")
         scores_every_row = self.parts or self.on_turn or self.user.function
         for value, choice in self.mix.items():
-            if choice.name == "verifiers":
-                raise ValueError(f"mix.{value}: verifiers conducts the whole chat itself, so it cannot be mixed")
+            if choice.name in HARNESSES:
+                raise ValueError(f"mix.{value}: {choice.name} conducts the whole chat itself, so it cannot be mixed")
             if choice.kwargs and not is_custom(choice.name):
                 raise ValueError(f"mix.{value}.kwargs: only an environment of your own takes these")
             if choice.name == "single_turn" and self.gives_rewards and not scores_every_row:
@@ -311,7 +314,7 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
         }
         for key, is_set in replaced_by_an_agent.items():
             if self.has_an_agent and is_set:
-                conductor = "an agent" if self.agent else "verifiers"
+                conductor = "an agent" if self.agent else self.name
                 raise ValueError(f"{conductor} conducts the whole chat itself, so it cannot go with {key}")
         if self.uses("openenv") and (self.user.url or self.user.function):
             raise ValueError("an OpenEnv server ends its episodes itself, so it cannot go with user")
@@ -325,6 +328,8 @@ class EnvConfig(EpisodeConfig, RewardConfig, EnvChoice):
             raise ValueError("the environment openenv needs openenv.url")
         if self.uses("verifiers") and not self.verifiers.id:
             raise ValueError("the environment verifiers needs verifiers.id")
+        if self.uses("nemo_gym") and not self.nemo_gym.config:
+            raise ValueError("the environment nemo_gym needs nemo_gym.config, with Gym's `config_paths`")
         return self
 
     @model_validator(mode="after")

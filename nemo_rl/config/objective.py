@@ -63,7 +63,7 @@ def _listed(names: Iterable[str]) -> str:
 def has_no_rewards(run: Context) -> bool:
     """Return whether every response's reward is 0, as in distillation from a teacher alone."""
     options = run.config.rl
-    return not (options.env.has_a_reward or options.kl_reward.coeff or options.shaping.overlong_buffer)
+    return not (options.learns_from_rewards or options.kl_reward.coeff or options.shaping.overlong_buffer)
 
 
 def _only_teacher_kl(run: Context) -> bool:
@@ -133,7 +133,7 @@ class AdvantageConfig(Section):
     """In `grpo` and `gdpo`, take the mean and the standard deviation over the group's other responses only."""
     parts: Annotated[dict[str, float], _NOT_THIS_ESTIMATOR] = Field(default_factory=dict)
     """The rewards that `gdpo` compares one by one, with their weights. Each is the NAME of a reward that is logged as
-    `reward/NAME`. Empty takes those of `env.rewards`."""
+    `reward/NAME`. Empty takes those of `env.rewards`, or else all the components of NeMo Gym's reward."""
     gamma: Annotated[float, _NOT_THIS_ESTIMATOR] = Field(1.0, ge=0, le=1)
     """The discount factor from one token to the next, in `gae` and `reinforce++`."""
     lam: Annotated[float, _NOT_THIS_ESTIMATOR] = Field(1.0, ge=0, le=1)

@@ -2,17 +2,40 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NegativeFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.marks import UnusedIf, unused_unless, unused_when
 from nemo_rl.config.section import Section
 
-_NO_REWARD = UnusedIf("there is no reward", lambda run: not run.config.env.has_a_reward)
+_NO_REWARD = UnusedIf("there is no reward", lambda run: not run.config.rl.learns_from_rewards)
+_NO_MARKER = unused_when("marker", None)
+
+# What can be wrong with the form of a reply. `data/chat/faults.py` finds them.
+Fault = Literal["malformed_call", "stray_reasoning_mark", "unfinished_reasoning", "repeated_reasoning", "no_answer"]
+
+
+class BrevityConfig(Section):
+    """A reward for short answers to the prompts that ask for little effort."""
+
+    marker: str | None = Field(None, min_length=1)
+    """The text by which a prompt's last user message asks for little effort. Null leaves all rewards as they are."""
+    length: Annotated[PositiveInt, _NO_MARKER] = 4096
+    """The tokens of the last reply at which brevity is 0. It is `weight` x (1 - tokens / this), and at most 1."""
+    weight: Annotated[PositiveFloat, _NO_MARKER] = 0.1
+    """The brevity of an empty reply. A shorter reply than `length` has its reward multiplied by 1 + its brevity."""
+    penalty: Annotated[NonNegativeFloat, _NO_MARKER] = 1.0
+    """A longer reply than `length` has this times its brevity, which is negative, added to its reward."""
 
 
 class ShapingConfig(Section):
     """Changes to each response's reward. They are applied in the order of the fields."""
 
+    brevity: Annotated[BrevityConfig, _NO_REWARD] = BrevityConfig()
+    zero_if: Annotated[list[Fault], _NO_REWARD] = Field(default_factory=list)
+    """Give a reward of 0 to an episode with any of these faults: `malformed_call`, `stray_reasoning_mark`,
+    `unfinished_reasoning`, `repeated_reasoning` or `no_answer`."""
+    zero_if_tokens: Annotated[list[NonNegativeInt], _NO_REWARD] = Field(default_factory=list)
+    """Give a reward of 0 to an episode in which the policy sampled any of these token ids."""
     zero_truncated: Annotated[bool, _NO_REWARD] = False
     """Give a reward of 0 to a response that hit the token limit."""
     min: Annotated[float | None, _NO_REWARD] = None
@@ -28,6 +51,9 @@ class ShapingConfig(Section):
     `generation.max_new_tokens`."""
     overlong_penalty: Annotated[PositiveFloat, unused_when("overlong_buffer", 0)] = 1.0
     """The size of that penalty at the token limit."""
+    advantage_if: Annotated[dict[Fault, NegativeFloat], _NO_REWARD] = Field(default_factory=dict)
+    """The advantage of each token of a reply with one of those faults, in place of the estimator's. The first that
+    applies counts. The episode's other replies keep theirs."""
     mask_truncated: bool = False
     """Leave responses that hit the token limit out of the policy loss. Their rewards still count in their groups."""
     mask_equal_groups: bool = False
@@ -35,8 +61,9 @@ class ShapingConfig(Section):
 
     @property
     def changes_rewards(self) -> bool:
-        """Whether any option is set that changes a reward. Masking does not."""
-        return self.model_copy(update={"mask_truncated": False, "mask_equal_groups": False}) != ShapingConfig()
+        """Whether any option is set that changes a reward. Masking and `advantage_if` do not."""
+        others = {"advantage_if", "mask_truncated", "mask_equal_groups"}
+        return self.model_dump(exclude=others) != ShapingConfig().model_dump(exclude=others)
 
     @model_validator(mode="after")
     def _has_a_range(self) -> Self:

@@ -12,8 +12,8 @@ from nemo_rl.config.checkpoint import CheckpointConfig
 from nemo_rl.config.cluster import ClusterConfig
 from nemo_rl.config.conditions import NO_ROWS, TRAINING_ONLY, WITHOUT_RAY
 from nemo_rl.config.conflicts import conflicts, hint_conflicts
-from nemo_rl.config.data import ENVIRONMENT_TASKS, DataConfig
-from nemo_rl.config.environment import EnvConfig
+from nemo_rl.config.data import ENVIRONMENT_TASKS, GYM_REQUEST, DataConfig
+from nemo_rl.config.environment import HARNESSES, EnvConfig
 from nemo_rl.config.evaluation import EvalConfig, EvalParts
 from nemo_rl.config.expressions import Expressions
 from nemo_rl.config.generation import GenerationConfig
@@ -187,23 +187,28 @@ class RunConfig(Section):
             case {"env": {"name": "openenv" | "verifiers"}} if isinstance(data, dict):
                 if not (data.get("dataset_name") or section.get("dataset_name")):
                     return given | {"data": data | {"dataset_name": ENVIRONMENT_TASKS}}
+            case {"env": {"name": "nemo_gym"}} if isinstance(data, dict) and not data.get("prompt_key"):
+                return given | {"data": data | {"prompt_key": GYM_REQUEST}}
         return given
 
     @model_validator(mode="after")
-    def _leaves_verifiers_its_prompts(self, info: ValidationInfo) -> Self:
+    def _leaves_a_harness_its_prompts(self, info: ValidationInfo) -> Self:
         env = getattr(getattr(self, section_of(info.context), None), "env", None)
-        if not (env and env.name == "verifiers"):
+        is_gym = bool(env and env.name == "nemo_gym")
+        if self.data.prompt_key == GYM_REQUEST and not is_gym:
+            raise ValueError(f"data.prompt_key: only the environment nemo_gym reads `{GYM_REQUEST}`")
+        if not (env and env.name in HARNESSES):
             return self
         changes_prompts = {
             "system_prompt": self.data.system_prompt,
             "prompt_template": self.data.prompt_template,
-            "prompt_key": self.data.prompt_key,
+            "prompt_key": self.data.prompt_key != (GYM_REQUEST if is_gym else None),
             "answer_key": self.data.answer_key,
             "overlong_prompts": self.data.overlong_prompts not in ("drop", "error"),
         }
         for key, is_set in changes_prompts.items():
             if is_set:
-                raise ValueError(f"data.{key}: a verifiers environment has its own prompts and answers")
+                raise ValueError(f"data.{key}: a {env.name} environment has its own prompts and answers")
         return self
 
     @model_validator(mode="after")

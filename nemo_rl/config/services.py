@@ -194,3 +194,16 @@ class VerifiersConfig(Section):
         if self.python and self.packages:
             raise ValueError("set python or packages, not both: nothing is installed into a Python of your own")
         return self
+
+
+class NemoGymConfig(Section):
+    """Options of the `nemo_gym` environment."""
+
+    config: Arguments = Field(default_factory=dict)
+    """NeMo Gym's own config: `config_paths`, and any settings that override those files."""
+    agent: str | None = Field(None, min_length=1)
+    """The agent server that plays a row with no `agent_ref`. Null takes the only one."""
+    python: Annotated[str | None, SAME_RESULT] = None
+    """A Python that has NeMo Gym. Null takes that of the command `gym`."""
+    mask_flagged: bool = True
+    """Leave an episode that Gym marks with `mask_sample` out of the policy's loss. Its reward counts in its group."""

@@ -10,12 +10,13 @@ from itertools import chain
 from os.path import commonprefix
 from typing import Any
 
-from nemo_rl.config.data import DataConfig
+from nemo_rl.config.data import GYM_REQUEST, DataConfig
 from nemo_rl.data.answers import RESPONSE_KEYS, AnswerReader, reply_messages
 from nemo_rl.data.chat_builder import ChatBuilder
 from nemo_rl.data.columns import find, has_column, is_blank, top_column, where
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.files import RawRow
+from nemo_rl.data.gym_rows import as_plain_row
 from nemo_rl.data.media_rows import has_media, media_columns, with_markers
 from nemo_rl.data.messages import awaiting_reply, checked_text, is_whole_chat
 from nemo_rl.data.prompt_columns import CHAT_KEYS, PROMPT_KEYS, REPLY_KEYS, Prompt, PromptBuilder
@@ -236,6 +237,8 @@ class RowParser:
 
     def _visible(self, row: RawRow) -> RawRow:
         """Return the row without `data.ignore_columns`. The model never sees those, though a reward can."""
+        if self.config.prompt_key == GYM_REQUEST:
+            return as_plain_row(row)
         if not self._ignored_columns or self._ignored_columns.isdisjoint(row.folded_names):
             return row
         self.unseen_ignored_columns -= row.folded_names

@@ -11,11 +11,13 @@ from nemo_rl.config.environment import EnvChoice, EnvConfig
 from nemo_rl.config.section import is_custom
 from nemo_rl.data.cache import cached
 from nemo_rl.data.disk_list import DiskList
-from nemo_rl.data.sources import as_environment_tasks
+from nemo_rl.data.sources import Source, as_environment_tasks
 from nemo_rl.data.task import Task
 from nemo_rl.environments.custom import CustomEnvironment
+from nemo_rl.environments.harness.interface import Harness
 from nemo_rl.environments.interface import Environment
 from nemo_rl.environments.layers import TURN_INPUTS, WithCallback, WithTools, WithUser
+from nemo_rl.environments.nemo_gym.agent import GymAgent
 from nemo_rl.environments.openenv.environment import OpenEnv
 from nemo_rl.environments.openenv.server import Server
 from nemo_rl.environments.services import Services
@@ -28,7 +30,7 @@ from nemo_rl.environments.standard.skyrl_gym import SkyRLGym
 from nemo_rl.environments.standard.sql import Sql
 from nemo_rl.environments.tools.sources import open_tools
 from nemo_rl.environments.tools.tool import Tool, from_function
-from nemo_rl.environments.verifiers.agent import VerifiersAgent, VerifiersTasks
+from nemo_rl.environments.verifiers.agent import VerifiersAgent
 from nemo_rl.errors import UserError
 from nemo_rl.user_code import Custom
 
@@ -43,11 +45,27 @@ STANDARD: dict[str, Callable[[Services], Environment]] = {
     "skyrl_gym": SkyRLGym,
     "reasoning_gym": ReasoningGym,
     "openenv": OpenEnv,
-    "verifiers": VerifiersTasks,
+}
+HARNESSES: dict[str, Callable[[Services], Harness]] = {"verifiers": VerifiersAgent, "nemo_gym": GymAgent}
+# What `generated:environment` stands for.
+_OWN_TASKS: dict[str, Callable[[Services], Source]] = {
+    "openenv": lambda services: services.shared(Server).tasks(),
+    "verifiers": lambda services: services.shared(VerifiersAgent).tasks(),
 }
 # These prepare a task from its row alone. The others also read a database, or start a service for it.
 _PREPARED_FROM_THE_ROW = ("single_turn", "math", "code", "search", "search_code", "judge")
 AGENT_INPUTS = ("task", "base_url", "api_key", "model")
+
+
+class _RowCheck(Environment):
+    """Stands for a harness while the rows are prepared. It plays no episode."""
+
+    def __init__(self, harness: Harness) -> None:
+        self._harness = harness
+
+    def prepare(self, task: Task) -> Task:
+        self._harness.check(task)
+        return task
 
 
 class _Factory:
@@ -59,6 +77,8 @@ class _Factory:
         self.make: Callable[[], Environment]
         if is_custom(choice.name):
             self.make = partial(CustomEnvironment, services.custom(choice.name, f"{key}.name", choice.kwargs))
+        elif choice.name in HARNESSES:
+            self.make = partial(_RowCheck, services.shared(HARNESSES[choice.name]))
         else:
             self.make = partial(STANDARD[choice.name], services)
         self._tools = [tool for name in choice.tools for tool in open_tools(name, services, f"{key}.tools")]
@@ -91,9 +111,9 @@ class Environments:
         self.services = services
         self.options = options = services.options
         self.key = key = services.key
-        self.agent: Custom | VerifiersAgent | None = self._custom(options.agent, "agent", options.kwargs, AGENT_INPUTS)
-        if options.name == "verifiers":
-            self.agent = services.shared(VerifiersAgent)
+        self.agent: Custom | Harness | None = self._custom(options.agent, "agent", options.kwargs, AGENT_INPUTS)
+        if options.name in HARNESSES:
+            self.agent = services.shared(HARNESSES[options.name])
         self._user = self._custom(options.user.function, "user.function", options.user.kwargs, TURN_INPUTS)
         self._on_turn = self._custom(options.on_turn, "on_turn", {}, TURN_INPUTS)
         if options.user.url:
@@ -115,10 +135,8 @@ class Environments:
         with ExitStack() as stack:
             services = Services(options, key, plugins, stack)
             environments = cls(services)
-            if options.name == "openenv":
-                stack.enter_context(as_environment_tasks(services.shared(Server).tasks))
-            elif options.name == "verifiers":
-                stack.enter_context(as_environment_tasks(services.shared(VerifiersAgent).tasks))
+            if options.name in _OWN_TASKS:
+                stack.enter_context(as_environment_tasks(partial(_OWN_TASKS[options.name], services)))
             yield environments
 
     @property
@@ -126,7 +144,7 @@ class Environments:
         """A hash of the user's code and of the tools' schemas, by which a resumed run notices a change."""
         parts: list[object] = [code.fingerprint for code in self.services.code]
         parts += [factory.schemas for factory in self._factories.values()]
-        if isinstance(self.agent, VerifiersAgent):
+        if isinstance(self.agent, Harness):
             parts.append(self.agent.fingerprint)
         return sha256(repr(parts).encode()).hexdigest() if any(parts) else None
 

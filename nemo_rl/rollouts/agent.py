@@ -1,38 +1,48 @@
-"""Episodes that an agent runs: the user's own, or a verifiers environment.
+"""Episodes that an agent runs: the user's own, or a harness such as verifiers.
 
 The agent calls the policy through an OpenAI-compatible endpoint. Each episode has an API key of its own, by which
 the endpoint adds every request to the right episode.
 """
 
 import asyncio
+import math
+import re
 import resource
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from nemo_rl.config.endpoint import EndpointConfig
+from nemo_rl.data.chat.variables import settable_variables
 from nemo_rl.data.task import Chat, Task
 from nemo_rl.environments.clock import Clock, OutOfTime
+from nemo_rl.environments.harness.interface import Assignment, Endpoint, Harness, Outcome
 from nemo_rl.environments.reward_function import read_result
-from nemo_rl.environments.verifiers.agent import VerifiersAgent
 from nemo_rl.errors import ServiceError, UserError
 from nemo_rl.metrics import prefixed
+from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.proxy import loopback_without_a_proxy
 from nemo_rl.rollouts.dialogue import Prompt
 from nemo_rl.rollouts.endpoint.bodies import Body
 from nemo_rl.rollouts.endpoint.server import ALIAS, listen, serving, url_of
-from nemo_rl.rollouts.endpoint.service import CompletionService, check_room
-from nemo_rl.rollouts.episode_builder import EpisodeBuilder, LimitReached
+from nemo_rl.rollouts.endpoint.service import CompletionService, RequestSession, check_room
+from nemo_rl.rollouts.episode_builder import EpisodeBuilder, LimitReached, RolloutContext
 from nemo_rl.rollouts.reply import Constraint, Reply, ReplyListener
 from nemo_rl.rollouts.runner import EpisodeRunner
 from nemo_rl.user_code import Custom
 
+_MAX_UNTRAINED_REQUESTS = 1024  # at a time
+
 
 @contextmanager
-def hosting_agents(runner: EpisodeRunner, model_name: str) -> Iterator[EpisodeRunner]:
-    """Serve the agents' endpoint during the block, and yield a runner whose episodes the agent runs."""
+def hosting_agents(runner: EpisodeRunner, model_name: str, sampling: Sampling) -> Iterator[EpisodeRunner]:
+    """Serve the agents' endpoint during the block, and yield a runner whose episodes the agent runs.
+
+    `sampling` is for a harness's requests that belong to no episode, where they do not say otherwise.
+    """
     # Each agent has both ends of a connection open, and the usual limit is 1,024 files.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
@@ -43,7 +53,20 @@ def hosting_agents(runner: EpisodeRunner, model_name: str) -> Iterator[EpisodeRu
         listen(EndpointConfig(port=0)) as listener,
         serving(listener, runner.stage.generation.loop, lambda key, host: services.get(key), max_open=None),
     ):
-        yield _AgentRunner(runner.stage, runner.environments, url_of(listener), model_name, services)
+        stage = runner.stage
+        if isinstance(harness := runner.environments.agent, Harness):
+            key = secrets.token_hex(16)
+            seats = asyncio.Semaphore(_MAX_UNTRAINED_REQUESTS)
+            session = partial(RequestSession, stage, replace(sampling, traced=False), seats)
+            services[key] = CompletionService(stage, model_name, session)
+            harness.begin(Endpoint(url_of(listener), key, ALIAS), _template_options(stage))
+        yield _AgentRunner(stage, runner.environments, url_of(listener), model_name, services)
+
+
+def _template_options(stage: RolloutContext) -> set[str]:
+    """Return the variables that the chat template takes, whether or not a chat has tools."""
+    tokenizer = stage.renderer.template.tokenizer
+    return settable_variables(tokenizer, with_tools=True) & settable_variables(tokenizer, with_tools=False)
 
 
 @dataclass(frozen=True)
@@ -60,12 +83,13 @@ class _AgentRunner(EpisodeRunner):
         key = secrets.token_hex(16)
         session = _AgentSession(builder, clock)
         self.services[key] = CompletionService(self.stage, self.model_name, lambda: session)
-        inputs: dict[str, Any] = {"task": task, "base_url": self.url, "api_key": key, "model": ALIAS}
+        endpoint = Endpoint(self.url, key, ALIAS)
         try:
-            if isinstance(agent, VerifiersAgent):
-                result = await self._ask_verifiers(agent, inputs, session, clock)
+            if isinstance(agent, Harness):
+                assignment = Assignment(task, endpoint, builder.sampling, group=builder.routing_key)
+                result = await self._ask_harness(agent, assignment, session, clock)
             else:
-                result = await self._ask_custom(agent, inputs, session, clock)
+                result = await self._ask_custom(agent, {"task": task, **asdict(endpoint)}, session, clock)
         finally:
             del self.services[key]
         if session.fault and not isinstance(session.fault, LimitReached):
@@ -74,7 +98,8 @@ class _AgentRunner(EpisodeRunner):
             raise UserError(f"{agent.key}: on {task.location}, the agent had no reply from the base_url it was given")
         if isinstance(session.fault, LimitReached):
             builder.ending = session.fault.ending
-        _record_rewards(builder, result, f"{agent.key}, on {task.location}")
+        record = _record_outcome if isinstance(result, Outcome) else _record_rewards
+        record(builder, result, f"{agent.key}, on {task.location}")
 
     async def _ask_custom(self, agent: Custom, inputs: dict[str, Any], session: "_AgentSession", clock: Clock) -> Any:
         """Return the result of the user's function. It may let a limit end it, and then gives no reward."""
@@ -85,19 +110,30 @@ class _AgentRunner(EpisodeRunner):
         except UserError as error:
             raise session.fault or ServiceError(str(error)) from error
 
-    async def _ask_verifiers(
-        self, agent: VerifiersAgent, inputs: dict[str, Any], session: "_AgentSession", clock: Clock
-    ) -> Any:
-        """Return verifiers' result. It also scores an episode that reached a limit, so one with no score has failed."""
+    async def _ask_harness(
+        self, agent: Harness, assignment: Assignment, session: "_AgentSession", clock: Clock
+    ) -> Outcome:
+        """Return a harness's result. It also scores an episode at a limit, so one with no score has failed."""
         try:
             async with clock.running():
-                return await agent.play(**inputs)
+                return await agent.play(assignment)
         except OutOfTime:
             raise ServiceError(f"{agent.key}: no score within {self.environments.key}.max_seconds") from None
         except ServiceError as error:
             if session.fault and not isinstance(session.fault, LimitReached):
                 raise session.fault from error
             raise
+
+
+def _record_outcome(builder: EpisodeBuilder, outcome: Outcome, where: str) -> None:
+    """Add a harness's result to its episode."""
+    numbers = prefixed("env", outcome.metrics) | prefixed("reward", outcome.parts)
+    for name, value in (numbers | {"reward": outcome.reward}).items():
+        if not (isinstance(value, int | float) and math.isfinite(value)):
+            raise UserError(f"{where}: {name} is {value!r:.60}, and not a finite number")
+    builder.turn_rewards = [0.0] * (len(builder) - 1) + [float(outcome.reward)]
+    builder.metrics |= {re.sub(r"[^\w./-]", "_", name): float(value) for name, value in numbers.items()}
+    builder.masked = outcome.masked
 
 
 def _record_rewards(builder: EpisodeBuilder, result: Any, where: str) -> None:

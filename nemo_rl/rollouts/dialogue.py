@@ -111,7 +111,7 @@ class Dialogue:
             if reply.text is None:
                 reply.text = self._template.decode(reply.without_stop_token)
             text = reply.text
-        message = self._replies.read(text, self._prompt_end(prompt), prompt.tools, len(prompt.messages))
+        message = self._replies.read(text, self.prompt_end(prompt), prompt.tools, len(prompt.messages))
         return message | {"response": text}
 
     def remember(self, prompt: Prompt, reply: Reply, *forms: Message) -> None:
@@ -136,7 +136,7 @@ class Dialogue:
         others = [branch for branch in self._branches if context.tokens[: len(branch.tokens)] != branch.tokens]
         self._branches = [*others, context]
 
-        turn = _SampledTurn(message, self._replies.for_history(message, self._prompt_end(prompt)))
+        turn = _SampledTurn(message, self._replies.for_history(message, self.prompt_end(prompt)))
         position = len(prompt.messages)
         for form in forms:
             self._sampled_turns[self._turn_key(position, form)] = turn
@@ -154,7 +154,8 @@ class Dialogue:
         text = self._render(prompt.messages, prompt.tools, prompt.variables)
         return array("i", self._template.encode([text])[0])
 
-    def _prompt_end(self, prompt: Prompt) -> str:
+    def prompt_end(self, prompt: Prompt) -> str:
+        """Return the last of a prompt's text, which shows whether it opens the reasoning."""
         return self._template.decode(prompt.context.tokens[-_PROMPT_END_TOKENS:])
 
     def _prompt_text(self, messages: list[Message], tools: list[Tool] | None, variables: Variables) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from nemo_rl.batch import NUM_KEPT, ROUTES, Batch, Hint, Sample
+from nemo_rl.config.rollouts import Fault
 from nemo_rl.data.task import Chat, Message, Task
 from nemo_rl.environments.interface import Score
 from nemo_rl.metrics import Metrics, combine
@@ -64,6 +65,8 @@ class Episode:
         parts: The value of each of the rewards by name, as in a `Score`.
         hint: How its prompt differs for a teacher that has a hint.
         agent_prompt: If an agent played it, the tools of its last request and that request's messages before `earlier`.
+        faults: What is wrong with the form of each reply, such as "malformed_call".
+        fixed_advantages: For each of `tokens`, the advantage that replaces the estimator's, or 0 to keep that.
 
     Example:
         best = max(episodes, key=lambda episode: episode.reward)
@@ -87,6 +90,8 @@ class Episode:
     parts: dict[str, float | None] = field(default_factory=dict)
     hint: Hint | None = None
     agent_prompt: Chat | None = None
+    faults: tuple[frozenset[Fault], ...] = ()
+    fixed_advantages: np.ndarray | None = None
 
     @property
     def response(self) -> str:
@@ -112,6 +117,12 @@ class Episode:
                 lengths.append(0)
             lengths[-1] += turn.forced + turn.length
         return lengths
+
+    @property
+    def all_faults(self) -> frozenset[Fault]:
+        """The faults of all its replies. Only the last reply owes an answer."""
+        earlier = frozenset[Fault]().union(*self.faults[:-1]) - {"no_answer"}
+        return earlier.union(*self.faults[-1:])
 
     @property
     def is_truncated(self) -> bool:
@@ -150,6 +161,8 @@ class Episode:
         columns = {"sampler_logprobs": _scatter(self.logprobs, is_sampled)}
         if self.token_rewards is not None:
             columns["token_rewards"] = _scatter(self.token_rewards, is_sampled)
+        if self.fixed_advantages is not None:
+            columns["fixed_advantages"] = _scatter(self.fixed_advantages, is_sampled)
         if self.explored:
             columns["explored"] = _scatter(np.arange(len(self.tokens)) < self.explored, is_sampled)
 

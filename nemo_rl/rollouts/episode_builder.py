@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nemo_rl.config.environment import EpisodeConfig
+from nemo_rl.config.rollouts import Fault
+from nemo_rl.data.chat.faults import faults_of
 from nemo_rl.data.chat.replies import ReplyReader
 from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.task import Chat, Message, Task
@@ -86,10 +88,12 @@ class EpisodeBuilder:
         self.metrics = Metrics()
         self.ending: Ending = "stop"
         self.turn_rewards: list[float] = []
+        self.masked = False  # as in `Episode`
         self.has_overlapped = False  # whether replies were sampled at once; they are kept in the order they ended in
         self._seed = seed
-        self._routing_key = routing_key
+        self.routing_key = routing_key
         self._replies: list[_SampledReply] = []
+        self._faults: list[frozenset[Fault]] = []  # of each reply
         self._last_sample: array[int] | None = None  # the newest span's context and sampled tokens
         self._num_started = 0
 
@@ -124,6 +128,9 @@ class EpisodeBuilder:
         reply = await sampler.sample(constraint)
         self._add_reply(reply)
         self.message = self.dialogue.message(prompt, reply)
+        self._faults.append(
+            faults_of(self.message, self.dialogue.prompt_end(prompt), self.stage.renderer.template.form)
+        )
         return reply
 
     def check_tokens(self, prompt: Prompt) -> None:
@@ -166,6 +173,8 @@ class EpisodeBuilder:
             },
             earlier=self.earlier,
             agent_prompt=self.agent_prompt,
+            masked=self.masked,
+            faults=tuple(self._faults),
             explored=1 if self.sampling.first_token else 0,
         )
         total = sum(self.turn_rewards, 0.0)
@@ -181,7 +190,7 @@ class EpisodeBuilder:
         return rewards
 
     async def _generate(self, context: Sequence[int], sampling: Sampling, seed: int) -> Completion:
-        return await self.stage.generation.generate(context, sampling, seed, self._routing_key)
+        return await self.stage.generation.generate(context, sampling, seed, self.routing_key)
 
     def _add_reply(self, reply: Reply) -> None:
         """Add a reply's sampled tokens to the episode. Its forced tokens are in the contexts."""

@@ -61,7 +61,7 @@ def open_roles(
         if sampling.environments.agent:
             from nemo_rl.rollouts.agent import hosting_agents
 
-            roles.runner = stack.enter_context(hosting_agents(roles.runner, plan.model_name))
+            roles.runner = stack.enter_context(hosting_agents(roles.runner, plan.model_name, sampling.sampling))
         if listener:
             stack.enter_context(serving(listener, loop, _public_endpoint(plan, sampling, roles.runner.stage)))
             log.warning("The policy is served at %s", url_of(listener))

@@ -18,7 +18,7 @@ from nemo_rl.config.services import VerifiersConfig
 from nemo_rl.data.sources import open_source
 from nemo_rl.data.task import Task
 from nemo_rl.distributed.event_loop import EventLoop
-from nemo_rl.environments.verifiers.process import Module, find_python
+from nemo_rl.environments.verifiers.program import Module, find_python
 from nemo_rl.errors import NoSamples, UserError
 from nemo_rl.rollouts.endpoint.server import authenticator, listen, serving, url_of
 from nemo_rl.rollouts.endpoint.service import CompletionService, RequestSession
@@ -150,7 +150,7 @@ class TestATaskSet:
         assert len({each.question for each in tasks}) == 3  # none has a prompt, and yet they can be held out
         right, wrong = play.play_all(tasks[:2], [LOCKER_SCRIPT, ["no", "never"]])
         assert (right.reward, wrong.reward) == (2 - 0.75, -0.5)
-        assert parts(right, "correct", "turns", "score_") == [1, 3, 4]
+        assert parts(right, "correct", "turns", "score") == [1, 3, 4]
         assert observations(right) == ["1000", "Are you sure?"] and right.metrics["samples"] == 1
         assert all(text in play.text(wrong.prompt) for text in ("Be brief.", "Get a locker's code.", "locker 1?"))
 

@@ -93,7 +93,8 @@ class Theatre:
 
 
 @contextmanager
-def theatre(template="qwen2_5", stop_strings=(), max_new_tokens=4000, **options):
+def theatre(template="qwen2_5", stop_strings=(), max_new_tokens=4000, rows=(), **options):
+    """`rows` are prepared first, as a run's data are, since NeMo Gym starts only the servers that they need."""
     own = byte_template(template) if isinstance(template, str) else template
     with Environments.open(EnvConfig(**{"num_workers": 1} | options), "grpo.env") as environments, EventLoop() as loop:
         actor = Actor(own, loop)
@@ -101,10 +102,12 @@ def theatre(template="qwen2_5", stop_strings=(), max_new_tokens=4000, **options)
         runner = EpisodeRunner(
             RolloutContext(actor, PromptRenderer(own, 10**4, DataConfig()), ReplyReader(own), 10**5, 300), environments
         )
+        if rows:
+            environments.prepare(DiskList(rows))
         if not environments.agent:
             yield Theatre(runner, actor, sampling)
             return
-        with hosting_agents(runner, "m") as runner:
+        with hosting_agents(runner, "m", sampling) as runner:
             yield Theatre(runner, actor, sampling)
 
 

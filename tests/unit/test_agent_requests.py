@@ -334,7 +334,7 @@ def test_the_log_probs_around_forced_tokens_are_the_model_s(as_agent, tiny_model
         stage = RolloutContext(
             rig.generation, PromptRenderer(template, 400, DataConfig()), ReplyReader(template), 400, vocabulary
         )
-        with hosting_agents(EpisodeRunner(stage, environments), "m") as runner:
+        with hosting_agents(EpisodeRunner(stage, environments), "m", Sampling(1)) as runner:
             episode = rig.generation.loop.run(runner.play(task(), sampling, "", 0, seed=0))
     samples = episode.samples(0)
     assert template.decode(samples[-1].tokens[~samples[-1].trained].tolist()).endswith('</think>\n\n{"')

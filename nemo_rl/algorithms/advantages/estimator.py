@@ -43,6 +43,11 @@ class Estimator:
         return list(self.formula.options.get("parts", ())) if "parts" in self.formula.reads else []
 
     @property
+    def reads_every_part(self) -> bool:
+        """Whether it compares whichever parts a reward turns out to have."""
+        return not self.formula.custom and "parts" in self.formula.reads and not self.reward_parts
+
+    @property
     def reads_squared_probs(self) -> bool:
         """Whether the formula needs the policy's outputs as the columns `old_logprobs` and `squared_probs`."""
         return not self.formula.custom and "squared_probs" in self.formula.reads
@@ -71,6 +76,9 @@ class Estimator:
         if self.whiten:
             counted = episodes.mean_per_sample(advantages) if self.whiten_over == "episodes" else advantages
             advantages = _whitened(advantages, counted)
+        if "fixed_advantages" in episodes.columns:  # of the replies that reward shaping has found malformed
+            fixed = episodes["fixed_advantages"].double()
+            advantages = torch.where(fixed != 0, fixed, advantages)
         results["advantages"] = advantages.float().clamp_(self.low, self.high)
         return results
 

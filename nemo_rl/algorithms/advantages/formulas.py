@@ -49,9 +49,15 @@ def gpg(batch: Batch) -> Tensor:
 
 
 def gdpo(batch: Batch, parts: dict[str, float], normalize: bool, leave_one_out: bool) -> Tensor:
-    """The weighted sum of each reward's own standard score, so that none drowns another (arXiv:2601.05242)."""
+    """The weighted sum of each reward's own standard score, so that none drowns another (arXiv:2601.05242).
+
+    With no `parts`, each of the batch's scalars `reward/NAME` has the weight 1.
+    """
     advantages = torch.zeros(batch.num_tokens, dtype=torch.float64)
-    for name, weight in parts.items():
+    found = {name.removeprefix("reward/"): 1.0 for name in batch.scalars if name.startswith("reward/")}
+    if not (parts or found):
+        raise UserError("gdpo needs a scalar `reward/NAME` for each reward, which a batch from `run.sample()` has.")
+    for name, weight in (parts or found).items():
         if f"reward/{name}" not in batch.scalars:
             raise UserError(f"gdpo needs the scalar `reward/{name}`, which a batch from `run.sample()` has.")
         advantages += weight * grpo(

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import Iterator
+from dataclasses import asdict
 from hashlib import sha256
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,18 +14,18 @@ from nemo_rl.data.questions import stable_hash
 from nemo_rl.data.sources import Source
 from nemo_rl.data.task import Task
 from nemo_rl.environments.clock import paused
-from nemo_rl.environments.interface import Environment
+from nemo_rl.environments.harness.interface import Assignment, Harness, Outcome
+from nemo_rl.environments.harness.process import WorkerProcess
 from nemo_rl.environments.services import Services
-from nemo_rl.environments.verifiers.process import Module, WorkerProcess, find_python
+from nemo_rl.environments.verifiers.program import Module, program_for
 from nemo_rl.errors import UserError
 
 log = logging.getLogger("nemo_rl")
 
 _ROWS_PER_REQUEST = 256
-_RESULT_KEYS = ("score", "token_rewards")  # which mean something else in an agent's result
 
 
-class VerifiersAgent:
+class VerifiersAgent(Harness):
     """Has verifiers play and score each episode. It keeps the tasks, and a row names one by its `verifiers_id`."""
 
     def __init__(self, services: Services) -> None:
@@ -41,7 +42,7 @@ class VerifiersAgent:
             "is_unprotected": services.options.sandbox.backend == "unprotected",
             "env_key": services.key,
         }
-        self._worker = WorkerProcess(find_python(options, module, self.key), module, settings, self.key)
+        self._worker = WorkerProcess(program_for(options, module, self.key), settings, self.key)
         self._background.at_the_end(self._worker.close)
         description = self._background.try_out(self._worker.start())
         self._sizes: dict[str, int] = description["sizes"]  # of the splits; a task set has one, with no name
@@ -55,7 +56,10 @@ class VerifiersAgent:
         splits = {split: self._rows(split, first_contents) for split in self._sizes}
         return Source(splits[""]) if "" in splits else Source(splits=splits)
 
-    def locate(self, task: Task) -> tuple[str, int]:
+    def check(self, task: Task) -> None:
+        self._locate(task)
+
+    def _locate(self, task: Task) -> tuple[str, int]:
         """Return the split and the index of a row's task."""
         match = re.fullmatch(r"(?:(\w+)/)?([0-9]{1,18})", str(task.row.get("verifiers_id")))
         if not match or int(match[2]) >= self._sizes.get(match[1] or "", 0):
@@ -65,10 +69,9 @@ class VerifiersAgent:
             )
         return match[1] or "", int(match[2])
 
-    async def play(self, task: Task, base_url: str, api_key: str, model: str) -> dict[str, float]:
-        """Play an episode against the endpoint. Return its `score`, and each reward's and metric's own value."""
-        split, index = self.locate(task)
-        endpoint = {"base_url": base_url, "api_key": api_key, "model": model}
+    async def play(self, assignment: Assignment) -> Outcome:
+        split, index = self._locate(assignment.task)
+        endpoint = asdict(assignment.endpoint)
         places = self._places.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(self._max_concurrent))
         with paused():
             await places.acquire()
@@ -76,8 +79,7 @@ class VerifiersAgent:
             result = await self._background.call(self._worker.ask("play", split=split, index=index, endpoint=endpoint))
         finally:
             places.release()
-        metrics = {_metric_name(name): value for name, value in result["metrics"].items()}
-        return metrics | {"score": result["reward"]}
+        return Outcome(result["reward"], result["metrics"])
 
     def _rows(self, split: str, first_contents: dict[int, str]) -> Iterator[RawRow]:
         """Yield a split's rows. `first_contents` has, for each prompt, a hash of the first task that began with it."""
@@ -95,19 +97,3 @@ class VerifiersAgent:
                     prompt[-1]["content"] += f" <task {name}>"
                 values = {"prompt": prompt, "answer": row["answer"], "verifiers_id": name, "task_hash": row["content"]}
                 yield RawRow(values, f"task {name}")
-
-
-class VerifiersTasks(Environment):
-    """Checks the rows before the run. It plays no episode: the agent does."""
-
-    def __init__(self, services: Services) -> None:
-        self._agent = services.shared(VerifiersAgent)
-
-    def prepare(self, task: Task) -> Task:
-        self._agent.locate(task)
-        return task
-
-
-def _metric_name(name: str) -> str:
-    name = re.sub(r"[^\w./-]", "_", name)
-    return f"{name}_" if name in _RESULT_KEYS else name

@@ -211,11 +211,12 @@ class RLRun(Run):
 
     def _with_reward_parts(self, batch: Batch, episodes: list[Episode]) -> Batch:
         """Add a scalar for each reward that the estimator reads. It is 0 where that reward gave no score."""
-        if not self.estimator.reward_parts:
+        names = _all_reward_parts(episodes) if self.estimator.reads_every_part else self.estimator.reward_parts
+        if not names:
             return batch
         if not any(episode.has_timed_out for episode in episodes):
             self._setup.objective.require_reward_parts({name for episode in episodes for name in episode.metrics})
-        for name in self.estimator.reward_parts:
+        for name in names:
             scores = [episode.metrics.get(f"reward/{name}", 0.0) for episode in episodes]
             per_sample = torch.tensor(scores, dtype=torch.float64)[batch.scalars["episode"]]
             batch = batch.with_scalars(**{f"reward/{name}": per_sample})
@@ -256,6 +257,17 @@ class PPORun(RLRun):
             )
             for samples in updates:
                 yield batch.select(samples)
+
+
+def _all_reward_parts(episodes: list[Episode]) -> list[str]:
+    """Return the names of the parts that these episodes' rewards have."""
+    names: set[str] = set()
+    for episode in episodes:
+        own = {name.removeprefix("reward/") for name in episode.metrics if name.startswith("reward/")}
+        if not own:
+            raise UserError(f"advantage.name: gdpo compares a reward's parts, and {episode.task.location} got none.")
+        names |= own
+    return sorted(names)
 
 
 def _without_masked(batch: Batch, loss: Loss) -> Batch:

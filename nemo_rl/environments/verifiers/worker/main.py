@@ -1,24 +1,28 @@
-"""The program that runs in verifiers' Python. It answers lines of JSON from standard input, until that ends.
+"""The program that runs in verifiers' Python.
 
-The files of this folder import each other and verifiers, and nothing of `nemo_rl`.
+The files of this folder import each other, `nrl_worker` and verifiers, and nothing of `nemo_rl`.
 """
 
-import asyncio
 import importlib
 import importlib.metadata
 import importlib.util
-import json
 import logging
-import os
 import random
-import sys
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from nrl_common import Json, Refusal, describe
+from nrl_worker import Json, Refusal, serve
 
 
 def load(settings: Json) -> Any:
+    """Return the player of the environment. One that draws its tasks must draw the same when a run resumes."""
+    random.seed(0)
+    player = _load_player(settings)
+    random.seed()
+    return player
+
+
+def _load_player(settings: Json) -> Any:
     """Return the player of the environment, in whichever of verifiers' two forms it is written."""
     try:
         version = importlib.metadata.version("verifiers")
@@ -54,66 +58,6 @@ def _is_classic(file: Path) -> bool:
     return b"load_environment" in source and b"verifiers.v1" not in source
 
 
-class Worker:
-    """Answers the requests, each as soon as it is done."""
-
-    def __init__(self, requests: IO[str], replies: IO[str]) -> None:
-        self._requests = requests
-        self._replies = replies
-        self._running: dict[int, asyncio.Task[None]] = {}
-
-    def run(self) -> None:
-        first = json.loads(self._requests.readline())
-        try:
-            random.seed(0)  # an environment that draws its tasks must draw the same when a run resumes
-            player = load(first["arguments"])  # outside the event loop, because some environments run one to load
-            random.seed()
-            asyncio.run(self._serve(player, first["number"]))
-        except Refusal as refusal:
-            self._reply(first["number"], refusal=str(refusal))
-        except Exception as error:
-            self._reply(first["number"], refusal=f": loading `{first['arguments']['id']}` raised {describe(error)}")
-
-    async def _serve(self, player: Any, first_number: int) -> None:
-        async with player.serving():
-            self._reply(first_number, result={"sizes": player.sizes, "notices": player.notices})
-            while line := await asyncio.to_thread(self._requests.readline):
-                request = json.loads(line)
-                number = request["number"]
-                if request["method"] != "cancel":
-                    self._running[number] = asyncio.create_task(self._answer(player, request))
-                elif number in self._running:
-                    self._running[number].cancel()
-            for task in self._running.values():
-                task.cancel()
-            await asyncio.gather(*self._running.values(), return_exceptions=True)
-
-    async def _answer(self, player: Any, request: Json) -> None:
-        number = request["number"]
-        try:
-            self._reply(number, result=await getattr(player, request["method"])(**request["arguments"]))
-        except Refusal as refusal:
-            self._reply(number, refusal=str(refusal))
-        except Exception as error:
-            self._reply(number, failure=describe(error))
-        finally:
-            del self._running[number]
-
-    def _reply(self, number: int, **outcome: Any) -> None:
-        self._replies.write(json.dumps({"number": number, **outcome}, default=str) + "\n")
-        self._replies.flush()
-
-
-def main() -> None:
-    # The pipes move aside, so that what an environment prints or reads cannot mix with the requests.
-    requests = os.fdopen(os.dup(0))
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    sys.path.append(sys.path.pop(0))  # this folder must not hide a module of the user's
-    logging.basicConfig(level=logging.WARNING, format="verifiers: %(message)s")
-    Worker(requests, replies).run()
-
-
 if __name__ == "__main__":
-    main()
+    logging.basicConfig(level=logging.WARNING, format="verifiers: %(message)s")
+    serve(load)

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 import httpx
-from nrl_common import describe
+from nrl_worker import describe
 from openai import AsyncOpenAI
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.harnesses.null import NullHarness

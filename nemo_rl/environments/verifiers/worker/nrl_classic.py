@@ -11,17 +11,8 @@ from typing import Any
 import httpx
 import openai
 import verifiers as vf
-from nrl_common import (
-    LIMIT_REACHED,
-    NO_ADDRESS,
-    ONLY_ONE_ROLE,
-    Failure,
-    Json,
-    Refusal,
-    as_row,
-    describe,
-    is_of_a_service,
-)
+from nrl_common import NO_ADDRESS, ONLY_ONE_ROLE, as_row, is_of_a_service
+from nrl_worker import LIMIT_REACHED, Failure, Json, Refusal, describe
 from verifiers.clients import OpenAIChatCompletionsClient
 
 _OF_THE_POLICY = (vf.EmptyModelResponseError, vf.ToolError)
@@ -66,8 +57,7 @@ class ClassicPlayer:
         self._datasets = {split: rows for split, rows in datasets.items() if rows is not None}
         if any(len(rows) and isinstance(rows[0]["prompt"], str) for rows in self._datasets.values()):
             raise Refusal(".id: its prompts are plain text to continue, and only chats can be played")
-        self.sizes = {split: len(rows) for split, rows in self._datasets.items()}
-        self.notices: list[str] = []
+        self.description = {"sizes": {split: len(rows) for split, rows in self._datasets.items()}, "notices": []}
         logging.getLogger("verifiers.legacy.rubrics").addHandler(_RewardErrors(logging.ERROR))
 
     @asynccontextmanager

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-Json = dict[str, Any]
+from nrl_worker import Json, causes
 
 NO_ADDRESS = "unset:"  # how a client's address begins if the user has given it none
-LIMIT_REACHED = "the episode has reached its limit of"  # the endpoint's words
 ONLY_ONE_ROLE = "Every reply of the policy would be trained with the one reward."
 # The errors of the usual clients, by package and class, since an environment need not have these installed.
 _SERVICE_ERRORS = {
@@ -27,32 +26,10 @@ _SERVICE_ERRORS = {
 }
 
 
-class Refusal(Exception):
-    """The environment cannot be run as it is configured. The message follows the key of the `verifiers` section."""
-
-
-class Failure(Exception):
-    """An episode has no score, and the policy is not to blame."""
-
-
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield an error, the one that caused it, and so on."""
-    while error:
-        yield error
-        error = error.__cause__
-
-
 def is_of_a_service(error: BaseException) -> bool:
     """Whether an error is that of a connection or an API, or was caused by one."""
     classes = (kind for cause in causes(error) for kind in type(cause).__mro__)
     return any((kind.__module__.partition(".")[0], kind.__name__) in _SERVICE_ERRORS for kind in classes)
-
-
-def describe(error: BaseException) -> str:
-    """Return an error with its causes, since verifiers raises many without a message of their own."""
-    if isinstance(error, Failure):
-        return str(error)[:1000]
-    return ", from ".join(f"{type(each).__name__}: {each}".removesuffix(": ") for each in causes(error))[:1000]
 
 
 def as_row(messages: list[Mapping[str, Any]], answer: Any, content: Any) -> Json:

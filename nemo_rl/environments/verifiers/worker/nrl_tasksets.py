@@ -6,7 +6,8 @@ from itertools import islice
 from typing import Any
 
 import verifiers.v1 as vf
-from nrl_common import LIMIT_REACHED, NO_ADDRESS, ONLY_ONE_ROLE, Failure, Json, Refusal, as_row
+from nrl_common import NO_ADDRESS, ONLY_ONE_ROLE, as_row
+from nrl_worker import LIMIT_REACHED, Failure, Json, Refusal
 from pydantic import BaseModel, ValidationError
 from verifiers.v1.clients import ModelContext, resolve_client
 from verifiers.v1.clients.client import SESSION_ID_HEADER
@@ -48,7 +49,7 @@ class TasksetPlayer:
 
     def __init__(self, settings: Json) -> None:
         self._settings = settings
-        self.notices: list[str] = []
+        self._notices: list[str] = []
         config = _read_config(settings)
         self._role = _role_of_the_policy(config)
         for path in _clients_without_an_address(config, "args"):
@@ -57,7 +58,7 @@ class TasksetPlayer:
         self._env = loaders.load_environment(config.model_copy(update=roles))
         taskset = self._env.taskset
         self._tasks = list(taskset if taskset.bounded else islice(taskset, _ENDLESS_SIZE))
-        self.sizes = {"": len(self._tasks)}
+        self.description = {"sizes": {"": len(self._tasks)}, "notices": self._notices}
         for name, harness in self._env.config.agent_harnesses().items():
             self._check_protection(name, roles[name], harness)
         interception.resolve_client = lambda client: _Policy(client) if client == _POLICY else resolve_client(client)
@@ -101,7 +102,7 @@ class TasksetPlayer:
             raise Refusal(f".args.{name}.runtime.type: the environment asks for {role.runtime.type}. Set it to agree.")
         harness = role.harness
         if harness is None and loaders.default_harness_id(self._settings["id"]) == "bash":
-            self.notices.append(f"`{name}` has only the task's tools. args.{name}.harness.id=bash adds a shell.")
+            self._notices.append(f"`{name}` has only the task's tools. args.{name}.harness.id=bash adds a shell.")
             harness = changes["harness"] = loaders.harness_config_type("null")(id="null")
         if harness and harness.id == "null" and isinstance(changes.get("runtime", role.runtime), SubprocessConfig):
             changes["harness"] = harness.model_copy(update={"id": "nrl_chat"})
