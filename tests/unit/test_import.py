@@ -266,6 +266,24 @@ def imported(name, text, *arguments):
             "policy.hf_config_overrides={max_position_embeddings:\t512,"
             "rope_scaling:\t{factor:\t4,original_max_position_embeddings:\t128}}",
         ),
+        (
+            "nemo",
+            "cluster={num_nodes:21,gpus_per_node:4} policy.generation.colocated={enabled:false,resources:{num_nodes:6}}"
+            f" {MEGATRON}={{enabled:true,tensor_model_parallel_size:4,context_parallel_size:4}} "
+            "env.nemo_gym.num_gpu_nodes=8",
+            "cluster.num_nodes=8 generation.cluster.num_nodes=6",
+        ),
+        (
+            "nemo",
+            "checkpointing={enabled:true,save_period:8,ft_save_period:1,metric_name:train:total_reward/mean,"
+            f"higher_is_better:true}} grpo.best_at_k_k=8 {MEGATRON}={{enabled:true,first_last_layers_bf16:true}}",
+            "checkpoint.save_freq=8 checkpoint.best_metric=train/reward checkpoint.best_mode=null",
+        ),
+        (
+            "nemo",
+            "checkpointing={enabled:true,metric_name:val:accuracy,higher_is_better:true}",
+            "checkpoint.best_metric=val/reward",
+        ),
         ("nemo", "async_rl.sampler={name:in_order,max_lookahead_versions:3}", "grpo.max_staleness=3"),
         ("nemo", "data.default.env_name=reward_model env.reward_model.model_name=r", "grpo.env.reward=model:r"),
         (
@@ -396,6 +414,12 @@ def test_an_unknown_key_passes_only_if_its_feature_is_off(base, own, passes, cap
         ("data.train.env_name=code_jaccard", "--accept=data.train.env_name"),
         ("loss_fn.use_kl_in_reward=true grpo.adv_estimator.name=reinforce_plus_plus", "use_kl_in_reward"),
         ("policy.model_name=/path/to/model", "Give it with policy.model_name=VALUE"),
+        ("policy.model_name=null", "Give it with policy.model_name=VALUE"),
+        ("data.train={dataset_name:ResponseDataset,data_path:null}", "Give it with data.train.data_path=VALUE"),
+        (
+            "data.validation.dataset_name=ResponseDataset data.validation.data_path=/path/to/a.jsonl",
+            "Give it with data.validation.data_path=VALUE",
+        ),
         ("policy.train_global_batch_size=12", "must divide the 32 samples of a step"),
         (
             "cluster.gpus_per_node=4 policy.dtensor_cfg.tensor_parallel_size=3",
@@ -415,7 +439,7 @@ def test_an_unknown_key_passes_only_if_its_feature_is_off(base, own, passes, cap
             f"(from {MEGATRON}.model_overrides.num_layers)",
         ),
     ],
-    ids=range(14),
+    ids=lambda text: text[-30:],
 )
 def test_another_experiment_or_a_config_that_a_launch_refuses_is_not_written(arguments, message, capsys):
     assert attempt("recipe.yaml", NEMO, *arguments.split()) == 2

@@ -44,6 +44,7 @@ groups:
     it sizes queues, or says how failures are retried: >-
       async_rl.(diagnostics|generation_fleet_health.*|generation_router.*|rollout_failure.*|stall_watchdog.*)
       async_rl.(max_buffered_rollouts|max_inflight_prompts|min_groups_for_streaming_train|recompute_kv_cache_*)
+    only the recipe's other keys read it: _teachers.*
     quantised files are always read as full weights: policy.dequantize_base_checkpoint
   replaced:
     the policy samples alone, and no draft model is trained beside it: policy.draft.enabled
@@ -127,6 +128,7 @@ groups:
     weights change while requests are in flight, and nothing cached outlives them: async_grpo.*
     it tunes kernels, memory or messages: calculate_advantages_on_gpu skip_reference_policy_logprobs_calculation
     it belongs to an unsupported feature: stop_at_validation_threshold
+    NeMo RL does not read it: use_best_at_k best_at_k_(k|m) use_combined_training combined_training_* dynamic_sampling_oversample_ratio
   unsupported:
     a run ends after its steps: stop_at_validation_metric
     write the penalty as one of env.rewards: (invalid_tool_call|malformed_thinking)_advantage
@@ -155,7 +157,7 @@ groups:
 
 - under: {policy: policy, value: critic}
   translated:
-    model_name: {to: ROLE.model_name, rule: model}
+    model_name: {to: ROLE.model_name, rule: model, always: true}
     hf_config_overrides.*: {to: ROLE.hf_config_overrides.*, rule: model_setting}
     hf_config_overrides.rope_scaling.factor: {to: ROLE.hf_config_overrides, rule: scaled_context, note: the context grows by it}
     train_global_batch_size: {to: UPDATE.global_batch_size, rule: update_size, note: samples or pairs}
@@ -256,7 +258,7 @@ groups:
       inference_* transformer_impl moe_pad_experts_for_cuda_graph_inference
     NeMo RL does not read it: >-
       calculate_per_token_loss cp_normalize do_not_average_loss scale_loss_by_dp_cp_size moe_router_enable_expert_bias
-      scheduler.override_opt_param_scheduler track_moe_metrics
+      scheduler.override_opt_param_scheduler track_moe_metrics first_last_layers_bf16 num_layers_at_(start|end)_in_bf16
     NeMo RL sets it to the run's length: train_iters
     a run on text holds no image encoder: freeze_config.freeze_vision_projection
     weights are read from the Hugging Face model: force_reconvert_from_hf converter_type checkpoint.*
@@ -397,6 +399,7 @@ groups:
     save_consolidated: checkpoint.export_final
   without_effect:
     checkpoints have one format for both backends: model_save_format save_data_plane
+    checkpoints to recover from are saved every checkpoint.save_minutes: ft_save_period ft_keep_latest_k
 
 - under: logger
   translated:

@@ -7,8 +7,8 @@ The table finds its rules by name in this module, which therefore imports those 
 
 import math
 import re
-from pathlib import Path
 
+from nemo_rl.compat.nemo.devices import own_devices, replicas
 from nemo_rl.compat.nemo.experts import balancing, frozen_routers, replay, router_bias
 from nemo_rl.compat.nemo.lengths import input_length, response_length, sample_length, scaled_context
 from nemo_rl.compat.nemo.objective import (
@@ -26,8 +26,9 @@ from nemo_rl.compat.nemo.objective import (
     scaling,
 )
 from nemo_rl.compat.nemo.optimizer import megatron_betas, megatron_schedule, optimizer, torch_schedule, value_scale
+from nemo_rl.compat.nemo.placeholders import require_path
 from nemo_rl.compat.nemo.sources import data, has_validation, repeats
-from nemo_rl.compat.recipe import Missing, NoEffect, Replaced, Unsupported, View
+from nemo_rl.compat.recipe import NoEffect, Replaced, Unsupported, View
 from nemo_rl.compat.rules import Values, layers, require_program
 from nemo_rl.errors import UserError
 
@@ -91,11 +92,8 @@ def validation_rows(count: int, view: View) -> int | None:
 # The model and its text
 
 
-def model(name: str, view: View) -> str:
-    """Ask for the model if the recipe has only a placeholder, or a sentence on where to get it."""
-    if re.search(r"\s|^/path/to/", name) and not Path(name).expanduser().exists():
-        raise Missing(f"{view.key} needs a model in place of {name!r:.120}. Give it with {view.key}=VALUE.")
-    return name
+def model(name: str | None, view: View) -> str:
+    return require_path(name, view.key, "a model")
 
 
 def tokenizer(name: str, view: View) -> str | None:
@@ -163,15 +161,7 @@ def extra_heads(count: int, view: View) -> Values:
     raise Unsupported("multi-token prediction is not trained, and this recipe's policy learns from its loss")
 
 
-# Devices and engines
-
-
-def replicas(count: int, view: View) -> int | None:
-    """Translate the number of copies of the weights into the number of ranks that shard each."""
-    if count == 1:
-        return None
-    workers = math.prod(_trainers_share(view).values())
-    return workers // (view[".dtensor_cfg.tensor_parallel_size"] or 1) // count
+# Engines
 
 
 def backend(name: str, view: View) -> str:
@@ -203,47 +193,24 @@ def staleness(sampler: str, view: View) -> int:
     raise Unsupported("a step waits for its own groups here, and slow ones are never thrown away", instead)
 
 
-def own_devices(are_shared: bool, view: View) -> Values:
-    """Give the engines GPUs of their own. NeMo RL's `cluster` includes them, and ours is what the trainer keeps."""
-    if are_shared:
-        return {}
-    return _trainers_share(view) | {f"generation.{key}": count for key, count in _engines_share(view).items()}
-
-
-def _engines_share(view: View) -> dict[str, int]:
-    own = "policy.generation.colocated.resources"
-    return {
-        "cluster.num_nodes": view[f"{own}.num_nodes"] or 1,
-        "cluster.gpus_per_node": view[f"{own}.gpus_per_node"] or view["cluster.gpus_per_node"] or 1,
-    }
-
-
-def _trainers_share(view: View) -> dict[str, int]:
-    """Return what the engines leave of the cluster: some GPUs of its only node, or some of its nodes."""
-    share = {key: view[key] or 1 for key in ("cluster.num_nodes", "cluster.gpus_per_node")}
-    if view["policy.generation.colocated.enabled"] is False:
-        key = "cluster.gpus_per_node" if share["cluster.num_nodes"] == 1 else "cluster.num_nodes"
-        share[key] -= _engines_share(view)[key]
-    return share
-
-
 # Records
 
 
 def best(metric: str, view: View) -> Values:
     """Translate the metric by which the best checkpoint is kept."""
-    if not has_validation(view):
+    if metric.startswith("val") and not has_validation(view):
         raise NoEffect("there is no validation data")
-    name = re.search(r"^val.*(loss|accuracy|reward)(/mean)?$", metric)
+    name = re.search(r"^(val|train).*(loss|accuracy|reward)(/mean)?$", metric)
     if not name:
         raise Unsupported(f"set checkpoint.best_metric to what {metric!r} is called in metrics.jsonl")
     if view.algorithm == "distill":
-        return {"checkpoint.save_best": True}
+        return {"checkpoint.save_best": True} if has_validation(view) else {}
     mode = "max" if view[".higher_is_better"] else "min"
-    usual_mode = "min" if name[1] == "loss" else "max"
+    usual_mode = "min" if name[2] == "loss" else "max"
+    is_the_reward = name[2] == "accuracy" and view.algorithm in ("grpo", "ppo")  # NeMo RL's name for its mean
     return {
         "checkpoint.save_best": True,
-        "checkpoint.best_metric": f"val/{name[1]}",
+        "checkpoint.best_metric": f"{name[1]}/{'reward' if is_the_reward else name[2]}",
         "checkpoint.best_mode": None if mode == usual_mode else mode,
     }
 

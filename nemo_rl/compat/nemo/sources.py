@@ -3,6 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
+from nemo_rl.compat.nemo.placeholders import require_path
 from nemo_rl.compat.recipe import Unsupported, View
 from nemo_rl.compat.rules import Values
 from nemo_rl.config.files import read_text
@@ -91,6 +92,12 @@ class _Source:
             return False
         return bool(self.known.name or self["split"])
 
+    def require_a_file(self) -> None:
+        """Ask for the path of a local data set, if its section leaves that to whoever launches it."""
+        key = f"data.{self._side}.data_path"
+        if not self.known.name and key in self._view.recipe.given:
+            require_path(self.name, key, f"the {self._side} file")
+
     def __getitem__(self, name: str) -> Any:
         if name in self._values:
             return self._values[name]
@@ -169,6 +176,8 @@ def environments(view: View) -> set[str]:
 def data(name: Any, view: View) -> Values:
     """Translate the whole `data` section."""
     train, validation = _sources(view)
+    for source in train + validation:
+        source.require_a_file()
     first = train[0]
     section = "eval" if view.algorithm == "eval" else "data"
     if len({source.known.reader for source in train + validation}) > 1:
