@@ -19,6 +19,7 @@ from nemo_rl.config.section import Arguments, Location, Section
 ENVIRONMENT_TASKS = "generated:environment"  # the name of the data set that an environment brings with it
 
 Sources = Annotated[Location | list[Location], Field(min_length=1)]
+Fractions = Annotated[float, Field(gt=0, lt=1)] | list[Annotated[float, Field(ge=0, lt=1)]]
 
 
 _SUPERVISED_ONLY = OnlyIn(
@@ -104,9 +105,9 @@ class DataConfig(Section):
     Otherwise there is no validation."""
     val_dataset_key: Annotated[str | list[str] | None, _EVAL_NAMES_ROWS, _GENERATES_FOR_TRAINING, SAME_RESULT] = None
     """The split to validate on. Null uses the first that exists of `validation`, `valid`, `val`, `dev` and `test`."""
-    val_fraction: Annotated[float | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = Field(None, gt=0, lt=1)
-    """Hold out this fraction of the training rows for validation. Set it instead of `val_dataset_name` and
-    `val_dataset_key`."""
+    val_fraction: Annotated[Fractions | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = None
+    """Hold out this fraction of the training rows for validation, beside any in `val_dataset_name` or
+    `val_dataset_key`. A list has one fraction for each source, which may be 0."""
     val_max_samples: Annotated[PositiveInt | None, TRAINING_ONLY, NO_VALIDATION, SAME_RESULT] = None
     """Validate on this many rows, drawn at random. Null uses all. An evaluation has `eval.max_samples` for this."""
     read_limit: PositiveInt | None = None
@@ -174,13 +175,21 @@ class DataConfig(Section):
     @property
     def has_validation(self) -> bool:
         """Whether there is validation data."""
-        return any(key is not None for key in (self.val_dataset_name, self.val_dataset_key, self.val_fraction))
+        return self.names_validation or self.val_fraction is not None
+
+    @property
+    def names_validation(self) -> bool:
+        """Whether validation has a data set or a split of its own."""
+        return self.val_dataset_name is not None or self.val_dataset_key is not None
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if self.val_fraction and (self.val_dataset_name or self.val_dataset_key):
-            raise ValueError("set val_fraction, or val_dataset_name and val_dataset_key, but not both")
         sources = len(self.dataset_name) if isinstance(self.dataset_name, list) else 1
+        if isinstance(self.val_fraction, list):
+            if len(self.val_fraction) != sources:
+                raise ValueError(f"val_fraction needs one number, or one for each of the {sources} sources")
+            if not any(self.val_fraction):
+                raise ValueError("val_fraction holds out no row. Make one of its numbers larger than 0, or set null")
         if self.dataset_weights is not None and len(self.dataset_weights) != sources:
             raise ValueError(f"dataset_weights needs one number for each of the {sources} sources in dataset_name")
         if self.prompt_template is not None and not re.search(r"\{\w[^{}]*\}", self.prompt_template):

@@ -110,6 +110,17 @@ class LoadedData(Generic[T]):
             return self
         return LoadedData(table, self.sources[chosen], self.questions.select(chosen), self.contents[chosen])
 
+    def followed_by(self, other: "LoadedData[T]") -> "LoadedData[T]":
+        """Return these rows and then the other's, whose sources are numbered after these."""
+        if not (self.table and other.table):
+            return self if self.table else other
+        return LoadedData(
+            DiskList(chain(self.table, other.table), self.table.cache_folder),
+            np.concatenate([self.sources, other.sources + self.sources.max() + 1]),
+            self.questions.followed_by(other.questions),
+            np.concatenate([self.contents, other.contents]),
+        )
+
     def draw(self, count: int | None, seed: int) -> "LoadedData[T]":
         """Return `count` rows, drawn at random and kept in their order. None takes all."""
         return self.select(_draw(np.arange(len(self.table)), count, seed))
@@ -154,22 +165,22 @@ class Loader(Generic[T]):
     def load(self) -> tuple[LoadedData[T], LoadedData[T]]:
         """Return the training rows and the validation rows, of which there may be none."""
         config = self._config
-        if config.has_validation and not config.val_fraction:
-            train, validation = self._read_all(Selection.training(config), Selection.validation(config))
+        if config.names_validation:
+            train, named = self._read_all(Selection.training(config), Selection.validation(config))
         else:
             train = self.read(Selection.training(config))
-            validation = train if config.val_fraction else train.select([])
+            named = train.select([])
         settings = [
-            validation.table.digest,
+            named.table.digest,
             self._parsing_settings(),  # which decide each row's question
             np.bincount(train.sources).tolist(),
             config.model_dump(mode="json", include=_CHOOSING),
             config.dataset_cfg.max_samples,
             self._seed,
         ]
-        train_rows, validation_rows = cached(train.table, "split", settings, lambda: self._choose(train, validation))
+        train_rows, held_rows, named_rows = cached(train.table, "split", settings, lambda: self._choose(train, named))
         self._warn_of_unused_options()
-        return train.select(train_rows), validation.select(validation_rows)
+        return train.select(train_rows), train.select(held_rows).followed_by(named.select(named_rows))
 
     def has_media(self, selection: Selection) -> bool:
         """Look through the selected sources until a row has an image or a video.
@@ -203,20 +214,36 @@ class Loader(Generic[T]):
             return search()
         return cached_in(self._cache_folder, "media", lambda: [_contents(rows), self._parsing_settings()], search)
 
-    def _choose(self, train: LoadedData[T], validation: LoadedData[T]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the indices of the rows to train on, and those of the rows to validate on."""
+    def _choose(self, train: LoadedData[T], named: LoadedData[T]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the indices of the rows to train on, and of those in `train` and in `named` to validate on."""
         config = self._config
-        train_rows = np.arange(len(train.table))
-        if config.val_fraction:
-            is_held_out = choose_held_out(train.questions, config.val_fraction, self._seed)
-            validation_rows = np.flatnonzero(is_held_out)
-            train_rows = np.flatnonzero(~is_held_out)
+        is_held_out = self._held_out(train)
+        held_rows = np.flatnonzero(is_held_out)
+        train_rows = np.flatnonzero(~is_held_out)
         if config.dataset_weights:
             train_rows = _mix(train_rows, train.sources[train_rows], config.dataset_weights, self._seed)
         train_rows = _draw(train_rows, config.dataset_cfg.max_samples, self._seed)
-        if not config.val_fraction:
-            validation_rows = unseen_rows(train.questions.select(train_rows), validation.questions)
-        return train_rows, _draw(validation_rows, config.val_max_samples, self._seed)
+
+        # These are positions in the held-out rows followed by the named ones.
+        chosen = np.arange(len(held_rows))
+        if config.names_validation or isinstance(config.val_fraction, list):  # another source may have the same prompt
+            questions = train.questions.select(held_rows).followed_by(named.questions)
+            chosen = unseen_rows(train.questions.select(train_rows), questions)
+        chosen = _draw(chosen, config.val_max_samples, self._seed)
+        is_named = chosen >= len(held_rows)
+        return train_rows, held_rows[chosen[~is_named]], chosen[is_named] - len(held_rows)
+
+    def _held_out(self, train: LoadedData[T]) -> np.ndarray:
+        """Return for each training row whether `data.val_fraction` holds it out."""
+        fractions = self._config.val_fraction or []
+        if not isinstance(fractions, list):
+            return choose_held_out(train.questions, fractions, self._seed)
+        is_held_out = np.zeros(len(train.table), dtype=bool)
+        for source, fraction in enumerate(fractions):
+            rows = np.flatnonzero(train.sources == source)
+            if fraction and len(rows):
+                is_held_out[rows] = choose_held_out(train.questions.select(rows), fraction, self._seed)
+        return is_held_out
 
     def _read_all(self, *selections: Selection) -> list[LoadedData[T]]:
         """Return the rows of each selection.

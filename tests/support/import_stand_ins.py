@@ -133,7 +133,9 @@ def write_rows_for(config: RunConfig, folder: Path) -> list[str]:
     if config.algorithm == "eval" and config.eval.dataset_name:
         return [*overrides, f"eval.dataset_name={validation}", "eval.dataset_key=null"]
     overrides += [f"data.dataset_name={training}", "data.dataset_key=train", "data.dataset_weights=null"]
-    if config.data.val_dataset_name or config.data.val_dataset_key:
+    if isinstance(config.data.val_fraction, list):  # one file stands for all the sources
+        overrides.append(f"data.val_fraction={max(config.data.val_fraction)}")
+    if config.data.names_validation:
         overrides += [f"data.val_dataset_name={validation}", "data.val_dataset_key=null"]
     return overrides
 

@@ -109,3 +109,29 @@ def test_a_common_later_turn_or_a_chain_of_examples_joins_no_rows(split):
     chained = [{"id": number, "messages": exchanges(number, number + 1)} for number in range(10)]
     for rows in (thanked + opened, chained):
         assert [len(part) for part in split(rows)] == [8, 2]
+
+
+def test_each_source_has_its_own_fraction_beside_named_validation_rows(tmp_path):
+    def write(name, prompts):
+        rows = [{"prompt": prompt, "answer": "1"} for prompt in prompts]
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return str(tmp_path / f"{name}.jsonl")
+
+    def load(names, **options):
+        parts = Loader(DataConfig(dataset_name=names, **options), 0, RowParser.task).load()
+        return [[task.row["prompt"] for task in part.table] for part in parts]
+
+    first = write("a", [f"a{number}" for number in range(20)])
+    kept, held = load(first, val_fraction=0.2)
+    others = ["b0", "b1", held[0]]  # so one held-out prompt is trained on after all
+    sources = [first, write("b", others)]
+    named = write("c", ["c0", "b1", "c1"])
+    assert len(held) == 4
+    assert load(sources, val_fraction=[0.2, 0]) == [kept + others, held[1:]]
+    assert load(sources, val_fraction=[0.2, 0], val_dataset_name=named) == [kept + others, [*held[1:], "c0", "c1"]]
+    assert load(first, val_fraction=0.2, val_dataset_name=named) == [kept, [*held, "c0", "b1", "c1"]]
+    drawn = load(first, val_fraction=0.2, val_dataset_name=named, val_max_samples=6)[1]
+    assert len(drawn) == 6 and set(drawn) < {*held, "c0", "b1", "c1"}
+    for fractions, message in [([0.2], "each of the 2 sources"), ([0, 0], "holds out no row")]:
+        with pytest.raises(ValueError, match=message):
+            load(sources, val_fraction=fractions)

@@ -284,6 +284,13 @@ def imported(name, text, *arguments):
             "checkpointing={enabled:true,metric_name:val:accuracy,higher_is_better:true}",
             "checkpoint.best_metric=val/reward",
         ),
+        (
+            "nemo",
+            "'data.train=[{dataset_name: OpenMathInstruct-2}, {dataset_name: DeepScaler}]' "
+            "data.validation={dataset_name:AIME2024,repeat:16}",
+            "data.val_fraction=[0.05,0] data.val_dataset_name=HuggingFaceH4/aime_2024 data.answer_key=null "
+            "grpo.val_generation.num_generations_per_prompt=1",
+        ),
         ("nemo", "async_rl.sampler={name:in_order,max_lookahead_versions:3}", "grpo.max_staleness=3"),
         ("nemo", "data.default.env_name=reward_model env.reward_model.model_name=r", "grpo.env.reward=model:r"),
         (

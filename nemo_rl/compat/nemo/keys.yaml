@@ -363,6 +363,7 @@ groups:
     data.(|train.|default.|validation.)env_name: {to: ALGO.env.reward, rule: environment, when: &scores {ALGO: [grpo, ppo, eval]}}
     env.reward_model.model_name: {part: ALGO.env.reward}
     env.math.math_verify_impl: {to: ALGO.env.reward, rule: reward, when: *scores}
+    env.math.verifier_type: {to: ALGO.env.reward, rule: verifier, when: *scores}
     env.math.num_workers: {to: ALGO.env.num_workers, when: *scores}
   without_effect:
     a reply is trained after the template's cue: data.add_generation_prompt
@@ -379,7 +380,6 @@ groups:
   unsupported:
     set data.dataset_weights: data.use_multiple_dataloader
     name the reward model's files in model_name: env.reward_model.checkpoint_path
-    write the reward as a function: env.math.verifier_type=math
     write the environment as env.name or env.agent: env.should_use_nemo_gym
 
 - translated:  # after the keys that it changes

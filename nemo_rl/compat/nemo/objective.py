@@ -8,6 +8,7 @@ from nemo_rl.compat.rules import UNCAPPED, Values, cispo_bounds, length_penalty,
 _BOUNDS = {"tis": "clip", "icepop": "mask"}
 _MAX_LOG_RATIO = 20
 _REWARDS = "pkg://nemo_rl/compat/nemo/rewards.py"
+_VERIFIERS = {"english_multichoice": "choice_reward", "multilingual_multichoice": "multilingual_choice_reward"}
 _REWARD_PARTS = ("correctness", "format", "integer")  # of `math_multi_reward`, in the order of `reward_weights`
 
 
@@ -58,6 +59,17 @@ def reward(name: str, view: View) -> Values:
     if name != "hf_math_verify":
         raise Unsupported(f"{name!r} is neither hf_math_verify nor dapo_math_verify")
     return {"ALGO.env.reward": "math"}
+
+
+def verifier(kind: str, view: View) -> Values:
+    """Translate what the math environment checks. For `math`, `math_verify_impl` chooses the reward."""
+    if environments(view) - {"math"}:
+        raise NoEffect("the data sets have another environment")
+    if kind == "math":
+        return {}
+    if kind not in _VERIFIERS:
+        raise Unsupported(f"{kind!r:.60} is none of math, {' and '.join(_VERIFIERS)}")
+    return {"ALGO.env.reward": f"{_REWARDS}:{_VERIFIERS[kind]}"}
 
 
 def scaling(is_on: bool, view: View) -> Values:

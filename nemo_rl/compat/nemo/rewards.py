@@ -4,8 +4,21 @@ import re
 from typing import Any
 
 from nemo_rl.compat.verl.scorers import dapo
+from nemo_rl.environments.math_reward import math_reward
 
 _TAIL = 300  # characters in which DAPO's answer is looked for
+
+# "Answer" in the languages of MMLU's translations. Of a phrase such as Arabic's "the final answer", the last word.
+_WORDS_FOR_ANSWER = (
+    "answer antwort jawaban jibu réponse resposta respuesta risposta idahun ìdáhùn idáhùn àdáhùn àmọ̀nà ànúgọ àṣàyàn "
+    "答案 答复 答曰 答 答え 回答 解答 답 답변 उत्तर উত্তর إجابة الجواب النهائية النهائي الصحيحة هي"
+)
+_ENGLISH_LABEL = re.compile(r"answer[\s*]*:", re.IGNORECASE)
+_LABEL = re.compile(rf"(?:{'|'.join(_WORDS_FOR_ANSWER.split())})[\s*]*[:：ঃ]", re.IGNORECASE)  # noqa: RUF001
+_COPULA = re.compile("(?<=[A-DＡ-Ｄ])(?:です|입니다)")  # noqa: RUF001 (the "is" that Japanese and Korean join to a letter)
+# A to D as Arabic, Bengali and Japanese responses may write them.
+_LETTERS = dict(zip("أبجد" + "অবডঢ" + "ＡＢＣＤ", "ABCD" * 3, strict=True))  # noqa: RUF001
+_FOREIGN_LETTER = re.compile(rf"(?<!\w)[{''.join(_LETTERS)}](?![\w\u0980-\u09ff])")  # Bengali's vowel signs are no \w
 
 
 def dapo_reward(response: str, answer: Any) -> float:
@@ -13,6 +26,32 @@ def dapo_reward(response: str, answer: Any) -> float:
     if not re.search(r"(?i)answer\s*:\s*.", response[-_TAIL:]):
         return 0.0
     return dapo(response, answer)["acc"]
+
+
+def choice_reward(content: str, answer: str, right_option: str = "") -> float:
+    """Score 1 if the last `Answer:` gives the right letter, and no other. `right_option` is that letter's text."""
+    return _score_choice(_after_the_last(_ENGLISH_LABEL, content), answer, right_option)
+
+
+def multilingual_choice_reward(content: str, answer: str, right_option: str = "") -> float:
+    """Score as `choice_reward` does, with the word for `Answer` and the letter in any of MMLU's languages."""
+    stated = _COPULA.sub("", _after_the_last(_LABEL, content))
+    stated = _FOREIGN_LETTER.sub(lambda letter: _LETTERS[letter[0]], stated)
+    return _score_choice(stated, answer, right_option)
+
+
+def _after_the_last(label: re.Pattern[str], content: str) -> str:
+    """Return the text after the last of these labels, or nothing if there is none."""
+    _, *rest = label.split(content)
+    return rest[-1] if rest else ""
+
+
+def _score_choice(stated: str, answer: str, right_option: str) -> float:
+    if not stated:
+        return 0.0
+    if right_option:  # quoted after its letter, an option such as "Both A and C" is no second answer
+        stated = stated.replace(f"{answer}) {right_option}", f"{answer})")
+    return math_reward(f"Answer: {stated.lstrip('* ')}", answer)
 
 
 def correctness_reward(response: str, answer: Any) -> float:

@@ -24,6 +24,7 @@ from nemo_rl.compat.nemo.objective import (
     overlong,
     reward,
     scaling,
+    verifier,
 )
 from nemo_rl.compat.nemo.optimizer import megatron_betas, megatron_schedule, optimizer, torch_schedule, value_scale
 from nemo_rl.compat.nemo.placeholders import require_path

@@ -32,6 +32,12 @@ class KnownDataset(NamedTuple):
     reader: str | None = None
 
 
+_SIMPLE_EVALS = "https://openaipublic.blob.core.windows.net/simple-evals"
+_MMLU_LANGUAGES = (
+    *("AR-XY", "BN-BD", "DE-DE", "ES-LA", "FR-FR", "HI-IN", "ID-ID"),
+    *("IT-IT", "JA-JP", "KO-KR", "PT-BR", "SW-KE", "YO-NG", "ZH-CN"),
+)
+_MULTIPLE_CHOICE = ("gpqa_main", "gpqa_diamond", "mmlu", "mmlu_pro")  # these readers
 _LOCAL = KnownDataset(None, held_out=0)
 KNOWN = {
     "openmathinstruct-2": KnownDataset("nvidia/OpenMathInstruct-2", "train_1M", held_out=0.05),
@@ -42,8 +48,16 @@ KNOWN = {
     "aime2024": KnownDataset("HuggingFaceH4/aime_2024"),
     "aime2026": KnownDataset("MathArena/aime_2026"),
     "gsm8k": KnownDataset("openai/gsm8k", subset="main"),
-    "math": KnownDataset("https://openaipublic.blob.core.windows.net/simple-evals/math_test.csv"),
+    "math": KnownDataset(f"{_SIMPLE_EVALS}/math_test.csv"),
     "math500": KnownDataset("HuggingFaceH4/MATH-500", "test"),
+    "gpqa": KnownDataset("Idavidrein/gpqa", reader="gpqa_main"),
+    "gpqa_diamond": KnownDataset("Idavidrein/gpqa", reader="gpqa_diamond"),
+    "mmlu_pro": KnownDataset("TIGER-Lab/MMLU-Pro", "test", reader="mmlu_pro"),
+    **dict.fromkeys(("mmlu", "mmlu_en-us"), KnownDataset(f"{_SIMPLE_EVALS}/mmlu.csv", reader="mmlu")),
+    **{
+        f"mmlu_{language.lower()}": KnownDataset(f"{_SIMPLE_EVALS}/mmlu_{language}.csv", reader="mmlu")
+        for language in _MMLU_LANGUAGES
+    },
     "tulu3_sft_mixture": KnownDataset("allenai/tulu-3-sft-mixture", held_out=0.05),
     "nemotron-cascade-2-sft-math": KnownDataset("nvidia/Nemotron-Cascade-2-SFT-Data", subset="math", held_out=0.05),
     "tulu3preference": KnownDataset("allenai/llama-3.1-tulu-3-8b-preference-mixture"),
@@ -82,7 +96,7 @@ class _Source:
         self.known = KNOWN[name.lower()]
         self.split = self["split"] or self.known.split
         self.name = self.known.name or self["data_path"]
-        if self.known.name and self.known.reader:
+        if self.known.name and self.known.reader and "://" not in self.name:
             self.name = f"{self.name}:{self.split}"
 
     @property
@@ -155,13 +169,15 @@ def has_validation(view: View) -> bool:
         train, validation = _sources(view)
     except Unsupported:  # the data set's own key gets that verdict
         return False
-    return bool(validation or _held_out(train[0]))
+    return bool(validation or any(map(_held_out, train)))
 
 
 def repeats(view: View) -> int:
-    """Return how often each validation row is listed."""
-    validation = _sources(view)[1] if has_validation(view) else []
-    return max([1, *(source["repeat"] or 1 for source in validation)])
+    """Return how often each validation row is listed. Rows that are held out are listed once."""
+    if not has_validation(view):
+        return 1
+    train, validation = _sources(view)
+    return 1 if any(map(_held_out, train)) else max(source["repeat"] or 1 for source in validation)
 
 
 def environments(view: View) -> set[str]:
@@ -182,29 +198,42 @@ def data(name: Any, view: View) -> Values:
     section = "eval" if view.algorithm == "eval" else "data"
     if len({source.known.reader for source in train + validation}) > 1:
         raise Unsupported("these data sets need different readers")
-    values = _names(train, f"{section}.dataset_") | _names(validation, "data.val_dataset_") | _columns(first, view)
+    values = _names(train, f"{section}.dataset_") | _names(validation, "data.val_dataset_")
+    values |= _columns(train + validation, view)
     subsets = (source["subset"] or source.known.subset for source in train + validation)
     values["data.subset"] = next(filter(None, subsets), None)
     values["data.dataset_class"] = first.known.reader and f"{_ROWS}:{first.known.reader}"
     values["data.dataset_cfg.max_samples"] = first["max_samples"]
-    share = _held_out(first)
-    if any(_held_out(source) != share for source in train):
-        raise Unsupported("the same share of each data set is held out here. Set split_validation_size=0.")
-    if share and section == "data":
-        if validation:
-            raise Unsupported("rows are held out or come from data.validation, not both. Set split_validation_size=0.")
-        if share >= 1:
-            raise Unsupported("give split_validation_size as a share of the rows, and not as their number")
-        values |= {"data.val_fraction": share, "data.dataset_cfg.seed": None if first["seed"] == 42 else first["seed"]}
+    if section == "data":
+        values |= _fractions(train)
     prompts = {(source["prompt_file"], source["system_prompt_file"]) for source in train + validation}
     if len(prompts) > 1:
         raise Unsupported("all rows have the same prompt_file and system_prompt_file here")
     template, system = (_read_prompt_file(file, view) for file in prompts.pop())
     if template:
-        values["data.prompt_template"] = _prompt_template(template)
+        has_choices = first.known.reader in _MULTIPLE_CHOICE  # whose prompt file is no format string
+        values["data.prompt_template"] = (
+            escaped(template) + "\n\n{prompt}" if has_choices else _prompt_template(template)
+        )
+    elif first.known.reader in _MULTIPLE_CHOICE:
+        raise Unsupported("without a prompt_file, NeMo RL shows the model no choices. Set data.prompt_file.")
     if system and view.algorithm not in ("sft", "dpo", "rm"):  # whose processors do not read it
         values["data.system_prompt"] = system
     return values
+
+
+def _fractions(train: list[_Source]) -> Values:
+    """Return the native keys that hold rows out of the training data sets."""
+    shares = [_held_out(source) or 0 for source in train]
+    if not any(shares):
+        return {}
+    if max(shares) >= 1:
+        raise Unsupported("give split_validation_size as a share of the rows, and not as their number")
+    seed = next(source["seed"] for source in train if _held_out(source))
+    return {
+        "data.val_fraction": shares[0] if len(set(shares)) == 1 else shares,
+        "data.dataset_cfg.seed": None if seed == 42 else seed,
+    }
 
 
 def _prompt_template(format_string: str) -> str:
@@ -223,11 +252,13 @@ def _names(sources: list[_Source], start: str) -> Values:
     return values
 
 
-def _columns(source: _Source, view: View) -> Values:
-    """Return the native keys that name a data set's columns."""
+def _columns(sources: list[_Source], view: View) -> Values:
+    """Return the native keys that name the first data set's columns, which all the others must then have."""
+    source = sources[0]
     values = {f"data.{ours}": source[name] for name, ours in _COLUMNS.items() if source[name]}
     is_plain = str(source["dataset_name"]).lower() == "responsedataset"
-    output = source["output_key"] or ("expected_answer" if "OpenMath" in str(source.name) else None)
+    is_open_math = all("OpenMath" in str(other.name) for other in sources)
+    output = source["output_key"] or ("expected_answer" if is_open_math else None)
     if is_plain and source["input_key"]:
         output = output or "output"
     if output:

@@ -90,7 +90,8 @@ def _metadata(
     split = last.options.get("data.val_dataset_key")
     # Rows that were held out from the training split give no result on that data set, as others would read it.
     held_out = _sources(last, "val_") or (_sources(last, "") if split else [])
-    dataset = held_out[0] if len(held_out) == 1 and held_out[0] in on_hub else None
+    is_one_set = len(held_out) == 1 and not last.options.get("data.val_fraction")
+    dataset = held_out[0] if is_one_set and held_out[0] in on_hub else None
     results = []
     for metric in _HELD_OUT:
         value = figures.get(f"val/{metric}", {}).get(last.step)
@@ -180,7 +181,7 @@ def _settings(stage: Stage, on_hub: set[str]) -> Iterator[list[str]]:
         yield ["Held-out data", held_out]
     elif split := options.get("data.val_dataset_key"):
         yield ["Held-out data", f"its split {_value(split)}"]
-    elif share := options.get("data.val_fraction"):
+    if share := options.get("data.val_fraction"):
         yield ["Held-out data", f"a share of {_value(share)} of it"]
     if rewards := list(_rewards(stage)):
         yield ["Reward", " + ".join(rewards)]

@@ -38,7 +38,10 @@ def all_selections(config: RunConfig) -> list[Selection]:
     if config.only_answers:
         return []
     if config.algorithm == "eval":
-        return [evaluation_selection(config) or Selection.training(data)] if config.eval_parts.rows else []
-    if data.has_validation and not data.val_fraction:
+        if not config.eval_parts.rows:
+            return []
+        if selection := evaluation_selection(config):
+            return [selection]
+    if data.names_validation:
         return [Selection.training(data), Selection.validation(data)]
     return [Selection.training(data)]

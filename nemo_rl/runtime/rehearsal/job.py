@@ -74,7 +74,9 @@ def plan_job(config: RunConfig, checklist: Checklist) -> Job:
 def _fewer_rows(config: RunConfig) -> dict[str, object]:
     data = config.data
     options: dict[str, object] = {"data.read_limit": min(data.read_limit or ROWS_READ, ROWS_READ)}
-    if data.val_fraction:
+    if isinstance(data.val_fraction, list):
+        options["data.val_fraction"] = [max(share, _LEAST_VAL_FRACTION) if share else 0 for share in data.val_fraction]
+    elif data.val_fraction:
         options["data.val_fraction"] = max(data.val_fraction, _LEAST_VAL_FRACTION)
     return options
 
