@@ -33,7 +33,7 @@ class RLObjective:
 
     @classmethod
     def from_config(cls, options: RLConfig, algorithm: str, max_new_tokens: int | None) -> "RLObjective":
-        advantage = options.advantage.model_copy(update={"parts": options.reward_parts})
+        advantage = options.advantage.model_copy(update={"parts": options.reward_parts or options.advantage.parts})
         objective = cls(
             estimator=Estimator.from_config(advantage, algorithm),
             loss=PolicyGradientLoss.from_config(options, algorithm, max_new_tokens),
@@ -83,7 +83,8 @@ class RLObjective:
         if self.estimator.reads_squared_probs:
             columns += ["old_logprobs", "squared_probs"]
         batch = _made_up_batch(columns, group_size=4)
-        parts = {f"reward/{name}": batch.scalars["reward"] for name in self.estimator.reward_parts or ["any"]}
+        names = self.estimator.reward_parts or range(len(estimator.options.get("parts", ())) or 1)
+        parts = {f"reward/{name}": batch.scalars["reward"] for name in names}
         batch = self.estimator(batch.with_scalars(rejected=torch.zeros(len(batch)), **parts))
         _try_loss(self.loss, self.loss.surrogate, batch, "`logprobs`, `ratio` or `entropy`")
 

@@ -131,9 +131,10 @@ class AdvantageConfig(Section):
     Dr. GRPO."""
     leave_one_out: Annotated[bool, _NOT_THIS_ESTIMATOR] = False
     """In `grpo` and `gdpo`, take the mean and the standard deviation over the group's other responses only."""
-    parts: Annotated[dict[str, float], _NOT_THIS_ESTIMATOR] = Field(default_factory=dict)
+    parts: Annotated[dict[str, float] | list[float], _NOT_THIS_ESTIMATOR] = Field(default_factory=dict)
     """The rewards that `gdpo` compares one by one, with their weights. Each is the NAME of a reward that is logged as
-    `reward/NAME`. Empty takes those of `env.rewards`, or else all the components of NeMo Gym's reward."""
+    `reward/NAME`. Empty takes those of `env.rewards`, or else all the components of NeMo Gym's reward. A list weights
+    those components in the order of their names."""
     gamma: Annotated[float, _NOT_THIS_ESTIMATOR] = Field(1.0, ge=0, le=1)
     """The discount factor from one token to the next, in `gae` and `reinforce++`."""
     lam: Annotated[float, _NOT_THIS_ESTIMATOR] = Field(1.0, ge=0, le=1)

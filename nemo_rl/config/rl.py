@@ -156,7 +156,7 @@ class RLConfig(TrainingConfig):
     @property
     def reward_parts(self) -> dict[str, float]:
         """The weight of each reward that the estimator compares on its own, by its name."""
-        if self.advantage.name != "gdpo":
+        if self.advantage.name != "gdpo" or isinstance(self.advantage.parts, list):
             return {}
         return self.advantage.parts or {name: part.weight for name, part in self.env.rewards.items()}
 

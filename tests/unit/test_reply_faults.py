@@ -9,6 +9,7 @@ from nemo_rl.config.rollouts import ShapingConfig
 from nemo_rl.data.chat.faults import faults_of
 from nemo_rl.data.chat.replies import ReplyReader
 from nemo_rl.environments.interface import Score
+from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import batch_from_episodes
 from nemo_rl.rollouts.shaping import Shaping
 from tests.support.scripted import byte_template, call, task, theatre
@@ -88,3 +89,17 @@ def test_brevity_counts_only_where_the_prompt_asks_for_it():
 def test_rewards_that_are_only_logged_leave_no_advantage():
     shaped = Shaping(ShapingConfig(), 100, drops_rewards=True)(played(["1"], ["2"], rewards=[1, -1]))
     assert not Estimator.from_config(AdvantageConfig())(batch_from_episodes(shaped))["advantages"].any()
+
+
+def test_gdpo_weights_unnamed_parts_in_the_order_of_their_names():
+    batch = batch_from_episodes(played(["1"], ["2"], rewards=[0, 0]))
+    batch = batch.with_scalars(**{"reward/b": torch.tensor([1.0, 0.0]), "reward/a": torch.tensor([0.0, 4.0])})
+
+    def advantages(parts):
+        options = AdvantageConfig(name="gdpo", parts=parts, normalize=False, whiten=False)
+        return Estimator.from_config(options)(batch)["advantages"][batch["trained"]].tolist()
+
+    assert advantages({}) == [-1.5, -1.5, 1.5, 1.5]
+    assert advantages([0.5, 10]) == advantages({"b": 10, "a": 0.5}) == [4, 4, -4, -4]
+    with pytest.raises(UserError, match="has 3 weights"):
+        advantages([1, 1, 1])

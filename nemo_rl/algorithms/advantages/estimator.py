@@ -40,7 +40,8 @@ class Estimator:
     @property
     def reward_parts(self) -> list[str]:
         """The names of the rewards that the formula reads, each as the scalar `reward/NAME`."""
-        return list(self.formula.options.get("parts", ())) if "parts" in self.formula.reads else []
+        parts = self.formula.options.get("parts") if "parts" in self.formula.reads else None
+        return list(parts) if isinstance(parts, dict) else []
 
     @property
     def reads_every_part(self) -> bool:

@@ -48,22 +48,29 @@ def gpg(batch: Batch) -> Tensor:
     return group_baseline(batch) * len(batch) / batch.scalars["reward"].count_nonzero().clamp(min=1)
 
 
-def gdpo(batch: Batch, parts: dict[str, float], normalize: bool, leave_one_out: bool) -> Tensor:
+def gdpo(batch: Batch, parts: dict[str, float] | list[float], normalize: bool, leave_one_out: bool) -> Tensor:
     """The weighted sum of each reward's own standard score, so that none drowns another (arXiv:2601.05242).
 
-    With no `parts`, each of the batch's scalars `reward/NAME` has the weight 1.
+    `parts` that name no reward stand for all the scalars `reward/NAME`, in the order of their names.
     """
+    if isinstance(parts, list) or not parts:
+        parts = _weights_in_order(batch, parts or [])
     advantages = torch.zeros(batch.num_tokens, dtype=torch.float64)
-    found = {name.removeprefix("reward/"): 1.0 for name in batch.scalars if name.startswith("reward/")}
-    if not (parts or found):
-        raise UserError("gdpo needs a scalar `reward/NAME` for each reward, which a batch from `run.sample()` has.")
-    for name, weight in (parts or found).items():
+    for name, weight in parts.items():
         if f"reward/{name}" not in batch.scalars:
             raise UserError(f"gdpo needs the scalar `reward/{name}`, which a batch from `run.sample()` has.")
         advantages += weight * grpo(
             batch.with_scalars(reward=batch.scalars[f"reward/{name}"]), normalize, leave_one_out
         )
     return advantages
+
+
+def _weights_in_order(batch: Batch, weights: list[float]) -> dict[str, float]:
+    """Pair the names of a batch's rewards with these weights, or with 1 if there are none."""
+    names = sorted(name.removeprefix("reward/") for name in batch.scalars if name.startswith("reward/"))
+    if not names or len(weights) not in (0, len(names)):
+        raise UserError(f"advantage.parts has {len(weights)} weights, and the reward's parts are: {names or 'none'}.")
+    return dict(zip(names, weights or [1.0] * len(names), strict=True))
 
 
 def maxrl(batch: Batch) -> Tensor:

@@ -22,8 +22,8 @@ groups:
     cluster.num_nodes: cluster.num_nodes
     cluster.gpus_per_node: cluster.gpus_per_node
     policy.tokenizer.name: {to: policy.tokenizer_name, rule: tokenizer}
-    policy.tokenizer.chat_template: {to: policy.chat_template, rule: chat_template, values: {null: plain}}
-    policy.tokenizer.chat_template_kwargs.*: policy.chat_template_kwargs.*
+    policy.tokenizer.chat_template: {to: policy.chat_template, rule: chat_template, values: {null: plain}, when: &own_chat "!env.should_use_nemo_gym"}
+    policy.tokenizer.chat_template_kwargs.*: {to: policy.chat_template_kwargs.*, when: *own_chat}
     policy.max_total_sequence_length: {to: policy.max_seq_len, rule: sample_length, note: in RL it is the engine's limit}
     policy.precision: {to: policy.precision, rule: precision}
     policy.router_replay.enabled:
@@ -40,7 +40,7 @@ groups:
     the teacher has the policy's tokenizer, layout and budget, and is not trained: teacher.*
     the critic reads the policy's tokens, in its precision: value.(tokenizer.*|max_total_sequence_length|precision)
     it belongs to a feature that is off or replaced: >-
-      reward_penalties.token_ids* token_capture.* policy.(draft.*|quant_*) on_policy_distillation*
+      token_capture.* policy.(draft.*|quant_*) on_policy_distillation*
     it sizes queues, or says how failures are retried: >-
       async_rl.(diagnostics|generation_fleet_health.*|generation_router.*|rollout_failure.*|stall_watchdog.*)
       async_rl.(max_buffered_rollouts|max_inflight_prompts|min_groups_for_streaming_train|recompute_kv_cache_*)
@@ -50,7 +50,6 @@ groups:
     the policy samples alone, and no draft model is trained beside it: policy.draft.enabled
     the teacher computes in the policy's precision: teacher.megatron_cfg.fp8_cfg.enabled
   unsupported:
-    write the penalty as one of env.rewards: reward_penalties.penalize_*
     set env.agent for an agent of your own: token_capture.enabled
     training does not simulate a quantised model: (policy|teacher|policy.generation).quant_cfg policy.generation.real_quant
     a run has one teacher, with the policy's vocabulary: teachers on_policy_distillation.enabled
@@ -98,7 +97,7 @@ groups:
   translated:
     num_prompts_per_step: ALGO.num_prompts_per_step
     num_generations_per_prompt: ALGO.num_generations_per_prompt
-    max_rollout_turns: {to: ALGO.env.max_turns, none: [1]}
+    max_rollout_turns: {to: ALGO.env.max_turns, none: [1], when: *own_chat}
     max_val_samples: {to: data.val_max_samples, none: [0], rule: validation_rows}
     val_num_generations_per_prompt: {part: ALGO.val_generation.num_generations_per_prompt}
     adv_estimator.name: {to: ALGO.advantage.name, rule: estimator, note: "grpo, gdpo, gae or reinforce_plus_plus"}
@@ -128,10 +127,11 @@ groups:
     weights change while requests are in flight, and nothing cached outlives them: async_grpo.*
     it tunes kernels, memory or messages: calculate_advantages_on_gpu skip_reference_policy_logprobs_calculation
     it belongs to an unsupported feature: stop_at_validation_threshold
-    NeMo RL does not read it: use_best_at_k best_at_k_(k|m) use_combined_training combined_training_* dynamic_sampling_oversample_ratio
+    NeMo RL does not read it: >-
+      use_best_at_k best_at_k_(k|m) use_combined_training combined_training_* dynamic_sampling_oversample_ratio
+      penalize_(invalid_tool_call|malformed_thinking) invalid_tool_call_strategy
   unsupported:
     a run ends after its steps: stop_at_validation_metric
-    write the penalty as one of env.rewards: (invalid_tool_call|malformed_thinking)_advantage
 
 - under: loss_fn
   translated:
@@ -284,8 +284,8 @@ groups:
     top_p: generation.top_p
     top_k: {to: generation.top_k, none: [-1, 0]}
     val_(temperature|top_p|top_k): {part: ALGO.val_generation}
-    stop_token_ids: generation.eos_token_id
-    stop_strings: generation.stop_strings
+    stop_token_ids: {to: generation.eos_token_id, when: *own_chat}
+    stop_strings: {to: generation.stop_strings, when: *own_chat}
     mcore_generation_config.max_model_len: {part: policy.max_seq_len}
     colocated.enabled: {to: generation.cluster, rule: own_devices, note: they are taken from the cluster's}
     colocated.resources.(gpus_per_node|num_nodes): {part: generation.cluster}
@@ -312,7 +312,7 @@ groups:
     it tunes kernels or adds to the logs: >-
       vllm_cfg.(use_tqdm|use_deep_gemm|*vllm_metrics_logger*|env_vars*|fp32_lm_head)
       vllm_kwargs.(attention_backend|attention_config.*|moe_backend|mamba_cache_mode)
-    NeMo RL does not read it: vllm_cfg.enable_expert_parallel
+    NeMo RL does not read it: vllm_cfg.(enable_expert_parallel|enforce_monotonicity|enable_thinking)
     the engine gets and returns tokens: vllm_cfg.(http_server_serving_chat_kwargs*|reasoning_parser_plugin) vllm_kwargs.tokenizer
     nothing that is cached outlives its weights: vllm_cfg.reset_encoder_cache_after_weight_update
     it belongs to a feature that is off or replaced: >-
@@ -359,7 +359,7 @@ groups:
     : {part: data}
     data.(train_data_path|val_data_path|train_split|val_split|validation.dataset_name|test_size): {part: data}
     data.(|train.|default.|validation.)processor:
-      {to: "", values: {math_hf_data_processor: {}, math_data_processor: {}, sft_processor: {}, preference_preprocessor: {}}}
+      {to: "", values: {math_hf_data_processor: {}, math_data_processor: {}, sft_processor: {}, preference_preprocessor: {}, nemo_gym_data_processor: {}}}
     data.(|train.|default.|validation.)env_name: {to: ALGO.env.reward, rule: environment, when: &scores {ALGO: [grpo, ppo, eval]}}
     env.reward_model.model_name: {part: ALGO.env.reward}
     env.math.math_verify_impl: {to: ALGO.env.reward, rule: reward, when: *scores}
@@ -376,11 +376,46 @@ groups:
       env.reward_model.(dtensor_cfg|reward_model_cfg|dynamic_batching|sequence_packing).*
     each reward has processes of its own: env.(math_multi_reward|code_jaccard).num_workers
     there is no other: env.math_multi_reward.math_verify_impl
-    it belongs to an unsupported feature: env.nemo_gym.* env.should_log_nemo_gym_responses data.(num_prompts_per|custom)_dataloader
+    it belongs to an unsupported feature: data.(num_prompts_per|custom)_dataloader
   unsupported:
     set data.dataset_weights: data.use_multiple_dataloader
     name the reward model's files in model_name: env.reward_model.checkpoint_path
-    write the environment as env.name or env.agent: env.should_use_nemo_gym
+
+- translated:
+    env.should_use_nemo_gym: {to: ALGO.env.name, rule: gym, when: *samples}
+- when: env.should_use_nemo_gym
+  translated:
+    env.should_mask_flagged_samples: ALGO.env.nemo_gym.mask_flagged
+    sif_dir: {to: "", rule: container_folder}
+    grpo.invalid_tool_call_advantage: {to: ALGO.shaping.advantage_if.malformed_call, rule: fixed_advantage}
+    grpo.malformed_thinking_advantage: {to: ALGO.shaping.advantage_if.stray_reasoning_mark, rule: fixed_advantage}
+    reward_penalties.penalize_(duplicated_reasoning|empty_final_answer|malformed_think_tag): {to: ALGO.shaping.zero_if, rule: zeroing}
+    reward_penalties.token_ids.unwanted: {to: ALGO.shaping.zero_if_tokens, when: reward_penalties.penalize_unwanted_tokens}
+    reward_penalties.penalize_unwanted_tokens: {part: ALGO.shaping.zero_if_tokens}
+    policy.generation.vllm_cfg.http_server_serving_chat_kwargs.chat_template: {to: policy.chat_template, rule: served_template}
+    ? policy.generation.(vllm_cfg.http_server_serving_chat_kwargs|trtllm_cfg).(default_|)chat_template_kwargs.*
+    : {to: policy.chat_template_kwargs.*, rule: served_variable}
+  without_effect:
+    the marks of reasoning are the chat template's: reward_penalties.token_ids.think_(open|close) env.nemo_gym.thinking_tags
+    rollouts are always written to the run folder: env.should_log_nemo_gym_responses
+  unsupported:
+    give the template as policy.chat_template: policy.generation.dynamo_cfg.worker_args.custom_jinja_template
+- under: env.nemo_gym
+  when: env.should_use_nemo_gym
+  translated:
+    "*": {part: "", note: it goes into env.nemo_gym.config}
+    num_gpu_nodes: {to: "", rule: gym_gpus}
+    invalid_tool_call_patterns: {to: "", rule: call_tags}
+    effort_levels.low_string: {to: ALGO.shaping.brevity.marker, rule: brevity}
+    effort_levels.low_weight: {part: ALGO.shaping.brevity.weight, default: 0.0}
+    effort_levels.low_ub: {part: ALGO.shaping.brevity.length, default: 64000}
+    effort_levels.low_penalty: {part: ALGO.shaping.brevity.penalty, default: 1.0}
+  without_effect:
+    Gym's servers run on one machine, and listen on loopback: use_absolute_ip
+    NeMo RL puts its own model in their place: policy_(base_url|api_key|model_name)
+    Gym's rows hold only text here: pad_dynamic_image_shapes
+  unsupported:
+    run `nemo-rl generate` with this config: is_trajectory_collection
 
 - translated:  # after the keys that it changes
     value_loss_fn.scale:

@@ -15,6 +15,9 @@ _REWARD_PARTS = ("correctness", "format", "integer")  # of `math_multi_reward`, 
 def estimator(name: str, view: View) -> Values | str:
     if name == "reinforce_plus_plus":
         return "reinforce++" if view[".adv_estimator.minus_baseline"] is False else "reinforce++_baseline"
+    if name == "gdpo" and view["env.should_use_nemo_gym"]:
+        parts = view[".adv_estimator.reward_weights"]
+        return {"ALGO.advantage.name": name, "ALGO.advantage.parts": parts, "ALGO.advantage.whiten_over": "episodes"}
     if name == "gdpo":
         weights = view[".adv_estimator.reward_weights"] or [1] * len(_REWARD_PARTS)
         parts = dict(zip(_REWARD_PARTS, weights, strict=True))
@@ -46,8 +49,8 @@ def environment(name: str, view: View) -> Values:
         return {"ALGO.env.reward": f"model:{view['env.reward_model.model_name']}"}
     if names == {"math_multi_reward"}:
         return {f"ALGO.env.rewards.{part}.reward": f"{_REWARDS}:{part}_reward" for part in _REWARD_PARTS}
-    if names - {"math"}:
-        raise Unsupported(f"{min(names)!r:.60} is none of math, math_multi_reward and reward_model")
+    if names - {"math"} and not (names == {"nemo_gym"} and view["env.should_use_nemo_gym"]):
+        raise Unsupported(f"{min(names)!r:.60} is none of math, math_multi_reward, reward_model and nemo_gym")
     return {}
 
 

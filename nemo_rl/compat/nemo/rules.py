@@ -10,6 +10,17 @@ import re
 
 from nemo_rl.compat.nemo.devices import own_devices, replicas
 from nemo_rl.compat.nemo.experts import balancing, frozen_routers, replay, router_bias
+from nemo_rl.compat.nemo.gym import (
+    brevity,
+    call_tags,
+    container_folder,
+    fixed_advantage,
+    gym,
+    gym_gpus,
+    served_template,
+    served_variable,
+    zeroing,
+)
 from nemo_rl.compat.nemo.lengths import input_length, response_length, sample_length, scaled_context
 from nemo_rl.compat.nemo.objective import (
     divergence,
@@ -42,6 +53,7 @@ _SECTIONS = {
     "sft": "sft",
     "eval": "eval",
 }
+_PROGRAMS = r"run_(grpo(_math|_single_controller|_nemo_gym)?|ppo|sft|dpo|rm|distillation(_math|_nemo_gym)?|eval)\.py$"
 _ENGINES = {"vllm": "auto", "hf": "builtin", "sglang": "sglang"}
 
 
@@ -63,7 +75,7 @@ def engine(view: View) -> str:
 
 
 def entry_point(file: str, view: View) -> Values:
-    require_program(file, r"run_(grpo(_math|_single_controller)?|ppo|sft|dpo|rm|distillation(_math)?|eval)\.py$")
+    require_program(file, _PROGRAMS)
     return {}
 
 

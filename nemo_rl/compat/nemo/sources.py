@@ -66,6 +66,7 @@ KNOWN = {
     "responsedataset": _LOCAL,
     "binarypreferencedataset": _LOCAL,
     "openai_format": _LOCAL,
+    "nemogymdataset": KnownDataset(None),
     "preferencedataset": _LOCAL._replace(reader="ranked"),
 }
 _COLUMNS = {

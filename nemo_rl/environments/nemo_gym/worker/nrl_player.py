@@ -150,7 +150,9 @@ class Player:
     def _notices(self) -> list[str]:
         notices = []
         for server in filter(self._config.is_policy, self._config.needed_by(self._setup["agents"])):
-            for name in self._config.settings(server).get("chat_template_kwargs") or ():
+            settings = self._config.settings(server)
+            extra = settings.get("extra_body") or {}
+            for name in settings.get("chat_template_kwargs") or extra.get("chat_template_kwargs") or ():
                 if name not in self._setup["template_options"]:
                     notices.append(f"`{name}` of {server} has no effect, since the chat template has no such option.")
         return notices
