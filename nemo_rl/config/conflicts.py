@@ -52,8 +52,6 @@ def _in_advantages(options: RLConfig, section: str) -> Iterator[str]:
         )
     if name == "gdpo" and not (options.reward_parts or options.env.name == "nemo_gym"):
         yield f"{section}.advantage.parts: gdpo compares several rewards, so name them here or in {section}.env.rewards"
-    if name == "gdpo" and options.only_logs_rewards:
-        yield f"{section}.advantage.name: gdpo learns from the rewards, and {section}.use_rewards is false"
     if name == "gdpo" and (options.kl_reward.coeff or options.shaping.changes_rewards):
         yield (
             f"{section}.advantage.name: gdpo reads the parts of the reward, and {section}.shaping and "
@@ -64,7 +62,7 @@ def _in_advantages(options: RLConfig, section: str) -> Iterator[str]:
 def _in_groups(options: RLConfig, section: str) -> Iterator[str]:
     dynamic, name = options.dynamic_sampling, options.advantage.name
     comparing = {
-        f"the estimator {name}": name in GROUP_ESTIMATORS and options.learns_from_rewards,
+        f"the estimator {name}": name in GROUP_ESTIMATORS and options.env.has_a_reward,
         f"{section}.dynamic_sampling": dynamic.mode != "none",
         f"{section}.shaping.mask_equal_groups": options.shaping.mask_equal_groups,
     }
@@ -164,5 +162,5 @@ def _with_the_teacher(options: DistillConfig) -> Iterator[str]:
         "resampling": options.resampling.method != "none",
     }
     for key, is_on in selecting.items():
-        if is_on and not options.learns_from_rewards:
-            yield f"distill.{key} chooses responses by their rewards, and distill.env has no reward to learn from"
+        if is_on and not options.env.has_a_reward:
+            yield f"distill.{key} chooses responses by their rewards, and distill.env has no reward"

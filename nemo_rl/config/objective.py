@@ -63,7 +63,7 @@ def _listed(names: Iterable[str]) -> str:
 def has_no_rewards(run: Context) -> bool:
     """Return whether every response's reward is 0, as in distillation from a teacher alone."""
     options = run.config.rl
-    return not (options.learns_from_rewards or options.kl_reward.coeff or options.shaping.overlong_buffer)
+    return not (options.env.has_a_reward or options.kl_reward.coeff or options.shaping.overlong_buffer)
 
 
 def _only_teacher_kl(run: Context) -> bool:

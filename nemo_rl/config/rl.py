@@ -145,15 +145,6 @@ class RLConfig(TrainingConfig):
         return self.importance_sampling.level != "none"
 
     @property
-    def only_logs_rewards(self) -> bool:
-        """Whether there are rewards that the policy does not learn from."""
-        return False
-
-    @property
-    def learns_from_rewards(self) -> bool:
-        return self.env.has_a_reward and not self.only_logs_rewards
-
-    @property
     def reward_parts(self) -> dict[str, float]:
         """The weight of each reward that the estimator compares on its own, by its name."""
         if self.advantage.name != "gdpo" or isinstance(self.advantage.parts, list):
@@ -243,10 +234,4 @@ class DistillConfig(RLConfig):
     """The number of responses to each prompt."""
     teacher: OnPolicyTeacherConfig = OnPolicyTeacherConfig()
     env: OptionalRewardEnvConfig = OptionalRewardEnvConfig()
-    use_rewards: Annotated[bool, UnusedIf("there is no reward", lambda run: not run.section.env.has_a_reward)] = True
-    """Learn from the rewards of `env` beside the teacher. If false, they are only logged and used for validation."""
     val_generation: Annotated[OnPolicyValidationConfig, NO_VALIDATION, SAME_RESULT] = OnPolicyValidationConfig()
-
-    @property
-    def only_logs_rewards(self) -> bool:
-        return self.env.has_a_reward and not self.use_rewards

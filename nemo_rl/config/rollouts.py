@@ -7,7 +7,7 @@ from pydantic import Field, NegativeFloat, NonNegativeFloat, NonNegativeInt, Pos
 from nemo_rl.config.marks import UnusedIf, unused_unless, unused_when
 from nemo_rl.config.section import Section
 
-_NO_REWARD = UnusedIf("there is no reward", lambda run: not run.config.rl.learns_from_rewards)
+_NO_REWARD = UnusedIf("there is no reward", lambda run: not run.config.env.has_a_reward)
 _NO_MARKER = unused_when("marker", None)
 
 # What can be wrong with the form of a reply. `data/chat/faults.py` finds them.

@@ -14,12 +14,11 @@ class Shaping:
 
     options: ShapingConfig
     max_new_tokens: int
-    drops_rewards: bool = False  # so that only a teacher is learned from
 
     @property
     def changes_rewards(self) -> bool:
         """Whether any option is set that changes a reward. Masking does not."""
-        return self.drops_rewards or self.options.changes_rewards
+        return self.options.changes_rewards
 
     def __call__(self, group: Group) -> Group:
         """Return the group with its rewards shaped."""
@@ -51,7 +50,7 @@ class Shaping:
 
     def _is_zeroed(self, episode: Episode) -> bool:
         options = self.options
-        if self.drops_rewards or (options.zero_truncated and episode.is_truncated):
+        if options.zero_truncated and episode.is_truncated:
             return True
         if options.zero_if_tokens and np.isin(episode.tokens, options.zero_if_tokens).any():
             return True

@@ -48,7 +48,7 @@ def test_gdpo_weights_the_components_in_order():
 def test_distillation_does_not_learn_from_gym_s_rewards():
     recipe = GYM.replace("grpo", "distillation").replace(", normalize_rewards: true", "")
     recipe = "".join(line for line in recipe.splitlines(True) if not line.startswith("loss_fn"))
-    assert not imported("recipe.yaml", recipe, "teacher.model_name=t").rl.learns_from_rewards
+    assert imported("recipe.yaml", recipe, "teacher.model_name=t").rl.advantage.name == "none"
 
 
 @pytest.mark.parametrize(

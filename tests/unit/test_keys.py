@@ -45,7 +45,9 @@ READ_ELSEWHERE = {
         "grpo.env.skyrl_gym.*": "environments/standard/skyrl_gym.py",
         "grpo.env.openenv.*": "environments/openenv",
         "grpo.env.verifiers.*": "environments/verifiers",
+        "grpo.env.nemo_gym.*": "environments/nemo_gym",
     },
+    "a prompt that asks for brevity": {"grpo.shaping.brevity.*": "rollouts/shaping.py"},
     "a policy that calls tools": {
         "grpo.env.tool_timeout": "environments/tools",
         "grpo.env.max_calls_per_turn": "environments",

@@ -86,11 +86,6 @@ def test_brevity_counts_only_where_the_prompt_asks_for_it():
     assert [episode.reward for episode in shaping(played(*scripts, rewards=rewards))] == rewards
 
 
-def test_rewards_that_are_only_logged_leave_no_advantage():
-    shaped = Shaping(ShapingConfig(), 100, drops_rewards=True)(played(["1"], ["2"], rewards=[1, -1]))
-    assert not Estimator.from_config(AdvantageConfig())(batch_from_episodes(shaped))["advantages"].any()
-
-
 def test_gdpo_weights_unnamed_parts_in_the_order_of_their_names():
     batch = batch_from_episodes(played(["1"], ["2"], rewards=[0, 0]))
     batch = batch.with_scalars(**{"reward/b": torch.tensor([1.0, 0.0]), "reward/a": torch.tensor([0.0, 4.0])})

@@ -36,7 +36,7 @@ def gym(is_on: bool, view: View) -> Values:
     if response_length(view["policy.generation.max_new_tokens"], view):
         values["data.max_prompt_length"] = max_seq_len(view) - 1
     if view.algorithm == "distill":
-        values["distill.use_rewards"] = False
+        values["distill.advantage.name"] = "none"
     return values
 
 

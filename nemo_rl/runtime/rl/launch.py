@@ -185,6 +185,6 @@ def _stages(config: RunConfig, sampling: Sampling, objective: RLObjective) -> St
     return Stages(
         samplings=(exploring,) * options.num_generations_per_prompt,
         greedy=replace(sampling, temperature=0.0, traced=False) if objective.needs_greedy_rewards else None,
-        shaping=Shaping(options.shaping, sampling.max_new_tokens, drops_rewards=options.only_logs_rewards),
+        shaping=Shaping(options.shaping, sampling.max_new_tokens),
         choosing=DynamicSampling(options.dynamic_sampling, options.num_prompts_per_step, key),
     )

@@ -147,7 +147,7 @@ class RLWorkload(Workload):
         if self.episodes:
             rows = rollout_rows(self.rollouts, self.episodes, self.advantages, self.step)
             self.supervisor.rollout_writer.write(self.step, rows)
-            described = describe_samples(self.episodes, self.step, self.setup.options.learns_from_rewards)
+            described = describe_samples(self.episodes, self.step, self.setup.options.env.has_a_reward)
             self.metrics.observed = described | self.metrics.observed
         if self.critic:
             rates = self.critic.used_learning_rates or [self.critic.learning_rate]
