@@ -45,6 +45,11 @@ def _in_advantages(options: RLConfig, section: str) -> Iterator[str]:
         yield f"{section}.advantage.name: gae needs a critic's values, which `nemo-rl ppo` has"
     if name != "gae" and has_critic and not is_custom(name):
         yield f"ppo.advantage.name: {name} would not read the critic's values. `nemo-rl grpo` runs it without a critic."
+    if name == "none" and (section != "distill" or options.kl_reward.coeff):
+        yield (
+            f"{section}.advantage.name: none learns nothing from rewards, so it is for `nemo-rl distill` without "
+            "kl_reward"
+        )
     if name == "remax" and any(part.reward_scope != "response" for part in options.env.parts.values()):
         yield (
             f"{section}.advantage.name: remax scores one greedy response on its own, which a reward of whole groups or "

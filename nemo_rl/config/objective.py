@@ -29,6 +29,7 @@ ESTIMATORS = {
     "reinforce++": BuiltInEstimator("reinforce", whitens=True),
     "remax": BuiltInEstimator("remax"),
     "gae": BuiltInEstimator("gae", whitens=True),
+    "none": BuiltInEstimator("no_advantage"),
 }
 GROUP_ESTIMATORS = tuple(name for name, estimator in ESTIMATORS.items() if estimator.compares_responses)
 
@@ -67,7 +68,7 @@ def has_no_rewards(run: Context) -> bool:
 
 
 def _only_teacher_kl(run: Context) -> bool:
-    if not has_no_rewards(run):
+    if not (has_no_rewards(run) or run.config.rl.advantage.name == "none"):
         return False
     return run.config.distill.teacher.is_exact and not is_custom(run.config.rl.loss.name)
 
@@ -91,7 +92,9 @@ def leaves_out(reads: frozenset[str] | None, name: str) -> bool:
     return reads is not None and name not in reads
 
 
-ONLY_TEACHER_KL = UnusedIf("there is no reward, so the full KL to the teacher is the whole loss", _only_teacher_kl)
+ONLY_TEACHER_KL = UnusedIf(
+    "no reward is learned from, so the full KL to the teacher is the whole loss", _only_teacher_kl
+)
 ONE_UPDATE = UnusedIf("there is one update per step, so the old policy is the current one", _is_one_update)
 RATIO_IS_ONE = UnusedIf(
     "there is one update per step, so the ratio is always 1 (a smaller global_batch_size gives several)",

@@ -46,6 +46,16 @@ def test_the_teacher_s_term_beside_a_reward(distill, estimator, monkeypatch):
     assert first["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
 
 
+def test_with_no_advantage_a_reward_is_logged_and_changes_nothing(distill, stage, tmp_path):
+    run, _, _ = distill
+    logged = run("distill.advantage.name=none", "distill.max_num_steps=1", f"logger.log_dir={tmp_path}/a").metrics[1]
+    without = run("distill.env.reward=null", "distill.max_num_steps=1", f"logger.log_dir={tmp_path}/b").metrics[1]
+    assert logged["train/reward_std"] > 0 and "train/reward" not in without
+    assert logged["train/grad_norm"] == pytest.approx(without["train/grad_norm"], rel=1e-6)
+    with pytest.raises(UserError, match="none learns nothing from rewards"):
+        stage("grpo", "grpo.advantage.name=none")
+
+
 @pytest.mark.parametrize("estimator", ["k1", "full"])
 def test_the_student_nears_the_teacher_without_a_reward(distill, stage, estimator, capsys):
     teacher = train(stage("sft", "sft={max_num_steps: 12, learning_rate: 1e-2}")).log_dir

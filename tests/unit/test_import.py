@@ -38,6 +38,8 @@ data:
 """
 FILES = {"verl": ("run.sh", VERL), "skyrl": ("run.sh", SKYRL), "nemo": ("recipe.yaml", NEMO)}
 MEGATRON = "policy.megatron_cfg"
+OPD = "grpo.adv_estimator.name=opd on_policy_distillation.enabled=true"
+TEACHERS = "on_policy_distillation.teacher_model_by_agent_name"
 SCHEDULERS = "torch.optim.lr_scheduler"
 
 
@@ -291,6 +293,19 @@ def imported(name, text, *arguments):
             "data.val_fraction=[0.05,0] data.val_dataset_name=HuggingFaceH4/aime_2024 data.answer_key=null "
             "grpo.val_generation.num_generations_per_prompt=1",
         ),
+        (
+            "nemo",
+            f"{OPD} {TEACHERS}={{a:t,b:t}} grpo={{advantage_clip_low:-20,advantage_clip_high:20}}",
+            "distill.teacher.model_name=t distill.teacher.estimator=k1 distill.teacher.clip=20 "
+            "distill.advantage.name=none distill.advantage.max=null distill.kl_coeff=0.01",
+        ),
+        (
+            "nemo",
+            f"{OPD} {TEACHERS}={{a:t,b:t}} teacher.model_name=u cluster={{num_nodes:7,gpus_per_node:8}} "
+            "on_policy_distillation.non_colocated_teachers={enabled:true,default_teacher_cfg:{num_nodes:2}} "
+            "policy.generation.colocated={enabled:false,resources:{num_nodes:1}}",
+            "distill.teacher.model_name=u cluster.num_nodes=4",
+        ),
         ("nemo", "async_rl.sampler={name:in_order,max_lookahead_versions:3}", "grpo.max_staleness=3"),
         ("nemo", "data.default.env_name=reward_model env.reward_model.model_name=r", "grpo.env.reward=model:r"),
         (
@@ -421,6 +436,10 @@ def test_an_unknown_key_passes_only_if_its_feature_is_off(base, own, passes, cap
         ("data.train.env_name=code_jaccard", "--accept=data.train.env_name"),
         ("loss_fn.use_kl_in_reward=true grpo.adv_estimator.name=reinforce_plus_plus", "use_kl_in_reward"),
         ("policy.model_name=/path/to/model", "Give it with policy.model_name=VALUE"),
+        (f"{OPD} {TEACHERS}={{a:t,b:u}}", "this recipe has 2"),
+        (f"{OPD} {TEACHERS}.a=/path/to/t", "Give it with teacher.model_name=VALUE"),
+        (f"{OPD} {TEACHERS}.a=t grpo.advantage_clip_high=3", "--accept=grpo.advantage_clip_high"),
+        (f"{OPD} {TEACHERS}.a=t policy.generation.top_p=0.9", "its own top_p"),
         ("policy.model_name=null", "Give it with policy.model_name=VALUE"),
         ("data.train={dataset_name:ResponseDataset,data_path:null}", "Give it with data.train.data_path=VALUE"),
         (

@@ -19,7 +19,8 @@ from nemo_rl.models.policy.policy import weigh
 
 SEEDS = range(3)
 KL_ESTIMATORS = [name for name in get_args(objective.KLEstimator) if name != "full"]
-ESTIMATOR_CASES = [{"name": name} for name in ESTIMATORS] + [{"leave_one_out": True}, {"normalize": False}]
+ESTIMATOR_CASES = [{"name": name} for name in ESTIMATORS if name != "none"]
+ESTIMATOR_CASES += [{"leave_one_out": True}, {"normalize": False}]
 PARTS = {"a": 1, "b": 0.5}
 LOSS_CASES = [(name, aggregation) for name in LOSSES for aggregation in AGGREGATIONS]
 

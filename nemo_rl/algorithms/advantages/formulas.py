@@ -70,6 +70,11 @@ def maxrl(batch: Batch) -> Tensor:
     return _within_groups(batch, lambda rewards, _: (rewards - rewards.mean()) / (rewards.mean() + _EPSILON))
 
 
+def no_advantage(batch: Batch) -> Tensor:
+    """0 for every token. In distillation the rewards are then only logged, and the teacher alone is learned from."""
+    return torch.zeros(batch.num_tokens, dtype=torch.float64)
+
+
 def pass_at_k(batch: Batch, normalize: bool) -> Tensor:
     """What a response adds to its group's best reward, which is 0 for all but the best (Tang et al. 2025)."""
 

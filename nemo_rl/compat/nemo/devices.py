@@ -2,6 +2,7 @@
 
 import math
 
+from nemo_rl.compat.nemo.teachers import teachers_nodes
 from nemo_rl.compat.recipe import View
 from nemo_rl.compat.rules import Values
 
@@ -32,8 +33,8 @@ def _engines_share(view: View) -> dict[str, int]:
 
 
 def _trainers_share(view: View) -> dict[str, int]:
-    """Return what the engines leave of the cluster: some GPUs of its only node, or some of its nodes."""
-    nodes = view["cluster.num_nodes"] or 1
+    """Return what the engines and the teachers leave of the cluster: some GPUs of one node, or some nodes."""
+    nodes = (view["cluster.num_nodes"] or 1) - teachers_nodes(view)
     gpus = view["cluster.gpus_per_node"] or 1
     if view["policy.generation.colocated.enabled"] is False:
         engines = _engines_share(view)

@@ -30,6 +30,8 @@ groups:
       {to: ALGO.router_replay, default: false, rule: replay, when: {ALGO: [grpo, ppo, distill]}}
     teacher.model_name: distill.teacher.model_name
     teacher.hf_config_overrides.*: {to: distill.teacher.hf_config_overrides.*, rule: model_setting}
+    on_policy_distillation.enabled: {to: distill.teacher.model_name, rule: opd_teacher, note: all agents must have one teacher}
+    on_policy_distillation.teacher_model_by_agent_name.*: {part: distill.teacher.model_name}
     value_loss_fn.cliprange: {to: ppo.value_clip_ratio, none: [0]}
     async_rl.sampler.name: {to: ALGO.max_staleness, rule: staleness, note: in_order or weight_fifo}
     async_rl.sampler.max_(lookahead|staleness)_versions: {part: ALGO.max_staleness, default: 1}
@@ -37,10 +39,14 @@ groups:
     it concerns ports, placement or how data moves between processes: >-
       cluster.(master_port_range_*|segment_size) data_plane.* rollout_checkpointing.* rollout_recovery.*
     it chooses an implementation of the tokenizer: policy.tokenizer.(use_fastokens|is_tokenizer_processor)
-    the teacher has the policy's tokenizer, layout and budget, and is not trained: teacher.*
+    the teacher has the policy's tokenizer, layout and budget, and is not trained: >-
+      teacher.* on_policy_distillation.non_colocated_teachers.*
+    every row has the same teacher: >-
+      on_policy_distillation.(default_teacher_alias|strict_agent_name_match|deduplicate_shared_teacher_checkpoints)
+    NeMo RL does not read it: on_policy_distillation.(use_orm_advantage|orm_advantage_weight)
     the critic reads the policy's tokens, in its precision: value.(tokenizer.*|max_total_sequence_length|precision)
     it belongs to a feature that is off or replaced: >-
-      reward_penalties.token_ids* token_capture.* policy.(draft.*|quant_*) on_policy_distillation*
+      reward_penalties.token_ids* token_capture.* policy.(draft.*|quant_*)
     it sizes queues, or says how failures are retried: >-
       async_rl.(diagnostics|generation_fleet_health.*|generation_router.*|rollout_failure.*|stall_watchdog.*)
       async_rl.(max_buffered_rollouts|max_inflight_prompts|min_groups_for_streaming_train|recompute_kv_cache_*)
@@ -53,7 +59,7 @@ groups:
     write the penalty as one of env.rewards: reward_penalties.penalize_*
     set env.agent for an agent of your own: token_capture.enabled
     training does not simulate a quantised model: (policy|teacher|policy.generation).quant_cfg policy.generation.real_quant
-    a run has one teacher, with the policy's vocabulary: teachers on_policy_distillation.enabled
+    a run has one teacher, with the policy's vocabulary: teachers
     convert it to a Hugging Face model, and name that in policy.model_name: checkpointing.pretrained_checkpoint.*
     it is no file here: defaults.*
 
@@ -101,7 +107,7 @@ groups:
     max_rollout_turns: {to: ALGO.env.max_turns, none: [1]}
     max_val_samples: {to: data.val_max_samples, none: [0], rule: validation_rows}
     val_num_generations_per_prompt: {part: ALGO.val_generation.num_generations_per_prompt}
-    adv_estimator.name: {to: ALGO.advantage.name, rule: estimator, note: "grpo, gdpo, gae or reinforce_plus_plus"}
+    adv_estimator.name: {to: ALGO.advantage.name, rule: estimator, note: "grpo, gdpo, gae, reinforce_plus_plus, or opd, which is run by `nemo-rl distill`"}
     adv_estimator.(minus_baseline|reward_weights): {part: ALGO.advantage.name}
     (|adv_estimator.)normalize_rewards: {to: ALGO.advantage.normalize, when: &grpo {.adv_estimator.name: [null, grpo, gdpo]}}
     (|adv_estimator.)use_leave_one_out_baseline: {to: ALGO.advantage.leave_one_out, when: *grpo}
@@ -109,8 +115,8 @@ groups:
     adv_estimator.gae_lambda: {to: ALGO.advantage.lam ALGO.advantage.return_lam, rule: lambdas, when: *gae}
     adv_estimator.(gae_lambda_policy|gae_lambda_value|length_adaptive_alpha): {part: ALGO.advantage.lam}
     adv_estimator.normalize_advantages: {to: ALGO.advantage.whiten, when: *gae}
-    advantage_clip_low: ALGO.advantage.min
-    advantage_clip_high: ALGO.advantage.max
+    advantage_clip_low: {to: ALGO.advantage.min, rule: advantage_bound}
+    advantage_clip_high: {to: ALGO.advantage.max, rule: advantage_bound}
     overlong_filtering: ALGO.shaping.mask_truncated
     use_dynamic_sampling: {to: ALGO.dynamic_sampling.mode, values: {true: filter, false: none}}
     dynamic_sampling_max_gen_batches: {to: ALGO.dynamic_sampling.max_rounds, when: .use_dynamic_sampling}
@@ -136,7 +142,7 @@ groups:
 - under: loss_fn
   translated:
     reference_policy_kl_penalty:
-      {to: ALGO.kl_coeff ALGO.kl_estimator, rule: kl, when: {ALGO: [grpo, ppo]}}
+      {to: ALGO.kl_coeff ALGO.kl_estimator, rule: kl, when: {ALGO: [grpo, ppo, distill]}}
     (reference_policy_kl_type|use_kl_in_reward): {part: ALGO.kl_estimator}
     use_on_policy_kl_approximation: {part: ALGO.kl_weighting}
     kl_output_clamp_value: {part: ALGO.kl_clip, default: 10}

@@ -2,6 +2,7 @@
 
 from nemo_rl.compat.nemo.lengths import max_seq_len
 from nemo_rl.compat.nemo.sources import environments
+from nemo_rl.compat.nemo.teachers import is_opd
 from nemo_rl.compat.recipe import NoEffect, Unsupported, View
 from nemo_rl.compat.rules import UNCAPPED, Values, cispo_bounds, length_penalty, ppo_bounds
 
@@ -19,8 +20,10 @@ def estimator(name: str, view: View) -> Values | str:
         weights = view[".adv_estimator.reward_weights"] or [1] * len(_REWARD_PARTS)
         parts = dict(zip(_REWARD_PARTS, weights, strict=True))
         return {"ALGO.advantage.name": name, "ALGO.advantage.parts": parts, "ALGO.advantage.whiten_over": "episodes"}
+    if name == "opd":  # the teacher's term is the whole advantage
+        return "none"
     if name not in ("grpo", "gae"):
-        raise Unsupported(f"{name!r} is none of grpo, gdpo, gae and reinforce_plus_plus")
+        raise Unsupported(f"{name!r} is none of grpo, gdpo, gae, opd and reinforce_plus_plus")
     return name
 
 
@@ -101,6 +104,8 @@ def overlong(is_on: bool, view: View) -> Values:
 
 def kl(coefficient: float, view: View) -> Values:
     """Translate the KL term. In the loss, NeMo RL weights it by a ratio whose gradient counts."""
+    if view.algorithm == "distill" and not is_opd(view):
+        raise NoEffect("this run is distill")
     if not coefficient:
         return {"ALGO.kl_coeff": 0}
     name = view[".reference_policy_kl_type"] or "k3"
@@ -171,6 +176,8 @@ def logprob_error(limit: float, view: View) -> Values:
 
 def divergence(name: str, view: View) -> Values:
     """Translate the divergence of distillation, which NeMo RL takes over the teacher's likeliest tokens."""
+    if is_opd(view):
+        raise NoEffect("the estimator opd compares only the sampled token")
     if name not in ("forward", "reverse", "mixed"):
         raise Unsupported(f"{name!r} is none of forward, reverse and mixed")
     return {"distill.teacher.divergence": f"{name}_kl", "distill.teacher.estimator": "full"}

@@ -29,6 +29,7 @@ from nemo_rl.compat.nemo.objective import (
 from nemo_rl.compat.nemo.optimizer import megatron_betas, megatron_schedule, optimizer, torch_schedule, value_scale
 from nemo_rl.compat.nemo.placeholders import require_path
 from nemo_rl.compat.nemo.sources import data, has_validation, repeats
+from nemo_rl.compat.nemo.teachers import advantage_bound, is_opd, opd_teacher
 from nemo_rl.compat.recipe import NoEffect, Replaced, Unsupported, View
 from nemo_rl.compat.rules import Values, layers, require_program
 from nemo_rl.errors import UserError
@@ -46,7 +47,7 @@ _ENGINES = {"vllm": "auto", "hf": "builtin", "sglang": "sglang"}
 
 
 def algorithm(view: View) -> str:
-    return _SECTIONS[_section(view)]
+    return "distill" if is_opd(view) else _SECTIONS[_section(view)]
 
 
 def _section(view: View) -> str:
