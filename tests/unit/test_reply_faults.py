@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from nemo_rl import load_config
 from nemo_rl.algorithms.advantages.estimator import Estimator
+from nemo_rl.algorithms.objective import RLObjective
 from nemo_rl.config.objective import AdvantageConfig
 from nemo_rl.config.rollouts import ShapingConfig
 from nemo_rl.data.chat.faults import faults_of
@@ -68,6 +70,17 @@ def test_only_a_faulty_reply_gets_the_fixed_advantage_and_it_is_clipped():
     assert torch.equal(batch["advantages"][batch["trained"]], torch.tensor(expected, dtype=torch.float32))
     assert [episode.reward for episode in shaped] == [1, 1, -2]
     assert [episode.metrics[f"faults/{MALFORMED}"] for episode in shaped] == [1, 0, 0]
+
+
+def test_a_fixed_advantage_also_replaces_a_teacher_s_term():
+    shaped = Shaping(ShapingConfig(advantage_if={STRAY: -2}), 100)(played(["</think>"], ["3"], rewards=[0, 0]))
+    overrides = {"policy.model_name": "m", "data.dataset_name": "d", "distill.teacher.model_name": "t"}
+    objective = RLObjective.from_config(load_config("distill", overrides=overrides).rl, "distill", 100)
+    batch = objective.estimator(batch_from_episodes(shaped)).trained_only()
+    logprobs = torch.full([batch.num_tokens], -1.0, requires_grad=True)
+    batch = batch.with_columns(teacher_logprobs=torch.full([batch.num_tokens], -0.5))
+    objective.loss.terms(batch, {"logprobs": logprobs})["loss"].sum().backward()
+    assert logprobs.grad.tolist() == [2] * 9 + [-0.5] * 2
 
 
 def test_a_fault_or_a_token_zeroes_the_reward():
