@@ -1,7 +1,10 @@
 """Gym's config: which of its servers stand for the policy, and which an agent needs."""
 
 import hashlib
+import os
+import shlex
 import socket
+import sys
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from typing import Any
@@ -41,6 +44,8 @@ class GymConfig:
         except ConfigError as error:
             raise Refusal(f".config: {error}") from None
         OmegaConf.set_struct(self.values, False)
+        # Gym gives this to `uv venv --python`. For a version alone, uv may download a Python that is here already.
+        self.values.python_version = shlex.quote(os.path.realpath(sys.executable))
         servers = GlobalConfigDictParser().filter_for_server_instance_configs(self.values)
         self._kinds = {server.name: server.SERVER_TYPE for server in servers}
         self.agents = [name for name, kind in self._kinds.items() if kind == AGENTS]
