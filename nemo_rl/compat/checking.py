@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from nemo_rl.compat.model_family import local_folder
@@ -50,6 +51,9 @@ def _check_plan(config: RunConfig, values: dict[str, Any]) -> str | None:
         if folder is None:
             return f"{name} is not on this machine, or needs its own code"
         values[key] = values[key].removesuffix(name) + str(folder)  # given a Hub id, a plan would ask the Hub
+    for key, adapter in values.items():
+        if key.endswith(".lora.init_from") and not Path(adapter).expanduser().is_dir():
+            return f"{adapter} is not on this machine"
     make_plan(validate(config.algorithm, nested(values)), ModelConfigs(with_gpus=config.cluster.gpus_per_node != 0))
     return None
 

@@ -12,11 +12,11 @@ from omegaconf.errors import OmegaConfBaseException
 from nemo_rl.compat.recipe import Missing
 from nemo_rl.compat.table import SOURCED
 from nemo_rl.compat.trl import command as trl_command
-from nemo_rl.compat.words import after_unknowns, is_unset_variable, unknown, unknown_parts
+from nemo_rl.compat.words import after_unknowns, is_unset_variable, unknown, unknown_parts, without_unset_variables
 from nemo_rl.errors import UserError
 
 if TYPE_CHECKING:
-    from nemo_rl.compat.shell import Command
+    from nemo_rl.compat.shell import Command, Exit
 
 OVERRIDE = re.compile(r"[+~]{0,2}[\w-]+(\.[\w@-]+)+=")
 _ANY_KEY = re.compile(r"([+~]{0,2})([\w.@/-]+)(?:=(.*))?", re.DOTALL)
@@ -47,7 +47,7 @@ def read_launch(path: Path, text: str, arguments: Sequence[str], variables: Mapp
 
     # A script that prints its usage and exits lacks arguments. As unknown values, they are asked for by their keys.
     padded = list(arguments)
-    while script.exit_line and len(padded) < _MAX_REQUIRED_ARGUMENTS and not _launches(script.commands):
+    while script.exit and len(padded) < _MAX_REQUIRED_ARGUMENTS and not _launches(script.commands):
         padded.append(unknown(f"${len(padded) + 1}{_AN_ARGUMENT}"))
         attempt = Script(path, padded, variables).read(text)
         if _launches(attempt.commands):
@@ -63,8 +63,8 @@ def read_launch(path: Path, text: str, arguments: Sequence[str], variables: Mapp
     for command in script.commands:
         if not launches and unknown_parts(command.words[0]) and any(map(OVERRIDE.match, command.words)):
             raise missing(command.words[0], f"{path}, line {command.line}: the command")
-    if not launches and script.exit_line:
-        raise UserError(f"{path} exits on line {script.exit_line}, before it launches. Give its arguments after it.")
+    if not launches and script.exit:
+        raise UserError(_explain_exit(path, script.exit))
     if not launches:
         raise UserError(f"{path} launches no training: it has no `python -m MODULE key=value ...`")
     if len(launches) > 1:
@@ -109,8 +109,20 @@ def missing(text: str, subject: str) -> Missing:
         ways.append(f"{subject}=VALUE")
     advice = f"Give it with {' or '.join(ways)}." if ways else "Give the script's arguments after its name."
     if origin.startswith("$"):  # a variable that is not set
-        return Missing(f"{subject} needs {origin}. {advice}")
+        return Missing(f"{subject} needs {origin}. {advice}", without_unset_variables(text))
     return Missing(f"{subject} needs {origin}, and nothing is run. {advice}")
+
+
+def _explain_exit(path: Path, early: "Exit") -> str:
+    """Say what a script needs that exits before it launches."""
+    sentences = [f"{path} exits on line {early.line}, before it launches."]
+    for name in early.empty_variables:
+        sentences.append(f"It needs ${name}: give it with --set {name}=VALUE.")
+    if early.message:
+        sentences.append(f"It says: {early.message:.300}")
+    elif not early.empty_variables:
+        sentences.append("Give its arguments after it.")
+    return " ".join(sentences)
 
 
 def _launches(commands: "list[Command]") -> "list[Command]":

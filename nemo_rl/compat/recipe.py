@@ -13,7 +13,14 @@ class Missing(UserError):
     """Stands for a value that only running something would give, and is raised if that value is needed.
 
     Its message says how the user can give the value.
+
+    Attributes:
+        in_a_shell: If it lacks only variables that are not set, the text that a shell would make without them.
     """
+
+    def __init__(self, message: str, in_a_shell: str | None = None) -> None:
+        super().__init__(message)
+        self.in_a_shell = in_a_shell
 
 
 class _NotAsAsked(Exception):

@@ -70,10 +70,11 @@ verl_model:
     enable_gradient_checkpointing: {to: ROLE.gradient_checkpointing, default: true}
     enable_activation_offload: ROLE.offload.activations
     use_liger: ROLE.dtensor_cfg.liger
-    lora_rank: ROLE.lora.rank
-    lora_alpha: ROLE.lora.alpha
-    target_modules: {to: ROLE.lora.target_modules, rule: layers}
-    exclude_modules: {to: ROLE.lora.exclude_modules, rule: layers}
+    lora_adapter_path: {to: ROLE.lora.init_from, rule: adapter, note: "it is trained further, even if lora_rank is 0"}
+    lora_rank: {to: ROLE.lora.rank, when: &new_adapter "!.lora_adapter_path"}
+    lora_alpha: {to: ROLE.lora.alpha, when: *new_adapter}
+    target_modules: {to: ROLE.lora.target_modules, rule: layers, when: *new_adapter}
+    exclude_modules: {to: ROLE.lora.exclude_modules, rule: layers, when: *new_adapter}
     lora.target_modules: {to: ROLE.lora.target_modules, rule: layers, when: .lora.rank}
     lora.exclude_modules: {to: ROLE.lora.exclude_modules, rule: layers, when: .lora.rank}
     lora.rank: {to: ROLE.lora.rank, none: [0]}
@@ -89,7 +90,7 @@ verl_model:
     it belongs to the draft heads: mtp.*
     it is empty: override_config
   unsupported:
-    merge the adapter with `nemo-rl export`, or name its folder as the model: lora_adapter_path lora.adapter_path
+    Megatron's checkpoints cannot be read; give the adapter in peft's format as lora_adapter_path: lora.adapter_path
     the config is the model's own, with hf_config_overrides: hf_config_path
     only plain LoRA is offered: lora.type=lora lora.lora_B_init_method=zero lora.dropout_position=pre
 

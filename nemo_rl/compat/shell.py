@@ -34,6 +34,14 @@ class Command(NamedTuple):
     line: int
 
 
+class Exit(NamedTuple):
+    """Where a script exits early, and the signs of why."""
+
+    line: int
+    empty_variables: list[str]  # those of the test that has led there
+    message: str  # what it prints just before, with no variable expanded, as one may hold a secret
+
+
 class _Jump(Exception):
     """Raised for `exit`, `return`, `break` or `continue`."""
 
@@ -52,7 +60,7 @@ class Script:
     Attributes:
         commands: The commands, in order.
         missing_files: The names of sourced files that are not here.
-        exit_line: The line on which the script exits early, if it does.
+        exit: Where the script exits early, if it does.
     """
 
     def __init__(self, path: Path, arguments: Sequence[str], fixed: Mapping[str, str]) -> None:
@@ -66,16 +74,18 @@ class Script:
         self._shadowed: dict[str, list[str] | None] = {}  # the values that the current function's locals hide
         self._printed: list[str | None] | None = None  # the lines of a `$(...)` so far. None stands for an unknown one
         self._now = datetime.now().astimezone()
+        self._empty_variables: list[str] = []  # of the last test, until a command other than `echo` runs
+        self._echoed: list[str] = []  # since that test or command
         self.commands: list[Command] = []
         self.missing_files: list[str] = []
-        self.exit_line: int | None = None
+        self.exit: Exit | None = None
 
     def read(self, text: str) -> "Script":
         """Follow the script's text, and return this object with its attributes filled in."""
         try:
             self._run(self._parse(text))
         except _Jump as jump:
-            self.exit_line = jump.line
+            self.exit = Exit(jump.line, self._empty_variables, " ".join(self._echoed))
         except RecursionError:
             raise UserError(f"{self._path} is nested too deeply, or calls itself") from None
         return self
@@ -294,6 +304,9 @@ class Script:
                 return [word for child in part.children for word in operands(child)]
             return [self._variables.operand(part)]
 
+        names = dict.fromkeys(re.findall(r"\$\{?([A-Za-z_]\w*)", source(node)))
+        self._empty_variables = [name for name in names if not any(self._variables.values.get(name) or ())]
+        self._echoed = []
         words = [word for child in node.named_children for word in operands(child)]
         outcome = _marks("".join(words)) or evaluate_test(words)
         return unknown(f"the test on line {line_of(node)}") if outcome is None else outcome
@@ -319,6 +332,11 @@ class Script:
         line = line_of(node)
         if name in ("exit", "return", "break", "continue") and not self._unknown_condition:
             raise _Jump(name, line)
+        if name == "echo":
+            self._echoed += [source(word).strip("\"'") for word in node.children_by_field_name("argument")]
+        else:
+            self._empty_variables = []
+            self._echoed = []
         if probes_for_an_npu([name, *arguments]):
             return False
         if name in self._functions:

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from nemo_rl.compat.recipe import Missing, NoEffect, Recipe, Replaced, Unsupported, View
 from nemo_rl.compat.table import ABSENT, KeyRule, Kind
-from nemo_rl.config.run import ALGORITHMS
+from nemo_rl.config.run import ALGORITHMS, section_of
 from nemo_rl.config.schema import options
 from nemo_rl.errors import UserError
 
@@ -21,6 +21,7 @@ _EVALUATION_KEYS = {
     "data.val_max_samples": "eval.max_samples",
     **{f"eval.val_generation.{name}": f"generation.{name}" for name in ("temperature", "top_p", "top_k")},
 }
+_GENERATION_KEYS = {"eval.num_generations_per_prompt": "eval.num_tests_per_prompt"}  # the same, for `generate`
 # The sampling options that change the sampler's distribution, with the values that leave it as it is.
 _NEUTRAL_PENALTIES = {"generation.repetition_penalty": 1}
 _NEUTRAL_CUT_OFFS = {"generation.top_p": 1, "generation.top_k": None, "generation.min_p": 0}
@@ -30,6 +31,9 @@ _SWITCHES = ("enabled", "enable")  # the keys that turn their section on
 _TRAINING_ONLY = (
     r"checkpoint|policy\.(lora|offload|gradient_|dtensor_cfg|megatron_cfg)|data\.(shuffle|drop_last|dataset_cfg)"
 )
+_NOT_IN_GENERATION = r"name$|logger\.|profile\.|data\.val_|eval\.env\."
+# The native keys that only name a run or save its memory.
+_HARMLESS = r"name|logger\.wandb\.project|(ROLE|policy)\.offload\.\w+"
 
 
 class Verdict(NamedTuple):
@@ -46,7 +50,7 @@ class Translation:
 
     Attributes:
         recipe: The recipe.
-        algorithm: The native algorithm that it runs.
+        algorithm: The native algorithm that it runs, or `generate`.
         accepted: The unsupported keys that the user goes without.
         values: The native values by key.
         sources: For each native key, the recipe's key that set it, and then the others that were read for it.
@@ -165,13 +169,25 @@ def _apply(result: Translation, row: KeyRule, view: View) -> None:
         targets = [_native_key(target, row, view) for target in row.to.split()]
         result.verdicts[view.key] = Verdict("translated", row.note, tuple(targets))
         return
-    value = view[view.key]
+    value = _value_of(row, view)
     if row.kind in ("replaced", "unsupported"):
         if value in (None, {}, [], row.default) or (row.default is ABSENT and not value):
             raise NoEffect("its value asks for nothing")
         raise Replaced(row.note) if row.kind == "replaced" else Unsupported(row.note)
     native = _translate_value(row, value, view)
     result.verdicts[view.key] = Verdict("translated", row.note, _set_values(result, native, value, view))
+
+
+def _value_of(row: KeyRule, view: View) -> Any:
+    """Return the value of a row's key. Where it does no harm, a variable that is not set is empty, as in a shell."""
+    try:
+        return view[view.key]
+    except Missing as error:
+        if error.in_a_shell is None or not re.fullmatch(_HARMLESS, row.to):
+            raise
+        if not error.in_a_shell:
+            raise NoEffect("its variable is not set, so it is empty, as in a shell") from None
+        return error.in_a_shell
 
 
 def _set_values(result: Translation, native: dict[str, Any], given: Any, view: View) -> tuple[str, ...]:
@@ -253,10 +269,11 @@ def _as_spelled(key: str, view: View) -> str:
 
 def _native_key(target: str, row: KeyRule, view: View) -> str:
     """Return a table's native key with ROLE, UPDATE, ALGO and ENGINE filled in."""
-    target = re.sub("^ALGO", view.algorithm, row.placed(target))
+    target = re.sub("^ALGO", section_of(view.algorithm), row.placed(target))
     if target.startswith("ENGINE"):
         target = target.replace("ENGINE", f"generation.{view.recipe.table.rules.engine(view)}_cfg", 1)
-    return _EVALUATION_KEYS.get(target, target) if view.algorithm == "eval" else target
+    renamed = {"eval": _EVALUATION_KEYS, "generate": _GENERATION_KEYS}.get(view.algorithm, {})
+    return renamed.get(target, target)
 
 
 def _is_empty(recipe: Recipe, key: str) -> bool:
@@ -313,14 +330,15 @@ def _why_unused(key: str, values: dict[str, Any], result: Translation) -> str | 
     """Return the reason if this run does not use a native key."""
     algorithm = result.algorithm
     section = key.partition(".")[0]
-    is_of_another_algorithm = section in ALGORITHMS and (section != algorithm or not _is_an_option(key))
-    if is_of_another_algorithm or (algorithm == "eval" and re.match(_TRAINING_ONLY, key)):
+    is_of_another_algorithm = section in ALGORITHMS and (section != section_of(algorithm) or not _is_an_option(key))
+    unread = {"eval": _TRAINING_ONLY, "generate": f"{_TRAINING_ONLY}|{_NOT_IN_GENERATION}"}.get(algorithm)
+    if is_of_another_algorithm or (unread and re.match(unread, key)):
         if section == "ppo":
             return f"this run is {algorithm}, which has no critic"
         return f"this run is {algorithm}"
 
-    lora = re.match(r"(.*\.lora)\.(?!rank)", key)
-    if lora and not values.get(f"{lora[1]}.rank"):
+    lora = re.match(r"(.*\.lora)\.(?!rank|init_from)", key)
+    if lora and not (values.get(f"{lora[1]}.rank") or values.get(f"{lora[1]}.init_from")):
         return "LoRA is off"
 
     tracker = re.match(r"(logger\.\w+)\.(?!enabled)", key)

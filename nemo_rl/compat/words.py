@@ -24,6 +24,7 @@ FIELD = "\0"  # separates the words that one expansion gives
 HIDE_BRACKETS = str.maketrans("[]", "\ue000\ue001")  # from the parser, which stumbles over some
 _RESTORE_BRACKETS = {hidden: shown for shown, hidden in HIDE_BRACKETS.items()}
 _UNKNOWN = re.compile("\1([0-9a-f]*)\2([0-9a-f]*)\3")  # in hex, which no splitting or quoting can damage
+_NOT_SET = ", which is not set"
 _EXPANSIONS = ("simple_expansion", "expansion", "arithmetic_expansion", "command_substitution", "process_substitution")
 # The groups are: a `#` that asks for the length, the name, an array index, an operator such as `:-`, and its argument.
 _PARAMETER = re.compile(
@@ -66,6 +67,13 @@ def after_unknowns(text: str) -> str:
 def is_unset_variable(word: str) -> bool:
     """Return whether a word is nothing but a variable that is not set."""
     return bool(re.fullmatch("\1[^\3]*\3", word)) and unknown_parts(word)[0][0].startswith("$")
+
+
+def without_unset_variables(text: str) -> str | None:
+    """Return a text with each variable that is not set left out, or None if it has any other unknown value."""
+    if all(origin.endswith(_NOT_SET) for origin, _ in unknown_parts(text)):
+        return _UNKNOWN.sub("", text)
+    return None
 
 
 def source(node: Node) -> str:
@@ -283,7 +291,7 @@ def _quotes_and_expansions(node: Node) -> list[Node]:
 
 
 def _unset(name: str) -> str:
-    return unknown(f"${name}, which is not set", name)
+    return unknown(f"${name}{_NOT_SET}", name)
 
 
 def _unknown_at(node: Node) -> str:

@@ -148,7 +148,8 @@ def _is_written(target: str, key: str, translation: Translation) -> bool:
 
 
 def _differs_from_default(key: str, value: Any, algorithm: str) -> bool:
-    if key not in FIELDS or FIELDS[key].is_required() or (algorithm, key) == ("eval", "generation.temperature"):
+    may_be_greedy = algorithm in ("eval", "generate") and key == "generation.temperature"
+    if key not in FIELDS or FIELDS[key].is_required() or may_be_greedy:
         return True
     usual = FIELDS[key].get_default(call_default_factory=True)
     return value != (list(usual) if isinstance(usual, tuple) else usual)

@@ -126,7 +126,7 @@ def _with_generation(options: RLConfig, section: str, generation: GenerationConf
             f"{section}.loss.aggregation: constant divides by {section}.loss.normalizer "
             "or generation.max_new_tokens, so set one of them"
         )
-    if buffer > (limit or 0):
+    if buffer > (limit or 0) and not options.shaping.overlong_counts_prompt:
         yield (
             f"{section}.shaping.overlong_buffer is the last {buffer} tokens before the limit, so set "
             "generation.max_new_tokens to at least that"

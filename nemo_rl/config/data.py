@@ -99,6 +99,9 @@ class DataConfig(Section):
     several sources, give a list with one split for each."""
     dataset_weights: Annotated[list[PositiveFloat] | None, TRAINING_ONLY] = None
     """For each source, how often an epoch uses its rows: 2 is twice, and 0.5 is a random half."""
+    dataset_shares: Annotated[list[PositiveFloat] | None, TRAINING_ONLY] = None
+    """For each source, its share of the rows that are trained on, whatever its size. Rows are then drawn with
+    replacement, and an epoch is as many draws as there are rows."""
     val_dataset_name: Annotated[Sources | None, _EVAL_NAMES_ROWS, _GENERATES_FOR_TRAINING, SAME_RESULT] = None
     """The validation data, in the same forms as `dataset_name`. Null uses `dataset_name` if `val_dataset_key` is set.
     Otherwise there is no validation."""
@@ -181,8 +184,11 @@ class DataConfig(Section):
         if self.val_fraction and (self.val_dataset_name or self.val_dataset_key):
             raise ValueError("set val_fraction, or val_dataset_name and val_dataset_key, but not both")
         sources = len(self.dataset_name) if isinstance(self.dataset_name, list) else 1
-        if self.dataset_weights is not None and len(self.dataset_weights) != sources:
-            raise ValueError(f"dataset_weights needs one number for each of the {sources} sources in dataset_name")
+        for key, numbers in (("dataset_weights", self.dataset_weights), ("dataset_shares", self.dataset_shares)):
+            if numbers is not None and len(numbers) != sources:
+                raise ValueError(f"{key} needs one number for each of the {sources} sources in dataset_name")
+        if self.dataset_shares and (self.dataset_weights or self.sampler or not self.shuffle):
+            raise ValueError("dataset_shares draws the rows, so leave out dataset_weights, sampler and shuffle=false")
         if self.prompt_template is not None and not re.search(r"\{\w[^{}]*\}", self.prompt_template):
             raise ValueError("prompt_template needs {prompt}, which stands for the row's prompt, or a column as {NAME}")
         if self.text_key and (self.prompt_key or self.response_key):

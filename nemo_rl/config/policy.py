@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.conditions import TEXT_MODEL, TRAINING_ONLY
-from nemo_rl.config.marks import BY_CONTENT, COMMON, SAME_RESULT, SameResult, UsualValue, unused_when
+from nemo_rl.config.marks import BY_CONTENT, COMMON, SAME_RESULT, SameResult, UnusedIf, UsualValue, unused_when
 from nemo_rl.config.parallel import ON_CPUS, DTensorConfig, Layout, MegatronConfig, OffloadConfig, PolicyOffloadConfig
 from nemo_rl.config.section import CUSTOM_PATTERN, Arguments, Location, Section
 
@@ -21,27 +21,37 @@ def is_jinja(chat_template: str) -> bool:
 ConfigOverrides = Annotated[Arguments, SameResult(only=("attn_implementation",))]
 
 _BUILT_IN_BACKEND = unused_when("backend", None)
+_FROM_AN_ADAPTER = UnusedIf("the adapter in {section}.init_from decides it", lambda run: run.section.init_from)
+_NO_ADAPTER = UnusedIf("{section}.lora.rank is 0", lambda run: not run.section.lora.is_on)
 
 
 class LoraConfig(Section):
     """A LoRA adapter, which is trained instead of the model's own weights."""
 
-    rank: Annotated[NonNegativeInt, COMMON] = 0
+    rank: Annotated[NonNegativeInt, COMMON, _FROM_AN_ADAPTER] = 0
     """The rank of the LoRA adapter. 0 trains all the weights, without an adapter."""
-    alpha: PositiveFloat = 16.0
+    alpha: Annotated[PositiveFloat, _FROM_AN_ADAPTER] = 16.0
     """The adapter's output is scaled by alpha / rank."""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: Annotated[float, _FROM_AN_ADAPTER] = Field(0.0, ge=0, lt=1)
     """Dropout on the adapter's input. It makes the result depend on the layout."""
-    target_modules: str | list[str] = Field("all-linear", min_length=1)
+    target_modules: Annotated[str | list[str], _FROM_AN_ADAPTER] = Field("all-linear", min_length=1)
     """The linear layers and experts to adapt, by the end of their names (`q_proj`, `experts`, `experts.down_proj`) or
     by a pattern (`*.layers.0.*`)."""
-    exclude_modules: str | list[str] | None = None
+    exclude_modules: Annotated[str | list[str] | None, _FROM_AN_ADAPTER] = None
     """Layers to leave out of `target_modules`, named in the same ways."""
-    init_method: Literal["kaiming", "xavier", "normal"] = "kaiming"
+    init_method: Annotated[Literal["kaiming", "xavier", "normal"], _FROM_AN_ADAPTER] = "kaiming"
     """How LoRA's A matrix is initialised. The B matrix starts at 0."""
+    init_from: Annotated[Location | None, BY_CONTENT] = None
+    """The folder of a LoRA adapter in peft's format, which is trained further. It brings its own rank, alpha, dropout
+    and layers. The reference is the model without it."""
     load_in_4bit: bool = False
     """QLoRA: quantise the frozen linear layers to NF4, with the `bitsandbytes` extra. A model that is in 4 bits already
     keeps its own codes, with or without this."""
+
+    @property
+    def is_on(self) -> bool:
+        """Whether an adapter is trained. The rank of one from `init_from` is known only once the run is planned."""
+        return bool(self.rank or self.init_from)
 
     def without(self, layers: list[str]) -> Self:
         """Return a copy that also excludes these layers."""
@@ -71,7 +81,7 @@ class ModelConfig(Section):
     """Keyword arguments for your own training backend."""
     frozen: Annotated[list[str], TRAINING_ONLY] = Field(default_factory=list)
     """Weights that are not trained, as patterns for their names in transformers, such as `*.mlp.gate.*`."""
-    lora: Annotated[LoraConfig, TRAINING_ONLY, unused_when("lora.rank", 0)] = LoraConfig()
+    lora: Annotated[LoraConfig, TRAINING_ONLY, _NO_ADAPTER] = LoraConfig()
     dtensor_cfg: Annotated[DTensorConfig, TRAINING_ONLY, SAME_RESULT] = DTensorConfig()
     megatron_cfg: Annotated[MegatronConfig, TRAINING_ONLY, SAME_RESULT] = MegatronConfig()
     offload: Annotated[OffloadConfig, ON_CPUS, SAME_RESULT] = OffloadConfig()

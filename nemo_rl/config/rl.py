@@ -111,9 +111,9 @@ class RLConfig(TrainingConfig):
     """The critic's peak learning rate. `ppo.critic.learning_rate` is another spelling."""
     value_clip_ratio: Annotated[PositiveFloat | None, _PPO_ONLY, _ONE_CRITIC_UPDATE] = 0.5
     """How far a value may move towards its return in one step before it is clipped. Null does not clip."""
-    max_staleness: NonNegativeInt = 0
+    max_staleness: NonNegativeFloat = 0
     """How many steps the weights that sampled a token may lag behind the trainer's. Above 0, training is asynchronous:
-    the engines sample for later steps while the policy trains."""
+    the engines sample for later steps while the policy trains. With 0.5 they begin half of the next step's prompts."""
     router_replay: Annotated[bool, _NO_EXPERTS, _NO_TRACE] = True
     """In a mixture of experts, the trainer sends each token to the experts that the sampler sent it to."""
     max_logprob_error: Annotated[PositiveFloat, _LOGPROBS_NOT_COMPARABLE, SAME_RESULT] = 0.1

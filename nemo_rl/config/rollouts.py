@@ -28,6 +28,8 @@ class ShapingConfig(Section):
     `generation.max_new_tokens`."""
     overlong_penalty: Annotated[PositiveFloat, unused_when("overlong_buffer", 0)] = 1.0
     """The size of that penalty at the token limit."""
+    overlong_counts_prompt: Annotated[bool, unused_when("overlong_buffer", 0)] = False
+    """Measure the prompt and the response together for that penalty, against `policy.max_seq_len`."""
     mask_truncated: bool = False
     """Leave responses that hit the token limit out of the policy loss. Their rewards still count in their groups."""
     mask_equal_groups: bool = False

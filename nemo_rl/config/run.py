@@ -120,7 +120,7 @@ class RunConfig(Section):
         return teacher if teacher and teacher.is_set else None
 
     @property
-    def max_staleness(self) -> int:
+    def max_staleness(self) -> float:
         return getattr(self.training, "max_staleness", 0)
 
     @property

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from nemo_rl.config.marks import SAME_RESULT, UnusedIf, unused_when
+from nemo_rl.config.marks import BY_CONTENT, SAME_RESULT, UnusedIf, unused_when
 from nemo_rl.config.section import Arguments, Location, Secret, Section
 
 
@@ -154,6 +154,8 @@ class SkyRLGymConfig(Section):
     """The skyrl-gym environment of rows that have no `env_class`."""
     configs: Arguments = Field(default_factory=dict)
     """Each environment's `env_config`, under its id."""
+    classes: Annotated[dict[str, str], BY_CONTENT] = Field(default_factory=dict)
+    """Your own skyrl-gym environments, each as `PATH.py:NAME` under its id."""
 
 
 class OpenEnvConfig(Section):

@@ -58,7 +58,7 @@ _NOT_PARSING = {
     *("dataset_name", "dataset_key", "val_dataset_name", "val_dataset_key", "dataset_class", "dataset_kwargs"),
     *_CHOOSING,
     *("dataset_cfg", "tokenization", "max_prompt_length", "overlong_prompts"),
-    *("shuffle", "sampler", "sampler_kwargs", "drop_last"),
+    *("dataset_shares", "shuffle", "sampler", "sampler_kwargs", "drop_last"),
     *("num_workers", "cache_dir", "prefetch_factor", "pin_memory"),
 }
 

@@ -6,7 +6,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -40,9 +40,15 @@ class Order(Protocol):
 
 
 class RowOrder:
-    """Goes through all rows, epoch after epoch. An epoch's order depends only on the seed and the epoch."""
+    """Goes through all rows, epoch after epoch. An epoch's order depends only on the seed and the epoch.
 
-    def __init__(self, rows: int, per_step: int, *, seed: int, shuffle: bool, drop_last: bool) -> None:
+    With `chances`, which has a probability for each row, an epoch is instead as many independent draws.
+    """
+
+    def __init__(
+        self, rows: int, per_step: int, *, seed: int, shuffle: bool, drop_last: bool, chances: np.ndarray | None = None
+    ) -> None:
+        self._chances = chances
         self._rows = rows
         self._per_step = per_step
         self._seed = seed
@@ -77,10 +83,22 @@ class RowOrder:
         self._order = self._order_of_epoch()
 
     def _order_of_epoch(self) -> np.ndarray:
+        # NumPy keeps RandomState's streams the same in every release.
+        generator = np.random.RandomState(derive_seed(self._seed, "order", self._epoch) % 2**32)
+        if self._chances is not None:
+            return generator.choice(self._rows, self._rows, p=self._chances)
         order = np.arange(self._rows)
-        if self._shuffle:  # NumPy keeps RandomState's streams the same in every release
-            np.random.RandomState(derive_seed(self._seed, "order", self._epoch) % 2**32).shuffle(order)
+        if self._shuffle:
+            generator.shuffle(order)
         return order
+
+
+def chances_by_share(records: Sequence[Any], shares: Sequence[float]) -> np.ndarray:
+    """Return each row's probability in a draw that gives each source its share. The rows come source by source."""
+    sizes = np.array([sum(1 for _ in rows) for _, rows in groupby(record.dataset for record in records)])
+    if len(sizes) != len(shares):
+        raise UserError(f"data.dataset_shares: only {len(sizes)} of the {len(shares)} sources have any rows left")
+    return np.repeat(np.array(shares) / sum(shares) / sizes, sizes)
 
 
 class SamplerOrder:

@@ -14,6 +14,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.adapted_layers import BaseWeight, is_expert_layer
 from nemo_rl.models.huggingface import shapes_of, vocabulary_weights
+from nemo_rl.models.lora_start import saved_factors
 from nemo_rl.models.lora_targets import find_targets
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.seeds import derive_seed
@@ -44,12 +45,13 @@ class Lora:
         self.shapes = self._trained_shapes(model)
 
     def initial(self) -> Weights:
-        """Return the adapter's initial weights, which are drawn when they are read."""
-        return {
+        """Return the adapter's initial weights: those of `init_from`, or else ones that are drawn when read."""
+        drawn = {
             name: LazyTensor(shape, partial(self._read_initial, name))
             for name, shape in self.shapes.items()
             if name not in self._base_shapes
         }
+        return drawn | (saved_factors(self.options.init_from) if self.options.init_from else {})
 
     def sample(self, base: Weights) -> Tensor:
         """Return a few values from each of the base's weights, by which to notice that the base has been replaced."""

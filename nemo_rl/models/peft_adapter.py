@@ -29,7 +29,7 @@ PREFIX = "base_model.model."  # every tensor's name in an adapter's file begins 
 
 _LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
 # The initialisations that leave the base's weights alone, unlike PiSSA and others.
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 Factors = dict[str, tuple[LazyTensor, LazyTensor]]  # A, and B with the scaling in it, by the name of the layer
 
@@ -111,7 +111,7 @@ def _read_plain_lora(folder: str, base: Weights, model: Any) -> tuple[Factors, W
 
     options = PeftConfig.from_pretrained(folder)
     tensors = adapter_tensors(folder)
-    if options.peft_type != "LORA" or options.init_lora_weights not in _PLAIN_INITS or options.modules_to_save:
+    if options.peft_type != "LORA" or options.init_lora_weights not in PLAIN_INITS or options.modules_to_save:
         return None
     if options.task_type == "SEQ_CLS" or not all(key.endswith((".lora_A.weight", ".lora_B.weight")) for key in tensors):
         return None

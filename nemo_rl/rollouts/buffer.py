@@ -1,5 +1,6 @@
 """Each step's episodes, begun up to `max_staleness` steps before they are trained."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from nemo_rl.metrics import Metrics
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.rollouts.dynamic_sampling import DynamicSampling
 from nemo_rl.rollouts.episode import Episode, Group
-from nemo_rl.rollouts.rollouts import PendingRound, Rollouts
+from nemo_rl.rollouts.rollouts import Hold, PendingRound, Rollouts
 from nemo_rl.rollouts.shaping import Shaping
 from nemo_rl.rollouts.timeouts import with_timeouts_last
 
@@ -38,10 +39,11 @@ class Buffer:
     tasks: Sequence[Task]
     order: Order
     stages: Stages
-    max_staleness: int
+    max_staleness: float
     last_step: int
     _rows: deque[list[int]] = field(default_factory=deque)  # of the rounds to come that have been drawn
     _pending: deque[PendingRound] = field(default_factory=deque)  # of the first of those
+    _hold: Hold | None = None  # on the last of those, if only a share of it may be so far ahead
     _extra_rounds: int = 0  # so far, beyond one for each step
     _last_taken: int = 0  # the step
 
@@ -79,11 +81,17 @@ class Buffer:
     def _play_round(self, step: int) -> list[Group]:
         samplings = [*self.stages.samplings, *filter(None, [self.stages.greedy])]
         rounds_ahead = min(self.max_staleness, max(0, self.last_step - step))
-        for ahead in range(len(self._pending), rounds_ahead + 1):
+        if self._hold:
+            self._hold.release()
+            self._hold = None
+        for ahead in range(len(self._pending), math.ceil(rounds_ahead) + 1):
             if ahead == len(self._rows):
                 self._rows.append(self.order.next_step())
             tasks = [self.tasks[row] for row in self._rows[ahead]]
-            self._pending.append(self.rollouts.begin(tasks, samplings, f"step {step + self._extra_rounds + ahead}"))
+            if ahead > rounds_ahead:
+                self._hold = Hold(first_group=int(round(rounds_ahead % 1 * len(tasks), 6)))  # 0.29 x 100 is 28.99...
+            occasion = f"step {step + self._extra_rounds + ahead}"
+            self._pending.append(self.rollouts.begin(tasks, samplings, occasion, hold=self._hold))
         episodes = self.rollouts.finish(self._pending.popleft())
         size = len(samplings)
         self._rows.popleft()  # only now, so that a run which stops here plays them again

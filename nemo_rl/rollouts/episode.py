@@ -114,6 +114,16 @@ class Episode:
         return lengths
 
     @property
+    def sample_lengths(self) -> list[int]:
+        """The length of each training sample, with its prompt and observations."""
+        lengths: list[int] = []
+        for turn in self.turns:
+            if turn.begins_a_sample:
+                lengths.append(0)
+            lengths[-1] += len(turn.context) + turn.length
+        return lengths
+
+    @property
     def is_truncated(self) -> bool:
         """Whether a limit ended the episode."""
         return self.stop_reason != "stop"

@@ -1,5 +1,6 @@
 """Groups of episodes, sampled with the newest weights."""
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,23 @@ from nemo_rl.rollouts.reward_parts import RewardParts
 from nemo_rl.rollouts.runner import EpisodeRunner
 from nemo_rl.rollouts.timeouts import with_timeouts_last
 from nemo_rl.seeds import derive_seed
+
+
+class Hold:
+    """Keeps a round's groups from `first_group` on waiting until it is released."""
+
+    def __init__(self, first_group: int) -> None:
+        self.first_group = first_group
+        self._released: Future[None] = Future()
+        self._released.set_running_or_notify_cancel()  # so that it outlasts a round that is cancelled and begun again
+
+    def release(self) -> None:
+        self._released.set_result(None)
+
+    async def wait(self, group: int) -> None:
+        """Return once a group may begin."""
+        if group >= self.first_group:
+            await asyncio.wrap_future(self._released)
 
 
 class PendingRound(NamedTuple):
@@ -109,6 +127,7 @@ class Rollouts:
         *,
         scored: bool = True,
         first_group: int = 0,
+        hold: Hold | None = None,
     ) -> PendingRound:
         """Start an episode of each task with each sampling. Rewards are computed while others are still sampled."""
 
@@ -121,6 +140,8 @@ class Rollouts:
             return (await score([played], "response"))[0]
 
         async def group(task: Task, index: int) -> list[Episode]:
+            if hold:
+                await hold.wait(index)
             return await score(await gather_or_cancel(episode(task, index, i) for i in range(len(samplings))), "group")
 
         async def everything() -> list[Episode]:
@@ -129,7 +150,7 @@ class Rollouts:
 
         if not self.generation.awake:  # it is new, or a reward model or a save has had its devices
             self.publish(self._version)
-        again = partial(self.begin, tasks, samplings, occasion, scored=scored, first_group=first_group)
+        again = partial(self.begin, tasks, samplings, occasion, scored=scored, first_group=first_group, hold=hold)
         return PendingRound(self.generation.loop.start(everything()), again, size=len(tasks) * len(samplings))
 
     def finish(self, pending: PendingRound) -> list[Episode]:

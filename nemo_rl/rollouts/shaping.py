@@ -12,6 +12,7 @@ class Shaping:
 
     options: ShapingConfig
     max_new_tokens: int
+    max_seq_len: int
 
     @property
     def changes_rewards(self) -> bool:
@@ -32,6 +33,12 @@ class Shaping:
             return [replace(episode, masked=True) if episode.is_truncated else episode for episode in group]
         return list(group)
 
+    def _tokens_to_spare(self, episode: Episode) -> int:
+        """Return how far an episode has stayed below the limit that the length penalty leads up to."""
+        if self.options.overlong_counts_prompt:
+            return self.max_seq_len - max(episode.sample_lengths)
+        return self.max_new_tokens - max(episode.reply_lengths)
+
     def _shaped(self, episode: Episode) -> Episode:
         """Zero a truncated episode's reward, clip, scale, shift and subtract the length penalty, in that order."""
         options = self.options
@@ -45,8 +52,7 @@ class Shaping:
 
         metrics = {"reward": reward}
         if options.overlong_buffer:  # DAPO's soft overlong punishment (Yu et al. 2025)
-            free_length = self.max_new_tokens - options.overlong_buffer
-            excess = max(0, max(episode.reply_lengths) - free_length)
+            excess = max(0, options.overlong_buffer - self._tokens_to_spare(episode))
             penalty = options.overlong_penalty * excess / options.overlong_buffer
             metrics = {"reward": reward - penalty, "length_penalty": penalty, "reward_before_penalty": reward}
 

@@ -133,6 +133,7 @@ def write_rows_for(config: RunConfig, folder: Path) -> list[str]:
     if config.algorithm == "eval" and config.eval.dataset_name:
         return [*overrides, f"eval.dataset_name={validation}", "eval.dataset_key=null"]
     overrides += [f"data.dataset_name={training}", "data.dataset_key=train", "data.dataset_weights=null"]
+    overrides += ["data.dataset_shares=null"]
     if config.data.val_dataset_name or config.data.val_dataset_key:
         overrides += [f"data.val_dataset_name={validation}", "data.val_dataset_key=null"]
     return overrides

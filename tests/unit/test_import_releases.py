@@ -199,14 +199,15 @@ def test_brackets_in_a_variables_default():
     assert_options(imported(script, "--from=skyrl-0.3"), "grpo.num_prompts_per_step=256 data.val_dataset_name=[/d/v]")
 
 
-def test_skyrls_sft_takes_the_first_rows_and_mixes_by_shares(capsys):
+def test_skyrls_sft_takes_the_first_rows_and_mixes_by_shares():
     script = write("run.sh", 'python -m skyrl.train.main_sft strategy=fsdp "$@"')
     assert_options(
         imported(script, "dataset_name=d", "dataset_split=train[:100]"),
         "data.dataset_key=train[:100] data.dataset_cfg.max_samples=null",
     )
-    assert attempt(script, "train_datasets=[a,b]") == 2
-    assert "--accept=train_datasets" in capsys.readouterr().err
+    assert_options(imported(script, "train_datasets=[a,b]"), "data.dataset_shares=[1,1]")
+    assert_options(imported(script, "train_datasets=[a,b]", "train_dataset_weights=[4,1]"), "data.dataset_shares=[4,1]")
+    assert_options(imported(script, "train_datasets=[a,b]", "sampler=sequential"), "data.dataset_shares=null")
 
 
 def test_a_bias_that_megatron_moves_by_default_must_be_accepted(capsys):

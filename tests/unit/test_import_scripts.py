@@ -95,7 +95,8 @@ def test_values_are_read_as_hydra_does():
     ("text", "message"),
     [
         ("echo hello", "launches no training"),
-        ('[ -z "$NOPE" ] && exit 1\npython -m m a.b=1', "exits on line 1"),
+        ('[ -z "$NOPE" ] && exit 1\npython -m m a.b=1', "exits on line 1.* --set NOPE=VALUE"),
+        ('K=key; echo hi; [ -n "$K" ] && { echo "Gone: $K" >&2; exit 1; }', r"launches\. It says: Gone: \$K$"),
         ("for lr in 1 2; do python -m m a.b=$lr; done", "may launch 2 runs"),
         ("python -m m a.b=1\n  c.d=2", r"line 2: c\.d is part of no command"),
         ('python -m m a.b=1\nx="', "line 2: this cannot be read"),
@@ -112,7 +113,7 @@ def test_values_are_read_as_hydra_does():
         ("a=xx\n" + "a=$a$a\n" * 60, "too long"),
         ("n='1 2 3 4 5 6 7 8 9'\n" + "for i in $n; do " * 9 + "x=1" + "; done" * 9, "too many"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_script_that_cannot_be_followed_says_why(text, message):
     with pytest.raises(UserError, match=message):

@@ -106,18 +106,25 @@ def with_verdict(translation, kind):
             "grpo.adam_betas=[0.9,0.999] policy.megatron_cfg.transformer_config_kwargs={}",
         ),
         ("main", "", "grpo.router_replay=false"),
+        (
+            "main",
+            f"{ROLLOUT}.name=sglang "
+            f"+{ROLLOUT}.engine_kwargs.sglang={{disable_radix_cache:True,enable_memory_saver:True}}",
+            "generation.sglang_cfg.enable_prefix_caching=false generation.sglang_cfg.engine_kwargs={}",
+        ),
+        ("sft", "trainer.test_freq=after_each_epoch trainer.total_epochs=1", "sft.val_period=null"),
         ("main", f"model_engine=megatron {ACTOR}.megatron.router_replay.mode=R2", "grpo.router_replay=true"),
         ("one step", "", "grpo.max_staleness=1 grpo.loss.anchor=sampler"),
         (
             "async",
             f"async_training.require_batches=2 {ACTOR}.optim.lr_warmup_steps=12",
             "grpo.num_prompts_per_step=128 grpo.global_batch_size=64 grpo.max_num_steps=10 grpo.warmup_steps=3 "
-            "grpo.max_staleness=0 grpo.loss.anchor=sampler generation.cluster.gpus_per_node=8",
+            "grpo.max_staleness=0.1 grpo.loss.anchor=sampler generation.cluster.gpus_per_node=8",
         ),
         (
             "async",
             f"async_training.staleness_threshold=1.5 {CORRECTION}.bypass_mode=False {ACTOR}.use_rollout_log_probs=True",
-            "grpo.max_staleness=1 grpo.loss.anchor=old grpo.corrects_for_the_sampler=false",
+            "grpo.max_staleness=1.5 grpo.loss.anchor=old grpo.corrects_for_the_sampler=false",
         ),
         (
             "distill",
@@ -178,7 +185,7 @@ def test_what_would_be_another_experiment_names_its_key(command, theirs, key):
 def test_speed_features_are_replaced():
     mtp = "actor_rollout_ref.model.mtp"
     theirs = f"{mtp}.enable=True {mtp}.enable_train=True {mtp}.detach_encoder=True {ROLLOUT}.quantization=fp8"
-    expected = {f"{mtp}.enable", f"{ROLLOUT}.quantization", "async_training.staleness_threshold"}
+    expected = {f"{mtp}.enable", f"{ROLLOUT}.quantization"}
     assert with_verdict(translated("async", theirs), "replaced") == expected
 
 

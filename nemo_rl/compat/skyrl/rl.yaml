@@ -51,7 +51,10 @@ configs: {ppo_base_config: {}, train: {}, eval: {}, policy: {}, ref: {}, default
 
 groups:
 - translated:
-    entry_point: {to: ALGO.max_staleness, rule: entry_point, note: "main_base, main_generate, or the DAPO, distillation or an asynchronous example"}
+    entry_point:
+      to: ALGO.max_staleness ALGO.env.skyrl_gym.classes
+      rule: entry_point
+      note: main_base, main_generate, or a known example
     data.train_data: {to: data.dataset_name, when: &trains {ALGO: [grpo, ppo, distill]}}
     data.val_data: {to: data.val_dataset_name eval.dataset_name, none: [[]], rule: val_data}
     data.drop_last: {to: data.drop_last, default: true}
@@ -148,6 +151,7 @@ groups:
     advantage_estimator:
       to: ALGO.advantage.name
       default: grpo
+      rule: estimator
       values: {grpo: grpo, gae: gae, rloo: rloo, reinforce++: reinforce++, maxrl: maxrl}
       when: {ALGO: [grpo, ppo]}
       note: gae is run by `nemo-rl ppo`

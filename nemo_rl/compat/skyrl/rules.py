@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.compat.recipe import NoEffect, Unsupported, View
-from nemo_rl.compat.rules import UNCAPPED, Values, length_penalty, listed, require_program
+from nemo_rl.compat.rules import UNCAPPED, Values, length_penalty, listed, require_program, user_code
+from nemo_rl.compat.skyrl.programs import find_module, known_program
 from nemo_rl.compat.source_defaults import dataclass_defaults, yaml_defaults
+from nemo_rl.config.files import read_text
 
 _ALGORITHM = "trainer.algorithm"
 _ENGINE = "generator.inference_engine"
-# The programs that do only what their keys and this file say.
+# The programs that do only what their keys and this file say. `programs.py` knows others by their code.
 _PROGRAMS = (
     r"(\Wmain_(base|generate|sft|llm_judge|on_policy_distill|sft_with_callbacks)|\Wsft_trainer"
     r"|dapo\Wmain_dapo(_fully_async)?|async\Wmain_(fully_)?async)(\.py)?$"
@@ -61,12 +63,34 @@ def megatron_model(view: View) -> str | None:
 
 
 def entry_point(module: str, view: View) -> Values:
+    if program := known_program(view):
+        classes = {name: _class_file(reference, view) for name, reference in program.environments.items()}
+        return {"ALGO.env.skyrl_gym.classes": classes} if classes else {}
     require_program(module, _PROGRAMS)
     if view.algorithm == "distill":
         is_plain = view[f"{_ALGORITHM}.advantage_estimator"] == "no_op" and view[f"{_ALGORITHM}.use_kl_in_reward"]
         if not is_plain or view[f"{_ALGORITHM}.use_kl_loss"] or view[f"{_ALGORITHM}.advantage_batch_normalize"]:
             raise Unsupported("distillation needs no_op and use_kl_in_reward, and no KL loss or normalisation")
     return {"ALGO.max_staleness": 1} if "main_async" in module else {}
+
+
+def _class_file(reference: str, view: View) -> str:
+    """Return an environment's MODULE:CLASS as PATH.py:NAME."""
+    module, _, name = reference.partition(":")
+    file = find_module(module, view)
+    if not file:
+        raise Unsupported(f"it registers {reference}, whose file is not here")
+    return user_code(str(file), name, view, "turns")
+
+
+def estimator(name: str, view: View) -> str:
+    assert view.row.values
+    program = known_program(view)
+    if name == "simple_baseline" and program and program.adds == "the batch's baseline":
+        return "pkg://nemo_rl/compat/skyrl/estimators.py:batch_baseline"
+    if name not in view.row.values:
+        raise Unsupported(f"{name!r:.60} is none of {', '.join(view.row.values)}")
+    return view.row.values[name]
 
 
 def val_data(files: str | list[str], view: View) -> Values:
@@ -196,7 +220,7 @@ def proxy(url: str, view: View) -> Values:
 
 
 def served_template(file: str, view: View) -> str:
-    if re.search(_PROGRAMS, view["entry_point"] or ".main_base"):
+    if re.search(_PROGRAMS, view["entry_point"] or ".main_base") or known_program(view):
         raise NoEffect("SkyRL's own generator renders the chats, and sends the engine tokens")
     return str(view.find(file) or file)
 
@@ -315,10 +339,27 @@ def cap(limit: float, view: View) -> float:
 
 
 def overlong(buffer: int, view: View) -> Values:
-    if "dapo" not in (view["entry_point"] or "") and not view.has(view.key):
-        raise NoEffect("only the DAPO example charges it")
-    limit = view["generator.sampling_params.max_generate_length"]
-    return length_penalty(buffer, view[".overlong_buffer_penalty_factor"], limit, limit)
+    program = known_program(view)
+    is_dapo = program.adds == "a length penalty" if program else "dapo" in (view["entry_point"] or "")
+    if not is_dapo and not view.has(view.key):
+        raise NoEffect("only the DAPO examples charge it")
+    penalty = view[".overlong_buffer_penalty_factor"]
+    response = view["generator.sampling_params.max_generate_length"]
+    if not (is_dapo and _penalty_counts_the_prompt(view)):
+        return length_penalty(buffer, penalty, response, response)
+    prompt = view["trainer.max_prompt_length"]
+    context = view["generator.max_input_length"] or prompt
+    if view["generator.max_turns"] > 1 or context < prompt:
+        raise Unsupported("past max_input_length and one response this example gives a reward of 0")
+    values = length_penalty(buffer, penalty, context + response, lengths(prompt, view)["policy.max_seq_len"])
+    return values | {"ALGO.shaping.overlong_counts_prompt": True}
+
+
+def _penalty_counts_the_prompt(view: View) -> bool:
+    """Return whether a DAPO example measures the whole sequence. `main_dapo` did so until after skyrl-train 0.3."""
+    if file := find_module(view["entry_point"], view):
+        return "max_context_length" in read_text(file)
+    return view.recipe.release == "train-0.3"
 
 
 def environment(name: str, view: View) -> Values:
@@ -367,11 +408,11 @@ def export_path(folder: str, view: View) -> str:
     return folder
 
 
-def train_sets(names: str | list[str], view: View) -> Any:
-    if len(listed(names, view)) > 1 and view["sampler"] == "random":
-        reason = "SkyRL gives each data set a fixed share of a batch, and data.dataset_weights counts passes over each"
-        raise Unsupported(reason, instead={"data.dataset_name": names})
-    return names
+def shares(weights: list[float] | None, view: View) -> list[float]:
+    count = len(listed(view["train_datasets"] or view["dataset_name"], view))
+    if count == 1:
+        raise NoEffect("there is one data set")
+    return weights or [1.0] * count
 
 
 def split(names: str | list[str], view: View) -> Values:

@@ -13,7 +13,9 @@ groups:
     optimizer_config.lr: {to: sft.learning_rate, default: 1.0e-6}
     placement.num_nodes: cluster.num_nodes
     placement.num_gpus_per_node: {to: cluster.gpus_per_node, default: 4}
-    (dataset_name|train_datasets): {to: data.dataset_name, rule: train_sets}
+    (dataset_name|train_datasets): data.dataset_name
+    train_dataset_weights:
+      {to: data.dataset_shares, default: null, always: true, rule: shares, when: {sampler: [random]}, note: equal by default}
     (eval_dataset_name|eval_datasets): data.val_dataset_name
     (dataset_split|train_dataset_splits): {to: data.dataset_key, rule: split}
     (eval_dataset_split|eval_dataset_splits): {to: data.val_dataset_key, rule: val_split}
@@ -35,7 +37,6 @@ groups:
     it does not train: dummy_run_full_ctx
     name the columns `tools` and `system`: tools_key=tools system_key=system
     rows are messages or text: (|eval_)pretokenized_dataset_paths
-    set data.dataset_weights, which counts passes over each source: train_dataset_weights
     set data.sampler: sampler_class_path
 - {include: "../shared.yaml:skyrl_run"}
 - {include: "../shared.yaml:skyrl_model"}

@@ -47,7 +47,7 @@ configs:
 
 groups:
 - translated:
-    entry_point: {to: ALGO.max_staleness, rule: entry_point, note: "verl's main, DAPO or asynchronous trainers"}
+    entry_point: {to: ALGO.max_staleness, rule: entry_point, note: "verl's main, DAPO or asynchronous trainers, or main_generation_server"}
     model_engine: {to: policy.megatron_cfg.enabled ppo.critic.megatron_cfg.enabled, rule: backend}
     actor@actor_rollout_ref.actor: {to: policy.megatron_cfg.enabled, rule: lite_backend, note: Megatron Lite}
   without_effect:
@@ -72,20 +72,22 @@ groups:
     reward_fn_key: ALGO.env.data_source_key
     max_prompt_length: {to: data.max_prompt_length policy.max_seq_len, default: 512, rule: prompt_length}
     max_response_length: {to: generation.max_new_tokens, default: 512, rule: response_length}
-    truncation: {to: data.overlong_prompts, default: error, when: "!.filter_overlong_prompts"}
-    filter_overlong_prompts: {to: data.overlong_prompts, values: {true: drop, false: {}}}
+    truncation:  # main_generation_server sends each row's messages to the engine as they are
+      {to: data.overlong_prompts, default: error, when: [&trainers {ALGO: [grpo, ppo, distill, eval]}, "!.filter_overlong_prompts"]}
+    filter_overlong_prompts: {to: data.overlong_prompts, values: {true: drop, false: {}}, when: *trainers}
+    output_path: {to: "", rule: output_path, note: "`nemo-rl generate` prints its rows"}
     image_key: {to: data.image_key, none: [images]}
     video_key: {to: data.video_key, none: [videos]}
     mm_processor_kwargs.*: policy.processor_kwargs.*
     shuffle: data.shuffle
     seed: data.dataset_cfg.seed
-    tokenizer: policy.tokenizer_name
+    tokenizer: {to: policy.tokenizer_name, when: *trainers}
     trust_remote_code: {to: policy.trust_remote_code, values: {true: true, false: {}}}
-    chat_template: policy.chat_template
-    apply_chat_template_kwargs.*: policy.chat_template_kwargs.*
-    custom_cls.path: {to: data.dataset_class data.dataset_kwargs, rule: dataset_class}
+    chat_template: {to: policy.chat_template, when: *trainers}
+    apply_chat_template_kwargs.*: {to: policy.chat_template_kwargs.*, when: *trainers}
+    custom_cls.path: {to: data.dataset_class data.dataset_kwargs, rule: dataset_class, when: *trainers}
     custom_cls.name: {part: data.dataset_kwargs}
-    sampler.class_path: {to: data.sampler data.sampler_kwargs, rule: sampler_class}
+    sampler.class_path: {to: data.sampler data.sampler_kwargs, rule: sampler_class, when: *trainers}
     sampler.class_name: {part: data.sampler_kwargs}
     "*": {to: data.dataset_kwargs, rule: class_option, note: "a key of your own, for your data set or sampler"}
   without_effect:
@@ -200,7 +202,7 @@ groups:
 - under: actor_rollout_ref
   translated:
     model.tokenizer_path: policy.tokenizer_name
-    model.custom_chat_template: policy.chat_template
+    model.custom_chat_template: {to: policy.chat_template, when: *trainers}
     hybrid_engine: {to: generation.cluster.num_nodes generation.cluster.gpus_per_node, rule: own_devices}
     ref.(fsdp_config|megatron).param_offload: policy.offload.reference
   without_effect:
@@ -219,11 +221,11 @@ groups:
       values: {vllm: auto, sglang: sglang, hf: builtin, trtllm: auto}
       note: auto is vLLM on GPUs
     n: {to: ALGO.num_generations_per_prompt, default: 1}
-    temperature: {to: generation.temperature, when: "!trainer.val_only"}
+    temperature: {to: generation.temperature, default: 1.0, when: "!trainer.val_only"}
     top_p: {to: generation.top_p, when: "!trainer.val_only"}
-    top_k: {to: generation.top_k, none: [-1, 0], when: "!trainer.val_only"}
-    repetition_penalty: generation.repetition_penalty
-    ignore_eos: generation.ignore_eos
+    top_k: {to: generation.top_k, none: [-1, 0], rule: top_k, when: "!trainer.val_only"}
+    repetition_penalty: {to: generation.repetition_penalty, when: *trainers}
+    ignore_eos: {to: generation.ignore_eos, when: *trainers}
     enable_rollout_routing_replay:
       {to: ALGO.router_replay, default: false, rule: replay, note: also on with a router_replay.mode}
     use_fire_sampling: ALGO.fire.enabled
@@ -236,6 +238,9 @@ groups:
     expert_parallel_size: {to: ENGINE.expert_parallel_size, rule: experts}
     (update_weights_bucket_megabytes|checkpoint_engine.update_weights_bucket_megabytes): generation.sync_bucket_mib
     engine_kwargs.vllm.*: generation.vllm_cfg.engine_kwargs.*
+    engine_kwargs.sglang.disable_radix_cache: {to: generation.sglang_cfg.enable_prefix_caching, values: {true: false, false: true}}
+    engine_kwargs.sglang.disable_cuda_graph: generation.sglang_cfg.enforce_eager
+    engine_kwargs.sglang.max_running_requests: {to: generation.max_num_seqs, when: {.name: [sglang]}}
     engine_kwargs.sglang.*: generation.sglang_cfg.engine_kwargs.*
     (nnodes|n_gpus_per_node): {part: generation.cluster}
     val_kwargs.n: ALGO.val_generation.num_generations_per_prompt
@@ -258,7 +263,7 @@ groups:
     a replica's tensor-parallel workers share out the experts, or split each: moe_tensor_parallel_size
     it tunes kernels, memory or messages: >-
       cudagraph_capture_sizes layered_summon multi_stage_wake_up checkpoint_engine.* full_determinism limit_images
-      standalone_gpu_memory_utilization engine_kwargs.trtllm* enable_sleep_mode
+      standalone_gpu_memory_utilization engine_kwargs.trtllm* enable_sleep_mode engine_kwargs.sglang.enable_memory_saver
     policy.max_seq_len bounds a prompt and its response: engine_kwargs.vllm.max_model_len engine_kwargs.sglang.context_length
     in verl too, the temperature alone decides it: val_kwargs.do_sample
     the sampler's log-probs are always kept: calculate_log_probs
@@ -398,7 +403,7 @@ groups:
     verl does not read it: rollout.n
 
 - translated:
-    async_training.staleness_threshold: {to: ALGO.max_staleness, default: 0.1, rule: staleness, note: rounded down}
+    async_training.staleness_threshold: {to: ALGO.max_staleness, default: 0.1, rule: staleness}
     async_training.trigger_parameter_sync_step:
       {to: ALGO.num_prompts_per_step, default: 4, rule: sync_period, note: a step here lasts from one sync to the next}
     async_training.require_batches: {part: ALGO.num_prompts_per_step, default: 1}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -29,6 +30,7 @@ class SkyRLGym(Environment):
         except ImportError:
             raise UserError(f"{self._key}: skyrl-gym is not installed. {how_to_install('skyrl-gym')}") from None
         self._gym = skyrl_gym
+        self._classes = services.shared(_own_classes)
 
     def prepare(self, task: Task) -> Task:
         name = self._name(task)
@@ -68,9 +70,11 @@ class SkyRLGym(Environment):
         return str(name)
 
     def _refuse_if_unsafe(self, name: str) -> None:
-        entry = self._gym.spec(name).entry_point
-        module = entry if isinstance(entry, str) else entry.__module__
-        if module.startswith(_RUN_THE_MODELS_CODE) and self._services.options.sandbox.backend != "unprotected":
+        entry = self._classes.get(name) or self._gym.spec(name).entry_point
+        bases = getattr(entry, "__mro__", [entry])
+        modules = [base if isinstance(base, str) else base.__module__ for base in bases]
+        runs_code = any(module.startswith(_RUN_THE_MODELS_CODE) for module in modules)
+        if runs_code and self._services.options.sandbox.backend != "unprotected":
             raise UserError(
                 f"{self._key}: `{name}` runs the model's code itself, outside any sandbox. Our code and search_code "
                 f"use one. To run it all the same, set {self._services.key}.sandbox.backend=unprotected."
@@ -81,10 +85,20 @@ class SkyRLGym(Environment):
         name = self._name(task)
         extras = {key: value for key, value in deepcopy(task.row).items() if key not in ("prompt", "env_class")}
         config = OmegaConf.create(options.skyrl_gym.configs.get(name, {}))
-        return self._gym.make(name, env_config=config, extras=extras | {"max_turns": options.max_turns})
+        make = self._classes.get(name) or partial(self._gym.make, name)
+        return make(env_config=config, extras=extras | {"max_turns": options.max_turns})
 
     async def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
             return await self._services.caller.call(function, *args)
         except Exception as error:
             raise ServiceError(f"{self._key}: {type(error).__name__}: {error}") from error
+
+
+def _own_classes(services: Services) -> dict[str, Callable[..., Any]]:
+    """Load the environments in `skyrl_gym.classes`."""
+    classes = {}
+    for name, reference in services.options.skyrl_gym.classes.items():
+        key = f"{services.key}.skyrl_gym.classes.{name}"
+        classes[name] = services.custom(reference, key, {}, inputs=("env_config", "extras")).function
+    return classes

@@ -26,6 +26,7 @@ from nemo_rl.models.huggingface import (
     skeleton,
 )
 from nemo_rl.models.lora import Lora
+from nemo_rl.models.lora_start import adapter_hash, check_factors, settled_lora
 from nemo_rl.models.modalities import check_attention, frozen_encoders, why_no_images
 from nemo_rl.models.origin import identity, loading, locate, unpinned
 from nemo_rl.models.policy.probe import probe
@@ -76,7 +77,11 @@ class ModelPlan:
     def contents(self, config: RunConfig) -> dict[str, str]:
         """Return the hashes that a resumed run must share with its checkpoint, besides its options and rows."""
         sampler = config.data.sampler
+        adapters = {"adapter": config.policy.lora.init_from}
+        if config.algorithm == "ppo":
+            adapters["critic's adapter"] = config.ppo.critic.lora.init_from
         return {
+            **{f"the initial {name}": adapter_hash(folder) for name, folder in adapters.items() if folder},
             "the chat template's hash": sha256(str(self.template.tokenizer.chat_template).encode()).hexdigest(),
             "the initial model": identity(self.recipe.name),
             FORM_KEY: str(self.recipe.form),
@@ -108,12 +113,13 @@ def _plan_model(config: RunConfig) -> ModelPlan:
         without_embeddings = tokens_without_rows(policy, tokenizer, base_config.get_text_config().vocab_size)
         new_tokens = tuple(sorted({*new_tokens, *without_embeddings}))
 
+    lora = policy.lora if config.algorithm == "eval" else settled_lora(policy.lora, "policy")
     recipe = Recipe(
         name,
         key="policy.model_name",
         head=head,
         new_tokens=new_tokens,
-        lora=policy.lora.without(frozen_encoders(policy, base_config)),
+        lora=lora.without(frozen_encoders(policy, base_config)),
         seed=config.seed,
         overrides=policy.hf_config_overrides,
         processor_kwargs=policy.processor_kwargs,
@@ -171,7 +177,9 @@ def check_recipe(recipe: Recipe) -> Any:
     if recipe.overrides:
         _check_overrides(recipe, model)
     if recipe.lora.rank:
-        Lora(recipe, model)
+        lora = Lora(recipe, model)
+        if recipe.lora.init_from:
+            check_factors(recipe.lora.init_from, lora.shapes, f"{recipe.section}.lora.init_from")
     if recipe.quantizes or starts_in_four_bits(recipe):
         with loading(f"{recipe.section}.lora.load_in_4bit" if recipe.quantizes else recipe.key, recipe.name):
             require_bitsandbytes()

@@ -7,6 +7,7 @@ from nemo_rl.config.parallel import DTensorConfig, Layout, OffloadConfig
 from nemo_rl.config.rl import RLConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.distributed.shape import ClusterShape
+from nemo_rl.models.lora_start import settled_lora
 from nemo_rl.models.policy.interface import ModelSpec
 from nemo_rl.models.policy.layout import layout_fits
 from nemo_rl.models.policy.planner import Budget
@@ -43,7 +44,7 @@ def recipes_for(
             key,
             head="scalar",
             new_tokens=base.new_tokens,
-            lora=critic.lora,
+            lora=settled_lora(critic.lora, "ppo.critic"),
             lora_reaches_experts=policy.lora_reaches_experts,
             seed=derive_seed(config.seed, "critic"),
             overrides=base.overrides | critic.hf_config_overrides,

@@ -55,7 +55,7 @@ def holds_a_reference(config: RunConfig, objective: RLObjective | SupervisedObje
     """Whether the run has a second model as its reference. With LoRA, the policy with its adapter off can serve."""
     if not (isinstance(objective, RLObjective) and objective.needs_a_reference):
         return False
-    return bool(config.rl.reference.refresh or not config.policy.lora.rank)
+    return bool(config.rl.reference.refresh or not config.policy.lora.is_on)
 
 
 def _check_gpu_memory_utilization(config: RunConfig) -> None:

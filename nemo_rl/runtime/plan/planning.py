@@ -14,6 +14,7 @@ from nemo_rl.models.four_bit.settings import expected_layers
 from nemo_rl.models.generation.layout import check_replicas
 from nemo_rl.models.huggingface import load_model_config, skeleton
 from nemo_rl.models.lora import Lora
+from nemo_rl.models.lora_start import settled_lora
 from nemo_rl.models.policy.layout import check_sizes
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.models.remote_code import trusting
@@ -105,7 +106,7 @@ def _plan_from_configs(config: RunConfig, configs: ModelConfigs) -> RunPlan:
     policy = Recipe(
         name,
         head=head_of(config),
-        lora=config.policy.lora,
+        lora=config.policy.lora if config.algorithm == "eval" else settled_lora(config.policy.lora, "policy"),
         overrides=config.policy.hf_config_overrides,
         form=choose_form(config, load_model_config(name)),
         lora_reaches_experts=lora_reaches_experts(),

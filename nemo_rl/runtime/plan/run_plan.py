@@ -233,7 +233,7 @@ def _loads(config: RunConfig, shapes: Placement, engine: EngineSpec, held_out: i
         return [load(held_out, config.eval.num_tests_per_prompt, new_tokens)]
     options = config.rl
     val = options.val_generation
-    groups = options.prompts_per_round * (1 + config.max_staleness)
+    groups = int(options.prompts_per_round * (1 + config.max_staleness))
     loads = [load(groups, options.num_generations_per_prompt, new_tokens)]
     if has_validation:
         loads.append(load(held_out, val.num_generations_per_prompt, val.max_new_tokens or new_tokens))

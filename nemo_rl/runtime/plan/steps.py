@@ -6,7 +6,7 @@ from typing import Any
 
 from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.config.run import RunConfig
-from nemo_rl.data.order import Order, RowOrder, SamplerOrder
+from nemo_rl.data.order import Order, RowOrder, SamplerOrder, chances_by_share
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.lifecycle.schedule import samples_per_replica
 
@@ -25,7 +25,10 @@ def plan_order(config: RunConfig, records: Sequence[Any], per_step: int, key: st
         if data.drop_last:
             raise UserError(f"{shortage}, which data.drop_last leaves out")
         log.warning("%s. Each step takes them all.", shortage)
-    return RowOrder(len(records), per_step, seed=config.data_seed, shuffle=data.shuffle, drop_last=data.drop_last)
+    chances = chances_by_share(records, data.dataset_shares) if data.dataset_shares else None
+    return RowOrder(
+        len(records), per_step, seed=config.data_seed, shuffle=data.shuffle, drop_last=data.drop_last, chances=chances
+    )
 
 
 def validation_rows(config: RunConfig, rows: int, per_step: int) -> list[int]:

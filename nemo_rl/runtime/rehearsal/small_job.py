@@ -126,6 +126,8 @@ def _train_the_same_kinds_of_weight(changes: Changes, role: Role, small: Any) ->
     recipe = role.spec.recipe
     section = recipe.section
     if recipe.lora.rank:
+        changes.give_up(f"{section}.lora.init_from", None, "a new adapter took its place")
+        changes.set({f"{section}.lora.rank": recipe.lora.rank, f"{section}.lora.alpha": recipe.lora.alpha})
         adapted = set(map(_kind_of, Lora(recipe, skeleton(recipe.config())).targets))
         targets = [name for name, _ in small.named_modules() if _kind_of(name) in adapted]
         changes.set({f"{section}.lora.target_modules": targets, f"{section}.lora.exclude_modules": None})
@@ -278,5 +280,6 @@ def _shrink_rl_step(changes: Changes, job: Job) -> None:
 
     # A random model's responses all earn the same. A penalty on their length gives it something to learn.
     if real.env.has_a_reward:
+        changes.give_up(f"{section}.shaping.overlong_counts_prompt", False, "the short samples would earn no penalty")
         changes.set({f"{section}.shaping.overlong_buffer": new_tokens})
     changes.give_up(f"{section}.dynamic_sampling.mode", "none", "it would drop all of a random model's groups")

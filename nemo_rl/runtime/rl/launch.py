@@ -61,7 +61,7 @@ class RLLaunch:
         if hints := plan_hints(config, model):
             check_hints_of_tasks(hints, self.plan, tasks, sampling.renderer)
             check_hints_of_tasks(hints, self.plan, val_tasks, sampling.renderer)
-        stages = _stages(config, sampling.sampling, objective)
+        stages = _stages(config, sampling.sampling, objective, model.max_seq_len)
         trial_metrics = rewards.check(tasks, val_tasks)
         stages.choosing.check(trial_metrics)
         if not options.env.gives_rewards:  # an environment's parts show only when it is played
@@ -176,7 +176,7 @@ def _validation_sampling(config: RunConfig, training: Sampling, max_seq_len: int
     )
 
 
-def _stages(config: RunConfig, sampling: Sampling, objective: RLObjective) -> Stages:
+def _stages(config: RunConfig, sampling: Sampling, objective: RLObjective, max_seq_len: int) -> Stages:
     options = config.rl
     exploring = sampling
     if options.fire.enabled:
@@ -185,6 +185,6 @@ def _stages(config: RunConfig, sampling: Sampling, objective: RLObjective) -> St
     return Stages(
         samplings=(exploring,) * options.num_generations_per_prompt,
         greedy=replace(sampling, temperature=0.0, traced=False) if objective.needs_greedy_rewards else None,
-        shaping=Shaping(options.shaping, sampling.max_new_tokens),
+        shaping=Shaping(options.shaping, sampling.max_new_tokens, max_seq_len),
         choosing=DynamicSampling(options.dynamic_sampling, options.num_prompts_per_step, key),
     )

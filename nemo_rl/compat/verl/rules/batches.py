@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nemo_rl.compat.recipe import NoEffect, Replaced, Unsupported, View
+from nemo_rl.compat.recipe import NoEffect, Unsupported, View
 from nemo_rl.compat.rules import Values
 from nemo_rl.compat.verl.rules.programs import ACTOR, ROLLOUT, is_fully_async
 
@@ -97,16 +97,12 @@ def _require_fully_async(view: View) -> None:
         raise NoEffect("only verl's fully asynchronous trainer reads it")
 
 
-def staleness(threshold: float, view: View) -> int:
-    """Translate the most that the sampler may run ahead, in steps. It is rounded down, so no sample is staler here."""
+def staleness(threshold: float, view: View) -> float:
+    """Translate how far the sampler may run ahead, which verl too measures in the prompts between two syncs."""
     _require_fully_async(view)
-    steps = int(threshold)
-    if steps and not view["async_training.partial_rollout"]:
+    if threshold and not view["async_training.partial_rollout"]:
         raise Unsupported("a response in flight always goes on under the new weights, as with partial_rollout")
-    if steps != threshold:
-        reason = f"the sampler runs whole steps ahead here, so {steps}. Raise max_staleness to overlap more"
-        raise Replaced(reason, {"ALGO.max_staleness": steps})
-    return steps
+    return threshold
 
 
 def sync_period(count: int, view: View) -> Values:

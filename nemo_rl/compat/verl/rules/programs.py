@@ -17,6 +17,7 @@ GSPO_IS_FIXED = "gspo ignores loss_agg_mode"  # an entry of `own_defaults` that 
 _ONE_STEP_OFF = r"one_step_off_policy[./]main_ppo"
 _FULLY_ASYNC = r"fully_async_policy[./]fully_async_main"
 _MAIN = r"trainer[./]main_ppo(_sync|_v0)?(\.py)?$|dapo[./](src[./])?main_dapo"
+_GENERATION = r"trainer[./]main_generation_server(\.py)?$"
 _ON_MEGATRON = {"dp": False, "veomni": False, "megatron": True}
 
 
@@ -47,6 +48,8 @@ def implied_configs(values: Values) -> list[str]:
 def algorithm(view: View) -> str:
     if view.recipe.table.name == "verl-sft":
         return "sft"
+    if re.search(_GENERATION, view.recipe.given.get("entry_point", "")):
+        return "generate"
     if view["trainer.val_only"]:
         return "eval"
     if view["distillation.enabled"]:
@@ -70,7 +73,7 @@ def training_engine(view: View) -> str | None:
 
 def megatron_model(view: View) -> str | None:
     """Return the policy's model if Megatron trains it."""
-    if view.algorithm == "eval" or "megatron" not in (training_engine(view), view[f"{ACTOR}.strategy"]):
+    if view.algorithm in ("eval", "generate") or "megatron" not in (training_engine(view), view[f"{ACTOR}.strategy"]):
         return None
     return view["model.path" if view.algorithm == "sft" else "actor_rollout_ref.model.path"]
 
@@ -99,6 +102,8 @@ def require_filtering(view: View) -> None:
 
 
 def entry_point(module: str, view: View) -> Values:
+    if view.algorithm == "generate":  # it answers every row
+        return {"data.overlong_prompts": "error"}
     if re.search(_ONE_STEP_OFF, module):
         return {"ALGO.max_staleness": 1} | own_devices(False, view)
     if is_fully_async(view):
@@ -158,7 +163,15 @@ def own_devices(are_shared: bool, view: View) -> Values:
     return {"generation.cluster.num_nodes": nodes or 1, "generation.cluster.gpus_per_node": gpus or 8}
 
 
+def top_k(count: int, view: View) -> int:
+    if view.algorithm == "generate" and engine(view) == "sglang":
+        raise NoEffect("in verl too: its requests have none, and only vLLM is given it as a default")
+    return count
+
+
 def period(steps: int | str, view: View) -> Any:
+    if steps == "after_each_epoch" and view["trainer.total_epochs"] == 1:
+        raise NoEffect("the only epoch ends with the last step, which is always validated and saved")
     if steps == "after_each_epoch":
         raise Unsupported("give the period in steps")
     return steps

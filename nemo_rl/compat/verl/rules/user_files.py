@@ -64,7 +64,21 @@ def overlong(is_on: bool, view: View) -> Values:
     return length_penalty(buffer, penalty, view[".reward_kwargs.max_resp_len"] or limit, limit)
 
 
+def adapter(folder: str, view: View) -> str:
+    if view.algorithm == "eval":
+        raise Unsupported("to evaluate an adapter, give its folder as the model")
+    return folder
+
+
+def output_path(path: str, view: View) -> Values:
+    if view.algorithm != "generate":
+        return class_option(path, view)
+    raise NoEffect("`nemo-rl generate` prints a line of JSON for each response, so redirect it to a file")
+
+
 def columns(prompt: str, view: View) -> Values:
+    if view.algorithm == "generate":
+        return {"data.prompt_key": prompt}
     if view[".custom_cls.path"]:
         raise NoEffect("your class reads the rows, and gets this key")
     if view["reward.custom_reward_function.path"] or view["reward.reward_model.enable"]:  # they may need no answer
