@@ -93,9 +93,10 @@ def test_an_adapter_that_cannot_be_trained_further_is_refused(stage, tiny_model,
 @pytest.mark.slow
 def test_a_share_of_the_next_step_is_begun_early(toy, tmp_path):
     write(tmp_path / "size.py", "def size(responses):\n    return [len(responses)] * len(responses)")
-    options = ["grpo={max_staleness: 0.5, num_prompts_per_step: 4, num_generations_per_prompt: 2, max_num_steps: 3}"]
+    options = ["grpo={max_staleness: 0.5, num_prompts_per_step: 4, num_generations_per_prompt: 2, max_num_steps: 5}"]
     options += [f"grpo.env={{reward: '{tmp_path}/size.py:size', reward_scope: batch}}", "data.drop_last=true"]
-    result = train(toy(*options, "data.val_dataset_name=null"))
+    # It stops while half of step 4 is still held back.
+    result = train(toy(*options, "data.val_dataset_name=null"), callbacks=[lambda step, metrics: step == 3])
     steps = [read_rows(result.log_dir / f"rollouts/step_{step}.jsonl") for step in (1, 2, 3)]
     early = [1] * 4 + [0] * 4
     assert [[row["staleness"] for row in rows] for rows in steps] == [[0] * 8, early, early]
