@@ -51,6 +51,8 @@ class ShapingConfig(Section):
     `generation.max_new_tokens`."""
     overlong_penalty: Annotated[PositiveFloat, unused_when("overlong_buffer", 0)] = 1.0
     """The size of that penalty at the token limit."""
+    overlong_counts_prompt: Annotated[bool, unused_when("overlong_buffer", 0)] = False
+    """Measure the prompt and the response together for that penalty, against `policy.max_seq_len`."""
     advantage_if: Annotated[dict[Fault, NegativeFloat], _NO_REWARD] = Field(default_factory=dict)
     """The advantage of each token of a reply with one of those faults, in place of the estimator's. The first that
     applies counts. The episode's other replies keep theirs."""

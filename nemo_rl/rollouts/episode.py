@@ -119,6 +119,16 @@ class Episode:
         return lengths
 
     @property
+    def sample_lengths(self) -> list[int]:
+        """The length of each training sample, with its prompt and observations."""
+        lengths: list[int] = []
+        for turn in self.turns:
+            if turn.begins_a_sample:
+                lengths.append(0)
+            lengths[-1] += len(turn.context) + turn.length
+        return lengths
+
+    @property
     def all_faults(self) -> frozenset[Fault]:
         """The faults of all its replies. Only the last reply owes an answer."""
         earlier = frozenset[Fault]().union(*self.faults[:-1]) - {"no_answer"}

@@ -63,7 +63,7 @@ def test_only_a_faulty_reply_gets_the_fixed_advantage_and_it_is_clipped():
     good = call("calculator", expression="1+1")
     group = played([good, broken, "2"], ["a</think>b</think>c"], ["3"], rewards=[1, 1, -2])
     options = ShapingConfig(advantage_if={MALFORMED: -5, STRAY: -2})
-    shaped = Shaping(options, 100)(group)
+    shaped = Shaping(options, 100, 1000)(group)
     estimator = Estimator.from_config(AdvantageConfig(normalize=False, min=-4))
     batch = estimator(batch_from_episodes(shaped))
     expected = [1] * (len(good) + 1) + [-4] * (len(broken) + 1) + [1] * 2 + [-2] * 20 + [-2] * 2
@@ -73,7 +73,7 @@ def test_only_a_faulty_reply_gets_the_fixed_advantage_and_it_is_clipped():
 
 
 def test_a_fixed_advantage_also_replaces_a_teacher_s_term():
-    shaped = Shaping(ShapingConfig(advantage_if={STRAY: -2}), 100)(played(["</think>"], ["3"], rewards=[0, 0]))
+    shaped = Shaping(ShapingConfig(advantage_if={STRAY: -2}), 100, 1000)(played(["</think>"], ["3"], rewards=[0, 0]))
     overrides = {"policy.model_name": "m", "data.dataset_name": "d", "distill.teacher.model_name": "t"}
     objective = RLObjective.from_config(load_config("distill", overrides=overrides).rl, "distill", 100)
     batch = objective.estimator(batch_from_episodes(shaped)).trained_only()
@@ -87,12 +87,12 @@ def test_a_fault_or_a_token_zeroes_the_reward():
     good = call("calculator", expression="1+1")
     group = played([good, "2"], [good, "<think>2</think>"], ["2!"], ["<think>2</think>2"], rewards=[1] * 4)
     mark = byte_template("qwen3").encode(["!"])[0]
-    shaping = Shaping(ShapingConfig(zero_if=["no_answer"], zero_if_tokens=mark, shift=1), 100)
+    shaping = Shaping(ShapingConfig(zero_if=["no_answer"], zero_if_tokens=mark, shift=1), 100, 1000)
     assert [episode.reward for episode in shaping(group)] == [2, 1, 1, 2]
 
 
 def test_brevity_counts_only_where_the_prompt_asks_for_it():
-    shaping = Shaping(ShapingConfig(brevity={"marker": "Be brief", "length": 10, "weight": 0.5, "penalty": 3}), 100)
+    shaping = Shaping(ShapingConfig(brevity={"marker": "Be brief", "length": 10, "weight": 0.5, "penalty": 3}), 100, 1000)
     scripts, rewards = (["x" * 3], ["x" * 3], ["x" * 29]), [2, 0, 2]
     asked = shaping(played(*scripts, question="Go. Be brief.", rewards=rewards))
     assert [episode.reward for episode in asked] == pytest.approx([2 * 1.3, 0, 2 - 3])
