@@ -92,7 +92,9 @@ def test_a_fault_or_a_token_zeroes_the_reward():
 
 
 def test_brevity_counts_only_where_the_prompt_asks_for_it():
-    shaping = Shaping(ShapingConfig(brevity={"marker": "Be brief", "length": 10, "weight": 0.5, "penalty": 3}), 100, 1000)
+    shaping = Shaping(
+        ShapingConfig(brevity={"marker": "Be brief", "length": 10, "weight": 0.5, "penalty": 3}), 100, 1000
+    )
     scripts, rewards = (["x" * 3], ["x" * 3], ["x" * 29]), [2, 0, 2]
     asked = shaping(played(*scripts, question="Go. Be brief.", rewards=rewards))
     assert [episode.reward for episode in asked] == pytest.approx([2 * 1.3, 0, 2 - 3])
