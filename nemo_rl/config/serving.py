@@ -46,5 +46,5 @@ def without_unread_sections(config: RunConfig) -> tuple[RunConfig, list[str]]:
     changed = (key.partition(".")[0] for key in changed_keys(config) if key not in read)
     unread = [section for section in dict.fromkeys(changed) if section not in read]
     defaults = {section: RunConfig.model_fields[section].default for section in unread}
-    defaults["eval"] = EvalConfig(env=EnvConfig(response_template=config.eval.env.response_template))
+    defaults["eval"] = EvalConfig(env=EnvConfig(reward=None, response_template=config.eval.env.response_template))
     return config.model_copy(update=defaults), unread

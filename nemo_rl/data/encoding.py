@@ -14,6 +14,7 @@ from nemo_rl.config.data import DataConfig
 from nemo_rl.data.cache import cached
 from nemo_rl.data.chat.shims import Feature, features_of
 from nemo_rl.data.chat.turns import Unwritable, write_scored, write_turn
+from nemo_rl.data.chat.variables import Variables, settable_variables
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.media import loses_media
 from nemo_rl.data.tally import Remark, Tally, filtered_out
@@ -170,20 +171,21 @@ class Encoder:
         """
         messages = [self.template.structured(message, chat.tools) for message in chat.messages]
         row.features |= features_of(messages, chat.tools)
+        variables = self._variables(chat)
         if self.target == "score":
-            scored = write_scored(self.template, messages, chat.tools)
+            scored = write_scored(self.template, messages, chat.tools, variables)
             if scored.hides_reasoning:
                 row.remarks.add(_HIDDEN_REASONING)
             return [[scored.text]]
         if self.target == "every_token" and chat.start == 0:  # a prompt with a response of its own starts later
-            return [["", write_scored(self.template, messages, chat.tools).text]]
+            return [["", write_scored(self.template, messages, chat.tools, variables).text]]
         sequences: list[list[str]] = []
         previous_text = None
         turns = chat.turns[-1:] if self.target == "last" else chat.turns
         for index in turns:
             if index == 0:  # a greeting has no prompt
                 continue
-            prompt, reply, omitted_roles = write_turn(self.template, messages[: index + 1], chat.tools)
+            prompt, reply, omitted_roles = write_turn(self.template, messages[: index + 1], chat.tools, variables)
             if previous_text is not None and prompt.startswith(previous_text):
                 sequences[-1] += [prompt[len(previous_text) :], reply]
             else:
@@ -197,6 +199,14 @@ class Encoder:
             if index != chat.turns[-1] and messages[index - 1]["role"] == "user" and self._is_past_the_cut(prompt):
                 break
         return sequences
+
+    def _variables(self, chat: Chat) -> Variables:
+        """Return those of a chat's variables that this template takes. Another family may have sampled the chat."""
+        if not chat.variables:
+            return {}
+        self.template.require()
+        known = settable_variables(self.template.tokenizer, with_tools=bool(chat.tools))
+        return {name: value for name, value in chat.variables.items() if name in known}
 
     def _is_past_the_cut(self, prompt: str) -> bool:
         """Whether nothing behind this prompt can be trained, or change what the filter says of the row."""

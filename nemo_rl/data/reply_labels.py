@@ -87,9 +87,9 @@ class ReplyLabels:
             self._replies_vary = True
 
 
-def is_verdict(label: Any) -> bool:
-    """Whether a `label` can only be a verdict on a reply, and not a class."""
-    return _word(label) in _VERDICTS
+def may_be_a_verdict(label: Any) -> bool:
+    """Whether KTO would read this `label` as a verdict on its row's reply."""
+    return _word(label) in _VERDICTS | _POSSIBLE_VERDICTS
 
 
 def _word(label: Any) -> str:

@@ -91,6 +91,7 @@ class Chat:
     messages: list[Message]
     start: int = 0  # assistant turns before this message are context
     tools: list[Tool] | None = None
+    variables: dict[str, Any] | None = None  # the chat template's, if an agent set any when this was sampled
 
     @property
     def turns(self) -> list[int]:
@@ -126,5 +127,8 @@ class Example:
     @property
     def content(self) -> Any:
         """All of the example that can affect a run, from which the data's fingerprint is computed."""
-        alternatives = [vars(alternative) for alternative in self.alternatives]
+        alternatives = [dict(vars(alternative)) for alternative in self.alternatives]
+        for alternative in alternatives:
+            if not alternative.get("variables"):  # so that rows without any have the fingerprint that checkpoints hold
+                alternative.pop("variables", None)
         return ["rejected", *alternatives] if self.is_rejected else alternatives

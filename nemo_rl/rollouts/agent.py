@@ -154,6 +154,7 @@ class _AgentSession:
             raise
         if self._prompt_length is None:
             self._prompt_length = len(prompt.messages)
-        builder.agent_prompt = Chat(prompt.messages[: self._prompt_length], tools=prompt.tools)
+        asked = prompt.messages[: self._prompt_length]
+        builder.agent_prompt = Chat(asked, tools=prompt.tools, variables=prompt.variables)
         builder.earlier = self.dialogue.as_sampled(prompt.messages)[self._prompt_length :]
         return reply

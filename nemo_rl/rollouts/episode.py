@@ -63,7 +63,8 @@ class Episode:
         masked: Whether it is left out of the policy's loss.
         parts: The value of each of the rewards by name, as in a `Score`.
         hint: How its prompt differs for a teacher that has a hint.
-        agent_prompt: If an agent played it, the tools of its last request and that request's messages before `earlier`.
+        agent_prompt: If an agent played it, its last request: the tools, the template's variables, and the messages
+            before `earlier`.
 
     Example:
         best = max(episodes, key=lambda episode: episode.reward)

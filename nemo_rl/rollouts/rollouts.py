@@ -25,6 +25,9 @@ from nemo_rl.rollouts.runner import EpisodeRunner
 from nemo_rl.rollouts.timeouts import with_timeouts_last
 from nemo_rl.seeds import derive_seed
 
+# The responses that a stream gives a reward of the scope `batch` at once. It is fixed, as the batch may decide a score.
+_STREAMED_BATCH = 64
+
 
 class PendingRound(NamedTuple):
     """Episodes that are being sampled, and the call that starts them again if an engine is lost."""
@@ -73,15 +76,21 @@ class Rollouts:
     ) -> Iterator[Episode]:
         """Yield the episodes that `play` would return, each as soon as it and all before it are done.
 
-        Only about `ahead` episodes are under way or waiting for their turn at any time.
+        Only about `ahead` episodes are under way or waiting for their turn at any time. They are scored while later
+        ones are sampled, except by a reward model, which takes turns with the engines.
         """
         window = max(1, ahead // group_size)
-        size = 1 if self._judge is None else window  # a reward model takes turns with the engines
+        if self._judge is not None:
+            size = window
+            rounds = 1
+        else:
+            size = max(1, _STREAMED_BATCH // group_size) if self.rewards.has_functions_of("batch") else 1
+            rounds = max(2, window // size)
         pending: deque[PendingRound] = deque()
         for start in range(0, len(tasks), size):
             some = [tasks[index] for index in range(start, min(start + size, len(tasks)))]
             pending.append(self.begin(some, [sampling] * group_size, occasion, first_group=start))
-            if len(pending) * size >= window:
+            if len(pending) >= rounds:
                 yield from self._finish_first(pending)
         while pending:
             yield from self._finish_first(pending)

@@ -3,43 +3,31 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from nemo_rl.checkpoint.verification import workers_verify_models
 from nemo_rl.config.environment import RewardConfig
 from nemo_rl.config.masking import masked_errors
 from nemo_rl.config.run import RunConfig
-from nemo_rl.distributed.colocation import Colocation
-from nemo_rl.distributed.timeouts import Timeouts
-from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.environments.reward_pool import RewardPool
-from nemo_rl.environments.rewards import Rewards
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, timed
-from nemo_rl.models.hub import pinning
 from nemo_rl.models.policy.policy import Policy
-from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.rollouts import Rollouts
 from nemo_rl.runtime.arguments import check_config
-from nemo_rl.runtime.evaluation.inputs import name_of_rows, read_replies, read_rows, seed_of
+from nemo_rl.runtime.evaluation.inputs import read_replies, seed_of
 from nemo_rl.runtime.evaluation.lm_eval_tasks import Benchmarks
 from nemo_rl.runtime.evaluation.loss import measure_loss
-from nemo_rl.runtime.evaluation.responses import Prompts, Responses
+from nemo_rl.runtime.evaluation.responses import Responses
 from nemo_rl.runtime.evaluation.results import Results
 from nemo_rl.runtime.evaluation.scoring import Scoring
+from nemo_rl.runtime.inference import InferenceLaunch, launched
 from nemo_rl.runtime.observing.recorder import Recorder
-from nemo_rl.runtime.plan.machine import prepare_machine
-from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
-from nemo_rl.runtime.plan.model import ModelPlan, longest_context, plan_model
+from nemo_rl.runtime.plan.model import ModelPlan, longest_context
 from nemo_rl.runtime.plan.notices import facts_of, warn_of_unused_options
-from nemo_rl.runtime.plan.planning import make_plan
-from nemo_rl.runtime.plan.run_plan import RunPlan
-from nemo_rl.runtime.plan.sampling import SamplingPlan, open_environments, open_rewards, plan_sampling
-from nemo_rl.runtime.roles import open_roles
 from nemo_rl.tracking.console import Console
 from nemo_rl.tracking.run_folder import RunFolder, exclusive, set_aside, write_lines
+from nemo_rl.tracking.trackers import require_clients
 
 if TYPE_CHECKING:
     from nemo_rl.runtime.evaluation.lm_eval_model import Limits
@@ -59,41 +47,40 @@ def evaluate(config: RunConfig) -> dict[str, float]:
 
 
 @masked_errors()
-@workers_verify_models
 def evaluate_episodes(config: RunConfig) -> tuple[dict[str, float], list[Episode]]:
     """Run an evaluation, and return its metrics and its episodes."""
     check_config(config, "evaluate")
-    prepare_machine(config)
-    with ExitStack() as stack:
-        stack.enter_context(pinning({}))
-        console = stack.enter_context(Console(config.logger).open())
-        evaluation = _Evaluation(config, stack, console)
-        folder = _take_folder(config, stack)
-        recorder = stack.enter_context(Recorder.open(evaluation.plan.settings, folder, console))
+    require_clients(config.logger)
+    RunFolder(config.log_dir).require_free_or_ours()
+
+    def run(launch: InferenceLaunch) -> tuple[Metrics, list[Episode]]:
+        evaluation = _Evaluation(launch, console)
+        folder = _take_folder(config, launch.stack)
+        recorder = launch.stack.enter_context(Recorder.open(launch.plan.settings, folder, console))
         evaluation.announce()
         return evaluation.run(folder, recorder)
+
+    with Console(config.logger).open() as console, launched(config, console.say, run) as results:
+        return results
 
 
 class _Evaluation:
     """The parts of an evaluation that its config asks for."""
 
-    def __init__(self, config: RunConfig, stack: ExitStack, console: Console) -> None:
-        """Read and check all inputs. `stack` keeps the reward processes and the environments open."""
-        self._config = config
+    def __init__(self, launch: InferenceLaunch, console: Console) -> None:
+        """Read and check all inputs."""
+        self._launch = launch
+        self._config = config = launch.config
+        self._model = model = launch.model
         self._console = console
         parts = config.eval_parts
-        self._rewards: Rewards = stack.enter_context(open_rewards(config))
-        scoring = Scoring(config.eval, _open_custom_metrics(config, stack) if parts.responses else {})
-        self._model = model = plan_model(config)
-        self.plan: RunPlan = make_plan(config, model)
-        self._sampling: SamplingPlan = plan_sampling(config, model, stack.enter_context(open_environments(config)))
 
         self._responses = None
         if parts.responses:
-            rows = read_rows(config, model.template).table
-            prompts = Prompts.prepare(rows, name_of_rows(config), self._sampling, self._rewards)
+            scoring = Scoring(config.eval, _open_custom_metrics(config, launch.stack))
+            prompts = launch.read_prompts()
             scoring.check(prompts.tasks)
-            self._responses = Responses(prompts, self._sampling, scoring)
+            self._responses = Responses(prompts, launch.sampling, scoring)
         self._replies = read_replies(config, model) if parts.loss else None
         self._benchmarks = Benchmarks(config.eval.lm_eval) if parts.lm_eval else None
         if self._benchmarks:
@@ -104,12 +91,12 @@ class _Evaluation:
 
     def announce(self) -> None:
         """Say what is about to be evaluated."""
-        warn_of_unused_options(self._config, facts_of(self.plan, self._model))
+        warn_of_unused_options(self._config, facts_of(self._launch.plan, self._model))
         say = self._console.say
-        name = self.plan.model_name
+        name = self._launch.plan.model_name
         if self._responses:
             tasks = self._responses.prompts.tasks
-            say(f"{self._sampling.example(tasks[0])}\nEvaluating {name} on {len(tasks)} prompts")
+            say(f"{self._launch.sampling.example(tasks[0])}\nEvaluating {name} on {len(tasks)} prompts")
         if self._replies:
             say(self._replies.show(self._model.template))
             say(f"Evaluating the loss of {name} on {len(self._replies)} rows")
@@ -154,22 +141,16 @@ class _Evaluation:
     @contextmanager
     def _open_models(self) -> Iterator[tuple[Policy, Rollouts | None]]:
         """Load the policy, and start the engines if anything is to be sampled."""
-        config = self._config
-        timeouts = Timeouts.of(config.recovery)
+        launch = self._launch
         prompts = len(self._responses.prompts.tasks) if self._responses else 0
         documents = self._benchmarks.documents if self._benchmarks else 0
-        plan = replace(self.plan, known_held_out=max(prompts, documents, len(self._replies or ())))
+        rows = max(prompts, documents, len(self._replies or ()))
         if self._responses or (self._benchmarks and self._benchmarks.generation_kwargs):
-            with open_roles(MemoryPlanner(plan, self._console.say), self._sampling, timeouts) as roles:
-                policy = roles.start("policy")
-                yield policy, roles.rollouts(policy, self._rewards, seed_of(config))
-            return
-        shape = plan.shapes["policy"]
-        plan = replace(plan, engine=None, shapes={"policy": shape}, roles=plan.roles[:1])
-        with open_clusters(shape, plugins=plan.plugins, timeouts=timeouts, paths=plan.shared_paths(None)) as (cluster,):
-            role = MemoryPlanner(plan, self._console.say).settle({"policy": cluster}).role("policy")
-            workers = cluster.start("policy", PolicyWorker, collective=True)
-            yield Policy(workers, role.name, role.spec, role.budget, Colocation()), None
+            with launch.open_engines(rows) as (roles, policy):
+                yield policy, roles.rollouts(policy, launch.rewards, seed_of(self._config))
+        else:
+            with launch.open_policy(rows) as policy:
+                yield policy, None
 
 
 def _lm_eval_limits(config: RunConfig, model: ModelPlan) -> "Limits":

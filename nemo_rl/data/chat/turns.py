@@ -62,14 +62,16 @@ def write_turn(
     return Turn(prompt, reply, writer.omitted_roles)
 
 
-def write_scored(template: Template, messages: list[Message], tools: list[Tool] | None = None) -> ScoredChat:
+def write_scored(
+    template: Template, messages: list[Message], tools: list[Tool] | None = None, variables: Variables | None = None
+) -> ScoredChat:
     """Return a whole chat as a reward model reads it, or raise Unwritable if its last reply would lose a part."""
-    text = template.render(messages, tools)
+    text = template.render(messages, tools, variables=variables)
     *history, message = messages
     if not history or message["role"] != "assistant":
         return ScoredChat(text)
     stamped, _ = _stamped(history)
-    written = _after_the_last_stamp(template.render([*stamped, message], tools))
+    written = _after_the_last_stamp(template.render([*stamped, message], tools, variables=variables))
     parts = with_reasoning_apart(message, template.form)
     _check_content_and_calls(written, parts)
     return ScoredChat(text, hides_reasoning=not _contains(written, reasoning_of(parts)))

@@ -1,6 +1,6 @@
 """A response as a row that SFT can train on: the data's own columns, and `response`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +14,8 @@ from nemo_rl.data.media import markers_in, payload, without_markers
 from nemo_rl.data.media_rows import media_columns
 from nemo_rl.data.own_columns import as_json, own_columns
 from nemo_rl.data.parsing import DroppedRow, RowParser
-from nemo_rl.data.reply_labels import is_verdict
-from nemo_rl.data.sampled_chat import SAMPLED_CHAT
+from nemo_rl.data.reply_labels import may_be_a_verdict
+from nemo_rl.data.sampled_chat import SAMPLED_CHAT, TEMPLATE_VARIABLES
 from nemo_rl.data.task import Chat, Message, Task
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
@@ -24,23 +24,39 @@ from nemo_rl.rollouts.episode import Episode
 Row = dict[str, Any]
 
 # A column of one of these names would seem to describe the new response.
-_OF_A_RESPONSE = ("response", "stop_reason", SAMPLED_CHAT)
+_OF_A_RESPONSE = ("response", "stop_reason", SAMPLED_CHAT, TEMPLATE_VARIABLES)
 # The run folder's readers look for these, though not every row has them.
 _OF_A_RECORD = ("transcript", "media", "advantage", "staleness", "parsed_answer", "metrics")
 _OF_A_SCORE = ("reward", "reward_parts", "timed_out", "forfeited")  # and each `reward/NAME`
 _DEFAULTS = DataConfig()
 
 
-def generated_row(episode: Episode, task: Task, template: Template, *, with_reward: bool) -> Row:
-    """Return a line of `generate`. `task` is the episode's task as it was read."""
+def verdict_columns(tasks: Iterable[Task]) -> frozenset[str]:
+    """Return the columns that KTO would read as a verdict on the new response.
+
+    One such value decides for all rows, so that a column has the same name in each.
+    """
+    columns = set()
+    for task in tasks:
+        for name, value in task.row.items():
+            folded = name.strip().lower()
+            if folded == "kto_tag" or (folded == "label" and may_be_a_verdict(value)):
+                columns.add(name)
+    return frozenset(columns)
+
+
+def generated_row(
+    episode: Episode, task: Task, template: Template, *, with_reward: bool, verdicts: Collection[str] = ()
+) -> Row:
+    """Return a line of `generate`. `task` is the episode's task as it was read, and `verdicts` `verdict_columns`."""
     added: Row = {"response": episode.response, "stop_reason": episode.stop_reason}
     if with_reward:
         added["reward"] = as_json(episode.reward)
-    is_of_an_older_response = "response" in task.row
-    return _row(episode, task, template, added, reserved=_score_columns(task) if is_of_an_older_response else [])
+    older_scores = _score_columns(task) if "response" in task.row else []
+    return _row(episode, task, template, added, reserved=[*verdicts, *older_scores])
 
 
-def evaluated_row(episode: Episode, task: Task, template: Template, record: Row) -> Row:
+def evaluated_row(episode: Episode, task: Task, template: Template, record: Row, verdicts: Collection[str] = ()) -> Row:
     """Return a line of an evaluation's file. `record` is the episode as a training run would save it."""
     added = dict(record)
     added["rendered_prompt"] = added.pop("prompt")
@@ -49,7 +65,7 @@ def evaluated_row(episode: Episode, task: Task, template: Template, record: Row)
         added["answer"] = answer
     elif as_json(task.row["answer"]) != answer:
         added["parsed_answer"] = answer
-    return _row(episode, task, template, added, reserved=[*_OF_A_RECORD, *_score_columns(task)])
+    return _row(episode, task, template, added, reserved=[*verdicts, *_OF_A_RECORD, *_score_columns(task)])
 
 
 def _score_columns(task: Task) -> list[str]:
@@ -64,6 +80,8 @@ def _row(episode: Episode, task: Task, template: Template, added: Row, reserved:
     if asked := episode.agent_prompt:  # an agent may have sent anything in place of the task's prompt
         messages = list(map(mask_record, asked.messages))
         episode = replace(episode, task=replace(episode.task, messages=messages, tools=asked.tools))
+        if asked.variables:
+            added = added | {TEMPLATE_VARIABLES: as_json(mask_record(asked.variables))}
     taken = {*_OF_A_RESPONSE, *reserved, *added}
     if not _has_these_tools(task.row, episode.task):
         added = added | {"tools": episode.task.tools}
@@ -72,7 +90,7 @@ def _row(episode: Episode, task: Task, template: Template, added: Row, reserved:
 
     with_markers = RawRow(_renamed(as_json(task.row), taken) | added, task.location)
     context = _context(episode)
-    is_plain = not (episode.earlier or _needs_its_fields(episode, template))
+    is_plain = not (episode.earlier or TEMPLATE_VARIABLES in added or _needs_its_fields(episode, template))
     if is_plain and _reads_as_sampled(with_markers, episode, template):
         return row
     if _needs_its_fields(episode, template):
@@ -81,11 +99,10 @@ def _row(episode: Episode, task: Task, template: Template, added: Row, reserved:
 
 
 def _renamed(columns: Row, taken: set[str]) -> Row:
-    """Put `row_` before the name of each column that is taken, or that judges a reply which the row had before."""
+    """Put `row_` before the name of each column that is taken."""
     renamed = {}
     for name, value in columns.items():
-        folded = name.strip().lower()
-        if name in taken or folded == "kto_tag" or (folded == "label" and is_verdict(value)):
+        if name in taken:
             name = f"row_{name}"
             while name in columns:
                 name = f"row_{name}"

@@ -11,7 +11,7 @@ from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.rollouts import Rollouts
 from nemo_rl.runtime.evaluation.accuracy import verdicts
 from nemo_rl.runtime.evaluation.loss import row_id
-from nemo_rl.runtime.evaluation.response_rows import evaluated_row
+from nemo_rl.runtime.evaluation.response_rows import evaluated_row, verdict_columns
 from nemo_rl.runtime.evaluation.results import Results
 from nemo_rl.runtime.evaluation.scoring import Scoring
 from nemo_rl.runtime.plan.sampling import SamplingPlan
@@ -28,6 +28,7 @@ class Prompts:
 
     as_read: DiskList[Task]  # with the images and videos of their own columns
     tasks: DiskList[Task]
+    verdicts: frozenset[str]  # the columns that judge an older reply
 
     @classmethod
     def prepare(cls, rows: DiskList[Task], name: str, sampling: SamplingPlan, rewards: Rewards) -> "Prompts":
@@ -35,7 +36,7 @@ class Prompts:
         as_read = sampling.playable(rows, name)
         tasks = as_read.map(without_own_media) if sampling.renderer.template.processor else as_read
         rewards.check(tasks)
-        return cls(as_read, tasks)
+        return cls(as_read, tasks, verdict_columns(tasks))
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class Responses:
             record = rollouts.record(episode) | {"dataset": episode.task.dataset}
             if not has_accuracy:
                 record["reward"] = None
-            rows.append(evaluated_row(episode, self.prompts.as_read[episode.group], template, record))
+            task = self.prompts.as_read[episode.group]
+            rows.append(evaluated_row(episode, task, template, record, self.prompts.verdicts))
         folder.write_rows("validation", 0, rows)  # before scoring too, in case a metric fails
         scores = self.scoring.per_response(episodes)
         folder.write_rows("validation", 0, (row | {"metrics": own} for row, own in zip(rows, scores, strict=True)))

@@ -3,30 +3,21 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 
-from nemo_rl.checkpoint.verification import workers_verify_models
 from nemo_rl.config.evaluation import EvalConfig
 from nemo_rl.config.logger import LoggerConfig
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.serving import without_unread_sections
 from nemo_rl.distributed.event_loop import EventLoop
-from nemo_rl.distributed.timeouts import Timeouts
 from nemo_rl.models.generation.interface import Sampling
-from nemo_rl.models.hub import pinning
 from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.endpoint.service import CompletionService, RequestSession
 from nemo_rl.rollouts.episode_builder import RolloutContext
-from nemo_rl.runtime.plan.machine import check_machine
-from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
-from nemo_rl.runtime.plan.model import plan_model
+from nemo_rl.runtime.inference import InferenceLaunch, launched
 from nemo_rl.runtime.plan.notices import facts_of, warn_of_unused_options
-from nemo_rl.runtime.plan.planning import make_plan
-from nemo_rl.runtime.plan.sampling import open_environments, plan_sampling
-from nemo_rl.runtime.roles import open_roles
 from nemo_rl.tracking.console import Console
-from nemo_rl.user_code import import_plugins
 
 log = logging.getLogger("nemo_rl")
 
@@ -72,29 +63,21 @@ def open_model(config: RunConfig, say: Callable[[str], None]) -> Iterator[Served
         config, unread = without_unread_sections(config)
         for section in unread:
             log.warning("%s has no effect: `nemo-rl %s` does not read it.", section, config.command)
-        model, started = _start(config, say)
-        with started:
+        with launched(config, say, _start) as model:
             yield model
 
 
-@workers_verify_models
-def _start(config: RunConfig, say: Callable[[str], None]) -> tuple[ServedModel, ExitStack]:
-    """Return the loaded model, and the stack that stops all that was started for it."""
-    import_plugins(config.plugins)
-    check_machine(config)
-    with ExitStack() as stack:
-        stack.enter_context(pinning({}))
-        model = plan_model(config)
-        plan = make_plan(config, model)
-        sampling = plan_sampling(config, model, stack.enter_context(open_environments(config)))
-        # What is left of `eval` says how calls are read. It is in use, since any request may bring tools.
-        warn_of_unused_options(config.model_copy(update={"eval": EvalConfig()}), facts_of(plan, model))
-        if config.command == "chat":  # which asks for one reply at a time
-            plan = replace(plan, known_held_out=1)
-        say(f"Loading {plan.model_name}")
-        roles = stack.enter_context(open_roles(MemoryPlanner(plan, say), sampling, Timeouts.of(config.recovery)))
-        # An engine in this process holds up the event loop while it samples, so it must return after each token.
-        defaults = replace(sampling.sampling, streamed=plan.is_in_process)
-        served = ServedModel(plan.model_name, roles.runner.stage, defaults, roles.weight_sync(roles.start("policy")))
-        served.make_ready()
-        return served, stack.pop_all()
+def _start(launch: InferenceLaunch) -> ServedModel:
+    """Return the model once the engines have its weights."""
+    config = launch.config
+    plan = launch.plan
+    # What is left of `eval` says how calls are read. It is in use, since any request may bring tools.
+    warn_of_unused_options(config.model_copy(update={"eval": EvalConfig()}), facts_of(plan, launch.model))
+    launch.say(f"Loading {plan.model_name}")
+    requests_at_a_time = 1 if config.command == "chat" else None
+    roles, policy = launch.stack.enter_context(launch.open_engines(requests_at_a_time))
+    # An engine in this process holds up the event loop while it samples, so it must return after each token.
+    defaults = replace(launch.sampling.sampling, streamed=plan.is_in_process)
+    served = ServedModel(plan.model_name, roles.runner.stage, defaults, roles.weight_sync(policy))
+    served.make_ready()
+    return served
