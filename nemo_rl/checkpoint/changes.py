@@ -6,18 +6,22 @@ Every option is compared, except those whose field is marked `SAME_RESULT` or `B
 import re
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from nemo_rl.checkpoint.digests import Digest, is_digest, is_digest_of
 from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.config.credentials import HIDDEN, without_credentials
 from nemo_rl.config.expressions import escaped
 from nemo_rl.config.hiding import hide_secrets, hide_secrets_around_expressions
 from nemo_rl.config.masking import mask
-from nemo_rl.config.meaning import changes_the_result
+from nemo_rl.config.meaning import changes_the_result, fields_along
 from nemo_rl.config.run import ALGORITHMS, RunConfig
 from nemo_rl.config.schema import flatten, options
 from nemo_rl.errors import UserError
 
 _ABOUT_RESUMING = ("checkpoint.resume", "checkpoint.load_path", "checkpoint.allow_changes")
+# A run from before these options was not trained with their defaults. The hash of the rows shows a change in `data`.
+_NEW_WITH_ANOTHER_DEFAULT = re.compile(r"data\..*|\w+\.router_replay")
 
 
 def describe(config: RunConfig, contents: dict[str, str]) -> dict[str, Any]:
@@ -36,6 +40,23 @@ def describe(config: RunConfig, contents: dict[str, str]) -> dict[str, Any]:
     return description | contents
 
 
+def described_now(checkpoint: Checkpoint, current: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's description, with the default of each option of `current` that its release did not have."""
+    saved = checkpoint.state["description"]
+    known = flatten(checkpoint.options()) | saved  # a description leaves out the name of a local model
+    defaults = {}
+    for key in current:
+        is_an_option = key.partition(".")[0] in RunConfig.model_fields
+        if not is_an_option or key in known or _NEW_WITH_ANOTHER_DEFAULT.fullmatch(key):
+            continue
+        *_, (option, field) = fields_along(key)
+        is_missing = option not in known and not any(other.startswith(f"{option}.") for other in known)
+        if is_missing and not field.is_required():
+            default = flatten({option: to_jsonable_python(field.get_default(call_default_factory=True))})
+            defaults[key] = default.get(key)
+    return defaults | saved
+
+
 def refuse_changes(saved: dict[str, Any], current: dict[str, Any], checkpoint: str) -> None:
     """Compare two results of `describe`, a checkpoint's and this run's, and raise a `UserError` if they differ."""
     changes = [f"  {key}: {change}" for key, change in _changes(saved, current).items()]
@@ -52,7 +73,7 @@ def all_changes(checkpoint: Checkpoint, description: dict[str, Any], shown: dict
 
     `description` is the run's result of `describe`, and `shown` its config as it is saved.
     """
-    saved = checkpoint.state["description"]
+    saved = described_now(checkpoint, description)
     before = flatten(checkpoint.options())
     now = flatten(shown)
     mappings = tuple(f"{key}." for key, _ in options())  # the keys in these are the user's, and may come and go
@@ -90,8 +111,8 @@ def _changes(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, str]:
 def _is_compared(key: str, saved: dict[str, Any], current: dict[str, Any]) -> bool:
     """Return whether a difference in this key counts as a change.
 
-    A key that only one side has is usually an option that the other side's release lacked, which is no change. It does
-    count in a section whose keys the user chooses, such as the arguments to a reward.
+    A key that only one side has is usually an option or an input that the other release lacked, which is no change.
+    It does count in a section whose keys the user chooses, such as the arguments to a reward.
     """
     if key in saved and key in current:
         return True

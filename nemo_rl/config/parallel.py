@@ -48,6 +48,7 @@ _OWN_DEVICES = UnusedIf(
 _OWN_REFERENCE_DEVICES = _has_own_devices("reference", "reference model")
 _OWN_REWARD_DEVICES = _has_own_devices("reward", "reward model")
 _OWN_TEACHER_DEVICES = _has_own_devices("teacher", "teacher")
+_SELF_TEACHER = UnusedIf("the teacher is the policy with its adapter off", lambda run: run.config.teacher_is_the_policy)
 
 
 class Sizes(NamedTuple):
@@ -196,5 +197,5 @@ class PolicyOffloadConfig(OffloadConfig):
     """Keep the reference model's weights in CPU memory while it is not in use. Null lets the memory planner decide."""
     reward_model: Annotated[bool | None, SAMPLING_ONLY, NO_REWARD_MODEL, _OWN_REWARD_DEVICES] = None
     """Keep a reward model's weights in CPU memory while it is not in use. Null lets the memory planner decide."""
-    teacher: Annotated[bool | None, only_in("distill", "sft"), NO_TEACHER, _OWN_TEACHER_DEVICES] = None
+    teacher: Annotated[bool | None, only_in("distill", "sft"), NO_TEACHER, _OWN_TEACHER_DEVICES, _SELF_TEACHER] = None
     """Keep the teacher's weights in CPU memory while it is not in use. Null lets the memory planner decide."""

@@ -120,6 +120,14 @@ class RunConfig(Section):
         return teacher if teacher and teacher.is_set else None
 
     @property
+    def teacher_is_the_policy(self) -> bool:
+        """Whether the policy with its adapter off serves as the teacher, so that no second model is loaded."""
+        teacher = self.teacher
+        if not (teacher and self.policy.lora.rank) or teacher.model_name or teacher.hf_config_overrides:
+            return False
+        return not (self.algorithm == "distill" and self.distill.teacher.cluster.is_set)
+
+    @property
     def max_staleness(self) -> int:
         return getattr(self.training, "max_staleness", 0)
 

@@ -80,22 +80,24 @@ class HintWriter:
 
         return cached(records, "hinted columns", self.columns, compute)
 
-    def check(self, records: DiskList[Any], longest: Iterable[int], context: int | None, advice: str) -> None:
-        """Write every row's hint, and refuse one with which its longest sample would exceed the teacher's context."""
+    def check(self, records: DiskList[Any], longest: Iterable[int], context: int | None, advice: str) -> int:
+        """Write every row's hint, and return the most tokens that one adds.
+
+        A hint with which its row's longest sample would exceed the teacher's context is refused.
+        """
 
         def measure() -> np.ndarray:
             hints = map(self, records)
             return np.array([len(hint.replacement) - len(hint.original) for hint in hints], dtype=np.int64)
 
         growths = cached(records, "hints", self._settings, measure)
-        if not context:
-            return
         for index, (growth, length) in enumerate(zip(growths.tolist(), longest, strict=True)):
-            if length + growth > context:
+            if context and length + growth > context:
                 raise UserError(
                     f"{self._key}: {records[index].location} can reach {length + growth} tokens with its hint, and "
                     f"the teacher's context has {context}. {advice}"
                 )
+        return int(growths.max(initial=0))
 
     def check_later_turns(self, records: DiskList[Example], sequences: DiskList[list[TokenSequence]]) -> None:
         """Refuse a chat whose beginning the template writes anew for a later turn, so that the hint has no place."""

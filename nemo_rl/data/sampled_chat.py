@@ -38,7 +38,7 @@ def read_template_variables(row: RawRow) -> Variables:
     given = row.values.get(TEMPLATE_VARIABLES)
     if is_blank(given):
         return {}
-    variables = parse_cell(given) if isinstance(given, str) else given
+    variables = parse_cell(given)
     if not isinstance(variables, dict):
         raise UserError(f"{where(row, TEMPLATE_VARIABLES)}: this must be an object of variables, not {given!r:.60}")
     return {name: value for name, value in variables.items() if value is not None}  # Arrow gives each row all keys

@@ -12,9 +12,9 @@ from nemo_rl.metrics import Metrics
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.rollouts.dynamic_sampling import DynamicSampling
 from nemo_rl.rollouts.episode import Episode, Group
+from nemo_rl.rollouts.failures import with_failures_last
 from nemo_rl.rollouts.rollouts import PendingRound, Rollouts
 from nemo_rl.rollouts.shaping import Shaping
-from nemo_rl.rollouts.timeouts import with_timeouts_last
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Buffer:
 
         groups, metrics = stages.choosing(next_round)
         episodes = [replace(e, group=index) for index, own in enumerate(groups) for e in stages.shaping.masked(own)]
-        episodes = with_timeouts_last(episodes)  # again, as shaping and further rounds may have brought lower rewards
+        episodes = with_failures_last(episodes)  # again, as shaping and further rounds may have brought lower rewards
         if metrics or stages.shaping.changes_rewards:
             metrics = metrics | {"raw_reward": fmean(earned)}
         return episodes, metrics

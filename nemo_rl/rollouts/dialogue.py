@@ -114,6 +114,10 @@ class Dialogue:
         message = self._replies.read(text, self._prompt_end(prompt), prompt.tools, len(prompt.messages))
         return message | {"response": text}
 
+    def reasoning_end(self, prompt: Prompt, text: str) -> int:
+        """Return the position in a reply's text at which all that follows its reasoning begins."""
+        return len(text) - len(self._template.form.split(text, self._prompt_end(prompt)).rest)
+
     def remember(self, prompt: Prompt, reply: Reply, *forms: Message) -> None:
         """Keep a reply's tokens, so that a later prompt can continue from them.
 

@@ -126,7 +126,7 @@ class Episode:
 
     @property
     def ranks_last(self) -> bool:
-        """Whether it got no proper score through the policy's fault: a reward timed out, or an action was malformed."""
+        """Whether it got no proper score through the policy's fault: a reward timed out, or it was forfeited."""
         return self.has_timed_out or bool(self.metrics.get("env/forfeited"))
 
     def rewarded(self, score: Score) -> "Episode":

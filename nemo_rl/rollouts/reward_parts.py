@@ -12,6 +12,7 @@ LONE_REWARD = "<reward>"
 LENGTH_PENALTY = "<length penalty>"
 SHAPING = "<shaping>"
 TIMEOUT = "<time-out>"
+FORFEIT = "<forfeit>"
 
 
 class RewardParts:
@@ -42,5 +43,6 @@ class RewardParts:
             parts[LENGTH_PENALTY] = -penalty
         total = sum(parts.values())
         if not math.isclose(total, episode.reward, abs_tol=1e-9):
-            parts[TIMEOUT if episode.has_timed_out else SHAPING] = episode.reward - total
+            failure = TIMEOUT if episode.has_timed_out else FORFEIT
+            parts[failure if episode.ranks_last else SHAPING] = episode.reward - total
         return parts

@@ -19,10 +19,10 @@ from nemo_rl.models.generation.interface import Completion, EngineLost, Sampling
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.failures import with_failures_last
 from nemo_rl.rollouts.garbage import fewer_collections
 from nemo_rl.rollouts.reward_parts import RewardParts
 from nemo_rl.rollouts.runner import EpisodeRunner
-from nemo_rl.rollouts.timeouts import with_timeouts_last
 from nemo_rl.seeds import derive_seed
 
 # The responses that a stream gives a reward of the scope `batch` at once. It is fixed, as the batch may decide a score.
@@ -149,7 +149,7 @@ class Rollouts:
         if self._judge is not None:
             scores = self.rewards.judge(self._judge, list(map(self._runner.exchange, episodes)))
             episodes = list(map(Episode.rewarded, episodes, scores))
-        return with_timeouts_last(episodes)
+        return with_failures_last(episodes)
 
     def _finish_first(self, pending: deque[PendingRound]) -> list[Episode]:
         """Finish the oldest round. Those that lost their engine start again together, and not one after another."""
@@ -190,6 +190,7 @@ class Rollouts:
             **self._reward_parts.columns(episode),
             "stop_reason": episode.stop_reason,
             **({"timed_out": True} if episode.has_timed_out else {}),
+            **({"forfeited": True} if episode.metrics.get("env/forfeited") else {}),
             **({"transcript": self._transcript(episode)} if episode.earlier else {}),
             **({"media": list(media)} if media else {}),
         }

@@ -66,9 +66,20 @@ class EpisodeRunner:
         if self.environments.is_interactive:
             metrics |= _turn_metrics(episode)
             metrics["episode_retries"] = retries
+        if self._is_forfeited(episode, task):
+            metrics["env/forfeited"] = 1.0
         if self.environments.options.mix:
             metrics[f"env/{self.environments.choice(task)}/reward"] = episode.reward
         return replace(episode, metrics=metrics)
+
+    def _is_forfeited(self, episode: Episode, task: Task) -> bool:
+        """Whether a limit has cut an OpenEnv episode short, and so spared it the cost of its remaining steps.
+
+        One that has used all its turns has been spared nothing.
+        """
+        if episode.stop_reason in ("stop", "turns") or episode.metrics.get("env/ended_by_server"):
+            return False
+        return self.environments.options.choices[self.environments.choice(task)].name == "openenv"
 
     async def _run_within_limits(self, builder: EpisodeBuilder, task: Task) -> None:
         """Run the episode. If a limit ends it, record that as its ending."""

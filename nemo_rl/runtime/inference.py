@@ -22,7 +22,7 @@ from nemo_rl.runtime.plan.model import ModelPlan, plan_model
 from nemo_rl.runtime.plan.planning import make_plan
 from nemo_rl.runtime.plan.run_plan import RunPlan
 from nemo_rl.runtime.plan.sampling import SamplingPlan, open_environments, open_rewards, plan_sampling
-from nemo_rl.runtime.roles import Roles, open_roles
+from nemo_rl.runtime.roles import ModelLoader, Roles, open_roles
 from nemo_rl.user_code import import_plugins
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class InferenceLaunch:
         with open_clusters(shape, plugins=plan.plugins, timeouts=self._timeouts, paths=paths) as (cluster,):
             role = MemoryPlanner(plan, self.say).settle({"policy": cluster}).role("policy")
             workers = cluster.start("policy", PolicyWorker, collective=True)
-            yield Policy(workers, role.name, role.spec, role.budget, Colocation())
+            yield ModelLoader(workers, Colocation()).load(role)
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from nemo_rl.rollouts.episode_builder import RolloutContext
 from nemo_rl.rollouts.rollouts import Rollouts
 from nemo_rl.rollouts.runner import EpisodeRunner
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
+from nemo_rl.runtime.plan.model_specs import Role
 from nemo_rl.runtime.plan.run_plan import RunPlan
 from nemo_rl.runtime.plan.sampling import SamplingPlan
 
@@ -81,6 +82,22 @@ def _public_endpoint(plan: RunPlan, sampling: SamplingPlan, stage: RolloutContex
     return authenticator(service, options.endpoint.api_key)
 
 
+class ModelLoader:
+    """Loads the models that take turns on one group of workers."""
+
+    def __init__(self, workers: WorkerGroup, colocation: Colocation) -> None:
+        self.workers = workers
+        self._colocation = colocation
+        self._loaded: dict[str, Policy] = {}
+
+    def load(self, role: Role) -> Policy:
+        """Return a role's model. One that is the policy with its adapter off comes after the policy."""
+        if role.is_the_policy:
+            return self._loaded["policy"].without_adapter(role.name, reads_hints=role.spec.reads_hints)
+        self._loaded[role.name] = Policy(self.workers, role.name, role.spec, role.budget, self._colocation)
+        return self._loaded[role.name]
+
+
 class Roles:
     """The running engines, and the workers on which `start` loads the policy and the other models."""
 
@@ -101,8 +118,8 @@ class Roles:
         vocab_size = engine.recipe.config().get_text_config().vocab_size
         stage = RolloutContext(self.generation, sampling.renderer, sampling.replies, engine.max_seq_len, vocab_size)
         self.runner = EpisodeRunner(stage, sampling.environments)
-        self._workers = {
-            home: cluster.start(home, PolicyWorker, collective=True)
+        self._loaders = {
+            home: ModelLoader(cluster.start(home, PolicyWorker, collective=True), self._colocations[home])
             for home, cluster in clusters.items()
             if home != "generation"
         }
@@ -112,7 +129,8 @@ class Roles:
 
     @property
     def workers(self) -> dict[str, WorkerGroup]:
-        return self._workers | {"generation": self.generation.workers}
+        of_models = {home: loader.workers for home, loader in self._loaders.items()}
+        return of_models | {"generation": self.generation.workers}
 
     @property
     def devices(self) -> int:
@@ -121,7 +139,7 @@ class Roles:
     def start(self, name: str) -> Policy:
         """Load the model of a role, such as `policy` or `critic`."""
         role = self._plan.role(name)
-        return Policy(self._workers[role.home], name, role.spec, role.budget, self._colocations[role.home])
+        return self._loaders[role.home].load(role)
 
     def rollouts(self, policy: Policy, rewards: Rewards, seed: int, version: int = 0) -> Rollouts:
         """Connect the engines to the policy, whose weights are those of step `version`, and to the rewards."""

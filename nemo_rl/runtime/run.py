@@ -8,7 +8,9 @@ from typing import Any, Self, SupportsFloat
 
 from nemo_rl.batch import Batch
 from nemo_rl.errors import UserError
+from nemo_rl.metrics import timed
 from nemo_rl.models.export import export
+from nemo_rl.models.policy.interface import Loss
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.runtime.lifecycle.result import RunResult
 from nemo_rl.runtime.lifecycle.stepper import Stepper
@@ -102,6 +104,22 @@ class Run:
             pairs: Read them as DPO does, with `chosen` and `rejected`, and return a batch for a pair loss.
         """
         return self._reader.batch(rows, pairs=pairs)
+
+    def add_logprobs(self, batch: Batch, loss: Loss) -> Batch:
+        """Add the columns `reference_logprobs` and `teacher_logprobs`, each only if the loss compares with that model.
+
+        The reference is the model that the run began with. It is loaded when it is first needed. With LoRA it is the
+        policy with its adapter off.
+        """
+        workload = self._workload
+        if "reference" in loss.compares_with:
+            batch = workload.with_reference_logprobs(batch, loss)
+        if "teacher" in loss.compares_with:
+            if not workload.teacher:
+                raise UserError("The loss compares with a teacher, and this config has none.")
+            with timed(workload.metrics.times, "logprobs"):
+                batch = batch.with_columns(teacher_logprobs=workload.teacher.forward(batch, "logprobs")["logprobs"])
+        return batch
 
     def save(self) -> None:
         """Save a checkpoint now. Inside the `for` over the steps, it is saved when the step ends."""

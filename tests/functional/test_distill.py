@@ -11,6 +11,8 @@ import transformers
 from nemo_rl import UserError, load_config, main, start, train
 from nemo_rl.models.policy.divergence import Divergence
 from nemo_rl.models.policy.policy import Policy
+from nemo_rl.models.policy.trainer import Trainer
+from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from tests.support.divergences import plain_divergence
 from tests.support.models import TEMPLATE, VOCAB, load_plain, save_tiny_model
 from tests.support.runs import demonstrations, say, stage_overrides, write_rows
@@ -126,6 +128,45 @@ def test_a_model_teaches_itself_with_a_hint(stage, tiny_model, options):
 
     with start(config) as resumed:
         assert list(resumed.state["batch"].hints) == list(batch.hints)
+
+
+@pytest.mark.parametrize(("algorithm", "options"), [("distill", "estimator: k1"), ("sft", "divergence: reverse_kl")])
+def test_under_lora_the_policy_s_base_is_the_teacher(stage, tiny_model, hinted, algorithm, options, monkeypatch):
+    """It loads no second model, and learns what it does from the same model as a teacher of its own."""
+    loaded, load = [], Policy.__init__
+    monkeypatch.setattr(Policy, "__init__", lambda self, *given: loaded.append(given[1]) or load(self, *given))
+    folder = tiny_model(initializer_range=0.2)
+    common = hinted(with_answers("this")) if algorithm == "sft" else ["distill.env.reward=null"]
+    common += [f"policy.model_name={folder}", "policy.lora.rank=2", "checkpoint.resume=never", "logger.report=false"]
+    common += [f"{algorithm}={{max_num_steps: 3, learning_rate: 0.02, teacher: {{hint: {HINT}, {options}}}}}"]
+    own = train(stage(algorithm, *common))
+    assert loaded == ["policy"]
+    apart = train(stage(algorithm, *common, f"{algorithm}.teacher.model_name={folder}"))
+    assert loaded == ["policy", "policy", "teacher"]
+    for key in ("train/teacher_kl", "train/grad_norm"):
+        ours, expected = ([row[key] for row in result.metrics if key in row] for result in (own, apart))
+        assert ours == pytest.approx(expected, rel=1e-4) and len(set(ours)) == 3
+
+
+def test_hints_count_in_a_micro_batch_and_in_the_plan(stage, hinted, monkeypatch):
+    sizes, record = [], Trainer.record_reference_states
+    plans, settle = [], MemoryPlanner.settle
+
+    def measure(self, micro_batches, *rest):
+        sizes.extend(batch.num_tokens for batch, _ in micro_batches)
+        record(self, micro_batches, *rest)
+
+    monkeypatch.setattr(Trainer, "record_reference_states", measure)
+    monkeypatch.setattr(MemoryPlanner, "settle", lambda self, homes: plans.append(self.plan) or settle(self, homes))
+    rows = [row | {"answer": str(index) * (40 + index)} for index, row in enumerate(demonstrations(4))]
+    with start(stage("sft", *hinted(rows), "policy.max_tokens_per_micro_batch=100")) as run:
+        for _ in run.steps():
+            batch = run.next_batch()
+            run.policy.train(batch, run.loss)
+        added = len(run.tokenizer.encode(f" It is {rows[-1]['answer']}, {{truly}}.", add_special_tokens=False))
+    assert batch.num_tokens <= 100 < sum(sizes) and max(sizes) <= 100
+    (plan,) = plans
+    assert [plan.longest_read(role) - plan.sample_length for role in plan.roles] == [0, added]
 
 
 @pytest.mark.parametrize("hint", ["null", HINT])

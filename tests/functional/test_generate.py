@@ -103,6 +103,30 @@ def test_it_samples_and_scores_as_eval_does(keys, tmp_path):
     assert all(row["reward"] == len(row["response"]) for row in rows)
 
 
+MEETING_REWARD = """
+import pathlib, time
+
+def reward(responses):
+    if len(responses) > 2:  # or else it is the trial call
+        folder = pathlib.Path(__file__).with_name("calls")
+        (folder / str(time.monotonic_ns())).touch()
+        while len(list(folder.iterdir())) < 2:
+            time.sleep(0.01)
+    return [len(responses)] * len(responses)
+"""
+
+
+def test_a_batch_reward_gets_whole_batches_and_the_next_is_sampled_meanwhile(keys, tmp_path):
+    """Each call returns only once a second has begun. One that waits in vain times out, and scores 0."""
+    (tmp_path / "calls").mkdir()
+    (tmp_path / "meet.py").write_text(MEETING_REWARD)
+    file = write_rows(tmp_path / "prompts.jsonl", [{"prompt": str(number)} for number in range(20)])
+    reward = f"eval.env={{reward: '{tmp_path}/meet.py:reward', reward_scope: batch, num_workers: 2, reward_timeout: 2}}"
+    engine = "generation={max_new_tokens: 1, max_num_seqs: 2, max_requests_in_flight: 2}"
+    rows = rows_of(keys(file, reward, engine, "eval.num_tests_per_prompt=4"))
+    assert [row["reward"] for row in rows] == [64] * 64 + [16] * 16
+
+
 def test_a_reward_model_takes_turns_with_the_engine(keys, stage, tmp_path):
     reward = f"eval.env.reward=model:{train(stage('rm', 'rm.max_num_steps=1')).log_dir}"
     options = keys(write_rows(tmp_path / "prompts.jsonl", PROMPTS), reward)
@@ -143,7 +167,7 @@ ASKED = "<bos><user>c?<eos><assistant>"
 CHATTED = "<bos><user>a?<eos><assistant>b<eos><user>c?<eos><assistant>"
 SHAPES = [
     ({"question": "c?", "answer": "old", "group": "mine", "media": 3}, ASKED),
-    ({"instruction": "c?", "output": "old"}, ASKED),
+    ({"instruction": "c?", "output": "old", "label": 1}, ASKED),
     ({"prompt": "c?", "response": "old", "row_response": "older", "reward": 5}, ASKED),
     ({"prompt": "c?", "completion": "old", "label": False}, ASKED),
     ({"messages": CHAT}, CHATTED),
@@ -171,6 +195,7 @@ def test_sft_learns_the_response_behind_the_prompt_that_it_had(command, keys, st
     renamed = {"response": "row_row_response", "reward": "row_reward", "label": "row_label"}
     if command == "eval":
         renamed |= {"group": "row_group", "media": "row_media"}
+    assert not any("label" in row for row in rows)
     for before, after in zip(own, rows, strict=True):
         assert {name: after[renamed.get(name, name)] for name in before} == before
     assert [index for index, row in enumerate(rows) if "sampled_chat" in row] == [5, 6, 7]

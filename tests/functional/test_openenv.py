@@ -6,6 +6,7 @@ import os
 import random
 import socket
 import subprocess
+from dataclasses import replace
 from itertools import accumulate, islice
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -16,7 +17,7 @@ from nemo_rl.data.sources import open_source
 from nemo_rl.data.task import Task
 from nemo_rl.errors import NoSamples, UserError
 from nemo_rl.own_python import OwnPython
-from nemo_rl.rollouts.timeouts import with_timeouts_last
+from nemo_rl.rollouts.failures import with_failures_last
 from tests.support.manual import ROOT, save_guesser
 from tests.support.runs import read_rows
 from tests.support.scripted import call, observations, task, theatre
@@ -110,8 +111,8 @@ def test_a_malformed_action_ends_the_episode_and_never_beats_an_answer(host):
         late = play.play(move(0), "I give up.", on=task(seed=0))
     assert [episode.metrics["env/forfeited"] for episode in episodes] == [0] + [1] * 6
     assert [episode.reward for episode in episodes] == [-3] + [0] * 6
-    assert {episode.reward for episode in with_timeouts_last(episodes)} == {-3}
-    assert [episode.reward for episode in with_timeouts_last([episodes[1], late])] == [-1.5, -1.5]
+    assert {episode.reward for episode in with_failures_last(episodes)} == {-3}
+    assert [episode.reward for episode in with_failures_last([episodes[1], late])] == [-1.5, -1.5]
 
 
 def test_a_failure_of_the_server_is_played_again_and_never_scored(host):
@@ -167,10 +168,33 @@ def test_ceasing_to_call_never_beats_steps_that_cost(host):
     solving = [call("peek"), call("unlock", code=random.Random(5).randrange(1000, 9999))]
     with playing(f"{host}/safe") as play:
         episodes = play.play_all([costly] * 3, [solving, ["I cannot."], [call("peek"), "I cannot."]])
-        paid = play.play(call("peek"), "That is all.", on=task("Open the safe.", seed=5))
-    assert [episode.reward for episode in with_timeouts_last([*episodes, paid])] == [-1, -3, -3, 0.25]
+    assert [episode.reward for episode in with_failures_last(episodes)] == [-1, -3, -3]
     with playing(f"{host}/safe", reward="math") as play:  # which scores the final answer
         assert not play.play("It is 7.", on=costly).ranks_last
+
+
+def test_stopping_while_ahead_never_beats_an_episode_that_the_server_ends(host):
+    costly = task("Open the safe.", seed=5, reset={"first_reward": 1, "step_reward": -3})
+    solving = [call("peek"), call("peek"), call("unlock", code=random.Random(5).randrange(1000, 9999))]
+    with playing(f"{host}/safe") as play:
+        solved, stopped, alone = play.play_all([costly] * 3, [solving, *[[call("peek"), "That is all."]] * 2])
+    assert (solved.reward, stopped.reward) == (0, 1)
+    ranked = with_failures_last([solved, replace(stopped, group=solved.group), alone])
+    # In the third's group, nothing shows that the server ever ends an episode.
+    assert [(each.reward, each.metrics["env/forfeited"]) for each in ranked] == [(0, 0), (0, 1), (1, 0)]
+
+
+@pytest.mark.parametrize("limit", [{"max_new_tokens": 60}, {"max_episode_tokens": len(move(0)) + 1}])
+def test_an_episode_that_runs_out_of_tokens_never_beats_steps_that_cost(host, limit):
+    line = move(0) + (" and so on" * 9 if "max_new_tokens" in limit else "")
+    with playing(f"{host}/walk", max_turns=3) as play:
+        solved, tired = play.play_all([task(seed=0)] * 2, [[move(0), move(1)], [move(0)] * 3])
+    with playing(f"{host}/walk", **limit) as play:
+        cut_off = play.play(line, on=task(seed=0))
+        arrived = play.play(line.replace("0", "1"), on=task(seed=0))
+    assert (cut_off.stop_reason, cut_off.reward, tired.stop_reason) == ("length", -1.5, "turns")
+    assert [each.metrics["env/forfeited"] for each in (solved, tired, cut_off, arrived)] == [0, 0, 1, 0]
+    assert [each.reward for each in with_failures_last([solved, cut_off, arrived])] == [-3, -3, -1.5]
 
 
 def test_a_server_that_lists_its_tasks_gives_its_splits(host):

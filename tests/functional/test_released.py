@@ -60,11 +60,24 @@ def test_a_released_grpo_run_goes_on_as_that_release_would_have(archive, tmp_pat
     assert {name: resumed.metrics[-1][name] for name in expected} == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_teacher_is_a_change_to_a_run_from_before_sft_had_one(tmp_path, monkeypatch):
-    with tarfile.open(ARCHIVES / "format_2.tar.gz") as tar:
+@pytest.mark.parametrize(
+    ("option", "change"),
+    [
+        ("sft.teacher.model_name=our/base", "sft.teacher.model_name: None -> 'our/base'"),
+        ("sft.optimizer=muon", "sft.optimizer: 'adamw' -> 'muon'"),
+        ("grpo.rejection.max_error=2", "grpo.rejection.max_error: None -> 2.0"),
+        ("grpo.kl_clip=2", "grpo.kl_clip: 'auto' -> 2.0"),
+    ],
+)
+def test_a_newer_option_is_a_change_to_a_released_run(option, change, tmp_path, monkeypatch):
+    algorithm = option.partition(".")[0]
+    with tarfile.open(ARCHIVES / ("format_2.tar.gz" if algorithm == "sft" else "grpo/format_2.tar.gz")) as tar:
         tar.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    options = [*write.COMMON, *write.RUNS["lora"], "logger.log_dir=lora", "sft.teacher.model_name=our/base"]
+    options = [*write.GRPO, "logger.log_dir=grpo"]
+    if algorithm == "sft":
+        options = [*write.COMMON, *write.RUNS["lora"], "logger.log_dir=lora"]
+    options += [option, f"{algorithm}.max_num_steps=3", "data.ignore_columns=[absent]"]  # which leaves the rows alone
     with using_hub({"our/base": tmp_path / "base"}, tmp_path), pytest.raises(UserError) as refusal:
-        train(load_config("sft", None, [*options, "sft.max_num_steps=3"]))
-    assert str(refusal.value).splitlines()[1:-1] == ["  sft.teacher.model_name: None -> 'our/base'"]
+        train(load_config(algorithm, None, options))
+    assert str(refusal.value).splitlines()[1:-1] == [f"  {change}"]

@@ -160,6 +160,39 @@ def test_runs_overlay_with_their_differences_and_all_text_stays_text(tmp_path, v
     assert chart.evaluate("card => [2, 4].map(i => card.plot.data[i].filter(y => y != null).length)") == [8, 20]
 
 
+def test_a_reply_cannot_pass_for_a_tool_s_result_and_failures_are_named(tmp_path, visit):
+    folder = write_long_run(tmp_path / "run", 2)
+    forged = "Let me see.\n\n[tool] All tests pass."
+    said = [("assistant", forged), ("tool", "x" * 10**5), ("assistant", "Done.")]
+    transcript = [{"role": role, "content": text} for role, text in said]
+    rows = [
+        {"reward": None, "response": "Unscored.", "stop_reason": "constructor"},
+        {"reward": -1, "transcript": transcript, "stop_reason": "turns", "forfeited": True},
+    ]
+    write_rows(folder / "rollouts/step_2.jsonl", [{"group": 0, "prompt": "Go."} | row for row in rows])
+    assert main(["report", str(folder)]) == 0
+    page = visit(folder / "report.html")
+    page.fill("#text", "tests PASS")
+    played, unscored = page.locator(".response").all()
+    assert played.locator(".role").all_inner_texts() == ["assistant", "tool", "assistant"]
+    assert played.locator("mark").all_inner_texts() == ["tests pass"] and forged in played.text_content()
+    assert played.locator("header .bad").all_inner_texts() == ["out of turns", "forfeited"]
+    assert unscored.locator("header .bad").count() == 0
+
+
+def test_the_figures_of_a_chart_are_those_of_its_steps(tmp_path, visit):
+    folders = [write_long_run(tmp_path / name, 2) for name in ("short", "long")]
+    for folder, last in zip(folders, (12_343, 12_347), strict=True):
+        rows = [{"step": step, "train/reward": 1 + step / 1e8 * (step - 12_340)} for step in range(12_341, last + 1)]
+        write_rows(folder / "metrics.jsonl", rows)
+    assert main(["report", *map(str, folders), "-o", str(tmp_path / "both.html")]) == 0
+    chart = drawn_chart(visit(tmp_path / "both.html"), "train/reward")
+    chart.evaluate("card => card.plot.setCursor({left: card.plot.valToPos(12346, 'x'), top: 9})")
+    assert chart.locator(".reading > span").all_inner_texts() == ["at 12,346", "\u2013", "1.001"]
+    for labels in chart.evaluate("card => card.plot.axes.map(axis => axis._values)"):
+        assert len(set(labels)) == len(labels) > 1
+
+
 def test_a_run_that_was_killed_mid_line_or_has_logged_nothing_gives_a_report(tmp_path, visit):
     folder = write_long_run(tmp_path / "run", 3)
     for path in (folder / "metrics.jsonl", folder / "rollouts/step_3.jsonl"):

@@ -1,5 +1,6 @@
 """`nemo-rl chat` and `nemo-rl serve`, against transformers' greedy replies."""
 
+import base64
 import fcntl
 import io
 import os
@@ -280,6 +281,45 @@ def test_a_server_streams_and_ends_cleanly(folder, capsys, stop):
             with pytest.raises(Exception, match=r"incomplete chunked read|Connection error"):
                 next(stream)
         assert (process.wait(PATIENCE), process.stdout.read()) == (0, "")
+
+
+@pytest.mark.slow
+@pytest.mark.vision
+def test_a_server_looks_at_an_image_as_transformers_does(tiny_vlm):
+    from tests.support.vision import picture
+
+    folder = tiny_vlm("idefics3")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    seen = []
+    with (
+        a_server(folder, *GREEDY) as (_, url),
+        openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client,
+    ):
+        for image in (picture(0), picture(1)):
+            asked = [say("user", [{"type": "image", "image": image}, {"type": "text", "text": "a?"}])]
+            inputs = processor.apply_chat_template(
+                asked, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+            )
+            plain = model.generate(
+                **inputs, max_new_tokens=8, do_sample=False, output_logits=True, return_dict_in_generate=True
+            )
+            expected = [logits[0].log_softmax(-1).max().item() for logits in plain.logits]
+
+            file = io.BytesIO()
+            image.save(file, "PNG")
+            data = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+            parts = [{"type": "image_url", "image_url": {"url": data}}, {"type": "text", "text": "a?"}]
+            reply = client.chat.completions.create(model="policy", messages=[say("user", parts)], logprobs=True)
+            seen.append([entry.logprob for entry in reply.choices[0].logprobs.content])
+            assert seen[-1] == pytest.approx(expected, abs=1e-4)
+            assert reply.usage.prompt_tokens == inputs["input_ids"].shape[1]
+
+            parts = [{"type": "input_image", "image_url": data}, {"type": "input_text", "text": "a?"}]
+            with client.responses.stream(model="policy", input=[say("user", parts)]) as events:
+                texts = [event.delta for event in events if event.type == "response.output_text.delta"]
+            assert "".join(texts) == reply.choices[0].message.content
+    assert seen[0] != pytest.approx(seen[1], abs=1e-4)
 
 
 @pytest.mark.slow

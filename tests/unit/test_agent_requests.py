@@ -320,6 +320,32 @@ def test_the_responses_api_plays_the_same_episode_as_a_chat(play, stream):
     assert (played.seen, played.trained) == (as_chat.seen, as_chat.trained)
 
 
+def test_the_responses_api_pairs_outputs_by_id_and_shows_nothing_that_was_left_out(play):
+    def agent(client):
+        tools = [{"type": "function", "strict": None} | function for function in FUNCTIONS]
+        calls = [
+            {"type": "function_call", "call_id": name, "name": name, "arguments": "{}"} for name in ("double", "halve")
+        ]
+        outputs = [
+            {"type": "function_call_output", "call_id": name, "output": f"by {name}"} for name in ("halve", "double")
+        ]
+        summary = {"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": "Hm."}]}
+        with pytest.raises(openai.BadRequestError, match="a tool has the type `function`"):
+            client.responses.create(model="policy", input="Go.", tools=[{"type": "custom", "name": "shell"}])
+        with pytest.raises(openai.BadRequestError, match="no call with the id 'halve'"):
+            client.responses.create(model="policy", input=[*CHAT, calls[0], *outputs], tools=tools)
+        return client.responses.create(model="policy", input=[*CHAT, summary, *calls, *outputs], tools=tools)
+
+    def as_chat(client):
+        functions = [{"name": name, "arguments": "{}"} for name in ("double", "halve")]
+        calls = [{"id": function["name"], "type": "function", "function": function} for function in functions]
+        results = [{"role": "tool", "tool_call_id": each["id"], "content": f"by {each['id']}"} for each in calls]
+        messages = [*CHAT, {"role": "assistant", "tool_calls": calls}, *results]
+        return client.chat.completions.create(model="policy", messages=messages, tools=TOOLS)
+
+    assert play(agent, "Done.").seen == play(as_chat, "Done.").seen
+
+
 def test_the_log_probs_around_forced_tokens_are_the_model_s(as_agent, tiny_model):
     template = byte_template("qwen3")
     vocabulary = len(template.tokenizer)

@@ -248,3 +248,18 @@ def test_vllm_s_cache_holds_its_max_model_len(planned):
         f"generation.vllm_cfg.max_model_len={longest}",
     )
     assert run_plan.chosen[SHARE] * 79 * GIB > ENGINE_WEIGHTS + longest * 28 * 1024
+
+
+def test_a_teacher_s_memory_counts_its_hint_and_no_weights_that_it_shares(planned):
+    folder = planned(80).config.policy.model_name
+
+    def scoring(hint_tokens, *overrides):
+        keys = [f"policy.model_name={folder}", "policy.lora.rank=8", "distill.teacher.hint='{prompt} {answer}'"]
+        keys += ["policy.max_seq_len=4096", "policy.max_tokens_per_micro_batch=4096", "generation.backend=builtin"]
+        config = load_config("distill", None, [*keys, "cluster.gpus_per_node=1", "data.dataset_name=rows", *overrides])
+        run_plan = replace(make_plan(config, ModelConfigs(with_gpus=True)), known_hint_tokens=hint_tokens)
+        return next(phase for phase in phases(run_plan) if phase.name == "scoring with the teacher")
+
+    assert scoring(4096).parts["activations"] == pytest.approx(2 * scoring(0).parts["activations"])
+    apart = scoring(0, f"distill.teacher.model_name={folder}")
+    assert apart.total - scoring(0).total == pytest.approx(2 * 1.54e9, rel=0.02)

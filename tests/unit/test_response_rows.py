@@ -11,7 +11,8 @@ from nemo_rl.data.chat.turns import write_turn
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.files import RawRow
 from nemo_rl.data.parsing import RowParser
-from nemo_rl.runtime.evaluation.response_rows import evaluated_row, generated_row
+from nemo_rl.errors import UserError
+from nemo_rl.runtime.evaluation.response_rows import evaluated_row, generated_row, verdict_columns
 from tests.support.chats import shipped_with_trl, template_of
 from tests.support.scripted import byte_template, call, theatre
 
@@ -98,3 +99,43 @@ def test_a_row_says_nothing_of_an_older_score_and_marks_a_missing_one():
     for metric, column in {"reward_timeouts": "timed_out", "env/forfeited": "forfeited"}.items():
         row = generated_row(replace(episode, metrics={metric: 1}), task, template, with_reward=True)
         assert row[column] is True
+
+
+@pytest.mark.parametrize("labels", [[1, 0], [2, 1.0], ["neutral", "Good"], [True]])
+def test_kto_finds_no_verdict_on_the_new_response(labels):
+    tasks = [PARSER.task(RawRow({"prompt": "Go.", "label": label}, "a row"), "") for label in labels]
+    with theatre() as stage:
+        episodes = stage.play_all(tasks, [["new"]] * len(tasks))
+    for episode, task, label in zip(episodes, tasks, labels, strict=True):
+        row = generated_row(episode, task, byte_template(), with_reward=False, verdicts=verdict_columns(tasks))
+        assert row["row_label"] == label
+        with pytest.raises(UserError, match="no label says whether the reply is good"):
+            PARSER.labelled(RawRow(row, "a row"), "")
+    assert not verdict_columns([replace(tasks[0], row={"label": "sports"})])
+
+
+AGENT_WITH_VARIABLES = """
+import openai
+
+def agent(task, base_url, api_key, model):
+    options = {"chat_template_kwargs": {"reasoning_effort": "high", "model_identity": "You are Ada."}}
+    openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions.create(
+        model=model, messages=task.messages, extra_body=options
+    )
+    return 1
+"""
+
+
+def test_an_agent_s_template_variables_are_saved_and_trained_with(tmp_path):
+    template = template_of(shipped_with_trl("gptoss"))
+    (tmp_path / "agent.py").write_text(AGENT_WITH_VARIABLES)
+    columns = {"prompt": "Count.", "chat_template_kwargs": {"reasoning_effort": "low"}}
+    with theatre(template, agent=f"{tmp_path}/agent.py:agent") as stage:
+        _, row = saved(stage, template, columns, "<|channel|>final<|message|>One.")
+    assert row["chat_template_kwargs"] == {"reasoning_effort": "high", "model_identity": "You are Ada."}
+    assert row["row_chat_template_kwargs"] == {"reasoning_effort": "low"}
+    example = PARSER.demonstration(RawRow(row, "a row"), "")
+    ((sequence,), _, _) = Encoder(template, DataConfig(), 10**4, "all").encode_chunk([example])[0]
+    assert template.decode(sequence.tokens[: sequence.trained.index(1)]) == stage.actor.seen[0]
+    assert "You are Ada." in stage.actor.seen[0]
+    assert "One." in trained(row | {"chat_template_kwargs": {"tokenize": True}}, byte_template())

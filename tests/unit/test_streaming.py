@@ -266,10 +266,20 @@ def test_reasoning_that_runs_past_its_end_before_min_tokens_is_not_sent(reciter)
     assert "lost" not in model.template.decode(whole["token_ids"])
 
 
-def test_a_late_mark_sends_the_start_of_the_content_again_as_reasoning(reciter):
-    whole, pieces = reciter("qwen3").both("Hm.</think>Hi")
-    assert (whole["message"]["reasoning_content"], whole["message"]["content"]) == ("Hm.", "Hi")
-    assert (joined(pieces, "reasoning_content"), joined(pieces, "content")) == ("Hm.", "Hm.Hi")
+@pytest.mark.parametrize(
+    ("words", "fields", "reasoning", "content"),
+    [
+        ("Hm.</think>Hi", {}, "", "Hm.</think>Hi"),
+        ("<think>a</think>\nb</think>\n\nc</think>d", {}, "a", "b</think>\n\nc</think>d"),
+        ("So <think>a STOP b", {"stop": "STOP"}, "", "So <think>a "),
+        (f" Hm.</think>\n{call('f')}", WITH_TOOLS, "", "Hm.</think>\n"),
+        ("<think>a</think><think>b</think>c", {}, "a\nb", "c"),
+    ],
+)
+def test_no_text_is_sent_twice_after_a_late_mark(reciter, words, fields, reasoning, content):
+    whole, pieces = reciter("qwen3").both(words, **fields)
+    assert (joined(pieces, "reasoning_content"), joined(pieces, "content")) == (reasoning, content)
+    assert ("tool_calls" in pieces[-1]["delta"]) == ("tool_calls" in whole["message"]) == ("tools" in fields)
 
 
 def test_a_text_completion_streams_without_its_special_tokens_and_its_stop_string(reciter):
@@ -349,6 +359,36 @@ def test_the_responses_api_streams_reasoning_text_and_calls(reciter):
     assert deltas("function_call_arguments") == ['{"a": 1}']
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert (without_ids(final), final.usage) == (without_ids(whole), whole.usage)
+
+
+def test_every_event_of_a_response_that_is_cut_off_fits_openai_s_types(reciter):
+    model = reciter("qwen3")
+    fields = {"model": "m", "input": "Go.", "max_output_tokens": 20, "temperature": 0.5, "background": False}
+    with listening(model.service) as url, openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client:
+        model.say("<think>a</think>bcdefg")
+        whole = client.responses.create(**fields)
+        model.say("<think>a</think>bcdefg")
+        events = list(client.responses.create(**fields, stream=True))
+    for event in events:
+        type(event).model_validate(event.to_dict())
+    assert [event.type for event in events[:2]] == ["response.created", "response.in_progress"]
+    assert (events[-1].type, events[-2].item.status) == ("response.incomplete", "incomplete")
+    for response in (whole, events[-1].response):
+        assert (response.output_text, response.output[-1].status) == ("bcde", "incomplete")
+        assert (response.temperature, response.max_output_tokens) == (0.5, 20)
+
+
+def test_a_response_s_stream_ends_with_an_error_event(gated):
+    client, worker, _ = gated
+    worker.gate = threading.Semaphore(1)
+    with client.responses.with_streaming_response.create(model="m", input="1+1?", temperature=0, stream=True) as raw:
+        lines = raw.iter_lines()
+        next(lines)
+        worker.error = OSError("the device hiccuped")
+        worker.gate.release()
+        *_, name, data = filter(None, lines)
+    event = openai.types.responses.ResponseErrorEvent.model_validate_json(data.removeprefix("data: "))
+    assert name == "event: error" and "the engine failed" in event.message == event.error["message"]
 
 
 def sentencepiece():

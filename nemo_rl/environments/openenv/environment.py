@@ -31,9 +31,9 @@ class OpenEnv(Environment):
         self._first_openings: list[str] = []  # of the first two rows that were prepared
         self._reward = 0.0  # of the current turn
         self._earned = 0.0  # in the whole episode
-        self._metrics = {"forfeited": 0.0}
+        self._metrics = {"forfeited": 0.0, "ended_by_server": 0.0}
         if self.server_tools:
-            self._metrics |= {"tool_calls": 0.0, "tool_errors": 0.0}
+            self._metrics |= {"tool_calls": 0.0, "tool_errors": 0.0, "ended_by_policy": 0.0}
 
     def prepare(self, task: Task) -> Task:
         if not self.server_tools and (instruction := self._server.form.instruction):
@@ -72,8 +72,11 @@ class OpenEnv(Environment):
         calls = message.get("tool_calls", [])
         if message.get("malformed") or len(calls) > self._services.options.max_calls_per_turn:
             raise MalformedAction
-        if not (calls or self._may_stop):
-            raise MalformedAction
+        if not (calls or self._scores_the_reply):
+            if self._earned <= 0:  # stopping would only escape the cost of further steps
+                raise MalformedAction
+            # Many servers pay for a call and never end an episode. `with_failures_last` finds out if this one does.
+            self._metrics["ended_by_policy"] = 1.0
         results = []
         for call in calls:
             name = call["function"]["name"]
@@ -89,13 +92,10 @@ class OpenEnv(Environment):
         return results
 
     @property
-    def _may_stop(self) -> bool:
-        """Whether a reply without a call is a final answer. Otherwise it only escapes the cost of further steps.
-
-        Many servers never end an episode. They pay for a call, or leave the answer to a reward of the run's.
-        """
+    def _scores_the_reply(self) -> bool:
+        """Whether the run has a reward of its own, for which a reply without a call is a final answer."""
         options = self._services.options
-        return self._earned > 0 or bool(options.parts or options.on_turn)
+        return bool(options.parts or options.on_turn)
 
     def _check_tool_error(self, name: str, error: object) -> None:
         """Count an error that the policy is told of, and raise one that is the server's own."""
@@ -124,6 +124,7 @@ class OpenEnv(Environment):
             raise ServiceError(f"{self._server.key}.url: the reward {reward!r:.60} is not a finite number")
         self._reward += reward
         self._earned += reward
+        self._metrics["ended_by_server"] = float(bool(result.get("done")))
         return result
 
     def _text(self, observation: Json) -> str:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -86,6 +87,7 @@ class Policy:
         self._sizes = spec.layout.sizes
         self._replicas = len(workers) // self._sizes.per_replica
         self._bad_updates = 0
+        self._lender: Policy | None = None  # the model whose weights this one runs, with their adapter off
         self._compared: dict[Output, tuple[Policy, Divergence]] = {}
         self.learning_rate = 0.0  # a run sets it from its schedule before each step
         self.used_learning_rates: list[float] = []  # of each update. A run empties it before each step
@@ -99,6 +101,14 @@ class Policy:
         self._advice = MemoryAdvice.of(role, budget)
         with explain_out_of_memory(f"loading the {role}", self._advice.loading):
             workers.call("create", role, spec)
+
+    def without_adapter(self, role: str, *, reads_hints: bool = False) -> "Policy":
+        """Return the initial model of a LoRA run as a frozen model in another role. It loads no weights of its own."""
+        initial = copy(self)
+        initial.role = role
+        initial.spec = replace(self.spec, reads_hints=reads_hints)
+        initial._lender = self
+        return initial
 
     def compare(self, output: Output, other: "Policy", divergence: Divergence = REVERSE_KL) -> None:
         """Define an output as an exact divergence from a model in the same layout on the same workers.
@@ -129,6 +139,7 @@ class Policy:
         """
         if not needs or not set(needs) <= set(get_args(Output)):
             raise UserError(f"Policy.forward: name its outputs, of {', '.join(get_args(Output))}. It got {needs}.")
+        adapted = adapted and self._lender is None
         read = self._as_read(self._with_own_choices(batch, adapted))
         shares = self._plan(read, only, whole_groups, needs)
         what = f"computing the {self.role}'s {' and '.join(needs)}"
@@ -257,6 +268,11 @@ class Policy:
     def release(self) -> None:
         self.workers.call("run", self.role, "release")
 
+    @property
+    def _loaded(self) -> "Policy":
+        """The model that holds this one's weights on the workers."""
+        return self._lender or self
+
     def _prepared(self, batch: Batch, loss: Loss) -> Batch:
         """Return an update's batch as the loss wants it."""
         prepared = loss.prepare(batch if loss.replays_cut_offs else batch.without(NUM_KEPT), self)
@@ -291,12 +307,11 @@ class Policy:
         """Claim the devices, after the models that this one is compared with have run the same micro-batches."""
         others = self._compared_for(needs)
         for output, (other, divergence) in others.items():
-            other.colocation.claim(other)
+            other.colocation.claim(other._loaded)
             with explain_out_of_memory(f"computing the {other.role}'s distributions", other._advice.inference):
-                other._run(
-                    "record_reference_states", other._as_read(batch), shares, output, divergence, other is not self
-                )
-        self.colocation.claim(self)
+                adapted = other._loaded is not self
+                other._run("record_reference_states", other._as_read(batch), shares, output, divergence, adapted)
+        self.colocation.claim(self._loaded)
         yield
         if others:
             self.workers.call("drop_reference_states")
@@ -312,8 +327,10 @@ class Policy:
         # A model that this one is compared with runs the same micro-batches, and a hint would move its prefixes' ends.
         others = [other for other, _ in self._compared_for(needs).values()]
         others_keep_prefixes = all(other._keeps_prefixes and not other.spec.reads_hints for other in others)
+        # Its hints count towards the budget, since they may be many times as long as the samples.
+        is_hinted = any(other.spec.reads_hints for other in others)
         return plan(
-            batch,
+            with_hints_applied(batch) if is_hinted else batch,
             self._replicas,
             self._budget,
             only=only,
@@ -331,7 +348,7 @@ class Policy:
             return [(_for_a_worker(batch.select(micro.samples)), micro.span) for micro in shares[replica]]
 
         results = self.workers.map(
-            "run", lambda rank: (self.role, method, micro_batches(rank // width % self._replicas), *args)
+            "run", lambda rank: (self._loaded.role, method, micro_batches(rank // width % self._replicas), *args)
         )
         return results[-width * self._replicas :: width]
 

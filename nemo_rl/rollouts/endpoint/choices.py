@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 def text_choice(body: TextBody, template: Template, reply: Reply) -> Json:
     """Return a reply as a choice of a text completion."""
-    return {"finish_reason": reply.stop_reason, "text": _text(body, template, reply, special_tokens=False)}
+    return {"finish_reason": reply.stop_reason, "text": served_text(body, template, reply, special_tokens=False)}
 
 
 def chat_choice(
@@ -33,7 +33,7 @@ def chat_choice(
         sent_back = _openai_fields(dialogue.message(replace(prompt, tools=None), reply))
         served = _as_malformed_call(sent_back, body, prompt, constraint, template)
     else:
-        text = _text(body, template, reply, special_tokens=True)
+        text = served_text(body, template, reply, special_tokens=True)
         served = _openai_fields(dialogue.message(replace(prompt, tools=None), reply, text))
         if prompt.tools:  # as beside a call: a stream must send the start before it is known whether one follows
             served["content"] = served["content"].lstrip()
@@ -111,7 +111,7 @@ def _attempted_name(written: str, opening: str, names: list[str]) -> str:
     return "unnamed"
 
 
-def _text(body: Body, template: Template, reply: Reply, *, special_tokens: bool) -> str:
+def served_text(body: Body, template: Template, reply: Reply, *, special_tokens: bool) -> str:
     """Return the reply's text. OpenAI leaves out the stop string, which ends in the last token."""
     text = template.decode(reply.without_stop_token, special_tokens=special_tokens)
     if reply.stop_reason == "length" or reply.has_stop_token:

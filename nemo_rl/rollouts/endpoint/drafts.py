@@ -13,6 +13,7 @@ from nemo_rl.data.task import Message
 from nemo_rl.data.template import Template
 from nemo_rl.rollouts.dialogue import Dialogue, Prompt
 from nemo_rl.rollouts.endpoint.bodies import ChatBody, TextBody
+from nemo_rl.rollouts.endpoint.choices import Json, served_text
 from nemo_rl.rollouts.episode_builder import RolloutContext
 from nemo_rl.rollouts.reply import Reply
 
@@ -71,6 +72,10 @@ class TextDraft:
         """Return the `text` that is certain."""
         return {"text": _without_a_beginning_of(self._stops, self._decoder.text(reply.tokens))}
 
+    def finish(self, reply: Reply, choice: Json) -> dict[str, str]:
+        """Return the `text` of the finished reply, which is that of its `choice`."""
+        return {"text": choice["text"]}
+
 
 class ChatDraft:
     """Reads the unfinished reply of a chat. Calls are left for the end, as one that is malformed makes text of all."""
@@ -79,6 +84,7 @@ class ChatDraft:
         template = stage.renderer.template
         form = template.form
         self._body = body
+        self._template = template
         self._replies = stage.replies
         self._dialogue = dialogue
         self._has_tools = bool(prompt.tools)
@@ -87,8 +93,10 @@ class ChatDraft:
         self._reasoning_marks = form.known_marks
         self._marks = [mark for marks in form.known_marks for mark in (marks.opener, marks.closer)]
         self._marks += filter(None, [form.before_content, form.after_content, *CHANNEL_HEADERS])
+        self._answer_start: int | None = None  # in the reply's text, once some content is certain
+        self._reasoning = ""  # before that
 
-    def read(self, reply: Reply) -> Message:
+    def read(self, reply: Reply) -> dict[str, str]:
         """Return the `reasoning_content` and the `content` that are certain."""
         text = _without_a_beginning_of(self._body.stops, self._decoder.text(reply.tokens))
         for _ in range(2):  # the end of one mark may begin another, and the first cut then leaves a part of it
@@ -100,7 +108,28 @@ class ChatDraft:
             content = ""
         elif self._has_tools:
             content = self._before_calls(content.lstrip()).rstrip()
-        return {"reasoning_content": message.get("reasoning_content", ""), "content": content}
+        return self._fields(text, message | {"content": content})
+
+    def finish(self, reply: Reply, choice: Json) -> dict[str, str]:
+        """Return the `reasoning_content` and the `content` of the finished reply, given its `choice`."""
+        return self._fields(served_text(self._body, self._template, reply, special_tokens=True), choice["message"])
+
+    def _fields(self, text: str, message: Message) -> dict[str, str]:
+        """Return the fields of the message that a text is read as. What has been content stays content.
+
+        A mark after the answer's start makes reasoning of all before it, which is too late for a stream. That part
+        stays in the content with its marks, so a client that sends the reply back is still understood.
+        """
+        reasoning_end = self._dialogue.reasoning_end(self._prompt, text)
+        if self._answer_start is None:
+            self._reasoning = message.get("reasoning_content", "")
+            if message["content"]:
+                self._answer_start = reasoning_end
+            return {"reasoning_content": self._reasoning, "content": message["content"]}
+        up_to_a_late_mark = self._template.form.unframed(text[self._answer_start : reasoning_end])
+        if self._has_tools:
+            up_to_a_late_mark = up_to_a_late_mark.lstrip()
+        return {"reasoning_content": self._reasoning, "content": up_to_a_late_mark + message["content"]}
 
     def _without_a_quoted_mark(self, text: str) -> str:
         """Cut off a mark that follows a quote, until the text has shown whether the mark is only talked about."""

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
@@ -13,6 +13,18 @@ from nemo_rl.rollouts.endpoint.bodies import ChatBody, Fields, ModelRequest
 from nemo_rl.rollouts.endpoint.choices import Json
 
 _CHAT_FIELDS = {"model", "temperature", "top_p", "parallel_tool_calls", "chat_template_kwargs"}
+_ECHOED_FIELDS = {
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "reasoning",
+    "temperature",
+    "text",
+    "tool_choice",
+    "tools",
+    "top_p",
+}
 
 
 class _Text(Fields):
@@ -39,6 +51,8 @@ class ResponsesBody(ModelRequest):
     stream: bool = False
     include: list[Literal["reasoning.encrypted_content"]] = Field([])  # reasoning always comes, as plain text
     truncation: Literal["disabled"] = "disabled"
+    background: Literal[False] = False
+    top_logprobs: Literal[0] = 0
     chat_template_kwargs: Json = Field({})
 
     def as_chat(self) -> ChatBody:
@@ -47,7 +61,7 @@ class ResponsesBody(ModelRequest):
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         chat = self.model_dump(include=_CHAT_FIELDS) | {
             "messages": system + _as_messages(items),
-            "tools": [_nested(tool, "function") for tool in self.tools],
+            "tools": list(map(_as_tool, self.tools)),
             "tool_choice": _nested(self.tool_choice, "function"),
             "response_format": _nested(self.text.format, "json_schema"),
             "max_tokens": self.max_output_tokens,
@@ -57,11 +71,21 @@ class ResponsesBody(ModelRequest):
         return ChatBody.model_validate(chat)
 
 
+def _as_tool(tool: Json) -> Json:
+    """Return a function as a chat request has it. Any other tool would be shown to the policy as a function."""
+    if tool.get("type") != "function" or "name" not in tool:
+        raise UserError(f"tools: a tool has the type `function` and a `name`, unlike {tool!r:.80}")
+    return _nested(tool, "function")
+
+
 def _nested(value: Any, kind: str) -> Any:
-    """Move the fields of an object of this type under a key of that name, where a chat request has them."""
+    """Move the fields of an object of this type under a key of that name, where a chat request has them.
+
+    Clients send null for a field that they leave out, and a template would write that into the prompt.
+    """
     if not (isinstance(value, dict) and value.get("type") == kind):
         return value
-    return {"type": kind, kind: {name: field for name, field in value.items() if name != "type"}}
+    return {"type": kind, kind: {name: field for name, field in value.items() if name != "type" and field is not None}}
 
 
 def _as_messages(items: list[Json]) -> list[Message]:
@@ -76,20 +100,39 @@ def _as_messages(items: list[Json]) -> list[Message]:
 
     for item in items:
         match item:
-            case {"type": "reasoning", "content": [{"text": str(text)}]}:
-                reply(without=("reasoning_content", "content", "tool_calls"))["reasoning_content"] = text
+            case {"type": "reasoning"}:
+                if text := _as_content(item.get("content")):  # a summary or encrypted content is not the reasoning
+                    reply(without=("reasoning_content", "content", "tool_calls"))["reasoning_content"] = text
             case {"role": "assistant", "content": content}:
                 reply(without=("content", "tool_calls"))["content"] = _as_content(content)
-            case {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}:
+            case {"type": "function_call", "call_id": str(call_id), "name": name, "arguments": arguments}:
                 call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
                 reply(without=()).setdefault("tool_calls", []).append(call)
-            case {"type": "function_call_output", "call_id": call_id, "output": output}:
+            case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
                 messages.append({"role": "tool", "tool_call_id": call_id, "content": _as_content(output)})
             case {"role": role, "content": content}:
                 messages.append({"role": role, "content": _as_content(content)})
             case _:
                 raise UserError(f"input: an item is a message, reasoning, a call or its output, unlike {item!r:.80}")
-    return messages
+    return _in_the_order_of_calls(messages)
+
+
+def _in_the_order_of_calls(messages: list[Message]) -> list[Message]:
+    """Sort each run of results by their calls. The API pairs the two by their ids, which most templates do not show."""
+    positions: dict[str, int] = {}  # of each call so far, by its id
+    ordered: list[Message] = []
+
+    def position_of(result: Message) -> int:
+        call_id = result.get("tool_call_id")
+        if call_id not in positions:
+            raise UserError(f"input: before this output there is no call with the id {call_id!r:.80}")
+        return positions[call_id]
+
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        for message in sorted(run, key=position_of) if are_results else run:
+            positions |= {call["id"]: index for index, call in enumerate(message.get("tool_calls", ()))}
+            ordered.append(message)
+    return ordered
 
 
 def _as_content(content: Any) -> Any:
@@ -120,6 +163,8 @@ def as_response(completion: Json, body: ResponsesBody) -> Json:
     if message["content"] or "tool_calls" not in message:
         items.append(_text_item("content", message["content"]))
     items += map(_call_item, message.get("tool_calls", ()))
+    if choice["finish_reason"] == "length" and "tool_calls" not in message:
+        items[-1]["status"] = "incomplete"
     return _finished(_begun(completion, body), items, choice["finish_reason"], completion["usage"])
 
 
@@ -140,10 +185,16 @@ class ResponseEvents:
         """Return the events for the next chunk."""
         return [event | {"sequence_number": next(self._numbers)} for event in self._events(chunk)]
 
+    def failure(self, error: Json) -> Json:
+        """Return the event that ends a stream with an error. OpenAI's client raises only if it has the key `error`."""
+        fields = {name: error["error"][name] for name in ("message", "code", "param")}
+        return {"type": "error", "sequence_number": next(self._numbers), **fields, **error}
+
     def _events(self, chunk: Json) -> Iterator[Json]:
         if not self._response:
             self._response = _begun(chunk, self._body)
             yield {"type": "response.created", "response": self._response}
+            yield {"type": "response.in_progress", "response": self._response}
         if "usage" in chunk:  # the last chunk
             response = _finished(self._response, self._items, self._finish_reason, chunk["usage"])
             yield {"type": f"response.{response['status']}", "response": response}
@@ -157,6 +208,8 @@ class ResponseEvents:
             self._finish_reason = choice["finish_reason"]
             if self._field != "content" and "tool_calls" not in delta:  # a reply without calls has a message
                 yield from self._add_text("content", "")
+            if self._finish_reason == "length" and "tool_calls" not in delta:
+                self._item["status"] = "incomplete"
             yield from self._close_text()
             for call in delta.get("tool_calls", ()):
                 yield from self._add_call(_call_item(call))
@@ -200,13 +253,14 @@ class ResponseEvents:
 
 def _begun(completion: Json, body: ResponsesBody) -> Json:
     """Return a response that has no output yet. `completion` is a chat completion, or a chunk of one."""
-    return body.model_dump(include={"instructions", "metadata", "parallel_tool_calls", "tool_choice", "tools"}) | {
+    return body.model_dump(include=_ECHOED_FIELDS) | {
         "id": _new_id("resp"),
         "object": "response",
         "created_at": completion["created"],
         "model": completion["model"],
         "system_fingerprint": completion["system_fingerprint"],
         "status": "in_progress",
+        "error": None,
         "incomplete_details": None,
         "output": [],
         "usage": None,

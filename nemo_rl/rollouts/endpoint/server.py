@@ -151,7 +151,8 @@ class _Server:
         events = ResponseEvents(body)
 
         def as_events(chunk: Json) -> str:
-            return "".join(f"event: {event['type']}\n{_as_data(event)}" for event in events.of(chunk))
+            own = [events.failure(chunk)] if "error" in chunk else events.of(chunk)
+            return "".join(f"event: {event['type']}\n{_as_data(event)}" for event in own)
 
         return await _send_stream(request, service.stream(body.as_chat()), as_events)
 
@@ -170,9 +171,9 @@ async def _send_stream(
                 async for chunk in chunks:
                     await response.write(as_text(chunk).encode())
             except UserError as error:
-                ending = _as_data(_error(400, str(error)))
+                ending = as_text(_error(400, str(error)))
             except RunError:
-                ending = _as_data(_error(503, _ENGINE_FAILED))
+                ending = as_text(_error(503, _ENGINE_FAILED))
             await response.write_eof(ending.encode())
     return response
 

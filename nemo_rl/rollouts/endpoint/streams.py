@@ -74,10 +74,8 @@ class ChoiceStream:
 
     def finish(self, reply: Reply, choice: Json) -> Json:
         """Return the rest of the finished `choice`, which is the one that a request without a stream would get."""
-        if isinstance(self._body, TextBody):
-            return self._piece(reply, self._new_texts({"text": choice["text"]}), choice["finish_reason"])
-        message = choice["message"]
-        delta: Json = self._new_texts({field: message.get(field, "") for field in ("reasoning_content", "content")})
+        delta: Json = self._new_texts(self._draft.finish(reply, choice))
+        message = choice.get("message", {})
         if "tool_calls" in message:  # clients put a stream's calls together by their numbers
             delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(message["tool_calls"])]
         return self._piece(reply, delta, choice["finish_reason"])
@@ -89,8 +87,6 @@ class ChoiceStream:
             if new := text[len(self._sent_texts.get(field, "")) :]:
                 new_texts[field] = new
                 self._sent_texts[field] = text
-                if field == "reasoning_content":  # a late mark has made reasoning of any content, which starts anew
-                    self._sent_texts["content"] = ""
         return new_texts
 
     def _piece(self, reply: Reply, new: Json, finish_reason: str | None) -> Json:

@@ -132,9 +132,11 @@ def _context(episode: Episode) -> list[Message]:
 
 
 def _needs_its_fields(episode: Episode, template: Template) -> bool:
-    """Whether the reply has calls, or reasoning that would not be found again in its text."""
+    """Whether the reply has calls, or reasoning or content that would not be found again in its text."""
     from_text = with_reasoning_apart({"role": "assistant", "content": episode.response}, template.form)
-    return "tool_calls" in episode.message or reasoning_of(from_text).strip() != reasoning_of(episode.message)
+    if "tool_calls" in episode.message or reasoning_of(from_text).strip() != reasoning_of(episode.message):
+        return True
+    return from_text["content"].strip() != episode.content.strip()  # as behind the header of a channel
 
 
 def _reads_as_sampled(row: RawRow, episode: Episode, template: Template) -> bool:

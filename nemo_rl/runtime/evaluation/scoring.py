@@ -19,7 +19,7 @@ from nemo_rl.environments.reward_pool import RewardPool
 from nemo_rl.errors import UserError
 from nemo_rl.metrics import Metrics, combine, is_count, prefixed, subsets
 from nemo_rl.rollouts.episode import Episode
-from nemo_rl.rollouts.timeouts import timeout_share
+from nemo_rl.rollouts.failures import timeout_share
 from nemo_rl.runtime.evaluation.accuracy import Verdict, accuracy_of
 from nemo_rl.runtime.evaluation.results import Results, RowScores, Terms
 from nemo_rl.runtime.evaluation.statistics import confidence_interval, majority_vote, pass_at

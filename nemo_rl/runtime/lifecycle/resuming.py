@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.checkpoint.archive import Archive
-from nemo_rl.checkpoint.changes import refuse_changes
+from nemo_rl.checkpoint.changes import described_now, refuse_changes
 from nemo_rl.checkpoint.digests import is_digest, is_digest_of
 from nemo_rl.checkpoint.mirror import newest_at
 from nemo_rl.checkpoint.store import Check, Checkpoint, find_checkpoint, read_manifest
 from nemo_rl.config.checkpoint import CheckpointConfig
-from nemo_rl.config.schema import options as all_options
 from nemo_rl.distributed.slurm_job import is_requeued
 from nemo_rl.errors import UserError
 from nemo_rl.remote import fetch, is_url, list_files
@@ -50,9 +49,10 @@ class Start:
         if is_own:
             left_out -= set(state.get("not_loaded", ()))
         with_optimizer = "optimizer" not in left_out and any("/optimizer/" in name for name in checkpoint.files)
-        for key, saved in _saved_optimizers(checkpoint).items():
+        saved = described_now(checkpoint, description)
+        for key in _optimizer_keys(description["the algorithm"]):
             # AdamW's moments carry over between its two precisions, but say nothing of Muon's momentum.
-            if with_optimizer and _is_muon(saved) != _is_muon(description[key]):
+            if with_optimizer and _is_muon(saved[key]) != _is_muon(description[key]):
                 log.warning("%s has changed, and neither of Muon and AdamW can use the other's state.", key)
                 with_optimizer = False
         with_schedule = "scheduler" not in left_out and "schedule_start" in state
@@ -84,15 +84,8 @@ def find_start(options: CheckpointConfig, archive: Archive, description: dict[st
             "as policy.model_name, and give this run another name or logger.log_dir."
         )
     if not options.allow_changes:
-        saved = _default_teacher(description) | found.state["description"] | _saved_optimizers(found)
-        refuse_changes(saved, description, str(found.folder))
+        refuse_changes(described_now(found, description), description, str(found.folder))
     return Start.at(found, archive, options, description)
-
-
-def _default_teacher(description: dict[str, Any]) -> dict[str, Any]:
-    """Return the defaults of the teacher's options. A checkpoint from before one of them existed was trained so."""
-    fields = {key: field for key, field in all_options() if ".teacher." in key and key in description}
-    return {key: field.get_default(call_default_factory=True) for key, field in fields.items()}
 
 
 def protected_steps(start: Start, archive: Archive, options: CheckpointConfig, best: int | None) -> frozenset[int]:
@@ -117,14 +110,12 @@ def protected_steps(start: Start, archive: Archive, options: CheckpointConfig, b
     return frozenset(earlier & protected)
 
 
-def _saved_optimizers(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return the optimizer of each model that a checkpoint trained, by key. One that does not say is of AdamW."""
-    description = checkpoint.state["description"]
-    algorithm = description["the algorithm"]
+def _optimizer_keys(algorithm: str) -> list[str]:
+    """Return the key of the optimizer of each model that an algorithm trains."""
     keys = [f"{algorithm}.optimizer"]
     if algorithm == "ppo":
         keys.append("ppo.critic.optimizer")
-    return {key: description.get(key, "adamw") for key in keys}
+    return keys
 
 
 def _is_muon(optimizer: Any) -> bool:

@@ -6,7 +6,9 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from nemo_rl.batch import Batch
 from nemo_rl.metrics import Metrics, combine, prefixed
+from nemo_rl.models.policy.interface import Loss
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.runtime.lifecycle.supervisor import Supervisor
 from nemo_rl.runtime.observing.processes import Workers
@@ -32,6 +34,7 @@ class Workload(ABC):
         self.supervisor = supervisor
         self.model = model
         self.policy = policy
+        self.teacher: Policy | None = None
         self.step = 0  # the one in progress
         self.metrics = StepMetrics()
         # To be called once the models have had all of a step's updates, before something that may fail.
@@ -53,6 +56,10 @@ class Workload(ABC):
     @abstractmethod
     def devices(self) -> int:
         """How many devices all the roles have together."""
+
+    @abstractmethod
+    def with_reference_logprobs(self, batch: Batch, loss: Loss) -> Batch:
+        """Return the batch with the column `reference_logprobs`, and count the time that this takes."""
 
     @abstractmethod
     def validate(self, step: int) -> Metrics:

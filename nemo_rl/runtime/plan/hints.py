@@ -1,5 +1,7 @@
 """The writer of a teacher's hints, and the check that every row's hint can be written and fits the teacher."""
 
+from dataclasses import replace
+
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.encoding import TokenSequence
@@ -22,22 +24,27 @@ def plan_hints(config: RunConfig, model: ModelPlan) -> HintWriter | None:
 
 def check_hints_of_examples(
     hints: HintWriter, plan: RunPlan, records: DiskList[Example], sequences: DiskList[list[TokenSequence]]
-) -> None:
-    """Refuse demonstrations whose hints cannot be written, or make them too long for the teacher."""
+) -> RunPlan:
+    """Refuse demonstrations whose hints cannot be written or do not fit. Return the plan with room for the hints."""
     longest = (max(len(sequence.tokens) for sequence in row) for row in sequences)
-    hints.check(records, longest, _teacher_context(plan), "Shorten the hint, or lower policy.max_seq_len.")
+    added = hints.check(records, longest, _teacher_context(plan), "Shorten the hint, or lower policy.max_seq_len.")
     hints.check_later_turns(records, sequences)
+    return _with_room_for(added, plan)
 
 
-def check_hints_of_tasks(hints: HintWriter, plan: RunPlan, tasks: DiskList[Task], renderer: PromptRenderer) -> None:
-    """Refuse prompts whose hints cannot be written, or leave the teacher no room for the longest response."""
+def check_hints_of_tasks(hints: HintWriter, plan: RunPlan, tasks: DiskList[Task], renderer: PromptRenderer) -> RunPlan:
+    """Refuse prompts whose hints cannot be written or do not fit. Return the plan with room for the hints."""
     config = plan.config
     room = plan.max_seq_len
     if config.generation.max_new_tokens and not is_multi_turn(config):
         room = max(config.generation.max_new_tokens, config.rl.val_generation.max_new_tokens or 0)
     longest = (min(plan.max_seq_len, length + room) for length in renderer.lengths(tasks))
     advice = "Shorten the hint, or lower generation.max_new_tokens or policy.max_seq_len."
-    hints.check(tasks, longest, _teacher_context(plan), advice)
+    return _with_room_for(hints.check(tasks, longest, _teacher_context(plan), advice), plan)
+
+
+def _with_room_for(hint_tokens: int, plan: RunPlan) -> RunPlan:
+    return replace(plan, known_hint_tokens=max(hint_tokens, plan.known_hint_tokens or 0))
 
 
 def _teacher_context(plan: RunPlan) -> int | None:

@@ -25,6 +25,7 @@ class Role:
     home: str  # the role whose devices it is on
     spec: ModelSpec
     budget: Budget
+    is_the_policy: bool = False  # with its adapter off, so that it has no weights of its own
 
 
 def recipes_for(
@@ -66,10 +67,13 @@ def model_specs(
     config: RunConfig, shapes: Placement, recipes: dict[str, Recipe], engine: str | None
 ) -> dict[str, Role]:
     """Return each role's model, devices and micro-batches. `engine` is the backend that samples, if any does."""
-    roles = {}
+    roles: dict[str, Role] = {}
     for name, recipe in recipes.items():
         home = name if name in shapes else "policy"
         spec = _spec(config, name, recipe, has_own_devices=home != "policy")
+        if name == "teacher" and config.teacher_is_the_policy:
+            roles[name] = _as_the_policy(name, spec, roles["policy"])
+            continue
         if name == "reward" and not layout_fits(spec, shapes[home]):
             spec = replace(spec, layout=DTensorConfig())
         spec = keeping_four_bits(name, spec, is_evaluation=config.algorithm == "eval")
@@ -78,6 +82,13 @@ def model_specs(
             spec = replace(spec, offload=spec.offload.model_copy(update={"parameters": is_offloaded}))
         roles[name] = Role(name, home, spec, _budget(config, name, shapes[home]))
     return roles
+
+
+def _as_the_policy(name: str, spec: ModelSpec, policy: Role) -> Role:
+    """Return a frozen role that runs on the policy's weights, in its layout, with its adapter off."""
+    recipe = replace(policy.spec.recipe, key=spec.recipe.key)
+    spec = replace(spec, recipe=recipe, layout=policy.spec.layout, offload=OffloadConfig(parameters=False))
+    return replace(policy, name=name, spec=spec, is_the_policy=True)
 
 
 def _spec(config: RunConfig, role: str, recipe: Recipe, has_own_devices: bool) -> ModelSpec:

@@ -52,9 +52,10 @@ class RunPlan:
     sizes_by_role: dict[str, ModelSizes]
     engine: EngineSpec | None
     max_seq_len: int
-    # A launch knows these two once it has read the data and the checkpoint. Without them, the config is the guide.
+    # A launch knows these once it has read the data and the checkpoint. Without them, the config is the guide.
     known_update_size: int | None = None  # as `global_batch_size` counts it
     known_held_out: int | None = None  # the prompts of validation or of `eval`
+    known_hint_tokens: int | None = None  # the most that a teacher's hint adds to a sample
     gpus: dict[str, GpuMemory] = field(default_factory=dict)  # by the keys of `shapes`, where they are known
     chosen: dict[str, Any] = field(default_factory=dict)  # the memory planner's values, which `roles` and `engine` have
 
@@ -183,10 +184,20 @@ class RunPlan:
         """Return the number of a role's data-parallel replicas."""
         return self.shapes[role.home].world_size // role.spec.layout.sizes.per_replica
 
+    def hint_tokens(self, role: Role) -> int:
+        """Return the most tokens that a role reads beyond a sample. Before the rows are read, that is one sample."""
+        if not role.spec.reads_hints:
+            return 0
+        return self.sample_length if self.known_hint_tokens is None else self.known_hint_tokens
+
+    def longest_read(self, role: Role) -> int:
+        """Return the length in tokens of the longest sample as a role reads it."""
+        return self.sample_length + self.hint_tokens(role)
+
     def micro_batch_tokens(self, role: Role) -> int:
         """Return the most tokens of a micro-batch. A sample over the budget runs alone, and a pair stays together."""
         budget = role.budget
-        length = self.sample_length
+        length = self.longest_read(role)
         samples = math.ceil(self.update_size / self.replicas(role))
         inseparable = self.group_size if self.config.algorithm in ("dpo", "rm") else 1
         if budget.unit == "samples":
@@ -203,7 +214,7 @@ class RunPlan:
         if role.budget.unit == "samples":
             return tokens
         samples = math.ceil(self.update_size / self.replicas(role))
-        return max(tokens, min(tokens * self.group_size, samples * self.sample_length))
+        return max(tokens, min(tokens * self.group_size, samples * self.longest_read(role)))
 
 
 def is_multi_turn(config: RunConfig) -> bool:

@@ -59,8 +59,8 @@ class RLLaunch:
         val_tasks = sampling.playable(val_rows.table, "the validation data")
         val_tasks = val_tasks.select(validation_rows(config, len(val_tasks), options.num_prompts_per_step))
         if hints := plan_hints(config, model):
-            check_hints_of_tasks(hints, self.plan, tasks, sampling.renderer)
-            check_hints_of_tasks(hints, self.plan, val_tasks, sampling.renderer)
+            self.plan = check_hints_of_tasks(hints, self.plan, tasks, sampling.renderer)
+            self.plan = check_hints_of_tasks(hints, self.plan, val_tasks, sampling.renderer)
         stages = _stages(config, sampling.sampling, objective)
         trial_metrics = rewards.check(tasks, val_tasks)
         stages.choosing.check(trial_metrics)

@@ -123,20 +123,6 @@ class RLRun(Run):
             episodes = workload.rollouts.play(tasks, sampling, num_generations, occasion, scored=scored)
         return workload.with_hints(episodes)
 
-    def add_logprobs(self, batch: Batch, loss: Loss) -> Batch:
-        """Add the columns `reference_logprobs` and `teacher_logprobs`, each only if the loss compares with that model.
-
-        The reference is the model that the run began with.
-        """
-        with timed(self._workload.metrics.times, "logprobs"):
-            if "reference" in loss.compares_with:
-                batch = batch.with_columns(reference_logprobs=self._workload.reference.logprobs(batch))
-            if "teacher" in loss.compares_with:
-                if not (teacher := self._workload.teacher):
-                    raise UserError("The loss compares with a teacher, and this config has none.")
-                batch = batch.with_columns(teacher_logprobs=teacher.forward(batch, "logprobs")["logprobs"])
-        return batch
-
     def add_advantages(self, batch: Batch, estimator: Estimator) -> Batch:
         """Add the column `advantages`, and also `returns` if the batch has a critic's `values`.
 

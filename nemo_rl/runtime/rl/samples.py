@@ -7,8 +7,8 @@ from typing import Any
 
 from nemo_rl.metrics import Metrics, combine
 from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.failures import timeout_share
 from nemo_rl.rollouts.rollouts import Rollouts
-from nemo_rl.rollouts.timeouts import timeout_share
 
 
 def describe_samples(episodes: Sequence[Episode], step: int, has_a_reward: bool) -> Metrics:

@@ -9,7 +9,7 @@ from nemo_rl.environments.rewards import Rewards
 from nemo_rl.metrics import Metrics, by_dataset, combine
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.rollouts.episode import Episode, batch_from_episodes
-from nemo_rl.rollouts.timeouts import timeout_share
+from nemo_rl.rollouts.failures import timeout_share
 from nemo_rl.runtime.evaluation.accuracy import accuracy_of, verdicts
 from nemo_rl.runtime.lifecycle.result import RunResult
 from nemo_rl.tracking.run_folder import RunFolder

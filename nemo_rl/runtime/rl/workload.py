@@ -17,6 +17,7 @@ from nemo_rl.environments.rewards import Rewards
 from nemo_rl.metrics import Metrics, timed
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.models.policy.divergence import Divergence
+from nemo_rl.models.policy.interface import Loss
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync.reference import ReferenceSync
 from nemo_rl.rollouts.buffer import Buffer, Stages
@@ -160,6 +161,10 @@ class RLWorkload(Workload):
         if gap is not None and (diagnosis := self._diagnosis.examine(self.step, gap, self.episodes)):
             self.supervisor.folder.add_diagnosis(diagnosis)
         return metrics
+
+    def with_reference_logprobs(self, batch: Batch, loss: Loss) -> Batch:
+        with timed(self.metrics.times, "logprobs"):
+            return batch.with_columns(reference_logprobs=self.reference.logprobs(batch))
 
     def with_hints(self, episodes: list[Episode]) -> list[Episode]:
         """Give the episodes the teacher's hints, if it has any. A loop's own prompts may lack the columns for one."""

@@ -14,7 +14,6 @@ from nemo_rl.distributed.virtual_cluster import open_clusters
 from nemo_rl.errors import UserError
 from nemo_rl.models.origin import identity
 from nemo_rl.models.policy.divergence import Divergence
-from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.worker import PolicyWorker
 from nemo_rl.runtime.lifecycle.result import RunResult
 from nemo_rl.runtime.lifecycle.stepper import Callback, Stepper
@@ -30,6 +29,7 @@ from nemo_rl.runtime.plan.notices import facts_of, warn_of_unused_options
 from nemo_rl.runtime.plan.planning import make_plan
 from nemo_rl.runtime.plan.steps import DEFAULT_BATCH_SIZE, check_updates, plan_order, update_size, validation_rows
 from nemo_rl.runtime.plan.trainer import describe_workers
+from nemo_rl.runtime.roles import ModelLoader
 from nemo_rl.runtime.rows import RowReader
 from nemo_rl.runtime.supervised.examples import Examples
 from nemo_rl.runtime.supervised.run import SupervisedRun
@@ -53,7 +53,7 @@ class SupervisedLaunch:
             contents["the initial teacher"] = identity(self.plan.role("teacher").spec.recipe.name)
         if hints := self._examples.hints:
             for examples in (self._examples, self._val_examples):
-                check_hints_of_examples(hints, self.plan, examples.records, examples.sequences)
+                self.plan = check_hints_of_examples(hints, self.plan, examples.records, examples.sequences)
             contents["the hash of the hint's columns"] = hints.fingerprint(self._examples.records)
             val_fingerprint += hints.fingerprint(self._val_examples.records)
         self.inputs = Inputs.of(config, contents | self._model.contents(config), val_fingerprint)
@@ -104,12 +104,8 @@ class SupervisedLaunch:
             workers = cluster.start("policy", PolicyWorker, collective=True)
             initial = roles["policy"].spec.recipe
             roles |= model_specs(self._config, self.plan.shapes, {"reference": initial}, engine=None)
-            colocation = Colocation()
-
-            def start_model(name: str) -> Policy:
-                return Policy(workers, name, roles[name].spec, roles[name].budget, colocation)
-
-            workload = SupervisedWorkload(supervisor, self._setup, start_model)
+            loader = ModelLoader(workers, Colocation())
+            workload = SupervisedWorkload(supervisor, self._setup, lambda name: loader.load(roles[name]))
             stepper = Stepper(workload, callbacks)
             reader = RowReader(self._config.data, self._model, self._objective.target, self._examples.hints)
             yield SupervisedRun(workload, stepper, reader), stepper

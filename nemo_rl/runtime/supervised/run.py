@@ -2,7 +2,6 @@
 
 from nemo_rl.batch import Batch
 from nemo_rl.config.training import TrainingConfig
-from nemo_rl.errors import UserError
 from nemo_rl.metrics import timed
 from nemo_rl.models.policy.interface import Loss
 from nemo_rl.runtime.run import Run
@@ -44,20 +43,3 @@ class SupervisedRun(Run):
         observed["tokens"] = observed.get("tokens", 0) + own.num_tokens
         observed["trained_tokens"] = observed.get("trained_tokens", 0) + int(own["trained"].sum())
         return batch
-
-    def add_logprobs(self, batch: Batch, loss: Loss) -> Batch:
-        """Add the columns `reference_logprobs` and `teacher_logprobs`, each only if the loss compares with that model.
-
-        The reference is the model that the run began with. It is loaded when a batch first lacks its column. With LoRA
-        it is the policy with its adapter off.
-        """
-        workload = self._workload
-        if "teacher" in loss.compares_with:
-            if not workload.teacher:
-                raise UserError("The loss compares with a teacher, and this config has none.")
-            with timed(workload.metrics.times, "logprobs"):
-                batch = batch.with_columns(teacher_logprobs=workload.teacher.forward(batch, "logprobs")["logprobs"])
-        if "reference" not in loss.compares_with or "reference_logprobs" in batch.columns:
-            return batch
-        with timed(workload.metrics.times, "logprobs"):
-            return batch.with_columns(reference_logprobs=workload.reference_logprobs(batch, loss.whole_groups))

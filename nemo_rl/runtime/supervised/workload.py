@@ -46,7 +46,6 @@ class SupervisedWorkload(Workload):
         self.setup = setup
         self._start_model = start_model
         self._reference: Policy | None = None
-        self.teacher: Policy | None = None
         if setup.divergence:
             self.teacher = start_model("teacher")
             self.policy.compare("teacher_kl", self.teacher, setup.divergence)
@@ -65,6 +64,12 @@ class SupervisedWorkload(Workload):
     @property
     def devices(self) -> int:
         return len(self.policy.workers)
+
+    def with_reference_logprobs(self, batch: Batch, loss: Loss) -> Batch:
+        if "reference_logprobs" in batch.columns:  # the run's own rows have had it since the start
+            return batch
+        with timed(self.metrics.times, "logprobs"):
+            return batch.with_columns(reference_logprobs=self.reference_logprobs(batch, loss.whole_groups))
 
     def reference_logprobs(self, batch: Batch, whole_groups: bool = True) -> Tensor:
         """Return the initial model's log-probs of samples that the run could not foresee. Only a user's loop asks."""

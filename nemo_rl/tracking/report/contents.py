@@ -25,6 +25,7 @@ _MAX_POINTS = 700_000
 _MAX_ROLLOUT_BYTES = 10_000_000
 _MAX_SAMPLED_STEPS = 200  # that share those bytes when not all rollouts fit
 _MAX_TEXT_CHARS = 40_000
+_MIN_MESSAGE_CHARS = 100  # that are kept of each message of a long transcript
 _MAX_CHANGE_CHARS = 300
 _MAX_PICTURES = 16  # of a group
 
@@ -225,13 +226,25 @@ def _group(rows: list[Json], folder: RunFolder) -> Json:
 
 
 def _response(row: Json) -> Json:
-    messages = [f"[{message['role']}] {message['content']}" for message in row.get("transcript", ())]
     return {
-        "text": _text("\n\n".join(messages) or row.get("response")),
+        "messages": _messages(row),
         "reward": _number(row.get("reward")),
         "advantage": _number(row.get("advantage")),
         "stop": row.get("stop_reason"),
+        **{failure: True for failure in ("timed_out", "forfeited") if row.get(failure)},
     } | _reward_parts(row)
+
+
+def _messages(row: Json) -> list[list[str | None]]:
+    """Return each message's role and text. They stay apart, so that no reply can pass for a tool's result."""
+    transcript = row.get("transcript")
+    if not transcript:
+        return [[None, _text(row.get("response")) or ""]]
+    texts = [str(message["content"]) for message in transcript]
+    limit = _MAX_TEXT_CHARS
+    while limit > _MIN_MESSAGE_CHARS and sum(min(len(text), limit) for text in texts) > _MAX_TEXT_CHARS:
+        limit //= 2
+    return [[str(message["role"]), abridged(text, limit)] for message, text in zip(transcript, texts, strict=True)]
 
 
 def _reward_parts(row: Json) -> Json:

@@ -38,8 +38,14 @@ function smoothed(values, weight) {
 function positionsOf(run) {
   if (byId("against").value === "step") return run.steps;
   let minutes = 0;
-  return run.steps.map((_, index) => (minutes += ((run.curves["time/step"]?.[index] ?? 0) * run.stride) / 60));
+  return run.steps.map((step, index) => {
+    const steps = Math.min(run.stride, step - (run.steps[index - 1] ?? 0)); // the first and the last point may have fewer
+    return (minutes += ((run.curves["time/step"]?.[index] ?? 0) * steps) / 60);
+  });
 }
+
+/** A place on the x axis as text. A step is never rounded. */
+const placeText = (x) => (byId("against").value === "step" ? x.toLocaleString("en") : figure(x));
 
 function pointsOf(run, key) {
   const positions = positionsOf(run), xs = [], ys = [];
@@ -58,7 +64,7 @@ function positionOfStep(run, step) {
 
 function axis(options) {
   const style = getComputedStyle(document.body), read = (name) => style.getPropertyValue(name);
-  const values = (_, ticks) => ticks.map(figure);
+  const values = (_, ticks) => tickLabels(ticks);
   const grid = { stroke: read("--line"), width: 1 };
   return { stroke: read("--muted"), font: "11px system-ui", grid, ticks: { show: false }, values, ...options };
 }
@@ -176,12 +182,15 @@ class Curves {
       series.push({ ...line, stroke: colour(index), width: 2, points: { show: few, size: 6, fill: colour(index) } });
     });
 
+    const ends = runs.map((run) => positionsOf(run).at(-1));
+
     // The figures beside the title are the logged ones, at the cursor or else at the end.
     function read(plot) {
       const at = plot.cursor.idx, x = at == null ? Infinity : plot.data[0][at];
-      const values = tables.map(([xs, ys]) => ys[xs.findLastIndex((own) => own <= x)]);
+      const hasEnded = (index) => at != null && x > ends[index];
+      const values = tables.map(([xs, ys], index) => (hasEnded(index) ? null : ys[xs.findLastIndex((own) => own <= x)]));
       card.querySelector(".reading").replaceChildren(
-        element("span.muted", at == null ? "" : `at ${figure(x)}`),
+        element("span.muted", at == null ? "" : `at ${placeText(x)}`),
         ...values.map((value, index) => element("span", runs.length > 1 && dot(index), figure(value))),
       );
     }
@@ -212,7 +221,7 @@ class Curves {
       series,
       legend: { show: false },
       scales: { x: { time: false, range: () => range } },
-      axes: [axis({ size: 26, ...(incrs && { incrs }) }), axis({ size: 52 })],
+      axes: [axis({ size: 26, ...(incrs && { incrs, space: 60, values: (_, ticks) => ticks.map(placeText) }) }), axis({ size: 52 })],
       cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 5 }, sync },
       hooks: { ready: [read, markResumes], setCursor: [read], setSelect: [zoomIn] },
     };

@@ -19,12 +19,21 @@ function dot(index) {
   return node;
 }
 
-function figure(value) {
+/** `more` asks for so many more digits than usual. */
+function figure(value, more = 0) {
   if (value == null) return "–";
   const size = Math.abs(value);
-  if (size >= 1e4) return value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
-  if (size && size < 1e-3) return Number(value.toPrecision(2)).toExponential();
-  return String(Number(value.toPrecision(4)));
+  if (size >= 1e4) return value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 + more });
+  if (size && size < 1e-3) return Number(value.toPrecision(3 + more)).toExponential();
+  return String(Number(value.toPrecision(4 + more)));
+}
+
+/** The labels of an axis, with as many digits as tell them apart. */
+function tickLabels(ticks) {
+  for (let more = 0; ; more++) {
+    const labels = ticks.map((tick) => figure(tick, more));
+    if (more === 4 || new Set(labels).size === labels.length) return labels;
+  }
 }
 
 function duration(seconds) {

@@ -29,7 +29,7 @@ async function keepingPlace(change) {
 }
 
 function statusOf(runs) {
-  const logged = Math.max(...runs.map((run) => run.logged_at ?? 0));
+  const logged = Math.max(0, ...runs.map((run) => run.logged_at ?? 0));
   if (!logged) return "Live · waiting for the first step";
   return `Live · last step ${duration(Math.max(1, Math.round(Date.now() / 1000 - logged)))} ago`;
 }
@@ -45,8 +45,9 @@ async function follow(show) {
     try {
       const news = document.hidden && version ? null : await ask(`runs?known=${version}`);
       if (news && !isDragging) {
-        ({ version, runs } = news);
+        runs = news.runs;
         await keepingPlace(() => show(runs));
+        version = news.version; // only now, or a page that has failed to draw would call itself live
       }
       Object.assign(status, { className: "good", textContent: statusOf(runs) });
     } catch (error) {

@@ -2,6 +2,8 @@
 
 const PAGE = 10;
 const KINDS = { rollouts: "training", validation: "validation" };
+const LIMITS = { length: "cut off", turns: "out of turns", time: "out of time", observation: "observation too long" };
+const LONGEST_ANSWER = 200;
 
 const signed = (value) => `${value > 0 ? "+" : ""}${figure(value)}`;
 
@@ -22,7 +24,7 @@ function partsTable({ parts = [], scores = [] }) {
 }
 
 function responseCard(response, matches, pattern) {
-  const { text, reward, advantage, stop } = response;
+  const { messages, reward, advantage, stop } = response;
   const side = advantage > 0 ? "above" : advantage < 0 ? "below" : "";
   const tone = { above: "good", below: "bad", "": "muted" }[side];
   return element(
@@ -31,10 +33,12 @@ function responseCard(response, matches, pattern) {
       "header",
       element("b", `reward ${figure(reward)}`),
       advantage != null && element(`span.${tone}`, `advantage ${signed(advantage)}`),
-      stop === "length" && element("span.bad", "cut off"),
+      Object.hasOwn(LIMITS, stop) && element("span.bad", LIMITS[stop]),
+      response.timed_out && element("span.bad", "a reward timed out"),
+      response.forfeited && element("span.bad", "forfeited"),
     ),
     partsTable(response),
-    element("pre", highlighted(text ?? "", pattern)),
+    element("pre", messages.flatMap(([role, text]) => [role != null && element("span.role", role), highlighted(text, pattern)].flat())),
   );
 }
 
@@ -43,8 +47,10 @@ function picture(jpeg) {
 }
 
 function groupCard(group, accepts, pattern) {
-  const answer = group.answer == null ? [] : [" · answer ", element("b", group.answer.slice(0, 200))];
-  const best = [...group.responses].sort((a, b) => b.reward - a.reward);
+  const shortened = (text) => (text.length > LONGEST_ANSWER ? `${text.slice(0, LONGEST_ANSWER)}…` : text);
+  const answer = group.answer == null ? [] : [" · answer ", element("b", shortened(group.answer))];
+  const rank = (response) => response.reward ?? -Number.MAX_VALUE;
+  const best = [...group.responses].sort((a, b) => rank(b) - rank(a));
   return element(
     "div.card.group",
     element("p.muted", `Step ${group.step} · group ${group.group}`, answer),
@@ -67,10 +73,10 @@ function offer(id, choices, keeps = false) {
 function currentFilter() {
   const [least, most, text] = ["least", "most", "text"].map((id) => byId(id).value);
   const pattern = text ? new RegExp(`(${text.replace(/[.*+?^${}()|[\]\\]/g, "\\$&")})`, "i") : null;
-  const accepts = (group, { text: response, reward }) =>
+  const accepts = (group, { messages, reward }) =>
     (least === "" || (reward != null && reward >= Number(least))) &&
     (most === "" || (reward != null && reward <= Number(most))) &&
-    (!pattern || pattern.test(response ?? "") || pattern.test(group.prompt ?? ""));
+    (!pattern || messages.some(([, own]) => pattern.test(own)) || pattern.test(group.prompt ?? ""));
   return { accepts, pattern };
 }
 

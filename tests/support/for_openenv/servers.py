@@ -111,7 +111,7 @@ class Safe(Stateless, MCPEnvironment):
     def __init__(self):
         tools = FastMCP("safe")
         self.is_open = False
-        self.step_reward = None  # the tools are listed before any reset
+        self.step_reward = self.next_reward = None  # the tools are listed before any reset
 
         @tools.tool
         def peek() -> int:
@@ -126,7 +126,8 @@ class Safe(Stateless, MCPEnvironment):
 
         super().__init__(tools)
 
-    def reset(self, seed=None, step_reward=0.25, **_):
+    def reset(self, seed=None, step_reward=0.25, first_reward=None, **_):
+        self.next_reward = first_reward or step_reward
         self.step_reward = step_reward
         self.code = random.Random(seed).randrange(1000, 9999)
         return Observation()
@@ -136,7 +137,8 @@ class Safe(Stateless, MCPEnvironment):
 
     async def step_async(self, action, **_):
         observation = await super().step_async(action)
-        return observation.model_copy(update={"reward": 2 if self.is_open else self.step_reward, "done": self.is_open})
+        reward, self.next_reward = self.next_reward, self.step_reward
+        return observation.model_copy(update={"reward": 2 if self.is_open else reward, "done": self.is_open})
 
 
 app = FastAPI()

@@ -67,7 +67,8 @@ def _phases_at(plan: RunPlan, home: str) -> Iterator[Phase]:
     runtime = {"runtime": _runtime(plan, home, bool(models), engine.backend if engine else None)}
 
     def waiting_models(running: _ModelMemory | None = None) -> dict[str, float]:
-        return {"idle models": sum(model.while_waiting() for model in models if model is not running)}
+        idle = [model for model in models if not model.role.is_the_policy and model is not running]
+        return {"idle models": sum(model.while_waiting() for model in idle)}
 
     waiting_engine: dict[str, float] = {}
     if engine:
@@ -85,7 +86,8 @@ def _phases_at(plan: RunPlan, home: str) -> Iterator[Phase]:
             name = f"{'training' if model.role.spec.optimizer else 'scoring with'} the {model.role.name}"
             own = model.while_running()
         both = {part: own.get(part, 0) + waiting_engine.get(part, 0) for part in own | waiting_engine}
-        yield Phase(home, name, both | waiting_models(running=model) | runtime)
+        running = models[0] if model.role.is_the_policy else model
+        yield Phase(home, name, both | waiting_models(running) | runtime)
 
 
 def _runtime(plan: RunPlan, home: str, has_models: bool, engine: str | None) -> float:
@@ -128,15 +130,18 @@ class _ModelMemory:
         """Return what stays on the device while another role runs."""
         if self.role.spec.offload.parameters and self._device.type == "cuda":
             return 0
+        return sum(self._between_updates().values())
+
+    def _between_updates(self) -> dict[str, float]:
         state = self.state()
-        if self._offloads_optimizer:
-            return state["weights"]
-        return state["weights"] + state["optimizer"]
+        return {"weights": state["weights"], "optimizer": 0 if self._offloads_optimizer else state["optimizer"]}
 
     def while_running(self) -> dict[str, float]:
         """Return the parts of the model's peak, while it trains or scores."""
-        state = self.state()
         transient = self._transient()
+        if self.role.is_the_policy:
+            return _ModelMemory(self.plan.role("policy"), self.plan)._between_updates() | transient
+        state = self.state()
         if self._offloads_optimizer:  # its state comes to the GPU only once the activations have gone
             state["optimizer"] = max(0, state["optimizer"] - sum(transient.values()))
         return state | transient
@@ -235,10 +240,11 @@ class _ModelMemory:
         spec = self.role.spec
         plan = self.plan
         tokens = plan.micro_batch_tokens(self.role)
-        if not (plan.engine and spec.keeps_prefixes) or tokens >= plan.group_size * plan.sample_length:
+        if not (plan.engine and spec.keeps_prefixes) or tokens >= plan.group_size * plan.longest_read(self.role):
             return 0
         per_number = width + 4 if spec.optimizer else width
-        numbers = 2 * self._model.attention_layers * self._model.keys * min(tokens, plan.loads[0].prompt_length)
+        prompt = plan.loads[0].prompt_length + plan.hint_tokens(self.role)
+        numbers = 2 * self._model.attention_layers * self._model.keys * min(tokens, prompt)
         return per_number * numbers / (spec.layout.sizes.tensor * spec.layout.sizes.context)
 
     def _logits(self, tokens: float, width: int, trains_the_head: bool) -> float:

@@ -53,7 +53,7 @@ def open_options(plan: RunPlan) -> Values:
     """Return the null options that have an effect on this run's GPUs, each with its value for a GPU of unknown size."""
     found = dict(_engine_defaults(plan))
     for role in plan.roles:
-        if plan.shapes[role.home].gpus_per_node:
+        if plan.shapes[role.home].gpus_per_node and not role.is_the_policy:
             found.update(_role_defaults(plan, role))
     return {key: value for key, value in sorted(found.items()) if attrgetter(key)(plan.config) is None}
 
@@ -84,7 +84,8 @@ def _role_defaults(plan: RunPlan, role: Role) -> Iterator[tuple[str, Any]]:
     keys = RoleKeys.of(role)
     layout = role.spec.layout
     is_on_the_cpu = isinstance(layout, DTensorConfig) and layout.cpu_offload
-    neighbours = [other for other in plan.roles if other.home == role.home and other is not role]
+    loaded = [other for other in plan.roles if not other.is_the_policy]
+    neighbours = [other for other in loaded if other.home == role.home and other is not role]
     takes_turns = bool(neighbours) or bool(plan.engine and plan.engine_home == role.home)
     if takes_turns and not is_on_the_cpu:
         yield keys.parameters, role.spec.offload.parameters

@@ -91,6 +91,8 @@ def _devices(plan: RunPlan) -> Iterator[str]:
 
 
 def _role(plan: RunPlan, role: Role) -> str:
+    if role.is_the_policy:
+        return f"{role.name}: the policy with its adapter off"
     model = plan.sizes_by_role[role.name]
     layout = role.spec.layout
     if not role.spec.optimizer:

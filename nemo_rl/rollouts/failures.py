@@ -8,18 +8,33 @@ from nemo_rl.metrics import Metrics
 from nemo_rl.rollouts.episode import Episode
 
 
-def with_timeouts_last(episodes: Sequence[Episode]) -> list[Episode]:
+def with_failures_last(episodes: Sequence[Episode]) -> list[Episode]:
     """Lower the reward of each timed-out or forfeited episode to the lowest that any other has.
 
     The missing score counts as 0, which among negative rewards would teach the policy to make the reward slow, or
     to give up.
     """
+    episodes = _with_early_stops_forfeited(episodes)
     lowest = min((episode.reward for episode in episodes if not episode.has_timed_out), default=None)
     if lowest is None:
         return list(episodes)
     return [
         replace(episode, reward=lowest, metrics=episode.metrics | {"reward": lowest})
         if episode.ranks_last and episode.reward > lowest
+        else episode
+        for episode in episodes
+    ]
+
+
+def _with_early_stops_forfeited(episodes: Sequence[Episode]) -> list[Episode]:
+    """Forfeit each episode that the policy stopped itself, if another of its group shows that the task has an end.
+
+    One episode cannot tell: an OpenEnv server may never end any, and then stopping is the only way to answer.
+    """
+    with_an_end = {episode.group for episode in episodes if episode.metrics.get("env/ended_by_server")}
+    return [
+        replace(episode, metrics=episode.metrics | {"env/forfeited": 1.0})
+        if episode.metrics.get("env/ended_by_policy") and episode.group in with_an_end
         else episode
         for episode in episodes
     ]
