@@ -64,7 +64,8 @@ class Episode:
         masked: Whether it is left out of the policy's loss.
         parts: The value of each of the rewards by name, as in a `Score`.
         hint: How its prompt differs for a teacher that has a hint.
-        agent_prompt: If an agent played it, the tools of its last request and that request's messages before `earlier`.
+        agent_prompt: If an agent played it, its last request: the tools, the template's variables, and the messages
+            before `earlier`.
         faults: What is wrong with the form of each reply, such as "malformed_call".
         fixed_advantages: For each of `tokens`, the advantage that replaces the estimator's, or 0 to keep that.
 
@@ -146,7 +147,7 @@ class Episode:
 
     @property
     def ranks_last(self) -> bool:
-        """Whether it got no proper score through the policy's fault: a reward timed out, or an action was malformed."""
+        """Whether it got no proper score through the policy's fault: a reward timed out, or it was forfeited."""
         return self.has_timed_out or bool(self.metrics.get("env/forfeited"))
 
     def rewarded(self, score: Score) -> "Episode":

@@ -20,11 +20,14 @@ from nemo_rl.models.generation.interface import Completion, EngineLost, Sampling
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.weight_sync import WeightSync
 from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.failures import with_failures_last
 from nemo_rl.rollouts.garbage import fewer_collections
 from nemo_rl.rollouts.reward_parts import RewardParts
 from nemo_rl.rollouts.runner import EpisodeRunner
-from nemo_rl.rollouts.timeouts import with_timeouts_last
 from nemo_rl.seeds import derive_seed
+
+# The responses that a stream gives a reward of the scope `batch` at once. It is fixed, as the batch may decide a score.
+_STREAMED_BATCH = 64
 
 
 class Hold:
@@ -91,15 +94,21 @@ class Rollouts:
     ) -> Iterator[Episode]:
         """Yield the episodes that `play` would return, each as soon as it and all before it are done.
 
-        Only about `ahead` episodes are under way or waiting for their turn at any time.
+        Only about `ahead` episodes are under way or waiting for their turn at any time. They are scored while later
+        ones are sampled, except by a reward model, which takes turns with the engines.
         """
         window = max(1, ahead // group_size)
-        size = 1 if self._judge is None else window  # a reward model takes turns with the engines
+        if self._judge is not None:
+            size = window
+            rounds = 1
+        else:
+            size = max(1, _STREAMED_BATCH // group_size) if self.rewards.has_functions_of("batch") else 1
+            rounds = max(2, window // size)
         pending: deque[PendingRound] = deque()
         for start in range(0, len(tasks), size):
             some = [tasks[index] for index in range(start, min(start + size, len(tasks)))]
             pending.append(self.begin(some, [sampling] * group_size, occasion, first_group=start))
-            if len(pending) * size >= window:
+            if len(pending) >= rounds:
                 yield from self._finish_first(pending)
         while pending:
             yield from self._finish_first(pending)
@@ -161,7 +170,7 @@ class Rollouts:
         if self._judge is not None:
             scores = self.rewards.judge(self._judge, list(map(self._runner.exchange, episodes)))
             episodes = list(map(Episode.rewarded, episodes, scores))
-        return with_timeouts_last(episodes)
+        return with_failures_last(episodes)
 
     def _finish_first(self, pending: deque[PendingRound]) -> list[Episode]:
         """Finish the oldest round. Those that lost their engine start again together, and not one after another."""
@@ -202,6 +211,7 @@ class Rollouts:
             **self._reward_parts.columns(episode),
             "stop_reason": episode.stop_reason,
             **({"timed_out": True} if episode.has_timed_out else {}),
+            **({"forfeited": True} if episode.metrics.get("env/forfeited") else {}),
             **({"transcript": self._transcript(episode)} if episode.earlier else {}),
             **({"media": list(media)} if media else {}),
         }
