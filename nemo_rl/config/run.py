@@ -212,6 +212,7 @@ class RunConfig(Section):
             "prompt_template": self.data.prompt_template,
             "prompt_key": self.data.prompt_key != (GYM_REQUEST if is_gym else None),
             "answer_key": self.data.answer_key,
+            "ignore_columns": is_gym and self.data.ignore_columns,
             "overlong_prompts": self.data.overlong_prompts not in ("drop", "error"),
         }
         for key, is_set in changes_prompts.items():

@@ -25,7 +25,7 @@ def as_plain_row(row: RawRow) -> RawRow:
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     if request.get("instructions"):
         items = [{"role": "system", "content": request["instructions"]}, *items]
-    messages = to_messages([message for item in items for message in _as_messages(item)], "user", location)
+    messages = to_messages(_with_reasoning_joined(list(map(_as_message, items))), "user", location)
     if not any(message["role"] == "user" for message in awaiting_reply(messages) or ()):
         # The agent writes the opening. The hash tells the rows apart, so that some can be held out.
         messages.append({"role": "user", "content": f"<the opening of task {stable_hash(row.values) & 0xFFFFFFFF:x}>"})
@@ -36,21 +36,34 @@ def as_plain_row(row: RawRow) -> RawRow:
     return RawRow(values, row.location)
 
 
-def _as_messages(item: Any) -> list[Message]:
+def _as_message(item: Any) -> Any:
     """Return one item of a request's input in a form that `to_messages` reads."""
     match item:
-        case {"type": "reasoning"}:
-            return []
+        case {"type": "reasoning", "summary": list(parts)}:
+            text = "".join(str(part.get("text") or "") for part in parts if isinstance(part, dict))
+            return {"role": "assistant", "content": "", "reasoning_content": text}
         case {"type": "function_call", "name": name, "arguments": arguments}:
             call = {"name": name, "arguments": parse_cell(arguments)}
             if not isinstance(call["arguments"], dict):  # an earlier model's malformed call
-                return [{"role": "assistant", "content": json.dumps(call)}]
-            return [{"role": "tool_call", "content": call | {"id": item.get("call_id")}}]
+                return {"role": "assistant", "content": json.dumps(call)}
+            return {"role": "tool_call", "content": call | {"id": item.get("call_id")}}
         case {"type": "function_call_output", "output": output}:
-            return [{"role": "tool", "content": output, "tool_call_id": item.get("call_id")}]
+            return {"role": "tool", "content": output, "tool_call_id": item.get("call_id")}
         case {"role": role, "content": content}:
-            return [{"role": role, "content": content or "", "tool_calls": item.get("tool_calls")}]
-    return [item]  # which is then refused
+            return {"role": role, "content": content or "", "tool_calls": item.get("tool_calls")}
+    return item  # which is then refused
+
+
+def _with_reasoning_joined(messages: list[Any]) -> list[Message]:
+    """Make one message of a reply's reasoning and its text."""
+    joined: list[Any] = []
+    for message in messages:
+        match joined[-1:], message:
+            case [{"reasoning_content": _, "content": ""} as reasoning], {"role": "assistant"}:
+                joined[-1] = reasoning | message
+            case _:
+                joined.append(message)
+    return joined
 
 
 def _as_function(tool: Any) -> Any:

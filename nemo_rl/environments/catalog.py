@@ -162,6 +162,17 @@ class Environments:
         choices = {name: [choice.name, repr(self._factories[name].schemas)] for name, choice in options.choices.items()}
         return cached(tasks, "environments", [options.column, choices, options.judge.prompt], prepare_all)
 
+    def check_groups(self, tasks: DiskList[Task], size: int, key: str) -> None:
+        """Refuse groups of `size` episodes, as `key` sets it, if a harness would wait for another number of them."""
+        if not isinstance(self.agent, Harness):
+            return
+        for task in tasks:
+            if (needed := self.agent.cohort_size(task)) not in (1, size):
+                raise UserError(
+                    f"{key}: {size} responses are sampled for {task.location}, and {self.agent.key} scores "
+                    f"{needed} against each other"
+                )
+
     def choice(self, task: Task) -> str:
         """Return the name of the task's entry in `mix`, which is empty if there is no mix."""
         column = self.options.column

@@ -25,6 +25,7 @@ from nemo_rl.errors import ServiceError, UserError
 from nemo_rl.metrics import prefixed
 from nemo_rl.models.generation.interface import Sampling
 from nemo_rl.proxy import loopback_without_a_proxy
+from nemo_rl.rollouts.cohorts import Cohort, Cohorts
 from nemo_rl.rollouts.dialogue import Prompt
 from nemo_rl.rollouts.endpoint.bodies import Body
 from nemo_rl.rollouts.endpoint.server import ALIAS, listen, serving, url_of
@@ -60,7 +61,7 @@ def hosting_agents(runner: EpisodeRunner, model_name: str, sampling: Sampling) -
             session = partial(RequestSession, stage, replace(sampling, traced=False), seats)
             services[key] = CompletionService(stage, model_name, session)
             harness.begin(Endpoint(url_of(listener), key, ALIAS), _template_options(stage))
-        yield _AgentRunner(stage, runner.environments, url_of(listener), model_name, services)
+        yield _AgentRunner(stage, runner.environments, url_of(listener), model_name, services, Cohorts())
 
 
 def _template_options(stage: RolloutContext) -> set[str]:
@@ -76,28 +77,35 @@ class _AgentRunner(EpisodeRunner):
     url: str
     model_name: str
     services: dict[str, CompletionService]  # of the running episodes, by API key
+    cohorts: Cohorts
 
     async def _run(self, builder: EpisodeBuilder, task: Task, clock: Clock) -> None:
         agent = self.environments.agent
+        is_compared = isinstance(agent, Harness) and agent.cohort_size(task) > 1
+        with self.cohorts.joined(builder.routing_key if is_compared else builder, clock) as cohort:
+            await self._run_agent(builder, task, clock, cohort)
+
+    async def _run_agent(self, builder: EpisodeBuilder, task: Task, clock: Clock, cohort: Cohort) -> None:
+        agent = self.environments.agent
         assert agent
         key = secrets.token_hex(16)
-        session = _AgentSession(builder, clock)
+        session = _AgentSession(builder, cohort)
         self.services[key] = CompletionService(self.stage, self.model_name, lambda: session)
         endpoint = Endpoint(self.url, key, ALIAS)
         try:
             if isinstance(agent, Harness):
-                assignment = Assignment(task, endpoint, builder.sampling, group=builder.routing_key)
+                assignment = Assignment(task, endpoint, builder.sampling, cohort.number)
                 result = await self._ask_harness(agent, assignment, session, clock)
             else:
                 result = await self._ask_custom(agent, {"task": task, **asdict(endpoint)}, session, clock)
         finally:
             del self.services[key]
-        if session.fault and not isinstance(session.fault, LimitReached):
-            raise session.fault  # the agent has carried on without a reply that it was owed
+        if session.error and not (isinstance(session.error, LimitReached) and len(builder)):
+            raise session.error  # the agent has carried on without a reply that it was owed, or its prompt is too long
         if not len(builder):
             raise UserError(f"{agent.key}: on {task.location}, the agent had no reply from the base_url it was given")
-        if isinstance(session.fault, LimitReached):
-            builder.ending = session.fault.ending
+        if isinstance(session.error, LimitReached):
+            builder.ending = session.error.ending
         record = _record_outcome if isinstance(result, Outcome) else _record_rewards
         record(builder, result, f"{agent.key}, on {task.location}")
 
@@ -108,7 +116,7 @@ class _AgentRunner(EpisodeRunner):
             async with clock.running():
                 return await caller.call_custom(agent, inputs["task"].location, apart=True, **inputs)
         except UserError as error:
-            raise session.fault or ServiceError(str(error)) from error
+            raise session.error or ServiceError(str(error)) from error
 
     async def _ask_harness(
         self, agent: Harness, assignment: Assignment, session: "_AgentSession", clock: Clock
@@ -116,12 +124,12 @@ class _AgentRunner(EpisodeRunner):
         """Return a harness's result. It also scores an episode at a limit, so one with no score has failed."""
         try:
             async with clock.running():
-                return await agent.play(assignment)
+                return await session.cohort.unless_another_fails(agent.play(assignment))
         except OutOfTime:
             raise ServiceError(f"{agent.key}: no score within {self.environments.key}.max_seconds") from None
         except ServiceError as error:
-            if session.fault and not isinstance(session.fault, LimitReached):
-                raise session.fault from error
+            if session.error and not isinstance(session.error, LimitReached):
+                raise session.error from error
             raise
 
 
@@ -154,12 +162,12 @@ def _record_rewards(builder: EpisodeBuilder, result: Any, where: str) -> None:
 class _AgentSession:
     """Samples the replies to an agent's requests. Each is a turn of the agent's episode."""
 
-    def __init__(self, builder: EpisodeBuilder, clock: Clock) -> None:
+    def __init__(self, builder: EpisodeBuilder, cohort: Cohort) -> None:
         self._builder = builder
-        self._clock = clock
+        self.cohort = cohort
         self.dialogue = builder.dialogue
         self.sampling = builder.sampling
-        self.fault: Exception | None = None  # why a request got no reply, kept since the agent may swallow the error
+        self.error: Exception | None = None  # why a request got no reply, kept since the agent may swallow the error
         self._prompt_length: int | None = None  # the number of messages in the first request
 
     async def sample(
@@ -177,16 +185,16 @@ class _AgentSession:
         check_room(constraint, limit)
         builder.check_tokens(prompt)
         try:
-            with self._clock.paused():  # the time limit is on the agent, not on the engine
+            with self.cohort.paused():  # the time limit is on the agent, not on the engine
                 reply = await builder.sample(prompt, sampling, constraint)
         except LimitReached as limit_reached:
-            self.fault = self.fault or limit_reached
+            self.error = self.error or limit_reached
             raise UserError(str(limit_reached)) from None
         except asyncio.CancelledError:
-            self.fault = ServiceError("the agent's client gave up waiting for the policy; raise its timeout")
+            self.error = ServiceError("the agent's client gave up waiting for the policy; raise its timeout")
             raise
         except Exception as error:
-            self.fault = error
+            self.error = error
             raise
         if self._prompt_length is None:
             self._prompt_length = len(prompt.messages)

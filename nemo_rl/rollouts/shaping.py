@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nemo_rl.config.rollouts import ShapingConfig
+from nemo_rl.config.rollouts import Fault, ShapingConfig
 from nemo_rl.rollouts.episode import Episode, Group
 
 
@@ -45,15 +45,21 @@ class Shaping:
 
     def _with_faults(self, episode: Episode) -> Episode:
         """Count the faults that the options name, and fix the advantages of the replies that have them."""
-        advantages = self.options.advantage_if
-        named = [*self.options.zero_if, *advantages]
+        named = [*self.options.zero_if, *self.options.advantage_if]
         metrics = episode.metrics | {f"faults/{fault}": float(fault in episode.all_faults) for fault in named}
-        of_replies = [next((advantages[fault] for fault in advantages if fault in own), 0.0) for own in episode.faults]
-        if not any(of_replies):
+        of_replies = np.array([self._fixed_advantage(faults) for faults in episode.faults], np.float32)
+        if not of_replies.any():
             return replace(episode, metrics=metrics)
         reply_of_turn = np.cumsum([turn.begins_a_reply for turn in episode.turns]) - 1
-        of_tokens = np.repeat(np.array(of_replies, np.float32)[reply_of_turn], [turn.length for turn in episode.turns])
-        return replace(episode, metrics=metrics, fixed_advantages=of_tokens)
+        turn_lengths = [turn.length for turn in episode.turns]
+        return replace(episode, metrics=metrics, fixed_advantages=of_replies[reply_of_turn].repeat(turn_lengths))
+
+    def _fixed_advantage(self, faults: frozenset[Fault]) -> float:
+        """Return the advantage of a reply with these faults, or 0 if it keeps the estimator's."""
+        for fault, advantage in self.options.advantage_if.items():
+            if fault in faults:
+                return advantage
+        return 0.0
 
     def _is_zeroed(self, episode: Episode) -> bool:
         options = self.options

@@ -45,7 +45,10 @@ class InferenceLaunch:
     def read_prompts(self) -> Prompts:
         """Read the rows to sample responses for, and check them against the environments and the rewards."""
         rows = read_rows(self.config, self.model.template).table
-        return Prompts.prepare(rows, name_of_rows(self.config), self.sampling, self.rewards)
+        prompts = Prompts.prepare(rows, name_of_rows(self.config), self.sampling, self.rewards)
+        group_size = self.config.eval.num_tests_per_prompt
+        self.sampling.environments.check_groups(prompts.tasks, group_size, "eval.num_tests_per_prompt")
+        return prompts
 
     @contextmanager
     def open_engines(self, rows: int | None) -> Iterator[tuple[Roles, Policy]]:

@@ -98,6 +98,21 @@ def test_an_episode_at_its_limit_of_turns_is_scored(gym, checkout):
     assert (episode.reward, episode.stop_reason, len(episode.turns)) == (1, "turns", 4)
 
 
+def test_a_call_that_gym_cannot_forward_is_the_policy_s_fault(gym, checkout):
+    episode = gym.play(call("increment_counter", count=10**20), "Sorry.", on=example(checkout, COUNTER))
+    assert "Invalid tool call arguments" in observations(episode)[0]
+    assert (episode.reward, episode.metrics["episode_retries"]) == (0, 0)
+
+
+def test_a_row_is_served_as_vllm_would_serve_it(gym, checkout, caplog):
+    task = example(checkout, COUNTER)
+    task.row[GYM_REQUEST] |= {"parallel_tool_calls": False, "reasoning": {"effort": "low"}}
+    two_calls = call("increment_counter", count=3) + "\n" + call("increment_counter", count=1)
+    episode = gym.play(two_calls, "6", on=task)
+    assert episode.reward == 1 and gym.text(episode.tokens) == f"{two_calls}<|im_end|>6<|im_end|>"
+    assert "`reasoning_effort` has no effect" in caplog.text
+
+
 def test_the_components_of_a_reward_are_its_parts(gym, checkout):
     episode = gym.play(call("get_weather", city="San Francisco"), "Mild.", on=example(checkout, WEATHER))
     parts = {name: value for name, value in episode.metrics.items() if name.startswith("reward/")}
@@ -159,6 +174,8 @@ def test_a_failed_judge_is_never_scored_and_a_group_is_compared_among_itself(che
             play.actor.lines = [iter(["good", "bad"]), iter(["bad", "bad"])]
             plays = [play.runner.play(compared, play.sampling, "", group, 0) for group in (0, 1, 0, 1)]
             episodes = play.actor.loop.run(gather_or_cancel(plays))
+            with pytest.raises(UserError, match=r"key: 4 responses are sampled for .* scores 2 against each other"):
+                play.runner.environments.check_groups([judged, compared], 4, "key")
     assert sorted((episode.response, episode.reward) for episode in episodes) == [("bad", 1)] * 3 + [("good", 5)]
 
 

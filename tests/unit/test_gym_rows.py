@@ -22,7 +22,7 @@ def parsed(request, **columns):
 def test_the_prompt_is_the_request_and_no_other_column():
     items = [
         {"role": "user", "content": [{"type": "input_text", "text": "Add."}]},
-        {"type": "reasoning", "summary": []},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
         {"type": "function_call", "call_id": "c", "name": "add", "arguments": '{"a": 1}'},
         {"type": "function_call_output", "call_id": "c", "output": "1"},
     ]
@@ -35,6 +35,7 @@ def test_the_prompt_is_the_request_and_no_other_column():
         ("tool", "1"),
     ]
     assert task.messages[2]["tool_calls"][0]["function"] == {"name": "add", "arguments": {"a": 1}}
+    assert task.messages[2]["reasoning_content"] == "Hm."
     assert task.tools == [{"type": "function", "function": {"name": "add"}}]
     assert task.answer == "B" and task.row[GYM_REQUEST] == request
 

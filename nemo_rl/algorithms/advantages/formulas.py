@@ -53,8 +53,10 @@ def gdpo(batch: Batch, parts: dict[str, float] | list[float], normalize: bool, l
 
     `parts` that name no reward stand for all the scalars `reward/NAME`, in the order of their names.
     """
-    if isinstance(parts, list) or not parts:
-        parts = _weights_in_order(batch, parts or [])
+    if isinstance(parts, list):
+        parts = _weights_in_order(batch, parts)
+    elif not parts:
+        parts = _weights_in_order(batch, [])
     advantages = torch.zeros(batch.num_tokens, dtype=torch.float64)
     for name, weight in parts.items():
         if f"reward/{name}" not in batch.scalars:

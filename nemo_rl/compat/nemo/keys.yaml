@@ -421,7 +421,7 @@ groups:
     NeMo RL puts its own model in their place: policy_(base_url|api_key|model_name)
     Gym's rows hold only text here: pad_dynamic_image_shapes
   unsupported:
-    run `nemo-rl generate` with this config: is_trajectory_collection
+    import without it, and give `nemo-rl generate` the config's env as eval.env: is_trajectory_collection
 
 - translated:  # after the keys that it changes
     value_loss_fn.scale:

@@ -36,9 +36,9 @@ def _has_a_stray_mark(text: str, prompt: str, form: ReplyForm) -> bool:
     openers, closers = mark_positions(marks, text)
     prompt_marks = form.trailing_marks(prompt)
     opens_itself = bool(openers) and not prompt_marks and not text[: openers[0]].strip()
-    if len(openers) > int(opens_itself):
+    if len(openers) > (1 if opens_itself else 0):
         return True
     if marks.closer_is_shared:
         return False
     may_close = opens_itself or form.opens_reasoning(prompt) or (form.may_begin_closed and not prompt_marks)
-    return len(closers) > int(may_close)
+    return len(closers) > (1 if may_close else 0)

@@ -1,7 +1,7 @@
 """What a harness is asked to do, and what it reports."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from nemo_rl.data.task import Task
@@ -25,13 +25,13 @@ class Assignment:
         task: The row.
         endpoint: Every reply that it gives is a turn of this episode.
         sampling: How those replies are sampled.
-        group: A value that is equal for the episodes which are compared with each other.
+        cohort: A number that is equal for the episodes which are scored against each other.
     """
 
     task: Task
     endpoint: Endpoint
     sampling: Sampling
-    group: Hashable
+    cohort: int
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ class Harness(ABC):
     @abstractmethod
     def check(self, task: Task) -> None:
         """Raise UserError if a row cannot be played. This is called for every row before the run starts."""
+
+    def cohort_size(self, task: Task) -> int:
+        """Return how many episodes of a row are scored against each other. None has its score before all have ended."""
+        return 1
 
     def begin(self, untrained: Endpoint, template_options: Collection[str]) -> None:  # noqa: B027 (it is optional)
         """Get ready to play.

@@ -2,12 +2,12 @@
 
 import logging
 import os
+import re
 import shutil
-from collections import Counter, deque
-from collections.abc import Collection, Hashable, Iterator
+from collections import deque
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 
 from nemo_rl.config.data import GYM_REQUEST
@@ -18,11 +18,14 @@ from nemo_rl.environments.harness.interface import Assignment, Endpoint, Harness
 from nemo_rl.environments.harness.process import Json, Program, WorkerProcess, given_python
 from nemo_rl.environments.services import Services
 from nemo_rl.errors import UserError
+from nemo_rl.tracking.text import abridged
 
 log = logging.getLogger("nemo_rl")
 
 _WORKER = Path(__file__).with_name("worker") / "main.py"
 _LINES_KEPT = 30  # of what Gym prints, to explain a start that fails
+_MAX_WARNINGS = 20
+_PROBLEM = re.compile(r"\b(\w*error|failed)\b", re.IGNORECASE)
 
 
 class GymAgent(Harness):
@@ -33,18 +36,20 @@ class GymAgent(Harness):
         self.key = f"{services.key}.nemo_gym"
         self._background = services.background
         self._output: deque[str] = deque(maxlen=_LINES_KEPT)
-        program = Program("NeMo Gym", _find_python(options, self.key), _WORKER, show=self._output.append)
+        self._is_playing = False
+        program = Program("NeMo Gym", _find_python(options, self.key), _WORKER, show=self._take_output)
         self._worker = WorkerProcess(program, {"id": "config", "config": options.config}, self.key)
         self._background.at_the_end(self._worker.close)
         with self._explained():
             description = self._background.try_out(self._worker.start())
-        self._problems: dict[str, str | None] = description["agents"]  # why each agent cannot run, if it cannot
+        self._problems: dict[str, str | None] = description["problems"]  # why each agent cannot run, if it cannot
+        self._cohort_sizes: dict[str, int] = description["cohort_sizes"]
         self.fingerprint = description["files_hash"]
         if options.agent and options.agent not in self._problems:
             raise UserError(f"{self.key}.agent: {self._no_such_agent(options.agent)}")
         self._needed: set[str] = set()
         self._setup: Json | None = None  # what the worker starts the servers from, also after it has died
-        self._groups = _GroupNumbers()
+        self._warnings: set[str] = set()
 
     def check(self, task: Task) -> None:
         name = self._agent_of(task)
@@ -54,6 +59,9 @@ class GymAgent(Harness):
             raise UserError(f"{task.location}: no row of the run's data is for the agent {name}, so it is not running")
         self._needed.add(name)
 
+    def cohort_size(self, task: Task) -> int:
+        return self._cohort_sizes[self._agent_of(task)]
+
     def begin(self, untrained: Endpoint, template_options: Collection[str]) -> None:
         self._setup = {
             "agents": sorted(self._needed),
@@ -62,9 +70,8 @@ class GymAgent(Harness):
         }
         log.warning("Starting NeMo Gym's servers for %s.", ", ".join(sorted(self._needed)))
         with self._explained():
-            notices = self._background.try_out(self._worker.ask("start", setup=self._setup))
-        for notice in notices:
-            log.warning("%s.config: %s", self.key, notice)
+            self._background.try_out(self._worker.ask("start", setup=self._setup))
+        self._is_playing = True
 
     async def play(self, assignment: Assignment) -> Outcome:
         task = assignment.task
@@ -73,11 +80,11 @@ class GymAgent(Harness):
         request = parse_cell(task.row[GYM_REQUEST])
         limit = min(request.get("max_output_tokens") or sampling.max_new_tokens, sampling.max_new_tokens)
         request = request | {"temperature": sampling.temperature, "top_p": sampling.top_p, "max_output_tokens": limit}
-        with self._groups.number(assignment.group) as number:
-            row = task.row | {GYM_REQUEST: request, "_ng_task_index": number}
-            endpoint = asdict(assignment.endpoint)
-            job = self._worker.ask("play", setup=self._setup, agent=name, row=row, endpoint=endpoint)
-            result = await self._background.call(job)
+        row = task.row | {GYM_REQUEST: request, "_ng_task_index": assignment.cohort}
+        job = self._worker.ask("play", setup=self._setup, agent=name, row=row, endpoint=asdict(assignment.endpoint))
+        result = await self._background.call(job)
+        for option in result["ignored"]:
+            self._warn_once(f"a request's `{option}` has no effect, since the chat template has no such option.")
         metrics = {f"{name}/{metric}": value for metric, value in result["metrics"].items()}
         masked = result["is_flagged"] and self._options.mask_flagged
         return Outcome(result["reward"], metrics | {"flagged": float(result["is_flagged"])}, result["parts"], masked)
@@ -101,6 +108,18 @@ class GymAgent(Harness):
     def _no_such_agent(self, name: str) -> str:
         return f"{self.key}.config has no agent {name!r:.80}, only: {', '.join(self._problems)}"
 
+    def _take_output(self, line: str) -> None:
+        """Keep a line that Gym has printed. Some servers only log a judge's failure, and give a default score."""
+        self._output.append(line)
+        if self._is_playing and _PROBLEM.search(line):
+            self._warn_once(f"Gym says: {abridged(line)}")
+
+    def _warn_once(self, message: str) -> None:
+        kind = re.sub(r"\d+", "", message)
+        if kind not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+            self._warnings.add(kind)
+            log.warning("%s: %s", self.key, message)
+
     @contextmanager
     def _explained(self) -> Iterator[None]:
         """Add Gym's last output to an error, since the cause of a server's failure is only there."""
@@ -110,32 +129,6 @@ class GymAgent(Harness):
             if not self._output:
                 raise
             raise UserError("\n".join([str(error), "NeMo Gym's output ended with:", *self._output.copy()])) from None
-
-
-class _GroupNumbers:
-    """Numbers the groups that are being played. A server that compares responses waits for all with one number.
-
-    A group that starts over, as after the loss of an engine, gets a new number. Otherwise that server would count its
-    abandoned episodes too.
-    """
-
-    def __init__(self) -> None:
-        self._unused = count()
-        self._numbers: dict[Hashable, int] = {}
-        self._playing: Counter[Hashable] = Counter()
-
-    @contextmanager
-    def number(self, group: Hashable) -> Iterator[int]:
-        """Yield the number of the group, while one of its episodes is played."""
-        if not self._playing[group]:
-            self._numbers[group] = next(self._unused)
-        self._playing[group] += 1
-        try:
-            yield self._numbers[group]
-        finally:
-            self._playing[group] -= 1
-            if not self._playing[group]:
-                del self._playing[group], self._numbers[group]
 
 
 def _find_python(options: NemoGymConfig, key: str) -> Path:

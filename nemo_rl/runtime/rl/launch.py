@@ -62,6 +62,10 @@ class RLLaunch:
             self.plan = check_hints_of_tasks(hints, self.plan, tasks, sampling.renderer)
             self.plan = check_hints_of_tasks(hints, self.plan, val_tasks, sampling.renderer)
         stages = _stages(config, sampling.sampling, objective, model.max_seq_len)
+        group_size = len(stages.samplings) + (1 if stages.greedy else 0)
+        environments.check_groups(tasks, group_size, f"{config.algorithm}.num_generations_per_prompt")
+        val_key = f"{config.algorithm}.val_generation.num_generations_per_prompt"
+        environments.check_groups(val_tasks, options.val_generation.num_generations_per_prompt, val_key)
         trial_metrics = rewards.check(tasks, val_tasks)
         stages.choosing.check(trial_metrics)
         if not options.env.gives_rewards:  # an environment's parts show only when it is played

@@ -113,6 +113,7 @@ class RLRun(Run):
         given = self._reader.tasks(prompts, key)
         tasks = self._setup.sampling.playable(given, key)
         require_all(len(tasks), len(given), key)
+        self._setup.sampling.environments.check_groups(tasks, num_generations, key)
 
         workload = self._workload
         if self._generate_calls[0] != workload.step:

@@ -22,6 +22,8 @@ _POLICY_CONFIG = f"{MODELS}/vllm_model/configs/vllm_model.yaml"
 _POLICY_URL = "unset://policy"  # by which the policy's servers are known. Each episode has its own address.
 _POLICY = {"policy_base_url": _POLICY_URL, "policy_api_key": "unset", "policy_model_name": "policy"}
 _STARTS_A_MODEL = ("local_vllm_model", "genrm_model")  # on Ray's GPUs, unless it has a `base_url`
+# These agents name a model of their own in their requests, by which no turn could find its episode.
+_DROP_THE_MODEL = ("mini_swe_agent", "mini_swe_agent_2", "scicode_agent", "tau2", "verifiers_agent")
 _CONNECTIONS = {"global_aiohttp_connector_limit_per_host": 1 << 14}  # Gym's default would queue a step's episodes
 
 
@@ -82,7 +84,11 @@ class GymConfig:
         needed = self.needed_by([agent])
         if not any(self.is_policy(server) and server not in self.untrained for server in needed):
             return "whose `model_server` is not the policy. Name `policy_model` there."
+        if self._folder(agent) in _DROP_THE_MODEL:
+            return f"which cannot be run here, since Gym's {self._folder(agent)} does not pass on a row's `model`"
         for server in needed:
+            if not self.is_policy(server) and _POLICY_URL in OmegaConf.to_yaml(self.settings(server), resolve=True):
+                return f"which needs {server}. That reads `policy_base_url`, and the policy is only at `policy_model`."
             starts_a_model = self._folder(server) in _STARTS_A_MODEL and not self.settings(server).get("base_url")
             if starts_a_model and not self.values.get("ray_head_node_address"):
                 return (
@@ -90,6 +96,10 @@ class GymConfig:
                     "`ray_head_node_address` to a Ray cluster of Gym's Python that has GPUs for it."
                 )
         return None
+
+    def cohort_size(self, agent: str) -> int:
+        """Return how many of an agent's episodes a server such as `genrm_compare` waits for, to compare them."""
+        return max(int(self.settings(server).get("num_rollouts_per_prompt") or 1) for server in self.needed_by([agent]))
 
     def launch_only(self, launched: Iterable[str]) -> None:
         """Have Gym's launcher pass over the other servers, as it does any that has no entry point."""

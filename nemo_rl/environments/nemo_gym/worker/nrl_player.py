@@ -19,7 +19,7 @@ import ray
 from nemo_gym.cli.env import RunHelper
 from nemo_gym.server_utils import ServerClient
 from nrl_config import GymConfig
-from nrl_policy import Client, serve_policy
+from nrl_policy import Caller, Client, serve_policy
 from nrl_worker import Failure, Json, Refusal, describe
 from omegaconf import DictConfig, OmegaConf
 from ray._private.node import Node
@@ -53,10 +53,13 @@ class Player:
 
     def __init__(self, config: Json) -> None:
         self._config = GymConfig(config)
-        problems = {agent: self._config.problem_of(agent) for agent in self._config.agents}
-        self.description = {"agents": problems, "files_hash": self._config.files_hash}
+        self.description = {
+            "problems": {agent: self._config.problem_of(agent) for agent in self._config.agents},
+            "cohort_sizes": {agent: self._config.cohort_size(agent) for agent in self._config.agents},
+            "files_hash": self._config.files_hash,
+        }
         self._setup: Json = {}
-        self._episodes: dict[str, Json] = {}  # the endpoint of each that is being played, by its name
+        self._episodes: dict[str, Caller] = {}  # those that are being played, by their names
         self._launch: asyncio.Task[None] | None = None
         self._stack = AsyncExitStack()
 
@@ -75,27 +78,26 @@ class Player:
             yield
         os.killpg(0, signal.SIGKILL)  # the servers, and any thread that is still waiting for them
 
-    async def start(self, setup: Json) -> list[str]:
-        """Have the servers of the `agents` running, and return notices of settings that have no effect."""
+    async def start(self, setup: Json) -> None:
+        """Have the servers of the `agents` running. Only the first call starts them."""
         self._setup = setup
         if self._launch is None:
             self._launch = asyncio.create_task(self._launch_servers(setup["agents"]))
         await asyncio.shield(self._launch)
-        return self._notices()
 
     async def play(self, setup: Json, agent: str, row: Json, endpoint: Json) -> Json:
-        """Have an agent play a row. Return its `reward`, that reward's `parts`, its `metrics` and `is_flagged`."""
-        if setup != self._setup or not (self._launch and self._launch.done()):
-            await self.start(setup)
+        """Have an agent play a row, and return what `_outcome` does and the options that were `ignored`."""
+        await self.start(setup)  # this process may have taken the place of one that died
         name = f"policy-{secrets.token_hex(16)}"
         settings = self._config.settings(agent)
-        self._episodes[name] = endpoint
+        episode = self._episodes[name] = Caller(endpoint)
         try:
             body = row | {_REQUEST: row[_REQUEST] | {"model": name}}
             async with self._http.post(f"http://{settings.host}:{settings.port}/run", json=body) as response:
                 if not response.ok:
-                    raise Failure(f"{agent} answered with the status {response.status}: {await response.text()}")
-                return _outcome(agent, row, await response.json())
+                    cause = episode.refusal or await response.text()
+                    raise Failure(f"{agent} answered with the status {response.status}: {cause}")
+                return _outcome(agent, row, await response.json()) | {"ignored": sorted(episode.ignored)}
         finally:
             del self._episodes[name]
 
@@ -141,21 +143,12 @@ class Player:
 
     def _client(self, server: str, model: str | None) -> Client:
         """Return the client for a request to one of the policy's servers."""
-        endpoint = self._setup["untrained"] if server in self._config.untrained else self._episodes.get(model or "")
-        if endpoint is None:
+        is_trained = server not in self._config.untrained
+        caller = self._episodes.get(model or "") if is_trained else Caller(self._setup["untrained"])
+        if caller is None:
             raise LookupError("this is no running episode's request: an agent must pass on the `model` of its row")
         separates_reasoning = self._config.settings(server).uses_reasoning_parser
-        return Client(self._http, endpoint, frozenset(self._setup["template_options"]), separates_reasoning)
-
-    def _notices(self) -> list[str]:
-        notices = []
-        for server in filter(self._config.is_policy, self._config.needed_by(self._setup["agents"])):
-            settings = self._config.settings(server)
-            extra = settings.get("extra_body") or {}
-            for name in settings.get("chat_template_kwargs") or extra.get("chat_template_kwargs") or ():
-                if name not in self._setup["template_options"]:
-                    notices.append(f"`{name}` of {server} has no effect, since the chat template has no such option.")
-        return notices
+        return Client(self._http, caller, frozenset(self._setup["template_options"]), separates_reasoning)
 
 
 def _outcome(agent: str, row: Json, result: Json) -> Json:
