@@ -34,6 +34,7 @@ SECTIONS = {
         "Pairs",
         "DPOLoss",
         "SimPOLoss",
+        "CPOLoss",
         "ORPOLoss",
         "KTOLoss",
         "BradleyTerryLoss",

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from nemo_rl.algorithms.kto import KTOLoss, with_mismatches
     from nemo_rl.algorithms.losses.pairs import PairLoss, Pairs, batch_of_pairs
     from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
-    from nemo_rl.algorithms.losses.reference_free import ORPOLoss, SimPOLoss
+    from nemo_rl.algorithms.losses.reference_free import CPOLoss, ORPOLoss, SimPOLoss
     from nemo_rl.algorithms.ppo import ValueLoss
     from nemo_rl.algorithms.rm import BradleyTerryLoss
     from nemo_rl.algorithms.sft import DistillationLoss, NegativeLogLikelihood
@@ -50,6 +50,7 @@ __all__ = [
     "Batch",
     "BradleyTerryLoss",
     "BuiltinEngine",
+    "CPOLoss",
     "DPOLoss",
     "DTensorBackend",
     "DistillationLoss",
@@ -121,6 +122,7 @@ _HOMES = {
     "Sample": "batch",
     "ServiceError": "errors",
     "SimPOLoss": "algorithms.losses.reference_free",
+    "CPOLoss": "algorithms.losses.reference_free",
     "SupervisedRun": "runtime.supervised.run",
     "Task": "data.task",
     "Transition": "environments.interface",

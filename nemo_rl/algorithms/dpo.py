@@ -3,7 +3,7 @@
 reward(response) = beta * (log policy(response) - log reference(response))
 loss             = the mean over the pairs of -log sigmoid(reward(chosen) - reward(rejected))
 
-SimPO and ORPO run this same loop, with the losses in losses/reference_free.py.
+SimPO, CPO and ORPO run this same loop, with the losses in losses/reference_free.py.
 """
 
 from dataclasses import dataclass

@@ -11,13 +11,15 @@ from nemo_rl.algorithms.advantages.estimator import Estimator
 from nemo_rl.algorithms.kl_reward import KLReward
 from nemo_rl.algorithms.losses.formula import Formula
 from nemo_rl.algorithms.losses.policy_gradient import PolicyGradientLoss
-from nemo_rl.algorithms.losses.reference_free import ORPOLoss, SimPOLoss
+from nemo_rl.algorithms.losses.reference_free import CPOLoss, ORPOLoss, SimPOLoss
 from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.rl import PPOConfig, RLConfig
 from nemo_rl.config.section import Section
 from nemo_rl.config.supervised import DPOConfig, KTOConfig, RMConfig, SFTConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models.policy.interface import Loss
+
+_REFERENCE_FREE = {"simpo": SimPOLoss, "cpo": CPOLoss, "orpo": ORPOLoss}
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class SupervisedObjective:
                 loss = _with_options(sft.DistillationLoss, options.teacher)
             return cls(loss, custom, reads="demonstrations", target=options.train_on)
         if isinstance(options, DPOConfig):
-            if reference_free := {"simpo": SimPOLoss, "orpo": ORPOLoss}.get(options.preference_loss):
+            if reference_free := _REFERENCE_FREE.get(options.preference_loss):
                 return cls(_with_options(reference_free, options), None, reads="pairs", target="all")
             custom = Formula.of_user(options.loss, "dpo.loss", dpo.INPUTS)
             return cls(_with_options(dpo.DPOLoss, options, custom=custom), custom, reads="pairs", target="all")

@@ -14,7 +14,7 @@ from nemo_rl.runtime.lifecycle.stopping import Stop
 
 SUMMARIES = {
     "sft": "Fine-tune a model on conversations or plain text.",
-    "dpo": "Align a model on preference pairs with DPO, IPO, SimPO or ORPO.",
+    "dpo": "Align a model on preference pairs with DPO, IPO, SimPO, CPO or ORPO.",
     "kto": "Align a model on responses that are each marked good or bad.",
     "rm": "Train a reward model on preference pairs.",
     "grpo": "Train a model on a reward with GRPO, or another method that needs no critic.",

@@ -58,13 +58,6 @@ def is_known_to_be_dense(name: str) -> bool:
     return bool(_DENSE_HUB_ID.fullmatch(name))  # a path may be called anything
 
 
-def is_known_to_have_a_router_loss(name: str) -> bool:
-    """Return whether a model's config weights an auxiliary router loss, or else its name shows that it does."""
-    if folder := local_folder(name):
-        return bool(re.search(r'"router_aux_loss_coef": *[0.]*[1-9]', read_text(folder / "config.json")))
-    return bool(re.search(r"qwen.*(a\d+b|moe)|mixtral|gpt-oss|olmoe", Path(name).name, re.IGNORECASE))
-
-
 def is_known_to_have_a_moving_bias(name: str) -> bool:
     """Return whether Megatron moves the bias of a model's routers by default, by its config or else by its name."""
     if folder := local_folder(name):

@@ -33,8 +33,11 @@ def hint_conflicts(teacher: TeacherConfig, section: str, data: DataConfig, layou
             f"{key}: with context parallelism, the hint would put the teacher's tokens on other workers than the "
             "student's, and an exact divergence needs both on one. Set context_parallel_size=1."
         )
-    if section == "sft" and data.tokenization.truncation_side == "left":
-        yield f"{key} goes into the whole prompt, so set data.tokenization.truncation_side to right or null"
+    if section == "sft" and data.tokenization.cuts_prompts:
+        yield (
+            f"{key} goes into the whole prompt, so set data.tokenization.truncation_side to right or null, and no "
+            "data.tokenization.max_prompt_length"
+        )
     if section == "distill" and data.overlong_prompts not in ("drop", "error"):
         yield f"{key} goes into the whole prompt, so set data.overlong_prompts to drop or error"
 

@@ -29,6 +29,11 @@ _SUPERVISED_ONLY = OnlyIn(
 _READS_RESPONSES = OnlyIn(
     ("sft", "kto"), "the algorithm is not sft or kto, or an evaluation of the loss", lambda parts: parts.loss
 )
+_HAS_RESPONSES = OnlyIn(
+    ("sft", "dpo", "kto"),
+    "the algorithm is not sft, dpo or kto, or an evaluation of the loss",
+    lambda parts: parts.loss,
+)
 _READS_TEXT = OnlyIn(("sft",), "the algorithm is not sft, or an evaluation of the loss", lambda parts: parts.loss)
 _GENERATES_FOR_TRAINING = UnusedIf(
     "`generate` answers the rows of data.dataset_name",
@@ -67,10 +72,19 @@ class TokenizationConfig(Section):
     """Put the tokenizer's start and end tokens around plain text. A chat gets those of its template."""
     max_length: int | None = Field(None, ge=2)
     """The maximum number of tokens in a row. Null uses `policy.max_seq_len`."""
-    truncation_side: Literal["right", "left"] | None = "right"
-    """The side on which a longer row is truncated. Null drops the row. `rm` drops it for `right` too."""
+    max_prompt_length: Annotated[PositiveInt | None, _HAS_RESPONSES] = None
+    """Keep only this many of the last tokens before a row's first trained token. `max_length` then applies to the
+    rest."""
+    truncation_side: Literal["right", "left", "keep_end"] | None = "right"
+    """The side on which a longer row is truncated. Null drops the row. `rm` drops it for `right` too. `left` keeps a
+    BOS token and cuts both sides of a pair alike, and `keep_end` keeps just each sequence's last tokens, as in TRL."""
     padding_side: Literal["right", "left"] = "right"
     """Ignored. It is accepted so that configs for NVIDIA's NeMo RL load."""
+
+    @property
+    def cuts_prompts(self) -> bool:
+        """Whether a long row loses tokens from its start."""
+        return self.truncation_side in ("left", "keep_end") or self.max_prompt_length is not None
 
 
 class MediaConfig(Section):
@@ -104,9 +118,9 @@ class DataConfig(Section):
     Otherwise there is no validation."""
     val_dataset_key: Annotated[str | list[str] | None, _EVAL_NAMES_ROWS, _GENERATES_FOR_TRAINING, SAME_RESULT] = None
     """The split to validate on. Null uses the first that exists of `validation`, `valid`, `val`, `dev` and `test`."""
-    val_fraction: Annotated[float | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = Field(None, gt=0, lt=1)
-    """Hold out this fraction of the training rows for validation. Set it instead of `val_dataset_name` and
-    `val_dataset_key`."""
+    val_fraction: Annotated[float | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = Field(None, gt=0)
+    """Hold out this fraction of the training rows for validation, or with a whole number above 1, that many rows. Set
+    it instead of `val_dataset_name` and `val_dataset_key`."""
     val_max_samples: Annotated[PositiveInt | None, TRAINING_ONLY, NO_VALIDATION, SAME_RESULT] = None
     """Validate on this many rows, drawn at random. Null uses all. An evaluation has `eval.max_samples` for this."""
     read_limit: PositiveInt | None = None
@@ -180,6 +194,8 @@ class DataConfig(Section):
     def _check_combinations(self) -> Self:
         if self.val_fraction and (self.val_dataset_name or self.val_dataset_key):
             raise ValueError("set val_fraction, or val_dataset_name and val_dataset_key, but not both")
+        if self.val_fraction and self.val_fraction >= 1 and (self.val_fraction == 1 or self.val_fraction % 1):
+            raise ValueError("val_fraction must be a fraction below 1, or a whole number of rows above 1")
         sources = len(self.dataset_name) if isinstance(self.dataset_name, list) else 1
         if self.dataset_weights is not None and len(self.dataset_weights) != sources:
             raise ValueError(f"dataset_weights needs one number for each of the {sources} sources in dataset_name")

@@ -104,6 +104,11 @@ class RunConfig(Section):
         return getattr(self, self.algorithm)
 
     @property
+    def counts_packs(self) -> bool:
+        """Whether the batch size counts packs of rows."""
+        return self.algorithm == "sft" and self.sft.batch_unit == "packs"
+
+    @property
     def generates(self) -> bool:
         """Whether the algorithm samples responses, as RL and evaluation do."""
         return hasattr(self.training, "env")
@@ -232,6 +237,8 @@ class RunConfig(Section):
         data = self.data
         if algorithm == "kto" and (data.chosen_key or data.rejected_key) and (data.response_key or data.label_key):
             raise ValueError("data: name a pair's columns (chosen_key, rejected_key), or response_key and label_key")
+        if self.counts_packs and data.sampler:
+            raise ValueError("data.sampler orders rows, so it cannot be used with sft.batch_unit=packs")
         if isinstance(self.training, RLConfig) and (found := list(conflicts(self.rl, algorithm, self.generation))):
             raise ValueError("\n".join(found))
         if self.teacher and (found := list(hint_conflicts(self.teacher, algorithm, self.data, self.policy.layout))):

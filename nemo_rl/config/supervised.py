@@ -11,7 +11,8 @@ from nemo_rl.config.teacher import FixedDataTeacherConfig
 from nemo_rl.config.training import TrainingConfig
 
 _REFERENCE_FREE = UnusedIf(
-    "{section}.preference_loss is simpo or orpo", lambda run: run.section.preference_loss in ("simpo", "orpo")
+    "{section}.preference_loss is simpo, cpo or orpo",
+    lambda run: run.section.preference_loss in ("simpo", "cpo", "orpo"),
 )
 
 
@@ -39,6 +40,9 @@ class SFTConfig(TrainingConfig):
     train_on: Literal["all", "last", "every_token"] = "all"
     """Which assistant turns of a conversation are trained. `every_token` trains what the user and the system wrote too,
     as TRL does by default. A prompt with a response of its own is never trained."""
+    batch_unit: Literal["rows", "packs"] = "rows"
+    """What `global_batch_size` counts. A pack is whole rows that together fill the limit on a row's tokens, as with
+    TRL's `packing`, so every update has about equally many tokens."""
     teacher: Annotated[FixedDataTeacherConfig, NO_TEACHER] = FixedDataTeacherConfig()
 
     @model_validator(mode="after")
@@ -57,22 +61,22 @@ class DPOConfig(TrainingConfig):
     """The peak learning rate."""
     loss: CustomLossConfig = CustomLossConfig()
     beta: Annotated[PositiveFloat, COMMON] = 0.1
-    """In DPO, the higher it is, the closer the policy stays to the initial model. In SimPO it scales the rewards, and
-    in ORPO it is the weight of the odds ratio's term."""
-    preference_loss: Annotated[Literal["dpo", "ipo", "simpo", "orpo"], COMMON] = "dpo"
-    """The logistic loss of DPO, the squared loss of IPO, or SimPO or ORPO, which need no reference model."""
+    """In DPO, the higher it is, the closer the policy stays to the initial model. In SimPO and CPO it scales the
+    rewards, and in ORPO it is the weight of the odds ratio's term."""
+    preference_loss: Annotated[Literal["dpo", "ipo", "simpo", "cpo", "orpo"], COMMON] = "dpo"
+    """The logistic loss of DPO, the squared loss of IPO, or SimPO, CPO or ORPO, which need no reference model."""
     simpo_gamma: Annotated[NonNegativeFloat, unused_unless("preference_loss", "simpo")] = 0.5
     """The margin by which SimPO wants the chosen response's reward to lead."""
     orpo_prompt_loss: Annotated[bool, unused_unless("preference_loss", "orpo")] = True
     """ORPO's SFT term covers the prompt too, as in TRL. False limits it to the chosen response."""
     label_smoothing: float = Field(0.0, ge=0, lt=0.5)
-    """The fraction of preference labels that DPO or SimPO assumes to be wrong."""
+    """The fraction of preference labels that DPO, SimPO or CPO assumes to be wrong."""
     preference_loss_weight: Annotated[NonNegativeFloat, _REFERENCE_FREE] = 1.0
     """The weight of the preference loss."""
     preference_average_log_probs: Annotated[bool | None, _REFERENCE_FREE] = None
     """Compare responses by their mean log-prob rather than their sum. Null sums for `dpo` and averages for `ipo`."""
     sft_loss_weight: Annotated[NonNegativeFloat, unused_when("preference_loss", "orpo")] = 0.0
-    """The weight of an SFT loss on the chosen response."""
+    """The weight of an SFT loss on the chosen response. CPO's paper has 1."""
     sft_average_log_probs: Annotated[bool, _REFERENCE_FREE, unused_when("sft_loss_weight", 0)] = False
     """Average that SFT loss over a response's tokens, instead of summing it. The logged `sft_loss` follows this even at
     weight 0."""
@@ -83,7 +87,9 @@ class DPOConfig(TrainingConfig):
     @model_validator(mode="after")
     def _is_one_objective(self) -> Self:
         if self.label_smoothing and self.preference_loss in ("ipo", "orpo"):
-            raise ValueError(f"label_smoothing belongs to preference_loss=dpo or simpo, not to {self.preference_loss}")
+            raise ValueError(
+                f"label_smoothing belongs to preference_loss=dpo, simpo or cpo, not to {self.preference_loss}"
+            )
         if self.loss.name and (self.label_smoothing or self.preference_loss != "dpo"):
             raise ValueError("loss.name takes the place of preference_loss and label_smoothing, so leave them out")
         if not (self.preference_loss_weight or self.sft_loss_weight):

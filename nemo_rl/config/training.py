@@ -27,7 +27,10 @@ class UpdateConfig(Section):
     """The optimizer of the matrices of linear layers and experts, or of their LoRA factors. `adamw_8bit` keeps its
     moments in 8 bits, and needs the `bitsandbytes` extra. Embeddings, the head, norms and biases always take AdamW."""
     weight_decay: NonNegativeFloat = 0.01
-    """The decoupled weight decay, on every trained parameter."""
+    """The decoupled weight decay."""
+    decay_norms_and_biases: Annotated[bool, unused_when("weight_decay", 0)] = True
+    """Apply the weight decay to every trained parameter. False leaves out norms and biases, as transformers' `Trainer`
+    does."""
     adam_betas: tuple[Decay, Decay] = (0.9, 0.999)
     """AdamW's beta1 and beta2."""
     adam_eps: PositiveFloat = 1e-8
@@ -47,6 +50,9 @@ class UpdateConfig(Section):
     """The length of the warm-up as a fraction of all steps, instead of `warmup_steps`."""
     warmup_start_ratio: Annotated[float, _NO_WARMUP] = Field(0.0, ge=0, le=1)
     """The learning rate at the start of the warm-up, as a fraction of the peak."""
+    warmup_counts_from_zero: Annotated[bool, _NO_WARMUP] = False
+    """The first step takes the warm-up's starting rate itself, and the peak comes one step after the warm-up's last, as
+    in transformers. If false, the first step is already one step's rise above that rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate decays after the warm-up."""
     min_lr_ratio: Annotated[float, unused_when("lr_schedule", "constant")] = Field(0.0, ge=0, le=1)

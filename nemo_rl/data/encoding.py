@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
@@ -26,6 +27,7 @@ log = logging.getLogger("nemo_rl")
 _NOTHING_TO_TRAIN = Remark("Dropped {rows} with nothing to train on", drops=True)
 _WEIGHTED = Remark("Trained the weighted turns of {rows} in full, because any weight above 0 counts as 1", drops=False)
 _HIDDEN_REASONING = Remark("The chat template hides the reasoning of {rows} from the reward model", drops=False)
+_PROMPT_LIMIT_KEY = "data.tokenization.max_prompt_length"
 _CHARACTERS_PER_TOKEN = 16  # far more than usual, so that a text of this many for each token is worth measuring
 
 
@@ -200,7 +202,7 @@ class Encoder:
 
     def _is_past_the_cut(self, prompt: str) -> bool:
         """Whether nothing behind this prompt can be trained, or change what the filter says of the row."""
-        if self.config.tokenization.truncation_side == "left":
+        if self.config.tokenization.cuts_prompts:
             return False
         bounds = self.config.dataset_cfg.filter
         limit = max(self.max_length, bounds.min_length, bounds.max_length or 0)
@@ -234,6 +236,13 @@ class Encoder:
         if reason := filtered_out(self.config.dataset_cfg.filter, longest):
             return _dropped(f"that are {reason}")
 
+        prompt_limit = self.config.tokenization.max_prompt_length
+        if prompt_limit and self.target != "score" and max(map(_prompt_length, sequences)) > prompt_limit:
+            remark = f"Cut the prompts of {{rows}} to their last {prompt_limit} tokens ({_PROMPT_LIMIT_KEY})"
+            remarks = [*remarks, Remark(remark, drops=False)]
+            sequences = [_with_short_prompt(sequence, prompt_limit, example) for sequence in sequences]
+            longest = max(len(sequence.tokens) for sequence in sequences)
+
         limit = f"{self.max_length} tokens ({self._limit_key})"
         is_truncated = longest > self.max_length
         if is_truncated:
@@ -241,7 +250,8 @@ class Encoder:
             would_lose_score_token = truncation_side == "right" and self.target == "score"
             if truncation_side is None or would_lose_score_token:
                 return _dropped(f"that are longer than {limit}")
-            remarks = [*remarks, Remark(f"Truncated {{rows}} on the {truncation_side} to {limit}", drops=False)]
+            side = "right" if truncation_side == "right" else "left"
+            remarks = [*remarks, Remark(f"Truncated {{rows}} on the {side} to {limit}", drops=False)]
             sequences = self._truncated(sequences, longest, example)
 
         trainable = []
@@ -269,14 +279,17 @@ class Encoder:
 
     def _truncated(self, sequences: list[TokenSequence], longest: int, example: Example) -> list[TokenSequence]:
         """Cut each of a row's sequences to `max_length`, on the side that `truncation_side` names."""
+        side = self.config.tokenization.truncation_side
         kept = []
         for sequence in sequences:
-            left = 0
-            if self.config.tokenization.truncation_side == "left":
+            if side == "keep_end":
+                kept.append(_last_tokens(sequence, self.max_length))
+            elif side == "left":
                 # Chosen and rejected lose the same number of tokens, so that their prompts stay the same.
                 length = longest if len(example.alternatives) > 1 else len(sequence.tokens)
-                left = max(0, length - self.max_length)
-            kept.append(self._cut(sequence, left))
+                kept.append(self._cut(sequence, max(0, length - self.max_length)))
+            else:
+                kept.append(self._cut(sequence, 0))
             if loses_media(sequence.tokens, kept[-1].tokens):
                 raise UserError(
                     f"{example.location} is longer than {self.max_length} tokens ({self._limit_key}), and the cut "
@@ -305,6 +318,35 @@ def fingerprint_of_tokens(rows: DiskList[list[TokenSequence]]) -> str:
         return digest.hexdigest()
 
     return cached(rows, "fingerprint", [], compute)
+
+
+def count_sides(rows: DiskList[list[TokenSequence]]) -> tuple[int, int]:
+    """Return how many rows have a chosen or good response, and how many a rejected or bad one."""
+
+    def compute() -> tuple[int, int]:
+        counts = Counter(side for row in rows for side in {sequence.side for sequence in row})
+        return counts[0], counts[1]
+
+    return cached(rows, "sides", [], compute)
+
+
+def _prompt_length(sequence: TokenSequence) -> int:
+    return max(0, sequence.trained.find(1))
+
+
+def _last_tokens(sequence: TokenSequence, count: int) -> TokenSequence:
+    return TokenSequence(sequence.side, sequence.tokens[-count:], sequence.trained[-count:])
+
+
+def _with_short_prompt(sequence: TokenSequence, limit: int, example: Example) -> TokenSequence:
+    """Remove all but the last `limit` tokens of a sequence's prompt."""
+    cut = _last_tokens(sequence, limit + len(sequence.tokens) - _prompt_length(sequence))
+    if loses_media(sequence.tokens, cut.tokens):
+        raise UserError(
+            f"{example.location} has a prompt of more than {limit} tokens ({_PROMPT_LIMIT_KEY}), and the cut would go "
+            "through an image or a video. Raise the limit."
+        )
+    return cut
 
 
 def _dropped(which: str) -> Encoded:

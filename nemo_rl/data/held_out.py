@@ -20,7 +20,7 @@ log = logging.getLogger("nemo_rl")
 
 
 def choose_held_out(questions: Questions, fraction: float, seed: int) -> np.ndarray:
-    """Return for each row whether it is held out.
+    """Return for each row whether it is held out. A `fraction` above 1 is a number of rows.
 
     Whole conversations are chosen by a hash, so that more rows or another order change little.
     """
@@ -30,7 +30,8 @@ def choose_held_out(questions: Questions, fraction: float, seed: int) -> np.ndar
     keys = np.array([derive_seed(seed, "held out", conversation) for conversation in conversations.tolist()])
     # A row that is nothing but a stock opening lies inside training rows, so it is never held out.
     candidates = np.sort(keys[~is_only_opening])
-    count = min(max(1, round(fraction * len(keys))), len(candidates))
+    wanted = fraction if fraction > 1 else fraction * len(keys)
+    count = min(max(1, round(wanted)), len(candidates))
     is_held_out = (keys <= candidates[count - 1]) & ~is_only_opening
     if (is_held_out | is_only_opening).all():
         raise UserError(

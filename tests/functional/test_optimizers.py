@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from bitsandbytes.optim import AdamW8bit
 
 from nemo_rl import DTensorBackend, UserError, load_config, train
@@ -161,6 +162,29 @@ def test_8_bit_adamw_is_that_of_bitsandbytes(site, folder, tmp_path):
     policy = make_policy(site, folder, Budget(30), spec_of("adamw_8bit"))
     errors = errors_of_the_changes(policy, tmp_path, folder, "adamw_8bit")
     assert max(errors.values()) < (1e-3 if len(site.workers.workers) == 1 else 0.03), errors
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])  # with norms that are told by their names, and by their class
+def test_norms_and_biases_can_be_kept_from_decay_as_transformers_does(site, tiny_model, tmp_path, family):
+    if family == "gpt2" and len(site.workers.workers) > 1:
+        pytest.skip("the layouts are tried on the other family")
+    if site.layout.sizes.expert > 1:
+        family = "qwen3_moe"
+    folder = tiny_model(family, distinct=True)
+    model = load_plain(folder)
+    decayed = transformers.Trainer.get_decay_parameter_names(None, model)
+    optimizers = []
+    for name, weight in model.named_parameters():
+        optimizer = torch.optim.AdamW([view := weight.detach()], RATE, eps=1e-3, weight_decay=0.1 * (name in decayed))
+        optimizers.append((optimizer, {view: (name, ...)}))
+    plain_updates(model, optimizers)
+
+    policy = make_policy(site, folder, Budget(30), replace(spec_of("adamw"), decay_norms_and_biases=False))
+    for seed in (1, 2, 3):
+        policy.train(batch(seed), FULL_LOSS, RATE)
+    weights = saved(policy, tmp_path, model, "weights")
+    for name, expected in model.named_parameters():
+        torch.testing.assert_close(weights[name], expected.detach(), atol=2e-5, rtol=0, msg=name)
 
 
 def test_muon_takes_each_lora_factor_as_a_matrix(site, folder, tmp_path):

@@ -123,10 +123,18 @@ def test_8_bit_moments_are_proposed_last_and_only_if_nothing_exact_fits(plan):
             "neither a multiple nor a divisor of 3",
         ),
         (["grpo", "grpo={micro_batch_size: 1, gradient_accumulation_steps: 7}"], "global_batch_size (7) must divide"),
+        (["kto", "kto.global_batch_size=1"], "must be at least 2"),
+        (["sft", "sft.batch_unit=packs", "data.sampler=own.py:Sampler"], "cannot be used with sft.batch_unit=packs"),
     ],
 )
 def test_it_refuses_what_a_launch_would(plan, arguments, message):
     assert message in plan(*arguments, status=2)
+
+
+def test_a_row_of_kto_is_planned_as_a_pair_unless_it_is_known_to_be_none(plan):
+    options = ["kto.micro_batch_size=1", "policy.max_seq_len=1000"]
+    assert "of 2,000 tokens" in plan("kto", *options)
+    assert "of 1,000 tokens" in plan("kto", *options, "data.label_key=label")
 
 
 def test_a_launch_says_when_it_may_not_fit(stage, caplog, monkeypatch):

@@ -12,7 +12,16 @@ from nemo_rl import UserError, export, train
 from nemo_rl.cli import main
 from nemo_rl.models.policy.policy import Policy
 from tests.support.models import load_plain, plain_logprobs, save_tiny_model, tiny_tokenizer
-from tests.support.runs import demonstrations, pairs, say, stage_overrides, untimed, weights_of, write_rows
+from tests.support.runs import (
+    assert_same_run,
+    demonstrations,
+    pairs,
+    say,
+    stage_overrides,
+    untimed,
+    weights_of,
+    write_rows,
+)
 
 ALGORITHMS = ["sft", "dpo", "rm"]
 
@@ -187,3 +196,20 @@ def test_a_mistake_is_named_before_any_weights_load(tmp_path, tiny_model, capsys
     printed = capsys.readouterr().err
     assert message in printed
     assert "hunter2" not in printed
+
+
+def test_a_run_that_counts_packs_fills_its_steps_and_resumes(stage, tmp_path):
+    rows = write_rows(tmp_path / "texts.jsonl", [{"text": "x" * (1 + index % 9)} for index in range(36)])
+    options = [f"data.dataset_name={rows}", "data.tokenization.max_length=14"]
+    options += ["sft={batch_unit: packs, global_batch_size: 6, max_num_steps: null, max_num_epochs: 2}"]
+    options += ["sft={warmup_steps: 2, warmup_counts_from_zero: true, decay_norms_and_biases: false, val_period: 2}"]
+    whole = train(stage("sft", *options))
+    steps = [row for row in whole.metrics if "train/loss" in row]
+    tokens = sum(3 + index % 9 for index in range(36))  # with a start and an end token
+    assert sum(row["train/tokens"] for row in steps) == 2 * tokens
+    assert len(steps) <= 8
+    assert all(row["train/tokens"] <= 6 * 14 for row in steps)
+
+    shutil.rmtree(tmp_path / "sft")
+    train(stage("sft", *options), callbacks=[lambda step, metrics: step == 2])
+    assert_same_run(train(stage("sft", *options)), whole)

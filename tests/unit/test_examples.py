@@ -164,6 +164,29 @@ def test_long_rows_are_cut_or_dropped_and_counted(marked, caplog):
         marked({"prompt": "q", "chosen": "0001", "rejected": "0002"}, shape=RowParser.pair, limit=8)
 
 
+def test_a_prompt_has_a_limit_of_its_own_and_each_response_keeps_its_own_end(marked):
+    row = {"prompt": "0123456", "chosen": "x", "rejected": "yyyy"}
+    options = {"max_prompt_length": 5, "truncation_side": "keep_end"}
+    assert marked(row, shape=RowParser.pair, limit=8, tokenization=options) == [
+        "456<eos><assistant>[x<eos>]",
+        "6<eos><assistant>[yyyy<eos>]",
+    ]
+    assert marked({"messages": [Q, A]}, tokenization=options) == [ONE_TURN]
+    scored = marked(row, shape=RowParser.pair, target="score", tokenization=options)
+    assert scored == marked(row, shape=RowParser.pair, target="score")
+
+
+def test_a_number_of_rows_can_be_held_out(tmp_path):
+    file = str(write_rows(tmp_path / "a.jsonl", [{"prompt": f"q{i}", "response": "x"} for i in range(40)]))
+    parts = Loader(DataConfig(dataset_name=file, val_fraction=7), 0, RowParser.demonstration).load()
+    assert [len(part.table) for part in parts] == [33, 7]
+    with pytest.raises(UserError, match="leaves none to train on"):
+        Loader(DataConfig(dataset_name=file, val_fraction=40), 0, RowParser.demonstration).load()
+    for wrong in (1, 2.5):
+        with pytest.raises(ValueError, match="a whole number of rows above 1"):
+            DataConfig(val_fraction=wrong)
+
+
 TOOL = {
     "name": "add",
     "description": "Sums.",

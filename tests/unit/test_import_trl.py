@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.importing import assert_options, attempt, imported, write
 
-BASE = "model_name_or_path: m\ndataset_name: d\n"
+BASE = "model_name_or_path: my/qwen\ndataset_name: d\n"
 RL = "num_processes=2 reward_funcs=[accuracy_reward]"
 
 
@@ -23,7 +23,7 @@ def folder(tmp_path, monkeypatch):
         ("sft-1.20", "lr_scheduler_type=constant warmup_steps=5", "sft.warmup_steps=0"),
         ("sft-1.20", "eval_strategy=steps", "data.val_dataset_key=test sft.val_period=10 sft.val_at_start=false"),
         ("sft-1.20", "use_peft=true use_rslora=true", "policy.lora.alpha=128 policy.lora.dropout=0.05"),
-        ("sft-1.20", "lora_r=8 model_revision=v2", "policy.lora.rank=0 policy.model_name=m@v2"),
+        ("sft-1.20", "lora_r=8 model_revision=v2", "policy.lora.rank=0 policy.model_name=my/qwen@v2"),
         ("sft-0.18", "max_seq_length=99", "policy.max_seq_len=99 policy.precision=fp32"),
         (
             "sft-1.20",
@@ -32,9 +32,29 @@ def folder(tmp_path, monkeypatch):
         ),
         ("dpo-1.20", "use_peft=true label_smoothing=0.1", "policy.lora.dropout=0 dpo.label_smoothing=0"),
         ("dpo-0.28", "max_prompt_length=null label_smoothing=0.1", "dpo.label_smoothing=0.1"),
-        ("kto-1.20", "", "data.shuffle=false kto.beta=0.1"),
+        ("kto-1.20", "", "data.shuffle=true kto.beta=0.1"),
+        ("kto-1.9", "", "data.shuffle=false"),
         ("orpo-1.20", "beta=0.3", "dpo.preference_loss=orpo dpo.beta=0.3"),
         ("cpo-1.20", "loss_type=simpo", "dpo.preference_loss=simpo dpo.sft_loss_weight=1 dpo.simpo_gamma=0.5"),
+        ("cpo-1.20", "label_smoothing=0.1", "dpo.preference_loss=cpo dpo.sft_loss_weight=1 dpo.label_smoothing=0.1"),
+        ("dpo-0.28", "", "data.tokenization.max_prompt_length=512 data.tokenization.truncation_side=keep_end"),
+        (
+            "sft-1.20",
+            "warmup_steps=5 weight_decay=0.1",
+            "sft.warmup_counts_from_zero=true sft.decay_norms_and_biases=false",
+        ),
+        ("sft-1.20", "datasets=[{path:a}] test_split_size=500", "data.val_fraction=500"),
+        ("sft-0.18", "system_prompt=Think.", "data.system_prompt=null"),
+        (
+            "sft-0.19",
+            "packing=true attn_implementation=flash_attention_2 num_processes=2",
+            "sft.batch_unit=packs sft.global_batch_size=16 sft.micro_batch_size=null",
+        ),
+        (
+            "gkd-1.20",
+            "teacher_model_name_or_path=big lmbda=0 beta=0",
+            "algorithm=sft sft.teacher.model_name=big sft.teacher.divergence=forward_kl sft.train_on=last",
+        ),
         ("reward-1.20", "", "rm.learning_rate=1.0e-4"),
         ("grpo-1.20", RL, "grpo.num_prompts_per_step=2 grpo.kl_coeff=0 grpo.corrects_for_the_sampler=false"),
         (
@@ -83,14 +103,21 @@ def test_meanings(choice, theirs, ours):
     ("choice", "theirs", "message"),
     [
         ("1.20", "", "Add --from with one of trl-sft, trl-dpo"),
-        ("1.20", "beta=0.1 max_length=9", "one of trl-dpo, trl-kto, trl-orpo, trl-cpo."),
-        ("sft-1.20", "packing=true", "--accept=packing"),
+        ("1.20", "beta=0.1 max_length=9", "one of trl-dpo, trl-kto, trl-orpo, trl-cpo, trl-gkd."),
+        ("sft-1.20", "packing=true", "num_processes=VALUE"),
+        ("sft-1.20", "packing=true packing_strategy=bfd_split num_processes=1", "--accept=packing"),
+        ("sft-0.18", "packing=true attn_implementation=flash_attention_2 num_processes=1", "wrapped splits rows"),
+        ("sft-1.9", "packing=true num_processes=1", "without FlashAttention"),
+        ("sft-1.20", "datasets=[{path:a,columns:[messages,chat_template_kwargs]}]", "--accept=datasets"),
+        ("sft-1.20", "model_name_or_path=/elsewhere/qwen", "--accept=router_aux_loss_coef"),
+        ("gkd-1.20", "teacher_model_name_or_path=big num_processes=1", "--accept=lmbda"),
+        ("gkd-1.20", "teacher_model_name_or_path=big lmbda=0 seq_kd=true", "--accept=seq_kd"),
         ("sft-1.20", "num_train_epochs=1.5", "--accept=num_train_epochs"),
         ("sft-1.20", "model_name_or_path=openai/gpt-oss-20b", "--accept=router_aux_loss_coef"),
         ("dpo-1.20", "router_aux_loss_coef=0.1", "--accept=router_aux_loss_coef"),
         ("grpo-1.20", f"{RL} loss_type=dr_grpo beta=0.1 entropy_coef=0.01", "--accept=entropy_coef"),
-        ("dpo-0.28", "", "--accept=max_prompt_length"),
-        ("cpo-1.20", "", "--accept=loss_type"),
+        ("orpo-0.27", "", "--accept=max_prompt_length"),
+        ("cpo-1.20", "loss_type=hinge", "--accept=loss_type"),
         ("grpo-1.20", "reward_funcs=[accuracy_reward]", "num_processes=VALUE"),
         ("grpo-1.20", "num_processes=1", "reward_funcs=[FILE.FUNCTION]"),
         ("rloo-1.20", f"{RL} num_iterations=2", "clips the ratio of a whole response"),
@@ -136,7 +163,7 @@ def test_a_command_with_flags(launcher):
 
 
 def test_a_script_of_the_users_may_do_more_than_its_flags_say(capsys):
-    script = write("run.sh", "python train_sft.py --model_name_or_path m --dataset_name d")
+    script = write("run.sh", "python train_sft.py --model_name_or_path my/qwen --dataset_name d")
     assert attempt(script) == 2
     assert "--accept=entry_point" in capsys.readouterr().err
     assert imported(script, "--accept=entry_point").algorithm == "sft"

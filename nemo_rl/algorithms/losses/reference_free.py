@@ -1,8 +1,9 @@
-"""SimPO and ORPO: losses over preference pairs that need no reference model.
+"""SimPO, CPO and ORPO: losses over preference pairs that need no reference model.
 
-Both judge a response by its mean log-prob, written here as m.
+They judge a response by the mean of its log-probs, written here as m, or by their sum s.
 
     SimPO (Meng et al. 2024):  -log sigmoid(beta * (m(chosen) - m(rejected)) - gamma)
+    CPO (Xu et al. 2024):      SFT on the chosen - log sigmoid(beta * (s(chosen) - s(rejected)))
     ORPO (Hong et al. 2024):   SFT on the chosen - beta * log sigmoid(log odds(chosen) - log odds(rejected)),
                                where odds = exp(m) / (1 - exp(m))
 """
@@ -25,14 +26,13 @@ _HIGHEST_LOGPROB = -1e-7  # in fp32 a memorised response reaches 0, and its odds
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimPOLoss(PairLoss):
-    """The loss of SimPO, for a batch of pairs.
+class CPOLoss(PairLoss):
+    """The loss of CPO, for a batch of pairs.
 
-    The arguments are keys of the config's `dpo` section, such as `SimPOLoss(beta=2.0, simpo_gamma=1.0)`.
+    The arguments are keys of the config's `dpo` section, such as `CPOLoss(beta=0.1, sft_loss_weight=1.0)`.
     """
 
     beta: float = 0.1
-    simpo_gamma: float = 0.5
     label_smoothing: float = 0.0
     sft_loss_weight: float = 0.0
 
@@ -41,12 +41,36 @@ class SimPOLoss(PairLoss):
 
     def terms(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         pairs = Pairs(batch)
-        chosen, rejected = self.beta * pairs.mean(outputs["logprobs"])
+        chosen, rejected = self.beta * self._logprobs_of_responses(pairs, outputs["logprobs"])
         terms = comparison(chosen, rejected)
-        terms["preference_loss"] = logistic_loss(chosen - rejected - self.simpo_gamma, self.label_smoothing)
+        terms["preference_loss"] = logistic_loss(chosen - rejected - self._target_margin, self.label_smoothing)
         terms["sft_loss"] = _sft_loss(batch, pairs, outputs["logprobs"])
         terms["loss"] = terms["preference_loss"] + self.sft_loss_weight * terms["sft_loss"]
         return {name: pairs.spread(term) for name, term in terms.items()}
+
+    def _logprobs_of_responses(self, pairs: Pairs, logprobs: Tensor) -> Tensor:
+        return pairs.sum(logprobs)
+
+    @property
+    def _target_margin(self) -> float:
+        return 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimPOLoss(CPOLoss):
+    """The loss of SimPO, for a batch of pairs. It is CPO's, with mean log-probs and a margin to reach.
+
+    The arguments are keys of the config's `dpo` section, such as `SimPOLoss(beta=2.0, simpo_gamma=1.0)`.
+    """
+
+    simpo_gamma: float = 0.5
+
+    def _logprobs_of_responses(self, pairs: Pairs, logprobs: Tensor) -> Tensor:
+        return pairs.mean(logprobs)
+
+    @property
+    def _target_margin(self) -> float:
+        return self.simpo_gamma
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nemo_rl.compat.words import is_unset_variable, unknown_parts
 from nemo_rl.errors import UserError
 
-_TRAINERS = "sft|dpo|kto|orpo|cpo|reward|grpo|rloo|distillation"
+_TRAINERS = "sft|dpo|kto|orpo|cpo|reward|grpo|rloo|distillation|gkd"
 _LAUNCHERS = ("launch", "torchrun", "torch.distributed.run")  # the word after which a launcher's own flags begin
 _LISTS = ("lora_target_modules", "lora_target_parameters", "lora_modules_to_save", "reward_funcs", "reward_weights")
 

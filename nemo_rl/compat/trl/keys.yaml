@@ -1,6 +1,6 @@
 # TRL's trainers, with the arguments of transformers' Trainer. ../table.py describes the form.
 title: TRL 1.20
-entry_points: ^trl\W|(^|[/.])(sft|dpo|kto|orpo|cpo|reward|grpo|rloo|distillation)(\.py)?$
+entry_points: ^trl\W|(^|[/.])(sft|dpo|kto|orpo|cpo|reward|grpo|rloo|distillation|gkd)(\.py)?$
 packages: {trl: ""}
 
 spellings:
@@ -27,6 +27,7 @@ trainers:
   grpo: {learning_rate: 1.0e-6, loss_type: dapo, beta: 0.0, num_generations: 8, max_completion_length: 512, shuffle_dataset: true}
   rloo: {learning_rate: 1.0e-6, beta: 0.05, num_generations: 2, max_completion_length: 512, shuffle_dataset: true}
   distillation: {learning_rate: 1.0e-6, beta: 1.0, max_completion_length: 512, shuffle_dataset: true}
+  gkd: {learning_rate: 2.0e-5, beta: 0.5, temperature: 0.9, disable_dropout: true}
 
 releases:
   "0.15":
@@ -34,7 +35,10 @@ releases:
     trainers: {grpo: {loss_type: grpo}}
     lacks: scale_rewards num_iterations
   "0.17": {trainers: {grpo: {temperature: 0.9, top_k: 50}}, last_with: vllm_device, lacks: vllm_mode steps_per_generation}
-  "0.18": {defaults: {bf16: false}, trainers: {grpo: {beta: 0.04}}, lacks: assistant_only_loss chat_template_path}
+  "0.18":
+    defaults: {bf16: false, packing_strategy: wrapped}
+    trainers: {grpo: {beta: 0.04}}
+    lacks: assistant_only_loss chat_template_path packing_strategy
   "0.19": {last_with: max_seq_length}
   "0.21": {trainers: {grpo: {loss_type: bnpo}}, lacks: dtype}
   "0.22": {defaults: {vllm_importance_sampling_correction: false}}
@@ -80,7 +84,7 @@ groups:
     eos_token: {to: "", rule: end_token}
     (gradient_checkpointing|activation_checkpointing): policy.gradient_checkpointing
     activation_offloading: {to: policy.offload.activations, values: {true: true, false: {}}}
-    router_aux_loss_coef: {to: "", default: null, always: true, rule: router_loss, note: it must be 0 for a mixture of experts}
+    router_aux_loss_coef: {to: "", default: null, always: true, rule: router_loss, note: it must be 0 unless the model is known to get no such loss}
     use_peft: {part: policy.lora.rank, default: false}
   without_effect:
     it tunes kernels, memory or messages: >-
@@ -136,7 +140,7 @@ groups:
       always: true
       rule: prompt_column
       note: "of Open R1's scripts; without it, a prompt that is text stops the run, because TRL would give it no template"
-    system_prompt: {to: data.system_prompt, note: of Open R1's scripts}
+    system_prompt: {to: data.system_prompt, when: {trainer: [grpo, rloo]}, note: "of Open R1's scripts, of which only GRPO's reads it"}
     dataloader_drop_last: data.drop_last
     train_sampling_strategy: {to: data.shuffle, default: random, rule: order}
     shuffle_dataset: {part: data.shuffle}
@@ -159,18 +163,19 @@ groups:
     lr_scheduler_type:
       to: ALGO.lr_schedule
       default: linear
+      note: "in RL, the updates of one step share a rate"
       values: {linear: linear, cosine: cosine, cosine_with_min_lr: cosine, constant: constant, constant_with_warmup: constant}
     lr_scheduler_kwargs.min_lr_rate: {to: ALGO.min_lr_ratio, when: {lr_scheduler_type: [cosine_with_min_lr]}}
     lr_scheduler_kwargs.min_lr: {to: ALGO.min_lr_ratio, rule: share_of_the_rate, when: {lr_scheduler_type: [cosine_with_min_lr]}}
     lr_scheduler_kwargs.num_cycles: {to: ALGO.lr_cycles, when: {lr_scheduler_type: [cosine, cosine_with_min_lr]}}
-    warmup_steps: {to: ALGO.warmup_steps ALGO.warmup_ratio, default: 0, rule: warmup, note: "the first step's rate is not 0 here"}
+    warmup_steps: {to: ALGO.warmup_steps ALGO.warmup_ratio ALGO.warmup_counts_from_zero, default: 0, rule: warmup}
     warmup_ratio: {part: ALGO.warmup_ratio}
     optim:
       to: ALGO.optimizer
       values:
         {adamw_torch: adamw, adamw_torch_fused: adamw, paged_adamw_32bit: adamw, adamw_8bit: adamw_8bit,
          adamw_bnb_8bit: adamw_8bit, adamw_torch_8bit: adamw_8bit, paged_adamw_8bit: adamw_8bit}
-    weight_decay: {to: ALGO.weight_decay, default: 0.0, note: norms and biases decay too}
+    weight_decay: {to: ALGO.weight_decay ALGO.decay_norms_and_biases, default: 0.0, rule: weight_decay}
     adam_beta1: {to: ALGO.adam_betas, default: 0.9, rule: betas}
     adam_beta2: {part: ALGO.adam_betas, default: 0.999}
     adam_epsilon: {to: ALGO.adam_eps, default: 1.0e-8}
@@ -220,16 +225,19 @@ groups:
     loss_type:
       {to: dpo.preference_loss ALGO.loss.name ALGO.loss.aggregation, rule: loss, when: {trainer: [sft, dpo, kto, cpo, grpo]}}
     beta:
-      to: dpo.beta kto.beta ALGO.kl_coeff ALGO.kl_reward.coeff distill.teacher.divergence
+      to: dpo.beta kto.beta ALGO.kl_coeff ALGO.kl_reward.coeff ALGO.teacher.divergence
       rule: beta
-      when: {trainer: [dpo, kto, orpo, cpo, grpo, rloo, distillation]}
+      when: {trainer: [dpo, kto, orpo, cpo, grpo, rloo, distillation, gkd]}
     max_prompt_length:
-      {to: data.max_prompt_length, rule: prompt_length, when: {trainer: [dpo, kto, orpo, cpo, grpo, rloo]}}
+      to: data.max_prompt_length data.tokenization.max_prompt_length
+      rule: prompt_length
+      when: {trainer: [dpo, kto, orpo, cpo, grpo, rloo]}
+      note: "until 0.27, TRL's DPO also gave a chat a second end token, which is left out here"
     max_completion_length:
       to: generation.max_new_tokens policy.max_seq_len
       rule: completion_length
       when: {trainer: [dpo, kto, orpo, cpo, grpo, rloo, distillation]}
-- when: {trainer: [sft, dpo, kto, orpo, cpo, reward]}
+- when: {trainer: [sft, dpo, kto, orpo, cpo, reward, gkd]}
   translated:
     max_length: {to: policy.max_seq_len, default: 1024, always: true, rule: row_length}
 - when: {trainer: [sft, dpo, kto, orpo, cpo]}
@@ -250,10 +258,11 @@ groups:
     dataset_text_field: {to: data.text_key, none: [text]}
     dataset_kwargs.add_special_tokens: data.tokenization.add_special_tokens
     completion_only_loss: {to: "", rule: completion_only}
+    packing: {to: sft.batch_unit, rule: packing}
+    packing_strategy: {part: sft.batch_unit, default: bfd, note: "bfd or ffd, which keep rows whole"}
   without_effect:
-    it belongs to an unsupported feature: packing_strategy dataset_kwargs.append_concat_token
+    it belongs to an unsupported feature: dataset_kwargs.append_concat_token
   unsupported:
-    "TRL's batch then counts packed sequences, and ours counts rows, so raise sft.global_batch_size to match": packing
     rows are messages or text: dataset_kwargs.*
 
 - when: {trainer: [dpo, cpo]}
@@ -281,9 +290,11 @@ groups:
   translated:
     center_rewards_coefficient: rm.center_coeff
 
+- when: {trainer: [grpo, rloo, distillation, gkd]}
+  translated:
+    temperature: {to: generation.temperature ALGO.val_generation.temperature, default: 1.0, rule: temperature}
 - when: {trainer: [grpo, rloo, distillation]}
   translated:
-    temperature: {to: generation.temperature ALGO.val_generation.temperature, default: 1.0, rule: both}
     top_p: {to: generation.top_p ALGO.val_generation.top_p, default: 1.0, rule: both}
     top_k: {to: generation.top_k ALGO.val_generation.top_k, default: 0, none: [0, -1], rule: both}
     min_p: generation.min_p
@@ -359,11 +370,17 @@ groups:
       {to: ALGO.advantage.whiten, values: {true: {ALGO.advantage.whiten: true, ALGO.advantage.whiten_over: episodes}, false: {}}}
     reward_clip_range: {to: ALGO.shaping.min ALGO.shaping.max, rule: reward_bounds}
 
-- when: {trainer: [distillation]}
+- when: {trainer: [gkd]}
   translated:
-    teacher_model_name_or_path: {to: distill.teacher.model_name, rule: teacher}
-    teacher_model_revision: {part: distill.teacher.model_name}
+    lmbda: {to: sft.train_on, default: 0.5, rule: share_of_samples, note: "0 runs as sft with a teacher, and 1 as distill"}
+    max_new_tokens: {to: generation.max_new_tokens, default: 128, when: lmbda}
+  unsupported:
+    "write the teacher's replies with `nemo-rl generate`, and train on those": seq_kd
+- when: {trainer: [distillation, gkd]}
+  translated:
+    teacher_model_name_or_path: {to: ALGO.teacher.model_name, rule: teacher}
+    teacher_model_revision: {part: ALGO.teacher.model_name, when: {trainer: [distillation]}}
   without_effect:
     the teacher computes as the student does: teacher_model_init_kwargs.(dtype|attn_implementation|trust_remote_code)
   unsupported:
-    set distill.teacher.hf_config_overrides: teacher_model_init_kwargs.*
+    set ALGO.teacher.hf_config_overrides: teacher_model_init_kwargs.*

@@ -118,6 +118,7 @@ class OptimizerSpec:
     muon_momentum: float = 0.95
     muon_nesterov: bool = True
     muon_scale: float = 0.2
+    decay_norms_and_biases: bool = True
 
 
 @dataclass(frozen=True)

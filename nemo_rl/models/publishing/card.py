@@ -181,7 +181,7 @@ def _settings(stage: Stage, on_hub: set[str]) -> Iterator[list[str]]:
     elif split := options.get("data.val_dataset_key"):
         yield ["Held-out data", f"its split {_value(split)}"]
     elif share := options.get("data.val_fraction"):
-        yield ["Held-out data", f"a share of {_value(share)} of it"]
+        yield ["Held-out data", f"{share:,.0f} of its rows" if share > 1 else f"a share of {_value(share)} of it"]
     if rewards := list(_rewards(stage)):
         yield ["Reward", " + ".join(rewards)]
     if options.get(f"{section}.env.name", "single_turn") != "single_turn":

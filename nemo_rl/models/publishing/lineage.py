@@ -55,7 +55,7 @@ class Stage:
         """The algorithm's usual name, such as "GRPO" or "SimPO"."""
         name = self.algorithm
         loss = self.options.get(f"{name}.preference_loss")
-        if loss in ("ipo", "simpo", "orpo"):
+        if loss in ("ipo", "simpo", "cpo", "orpo"):
             name = loss
         if name == "sft" and self.has_a_teacher:
             return "distillation on fixed data"

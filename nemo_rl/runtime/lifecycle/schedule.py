@@ -17,14 +17,15 @@ def total_steps(config: TrainingConfig, steps_per_epoch: int) -> int:
 
 
 def learning_rate(peak: float, config: UpdateConfig, step: int, total: int) -> float:
-    """Return the rate at a step from 1 to `total`. It neither begins nor ends at 0, so no step is wasted."""
+    """Return the rate at a step from 1 to `total`. By default it is never 0, so no step is wasted."""
     total = config.lr_total_steps or total
     step = min(step, max(total, config.warmup_steps))
     warmup = config.warmup_steps or math.ceil(round(config.warmup_ratio * total, 9))
     if step <= 0:  # as while the policy waits for its critic
         return 0.0
     if step <= warmup:
-        return peak * (step + config.warmup_start_ratio * (warmup - step)) / warmup
+        rises = step - 1 if config.warmup_counts_from_zero else step
+        return peak * (rises + config.warmup_start_ratio * (warmup - rises)) / warmup
     progress = (step - 1 - warmup) / (total - warmup)
     cosine = (1 + math.cos(2 * config.lr_cycles * math.pi * progress)) / 2
     left = {"constant": 1, "linear": 1 - progress, "cosine": cosine}[config.lr_schedule]

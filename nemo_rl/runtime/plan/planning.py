@@ -156,4 +156,4 @@ def _check_arithmetic(plan: RunPlan) -> None:
     for role in plan.roles:
         check_sizes(role.spec, plan.shapes[role.home].world_size, "ppo.critic" if role.name == "critic" else "policy")
     if plan.objective:
-        check_updates(plan.config, plan.update_size)
+        check_updates(plan.config, plan.update_size if plan.engine else plan.groups)

@@ -52,9 +52,10 @@ class RunPlan:
     sizes_by_role: dict[str, ModelSizes]
     engine: EngineSpec | None
     max_seq_len: int
-    # A launch knows these two once it has read the data and the checkpoint. Without them, the config is the guide.
+    # A launch knows these three once it has read the data and the checkpoint. Without them, the config is the guide.
     known_update_size: int | None = None  # as `global_batch_size` counts it
     known_held_out: int | None = None  # the prompts of validation or of `eval`
+    known_kto_pairs: bool | None = None  # whether any of KTO's rows is a pair
     gpus: dict[str, GpuMemory] = field(default_factory=dict)  # by the keys of `shapes`, where they are known
     chosen: dict[str, Any] = field(default_factory=dict)  # the memory planner's values, which `roles` and `engine` have
 
@@ -119,12 +120,12 @@ class RunPlan:
 
     @property
     def group_size(self) -> int:
-        """The number of samples that one row or prompt gives."""
+        """The most samples that one row or prompt gives."""
         if self.config.algorithm == "eval":
             return self.config.eval.num_tests_per_prompt
         if self.engine:
             return self.config.rl.num_generations_per_prompt
-        return 2 if self.config.algorithm in ("dpo", "rm") else 1
+        return 2 if self._may_have_pairs else 1
 
     @property
     def groups(self) -> int:
@@ -154,6 +155,15 @@ class RunPlan:
         if self.engine:
             return min(self.max_seq_len, self.loads[0].prompt_length + self.loads[0].response_length)
         return min(self.max_seq_len, self.config.data.tokenization.max_length or self.max_seq_len)
+
+    @property
+    def _may_have_pairs(self) -> bool:
+        """Whether a row may be a pair. One of KTO's may, unless the data has none or the config names other columns."""
+        if self.config.algorithm != "kto":
+            return self.config.algorithm in ("dpo", "rm")
+        if self.known_kto_pairs is not None:
+            return self.known_kto_pairs
+        return not (self.config.data.label_key or self.config.data.response_key)
 
     @property
     def _global_batch_size(self) -> int:
@@ -188,7 +198,7 @@ class RunPlan:
         budget = role.budget
         length = self.sample_length
         samples = math.ceil(self.update_size / self.replicas(role))
-        inseparable = self.group_size if self.config.algorithm in ("dpo", "rm") else 1
+        inseparable = 2 if self._may_have_pairs else 1
         if budget.unit == "samples":
             return length * max(inseparable, min(samples, budget.limit))
         limit = budget.limit if self.engine else budget.ample or budget.limit

@@ -7,6 +7,7 @@ from typing import Any
 from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.order import Order, RowOrder, SamplerOrder
+from nemo_rl.data.packs import PackOrder, Packs
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.lifecycle.schedule import samples_per_replica
 
@@ -20,12 +21,22 @@ def plan_order(config: RunConfig, records: Sequence[Any], per_step: int, key: st
     data = config.data
     if data.sampler:
         return SamplerOrder(records, per_step, data, config.data_seed)
-    if len(records) < per_step:
-        shortage = f"{config.algorithm}.{key} is {per_step}, and the data has only {len(records)} rows"
+    return _plain_order(config, len(records), "rows", per_step, key)
+
+
+def plan_pack_order(config: RunConfig, packs: Packs, per_step: int) -> Order:
+    """Return the order in which steps take the rows, `per_step` packs at a time."""
+    return PackOrder(packs, _plain_order(config, len(packs), "packs", per_step, "global_batch_size"))
+
+
+def _plain_order(config: RunConfig, count: int, unit: str, per_step: int, key: str) -> RowOrder:
+    data = config.data
+    if count < per_step:
+        shortage = f"{config.algorithm}.{key} is {per_step}, and the data has only {count} {unit}"
         if data.drop_last:
             raise UserError(f"{shortage}, which data.drop_last leaves out")
         log.warning("%s. Each step takes them all.", shortage)
-    return RowOrder(len(records), per_step, seed=config.data_seed, shuffle=data.shuffle, drop_last=data.drop_last)
+    return RowOrder(count, per_step, seed=config.data_seed, shuffle=data.shuffle, drop_last=data.drop_last)
 
 
 def validation_rows(config: RunConfig, rows: int, per_step: int) -> list[int]:

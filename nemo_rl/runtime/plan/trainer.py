@@ -74,6 +74,7 @@ def _optimizer_spec(updates: UpdateConfig) -> OptimizerSpec:
         betas=updates.adam_betas,
         eps=updates.adam_eps,
         weight_decay=updates.weight_decay,
+        decay_norms_and_biases=updates.decay_norms_and_biases,
         max_grad_norm=updates.max_grad_norm,
         muon_momentum=updates.muon_momentum,
         muon_nesterov=updates.muon_nesterov,

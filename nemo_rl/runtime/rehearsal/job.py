@@ -75,7 +75,8 @@ def _fewer_rows(config: RunConfig) -> dict[str, object]:
     data = config.data
     options: dict[str, object] = {"data.read_limit": min(data.read_limit or ROWS_READ, ROWS_READ)}
     if data.val_fraction:
-        options["data.val_fraction"] = max(data.val_fraction, _LEAST_VAL_FRACTION)
+        share = data.val_fraction if data.val_fraction < 1 else 0  # a number of rows may be more than are read
+        options["data.val_fraction"] = max(share, _LEAST_VAL_FRACTION)
     return options
 
 

@@ -222,6 +222,7 @@ def _shrink_schedule(changes: Changes) -> None:
             f"{section}.max_num_steps": LOOP_STEPS + 1,
             f"{section}.max_num_epochs": None,
             f"{section}.learning_rate": _LEARNING_RATE,
+            f"{section}.warmup_counts_from_zero": False,
             f"{section}.gradient_accumulation_steps": None,
             f"{section}.val_at_start": False,
             f"{section}.val_period": None,

@@ -14,7 +14,7 @@ from nemo_rl.algorithms.kto import with_mismatches
 from nemo_rl.batch import Batch, Hint, Sample
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.display import marked_text
-from nemo_rl.data.encoding import TokenSequence, fingerprint_of_tokens
+from nemo_rl.data.encoding import TokenSequence, count_sides, fingerprint_of_tokens
 from nemo_rl.data.hints import HintWriter
 from nemo_rl.data.task import Example
 from nemo_rl.data.template import Template
@@ -110,8 +110,13 @@ class Examples:
 
     def count_verdicts(self) -> str:
         """Return how many of KTO's responses are good and how many are bad, as a line to show."""
-        sides = self.sides(range(len(self)))
-        return f"Responses: {sides.count(0):,} good and {sides.count(1):,} bad."
+        good, bad = count_sides(self.sequences)
+        return f"Responses: {good:,} good and {bad:,} bad."
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether any row has two responses."""
+        return sum(count_sides(self.sequences)) > len(self)
 
     def name_of_side(self, row: int, side: int) -> str:
         """Return what to call a row's samples of this side. A demonstration needs no name."""

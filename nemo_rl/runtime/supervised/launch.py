@@ -7,6 +7,7 @@ from dataclasses import replace
 from nemo_rl.algorithms.objective import SupervisedObjective
 from nemo_rl.config.run import RunConfig
 from nemo_rl.data.loading import Loader
+from nemo_rl.data.packs import Packs
 from nemo_rl.data.parsing import RowParser
 from nemo_rl.distributed.colocation import Colocation
 from nemo_rl.distributed.timeouts import Timeouts
@@ -28,7 +29,14 @@ from nemo_rl.runtime.plan.model import ModelPlan, plan_model
 from nemo_rl.runtime.plan.model_specs import model_specs
 from nemo_rl.runtime.plan.notices import facts_of, warn_of_unused_options
 from nemo_rl.runtime.plan.planning import make_plan
-from nemo_rl.runtime.plan.steps import DEFAULT_BATCH_SIZE, check_updates, plan_order, update_size, validation_rows
+from nemo_rl.runtime.plan.steps import (
+    DEFAULT_BATCH_SIZE,
+    check_updates,
+    plan_order,
+    plan_pack_order,
+    update_size,
+    validation_rows,
+)
 from nemo_rl.runtime.plan.trainer import describe_workers
 from nemo_rl.runtime.rows import RowReader
 from nemo_rl.runtime.supervised.examples import Examples
@@ -62,19 +70,34 @@ class SupervisedLaunch:
         """Settle the size of an update and the number of steps, now that the checkpoint to resume from is known."""
         config = self._config
         size = update_size(config, DEFAULT_BATCH_SIZE, self.plan.shapes["policy"].world_size, supervisor.resumed)
+        examples = self._examples
+        if config.counts_packs:
+            packs = Packs(
+                examples.sequences, self.plan.sample_length, config.data_seed if config.data.shuffle else None
+            )
+            order = plan_pack_order(config, packs, size)
+            rows_per_step = size * len(examples) // len(packs)
+            self._step_text = f"{size} of their {len(packs)} packs"
+        else:
+            order = plan_order(config, examples.records, size, "global_batch_size")
+            rows_per_step = size
+            self._step_text = str(size)
         self._setup = SupervisedSetup(
             model=self._model,
             loss=self._objective.loss,
             precision=config.policy.precision,
-            examples=self._examples,
-            val_examples=self._val_examples.select(validation_rows(config, len(self._val_examples), size)),
-            order=plan_order(config, self._examples.records, size, "global_batch_size"),
+            examples=examples,
+            val_examples=self._val_examples.select(validation_rows(config, len(self._val_examples), rows_per_step)),
+            order=order,
             update_size=size,
             divergence=Divergence.from_config(config.teacher) if config.teacher else None,
         )
-        supervisor.schedule(self._setup.order.steps_per_epoch, size)
-        tokens = supervisor.total_steps * size * self._examples.usual_length
-        plan = with_compiled_layers(replace(self.plan, known_update_size=size), tokens)
+        supervisor.schedule(order.steps_per_epoch, size)
+        tokens = supervisor.total_steps * rows_per_step * examples.usual_length
+        plan = replace(self.plan, known_update_size=size)
+        if config.algorithm == "kto":
+            plan = replace(plan, known_kto_pairs=examples.has_pairs or self._val_examples.has_pairs)
+        plan = with_compiled_layers(plan, tokens)
         self._planner = MemoryPlanner(plan, supervisor.console.say)
 
     def announce(self, supervisor: Supervisor) -> None:
@@ -88,7 +111,7 @@ class SupervisedLaunch:
         supervisor.console.say(
             f"{setup.examples.show(setup.model.template)}\n"
             f"Training {self.plan.model_name} on {describe_workers(config, shape)}: "
-            f"{len(setup.examples)} rows, {len(setup.val_examples)} held out, {setup.update_size} in each step"
+            f"{len(setup.examples)} rows, {len(setup.val_examples)} held out, {self._step_text} in each step"
         )
         if setup.examples.mismatch_length:
             supervisor.console.say(setup.examples.count_verdicts())

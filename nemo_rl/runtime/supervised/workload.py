@@ -35,7 +35,7 @@ class SupervisedSetup:
     examples: Examples
     val_examples: Examples
     order: Order
-    update_size: int  # in rows
+    update_size: int  # in rows, or in packs of them
     divergence: Divergence | None  # from the teacher, if there is one
 
 

@@ -1,19 +1,25 @@
 """Which rule updates which weight, and in what precision its state is stored."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.adapted_layers import BaseWeight, expert_layers
 from nemo_rl.models.adapted_linear import linear_layers
-from nemo_rl.models.huggingface import shapes_of
+from nemo_rl.models.huggingface import shapes_of, skeleton
 from nemo_rl.models.lora import Lora
-from nemo_rl.models.policy.interface import ModelSpec, Part, Updater
+from nemo_rl.models.policy.interface import ModelSpec, Part, Updater, UpdateRule
 from nemo_rl.models.policy.update_rules.adamw import AdamW
 from nemo_rl.models.policy.update_rules.muon import Muon
 from nemo_rl.models.precision import compute_dtype
+
+# The names that transformers' `Trainer` keeps from weight decay. It also keeps every `nn.LayerNorm` from it.
+_NORM_OR_BIAS = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
 
 
 def moment_dtype(dtype: torch.dtype, *, is_adapter: bool) -> torch.dtype:
@@ -61,25 +67,45 @@ def build_updater(spec: ModelSpec, slot: Slot, parts: Sequence[Part], matrices: 
     dtype = compute_dtype(spec.precision, slot.device)
     stored_as = moment_dtype(dtype, is_adapter=bool(spec.recipe.lora.rank))
     trained = [part for part in parts if part.trained]
+    rules: list[UpdateRule] = []
+    if optimizer.weight_decay and not optimizer.decay_norms_and_biases:
+        undecayed, trained = _divide(trained, _norms_and_biases(skeleton(spec.recipe.config())))
+        rules.append(AdamW(undecayed, replace(optimizer, weight_decay=0.0), stored_as))
     if optimizer.name == "adamw":
-        return Updater([AdamW(trained, optimizer, stored_as)])
+        return Updater([*rules, AdamW(trained, optimizer, stored_as)])
 
-    hidden = []
-    others = []
-    for part in trained:
-        names = {shard.name for shard in part.cut(part.tensor)}
-        if names & matrices.keys():
-            assert names <= matrices.keys(), f"one tensor joins {names}, which take different rules"
-            hidden.append(part)
-        else:
-            others.append(part)
-    adamw = AdamW(others, optimizer, stored_as)
+    hidden, others = _divide(trained, set(matrices))
+    rules.append(AdamW(others, optimizer, stored_as))
     if optimizer.name == "muon":
         # fp16 cannot hold the squares of small gradients.
         muon_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
         muon = Muon(hidden, matrices, optimizer, moment_dtype=stored_as, dtype=muon_dtype, slot=slot)
-        return Updater([adamw, muon])
+        return Updater([*rules, muon])
 
     from nemo_rl.models.policy.update_rules.adamw_8bit import AdamW8bit
 
-    return Updater([adamw, AdamW8bit(hidden, optimizer)])
+    return Updater([*rules, AdamW8bit(hidden, optimizer)])
+
+
+def _norms_and_biases(model: nn.Module) -> set[str]:
+    """Return the names of a transformers model's norms' weights and of its biases."""
+    names = set()
+    for name, _ in model.named_parameters(remove_duplicate=False):
+        layer = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(layer, nn.LayerNorm) or _NORM_OR_BIAS.search(name):
+            names.add(name)
+    return names
+
+
+def _divide(parts: Sequence[Part], weights: set[str]) -> tuple[list[Part], list[Part]]:
+    """Return the parts of the named weights, and then the others."""
+    named = []
+    others = []
+    for part in parts:
+        names = {shard.name for shard in part.cut(part.tensor)}
+        if names & weights:
+            assert names <= weights, f"one tensor joins {names}, which take different rules"
+            named.append(part)
+        else:
+            others.append(part)
+    return named, others

@@ -122,7 +122,8 @@ def _step(plan: RunPlan) -> Iterator[str]:
         yield f"  {_count(plan.group_size, 'response')} to each prompt, and no update"
         return
     else:
-        yield f"  1 update of {_count(plan.groups, 'row' if plan.group_size == 1 else 'pair')}"
+        unit = "pair" if plan.config.algorithm in ("dpo", "rm") else "row"
+        yield f"  1 update of {_count(plan.groups, 'pack' if plan.config.counts_packs else unit)}"
     per_replica = math.ceil(plan.update_size / replicas)
     tokens = plan.micro_batch_tokens(policy)
     micro_batches = math.ceil(per_replica / (tokens // plan.sample_length))
