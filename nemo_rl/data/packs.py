@@ -65,7 +65,7 @@ def _pack_all(rows: DiskList[list[TokenSequence]], limit: int, seed: int | None)
         np.random.RandomState(derive_seed(seed, "packs") % 2**32).shuffle(order)
     packed = []
     sizes = [0]
-    for some in batched(order, _ROWS_PACKED_TOGETHER):
+    for some in batched(order.tolist(), _ROWS_PACKED_TOGETHER):
         for pack in _best_fit_decreasing(some, lengths, limit):
             packed += pack
             sizes.append(len(pack))
@@ -85,6 +85,6 @@ def _best_fit_decreasing(rows: Sequence[int], lengths: np.ndarray, limit: int) -
             free = limit
             pack = len(packs)
             packs.append([])
-        packs[pack].append(int(row))
+        packs[pack].append(row)
         insort(rooms, (free - length, turn, pack))
     return packs

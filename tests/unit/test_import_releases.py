@@ -141,7 +141,7 @@ def test_verl_has_lost_its_entropy_bonus_and_its_kl_penalty(capsys):
 
 
 def test_a_config_of_trl_is_not_taken_for_skyrls():
-    text = "model_name_or_path: m\ndataset_name: d\nmax_length: 256\nseed: 3\npacking: false"
+    text = "model_name_or_path: my/qwen\ndataset_name: d\nmax_length: 256\nseed: 3\npacking: false"
     assert_options(imported(write("config.yaml", text), "--from", "trl-1.20"), "algorithm=sft policy.max_seq_len=256")
 
 

@@ -72,9 +72,8 @@ class SupervisedLaunch:
         size = update_size(config, DEFAULT_BATCH_SIZE, self.plan.shapes["policy"].world_size, supervisor.resumed)
         examples = self._examples
         if config.counts_packs:
-            packs = Packs(
-                examples.sequences, self.plan.sample_length, config.data_seed if config.data.shuffle else None
-            )
+            seed = config.data_seed if config.data.shuffle else None
+            packs = Packs(examples.sequences, self.plan.sample_length, seed)
             order = plan_pack_order(config, packs, size)
             rows_per_step = size * len(examples) // len(packs)
             self._step_text = f"{size} of their {len(packs)} packs"
