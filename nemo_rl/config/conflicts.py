@@ -48,12 +48,17 @@ def _in_advantages(options: RLConfig, section: str) -> Iterator[str]:
         yield f"{section}.advantage.name: gae needs a critic's values, which `nemo-rl ppo` has"
     if name != "gae" and has_critic and not is_custom(name):
         yield f"ppo.advantage.name: {name} would not read the critic's values. `nemo-rl grpo` runs it without a critic."
+    if name == "none" and (section != "distill" or options.kl_reward.coeff):
+        yield (
+            f"{section}.advantage.name: none learns nothing from rewards, so it is for `nemo-rl distill` without "
+            "kl_reward"
+        )
     if name == "remax" and any(part.reward_scope != "response" for part in options.env.parts.values()):
         yield (
             f"{section}.advantage.name: remax scores one greedy response on its own, which a reward of whole groups or "
             "batches (reward_scope) cannot do"
         )
-    if name == "gdpo" and not options.reward_parts:
+    if name == "gdpo" and not (options.reward_parts or options.env.name == "nemo_gym"):
         yield f"{section}.advantage.parts: gdpo compares several rewards, so name them here or in {section}.env.rewards"
     if name == "gdpo" and (options.kl_reward.coeff or options.shaping.changes_rewards):
         yield (
@@ -129,7 +134,7 @@ def _with_generation(options: RLConfig, section: str, generation: GenerationConf
             f"{section}.loss.aggregation: constant divides by {section}.loss.normalizer "
             "or generation.max_new_tokens, so set one of them"
         )
-    if buffer > (limit or 0):
+    if buffer > (limit or 0) and not options.shaping.overlong_counts_prompt:
         yield (
             f"{section}.shaping.overlong_buffer is the last {buffer} tokens before the limit, so set "
             "generation.max_new_tokens to at least that"

@@ -17,8 +17,10 @@ from nemo_rl.config.marks import BY_CONTENT, COMMON, SAME_RESULT, OnlyIn, Unused
 from nemo_rl.config.section import Arguments, Location, Section
 
 ENVIRONMENT_TASKS = "generated:environment"  # the name of the data set that an environment brings with it
+GYM_REQUEST = "responses_create_params"  # the column in which a row of NeMo Gym has its prompt and its tools
 
 Sources = Annotated[Location | list[Location], Field(min_length=1)]
+Fractions = PositiveFloat | list[Annotated[float, Field(ge=0, lt=1)]]
 
 
 _SUPERVISED_ONLY = OnlyIn(
@@ -113,14 +115,17 @@ class DataConfig(Section):
     several sources, give a list with one split for each."""
     dataset_weights: Annotated[list[PositiveFloat] | None, TRAINING_ONLY] = None
     """For each source, how often an epoch uses its rows: 2 is twice, and 0.5 is a random half."""
+    dataset_shares: Annotated[list[PositiveFloat] | None, TRAINING_ONLY] = None
+    """For each source, its share of the rows that are trained on, whatever its size. Rows are then drawn with
+    replacement, and an epoch is as many draws as there are rows."""
     val_dataset_name: Annotated[Sources | None, _EVAL_NAMES_ROWS, _GENERATES_FOR_TRAINING, SAME_RESULT] = None
     """The validation data, in the same forms as `dataset_name`. Null uses `dataset_name` if `val_dataset_key` is set.
     Otherwise there is no validation."""
     val_dataset_key: Annotated[str | list[str] | None, _EVAL_NAMES_ROWS, _GENERATES_FOR_TRAINING, SAME_RESULT] = None
     """The split to validate on. Null uses the first that exists of `validation`, `valid`, `val`, `dev` and `test`."""
-    val_fraction: Annotated[float | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = Field(None, gt=0)
-    """Hold out this fraction of the training rows for validation, or with a whole number above 1, that many rows. Set
-    it instead of `val_dataset_name` and `val_dataset_key`."""
+    val_fraction: Annotated[Fractions | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = None
+    """Hold out this fraction of the training rows for validation, beside any in `val_dataset_name` or
+    `val_dataset_key`. A list has one fraction for each source, which may be 0. A whole number above 1 counts rows."""
     val_max_samples: Annotated[PositiveInt | None, TRAINING_ONLY, NO_VALIDATION, SAME_RESULT] = None
     """Validate on this many rows, drawn at random. Null uses all. An evaluation has `eval.max_samples` for this."""
     read_limit: PositiveInt | None = None
@@ -188,17 +193,29 @@ class DataConfig(Section):
     @property
     def has_validation(self) -> bool:
         """Whether there is validation data."""
-        return any(key is not None for key in (self.val_dataset_name, self.val_dataset_key, self.val_fraction))
+        return self.names_validation or self.val_fraction is not None
+
+    @property
+    def names_validation(self) -> bool:
+        """Whether validation has a data set or a split of its own."""
+        return self.val_dataset_name is not None or self.val_dataset_key is not None
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if self.val_fraction and (self.val_dataset_name or self.val_dataset_key):
-            raise ValueError("set val_fraction, or val_dataset_name and val_dataset_key, but not both")
-        if self.val_fraction and self.val_fraction >= 1 and (self.val_fraction == 1 or self.val_fraction % 1):
+        size = self.val_fraction
+        if isinstance(size, float) and not (size < 1 or (size > 1 and size.is_integer())):
             raise ValueError("val_fraction must be a fraction below 1, or a whole number of rows above 1")
         sources = len(self.dataset_name) if isinstance(self.dataset_name, list) else 1
-        if self.dataset_weights is not None and len(self.dataset_weights) != sources:
-            raise ValueError(f"dataset_weights needs one number for each of the {sources} sources in dataset_name")
+        if isinstance(self.val_fraction, list):
+            if len(self.val_fraction) != sources:
+                raise ValueError(f"val_fraction needs one number, or one for each of the {sources} sources")
+            if not any(self.val_fraction):
+                raise ValueError("val_fraction holds out no row. Make one of its numbers larger than 0, or set null")
+        for key, numbers in (("dataset_weights", self.dataset_weights), ("dataset_shares", self.dataset_shares)):
+            if numbers is not None and len(numbers) != sources:
+                raise ValueError(f"{key} needs one number for each of the {sources} sources in dataset_name")
+        if self.dataset_shares and (self.dataset_weights or self.sampler or not self.shuffle):
+            raise ValueError("dataset_shares draws the rows, so leave out dataset_weights, sampler and shuffle=false")
         if self.prompt_template is not None and not re.search(r"\{\w[^{}]*\}", self.prompt_template):
             raise ValueError("prompt_template needs {prompt}, which stands for the row's prompt, or a column as {NAME}")
         if self.text_key and (self.prompt_key or self.response_key):

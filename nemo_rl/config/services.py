@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from nemo_rl.config.marks import SAME_RESULT, UnusedIf, unused_when
+from nemo_rl.config.marks import BY_CONTENT, SAME_RESULT, UnusedIf, unused_when
 from nemo_rl.config.section import Arguments, Location, Secret, Section
 
 
@@ -154,6 +154,8 @@ class SkyRLGymConfig(Section):
     """The skyrl-gym environment of rows that have no `env_class`."""
     configs: Arguments = Field(default_factory=dict)
     """Each environment's `env_config`, under its id."""
+    classes: Annotated[dict[str, str], BY_CONTENT] = Field(default_factory=dict)
+    """Your own skyrl-gym environments, each as `PATH.py:NAME` under its id."""
 
 
 class OpenEnvConfig(Section):
@@ -194,3 +196,16 @@ class VerifiersConfig(Section):
         if self.python and self.packages:
             raise ValueError("set python or packages, not both: nothing is installed into a Python of your own")
         return self
+
+
+class NemoGymConfig(Section):
+    """Options of the `nemo_gym` environment."""
+
+    config: Arguments = Field(default_factory=dict)
+    """NeMo Gym's own config: `config_paths`, and any settings that override those files."""
+    agent: str | None = Field(None, min_length=1)
+    """The agent server that plays a row with no `agent_ref`. Null takes the only one."""
+    python: Annotated[str | None, SAME_RESULT] = None
+    """A Python that has NeMo Gym. Null takes that of the command `gym`."""
+    mask_flagged: bool = True
+    """Leave an episode that Gym marks with `mask_sample` out of the policy's loss. Its reward counts in its group."""

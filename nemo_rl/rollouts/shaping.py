@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from nemo_rl.config.rollouts import ShapingConfig
 from nemo_rl.rollouts.episode import Episode, Group
 
@@ -12,6 +14,7 @@ class Shaping:
 
     options: ShapingConfig
     max_new_tokens: int
+    max_seq_len: int
 
     @property
     def changes_rewards(self) -> bool:
@@ -20,6 +23,8 @@ class Shaping:
 
     def __call__(self, group: Group) -> Group:
         """Return the group with its rewards shaped."""
+        if self.options.zero_if or self.options.advantage_if:
+            group = [self._with_faults(episode) for episode in group]
         if not self.changes_rewards:
             return group
         return [self._shaped(episode) for episode in group]
@@ -32,11 +37,47 @@ class Shaping:
             return [replace(episode, masked=True) if episode.is_truncated else episode for episode in group]
         return list(group)
 
-    def _shaped(self, episode: Episode) -> Episode:
-        """Zero a truncated episode's reward, clip, scale, shift and subtract the length penalty, in that order."""
+    def _tokens_to_spare(self, episode: Episode) -> int:
+        """Return how far an episode has stayed below the limit that the length penalty leads up to."""
+        if self.options.overlong_counts_prompt:
+            return self.max_seq_len - max(episode.sample_lengths)
+        return self.max_new_tokens - max(episode.reply_lengths)
+
+    def _with_faults(self, episode: Episode) -> Episode:
+        """Count the faults that the options name, and fix the advantages of the replies that have them."""
+        advantages = self.options.advantage_if
+        named = [*self.options.zero_if, *advantages]
+        metrics = episode.metrics | {f"faults/{fault}": float(fault in episode.all_faults) for fault in named}
+        of_replies = [next((advantages[fault] for fault in advantages if fault in own), 0.0) for own in episode.faults]
+        if not any(of_replies):
+            return replace(episode, metrics=metrics)
+        reply_of_turn = np.cumsum([turn.begins_a_reply for turn in episode.turns]) - 1
+        of_tokens = np.repeat(np.array(of_replies, np.float32)[reply_of_turn], [turn.length for turn in episode.turns])
+        return replace(episode, metrics=metrics, fixed_advantages=of_tokens)
+
+    def _is_zeroed(self, episode: Episode) -> bool:
         options = self.options
-        weight = 0.0 if options.zero_truncated and episode.is_truncated else 1.0
-        reward = episode.reward * weight
+        if options.zero_truncated and episode.is_truncated:
+            return True
+        if options.zero_if_tokens and np.isin(episode.tokens, options.zero_if_tokens).any():
+            return True
+        return not episode.all_faults.isdisjoint(options.zero_if)
+
+    def _with_brevity(self, episode: Episode) -> float:
+        """Return the episode's reward, changed for its length if its prompt asks for little effort."""
+        options = self.options.brevity
+        if not (options.marker and options.marker in (episode.task.question or "")):
+            return episode.reward
+        brevity = min(1.0, options.weight * (1 - episode.reply_lengths[-1] / options.length))
+        if brevity > 0:
+            return episode.reward * (1 + brevity)
+        return episode.reward + options.penalty * brevity
+
+    def _shaped(self, episode: Episode) -> Episode:
+        """Reward brevity, zero a faulty episode, clip, scale, shift and subtract the length penalty, in that order."""
+        options = self.options
+        weight = 0.0 if self._is_zeroed(episode) else 1.0
+        reward = self._with_brevity(episode) * weight
         if options.min is not None:
             reward = max(reward, options.min)
         if options.max is not None:
@@ -45,8 +86,7 @@ class Shaping:
 
         metrics = {"reward": reward}
         if options.overlong_buffer:  # DAPO's soft overlong punishment (Yu et al. 2025)
-            free_length = self.max_new_tokens - options.overlong_buffer
-            excess = max(0, max(episode.reply_lengths) - free_length)
+            excess = max(0, options.overlong_buffer - self._tokens_to_spare(episode))
             penalty = options.overlong_penalty * excess / options.overlong_buffer
             metrics = {"reward": reward - penalty, "length_penalty": penalty, "reward_before_penalty": reward}
 

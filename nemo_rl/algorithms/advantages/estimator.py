@@ -40,7 +40,13 @@ class Estimator:
     @property
     def reward_parts(self) -> list[str]:
         """The names of the rewards that the formula reads, each as the scalar `reward/NAME`."""
-        return list(self.formula.options.get("parts", ())) if "parts" in self.formula.reads else []
+        parts = self.formula.options.get("parts") if "parts" in self.formula.reads else None
+        return list(parts) if isinstance(parts, dict) else []
+
+    @property
+    def reads_every_part(self) -> bool:
+        """Whether it compares whichever parts a reward turns out to have."""
+        return not self.formula.custom and "parts" in self.formula.reads and not self.reward_parts
 
     @property
     def reads_squared_probs(self) -> bool:
@@ -71,6 +77,9 @@ class Estimator:
         if self.whiten:
             counted = episodes.mean_per_sample(advantages) if self.whiten_over == "episodes" else advantages
             advantages = _whitened(advantages, counted)
+        if "fixed_advantages" in episodes.columns:  # of the replies that reward shaping has found malformed
+            fixed = episodes["fixed_advantages"].double()
+            advantages = torch.where(fixed != 0, fixed, advantages)
         results["advantages"] = advantages.float().clamp_(self.low, self.high)
         return results
 

@@ -48,8 +48,13 @@ def gpg(batch: Batch) -> Tensor:
     return group_baseline(batch) * len(batch) / batch.scalars["reward"].count_nonzero().clamp(min=1)
 
 
-def gdpo(batch: Batch, parts: dict[str, float], normalize: bool, leave_one_out: bool) -> Tensor:
-    """The weighted sum of each reward's own standard score, so that none drowns another (arXiv:2601.05242)."""
+def gdpo(batch: Batch, parts: dict[str, float] | list[float], normalize: bool, leave_one_out: bool) -> Tensor:
+    """The weighted sum of each reward's own standard score, so that none drowns another (arXiv:2601.05242).
+
+    `parts` that name no reward stand for all the scalars `reward/NAME`, in the order of their names.
+    """
+    if isinstance(parts, list) or not parts:
+        parts = _weights_in_order(batch, parts or [])
     advantages = torch.zeros(batch.num_tokens, dtype=torch.float64)
     for name, weight in parts.items():
         if f"reward/{name}" not in batch.scalars:
@@ -60,6 +65,14 @@ def gdpo(batch: Batch, parts: dict[str, float], normalize: bool, leave_one_out: 
     return advantages
 
 
+def _weights_in_order(batch: Batch, weights: list[float]) -> dict[str, float]:
+    """Pair the names of a batch's rewards with these weights, or with 1 if there are none."""
+    names = sorted(name.removeprefix("reward/") for name in batch.scalars if name.startswith("reward/"))
+    if not names or len(weights) not in (0, len(names)):
+        raise UserError(f"advantage.parts has {len(weights)} weights, and the reward's parts are: {names or 'none'}.")
+    return dict(zip(names, weights or [1.0] * len(names), strict=True))
+
+
 def maxrl(batch: Batch) -> Tensor:
     """The centred reward over the group's mean, which gives a rare success the most weight (MaxRL)."""
     if (batch.scalars["reward"] < 0).any():
@@ -68,6 +81,11 @@ def maxrl(batch: Batch) -> Tensor:
             "Set shaping.min=0, or shaping.shift."
         )
     return _within_groups(batch, lambda rewards, _: (rewards - rewards.mean()) / (rewards.mean() + _EPSILON))
+
+
+def no_advantage(batch: Batch) -> Tensor:
+    """0 for every token. In distillation the rewards are then only logged, and the teacher alone is learned from."""
+    return torch.zeros(batch.num_tokens, dtype=torch.float64)
 
 
 def pass_at_k(batch: Batch, normalize: bool) -> Tensor:

@@ -210,6 +210,8 @@ class PolicyGradientLoss(Loss):
         advantages = batch["advantages"]
         if self.teacher_coeff:
             gap = logprobs_of("old", batch, outputs["logprobs"]) - batch["teacher_logprobs"]
+            if "fixed_advantages" in batch.columns:  # a malformed reply's is its whole advantage
+                gap = gap.masked_fill(batch["fixed_advantages"] != 0, 0)
             advantages = advantages - self.teacher_coeff * clipped(gap, self.teacher_clip)
         old_logprobs = logprobs_of("sampler" if self.anchors_at_the_sampler else "old", batch, outputs["logprobs"])
         return {

@@ -2,24 +2,31 @@
 
 from nemo_rl.compat.nemo.lengths import max_seq_len
 from nemo_rl.compat.nemo.sources import environments
+from nemo_rl.compat.nemo.teachers import is_opd
 from nemo_rl.compat.recipe import NoEffect, Unsupported, View
 from nemo_rl.compat.rules import UNCAPPED, Values, cispo_bounds, length_penalty, ppo_bounds
 
 _BOUNDS = {"tis": "clip", "icepop": "mask"}
 _MAX_LOG_RATIO = 20
 _REWARDS = "pkg://nemo_rl/compat/nemo/rewards.py"
+_VERIFIERS = {"english_multichoice": "choice_reward", "multilingual_multichoice": "multilingual_choice_reward"}
 _REWARD_PARTS = ("correctness", "format", "integer")  # of `math_multi_reward`, in the order of `reward_weights`
 
 
 def estimator(name: str, view: View) -> Values | str:
     if name == "reinforce_plus_plus":
         return "reinforce++" if view[".adv_estimator.minus_baseline"] is False else "reinforce++_baseline"
+    if name == "gdpo" and view["env.should_use_nemo_gym"]:
+        parts = view[".adv_estimator.reward_weights"]
+        return {"ALGO.advantage.name": name, "ALGO.advantage.parts": parts, "ALGO.advantage.whiten_over": "episodes"}
     if name == "gdpo":
         weights = view[".adv_estimator.reward_weights"] or [1] * len(_REWARD_PARTS)
         parts = dict(zip(_REWARD_PARTS, weights, strict=True))
         return {"ALGO.advantage.name": name, "ALGO.advantage.parts": parts, "ALGO.advantage.whiten_over": "episodes"}
+    if name == "opd":  # the teacher's term is the whole advantage
+        return "none"
     if name not in ("grpo", "gae"):
-        raise Unsupported(f"{name!r} is none of grpo, gdpo, gae and reinforce_plus_plus")
+        raise Unsupported(f"{name!r} is none of grpo, gdpo, gae, opd and reinforce_plus_plus")
     return name
 
 
@@ -45,8 +52,8 @@ def environment(name: str, view: View) -> Values:
         return {"ALGO.env.reward": f"model:{view['env.reward_model.model_name']}"}
     if names == {"math_multi_reward"}:
         return {f"ALGO.env.rewards.{part}.reward": f"{_REWARDS}:{part}_reward" for part in _REWARD_PARTS}
-    if names - {"math"}:
-        raise Unsupported(f"{min(names)!r:.60} is none of math, math_multi_reward and reward_model")
+    if names - {"math"} and not (names == {"nemo_gym"} and view["env.should_use_nemo_gym"]):
+        raise Unsupported(f"{min(names)!r:.60} is none of math, math_multi_reward, reward_model and nemo_gym")
     return {}
 
 
@@ -58,6 +65,17 @@ def reward(name: str, view: View) -> Values:
     if name != "hf_math_verify":
         raise Unsupported(f"{name!r} is neither hf_math_verify nor dapo_math_verify")
     return {"ALGO.env.reward": "math"}
+
+
+def verifier(kind: str, view: View) -> Values:
+    """Translate what the math environment checks. For `math`, `math_verify_impl` chooses the reward."""
+    if environments(view) - {"math"}:
+        raise NoEffect("the data sets have another environment")
+    if kind == "math":
+        return {}
+    if kind not in _VERIFIERS:
+        raise Unsupported(f"{kind!r:.60} is none of math, {' and '.join(_VERIFIERS)}")
+    return {"ALGO.env.reward": f"{_REWARDS}:{_VERIFIERS[kind]}"}
 
 
 def scaling(is_on: bool, view: View) -> Values:
@@ -89,6 +107,8 @@ def overlong(is_on: bool, view: View) -> Values:
 
 def kl(coefficient: float, view: View) -> Values:
     """Translate the KL term. In the loss, NeMo RL weights it by a ratio whose gradient counts."""
+    if view.algorithm == "distill" and not is_opd(view):
+        raise NoEffect("this run is distill")
     if not coefficient:
         return {"ALGO.kl_coeff": 0}
     name = view[".reference_policy_kl_type"] or "k3"
@@ -159,6 +179,8 @@ def logprob_error(limit: float, view: View) -> Values:
 
 def divergence(name: str, view: View) -> Values:
     """Translate the divergence of distillation, which NeMo RL takes over the teacher's likeliest tokens."""
+    if is_opd(view):
+        raise NoEffect("the estimator opd compares only the sampled token")
     if name not in ("forward", "reverse", "mixed"):
         raise Unsupported(f"{name!r} is none of forward, reverse and mixed")
     return {"distill.teacher.divergence": f"{name}_kl", "distill.teacher.estimator": "full"}

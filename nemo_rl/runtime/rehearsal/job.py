@@ -74,7 +74,9 @@ def plan_job(config: RunConfig, checklist: Checklist) -> Job:
 def _fewer_rows(config: RunConfig) -> dict[str, object]:
     data = config.data
     options: dict[str, object] = {"data.read_limit": min(data.read_limit or ROWS_READ, ROWS_READ)}
-    if data.val_fraction:
+    if isinstance(data.val_fraction, list):
+        options["data.val_fraction"] = [max(share, _LEAST_VAL_FRACTION) if share else 0 for share in data.val_fraction]
+    elif data.val_fraction:
         share = data.val_fraction if data.val_fraction < 1 else 0  # a number of rows may be more than are read
         options["data.val_fraction"] = max(share, _LEAST_VAL_FRACTION)
     return options
