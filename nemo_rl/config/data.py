@@ -20,7 +20,7 @@ ENVIRONMENT_TASKS = "generated:environment"  # the name of the data set that an 
 GYM_REQUEST = "responses_create_params"  # the column in which a row of NeMo Gym has its prompt and its tools
 
 Sources = Annotated[Location | list[Location], Field(min_length=1)]
-Fractions = Annotated[float, Field(gt=0, lt=1)] | list[Annotated[float, Field(ge=0, lt=1)]]
+Fractions = PositiveFloat | list[Annotated[float, Field(ge=0, lt=1)]]
 
 
 _SUPERVISED_ONLY = OnlyIn(
@@ -30,6 +30,11 @@ _SUPERVISED_ONLY = OnlyIn(
 )
 _READS_RESPONSES = OnlyIn(
     ("sft", "kto"), "the algorithm is not sft or kto, or an evaluation of the loss", lambda parts: parts.loss
+)
+_HAS_RESPONSES = OnlyIn(
+    ("sft", "dpo", "kto"),
+    "the algorithm is not sft, dpo or kto, or an evaluation of the loss",
+    lambda parts: parts.loss,
 )
 _READS_TEXT = OnlyIn(("sft",), "the algorithm is not sft, or an evaluation of the loss", lambda parts: parts.loss)
 _GENERATES_FOR_TRAINING = UnusedIf(
@@ -69,10 +74,19 @@ class TokenizationConfig(Section):
     """Put the tokenizer's start and end tokens around plain text. A chat gets those of its template."""
     max_length: int | None = Field(None, ge=2)
     """The maximum number of tokens in a row. Null uses `policy.max_seq_len`."""
-    truncation_side: Literal["right", "left"] | None = "right"
-    """The side on which a longer row is truncated. Null drops the row. `rm` drops it for `right` too."""
+    max_prompt_length: Annotated[PositiveInt | None, _HAS_RESPONSES] = None
+    """Keep only this many of the last tokens before a row's first trained token. `max_length` then applies to the
+    rest."""
+    truncation_side: Literal["right", "left", "keep_end"] | None = "right"
+    """The side on which a longer row is truncated. Null drops the row. `rm` drops it for `right` too. `left` keeps a
+    BOS token and cuts both sides of a pair alike, and `keep_end` keeps just each sequence's last tokens, as in TRL."""
     padding_side: Literal["right", "left"] = "right"
     """Ignored. It is accepted so that configs for NVIDIA's NeMo RL load."""
+
+    @property
+    def cuts_prompts(self) -> bool:
+        """Whether a long row loses tokens from its start."""
+        return self.truncation_side in ("left", "keep_end") or self.max_prompt_length is not None
 
 
 class MediaConfig(Section):
@@ -111,7 +125,7 @@ class DataConfig(Section):
     """The split to validate on. Null uses the first that exists of `validation`, `valid`, `val`, `dev` and `test`."""
     val_fraction: Annotated[Fractions | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = None
     """Hold out this fraction of the training rows for validation, beside any in `val_dataset_name` or
-    `val_dataset_key`. A list has one fraction for each source, which may be 0."""
+    `val_dataset_key`. A list has one fraction for each source, which may be 0. A whole number above 1 counts rows."""
     val_max_samples: Annotated[PositiveInt | None, TRAINING_ONLY, NO_VALIDATION, SAME_RESULT] = None
     """Validate on this many rows, drawn at random. Null uses all. An evaluation has `eval.max_samples` for this."""
     read_limit: PositiveInt | None = None
@@ -188,6 +202,9 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
+        size = self.val_fraction
+        if isinstance(size, float) and not (size < 1 or (size > 1 and size.is_integer())):
+            raise ValueError("val_fraction must be a fraction below 1, or a whole number of rows above 1")
         sources = len(self.dataset_name) if isinstance(self.dataset_name, list) else 1
         if isinstance(self.val_fraction, list):
             if len(self.val_fraction) != sources:

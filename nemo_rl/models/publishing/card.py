@@ -182,7 +182,8 @@ def _settings(stage: Stage, on_hub: set[str]) -> Iterator[list[str]]:
     elif split := options.get("data.val_dataset_key"):
         yield ["Held-out data", f"its split {_value(split)}"]
     if share := options.get("data.val_fraction"):
-        yield ["Held-out data", f"a share of {_value(share)} of it"]
+        is_a_count = isinstance(share, int | float) and share > 1
+        yield ["Held-out data", f"{share:,.0f} of its rows" if is_a_count else f"a share of {_value(share)} of it"]
     if rewards := list(_rewards(stage)):
         yield ["Reward", " + ".join(rewards)]
     if options.get(f"{section}.env.name", "single_turn") != "single_turn":

@@ -77,7 +77,8 @@ def _fewer_rows(config: RunConfig) -> dict[str, object]:
     if isinstance(data.val_fraction, list):
         options["data.val_fraction"] = [max(share, _LEAST_VAL_FRACTION) if share else 0 for share in data.val_fraction]
     elif data.val_fraction:
-        options["data.val_fraction"] = max(data.val_fraction, _LEAST_VAL_FRACTION)
+        share = data.val_fraction if data.val_fraction < 1 else 0  # a number of rows may be more than are read
+        options["data.val_fraction"] = max(share, _LEAST_VAL_FRACTION)
     return options
 
 
