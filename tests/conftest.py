@@ -41,6 +41,7 @@ _EXTENDED_FILES = {
     "test_private_ray.py",
     "test_recovery.py",
     "test_replay.py",
+    "test_router_bias.py",
     "test_vision.py",
     "test_vision_engines.py",
     "test_vision_runs.py",

@@ -15,17 +15,35 @@ _ROLES = ("policy", "ppo.critic")
 _DENSE_HUB_ID = re.compile(
     r"(?=.*(llama|qwen|gemma|mistral-nemo|smollm))(?!.*(a\d+b|moe|next|llama-?4))\w[\w.-]*/[\w.-]+", re.IGNORECASE
 )
-_WITH_A_MOVING_BIAS = re.compile(
-    r"(?!.*(llama|qwen)).*(deepseek-?(v3|r1)|moonlight|kimi-k2|nemotron.*a\d+b)", re.IGNORECASE
+# What the names of published models tell. Those of Llama and Qwen models may hold another's, as a distilled one's does.
+_WITHOUT_A_ROUTER_BIAS = re.compile(r"llama|qwen|gemma|gpt-oss|mistral-nemo|smollm|mimo-7b", re.IGNORECASE)
+_TYPES_WITH_A_ROUTER_BIAS = {
+    "deepseek_v3": r"deepseek-?(v3|r1)|moonlight",
+    "deepseek_v4": r"deepseek-?v4",
+    "kimi_k2": r"kimi-k2",
+    "glm4_moe_lite": r"glm-4\.7-flash",
+    "glm4_moe": r"glm-4\.[5-7]",
+    "glm_moe_dsa": r"glm-5",
+    "minimax_m2": r"minimax-m2",
+    "nemotron_h": r"nemotron.*a\d+b",
+}
+_WITH_DRAFT_HEADS = re.compile(
+    r"(?!.*(distill|r1.*qwen)).*(deepseek-?(v3|v4|r1)|glm-4\.[5-7]|qwen3\.[56]|mimo|nemotron-3(\.5|-super|-ultra))",
+    re.IGNORECASE,
 )
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def check_family(translation: Translation) -> str | None:
     """Refuse a model that cannot be trained, and put DTensor in Megatron's place where that cannot train it.
 
+    The rate for the routers' biases is narrowed down to the model too.
+
     Returns:
         A sentence on the model for the report, if its config is on this machine.
     """
+    for role in _ROLES:
+        _fit_router_bias(translation, role)
     name = translation.values.get("policy.model_name")
     folder = local_folder(name) if isinstance(name, str) else None
     if folder is None:
@@ -65,12 +83,27 @@ def is_known_to_have_a_router_loss(name: str) -> bool:
     return bool(re.search(r"qwen.*(a\d+b|moe)|mixtral|gpt-oss|olmoe", Path(name).name, re.IGNORECASE))
 
 
-def is_known_to_have_a_moving_bias(name: str) -> bool:
-    """Return whether Megatron moves the bias of a model's routers by default, by its config or else by its name."""
+def has_a_router_bias(name: str) -> bool | None:
+    """Return whether a model's routers have a bias, by its config or else by its Hub id, or None if neither tells."""
     if folder := local_folder(name):
-        family = re.search(r'"model_type": *"(deepseek_v3|kimi_k2|nemotron_h)', read_text(folder / "config.json"))
-        return bool(family) and not is_known_to_be_dense(name)
-    return bool(_WITH_A_MOVING_BIAS.match(Path(name).name))
+        from nemo_rl.models.experts.balancing import router_biases  # only now, because these import torch
+        from nemo_rl.models.huggingface import load_model_config, skeleton
+
+        return not is_known_to_be_dense(name) and bool(router_biases(skeleton(load_model_config(str(folder)))))
+    if not _HUB_ID.fullmatch(name):  # a path may be called anything
+        return None
+    if _WITHOUT_A_ROUTER_BIAS.search(name):
+        return False
+    return True if _type_by_name(name) else None
+
+
+def is_known_to_have_draft_heads(name: str) -> bool:
+    """Return whether Megatron-Bridge builds multi-token-prediction layers for a model, by its config or its name."""
+    if folder := local_folder(name):
+        config = read_text(folder / "config.json")
+        has_layers = re.search(r'"(num_nextn_predict_layers|mtp_num_hidden_layers)": *[1-9]', config)
+        return bool(has_layers) and '"glm_moe_dsa"' not in config
+    return bool(_WITH_DRAFT_HEADS.match(Path(name).name))
 
 
 def local_folder(name: str) -> Path | None:
@@ -97,6 +130,48 @@ def _needs_own_code(folder: Path) -> bool:
         return "auto_map" in settings and settings.get("model_type") not in CONFIG_MAPPING
     except (AttributeError, OSError, TypeError, ValueError):  # loading it will say what is wrong
         return False
+
+
+def _type_by_name(name: str) -> str | None:
+    """Return the `model_type` that a model's name suggests, if that is one with a router bias."""
+    own_name = Path(name).name
+    if _WITHOUT_A_ROUTER_BIAS.search(own_name):
+        return None
+    types = _TYPES_WITH_A_ROUTER_BIAS.items()
+    return next((model_type for model_type, pattern in types if re.search(pattern, own_name, re.IGNORECASE)), None)
+
+
+def _fit_router_bias(translation: Translation, role: str) -> None:
+    """Narrow a role's `router_bias_update_rate` down to what is known of its model, and refuse it under LoRA.
+
+    For a model that is not known it stays as it is, and the run's plan does the same once it has the model.
+    """
+    values = translation.values
+    key = f"{role}.router_bias_update_rate"
+    name = values.get(f"{role}.model_name") or values.get("policy.model_name")
+    if not (values.get(key) and isinstance(name, str)):
+        return
+    has_a_bias = has_a_router_bias(name)
+    folder = local_folder(name)
+    model_type = _type_by_name(name)
+    if folder and has_a_bias:
+        model_type = json.loads(read_text(folder / "config.json"))["model_type"]
+    rate = values[key]
+    if isinstance(rate, dict):
+        rate = rate.get(model_type, rate.get("default", 0.0))
+
+    if has_a_bias is False:
+        verdict = Verdict("without effect", "the model has no router with a bias")
+    elif has_a_bias and not rate:
+        verdict = Verdict("without effect", f"the routers' bias of a {model_type} model does not move there either")
+    elif model_type and rate and values.get(f"{role}.lora.rank"):
+        verdict = Verdict("unsupported", "the bias of this model's routers moves there, and here LoRA cannot change it")
+    else:
+        if has_a_bias:
+            values[key] = rate
+        return
+    del values[key]
+    translation.verdicts[translation.sources[key][0]] = verdict
 
 
 def _move_to_dtensor(translation: Translation, role: str, reason: str) -> None:

@@ -9,9 +9,9 @@ import ast
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from nemo_rl.compat.model_family import is_known_to_have_a_moving_bias
+from nemo_rl.compat.model_family import has_a_router_bias
 from nemo_rl.compat.recipe import NoEffect, Replaced, Unsupported, View
 from nemo_rl.config.files import read_text
 from nemo_rl.config.logger import TRACKERS
@@ -26,6 +26,12 @@ _MEGATRON_LAYERS = {
     "linear_proj": ["o_proj"],
     "linear_fc1": ["gate_proj", "up_proj"],
     "linear_fc2": ["down_proj"],
+}
+# The rates at which each trainer moves a router's bias unless it is told otherwise, by `model_type`. For Megatron they
+# are those of Megatron-Bridge, and for NeMo Automodel those of its own implementations of the models.
+_BIAS_RATES = {
+    "megatron": {"default": 0.001} | dict.fromkeys(("glm4_moe", "glm4_moe_lite", "glm4v_moe", "hy_v3", "kimi_k3"), 0.0),
+    "automodel": dict.fromkeys(("deepseek_v3", "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "kimi_k2"), 0.001),
 }
 
 
@@ -88,16 +94,42 @@ def routers(are_frozen: bool, view: View) -> list[str]:
     return ["*.gate.weight", "*.router.weight"] if are_frozen else []
 
 
-def bias_rate(rate: float, view: View) -> Values:
-    """Judge the rate at which Megatron moves a router's bias. It does so by default, in a model that has one."""
+def bias_rate(rate: Any, view: View) -> Values:
+    """Translate the rate at which a router's bias moves. Only Megatron takes one, and each trainer has defaults.
+
+    `check_family` then narrows it down to the model.
+    """
+    trainer = view.recipe.table.rules.trainer_of(view)
+    if trainer not in _BIAS_RATES:
+        raise NoEffect("this recipe's trainer does not move a router's bias")
+    if trainer != "megatron" or not view.has(view.key):
+        return {"ROLE.router_bias_update_rate": dict(_BIAS_RATES[trainer])}
     if not rate:
         raise NoEffect("its value asks for nothing")
-    if view.has(view.key):
-        raise Unsupported("a router's bias stays as it was loaded")
-    model = view.recipe.table.rules.megatron_model(view) if view.row.role == "policy" else None
-    if model and is_known_to_have_a_moving_bias(str(model)):
-        raise Unsupported("by default Megatron moves the bias of this model's routers, and here it stays as loaded")
-    raise NoEffect("no router is known to have a bias that Megatron moves")
+    return {"ROLE.router_bias_update_rate": float(rate)}
+
+
+def bias_switch(is_on: bool, view: View) -> Values:
+    """Judge Megatron's switch for a router's bias, which overrides what the model's config says."""
+    rules = view.recipe.table.rules
+    if rules.trainer_of(view) != "megatron":
+        raise NoEffect("the backend is not Megatron")
+    has_a_bias = has_a_router_bias(str(rules.model_of(view)))
+    if is_on and has_a_bias is False:
+        raise Unsupported("Megatron would add a bias to routers that have none")
+    if not is_on and has_a_bias is not False:
+        reason = "Megatron would route without the model's bias, if it has one, and here a router always uses it"
+        raise Unsupported(reason, {"ROLE.router_bias_update_rate": 0.0})
+    raise NoEffect("the model's own config says the same")
+
+
+def refuse_or_replace_drafts(have_a_loss: bool, are_detached: bool, switch_name: str) -> NoReturn:
+    """Judge multi-token-prediction heads, which change the experiment only if their loss reaches the model itself."""
+    if have_a_loss and not are_detached:
+        raise Unsupported(f"without {switch_name} the heads' loss trains the model, and no such loss is added here")
+    raise Replaced(
+        "the policy samples every token itself. The draft heads, from which it does not learn, stay as loaded"
+    )
 
 
 def layers(names: str | list[str], view: View) -> Any:

@@ -3,7 +3,9 @@
 transformer_config:  # Megatron's own settings
   translated:
     recompute_granularity: {to: ROLE.gradient_checkpointing, values: {full: true, selective: true}}
-    moe_router_bias_update_rate: {to: "", default: 0.001, rule: bias_rate, note: it must be 0 if the model's routers have a bias}
+    moe_router_bias_update_rate:
+      {to: ROLE.router_bias_update_rate, default: 0.001, rule: bias_rate, note: the default depends on the model's type}
+    moe_router_enable_expert_bias: {to: "", rule: bias_switch, note: it must agree with the model}
     "*": ROLE.megatron_cfg.transformer_config_kwargs.*
   without_effect:
     it tunes kernels, memory or messages: >-
@@ -80,7 +82,7 @@ verl_model:
     lora.alpha: {to: ROLE.lora.alpha, default: 32, when: .lora.rank}
     lora.dropout: {to: ROLE.lora.dropout, when: .lora.rank}
     lora.lora_A_init_method: {to: ROLE.lora.init_method, default: xavier, when: .lora.rank}
-    mtp.enable: {to: "", rule: drafts, note: "replaced, unless its loss reaches the policy"}
+    mtp.enable: {to: "", rule: drafts, note: "replaced, if the heads are detached or have no loss"}
   without_effect:
     it chooses kernels or how weights are loaded: >-
       use_shm use_fused_kernels fused_kernel_options.* tiled_mlp.* torch_dtype lora.(merge|dtype|a2a_experimental)
@@ -154,8 +156,7 @@ verl_fsdp:
 
 verl_megatron:
   translated:
-    router_replay.mode:
-      {to: ALGO.router_replay, values: {R2: true, R3: true, disabled: {}}, note: "always the sampler's routes, as in R3"}
+    router_replay.mode: {to: ALGO.router_replay, rule: replay_mode, note: "R3, or R2 with one update in a step"}
     param_offload: ROLE.offload.parameters
     optimizer_offload: ROLE.offload.optimizer
     dtype: {to: policy.precision, rule: precision}
@@ -176,7 +177,6 @@ verl_transformer_config:
   translated:
     moe_aux_loss_coeff: {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_aux_loss_coeff, rule: router_loss}
   without_effect:
-    the model's own config decides it: moe_router_enable_expert_bias
     it tunes kernels, memory or messages: use_fused_* use_triton_gdn cp_partition_mode sequence_packing_scheduler max_seqlen_per_dp_cp_rank
     it belongs to the indexer's loss: dsa_indexer_use_sparse_loss
   unsupported:
@@ -191,8 +191,7 @@ verl_veomni:
     enable_fsdp_offload: ROLE.dtensor_cfg.cpu_offload
     param_offload: ROLE.offload.parameters
     optimizer_offload: ROLE.offload.optimizer
-    router_replay.mode:
-      {to: ALGO.router_replay, values: {R2: true, R3: true, disabled: {}}, note: "always the sampler's routes, as in R3"}
+    router_replay.mode: {to: ALGO.router_replay, rule: replay_mode, note: "R3, or R2 with one update in a step"}
   without_effect:
     it tunes kernels, memory or messages: >-
       *_implementation entropy_* pad_to_length* use_torch_compile forward_prefetch forward_only full_determinism strategy
@@ -283,6 +282,7 @@ skyrl_model:
     megatron_config.moe_aux_loss_coeff: {to: ROLE.megatron_cfg.transformer_config_kwargs.moe_aux_loss_coeff, none: [0]}
     megatron_config.moe_enable_routing_replay:
       {to: ALGO.router_replay, default: false}
+    megatron_config.moe_router_enable_expert_bias: {to: "", rule: bias_switch, note: it must agree with the model}
     megatron_config.freeze_moe_router: {to: ROLE.frozen, rule: routers}
   without_effect:
     it tunes kernels, memory or messages: >-
@@ -290,7 +290,7 @@ skyrl_model:
       megatron_config.(ddp_config.*|empty_cuda_cache|optimizer_offload_to_disk.*|lora_config.merge_lora)
       megatron_config.moe_(token_dispatcher_type|grouped_gemm|per_layer_logging|router_dtype)
       megatron_config.lora_config.sequence_parallel_input_regather
-    the model's own config decides it: megatron_config.moe_router_(score_function|enable_expert_bias) language_model_only
+    the model's own config decides it: megatron_config.moe_router_score_function language_model_only
     checkpoints have one format for both backends: >-
       megatron_config.(hf_export_config.*|dist_ckpt_*|async_dist_ckpt_*|async_save_*)
     adapters reach the engines directly: model.lora.(lora_sync_path|sync_mode|max_loras|max_cpu_loras|max_lora_rank)
@@ -300,7 +300,7 @@ skyrl_model:
     it belongs to a replaced feature: megatron_config.(fp8_*|num_layers_at_*|te_precision_config_file|mtp_loss_*)
   replaced:
     training is in bf16: megatron_config.fp8
-    the draft heads, whose loss never reaches the policy, are not trained: megatron_config.mtp_num_layers
+    the draft heads, from which the policy does not learn, stay as loaded: megatron_config.mtp_num_layers
   unsupported:
     no weight is trained to withstand its rounding to 4 bits: model.fake_int4_qat.enabled
     merge the adapter with `nemo-rl export`, or name its folder as the model: model.lora.init_adapter_path

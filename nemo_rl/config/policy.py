@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.config.conditions import TEXT_MODEL, TRAINING_ONLY
 from nemo_rl.config.marks import BY_CONTENT, COMMON, SAME_RESULT, SameResult, UsualValue, unused_when
@@ -71,6 +71,9 @@ class ModelConfig(Section):
     """Keyword arguments for your own training backend."""
     frozen: Annotated[list[str], TRAINING_ONLY] = Field(default_factory=list)
     """Weights that are not trained, as patterns for their names in transformers, such as `*.mlp.gate.*`."""
+    router_bias_update_rate: Annotated[NonNegativeFloat | dict[str, NonNegativeFloat], TRAINING_ONLY] = 0.0
+    """How far each update moves a router's bias towards even loads on the experts, as in DeepSeek-V3, which used 0.001.
+    0 leaves it as it was loaded. A mapping gives a rate for each `model_type`, and under `default` for the others."""
     lora: Annotated[LoraConfig, TRAINING_ONLY, unused_when("lora.rank", 0)] = LoraConfig()
     dtensor_cfg: Annotated[DTensorConfig, TRAINING_ONLY, SAME_RESULT] = DTensorConfig()
     megatron_cfg: Annotated[MegatronConfig, TRAINING_ONLY, SAME_RESULT] = MegatronConfig()

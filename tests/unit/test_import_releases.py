@@ -207,12 +207,3 @@ def test_skyrls_sft_takes_the_first_rows_and_mixes_by_shares(capsys):
     )
     assert attempt(script, "train_datasets=[a,b]") == 2
     assert "--accept=train_datasets" in capsys.readouterr().err
-
-
-def test_a_bias_that_megatron_moves_by_default_must_be_accepted(capsys):
-    script = write("run.sh", f"{SKYRL} trainer.policy.model.path=moonshotai/Moonlight-16B-A3B")
-    key = "trainer.policy.megatron_config.transformer_config_kwargs.moe_router_bias_update_rate"
-    assert attempt(script, "--from=skyrl-0.3") == 0
-    assert attempt(script, "trainer.strategy=megatron", "--from=skyrl-0.3") == 2
-    assert f"--accept={key}" in capsys.readouterr().err
-    assert attempt(script, "trainer.strategy=megatron", "--from=skyrl-0.3", f"--accept={key}") == 0

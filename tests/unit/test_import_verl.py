@@ -106,7 +106,9 @@ def with_verdict(translation, kind):
             "grpo.adam_betas=[0.9,0.999] policy.megatron_cfg.transformer_config_kwargs={}",
         ),
         ("main", "", "grpo.router_replay=false"),
-        ("main", f"model_engine=megatron {ACTOR}.megatron.router_replay.mode=R2", "grpo.router_replay=true"),
+        ("main", f"model_engine=megatron {ACTOR}.megatron.router_replay.mode=R3", "grpo.router_replay=true"),
+        ("main", f"{ACTOR}.veomni.router_replay.mode=R2 {ACTOR}.ppo_mini_batch_size=64", "grpo.router_replay=false"),
+        ("main", "critic.megatron.router_replay.mode=R3", "grpo.router_replay=false"),
         ("one step", "", "grpo.max_staleness=1 grpo.loss.anchor=sampler"),
         (
             "async",
@@ -213,23 +215,3 @@ def test_groups_are_filtered_only_where_verl_filters_them(command, more, library
     keys = "algorithm.filter_groups.enable=True algorithm.filter_groups.metric=acc data.gen_batch_size=128"
     values = translated(command, f"{keys} {more}", library).values
     assert any("dynamic_sampling" in key for key in values) == filters
-
-
-@pytest.mark.parametrize(
-    ("command", "overrides", "is_refused"),
-    [
-        ("main", "model_engine=megatron actor_rollout_ref.model.path=moonshotai/Moonlight-16B-A3B", True),
-        ("main", "actor_rollout_ref.model.path=moonshotai/Moonlight-16B-A3B", False),
-        ("main", "model_engine=megatron actor_rollout_ref.model.path=deepseek-ai/DeepSeek-R1-Distill-Qwen-7B", False),
-        ("sft", "engine=megatron model.path=/models/DeepSeek-V3", True),
-        (
-            "sft",
-            "engine=megatron model.path=/models/DeepSeek-V3 "
-            "+engine.override_transformer_config.moe_router_bias_update_rate=0",
-            False,
-        ),
-    ],
-)
-def test_a_bias_that_megatron_moves_by_default_is_refused(command, overrides, is_refused):
-    refused = with_verdict(translated(command, overrides), "unsupported")
-    assert any(key.endswith("moe_router_bias_update_rate") for key in refused) == is_refused

@@ -1,14 +1,8 @@
-"""The rules for the settings of an expert router, which NeMo RL's recipes have whatever their model is."""
+"""The rules for the settings of expert routers and draft heads, which NeMo RL's recipes have for any model."""
 
-import re
-
-from nemo_rl.compat.model_family import is_known_to_be_dense, local_folder
+from nemo_rl.compat.model_family import is_known_to_be_dense, is_known_to_have_draft_heads
 from nemo_rl.compat.recipe import NoEffect, Unsupported, View
-from nemo_rl.compat.rules import Values, routers
-from nemo_rl.config.files import read_text
-
-# What a published model's name tells, for a model whose config is not on this machine.
-_WITHOUT_ROUTER_BIAS = re.compile(r"llama|qwen|gemma|gpt-oss|mistral-nemo|smollm", re.IGNORECASE)
+from nemo_rl.compat.rules import Values, refuse_or_replace_drafts, routers
 
 
 def frozen_routers(are_frozen: bool, view: View) -> list[str]:
@@ -33,16 +27,22 @@ def balancing(kind: str, view: View) -> Values:
     )
 
 
-def router_bias(rate: float, view: View) -> Values:
-    """Judge the rate at which Megatron moves a router's bias to even out the experts' loads."""
-    if not rate:
-        raise NoEffect("its value asks for nothing")
-    _require_experts(view)
-    config = _config_text(view)
-    may_have_one = "n_routed_experts" in config if config else not _WITHOUT_ROUTER_BIAS.search(_published_name(view))
-    if may_have_one:
-        raise Unsupported("training never changes a router's bias here")
-    raise NoEffect("the model's routers have no bias")
+def trainer_of(view: View) -> str | None:
+    """Return the backend that trains the row's role, if that is Megatron or NeMo Automodel's own model."""
+    role = _role(view)
+    if view.algorithm == "eval":
+        return None
+    if view[f"{role}.megatron_cfg.enabled"]:
+        return "megatron"
+    uses_automodel = view[f"{role}.dtensor_cfg._v2"] and not view[f"{role}.dtensor_cfg.automodel_kwargs.force_hf"]
+    return "automodel" if uses_automodel and role == "policy" else None
+
+
+def extra_heads(count: int | str, view: View) -> Values:
+    """Judge multi-token prediction. A recipe that does not count its heads gets those of the model."""
+    if not (count if view.has(view.key) else is_known_to_have_draft_heads(_model_name(view))):
+        raise NoEffect("there are no such heads")
+    refuse_or_replace_drafts(bool(view[".mtp_loss_scaling_factor"]), view[".mtp_detach_heads"], "mtp_detach_heads")
 
 
 def _require_experts(view: View) -> None:
@@ -50,17 +50,6 @@ def _require_experts(view: View) -> None:
     is_split = (view[f"{_role(view)}.megatron_cfg.expert_model_parallel_size"] or 1) > 1
     if not is_split and is_known_to_be_dense(_model_name(view)):
         raise NoEffect("the model has no experts")
-
-
-def _config_text(view: View) -> str | None:
-    folder = local_folder(_model_name(view))
-    return read_text(folder / "config.json") if folder else None
-
-
-def _published_name(view: View) -> str:
-    """Return the model's Hub id, or nothing for a path, which may be called anything."""
-    name = _model_name(view)
-    return name if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) else ""
 
 
 def _model_name(view: View) -> str:

@@ -186,6 +186,7 @@ groups:
     optimizer.kwargs.eps: UPDATE.adam_eps
     (scheduler|scheduler.name): {to: UPDATE.lr_schedule UPDATE.warmup_steps, rule: torch_schedule}
     scheduler.kwargs.*: {part: UPDATE.lr_schedule}
+    dtensor_cfg._v2: {to: ROLE.router_bias_update_rate, rule: bias_rate, note: "Automodel's rate for the model's type"}
     dtensor_cfg.cpu_offload: ROLE.dtensor_cfg.cpu_offload
     dtensor_cfg.activation_checkpointing: ROLE.gradient_checkpointing
     dtensor_cfg.tensor_parallel_size: ROLE.dtensor_cfg.tensor_parallel_size
@@ -200,7 +201,7 @@ groups:
     the layout never changes the result, and this part of it is chosen here: >-
       dtensor_cfg.(sequence_parallel|custom_parallel_plan|moe_parallelizer.*)
     it tunes kernels, memory or messages: >-
-      dtensor_cfg.(_v2|env_vars*|clear_cache_every_n_steps|distributed_timeout_minutes|hybridep_*|defer_fsdp_grad_sync)
+      dtensor_cfg.(env_vars*|clear_cache_every_n_steps|distributed_timeout_minutes|hybridep_*|defer_fsdp_grad_sync)
       dtensor_cfg.automodel_kwargs.(backend.*|use_sdpa_patching|force_hf|attn_implementation)
     checkpoints have one format for both backends: dtensor_cfg.checkpoint.*
     sound is not read: dtensor_cfg.automodel_kwargs.freeze_config.freeze_audio_tower
@@ -225,8 +226,8 @@ groups:
     freeze_moe_router: {to: ROLE.frozen, rule: frozen_routers}
     moe_router_load_balancing_type: {to: "", rule: balancing, none: [none], note: with moe_aux_loss_coeff}
     moe_aux_loss_coeff: {part: ROLE.megatron_cfg.transformer_config_kwargs}
-    moe_router_bias_update_rate: {to: "", rule: router_bias, note: it must be 0 if the model's routers have a bias}
-    mtp_num_layers: {to: "", rule: extra_heads, note: the heads must be detached or have no loss}
+    moe_router_bias_update_rate: {to: ROLE.router_bias_update_rate, rule: bias_rate}
+    mtp_num_layers: {to: "", default: as in the model, rule: extra_heads, note: the heads must be detached or have no loss}
     mtp_detach_heads: {part: "", default: false}
     mtp_loss_scaling_factor: {part: "", default: 0.1}
     freeze_config.freeze_vision_model: policy.freeze_vision_tower

@@ -9,7 +9,7 @@ import math
 import re
 from pathlib import Path
 
-from nemo_rl.compat.nemo.experts import balancing, frozen_routers, replay, router_bias
+from nemo_rl.compat.nemo.experts import balancing, extra_heads, frozen_routers, replay, trainer_of
 from nemo_rl.compat.nemo.lengths import input_length, response_length, sample_length, scaled_context
 from nemo_rl.compat.nemo.objective import (
     divergence,
@@ -152,15 +152,6 @@ def lora(is_on: bool, view: View) -> Values:
         "init_method": "kaiming" if method == "uniform" else method,
     }
     return {f"ROLE.lora.{name}": value for name, value in values.items()}
-
-
-def extra_heads(count: int, view: View) -> Values:
-    """Judge multi-token prediction, which matters only if the gradient of its loss reaches the policy."""
-    if not count:
-        raise NoEffect("its value asks for nothing")
-    if view[".mtp_detach_heads"] or not view[".mtp_loss_scaling_factor"]:
-        raise Replaced("these heads only draft tokens for the engine. They are not trained, and the policy samples")
-    raise Unsupported("multi-token prediction is not trained, and this recipe's policy learns from its loss")
 
 
 # Devices and engines

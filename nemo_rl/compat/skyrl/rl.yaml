@@ -131,7 +131,7 @@ groups:
     it belongs to an unsupported feature: fully_async.simulate_*
     it belongs to a replaced feature: mtp.*
   replaced:
-    "the policy samples every token itself; the draft heads, whose loss never reaches the policy, are not trained": mtp.enabled
+    "the policy samples every token itself; the draft heads, from which it does not learn, stay as loaded": mtp.enabled
   unsupported:
     it does not train: fully_async.simulate_training
     set dynamic_sampling: fully_async.sample_full_batch

@@ -52,12 +52,16 @@ def engine(view: View) -> str:
     return "sglang" if view[f"{_ENGINE}.backend"] == "sglang" else "vllm"
 
 
-def megatron_model(view: View) -> str | None:
-    """Return the policy's model if Megatron trains it."""
-    is_sft = view.algorithm == "sft"
-    if view.algorithm == "eval" or view["strategy" if is_sft else "trainer.strategy"] != "megatron":
+def trainer_of(view: View) -> str | None:
+    """Return the backend that trains the recipe's models, such as `megatron`."""
+    if view.algorithm == "eval":
         return None
-    return view["model.path" if is_sft else "trainer.policy.model.path"]
+    return view["strategy" if view.algorithm == "sft" else "trainer.strategy"]
+
+
+def model_of(view: View) -> str | None:
+    """Return the name of the model of the row's role."""
+    return view["model.path" if view.algorithm == "sft" else f"trainer.{view.row.role}.model.path"]
 
 
 def entry_point(module: str, view: View) -> Values:

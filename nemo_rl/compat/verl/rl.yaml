@@ -176,8 +176,7 @@ groups:
     kl_loss_coef: {to: ALGO.kl_coeff, default: 0.001, when: .use_kl_loss}
     kl_loss_type: {to: ALGO.kl_estimator, rule: kl_estimator, when: .use_kl_loss}
     tis_imp_ratio_cap: {to: ALGO.importance_sampling.level ALGO.importance_sampling.max, rule: token_cap}
-    router_replay.mode:
-      {to: ALGO.router_replay, values: {R2: true, R3: true, disabled: {}}, note: "always the sampler's routes, as in R3"}
+    router_replay.mode: {to: ALGO.router_replay, rule: replay_mode, note: "R3, or R2 with one update in a step"}
     profiler.ranks: {to: profile.ranks, none: [[]], when: "!.profiler.all_ranks"}
     profiler.all_ranks: {to: profile.ranks, values: {true: {profile.ranks: null}, false: {}}}
   without_effect:
@@ -225,7 +224,7 @@ groups:
     repetition_penalty: generation.repetition_penalty
     ignore_eos: generation.ignore_eos
     enable_rollout_routing_replay:
-      {to: ALGO.router_replay, default: false, rule: replay, note: also on with a router_replay.mode}
+      {to: ALGO.router_replay, default: false, rule: replay, note: also on with router_replay.mode=R3}
     use_fire_sampling: ALGO.fire.enabled
     seed: seed
     (prompt_length|response_length|max_response_length): {to: generation.max_new_tokens, rule: own_length}

@@ -91,6 +91,7 @@ class Family:
         norm_offset: What its RMS norms add to their weights.
         blocks: How tensor parallelism splits its modules, by class name, where transformers' own plan does not say.
         experts_per_token: The setting in its config that counts the experts that a token passes through.
+        router_bias: The names that a bias for its routers' choice of experts may have, if it has one.
         megatron: Its mapping to Megatron, if that backend can train it.
         fused_lora: The layers to which vLLM and SGLang can apply an adapter themselves, by the engines' names, each
             with the layers of transformers that it is made of. Both pass over the factors of any layer that they do
@@ -119,6 +120,7 @@ class Family:
     norm_offset: float = 0.0
     blocks: Mapping[str, Block] = field(default_factory=dict)
     experts_per_token: str = "num_experts_per_tok"
+    router_bias: tuple[str, ...] = ("e_score_correction_bias", "expert_bias")
     megatron: MegatronMapping | None = None
     fused_lora: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     engine_settings: Callable[[Any], dict[str, Any]] = lambda config: {}

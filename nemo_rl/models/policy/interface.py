@@ -133,6 +133,7 @@ class ModelSpec:
     offload: OffloadConfig = field(default_factory=OffloadConfig)
     backend: Custom | None = None  # in place of the layout's own
     frozen: tuple[str, ...] = ()  # patterns for the names of weights
+    router_bias_update_rate: float = 0.0  # above 0 only if the model has such biases, and they can be updated
     reads_hints: bool = False  # of a teacher: it reads each sample with its hint applied
 
     @property
@@ -159,6 +160,7 @@ class Update:
     grad_norm: float
     flops: float = 0.0  # of the whole replica
     rerouted: float | None = None  # the share of the replayed routes, on all ranks, that the routers would not choose
+    expert_imbalance: float | None = None  # on all ranks, if the routers' biases are updated
 
 
 class Part(NamedTuple):

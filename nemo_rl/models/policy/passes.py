@@ -27,6 +27,11 @@ class Piece(NamedTuple):
         below = [branch.work for branch in self.branches]
         return 1 + sum(count for count, _ in below), self.tokens + sum(tokens for _, tokens in below)
 
+    @property
+    def num_samples(self) -> int:
+        """The number of samples in it, or of a prefix in all its branches."""
+        return sum(branch.num_samples for branch in self.branches) if self.branches else len(self.samples)
+
 
 class Span(NamedTuple):
     """Which of its samples' tokens a micro-batch computes."""
@@ -34,6 +39,7 @@ class Span(NamedTuple):
     depth: int = 0  # the number of prefixes that it continues
     start: int = 0  # their total length
     stop: int | None = None  # if set, the micro-batch is itself a prefix, which ends here
+    stands_for: int = 1  # the number of samples that each of its own stands for. A prefix has one for all.
 
     @property
     def is_prefix(self) -> bool:
@@ -134,7 +140,10 @@ def _rounds(shares: list[list[Piece]], starts: list[int], depth: int) -> list[li
             )
             continue
         prefixes = [piece if piece.branches else Piece([], 0, (piece,)) for piece in pieces]
-        spans = [Span(depth, start, max(start, piece.tokens)) for piece, start in zip(prefixes, starts, strict=True)]
+        spans = [
+            Span(depth, start, max(start, piece.tokens), piece.num_samples)
+            for piece, start in zip(prefixes, starts, strict=True)
+        ]
         rounds.append([_micro_batch(piece, span) for piece, span in zip(prefixes, spans, strict=True)])
         branches = [list(piece.branches) for piece in prefixes]
         rounds += _rounds(branches, [span.stop or 0 for span in spans], depth + 1)

@@ -41,6 +41,7 @@ from nemo_rl.models.policy.interface import (
 )
 from nemo_rl.models.policy.passes import MicroBatch, Span
 from nemo_rl.models.policy.planner import Budget, plan
+from nemo_rl.models.policy.router_bias import ExpertLoads
 from nemo_rl.models.tokenizer import no_row_error
 from nemo_rl.models.weights import download_model, frozen_ranks
 
@@ -176,9 +177,10 @@ class Policy:
             explain_out_of_memory(f"training the {self.role}", self._advice.training),
         ):
             start = time.perf_counter()
+            skipped_loads = self._skipped_loads(batch, samples, loss)
             self.updates += 1
             try:
-                updates: list[Update] = self._run("train", batch, shares, loss, learning_rate)
+                updates: list[Update] = self._run("train", batch, shares, loss, learning_rate, skipped_loads)
             except BaseException as error:
                 # A user's loss fails before the optimizer's step. Of several ranks, the others may be waiting for it.
                 is_unapplied = isinstance(error, UserError) or NOT_APPLIED in getattr(error, "__notes__", ())
@@ -195,6 +197,8 @@ class Policy:
             means["rerouted"] = updates[0].rerouted
         elif ROUTES in batch.columns and self.updates == 1:
             log.warning("The trainer cannot replay the sampler's choices of experts in this model's routers.")
+        if updates[0].expert_imbalance is not None:
+            means["expert_imbalance"] = updates[0].expert_imbalance
         return means | {
             "loss": sum(update.loss for update in updates),
             "grad_norm": updates[0].grad_norm,
@@ -263,6 +267,15 @@ class Policy:
         if not (isinstance(prepared, Batch) and len(prepared)):
             raise UserError(f"{type(loss).__name__}.prepare must return a batch with at least one sample.")
         return prepared
+
+    def _skipped_loads(self, batch: Batch, running: list[int], loss: Loss) -> ExpertLoads | None:
+        """Count the experts' loads from an update's samples without weight, which the routers' biases also follow."""
+        if not self.spec.router_bias_update_rate or len(running) == len(batch):
+            return None
+        skipped = batch.select(sorted(set(range(len(batch))) - set(running)))
+        skipped = skipped.with_columns(trained=torch.zeros_like(skipped["trained"]))  # so that no logits are computed
+        needs = loss.needs - self._compared.keys()
+        return self._run("count_expert_loads", skipped, self._plan(skipped, None, False), needs)[0]
 
     def _with_own_choices(self, batch: Batch, adapted: bool = True) -> Batch:
         """Drop those of the sampler's choices that do not hold for this model.

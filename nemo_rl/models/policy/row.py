@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nemo_rl.batch import NUM_KEPT, ROUTES, Batch
 from nemo_rl.config.parallel import Layout
-from nemo_rl.models.experts.routing import RouteReplay
+from nemo_rl.models.experts.routing import RouteReplay, Routing
 from nemo_rl.models.mixing.interface import TokenMixer
 from nemo_rl.models.mixing.prefix_tree import PrefixTree
 from nemo_rl.models.mixing.tree import TreeMixer
@@ -44,7 +44,7 @@ class Row:
     # The models to compute a KL from, by output name.
     references: dict[str, ReferenceStates] = field(default_factory=dict)
     record_into: ReferenceStates | None = None  # if set, the head stores its hidden states here and computes nothing
-    routing: RouteReplay | None = None  # the sampler's choices of experts
+    routing: Routing | None = None  # what replays the sampler's choices of experts, or counts the choices
     kept: KeptTokens | None = None  # the tokens that the sampler chose each target from
 
 
@@ -69,11 +69,9 @@ class RowMaker:
         self, batch: Batch, needs: frozenset[str], span: Span = WHOLE, earlier: Sequence[KeptPrefix] = ()
     ) -> Row:
         """Build the row for a span of the samples. `earlier` has the prefixes that the span continues."""
-        # The shift by one: token t is scored from the state at t - 1, so a sequence's last token is never run.
-        # A reward model's scores are the exception, because they are read at the token itself.
-        shift = 0 if "scores" in needs else 1
+        shift = _shift(needs)
         if len(batch):
-            inputs = [tokens[: span.stop or max(1, len(tokens) - shift)] for tokens in batch.split("tokens")]
+            inputs = _inputs(batch, needs, span)
             start = span.start
         else:  # an empty micro-batch still runs a token, to keep the ranks' collectives in step
             inputs = [torch.zeros(1, dtype=torch.int64)]
@@ -118,6 +116,15 @@ class RowMaker:
             kept=self._kept(batch, targets),
         )
 
+    def samples_per_token(self, row: Row) -> Tensor:
+        """Return for each of this rank's tokens in a row how many samples it is computed for. Padding is for none."""
+        ranks = collectives.size(self.context)
+        counts = torch.zeros(row.tokens.numel() * ranks, dtype=torch.int64)
+        if len(row.batch):
+            for path, tokens in zip(row.paths, _inputs(row.batch, row.needs, row.span), strict=False):
+                counts[path[: len(tokens) - row.span.start]] += row.span.stands_for
+        return upload(counts[collectives.rank(self.context) :: ranks], self.device)
+
     def _routing(self, batch: Batch, paths: Sequence[Tensor], start: int, own_tokens: int) -> RouteReplay | None:
         """Lay the samples' routes out like this rank's tokens. Padding has none."""
         if ROUTES not in batch.columns:
@@ -141,6 +148,19 @@ class RowMaker:
         if self.context and self.context.size() > 1:
             return ContextParallelMixer(tree, self.device, past, self.context, ring=self.ring)
         return TreeMixer(tree, self.device, past)
+
+
+def _shift(needs: frozenset[str]) -> int:
+    """Return the shift by one: token t is scored from the state at t - 1, so a sequence's last token is never run.
+
+    A reward model's scores are the exception, because they are read at the token itself.
+    """
+    return 0 if "scores" in needs else 1
+
+
+def _inputs(batch: Batch, needs: frozenset[str], span: Span) -> list[Tensor]:
+    """Return each sample's tokens from its beginning to the last that a row runs."""
+    return [tokens[: span.stop or max(1, len(tokens) - _shift(needs))] for tokens in batch.split("tokens")]
 
 
 def uses_ring_attention(layout: Layout, recipe: Recipe) -> bool:

@@ -21,6 +21,7 @@ from nemo_rl.distributed.slot import Slot
 from nemo_rl.errors import UserError
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.adapted_layers import add_frozen_adapter
+from nemo_rl.models.experts.routing import RouteReplay
 from nemo_rl.models.four_bit.layers import codes_and_scales, formats_in, use_four_bit_layers
 from nemo_rl.models.huggingface import named_weights, shapes_of, skeleton
 from nemo_rl.models.lora import SAMPLE, Lora
@@ -42,6 +43,7 @@ from nemo_rl.models.policy.interface import (
 from nemo_rl.models.policy.optimizer import Optimizer
 from nemo_rl.models.policy.parts import fill_parts, saved_shards
 from nemo_rl.models.policy.reference_states import ReferenceStates
+from nemo_rl.models.policy.router_bias import ExpertLoads, RouterBiases, imbalance
 from nemo_rl.models.policy.row import Row
 from nemo_rl.models.policy.row_stream import MicroBatches, RowStream
 from nemo_rl.models.precision import compute_dtype
@@ -84,6 +86,7 @@ class Trainer:
             name: dtype if isinstance(tensor, nn.Parameter) else tensor.dtype
             for name, tensor in named_weights(model).items()
         }
+        self._router_biases = RouterBiases(spec, slot, model) if spec.router_bias_update_rate else None
 
         backend = _build_backend(spec, slot, model, lora)
         self._backend = backend
@@ -127,8 +130,24 @@ class Trainer:
         with nullcontext() if adapted else adapters_off(self._backend.model):
             self._backend.infer(iter(rows), len(rows))
 
-    def train(self, micro_batches: MicroBatches, loss: Loss, learning_rate: float) -> Update:
-        """Take one optimizer step on the micro-batches, whose column `weight` holds each token's weight in the loss."""
+    @torch.no_grad()
+    def count_expert_loads(self, micro_batches: MicroBatches, needs: frozenset[Output]) -> ExpertLoads:
+        """Run without gradients, and return how many tokens each expert got on all ranks."""
+        assert self._router_biases
+        self._weights_offload.reload()
+        self._router_biases.reset()
+        rows = self._rows(micro_batches, needs, self._counted)
+        self._backend.infer(iter(rows), len(rows))
+        return self._router_biases.total()
+
+    def train(
+        self, micro_batches: MicroBatches, loss: Loss, learning_rate: float, skipped_loads: ExpertLoads | None = None
+    ) -> Update:
+        """Take one optimizer step on the micro-batches, whose column `weight` holds each token's weight in the loss.
+
+        `skipped_loads` has the experts' loads from those of the update's samples that are in no micro-batch.
+        """
+        biases = self._router_biases
         self._weights_offload.reload()
         self._gradient_buffers.reload()
         if not self._spec.offload.optimizer:
@@ -138,6 +157,7 @@ class Trainer:
         while True:
             try:
                 sums = self._accumulate(micro_batches, loss)
+                loads = biases.total(skipped_loads) if biases else {}
             except BaseException as error:  # a notebook may go on, and the next update must not include these
                 self._optimizer.clear_gradients()
                 if not isinstance(error, UserError):
@@ -148,9 +168,11 @@ class Trainer:
                 break
         if not math.isfinite(grad_norm):  # no loss scale helped, so the scale was not the cause
             self._optimizer.loss_scale = scale
+        elif biases:
+            biases.update(self._backend.parts, loads)
         flops = sums.pop("flops", 0.0) * self._spec.layout.sizes.context
         rerouted = sums.pop("rerouted", None)
-        return Update(sums.pop("loss", 0.0), sums, grad_norm, flops, rerouted)
+        return Update(sums.pop("loss", 0.0), sums, grad_norm, flops, rerouted, imbalance(loads) if loads else None)
 
     def begin_export(self, with_base: bool) -> list[Entry]:
         """Return the tensors of a weight sync: the adapters' first and then, if `with_base`, the model's own."""
@@ -272,17 +294,20 @@ class Trainer:
             yield
 
     def _rows(
-        self, micro_batches: MicroBatches, needs: frozenset[Output], observe: Callable[[Row], None] = lambda row: None
+        self, micro_batches: MicroBatches, needs: frozenset[Output], observe: Callable[[Row], Row] = lambda row: row
     ) -> RowStream:
         references: dict[str, ReferenceStates] = {
             name: self._references[name].rewind() for name in self._references if name in needs
         }
 
         def prepare(row: Row) -> Row:
-            observe(row)
-            return replace(row, references=references)
+            return replace(observe(row), references=references)
 
         return RowStream(self._backend, micro_batches, needs, prepare)
+
+    def _counted(self, row: Row) -> Row:
+        """Return a row whose forward pass counts the experts' loads, if the routers' biases are updated."""
+        return self._router_biases.counted(row, self._backend.make_row) if self._router_biases else row
 
     def _accumulate(self, micro_batches: MicroBatches, loss: Loss) -> dict[str, float]:
         """Accumulate the loss's gradient, and return this rank's sum of each term, its FLOPs and `rerouted`."""
@@ -302,11 +327,14 @@ class Trainer:
             return terms["loss"].sum()
 
         route_counts: list[Tensor] = []
+        if self._router_biases:
+            self._router_biases.reset()
 
-        def count(row: Row) -> None:
+        def count(row: Row) -> Row:
             sums["flops"] += training_flops(self._model_sizes, row)
-            if row.routing:
+            if isinstance(row.routing, RouteReplay):
                 route_counts.append(row.routing.counts)
+            return self._counted(row)
 
         # Ranks that hold the same activations need the same dropout mask, and so the same seed.
         copies = self._spec.layout.sizes.tensor // backend.make_row.multiple

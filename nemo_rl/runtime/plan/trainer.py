@@ -11,6 +11,7 @@ from nemo_rl.config.training import UpdateConfig
 from nemo_rl.distributed.shape import ClusterShape
 from nemo_rl.errors import UserError
 from nemo_rl.extras import how_to_install
+from nemo_rl.models.experts.balancing import rate_for, router_biases
 from nemo_rl.models.huggingface import shapes_of, skeleton
 from nemo_rl.models.modalities import frozen_encoders, unused_towers
 from nemo_rl.models.policy.interface import BACKEND_INPUTS, ModelSpec, OptimizerSpec
@@ -58,7 +59,7 @@ def plan_budget(model: ModelConfig, samples: int | None, shape: ClusterShape) ->
 
 def trained_spec(frozen: ModelSpec, model: ModelConfig, updates: UpdateConfig) -> ModelSpec:
     """Turn a frozen model's spec into a trained model's, by adding the optimizer and the training options."""
-    return replace(
+    spec = replace(
         frozen,
         optimizer=_optimizer_spec(updates),
         gradient_checkpointing=bool(model.gradient_checkpointing),
@@ -66,6 +67,7 @@ def trained_spec(frozen: ModelSpec, model: ModelConfig, updates: UpdateConfig) -
         backend=_custom_backend(model, frozen.recipe.section),
         frozen=_frozen_patterns(model, frozen.recipe),
     )
+    return replace(spec, router_bias_update_rate=_router_bias_rate(model, spec))
 
 
 def _optimizer_spec(updates: UpdateConfig) -> OptimizerSpec:
@@ -111,6 +113,35 @@ def _frozen_patterns(model: ModelConfig, recipe: Recipe) -> tuple[str, ...]:
     if set(names) == set().union(*matches.values()):
         raise UserError(f"{key} matches every weight, so there is nothing to train")
     return patterns
+
+
+def _router_bias_rate(model: ModelConfig, spec: ModelSpec) -> float:
+    """Return the rate at which this model's router biases are updated, or 0 if none is."""
+    if not model.router_bias_update_rate:
+        return 0.0
+    section = spec.recipe.section
+    key = f"{section}.router_bias_update_rate"
+    config = spec.recipe.config()
+    rate = rate_for(config, model.router_bias_update_rate)
+    biases = router_biases(skeleton(config))
+    trained = [name for name in biases if spec.trains(name, None)]
+    if not biases:
+        log.warning("%s has no effect: this %s model has no router with a bias.", key, config.model_type)
+    elif not rate:
+        log.warning("%s has no effect: its rate for a %s model is 0.", key, config.model_type)
+    elif not trained:
+        log.warning("%s has no effect: %s.frozen matches every router's bias.", key, section)
+    elif spec.recipe.lora.rank:
+        raise UserError(
+            f"{key}: a router's bias is part of the base model, which LoRA neither changes nor saves. "
+            f"Set this or {section}.lora.rank to 0."
+        )
+    elif unusual := [name for name in trained if biases[name] is None]:
+        raise UserError(
+            f"{key}: {unusual[0]} cannot be updated, because it is not a buffer with an entry for each of its layer's "
+            "stacked experts. Set the rate to 0."
+        )
+    return rate if trained else 0.0
 
 
 def _custom_backend(model: ModelConfig, section: str) -> Custom | None:

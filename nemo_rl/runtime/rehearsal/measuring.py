@@ -10,7 +10,7 @@ from nemo_rl.batch import Batch, Sample
 from nemo_rl.config.run import RunConfig
 from nemo_rl.metrics import Metrics
 from nemo_rl.models.policy.hinted import with_hints_applied
-from nemo_rl.models.policy.interface import Output, Outputs
+from nemo_rl.models.policy.interface import ModelSpec, Output, Outputs
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.recipe import Recipe
 from nemo_rl.rollouts.episode import batch_from_episodes
@@ -28,12 +28,16 @@ _PROBE_LEARNING_RATE = 1e-2  # large, so that an engine which missed the update 
 class Probe:
     """One update of a trained model on a known batch and loss, with its outputs before and after."""
 
-    recipe: Recipe
+    spec: ModelSpec
     batch: Batch
     loss: ProbeLoss
     grad_norm: float
     before: Outputs
     after: Outputs
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.spec.recipe
 
 
 @dataclass
@@ -114,7 +118,7 @@ def _probe(model: Policy, batch: Batch, outputs: frozenset[Output]) -> Probe:
     loss = ProbeLoss(outputs)
     before = at_trained_tokens()
     metrics = model.train(batch, loss, _PROBE_LEARNING_RATE)
-    return Probe(model.recipe, batch, loss, metrics["grad_norm"], before, after=at_trained_tokens())
+    return Probe(model.spec, batch, loss, metrics["grad_norm"], before, after=at_trained_tokens())
 
 
 def _sample_again(run: RLRun) -> Batch:

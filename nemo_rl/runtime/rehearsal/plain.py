@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from nemo_rl.data.media import Media, payload
 from nemo_rl.data.processing import Processor, frames_of
 from nemo_rl.models import frozen_adapter
 from nemo_rl.models.adapted_linear import matrix_of
+from nemo_rl.models.experts.routing import layers_with_experts
 from nemo_rl.models.four_bit.layers import quantizable_layers
 from nemo_rl.models.four_bit.settings import starts_in_four_bits
 from nemo_rl.models.huggingface import blank_model, named_weights, shapes_of, skeleton, vocabulary_weights
@@ -101,6 +103,23 @@ class PlainModel:
         for name, weight in self._model.named_parameters():
             gradients[name] = torch.zeros_like(weight) if weight.grad is None else weight.grad
         return self._of_the_adapter(gradients) if self._lora else gradients
+
+    def expert_loads(self, batch: Batch, needs: Collection[str]) -> list[Tensor]:
+        """Return for each layer with experts how many of the batch's tokens each gets."""
+        all_experts = [block.experts for block in layers_with_experts(self._model).values()]
+        loads = {experts: torch.zeros(len(experts.down_proj), dtype=torch.int64) for experts in all_experts}
+
+        def count(experts: Any, args: Any, kwargs: Any) -> None:
+            _, chosen, _ = *args, *kwargs.values()
+            run = chosen if "scores" in needs else chosen[:-1]  # the last token predicts nothing
+            loads[experts] += run.flatten().bincount(minlength=len(loads[experts]))
+
+        with ExitStack() as hooks, torch.no_grad():
+            for experts in all_experts:
+                hooks.enter_context(experts.register_forward_pre_hook(count, with_kwargs=True))
+            for index in range(len(batch)):
+                self._run(batch.select([index]), needs)
+        return list(loads.values())
 
     def _of_the_adapter(self, merged: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return the adapter's gradients from those of the merged weights, which are W + scaling * B @ A."""

@@ -13,6 +13,8 @@ from nemo_rl.checkpoint.tensors import open_shards
 from nemo_rl.config.run import RunConfig
 from nemo_rl.config.training import UpdateConfig
 from nemo_rl.data.template import Template
+from nemo_rl.models.experts.balancing import router_biases
+from nemo_rl.models.huggingface import skeleton
 from nemo_rl.models.policy.update_rules.adamw import MOMENTS
 from nemo_rl.models.tokenizer import load_tokenizer
 from nemo_rl.runtime.rehearsal.changes import with_options
@@ -39,6 +41,7 @@ def rehearse_training(
     for role in measured.probes:
         checklist.verify(f"{role}'s outputs{label}", checks.outputs, role)
         checklist.verify(f"{role}'s gradient{label}", checks.gradient, role)
+        checklist.verify(f"{role}'s router bias{label}", checks.router_bias, role)
     checklist.verify(f"reference{label}", checks.reference)
     checklist.verify(f"teacher{label}", checks.teacher)
     checklist.verify(f"weight sync{label}", checks.weight_sync)
@@ -98,6 +101,25 @@ class _Checks:
         if not math.isclose(probe.grad_norm, norm, rel_tol=1e-3):
             raise Mismatch(f"the {role}'s gradient is clipped by a norm of {probe.grad_norm:.4g}, and has {norm:.4g}")
         return f"all {len(actual)} trained tensors match transformers', to a relative {error:.0e}."
+
+    def router_bias(self, role: str) -> str | None:
+        probe = self.measured.probes[role]
+        spec = probe.spec
+        if not spec.router_bias_update_rate:
+            return None
+        loads = self._after_the_loop(role).expert_loads(probe.batch, probe.loss.needs)
+        before = self._read(self._folder(LOOP_STEPS, role), role, "weights")
+        after = self._read(self._folder(LOOP_STEPS + 1, role), role, "weights")
+        actual = {}
+        expected = {}
+        for name, layer in router_biases(skeleton(probe.recipe.config())).items():
+            if layer is not None and spec.trains(name, None):
+                load = loads[layer].double()
+                moved = before[name] + spec.router_bias_update_rate * (load.mean() - load).sign().float()
+                actual[name] = after[name] - before[name]
+                expected[name] = moved - before[name]
+        compare_tensors(actual, expected, f"the {role}'s router biases do not follow the loads in transformers")
+        return f"an update moved all {len(actual)} biases as the experts' loads in transformers say."
 
     def reference(self) -> str | None:
         batch = self.measured.probes["policy"].batch

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from nemo_rl.compat.model_family import is_known_to_be_dense
 from nemo_rl.compat.recipe import NoEffect, Replaced, Unsupported, View
 from nemo_rl.compat.rules import Values
-from nemo_rl.compat.verl.rules.programs import ACTOR, ROLLOUT, is_fully_async
+from nemo_rl.compat.verl.rules.programs import ACTOR, ROLLOUT, is_fully_async, model_of
 
 # The estimators whose advantage is one number for a response, and depends on its group's rewards alone.
 WITHIN_GROUPS = ("grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized")
@@ -24,6 +25,21 @@ def _prompts_per_step(view: View) -> int:
 def is_one_update(view: View) -> bool:
     """Return whether a pass over a step's samples is a single update."""
     return bool(view[f"{ACTOR}.ppo_mini_batch_size"] == _prompts_per_step(view))
+
+
+def replay_mode(mode: str, view: View) -> Any:
+    """Translate which routes are replayed: the sampler's in R3, and in R2 those of the old log-probs' pass."""
+    if mode not in ("R2", "R3", "disabled"):
+        raise Unsupported(f"{mode!r:.60} is none of R2, R3, disabled")
+    if view.row.role == "critic" or view.algorithm == "sft":
+        raise NoEffect("in verl too, only the actor replays routes")
+    if mode != "R2":
+        return True if mode == "R3" else {}
+    if is_known_to_be_dense(str(model_of(view))):
+        raise NoEffect("the model has no experts")
+    if is_one_update(view) and view[f"{ACTOR}.ppo_epochs"] == 1:  # whose own pass gives the old log-probs
+        return False
+    raise Unsupported("R2 keeps the old policy's routes over a step's updates. Only the sampler's are replayed: use R3")
 
 
 def prompts(count: int, view: View) -> Values:

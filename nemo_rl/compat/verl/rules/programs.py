@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.compat.model_family import is_known_to_be_dense
-from nemo_rl.compat.recipe import NoEffect, Replaced, Unsupported, View
-from nemo_rl.compat.rules import Values, require_program
+from nemo_rl.compat.recipe import NoEffect, Unsupported, View
+from nemo_rl.compat.rules import Values, refuse_or_replace_drafts, require_program
 from nemo_rl.compat.source_defaults import yaml_defaults
 from nemo_rl.config.files import read_text
 
@@ -68,11 +68,18 @@ def training_engine(view: View) -> str | None:
     return view.recipe.given.get(key, view.default(key))
 
 
-def megatron_model(view: View) -> str | None:
-    """Return the policy's model if Megatron trains it."""
-    if view.algorithm == "eval" or "megatron" not in (training_engine(view), view[f"{ACTOR}.strategy"]):
+def trainer_of(view: View) -> str | None:
+    """Return the backend that trains the recipe's models, such as `megatron` or `automodel`."""
+    if view.algorithm == "eval":
         return None
-    return view["model.path" if view.algorithm == "sft" else "actor_rollout_ref.model.path"]
+    return "megatron" if view[f"{ACTOR}.strategy"] == "megatron" else training_engine(view)
+
+
+def model_of(view: View) -> str | None:
+    """Return the name of the model of the row's role."""
+    if view.algorithm == "sft":
+        return view["model.path"]
+    return view["critic.model.path" if view.row.role == "critic" else "actor_rollout_ref.model.path"]
 
 
 def version_numbers(view: View) -> list[int]:
@@ -135,17 +142,16 @@ def replay(is_on: bool, view: View) -> bool:
     if is_known_to_be_dense(str(view["actor_rollout_ref.model.path"])):
         raise NoEffect("the model has no experts")
     modes = [view[f"{ACTOR}.{section}router_replay.mode"] for section in ("", "megatron.", "veomni.")]
-    return is_on or "R2" in modes or "R3" in modes
+    return is_on or "R3" in modes
 
 
 def drafts(is_on: bool, view: View) -> Values:
     """Judge multi-token prediction. Its heads only draft tokens, unless their loss reaches the rest of the model."""
     if not is_on:
         raise NoEffect("its value asks for nothing")
-    if view[".mtp.enable_train"] and not view[".mtp.detach_encoder"]:
-        raise Unsupported("without mtp.detach_encoder its loss trains the policy, and no such loss is added here")
-    raise Replaced(
-        "every token is sampled from the policy. The draft heads, whose loss never reaches it, are not trained"
+    has_a_loss = view[".mtp.enable_train"] and view[".mtp.mtp_loss_scaling_factor"] != 0
+    refuse_or_replace_drafts(
+        has_a_loss and trainer_of(view) == "megatron", view[".mtp.detach_encoder"], "detach_encoder"
     )
 
 
