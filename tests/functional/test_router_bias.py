@@ -7,7 +7,6 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import nemo_rl
 from nemo_rl import UserError
@@ -68,6 +67,7 @@ def plain_loads(model, samples):
 
 
 def assert_follows(loads, policy, before, metrics, rate=RATE):
+    assert all(2 * load.max() < load.sum() for load in loads), "one expert gets every token, whatever is counted"
     pairs = zip(biases_in(before).items(), loads, strict=True)
     expected = {name: bias + rate * (load.double().mean() - load).sign().float() for (name, bias), load in pairs}
     torch.testing.assert_close(biases_in(exported(policy)), expected, rtol=0, atol=0)
@@ -89,9 +89,10 @@ def with_long_prompts(samples):
     return result
 
 
-def with_small_biases(folder, family, **changes):
-    """With the usual ones, a tiny model sends nearly all tokens to the same experts, and a miscount would not show."""
-    save_family(folder, family, **changes)
+def save_mixture(folder, family, **changes):
+    """With the usual biases and groups, a tiny model's tokens all go the same way, and a miscount would not show."""
+    groups = {"n_group": 1} if "n_group" in CONFIGS[family] else {}
+    save_family(folder, family, **groups, **changes)
     change_tensors(folder, {name: bias / 20 for name, bias in biases_in(tensors_of(folder)).items()})
     return str(folder)
 
@@ -99,7 +100,7 @@ def with_small_biases(folder, family, **changes):
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
     """A dense layer and three with experts, so that both pipeline stages have routers."""
-    return with_small_biases(tmp_path_factory.mktemp("deep"), "glm4_moe", num_hidden_layers=4)
+    return save_mixture(tmp_path_factory.mktemp("deep"), "glm4_moe", num_hidden_layers=4, attention_bias=False)
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +121,7 @@ def test_the_biases_of_every_family_are_found():
     [*((family, Budget(30)) for family in WITH_A_BIAS), ("glm4_moe", Budget(1, "samples")), ("glm4_moe", Budget(1000))],
 )
 def test_every_sample_counts_once(alone, tmp_path, family, budget):
-    folder = with_small_biases(tmp_path / "model", family)
+    folder = save_mixture(tmp_path / "model", family)
     model, samples = load_plain(folder), with_long_prompts(make_samples())
     policy = make_policy(alone, folder, budget, router_bias_update_rate=RATE)
     policy.forward(Batch.from_samples(samples[:2]), "logprobs")
@@ -220,13 +221,16 @@ def test_in_bf16_a_small_step_reaches_the_engine_the_checkpoint_and_the_export(t
     saved = read_saved(tmp_path / "run/checkpoints/step_1/policy/weights", {name: before.shape})[name]
     assert ((saved - before).abs() / 1e-6).round().max() == 1
     assert torch.equal(sampled_with, saved)
-    assert torch.equal(load_file(tmp_path / "run/model/model.safetensors")[name], saved)
+    assert torch.equal(tensors_of(nemo_rl.export(tmp_path / "run", tmp_path / "export"))[name], saved)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "rm"])
 def test_a_rehearsal_checks_the_biases(family_model, tmp_path, capsys, algorithm):
-    overrides = [*stage_overrides(algorithm, tmp_path, family_model("glm4_moe")), "policy.router_bias_update_rate=0.05"]
+    overrides = [
+        *stage_overrides(algorithm, tmp_path, family_model("deepseek_v3")),
+        "policy.router_bias_update_rate=0.05",
+    ]
     if algorithm == "ppo":
         overrides += ["ppo.critic.router_bias_update_rate=0.02", "ppo.kl_coeff=0.1"]
     assert main(["rehearse", algorithm, *overrides]) == 0
@@ -242,9 +246,9 @@ def planned_rates(config):
 
 
 def test_only_a_trained_model_that_asks_for_it_has_a_rate(stage, family_model):
-    options = [f"policy.model_name={family_model('glm4_moe')}", "ppo.kl_coeff=0.1"]
+    options = [f"policy.model_name={family_model('deepseek_v3')}", "ppo.kl_coeff=0.1"]
     assert planned_rates(stage("ppo", *options, ON)) == {"policy": RATE, "reference": 0, "critic": 0}
-    by_type = "ppo.critic.router_bias_update_rate={default: 1, glm4_moe: 0.5}"
+    by_type = "ppo.critic.router_bias_update_rate={default: 1, deepseek_v3: 0.5}"
     assert planned_rates(stage("ppo", *options, by_type)) == {"policy": 0, "reference": 0, "critic": 0.5}
 
 

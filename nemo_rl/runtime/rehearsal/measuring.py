@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nemo_rl.batch import Batch, Sample
+from nemo_rl.batch import ROUTES, Batch, Sample
 from nemo_rl.config.run import RunConfig
 from nemo_rl.metrics import Metrics
 from nemo_rl.models.policy.hinted import with_hints_applied
@@ -95,6 +95,8 @@ def _random_tokens(recipe: Recipe) -> Batch:
 def _probe_step(run: Run, measured: Measurements) -> None:
     assert isinstance(run, RLRun | SupervisedRun)
     batch = run.sample() if isinstance(run, RLRun) else run.next_batch()
+    if isinstance(run, RLRun) and run.options.max_staleness:  # older weights chose these routes
+        batch = batch.without(ROUTES)
     batch = run.add_logprobs(batch, run.loss)
     if teacher := run._workload.teacher:
         read = with_hints_applied(batch) if teacher.spec.reads_hints else batch
@@ -112,13 +114,14 @@ def _probe_step(run: Run, measured: Measurements) -> None:
 
 
 def _probe(model: Policy, batch: Batch, outputs: frozenset[Output]) -> Probe:
-    def at_trained_tokens() -> dict[str, Tensor]:
+    def at_trained_tokens(batch: Batch) -> dict[str, Tensor]:
         return {name: column[batch["trained"]] for name, column in model.forward(batch, *outputs).items()}
 
     loss = ProbeLoss(outputs)
-    before = at_trained_tokens()
+    before = at_trained_tokens(batch)
     metrics = model.train(batch, loss, _PROBE_LEARNING_RATE)
-    return Probe(model.spec, batch, loss, metrics["grad_norm"], before, after=at_trained_tokens())
+    after = at_trained_tokens(batch.without(ROUTES))  # the routers now choose otherwise, as they will in the export
+    return Probe(model.spec, batch, loss, metrics["grad_norm"], before, after)
 
 
 def _sample_again(run: RLRun) -> Batch:

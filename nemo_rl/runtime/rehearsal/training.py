@@ -119,7 +119,7 @@ class _Checks:
                 actual[name] = after[name] - before[name]
                 expected[name] = moved - before[name]
         compare_tensors(actual, expected, f"the {role}'s router biases do not follow the loads in transformers")
-        return f"an update moved all {len(actual)} biases as the experts' loads in transformers say."
+        return f"an update moved the biases of {len(actual)} router(s) as the experts' loads in transformers say."
 
     def reference(self) -> str | None:
         batch = self.measured.probes["policy"].batch
