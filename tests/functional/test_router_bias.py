@@ -67,7 +67,7 @@ def plain_loads(model, samples):
 
 
 def assert_follows(loads, policy, before, metrics, rate=RATE):
-    assert all(2 * load.max() < load.sum() for load in loads), "one expert gets every token, whatever is counted"
+    assert all(len(load.unique()) > 2 for load in loads), "the tokens all go the same way, whichever are counted"
     pairs = zip(biases_in(before).items(), loads, strict=True)
     expected = {name: bias + rate * (load.double().mean() - load).sign().float() for (name, bias), load in pairs}
     torch.testing.assert_close(biases_in(exported(policy)), expected, rtol=0, atol=0)
@@ -225,12 +225,16 @@ def test_in_bf16_a_small_step_reaches_the_engine_the_checkpoint_and_the_export(t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["ppo", "rm"])
-def test_a_rehearsal_checks_the_biases(family_model, tmp_path, capsys, algorithm):
+@pytest.mark.parametrize(
+    ("algorithm", "engine"), [("ppo", "builtin"), ("rm", None), pytest.param("grpo", "vllm", marks=pytest.mark.vllm)]
+)
+def test_a_rehearsal_checks_the_biases(family_model, tmp_path, capsys, algorithm, engine):
     overrides = [
         *stage_overrides(algorithm, tmp_path, family_model("deepseek_v3")),
         "policy.router_bias_update_rate=0.05",
     ]
+    if engine:
+        overrides.append(f"generation.backend={engine}")
     if algorithm == "ppo":
         overrides += ["ppo.critic.router_bias_update_rate=0.02", "ppo.kl_coeff=0.1"]
     assert main(["rehearse", algorithm, *overrides]) == 0
