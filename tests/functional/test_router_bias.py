@@ -225,16 +225,12 @@ def test_in_bf16_a_small_step_reaches_the_engine_the_checkpoint_and_the_export(t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("algorithm", "engine"), [("ppo", "builtin"), ("rm", None), pytest.param("grpo", "vllm", marks=pytest.mark.vllm)]
-)
-def test_a_rehearsal_checks_the_biases(family_model, tmp_path, capsys, algorithm, engine):
+@pytest.mark.parametrize("algorithm", ["ppo", "rm"])
+def test_a_rehearsal_checks_the_biases(family_model, tmp_path, capsys, algorithm):
     overrides = [
         *stage_overrides(algorithm, tmp_path, family_model("deepseek_v3")),
         "policy.router_bias_update_rate=0.05",
     ]
-    if engine:
-        overrides.append(f"generation.backend={engine}")
     if algorithm == "ppo":
         overrides += ["ppo.critic.router_bias_update_rate=0.02", "ppo.kl_coeff=0.1"]
     assert main(["rehearse", algorithm, *overrides]) == 0

@@ -109,8 +109,8 @@ class PlainModel:
         all_experts = [block.experts for block in layers_with_experts(self._model).values()]
         loads = {experts: torch.zeros(len(experts.down_proj), dtype=torch.int64) for experts in all_experts}
 
-        def count(experts: Any, args: Any, kwargs: Any) -> None:
-            _, chosen, _ = *args, *kwargs.values()
+        def count(experts: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+            _, chosen, _ = *args, *kwargs.values()  # the hidden states, the experts and their weights
             run = chosen if "scores" in needs else chosen[:-1]  # the last token predicts nothing
             loads[experts] += run.flatten().bincount(minlength=len(loads[experts]))
 
