@@ -388,6 +388,11 @@ def test_an_unknown_key_passes_only_if_its_feature_is_off(base, own, passes, cap
         ("policy.quant_cfg=NVFP4", "--accept=policy.quant_cfg"),
         (f"{MEGATRON}={{enabled:true,mtp_num_layers:1}}", f"--accept={MEGATRON}.mtp_num_layers"),
         (
+            f"policy.model_name=zai-org/GLM-5 {MEGATRON}={{enabled:true,moe_router_bias_update_rate:0.1}} "
+            f"{MEGATRON}.peft={{enabled:true,dim:8,alpha:8}}",
+            "LoRA cannot change it",
+        ),
+        (
             f"policy.model_name=Qwen/Qwen3-30B-A3B {MEGATRON}={{enabled:true,moe_router_load_balancing_type:aux_loss}}",
             "moe_aux_loss_coeff",
         ),

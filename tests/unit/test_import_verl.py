@@ -158,7 +158,11 @@ def test_what_a_recipe_means(command, theirs, ours):
 @pytest.mark.parametrize(
     ("command", "theirs", "key"),
     [
-        ("main", "actor_rollout_ref.model.mtp.enable_train=True", "actor_rollout_ref.model.mtp.enable=True"),
+        (
+            "main",
+            "model_engine=megatron actor_rollout_ref.model.mtp.enable_train=True",
+            "actor_rollout_ref.model.mtp.enable=True",
+        ),
         ("main", f"{ACTOR}.engine.ep=8", f"actor@{ACTOR}=mlite_actor"),
         (
             "main",
