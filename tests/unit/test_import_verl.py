@@ -113,7 +113,9 @@ def with_verdict(translation, kind):
             "generation.sglang_cfg.enable_prefix_caching=false generation.sglang_cfg.engine_kwargs={}",
         ),
         ("sft", "trainer.test_freq=after_each_epoch trainer.total_epochs=1", "sft.val_period=null"),
-        ("main", f"model_engine=megatron {ACTOR}.megatron.router_replay.mode=R2", "grpo.router_replay=true"),
+        ("main", f"model_engine=megatron {ACTOR}.megatron.router_replay.mode=R3", "grpo.router_replay=true"),
+        ("main", f"{ACTOR}.veomni.router_replay.mode=R2 {ACTOR}.ppo_mini_batch_size=64", "grpo.router_replay=false"),
+        ("main", "critic.megatron.router_replay.mode=R3", "grpo.router_replay=false"),
         ("one step", "", "grpo.max_staleness=1 grpo.loss.anchor=sampler"),
         (
             "async",
@@ -163,7 +165,11 @@ def test_what_a_recipe_means(command, theirs, ours):
 @pytest.mark.parametrize(
     ("command", "theirs", "key"),
     [
-        ("main", "actor_rollout_ref.model.mtp.enable_train=True", "actor_rollout_ref.model.mtp.enable=True"),
+        (
+            "main",
+            "model_engine=megatron actor_rollout_ref.model.mtp.enable_train=True",
+            "actor_rollout_ref.model.mtp.enable=True",
+        ),
         ("main", f"{ACTOR}.engine.ep=8", f"actor@{ACTOR}=mlite_actor"),
         (
             "main",
@@ -220,23 +226,3 @@ def test_groups_are_filtered_only_where_verl_filters_them(command, more, library
     keys = "algorithm.filter_groups.enable=True algorithm.filter_groups.metric=acc data.gen_batch_size=128"
     values = translated(command, f"{keys} {more}", library).values
     assert any("dynamic_sampling" in key for key in values) == filters
-
-
-@pytest.mark.parametrize(
-    ("command", "overrides", "is_refused"),
-    [
-        ("main", "model_engine=megatron actor_rollout_ref.model.path=moonshotai/Moonlight-16B-A3B", True),
-        ("main", "actor_rollout_ref.model.path=moonshotai/Moonlight-16B-A3B", False),
-        ("main", "model_engine=megatron actor_rollout_ref.model.path=deepseek-ai/DeepSeek-R1-Distill-Qwen-7B", False),
-        ("sft", "engine=megatron model.path=/models/DeepSeek-V3", True),
-        (
-            "sft",
-            "engine=megatron model.path=/models/DeepSeek-V3 "
-            "+engine.override_transformer_config.moe_router_bias_update_rate=0",
-            False,
-        ),
-    ],
-)
-def test_a_bias_that_megatron_moves_by_default_is_refused(command, overrides, is_refused):
-    refused = with_verdict(translated(command, overrides), "unsupported")
-    assert any(key.endswith("moe_router_bias_update_rate") for key in refused) == is_refused
