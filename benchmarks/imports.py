@@ -131,6 +131,16 @@ def print_counts(outcomes: dict[Path, Outcome]) -> None:
     print(f"\n{len(imported)} of {len(outcomes)} import ({share:.1%}), {asking} of them once their paths are given")
 
 
+def choose_recipe(recipes: list[Path], number: int, output: Path) -> tuple[Path, Outcome]:
+    """Return the middle recipe of a tenth of all the recipes or, if that does not import, the next one that does."""
+    middle = (2 * number - 1) * len(recipes) // (2 * REHEARSED)
+    for recipe in recipes[middle:] + recipes[:middle]:
+        outcome = import_recipe(recipe, output)
+        if not outcome.error:
+            return recipe, outcome
+    sys.exit("None of the recipes imports.")
+
+
 def rehearse(recipe: Path, outcome: Outcome, folder: Path) -> str:
     """Rehearse a recipe on stand-ins for its models and its data, and return the result. The checklist is printed."""
     from tests.support.import_stand_ins import NoStandIn, write_model, write_rows_for
@@ -165,7 +175,7 @@ def main() -> None:
         type=int,
         choices=range(1, REHEARSED + 1),
         metavar="N",
-        help=f"rehearse {REHEARSED} importing recipes at even intervals, or only those of them with these numbers",
+        help=f"instead of counting, rehearse {REHEARSED} recipes at even intervals, or those of them with these numbers",
     )
     args = parser.parse_args()
     name = next((name for name, library in LIBRARIES.items() if (args.checkout / library.marker).exists()), None)
@@ -174,16 +184,15 @@ def main() -> None:
 
     with chdir(args.checkout), TemporaryDirectory() as scratch:
         output = Path(scratch, "config.yaml")
-        outcomes = {recipe: import_recipe(recipe, output) for recipe in find_recipes(LIBRARIES[name])}
-        print_counts(outcomes)
+        recipes = find_recipes(LIBRARIES[name])
         if args.rehearse is None:
+            print_counts({recipe: import_recipe(recipe, output) for recipe in recipes})
             return
-        importing = [recipe for recipe, outcome in outcomes.items() if not outcome.error]
-        print(f"\n| | {name} | Rehearsal |\n|--:|---|---|")
+        print(f"| | {name} | Rehearsal |\n|--:|---|---|")
         for number in args.rehearse or range(1, REHEARSED + 1):
-            recipe = importing[(2 * number - 1) * len(importing) // (2 * REHEARSED)]  # the middle of its tenth
+            recipe, outcome = choose_recipe(recipes, number, output)
             with TemporaryDirectory(dir=scratch) as folder:
-                print(f"| {number} | `{recipe}` | {rehearse(recipe, outcomes[recipe], Path(folder))} |", flush=True)
+                print(f"| {number} | `{recipe}` | {rehearse(recipe, outcome, Path(folder))} |", flush=True)
 
 
 if __name__ == "__main__":
