@@ -50,6 +50,7 @@ ASKS_FOR_A_PATH = re.compile(
     r"(?: needs |: .* Give it with )"
 )
 NAMES_A_MODEL = re.compile(r'(?m)^  (\S+) -> .*?\b[\w.]+\.(?:model_name|tokenizer_name)="([^"]+)"')
+NAMES_A_REWARD_MODEL = re.compile(r'(?m)^  (\S+model[._](?:path|name)) -> .*?\.reward="model:([^"]+)"')
 REHEARSED = 10
 
 
@@ -141,6 +142,11 @@ def choose_recipe(recipes: list[Path], number: int, output: Path) -> tuple[Path,
     sys.exit("None of the recipes imports.")
 
 
+def models_in(report: str) -> list[tuple[str, str]]:
+    """Return each of a recipe's keys that names a model, with that name."""
+    return NAMES_A_MODEL.findall(report) + NAMES_A_REWARD_MODEL.findall(report)
+
+
 def rehearse(recipe: Path, outcome: Outcome, folder: Path) -> str:
     """Rehearse a recipe on stand-ins for its models and its data, and return the result. The checklist is printed."""
     from tests.support.import_stand_ins import NoStandIn, write_model, write_rows_for
@@ -148,7 +154,7 @@ def rehearse(recipe: Path, outcome: Outcome, folder: Path) -> str:
     config = folder / "config.yaml"
     stand_ins: dict[str, Path] = {}
     # A tokenizer or a critic that is the policy's own shows in the report only once the policy has another.
-    while others := {key: name for key, name in NAMES_A_MODEL.findall(outcome.report) if key not in stand_ins}:
+    while others := {key: name for key, name in models_in(outcome.report) if key not in stand_ins}:
         try:
             stand_ins |= {key: write_model(name, recipe, folder) for key, name in others.items()}
         except NoStandIn as error:
