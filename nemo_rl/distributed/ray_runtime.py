@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -58,11 +59,26 @@ def _join(ray: Any, address: str) -> None:
                 raise ValueError("it must be HOST:PORT or auto")
             socket.create_connection((target.hostname, target.port), timeout=5).close()
         with _keeping_sigterm():
-            ray.init(address, logging_level=logging.ERROR)
+            ray.init(address, logging_level=logging.ERROR, job_config=_job_config(ray))
     except (OSError, ValueError) as error:
         # Ray reports a machine on which it does not run as a failed connection.
         hint = ". Start the run on one of its nodes." if "resolve node to connect" in str(error.__cause__) else ""
         raise UserError(f"cluster.ray.address: cannot join a Ray cluster at {address}: {error}{hint}") from error
+
+
+def _job_config(ray: Any) -> Any:
+    """Return a job's config whose workers import from the working folder only if this process does.
+
+    Ray puts that folder first on their path, where a checkout of NVIDIA's NeMo RL would hide this package.
+    """
+
+    class JobConfig(ray.job_config.JobConfig):
+        def _serialize(self) -> bytes:
+            ours = set(map(os.path.abspath, sys.path))
+            self._py_driver_sys_path: list[str] = [folder for folder in self._py_driver_sys_path if folder in ours]
+            return super()._serialize()
+
+    return JobConfig()
 
 
 def _leave(ray: Any) -> None:
