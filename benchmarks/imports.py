@@ -181,7 +181,7 @@ def main() -> None:
         type=int,
         choices=range(1, REHEARSED + 1),
         metavar="N",
-        help=f"instead of counting, rehearse {REHEARSED} recipes at even intervals, or those of them with these numbers",
+        help=f"instead of counting, rehearse {REHEARSED} recipes at even intervals, or only those with these numbers",
     )
     args = parser.parse_args()
     name = next((name for name, library in LIBRARIES.items() if (args.checkout / library.marker).exists()), None)

@@ -17,6 +17,7 @@ from unittest.mock import patch
 import psutil
 
 from nemo_rl.config.cluster import GIB, ClusterConfig
+from nemo_rl.distributed import fork_client
 from nemo_rl.distributed.allocation import raise_open_file_limit, usable_memory
 from nemo_rl.distributed.network import LOOPBACK, free_ports, is_free
 from nemo_rl.distributed.signals import shielding_children
@@ -60,13 +61,18 @@ def open_node(spec: NodeSpec, options: ClusterConfig) -> Iterator[Any]:
 
         if local:  # in case Ray was imported earlier
             stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True))
+        folder = stack.enter_context(folder_for_sockets("ray"))
         with shielding_children():  # Ray must survive a stop signal, because the run needs it to save
             node = _start(spec, options, folder, stack)
             raylet = psutil.Process(node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
             stack.enter_context(_kill_agents_on_exit(raylet))
         yield node
+
+
+def folder_for_sockets(prefix: str) -> tempfile.TemporaryDirectory[str]:
+    """Return a temporary folder whose path is short enough to hold Unix sockets."""
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
+    return tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
 
 
 def has_dashboard() -> bool:
@@ -96,6 +102,7 @@ def _start(spec: NodeSpec, options: ClusterConfig, folder: str, stack: ExitStack
         memory=usable_memory(),
         object_store_memory=_object_store_bytes(options),
         temp_dir=folder,
+        worker_path=fork_client.__file__ if fork_client.ADDRESS_VARIABLE in os.environ else None,
         no_monitor=True,  # no autoscaler, because it listens on one fixed port
         dashboard_host=LOOPBACK,
         dashboard_port=dashboard,

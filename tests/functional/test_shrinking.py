@@ -51,9 +51,10 @@ def heads_per_key_head(text):
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-def test_a_real_config_keeps_its_kinds_of_layer_and_its_ratios(family):
+@pytest.mark.parametrize("on_gpus", [False, True])
+def test_a_real_config_keeps_its_kinds_of_layer_and_its_ratios(family, on_gpus):
     real = transformers.AutoConfig.for_model(family, **AS_PUBLISHED.get(family, {}))
-    small = shrunken(real, ranks=4)
+    small = shrunken(real, ranks=4, on_gpus=on_gpus)
     real_text = real.get_text_config()
     text = small.get_text_config()
     assert type(small) is type(real)
@@ -71,7 +72,9 @@ def test_a_real_config_keeps_its_kinds_of_layer_and_its_ratios(family):
 def small_model(tmp_path, family, ending=None, **changes):
     transformers.AutoConfig.for_model(family, vocab_size=512, **changes).save_pretrained(tmp_path / "real")
     recipe = Recipe(str(tmp_path / "real"))
-    return write_small_model(recipe, tmp_path / "small", ranks=1, seed=0, ending=ending, checklist=Checklist())
+    return write_small_model(
+        recipe, tmp_path / "small", ranks=1, on_gpus=False, seed=0, ending=ending, checklist=Checklist()
+    )
 
 
 @pytest.mark.parametrize(

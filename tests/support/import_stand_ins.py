@@ -58,7 +58,7 @@ def _gemma(model_type: str, template: str, **changes: Any) -> tuple:
 
 def _deepseek(**changes: Any) -> tuple:
     changes |= dict(scoring_func="sigmoid", topk_method="noaux_tc")
-    return "deepseek_v3", changes, "deepseekv3", "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+    return "deepseek_v3", changes, "deepseekv3", "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"  # noqa: RUF001
 
 
 def _nemotron(template: str, layers: str, expert_width: int, **changes: Any) -> tuple:

@@ -46,11 +46,11 @@ class SmallModel:
 
 
 def write_small_model(
-    recipe: Recipe, folder: Path, *, ranks: int, seed: int, ending: Ending | None, checklist: Checklist
+    recipe: Recipe, folder: Path, *, ranks: int, on_gpus: bool, seed: int, ending: Ending | None, checklist: Checklist
 ) -> SmallModel:
     """Write a shrunken copy of a recipe's weightless model, with its `hf_config_overrides` already applied."""
     real = apply_overrides(load_model_config(recipe.name, recipe.key), recipe.overrides, recipe.section)
-    config = _shrunken_config(real, ranks, recipe.key)
+    config = _shrunken_config(real, ranks, on_gpus, recipe.key)
     model = random_model(config, seed)
     if ending:
         _let_responses_end(model, ending)
@@ -79,10 +79,10 @@ def write_small_model(
     return SmallModel(folder, unquantized, f"{summary} in {method}")
 
 
-def _shrunken_config(real: Any, ranks: int, key: str) -> Any:
+def _shrunken_config(real: Any, ranks: int, on_gpus: bool, key: str) -> Any:
     problem = f"{key}: a {real.model_type} model cannot be shrunk for a rehearsal, which says nothing against the job"
     try:
-        config = shrunken(real, ranks)
+        config = shrunken(real, ranks, on_gpus=on_gpus)
         weights = skeleton(config, whole=True).num_parameters()
     except Exception as error:  # a config's checks and a model's constructor raise all kinds
         raise UserError(f"{problem}: {type(error).__name__}: {error}") from error

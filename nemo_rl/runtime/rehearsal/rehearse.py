@@ -10,9 +10,7 @@ from unittest.mock import patch
 
 import torch
 
-from nemo_rl.config.logger import is_debugging
 from nemo_rl.config.run import RunConfig
-from nemo_rl.cpu_kernels import vllm_settings
 from nemo_rl.distributed.gpu_check import gpu_problem
 from nemo_rl.distributed.slurm_job import FOLDER_VARIABLE
 from nemo_rl.models.families import family_of
@@ -21,6 +19,7 @@ from nemo_rl.runtime.rehearsal.checklist import Abandoned, Checklist
 from nemo_rl.runtime.rehearsal.evaluation import rehearse_evaluation
 from nemo_rl.runtime.rehearsal.job import Job, Rows, plan_job, read_data
 from nemo_rl.runtime.rehearsal.layouts import SmallLayout, plan_layouts, room_for_processes
+from nemo_rl.runtime.rehearsal.processes import shrunken_processes
 from nemo_rl.runtime.rehearsal.random_model import Ending, SmallModel, write_small_model
 from nemo_rl.runtime.rehearsal.reward_trial import try_rewards
 from nemo_rl.runtime.rehearsal.small_job import small_job
@@ -52,30 +51,30 @@ def _rehearse(
         job, rows = _check_real_job(config, scratch, checklist)
 
     layouts, gaps = plan_layouts(job.plan, room_for_processes())
+    # All runs are on one kind of device, because Megatron's plugin for CPUs changes this process for good.
+    on_gpus = all(_fits_the_gpus(job, layout) for layout in layouts)
     with checklist.required("models"):
         ranks = max(layout.head_ranks for layout in layouts)
-        models = _write_models(job, scratch / "small", ranks, checklist)
+        models = _write_models(job, scratch / "small", ranks, on_gpus, checklist)
     for gap in gaps:
         checklist.add_gap(gap)
 
-    # All runs are on one kind of device, because Megatron's plugin for CPUs changes this process for good.
-    on_gpus = all(_fits_the_gpus(job, layout) for layout in layouts)
-    for number, layout in enumerate(layouts, 1):
-        workers = sum(layout.workers.values())
-        say(f"Run {number} of {len(layouts)}, on {workers} x {'cuda' if on_gpus else 'cpu'}: {layout}")
-        label = f" (run {number})" if len(layouts) > 1 else ""
-        folder = scratch / f"run_{number}"
-        with checklist.required("models"):
-            small = small_job(job, rows, models, layout, folder=folder / "run", on_gpus=on_gpus, checklist=checklist)
-        try:
-            with patch.dict(os.environ, _variables(small, on_gpus)):
+    with checklist.required("steps"), shrunken_processes(job, layouts, on_gpus=on_gpus):
+        for number, layout in enumerate(layouts, 1):
+            workers = sum(layout.workers.values())
+            say(f"Run {number} of {len(layouts)}, on {workers} x {'cuda' if on_gpus else 'cpu'}: {layout}")
+            label = f" (run {number})" if len(layouts) > 1 else ""
+            folder = scratch / f"run_{number}" / "run"
+            with checklist.required("models"):
+                small = small_job(job, rows, models, layout, folder=folder, on_gpus=on_gpus, checklist=checklist)
+            try:
                 if config.algorithm == "eval":
                     rehearse_evaluation(small, models["policy.model_name"], checklist, label)
                 else:
                     rehearse_training(small, loop or LOOPS[config.algorithm], models, checklist, label)
-        except Abandoned:  # a failure in one layout says nothing of the others
-            _note_what_was_skipped(checklist)
-        shutil.rmtree(folder, ignore_errors=True)
+            except Abandoned:  # a failure in one layout says nothing of the others
+                _note_what_was_skipped(checklist)
+            shutil.rmtree(folder.parent, ignore_errors=True)
 
     if job.plan.shapes["policy"].gpus_per_node and not on_gpus:
         checklist.add_gap("The GPUs: their kernels, NCCL, CUDA graphs and offloading. `nemo-rl doctor` checks a node.")
@@ -108,7 +107,7 @@ def _check_real_job(config: RunConfig, scratch: Path, checklist: Checklist) -> t
     return job, rows
 
 
-def _write_models(job: Job, folder: Path, ranks: int, checklist: Checklist) -> dict[str, SmallModel]:
+def _write_models(job: Job, folder: Path, ranks: int, on_gpus: bool, checklist: Checklist) -> dict[str, SmallModel]:
     """Write a shrunken model for each role that has one of its own, and return them by the keys that name them."""
     policy = job.plan.roles[0].spec.recipe
     models = {}
@@ -122,6 +121,7 @@ def _write_models(job: Job, folder: Path, ranks: int, checklist: Checklist) -> d
             recipe,
             folder / role.name,
             ranks=ranks,
+            on_gpus=on_gpus,
             seed=derive_seed(job.config.seed, "rehearsal", role.name),
             ending=_ending(job) if role.name == "policy" else None,
             checklist=checklist,
@@ -153,17 +153,6 @@ def _fits_the_gpus(job: Job, layout: SmallLayout) -> bool:
     if engine and engine.backend == "vllm" and family_of(job.model.config).recurrent_layer:
         return False  # some of vLLM's GPU kernels for recurrences take only half precision
     return sum(layout.workers.values()) <= torch.cuda.device_count() and not gpu_problem()
-
-
-def _variables(config: RunConfig, on_gpus: bool) -> dict[str, str]:
-    """Return the environment variables of a shrunken run, which its workers inherit."""
-    if on_gpus:
-        return {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}  # or Triton and cuDNN would round to TF32
-    # vLLM and Megatron have much to warn of on a CPU, and none of it is about the job.
-    variables = {} if is_debugging() else {"VLLM_LOGGING_LEVEL": "ERROR", "PYTHONWARNINGS": "ignore"}
-    if config.generates and config.generation.backend == "vllm":
-        variables |= vllm_settings.ENVIRONMENT
-    return variables
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from typing import Any
 from nemo_rl.models.families import Family, family_of
 from nemo_rl.models.unused_tensors import remove_mtp_layers
 
-_HEAD_SIZE = 32  # the smallest that vLLM's attention takes
+_HEAD_SIZE = 32  # the smallest that vLLM's attention takes on a GPU
+_NARROW_HEAD_SIZE = 8
 _HIDDEN_SIZE = 64
 _WIDE = 256  # past this hidden size, the embeddings would take most of a rehearsal's time
 _FEED_FORWARD_SIZE = 32
@@ -75,7 +76,7 @@ class _Settings:
                 yield name, value
 
 
-def shrunken(config: Any, ranks: int) -> Any:
+def shrunken(config: Any, ranks: int, *, on_gpus: bool) -> Any:
     """Return a small config of the same architecture, whose heads divide among this many workers."""
     values = config.to_dict()
     text_config = config.get_text_config()
@@ -84,7 +85,7 @@ def shrunken(config: Any, ranks: int) -> Any:
     text = _Settings(text_values, text_config)
 
     _shrink_layers(text, text_config.num_hidden_layers)
-    _shrink_attention(text, ranks)
+    _shrink_attention(text, ranks, on_gpus)
     _shrink_recurrent_heads(text, family_of(config), ranks)
     _shrink_feed_forward(text)
     _shrink_experts(text)
@@ -141,7 +142,7 @@ def _shrink_layers(settings: _Settings, count: int) -> None:
     settings.change("depth", len(kept))
 
 
-def _shrink_attention(text: _Settings, ranks: int) -> None:
+def _shrink_attention(text: _Settings, ranks: int, on_gpus: bool) -> None:
     """Shrink the heads and the hidden size, and keep the number of heads for each key head."""
     real_heads = text["num_attention_heads"]
     if not real_heads:  # the model has no attention
@@ -153,13 +154,15 @@ def _shrink_attention(text: _Settings, ranks: int) -> None:
     key_heads = _fewest_key_heads(ratio, ranks)
     # Without a head size of its own, a model's hidden size grows with its heads.
     is_wide = not real_head_size and key_heads * ratio * _HEAD_SIZE > _WIDE
-    if ranks == 1 and (is_wide or real_key_heads == 1):
+    if ranks == 1 and ((is_wide and on_gpus) or real_key_heads == 1):
         key_heads = 1
     heads = key_heads * ratio
 
     if real_head_size:
         multiple = math.lcm(heads, 16)  # some configs insist that the heads divide the hidden size
         text.change("hidden_size", math.ceil(_HIDDEN_SIZE / multiple) * multiple)
+    elif is_wide and not on_gpus:
+        text.change("hidden_size", heads * _NARROW_HEAD_SIZE)
     else:
         text.change("hidden_size", heads * _HEAD_SIZE)
     text.change("num_attention_heads", heads)

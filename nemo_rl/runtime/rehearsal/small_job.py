@@ -32,7 +32,6 @@ _NEW_TOKENS = 24
 _SUPERVISED_ROWS = 4  # in a step
 _SHORTEST_ROW_LIMIT = 64  # several times the shrunken windows
 _ROOM_FOR_TURNS = 4096  # tokens
-_MEGATRON_ON_CPU = "nemo_rl.cpu_kernels.megatron"
 
 
 def small_job(
@@ -144,11 +143,7 @@ def _shrink_backends(changes: Changes, on_gpus: bool) -> None:
     for key, model in trained_models(changes.config).items():
         if model.gradient_checkpointing is None:  # the memory planner may turn it on for the real job
             changes.set({f"{key}.gradient_checkpointing": True})
-        if on_gpus:
-            continue
-        if model.megatron_cfg.enabled:
-            changes.set({"plugins": [_MEGATRON_ON_CPU, *changes.config.plugins]})
-        else:
+        if not (on_gpus or model.megatron_cfg.enabled):
             changes.give_up(f"{key}.dtensor_cfg.liger", False, "Liger's kernels need a GPU")
             changes.give_up(f"{key}.dtensor_cfg.compile", False, "a CPU would compile other kernels than a GPU")
 
