@@ -31,6 +31,7 @@ _EXTENDED_FILES = {
     "test_engine_urls.py",
     "test_experts.py",
     "test_families.py",
+    "test_fork_server.py",
     "test_layouts.py",
     "test_megatron.py",
     "test_methods.py",

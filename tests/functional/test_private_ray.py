@@ -9,6 +9,7 @@ import sys
 import time
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -116,3 +117,13 @@ def test_ray_and_gloo_use_the_interface():
     if subprocess.run([*apart, up], capture_output=True).returncode:
         pytest.skip("network namespaces cannot be made")
     subprocess.run([*apart, f'{up}; exec "$0" -c "$1"', sys.executable, ON_A_NETWORK], check=True, timeout=300)
+
+
+def test_a_package_of_our_name_in_the_working_folder_does_not_reach_the_workers(tmp_path, monkeypatch):
+    (tmp_path / "nemo_rl").mkdir()  # as in a checkout of NVIDIA's NeMo RL
+    (tmp_path / "nemo_rl/__init__.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder])
+    monkeypatch.chdir(tmp_path)
+    with private() as (cluster,):
+        assert cluster.start("share", Share).call("look")[0]["host"] == "127.0.0.1"

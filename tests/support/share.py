@@ -12,6 +12,9 @@ class Share:
     def look(self):
         return {"threads": torch.get_num_threads(), "host": self.slot.host, "gloo": os.environ["GLOO_SOCKET_IFNAME"]}
 
+    def pid(self):
+        return os.getpid()
+
     def count(self):
         torch.distributed.all_reduce(ones := torch.tensor(1))
         return int(ones)
