@@ -50,6 +50,7 @@ ASKS_FOR_A_PATH = re.compile(
     r"(?: needs |: .* Give it with )"
 )
 NAMES_A_MODEL = re.compile(r'(?m)^  (\S+) -> .*?\b[\w.]+\.(?:model_name|tokenizer_name)="([^"]+)"')
+NAMES_A_REWARD_MODEL = re.compile(r'(?m)^  (\S+model[._](?:path|name)) -> .*?\.reward="model:([^"]+)"')
 REHEARSED = 10
 
 
@@ -131,6 +132,21 @@ def print_counts(outcomes: dict[Path, Outcome]) -> None:
     print(f"\n{len(imported)} of {len(outcomes)} import ({share:.1%}), {asking} of them once their paths are given")
 
 
+def choose_recipe(recipes: list[Path], number: int, output: Path) -> tuple[Path, Outcome]:
+    """Return the middle recipe of a tenth of all the recipes or, if that does not import, the next one that does."""
+    middle = (2 * number - 1) * len(recipes) // (2 * REHEARSED)
+    for recipe in recipes[middle:] + recipes[:middle]:
+        outcome = import_recipe(recipe, output)
+        if not outcome.error:
+            return recipe, outcome
+    sys.exit("None of the recipes imports.")
+
+
+def models_in(report: str) -> list[tuple[str, str]]:
+    """Return each of a recipe's keys that names a model, with that name."""
+    return NAMES_A_MODEL.findall(report) + NAMES_A_REWARD_MODEL.findall(report)
+
+
 def rehearse(recipe: Path, outcome: Outcome, folder: Path) -> str:
     """Rehearse a recipe on stand-ins for its models and its data, and return the result. The checklist is printed."""
     from tests.support.import_stand_ins import NoStandIn, write_model, write_rows_for
@@ -138,7 +154,7 @@ def rehearse(recipe: Path, outcome: Outcome, folder: Path) -> str:
     config = folder / "config.yaml"
     stand_ins: dict[str, Path] = {}
     # A tokenizer or a critic that is the policy's own shows in the report only once the policy has another.
-    while others := {key: name for key, name in NAMES_A_MODEL.findall(outcome.report) if key not in stand_ins}:
+    while others := {key: name for key, name in models_in(outcome.report) if key not in stand_ins}:
         try:
             stand_ins |= {key: write_model(name, recipe, folder) for key, name in others.items()}
         except NoStandIn as error:
@@ -165,7 +181,7 @@ def main() -> None:
         type=int,
         choices=range(1, REHEARSED + 1),
         metavar="N",
-        help=f"rehearse {REHEARSED} importing recipes at even intervals, or only those of them with these numbers",
+        help=f"instead of counting, rehearse {REHEARSED} recipes at even intervals, or only those with these numbers",
     )
     args = parser.parse_args()
     name = next((name for name, library in LIBRARIES.items() if (args.checkout / library.marker).exists()), None)
@@ -174,16 +190,15 @@ def main() -> None:
 
     with chdir(args.checkout), TemporaryDirectory() as scratch:
         output = Path(scratch, "config.yaml")
-        outcomes = {recipe: import_recipe(recipe, output) for recipe in find_recipes(LIBRARIES[name])}
-        print_counts(outcomes)
+        recipes = find_recipes(LIBRARIES[name])
         if args.rehearse is None:
+            print_counts({recipe: import_recipe(recipe, output) for recipe in recipes})
             return
-        importing = [recipe for recipe, outcome in outcomes.items() if not outcome.error]
-        print(f"\n| | {name} | Rehearsal |\n|--:|---|---|")
+        print(f"| | {name} | Rehearsal |\n|--:|---|---|")
         for number in args.rehearse or range(1, REHEARSED + 1):
-            recipe = importing[(2 * number - 1) * len(importing) // (2 * REHEARSED)]  # the middle of its tenth
+            recipe, outcome = choose_recipe(recipes, number, output)
             with TemporaryDirectory(dir=scratch) as folder:
-                print(f"| {number} | `{recipe}` | {rehearse(recipe, outcomes[recipe], Path(folder))} |", flush=True)
+                print(f"| {number} | `{recipe}` | {rehearse(recipe, outcome, Path(folder))} |", flush=True)
 
 
 if __name__ == "__main__":
