@@ -6,6 +6,7 @@ hardware, or for images, video or sound. It counts as importing if `nemo-rl impo
 `--accept`, and with nothing given but the paths that it asks for.
 
 `--rehearse` needs the project's folder on PYTHONPATH, and NEMO_RL_TEST_DATA to name the folder of public data.
+A recipe for NeMo Gym also needs Gym's command `gym` on the PATH.
 """
 
 import argparse
@@ -51,6 +52,7 @@ ASKS_FOR_A_PATH = re.compile(
 )
 NAMES_A_MODEL = re.compile(r'(?m)^  (\S+) -> .*?\b[\w.]+\.(?:model_name|tokenizer_name)="([^"]+)"')
 NAMES_A_REWARD_MODEL = re.compile(r'(?m)^  (\S+model[._](?:path|name)) -> .*?\.reward="model:([^"]+)"')
+NEEDS_CONTAINERS = "swe_agents/configs/"  # NeMo Gym's agents for SWE-bench, each of whose rows is a container
 REHEARSED = 10
 
 
@@ -133,11 +135,11 @@ def print_counts(outcomes: dict[Path, Outcome]) -> None:
 
 
 def choose_recipe(recipes: list[Path], number: int, output: Path) -> tuple[Path, Outcome]:
-    """Return the middle recipe of a tenth of all the recipes or, if that does not import, the next one that does."""
+    """Return the middle recipe of a tenth of all the recipes or else the next one, that imports and needs no containers."""
     middle = (2 * number - 1) * len(recipes) // (2 * REHEARSED)
     for recipe in recipes[middle:] + recipes[:middle]:
         outcome = import_recipe(recipe, output)
-        if not outcome.error:
+        if not (outcome.error or NEEDS_CONTAINERS in output.read_text(encoding="utf-8")):
             return recipe, outcome
     sys.exit("None of the recipes imports.")
 

@@ -25,6 +25,7 @@ def test_the_interval_is_wilson_s_and_repeats_of_a_prompt_do_not_narrow_it():
     one_each = confidence_interval([1] * 8 + [0] * 2, 1)
     assert one_each == pytest.approx((0.4902, 0.9433), abs=1e-4)
     assert confidence_interval([0] * 10, 1) == pytest.approx((0, 0.2775), abs=1e-4)
+    assert confidence_interval([0] * 5, 1)[0] == 0 and confidence_interval([1] * 7, 1)[1] == 1
     assert confidence_interval([1] * 8 + [0] * 2, 16) == one_each
     assert confidence_interval([0.75, 0.85] * 5, 20)[0] > 0.7
 

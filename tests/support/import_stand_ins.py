@@ -21,6 +21,7 @@ from tests.support.runs import read_rows, say, write_rows
 PUBLIC_DATA = Path(os.environ["NEMO_RL_TEST_DATA"])
 _TIED = dict(tie_word_embeddings=True)
 _VALIDATION_ROWS = 100
+_GYM_AGENT = "single_step_tool_use_with_argument_comparison_agent"  # which needs no judge
 
 
 class NoStandIn(Exception):
@@ -147,6 +148,8 @@ def write_rows_for(config: RunConfig, folder: Path) -> list[str]:
     if _asks_for_sql(config):
         _write_database(folder / "spider/database/numbers/numbers.sqlite")
         overrides.append(f"{config.algorithm}.env.skyrl_gym.configs.text2sql.db_path={folder}")
+    if config.generates and config.env.name == "nemo_gym":
+        overrides.append(f"{config.algorithm}.env.nemo_gym.config.uv_venv_dir={folder}/venvs")
     if config.algorithm == "eval" and config.eval.dataset_name:
         return [*overrides, f"eval.dataset_name={validation}", "eval.dataset_key=null"]
     overrides += [f"data.dataset_name={training}", "data.dataset_key=train", "data.dataset_weights=null"]
@@ -162,6 +165,9 @@ def _row(config: RunConfig, question: str, solution: str) -> dict[str, Any]:
     data = config.data
     answer = solution.rpartition("#### ")[2].replace(",", "")
     prompt_key = data.prompt_key or "prompt"
+    if config.generates and config.env.name == "nemo_gym":
+        row = {"agent_ref.name": _GYM_AGENT, "expected_action.type": "message", "expected_action.content": solution}
+        return nested(row | {f"{prompt_key}.input": [say("user", question)]})
     if config.generates:
         row = {"data_source": "openai/gsm8k"}
         if _asks_for_sql(config):

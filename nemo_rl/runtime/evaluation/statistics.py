@@ -23,7 +23,10 @@ def confidence_interval(shares: Sequence[float], responses: int) -> tuple[float,
     center = mean + _Z**2 / (2 * trials)
     radius = _Z * math.sqrt(mean * (1 - mean) / trials + _Z**2 / (4 * trials**2))
     scale = 1 + _Z**2 / trials
-    return max(0.0, (center - radius) / scale), min(1.0, (center + radius) / scale)
+    # At either end the formula leaves only a rounding error, such as 3e-17.
+    low = 0.0 if mean == 0 else max(0.0, (center - radius) / scale)
+    high = 1.0 if mean == 1 else min(1.0, (center + radius) / scale)
+    return low, high
 
 
 def t_quantile(degrees: int) -> float:
