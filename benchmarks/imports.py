@@ -135,7 +135,7 @@ def print_counts(outcomes: dict[Path, Outcome]) -> None:
 
 
 def choose_recipe(recipes: list[Path], number: int, output: Path) -> tuple[Path, Outcome]:
-    """Return the middle recipe of a tenth of all the recipes or else the next one, that imports and needs no containers."""
+    """Return the first recipe, from the middle of a tenth of them all, that imports and needs no containers."""
     middle = (2 * number - 1) * len(recipes) // (2 * REHEARSED)
     for recipe in recipes[middle:] + recipes[:middle]:
         outcome = import_recipe(recipe, output)
