@@ -102,13 +102,14 @@ verl_optimizer:
     (|override_optimizer_config.adam_)beta(1|2): {to: UPDATE.adam_betas, rule: betas}
     (eps|override_optimizer_config.eps|override_optimizer_config.adam_eps): UPDATE.adam_eps
     clip_grad: {to: UPDATE.max_grad_norm, rule: gradient_clip}
-    lr_warmup_steps: {to: UPDATE.warmup_steps, none: [-1], rule: warmup_steps, note: "the first step's rate is not 0 here"}
-    lr_warmup_steps_ratio: {to: UPDATE.warmup_ratio, when: {.lr_warmup_steps: [null, -1, 0]}}
+    lr_warmup_steps: {to: UPDATE.warmup_steps, none: [-1], rule: warmup_steps}
+    lr_warmup_steps_ratio: {to: UPDATE.warmup_ratio UPDATE.warmup_rounds_down, rule: warmup_ratio}
+    zero_indexed_step: {to: UPDATE.warmup_counts_from_zero, rule: first_step, note: false does not move the decay}
     (lr_warmup_init|lr_start): {to: UPDATE.warmup_start_ratio, rule: share_of_the_rate}
     init_lr_ratio: UPDATE.warmup_start_ratio
     (lr_scheduler_type|lr_scheduler|lr_decay_style|warmup_style):
       {to: UPDATE.lr_schedule, rule: schedule}
-    min_lr_ratio: UPDATE.min_lr_ratio
+    min_lr_ratio: {to: UPDATE.min_lr_ratio, rule: lowest_rate}
     (min_lr|lr_min): {to: UPDATE.min_lr_ratio, rule: share_of_the_rate, none: [0]}
     num_cycles: UPDATE.lr_cycles
     (total_training_steps|lr_decay_steps): {to: UPDATE.lr_total_steps, none: [-1], rule: scheduler_steps}
@@ -124,7 +125,6 @@ verl_optimizer:
     it chooses an implementation of AdamW: >-
       optimizer_impl use_checkpoint_opt_param_scheduler master_weights store_param_remainders master_weight_dtype
       override_optimizer_config.offload_fraction
-    steps count from 1 here, so that none has a rate of 0: zero_indexed_step
     it belongs to an unsupported feature: lr_wsd_*
     each matrix is orthogonalised whole, wherever its shards are: >-
       muon_(tp_mode|fp32_matmul_prec) use_layer_wise_distributed_optimizer

@@ -94,6 +94,8 @@ def translate(recipe: Recipe, accepted: Sequence[str] = ()) -> Translation:
             result.verdicts[key] = _verdict_without_a_row(key, view)
     _drop_unused(result)
     _reconcile(result)
+    _follow_optimizer_conventions(result, model="policy", updates=section_of(result.algorithm))
+    _follow_optimizer_conventions(result, model="ppo.critic", updates="ppo.critic")
     return result
 
 
@@ -156,6 +158,30 @@ def _reconcile(result: Translation) -> None:
             del values[target]
             reason = "the loss compares the sampler's log-probs with the trainer's, which are of the whole distribution"
             result.verdicts[result.sources[target][0]] = Verdict("unsupported", reason)
+
+
+def _follow_optimizer_conventions(result: Translation, model: str, updates: str) -> None:
+    """Set what no recipe has a key for. `model` and `updates` are the native sections of one trained model."""
+    values = result.values
+    # The schedulers of torch, transformers and Megatron all give the first step the warm-up's starting rate.
+    for length in (f"{updates}.warmup_steps", f"{updates}.warmup_ratio"):
+        if values.get(length):
+            _set_implied(result, f"{updates}.warmup_counts_from_zero", True, implied_by=length)
+
+    megatron = f"{model}.megatron_cfg.enabled"
+    if values.get(megatron) and values.get(f"{updates}.weight_decay") != 0:
+        _set_implied(result, f"{updates}.decay_norms_and_biases", False, implied_by=megatron)
+
+
+def _set_implied(result: Translation, target: str, value: Any, implied_by: str) -> None:
+    """Set a native key unless a rule has, and report it with the recipe's key that set the native `implied_by`."""
+    if target in result.values:
+        return
+    result.values[target] = value
+    result.sources[target] = result.sources[implied_by]
+    key = result.sources[target][0]
+    verdict = result.verdicts[key]
+    result.verdicts[key] = verdict._replace(targets=(*verdict.targets, target))
 
 
 def _apply(result: Translation, row: KeyRule, view: View) -> None:

@@ -48,6 +48,8 @@ class UpdateConfig(Section):
     """The number of steps over which the learning rate rises linearly to its peak."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
     """The length of the warm-up as a fraction of all steps, instead of `warmup_steps`."""
+    warmup_rounds_down: Annotated[bool, unused_when("warmup_ratio", 0)] = False
+    """Round the steps that `warmup_ratio` gives down, as verl does. False rounds up, as transformers does."""
     warmup_start_ratio: Annotated[float, _NO_WARMUP] = Field(0.0, ge=0, le=1)
     """The learning rate at the start of the warm-up, as a fraction of the peak."""
     warmup_counts_from_zero: Annotated[bool, _NO_WARMUP] = False

@@ -26,6 +26,9 @@ env: {math: {verifier_type: multilingual_multichoice, num_workers: 1}}
         ("A is wrong.\nAnswer: B", 1, 1),
         ("**Answer:** $\\boxed{B}$", 1, 1),
         ("Answer: B) Both A and C", 1, 1),
+        ("Answer: B (Both A and C)", 1, 1),
+        ("Answer: B. Both A and C", 1, 1),
+        ("Answer: B\n\nThe answer is thus clear.", 1, 1),
         ("Answer: C\nOn second thought, no.\nAnswer: B", 1, 1),
         ("答案：B。", 0, 1),  # noqa: RUF001
         ("答え：Ｂです", 0, 1),  # noqa: RUF001

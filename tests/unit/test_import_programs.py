@@ -19,6 +19,7 @@ SKYRL = 'python -m mine.main_game data.train_data="[t.parquet]" environment.env_
 VERL = """python -m verl.trainer.main_ppo algorithm.adv_estimator=grpo actor_rollout_ref.rollout.n=4 \\
   data.train_files=t.parquet actor_rollout_ref.model.path=m"""
 MODEL, ROLLOUT = "actor_rollout_ref.model", "actor_rollout_ref.rollout"
+JUDGE = "environment.skyrl_gym.llm_as_a_judge"
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +73,16 @@ def test_an_environment_that_needs_skyrl_or_is_not_here_is_refused(known, capsys
     Path("mine/game.py").unlink()
     assert attempt(*arguments) == 2
     assert "mine.game:Game, whose file is not here" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("overrides", "model"), [([], "gpt-4o-mini"), ([f"{JUDGE}.model=mine"], "mine")])
+def test_the_examples_judge_is_its_own_class_with_skyrls_defaults(known, overrides, model):
+    arguments = known("nothing")
+    write("mine/main_game.py", MAIN.replace('id="game"', 'id="llm_as_a_judge"'))
+    env = imported(*arguments, "environment.env_class=llm_as_a_judge", *overrides).grpo.env
+    assert env.name == "skyrl_gym"
+    assert env.skyrl_gym.classes == {"llm_as_a_judge": "mine/game.py:Game"}
+    assert env.skyrl_gym.configs == {"llm_as_a_judge": {"model": model, "base_url": None}}
 
 
 def test_an_estimator_exists_only_in_the_program_that_registers_it(known):

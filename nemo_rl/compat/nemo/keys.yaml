@@ -369,7 +369,7 @@ groups:
     data.(|train.|default.|validation.)env_name: {to: ALGO.env.reward, rule: environment, when: &scores {ALGO: [grpo, ppo, eval]}}
     env.reward_model.model_name: {part: ALGO.env.reward}
     env.math.math_verify_impl: {to: ALGO.env.reward, rule: reward, when: *scores}
-    env.math.verifier_type: {to: ALGO.env.reward, rule: verifier, when: *scores}
+    env.math.verifier_type: {to: ALGO.env.reward, rule: verifier, when: *scores, note: "of several answers, the last counts here"}
     env.math.num_workers: {to: ALGO.env.num_workers, when: *scores}
   without_effect:
     a reply is trained after the template's cue: data.add_generation_prompt

@@ -47,11 +47,13 @@ def _after_the_last(label: re.Pattern[str], content: str) -> str:
 
 
 def _score_choice(stated: str, answer: str, right_option: str) -> float:
-    if not stated:
+    line = stated.lstrip("* \n").partition("\n")[0]  # an explanation may follow
+    if not line:
         return 0.0
     if right_option:  # quoted after its letter, an option such as "Both A and C" is no second answer
-        stated = stated.replace(f"{answer}) {right_option}", f"{answer})")
-    return math_reward(f"Answer: {stated.lstrip('* ')}", answer)
+        quoted = rf"(?<={re.escape(answer)})[).:,]?[ -]+(\({re.escape(right_option)}\)|{re.escape(right_option)})"
+        line = re.sub(quoted, ")", line, count=1)
+    return math_reward(f"Answer: {line}", answer)
 
 
 def correctness_reward(response: str, answer: Any) -> float:

@@ -16,10 +16,18 @@ Addition = Literal["nothing", "the batch's baseline", "a length penalty"]
 
 # What each program adds to `main_base`, beside environments.
 KNOWN: dict[str, Addition] = {
-    "750413f46c0c877ebebc9c803a41e9e7": "nothing",  # main_multiply and main_openenv
-    "8027c0a89ec1f7b9ee42ffe1a27b9d7d": "nothing",  # main_openreward
-    "810b1d012ac55f6ea04a80b9c324d298": "the batch's baseline",  # main_custom_adv_est
-    "2d98d69e31fa25dc218b5f2ce68417b4": "a length penalty",  # main_tis_dapo
+    # main_multiply, main_llm_judge and main_openenv
+    "750413f46c0c877ebebc9c803a41e9e7": "nothing",
+    "4189b25505c4a615ea419a3924c81600": "nothing",  # in skyrl-train
+    # main_openreward
+    "8027c0a89ec1f7b9ee42ffe1a27b9d7d": "nothing",
+    # main_custom_adv_est
+    "810b1d012ac55f6ea04a80b9c324d298": "the batch's baseline",
+    "981097b74dc206c1f4d366eccefbaec1": "the batch's baseline",  # in skyrl-train
+    # main_tis_dapo
+    "2d98d69e31fa25dc218b5f2ce68417b4": "a length penalty",
+    "021956b23bb787662beaadd70e44cb22": "a length penalty",  # in skyrl 0.1
+    "2c8c8adc1318c78786dad42178e90698": "a length penalty",  # in skyrl-train
 }
 
 

@@ -60,7 +60,6 @@ groups:
     data.drop_last: {to: data.drop_last, default: true}
     environment.env_class: {to: ALGO.env.name ALGO.env.skyrl_gym.id, default: gsm8k, rule: environment}
     environment.skyrl_gym.max_env_workers: {to: ALGO.env.max_threads, none: [0]}
-    environment.skyrl_gym.llm_as_a_judge.(model|base_url): {part: ALGO.env.judge}
     environment.skyrl_gym.*: {to: ALGO.env.skyrl_gym.configs.*, when: {ALGO: [grpo, ppo, eval]}}
   without_effect:
     rows are read and tokenised before the first step: data.(num_workers|prefetch_factor|pin_memory|dataloader.*)

@@ -13,14 +13,19 @@ from nemo_rl.config.files import read_text
 
 _ALGORITHM = "trainer.algorithm"
 _ENGINE = "generator.inference_engine"
-# The programs that do only what their keys and this file say. `programs.py` knows others by their code.
+# The programs that do only what their keys and this file say. They go by name, because their code changes from one
+# release to the next. `programs.py` knows others by their code.
 _PROGRAMS = (
-    r"(\Wmain_(base|generate|sft|llm_judge|on_policy_distill|sft_with_callbacks)|\Wsft_trainer"
+    r"(\Wmain_(base|generate|sft|on_policy_distill|sft_with_callbacks)|\Wsft_trainer"
     r"|dapo\Wmain_dapo(_fully_async)?|async\Wmain_(fully_)?async)(\.py)?$"
 )
 _NO_UPPER_BOUND = 1e30
 _AGGREGATIONS = {"token_mean": "token_mean", "sequence_mean": "sequence_mean", "prompt_mean": "prompt_mean"}
-_SEARCH = {"search_url": "http://127.0.0.1:8000/retrieve", "topk": 3, "timeout": 30, "log_requests": False}
+# The options that SkyRL's config gives an environment, and that its class has no defaults for.
+_ENVIRONMENT_DEFAULTS: dict[str, Values] = {
+    "search": {"search_url": "http://127.0.0.1:8000/retrieve", "topk": 3, "timeout": 30, "log_requests": False},
+    "llm_as_a_judge": {"model": "gpt-4o-mini", "base_url": None},
+}
 
 
 def own_defaults(package: Path, table_name: str, trainer: str | None) -> Values:
@@ -120,6 +125,8 @@ def micro_batch(size: int, view: View) -> int:
 
 def warmup(updates: int, view: View) -> int:
     """Translate the warm-up, which SkyRL counts in updates and we count in steps."""
+    if view[".optimizer_config.scheduler"] == "constant":
+        raise NoEffect("in SkyRL too: the scheduler constant has no warm-up, unlike constant_with_warmup")
     if view.algorithm == "sft":
         return updates
     per_pass = view["trainer.train_batch_size"] // view[f"trainer.{view.row.role}_mini_batch_size"]
@@ -363,23 +370,11 @@ def _penalty_counts_the_prompt(view: View) -> bool:
 
 
 def environment(name: str, view: View) -> Values:
-    """Translate `env_class`. The judge becomes our own, and any other runs in skyrl-gym."""
     if view.algorithm == "distill":
         raise NoEffect("the example trains on no reward, and validation reports the divergence from the teacher")
-    if name == "llm_as_a_judge":
-        model = view[f"environment.skyrl_gym.{name}.model"]
-        url = view[f"environment.skyrl_gym.{name}.base_url"]
-        values: Values = {
-            "ALGO.env.name": "judge",
-            "ALGO.env.judge.url": url or "https://api.openai.com/v1",
-            "ALGO.env.judge.model": model or "gpt-4o-mini",
-        }
-        if not url:
-            values["ALGO.env.judge.api_key"] = "${oc.env:OPENAI_API_KEY}"
-        return values
-    values = {"ALGO.env.name": "skyrl_gym", "ALGO.env.skyrl_gym.id": name}
-    if name == "search":
-        values |= {f"ALGO.env.skyrl_gym.configs.search.{key}": value for key, value in _SEARCH.items()}
+    values: Values = {"ALGO.env.name": "skyrl_gym", "ALGO.env.skyrl_gym.id": name}
+    if name in _ENVIRONMENT_DEFAULTS:
+        values[f"ALGO.env.skyrl_gym.configs.{name}"] = dict(_ENVIRONMENT_DEFAULTS[name])
     return values
 
 

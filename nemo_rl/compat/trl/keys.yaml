@@ -168,7 +168,7 @@ groups:
     lr_scheduler_kwargs.min_lr_rate: {to: ALGO.min_lr_ratio, when: {lr_scheduler_type: [cosine_with_min_lr]}}
     lr_scheduler_kwargs.min_lr: {to: ALGO.min_lr_ratio, rule: share_of_the_rate, when: {lr_scheduler_type: [cosine_with_min_lr]}}
     lr_scheduler_kwargs.num_cycles: {to: ALGO.lr_cycles, when: {lr_scheduler_type: [cosine, cosine_with_min_lr]}}
-    warmup_steps: {to: ALGO.warmup_steps ALGO.warmup_ratio ALGO.warmup_counts_from_zero, default: 0, rule: warmup}
+    warmup_steps: {to: ALGO.warmup_steps ALGO.warmup_ratio, default: 0, rule: warmup}
     warmup_ratio: {part: ALGO.warmup_ratio}
     optim:
       to: ALGO.optimizer

@@ -20,7 +20,7 @@ def learning_rate(peak: float, config: UpdateConfig, step: int, total: int) -> f
     """Return the rate at a step from 1 to `total`. By default it is never 0, so no step is wasted."""
     total = config.lr_total_steps or total
     step = min(step, max(total, config.warmup_steps))
-    warmup = config.warmup_steps or math.ceil(round(config.warmup_ratio * total, 9))
+    warmup = _warmup_steps(config, total)
     if step <= 0:  # as while the policy waits for its critic
         return 0.0
     if step <= warmup:
@@ -30,6 +30,14 @@ def learning_rate(peak: float, config: UpdateConfig, step: int, total: int) -> f
     cosine = (1 + math.cos(2 * config.lr_cycles * math.pi * progress)) / 2
     left = {"constant": 1, "linear": 1 - progress, "cosine": cosine}[config.lr_schedule]
     return peak * (1 - (1 - config.min_lr_ratio) * (1 - left))
+
+
+def _warmup_steps(config: UpdateConfig, total: int) -> int:
+    if config.warmup_steps:
+        return config.warmup_steps
+    if config.warmup_rounds_down:
+        return int(config.warmup_ratio * total)
+    return math.ceil(round(config.warmup_ratio * total, 9))
 
 
 def minibatches(

@@ -4,9 +4,7 @@ import math
 from fractions import Fraction
 
 from nemo_rl.compat.recipe import Missing, NoEffect, Unsupported, View
-from nemo_rl.compat.rules import (
-    Values,
-)
+from nemo_rl.compat.rules import Values
 from nemo_rl.compat.trl import launcher
 from nemo_rl.compat.trl.rules.programs import is_at_most, samples
 

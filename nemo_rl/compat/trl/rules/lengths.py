@@ -3,9 +3,7 @@
 import math
 
 from nemo_rl.compat.recipe import NoEffect, Unsupported, View
-from nemo_rl.compat.rules import (
-    Values,
-)
+from nemo_rl.compat.rules import Values
 from nemo_rl.compat.trl.rules.programs import is_at_most, samples
 
 _PROMPT_ROOM = 2048  # tokens, where TRL sets no limit

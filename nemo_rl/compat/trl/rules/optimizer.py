@@ -13,9 +13,8 @@ def warmup(updates: float, view: View) -> Values:
     if view["lr_scheduler_type"] == "constant":
         raise NoEffect("lr_scheduler_type is constant")
     if updates >= 1:
-        return {"ALGO.warmup_steps": steps(int(updates), view), "ALGO.warmup_counts_from_zero": True}
-    share = updates or view["warmup_ratio"] or 0.0
-    return {"ALGO.warmup_ratio": share, "ALGO.warmup_counts_from_zero": share > 0}
+        return {"ALGO.warmup_steps": steps(int(updates), view)}
+    return {"ALGO.warmup_ratio": updates or view["warmup_ratio"] or 0.0}
 
 
 def weight_decay(rate: float, view: View) -> Values:

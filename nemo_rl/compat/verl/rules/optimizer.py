@@ -5,7 +5,7 @@ import math
 from nemo_rl.compat.recipe import NoEffect, View
 from nemo_rl.compat.rules import Values, gradient_clip
 from nemo_rl.compat.verl.rules.batches import batches_per_sync
-from nemo_rl.compat.verl.rules.programs import training_engine
+from nemo_rl.compat.verl.rules.programs import training_engine, version_numbers
 
 
 def beta_pair(pair: list[float], view: View) -> list[float]:
@@ -49,6 +49,34 @@ def warmup_steps(count: int, view: View) -> int:
     if training_engine(view) == "veomni":
         raise NoEffect("VeOmni reads only lr_warmup_steps_ratio")
     return scheduler_steps(count, view)
+
+
+def warmup_ratio(share: float, view: View) -> Values:
+    if training_engine(view) != "veomni" and (view[".lr_warmup_steps"] or 0) > 0:
+        raise NoEffect("lr_warmup_steps takes its place")
+    return {"UPDATE.warmup_ratio": share, "UPDATE.warmup_rounds_down": share > 0}
+
+
+def first_step(is_zero: bool, view: View) -> bool:
+    """Translate the number that the schedule gives the first step, which is 0 or 1."""
+    if is_zero:
+        raise NoEffect("it is what every warm-up is imported with")
+    if not _is_fsdps_cosine(view):
+        raise NoEffect("in verl too: only the cosine schedule on FSDP reads it")
+    return False
+
+
+def lowest_rate(share: float, view: View) -> Values:
+    """Translate the rate at which the cosine ends. In verl 0.4 and 0.5, its warm-up also began there."""
+    values = {"UPDATE.min_lr_ratio": share}
+    if version_numbers(view)[:2] in ([0, 4], [0, 5]) and _is_fsdps_cosine(view):
+        values["UPDATE.warmup_start_ratio"] = share
+    return values
+
+
+def _is_fsdps_cosine(view: View) -> bool:
+    is_fsdp = training_engine(view) not in ("megatron", "veomni", "automodel")
+    return is_fsdp and (view[".warmup_style"] or view[".lr_scheduler_type"]) == "cosine"
 
 
 def router_loss(coeff: float, view: View) -> float:

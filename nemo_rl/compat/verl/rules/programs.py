@@ -200,6 +200,7 @@ def sft_entry_point(module: str, view: View) -> Values:
         "sft.learning_rate": 1e-5,
         "sft.adam_betas": [0.9, 0.95],
         "sft.warmup_ratio": 0.1,
+        "sft.warmup_rounds_down": True,
         "sft.lr_schedule": "cosine",
     }
 
