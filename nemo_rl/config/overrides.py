@@ -18,7 +18,7 @@ from nemo_rl.errors import UserError
 _REWARD_KEYS = re.compile(r"\w+\.env\.(reward(\.\d+(\.reward)?)?|rewards\.[\w-]+(\.reward)?)")
 _CODE_KEYS = re.compile(
     r"\w+\.(loss|advantage)\.name|\w+\.loss"
-    r"|\w+\.env\.(name|agent|on_turn|user\.function|tools\.\d+(\.function)?)"
+    r"|\w+\.env\.(name|agent|on_turn|user\.function|tools\.\d+(\.function)?|skyrl_gym\.classes\..+)"
     r"|\w+\.env\.mix\.(?!.*\.kwargs\.).+"
     r"|eval\.custom_metrics\.(?!.*\.metric_kwargs\.).+"
     r"|data\.(dataset_class|sampler)"

@@ -52,7 +52,7 @@ def test_a_dict_means_what_the_command_line_does():
 
 @pytest.mark.parametrize("key", [key for key, field in options() if "PATH.py:NAME" in (field.description or "")])
 def test_every_key_that_takes_a_file_takes_a_function(key):
-    value = [length] if key.endswith(".tools") else {"mine": length} if key.endswith("metrics") else length
+    value = [length] if key.endswith(".tools") else {"mine": length} if key.endswith(("metrics", "classes")) else length
     config = grpo({key: value})
     saved = [str(text) for name, text in flatten(config.as_saved()).items() if name.startswith(key)]
     assert any("<python function length>" in text for text in saved)
