@@ -116,7 +116,7 @@ class Dialogue:
 
     def reasoning_end(self, prompt: Prompt, text: str) -> int:
         """Return the position in a reply's text at which all that follows its reasoning begins."""
-        return len(text) - len(self._template.form.split(text, self._prompt_end(prompt)).rest)
+        return len(text) - len(self._template.form.split(text, self.prompt_end(prompt)).rest)
 
     def remember(self, prompt: Prompt, reply: Reply, *forms: Message) -> None:
         """Keep a reply's tokens, so that a later prompt can continue from them.
