@@ -20,8 +20,9 @@ from nemo_rl.config.schema import flatten, options
 from nemo_rl.errors import UserError
 
 _ABOUT_RESUMING = ("checkpoint.resume", "checkpoint.load_path", "checkpoint.allow_changes")
-# A run from before these options was not trained with their defaults. The hash of the rows shows a change in `data`.
-_NEW_WITH_ANOTHER_DEFAULT = re.compile(r"data\..*|\w+\.router_replay")
+# A run from before these options was not trained with their defaults. Those of `data` change what rows are read as,
+# which the hash of the rows shows. It does not show how they are drawn or cut.
+_NEW_WITH_ANOTHER_DEFAULT = re.compile(r"data\.(?!dataset_shares|tokenization\.).*|\w+\.router_replay")
 
 
 def describe(config: RunConfig, contents: dict[str, str]) -> dict[str, Any]:

@@ -128,7 +128,10 @@ class RunConfig(Section):
     def teacher_is_the_policy(self) -> bool:
         """Whether the policy with its adapter off serves as the teacher, so that no second model is loaded."""
         teacher = self.teacher
-        if not (teacher and self.policy.lora.is_on) or teacher.model_name or teacher.hf_config_overrides:
+        lora = self.policy.lora
+        if not (teacher and lora.rank) or teacher.model_name or teacher.hf_config_overrides:
+            return False
+        if lora.init_from:  # the model that the run began with has that adapter on
             return False
         return not (self.algorithm == "distill" and self.distill.teacher.cluster.is_set)
 

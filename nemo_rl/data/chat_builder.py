@@ -6,6 +6,7 @@ from nemo_rl.data.files import RawRow
 from nemo_rl.data.media_rows import media_columns, place_markers
 from nemo_rl.data.messages import to_messages, to_tools
 from nemo_rl.data.prompt_columns import Prompt, PromptBuilder
+from nemo_rl.data.row_variables import TEMPLATE_VARIABLES, read_template_variables
 from nemo_rl.data.task import Chat, Message, Tool
 from nemo_rl.errors import UserError
 
@@ -19,10 +20,11 @@ def offered_tools(row: RawRow) -> tuple[str, list[Tool] | None]:
     return key, to_tools(tools, where(row, key))
 
 
-def _read_tools(row: RawRow, prompt: Prompt) -> list[Tool] | None:
+def _as_chat(messages: list[Message], row: RawRow, prompt: Prompt, start: int = 0) -> Chat:
+    """Return these messages with the row's tools and its variables for the template."""
     key, tools = offered_tools(row)
-    prompt.columns.add(key)
-    return tools
+    prompt.columns |= {key, TEMPLATE_VARIABLES}
+    return Chat(messages, start, tools, read_template_variables(row))
 
 
 class ChatBuilder:
@@ -51,7 +53,7 @@ class ChatBuilder:
 
         system = self._system_messages(messages, row, prompt)
         messages = self._with_media([*system, *messages], row, prompt)
-        return Chat(messages, start=len(system) + len(context), tools=_read_tools(row, prompt))
+        return _as_chat(messages, row, prompt, start=len(system) + len(context))
 
     def complete(self, row: RawRow, prompt: Prompt, messages: list[Message]) -> Chat:
         """Return a chat that was sampled, with the row's tools, and the images that it has placeholders for.
@@ -62,7 +64,7 @@ class ChatBuilder:
         asked = "".join(message["content"] for message in messages if message["role"] != "assistant")
         if "<image>" in asked or "<video>" in asked:
             messages = self._with_media(messages, row, prompt)
-        return Chat(messages, tools=_read_tools(row, prompt))
+        return _as_chat(messages, row, prompt)
 
     def _system_messages(self, messages: list[Message], row: RawRow, prompt: Prompt) -> list[Message]:
         """Return the system message that these lack, from the row's own column or else from `data.system_prompt`."""

@@ -15,9 +15,9 @@ from nemo_rl.config.data import DataConfig
 from nemo_rl.data.cache import cached
 from nemo_rl.data.chat.shims import Feature, features_of
 from nemo_rl.data.chat.turns import Unwritable, write_scored, write_turn
-from nemo_rl.data.chat.variables import Variables, settable_variables
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.media import loses_media
+from nemo_rl.data.row_variables import remarks_on_unread
 from nemo_rl.data.tally import Remark, Tally, filtered_out
 from nemo_rl.data.task import Chat, Example, Text, turn_weight
 from nemo_rl.data.template import Template, TemplateRefusal
@@ -173,7 +173,8 @@ class Encoder:
         """
         messages = [self.template.structured(message, chat.tools) for message in chat.messages]
         row.features |= features_of(messages, chat.tools)
-        variables = self._variables(chat)
+        variables = self.template.variables_read(chat.variables, chat.tools)
+        row.remarks.update(remarks_on_unread(chat.variables, variables))
         if self.target == "score":
             scored = write_scored(self.template, messages, chat.tools, variables)
             if scored.hides_reasoning:
@@ -201,14 +202,6 @@ class Encoder:
             if index != chat.turns[-1] and messages[index - 1]["role"] == "user" and self._is_past_the_cut(prompt):
                 break
         return sequences
-
-    def _variables(self, chat: Chat) -> Variables:
-        """Return those of a chat's variables that this template takes. Another family may have sampled the chat."""
-        if not chat.variables:
-            return {}
-        self.template.require()
-        known = settable_variables(self.template.tokenizer, with_tools=bool(chat.tools))
-        return {name: value for name, value in chat.variables.items() if name in known}
 
     def _is_past_the_cut(self, prompt: str) -> bool:
         """Whether nothing behind this prompt can be trained, or change what the filter says of the row."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from nemo_rl.data.files import RawRow
 from nemo_rl.data.messages import checked_text
 from nemo_rl.data.prompt_template import PromptTemplate
 from nemo_rl.data.prompts import rendering
-from nemo_rl.data.task import Example, Message, Task, Text, Tool
+from nemo_rl.data.task import Chat, Example, Task, Text
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 
@@ -48,7 +49,7 @@ class HintWriter:
         """Return how the beginning of the row's samples differs for the teacher."""
         replacement = self.teacher_prompt(record)
         with rendering(record.location):
-            original = self._encode(*self._prompt_of(record))
+            original = self._encode(self._prompt_of(record))
         # What both end with is left alone: a later turn may have the generation prompt written otherwise.
         while original and replacement and original[-1] == replacement[-1]:
             original.pop()
@@ -58,7 +59,8 @@ class HintWriter:
     def teacher_prompt(self, record: Task | Example) -> list[int]:
         """Return the tokens that the teacher reads before the row's first trained turn."""
         row = RawRow(record.row, record.location)
-        messages, tools = self._prompt_of(record)
+        prompt = self._prompt_of(record)
+        messages = prompt.messages
         users = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if not users:
             raise UserError(f"{self._key}: {row.location} has no user message to put the hint in.")
@@ -66,7 +68,7 @@ class HintWriter:
         content = self._pieces.fill(asked["content"], lambda column: self._column_text(row, column))
         hinted = [*messages[: users[-1]], {**asked, "content": content}, *messages[users[-1] + 1 :]]
         with rendering(row.location):
-            return self._encode(hinted, tools)
+            return self._encode(replace(prompt, messages=hinted))
 
     def fingerprint(self, records: DiskList[Any]) -> str:
         """Return a hash of the rows' values in the columns that the hint names."""
@@ -121,14 +123,14 @@ class HintWriter:
         """All that decides a row's hint."""
         return [self._template.fingerprint, self._text, self._last_turn_only]
 
-    def _prompt_of(self, record: Task | Example) -> tuple[list[Message], list[Tool] | None]:
+    def _prompt_of(self, record: Task | Example) -> Chat:
         if isinstance(record, Task):
-            return record.messages, record.tools
+            return Chat(record.messages, tools=record.tools, variables=record.variables)
         chat = record.alternatives[0]
         if isinstance(chat, Text):
-            return [], None
+            return Chat([])
         turns = [turn for turn in chat.turns if turn > 0]  # a greeting is not trained
-        return chat.messages[: turns[-1 if self._last_turn_only else 0]], chat.tools
+        return replace(chat, messages=chat.messages[: turns[-1 if self._last_turn_only else 0]])
 
     def _column_text(self, row: RawRow, column: str) -> str:
         if not has_column(row, column, ()):
@@ -142,7 +144,9 @@ class HintWriter:
         text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
         return checked_text(text, where(row, column))
 
-    def _encode(self, messages: list[Message], tools: list[Tool] | None) -> list[int]:
+    def _encode(self, prompt: Chat) -> list[int]:
         template = self._template
-        structured = [template.structured(message, tools) for message in messages]
-        return list(template.encode_after("", template.render(structured, tools, generation_prompt=True)))
+        structured = [template.structured(message, prompt.tools) for message in prompt.messages]
+        variables = template.variables_read(prompt.variables, prompt.tools)
+        text = template.render(structured, prompt.tools, generation_prompt=True, variables=variables)
+        return list(template.encode_after("", text))

@@ -21,7 +21,7 @@ from nemo_rl.data.media_rows import has_media, media_columns, with_markers
 from nemo_rl.data.messages import awaiting_reply, checked_text, is_whole_chat
 from nemo_rl.data.prompt_columns import CHAT_KEYS, PROMPT_KEYS, REPLY_KEYS, Prompt, PromptBuilder
 from nemo_rl.data.questions import Question
-from nemo_rl.data.sampled_chat import SAMPLED_CHAT, TEMPLATE_VARIABLES, read_sampled_chat, read_template_variables
+from nemo_rl.data.sampled_chat import SAMPLED_CHAT, read_sampled_chat
 from nemo_rl.data.task import Chat, Example, Message, Task, Text
 from nemo_rl.data.unused_columns import UnusedColumns
 from nemo_rl.errors import UserError
@@ -108,7 +108,7 @@ class RowParser:
         self._check_form(visible, prompt)
         answer = self._answers.reference_answer(visible, prompt)
         chat = self._chats.build(visible, prompt, context=messages, trained=[])
-        task = Task(chat.messages, answer, row.values, dataset=dataset, location=row.location, tools=chat.tools)
+        task = Task(chat.messages, answer, row.values, dataset, row.location, chat.tools, chat.variables)
         self._unused_columns.observe(visible, task, prompt.columns)
         return task
 
@@ -275,12 +275,11 @@ class RowParser:
         if is_blank(row.values.get(SAMPLED_CHAT)) or self.config.response_key not in (None, "response"):
             prompt = self._prompts.build(row, _CHAT_FIRST_KEYS)
             return prompt, *self._chat_with_reply(row, prompt)
-        prompt = Prompt(choices=self._prompts.choices(row), columns={SAMPLED_CHAT, TEMPLATE_VARIABLES})
+        prompt = Prompt(choices=self._prompts.choices(row), columns={SAMPLED_CHAT})
         messages = read_sampled_chat(row)
         if messages is None:
             raise DroppedRow("the response is empty")
-        chat = self._chats.complete(row, prompt, messages)
-        return prompt, replace(chat, variables=read_template_variables(row) or None), "response"
+        return prompt, self._chats.complete(row, prompt, messages), "response"
 
     def _chat_with_reply(self, row: RawRow, prompt: Prompt) -> tuple[Chat | None, str]:
         """Return the row as a chat with a reply to train on, and the reply's column if it has one of its own.

@@ -12,8 +12,10 @@ from nemo_rl.config.data import DataConfig
 from nemo_rl.data.cache import cached
 from nemo_rl.data.chat import probes
 from nemo_rl.data.chat.shims import Feature, features_of
+from nemo_rl.data.chat.variables import Variables
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.media import loses_media
+from nemo_rl.data.row_variables import remarks_on_unread
 from nemo_rl.data.tally import Remark, Tally, filtered_out
 from nemo_rl.data.task import Message, Task, Tool
 from nemo_rl.data.template import Template
@@ -40,9 +42,15 @@ class PromptRenderer:
         self._config = config
         self._render = lru_cache(maxsize=64)(self._render_uncached)  # a group's episodes all ask for the same
 
-    def prompt(self, messages: list[Message], tools: list[Tool] | None = None) -> tuple[int, ...]:
+    def prompt(
+        self, messages: list[Message], tools: list[Tool] | None = None, variables: Variables | None = None
+    ) -> tuple[int, ...]:
         """Return a chat's tokens with the generation prompt, truncated as `data.overlong_prompts` says."""
-        return self._render(json.dumps([messages, tools], default=str))
+        return self._render(json.dumps([messages, tools, variables], default=str))
+
+    def prompt_of(self, task: Task) -> tuple[int, ...]:
+        """Return the tokens of a task's own prompt."""
+        return self.prompt(task.messages, task.tools, task.variables)
 
     def within_limit(self, tasks: DiskList[Task], key: str) -> DiskList[Task]:
         """Return the tasks whose prompts are, or can be cut to be, within the limit."""
@@ -74,14 +82,16 @@ class PromptRenderer:
         """Return the indices of the tasks that are kept, and report those that are dropped or cut."""
         kept = array("q")
         tally = Tally()
-        for index, length in enumerate(map(int, lengths)):
+        for index, (task, length) in enumerate(zip(tasks, map(int, lengths), strict=True)):
+            for unread in remarks_on_unread(task.variables, self.template.variables_read(task.variables, task.tools)):
+                tally.add(unread, task.location)
             remark = None
             if reason := filtered_out(self._config.dataset_cfg.filter, length):
                 remark = Remark(f"Dropped {{rows}} that are {reason}", drops=True)
             elif length > self._limit:
-                remark = self._handle_overlong(tasks[index], length)
+                remark = self._handle_overlong(task, length)
             if remark:
-                tally.add(remark, tasks[index].location)
+                tally.add(remark, task.location)
             if not (remark and remark.drops):
                 kept.append(index)
         tally.report(key, len(tasks))
@@ -99,7 +109,7 @@ class PromptRenderer:
         if action == "drop":
             return Remark(f"Dropped {{rows}} whose prompt is longer than {limit}", drops=True)
         with rendering(task.location):  # a cut that cannot be made is refused now
-            self.prompt(task.messages, task.tools)
+            self.prompt_of(task)
         return Remark(f"Truncated the prompt of {{rows}} to {limit}", drops=False)
 
     def _measure(self, tasks: list[Task]) -> list[tuple[int, frozenset[Feature]]]:
@@ -109,15 +119,15 @@ class PromptRenderer:
         for task in tasks:
             with rendering(task.location):
                 messages = self._structured(task.messages, task.tools)
-                texts.append(("", self.template.render(messages, task.tools, generation_prompt=True)))
+                texts.append(("", self._text(messages, task.tools, task.variables)))
             features.append(features_of(messages, task.tools))
         lengths = [len(tokens) for tokens in self.template.encode_in_place(texts)]
         return list(zip(lengths, features, strict=True))
 
     def _render_uncached(self, conversation: str) -> tuple[int, ...]:
-        """Return the tokens of a prompt. It comes as the JSON of its messages and tools, which the cache can hash."""
-        messages, tools = json.loads(conversation)
-        tokens = self._encode(messages, tools)
+        """Return the tokens of a prompt. It comes as the JSON of `prompt`'s arguments, which the cache can hash."""
+        messages, tools, variables = json.loads(conversation)
+        tokens = self._encode(messages, tools, variables)
         if len(tokens) <= self._limit:
             return tuple(tokens)
         if self._config.overlong_prompts in ("drop", "error"):  # the rows fit, so an environment has written this
@@ -125,15 +135,15 @@ class PromptRenderer:
                 f"an episode's prompt has {len(tokens)} tokens, and data.max_prompt_length is {self._limit}. Raise "
                 "it, or set data.overlong_prompts to left, right or middle."
             )
-        return self._truncate(tokens, messages, tools)
+        probe = self._encode([*messages[:-1], {**messages[-1], "content": probes.CONTENT}], tools, variables)
+        return self._truncate(tokens, probe)
 
-    def _truncate(self, tokens: "array[int]", messages: list[Message], tools: list[Tool] | None) -> tuple[int, ...]:
+    def _truncate(self, tokens: "array[int]", probe: "array[int]") -> tuple[int, ...]:
         """Cut a prompt to the limit, on the side that `data.overlong_prompts` names.
 
-        The BOS token and the generation prompt stay, or the model would carry on the user's sentence.
+        The BOS token and the template's closing tokens stay, or the model would carry on the user's sentence. Those are
+        what the prompt shares with the end of `probe`, in which its last message has other content.
         """
-        # The template's closing tokens are those that stay the same when the last message has other content.
-        probe = self._encode([*messages[:-1], {**messages[-1], "content": probes.CONTENT}], tools)
         pairs = zip(reversed(tokens), reversed(probe), strict=False)
         num_closing = next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), 0)
         num_bos = 1 if tokens[0] == self.template.tokenizer.bos_token_id else 0
@@ -156,12 +166,15 @@ class PromptRenderer:
             )
         return kept
 
-    def _encode(self, messages: list[Message], tools: list[Tool] | None) -> "array[int]":
+    def _encode(self, messages: list[Message], tools: list[Tool] | None, variables: Variables | None) -> "array[int]":
         """Return all the tokens of a chat and its generation prompt."""
         messages = self._structured(messages, tools)
         self.template.used_features |= features_of(messages, tools)
-        text = self.template.render(messages, tools, generation_prompt=True)
-        return self.template.encode_in_place([("", text)])[0]
+        return self.template.encode_in_place([("", self._text(messages, tools, variables))])[0]
+
+    def _text(self, structured: list[Message], tools: list[Tool] | None, variables: Variables | None) -> str:
+        variables = self.template.variables_read(variables, tools)
+        return self.template.render(structured, tools, generation_prompt=True, variables=variables)
 
     def _structured(self, messages: list[Message], tools: list[Tool] | None) -> list[Message]:
         return [self.template.structured(message, tools) for message in messages]

@@ -2,19 +2,16 @@
 
 A row has it only if SFT would read another chat from the row's other columns, as when its conversation ends in an
 older reply. It holds the messages before the response. If the response's reasoning or calls cannot be told from its
-text alone, a last message has them in their own fields, with that text as `response`. The column `chat_template_kwargs`
-beside it has the template's variables, if an agent set any.
+text alone, a last message has them in their own fields, with that text as `response`.
 """
 
-from nemo_rl.data.chat.variables import Variables
-from nemo_rl.data.columns import is_blank, lookup, parse_cell, where
+from nemo_rl.data.columns import is_blank, lookup, where
 from nemo_rl.data.files import RawRow
 from nemo_rl.data.messages import checked_text, to_messages
 from nemo_rl.data.task import Message
 from nemo_rl.errors import UserError
 
 SAMPLED_CHAT = "sampled_chat"
-TEMPLATE_VARIABLES = "chat_template_kwargs"
 
 
 def read_sampled_chat(row: RawRow) -> list[Message] | None:
@@ -31,14 +28,3 @@ def read_sampled_chat(row: RawRow) -> list[Message] | None:
         if parsed.pop("response") == response:  # or else the user has edited the response since
             reply = parsed
     return [*messages, reply]
-
-
-def read_template_variables(row: RawRow) -> Variables:
-    """Return the template's variables under which the row's chat was sampled."""
-    given = row.values.get(TEMPLATE_VARIABLES)
-    if is_blank(given):
-        return {}
-    variables = parse_cell(given)
-    if not isinstance(variables, dict):
-        raise UserError(f"{where(row, TEMPLATE_VARIABLES)}: this must be an object of variables, not {given!r:.60}")
-    return {name: value for name, value in variables.items() if value is not None}  # Arrow gives each row all keys

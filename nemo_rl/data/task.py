@@ -48,6 +48,7 @@ class Task:
         dataset: A short name of the data set, under which its metrics are reported.
         location: Where the row is, such as "train.jsonl, line 3", for error messages.
         tools: The tools that the row offers the policy, if any.
+        variables: The row's own variables for the chat template, if any, from its column `chat_template_kwargs`.
 
     Example:
         def reward(response, task):
@@ -63,6 +64,7 @@ class Task:
     dataset: str = ""
     location: str = ""
     tools: list[Tool] | None = None
+    variables: dict[str, Any] | None = None
 
     @property
     def question(self) -> str | None:
@@ -81,7 +83,8 @@ class Task:
     @property
     def content(self) -> Any:
         """All of the task that can affect a run, from which the data's fingerprint is computed."""
-        return [self.messages, self.answer, self.row]
+        content = [self.messages, self.answer, self.row]
+        return [*content, self.variables] if self.variables else content
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class Chat:
     messages: list[Message]
     start: int = 0  # assistant turns before this message are context
     tools: list[Tool] | None = None
-    variables: dict[str, Any] | None = None  # the chat template's, if an agent set any when this was sampled
+    variables: dict[str, Any] | None = None  # for the chat template, as in a `Task`
 
     @property
     def turns(self) -> list[int]:

@@ -20,7 +20,7 @@ from nemo_rl.data.chat.reasoning import REASONING_KEYS, reasoning_of, without_re
 from nemo_rl.data.chat.reply_form import ReplyForm
 from nemo_rl.data.chat.shims import Feature, features_of
 from nemo_rl.data.chat.structure import inline_reasoning, with_calls_apart, with_reasoning_apart
-from nemo_rl.data.chat.variables import Variables
+from nemo_rl.data.chat.variables import Variables, row_variables
 from nemo_rl.data.media import markers_in, payload
 from nemo_rl.data.processing import Processor
 from nemo_rl.data.task import Message, Tool
@@ -79,6 +79,14 @@ class Template:
         self.require()
         shim = self._shims_for(features_of(messages, tools))
         return self._apply_template(shim, messages, tools, generation_prompt, variables or {})
+
+    def variables_read(self, given: Variables | None, tools: list[Tool] | None) -> Variables:
+        """Return those of a row's variables that this template reads. The row may have been made for another family."""
+        if not given:
+            return {}
+        self.require()
+        known = row_variables(self.tokenizer, with_tools=bool(tools))
+        return {name: value for name, value in given.items() if name in known}
 
     def structured(self, message: Message, tools: list[Tool] | None) -> Message:
         """Return a message from a row or a client with its reasoning and calls in the fields that this template reads.

@@ -73,7 +73,15 @@ class Dialogue:
     those very tokens stand for it, and only the rest is tokenised.
     """
 
-    def __init__(self, renderer: PromptRenderer, replies: ReplyReader, options: EpisodeConfig) -> None:
+    def __init__(
+        self,
+        renderer: PromptRenderer,
+        replies: ReplyReader,
+        options: EpisodeConfig,
+        row_variables: Variables | None = None,
+    ) -> None:
+        """`row_variables` are the task's own for the template. They hold wherever a request does not set others."""
+        self._row_variables = row_variables
         self._renderer = renderer
         self._template = renderer.template
         self._replies = replies
@@ -90,11 +98,13 @@ class Dialogue:
 
         Its text is left empty, and is rendered only if a second turn needs it.
         """
-        return Prompt(messages, tools, Context("", array("i", self._renderer.prompt(messages, tools))))
+        variables = self._template.variables_read(self._row_variables, tools)
+        tokens = self._renderer.prompt(messages, tools, variables)
+        return Prompt(messages, tools, Context("", array("i", tokens)), variables)
 
     def prompt(self, messages: list[Message], tools: list[Tool] | None, variables: Variables | None = None) -> Prompt:
         """Return the prompt for the next reply. Only the text that the engine has not yet seen is tokenised."""
-        variables = variables or {}
+        variables = self._template.variables_read(self._row_variables, tools) | (variables or {})
         text = self._prompt_text(messages, tools, variables)
         prefixes = [branch.common_prefix(text) for branch in self._branches]
         known = max(prefixes, key=lambda prefix: len(prefix.text), default=Context())

@@ -12,6 +12,7 @@ from nemo_rl.config.environment import EpisodeConfig
 from nemo_rl.config.rollouts import Fault
 from nemo_rl.data.chat.faults import faults_of
 from nemo_rl.data.chat.replies import ReplyReader
+from nemo_rl.data.chat.variables import Variables
 from nemo_rl.data.prompts import PromptRenderer
 from nemo_rl.data.task import Chat, Message, Task
 from nemo_rl.environments.interface import ENVIRONMENT, Score
@@ -74,13 +75,22 @@ class EpisodeBuilder:
     """Samples and collects the replies of one episode. `finish` turns them into an `Episode`."""
 
     def __init__(
-        self, stage: RolloutContext, options: EpisodeConfig, sampling: Sampling, seed: int, routing_key: Hashable
+        self,
+        stage: RolloutContext,
+        options: EpisodeConfig,
+        sampling: Sampling,
+        seed: int,
+        routing_key: Hashable,
+        variables: Variables | None = None,
     ) -> None:
-        """Episodes with the same `routing_key` go to the same engine replica, which computes their prompt once."""
+        """Episodes with the same `routing_key` go to the same engine replica, which computes their prompt once.
+
+        `variables` are the task's own for the chat template.
+        """
         self.stage = stage
         self.options = options
         self.sampling = sampling
-        self.dialogue = Dialogue(stage.renderer, stage.replies, options)
+        self.dialogue = Dialogue(stage.renderer, stage.replies, options, variables)
         self.opening: list[Message] | None = None  # the first chat, if the environment has changed the task's prompt
         self.agent_prompt: Chat | None = None  # as in `Episode`
         self.earlier: list[Message] = []  # the messages between the prompt and the newest reply

@@ -42,7 +42,9 @@ class EpisodeRunner:
         """
         options = self.environments.options
         for retries in range(options.max_episode_retries + 1):
-            builder = EpisodeBuilder(self.stage, options, sampling, seed, routing_key=(occasion, group))
+            builder = EpisodeBuilder(
+                self.stage, options, sampling, seed, routing_key=(occasion, group), variables=task.variables
+            )
             try:
                 await self._run_within_limits(builder, deepcopy(task) if self.environments.is_interactive else task)
             except ServiceError as error:

@@ -118,7 +118,7 @@ def _preview_tasks(config: RunConfig, ranges: Sequence[range], validation: bool)
 
 def _format_task(tasks: DiskList[Task], index: int, renderer: PromptRenderer) -> str:
     task = tasks[index]
-    prompt = renderer.prompt(task.messages, task.tools)
+    prompt = renderer.prompt_of(task)
     answer = "none" if task.answer is None else json.dumps(task.answer, ensure_ascii=False, default=str)
     return (
         f"Row {index + 1} ({task.location})\n--- Prompt: {_count(len(prompt), 'token')}\n"

@@ -73,6 +73,44 @@ def test_the_sampler_has_that_adapter_and_the_reference_lacks_it(toy, tiny_model
         train(toy(*options))
 
 
+def logprobs_of(model, batch):
+    """Return transformers' log-probs of a batch's trained tokens."""
+    logprobs = []
+    with torch.no_grad():
+        for tokens, trained in zip(batch.rows("tokens"), batch.rows("trained"), strict=True):
+            logits = model(tokens[None].long()).logits[0, :-1]
+            logprobs.append(torch.distributions.Categorical(logits=logits).log_prob(tokens[1:])[trained[1:]])
+    return torch.cat(logprobs)
+
+
+@pytest.mark.parametrize("algorithm", ["dpo", "grpo"])
+def test_every_kind_of_reference_is_the_base_without_that_adapter(stage, tiny_model, tmp_path, algorithm):
+    save_adapter(tiny_model(), tmp_path / "first")
+    own = ["grpo={kl_coeff: 0.1, reference: {refresh: 5}}"] if algorithm == "grpo" else []
+    with start(stage(algorithm, f"policy.lora.init_from={tmp_path}/first", *own)) as run:
+        for _ in run.steps(1):
+            batch = run.add_logprobs(run.sample() if own else run.next_batch(), run.loss)
+    expected = logprobs_of(load_plain(tiny_model()), batch)
+    assert torch.allclose(batch["reference_logprobs"][batch["trained"]], expected, atol=1e-5)
+
+
+def test_a_model_that_teaches_itself_has_that_adapter(stage, tiny_model, tmp_path):
+    adapted = save_adapter(tiny_model(), tmp_path / "first")
+    options = [f"policy.lora.init_from={tmp_path}/first", "distill.teacher={hint: '{prompt}', estimator: k1}"]
+    with start(stage("distill", *options)) as run:
+        for _ in run.steps(1):
+            batch = run.add_logprobs(run.sample(), run.loss)
+    assert torch.allclose(batch["teacher_logprobs"][batch["trained"]], logprobs_of(adapted, batch), atol=1e-5)
+
+
+def test_a_resume_notices_that_there_is_no_such_adapter_now(stage, tiny_model, tmp_path):
+    save_adapter(tiny_model(), tmp_path / "first")
+    options = ["policy.lora.rank=4", "sft.max_num_steps=1"]
+    train(stage("sft", *options, f"policy.lora.init_from={tmp_path}/first"))
+    with pytest.raises(UserError, match="the initial adapter"):
+        train(stage("sft", *options))
+
+
 @pytest.mark.parametrize(
     ("options", "changes", "message"),
     [

@@ -66,11 +66,13 @@ def test_a_released_grpo_run_goes_on_as_that_release_would_have(archive, tmp_pat
         ("sft.teacher.model_name=our/base", "sft.teacher.model_name: None -> 'our/base'"),
         ("sft.optimizer=muon", "sft.optimizer: 'adamw' -> 'muon'"),
         ("grpo.rejection.max_error=2", "grpo.rejection.max_error: None -> 2.0"),
+        ("data.dataset_shares=[1]", "data.dataset_shares: None -> [1.0]"),
+        ("data.tokenization.max_prompt_length=4", "data.tokenization.max_prompt_length: None -> 4"),
         ("grpo.kl_clip=2", "grpo.kl_clip: 'auto' -> 2.0"),
     ],
 )
 def test_a_newer_option_is_a_change_to_a_released_run(option, change, tmp_path, monkeypatch):
-    algorithm = option.partition(".")[0]
+    algorithm = "grpo" if option.startswith("grpo.") else "sft"
     with tarfile.open(ARCHIVES / ("format_2.tar.gz" if algorithm == "sft" else "grpo/format_2.tar.gz")) as tar:
         tar.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)

@@ -15,7 +15,8 @@ from nemo_rl.data.media_rows import media_columns
 from nemo_rl.data.own_columns import as_json, own_columns
 from nemo_rl.data.parsing import DroppedRow, RowParser
 from nemo_rl.data.reply_labels import may_be_a_verdict
-from nemo_rl.data.sampled_chat import SAMPLED_CHAT, TEMPLATE_VARIABLES
+from nemo_rl.data.row_variables import TEMPLATE_VARIABLES, read_template_variables
+from nemo_rl.data.sampled_chat import SAMPLED_CHAT
 from nemo_rl.data.task import Chat, Message, Task
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
@@ -24,7 +25,7 @@ from nemo_rl.rollouts.episode import Episode
 Row = dict[str, Any]
 
 # A column of one of these names would seem to describe the new response.
-_OF_A_RESPONSE = ("response", "stop_reason", SAMPLED_CHAT, TEMPLATE_VARIABLES)
+_OF_A_RESPONSE = ("response", "stop_reason", SAMPLED_CHAT)
 # The run folder's readers look for these, though not every row has them.
 _OF_A_RECORD = ("transcript", "media", "advantage", "staleness", "parsed_answer", "metrics")
 _OF_A_SCORE = ("reward", "reward_parts", "timed_out", "forfeited")  # and each `reward/NAME`
@@ -79,10 +80,13 @@ def _row(episode: Episode, task: Task, template: Template, added: Row, reserved:
         added = added | {"timed_out" if episode.has_timed_out else "forfeited": True}
     if asked := episode.agent_prompt:  # an agent may have sent anything in place of the task's prompt
         messages = list(map(mask_record, asked.messages))
-        episode = replace(episode, task=replace(episode.task, messages=messages, tools=asked.tools))
-        if asked.variables:
-            added = added | {TEMPLATE_VARIABLES: as_json(mask_record(asked.variables))}
+        variables = (task.variables or {}) | mask_record(asked.variables or {})
+        played = replace(episode.task, messages=messages, tools=asked.tools, variables=variables or None)
+        episode = replace(episode, task=played)
     taken = {*_OF_A_RESPONSE, *reserved, *added}
+    if not _has_these_variables(task.row, episode.task):
+        added = added | {TEMPLATE_VARIABLES: as_json(episode.task.variables)}
+        taken.add(TEMPLATE_VARIABLES)
     if not _has_these_tools(task.row, episode.task):
         added = added | {"tools": episode.task.tools}
         taken |= {"tools", "functions"}
@@ -90,7 +94,7 @@ def _row(episode: Episode, task: Task, template: Template, added: Row, reserved:
 
     with_markers = RawRow(_renamed(as_json(task.row), taken) | added, task.location)
     context = _context(episode)
-    is_plain = not (episode.earlier or TEMPLATE_VARIABLES in added or _needs_its_fields(episode, template))
+    is_plain = not (episode.earlier or _needs_its_fields(episode, template))
     if is_plain and _reads_as_sampled(with_markers, episode, template):
         return row
     if _needs_its_fields(episode, template):
@@ -114,6 +118,14 @@ def _has_these_tools(columns: Row, task: Task) -> bool:
     """Whether a row's own columns offer the tools of this task."""
     try:
         return offered_tools(RawRow(columns, task.location))[1] == task.tools
+    except UserError:  # the column is one that `data.ignore_columns` names
+        return False
+
+
+def _has_these_variables(columns: Row, task: Task) -> bool:
+    """Whether a row's own columns give the chat template the variables of this task."""
+    try:
+        return read_template_variables(RawRow(columns, task.location)) == task.variables
     except UserError:  # the column is one that `data.ignore_columns` names
         return False
 

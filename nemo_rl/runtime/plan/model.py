@@ -81,7 +81,7 @@ class ModelPlan:
         if config.algorithm == "ppo":
             adapters["critic's adapter"] = config.ppo.critic.lora.init_from
         return {
-            **{f"the initial {name}": adapter_hash(folder) for name, folder in adapters.items() if folder},
+            **{f"the initial {name}": adapter_hash(folder) if folder else "none" for name, folder in adapters.items()},
             "the chat template's hash": sha256(str(self.template.tokenizer.chat_template).encode()).hexdigest(),
             "the initial model": identity(self.recipe.name),
             FORM_KEY: str(self.recipe.form),

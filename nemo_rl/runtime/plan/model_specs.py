@@ -34,8 +34,8 @@ def recipes_for(
 ) -> dict[str, Recipe]:
     """Return what each role's model is made from. `pin` takes a model's name and its key, and pins its version."""
     recipes = {"policy": policy}
-    if with_reference:
-        recipes["reference"] = policy
+    if with_reference:  # whose adapter changes nothing until it is refreshed
+        recipes["reference"] = replace(policy, lora=policy.lora.model_copy(update={"init_from": None}))
     if config.algorithm == "ppo":
         critic = config.ppo.critic
         key = "ppo.critic.model_name"

@@ -65,7 +65,7 @@ class SamplingPlan:
 
     def example(self, task: Task) -> str:
         """Return a task's prompt as the model sees it, to show at the start of a run."""
-        prompt = self.renderer.template.decode(self.renderer.prompt(task.messages, task.tools))
+        prompt = self.renderer.template.decode(self.renderer.prompt_of(task))
         return f"A prompt ({task.location}):\n{abridged(prompt)}⟦the sampled response⟧\n"
 
 

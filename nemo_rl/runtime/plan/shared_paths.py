@@ -21,7 +21,7 @@ def shared_paths(config: RunConfig, resumed: Checkpoint | None = None) -> dict[s
     A name that is not a path on this machine, such as a URL or a Hub id, is left out.
     """
     models = model_names(config)
-    names = models | _tokenizer_names(config) | data_names(config) | _code_files(config)
+    names = models | _adapter_folders(config) | _tokenizer_names(config) | data_names(config) | _code_files(config)
     found = {key: _find_path(name) for key, name in names.items() if name}
     if constants.HF_HUB_OFFLINE:  # no node can download a Hub model, so each must see it in the cache
         for key, name in models.items():
@@ -33,6 +33,14 @@ def shared_paths(config: RunConfig, resumed: Checkpoint | None = None) -> dict[s
     if config.algorithm != "eval":
         paths[CHECKPOINTS] = config.save_dir.absolute()
     return paths
+
+
+def _adapter_folders(config: RunConfig) -> dict[str, str]:
+    """Return the folders of the adapters that the run trains further, by their config keys."""
+    sections = {} if config.algorithm == "eval" else {"policy": config.policy.lora}
+    if config.algorithm == "ppo":
+        sections["ppo.critic"] = config.ppo.critic.lora
+    return {f"{section}.lora.init_from": lora.init_from for section, lora in sections.items() if lora.init_from}
 
 
 def model_names(config: RunConfig) -> dict[str, str]:

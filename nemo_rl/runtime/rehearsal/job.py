@@ -140,7 +140,7 @@ def _read_tasks(job: Job) -> Rows:
 def _require_distinct_prompts(tasks: DiskList[Task], renderer: PromptRenderer) -> None:
     """Refuse a template that leaves the question out. A run would go on, and sample answers to nothing."""
     questions = {task.question for task in tasks}
-    prompts = {renderer.prompt(task.messages, task.tools) for task in tasks}
+    prompts = {renderer.prompt_of(task) for task in tasks}
     if len(questions) > 1 and len(prompts) == 1:
         text = renderer.template.decode(prompts.pop())
         raise UserError(

@@ -54,7 +54,7 @@ def best_example(result: RunResult, tasks: Sequence[Task], renderer: PromptRende
     triples = [
         (task, old, new)
         for task, old, new in zip(tasks, before, after, strict=False)
-        if old["prompt"] == new["prompt"] == renderer.template.decode(renderer.prompt(task.messages, task.tools))
+        if old["prompt"] == new["prompt"] == renderer.template.decode(renderer.prompt_of(task))
     ]
     if not triples:  # the validation data has changed since
         return []

@@ -117,11 +117,12 @@ class SupervisedWorkload(Workload):
     def _compute_reference(self) -> None:
         """Compute the reference's log-probs of all the rows to come.
 
-        Before any update or checkpoint the policy is the reference, so no second model is loaded for them.
+        Before any update or checkpoint the policy is the reference, so no second model is loaded for them. Its adapter
+        is off, because one from `lora.init_from` already changes it.
         """
 
         def logprobs(batch: Batch) -> Tensor:
-            return self.policy.forward(batch, "logprobs", whole_groups=True)["logprobs"]
+            return self.policy.forward(batch, "logprobs", adapted=False, whole_groups=True)["logprobs"]
 
         order = self.setup.order
         resumed = self.supervisor.resumed
