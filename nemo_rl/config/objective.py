@@ -62,15 +62,18 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def has_no_rewards(run: Context) -> bool:
-    """Return whether every response's reward is 0, as in distillation from a teacher alone."""
+    """Return whether every response's reward and advantage is 0, as in distillation from a teacher alone."""
     options = run.config.rl
-    return not (options.env.has_a_reward or options.kl_reward.coeff or options.shaping.overlong_buffer)
+    shaping = options.shaping
+    return not (options.env.has_a_reward or options.kl_reward.coeff or shaping.overlong_buffer or shaping.advantage_if)
 
 
 def _only_teacher_kl(run: Context) -> bool:
-    if not (has_no_rewards(run) or run.config.rl.advantage.name == "none"):
+    options = run.config.rl
+    ignores_rewards = options.advantage.name == "none" and not options.shaping.advantage_if
+    if not (has_no_rewards(run) or ignores_rewards):
         return False
-    return run.config.distill.teacher.is_exact and not is_custom(run.config.rl.loss.name)
+    return run.config.distill.teacher.is_exact and not is_custom(options.loss.name)
 
 
 def _is_one_update(run: Context) -> bool:

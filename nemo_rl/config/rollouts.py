@@ -53,7 +53,7 @@ class ShapingConfig(Section):
     """The size of that penalty at the token limit."""
     overlong_counts_prompt: Annotated[bool, unused_when("overlong_buffer", 0)] = False
     """Measure the prompt and the response together for that penalty, against `policy.max_seq_len`."""
-    advantage_if: Annotated[dict[Fault, NegativeFloat], _NO_REWARD] = Field(default_factory=dict)
+    advantage_if: dict[Fault, NegativeFloat] = Field(default_factory=dict)
     """The advantage of each token of a reply with one of those faults, in place of the estimator's. The first that
     applies counts. The episode's other replies keep theirs."""
     mask_truncated: bool = False

@@ -1,6 +1,7 @@
 """Distillation's first gradient against plain transformers, and whole runs."""
 
 import re
+from dataclasses import replace
 from datetime import datetime, timedelta
 from types import SimpleNamespace
 
@@ -12,6 +13,8 @@ from nemo_rl import UserError, load_config, main, start, train
 from nemo_rl.models.policy.divergence import Divergence
 from nemo_rl.models.policy.policy import Policy
 from nemo_rl.models.policy.trainer import Trainer
+from nemo_rl.rollouts.episode import batch_from_episodes
+from nemo_rl.rollouts.shaping import Shaping
 from nemo_rl.runtime.plan.memory.launching import MemoryPlanner
 from tests.support.divergences import plain_divergence
 from tests.support.models import TEMPLATE, VOCAB, load_plain, save_tiny_model
@@ -86,6 +89,18 @@ def test_a_teacher_needs_the_student_s_tokens(distill, tmp_path):
         distill[0](f"distill.teacher.model_name={other}")
     with pytest.raises(UserError, match="never seen the policy's <think>"):
         distill[0]("policy.special_tokens=['<think>']")
+
+
+def test_a_fault_s_advantage_counts_without_a_reward_and_is_not_said_to_be_unused(stage, tiny_model, capsys):
+    options = [f"distill.teacher={{model_name: {tiny_model()}, estimator: full}}", "distill.env.reward=null"]
+    options += ["distill={shaping: {advantage_if: {no_answer: -5}}, advantage: {min: -2}}"]
+    with start(stage("distill", *options)) as run:
+        for _ in run.steps(1):
+            episodes = [replace(each, faults=(frozenset(["no_answer"]),)) for each in run.generate(["1 + 1?"])]
+            shaped = Shaping(run.options.shaping, max_new_tokens=6, max_seq_len=64)(episodes)
+            batch = run.estimator(batch_from_episodes(shaped))
+    assert set(batch.trained_only()["advantages"].tolist()) == {-2}
+    assert not re.search(r"(shaping|advantage)\S* has no effect", "".join(capsys.readouterr()))
 
 
 HINT = "'{prompt} It is {answer}, {{truly}}.'"

@@ -74,6 +74,19 @@ def test_the_examples_give_one_plain_worker_s_result(tmp_path, tiny_model, scrip
 
 
 @pytest.mark.parametrize(
+    "layout", [["cluster.workers_per_node=2"], [*MEGATRON, TP2], [*MEGATRON, PP2]], ids=["dtensor", "tp2", "pp2"]
+)
+@pytest.mark.slow
+def test_a_policy_that_is_its_own_teacher_learns_as_from_a_second_model(tmp_path, tiny_model, layout):
+    folder = tiny_model(initializer_range=0.2)
+    options = [*stage_overrides("sft", tmp_path, folder), "policy.lora.rank=2", "policy.max_tokens_per_micro_batch=64"]
+    options += ["sft={adam_eps: 1e-3, max_num_steps: 3}", "sft.teacher.hint='{prompt} {response}'"]
+    train(load_config("sft", None, [*options, *layout]))
+    options += [f"sft.teacher.model_name={folder}", f"logger.log_dir={tmp_path}/apart"]
+    assert_same_run(tmp_path / "sft", train(load_config("sft", None, options)))
+
+
+@pytest.mark.parametrize(
     ("algorithm", "family", "options"),
     [
         ("dpo", "qwen2", [CP2, "policy.lora.rank=4"]),
