@@ -43,6 +43,7 @@ def folder(tmp_path, monkeypatch):
             "warmup_steps=5 weight_decay=0.1",
             "sft.warmup_counts_from_zero=true sft.decay_norms_and_biases=false",
         ),
+        ("sft-1.20", "datasets=[{path:a,columns:[messages,chat_template_kwargs]}]", "data.ignore_columns=[tools]"),
         ("sft-1.20", "datasets=[{path:a}] test_split_size=500", "data.val_fraction=500"),
         ("sft-0.18", "system_prompt=Think.", "data.system_prompt=null"),
         (
@@ -108,7 +109,6 @@ def test_meanings(choice, theirs, ours):
         ("sft-1.20", "packing=true packing_strategy=bfd_split num_processes=1", "--accept=packing"),
         ("sft-0.18", "packing=true attn_implementation=flash_attention_2 num_processes=1", "wrapped splits rows"),
         ("sft-1.9", "packing=true num_processes=1", "without FlashAttention"),
-        ("sft-1.20", "datasets=[{path:a,columns:[messages,chat_template_kwargs]}]", "--accept=datasets"),
         ("sft-1.20", "model_name_or_path=/elsewhere/qwen", "--accept=router_aux_loss_coef"),
         ("gkd-1.20", "teacher_model_name_or_path=big num_processes=1", "--accept=lmbda"),
         ("gkd-1.20", "teacher_model_name_or_path=big lmbda=0 seq_kd=true", "--accept=seq_kd"),

@@ -5,6 +5,7 @@ from nemo_rl.compat.rules import Values, listed
 from nemo_rl.compat.trl.rules.programs import samples
 
 _FILE_FORMATS = ("json", "parquet", "csv", "arrow")
+_READ_BESIDE_THE_CHAT = ("chat_template_kwargs", "tools")  # unless a mixture's `columns` leave them out
 
 
 def mixture(entries: list[Values], view: View) -> Values:
@@ -31,8 +32,8 @@ def mixture(entries: list[Values], view: View) -> Values:
     weights = [entry.get("weight", 1) for _, entry in sources]
     if any(weight not in (1, None) for weight in weights):
         values["data.dataset_weights"] = [1 if weight is None else weight for weight in weights]
-    if any("chat_template_kwargs" in names for names in columns):
-        raise Unsupported("all rows take policy.chat_template_kwargs, and none its own column of them", instead=values)
+    if kept := columns.pop():
+        values["data.ignore_columns"] = [name for name in _READ_BESIDE_THE_CHAT if name not in kept]
     if any(entry.get("fraction") is not None for entry in entries):
         raise Unsupported("set data.dataset_weights, which counts passes over each source", instead=values)
     return values
