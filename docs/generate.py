@@ -41,7 +41,7 @@ def _meaning(field: FieldInfo) -> str:
     choices = [f"`{choice}`" for choice in getattr(field.annotation, "__args__", ()) if isinstance(choice, str)]
     if len(choices) > 1:
         meaning += f" One of {', '.join(choices)}."
-    return meaning
+    return meaning.replace("|", "\\|")  # or it would end the table's cell
 
 
 def _conditions(key: str, field: FieldInfo) -> str:

@@ -83,11 +83,34 @@ def _print_traceback(kind: type[BaseException], error: BaseException, frames: Tr
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="nemo-rl", description="Post-training for language models.")
-    commands = parser.add_subparsers(dest="command", required=True)
+    parser = argparse.ArgumentParser(
+        prog="nemo-rl",
+        description="Post-training for language models.",
+        epilog="`nemo-rl COMMAND --help` describes a command.",
+    )
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         summary = algorithm.SUMMARIES.get(name) or str(module.__doc__).splitlines()[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    command = parser.parse_args(argv[:1]).command if not argv or argv[0] not in COMMANDS else argv[0]
+    if not argv:
+        parser.exit(2, parser.format_help())
+    command = argv[0] if argv[0] in COMMANDS else parser.parse_args(argv[:1]).command
     # Overrides may stand on both sides of --config, which only a parser without subcommands accepts.
-    return commands.choices[command].parse_intermixed_args(argv[1:], argparse.Namespace(command=command))
+    args, unknown = commands.choices[command].parse_known_intermixed_args(argv[1:], argparse.Namespace(command=command))
+    if unknown:
+        message = f"unrecognized arguments: {' '.join(unknown)}"
+        if "overrides" in args:  # TRL's users write `--learning_rate 1e-5`
+            message += ". Options are written as key=value, with no dashes before them."
+        commands.choices[command].error(message)
+    return args
+
+
+class _PrintVersion(argparse.Action):
+    """Looks the version up only when it is asked for, which keeps the other commands' start quick."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib import metadata
+
+        print(f"nemo-rl {metadata.version('nemo-rl')}")
+        parser.exit()

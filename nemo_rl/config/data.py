@@ -122,7 +122,8 @@ class DataConfig(Section):
     """The validation data, in the same forms as `dataset_name`. Null uses `dataset_name` if `val_dataset_key` is set.
     Otherwise there is no validation."""
     val_dataset_key: Annotated[str | list[str] | None, _EVAL_NAMES_ROWS, _GENERATES_FOR_TRAINING, SAME_RESULT] = None
-    """The split to validate on. Null uses the first that exists of `validation`, `valid`, `val`, `dev` and `test`."""
+    """The split to validate on. Null uses the first that exists of `validation`, `valid`, `val`, `dev`, `test`,
+    `eval` and `holdout`."""
     val_fraction: Annotated[Fractions | None, _EVAL_NAMES_ROWS, COMMON, BY_CONTENT] = None
     """Hold out this fraction of the training rows for validation, beside any in `val_dataset_name` or
     `val_dataset_key`. A list has one fraction for each source, which may be 0. A whole number above 1 counts rows."""

@@ -88,7 +88,8 @@ class EvalConfig(Section):
     dataset_name: Annotated[Sources | None, COMMON] = None
     """The data to evaluate on. Null uses the validation data of the `data` section, or else `data.dataset_name`."""
     dataset_key: Annotated[str | list[str] | None, NO_ROWS, _DATA_NAMES_ROWS] = None
-    """The split to evaluate on. Null uses the first that exists of `test`, `validation`, `valid`, `val` and `dev`."""
+    """The split to evaluate on. Null uses the first that exists of `test`, `validation`, `valid`, `val`, `dev`,
+    `eval` and `holdout`."""
     max_samples: Annotated[PositiveInt | None, NO_ROWS, COMMON] = None
     """Evaluate on this many rows, drawn at random. Null uses all."""
     seed: int | None = None

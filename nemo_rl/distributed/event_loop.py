@@ -22,6 +22,8 @@ class EventLoop:
         if background or asyncio._get_running_loop():  # a notebook already runs a loop in the caller's thread
             self._thread = Thread(target=_run_until_stopped, args=(self._loop,), name="event loop", daemon=True)
             self._thread.start()
+        else:
+            self._loop.set_exception_handler(_report_unless_stopping)
 
     def __enter__(self) -> Self:
         return self
@@ -54,6 +56,15 @@ class EventLoop:
         This does not wait, so a finalizer may call it from any thread, even the loop's own.
         """
         self.start(coroutine).add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
+
+
+def _report_unless_stopping(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Log an exception that nobody awaited, unless it is Ctrl-C or an exit.
+
+    asyncio has raised those to the caller already, and would print their traceback when their task is collected.
+    """
+    if not isinstance(context.get("exception"), KeyboardInterrupt | SystemExit):
+        loop.default_exception_handler(context)
 
 
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:

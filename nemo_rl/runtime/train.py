@@ -187,7 +187,8 @@ class _Training:
     def finish(self) -> RunResult:
         result = self.supervisor.finish()
         details = [*self.launch.last_words(result), *self.supervisor.recorder.summary()]
-        self.supervisor.say_last(summary(result, *details))
+        can_chat = self.launch.plan.settings.algorithm != "rm"
+        self.supervisor.say_last(summary(result, *details, can_chat=can_chat))
         return result
 
 

@@ -1,5 +1,6 @@
 """Runs in this process that are asked to stop, or that run out of memory."""
 
+import gc
 import signal
 from types import SimpleNamespace
 
@@ -74,6 +75,14 @@ def test_a_second_ctrl_c_and_a_signal_before_the_first_step_stop_at_once(stage, 
     with pytest.raises(SystemExit, match="Raise --time"):
         train(stage("sft"))
     assert not saved_steps(stage("sft"))
+
+
+def test_a_second_ctrl_c_during_sampling_leaves_no_traceback(stage, monkeypatch, caplog):
+    before_each(monkeypatch, BuiltinEngine, "step", lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    with pytest.raises(KeyboardInterrupt):
+        train(stage("grpo"))
+    gc.collect()  # asyncio reports a task's exception when the task is collected
+    assert [record.message for record in caplog.records if record.name == "asyncio"] == []
 
 
 def test_a_signal_during_the_imports_asks_for_a_requeue(tmp_path):

@@ -48,6 +48,21 @@ def test_sft_learns_shows_a_row_and_validates_on_every_token_once(stage, tmp_pat
     assert "notice" not in printed
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "size", "step"),
+    [
+        ("rm", "rm.global_batch_size=32", "11 rows, 5 held out, 11 in each step"),
+        ("grpo", "grpo={num_prompts_per_step: 32, global_batch_size: 16}", "7 prompts x 4 responses, 2 updates"),
+    ],
+)
+def test_a_run_on_few_rows_tells_its_real_step_and_how_to_use_the_result(stage, capsys, algorithm, size, step):
+    result = train(stage(algorithm, size, f"{algorithm}.max_num_steps=1"))
+    printed = capsys.readouterr().out
+    assert step in printed
+    assert f"nemo-rl export {result.checkpoint} OUT" in printed
+    assert (f"nemo-rl chat {result.checkpoint}" in printed) == (algorithm != "rm")
+
+
 @pytest.mark.parametrize("algorithm", ["dpo", "rm"])
 def test_a_preference_is_learned_from_a_first_loss_of_ln_2(stage, algorithm):
     before, first, *_, last = train(stage(algorithm, f"{algorithm}.max_num_steps=6")).metrics

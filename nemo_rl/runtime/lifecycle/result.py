@@ -25,14 +25,17 @@ class RunResult:
     best: Path | None = None
 
 
-def summary(result: RunResult, *details: str) -> str:
-    """Return a run's last message: its validation metrics, the lines in `details`, and where its files are."""
+def summary(result: RunResult, *details: str, can_chat: bool) -> str:
+    """Return a run's last message: its validation metrics, the lines in `details`, its files and how to use them."""
     lines = ["", *_validation_lines(result.metrics), *details]
     if result.best:
         lines.append(f"Best checkpoint: {result.best}")
     lines += [f"Run folder: {result.log_dir}", f"Model: {result.model or result.checkpoint}"]
+    checkpoint = shlex.quote(str(result.checkpoint))
+    if can_chat:
+        lines.append(f"To talk to it: nemo-rl chat {checkpoint}")
     if not result.model:
-        lines.append(f"To use it: nemo-rl export {shlex.quote(str(result.checkpoint))} OUT")
+        lines.append(f"To load it in transformers or vLLM: nemo-rl export {checkpoint} OUT")
     return "\n".join(lines)
 
 

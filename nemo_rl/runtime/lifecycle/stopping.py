@@ -99,8 +99,9 @@ class Stop:
             raise KeyboardInterrupt
         if not self.reason:
             self.reason = "Ctrl-C" if is_ctrl_c else received.name
+            message = f"\n{self.reason}: stopping after this step, with a save. Press Ctrl-C to stop at once.\n"
             with suppress(OSError):  # not through `print`, which this may have interrupted
-                os.write(2, f"\n{self.reason}: stopping after this step, with a save. Ctrl-C stops now.\n".encode())
+                os.write(2, message.encode())
 
 
 def _is_within(seconds_left: float, seconds: float) -> bool:

@@ -27,6 +27,11 @@ def plan_order(config: RunConfig, records: Sequence[Any], per_step: int, key: st
     return _plain_order(config, len(records), "rows", per_step, key, chances)
 
 
+def rows_in_a_step(config: RunConfig, count: int, per_step: int) -> int:
+    """Return how many rows or packs a full step takes. Only a sampler can give it more than the `count` there are."""
+    return per_step if config.data.sampler else min(count, per_step)
+
+
 def plan_pack_order(config: RunConfig, packs: Packs, per_step: int) -> Order:
     """Return the order in which steps take the rows, `per_step` packs at a time."""
     return PackOrder(packs, _plain_order(config, len(packs), "packs", per_step, "global_batch_size"))

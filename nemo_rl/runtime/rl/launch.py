@@ -1,6 +1,7 @@
 """From a config to the workers of an RL run. Everything that can be refused comes before any worker starts."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -27,7 +28,7 @@ from nemo_rl.runtime.plan.model import plan_model
 from nemo_rl.runtime.plan.notices import facts_of, warn_of_unused_options
 from nemo_rl.runtime.plan.planning import make_plan
 from nemo_rl.runtime.plan.sampling import open_environments, open_rewards, plan_sampling, require_below, why_no_routes
-from nemo_rl.runtime.plan.steps import check_updates, plan_order, update_size, validation_rows
+from nemo_rl.runtime.plan.steps import check_updates, plan_order, rows_in_a_step, update_size, validation_rows
 from nemo_rl.runtime.plan.trainer import describe_workers
 from nemo_rl.runtime.rl.run import PPORun, RLRun
 from nemo_rl.runtime.rl.validation import best_example
@@ -114,7 +115,11 @@ class RLLaunch:
         setup = self._setup
         check_updates(config, self._update_size)
         check_profile(config.profile, list(self.plan.shapes.values()), supervisor.steps)
-        updates = options.samples_per_step // self._update_size * options.num_epochs_per_step
+        prompts = options.num_prompts_per_step
+        if options.dynamic_sampling.mode == "none":  # or else a step takes further rounds of prompts
+            prompts = rows_in_a_step(config, len(setup.tasks), prompts)
+        samples = prompts * options.num_generations_per_prompt
+        updates = math.ceil(samples / self._update_size) * options.num_epochs_per_step
         self._give_notices(supervisor.total_steps)
         assert self.plan.engine
         lines = [
@@ -122,7 +127,7 @@ class RLLaunch:
             f"Training {self.plan.model_name} on {describe_workers(config, self.plan.shapes['policy'])} with the "
             f"{self.plan.engine.backend} engine: {len(setup.tasks)} prompts, {len(setup.val_tasks)} held out",
             *(f"Apart from it, {role} has {shape}" for role, shape in self.plan.shapes.items() if role != "policy"),
-            f"Each step: {options.num_prompts_per_step} prompts x {options.num_generations_per_prompt} responses, "
+            f"Each step: {prompts} prompts x {options.num_generations_per_prompt} responses, "
             f"{updates} {'update' if updates == 1 else 'updates'}",
         ]
         supervisor.console.say("\n".join(lines))

@@ -33,6 +33,7 @@ from nemo_rl.runtime.plan.steps import (
     check_updates,
     plan_order,
     plan_pack_order,
+    rows_in_a_step,
     update_size,
     validation_rows,
 )
@@ -76,11 +77,11 @@ class SupervisedLaunch:
             packs = Packs(examples.sequences, self.plan.sample_length, seed)
             order = plan_pack_order(config, packs, size)
             rows_per_step = size * len(examples) // len(packs)
-            self._step_text = f"{size} of their {len(packs)} packs"
+            self._step_text = f"{rows_in_a_step(config, len(packs), size)} of their {len(packs)} packs"
         else:
             order = plan_order(config, examples.records, size, "global_batch_size")
             rows_per_step = size
-            self._step_text = str(size)
+            self._step_text = str(rows_in_a_step(config, len(examples), size))
         self._setup = SupervisedSetup(
             model=self._model,
             loss=self._objective.loss,
