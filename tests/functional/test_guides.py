@@ -48,7 +48,7 @@ NOT_FOLLOWED = {
         ["from_nemo_rl.md", "from_skyrl.md", "options.md", "api.md", "runs.md", "families.md"], "a reference"
     ),
     **dict.fromkeys(["architecture.md", "contributing.md", "hardware.md", "performance.md"], "about the project"),
-    "troubleshooting.md": "has no example",
+    **dict.fromkeys(["glossary.md", "troubleshooting.md"], "has no example"),
 }
 FOLLOWED = set()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

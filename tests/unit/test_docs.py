@@ -31,6 +31,13 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
 
 
+@each_page
+def test_the_rows_of_a_table_have_equally_many_cells(page):
+    for table in re.findall(r"(?m)(?:^\|.*\n)+", prose(page)):
+        header, *rows = table.replace("\\|", "").splitlines()
+        assert [row for row in rows if row.count("|") != header.count("|")] == []
+
+
 def test_the_readme_names_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text(encoding="utf-8")] == []
 
