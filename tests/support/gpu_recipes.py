@@ -106,8 +106,8 @@ def write_model(folder, learned, public_data, model_type, changes, template_name
     backend = Tokenizer(models.BPE(vocab, [tuple(merge) for merge in learned["merges"]]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    base_end = "<|endoftext|>" if model_type.startswith("qwen") else None  # its chat models have that token too
-    special = dict.fromkeys(filter(None, [base_end, bos, eos, *re.findall(r"<\|\w+\|>", template)]))
+    base_end = "<|endoftext|>" if model_type.startswith("qwen") else None  # so a base model has its chat model's ids
+    special = dict.fromkeys(filter(None, [base_end, bos, *re.findall(r"<\|\w+\|>", template), eos]))
     backend.add_special_tokens([AddedToken(token, normalized=False) for token in special])
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=bos, eos_token=eos, chat_template=template
