@@ -52,7 +52,8 @@ ASKS_FOR_A_PATH = re.compile(
 )
 NAMES_A_MODEL = re.compile(r'(?m)^  (\S+) -> .*?\b[\w.]+\.(?:model_name|tokenizer_name)="([^"]+)"')
 NAMES_A_REWARD_MODEL = re.compile(r'(?m)^  (\S+model[._](?:path|name)) -> .*?\.reward="model:([^"]+)"')
-NEEDS_CONTAINERS = "swe_agents/configs/"  # NeMo Gym's agents for SWE-bench, each of whose rows is a container
+# NeMo Gym's agents for SWE-bench and SkyRL's OpenEnv start containers, and OpenReward is a hosted service.
+NEEDS_A_SERVICE = re.compile(r"swe_agents/configs/|train_integrations/(openenv|openreward)/")
 REHEARSED = 10
 
 
@@ -135,11 +136,11 @@ def print_counts(outcomes: dict[Path, Outcome]) -> None:
 
 
 def choose_recipe(recipes: list[Path], number: int, output: Path) -> tuple[Path, Outcome]:
-    """Return the first recipe, from the middle of a tenth of them all, that imports and needs no containers."""
+    """Return the first recipe, from the middle of a tenth of them all, that imports and needs no outside service."""
     middle = (2 * number - 1) * len(recipes) // (2 * REHEARSED)
     for recipe in recipes[middle:] + recipes[:middle]:
         outcome = import_recipe(recipe, output)
-        if not (outcome.error or NEEDS_CONTAINERS in output.read_text(encoding="utf-8")):
+        if not (outcome.error or NEEDS_A_SERVICE.search(output.read_text(encoding="utf-8"))):
             return recipe, outcome
     sys.exit("None of the recipes imports.")
 
