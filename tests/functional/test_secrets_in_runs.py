@@ -19,15 +19,16 @@ def reward(response, api_key, target_key):
 """
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}assistant: {% endif %}"
-# These need a server, another kind of model or row, or code of their own, or they exclude a key that is set.
-# The unit tests plant a value in them too.
+# These need a server, another kind of model or row, or code of their own, or they exclude a key that is set, or
+# they map names to numbers. The unit tests plant a value in them too.
 LEFT_OUT = {
     "cluster": "ray network",
-    "policy": "backend hf_config_overrides chat_template_kwargs processor_kwargs frozen",
+    "policy": "backend hf_config_overrides chat_template_kwargs processor_kwargs frozen lora.init_from "
+    "router_bias_update_rate",
     "data": "dataset_key val_dataset_key subset dataset_class sampler response_key text_key chosen_key rejected_key "
     "label_key image_key video_key",
     "generation": "backend model_name urls",
-    "grpo": "advantage loss rejection.max_kl",
+    "grpo": "advantage loss rejection.max_kl shaping.advantage_if",
     "grpo.env": "name kwargs tools column mix agent on_turn user.url user.function rewards reward_kwargs search.corpus "
     "verifiers.python",
     "checkpoint": "resume load_path",
