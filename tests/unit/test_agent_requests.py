@@ -40,9 +40,14 @@ BARE = '{"name": "', 'halve", "parameters": {"n": 4}}'
 IN_TAGS = "<tool_call>\n<function=", "halve>\n<parameter=n>\n4\n</parameter>\n</function>\n</tool_call>"
 PLAIN = "cohere cohere2 gemma gemma3 lfm2 llama3 phi3 phi3_5 qwen2_5 qwen2_5_vl qwen3_instruct_2507 qwen3_vl"
 THINKING_IN_TAGS = "nemotron_3_nano nemotron_3_super nemotron_3_ultra qwen3_5_think qwen3_6"
+DEEPSEEK = (
+    "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>",  # noqa: RUF001
+    'halve\n```json\n{"n": 4}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>',  # noqa: RUF001
+)
 TEMPLATES = {  # the form of a call, and whether the model reasons first
     **dict.fromkeys(PLAIN.split(), (IN_JSON, False)),
-    **dict.fromkeys(["deepseekv3", "qwen3"], (IN_JSON, True)),
+    "qwen3": (IN_JSON, True),
+    "deepseekv3": (DEEPSEEK, True),
     **dict.fromkeys(["llama3_1", "llama3_2"], (BARE, False)),
     **dict.fromkeys(THINKING_IN_TAGS.split(), (IN_TAGS, True)),
     "qwen3_5_nothink": (IN_TAGS, False),
