@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
-from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -65,7 +64,8 @@ def _pack_all(rows: DiskList[list[TokenSequence]], limit: int, seed: int | None)
         np.random.RandomState(derive_seed(seed, "packs") % 2**32).shuffle(order)
     packed = []
     sizes = [0]
-    for some in batched(order.tolist(), _ROWS_PACKED_TOGETHER):
+    for start in range(0, len(order), _ROWS_PACKED_TOGETHER):
+        some = order[start : start + _ROWS_PACKED_TOGETHER].tolist()
         for pack in _best_fit_decreasing(some, lengths, limit):
             packed += pack
             sizes.append(len(pack))
