@@ -1,6 +1,6 @@
 """The tables that say what each of a library's keys means here.
 
-Each library has a YAML table. Where a key needs code, its row names a function in that library's `rules.py`.
+Each library has a YAML table. Where a key needs code, its row names a function in that library's `rules`.
 """
 
 import difflib
