@@ -33,10 +33,13 @@ def settled_lora(options: LoraConfig, section: str) -> LoraConfig:
                 raise UserError(f"only plain LoRA can be trained further, and the adapter in {folder} holds {name}")
             layers.add(factor[1])
         rank = settings["r"]
+        alpha = settings["lora_alpha"]
+        if settings.get("use_rslora"):  # it scales by alpha / sqrt(rank), and we by alpha / rank
+            alpha *= math.sqrt(rank)
         return LoraConfig(
             init_from=str(folder),
             rank=rank,
-            alpha=settings["lora_alpha"] * (math.sqrt(rank) if settings.get("use_rslora") else 1),
+            alpha=alpha,
             dropout=settings.get("lora_dropout") or 0.0,
             target_modules=sorted(layers),
             load_in_4bit=options.load_in_4bit,

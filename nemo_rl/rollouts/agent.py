@@ -36,6 +36,7 @@ from nemo_rl.rollouts.runner import EpisodeRunner
 from nemo_rl.user_code import Custom
 
 _MAX_UNTRAINED_REQUESTS = 1024  # at a time
+_UNFIT_FOR_A_NAME = re.compile(r"[^\w./-]")  # of a metric
 
 
 @contextmanager
@@ -139,8 +140,10 @@ def _record_outcome(builder: EpisodeBuilder, outcome: Outcome, where: str) -> No
     for name, value in (numbers | {"reward": outcome.reward}).items():
         if not (isinstance(value, int | float) and math.isfinite(value)):
             raise UserError(f"{where}: {name} is {value!r:.60}, and not a finite number")
-    builder.turn_rewards = [0.0] * (len(builder) - 1) + [float(outcome.reward)]
-    builder.metrics |= {re.sub(r"[^\w./-]", "_", name): float(value) for name, value in numbers.items()}
+    builder.turn_rewards = [0.0] * len(builder)
+    builder.turn_rewards[-1] = float(outcome.reward)
+    for name, value in numbers.items():
+        builder.metrics[_UNFIT_FOR_A_NAME.sub("_", name)] = float(value)
     builder.masked = outcome.masked
 
 

@@ -138,9 +138,8 @@ class EpisodeBuilder:
         reply = await sampler.sample(constraint)
         self._add_reply(reply)
         self.message = self.dialogue.message(prompt, reply)
-        self._faults.append(
-            faults_of(self.message, self.dialogue.prompt_end(prompt), self.stage.renderer.template.form)
-        )
+        form = self.stage.renderer.template.form
+        self._faults.append(faults_of(self.message, self.dialogue.prompt_end(prompt), form))
         return reply
 
     def check_tokens(self, prompt: Prompt) -> None:

@@ -59,6 +59,19 @@ def weigh(batch: Batch, loss: Loss) -> tuple[Tensor, list[int]]:
     return weights, has_weight.nonzero()[:, 0].tolist() or [0]
 
 
+def _check_update(batch: Batch, loss: Loss) -> None:
+    """Refuse arguments that a user's loop may give `Policy.train` by mistake."""
+    if not len(batch):
+        raise UserError("Policy.train: the batch is empty.")
+    if not callable(getattr(loss, "terms", None)):
+        raise UserError(f"Policy.train: `loss` must be a nemo_rl.Loss, not a {type(loss).__name__}.")
+    if isinstance(loss, type):
+        raise UserError(f"Policy.train: `loss` must be an instance, such as {loss.__name__}(), not the class.")
+    for name in ("weight", "share"):
+        if name in batch.columns:
+            raise UserError(f"Policy.train sets the column `{name}` itself. Give yours another name.")
+
+
 def _for_a_worker(batch: Batch) -> Batch:
     """Return a micro-batch with its columns joined, and with the media that its tokens stand for."""
     tokens = batch["tokens"].numpy()
@@ -164,16 +177,7 @@ class Policy:
         Example:
             run.log(run.policy.train(batch, run.loss))
         """
-        if not (len(batch) and callable(getattr(loss, "terms", None))):
-            problem = (
-                f"`loss` must be a nemo_rl.Loss, not a {type(loss).__name__}" if len(batch) else "the batch is empty"
-            )
-            raise UserError(f"Policy.train: {problem}.")
-        if isinstance(loss, type):
-            raise UserError(f"Policy.train: `loss` must be an instance, such as {loss.__name__}(), not the class.")
-        for name in ("weight", "share"):
-            if name in batch.columns:
-                raise UserError(f"Policy.train sets the column `{name}` itself. Give yours another name.")
+        _check_update(batch, loss)
         if learning_rate is None:
             learning_rate = self.learning_rate
         batch = self._prepared(batch, loss)
@@ -266,7 +270,9 @@ class Policy:
         with explain_out_of_memory(f"loading the {self.role}", self._advice.loading):
             missing = self.workers.call("run", self.role, "load", folder.absolute(), optimizer, strict)[0]
         if missing:
-            names = ", ".join(missing[:5]) + ", ..." * (len(missing) > 5)
+            names = ", ".join(missing[:5])
+            if len(missing) > 5:
+                names += ", ..."
             log.warning("%d tensors are not in %s, and keep their initial values: %s", len(missing), folder, names)
 
     def release(self) -> None:
