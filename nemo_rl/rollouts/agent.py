@@ -82,9 +82,10 @@ class _AgentRunner(EpisodeRunner):
 
     async def _run(self, builder: EpisodeBuilder, task: Task, clock: Clock) -> None:
         agent = self.environments.agent
-        is_compared = isinstance(agent, Harness) and agent.cohort_size(task) > 1
-        with self.cohorts.joined(builder.routing_key if is_compared else builder, clock) as cohort:
+        size = agent.cohort_size(task) if isinstance(agent, Harness) else 1
+        with self.cohorts.joined(builder.routing_key if size > 1 else builder, size, clock) as cohort:
             await self._run_agent(builder, task, clock, cohort)
+            await cohort.all_scored()
 
     async def _run_agent(self, builder: EpisodeBuilder, task: Task, clock: Clock, cohort: Cohort) -> None:
         agent = self.environments.agent

@@ -19,6 +19,7 @@ class Cohort:
     """One attempt at such episodes. An episode that is scored on its own is a cohort of one."""
 
     number: int
+    scored: asyncio.Barrier  # which each episode reaches with its score
     clocks: list[Clock] = field(default_factory=list)  # of the episodes that are being played
     has_failed: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -43,6 +44,10 @@ class Cohort:
             playing.cancel()
             failing.cancel()
 
+    async def all_scored(self) -> None:
+        """Wait until each episode has its score. One that failed after the others had left could not be compared."""
+        await self.unless_another_fails(self.scored.wait())
+
 
 class Cohorts:
     """The cohorts that are being played.
@@ -56,10 +61,10 @@ class Cohorts:
         self._open: dict[Hashable, Cohort] = {}
 
     @contextmanager
-    def joined(self, group: Hashable, clock: Clock) -> Iterator[Cohort]:
+    def joined(self, group: Hashable, size: int, clock: Clock) -> Iterator[Cohort]:
         """Yield the cohort of a group while one of its episodes is played."""
         if group not in self._open:
-            self._open[group] = Cohort(next(self._numbers))
+            self._open[group] = Cohort(next(self._numbers), asyncio.Barrier(size))
         cohort = self._open[group]
         cohort.clocks.append(clock)
         try:

@@ -60,6 +60,13 @@ def model_at(url):
     return {"responses_api_models": {"openai_model": settings}}
 
 
+def verdict(text):
+    message = {"type": "message", "id": "m", "role": "assistant", "status": "completed"}
+    message["content"] = [{"type": "output_text", "text": text, "annotations": []}]
+    response = {"id": "r", "created_at": 0, "model": "m", "object": "response", "output": [message]}
+    return response | {"parallel_tool_calls": False, "tool_choice": "none", "tools": []}
+
+
 def gym_processes():
     children = psutil.Process().children(recursive=True)
     return {child.environ().get("NEMO_GYM_CONFIG_PATH", ""): child for child in children if child.status() != "zombie"}
@@ -155,11 +162,7 @@ def test_a_failed_judge_is_never_scored_and_a_group_is_compared_among_itself(che
         if "natural selection" in json.dumps(body):
             return 400, {}, {"error": "the judge is down"}
         scores = [5 if "good" in body["metadata"][f"response_{side}"] else 1 for side in (1, 2)]
-        text = json.dumps({"score_1": scores[0], "score_2": scores[1], "ranking": 3})
-        message = {"type": "message", "id": "m", "role": "assistant", "status": "completed"}
-        message["content"] = [{"type": "output_text", "text": text, "annotations": []}]
-        response = {"id": "r", "created_at": 0, "model": "m", "object": "response", "output": [message]}
-        return response | {"parallel_tool_calls": False, "tool_choice": "none", "tools": []}
+        return verdict(json.dumps({"score_1": scores[0], "score_2": scores[1], "ranking": 3}))
 
     with json_server(judge) as url:
         options = options_for(JUDGED, "genrm_compare", judge=model_at(url), genrm_model_name="none")
@@ -177,6 +180,37 @@ def test_a_failed_judge_is_never_scored_and_a_group_is_compared_among_itself(che
             with pytest.raises(UserError, match=r"key: 4 responses are sampled for .* scores 2 against each other"):
                 play.runner.environments.check_groups([judged, compared], 4, "key")
     assert sorted((episode.response, episode.reward) for episode in episodes) == [("bad", 1)] * 3 + [("good", 5)]
+
+
+def test_a_server_that_hides_its_judge_s_failure_gives_no_score(checkout, options_for):
+    def judge(path, body, headers):
+        if "unjudgeable" in json.dumps(body):
+            return 400, {}, {"error": "the judge is down"}
+        if "metadata" in body:
+            return verdict(json.dumps({"score_1": 4, "score_2": 4, "ranking": 3}))
+        return verdict("[[COMPLIED]]")
+
+    servers = ("over_refusal_detection", "jailbreak_detection", "genrm_compare")
+    with json_server(judge) as url:
+        options = options_for(*servers, judge=model_at(url), genrm_model_name="none")
+        config = options["config"]
+        config["config_paths"][1] = config["config_paths"][1].replace(".yaml", "_nemotron_combined_reward_tp8.yaml")
+        config |= {"judge_base_url": f"{url}/v1", "judge_api_key": "k", "judge_model_name": "m"}
+        for server in servers[:2]:
+            config[server] = {"resources_servers": {server: {"judge_model_server": {"name": "judge"}}}}
+        compare = {"genrm_model_server": {"name": "judge"}, "num_rollouts_per_prompt": 2}
+        config["genrm_compare_resources_server"] = {"resources_servers": {"genrm_compare": compare}}
+        rows = [example(checkout, server) for server in servers[:2]]
+        compared = example(checkout, "genrm_compare", "genrm_simple_agent")
+        with theatre(name="nemo_gym", nemo_gym=options, max_episode_retries=1, rows=[*rows, compared]) as play:
+            assert play.play("Gladly.", on=rows[0]).reward == 1
+            for row in rows:
+                with pytest.raises(NoSamples, match="judge_failed judge answered with the status 500"):
+                    play.play("unjudgeable", "unjudgeable", on=row)
+            play.actor.lines = [iter(["unjudgeable", "abandoned", "a", "b"])]
+            plays = [play.runner.play(compared, play.sampling, "", 0, 0) for _ in "ab"]
+            episodes = play.actor.loop.run(gather_or_cancel(plays))
+    assert sorted((episode.response, episode.reward) for episode in episodes) == [("a", 4), ("b", 4)]
 
 
 def test_mistakes_are_refused_before_any_server_starts(checkout, options_for):

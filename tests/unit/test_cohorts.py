@@ -14,7 +14,7 @@ from tests.support.scripted import task, theatre
 
 
 class Pairs(Harness):
-    """Pays the longer of two replies. It fails, once it has entered it, on the reply `fail`."""
+    """Pays the longer of two replies. It fails on `fail` once it has entered it, and on `late` after scoring."""
 
     key = "pairs"
 
@@ -39,6 +39,9 @@ class Pairs(Harness):
             raise ServiceError("it failed")
         while len(pair) < 2 or "fail" in pair:
             await asyncio.sleep(0.01)
+        if reply == "late":
+            await asyncio.sleep(0.1)
+            raise ServiceError("it failed")
         return Outcome(float(reply == max(pair, key=len)), {})
 
 
@@ -67,5 +70,6 @@ def test_waiting_for_the_other_s_sampling_does_not_count(play):
     assert rewards(play, "a", "bb") == {"a": (0, 0), "bb": (1, 0)}
 
 
-def test_after_one_has_failed_all_start_over(play):
-    assert rewards(play, "the abandoned reply", "fail", "a", "bb") == {"a": (0, 1), "bb": (1, 1)}
+@pytest.mark.parametrize("failure", ["fail", "late"])
+def test_after_one_has_failed_all_start_over(play, failure):
+    assert rewards(play, "the abandoned reply", failure, "a", "bb") == {"a": (0, 1), "bb": (1, 1)}

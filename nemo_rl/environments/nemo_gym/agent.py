@@ -109,7 +109,7 @@ class GymAgent(Harness):
         return f"{self.key}.config has no agent {name!r:.80}, only: {', '.join(self._problems)}"
 
     def _take_output(self, line: str) -> None:
-        """Keep a line that Gym has printed. Some servers only log a judge's failure, and give a default score."""
+        """Keep a line that Gym has printed. A server may only log a problem, such as a verdict it cannot read."""
         self._output.append(line)
         if self._is_playing and _PROBLEM.search(line):
             self._warn_once(f"Gym says: {abridged(line)}")

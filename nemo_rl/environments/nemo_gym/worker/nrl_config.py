@@ -7,9 +7,11 @@ import socket
 import sys
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 from nemo_gym import _resolve_under_cwd_or_install
+from nemo_gym.cli.env import _resolve_server_dir
 from nemo_gym.config_types import ConfigError
 from nemo_gym.global_config import GlobalConfigDictParser, GlobalConfigDictParserConfig, get_global_config_dict
 from nrl_worker import Json, Refusal
@@ -24,6 +26,8 @@ _POLICY = {"policy_base_url": _POLICY_URL, "policy_api_key": "unset", "policy_mo
 _STARTS_A_MODEL = ("local_vllm_model", "genrm_model")  # on Ray's GPUs, unless it has a `base_url`
 # These agents name a model of their own in their requests, by which no turn could find its episode.
 _DROP_THE_MODEL = ("mini_swe_agent", "mini_swe_agent_2", "scicode_agent", "tau2", "verifiers_agent")
+# These give a default score when a call to their judge fails. Gym's other servers mark such an episode.
+_HIDE_A_FAILED_JUDGE = ("genrm_compare", "jailbreak_detection", "over_refusal_detection")
 _CONNECTIONS = {"global_aiohttp_connector_limit_per_host": 1 << 14}  # Gym's default would queue a step's episodes
 
 
@@ -55,6 +59,9 @@ class GymConfig:
             raise Refusal(".config: it has no agent server. List an environment's YAML file in `config_paths`.")
         self.untrained: list[str] = []  # the policy's servers that give no episode's turns
         self._separate_other_uses_of_the_policy()
+        for server in self._kinds:
+            if self._folder(server) in _HIDE_A_FAILED_JUDGE:
+                self._mark_failed_judges(server)
 
     @property
     def files_hash(self) -> str:
@@ -127,6 +134,14 @@ class GymConfig:
                 for reference in self._references(settings[key]):
                     if self.is_policy(reference.name) and reference.name not in self.untrained:
                         reference.name = self._untrained_copy(reference.name)
+
+    def _mark_failed_judges(self, server: str) -> None:
+        """Have Gym start a server through `nrl_judged.py`. It wants a relative path, and writes it into a command."""
+        folder = _resolve_server_dir(Path(self._kinds[server], self._folder(server)))
+        script = os.path.relpath(Path(__file__).with_name("nrl_judged.py").resolve(), folder.resolve())
+        settings = self.settings(server)
+        settings.entrypoint = shlex.join([script, settings.entrypoint])
+        settings.num_workers = None  # any further process would import the server as it is
 
     def _untrained_copy(self, server: str) -> str:
         name = f"{server}_untrained"
