@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import transformers
 
 import nemo_rl
 from nemo_rl import UserError
@@ -206,8 +207,15 @@ def test_the_rule_is_megatron_cores(alone, deep):
     assert torch.equal(torch.stack(list(biases_in(exported(policy)).values())), expected)
 
 
-def test_in_bf16_a_small_step_reaches_the_engine_the_checkpoint_and_the_export(toy, family_model, tmp_path):
-    folder = family_model("deepseek_v3")
+def save_minimax(folder):
+    """Unlike the listed families, MiniMax-M2 creates its bias in the dtype that the model is built in."""
+    sizes = CONFIGS["qwen3"] | {"num_hidden_layers": 1, "num_local_experts": 4, "num_experts_per_tok": 2}
+    return save_family(folder, "minimax_m2", transformers.AutoConfig.for_model("minimax_m2", **sizes))
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "minimax_m2"])
+def test_in_bf16_a_small_step_reaches_the_engine_the_checkpoint_and_the_export(toy, family_model, tmp_path, family):
+    folder = family_model(family) if family in CONFIGS else save_minimax(tmp_path / "model")
     ((name, before),) = biases_in(load_plain(folder).state_dict()).items()
     options = [f"policy.model_name={folder}", "policy.router_bias_update_rate=1e-6", "policy.precision=bf16"]
     with nemo_rl.start(toy(*options, "grpo.max_num_steps=1", "data.val_dataset_name=null")) as run:
@@ -221,7 +229,9 @@ def test_in_bf16_a_small_step_reaches_the_engine_the_checkpoint_and_the_export(t
     saved = read_saved(tmp_path / "run/checkpoints/step_1/policy/weights", {name: before.shape})[name]
     assert ((saved - before).abs() / 1e-6).round().max() == 1
     assert torch.equal(sampled_with, saved)
-    assert torch.equal(tensors_of(nemo_rl.export(tmp_path / "run", tmp_path / "export"))[name], saved)
+    export = nemo_rl.export(tmp_path / "run", tmp_path / "export", "bf16")
+    (in_the_export,) = biases_in(tensors_of(export)).values()
+    assert torch.equal(in_the_export, saved)
 
 
 @pytest.mark.slow

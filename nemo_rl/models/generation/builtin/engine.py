@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nemo_rl.distributed.slot import Slot
 from nemo_rl.models.adapted_layers import add_frozen_adapter
+from nemo_rl.models.experts.balancing import router_biases
 from nemo_rl.models.experts.routing import layers_with_experts, use_routing
 from nemo_rl.models.experts.stacked import use_grouped_experts
 from nemo_rl.models.four_bit.layers import blank_four_bit_model
@@ -84,6 +85,8 @@ class BuiltinEngine:
             self._model = blank_model(config, dtype, slot.device)
         add_frozen_adapter(self._model, spec.adapter_ranks)
         self._weights = named_weights(self._model)
+        for name in router_biases(self._model):  # some models create it in `dtype`, and rounding it changes the routes
+            self._weights[name].data = self._weights[name].float()
         self._keeps_base = spec.has_a_fixed_base
         self._base_on_cpu: dict[str, Tensor] = {}  # the frozen base of a LoRA run, to restore after a sleep
         self._transform = LogitTransform.of(config)
