@@ -20,6 +20,7 @@ _WITHOUT_A_ROUTER_BIAS = re.compile(r"llama|qwen|gemma|gpt-oss|mistral-nemo|smol
 _TYPES_WITH_A_ROUTER_BIAS = {
     "deepseek_v3": r"deepseek-?(v3|r1)|moonlight",
     "deepseek_v4": r"deepseek-?v4",
+    "kimi_k25": r"kimi-k2\.[5-9]",
     "kimi_k2": r"kimi-k2",
     "glm4_moe_lite": r"glm-4\.7-flash",
     "glm4_moe": r"glm-4\.[5-7]",

@@ -31,7 +31,8 @@ _MEGATRON_LAYERS = {
 # are those of Megatron-Bridge, and for NeMo Automodel those of its own implementations of the models.
 _BIAS_RATES = {
     "megatron": {"default": 0.001} | dict.fromkeys(("glm4_moe", "glm4_moe_lite", "glm4v_moe", "hy_v3", "kimi_k3"), 0.0),
-    "automodel": dict.fromkeys(("deepseek_v3", "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "kimi_k2"), 0.001),
+    "automodel": dict.fromkeys(("deepseek_v3", "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "kimi_k2"), 0.001)
+    | {"kimi_k25": 0.0},  # or it would get the rate of its language model's type
 }
 
 

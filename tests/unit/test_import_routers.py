@@ -1,7 +1,9 @@
 """What each library's trainer does to a router's bias and to draft heads, as the importer translates it."""
 
 import pytest
+import transformers
 
+from nemo_rl.models.experts.balancing import rate_for
 from tests.support.importing import attempt, imported, write
 
 VERL = """python -m verl.trainer.main_ppo algorithm.adv_estimator=grpo data.train_files=t.parquet \\
@@ -66,6 +68,9 @@ def arguments(library, model, overrides):
         ("nemo", "/models/m", f"{NEMO_SECTION}.moe_router_bias_update_rate=0.1", 0.1),
         ("nemo on Automodel", MOONLIGHT, "", 0.001),
         ("nemo on Automodel", MOONLIGHT, "policy.dtensor_cfg.automodel_kwargs.force_hf=true", 0),
+        ("nemo on Automodel", "moonshotai/Kimi-K2-Instruct", "", 0.001),
+        ("nemo on Automodel", "moonshotai/Kimi-K2.5", "", 0),
+        ("verl", "moonshotai/Kimi-K2.5", "", 0.001),
         ("nemo on Automodel", "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "", 0),
     ],
 )
@@ -79,6 +84,12 @@ def test_a_path_gets_the_rate_of_whichever_model_it_holds(family_model):
     for family, rate in [("deepseek_v3", 0.001), ("glm4_moe", 0), ("qwen3_moe", 0)]:
         lengths = "data.max_prompt_length=16 data.max_response_length=16"
         assert imported(*arguments("verl", family_model(family), lengths)).policy.router_bias_update_rate == rate
+
+
+def test_a_path_to_kimi_k25_does_not_get_its_language_models_rate():
+    rates = imported(*arguments("nemo on Automodel", "/models/m", "")).policy.router_bias_update_rate
+    config = transformers.AutoConfig.for_model("kimi_k25")
+    assert (rate_for(config, rates), rate_for(config.text_config, rates)) == (0, 0.001)
 
 
 @pytest.mark.parametrize(
