@@ -8,7 +8,6 @@ import gc
 import json
 import os
 import runpy
-import select
 import signal
 import socket
 import subprocess
@@ -17,12 +16,13 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from importlib.util import find_spec
+from multiprocessing.connection import wait
 from pathlib import Path
 from unittest.mock import patch
 
 from nemo_rl.distributed import fork_client
 from nemo_rl.distributed.ray_node import folder_for_sockets
+from nemo_rl.distributed.signals import shielding_children
 from nemo_rl.errors import RunError
 
 _STANDARD_STREAMS = 3
@@ -32,8 +32,9 @@ _STANDARD_STREAMS = 3
 def forking_workers(modules: Sequence[str]) -> Iterator[None]:
     """Have the Ray nodes that start in the block fork their workers, with these modules imported.
 
-    Only for workers on CPUs, on Linux.
+    Only for workers on CPUs, on Linux. If the server dies, each later worker imports them for itself.
     """
+    variables = _variables_for_imports()
     with folder_for_sockets("forks") as folder, socket.socket(socket.AF_UNIX) as listener:
         address = f"{folder}/socket"  # in a folder that only this user can enter
         listener.bind(address)
@@ -42,17 +43,36 @@ def forking_workers(modules: Sequence[str]) -> Iterator[None]:
         with ours, theirs:
             files = (listener.fileno(), theirs.fileno())
             command = [sys.executable, "-P", "-m", __name__, *map(str, files), *modules]
-            server = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=files, process_group=0)
+            with shielding_children():  # as Ray's own workers are, so that a run can finish its step
+                server = subprocess.Popen(
+                    command, env=os.environ | variables, stdin=subprocess.DEVNULL, pass_fds=files, process_group=0
+                )
             theirs.close()
             listener.close()
             try:
                 if not ours.recv(1):  # Ray gives a worker only a minute to start, which the imports may exceed
                     raise RunError(f"the workers cannot import all of {', '.join(modules)}")
-                with patch.dict(os.environ, {fork_client.ADDRESS_VARIABLE: address}):
+                for_clients = {
+                    fork_client.ADDRESS_VARIABLE: address,
+                    fork_client.IMPORTS_VARIABLE: json.dumps([list(modules), variables]),
+                }
+                with patch.dict(os.environ, for_clients):
                     yield
             finally:
                 server.kill()
                 server.wait()
+
+
+def _variables_for_imports() -> dict[str, str]:
+    """Return the variables under which a process imports as a worker does once Ray has set it up."""
+    # Ray puts these two folders first on a worker's path, if this process imports from them too.
+    folders = [str(Path.cwd()), str(Path(sys.argv[0]).resolve().parent)]
+    ours = set(map(os.path.abspath, sys.path))
+    path = [folder for folder in folders if folder in ours]
+    if inherited := os.environ.get("PYTHONPATH"):
+        path.append(inherited)
+    # Ray gives a worker one thread to begin with. A fork would hang on a pool of them that an import had started.
+    return {"PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": "1"}
 
 
 def _serve(listener: socket.socket, owner: socket.socket, modules: Sequence[str]) -> socket.socket:
@@ -67,8 +87,9 @@ def _serve(listener: socket.socket, owner: socket.socket, modules: Sequence[str]
     gc.enable()
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps the forks
-    owner.sendall(b"!")
-    while owner not in select.select([listener, owner], [], [])[0]:
+    with suppress(BrokenPipeError):  # the owner was killed during the imports
+        owner.sendall(b"!")
+    while owner not in wait([listener, owner]):
         client, _ = listener.accept()
         if not os.fork():
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -87,22 +108,36 @@ def _become_a_worker(client: socket.socket) -> None:
         os.dup2(stream, number)
         os.close(stream)
     with client.makefile("rb") as lines:
-        arguments, variables, folder = json.loads(lines.readline())
+        request = lines.readline()
+    if not request.endswith(b"\n"):  # Ray has killed the client
+        sys.exit()
+    arguments, variables, folder = json.loads(request)
     os.environ.update(variables)
     os.chdir(folder)
+    _seed_anew()
+    client.sendall(b"!")
     threading.Thread(target=_end_with, args=(client,), daemon=True).start()
 
-    ray = find_spec("ray")
-    assert ray and ray.origin
-    sys.argv = [str(Path(ray.origin).parent / "_private/workers/default_worker.py"), *arguments]
+    sys.argv = [fork_client.worker_script(), *arguments]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+def _seed_anew() -> None:
+    """Give this fork random numbers of its own, as a new process has. Python does so only for `random`.
+
+    Otherwise an unseeded draw would agree between ranks and after resuming, which in the real job it does not.
+    """
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
 def _end_with(client: socket.socket) -> None:
-    """Kill this process once the client has ended, because that is the one which Ray started and may kill."""
+    """Kill this process's group once the client has ended, because that is what Ray started and may kill."""
     with suppress(OSError):
         client.recv(1)
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
