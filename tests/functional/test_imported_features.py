@@ -12,8 +12,10 @@ from transformers import AutoTokenizer
 
 import nemo_rl
 from nemo_rl import UserError, start, train
+from nemo_rl.cpu_kernels import vllm_settings
 from tests.support.importing import imported, write
 from tests.support.models import load_plain
+from tests.support.policies import MEGATRON_ON_CPU
 from tests.support.runs import read_rows, write_rows
 
 GAME = """
@@ -81,6 +83,26 @@ def logprobs_of(model, batch):
             logits = model(tokens[None].long()).logits[0, :-1]
             logprobs.append(torch.distributions.Categorical(logits=logits).log_prob(tokens[1:])[trained[1:]])
     return torch.cat(logprobs)
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+@pytest.mark.megatron
+def test_megatron_and_vllm_start_from_that_adapter(toy, tiny_model, tmp_path, monkeypatch):
+    for name, value in vllm_settings.ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    adapted = save_adapter(tiny_model(), tmp_path / "first", use_rslora=True)
+    options = [f"policy.lora.init_from={tmp_path}/first", "data.val_dataset_name=null", "cluster.workers_per_node=2"]
+    options += ["policy.megatron_cfg={enabled: true, tensor_model_parallel_size: 2}", f"plugins=[{MEGATRON_ON_CPU}]"]
+    options += ["generation.backend=vllm", f"generation.vllm_cfg={json.dumps(vllm_settings.OPTIONS)}"]
+    with start(toy(*options)) as run:
+        for _ in run.steps(1):
+            batch = run.sample()
+            trainer_logprobs = run.policy.forward(batch, "logprobs")["logprobs"]
+    expected = logprobs_of(adapted, batch)
+    assert (expected - logprobs_of(load_plain(tiny_model()), batch)).abs().max() > 0.01
+    for logprobs in (trainer_logprobs, batch["sampler_logprobs"]):
+        assert torch.allclose(logprobs[batch["trained"]], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("algorithm", ["dpo", "grpo"])

@@ -161,6 +161,22 @@ def test_an_imported_config_gives_trls_losses_and_weights(tiny_model, trainer, r
     assert all((theirs[name] - initial[name]).abs().max() > 5e-4 for name in initial if "k_proj.bias" not in name)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["packing", "cpo", "gkd"])
+def test_in_bf16_the_losses_stay_near_trls_in_fp32(tiny_model, case):
+    trainer, rows, options = CASES[case]
+    if trainer == "gkd":
+        options = options | {"teacher_model_name_or_path": str(tiny_model(seed=1))}
+    config = write_config(trainer, tiny_model(attention_bias=True, distinct=True), rows, **options)
+    native = imported(config, "bf16=true")
+    assert native.policy.precision == "bf16"
+    losses = [row["train/loss"] for row in train(native).metrics if "train/loss" in row]
+    write(config, Path(config).read_text().replace("num_processes: 1\n", ""))
+    expected = trl_losses(trainer, config)
+    assert losses == pytest.approx(expected, rel=2**-7)  # one step of bf16's rounding
+    assert expected[-1] != pytest.approx(expected[0], rel=2**-6)
+
+
 def test_gkd_on_samples_compares_the_models_without_the_temperature(tiny_model):
     from trl.experimental.gkd import GKDTrainer
 

@@ -135,8 +135,11 @@ def layouts():
 
 
 @pytest.fixture(scope="module", params=list(layouts()))
-def case(request):
-    return request.param
+def case(request, pool):
+    yield request.param
+    (count, _, _), _ = request.param
+    if count == 4:  # each test leaves gloo's threads behind, and hundreds of them take all the CPU
+        pool.stop()
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import base64
 import fcntl
 import io
+import json
 import os
 import re
 import select
@@ -23,7 +24,7 @@ from nemo_rl import export, train
 from nemo_rl.cli import main
 from nemo_rl.config.serving import load_serving_config
 from nemo_rl.models.generation.builtin.engine import BuiltinEngine
-from tests.support import serving
+from tests.support import engines, serving
 from tests.support.manual import BLOCKS
 from tests.support.models import TEMPLATE, load_plain
 from tests.support.runs import say, start_command
@@ -281,6 +282,22 @@ def test_a_server_streams_and_ends_cleanly(folder, capsys, stop):
             with pytest.raises(Exception, match=r"incomplete chunked read|Connection error"):
                 next(stream)
         assert (process.wait(PATIENCE), process.stdout.read()) == (0, "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in engines.ON_CPU])
+def test_the_other_engines_chat_and_stream(chat, folder, monkeypatch, backend):
+    for name, value in engines.ON_CPU[backend].ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    options = json.dumps(engines.ON_CPU[backend].OPTIONS)
+    arguments = [folder, *GREEDY, f"generation.backend={backend}", f"generation.{backend}_cfg={options}"]
+    expected = replies(folder, "1 + 1?", "And 2?")
+    status, answers, errors = chat("1 + 1?\nAnd 2?\n", *arguments)
+    assert (status, answers) == (0, list(map(shown, expected))), errors
+    with a_server(*arguments) as (_, url), openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client:
+        stream = client.chat.completions.create(model="policy", messages=[say("user", "1 + 1?")], stream=True)
+        pieces = [chunk.choices[0].delta.content for chunk in stream if chunk.choices[0].delta.content]
+    assert "".join(pieces) == expected[0]
 
 
 @pytest.mark.slow
