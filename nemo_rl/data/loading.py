@@ -1,40 +1,35 @@
 """The training and validation rows that the `data` section describes."""
 
-import hashlib
 import logging
-import random
 import re
 import threading
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import numpy as np
 
 from nemo_rl.config.data import DataConfig
-from nemo_rl.config.objects import is_reference, readable
+from nemo_rl.config.objects import readable
 from nemo_rl.data.cache import cached, cached_in, folder_of
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.file_rows import DatasetRows, FileRows
 from nemo_rl.data.files import RawRow
-from nemo_rl.data.held_out import choose_held_out, unseen_rows
+from nemo_rl.data.loaded import LoadedData, T, choose_rows
 from nemo_rl.data.parsing import DroppedRow, RowParser
-from nemo_rl.data.questions import QuestionHasher, Questions, stable_hash
+from nemo_rl.data.questions import QuestionHasher, stable_hash
+from nemo_rl.data.selection import Selection, metric_names
 from nemo_rl.data.sources import can_be_read_twice, open_custom, open_source
-from nemo_rl.data.splits import VALIDATION_SPLITS, stem_of
 from nemo_rl.data.tally import Remark, Tally
-from nemo_rl.data.task import Example, Task
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
-from nemo_rl.seeds import derive_seed
 
 log = logging.getLogger("nemo_rl")
 
-T = TypeVar("T", Task, Example)
 Shape = Callable[[RowParser, RawRow, str], T]  # a method of `RowParser`, such as `task` or `pair`
 
 _SLICED_SPLIT = re.compile(r"(.+)\[(-?\d{1,18})?:(-?\d{1,18})?\]")
@@ -61,74 +56,6 @@ _NOT_PARSING = {
     *("dataset_shares", "shuffle", "sampler", "sampler_kwargs", "drop_last"),
     *("num_workers", "cache_dir", "prefetch_factor", "pin_memory"),
 }
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Which sources to read and which split of them, with the config's keys for messages."""
-
-    names: str | list[str]
-    name_key: str  # such as "data.dataset_name"
-    split: str | list[str] | None  # one for all the names, or one for each
-    split_key: str  # such as "data.dataset_key"
-    usual_splits: Sequence[str] = VALIDATION_SPLITS
-
-    @classmethod
-    def training(cls, config: DataConfig) -> "Selection":
-        assert config.dataset_name
-        return cls(config.dataset_name, "data.dataset_name", config.dataset_key, "data.dataset_key")
-
-    @classmethod
-    def validation(cls, config: DataConfig) -> "Selection":
-        """Select `data.val_dataset_name`, or else the validation split of `data.dataset_name`."""
-        key = "val_dataset_name" if config.val_dataset_name else "dataset_name"
-        return cls(getattr(config, key), f"data.{key}", config.val_dataset_key, "data.val_dataset_key")
-
-    def sources(self) -> list[tuple[str, str | None]]:
-        """Return the name and the split of each source."""
-        names = [self.names] if isinstance(self.names, str) else self.names
-        splits = self.split if isinstance(self.split, list) else [self.split] * len(names)
-        if len(splits) != len(names):
-            raise UserError(f"{self.split_key}: give one split, or one for each of the {len(names)} sources")
-        return list(zip(names, splits, strict=True))
-
-
-@dataclass(frozen=True)
-class LoadedData(Generic[T]):
-    """The rows that were read, with what is needed to mix them, hold some out and notice a change."""
-
-    table: DiskList[T]  # the tasks or the examples
-    sources: np.ndarray  # the index of each row's source
-    questions: Questions
-    contents: np.ndarray  # a hash of each row
-
-    def select(self, indices: Sequence[int] | np.ndarray) -> "LoadedData[T]":
-        """Return the rows at these indices, which may repeat."""
-        chosen = np.asarray(indices, dtype=np.int64)
-        table = self.table.select(chosen)
-        if table is self.table:
-            return self
-        return LoadedData(table, self.sources[chosen], self.questions.select(chosen), self.contents[chosen])
-
-    def followed_by(self, other: "LoadedData[T]") -> "LoadedData[T]":
-        """Return these rows and then the other's, whose sources are numbered after these."""
-        if not (self.table and other.table):
-            return self if self.table else other
-        return LoadedData(
-            DiskList(chain(self.table, other.table), self.table.cache_folder),
-            np.concatenate([self.sources, other.sources + self.sources.max() + 1]),
-            self.questions.followed_by(other.questions),
-            np.concatenate([self.contents, other.contents]),
-        )
-
-    def draw(self, count: int | None, seed: int) -> "LoadedData[T]":
-        """Return `count` rows, drawn at random and kept in their order. None takes all."""
-        return self.select(_draw(np.arange(len(self.table)), count, seed))
-
-    @property
-    def fingerprint(self) -> str:
-        """A hash of the rows' content and order. Moving or renaming their files leaves it the same."""
-        return hashlib.blake2b(self.contents.astype("<i8").tobytes(), digest_size=16).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -178,7 +105,8 @@ class Loader(Generic[T]):
             config.dataset_cfg.max_samples,
             self._seed,
         ]
-        train_rows, held_rows, named_rows = cached(train.table, "split", settings, lambda: self._choose(train, named))
+        choose = partial(choose_rows, train, named, config, self._seed)
+        train_rows, held_rows, named_rows = cached(train.table, "split", settings, choose)
         self._warn_of_unused_options()
         return train.select(train_rows), train.select(held_rows).followed_by(named.select(named_rows))
 
@@ -214,37 +142,6 @@ class Loader(Generic[T]):
             return search()
         return cached_in(self._cache_folder, "media", lambda: [_contents(rows), self._parsing_settings()], search)
 
-    def _choose(self, train: LoadedData[T], named: LoadedData[T]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the indices of the rows to train on, and of those in `train` and in `named` to validate on."""
-        config = self._config
-        is_held_out = self._held_out(train)
-        held_rows = np.flatnonzero(is_held_out)
-        train_rows = np.flatnonzero(~is_held_out)
-        if config.dataset_weights:
-            train_rows = _mix(train_rows, train.sources[train_rows], config.dataset_weights, self._seed)
-        train_rows = _draw(train_rows, config.dataset_cfg.max_samples, self._seed)
-
-        # These are positions in the held-out rows followed by the named ones.
-        chosen = np.arange(len(held_rows))
-        if config.names_validation or isinstance(config.val_fraction, list):  # another source may have the same prompt
-            questions = train.questions.select(held_rows).followed_by(named.questions)
-            chosen = unseen_rows(train.questions.select(train_rows), questions)
-        chosen = _draw(chosen, config.val_max_samples, self._seed)
-        is_named = chosen >= len(held_rows)
-        return train_rows, held_rows[chosen[~is_named]], chosen[is_named] - len(held_rows)
-
-    def _held_out(self, train: LoadedData[T]) -> np.ndarray:
-        """Return for each training row whether `data.val_fraction` holds it out."""
-        fractions = self._config.val_fraction or []
-        if not isinstance(fractions, list):
-            return choose_held_out(train.questions, fractions, self._seed)
-        is_held_out = np.zeros(len(train.table), dtype=bool)
-        for source, fraction in enumerate(fractions):
-            rows = np.flatnonzero(train.sources == source)
-            if fraction and len(rows):
-                is_held_out[rows] = choose_held_out(train.questions.select(rows), fraction, self._seed)
-        return is_held_out
-
     def _read_all(self, *selections: Selection) -> list[LoadedData[T]]:
         """Return the rows of each selection.
 
@@ -272,7 +169,7 @@ class Loader(Generic[T]):
         names, splits = zip(*selection.sources(), strict=True)
         sources = []
         with _blaming(selection):
-            for name, split, metric_name in zip(names, splits, _metric_names(names), strict=True):
+            for name, split, metric_name in zip(names, splits, metric_names(names), strict=True):
                 rows = self._open(name, selection, split)
                 if not (self._is_vision_model or self._is_known_by_its_files(rows)):
                     rows = self._take_rows(rows)
@@ -440,50 +337,3 @@ def _without_log() -> Iterator[None]:
         yield
     finally:
         log.removeFilter(is_of_another_thread)
-
-
-def _metric_names(names: Sequence[str]) -> list[str]:
-    """Return a short name for each source, under which its metrics are reported.
-
-    That is the last part of its path. Where two would be equal, the folder is added, and then the position.
-    """
-    paths = [_path_parts(name) for name in names]
-    for length in (1, 2):
-        short_names = ["_".join(parts[-length:]) for parts in paths]
-        if len(set(short_names)) == len(short_names):
-            return short_names
-    return [f"{parts[-1]}_{number}" for number, parts in enumerate(paths, 1)]
-
-
-def _path_parts(name: str) -> list[str]:
-    """Split a source's name at its slashes, without the extension and the characters that no metric's name can have."""
-    if is_reference(name):
-        return ["data"]
-    path = Path(name.removeprefix("generated:").strip("/."))
-    words = []
-    for part in (*path.parent.parts, stem_of(path.name)):
-        word = re.sub(r"[^\w.-]", "", part).strip("._-")
-        if word:
-            words.append(word)
-    return words or ["data"]
-
-
-def _draw(rows: np.ndarray, count: int | None, seed: int) -> np.ndarray:
-    """Return `count` of these indices, drawn at random and kept in their order. None takes all."""
-    if count is None or count >= len(rows):
-        return rows
-    generator = random.Random(derive_seed(seed, "max_samples"))
-    return rows[sorted(generator.sample(range(len(rows)), count))]
-
-
-def _mix(rows: np.ndarray, sources: np.ndarray, weights: list[float], seed: int) -> np.ndarray:
-    """Repeat each source's rows by its weight. A weight of 2.5 takes all of them twice, and a random half again."""
-    chosen = []
-    for source, weight in enumerate(weights):
-        indices = rows[sources == source].tolist()
-        if not indices:
-            continue
-        repeats, remainder = divmod(max(1, round(weight * len(indices))), len(indices))
-        generator = random.Random(derive_seed(seed, "mix", source))
-        chosen += indices * repeats + sorted(generator.sample(indices, remainder))
-    return np.array(chosen, dtype=np.int64)

@@ -11,7 +11,8 @@ from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.hints import HintWriter
 from nemo_rl.data.in_memory import read_object
-from nemo_rl.data.loading import Shape, T
+from nemo_rl.data.loaded import T
+from nemo_rl.data.loading import Shape
 from nemo_rl.data.parsing import DroppedRow, RowParser
 from nemo_rl.data.task import Task
 from nemo_rl.errors import UserError

@@ -19,9 +19,10 @@ from nemo_rl.data.cache import cached, entry, passes
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.encoding import Encoder
 from nemo_rl.data.file_rows import DatasetRows, FileRows
-from nemo_rl.data.loading import Loader, Selection
+from nemo_rl.data.loading import Loader
 from nemo_rl.data.parsing import RowParser
 from nemo_rl.data.prompts import PromptRenderer
+from nemo_rl.data.selection import Selection
 from nemo_rl.data.template import Template
 from nemo_rl.environments.catalog import Environments
 from nemo_rl.environments.rewards import Rewards

@@ -1,7 +1,8 @@
 """The rows that an evaluation or `generate` reads."""
 
 from nemo_rl.config.run import RunConfig
-from nemo_rl.data.loading import LoadedData, Loader, Shape, T
+from nemo_rl.data.loaded import LoadedData, T
+from nemo_rl.data.loading import Loader, Shape
 from nemo_rl.data.own_columns import task_with_own_columns
 from nemo_rl.data.parsing import RowParser
 from nemo_rl.data.task import Task

@@ -1,7 +1,7 @@
 """Which data sets and splits a run reads."""
 
 from nemo_rl.config.run import RunConfig
-from nemo_rl.data.loading import Selection
+from nemo_rl.data.selection import Selection
 from nemo_rl.data.splits import VALIDATION_SPLITS
 
 _EVALUATION_SPLITS = sorted(VALIDATION_SPLITS, key=lambda split: split != "test")  # `test` first
