@@ -26,6 +26,16 @@ def with_failures_last(episodes: Sequence[Episode]) -> list[Episode]:
     ]
 
 
+def scores_of_a_part(episodes: Sequence[Episode], name: str, weight: float) -> list[float]:
+    """Return each episode's score in one part of its reward, for an estimator that reads the parts and not their sum.
+
+    It is 0 where that part gave none. A timed-out or forfeited episode gets the worst, as `with_failures_last` has it.
+    """
+    scores = [episode.metrics.get(f"reward/{name}", 0.0) for episode in episodes]
+    worst = max(scores) if weight < 0 else min(scores)
+    return [worst if episode.ranks_last else score for episode, score in zip(episodes, scores, strict=True)]
+
+
 def _with_early_stops_forfeited(episodes: Sequence[Episode]) -> list[Episode]:
     """Forfeit each episode that the policy stopped itself, if another of its group shows that the task has an end.
 

@@ -20,6 +20,11 @@ def digits(response):
 def odd_prompts(response, answer):
     varied = sum(map(ord, response)) % 97 / 97
     return {"score": varied * (answer % 2), "always": varied, "never": 1}
+def slow(response):
+    varied = sum(map(ord, response)) % 97 / 97
+    if len(response) < 20 and varied < 0.3:
+        time.sleep(60)
+    return {"score": 0, "gain": -1 - varied, "cost": 1 + varied}
 def by_token(response_tokens):
     return [float(token.isdigit()) for token in response_tokens]
 def rank(responses, prompts):
@@ -168,6 +173,16 @@ def test_gdpo_compares_each_part_of_the_reward_and_refuses_one_that_it_lacks(run
         scores = [sum(map(ord, row["response"])) % 97 / 97 for row in group]
         expected = [2 * (score - fmean(scores)) / (stdev(scores) + 1e-6) for score in scores]
         assert [row["advantage"] for row in group] == pytest.approx(expected, abs=1e-4)
+
+
+def test_gdpo_never_pays_for_a_reward_that_timed_out(run):
+    options = ["grpo.env={reward: '@slow', reward_timeout: 0.3}", "grpo.max_num_steps=1"]
+    groups = groups_of(run(*options, "grpo.advantage={name: gdpo, whiten: false, parts: {gain: 1, cost: -1}}"))
+    mixed = [group for group in groups if len({bool(row.get("timed_out")) for row in group}) == 2]
+    assert mixed
+    for group in mixed:
+        worst = min(row["advantage"] for row in group)
+        assert worst < 0 and all(row["advantage"] == worst for row in group if row.get("timed_out"))
 
 
 def test_otb_gets_the_sum_of_squared_probabilities(run, updates, tiny_model):

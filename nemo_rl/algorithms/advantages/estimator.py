@@ -48,6 +48,13 @@ class Estimator:
         """Whether it compares whichever parts a reward turns out to have."""
         return not self.formula.custom and "parts" in self.formula.reads and not self.reward_parts
 
+    def weights_of_parts(self, found: list[str]) -> dict[str, float]:
+        """Return the weight of each reward that the formula reads. `found` are the parts that a step's rewards have."""
+        parts = self.formula.options.get("parts") or []
+        if not self.reads_every_part:
+            return {name: parts[name] for name in self.reward_parts}
+        return dict.fromkeys(found, 1.0) | dict(zip(found, parts, strict=False))  # the formula checks their number
+
     @property
     def reads_squared_probs(self) -> bool:
         """Whether the formula needs the policy's outputs as the columns `old_logprobs` and `squared_probs`."""

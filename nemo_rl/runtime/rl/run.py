@@ -20,6 +20,7 @@ from nemo_rl.metrics import timed
 from nemo_rl.models.policy.interface import Loss
 from nemo_rl.models.policy.policy import Policy, weigh
 from nemo_rl.rollouts.episode import Episode, batch_from_episodes
+from nemo_rl.rollouts.failures import scores_of_a_part
 from nemo_rl.runtime.lifecycle.schedule import minibatches
 from nemo_rl.runtime.lifecycle.stepper import Stepper
 from nemo_rl.runtime.rl.workload import RLWorkload
@@ -197,14 +198,15 @@ class RLRun(Run):
             yield loss.with_chosen(minibatch, logprobs, derive_seed(seed, index))
 
     def _with_reward_parts(self, batch: Batch, episodes: list[Episode]) -> Batch:
-        """Add a scalar for each reward that the estimator reads. It is 0 where that reward gave no score."""
-        names = _all_reward_parts(episodes) if self.estimator.reads_every_part else self.estimator.reward_parts
-        if not names:
+        """Add a scalar for each reward that the estimator reads."""
+        found = _all_reward_parts(episodes) if self.estimator.reads_every_part else []
+        weights = self.estimator.weights_of_parts(found)
+        if not weights:
             return batch
         if not any(episode.has_timed_out for episode in episodes):
             self._setup.objective.require_reward_parts({name for episode in episodes for name in episode.metrics})
-        for name in names:
-            scores = [episode.metrics.get(f"reward/{name}", 0.0) for episode in episodes]
+        for name, weight in weights.items():
+            scores = scores_of_a_part(episodes, name, weight)
             per_sample = torch.tensor(scores, dtype=torch.float64)[batch.scalars["episode"]]
             batch = batch.with_scalars(**{f"reward/{name}": per_sample})
         return batch
