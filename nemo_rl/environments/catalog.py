@@ -1,7 +1,7 @@
 """A run's environments: which one plays a row, and with which tools."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -161,6 +161,12 @@ class Environments:
         options = self.options
         choices = {name: [choice.name, repr(self._factories[name].schemas)] for name, choice in options.choices.items()}
         return cached(tasks, "environments", [options.column, choices, options.judge.prompt], prepare_all)
+
+    def cohort_size(self, tasks: Iterable[Task]) -> int:
+        """Return the most episodes that a harness scores against each other for one of these tasks."""
+        if not isinstance(self.agent, Harness):
+            return 1
+        return max(map(self.agent.cohort_size, tasks), default=1)
 
     def check_groups(self, tasks: DiskList[Task], size: int, key: str) -> None:
         """Refuse groups of `size` episodes, as `key` sets it, if a harness would wait for another number of them."""

@@ -1,21 +1,24 @@
 """NeMo Gym's own servers and example rows, from the checkout that NEMO_RL_TEST_GYM's Python has installed."""
 
+import asyncio
 import json
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from nemo_rl import load_config, train
+from nemo_rl.cli import main
 from nemo_rl.config.data import GYM_REQUEST, DataConfig
 from nemo_rl.data.files import RawRow
 from nemo_rl.data.parsing import RowParser
 from nemo_rl.environments.calling import gather_or_cancel
 from nemo_rl.errors import NoSamples, UserError
 from tests.support.manual import save_guesser
-from tests.support.runs import read_rows
+from tests.support.runs import read_rows, write_rows
 from tests.support.scripted import call, json_server, observations, theatre
 
 PYTHON = os.environ.get("NEMO_RL_TEST_GYM")
@@ -180,6 +183,38 @@ def test_a_failed_judge_is_never_scored_and_a_group_is_compared_among_itself(che
             with pytest.raises(UserError, match=r"key: 4 responses are sampled for .* scores 2 against each other"):
                 play.runner.environments.check_groups([judged, compared], 4, "key")
     assert sorted((episode.response, episode.reward) for episode in episodes) == [("bad", 1)] * 3 + [("good", 5)]
+
+
+def test_a_group_s_scores_wait_for_a_slow_comparison_and_the_job_is_rehearsed(checkout, options_for, tmp_path):
+    def judge(path, body, headers):
+        pair = [body["metadata"][f"response_{side}"] for side in (1, 2)]
+        if "best" in pair:
+            time.sleep(3)
+        scores = [5 if response == "best" else 4 for response in pair]
+        return verdict(json.dumps({"score_1": scores[0], "score_2": scores[1], "ranking": 3.5}))  # breaks no tie
+
+    with json_server(judge) as url:
+        options = options_for("genrm_compare", judge=model_at(url), genrm_model_name="none")
+        compare = {"genrm_model_server": {"name": "judge"}, "num_rollouts_per_prompt": 4}
+        options["config"]["genrm_compare_resources_server"] = {"resources_servers": {"genrm_compare": compare}}
+        row = example(checkout, "genrm_compare", "genrm_simple_agent")
+        with theatre(name="nemo_gym", nemo_gym=options, rows=[row]) as play:
+
+            async def arrive(position):
+                await asyncio.sleep(position / 2)
+                return await play.runner.play(row, play.sampling, "", 0, 0)
+
+            play.actor.lines = [iter(["first", "best", "third", "last"])]
+            episodes = play.actor.loop.run(gather_or_cancel(map(arrive, range(4))))
+        assert [episode.reward for episode in episodes] == [4, 5, 4, 4]
+
+        rows = [row.row | {GYM_REQUEST: {"input": f"Say {number}."}} for number in range(8)]
+        job = {"policy": {"model_name": str(save_guesser(tmp_path / "model"))}, "cluster": {"gpus_per_node": 0}}
+        job["data"] = {"dataset_name": str(write_rows(tmp_path / "rows.jsonl", rows)), "val_fraction": 0.25}
+        job["grpo"] = {"env": {"name": "nemo_gym", "nemo_gym": options}, "num_prompts_per_step": 2}
+        job["grpo"] |= {"num_generations_per_prompt": 4, "val_generation": {"num_generations_per_prompt": 4}}
+        (tmp_path / "job.yaml").write_text(json.dumps(job))
+        assert main(["rehearse", "grpo", "--config", f"{tmp_path}/job.yaml", f"logger.log_dir={tmp_path}/run"]) == 0
 
 
 def test_a_server_that_hides_its_judge_s_failure_gives_no_score(checkout, options_for):

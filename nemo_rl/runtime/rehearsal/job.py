@@ -1,6 +1,7 @@
 """The checks of the real job at its real size: its plan, and its data under its own limits. They need no weights."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from nemo_rl.algorithms.objective import SupervisedObjective
 from nemo_rl.config.run import RunConfig
@@ -46,12 +47,14 @@ class Rows:
         short: A limit on the tokens of a prompt, or of a supervised row, that leaves enough of them.
         longest: The tokens of the longest.
         tasks: The training and the validation prompts, if the job samples.
+        are_compared: Whether a harness scores a group's episodes against each other, so that no group can shrink.
     """
 
     summary: str
     short: int
     longest: int
     tasks: tuple[DiskList[Task], ...] = ()
+    are_compared: bool = False
 
 
 def plan_job(config: RunConfig, checklist: Checklist) -> Job:
@@ -126,6 +129,7 @@ def _read_tasks(job: Job) -> Rows:
             training, validation = Loader(config.data, config.data_seed, RowParser.task, template).load()
             tasks = sampling.playable(training.table, "data.dataset_name")
             val_tasks = sampling.playable(validation.table, "the validation data")
+        are_compared = environments.cohort_size(chain(tasks, val_tasks)) > 1
     _require_distinct_prompts(tasks, sampling.renderer)
     if hints := plan_hints(config, job.model):
         for own in (tasks, val_tasks):
@@ -134,7 +138,7 @@ def _read_tasks(job: Job) -> Rows:
     val_lengths = sampling.renderer.lengths(val_tasks)
     longest = max(lengths + val_lengths)
     summary = f"{len(tasks) + len(val_tasks)} prompts are usable. The longest has {longest:,} tokens."
-    return Rows(summary, _limit_that_leaves_enough(lengths, val_lengths), longest, (tasks, val_tasks))
+    return Rows(summary, _limit_that_leaves_enough(lengths, val_lengths), longest, (tasks, val_tasks), are_compared)
 
 
 def _require_distinct_prompts(tasks: DiskList[Task], renderer: PromptRenderer) -> None:

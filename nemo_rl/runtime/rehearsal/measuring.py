@@ -129,6 +129,7 @@ def _sample_again(run: RLRun) -> Batch:
     run.sync_weights()
     tasks = list({episode.group: episode.task for episode in run.episodes}.values())
     sampling = run._setup.sampling.sampling
-    episodes = run._workload.rollouts.play(tasks, sampling, 2, "rehearsal", scored=False)
+    group_size = max(2, run._setup.sampling.environments.cohort_size(tasks))
+    episodes = run._workload.rollouts.play(tasks, sampling, group_size, "rehearsal", scored=False)
     batch = batch_from_episodes(episodes)
     return batch.with_columns(**run.policy.forward(batch, "logprobs"))

@@ -54,11 +54,11 @@ def small_job(
         _shrink_sampling(changes, job, rows)
         _shrink_engine(changes, job, on_gpus)
     if job.config.algorithm == "eval":
-        _shrink_evaluation(changes)
+        _shrink_evaluation(changes, rows)
         return changes.config
     _shrink_schedule(changes)
     if job.plan.engine:
-        _shrink_rl_step(changes, job)
+        _shrink_rl_step(changes, job, rows)
     else:
         _shrink_supervised_step(changes, job, rows)
     return changes.config
@@ -197,9 +197,10 @@ def _shrink_engine(changes: Changes, job: Job, on_gpus: bool) -> None:
         changes.set({f"{key}.{name}": value for name, value in vllm_settings.OPTIONS.items()})
 
 
-def _shrink_evaluation(changes: Changes) -> None:
+def _shrink_evaluation(changes: Changes, rows: Rows) -> None:
     config = changes.config
-    changes.at_most("eval.num_tests_per_prompt", 2)
+    if not rows.are_compared:
+        changes.at_most("eval.num_tests_per_prompt", 2)
     changes.give_up("eval.lm_eval.tasks", [], "they were not run")
     changes.give_up("eval.metrics", [name for name in config.eval.metrics if name != "loss"], "no loss was measured")
     changes.set(
@@ -244,10 +245,13 @@ def _shrink_supervised_step(changes: Changes, job: Job, rows: Rows) -> None:
     _shrink_updates(changes, job.config.algorithm, "policy", _SUPERVISED_ROWS, tokens=2 * length)
 
 
-def _shrink_rl_step(changes: Changes, job: Job) -> None:
+def _shrink_rl_step(changes: Changes, job: Job, rows: Rows) -> None:
     section = job.config.algorithm
     real = job.config.rl
-    group = min(real.num_generations_per_prompt, 3)
+    group = real.num_generations_per_prompt
+    if not rows.are_compared:
+        group = min(group, 3)
+        changes.at_most(f"{section}.val_generation.num_generations_per_prompt", 2)
     prompts = 2 if group > 1 else 4
     samples = prompts * group
     new_tokens = changes.config.generation.max_new_tokens or _NEW_TOKENS
@@ -261,7 +265,6 @@ def _shrink_rl_step(changes: Changes, job: Job) -> None:
     _shrink_updates(changes, section, "policy", update_size(job.plan.update_size), tokens)
     changes.at_most(f"{section}.num_epochs_per_step", 2)
     changes.at_most(f"{section}.max_staleness", 1)
-    changes.at_most(f"{section}.val_generation.num_generations_per_prompt", 2)
     changes.at_most(f"{section}.val_generation.max_new_tokens", new_tokens)
     if real.reference.refresh:
         changes.set({f"{section}.reference.refresh": 1})

@@ -26,8 +26,8 @@ _POLICY = {"policy_base_url": _POLICY_URL, "policy_api_key": "unset", "policy_mo
 _STARTS_A_MODEL = ("local_vllm_model", "genrm_model")  # on Ray's GPUs, unless it has a `base_url`
 # These agents name a model of their own in their requests, by which no turn could find its episode.
 _DROP_THE_MODEL = ("mini_swe_agent", "mini_swe_agent_2", "scicode_agent", "tau2", "verifiers_agent")
-# These give a default score when a call to their judge fails. Gym's other servers mark such an episode.
-_HIDE_A_FAILED_JUDGE = ("genrm_compare", "jailbreak_detection", "over_refusal_detection")
+# These give a default score when a call to their judge fails, and not all of their results show it.
+_HIDE_A_FAILED_JUDGE = ("genrm_compare", "jailbreak_detection", "longmemeval", "over_refusal_detection")
 _CONNECTIONS = {"global_aiohttp_connector_limit_per_host": 1 << 14}  # Gym's default would queue a step's episodes
 
 

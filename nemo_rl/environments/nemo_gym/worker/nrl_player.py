@@ -152,9 +152,9 @@ class Player:
 
 
 def _outcome(agent: str, row: Json, result: Json) -> Json:
-    """Read an agent's result. Gym gives an episode whose judge has failed the reward 0, and marks it."""
-    if kind := result.get("_ng_failure_class"):
-        raise Failure(f"{agent} has no score: {kind} {result.get('_ng_failure_judge_error', '')}")
+    """Read an agent's result."""
+    if failure := _failure_in(result):
+        raise Failure(f"{agent} has no score: {failure}")
     parts = result.get("reward_components") or {}
     if not all(map(_is_a_number, [result.get("reward"), *parts.values()])):
         raise Failure(f"{agent} gave the reward {result.get('reward')!r}, with the components {parts!r}")
@@ -165,6 +165,19 @@ def _outcome(agent: str, row: Json, result: Json) -> Json:
         "metrics": metrics | {"reward": float(result["reward"])},
         "is_flagged": bool((result.get("instance_config") or {}).get("mask_sample")),
     }
+
+
+def _failure_in(result: Json) -> str | None:
+    """Return how a result says that its judge has failed, if it does. Its reward is then a default, usually 0."""
+    if kind := result.get("_ng_failure_class"):
+        return f"{kind} {result.get('_ng_failure_judge_error', '')}"
+    if result.get("rubric_unresolved"):  # finance_agent_v2
+        return result["judge_error"]
+    if result.get("invalid_judge_response"):  # gdpval
+        return "its judge gave no valid response"
+    if delegated := result.get("delegated_response"):  # ns_tools passes on the result of another server
+        return _failure_in(delegated)
+    return None
 
 
 def _is_a_number(value: Any) -> bool:
