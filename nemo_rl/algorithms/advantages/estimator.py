@@ -50,10 +50,11 @@ class Estimator:
 
     def weights_of_parts(self, found: list[str]) -> dict[str, float]:
         """Return the weight of each reward that the formula reads. `found` are the parts that a step's rewards have."""
-        parts = self.formula.options.get("parts") or []
+        options = self.formula.options
         if not self.reads_every_part:
-            return {name: parts[name] for name in self.reward_parts}
-        return dict.fromkeys(found, 1.0) | dict(zip(found, parts, strict=False))  # the formula checks their number
+            return {name: options["parts"][name] for name in self.reward_parts}
+        given = zip(found, options["parts"], strict=False)  # the formula checks their number
+        return dict.fromkeys(found, 1.0) | dict(given)
 
     @property
     def reads_squared_probs(self) -> bool:
