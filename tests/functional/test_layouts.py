@@ -137,8 +137,8 @@ def layouts():
 @pytest.fixture(scope="module", params=list(layouts()))
 def case(request, pool):
     yield request.param
-    (count, _, _), _ = request.param
-    if count == 4:  # each test leaves gloo's threads behind, and hundreds of them take all the CPU
+    (count, backend, _), _ = request.param
+    if (count, backend) == (4, "dtensor"):  # each mesh leaves gloo's threads behind, and hundreds take all the CPU
         pool.stop()
 
 
