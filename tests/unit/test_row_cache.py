@@ -14,7 +14,7 @@ import pytest
 
 from nemo_rl import UserError, load_config
 from nemo_rl.config.data import DataConfig
-from nemo_rl.data import loading
+from nemo_rl.data import loaded
 from nemo_rl.data.cache import cached, entry, passes
 from nemo_rl.data.disk_list import DiskList
 from nemo_rl.data.encoding import Encoder
@@ -48,7 +48,7 @@ def no_passes():
     with ExitStack() as stack:
         for owner, name in [
             *((rows, "__iter__") for rows in (FileRows, DatasetRows)),
-            *((loading, name) for name in ("choose_held_out", "unseen_rows")),
+            *((loaded, name) for name in ("choose_held_out", "unseen_rows")),
             *((DiskList, name) for name in ("__iter__", "map_chunks")),
         ]:
             stack.enter_context(patch.object(owner, name, side_effect=AssertionError(f"{name} was called")))
