@@ -81,8 +81,7 @@ class _AgentRunner(EpisodeRunner):
     cohorts: Cohorts
 
     async def _run(self, builder: EpisodeBuilder, task: Task, clock: Clock) -> None:
-        agent = self.environments.agent
-        size = agent.cohort_size(task) if isinstance(agent, Harness) else 1
+        size = self.environments.cohort_size([task])
         with self.cohorts.joined(builder.routing_key if size > 1 else builder, size, clock) as cohort:
             await self._run_agent(builder, task, clock, cohort)
             await cohort.all_scored()
